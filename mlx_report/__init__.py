@@ -1,0 +1,78 @@
+"""The reporter for fine-tuning with MLX."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .callbacks import SUPPORT_CALLBACK as SUPPORT_CALLBACK
+    from .callbacks import SwanLabCallback as SwanLabCallback
+    from .callbacks import TensorBoardCallback as TensorBoardCallback
+    from .callbacks import WandBCallback as WandBCallback
+    from .callbacks import get_reporting_callbacks as get_reporting_callbacks
+    from .core.callback import StopTraining as StopTraining
+    from .core.callback import TrainingCallback as TrainingCallback
+    from .core.formatting import human_readable_time as human_readable_time
+    from .core.formatting import pretty_int as pretty_int
+    from .core.media import Histogram as Histogram
+    from .core.media import Image as Image
+    from .core.media import Text as Text
+    from .core.media import Video as Video
+    from .core.ranks import get_rank as get_rank
+    from .core.ranks import get_world_size as get_world_size
+    from .launchers.registration import register as register
+    from .loop.checkpoints import get_resume_checkpoint as get_resume_checkpoint
+    from .loop.device import copy_data_to_device as copy_data_to_device
+    from .loop.guards import BestCheckpoint as BestCheckpoint
+    from .loop.guards import DivergenceGuard as DivergenceGuard
+    from .loop.guards import EarlyStopping as EarlyStopping
+    from .loop.meters import AverageMeter as AverageMeter
+    from .loop.meters import DurationMeter as DurationMeter
+    from .loop.meters import IterationMeter as IterationMeter
+    from .loop.meters import RunningMeter as RunningMeter
+    from .loop.meters import ThroughputMeter as ThroughputMeter
+    from .loop.numerics import check_and_fix_inf_nan as check_and_fix_inf_nan
+    from .loop.progress import ProgressMeter as ProgressMeter
+    from .loop.seeds import set_seeds as set_seeds
+    from .loop.summary import model_summary as model_summary
+    from .reporter import Reporter as Reporter
+    from .store.run import Run as Run
+    from .store.search import find_runs as find_runs
+    from .trackers.protocol import Tracker as Tracker
+
+# Names load on first use, so that `--help` is quick and reading runs needs no MLX.
+_EXPORTS = {
+    "callbacks": "SUPPORT_CALLBACK SwanLabCallback TensorBoardCallback WandBCallback "
+    "get_reporting_callbacks",
+    "core.callback": "StopTraining TrainingCallback",
+    "core.formatting": "human_readable_time pretty_int",
+    "core.media": "Histogram Image Text Video",
+    "core.ranks": "get_rank get_world_size",
+    "launchers.registration": "register",
+    "loop.checkpoints": "get_resume_checkpoint",
+    "loop.device": "copy_data_to_device",
+    "loop.guards": "BestCheckpoint DivergenceGuard EarlyStopping",
+    "loop.meters": "AverageMeter DurationMeter IterationMeter RunningMeter ThroughputMeter",
+    "loop.numerics": "check_and_fix_inf_nan",
+    "loop.progress": "ProgressMeter",
+    "loop.seeds": "set_seeds",
+    "loop.summary": "model_summary",
+    "reporter": "Reporter",
+    "store.run": "Run",
+    "store.search": "find_runs",
+    "trackers.protocol": "Tracker",
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+
+if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch a misspelt name.
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

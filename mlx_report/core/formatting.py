@@ -1,0 +1,57 @@
+"""Numbers, times and other people's text, for reading."""
+
+import math
+import re
+from typing import SupportsFloat
+
+# Controls, lone surrogates and the marks that reorder text.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def pretty_int(number: SupportsFloat) -> str:
+    """A count with at most one decimal: 12345 is `12.3 K`, and 999950 is `1 M`."""
+    value = float(number)
+    if not math.isfinite(value):
+        return str(value)
+    if abs(round(value)) < 1000:
+        return str(round(value))
+    for unit in "KMBT":
+        value /= 1000
+        if abs(round(value, 1)) < 1000 or unit == "T":
+            break
+    return f"{f'{value:,.1f}'.removesuffix('.0')} {unit}"
+
+
+def human_readable_time(seconds: SupportsFloat | None) -> str:
+    """A duration in its two largest units, such as `3h 05m`. An unknown one is `?`."""
+    if seconds is None or not 0 <= float(seconds) < math.inf:
+        return "?"
+    minutes, whole_seconds = divmod(round(float(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d {hours:02}h"
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {whole_seconds:02}s" if minutes else f"{whole_seconds}s"
+
+
+def number(value: float | None) -> str:
+    """A measurement to four significant digits. A missing one is `-`."""
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: object) -> str:
+    """Text on one line that cannot steer a terminal: control characters show as escapes."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def encodable(text: str) -> str:
+    """Text that UTF-8 can hold. File names and cut-off generations can carry lone surrogates."""
+    return text.encode("utf-8", "backslashreplace").decode()

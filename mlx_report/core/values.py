@@ -1,0 +1,118 @@
+"""From whatever a loop reports to flat keys with plain numbers and media."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .arrays import element_count, explain, to_number
+from .formatting import encodable
+from .limits import MAX_DEPTH, MAX_KEY_LENGTH, MAX_KEYS, MAX_STEP
+from .media import Histogram, Media, Text
+from .messages import warn
+
+SHORT_VECTOR = 32  # Up to here each element is a series; beyond, the array is a histogram.
+_PLAIN = {float, int}
+
+
+class _PastLimit(ValueError):
+    """Nothing more under this top-level key is worth walking."""
+
+
+class Flattener:
+    """Converts one run's reports. It remembers their keys, to bound them and to warn only once."""
+
+    def __init__(self) -> None:
+        self._keys: set[str] = set()
+        self._warned: set[str] = set()
+
+    def flatten(self, report: Mapping[Any, Any]) -> tuple[dict[str, float], dict[str, Media]]:
+        """Split a report into numbers and media, leaving out what cannot be logged."""
+        if self._keys.issuperset(report) and _PLAIN.issuperset(map(type, report.values())):
+            return dict(report), {}
+        flat: dict[str, Any] = {}
+        for name, value in report.items():
+            try:
+                for key, leaf in self._leaves(str(name), value, depth=0):
+                    self._add(flat, key, leaf)
+            except _PastLimit as limit:
+                self._warn_once(str(limit), f"cannot log {str(name)[:80]!r}: {limit}")
+        media = {key: flat.pop(key) for key in list(flat) if type(flat[key]) not in _PLAIN}
+        return flat, media
+
+    def _leaves(self, key: str, value: Any, depth: int) -> Iterator[tuple[str, float | Media]]:
+        if depth > MAX_DEPTH:
+            raise _PastLimit(f"values may nest at most {MAX_DEPTH} deep")
+        try:
+            converted = _convert(value)
+        except Exception as error:  # `tolist` may be anyone's code.
+            self._warn_once(key, f"cannot log {key[:80]!r}: {explain(error)}")
+            return
+        if isinstance(converted, Mapping):
+            for name, item in converted.items():
+                yield from self._leaves(f"{key}/{name}", item, depth + 1)
+            return
+        if isinstance(converted, Histogram) and converted.non_finite:
+            yield f"{key}/non_finite", converted.non_finite
+        if not isinstance(converted, Histogram) or converted.counts:
+            yield key, converted
+
+    def _add(self, flat: dict[str, Any], key: str, leaf: float | Media) -> None:
+        if len(key) > MAX_KEY_LENGTH:
+            raise _PastLimit(f"a key may have at most {MAX_KEY_LENGTH:,} characters")
+        key = spelled = encodable(key)
+        while key in flat:
+            key += "'"
+        if key != spelled:
+            self._warn_once(key, f"two values in one report are named {spelled!r}; one is {key!r}")
+        if key not in self._keys:
+            if len(self._keys) >= MAX_KEYS:
+                raise _PastLimit(f"a run may have at most {MAX_KEYS:,} keys")
+            self._keys.add(key)
+        flat[key] = leaf
+
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._warned and len(self._warned) < MAX_KEYS:
+            self._warned.add(subject)
+            warn(message)
+
+
+def _convert(value: Any) -> float | Media | Mapping[Any, Any]:
+    """A leaf, or the children of a container by name."""
+    if isinstance(value, Mapping | Media):
+        return value
+    if isinstance(value, str):
+        return Text(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if hasattr(value, "tolist"):
+        if (element_count(value) or 0) > SHORT_VECTOR:
+            return Histogram(value)
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return _convert_sequence(value)
+    number = to_number(value)
+    return number if abs(number) < 2**63 else float(number)
+
+
+def _convert_sequence(items: list[Any] | tuple[Any, ...]) -> float | Media | Mapping[Any, Any]:
+    if not items:
+        raise ValueError("it is empty")
+    if len(items) == 1:
+        return _convert(items[0])
+    first = items[0]
+    if len(items) > SHORT_VECTOR and (isinstance(first, int | float) or element_count(first) == 1):
+        return Histogram(items)
+    return dict(enumerate(items[: MAX_KEYS + 1]))
+
+
+def to_step(step: Any) -> int:
+    """A step as a Python int, from any whole number or one-element array."""
+    try:
+        number = to_number(step)
+    except TypeError as error:
+        raise TypeError(f"step must be a whole number, not {step!r}") from error
+    if not 0 <= number <= MAX_STEP or number != int(number):
+        raise ValueError(f"step must be a whole number from 0 to {MAX_STEP:,}, not {step!r}")
+    return int(number)

@@ -1,0 +1,1 @@
+"""Runs on disk: where the writing side and the reading side meet."""

@@ -1,0 +1,115 @@
+"""Journal lines, to and from bytes. docs/run-format.md is the specification."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from ..core.config import spell
+from ..core.limits import MAX_LINE_BYTES, MAX_STEP
+from ..core.media import Histogram, Image, Media, Text, Video
+from ..core.status import STATUSES
+from .layout import MEDIA
+
+Entry = dict[str, Any]
+
+_NUMBERS = {float, int}
+_WORDS = ("NaN", "Infinity", "-Infinity")
+_MEDIA_FILE = re.compile(rf"{MEDIA}/[0-9a-f]+\.(png|gif)")
+
+
+def encode(entry: Entry) -> bytes:
+    try:
+        line = orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE)
+    except orjson.JSONEncodeError:  # An integer past 64 bits.
+        line = b"null"
+    # orjson writes a non-finite number as null. Searching the line is cheaper than testing each.
+    if b"null" in line:
+        if "values" in entry:
+            entry["values"] = {key: _storable(value) for key, value in entry["values"].items()}
+        line = orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE)
+    if len(line) > MAX_LINE_BYTES:
+        raise ValueError(f"{len(line):,} bytes are more than a line's limit of {MAX_LINE_BYTES:,}")
+    return line
+
+
+def _storable(number: float) -> float | str:
+    return spell(number if abs(number) < 2**63 else float(f"{number}"))
+
+
+def parse(line: bytes) -> Entry:
+    """A checked entry, with its spelled numbers restored. A damaged line is a ValueError."""
+    entry = orjson.loads(line)
+    try:
+        if "event" in entry:
+            _check_event(entry)
+            if entry["event"] != "system":
+                return entry  # type: ignore[no-any-return]
+            step = entry["seconds"]
+        else:
+            step = entry["step"]
+        if type(step) is not int or not 0 <= step <= MAX_STEP:
+            raise ValueError("bad step")
+        if type(entry["time"]) not in _NUMBERS:
+            raise ValueError("bad time")
+        values = entry["values"]
+        if not _NUMBERS.issuperset(map(type, values.values())):
+            entry["values"] = {key: _number(value) for key, value in values.items()}
+        if "media" in entry and not all(type(item) is dict for item in entry["media"].values()):
+            raise ValueError("bad media")
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError("not a journal entry") from error
+    return entry  # type: ignore[no-any-return]
+
+
+def _check_event(entry: Entry) -> None:
+    event = entry["event"]
+    if (
+        type(event) is not str
+        or type(entry["time"]) not in _NUMBERS
+        or (event in ("resume", "checkpoint") and type(entry["step"]) is not int)
+        or (event == "end" and entry["status"] not in STATUSES)
+    ):
+        raise ValueError("bad event")
+
+
+def _number(value: Any) -> float:
+    if type(value) in _NUMBERS:
+        return value  # type: ignore[no-any-return]
+    if value not in _WORDS:
+        raise ValueError("bad number")
+    return float(value)
+
+
+def describe_media(media: Media) -> tuple[Entry, bytes | None]:
+    """What the journal says of a value, and the contents of the file that it names."""
+    if isinstance(media, Text):
+        return {"kind": "text", "text": media.text}, None
+    if isinstance(media, Histogram):
+        return {"kind": "histogram", **vars(media)}, None
+    kind, suffix = ("image", "png") if isinstance(media, Image) else ("video", "gif")
+    # Named by content, so that no key ever becomes part of a path.
+    file = f"{MEDIA}/{hashlib.sha256(media.data).hexdigest()[:32]}.{suffix}"
+    return {"kind": kind, "file": file, "caption": media.caption}, media.data
+
+
+def load_media(description: Entry, run: Path) -> Media:
+    """The inverse of `describe_media`. A damaged value or a missing file is a ValueError."""
+    try:
+        match description:
+            case {"kind": "text", "text": text}:
+                return Text(text)
+            case {"kind": "histogram", "counts": [*counts], "edges": [*edges]} if (
+                len(edges) == len(counts) + 1 > 1
+            ):
+                return Histogram._from_bins(
+                    [*map(int, counts)], [*map(float, edges)], int(description["non_finite"])
+                )
+            case {"kind": "image" | "video" as kind, "file": file} if _MEDIA_FILE.fullmatch(file):
+                picture = Image if kind == "image" else Video
+                return picture._from_encoded((run / file).read_bytes(), description["caption"])
+    except (KeyError, OSError, TypeError) as error:
+        raise ValueError(str(error)) from error
+    raise ValueError("its description is damaged")

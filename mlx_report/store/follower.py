@@ -1,0 +1,83 @@
+"""The one reader of journals: a cursor that yields what is new each time that it is asked."""
+
+import codecs
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..core.formatting import counted
+from ..core.limits import MAX_LINE_BYTES
+from ..core.messages import notify
+from .entries import Entry, parse
+
+_CHUNK_BYTES = 2**16
+_TAIL_BYTES = 2**16
+
+
+class Follower:
+    """Holds no descriptor between reads, so the file may be replaced by a longer copy."""
+
+    def __init__(self, path: Path, offset: int = 0) -> None:
+        self.path, self.offset = path, offset
+        self.damaged = 0
+        self._in_overlong_line = False
+
+    def read(self) -> Iterator[Entry]:
+        """The entries from the cursor to the present end. A torn last line is left for later."""
+        for lines in self._batches():
+            for line in lines:
+                try:
+                    yield parse(line)
+                except ValueError:
+                    yield from self._salvage(line)
+
+    def report_damage(self) -> None:
+        if self.damaged:
+            notify(f"skipped {counted(self.damaged, 'damaged line')} in {self.path}")
+            self.damaged = 0
+
+    def _salvage(self, line: bytes) -> Iterator[Entry]:
+        # An editor may add a byte order mark, and a power cut a run of zeros.
+        if line := line.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r"):
+            try:
+                yield parse(line)
+            except ValueError:
+                self.damaged += 1
+
+    def _batches(self) -> Iterator[list[bytes]]:
+        with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
+            end = os.fstat(file.fileno()).st_size  # Fixed now, or a quick writer is never caught.
+            file.seek(self.offset)
+            while self.offset < end:
+                chunk = file.read(min(_CHUNK_BYTES, end - self.offset))
+                if not chunk.endswith(b"\n"):
+                    chunk += file.readline(MAX_LINE_BYTES)
+                *lines, tail = chunk.split(b"\n")
+                if lines and self._in_overlong_line:
+                    del lines[0]
+                    self._in_overlong_line = False
+                if len(tail) >= MAX_LINE_BYTES:
+                    self.damaged += not self._in_overlong_line
+                    self._in_overlong_line, tail = True, b""
+                elif tail and _parsed(tail):  # It lacks only its newline.
+                    lines, tail = [*lines, tail], b""
+                self.offset += len(chunk) - len(tail)
+                yield lines
+                if tail or not chunk:
+                    return
+
+
+def last_entry(path: Path) -> Entry | None:
+    """The last line, at a cost that does not depend on the journal's length."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
+        return _parsed(file.read().rstrip().rpartition(b"\n")[2])
+    return None
+
+
+def _parsed(line: bytes) -> Entry | None:
+    try:
+        return parse(line)
+    except ValueError:
+        return None

@@ -1,0 +1,199 @@
+"""The writer of one rank's journal.
+
+- An entry is with the operating system when `append` returns, so killing the process loses none.
+- Once open, it never raises for the disk's sake. What cannot be written waits in memory, in order.
+- A folder that is deleted under it is made again, with the whole journal.
+"""
+
+import contextlib
+import os
+import tempfile
+import threading
+import time
+from collections import deque
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..core.limits import MAX_LINE_BYTES
+from ..core.media import Media
+from ..core.messages import UsageError, notify
+from ..core.status import Status
+from . import liveness
+from .entries import Entry, describe_media, encode, parse
+from .files import atomic_file, write_bytes, write_json
+from .layout import HEADER, journal_path
+from .summary import summarise
+
+MAX_BACKLOG_BYTES = 2**28
+_APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT
+
+
+class Journal:
+    def __init__(self, folder: Path, header: dict[str, Any], rank: int = 0) -> None:
+        self.folder, self.path = folder, journal_path(folder, rank)
+        self._header = header
+        self._lock = threading.RLock()  # Re-entrant, for a report from a signal handler.
+        self._backlog: deque[tuple[Path | None, bytes]] = deque()  # media files, and lines
+        self._backlog_bytes = self._dropped = 0
+        self._complained = False
+        folder.mkdir(parents=True, exist_ok=True)
+        self._descriptor: int | None = os.open(self.path, _APPEND, 0o666)
+        try:
+            writer = liveness.identify(liveness.claim(self._descriptor, self.path))
+            _mend_last_line(self._descriptor)
+            os.write(self._descriptor, encode({"event": "start", "time": time.time(), **writer}))
+            write_json(folder / HEADER, header)  # Last, since it is what makes the folder a run.
+        except (OSError, UsageError):
+            os.close(self._descriptor)
+            raise
+
+    def append(self, entry: Entry, media: dict[str, Media] | None = None) -> None:
+        files = []
+        if media:
+            entry["media"] = {}
+            for key, value in media.items():
+                entry["media"][key], data = describe_media(value)
+                if data is not None:
+                    files.append((self.folder / entry["media"][key]["file"], data))
+        line = encode(entry)
+        with self._lock:
+            if self._descriptor is not None and not files and not self._backlog:
+                try:
+                    line = line[os.write(self._descriptor, line) :]
+                except OSError:
+                    pass
+                else:
+                    if not line:
+                        return
+            self._queue([*files, (None, line)])
+            self._drain()
+
+    def event(self, name: str, **details: Any) -> None:
+        self.append({"event": name, "time": time.time(), **details})
+
+    def repair(self) -> None:
+        """Bring back a deleted folder, and write what has been waiting."""
+        with self._lock, contextlib.suppress(OSError):
+            if self._descriptor is not None and not _is_at(self._descriptor, self.path):
+                self._restore(self._descriptor)
+            self._drain()
+
+    def sync(self) -> None:
+        """Make what has been written survive a power cut too."""
+        with self._lock, contextlib.suppress(OSError):
+            self.repair()
+            if self._descriptor is not None:
+                os.fsync(self._descriptor)
+
+    def end(self, status: Status, reason: str | None, *, timed: bool = True) -> None:
+        """Record the outcome and free the lock. Later entries each open the file anew."""
+        with self._lock:
+            self.repair()
+            details: dict[str, Any] = {"status": status, "reason": reason}
+            with contextlib.suppress(OSError):
+                if not self._backlog:
+                    summary = summarise(self.path)
+                    details["summary"] = (
+                        summary if timed else replace(summary, seconds=None)
+                    ).stored()
+            self.event("end", **details)
+            self.sync()
+            if self._backlog or self._dropped:
+                self._rescue_backlog()
+            if self._descriptor is not None:
+                os.close(self._descriptor)
+                self._descriptor = None
+
+    def leave_to_parent(self) -> None:
+        """In a forked child: let go of the lock, or a dead parent would read as running."""
+        self._lock = threading.RLock()
+        self._backlog.clear()
+        self._backlog_bytes = self._dropped = 0
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def _queue(self, items: list[tuple[Path | None, bytes]]) -> None:
+        size = sum(len(data) for _, data in items)
+        if self._backlog and self._backlog_bytes + size > MAX_BACKLOG_BYTES:
+            self._dropped += 1
+        else:
+            self._backlog.extend(items)
+            self._backlog_bytes += size
+
+    def _drain(self) -> None:
+        try:
+            while self._backlog:
+                file, data = self._backlog[0]
+                if file is None:
+                    written = self._write(data)
+                else:
+                    write_bytes(file, data, durable=False)
+                    written = len(data)
+                self._backlog_bytes -= written
+                if written < len(data):
+                    self._backlog[0] = (file, data[written:])
+                else:
+                    self._backlog.popleft()
+        except OSError as error:
+            if not self._complained:
+                self._complained = True
+                notify(
+                    f"cannot write to {self.folder}: {error.strerror}. Training goes on, and "
+                    "reports wait in memory until they can be written"
+                )
+
+    def _write(self, data: bytes) -> int:
+        if self._descriptor is not None:
+            return os.write(self._descriptor, data)
+        with self.path.open("ab", buffering=0) as file:
+            return file.write(data)
+
+    def _restore(self, old: int) -> None:
+        with atomic_file(self.path) as file:
+            while chunk := os.pread(old, 2**20, file.tell()):
+                file.write(chunk)
+        self._descriptor = os.open(self.path, _APPEND)
+        os.close(old)
+        with contextlib.suppress(UsageError):
+            liveness.claim(self._descriptor, self.path)
+        write_json(self.folder / HEADER, self._header)
+        notify(f"{self.folder} was removed during the run; its journal has been written again")
+
+    def _rescue_backlog(self) -> None:
+        lines = b"".join(data for file, data in self._backlog if file is None)
+        unwritten, fate = lines.count(b"\n"), "are lost"
+        with contextlib.suppress(OSError):
+            if lines:
+                with tempfile.NamedTemporaryFile(suffix=".jsonl", delete=False) as spare:
+                    spare.write(lines)
+                fate = f"are in {spare.name}; append that file to {self.path}"
+        if lines:
+            notify(f"the last {unwritten:,} journal lines could not be written, and {fate}")
+        if self._dropped:
+            notify(f"{self._dropped:,} reports found no room on disk or in memory, and are lost")
+        self._backlog.clear()
+        self._backlog_bytes = self._dropped = 0
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _mend_last_line(descriptor: int) -> None:
+    """Cut off a line that a crash tore, so that the file stays strict JSON Lines."""
+    size = os.fstat(descriptor).st_size
+    if not size or os.pread(descriptor, 1, size - 1) == b"\n":
+        return
+    start = max(0, size - MAX_LINE_BYTES)
+    tail = os.pread(descriptor, size - start, start).rpartition(b"\n")[2]
+    try:
+        parse(tail)
+    except ValueError:
+        os.ftruncate(descriptor, size - len(tail))
+    else:
+        os.write(descriptor, b"\n")

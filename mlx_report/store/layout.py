@@ -1,0 +1,84 @@
+"""The names inside a run's folder, and its `run.json`."""
+
+import re
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from ..core.messages import UsageError
+from ..core.text_files import decode
+
+FORMAT = 1
+RUNS = "runs"
+HEADER = "run.json"
+MEDIA = "media"
+BEST = "best"
+CHECKPOINTS = "checkpoints"
+WEIGHTS = "adapters.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+PAGE = "report.html"
+
+_HEADER_TYPES = {
+    "id": str,
+    "name": str,
+    "project": str | None,
+    "started": float | int,
+    "world_size": int,
+    "config": dict,
+    "environment": dict,
+}
+
+
+def journal_path(run: Path, rank: int) -> Path:
+    return run / f"journal-{rank}.jsonl"
+
+
+def journal_ranks(run: Path) -> list[int]:
+    names = (re.fullmatch(r"journal-(0|[1-9]\d*)\.jsonl", path.name) for path in run.iterdir())
+    return sorted(int(name[1]) for name in names if name)
+
+
+def new_header(
+    name: str,
+    project: str | None,
+    config: dict[str, Any],
+    environment: dict[str, Any],
+    world_size: int = 1,
+) -> dict[str, Any]:
+    seconds, microseconds = divmod(time.time_ns() // 1000, 10**6)
+    # In UTC, so that ids still sort by start time after a flight or a change of the clocks.
+    moment = time.strftime("%Y%m%d-%H%M%S", time.gmtime(seconds))
+    return {
+        "format": FORMAT,
+        "id": f"{moment}-{microseconds:06}{secrets.token_hex(2)}",
+        "name": name,
+        "project": project,
+        "started": seconds + microseconds / 1e6,
+        "world_size": world_size,
+        "config": config,
+        "environment": environment,
+    }
+
+
+def read_header(run: Path) -> dict[str, Any]:
+    path = run / HEADER
+    try:
+        header = orjson.loads(decode(path.read_bytes()))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except orjson.JSONDecodeError as error:
+        raise UsageError(f"{path} is damaged: {error}") from error
+    if not isinstance(header, dict) or not isinstance(header.get("format"), int):
+        raise UsageError(f"{path} is damaged: it names no format version")
+    if header["format"] > FORMAT:
+        raise UsageError(
+            f"{run} has run format {header['format']}, newer than the format {FORMAT} that this "
+            "version reads. Upgrade mlx-report"
+        )
+    for field, expected in _HEADER_TYPES.items():
+        if not isinstance(header.setdefault(field, None), expected):
+            raise UsageError(f"{path} is damaged: {field!r} is missing or of the wrong type")
+    return header

@@ -1,0 +1,131 @@
+"""A stored run, for reading."""
+
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.arrays import Floats
+from ..core.media import Media
+from ..core.messages import UsageError, notify
+from ..core.record import Record
+from ..core.status import STATUSES, Status
+from .entries import load_media
+from .follower import Follower
+from .history import Curve, History
+from .layout import BEST, journal_path, journal_ranks, read_header
+from .records import RecordReader
+from .summary import RankState, Summary, read_state
+from .weights import Best, read_best
+
+
+class Run:
+    """A run's folder, whether the run is live, finished or crashed.
+
+    Each part is read when first used and then kept. Make a new `Run` to see later reports.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        header = read_header(self.path)
+        self.id: str = header["id"]
+        self.name: str = header["name"]
+        self.project: str | None = header["project"]
+        self.started: float = header["started"]
+        self.world_size: int = header["world_size"]
+        self.config: dict[str, Any] = header["config"]
+        self.environment: dict[str, Any] = header["environment"]
+        self.ranks = journal_ranks(self.path)
+        if not self.ranks:
+            raise UsageError(f"{self.path} is damaged: it has no journal")
+        self._histories: dict[int, History] = {}
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @cached_property
+    def _states(self) -> dict[int, RankState]:
+        return {rank: read_state(journal_path(self.path, rank)) for rank in self.ranks}
+
+    @property
+    def _worst(self) -> RankState:
+        return min(self._states.values(), key=lambda state: STATUSES.index(state.status))
+
+    @property
+    def status(self) -> Status:
+        """The worst status of any rank whose journal is here."""
+        return self._worst.status
+
+    @property
+    def reason(self) -> str | None:
+        """Why the run ended as it did, where that is known."""
+        return self._worst.reason
+
+    @property
+    def summary(self) -> Summary:
+        return self._states[self.ranks[0]].summary
+
+    @cached_property
+    def best(self) -> Best | None:
+        step, loss = self.summary.best_step, self.summary.best_val_loss
+        saved = read_best(self.path / BEST)
+        # Weights are saved before their loss is reported, so after a crash they can be ahead.
+        if saved and (loss is None or saved.val_loss <= loss):
+            return saved
+        return None if step is None or loss is None else Best(step, loss, None)
+
+    def keys(self, rank: int | None = None) -> list[str]:
+        """The keys that have numbers, in order of first use."""
+        return self._history(rank).keys()
+
+    def series(self, key: str, rank: int | None = None) -> tuple[NDArray[np.int64], Floats]:
+        """A key's steps and values, in order of step. Both are empty for a key never reported."""
+        curve = self._curve(key, rank)
+        return curve.steps, curve.values
+
+    def media_keys(self, rank: int | None = None) -> list[str]:
+        return [key for key, by_step in self._history(rank).media.items() if by_step]
+
+    def media(self, key: str, rank: int | None = None) -> Iterator[tuple[int, Media]]:
+        """A key's texts, histograms, images or videos, in order of step."""
+        for step in sorted(self._history(rank).media.get(key, {})):
+            if (value := self._media_at(key, step, rank)) is not None:
+                yield step, value
+
+    def records(self, rank: int | None = None) -> Iterator[Record]:
+        """Every report in the order made, repeats included, without holding them in memory."""
+        reader = RecordReader(self.path, self._rank(rank))
+        yield from reader.read()
+        reader.follower.report_damage()
+
+    # For the package's own views; not part of the promised interface.
+
+    def _curve(self, key: str, rank: int | None = None) -> Curve:
+        return self._history(rank).curve(key)
+
+    def _media_at(self, key: str, step: int, rank: int | None = None) -> Media | None:
+        try:
+            return load_media(self._history(rank).media[key][step], self.path)
+        except ValueError as error:
+            notify(f"skipped {key!r} at step {step}: {error}")
+            return None
+
+    def _history(self, rank: int | None = None) -> History:
+        rank = self._rank(rank)
+        if rank not in self._histories:
+            follower, history = Follower(journal_path(self.path, rank)), History()
+            history.add(follower.read())
+            follower.report_damage()
+            self._histories[rank] = history
+        return self._histories[rank]
+
+    def _rank(self, rank: int | None) -> int:
+        if rank is None:
+            return self.ranks[0]
+        if rank not in self.ranks:
+            raise UsageError(f"{self.path} has no journal of rank {rank}, only of {self.ranks}")
+        return rank

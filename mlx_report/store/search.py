@@ -1,0 +1,51 @@
+"""Finding runs below a folder."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..core.messages import UsageError, notify
+from .layout import HEADER, RUNS
+from .run import Run
+
+_NOT_SEARCHED = {"__pycache__", "node_modules", "site-packages"}
+
+
+def find_runs(path: str | os.PathLike[str] = ".") -> list[Run]:
+    """The runs at or below a folder, oldest first.
+
+    Hidden folders and virtual environments are not searched. A run that cannot be opened is named
+    on standard error and left out.
+    """
+    runs, problems = open_runs(Path(path))
+    for problem in problems:
+        notify(problem)
+    return runs
+
+
+def open_runs(path: Path) -> tuple[list[Run], list[str]]:
+    """The runs that open, and what is wrong with each of the others."""
+    runs, problems = [], []
+    for folder in run_folders(path):
+        try:
+            runs.append(Run(folder))
+        except (OSError, UsageError) as error:
+            problems.append(str(error))
+    return sorted(runs, key=lambda run: (run.started, run.id)), problems
+
+
+def run_folders(path: Path) -> Iterator[Path]:
+    seen: set[str] = set()  # Links are followed, since sweeps often sit on another disk.
+    for parent, folders, files in os.walk(path.expanduser(), followlinks=True):
+        folder, real = Path(parent), os.path.realpath(parent)
+        # Other tools write a run.json too.
+        is_run = HEADER in files and (
+            folder.parent.name == RUNS or any(name.startswith("journal-") for name in files)
+        )
+        if real in seen or (("pyvenv.cfg" in files or "conda-meta" in folders) and seen):
+            folders.clear()
+        elif is_run:
+            folders.clear()
+            yield folder
+        seen.add(real)
+        folders[:] = sorted(n for n in folders if not n.startswith(".") and n not in _NOT_SEARCHED)

@@ -1,0 +1,1 @@
+"""Delivery of a journal to outside services."""

@@ -1,0 +1,38 @@
+"""The one extension point."""
+
+from typing import Protocol, runtime_checkable
+
+from ..core.record import Record, RunInfo
+from ..core.status import Status
+
+
+@runtime_checkable
+class Tracker(Protocol):
+    """Hands records to one service.
+
+    All four methods are called on one background thread, in journal order, and may block or raise
+    without touching the training. Import the SDK in `start`, not in the constructor.
+
+    Optional attributes, all false unless set:
+
+    - `all_ranks`: run on every rank with that rank's records, not on rank 0 alone.
+    - `system_samples`: also get the machine's samples, whose `axis` is "seconds".
+    - `starts_afresh`: `start` discards what earlier starts of this run left, so after a resume or
+      in a `sync` the tracker gets the whole run again and not only the part that it lacks.
+    """
+
+    def start(self, info: RunInfo) -> None:
+        """Open the run, or reopen the one with this `info.id`."""
+        return
+
+    def write(self, record: Record) -> None:
+        """Take one record. Its step may repeat an earlier one, or be lower."""
+        return
+
+    def flush(self) -> None:
+        """Hand on whatever is buffered. Called after each batch of records."""
+        return
+
+    def finish(self, status: Status) -> None:
+        """Close the run with its true outcome."""
+        return

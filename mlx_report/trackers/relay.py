@@ -1,0 +1,141 @@
+"""A thread that follows the journal and feeds one tracker.
+
+- The tracker gets each record once, in journal order.
+- One that is slow or stuck costs no memory and no data, because its queue is the journal.
+- One that raises or hangs is named once. It touches neither the training nor other trackers.
+"""
+
+import shlex
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ..core.messages import describe, notify
+from ..core.record import RunInfo
+from ..core.status import Status
+from ..store.records import RecordReader
+from ..system.secrets import Masker
+from .protocol import Tracker
+from .receipts import Receipt, read_receipt, receipt_path, write_receipt
+
+# Batches are several times cheaper than single records, whose SDK code has gone cold.
+BATCH_SECONDS = 1.0
+
+
+class Relay:
+    def __init__(self, name: str, tracker: Tracker, info: RunInfo, *, again: bool = False) -> None:
+        """Start delivering what the tracker lacks or, with `again`, everything."""
+        self.name, self.tracker = name, tracker
+        self.delivered = 0
+        self.complete = False
+        self._info = info
+        self._receipt = receipt_path(info.path, name, info.rank)
+        afresh = again or getattr(tracker, "starts_afresh", False)
+        self._offset = 0 if afresh else read_receipt(self._receipt).offset
+        self._wake = threading.Event()
+        self._changed = threading.Condition()
+        self._requested = 0
+        self._served = -1  # 0 once started, then the number of the last request served
+        self._requested_at = time.monotonic()
+        self._status: Status | None = None
+        self._busy_since: float | None = None
+        self._given_up_on: float | None = None
+        self._failed = self._named = self._ended = False
+        self._thread = threading.Thread(target=self._run, name=f"mlx-report {name}", daemon=True)
+        self._thread.start()
+
+    def wait_started(self, deadline: float) -> None:
+        with self._changed:
+            self._changed.wait_for(self._is_served, deadline - time.monotonic())
+
+    def request(self, status: Status | None = None) -> None:
+        """Ask for a flush or, with a status, for the finish. Then call `wait`."""
+        with self._changed:
+            self._status = self._status or status
+            self._requested += 1
+            self._requested_at = time.monotonic()
+        self._wake.set()
+
+    def wait(self) -> None:
+        """Wait for the request as long as the tracker makes progress."""
+        with self._changed:
+            while not self._changed.wait_for(self._is_served, 0.05):
+                if self.is_stuck(since=self._requested_at):
+                    return
+        if self._ended:
+            self._thread.join()
+
+    def is_stuck(self, since: float = 0.0) -> bool:
+        """Whether one call has lasted past the time limit. If so, say it once."""
+        began, limit = self._busy_since, self._info.finish_timeout
+        if began is None:
+            return False
+        if began != self._given_up_on and time.monotonic() - max(began, since) > limit:
+            self._given_up_on = began
+            self._name_once(f"has made no progress for {limit:g} s")
+        return began == self._given_up_on
+
+    def _is_served(self) -> bool:
+        return self._ended or self._served == self._requested
+
+    def _run(self) -> None:
+        write_receipt(self._receipt, Receipt(self._offset, open=True))
+        reader = RecordReader(self._info.path, self._info.rank, self._offset)
+        try:
+            if self._call(self.tracker.start, self._info):
+                status = self._follow(reader)
+                self._call(self.tracker.finish, status)
+            self.complete = not self._failed
+        except OSError as error:
+            self._name_once(f"cannot be fed ({describe(error)})")
+        finally:
+            offset = reader.follower.offset if self.complete else self._offset
+            write_receipt(self._receipt, Receipt(offset))
+            with self._changed:
+                self._ended = True
+                self._changed.notify_all()
+
+    def _follow(self, reader: RecordReader) -> Status:
+        wants_samples = getattr(self.tracker, "system_samples", False)
+        requested = 0
+        while True:
+            with self._changed:
+                self._served = requested
+                self._changed.notify_all()
+            self._wake.wait(BATCH_SECONDS)
+            self._wake.clear()
+            with self._changed:
+                requested, status = self._requested, self._status
+            before = self.delivered
+            for record in reader.read():
+                if wants_samples or record.axis == "iteration":
+                    self._call(self.tracker.write, record)
+                    self.delivered += 1
+            if self.delivered > before or requested > self._served:
+                self._call(self.tracker.flush)
+            if status is not None:
+                reader.follower.report_damage()
+                return status
+
+    def _call(self, method: Callable[..., object], *arguments: Any) -> bool:
+        self._busy_since = time.monotonic()
+        try:
+            method(*arguments)
+        except BaseException as error:  # SDKs call sys.exit, too.
+            self._failed = True
+            self._name_once(f"failed ({Masker().text(describe(error))})")
+            return False
+        finally:
+            self._busy_since = None
+        return True
+
+    def _name_once(self, problem: str) -> None:
+        if self._named:
+            return
+        self._named = True
+        advice = ""
+        if self.name.islower():  # A tracker passed as an object goes by its class's name.
+            command = ["mlx_report", "sync", str(self._info.path), "--report-to", self.name]
+            advice = f"; to send them later: {shlex.join(command)}"
+        notify(f"{self.name} {problem}. The journal has every report{advice}")

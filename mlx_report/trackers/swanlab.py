@@ -1,0 +1,139 @@
+"""SwanLab.
+
+SwanLab keeps only the first value of a key at a step. So a step's values are held until the step
+changes, the latest goes to the key's own series, and any other to `key (repeat N)`.
+"""
+
+import io
+import os
+import re
+import shlex
+import weakref
+import zlib
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from ..core.media import Histogram, Image, Media, Text
+from ..core.messages import describe, notify
+from ..core.record import Record, RunInfo
+from ..core.status import Status
+from ..system.secrets import Masker
+from .names import SeriesNames, fingerprinted
+
+MAX_REPEATS = 20
+_STATES = {"running": "success", "finished": "success", "stopped": "success"}
+
+_our_runs: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class SwanLabTracker:
+    system_samples = True
+
+    def start(self, info: RunInfo) -> None:
+        import swanlab
+        from pyroaring import BitMap64
+
+        self._swanlab = swanlab
+        self._borrowed = swanlab.has_run() and swanlab.get_run() not in _our_runs
+        if self._borrowed:
+            self._run = swanlab.get_run()
+            known = dict(self._run.config)
+            self._run.config.update({k: v for k, v in info.config.items() if k not in known})
+        else:
+            self._run = self._open(info)
+            _our_runs.add(self._run)
+        self._names = SeriesNames(_clean, on_new=lambda name: None)
+        self._sent: dict[str, Any] = defaultdict(BitMap64)  # the steps that each series has
+        self._step = 0
+        self._held: list[dict[str, Any]] = []
+
+    def _open(self, info: RunInfo) -> Any:
+        settings = self._swanlab.Settings()
+        if settings.mode != "online":
+            return self._init(info, settings)
+        try:
+            return self._init(info, settings, resume="allow")
+        except (RuntimeError, self._swanlab.exceptions.AuthenticationError) as error:
+            cause = f"could not be used online ({Masker().text(describe(error))})"
+        run = self._init(info, settings, mode="offline")
+        cause = cause if settings.api_key else "is not logged in"
+        upload = f"swanlab login && swanlab sync {shlex.quote(str(run.dir))}"
+        notify(f"swanlab {cause}, so it logs offline. To upload: {upload}")
+        return run
+
+    def _init(self, info: RunInfo, theirs: Any, **options: Any) -> Any:
+        settings: dict[str, Any] = {"interactive": False}
+        if "SWANLAB_TERMINAL_PROXY_TYPE" not in os.environ:
+            settings["terminal"] = {"proxy_type": "none"}  # Printed text can hold secrets.
+        if not info.collect_metadata:
+            settings["probe"] = {"runtime": False, "git": False}
+        unnamed = info.name == info.log_dir.name and theirs.experiment.name
+        has_folder = "SWANLAB_LOG_DIR" in os.environ or "SWANLAB_LOGDIR" in os.environ
+        return self._swanlab.init(
+            project=_project(info.project or theirs.project.name or Path.cwd().name),
+            name=None if unnamed else info.name[:512],
+            # Left to choose a colour, SwanLab would draw from the training's `random`.
+            color=theirs.experiment.color or f"#{zlib.crc32(info.id.encode()) & 0xBFBFBF:06x}",
+            id=theirs.run.id or info.id,
+            log_dir=None if has_folder else str(info.log_dir / "swanlog"),
+            config=info.config,
+            reinit=True,  # There is one run in a process, so an earlier reporter's has to end.
+            settings=self._swanlab.Settings(**settings),
+            **options,
+        )
+
+    def write(self, record: Record) -> None:
+        if record.step != self._step or len(self._held) > MAX_REPEATS:
+            self.flush()
+        row: dict[str, Any] = {self._names.get(key): value for key, value in record.values.items()}
+        for key, media in record.media.items():
+            row[self._names.get(key, type(media).__name__.lower())] = self._convert(media)
+        self._step = record.step
+        self._held.append(row)
+
+    def _convert(self, media: Media) -> Any:
+        if isinstance(media, Text):
+            return self._swanlab.Text(media.text)
+        if isinstance(media, Histogram):
+            return self._swanlab.Histogram(np_histogram=(media.counts, media.edges))
+        if isinstance(media, Image):
+            return self._swanlab.Image(media.open(), caption=media.caption)
+        return self._swanlab.Video(io.BytesIO(media.data), caption=media.caption)
+
+    def flush(self) -> None:
+        held, self._held = self._held, []
+        row, refused = {}, None
+        for values in reversed(held):
+            for name, value in values.items():
+                if (series := self._free_series(name)) is None:
+                    refused = name
+                else:
+                    row[series] = value
+        if row:
+            self._run.log(row, step=self._step)
+        if refused:
+            raise ValueError(f"{refused!r} was reported over {MAX_REPEATS} times at one step")
+
+    def _free_series(self, name: str) -> str | None:
+        for repeat in range(MAX_REPEATS):
+            series = f"{name} (repeat {repeat})" if repeat else name
+            if self._step not in self._sent[series]:
+                self._sent[series].add(self._step)
+                return series
+        return None
+
+    def finish(self, status: Status) -> None:
+        if not self._borrowed and self._run.alive:
+            state = _STATES.get(status, "aborted" if status == "interrupted" else "crashed")
+            self._run.finish(state=state, error=None if state == "success" else status)
+
+
+def _project(name: str) -> str:
+    simple = re.sub(r"[^0-9A-Za-z_+.-]+", "-", name).strip("-")[:90] or "project"
+    return simple if name.isascii() else fingerprinted(simple, name)
+
+
+def _clean(key: str) -> str:
+    name = re.sub(r"[\x00-\x1f\x7f]|^__swanlab__", "_", key[:450])
+    return name.strip(" ./") or "_"

@@ -1,0 +1,88 @@
+"""TensorBoard event files, in the run's folder.
+
+Events go straight to tensorboardX's record writer. Its `SummaryWriter` would merge keys such as
+`a b` and `a:b`, does not drain its queue on a flush, and blocks for good on a full disk.
+"""
+
+import itertools
+import re
+import textwrap
+import time
+from typing import Any
+
+import orjson
+
+from ..core.media import Histogram, Media, Text
+from ..core.record import Record, RunInfo
+from ..core.status import Status
+from .names import SeriesNames
+
+_MARKDOWN = re.compile(r"[\n\\`*_\[\]<>#|&]|^\W|^\d+\.")
+
+
+class TensorBoardTracker:
+    system_samples = True
+    starts_afresh = True  # The one way to take back rolled-back steps that every viewer honours.
+
+    def start(self, info: RunInfo) -> None:
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+        from tensorboardX.record_writer import RecordWriter
+
+        folder = info.path / "tensorboard"
+        folder.mkdir(exist_ok=True)
+        for earlier in folder.glob("events.out.tfevents.*.mlx-report"):
+            earlier.unlink()
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}.mlx-report"
+        self._writer = RecordWriter(str(self._path))
+        self._event = Event
+        self._names = SeriesNames(lambda key: key or "_", on_new=lambda name: None)
+        now = time.time()
+        self._emit(Event(wall_time=now, file_version="brain.Event:2"))
+        # A viewer that is already open forgets the earlier file's points when it meets this.
+        self._emit(Event(wall_time=now, step=0, session_log=SessionLog(status=SessionLog.START)))
+        if info.config:
+            settings = orjson.dumps(info.config, option=orjson.OPT_INDENT_2).decode()
+            self.write(Record(0, now, {}, {"config": Text(settings[:100_000])}))
+
+    def write(self, record: Record) -> None:
+        event = self._event(wall_time=record.time, step=record.step)
+        add = event.summary.value.add
+        for key, number in record.values.items():
+            add(tag=self._names.get(key), simple_value=number)
+        for key, media in record.media.items():
+            _fill(add(tag=self._names.get(key, type(media).__name__.lower())), media)
+        self._emit(event)
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def finish(self, status: Status) -> None:
+        self._writer.close()
+        if not self._path.exists():
+            raise FileNotFoundError("its event file was removed during the run")
+
+    def _emit(self, event: Any) -> None:
+        self._writer.write(event.SerializeToString())
+
+
+def _fill(value: Any, media: Media) -> None:
+    if isinstance(media, Text):
+        # TensorBoard renders Markdown, in which only a code block is left as it is.
+        text = textwrap.indent(media.text, "    ") if _MARKDOWN.search(media.text) else media.text
+        value.metadata.plugin_data.plugin_name = "text"
+        value.tensor.dtype = "DT_STRING"
+        value.tensor.tensor_shape.dim.add(size=1)
+        value.tensor.string_val.append(text.encode())
+    elif isinstance(media, Histogram):
+        middles = [low / 2 + high / 2 for low, high in itertools.pairwise(media.edges)]
+        bins = list(zip(media.counts, middles, strict=True))
+        histogram = value.histo
+        histogram.min, histogram.max = media.edges[0], media.edges[-1]
+        histogram.num = sum(media.counts)
+        histogram.sum = sum(count * middle for count, middle in bins)
+        histogram.sum_squares = sum(count * middle * middle for count, middle in bins)
+        histogram.bucket_limit.extend(media.edges[1:])
+        histogram.bucket.extend(media.counts)
+    else:
+        value.image.width, value.image.height = media.size
+        value.image.encoded_image_string = media.data

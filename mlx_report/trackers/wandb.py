@@ -1,0 +1,127 @@
+"""Weights & Biases.
+
+W&B drops a row whose `step=` is not the highest so far. So rows carry `iteration` as a value, and
+each key is charted against it.
+"""
+
+import io
+import os
+import re
+import shlex
+import weakref
+from pathlib import Path
+from typing import Any
+
+from ..core.media import Histogram, Image, Media, Text
+from ..core.messages import describe, notify
+from ..core.record import Record, RunInfo
+from ..core.status import Status
+from ..system.secrets import Masker
+from .names import SeriesNames
+
+_AXES = {"iteration": "iteration", "seconds": "system/seconds"}
+_EXIT_CODES = {"running": 0, "finished": 0, "stopped": 0, "interrupted": 255}
+_CONNECT_SECONDS = 10.0
+
+_our_runs: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class WandBTracker:
+    system_samples = True
+
+    def start(self, info: RunInfo) -> None:
+        import wandb
+
+        self._wandb = wandb
+        self._borrowed = wandb.run is not None and wandb.run not in _our_runs
+        if self._borrowed:
+            self._run = wandb.run
+            known = self._run.config.keys()
+            self._run.config.update({k: v for k, v in info.config.items() if k not in known})
+        else:
+            self._run = self._open(info)
+            _our_runs.add(self._run)
+        # After a crash the server has rows that no receipt covers. They bear our times.
+        ours_before = not self._borrowed and self._run.resumed
+        self._known_until = self._run.summary.get("_timestamp", 0) if ours_before else 0
+        self._names = {axis: self._series_along(key) for axis, key in _AXES.items()}
+
+    def _series_along(self, axis: str) -> SeriesNames:
+        return SeriesNames(_clean, lambda name: self._run.define_metric(name, step_metric=axis))
+
+    def _open(self, info: RunInfo) -> Any:
+        settings = self._wandb.setup().settings
+        if settings.mode not in ("online", "shared", "run"):
+            return self._init(info)
+        try:
+            if self._is_logged_in(settings):
+                return self._init(info, resume=settings.resume or "allow")
+            cause = "is not logged in"
+        except self._wandb.Error as error:
+            cause = f"could not be used online ({Masker().text(describe(error))})"
+        run = self._init(info, mode="offline")
+        upload = f"wandb login && wandb sync {shlex.quote(str(Path(run.dir).parent))}"
+        notify(f"wandb {cause}, so it logs offline. To upload: {upload}")
+        return run
+
+    def _is_logged_in(self, settings: Any) -> bool:
+        return bool(settings.api_key or self._wandb.login(prompt=False, verify=False, host=None))
+
+    def _init(self, info: RunInfo, **options: Any) -> Any:
+        # Each of these gives way to W&B's own variable.
+        defaults = {
+            "console": "off",  # Printed text can hold secrets, and a live bar is noise.
+            "init_timeout": _CONNECT_SECONDS,
+            # Just inside ours, since a run that is left uploading blocks Python's exit.
+            "finish_timeout": info.finish_timeout * 0.8,
+        }
+        settings = {k: v for k, v in defaults.items() if f"WANDB_{k.upper()}" not in os.environ}
+        if not info.collect_metadata:
+            settings.update(x_disable_meta=True, disable_git=True)
+        unnamed = info.name == info.log_dir.name and "WANDB_NAME" in os.environ
+        return self._wandb.init(
+            project=re.sub(r"[/\\#?%:]", "-", info.project)[:128] if info.project else None,
+            name=None if unnamed else info.name,
+            id=os.environ.get("WANDB_RUN_ID") or info.id,
+            dir=os.environ.get("WANDB_DIR") or info.log_dir,
+            config=info.config,
+            # Beside another reporter's run, ours must not take over `wandb.run`.
+            reinit="create_new" if self._wandb.run is not None else "default",
+            settings=self._wandb.Settings(finish_timeout_raises=True, **settings),
+            **options,
+        )
+
+    def write(self, record: Record) -> None:
+        if record.time <= self._known_until:
+            return
+        names = self._names[record.axis]
+        row: dict[str, Any] = {names.get(key): value for key, value in record.values.items()}
+        for key, media in record.media.items():
+            row[names.get(key, type(media).__name__.lower())] = self._convert(media)
+        row[_AXES[record.axis]] = record.step
+        row["_timestamp"] = record.time
+        self._run.log(row)
+
+    def _convert(self, media: Media) -> Any:
+        if isinstance(media, Text):
+            return media.text
+        if isinstance(media, Histogram):
+            return self._wandb.Histogram(np_histogram=(media.counts, media.edges))
+        if isinstance(media, Image):
+            return self._wandb.Image(media.open(), caption=media.caption)
+        return self._wandb.Video(io.BytesIO(media.data), caption=media.caption, format="gif")
+
+    def flush(self) -> None:
+        """W&B has no flush: each row is with its service process when `log` returns."""
+
+    def finish(self, status: Status) -> None:
+        if not self._borrowed:
+            self._run.finish(exit_code=_EXIT_CODES.get(status, 1))
+
+
+def _clean(key: str) -> str:
+    """W&B makes file paths of media keys, takes `*` for a pattern, and has keys of its own."""
+    if key in _AXES.values() or key in ("", "_step", "_runtime", "_timestamp", "_wandb"):
+        return f"{key}_"
+    name = re.sub(r"[*\\\x00-\x1f]|\.(?=\.)|^/", "_", key)
+    return name.encode()[:200].decode(errors="ignore")
