@@ -1,0 +1,1 @@
+"""Parts for a training loop, each usable without a `Reporter`."""

@@ -1,0 +1,97 @@
+"""Where progress goes: a live bar on a terminal, and plain lines everywhere else."""
+
+import atexit
+import contextlib
+import os
+import sys
+import time
+from typing import TYPE_CHECKING, ClassVar, TextIO
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.live import Live
+
+
+class Screen:
+    _owner: ClassVar["Screen | None"] = None  # A terminal has room for one live display.
+
+    def __init__(self, file: TextIO | None) -> None:
+        self._file = file
+        self._live: Live | None = None
+
+    @property
+    def _stream(self) -> TextIO:
+        # While a bar is live, rich stands in for standard output.
+        return self._file or getattr(sys.stdout, "rich_proxied_file", sys.stdout)
+
+    @property
+    def is_live(self) -> bool:
+        plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+        try:
+            return not plain and "ipykernel" not in sys.modules and self._stream.isatty()
+        except (AttributeError, ValueError):
+            return False
+
+    def line(self, text: str) -> None:
+        """A line that stays."""
+        if not self.is_live:
+            text = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}"
+        # Training outlives a closed terminal or pipe.
+        with contextlib.suppress(OSError, ValueError):
+            if self._live is not None:
+                self._live.console.out(text, highlight=False)
+            else:
+                print(text, file=self._file, flush=True)
+
+    def bar(self, head: str, step: int, total: int | None, tail: str, fields: list[str]) -> None:
+        """Draw the bar between `head` and `tail`, with the fields below it."""
+        with contextlib.suppress(OSError, ValueError):
+            live = self._live or self._take_terminal()
+            live.update(_frame(head, step, total, tail, fields, live.console.width), refresh=True)
+
+    def close(self) -> None:
+        live, self._live = self._live, None
+        if live is not None:
+            atexit.unregister(self.close)
+            Screen._owner = None
+            with contextlib.suppress(OSError, ValueError):
+                live.stop()
+
+    def _take_terminal(self) -> "Live":
+        from rich.console import Console
+        from rich.live import Live
+
+        if Screen._owner is not None:
+            Screen._owner.close()
+        Screen._owner = self
+        # No refresh thread: it would take turns with the training thread for the GIL.
+        self._live = Live(
+            console=Console(file=self._stream),
+            auto_refresh=False,
+            redirect_stdout=sys.stdout.isatty(),
+            redirect_stderr=sys.stderr.isatty(),
+        )
+        self._live.start()
+        self._live.console.show_cursor()  # A killed process could not bring it back.
+        atexit.register(self.close)
+        return self._live
+
+
+def _frame(
+    head: str, step: int, total: int | None, tail: str, fields: list[str], width: int
+) -> "RenderableType":
+    from rich.console import Group
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    top = Table.grid(padding=(0, 1))
+    bar = ProgressBar(total, step, width=max(5, min(50, width - len(head) - 18)))
+    top.add_row(Text(head, "bold"), bar, Text(tail))
+    lines: list[str] = []
+    for field in fields:  # Break between fields, never inside one.
+        if lines and len(lines[-1]) + len(field) + 3 <= width:
+            lines[-1] += f" | {field}"
+        else:
+            lines.append(field)
+    return Group(top, *map(Text, lines))

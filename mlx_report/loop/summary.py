@@ -1,0 +1,72 @@
+"""How large a model is, and how much of it trains."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..core.formatting import pretty_int, printable
+from ..core.messages import say
+from ..core.ranks import get_rank
+from ..store.files import write_bytes
+
+
+class Parameter(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    weights: int
+    nbytes: int
+    trainable: bool
+
+
+def model_summary(
+    model: Any, *, log_file: str | os.PathLike[str] | None = None, prefix: str = ""
+) -> dict[str, int]:
+    """Print an MLX model's size on rank 0, and return it on every rank.
+
+    The keys are `total`, `trainable` and `frozen`, and the same with `_bytes`. With `log_file`,
+    rank 0 writes the architecture there, and `trainable.txt` and `frozen.txt` beside it.
+    """
+    everything = list(parameters(model))
+    groups = {
+        "total": everything,
+        "trainable": [each for each in everything if each.trainable],
+        "frozen": [each for each in everything if not each.trainable],
+    }
+    sizes = {name: sum(each.weights for each in group) for name, group in groups.items()}
+    sizes |= {f"{name}_bytes": sum(each.nbytes for each in group) for name, group in groups.items()}
+    if get_rank() != 0:
+        return sizes
+    parts = (f"{pretty_int(sizes[n])} {n} ({_size(sizes[f'{n}_bytes'])})" for n in groups)
+    line = f"{printable(prefix)}Parameters: {', '.join(parts)}"
+    say(line)
+    if log_file is not None:
+        write_bytes(Path(log_file), f"{model}\n\n{line}\n".encode())
+        for name in ("trainable", "frozen"):
+            rows = "".join(f"{p.name}\t{p.shape}\t{p.weights}\n" for p in groups[name])
+            write_bytes(Path(log_file).with_name(f"{name}.txt"), rows.encode())
+    return sizes
+
+
+def parameters(model: Any) -> Iterator[Parameter]:
+    """Each array once, however many layers share it."""
+    from mlx.utils import tree_flatten
+
+    trainable = dict(tree_flatten(model.trainable_parameters()))
+    modules = dict(model.named_modules())
+    seen = set()
+    for name, array in tree_flatten(model.parameters()):
+        if id(array) in seen:
+            continue
+        seen.add(id(array))
+        owner, _, leaf = name.rpartition(".")
+        module, weights = modules.get(owner), array.size
+        if module is not None and "scales" in module and hasattr(module, "bits"):
+            # Weights are packed into words. Scales and offsets take room, but are not weights.
+            unpacked = array.nbytes * 8 // module.bits
+            weights = {"weight": unpacked, "scales": 0, "biases": 0}.get(leaf, weights)
+        yield Parameter(name, tuple(array.shape), weights, array.nbytes, name in trainable)
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.3g} MB"
