@@ -1,0 +1,1 @@
+"""What stored runs and console logs say."""

@@ -1,0 +1,90 @@
+"""One run as a log shows it, and what it takes to make its numbers mean what ours mean."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...core.status import Status
+
+
+@dataclass
+class Report:
+    step: int  # as printed
+    values: dict[str, float]
+    validates_after_step: bool = False  # known from the format
+
+    @property
+    def is_validation(self) -> bool:
+        return "val_loss" in self.values
+
+
+@dataclass
+class LoggedRun:
+    reports: list[Report] = field(default_factory=list)
+    config: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, float] = field(default_factory=dict)
+    test: dict[str, float] = field(default_factory=dict)
+    ending: tuple[Status, str | None] | None = None
+
+    @property
+    def has_reports(self) -> bool:
+        return bool(self.reports or self.test)
+
+    def records(self) -> list[tuple[int, dict[str, float]]]:
+        lead = self._validation_lead()
+        self._correct_last_report()
+        records = [
+            (max(r.step - lead, 0) if r.is_validation else r.step, r.values) for r in self.reports
+        ]
+        last = max((step for step, _ in records), default=0)
+        return [entry for entry in [(0, self.facts), *records, (last, self.test)] if entry[1]]
+
+    def outcome(self) -> tuple[Status, str | None]:
+        training = self._training()
+        if any(not math.isfinite(report.values["train_loss"]) for report in training):
+            return "diverged", "the training loss is not finite"
+        if self.ending is not None:
+            return self.ending
+        last, total = training[-1].step if training else 0, self.config.get("iters")
+        if total is None:
+            return "finished", None if self.test else "as far as the log says"
+        if last < total:
+            return "crashed", f"the log ends at step {last:,} of {total:,}"
+        return "finished", None
+
+    def _training(self) -> list[Report]:
+        return [report for report in self.reports if not report.is_validation]
+
+    def _validation_lead(self) -> int:
+        """1 if `Iter N: Val` came before step N, as it has since mid-2024; 0 if after."""
+        for first, second in zip(self.reports, self.reports[1:], strict=False):
+            if first.step == second.step and first.is_validation != second.is_validation:
+                return int(first.is_validation)
+        if any(report.validates_after_step for report in self.reports):
+            return 0
+        # Peak memory was printed for months before validation moved.
+        training = [r.values for r in self._training() if "iterations_per_second" in r.values]
+        old_fields = {"train_loss", "learning_rate", "iterations_per_second", "tokens_per_second"}
+        is_old = training and all(set(v) - {"trained_tokens"} <= old_fields for v in training)
+        return 0 if is_old else 1
+
+    def _correct_last_report(self) -> None:
+        training = self._training()
+        if not training or training[-1].validates_after_step:
+            return
+        steps = [0, *(report.step for report in training)]
+        last = training[-1].values
+        earlier = training[-2].values.get("trained_tokens") if len(training) > 1 else 0
+        if earlier is not None and last.get("trained_tokens", math.inf) < earlier:
+            del last["trained_tokens"]  # The log was cut off inside the number.
+        # The trainers divide a full window's steps by a short last window's time.
+        window, rate = steps[-1] - steps[-2], last.get("iterations_per_second")
+        if rate is None or "train_clip_ratio_total" in last:
+            return
+        if len(training) > 1 and window < steps[-2] - steps[-3]:
+            last["iterations_per_second"] = rate * window / (steps[-2] - steps[-3])
+        elif (
+            len(training) == 1 and window == self.config.get("iters") and last.get("trained_tokens")
+        ):
+            by_tokens = window * last.get("tokens_per_second", math.inf) / last["trained_tokens"]
+            last["iterations_per_second"] = by_tokens if rate > 1.05 * by_tokens else rate

@@ -1,0 +1,28 @@
+"""What went wrong in a run. Every rule is a pure function of the stored run."""
+
+import numpy as np
+
+from ..store.run import Run
+from . import loss_rules, machine_rules, setup_rules
+from .finding import Finding, Rule
+
+RULES: tuple[Rule, ...] = (  # gravest first
+    loss_rules.divergence,
+    machine_rules.crash,
+    loss_rules.no_learning,
+    loss_rules.overfitting,
+    loss_rules.loss_spike,
+    setup_rules.truncation,
+    setup_rules.warmup,
+    machine_rules.swapping,
+    machine_rules.memory_growth,
+    machine_rules.slowdown,
+    machine_rules.straggler,
+    setup_rules.validation_subsets,
+    loss_rules.still_improving,
+)
+
+
+def findings(run: Run) -> list[Finding]:
+    with np.errstate(all="ignore"):  # Values near the float limit overflow to no finding.
+        return [finding for rule in RULES if (finding := rule(run)) is not None]

@@ -1,0 +1,77 @@
+"""Findings about how a run was set up."""
+
+from typing import Any
+
+import numpy as np
+
+from ..core.formatting import counted, number
+from ..store.run import Run
+from .finding import Finding
+
+
+def _last(run: Run, key: str) -> int | None:
+    values = run._curve(key).finite().values
+    return int(values[-1]) if len(values) else None
+
+
+def _count(value: Any) -> int:
+    """A setting that should be a count. A config can hold anything."""
+    return value if isinstance(value, int) and value > 0 else 0
+
+
+def validation_subsets(run: Run) -> Finding | None:
+    drawn = _count(run.config.get("val_batches")) * _count(run.config.get("batch_size"))
+    examples, val = _last(run, "val_examples") or 0, run._curve("val_loss").finite()
+    whole = examples < drawn + _count(run.config.get("batch_size"))
+    if not drawn or whole or run.config.get("fixed_validation") or len(val.values) < 3:
+        return None
+    first, second = np.argsort(val.values)[:2]
+    margin = val.values[second] - val.values[first]
+    if margin > 0.05 * abs(val.values[first]):
+        return None
+    return Finding(
+        "validation_subsets",
+        int(val.steps[first]),
+        f"Each validation drew a different {drawn:,} of {examples:,} examples, and the best leads "
+        f"step {val.steps[second]:,} by only {number(margin)}, which may be luck.",
+        "Use --fixed-validation, or --val-batches -1.",
+        alarm=False,
+    )
+
+
+def truncation(run: Run) -> Finding | None:
+    limit = run.config.get("max_seq_length", "the maximum number of")
+    if examples := _last(run, "truncated_examples"):
+        checked = max(_last(run, "checked_examples") or 0, examples)
+        message = f"{examples:,} of {checked:,} examples ({examples / checked:.0%}) were cut"
+    elif batches := _last(run, "truncated_batches"):
+        message = f"Examples in {counted(batches, 'batch')} were cut".replace("batchs", "batches")
+    else:
+        return None
+    return Finding(
+        "truncation",
+        None,
+        f"{message} to {limit} tokens, so the model never saw how they end.",
+        "Raise --max-seq-length, or split the long examples.",
+    )
+
+
+def warmup(run: Run) -> Finding | None:
+    rate, schedule = run._curve("learning_rate").finite(), run.config.get("lr_schedule")
+    if run.status not in ("finished", "stopped") or not len(rate.values):
+        return None
+    step = int(rate.steps[-1])
+    length = _count(schedule.get("warmup")) if isinstance(schedule, dict) else 0
+    updates = step // (_count(run.config.get("grad_accumulation_steps")) or 1)
+    if length and length >= updates:
+        evidence = f"Warm-up lasts {length:,} optimizer updates, and the run made {updates:,}"
+    elif not length and len(rate.values) >= 4 and np.all(np.diff(rate.values) > 0):
+        evidence = "The learning rate rose at every report"
+    else:
+        return None
+    return Finding(
+        "warmup",
+        step,
+        f"{evidence}: it never left warm-up, and ended at a rate of {number(rate.values[-1])}.",
+        "Shorten the warm-up. It counts optimizer updates, so accumulation stretches it.",
+    )

@@ -1,0 +1,1 @@
+"""Stored runs, shown to people and handed to other programs."""

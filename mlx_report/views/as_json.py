@@ -1,0 +1,53 @@
+"""`--json`: the same facts as the terminal views, for programs."""
+
+import dataclasses
+import json
+from typing import Any
+
+from ..analysis.comparison import Comparison
+from ..analysis.findings import findings
+from ..analysis.machine_rules import rank_figures
+from ..core.config import plain_config
+from ..store.run import Run
+
+
+def brief(run: Run) -> dict[str, Any]:
+    """What can be said of a finished run without reading its journal."""
+    summary = dataclasses.asdict(run.summary)
+    del summary["best_step"], summary["best_val_loss"]
+    best = run.best and run.best._asdict() | {"path": run.best.path and run.best.path.absolute()}
+    return {
+        "id": run.id,
+        "name": run.name,
+        "project": run.project,
+        "path": run.path.absolute(),
+        "status": run.status,
+        "reason": run.reason,
+        "started": run.started,
+        **summary,
+        "best": best,
+    }
+
+
+def full(run: Run) -> dict[str, Any]:
+    return brief(run) | {
+        "findings": findings(run),
+        "ranks": [figures._asdict() for figures in rank_figures(run)],
+        "keys": run.keys() + run.media_keys(),
+        "config": run.config,
+        "environment": run.environment,
+    }
+
+
+def compared(comparison: Comparison) -> dict[str, Any]:
+    return {
+        "winner": comparison.winner and brief(comparison.winner),
+        "runs": [brief(run) for run in comparison.ranked],
+        "differences": comparison.differences,
+        "warnings": comparison.warnings,
+    }
+
+
+def dumps(value: Any) -> str:
+    """Strict JSON, with NaN and infinities spelled as in the journal."""
+    return json.dumps(plain_config({"value": value})["value"], indent=2)

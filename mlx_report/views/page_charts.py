@@ -1,0 +1,90 @@
+"""The page's charts, as data for its script."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..core.arrays import Floats
+from ..core.media import Histogram
+from ..store.run import Run
+from .groups import group
+from .thinning import thin
+
+MAX_CHARTS = 120
+_POINTS = 50_000  # in the whole page, at about 25 bytes each
+_POINTS_PER_LINE = (12, 3000)
+
+
+@dataclass(frozen=True)
+class Charts:
+    sections: dict[str, list[dict[str, Any]]]
+    single_values: dict[str, list[float | None]]  # keys reported once, by run
+    left_out: int
+
+
+def collect_charts(names: dict[Run, str]) -> Charts:
+    keys = list(dict.fromkeys(key for run in names for key in run.keys()))  # noqa: SIM118
+    single = {}
+    for key in keys:
+        series = [run.series(key)[1] for run in names]
+        if max(map(len, series)) <= 1 and key not in ("train_loss", "val_loss"):
+            single[key] = [float(values[0]) if len(values) else None for values in series]
+    grouped = group(key for key in keys if key not in single)
+    planned = [(name, *chart) for name, charts in grouped.items() for chart in charts.items()]
+    shown = planned[:MAX_CHARTS]
+    lines = sum(len(keys) for _, _, keys in shown) * len(names)
+    points = int(np.clip(_POINTS // max(lines, 1), *_POINTS_PER_LINE))
+    sections: dict[str, list[dict[str, Any]]] = {}
+    for section, title, members in shown:
+        sections.setdefault(section, []).append(_line_chart(title, members, names, points))
+    if histograms := [chart for run in names for chart in _histograms(run, names)]:
+        sections["Distributions"] = histograms[:MAX_CHARTS]
+    return Charts(sections, single, len(planned[MAX_CHARTS:]) + len(histograms[MAX_CHARTS:]))
+
+
+def _line_chart(title: str, keys: list[str], names: dict[Run, str], points: int) -> dict[str, Any]:
+    lines = []
+    for run_index, (run, name) in enumerate(names.items()):
+        for key_index, key in enumerate(keys):
+            curve = thin(run._curve(key), points)
+            if not len(curve.steps):
+                continue
+            timed = "imported_from" not in run.environment
+            line = {
+                "name": key if len(names) == 1 else f"{name} {key}" if len(keys) > 1 else name,
+                "colour": key_index if len(names) == 1 else run_index,
+                # In a sweep, colour tells the runs apart, and the stroke the keys.
+                "stroke": 0 if len(names) == 1 else len(keys) - 1 - key_index,
+                "validation": key.startswith("val"),
+                "steps": curve.steps.tolist(),
+                "minutes": _short((curve.times - run.started) / 60) if timed else None,
+                "values": _short(curve.values),
+            }
+            if key == "val_loss" and run.best:
+                whole = run._curve(key)
+                at = whole.times[whole.steps == run.best.step]
+                minute = (at[0] - run.started) / 60 if timed and len(at) else None
+                line["best"] = {"step": run.best.step, "minute": minute, "value": run.best.val_loss}
+            lines.append(line)
+    sampled = any(run._history().is_sample(keys[0]) for run in names)
+    return {"title": title, "sampled": sampled, "lines": lines}
+
+
+def _histograms(run: Run, names: dict[Run, str]) -> list[dict[str, Any]]:
+    """The latest of each."""
+    charts = []
+    for key, by_step in run._history().media.items():
+        step = max(by_step, default=None)
+        if step is not None and by_step[step].get("kind") == "histogram":
+            histogram = run._media_at(key, step)
+            if isinstance(histogram, Histogram):
+                title = f"{'' if len(names) == 1 else names[run]} {key} at step {step:,}".strip()
+                edges = _short(np.array(histogram.edges))
+                charts.append({"title": title, "edges": edges, "counts": histogram.counts})
+    return charts
+
+
+def _short(values: Floats) -> list[float | None]:
+    """Six digits are more than a chart shows. None is a gap."""
+    return [float(f"{value:.6g}") if abs(value) < np.inf else None for value in values.tolist()]

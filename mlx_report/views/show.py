@@ -1,0 +1,101 @@
+"""`show`: one run. The launchers close with its short form."""
+
+import textwrap
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from ..analysis.findings import findings
+from ..analysis.machine_rules import rank_figures
+from ..core.formatting import number, printable
+from ..core.messages import UsageError
+from ..core.status import Status
+from ..store.layout import PAGE
+from ..store.run import Run
+from ..store.summary import Summary
+from .terminal import chart, console, print_unbroken, short_path, status_text, table, text
+from .wording import best_words, figures, try_command
+
+LOSSES = ("train_loss", "val_loss")
+
+
+def default_metrics(keys: Sequence[str]) -> list[str]:
+    """The losses or, in a loop that names things its own way, the nearest thing."""
+    others = [key for key in keys if not key.startswith("system/")]
+    return [k for k in LOSSES if k in keys] or [k for k in others if "loss" in k][:2] or others[:1]
+
+
+def check_metrics(metrics: Sequence[str], keys: Sequence[str]) -> None:
+    for metric in metrics:
+        if metric not in keys:
+            raise UsageError(f"no metric is named {metric!r}; choose from {', '.join(keys[:60])}")
+
+
+def headline(run: Run, status: Status, reason: str | None, summary: Summary) -> Text:
+    why = text(
+        f" ({reason})" if reason and status in ("finished", "stopped", "interrupted") else ""
+    )
+    numbers = " · ".join(figures(summary, run.config.get("iters"))) or "no reports"
+    return Text.assemble(text(run.name, "bold"), "  ", status_text(status), why, "\n", numbers)
+
+
+def show_run(run: Run, metrics: Sequence[str] = ()) -> None:
+    check_metrics(metrics, run.keys())
+    out = console()
+    out.print(headline(run, run.status, run.reason, run.summary))
+    curves = {key: run._curve(key) for key in metrics or default_metrics(run.keys())}
+    if picture := chart(out, curves):
+        out.print(picture)
+    if run.world_size > 1:
+        _print_ranks(out, run)
+    _print_findings(out, run, or_else="No findings.")
+    _print_results(out, run)
+    print_unbroken(out, "Run:", short_path(run.path))
+
+
+def show_closing(run: Run) -> None:
+    out = console()
+    out.print()
+    out.print(headline(run, run.status, run.reason, run.summary))
+    _print_findings(out, run)
+    _print_results(out, run)
+    if (run.path / PAGE).exists():
+        print_unbroken(out, "Page:", short_path(run.path / PAGE))
+
+
+def _print_ranks(out: Console, run: Run) -> None:
+    ranks = rank_figures(run)
+    rows = [(r.rank, status_text(r.status), number(r.speed), number(r.peak_memory)) for r in ranks]
+    out.print()
+    out.print(table(["rank", "status", ranks[0].unit or "speed", "peak GB"], rows, range(2, 4)))
+    if len(ranks) < run.world_size:
+        out.print(f"The journals of {len(ranks)} of {run.world_size} ranks are here.", style="dim")
+
+
+def _print_findings(out: Console, run: Run, or_else: str | None = None) -> None:
+    found, width = findings(run), max(min(out.width, 100), 20)
+    if found or or_else:
+        out.print()
+    for finding in found:
+        mark = Text("! ", "bold red") if finding.alarm else Text("i ", "bold cyan")
+        for words, style in ((finding.message, ""), (finding.advice, "dim")):
+            for line in textwrap.wrap(printable(words), width - 2, break_on_hyphens=False):
+                out.print(Text.assemble(mark, (line, style)))
+                mark = Text("  ")
+    if or_else and not found:
+        out.print(or_else)
+    out.print()
+
+
+def _print_results(out: Console, run: Run) -> None:
+    if len(test := run.series("test_loss")[1]):
+        print_unbroken(out, "Test:", f"loss {number(test[-1])}")
+    if run.best is None:
+        return
+    kept = "" if run.best.path else "; those weights were not kept"
+    print_unbroken(out, "Best:", best_words(run.best) + kept)
+    if run.best.path:
+        print_unbroken(out, "Weights:", folder := short_path(run.best.path))
+        if command := try_command(run, folder):
+            print_unbroken(out, "Try:", command)

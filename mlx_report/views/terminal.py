@@ -1,0 +1,95 @@
+"""Printing in which other people's text is never markup, an emoji code or an escape sequence."""
+
+import math
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+from uniplot import plot_to_string
+
+from ..core.formatting import printable
+from ..store.history import Curve
+from .thinning import thin
+
+STATUS_STYLES = {
+    "running": "cyan",
+    "finished": "green",
+    "stopped": "green",
+    "interrupted": "yellow",
+}
+COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")
+_MARKS = "·x+o*#"  # for curves without colour
+_PIPE_WIDTH = 200
+
+
+def console() -> Console:
+    fixed = sys.stdout.isatty() or "COLUMNS" in os.environ
+    return Console(markup=False, emoji=False, highlight=False, width=None if fixed else _PIPE_WIDTH)
+
+
+def text(value: object, style: str = "") -> Text:
+    return value if isinstance(value, Text) else Text(printable(value), style)
+
+
+def status_text(status: str) -> Text:
+    return Text(status, STATUS_STYLES.get(status, "red"))
+
+
+def short_path(path: Path) -> str:
+    """Relative where that is shorter to read and to type."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def print_unbroken(out: Console, label: str, value: object) -> None:
+    """A path or a command, left for the terminal to wrap so that it can be copied whole."""
+    out.print(Text.assemble((label, "bold"), " ", text(value)), soft_wrap=True)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: range) -> Table:
+    grid = Table(box=None, pad_edge=False, header_style="bold dim")
+    for index, header in enumerate(headers):
+        right = index in numeric
+        grid.add_column(
+            text(header), justify="right" if right else "left", no_wrap=right, overflow="fold"
+        )
+    for row in rows:
+        grid.add_row(*map(text, row))
+    return grid
+
+
+def chart(out: Console, curves: Mapping[str, Curve], height: int = 12) -> RenderableType | None:
+    """The curves in one frame, with a legend. None if there is nothing finite to draw."""
+    drawn = {
+        name: thin(curve, 600) for name, curve in curves.items() if np.isfinite(curve.values).any()
+    }
+    if not drawn:
+        return None
+    coloured = out.color_system is not None and not out.no_color
+    # A lone point makes no line, so each is drawn as a line to itself.
+    steps = [np.repeat(curve.steps, 2).astype(float) for curve in drawn.values()]
+    values = [np.repeat(curve.values, 2) for curve in drawn.values()]
+    values = [np.where(np.isfinite(each), each.clip(-1e15, 1e15), math.nan) for each in values]
+    colours = [COLOURS[index % len(COLOURS)] for index in range(len(drawn))]
+    marks = [_MARKS[index % len(_MARKS)] for index in range(len(drawn))]
+    picture = plot_to_string(
+        values,
+        steps,
+        lines=True,
+        width=max(20, min(out.width, 100) - 14),
+        height=height,
+        color=colours if coloured else False,
+        character_set="braille" if coloured else "ascii",
+        force_ascii_characters=marks,
+        x_gridlines=[],
+        y_gridlines=[],
+    )
+    legend = Text("  ").join(
+        Text.assemble(("━━" if coloured else mark * 2, colour), " ", text(name))
+        for name, colour, mark in zip(drawn, colours, marks, strict=True)
+    )
+    return Group(Text.from_ansi(picture, no_wrap=True, overflow="crop"), legend)
