@@ -1,0 +1,71 @@
+"""A two-layer Llama and a toy dataset, made on the spot, so that nothing needs downloading."""
+
+import json
+import random
+from pathlib import Path
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ 'Q: ' if m.role == 'user' else 'A: ' }}{{ m.content }}"
+    "{{ '\n' if m.role == 'user' else eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}A: {% endif %}"
+)
+SOUNDS = {"cat": "meow", "dog": "woof", "cow": "moo", "owl": "hoot", "hen": "cluck", "bee": "buzz"}
+KINDS = ["big", "red", "old", "shy", "wet", "tiny", "tall", "calm"]
+
+
+def make_model(folder, width=32):
+    """Write a model with random weights and a byte-level tokenizer, as `mlx_lm.load` reads them."""
+    from mlx_lm.models import llama
+
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<eos>"]
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer_config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<eos>",
+        "pad_token": "<eos>",
+        "chat_template": CHAT_TEMPLATE,
+    }
+    config = {
+        "model_type": "llama",
+        "hidden_size": width,
+        "intermediate_size": 2 * width,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "rms_norm_eps": 1e-5,
+        "vocab_size": len(symbols),
+        "eos_token_id": len(symbols) - 1,
+        "tie_word_embeddings": False,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
+    (folder / "config.json").write_text(json.dumps(config))
+    mx.random.seed(0)
+    model = llama.Model(llama.ModelArgs.from_dict(config))
+    model.lm_head.weight *= 4  # LoRA leaves the head alone, so it must allow confident answers.
+    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
+    return folder
+
+
+def make_data(folder, train=64, valid=16, test=8):
+    """Write chats about what animals say."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    draw = random.Random(0)
+    for split, count in {"train": train, "valid": valid, "test": test}.items():
+        with (folder / f"{split}.jsonl").open("w") as file:
+            for _ in range(count):
+                animal = draw.choice(list(SOUNDS))
+                messages = [
+                    {"role": "user", "content": f"{draw.choice(KINDS)} {animal}?"},
+                    {"role": "assistant", "content": f"It says {SOUNDS[animal]}."},
+                ]
+                print(json.dumps({"messages": messages}), file=file)
+    return folder

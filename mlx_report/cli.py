@@ -1,0 +1,137 @@
+"""The command line: parsing and dispatch. It imports next to nothing, so `--help` is instant."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from . import __version__
+from .core.formatting import printable
+from .core.messages import UsageError
+from .core.status import STATUSES
+
+_LAUNCHERS = {  # Their flags are the trainers' own, so each parses for itself.
+    "lora": ("lora.launch", "mlx_lm.lora with reporting; also installed as mlx_report.lora"),
+    "vlm": ("vlm", "mlx-vlm's trainer with reporting"),
+    "lm-lora": ("lm_lora", "mlx-lm-lora's trainer with reporting"),
+}
+_ONE_RUN = "a run's folder, or one above it to take the newest run (default: .)"
+_MANY_RUNS = "runs' folders, or folders above them (default: .)"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="mlx_report",
+        description="The reporter for fine-tuning with MLX.",
+        epilog="example:\n  mlx_report lora --model MODEL --train --data DIR\n  mlx_report show",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"mlx-report {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, (_, summary) in _LAUNCHERS.items():
+        commands.add_parser(name, help=summary)
+
+    def command(name: str, summary: str, example: str, path: str = "") -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=f"example:\n  mlx_report {name} {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        if path == _ONE_RUN:
+            sub.add_argument("path", nargs="?", default=".", metavar="PATH", help=path)
+        elif path:
+            sub.add_argument("paths", nargs="*", default=["."], metavar="PATH", help=path)
+        if name in ("runs", "show", "compare"):
+            sub.add_argument("--json", action="store_true", help="print JSON")
+        return sub
+
+    sub = command("runs", "list runs", "sweep --status finished --sort loss", _MANY_RUNS)
+    orders = ("age", "loss", "steps", "speed", "memory", "name", "status")
+    sub.add_argument("--sort", choices=orders, default="age", help="default: age, oldest first")
+    sub.add_argument("--reverse", action="store_true", help="reverse the order")
+    sub.add_argument("--status", choices=STATUSES, action="append", help="keep these; repeatable")
+    sub.add_argument("--name", help="keep names that hold this text or match this pattern")
+    sub.add_argument("--project", help="keep this project's runs")
+
+    sub = command("show", "summarise a run", "adapters --metric grad_norm", _ONE_RUN)
+    sub.add_argument("--metric", action="append", help="chart this, not the losses; repeatable")
+
+    sub = command("compare", "rank runs and show what differs", "sweep", _MANY_RUNS)
+    sub.add_argument("--metric", help="chart this, not the validation loss")
+
+    sub = command("watch", "follow a run until it ends", "adapters", _ONE_RUN)
+    sub.add_argument("--interval", type=float, default=1.0, help="seconds between looks (1)")
+
+    sub = command("html", "write one self-contained page", "sweep -o sweep.html", _MANY_RUNS)
+    sub.add_argument("-o", "--output", default="report.html", metavar="FILE", help="(report.html)")
+
+    sub = command("export", "write a row for each step", "adapters --format csv", _ONE_RUN)
+    sub.add_argument("--format", choices=("csv", "jsonl"), help="default: by FILE's name, or csv")
+    sub.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
+    sub.add_argument("--rank", type=int, help="whose journal to export (0)")
+    sub.add_argument("--system", action="store_true", help="the machine's samples, by seconds")
+
+    sub = command("sync", "send a stored run to trackers", "adapters --report-to wandb", _ONE_RUN)
+    sub.add_argument("--report-to", required=True, metavar="NAMES", help="trackers, by commas")
+    sub.add_argument("--again", action="store_true", help="also send what they already have")
+
+    sub = command("import", "make runs from a console log", "nohup.out --log-dir imported")
+    sub.add_argument("log", metavar="LOG", help="a trainer's output, or - for standard input")
+    sub.add_argument("--log-dir", default=".", metavar="DIR", help="runs go in DIR/runs (.)")
+    sub.add_argument("--name", help="default: the log's name")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        code = _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except UsageError as error:
+        return _fail(str(error))
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # `| head` has seen enough.
+        code = 0
+    except OSError as error:
+        if error.filename is None:
+            raise
+        return _fail(f"{error.filename}: {error.strerror}")
+    try:
+        sys.stdout.flush()
+    except OSError:  # Python would try again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return code
+
+
+def lora() -> int:
+    return main(["lora", *sys.argv[1:]])
+
+
+def _dispatch(argv: list[str]) -> int:
+    if argv and argv[0] in _LAUNCHERS:
+        return int(
+            import_module(f".launchers.{_LAUNCHERS[argv[0]][0]}", __package__).main(argv[1:])
+        )
+    parser = build_parser()
+    args = parser.parse_args(argv)
+    if args.command is None:
+        parser.print_help()
+        return 0
+    commands = import_module(".commands", __package__)
+    return int(getattr(commands, "import_" if args.command == "import" else args.command)(args))
+
+
+def _fail(message: str) -> int:
+    print(f"mlx_report: {printable(message)}", file=sys.stderr)
+    return 2

@@ -1,0 +1,149 @@
+"""What each reading command does with its arguments. Views are imported only when they are used."""
+
+import io
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+
+from .core.formatting import printable
+from .core.messages import UsageError, notify
+from .store.files import atomic_file
+from .store.run import Run
+from .store.search import open_runs
+
+
+def _find(paths: Sequence[str]) -> list[Run]:
+    """The runs under the paths, each once, oldest first."""
+    found: dict[Path, Run] = {}
+    for path in map(Path, paths):
+        if not path.is_dir():
+            problem = "is not a folder" if path.exists() else "does not exist"
+            raise UsageError(f"{path} {problem}")
+        runs, problems = open_runs(path)
+        last = problems.pop() if problems and not runs else f"no runs in {path}"
+        for problem in problems:
+            notify(problem)
+        if not runs:
+            raise UsageError(last)
+        found.update({run.path.resolve(): run for run in runs})
+    return sorted(found.values(), key=lambda run: run.started)
+
+
+def runs(args: Namespace) -> int:
+    from .views import as_json, listing
+
+    chosen = [
+        run
+        for run in _find(args.paths)
+        if (not args.status or run.status in args.status)
+        and (not args.project or run.project == args.project)
+        and (not args.name or args.name in run.name or fnmatch(run.name, args.name))
+    ]
+    chosen = listing.ordered(chosen, args.sort, reverse=args.reverse)
+    if args.json:
+        print(as_json.dumps([as_json.brief(run) for run in chosen]))
+    elif chosen:
+        listing.show_runs(chosen)
+    else:
+        print("No run matches.")
+    return 0
+
+
+def show(args: Namespace) -> int:
+    run = _find([args.path])[-1]
+    if args.json:
+        from .views import as_json
+
+        print(as_json.dumps(as_json.full(run)))
+    else:
+        from .views.show import show_run
+
+        show_run(run, args.metric or ())
+    return 0
+
+
+def compare(args: Namespace) -> int:
+    from .analysis import comparison
+    from .views import as_json
+    from .views.compare import show_comparison
+
+    result = comparison.compare(_find(args.paths))
+    if args.json:
+        print(as_json.dumps(as_json.compared(result)))
+    else:
+        show_comparison(result, args.metric)
+    return 0
+
+
+def watch(args: Namespace) -> int:
+    from .views import watch
+
+    if not 0 < args.interval <= 3600:
+        raise UsageError(f"--interval must be above 0 and at most 3600, not {args.interval}")
+    watch.watch(_find([args.path])[-1], args.interval)
+    return 0
+
+
+def html(args: Namespace) -> int:
+    from .views.page import write_page
+
+    write_page(_find(args.paths), _output(args.output))
+    print(printable(args.output))
+    return 0
+
+
+def export(args: Namespace) -> int:
+    from .views.export import export
+
+    run = _find([args.path])[-1]
+    file_format = args.format or ("jsonl" if str(args.output).endswith(".jsonl") else "csv")
+    if args.output in (None, "-", "/dev/stdout"):
+        export(run, sys.stdout, file_format, args.rank, system=args.system)
+        return 0
+    with atomic_file(_output(args.output)) as file:
+        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
+        export(run, text, file_format, args.rank, system=args.system)
+        text.detach()
+    return 0
+
+
+def _output(name: str) -> Path:
+    """An atomic write replaces what has the name, which must not be a folder, device or link."""
+    path = Path(name).resolve()
+    if path.exists() and not path.is_file():
+        raise UsageError(f"cannot write to {name}: it is not a regular file")
+    return path
+
+
+def sync(args: Namespace) -> int:
+    from .trackers.registry import resolve
+    from .trackers.sync import sync
+
+    try:
+        trackers = resolve(args.report_to)
+    except ImportError as error:
+        raise UsageError(str(error)) from error
+    if not trackers:
+        raise UsageError("--report-to names no tracker")
+    code = 0
+    for complete, line in sync(_find([args.path])[-1], trackers, again=args.again):
+        print(line)
+        code = code if complete else 1
+    return code
+
+
+def import_(args: Namespace) -> int:
+    from .analysis.console.importing import import_log
+    from .views.wording import figures
+
+    log_dir = Path(args.log_dir)
+    if args.log == "-":
+        made = import_log(sys.stdin.buffer, "standard input", args.name or "imported", log_dir)
+    else:
+        with Path(args.log).open("rb") as file:
+            made = import_log(file, args.log, args.name or Path(args.log).stem, log_dir)
+    for run in made:
+        print(printable(f"{run.path}: {', '.join([run.status, *figures(run.summary)[:2]])}"))
+    return 0
