@@ -53,11 +53,14 @@ class SwanLabTracker:
         if settings.mode != "online":
             return self._init(info, settings)
         try:
-            return self._init(info, settings, resume="allow")
+            run = self._init(info, settings, resume="allow")
+            if run.mode != "offline":
+                return run
+            cause = "cannot be reached"
         except (RuntimeError, self._swanlab.exceptions.AuthenticationError) as error:
-            cause = f"could not be used online ({Masker().text(describe(error))})"
-        run = self._init(info, settings, mode="offline")
-        cause = cause if settings.api_key else "is not logged in"
+            refused = f"could not be used online ({Masker().text(describe(error))})"
+            cause = refused if settings.api_key else "is not logged in"
+            run = self._init(info, settings, mode="offline")
         upload = f"swanlab login && swanlab sync {shlex.quote(str(run.dir))}"
         notify(f"swanlab {cause}, so it logs offline. To upload: {upload}")
         return run

@@ -51,21 +51,20 @@ class WandBTracker:
 
     def _open(self, info: RunInfo) -> Any:
         settings = self._wandb.setup().settings
+        run_id = os.environ.get("WANDB_RUN_ID") or info.id
         if settings.mode not in ("online", "shared", "run"):
-            return self._init(info)
+            return self._init(info, id=run_id)
         try:
-            if self._is_logged_in(settings):
-                return self._init(info, resume=settings.resume or "allow")
+            if settings.api_key or self._wandb.login(prompt=False, verify=False):
+                return self._init(info, id=run_id, resume=settings.resume or "allow")
             cause = "is not logged in"
         except self._wandb.Error as error:
             cause = f"could not be used online ({Masker().text(describe(error))})"
-        run = self._init(info, mode="offline")
+            run_id += "-offline"  # The failed attempt keeps its hold on the id.
+        run = self._init(info, id=run_id, mode="offline")
         upload = f"wandb login && wandb sync {shlex.quote(str(Path(run.dir).parent))}"
         notify(f"wandb {cause}, so it logs offline. To upload: {upload}")
         return run
-
-    def _is_logged_in(self, settings: Any) -> bool:
-        return bool(settings.api_key or self._wandb.login(prompt=False, verify=False, host=None))
 
     def _init(self, info: RunInfo, **options: Any) -> Any:
         # Each of these gives way to W&B's own variable.
@@ -82,7 +81,6 @@ class WandBTracker:
         return self._wandb.init(
             project=re.sub(r"[/\\#?%:]", "-", info.project)[:128] if info.project else None,
             name=None if unnamed else info.name,
-            id=os.environ.get("WANDB_RUN_ID") or info.id,
             dir=os.environ.get("WANDB_DIR") or info.log_dir,
             config=info.config,
             # Beside another reporter's run, ours must not take over `wandb.run`.

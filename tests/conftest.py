@@ -1,0 +1,43 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.tiny import make_data, make_model
+
+# No test may reach a real service, whatever the developer's shell holds.
+for name in [name for name in os.environ if name.startswith(("WANDB_", "SWANLAB_"))]:
+    del os.environ[name]
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    SWANLAB_MODE="offline",
+    HF_HUB_OFFLINE="1",
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A folder with `model` and `data`."""
+    folder = tmp_path_factory.mktemp("tiny")
+    make_model(folder / "model")
+    make_data(folder / "data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_args(tiny):
+    """Flags for a fine-tune of a second or so. Later flags override them."""
+    return [
+        *("--model", str(tiny / "model"), "--data", str(tiny / "data"), "--train"),
+        *("--num-layers", "2", "--iters", "20", "--learning-rate", "1e-3", "--save-every", "10"),
+        *("--steps-per-report", "5", "--steps-per-eval", "10"),
+    ]

@@ -1,0 +1,80 @@
+"""The real SDKs, online, against a loopback service that misbehaves."""
+
+import pytest
+
+from mlx_report import find_runs
+from tests.support import readback
+from tests.support.processes import python
+from tests.support.runs import store
+from tests.support.stand_in import StandIn
+
+TRAINING = """
+    import urllib.request
+    from mlx_report import Reporter
+    with Reporter("wandb,swanlab,tensorboard", project_name="demo", finish_timeout=6) as reporter:
+        for step in range(1, 7):
+            reporter.log({"loss": 1 / step}, step)
+            if step == 3 and sys.argv[1:]:
+                reporter.flush()
+                urllib.request.urlopen(sys.argv[1])
+"""
+POINTS = {"loss": [(step, 1 / step) for step in range(1, 7)]}
+
+
+@pytest.fixture
+def service(request):
+    server = StandIn(request.param)
+    yield server
+    server.close()
+
+
+def train(service, tmp_path, *arguments, **options):
+    result = python(TRAINING, *arguments, timeout=100, **service.variables(tmp_path, **options))
+    (run,) = find_runs()
+    assert (run.status, readback.journal(run)) == ("finished", POINTS)
+    assert readback.tensorboard(".") == readback.single_precision(POINTS)
+    return [line for line in result.stderr.splitlines() if "mlx-report:" in line], result
+
+
+@pytest.mark.parametrize("service", ["works"], indirect=True)
+def test_a_working_service_gets_the_numbers(service, tmp_path):
+    assert train(service, tmp_path)[0] == []
+    rows = [row for row in service.wandb_rows() if "loss" in row]
+    assert [(row["iteration"], row["loss"]) for row in rows] == POINTS["loss"]
+    assert [body["state"] for path, body in service.bodies if path.endswith("/state")] == [
+        "FINISHED"
+    ]
+
+
+@pytest.mark.parametrize("service", ["works"], indirect=True)
+def test_with_no_login_it_logs_offline_and_says_how_to_upload(service, tmp_path):
+    messages, _ = train(service, tmp_path, key=None)
+    for name in ("wandb", "swanlab"):
+        (message,) = [line for line in messages if f"{name} is not logged in" in line]
+        assert f"{name} sync /" in message
+    assert readback.wandb(".") == readback.swanlab(".") == POINTS
+
+
+@pytest.mark.parametrize("service", ["refuses", "rejects", "hangs"], indirect=True)
+def test_a_service_that_fails_from_the_start_is_named_once(service, tmp_path):
+    messages, _ = train(service, tmp_path)
+    for name in ("wandb", "swanlab"):
+        assert len([line for line in messages if f"mlx-report: {name} " in line]) == 1, messages
+    if service.mode == "rejects":
+        assert readback.wandb(".") == readback.swanlab(".") == POINTS
+
+
+@pytest.mark.parametrize("service", ["works"], indirect=True)
+def test_a_service_that_vanishes_is_named_once(service, tmp_path):
+    messages, _ = train(service, tmp_path, f"{service.url}/vanish")
+    for name in ("wandb", "swanlab"):
+        assert len([line for line in messages if f"mlx-report: {name} " in line]) == 1, messages
+
+
+@pytest.mark.parametrize("service", ["works"], indirect=True)
+def test_rows_that_wandb_got_before_a_crash_are_not_sent_again(service, tmp_path):
+    times = [record.time for record in store(status="crashed", loss=[3, 2, 1]).records()]
+    service.earlier_summary = {"_timestamp": times[1], "_step": 1, "loss": 2}
+    code = "from mlx_report.cli import main; sys.exit(main(['sync', '--report-to', 'wandb']))"
+    python(code, **service.variables(tmp_path))
+    assert [row["iteration"] for row in service.wandb_rows()] == [30]

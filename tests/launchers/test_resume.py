@@ -1,0 +1,131 @@
+"""Real signals, and runs that continue as if nothing had happened."""
+
+import shlex
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from mlx_report import find_runs, get_resume_checkpoint
+from tests.support import readback
+from tests.support.processes import after_step, lora, start_lora
+from tests.support.tiny import same_weights
+
+HARD_CASE = """
+lora_parameters: {rank: 4, scale: 10.0, dropout: 0.2}
+lr_schedule: {name: cosine_decay, arguments: [1e-3, 20], warmup: 3}
+grad_accumulation_steps: 3
+val_batches: 2
+iters: 41
+steps_per_eval: 7
+"""
+REPEATABLE = ("train_loss", "val_loss", "grad_norm", "learning_rate", "trained_tokens", "epoch")
+
+
+@pytest.fixture(scope="module")
+def arguments(tiny, tmp_path_factory):
+    config = tmp_path_factory.mktemp("config") / "c.yaml"
+    config.write_text(HARD_CASE)
+    paths = ["--model", tiny / "model", "--data", tiny / "data", "-c", config]
+    return [*paths, "--train", "--num-layers", "2", "--steps-per-report", "5", "--save-every", "10"]
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(arguments, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    lora(*arguments, "--adapter-path", folder)
+    return folder
+
+
+def assert_same_run(uninterrupted):
+    (whole,), (run,) = find_runs(uninterrupted), find_runs("adapters")
+    assert (run.status, run.best[:2]) == ("finished", whole.best[:2])
+    assert same_weights(uninterrupted, "adapters")
+    assert same_weights(uninterrupted, "adapters", "0000030_adapters.safetensors")
+    ours, theirs = readback.journal(run), readback.journal(whole)
+    assert {key: ours[key] for key in REPEATABLE} == {key: theirs[key] for key in REPEATABLE}
+    return run
+
+
+def send(number):
+    return f"os.kill(os.getpid(), {int(number)})"
+
+
+@pytest.mark.parametrize(("number", "step", "saved"), [(2, 17, 18), (15, 32, 33), (1, 6, 6)])
+def test_a_signal_saves_and_the_named_command_resumes(
+    number, step, saved, arguments, uninterrupted
+):
+    stopped = lora(*arguments, setup=after_step(step, send(number)), code=128 + number)
+    (run,) = find_runs()
+    assert (run.status, run.summary.step) == ("interrupted", saved)
+    assert same_weights(get_resume_checkpoint("adapters"), "adapters")
+    command = shlex.split(stopped.output.partition("Resume with: ")[2])
+    assert command[0] == "mlx_report.lora"
+    lora(*command[1:])
+    assert_same_run(uninterrupted)
+
+
+def test_after_kill_9_the_journal_and_the_trackers_have_one_curve(arguments, uninterrupted):
+    arguments = [*arguments, "--report-to", "tensorboard", "--resume"]
+    first = lora(*arguments, setup=after_step(28, send(signal.SIGKILL)), code=-9)
+    (run,) = find_runs()
+    assert "nothing to resume" in first.output
+    assert (run.status, run.series("train_loss")[0][-1]) == ("crashed", 25)
+    assert "from step 21" in lora(*arguments, "--report-to", "tensorboard,wandb,swanlab").output
+    readback.assert_trackers_match(assert_same_run(uninterrupted), "adapters")
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(arguments, uninterrupted):
+    lora(*arguments, setup=after_step(35, send(signal.SIGKILL)), code=-9)
+    (get_resume_checkpoint("adapters") / "optimizer.safetensors").write_bytes(b"torn")
+    assert get_resume_checkpoint("adapters").name == "0000021"
+    lora(*arguments, "--resume")
+    assert_same_run(uninterrupted)
+
+
+def test_resuming_a_finished_run_changes_nothing(arguments, uninterrupted):
+    shutil.copytree(uninterrupted, "adapters", symlinks=True)
+    lora(*arguments, "--resume")
+    assert_same_run(uninterrupted)
+
+
+def test_a_second_ctrl_c_exits_at_once_even_inside_a_long_call(arguments):
+    # A blocked signal's handler cannot run on the main thread, as in a long call into MLX.
+    stuck = (
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [2]); print('stuck', flush=True); time.sleep(999)"
+    )
+    job = start_lora(*arguments, setup=after_step(2, stuck))
+    job.wait_for("stuck")
+    job.signal(signal.SIGINT)
+    job.wait_for("stopping after this step")
+    job.signal(signal.SIGINT)
+    job.wait(130)
+    assert find_runs()[0].status == "interrupted"
+    assert not Path("adapters/adapters.safetensors").exists()
+
+
+def test_changed_settings_are_named_or_refused(tiny, tiny_args):
+    shutil.copytree(tiny / "data", "moved")
+    lora(*tiny_args, "--iters", "10")
+    refused = lora(*tiny_args, "--resume", "--batch-size", "2", "--seed", "1", code=2).output
+    assert "cannot resume with changed batch_size (4 -> 2), seed (0 -> 1)" in refused
+    named = lora(*tiny_args, "--resume", "--learning-rate", "0.5e-3", "--data", "moved").output
+    assert "changed iters (10 -> 20), learning_rate (0.001 -> 0.0005)\n" in named
+    (run,) = find_runs()
+    assert run.series("learning_rate")[1] == pytest.approx([1e-3, 1e-3, 5e-4, 5e-4])
+    with Path("moved/train.jsonl").open("a") as file:
+        file.write(Path("moved/valid.jsonl").read_text())
+    assert (
+        "data_fingerprint.train" in lora(*tiny_args, "--resume", "--data", "moved", code=2).output
+    )
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "sgd", "adafactor"])
+def test_every_optimizer_resumes_exactly(optimizer, tiny_args):
+    # Uncompiled, since each optimizer's kernels would take g++ a quarter of a minute.
+    arguments, plain = [*tiny_args, "--optimizer", optimizer], {"MLX_DISABLE_COMPILE": "1"}
+    lora(*arguments, "--iters", "6", "--adapter-path", "whole", **plain)
+    lora(*arguments, "--iters", "6", setup=after_step(3, send(15)), code=143, **plain)
+    lora(*arguments, "--iters", "6", "--resume", **plain)
+    assert same_weights("whole", "adapters")

@@ -1,0 +1,99 @@
+import io
+import math
+import re
+import sys
+
+import mlx.core as mx
+import pytest
+
+from mlx_report import AverageMeter, ProgressMeter, Reporter, find_runs
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+class Accuracy:
+    def update(self, value):
+        self.value = value
+
+    def compute(self):
+        return {"top1": self.value, "top5": mx.array(1.0)}
+
+    def reset(self):
+        self.value = 0
+
+
+@pytest.fixture(autouse=True)
+def _a_capable_terminal(monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setenv("TERM", "xterm")
+
+
+def test_the_line_the_report_and_the_reset(capsys):
+    clock = iter([0, 24]).__next__
+    with Reporter() as reporter:
+        meters = [AverageMeter("loss", ":.2f"), AverageMeter("unused")]
+        progress = ProgressMeter(500, meters, "Train", reporter=reporter, clock=clock)
+        progress.register("acc", Accuracy(), fmt=".0%", reset_after_display=True)
+        progress.update(loss=(mx.array(0.5), 4), acc=0.25)
+        line = progress.display(12)
+    assert line == "Train[ 12/500] loss: 0.50 (0.50) | acc/top1: 25% | acc/top5: 100% | eta 16m 16s"
+    assert re.fullmatch(
+        rf"\d{{4}}-\d\d-\d\d [\d:]{{8}} {re.escape(line)}\n", capsys.readouterr().out
+    )
+    (record,) = (r for r in find_runs()[0].records() if r.axis == "iteration")
+    assert (record.step, record.values) == (12, {"loss": 0.5, "acc/top1": 0.25, "acc/top5": 1})
+    assert (progress["acc"].value, progress["loss"].count) == (0, 4)
+
+
+def test_a_real_nan_is_shown_and_an_unknown_total_has_no_eta():
+    progress = ProgressMeter(meters={"loss": AverageMeter()}, formats={"loss": ".1f"})
+    progress.update({"loss": math.nan})
+    assert progress.display(3) == "[3] loss: nan"
+
+
+def test_other_ranks_reset_without_printing(capsys):
+    progress = ProgressMeter(5, [AverageMeter("x")], ranks=[1], reset_after_display=["x"])
+    progress.update(x=1)
+    progress.display(1)
+    assert (capsys.readouterr().out, progress["x"].count) == ("", 0)
+
+
+@pytest.mark.parametrize("total", [10, None])
+def test_a_terminal_gets_a_live_bar_and_names_stay_text(total):
+    screen = Terminal()
+    with ProgressMeter(total, [AverageMeter("[red]x")], file=screen) as progress:
+        for step in (1, 2):
+            progress.update({"[red]x": step})
+            progress.display(step)
+    assert "\x1b[2K" in screen.getvalue()  # It erases a line to redraw it.
+    assert "[red]x: 2.000000" in screen.getvalue()
+
+
+def test_two_bars_take_turns():
+    screen = Terminal()
+    with (
+        ProgressMeter(9, prefix="a", file=screen) as a,
+        ProgressMeter(9, prefix="b", file=screen) as b,
+    ):
+        for step, progress in enumerate((a, b, a)):
+            progress.display(step)
+    assert re.search(r"a\[0/9\].*b\[1/9\].*a\[2/9\]", screen.getvalue(), re.DOTALL)
+
+
+@pytest.mark.parametrize("where", ["NO_COLOR", "Jupyter"])
+def test_plain_lines_where_a_bar_is_not_wanted(where, monkeypatch):
+    if where == "Jupyter":
+        monkeypatch.setitem(sys.modules, "ipykernel", object())
+    else:
+        monkeypatch.setenv("NO_COLOR", "1")
+    screen = Terminal()
+    ProgressMeter(2, file=screen).display(2)
+    assert screen.getvalue()[20:] == "[2/2] eta 0s\n"
+
+
+def test_a_wrong_name_lists_the_right_ones():
+    with pytest.raises(KeyError, match=r"'los'.*\['loss'\]"):
+        ProgressMeter(1, [AverageMeter("loss")]).update(los=1)

@@ -1,0 +1,8 @@
+"""Imported once by the fork server, which saves each launched process several seconds."""
+
+import sys
+
+sys.modules["torch"] = None  # transformers would import it, and users need not have it.
+
+import mlx_lm.lora  # noqa: E402, F401
+import plotly.offline  # noqa: E402, F401

@@ -1,0 +1,124 @@
+"""Real processes for the tests."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+TIME_LIMIT = 300  # The first compiled step on a Linux CPU builds its kernels with g++.
+
+# Metal does not survive a fork.
+_context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+_context.set_forkserver_preload(["tests.support.preload"])
+
+
+def environment(**changes):
+    # With WANDB_SERVICE, a child would share this process's W&B service and not start its own.
+    merged = os.environ | {"PYTHONPATH": str(ROOT), "WANDB_SERVICE": None} | changes
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def run(*command, check=True, timeout=TIME_LIMIT, stdin="", **variables):
+    result = subprocess.run(
+        [str(word) for word in command],
+        env=environment(**variables),
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def script(code):
+    """A file in the test's folder, which keeps torch out of its process."""
+    path = Path(f"script_{time.monotonic_ns()}.py").resolve()
+    path.write_text(f"import sys; sys.modules['torch'] = None\n{textwrap.dedent(code)}")
+    return path
+
+
+def python(code, *arguments, **options):
+    return run(sys.executable, script(code), *arguments, **options)
+
+
+def wait_for(condition, seconds=TIME_LIMIT):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+    return value
+
+
+def _child(module, arguments, folder, output, variables, setup):
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(variables)
+    descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    exec(textwrap.dedent(setup), {})
+    sys.argv = [module, *arguments]
+    sys.exit(__import__(module, fromlist=["main"]).main())
+
+
+class Job:
+    """A command's `main` in a process of its own. `setup` is code that injects a fault first."""
+
+    def __init__(self, module, arguments, setup="", **variables):
+        descriptor, self._output = tempfile.mkstemp(dir=".", suffix=".out")
+        os.close(descriptor)
+        self._output = Path(self._output).resolve()
+        words = [str(word) for word in arguments]
+        os.environ["PYTHONPATH"] = str(ROOT)  # for the fork server's preload
+        details = (module, words, Path.cwd(), self._output, environment(**variables), setup)
+        self._process = _context.Process(target=_child, args=details)
+        self._process.start()
+
+    @property
+    def output(self):
+        return self._output.read_text(errors="replace")
+
+    def wait_for(self, text):
+        wait_for(lambda: text in self.output or not self._process.is_alive())
+        assert text in self.output, self.output
+
+    def signal(self, number):
+        os.kill(self._process.pid, number)
+
+    def wait(self, code=0):
+        self._process.join(TIME_LIMIT)
+        self._process.kill()
+        assert code is None or self._process.exitcode == code, self.output
+        return self
+
+
+def start_lora(*arguments, **options):
+    return Job("mlx_report.cli", ["lora", *arguments], **options)
+
+
+def lora(*arguments, code=0, **options):
+    return start_lora(*arguments, **options).wait(code)
+
+
+def stock_lora(*arguments):
+    return Job("mlx_lm.lora", arguments).wait()
+
+
+def after_step(step, action):
+    """Setup code that runs a statement between two steps, which makes a signal's moment exact."""
+    return f"""
+        import os, signal, time
+        from mlx_report.launchers.lora.fine_tune import FineTune
+        stock = FineTune.on_train_loss_report
+        def report(self, info):
+            stock(self, info)
+            if self.step == {step}:
+                {action}
+        FineTune.on_train_loss_report = report
+    """

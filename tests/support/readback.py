@@ -1,0 +1,102 @@
+"""What each SDK wrote, as `{key: [(step, value), ...]}` in the order written."""
+
+import json
+import struct
+from collections import defaultdict
+from pathlib import Path
+
+_BLOCK = 32768
+
+
+def _payloads(path):
+    """Both offline formats are LevelDB logs behind a 7-byte header."""
+    data, at, parts = path.read_bytes(), 7, b""
+    while True:
+        if _BLOCK - at % _BLOCK < 7:
+            at += _BLOCK - at % _BLOCK
+        if at + 7 > len(data):
+            return
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        if at + 7 + length > len(data):
+            return
+        parts += data[at + 7 : at + 7 + length]
+        at += 7 + length
+        if kind in (1, 4):  # whole, or the last part
+            yield parts
+            parts = b""
+
+
+def _of_kind(folder, suffix, record_type, kind):
+    for path in sorted({path.resolve() for path in Path(folder).rglob(f"*.{suffix}")}):
+        if path.is_file():
+            records = map(record_type.FromString, _payloads(path))
+            yield from (getattr(record, kind) for record in records if record.HasField(kind))
+
+
+def wandb_records(folder, kind):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    return list(_of_kind(folder, "wandb", Record, kind))
+
+
+def swanlab_records(folder, kind):
+    from swanlab.proto.swanlab.record.v1.record_pb2 import Record
+
+    return list(_of_kind(folder, "swanlab", Record, kind))
+
+
+def wandb_rows(folder):
+    return [
+        {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in row.item}
+        for row in wandb_records(folder, "history")
+    ]
+
+
+def wandb(folder):
+    points = defaultdict(list)
+    for row in wandb_rows(folder):
+        for key, value in row.items():
+            if "iteration" in row and key not in ("iteration", "_step", "_runtime", "_timestamp"):
+                points[key].append((row["iteration"], value))
+    return dict(points)
+
+
+def swanlab(folder):
+    points = defaultdict(list)
+    for scalar in swanlab_records(folder, "scalar"):
+        if not scalar.key.startswith(("__swanlab__", "system/")):
+            points[scalar.key].append((scalar.step, scalar.value.number))
+    return dict(points)
+
+
+def tensorboard_events(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    (events,) = Path(folder).rglob("tensorboard")
+    everything = dict.fromkeys(("scalars", "images", "histograms", "tensors"), 0)
+    return EventAccumulator(str(events), size_guidance=everything).Reload()
+
+
+def tensorboard(folder):
+    events = tensorboard_events(folder)
+    tags = [tag for tag in events.Tags()["scalars"] if not tag.startswith("system/")]
+    return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in tags}
+
+
+def journal(run):
+    keys = [key for key in run.keys() if not key.startswith("system/")]  # noqa: SIM118
+    return {key: list(zip(*(a.tolist() for a in run.series(key)), strict=True)) for key in keys}
+
+
+def single_precision(points):
+    import numpy as np
+
+    return {key: [(s, float(np.float32(v))) for s, v in each] for key, each in points.items()}
+
+
+def assert_trackers_match(run, folder):
+    expected = journal(run)
+    assert expected
+    assert tensorboard(run.path) == single_precision(expected)
+    assert swanlab(folder) == expected
+    assert {key: points for key, points in wandb(folder).items() if key in expected} == expected

@@ -1,0 +1,176 @@
+import argparse
+import dataclasses
+import json
+import math
+import subprocess
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_report import Histogram, Image, Reporter, StopTraining, Text, Video, find_runs
+from tests.support.processes import python
+from tests.support.runs import Recording
+
+
+def test_constructing_touches_no_file_sdk_or_rank():
+    python("""
+        import os
+        os.environ["MLX_RANK"] = "1"
+        from mlx_report import Reporter
+        Reporter("wandb,swanlab,tensorboard", log_dir="adapters")
+        loaded = {"wandb", "swanlab", "tensorboardX", "mlx", "mlx_lm", "rich", "plotly"}
+        assert not loaded & set(sys.modules) and not os.path.exists("adapters")
+    """)
+
+
+def test_a_report_is_in_the_journal_when_the_call_returns():
+    reporter = Reporter(log_dir="adapters/")
+    loss = mx.array(1.0)
+    reporter.log({"loss": loss}, step=10)
+    loss += 1
+    (run,) = find_runs("adapters")
+    assert (run.status, run.name, run.path.resolve()) == ("running", "adapters", reporter.path)
+    assert [a.tolist() for a in run.series("loss")] == [[10], [1.0]]
+    reporter.finish()
+
+
+def test_the_journal_is_strict_json_and_keeps_every_number():
+    numbers = [math.nan, math.inf, -math.inf, 1e300, 5e-324, 0.1 + 0.2, 2**70]
+    with Reporter() as reporter:
+        for number in numbers:
+            reporter.log({"null": number})
+    for line in (reporter.path / "journal-0.jsonl").read_text().splitlines():
+        json.loads(line, parse_constant=pytest.fail)
+    steps, values = find_runs()[0].series("null")
+    assert steps.tolist() == list(range(7))
+    np.testing.assert_array_equal(values, np.array(numbers, float))
+
+
+def test_at_a_repeated_step_readers_take_the_later_and_the_journal_keeps_both():
+    with Reporter() as reporter:
+        for step, values in [(5, {"a": 1}), (3, {"a": 2}), (5, {"a": 3, "b": 0})]:
+            reporter.log(values, step)
+    (run,) = find_runs()
+    assert [a.tolist() for a in run.series("a")] == [[3, 5], [2, 3]]
+    assert [r.values["a"] for r in run.records() if r.axis == "iteration"] == [1, 2, 3]
+
+
+def test_media_reach_the_journal():
+    pixels = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
+    with Reporter() as reporter:
+        reporter.log(
+            {"t": Text("hi"), "h": Histogram([1, 2, 2], bins=2), "i": Image(pixels, "c")}, 1
+        )
+        reporter.log_visuals("v", mx.random.uniform(shape=(1, 2, 3, 8, 8)), 1)
+    (run,) = find_runs()
+    media = {key: dict(run.media(key))[1] for key in run.media_keys()}
+    assert (media["t"].text, media["h"].counts, media["i"].caption) == ("hi", [1, 2], "c")
+    assert np.array_equal(media["i"].open(), pixels)
+    assert isinstance(media["v"], Video)
+
+
+def test_a_line_past_the_limit_keeps_its_numbers():
+    with Reporter() as reporter, pytest.warns(RuntimeWarning, match="line's limit"):
+        reporter.log({"loss": 1.0} | {f"t{i}": "x" * 10**6 for i in range(20)}, 1)
+    assert find_runs()[0].series("loss")[1].tolist() == [1.0]
+
+
+def test_stages_can_follow_each_other_after_a_flush():
+    tracker = Recording()
+    with Reporter(tracker, config={"lr": 1}) as reporter:
+        reporter.on_train_loss_report({"iteration": 1, "train_loss": 2.0})
+        reporter.flush()
+        assert tracker.points == [(1, {"train_loss": 2.0})]
+        reporter.log({"test_loss": 3.0}, 1)
+    reporter.finish("failed")
+    assert tracker.points == [(1, {"train_loss": 2.0}), (1, {"test_loss": 3.0})]
+    assert ([i.config for i in tracker.infos], tracker.statuses) == ([{"lr": 1}], ["finished"])
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (ValueError("bad"), "failed"),
+        (KeyboardInterrupt(), "interrupted"),
+        (SystemExit(0), "finished"),
+        (SystemExit(3), "failed"),
+        (StopTraining("nan", "diverged"), "diverged"),
+    ],
+)
+def test_the_outcome_is_true_and_the_exception_goes_on(error, status):
+    tracker = Recording()
+    with pytest.raises(type(error)), Reporter(tracker):
+        raise error
+    assert (find_runs()[0].status, tracker.statuses) == (status, [status])
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("pass", "finished"), ("1 / 0", "failed"), ("raise KeyboardInterrupt", "interrupted")],
+)
+def test_a_forgotten_finish_runs_at_exit(ending, status):
+    python(f"from mlx_report import Reporter\nReporter().log({{'a': 1}})\n{ending}", check=False)
+    assert find_runs()[0].status == status
+
+
+@dataclasses.dataclass
+class Settings:
+    out: Path
+    scale: object
+    hf_token: str
+
+
+@pytest.mark.parametrize("kind", [dict, Settings, argparse.Namespace])
+def test_run_json_has_the_config_and_the_environment(kind, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hidden-value")
+    monkeypatch.setenv("MLX_METAL_FAST_SYNCH", "1")
+    git = ["git", "-c", "user.name=t", "-c", "user.email=t@example.com"]
+    subprocess.run([*git, "init", "-q"], check=True)
+    subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "m"], check=True)
+    with Reporter(config=kind(out=Path("x"), scale=mx.array(2), hf_token="hidden-value")):
+        pass
+    (run,) = find_runs()
+    assert run.config == {"out": "x", "scale": 2, "hf_token": "***"}
+    head = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
+    assert run.environment["git_commit"] == head
+    assert run.environment["versions"]["mlx"] == mx.__version__
+    assert run.environment["variables"]["MLX_METAL_FAST_SYNCH"] == "1"
+    assert "hidden-value" not in (run.path / "run.json").read_text()
+
+
+def test_a_resumed_run_is_one_curve_without_the_rolled_back_steps():
+    with Reporter(name="first") as reporter:
+        for step in range(1, 9):
+            reporter.log({"loss": step, "val_loss": 10 - step, "note": "old"}, step)
+    tracker = Recording()
+    with Reporter(tracker).start(resume=reporter.path.name, step=4) as resumed:
+        resumed.log({"loss": -5})
+    (run,) = find_runs()
+    assert [a.tolist() for a in run.series("loss")] == [[1, 2, 3, 4, 5], [1, 2, 3, 4, -5]]
+    assert (run.name, run.summary.step, run.best[:2]) == ("first", 5, (4, 6))
+    assert [step for step, _ in run.media("note")] == [1, 2, 3, 4]
+    assert [record.step for record in tracker.records] == [1, 2, 3, 4, 5]
+
+
+def test_a_live_run_cannot_be_resumed():
+    with Reporter() as live, pytest.raises(ValueError, match="still writing"):
+        Reporter().start(resume=live.path.name)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: Reporter(config=3),
+        lambda: Reporter(object()),
+        lambda: Reporter(finish_timeout=0),
+        lambda: Reporter().log([1.0]),
+        lambda: Reporter().log({"a": 1}, step=-1),
+        lambda: Reporter().finish("done"),
+    ],
+)
+def test_misuse_is_refused_before_a_run_starts(call):
+    with pytest.raises((TypeError, ValueError)):
+        call()
+    assert find_runs() == []

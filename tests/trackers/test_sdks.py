@@ -1,0 +1,197 @@
+"""The real SDKs, offline, with what they wrote read back."""
+
+import json
+import math
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mlx_report import Histogram, Image, Reporter, Text, Video, find_runs
+from mlx_report.cli import main
+from tests.support import readback
+from tests.support.processes import python, run
+from tests.support.runs import store
+
+ALL = "tensorboard,wandb,swanlab"
+
+
+def test_a_repeated_or_lower_step_loses_nothing():
+    with Reporter(ALL) as reporter:
+        for step, values in [(5, {"a": 1}), (5, {"b": 2}), (3, {"a": 3}), (5, {"a": 4})]:
+            reporter.log(values, step)
+    everything = {"a": [(5, 1), (3, 3), (5, 4)], "b": [(5, 2)]}
+    assert readback.wandb(".") == readback.tensorboard(".") == everything
+    assert readback.swanlab(".") == {"a": [(5, 1), (3, 3)], "b": [(5, 2)], "a (repeat 1)": [(5, 4)]}
+    axes = {metric.name: metric.step_metric for metric in readback.wandb_records(".", "metric")}
+    assert axes["a"] == axes["b"] == "iteration"
+
+
+def test_swanlab_shows_a_correction_in_the_keys_own_series():
+    store(a={5: 1}).path.joinpath("journal-0.jsonl").open("a").write(
+        '{"step": 5, "time": 1, "values": {"a": 2}}\n'
+    )
+    assert main(["sync", "--report-to", "swanlab"]) == 0
+    assert readback.swanlab(".") == {"a": [(5, 2)], "a (repeat 1)": [(5, 1)]}
+
+
+def test_non_finite_numbers_arrive():
+    with Reporter(ALL) as reporter:
+        reporter.log({"nan": math.nan, "inf": -math.inf}, 1)
+    for points in (readback.wandb("."), readback.swanlab("."), readback.tensorboard(".")):
+        assert math.isnan(points["nan"][0][1]) and points["inf"] == [(1, -math.inf)]
+
+
+def test_media_reach_all_three():
+    frames = np.random.default_rng(0).random((3, 8, 6, 3))
+    video = Video(frames)
+    with Reporter(ALL) as reporter:
+        media = {
+            "i": Image(frames[0]),
+            "v": video,
+            "h": Histogram([1, 2, 2], 2),
+            "t": Text("hello"),
+        }
+        reporter.log(media, 7)
+        reporter.log({"markup": "<b>*x*</b>"}, 7)
+
+    events = readback.tensorboard_events(".")
+    assert (events.Images("i")[0].step, events.Images("i")[0].width) == (7, 6)
+    assert events.Images("v")[0].encoded_image_string == video.data
+    assert events.Histograms("h")[0].histogram_value.bucket == [1, 2]
+    assert events.Tensors("t")[0].tensor_proto.string_val == [b"hello"]
+    assert events.Tensors("markup")[0].tensor_proto.string_val == [b"    <b>*x*</b>"]
+
+    points = readback.wandb(".")
+    assert (points["t"], points["h.values"]) == ([(7, "hello")], [(7, [1, 2])])
+    assert (points["i._type"], points["v._type"]) == ([(7, "image-file")], [(7, "video-file")])
+    assert next(Path("wandb").rglob("*.gif")).read_bytes() == video.data
+
+    sent = {(record.key, record.step) for record in readback.swanlab_records(".", "media")}
+    assert sent == {("i", 7), ("v", 7), ("t", 7), ("markup", 7)}
+    assert [record.key for record in readback.swanlab_records(".", "histogram")] == ["h"]
+
+
+KEYS = ["a b", "a:b", "a", "/a", "a/", ".a", "../../x", "l\nm", "l_m", "", "🙂", "<i>", "猫", "a*"]
+KEYS += ["_step", "_timestamp", "iteration", "k" * 600, "k" * 601, "__swanlab__.x"]
+
+
+def test_odd_keys_stay_apart_and_inside_the_folder(tmp_path):
+    with Reporter(ALL, log_dir="a/b/c/d/e/f", name="../x\n") as reporter:
+        reporter.log({key: number for number, key in enumerate(KEYS)}, 1)
+        reporter.log({key: Image(np.ones((2, 2))) for key in [*KEYS, "../" * 9 + "x"]}, 2)
+    expected = [[(1, number)] for number in range(len(KEYS))]
+    for points in (readback.swanlab("."), readback.tensorboard("."), readback.wandb(".")):
+        assert sorted(each for each in points.values() if each[0][0] == 1) == expected
+    assert len(readback.swanlab_records(".", "media")) == len(KEYS) + 1
+    assert len([key for key in readback.wandb(".") if key.endswith("._type")]) == len(KEYS) + 1
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert all(path.is_relative_to(tmp_path / "a/b/c/d/e/f") for path in files)
+
+
+@pytest.mark.parametrize("project", [None, "my project", "微调", "a/b"])
+def test_ordinary_names_work(project, caplog):
+    with Reporter(ALL, project_name=project, log_dir="my adapters/") as reporter:
+        reporter.log({"loss": 1.0}, 1)
+    readback.assert_trackers_match(find_runs()[0], ".")
+    assert readback.wandb_records(".", "run")[0].display_name == "my adapters"
+    assert readback.swanlab_records(".", "start")[0].name == "my adapters"
+    assert "mlx-report" not in caplog.text
+
+
+def test_the_sdks_leave_the_global_random_state_alone():
+    before = random.getstate(), np.random.get_state()[1].tolist()
+    with Reporter(ALL) as reporter:
+        reporter.log({"loss": 1.0, "image": Image(np.ones((2, 2)))})
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == before
+
+
+def test_a_run_that_the_user_opened_is_used_and_left_open():
+    python("""
+        import swanlab, wandb
+        from mlx_report import Reporter
+        theirs = wandb.init(config={"lr": 1}), swanlab.init(project="p")
+        with Reporter("wandb,swanlab", config={"lr": 2, "rank": 8}) as reporter:
+            reporter.log({"loss": 1.0}, 1)
+        assert dict(wandb.run.config) == {"lr": 1, "rank": 8} and swanlab.config["rank"] == 8
+        wandb.log({"mine": 2, "iteration": 2})
+        swanlab.log({"mine": 2}, step=2)
+    """)
+    assert readback.wandb(".") == readback.swanlab(".") == {"loss": [(1, 1)], "mine": [(2, 2)]}
+    assert len(readback.wandb_records(".", "exit")) == 1
+
+
+def test_the_global_runs_and_the_variables_work_as_ever():
+    python(
+        """
+        import swanlab, wandb
+        from mlx_report import Reporter
+        with Reporter("wandb,swanlab", log_dir="adapters"):
+            assert (wandb.run.project, wandb.run.name, wandb.run.id) == ("wp", "wn", "wid")
+            assert swanlab.get_run().name == "sn"
+            wandb.log({"mine": 2, "iteration": 2})
+            swanlab.log({"mine": 2}, step=2)
+        """,
+        **{"WANDB_PROJECT": "wp", "WANDB_NAME": "wn", "WANDB_RUN_ID": "wid", "WANDB_DIR": "w"},
+        **{"SWANLAB_PROJ_NAME": "sp", "SWANLAB_EXP_NAME": "sn", "SWANLAB_LOG_DIR": "s"},
+    )
+    assert readback.wandb("w") == readback.swanlab("s") == {"mine": [(2, 2)]}
+    assert readback.swanlab_records("s", "start")[0].project == "sp"
+
+
+@pytest.mark.parametrize(
+    ("ending", "exit_code", "state"),
+    [("pass", 0, "FINISHED"), ("1 / 0", 1, "CRASHED"), ("raise KeyboardInterrupt", 255, "ABORTED")],
+)
+def test_at_exit_the_sdks_get_the_last_report_and_the_true_outcome(ending, exit_code, state):
+    code = f"from mlx_report import Reporter\nReporter({ALL!r}).log({{'a': 1}}, 1)\n{ending}"
+    python(code, check=False)
+    readback.assert_trackers_match(find_runs()[0], ".")
+    assert [record.exit_code for record in readback.wandb_records(".", "exit")] == [exit_code]
+    assert state in str(readback.swanlab_records(".", "finish")[0])
+
+
+def test_no_secret_is_stored_or_handed_to_an_sdk(tmp_path):
+    run("git", "init", "-q")
+    run("git", "remote", "add", "origin", "https://SECRETremote@example.com/r.git")
+    python(
+        f"""
+        import os
+        from mlx_report import Reporter
+        with Reporter({ALL!r}, log_dir="out", config={{"api_key": sys.argv[2], "max_tokens": 77}}):
+            print(sys.argv)
+            raise ValueError(os.environ["HF_TOKEN"])
+        """,
+        *("--api-key", "SECRETargument"),
+        HF_TOKEN="SECRETvariable",
+        check=False,
+    )
+    files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    assert [path.name for path in files if b"SECRET" in path.read_bytes()] == []
+    config = readback.wandb_records(".", "run")[0].config.update
+    assert {i.key: json.loads(i.value_json) for i in config}["max_tokens"] == 77
+
+
+def test_sync_replays_a_run_with_its_times_and_only_once(capsys):
+    stored = store(train_loss=[3, 2, 1], val_loss={0: 4, 30: 2})
+    for _ in range(2):
+        assert main(["sync", "adapters", "--report-to", ALL]) == 0
+    assert capsys.readouterr().out.count("already has this run") == 3
+    readback.assert_trackers_match(stored, "adapters")
+    times = [record.time for record in stored.records()]
+    assert [row["_timestamp"] for row in readback.wandb_rows(".")] == times
+    assert [e.wall_time for e in readback.tensorboard_events(".").Scalars("train_loss")] == times[
+        1:
+    ]
+
+
+def test_sync_leaves_a_live_tracker_alone_and_catches_up_on_others(capsys):
+    with Reporter("tensorboard") as reporter:
+        for step in (1, 2):
+            reporter.log({"loss": step}, step)
+            assert main(["sync", "--report-to", "tensorboard,wandb"]) == 0
+    assert capsys.readouterr().out.count("tensorboard is being fed by the run itself") == 2
+    assert (
+        sorted(readback.wandb(".")["loss"]) == readback.tensorboard(".")["loss"] == [(1, 1), (2, 2)]
+    )
