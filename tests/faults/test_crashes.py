@@ -1,0 +1,16 @@
+import pytest
+
+from tests.support.crashes import crash_a_fine_tune, crash_a_loop
+from tests.support.processes import lora
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_killed_loop_loses_no_report_and_sync_completes_the_trackers(seed):
+    crash_a_loop(seed, "tensorboard,wandb,swanlab")
+
+
+def test_a_killed_fine_tune_resumes_exactly(tiny_args):
+    arguments = [*tiny_args, "--iters", "30"]
+    lora(*arguments, "--adapter-path", "whole")
+    for seed in range(3):
+        crash_a_fine_tune(seed, arguments, "whole")

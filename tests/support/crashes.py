@@ -1,0 +1,75 @@
+"""Killing real processes at seeded moments, and checking what is left. The benchmarks do it too."""
+
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlx_report import find_runs
+from mlx_report.cli import main
+from tests.support import readback
+from tests.support.processes import environment, lora, script, start_lora
+from tests.support.tiny import same_weights
+
+_NO_CORE = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))"
+_LOGGING = f"""
+    {_NO_CORE}
+    import itertools, os, time
+    import numpy as np
+    from mlx_report import Image, Reporter
+    reporter = Reporter(sys.argv[2], log_dir=sys.argv[1]).start()
+    image = Image(np.random.rand(128, 128, 3))
+    for step in itertools.count():
+        reporter.log({{"loss": step}} | ({{"image": image}} if step % 20 == 0 else {{}}), step)
+        os.write(2, b"\\0")
+        time.sleep(0.0005)
+"""
+
+
+def _blow(seed):
+    draw = random.Random(seed)
+    return draw.random(), draw.choice([signal.SIGKILL, signal.SIGABRT])
+
+
+def crash_a_loop(seed, trackers):
+    """Every report that had returned is in the journal, and `sync` completes the trackers."""
+    folder, (moment, number) = f"loop-{seed}", _blow(seed)
+    command = [sys.executable, script(_LOGGING), folder, trackers]
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment(), **pipes) as process:
+        while process.stderr.read(1) not in (b"\0", b""):
+            pass
+        time.sleep(0.3 * moment)
+        process.send_signal(number)
+        acknowledged = 1 + process.stderr.read().count(b"\0")
+    (run,) = find_runs(folder)
+    losses = run.series("loss")[1].tolist()
+    assert run.status == "crashed"
+    assert losses == list(range(len(losses))) and len(losses) - acknowledged in (0, 1)
+    assert [image.size for _, image in run.media("image")] == [(128, 128)] * len(losses[::20])
+    assert main(["sync", folder, "--report-to", trackers]) == 0
+    for name in trackers.split(","):
+        assert dict(getattr(readback, name)(folder)["loss"]) == dict(enumerate(losses))
+
+
+def crash_a_fine_tune(seed, arguments, whole):
+    """With a save at every step, most moments fall in or near one. `--resume` is still exact."""
+    folder, (moment, number) = f"tune-{seed}", _blow(seed)
+    arguments = [*arguments, "--adapter-path", folder, "--save-every", "1"]
+    job = start_lora(*arguments, setup=_NO_CORE)
+    job.wait_for("] loss:")
+    time.sleep(0.4 * moment)
+    job.signal(number)
+    job.wait(code=None)
+    for path in Path(folder).rglob("*.safetensors"):
+        if ".partial" not in str(path):
+            mx.eval(mx.load(str(path)))
+    lora(*arguments, "--resume")
+    (run,), (reference,) = find_runs(folder), find_runs(whole)
+    assert same_weights(whole, folder) and run.best[:2] == reference.best[:2]
+    for key in ("train_loss", "val_loss"):
+        assert readback.journal(run)[key] == readback.journal(reference)[key]

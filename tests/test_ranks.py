@@ -1,0 +1,159 @@
+"""Real `mlx.launch` jobs on loopback."""
+
+import json
+import os
+import random
+import shutil
+import socket
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from mlx_report import find_runs, get_resume_checkpoint
+from mlx_report.analysis.findings import findings
+from mlx_report.cli import main
+from tests.support import readback
+from tests.support.processes import after_step, run, script
+from tests.support.tiny import same_weights
+
+
+def free_ports(count):
+    while True:
+        first = random.SystemRandom().randrange(20000, 30000)
+        try:
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            continue
+        return first
+
+
+def launch(ranks, code, *arguments, backend="ring"):
+    """Each rank works in a folder of its own, as it would on a machine of its own."""
+    own_disk = """
+        import os
+        RANK = int(os.environ.get("MLX_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
+        os.makedirs(f"mac{RANK}", exist_ok=True)
+        os.chdir(f"mac{RANK}")
+        sys.modules.update(wandb=None, swanlab=None)
+    """
+    options = ["--backend", backend, "-n", ranks, "--starting-port", free_ports(ranks)]
+    if backend == "mpi":
+        as_root = " --allow-run-as-root" if os.geteuid() == 0 else ""
+        options += [f"--mpi-arg=--oversubscribe --mca btl self,vader{as_root}"]
+    program = script(textwrap.dedent(own_disk) + textwrap.dedent(code))
+    launcher = Path(sys.executable).with_name("mlx.launch")
+    result = run(launcher, *options, "--", sys.executable, program, *arguments)
+    return result.stdout + result.stderr
+
+
+def copied_together():
+    for disk in Path().glob("mac*"):
+        shutil.copytree(disk / "adapters/runs", "all/runs", dirs_exist_ok=True)
+    (stored,) = find_runs("all")
+    return stored
+
+
+LOOP = """
+    import json, pathlib
+    import mlx.core as mx
+    from mlx_report import *
+    class Own(Tracker):
+        all_ranks = True
+        def write(self, record):
+            with open("own.jsonl", "a") as file:
+                print(json.dumps([record.rank, record.values]), file=file)
+    loss = AverageMeter("loss", ":.1f")
+    with Reporter(["tensorboard", Own()], log_dir="adapters") as reporter:
+        assert get_rank() == RANK
+        for step in range(RANK + 1):
+            reporter.log({"tokens_per_second": 40 if RANK == 1 else 100, f"only{RANK}": 1}, step)
+        loss.update(mx.array(RANK), n=RANK + 1)
+        ProgressMeter(1, [loss], f"rank {RANK} ").display(1)
+        pathlib.Path("mean").write_text(repr([loss.reduce(), get_world_size()]))
+"""
+
+
+@pytest.mark.parametrize(("ranks", "backend"), [(4, "ring"), (2, "mpi")])
+def test_a_job_is_one_run(ranks, backend, capsys):
+    output = launch(ranks, LOOP, backend=backend)
+    stored, everyone = copied_together(), range(ranks)
+    assert (stored.status, stored.ranks) == ("finished", list(everyone)), output
+    assert [f"rank {rank} [1/1]" in output for rank in everyone] == [rank == 0 for rank in everyone]
+    assert readback.tensorboard("all").keys() == {"tokens_per_second", "only0"}
+    mean = sum(rank * (rank + 1) for rank in everyone) / sum(rank + 1 for rank in everyone)
+    for rank in everyone:
+        assert len(stored.series(f"only{rank}", rank)[0]) == rank + 1
+        assert Path(f"mac{rank}/mean").read_text() == repr([mean, ranks])
+        own = [json.loads(line) for line in Path(f"mac{rank}/own.jsonl").read_text().splitlines()]
+        assert [(r, f"only{rank}" in values) for r, values in own] == [(rank, True)] * (rank + 1)
+    assert main(["show", "all"]) == 0
+    assert "Rank 1 is a straggler: 40 tokens/s" in capsys.readouterr().out
+
+
+def test_a_reporter_on_one_rank_alone_runs_no_collective():
+    launch(
+        2,
+        """
+        import mlx.core as mx
+        from mlx_report import Reporter
+        if mx.distributed.init().rank() == 0:
+            Reporter(distributed=False).log({"a": 1})
+        open("sum", "w").write(str(mx.distributed.all_sum(mx.array(1)).item()))
+        """,
+    )
+    assert [Path(f"mac{rank}/sum").read_text() for rank in (0, 1)] == ["2", "2"]
+    assert [stored.world_size for stored in find_runs()] == [1]
+
+
+def fine_tune(*arguments, setup=""):
+    code = textwrap.dedent(setup) + "\nfrom mlx_report.cli import main\nsys.exit(main())"
+    return launch(2, code, "lora", *arguments)
+
+
+def last_steps(stored):
+    return [int(stored.series("train_loss", rank)[0][-1]) for rank in stored.ranks]
+
+
+def test_a_signal_to_one_rank_stops_both_and_the_resume_is_exact(tiny_args):
+    Path("c.yaml").write_text("lora_parameters: {rank: 4, scale: 10.0, dropout: 0.2}")
+    arguments = [*tiny_args, "-c", Path("c.yaml").resolve(), "--val-batches", "2"]
+    launch(2, "import mlx_lm.lora; mlx_lm.lora.main()", *arguments, "--adapter-path", "stock")
+    output = fine_tune(*arguments, setup=after_step(13, "RANK and os.kill(os.getpid(), 15)"))
+    stored = copied_together()
+    assert [(s.status, s.summary.step) for s in stored._states.values()] == [
+        ("interrupted", 13)
+    ] * 2
+    assert output.count("Resume with") == 1 and get_resume_checkpoint("mac1/adapters") is None
+    fine_tune(*arguments, "--resume")
+    assert same_weights("mac0/stock", "mac0/adapters")
+    assert list(Path("mac1/adapters").rglob("*.safetensors")) == []
+    stored = copied_together()
+    assert (stored.status, last_steps(stored)) == ("finished", [20, 20])
+
+
+@pytest.mark.parametrize(
+    ("flags", "setup", "status"),
+    [
+        ("--learning-rate 0 --early-stop 1", "", "stopped"),
+        ("--learning-rate 1e38", "", "diverged"),
+        ("--max-minutes 9", after_step(3, "self._began -= 999 * RANK"), "stopped"),
+    ],
+    ids=["early stop", "divergence", "one rank's clock"],
+)
+def test_guards_stop_both_ranks_at_one_step(flags, setup, status, tiny_args):
+    fine_tune(*tiny_args, *flags.split(), setup=setup)
+    stored = copied_together()
+    assert [state.status for state in stored._states.values()] == [status] * 2
+    assert last_steps(stored)[0] == last_steps(stored)[1] < 20
+
+
+def test_when_a_rank_is_killed_the_other_ends_with_a_whole_journal(tiny_args):
+    short_grace = "\n        import mlx_report.launchers.signals as s; s.PEER_GRACE_SECONDS = 1"
+    fine_tune(*tiny_args, setup=short_grace + after_step(12, "RANK and os.kill(os.getpid(), 9)"))
+    (survivor,), stored = find_runs("mac0"), copied_together()
+    assert survivor.status in ("interrupted", "failed", "crashed")
+    assert (stored.status, last_steps(stored)) == ("crashed", [10, 10])
+    assert "crash" in [finding.kind for finding in findings(stored)]
