@@ -30,6 +30,17 @@ def free_ports(count):
         return first
 
 
+def mpirun_for_mlx_launch():
+    """A folder with an `mpirun`. `mlx.launch` starts with an option that came with Open MPI 5."""
+    real, wrapper = shutil.which("mpirun"), Path("bin/mpirun").resolve()
+    if " 4." not in run(real, "--version").stdout:
+        return Path(real).parent
+    wrapper.parent.mkdir()
+    wrapper.write_text(f'#!/bin/sh\nshift 2\nexec {real} "$@"\n')
+    wrapper.chmod(0o755)
+    return wrapper.parent
+
+
 def launch(ranks, code, *arguments, backend="ring"):
     """Each rank works in a folder of its own, as it would on a machine of its own."""
     own_disk = """
@@ -40,12 +51,14 @@ def launch(ranks, code, *arguments, backend="ring"):
         sys.modules.update(wandb=None, swanlab=None)
     """
     options = ["--backend", backend, "-n", ranks, "--starting-port", free_ports(ranks)]
+    path = os.environ["PATH"]
     if backend == "mpi":
+        path = f"{mpirun_for_mlx_launch()}:{path}"
         as_root = " --allow-run-as-root" if os.geteuid() == 0 else ""
         options += [f"--mpi-arg=--oversubscribe --mca btl self,vader{as_root}"]
     program = script(textwrap.dedent(own_disk) + textwrap.dedent(code))
     launcher = Path(sys.executable).with_name("mlx.launch")
-    result = run(launcher, *options, "--", sys.executable, program, *arguments)
+    result = run(launcher, *options, "--", sys.executable, program, *arguments, PATH=path)
     return result.stdout + result.stderr
 
 

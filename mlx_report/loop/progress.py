@@ -63,7 +63,7 @@ class ProgressMeter:
         self._shown: dict[str, _Shown] = {}
         self._fields: list[str] = []
         self._origin = (first_step, clock())
-        self._step = first_step
+        self._step = self._first_step = first_step
         self._drawn_at = -math.inf
         formats = formats or {}
         given: Any = meters
@@ -118,6 +118,8 @@ class ProgressMeter:
 
     def advance(self, step: int) -> None:
         """Move a live bar without reading any meter. Cheap enough for every step."""
+        if self._step == self._origin[0] == self._first_step == step - 1:
+            self._origin = (step, self._clock())  # The first step compiles, and predicts nothing.
         self._move_to(step)
         due = self._clock() - self._drawn_at >= _REDRAW_SECONDS
         if due and self._screen.is_live and self._prints():
@@ -156,7 +158,7 @@ class ProgressMeter:
             return []
         first, began = self._origin
         done, left = self._step - first, max(self.total - self._step, 0)
-        seconds = (self._clock() - began) / done * left if done else None
+        seconds = (self._clock() - began) / done * left if done else None if left else 0
         return [f"eta {human_readable_time(seconds)}"]
 
     def _draw(self) -> None:

@@ -62,6 +62,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: ran
     return grid
 
 
+@np.errstate(all="ignore")  # uniplot's labels underflow on a tiny range.
 def chart(out: Console, curves: Mapping[str, Curve], height: int = 12) -> RenderableType | None:
     """The curves in one frame, with a legend. None if there is nothing finite to draw."""
     drawn = {

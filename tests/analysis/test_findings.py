@@ -1,3 +1,4 @@
+import json
 import math
 
 import numpy as np
@@ -7,7 +8,6 @@ from mlx_report import find_runs
 from mlx_report.analysis.findings import findings
 from tests.support.processes import lora
 from tests.support.runs import store
-from tests.support.tiny import make_data
 
 STEPS = np.arange(10, 1010, 10)
 FALLING = 1 + 2 * np.exp(-STEPS / 100)
@@ -97,15 +97,20 @@ def test_a_crash_gives_its_last_readings():
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--iters 100", ["still_improving"]),
+        ("--iters 100", []),
+        ("--iters 60 --learning-rate 1e-4", ["still_improving"]),
         ("--iters 50 --learning-rate 0 --val-batches 1", ["no_learning", "validation_subsets"]),
         ("--iters 5 --max-seq-length 20", ["truncation"]),
         ("--iters 5 -c warm.yaml", ["warmup"]),
-        ("--iters 120 --data few --learning-rate 4e-3", ["overfitting"]),
+        ("--iters 100 --data few --learning-rate 4e-3", ["overfitting"]),
     ],
 )
 def test_real_fine_tunes(flags, expected, tiny_args, tmp_path):
-    make_data("few", train=4)
+    draw = np.random.default_rng(0)
+    (tmp_path / "few").mkdir()
+    for split in ("train", "valid"):  # Random words, which can only be learned by heart.
+        rows = ({"text": "".join(draw.choice([*"abcd"], 24))} for _ in range(4))
+        (tmp_path / f"few/{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     schedule = "lr_schedule: {name: cosine_decay, arguments: [1e-3, 20], warmup: 50}"
     (tmp_path / "warm.yaml").write_text(schedule)
     lora(*tiny_args, *flags.split())

@@ -1,6 +1,7 @@
 """The real mlx-lm-lora and mlx-vlm, on tiny models."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -56,7 +57,8 @@ def assert_its_log_imports_alike(run, output):
     Path("console.log").write_text(output)
     assert main(["import", "console.log", "--log-dir", "imported"]) == 0
     (imported,) = find_runs("imported")
-    for key in {*imported.keys()} - {"iterations_per_second"}:
+    shortened = {key for key in imported.keys() if re.search("accuracy_|int_|format_|xml_", key)}
+    for key in {*imported.keys()} - shortened - {"iterations_per_second"}:
         assert imported.series(key)[0].tolist() == run.series(key)[0].tolist(), key
         assert imported.series(key)[1] == pytest.approx(run.series(key)[1], rel=1e-3, abs=0.06), key
     assert {"train_loss", "val_loss"} < {*imported.keys()}

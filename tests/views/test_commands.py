@@ -91,7 +91,7 @@ def test_compare_warns_of_what_is_not_comparable(other, warning, cli):
     config = {"data": "d", "model": "m", "mask_prompt": False}
     store("a", config=config, val_loss=[1], samples={0: {"on_battery": 0}})
     store("b", val_loss=[2], **other)
-    assert warning in cli("compare")
+    assert warning in " ".join(cli("compare").split())
 
 
 @pytest.mark.parametrize("values", [[], [1], [1, 1], [math.nan], [1e308, -1e308], [1e-300, 2e-300]])

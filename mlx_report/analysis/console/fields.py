@@ -95,15 +95,16 @@ def _key(label: str, side: str) -> str:
 
 
 def _is_whole(key: str, match: re.Match[str]) -> bool:
-    if match[3] or match.end() < len(match.string) - 1 or key == "trained_tokens":
-        return True  # A token count that was cut short is caught by its being too low.
+    if match[3] or match.end() < len(match.string) - 1:
+        return True
     ending = r"e[-+]\d\d$" if key == "learning_rate" else r"\.\d{3}\d*$|nan|inf"
     return re.search(ending, match[2]) is not None
 
 
 def read_assignments(line: str) -> dict[str, float]:
     """A line of one of mlx-vlm's blocks."""
-    return {name: to_value(value) for name, value in _ASSIGNMENT.findall(line)}
+    found = () if "%|" in line else _ASSIGNMENT.findall(line)  # A progress bar has some too.
+    return {name: to_value(value) for name, value in found}
 
 
 def read_block_line(line: str) -> dict[str, float]:

@@ -32,7 +32,7 @@ class LoggedRun:
 
     def records(self) -> list[tuple[int, dict[str, float]]]:
         lead = self._validation_lead()
-        self._correct_last_report()
+        self._correct_last_speed()
         records = [
             (max(r.step - lead, 0) if r.is_validation else r.step, r.values) for r in self.reports
         ]
@@ -62,21 +62,18 @@ class LoggedRun:
                 return int(first.is_validation)
         if any(report.validates_after_step for report in self.reports):
             return 0
-        # Peak memory was printed for months before validation moved.
-        training = [r.values for r in self._training() if "iterations_per_second" in r.values]
-        old_fields = {"train_loss", "learning_rate", "iterations_per_second", "tokens_per_second"}
-        is_old = training and all(set(v) - {"trained_tokens"} <= old_fields for v in training)
-        return 0 if is_old else 1
+        # Validation moved months after lines with it/s had gained a rate and the peak memory.
+        timed = [r.values for r in self._training() if "iterations_per_second" in r.values]
+        if not timed or any("peak_memory" in values for values in timed):
+            return 1
+        return int(len(timed) == 1 and "learning_rate" in timed[0])  # One line may be cut off.
 
-    def _correct_last_report(self) -> None:
+    def _correct_last_speed(self) -> None:
         training = self._training()
         if not training or training[-1].validates_after_step:
             return
         steps = [0, *(report.step for report in training)]
         last = training[-1].values
-        earlier = training[-2].values.get("trained_tokens") if len(training) > 1 else 0
-        if earlier is not None and last.get("trained_tokens", math.inf) < earlier:
-            del last["trained_tokens"]  # The log was cut off inside the number.
         # The trainers divide a full window's steps by a short last window's time.
         window, rate = steps[-1] - steps[-2], last.get("iterations_per_second")
         if rate is None or "train_clip_ratio_total" in last:

@@ -1,0 +1,52 @@
+"""The launcher on SmolLM2-135M, with default flags, against stock mlx_lm.lora.
+
+It downloads the model. What is timed is the whole period from one training batch to the next, so
+all of the launcher's work between steps counts.
+"""
+
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from tests.support.processes import run
+
+from .measuring import in_rounds, ratios, spread
+
+ARGUMENTS = "--model model --train --data data --iters 21 --batch-size 1".split()
+
+
+def measure(name):
+    from mlx_lm import lora
+    from mlx_lm.tuner import trainer
+
+    from mlx_report.cli import main
+
+    stock, drawn = trainer.iterate_batches, []
+
+    def timed(*args, **kwargs):
+        for batch in stock(*args, **kwargs):
+            drawn.append(time.perf_counter())
+            yield batch
+
+    trainer.iterate_batches = timed
+    trainer.train.__defaults__ = tuple(
+        timed if d is stock else d for d in trainer.train.__defaults__
+    )
+    sys.argv = [name, *ARGUMENTS]
+    lora.main() if name == "stock" else main(["lora", *ARGUMENTS])
+    periods = [b - a for a, b in zip(drawn[2:], drawn[3:], strict=False)]  # The first two compile.
+    return statistics.mean(periods)
+
+
+def main():
+    # float32, because MLX's CPU back end has no fast path for the model's own bfloat16.
+    model = ["--hf-path", "HuggingFaceTB/SmolLM2-135M-Instruct", "--dtype", "float32"]
+    run(sys.executable, "-m", "mlx_lm", "convert", *model, "--mlx-path", "model")
+    Path("data").mkdir()
+    rows = (json.dumps({"text": f"{n} and {n} make {2 * n}."}) for n in range(50))
+    Path("data/train.jsonl").write_text("\n".join(rows))
+    results = in_rounds(measure, ["stock", "ours"], 5)
+    print(f"seconds a step: stock {spread(results['stock'], 3)}, ours {spread(results['ours'], 3)}")
+    print(f"ours over stock: {spread(ratios(results['ours'], results['stock']), 3)}")

@@ -1,0 +1,72 @@
+"""Reading at scale."""
+
+import contextlib
+import io
+import json
+import random
+import resource
+import shutil
+import sys
+import time
+from pathlib import Path
+
+from .measuring import in_process, in_rounds, ratios, report_at, spread
+
+
+def write_run(log_dir, reports):
+    from mlx_report import Reporter
+
+    draw = random.Random(0)
+    with Reporter(log_dir=log_dir, system_interval=None) as reporter:
+        for step in range(1, reports + 1):
+            info = report_at(step) | {"train_loss": 1 + 50 / (step + 20) + draw.random() / 5}
+            reporter.log(info)
+            if step % 1000 == 0:
+                reporter.log({"val_loss": 1 + 50 / (step + 20)}, step)
+    return str(reporter.path)
+
+
+def measure(name):
+    """Seconds, with our imports, and the process's peak memory in MB."""
+    began = time.perf_counter()
+    if name.endswith(".loads"):
+        loads = json.loads if name == "json.loads" else __import__("orjson").loads
+        with next(Path("big").rglob("journal-0.jsonl")).open("rb") as file:
+            for line in file:
+                loads(line)
+    else:
+        from mlx_report.cli import main
+
+        with contextlib.redirect_stdout(io.StringIO()):
+            assert main(name.split()) == 0
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return time.perf_counter() - began, peak / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+def show(results, peer):
+    columns = {name: list(zip(*rows, strict=True)) for name, rows in results.items()}
+    for name, (seconds, memory) in columns.items():
+        over = spread(ratios(seconds, columns[peer][0]), 2)
+        print(f"{name}: {spread(seconds, 2)} s, {max(memory):.0f} MB; over {peer}: {over}")
+
+
+def main():
+    journal = Path(in_process(write_run, "big", 1_000_000), "journal-0.jsonl")
+    crashed = shutil.copytree(journal.parent, "crashed") / Path(journal.name)
+    with crashed.open("r+b") as file:
+        file.truncate(journal.stat().st_size - 50)
+    print(f"a million records, {journal.stat().st_size / 1e6:.0f} MB")
+    commands = ["orjson.loads", "json.loads", "show big", "show crashed", "html big"]
+    show(in_rounds(measure, commands, 3), "orjson.loads")
+    print(f"the page has {Path('report.html').stat().st_size / 1e6:.2f} MB")
+
+    for length in (10, 10_000):
+        source = Path(in_process(write_run, f"one-{length}", length))
+        for copy in range(1000):
+            shutil.copytree(source, f"of-{length}/runs/{copy}", copy_function=_hard_link)
+    print("1,000 finished runs of 10 and of 10,000 records")
+    show(in_rounds(measure, ["runs of-10", "runs of-10000"], 5), "runs of-10")
+
+
+def _hard_link(source, target):
+    Path(target).hardlink_to(source)

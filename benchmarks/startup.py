@@ -1,0 +1,27 @@
+"""Starting a process, in ms."""
+
+import sys
+import time
+
+from tests.support.processes import run
+
+from .measuring import ratios, spread
+
+PEER = "import mlx_lm.tuner.callbacks"
+COMMANDS = {
+    PEER: ["-c", f"import sys; sys.modules['torch'] = None; {PEER}"],
+    "import mlx_report": ["-c", "import mlx_report"],
+    "mlx_report --help": ["-m", "mlx_report", "--help"],
+    "from mlx_report import Reporter": ["-c", "from mlx_report import Reporter"],
+}
+
+
+def main():
+    times = {name: [] for name in COMMANDS}
+    for _ in range(7):
+        for name, arguments in COMMANDS.items():
+            began = time.perf_counter()
+            run(sys.executable, *arguments)
+            times[name].append(1000 * (time.perf_counter() - began))
+    for name, each in times.items():
+        print(f"{name}: {spread(each, 0)}; the peer over it: {spread(ratios(times[PEER], each))}")
