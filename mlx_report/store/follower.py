@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,12 +26,16 @@ class Follower:
 
     def read(self) -> Iterator[Entry]:
         """The entries from the cursor to the present end. A torn last line is left for later."""
-        for lines in self._batches():
-            for line in lines:
-                try:
-                    yield parse(line)
-                except ValueError:
-                    yield from self._salvage(line)
+        return itertools.chain.from_iterable(self.batches())
+
+    def batches(self) -> Iterator[list[Entry]]:
+        """The same, a few hundred at a time."""
+        for lines in self._chunks():
+            try:
+                batch = list(map(parse, lines))
+            except ValueError:
+                batch = [entry for line in lines for entry in self._salvage(line)]
+            yield batch
 
     def report_damage(self) -> None:
         if self.damaged:
@@ -45,7 +50,7 @@ class Follower:
             except ValueError:
                 self.damaged += 1
 
-    def _batches(self) -> Iterator[list[bytes]]:
+    def _chunks(self) -> Iterator[list[bytes]]:
         with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
             end = os.fstat(file.fileno()).st_size  # Fixed now, or a quick writer is never caught.
             file.seek(self.offset)

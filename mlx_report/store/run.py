@@ -19,7 +19,7 @@ from .follower import Follower
 from .history import Curve, History
 from .layout import BEST, journal_path, journal_ranks, read_header
 from .records import RecordReader
-from .summary import RankState, Summary, read_state
+from .summary import RankState, Summary, Tally, stored_state
 from .weights import Best, read_best
 
 
@@ -42,6 +42,7 @@ class Run:
         self.ranks = journal_ranks(self.path)
         if not self.ranks:
             raise UsageError(f"{self.path} is damaged: it has no journal")
+        self._tallies = {rank: Tally(journal_path(self.path, rank)) for rank in self.ranks}
         self._histories: dict[int, History] = {}
 
     def __repr__(self) -> str:
@@ -49,7 +50,10 @@ class Run:
 
     @cached_property
     def _states(self) -> dict[int, RankState]:
-        return {rank: read_state(journal_path(self.path, rank)) for rank in self.ranks}
+        return {
+            rank: stored_state(tally.follower.path) or tally.state()
+            for rank, tally in self._tallies.items()
+        }
 
     @property
     def _worst(self) -> RankState:
@@ -117,8 +121,13 @@ class Run:
     def _history(self, rank: int | None = None) -> History:
         rank = self._rank(rank)
         if rank not in self._histories:
-            follower, history = Follower(journal_path(self.path, rank)), History()
-            history.add(follower.read())
+            tally, history = self._tallies[rank], History()
+            # Without a stored summary, one pass serves both.
+            shared = tally.follower.offset == 0 and stored_state(tally.follower.path) is None
+            follower = tally.follower if shared else Follower(tally.follower.path)
+            for batch in follower.batches():
+                history.add(batch)
+                tally.add(batch if shared else ())
             follower.report_damage()
             self._histories[rank] = history
         return self._histories[rank]

@@ -142,12 +142,13 @@ def summarise(path: Path) -> Summary:
     return tally.summary()
 
 
-def read_state(path: Path) -> RankState:
+def stored_state(path: Path) -> RankState | None:
+    """How a journal ended, if its last line says so."""
     end = last_entry(path) or {}
     if end.get("event") == "end":
         with contextlib.suppress(KeyError, OverflowError, TypeError, ValueError):
             return RankState(end["status"], _reason(end), Summary.from_stored(end["summary"]))
-    return Tally(path).state()
+    return None
 
 
 def _reason(end: Entry) -> str | None:

@@ -102,7 +102,7 @@ def test_a_crash_gives_its_last_readings():
         ("--iters 50 --learning-rate 0 --val-batches 1", ["no_learning", "validation_subsets"]),
         ("--iters 5 --max-seq-length 20", ["truncation"]),
         ("--iters 5 -c warm.yaml", ["warmup"]),
-        ("--iters 100 --data few --learning-rate 4e-3", ["overfitting"]),
+        ("--iters 120 --data few", ["overfitting"]),
     ],
 )
 def test_real_fine_tunes(flags, expected, tiny_args, tmp_path):

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from mlx_report import Run, find_runs
 from mlx_report.analysis.findings import findings
 from mlx_report.core.limits import MAX_LINE_BYTES
-from mlx_report.store import summary
 from mlx_report.store.follower import Follower
 from mlx_report.store.journal import Journal
 from mlx_report.store.layout import read_header
@@ -117,7 +116,7 @@ def test_reopening_cuts_off_a_torn_line():
 
 def test_a_finished_run_is_summarised_without_reading_its_journal(monkeypatch):
     run = store(train_loss=[3, math.nan], val_loss=[2, -math.inf], peak_memory=[5, 4])
-    monkeypatch.setattr(summary, "Tally", lambda path: pytest.fail("it was read"))
+    monkeypatch.setattr(Follower, "batches", lambda self: pytest.fail("it was read"))
     assert (run.status, run.best, run.summary.peak_memory) == ("finished", (10, 2, None), 5)
     assert math.isnan(run.summary.train_loss)
 
