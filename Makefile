@@ -8,6 +8,7 @@ demo: $(VENV)/.has-all
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/.has-test
+	sh tests/install_tools.sh $(BIN)/python
 	$(BIN)/pytest -q -n auto $(ARGS)
 
 lint: $(VENV)/.has-lint

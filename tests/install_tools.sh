@@ -1,0 +1,26 @@
+#!/bin/sh
+# Installs the programs that the tests need and pip cannot give. It does nothing if they are there.
+set -eu
+
+lacks() { ! command -v "$1" >/dev/null; }
+
+if [ "$(uname)" = Darwin ]; then
+    if lacks mpirun; then brew install open-mpi; fi
+    if lacks jq; then brew install jq; fi
+    if lacks "${CHROMIUM:-chromium}"; then "$1" -m playwright install chromium; fi
+    exit
+fi
+
+packages=
+if lacks "${CHROMIUM:-chromium}"; then packages="$packages chromium"; fi
+if lacks mpirun; then packages="$packages openmpi-bin"; fi
+for program in g++ git jq; do  # MLX's CPU back end compiles its kernels with g++.
+    if lacks "$program"; then packages="$packages $program"; fi
+done
+if [ -n "$packages" ]; then
+    echo "Installing with apt:$packages"
+    if [ "$(id -u)" = 0 ]; then as_root=env; else as_root="sudo env"; fi
+    $as_root apt-get update -qq
+    # shellcheck disable=SC2086
+    $as_root DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $packages
+fi

@@ -1,0 +1,76 @@
+"""The manual's samples run, and its links lead somewhere."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import mlx_report
+from mlx_report.cli import build_parser, main
+from tests.support.processes import ROOT, Job, lora, python, run
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NOT_RUN = ("pip ", "git ", "cd ", "make ")  # They install, or run these very tests.
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def adapters(tiny_args, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("docs") / "adapters"
+    lora(*tiny_args, "--adapter-path", folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") or blocks(p, "sh")], ids=lambda p: p.name
+)
+def test_the_samples_run(page, adapters, tiny):
+    shutil.copytree(adapters, "adapters", symlinks=True)
+    Path("train.log").write_text("Iter 10: Train loss 2.000\n")
+    placeholders = {"MODEL": str(tiny / "model"), "DATA": str(tiny / "data")}
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        words = [placeholders.get(word, word) for word in shlex.split(line, comments=True)]
+        if line.startswith("mlx_report.lora"):
+            lora(*words[1:], "--num-layers", "2", "--iters", "4", "--sample-max-tokens", "2")
+        elif line.startswith("mlx_report "):
+            assert main(words[1:]) == 0
+        elif line.startswith("mlx_lm."):
+            Job(words[0], words[1:]).wait()
+        elif not line.startswith(NOT_RUN):
+            assert run("sh", "-c", line).stdout
+    for code in blocks(page, "python"):
+        python(code)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", h.replace(" ", "-")) for h in headings]
+
+
+def test_the_reference_has_every_export():
+    reference = (ROOT / "docs/api.md").read_text()
+    assert [name for name in mlx_report.__all__ if not re.search(rf"\b{name}\b", reference)] == []
+
+
+@pytest.mark.parametrize("command", ["", *build_parser()._subparsers._group_actions[0].choices])
+def test_every_help_has_an_example(command):
+    output = Job("mlx_report.cli", [*command.split(), "--help"]).wait().output
+    assert "example:\n  mlx_report" in output
+
+
+def test_the_installed_commands_start():
+    scripts = Path(sys.executable).parent
+    assert mlx_report.__version__ in run(scripts / "mlx_report", "--version").stdout
+    assert os.access(scripts / "mlx_report.lora", os.X_OK)
