@@ -47,6 +47,6 @@ def main():
     Path("data").mkdir()
     rows = (json.dumps({"text": f"{n} and {n} make {2 * n}."}) for n in range(50))
     Path("data/train.jsonl").write_text("\n".join(rows))
-    results = in_rounds(measure, ["stock", "ours"], 5)
+    results = in_rounds(measure, ["stock", "ours"], 3)
     print(f"seconds a step: stock {spread(results['stock'], 3)}, ours {spread(results['ours'], 3)}")
     print(f"ours over stock: {spread(ratios(results['ours'], results['stock']), 3)}")

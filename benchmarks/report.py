@@ -6,13 +6,19 @@ import time
 
 from .measuring import ALL, in_rounds, ratios, report_at, spread
 
-CALLS = 1500
+CALLS = 1200
 
 
 def ours():
     from mlx_report import Reporter
 
     return Reporter(ALL).start().on_train_loss_report
+
+
+def ours_as_a_chain():
+    from mlx_report import get_reporting_callbacks
+
+    return get_reporting_callbacks(ALL, "bench", "adapters", {}).start().on_train_loss_report
 
 
 def mlx_lm_chain():
@@ -56,7 +62,7 @@ def measure(name):
 
 
 def main():
-    names = ["ours", "mlx_lm_chain", "tensorboardx", "trackio", "floor"]
+    names = ["ours", "ours_as_a_chain", "mlx_lm_chain", "tensorboardx", "trackio", "floor"]
     results = {
         name: list(zip(*rows, strict=True)) for name, rows in in_rounds(measure, names, 5).items()
     }

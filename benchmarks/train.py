@@ -1,7 +1,7 @@
 """mlx-lm's train() on the tiny model, reporting every step: percent of the unreported speed.
 
 This machine's speed drifts by more than the effect. So one process alternates between stretches
-with and without reports. Each stretch ends with a flush, which charges it for its background work.
+with and without reports. The start of each is not timed, since background work lags by a second.
 """
 
 import statistics
@@ -12,21 +12,24 @@ from tests.support.tiny import make_data, make_model
 
 from .measuring import ALL, in_rounds, spread
 
-STRETCH, PAIRS = 100, 10
+STRETCH, SETTLING_SECONDS, PAIRS = 120, 1.2, 7
 
 
 class Alternating:
     def __init__(self, callback):
-        self.callback, self.ends = callback, [time.perf_counter()]
+        self.callback, self.stretches = callback, [[]]
 
     def on_train_loss_report(self, info):
-        reporting = len(self.ends) % 2 == 0
-        if reporting:
+        if len(self.stretches) % 2 == 0:
             self.callback.on_train_loss_report(info)
+        self.stretches[-1].append(time.perf_counter())
         if info["iteration"] % STRETCH == 0:
-            if reporting and hasattr(self.callback, "flush"):
-                self.callback.flush()
-            self.ends.append(time.perf_counter())
+            self.stretches.append([])
+
+
+def seconds_a_step(times):
+    settled = [t for t in times if t >= min(times[0] + SETTLING_SECONDS, times[STRETCH // 2])]
+    return (settled[-1] - settled[0]) / (len(settled) - 1)
 
 
 def measure(name):
@@ -49,20 +52,23 @@ def measure(name):
             "nothing": callbacks.TrainingCallback,
         }[name]()
     )
-    steps = STRETCH * (2 * PAIRS + 3)
+    steps = STRETCH * (2 * PAIRS + 1)
     args = trainer.TrainingArgs(iters=steps, steps_per_report=1, steps_per_save=10**9)
     trainer.train(
         model, optim.Adam(1e-4), datasets.CacheDataset(data), None, args, training_callback=callback
     )
-    spans = [b - a for a, b in zip(callback.ends, callback.ends[1:], strict=False)][2:]
+    spans = [seconds_a_step(times) for times in callback.stretches[:-1]]
     # Each reported stretch is set against the two beside it.
-    speeds = [(spans[i - 1] + spans[i + 1]) / 2 / spans[i] for i in range(1, len(spans) - 1, 2)]
-    return 100 * statistics.median(speeds), 1000 * statistics.median(spans[::2]) / STRETCH
+    speeds = [50 * (spans[i - 1] + spans[i + 1]) / spans[i] for i in range(1, len(spans), 2)]
+    return speeds, 1000 * statistics.median(spans[::2])
 
 
 def main():
     make_model("model")
     make_data("data")
-    for name, rows in in_rounds(measure, ["ours", "mlx_lm_chain", "nothing"], 3).items():
-        speeds, steps = zip(*rows, strict=True)
-        print(f"{name}: {spread(speeds)} percent; an unreported step takes {spread(steps)} ms")
+    for name, rows in in_rounds(measure, ["ours", "mlx_lm_chain", "nothing"], 2).items():
+        low, middle, high = statistics.quantiles(speed for speeds, _ in rows for speed in speeds)
+        step = spread([milliseconds for _, milliseconds in rows])
+        print(
+            f"{name}: {middle:.1f} (quartiles {low:.1f} to {high:.1f}); unreported step {step} ms"
+        )

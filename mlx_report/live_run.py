@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .core.formatting import encodable
+from .core.limits import MAX_STEP
 from .core.messages import describe, notify, warn
 from .core.record import RunInfo
 from .core.status import Status
@@ -31,7 +32,7 @@ class LiveRun:
     def __init__(self, info: RunInfo, header: dict[str, Any], masker: Masker) -> None:
         self.info = info
         self.journal = Journal(info.path, header, info.rank)
-        self.finished = self.forked = False
+        self.finished = self.forked = self.shared = False
         self.last_step = -1
         self._started: float = header["started"]
         self._masker = masker
@@ -76,6 +77,29 @@ class LiveRun:
         if second > self._last_second and not self.finished:
             self._last_second = second
             self.journal.event("system", seconds=second, values=readings)
+
+    def write_plain(self, report: Mapping[Any, Any], step: Any = None) -> bool:
+        """Write the usual report: finite Python numbers under known keys. Decline any other.
+
+        Between two training steps the CPU's caches are cold, and each call or builtin costs
+        microseconds. Hence one loop, here, which halves the cost of a report.
+        """
+        values, known = {}, self._flattener.keys
+        for key in report:
+            value = report[key]
+            if key == "iteration" and step is None:
+                step = value
+            elif key in known and (
+                value - value == 0.0 if type(value) is float else type(value) is int
+            ):
+                values[key] = value
+            else:
+                return False
+        now = time.time()
+        if type(step) is not int or not 0 <= step <= MAX_STEP or now >= self._next_check:
+            return False
+        self.last_step = step
+        return self.journal.append_finite(step, now, values)
 
     def write(self, report: Mapping[Any, Any], step: int) -> None:
         values, media = self._flattener.flatten(report)

@@ -19,7 +19,6 @@ import orjson
 from .core.callback import StopTraining, TrainingCallback, chain, outcome
 from .core.config import as_mapping, plain_config
 from .core.formatting import encodable
-from .core.limits import MAX_STEP
 from .core.media import visuals
 from .core.ranks import Group, broadcast, find_group, get_rank, get_world_size
 from .core.record import RunInfo
@@ -89,6 +88,11 @@ class Reporter(TrainingCallback):
         self._finished = False
         self._starting = threading.RLock()
 
+    def __init_subclass__(cls) -> None:
+        hooks = ("on_train_loss_report", "on_val_loss_report")
+        if all(getattr(cls, hook) is getattr(Reporter, hook) for hook in hooks):
+            _plain_kinds.add(cls)
+
     @property
     def path(self) -> Path | None:
         """The run's folder, once it has started."""
@@ -103,7 +107,9 @@ class Reporter(TrainingCallback):
         """
         with self._starting:
             if self._run is None or self._run.finished:
-                self._join(self._find_run() or self._open_run(resume, to_step(step)))
+                if run := self._find_run():
+                    run.shared = True
+                self._join(run or self._open_run(resume, to_step(step)))
         return self
 
     def log(self, values: Mapping[Any, Any], step: Any = None) -> None:
@@ -114,11 +120,12 @@ class Reporter(TrainingCallback):
         """
         if type(values) is not dict and not isinstance(values, Mapping):
             raise TypeError(f"log takes a mapping of names to values, not {type(values).__name__}")
+        if self._run is not None and self._run.write_plain(values, step):
+            return
         if step is None and "iteration" in values:
             values = dict(values)
             step = values.pop("iteration")
-        if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
-            step = to_step(step)
+        step = None if step is None else to_step(step)
         run = self._run or self._start_once()
         run.write(values, run.last_step + 1 if step is None else step)
 
@@ -180,18 +187,21 @@ class Reporter(TrainingCallback):
 
     def _report(self, info: dict[str, Any], hook: str) -> None:
         run = self._run or self._start_once()
-        outer_run, outer_keys = _passing.run, _passing.keys
-        if outer_run is not run:
-            self.log(info)
-        elif not outer_keys.issuperset(info):  # A callback in between has added to it.
-            added = {key: value for key, value in info.items() if key not in outer_keys}
-            self.log(added, info.get("iteration", run.last_step))
-        if self.wrapped_callback is not None:
+        if not (run.shared and _passing.run is run):
+            if not run.write_plain(info):
+                self.log(info)
+        elif added := {key: value for key, value in info.items() if key not in _passing.keys}:
+            self.log(added, info.get("iteration", run.last_step))  # by a callback in between
+        below: Any = self.wrapped_callback
+        while below is not None and type(below) in _plain_kinds and below._run is run:
+            below = below.wrapped_callback  # It has nothing to do but pass the report on.
+        if below is not None:
+            outer = _passing.run, _passing.keys
             _passing.run, _passing.keys = run, frozenset(info)
             try:
-                getattr(self.wrapped_callback, hook)(info)
+                getattr(below, hook)(info)
             finally:
-                _passing.run, _passing.keys = outer_run, outer_keys
+                _passing.run, _passing.keys = outer
 
     def _next_with(self, method: str) -> Any:
         """The nearest wrapped callback that has a method. Passing it further is that one's job."""
@@ -252,6 +262,7 @@ class Reporter(TrainingCallback):
             if isinstance(callback, Reporter):
                 if callback._run is None or callback._run.finished:
                     callback._run, callback._finished = run, False
+                    run.shared = run.shared or callback is not self
                     project = callback._project or run.info.project
                     info = dataclasses.replace(run.info, project=project)
                     trackers += [(*named, info) for named in callback._trackers.items()]
@@ -261,3 +272,6 @@ class Reporter(TrainingCallback):
             run.feed(trackers)
         finally:
             self._hooks = ExitHooks(lambda error: self.finish(*outcome(error)))
+
+
+_plain_kinds: set[type] = {Reporter}  # with the subclasses that override neither hook

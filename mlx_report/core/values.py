@@ -22,13 +22,11 @@ class Flattener:
     """Converts one run's reports. It remembers their keys, to bound them and to warn only once."""
 
     def __init__(self) -> None:
-        self._keys: set[str] = set()
+        self.keys: set[str] = set()
         self._warned: set[str] = set()
 
     def flatten(self, report: Mapping[Any, Any]) -> tuple[dict[str, float], dict[str, Media]]:
         """Split a report into numbers and media, leaving out what cannot be logged."""
-        if self._keys.issuperset(report) and _PLAIN.issuperset(map(type, report.values())):
-            return dict(report), {}
         flat: dict[str, Any] = {}
         for name, value in report.items():
             try:
@@ -64,10 +62,10 @@ class Flattener:
             key += "'"
         if key != spelled:
             self._warn_once(key, f"two values in one report are named {spelled!r}; one is {key!r}")
-        if key not in self._keys:
-            if len(self._keys) >= MAX_KEYS:
+        if key not in self.keys:
+            if len(self.keys) >= MAX_KEYS:
                 raise _PastLimit(f"a run may have at most {MAX_KEYS:,} keys")
-            self._keys.add(key)
+            self.keys.add(key)
         flat[key] = leaf
 
     def _warn_once(self, subject: str, message: str) -> None:

@@ -21,22 +21,12 @@ _MEDIA_FILE = re.compile(rf"{MEDIA}/[0-9a-f]+\.(png|gif)")
 
 
 def encode(entry: Entry) -> bytes:
-    try:
-        line = orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE)
-    except orjson.JSONEncodeError:  # An integer past 64 bits.
-        line = b"null"
-    # orjson writes a non-finite number as null. Searching the line is cheaper than testing each.
-    if b"null" in line:
-        if "values" in entry:
-            entry["values"] = {key: _storable(value) for key, value in entry["values"].items()}
-        line = orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE)
+    if "values" in entry:  # orjson would write a non-finite number as null.
+        entry = entry | {"values": {key: spell(value) for key, value in entry["values"].items()}}
+    line = orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE)
     if len(line) > MAX_LINE_BYTES:
         raise ValueError(f"{len(line):,} bytes are more than a line's limit of {MAX_LINE_BYTES:,}")
     return line
-
-
-def _storable(number: float) -> float | str:
-    return spell(number if abs(number) < 2**63 else float(f"{number}"))
 
 
 def parse(line: bytes) -> Entry:

@@ -15,6 +15,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import orjson
+
 from ..core.limits import MAX_LINE_BYTES
 from ..core.media import Media
 from ..core.messages import UsageError, notify
@@ -26,6 +28,7 @@ from .layout import HEADER, journal_path
 from .summary import summarise
 
 MAX_BACKLOG_BYTES = 2**28
+_NEWLINE = orjson.OPT_APPEND_NEWLINE
 _APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT
 
 
@@ -58,16 +61,21 @@ class Journal:
                     files.append((self.folder / entry["media"][key]["file"], data))
         line = encode(entry)
         with self._lock:
-            if self._descriptor is not None and not files and not self._backlog:
-                try:
-                    line = line[os.write(self._descriptor, line) :]
-                except OSError:
-                    pass
-                else:
-                    if not line:
-                        return
             self._queue([*files, (None, line)])
             self._drain()
+
+    def append_finite(self, step: int, now: float, values: dict[str, float]) -> bool:
+        """The short way for a report of finite numbers. False means that it needs `append`."""
+        try:
+            line = orjson.dumps({"step": step, "time": now, "values": values}, None, _NEWLINE)
+            with self._lock:
+                if self._descriptor is None or self._backlog or not values:
+                    return False
+                if rest := line[os.write(self._descriptor, line) :]:
+                    self._queue([(None, rest)])
+        except (OSError, orjson.JSONEncodeError):
+            return False
+        return True
 
     def event(self, name: str, **details: Any) -> None:
         self.append({"event": name, "time": time.time(), **details})

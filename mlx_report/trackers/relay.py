@@ -21,6 +21,8 @@ from .receipts import Receipt, read_receipt, receipt_path, write_receipt
 
 # Batches are several times cheaper than single records, whose SDK code has gone cold.
 BATCH_SECONDS = 1.0
+# Between records. Unless the relay lets go of the GIL, the training thread waits 5 ms for it.
+_PAUSE_SECONDS = 0.0005
 
 
 class Relay:
@@ -112,6 +114,8 @@ class Relay:
                 if wants_samples or record.axis == "iteration":
                     self._call(self.tracker.write, record)
                     self.delivered += 1
+                    if self._requested == self._served:  # Nobody waits, so training goes on.
+                        time.sleep(_PAUSE_SECONDS)
             if self.delivered > before or requested > self._served:
                 self._call(self.tracker.flush)
             if status is not None:

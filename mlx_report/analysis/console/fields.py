@@ -63,7 +63,7 @@ _REWARD_FUNCTION = re.compile(rf"(?<!\w)(\w{{1,80}}){_SPREAD}, cov={_N}%")
 
 def to_value(text: str) -> float:
     text = text.replace(",", "")
-    return int(text) if text.lstrip("+-").isdecimal() else float(text)
+    return int(text) if text.lstrip("+-").isdecimal() and len(text) < 19 else float(text)
 
 
 def read_line(text: str, *, cut_off: bool) -> tuple[dict[str, float], bool]:
