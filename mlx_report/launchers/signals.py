@@ -94,7 +94,7 @@ class StopSignals:
                 if number in self._previous and not first:
                     first, first_at = number, time.monotonic()
                     if self._deferred:
-                        notify("stopping after this step; Ctrl-C now exits at once, without saving")
+                        notify("stopping after this step. Another Ctrl-C exits at once, unsaved")
             quiet = time.monotonic() - max(first_at, self._last_beat)
             if first and self._in_job and quiet > max(PEER_GRACE_SECONDS, 3 * self._longest_gap):
                 notify("another rank no longer answers, so this one exits without saving")

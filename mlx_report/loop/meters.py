@@ -33,11 +33,11 @@ class NamedMeter:
 
     name: str
 
-    def reading(self) -> str:
+    def _reading(self) -> str:
         raise NotImplementedError
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.reading()}" if self.name else self.reading()
+        return f"{self.name}: {self._reading()}" if self.name else self.reading()
 
 
 def formatted(value: float, fmt: str) -> str:
@@ -113,7 +113,7 @@ class AverageMeter(NamedMeter):
         """The mean over all ranks, each weighted by its count."""
         return _ratio(*gather([self.sum, self.count], group).sum(axis=0))
 
-    def reading(self) -> str:
+    def _reading(self) -> str:
         return f"{formatted(self.value, self.fmt)} ({formatted(self.average, self.fmt)})"
 
 
@@ -158,7 +158,7 @@ class RunningMeter(NamedMeter):
         """The mean of the values in all ranks' windows."""
         return _ratio(*gather(self._totals(), group).sum(axis=0))
 
-    def reading(self) -> str:
+    def _reading(self) -> str:
         return formatted(self.compute(), self.fmt)
 
 
@@ -204,7 +204,7 @@ class DurationMeter(NamedMeter):
         durations = gather([self.compute()], group)[:, 0].tolist()
         return float(max((d for d in durations if not math.isnan(d)), default=math.nan))
 
-    def reading(self) -> str:
+    def _reading(self) -> str:
         seconds = self.compute()
         return f"{seconds:.3g}s" if seconds < 60 else human_readable_time(seconds)
 
@@ -234,7 +234,7 @@ class IterationMeter(NamedMeter):
     def compute(self) -> float:
         return self.current
 
-    def reading(self) -> str:
+    def _reading(self) -> str:
         current = f"{self.current:.15g}"
         return current if self.total is None else f"{current}/{self.total}"
 
@@ -271,5 +271,5 @@ class ThroughputMeter(NamedMeter):
         known = [rate for rate in rates if not math.isnan(rate)]
         return float(sum(known)) if known else math.nan
 
-    def reading(self) -> str:
+    def _reading(self) -> str:
         return formatted(self.compute(), self.fmt)

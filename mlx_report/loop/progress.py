@@ -132,6 +132,8 @@ class ProgressMeter:
 
     def close(self) -> None:
         """Leave the bar as it stands, and give the terminal back."""
+        if self._screen.has_bar:
+            self._draw()
         self._screen.close()
 
     def __enter__(self) -> Self:
@@ -168,7 +170,7 @@ class ProgressMeter:
 
 def _text(shown: _Shown, value: Any) -> str:
     if shown.fmt is None and isinstance(shown.meter, NamedMeter):
-        return shown.meter.reading()
+        return shown.meter._reading()
     try:
         plain = to_number(value)
     except (TypeError, ValueError):

@@ -32,6 +32,10 @@ class Screen:
         except (AttributeError, ValueError):
             return False
 
+    @property
+    def has_bar(self) -> bool:
+        return self._live is not None
+
     def line(self, text: str) -> None:
         """A line that stays."""
         if not self.is_live:

@@ -33,6 +33,11 @@ def test_yaml_as_people_save_it(saved, parse):
     assert read == (1e-4, "café", 7, True, ["hi"])
 
 
+def test_quoted_numbers_in_a_section(parse):
+    Path("c.yaml").write_text("lora_parameters: {rank: '8', scale: '2e1', dropout: '0.5'}")
+    assert parse("-c", "c.yaml").lora_parameters == {"rank": 8, "scale": 20.0, "dropout": 0.5}
+
+
 def test_flags_beat_yaml_and_a_misspelt_key_is_named(parse, caplog):
     Path("c.yaml").write_text("iters: 7\nlearning-rate: 1\n")
     assert parse("-c", "c.yaml", "--iters", "9").iters == 9

@@ -51,6 +51,7 @@ _POSITIVE = (
     *("batch_size", "steps_per_report", "steps_per_eval", "save_every", "max_seq_length"),
     *("grad_accumulation_steps", "early_stop", "max_minutes", "sample_max_tokens"),
 )
+_SECTIONS = ("lora_parameters", "lr_schedule", "optimizer_config")
 _DATA_KEYS = ("hf_dataset", "prompt_feature", "text_feature", "completion_feature", "chat_feature")
 
 
@@ -92,11 +93,24 @@ def _read_yaml(name: str, parser: argparse.ArgumentParser, defaults: dict[str, A
     for key, value in settings.items():
         if key in actions and value is not None:
             settings[key] = _as_flag_would(actions[key], value, name)
+        elif key in _SECTIONS:
+            settings[key] = _with_numbers(value)
         elif key not in known:
             close = difflib.get_close_matches(key.lower(), known, n=1)
             hint = f"; did you mean {close[0]!r}?" if close else ""
             notify(f"{name}: {key!r} is not a setting, and has no effect{hint}")
     return settings
+
+
+def _with_numbers(value: Any) -> Any:
+    """Read numbers that were saved in quotes."""
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d*)?([eE][-+]?\d+)?", value):
+        return int(value) if value.isdecimal() else float(value)
+    return value
 
 
 def _as_flag_would(action: argparse.Action, value: Any, file: str) -> Any:

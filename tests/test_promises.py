@@ -1,0 +1,89 @@
+"""What a release promises. Add to these, and change nothing that is here."""
+
+import inspect
+import math
+import re
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+import mlx_report
+from mlx_report import Run
+from mlx_report.cli import build_parser
+from mlx_report.launchers.common import REPORTING
+
+HERE = Path(__file__).parent
+
+
+def signature(function):
+    bare = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self"
+    ]
+    return re.sub(r"<built-in function (\w+)>", r"\1", str(inspect.Signature(bare)))
+
+
+def interface():
+    """A line for each exported name, each public member, and each command's flags."""
+    from mlx_report.launchers.lora.settings import PROTECTIONS
+
+    for name in mlx_report.__all__:
+        value = getattr(mlx_report, name)
+        is_protocol = getattr(value, "_is_protocol", False)
+        yield name + (signature(value) if callable(value) and not is_protocol else "")
+        for member in dir(value) if inspect.isclass(value) else ():
+            owner = next(kind for kind in value.__mro__ if member in vars(kind))
+            inherited = owner is not value and owner.__name__ in mlx_report.__all__
+            if owner.__module__.startswith("mlx_report") and member[0] != "_" and not inherited:
+                found = getattr(value, member)
+                yield f"{name}.{member}{signature(found) if callable(found) else ''}"
+    for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
+        flags = {"lora": [*REPORTING, *PROTECTIONS], "vlm": [*REPORTING], "lm-lora": [*REPORTING]}
+        for flag in flags.get(command, parser._option_string_actions.keys() - {"-h", "--help"}):
+            yield f"mlx_report {command} {flag}"
+
+
+def test_the_exported_names_signatures_and_flags():
+    assert sorted(interface()) == (HERE / "interface.txt").read_text().splitlines()
+
+
+def test_a_run_of_format_1_opens_whole():
+    run = Run(HERE / "format_1")
+    assert (run.id, run.name, run.project) == ("20261225-065117-156024f54a", "two ranks 猫", "demo")
+    assert (run.status, run.reason, run.ranks, run.world_size) == ("finished", None, [0, 1], 2)
+    assert run.config == {"learning_rate": 1e-3, "lora": {"rank": 8}, "hf_token": "***"}
+    assert run.environment == {
+        "command": ["train.py"],
+        "chip": "arm64",
+        "versions": {"mlx": "0.32.5"},
+    }
+    assert (run.summary.step, run.summary.train_loss, run.summary.peak_memory) == (4, 2.0, 1.5)
+    assert run.best == (2, 2.75, run.path / "best")
+    assert mx.load(str(run.best.path / "adapters.safetensors"))["weight"].tolist() == [[1, 2]]
+
+    for rank in run.ranks:
+        expected = {
+            "system/free_memory": [[0], [12.5]],
+            "train_loss": [[1, 2, 3, 4], [3.0, 2.5, 2.25, 2.0]],
+            "tokens_per_second": [[1, 2, 3, 4], [100 + rank] * 4],
+            "peak_memory": [[1, 2, 3, 4], [1.5] * 4],
+            "val_loss": [[2, 4], [2.75, 2.875]],
+            "odd/0": [[2], [math.nan]],
+            "odd/1": [[2], [math.inf]],
+            "odd/2": [[2], [-math.inf]],
+            "tokens": [[2], [2**53]],
+        }
+        np.testing.assert_equal({key: run.series(key, rank) for key in run.keys(rank)}, expected)
+    losses = [r.values["train_loss"] for r in run.records() if "train_loss" in r.values]
+    assert losses == [3.0, 2.5, 2.25, 9.0, 2.0]
+
+    media = {key: dict(run.media(key)) for key in run.media_keys()}
+    assert {key: list(by_step) for key, by_step in media.items()} == {
+        key: [2] for key in ("text", "histogram", "image", "video")
+    }
+    text, histogram, image, video = (by_step[2] for by_step in media.values())
+    assert (text.text, histogram.counts, histogram.edges) == ("héllo\n", [1, 3], [0, 1, 2])
+    assert (np.asarray(image.open()).tolist(), image.caption) == ([[0, 255]], "two pixels")
+    assert (video.open().n_frames, video.open().info["duration"]) == (2, 500)
