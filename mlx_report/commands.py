@@ -31,6 +31,11 @@ def _find(paths: Sequence[str]) -> list[Run]:
     return sorted(found.values(), key=lambda run: run.started)
 
 
+def _newest(path: str) -> Run:
+    """The run that was last started or resumed."""
+    return max(reversed(_find([path])), key=lambda run: run._last_started)
+
+
 def runs(args: Namespace) -> int:
     from .views import as_json, listing
 
@@ -52,7 +57,7 @@ def runs(args: Namespace) -> int:
 
 
 def show(args: Namespace) -> int:
-    run = _find([args.path])[-1]
+    run = _newest(args.path)
     if args.json:
         from .views import as_json
 
@@ -82,7 +87,7 @@ def watch(args: Namespace) -> int:
 
     if not 0 < args.interval <= 3600:
         raise UsageError(f"--interval must be above 0 and at most 3600, not {args.interval}")
-    watch.watch(_find([args.path])[-1], args.interval)
+    watch.watch(_newest(args.path), args.interval)
     return 0
 
 
@@ -97,7 +102,7 @@ def html(args: Namespace) -> int:
 def export(args: Namespace) -> int:
     from .views.export import export
 
-    run = _find([args.path])[-1]
+    run = _newest(args.path)
     file_format = args.format or ("jsonl" if str(args.output).endswith(".jsonl") else "csv")
     if args.output in (None, "-", "/dev/stdout"):
         export(run, sys.stdout, file_format, args.rank, system=args.system)
@@ -128,7 +133,7 @@ def sync(args: Namespace) -> int:
     if not trackers:
         raise UsageError("--report-to names no tracker")
     code = 0
-    for complete, line in sync(_find([args.path])[-1], trackers, again=args.again):
+    for complete, line in sync(_newest(args.path), trackers, again=args.again):
         print(line)
         code = code if complete else 1
     return code

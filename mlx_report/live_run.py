@@ -13,7 +13,7 @@ from .core.record import RunInfo
 from .core.status import Status
 from .core.values import Flattener
 from .store.journal import Journal
-from .system.sampler import Sampler, default_probes
+from .system.sampler import SAMPLED_KEYS, Sampler, default_probes
 from .system.secrets import Masker
 from .trackers.protocol import Tracker
 from .trackers.registry import free_name
@@ -36,7 +36,7 @@ class LiveRun:
         self.last_step = -1
         self._started: float = header["started"]
         self._masker = masker
-        self._flattener = Flattener()
+        self._flattener = Flattener(reserved=SAMPLED_KEYS)
         self._relays: dict[str, Relay] = {}
         self._sampler: Sampler | None = None
         self._last_second = -1
@@ -46,8 +46,6 @@ class LiveRun:
 
     def feed(self, trackers: list[tuple[str, Tracker, RunInfo]]) -> None:
         """Start a relay for each tracker that has none, and wait a bounded time for their SDKs."""
-        for other in _open_runs - {self} if trackers else ():
-            other.flush()  # An SDK with one run per process is about to be taken from it.
         least, most = _START_SECONDS
         deadline = time.monotonic() + min(max(self.info.finish_timeout, least), most)
         started = []

@@ -20,6 +20,7 @@ from .core.callback import StopTraining, TrainingCallback, chain, outcome
 from .core.config import as_mapping, plain_config
 from .core.formatting import encodable
 from .core.media import visuals
+from .core.messages import notifying_if_slow
 from .core.ranks import Group, broadcast, find_group, get_rank, get_world_size
 from .core.record import RunInfo
 from .core.status import STATUSES, Status
@@ -30,6 +31,11 @@ from .system.environment import describe_environment, metadata_is_safe
 from .system.exit_hooks import ExitHooks
 from .system.secrets import Masker
 from .trackers.registry import ReportTo, resolve
+
+_WAITING_FOR_RANKS = (
+    "still waiting for the other ranks to start their reporters. If only this rank has one, "
+    "make it with Reporter(distributed=False)"
+)
 
 
 class _Passing(threading.local):
@@ -232,9 +238,10 @@ class Reporter(TrainingCallback):
         header = new_header(name, project, masker.settings(config), environment, size)
         if resume is not None and rank == 0:
             earlier = read_header(log_dir / RUNS / resume)
-            header = earlier | {"config": header["config"]}
+            header = earlier | {"config": header["config"], "resumed": header["started"]}
         if size > 1:  # Ranks may not share a disk, so they cannot agree through one.
-            header = orjson.loads(broadcast(orjson.dumps(header), group))
+            with notifying_if_slow(_WAITING_FOR_RANKS):
+                header = orjson.loads(broadcast(orjson.dumps(header), group))
         info = RunInfo(
             id=header["id"],
             name=header["name"],

@@ -3,7 +3,9 @@
 import contextlib
 import inspect
 import logging
+import threading
 import warnings
+from collections.abc import Iterator
 
 from .formatting import printable
 
@@ -18,6 +20,16 @@ def notify(message: str) -> None:
     """Tell the person running the job about a disk, a tracker or a file, in one line."""
     # Logging, because scripts often filter all warnings, and these must not vanish.
     _logger.warning("mlx-report: %s", printable(message))
+
+
+@contextlib.contextmanager
+def notifying_if_slow(message: str, seconds: float = 20) -> Iterator[None]:
+    timer = threading.Timer(seconds, notify, [message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def warn(message: str) -> None:

@@ -1,7 +1,7 @@
 """From whatever a loop reports to flat keys with plain numbers and media."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from .arrays import element_count, explain, to_number
@@ -21,7 +21,8 @@ class _PastLimit(ValueError):
 class Flattener:
     """Converts one run's reports. It remembers their keys, to bound them and to warn only once."""
 
-    def __init__(self) -> None:
+    def __init__(self, reserved: Container[str] = ()) -> None:
+        self._reserved = reserved
         self.keys: set[str] = set()
         self._warned: set[str] = set()
 
@@ -58,10 +59,10 @@ class Flattener:
         if len(key) > MAX_KEY_LENGTH:
             raise _PastLimit(f"a key may have at most {MAX_KEY_LENGTH:,} characters")
         key = spelled = encodable(key)
-        while key in flat:
+        while key in flat or key in self._reserved:
             key += "'"
         if key != spelled:
-            self._warn_once(key, f"two values in one report are named {spelled!r}; one is {key!r}")
+            self._warn_once(key, f"two values are named {spelled!r}; one is {key!r}")
         if key not in self.keys:
             if len(self.keys) >= MAX_KEYS:
                 raise _PastLimit(f"a run may have at most {MAX_KEYS:,} keys")

@@ -5,7 +5,7 @@ import contextlib
 import importlib
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -73,14 +73,14 @@ def supervise(
     train: Callable[[StopSignals], None],
     *,
     ranks_stop_together: bool = False,
-    **start_options: Any,
+    start: bool = True,
 ) -> int:
     """Run `train` inside a run, record how it ended, and return the exit code."""
     with StopSignals(reporter._abort, in_job=get_world_size() > 1) as signals:
         ending: BaseException | None = None
         try:
-            with _as_usage_error():
-                reporter.start(**start_options)
+            if start:
+                start_run(reporter)
             train(signals)
         except BaseException as error:
             ending = error
@@ -100,10 +100,9 @@ def supervise(
     return 1 if status == "diverged" else 0
 
 
-@contextlib.contextmanager
-def _as_usage_error() -> Iterator[None]:
+def start_run(reporter: Reporter, **options: Any) -> None:
     try:
-        yield
+        reporter.start(**options)
     except OSError as error:
         raise UsageError(f"cannot write to {error.filename}: {error.strerror}") from error
 

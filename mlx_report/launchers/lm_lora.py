@@ -21,7 +21,12 @@ def main(argv: list[str]) -> int:
         nonlocal code
         reporter = make_reporter(args, args.adapter_path, args)
         window = None if args.train_mode in _COUNTS_ITS_STEPS else args.steps_per_report
-        callback = Relabelled(DivergenceGuard(wrapped_callback=reporter), window, validation_lead=1)
+        callback = Relabelled(
+            DivergenceGuard(wrapped_callback=reporter),
+            window,
+            validation_lead=1,
+            validation_resets_timer=args.train_mode != "sft",
+        )
         code = supervise(reporter, lambda _: stock_run(args, callback))
 
     with patched(train, run=run):

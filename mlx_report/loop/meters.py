@@ -37,7 +37,7 @@ class NamedMeter:
         raise NotImplementedError
 
     def __str__(self) -> str:
-        return f"{self.name}: {self._reading()}" if self.name else self.reading()
+        return f"{self.name}: {self._reading()}" if self.name else self._reading()
 
 
 def formatted(value: float, fmt: str) -> str:

@@ -36,6 +36,8 @@ class Run:
         self.name: str = header["name"]
         self.project: str | None = header["project"]
         self.started: float = header["started"]
+        resumed = header.get("resumed")
+        self._last_started: float = resumed if isinstance(resumed, float) else self.started
         self.world_size: int = header["world_size"]
         self.config: dict[str, Any] = header["config"]
         self.environment: dict[str, Any] = header["environment"]

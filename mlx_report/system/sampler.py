@@ -13,6 +13,15 @@ from .programs import TIME_LIMIT
 
 Probe = Callable[[], Readings]
 
+SAMPLED_KEYS = frozenset(
+    f"system/{name}"
+    for name in (
+        *("active_memory", "cache_memory", "working_set_limit", "free_memory", "swap_growth"),
+        *("battery_percent", "on_battery", "gpu_utilization", "gpu_memory", "memory_pressure"),
+        *("thermal_pressure", "low_power_mode"),
+    )
+)
+
 
 def mlx_memory() -> Readings:
     mx = sys.modules.get("mlx.core")

@@ -16,6 +16,7 @@ _SECRET_WORDS = {
 _SECRET_ENDINGS = ("apikey", "accesskey", "accesstoken", "authtoken", "hftoken")
 _KEY_OWNERS = {
     *("access", "account", "anthropic", "api", "auth", "aws", "client", "encryption", "hf"),
+    *("gemini", "github", "google", "hub", "service"),
     *("license", "openai", "private", "signing", "ssh", "swanlab", "wandb"),
 }
 # `eos_token` and its kin are vocabulary, not credentials.
@@ -28,28 +29,36 @@ _CREDENTIAL = re.compile(
     \b(?: hf_[A-Za-z0-9]{20,} | sk-[\w-]{20,} | gh[pousr]_\w{20,} | github_pat_\w{20,}
         | glpat-[\w-]{20,} | xox[abprs]-[\w-]{10,} | A[KS]IA[A-Z0-9]{16} | AIza[\w-]{30,}
         | wandb_v1_\w{20,} | eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,} )
-    | (?<=Bearer\ )[\w.~+/=-]{8,}
+    | (?:(?<=Bearer\ )|(?<=:\ Basic\ ))[\w.~+/=-]{8,}
     | (?<=://)(?!git@)[^/\s@]+(?=@)
     | -----BEGIN\ [A-Z ]*PRIVATE\ KEY-----.*
     """,
     re.VERBOSE | re.DOTALL,
 )
 # `name=value` or `"name": "value"`, in a URL, a flag or a piece of JSON.
-_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,64})(=["']?|["']\s*:\s*["'])(?=([^\s&"',;]+))""")
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w-])([\w-]{1,64})(=["']?|["']\s*:\s*["'])(?=((?<=["'])[^"']+|[^\s&"',;]+))"""
+)
 
 
 def is_secret_name(name: str) -> bool:
     words = [word.lower() for word in _WORDS.findall(name)]
-    if not words:
-        return False
-    last, owner = words[-1], words[-2] if len(words) > 1 else None
+    owners = [None, *words]
+    return any(
+        word in _SECRET_WORDS
+        or word.endswith(_SECRET_ENDINGS)
+        or (word in ("key", "keys", "token") and owner in _KEY_OWNERS)
+        for owner, word in zip(owners, words, strict=False)
+    ) or _ends_like_a_secret(owners)
+
+
+def _ends_like_a_secret(words: list[str | None]) -> bool:
+    owner, last = [None, *words][-2:]
     return (
-        not _SECRET_WORDS.isdisjoint(words)
-        or last.endswith(_SECRET_ENDINGS)
-        or last in ("auth", "pat", "signature")
+        last in ("auth", "pat", "signature", "headers")
         or (last == "token" and owner not in _TOKEN_ROLES)
-        or (last in ("key", "keys") and owner in _KEY_OWNERS)
-        or words == ["key"]
+        or (last == "key" and owner is None)
+        or (last == "pass" and owner in ("db", "smtp", "proxy", "user"))
     )
 
 

@@ -25,6 +25,14 @@ BATCH_SECONDS = 1.0
 _PAUSE_SECONDS = 0.0005
 
 
+_this_thread = threading.local()
+
+
+def current_relay() -> "Relay | None":
+    """The relay that is calling a tracker's method."""
+    return getattr(_this_thread, "relay", None)
+
+
 class Relay:
     def __init__(self, name: str, tracker: Tracker, info: RunInfo, *, again: bool = False) -> None:
         """Start delivering what the tracker lacks or, with `again`, everything."""
@@ -68,6 +76,11 @@ class Relay:
         if self._ended:
             self._thread.join()
 
+    def catch_up(self) -> None:
+        if current_relay() is not self and self._thread.is_alive():
+            self.request()
+            self.wait()
+
     def is_stuck(self, since: float = 0.0) -> bool:
         """Whether one call has lasted past the time limit. If so, say it once."""
         began, limit = self._busy_since, self._info.finish_timeout
@@ -82,6 +95,7 @@ class Relay:
         return self._ended or self._served == self._requested
 
     def _run(self) -> None:
+        _this_thread.relay = self
         write_receipt(self._receipt, Receipt(self._offset, open=True))
         reader = RecordReader(self._info.path, self._info.rank, self._offset)
         try:

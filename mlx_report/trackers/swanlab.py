@@ -19,6 +19,7 @@ from ..core.messages import describe, notify
 from ..core.record import Record, RunInfo
 from ..core.status import Status
 from ..system.secrets import Masker
+from .closing import DeliverBeforeClosing
 from .names import SeriesNames, fingerprinted
 
 MAX_REPEATS = 20
@@ -43,6 +44,7 @@ class SwanLabTracker:
         else:
             self._run = self._open(info)
             _our_runs.add(self._run)
+        self._closing = DeliverBeforeClosing(self._run, "finish")
         self._names = SeriesNames(_clean, on_new=lambda name: None)
         self._sent: dict[str, Any] = defaultdict(BitMap64)  # the steps that each series has
         self._step = 0
@@ -87,6 +89,8 @@ class SwanLabTracker:
         )
 
     def write(self, record: Record) -> None:
+        if record.axis == "seconds" and self._closing.closed:
+            return
         if record.step != self._step or len(self._held) > MAX_REPEATS:
             self.flush()
         row: dict[str, Any] = {self._names.get(key): value for key, value in record.values.items()}
@@ -127,6 +131,7 @@ class SwanLabTracker:
         return None
 
     def finish(self, status: Status) -> None:
+        self._closing.remove()
         if not self._borrowed and self._run.alive:
             state = _STATES.get(status, "aborted" if status == "interrupted" else "crashed")
             self._run.finish(state=state, error=None if state == "success" else status)

@@ -17,6 +17,7 @@ from ..core.messages import describe, notify
 from ..core.record import Record, RunInfo
 from ..core.status import Status
 from ..system.secrets import Masker
+from .closing import DeliverBeforeClosing
 from .names import SeriesNames
 
 _AXES = {"iteration": "iteration", "seconds": "system/seconds"}
@@ -41,6 +42,9 @@ class WandBTracker:
         else:
             self._run = self._open(info)
             _our_runs.add(self._run)
+        # A `with` block goes to the private method, past the public one.
+        method = "_finish" if hasattr(self._run, "_finish") else "finish"
+        self._closing = DeliverBeforeClosing(self._run, method)
         # After a crash the server has rows that no receipt covers. They bear our times.
         ours_before = not self._borrowed and self._run.resumed
         self._known_until = self._run.summary.get("_timestamp", 0) if ours_before else 0
@@ -90,7 +94,9 @@ class WandBTracker:
         )
 
     def write(self, record: Record) -> None:
-        if record.time <= self._known_until:
+        # Each row advances W&B's own step, which a run of the user's may rely on.
+        unwanted = record.axis == "seconds" and (self._borrowed or self._closing.closed)
+        if unwanted or record.time <= self._known_until:
             return
         names = self._names[record.axis]
         row: dict[str, Any] = {names.get(key): value for key, value in record.values.items()}
@@ -113,7 +119,8 @@ class WandBTracker:
         """W&B has no flush: each row is with its service process when `log` returns."""
 
     def finish(self, status: Status) -> None:
-        if not self._borrowed:
+        self._closing.remove()
+        if not self._borrowed and not self._closing.closed:
             self._run.finish(exit_code=_EXIT_CODES.get(status, 1))
 
 

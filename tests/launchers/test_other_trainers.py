@@ -58,7 +58,7 @@ def assert_its_log_imports_alike(run, output):
     assert main(["import", "console.log", "--log-dir", "imported"]) == 0
     (imported,) = find_runs("imported")
     shortened = {key for key in imported.keys() if re.search("accuracy_|int_|format_|xml_", key)}
-    for key in {*imported.keys()} - shortened - {"iterations_per_second"}:
+    for key in {*imported.keys()} - shortened - {"iterations_per_second", "tokens_per_second"}:
         assert imported.series(key)[0].tolist() == run.series(key)[0].tolist(), key
         assert imported.series(key)[1] == pytest.approx(run.series(key)[1], rel=1e-3, abs=0.06), key
     assert {"train_loss", "val_loss"} < {*imported.keys()}
@@ -78,6 +78,7 @@ def test_lm_lora(mode, tiny):
     readback.assert_trackers_match(run, "adapters")
     speed = run.series("tokens_per_second")[1] / run.series("iterations_per_second")[1]
     assert mode == "grpo" or speed[-1] == pytest.approx(speed[0])  # Every step has as many tokens.
+    assert run.series("tokens_per_second")[0].tolist() == ([2, 4, 5] if mode == "sft" else [2, 5])
     sections = group(run.keys())
     if mode == "grpo":
         assert {"Rewards", "Policy", "Generation"} < sections.keys()

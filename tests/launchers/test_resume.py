@@ -84,6 +84,24 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(arguments, uninterrupt
     assert_same_run(uninterrupted)
 
 
+def test_a_resume_never_loses_weights_that_it_rolls_back(arguments):
+    lora(*arguments, setup=after_step(29, send(signal.SIGKILL)), code=-9)
+    before = {path: path.read_bytes() for path in Path("adapters").rglob("*.*") if path.is_file()}
+    best = find_runs()[0].best
+    unloadable = "import mlx_lm.lora; mlx_lm.lora.load = lambda *a, **k: open('gone')"
+    lora(*arguments, "--resume", setup=unloadable, code=2)
+    assert {path: path.read_bytes() for path in before} == before
+    lora(*arguments, "--resume", "--iters", "22")
+    kept = best.path.with_name(f"best-rolled-back-{best.step}") / "adapters.safetensors"
+    assert kept.read_bytes() == before[best.path / "adapters.safetensors"]
+
+
+def test_a_signal_in_the_last_step_skips_the_test_set(tiny_args):
+    lora(*tiny_args, "--iters", "2", "--test", setup=after_step(2, send(15)), code=143)
+    assert find_runs()[0].series("test_loss")[1].tolist() == []
+    assert Path("adapters/adapters.safetensors").exists()
+
+
 def test_resuming_a_finished_run_changes_nothing(arguments, uninterrupted):
     shutil.copytree(uninterrupted, "adapters", symlinks=True)
     lora(*arguments, "--resume")

@@ -38,6 +38,11 @@ def test_quoted_numbers_in_a_section(parse):
     assert parse("-c", "c.yaml").lora_parameters == {"rank": 8, "scale": 20.0, "dropout": 0.5}
 
 
+def test_a_home_folder_in_yaml(parse):
+    Path("c.yaml").write_text("adapter_path: ~/adapters")
+    assert parse("-c", "c.yaml").adapter_path == str(Path.home() / "adapters")
+
+
 def test_flags_beat_yaml_and_a_misspelt_key_is_named(parse, caplog):
     Path("c.yaml").write_text("iters: 7\nlearning-rate: 1\n")
     assert parse("-c", "c.yaml", "--iters", "9").iters == 9
@@ -52,6 +57,7 @@ def test_flags_beat_yaml_and_a_misspelt_key_is_named(parse, caplog):
         ("--batch-size 0", "", "--batch-size must be above 0"),
         ("--max-minutes nan", "", "--max-minutes must be above 0"),
         ("--data ./nowhere", "", "--data ./nowhere does not exist"),
+        ("--test --batch-size 16", "", "the test set has 8 examples"),
         ("--data .", "", "train.jsonl"),
         ("--resume-adapter-file x", "", "is not a file"),
         ("--adapter-path c.yaml/under", "", "cannot write to"),

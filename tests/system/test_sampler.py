@@ -9,7 +9,8 @@ from tests.support.runs import Recording
 
 IOREG = """+-o AGXAcceleratorG14X  <class AGXAcceleratorG14X, id 0x100000abc, registered>
     {
-      "PerformanceStatistics" = {"In use system memory (driver)"=0,"Alloc system memory"=9000000000,\
+      "PerformanceStatistics" = {"In use system memory (driver)"=0,\
+"Alloc system memory"=9000000000,\
 "Renderer Utilization %"=61,"Device Utilization %"=88,"In use system memory"=7500000000}
       "model" = "Apple M2 Max"
     }"""
@@ -58,13 +59,21 @@ def test_samples_are_on_by_default_and_keep_off_the_step_axis():
     plain, curious = Recording(), Recording()
     curious.system_samples = True
     with Reporter([plain, curious]) as reporter:
-        wait_for(lambda: "system/free_memory" in find_runs()[0].keys())  # noqa: SIM118
+        wait_for(lambda: "system/free_memory" in find_runs()[0].keys())
         reporter.log({"loss": 1.0})
     (run,) = find_runs()
     assert run.series("system/free_memory")[1][0] > 0
     assert run.series("system/swap_growth")[1].tolist() == [0]
     assert (plain.points, run.summary.step) == ([(0, {"loss": 1.0})], 0)
     assert [record.axis for record in curious.records] == ["seconds", "iteration"]
+
+
+def test_a_users_key_does_not_merge_with_a_sampled_one():
+    with Reporter() as reporter, pytest.warns(RuntimeWarning, match="system/free_memory"):
+        reporter.log({"system": {"free_memory": -1}}, 100)
+    (run,) = find_runs()
+    assert run.series("system/free_memory'")[1].tolist() == [-1]
+    assert {*run.keys()} - sampler.SAMPLED_KEYS == {"system/free_memory'"}
 
 
 def test_samples_can_be_turned_off():

@@ -122,6 +122,21 @@ def test_a_run_that_the_user_opened_is_used_and_left_open():
     assert len(readback.wandb_records(".", "exit")) == 1
 
 
+@pytest.mark.parametrize("opening", ["contextlib.nullcontext()", "wandb.init()"])
+def test_the_sdks_own_finish_waits_for_the_last_reports(opening):
+    result = python(f"""
+        import contextlib, swanlab, wandb
+        from mlx_report import get_reporting_callbacks
+        with {opening}:
+            callback = get_reporting_callbacks("wandb,swanlab")
+            callback.on_train_loss_report({{"iteration": 1, "train_loss": 2.0}})
+        wandb.finish()
+        swanlab.finish()
+    """)
+    assert readback.wandb(".") == readback.swanlab(".") == {"train_loss": [(1, 2)]}
+    assert "mlx-report" not in result.stderr
+
+
 def test_the_global_runs_and_the_variables_work_as_ever():
     python(
         """
@@ -133,8 +148,13 @@ def test_the_global_runs_and_the_variables_work_as_ever():
             wandb.log({"mine": 2, "iteration": 2})
             swanlab.log({"mine": 2}, step=2)
         """,
-        **{"WANDB_PROJECT": "wp", "WANDB_NAME": "wn", "WANDB_RUN_ID": "wid", "WANDB_DIR": "w"},
-        **{"SWANLAB_PROJ_NAME": "sp", "SWANLAB_EXP_NAME": "sn", "SWANLAB_LOG_DIR": "s"},
+        WANDB_PROJECT="wp",
+        WANDB_NAME="wn",
+        WANDB_RUN_ID="wid",
+        WANDB_DIR="w",
+        SWANLAB_PROJ_NAME="sp",
+        SWANLAB_EXP_NAME="sn",
+        SWANLAB_LOG_DIR="s",
     )
     assert readback.wandb("w") == readback.swanlab("s") == {"mine": [(2, 2)]}
     assert readback.swanlab_records("s", "start")[0].project == "sp"

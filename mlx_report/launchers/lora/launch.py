@@ -11,12 +11,12 @@ from ...core.callback import StopTraining
 from ...core.config import plain_config
 from ...core.formatting import printable
 from ...core.messages import UsageError, describe, notify, say
-from ...core.ranks import get_rank
-from ...loop.checkpoints import get_resume_checkpoint, load_checkpoint, roll_back_to
+from ...core.ranks import gather, get_rank
+from ...loop.checkpoints import Checkpoint, get_resume_checkpoint, load_checkpoint, roll_back_to
 from ...loop.guards import DivergenceGuard
 from ...reporter import Reporter
 from ...system.secrets import Masker
-from ..common import make_reporter, supervise
+from ..common import make_reporter, start_run, supervise
 from ..relabel import Relabelled
 from ..signals import StopSignals
 from . import insides, settings
@@ -39,8 +39,8 @@ def main(argv: list[str]) -> int:
         return supervise(reporter, lambda _: _run_plain(args, reporter))
     point = find_resume_point(config) if args.resume else None
     launch = _Launch(args, argv, config, reporter, point)
-    where: dict[str, Any] = {} if point is None else {"resume": point.run_id, "step": point.step}
-    code = supervise(reporter, launch.run, ranks_stop_together=True, **where)
+    # A run that is being resumed stays untouched until the model and the checkpoint have loaded.
+    code = supervise(reporter, launch.run, ranks_stop_together=True, start=point is None)
     launch.name_resume_command()
     return code
 
@@ -65,8 +65,7 @@ class _Launch:
     def run(self, signals: StopSignals) -> None:
         args, point = self._args, self._point
         if get_rank() == 0:
-            if point is not None and point.folder is not None:
-                roll_back_to(point.folder)
+            if point is not None:
                 say(f"Resuming run {point.run_id} from step {point.step:,}")
             elif args.train:
                 every = args.save_every
@@ -82,20 +81,27 @@ class _Launch:
             raise self._ending
 
     def _train(self, training: insides.Training, signals: StopSignals) -> None:
-        for name, dataset in (("training", training.train_set), ("validation", training.val_set)):
-            if 0 < len(dataset) < self._args.batch_size:
-                raise UsageError(
-                    f"the {name} set has {len(dataset)} examples, "
-                    f"fewer than --batch-size {self._args.batch_size}"
-                )
+        settings.check_size("train", len(training.train_set), self._args)
+        settings.check_size("valid", len(training.val_set), self._args)
         self._training_began = True
+        checkpoint = None if self._point is None else self._reopen(self._point)
         fine_tune = FineTune(training, self._args, self._reporter, self._files, signals)
-        if self._point is not None:
-            fine_tune.restore(load_checkpoint(self._point.folder))
+        if checkpoint is not None:
+            fine_tune.restore(checkpoint)
         self._ending = fine_tune.run()
         self._step = fine_tune.step
+        if self._args.test and (late := int(gather([signals.received]).max())):
+            signals.received = late
+            self._ending = StopTraining(f"by a signal at step {self._step:,}", "interrupted")
         if self._ending.status == "interrupted":
             raise self._ending  # No test set now.
+
+    def _reopen(self, point: ResumePoint) -> Checkpoint:
+        checkpoint = load_checkpoint(point.folder)
+        start_run(self._reporter, resume=point.run_id, step=point.step)
+        if point.folder is not None:
+            roll_back_to(point.folder)
+        return checkpoint
 
     def _test(self, loss: float) -> None:
         _report_test(self._reporter, loss, self._step)

@@ -10,11 +10,13 @@ from ...core.messages import UsageError, notify
 from ...core.ranks import broadcast, get_rank, get_world_size
 from ...loop.checkpoints import get_resume_checkpoint, read_state
 from ...store.run import Run
+from ...store.search import run_folders
 
 # Change one of these, and the saved weights, optimizer or place in the data mean something else.
 _FIXED = {
     *("model", "data", "data_fingerprint", "hf_dataset", "fine_tune_type", "num_layers"),
     *("lora_parameters", "optimizer", "batch_size", "grad_accumulation_steps", "seed"),
+    "max_seq_length",  # It changes the validation loss, and so what the best so far means.
     *("mask_prompt", "prompt_feature", "text_feature", "completion_feature", "chat_feature"),
 }
 _UNREMARKABLE = {"resume", "config", "adapter_path"}
@@ -61,6 +63,8 @@ def _decide(config: dict[str, Any]) -> ResumePoint | None:
         )
     if config["iters"] < step:
         raise UsageError(f"cannot resume: --iters {config['iters']} is before step {step}")
+    if newer := [each for each in run_folders(run.path.parent) if each.name > run.path.name]:
+        notify(f"the newer run {newer[-1].name} has no checkpoint, so an earlier one is resumed")
     if changes:
         notify(f"resuming with changed {', '.join(changes.values())}")
     if config["iters"] == step:

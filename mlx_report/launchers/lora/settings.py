@@ -5,6 +5,7 @@ import difflib
 import hashlib
 import math
 import re
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
         settings |= {key: value for key, value in source.items() if settings.get(key) is None}
     args = argparse.Namespace(**settings)
     args.fixed_validation = bool(args.fixed_validation or args.early_stop)
+    if args.adapter_path.startswith("~"):  # No shell has seen it, if it came from YAML.
+        args.adapter_path = str(Path(args.adapter_path).expanduser())
     _check_numbers(args)
     _check_paths(args)
     _check_sections(args)
@@ -167,13 +170,23 @@ def _check_paths(args: argparse.Namespace) -> None:
     if local_data and Path(args.data).exists():
         needed = {"train": args.train, "valid": args.train and args.early_stop, "test": args.test}
         for split in (split for split, wanted in needed.items() if wanted):
-            if not (Path(args.data) / f"{split}.jsonl").is_file():
+            path = Path(args.data) / f"{split}.jsonl"
+            if not path.is_file():
                 raise UsageError(f"--data {args.data} is not a folder with a {split}.jsonl")
+            with path.open("rb") as file:
+                check_size(split, len([*islice(file, args.batch_size)]), args)
     if args.resume_adapter_file and not Path(args.resume_adapter_file).is_file():
         raise UsageError(f"--resume-adapter-file {args.resume_adapter_file} is not a file")
     if not args.train and args.adapter_path and not Path(args.adapter_path).is_dir():
         raise UsageError(
             f"--adapter-path {args.adapter_path} does not exist; to test the base model, pass ''"
+        )
+
+
+def check_size(split: str, examples: int, args: argparse.Namespace) -> None:
+    if 0 < examples < args.batch_size and (split != "valid" or args.val_batches):
+        raise UsageError(
+            f"the {split} set has {examples} examples, fewer than --batch-size {args.batch_size}"
         )
 
 
