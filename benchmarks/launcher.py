@@ -8,13 +8,14 @@ import json
 import statistics
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 from tests.support.processes import run
 
 from .measuring import in_rounds, ratios, spread
 
-ARGUMENTS = "--model model --train --data data --iters 21 --batch-size 1".split()
+ARGUMENTS = ["--model", "model", "--train", "--data", "data", "--iters", "21", "--batch-size", "1"]
 
 
 def measure(name):
@@ -36,7 +37,7 @@ def measure(name):
     )
     sys.argv = [name, *ARGUMENTS]
     lora.main() if name == "stock" else main(["lora", *ARGUMENTS])
-    periods = [b - a for a, b in zip(drawn[2:], drawn[3:], strict=False)]  # The first two compile.
+    periods = [b - a for a, b in pairwise(drawn[2:])]  # The first two compile.
     return statistics.mean(periods)
 
 

@@ -17,8 +17,8 @@ _CAUSES = (
 def _loss(run: Run, key: str) -> Curve:
     """Finite points. A policy-gradient loss hovers around 0 however it goes, so it gives none."""
     curve = run._curve(key).finite()
-    rewarded = any("reward" in name for name in run.keys())  # noqa: SIM118
-    is_policy = rewarded and "train_chosen_reward" not in run.keys()  # noqa: SIM118
+    rewarded = any("reward" in name for name in run.keys())
+    is_policy = rewarded and "train_chosen_reward" not in run.keys()
     return curve.where(slice(0)) if is_policy or np.any(curve.values < 0) else curve
 
 
@@ -45,12 +45,18 @@ def _blow_up(train: Curve, val: Curve) -> tuple[int, str] | None:
     if len(train.values) < 4:
         return None
     start, end = float(train.values[:3].max()), level(quarters(train.values)[-1])
-    if len(val.values) and val.steps[0] <= train.steps[0] and val.values[-1] > 2 * val.values[0]:
-        start = float(val.values[0])  # It can blow up before the first training report.
-    if end <= 2 * start:
+    blown = end > 2 * start
+    # It can blow up before the first training report, and then spend the run coming down.
+    if len(val.values) > 1 and val.steps[0] <= train.steps[0] and not blown:
+        start = float(val.values[0])
+        blown = train.values.max() > 2 * start and min(end, val.values[-1]) > 1.1 * start
+    if not blown:
         return None
     step = int(train.steps[np.argmax(train.values > 2 * start)])
-    return step, f"The loss rose from {number(start)} to {number(end)} and stayed there."
+    return step, (
+        f"The loss shot from {number(start)} to {number(train.values.max())}, and ended at "
+        f"{number(train.values[-1])}, above where it began."
+    )
 
 
 def loss_spike(run: Run) -> Finding | None:

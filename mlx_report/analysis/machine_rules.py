@@ -36,7 +36,7 @@ def power_state(run: Run) -> str | None:
 
 
 def slowdown(run: Run) -> Finding | None:
-    key = next((key for key in _SPEEDS if key in run.keys()), None)  # noqa: SIM118
+    key = next((key for key in _SPEEDS if key in run.keys()), None)
     speed = run._curve(key or "").finite().where(slice(1, None))  # The first includes compiling.
     summary = run.summary
     brief = (summary.step or 0) < _SHORTEST_SECONDS * (summary.iterations_per_second or 0)

@@ -1,8 +1,11 @@
 """`compare`: several runs, best first."""
 
+from collections.abc import Iterable
+
 from ..analysis.comparison import Comparison, labels
 from ..analysis.findings import findings
 from ..core.formatting import number
+from ..store.history import Curve
 from .show import check_metrics, default_metrics
 from .terminal import COLOURS, chart, console, print_unbroken, short_path, status_text, table, text
 from .wording import best_words, setting
@@ -12,7 +15,7 @@ _MOST_COLUMNS = 3  # of settings beside the runs; more go into a table of their 
 
 def show_comparison(comparison: Comparison, metric: str | None = None) -> None:
     runs, names, out = comparison.ranked, labels(comparison.ranked), console()
-    keys = list(dict.fromkeys(key for run in runs for key in run.keys()))  # noqa: SIM118
+    keys = list(dict.fromkeys(key for run in runs for key in run.keys()))
     check_metrics([metric] if metric else [], keys)
     rows = [
         [
@@ -31,7 +34,8 @@ def show_comparison(comparison: Comparison, metric: str | None = None) -> None:
 
     for key in [metric] if metric else default_metrics(keys)[-1:]:
         shown = runs[: len(COLOURS)]
-        if picture := chart(out, {names[run]: run._curve(key) for run in shown}):
+        curves = {names[run]: run._curve(key) for run in shown}
+        if picture := chart(out, curves, None if metric else _top(curves.values())):
             of_best = f" of the best {len(shown)}" if len(shown) < len(runs) else ""
             out.print(text(f"{key}{of_best}", "bold dim"), picture, new_line_start=True, sep="\n")
 
@@ -58,3 +62,11 @@ def show_comparison(comparison: Comparison, metric: str | None = None) -> None:
         print_unbroken(out, "Weights:", short_path(winner.best.path))
     else:
         print_unbroken(out, "Run:", f"{short_path(winner.path)} (those weights were not kept)")
+
+
+def _top(curves: Iterable[Curve]) -> float | None:
+    """Just above the highest start, if a run that blew up would flatten all the others."""
+    losses = [values for curve in curves if len(values := curve.finite().values)]
+    start = float(max((values[0] for values in losses), default=0))
+    blew_up = any(values.max() > 2 * start for values in losses)
+    return 1.2 * start if 0 < start < 1e15 and len(losses) > 1 and blew_up else None

@@ -24,7 +24,7 @@ class Charts:
 
 
 def collect_charts(names: dict[Run, str]) -> Charts:
-    keys = list(dict.fromkeys(key for run in names for key in run.keys()))  # noqa: SIM118
+    keys = list(dict.fromkeys(key for run in names for key in run.keys()))
     single = {}
     for key in keys:
         series = [run.series(key)[1] for run in names]
@@ -37,7 +37,9 @@ def collect_charts(names: dict[Run, str]) -> Charts:
     points = int(np.clip(_POINTS // max(lines, 1), *_POINTS_PER_LINE))
     sections: dict[str, list[dict[str, Any]]] = {}
     for section, title, members in shown:
-        sections.setdefault(section, []).append(_line_chart(title, members, names, points))
+        linear = section in ("Speed", "Memory", "Machine") or title == "epoch"
+        chart = _line_chart(title, members, names, points) | {"linear": linear}
+        sections.setdefault(section, []).append(chart)
     if histograms := [chart for run in names for chart in _histograms(run, names)]:
         sections["Distributions"] = histograms[:MAX_CHARTS]
     return Charts(sections, single, len(planned[MAX_CHARTS:]) + len(histograms[MAX_CHARTS:]))
@@ -68,7 +70,13 @@ def _line_chart(title: str, keys: list[str], names: dict[Run, str], points: int)
                 line["best"] = {"step": run.best.step, "minute": minute, "value": run.best.val_loss}
             lines.append(line)
     sampled = any(run._history().is_sample(keys[0]) for run in names)
-    return {"title": title, "sampled": sampled, "lines": lines}
+    return {
+        "title": title,
+        "sampled": sampled,
+        "sweep": len(names) > 1,
+        "keys": len(keys),
+        "lines": lines,
+    }
 
 
 def _histograms(run: Run, names: dict[Run, str]) -> list[dict[str, Any]]:

@@ -63,8 +63,10 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: ran
 
 
 @np.errstate(all="ignore")  # uniplot's labels underflow on a tiny range.
-def chart(out: Console, curves: Mapping[str, Curve], height: int = 12) -> RenderableType | None:
-    """The curves in one frame, with a legend. None if there is nothing finite to draw."""
+def chart(
+    out: Console, curves: Mapping[str, Curve], top: float | None = None
+) -> RenderableType | None:
+    """The curves in one frame, cut off at `top`. None if there is nothing finite to draw."""
     drawn = {
         name: thin(curve, 600) for name, curve in curves.items() if np.isfinite(curve.values).any()
     }
@@ -77,17 +79,20 @@ def chart(out: Console, curves: Mapping[str, Curve], height: int = 12) -> Render
     values = [np.where(np.isfinite(each), each.clip(-1e15, 1e15), math.nan) for each in values]
     colours = [COLOURS[index % len(COLOURS)] for index in range(len(drawn))]
     marks = [_MARKS[index % len(_MARKS)] for index in range(len(drawn))]
+    # Sparse curves lie on top of dense ones, and among equals the first does.
+    layers = sorted(range(len(drawn)), key=lambda index: (-len(steps[index]), -index))
     picture = plot_to_string(
-        values,
-        steps,
+        [values[index] for index in layers],
+        [steps[index] for index in layers],
         lines=True,
         width=max(20, min(out.width, 100) - 14),
-        height=height,
-        color=colours if coloured else False,
+        height=12,
+        color=[colours[index] for index in layers] if coloured else False,
         character_set="braille" if coloured else "ascii",
-        force_ascii_characters=marks,
+        force_ascii_characters=[marks[index] for index in layers],
         x_gridlines=[],
         y_gridlines=[],
+        **({} if top is None else {"y_max": top}),
     )
     legend = Text("  ").join(
         Text.assemble(("━━" if coloured else mark * 2, colour), " ", text(name))

@@ -136,7 +136,17 @@ def test_a_log_cut_anywhere_yields_no_false_number():
             {2: {"train_loss": 0.125, "train_kl": 0.001, "trained_tokens": 64}},
         ),
     ],
-    ids="first old-order table vlm-dict vlm-block dpo grpo-line grpo-block klpo".split(),
+    ids=[
+        "first",
+        "old-order",
+        "table",
+        "vlm-dict",
+        "vlm-block",
+        "dpo",
+        "grpo-line",
+        "grpo-block",
+        "klpo",
+    ],
 )
 def test_every_era(log, expected, caplog):
     (run,) = imported(log)

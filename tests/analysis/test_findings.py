@@ -46,6 +46,7 @@ def test_healthy_noisy_runs_raise_no_alarm(scatter, reports):
     [
         ("divergence", 510, {"train_loss": [*FALLING[:50], *[math.nan] * 50]}),
         ("divergence", 510, {"train_loss": [*FALLING[:50], *[12] * 50]}),
+        ("divergence", 20, {"train_loss": [5, 50, 30, 12, 9, 6, 5], "val_loss": {0: 4, 70: 5}}),
         ("loss_spike", 610, {"train_loss": with_point(FALLING, 60, 4)}),
         (
             "overfitting",

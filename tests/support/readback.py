@@ -84,7 +84,7 @@ def tensorboard(folder):
 
 
 def journal(run):
-    keys = [key for key in run.keys() if not key.startswith("system/")]  # noqa: SIM118
+    keys = [key for key in run.keys() if not key.startswith("system/")]
     return {key: list(zip(*(a.tolist() for a in run.series(key)), strict=True)) for key in keys}
 
 

@@ -31,9 +31,15 @@ class StandIn(ThreadingHTTPServer):
 
     def variables(self, home, key="k" * 40):
         return {
-            **{"HOME": home, "NETRC": None, "WANDB_MODE": "online", "SWANLAB_MODE": "online"},
-            **{"WANDB_BASE_URL": self.url, "WANDB_API_KEY": key},
-            **{"SWANLAB_API_HOST": self.url, "SWANLAB_WEB_HOST": self.url, "SWANLAB_API_KEY": key},
+            "HOME": home,
+            "NETRC": None,
+            "WANDB_MODE": "online",
+            "SWANLAB_MODE": "online",
+            "WANDB_BASE_URL": self.url,
+            "WANDB_API_KEY": key,
+            "SWANLAB_API_HOST": self.url,
+            "SWANLAB_WEB_HOST": self.url,
+            "SWANLAB_API_KEY": key,
         }
 
     def wandb_rows(self):
@@ -83,9 +89,14 @@ class _Handler(BaseHTTPRequestHandler):
         if "RunResumeStatus" in query:
             summary = self.server.earlier_summary
             earlier = summary and bucket | {
-                **{"summaryMetrics": json.dumps(summary), "historyLineCount": 1, "tags": []},
-                **{"historyTail": json.dumps([json.dumps(summary)]), "eventsTail": "[]"},
-                **{"config": "{}", "logLineCount": 0, "eventsLineCount": 0},
+                "summaryMetrics": json.dumps(summary),
+                "historyLineCount": 1,
+                "tags": [],
+                "historyTail": json.dumps([json.dumps(summary)]),
+                "eventsTail": "[]",
+                "config": "{}",
+                "logLineCount": 0,
+                "eventsLineCount": 0,
                 "wandbConfig": '{"t": 1}',
             }
             return {"data": {"model": project | {"bucket": earlier}}}
@@ -98,8 +109,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _swanlab(self, body):
         return {
-            **{"sid": "s", "expiredAt": "2999-01-01T00:00:00.000Z"},
-            **{"userInfo": {"username": "user"}, "group": {"username": "user"}},
-            **{"cuid": "c", "name": "demo", "path": "/user/demo", "_count": {"experiments": 0}},
+            "sid": "s",
+            "expiredAt": "2999-01-01T00:00:00.000Z",
+            "userInfo": {"username": "user"},
+            "group": {"username": "user"},
+            "cuid": "c",
+            "name": "demo",
+            "path": "/user/demo",
+            "_count": {"experiments": 0},
             "createdAt": "2026-01-01T00:00:00.000Z",
         }

@@ -174,7 +174,7 @@ def test_stored_runs_open_without_mlx(sweep):
     python("""
         sys.modules.update(mlx=None, mlx_lm=None, wandb=None, swanlab=None)
         from mlx_report.cli import main
-        for command in ("runs", "show", "compare", "html", "export", "sync --report-to tensorboard"):
+        for command in "runs,show,compare,html,export,sync --report-to tensorboard".split(","):
             assert main(command.split()) == 0
     """)
 

@@ -64,12 +64,20 @@ function barTrace({ edges, counts }) {
   };
 }
 
+// The highest value over the lowest; 0 where a log scale cannot show them all.
+function span(chart) {
+  const values = (chart.lines ?? []).flatMap((line) => line.values).filter((value) => value !== null);
+  const lowest = values.reduce((a, b) => Math.min(a, b), Infinity);
+  return lowest > 0 ? values.reduce((a, b) => Math.max(a, b), 0) / lowest : 0;
+}
+
 function draw(chart) {
   const byTime = chart.sampled || control("axis").value === "minutes";
-  const scale = control("log").checked ? "log" : "linear";
+  const scale = control("log").checked && !chart.linear && span(chart) > 2 ? "log" : "linear";
   const axis = { gridcolor: colour("line"), zeroline: false, automargin: true, exponentformat: "e" };
   const unit = chart.lines ? (byTime ? "minutes" : "step") : "value";
-  const traces = chart.lines ? chart.lines.flatMap((line) => lineTraces(line, byTime)) : [barTrace(chart)];
+  const lines = chart.sweep ? [...chart.lines].reverse() : chart.lines; // The winner lies on top.
+  const traces = lines ? lines.flatMap((line) => lineTraces(line, byTime)) : [barTrace(chart)];
   const layout = {
     uirevision: `${unit} ${scale}`, // Keeps the zoom until an axis changes its meaning.
     paper_bgcolor: "rgba(0,0,0,0)",
@@ -77,9 +85,9 @@ function draw(chart) {
     font: { color: colour("muted"), size: 11, family: "-apple-system, system-ui, sans-serif" },
     margin: { l: 10, r: 10, t: 10, b: 10 },
     xaxis: { ...axis, title: { text: unit, standoff: 4 } },
-    yaxis: { ...axis, type: scale },
-    showlegend: chart.lines?.length > 1 && (chart.lines.length <= 4 || chart.title === "loss"),
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    yaxis: { ...axis, type: scale, minorloglabels: "complete" },
+    showlegend: chart.sweep ? chart.title === "loss" && lines.length <= 16 : chart.keys > 1,
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: chart.sweep ? "reversed" : "normal" },
     hovermode: "closest",
     hoverlabel: { namelength: 60 },
     // On a touch screen a drag has to scroll the page, so zooming is behind the toolbar.
@@ -101,4 +109,6 @@ const preference = matchMedia("(prefers-color-scheme: dark)");
 preference.addEventListener("change", () => setDark(preference.matches));
 control("theme").addEventListener("click", () => setDark(!root.classList.contains("dark")));
 control("controls")?.addEventListener("change", drawAll);
+// One run that blew up would flatten all the others.
+if (charts.some((chart) => chart.title === "loss" && span(chart) > 50)) control("log").checked = true;
 setDark(preference.matches);
