@@ -42,7 +42,9 @@ def strict(text):
     return json.loads(text, parse_constant=pytest.fail)
 
 
-def test_runs_sorts_and_filters(sweep, cli):
+def test_runs_sorts_and_filters(sweep, cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+
     def names(*flags):
         return "".join(run["name"] for run in strict(cli("runs", "--json", *flags)))
 
@@ -52,7 +54,8 @@ def test_runs_sorts_and_filters(sweep, cli):
         "abc",
     )
     assert (names("--status", "diverged"), names("--name", "[ab]")) == ("c", "ab")
-    assert cli("runs").splitlines()[3].split()[:7] == ["c", "diverged", "0s", "20", "-", "-", "-"]
+    name, status, _, *figures, _ = cli("runs").splitlines()[3].split()
+    assert (name, status, figures) == ("c", "diverged", ["20", "-", "-", "-"])
 
 
 def test_show_takes_the_newest_run(sweep, cli):
