@@ -128,7 +128,8 @@ class Reporter(TrainingCallback):
             raise TypeError(f"log takes a mapping of names to values, not {type(values).__name__}")
         if self._run is not None and self._run.write_plain(values, step):
             return
-        if step is None and "iteration" in values:
+        # With the step's own value it is the axis, not one more series.
+        if "iteration" in values and (step is None or step is values["iteration"]):
             values = dict(values)
             step = values.pop("iteration")
         step = None if step is None else to_step(step)
@@ -211,7 +212,8 @@ class Reporter(TrainingCallback):
 
     def _next_with(self, method: str) -> Any:
         """The nearest wrapped callback that has a method. Passing it further is that one's job."""
-        return next((c for c in chain(self.wrapped_callback) if hasattr(c, method)), None)
+        below = chain(self.wrapped_callback)
+        return next((each for each in below if callable(getattr(each, method, None))), None)
 
     def _start_once(self) -> LiveRun:
         with self._starting:

@@ -50,7 +50,7 @@ def test_the_exported_names_signatures_and_flags():
 
 
 def test_a_run_of_format_1_opens_whole():
-    run = Run(HERE / "format_1")
+    run = Run(HERE / ".format_1")  # Hidden, or `mlx_report runs` in a clone would list it.
     assert (run.id, run.name, run.project) == ("20261225-065117-156024f54a", "two ranks 猫", "demo")
     assert (run.status, run.reason, run.ranks, run.world_size) == ("finished", None, [0, 1], 2)
     assert run.config == {"learning_rate": 1e-3, "lora": {"rank": 8}, "hf_token": "***"}

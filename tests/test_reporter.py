@@ -57,6 +57,13 @@ def test_at_a_repeated_step_readers_take_the_later_and_the_journal_keeps_both():
     assert [r.values["a"] for r in run.records() if r.axis == "iteration"] == [1, 2, 3]
 
 
+def test_iteration_is_the_axis_and_no_series():
+    info = {"iteration": 1000, "loss": 1.0}
+    with Reporter(system_interval=None) as reporter:
+        reporter.log(info, step=info["iteration"])
+    assert [(r.step, r.values) for r in find_runs()[0].records()] == [(1000, {"loss": 1.0})]
+
+
 def test_media_reach_the_journal():
     pixels = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
     with Reporter() as reporter:

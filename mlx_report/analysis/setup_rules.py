@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.formatting import counted, number
+from ..core.formatting import number
 from ..store.run import Run
 from .finding import Finding
 
@@ -45,7 +45,7 @@ def truncation(run: Run) -> Finding | None:
         checked = max(_last(run, "checked_examples") or 0, examples)
         message = f"{examples:,} of {checked:,} examples ({examples / checked:.0%}) were cut"
     elif batches := _last(run, "truncated_batches"):
-        message = f"Examples in {counted(batches, 'batch')} were cut".replace("batchs", "batches")
+        message = f"Examples in {batches:,} of the batches were cut"
     else:
         return None
     return Finding(

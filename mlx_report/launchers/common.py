@@ -1,10 +1,8 @@
 """What every launcher does around its trainer: flags, signals, outcome and closing summary."""
 
 import argparse
-import contextlib
 import importlib
 import signal
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -120,5 +118,3 @@ def _close(path: Path) -> None:
             show_closing(run)
     except Exception as error:  # The weights are saved, and no view is worth a failed exit.
         notify(f"cannot summarise the run ({describe(error)})")
-    with contextlib.suppress(OSError):
-        sys.stdout.flush()

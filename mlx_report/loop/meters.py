@@ -12,7 +12,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol, Self
 
-from ..core.arrays import to_number
 from ..core.formatting import human_readable_time, number
 from ..core.ranks import Group, gather
 from .pending import Pending
@@ -70,12 +69,9 @@ class AverageMeter(NamedMeter):
 
     def update(self, value: Any, n: Any = 1) -> None:
         """Add a mean of `n` items. An `n` that is a lazy array is checked when it is read."""
-        if hasattr(n, "__array_interface__") or isinstance(n, int | float):
-            _check_weight(to_number(n))
         self._pending.add(value, n)
 
     def _settle(self, value: float, n: float) -> None:
-        _check_weight(n)
         if n:  # The mean of an empty batch is NaN, and must not spoil the rest.
             self._value = value
             self._sum += value * n
@@ -115,11 +111,6 @@ class AverageMeter(NamedMeter):
 
     def _reading(self) -> str:
         return f"{formatted(self.value, self.fmt)} ({formatted(self.average, self.fmt)})"
-
-
-def _check_weight(n: float) -> None:
-    if not n >= 0:
-        raise ValueError(f"n must be 0 or more, not {n}")
 
 
 class RunningMeter(NamedMeter):

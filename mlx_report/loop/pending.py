@@ -19,7 +19,10 @@ class Pending:
         self._queue: deque[tuple[Any, Any]] = deque()
 
     def add(self, value: Any, weight: Any = 1) -> None:
-        self._queue.append((_hold(value), _hold(weight)))
+        weight = _hold(weight)
+        if type(weight) in (int, float):
+            _checked(weight)
+        self._queue.append((_hold(value), weight))
         if len(self._queue) > _MOST_PENDING:  # The device has long been done with the oldest.
             self._settle_oldest()
 
@@ -32,7 +35,13 @@ class Pending:
 
     def _settle_oldest(self) -> None:
         value, weight = self._queue.popleft()
-        self._settle(to_number(value), to_number(weight))
+        self._settle(to_number(value), _checked(to_number(weight)))
+
+
+def _checked(weight: float) -> float:
+    if not weight >= 0:
+        raise ValueError(f"n must be 0 or more, not {weight}")
+    return weight
 
 
 def _hold(value: Any) -> Any:

@@ -38,7 +38,7 @@ def identify(locked: bool) -> dict[str, Any]:
     }
 
 
-def is_locked(path: Path) -> bool | None:
+def _is_locked(path: Path) -> bool | None:
     """None where the file system cannot say."""
     try:
         with path.open("rb") as file:
@@ -52,7 +52,7 @@ def is_locked(path: Path) -> bool | None:
 
 def has_writer(path: Path, writer: dict[str, Any]) -> bool:
     """`writer` is what `identify` gave when the journal was last opened."""
-    locked = is_locked(path)
+    locked = _is_locked(path)
     if locked or (locked is False and writer.get("locked", True)):
         return locked
     try:

@@ -22,6 +22,7 @@ _KEY_OWNERS = {
 # `eos_token` and its kin are vocabulary, not credentials.
 _TOKEN_ROLES = {
     *("audio", "bos", "cls", "end", "eod", "eos", "eot", "first", "image", "last", "mask", "next"),
+    *("max", "min", "n", "new", "num"),
     *("pad", "per", "sep", "special", "start", "stop", "think", "unk", "video", "vision"),
 }
 _CREDENTIAL = re.compile(

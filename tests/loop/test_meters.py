@@ -98,7 +98,7 @@ def test_update_does_not_read_and_takes_a_snapshot(monkeypatch):
 
 def test_bad_updates_are_refused_and_an_empty_batch_is_ignored():
     meter = AverageMeter("x")
-    for value, n in [(1, -1), (1, np.int64(-1)), (mx.ones(2), 1)]:
+    for value, n in [(1, -1), (1, np.int64(-1)), (1, torch.tensor(-1)), (mx.ones(2), 1)]:
         with pytest.raises(ValueError, match=r"n must be|one number"):
             meter.update(value, n)
     meter.update(math.nan, 0)

@@ -32,12 +32,12 @@ def main(argv: list[str]) -> int:
     config = plain_config(args)
     if fingerprints := settings.data_fingerprints(args):
         config["data_fingerprint"] = fingerprints
+    reporter = make_reporter(args, args.adapter_path, config)
     config = Masker(config).settings(config)
-    reporter = make_reporter(args, args.adapter_path, plain_config(args) | config)
     if absent := insides.missing():
         _explain_plain_mode(args, absent)
         return supervise(reporter, lambda _: _run_plain(args, reporter))
-    point = find_resume_point(config) if args.resume else None
+    point = find_resume_point(args.adapter_path, config) if args.resume else None
     launch = _Launch(args, argv, config, reporter, point)
     # A run that is being resumed stays untouched until the model and the checkpoint have loaded.
     code = supervise(reporter, launch.run, ranks_stop_together=True, start=point is None)
@@ -109,8 +109,7 @@ class _Launch:
             say(f"\nTest loss {loss:.3f}, perplexity {perplexity(loss):.3f}")
 
     def name_resume_command(self) -> None:
-        unfinished = self._ending is None or self._ending.status != "finished"
-        cut_short = self._ending is not None and unfinished and self._step < self._args.iters
+        cut_short = self._ending is not None and self._step < self._args.iters
         path = self._reporter.path
         if cut_short and get_rank() == 0 and path and get_resume_checkpoint(path):
             words = Masker().command(self._argv) + ([] if self._args.resume else ["--resume"])

@@ -29,12 +29,12 @@ class ResumePoint:
     folder: Path | None  # known to rank 0 alone
 
 
-def find_resume_point(config: dict[str, Any]) -> ResumePoint | None:
+def find_resume_point(adapter_path: str, config: dict[str, Any]) -> ResumePoint | None:
     """Rank 0 decides, since only its disk has the checkpoints. All ranks return or raise alike."""
     point, refusal = None, None
     if get_rank() == 0:
         try:
-            point = _decide(config)
+            point = _decide(adapter_path, config)
         except UsageError as error:
             refusal = str(error)
     shared = json.dumps([refusal, point and [point.run_id, point.step]]).encode()
@@ -44,10 +44,10 @@ def find_resume_point(config: dict[str, Any]) -> ResumePoint | None:
     return point or (where and ResumePoint(where[0], where[1], None))
 
 
-def _decide(config: dict[str, Any]) -> ResumePoint | None:
-    folder = get_resume_checkpoint(config["adapter_path"])
+def _decide(adapter_path: str, config: dict[str, Any]) -> ResumePoint | None:
+    folder = get_resume_checkpoint(adapter_path)
     if folder is None:
-        notify(f"nothing to resume in {config['adapter_path']}; starting afresh")
+        notify(f"nothing to resume in {adapter_path}; starting afresh")
         return None
     run, step = Run(folder.parent.parent), read_state(folder)["step"]
     if run.status == "running":

@@ -5,6 +5,7 @@ import difflib
 import hashlib
 import math
 import re
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -167,7 +168,13 @@ def _check_paths(args: argparse.Namespace) -> None:
         # What is not on disk is taken for a Hugging Face name, which has the form owner/name.
         if not Path(value).exists() and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", value):
             raise UsageError(f"{flag} {value} does not exist")
-    if local_data and Path(args.data).exists():
+    if not (local_data and Path(args.data).exists()):
+        if find_spec("datasets") is None:
+            raise UsageError(
+                f"--data {args.data} is not on disk, and Hugging Face data needs: "
+                "pip install datasets"
+            )
+    else:
         needed = {"train": args.train, "valid": args.train and args.early_stop, "test": args.test}
         for split in (split for split, wanted in needed.items() if wanted):
             path = Path(args.data) / f"{split}.jsonl"
