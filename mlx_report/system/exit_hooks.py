@@ -1,9 +1,16 @@
-"""Learning how the program ends, before any SDK does."""
+"""The program's exit: learning of it before any SDK does, and getting through it whole."""
 
 import atexit
 import sys
+import threading
+import time
+import weakref
 from collections.abc import Callable
 from types import TracebackType
+
+_STILL_SECONDS, _SETTLING_SECONDS = 0.4, 3.0
+
+_unjoined: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class ExitHooks:
@@ -38,3 +45,22 @@ class ExitHooks:
                 self._on_exit(error)
         finally:
             self._previous(kind, error, traceback)
+
+
+def let_settle_at_exit(thread: threading.Thread) -> None:
+    """A daemon thread that is busy in a C library, such as OpenSSL, can crash the exit."""
+    _unjoined.add(thread)
+
+
+@atexit.register  # At import, and so after the SDKs' hooks, which can wake a blocked thread.
+def _wait_until_threads_are_still() -> None:
+    began = moved = time.monotonic()
+    before = None
+    while alive := [thread for thread in _unjoined if thread.is_alive()]:
+        frames = (sys._current_frames().get(thread.ident or 0) for thread in alive)
+        places, now = [frame and (frame, frame.f_lasti) for frame in frames], time.monotonic()
+        if places != before:
+            before, moved = places, now
+        if now - moved > _STILL_SECONDS or now - began > _SETTLING_SECONDS:
+            return
+        time.sleep(0.02)

@@ -15,6 +15,7 @@ from ..core.messages import describe, notify
 from ..core.record import RunInfo
 from ..core.status import Status
 from ..store.records import RecordReader
+from ..system.exit_hooks import let_settle_at_exit
 from ..system.secrets import Masker
 from .protocol import Tracker
 from .receipts import Receipt, read_receipt, receipt_path, write_receipt
@@ -54,6 +55,7 @@ class Relay:
         self._failed = self._named = self._ended = False
         self._thread = threading.Thread(target=self._run, name=f"mlx-report {name}", daemon=True)
         self._thread.start()
+        let_settle_at_exit(self._thread)
 
     def wait_started(self, deadline: float) -> None:
         with self._changed:

@@ -72,6 +72,25 @@ def test_reports_after_finish_and_at_exit_are_kept_with_one_message():
     assert result.stderr.count("after finish()") == 1
 
 
+def test_a_tracker_that_is_busy_in_c_does_not_crash_the_exit():
+    result = python(
+        """
+        import ssl, threading, time
+        from mlx_report import Reporter, Tracker
+        class Busy(Tracker):
+            def finish(self, status):
+                end = time.monotonic() + 1
+                while time.monotonic() < end:
+                    ssl.create_default_context()
+                print("settled", flush=True)
+                threading.Event().wait()
+        Reporter(Busy(), finish_timeout=0.1).start().finish()
+    """,
+        check=False,
+    )
+    assert (result.returncode, result.stdout) == (0, "settled\n")
+
+
 def test_two_runs_started_together_in_one_folder():
     with Reporter("tensorboard,wandb") as first, Reporter("tensorboard,wandb") as second:
         first.log({"a": 1}, 1)

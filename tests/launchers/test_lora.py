@@ -153,7 +153,7 @@ def test_samples_work_with_gradient_checkpointing(tiny_args):
 
 
 def test_data_that_mlx_lm_rejects_fails_the_run_in_one_line(tiny_args):
-    (make_data("data") / "train.jsonl").write_text('{"question": 1}\n')
+    (make_data("data") / "train.jsonl").write_text('{"question": 1}\n' * 4)
     output = lora(*tiny_args, "--data", "data", code=2).output
     assert "Unsupported data format" in output and "Traceback" not in output
     assert find_runs()[0].status == "failed"

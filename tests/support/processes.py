@@ -32,7 +32,7 @@ def run(*command, check=True, timeout=TIME_LIMIT, stdin="", **variables):
         text=True,
         timeout=timeout,
     )
-    assert not check or result.returncode == 0, result.stdout + result.stderr
+    assert not check or not result.returncode, (result.returncode, result.stdout + result.stderr)
     return result
 
 

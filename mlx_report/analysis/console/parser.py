@@ -27,7 +27,7 @@ _TABLE_VAL = re.compile(rf"(?<![\w.,:])(\d{{1,15}})\s+val\s+({NUMBER})\s+({NUMBE
 _TABLE_TRAIN = re.compile(
     rf"(?<![\w.,:])(\d{{1,15}})\s+({NUMBER}) [^\s\d]{{1,3}}\s+(\d[\d,]{{0,20}})\s+({NUMBER})k"
 )
-_TEST = re.compile(rf"Test loss ({NUMBER}), Test ppl ({NUMBER})(?![\d,])")
+_TEST = re.compile(rf"Test loss ({NUMBER}), Test ppl (\d{{1,30}}\.\d{{3}}|nan|inf)")
 _LOOKS_LIKE_REPORT = re.compile(
     r"(?i:Iter\b.{0,30}\bloss\b)|(?:Train|Val|Test) loss\b|[▼▲]|\d\s+val\s+\d|'Loss':"
 )
