@@ -106,6 +106,26 @@ def test_a_job_is_one_run(ranks, backend, capsys):
     assert "Rank 1 is a straggler: 40 tokens/s" in capsys.readouterr().out
 
 
+def test_a_group_that_is_passed_in_needs_no_variables():
+    launch(
+        2,
+        """
+        import mlx.core as mx
+        from mlx_report import Reporter, RunningMeter, get_rank
+        group = mx.distributed.init()
+        del os.environ["MLX_RANK"]
+        meter = RunningMeter("x")
+        for _ in range(1 + 2 * RANK):
+            meter.update(4 * RANK)
+        with Reporter(log_dir="adapters", group=group) as reporter:
+            reporter.log({"rank": get_rank(group), "mean": meter.reduce(group)})
+        """,
+    )
+    stored = copied_together()
+    for rank in (0, 1):
+        assert [stored.series(key, rank)[1].tolist() for key in ("rank", "mean")] == [[rank], [3]]
+
+
 def test_a_reporter_on_one_rank_alone_runs_no_collective():
     launch(
         2,
