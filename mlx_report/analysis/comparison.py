@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,11 @@ def labels(runs: list[Run]) -> dict[Run, str]:
     """Names, with the end of the id where a name is shared."""
     uses = Counter(run.name for run in runs)
     return {run: run.name if uses[run.name] == 1 else f"{run.name} {run.id[-6:]}" for run in runs}
+
+
+def all_keys(runs: Iterable[Run]) -> list[str]:
+    """The keys that any of the runs has, in order of first use."""
+    return list(dict.fromkeys(key for run in runs for key in run.keys()))
 
 
 def _standing(run: Run) -> tuple[float, float]:

@@ -13,13 +13,13 @@ from ..core.arrays import Floats
 from ..core.media import Media
 from ..core.messages import UsageError, notify
 from ..core.record import Record
-from ..core.status import STATUSES, Status
+from ..core.status import Status
 from .entries import load_media
 from .follower import Follower
 from .history import Curve, History
 from .layout import BEST, journal_path, journal_ranks, read_header
 from .records import RecordReader
-from .summary import RankState, Summary, Tally, stored_state
+from .summary import RankState, Summary, Tally, job_state, stored_state
 from .weights import Best, read_best
 
 
@@ -58,22 +58,22 @@ class Run:
         }
 
     @property
-    def _worst(self) -> RankState:
-        return min(self._states.values(), key=lambda state: STATUSES.index(state.status))
+    def _state(self) -> RankState:
+        return job_state(list(self._states.values()))
 
     @property
     def status(self) -> Status:
         """The worst status of any rank whose journal is here."""
-        return self._worst.status
+        return self._state.status
 
     @property
     def reason(self) -> str | None:
         """Why the run ended as it did, where that is known."""
-        return self._worst.reason
+        return self._state.reason
 
     @property
     def summary(self) -> Summary:
-        return self._states[self.ranks[0]].summary
+        return self._state.summary
 
     @cached_property
     def best(self) -> Best | None:

@@ -7,13 +7,13 @@ import contextlib
 import math
 import statistics
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from ..core.config import spell
-from ..core.status import Status
+from ..core.status import STATUSES, Status
 from . import liveness
 from .entries import Entry
 from .follower import Follower, last_entry
@@ -53,6 +53,12 @@ class RankState:
     status: Status
     reason: str | None
     summary: Summary
+
+
+def job_state(ranks: Sequence[RankState]) -> RankState:
+    """A job has its worst rank's status, and its first rank's figures."""
+    worst = min(ranks, key=lambda state: STATUSES.index(state.status))
+    return RankState(worst.status, worst.reason, ranks[0].summary)
 
 
 class Tally:

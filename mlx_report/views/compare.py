@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..analysis.comparison import Comparison, labels
+from ..analysis.comparison import Comparison, all_keys, labels
 from ..analysis.findings import findings
 from ..core.formatting import number
 from ..store.history import Curve
@@ -15,7 +15,7 @@ _MOST_COLUMNS = 3  # of settings beside the runs; more go into a table of their 
 
 def show_comparison(comparison: Comparison, metric: str | None = None) -> None:
     runs, names, out = comparison.ranked, labels(comparison.ranked), console()
-    keys = list(dict.fromkeys(key for run in runs for key in run.keys()))
+    keys = all_keys(runs)
     check_metrics([metric] if metric else [], keys)
     rows = [
         [

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..analysis.comparison import all_keys
 from ..core.arrays import Floats
 from ..core.media import Histogram
 from ..store.run import Run
@@ -24,7 +25,7 @@ class Charts:
 
 
 def collect_charts(names: dict[Run, str]) -> Charts:
-    keys = list(dict.fromkeys(key for run in names for key in run.keys()))
+    keys = all_keys(names)
     single = {}
     for key in keys:
         series = [run.series(key)[1] for run in names]

@@ -9,12 +9,11 @@ from rich.live import Live
 
 from ..core.formatting import number
 from ..core.messages import UsageError
-from ..core.status import STATUSES
 from ..store.follower import Follower
 from ..store.history import History
 from ..store.layout import journal_path
 from ..store.run import Run
-from ..store.summary import RankState, Tally
+from ..store.summary import RankState, Tally, job_state
 from .show import default_metrics, headline, show_closing
 from .terminal import chart, console, text
 
@@ -38,10 +37,9 @@ def _states(run: Run, interval: float) -> Iterator[RankState]:
     while True:
         if not run.path.exists():
             raise UsageError(f"{run.path} has been removed")
-        states = [tally.state() for tally in tallies]
-        worst = min(states, key=lambda state: STATUSES.index(state.status))
-        yield RankState(worst.status, worst.reason, states[0].summary)
-        if worst.status != "running":
+        state = job_state([tally.state() for tally in tallies])
+        yield state
+        if state.status != "running":
             return
         time.sleep(interval)
 
