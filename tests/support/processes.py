@@ -7,6 +7,7 @@ import sys
 import tempfile
 import textwrap
 import time
+import weakref
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -71,9 +72,10 @@ class Job:
     """A command's `main` in a process of its own. `setup` is code that injects a fault first."""
 
     def __init__(self, module, arguments, setup="", **variables):
-        descriptor, self._output = tempfile.mkstemp(dir=".", suffix=".out")
+        descriptor, name = tempfile.mkstemp(suffix=".out")
         os.close(descriptor)
-        self._output = Path(self._output).resolve()
+        self._output = Path(name)
+        weakref.finalize(self, self._output.unlink)
         words = [str(word) for word in arguments]
         os.environ["PYTHONPATH"] = str(ROOT)  # for the fork server's preload
         details = (module, words, Path.cwd(), self._output, environment(**variables), setup)
