@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import mlx_report
-from mlx_report.cli import build_parser, main
+from mlx_report.cli import main
+from mlx_report.cli.parser import build_parser
 from tests.support.processes import ROOT, Job, lora, python, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -13,7 +13,7 @@ import pytest
 
 import mlx_report
 from mlx_report import Run
-from mlx_report.cli import build_parser
+from mlx_report.cli.parser import build_parser
 from tests.support.processes import Job, lora
 
 HERE = Path(__file__).parent

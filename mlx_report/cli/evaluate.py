@@ -49,8 +49,8 @@ def main(args: Namespace) -> int:
 
 def _options(args: Namespace) -> Options:
     """Whatever can be refused is, before a model loads."""
-    if args.max_tokens < 1 or not (args.examples > 0 or args.examples == -1):
-        raise UsageError("--max-tokens and --examples must be above 0; --examples -1 takes all")
+    if args.max_tokens < 1:
+        raise UsageError(f"--max-tokens must be above 0, not {args.max_tokens}")
     try:
         resolve(args.report_to)
     except ImportError as error:

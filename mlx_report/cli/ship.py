@@ -16,8 +16,6 @@ def main(args: Namespace) -> int:
     """Exits with 1 if the adapter has no gain, or the files keep too little of it."""
     if not 0 < args.keep <= 1:
         raise UsageError(f"--keep is a share, above 0 and at most 1, such as 0.95; not {args.keep}")
-    if not (args.examples > 0 or args.examples == -1):
-        raise UsageError("--examples must be above 0, or -1 for all")
     args.fuse = args.fuse or args.bits is not None
     options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
     destination = Destination(args.output)
