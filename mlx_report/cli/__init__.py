@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ..core.formatting import printable
-from ..core.messages import UsageError
+from ..core.messages import MissingPackage, UsageError
 from .parser import LAUNCHERS, build_parser
 
 # They load MLX, which the reading commands do without.
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = _dispatch(list(sys.argv[1:] if argv is None else argv))
-    except UsageError as error:
+    except (MissingPackage, UsageError) as error:
         return _fail(str(error))
     except KeyboardInterrupt:
         return 130

@@ -204,11 +204,7 @@ def sync(args: Namespace) -> int:
     from ..delivery.sync import sync
     from ..trackers.registry import resolve
 
-    try:
-        trackers = resolve(args.report_to)
-    except ImportError as error:
-        raise UsageError(str(error)) from error
-    if not trackers:
+    if not (trackers := resolve(args.report_to)):
         raise UsageError("--report-to names no tracker")
     code = 0
     for complete, line in sync(_newest(args.path), trackers, again=args.again):

@@ -51,10 +51,7 @@ def _options(args: Namespace) -> Options:
     """Whatever can be refused is, before a model loads."""
     if args.max_tokens < 1:
         raise UsageError(f"--max-tokens must be above 0, not {args.max_tokens}")
-    try:
-        resolve(args.report_to)
-    except ImportError as error:
-        raise UsageError(str(error)) from error
+    resolve(args.report_to)
     own_prompts = args.drift if isinstance(args.drift, str) else None
     return Options(
         model=args.model,

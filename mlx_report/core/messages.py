@@ -16,6 +16,10 @@ class UsageError(ValueError):
     """The user can put this right, so a command shows it as one line with no traceback."""
 
 
+class MissingPackage(ImportError):
+    """An optional package is missing or too old. A command shows it as it does a `UsageError`."""
+
+
 def notify(message: str) -> None:
     """Tell the person running the job about a disk, a tracker or a file, in one line."""
     # Logging, because scripts often filter all warnings, and these must not vanish.

@@ -5,16 +5,18 @@ import re
 import sys
 from importlib import metadata, util
 
+from ..core.messages import MissingPackage
+
 
 def require(package: str, least: str, purpose: str) -> None:
-    """Raises ImportError, with the command that helps, if it is missing or older than `least`."""
+    """Raises MissingPackage, with the command that helps, if it is absent or older than `least`."""
     if sys.modules.get(package) is None and not _is_installed(package):
-        raise ImportError(
+        raise MissingPackage(
             f"{purpose} needs the {package} package: pip install {package}", name=package
         )
     with contextlib.suppress(metadata.PackageNotFoundError):
         if _numbers(found := metadata.version(package)) < _numbers(least):
-            raise ImportError(
+            raise MissingPackage(
                 f"{purpose} needs {package} {least} or newer, and this is {found}: "
                 f"pip install --upgrade {package}",
                 name=package,
