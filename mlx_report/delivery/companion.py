@@ -10,7 +10,6 @@ import contextlib
 import fcntl
 import json
 import os
-import shlex
 import signal
 import sys
 import threading
@@ -23,6 +22,7 @@ from ..core.ranks import JOB_VARIABLES
 from ..core.record import RunInfo
 from ..core.status import Status
 from ..store.liveness import lock_for_companion
+from .receipts import sync_command
 
 WORKING, SERVED, TOLD = "working", "served", "told"
 LOCK_DESCRIPTOR = 3
@@ -163,14 +163,9 @@ class Companion:
 
     def _give_up(self, problem: str) -> None:
         self._is_gone, order = True, self.order
-        command = [
-            "mlx_report",
-            "sync",
-            str(order.info.path),
-            "--report-to",
-            ",".join(order.trackers),
-        ]
-        advice = f"; to send them later: {shlex.join(command)}" if order.trackers else ""
-        problem += ", so no more notices will come" * bool(order.notify)
+        command = sync_command(order.info.path, order.trackers)
+        advice = f"; to send them later: {command}" if order.trackers else ""
+        if order.notify:
+            problem += ", so no more notices will come"
         notify(f"the companion process {problem}. The journal has every report{advice}")
         self._changed.notify_all()

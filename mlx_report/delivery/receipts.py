@@ -5,6 +5,7 @@ the process is killed.
 """
 
 import contextlib
+import shlex
 import zlib
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -14,6 +15,7 @@ import msgspec
 from ..core.record import RunInfo
 from ..store.files import write_bytes
 from ..store.layout import LABELS, journal_path
+from ..trackers.registry import has_name
 
 
 class Receipt(msgspec.Struct, frozen=True):
@@ -39,9 +41,14 @@ def receipt_path(run: Path, tracker: str, rank: int) -> Path:
 
 
 def trackers_served(run: Path) -> list[str]:
-    """Those that were given by name. An object goes by its class's name, which has capitals."""
+    """Those that the run has reported to, and that can be had again by name."""
     paths = sorted((run / "delivered").glob("[!.]*-0.json"))
-    return list(filter(str.islower, (unquote(p.name.removesuffix("-0.json")) for p in paths)))
+    return list(filter(has_name, (unquote(p.name.removesuffix("-0.json")) for p in paths)))
+
+
+def sync_command(run: Path, trackers: list[str]) -> str:
+    """The command that sends the trackers what they lack."""
+    return shlex.join(["mlx_report", "sync", str(run), "--report-to", ",".join(trackers)])
 
 
 def read_receipt(path: Path) -> Receipt:

@@ -5,7 +5,6 @@
 - One that raises or hangs is named once. It touches neither the training nor other trackers.
 """
 
-import shlex
 import threading
 import time
 from collections.abc import Callable
@@ -21,8 +20,16 @@ from ..store.records import RecordReader, offset_after
 from ..system.exit_hooks import let_settle_at_exit
 from ..system.secrets import Masker
 from ..trackers.protocol import Tracker
+from ..trackers.registry import has_name
 from ..trackers.sdk_finish import relay_thread
-from .receipts import Receipt, labels_checksum, read_receipt, receipt_path, write_receipt
+from .receipts import (
+    Receipt,
+    labels_checksum,
+    read_receipt,
+    receipt_path,
+    sync_command,
+    write_receipt,
+)
 
 # Batches are several times cheaper than single records, whose SDK code has gone cold.
 BATCH_SECONDS = 1.0
@@ -174,8 +181,6 @@ class Relay:
         if self._named:
             return
         self._named = True
-        advice = ""
-        if self.name.islower():  # A tracker passed as an object goes by its class's name.
-            command = ["mlx_report", "sync", str(self.info.path), "--report-to", self.name]
-            advice = f"; to send them later: {shlex.join(command)}"
+        command = sync_command(self.info.path, [self.name])
+        advice = f"; to send them later: {command}" if has_name(self.name) else ""
         notify(f"{self.name} {problem}. The journal has every report{advice}")

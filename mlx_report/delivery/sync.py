@@ -2,11 +2,9 @@
 
 import contextlib
 import platform
-import shlex
 from collections.abc import Iterator
 
 from ..core.formatting import counted
-from ..core.messages import UsageError
 from ..core.record import RunInfo
 from ..store.layout import RUNS
 from ..store.liveness import wait_for_companion
@@ -15,7 +13,7 @@ from ..system.environment import metadata_is_safe
 from ..system.secrets import Masker
 from ..trackers.protocol import Tracker
 from ..trackers.registry import resolve
-from .receipts import read_receipt, receipt_path, trackers_served
+from .receipts import read_receipt, receipt_path, sync_command, trackers_served
 from .relay import Relay
 
 
@@ -58,11 +56,11 @@ def pass_on(run: Run, report_to: str | None = None) -> Iterator[str]:
     trackers = resolve(report_to)
     served = trackers_served(run.path) if report_to is None else []
     if served and run.environment.get("host") != platform.node():
-        command = ["mlx_report", "sync", str(run.path), "--report-to", ",".join(served)]
-        yield f"This run is from another host. To tell its trackers: {shlex.join(command)}"
+        command = sync_command(run.path, served)
+        yield f"This run is from another host. To tell its trackers: {command}"
     else:
         for name in served:
-            with contextlib.suppress(ImportError, UsageError):  # It was an object, or is gone.
+            with contextlib.suppress(ImportError):  # Its SDK has been removed since.
                 trackers |= resolve(name)
     for _, line in sync(run, trackers, again=False):
         yield line

@@ -1,6 +1,6 @@
 """From names to trackers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from importlib import metadata
 
 from ..core.messages import UsageError
@@ -44,12 +44,16 @@ def split_names(report_to: ReportTo) -> list[str | Tracker]:
     return list(wanted.values())
 
 
-def check_names(names: Iterable[str], others: Iterable[str] = ()) -> None:
+def has_name(name: str) -> bool:
+    """Whether `--report-to` takes it. A tracker that was passed as an object has none."""
+    return name in _BUILT_IN or name in _published()
+
+
+def check_names(names: Iterable[str], others: Collection[str] = ()) -> None:
     """Refuse a name that is neither a tracker's nor among `others`."""
-    known = [*_BUILT_IN, *others]
     for name in names:
-        if name not in known and name not in _published():
-            choices = ", ".join(sorted({*known, *_published()}))
+        if name not in others and not has_name(name):
+            choices = ", ".join(sorted({*_BUILT_IN, *others, *_published()}))
             raise UsageError(f"unknown tracker {name!r}; choose from {choices}")
 
 

@@ -72,3 +72,10 @@ def test_records_arrive_without_a_flush_and_all_on_one_other_thread():
         reporter.log({"loss": 1})
         assert arrived.wait(300)
     assert len(threads) == 1 and threading.current_thread() not in threads
+
+
+def test_sync_is_not_advised_for_a_tracker_that_has_no_name(caplog):
+    lower_case = type("homemade", (Recording,), {"write": lambda *_: 1 / 0})
+    with Reporter(lower_case()) as reporter:
+        reporter.log({"loss": 1})
+    assert "homemade failed" in caplog.text and "mlx_report sync" not in caplog.text
