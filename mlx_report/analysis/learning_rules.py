@@ -150,7 +150,7 @@ def still_improving(run: Run) -> Finding | None:
         0.05 * abs(costs[-1]), 4 * noise(costs[len(costs) // 2 :]), curves.floor
     ):
         return None
-    schedule = " Its lr_schedule has to be as long." * bool(run.config.get("lr_schedule"))
+    schedule = " Its lr_schedule has to be as long." if run.config.get("lr_schedule") else ""
     longer = advice.going_on(run, "--iters", str(2 * (run.summary.step or end))) or ""
     return Finding(
         "still_improving",

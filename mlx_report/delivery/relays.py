@@ -45,7 +45,8 @@ class Relays:
                     info = dataclasses.replace(info, trainer=os.getpid())
                     self._companion = Companion(Order(info, names, notices, sys.argv))
             except (OSError, RuntimeError, TypeError) as error:
-                self._handed_over, lost = [], ", so there will be no notices" * bool(notices)
+                self._handed_over = []
+                lost = ", so there will be no notices" if notices else ""
                 notify(f"the companion process cannot start ({describe(error)}){lost}")
 
     def start(self, feeds: list[Feed]) -> list[Relay]:

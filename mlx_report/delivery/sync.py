@@ -30,7 +30,7 @@ def sync(run: Run, trackers: dict[str, Tracker], *, again: bool) -> Iterator[tup
             if receipt.open and run.status == "running":
                 yield True, f"{label} is being fed by the run itself"
             elif receipt.covers(info) and not again and not (receipt.offline and wants_online):
-                where = " offline" * receipt.offline
+                where = " offline" if receipt.offline else ""
                 yield True, f"{label} already has this run{where} (--again sends it once more)"
             else:
                 relay = Relay(name, tracker, info, again=again)
@@ -45,7 +45,7 @@ def _outcome(label: str, relay: Relay, *, wants_online: bool) -> tuple[bool, str
     if relay.is_offline and wants_online:
         return False, f"{label} has this run only in its offline files. Log in, and sync again"
     what = counted(relay.delivered, "record") if relay.delivered else "the run's labels"
-    return True, f"{label} got {what}{', offline' * relay.is_offline}"
+    return True, f"{label} got {what}{', offline' if relay.is_offline else ''}"
 
 
 def pass_on(run: Run, report_to: str | None = None) -> Iterator[str]:

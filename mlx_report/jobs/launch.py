@@ -140,7 +140,7 @@ class Launch:
 
     def fall_back(self, problem: str) -> None:
         """Say that only plain reporting is possible. Raises UsageError if more was asked for."""
-        asked = self.options.protections_asked_for() + ["--resume"] * bool(self.point)
+        asked = ["--resume"] if self.point else self.options.protections_asked_for()
         if asked:
             raise UsageError(f"{problem}, so {asked[0]} is unavailable")
         if get_rank() == 0:

@@ -31,9 +31,8 @@ class TrainingClock:
 
     def now(self) -> float:
         """Seconds since an arbitrary moment."""
-        if (
-            not self._thread.is_alive()
-        ):  # As in a forked child, where the lock may be held for good.
+        # In a forked child the thread is gone, and the lock may be held for good.
+        if not self._thread.is_alive():
             return time.monotonic() - self.suspended
         with self._lock:
             before, self._last = self._last, _readings()

@@ -22,9 +22,8 @@ class TrackioTracker:
 
         project, ending = (info.project or "mlx-report")[:60], f"-{info.id[-6:]}"
         known = (name for name in SQLiteStorage.get_runs(project) if name.endswith(ending))
-        settings = {
-            re.sub("^_+(.*)", r"\1_", k): v for k, v in info.config.items()
-        }  # `_` is its own.
+        # Trackio keeps names that begin with `_` for itself.
+        settings = {re.sub("^_+(.*)", r"\1_", k): v for k, v in info.config.items()}
         labels = {"tags": list(info.tags), "note": info.note}
         self._sdk, self._step, self._files = trackio, 0, TemporaryFiles()
         self._run = trackio.init(
@@ -68,4 +67,6 @@ class TrackioTracker:
 
 
 def _clean(key: str) -> str:
-    return f"{key}_".lstrip("_") or "_" if key in _RESERVED or key.startswith("__") else key
+    if key in _RESERVED or key.startswith("__"):
+        return f"{key}_".lstrip("_") or "_"
+    return key

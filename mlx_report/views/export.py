@@ -23,14 +23,15 @@ def export(
     With `named`, each row begins with its run's name and id.
     """
     tables = {run: _rows(run, rank, system=system) for run in runs}
-    leading = ["run", "run_id"] * named + ["seconds" if system else "step"]
+    axis = "seconds" if system else "step"
+    leading = ["run", "run_id", axis] if named else [axis]
     columns = {key: key for rows in tables.values() for row in rows.values() for key in row}
     for name in leading:
         while name in columns.values():  # A metric with the name of one of ours makes way.
             columns = {k: f"{c}_" if c.rstrip("_") == name else c for k, c in columns.items()}
     names = labels(runs)
     lines = (
-        ([names[run], run.id] * named + [step], rows[step])
+        ([names[run], run.id, step] if named else [step], rows[step])
         for run, rows in tables.items()
         for step in sorted(rows)
     )

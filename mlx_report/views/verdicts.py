@@ -157,7 +157,8 @@ def of_comparison(comparison: Comparison) -> Statement:
         untested = [f"The lead may be luck. It is untested, since {cause}."]
         if leader.best.key == "val_loss" and all(map(_mlx_lm_can_load, contest.order)):
             untested.append("`mlx_report eval`, and then --monitor eval/nll, would test it.")
-        return Statement("Winner:", words, details=(*untested * (len(contest.order) > 1), *groups))
+        has_rivals = len(contest.order) > 1
+        return Statement("Winner:", words, details=(*untested, *groups) if has_rivals else ())
     details = [_margin_words(margin, names, len(contest.order)), *caveats(margin), *groups]
     if contest.outcome == "win":
         return Statement("Winner:", words, "good", tuple(details))
@@ -180,7 +181,9 @@ def _mlx_lm_can_load(run: Run) -> bool:
 
 
 def _margin_words(margin: Margin, names: dict[Run, str], runs: int) -> str:
-    allowances = [f"{runs:,} runs"] * (runs > 2) + ["their seeds"] * margin.seeds_count
+    allowances = [f"{runs:,} runs"] if runs > 2 else []
+    if margin.seeds_count:
+        allowances.append("their seeds")
     allowing = f", allowing for {' and '.join(allowances)}" if allowances else ""
     return (
         f"Against its closest rival, {names[margin.rival]}, its {margin.key} differs by "

@@ -1,7 +1,6 @@
 """Rows and columns."""
 
 import html
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -73,15 +72,14 @@ class Table(Media):
 
     def _repr_html_(self) -> str:
         sizes = (abs(cell) for row in self.rows for cell in row if isinstance(cell, int | float))
-        most = (max(sizes, default=0) or 1) if self.heat_map else math.inf
+        most = max(sizes, default=0) if self.heat_map else 0
         head = "".join(f"<th>{html.escape(name)}</th>" for name in self.columns)
         body = "".join(
             f"<tr>{''.join(_cell_html(cell, most) for cell in row)}</tr>"
             for row in self.rows[:_ROWS_SHOWN]
         )
-        more = f"<div>{_ROWS_SHOWN} of {len(self.rows):,} rows</div>" * bool(
-            self.rows[_ROWS_SHOWN:]
-        )
+        count = len(self.rows)
+        more = f"<div>{_ROWS_SHOWN} of {count:,} rows</div>" if count > _ROWS_SHOWN else ""
         return f"<table><tr>{head}</tr>{body}</table>{more}"
 
 
@@ -140,10 +138,11 @@ def _cell(value: Any) -> Cell:
 
 
 def _cell_html(cell: Cell, most: float) -> str:
+    """A number is shaded by its share of `most`, unless that is 0."""
     if isinstance(cell, bool) or not isinstance(cell, int | float):
         text = "" if cell is None else str(cell)
-        text = text[:_CHARACTERS_SHOWN] + "…" * (len(text) > _CHARACTERS_SHOWN)
+        text = f"{text[:_CHARACTERS_SHOWN]}…" if len(text) > _CHARACTERS_SHOWN else text
         return f"<td>{html.escape(text)}</td>"
-    shade = f"; background: rgb(76 130 240 / {0.7 * abs(cell) / most:.2f})" * (most < math.inf)
+    shade = f"; background: rgb(76 130 240 / {0.7 * abs(cell) / most:.2f})" if most else ""
     shown = cell if isinstance(cell, int) else number(cell)
     return f'<td style="text-align: right{shade}">{shown}</td>'

@@ -63,10 +63,8 @@ def _no_such_layers(keys: list[str], training: Training) -> str:
 
 def dead_schedule(settings: FineTuneSettings, step: int = 0) -> list[Problem]:
     """Whether the updates from `step` on are made at all, and at a rate worth having."""
-    config, accumulation = (
-        settings.values["lr_schedule"],
-        settings.values["grad_accumulation_steps"],
-    )
+    config = settings.values["lr_schedule"]
+    accumulation = settings.values["grad_accumulation_steps"]
     first, last = step // accumulation, settings.iters // accumulation
     if not last and settings.iters > 0:
         what = f"{settings.iters} steps make no update of {accumulation}, so nothing is learned"
@@ -102,37 +100,21 @@ def _earlier_weights(
     """Kinds and words. mlx-lm loads whatever names match, in any shape, and says nothing."""
     saved = mx.load(str(path))  # Lazy, so only the header is read.
     if unused := sorted(saved.keys() - weights.keys()):
-        yield (
-            "setting",
-            (
-                f"{len(unused):,} of its {len(saved):,} arrays are not trained here, such as "
-                f"{unused[0]}. Match its --num-layers, --fine-tune-type and LoRA keys"
-            ),
-        )
+        share = f"{len(unused):,} of its {len(saved):,} arrays"
+        what = f"{share} are not trained here, such as {unused[0]}"
+        yield "setting", f"{what}. Match its --num-layers, --fine-tune-type and LoRA keys"
     if fresh := sorted(weights.keys() - saved.keys()):
-        yield (
-            "setting",
-            (
-                f"it lacks {len(fresh):,} of this run's {len(weights):,} trained arrays, such as "
-                f"{fresh[0]}, so those layers start afresh"
-            ),
-        )
+        what = f"it lacks {len(fresh):,} of this run's {len(weights):,} trained arrays"
+        yield "setting", f"{what}, such as {fresh[0]}, so those layers start afresh"
     lora = {} if values["fine_tune_type"] == "full" else values["lora_parameters"]
     ranks = {min(array.shape[-2:]) for name, array in saved.items() if name.endswith("lora_a")}
     if lora and ranks - {lora["rank"]}:
-        yield (
-            "unfit_weights",
-            (
-                f"its rank is {min(ranks)}, and lora_parameters has {lora['rank']}, so the new "
-                f"adapter would not load. Set rank: {min(ranks)}"
-            ),
-        )
+        what = f"its rank is {min(ranks)}, and lora_parameters has {lora['rank']}"
+        yield "unfit_weights", f"{what}, so the new adapter would not load. Set rank: {min(ranks)}"
     with contextlib.suppress(KeyError, OSError, TypeError, ValueError):
         scale = json.loads(path.with_name(ADAPTER_CONFIG).read_bytes())["lora_parameters"]["scale"]
         if scale != lora["scale"]:
-            yield (
-                "setting",
-                f"it was trained with scale {scale}, and lora_parameters has {lora['scale']}",
-            )
+            what = f"it was trained with scale {scale}, and lora_parameters has {lora['scale']}"
+            yield "setting", what
     if (values["lr_schedule"] or {}).get("warmup"):
         yield "setting", "the warm-up starts again, which --resume would spare"

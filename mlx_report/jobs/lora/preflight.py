@@ -107,13 +107,12 @@ def _plan(
     epochs = steps / max(sizes["train_examples"] // args.batch_size, 1)
     # mlx-lm's files, and the new one of a save in progress; the best, twice; two checkpoints.
     copies = steps // every - step // every + 2
-    copies += 2 * bool(sizes["val_examples"] and not settings.no_keep_best)
+    if sizes["val_examples"] and not settings.no_keep_best:
+        copies += 2
     if not settings.no_checkpoints:
         copies += 2 * (2 + _MOMENTS.get(str(settings.values["optimizer"]).lower(), 2))
-    needed, free = (
-        copies * weight_bytes + _PAGE_BYTES,
-        shutil.disk_usage(settings.adapter_path).free,
-    )
+    needed = copies * weight_bytes + _PAGE_BYTES
+    free = shutil.disk_usage(settings.adapter_path).free
     lines = [
         f"Training {pretty_int(trainable)} of {pretty_int(sizes['total_parameters'])} parameters "
         f"({trainable / sizes['total_parameters']:.2%}) on {sizes['train_examples']:,} examples",

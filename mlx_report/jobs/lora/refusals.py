@@ -39,7 +39,9 @@ def check_numbers(settings: FineTuneSettings) -> None:
 
     values, ranks = settings.values, get_world_size()
     positive = ["batch_size", "max_seq_length", "sample_max_tokens", "sample_rows", "epochs"]
-    for name in positive + ["grad_accumulation_steps"] * settings.train:
+    if settings.train:
+        positive.append("grad_accumulation_steps")
+    for name in positive:
         require(name, values.get(name) is None or values[name] > 0, "above 0")
     for name in ("steps_per_report", "save_every") if settings.train else ():
         require(name, values[name], "above 0")
@@ -52,7 +54,8 @@ def check_numbers(settings: FineTuneSettings) -> None:
 def check_paths(settings: FineTuneSettings) -> None:
     """Raises UsageError for a model, data or adapter that is not there."""
     data, named_data = settings.data, settings.values.get("hf_dataset")
-    for flag, value in [("--model", settings.model), ("--data", data)][: 1 if named_data else 2]:
+    paths = {"--model": settings.model} | ({} if named_data else {"--data": data})
+    for flag, value in paths.items():
         if not Path(value).exists() and not mlx_lm_data.could_be_on_the_hub(value):
             raise UsageError(f"{flag} {value} does not exist")
     if not named_data and Path(data).exists():
@@ -87,11 +90,9 @@ def _check_local_data(settings: FineTuneSettings) -> None:
 
 def check_size(split: str, examples: int, settings: FineTuneSettings) -> None:
     """Raises UsageError if a split that will be used has less than one batch."""
-    batches = settings.values.get(
-        {"valid": "val_batches", "test": "test_batches"}.get(split, ""), 1
-    )
-    size = settings.batch_size
-    if 0 < examples < size and (batches > 0 or batches == -1):
+    values, size = settings.values, settings.batch_size
+    batches = {"train": -1, "valid": values["val_batches"], "test": values["test_batches"]}[split]
+    if 0 < examples < size and (batches > 0 or batches == -1):  # -1 takes all.
         raise UsageError(f"the {split} set has {examples} examples, fewer than --batch-size {size}")
 
 
@@ -106,7 +107,9 @@ def check_sections(settings: FineTuneSettings) -> None:
     for section, keys in needed.items():
         value = values[section]
         if lacking := [key for key in keys if not isinstance(value, dict) or key not in value]:
-            hint = "; mlx-lm has no alpha, and its scale is alpha / rank" * ("alpha" in str(value))
-            raise UsageError(f"{section} lacks {' and '.join(lacking)}{hint}")
+            problem = f"{section} lacks {' and '.join(lacking)}"
+            if "alpha" in str(value):
+                problem += "; mlx-lm has no alpha, and its scale is alpha / rank"
+            raise UsageError(problem)
     if schedule and not hasattr(mlx.optimizers.schedulers, str(schedule["name"])):
         raise UsageError(f"lr_schedule: MLX has no schedule named {schedule['name']!r}")

@@ -15,7 +15,8 @@ def short_names(names: list[str]) -> list[str]:
     start = min(_in_common(words), fewest - 1)
     end = min(_in_common([each[::-1] for each in words]), fewest - 1 - start)
     kept = ("".join(each[start : len(each) - end]).rstrip("-_/ ") for each in words)
-    return [f"{'…' * bool(start)}{name}{'…' * bool(end)}" for name in kept]
+    before, after = "…" if start else "", "…" if end else ""
+    return [f"{before}{name}{after}" for name in kept]
 
 
 def _in_common(words: list[list[str]]) -> int:
