@@ -26,10 +26,25 @@ Parts = dict[str, Part]  # by example id
 
 TESTED_KEYS = (*KEYS["validation"], *KEYS["loss"], *KEYS["task"])
 
-_PARTS_OF_A_LOSS: dict[str, Callable[[ExampleLoss], tuple[float, float, object]]] = {
-    "accuracy": lambda each: (each.correct, each.tokens, each.form),
-    "byte": lambda each: (each.nll / math.log(2), each.size, each.size),
-    "nll": lambda each: (each.nll, each.tokens, each.form),
+
+def _nll(each: ExampleLoss) -> Part:
+    return Part(each.nll, each.tokens, each.form, each.leaked)
+
+
+def _token_accuracy(each: ExampleLoss) -> Part:
+    return Part(each.correct, each.tokens, each.form, each.leaked)
+
+
+def _bits_per_byte(each: ExampleLoss) -> Part:
+    return Part(each.nll / math.log(2), each.size, each.size, each.leaked)
+
+
+_PART_IN = {
+    "val_nll": _nll,
+    "val_token_accuracy": _token_accuracy,
+    "eval/nll": _nll,
+    "eval/token_accuracy": _token_accuracy,
+    "eval/bits_per_byte": _bits_per_byte,
 }
 
 
@@ -39,8 +54,8 @@ def measured_as(key: str) -> str:
 
 
 def loss_parts(key: str, examples: Iterable[ExampleLoss]) -> Parts:
-    part = _PARTS_OF_A_LOSS[measured_as(key).replace("/", "_").rpartition("_")[2]]
-    return _by_id([(each.id, Part(*part(each), each.leaked)) for each in examples])
+    part_of = _PART_IN[measured_as(key)]
+    return _by_id([(each.id, part_of(each)) for each in examples])
 
 
 def task_parts(key: str, task: Task, answer: Callable[[Question], Answer]) -> Parts:

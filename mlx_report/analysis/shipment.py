@@ -62,7 +62,7 @@ class Shipment:
     def gain_kept(self, form: Form) -> float | None:
         """1 is all of the adapter's gain over the base. None if there is no gain to keep."""
         base, adapter, written = (
-            paired.mean_of("nll", each) for each in (self.base, self.adapter, form.losses)
+            paired.mean_of("eval/nll", each) for each in (self.base, self.adapter, form.losses)
         )
         if not base > adapter:
             return None

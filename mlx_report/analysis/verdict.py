@@ -46,8 +46,8 @@ class Verdict:
     @classmethod
     def on_losses(cls, losses: Losses, step: int | None = None) -> Self | None:
         """By token or, if the two models have different tokens, by byte."""
-        sides, key = (losses.base, losses.tuned), "nll" if losses.share_their_tokens else "byte"
-        base, tuned = (paired.loss_parts(key, side) for side in sides)
+        key = "eval/nll" if losses.share_their_tokens else "eval/bits_per_byte"
+        base, tuned = (paired.loss_parts(key, side) for side in (losses.base, losses.tuned))
         return cls.of(base, tuned, "min", step)
 
     @classmethod

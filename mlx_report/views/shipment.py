@@ -40,7 +40,7 @@ def show_shipment(shipment: Shipment, folder: str) -> None:
             [
                 each.name,
                 pretty_bytes(each.size),
-                number(paired.mean_of("nll", each.losses)),
+                number(paired.mean_of("eval/nll", each.losses)),
                 _share(shipment.gain_kept(each)),
             ]
             for each in shipment.tried
@@ -70,7 +70,7 @@ def as_json(shipment: Shipment, folder: str) -> dict[str, Any]:
         {
             "bits": each.bits,
             "bytes": each.size,
-            "nll": paired.mean_of("nll", each.losses) if each.losses else None,
+            "nll": paired.mean_of("eval/nll", each.losses) if each.losses else None,
             "gain_kept": shipment.gain_kept(each),
         }
         for each in shipment.tried
