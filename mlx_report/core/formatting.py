@@ -8,6 +8,7 @@ from typing import SupportsFloat
 
 # Controls, lone surrogates and the marks that reorder text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
 def pretty_int(number: SupportsFloat) -> str:
@@ -61,6 +62,16 @@ def pretty_bytes(count: float) -> str:
     """In units of 1,000, as Finder shows them."""
     power = min(max(int(math.log10(max(count, 1) * 1.0005)) // 3, 1), 4)
     return f"{count / 1000**power:.3g} {' kMGT'[power]}B"
+
+
+def without_middle(text: str, most: int) -> str:
+    """About so many characters. The end is kept, since a long prompt has its question there."""
+    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
+
+
+def words_in(name: str) -> list[str]:
+    """In lower case: `valAcc` and `val/acc` both have `val` and `acc`."""
+    return [word.lower() for word in _WORD.findall(name)]
 
 
 def printable(text: object) -> str:

@@ -1,12 +1,12 @@
 """What "better" means in a run, and what the usual names of metrics stand for."""
 
 import math
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple, Self, get_args
 
+from .formatting import words_in
 from .messages import UsageError
 
 Mode = Literal["min", "max"]
@@ -29,7 +29,6 @@ _EVAL_DIRECTIONS: dict[str, Mode] = {  # of `mlx_report eval`; elsewhere these w
     "eval/score": "max",
 }
 _QUALIFIERS = {"mean", "avg", "average", "total", "epoch", "step", "rate", "macro", "micro"}
-_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
 @dataclass(frozen=True)
@@ -119,6 +118,6 @@ class _Meaning(NamedTuple):
 
 @lru_cache(maxsize=2**14)
 def _meaning(key: str) -> _Meaning:
-    words = [word.lower() for word in _WORDS.findall(key)]
+    words = words_in(key)
     split = next((_SPLITS[word] for word in words if word in _SPLITS), None)
     return _Meaning(split, tuple(w for w in words if w not in _SPLITS and w not in _QUALIFIERS))

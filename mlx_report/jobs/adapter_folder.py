@@ -15,12 +15,12 @@ from typing import Literal
 
 from ..core.formatting import counted
 from ..core.messages import UsageError, notify
-from ..protection.resuming import runs_in
 from ..store.checkpoints import checkpoints_of
 from ..store.clones import share_bytes
 from ..store.files import checksum, link_or_copy, remove, scratch, size_on_disk, sync_folder
 from ..store.layout import ADAPTER_CONFIG, BEST, PAGE, WEIGHTS, numbered_name
 from ..store.ownership import Claim, owner_of, record_claim
+from ..store.search import runs_in
 from .best_folder import BestFolder
 
 Writer = Callable[[Path], None]  # writes a save's files into the folder that it is given

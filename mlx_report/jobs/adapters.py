@@ -13,7 +13,6 @@ import msgspec
 from ..analysis.comparison import labels
 from ..core.messages import UsageError, notify
 from ..core.text_files import decode
-from ..protection.resuming import runs_in
 from ..store.best import read_label
 from ..store.checkpoints import newest_whole, read_manifest
 from ..store.layout import (
@@ -27,7 +26,7 @@ from ..store.layout import (
 )
 from ..store.ownership import numbered_files, owner_of
 from ..store.run import Run
-from ..store.search import NOT_SEARCHED, find_runs, locate
+from ..store.search import NOT_SEARCHED, find_runs, locate, runs_in
 from .shipping.destination import is_a_shipment
 from .stored_paths import found_again
 

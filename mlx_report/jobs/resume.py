@@ -11,11 +11,12 @@ import msgspec
 
 from ..core.messages import UsageError, notify
 from ..core.ranks import get_world_size
-from ..protection.resuming import ResumePoint, changed_settings, latest_point, runs_in
+from ..protection.resuming import ResumePoint, changed_settings, latest_point
 from ..store.checkpoints import checkpoints_of
 from ..store.layout import ADAPTER_CONFIG, WEIGHTS, is_of_version_0_1
 from ..store.ownership import owner_of
 from ..store.run import Run
+from ..store.search import runs_in
 
 _UNREMARKABLE = {"resume", "config", "adapter_path", "adapter_file", "output_path", "tag", "notify"}
 _UNREMARKABLE |= {"resume_adapter_file"}  # The checkpoint's weights replace them.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..core.formatting import pretty_int, printable
+from ..core.formatting import pretty_bytes, pretty_int, printable
 from ..core.messages import say
 from ..core.ranks import get_rank
 from ..store.files import write_bytes
@@ -37,7 +37,7 @@ def model_summary(
     sizes |= {f"{name}_bytes": sum(each.nbytes for each in group) for name, group in groups.items()}
     if get_rank() != 0:
         return sizes
-    parts = (f"{pretty_int(sizes[n])} {n} ({_size(sizes[f'{n}_bytes'])})" for n in groups)
+    parts = (f"{pretty_int(sizes[n])} {n} ({pretty_bytes(sizes[f'{n}_bytes'])})" for n in groups)
     line = f"{printable(prefix)}Parameters: {', '.join(parts)}"
     say(line)
     if log_file is not None:
@@ -66,7 +66,3 @@ def parameters(model: Any) -> Iterator[Parameter]:
             unpacked = array.nbytes * 8 // module.bits
             weights = {"weight": unpacked, "scales": 0, "biases": 0}.get(leaf, weights)
         yield Parameter(name, tuple(array.shape), weights, array.nbytes, name in trainable)
-
-
-def _size(nbytes: int) -> str:
-    return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.3g} MB"

@@ -29,7 +29,7 @@ from ..store.files import (
 )
 from ..store.layout import ADAPTER_CONFIG, BEST, WEIGHTS
 from .best_weights import BestWeights
-from .migration import from_version_0_1, is_of_version_0_1
+from .migration import from_version_0_1, is_manifest_of_version_0_1
 from .trees import read_tree, write_tree
 from .weights import Arrays, load_arrays, save_arrays
 
@@ -88,7 +88,7 @@ def load_checkpoint(folder: Path | None, step: int, job: Group | None) -> Checkp
         return str(folder / name) if folder and not job else io.BytesIO(contents(name))
 
     weights, optimizer = load_arrays(source(WEIGHTS)), read_tree(source(_OPTIMIZER))
-    if is_of_version_0_1(manifest := contents(MANIFEST)):
+    if is_manifest_of_version_0_1(manifest := contents(MANIFEST)):
         return Checkpoint(
             step, weights, *from_version_0_1(optimizer, manifest, contents(ADAPTER_CONFIG))
         )

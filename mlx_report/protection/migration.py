@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 
-def is_of_version_0_1(manifest: bytes) -> bool:
+def is_manifest_of_version_0_1(manifest: bytes) -> bool:
     return "mlx_key" in json.loads(manifest)
 
 

@@ -11,9 +11,9 @@ from ..core.config import flat_config
 from ..core.messages import UsageError, notify
 from ..core.ranks import Group, broadcast, get_rank
 from ..store.checkpoints import checkpoints_of, newest_whole, read_manifest
-from ..store.layout import RUNS, read_header
+from ..store.layout import read_header
 from ..store.run import Run
-from ..store.search import open_runs
+from ..store.search import runs_in
 from ..writing.opening import ReporterSettings
 
 # Settings that a longer or resumed run of the same training would change.
@@ -63,15 +63,6 @@ def latest_point(run: Run, world_size: int, way_on: str) -> ResumePoint:
     if folder != checkpoints[-1]:
         notify(f"{checkpoints[-1]} is damaged, so the checkpoint before it is used")
     return ResumePoint(run.path.name, read_manifest(folder)["step"], folder)
-
-
-def runs_in(log_dir: Path) -> list[Run]:
-    """The runs that were made in a folder, the one last started or resumed first.
-
-    An original comes before its copies, which have its id and another name.
-    """
-    runs = open_runs(log_dir / RUNS)[0]
-    return sorted(runs, key=lambda run: (run.last_started, run.path.name == run.id), reverse=True)
 
 
 def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:

@@ -38,6 +38,15 @@ def find_runs(path: str | os.PathLike[str] = ".") -> list[Run]:
     return _Runs(runs)
 
 
+def runs_in(log_dir: Path) -> list[Run]:
+    """The runs that were made in a folder, the one last started or resumed first.
+
+    An original comes before its copies, which have its id and another name.
+    """
+    runs = open_runs(log_dir / RUNS)[0]
+    return sorted(runs, key=lambda run: (run.last_started, run.path.name == run.id), reverse=True)
+
+
 def locate(name: str) -> Path:
     """A path that exists, or the run below the working directory whose id ends with the name.
 

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ..core.formatting import words_in
+
 MASK = "***"
 DESKTOP = "desktop"  # the one target of notices that is no secret
 _SHORTEST_KNOWN = 8  # Hunting for shorter values would mask ordinary words.
 _UNMISTAKABLE = 16  # From this length on, a value is masked even inside a longer word.
 
-_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_WORDS = set(
     "apikey authorization cookie credential credentials passphrase passwd password pwd "
     "secret secrets webhook webhooks".split()
@@ -55,7 +56,7 @@ _ASSIGNMENT = re.compile(
 
 
 def is_secret_name(name: str) -> bool:
-    words = [word.lower() for word in _WORDS.findall(name)]
+    words = words_in(name)
     owners = [None, *words]
     return any(
         word in _SECRET_WORDS

@@ -23,7 +23,7 @@ class MlflowTracker:
         import mlflow
 
         self._entities, self._client = mlflow.entities, mlflow.MlflowClient()
-        self._names = SeriesNames(_clean, on_new=lambda name: None, mark=" {}")
+        self._names = SeriesNames(_clean, mark=" {}")
         self._metrics: list[Any] = []
         self._files = TemporaryFiles()
         run = self._open(info)

@@ -13,7 +13,10 @@ class SeriesNames:
     """A stable name for each key and kind of value, since an SDK's series holds only one kind."""
 
     def __init__(
-        self, clean: Callable[[str], str], on_new: Callable[[str], None], mark: str = " ({})"
+        self,
+        clean: Callable[[str], str],
+        on_new: Callable[[str], None] | None = None,
+        mark: str = " ({})",
     ) -> None:
         self._clean, self._on_new, self._mark = clean, on_new, mark
         self._names: dict[tuple[str, str], str] = {}
@@ -27,5 +30,6 @@ class SeriesNames:
                 name += self._mark.format(kind)
             self._names[key, kind] = name
             self._taken.add(name)
-            self._on_new(name)
+            if self._on_new is not None:
+                self._on_new(name)
         return name

@@ -67,7 +67,7 @@ class SwanLabTracker:
             _our_runs.add(self._run)
         self.is_offline = self._run.mode != "online"
         self._closing = DeliverBeforeClosing(self._run, "finish")
-        self._names = SeriesNames(_clean, on_new=lambda name: None)
+        self._names = SeriesNames(_clean)
         self._sent: dict[str, Any] = defaultdict(BitMap64)  # the steps that each series has
         self._step = 0
         self._held: list[dict[str, Any]] = []

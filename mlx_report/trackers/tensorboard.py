@@ -37,7 +37,7 @@ class TensorBoardTracker:
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.mlx-report"
         self._writer = RecordWriter(str(self._path))
         self._event = Event
-        self._names = SeriesNames(lambda key: key or "_", on_new=lambda name: None)
+        self._names = SeriesNames(lambda key: key or "_")
         now = time.time()
         self._emit(Event(wall_time=now, file_version="brain.Event:2"))
         # A viewer that is already open forgets the earlier file's points when it meets this.

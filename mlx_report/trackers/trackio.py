@@ -34,7 +34,7 @@ class TrackioTracker:
             embed=False,
             capture_console=False,  # Printed text can hold secrets.
         )
-        self._names = SeriesNames(_clean, on_new=lambda name: None)
+        self._names = SeriesNames(_clean)
         self.flush_is_durable = hasattr(self._run, "_flush_queues_inline")
 
     def write(self, record: Record) -> None:

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ..analysis.data_report import DataReport, Example
-from ..core.formatting import counted, printable
+from ..core.formatting import counted, printable, without_middle
 from .terminal import console, print_note, print_unbroken, table
 
 _LONGEST_PART = 400
@@ -74,6 +74,4 @@ def _print_example(out: Console, example: Example) -> None:
 
 
 def _shortened(text: str, most: int = _LONGEST_PART) -> str:
-    if len(text) > most:
-        text = f"{text[: most // 2]} … {text[-most // 2 :]}"
-    return "\n".join(map(printable, text.split("\n")))
+    return "\n".join(map(printable, without_middle(text, most).split("\n")))

@@ -9,7 +9,7 @@ from ..analysis.contest import Margin
 from ..analysis.intervals import ENOUGH_EXAMPLES, Interval
 from ..analysis.paired import TESTED_KEYS
 from ..analysis.verdict import Evaluation, Verdict, evaluation, has_prompts, verdict
-from ..core.formatting import counted, number
+from ..core.formatting import counted, number, without_middle
 from ..store.examples import Drift, Question, Task
 from ..store.run import Run
 from .terminal import short_path
@@ -206,6 +206,5 @@ def worst_first(task: Task) -> list[Question]:
 
 
 def shortened(text: str, most: int = 160) -> str:
-    """On one line. The end is kept too, since a long prompt has its question there."""
-    text = " ".join(text.split())
-    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
+    """On one line."""
+    return without_middle(" ".join(text.split()), most)
