@@ -12,6 +12,8 @@ Origin = Literal["launcher", "loop", "mlx-lm log", "other log"]
 
 
 class Save(NamedTuple):
+    """A file of weights that the trainer wrote."""
+
     step: int
     path: str
 

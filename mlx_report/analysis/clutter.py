@@ -12,6 +12,8 @@ Kind = Literal["checkpoints", "rolled-back bests", "numbered files", "whole run"
 
 
 class File(NamedTuple):
+    """`names` counts its hard links."""
+
     inode: int
     names: int
     size: int

@@ -17,6 +17,8 @@ _MOST_SETTINGS_IN_A_NAME = 2
 
 @dataclass(frozen=True)
 class Comparison:
+    """All that `compare` and the page say of several runs."""
+
     ranked: list[Run]
     winner: Run | None  # the leader, whatever the contest's outcome
     differences: dict[str, list[Any]]  # each setting's values, in the order of `ranked`

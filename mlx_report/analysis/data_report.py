@@ -7,6 +7,8 @@ from ..core.formatting import places
 
 
 class _Kind(NamedTuple):
+    """What all problems of one kind have in common."""
+
     harms: bool
     advice: str
 
@@ -89,6 +91,8 @@ class Example:
 
 @dataclass(frozen=True)
 class DataReport:
+    """The splits by name, their problems gravest first, and one training row to look at."""
+
     splits: dict[str, SplitFigures]
     problems: list[Problem]
     example: Example | None

@@ -8,6 +8,8 @@ from ..store.run import Run
 
 @dataclass(frozen=True)
 class Finding:
+    """Something that happened in a run, and what to do about it."""
+
     kind: str
     step: int | None
     message: str  # what happened, with the evidence

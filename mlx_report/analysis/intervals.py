@@ -13,6 +13,8 @@ ENOUGH_EXAMPLES = 25  # With fewer, the intervals cover less often than they say
 
 
 class Interval(NamedTuple):
+    """The range that a true difference is likely to be in."""
+
     low: float
     high: float
 

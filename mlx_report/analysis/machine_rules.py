@@ -185,6 +185,8 @@ def _after_a_crash(run: Run) -> str:
 
 
 class RankFigures(NamedTuple):
+    """One rank's row in a table. `unit` is that of its speed."""
+
     rank: int
     status: str
     speed: float | None

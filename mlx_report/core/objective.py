@@ -112,6 +112,8 @@ def _unusualness(key: str) -> bool:
 
 
 class _Meaning(NamedTuple):
+    """A key's data, and its other words: `val/top1_error` has `top` and `error`."""
+
     split: Split | None
     words: tuple[str, ...]
 

@@ -7,6 +7,8 @@ from ..core.status import Status
 
 
 class Point(NamedTuple):
+    """The numbers of one report."""
+
     step: int
     values: dict[str, float]
     time: float | None = None  # Unix time or, where the source has no date, seconds from 0

@@ -25,6 +25,8 @@ _EARLIEST_DATE = 1e9  # A lower time counts from the run's start.
 
 
 class Stored(NamedTuple):
+    """The run that an import has made or found."""
+
     run: Run
     note: str  # if an earlier import had made it
 

@@ -24,6 +24,8 @@ _FIXED = set(
 
 
 class _VlmLoop(BarLoop):
+    """mlx-vlm saves its own kinds of file, and a resume has to skip the batches that are done."""
+
     def write_files(self, folder: Path, numbered: int | None) -> None:
         self.training.save(folder, numbered)
 

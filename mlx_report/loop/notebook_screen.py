@@ -23,6 +23,8 @@ def is_in_notebook() -> bool:
 
 
 class NotebookScreen(Screen):
+    """Draws into a cell's output, in place of a terminal."""
+
     def __init__(self) -> None:
         super().__init__(None)
         self._outputs: dict[str, Any] = {}

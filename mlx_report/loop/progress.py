@@ -19,11 +19,15 @@ _REDRAW_SECONDS = 0.2
 
 
 class _Logs(Protocol):
+    """All that is needed of a `Reporter`, which lies in a higher layer."""
+
     def log(self, values: Mapping[str, Any], step: int) -> None: ...
 
 
 @dataclass
 class _Shown:
+    """A meter, and how it is displayed."""
+
     meter: Meter
     fmt: str | None
     reset_after_display: bool

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Screen:
+    """A file or standard output, with a live bar if that is a terminal."""
+
     _owner: ClassVar["Screen | None"] = None  # A terminal has room for one live display.
 
     def __init__(self, file: TextIO | None) -> None:

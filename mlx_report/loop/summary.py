@@ -12,6 +12,8 @@ from ..store.files import write_bytes
 
 
 class Parameter(NamedTuple):
+    """One array of a model. `weights` counts its numbers as they are when unpacked."""
+
     name: str
     shape: tuple[int, ...]
     weights: int

@@ -13,6 +13,8 @@ from .trees import check_tree
 
 
 class Part(Protocol):
+    """Something whose state goes into each checkpoint."""
+
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 

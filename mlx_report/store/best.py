@@ -23,6 +23,8 @@ class Score(NamedTuple):
 
 
 class _BestFields(NamedTuple):
+    """The three fields that programs unpack, and so the tuple cannot grow."""
+
     step: int
     val_loss: float | None
     path: Path | None

@@ -15,6 +15,8 @@ Indices = NDArray[np.intp]
 
 
 class _Index(NamedTuple):
+    """Where to find each key's numbers."""
+
     starts: Indices  # where each row's numbers begin
     places: dict[str, list[tuple[Indices, int]]]  # a key's rows, and its position in them
 

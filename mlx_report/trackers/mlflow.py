@@ -16,6 +16,8 @@ _BATCH = 1000  # the most metrics that a request may have
 
 
 class MlflowTracker:
+    """Sends numbers in batches and media as artifacts, to the run that is tagged with our id."""
+
     system_samples = True
     flush_is_durable = True
 

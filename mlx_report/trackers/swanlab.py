@@ -39,6 +39,8 @@ _our_runs: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class SwanLabTracker:
+    """Logs to the user's open run, or else to one of its own, offline if need be."""
+
     system_samples = True
 
     @staticmethod

@@ -23,6 +23,8 @@ _MARKDOWN = re.compile(r"[\n\\`*_\[\]<>#|&]|^\W|^\d+\.")
 
 
 class TensorBoardTracker:
+    """Writes one event file, anew at each start."""
+
     system_samples = True
     starts_afresh = True  # The one way to take back rolled-back steps that every viewer honours.
 

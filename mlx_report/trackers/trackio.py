@@ -16,6 +16,8 @@ _RESERVED = ("project", "run", "timestamp", "step", "time", "metrics", "outcome"
 
 
 class TrackioTracker:
+    """Logs to Trackio's local store, and to the same run after a resume."""
+
     def start(self, info: RunInfo) -> None:
         import trackio
         from trackio.sqlite_storage import SQLiteStorage

@@ -41,6 +41,8 @@ _our_runs: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class WandBTracker:
+    """Logs to the user's open run, or else to one of its own, offline if need be."""
+
     system_samples = True
 
     @staticmethod

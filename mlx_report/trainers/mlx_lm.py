@@ -93,6 +93,8 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 class _NoDisplay(contextlib.nullcontext):  # type: ignore[type-arg]
+    """Stands in for mlx-lm's own progress display, and does nothing."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(self)
 

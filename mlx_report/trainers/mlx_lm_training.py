@@ -52,6 +52,8 @@ def sparing_empty_batches(evaluate: Callable[..., Any], named: dict[str, Any]) -
 
 
 class Loaded(NamedTuple):
+    """What mlx-lm loaded beside the model. It is empty if our hook was passed by."""
+
     tokenizer: Any = None
     model_fingerprint: str | None = None
 

@@ -23,6 +23,8 @@ _COLUMNS = {
 
 
 class Row(NamedTuple):
+    """One model in the table."""
+
     name: str
     path: str
     evaluation: Evaluation

@@ -30,6 +30,8 @@ _PIPE_WIDTH = 200
 
 
 class _Console(Console):
+    """A console that leaves a closed pipe to the command."""
+
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError  # rich would exit with 1, whatever the program's own outcome.
 

@@ -20,6 +20,8 @@ def _once_started(hook: Callable[..., None]) -> Callable[..., None]:
 
 
 class _Preset(Reporter):
+    """A reporter to one tracker, with the constructor of mlx-lm's callbacks."""
+
     _tracker: str
 
     def __init_subclass__(cls, **options: Any) -> None:

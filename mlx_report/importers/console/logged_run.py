@@ -13,6 +13,8 @@ _SPEEDS = ("iterations_per_second", "tokens_per_second")
 
 @dataclass
 class Report:
+    """The numbers of one line, or of one block of lines."""
+
     step: int  # as printed
     values: dict[str, float]
     validates_after_step: bool = False  # known from the format
@@ -24,6 +26,8 @@ class Report:
 
 @dataclass
 class LoggedRun:
+    """`facts` are counts that belong to no step, and `ending` is how the log says it ended."""
+
     reports: list[Report] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)
     facts: dict[str, float] = field(default_factory=dict)

@@ -59,6 +59,8 @@ _BAR_TOTAL = re.compile(r"\| \d+/(\d{1,9}) \[")
 
 @dataclass
 class ParsedLog:
+    """The runs of a log, and the lines that looked like reports and were not."""
+
     runs: list[LoggedRun] = field(default_factory=list)
     unreadable: list[tuple[int, str]] = field(default_factory=list)  # line number, text
 
@@ -84,6 +86,8 @@ class _Block:
 
 
 class _Parser:
+    """Takes a log's lines in order, and begins a new run wherever one restarts."""
+
     def __init__(self) -> None:
         self._log = ParsedLog()
         self._run = LoggedRun()

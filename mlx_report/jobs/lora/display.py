@@ -22,6 +22,8 @@ _FIELDS = {  # a report's key: its label and format
 
 
 class _Latest:
+    """A meter that reads the last value that it was given."""
+
     def __init__(self) -> None:
         self.reset()
 

@@ -25,6 +25,8 @@ _MAIN_WEIGHT = 12  # A line of the loss or the objective gets so many times the 
 
 @dataclass(frozen=True)
 class Charts:
+    """`left_out` counts the charts that there was no room for."""
+
     charts: list[dict[str, Any]]
     single_values: dict[str, list[float | None]]  # keys reported once, by run
     left_out: int

@@ -34,6 +34,8 @@ class Strip:
 
 @dataclass
 class Gallery:
+    """One key's media, with a strip for each run."""
+
     key: str
     strips: list[Strip]
 
