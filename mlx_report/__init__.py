@@ -1,93 +1,9 @@
 """The reporter for fine-tuning with MLX."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING
+import lazy_loader
 
 __version__ = "0.2.0"
 
-if TYPE_CHECKING:
-    from .core.callback import StopTraining as StopTraining
-    from .core.callback import TrainingCallback as TrainingCallback
-    from .core.formatting import human_readable_time as human_readable_time
-    from .core.formatting import pretty_int as pretty_int
-    from .core.media import Audio as Audio
-    from .core.media import Histogram as Histogram
-    from .core.media import Image as Image
-    from .core.media import Table as Table
-    from .core.media import Text as Text
-    from .core.media import Video as Video
-    from .core.messages import UsageError as UsageError
-    from .core.ranks import get_rank as get_rank
-    from .core.ranks import get_world_size as get_world_size
-    from .core.record import Record as Record
-    from .core.record import RunInfo as RunInfo
-    from .core.status import Status as Status
-    from .jobs.lora.fine_tune import fine_tune as fine_tune
-    from .loop.device import copy_data_to_device as copy_data_to_device
-    from .loop.meters import AverageMeter as AverageMeter
-    from .loop.meters import DurationMeter as DurationMeter
-    from .loop.meters import IterationMeter as IterationMeter
-    from .loop.meters import RunningMeter as RunningMeter
-    from .loop.meters import ThroughputMeter as ThroughputMeter
-    from .loop.numerics import check_and_fix_inf_nan as check_and_fix_inf_nan
-    from .loop.progress import ProgressMeter as ProgressMeter
-    from .loop.seeds import set_seeds as set_seeds
-    from .loop.summary import model_summary as model_summary
-    from .protection.guards import BestCheckpoint as BestCheckpoint
-    from .protection.guards import DivergenceGuard as DivergenceGuard
-    from .protection.guards import EarlyStopping as EarlyStopping
-    from .protection.protector import Protector as Protector
-    from .store.checkpoints import get_resume_checkpoint as get_resume_checkpoint
-    from .store.run import Run as Run
-    from .store.search import find_runs as find_runs
-    from .trackers.protocol import Tracker as Tracker
-    from .trainers.registration import register as register
-    from .writing.presets import SUPPORT_CALLBACK as SUPPORT_CALLBACK
-    from .writing.presets import SwanLabCallback as SwanLabCallback
-    from .writing.presets import TensorBoardCallback as TensorBoardCallback
-    from .writing.presets import WandBCallback as WandBCallback
-    from .writing.presets import get_reporting_callbacks as get_reporting_callbacks
-    from .writing.reporter import Reporter as Reporter
-    from .writing.tensorboard_logger import TensorBoardLogger as TensorBoardLogger
-
-# Names load on first use, so that `--help` is quick and reading runs needs no MLX.
-_EXPORTS = {
-    "writing.presets": "SUPPORT_CALLBACK SwanLabCallback TensorBoardCallback WandBCallback "
-    "get_reporting_callbacks",
-    "core.callback": "StopTraining TrainingCallback",
-    "core.formatting": "human_readable_time pretty_int",
-    "core.media": "Audio Histogram Image Table Text Video",
-    "core.messages": "UsageError",
-    "core.record": "Record RunInfo",
-    "core.status": "Status",
-    "writing.tensorboard_logger": "TensorBoardLogger",
-    "jobs.lora.fine_tune": "fine_tune",
-    "core.ranks": "get_rank get_world_size",
-    "trainers.registration": "register",
-    "store.checkpoints": "get_resume_checkpoint",
-    "protection.protector": "Protector",
-    "loop.device": "copy_data_to_device",
-    "protection.guards": "BestCheckpoint DivergenceGuard EarlyStopping",
-    "loop.meters": "AverageMeter DurationMeter IterationMeter RunningMeter ThroughputMeter",
-    "loop.numerics": "check_and_fix_inf_nan",
-    "loop.progress": "ProgressMeter",
-    "loop.seeds": "set_seeds",
-    "loop.summary": "model_summary",
-    "writing.reporter": "Reporter",
-    "store.run": "Run",
-    "store.search": "find_runs",
-    "trackers.protocol": "Tracker",
-}
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
-
-if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch a misspelt name.
-    __all__ = sorted(_HOMES)
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
-        return value
-
-    def __dir__() -> list[str]:
-        return [*__all__, "__version__"]
+# The names are in `__init__.pyi`. Each loads on first use, so that `--help` is quick and reading
+# runs needs no MLX.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,47 @@
+# The exported names. Type checkers read this file, and so does `__init__.py`.
+
+from .core.callback import StopTraining as StopTraining
+from .core.callback import TrainingCallback as TrainingCallback
+from .core.formatting import human_readable_time as human_readable_time
+from .core.formatting import pretty_int as pretty_int
+from .core.media import Audio as Audio
+from .core.media import Histogram as Histogram
+from .core.media import Image as Image
+from .core.media import Table as Table
+from .core.media import Text as Text
+from .core.media import Video as Video
+from .core.messages import UsageError as UsageError
+from .core.ranks import get_rank as get_rank
+from .core.ranks import get_world_size as get_world_size
+from .core.record import Record as Record
+from .core.record import RunInfo as RunInfo
+from .core.status import Status as Status
+from .jobs.lora.fine_tune import fine_tune as fine_tune
+from .loop.device import copy_data_to_device as copy_data_to_device
+from .loop.meters import AverageMeter as AverageMeter
+from .loop.meters import DurationMeter as DurationMeter
+from .loop.meters import IterationMeter as IterationMeter
+from .loop.meters import RunningMeter as RunningMeter
+from .loop.meters import ThroughputMeter as ThroughputMeter
+from .loop.numerics import check_and_fix_inf_nan as check_and_fix_inf_nan
+from .loop.progress import ProgressMeter as ProgressMeter
+from .loop.seeds import set_seeds as set_seeds
+from .loop.summary import model_summary as model_summary
+from .protection.guards import BestCheckpoint as BestCheckpoint
+from .protection.guards import DivergenceGuard as DivergenceGuard
+from .protection.guards import EarlyStopping as EarlyStopping
+from .protection.protector import Protector as Protector
+from .store.checkpoints import get_resume_checkpoint as get_resume_checkpoint
+from .store.run import Run as Run
+from .store.search import find_runs as find_runs
+from .trackers.protocol import Tracker as Tracker
+from .trainers.registration import register as register
+from .writing.presets import SUPPORT_CALLBACK as SUPPORT_CALLBACK
+from .writing.presets import SwanLabCallback as SwanLabCallback
+from .writing.presets import TensorBoardCallback as TensorBoardCallback
+from .writing.presets import WandBCallback as WandBCallback
+from .writing.presets import get_reporting_callbacks as get_reporting_callbacks
+from .writing.reporter import Reporter as Reporter
+from .writing.tensorboard_logger import TensorBoardLogger as TensorBoardLogger
+
+__version__: str
