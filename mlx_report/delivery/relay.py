@@ -5,6 +5,7 @@
 - One that raises or hangs is named once. It touches neither the training nor other trackers.
 """
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -57,6 +58,7 @@ class Relay:
         self._status: Status | None = None
         self._busy_since: float | None = None
         self._given_up_on: float | None = None
+        self._modules, self._imported_at = len(sys.modules), 0.0
         self._failed = self._named = self._ended = False
         self._thread = threading.Thread(target=self._run, name=f"mlx-report {name}", daemon=True)
         self._thread.start()
@@ -93,6 +95,10 @@ class Relay:
         began, limit = self._busy_since, self.info.finish_timeout
         if began is None:
             return False
+        # On a busy machine, importing an SDK can take longer than the limit.
+        if self._served < 0 and len(sys.modules) != self._modules:
+            self._modules, self._imported_at = len(sys.modules), time.monotonic()
+        since = max(since, self._imported_at)
         if began != self._given_up_on and time.monotonic() - max(began, since) > limit:
             self._given_up_on = began
             self._name_once(f"has made no progress for {limit:g} s")

@@ -1,3 +1,4 @@
+import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -53,6 +54,19 @@ def test_a_slow_tracker_is_waited_for_while_it_makes_progress(clock):
         for step in range(10):
             reporter.log({"loss": step}, step)
     assert len(slow.records) == 10
+
+
+def test_so_is_one_whose_sdk_is_still_being_imported(clock, monkeypatch, caplog):
+    class Importing(Recording):
+        def start(self, info):
+            for number in range(10):
+                monkeypatch.setitem(sys.modules, f"part_{number}_of_an_sdk", sys)
+                clock.now += 20
+                time.sleep(0.06)
+
+    with Reporter(importing := Importing(), finish_timeout=30) as reporter:
+        reporter.log({"loss": 1})
+    assert len(importing.records) == 1 and "no progress" not in caplog.text
 
 
 def test_records_arrive_without_a_flush_and_all_on_one_other_thread():
