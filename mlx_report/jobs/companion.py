@@ -25,6 +25,7 @@ from ..store.history import read_history
 from ..store.layout import PAGE, journal_path
 from ..store.run import Run
 from ..trackers.registry import resolve
+from ..trackers.tensorboard import import_without_torch
 
 STALL_VARIABLE = "MLX_REPORT_STALL_MINUTES"
 
@@ -50,6 +51,9 @@ class _Companion:
         self._trainer, self._info = trainer, order.info
         self._journal = journal_path(order.info.path, order.info.rank)
         _stand_in_for_the_trainer(order)
+        if "tensorboard" in order.trackers:
+            with contextlib.suppress(Exception):  # Its relay will name the fault.
+                import_without_torch()
         self._relays = Relays(order.info.finish_timeout)
         trackers = resolve(order.trackers).items()
         self._relays.start([(name, tracker, order.info) for name, tracker in trackers])

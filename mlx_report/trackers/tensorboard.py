@@ -6,9 +6,11 @@ Events go straight to tensorboardX's record writer. Its `SummaryWriter` would me
 
 import itertools
 import re
+import sys
 import textwrap
 import time
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import msgspec
@@ -20,6 +22,19 @@ from ..core.status import Status
 from .names import SeriesNames
 
 _MARKDOWN = re.compile(r"[\n\\`*_\[\]<>#|&]|^\W|^\d+\.")
+
+
+def import_without_torch() -> None:
+    """tensorboardX imports torch if it can, which costs seconds and hundreds of megabytes.
+
+    Only for a process in which no other thread is importing yet.
+    """
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            import_module("tensorboardX")
+        finally:
+            del sys.modules["torch"]
 
 
 class TensorBoardTracker:

@@ -1,6 +1,7 @@
 """The companion process, and its notices, which go to a server on loopback."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -87,14 +88,14 @@ def test_a_quick_resume_waits_for_the_last_companion(inbox):
     assert [title.rpartition(" ")[2] for title in inbox.titles()] == ["crashed", "finished"]
 
 
-def test_one_that_dies_is_replaced_and_has_low_priority_and_no_mlx(caplog):
+def test_one_that_dies_is_replaced_and_has_low_priority_and_neither_mlx_nor_torch(caplog):
     with Reporter("tensorboard", companion=True) as reporter:
         reporter.log({"loss": 2.0}, 1)
         reporter.flush()
         assert readback.tensorboard(".") == {"loss": [(1, 2)]}
         (first,) = companions()
         assert first.nice() > psutil.Process().nice()
-        assert not [each for each in first.memory_maps() if "libmlx" in each.path]
+        assert not [each for each in first.memory_maps() if re.search("libmlx|libtorch", each.path)]
         first.kill()
         reporter.log({"loss": 1.0}, 2)
     assert readback.tensorboard(".") == {"loss": [(1, 2), (2, 1)]} and not companions()
