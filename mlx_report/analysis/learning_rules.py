@@ -49,8 +49,8 @@ def _has_worsened(run: Run, curves: Curves, at: int, scatters: float) -> bool:
     """Whether the last held-out value is worse than the one `at` the best, beyond luck."""
     val = curves.held_out
     costs = curves.sign * val.values
-    # With several points since the best, the last two must both be worse.
-    now = costs[-2:].min() if len(costs) - at > 3 else costs[-1]
+    # With several points since the best, one of the two before the last must be worse too.
+    now = min(costs[-1], level(costs[-3:])) if len(costs) - at > 3 else costs[-1]
     if now - costs[at] <= max(0.05 * abs(costs[at]), curves.floor):
         return False
     if run.objective and not run.config.get("stock_validation"):

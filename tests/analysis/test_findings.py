@@ -124,6 +124,11 @@ def advice_on(kind, folder="."):
     return next(each.advice for each in findings(find_runs(folder)[-1]) if each.kind == kind)
 
 
+def test_one_lucky_validation_near_the_end_does_not_hide_overfitting():
+    jumpy = [7.3, 2.6, 2.3, 2.3, 3.0, 3.7, 3.2, 4.0, 3.7, 3.6, 4.4, 3.1, 4.7]
+    assert kinds(store(train_loss=np.geomspace(2, 0.5, 13), val_loss=jumpy)) == ["overfitting"]
+
+
 def test_the_advised_rates_end_the_trouble(tiny_args):
     for kind, rate in {"no_learning": "1e-6", "divergence": "1e38"}.items():
         flags = [*tiny_args, "--iters", "40", "--adapter-path", kind, "--fine-tune-type", "full"]
