@@ -1,6 +1,7 @@
 """What it would take to run this again: command, versions, machine and code."""
 
 import contextlib
+import functools
 import os
 import platform
 import sys
@@ -83,6 +84,7 @@ def _git(*arguments: str) -> str:
     return output_of("git", *arguments)
 
 
+@functools.cache
 def _versions() -> dict[str, str]:
     versions = {}
     for package in _PACKAGES:

@@ -1,5 +1,6 @@
 """The HTML templates, in which every value is escaped."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,9 @@ from ..core.formatting import human_readable_time, number
 from . import verdicts, wording
 
 
+@functools.lru_cache(maxsize=2)
 def html_templates(finalize: Callable[[Any], Any] | None = None) -> jinja2.Environment:
-    """`finalize` gets each value before it is written."""
+    """`finalize` gets each value before it is written. Compiling them takes longer than a page."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or ""),
         autoescape=True,

@@ -44,7 +44,7 @@ def write_page(runs: list[Run], path: Path, *, share: bool = False) -> None:
     data = redactor.data({"runs": short, "charts": charts.charts})
     room = max(_PAGE_BYTES - len(plotly) - len(json.dumps(data)), _LEAST_MEDIA_BYTES)
     page = (
-        html_templates(redactor.data)
+        html_templates(redactor.data if share else None)
         .get_template("page/page.html")
         .render(
             share=share,
