@@ -10,7 +10,7 @@ demo: $(VENV)/.has-all
 
 test: $(VENV)/.has-test
 	sh tests/install_tools.sh $(BIN)/python
-	$(BIN)/pytest -q -n auto $(ARGS)
+	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

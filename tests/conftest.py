@@ -1,12 +1,13 @@
 import compileall
+import gc
 import os
 
 import pytest
 from hypothesis import settings
 
 from mlx_report.cli import main
+from tests.support.linux_speed import speed_up_mlx
 from tests.support.processes import ROOT, STARTED
-from tests.support.tiny import make_data, make_model
 
 # No test may reach a real service, whatever the developer's shell holds.
 for name in [
@@ -19,17 +20,24 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     SWANLAB_MODE="offline",
+    SWANLAB_PROBE_REQUIREMENTS="false",  # It would run `pip list` at each start.
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     MLFLOW_DISABLE_TELEMETRY="true",
     GRADIO_ANALYTICS_ENABLED="False",
 )
 
+speed_up_mlx()
+
 # Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile it anew.
 compileall.compile_dir(ROOT / "mlx_report", quiet=1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # `eval` and `ship` collect garbage, and would go through all that is imported.
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +69,8 @@ def cli(capsys):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A folder with `model` and `data`."""
+    from tests.support.tiny import make_data, make_model  # It imports MLX, so not at the top.
+
     folder = tmp_path_factory.mktemp("tiny")
     make_model(folder / "model")
     make_data(folder / "data")

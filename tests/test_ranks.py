@@ -64,10 +64,14 @@ def launch(ranks, code, *arguments, backend="ring"):
     return result.stdout + result.stderr
 
 
-def copied_together():
+def all_copied_together():
     for disk in Path().glob("mac*"):
         shutil.copytree(disk / "adapters/runs", "all/runs", dirs_exist_ok=True)
-    (stored,) = find_runs("all")
+    return find_runs("all")
+
+
+def copied_together():
+    (stored,) = all_copied_together()
     return stored
 
 
@@ -180,24 +184,20 @@ def test_a_signal_to_one_rank_stops_both_and_the_resume_is_exact(tiny_args):
     assert (stored.status, last_steps(stored)) == ("finished", [20, 20])
 
 
-@pytest.mark.parametrize(
-    ("flags", "setup", "status"),
-    [
-        ("--learning-rate 0 --early-stop 1", "", "stopped"),
-        ("--learning-rate 1e38", "", "diverged"),
-        (
-            "--max-minutes 9",
-            after_step(3, "self.protector._stops._max_minutes = 1e-9 if RANK else 9"),
-            "stopped",
-        ),
-    ],
-    ids=["early stop", "divergence", "one rank's clock"],
-)
-def test_guards_stop_both_ranks_at_one_step(flags, setup, status, tiny_args):
-    fine_tune(*tiny_args, *flags.split(), setup=setup)
-    stored = copied_together()
-    assert [state.status for state in stored.journals.states().values()] == [status] * 2
-    assert last_steps(stored)[0] == last_steps(stored)[1] < 20
+def test_guards_stop_both_ranks_at_one_step(tiny_args):
+    """One job for all three, since starting its processes takes longer than training."""
+    guards = {"--learning-rate 0 --early-stop 1": "stopped", "--learning-rate 1e38": "diverged"}
+    guards["--max-minutes 9"] = "stopped"
+    code = f"""
+        from mlx_report.cli import main
+        for flags in {list(guards)!r}:
+            main(["lora", *sys.argv[1:], *flags.split()])
+    """
+    one_ranks_clock = "self.protector._stops._max_minutes -= 9 * RANK"  # No limit stays infinite.
+    launch(2, after_step(3, one_ranks_clock) + code, *tiny_args)
+    for stored, status in zip(all_copied_together(), guards.values(), strict=True):
+        assert [state.status for state in stored.journals.states().values()] == [status] * 2
+        assert last_steps(stored)[0] == last_steps(stored)[1] < 20
 
 
 def test_when_a_rank_is_killed_the_other_ends_with_a_whole_journal(tiny_args):

@@ -59,16 +59,18 @@ def assert_its_log_imports_alike(run, output):
 
 @pytest.mark.parametrize("mode", ROWS)
 def test_lm_lora(mode, tiny):
+    trackers = "tensorboard,wandb,swanlab" if mode == "grpo" else "none"  # It has the most keys.
     output = launcher(
         *("lm-lora", "--model", tiny / "model", "--train", "--train-mode", mode, *TIMETABLE),
         *(*write_data(ROWS[mode]), "--group-size", "2", "--max-completion-length", "4"),
-        *("--report-to", "tensorboard,wandb,swanlab", "--run-name", mode),
+        *("--run-name", mode, "--report-to", trackers),
     )
     (run,) = find_runs()
     assert (run.status, run.name, run.config["train_mode"]) == ("finished", mode, mode)
     assert run.series("train_loss")[0].tolist() == [2, 4, 5]
     assert run.series("val_loss")[0].tolist() == [0, 3, 4]
-    readback.assert_trackers_match(run, "adapters")
+    if trackers != "none":
+        readback.assert_trackers_match(run, "adapters")
     speed = run.series("tokens_per_second")[1] / run.series("iterations_per_second")[1]
     assert mode == "grpo" or speed[-1] == pytest.approx(speed[0])  # Every step has as many tokens.
     assert run.series("tokens_per_second")[0].tolist() == ([2, 4, 5] if mode == "sft" else [2, 5])

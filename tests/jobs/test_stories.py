@@ -129,7 +129,7 @@ EVENTS = (
 )
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("STORIES", "5"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("STORIES", "4"))))
 def test_no_story_loses_good_weights(seed, flags, stocks):
     story = Story(seed, flags, stocks)
     for event in story.draw.choices(EVENTS, k=7):

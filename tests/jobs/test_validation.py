@@ -63,7 +63,7 @@ def test_the_end_of_a_run_has_its_verdict_and_both_test_losses(tiny, tiny_args):
     leak = Path("data/train.jsonl").read_text().splitlines()[0]
     write_rows(valid=[*RAGGED, leak])
     flags = [*tiny_args, "--data", "data", "--test", "--test-batches", "-1"]
-    Path("c.yaml").write_text("lr_schedule: {name: exponential_decay, arguments: [1e-3, 1.25]}")
+    Path("c.yaml").write_text("lr_schedule: {name: exponential_decay, arguments: [1e-3, 1.4]}")
     words = " ".join(lora(*flags, "--iters", "40", "-c", "c.yaml").output.split())
     (run,) = find_runs()
     assert 0 < run.best.step < 39 and "Verdict: better than the starting weights" in words

@@ -1,0 +1,42 @@
+"""MLX's CPU back end, made quick enough for hundreds of fine-tunes. A Mac needs none of this.
+
+Call `speed_up_mlx` before MLX is imported. Processes that start later inherit all of it.
+"""
+
+import ctypes
+import ctypes.util
+import os
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+_PREAMBLE = "mlx/backend/cpu/compiled_preamble.h"
+
+
+def speed_up_mlx():
+    if sys.platform == "linux" and "MLX_CPU_CACHE_DIR" not in os.environ:
+        _use_openblas()
+        _precompile_the_kernels_header()
+
+
+def _use_openblas():
+    """MLX comes with the reference BLAS, which doubles the time of a step."""
+    if library := ctypes.util.find_library("openblas"):
+        os.environ.update(LD_PRELOAD=library, OPENBLAS_NUM_THREADS="1")
+        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+
+
+def _precompile_the_kernels_header():
+    """MLX builds each kernel with g++, which looks for a compiled header beside the source."""
+    include = metadata.distribution("mlx-cpu").locate_file("mlx/include")
+    cache = Path(tempfile.gettempdir(), f"mlx-{metadata.version('mlx')}-kernels-{os.getuid()}")
+    compiled = cache / f"{_PREAMBLE}.gch"
+    if not compiled.exists():
+        compiled.parent.mkdir(parents=True, exist_ok=True)
+        draft = compiled.with_suffix(f".{os.getpid()}")
+        flags = ["-std=c++17", "-O3", "-fPIC", "-w", f"-I{include}"]  # the first three are MLX's
+        subprocess.run(["g++", *flags, include / _PREAMBLE, "-o", draft], check=True)
+        draft.replace(compiled)
+    os.environ["MLX_CPU_CACHE_DIR"] = str(cache)
