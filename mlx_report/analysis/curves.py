@@ -20,6 +20,7 @@ class Curves:
     """Finite points. `held_out` is the objective if that is held out, or the validation loss.
 
     Attributes:
+        unpadded: `val_nll` where the run has it, and otherwise the validation loss.
         sign: 1 if a lower `held_out` is better, and -1 if a higher.
         floor: A change of the loss below this means nothing.
     """
@@ -27,6 +28,7 @@ class Curves:
     train: Curve
     validation: Curve
     held_out: Curve
+    unpadded: Curve
     train_name: str
     held_out_name: str
     sign: int
@@ -49,7 +51,11 @@ class Curves:
         names = (_name(training_key(run)), _name(key))
         # A language model's loss is in nats. Any other may be on any scale.
         floor = 0.02 if advice.has_flags(run) else 0.0
-        return cls(train, _apart(validation), _apart(held_out), *names, sign, floor)
+        nll = history.comparable("val_nll").finite()
+        unpadded = nll if len(nll.steps) == len(validation.steps) else validation
+        return cls(
+            train, _apart(validation), _apart(held_out), _apart(unpadded), *names, sign, floor
+        )
 
 
 def training_key(run: Run) -> str | None:

@@ -132,7 +132,7 @@ def _blow_up(curves: Curves) -> tuple[int, str] | None:
 
 def relapse(run: Run) -> Finding | None:
     curves = Curves.of(run)
-    train, val = curves.train, curves.validation
+    train, val = curves.train, curves.unpadded
     if len(train.values) < 8 or divergence(run):
         return None
     width = max(len(train.values) // 8, 3)
@@ -147,12 +147,16 @@ def relapse(run: Run) -> Finding | None:
         until = max(int(np.searchsorted(train.steps, step)) - width // 2, 0)
         lowest = float(levels[: until + 1].min())
         has_risen = last > 1.2 * best + curves.floor and end > max(1.15, luck**0.6) * lowest
-        evidence = f", and the validation loss {from_to(val.values[val.steps == step][0], last)}"
+        name = "validation loss without padding" if "val_nll" in run.keys() else "validation loss"
+        evidence = f", and the {name} {from_to(val.values[val.steps == step][0], last)}"
     else:
         has_risen = end > 1.5 * luck * lowest + curves.floor
     if not has_risen or end - lowest < curves.floor:
         return None
-    weights = advice.good_weights(run, run.best.step if run.best else step)
+    if run.best and run.best.step > step:
+        weights = "Even the best weights are from after the rise."
+    else:
+        weights = advice.good_weights(run, run.best.step if run.best else step)
     return Finding(
         "relapse",
         step,

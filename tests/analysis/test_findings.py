@@ -129,6 +129,19 @@ def test_one_lucky_validation_near_the_end_does_not_hide_overfitting():
     assert kinds(store(train_loss=np.geomspace(2, 0.5, 13), val_loss=jumpy)) == ["overfitting"]
 
 
+def test_a_blow_up_is_not_hidden_by_the_padding_token():
+    run = store(
+        train_loss=dict(
+            zip(range(5, 45, 5), [4.3, 2.2, 2.1, 4.6, 8.6, 6.1, 6.1, 5.1], strict=True)
+        ),
+        val_loss={0: 7.27, 19: 6.63, 39: 4.6, 40: 4.54},
+        val_nll={0: 5.95, 19: 4.22, 39: 5.0, 40: 5.37},
+    )
+    (found,) = findings(run)
+    assert found.kind == "relapse" and "without padding from 4.22 to 5.37" in found.message
+    assert found.advice == "Even the best weights are from after the rise. Lower the learning rate."
+
+
 def test_the_advised_rates_end_the_trouble(tiny_args):
     for kind, rate in {"no_learning": "1e-6", "divergence": "1e38"}.items():
         flags = [*tiny_args, "--iters", "40", "--adapter-path", kind, "--fine-tune-type", "full"]
