@@ -30,6 +30,9 @@ def differences(runs: list[Run]) -> dict[str, list[Any]]:
     """Each setting that is not the same in all, with its values in the order of the runs."""
     configs = [flat_config(run.config) for run in runs]
     ignored = _INCIDENTAL | ({"model"} if _share_a_model(runs) else set())
+    fingerprints = [run.config.get("data_fingerprint") for run in runs]
+    if all(fingerprints) and not _differ(fingerprints):  # the same files, whatever their path
+        ignored.add("data")
     names = dict.fromkeys(name for config in configs for name in config if name not in ignored)
     settings = {name: [config.get(name) for config in configs] for name in names}
     return {name: values for name, values in settings.items() if _differ(values)}
@@ -70,9 +73,8 @@ def seed_groups(runs: list[Run]) -> list[list[Run]]:
 def _are_one_recipe(*pair: Run) -> bool:
     if not all("seed" in run.config and run.status in ("finished", "stopped") for run in pair):
         return False
-    moved = {"data"} if all(run.config.get("data_fingerprint") for run in pair) else set()
     runs = list(pair)
-    is_alike = differences(runs).keys() <= _NO_PART_OF_THE_RECIPE | moved
+    is_alike = differences(runs).keys() <= _NO_PART_OF_THE_RECIPE
     return is_alike and not have_different_models(runs)
 
 

@@ -115,6 +115,8 @@ def _resumed(stored: Header, fresh: Header) -> Header:
     return msgspec.structs.replace(
         stored,
         config=stored.config | fresh.config,
+        # The config's relative paths are now as seen from here.
+        environment=stored.environment | {"directory": fresh.environment["directory"]},
         objective=fresh.objective or stored.objective,
         resumed=fresh.started,
         tags=checked_tags(stored.tags + fresh.tags),
