@@ -151,8 +151,8 @@ class Launch:
 
     def _close(self, status: Status) -> None:
         """Leave the page in the run's folder, and print the summary."""
+        from ..views.ending import show_ending
         from ..views.page import write_page
-        from ..views.show import show_closing
 
         path = self.reporter.path
         if get_rank() != 0 or path is None or (status == "failed" and self.folder is None):
@@ -164,7 +164,7 @@ class Launch:
             except OSError as error:
                 notify(f"cannot write the page: {error.strerror}. `mlx_report html` makes it later")
             finally:
-                show_closing(run)
+                show_ending(run)
         except BrokenPipeError:  # Nobody is reading.
             return
         except Exception as error:  # The weights are saved, and no view is worth a failed exit.

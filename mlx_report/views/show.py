@@ -1,4 +1,4 @@
-"""`show`: one run. The launchers close with its short form."""
+"""`show`: one run, in full."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,6 @@ from ..analysis.ranking import check_keys
 from ..core.formatting import number
 from ..core.objective import loss_key
 from ..store.best import Best
-from ..store.layout import PAGE
 from ..store.run import Run
 from . import verdicts
 from .groups import result_keys
@@ -29,7 +28,7 @@ from .terminal import (
     table,
     text,
 )
-from .wording import best_words, figures, no_best, test_words, try_command
+from .wording import Statement, best_words, figures, no_best, test_words, try_command
 
 _MOST_METRICS = 12
 
@@ -66,30 +65,25 @@ def show_run(run: Run, metrics: Sequence[str] = ()) -> None:
     _print_metrics(out, run, metrics or result_keys(run.keys()))
     if run.world_size > 1:
         _print_ranks(out, run)
-    _print_findings(out, run, or_else=_no_findings(run))
-    command = _print_results(out, run)
+    _print_findings(out, run)
+    statements = verdicts.of_run(run)
+    for statement in statements:
+        print_statement(out, statement)
+    if test := test_words(run):
+        print_unbroken(out, "Test:", test)
     if run.best is None:
         print_unbroken(out, "No best:", no_best([run]))
+    else:
+        _print_best(out, run, run.best)
     print_unbroken(out, "Run:", short_path(run.path))
-    if command:
+    if command := next_command(run, statements):
         print_unbroken(out, "Next:", command)
 
 
-def show_closing(run: Run) -> None:
-    out = console()
-    out.print()
-    out.print(headline(run))
-    _print_findings(out, run)
-    command = _print_results(out, run)
-    if (run.path / PAGE).exists():
-        print_unbroken(out, "Page:", short_path(run.path / PAGE))
-    if command:
-        print_unbroken(out, "Next:", command)
-
-
-def _no_findings(run: Run) -> str:
-    is_judged = training_key(run) or not run.keys()
-    return "No findings." if is_judged else "No findings, but no metric is named like a loss."
+def next_command(run: Run, statements: Sequence[Statement]) -> str | None:
+    """A run that was cut short is to be resumed first."""
+    is_over = run.status in ("finished", "stopped")
+    return next((each.command for each in statements if each.command and is_over), None)
 
 
 def _print_metrics(out: Console, run: Run, keys: Sequence[str]) -> None:
@@ -114,37 +108,28 @@ def _print_ranks(out: Console, run: Run) -> None:
         out.print(f"The journals of {len(ranks)} of {run.world_size} ranks are here.", style="dim")
 
 
-def _print_findings(out: Console, run: Run, or_else: str | None = None) -> None:
+def _print_findings(out: Console, run: Run) -> None:
     found = findings(run)
-    if found or or_else:
-        out.print()
+    out.print()
     for finding in found:
         print_note(out, finding.message, finding.advice, alarm=finding.alarm)
-    if or_else and not found:
-        out.print(or_else)
+    if not found:
+        is_judged = training_key(run) or not run.keys()
+        out.print(
+            "No findings." if is_judged else "No findings, but no metric is named like a loss."
+        )
     out.print()
-
-
-def _print_results(out: Console, run: Run) -> str | None:
-    """Returns the command that should come next, if any."""
-    statements = verdicts.of_run(run)
-    for statement in statements:
-        print_statement(out, statement)
-    if test := test_words(run):
-        print_unbroken(out, "Test:", test)
-    if run.best is not None:
-        _print_best(out, run, run.best)
-    is_over = run.status in ("finished", "stopped")
-    return next((each.command for each in statements if each.command and is_over), None)
 
 
 def _print_best(out: Console, run: Run, best: Best) -> None:
     save = None if best.path else nearest_save(run, best.step)
-    kept = "" if best.path or save else "; those weights were not kept"
-    print_unbroken(out, "Best:", best_words(best) + kept)
+    remark = "" if best.path or save else "; those weights were not kept"
+    print_unbroken(
+        out, "Best:", best_words(best) + (remark if best.step else ", before any training")
+    )
     if save:
         print_unbroken(out, "Nearest save:", save.near(best.step))
-    if best.path:
+    if best.path and best.step:
         print_unbroken(out, "Weights:", folder := short_path(best.path))
         if command := try_command(run, folder):
             print_unbroken(out, "Try:", command)

@@ -24,14 +24,14 @@ def interval_words(interval: Interval, form: str = "+.3g") -> str:
     return f"{interval.low:{form}} to {interval.high:{form}}"
 
 
-def of_run(run: Run, *, from_anywhere: bool = False, with_private: bool = True) -> list[Statement]:
+def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) -> list[Statement]:
     """The verdict of its validations, and those of `mlx_report eval`.
 
     Args:
-        from_anywhere: A command has to work in any folder.
+        folder: How a command names the run. By default, by its own folder.
         with_private: False leaves out commands and prompts.
     """
-    folder = str(run.path.resolve()) if from_anywhere else short_path(run.path)
+    folder = folder or short_path(run.path)
     statements, evaluated = [], evaluation(run)
     is_best = bool(evaluated and run.best and run.best.step == evaluated.step)
     if (found := verdict(run)) is not None:

@@ -11,7 +11,8 @@ from ..core.formatting import number
 from ..core.messages import UsageError
 from ..store.records import RecordReader
 from ..store.run import Run
-from .show import default_metrics, headline, show_closing
+from .ending import show_ending
+from .show import default_metrics, headline
 from .terminal import chart, console, text
 
 _EARLIER_REPORTS = 10
@@ -25,7 +26,7 @@ def watch(run: Run, interval: float) -> None:
         _draw(out, run, interval)
     else:
         _print_lines(out, run, interval)
-    show_closing(run)
+    show_ending(run)
 
 
 def _looks(run: Run, interval: float) -> Iterator[None]:

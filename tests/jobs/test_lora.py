@@ -75,7 +75,10 @@ def test_every_tracker_gets_true_and_fuller_numbers(tiny_args):
     assert re.search(
         r"\[21/21\] loss: .* val: .* best: .* epoch: .* lr: .* tok/s: .* mem: .* eta", output
     )
-    assert "Try: mlx_lm.generate --model" in output and (run.path / "report.html").exists()
+    assert (
+        output.endswith("Next: mlx_report eval adapters --generate\n")
+        and (run.path / "report.html").exists()
+    )
 
 
 def test_the_gradient_norm_is_the_length_of_an_sgd_step(tiny_args):
@@ -121,7 +124,7 @@ def test_a_diverged_run_fails_and_overwrites_nothing(tiny_args):
     assert {path: path.read_bytes() for path in Path("adapters").glob("*.*")} == good
     words = " ".join(output.split())
     assert f"at step {run.summary.step}" in words and "Train again with --learning-rate" in words
-    assert f"Weights: {run.best.path}" in words
+    assert ("Weights: adapters/best" in words) == (run.best.step > 0)
     for path in Path("adapters").rglob("*.safetensors"):
         assert all(mx.isfinite(array).all() for array in mx.load(str(path)).values())
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import Job, lora
+from mlx_report import find_runs
+from tests.support.processes import Job, after_step, lora
 
 FLAGS = "--model model --data data --train --num-layers 2 --iters 4 --learning-rate 1e-3".split()
 
@@ -32,3 +33,20 @@ def test_a_resume_from_another_folder_leaves_the_advice_true(cli):
     program, *words = command_after("Try: ", cli("show", "adapters"))
     Job(program, [*words, "--max-tokens", "1"]).wait()
     assert list(json.loads(cli("compare", "--json"))["differences"]) == ["iters"]
+
+
+@pytest.mark.usefixtures("project")
+def test_the_end_is_short_and_names_this_run_among_others():
+    first, second = (lora(*FLAGS, "--seed", seed).output.split("\n\n")[-1] for seed in (1, 2))
+    starts = [line.split()[0] for line in first.splitlines() if line[0] != " "]
+    assert starts == ["adapters", "step", "Verdict:", "Weights:", "Page:", "Next:"]
+    assert "Weights: adapters/best (step 4)" in first
+    assert command_after("Next: ", first) == ["mlx_report", "eval", "adapters", "--generate"]
+    assert command_after("Next: ", second)[2] == str(find_runs()[1].path)
+
+
+@pytest.mark.usefixtures("project")
+def test_untrained_weights_are_not_offered(cli):
+    stopped = lora(*FLAGS, setup=after_step(2, "os.kill(os.getpid(), 15)"), code=143).output
+    assert "Weights:" not in stopped + (shown := cli("show"))
+    assert "at step 0, before any training" in shown and "Try:" not in stopped + shown

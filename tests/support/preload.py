@@ -7,10 +7,6 @@ sys.modules["torch"] = None  # transformers would import it, and users need not 
 
 import mlx_lm.lora  # noqa: E402, F401
 
-import mlx_report.cli.launchers  # noqa: E402
-import mlx_report.protection.protector  # noqa: E402
-import mlx_report.views.page  # noqa: E402
-import mlx_report.views.show  # noqa: E402, F401
 from mlx_report.system.environment import describe_environment  # noqa: E402
 from mlx_report.views.templating import html_templates  # noqa: E402
 

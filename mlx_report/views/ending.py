@@ -1,0 +1,61 @@
+"""The end of a run, to be read in five seconds. `show` has the rest."""
+
+from rich.console import Console
+
+from ..analysis.findings import findings
+from ..core.formatting import counted
+from ..store.best import read_label
+from ..store.layout import BEST, PAGE
+from ..store.run import Run
+from ..store.search import runs_in
+from . import verdicts
+from .show import headline, next_command
+from .terminal import console, print_note, print_statement, print_unbroken, short_path
+from .wording import best_words, test_words, try_command
+
+
+def show_ending(run: Run) -> None:
+    """How it ended, the verdict, what went wrong, the weights and the next command."""
+    out = console()
+    is_alone = len(runs_in(run.adapter_folder)) == 1
+    folder = short_path(run.adapter_folder if is_alone else run.path)
+    statements = verdicts.of_run(run, folder=folder)
+    out.print()
+    out.print(headline(run))
+    for index, statement in enumerate(statements):  # Those of `eval` were given in full by it.
+        print_statement(out, statement._replace(details=()) if index else statement)
+    if test := test_words(run):
+        print_unbroken(out, "Test:", test)
+    _print_findings(out, run)
+    weights = _print_weights(out, run)
+    if (run.path / PAGE).exists():
+        print_unbroken(out, "Page:", short_path(run.path / PAGE))
+    if command := next_command(run, statements):
+        print_unbroken(out, "Next:", command)
+    elif weights and run.status != "interrupted" and (command := try_command(run, weights)):
+        print_unbroken(out, "Try:", command)
+
+
+def _print_findings(out: Console, run: Run) -> None:
+    """Only an alarm gets its advice. What was said at the launch is only counted."""
+    at_launch = {note.message: note for note in run.journals.history().notes}
+    for finding in findings(run):
+        if finding.message not in at_launch:
+            advice = finding.advice if finding.alarm else ""
+            print_note(out, finding.message, advice, alarm=finding.alarm)
+    if harmful := sum(note.alarm for note in at_launch.values()):
+        message = f"The launch found {counted(harmful, 'problem')}; see `mlx_report show`."
+        print_note(out, message, "", alarm=True)
+
+
+def _print_weights(out: Console, run: Run) -> str | None:
+    """Returns their folder, if trained weights were kept."""
+    if (best := run.best) is None or not best.step:
+        return None
+    if best.path is None:
+        print_unbroken(out, "Best:", f"{best_words(best)}; those weights were not kept")
+        return None
+    copy = run.adapter_folder / BEST
+    folder = short_path(copy if read_label(copy) == read_label(best.path) else best.path)
+    print_unbroken(out, "Weights:", f"{folder} (step {best.step:,})")
+    return folder
