@@ -96,9 +96,21 @@ def stop_sooner(run: Run) -> str:
     return f"Next time {means[origin(run)]}, or more data."
 
 
+def resume_command(run: Run, name: str | None = None) -> str | None:
+    """For a launcher's run that was cut short and has a checkpoint. `name` replaces its path."""
+    is_cut_short = run.status in ("crashed", "failed", "interrupted")
+    if is_cut_short and origin(run) == "launcher" and _has_checkpoint(run):
+        return shlex.join(["mlx_report", "resume", name or str(run.path)])
+    return None
+
+
+def _has_checkpoint(run: Run) -> bool:
+    return any((folder / MANIFEST).exists() for folder in checkpoints_of(run.path))
+
+
 def going_on(run: Run, *flags: str) -> str | None:
     """How to continue from what the run has left. A command, if any, comes last."""
-    if any((folder / MANIFEST).exists() for folder in checkpoints_of(run.path)):
+    if _has_checkpoint(run):
         if origin(run) == "launcher":
             return f"To go on: {shlex.join(['mlx_report', 'resume', str(run.path), *flags])}"
         return "Protector(resume=True) goes on."

@@ -9,6 +9,7 @@ from ..core.formatting import counted
 from ..core.objective import Objective
 from ..store.run import Run
 from . import likeness, ranking
+from .advice import resume_command
 from .contest import Contest, contest
 from .machine_rules import power_state
 
@@ -29,7 +30,7 @@ class Comparison:
 def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
     """Rank the runs on one scale. `fallback` is the key to go by if no run has a best."""
     begun = [run for run in runs if not _never_began(run)] or runs
-    left_out, runs = len(runs) - len(begun), begun
+    left_out, runs = [run for run in runs if run not in begun], begun
     by_value = ranking.ranked(ranking.on_one_scale(runs, fallback))
     tested = contest(by_value)
     ranked = tested.order + [run for run in by_value if run not in tested.order]
@@ -52,8 +53,14 @@ def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
             f"All are ranked by {winner.best.key}, though some runs' own objective is "
             f"{' or '.join(others)}. --monitor chooses."
         )
+    for run in ranked if ranked[1:] else ():
+        if command := resume_command(run, run.id[-6:]):
+            warnings.append(f"{names[run]} was cut short, and may yet do better: {command}")
     if left_out:
-        warnings.append(f"Left out: {counted(left_out, 'run')} that ended before a first step.")
+        warnings.append(
+            f"Left out: {counted(len(left_out), 'run')} that ended before a first step. To delete "
+            f"one: mlx_report clean --run {left_out[0].id[-6:]} --yes"
+        )
     return Comparison(ranked, winner, likeness.differences(ranked), warnings, tested)
 
 

@@ -27,7 +27,7 @@ from ..writing.live_run import LiveRun
 from ..writing.presets import reporter_for
 from .adapter_folder import AdapterFolder, Resumed, in_sole_use, make_room_to_start
 from .options import LaunchOptions
-from .resume import resume_point
+from .resume import mention_a_run_cut_short, resume_point
 
 
 @dataclass(frozen=True)
@@ -122,6 +122,7 @@ class Launch:
             stack.enter_context(in_sole_use(job.weights.parent))
         if not (self.options.resume or chosen):
             make_room_to_start(job.weights.parent)
+            mention_a_run_cut_short(job.weights.parent)
             return None
         return resume_point(job.weights, chosen, self._masked_config, job.fixed)
 

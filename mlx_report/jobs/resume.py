@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import shlex
 from collections.abc import Collection
 from pathlib import Path
@@ -9,12 +10,13 @@ from typing import Any
 
 import msgspec
 
+from ..analysis.advice import resume_command
 from ..core.messages import UsageError, notify
 from ..core.ranks import get_world_size
 from ..protection.resuming import ResumePoint, changed_settings, latest_point
 from ..store.checkpoints import checkpoints_of
 from ..store.layout import ADAPTER_CONFIG, WEIGHTS, is_of_version_0_1
-from ..store.ownership import owner_of
+from ..store.ownership import owner_of, saved_file
 from ..store.run import Run
 from ..store.search import runs_in
 
@@ -40,7 +42,7 @@ def resume_point(
     if run is None:
         notify(f"nothing to resume in {weights.parent}; starting afresh")
         return None
-    point = latest_point(run, get_world_size(), _way_on(weights))
+    point = latest_point(run, get_world_size(), _way_on(weights, chosen))
     changes = _changes(run, config)
     if fatal := [text for name, text in changes.items() if name.partition(".")[0] in fixed]:
         raise UsageError(
@@ -62,6 +64,13 @@ def resume_point(
     if iters == point.step:
         notify(f"the run has done its {iters:,} steps; a higher --iters would train it further")
     return point
+
+
+def mention_a_run_cut_short(folder: Path) -> None:
+    """Whoever repeats a command after a crash has often forgotten `--resume`."""
+    for run in runs_in(folder)[:1]:
+        if command := resume_command(run):
+            notify(f"this starts a new run. To continue the one that was cut short: {command}")
 
 
 def data_fingerprints(folder: str | None) -> dict[str, Any]:
@@ -107,7 +116,14 @@ def _has_weights_of_version_0_1(folder: Path) -> bool:
     return False
 
 
-def _way_on(weights: Path) -> str:
+def _way_on(weights: Path, chosen: Run | None = None) -> str:
+    """With a chosen run, the command was `mlx_report resume`, which cannot start a new one."""
+    if chosen is not None:
+        saved = saved_file(chosen, chosen.summary.step or 0)
+        flag = (
+            f", with --resume-adapter-file {shlex.quote(os.path.relpath(saved))}" if saved else ""
+        )
+        return f"Repeat the command that began it{flag}, to start a new run"
     if not weights.exists():
         return "Leave out --resume to start a new run"
     return (

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from mlx_report import find_runs
+from mlx_report.views.notice import of_the_end
 from tests.support.processes import Job, after_step, lora
 
 FLAGS = "--model model --data data --train --num-layers 2 --iters 4 --learning-rate 1e-3".split()
@@ -50,3 +51,25 @@ def test_untrained_weights_are_not_offered(cli):
     stopped = lora(*FLAGS, setup=after_step(2, "os.kill(os.getpid(), 15)"), code=143).output
     assert "Weights:" not in stopped + (shown := cli("show"))
     assert "at step 0, before any training" in shown and "Try:" not in stopped + shown
+
+
+@pytest.mark.usefixtures("project")
+def test_a_forgotten_resume_is_pointed_out_and_the_command_works(cli):
+    lora(*FLAGS, "--save-every", "1", setup=after_step(3, "os.kill(os.getpid(), 9)"), code=-9)
+    (crashed,) = find_runs()
+    assert of_the_end(crashed)[1].endswith(f"mlx_report resume {crashed.id[-6:]}")
+    again = command_after("cut short: ", lora(*FLAGS).output)
+    assert again == ["mlx_report", "resume", str(crashed.path)]
+    Job("mlx_report.cli", command_after("may yet do better: ", cli("compare"))[1:]).wait()
+    assert [run.status for run in find_runs()] == ["finished"] * 2
+    assert "cut short" not in cli("compare")
+
+
+@pytest.mark.usefixtures("project")
+def test_a_resume_after_a_clean_says_how_to_train_on(cli):
+    lora(*FLAGS)
+    cli("clean", "--yes")
+    refusal = Job("mlx_report.cli", ["resume", "adapters", "--iters", "8"]).wait(2).output
+    lora(*FLAGS, *refusal.partition("began it, with ")[2].partition(",")[0].split())
+    first, second = (run.series("val_loss")[1] for run in find_runs())
+    assert second[0] == first[-1]
