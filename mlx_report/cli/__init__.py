@@ -68,7 +68,10 @@ def _dispatch(argv: list[str]) -> int:
 
         return check.main(argv[1:])
     parser = build_parser()
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:  # argparse would point to the help of the program, and not of the command.
+        program = f"mlx_report {args.command}" if args.command else "mlx_report"
+        raise UsageError(f"unrecognized arguments: {' '.join(unknown)} (see {program} --help)")
     if args.command is None:
         parser.print_help()
         return 0

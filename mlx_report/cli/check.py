@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from ..core.messages import UsageError
 from ..jobs.check import check
 from ..jobs.lora import settings as lora_settings
 from ..jobs.options import Flags, add_flags
@@ -28,6 +29,8 @@ def main(argv: list[str]) -> int:
     add_flags(parser, FLAGS, EXAMPLE)
     parser.description = "Check training data. It takes any command line of mlx_report.lora."
     given = vars(parser.parse_args(argv))
+    if not (given["config"] or given["data"]):  # mlx-lm's default is a data set on the Hub.
+        raise UsageError("check needs --data and --model, or a --config that names them")
     write_to, wants_json = given.pop("write"), given.pop("json")
     settings = lora_settings.completed(
         given | {"train": True, "test": False}, lora_settings.build_parser()

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import difflib
 import re
 from collections.abc import Mapping
 from typing import Any, NoReturn, Self
@@ -98,7 +99,11 @@ def add_flags(parser: argparse.ArgumentParser, flags: Flags, example: str) -> No
 
     def fail(message: str) -> NoReturn:
         # A second URL after --notify is no flag's value, and yet a secret.
-        raise UsageError(re.sub(r"(?<=://)\S+", MASK, message))
+        message = re.sub(r"(?<=://)\S+", MASK, message)
+        if unknown := re.match(r"unrecognized arguments: (--[\w-]+)", message):
+            for near in difflib.get_close_matches(unknown[1], parser._option_string_actions, 1):
+                message += f"; did you mean {near}?"
+        raise UsageError(message)
 
     parser.error = fail  # type: ignore[method-assign]
     parser.prog = example.partition(" --")[0]

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from mlx_report import find_runs
+from mlx_report.cli import main
 from mlx_report.views.notice import of_the_end
 from tests.support.processes import Job, after_step, lora
 
@@ -73,3 +74,19 @@ def test_a_resume_after_a_clean_says_how_to_train_on(cli):
     lora(*FLAGS, *refusal.partition("began it, with ")[2].partition(",")[0].split())
     first, second = (run.series("val_loss")[1] for run in find_runs())
     assert second[0] == first[-1]
+
+
+@pytest.mark.usefixtures("project")
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        ("check --write clean", "check needs --data and --model"),
+        ("check --model model --data dta", "--data dta does not exist; did you mean data?"),
+        ("lora --model modell --data data --train", "did you mean model?"),
+        ("lora --train --learning_rate 1", "did you mean --learning-rate?"),
+        ("eval adapters --fuse", "--fuse (see mlx_report eval --help)"),
+    ],
+)
+def test_a_slip_is_named(command, said, capsys):
+    assert main(command.split()) == 2
+    assert said in capsys.readouterr().err

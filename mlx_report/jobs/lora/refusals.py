@@ -1,5 +1,6 @@
 """Settings that mlx-lm could not train with either, refused before the model loads."""
 
+import difflib
 import math
 from importlib.util import find_spec
 from itertools import islice
@@ -56,8 +57,12 @@ def check_paths(settings: FineTuneSettings) -> None:
     data, named_data = settings.data, settings.values.get("hf_dataset")
     paths = {"--model": settings.model} | ({} if named_data else {"--data": data})
     for flag, value in paths.items():
-        if not Path(value).exists() and not mlx_lm_data.could_be_on_the_hub(value):
-            raise UsageError(f"{flag} {value} does not exist")
+        if Path(value).exists():
+            continue
+        near = _folder_named_nearly(value)
+        if near or not mlx_lm_data.could_be_on_the_hub(value):
+            hint = f"; did you mean {near}?" if near else ""
+            raise UsageError(f"{flag} {value} does not exist{hint}")
     if not named_data and Path(data).exists():
         _check_local_data(settings)
     elif find_spec("datasets") is None:
@@ -71,6 +76,18 @@ def check_paths(settings: FineTuneSettings) -> None:
         raise UsageError(
             f"--adapter-path {settings.adapter_path} does not exist; '' tests the base model"
         )
+
+
+def _folder_named_nearly(name: str) -> Path | None:
+    """A name with an owner may well be the Hub's, even beside a local copy of a like name."""
+    if "/" in name and mlx_lm_data.could_be_on_the_hub(name):
+        return None
+    path = Path(name)
+    folders = [each.name for each in path.parent.glob("*") if each.is_dir()]
+    # A folder with more to its name, such as `gpt2-tuned` beside `gpt2`, is no slip of the hand.
+    folders = [each for each in folders if abs(len(each) - len(path.name)) <= 1]
+    near = difflib.get_close_matches(path.name, folders, 1, 0.8)
+    return path.with_name(near[0]) if near else None
 
 
 def _needed_splits(settings: FineTuneSettings) -> list[str]:
