@@ -34,6 +34,9 @@ KINDS = {  # gravest first
     "encoding": _Kind(False, "mlx-report reads it all the same."),
     "setting": _Kind(False, ""),
 }
+# The other kinds come from the template or the settings, and dropping rows would not mend them.
+DROPPED_IN_A_COPY = ("unreadable", "empty_answer", "no_target", "truncated", "duplicate", "leak")
+MENDED_IN_A_COPY = (*DROPPED_IN_A_COPY, "misnamed_file", "blank_line", "encoding")
 
 
 @dataclass(frozen=True)

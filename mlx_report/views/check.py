@@ -1,19 +1,21 @@
 """`check`: the state of the training data."""
 
 import dataclasses
+import shlex
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
-from ..analysis.data_report import DataReport, Example
+from ..analysis.data_report import MENDED_IN_A_COPY, DataReport, Example
 from ..core.formatting import counted, printable, without_middle
 from .terminal import console, print_note, print_unbroken, table
 
 _LONGEST_PART = 400
 
 
-def show_check(report: DataReport, max_length: int) -> None:
+def show_check(report: DataReport, max_length: int, *, is_copied: bool) -> None:
+    """What a copy has mended needs no advice."""
     out = console()
     rows = [
         [
@@ -32,13 +34,14 @@ def show_check(report: DataReport, max_length: int) -> None:
     if (fit := report.fitting_length) is not None:
         now = "cuts nothing off" if fit <= max_length else "cuts some off"
         out.print(f"--max-seq-length {fit} would fit every row; {max_length} {now}.")
-    if "valid" not in report.splits:
+    if "valid" not in report.splits and not is_copied:
         out.print("There is no validation set, and so no best weights. --write DIR splits one off.")
     if report.example is not None:
         _print_example(out, report.example)
     out.print()
     for problem in report.problems:
-        print_note(out, problem.message, problem.advice, alarm=problem.harms)
+        advice = "" if is_copied and problem.kind in MENDED_IN_A_COPY else problem.advice
+        print_note(out, problem.message, advice, alarm=problem.harms)
     harmful = sum(problem.harms for problem in report.problems)
     if harmful or not report.problems:
         out.print(
@@ -48,7 +51,8 @@ def show_check(report: DataReport, max_length: int) -> None:
 
 def show_copy(folder: str, written: dict[str, int]) -> None:
     counts = ", ".join(f"{counted(rows, 'row')} in {name}.jsonl" for name, rows in written.items())
-    print_unbroken(console(), "Wrote", f"{folder}: {counts}")
+    print_unbroken(out := console(), "Wrote", f"{folder}: {counts}")
+    print_unbroken(out, "Next:", f"train with {shlex.join(['--data', folder])}")
 
 
 def as_json(report: DataReport, written: dict[str, int] | None) -> dict[str, Any]:

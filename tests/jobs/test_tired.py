@@ -90,3 +90,14 @@ def test_a_resume_after_a_clean_says_how_to_train_on(cli):
 def test_a_slip_is_named(command, said, capsys):
     assert main(command.split()) == 2
     assert said in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("project")
+def test_a_clean_copy_is_not_advised_again(capsys):
+    Path("data/valid.jsonl").rename("data/val.jsonl")
+    with Path("data/train.jsonl").open("a") as file:
+        file.write("{\n")
+    assert main(["check", *FLAGS, "--write", "clean"]) == 1
+    shown = capsys.readouterr().out
+    assert "line 65" in shown and "--write" not in shown and "Rename" not in shown
+    assert main(["check", *FLAGS, *command_after("Next: train with ", shown)]) == 0

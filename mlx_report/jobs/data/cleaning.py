@@ -7,15 +7,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ...analysis.data_report import DataReport
+from ...analysis.data_report import DROPPED_IN_A_COPY, DataReport
 from ...core.messages import UsageError, notify
 from ...store.files import staged
 from .inspection import Inspection, leaks
 
 Lines = Callable[[str], Iterator[tuple[int, str]]]  # a split's rows, by number, as JSON
 
-# The other kinds come from the template or the settings, and dropping rows would not mend them.
-_DROPPED = ("unreadable", "empty_answer", "no_target", "truncated", "duplicate", "leak")
 _VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.1, 1000
 
 
@@ -62,7 +60,9 @@ def write_clean_copy(
 
 def _sound_rows(split: Inspection, report: DataReport) -> NDArray[np.int64]:
     own = (each for each in report.problems if each.file == split.source.name)
-    dropped = [line for problem in own if problem.kind in _DROPPED for line in problem.lines]
+    dropped = [
+        line for problem in own if problem.kind in DROPPED_IN_A_COPY for line in problem.lines
+    ]
     table = split.identities()
     return np.compress(~np.isin(table[:, 0], dropped), table, axis=0)
 
