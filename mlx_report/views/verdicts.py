@@ -78,7 +78,7 @@ def on_loss(
         f"{found.best - found.start:+.3g} (95% interval {interval_words(found.interval)}), on "
         f"{counted(found.examples, unit)}."
     )
-    words = f"{_OUTCOMES[found.outcome]} {other}"
+    words = _outcome_words(found, other)
     return Statement(label, words, _tone(found), (figures, *caveats(found)))
 
 
@@ -98,7 +98,7 @@ def on_task(label: str, found: Verdict, task: Task) -> Statement:
             f"{counted(endless, 'answer')} had not stopped after {limit:,} tokens, against "
             f"{sum(not answer.stopped for answer in base):,} of the base model's."
         )
-    words = f"{_OUTCOMES[found.outcome]} the base model"
+    words = _outcome_words(found, "the base model")
     return Statement(label, words, _tone(found), (*details, *caveats(found)))
 
 
@@ -114,6 +114,12 @@ def _on_drift(label: str, drift: Drift) -> Statement:
     )
     words = f"it would choose otherwise for {changed:.0%} of the tokens in the base model's answers"
     return Statement(label, words, details=details)
+
+
+def _outcome_words(found: Verdict, other: str) -> str:
+    if found.outcome == "tie" and math.isinf(found.interval.high):
+        return f"too few examples to tell it from {other}"
+    return f"{_OUTCOMES[found.outcome]} {other}"
 
 
 def _tone(found: Verdict) -> str:

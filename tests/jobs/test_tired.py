@@ -101,3 +101,12 @@ def test_a_clean_copy_is_not_advised_again(capsys):
     shown = capsys.readouterr().out
     assert "line 65" in shown and "--write" not in shown and "Rename" not in shown
     assert main(["check", *FLAGS, *command_after("Next: train with ", shown)]) == 0
+
+
+@pytest.mark.usefixtures("project")
+def test_a_quick_look_at_other_rows_costs_no_result(cli):
+    lora(*FLAGS)
+    cli("eval", "adapters")
+    glance = cli("eval", "adapters", "--split", "valid", "--examples", "2")
+    assert "too few examples to tell it from the base model" in glance
+    assert json.loads(cli("show", "--json"))["evaluation"]["loss"]["examples"] == 8

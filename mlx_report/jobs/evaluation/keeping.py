@@ -4,6 +4,7 @@ import math
 import time
 from typing import Any
 
+from ...analysis.intervals import ENOUGH_EXAMPLES
 from ...core.messages import UsageError, describe, notify
 from ...store.events import Entry, Report
 from ...store.examples import KEYS, Kind, Losses, Task, read_results, to_store
@@ -20,7 +21,7 @@ def keep(result: Result) -> Run | None:
     if not run or evaluation.step is None or not math.isfinite(figures["eval/nll"]):
         return None
     if not result.is_as_trained:
-        notify(f"so the result is not kept with {run.path}")
+        notify(f"the result is not kept with {run.path}, since it is on another base model")
         return None
     entries: list[Entry] = []
     files, values = [], dict[str, float]()
@@ -44,12 +45,13 @@ def keep(result: Result) -> Run | None:
 
 
 def _may_replace_earlier(run: Run, kind: Kind, results: Any, basis: str) -> bool:
-    """A quick look at a few of the same rows must not cost the fuller result."""
+    """A quick look at a few rows must not cost the fuller result."""
     scored = next(iter(run.journals.history().scored[kind].values()), None)
     if scored is None or scored.basis == basis:
         return True
     earlier = read_results(run.path, scored, type(results))
-    if _rows(results) < _rows(earlier):
+    now, before = _rows(results), _rows(earlier)
+    if now < before or len(now) < min(len(before), ENOUGH_EXAMPLES):
         notify(f"{run.name} keeps its earlier {kind} result, which is of more rows")
         return False
     notify(f"this replaces the {kind} result of {run.name}, which was measured in another way")
