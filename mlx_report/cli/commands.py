@@ -150,7 +150,7 @@ def compare(args: Namespace) -> int:
     if args.json:
         print(as_json.dumps(as_json.compared(result)))
     else:
-        show_comparison(result, args.metric)
+        show_comparison(result, args.paths, args.metric)
     return 0
 
 

@@ -8,7 +8,7 @@ from ..core.messages import UsageError, notify
 from ..delivery.sync import pass_on
 from ..jobs.adapters import find_adapters
 from ..jobs.evaluation import drift
-from ..jobs.evaluation.evaluate import Options, evaluate
+from ..jobs.evaluation.evaluate import Options, Result, evaluate
 from ..jobs.evaluation.keeping import keep
 from ..jobs.evaluation.scorers import Scorer
 from ..store.run import Run
@@ -28,8 +28,7 @@ def main(args: Namespace) -> int:
     except KeyboardInterrupt:
         notify("interrupted. The same command goes on from here")
         raise
-    rows = [view.Row(r.name, r.path, r.evaluation, r.adapter is None, r.base) for r in results]
-    exam = results[0].exam
+    rows, exam = list(map(_row, results)), results[0].exam
     if args.json:
         about = {"data": exam.source.name, "examples": len(exam.examples)}
         print(as_json.dumps(about | {"results": [view.as_json(row) for row in rows]}))
@@ -45,6 +44,14 @@ def main(args: Namespace) -> int:
         for line in pass_on(run, args.report_to):
             print(printable(f"{run.name}: {line}"), file=sys.stderr)
     return 0
+
+
+def _row(result: Result) -> view.Row:
+    adapter = result.adapter
+    is_adapter = adapter is not None and not adapter.is_whole_model
+    return view.Row(
+        result.name, result.path, result.evaluation, adapter is None, result.base, is_adapter
+    )
 
 
 def _options(args: Namespace) -> Options:

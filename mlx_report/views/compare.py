@@ -1,5 +1,6 @@
 """`compare`: several runs, best first."""
 
+import shlex
 from collections.abc import Iterable
 
 from ..analysis import metrics
@@ -7,6 +8,7 @@ from ..analysis.advice import nearest_save
 from ..analysis.comparison import Comparison, labels
 from ..analysis.findings import findings
 from ..analysis.ranking import check_keys
+from ..analysis.verdict import has_prompts
 from ..core.formatting import number
 from ..core.objective import usual_mode
 from ..store.history import Curve
@@ -29,7 +31,8 @@ from .wording import best_heading, last_and_best, other_results, setting
 _MOST_COLUMNS = 3  # of settings beside the runs; more go into a table of their own
 
 
-def show_comparison(comparison: Comparison, metric: str | None = None) -> None:
+def show_comparison(comparison: Comparison, paths: list[str], metric: str | None) -> None:
+    """`paths` are those that the runs were found under."""
     runs, names, out = comparison.ranked, labels(comparison.ranked), console()
     check_keys([metric] if metric else [], runs)
     rows = [
@@ -89,6 +92,9 @@ def show_comparison(comparison: Comparison, metric: str | None = None) -> None:
         print_unbroken(out, "Nearest save:", save.near(winner.best.step))
     else:
         print_unbroken(out, "Run:", f"{short_path(winner.path)} (those weights were not kept)")
+    is_unscored = not winner.best.key.startswith("eval/") and "eval/score" not in winner.keys()
+    if winner.best.path and is_unscored and has_prompts(winner):
+        print_unbroken(out, "Next:", shlex.join(["mlx_report", "eval", *paths, "--generate"]))
 
 
 def _top(curves: Iterable[Curve]) -> float | None:

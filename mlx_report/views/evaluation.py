@@ -1,5 +1,6 @@
 """`eval`: the base model and its adapters, on the same examples."""
 
+import shlex
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from ..analysis.verdict import Evaluation, Verdict
 from ..core.formatting import counted, number
 from ..store.examples import Task
 from . import verdicts
-from .terminal import console, print_statement, table, text
+from .terminal import console, print_statement, print_unbroken, table, text
 
 _WORST = 5
 _COLUMNS = {
@@ -30,6 +31,7 @@ class Row(NamedTuple):
     evaluation: Evaluation
     is_base: bool
     base: str  # an adapter's base by name, or a base's description
+    can_be_shipped: bool  # It is an adapter, and not a whole model.
 
     @property
     def verdict(self) -> Verdict | None:
@@ -42,12 +44,16 @@ def show_evaluation(rows: Sequence[Row], examples: str) -> None:
     keys = [key for key in _COLUMNS if any(key in each for each in figures)]
     is_one_base = sum(row.is_base for row in rows) == 1
     cells = (
-        [row.name, *(number(each.get(key)) for key in keys), _against_base(row, is_one_base)]
+        [row.name, *(_cell(key, each.get(key)) for key in keys), _against_base(row, is_one_base)]
         for row, each in zip(rows, figures, strict=True)
     )
     out.print(text(f"On {examples}:"))
-    headers = ["model", *map(_COLUMNS.get, keys), "against its base (95% interval)"]
-    out.print(table([*map(str, headers)], cells, numeric=range(1, len(keys) + 1)))
+    against = f"{'score' if 'eval/score' in keys else 'loss'} against base (95%)"
+    headers = ["model", *(_COLUMNS[key] for key in keys), against]
+    out.print(table(headers, cells, numeric=range(1, len(keys) + 1)))
+    for row in rows:
+        if row.is_base:
+            out.print(text(f"{row.name} is {row.base}.", "dim"))
     tuned = [row for row in rows if not row.is_base]
     leader = min(tuned, key=_standing)
     out.print()
@@ -62,6 +68,15 @@ def show_evaluation(rows: Sequence[Row], examples: str) -> None:
         _print_answers(out, leader.evaluation.task)
     else:
         out.print("That rests on loss alone. Where rows have prompts, --generate scores the task.")
+    if leader.can_be_shipped and (found := leader.verdict) and found.outcome == "better":
+        print_unbroken(
+            out, "Next:", shlex.join(["mlx_report", "ship", leader.path, "-o", "shipped"])
+        )
+
+
+def _cell(key: str, value: float | None) -> str:
+    is_share = key in ("eval/token_accuracy", "eval/unfinished")
+    return f"{value:.1%}" if is_share and value is not None else number(value)
 
 
 def _standing(row: Row) -> tuple[float, float]:
@@ -71,7 +86,7 @@ def _standing(row: Row) -> tuple[float, float]:
 
 def _against_base(row: Row, is_one_base: bool) -> str:
     if (found := row.verdict) is None:
-        return row.base if row.is_base else ""
+        return ""
     which = "" if is_one_base else f" against {row.base}"
     return f"{found.outcome}{which} ({verdicts.interval_words(found.interval)})"
 

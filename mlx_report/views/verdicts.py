@@ -190,9 +190,10 @@ def _margin_words(margin: Margin, names: dict[Run, str], runs: int) -> str:
     allowances = [f"{runs:,} runs"] if runs > 2 else []
     if margin.seeds_count:
         allowances.append("their seeds")
+    measure = "loss without padding" if margin.key == "val_nll" else margin.key
     allowing = f", allowing for {' and '.join(allowances)}" if allowances else ""
     return (
-        f"Against its closest rival, {names[margin.rival]}, its {margin.key} differs by "
+        f"Against its closest rival, {names[margin.rival]}, its {measure} differs by "
         f"{margin.value:+.3g} (95% interval {interval_words(margin.interval)}{allowing}), on "
         f"{counted(margin.examples, 'shared example')}."
     )

@@ -87,6 +87,8 @@ def other_results(runs: list[Run], first: str | None = None) -> list[str]:
     """The few metrics that a table of runs has room for, beside the objective and training loss."""
     keys = all_keys(runs)
     shown = {loss_key(keys, "train"), *(run.objective.key for run in runs if run.objective)}
+    if "val_loss" in shown:
+        shown.add("val_perplexity")  # It says the same.
     wanted = dict.fromkeys([*([first] if first else []), *result_keys(keys)])
     return [key for key in wanted if key not in shown][:_MOST_RESULTS]
 

@@ -110,3 +110,15 @@ def test_a_quick_look_at_other_rows_costs_no_result(cli):
     glance = cli("eval", "adapters", "--split", "valid", "--examples", "2")
     assert "too few examples to tell it from the base model" in glance
     assert json.loads(cli("show", "--json"))["evaluation"]["loss"]["examples"] == 8
+
+
+@pytest.mark.usefixtures("project")
+def test_the_next_commands_lead_from_a_sweep_to_a_shipment(cli):
+    for rate in ("1e-5", "1e-3"):
+        lora(*FLAGS, "--learning-rate", rate, "--adapter-path", f"sweep/{rate}")
+    evaluate = command_after("Next: ", cli("compare", "sweep"))
+    assert evaluate[1:] == ["eval", "sweep", "--generate"]
+    assert "Next:" not in cli(*evaluate[1:], "--max-tokens", "2")  # No answer is right yet.
+    assert "Task on data/test.jsonl: tied" in cli("ship", "sweep", "-o", "shipped")
+    ship = command_after("Next: ", cli("eval", "sweep"))
+    assert "sweep/1e-3/" in ship[2] and "Verified:" in cli(*ship[1:])
