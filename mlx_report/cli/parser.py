@@ -80,7 +80,8 @@ def _add_judging_commands(commands: Commands) -> None:
         commands, "ship", "write a folder to hand on, and verify it", "sweep -o my-model --fuse"
     )
     sub.add_argument("path", metavar="PATH", help="a run, an adapter folder, or a sweep's folder")
-    sub.add_argument("-o", "--output", required=True, metavar="DIR", help="a new folder")
+    output = "a new folder, or an earlier shipment to replace"
+    sub.add_argument("-o", "--output", required=True, metavar="DIR", help=output)
     sub.add_argument("--fuse", action="store_true", help="a whole model, in place of the adapter")
     bits = "fuse, with the adapted layers at these bits; 16 is unquantized"
     sub.add_argument("--bits", type=int, choices=(2, 3, 4, 5, 6, 8, 16), help=bits)

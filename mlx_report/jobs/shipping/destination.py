@@ -28,6 +28,8 @@ class Destination:
         if Path.cwd().is_relative_to(self.path):
             raise UsageError(f"-o {name} would replace the working directory. Name a new folder")
         self._check_is_free()
+        if _files_in(self.path):
+            notify(f"this replaces the earlier shipment in {name}, once the new one is whole")
 
     def _check_is_free(self) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -35,7 +37,7 @@ class Destination:
         if _files_in(self.path) and not _is_sealed(self.path):
             raise UsageError(
                 f"{self.name} holds other files, or a shipment that has been edited. Name a new "
-                "folder, or remove this one"
+                "folder"
             )
 
     def check_holds_none_of(self, *sources: object) -> None:
@@ -78,8 +80,6 @@ class Destination:
                 sync_to_drive(file.fileno())
         self._check_is_free()
         earlier = draft.with_suffix(".earlier")
-        if _files_in(self.path):
-            notify(f"this replaces the earlier shipment in {self.name}")
         try:
             if self.path.exists():
                 self.path.rename(earlier)
