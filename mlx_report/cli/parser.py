@@ -51,7 +51,8 @@ def _add_resume(commands: Commands) -> None:
         commands, "resume", "continue a run with its settings", "adapters/runs/ID --iters 2000"
     )
     sub.add_argument("path", metavar="RUN", help="a run's folder, or an adapter folder")
-    sub.add_argument("flags", nargs=argparse.REMAINDER, help="its launcher's flags, to change some")
+    flags = "its launcher's flags, to change some"
+    sub.add_argument("flags", nargs=argparse.REMAINDER, help=flags).required = False
 
 
 def _add_judging_commands(commands: Commands) -> None:

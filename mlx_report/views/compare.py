@@ -80,7 +80,7 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
 
     out.print()
     for warning in comparison.warnings:
-        out.print(text(f"! {warning}", "yellow"))
+        out.print(text(f"! {warning}", "yellow"), soft_wrap=True)  # It may end in a command.
     print_statement(out, verdicts.of_comparison(comparison))
     winner = comparison.winner
     if winner is None or winner.best is None or comparison.contest.unlike:
