@@ -149,7 +149,7 @@ def test_a_project_that_was_moved_resumes_from_anywhere(finished, tiny, tiny_arg
         lora(*tiny_args, *relative, setup=after_step(3, CTRL_C), code=130)
     Path("project").rename("moved")
     output = Job("mlx_report.cli", ["resume", "moved/adapters"]).wait().output
-    assert "--model moved/model --adapter-path moved/adapters/" in output
+    assert "Loading moved/model" in output and "Weights: moved/adapters/best" in output
     assert same_weights(finished, "moved/adapters")
 
 
