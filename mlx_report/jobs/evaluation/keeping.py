@@ -23,13 +23,15 @@ def keep(result: Result) -> Run | None:
     if not result.is_as_trained:
         notify(f"the result is not kept with {run.path}, since it is on another base model")
         return None
+    asked, available = len(result.exam.examples), len(result.exam.source.rows)
+    is_a_glance = asked < min(available, ENOUGH_EXAMPLES)
     entries: list[Entry] = []
     files, values = [], dict[str, float]()
     kinds: dict[Kind, Any] = {"loss": evaluation.losses, "task": evaluation.task}
     kinds["drift"] = evaluation.drift
     for kind, results in kinds.items():
         basis = digest(sorted(_rows(results)))
-        if results and _may_replace_earlier(Run(run.path), kind, results, basis):
+        if results and _may_replace_earlier(Run(run.path), kind, results, basis, is_a_glance):
             scored, file = to_store(run.path, evaluation.step, kind, results, basis)
             entries.append(scored)
             files += file
@@ -44,14 +46,14 @@ def keep(result: Result) -> Run | None:
     return run
 
 
-def _may_replace_earlier(run: Run, kind: Kind, results: Any, basis: str) -> bool:
+def _may_replace_earlier(run: Run, kind: Kind, results: Any, basis: str, is_a_glance: bool) -> bool:
     """A quick look at a few rows must not cost the fuller result."""
     scored = next(iter(run.journals.history().scored[kind].values()), None)
     if scored is None or scored.basis == basis:
         return True
     earlier = read_results(run.path, scored, type(results))
     now, before = _rows(results), _rows(earlier)
-    if now < before or len(now) < min(len(before), ENOUGH_EXAMPLES):
+    if now < before or (is_a_glance and len(now) < len(before)):
         notify(f"{run.name} keeps its earlier {kind} result, which is of more rows")
         return False
     notify(f"this replaces the {kind} result of {run.name}, which was measured in another way")
