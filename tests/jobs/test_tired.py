@@ -81,15 +81,15 @@ def test_a_resume_after_a_clean_says_how_to_train_on(cli):
     ("command", "said"),
     [
         ("check --write clean", "check needs --data and --model"),
-        ("check --model model --data dta", "--data dta does not exist; did you mean data?"),
-        ("lora --model modell --data data --train", "did you mean model?"),
+        ("check --model model --data ./dta", "--data ./dta does not exist; did you mean data?"),
+        ("check --model modell --data data", "a name on the Hub; did you mean model?"),
         ("lora --train --learning_rate 1", "did you mean --learning-rate?"),
         ("eval adapters --fuse", "--fuse (see mlx_report eval --help)"),
     ],
 )
-def test_a_slip_is_named(command, said, capsys):
+def test_a_slip_is_named(command, said, capsys, caplog):
     assert main(command.split()) == 2
-    assert said in capsys.readouterr().err
+    assert said in capsys.readouterr().err + caplog.text
 
 
 @pytest.mark.usefixtures("project")

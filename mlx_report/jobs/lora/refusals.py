@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
-from ...core.messages import UsageError
+from ...core.messages import UsageError, notify
 from ...core.ranks import get_world_size
 from ...core.text_files import JsonLines
 from ...trainers import mlx_lm_data
@@ -59,10 +59,11 @@ def check_paths(settings: FineTuneSettings) -> None:
     for flag, value in paths.items():
         if Path(value).exists():
             continue
-        near = _folder_named_nearly(value)
-        if near or not mlx_lm_data.could_be_on_the_hub(value):
-            hint = f"; did you mean {near}?" if near else ""
+        hint = f"; did you mean {near}?" if (near := _folder_named_nearly(value)) else ""
+        if not mlx_lm_data.could_be_on_the_hub(value):
             raise UsageError(f"{flag} {value} does not exist{hint}")
+        if near:
+            notify(f"{flag} {value} is no folder, so it is taken for a name on the Hub{hint}")
     if not named_data and Path(data).exists():
         _check_local_data(settings)
     elif find_spec("datasets") is None:
@@ -79,13 +80,8 @@ def check_paths(settings: FineTuneSettings) -> None:
 
 
 def _folder_named_nearly(name: str) -> Path | None:
-    """A name with an owner may well be the Hub's, even beside a local copy of a like name."""
-    if "/" in name and mlx_lm_data.could_be_on_the_hub(name):
-        return None
     path = Path(name)
     folders = [each.name for each in path.parent.glob("*") if each.is_dir()]
-    # A folder with more to its name, such as `gpt2-tuned` beside `gpt2`, is no slip of the hand.
-    folders = [each for each in folders if abs(len(each) - len(path.name)) <= 1]
     near = difflib.get_close_matches(path.name, folders, 1, 0.8)
     return path.with_name(near[0]) if near else None
 
@@ -108,8 +104,9 @@ def _check_local_data(settings: FineTuneSettings) -> None:
 def check_size(split: str, examples: int, settings: FineTuneSettings) -> None:
     """Raises UsageError if a split that will be used has less than one batch."""
     values, size = settings.values, settings.batch_size
-    batches = {"train": -1, "valid": values["val_batches"], "test": values["test_batches"]}[split]
-    if 0 < examples < size and (batches > 0 or batches == -1):  # -1 takes all.
+    batches = values["val_batches" if split == "valid" else "test_batches"]
+    is_used = split == "train" or batches > 0 or batches == -1  # -1 takes all.
+    if is_used and 0 < examples < size:
         raise UsageError(f"the {split} set has {examples} examples, fewer than --batch-size {size}")
 
 
