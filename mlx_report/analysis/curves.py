@@ -20,7 +20,7 @@ class Curves:
     """Finite points. `held_out` is the objective if that is held out, or the validation loss.
 
     Attributes:
-        unpadded: `val_nll` where the run has it, and otherwise the validation loss.
+        unpadded: `val_nll`, if the run has it at each validation.
         sign: 1 if a lower `held_out` is better, and -1 if a higher.
         floor: A change of the loss below this means nothing.
     """
@@ -28,7 +28,7 @@ class Curves:
     train: Curve
     validation: Curve
     held_out: Curve
-    unpadded: Curve
+    unpadded: Curve | None
     train_name: str
     held_out_name: str
     sign: int
@@ -48,13 +48,18 @@ class Curves:
         ):
             key, sign = objective.key, int(objective.cost(1))
             held_out = history.comparable(key).finite()
-        names = (_name(training_key(run)), _name(key))
-        # A language model's loss is in nats. Any other may be on any scale.
-        floor = 0.02 if advice.has_flags(run) else 0.0
         nll = history.comparable("val_nll").finite()
-        unpadded = nll if len(nll.steps) == len(validation.steps) else validation
+        has_nll = 0 < len(nll.steps) == len(validation.steps)
         return cls(
-            train, _apart(validation), _apart(held_out), _apart(unpadded), *names, sign, floor
+            train=train,
+            validation=_without_twin(validation),
+            held_out=_without_twin(held_out),
+            unpadded=_without_twin(nll) if has_nll else None,
+            train_name=_name(training_key(run)),
+            held_out_name=_name(key),
+            sign=sign,
+            # A language model's loss is in nats. Any other may be on any scale.
+            floor=0.02 if advice.has_flags(run) else 0.0,
         )
 
 
@@ -79,7 +84,7 @@ def _name(key: str | None) -> str:
     return {"train_loss": "training loss", "val_loss": "validation loss"}.get(key or "", key or "")
 
 
-def _apart(curve: Curve) -> Curve:
+def _without_twin(curve: Curve) -> Curve:
     """A launcher's last two validations are one update apart, and count as one."""
     steps = curve.steps
     is_twin = len(steps) > 2 and steps[-1] - steps[-2] == 1 < steps[-2] - steps[-3]

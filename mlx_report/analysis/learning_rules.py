@@ -142,7 +142,8 @@ def still_improving(run: Run) -> Finding | None:
     val, costs = curves.held_out, curves.sign * curves.held_out.values
     if run.status not in ("finished", "stopped") or len(costs) < 3 or costs[-1] > costs.min():
         return None
-    if curves.sign > 0 and len(nll := curves.unpadded.values) and nll[-1] > nll.min():
+    is_padded = run.objective and run.objective.key in ("val_loss", "val_perplexity")
+    if is_padded and (nll := curves.unpadded) and nll.values[-1] > nll.values.min():
         return None  # Only the padding is still being learned.
     end = int(val.steps[-1])
     since = int(np.flatnonzero(val.steps <= max(0.75 * end, val.steps[0]))[-1])

@@ -132,7 +132,7 @@ def _blow_up(curves: Curves) -> tuple[int, str] | None:
 
 def relapse(run: Run) -> Finding | None:
     curves = Curves.of(run)
-    train, val = curves.train, curves.unpadded
+    train, val = curves.train, curves.unpadded or curves.validation
     if len(train.values) < 8 or divergence(run):
         return None
     width = max(len(train.values) // 8, 3)
@@ -147,7 +147,7 @@ def relapse(run: Run) -> Finding | None:
         until = max(int(np.searchsorted(train.steps, step)) - width // 2, 0)
         lowest = float(levels[: until + 1].min())
         has_risen = last > 1.2 * best + curves.floor and end > max(1.15, luck**0.6) * lowest
-        name = "validation loss without padding" if "val_nll" in run.keys() else "validation loss"
+        name = "validation loss without padding" if curves.unpadded else "validation loss"
         evidence = f", and the {name} {from_to(val.values[val.steps == step][0], last)}"
     else:
         has_risen = end > 1.5 * luck * lowest + curves.floor

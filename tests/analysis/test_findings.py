@@ -142,6 +142,13 @@ def test_a_blow_up_is_not_hidden_by_the_padding_token():
     assert found.advice == "Even the best weights are from after the rise. Lower the learning rate."
 
 
+def test_only_the_padded_loss_needs_the_other_to_fall_too():
+    falling, turning = [1, 0.8, 0.6, 0.45, 0.3, 0.17], [1, 0.8, 0.7, 0.65, 0.64, 0.65]
+    assert kinds(store(val_loss=falling, val_nll=turning)) == []
+    by_errors = store(val_wer=falling, val_loss=turning).judged_by("val_wer")
+    assert kinds(by_errors) == ["still_improving"]
+
+
 def test_the_advised_rates_end_the_trouble(tiny_args):
     for kind, rate in {"no_learning": "1e-6", "divergence": "1e38"}.items():
         flags = [*tiny_args, "--iters", "40", "--adapter-path", kind, "--fine-tune-type", "full"]
