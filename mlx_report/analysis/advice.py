@@ -114,6 +114,11 @@ def going_on(run: Run, *flags: str) -> str | None:
         if origin(run) == "launcher":
             return f"To go on: {shlex.join(['mlx_report', 'resume', str(run.path), *flags])}"
         return "Protector(resume=True) goes on."
+    return from_the_last_save(run)
+
+
+def from_the_last_save(run: Run) -> str | None:
+    """How to start a new run from the trainer's own files, if it left any."""
     step = run.summary.step or 0
     save = _nearest(run, step)
     if origin(run) == "launcher" and (top := saved_file(run, step)):

@@ -1,5 +1,6 @@
 """Several runs side by side: their order, what differs, and what to beware of."""
 
+import shlex
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -53,14 +54,13 @@ def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
             f"All are ranked by {winner.best.key}, though some runs' own objective is "
             f"{' or '.join(others)}. --monitor chooses."
         )
-    for run in ranked if ranked[1:] else ():
-        if command := resume_command(run, run.id[-6:]):
+    for run in ranked:
+        if len(ranked) > 1 and (command := resume_command(run)):
             warnings.append(f"{names[run]} was cut short, and may yet do better: {command}")
     if left_out:
-        warnings.append(
-            f"Left out: {counted(len(left_out), 'run')} that ended before a first step. To delete "
-            f"one: mlx_report clean --run {left_out[0].id[-6:]} --yes"
-        )
+        command = shlex.join(["mlx_report", "clean", "--run", str(left_out[0].path)])
+        count = counted(len(left_out), "run")
+        warnings.append(f"Left out: {count} that ended before a first step. To delete: {command}")
     return Comparison(ranked, winner, likeness.differences(ranked), warnings, tested)
 
 

@@ -38,12 +38,18 @@ def main(args: Namespace) -> int:
             r.adapter and r.adapter.run and exam.is_validation_of(r.adapter.run) for r in results
         )
         caveat = ", which also chose the best weights" if chose else ""
-        view.show_evaluation(rows, f"{count} of {exam.source.name}{caveat}")
+        view.show_evaluation(rows, f"{count} of {exam.source.name}{caveat}", _ship_flags(args))
     for run in map(Run, sorted(runs)):
         refresh_page(run)
         for line in pass_on(run, args.report_to):
             print(printable(f"{run.name}: {line}"), file=sys.stderr)
     return 0
+
+
+def _ship_flags(args: Namespace) -> list[str]:
+    given = {"--model": args.model, "--data": args.data, "--split": args.split}
+    flags = [word for flag, value in given.items() if value for word in (flag, value)]
+    return [*flags, "--trust-remote-code"] if args.trust_remote_code else flags
 
 
 def _row(result: Result) -> view.Row:

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import shlex
 from collections.abc import Collection
 from pathlib import Path
@@ -10,13 +9,13 @@ from typing import Any
 
 import msgspec
 
-from ..analysis.advice import resume_command
+from ..analysis.advice import from_the_last_save, resume_command
 from ..core.messages import UsageError, notify
 from ..core.ranks import get_world_size
 from ..protection.resuming import ResumePoint, changed_settings, latest_point
 from ..store.checkpoints import checkpoints_of
 from ..store.layout import ADAPTER_CONFIG, WEIGHTS, is_of_version_0_1
-from ..store.ownership import owner_of, saved_file
+from ..store.ownership import owner_of
 from ..store.run import Run
 from ..store.search import runs_in
 
@@ -42,7 +41,7 @@ def resume_point(
     if run is None:
         notify(f"nothing to resume in {weights.parent}; starting afresh")
         return None
-    point = latest_point(run, get_world_size(), _way_on(weights, chosen))
+    point = latest_point(run, get_world_size(), _way_on_for(run) if chosen else _way_on(weights))
     changes = _changes(run, config)
     if fatal := [text for name, text in changes.items() if name.partition(".")[0] in fixed]:
         raise UsageError(
@@ -68,9 +67,8 @@ def resume_point(
 
 def mention_a_run_cut_short(folder: Path) -> None:
     """Whoever repeats a command after a crash has often forgotten `--resume`."""
-    for run in runs_in(folder)[:1]:
-        if command := resume_command(run):
-            notify(f"this starts a new run. To continue the one that was cut short: {command}")
+    if (runs := runs_in(folder)) and (command := resume_command(runs[0])):
+        notify(f"this starts a new run. To continue the one that was cut short: {command}")
 
 
 def data_fingerprints(folder: str | None) -> dict[str, Any]:
@@ -116,14 +114,12 @@ def _has_weights_of_version_0_1(folder: Path) -> bool:
     return False
 
 
-def _way_on(weights: Path, chosen: Run | None = None) -> str:
-    """With a chosen run, the command was `mlx_report resume`, which cannot start a new one."""
-    if chosen is not None:
-        saved = saved_file(chosen, chosen.summary.step or 0)
-        flag = (
-            f", with --resume-adapter-file {shlex.quote(os.path.relpath(saved))}" if saved else ""
-        )
-        return f"Repeat the command that began it{flag}, to start a new run"
+def _way_on_for(chosen: Run) -> str:
+    """`mlx_report resume` cannot start a new run, so its advice is for the launcher."""
+    return f"Repeat the command that began it. {from_the_last_save(chosen) or ''}".rstrip(". ")
+
+
+def _way_on(weights: Path) -> str:
     if not weights.exists():
         return "Leave out --resume to start a new run"
     return (

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from importlib import metadata
 
-from ..core.messages import UsageError
+from ..core.messages import MissingPackage, UsageError
 from ..system.packages import require
 from .mlflow import MlflowTracker
 from .protocol import Tracker
@@ -78,7 +78,10 @@ def free_name(name: str, taken: Iterable[str]) -> str:
 
 def _create(name: str) -> Tracker:
     if name not in _BUILT_IN:
-        published: Tracker = _published()[name].load()()
+        try:
+            published: Tracker = _published()[name].load()()
+        except ImportError as error:
+            raise MissingPackage(f"the tracker {name} cannot be imported: {error}") from error
         return published
     factory, packages = _BUILT_IN[name]
     for package, least in packages.items():

@@ -1,5 +1,7 @@
 """The end of a run, to be read in five seconds. `show` has the rest."""
 
+import shlex
+
 from rich.console import Console
 
 from ..analysis.findings import findings
@@ -17,16 +19,16 @@ from .wording import best_words, test_words, try_command
 def show_ending(run: Run) -> None:
     """How it ended, the verdict, what went wrong, the weights and the next command."""
     out = console()
-    is_alone = len(runs_in(run.adapter_folder)) == 1
+    is_alone = [each.path.resolve() for each in runs_in(run.adapter_folder)] == [run.path.resolve()]
     folder = short_path(run.adapter_folder if is_alone else run.path)
     statements = verdicts.of_run(run, folder=folder)
     out.print()
     out.print(headline(run))
-    for index, statement in enumerate(statements):  # Those of `eval` were given in full by it.
-        print_statement(out, statement._replace(details=()) if index else statement)
+    for said in statements:  # `eval` has given the details of its own.
+        print_statement(out, said if said.label == "Verdict:" else said._replace(details=()))
     if test := test_words(run):
         print_unbroken(out, "Test:", test)
-    _print_findings(out, run)
+    _print_findings(out, run, folder)
     weights = _print_weights(out, run)
     if (run.path / PAGE).exists():
         print_unbroken(out, "Page:", short_path(run.path / PAGE))
@@ -36,7 +38,7 @@ def show_ending(run: Run) -> None:
         print_unbroken(out, "Try:", command)
 
 
-def _print_findings(out: Console, run: Run) -> None:
+def _print_findings(out: Console, run: Run, folder: str) -> None:
     """Only an alarm gets its advice. What was said at the launch is only counted."""
     at_launch = {note.message: note for note in run.journals.history().notes}
     for finding in findings(run):
@@ -44,8 +46,8 @@ def _print_findings(out: Console, run: Run) -> None:
             advice = finding.advice if finding.alarm else ""
             print_note(out, finding.message, advice, alarm=finding.alarm)
     if harmful := sum(note.alarm for note in at_launch.values()):
-        message = f"The launch found {counted(harmful, 'problem')}; see `mlx_report show`."
-        print_note(out, message, "", alarm=True)
+        message = f"The launch found {counted(harmful, 'problem')} with the data or the settings."
+        print_note(out, message, f"To see: mlx_report show {shlex.quote(folder)}", alarm=True)
 
 
 def _print_weights(out: Console, run: Run) -> str | None:

@@ -39,7 +39,8 @@ class Row(NamedTuple):
         return None if self.is_base else self.evaluation.by_task or self.evaluation.by_loss
 
 
-def show_evaluation(rows: Sequence[Row], examples: str) -> None:
+def show_evaluation(rows: Sequence[Row], examples: str, ship_flags: list[str]) -> None:
+    """`ship_flags` make `ship` use the same base and rows."""
     out, figures = console(), [row.evaluation.figures() for row in rows]
     keys = [key for key in _COLUMNS if any(key in each for each in figures)]
     is_one_base = sum(row.is_base for row in rows) == 1
@@ -69,9 +70,8 @@ def show_evaluation(rows: Sequence[Row], examples: str) -> None:
     else:
         out.print("That rests on loss alone. Where rows have prompts, --generate scores the task.")
     if leader.can_be_shipped and (found := leader.verdict) and found.outcome == "better":
-        print_unbroken(
-            out, "Next:", shlex.join(["mlx_report", "ship", leader.path, "-o", "shipped"])
-        )
+        command = ["mlx_report", "ship", leader.path, "-o", "shipped", *ship_flags]
+        print_unbroken(out, "Next:", shlex.join(command))
 
 
 def _cell(key: str, value: float | None) -> str:

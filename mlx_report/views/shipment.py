@@ -49,7 +49,7 @@ def show_shipment(shipment: Shipment, folder: str) -> None:
     print_unbroken(out, "Wrote:", f"{folder}, {form.name}, {pretty_bytes(form.size)}")
     print_statement(out, statement(shipment))
     if (scored := shipment.evaluation) and scored.task and scored.by_task:
-        label = f"Task on {scored.task.file}:"
+        label = "The adapter at its task, by `eval`:"
         print_statement(out, verdicts.on_task(label, scored.by_task, scored.task))
     if shipment.outcome == "falls_short":
         print_unbroken(out, "Next:", "leave out --bits, or ship the adapter alone, without --fuse")

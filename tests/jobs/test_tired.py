@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -67,13 +68,15 @@ def test_a_forgotten_resume_is_pointed_out_and_the_command_works(cli):
 
 
 @pytest.mark.usefixtures("project")
-def test_a_resume_after_a_clean_says_how_to_train_on(cli):
-    lora(*FLAGS)
-    cli("clean", "--yes")
+def test_a_resume_with_no_checkpoint_points_to_the_last_save():
+    kill = after_step(3, "os.kill(os.getpid(), 9)")
+    flags = ["--no-checkpoints", "--save-every", "2", "--steps-per-report", "1"]
+    lora(*FLAGS, *flags, setup=kill, code=-9)
     refusal = Job("mlx_report.cli", ["resume", "adapters", "--iters", "8"]).wait(2).output
-    lora(*FLAGS, *refusal.partition("began it, with ")[2].partition(",")[0].split())
-    first, second = (run.series("val_loss")[1] for run in find_runs())
-    assert second[0] == first[-1]
+    flag = re.search(r"--resume-adapter-file \S+0000002\S+", refusal)[0].split()
+    lora(*FLAGS, *flag, "--adapter-path", "more")
+    crashed, going_on = (run.series("val_loss")[1][0] for run in find_runs())
+    assert "Repeat the command" in refusal and going_on < crashed
 
 
 @pytest.mark.usefixtures("project")
@@ -119,6 +122,6 @@ def test_the_next_commands_lead_from_a_sweep_to_a_shipment(cli):
     evaluate = command_after("Next: ", cli("compare", "sweep"))
     assert evaluate[1:] == ["eval", "sweep", "--generate"]
     assert "Next:" not in cli(*evaluate[1:], "--max-tokens", "2")  # No answer is right yet.
-    assert "Task on data/test.jsonl: tied" in cli("ship", "sweep", "-o", "shipped")
-    ship = command_after("Next: ", cli("eval", "sweep"))
-    assert "sweep/1e-3/" in ship[2] and "Verified:" in cli(*ship[1:])
+    assert "at its task, by `eval`: tied" in cli("ship", "sweep", "-o", "shipped")
+    ship = command_after("Next: ", cli("eval", "sweep", "--split", "valid"))
+    assert "sweep/1e-3/" in ship[2] and "on 16 held-out" in " ".join(cli(*ship[1:]).split())
