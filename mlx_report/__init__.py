@@ -6,4 +6,8 @@ __version__ = "0.2.0"
 
 # The names are in `__init__.pyi`. Each loads on first use, so that `--help` is quick and reading
 # runs needs no MLX.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

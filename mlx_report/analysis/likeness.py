@@ -12,10 +12,11 @@ from ..store.run import Run
 _INCIDENTAL = {"adapter_path", "run_name", "tag", "config", "resume", "output_path", "adapter_file"}
 _INCIDENTAL |= {"notify"}
 _NO_PART_OF_THE_RECIPE = set(
-    "seed report_to project_name no_system_metrics allow_sleep test test_batches "
-    "val_batches stock_validation fixed_validation sample_prompt sample_rows "
-    "sample_max_tokens no_keep_best no_checkpoints steps_per_report steps_per_eval "
-    "save_every grad_checkpoint".split()
+    """
+    seed report_to project_name no_system_metrics allow_sleep test test_batches val_batches
+    stock_validation fixed_validation sample_prompt sample_rows sample_max_tokens no_keep_best
+    no_checkpoints steps_per_report steps_per_eval save_every grad_checkpoint
+    """.split()
 )
 _TOKENS_DEPEND_ON = {
     "mask_prompt": "prompt masking",

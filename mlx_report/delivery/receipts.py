@@ -15,7 +15,7 @@ import msgspec
 from ..core.record import RunInfo
 from ..store.files import write_bytes
 from ..store.layout import LABELS, journal_path
-from ..trackers.registry import has_name
+from ..trackers.registry import is_registered
 
 
 class Receipt(msgspec.Struct, frozen=True):
@@ -43,7 +43,7 @@ def receipt_path(run: Path, tracker: str, rank: int) -> Path:
 def trackers_served(run: Path) -> list[str]:
     """Those that the run has reported to, and that can be had again by name."""
     paths = sorted((run / "delivered").glob("[!.]*-0.json"))
-    return list(filter(has_name, (unquote(p.name.removesuffix("-0.json")) for p in paths)))
+    return list(filter(is_registered, (unquote(p.name.removesuffix("-0.json")) for p in paths)))
 
 
 def sync_command(run: Path, trackers: list[str]) -> str:

@@ -21,7 +21,7 @@ from ..store.records import RecordReader, offset_after
 from ..system.exit_hooks import let_settle_at_exit
 from ..system.secrets import Masker
 from ..trackers.protocol import Tracker
-from ..trackers.registry import has_name
+from ..trackers.registry import is_registered
 from ..trackers.sdk_finish import relay_thread
 from .receipts import (
     Receipt,
@@ -58,7 +58,7 @@ class Relay:
         self._status: Status | None = None
         self._busy_since: float | None = None
         self._given_up_on: float | None = None
-        self._modules, self._imported_at = len(sys.modules), 0.0
+        self._module_count, self._imported_at = len(sys.modules), 0.0
         self._failed = self._named = self._ended = False
         self._thread = threading.Thread(target=self._run, name=f"mlx-report {name}", daemon=True)
         self._thread.start()
@@ -95,14 +95,18 @@ class Relay:
         began, limit = self._busy_since, self.info.finish_timeout
         if began is None:
             return False
-        # On a busy machine, importing an SDK can take longer than the limit.
-        if self._served < 0 and len(sys.modules) != self._modules:
-            self._modules, self._imported_at = len(sys.modules), time.monotonic()
-        since = max(since, self._imported_at)
+        since = max(since, self._last_import())
         if began != self._given_up_on and time.monotonic() - max(began, since) > limit:
             self._given_up_on = began
             self._name_once(f"has made no progress for {limit:g} s")
         return began == self._given_up_on
+
+    def _last_import(self) -> float:
+        """On a busy machine, importing an SDK can outlast the limit, and yet it is progress."""
+        is_starting = self._served < 0
+        if is_starting and len(sys.modules) != self._module_count:
+            self._module_count, self._imported_at = len(sys.modules), time.monotonic()
+        return self._imported_at
 
     def _is_served(self) -> bool:
         return self._ended or self._served == self._requested
@@ -188,5 +192,5 @@ class Relay:
             return
         self._named = True
         command = sync_command(self.info.path, [self.name])
-        advice = f"; to send them later: {command}" if has_name(self.name) else ""
+        advice = f"; to send them later: {command}" if is_registered(self.name) else ""
         notify(f"{self.name} {problem}. The journal has every report{advice}")

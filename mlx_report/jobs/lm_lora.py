@@ -14,11 +14,13 @@ from .trainer_loop import BarLoop
 EXAMPLE = "mlx_report lm-lora --model MODEL --train --train-mode dpo --data DIR --report-to wandb"
 
 _FIXED = set(
-    "model data data_fingerprint train_mode train_type num_layers seed lora_parameters optimizer "
-    "batch_size gradient_accumulation_steps "
-    # These change what a validation measures, and so what the best so far means.
-    "val_batches max_seq_length mask_prompt beta reference_model_path".split()
+    """
+    model data data_fingerprint train_mode train_type num_layers seed lora_parameters optimizer
+    batch_size gradient_accumulation_steps
+    """.split()
 )
+# These change what a validation measures, and so what the best so far means.
+_FIXED |= set("val_batches max_seq_length mask_prompt beta reference_model_path".split())
 
 
 def main(argv: list[str], caller: Caller, stored: dict[str, Any]) -> None:

@@ -16,11 +16,13 @@ EXAMPLE = "mlx_report vlm --model MODEL --data DIR --output-path adapters --repo
 FLAGS = {flag: options for flag, options in ALL_FLAGS.items() if flag != "--max-minutes"}  # its own
 
 _FIXED = set(
-    "model data dataset data_fingerprint dataset_config task algorithm train_type lora_rank "
-    "lora_alpha target_modules train_vision optimizer batch_size gradient_accumulation_steps seed "
-    # These change what a validation measures, and so what the best so far means.
-    "val_batches max_seq_length train_on_completions beta reference_model".split()
+    """
+    model data dataset data_fingerprint dataset_config task algorithm train_type lora_rank
+    lora_alpha target_modules train_vision optimizer batch_size gradient_accumulation_steps seed
+    """.split()
 )
+# These change what a validation measures, and so what the best so far means.
+_FIXED |= set("val_batches max_seq_length train_on_completions beta reference_model".split())
 
 
 class _VlmLoop(BarLoop):

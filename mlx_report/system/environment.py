@@ -16,17 +16,20 @@ from .secrets import MASK, Masker
 from .subprocesses import output_of
 
 _PACKAGES = tuple(
-    "mlx-report mlx mlx-lm mlx-vlm mlx-lm-lora numpy transformers wandb swanlab "
-    "tensorboardX".split()
+    """
+    mlx-report mlx mlx-lm mlx-vlm mlx-lm-lora numpy transformers wandb swanlab tensorboardX
+    """.split()
 )
 _PREFIXES = ("MLX_", "MTL_", "METAL_", "HF_", "TOKENIZERS_", "WANDB_", "SWANLAB_", "OMP_")
 # Only these have their values stored. Any other of those prefixes could hold a credential.
 _HARMLESS = set(
-    "MLX_RANK MLX_WORLD_SIZE MLX_DISABLE_COMPILE MLX_ENABLE_TF32 MLX_METAL_FAST_SYNCH "
-    "MLX_MAX_OPS_PER_BUFFER MLX_MAX_MB_PER_BUFFER MTL_CAPTURE_ENABLED MTL_DEBUG_LAYER "
-    "METAL_DEVICE_WRAPPER_TYPE HF_HUB_OFFLINE HF_DATASETS_OFFLINE HF_HUB_DISABLE_TELEMETRY "
-    "TOKENIZERS_PARALLELISM OMP_NUM_THREADS WANDB_MODE WANDB_PROJECT WANDB_ERROR_REPORTING "
-    "SWANLAB_MODE".split()
+    """
+    MLX_RANK MLX_WORLD_SIZE MLX_DISABLE_COMPILE MLX_ENABLE_TF32 MLX_METAL_FAST_SYNCH
+    MLX_MAX_OPS_PER_BUFFER MLX_MAX_MB_PER_BUFFER MTL_CAPTURE_ENABLED MTL_DEBUG_LAYER
+    METAL_DEVICE_WRAPPER_TYPE HF_HUB_OFFLINE HF_DATASETS_OFFLINE HF_HUB_DISABLE_TELEMETRY
+    TOKENIZERS_PARALLELISM OMP_NUM_THREADS WANDB_MODE WANDB_PROJECT WANDB_ERROR_REPORTING
+    SWANLAB_MODE
+    """.split()
 )
 
 

@@ -13,10 +13,10 @@ from .subprocesses import TIME_LIMIT
 
 Probe = Callable[[], Readings]
 
-_READINGS = (
-    "active_memory cache_memory working_set_limit free_memory swap_growth battery_percent "
-    "on_battery gpu_utilization gpu_memory memory_pressure thermal_pressure low_power_mode"
-)
+_READINGS = """
+    active_memory cache_memory working_set_limit free_memory swap_growth battery_percent on_battery
+    gpu_utilization gpu_memory memory_pressure thermal_pressure low_power_mode
+"""
 SAMPLED_KEYS = frozenset(f"system/{name}" for name in _READINGS.split())
 
 

@@ -13,18 +13,24 @@ _SHORTEST_KNOWN = 8  # Hunting for shorter values would mask ordinary words.
 _UNMISTAKABLE = 16  # From this length on, a value is masked even inside a longer word.
 
 _SECRET_WORDS = set(
-    "apikey authorization cookie credential credentials passphrase passwd password pwd "
-    "secret secrets webhook webhooks".split()
+    """
+    apikey authorization cookie credential credentials passphrase passwd password pwd secret secrets
+    webhook webhooks
+    """.split()
 )
 _SECRET_ENDINGS = ("apikey", "accesskey", "accesstoken", "authtoken", "hftoken")
 _KEY_OWNERS = set(
-    "access account anthropic api auth aws client encryption hf gemini github google hub "
-    "service license openai private signing ssh swanlab wandb".split()
+    """
+    access account anthropic api auth aws client encryption hf gemini github google hub service
+    license openai private signing ssh swanlab wandb
+    """.split()
 )
 # `eos_token` and its kin are vocabulary, not credentials.
 _TOKEN_ROLES = set(
-    "audio bos cls end eod eos eot first image last mask next max min n new num pad per "
-    "sep special start stop think unk video vision".split()
+    """
+    audio bos cls end eod eos eot first image last mask next max min n new num pad per sep special
+    start stop think unk video vision
+    """.split()
 )
 _PASS_ROLES = {None, *"backward first forward high low multi one per second single two".split()}
 _CREDENTIAL = re.compile(

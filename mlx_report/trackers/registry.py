@@ -44,7 +44,7 @@ def split_names(report_to: ReportTo) -> list[str | Tracker]:
     return list(wanted.values())
 
 
-def has_name(name: str) -> bool:
+def is_registered(name: str) -> bool:
     """Whether `--report-to` takes it. A tracker that was passed as an object has none."""
     return name in _BUILT_IN or name in _published()
 
@@ -52,7 +52,7 @@ def has_name(name: str) -> bool:
 def check_names(names: Iterable[str], others: Collection[str] = ()) -> None:
     """Refuse a name that is neither a tracker's nor among `others`."""
     for name in names:
-        if name not in others and not has_name(name):
+        if name not in others and not is_registered(name):
             choices = ", ".join(sorted({*_BUILT_IN, *others, *_published()}))
             raise UsageError(f"unknown tracker {name!r}; choose from {choices}")
 

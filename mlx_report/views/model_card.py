@@ -18,8 +18,10 @@ from .wording import setting
 CHART = "loss.png"
 
 _SETTINGS = tuple(
-    "fine_tune_type num_layers lora_parameters iters batch_size grad_accumulation_steps "
-    "learning_rate lr_schedule optimizer optimizer_config max_seq_length mask_prompt seed".split()
+    """
+    fine_tune_type num_layers lora_parameters iters batch_size grad_accumulation_steps learning_rate
+    lr_schedule optimizer optimizer_config max_seq_length mask_prompt seed
+    """.split()
 )
 
 

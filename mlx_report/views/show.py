@@ -123,10 +123,12 @@ def _print_findings(out: Console, run: Run) -> None:
 
 def _print_best(out: Console, run: Run, best: Best) -> None:
     save = None if best.path else nearest_save(run, best.step)
-    remark = "" if best.path or save else "; those weights were not kept"
-    print_unbroken(
-        out, "Best:", best_words(best) + (remark if best.step else ", before any training")
-    )
+    words = best_words(best)
+    if not best.step:
+        words += ", before any training"
+    elif not (best.path or save):
+        words += "; those weights were not kept"
+    print_unbroken(out, "Best:", words)
     if save:
         print_unbroken(out, "Nearest save:", save.near(best.step))
     if best.path and best.step:

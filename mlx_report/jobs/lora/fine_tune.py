@@ -34,9 +34,11 @@ from .testing import test_alone
 
 # Change one of these, and the saved weights, optimizer or place in the data mean something else.
 _FIXED = set(
-    "model data data_fingerprint hf_dataset fine_tune_type num_layers lora_parameters "
-    "optimizer batch_size grad_accumulation_steps seed max_seq_length mask_prompt "
-    "prompt_feature text_feature completion_feature chat_feature".split()
+    """
+    model data data_fingerprint hf_dataset fine_tune_type num_layers lora_parameters optimizer
+    batch_size grad_accumulation_steps seed max_seq_length mask_prompt prompt_feature text_feature
+    completion_feature chat_feature
+    """.split()
 )
 
 # mlx-lm is patched for the whole process, and shuffles with NumPy's one global generator.
