@@ -86,12 +86,15 @@ def test_a_pending_value_does_not_pin_its_graph():
     assert mx.get_active_memory() - before < 5 * 2**20
 
 
-def test_update_does_not_read_and_takes_a_snapshot(monkeypatch):
-    meter, value = AverageMeter("x"), mx.array(1.0) * 1
-    with monkeypatch.context() as patch:
-        for reader in ("tolist", "item"):
-            patch.setattr(mx.array, reader, lambda _: pytest.fail("it waited for the device"))
-        meter.update(value, mx.array(2) + 1)
+def test_update_does_not_read_and_takes_a_snapshot():
+    class Unready(mx.array):
+        def tolist(self):
+            pytest.fail("it waited for the device")
+
+        item = __float__ = tolist
+
+    meter, value = AverageMeter("x"), Unready(mx.array(1.0) * 1)
+    meter.update(value, Unready(mx.array(2) + 1))
     value += 10
     assert (meter.avg, meter.count) == (1.0, 3)
 
