@@ -1,5 +1,6 @@
 """Several runs side by side: their order, what differs, and what to beware of."""
 
+import math
 import shlex
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -62,6 +63,14 @@ def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
         count = counted(len(left_out), "run")
         warnings.append(f"Left out: {count} that ended before a first step. To delete: {command}")
     return Comparison(ranked, winner, likeness.differences(ranked), warnings, tested)
+
+
+def better_at_the_task(comparison: Comparison) -> Run | None:
+    """The run with the best task score, if `eval` has given the leader a lower one."""
+    runs = comparison.contest.order
+    scores = {run: run.curve("eval/score").values.max(initial=-math.inf) for run in runs}
+    ablest = max(runs, key=scores.__getitem__, default=None)
+    return ablest if ablest and scores[ablest] > scores[runs[0]] > -math.inf else None
 
 
 def _never_began(run: Run) -> bool:

@@ -4,7 +4,7 @@ import math
 import shlex
 import statistics
 
-from ..analysis.comparison import Comparison, labels
+from ..analysis.comparison import Comparison, better_at_the_task, labels
 from ..analysis.contest import Margin
 from ..analysis.intervals import ENOUGH_EXAMPLES, Interval
 from ..analysis.paired import TESTED_KEYS
@@ -175,8 +175,7 @@ def of_comparison(comparison: Comparison) -> Statement:
         details.append(f"About {margin.to_settle:,} held-out examples would settle it.")
     elif margin.value:
         details.append("The seeds vary too much for more examples to settle it. More seeds might.")
-    scores = {run: run.curve("eval/score").values.max(initial=-math.inf) for run in contest.order}
-    if scores[ablest := max(scores, key=scores.__getitem__)] > scores[leader] > -math.inf:
+    if ablest := better_at_the_task(comparison):
         details.append(f"{names[ablest]} has the best task score; --monitor eval/score tests that.")
     words = f"{names[leader]} leads, with {best_words(leader.best)}, but not clearly."
     return Statement("Tie:", words, details=tuple(details))

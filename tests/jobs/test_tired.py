@@ -5,12 +5,16 @@ import json
 import re
 import shlex
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 
 from mlx_report import find_runs
 from mlx_report.cli import main
+from mlx_report.jobs.shipping.ship import choose
+from mlx_report.store.events import Report
+from mlx_report.store.journal import add_to_ended_run
 from mlx_report.views.notice import of_the_end
 from tests.support.processes import Job, after_step, lora
 
@@ -73,7 +77,7 @@ def test_a_resume_with_no_checkpoint_points_to_the_last_save():
     flags = ["--no-checkpoints", "--save-every", "2", "--steps-per-report", "1"]
     lora(*FLAGS, *flags, setup=kill, code=-9)
     refusal = Job("mlx_report.cli", ["resume", "adapters", "--iters", "8"]).wait(2).output
-    flag = re.search(r"--resume-adapter-file \S+0000002\S+", refusal)[0].split()
+    flag = re.search(r"from step 2, add (--resume-adapter-file \S+)", refusal)[1].split()
     lora(*FLAGS, *flag, "--adapter-path", "more")
     crashed, going_on = (run.series("val_loss")[1][0] for run in find_runs())
     assert "Repeat the command" in refusal and going_on < crashed
@@ -125,3 +129,12 @@ def test_the_next_commands_lead_from_a_sweep_to_a_shipment(cli):
     assert "at its task, by `eval`: tied" in cli("ship", "sweep", "-o", "shipped")
     ship = command_after("Next: ", cli("eval", "sweep", "--split", "valid"))
     assert "sweep/1e-3/" in ship[2] and "on 16 held-out" in " ".join(cli(*ship[1:]).split())
+
+
+@pytest.mark.usefixtures("project")
+def test_ship_says_if_another_run_does_the_task_better(caplog):
+    for rate, score in (("1e-5", 0.5), ("1e-3", 0.25)):
+        lora(*FLAGS, "--learning-rate", rate, "--adapter-path", f"sweep/{rate}")
+        add_to_ended_run(find_runs()[-1].path, [Report(4, time.time(), {"eval/score": score})])
+    assert choose("sweep").name == "1e-3"
+    assert f"best task score. To ship that one, name {find_runs()[0].path}" in caplog.text

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from ...analysis.comparison import compare
+from ...analysis.comparison import better_at_the_task, compare
 from ...analysis.shipment import MOSTLY_ROUNDING, Form, Shipment
 from ...analysis.verdict import evaluation
 from ...core.messages import UsageError, notify
@@ -60,6 +60,8 @@ def choose(path: str) -> Adapter:
     chosen = by_run[ranking.winner.path]
     lead = {"win": "wins", "tie": "leads, though not clearly"}.get(ranking.contest.outcome, "leads")
     notify(f"of {len(adapters)} runs, {chosen.name} {lead}")
+    if ablest := better_at_the_task(ranking):
+        notify(f"{ablest.name} has the best task score. To ship that one, name {ablest.path}")
     return chosen
 
 
