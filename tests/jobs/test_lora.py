@@ -117,14 +117,16 @@ def test_no_keep_best_and_a_folder_named_best_that_is_not_ours(tiny_args):
 
 def test_a_diverged_run_fails_and_overwrites_nothing(tiny_args):
     lora(*tiny_args)
-    good = {path: path.read_bytes() for path in Path("adapters").glob("*.*")}
+    paths = [*Path("adapters").glob("*.*"), *Path("adapters").glob("best/*")]
+    good = {path: path.read_bytes() for path in paths}
+    assert Path("adapters/best/adapters.safetensors") in good
     output = lora(*tiny_args, "--learning-rate", "1e38", "--fine-tune-type", "full", code=1).output
     run = find_runs()[-1]
     assert run.status == "diverged"
-    assert {path: path.read_bytes() for path in Path("adapters").glob("*.*")} == good
+    assert {path: path.read_bytes() for path in paths} == good
     words = " ".join(output.split())
     assert f"at step {run.summary.step}" in words and "Train again with --learning-rate" in words
-    assert ("Weights: adapters/best" in words) == (run.best.step > 0)
+    assert run.best.step == 0 and "Weights:" not in words
     for path in Path("adapters").rglob("*.safetensors"):
         assert all(mx.isfinite(array).all() for array in mx.load(str(path)).values())
 
