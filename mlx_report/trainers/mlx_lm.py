@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import inspect
 import types
 from collections.abc import Callable, Mapping
 from importlib import metadata
@@ -14,6 +13,7 @@ import numpy as np
 from ..core.callback import TrainingCallback
 from ..core.messages import say
 from ..core.ranks import get_rank
+from ..core.signatures import signature_of
 from ..protection.weights import fingerprint
 from ..store.layout import WEIGHTS
 from . import mlx_lm_data
@@ -41,7 +41,7 @@ def check_insides() -> None:
         if not hasattr(trainer, name):
             raise Mismatch(f"it has no {name}")
         for each in needed.split():
-            if each not in inspect.signature(getattr(trainer, name)).parameters:
+            if each not in signature_of(getattr(trainer, name)).parameters:
                 raise Mismatch(f"its {name} takes no {each}")
 
 
@@ -122,9 +122,7 @@ def run(settings: dict[str, Any], on_train: Callable[[Training], None], on_test:
         seen["config"] = config  # Written now, it would not match an earlier adapter's weights.
 
     def train(*given: Any, **named: Any) -> None:
-        arguments = (
-            dict(zip(inspect.signature(stock_train).parameters, given, strict=False)) | named
-        )
+        arguments = dict(zip(signature_of(stock_train).parameters, given, strict=False)) | named
         if seen.setdefault("arguments", arguments) is not arguments:
             raise Mismatch("its lora trains more than once")
         _check_call(arguments, tripwire, Path(args.adapter_path))

@@ -7,12 +7,12 @@ steps, in the iterator that feeds it batches.
 
 import contextlib
 import dataclasses
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..core.callback import TrainingCallback
+from ..core.signatures import signature_of
 from . import mlx_lm_data
 from .mlx_lm_scoring import Tally, score_batch
 from .patching import LoopEnded, Mismatch, import_trainer, patched
@@ -40,7 +40,7 @@ def sparing_empty_batches(evaluate: Callable[..., Any], named: dict[str, Any]) -
     """Keywords for `evaluate`, with a loss under which a batch with no targets adds nothing."""
     import mlx.core as mx
 
-    if (parameter := inspect.signature(evaluate).parameters.get("loss")) is None:
+    if (parameter := signature_of(evaluate).parameters.get("loss")) is None:
         return named
     stock_loss = named.get("loss", parameter.default)
 
@@ -111,7 +111,7 @@ class Training:
 
     def validate(self, after_batch: Callable[[list[Tally]], None], batches: Iterator[Any]) -> float:
         """mlx-lm's validation loss on the batches. `after_batch` gets each example's part."""
-        taken = inspect.signature(trainer.evaluate).parameters.keys() - PARAMETERS["train"].split()
+        taken = signature_of(trainer.evaluate).parameters.keys() - PARAMETERS["train"].split()
         passed_on = {name: value for name, value in self._arguments.items() if name in taken}
         other_loss = "loss" in passed_on and sparing_empty_batches(trainer.evaluate, passed_on)
 

@@ -6,7 +6,6 @@ So a reporter also finds the run through the report that its thread is passing d
 
 import contextlib
 import dataclasses
-import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +14,7 @@ from typing import Any
 from ..core.callback import chain, outcome
 from ..core.messages import UsageError
 from ..core.record import RunInfo
+from ..core.signatures import signature_of
 from ..core.status import Status
 from ..system.exit_hooks import ExitHooks
 from .live_run import LiveRun
@@ -96,7 +96,7 @@ class Link:
         if run is not None:
             run.finish(status, reason)
         if (below := self._next_with("finish")) is not None:
-            accepted = inspect.signature(below.finish).parameters
+            accepted = signature_of(below.finish).parameters
             known = {"status": status, "reason": reason}
             below.finish(**{name: value for name, value in known.items() if name in accepted})
 

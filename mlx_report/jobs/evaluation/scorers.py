@@ -1,6 +1,5 @@
 """How good an answer is: by exact match, or by the user's own function."""
 
-import inspect
 import math
 import runpy
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ...core.messages import UsageError, describe
+from ...core.signatures import signature_of
 from ...store.files import checksum
 
 _ARGUMENTS = ("answer", "expected", "prompt", "row")
@@ -43,7 +43,7 @@ class Scorer:
         scorer = cls(f"{path.name}:{name}", function, checksum(path))
         try:
             given, named = scorer._arguments(dict.fromkeys(_ARGUMENTS))
-            inspect.signature(function).bind(*given, **named)
+            signature_of(function).bind(*given, **named)
         except TypeError as error:
             raise UsageError(
                 f"{scorer.name} must take (answer, expected), or any of "
@@ -66,7 +66,7 @@ class Scorer:
         return float(result)
 
     def _arguments(self, available: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        parameters = inspect.signature(self.function).parameters
+        parameters = signature_of(self.function).parameters
         plain = (p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
         needed = {each.name for each in plain if each.default is each.empty}
         if needed and needed <= available.keys():
