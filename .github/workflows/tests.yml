@@ -20,7 +20,7 @@ jobs:
         resolution: [lowest-direct, highest]
         include:
           - { resolution: lowest-direct, python: "3.11" }
-          - { resolution: highest, python: "3.13" }
+          - { resolution: highest, python: "3.15" }
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
