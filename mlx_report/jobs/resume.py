@@ -41,7 +41,9 @@ def resume_point(
     if run is None:
         notify(f"nothing to resume in {weights.parent}; starting afresh")
         return None
-    point = latest_point(run, get_world_size(), _way_on_for(run) if chosen else _way_on(weights))
+    point = latest_point(
+        run, get_world_size(), lambda: _way_on_for(chosen) if chosen else _way_on(weights)
+    )
     changes = _changes(run, config)
     if fatal := [text for name, text in changes.items() if name.partition(".")[0] in fixed]:
         raise UsageError(

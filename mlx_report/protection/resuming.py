@@ -46,8 +46,8 @@ def agreed(decide: Callable[[], ResumePoint | None], job: Group | None) -> Resum
     return point or (where and ResumePoint(where[0], where[1], None))
 
 
-def latest_point(run: Run, world_size: int, way_on: str) -> ResumePoint:
-    """A run's newest whole checkpoint. `way_on` is the advice if there is none.
+def latest_point(run: Run, world_size: int, way_on: Callable[[], str]) -> ResumePoint:
+    """A run's newest whole checkpoint. `way_on` gives the advice if there is none.
 
     Raises:
         UsageError: The run is live, had other ranks, or has no whole checkpoint.
@@ -59,7 +59,7 @@ def latest_point(run: Run, world_size: int, way_on: str) -> ResumePoint:
     checkpoints, folder = checkpoints_of(run.path), newest_whole(run.path)
     if folder is None:
         problem = "every checkpoint is damaged" if checkpoints else "it has no checkpoint"
-        raise UsageError(f"cannot resume {run.path}: {problem}. {way_on}")
+        raise UsageError(f"cannot resume {run.path}: {problem}. {way_on()}")
     if folder != checkpoints[-1]:
         notify(f"{checkpoints[-1]} is damaged, so the checkpoint before it is used")
     return ResumePoint(run.path.name, read_manifest(folder)["step"], folder)
@@ -86,7 +86,7 @@ def own_loop_point(
             raise UsageError(f"cannot resume: {settings.log_dir} has no run {wanted!r}")
     elif (run := _same_training(runs, settings, config)) is None:
         return None
-    point = latest_point(run, world_size, "resume=False starts a new run")
+    point = latest_point(run, world_size, lambda: "resume=False starts a new run")
     changes = ", ".join(_changes(run, config).values())
     with_changes = f", with changed {changes}" if changes else ""
     notify(f"resuming run {point.run} from step {point.step:,}{with_changes}")
