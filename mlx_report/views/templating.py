@@ -12,7 +12,7 @@ from . import verdicts, wording
 
 
 @functools.lru_cache(maxsize=2)
-def html_templates(finalize: Callable[[Any], Any] | None = None) -> jinja2.Environment:
+def html_templates(finalize: Callable[[Any], Any] | None) -> jinja2.Environment:
     """`finalize` gets each value before it is written. Compiling them takes longer than a page."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or ""),
