@@ -61,7 +61,7 @@ def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
     if left_out:
         command = shlex.join(["mlx_report", "clean", "--run", str(left_out[0].path)])
         count = counted(len(left_out), "run")
-        warnings.append(f"Left out: {count} that ended before a first step. To delete: {command}")
+        warnings.append(f"Left out: {count} that ended before a first step, and can go: {command}")
     return Comparison(ranked, winner, likeness.differences(ranked), warnings, tested)
 
 

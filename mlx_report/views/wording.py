@@ -112,6 +112,12 @@ def try_command(run: Run, folder: str, *, absolute: bool = False) -> str | None:
     return f"mlx_lm.generate {shlex.join(words)}"
 
 
+def without_command(words: str) -> str:
+    """A command comes last, and has a path of this machine."""
+    before, command, _ = words.partition(": mlx_report ")
+    return f"{before}." if command else words
+
+
 def setting(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(setting, value))

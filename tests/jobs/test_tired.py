@@ -17,6 +17,7 @@ from mlx_report.store.events import Report
 from mlx_report.store.journal import add_to_ended_run
 from mlx_report.views.notice import of_the_end
 from tests.support.processes import Job, after_step, lora
+from tests.support.runs import store
 
 FLAGS = "--model model --data data --train --num-layers 2 --iters 4 --learning-rate 1e-3".split()
 
@@ -138,3 +139,16 @@ def test_ship_says_if_another_run_does_the_task_better(caplog):
         add_to_ended_run(find_runs()[-1].path, [Report(4, time.time(), {"eval/score": score})])
     assert choose("sweep").name == "1e-3"
     assert f"best task score. To ship that one, name {find_runs()[0].path}" in caplog.text
+
+
+@pytest.mark.usefixtures("project")
+def test_a_shared_page_has_no_command_for_the_runs_that_were_cut_short(cli):
+    for rate, step in (("1e-5", 3), ("1e-3", 2)):
+        stop = after_step(step, "os.kill(os.getpid(), 15)")
+        lora(*FLAGS, "--learning-rate", rate, setup=stop, code=143)
+    store(status="failed")
+    lora(*FLAGS, "--iters", "12", "--steps-per-eval", "4", "--learning-rate", "3e-4")
+    cli("html", "--share")
+    page = Path("report.html").read_text()
+    assert "Train for longer." in page and "may yet do better." in page and "and can go." in page
+    assert "mlx_report resume" not in page and "mlx_report clean" not in page

@@ -1,6 +1,7 @@
 """`html`: one self-contained page for a run or a sweep."""
 
 import contextlib
+import dataclasses
 import json
 import shlex
 from importlib import resources
@@ -107,6 +108,9 @@ def _findings(
         for finding in findings(run):
             quotes_an_error = finding.kind in ("crash", "unreadable")
             if (finding.message in noted) == of_the_data and not (share and quotes_an_error):
+                if share:
+                    advice = finding.advice.partition(" To go on: ")[0]
+                    finding = dataclasses.replace(finding, advice=advice)
                 found.setdefault(finding, []).append(index)
     return sorted(found.items(), key=lambda each: not each[0].alarm)
 
