@@ -19,6 +19,7 @@ def speed_up_mlx():
     if sys.platform == "linux" and "MLX_CPU_CACHE_DIR" not in os.environ:
         _use_openblas()
         _precompile_the_kernels_header()
+        _hand_over_work_in_batches()
 
 
 def _use_openblas():
@@ -26,6 +27,11 @@ def _use_openblas():
     if library := ctypes.util.find_library("openblas"):
         os.environ.update(LD_PRELOAD=library, OPENBLAS_NUM_THREADS="1")
         ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+
+
+def _hand_over_work_in_batches():
+    """Otherwise each tiny operation wakes MLX's worker thread, which takes the core at once."""
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _precompile_the_kernels_header():
