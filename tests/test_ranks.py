@@ -1,4 +1,4 @@
-"""Real `mlx.launch` jobs on loopback."""
+"""Real `mx.distributed` jobs on loopback."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from mlx_report.analysis.findings import findings
 from mlx_report.cli import main
 from mlx_report.store.examples import Losses, read_results
 from tests.support import readback
-from tests.support.processes import after_step, run, script
+from tests.support.processes import Job, after_step, python, run, script
 from tests.support.tiny import chat, one_at_a_time, same_weights, write_rows
 
 
@@ -43,25 +43,46 @@ def mpirun_for_mlx_launch():
     return wrapper.parent
 
 
+# Each rank works in a folder of its own, as it would on a machine of its own.
+OWN_DISK = """
+    import os
+    RANK = int(os.environ.get("MLX_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
+    os.makedirs(f"mac{RANK}", exist_ok=True)
+    os.chdir(f"mac{RANK}")
+    sys.modules.update(wandb=None, swanlab=None)
+"""
+# `mlx.launch` polls its ranks' pipes without a pause, which would take a core from them.
+MLX_LAUNCH = """
+    import select, time
+    from importlib import metadata
+    stock = select.select
+    select.select = lambda *pipes: time.sleep(0.02) or stock(*pipes)
+    metadata.entry_points(group="console_scripts")["mlx.launch"].load()()
+"""
+
+
+def on_own_disk(code):
+    return script(textwrap.dedent(OWN_DISK) + textwrap.dedent(code))
+
+
 def launch(ranks, code, *arguments, backend="ring"):
-    """Each rank works in a folder of its own, as it would on a machine of its own."""
-    own_disk = """
-        import os
-        RANK = int(os.environ.get("MLX_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
-        os.makedirs(f"mac{RANK}", exist_ok=True)
-        os.chdir(f"mac{RANK}")
-        sys.modules.update(wandb=None, swanlab=None)
-    """
     options = ["--backend", backend, "-n", ranks, "--starting-port", free_ports(ranks)]
     path = os.environ["PATH"]
     if backend == "mpi":
         path = f"{mpirun_for_mlx_launch()}:{path}"
         as_root = " --allow-run-as-root" if os.geteuid() == 0 else ""
         options += [f"--mpi-arg=--oversubscribe --mca btl self,vader{as_root}"]
-    program = script(textwrap.dedent(own_disk) + textwrap.dedent(code))
-    launcher = Path(sys.executable).with_name("mlx.launch")
-    result = run(launcher, *options, "--", sys.executable, program, *arguments, PATH=path)
+    command = [sys.executable, on_own_disk(code), *arguments]
+    result = python(MLX_LAUNCH, *options, "--", *command, PATH=path)
     return result.stdout + result.stderr
+
+
+def ring_of_two(code, *arguments, exit_code=0):
+    """With the variables that `mlx.launch` would set. These ranks need not import mlx-lm anew."""
+    port, hosts, program = free_ports(2), Path("hosts.json").resolve(), on_own_disk(code)
+    hosts.write_text(json.dumps([[f"127.0.0.1:{port + rank}"] for rank in (0, 1)]))
+    jobs = [Job(program, arguments, MLX_RANK=rank, MLX_HOSTFILE=hosts) for rank in (0, 1)]
+    return "".join(job.wait(exit_code).output for job in jobs)
 
 
 def all_copied_together():
@@ -147,9 +168,10 @@ def test_a_reporter_on_one_rank_alone_runs_no_collective():
     assert [stored.world_size for stored in find_runs()] == [1]
 
 
-def fine_tune(*arguments, setup=""):
-    code = textwrap.dedent(setup) + "\nfrom mlx_report.cli import main\nsys.exit(main())"
-    return launch(2, code, "lora", *arguments)
+FINE_TUNE = """
+        from mlx_report.cli import lora
+        sys.exit(lora())
+"""
 
 
 def last_steps(stored):
@@ -159,7 +181,7 @@ def last_steps(stored):
 def test_two_ranks_score_each_example_once(tiny, tiny_args):
     shutil.copytree(tiny / "data", data := Path("data").resolve())
     write_rows(valid=[chat("why " * number, "so") for number in range(1, 8)])
-    fine_tune(*tiny_args, "--data", data, "--iters", "4", "--test")
+    ring_of_two(FINE_TUNE, *tiny_args, "--data", data, "--iters", "4", "--test")
     stored = copied_together()
     kept = read_results(stored.path, stored.journals.history().scored["validation"][4], Losses)
     plain = one_at_a_time(tiny / "model", "mac0/adapters", data / "valid.jsonl")
@@ -170,14 +192,15 @@ def test_two_ranks_score_each_example_once(tiny, tiny_args):
 def test_a_signal_to_one_rank_stops_both_and_the_resume_is_exact(tiny_args):
     Path("c.yaml").write_text("lora_parameters: {rank: 4, scale: 10.0, dropout: 0.2}")
     arguments = [*tiny_args, "-c", Path("c.yaml").resolve(), "--val-batches", "2"]
-    launch(2, "import mlx_lm.lora; mlx_lm.lora.main()", *arguments, "--adapter-path", "stock")
-    output = fine_tune(*arguments, setup=after_step(13, "RANK and os.kill(os.getpid(), 15)"))
+    ring_of_two("import mlx_lm.lora; mlx_lm.lora.main()", *arguments, "--adapter-path", "stock")
+    signal_to_one = after_step(13, "RANK and os.kill(os.getpid(), 15)")
+    output = ring_of_two(signal_to_one + FINE_TUNE, *arguments, exit_code=143)
     stored = copied_together()
     assert [(s.status, s.summary.step) for s in stored.journals.states().values()] == [
         ("interrupted", 13)
     ] * 2
     assert output.count("Resume with") == 1 and get_resume_checkpoint("mac1/adapters") is None
-    fine_tune(*arguments, "--resume")
+    ring_of_two(FINE_TUNE, *arguments, "--resume")
     assert same_weights("mac0/stock", "mac0/adapters")
     assert list(Path("mac1/adapters").rglob("*.safetensors")) == []
     stored = copied_together()
@@ -194,7 +217,7 @@ def test_guards_stop_both_ranks_at_one_step(tiny_args):
             main(["lora", *sys.argv[1:], *flags.split()])
     """
     one_ranks_clock = "self.protector._stops._max_minutes -= 9 * RANK"  # No limit stays infinite.
-    launch(2, after_step(3, one_ranks_clock) + code, *tiny_args)
+    ring_of_two(after_step(3, one_ranks_clock) + code, *tiny_args)
     for stored, status in zip(all_copied_together(), guards.values(), strict=True):
         assert [state.status for state in stored.journals.states().values()] == [status] * 2
         assert last_steps(stored)[0] == last_steps(stored)[1] < 20
@@ -202,7 +225,8 @@ def test_guards_stop_both_ranks_at_one_step(tiny_args):
 
 def test_when_a_rank_is_killed_the_other_ends_with_a_whole_journal(tiny_args):
     short_grace = "\n        import mlx_report.protection.signals as s; s.PEER_GRACE_SECONDS = 1"
-    fine_tune(*tiny_args, setup=short_grace + after_step(12, "RANK and os.kill(os.getpid(), 9)"))
+    kill_one = after_step(12, "RANK and os.kill(os.getpid(), 9)")
+    launch(2, short_grace + kill_one + FINE_TUNE, *tiny_args)
     (survivor,), stored = find_runs("mac0"), copied_together()
     assert survivor.status in ("interrupted", "failed", "crashed")
     assert (stored.status, last_steps(stored)) == ("crashed", [10, 10])

@@ -1,7 +1,9 @@
 """Real processes for the tests."""
 
+import atexit
 import multiprocessing
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -60,6 +62,7 @@ def script(code):
 
 
 def python(code, *arguments, **options):
+    """In a new interpreter, for tests of what is imported and of what happens at exit."""
     return run(sys.executable, script(code), *arguments, **options)
 
 
@@ -71,7 +74,7 @@ def wait_for(condition, seconds=TIME_LIMIT):
     return value
 
 
-def _child(module, arguments, folder, output, variables, setup):
+def _child(program, arguments, folder, output, variables, setup):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` leaves it ignored.
     os.chdir(folder)
     os.environ.clear()
@@ -80,21 +83,30 @@ def _child(module, arguments, folder, output, variables, setup):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     exec(textwrap.dedent(setup), {})
-    sys.argv = [module, *arguments]
-    sys.exit(__import__(module, fromlist=["main"]).main())
+    sys.argv = [str(program), *arguments]
+    if not isinstance(program, Path):
+        sys.exit(__import__(program, fromlist=["main"]).main())
+    sys.path.insert(0, str(program.parent))
+    try:
+        runpy.run_path(str(program), run_name="__main__")
+    finally:
+        atexit._run_exitfuncs()  # multiprocessing would leave without them.
 
 
 class Job:
-    """A command's `main` in a process of its own. `setup` is code that injects a fault first."""
+    """A module's `main`, or a script's path, in a process that has mlx-lm imported already.
 
-    def __init__(self, module, arguments, setup="", **variables):
+    `setup` is code that injects a fault first.
+    """
+
+    def __init__(self, program, arguments=(), setup="", **variables):
         descriptor, name = tempfile.mkstemp(suffix=".out")
         os.close(descriptor)
         self._output = Path(name)
         weakref.finalize(self, self._output.unlink)
         words = [str(word) for word in arguments]
         os.environ["PYTHONPATH"] = str(ROOT)  # for the fork server's preload
-        details = (module, words, Path.cwd(), self._output, environment(**variables), setup)
+        details = (program, words, Path.cwd(), self._output, environment(**variables), setup)
         self._process = _context.Process(target=_child, args=details)
         self._process.start()
         STARTED.append(self._process)
@@ -115,6 +127,11 @@ class Job:
         self._process.kill()
         assert code is None or self._process.exitcode == code, self.output
         return self
+
+
+def forked(code, *arguments, exit_code=0, **options):
+    """What some code prints. It starts seconds sooner than under `python`."""
+    return Job(script(code), arguments, **options).wait(exit_code).output
 
 
 def start_lora(*arguments, **options):
