@@ -13,7 +13,7 @@ import pytest
 import mlx_report
 from mlx_report.cli import main
 from mlx_report.cli.parser import build_parser
-from tests.support.processes import ROOT, Job, lora, python, run
+from tests.support.processes import ROOT, Job, forked, lora, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOT_RUN = ("pip ", "git ", "cd ", "make ")  # They install, or run these very tests.
@@ -48,7 +48,7 @@ def test_the_samples_run(page, adapters, tiny):
         elif not line.startswith(NOT_RUN):
             assert run("sh", "-c", line).stdout
     for code in blocks(page, "python"):
-        python(re.sub('"(MODEL|DATA)"', lambda match: repr(placeholders[match[1]]), code))
+        forked(re.sub('"(MODEL|DATA)"', lambda match: repr(placeholders[match[1]]), code))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from mlx_report import find_runs
 from tests.support import readback
-from tests.support.processes import ROOT, python, run
+from tests.support.processes import ROOT, Job, run
 from tests.support.tiny import same_weights
 
 
 def example(name):
-    output = run(sys.executable, ROOT / "examples" / f"{name}.py").stdout
+    output = Job(ROOT / "examples" / f"{name}.py").wait().output
     (stored,) = find_runs()
     return stored, output
 
@@ -30,7 +30,8 @@ def test_own_loop():
 
 
 def test_torch_loader():
-    assert example("torch_loader")[0].series("loss")[1][-1] < 0.1
+    run(sys.executable, ROOT / "examples/torch_loader.py")  # A `Job` has no torch.
+    assert find_runs()[0].series("loss")[1][-1] < 0.1
 
 
 def test_chained_callbacks():
@@ -44,15 +45,15 @@ def test_the_classifier_is_killed_and_resumes_bit_for_bit():
     accuracy, reloaded = re.findall(r"\d\.\d{3}", output)
     assert accuracy == reloaded and float(accuracy) > 0.9
     Path("demo").rename("whole")
-    killed = f"""
-        import os, runpy
+    killed = """
+        import os
         from mlx_report import Reporter
         log = Reporter.log
         Reporter.log = lambda *call: os.kill(os.getpid(), 9) if call[2] == 377 else log(*call)
-        runpy.run_path({str(ROOT / "examples/classifier.py")!r})
     """
-    assert python(killed, check=False).returncode == -9
-    assert run(sys.executable, ROOT / "examples/classifier.py").stdout == output
+    Job(ROOT / "examples/classifier.py", setup=killed).wait(-9)
+    notice, result = Job(ROOT / "examples/classifier.py").wait().output.splitlines()
+    assert notice.endswith("from step 300") and result == output.splitlines()[-1]
     (whole,), (resumed,) = find_runs("whole"), find_runs("demo")
     assert readback.journal(resumed) == readback.journal(whole)
     for folder in ("best", "checkpoints/0000600"):

@@ -6,7 +6,7 @@ import pytest
 
 from mlx_report import find_runs
 from tests.support import readback
-from tests.support.processes import python
+from tests.support.processes import Job, forked
 from tests.support.runs import store
 from tests.support.stand_in import StandIn
 
@@ -37,16 +37,16 @@ def train(service, tmp_path, *arguments, **options):
     limit = 5 if arguments or service.mode in ("refuses", "hangs") else 250
     variables = service.variables(tmp_path, **options)
     variables |= {} if limit == 5 else {"WANDB_INIT_TIMEOUT": limit}
-    result = python(TRAINING, *arguments, LIMIT=limit, **variables)
+    output = forked(TRAINING, *arguments, LIMIT=limit, **variables)
     (run,) = find_runs()
     assert (run.status, readback.journal(run)) == ("finished", POINTS)
     assert readback.tensorboard(".") == readback.single_precision(POINTS)
-    return [line for line in result.stderr.splitlines() if "mlx-report:" in line], result
+    return [line for line in output.splitlines() if "mlx-report:" in line]
 
 
 @pytest.mark.parametrize("service", ["works"], indirect=True)
 def test_a_working_service_gets_the_numbers(service, tmp_path):
-    assert train(service, tmp_path)[0] == []
+    assert train(service, tmp_path) == []
     rows = [row for row in service.wandb_rows() if "loss" in row]
     assert [(row["iteration"], row["loss"]) for row in rows] == POINTS["loss"]
     metrics = (body["metrics"] for path, body in service.bodies if path.endswith("/metrics"))
@@ -59,7 +59,7 @@ def test_a_working_service_gets_the_numbers(service, tmp_path):
 
 @pytest.mark.parametrize("service", ["works"], indirect=True)
 def test_with_no_login_it_logs_offline_and_says_how_to_upload(service, tmp_path):
-    messages, _ = train(service, tmp_path, key=None)
+    messages = train(service, tmp_path, key=None)
     for name in ("wandb", "swanlab"):
         (message,) = [line for line in messages if f"{name} is not logged in" in line]
         assert f"{name} sync /" in message
@@ -68,7 +68,7 @@ def test_with_no_login_it_logs_offline_and_says_how_to_upload(service, tmp_path)
 
 @pytest.mark.parametrize("service", ["refuses", "rejects", "hangs"], indirect=True)
 def test_a_service_that_fails_from_the_start_is_named_once(service, tmp_path):
-    messages, _ = train(service, tmp_path)
+    messages = train(service, tmp_path)
     for name in ("wandb", "swanlab"):
         assert len([line for line in messages if f"mlx-report: {name} " in line]) == 1, messages
     if service.mode == "rejects":
@@ -77,16 +77,14 @@ def test_a_service_that_fails_from_the_start_is_named_once(service, tmp_path):
 
 @pytest.mark.parametrize("service", ["works"], indirect=True)
 def test_a_service_that_vanishes_is_named_once(service, tmp_path):
-    messages, _ = train(service, tmp_path, f"{service.url}/vanish")
+    messages = train(service, tmp_path, f"{service.url}/vanish")
     for name in ("wandb", "swanlab"):
         assert len([line for line in messages if f"mlx-report: {name} " in line]) == 1, messages
 
 
-def sync(service, tmp_path, *flags, **options):
-    code = "from mlx_report.cli import main; sys.exit(main(['sync', *sys.argv[1:]]))"
-    return python(
-        code, "--report-to", *flags, check=False, **service.variables(tmp_path, **options)
-    )
+def sync(service, tmp_path, *flags, code=0, **options):
+    variables = service.variables(tmp_path, **options)
+    return Job("mlx_report.cli", ["sync", "--report-to", *flags], **variables).wait(code).output
 
 
 @pytest.mark.parametrize("service", ["works"], indirect=True)
@@ -95,17 +93,17 @@ def test_rows_that_wandb_got_before_a_crash_are_sent_again_only_on_request(servi
     journal = run.path / "journal-0.jsonl"  # One time for all, as in an imported run.
     journal.write_text(re.sub(r'"time":[\d.]+', '"time":5.5', journal.read_text()))
     service.earlier_summary = {"_timestamp": 5.5, "_step": 1, "iteration": 20, "loss": 2}
-    assert "got 1 record\n" in sync(service, tmp_path, "wandb").stdout
+    assert "got 1 record\n" in sync(service, tmp_path, "wandb")
     assert [row["iteration"] for row in service.wandb_rows()] == [30]
-    assert "got 3 records" in sync(service, tmp_path, "wandb", "--again").stdout
+    assert "got 3 records" in sync(service, tmp_path, "wandb", "--again")
     assert [row["iteration"] for row in service.wandb_rows()] == [30, 10, 20, 30]
 
 
 @pytest.mark.parametrize("service", ["works"], indirect=True)
 def test_a_sync_while_logged_out_does_not_count(service, tmp_path):
     store(loss=[3, 2, 1])
-    logged_out = sync(service, tmp_path, "wandb,swanlab", key=None)
-    assert logged_out.returncode == 1 and logged_out.stdout.count("only in its offline files") == 2
-    assert sync(service, tmp_path, "wandb,swanlab").stdout.count("got 3 records\n") == 2
+    logged_out = sync(service, tmp_path, "wandb,swanlab", code=1, key=None)
+    assert logged_out.count("only in its offline files") == 2
+    assert sync(service, tmp_path, "wandb,swanlab").count("got 3 records\n") == 2
     assert [row["iteration"] for row in service.wandb_rows()] == [10, 20, 30]
-    assert sync(service, tmp_path, "wandb,swanlab").stdout.count("already has") == 2
+    assert sync(service, tmp_path, "wandb,swanlab").count("already has") == 2

@@ -17,7 +17,7 @@ from mlx_report import (
 )
 from mlx_report.core.callback import chain
 from tests.support import readback
-from tests.support.processes import python
+from tests.support.processes import forked
 from tests.support.runs import Recording
 
 
@@ -148,7 +148,7 @@ def test_a_tracker_can_be_published_as_an_entry_point(tmp_path, monkeypatch):
 
 
 def test_register_makes_stock_mlx_lm_report_through_us(tiny_args):
-    python(
+    forked(
         "import mlx_report, mlx_lm.lora; mlx_report.register(); mlx_lm.lora.main()",
         *tiny_args,
         *("--report-to", "tensorboard,wandb,swanlab"),
@@ -159,7 +159,7 @@ def test_register_makes_stock_mlx_lm_report_through_us(tiny_args):
 
 
 def test_ours_and_mlx_lms_own_chain_either_way():
-    python("""
+    forked("""
         from mlx_lm.tuner import callbacks as theirs
         import mlx_report as ours
         inner = ours.SwanLabCallback("demo", "adapters", {})
