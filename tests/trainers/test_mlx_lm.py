@@ -90,7 +90,7 @@ def with_edited_mlx_lm(edits):
     return f"""
         import sys
         sys.path.insert(0, {str(copy.parent.resolve())!r})
-        for name in [name for name in sys.modules if name.split(".")[0] in ("mlx_lm", "mlx_report")]:
+        for name in [name for name in sys.modules if name.startswith(("mlx_lm", "mlx_report"))]:
             del sys.modules[name]
     """
 
