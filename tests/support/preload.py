@@ -9,6 +9,7 @@ sys.modules["torch"] = None  # transformers would import it, and users need not 
 
 import mlx_report  # noqa: E402
 from mlx_report.system.environment import describe_environment  # noqa: E402
+from mlx_report.views.page import plotly_element  # noqa: E402
 from mlx_report.views.templating import html_templates  # noqa: E402
 
 for name in ("mlx_lm.lora", "mlx_lm.models.llama", "numpy.ma"):
@@ -21,4 +22,5 @@ for module in pkgutil.walk_packages(mlx_report.__path__, "mlx_report."):
 for name in html_templates(None).list_templates(["html"]):
     html_templates(None).get_template(name)
 describe_environment()
+plotly_element()
 gc.freeze()

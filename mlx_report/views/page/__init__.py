@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import shlex
 from importlib import resources
@@ -34,16 +35,17 @@ from .sharing import Redactor
 _PAGE_BYTES = 7_500_000  # Mail servers commonly take 10 MB.
 _LEAST_MEDIA_BYTES = 500_000
 _MOST_RESULTS = 12
+_PLOTLYS_PLACE = b"<script>/* Plotly */</script>"
 
 
 def write_page(runs: list[Run], path: Path, *, share: bool = False) -> None:
     """A page to `share` has no local path, host, note, prompt, answer or picture."""
     comparison = compare(runs)
     names, redactor = labels(comparison.ranked), Redactor(runs if share else [])
-    charts, plotly = collect_charts(comparison), get_plotlyjs()
+    charts = collect_charts(comparison)
     short = short_names([redactor.text(name) for name in names.values()])
     data = redactor.data({"runs": short, "charts": charts.charts})
-    room = max(_PAGE_BYTES - len(plotly) - len(json.dumps(data)), _LEAST_MEDIA_BYTES)
+    room = max(_PAGE_BYTES - len(plotly_element()) - len(json.dumps(data)), _LEAST_MEDIA_BYTES)
     page = (
         html_templates(redactor.data if share else None)
         .get_template("page/page.html")
@@ -69,11 +71,12 @@ def write_page(runs: list[Run], path: Path, *, share: bool = False) -> None:
             charts=charts,
             galleries=collect_galleries(comparison.ranked, room, only_histograms=share),
             data=data,
-            plotly=Markup(plotly),
             script=Markup(_script()),
         )
     )
-    write_bytes(path, page.encode("utf-8", "backslashreplace"), durable=False)
+    # Plotly goes in last, since the template would copy its megabytes several times over.
+    encoded = page.encode("utf-8", "backslashreplace")
+    write_bytes(path, encoded.replace(_PLOTLYS_PLACE, plotly_element()), durable=False)
 
 
 def refresh_page(run: Run) -> None:
@@ -81,6 +84,11 @@ def refresh_page(run: Run) -> None:
     if (run.path / PAGE).exists():
         with contextlib.suppress(OSError):
             write_page([run], run.path / PAGE)
+
+
+@functools.cache
+def plotly_element() -> bytes:
+    return f"<script>{get_plotlyjs()}</script>".encode()
 
 
 def _script() -> str:
