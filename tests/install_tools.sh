@@ -18,6 +18,7 @@ if lacks WebKitWebDriver; then packages="$packages webkit2gtk-driver"; fi
 if lacks xvfb-run || lacks xauth; then packages="$packages xvfb xauth"; fi
 if lacks mpirun; then packages="$packages openmpi-bin"; fi
 if ! /sbin/ldconfig -p | grep -q libopenblas; then packages="$packages libopenblas0-pthread"; fi
+if ! /sbin/ldconfig -p | grep -q libjemalloc; then packages="$packages libjemalloc2"; fi
 for program in g++ git jq; do  # MLX's CPU back end compiles its kernels with g++.
     if lacks "$program"; then packages="$packages $program"; fi
 done

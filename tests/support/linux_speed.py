@@ -1,4 +1,4 @@
-"""MLX's CPU back end, made quick enough for hundreds of fine-tunes. A Mac needs none of this.
+"""Python and MLX's CPU back end, made quick enough for hundreds of fine-tunes on Linux.
 
 Call `speed_up_mlx` before MLX is imported. Processes that start later inherit all of it.
 """
@@ -12,6 +12,8 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
+from tests.support.processes import add_to_python_path
+
 _PREAMBLE = "mlx/backend/cpu/compiled_preamble.h"
 
 
@@ -20,6 +22,8 @@ def speed_up_mlx():
         _use_openblas()
         _precompile_the_kernels_header()
         _hand_over_work_in_batches()
+        _use_jemalloc()
+        _collect_garbage_less_often()
 
 
 def _use_openblas():
@@ -32,6 +36,16 @@ def _use_openblas():
 def _hand_over_work_in_batches():
     """Otherwise each tiny operation wakes MLX's worker thread, which takes the core at once."""
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _use_jemalloc():
+    """MLX frees on one thread what it allocates on another, which is slow in the C library."""
+    if library := ctypes.util.find_library("jemalloc"):
+        os.environ["LD_PRELOAD"] = f"{os.getenv('LD_PRELOAD', '')} {library}"
+
+
+def _collect_garbage_less_often():
+    add_to_python_path(Path(__file__).with_name("startup"))
 
 
 def _precompile_the_kernels_header():

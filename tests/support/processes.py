@@ -27,6 +27,13 @@ WITHOUT_METAL = """
         mx.device_info, mx.set_wired_limit = lambda: info, lambda limit: 0
 """
 
+
+def add_to_python_path(folder):
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))
+
+
+add_to_python_path(ROOT)  # Launched scripts and the fork server import `tests.support`.
+
 # Metal does not survive a fork.
 _context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 _context.set_forkserver_preload(["tests.support.preload"])
@@ -37,7 +44,7 @@ STARTED = []  # Each test ends those that are left.
 
 def environment(**changes):
     # With WANDB_SERVICE, a child would share this process's W&B service and not start its own.
-    merged = os.environ | {"PYTHONPATH": str(ROOT), "WANDB_SERVICE": None} | changes
+    merged = os.environ | {"WANDB_SERVICE": None} | changes
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 
@@ -105,7 +112,6 @@ class Job:
         self._output = Path(name)
         weakref.finalize(self, self._output.unlink)
         words = [str(word) for word in arguments]
-        os.environ["PYTHONPATH"] = str(ROOT)  # for the fork server's preload
         details = (program, words, Path.cwd(), self._output, environment(**variables), setup)
         self._process = _context.Process(target=_child, args=details)
         self._process.start()

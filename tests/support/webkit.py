@@ -56,7 +56,8 @@ def _debians(url):
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
     command = ["xvfb-run", "--auto-servernum", "WebKitWebDriver", f"--port={port}"]
-    with subprocess.Popen(command, env=environment(), start_new_session=True) as driver:
+    plain = environment(LD_PRELOAD=None)  # A browser has its own allocator.
+    with subprocess.Popen(command, env=plain, start_new_session=True) as driver:
         try:
             wait_for(is_listening)
             session = f"/session/{post('/session', {'capabilities': {}})['sessionId']}"

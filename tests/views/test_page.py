@@ -14,7 +14,7 @@ from plotly.offline import get_plotlyjs
 
 from mlx_report import Histogram, Image, Reporter
 from mlx_report.cli import main
-from tests.support.processes import lora, wait_for
+from tests.support.processes import environment, lora, wait_for
 from tests.support.runs import store
 from tests.support.webkit import webkit
 
@@ -23,20 +23,27 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 
 @pytest.fixture(scope="module")
-def browser():
+def window():
     """The `chromium` on the path, the one that CHROMIUM names, or else Playwright's own."""
     with sync_playwright() as playwright:
         path = os.environ.get("CHROMIUM") or shutil.which("chromium")
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+        plain = environment(LD_PRELOAD=None)  # A browser has its own allocator.
+        browser = playwright.chromium.launch(executable_path=path, args=QUIET, env=plain)
+        # One for all tests, since a new window costs more than the page in it.
+        context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+        context.new_page()
+        yield context
 
 
 @pytest.fixture
-def open_page(browser):
+def open_page(window):
     problems, pages = [], []
 
-    def open_it(*flags, **options):
+    def open_it(*flags, width=1280, color_scheme="light"):
         assert main(["html", "-o", "page.html", *flags]) == 0
-        page, url = browser.new_page(**options), Path("page.html").resolve().as_uri()
+        page, url = window.new_page(), Path("page.html").resolve().as_uri()
+        page.set_viewport_size({"width": width, "height": 720})
+        page.emulate_media(color_scheme=color_scheme)
         pages.append(page)
         page.on("console", lambda line: line.type == "error" and problems.append(line.text))
         page.on("pageerror", problems.append)
@@ -180,7 +187,7 @@ def test_the_table_is_the_legend_of_a_hundred_runs(open_page):
 def test_a_sweep_on_a_dark_phone_with_text_that_stays_text(open_page):
     make_run("loser", 2)
     make_run(HOSTILE, 1)
-    page = open_page(viewport={"width": 375, "height": 700}, color_scheme="dark")
+    page = open_page(width=375, color_scheme="dark")
     assert f"Winner: {HOSTILE}" in page.inner_text("#verdict")
     assert HOSTILE in page.inner_text("#samples") and len(drawn(page).colours) >= 4
     page.evaluate("Plotly.Fx.hover(all('.chart')[0], [{curveNumber: 3, pointNumber: 1}])")
@@ -223,7 +230,7 @@ def test_the_weights_can_be_copied_anywhere_and_a_shared_page_is_bare(open_page,
     flags = ["--data", data, "--iters", "2", "--sample-rows", "1", "--sample-prompt", "private"]
     lora(*tiny_args, *flags, "--val-batches", "1", "--sample-max-tokens", "2")
     assert main(["eval", "adapters", "--generate", "--max-tokens", "20", "--examples", "2"]) == 0
-    page = open_page(permissions=["clipboard-read", "clipboard-write"])
+    page = open_page()
     headings = page.locator("h2:visible").all_inner_texts()
     assert headings[1:5] == ["The task", "Data and settings", "Samples and media", "Loss"]
     page.locator(".copy").first.focus()

@@ -1,0 +1,10 @@
+"""Python imports this at its start, in each process that the tests launch on Linux.
+
+Looking for garbage, while an SDK is imported and again at exit, is a third of a short process.
+"""
+
+import atexit
+import gc
+
+gc.set_threshold(500_000)
+atexit.register(gc.freeze)
