@@ -82,6 +82,6 @@ def tiny_args(tiny):
     """Flags for a fine-tune of a second or so. Later flags override them."""
     return [
         *("--model", str(tiny / "model"), "--data", str(tiny / "data"), "--train"),
-        *("--num-layers", "2", "--iters", "20", "--learning-rate", "1e-3", "--save-every", "10"),
+        *("--num-layers", "1", "--iters", "20", "--learning-rate", "1e-3", "--save-every", "10"),
         *("--steps-per-report", "5", "--steps-per-eval", "10"),
     ]

@@ -40,7 +40,7 @@ def test_the_samples_run(page, adapters, tiny):
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         words = [placeholders.get(word, word) for word in shlex.split(line, comments=True)]
         if line.startswith("mlx_report.lora"):
-            lora(*words[1:], "--num-layers", "2", "--iters", "4", "--sample-max-tokens", "2")
+            lora(*words[1:], "--num-layers", "1", "--iters", "4", "--sample-max-tokens", "2")
         elif line.startswith("mlx_report "):
             assert main(words[1:]) == 0
         elif line.startswith("mlx_lm."):

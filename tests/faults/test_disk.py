@@ -68,7 +68,7 @@ def test_the_last_lines_go_to_another_disk_if_there_is_one(monkeypatch, caplog):
 
 def test_a_fine_tune_outlives_failed_saves(tiny_args):
     limit = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, ({}, r.RLIM_INFINITY))"
-    setup = after_step(7, limit.format(20_000)) + after_step(
+    setup = after_step(7, limit.format(10_000)) + after_step(
         15, limit.format("r.RLIM_INFINITY")
     ).replace("stock", "s2")
     output = lora(*tiny_args, setup=setup).output

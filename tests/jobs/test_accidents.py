@@ -219,9 +219,10 @@ def test_a_nan_loss_with_finite_gradients_is_recorded_and_training_goes_on(tiny_
 
 
 def test_on_a_disk_where_stock_fits_our_files_make_way(tiny_args):
-    stock_lora(*tiny_args, "--adapter-path", "stock")
+    flags = [*tiny_args, "--num-layers", "2"]
+    stock_lora(*flags, "--adapter-path", "stock")
     one = Path("stock/adapters.safetensors").stat().st_size
-    output = lora(*tiny_args, setup=small_disk("adapters", 8 * one)).output
+    output = lora(*flags, setup=small_disk("adapters", 8 * one)).output
     assert "makes way for the weights" in output
     for name in ("adapters.safetensors", "0000020_adapters.safetensors"):
         assert same_weights("stock", "adapters", name)
@@ -251,7 +252,11 @@ def test_a_signal_and_its_echo_are_one_request(tiny_args):
 
 @pytest.mark.parametrize("redirection", [">&-", "| true", "2>&1 | true"])
 def test_a_closed_or_broken_output_does_not_fail_a_finished_run(redirection, tiny_args):
-    program = processes.script("from mlx_report.cli import lora; sys.exit(lora())")
+    program = processes.script("""
+        sys.modules.update(wandb=None, swanlab=None)  # mlx-lm would spend seconds importing them.
+        from mlx_report.cli import lora
+        sys.exit(lora())
+    """)
     command = shlex.join([sys.executable, str(program), *tiny_args, "--iters", "2"])
     subprocess.run(
         ["sh", "-c", f"({command}; echo $? > code) {redirection}"], env=processes.environment()
@@ -301,7 +306,7 @@ def test_a_test_alone_works_on_a_folder_that_cannot_be_written(finished, tiny):
 def test_settings_that_stock_takes_give_stocks_weights(yaml, tiny):
     Path("c.yaml").write_text(yaml)
     flags = ["--model", tiny / "model", "--data", tiny / "data", "--train", "-c", "c.yaml"]
-    flags += ["--num-layers", "2", "--iters", "4"]
+    flags += ["--num-layers", "1", "--iters", "4"]
     stock_lora(*flags, "--adapter-path", "stock")
     output = lora(*flags).output
     assert same_weights("stock", "adapters")

@@ -193,8 +193,8 @@ def test_training_for_longer_on_a_spent_schedule_is_warned_of_and_the_advice_wor
 
 def test_earlier_weights_that_do_not_match_are_named(tiny_args):
     Path("c.yaml").write_text("lora_parameters: {rank: 2, scale: 5.0, dropout: 0.0}")
-    plain = {"MLX_DISABLE_COMPILE": "1"}
-    lora(*tiny_args, "-c", "c.yaml", "--iters", "1", "--adapter-path", "earlier", **plain)
+    plain, earlier = {"MLX_DISABLE_COMPILE": "1"}, ["--iters", "1", "--num-layers", "2"]
+    lora(*tiny_args, "-c", "c.yaml", *earlier, "--adapter-path", "earlier", **plain)
     Path("c.yaml").write_text("lr_schedule: {name: cosine_decay, arguments: [1e-3, 3], warmup: 1}")
     flags = ["--resume-adapter-file", "earlier/adapters.safetensors", "--num-layers", "1"]
     lora(*tiny_args, *flags, "-c", "c.yaml", "--iters", "4", **plain)

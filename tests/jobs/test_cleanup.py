@@ -16,7 +16,7 @@ from tests.support.tiny import same_weights
 
 @pytest.fixture(scope="module")
 def full(tiny_args):
-    return [*tiny_args, "--fine-tune-type", "full", "--iters", "30"]
+    return [*tiny_args, "--num-layers", "2", "--fine-tune-type", "full", "--iters", "30"]
 
 
 @pytest.fixture(scope="module")

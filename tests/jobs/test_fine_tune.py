@@ -10,14 +10,14 @@ import pytest
 import mlx_report
 from mlx_report import StopTraining, TrainingCallback, UsageError, find_runs, fine_tune
 from tests.support import readback
-from tests.support.processes import lora, python, run, stock_lora
+from tests.support.processes import forked, lora, python, stock_lora
 from tests.support.tiny import same_weights
 
 
 @pytest.fixture
 def settings(tiny):
     paths = {"model": tiny / "model", "data": tiny / "data"}
-    return paths | {"num_layers": 2, "iters": 20, "learning_rate": 1e-3, "steps_per_report": 5}
+    return paths | {"num_layers": 1, "iters": 20, "learning_rate": 1e-3, "steps_per_report": 5}
 
 
 class Mine(TrainingCallback):
@@ -83,7 +83,8 @@ def test_in_a_jupyter_kernel_an_interrupt_saves_and_the_kernel_lives_on(settings
 
     plain = json.loads(json.dumps(settings | {"iters": 100_000}, default=str))
     try:
-        execute("import sys; sys.modules['torch'] = None; from mlx_report import fine_tune")
+        execute("import sys; sys.modules.update(torch=None, wandb=None, swanlab=None)")
+        execute("from mlx_report import fine_tune")
         assert execute(f"fine_tune(**{plain})") == "KeyboardInterrupt"
         step = find_runs()[0].summary.step
         assert execute(f"fine_tune(**{plain | {'iters': step + 1}}, resume=True)") is None
@@ -99,7 +100,7 @@ def test_python_m_runs_the_launcher(tiny_args):
     code = "import runpy; runpy.run_module('mlx_report.lora', run_name='__main__')"
     python(code, *tiny_args, "--iters", "1")
     assert find_runs()[0].status == "finished"
-    assert run(sys.executable, "-m", "mlx_report.lora", "--itters", check=False).returncode == 2
+    assert "--itters" in forked(code, "--itters", exit_code=2)
 
 
 @pytest.mark.parametrize("table", ["ours", "mlx-lm's"])

@@ -21,6 +21,7 @@ DROPOUT = "lora_parameters: {rank: 4, scale: 10.0, dropout: 0.2}\n"
 def test_the_weights_are_stock_mlx_lms_bit_for_bit(kind, tiny_args, tmp_path):
     Path("c.yaml").write_text(DROPOUT)
     arguments = [*tiny_args, "-c", "c.yaml", "--val-batches", "2", "--test", "--test-batches", "1"]
+    arguments += ["--num-layers", "2"]
     if kind == "quantized":
         source = make_model(tmp_path / "wide", width=64)
         Job("mlx_lm.convert", ["--hf-path", source, "--mlx-path", "q", "-q"]).wait()
@@ -64,7 +65,7 @@ def test_every_tracker_gets_true_and_fuller_numbers(tiny_args):
     assert last["epoch"] == 21 / 16
     assert last["val_perplexity"] == math.exp(last["val_loss"])
     assert last["test_perplexity"] == math.exp(last["test_loss"])
-    assert (last["trainable_parameters"], last["total_parameters"]) == (8704, 45792)
+    assert (last["trainable_parameters"], last["total_parameters"]) == (4352, 41440)
     assert 0 < last["truncated_examples"] < last["checked_examples"] == 64
     assert 0 < last["active_memory"] <= last["peak_memory"] and "cache_memory" in last
     # Both speeds divide by one time, so their ratio is the tokens in the window's one step.

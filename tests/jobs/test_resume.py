@@ -28,7 +28,7 @@ def arguments(tiny, tmp_path_factory):
     config = tmp_path_factory.mktemp("config") / "c.yaml"
     config.write_text(HARD_CASE)
     paths = ["--model", tiny / "model", "--data", tiny / "data", "-c", config]
-    return [*paths, "--train", "--num-layers", "2", "--steps-per-report", "5", "--save-every", "10"]
+    return [*paths, "--train", "--num-layers", "1", "--steps-per-report", "5", "--save-every", "10"]
 
 
 @pytest.fixture(scope="module")

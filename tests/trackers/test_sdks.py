@@ -11,7 +11,7 @@ import pytest
 from mlx_report import Histogram, Image, Reporter, Text, Video, find_runs
 from mlx_report.cli import main
 from tests.support import readback
-from tests.support.processes import python, run
+from tests.support.processes import forked, python, run
 from tests.support.runs import store
 
 ALL = "tensorboard,wandb,swanlab"
@@ -109,7 +109,7 @@ def test_the_sdks_leave_the_global_random_state_alone():
 
 
 def test_a_subclass_that_logs_with_steps_of_its_own_loses_nothing():
-    python("""
+    forked("""
         import wandb
         from mlx_report import WandBCallback
         class Mine(WandBCallback):
@@ -146,7 +146,7 @@ def test_an_old_sdk_is_refused_before_training(monkeypatch):
 
 
 def test_a_run_that_the_user_opened_is_used_and_left_open():
-    python("""
+    forked("""
         import swanlab, wandb
         from mlx_report import Reporter
         theirs = wandb.init(config={"lr": 1}), swanlab.init(project="p")
@@ -162,7 +162,7 @@ def test_a_run_that_the_user_opened_is_used_and_left_open():
 
 @pytest.mark.parametrize("opening", ["contextlib.nullcontext()", "wandb.init()"])
 def test_the_sdks_own_finish_waits_for_the_last_reports(opening):
-    result = python(f"""
+    output = forked(f"""
         import contextlib, swanlab, wandb
         from mlx_report import get_reporting_callbacks
         with {opening}:
@@ -172,11 +172,11 @@ def test_the_sdks_own_finish_waits_for_the_last_reports(opening):
         swanlab.finish()
     """)
     assert readback.wandb(".") == readback.swanlab(".") == {"train_loss": [(1, 2)]}
-    assert "mlx-report" not in result.stderr
+    assert "mlx-report" not in output
 
 
 def test_the_global_runs_and_the_variables_work_as_ever():
-    python(
+    forked(
         """
         import swanlab, wandb
         from mlx_report import Reporter
