@@ -56,7 +56,8 @@ def _debians(url):
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
     command = ["xvfb-run", "--auto-servernum", "WebKitWebDriver", f"--port={port}"]
-    plain = environment(LD_PRELOAD=None)  # A browser has its own allocator.
+    # A browser has its own allocator, and here no graphics card.
+    plain = environment(LD_PRELOAD=None, WEBKIT_DISABLE_COMPOSITING_MODE=1)
     with subprocess.Popen(command, env=plain, start_new_session=True) as driver:
         try:
             wait_for(is_listening)

@@ -24,7 +24,8 @@ def cell():
         shown = (each for each in messages if "text/html" in each["content"].get("data", {}))
         return [(each["msg_type"], each["content"]["data"]["text/html"]) for each in shown]
 
-    execute("import sys; sys.modules['torch'] = None; from mlx_report import *; import numpy as np")
+    execute("import sys; sys.modules.update(torch=None, wandb=None, swanlab=None)")
+    execute("from mlx_report import *; import numpy as np")
     yield execute
     client.stop_channels()
     manager.shutdown_kernel(now=True)
