@@ -73,7 +73,7 @@ def tiny(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("tiny")
     make_model(folder / "model")
-    make_data(folder / "data")
+    make_data(folder / "data", valid=8)
     return folder
 
 

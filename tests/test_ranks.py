@@ -191,7 +191,7 @@ def test_two_ranks_score_each_example_once(tiny, tiny_args):
 
 def test_a_signal_to_one_rank_stops_both_and_the_resume_is_exact(tiny_args):
     Path("c.yaml").write_text("lora_parameters: {rank: 4, scale: 10.0, dropout: 0.2}")
-    arguments = [*tiny_args, "-c", Path("c.yaml").resolve(), "--val-batches", "2"]
+    arguments = [*tiny_args, "-c", Path("c.yaml").resolve(), "--val-batches", "1"]
     ring_of_two("import mlx_lm.lora; mlx_lm.lora.main()", *arguments, "--adapter-path", "stock")
     signal_to_one = after_step(13, "RANK and os.kill(os.getpid(), 15)")
     output = ring_of_two(signal_to_one + FINE_TUNE, *arguments, exit_code=143)

@@ -12,6 +12,7 @@ from mlx_report import find_runs
 from mlx_report.analysis.findings import findings
 from tests.support.processes import Job, lora, stock_lora
 from tests.support.runs import store
+from tests.support.tiny import make_data
 
 STEPS = np.arange(10, 1010, 10)
 FALLING = 1 + 2 * np.exp(-STEPS / 100)
@@ -158,7 +159,7 @@ def test_the_advised_rates_end_the_trouble(tiny_args):
 
 
 def test_the_advice_to_train_on_works_with_checkpoints_and_without(tiny_args, cli):
-    flags = [*tiny_args, "--learning-rate", "1e-4", "--iters", "60"]
+    flags = [*tiny_args, "--learning-rate", "1e-4", "--iters", "60", "--data", make_data("data")]
     lora(*flags)
     command = shlex.split(advice_on("still_improving").partition("To go on: ")[2])
     Job("mlx_report.cli", command[1:]).wait()
@@ -195,7 +196,7 @@ def test_a_crash_gives_its_last_readings():
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--iters 160", []),
+        ("--iters 160 --learning-rate 3e-3 --save-every 160", []),
         ("--iters 60 --learning-rate 1e-4", ["still_improving"]),
         (
             "--iters 50 --learning-rate 0 --val-batches 1 --stock-validation",

@@ -170,13 +170,15 @@ def test_a_base_model_that_was_replaced_is_noticed(tiny, tiny_args):
 
 
 def test_after_a_change_of_validation_the_best_is_scored_again(tiny, tiny_args):
-    frozen = [*tiny_args, "--learning-rate", "0", "--steps-per-eval", "1"]
+    shutil.copytree(tiny / "model", "model")
+    data = make_data("data")  # Its four validation batches differ enough for one to be lucky.
+    frozen = [*tiny_args, "--data", data, "--learning-rate", "0", "--steps-per-eval", "1"]
     lora(*frozen, "--val-batches", "1", "--iters", "10", "--stock-validation")
     lucky = find_runs()[0].best
     lora(*frozen, "--val-batches", "-1", "--iters", "12", "--learning-rate", "1e-7", "--resume")
     best = find_runs()[0].best
     assert lucky.val_loss < best.val_loss and best.step == 12
-    assert validation_loss(tiny, "adapters/best") == pytest.approx(best.val_loss, rel=1e-6)
+    assert validation_loss(Path(), "adapters/best") == pytest.approx(best.val_loss, rel=1e-6)
 
 
 def test_an_archive_of_best_has_the_weights(finished):

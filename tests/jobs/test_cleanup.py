@@ -11,12 +11,14 @@ from mlx_report.cli import main
 from mlx_report.jobs.adapter_folder import in_sole_use
 from mlx_report.store.files import size_on_disk
 from tests.support.processes import lora, stock_lora
-from tests.support.tiny import same_weights
+from tests.support.tiny import make_data, same_weights
 
 
 @pytest.fixture(scope="module")
-def full(tiny_args):
-    return [*tiny_args, "--num-layers", "2", "--fine-tune-type", "full", "--iters", "30"]
+def full(tiny_args, tmp_path_factory):
+    """On this data the best weights are the last."""
+    flags = [*tiny_args, "--data", make_data(tmp_path_factory.mktemp("data")), "--num-layers", "2"]
+    return [*flags, "--fine-tune-type", "full", "--iters", "30"]
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ DROPOUT = "lora_parameters: {rank: 4, scale: 10.0, dropout: 0.2}\n"
 @pytest.mark.parametrize("kind", ["lora", "dora", "full", "quantized"])
 def test_the_weights_are_stock_mlx_lms_bit_for_bit(kind, tiny_args, tmp_path):
     Path("c.yaml").write_text(DROPOUT)
-    arguments = [*tiny_args, "-c", "c.yaml", "--val-batches", "2", "--test", "--test-batches", "1"]
+    arguments = [*tiny_args, "-c", "c.yaml", "--val-batches", "1", "--test", "--test-batches", "1"]
     arguments += ["--num-layers", "2"]
     if kind == "quantized":
         source = make_model(tmp_path / "wide", width=64)

@@ -16,7 +16,7 @@ HARD_CASE = """
 lora_parameters: {rank: 4, scale: 10.0, dropout: 0.2}
 lr_schedule: {name: cosine_decay, arguments: [1e-3, 20], warmup: 3}
 grad_accumulation_steps: 3
-val_batches: 2
+val_batches: 1
 iters: 41
 steps_per_eval: 7
 """

@@ -129,7 +129,7 @@ def test_the_next_commands_lead_from_a_sweep_to_a_shipment(cli):
     assert "Next:" not in cli(*evaluate[1:], "--max-tokens", "2")  # No answer is right yet.
     assert "at its task, by `eval`: tied" in cli("ship", "sweep", "-o", "shipped")
     ship = command_after("Next: ", cli("eval", "sweep", "--split", "valid"))
-    assert "sweep/1e-3/" in ship[2] and "on 16 held-out" in " ".join(cli(*ship[1:]).split())
+    assert "sweep/1e-3/" in ship[2] and "on 8 held-out" in " ".join(cli(*ship[1:]).split())
 
 
 @pytest.mark.usefixtures("project")
