@@ -120,7 +120,9 @@ def _add_reading_commands(commands: Commands) -> None:
     _add_paths(sub)
     _add_objective_flags(sub)
     sub.add_argument("-o", "--output", default="report.html", metavar="FILE", help="(report.html)")
-    sub.add_argument("--share", action="store_true", help="without local paths, host or data rows")
+    sub.add_argument(
+        "--share", action="store_true", help="without absolute paths, host or data rows"
+    )
 
     sub = _command(commands, "export", "write a row for each step", "adapters --format csv")
     _add_path(sub)

@@ -39,7 +39,7 @@ _PLOTLYS_PLACE = b"<script>/* Plotly */</script>"
 
 
 def write_page(runs: list[Run], path: Path, *, share: bool = False) -> None:
-    """A page to `share` has no local path, host, note, prompt, answer or picture."""
+    """A page to `share` has no absolute path, host, note, prompt, answer or picture."""
     comparison = compare(runs)
     names, redactor = labels(comparison.ranked), Redactor(runs if share else [])
     charts = collect_charts(comparison)
