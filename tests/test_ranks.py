@@ -77,12 +77,12 @@ def launch(ranks, code, *arguments, backend="ring"):
     return result.stdout + result.stderr
 
 
-def ring_of_two(code, *arguments, exit_code=0):
-    """With the variables that `mlx.launch` would set. These ranks need not import mlx-lm anew."""
+def ring_of_two(code, *arguments):
+    """With the variables that `mlx.launch` would set. On Linux it starts much sooner."""
     port, hosts, program = free_ports(2), Path("hosts.json").resolve(), on_own_disk(code)
     hosts.write_text(json.dumps([[f"127.0.0.1:{port + rank}"] for rank in (0, 1)]))
     jobs = [Job(program, arguments, MLX_RANK=rank, MLX_HOSTFILE=hosts) for rank in (0, 1)]
-    return "".join(job.wait(exit_code).output for job in jobs)
+    return "".join(job.wait().output for job in jobs)
 
 
 def all_copied_together():
@@ -194,7 +194,8 @@ def test_a_signal_to_one_rank_stops_both_and_the_resume_is_exact(tiny_args):
     arguments = [*tiny_args, "-c", Path("c.yaml").resolve(), "--val-batches", "1"]
     ring_of_two("import mlx_lm.lora; mlx_lm.lora.main()", *arguments, "--adapter-path", "stock")
     signal_to_one = after_step(13, "RANK and os.kill(os.getpid(), 15)")
-    output = ring_of_two(signal_to_one + FINE_TUNE, *arguments, exit_code=143)
+    # The launcher ends the job when one rank exits, so the other must have saved by then.
+    output = launch(2, signal_to_one + FINE_TUNE, *arguments)
     stored = copied_together()
     assert [(s.status, s.summary.step) for s in stored.journals.states().values()] == [
         ("interrupted", 13)

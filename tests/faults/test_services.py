@@ -6,7 +6,7 @@ import pytest
 
 from mlx_report import find_runs
 from tests.support import readback
-from tests.support.processes import Job, forked
+from tests.support.processes import Job, forked, python
 from tests.support.runs import store
 from tests.support.stand_in import StandIn
 
@@ -37,7 +37,10 @@ def train(service, tmp_path, *arguments, **options):
     limit = 5 if arguments or service.mode in ("refuses", "hangs") else 250
     variables = service.variables(tmp_path, **options)
     variables |= {} if limit == 5 else {"WANDB_INIT_TIMEOUT": limit}
-    output = forked(TRAINING, *arguments, LIMIT=limit, **variables)
+    if service.mode == "hangs":  # The interpreter has to exit beside the SDKs' stuck threads.
+        output = python(TRAINING, LIMIT=limit, **variables).stderr
+    else:
+        output = forked(TRAINING, *arguments, LIMIT=limit, **variables)
     (run,) = find_runs()
     assert (run.status, readback.journal(run)) == ("finished", POINTS)
     assert readback.tensorboard(".") == readback.single_precision(POINTS)
