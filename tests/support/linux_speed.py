@@ -3,6 +3,7 @@
 Call `speed_up_mlx` before MLX is imported. Processes that start later inherit all of it.
 """
 
+import contextlib
 import ctypes
 import ctypes.util
 import os
@@ -35,7 +36,8 @@ def _use_openblas():
 
 def _hand_over_work_in_batches():
     """Otherwise each tiny operation wakes MLX's worker thread, which takes the core at once."""
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    with contextlib.suppress(OSError):  # A sandbox may refuse.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _use_jemalloc():
