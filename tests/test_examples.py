@@ -30,7 +30,7 @@ def test_own_loop():
 
 
 def test_torch_loader():
-    run(sys.executable, ROOT / "examples/torch_loader.py")  # A `Job` has no torch.
+    run(sys.executable, ROOT / "examples/torch_loader.py")  # A forked `Job` has no torch.
     assert find_runs()[0].series("loss")[1][-1] < 0.1
 
 

@@ -101,9 +101,9 @@ def _child(program, arguments, folder, output, variables, setup):
 
 
 class Job:
-    """A module's `main`, or a script's path, in a process that has mlx-lm imported already.
+    """A module's `main`, or a script's path, in a process of its own.
 
-    `setup` is code that injects a fault first.
+    On Linux that has mlx-lm imported already, and no torch. `setup` is code to inject a fault.
     """
 
     def __init__(self, program, arguments=(), setup="", **variables):
@@ -136,7 +136,7 @@ class Job:
 
 
 def forked(code, *arguments, exit_code=0, **options):
-    """What some code prints. It starts seconds sooner than under `python`."""
+    """What some code prints. It starts sooner than `python`, but does not exit as Python does."""
     return Job(script(code), arguments, **options).wait(exit_code).output
 
 

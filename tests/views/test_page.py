@@ -29,9 +29,9 @@ def window():
         path = os.environ.get("CHROMIUM") or shutil.which("chromium")
         plain = environment(LD_PRELOAD=None)  # A browser has its own allocator.
         browser = playwright.chromium.launch(executable_path=path, args=QUIET, env=plain)
-        # One for all tests, since a new window costs more than the page in it.
+        # Each test opens a tab in this one window, since a new window takes seconds.
         context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-        context.new_page()
+        context.new_page()  # The window would close with its last tab.
         yield context
 
 

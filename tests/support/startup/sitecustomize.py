@@ -1,4 +1,4 @@
-"""Python imports this at its start, in each process that the tests launch on Linux.
+"""Python imports this at its start, in pytest's workers and all that they launch on Linux.
 
 Looking for garbage, while an SDK is imported and again at exit, is a third of a short process.
 """
