@@ -83,6 +83,7 @@ def wait_for(condition, seconds=TIME_LIMIT):
 
 def _child(program, arguments, folder, output, variables, setup):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` leaves it ignored.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # `nohup` does the same to this one.
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)
