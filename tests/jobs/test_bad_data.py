@@ -77,11 +77,15 @@ def test_a_bad_test_row_is_named_before_the_training(tiny_args):
     assert output.index("data/test.jsonl, line 4") < output.index("[1/1]")
 
 
-def test_large_data_is_checked_on_a_stated_sample(tiny_args):
-    no_time = "from mlx_report.jobs.lora import preflight; preflight._SECONDS['train'] = (0, 9)"
-    assert (
-        "Checked a sample: 0 of 64 rows" in lora(*tiny_args, "--iters", "1", setup=no_time).output
-    )
+def test_with_no_time_large_data_is_checked_on_a_stated_sample_and_small_data_whole(tiny_args):
+    no_time = """
+        from mlx_report.jobs.lora import preflight
+        preflight._SECONDS = dict.fromkeys(preflight._SECONDS, (0, 0))
+    """
+    write_rows(train=[chat(f"{n}", "a") for n in range(150)], valid=HELD_OUT + TOO_LONG[:1])
+    output = lora(*tiny_args, *MASKED, "--iters", "1", setup=no_time).output
+    assert "Checked a sample: 100 of 150 rows in data/train.jsonl. " in output
+    assert "data/valid.jsonl, line 9" in output
 
 
 def test_batches_with_nothing_to_learn_are_passed_over_and_the_resume_is_exact(tiny_args):

@@ -20,6 +20,7 @@ from .settings import FineTuneSettings
 
 # For each split: how long its rows are tokenized, and how long they are looked at in all.
 _SECONDS = {"train": (2.0, 3.0), "valid": (0.5, 1.0), "test": (0.5, 1.0)}
+_LEAST_ROWS = 100  # Checked whatever the time, so that a busy machine hides nothing in a small set.
 _MOMENTS = {"adam": 2, "adamw": 2, "muon": 1, "sgd": 1, "adafactor": 0}  # arrays per weight
 _PAGE_BYTES = 5_000_000
 _MOST_LINES = 6
@@ -78,10 +79,12 @@ def _check_data(training: Training, settings: FineTuneSettings) -> DataReport:
         split = splits[name] = Inspection(source, training.tokenizer, training.args.max_seq_length)
         row_format, sizes[name] = mlx_lm_data.RowFormat(rows), len(rows)
         tokenizing, looking = (time.monotonic() + seconds for seconds in _SECONDS[name])
-        for index in np.random.default_rng(0).permutation(len(rows)).tolist():
-            if (now := time.monotonic()) > looking:
+        for done, index in enumerate(np.random.default_rng(0).permutation(len(rows)).tolist()):
+            has_enough, now = done >= _LEAST_ROWS, time.monotonic()
+            if has_enough and now > looking:
                 break
-            split.add(source.number(index), rows[index], row_format, tokenize=now < tokenizing)
+            tokenize = not has_enough or now < tokenizing
+            split.add(source.number(index), rows[index], row_format, tokenize=tokenize)
     is_local = mlx_lm_data.is_local(settings.values)
     misnamed = misnamed_files(Path(settings.data)) if is_local else {}
     return report(splits, sizes, 0, [misnamed["valid"]] if "valid" in misnamed else [])
