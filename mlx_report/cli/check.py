@@ -27,7 +27,7 @@ def main(argv: list[str]) -> int:
     for action in parser._actions:
         action.help = action.help if action.dest in _IN_HELP else argparse.SUPPRESS
     add_flags(parser, FLAGS, EXAMPLE)
-    parser.description = "Check training data. It takes any command line of mlx_report.lora."
+    parser.description = "Check training data. It takes all the flags of mlx_report.lora."
     given = vars(parser.parse_args(argv))
     if not (given["config"] or given["data"]):  # mlx-lm's default is a data set on the Hub.
         raise UsageError("check needs --data and --model, or a --config that names them")
