@@ -4,7 +4,7 @@ import logging
 import subprocess
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from ..core.messages import UsageError, notify
 from ..system import subprocesses
@@ -12,6 +12,9 @@ from ..system.packages import require
 from ..system.secrets import DESKTOP, MASK
 
 VARIABLE = "MLX_REPORT_NOTIFY"
+
+# apprise's names. Services such as Slack and Discord colour a message by them.
+Severity = Literal["info", "warning", "failure"]
 
 _SECONDS = 10
 # The words are arguments, and so never part of the script.
@@ -45,10 +48,10 @@ def usable_targets(targets: list[str]) -> list[str]:
     return usable
 
 
-def send(target: str, title: str, body: str) -> None:
+def send(target: str, title: str, body: str, severity: Severity) -> None:
     """A failure is named, and costs nothing."""
     try:
-        is_sent = _show(title, body) if target == DESKTOP else _post(target, title, body)
+        is_sent = _show(title, body) if target == DESKTOP else _post(target, title, body, severity)
     except Exception:  # Its text could hold the URL.
         is_sent = False
     if not is_sent:
@@ -65,11 +68,11 @@ def _show(title: str, body: str) -> bool:
             process.kill()
 
 
-def _post(url: str, title: str, body: str) -> bool:
+def _post(url: str, title: str, body: str, severity: Severity) -> bool:
     import apprise
 
-    service = _service(url)
-    return bool(service and service.notify(body, title, body_format=apprise.NotifyFormat.TEXT))
+    service, text = _service(url), apprise.NotifyFormat.TEXT
+    return bool(service and service.notify(body, title, notify_type=severity, body_format=text))
 
 
 def _service(url: str) -> Any:

@@ -32,6 +32,12 @@ STALL_VARIABLE = "MLX_REPORT_STALL_MINUTES"
 _STALL_MINUTES = 10.0
 _EXIT_SECONDS = 8
 _BAD_LOSSES = 20
+_SEVERITIES: dict[Status, notices.Severity] = {
+    "crashed": "failure",
+    "failed": "failure",
+    "diverged": "failure",
+    "interrupted": "warning",
+}
 
 
 def main() -> None:
@@ -102,7 +108,7 @@ class _Companion:
                 self._bad_losses = 0 if math.isfinite(report.values[key]) else self._bad_losses + 1
                 if self._bad_losses == _BAD_LOSSES:
                     body = f"Still running, with a loss that is not finite at step {report.step:,}."
-                    self._send(f"{self._info.name}: diverging", body)
+                    self._send(f"{self._info.name}: diverging", body, "warning")
 
     def _last_status(self) -> Status:
         """Nobody else will write the page."""
@@ -123,7 +129,7 @@ class _Companion:
                 from ..views.notice import of_the_end
 
                 words = of_the_end(Run(self._info.path))
-            self._send(*words)
+            self._send(*words, _SEVERITIES.get(status, "info"))
 
     def _confirm_the_notices(self) -> None:
         for sender in self._senders:
@@ -135,11 +141,11 @@ class _Companion:
         with self._viewing():
             from ..views.notice import of_a_stall
 
-            self._send(*of_a_stall(Run(self._info.path), seconds))
+            self._send(*of_a_stall(Run(self._info.path), seconds), "warning")
 
-    def _send(self, title: str, body: str) -> None:
+    def _send(self, title: str, body: str, severity: notices.Severity) -> None:
         for target in self._targets:
-            self._senders.append(_in_background(notices.send, target, title, body))
+            self._senders.append(_in_background(notices.send, target, title, body, severity))
 
     @contextlib.contextmanager
     def _viewing(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ def inbox():
     server = StandIn("works")
     server.target = f"json://127.0.0.1:{server.server_port}/private-topic"
     server.titles = lambda: [body["title"] for _, body in server.bodies]
+    server.severities = lambda: [body["type"] for _, body in server.bodies]
     yield server
     server.close()
 
@@ -67,6 +68,7 @@ def test_a_bad_end_is_told_once_and_the_tracker_is_whole(flags, action, status, 
     (run,) = find_runs()
     wait_for_companion(run.path, 300)
     assert inbox.titles() == [f"adapters: {status}"] and (run.path / "report.html").exists()
+    assert inbox.severities() == ["warning" if status == "interrupted" else "failure"]
     assert readback.wandb(".")["epoch"] == readback.journal(run)["epoch"]
     wait_for(lambda: not companions())
 
@@ -142,6 +144,7 @@ def test_a_stall_is_told_and_a_failed_notice_costs_nothing(inbox, monkeypatch, c
         wait_for(inbox.titles)
         inbox.mode = "rejects"
     assert inbox.titles() == ["slow: stalled", "slow: finished"]
+    assert inbox.severities() == ["warning", "info"]
     assert "notice to json could not be sent" in caplog.text and "nosuch URL" in caplog.text
     assert "secret" not in caplog.text and find_runs()[0].status == "finished"
     with pytest.raises(UsageError, match="desktop, or to an apprise URL"):
