@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import TracebackType
 
 _STILL_SECONDS, _SETTLING_SECONDS = 0.4, 3.0
+_IDLE_CPU_SECONDS = 0.005  # Threads that only poll use less while they are watched.
 
 _unjoined: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
@@ -69,13 +70,15 @@ def let_settle_at_exit(thread: threading.Thread) -> None:
 
 @atexit.register  # At import, and so after the SDKs' hooks, which can wake a blocked thread.
 def _wait_until_threads_are_still() -> None:
+    """A thread in one long C call stays in its place too, but it uses the processor."""
     began = moved = time.monotonic()
-    before = None
+    before, worked = None, 0.0
     while alive := [thread for thread in _unjoined if thread.is_alive()]:
         frames = (sys._current_frames().get(thread.ident or 0) for thread in alive)
         places, now = [frame and (frame, frame.f_lasti) for frame in frames], time.monotonic()
-        if places != before:
-            before, moved = places, now
+        others_work = time.process_time() - time.thread_time()
+        if places != before or others_work - worked > _IDLE_CPU_SECONDS:
+            before, moved, worked = places, now, others_work
         if now - moved > _STILL_SECONDS or now - began > _SETTLING_SECONDS:
             return
         time.sleep(0.02)

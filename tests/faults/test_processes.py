@@ -75,13 +75,13 @@ def test_reports_after_finish_and_at_exit_are_kept_with_one_message():
 def test_a_tracker_that_is_busy_in_c_does_not_crash_the_exit():
     result = python(
         """
-        import ssl, threading, time
+        import hashlib, threading
         from mlx_report import Reporter, Tracker
+        from mlx_report.system import exit_hooks
+        exit_hooks._SETTLING_SECONDS = 999  # The exit must come of the thread's being still.
         class Busy(Tracker):
             def finish(self, status):
-                end = time.monotonic() + 1
-                while time.monotonic() < end:
-                    ssl.create_default_context()
+                hashlib.pbkdf2_hmac("sha512", b"", b"", 2_000_000)  # one long call into OpenSSL
                 print("settled", flush=True)
                 threading.Event().wait()
         Reporter(Busy(), finish_timeout=0.1).start().finish()
