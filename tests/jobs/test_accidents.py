@@ -248,7 +248,9 @@ def test_a_signal_that_was_ignored_stays_ignored(tiny_args):
 
 
 def test_a_signal_and_its_echo_are_one_request(tiny_args):
-    lora(*tiny_args, setup=after_step(3, f"{CTRL_C}; time.sleep(0.01); {CTRL_C}"), code=130)
+    patient = "\n        from mlx_report.protection import signals; signals.ECHO_SECONDS = 999"
+    twice = after_step(3, f"{CTRL_C}; time.sleep(0.01); {CTRL_C}")
+    lora(*tiny_args, setup=patient + twice, code=130)
     assert Path("adapters/adapters.safetensors").exists()
 
 
