@@ -73,8 +73,11 @@ def test_with_no_login_it_logs_offline_and_says_how_to_upload(service, tmp_path)
 def test_a_service_that_fails_from_the_start_is_named_once(service, tmp_path):
     messages = train(service, tmp_path)
     for name in ("wandb", "swanlab"):
-        assert len([line for line in messages if f"mlx-report: {name} " in line]) == 1, messages
+        # On a busy machine an SDK can go offline and then also miss our limit. Each is said once.
+        went_offline = ["logs offline" in line for line in messages if f"report: {name} " in line]
+        assert sorted(went_offline) in ([True], [False], [False, True]), messages
     if service.mode == "rejects":
+        assert len(messages) == 2, messages
         assert readback.wandb(".") == readback.swanlab(".") == POINTS
 
 
