@@ -11,7 +11,7 @@ from ...core.messages import UsageError, notify
 from ...store.examples import Answer, Drift, ExampleLoss, Losses, Question, Task
 from ...system.secrets import Masker
 from ..adapters import Adapter
-from ..lora.setting_names import DATA_KEYS
+from ..setting_names import DATA_KEYS
 from . import drift
 from .candidate import Candidate, candidate
 from .exam import Exam, prepare_exam

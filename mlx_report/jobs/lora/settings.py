@@ -11,7 +11,7 @@ from ...core.messages import UsageError
 from ...trainers import mlx_lm
 from ..options import FLAGS as LAUNCH_FLAGS
 from ..options import Flags, LaunchOptions, add_flags, flag_of, name_of
-from .setting_names import DATA_KEYS, SECTIONS, unknown_in_section, unknown_name
+from ..setting_names import DATA_KEYS, SECTIONS, unknown_in_section, unknown_name
 from .yaml_settings import as_flag_would, read_yaml, with_numbers
 
 EXAMPLE = "mlx_report.lora --model MODEL --train --data DIR --report-to tensorboard --early-stop 3"
