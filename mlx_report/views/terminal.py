@@ -8,12 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 from uniplot import plot_to_string
 
-from ..core.formatting import printable
+from ..core.formatting import number, printable
 from ..store.history import Curve
 from ..store.thinning import thin
 from .wording import Statement
@@ -27,6 +28,7 @@ STATUS_STYLES = {
 COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")
 _MARKS = "·x+o*#"  # for curves without colour
 _PIPE_WIDTH = 200
+_CHART_ROWS, _ROWS_PER_LABEL = 13, 4
 
 
 class _Console(Console):
@@ -102,7 +104,6 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: ran
     return grid
 
 
-@np.errstate(all="ignore")  # uniplot's labels underflow on a tiny range.
 def chart(
     out: Console, curves: Mapping[str, Curve], top: float | None = None
 ) -> RenderableType | None:
@@ -121,21 +122,35 @@ def chart(
     marks = [_MARKS[index % len(_MARKS)] for index in range(len(drawn))]
     # Sparse curves lie on top of dense ones, and among equals the first does.
     layers = sorted(range(len(drawn)), key=lambda index: (-len(steps[index]), -index))
+    levels = _levels(np.concatenate(values), top)
+    half_a_row = (levels[0] - levels[1]) / 2
     picture = plot_to_string(
         [values[index] for index in layers],
         [steps[index] for index in layers],
         lines=True,
         width=max(20, min(out.width, 100) - 14),
-        height=12,
+        height=_CHART_ROWS,
         color=[colours[index] for index in layers] if coloured else False,
         character_set="braille" if coloured else "ascii",
         force_ascii_characters=[marks[index] for index in layers],
         x_gridlines=[],
         y_gridlines=[],
-        **({} if top is None else {"y_max": top}),
-    )
+        y_min=levels[-1] - half_a_row,
+        y_max=levels[0] + half_a_row,
+        y_labels=False,  # uniplot rounds its own until they just differ, so that 0.5 reads as 0.
+    ).splitlines()
+    for row in range(0, _CHART_ROWS, _ROWS_PER_LABEL):
+        picture[1 + row] += f" {number(levels[row])}"
     legend = Text("  ").join(
         Text.assemble(("━━" if coloured else mark * 2, colour), " ", text(name))
         for name, colour, mark in zip(drawn, colours, marks, strict=True)
     )
-    return Group(Text.from_ansi(picture, no_wrap=True, overflow="crop"), legend)
+    return Group(Text.from_ansi("\n".join(picture), no_wrap=True, overflow="crop"), legend)
+
+
+def _levels(values: NDArray[np.float64], top: float | None) -> list[float]:
+    """The value at the middle of each row, from the top. A flat curve lies in the lowest."""
+    low, high = float(np.nanmin(values)), float(np.nanmax(values)) if top is None else top
+    if high <= low or math.isclose(high, low):
+        high = low + (abs(low) or 1.0)
+    return [float(level) for level in np.linspace(high, low, _CHART_ROWS)]
