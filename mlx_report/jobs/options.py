@@ -2,14 +2,14 @@
 
 import argparse
 import dataclasses
-import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NoReturn, Self
 
 from ..core.messages import UsageError
 from ..core.objective import MODES, Mode
 from ..system.secrets import MASK
+from .setting_names import meant_by
 
 Flags = dict[str, dict[str, Any]]  # `add_argument`'s keywords, by flag
 
@@ -94,6 +94,16 @@ def name_of(flag: str) -> str:
     return flag.removeprefix("--").replace("-", "_")
 
 
+def _hint(unknown: str, flags: Collection[str]) -> str:
+    for meant in meant_by(name_of(unknown), [name_of(flag) for flag in flags]):
+        section, _, leaf = meant.rpartition(".")
+        if flag_of(meant) in flags:
+            return f"; did you mean {flag_of(meant)}?"
+        if section and "--config" in flags:
+            return f"; did you mean {leaf!r} under {section}, in a --config file?"
+    return ""
+
+
 def add_flags(parser: argparse.ArgumentParser, flags: Flags, example: str) -> None:
     """Make a trainer's parser ours: our flags, our name, and errors of one line."""
 
@@ -101,8 +111,7 @@ def add_flags(parser: argparse.ArgumentParser, flags: Flags, example: str) -> No
         # A second URL after --notify is no flag's value, and yet a secret.
         message = re.sub(r"(?<=://)\S+", MASK, message)
         if unknown := re.match(r"unrecognized arguments: (--[\w-]+)", message):
-            for near in difflib.get_close_matches(unknown[1], parser._option_string_actions, 1):
-                message += f"; did you mean {near}?"
+            message += _hint(unknown[1], parser._option_string_actions)
         raise UsageError(message)
 
     parser.error = fail  # type: ignore[method-assign]

@@ -41,11 +41,16 @@ _OTHER_NAMES = {
 _MEANT = {other: name for name, others in _OTHER_NAMES.items() for other in others.split()}
 
 
-def unknown_name(name: str, known: Sequence[str]) -> str:
+def meant_by(name: str, known: Sequence[str]) -> list[str]:
+    """The likeliest first. A setting within a section is dotted."""
     plain = name.lower().replace("-", "_")
-    meant = _MEANT.get(plain) or next(iter(difflib.get_close_matches(plain, known, 1, 0.75)), None)
+    by_habit = [_MEANT[plain]] if plain in _MEANT else []
+    return by_habit + difflib.get_close_matches(plain, known, 1, 0.75)
+
+
+def unknown_name(name: str, known: Sequence[str]) -> str:
     problem = f"{name!r} is not a setting, and has no effect"
-    if meant is None:
+    if (meant := next(iter(meant_by(name, known)), None)) is None:
         return problem
     *sections, leaf = meant.split(".")
     under = f" under {'.'.join(sections)}" if sections else ""

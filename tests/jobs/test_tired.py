@@ -92,6 +92,10 @@ def test_a_resume_with_no_checkpoint_points_to_the_last_save():
         ("check --model model --data ./dta", "--data ./dta does not exist; did you mean data?"),
         ("check --model modell --data data", "a name on the Hub; did you mean model?"),
         ("lora --train --learning_rate 1", "did you mean --learning-rate?"),
+        ("lora --train --lr 1", "did you mean --learning-rate?"),
+        ("lora --train --iterations 5", "did you mean --iters?"),
+        ("lora --train --rank 5", "did you mean 'rank' under lora_parameters, in a --config file?"),
+        ("lora --train --colour", "unrecognized arguments: --colour\n"),
         ("eval adapters --fuse", "--fuse (see mlx_report eval --help)"),
     ],
 )
