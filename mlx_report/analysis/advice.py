@@ -127,5 +127,5 @@ def from_the_last_save(run: Run) -> str | None:
         return None
     return (
         f"To train on from step {save.step:,}, add --resume-adapter-file {shlex.quote(save.path)} "
-        "and a new --adapter-path, since its count starts again."
+        "and a new --adapter-path to the command that began it. The count of steps starts again."
     )

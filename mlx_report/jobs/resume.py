@@ -118,7 +118,7 @@ def _has_weights_of_version_0_1(folder: Path) -> bool:
 
 def _way_on_for(chosen: Run) -> str:
     """`mlx_report resume` cannot start a new run, so its advice is for the launcher."""
-    return f"Repeat the command that began it. {from_the_last_save(chosen) or ''}".rstrip(". ")
+    return (from_the_last_save(chosen) or "Repeat the command that began it").rstrip(".")
 
 
 def _way_on(weights: Path) -> str:

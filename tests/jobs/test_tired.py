@@ -81,7 +81,7 @@ def test_a_resume_with_no_checkpoint_points_to_the_last_save():
     flag = re.search(r"from step 2, add (--resume-adapter-file \S+)", refusal)[1].split()
     lora(*FLAGS, *flag, "--adapter-path", "more")
     crashed, going_on = (run.series("val_loss")[1][0] for run in find_runs())
-    assert "Repeat the command" in refusal and going_on < crashed
+    assert "new --adapter-path to the command that began it" in refusal and going_on < crashed
 
 
 @pytest.mark.usefixtures("project")
