@@ -40,7 +40,7 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
             said = said._replace(words=f"{said.words} (at best, step {found.step:,})")
         has_task_score = bool(evaluated and evaluated.task and is_best)
         can_be_scored = with_private and has_prompts(run) and run.best and run.best.path
-        if not has_task_score and not can_be_scored:
+        if not has_task_score and (not can_be_scored or found.outcome == "worse"):
             said = said._replace(details=(*said.details, "That rests on loss alone."))
         elif not has_task_score:
             said = said._replace(

@@ -73,6 +73,14 @@ def test_a_forgotten_resume_is_pointed_out_and_the_command_works(cli):
 
 
 @pytest.mark.usefixtures("project")
+def test_a_run_that_only_got_worse_is_not_sent_on_to_eval():
+    lora(*FLAGS, "--iters", "60", "--adapter-path", "good")
+    start = ["--resume-adapter-file", "good/adapters.safetensors"]
+    shown = " ".join(lora(*FLAGS, *start, "--learning-rate", "1").output.split())
+    assert "Verdict: worse than" in shown and "mlx_report eval" not in shown
+
+
+@pytest.mark.usefixtures("project")
 def test_a_resume_with_no_checkpoint_points_to_the_last_save():
     kill = after_step(3, "os.kill(os.getpid(), 9)")
     flags = ["--no-checkpoints", "--save-every", "2", "--steps-per-report", "1"]
