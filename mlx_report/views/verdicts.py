@@ -168,7 +168,7 @@ def of_comparison(comparison: Comparison) -> Statement:
     details = [_margin_words(margin, names, len(contest.order)), *caveats(margin), *groups]
     if contest.outcome == "win":
         return Statement("Winner:", words, "good", tuple(details))
-    if [len(group) for group in contest.groups] == [len(contest.order)]:
+    if [len(group) for group in contest.groups] == [len({run.id for run in contest.order})]:
         words = "no setting but the seed differs, so any lead is the luck of training."
         return Statement("Tie:", words, details=tuple(details))
     if margin.to_settle is not None:
@@ -178,6 +178,8 @@ def of_comparison(comparison: Comparison) -> Statement:
     if ablest := better_at_the_task(comparison):
         details.append(f"{names[ablest]} has the best task score; --monitor eval/score tests that.")
     words = f"{names[leader]} leads, with {best_words(leader.best)}, but not clearly."
+    if not margin.value:
+        words = f"{names[leader]}, with {best_words(leader.best)}, is level with its closest rival."
     return Statement("Tie:", words, details=tuple(details))
 
 

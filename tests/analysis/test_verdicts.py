@@ -67,6 +67,16 @@ def test_a_copy_is_told_from_its_original(cli):
     assert "closest rival, a in copy" in words(cli("compare"))
 
 
+def test_a_copy_is_no_repeat_and_has_no_lead(cli):
+    trained("a", noisy(0, 1), {"seed": 0})
+    shutil.copytree("a", "copy")
+    shown = words(cli("compare"))
+    assert "is level with" in shown and "leads" not in shown and "seed" not in shown
+    trained("b", noisy(0.3, 2), {"seed": 1})
+    shown = words(cli("compare"))
+    assert "the luck of training" in shown and "one of 2 runs that differ in seed" in shown
+
+
 def test_damaged_scores_cost_only_the_verdict(cli, caplog):
     run = trained("a", noisy(0, 1))
     next((run.path / "scores").iterdir()).write_text("[1, 2")
@@ -137,6 +147,7 @@ class EqualRun(SimpleNamespace):
     __hash__, __eq__ = object.__hash__, object.__eq__
     objective, status, model_fingerprint = VALIDATION_LOSS, "finished", "one"
     best = SimpleNamespace(key="val_loss", step=1)
+    id = property(id)
 
 
 @pytest.mark.parametrize(("recipes", "seeds"), [(2, 1), (5, 1), (2, 3)])
