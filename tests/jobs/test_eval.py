@@ -202,6 +202,7 @@ def test_from_another_folder_with_leaks_and_no_test_set(cli, monkeypatch):
         ("data", "data has no trained weights"),
         ("model", "does not name its base model"),
         ("sweep --data model", "model has no test.jsonl or valid.jsonl"),
+        ("model --model model", "no data are recorded. --data takes a folder with test.jsonl or"),
         ("sweep --data bad.jsonl", "bad.jsonl, line 2: it is not valid JSON"),
         ("sweep --data text.jsonl --generate", "needs prompts and answers"),
         ("sweep --scorer bad.jsonl", "FILE.py:FUNCTION"),

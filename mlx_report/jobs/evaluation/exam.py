@@ -63,7 +63,7 @@ def prepare_exam(
     else:
         what = f"{split}.jsonl" if split else "test.jsonl or valid.jsonl"
         where = f"{wanted['data']} has no {what}" if wanted.get("data") else "no data are recorded"
-        raise NoHeldOutData(f"{where}. --data takes a folder with one, or a file of held-out rows")
+        raise NoHeldOutData(f"{where}. --data takes a folder with {what}, or a file of rows")
     limit = settings["max_seq_length"]
     rows = HeldOut(source.rows, source, limit)
     examples = [each for each in rows.choose(count) if max(each.masked, 1) < len(each.tokens)]
