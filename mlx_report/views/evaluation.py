@@ -104,7 +104,9 @@ def _print_answers(out: Console, task: Task) -> None:
     grid = table([task.unit, "prompt", "expected", "base", "tuned", "score"], rows, range(1))
     grid.leading = 1
     out.print()
-    out.print(text(f"The worst {counted(len(worst), 'answer')}; --json has all:", "bold"))
+    are_level = len({each.tuned.score for each in task.questions}) == 1
+    title = "All answers score alike" if are_level else f"The worst {counted(len(worst), 'answer')}"
+    out.print(text(f"{title}; --json has all:", "bold"))
     out.print(grid)
 
 

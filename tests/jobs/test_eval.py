@@ -74,8 +74,14 @@ def test_answers_are_stock_mlx_lms_and_reach_every_view(cli):
     (run,) = find_runs()
     shown = " ".join(cli("show").split())
     assert f"0 → {right:.0f} of 8 right" in shown and "rests on loss alone" not in shown
-    assert "Worst answers" in (run.path / "report.html").read_text()
+    assert "Answers, worst first" in (run.path / "report.html").read_text()
     assert readback.tensorboard(run.path)["eval/score"] == [(run.best.step, right / 8)]
+
+
+def test_answers_that_score_alike_are_not_called_the_worst(cli):
+    Path("kind.py").write_text("def score(answer): return 1")
+    shown = cli("eval", "sweep/stock", "--scorer", "kind.py:score", "--max-tokens", "2")
+    assert "All answers score alike" in shown and "worst" not in shown
 
 
 def test_compare_goes_by_the_latest_evaluation(cli, tiny_args):
