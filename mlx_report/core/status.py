@@ -2,6 +2,7 @@
 
 from typing import Literal, get_args
 
-# Worst first: a job has the first status in this order that any of its ranks has.
 Status = Literal["running", "crashed", "failed", "diverged", "interrupted", "stopped", "finished"]
+"""How a run stands, worst first. A job has the first of these that any of its ranks has."""
+
 STATUSES: tuple[Status, ...] = get_args(Status)
