@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import difflib
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn, Self
@@ -9,7 +10,7 @@ from typing import Any, NoReturn, Self
 from ..core.messages import UsageError
 from ..core.objective import MODES, Mode
 from ..system.secrets import MASK
-from .setting_names import meant_by
+from .setting_names import MEANT
 
 Flags = dict[str, dict[str, Any]]  # `add_argument`'s keywords, by flag
 
@@ -94,24 +95,35 @@ def name_of(flag: str) -> str:
     return flag.removeprefix("--").replace("-", "_")
 
 
-def _hint(unknown: str, flags: Collection[str]) -> str:
-    for meant in meant_by(name_of(unknown), [name_of(flag) for flag in flags]):
-        section, _, leaf = meant.rpartition(".")
-        if flag_of(meant) in flags:
-            return f"; did you mean {flag_of(meant)}?"
-        if section and "--config" in flags:
-            return f"; did you mean {leaf!r} under {section}, in a --config file?"
-    return ""
+def _hint(unknown: str, flags: Collection[str], other_names: Mapping[str, str]) -> str:
+    meant = other_names.get(name_of(unknown), "")
+    section, _, leaf = meant.rpartition(".")
+    if section:
+        return f"; did you mean {leaf!r} under {section}, in a --config file?"
+    if flag_of(meant) in flags:
+        return f"; did you mean {flag_of(meant)}?"
+    # Without the dashes, which would make any two short flags alike.
+    near = difflib.get_close_matches(name_of(unknown), [name_of(flag) for flag in flags], 1)
+    return f"; did you mean {flag_of(near[0])}?" if near else ""
 
 
-def add_flags(parser: argparse.ArgumentParser, flags: Flags, example: str) -> None:
-    """Make a trainer's parser ours: our flags, our name, and errors of one line."""
+def add_flags(
+    parser: argparse.ArgumentParser,
+    flags: Flags,
+    example: str,
+    other_names: Mapping[str, str] = MEANT,
+) -> None:
+    """Make a trainer's parser ours: our flags, our name, and errors of one line.
+
+    `other_names` has the trainer's settings by what people call them elsewhere.
+    """
 
     def fail(message: str) -> NoReturn:
         # A second URL after --notify is no flag's value, and yet a secret.
         message = re.sub(r"(?<=://)\S+", MASK, message)
         if unknown := re.match(r"unrecognized arguments: (--[\w-]+)", message):
-            message += _hint(unknown[1], parser._option_string_actions)
+            known = [flag for flag in parser._option_string_actions if flag.startswith("--")]
+            message += _hint(unknown[1], known, other_names)
         raise UsageError(message)
 
     parser.error = fail  # type: ignore[method-assign]

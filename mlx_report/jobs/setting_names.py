@@ -38,19 +38,14 @@ _OTHER_NAMES = {
     "lr_schedule.name": "lr_scheduler_type lr_scheduler",
     "optimizer_config.adamw.weight_decay": "weight_decay",
 }
-_MEANT = {other: name for name, others in _OTHER_NAMES.items() for other in others.split()}
-
-
-def meant_by(name: str, known: Sequence[str]) -> list[str]:
-    """The likeliest first. A setting within a section is dotted."""
-    plain = name.lower().replace("-", "_")
-    by_habit = [_MEANT[plain]] if plain in _MEANT else []
-    return by_habit + difflib.get_close_matches(plain, known, 1, 0.75)
+MEANT = {other: name for name, others in _OTHER_NAMES.items() for other in others.split()}
 
 
 def unknown_name(name: str, known: Sequence[str]) -> str:
+    plain = name.lower().replace("-", "_")
+    meant = MEANT.get(plain) or next(iter(difflib.get_close_matches(plain, known, 1, 0.75)), None)
     problem = f"{name!r} is not a setting, and has no effect"
-    if (meant := next(iter(meant_by(name, known)), None)) is None:
+    if meant is None:
         return problem
     *sections, leaf = meant.split(".")
     under = f" under {'.'.join(sections)}" if sections else ""

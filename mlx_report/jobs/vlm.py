@@ -41,7 +41,8 @@ def main(argv: list[str], caller: Caller, stored: dict[str, Any]) -> None:
     """`stored` are the settings of a run that is being resumed, which flags override."""
 
     def extend(parser: argparse.ArgumentParser) -> None:
-        add_flags(parser, FLAGS, EXAMPLE)
+        # Not mlx-lm's table: here `--adapter-path` loads weights, and YAML has no sections.
+        add_flags(parser, FLAGS, EXAMPLE, {"lr": "learning_rate", "rank": "lora_rank"})
         parser.set_defaults(**stored)
 
     # These two choose which flags there are, before any default is looked at.
