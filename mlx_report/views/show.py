@@ -114,7 +114,7 @@ def _print_findings(out: Console, run: Run) -> None:
     for finding in found:
         print_note(out, finding.message, finding.advice, alarm=finding.alarm)
     if not found:
-        is_judged = training_key(run) or not run.keys()
+        is_judged = training_key(run) or loss_key(run.keys(), "validation") or not run.keys()
         out.print(
             "No findings." if is_judged else "No findings, but no metric is named like a loss."
         )
