@@ -29,6 +29,7 @@ class Difference:
     degrees: float  # of freedom
     skew: float = 0.0
     seed_variance: float = 0.0
+    seed_degrees: int = 0
     limit: float = math.inf  # of its size
 
     @classmethod
@@ -59,9 +60,8 @@ class Difference:
         if not variance or math.isinf(self.variance):
             return self
         spread = self.variance**2 / self.degrees + variance**2 / degrees
-        return replace(
-            self, seed_variance=variance, degrees=(self.variance + variance) ** 2 / spread
-        )
+        joint = (self.variance + variance) ** 2 / spread
+        return replace(self, seed_variance=variance, seed_degrees=degrees, degrees=joint)
 
     def interval(self, alpha: float = ALPHA) -> Interval:
         error = math.sqrt(self.variance + self.seed_variance)
@@ -80,7 +80,15 @@ class Difference:
             return None
         needed = self.examples * self.variance / allowed if math.isfinite(self.variance) else 0
         needed = max(needed, 1.5 * self.examples, ENOUGH_EXAMPLES)
-        return int(float(f"{needed:.2g}"))
+        count = int(float(f"{needed:.2g}"))
+        return None if self.seed_variance and self._stays_tied_with(count, alpha) else count
+
+    def _stays_tied_with(self, examples: int, alpha: float) -> bool:
+        """A few seeds keep the interval wide, however many examples there are."""
+        variance = self.variance * self.examples / examples
+        larger = Difference(self.value, examples, variance, examples - 1)
+        low, high = larger.with_seeds(self.seed_variance, self.seed_degrees).interval(alpha)
+        return low <= 0 <= high
 
 
 def t_quantile(probability: float, degrees: float) -> float:

@@ -143,6 +143,15 @@ def test_a_lucky_seed_is_no_win(cli):
     assert json.loads(cli("compare", "a0", "b0", "--json"))["outcome"] == "win"
 
 
+def test_more_examples_are_not_advised_where_the_seeds_are_too_few(cli):
+    for name, change, seed, rate in [("a", 0, 0, 1), ("b", 0.1, 1, 1), ("c", 0.5, 0, 2)]:
+        trained(name, START + change, {"seed": seed, "rate": rate})
+    shown = words(cli("compare"))
+    assert "More seeds might" in shown and "would settle" not in shown
+    trained("d", START + 0.55, {"seed": 1, "rate": 2})
+    assert "Winner: a" in cli("compare")
+
+
 class EqualRun(SimpleNamespace):
     __hash__, __eq__ = object.__hash__, object.__eq__
     objective, status, model_fingerprint = VALIDATION_LOSS, "finished", "one"
