@@ -34,10 +34,16 @@ def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
     begun = [run for run in runs if not _never_began(run)] or runs
     left_out, runs = [run for run in runs if run not in begun], begun
     by_value = ranking.ranked(ranking.on_one_scale(runs, fallback))
-    tested = contest(by_value)
-    ranked = tested.order + [run for run in by_value if run not in tested.order]
+    original = likeness.originals(by_value)
+    tested = contest([run for run in by_value if original[run] is run])
+    places = tested.order + [run for run in by_value if run not in tested.order]
+    ranked = sorted(by_value, key=lambda run: places.index(original[run]))
     winner, names = ranked[0] if ranked[0].best else None, labels(ranked)
-    warnings = []
+    warnings = [
+        f"{names[run]} is a copy of {names[original[run]]}, and counts as the same run."
+        for run in ranked
+        if original[run] is not run
+    ]
     if tested.unlike:
         what = " and ".join(tested.unlike)
         warnings.append(f"The losses are not comparable: these runs have different {what}.")

@@ -56,8 +56,7 @@ def contest(ranked: list[Run]) -> Contest:
     runs = list(stored)
     if len(runs) < 2 or (objective := runs[0].objective) is None:
         return Contest("unmeasured", runs)
-    recipes = likeness.seed_groups(runs)
-    groups = [group for group in map(_without_copies, recipes) if group[1:]]
+    groups = [group for group in likeness.seed_groups(runs) if group[1:]]
     unscored = [run for run in runs if not stored[run]]
     parts = dict(zip(runs, paired.shared(*stored.values()), strict=True))
     if unlike := _unlike(stored, parts, objective):
@@ -71,14 +70,9 @@ def contest(ranked: list[Run]) -> Contest:
     if is_beaten or any(len(parts[run]) < len(stored[run]) for run in runs):
         runs = sorted(runs, key=lambda run: sign * paired.mean(parts[run]))
         margin = _margin(runs, parts, objective)
-    wins = max(sign * end for end in margin.interval) < 0 and len(recipes) > 1
+    is_one_recipe = len(groups) == 1 and len(groups[0]) == len(runs)
+    wins = max(sign * end for end in margin.interval) < 0 and not is_one_recipe
     return Contest("win" if wins else "tie", runs, margin, groups=groups)
-
-
-def _without_copies(runs: list[Run]) -> list[Run]:
-    """A copied folder keeps its run's id, and is no repeat of the training."""
-    ids = [run.id for run in runs]
-    return [run for index, run in enumerate(runs) if run.id not in ids[:index]]
 
 
 def _best(run: Run) -> tuple[str, int]:

@@ -60,6 +60,15 @@ def token_settings_that_differ(runs: list[Run]) -> list[str]:
     return list(dict.fromkeys(what for name, what in _TOKENS_DEPEND_ON.items() if name in apart))
 
 
+def originals(runs: list[Run]) -> dict[Run, Run]:
+    """For each run, the first that it is a copy of, or itself. A copy that went on is its own."""
+    first: dict[object, Run] = {}
+    return {
+        run: first.setdefault((run.id, run.summary.step, run.best and run.best[:2]), run)
+        for run in runs
+    }
+
+
 def seed_groups(runs: list[Run]) -> list[list[Run]]:
     """The runs in their order, with those together that differ in nothing but the seed."""
     groups: list[list[Run]] = []

@@ -153,6 +153,9 @@ def of_comparison(comparison: Comparison) -> Statement:
         )
         return Statement("Not comparable:", words, "bad", (advice,))
     if (margin := contest.margin) is None:
+        for rival in contest.order[1:]:
+            if rival.best and rival.best.value == leader.best.value:
+                return Statement("Tie:", f"{words}, is level with {names[rival]}.")
         lacking = contest.unscored
         cause = "the runs share no example"
         if lacking:
@@ -168,7 +171,7 @@ def of_comparison(comparison: Comparison) -> Statement:
     details = [_margin_words(margin, names, len(contest.order)), *caveats(margin), *groups]
     if contest.outcome == "win":
         return Statement("Winner:", words, "good", tuple(details))
-    if [len(group) for group in contest.groups] == [len({run.id for run in contest.order})]:
+    if [len(group) for group in contest.groups] == [len(contest.order)]:
         words = "no setting but the seed differs, so any lead is the luck of training."
         return Statement("Tie:", words, details=tuple(details))
     if margin.to_settle is not None:
@@ -177,9 +180,10 @@ def of_comparison(comparison: Comparison) -> Statement:
         details.append("The seeds vary too much for more examples to settle it. More seeds might.")
     if ablest := better_at_the_task(comparison):
         details.append(f"{names[ablest]} has the best task score; --monitor eval/score tests that.")
-    words = f"{names[leader]} leads, with {best_words(leader.best)}, but not clearly."
-    if not margin.value:
-        words = f"{names[leader]}, with {best_words(leader.best)}, is level with its closest rival."
+    if margin.value:
+        words = f"{names[leader]} leads, with {best_words(leader.best)}, but not clearly."
+    else:
+        words = f"{words}, is level with {names[margin.rival]}."
     return Statement("Tie:", words, details=tuple(details))
 
 

@@ -61,20 +61,25 @@ def test_a_run_without_scores_has_no_verdict_and_its_lead_is_untested(cli):
     assert "no scores by example for old" in words(cli("compare"))
 
 
-def test_a_copy_is_told_from_its_original(cli):
-    trained("a", noisy(0, 1))
-    shutil.copytree("a", "copy")
-    assert "closest rival, a in copy" in words(cli("compare"))
-
-
-def test_a_copy_is_no_repeat_and_has_no_lead(cli):
+def test_a_copy_is_listed_but_is_no_rival_and_no_repeat(cli):
     trained("a", noisy(0, 1), {"seed": 0})
+    rival = trained("b", noisy(0.3, 2), {"seed": 1})
+    before = json.loads(cli("compare", "--json"))
     shutil.copytree("a", "copy")
+    after = json.loads(cli("compare", "--json"))
+    assert [run["name"] for run in after["runs"]] == ["a", "a", "b"] and after["rival"] == rival.id
+    assert all(after[key] == before[key] for key in ("outcome", "interval", "seed_groups"))
+    shown = words(cli("compare", "a", "copy"))
+    assert "a in copy is a copy of a in a" in shown and "lead" not in shown and "Tie" not in shown
+
+
+@pytest.mark.parametrize(
+    "series", [{"val_loss": [3, 2]}, {"examples": {10: example_losses(START)}}]
+)
+def test_neither_of_two_equal_runs_leads(cli, series):
+    store("a", **series), store("b", **series)
     shown = words(cli("compare"))
-    assert "is level with" in shown and "leads" not in shown and "seed" not in shown
-    trained("b", noisy(0.3, 2), {"seed": 1})
-    shown = words(cli("compare"))
-    assert "the luck of training" in shown and "one of 2 runs that differ in seed" in shown
+    assert "is level with b" in shown and "lead" not in shown and "Winner" not in shown
 
 
 def test_damaged_scores_cost_only_the_verdict(cli, caplog):
@@ -156,7 +161,6 @@ class EqualRun(SimpleNamespace):
     __hash__, __eq__ = object.__hash__, object.__eq__
     objective, status, model_fingerprint = VALIDATION_LOSS, "finished", "one"
     best = SimpleNamespace(key="val_loss", step=1)
-    id = property(id)
 
 
 @pytest.mark.parametrize(("recipes", "seeds"), [(2, 1), (5, 1), (2, 3)])
