@@ -14,18 +14,9 @@ from ..core.objective import usual_mode
 from ..store.history import Curve
 from ..store.ownership import saved_file
 from . import verdicts
+from .chart import COLOURS, chart
 from .show import default_metrics
-from .terminal import (
-    COLOURS,
-    chart,
-    console,
-    print_statement,
-    print_unbroken,
-    short_path,
-    status_text,
-    table,
-    text,
-)
+from .terminal import console, print_statement, print_unbroken, short_path, status_text, table, text
 from .wording import best_heading, last_and_best, other_results, setting
 
 _MOST_COLUMNS = 3  # of settings beside the runs; more go into a table of their own

@@ -16,9 +16,9 @@ from ..core.objective import loss_key
 from ..store.best import Best
 from ..store.run import Run
 from . import verdicts
+from .chart import chart
 from .groups import result_keys
 from .terminal import (
-    chart,
     console,
     print_note,
     print_statement,

@@ -11,9 +11,10 @@ from ..core.formatting import number
 from ..core.messages import UsageError
 from ..store.records import RecordReader
 from ..store.run import Run
+from .chart import chart
 from .ending import show_ending
 from .show import default_metrics, headline
-from .terminal import chart, console, text
+from .terminal import console, text
 
 _EARLIER_REPORTS = 10
 _MOST_FIELDS = 8

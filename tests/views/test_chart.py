@@ -7,7 +7,7 @@ import pytest
 from rich.console import Console
 
 from mlx_report.store.history import Curve
-from mlx_report.views.terminal import chart
+from mlx_report.views.chart import chart
 
 
 def rows_of(values, top=None, width=80):
