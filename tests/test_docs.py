@@ -15,7 +15,7 @@ from mlx_report.cli import main
 from mlx_report.cli.parser import build_parser
 from tests.support.processes import ROOT, Job, forked, lora, run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOT_RUN = ("pip ", "git ", "cd ", "make ")  # They install, or run these very tests.
 
 

@@ -31,7 +31,7 @@ KINDS = {  # gravest first
     "warmup": _Kind(True, "Shorten it."),
     "duplicate": _Kind(False, f"If that is not meant, {_COPY} keeps one of each."),
     "blank_line": _Kind(False, "mlx-report passes over them."),
-    "encoding": _Kind(False, "mlx-report reads it all the same."),
+    "encoding": _Kind(False, f"Unicode is read all the same, and {_COPY} writes UTF-8."),
     "setting": _Kind(False, ""),
 }
 # The other kinds come from the template or the settings, and dropping rows would not mend them.

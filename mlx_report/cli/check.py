@@ -16,6 +16,10 @@ FLAGS: Flags = {
         "metavar": "DIR",
         "help": "Write a copy without the bad rows, with a validation set if there is none.",
     },
+    "--encoding": {
+        "metavar": "NAME",
+        "help": "With --write: that of the files that are not Unicode, such as shift_jis.",
+    },
     "--json": {"action": "store_true", "help": "Print JSON."},
 }
 _IN_HELP = {"help", "model", "data", "mask_prompt", "max_seq_length", "batch_size", "config"}
@@ -31,11 +35,13 @@ def main(argv: list[str]) -> int:
     given = vars(parser.parse_args(argv))
     if not (given["config"] or given["data"]):  # mlx-lm's default is a data set on the Hub.
         raise UsageError("check needs --data and --model, or a --config that names them")
-    write_to, wants_json = given.pop("write"), given.pop("json")
+    write_to, wants_json, encoding = given.pop("write"), given.pop("json"), given.pop("encoding")
+    if encoding is not None:
+        _check_encoding(encoding, write_to)
     settings = lora_settings.completed(
         given | {"train": True, "test": False}, lora_settings.build_parser()
     )
-    checked = check(settings, write_to and Path(write_to))
+    checked = check(settings, write_to and Path(write_to), encoding)
     if wants_json:
         print(as_json.dumps(view.as_json(checked.report, checked.written)))
     else:
@@ -44,3 +50,14 @@ def main(argv: list[str]) -> int:
         if checked.written is not None:
             view.show_copy(write_to, checked.written)
     return int(any(problem.harms for problem in checked.report.problems))
+
+
+def _check_encoding(name: str, write_to: str | None) -> None:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise UsageError(
+            f"--encoding {name} is unknown. Some names are cp1252, mac_roman, shift_jis and gbk"
+        ) from None
+    if write_to is None:
+        raise UsageError("--encoding needs --write DIR, since training reads only Unicode files")

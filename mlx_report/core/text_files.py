@@ -1,66 +1,84 @@
-"""Text files as editors and shells really save them."""
+"""Text files in UTF-8, UTF-16 or UTF-32, with or without a byte order mark.
 
-import codecs
+Any other encoding is refused unless the user names it, since a wrong guess reads as sound text.
+"""
+
+import json
 import re
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-_HEAD_BYTES = 4096
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+from .messages import UsageError
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32, if that is what a file's first bytes are in."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) / 4:  # Mostly ASCII, with every other byte zero.
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
+class Undecodable(UsageError):
+    """A file has bytes that are no text in its encoding."""
 
 
-class JsonLines:
-    """The lines of a JSON Lines file that hold something, with their numbers from 1.
+def decode(data: bytes, errors: str = "strict") -> str:
+    """Raises UnicodeDecodeError if the bytes are not Unicode text."""
+    return data.decode(json.detect_encoding(data), errors)
 
-    It reads the encodings that `decode` does, and any line ends, one line at a time.
+
+def line_of(error: UnicodeDecodeError) -> int:
+    """The line of the first bad byte, where a whole file was decoded at once."""
+    before = error.object[: error.start].decode(error.encoding, "replace")
+    return len(re.split(r"\r\n|\r|\n", before))
+
+
+class TextLines:
+    """The lines of a file that hold something, with their numbers from 1. Any line ends will do.
+
+    Iterating raises `Undecodable`, with the line and the way on.
+
+    Attributes:
+        blank: The numbers of the other lines, once the file has been read.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path, self._named_encoding = path, encoding
         self.blank: list[int] = []
-        self.recoded: list[int] = []  # the first, if the whole file is not plain UTF-8
+
+    @property
+    def encoding(self) -> str:
+        with self.path.open("rb") as file:
+            return self._named_encoding or json.detect_encoding(file.read(4))
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
-        with self.path.open("rb") as file:
-            head = file.read(_HEAD_BYTES)
-        wide = _wide_encoding(head)
-        self.blank, self.recoded = [], [1] if wide or head.startswith(codecs.BOM_UTF8) else []
-        errors = "replace" if wide else "surrogateescape"
-        with self.path.open(encoding=wide or "utf-8", errors=errors) as text:
-            for number, line in enumerate(text, 1):
-                if not line.isascii() and _UNDECODED.search(line):
-                    line = decode(line.encode("utf-8", "surrogateescape"))
-                    self.recoded.append(number)
-                # Files that were joined have a byte order mark wherever one began.
-                if line := line.strip().strip("\ufeff\x1a\0").strip():
-                    yield number, line
-                else:
-                    self.blank.append(number)
+        self.blank = []
+        try:
+            with self.path.open(encoding=self.encoding) as text:
+                for number, line in enumerate(text, 1):
+                    # Files that were joined have a byte order mark wherever one began.
+                    if line := line.strip().strip("\ufeff\x1a\0").strip():
+                        yield number, line
+                    else:
+                        self.blank.append(number)
+        except UnicodeError as error:
+            raise Undecodable(f"{self._place_of_bad_bytes()}: {self._way_on()}") from error
 
+    def can_be_decoded(self) -> bool:
+        try:
+            deque(self, maxlen=0)
+        except Undecodable:
+            return False
+        return True
 
-def decode(data: bytes) -> str:
-    """Text from UTF-8, UTF-16 or UTF-32, with or without a byte order mark, or Windows-1252."""
-    if wide := _wide_encoding(data[:_HEAD_BYTES]):
-        return data.decode(wide, "replace")
-    text = data.decode("utf-8-sig", "replace")
-    # A few bad bytes among good non-ASCII characters are damage, not another encoding.
-    if "\ufffd" in text.rstrip("\ufffd") and text.replace("\ufffd", "").isascii():
-        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
-    return text
+    def _place_of_bad_bytes(self) -> str:
+        """A stream decodes ahead of the line that it is at, so its error cannot tell."""
+        try:
+            self.path.read_bytes().decode(self.encoding)
+        except UnicodeDecodeError as error:
+            error.encoding = self.encoding.removesuffix("-sig")  # Code pages say "charmap".
+            return f"{self.path}, line {line_of(error)}"
+        return str(self.path)
+
+    def _way_on(self) -> str:
+        if self._named_encoding:
+            return f"this is not {self._named_encoding} text. Name another --encoding"
+        return (
+            "this is not Unicode text. Save the file as UTF-8. For a folder of data, "
+            "`mlx_report check --encoding NAME --write DIR` does that, given a name such as "
+            "cp1252, mac_roman, cp1251, shift_jis or gbk"
+        )

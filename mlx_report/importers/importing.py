@@ -53,7 +53,8 @@ def _runs_in_file(path: Path) -> Iterator[ImportedRun]:
 def _runs_in(data: bytes, label: str) -> Iterator[ImportedRun]:
     if tensorboard.is_event_file(data):
         return tensorboard.run_in_event_files({label: data})
-    text, document = decode(data), None
+    text = decode(data, errors="replace")  # Only its numbers are taken.
+    document = None
     is_named_json = label.endswith((".json", ".ipynb"))
     if is_named_json or text.lstrip().startswith("{"):
         try:

@@ -176,7 +176,7 @@ def _read_settings(folder: Path) -> dict[str, Any]:
         return msgspec.json.decode(decode(path.read_bytes()), type=dict[str, Any])
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise UsageError(f"{path} is damaged: {error}") from error
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..analysis.data_report import DataReport
 from ..core.messages import UsageError, describe
-from ..core.text_files import JsonLines
+from ..core.text_files import TextLines
 from ..trainers import mlx_lm_data
 from ..trainers.mlx_lm_data import SPLITS, RowFormat, Source
 from .data.cleaning import check_destination, write_clean_copy
@@ -28,8 +28,13 @@ class Checked:
     written: dict[str, int] | None
 
 
-def check(settings: FineTuneSettings, write_to: Path | None = None) -> Checked:
-    """Raises UsageError if the tokenizer or the data cannot be had, or the copy be written."""
+def check(
+    settings: FineTuneSettings, write_to: Path | None = None, encoding: str | None = None
+) -> Checked:
+    """Raises UsageError if the tokenizer or the data cannot be had, or the copy be written.
+
+    `encoding` is that of the files that are not Unicode.
+    """
     for refuse in (check_numbers, check_paths, check_sections):
         refuse(settings)
     if write_to is not None:
@@ -40,7 +45,7 @@ def check(settings: FineTuneSettings, write_to: Path | None = None) -> Checked:
         tokenizer = mlx_lm_data.load_tokenizer(settings.model, trust_remote_code=trusted)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot load {settings.model}'s tokenizer: {describe(error)}") from error
-    data = _Files(values, tokenizer) if is_local else _Hub(values, tokenizer)
+    data = _Files(values, tokenizer, encoding) if is_local else _Hub(values, tokenizer)
     splits = {
         name: Inspection(source, tokenizer, values["max_seq_length"])
         for name, source in data.sources.items()
@@ -60,13 +65,13 @@ def check(settings: FineTuneSettings, write_to: Path | None = None) -> Checked:
 class _Files:
     """A folder's splits, read one line at a time."""
 
-    def __init__(self, settings: dict[str, Any], tokenizer: Any) -> None:
+    def __init__(self, settings: dict[str, Any], tokenizer: Any, encoding: str | None) -> None:
         self._settings, self._tokenizer = settings, tokenizer
         paths = {name: Path(settings["data"], f"{name}.jsonl") for name in SPLITS}
         for name, misnamed in misnamed_files(Path(settings["data"])).items():
             if misnamed.file.endswith(".jsonl"):  # Taken as what it was meant for.
                 paths[name] = Path(misnamed.file)
-        self._files = {name: JsonLines(path) for name, path in paths.items() if path.is_file()}
+        self._files = _read_as(encoding, paths)
         self.sources = {name: Source(str(file.path), file) for name, file in self._files.items()}
 
     def lines(self, split: str) -> Iterator[tuple[int, str]]:
@@ -84,6 +89,15 @@ class _Files:
                 inspection.add_unreadable(number, error)
             else:
                 inspection.add(number, row, row_format)
+
+
+def _read_as(encoding: str | None, paths: dict[str, Path]) -> dict[str, TextLines]:
+    """A folder can mix encodings, and most of them would read UTF-8 as garbage with no error."""
+    files = {name: TextLines(path) for name, path in paths.items() if path.is_file()}
+    if encoding is None:
+        return files
+    meant = [name for name, lines in files.items() if not lines.can_be_decoded()] or list(files)
+    return files | {name: TextLines(paths[name], encoding) for name in meant}
 
 
 class _Hub:

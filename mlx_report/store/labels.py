@@ -42,7 +42,7 @@ def read_labels(run: Path) -> Labels:
         return msgspec.json.decode(decode((run / LABELS).read_bytes()), type=Labels)
     except FileNotFoundError:
         pass
-    except (OSError, msgspec.DecodeError):
+    except (OSError, msgspec.DecodeError, UnicodeError):
         notify(f"{run / LABELS} is damaged, and is passed over")
     return Labels()
 

@@ -97,7 +97,7 @@ def read_header(run: Path) -> Header:
         header = msgspec.json.decode(decode(path.read_bytes()))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise UsageError(f"{path} is damaged: {error}") from error
     if not isinstance(header, dict) or not isinstance(header.get("format"), int):
         raise UsageError(f"{path} is damaged: it names no format version")

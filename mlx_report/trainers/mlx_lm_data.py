@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.messages import UsageError, describe
-from ..core.text_files import JsonLines
+from ..core.text_files import TextLines, Undecodable
 from .patching import import_trainer, patched
 
 SPLITS = ("train", "valid", "test")
@@ -111,7 +111,7 @@ class Source:
     """Where a split's rows come from, so that each can be named."""
 
     name: str
-    file: JsonLines | None = None
+    file: TextLines | None = None
     numbers: "array[int]" = field(default_factory=lambda: array("q"))
     rows: Any = ()  # mlx-lm's data set, once it has read a file
 
@@ -165,7 +165,7 @@ def reading_carefully(settings: Mapping[str, Any]) -> Iterator[dict[str, Source]
 
     @contextlib.contextmanager
     def open_lines(path: Any, *_: Any, **__: Any) -> Iterator[Iterator[str]]:
-        source = sources[Path(path).stem] = Source(str(path), lines := JsonLines(Path(path)))
+        source = sources[Path(path).stem] = Source(str(path), lines := TextLines(Path(path)))
         opened.append(source)
 
         def numbered() -> Iterator[str]:
@@ -175,6 +175,8 @@ def reading_carefully(settings: Mapping[str, Any]) -> Iterator[dict[str, Source]
 
         try:
             yield numbered()
+        except Undecodable:
+            raise
         except (ValueError, RecursionError) as error:
             raise row_error(source, len(source.numbers) - 1, error) from error
 
@@ -198,13 +200,13 @@ def reading_carefully(settings: Mapping[str, Any]) -> Iterator[dict[str, Source]
 
 def read_file(path: Path, tokenizer: Any, settings: Mapping[str, Any]) -> Source:
     """One split, read as for training. Raises UsageError, naming the line at fault."""
-    source, rows = Source(str(path), lines := JsonLines(path)), []
-    try:
-        for number, line in lines:
-            source.numbers.append(number)
+    source, rows = Source(str(path), lines := TextLines(path)), []
+    for number, line in lines:
+        source.numbers.append(number)
+        try:
             rows.append(json.loads(line))
-    except (ValueError, RecursionError) as error:
-        raise row_error(source, len(rows), error) from error
+        except (ValueError, RecursionError) as error:
+            raise row_error(source, len(rows), error) from error
     if rows:
         try:
             unmasked = RowFormat.decided_by(rows[0], tokenizer, {**settings, "mask_prompt": False})

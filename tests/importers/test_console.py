@@ -60,6 +60,7 @@ KEPT = {
     "CRLF and BOM": each_line("{}\r\n").encode("utf-8-sig"),
     "UTF-16": LOG.encode("utf-16"),
     "UTF-16 without a mark": LOG.encode("utf-16-be"),
+    "Shift-JIS": f"学習を開始\n{LOG}".encode("shift_jis"),
     "timestamps": each_line("2026-01-02 03:04:05,678 [INFO] {}\n"),
     "indented": each_line("\xa0   > {}  \n\n"),
     "glued": each_line("\rCalculating loss...:  40%|████  | 2/5 [00:01<00:02]{}\n"),

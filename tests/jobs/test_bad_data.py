@@ -30,9 +30,9 @@ def messages(*kinds):
     [
         lambda text: ("\r\n" + text.replace("\n", "\r\n \r\n")).encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r").encode("utf-16"),
-        lambda text: text.encode("cp1252"),
+        lambda text: text.encode("utf-32-be"),
     ],
-    ids=["BOM, CRLF and blank lines", "UTF-16 and CR", "Windows-1252"],
+    ids=["BOM, CRLF and blank lines", "UTF-16 and CR", "UTF-32 without a mark"],
 )
 def test_files_as_people_save_them_train_like_clean_ones(saved, tiny_args):
     text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in SOUND + HELD_OUT)

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from mlx_report import UsageError
 from mlx_report.cli import main
 
 CLEAN = "learning_rate: 1e-4\nrun_name: café\niters: 7\nmask_prompt: true\nsample_prompt: hi\n"
@@ -21,16 +22,21 @@ def parse(tiny):
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("cp1252"),
         CLEAN.replace("7", '"7"').replace("true", "'True'").encode(),
     ],
-    ids=["clean", "BOM and CRLF", "UTF-16", "Windows-1252", "quoted"],
+    ids=["clean", "BOM and CRLF", "UTF-16", "quoted"],
 )
 def test_yaml_as_people_save_it(saved, parse):
     Path("c.yaml").write_bytes(saved)
     args = parse("-c", "c.yaml")
     read = tuple(args.values[line.partition(":")[0]] for line in CLEAN.splitlines())
     assert read == (1e-4, "café", 7, True, ["hi"])
+
+
+def test_yaml_that_is_not_unicode_is_refused_by_line(parse):
+    Path("c.yaml").write_bytes(CLEAN.encode("cp1252"))
+    with pytest.raises(UsageError, match=r"c\.yaml, line 2: "):
+        parse("-c", "c.yaml")
 
 
 def test_quoted_numbers_in_a_section(parse):

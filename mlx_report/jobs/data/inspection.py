@@ -119,7 +119,8 @@ class Inspection:
         if training is not None:
             faults["leak"] = table[leaks(table, training.identities()), 0]
         if source.file is not None:
-            faults |= {"blank_line": source.file.blank, "encoding": source.file.recoded}
+            faults["blank_line"] = source.file.blank
+            faults["encoding"] = [] if source.file.encoding == "utf-8" else [1]
         found = [
             (kind, _WHAT[kind].format(limit=self._limit), lines) for kind, lines in faults.items()
         ]

@@ -16,7 +16,7 @@ import mlx.core as mx
 import numpy as np
 
 from ...core.messages import UsageError
-from ...core.text_files import JsonLines
+from ...core.text_files import TextLines
 from ...store.examples import Moved
 from ...trainers.mlx_lm_data import prompt_tokens
 from .candidate import Candidate
@@ -42,7 +42,7 @@ def read_prompts(file: str | None) -> list[str]:
     if file is None:
         return resources.files(__package__).joinpath("everyday.txt").read_text("utf-8").splitlines()
     prompts: list[str] = []
-    for number, line in JsonLines(Path(file).expanduser()):
+    for number, line in TextLines(Path(file).expanduser()):
         if len(prompts) == MOST_PROMPTS:
             raise UsageError(
                 f"{file} has more than the {MOST_PROMPTS:,} prompts that --drift takes"

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from pathlib import Path
 
-from ...core.text_files import JsonLines
+from ...core.text_files import TextLines
 from ...trainers import mlx_lm_data
 from .settings import FineTuneSettings
 
@@ -14,7 +14,7 @@ def with_iters(settings: FineTuneSettings) -> FineTuneSettings:
     if settings.epochs is None:
         return settings
     if mlx_lm_data.is_local(settings.values):
-        rows = sum(1 for _ in JsonLines(Path(settings.data, "train.jsonl")))
+        rows = sum(1 for _ in TextLines(Path(settings.data, "train.jsonl")))
     else:
         rows = len(mlx_lm_data.load_from_hub(settings.for_mlx_lm(), None)["train"])
     # Rounded first, or 0.1 of 30 batches would be 4.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...core.messages import UsageError, notify
 from ...core.ranks import get_world_size
-from ...core.text_files import JsonLines
+from ...core.text_files import TextLines
 from ...trainers import mlx_lm_data
 from ..data.folder import misnamed_files
 from ..options import flag_of
@@ -25,7 +25,7 @@ def refuse_the_impossible(settings: FineTuneSettings) -> None:
     check_paths(settings)
     if mlx_lm_data.is_local(settings.values):
         for split in _needed_splits(settings):
-            rows = islice(JsonLines(Path(settings.data, f"{split}.jsonl")), settings.batch_size)
+            rows = islice(TextLines(Path(settings.data, f"{split}.jsonl")), settings.batch_size)
             check_size(split, len(list(rows)), settings)
     if settings.train:
         check_sections(settings)

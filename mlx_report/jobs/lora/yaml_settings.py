@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.messages import UsageError
-from ...core.text_files import decode
+from ...core.text_files import decode, line_of
 from ...trainers import mlx_lm
 
 
@@ -19,6 +19,9 @@ def read_yaml(name: str) -> dict[str, Any]:
         settings = yaml.load(text, mlx_lm.yaml_loader()) or {}
     except OSError as error:
         raise UsageError(f"cannot read {name}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        place = f"{name}, line {line_of(error)}"
+        raise UsageError(f"{place}: this is not Unicode text. Save the file as UTF-8") from error
     except yaml.YAMLError as error:
         problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise UsageError(f"{name} is not valid YAML: {problem[:300]}") from error

@@ -1,0 +1,85 @@
+"""Text that is not Unicode is refused, or converted from the encoding that the user names."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from mlx_report.cli import main
+from mlx_report.core.text_files import TextLines, Undecodable
+from tests.support.processes import lora
+from tests.support.tiny import chat
+
+WORDS = {
+    "shift_jis": "猫の声",
+    "gbk": "猫叫",
+    "cp1251": "кошка",
+    "mac_roman": "café",
+    "cp1252": "café",
+}
+
+
+def lines(word, numbers):
+    return "".join(json.dumps(chat(f"{word} {n}", "a"), ensure_ascii=False) + "\n" for n in numbers)
+
+
+def write_data(encoding, word):
+    """Only the last lines show the encoding, and the validation file is UTF-8."""
+    Path("data").mkdir()
+    splits = {"train": lines("cat", range(200)) + lines(word, range(4))}
+    splits["valid"] = lines(word, range(4, 8))
+    Path("data/train.jsonl").write_bytes(splits["train"].encode(encoding))
+    Path("data/valid.jsonl").write_bytes(splits["valid"].encode())
+    return splits
+
+
+@pytest.fixture
+def check(tiny):
+    return lambda *flags: main(["check", "--model", str(tiny / "model"), "--data", "data", *flags])
+
+
+@pytest.mark.parametrize("encoding", WORDS)
+def test_it_is_refused_by_line_and_the_way_on_gives_the_true_text(encoding, check, capsys):
+    splits = write_data(encoding, WORDS[encoding])
+    assert check("--write", "clean") == 2 and not Path("clean").exists()
+    said = capsys.readouterr().err
+    assert "data/train.jsonl, line 201: " in said and "check --encoding NAME --write DIR" in said
+    assert check("--encoding", encoding, "--write", "clean") == 0
+    assert {name: Path(f"clean/{name}.jsonl").read_bytes().decode() for name in splits} == splits
+
+
+def test_an_encoding_of_seven_bits_is_not_taken_for_unicode(check):
+    splits = write_data("iso2022_jp", "猫の声")
+    Path("data/valid.jsonl").write_bytes(splits["valid"].encode("iso2022_jp"))
+    assert check("--encoding", "iso2022_jp", "--write", "clean") == 0
+    assert Path("clean/train.jsonl").read_bytes().decode() == splits["train"]
+
+
+def test_nothing_is_trained_on_it(tiny_args):
+    write_data("cp1251", "кошка")
+    output = lora(*tiny_args, "--data", "data", code=2).output
+    assert output.splitlines()[-1].startswith("mlx_report: data/train.jsonl, line 201: this is")
+    assert not list(Path().rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--encoding klingon --write clean", "klingon is unknown"),
+        ("--encoding base64 --write clean", "base64 is unknown"),
+        ("--encoding gbk", "needs --write"),
+        ("--encoding ascii --write clean", "line 201: this is not ascii"),
+    ],
+)
+def test_a_name_that_cannot_be_used(flags, cause, check, capsys):
+    write_data("gbk", "猫")
+    assert check(*flags.split()) == 2 and cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "data", [b"a\rb\r\nc\xff", b"\xef\xbb\xbfa\nb\n\xff", "a\nb\nc".encode("utf-16")[:-1]]
+)
+def test_damage_is_named_by_its_line(data):
+    Path("file").write_bytes(data)
+    with pytest.raises(Undecodable, match="file, line 3: "):
+        list(TextLines(Path("file")))
