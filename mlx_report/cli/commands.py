@@ -12,7 +12,7 @@ from ..analysis.ranking import judged
 from ..core.formatting import encodable, printable
 from ..core.messages import UsageError, notify
 from ..store.files import atomic_file
-from ..store.labels import Labels, checked_tags, read_labels, write_labels
+from ..store.labels import change_labels, checked_tags
 from ..store.run import Run
 from ..store.search import locate, open_runs
 from ..system.secrets import Masker
@@ -60,24 +60,18 @@ def label(args: Namespace) -> int:
     from ..views.page import refresh_page
 
     run, masker = _only(args.path), Masker()
-    before = read_labels(run.path)
-    tags, untagged = checked_tags(map(masker.text, args.tag or ())), checked_tags(args.untag)
-    name, note = (
-        old if new is None else masker.text(encodable(new)) or None
-        for old, new in ((before.name, args.name), (before.note, args.note))
-    )
-    tags, untagged = (
-        checked_tags([*(tag for tag in before.tags if tag not in untagged), *tags]),
-        checked_tags([*(tag for tag in before.untagged if tag not in tags), *untagged]),
-    )
-    if (labels := Labels(name, note, tags, untagged)) != before:
-        write_labels(run.path, labels)
-        refresh_page(run := Run(run.path))
+    name, note = (text and masker.text(encodable(text)) for text in (args.name, args.note))
+    added, removed = checked_tags(map(masker.text, args.tag or ())), checked_tags(args.untag)
+    has_changed = change_labels(run.path, name, note, added, removed)
+    if has_changed:
+        refresh_page(run.path)
+    run = Run(run.path)
     shown = {"Name": run.name, "Tags": ", ".join(run.tags), "Note": run.note}
     for heading, words in shown.items():
         print(printable(f"{heading}: {words or '-'}"))
-    for line in pass_on(run) if labels != before and run.status != "running" else ():
-        print(line)
+    if has_changed and run.status != "running":
+        for line in pass_on(run):
+            print(line)
     return 0
 
 

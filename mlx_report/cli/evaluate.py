@@ -40,7 +40,7 @@ def main(args: Namespace) -> int:
         caveat = ", which also chose the best weights" if chose else ""
         view.show_evaluation(rows, f"{count} of {exam.source.name}{caveat}", _ship_flags(args))
     for run in map(Run, sorted(runs)):
-        refresh_page(run)
+        refresh_page(run.path)
         for line in pass_on(run, args.report_to):
             print(printable(f"{run.name}: {line}"), file=sys.stderr)
     return 0

@@ -7,6 +7,7 @@ the process is killed.
 import contextlib
 import shlex
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -15,7 +16,10 @@ import msgspec
 from ..core.record import RunInfo
 from ..store.files import write_bytes
 from ..store.layout import LABELS, journal_path
+from ..store.locks import locked
 from ..trackers.registry import is_registered
+
+_RECEIPTS = "delivered"
 
 
 class Receipt(msgspec.Struct, frozen=True):
@@ -37,12 +41,22 @@ def labels_checksum(info: RunInfo) -> int:
 
 
 def receipt_path(run: Path, tracker: str, rank: int) -> Path:
-    return run / "delivered" / f"{quote(tracker, safe='')}-{rank}.json"
+    return run / _RECEIPTS / f"{quote(tracker, safe='')}-{rank}.json"
+
+
+@contextlib.contextmanager
+def sole_sender(run: Path) -> Iterator[None]:
+    """Two commands that read one receipt would both send what it lacks."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # A run that cannot be written has no receipts.
+            (run / _RECEIPTS).mkdir(exist_ok=True)
+            stack.enter_context(locked(run / _RECEIPTS))
+        yield
 
 
 def trackers_served(run: Path) -> list[str]:
     """Those that the run has reported to, and that can be had again by name."""
-    paths = sorted((run / "delivered").glob("[!.]*-0.json"))
+    paths = sorted((run / _RECEIPTS).glob("[!.]*-0.json"))
     return list(filter(is_registered, (unquote(p.name.removesuffix("-0.json")) for p in paths)))
 
 

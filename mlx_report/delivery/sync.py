@@ -13,14 +13,21 @@ from ..system.environment import metadata_is_safe
 from ..system.secrets import Masker
 from ..trackers.protocol import Tracker
 from ..trackers.registry import resolve
-from .receipts import read_receipt, receipt_path, sync_command, trackers_served
+from .receipts import read_receipt, receipt_path, sole_sender, sync_command, trackers_served
 from .relay import Relay
 
 
 def sync(run: Run, trackers: dict[str, Tracker], *, again: bool) -> Iterator[tuple[bool, str]]:
     """For each tracker, yield whether it now has the run, and a line that says so."""
-    if trackers and run.status != "running":
+    if not trackers:
+        return
+    if run.status != "running":
         wait_for_companion(run.path)
+    with sole_sender(run.path):
+        yield from _send(Run(run.path), trackers, again=again)
+
+
+def _send(run: Run, trackers: dict[str, Tracker], *, again: bool) -> Iterator[tuple[bool, str]]:
     for name, tracker in trackers.items():
         all_ranks = getattr(tracker, "all_ranks", False)
         for rank in run.ranks if all_ranks else run.ranks[:1]:

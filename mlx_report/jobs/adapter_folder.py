@@ -5,8 +5,6 @@ They all belong to one run, and change hands no earlier than they would under th
 
 import contextlib
 import errno
-import fcntl
-import os
 import shlex
 import shutil
 from collections.abc import Callable, Iterator
@@ -19,6 +17,7 @@ from ..store.checkpoints import checkpoints_of
 from ..store.clones import share_bytes
 from ..store.files import checksum, link_or_copy, remove, scratch, size_on_disk, sync_folder
 from ..store.layout import ADAPTER_CONFIG, BEST, PAGE, WEIGHTS, numbered_name
+from ..store.locks import locked
 from ..store.ownership import Claim, owner_of, record_claim
 from ..store.search import runs_in
 from .best_folder import BestFolder
@@ -170,21 +169,16 @@ def _ended_runs(folder: Path) -> list[Path]:
 def in_sole_use(folder: Path) -> Iterator[None]:
     """Hold an adapter folder. Raises UsageError if another launcher does."""
     folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(locked(folder, wait=False))
         except BlockingIOError:
             raise UsageError(
                 f"{folder} is in use: another launcher is still running there, and the two would "
                 f"overwrite each other's weights. Choose another folder, or see: mlx_report watch "
                 f"{shlex.quote(str(folder))}"
             ) from None
-        except OSError:  # The file system has no locks.
-            pass
         yield
-    finally:
-        os.close(descriptor)
 
 
 def warn_of_overwriting(folder: Path, steps: range) -> None:

@@ -24,6 +24,7 @@ from .files import atomic_file, sync_to_drive, write_bytes, write_json
 from .history import read_history
 from .layout import HEADER, Header, journal_path, read_header
 from .liveness import WriterLock
+from .locks import locked
 from .summary import figures_to_store
 
 MAX_BACKLOG_BYTES = 2**28
@@ -195,6 +196,7 @@ def add_to_ended_run(
     """
     path = journal_path(run, 0)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(locked(run))
         stack.callback(os.close, descriptor := os.open(path, _APPEND))
         stack.callback(WriterLock(path).release)
         _mend_last_line(descriptor)

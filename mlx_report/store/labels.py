@@ -10,6 +10,7 @@ from ..core.messages import UsageError, notify
 from ..core.text_files import decode
 from .files import write_json
 from .layout import LABELS
+from .locks import locked
 
 MAX_TAG_LENGTH = 64  # W&B's limit
 
@@ -24,6 +25,19 @@ class Labels(msgspec.Struct, omit_defaults=True):
 
     def tags_given(self, at_launch: Iterable[str]) -> list[str]:
         return [tag for tag in dict.fromkeys([*at_launch, *self.tags]) if tag not in self.untagged]
+
+    def changed(
+        self, name: str | None, note: str | None, added: list[str], removed: list[str]
+    ) -> "Labels":
+        """A name or a note of None stays, and an empty one goes."""
+        tags = [tag for tag in self.tags if tag not in removed]
+        untagged = [tag for tag in self.untagged if tag not in added]
+        return Labels(
+            self.name if name is None else name or None,
+            self.note if note is None else note or None,
+            checked_tags(tags + added),
+            checked_tags(untagged + removed),
+        )
 
 
 def checked_tags(tags: str | Iterable[object] | None) -> list[str]:
@@ -47,5 +61,13 @@ def read_labels(run: Path) -> Labels:
     return Labels()
 
 
-def write_labels(run: Path, labels: Labels) -> None:
-    write_json(run / LABELS, labels)
+def change_labels(
+    run: Path, name: str | None, note: str | None, added: list[str], removed: list[str]
+) -> bool:
+    """Returns whether they differ now. Calls from several processes take turns."""
+    with locked(run):
+        before = read_labels(run)
+        after = before.changed(name, note, added, removed)
+        if after != before:
+            write_json(run / LABELS, after)
+    return after != before

@@ -7,10 +7,10 @@ import shutil
 
 import pytest
 
-from mlx_report import find_runs
+from mlx_report import Run, find_runs
 from mlx_report.cli import main
 from tests.support import readback
-from tests.support.processes import lora
+from tests.support.processes import Job, lora
 from tests.support.runs import store
 
 
@@ -35,6 +35,19 @@ def test_labels_are_set_changed_and_taken_back(sweep, cli):
     assert listed(cli, "--tag", "a", "--tag", "c") == [run.id] and not listed(cli, "--tag", "b")
     assert "a, c" in cli("runs") and "Note: for v2" in cli("show", run.id)
     assert "Name: adapters\nTags: a, c\nNote: -" in cli("label", run.id, "--name", "", "--note", "")
+
+
+def test_labels_that_are_set_at_once_are_all_kept(sweep):
+    slow_disk = """
+        import os, time
+        stock = os.fsync
+        os.fsync = lambda descriptor: (time.sleep(0.1), stock(descriptor))
+    """
+    run, tags = sweep[0], [f"tag{number}" for number in range(6)]
+    jobs = [Job("mlx_report.cli", ["label", run.path, "--tag", tag], slow_disk) for tag in tags]
+    for job in jobs:
+        job.wait()
+    assert sorted(Run(run.path).tags) == tags
 
 
 def test_tags_reach_the_trackers_at_launch_and_later(tiny_args, cli):

@@ -23,6 +23,7 @@ from ...analysis.verdict import evaluation
 from ...core.config import flat_config
 from ...store.files import write_bytes
 from ...store.layout import PAGE
+from ...store.locks import locked
 from ...store.run import Run
 from .. import wording
 from ..groups import result_keys
@@ -79,11 +80,11 @@ def write_page(runs: list[Run], path: Path, *, share: bool = False) -> None:
     write_bytes(path, encoded.replace(_PLOTLYS_PLACE, plotly_element()), durable=False)
 
 
-def refresh_page(run: Run) -> None:
-    """Write a run's own page anew, if it has one and can."""
-    if (run.path / PAGE).exists():
-        with contextlib.suppress(OSError):
-            write_page([run], run.path / PAGE)
+def refresh_page(run: Path) -> None:
+    """Write a run's own page anew, if it has one and can. The last to write has read last."""
+    if (run / PAGE).exists():
+        with contextlib.suppress(OSError), locked(run):
+            write_page([Run(run)], run / PAGE)
 
 
 @functools.cache
