@@ -2,10 +2,12 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from ..core.messages import UsageError
 from ..jobs.check import check
 from ..jobs.lora import settings as lora_settings
+from ..jobs.lora.yaml_settings import read_yaml
 from ..jobs.options import Flags, add_flags
 from ..views import as_json
 from ..views import check as view
@@ -33,8 +35,7 @@ def main(argv: list[str]) -> int:
     add_flags(parser, FLAGS, EXAMPLE)
     parser.description = "Check training data. It takes all the flags of mlx_report.lora."
     given = vars(parser.parse_args(argv))
-    if not (given["config"] or given["data"]):  # mlx-lm's default is a data set on the Hub.
-        raise UsageError("check needs --data and --model, or a --config that names them")
+    _require_model_and_data(given)
     write_to, wants_json, encoding = given.pop("write"), given.pop("json"), given.pop("encoding")
     if encoding is not None:
         _check_encoding(encoding, write_to)
@@ -61,3 +62,11 @@ def _check_encoding(name: str, write_to: str | None) -> None:
         ) from None
     if write_to is None:
         raise UsageError("--encoding needs --write DIR, since training reads only Unicode files")
+
+
+def _require_model_and_data(given: dict[str, Any]) -> None:
+    """mlx-lm's defaults for both are on the Hub, and are nobody's own."""
+    from_file = read_yaml(given["config"]) if given["config"] else {}
+    named = {name for source in (given, from_file) for name, value in source.items() if value}
+    if "model" not in named or not named & {"data", "hf_dataset"}:
+        raise UsageError("check needs --model and --data, or a --config that names them")

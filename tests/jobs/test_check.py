@@ -184,3 +184,11 @@ def test_the_copy_overwrites_nothing(target, tiny, capsys):
     write_rows(train=SOUND)
     assert main(["check", "--model", str(tiny / "model"), "--data", "data", "--write", target]) == 2
     assert "not an empty folder" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", ["", "-c empty.yaml", "--data data", "-c empty.yaml --model m"])
+def test_it_asks_for_the_model_and_the_data_and_takes_no_default(flags, capsys):
+    write_rows(train=SOUND)
+    Path("empty.yaml").touch()
+    assert main(["check", *flags.split()]) == 2
+    assert "needs --model and --data" in capsys.readouterr().err

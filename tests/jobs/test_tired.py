@@ -96,7 +96,7 @@ def test_a_resume_with_no_checkpoint_points_to_the_last_save():
 @pytest.mark.parametrize(
     ("command", "said"),
     [
-        ("check --write clean", "check needs --data and --model"),
+        ("check --write clean", "check needs --model and --data"),
         ("check --model model --data ./dta", "--data ./dta does not exist; did you mean data?"),
         ("check --model modell --data data", "a name on the Hub; did you mean model?"),
         ("lora --train --learning_rate 1", "did you mean --learning-rate?"),
