@@ -1,12 +1,15 @@
 """What every launcher does around its trainer: one run, in one adapter folder, to its end."""
 
 import contextlib
+import gc
 import os
 import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import mlx.core as mx
 
 from ..core.callback import TrainingCallback
 from ..core.config import plain_config
@@ -98,6 +101,7 @@ class Launch:
 
     def run(self, train: Callable[[], None]) -> Run:
         """Call `train` inside the run, and record how it ended. Raises as a `Supervisor` does."""
+        _count_peak_memory_anew()
         with contextlib.ExitStack() as stack:
             self.point = agreed(lambda: self._claim_folder(stack), self.supervisor.job)
             if not self.options.allow_sleep:
@@ -195,3 +199,9 @@ def _naming_the_path(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UsageError(f"cannot write to {error.filename or folder}: {error.strerror}") from error
+
+
+def _count_peak_memory_anew() -> None:
+    """MLX's peak is the process's, in which an earlier fine-tune may have left its model too."""
+    gc.collect()
+    mx.reset_peak_memory()

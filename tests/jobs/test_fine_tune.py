@@ -11,7 +11,7 @@ import mlx_report
 from mlx_report import StopTraining, TrainingCallback, UsageError, find_runs, fine_tune
 from tests.support import readback
 from tests.support.processes import forked, lora, python, stock_lora
-from tests.support.tiny import same_weights
+from tests.support.tiny import make_model, same_weights
 
 
 @pytest.fixture
@@ -133,3 +133,16 @@ def test_a_guard_as_the_callback_stops_it_with_the_weights_saved(settings, caplo
     stopped = fine_tune(**settings, steps_per_eval=5, callback=mlx_report.EarlyStopping(1, 99))
     assert (stopped.status, stopped.summary.step, caplog.text) == ("stopped", 4, "")
     assert Path("adapters/adapters.safetensors").exists()
+
+
+def test_each_fine_tune_in_a_process_has_its_own_peak_memory(tiny):
+    make_model("wide", width=256)
+    code = f"""
+        from mlx_report import fine_tune
+        usual = dict(data={str(tiny / "data")!r}, num_layers=1, iters=2)
+        for number, model in enumerate([{str(tiny / "model")!r}, "wide", {str(tiny / "model")!r}]):
+            fine_tune(model=model, adapter_path=str(number), **usual)
+    """
+    forked(code, MLX_DISABLE_COMPILE="1")
+    first, wide, again = (run.summary.peak_memory for run in find_runs())
+    assert wide > 3 * first and again == pytest.approx(first, rel=0.2)
