@@ -40,6 +40,11 @@ def pytest_collection_finish():
     gc.freeze()  # `eval` and `ship` collect garbage, and would go through all that is imported.
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _with_own_machine_id(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)

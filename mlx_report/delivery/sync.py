@@ -1,7 +1,6 @@
 """Sending a stored run to trackers: the same relays as in training, started late."""
 
 import contextlib
-import platform
 from collections.abc import Iterator
 
 from ..core.formatting import counted
@@ -10,6 +9,7 @@ from ..store.layout import RUNS
 from ..store.liveness import wait_for_companion
 from ..store.run import Run
 from ..system.environment import metadata_is_safe
+from ..system.machine import is_this_machine
 from ..system.secrets import Masker
 from ..trackers.protocol import Tracker
 from ..trackers.registry import resolve
@@ -62,9 +62,10 @@ def pass_on(run: Run, report_to: str | None = None) -> Iterator[str]:
     """
     trackers = resolve(report_to)
     served = trackers_served(run.path) if report_to is None else []
-    if served and run.environment.get("host") != platform.node():
+    machine, host = run.environment.get("machine"), run.environment.get("host")
+    if served and not is_this_machine(machine, host):
         command = sync_command(run.path, served)
-        yield f"This run is from another host. To tell its trackers: {command}"
+        yield f"This run is from another machine. To tell its trackers: {command}"
     else:
         for name in served:
             with contextlib.suppress(ImportError):  # Its SDK has been removed since.

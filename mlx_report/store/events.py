@@ -39,6 +39,7 @@ class Start(Event):
     born: float | None = None
     locked: bool = True  # It holds a lock on the journal itself.
     lock_file: bool = False  # It holds one on the file beside the journal.
+    machine: str | None = None
 
 
 class System(Event):

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from ..core.messages import UsageError, notifying_if_slow
+from ..system.machine import is_this_machine, machine_id
 from .events import Start
 
 _COMPANION_LOCK = "companion.lock"
@@ -49,6 +50,7 @@ class WriterLock:
     def writer(self) -> Start:
         """This process, for the readers."""
         start = Start(platform.node(), os.getpid(), locked=False, lock_file=self._is_held)
+        start.machine = machine_id()
         with contextlib.suppress(Exception):  # No probe may end a run.
             start.born = psutil.Process().create_time()
         return start
@@ -99,7 +101,7 @@ def has_writer(path: Path, writer: Start) -> bool:
     if locked or (locked is False and (writer.locked or writer.lock_file)):
         return locked
     try:
-        if writer.host != platform.node():
+        if not is_this_machine(writer.machine, writer.host):
             return time.time() - path.stat().st_mtime < _SILENCE
         process = psutil.Process(writer.pid)
         same = writer.born is None or abs(process.create_time() - writer.born) < 2  # Ids recur.

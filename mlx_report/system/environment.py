@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from .machine import machine_id
 from .secrets import MASK, Masker
 from .subprocesses import output_of
 
@@ -39,6 +40,7 @@ def describe_environment() -> dict[str, Any]:
         "command": lambda: sys.argv,
         "directory": lambda: str(Path.cwd()),
         "host": platform.node,
+        "machine": machine_id,
         "os": _system,
         "chip": _chip,
         "memory_gb": lambda: psutil.virtual_memory().total / 1e9,

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from mlx_report import Run, find_runs
+from mlx_report import Reporter, Run, find_runs
 from mlx_report.cli import main
 from tests.support import readback
 from tests.support.processes import Job, lora
@@ -57,6 +57,17 @@ def test_tags_reach_the_trackers_at_launch_and_later(tiny_args, cli):
     assert readback.tags("adapters") == {"wandb": ["night", "keep"], "swanlab": ["night", "keep"]}
     lora(*tiny_args, "--iters", "3", "--resume")
     assert find_runs()[0].tags == ["night", "keep"]
+
+
+def test_trackers_are_told_from_the_same_machine_whatever_its_name(cli, monkeypatch):
+    with Reporter("tensorboard") as reporter:
+        reporter.log({"loss": 1}, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr("platform.node", lambda: "on-another-network")
+        assert "tensorboard got" in cli("label", ".", "--tag", "a")
+    monkeypatch.setenv("XDG_STATE_HOME", "of another machine")
+    shown = cli("label", ".", "--tag", "b")
+    assert "tensorboard got" not in shown and "mlx_report sync" in shown
 
 
 def test_runs_by_their_settings(sweep, cli, capsys):
