@@ -15,8 +15,9 @@ import msgspec
 
 from ..core.record import RunInfo
 from ..store.files import write_bytes
-from ..store.layout import LABELS, journal_path
+from ..store.layout import LABELS, journal_path, read_header
 from ..store.locks import locked
+from ..trackers.protocol import Tracker
 from ..trackers.registry import is_registered
 
 _RECEIPTS = "delivered"
@@ -29,6 +30,7 @@ class Receipt(msgspec.Struct, frozen=True):
     open: bool = False  # A relay began, and has not ended.
     labels: int | None = None  # a checksum of the name, tags and note that the tracker was given
     offline: bool = False  # The records are in the SDK's local files, and not with its service.
+    store: str | None = None  # for a tracker that has a choice of them
 
     def covers(self, info: RunInfo) -> bool:
         has_labels = self.labels == labels_checksum(info)
@@ -42,6 +44,26 @@ def labels_checksum(info: RunInfo) -> int:
 
 def receipt_path(run: Path, tracker: str, rank: int) -> Path:
     return run / _RECEIPTS / f"{quote(tracker, safe='')}-{rank}.json"
+
+
+def receipt_for(name: str, tracker: Tracker, info: RunInfo) -> tuple[Path, str | None]:
+    """The path of the receipt of the store that a tracker will write to, and that store."""
+    path = receipt_path(info.path, name, info.rank)
+    if not hasattr(tracker, "choose_store"):
+        return path, None
+    first = read_receipt(path)
+    store = tracker.choose_store(
+        first.store or (_likely_store(name, info) if first.offset else None)
+    )
+    if first.store in (None, store):
+        return path, store
+    return receipt_path(info.path, f"{name}@{zlib.crc32(ascii(store).encode())}", info.rank), store
+
+
+def _likely_store(name: str, info: RunInfo) -> str | None:
+    """Version 0.2 recorded none, and MLflow's default is in the folder where the run began."""
+    began_in = read_header(info.path).environment.get("directory")
+    return f"sqlite:///{began_in}/mlflow.db" if name == "mlflow" else None
 
 
 @contextlib.contextmanager

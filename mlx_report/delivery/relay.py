@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -27,7 +28,7 @@ from .receipts import (
     Receipt,
     labels_checksum,
     read_receipt,
-    receipt_path,
+    receipt_for,
     sync_command,
     write_receipt,
 )
@@ -47,7 +48,8 @@ class Relay:
         self.delivered = 0
         self.complete = False
         self.info = info
-        self._receipt_path = receipt_path(info.path, name, info.rank)
+        self._receipt_path: Path | None = None
+        self._store: str | None = None
         self._afresh = again or getattr(tracker, "starts_afresh", False)
         self._receipt = Receipt()
         self._wake = threading.Event()
@@ -113,10 +115,8 @@ class Relay:
 
     def _run(self) -> None:
         relay_thread.catch_up = self._catch_up
-        self._receipt = Receipt() if self._afresh else read_receipt(self._receipt_path)
-        self._note(open=True)
         try:
-            if self._call(self.tracker.start, self.info):
+            if self._call(self._open_receipt) and self._call(self.tracker.start, self.info):
                 reader = RecordReader(self.info.path, self.info.rank, self._first_offset())
                 status = self._follow(reader)
                 self._call(self.tracker.finish, status)
@@ -129,6 +129,11 @@ class Relay:
             with self._changed:
                 self._ended = True
                 self._changed.notify_all()
+
+    def _open_receipt(self) -> None:
+        self._receipt_path, self._store = receipt_for(self.name, self.tracker, self.info)
+        self._receipt = Receipt() if self._afresh else read_receipt(self._receipt_path)
+        self._note(open=True)
 
     def _first_offset(self) -> int:
         """Start over if earlier records only went offline; skip those that the service has."""
@@ -143,12 +148,13 @@ class Relay:
 
     def _note_delivered(self, reader: RecordReader) -> None:
         if not self._failed:
-            labels = labels_checksum(self.info)
-            self._note(offset=reader.follower.offset, labels=labels, offline=self.is_offline)
+            offset, labels = reader.follower.offset, labels_checksum(self.info)
+            self._note(offset=offset, labels=labels, offline=self.is_offline, store=self._store)
 
     def _note(self, **changes: Any) -> None:
         self._receipt = msgspec.structs.replace(self._receipt, **changes)
-        write_receipt(self._receipt_path, self._receipt)
+        if self._receipt_path is not None:
+            write_receipt(self._receipt_path, self._receipt)
 
     def _follow(self, reader: RecordReader) -> Status:
         wants_samples = getattr(self.tracker, "system_samples", False)

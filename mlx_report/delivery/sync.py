@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from ..core.formatting import counted
+from ..core.messages import UsageError
 from ..core.record import RunInfo
 from ..store.layout import RUNS
 from ..store.liveness import wait_for_companion
@@ -13,7 +14,13 @@ from ..system.machine import is_this_machine
 from ..system.secrets import Masker
 from ..trackers.protocol import Tracker
 from ..trackers.registry import resolve
-from .receipts import read_receipt, receipt_path, sole_sender, sync_command, trackers_served
+from .receipts import (
+    read_receipt,
+    receipt_for,
+    sole_sender,
+    sync_command,
+    trackers_served,
+)
 from .relay import Relay
 
 
@@ -32,7 +39,12 @@ def _send(run: Run, trackers: dict[str, Tracker], *, again: bool) -> Iterator[tu
         all_ranks = getattr(tracker, "all_ranks", False)
         for rank in run.ranks if all_ranks else run.ranks[:1]:
             label = f"{name} (rank {rank})" if all_ranks else name
-            receipt, info = read_receipt(receipt_path(run.path, name, rank)), _info(run, rank)
+            info = _info(run, rank)
+            try:
+                receipt = read_receipt(receipt_for(name, tracker, info)[0])
+            except UsageError as error:
+                yield False, f"{label} is not told: {error}"
+                continue
             wants_online = not getattr(tracker, "is_set_offline", lambda: False)()
             if receipt.open and run.status == "running":
                 yield True, f"{label} is being fed by the run itself"

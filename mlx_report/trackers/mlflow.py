@@ -2,17 +2,23 @@
 
 import os
 import re
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from ..core.config import flat_config
+from ..core.messages import UsageError
 from ..core.record import Record, RunInfo
 from ..core.status import Status
+from ..system.secrets import Masker
 from .media_files import TemporaryFiles
 from .names import SeriesNames, fingerprinted
 
 _ID_TAG = "mlx_report.id"
 _STATES = {"running": "RUNNING", "finished": "FINISHED", "stopped": "FINISHED"}
 _BATCH = 1000  # the most metrics that a request may have
+_EXPERIMENTS_AT_ONCE = 100
+_ON_DISK = re.compile(r"(sqlite:///|file://|file:|(?!databricks)(?![\w+.-]+:))(.+)")
 
 
 class MlflowTracker:
@@ -21,10 +27,20 @@ class MlflowTracker:
     system_samples = True
     flush_is_durable = True
 
+    def __init__(self) -> None:
+        self._uri: str | None = None
+
+    def choose_store(self, earlier: str | None) -> str:
+        """Raises UsageError if the run is on a server, which only the user may name."""
+        import mlflow
+
+        self._uri = _resolved(mlflow.get_tracking_uri(), mlflow.is_tracking_uri_set(), earlier)
+        return Masker().text(self._uri)
+
     def start(self, info: RunInfo) -> None:
         import mlflow
 
-        self._entities, self._client = mlflow.entities, mlflow.MlflowClient()
+        self._entities, self._client = mlflow.entities, mlflow.MlflowClient(self._uri)
         self._names = SeriesNames(_clean, mark=" {}")
         self._metrics: list[Any] = []
         self._files = TemporaryFiles()
@@ -46,14 +62,24 @@ class MlflowTracker:
         )
 
     def _open(self, info: RunInfo) -> Any:
-        name = info.project or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default"
-        found = self._client.get_experiment_by_name(name)
-        experiment = found.experiment_id if found else self._client.create_experiment(name)
+        """A run that is there already stays in its experiment, whatever the variables say now."""
         run_id = re.sub(r"[^\w-]", "_", info.id)
-        earlier = self._client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{run_id}'")
-        return (
-            earlier[0] if earlier else self._client.create_run(experiment, tags={_ID_TAG: run_id})
-        )
+        ours = f"tags.`{_ID_TAG}` = '{run_id}'"
+        page = self._client.search_experiments(max_results=_EXPERIMENTS_AT_ONCE)
+        while page:
+            if earlier := self._client.search_runs([each.experiment_id for each in page], ours):
+                return earlier[0]
+            page = page.token and self._client.search_experiments(
+                max_results=_EXPERIMENTS_AT_ONCE, page_token=page.token
+            )
+        return self._client.create_run(self._experiment(info.project), tags={_ID_TAG: run_id})
+
+    def _experiment(self, project: str | None) -> Any:
+        if not project and os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            return os.environ["MLFLOW_EXPERIMENT_ID"]
+        name = project or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default"
+        found = self._client.get_experiment_by_name(name)
+        return found.experiment_id if found else self._client.create_experiment(name)
 
     def write(self, record: Record) -> None:
         moment = int(record.time * 1000)
@@ -76,6 +102,22 @@ class MlflowTracker:
         state = _STATES.get(status, "KILLED" if status == "interrupted" else "FAILED")
         self._client.set_tag(self._id, "outcome", status)
         self._client.set_terminated(self._id, state)
+
+
+def _resolved(uri: str, is_given: bool, earlier: str | None) -> str:
+    """A store on disk is otherwise found from the working directory, which changes."""
+    first = _ON_DISK.fullmatch(earlier or "")
+    if earlier and not first and not is_given:
+        raise UsageError(f"the run went to {earlier}. Set MLFLOW_TRACKING_URI to go on there")
+    now = _ON_DISK.fullmatch(uri)
+    if now is None:
+        return uri
+    scheme, path = now[1], Path(now[2])
+    if first and Path(unquote(first[2])).exists():
+        is_the_same_name = not path.is_absolute() and Path(first[2]).name == path.name
+        if not is_given or (is_the_same_name and not path.exists()):
+            return first[0]
+    return f"{scheme}{path.resolve()}"
 
 
 def _clean(key: str) -> str:

@@ -24,6 +24,8 @@ class Tracker(Protocol):
     - `last_record`: after `start`, the time and step of the last record that the service has.
     - `is_set_offline()`: the user has chosen offline logging, so `sync` expects no more.
     - `needs_this_process()`: it must not move to the companion.
+    - `choose_store(earlier)`: before `start`, name the store that the records will go to, with no
+      secret. `earlier` is the one that the run first went to. Each store has a receipt of its own.
     """
 
     def start(self, info: RunInfo) -> None:

@@ -18,6 +18,12 @@ _RESERVED = ("project", "run", "timestamp", "step", "time", "metrics", "outcome"
 class TrackioTracker:
     """Logs to Trackio's local store, and to the same run after a resume."""
 
+    def choose_store(self, earlier: str | None) -> str:
+        """Trackio settles on its folder when it is imported."""
+        from trackio.utils import TRACKIO_DIR
+
+        return str(TRACKIO_DIR.resolve())
+
     def start(self, info: RunInfo) -> None:
         import trackio
         from trackio.sqlite_storage import SQLiteStorage
