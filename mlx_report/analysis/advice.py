@@ -68,7 +68,7 @@ def good_weights(run: Run, step: int) -> str:
         "launcher": "leave out --no-keep-best",
         "loop": "a Protector keeps them",
     }
-    how = keep[origin(run)] if run.config.get("no_keep_best") or not run.launcher else "train again"
+    how = keep[origin(run)] if run.recipe.no_keep_best or not run.launcher else "train again"
     return f"Do not ship the last weights. Those of step {step:,} were not kept; {how}."
 
 
@@ -76,7 +76,7 @@ def scaled_rate(run: Run, factor: float) -> str:
     """How to train with the learning rate so many times as high."""
     verb = "Raise" if factor > 1 else "Lower"
     highest = run.curve("learning_rate").finite().values.max(initial=0)
-    if run.config.get("lr_schedule") and origin(run) == "launcher":
+    if run.recipe.lr_schedule and origin(run) == "launcher":
         return f"{verb} the rates in lr_schedule, about {max(factor, 1 / factor):g} times over."
     if not highest:
         return f"{verb} the learning rate."

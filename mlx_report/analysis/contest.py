@@ -110,8 +110,7 @@ def _margin(runs: list[Run], parts: dict[Run, paired.Parts], objective: Objectiv
         groups = [[run] for run in runs]
     # A repeat with the same seed says nothing of luck.
     groups = [
-        list({str(run.config.get("seed")): run for run in reversed(group)}.values())[::-1]
-        for group in groups
+        list({run.recipe.seed: run for run in reversed(group)}.values())[::-1] for group in groups
     ]
     degrees = sum(len(group) - 1 for group in groups)
     squares = sum(

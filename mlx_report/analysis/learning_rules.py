@@ -53,7 +53,7 @@ def _has_worsened(run: Run, curves: Curves, at: int, scatters: float) -> bool:
     now = min(costs[-1], level(costs[-3:])) if len(costs) - at > 3 else costs[-1]
     if now - costs[at] <= max(0.05 * abs(costs[at]), curves.floor):
         return False
-    if run.objective and not run.config.get("stock_validation"):
+    if run.objective and not run.recipe.stock_validation:
         key, mode = run.objective.key, run.objective.mode
         best, last = (paired.stored_parts(run, key, int(val.steps[i])) for i in (at, -1))
         if (found := Verdict.of(best, last, mode)) and not found.has_too_few:
@@ -66,8 +66,7 @@ def _scatter(run: Run, curves: Curves) -> float:
     val, train = curves.held_out, curves.train
     if len(val.values) >= 8 or curves.sign < 0 or not advice.has_flags(run):
         return noise(val.values[1:])
-    batches = run.config.get("val_batches")
-    batches = batches if isinstance(batches, int) and batches > 0 else _USUAL_VALIDATION_BATCHES
+    batches = run.recipe.val_batches if run.recipe.val_batches > 0 else _USUAL_VALIDATION_BATCHES
     per_report = level(np.diff(train.steps, prepend=0).astype(float))
     settled = train.values[len(train.values) // 3 :]  # The first fall is no noise.
     return float(noise(settled) * (per_report / batches) ** 0.5)
@@ -102,7 +101,7 @@ def no_learning(run: Run) -> Finding | None:
 
 
 def _draws_anew(run: Run) -> bool:
-    return advice.origin(run) == "mlx-lm log" or bool(run.config.get("stock_validation"))
+    return advice.origin(run) == "mlx-lm log" or run.recipe.stock_validation
 
 
 def untrained_best(run: Run) -> Finding | None:
@@ -126,14 +125,14 @@ def endless_samples(run: Run) -> Finding | None:
     curve = run.curve("unfinished_samples").finite()
     if not len(curve.values) or curve.steps[-1] == 0 or curve.values[-1] < 1:
         return None
-    limit = run.config.get("sample_max_tokens") or 100
+    limit = run.recipe.sample_max_tokens
     return Finding(
         "endless_samples",
         int(curve.steps[-1]),
         f"At step {curve.steps[-1]:,}, no sample had stopped after {limit} tokens.",
         "If answers are that long, raise --sample-max-tokens. If not, the model has not learned to "
         "stop: train for longer, and see that `mlx_report check` finds no row without an end.",
-        alarm=not isinstance(limit, int) or limit >= _LONG_ENOUGH_SAMPLE,
+        alarm=limit >= _LONG_ENOUGH_SAMPLE,
     )
 
 
@@ -153,7 +152,7 @@ def still_improving(run: Run) -> Finding | None:
         0.05 * abs(costs[-1]), 4 * noise(costs[len(costs) // 2 :]), curves.floor
     ):
         return None
-    schedule = " Its lr_schedule has to be as long." if run.config.get("lr_schedule") else ""
+    schedule = " Its lr_schedule has to be as long." if run.recipe.lr_schedule else ""
     longer = advice.going_on(run, "--iters", str(2 * (run.summary.step or end))) or ""
     return Finding(
         "still_improving",

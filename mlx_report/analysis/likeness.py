@@ -6,32 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from ..core.config import flat_config
+from ..core.recipe import Recipe
+from ..core.settings import Role
 from ..store.run import Run
-
-# They differ in every sweep, or say nothing of the training.
-_INCIDENTAL = {"adapter_path", "run_name", "tag", "config", "resume", "output_path", "adapter_file"}
-_INCIDENTAL |= {"notify"}
-_NO_PART_OF_THE_RECIPE = set(
-    """
-    seed report_to project_name no_system_metrics allow_sleep test test_batches val_batches
-    stock_validation fixed_validation sample_prompt sample_rows sample_max_tokens no_keep_best
-    no_checkpoints steps_per_report steps_per_eval save_every grad_checkpoint
-    """.split()
-)
-_TOKENS_DEPEND_ON = {
-    "mask_prompt": "prompt masking",
-    "train_on_completions": "prompt masking",
-    "max_seq_length": "maximum lengths",
-    "train_mode": "objectives",
-    "algorithm": "objectives",
-}
 
 
 def differences(runs: list[Run]) -> dict[str, list[Any]]:
     """Each setting that is not the same in all, with its values in the order of the runs."""
     configs = [flat_config(run.config) for run in runs]
-    ignored = _INCIDENTAL | ({"model"} if _share_a_model(runs) else set())
-    fingerprints = [run.config.get("data_fingerprint") for run in runs]
+    ignored = set(Recipe.names(Role.LABEL))
+    if _share_a_model(runs):
+        ignored.add("model")
+    fingerprints = [run.recipe.data_fingerprint for run in runs]
     if all(fingerprints) and not _differ(fingerprints):  # the same files, whatever their path
         ignored.add("data")
     names = dict.fromkeys(name for config in configs for name in config if name not in ignored)
@@ -43,12 +29,12 @@ def have_different_models(runs: list[Run]) -> bool:
     """Two paths to one model are one model, and one path may have held two."""
     if all(run.model_fingerprint for run in runs):
         return _differ(run.model_fingerprint for run in runs)
-    return _differ(_model_path(run) for run in runs if run.config.get("model") is not None)
+    return _differ(_model_path(run) for run in runs if run.recipe.model)
 
 
 def have_different_data(runs: list[Run]) -> bool:
     """A fingerprint tells a moved file from an edited one, which a path cannot."""
-    fingerprints = [flat_config(run.config).get("data_fingerprint.valid") for run in runs]
+    fingerprints = [(run.recipe.data_fingerprint or {}).get("valid") for run in runs]
     if all(fingerprints):
         return _differ(fingerprints)
     return any(name.split(".")[0] in ("data", "dataset", "hf_dataset") for name in _set_apart(runs))
@@ -57,7 +43,8 @@ def have_different_data(runs: list[Run]) -> bool:
 def token_settings_that_differ(runs: list[Run]) -> list[str]:
     """In words, those that decide which tokens a loss is of."""
     apart = _set_apart(runs)
-    return list(dict.fromkeys(what for name, what in _TOKENS_DEPEND_ON.items() if name in apart))
+    settings = [each for each in Recipe.settings().values() if each.name in apart]
+    return list(dict.fromkeys(each.tokens for each in settings if each.tokens))
 
 
 def originals(runs: list[Run]) -> dict[Run, Run]:
@@ -84,16 +71,16 @@ def _are_one_recipe(*pair: Run) -> bool:
     if not all("seed" in run.config and run.status in ("finished", "stopped") for run in pair):
         return False
     runs = list(pair)
-    is_alike = differences(runs).keys() <= _NO_PART_OF_THE_RECIPE
+    is_alike = differences(runs).keys() <= {"seed", *Recipe.names(Role.WATCHES)}
     return is_alike and not have_different_models(runs)
 
 
 def _share_a_model(runs: list[Run]) -> bool:
-    return all(run.config.get("model") for run in runs) and not have_different_models(runs)
+    return all(run.recipe.model for run in runs) and not have_different_models(runs)
 
 
 def _model_path(run: Run) -> str:
-    name = str(run.config["model"])
+    name = run.recipe.model
     path = Path(str(run.environment.get("directory") or "."), name)
     return os.path.realpath(path) if os.path.exists(path) else os.path.normpath(name)  # noqa: PTH110
 

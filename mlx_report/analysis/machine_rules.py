@@ -178,7 +178,7 @@ def _after_a_crash(run: Run) -> str:
     if run.reason is None and going_on:
         return f"{cause} {going_on}"
     smaller = "start a new run with a lower --batch-size or --max-seq-length"
-    if run.config.get("grad_checkpoint"):
+    if run.recipe.grad_checkpoint:
         return f"{cause} Close other programs, or {smaller}."
     less = f"--grad-checkpoint needs less memory; if that is not enough, {smaller}."
     return f"{cause} {less} {advice.going_on(run, '--grad-checkpoint') or ''}".strip()

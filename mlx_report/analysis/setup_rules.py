@@ -1,7 +1,5 @@
 """Findings about how a run was set up."""
 
-from typing import Any
-
 import numpy as np
 
 from ..core.formatting import number
@@ -15,18 +13,15 @@ def _last(run: Run, key: str) -> int | None:
     return int(values[-1]) if len(values) else None
 
 
-def _count(value: Any) -> int:
-    """A setting that should be a count. A config can hold anything."""
-    return value if isinstance(value, int) and value > 0 else 0
-
-
 def validation_subsets(run: Run) -> Finding | None:
-    drawn = _count(run.config.get("val_batches")) * _count(run.config.get("batch_size"))
+    recipe = run.recipe
+    drawn = max(recipe.val_batches, 0) * max(recipe.batch_size, 0)
     examples = _last(run, "val_examples") or 0
     val = Curves.of(run).validation
-    whole = examples < drawn + _count(run.config.get("batch_size"))
-    is_fixed = run.config.get("fixed_validation") or not run.config.get("stock_validation", True)
-    if not drawn or whole or is_fixed or len(val.values) < 3:
+    whole = examples < drawn + recipe.batch_size
+    # A run from before `--stock-validation` always had mlx-lm's draws.
+    has_stocks_draws = recipe.stock_validation or "stock_validation" not in recipe.values
+    if not drawn or whole or recipe.fixed_validation or not has_stocks_draws or len(val.values) < 3:
         return None
     first, second = np.argsort(val.values)[:2]
     margin = val.values[second] - val.values[first]
@@ -38,14 +33,14 @@ def validation_subsets(run: Run) -> Finding | None:
         f"Each validation drew a different {drawn:,} of {examples:,} examples, and the best leads "
         f"step {val.steps[second]:,} by only {number(margin)}, which may be luck.",
         "Leave out --stock-validation."
-        if run.config.get("stock_validation")
+        if recipe.stock_validation
         else "mlx_report.lora validates on the same examples each time.",
         alarm=False,
     )
 
 
 def truncation(run: Run) -> Finding | None:
-    limit = run.config.get("max_seq_length", "the maximum number of")
+    limit = run.recipe.max_seq_length or "the maximum number of"
     if examples := _last(run, "truncated_examples"):
         checked = max(_last(run, "checked_examples") or 0, examples)
         message = f"{examples:,} of {checked:,} examples ({examples / checked:.0%}) were cut"
@@ -62,12 +57,12 @@ def truncation(run: Run) -> Finding | None:
 
 
 def warmup(run: Run) -> Finding | None:
-    rate, schedule = run.curve("learning_rate").finite(), run.config.get("lr_schedule")
+    rate, schedule = run.curve("learning_rate").finite(), run.recipe.lr_schedule or {}
     if run.status not in ("finished", "stopped") or not len(rate.values):
         return None
     step = int(rate.steps[-1])
-    length = _count(schedule.get("warmup")) if isinstance(schedule, dict) else 0
-    updates = step // (_count(run.config.get("grad_accumulation_steps")) or 1)
+    length = schedule["warmup"] if isinstance(schedule.get("warmup"), int) else 0
+    updates = step // max(run.recipe.grad_accumulation_steps, 1)
     if length and length >= updates:
         evidence = f"Warm-up lasts {length:,} optimizer updates, and the run made {updates:,}"
     elif not length and len(rate.values) >= 4 and np.all(np.diff(rate.values) > 0):

@@ -46,7 +46,7 @@ def main(argv: list[str]) -> int:
     if wants_json:
         print(as_json.dumps(view.as_json(checked.report, checked.written)))
     else:
-        limit = settings.values["max_seq_length"]
+        limit = settings.max_seq_length
         view.show_check(checked.report, limit, is_copied=checked.written is not None)
         if checked.written is not None:
             view.show_copy(write_to, checked.written)

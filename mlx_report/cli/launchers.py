@@ -7,6 +7,7 @@ from typing import Any
 
 from ..core.callback import StopTraining
 from ..core.messages import UsageError, notify
+from ..core.settings import Role
 from ..delivery import notices
 from ..jobs.launch import Caller
 from ..jobs.stored_paths import found_again
@@ -43,8 +44,9 @@ def resume(run: Run, argv: list[str]) -> int:
             f"secrets in {', '.join(masked)} were not stored; give them again if they are needed"
         )
     folder = Path(os.path.relpath(path.parent.parent))  # wherever it is now
-    stored |= found_again(stored, path.parent.parent, run.environment.get("directory"))
-    stored |= {"config": None, "resume": True, "resume_adapter_file": None}
+    recipe = _job(launcher).RECIPE.of(stored)
+    stored = found_again(recipe, path.parent.parent, run.environment.get("directory")).values
+    stored |= dict.fromkeys(recipe.names(Role.FIRST_START)) | {"resume": True}
     if launcher == "vlm":
         stored["output_path"] = str(folder / Path(stored["adapter_file"]).name)
     else:
@@ -54,7 +56,11 @@ def resume(run: Run, argv: list[str]) -> int:
 
 def _run(launcher: str, argv: list[str], caller: Caller, stored: dict[str, Any]) -> int:
     try:
-        import_module(f"..jobs.{_JOBS[launcher]}", __package__).main(argv, caller, stored)
+        _job(launcher).main(argv, caller, stored)
     except StopTraining:  # Only a divergence gets this far, and the summary has named it.
         return 1
     return 0
+
+
+def _job(launcher: str) -> Any:
+    return import_module(f"..jobs.{_JOBS[launcher]}", __package__)

@@ -12,6 +12,7 @@ import msgspec
 
 from ..analysis.comparison import labels
 from ..core.messages import UsageError, notify
+from ..core.recipe import Recipe
 from ..core.text_files import decode
 from ..store.best import read_label
 from ..store.checkpoints import newest_whole, read_manifest
@@ -166,7 +167,8 @@ def _save_of(adapter: Adapter, name: str, weights: Path, step: int | None) -> Ad
 def _adapter(name: str, weights: Path, origin: tuple[Run, int] | None) -> Adapter:
     settings, (run, step) = _read_settings(weights.parent), origin or (None, None)
     top = run.adapter_folder if run else weights.parent
-    settings |= found_again(settings, top, run.environment.get("directory") if run else None)
+    began_in = run.environment.get("directory") if run else None
+    settings = found_again(Recipe.of(settings), top, began_in).values
     return Adapter(name, weights, settings, run, step)
 
 

@@ -41,13 +41,13 @@ def check(
         check_destination(write_to)
     values, is_local = settings.for_mlx_lm(), mlx_lm_data.is_local(settings.values)
     try:
-        trusted = bool(values.get("trust_remote_code"))
+        trusted = settings.trust_remote_code
         tokenizer = mlx_lm_data.load_tokenizer(settings.model, trust_remote_code=trusted)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot load {settings.model}'s tokenizer: {describe(error)}") from error
     data = _Files(values, tokenizer, encoding) if is_local else _Hub(values, tokenizer)
     splits = {
-        name: Inspection(source, tokenizer, values["max_seq_length"])
+        name: Inspection(source, tokenizer, settings.max_seq_length)
         for name, source in data.sources.items()
     }
     for name, split in splits.items():

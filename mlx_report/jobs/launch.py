@@ -4,7 +4,7 @@ import contextlib
 import gc
 import os
 import shlex
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from ..core.formatting import printable
 from ..core.messages import UsageError, describe, notify, say
 from ..core.objective import VALIDATION_LOSS
 from ..core.ranks import get_rank
+from ..core.recipe import Recipe
+from ..core.settings import Role, flag_of
 from ..core.status import Status
 from ..delivery import notices
 from ..protection.resuming import ResumePoint, agreed
@@ -29,7 +31,6 @@ from ..system.secrets import Masker
 from ..writing.live_run import LiveRun
 from ..writing.presets import reporter_for
 from .adapter_folder import AdapterFolder, Resumed, in_sole_use, make_room_to_start
-from .options import LaunchOptions
 from .resume import mention_a_run_cut_short, resume_point
 
 
@@ -55,40 +56,44 @@ class Job:
     Args:
         launcher: Its name as a command.
         weights: The file that the trainer saves, at the top of the adapter folder.
-        config: Every setting, for the record.
-        fixed: The settings that a resume cannot change.
+        rescores: Its best weights can be validated again, so a resume may change the validation.
         callbacks: The trainer's own table of what `--report-to` can name.
     """
 
     launcher: str
-    options: LaunchOptions
+    recipe: Recipe
     weights: Path
-    config: dict[str, Any]
-    fixed: Collection[str]
     callbacks: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    rescores: bool = False
 
 
 class Launch:
     """A job's run. The trainer's loop finds here the reporter, the supervisor and the folder."""
 
     def __init__(self, job: Job, caller: Caller) -> None:
-        self.job, self.options, self._caller = job, job.options, caller
-        options, config = job.options, plain_config(job.config)
-        self._masked_config = Masker(config).settings(config)
+        self.job, self.recipe, self._caller = job, job.recipe, caller
+        recipe, config = job.recipe, plain_config(job.recipe.values)
+        for flag, limit in {
+            "--early-stop": recipe.early_stop,
+            "--max-minutes": recipe.max_minutes,
+        }.items():
+            if limit is not None and not limit > 0:
+                raise UsageError(f"{flag} must be above 0, not {limit}")
+        self._masked_recipe = recipe.of(Masker(config).settings(config))
         try:
             self.reporter = reporter_for(
-                options.report_to,
+                recipe.report_to,
                 job.callbacks,
-                project_name=options.project_name,
-                name=options.run_name,
+                project_name=recipe.project_name,
+                name=recipe.run_name,
                 log_dir=job.weights.parent,
                 config=config,
                 wrapped_callback=caller.callback,
-                monitor=options.monitor or VALIDATION_LOSS.key,
-                mode=options.mode,
-                tags=options.tag,
-                notify=[*(options.notify or ()), *os.environ.get(notices.VARIABLE, "").split()],
-                **({"system_interval": None} if options.no_system_metrics else {}),
+                monitor=recipe.monitor or VALIDATION_LOSS.key,
+                mode=recipe.mode,
+                tags=recipe.tag,
+                notify=[*(recipe.notify or ()), *os.environ.get(notices.VARIABLE, "").split()],
+                **({"system_interval": None} if recipe.no_system_metrics else {}),
             )
         except (ImportError, TypeError) as error:
             raise UsageError(str(error)) from error
@@ -104,7 +109,7 @@ class Launch:
         _count_peak_memory_anew()
         with contextlib.ExitStack() as stack:
             self.point = agreed(lambda: self._claim_folder(stack), self.supervisor.job)
-            if not self.options.allow_sleep:
+            if not self.recipe.allow_sleep:
                 stack.enter_context(staying_awake())
             with self.supervisor:
                 # A run that is being resumed stays untouched until the model has loaded.
@@ -124,11 +129,11 @@ class Launch:
             raise UsageError("a run resumes in its own adapter folder; copy that to use another")
         with _naming_the_path(job.weights.parent):
             stack.enter_context(in_sole_use(job.weights.parent))
-        if not (self.options.resume or chosen):
+        if not (self.recipe.resume or chosen):
             make_room_to_start(job.weights.parent)
             mention_a_run_cut_short(job.weights.parent)
             return None
-        return resume_point(job.weights, chosen, self._masked_config, job.fixed)
+        return resume_point(job.weights, chosen, self._masked_recipe, rescores=job.rescores)
 
     def begin_training(self) -> None:
         """The run is open, and any checkpoint has been restored."""
@@ -145,9 +150,10 @@ class Launch:
 
     def fall_back(self, problem: str) -> None:
         """Say that only plain reporting is possible. Raises UsageError if more was asked for."""
-        asked = ["--resume"] if self.point else self.options.protections_asked_for()
+        asked = [name for name in self.recipe.names(Role.PROTECTS) if getattr(self.recipe, name)]
+        asked = ["resume"] if self.point else asked
         if asked:
-            raise UsageError(f"{problem}, so {asked[0]} is unavailable")
+            raise UsageError(f"{problem}, so {flag_of(asked[0])} is unavailable")
         if get_rank() == 0:
             notify(
                 f"{problem}. Reports still go out; best weights, atomic saves, clean stops, "
@@ -187,9 +193,9 @@ class Launch:
                 "resume",
                 str(self.job.weights.parent / run.parent.name / run.name),
             ]
-        elif not self.options.resume:
+        elif not self.recipe.resume:
             command = [*command, "--resume"]
-        masked = Masker({"notify": self.options.notify}).command(command)
+        masked = Masker({"notify": self.recipe.notify}).command(command)
         say(printable(f"Resume with: {shlex.join(masked)}"))
 
 

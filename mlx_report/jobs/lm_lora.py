@@ -1,26 +1,34 @@
 """`mlx_report lm-lora`: mlx-lm-lora's trainer, protected."""
 
 import argparse
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..core.recipe import Recipe
+from ..core.settings import Role, setting
 from ..store.layout import WEIGHTS
 from ..trainers import mlx_lm_lora
 from .launch import Caller, Job, Launch
-from .options import FLAGS, LaunchOptions, add_flags
+from .options import add_flags, flags_of
 from .resume import data_fingerprints
 from .trainer_loop import BarLoop
 
 EXAMPLE = "mlx_report lm-lora --model MODEL --train --train-mode dpo --data DIR --report-to wandb"
 
-_FIXED = set(
-    """
-    model data data_fingerprint train_mode train_type num_layers seed lora_parameters optimizer
-    batch_size gradient_accumulation_steps
-    """.split()
-)
-# These change what a validation measures, and so what the best so far means.
-_FIXED |= set("val_batches max_seq_length mask_prompt beta reference_model_path".split())
+
+@dataclass(frozen=True, kw_only=True)
+class LmLoraRecipe(Recipe):
+    """The settings that only mlx-lm-lora has, and that mean something to a resume."""
+
+    gradient_accumulation_steps: int = setting(1, Role.FIXED)
+    beta: float | None = setting(None, Role.VALIDATES)
+    reference_model_path: str | None = setting(None, Role.VALIDATES | Role.PATH)
+    reward_functions_file: str | None = setting(None, Role.PATH)
+
+
+RECIPE = LmLoraRecipe
+FLAGS = flags_of("lm-lora")
 
 
 def main(argv: list[str], caller: Caller, stored: dict[str, Any]) -> None:
@@ -38,7 +46,7 @@ def _run(args: argparse.Namespace, caller: Caller) -> None:
     config = vars(args) | data_fingerprints(args.data)
     args.notify = None  # The trainer saves its arguments.
     weights = Path(args.adapter_path) / WEIGHTS
-    launch = Launch(Job("lm-lora", LaunchOptions.among(config), weights, config, _FIXED), caller)
+    launch = Launch(Job("lm-lora", LmLoraRecipe.of(config), weights), caller)
     reports = mlx_lm_lora.relabelled(args, launch.reporter)
     reports.before_first_report = lambda: launch.fall_back("this mlx-lm-lora trains in another way")
 

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import shlex
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,8 @@ import msgspec
 from ..analysis.advice import from_the_last_save, resume_command
 from ..core.messages import UsageError, notify
 from ..core.ranks import get_world_size
+from ..core.recipe import Recipe
+from ..core.settings import Role
 from ..protection.resuming import ResumePoint, changed_settings, latest_point
 from ..store.checkpoints import checkpoints_of
 from ..store.layout import ADAPTER_CONFIG, WEIGHTS, is_of_version_0_1
@@ -19,44 +20,38 @@ from ..store.ownership import owner_of
 from ..store.run import Run
 from ..store.search import runs_in
 
-_UNREMARKABLE = {"resume", "config", "adapter_path", "adapter_file", "output_path", "tag", "notify"}
-_UNREMARKABLE |= {"resume_adapter_file"}  # The checkpoint's weights replace them.
 _MOST_NAMED = 5
 
 
 def resume_point(
-    weights: Path, chosen: Run | None, config: dict[str, Any], fixed: Collection[str]
+    weights: Path, chosen: Run | None, recipe: Recipe, *, rescores: bool
 ) -> ResumePoint | None:
     """The checkpoint of the chosen run, or of the one that owns the folder. None starts afresh.
 
     Args:
         weights: The weights file at the top of the adapter folder, which need not exist.
-        fixed: The settings that give the saved weights, optimizer and place their meaning.
+        rescores: The trainer can validate the best weights again.
 
     Raises:
         UsageError: Resuming is impossible, and starting afresh could cost weights.
     """
     runs = runs_in(weights.parent)
-    run = chosen or _owner(weights, runs, config)
+    run = chosen or _owner(weights, runs, recipe)
     if run is None:
         notify(f"nothing to resume in {weights.parent}; starting afresh")
         return None
     point = latest_point(
         run, get_world_size(), lambda: _way_on_for(chosen) if chosen else _way_on(weights)
     )
-    changes = _changes(run, config)
+    changes = _changes(run, recipe)
+    fixed = recipe.names(Role.FIXED if rescores else Role.FIXED | Role.VALIDATES)
     if fatal := [text for name, text in changes.items() if name.partition(".")[0] in fixed]:
         raise UsageError(
             f"cannot resume with changed {', '.join(fatal)}. Restore that, or start a new run from "
             f"these weights with --resume-adapter-file {shlex.quote(f'{point.folder}/{WEIGHTS}')}"
         )
-    iters = config.get("iters")
-    # mlx-vlm and mlx-lm-lora work out the steps of their epochs only once the data have loaded.
-    if (
-        isinstance(iters, int)
-        and iters < point.step
-        and not (config.get("epochs") and "train_type" in config)
-    ):
+    iters = recipe.known_steps
+    if iters is not None and iters < point.step:
         raise UsageError(f"cannot resume: --iters {iters} is before step {point.step}")
     if chosen is None and (others := _resumable(runs, but=run)):
         notify(f"resuming the run that made the weights in {weights.parent}. {others}")
@@ -84,7 +79,7 @@ def data_fingerprints(folder: str | None) -> dict[str, Any]:
     return {"data_fingerprint": hashes} if hashes else {}
 
 
-def _owner(weights: Path, runs: list[Run], config: dict[str, Any]) -> Run | None:
+def _owner(weights: Path, runs: list[Run], recipe: Recipe) -> Run | None:
     """The run that made the weights or, if there are none yet, the latest with a checkpoint."""
     claim = owner_of(weights)
     if not weights.exists() or (claim is None and _has_weights_of_version_0_1(weights.parent)):
@@ -102,9 +97,8 @@ def _owner(weights: Path, runs: list[Run], config: dict[str, Any]) -> Run | None
         )
     run = next((run for run in owners if run.path.name == run.id), owners[0])
     # It died between its first save and its first checkpoint. Starting over makes that save again.
-    save_every = config.get("save_every") or config.get("steps_per_save") or 0
-    cut_short = run.status == "crashed" and claim.step <= abs(save_every)
-    if cut_short and not checkpoints_of(run.path) and not _changes(run, config):
+    cut_short = run.status == "crashed" and claim.step <= abs(recipe.steps_between_saves)
+    if cut_short and not checkpoints_of(run.path) and not _changes(run, recipe):
         return None
     return run
 
@@ -138,14 +132,14 @@ def _resumable(runs: list[Run], but: Run | None = None) -> str:
     return f"{lead}: {'; '.join(commands)}{more}" if others else ""
 
 
-def _changes(run: Run, config: dict[str, Any]) -> dict[str, str]:
-    ignored = set(_UNREMARKABLE)
-    if run.config.get("data_fingerprint") and config.get("data_fingerprint"):
+def _changes(run: Run, recipe: Recipe) -> dict[str, str]:
+    ignored = set(recipe.names(Role.LABEL | Role.FIRST_START))
+    if run.recipe.data_fingerprint and recipe.data_fingerprint:
         ignored.add("data")  # The files may move, as long as they hold the same.
-    earlier_model = Path(run.environment.get("directory") or ".") / str(run.config.get("model"))
+    earlier_model = Path(run.environment.get("directory") or ".", run.recipe.model)
     # A local model may move too, since checkpoints after version 0.1 have its checksums.
-    is_checked = run.launcher is not None and Path(config["model"]).is_dir()
-    if is_checked or earlier_model.resolve() == Path(config["model"]).resolve():
+    is_checked = run.launcher is not None and Path(recipe.model).is_dir()
+    if is_checked or earlier_model.resolve() == Path(recipe.model).resolve():
         ignored.add("model")
-    changes = changed_settings(run.config, config)
+    changes = changed_settings(run.config, recipe.values)
     return {name: text for name, text in changes.items() if name not in ignored}

@@ -4,13 +4,10 @@ import difflib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-SECTIONS = ("lora_parameters", "lr_schedule", "optimizer_config")
-DATA_KEYS = ("hf_dataset", "prompt_feature", "text_feature", "completion_feature", "chat_feature")
+from ..core.recipe import Recipe, Section
 
-_IN_SECTIONS = {
-    "lora_parameters": ("rank", "scale", "dropout", "keys"),
-    "lr_schedule": ("name", "arguments", "warmup", "warmup_init"),
-}
+SECTIONS = [name for name, declared in Recipe.settings().items() if declared.type == Section]
+
 # mlx-lm's own old names, and those of transformers, PEFT and the other MLX trainers.
 _OTHER_NAMES = {
     "num_layers": "lora_layers layers",
@@ -53,8 +50,8 @@ def unknown_name(name: str, known: Sequence[str]) -> str:
 
 
 def unknown_in_section(section: str, values: Any) -> Iterator[str]:
-    known = _IN_SECTIONS.get(section)
-    if known is None or not isinstance(values, dict):
+    known = Recipe.settings()[section].keys
+    if not known or not isinstance(values, dict):
         return
     for name in (str(name) for name in values if name not in known):
         if "alpha" in name and section == "lora_parameters":

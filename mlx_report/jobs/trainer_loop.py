@@ -33,9 +33,9 @@ class TrainerLoop(Loop):
     frozen_weights_can_change = False
 
     def __init__(self, launch: Launch, training: Any, steps_per_update: int) -> None:
-        self.launch, self.training, options = launch, training, launch.options
+        self.launch, self.training, recipe = launch, training, launch.recipe
         self.supervisor, self.steps_per_update = launch.supervisor, steps_per_update
-        self.keeps_checkpoints = not options.no_checkpoints
+        self.keeps_checkpoints = not recipe.no_checkpoints
         config = plain_config(training.adapter_config)
         self.adapter_config = Masker(config).settings(config)
         self.total: int = training.args.iters
@@ -45,9 +45,9 @@ class TrainerLoop(Loop):
             launch.reporter,
             resume=launch.point,
             save_every=abs(training.args.steps_per_save),
-            early_stop=options.early_stop,
-            max_minutes=options.max_minutes,
-            keep_best=not options.no_keep_best,
+            early_stop=recipe.early_stop,
+            max_minutes=recipe.max_minutes,
+            keep_best=not recipe.no_keep_best,
             loop=self,
         )
 

@@ -1,28 +1,44 @@
 """`mlx_report vlm`: mlx-vlm's trainer, protected."""
 
 import argparse
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..core.recipe import Recipe
+from ..core.settings import Role, setting
 from ..protection.parts import randomness_untouched
 from ..trainers import mlx_vlm
 from .launch import Caller, Job, Launch
-from .options import FLAGS as ALL_FLAGS
-from .options import LaunchOptions, add_flags
+from .options import add_flags, flags_of
 from .resume import data_fingerprints
 from .trainer_loop import BarLoop, PlainReports
 
 EXAMPLE = "mlx_report vlm --model MODEL --data DIR --output-path adapters --report-to tensorboard"
-FLAGS = {flag: options for flag, options in ALL_FLAGS.items() if flag != "--max-minutes"}  # its own
+FLAGS = {flag: each for flag, each in flags_of("vlm").items() if flag != "--max-minutes"}  # its own
 
-_FIXED = set(
-    """
-    model data dataset data_fingerprint dataset_config task algorithm train_type lora_rank
-    lora_alpha target_modules train_vision optimizer batch_size gradient_accumulation_steps seed
-    """.split()
-)
-# These change what a validation measures, and so what the best so far means.
-_FIXED |= set("val_batches max_seq_length train_on_completions beta reference_model".split())
+
+@dataclass(frozen=True, kw_only=True)
+class VlmRecipe(Recipe):
+    """The settings that only mlx-vlm has, and that mean something to a resume."""
+
+    task: str | None = setting(None, Role.FIXED)
+    dataset_config: Any = setting(None, Role.FIXED)
+    lora_rank: int | None = setting(None, Role.FIXED)
+    lora_alpha: float | None = setting(None, Role.FIXED)
+    target_modules: Any = setting(None, Role.FIXED)
+    train_vision: bool = setting(False, Role.FIXED)
+    gradient_accumulation_steps: int = setting(1, Role.FIXED)
+    beta: float | None = setting(None, Role.VALIDATES)
+    reference_model: str | None = setting(None, Role.VALIDATES | Role.PATH)
+    steps_per_save: int = setting(0, Role.WATCHES)
+
+    @property
+    def steps_between_saves(self) -> int:
+        return self.steps_per_save
+
+
+RECIPE = VlmRecipe
 
 
 class _VlmLoop(BarLoop):
@@ -53,8 +69,8 @@ def main(argv: list[str], caller: Caller, stored: dict[str, Any]) -> None:
 def _run(args: argparse.Namespace, settings: mlx_vlm.Settings, caller: Caller) -> None:
     config = vars(args) | data_fingerprints(args.data)
     args.notify = None  # The trainer may save its arguments.
-    options = LaunchOptions.among(config | {"max_minutes": None})
-    launch = Launch(Job("vlm", options, Path(settings.adapter_file), config, _FIXED), caller)
+    recipe = replace(VlmRecipe.of(config), max_minutes=None)  # The trainer keeps its own time.
+    launch = Launch(Job("vlm", recipe, Path(settings.adapter_file)), caller)
 
     def with_its_own_resume() -> None:
         launch.fall_back("--resume-state is mlx-vlm's own resume, which counts its steps anew")

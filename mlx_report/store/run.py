@@ -1,6 +1,7 @@
 """A stored run, for reading."""
 
 import copy
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from ..core.arrays import Floats
 from ..core.media import Media
 from ..core.messages import UsageError
 from ..core.objective import Objective
+from ..core.recipe import Recipe
 from ..core.record import Record
 from ..core.status import Status
 from .best import Best, Score, read_label
@@ -89,6 +91,11 @@ class Run:
         from ..views.notebook import run_as_html
 
         return run_as_html(self)
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        """Its `config`, typed. For the package's own use; it may change."""
+        return Recipe.of(self.config)
 
     def refresh(self) -> None:
         """Read what a live run has reported since the last look."""

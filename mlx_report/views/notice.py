@@ -35,4 +35,4 @@ def of_a_stall(run: Run, seconds: float) -> tuple[str, str]:
 def _progress(run: Run) -> str:
     if run.summary.step is None:
         return "No reports."
-    return " · ".join(figures(run.summary, run.config.get("iters")))
+    return " · ".join(figures(run.summary, run.recipe.iters))

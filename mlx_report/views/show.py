@@ -48,7 +48,7 @@ def headline(run: Run) -> Text:
     why = text(
         f" ({reason})" if reason and status in ("finished", "stopped", "interrupted") else ""
     )
-    numbers = " · ".join(figures(run.summary, run.config.get("iters"))) or "no reports"
+    numbers = " · ".join(figures(run.summary, run.recipe.iters)) or "no reports"
     return Text.assemble(text(run.name, "bold"), "  ", status_text(status), why, "\n", numbers)
 
 

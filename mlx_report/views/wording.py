@@ -28,9 +28,9 @@ class Statement(NamedTuple):
     command: str | None = None
 
 
-def figures(summary: Summary, total: Any = None) -> list[str]:
+def figures(summary: Summary, total: int = 0) -> list[str]:
     """The headline figures that the run has."""
-    of_total = f" of {total:,}" if isinstance(total, int) and total != summary.step else ""
+    of_total = f" of {total:,}" if total and total != summary.step else ""
     known = {
         f"step {summary.step or 0:,}{of_total}": summary.step,
         human_readable_time(summary.seconds): summary.seconds,
@@ -102,13 +102,13 @@ def last_and_best(found: Metric | None) -> str:
 
 def try_command(run: Run, folder: str, *, absolute: bool = False) -> str | None:
     """The command that generates from a run's best weights, if mlx-lm can load them."""
-    model = run.config.get("model")
+    model = run.recipe.model
     if not (run.best and run.best.path and (run.best.path / ADAPTER_CONFIG).exists() and model):
         return None
-    local = Path(str(run.environment.get("directory") or "."), str(model))
-    if os.path.exists(local) and (absolute or not os.path.exists(str(model))):  # noqa: PTH110
-        model = local.absolute()
-    words = ["--model", str(model), "--adapter-path", folder, "--prompt", "Hello"]
+    local = Path(str(run.environment.get("directory") or "."), model)
+    if os.path.exists(local) and (absolute or not os.path.exists(model)):  # noqa: PTH110
+        model = str(local.absolute())
+    words = ["--model", model, "--adapter-path", folder, "--prompt", "Hello"]
     return f"mlx_lm.generate {shlex.join(words)}"
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from mlx_report.analysis import contest, paired
 from mlx_report.core.objective import VALIDATION_LOSS
+from mlx_report.core.recipe import Recipe
 from tests.support.runs import example_losses, store
 
 START = np.random.default_rng(0).lognormal(0.4, 0.5, 60)
@@ -174,7 +175,8 @@ def test_equal_runs_seldom_win(monkeypatch, recipes, seeds):
             luck = random.normal(0, 0.1) if seeds > 1 else 0
             totals = (base * random.lognormal(0, 0.15, 30) + luck) * lengths
             parts = {at: paired.Part(totals[at], lengths[at], 0) for at in range(30)}
-            runs.append(EqualRun(config={"recipe": recipe, "seed": seed}, parts=parts))
+            config = {"recipe": recipe, "seed": seed}
+            runs.append(EqualRun(config=config, recipe=Recipe.of(config), parts=parts))
         ranked = sorted(runs, key=lambda run: paired.mean(run.parts))
         wins += contest.contest(ranked).outcome == "win"
     assert wins <= 0.05 * trials

@@ -8,16 +8,15 @@ from typing import Any
 from ...analysis.verdict import Evaluation
 from ...core.formatting import encodable
 from ...core.messages import UsageError, notify
+from ...core.recipe import Recipe
+from ...core.settings import Role
 from ...store.examples import Answer, Drift, ExampleLoss, Losses, Question, Task
 from ...system.secrets import Masker
 from ..adapters import Adapter
-from ..setting_names import DATA_KEYS
 from . import drift
 from .candidate import Candidate, candidate
 from .exam import Exam, prepare_exam
 from .scorers import Scorer
-
-_DECIDE_THE_EXAM = ("model", "data", "mask_prompt", "max_seq_length", *DATA_KEYS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +97,7 @@ def _settings(adapter: Adapter, adapters: list[Adapter], options: Options) -> di
 
 
 def _exam_key(settings: dict[str, Any]) -> str:
-    return repr([settings.get(name) for name in _DECIDE_THE_EXAM])
+    return repr([settings.get(name) for name in Recipe.names(Role.EXAMPLES)])
 
 
 def _exam(model: Candidate, settings: dict[str, Any], options: Options) -> Exam:

@@ -36,23 +36,25 @@ def refuse_the_untrainable(training: Training, settings: FineTuneSettings) -> No
 
 def dead_settings(training: Training, settings: FineTuneSettings, step: int) -> list[Problem]:
     """`step` is where a resume starts."""
-    values, weights = settings.values, trainable_weights(training.model)
+    weights = trainable_weights(training.model)
     adapted = [f".{name.rpartition('.')[0]}" for name in weights]
     found = dead_schedule(settings, step)
     keys = _lora_keys(settings) or []
     if unmatched := [key for key in keys if not any(name.endswith(f".{key}") for name in adapted)]:
-        where = values["config"] or "lora_parameters"
+        where = settings.config or "lora_parameters"
         found.append(Problem("setting", where, [], _no_such_layers(unmatched, training)))
-    if (earlier := values["resume_adapter_file"]) and not step:
-        mismatches = _earlier_weights(Path(earlier), weights, values)
+    if (earlier := settings.resume_adapter_file) and not step:
+        mismatches = _earlier_weights(Path(earlier), weights, settings)
         found += [Problem(kind, earlier, [], what) for kind, what in mismatches]
     return found
 
 
+def _lora_parameters(settings: FineTuneSettings) -> dict[str, Any]:
+    return {} if settings.fine_tune_type == "full" else settings.lora_parameters or {}
+
+
 def _lora_keys(settings: FineTuneSettings) -> list[str] | None:
-    if settings.values["fine_tune_type"] == "full":
-        return None
-    keys = settings.values["lora_parameters"].get("keys")
+    keys = _lora_parameters(settings).get("keys")
     return None if keys is None else [keys] if isinstance(keys, str) else list(keys)
 
 
@@ -63,8 +65,8 @@ def _no_such_layers(keys: list[str], training: Training) -> str:
 
 def dead_schedule(settings: FineTuneSettings, step: int = 0) -> list[Problem]:
     """Whether the updates from `step` on are made at all, and at a rate worth having."""
-    config = settings.values["lr_schedule"]
-    accumulation = settings.values["grad_accumulation_steps"]
+    config = settings.lr_schedule
+    accumulation = settings.grad_accumulation_steps
     first, last = step // accumulation, settings.iters // accumulation
     if not last and settings.iters > 0:
         what = f"{settings.iters} steps make no update of {accumulation}, so nothing is learned"
@@ -95,7 +97,7 @@ def dead_schedule(settings: FineTuneSettings, step: int = 0) -> list[Problem]:
 
 
 def _earlier_weights(
-    path: Path, weights: dict[str, Any], values: dict[str, Any]
+    path: Path, weights: dict[str, Any], settings: FineTuneSettings
 ) -> Iterator[tuple[str, str]]:
     """Kinds and words. mlx-lm loads whatever names match, in any shape, and says nothing."""
     saved = mx.load(str(path))  # Lazy, so only the header is read.
@@ -106,7 +108,7 @@ def _earlier_weights(
     if fresh := sorted(weights.keys() - saved.keys()):
         what = f"it lacks {len(fresh):,} of this run's {len(weights):,} trained arrays"
         yield "setting", f"{what}, such as {fresh[0]}, so those layers start afresh"
-    lora = {} if values["fine_tune_type"] == "full" else values["lora_parameters"]
+    lora = _lora_parameters(settings)
     ranks = {min(array.shape[-2:]) for name, array in saved.items() if name.endswith("lora_a")}
     if lora and ranks - {lora["rank"]}:
         what = f"its rank is {min(ranks)}, and lora_parameters has {lora['rank']}"
@@ -116,5 +118,5 @@ def _earlier_weights(
         if scale != lora["scale"]:
             what = f"it was trained with scale {scale}, and lora_parameters has {lora['scale']}"
             yield "setting", what
-    if (values["lr_schedule"] or {}).get("warmup"):
+    if (settings.lr_schedule or {}).get("warmup"):
         yield "setting", "the warm-up starts again, which --resume would spare"

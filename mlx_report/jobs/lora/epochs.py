@@ -1,6 +1,5 @@
 """`--epochs`, as the number of steps that mlx-lm counts in."""
 
-import dataclasses
 import math
 from pathlib import Path
 
@@ -19,4 +18,4 @@ def with_iters(settings: FineTuneSettings) -> FineTuneSettings:
         rows = len(mlx_lm_data.load_from_hub(settings.for_mlx_lm(), None)["train"])
     # Rounded first, or 0.1 of 30 batches would be 4.
     iters = math.ceil(round(settings.epochs * (rows // settings.batch_size), 6))
-    return dataclasses.replace(settings, iters=iters, values=settings.values | {"iters": iters})
+    return settings.changed(iters=iters)

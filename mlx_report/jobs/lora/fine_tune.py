@@ -32,14 +32,7 @@ from .refusals import check_size, refuse_the_impossible
 from .settings import FineTuneSettings, from_flags, from_keywords
 from .testing import test_alone
 
-# Change one of these, and the saved weights, optimizer or place in the data mean something else.
-_FIXED = set(
-    """
-    model data data_fingerprint hf_dataset fine_tune_type num_layers lora_parameters optimizer
-    batch_size grad_accumulation_steps seed max_seq_length mask_prompt prompt_feature text_feature
-    completion_feature chat_feature
-    """.split()
-)
+RECIPE = FineTuneSettings
 
 # mlx-lm is patched for the whole process, and shuffles with NumPy's one global generator.
 _one_at_a_time = threading.RLock()
@@ -85,10 +78,9 @@ def _train(settings: FineTuneSettings, caller: Caller) -> Run:
         notify(problem.message)
     refuse_the_impossible(settings)
     settings = with_iters(settings)
-    local_data = None if settings.values.get("hf_dataset") else settings.data
-    config = settings.values | data_fingerprints(local_data)
+    settings = settings.changed(**data_fingerprints(None if settings.hf_dataset else settings.data))
     weights = Path(settings.adapter_path) / WEIGHTS
-    job = Job("lora", settings, weights, config, _FIXED, mlx_lm.registered_callbacks())
+    job = Job("lora", settings, weights, mlx_lm.registered_callbacks(), rescores=True)
     with _one_at_a_time:
         launch = Launch(job, caller)
         return launch.run(_FineTune(settings, launch).run)
@@ -155,7 +147,7 @@ class _FineTune:
         if launch.folder is not None:
             launch.folder.show_best()
         reports, self._step = PlainReports(launch.reporter), max(settings.iters, 0)
-        callback = Relabelled(reports, abs(settings.values["steps_per_report"]))
+        callback = Relabelled(reports, abs(settings.steps_per_report))
         mlx_lm.run_plain(settings.for_mlx_lm(), callback, self._report_test)
         if settings.iters > 0 and not reports.count:
             notify("this mlx-lm never called its callback, so the run has no reports")

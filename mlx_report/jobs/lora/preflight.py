@@ -113,7 +113,7 @@ def _plan(
     if sizes["val_examples"] and not settings.no_keep_best:
         copies += 2
     if not settings.no_checkpoints:
-        copies += 2 * (2 + _MOMENTS.get(str(settings.values["optimizer"]).lower(), 2))
+        copies += 2 * (2 + _MOMENTS.get(settings.optimizer.lower(), 2))
     needed = copies * weight_bytes + _PAGE_BYTES
     free = shutil.disk_usage(settings.adapter_path).free
     lines = [

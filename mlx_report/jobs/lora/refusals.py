@@ -8,10 +8,10 @@ from pathlib import Path
 
 from ...core.messages import UsageError, notify
 from ...core.ranks import get_world_size
+from ...core.settings import flag_of
 from ...core.text_files import TextLines
 from ...trainers import mlx_lm_data
 from ..data.folder import misnamed_files
-from ..options import flag_of
 from .settings import FineTuneSettings
 
 
@@ -47,14 +47,14 @@ def check_numbers(settings: FineTuneSettings) -> None:
     for name in ("steps_per_report", "save_every") if settings.train else ():
         require(name, values[name], "above 0")
     require("epochs", math.isfinite(settings.epochs or 0), "finite")
-    require("learning_rate", math.isfinite(values["learning_rate"]), "finite")
-    require("seed", 0 <= settings.seed < 2**32, f"from 0 to {2**32 - 1}")
+    require("learning_rate", math.isfinite(settings.learning_rate), "finite")
+    require("seed", 0 <= (settings.seed or 0) < 2**32, f"from 0 to {2**32 - 1}")
     require("batch_size", settings.batch_size % ranks == 0, f"a multiple of the {ranks} ranks")
 
 
 def check_paths(settings: FineTuneSettings) -> None:
     """Raises UsageError for a model, data or adapter that is not there."""
-    data, named_data = settings.data, settings.values.get("hf_dataset")
+    data, named_data = settings.data, settings.hf_dataset
     paths = {"--model": settings.model} | ({} if named_data else {"--data": data})
     for flag, value in paths.items():
         if Path(value).exists():
@@ -70,7 +70,7 @@ def check_paths(settings: FineTuneSettings) -> None:
         raise UsageError(
             f"--data {data} is not on disk, and Hugging Face data needs: pip install datasets"
         )
-    earlier = settings.values["resume_adapter_file"]
+    earlier = settings.resume_adapter_file
     if settings.train and earlier and not Path(earlier).is_file():
         raise UsageError(f"--resume-adapter-file {earlier} is not a file")
     if not settings.train and settings.adapter_path and not Path(settings.adapter_path).is_dir():
@@ -103,8 +103,8 @@ def _check_local_data(settings: FineTuneSettings) -> None:
 
 def check_size(split: str, examples: int, settings: FineTuneSettings) -> None:
     """Raises UsageError if a split that will be used has less than one batch."""
-    values, size = settings.values, settings.batch_size
-    batches = values["val_batches" if split == "valid" else "test_batches"]
+    size = settings.batch_size
+    batches = settings.val_batches if split == "valid" else settings.test_batches
     is_used = split == "train" or batches > 0 or batches == -1  # -1 takes all.
     if is_used and 0 < examples < size:
         raise UsageError(f"the {split} set has {examples} examples, fewer than --batch-size {size}")
@@ -116,7 +116,7 @@ def check_sections(settings: FineTuneSettings) -> None:
 
     values, schedule = settings.values, settings.values["lr_schedule"]
     needed: dict[str, tuple[str, ...]] = {"lr_schedule": ("name", "arguments")} if schedule else {}
-    if values["fine_tune_type"] != "full":
+    if settings.fine_tune_type != "full":
         needed["lora_parameters"] = ("rank", "scale", "dropout")
     for section, keys in needed.items():
         value = values[section]

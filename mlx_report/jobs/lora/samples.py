@@ -8,14 +8,12 @@ from ...trainers.mlx_lm_training import Training
 from ..data.held_out import HeldOut
 from .settings import FineTuneSettings
 
-_MAX_TOKENS = 100
-
 
 class Samples:
     """`samples/1` and on are the prompts' answers, and then the rows'. Only rank 0 has any."""
 
     def __init__(self, training: Training, settings: FineTuneSettings) -> None:
-        self._training, self._limit = training, settings.sample_max_tokens or _MAX_TOKENS
+        self._training, self._limit = training, settings.sample_max_tokens
         is_first = get_rank() == 0
         self._prompts = (settings.sample_prompt or []) if is_first else []
         self._rows = []

@@ -4,91 +4,50 @@ import argparse
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ...analysis.data_report import Problem
 from ...core.messages import UsageError
+from ...core.recipe import Recipe
+from ...core.settings import Role, name_of
 from ...trainers import mlx_lm
-from ..options import FLAGS as LAUNCH_FLAGS
-from ..options import Flags, LaunchOptions, add_flags, flag_of, name_of
-from ..setting_names import DATA_KEYS, SECTIONS, unknown_in_section, unknown_name
+from ..options import add_flags, flags_of
+from ..setting_names import SECTIONS, unknown_in_section, unknown_name
 from .yaml_settings import as_flag_would, read_yaml, with_numbers
 
 EXAMPLE = "mlx_report.lora --model MODEL --train --data DIR --report-to tensorboard --early-stop 3"
 
-FLAGS: Flags = LAUNCH_FLAGS | {
-    "--epochs": {
-        "type": float,
-        "metavar": "N",
-        "help": "Train for N passes over the data, in place of --iters.",
-    },
-    "--stock-validation": {
-        "action": "store_true",
-        "help": "Validate on mlx-lm's random draws, not on the same examples each time.",
-    },
-    "--fixed-validation": {
-        "action": "store_true",
-        "help": "With --stock-validation, repeat one draw. --early-stop implies it.",
-    },
-    "--sample-prompt": {
-        "action": "append",
-        "metavar": "TEXT",
-        "help": "Log a generation from this prompt at each validation. Repeatable.",
-    },
-    "--sample-rows": {
-        "type": int,
-        "metavar": "N",
-        "help": "Log generations for N validation rows too, with their expected answers.",
-    },
-    "--sample-max-tokens": {
-        "type": int,
-        "metavar": "N",
-        "help": "The most tokens in a sample (default: 100).",
-    },
-}
+FLAGS = flags_of("lora")
 
 _OURS = {name_of(flag) for flag in FLAGS} - {"report_to", "project_name"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FineTuneSettings(LaunchOptions):
-    """Ours, and those of mlx-lm's that we read. Each has the meaning of its flag or YAML key."""
+class FineTuneSettings(Recipe):
+    """With mlx-lm's defaults filled in.
 
-    epochs: float | None = None
-    stock_validation: bool | None = None
-    fixed_validation: bool = False
-    sample_prompt: list[str] | None = None
-    sample_rows: int | None = None
-    sample_max_tokens: int | None = None
+    Attributes:
+        problems: What in the YAML file will not do what was meant.
+    """
 
-    model: str
-    data: str
-    adapter_path: str
-    train: bool
-    test: bool
-    seed: int
-    iters: int
-    batch_size: int
-    val_batches: int
-    save_every: int
-    # Every setting by name, those that only mlx-lm knows included.
-    values: dict[str, Any]
-    # What in the YAML file will not do what was meant.
-    problems: list[Problem]
+    problems: list[Problem] = dataclasses.field(default_factory=list)
+
+    @property
+    def known_steps(self) -> int:
+        return self.iters
+
+    def changed(self, **changes: Any) -> Self:
+        return dataclasses.replace(super().changed(**changes), problems=self.problems)
 
     def for_mlx_lm(self) -> dict[str, Any]:
         """Without ours, since mlx-lm writes all that it is given into `adapter_config.json`."""
         theirs = {name: value for name, value in self.values.items() if name not in _OURS}
+        theirs.pop("data_fingerprint", None)
         if isinstance(self.report_to, list | tuple):
             theirs["report_to"] = ",".join(n for n in self.report_to if isinstance(n, str))
         elif not isinstance(self.report_to, str):
             theirs["report_to"] = None
         return theirs
-
-    def protections_asked_for(self) -> list[str]:
-        names = ("fixed_validation", "sample_prompt", "sample_rows")
-        ours = [flag_of(name) for name in names if getattr(self, name)]
-        return super().protections_asked_for() + ours
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -145,7 +104,7 @@ def completed(given: dict[str, Any], parser: argparse.ArgumentParser) -> FineTun
     values["fixed_validation"] = bool(values["fixed_validation"] or values["early_stop"])
     if values["adapter_path"].startswith("~"):  # No shell has seen it, if it came from YAML.
         values["adapter_path"] = str(Path(values["adapter_path"]).expanduser())
-    return FineTuneSettings.among(values | {"values": values, "problems": problems})
+    return dataclasses.replace(FineTuneSettings.of(values), problems=problems)
 
 
 def _from_yaml(
@@ -191,4 +150,4 @@ def _actions(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
 
 
 def _known(parser: argparse.ArgumentParser) -> list[str]:
-    return [*_actions(parser), *mlx_lm.defaults(), *DATA_KEYS]
+    return [*_actions(parser), *mlx_lm.defaults(), *Recipe.names(Role.EXAMPLES)]

@@ -48,7 +48,7 @@ class Validation:
         self.settings = {
             "val_batches": training.args.val_batches,
             "fixed_validation": settings.fixed_validation,
-            "stock_validation": bool(settings.stock_validation),
+            "stock_validation": settings.stock_validation,
         }
 
     def resume(self, earlier: dict[str, Any]) -> None:

@@ -81,9 +81,8 @@ def _by_interest(strip: Strip) -> list[int]:
 
 
 def _prompt(run: Run, key: str) -> str | None:
-    prompts = run.config.get("sample_prompt")
-    numbered = enumerate(prompts if isinstance(prompts, list) else [], 1)
-    given = (str(prompt) for number, prompt in numbered if key == f"samples/{number}")
+    numbered = enumerate(run.recipe.sample_prompt or [], 1)
+    given = (prompt for number, prompt in numbered if key == f"samples/{number}")
     return next(given, None) or _latest_text(run, f"{key}/prompt")
 
 

@@ -1,0 +1,208 @@
+"""A job's settings. Each is declared here once; a trainer's subclass adds those only it needs."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, Self
+
+import msgspec
+
+from .objective import Mode
+from .settings import Role, Setting, setting
+
+_DATA = Role.FIXED | Role.EXAMPLES
+_ADAPTER = Role.FIXED | Role.LOADS | Role.PUBLIC
+_TOKENS = _DATA | Role.LOADS | Role.PUBLIC
+_SAMPLES = Role.WATCHES | Role.PROTECTS
+
+Section = dict[str, Any] | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The settings that we read, typed. `values` has every setting, as it was given."""
+
+    values: dict[str, Any]
+
+    # Our flags
+
+    report_to: Any = setting(
+        None,
+        Role.WATCHES,
+        metavar="NAMES",
+        help="Any of tensorboard, wandb, swanlab, mlflow and trackio, by commas.",
+    )
+    project_name: str | None = setting(
+        None, Role.WATCHES, metavar="NAME", help="The project in the trackers."
+    )
+    run_name: str | None = setting(
+        None, Role.LABEL, metavar="NAME", help="By default, the name of the adapter's folder."
+    )
+    tag: list[str] | None = setting(None, Role.LABEL, help="A word to find the run by. Repeatable.")
+    notify: list[str] | None = setting(
+        None,
+        Role.LABEL,
+        metavar="TARGET",
+        help="Say when the run ends, dies or stalls: desktop, or an apprise URL. Repeatable.",
+    )
+    no_system_metrics: bool = setting(
+        False, Role.WATCHES, help="Do not sample the machine's state."
+    )
+    resume: bool = setting(
+        False,
+        Role.LABEL | Role.PROTECTS,
+        help="Continue the run whose weights are in the adapter's folder.",
+    )
+    monitor: str | None = setting(
+        None, metavar="KEY", help="The metric that decides the best (default: val_loss)."
+    )
+    mode: Mode | None = setting(None, help="Whether a low or a high value of it is better.")
+    no_keep_best: bool = setting(False, Role.WATCHES, help="Do not keep the best weights.")
+    no_checkpoints: bool = setting(
+        False, Role.WATCHES, help="Save no optimizer state. It saves disk, and rules out --resume."
+    )
+    early_stop: int | None = setting(
+        None, Role.PROTECTS, metavar="N", help="Stop after N validations without improvement."
+    )
+    max_minutes: float | None = setting(
+        None, Role.PROTECTS, metavar="M", help="Stop after M minutes of training."
+    )
+    allow_sleep: bool = setting(False, Role.WATCHES, help="Do not keep a Mac awake while training.")
+    epochs: float | None = setting(
+        None,
+        launcher="lora",
+        metavar="N",
+        help="Train for N passes over the data, in place of --iters.",
+    )
+    stock_validation: bool = setting(
+        False,
+        Role.WATCHES,
+        launcher="lora",
+        help="Validate on mlx-lm's random draws, not on the same examples each time.",
+    )
+    fixed_validation: bool = setting(
+        False,
+        Role.WATCHES | Role.PROTECTS,
+        launcher="lora",
+        help="With --stock-validation, repeat one draw. --early-stop implies it.",
+    )
+    sample_prompt: list[str] | None = setting(
+        None,
+        _SAMPLES,
+        launcher="lora",
+        metavar="TEXT",
+        help="Log a generation from this prompt at each validation. Repeatable.",
+    )
+    sample_rows: int | None = setting(
+        None,
+        _SAMPLES,
+        launcher="lora",
+        metavar="N",
+        help="Log generations for N validation rows too, with their expected answers.",
+    )
+    sample_max_tokens: int = setting(
+        100,
+        Role.WATCHES,
+        launcher="lora",
+        metavar="N",
+        help="The most tokens in a sample (default: 100).",
+    )
+
+    # The model and the data
+
+    model: str = setting("", _DATA | Role.PATH)
+    data: str = setting("", _DATA | Role.PATH)
+    dataset: Any = setting(None, Role.FIXED)
+    hf_dataset: Any = setting(None, _DATA)
+    data_fingerprint: dict[str, str] | None = setting(None, Role.FIXED)
+    prompt_feature: str | None = setting(None, _DATA)
+    completion_feature: str | None = setting(None, _DATA)
+    text_feature: str | None = setting(None, _DATA)
+    chat_feature: str | None = setting(None, _DATA)
+    trust_remote_code: bool = setting(False)
+
+    # The training
+
+    fine_tune_type: str | None = setting(None, _ADAPTER)
+    train_type: str | None = setting(None, Role.FIXED | Role.PUBLIC)
+    train_mode: str | None = setting(None, Role.FIXED | Role.PUBLIC, tokens="objectives")
+    algorithm: str | None = setting(None, Role.FIXED | Role.PUBLIC, tokens="objectives")
+    num_layers: int | None = setting(None, _ADAPTER)
+    lora_parameters: Section = setting(None, _ADAPTER, keys=("rank", "scale", "dropout", "keys"))
+    iters: int = setting(0, Role.PUBLIC)
+    batch_size: int = setting(0, Role.FIXED | Role.PUBLIC)
+    grad_accumulation_steps: int = setting(1, Role.FIXED | Role.PUBLIC)
+    learning_rate: float = setting(0.0, Role.PUBLIC)
+    lr_schedule: Section = setting(
+        None, Role.PUBLIC, keys=("name", "arguments", "warmup", "warmup_init")
+    )
+    optimizer: str = setting("", Role.FIXED | Role.PUBLIC)
+    optimizer_config: Section = setting(None, Role.PUBLIC)
+    max_seq_length: int = setting(0, _TOKENS, tokens="maximum lengths")
+    mask_prompt: bool | None = setting(None, _TOKENS, tokens="prompt masking")
+    train_on_completions: bool = setting(False, Role.FIXED, tokens="prompt masking")
+    seed: int | None = setting(None, Role.FIXED | Role.PUBLIC)
+    resume_adapter_file: str | None = setting(None, Role.FIRST_START)
+    grad_checkpoint: bool = setting(False, Role.WATCHES)
+
+    # The trainer's timetable and files
+
+    train: bool = setting(False)
+    test: bool = setting(False, Role.WATCHES)
+    val_batches: int = setting(0, Role.WATCHES | Role.VALIDATES)
+    test_batches: int = setting(0, Role.WATCHES)
+    steps_per_report: int = setting(0, Role.WATCHES)
+    steps_per_eval: int = setting(0, Role.WATCHES)
+    save_every: int = setting(0, Role.WATCHES)
+    config: str | None = setting(None, Role.LABEL | Role.FIRST_START)
+    adapter_path: str = setting("", Role.LABEL)
+    adapter_file: str = setting("", Role.LABEL)
+    output_path: str = setting("", Role.LABEL)
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """A stored config can hold anything, so a value of another type counts as not given."""
+        typed = {}
+        for name, declared in cls.settings().items():
+            if values.get(name) is not None:
+                with contextlib.suppress(msgspec.ValidationError):
+                    typed[name] = msgspec.convert(values[name], declared.type)
+        return cls(values=dict(values), **typed)
+
+    @property
+    def known_steps(self) -> int | None:
+        """None where the trainer works them out only once the data have loaded."""
+        return None if self.values.get("iters") is None or self.epochs else self.iters
+
+    @property
+    def steps_between_saves(self) -> int:
+        return self.save_every
+
+    def changed(self, **changes: Any) -> Self:
+        return self.of(self.values | changes)
+
+    @classmethod
+    @functools.cache
+    def settings(cls) -> dict[str, Setting]:
+        return {
+            field.name: dataclasses.replace(declared, name=field.name, type=field.type)
+            for field in dataclasses.fields(cls)
+            if (declared := field.metadata.get("setting"))
+        }
+
+    @classmethod
+    def names(cls, roles: Role) -> list[str]:
+        """Of the settings that have any of the roles."""
+        return [name for name, declared in cls.settings().items() if declared.roles & roles]
+
+    @classmethod
+    def flags(cls, launcher: str) -> list[Setting]:
+        """Those that we add to a launcher's trainer."""
+        ours = (declared for declared in cls.settings().values() if declared.help)
+        return [declared for declared in ours if declared.launcher in (None, launcher)]
+
+    def given(self, roles: Role) -> dict[str, Any]:
+        """The values of the settings that have any of the roles."""
+        names = self.names(roles)
+        return {name: self.values[name] for name in names if self.values.get(name) is not None}
