@@ -4,9 +4,9 @@ import shlex
 from typing import Literal, NamedTuple
 
 from ..store.checkpoints import MANIFEST, checkpoints_of
-from ..store.layout import is_of_version_0_1, numbered_name
-from ..store.ownership import saved_file
+from ..store.layout import is_of_version_0_1
 from ..store.run import Run
+from ..store.weights import nearest_numbered, weights_at
 
 Origin = Literal["launcher", "loop", "mlx-lm log", "other log"]
 
@@ -45,11 +45,8 @@ def _nearest(run: Run, step: int) -> Save | None:
     if isinstance(logged := run.environment.get("saved"), dict):
         saves = [Save(int(at), str(path)) for at, path in logged.items() if at.isdecimal()]
         return min(saves, key=lambda save: abs(save.step - step), default=None)
-    steps = sorted(run.journals.history().saved, key=lambda at: abs(at - step))
-    present = (at for at in steps if (run.adapter_folder / numbered_name(at)).exists())
-    if (at := next(present, None)) is not None and (path := saved_file(run, at)):
-        return Save(at, str(path))
-    return None
+    weights = nearest_numbered(run, step)
+    return Save(weights.step or 0, str(weights.file)) if weights else None
 
 
 def good_weights(run: Run, step: int) -> str:
@@ -121,8 +118,8 @@ def from_the_last_save(run: Run) -> str | None:
     """How to start a new run from the trainer's own files, if it left any."""
     step = run.summary.step or 0
     save = _nearest(run, step)
-    if origin(run) == "launcher" and (top := saved_file(run, step)):
-        save = Save(step, str(top))
+    if origin(run) == "launcher" and (last := weights_at(run, step)):
+        save = Save(step, str(last.file))
     if save is None or not has_flags(run):
         return None
     return (

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from ..core.objective import split_of
+from ..store.best import read_label
 from ..store.run import Run
+from ..store.weights import Weights, nearest_numbered
+from .metrics import metrics
 
 Kind = Literal["checkpoints", "rolled-back bests", "numbered files", "whole run"]
 
@@ -44,3 +48,41 @@ def bytes_freed(items: Iterable[Clutter]) -> list[int]:
             sum(file.size for file in set(item.files.values()) if gone[file] >= file.names)
         )
     return freed
+
+
+def irreplaceable(run: Run, weights: list[Weights]) -> list[Weights]:
+    """Those that have to stay, beside the best and the last, which never go.
+
+    They are one copy of the final weights, and of each that is best by a held-out metric.
+    """
+    lasting = [each for each in weights if each.kind in ("best", "last")]
+    steps = [each.step or 0 for each in weights if each.kind != "rolled back"]
+    final = max((step for step in steps if step <= (run.summary.step or 0)), default=0)
+    winners, needed = _winning_steps(run), list[Weights]()
+    # `compare` names a winner by its numbered save. A later run may overwrite one of those,
+    # so the final weights are safer in a checkpoint.
+    wanted = [each for each in weights if each.kind == "numbered" and each.step in winners]
+    wanted += [each for each in weights if each.step in (final, *winners)]
+    wanted += [each for each in weights if each.kind == "rolled back" and not _is_beaten(run, each)]
+    for each in wanted:
+        others = [*lasting, *needed]
+        if each.kind == "checkpoint" and each.step == final:
+            others = [other for other in others if other.kind != "numbered"]
+        if not any(other.checksum == each.checksum for other in others):
+            needed.append(each)
+    return needed
+
+
+def _winning_steps(run: Run) -> set[int | None]:
+    found = metrics(run)
+    steps = {found[key].best_step for key in found if split_of(key) in ("validation", "test")}
+    if run.best and not run.best.path:
+        save = nearest_numbered(run, run.best.step)
+        steps |= {run.best.step, save.step if save else None}
+    return steps
+
+
+def _is_beaten(run: Run, rolled_back: Weights) -> bool:
+    own = read_label(rolled_back.path)
+    best = read_label(run.best.path) if run.best and run.best.path else None
+    return bool(own and best and own.objective == best.objective and not own.beats(best))

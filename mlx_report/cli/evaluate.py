@@ -6,7 +6,7 @@ from argparse import Namespace
 from ..core.formatting import printable
 from ..core.messages import UsageError, notify
 from ..delivery.sync import pass_on
-from ..jobs.adapters import find_adapters
+from ..jobs.adapters import find_adapters, held_still
 from ..jobs.evaluation import drift
 from ..jobs.evaluation.evaluate import Options, Result, evaluate
 from ..jobs.evaluation.keeping import keep
@@ -21,10 +21,11 @@ from ..views.page import refresh_page
 def main(args: Namespace) -> int:
     options, results, runs = _options(args), [], set()
     try:
-        for result in evaluate(find_adapters(args.paths, numbered=args.numbered), options):
-            results.append(result)
-            if run := keep(result):
-                runs.add(run.path.resolve())
+        with held_still(lambda: find_adapters(args.paths, numbered=args.numbered)) as adapters:
+            for result in evaluate(adapters, options):
+                results.append(result)
+                if run := keep(result):
+                    runs.add(run.path.resolve())
     except KeyboardInterrupt:
         notify("interrupted. The same command goes on from here")
         raise

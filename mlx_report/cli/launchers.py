@@ -10,9 +10,9 @@ from ..core.messages import UsageError, notify
 from ..core.settings import Role
 from ..delivery import notices
 from ..jobs.launch import Caller
-from ..jobs.stored_paths import found_again
 from ..store.layout import RUNS, is_of_version_0_1
 from ..store.run import Run
+from ..store.stored_paths import found_again
 from ..system.secrets import MASK
 
 _JOBS = {"lora": "lora.fine_tune", "vlm": "vlm", "lm-lora": "lm_lora"}

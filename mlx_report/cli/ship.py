@@ -6,6 +6,7 @@ from argparse import Namespace
 from dataclasses import fields
 
 from ..core.messages import UsageError
+from ..jobs.adapters import held_still
 from ..jobs.shipping.destination import Destination
 from ..jobs.shipping.ship import Options, choose, ship
 from ..views import as_json
@@ -21,7 +22,8 @@ def main(args: Namespace) -> int:
     destination = Destination(args.output)
     usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:  # An exit, unlike the signal, removes the draft.
-        shipment = ship(choose(args.path), destination, options)
+        with held_still(lambda: [choose(args.path)]) as (weights,):
+            shipment = ship(weights, destination, options)
     finally:
         signal.signal(signal.SIGTERM, usual)
     if args.json:

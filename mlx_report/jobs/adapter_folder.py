@@ -16,7 +16,15 @@ from ..core.messages import UsageError, notify
 from ..store.checkpoints import checkpoints_of
 from ..store.clones import share_bytes
 from ..store.files import checksum, link_or_copy, remove, scratch, size_on_disk, sync_folder
-from ..store.layout import ADAPTER_CONFIG, BEST, PAGE, WEIGHTS, numbered_name
+from ..store.layout import (
+    ADAPTER_CONFIG,
+    BEST,
+    PAGE,
+    ROLLED_BACK,
+    WEIGHTS,
+    numbered_name,
+    step_in_name,
+)
 from ..store.locks import locked
 from ..store.ownership import Claim, owner_of, record_claim
 from ..store.search import runs_in
@@ -131,7 +139,7 @@ class AdapterFolder:
             *checkpoints[:-1],
             *_dispensable_files(self._weights.parent),
             *([self._best.path] if self.is_ours and self._best.is_ours() else []),
-            *sorted(self._run.glob(f"{BEST}-rolled-back-*")),
+            *sorted(self._run.glob(f"{BEST}{ROLLED_BACK}*")),
             *checkpoints[-1:],
             self._run / BEST,
             *(run / BEST for run in _ended_runs(self._weights.parent)),
@@ -182,8 +190,8 @@ def in_sole_use(folder: Path) -> Iterator[None]:
 
 
 def warn_of_overwriting(folder: Path, steps: range) -> None:
-    numbers = (path.name.partition("_")[0] for path in folder.glob(f"*_{WEIGHTS}"))
-    doomed = sorted(int(n) for n in numbers if n.isdecimal() and int(n) in steps)
+    present = map(step_in_name, folder.glob(f"*_{WEIGHTS}"))
+    doomed = sorted(step for step in present if step is not None and step in steps)
     if doomed:
         notify(
             f"this run counts from step 1 and will overwrite "

@@ -6,12 +6,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..analysis.clutter import Clutter
+from ..analysis.clutter import Clutter, Kind, irreplaceable
 from ..core.messages import UsageError, notify
-from ..store.checkpoints import newest_whole
-from ..store.layout import BEST, CHECKPOINTS, HEADER, WEIGHTS
-from ..store.ownership import numbered_files, owner_of
+from ..store.layout import BEST, CHECKPOINTS, HEADER, ROLLED_BACK
 from ..store.run import Run
+from ..store.weights import weights_of
 from .adapter_folder import in_sole_use
 
 _ADAPTER = r"(adapters\.safetensors|adapter_config\.json)"
@@ -22,7 +21,7 @@ _OF_A_RUN = re.compile(
     | tensorboard/events\.out\.tfevents\.[\d.]+\.mlx-report
     | best(-rolled-back-\d+)?/{_ADAPTER}
     | checkpoints/\d+/((best/)?{_ADAPTER} | state\.json | (optimizer|parts-\d+)\.safetensors)
-    | (.*/)?(\.DS_Store | \.[0-9a-f]+\.partial(/.*)?)
+    | (.*/)?(\.DS_Store | \._[^/]+ | \.[0-9a-f]+\.partial(/.*)?)
     """,
     re.VERBOSE,
 )
@@ -42,13 +41,10 @@ def what_can_go(runs: list[Run], doomed: list[Run], *, numbered: bool) -> list[C
         if run.status == "running":
             continue
         if run.path.resolve() not in whole:
-            items.append(Clutter.of("checkpoints", run, _spent_checkpoints(run)))
-            items.append(Clutter.of("rolled-back bests", run, _rolled_back_bests(run)))
-        if numbered:
-            saves = list(numbered_files(run).values())
-            has_others = _has_weights_elsewhere(run) or newest_whole(run.path)
-            is_spare = has_others or run.path.resolve() in whole
-            items.append(Clutter.of("numbered files", run, saves if is_spare else saves[:-1]))
+            items += _clutter_of(run, numbered=numbered)
+        elif numbered:
+            saves = weights_of(run, lambda each: each.kind == "numbered")
+            items.append(Clutter.of("numbered files", run, (each.file for each in saves)))
     return [item for item in items if item.files]
 
 
@@ -60,27 +56,27 @@ def _known_files(run: Run, folder: Path) -> Iterator[Path]:
             yield from (p for p in paths if _OF_A_RUN.fullmatch(p.relative_to(run.path).as_posix()))
 
 
-def _has_weights_elsewhere(run: Run) -> bool:
-    claim = owner_of(run.adapter_folder / WEIGHTS)
-    return bool((run.best and run.best.path and run.best.step) or (claim and claim.run == run.id))
-
-
-def _spent_checkpoints(run: Run) -> list[Path]:
-    """Only a finished run's, since others may be resumed, and not its only trained weights."""
-    if run.status != "finished":
+def _clutter_of(run: Run, *, numbered: bool) -> list[Clutter]:
+    """Only a finished run's checkpoints, since others may be resumed."""
+    checkpoints = (
+        list(_known_files(run, run.path / CHECKPOINTS)) if run.status == "finished" else []
+    )
+    folders = sorted(run.path.glob(f"{BEST}{ROLLED_BACK}*"))
+    rolled_back = [path for folder in folders for path in _known_files(run, folder)]
+    if not (checkpoints or rolled_back or numbered):
         return []
-    files = list(_known_files(run, run.path / CHECKPOINTS))
-    if files and not _has_weights_elsewhere(run):
-        spared = newest_whole(run.path)
-        return [path for path in files if spared not in path.parents]
-    return files
-
-
-def _rolled_back_bests(run: Run) -> list[Path]:
-    folders = sorted(run.path.glob(f"{BEST}-rolled-back-*"))
-    if not folders or not _has_weights_elsewhere(run):
-        return []
-    return [path for folder in folders for path in _known_files(run, folder)]
+    weights = list(weights_of(run, lambda each: numbered or each.kind != "numbered"))
+    needed = [each.path for each in irreplaceable(run, weights)]
+    saves = [each.file for each in weights if each.kind == "numbered"]
+    kinds: dict[Kind, list[Path]] = {
+        "checkpoints": checkpoints,
+        "rolled-back bests": rolled_back,
+        "numbered files": saves,
+    }
+    return [
+        Clutter.of(kind, run, (p for p in paths if not any(map(p.is_relative_to, needed))))
+        for kind, paths in kinds.items()
+    ]
 
 
 def delete(items: list[Clutter]) -> list[Clutter]:

@@ -7,7 +7,7 @@ from ..core.messages import notify
 from ..core.objective import Objective
 from ..store.best import Score, label, read_label
 from ..store.files import link_or_copy, remove, write_json
-from ..store.layout import ADAPTER_CONFIG, WEIGHTS
+from ..store.layout import ADAPTER_CONFIG, ROLLED_BACK, WEIGHTS
 from .weights import TrainedWeights, first_non_finite, save_arrays
 
 
@@ -62,7 +62,7 @@ class BestWeights:
         self.score = None
         if self._writes and (saved := read_label(self.folder)) is not None:
             aside = self.folder.resolve()
-            aside = aside.with_name(f"{aside.name}-rolled-back-{saved.step}")
+            aside = aside.with_name(f"{aside.name}{ROLLED_BACK}{saved.step}")
             for name in (ADAPTER_CONFIG, WEIGHTS):
                 if (self.folder / name).exists():
                     link_or_copy(self.folder / name, aside / name)

@@ -1,14 +1,11 @@
 """A run's best point, and the label by which a weights file says that it holds it."""
 
 from pathlib import Path
-from typing import Any, NamedTuple, Self
-
-import msgspec
+from typing import NamedTuple, Self
 
 from ..core.objective import VALIDATION_LOSS, Objective
 from .layout import WEIGHTS
-
-_MAX_HEADER_BYTES = 10**8  # the safetensors format's own limit
+from .safetensors import read_metadata
 
 
 class Score(NamedTuple):
@@ -62,23 +59,11 @@ def label(score: Score, run_id: str | None = None) -> dict[str, str]:
 def read_label(folder: Path, run_id: str | None = None) -> Score | None:
     """The score of the weights in a folder, if they are labelled, whole, and no other run's."""
     try:
-        fields = _metadata(folder / WEIGHTS)
+        fields = read_metadata(folder / WEIGHTS)
         if run_id is not None and fields.get("run", run_id) != run_id:
             return None
         objective = Objective.given(fields.get("key"), fields.get("mode"))
         value = fields["value" if objective else "val_loss"]
         return Score(objective or VALIDATION_LOSS, int(fields["step"]), float(value))
-    except (AttributeError, LookupError, OSError, TypeError, ValueError):
+    except (LookupError, OSError, ValueError):
         return None
-
-
-def _metadata(path: Path) -> Any:
-    """Raises ValueError if the file is shorter than its header says."""
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = msgspec.json.decode(file.read(min(length, _MAX_HEADER_BYTES)))
-        size = file.seek(0, 2)
-    metadata = header.pop("__metadata__")
-    if size < 8 + length + max(entry["data_offsets"][1] for entry in header.values()):
-        raise ValueError("the file is cut short")
-    return metadata

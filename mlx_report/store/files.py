@@ -90,6 +90,22 @@ def checksum(path: Path) -> int:
     return total
 
 
+def has_checksum(path: Path, expected: int) -> bool:
+    try:
+        return checksum(path) == expected
+    except OSError:
+        return False
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """It changes when a file is replaced or written to. A missing file has an empty one."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def size_on_disk(path: Path) -> int:
     """Of a file, or of all the files below a folder. Hard links count once."""
     sizes = {}

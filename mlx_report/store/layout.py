@@ -20,9 +20,11 @@ LABELS = "labels.json"
 MEDIA = "media"
 SCORES = "scores"
 BEST = "best"
+ROLLED_BACK = "-rolled-back-"  # between the name of a folder of best weights and their step
 CHECKPOINTS = "checkpoints"
 WEIGHTS = "adapters.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
+MODEL_CONFIG = "config.json"
 PAGE = "report.html"
 
 
@@ -57,6 +59,12 @@ def is_of_version_0_1(settings: Mapping[str, Any]) -> bool:
 
 def numbered_name(step: int) -> str:
     return f"{step:07}_{WEIGHTS}"
+
+
+def step_in_name(path: Path) -> int | None:
+    """The inverse of `numbered_name`."""
+    number, _, rest = path.name.partition("_")
+    return int(number) if number.isdecimal() and rest == WEIGHTS else None
 
 
 def journal_path(run: Path, rank: int) -> Path:

@@ -10,8 +10,7 @@ from pathlib import Path
 import msgspec
 
 from .files import checksum, write_json
-from .layout import RUNS, WEIGHTS, numbered_name
-from .run import Run
+from .layout import RUNS
 
 _CLAIMS = "owner.json"
 
@@ -27,27 +26,10 @@ class Claim(msgspec.Struct, frozen=True):
 def owner_of(weights: Path) -> Claim | None:
     """None if the file is missing, or no run of ours wrote it."""
     with contextlib.suppress(OSError):
-        if claims := _read(weights.parent):
+        if claims := read_claims(weights.parent):
             actual = checksum(weights)
             return next((claim for claim in claims if claim.checksum == actual), None)
     return None
-
-
-def numbered_files(run: Run) -> dict[int, Path]:
-    """By step, those in its adapter folder that are still as the run saved them."""
-    found = {}
-    for step, expected in sorted(run.journals.history().saved.items()):
-        with contextlib.suppress(OSError):
-            if checksum(path := run.adapter_folder / numbered_name(step)) == expected:
-                found[step] = path
-    return found
-
-
-def saved_file(run: Run, step: int) -> Path | None:
-    """The run's weights of a step in its adapter folder, if they are still there."""
-    claim = owner_of(top := run.adapter_folder / WEIGHTS)
-    is_at_the_top = claim is not None and (claim.run, claim.step) == (run.id, step)
-    return top if is_at_the_top else numbered_files(run).get(step)
 
 
 def record_claim(folder: Path, new: Claim, present: Claim | None) -> None:
@@ -55,8 +37,8 @@ def record_claim(folder: Path, new: Claim, present: Claim | None) -> None:
     write_json(folder / RUNS / _CLAIMS, [claim for claim in (new, present) if claim])
 
 
-def _read(folder: Path) -> list[Claim]:
+def read_claims(folder: Path) -> list[Claim]:
     try:
         return msgspec.json.decode((folder / RUNS / _CLAIMS).read_bytes(), type=list[Claim])
-    except msgspec.DecodeError:
+    except (OSError, msgspec.DecodeError):
         return []

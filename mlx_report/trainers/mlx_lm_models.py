@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from ..core.messages import UsageError, describe
+from ..core.settings import Role
 from ..store.layout import ADAPTER_CONFIG, WEIGHTS
+from ..store.weights import Weights
 from .patching import import_trainer
 
 utils = import_trainer("mlx_lm.utils", "mlx-lm")
@@ -27,17 +31,18 @@ class Model:
     tokenizer: Any
     config: dict[str, Any]
 
-    def add_adapter(self, weights: Path, config: Path | None = None) -> None:
-        """By default, its `adapter_config.json` is beside the weights. Raises UsageError."""
-        config = config or weights.with_name(ADAPTER_CONFIG)
-        with tempfile.TemporaryDirectory() as folder:  # mlx-lm knows only the one name.
-            Path(folder, WEIGHTS).symlink_to(weights.resolve())
-            Path(folder, ADAPTER_CONFIG).symlink_to(config.resolve())
+    def add_adapter(self, weights: Weights) -> None:
+        """Raises UsageError."""
+        with tempfile.TemporaryDirectory() as folder, weights.reading() as file:
+            Path(folder, WEIGHTS).symlink_to(file.resolve())  # mlx-lm knows only the one name.
+            Path(folder, ADAPTER_CONFIG).write_text(json.dumps(weights.recipe.given(Role.LOADS)))
             try:
                 tuner.load_adapters(self.network, folder).eval()
             except (AttributeError, KeyError, OSError, RuntimeError, ValueError) as error:
-                cause = describe(error).replace(folder, str(weights.parent))
-                raise UsageError(f"mlx-lm cannot load {weights}: {cause}") from error
+                cause = describe(error).replace(folder, str(weights.file.parent))
+                raise UsageError(f"mlx-lm cannot load {weights.file}: {cause}") from error
+            adapted = dict(tree_flatten(self.network.parameters()))
+            mx.eval([adapted[name] for name in mx.load(str(file))])  # Loading is lazy.
 
     def answer(self, prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
         """Greedy answers, without their end token. One that did not stop has `max_tokens`."""

@@ -12,7 +12,7 @@ from ..analysis.verdict import has_prompts
 from ..core.formatting import number
 from ..core.objective import usual_mode
 from ..store.history import Curve
-from ..store.ownership import saved_file
+from ..store.weights import weights_at
 from . import verdicts
 from .chart import COLOURS, chart
 from .show import default_metrics
@@ -76,8 +76,8 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
     winner = comparison.winner
     if winner is None or winner.best is None or comparison.contest.unlike:
         return
-    saved = winner.best.path or saved_file(winner, winner.best.step)
-    if saved:
+    weights = weights_at(winner, winner.best.step)
+    if saved := winner.best.path or (weights and weights.path):
         print_unbroken(out, "Weights:", short_path(saved))
     elif save := nearest_save(winner, winner.best.step):
         print_unbroken(out, "Nearest save:", save.near(winner.best.step))

@@ -13,6 +13,7 @@ from ..store.best import Best
 from ..store.layout import ADAPTER_CONFIG
 from ..store.run import Run
 from ..store.summary import Summary
+from ..store.weights import weights_of
 from .groups import result_keys
 
 _MOST_RESULTS = 4
@@ -102,12 +103,12 @@ def last_and_best(found: Metric | None) -> str:
 
 def try_command(run: Run, folder: str, *, absolute: bool = False) -> str | None:
     """The command that generates from a run's best weights, if mlx-lm can load them."""
-    model = run.recipe.model
-    if not (run.best and run.best.path and (run.best.path / ADAPTER_CONFIG).exists() and model):
+    weights = next(weights_of(run, lambda each: each.kind == "best"), None)
+    if weights is None or not (weights.path / ADAPTER_CONFIG).exists() or not weights.fits_mlx_lm:
         return None
-    local = Path(str(run.environment.get("directory") or "."), model)
-    if os.path.exists(local) and (absolute or not os.path.exists(model)):  # noqa: PTH110
-        model = str(local.absolute())
+    model = weights.recipe.model
+    if absolute and os.path.exists(model):  # noqa: PTH110 - `Path` raises for a long name.
+        model = str(Path(model).resolve())
     words = ["--model", model, "--adapter-path", folder, "--prompt", "Hello"]
     return f"mlx_lm.generate {shlex.join(words)}"
 

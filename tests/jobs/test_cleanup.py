@@ -4,9 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
 import pytest
 
-from mlx_report import Reporter, find_runs, get_resume_checkpoint
+from mlx_report import Protector, Reporter, find_runs, get_resume_checkpoint
 from mlx_report.cli import main
 from mlx_report.jobs.adapter_folder import in_sole_use
 from mlx_report.store.files import size_on_disk
@@ -74,6 +77,45 @@ def test_the_only_trained_weights_stay(run, cli):
     shutil.rmtree(run.path / "checkpoints")
     cli("clean", "--yes", "--numbered")
     assert [path.name[:7] for path in Path("adapters").glob("0*")] == ["0000030"]
+
+
+def test_a_loops_final_weights_stay_where_its_best_are_earlier(cli):
+    model, optimizer = nn.Linear(1, 1), optim.SGD(0.1)
+    with Protector(model, optimizer, reporter := Reporter(log_dir="out")) as protector:
+        for step in protector.steps(190):
+            model.weight = mx.array([[float(step)]])
+            if step % 100 == 0:
+                reporter.log({"val_loss": 1.0}, step)
+    assert json.loads(cli("clean", "--yes", "--json"))["bytes"] > 0
+    kept = {mx.load(str(path))["weight"].item() for path in Path().rglob("adapters.safetensors")}
+    assert kept == {100, 190} and get_resume_checkpoint("out").name == "0000190"
+
+
+def test_the_final_weights_stay_once_a_later_run_has_the_folder(tiny_args, cli):
+    lora(*tiny_args, "--monitor", "val_loss", "--mode", "max")
+    shutil.copytree("adapters", "first")
+    lora(*tiny_args, "--seed", "1")
+    cli("clean", "adapters", "--yes", "--numbered")
+    assert same_weights("first", get_resume_checkpoint(find_runs("adapters")[0].path))
+
+
+def test_the_save_that_wins_at_the_task_stays(run, cli):
+    Path("early.py").write_text(
+        "calls = []\ndef score(answer):\n    calls.append(1)\n    return 16 < len(calls) <= 24"
+    )
+    cli("eval", "adapters", "--numbered", "--scorer", "early.py:score", "--max-tokens", "1")
+    assert "adapters/0000010_adapters.safetensors" in cli("compare", "--monitor", "eval/score")
+    cli("clean", "--numbered", "--yes")
+    assert [path.name[:7] for path in Path("adapters").glob("0*")] == ["0000010"]
+
+
+def test_rolled_back_weights_that_nothing_has_beaten_stay(tiny_args, cli):
+    lora(*tiny_args, "--iters", "40")
+    (run,) = find_runs()
+    shutil.rmtree(run.path / "checkpoints/0000040")
+    lora(*tiny_args, "--iters", "31", "--resume")
+    cli("clean", "--yes")
+    assert (run.path / "best-rolled-back-40/adapters.safetensors").exists()
 
 
 def test_nothing_goes_while_the_run_or_its_folder_is_in_use(run, cli, capsys):

@@ -14,9 +14,10 @@ from mlx.utils import tree_flatten
 from mlx_lm import convert
 from mlx_lm.models import mixtral
 
+from mlx_report import find_runs
 from mlx_report.cli import main
-from mlx_report.trainers import mlx_lm_fusing
-from tests.support.processes import Job, lora, stock_lora
+from mlx_report.trainers import mlx_lm_fusing, mlx_lm_models
+from tests.support.processes import Job, after_step, lora, start_lora, stock_lora
 from tests.support.tiny import make_model, one_at_a_time, quantized_model
 
 FLAGS = ["--num-layers", "2", "--train", "--model", "model", "--data", "data", "--iters", "6"]
@@ -195,3 +196,37 @@ def test_a_second_shipment_never_replaces_what_it_is_made_from(ship, capsys):
     ship(".", "-o", "fused", "--bits", "8")  # The first shipment is no rival of the run.
     for words in ("adapters -o fused --model fused", "adapter -o adapter --fuse --model model"):
         assert main(["ship", *words.split()]) == 2 and "which is needed" in capsys.readouterr().err
+
+
+def test_a_run_that_goes_on_training_is_shipped_as_it_was_at_one_step(ship, tiny_args, monkeypatch):
+    pause = "print('paused', flush=True); "
+    pause += "[time.sleep(0.01) for _ in iter(lambda: os.path.exists('go'), True)]"
+    job = start_lora(*tiny_args, "--iters", "40", setup=after_step(12, pause))
+    job.wait_for("paused")
+    shutil.copytree("adapters/best", "then")
+    stock = mlx_lm_models.utils.load
+
+    def load_as_the_training_ends(*given, **named):
+        Path("go").touch()
+        job.wait()
+        return stock(*given, **named)
+
+    monkeypatch.setattr(mlx_lm_models.utils, "load", load_as_the_training_ends)
+    ship("adapters", "-o", "out")
+    shipped, then = (mx.load(f"{name}/adapters.safetensors") for name in ("out", "then"))
+    assert all(mx.array_equal(shipped[name], then[name]) for name in then)
+    assert "at step 9." in Path("out/README.md").read_text() and find_runs()[0].best.step > 9
+
+
+@pytest.mark.usefixtures("project")
+def test_a_file_that_another_program_rewrites_meanwhile_is_refused(monkeypatch, capsys):
+    stock = mlx_lm_models.utils.load
+
+    def load_as_it_saves(*given, **named):
+        shutil.copyfile("adapters/adapters.safetensors", "plain/adapters.safetensors")
+        return stock(*given, **named)
+
+    shutil.copytree("adapters/best", "plain")
+    monkeypatch.setattr(mlx_lm_models.utils, "load", load_as_it_saves)
+    assert main(["ship", "plain", "-o", "out"]) == 2 and not Path("out").exists()
+    assert "has changed since" in capsys.readouterr().err

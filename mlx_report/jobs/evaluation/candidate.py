@@ -11,14 +11,13 @@ from typing import Any
 import mlx.core as mx
 
 from ...core.messages import notify
+from ...core.settings import Role
 from ...loop.progress import ProgressMeter
 from ...protection.weights import fingerprint
 from ...store.examples import ExampleLoss
-from ...store.files import checksum
-from ...store.layout import ADAPTER_CONFIG
+from ...store.weights import Weights
 from ...trainers.mlx_lm_models import Model, loaded
 from ...trainers.mlx_lm_scoring import Tally, padded, score_batch
-from ..adapters import Adapter
 from .cache import ResultCache, digest
 from .exam import Exam
 
@@ -29,15 +28,14 @@ _SECONDS_BETWEEN_LINES = 30
 class Candidate:
     """A loaded model under test. `fingerprint` is its base's. `afresh` passes over the cache."""
 
-    def __init__(self, name: str, model: Model, adapter: Adapter | None, *, afresh: bool) -> None:
+    def __init__(self, name: str, model: Model, adapter: Weights | None, *, afresh: bool) -> None:
         self.name, self.model, self.fingerprint = name, model, fingerprint(model.network)
         self.is_as_trained = True  # False if the adapter is known to be of another base
         identity: dict[str, Any] = {"base": self.fingerprint, "config": model.config}
         identity["versions"] = [mx.__version__, metadata.version("mlx-lm")]  # type: ignore[attr-defined, unused-ignore]
         if adapter is not None:
-            config = adapter.config or adapter.weights.with_name(ADAPTER_CONFIG)
-            model.add_adapter(adapter.weights, config)
-            identity["adapter"] = [checksum(adapter.weights), checksum(config)]
+            model.add_adapter(adapter)
+            identity["adapter"] = [adapter.checksum, adapter.recipe.given(Role.LOADS)]
             self.is_as_trained = not adapter.run or adapter.run.model_fingerprint in (
                 None,
                 self.fingerprint,
@@ -95,7 +93,7 @@ class Candidate:
 
 @contextlib.contextmanager
 def candidate(
-    name: str, model: str, adapter: Adapter | None, *, trusted: bool, afresh: bool = False
+    name: str, model: str, adapter: Weights | None, *, trusted: bool, afresh: bool = False
 ) -> Iterator[Candidate]:
     """Raises UsageError if mlx-lm cannot load the model or the weights."""
     with loaded(model, trusted=trusted) as in_memory:

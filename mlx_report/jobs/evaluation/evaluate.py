@@ -11,8 +11,8 @@ from ...core.messages import UsageError, notify
 from ...core.recipe import Recipe
 from ...core.settings import Role
 from ...store.examples import Answer, Drift, ExampleLoss, Losses, Question, Task
+from ...store.weights import Weights
 from ...system.secrets import Masker
-from ..adapters import Adapter
 from . import drift
 from .candidate import Candidate, candidate
 from .exam import Exam, prepare_exam
@@ -48,7 +48,7 @@ class Result:
     path: str
     exam: Exam
     evaluation: Evaluation
-    adapter: Adapter | None = None
+    adapter: Weights | None = None
     is_as_trained: bool = True
     base: str = ""
 
@@ -64,7 +64,7 @@ class Base:
     references: list[drift.Reference]
 
 
-def evaluate(adapters: list[Adapter], options: Options) -> Iterator[Result]:
+def evaluate(adapters: list[Weights], options: Options) -> Iterator[Result]:
     """The base models' results, and then each adapter's as soon as it is complete.
 
     Raises:
@@ -80,17 +80,20 @@ def evaluate(adapters: list[Adapter], options: Options) -> Iterator[Result]:
         yield _score_adapter(adapter, each, bases[_exam_key(each)], options)
 
 
-def _settings(adapter: Adapter, adapters: list[Adapter], options: Options) -> dict[str, Any]:
+def _settings(adapter: Weights, adapters: list[Weights], options: Options) -> dict[str, Any]:
     """A whole model has no training settings, so it borrows those of the other adapters."""
     given = {"model": options.model, "mask_prompt": options.mask_prompt}
     given = {name: value for name, value in given.items() if value is not None}
-    others = [each.settings | given for each in adapters if each.settings]
-    if not adapter.settings and len({(s.get("model"), s.get("mask_prompt")) for s in others}) > 1:
+    others = [each.recipe.values | given for each in adapters if each.recipe.values]
+    if (
+        not adapter.recipe.values
+        and len({(s.get("model"), s.get("mask_prompt")) for s in others}) > 1
+    ):
         raise UsageError(
             f"the adapters beside {adapter.path} differ in base model or masking. Choose its own "
             "with --model and --mask-prompt or --no-mask-prompt, or name fewer"
         )
-    recorded = (adapter.settings or next(iter(others), {})) | given
+    recorded = (adapter.recipe.values or next(iter(others), {})) | given
     if not recorded.get("model"):
         raise UsageError(f"{adapter.path} does not name its base model. Give --model")
     return recorded
@@ -146,10 +149,10 @@ def _check_questions(exam: Exam, max_tokens: int, model: Candidate) -> None:
 
 
 def _score_adapter(
-    adapter: Adapter, settings: dict[str, Any], base: Base, options: Options
+    adapter: Weights, settings: dict[str, Any], base: Base, options: Options
 ) -> Result:
     is_whole = adapter.is_whole_model
-    source = (str(adapter.weights), None) if is_whole else (settings["model"], adapter)
+    source = (str(adapter.file), None) if is_whole else (settings["model"], adapter)
     with candidate(adapter.name, *source, trusted=options.trust_remote_code) as model:
         exam = _exam(model, settings, options) if is_whole else base.result.exam
         losses = model.losses(exam)

@@ -9,12 +9,14 @@ from ...core.messages import UsageError, describe, notify, say
 from ...core.ranks import get_rank
 from ...delivery.sync import sync
 from ...store.events import Report
+from ...store.files import stamp
 from ...store.journal import add_to_ended_run
+from ...store.layout import WEIGHTS
 from ...store.run import Run
+from ...store.weights import identify
 from ...trackers.registry import resolve
 from ...trainers import mlx_lm
 from ...writing.reporter import Reporter
-from ..adapters import origin_of
 from .measures import test_report
 from .settings import FineTuneSettings
 
@@ -22,6 +24,7 @@ from .settings import FineTuneSettings
 def test_alone(settings: FineTuneSettings) -> None:
     """Raises UsageError if a tracker, the model, the data or the adapter cannot be loaded."""
     losses: list[float] = []
+    tested = identify(Path(settings.adapter_path, WEIGHTS)) if settings.adapter_path else None
     try:
         trackers = resolve(settings.report_to)
         mlx_lm.run_plain(settings.for_mlx_lm(), None, lambda loss, _: losses.append(loss))
@@ -32,9 +35,8 @@ def test_alone(settings: FineTuneSettings) -> None:
     if get_rank() != 0 or not losses:
         return
     values = test_report(losses[-1])
-    origin = origin_of(Path(settings.adapter_path)) if settings.adapter_path else None
-    if origin is not None:
-        run, step = origin
+    if tested and tested.run and tested.step is not None and stamp(tested.file) == tested.seen:
+        run, step = tested.run, tested.step
         try:
             add_to_ended_run(run.path, [Report(step, time.time(), values)])
         except (OSError, UsageError) as error:

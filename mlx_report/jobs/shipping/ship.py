@@ -15,11 +15,12 @@ from ...protection.weights import first_non_finite, load_arrays
 from ...store.examples import ExampleLoss
 from ...store.files import size_on_disk, write_json
 from ...store.layout import ADAPTER_CONFIG, WEIGHTS
+from ...store.weights import Weights
 from ...trainers import mlx_lm_fusing as fusing
 from ...trainers.mlx_lm_data import could_be_on_the_hub
 from ...trainers.mlx_lm_models import loaded
 from ...views import model_card
-from ..adapters import Adapter, find_adapters
+from ..adapters import find_adapters
 from ..evaluation.candidate import candidate
 from ..evaluation.exam import Exam, NoHeldOutData, prepare_exam
 from .destination import Destination
@@ -42,7 +43,7 @@ class Options:
     trust_remote_code: bool = False
 
 
-def choose(path: str) -> Adapter:
+def choose(path: str) -> Weights:
     """The one adapter at a path, or the leader of the runs there. Raises UsageError."""
     adapters = find_adapters([path])
     by_run = {each.run.path: each for each in adapters if each.run}
@@ -52,7 +53,7 @@ def choose(path: str) -> Adapter:
         return adapters[0]
     ranking = compare([each.run for each in by_run.values() if each.run]) if by_run else None
     if len(by_run) < len(adapters) or not (ranking and ranking.winner) or ranking.contest.unlike:
-        listed = ", ".join(str(each.weights) for each in adapters[:5])
+        listed = ", ".join(str(each.file) for each in adapters[:5])
         raise UsageError(
             f"{path} has {len(adapters)} adapters that cannot be ranked. `mlx_report eval` scores "
             f"them. Name one, such as: {listed}"
@@ -65,7 +66,7 @@ def choose(path: str) -> Adapter:
     return chosen
 
 
-def ship(adapter: Adapter, destination: Destination, options: Options) -> Shipment:
+def ship(adapter: Weights, destination: Destination, options: Options) -> Shipment:
     """Raises UsageError if the model, the weights or the room cannot be had."""
     return _Shipping(adapter, destination, options).run()
 
@@ -73,26 +74,26 @@ def ship(adapter: Adapter, destination: Destination, options: Options) -> Shipme
 class _Shipping:
     """One shipment, from the base model's scores to the published folder."""
 
-    def __init__(self, adapter: Adapter, destination: Destination, options: Options) -> None:
+    def __init__(self, adapter: Weights, destination: Destination, options: Options) -> None:
         self._adapter, self._destination, self._options = adapter, destination, options
-        if not (base := options.model or adapter.settings.get("model")):
+        if not (base := options.model or adapter.recipe.values.get("model")):
             raise UsageError(f"{adapter.path} does not name its base model. Give --model")
         self._base, self._trusted = str(base), options.trust_remote_code
         self._exam: Exam | None = None
-        destination.check_holds_none_of(base, adapter.weights, options.data)
+        destination.check_holds_none_of(base, adapter.file, options.data)
 
     def run(self) -> Shipment:
         adapter = self._adapter
         with loaded(self._base, trusted=self._trusted, lazy=True) as model:
-            model.add_adapter(adapter.weights, adapter.config)
+            model.add_adapter(adapter)
             base_bits, size = fusing.base_bits(model), fusing.size_of(model)
             self._prepare_exam(model.tokenizer)
-        if name := first_non_finite(load_arrays(str(adapter.weights))):
-            raise UsageError(f"{adapter.weights} is spoiled: its {name} is not finite")
+        with adapter.reading() as file:
+            name, file_size = first_non_finite(load_arrays(str(file))), file.stat().st_size
+        if name:
+            raise UsageError(f"{adapter.file} is spoiled: its {name} is not finite")
         is_of_the_bases_size = self._options.fuse and self._options.bits is None
-        self._destination.check_room(
-            size if is_of_the_bases_size else adapter.weights.stat().st_size
-        )
+        self._destination.check_room(size if is_of_the_bases_size else file_size)
         shipment = self._measure()
         ladder = self._bits_to_try(base_bits, shipment)
         for bits in ladder:
@@ -110,7 +111,11 @@ class _Shipping:
         options = self._options
         try:
             self._exam = prepare_exam(
-                self._adapter.settings, tokenizer, options.data, options.split, options.examples
+                self._adapter.recipe.values,
+                tokenizer,
+                options.data,
+                options.split,
+                options.examples,
             )
         except NoHeldOutData as error:
             if options.data or options.split:
@@ -127,7 +132,7 @@ class _Shipping:
         evaluated = evaluation(run) if run and is_as_trained else None
         counted = run.series("train_examples")[1].tolist() if run else []
         return Shipment(
-            settings=adapter.settings | {"model": self._base},
+            settings=adapter.recipe.values | {"model": self._base},
             hub_base=_name_on_the_hub(self._base),
             is_as_trained=is_as_trained,
             run=run,
@@ -158,12 +163,12 @@ class _Shipping:
             self._write_adapter(draft)
         else:
             with loaded(self._base, trusted=self._trusted, lazy=True) as unfused:
-                unfused.add_adapter(self._adapter.weights, self._adapter.config)
+                unfused.add_adapter(self._adapter)
                 fusing.fuse(unfused, bits)
                 self._destination.check_room(fusing.size_of(unfused))
                 fusing.save(unfused, self._base, draft, with_code=self._trusted)
         source = (
-            (self._base, Adapter(name, draft / WEIGHTS, {})) if bits is None else (str(draft), None)
+            (self._base, Weights.foreign(draft / WEIGHTS)) if bits is None else (str(draft), None)
         )
         with candidate("reloaded", *source, trusted=self._trusted, afresh=True) as model:
             if not mx.isfinite(model.model.log_probabilities([0], [])).any():
@@ -174,11 +179,12 @@ class _Shipping:
         return Form(name, bits, size_on_disk(draft), losses)
 
     def _write_adapter(self, draft: Path) -> None:
-        settings = self._adapter.settings
+        settings = self._adapter.recipe.values
         config = {name: settings[name] for name in _NEEDED_TO_LOAD if name in settings}
         hub_base = _name_on_the_hub(self._base)
         write_json(draft / ADAPTER_CONFIG, config | ({"model": hub_base} if hub_base else {}))
-        shutil.copyfile(self._adapter.weights, draft / WEIGHTS)
+        with self._adapter.reading() as file:
+            shutil.copyfile(file, draft / WEIGHTS)
 
 
 def _name_of_form(bits: int | None, base_bits: int) -> str:

@@ -1,0 +1,223 @@
+"""Which weights, of which step, on which base: the one place that answers it."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import msgspec
+
+from ..core.messages import UsageError
+from ..core.recipe import Recipe
+from ..core.settings import Role
+from ..core.text_files import decode
+from .best import read_label
+from .checkpoints import checkpoints_of, is_intact
+from .files import has_checksum, link_or_copy, stamp
+from .layout import (
+    ADAPTER_CONFIG,
+    BEST,
+    CHECKPOINTS,
+    HEADER,
+    ROLLED_BACK,
+    WEIGHTS,
+    numbered_name,
+    step_in_name,
+)
+from .ownership import read_claims
+from .run import Run
+from .safetensors import checksum_of_arrays
+from .search import runs_in
+from .stored_paths import found_again
+
+Kind = Literal["best", "last", "checkpoint", "numbered", "rolled back", "other"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """A file of trained weights, or a whole model's folder.
+
+    Attributes:
+        run: The one that made them, if it is one of ours.
+        seen: The stamp that `file` had before its step was read.
+        name: What to call them in a table.
+        copy: A file with the same bytes, which a live run cannot replace.
+    """
+
+    file: Path
+    seen: tuple[int, ...]
+    kind: Kind = "other"
+    step: int | None = None
+    run: Run | None = None
+    name: str = ""
+    copy: Path | None = None
+
+    @classmethod
+    def foreign(cls, file: Path) -> Self:
+        """Weights that no run of ours is known to have made."""
+        return cls(file, stamp(file), step=step_in_name(file))
+
+    def named(self, name: str) -> Self:
+        return dataclasses.replace(self, name=name)
+
+    @property
+    def is_whole_model(self) -> bool:
+        return self.file.is_dir()
+
+    @property
+    def path(self) -> Path:
+        """What mlx-lm would be given, or else the numbered file."""
+        return self.file.parent if self.file.name == WEIGHTS else self.file
+
+    @property
+    def fits_mlx_lm(self) -> bool:
+        """Whether their settings name a base, and the layers of it that mlx-lm is to adapt."""
+        try:
+            recipe = self.recipe
+        except UsageError:
+            return False
+        has_layers = recipe.num_layers is not None or recipe.fine_tune_type == "full"
+        return bool(recipe.model and has_layers and not recipe.algorithm)
+
+    @functools.cached_property
+    def checksum(self) -> str:
+        """Of the arrays alone, so the same in each copy. Raises UsageError."""
+        with self.reading() as file:
+            try:
+                return checksum_of_arrays([file])
+            except ValueError as error:
+                raise UsageError(f"{self.file} is damaged: {error}") from error
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        """The settings of their training, with paths as seen from here. Raises UsageError."""
+        if self.is_whole_model:
+            return Recipe.of({})
+        if self.run is None:
+            return found_again(_saved_recipe(self.file.parent), self.file.parent, None)
+        # The settings at the top of an adapter folder are those of whichever run saved last.
+        own = [] if self.kind == "numbered" else [self.file.parent]
+        own += [self.run.path / BEST, *checkpoints_of(self.run.path)]
+        folder = next((each for each in own if (each / ADAPTER_CONFIG).exists()), None)
+        recipe = _saved_recipe(folder) if folder else self.run.recipe
+        if self.run.launcher:  # Some trainers save only what it takes to load the file.
+            recipe = self.run.recipe.changed(**recipe.given(Role.LOADS))
+            recipe = recipe.changed(fine_tune_type=recipe.fine_tune_type or recipe.train_type)
+        return found_again(recipe, self.run.adapter_folder, self.run.environment.get("directory"))
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Path]:
+        """Yields the file. Raises UsageError if it no longer holds the weights of this step."""
+        self._check_unchanged()
+        yield self.copy or self.file
+        self._check_unchanged()
+
+    def held(self, copy: Path) -> Self:
+        """The same, safe from a run that goes on. Raises UsageError if that came too late."""
+        with self.reading() as file:
+            link_or_copy(file, copy)
+        return dataclasses.replace(self, copy=copy)
+
+    def _check_unchanged(self) -> None:
+        if self.copy is None and stamp(self.file) != self.seen:
+            raise UsageError(
+                f"{self.file} has changed since this command began. If it is still being "
+                "trained, name a numbered save, or wait for the end"
+            )
+
+
+_Place = tuple[Weights, Callable[[], bool]]
+
+
+def weights_of(run: Run, wanted: Callable[[Weights], bool] = bool) -> Iterator[Weights]:
+    """A run's trained weights that are still as it saved them, the most useful first.
+
+    Only those that are `wanted` are read to see that, and each only when it is asked for.
+    """
+    for weights, is_as_saved in _places(run):
+        if weights.step and weights.seen and wanted(weights) and is_as_saved():
+            yield weights
+
+
+def result_of(run: Run) -> Weights | None:
+    """Its best weights or, if those were not kept or are the untrained ones, its last."""
+    return next(weights_of(run, lambda each: each.kind != "rolled back"), None)
+
+
+def weights_at(run: Run, step: int) -> Weights | None:
+    return next(
+        weights_of(run, lambda each: each.step == step and each.kind != "rolled back"), None
+    )
+
+
+def nearest_numbered(run: Run, step: int) -> Weights | None:
+    for near in sorted(run.journals.history().saved, key=lambda saved: abs(saved - step)):
+        file = run.adapter_folder / numbered_name(near)
+        if has_checksum(file, run.journals.history().saved[near]):
+            return Weights(file, stamp(file), "numbered", near, run)
+    return None
+
+
+def identify(file: Path) -> Weights:
+    """A file of weights, with the run and the step that it is of, if a run of ours made it."""
+    seen, real = stamp(file), file.resolve()
+    label = read_label(real.parent) if real.name == WEIGHTS else None
+
+    def is_the_file(each: Weights) -> bool:
+        is_its_copy = label is not None and label == read_label(each.file.parent)
+        return each.file.resolve() == real or (each.kind == "best" and is_its_copy)
+
+    for run in _runs_near(real.parent):
+        for weights, is_as_saved in _places(run):
+            if is_the_file(weights) and is_as_saved():
+                return dataclasses.replace(weights, file=file, seen=seen)
+    return Weights.foreign(file)
+
+
+def _runs_near(folder: Path) -> list[Run]:
+    """Those that may have weights in a folder."""
+    parent = folder.parent.parent if folder.parent.name == CHECKPOINTS else folder.parent
+    if (parent / HEADER).exists():
+        with contextlib.suppress(OSError, UsageError):
+            return [Run(parent)]
+    return runs_in(folder) or (runs_in(folder.parent) if read_label(folder) else [])
+
+
+def _places(run: Run) -> Iterator[_Place]:
+    """Where the run has saved weights, each with a test of whether they are still there."""
+
+    def place(file: Path, kind: Kind, step: int, test: Callable[..., bool], *given: Any) -> _Place:
+        return Weights(file, stamp(file), kind, step, run), functools.partial(test, *given)
+
+    def is_labelled(folder: Path, step: int) -> bool:
+        label = read_label(folder)
+        return label is not None and label.step == step
+
+    if (best := run.best) and best.path:
+        yield place(best.path / WEIGHTS, "best", best.step, is_labelled, best.path, best.step)
+    top = run.adapter_folder / WEIGHTS
+    for claim in read_claims(run.adapter_folder):
+        if claim.run == run.id:
+            yield place(top, "last", claim.step, has_checksum, top, claim.checksum)
+    for folder in reversed(checkpoints_of(run.path)):
+        yield place(folder / WEIGHTS, "checkpoint", int(folder.name), is_intact, folder, WEIGHTS)
+    for step, checksum in sorted(run.journals.history().saved.items(), reverse=True):
+        file = run.adapter_folder / numbered_name(step)
+        yield place(file, "numbered", step, has_checksum, file, checksum)
+    for folder in sorted(run.path.glob(f"{BEST}{ROLLED_BACK}*")):
+        if label := read_label(folder):
+            yield place(
+                folder / WEIGHTS, "rolled back", label.step, is_labelled, folder, label.step
+            )
+
+
+def _saved_recipe(folder: Path) -> Recipe:
+    path = folder / ADAPTER_CONFIG
+    try:
+        return Recipe.of(msgspec.json.decode(decode(path.read_bytes()), type=dict[str, Any]))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise UsageError(f"{path} is damaged: {error}") from error
