@@ -172,3 +172,25 @@ def test_a_checkpoint_of_version_0_1_resumes_where_it_was(how, tiny):
         )
         assert all(mx.allclose(ours[name], theirs[name], atol=1e-5) for name in theirs)
     assert not Path("adapters/best").is_symlink()
+
+
+@pytest.fixture
+def run_of_version_0_2(tiny):
+    shutil.copytree(HERE / ".checkpoint_0_2", "adapters")
+    shutil.copytree(tiny, ".", dirs_exist_ok=True)
+    return mlx_report.find_runs()[0]
+
+
+def test_a_checkpoint_of_version_0_2_resumes_on_its_own_base_alone(run_of_version_0_2, cli):
+    plain, weights = {"MLX_DISABLE_COMPILE": "1"}, Path("model/model.safetensors")
+    before = weights.read_bytes()
+    weights.write_bytes(before[:-64] + bytes(64))
+    Job("mlx_report.cli", ["resume", "adapters", "--iters", "6"], **plain).wait(2)
+    weights.write_bytes(before)
+    settings = {k: v for k, v in run_of_version_0_2.config.items() if k != "data_fingerprint"}
+    Path("c.yaml").write_text(json.dumps(settings))
+    lora("-c", "c.yaml", "--adapter-path", "whole", "--iters", "6", **plain)
+    assert json.loads(cli("compare", "--json"))["outcome"] in ("win", "tie")
+    Job("mlx_report.cli", ["resume", "adapters", "--iters", "6"], **plain).wait()
+    ours, theirs = (mx.load(f"{name}/adapters.safetensors") for name in ("adapters", "whole"))
+    assert all(mx.allclose(ours[name], theirs[name], atol=1e-5) for name in theirs)

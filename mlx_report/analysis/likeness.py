@@ -8,6 +8,7 @@ from typing import Any
 from ..core.config import flat_config
 from ..core.recipe import Recipe
 from ..core.settings import Role
+from ..store.base import what_differs
 from ..store.run import Run
 
 
@@ -27,8 +28,10 @@ def differences(runs: list[Run]) -> dict[str, list[Any]]:
 
 def have_different_models(runs: list[Run]) -> bool:
     """Two paths to one model are one model, and one path may have held two."""
-    if all(run.model_fingerprint for run in runs):
-        return _differ(run.model_fingerprint for run in runs)
+    if what_differs(*(run.base for run in runs), of_the_network=True):
+        return True
+    if all(run.base.sums for run in runs):
+        return False
     return _differ(_model_path(run) for run in runs if run.recipe.model)
 
 

@@ -23,6 +23,7 @@ from ..core.status import Status
 from ..delivery import notices
 from ..protection.resuming import ResumePoint, agreed
 from ..protection.supervisor import Supervisor
+from ..store.base import Base
 from ..store.checkpoints import checkpoints_of
 from ..store.layout import PAGE
 from ..store.run import Run
@@ -31,7 +32,7 @@ from ..system.secrets import Masker
 from ..writing.live_run import LiveRun
 from ..writing.presets import reporter_for
 from .adapter_folder import AdapterFolder, Resumed, in_sole_use, make_room_to_start
-from .resume import mention_a_run_cut_short, resume_point
+from .resume import check_base, mention_a_run_cut_short, resume_point
 
 
 @dataclass(frozen=True)
@@ -135,9 +136,20 @@ class Launch:
             return None
         return resume_point(job.weights, chosen, self._masked_recipe, rescores=job.rescores)
 
-    def begin_training(self) -> None:
+    def refuse_another_base(self, base: Base) -> None:
+        """Raises UsageError, on every rank, if the run that is resumed had another."""
+
+        def check() -> None:
+            if self.point and self.point.folder:
+                check_base(self.point.folder, base)
+
+        if self.point is not None:
+            agreed(check, self.supervisor.job)
+
+    def begin_training(self, base: Base) -> None:
         """The run is open, and any checkpoint has been restored."""
         run = self._sign()
+        run.journal.amend_header(base=base)
         if run.info.rank == 0:
             how: Resumed = "chosen" if self._caller.chosen_run else "owner" if self.point else None
             self.folder = AdapterFolder(self.job.weights, run.info.path, run.info.id, how)

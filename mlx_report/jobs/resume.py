@@ -14,6 +14,7 @@ from ..core.ranks import get_world_size
 from ..core.recipe import Recipe
 from ..core.settings import Role
 from ..protection.resuming import ResumePoint, changed_settings, latest_point
+from ..store.base import Base, what_differs
 from ..store.checkpoints import checkpoints_of
 from ..store.layout import ADAPTER_CONFIG, WEIGHTS, is_of_version_0_1
 from ..store.ownership import owner_of
@@ -46,10 +47,7 @@ def resume_point(
     changes = _changes(run, recipe)
     fixed = recipe.names(Role.FIXED if rescores else Role.FIXED | Role.VALIDATES)
     if fatal := [text for name, text in changes.items() if name.partition(".")[0] in fixed]:
-        raise UsageError(
-            f"cannot resume with changed {', '.join(fatal)}. Restore that, or start a new run from "
-            f"these weights with --resume-adapter-file {shlex.quote(f'{point.folder}/{WEIGHTS}')}"
-        )
+        raise _refusal(", ".join(fatal), point.folder)
     iters = recipe.known_steps
     if iters is not None and iters < point.step:
         raise UsageError(f"cannot resume: --iters {iters} is before step {point.step}")
@@ -60,6 +58,19 @@ def resume_point(
     if iters == point.step:
         notify(f"the run has done its {iters:,} steps; a higher --iters would train it further")
     return point
+
+
+def check_base(checkpoint: Path, base: Base) -> None:
+    """Raises UsageError if the checkpoint's run had another, whose losses would not compare."""
+    if parts := what_differs(Run(checkpoint.parent.parent).base, base):
+        raise _refusal(f"{' and '.join(parts)} of the base model", checkpoint)
+
+
+def _refusal(changed: str, checkpoint: Path | None) -> UsageError:
+    return UsageError(
+        f"cannot resume with changed {changed}. Restore that, or start a new run from these "
+        f"weights with --resume-adapter-file {shlex.quote(f'{checkpoint}/{WEIGHTS}')}"
+    )
 
 
 def mention_a_run_cut_short(folder: Path) -> None:

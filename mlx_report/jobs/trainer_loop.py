@@ -14,10 +14,12 @@ from ..protection.divergence import LossWatch
 from ..protection.loop import Loop
 from ..protection.protector import Protector
 from ..protection.weights import save_arrays, trainable_weights
+from ..store.base import Base
 from ..store.events import Saved
 from ..store.files import write_json
 from ..store.layout import ADAPTER_CONFIG, WEIGHTS, numbered_name
 from ..system.secrets import Masker
+from ..trainers.base_model import identify_base
 from ..trainers.relabel import Relabelled
 from ..trainers.step_bar import StepBar
 from .launch import Launch
@@ -52,9 +54,12 @@ class TrainerLoop(Loop):
         )
 
     @contextlib.contextmanager
-    def protected(self) -> Iterator[None]:
+    def protected(self, base: Base | None = None) -> Iterator[None]:
+        """`base` is for a trainer that has seen it before its adapter was added."""
+        base = base or identify_base(self.launch.recipe.model)
+        self.launch.refuse_another_base(base)
         with self.protector:
-            self.launch.begin_training()
+            self.launch.begin_training(base)
             yield
 
     def write_files(self, folder: Path, numbered: int | None) -> None:

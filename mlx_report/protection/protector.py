@@ -19,6 +19,7 @@ from .best_weights import BestWeights
 from .checkpoints import Checkpoint, best_in_place, load_checkpoint, roll_back_to, save_checkpoint
 from .divergence import stop_if_spoiled
 from .loop import Loop
+from .migration import frozen_checksums
 from .parts import OptimizerState, Part, RandomStates, UserState, randomness_untouched
 from .resuming import ResumePoint, agreed, own_loop_point
 from .scores import Scores
@@ -183,7 +184,8 @@ class Protector:
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         parts = self._saved_parts = checkpoint.parts
-        if problem := self._weights.mismatch(checkpoint.weights, parts["protector"]["base"]):
+        base = frozen_checksums(parts["protector"], self._weights.frozen(), self._weights.base)
+        if problem := self._weights.mismatch(checkpoint.weights, base):
             raise UsageError(f"cannot resume from step {checkpoint.step:,}: {problem}")
         self._model.load_weights(list(checkpoint.weights.items()), strict=False)
         self._optimizer_state.load_state_dict(checkpoint.optimizer)
@@ -303,7 +305,10 @@ class Protector:
             "user": self._user,
             "loop": self._loop,
         }
-        own: dict[str, Any] = {"counted_step": self._stops.counted_step, "base": self._weights.base}
+        own: dict[str, Any] = {
+            "counted_step": self._stops.counted_step,
+            "frozen": self._weights.base,
+        }
         # A loop over epochs reports at other steps than ours.
         own |= {"objective": _fields(run.objective), "highest_logged": self._highest_logged}
         states = {name: part.state_dict() for name, part in parts.items()} | {"protector": own}

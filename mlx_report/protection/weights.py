@@ -4,6 +4,9 @@ import hashlib
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import crc32c
+import numpy as np
+
 from ..store.files import atomic_file
 
 Arrays = dict[str, Any]
@@ -23,10 +26,10 @@ class TrainedWeights:
 
     def __init__(self, model: Any, *, frozen_can_change: bool = True) -> None:
         self.model, self._frozen_can_change = model, frozen_can_change
-        self.base = _checksums(self._frozen())
+        self.base = _checksums(self.frozen())
 
     def current(self) -> Arrays:
-        frozen = self._frozen()
+        frozen = self.frozen()
         now = _checksums(frozen) if self._frozen_can_change else self.base
         unchanged = {name for name in frozen if now.get(name) == self.base.get(name)}
         return {name: array for name, array in self._all().items() if name not in unchanged}
@@ -36,7 +39,7 @@ class TrainedWeights:
 
         return dict(tree_flatten(self.model.parameters()))
 
-    def _frozen(self) -> Arrays:
+    def frozen(self) -> Arrays:
         trainable = trainable_weights(self.model)
         return {
             name: array
@@ -101,14 +104,12 @@ def load_arrays(source: str | BinaryIO) -> Arrays:
 
 
 def _checksums(arrays: Arrays) -> dict[str, int]:
-    """Sums of the arrays' bits. They need no copy, and are the same on every device."""
+    """The CRC-32C of each. Memory is unified, so reading an array's bytes takes no copy."""
     import mlx.core as mx
 
-    def checksum(array: Any) -> Any:
+    def checksum(array: Any) -> int:
         stream = mx.cpu if array.itemsize == 8 else None  # Metal has no float64.
         bits = mx.view(array, getattr(mx, f"uint{8 * array.itemsize}"), stream=stream)
-        return mx.sum(bits, stream=stream)
+        return crc32c.crc32c(np.ascontiguousarray(bits).reshape(-1).view(np.uint8).data)
 
-    sums = {name: checksum(array) for name, array in arrays.items()}
-    mx.eval(sums)
-    return {name: total.item() for name, total in sums.items()}
+    return {name: checksum(array) if array.size else 0 for name, array in arrays.items()}

@@ -12,6 +12,7 @@ import msgspec
 from ..core.messages import UsageError
 from ..core.objective import Objective
 from ..core.text_files import decode
+from .base import Base
 
 FORMAT = 1
 RUNS = "runs"
@@ -44,6 +45,7 @@ class Header(msgspec.Struct, kw_only=True, omit_defaults=True):
     best_path: str | None = None
     launcher: str | None = None
     model_fingerprint: str | None = None
+    base: Base | None = None
     tags: list[str] = []
 
     @property

@@ -17,6 +17,7 @@ from ..core.objective import Objective
 from ..core.recipe import Recipe
 from ..core.record import Record
 from ..core.status import Status
+from .base import Base
 from .best import Best, Score, read_label
 from .history import Curve, History
 from .labels import read_labels
@@ -78,7 +79,8 @@ class Run:
         self.tags, self.note = labels.tags_given(header.tags), labels.note
         self.started, self.last_started = header.started, header.resumed or header.started
         self.world_size, self.launcher = header.world_size, header.launcher
-        self.model_fingerprint, self.has_times = header.model_fingerprint, header.has_times
+        self.base = header.base or Base(sums=header.model_fingerprint)
+        self.has_times = header.has_times
         self.config, self.environment = header.config, header.environment
         self.journals = Journals(self.path, header)  # For the package's own use; it may change.
         self.ranks = self.journals.ranks

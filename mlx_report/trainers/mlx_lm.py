@@ -14,9 +14,9 @@ from ..core.callback import TrainingCallback
 from ..core.messages import say
 from ..core.ranks import get_rank
 from ..core.signatures import signature_of
-from ..protection.weights import fingerprint
 from ..store.layout import WEIGHTS
 from . import mlx_lm_data
+from .base_model import identify_base
 from .mlx_lm_training import PARAMETERS, Loaded, Training, sparing_empty_batches
 from .patching import Mismatch, aliases, import_trainer, patched
 
@@ -115,7 +115,7 @@ def run(settings: dict[str, Any], on_train: Callable[[Training], None], on_test:
 
     def load(*given: Any, **named: Any) -> Any:
         loaded = stock_load(*given, **named)  # type: ignore[misc]
-        seen["loaded"] = Loaded(loaded[1], fingerprint(loaded[0]))
+        seen["loaded"] = Loaded(loaded[1], identify_base(args.model, loaded[0]))
         return loaded
 
     def save_config(config: dict[str, Any], *_: Any, **__: Any) -> None:

@@ -4,7 +4,6 @@ import bisect
 import contextlib
 import copy
 import json
-import re
 import types
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
@@ -134,11 +133,6 @@ def hub_sources(settings: Mapping[str, Any]) -> dict[str, Source]:
 
 def is_local(settings: Mapping[str, Any]) -> bool:
     return not settings.get("hf_dataset") and Path(settings["data"]).exists()
-
-
-def could_be_on_the_hub(name: str) -> bool:
-    """What is not on disk is taken for a Hugging Face name, which has the form owner/name."""
-    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name))
 
 
 def load_from_hub(settings: Mapping[str, Any], tokenizer: Any) -> dict[str, Sequence[Any]]:

@@ -25,7 +25,9 @@ generation = import_trainer("mlx_lm.generate", "mlx-lm")
 
 @dataclass
 class Model:
-    """A model in memory."""
+    """A model in memory. `source` is its folder, or its name on the Hub."""
+
+    source: str
 
     network: Any
     tokenizer: Any
@@ -62,13 +64,14 @@ def loaded(name: str, *, trusted: bool, lazy: bool = False) -> Iterator[Model]:
     """A folder or a Hugging Face name. Its memory is freed afterwards. Raises UsageError."""
     try:
         model = Model(
+            name,
             *utils.load(
                 name,
                 tokenizer_config={"trust_remote_code": trusted},
                 lazy=lazy,
                 return_config=True,
                 trust_remote_code=trusted,
-            )
+            ),
         )
     except (OSError, RuntimeError, ValueError) as error:
         raise UsageError(f"mlx-lm cannot load {name}: {describe(error)}") from error

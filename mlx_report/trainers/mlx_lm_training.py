@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ..core.callback import TrainingCallback
 from ..core.signatures import signature_of
+from ..store.base import Base
 from . import mlx_lm_data
 from .mlx_lm_scoring import Tally, score_batch
 from .patching import LoopEnded, Mismatch, import_trainer, patched
@@ -55,7 +56,7 @@ class Loaded(NamedTuple):
     """What mlx-lm loaded beside the model. It is empty if our hook was passed by."""
 
     tokenizer: Any = None
-    model_fingerprint: str | None = None
+    base: Base | None = None
 
 
 class Training:
@@ -74,7 +75,7 @@ class Training:
         sources: dict[str, mlx_lm_data.Source],
     ) -> None:
         self.sources = sources
-        self.tokenizer, self.model_fingerprint = loaded
+        self.tokenizer, self.base = loaded
         self.adapter_config = adapter_config
         self.model, self.optimizer = arguments["model"], arguments["optimizer"]
         self.train_set, self.val_set = arguments["train_dataset"], arguments.get("val_dataset", ())

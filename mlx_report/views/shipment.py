@@ -23,7 +23,7 @@ def statement(shipment: Shipment) -> Statement:
             "More than all of it means that rounding moved the loss, by luck for the better.",
         )
     if not shipment.is_as_trained:
-        details += ("The adapter was trained on other weights than this base model's.",)
+        details += ("The base model is not quite the one that the adapter was trained on.",)
     if shipment.outcome == "no_gain":
         how = "worse than" if verdict.outcome == "worse" else "not measurably better than"
         return Statement("No gain:", f"the adapter is {how} the base model.", "bad", details)

@@ -11,6 +11,7 @@ import pytest
 from mlx_report.analysis import contest, paired
 from mlx_report.core.objective import VALIDATION_LOSS
 from mlx_report.core.recipe import Recipe
+from mlx_report.store.base import Base
 from tests.support.runs import example_losses, store
 
 START = np.random.default_rng(0).lognormal(0.4, 0.5, 60)
@@ -160,7 +161,7 @@ def test_more_examples_are_not_advised_where_the_seeds_are_too_few(cli):
 
 class EqualRun(SimpleNamespace):
     __hash__, __eq__ = object.__hash__, object.__eq__
-    objective, status, model_fingerprint = VALIDATION_LOSS, "finished", "one"
+    objective, status, base = VALIDATION_LOSS, "finished", Base(sums="one")
     best = SimpleNamespace(key="val_loss", step=1)
 
 

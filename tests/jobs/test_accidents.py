@@ -166,7 +166,7 @@ def test_a_base_model_that_was_replaced_is_noticed(tiny, tiny_args):
     lora(*tiny_args, "--model", "model", "--iters", "2")
     weights.write_bytes(weights.read_bytes()[:-64] + bytes(64))
     refusal = lora(*tiny_args, "--model", "model", "--resume", code=2).output
-    assert "the base model has been replaced" in refusal
+    assert "changed weights of the base model" in refusal
 
 
 def test_after_a_change_of_validation_the_best_is_scored_again(tiny, tiny_args):

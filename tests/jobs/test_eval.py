@@ -17,7 +17,7 @@ from mlx_report.jobs.evaluation import candidate
 from mlx_report.trainers import mlx_lm_models
 from tests.support import readback
 from tests.support.processes import lora, stock_lora
-from tests.support.tiny import chat, one_at_a_time, write_rows
+from tests.support.tiny import change_base, chat, one_at_a_time, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -218,3 +218,14 @@ def test_from_another_folder_with_leaks_and_no_test_set(cli, monkeypatch):
 def test_a_refusal_names_its_cause(words, cause, capsys):
     write_rows(".", bad=[chat("a", "b"), "{"], text=[{"text": "abc"}])
     assert main(["eval", *words.split()]) == 2 and cause in capsys.readouterr().err
+
+
+def test_the_cache_knows_a_base_whose_weights_have_changed_places(cli):
+    results(cli, "sweep/ours")
+    kept = find_runs()[0].series("eval/nll")[1].tolist()
+    change_base("weights")
+    nll, tokens, _ = one_at_a_time("model", "sweep/ours/best", "data/test.jsonl", masked=True).sum(
+        0
+    )
+    assert results(cli, "sweep/ours")["ours"]["nll"] == pytest.approx(nll / tokens, rel=1e-4)
+    assert find_runs()[0].series("eval/nll")[1].tolist() == kept

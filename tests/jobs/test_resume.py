@@ -10,7 +10,7 @@ import pytest
 from mlx_report import find_runs, get_resume_checkpoint
 from tests.support import readback
 from tests.support.processes import after_step, lora, start_lora
-from tests.support.tiny import same_weights
+from tests.support.tiny import change_base, edit_json, same_weights
 
 HARD_CASE = """
 lora_parameters: {rank: 4, scale: 10.0, dropout: 0.2}
@@ -147,3 +147,17 @@ def test_every_optimizer_resumes_exactly(optimizer, tiny_args):
     lora(*arguments, "--iters", "6", setup=after_step(3, send(15)), code=143, **plain)
     lora(*arguments, "--iters", "6", "--resume", **plain)
     assert same_weights("whole", "adapters")
+
+
+@pytest.mark.parametrize("part", ["weights", "configuration", "chat template"])
+def test_another_base_is_refused_and_the_run_stays_as_it_was(part, tiny, tiny_args):
+    flags = [*tiny_args, "--model", shutil.copytree(tiny / "model", "model")]
+    lora(*flags, "--iters", "2")
+    journal = next(Path().rglob("journal-0.jsonl"))
+    before = journal.read_bytes()
+    change_base(part)
+    assert f"changed {part} of the base" in lora(*flags, "--resume", code=2).output
+    assert journal.read_bytes() == before
+    shutil.copytree(tiny / "model", "model", dirs_exist_ok=True)
+    edit_json("model/config.json", _name_or_path="/elsewhere", transformers_version="9")
+    lora(*flags, "--resume", "--iters", "3")

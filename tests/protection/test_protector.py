@@ -270,3 +270,12 @@ def test_a_loop_that_goes_unprotected_is_told_so(steps, words, caplog):
     with Protector(nn.Linear(1, 1), adam(), Reporter()) as protector:
         list(steps(protector))
     assert words in caplog.text
+
+
+def test_a_frozen_array_whose_rows_change_places_is_saved():
+    model = nn.Sequential(nn.Linear(2, 2).freeze(), nn.Linear(2, 1))
+    with Protector(model, optim.SGD(0.1), Reporter()) as protector:
+        for _ in protector.steps(1):
+            model.layers[0].weight = model.layers[0].weight[::-1]
+    saved = mx.load(str(get_resume_checkpoint(".") / "adapters.safetensors"))
+    assert mx.array_equal(saved["layers.0.weight"], model.layers[0].weight)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from examples.tiny import SOUNDS, make_data, make_model
+from examples.tiny import CHAT_TEMPLATE, SOUNDS, make_data, make_model
 
 __all__ = ["SOUNDS", "make_data", "make_model"]
 
@@ -70,3 +70,23 @@ def quantized_model(folder, bits=4):
     wide = make_model(f"{folder}-float", width=64)
     convert(str(wide), str(folder), quantize=True, q_bits=bits)
     return folder
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def change_base(part, folder="model"):
+    """In a way that leaves every array's sum as it was."""
+    import mlx.core as mx
+
+    if part == "weights":
+        weights = mx.load(f"{folder}/model.safetensors")
+        weights["lm_head.weight"] = weights["lm_head.weight"][::-1]
+        mx.eval(weights)
+        mx.save_safetensors(f"{folder}/model.safetensors", weights)
+    elif part == "configuration":
+        edit_json(f"{folder}/config.json", rope_theta=3.0)
+    else:
+        template = CHAT_TEMPLATE.replace("A: ", "Answer> ")
+        edit_json(f"{folder}/tokenizer_config.json", chat_template=template)

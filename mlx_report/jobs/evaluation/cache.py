@@ -5,7 +5,6 @@ folder is not ours to write in.
 """
 
 import contextlib
-import hashlib
 import os
 import time
 from pathlib import Path
@@ -14,13 +13,10 @@ from typing import Any
 import msgspec
 
 from ...core.config import plain_config
+from ...core.digest import digest
 from ...store.files import remove
 
 _KEPT_SECONDS = 7 * 24 * 3600
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:24]
 
 
 class ResultCache:

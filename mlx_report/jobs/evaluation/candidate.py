@@ -10,15 +10,17 @@ from typing import Any
 
 import mlx.core as mx
 
+from ...core.digest import digest
 from ...core.messages import notify
 from ...core.settings import Role
 from ...loop.progress import ProgressMeter
-from ...protection.weights import fingerprint
+from ...store.base import what_differs
 from ...store.examples import ExampleLoss
 from ...store.weights import Weights
+from ...trainers.base_model import identify_base
 from ...trainers.mlx_lm_models import Model, loaded
 from ...trainers.mlx_lm_scoring import Tally, padded, score_batch
-from .cache import ResultCache, digest
+from .cache import ResultCache
 from .exam import Exam
 
 _PROMPTS_AT_ONCE = 16
@@ -26,20 +28,23 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class Candidate:
-    """A loaded model under test. `fingerprint` is its base's. `afresh` passes over the cache."""
+    """A loaded model under test. `afresh` passes over the cache.
+
+    Attributes:
+        other_than_trained: The parts of its base that the adapter was not trained with.
+    """
 
     def __init__(self, name: str, model: Model, adapter: Weights | None, *, afresh: bool) -> None:
-        self.name, self.model, self.fingerprint = name, model, fingerprint(model.network)
-        self.is_as_trained = True  # False if the adapter is known to be of another base
-        identity: dict[str, Any] = {"base": self.fingerprint, "config": model.config}
-        identity["versions"] = [mx.__version__, metadata.version("mlx-lm")]  # type: ignore[attr-defined, unused-ignore]
+        self.name, self.model = name, model
+        self.base = identify_base(model.source, model.network)
+        self.other_than_trained: list[str] = []
+        identity: dict[str, Any] = {"base": self.base.weights, "config": model.config}
+        identity["versions"] = [metadata.version(package) for package in ("mlx", "mlx-lm")]
         if adapter is not None:
             model.add_adapter(adapter)
             identity["adapter"] = [adapter.checksum, adapter.recipe.given(Role.LOADS)]
-            self.is_as_trained = not adapter.run or adapter.run.model_fingerprint in (
-                None,
-                self.fingerprint,
-            )
+            if adapter.run is not None:
+                self.other_than_trained = what_differs(adapter.run.base, self.base)
         self._cache = ResultCache(identity)
         if afresh:
             self._cache.results.clear()
@@ -98,6 +103,7 @@ def candidate(
     """Raises UsageError if mlx-lm cannot load the model or the weights."""
     with loaded(model, trusted=trusted) as in_memory:
         found = Candidate(name, in_memory, adapter, afresh=afresh)
-        if adapter and not found.is_as_trained:
-            notify(f"{adapter.name} was trained on other weights than those of {model}")
+        if adapter and found.other_than_trained:
+            parts = " and ".join(found.other_than_trained)
+            notify(f"{model} differs in its {parts} from the base that {name} was trained on")
         yield found

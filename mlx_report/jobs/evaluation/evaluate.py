@@ -58,7 +58,7 @@ class Base:
     """All that a base model's adapters are compared with."""
 
     result: Result
-    fingerprint: str
+    identity: object
     losses: list[ExampleLoss]
     answers: dict[int, Answer]  # by the number of the row
     references: list[drift.Reference]
@@ -119,7 +119,7 @@ def _score_base(settings: dict[str, Any], options: Options, earlier: list[Base])
             _check_questions(exam, options.max_tokens, model)
         losses = model.losses(exam)
         for base in earlier:
-            if (base.fingerprint, base.losses) == (model.fingerprint, losses):
+            if (base.identity, base.losses) == (model.base.weights, losses):
                 return base
         answers = _answers(model, exam, options)
         references = drift.references(model, options.drift_prompts) if options.drift_prompts else []
@@ -127,7 +127,7 @@ def _score_base(settings: dict[str, Any], options: Options, earlier: list[Base])
     masking = "prompts masked" if settings.get("mask_prompt") else "prompts included"
     about = f"{settings['model']}, {masking}, up to {exam.max_length:,} tokens"
     result = Result(name, settings["model"], exam, evaluation, base=about)
-    return Base(result, model.fingerprint, losses, answers, references)
+    return Base(result, model.base.weights, losses, answers, references)
 
 
 def _check_same_rows(exam: Exam, first: Exam) -> None:
@@ -172,7 +172,7 @@ def _score_adapter(
         exam,
         evaluation,
         adapter,
-        model.is_as_trained,
+        not model.other_than_trained,
         base.result.name,
     )
 

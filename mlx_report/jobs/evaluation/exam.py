@@ -10,6 +10,7 @@ from ...analysis.paired import stored_parts
 from ...core.messages import UsageError, notify
 from ...store.run import Run
 from ...trainers import mlx_lm_data
+from ...trainers.base_model import could_be_on_the_hub
 from ...trainers.mlx_lm_data import RowFormat, Source
 from ..data.held_out import Example, HeldOut
 from ..data.inspection import Inspection, leaks
@@ -89,7 +90,7 @@ def _read(settings: Mapping[str, Any], split: str, tokenizer: Any) -> Source | N
         path = path / f"{split}.jsonl" if path.is_dir() else path
         source = mlx_lm_data.read_file(path, tokenizer, settings) if path.is_file() else None
         return source if source and source.rows else None
-    has_an_owner = "/" in str(data) and mlx_lm_data.could_be_on_the_hub(str(data))
+    has_an_owner = "/" in str(data) and could_be_on_the_hub(str(data))
     if not (settings.get("hf_dataset") or has_an_owner):
         return None
     try:

@@ -5,12 +5,12 @@ import time
 from typing import Any
 
 from ...analysis.intervals import ENOUGH_EXAMPLES
+from ...core.digest import digest
 from ...core.messages import UsageError, describe, notify
 from ...store.events import Entry, Report
 from ...store.examples import KEYS, Kind, Losses, Task, read_results, to_store
 from ...store.journal import add_to_ended_run
 from ...store.run import Run
-from .cache import digest
 from .evaluate import Result
 
 

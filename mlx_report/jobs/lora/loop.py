@@ -51,10 +51,9 @@ class FineTuneLoop(TrainerLoop):
     def run(self) -> int:
         """Train to the end or to a stop, and return the number of steps done."""
         training = self.training
-        with self.protected():
+        with self.protected(training.base):
             self.step, self._run = self.protector.step, self._reporter.chain_link.started()
             self._clock = self._run.clock
-            self._run.journal.amend_header(model_fingerprint=training.model_fingerprint)
             with (
                 Display(self.total, self.step, self._clock.now) as self._display,
                 measures.measuring_grad_norm(training),

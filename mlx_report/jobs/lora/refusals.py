@@ -11,6 +11,7 @@ from ...core.ranks import get_world_size
 from ...core.settings import flag_of
 from ...core.text_files import TextLines
 from ...trainers import mlx_lm_data
+from ...trainers.base_model import could_be_on_the_hub
 from ..data.folder import misnamed_files
 from .settings import FineTuneSettings
 
@@ -60,7 +61,7 @@ def check_paths(settings: FineTuneSettings) -> None:
         if Path(value).exists():
             continue
         hint = f"; did you mean {near}?" if (near := _folder_named_nearly(value)) else ""
-        if not mlx_lm_data.could_be_on_the_hub(value):
+        if not could_be_on_the_hub(value):
             raise UsageError(f"{flag} {value} does not exist{hint}")
         if near:
             notify(f"{flag} {value} is no folder, so it is taken for a name on the Hub{hint}")

@@ -1,6 +1,5 @@
 """Write a form of the weights, reload it with mlx-lm, score it, and try a larger one if need be."""
 
-import re
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +16,7 @@ from ...store.files import size_on_disk, write_json
 from ...store.layout import ADAPTER_CONFIG, WEIGHTS
 from ...store.weights import Weights
 from ...trainers import mlx_lm_fusing as fusing
-from ...trainers.mlx_lm_data import could_be_on_the_hub
+from ...trainers.base_model import name_on_the_hub
 from ...trainers.mlx_lm_models import loaded
 from ...views import model_card
 from ..adapters import find_adapters
@@ -128,12 +127,12 @@ class _Shipping:
         for name, added in (("base", None), ("adapter", adapter)):
             with candidate(name, self._base, added, trusted=self._trusted) as model:
                 losses.append(model.losses(exam) if exam else [])
-        is_as_trained = model.is_as_trained
+        is_as_trained = not model.other_than_trained
         evaluated = evaluation(run) if run and is_as_trained else None
         counted = run.series("train_examples")[1].tolist() if run else []
         return Shipment(
             settings=adapter.recipe.values | {"model": self._base},
-            hub_base=_name_on_the_hub(self._base),
+            hub_base=name_on_the_hub(self._base),
             is_as_trained=is_as_trained,
             run=run,
             step=adapter.step,
@@ -181,7 +180,7 @@ class _Shipping:
     def _write_adapter(self, draft: Path) -> None:
         settings = self._adapter.recipe.values
         config = {name: settings[name] for name in _NEEDED_TO_LOAD if name in settings}
-        hub_base = _name_on_the_hub(self._base)
+        hub_base = name_on_the_hub(self._base)
         write_json(draft / ADAPTER_CONFIG, config | ({"model": hub_base} if hub_base else {}))
         with self._adapter.reading() as file:
             shutil.copyfile(file, draft / WEIGHTS)
@@ -194,11 +193,3 @@ def _name_of_form(bits: int | None, base_bits: int) -> str:
         return f"a fused {'unquantized' if bits == fusing.UNQUANTIZED else f'{bits}-bit'} model"
     layers = "unquantized" if bits == fusing.UNQUANTIZED else f"at {bits} bits"
     return f"a fused {base_bits}-bit model with the adapted layers {layers}"
-
-
-def _name_on_the_hub(model: str) -> str | None:
-    if cached := re.search(
-        r"/models--([\w.-]+?)--([\w.-]+)/snapshots/", str(Path(model).resolve())
-    ):
-        return f"{cached[1]}/{cached[2]}"
-    return model if could_be_on_the_hub(model) and not Path(model).exists() else None
