@@ -183,7 +183,7 @@ def test_two_ranks_score_each_example_once(tiny, tiny_args):
     write_rows(valid=[chat("why " * number, "so") for number in range(1, 8)])
     ring_of_two(FINE_TUNE, *tiny_args, "--data", data, "--iters", "4", "--test")
     stored = copied_together()
-    kept = read_results(stored.path, stored.journals.history().scored["validation"][4], Losses)
+    kept = read_results(stored.path, stored.journals.history().validations[4], Losses)
     plain = one_at_a_time(tiny / "model", "mac0/adapters", data / "valid.jsonl")
     np.testing.assert_allclose([(e.nll, e.tokens, e.correct) for e in kept.tuned], plain, rtol=1e-4)
     assert len(stored.series("best_test_loss")[1]) == 1

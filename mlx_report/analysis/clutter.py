@@ -10,7 +10,7 @@ from ..core.objective import split_of
 from ..store.best import read_label
 from ..store.run import Run
 from ..store.weights import Weights, nearest_numbered
-from .metrics import metrics
+from .extremes import all_extremes
 
 Kind = Literal["checkpoints", "rolled-back bests", "numbered files", "whole run"]
 
@@ -74,8 +74,12 @@ def irreplaceable(run: Run, weights: list[Weights]) -> list[Weights]:
 
 
 def _winning_steps(run: Run) -> set[int | None]:
-    found = metrics(run)
-    steps = {found[key].best_step for key in found if split_of(key) in ("validation", "test")}
+    """Under each scorer and test set that the run has results of."""
+    sources = run.journals.history().evaluations.sources()
+    steps: set[int | None] = set()
+    for view in [run, *(run.preferring([source]) for source in sources)]:
+        found = all_extremes(view)
+        steps |= {found[key].best_step for key in found if split_of(key) in ("validation", "test")}
     if run.best and not run.best.path:
         save = nearest_numbered(run, run.best.step)
         steps |= {run.best.step, save.step if save else None}

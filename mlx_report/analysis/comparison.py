@@ -1,6 +1,5 @@
 """Several runs side by side: their order, what differs, and what to beware of."""
 
-import math
 import shlex
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -8,11 +7,13 @@ from pathlib import PurePath
 from typing import Any
 
 from ..core.formatting import counted
+from ..core.metrics import SCORE
 from ..core.objective import Objective
 from ..store.run import Run
-from . import likeness, ranking
+from ..store.weights import result_of
+from . import likeness, objectives, stored
 from .advice import resume_command
-from .contest import Contest, contest
+from .contest import Contest, contest, contest_of
 from .machine_rules import power_state
 
 _MOST_SETTINGS_IN_A_NAME = 2
@@ -33,7 +34,7 @@ def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
     """Rank the runs on one scale. `fallback` is the key to go by if no run has a best."""
     begun = [run for run in runs if not _never_began(run)] or runs
     left_out, runs = [run for run in runs if run not in begun], begun
-    by_value = ranking.ranked(ranking.on_one_scale(runs, fallback))
+    by_value = objectives.ranked(objectives.on_one_scale(stored.on_shared_sources(runs), fallback))
     original = likeness.originals(by_value)
     tested = contest([run for run in by_value if original[run] is run])
     places = tested.order + [run for run in by_value if run not in tested.order]
@@ -50,7 +51,7 @@ def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
     if tested.margin and ranked[0] is not by_value[0]:
         warnings.append(
             f"{names[by_value[0]]} has the best reported value, but {names[ranked[0]]} has the "
-            f"best {tested.margin.key} on the examples that all the runs share."
+            f"best {tested.margin.metric.key} on the examples that all the runs share."
         )
     states = {run: state for run in ranked if (state := power_state(run))}
     if len(set(states.values())) > 1:
@@ -72,11 +73,19 @@ def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
 
 
 def better_at_the_task(comparison: Comparison) -> Run | None:
-    """The run with the best task score, if `eval` has given the leader a lower one."""
-    runs = comparison.contest.order
-    scores = {run: run.curve("eval/score").values.max(initial=-math.inf) for run in runs}
-    ablest = max(runs, key=scores.__getitem__, default=None)
-    return ablest if ablest and scores[ablest] > scores[runs[0]] > -math.inf else None
+    """The run whose weights score best, if `eval` has given the leader's a comparable lower one."""
+    measured = {}
+    for run in comparison.contest.order:
+        weights = result_of(run) if run.journals.history().evaluations.sources("task") else None
+        if weights and weights.step and (scores := stored.measurement(run, SCORE, weights.step)):
+            measured[run] = scores
+    if comparison.winner not in measured or len(measured) < 2:
+        return None
+    by_score = dict(sorted(measured.items(), key=lambda each: -each[1].mean))
+    found = contest_of(by_score, Objective(SCORE.key, SCORE.mode))
+    if found.margin is None or found.order[0] is comparison.winner:
+        return None
+    return found.order[0]
 
 
 def _never_began(run: Run) -> bool:

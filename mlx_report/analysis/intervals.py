@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ..core.arrays import Floats
+from ..core.metrics import ENOUGH_EXAMPLES
 
 ALPHA = 0.05
-ENOUGH_EXAMPLES = 25  # With fewer, the intervals cover less often than they say.
 
 
 class Interval(NamedTuple):

@@ -3,8 +3,9 @@
 import numpy as np
 
 from ..core.formatting import number
+from ..core.metrics import metric_for
 from ..store.run import Run
-from . import advice, paired
+from . import advice, stored
 from .curves import Curves, from_to
 from .finding import Finding
 from .stability_rules import divergence, relapse
@@ -53,10 +54,10 @@ def _has_worsened(run: Run, curves: Curves, at: int, scatters: float) -> bool:
     now = min(costs[-1], level(costs[-3:])) if len(costs) - at > 3 else costs[-1]
     if now - costs[at] <= max(0.05 * abs(costs[at]), curves.floor):
         return False
-    if run.objective and not run.recipe.stock_validation:
-        key, mode = run.objective.key, run.objective.mode
-        best, last = (paired.stored_parts(run, key, int(val.steps[i])) for i in (at, -1))
-        if (found := Verdict.of(best, last, mode)) and not found.has_too_few:
+    metric = run.objective and metric_for(run.objective.key)
+    if metric and not run.recipe.stock_validation:
+        best, last = (stored.measurement(run, metric, int(val.steps[i])) for i in (at, -1))
+        if (found := Verdict.of(best, last)) and not found.has_too_few:
             return found.outcome == "worse"
     return bool(now - costs[at] > scatters * _scatter(run, curves))
 

@@ -1,87 +1,117 @@
-"""Choosing the objective that several runs are ranked by, and ranking them."""
+"""Which of several models leads, and whether it really does: a pure function of measurements."""
 
-import math
-from collections import Counter
-from collections.abc import Iterable
+import statistics
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Generic, Literal, TypeVar
 
-from ..core.messages import UsageError
-from ..core.objective import Mode, Objective, loss_key, split_of, usual_mode, usual_objectives
-from ..store.run import Run
+from ..core.metrics import ENOUGH_EXAMPLES, Metric
+from .intervals import ALPHA, Interval
+from .measurement import Measurement, averaged, on_shared_examples
 
-_KEYS_LISTED = 60
-
-
-def all_keys(runs: Iterable[Run]) -> list[str]:
-    """The keys that any of the runs has, in order of first use."""
-    return list(dict.fromkeys(key for run in runs for key in run.keys()))
+Outcome = Literal["win", "tie", "not_comparable", "unmeasured"]
+Who = TypeVar("Who")
 
 
-def check_keys(wanted: Iterable[str], runs: Iterable[Run]) -> None:
-    """Raises UsageError for a key that none of the runs has."""
-    for key in wanted:
-        if key not in (keys := all_keys(runs)):
-            listed = ", ".join(keys[:_KEYS_LISTED])
-            raise UsageError(f"no metric is named {key!r}; choose from {listed}")
+@dataclass(frozen=True)
+class Entrant(Generic[Who]):
+    """Those with one `recipe` differ in nothing but the `seed`."""
+
+    who: Who
+    measurement: Measurement
+    recipe: Hashable = field(default_factory=object)
+    seed: Hashable = None
 
 
-def judged(runs: list[Run], monitor: str | None, mode: Mode | None) -> list[Run]:
-    """The runs under `--monitor` and `--mode`, or as they are if neither was given.
+@dataclass(frozen=True)
+class Margin(Generic[Who]):
+    """The leader's value minus that of its closest rival, on the examples that all share."""
 
-    Raises:
-        UsageError: No run has the metric, or its direction is unclear.
+    metric: Metric
+    rival: Who
+    value: float
+    interval: Interval
+    examples: int
+    leaked: int
+    to_settle: int | None  # examples; None if no number of them would do
+    seeds_count: bool  # Some runs were repeated with other seeds, and the interval allows for it.
+
+    @property
+    def has_too_few(self) -> bool:
+        return self.examples < ENOUGH_EXAMPLES
+
+    @property
+    def costs(self) -> list[float]:
+        """The interval's ends, turned so that lower is better for the leader."""
+        return [self.metric.cost(end) for end in self.interval]
+
+
+@dataclass(frozen=True)
+class Ranking(Generic[Who]):
+    """`order` has the leader first."""
+
+    outcome: Outcome
+    order: list[Who]
+    margin: Margin[Who] | None = None
+
+
+def rank(entrants: Sequence[Entrant[Who]], *, keep_order: bool = False) -> Ranking[Who]:
+    """By their means on the examples that all share, which must be of the same form.
+
+    With `keep_order`, the order given stands unless the examples speak against it.
     """
-    if monitor is None and mode is None:
-        return runs
-    objectives = [run.objective for run in runs if run.objective]
-    if monitor is None:
-        held_out = [key for key in all_keys(runs) if split_of(key) in ("validation", "test")]
-        monitor = next(iter([each.key for each in objectives] or held_out), None)
-    if monitor is None:
-        raise UsageError("--mode needs --monitor KEY")
-    stored = next((each.mode for each in objectives if each.key == monitor), None)
-    check_keys([] if stored else [monitor], runs)
-    if (mode := mode or stored or usual_mode(monitor)) is None:
-        raise UsageError(f"is a low or a high {monitor!r} better? Give --mode min or --mode max")
-    return [_under(Objective(monitor, mode), run) for run in runs]
+    given = [each.who for each in entrants]
+    shared = on_shared_examples([each.measurement for each in entrants]) if entrants[1:] else []
+    if not any(shared):
+        return Ranking("unmeasured", given)
+    is_narrowed = any(len(each.measurement) > len(shared[0]) for each in entrants)
+    entrants = [replace(each, measurement=one) for each, one in zip(entrants, shared, strict=True)]
+    if not keep_order or is_narrowed or min(_margin(entrants).costs) > 0:
+        entrants = sorted(entrants, key=_cost)
+    margin = _margin(entrants)
+    wins = max(margin.costs) < 0 and len({each.recipe for each in entrants}) > 1
+    return Ranking("win" if wins else "tie", [each.who for each in entrants], margin)
 
 
-def on_one_scale(runs: list[Run], fallback: str | None = None) -> list[Run]:
-    """The runs under the objective that most of them have.
-
-    If none has a best, they go by the key `fallback`, or by a held-out metric reported only once.
-    """
-    own = [run.objective for run in runs if run.objective and run.best]
-    if own and all(each.is_validation_loss for each in own):
-        return runs
-    candidates = [each for each, _ in Counter(own).most_common()]
-    if not own:
-        mode = usual_mode(fallback) if fallback else None
-        fallbacks = [Objective(fallback, mode)] if fallback and mode else []
-        candidates = fallbacks or usual_objectives(all_keys(runs))
-    if not candidates:
-        return runs
-    return [_under(candidates[0], run) for run in runs]
+def _cost(entrant: Entrant[Who]) -> float:
+    return entrant.measurement.metric.cost(entrant.measurement.mean)
 
 
-def _under(objective: Objective, run: Run) -> Run:
-    """The validation loss is one metric, however each run spells it."""
-    key = objective.key
-    if objective.is_validation_loss and objective != run.objective and key not in run.keys():
-        key = loss_key(run.keys(), "validation") or key
-    return run.judged_by(key, objective.mode)
+def _margin(entrants: Sequence[Entrant[Who]]) -> Margin[Who]:
+    """Each group of seeds stands as its mean. Bonferroni's rule allows for the number of rivals."""
+    groups = _by_recipe(entrants)
+    degrees = sum(len(group) - 1 for group in groups)
+    squares = sum(
+        len(group) * statistics.pvariance([each.measurement.mean for each in group])
+        for group in groups
+        if len(group) > 1
+    )
+    leader, *rivals = (averaged([each.measurement for each in group]) for group in groups)
+    alpha, margins = ALPHA / len(rivals), []
+    for group, rival in zip(groups[1:], rivals, strict=True):
+        seed_variance = squares / max(degrees, 1) * (1 / len(groups[0]) + 1 / len(group))
+        difference = leader.minus(rival).with_seeds(seed_variance, degrees)
+        margins.append(
+            Margin(
+                leader.metric,
+                group[0].who,
+                difference.value,
+                difference.interval(alpha),
+                difference.examples,
+                leader.leaked,
+                difference.examples_to_settle(alpha),
+                seeds_count=degrees > 0,
+            )
+        )
+    beaten_by = [each for each in margins if min(each.costs) > 0]
+    return max(beaten_by or margins, key=lambda each: max(each.costs))
 
 
-def cost(run: Run) -> float | None:
-    """The run's best value, turned so that lower is better."""
-    best = run.best
-    return run.objective.cost(best.value) if run.objective and best else None
-
-
-def ranked(runs: list[Run]) -> list[Run]:
-    """Best first. Runs without a best follow, by their last training loss."""
-
-    def standing(run: Run) -> list[float]:
-        figures = (cost(run), run.summary.train_loss)
-        return [math.inf if f is None or not math.isfinite(f) else f for f in figures]
-
-    return sorted(runs, key=standing)
+def _by_recipe(entrants: Sequence[Entrant[Who]]) -> list[list[Entrant[Who]]]:
+    """A repeat with the same seed says nothing of luck. If all have one recipe, each is alone."""
+    groups: dict[Hashable, dict[Hashable, Entrant[Who]]] = {}
+    for each in entrants:
+        groups.setdefault(each.recipe, {}).setdefault(each.seed, each)
+    if len(groups) == 1:
+        return [[each] for each in entrants]
+    return [list(by_seed.values()) for by_seed in groups.values()]

@@ -2,76 +2,78 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from ..store.examples import ExampleLoss, Losses
+from ..core.metrics import NLL
+from ..core.recipe import Recipe
 from ..store.run import Run
-from . import paired
 from .verdict import Evaluation, Verdict
 
 Outcome = Literal["verified", "falls_short", "no_gain", "unverified"]
-
 # Rounding can lower a loss by luck. A share of the gain above this is that, and not the adapter.
 MOSTLY_ROUNDING = 1.5
 
 
 @dataclass(frozen=True)
-class Form:
-    """One way to write the weights. `losses` were measured after reloading it."""
+class Packaging:
+    """One way to write the weights, and what was measured after reloading it."""
 
     name: str
     bits: int | None  # None for the adapter alone
     size: int
-    losses: list[ExampleLoss]
+    reloaded: Evaluation
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shipment:
-    """What `ship` wrote, which is the last of `tried`. Without held-out data there are no losses.
+    """What `ship` made, which is the last of `tried`.
 
     Attributes:
         hub_base: The base model's name on the Hub, if that is known.
         is_as_trained: False if the adapter is known to have been trained on another base.
-        evaluation: What `mlx_report eval` has found of the same weights.
+        knows_its_rows: There is a record of the rows that it was trained on.
+        chose_the_step: The held-out rows are those that the run validated on.
+        adapter: Its losses, if there are held-out rows, and what `eval` found on the same basis.
+        is_written: False if an earlier shipment has stayed in its place.
     """
 
-    settings: dict[str, Any]
+    recipe: Recipe
     hub_base: str | None
     is_as_trained: bool
     run: Run | None
-    step: int | None
-    evaluation: Evaluation | None
     training_rows: int | None
-    chose_the_step: bool  # The held-out rows are those that the run validated on.
-    base: list[ExampleLoss]
-    adapter: list[ExampleLoss]
-    tried: list[Form]
+    knows_its_rows: bool
+    chose_the_step: bool
+    adapter: Evaluation
+    tried: list[Packaging]
     keep: float
+    is_written: bool = True
 
     @property
-    def form(self) -> Form:
+    def files(self) -> Packaging:
         return self.tried[-1]
 
     @property
     def is_fused(self) -> bool:
-        return self.form.bits is not None
+        return self.files.bits is not None
 
-    def against_base(self, losses: list[ExampleLoss]) -> Verdict | None:
-        return Verdict.on_losses(Losses("", losses, self.base), self.step)
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.adapter.by_loss
 
-    def gain_kept(self, form: Form) -> float | None:
+    def gain_kept(self, packaging: Packaging) -> float | None:
         """1 is all of the adapter's gain over the base. None if there is no gain to keep."""
-        base, adapter, written = (
-            paired.mean_of("eval/nll", each) for each in (self.base, self.adapter, form.losses)
-        )
-        if not base > adapter:
+        verdict, written = self.verdict, packaging.reloaded.measurement(NLL).mean
+        if verdict is None or not verdict.start > verdict.best:
             return None
-        return (base - written) / (base - adapter) if math.isfinite(written) else 0.0
+        if not math.isfinite(written):
+            return 0.0
+        return (verdict.start - written) / (verdict.start - verdict.best)
 
     @property
     def outcome(self) -> Outcome:
-        if (verdict := self.against_base(self.adapter)) is None:
+        if self.verdict is None:
             return "unverified"
-        if verdict.outcome != "better":
+        if self.verdict.outcome != "better":
             return "no_gain"
-        return "verified" if (self.gain_kept(self.form) or 0) >= self.keep else "falls_short"
+        return "verified" if (self.gain_kept(self.files) or 0) >= self.keep else "falls_short"

@@ -8,7 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from ..analysis import selection
-from ..analysis.ranking import judged
+from ..analysis.objectives import judged
 from ..core.formatting import encodable, printable
 from ..core.messages import UsageError, notify
 from ..store.files import atomic_file
@@ -94,6 +94,7 @@ def clean(args: Namespace) -> int:
 
 def runs(args: Namespace) -> int:
     from ..views import as_json, listing
+    from ..views.columns import columns
 
     by_metric = args.sort not in listing.ORDERS
     if by_metric and args.monitor not in (None, args.sort):
@@ -111,6 +112,9 @@ def runs(args: Namespace) -> int:
         and (not args.project or run.project == args.project)
         and (not args.name or args.name in run.name or fnmatch(run.name, args.name))
     ]
+    key = next((run.objective.key for run in chosen if run.objective), "")
+    if len(scales := columns(chosen, [key])) > 1:
+        notify(f"these values do not compare: {' '.join(each.legend for each in scales)}")
     chosen = listing.ordered(chosen, "best" if by_metric else args.sort, reverse=args.reverse)
     if args.json:
         print(as_json.dumps([as_json.listed(run, settings) for run in chosen]))

@@ -8,8 +8,10 @@ from ..core.messages import UsageError, notify
 from ..delivery.sync import pass_on
 from ..jobs.adapters import find_adapters, held_still
 from ..jobs.evaluation import drift
-from ..jobs.evaluation.evaluate import Options, Result, evaluate
+from ..jobs.evaluation.evaluate import EvalOptions, Result, evaluate
+from ..jobs.evaluation.exam import Choice
 from ..jobs.evaluation.keeping import keep
+from ..jobs.evaluation.measure import Asking
 from ..jobs.evaluation.scorers import Scorer
 from ..store.run import Run
 from ..trackers.registry import resolve
@@ -61,20 +63,18 @@ def _row(result: Result) -> view.Row:
     )
 
 
-def _options(args: Namespace) -> Options:
+def _options(args: Namespace) -> EvalOptions:
     """Whatever can be refused is, before a model loads."""
     if args.max_tokens < 1:
         raise UsageError(f"--max-tokens must be above 0, not {args.max_tokens}")
     resolve(args.report_to)
+    scorer = Scorer.named(args.scorer) if args.scorer else Scorer()
     own_prompts = args.drift if isinstance(args.drift, str) else None
-    return Options(
+    return EvalOptions(
         model=args.model,
-        data=args.data,
-        split=args.split,
-        examples=args.examples,
+        rows=Choice(data=args.data, split=args.split, examples=args.examples),
         mask_prompt=args.mask_prompt,
-        scorer=Scorer.named(args.scorer) if args.scorer else Scorer() if args.generate else None,
-        max_tokens=args.max_tokens,
+        asking=Asking(scorer, args.max_tokens) if args.scorer or args.generate else None,
         drift_prompts=drift.read_prompts(own_prompts) if args.drift else [],
         drift_source=f"prompts from {own_prompts}" if own_prompts else "everyday prompts",
         trust_remote_code=args.trust_remote_code,

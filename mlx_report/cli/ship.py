@@ -3,12 +3,12 @@
 import signal
 import sys
 from argparse import Namespace
-from dataclasses import fields
 
 from ..core.messages import UsageError
 from ..jobs.adapters import held_still
+from ..jobs.evaluation.exam import Choice
 from ..jobs.shipping.destination import Destination
-from ..jobs.shipping.ship import Options, choose, ship
+from ..jobs.shipping.ship import ShipOptions, choose, ship
 from ..views import as_json
 from ..views import shipment as view
 
@@ -17,8 +17,14 @@ def main(args: Namespace) -> int:
     """Exits with 1 if the adapter has no gain, or the files keep too little of it."""
     if not 0 < args.keep <= 1:
         raise UsageError(f"--keep is a share, above 0 and at most 1, such as 0.95; not {args.keep}")
-    args.fuse = args.fuse or args.bits is not None
-    options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
+    options = ShipOptions(
+        fuse=args.fuse or args.bits is not None,
+        bits=args.bits,
+        keep=args.keep,
+        model=args.model,
+        rows=Choice(data=args.data, split=args.split, examples=args.examples),
+        trust_remote_code=args.trust_remote_code,
+    )
     destination = Destination(args.output)
     usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:  # An exit, unlike the signal, removes the draft.

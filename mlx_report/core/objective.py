@@ -8,8 +8,9 @@ from typing import Literal, NamedTuple, Self, get_args
 
 from .formatting import words_in
 from .messages import UsageError
+from .metrics import OF_EVAL
+from .metrics import Mode as Mode
 
-Mode = Literal["min", "max"]
 Split = Literal["train", "validation", "test"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 
@@ -23,10 +24,6 @@ _DIRECTIONS: dict[str, Mode] = {
     **dict.fromkeys("mse mae rmse fid".split(), "min"),
     **dict.fromkeys("acc accuracy accuracies top f precision recall auc auroc map".split(), "max"),
     **dict.fromkeys("iou miou dice bleu rouge psnr ssim reward rewards".split(), "max"),
-}
-_EVAL_DIRECTIONS: dict[str, Mode] = {  # of `mlx_report eval`; elsewhere these words are unclear
-    **dict.fromkeys(("eval/bits_per_byte", "eval/unfinished", "eval/drift"), "min"),
-    "eval/score": "max",
 }
 _QUALIFIERS = {"mean", "avg", "average", "total", "epoch", "step", "rate", "macro", "micro"}
 
@@ -74,8 +71,8 @@ VALIDATION_LOSS = Objective("val_loss", "min")
 
 def usual_mode(key: str) -> Mode | None:
     """The better direction of a metric with a usual name, such as `eval/loss` or `valAcc`."""
-    if key in _EVAL_DIRECTIONS:
-        return _EVAL_DIRECTIONS[key]
+    if key in OF_EVAL:
+        return OF_EVAL[key].mode
     words = _meaning(key).words
     # The last word names the quantity: `top1_error` is an error, and `loss_scale` no loss.
     return _DIRECTIONS.get(words[-1]) if words and "rejected" not in words else None

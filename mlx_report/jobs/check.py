@@ -54,7 +54,7 @@ def check(
         data.inspect(name, split)
     misnamed = list(misnamed_files(Path(settings.data)).values()) if is_local else []
     others = [*misnamed, *settings.problems, *dead_schedule(with_iters(settings))]
-    found = report(splits, {}, settings.batch_size, others)
+    found = report(splits, settings.batch_size, others)
     if write_to is None:
         return Checked(found, None)
     return Checked(

@@ -16,7 +16,8 @@ from .adapter_folder import in_sole_use
 _ADAPTER = r"(adapters\.safetensors|adapter_config\.json)"
 _OF_A_RUN = re.compile(
     rf"""
-      run\.json | labels\.json | report\.html | companion\.\w+ | journal-\d+\.(jsonl|lock)
+      run\.json | labels\.json | trained-rows\.npz
+    | report\.html | companion\.\w+ | journal-\d+\.(jsonl|lock)
     | (media|scores)/[0-9a-f]+\.\w+ | delivered/[^/]+-\d+\.json
     | tensorboard/events\.out\.tfevents\.[\d.]+\.mlx-report
     | best(-rolled-back-\d+)?/{_ADAPTER}

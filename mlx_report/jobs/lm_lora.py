@@ -9,9 +9,9 @@ from ..core.recipe import Recipe
 from ..core.settings import Role, setting
 from ..store.layout import WEIGHTS
 from ..trainers import mlx_lm_lora
+from .data.splits import data_fingerprints
 from .launch import Caller, Job, Launch
 from .options import add_flags, flags_of
-from .resume import data_fingerprints
 from .trainer_loop import BarLoop
 
 EXAMPLE = "mlx_report lm-lora --model MODEL --train --train-mode dpo --data DIR --report-to wandb"

@@ -1,10 +1,8 @@
 """Deciding whether, and from where, a launcher's `--resume` continues."""
 
 import contextlib
-import hashlib
 import shlex
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -77,17 +75,6 @@ def mention_a_run_cut_short(folder: Path) -> None:
     """Whoever repeats a command after a crash has often forgotten `--resume`."""
     if (runs := runs_in(folder)) and (command := resume_command(runs[0])):
         notify(f"this starts a new run. To continue the one that was cut short: {command}")
-
-
-def data_fingerprints(folder: str | None) -> dict[str, Any]:
-    """Hashes of local data for the run's config, which tell edited files from moved ones."""
-    hashes = {}
-    for split in ("train", "valid") if folder else ():
-        path = Path(folder or "", f"{split}.jsonl")
-        if path.is_file():
-            with path.open("rb") as file:
-                hashes[split] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    return {"data_fingerprint": hashes} if hashes else {}
 
 
 def _owner(weights: Path, runs: list[Run], recipe: Recipe) -> Run | None:

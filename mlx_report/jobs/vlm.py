@@ -9,9 +9,9 @@ from ..core.recipe import Recipe
 from ..core.settings import Role, setting
 from ..protection.parts import randomness_untouched
 from ..trainers import mlx_vlm
+from .data.splits import data_fingerprints
 from .launch import Caller, Job, Launch
 from .options import add_flags, flags_of
-from .resume import data_fingerprints
 from .trainer_loop import BarLoop, PlainReports
 
 EXAMPLE = "mlx_report vlm --model MODEL --data DIR --output-path adapters --report-to tensorboard"

@@ -105,13 +105,17 @@ class Batch(Event):
 class Scored(Event):
     """Names the file with each example's part in the next report.
 
-    Results of one `kind` replace all earlier ones that were measured on another `basis`.
+    Attributes:
+        source: A checksum of the file of rows, and of how they were scored.
+        basis: The same for the `examples` of them that were taken.
     """
 
     step: Step
     kind: str
     file: str
     basis: str | None = None
+    source: str | None = None
+    examples: int | None = None
 
 
 class End(Event, omit_defaults=True):

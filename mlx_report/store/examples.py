@@ -3,24 +3,24 @@
 import hashlib
 import re
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from ..core.messages import notify
+from ..core.metrics import Kind
 from .events import Scored
 from .layout import SCORES
 
-Kind = Literal["validation", "loss", "task", "drift"]
-
-KEYS: dict[str, tuple[str, ...]] = {  # the metrics that are worked out from each kind of file
-    "validation": ("val_loss", "val_nll", "val_perplexity", "val_token_accuracy"),
-    "loss": ("eval/nll", "eval/token_accuracy", "eval/bits_per_byte"),
-    "task": ("eval/score", "eval/unfinished"),
-    "drift": ("eval/drift",),
-}
-
 _FILE_NAME = re.compile(rf"{SCORES}/[0-9a-f]+\.json")
+
+
+class Basis(msgspec.Struct, frozen=True):
+    """What results are of: checksums of the weights, their base, and the held-out file's rows."""
+
+    weights: str
+    base: str
+    rows: str | None = None
 
 
 class ExampleLoss(msgspec.Struct, array_like=True, frozen=True):
@@ -57,12 +57,17 @@ class Question(msgspec.Struct, frozen=True):
 
 
 class Losses(msgspec.Struct, omit_defaults=True):
-    """A validation, or an evaluation with the base model's losses on the same examples."""
+    """A validation, or an evaluation with the base model's losses on the same examples.
+
+    `left_out` counts the rows that were not scored, because they were trained on.
+    """
 
     file: str
     tuned: list[ExampleLoss]
     base: list[ExampleLoss] = []
     is_plain_text: bool = False
+    left_out: int = 0
+    basis: Basis | None = None
 
     @property
     def share_their_tokens(self) -> bool:
@@ -78,6 +83,8 @@ class Task(msgspec.Struct):
     scorer_version: int
     max_tokens: int
     questions: list[Question]
+    left_out: int = 0
+    basis: Basis | None = None
 
 
 class Moved(msgspec.Struct, frozen=True):
@@ -94,18 +101,19 @@ class Drift(msgspec.Struct):
 
     source: str
     prompts: list[Moved]
+    basis: Basis | None = None
 
 
 Results = TypeVar("Results", Losses, Task, Drift)
 
 
 def to_store(
-    run: Path, step: int, kind: Kind, results: Results, basis: str | None = None
+    run: Path, step: int, kind: Kind, results: Results, **about: Any
 ) -> tuple[Scored, list[tuple[Path, bytes]]]:
-    """The arguments of `Journal.append`."""
+    """The arguments of `Journal.append`. `about` are further fields of the event."""
     data = msgspec.json.encode(results)
     name = f"{SCORES}/{hashlib.sha256(data).hexdigest()[:32]}.json"
-    return Scored(step, kind, name, basis), [(run / name, data)]
+    return Scored(step, kind, name, **about), [(run / name, data)]
 
 
 def read_results(run: Path, scored: Scored | None, shape: type[Results]) -> Results | None:

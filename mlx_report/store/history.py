@@ -1,10 +1,12 @@
 """All that one journal says, in memory, as columns."""
 
+import copy
 from array import array
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +14,12 @@ from numpy.typing import NDArray
 from ..core.arrays import Floats
 from ..core.media import Media
 from ..core.messages import notify
+from ..core.metrics import OF_EVAL
 from ..core.objective import Objective, Split, loss_key, split_of, usual_objectives
 from . import liveness
 from .best import Score
 from .columns import Columns
+from .evaluations import Evaluations
 from .events import (
     Batch,
     Checked,
@@ -32,7 +36,6 @@ from .events import (
     Start,
     System,
 )
-from .examples import KEYS
 from .follower import Follower
 from .media import Description, MediaFolder
 from .rollbacks import Rollbacks
@@ -66,13 +69,13 @@ class History:
         self.notes: list[Note] = []
         self.worst_batches: dict[int, Batch] = {}  # by the step of their report
         self.saved: dict[int, int] = {}  # the checksums of the numbered files, by step
-        self.scored: dict[str, dict[int, Scored]] = defaultdict(dict)  # by kind and step
+        self.validations: dict[int, Scored] = {}  # by step
+        self.evaluations = Evaluations()
         self._rows, self._steps, self._seconds = Columns(), array("q"), array("d")
         self._media: dict[str, list[tuple[int, int, Description]]] = defaultdict(list)
         self._sampled_keys: set[str] = set()
         self._curves: dict[str, Curve] = {}
         self._comparable_from = 0  # the first row since validation last changed
-        self._first_rows: dict[str, int] = {}  # of the keys whose earlier values are replaced
         self._start: Start | None = None
         self.end: End | None = None
         self.last_time = 0.0
@@ -119,8 +122,10 @@ class History:
                 self.worst_batches[step] = event
             case Saved(step=step):
                 self.saved[step] = event.checksum
+            case Scored(kind="validation", step=step):
+                self.validations[step] = event
             case Scored():
-                self._add_scored(event)
+                self.evaluations.add(len(self._rows), event)
             case Rescore():
                 self._comparable_from = len(self._rows)
             case End():
@@ -130,16 +135,15 @@ class History:
             case Resume(step=step):
                 self.rollbacks.add(len(self._rows), step)
                 self.step = step
-                for kind, by_step in self.scored.items():
-                    self.scored[kind] = {at: each for at, each in by_step.items() if at <= step}
+                self.validations = {at: each for at, each in self.validations.items() if at <= step}
+                self.evaluations.roll_back(step)
         self.last_time = event.time
 
-    def _add_scored(self, scored: Scored) -> None:
-        earlier = self.scored[scored.kind]
-        if earlier and next(iter(earlier.values())).basis != scored.basis:
-            earlier.clear()
-            self._first_rows |= dict.fromkeys(KEYS.get(scored.kind, ()), len(self._rows))
-        earlier[scored.step] = scored
+    def preferring(self, sources: Iterable[str | None]) -> Self:
+        """The journal as it is now, with `eval`'s curves from these sources where it has them."""
+        view = copy.copy(self)
+        view.evaluations, view._curves = self.evaluations.preferring(sources), {}
+        return view
 
     @property
     def seconds(self) -> float | None:
@@ -172,7 +176,9 @@ class History:
 
     def _gather(self, key: str, first_row: int = 0) -> Curve:
         rows, values = self._rows.column(key)
-        first_row = max(first_row, self._first_rows.get(key, 0))
+        if key in OF_EVAL and (leading := self.evaluations.rows(OF_EVAL[key].kind)):
+            is_leading = np.isin(rows, leading)
+            rows, values = rows[is_leading], values[is_leading]
         steps = np.frombuffer(self._steps, np.int64)[rows]
         if (self.rollbacks or first_row) and key not in self._sampled_keys:
             spared = self.rollbacks.spare(rows, steps) & (rows >= first_row)

@@ -18,6 +18,7 @@ FORMAT = 1
 RUNS = "runs"
 HEADER = "run.json"
 LABELS = "labels.json"
+TRAINED_ROWS = "trained-rows.npz"
 MEDIA = "media"
 SCORES = "scores"
 BEST = "best"

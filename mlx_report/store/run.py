@@ -3,7 +3,7 @@
 import copy
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Self
 
@@ -40,6 +40,11 @@ class Journals:
         self._states = {}
         for history in self._histories.values():
             history.refresh()
+
+    def preferring(self, sources: Collection[str | None]) -> Self:
+        view = copy.copy(self)
+        view._histories = {self.ranks[0]: self.history().preferring(sources)}
+        return view
 
     def history(self, rank: int | None = None) -> History:
         """Raises UsageError if that rank's journal is not here."""
@@ -138,6 +143,12 @@ class Run:
         judged = copy.copy(self)
         judged._judge = Objective.given(monitor, mode)
         return judged
+
+    def preferring(self, sources: Collection[str | None]) -> Self:
+        """The same run, with `eval`'s results from these sources. For the package's own use."""
+        view = copy.copy(self)
+        view.journals = self.journals.preferring(sources)
+        return view
 
     @property
     def best(self) -> Best | None:

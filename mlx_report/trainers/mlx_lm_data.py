@@ -121,6 +121,9 @@ class Source:
     def number(self, index: int) -> int:
         return index + 1 if self.file is None else self.numbers[index]
 
+    def place(self, index: int) -> str:
+        return f"{self.name}, {self.unit} {self.number(index)}"
+
     def index(self, number: int) -> int:
         return number - 1 if self.file is None else bisect.bisect_left(self.numbers, number)
 
@@ -215,8 +218,7 @@ def read_file(path: Path, tokenizer: Any, settings: Mapping[str, Any]) -> Source
 
 
 def row_error(source: Source, index: int, error: Exception) -> UsageError:
-    where = f"{source.name}, {source.unit} {source.number(index)}"
-    return UsageError(f"{where}: {why_unreadable(error)}")
+    return UsageError(f"{source.place(index)}: {why_unreadable(error)}")
 
 
 def unwrapped(cached: Any) -> Any:

@@ -6,12 +6,14 @@ from typing import Any
 
 from ..analysis.advice import nearest_save
 from ..analysis.comparison import Comparison
+from ..analysis.extremes import all_extremes
 from ..analysis.findings import findings
 from ..analysis.machine_rules import rank_figures
-from ..analysis.metrics import metrics
 from ..analysis.selection import setting_of
-from ..analysis.verdict import Evaluation, Verdict, evaluation, verdict
+from ..analysis.stored import evaluation, evaluations, verdict
+from ..analysis.verdict import Evaluation, Verdict
 from ..core.config import plain_config
+from ..core.metrics import DRIFT
 from ..store.best import Best
 from ..store.files import size_on_disk
 from ..store.run import Run
@@ -50,7 +52,7 @@ def _best(best: Best | None) -> dict[str, Any] | None:
 
 
 def _metrics(run: Run) -> dict[str, Any]:
-    return {"metrics": {key: each._asdict() for key, each in metrics(run).items()}}
+    return {"metrics": {key: each._asdict() for key, each in all_extremes(run).items()}}
 
 
 def _verdict(found: Verdict | None) -> dict[str, Any] | None:
@@ -61,7 +63,13 @@ def _verdict(found: Verdict | None) -> dict[str, Any] | None:
 
 def _evaluation(evaluated: Evaluation) -> dict[str, Any]:
     verdicts = {"loss": _verdict(evaluated.by_loss), "task": _verdict(evaluated.by_task)}
-    return {"step": evaluated.step, "drift": evaluated.figures().get("eval/drift")} | verdicts
+    return {"step": evaluated.step, "drift": evaluated.figures().get(DRIFT)} | verdicts
+
+
+def _one_result(evaluated: Evaluation) -> dict[str, Any]:
+    scored = evaluated.losses or evaluated.task
+    about = {"data": scored and scored.file, "scorer": evaluated.task and evaluated.task.scorer}
+    return _evaluation(evaluated) | about
 
 
 def full(run: Run) -> dict[str, Any]:
@@ -73,6 +81,7 @@ def full(run: Run) -> dict[str, Any]:
         | {
             "verdict": _verdict(verdict(run)),
             "evaluation": evaluated and _evaluation(evaluated),
+            "evaluations": [_one_result(each) for each in evaluations(run)],
             "nearest_save": save._asdict() if save else None,
             "findings": findings(run),
             "ranks": [figures._asdict() for figures in rank_figures(run)],

@@ -3,18 +3,19 @@
 import shlex
 from collections.abc import Iterable
 
-from ..analysis import metrics
 from ..analysis.advice import nearest_save
 from ..analysis.comparison import Comparison, labels
 from ..analysis.findings import findings
-from ..analysis.ranking import check_keys
-from ..analysis.verdict import has_prompts
+from ..analysis.objectives import check_keys
+from ..analysis.stored import has_prompts
 from ..core.formatting import number
+from ..core.metrics import OF_EVAL, SCORE
 from ..core.objective import usual_mode
 from ..store.history import Curve
 from ..store.weights import weights_at
 from . import verdicts
 from .chart import COLOURS, chart
+from .columns import columns
 from .show import default_metrics
 from .terminal import console, print_statement, print_unbroken, short_path, status_text, table, text
 from .wording import best_heading, last_and_best, other_results, setting
@@ -41,16 +42,20 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
     headers = ["run", "status", best_heading(runs), "at step", "train", "tok/s", "alarms"]
     out.print(table(headers, rows, numeric=range(2, 6)))
 
-    if others := other_results(runs, first=metric):
-        cells = ([last_and_best(metrics.metric(run, key)) for key in others] for run in runs)
+    if others := columns(runs, other_results(runs, first=metric)):
+        cells = ([last_and_best(column.cell(run)) for column in others] for run in runs)
         by_name = ([name, *row] for name, row in zip(names.values(), cells, strict=True))
         out.print()
-        out.print(table(["last (best)", *others], by_name, numeric=range(1, len(others) + 1)))
+        headers = ["last (best)", *(column.heading for column in others)]
+        out.print(table(headers, by_name, numeric=range(1, len(others) + 1)))
+        for column in others:
+            if column.about:
+                out.print(text(column.legend, "dim"))
 
     for key in [metric] if metric else default_metrics(runs[0])[-1:]:
-        shown = runs[: len(COLOURS)]
+        shown = columns(runs, [key])[0].runs[: len(COLOURS)]
         curves = {names[run]: run.curve(key) for run in shown}
-        if key.startswith("eval/") and all(len(curve.steps) < 2 for curve in curves.values()):
+        if key in OF_EVAL and all(len(curve.steps) < 2 for curve in curves.values()):
             continue  # The table says all.
         if picture := chart(
             out, curves, _top(curves.values()) if not metric and usual_mode(key) == "min" else None
@@ -83,7 +88,7 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
         print_unbroken(out, "Nearest save:", save.near(winner.best.step))
     else:
         print_unbroken(out, "Run:", f"{short_path(winner.path)} (those weights were not kept)")
-    is_unscored = not winner.best.key.startswith("eval/") and "eval/score" not in winner.keys()
+    is_unscored = winner.best.key not in OF_EVAL and SCORE.key not in winner.keys()
     if winner.best.path and is_unscored and has_prompts(winner):
         print_unbroken(out, "Next:", shlex.join(["mlx_report", "eval", *paths, "--generate"]))
 

@@ -6,21 +6,15 @@ from typing import Any, NamedTuple
 
 from rich.console import Console
 
+from ..analysis.ranking import Entrant, rank
 from ..analysis.verdict import Evaluation, Verdict
 from ..core.formatting import counted, number
+from ..core.metrics import BITS_PER_BYTE, DRIFT, NLL, OF_EVAL, SCORE, TOKEN_ACCURACY, Metric
 from ..store.examples import Task
 from . import verdicts
 from .terminal import console, print_statement, print_unbroken, table, text
 
 _WORST = 5
-_COLUMNS = {
-    "eval/nll": "loss",
-    "eval/token_accuracy": "token accuracy",
-    "eval/bits_per_byte": "bits per byte",
-    "eval/score": "score",
-    "eval/unfinished": "never stop",
-    "eval/drift": "drift",
-}
 
 
 class Row(NamedTuple):
@@ -42,21 +36,21 @@ class Row(NamedTuple):
 def show_evaluation(rows: Sequence[Row], examples: str, ship_flags: list[str]) -> None:
     """`ship_flags` make `ship` use the same base and rows."""
     out, figures = console(), [row.evaluation.figures() for row in rows]
-    keys = [key for key in _COLUMNS if any(key in each for each in figures)]
+    metrics = [metric for metric in OF_EVAL.values() if any(metric in each for each in figures)]
     is_one_base = sum(row.is_base for row in rows) == 1
     cells = (
-        [row.name, *(_cell(key, each.get(key)) for key in keys), _against_base(row, is_one_base)]
+        [row.name, *(_cell(m, each.get(m)) for m in metrics), _against_base(row, is_one_base)]
         for row, each in zip(rows, figures, strict=True)
     )
     out.print(text(f"On {examples}:"))
-    against = f"{'score' if 'eval/score' in keys else 'loss'} against base (95%)"
-    headers = ["model", *(_COLUMNS[key] for key in keys), against]
-    out.print(table(headers, cells, numeric=range(1, len(keys) + 1)))
+    against = f"{'score' if SCORE in metrics else 'loss'} against base (95%)"
+    headers = ["model", *(metric.heading for metric in metrics), against]
+    out.print(table(headers, cells, numeric=range(1, len(metrics) + 1)))
     for row in rows:
         if row.is_base:
             out.print(text(f"{row.name} is {row.base}.", "dim"))
     tuned = [row for row in rows if not row.is_base]
-    leader = min(tuned, key=_standing)
+    leader = _leader(tuned)
     out.print()
     if not is_one_base and leader.evaluation.task is None:
         out.print("These losses compare only under one base. --generate scores all on one scale.")
@@ -74,14 +68,16 @@ def show_evaluation(rows: Sequence[Row], examples: str, ship_flags: list[str]) -
         print_unbroken(out, "Next:", shlex.join(command))
 
 
-def _cell(key: str, value: float | None) -> str:
-    is_share = key in ("eval/token_accuracy", "eval/unfinished")
-    return f"{value:.1%}" if is_share and value is not None else number(value)
+def _cell(metric: Metric, value: float | None) -> str:
+    return f"{value:.1%}" if metric.is_a_share and value is not None else number(value)
 
 
-def _standing(row: Row) -> tuple[float, float]:
-    figures = row.evaluation.figures()
-    return -figures.get("eval/score", -float("inf")), figures["eval/bits_per_byte"]
+def _leader(rows: list[Row]) -> Row:
+    """By the task if it was scored, and among equals by the loss."""
+    for metric in (BITS_PER_BYTE, SCORE):
+        entrants = [Entrant(row, row.evaluation.measurement(metric)) for row in rows]
+        rows = rank([each for each in entrants if each.measurement]).order or rows
+    return rows[0]
 
 
 def _against_base(row: Row, is_one_base: bool) -> str:
@@ -123,12 +119,12 @@ def as_json(row: Row) -> dict[str, Any]:
         "path": row.path,
         "step": row.evaluation.step,
         "base": None if row.is_base else row.base,
-        "nll": figures["eval/nll"],
-        "accuracy": figures["eval/token_accuracy"],
-        "bits_per_byte": figures["eval/bits_per_byte"],
-        "score": figures.get("eval/score"),
+        "nll": figures[NLL],
+        "accuracy": figures[TOKEN_ACCURACY],
+        "bits_per_byte": figures.get(BITS_PER_BYTE),
+        "score": figures.get(SCORE),
         "unfinished": task and sum(not each["stopped"] for each in answers),
-        "drift": figures.get("eval/drift"),
+        "drift": figures.get(DRIFT),
         "outcome": found and found.outcome,
         "interval": found and list(found.interval),
         "nll_interval": by_loss and list(by_loss.interval),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from rich.text import Text
 
 from ..analysis.comparison import labels
-from ..analysis.ranking import cost, on_one_scale
+from ..analysis.objectives import cost, on_one_scale
 from ..analysis.selection import setting_of
 from ..core.formatting import human_readable_time, number, pretty_bytes, printable
 from ..store.files import size_on_disk

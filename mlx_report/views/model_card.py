@@ -2,14 +2,15 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
-from ..analysis import paired
 from ..analysis.shipment import Shipment
 from ..core.config import flat_config
 from ..core.formatting import number, printable
+from ..core.metrics import DRIFT, NLL, TOKEN_ACCURACY
+from ..core.recipe import Recipe
+from ..core.settings import Role
 from ..loop.loss_picture import loss_picture
 from . import shipment as words
 from . import verdicts
@@ -17,24 +18,17 @@ from .wording import setting
 
 CHART = "loss.png"
 
-_SETTINGS = tuple(
-    """
-    fine_tune_type num_layers lora_parameters iters batch_size grad_accumulation_steps learning_rate
-    lr_schedule optimizer optimizer_config max_seq_length mask_prompt seed
-    """.split()
-)
-
 
 def write(shipment: Shipment, title: str, folder: Path) -> str:
     """Leave the chart in the folder, and return the card's text."""
-    picture = None
+    picture, step = None, shipment.adapter.step
     if shipment.run is not None:
         history = shipment.run.journals.history()
         curves = {
             "training loss": history.loss("train"),
             "validation loss": history.loss("validation"),
         }
-        if picture := loss_picture(curves, ("shipped", shipment.step) if shipment.step else None):
+        if picture := loss_picture(curves, ("shipped", step) if step else None):
             (folder / CHART).write_bytes(picture)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or ""),
@@ -44,29 +38,35 @@ def write(shipment: Shipment, title: str, folder: Path) -> str:
         keep_trailing_newline=True,
     )
     templates.filters.update(text=_as_text, number=number, interval=verdicts.interval_words)
-    scored = {"Base model": shipment.base, "With the adapter": shipment.adapter}
-    scored |= {"These files": shipment.form.losses} if shipment.is_fused else {}
-    evaluated, task = shipment.evaluation, None
-    if evaluated and evaluated.task and evaluated.by_task:
+    evaluated, task = shipment.adapter, None
+    scored = {"With the adapter": evaluated}
+    if shipment.is_fused:
+        scored["These files"] = shipment.files.reloaded
+    if evaluated.task and evaluated.by_task:
         task = verdicts.on_task("", evaluated.by_task, evaluated.task)
     return templates.get_template("model_card.md").render(
         shipment=shipment,
         title=title,
         chart=picture and CHART,
         statement=words.statement(shipment),
-        scored=scored if shipment.base else {},
-        mean=paired.mean_of,
+        scored=scored if shipment.verdict else {},
+        loss=NLL,
+        accuracy=TOKEN_ACCURACY,
         task=task,
-        drift=evaluated and evaluated.figures().get("eval/drift"),
-        settings=_settings(shipment.settings),
+        drift=evaluated.figures().get(DRIFT),
+        settings=_settings(shipment.recipe),
     )
 
 
-def _settings(settings: dict[str, Any]) -> dict[str, str]:
-    unused = {"lora_parameters"} if settings.get("fine_tune_type") == "full" else set()
-    unused |= {"learning_rate"} if settings.get("lr_schedule") else set()
-    chosen = flat_config({name: settings.get(name) for name in _SETTINGS if name not in unused})
-    return {name: setting(value) for name, value in chosen.items() if value not in (None, {})}
+def _settings(recipe: Recipe) -> dict[str, str]:
+    unused = {"lora_parameters"} if recipe.fine_tune_type == "full" else set()
+    unused |= {"learning_rate"} if recipe.lr_schedule else set()
+    chosen = {
+        name: value for name, value in recipe.given(Role.PUBLIC).items() if name not in unused
+    }
+    return {
+        name: setting(value) for name, value in flat_config(chosen).items() if value is not None
+    }
 
 
 def _as_text(value: object) -> str:

@@ -2,7 +2,7 @@
 
 from ..analysis.advice import resume_command
 from ..analysis.findings import findings
-from ..analysis.verdict import verdict
+from ..analysis.stored import verdict
 from ..core.formatting import human_readable_time, printable
 from ..store.run import Run
 from . import verdicts
@@ -16,7 +16,11 @@ def of_the_end(run: Run) -> tuple[str, str]:
         lines.append(run.reason.partition(":")[0] if run.status == "failed" else run.reason)
     if (found := verdict(run)) is not None:
         said = verdicts.on_loss("Verdict:", found, "the starting weights", "validation example")
-        lines.append(" ".join([said.label, f"{said.words}.", *said.details]))
+        lines.append(
+            " ".join(
+                [said.label, f"{said.words}{verdicts.which_weights(run, found)}.", *said.details]
+            )
+        )
     if run.best is not None:
         lines.append(f"Best: {best_words(run.best)}")
     if alarms := dict.fromkeys(finding.kind for finding in findings(run) if finding.alarm):

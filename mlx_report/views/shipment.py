@@ -3,9 +3,9 @@
 import shlex
 from typing import Any
 
-from ..analysis import paired
 from ..analysis.shipment import MOSTLY_ROUNDING, Shipment
 from ..core.formatting import number, pretty_bytes
+from ..core.metrics import NLL
 from . import verdicts
 from .terminal import console, print_statement, print_unbroken, table
 from .wording import Statement
@@ -13,15 +13,17 @@ from .wording import Statement
 
 def statement(shipment: Shipment) -> Statement:
     """It goes into the model card too, so it names nothing of this machine."""
-    verdict, kept = shipment.against_base(shipment.adapter), shipment.gain_kept(shipment.form)
+    verdict, kept = shipment.verdict, shipment.gain_kept(shipment.files)
     if verdict is None:
-        return Statement("Unverified:", "it loads, but there was no held-out data to score it on.")
+        return Statement("Unverified:", "it loads, but there were no held-out rows to score it on.")
     subject = "The adapter's loss without padding"
     details = verdicts.on_loss("", verdict, "the base model", "held-out example", subject).details
     if (kept or 0) > MOSTLY_ROUNDING:
         details += (
             "More than all of it means that rounding moved the loss, by luck for the better.",
         )
+    if not shipment.knows_its_rows:
+        details += ("No record shows that these rows were held out when it was trained.",)
     if not shipment.is_as_trained:
         details += ("The base model is not quite the one that the adapter was trained on.",)
     if shipment.outcome == "no_gain":
@@ -34,21 +36,22 @@ def statement(shipment: Shipment) -> Statement:
 
 
 def show_shipment(shipment: Shipment, folder: str) -> None:
-    out, form = console(), shipment.form
+    out, files = console(), shipment.files
     if shipment.tried[1:]:
         rows = (
             [
                 each.name,
                 pretty_bytes(each.size),
-                number(paired.mean_of("eval/nll", each.losses)),
+                number(each.reloaded.figures().get(NLL)),
                 _share(shipment.gain_kept(each)),
             ]
             for each in shipment.tried
         )
         out.print(table(["tried", "size", "loss", "gain kept"], rows, range(1, 4)), "")
-    print_unbroken(out, "Wrote:", f"{folder}, {form.name}, {pretty_bytes(form.size)}")
+    print_unbroken(out, "Wrote:", f"{folder}, {files.name}, {pretty_bytes(files.size)}")
     print_statement(out, statement(shipment))
-    if (scored := shipment.evaluation) and scored.task and scored.by_task:
+    scored = shipment.adapter
+    if scored.task and scored.by_task:
         label = "The adapter at its task, by `eval`:"
         print_statement(out, verdicts.on_task(label, scored.by_task, scored.task))
     if shipment.outcome == "falls_short":
@@ -59,7 +62,7 @@ def show_shipment(shipment: Shipment, folder: str) -> None:
             f"base_model and BASE_MODEL in {folder}/README.md, since the base is a local folder"
         )
         print_unbroken(out, "Fill in:", fill_in)
-    flags = ["--model", shipment.settings["model"], "--adapter-path"]
+    flags = ["--model", shipment.recipe.model, "--adapter-path"]
     flags = ["--model"] if shipment.is_fused else flags
     print_unbroken(
         out, "Try:", shlex.join(["mlx_lm.generate", *flags, folder, "--prompt", "Hello"])
@@ -73,12 +76,12 @@ def as_json(shipment: Shipment, folder: str) -> dict[str, Any]:
         {
             "bits": each.bits,
             "bytes": each.size,
-            "nll": paired.mean_of("eval/nll", each.losses) if each.losses else None,
+            "nll": each.reloaded.figures().get(NLL),
             "gain_kept": shipment.gain_kept(each),
         }
         for each in shipment.tried
     ]
-    verdict = shipment.against_base(shipment.adapter)
+    verdict = shipment.verdict
     return {
         "path": folder,
         "outcome": shipment.outcome,
@@ -86,7 +89,8 @@ def as_json(shipment: Shipment, folder: str) -> dict[str, Any]:
         "base_nll": verdict and verdict.start,
         "adapter_nll": verdict and verdict.best,
         "interval": verdict and list(verdict.interval),
-        "examples": len(shipment.base),
+        "examples": verdict.examples if verdict else 0,
+        "leaked": verdict and verdict.leaked,
         "tried": tried,
     }
 

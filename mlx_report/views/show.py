@@ -7,10 +7,10 @@ from rich.text import Text
 
 from ..analysis.advice import nearest_save
 from ..analysis.curves import training_key
+from ..analysis.extremes import extremes
 from ..analysis.findings import findings
 from ..analysis.machine_rules import rank_figures
-from ..analysis.metrics import metric
-from ..analysis.ranking import check_keys
+from ..analysis.objectives import check_keys
 from ..core.formatting import number
 from ..core.objective import loss_key
 from ..store.best import Best
@@ -90,7 +90,7 @@ def _print_metrics(out: Console, run: Run, keys: Sequence[str]) -> None:
     rows = [
         (key, number(m.last), number(m.best), "-" if m.best_step is None else f"{m.best_step:,}")
         for key in keys[:_MOST_METRICS]
-        if (m := metric(run, key))
+        if (m := extremes(run, key))
     ]
     if rows:
         out.print()

@@ -5,13 +5,15 @@ import shlex
 import statistics
 
 from ..analysis.comparison import Comparison, better_at_the_task, labels
-from ..analysis.contest import Margin
-from ..analysis.intervals import ENOUGH_EXAMPLES, Interval
-from ..analysis.paired import TESTED_KEYS
-from ..analysis.verdict import Evaluation, Verdict, evaluation, has_prompts, verdict
+from ..analysis.intervals import Interval
+from ..analysis.ranking import Margin
+from ..analysis.stored import evaluation, evaluations, has_prompts, measurement, verdict
+from ..analysis.verdict import Evaluation, Verdict
 from ..core.formatting import counted, number, without_middle
+from ..core.metrics import ENOUGH_EXAMPLES, OF_EVAL, VAL_NLL, metric_for
 from ..store.examples import Drift, Question, Task
 from ..store.run import Run
+from ..store.weights import weights_at
 from .terminal import short_path
 from .wording import Statement, best_words, no_best, try_command
 
@@ -36,8 +38,7 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
     is_best = bool(evaluated and run.best and run.best.step == evaluated.step)
     if (found := verdict(run)) is not None:
         said = on_loss("Verdict:", found, "the starting weights", "validation example")
-        if run.best and run.best.step != found.step:
-            said = said._replace(words=f"{said.words} (at best, step {found.step:,})")
+        said = said._replace(words=said.words + which_weights(run, found))
         has_task_score = bool(evaluated and evaluated.task and is_best)
         can_be_scored = with_private and has_prompts(run) and run.best and run.best.path
         if not has_task_score and (not can_be_scored or found.outcome == "worse"):
@@ -48,10 +49,22 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
                 command=shlex.join(["mlx_report", "eval", folder, "--generate"]),
             )
         statements.append(said)
-    if evaluated is not None:
-        which = "" if is_best else f" of step {evaluated.step:,}"
-        statements += of_evaluation(evaluated, which, with_private=with_private)
+    elif (start := measurement(run, VAL_NLL, 0)).leaked and not start:
+        words = f"all {counted(start.leaked, 'validation row')} leaked from the training set"
+        statements.append(Statement("No verdict:", words, "bad"))
+    for each in sorted(evaluations(run), key=lambda each: (not each.losses, not each.task)):
+        which = "" if run.best and run.best.step == each.step else f" of step {each.step:,}"
+        statements += of_evaluation(each, which, with_private=with_private)
     return statements
+
+
+def which_weights(run: Run, found: Verdict) -> str:
+    """Words for after a verdict that is not of the run's best weights, as they are on disk."""
+    if run.best and run.best.path and run.best.step == found.step:
+        return ""
+    if found.step is not None and weights_at(run, found.step):
+        return f" (the weights of step {found.step:,})"
+    return f" (at step {found.step:,}, whose weights were not kept)"
 
 
 def of_evaluation(
@@ -126,12 +139,12 @@ def _tone(found: Verdict) -> str:
     return {"better": "good", "worse": "bad"}.get(found.outcome, "plain")
 
 
-def caveats(found: Verdict | Margin) -> list[str]:
+def caveats(found: Verdict | Margin[Run]) -> list[str]:
     said = []
     if found.has_too_few:
         said.append(f"That is too few to be sure: the interval needs {ENOUGH_EXAMPLES} examples.")
     if found.leaked:
-        said.append(f"{found.leaked:,} of them leaked from the training set, which flatters it.")
+        said.append(f"Left out: {counted(found.leaked, 'row')} that leaked from the training set.")
     return said
 
 
@@ -145,7 +158,7 @@ def of_comparison(comparison: Comparison) -> Statement:
     groups = [_group_words(group, names) for group in contest.groups if group[0] in named]
     if contest.outcome == "not_comparable":
         words = f"these runs have different {' and '.join(contest.unlike)}."
-        if leader.best.key.startswith("eval/") or not all(run.launcher for run in contest.order):
+        if leader.best.key in OF_EVAL or not all(run.launcher for run in contest.order):
             return Statement("Not comparable:", words, "bad")
         advice = (
             "Score their answers to the same rows, with `mlx_report eval PATH... --data DIR "
@@ -161,7 +174,7 @@ def of_comparison(comparison: Comparison) -> Statement:
         if lacking:
             whose = names[lacking[0]] if len(lacking) == 1 else f"{len(lacking):,} runs"
             cause = f"there are no scores by example for {whose}"
-        if leader.best.key not in TESTED_KEYS:
+        if metric_for(leader.best.key) is None:
             cause = f"{leader.best.key} is not kept by example"
         untested = [f"The lead may be luck. It is untested, since {cause}."]
         if leader.best.key == "val_loss" and all(map(_mlx_lm_can_load, contest.order)):
@@ -191,11 +204,11 @@ def _mlx_lm_can_load(run: Run) -> bool:
     return try_command(run, "") is not None
 
 
-def _margin_words(margin: Margin, names: dict[Run, str], runs: int) -> str:
+def _margin_words(margin: Margin[Run], names: dict[Run, str], runs: int) -> str:
     allowances = [f"{runs:,} runs"] if runs > 2 else []
     if margin.seeds_count:
         allowances.append("their seeds")
-    measure = "loss without padding" if margin.key == "val_nll" else margin.key
+    measure = margin.metric.heading if margin.metric.key == VAL_NLL.key else margin.metric.key
     allowing = f", allowing for {' and '.join(allowances)}" if allowances else ""
     return (
         f"Against its closest rival, {names[margin.rival]}, its {measure} differs by "

@@ -5,8 +5,8 @@ import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..analysis.metrics import Metric
-from ..analysis.ranking import all_keys
+from ..analysis.extremes import Extremes
+from ..analysis.objectives import all_keys
 from ..core.formatting import human_readable_time, number
 from ..core.objective import loss_key, split_of, usual_mode
 from ..store.best import Best
@@ -94,7 +94,7 @@ def other_results(runs: list[Run], first: str | None = None) -> list[str]:
     return [key for key in wanted if key not in shown][:_MOST_RESULTS]
 
 
-def last_and_best(found: Metric | None) -> str:
+def last_and_best(found: Extremes | None) -> str:
     if found is None:
         return "-"
     best = "" if found.best is None or found.best == found.last else f" ({number(found.best)})"

@@ -3,15 +3,13 @@
 import json
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from mlx_report.analysis import contest, paired
-from mlx_report.core.objective import VALIDATION_LOSS
-from mlx_report.core.recipe import Recipe
-from mlx_report.store.base import Base
+from mlx_report.analysis.measurement import Measurement, Part
+from mlx_report.analysis.ranking import Entrant, rank
+from mlx_report.core.metrics import NLL
 from tests.support.runs import example_losses, store
 
 START = np.random.default_rng(0).lognormal(0.4, 0.5, 60)
@@ -47,11 +45,19 @@ def test_a_run_against_its_starting_weights(cli, change, outcome, said):
     assert f"{said} the starting weights" in Path("report.html").read_text()
 
 
-@pytest.mark.parametrize("count", [1, 8])
-def test_too_few_and_leaked_examples_are_named(cli, count):
-    trained("a", noisy(0, 1, count), leaked=1)
-    shown = words(cli("show"))
-    assert "too few" in shown and "1 of them leaked" in shown
+def test_leaked_examples_are_left_out_and_counted(cli):
+    losses = np.append([0.0] * 50, START[50:] + 1.5)  # It is better only at what it has seen.
+    trained("a", losses, leaked=50)
+    found = json.loads(cli("show", "--json"))["verdict"]
+    assert (found["outcome"], found["examples"], found["leaked"]) == ("worse", 10, 50)
+    assert found["too_few"] and found["best"] == pytest.approx(losses[50:].mean())
+    assert "too few" in words(cli("show")) and "50 rows that leaked" in words(cli("show"))
+
+
+def test_with_only_leaked_examples_there_is_no_verdict_and_no_win(cli):
+    trained("a", noisy(0, 1), leaked=60), trained("b", noisy(0.5, 1), leaked=60)
+    assert json.loads(cli("show", "--json"))["verdict"] is None and "No verdict" in cli("show")
+    assert json.loads(cli("compare", "--json"))["outcome"] == "unmeasured"
 
 
 def test_a_run_without_scores_has_no_verdict_and_its_lead_is_untested(cli):
@@ -159,15 +165,8 @@ def test_more_examples_are_not_advised_where_the_seeds_are_too_few(cli):
     assert "Winner: a" in cli("compare")
 
 
-class EqualRun(SimpleNamespace):
-    __hash__, __eq__ = object.__hash__, object.__eq__
-    objective, status, base = VALIDATION_LOSS, "finished", Base(sums="one")
-    best = SimpleNamespace(key="val_loss", step=1)
-
-
 @pytest.mark.parametrize(("recipes", "seeds"), [(2, 1), (5, 1), (2, 3)])
-def test_equal_runs_seldom_win(monkeypatch, recipes, seeds):
-    monkeypatch.setattr(paired, "stored_parts", lambda run, *_: run.parts)
+def test_equal_runs_seldom_win(recipes, seeds):
     random, trials, wins = np.random.default_rng(0), 1000, 0
     for _ in range(trials):
         lengths, base = np.ceil(random.lognormal(3.5, 0.8, 30)), random.lognormal(0.4, 0.5, 30)
@@ -175,9 +174,7 @@ def test_equal_runs_seldom_win(monkeypatch, recipes, seeds):
         for recipe, seed in np.ndindex(recipes, seeds):
             luck = random.normal(0, 0.1) if seeds > 1 else 0
             totals = (base * random.lognormal(0, 0.15, 30) + luck) * lengths
-            parts = {at: paired.Part(totals[at], lengths[at], 0) for at in range(30)}
-            config = {"recipe": recipe, "seed": seed}
-            runs.append(EqualRun(config=config, recipe=Recipe.of(config), parts=parts))
-        ranked = sorted(runs, key=lambda run: paired.mean(run.parts))
-        wins += contest.contest(ranked).outcome == "win"
+            parts = {at: Part(totals[at], lengths[at]) for at in range(30)}
+            runs.append(Entrant((recipe, seed), Measurement(NLL, parts), recipe, seed))
+        wins += rank(runs).outcome == "win"
     assert wins <= 0.05 * trials

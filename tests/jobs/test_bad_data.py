@@ -80,7 +80,7 @@ def test_a_bad_test_row_is_named_before_the_training(tiny_args):
 def test_with_no_time_large_data_is_checked_on_a_stated_sample_and_small_data_whole(tiny_args):
     no_time = """
         from mlx_report.jobs.lora import preflight
-        preflight._SECONDS = dict.fromkeys(preflight._SECONDS, (0, 0))
+        preflight._SECONDS = dict.fromkeys(preflight._SECONDS, 0)
     """
     write_rows(train=[chat(f"{n}", "a") for n in range(150)], valid=HELD_OUT + TOO_LONG[:1])
     output = lora(*tiny_args, *MASKED, "--iters", "1", setup=no_time).output

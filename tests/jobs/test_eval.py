@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import weakref
 from pathlib import Path
@@ -104,12 +105,73 @@ def test_a_numbered_file_is_loaded_with_its_own_runs_settings(cli, tiny_args):
     assert results(cli, "reused/0000010_adapters.safetensors")["reused @10"]["nll"] == before
 
 
-def test_a_quick_look_does_not_replace_a_fuller_result(cli, caplog):
-    cli("eval", "sweep/ours")
+def test_no_result_erases_another(cli):
+    Path("kind.py").write_text("def score(answer): return 0.5")
+    exact = results(cli, "sweep/ours", "--generate", "--max-tokens", "20")["ours"]
     cli("eval", "sweep/ours", "--examples", "1", "--generate", "--max-tokens", "20")
-    kept = json.loads(cli("show", "--json"))["evaluation"]
-    assert (kept["loss"]["examples"], kept["task"]["examples"]) == (8, 1)
-    assert kept["task"]["interval"] == [-1, 1] and "keeps its earlier loss result" in caplog.text
+    assert find_runs()[0].series("eval/nll")[1].tolist() == [exact["nll"]]
+    cli("eval", "sweep/ours", "--scorer", "kind.py:score", "--max-tokens", "20", "--split", "valid")
+    shown = json.loads(cli("show", "--json"))
+    tasks = [
+        (e["data"], e["task"]["examples"], e["task"]["best"])
+        for e in shown["evaluations"]
+        if e["task"]
+    ]
+    assert tasks == [("data/valid.jsonl", 8, 0.5), ("data/test.jsonl", 8, exact["score"])]
+    assert shown["evaluation"]["task"]["best"] == shown["metrics"]["eval/score"]["last"] == 0.5
+
+
+def test_scores_of_different_rows_share_no_column_until_the_runs_share_rows(cli, tiny_args):
+    lora(*tiny_args, "--mask-prompt", "--adapter-path", "sweep/short")
+    cli("eval", "sweep/ours")
+    cli("eval", "sweep/short", "--split", "valid")
+
+    def losses():
+        cli("html", "sweep")
+        table = Path("report.html").read_text().partition('id="metrics"')[2].partition("</table")[0]
+        heads, *rows = (
+            re.findall(r"<t[hd].*?>(.*?)</t[hd]>", row) for row in table.split("<tr")[1:]
+        )
+        return [[row[at] != "-" for row in rows] for at, h in enumerate(heads) if "eval/nll" in h]
+
+    assert losses() == [[True, False], [False, True]] and "test.jsonl" in cli(
+        "compare", "sweep", "--metric", "eval/nll"
+    )
+    cli("eval", "sweep/short")
+    cli("eval", "sweep/short", "--split", "valid")
+    assert losses() == [[True, True]]
+    assert json.loads(cli("compare", "sweep", "--monitor", "eval/nll", "--json"))["examples"] == 8
+
+
+def test_no_secret_in_a_prompt_or_a_row_is_stored(cli, tiny_args):
+    token = "hf_" + "a1B2" * 8
+    Path("prompts.txt").write_text(f"Is {token} valid?\n")
+    write_rows(valid=[chat(f"{n} {token}", f"yes, {token}") for n in range(4)])
+    lora(
+        *tiny_args,
+        "--data",
+        "data",
+        "--iters",
+        "2",
+        "--sample-rows",
+        "1",
+        "--sample-max-tokens",
+        "2",
+    )
+    cli(
+        "eval",
+        "adapters",
+        "--split",
+        "valid",
+        "--drift",
+        "prompts.txt",
+        "--generate",
+        "--max-tokens",
+        "2",
+    )
+    files = [path for path in Path("adapters").rglob("*") if path.is_file()]
+    assert [path for path in files if token.encode() in path.read_bytes()] == []
+    assert "Is *** valid?" in cli("show", "adapters")
 
 
 def test_adapters_with_different_masking_are_not_ranked_by_loss(cli, capsys):
@@ -127,7 +189,7 @@ def test_adapters_with_different_masking_are_not_ranked_by_loss(cli, capsys):
 
 
 def test_a_scorer_gets_what_it_asks_for(cli, capsys):
-    write_rows("other", test=[chat("old cow?", "moo") | {"worth": n} for n in (1, 2, 6)])
+    write_rows("other", test=[chat("new cow?", "moo") | {"worth": n} for n in (1, 2, 6)])
     Path("my.py").write_text(
         "def worth(row, answer, **_): return row['worth']\n"
         "def lengths(output, target): return len(target) - 0 * len(output)\n"
@@ -195,10 +257,25 @@ def test_from_another_folder_with_leaks_and_no_test_set(cli, monkeypatch):
     Path("data/test.jsonl").unlink()
     monkeypatch.chdir("sweep")
     assert "valid.jsonl, which also chose the best" in cli("eval", "ours", "stock")
-    shutil.copy("../data/train.jsonl", "../data/valid.jsonl")
-    shown = " ".join(cli("eval", "ours", "stock", "--examples", "10").split())
-    assert "10 of the 64 rows of ../data/valid.jsonl:" in shown
-    assert "10 of them leaked" in shown
+    rows = [Path(f"../data/{name}.jsonl").read_text() for name in ("train", "valid")]
+    Path("../data/valid.jsonl").write_text("".join(rows))
+    found = json.loads(cli("eval", "ours", "stock", "--examples", "10", "--json"))
+    assert (found["examples"], found["results"][1]["leaked"]) == (8, 64)
+
+
+def test_the_rows_of_the_weights_that_a_run_began_from_are_left_out_too(cli, tiny_args):
+    rows = {name: Path(f"data/{name}.jsonl").read_text().splitlines() for name in ("train", "test")}
+    write_rows(
+        "more", train=[chat(f"{n}", "a") for n in range(4)], test=rows["train"][:5] + rows["test"]
+    )
+    earlier = [
+        "--resume-adapter-file",
+        "sweep/ours/adapters.safetensors",
+        "--fine-tune-type",
+        "full",
+    ]
+    lora(*tiny_args, *earlier, "--data", "more", "--iters", "1")
+    assert results(cli, "adapters")["adapters"]["leaked"] == 5
 
 
 @pytest.mark.parametrize(

@@ -158,6 +158,7 @@ def test_another_base_is_refused_and_the_run_stays_as_it_was(part, tiny, tiny_ar
     change_base(part)
     assert f"changed {part} of the base" in lora(*flags, "--resume", code=2).output
     assert journal.read_bytes() == before
-    shutil.copytree(tiny / "model", "model", dirs_exist_ok=True)
+    shutil.rmtree("model")
+    shutil.copytree(tiny / "model", "model")
     edit_json("model/config.json", _name_or_path="/elsewhere", transformers_version="9")
     lora(*flags, "--resume", "--iters", "3")

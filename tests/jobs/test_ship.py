@@ -18,7 +18,7 @@ from mlx_report import find_runs
 from mlx_report.cli import main
 from mlx_report.trainers import mlx_lm_fusing, mlx_lm_models
 from tests.support.processes import Job, after_step, lora, start_lora, stock_lora
-from tests.support.tiny import make_model, one_at_a_time, quantized_model
+from tests.support.tiny import change_base, make_model, one_at_a_time, quantized_model, write_rows
 
 FLAGS = ["--num-layers", "2", "--train", "--model", "model", "--data", "data", "--iters", "6"]
 
@@ -230,3 +230,46 @@ def test_a_file_that_another_program_rewrites_meanwhile_is_refused(monkeypatch, 
     monkeypatch.setattr(mlx_lm_models.utils, "load", load_as_it_saves)
     assert main(["ship", "plain", "-o", "out"]) == 2 and not Path("out").exists()
     assert "has changed since" in capsys.readouterr().err
+
+
+def split_anew():
+    """The test set gets 26 of the training rows, and training the rows that it had."""
+    train, test = (
+        Path(f"data/{name}.jsonl").read_text().splitlines() for name in ("train", "test")
+    )
+    write_rows(train=train[26:] + test, test=train[:26])
+    return test
+
+
+@pytest.mark.usefixtures("project")
+def test_rows_that_were_trained_on_verify_nothing_wherever_they_are_now(ship):
+    whole, held_out = ship("adapters", "-o", "before"), split_anew()
+    assert ship("adapters", "-o", "out")["outcome"] == "unverified"
+    assert main(["eval", "adapters"]) == 2
+    write_rows(test=Path("data/test.jsonl").read_text().splitlines() + held_out)
+    found = ship("adapters", "-o", "out")
+    assert (found["examples"], found["leaked"]) == (8, 26)
+    assert found["adapter_nll"] == whole["adapter_nll"]
+    assert "26 rows that leaked" in Path("out/README.md").read_text()
+
+
+@pytest.mark.usefixtures("project")
+def test_a_run_with_no_record_of_its_rows_is_not_verified_on_changed_files(ship):
+    next(Path().rglob("trained-rows.npz")).unlink()
+    shutil.copytree("data", "kept")
+    assert ship("adapters", "-o", "before")["outcome"] == "verified"
+    split_anew()
+    assert ship("adapters", "-o", "out")["outcome"] == "unverified"
+    assert main(["ship", "adapters", "-o", "out", "--data", "data/test.jsonl"]) == 2
+
+
+@pytest.mark.usefixtures("project")
+@pytest.mark.parametrize("change", ["chat template", "configuration", "test rows"])
+def test_the_card_has_no_task_score_from_another_basis(change, cli):
+    cli("eval", "adapters", "--generate", "--max-tokens", "20")
+    if change == "test rows":
+        write_rows(test=Path("data/test.jsonl").read_text().replace("says", "goes").splitlines())
+    else:
+        change_base(change)
+    main(["ship", "adapters", "-o", "out"])
+    assert "of 8 right" not in Path("out/README.md").read_text()

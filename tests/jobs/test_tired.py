@@ -5,7 +5,6 @@ import json
 import re
 import shlex
 import shutil
-import time
 from pathlib import Path
 
 import pytest
@@ -13,8 +12,6 @@ import pytest
 from mlx_report import find_runs
 from mlx_report.cli import main
 from mlx_report.jobs.shipping.ship import choose
-from mlx_report.store.events import Report
-from mlx_report.store.journal import add_to_ended_run
 from mlx_report.views.notice import of_the_end
 from tests.support.processes import Job, after_step, lora
 from tests.support.runs import store
@@ -148,10 +145,18 @@ def test_the_next_commands_lead_from_a_sweep_to_a_shipment(cli):
 
 
 @pytest.mark.usefixtures("project")
-def test_ship_says_if_another_run_does_the_task_better(caplog):
-    for rate, score in (("1e-5", 0.5), ("1e-3", 0.25)):
+def test_ship_says_if_another_run_does_the_task_better_by_the_same_scorer(caplog, cli, monkeypatch):
+    Path("s.py").write_text("import os\none = other = lambda answer: float(os.environ['SCORE'])")
+
+    def score(rate, function, value):
+        monkeypatch.setenv("SCORE", value)
+        cli("eval", f"sweep/{rate}", "--scorer", f"s.py:{function}", "--max-tokens", "1")
+
+    for rate in ("1e-5", "1e-3"):
         lora(*FLAGS, "--learning-rate", rate, "--adapter-path", f"sweep/{rate}")
-        add_to_ended_run(find_runs()[-1].path, [Report(4, time.time(), {"eval/score": score})])
+    score("1e-3", "one", "0.25"), score("1e-5", "other", "0.5")
+    assert choose("sweep").name == "1e-3" and "best task score" not in caplog.text
+    score("1e-5", "one", "0.5")
     assert choose("sweep").name == "1e-3"
     assert f"best task score. To ship that one, name {find_runs()[0].path}" in caplog.text
 

@@ -19,7 +19,7 @@ RAGGED = [
 
 def validated(folder, step):
     (run,) = find_runs(folder)
-    return read_results(run.path, run.journals.history().scored["validation"][step], Losses).tuned
+    return read_results(run.path, run.journals.history().validations[step], Losses).tuned
 
 
 @pytest.mark.parametrize("kind", ["lora", "dora", "full", "quantized"])
@@ -67,7 +67,9 @@ def test_the_end_of_a_run_has_its_verdict_and_both_test_losses(tiny, tiny_args):
     words = " ".join(lora(*flags, "--iters", "40", "-c", "c.yaml").output.split())
     (run,) = find_runs()
     assert 0 < run.best.step < 39 and "Verdict: better than the starting weights" in words
-    assert "on 24 validation examples" in words and "1 of them leaked" in words
+    assert "on 23 validation examples" in words and "1 row that leaked" in words
+    plain = one_at_a_time(tiny / "model", None, "data/valid.jsonl")[:-1].sum(axis=0)
+    assert run.series("val_nll")[1][0] == pytest.approx(plain[0] / plain[1], rel=1e-5)
     best, last = (run.series(key)[1][0] for key in ("best_test_loss", "test_loss"))
     assert f"{best:.4g} for the best weights" in words and f"{last:.4g} for the last" in words
     alone = [word for word in flags if word != "--train"]
@@ -88,3 +90,12 @@ def test_samples_of_held_out_rows_come_with_their_answers(tiny, tiny_args):
         parts = (next(run.media(f"samples/{number}/{part}")) for part in ("prompt", "expected"))
         assert json.dumps(chat(*(text.text for _, text in parts))) in rows
         assert [step for step, _ in run.media(f"samples/{number}")] == [0, 1, 2]
+
+
+def test_the_verdict_is_of_weights_that_were_kept(tiny, tiny_args, cli):
+    Path("c.yaml").write_text("lr_schedule: {name: exponential_decay, arguments: [1e-3, 1.4]}")
+    lora(*tiny_args, "--iters", "40", "-c", "c.yaml", "--no-keep-best")
+    found = json.loads(cli("show", "--json"))
+    nll, tokens, _ = one_at_a_time(tiny / "model", "adapters", tiny / "data/valid.jsonl").sum(0)
+    assert found["best"]["step"] < found["verdict"]["step"] == 40
+    assert found["verdict"]["best"] == pytest.approx(nll / tokens, rel=1e-4)

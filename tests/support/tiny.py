@@ -89,4 +89,4 @@ def change_base(part, folder="model"):
         edit_json(f"{folder}/config.json", rope_theta=3.0)
     else:
         template = CHAT_TEMPLATE.replace("A: ", "Answer> ")
-        edit_json(f"{folder}/tokenizer_config.json", chat_template=template)
+        Path(folder, "chat_template.jinja").write_text(template)

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from ...analysis.data_report import DROPPED_IN_A_COPY, DataReport
 from ...core.messages import UsageError, notify
 from ...store.files import staged
-from .inspection import Inspection, leaks
+from .inspection import Inspection
+from .leaks import leaks
 
 Lines = Callable[[str], Iterator[tuple[int, str]]]  # a split's rows, by number, as JSON
 

@@ -4,6 +4,7 @@ The choice does not depend on seeds, batches, ranks or the order of rows, and a 
 within a larger. That is what lets two models be compared example by example.
 """
 
+import functools
 import math
 from array import array
 from collections.abc import Iterator, Sequence
@@ -21,14 +22,24 @@ from .rows import content_id, has_answer, messages, text_of
 
 @dataclass(frozen=True)
 class Example:
-    """A row under mlx-lm's default keys, and its tokens up to the length limit."""
+    """One row as the model sees it.
+
+    Attributes:
+        place: Its file and line, in words.
+        row: As the file has it.
+        fields: The same under mlx-lm's default keys.
+        tokens: Up to the length limit. The first `masked` are the prompt's.
+    """
 
     id: str
     line: int
+    place: str
+    row: Any
     fields: dict[str, Any]
     tokens: list[int]
     masked: int
     size: int  # the bytes of the text that it teaches
+    leaked: bool  # It was trained on.
 
     @property
     def is_question(self) -> bool:
@@ -51,37 +62,48 @@ class Example:
     def prompt_tokens(self, tokenizer: Any) -> list[int]:
         return prompt_tokens(tokenizer, self._asked, self.fields.get("tools"))
 
-    def scored(self, tally: Tally, *, leaked: bool) -> ExampleLoss:
+    def scored(self, tally: Tally) -> ExampleLoss:
         form = crc32c.crc32c(array("q", [self.masked, *self.tokens]))
-        return ExampleLoss(self.id, form, self.line, *tally, self.size, leaked)
+        return ExampleLoss(self.id, form, self.line, *tally, self.size, self.leaked)
 
 
 class HeldOut:
-    """One of mlx-lm's data sets. `unreadable` collects the errors of rows that were passed over."""
+    """A split that is held out.
 
-    def __init__(self, rows: Any, source: Source, limit: int) -> None:
-        self.source, self.unreadable = source, list[UsageError]()
-        self._rows, self._format, self._limit = rows, RowFormat(rows), limit
+    Attributes:
+        leaked: The numbers of the rows that were trained on.
+        unreadable: The errors of rows that were passed over.
+    """
+
+    def __init__(self, source: Source, limit: int) -> None:
+        self.source, self.leaked, self.unreadable = source, set[int](), list[UsageError]()
+        self._rows, self._format, self._limit = source.rows, RowFormat(source.rows), limit
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def choose(self, count: int) -> list[Example]:
-        """So many examples, shortest first. A count of -1 takes all."""
+    @functools.cached_property
+    def ids(self) -> dict[int, str]:
+        """By index, of the rows that can be read."""
         ids = {}
         for index in range(len(self._rows)):
             try:
                 ids[index] = content_id(self._format.standard(self._rows[index]))
             except (KeyError, TypeError) as error:
                 self.unreadable.append(row_error(self.source, index, error))
+        return ids
+
+    def choose(self, count: int, *, with_leaked: bool = True) -> list[Example]:
+        """So many examples, shortest first. A count of -1 takes all."""
         chosen: list[Example] = []
-        for index in sorted(ids, key=ids.__getitem__):
+        for index in sorted(self.ids, key=self.ids.__getitem__):
             if len(chosen) == count:
                 break
-            try:
-                chosen.append(self.example(index))
-            except UsageError as error:
-                self.unreadable.append(error)
+            if with_leaked or self.source.number(index) not in self.leaked:
+                try:
+                    chosen.append(self.example(index))
+                except UsageError as error:
+                    self.unreadable.append(error)
         return sorted(chosen, key=lambda example: len(example.tokens))
 
     def example(self, index: int) -> Example:
@@ -93,8 +115,10 @@ class HeldOut:
             # What is cut off is taken to have as many bytes per token as the rest.
             share = max(len(kept) - masked, 0) / max(len(tokens) - masked, 1)
             size = math.ceil(share * _size(fields, is_masked=masked > 0))
+            line = self.source.number(index)
+            place, is_leaked = self.source.place(index), line in self.leaked
             return Example(
-                content_id(fields), self.source.number(index), fields, kept, masked, size
+                content_id(fields), line, place, row, fields, kept, masked, size, is_leaked
             )
         except Exception as error:  # A chat template can raise anything.
             raise row_error(self.source, index, error) from error

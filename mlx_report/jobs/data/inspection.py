@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 from ...analysis.data_report import KINDS, DataReport, Example, Problem, SplitFigures
 from ...core.formatting import counted
 from ...trainers.mlx_lm_data import RowFormat, Source, why_unreadable
+from .leaks import WHOLE, leaks
 from .rows import has_answer, identity, tool_called
 
 _PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "max": 100}
 _MOST_CAUSES = 5
-_TEMPLATE_ROWS = (3, 20)  # a fifth of the rows, within these bounds
-_WHOLE, _PROMPT, _TURNS, _EXCHANGE = range(1, 5)  # the columns of `Inspection.identities`
 
 _WHAT = {
     "empty_answer": "no answer, or an empty or null one",
@@ -97,7 +96,7 @@ class Inspection:
         table = np.array(self._identities, np.int64).reshape(-1, 5)
         return table[table[:, 0].argsort()]
 
-    def figures(self, rows: int | None = None) -> SplitFigures:
+    def figures(self) -> SplitFigures:
         lengths = np.array(self._lengths)
         percentiles = {
             name: int(np.percentile(lengths, share, method="higher"))
@@ -106,7 +105,7 @@ class Inspection:
         share = self._learned_tokens / self._given_tokens if self._given_tokens else None
         truncated = int((lengths > self._limit).sum())
         return SplitFigures(
-            self.source.name, rows or self.rows, self.checked, truncated, percentiles, share
+            self.source.name, self.rows, self.checked, truncated, percentiles, share
         )
 
     def problems(self, training: "Inspection | None") -> list[Problem]:
@@ -114,7 +113,7 @@ class Inspection:
         source, table = self.source, self.identities()
         faults: dict[str, Any] = dict(self._faults)
         faults["duplicate"] = np.delete(
-            table[:, 0], np.unique(table[:, _WHOLE], return_index=True)[1]
+            table[:, 0], np.unique(table[:, WHOLE], return_index=True)[1]
         )
         if training is not None:
             faults["leak"] = table[leaks(table, training.identities()), 0]
@@ -132,28 +131,9 @@ class Inspection:
         ]
 
 
-def leaks(held_out: NDArray[np.int64], training: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """Which held-out rows are in training. Both are tables of `Inspection.identities`."""
-    distinct = training[np.unique(training[:, _WHOLE], return_index=True)[1]]
-    # What opens this many different rows is a template, such as "Write a poem", and no question.
-    template = np.clip(len(distinct) / 5, *_TEMPLATE_ROWS)
-
-    def shared(column: int) -> NDArray[np.bool_]:
-        return np.isin(held_out[:, column], training[:, column])
-
-    def asked(column: int) -> NDArray[np.bool_]:
-        hashes, counts = np.unique(distinct[:, column], return_counts=True)
-        return np.isin(held_out[:, column], hashes[counts < template])
-
-    return shared(_WHOLE) | asked(_PROMPT) | (asked(_TURNS) & shared(_EXCHANGE))
-
-
-def report(
-    splits: dict[str, Inspection], sizes: dict[str, int], batch_size: int, others: list[Problem]
-) -> DataReport:
-    """`sizes` are the splits' numbers of rows, where only a sample has been inspected."""
+def report(splits: dict[str, Inspection], batch_size: int, others: list[Problem]) -> DataReport:
     training, problems = splits.get("train"), list(others)
-    figures = {name: split.figures(sizes.get(name)) for name, split in splits.items()}
+    figures = {name: split.figures() for name, split in splits.items()}
     for name, split in splits.items():
         problems += split.problems(None if split is training else training)
         if (rows := figures[name].rows) < batch_size and (rows or split is training):

@@ -24,13 +24,19 @@ class Identity(NamedTuple):
 def identity(fields: dict[str, Any]) -> Identity:
     """`fields` are a row under mlx-lm's default keys."""
     if "text" in fields:
-        return Identity(*[hash(_plain(fields["text"]))] * 4)
+        return Identity(*[_hash(_plain(fields["text"]))] * 4)
     *before, answer = messages(fields)
-    system = tuple(_said(each) for each in before if each.get("role") == "system")
-    turns = tuple(_said(each) for each in before if each.get("role") != "system")
+    system = "\1".join(_said(each) for each in before if each.get("role") == "system")
+    turns = "\1".join(_said(each) for each in before if each.get("role") != "system")
     said = _said(answer)
-    whole = (system, turns, said, _plain(fields.get("tools")))
-    return Identity(hash(whole), hash((system, turns)), hash(turns), hash((turns, said)))
+    whole = _hash(system, turns, said, _plain(fields.get("tools")))
+    return Identity(whole, _hash(system, turns), _hash(turns), _hash(turns, said))
+
+
+def _hash(*texts: str) -> int:
+    """The same in every process, since runs store it."""
+    data = "\0".join(texts).encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)
 
 
 def content_id(fields: dict[str, Any]) -> str:

@@ -12,16 +12,16 @@ import mlx.core as mx
 
 from ...core.digest import digest
 from ...core.messages import notify
-from ...core.settings import Role
 from ...loop.progress import ProgressMeter
 from ...store.base import what_differs
-from ...store.examples import ExampleLoss
+from ...store.examples import Basis
 from ...store.weights import Weights
 from ...trainers.base_model import identify_base
 from ...trainers.mlx_lm_models import Model, loaded
 from ...trainers.mlx_lm_scoring import Tally, padded, score_batch
+from ..data.held_out import Example
 from .cache import ResultCache
-from .exam import Exam
+from .measure import Batching
 
 _PROMPTS_AT_ONCE = 16
 _SECONDS_BETWEEN_LINES = 30
@@ -38,32 +38,42 @@ class Candidate:
         self.name, self.model = name, model
         self.base = identify_base(model.source, model.network)
         self.other_than_trained: list[str] = []
+        self._weights = ""
         identity: dict[str, Any] = {"base": self.base.weights, "config": model.config}
         identity["versions"] = [metadata.version(package) for package in ("mlx", "mlx-lm")]
         if adapter is not None:
             model.add_adapter(adapter)
-            identity["adapter"] = [adapter.checksum, adapter.recipe.given(Role.LOADS)]
+            recipe = adapter.recipe
+            layers = [recipe.fine_tune_type, recipe.num_layers, recipe.lora_parameters]
+            self._weights = identity["adapter"] = digest([adapter.checksum, layers])
             if adapter.run is not None:
                 self.other_than_trained = what_differs(adapter.run.base, self.base)
         self._cache = ResultCache(identity)
         if afresh:
             self._cache.results.clear()
 
-    def losses(self, exam: Exam) -> list[ExampleLoss]:
+    @property
+    def tokenizer(self) -> Any:
+        return self.model.tokenizer
+
+    def basis(self, rows: str | None = None) -> Basis:
+        """Of what is measured of it on these rows."""
+        base, ends = self.base, sorted(self.tokenizer.eos_token_ids)
+        return Basis(
+            self._weights,
+            digest([base.weights, base.config, base.template, base.tokenizer, ends]),
+            rows,
+        )
+
+    def tallies(self, examples: Sequence[Example], batching: Batching) -> list[Tally]:
         def score(batch: list[Any]) -> list[Any]:
-            tallies = score_batch(self.model.network, *padded(batch, exam.max_length)).tallies
+            tallies = score_batch(self.model.network, *padded(batch, batching.max_length)).tallies
             mx.clear_cache()
             return [[each.nll if math.isfinite(each.nll) else None, *each[1:]] for each in tallies]
 
-        inputs = [(each.tokens, each.masked) for each in exam.examples]
-        tallies = self.cached_map("loss", inputs, exam.batch_size, score)
-        scored = (
-            example.scored(
-                Tally(math.inf if nll is None else nll, *counts), leaked=example.line in exam.leaked
-            )
-            for example, (nll, *counts) in zip(exam.examples, tallies, strict=True)
-        )
-        return sorted(scored, key=lambda each: each.line)
+        inputs = [(each.tokens, each.masked) for each in examples]
+        tallies = self.cached_map("loss", inputs, batching.size, score)
+        return [Tally(math.inf if nll is None else nll, *counts) for nll, *counts in tallies]
 
     def answers(self, prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
         ends = sorted(self.model.tokenizer.eos_token_ids)

@@ -1,35 +1,35 @@
 """The order of an evaluation: each base model, and then its adapters, one in memory at a time."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
+
 from ...analysis.verdict import Evaluation
+from ...core.digest import digest
 from ...core.formatting import encodable
 from ...core.messages import UsageError, notify
 from ...core.recipe import Recipe
 from ...core.settings import Role
-from ...store.examples import Answer, Drift, ExampleLoss, Losses, Question, Task
+from ...store.examples import Basis, Drift, Losses, Question, Results, Task
 from ...store.weights import Weights
 from ...system.secrets import Masker
+from ..data.splits import trained_rows
 from . import drift
 from .candidate import Candidate, candidate
-from .exam import Exam, prepare_exam
-from .scorers import Scorer
+from .exam import Choice, Exam, prepare_exam
+from .measure import Asking, Measured
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """The flags of `mlx_report eval`. With no `scorer`, nothing is generated."""
+class EvalOptions:
+    """The flags of `mlx_report eval`. With no `asking`, nothing is generated."""
 
     model: str | None = None
-    data: str | None = None
-    split: str | None = None
-    examples: int = 500
+    rows: Choice = field(default_factory=Choice)
     mask_prompt: bool | None = None
-    scorer: Scorer | None = None
-    max_tokens: int = 256
+    asking: Asking | None = None
     drift_prompts: list[str] = field(default_factory=list)
     drift_source: str = ""
     trust_remote_code: bool = False
@@ -54,80 +54,108 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Base:
+class _Control:
     """All that a base model's adapters are compared with."""
 
     result: Result
-    identity: object
-    losses: list[ExampleLoss]
-    answers: dict[int, Answer]  # by the number of the row
+    basis: Basis
+    measured: Measured
     references: list[drift.Reference]
 
 
-def evaluate(adapters: list[Weights], options: Options) -> Iterator[Result]:
+def evaluate(adapters: list[Weights], options: EvalOptions) -> Iterator[Result]:
     """The base models' results, and then each adapter's as soon as it is complete.
 
     Raises:
         UsageError: A model or the data cannot be had, or the scorer fails.
     """
-    settings = [_settings(adapter, adapters, options) for adapter in adapters]
-    bases: dict[str, Base] = {}
-    for each in settings:
-        if _exam_key(each) not in bases:
-            bases[_exam_key(each)] = _score_base(each, options, list(bases.values()))
-    yield from {id(base): base.result for base in bases.values()}.values()
-    for adapter, each in zip(adapters, settings, strict=True):
-        yield _score_adapter(adapter, each, bases[_exam_key(each)], options)
+    recipes = [_recipe(adapter, adapters, options) for adapter in adapters]
+    examiner = _Examiner(adapters, options)
+    controls = [examiner.control_for(recipe) for recipe in recipes]
+    yield from (control.result for control in examiner.controls)
+    yield from map(examiner.score, adapters, recipes, controls)
 
 
-def _settings(adapter: Weights, adapters: list[Weights], options: Options) -> dict[str, Any]:
-    """A whole model has no training settings, so it borrows those of the other adapters."""
-    given = {"model": options.model, "mask_prompt": options.mask_prompt}
-    given = {name: value for name, value in given.items() if value is not None}
-    others = [each.recipe.values | given for each in adapters if each.recipe.values]
-    if (
-        not adapter.recipe.values
-        and len({(s.get("model"), s.get("mask_prompt")) for s in others}) > 1
-    ):
-        raise UsageError(
-            f"the adapters beside {adapter.path} differ in base model or masking. Choose its own "
-            "with --model and --mask-prompt or --no-mask-prompt, or name fewer"
-        )
-    recorded = (adapter.recipe.values or next(iter(others), {})) | given
-    if not recorded.get("model"):
+def _recipe(adapter: Weights, adapters: list[Weights], options: EvalOptions) -> Recipe:
+    """What a whole model does not record, it borrows from the other adapters."""
+    flags = {"model": options.model, "mask_prompt": options.mask_prompt}
+    own = adapter.recipe.values | {
+        name: value for name, value in flags.items() if value is not None
+    }
+    others = [each.recipe.values | own for each in adapters if not each.is_whole_model]
+    if adapter.is_whole_model and others:
+        if len({(each.get("model"), each.get("mask_prompt")) for each in others}) > 1:
+            raise UsageError(
+                f"the adapters beside {adapter.path} differ in base model or masking. Choose its "
+                "own with --model and --mask-prompt or --no-mask-prompt, or name fewer"
+            )
+        own = others[0]
+    recipe = Recipe.of(own)
+    if not recipe.model:
         raise UsageError(f"{adapter.path} does not name its base model. Give --model")
-    return recorded
+    return recipe
 
 
-def _exam_key(settings: dict[str, Any]) -> str:
-    return repr([settings.get(name) for name in Recipe.names(Role.EXAMPLES)])
+class _Examiner:
+    """Scores all on the same rows: those that none of the adapters was trained on."""
 
+    def __init__(self, adapters: list[Weights], options: EvalOptions) -> None:
+        self._options, self._trusted = options, options.trust_remote_code
+        self._trained = trained_rows(adapters, options.rows.data).tables
+        self._by_settings: dict[str, _Control] = {}
+        self.controls: list[_Control] = []
 
-def _exam(model: Candidate, settings: dict[str, Any], options: Options) -> Exam:
-    tokenizer = model.model.tokenizer
-    return prepare_exam(settings, tokenizer, options.data, options.split, options.examples)
+    def control_for(self, recipe: Recipe) -> _Control:
+        key = digest(recipe.given(Role.EXAMPLES))
+        if key not in self._by_settings:
+            self._by_settings[key] = self._score_base(recipe)
+        return self._by_settings[key]
 
+    def _exam(self, model: Candidate, recipe: Recipe) -> Exam:
+        return prepare_exam(recipe, model.tokenizer, self._options.rows, self._trained)
 
-def _score_base(settings: dict[str, Any], options: Options, earlier: list[Base]) -> Base:
-    others = len({id(base) for base in earlier})
-    name = f"base {others + 1}" if others else "base"
-    with candidate(name, settings["model"], None, trusted=options.trust_remote_code) as model:
-        exam = _exam(model, settings, options)
-        if earlier:
-            _check_same_rows(exam, earlier[0].result.exam)
-        elif options.scorer:
-            _check_questions(exam, options.max_tokens, model)
-        losses = model.losses(exam)
-        for base in earlier:
-            if (base.identity, base.losses) == (model.base.weights, losses):
-                return base
-        answers = _answers(model, exam, options)
-        references = drift.references(model, options.drift_prompts) if options.drift_prompts else []
-    evaluation = _evaluation(exam, options, (losses, losses), (answers, answers))
-    masking = "prompts masked" if settings.get("mask_prompt") else "prompts included"
-    about = f"{settings['model']}, {masking}, up to {exam.max_length:,} tokens"
-    result = Result(name, settings["model"], exam, evaluation, base=about)
-    return Base(result, model.base.weights, losses, answers, references)
+    def _score_base(self, recipe: Recipe) -> _Control:
+        options, name = self._options, f"base {len(self.controls) + 1}" if self.controls else "base"
+        with candidate(name, recipe.model, None, trusted=self._trusted) as model:
+            exam = self._exam(model, recipe)
+            if self.controls:
+                _check_same_rows(exam, self.controls[0].result.exam)
+            elif options.asking:
+                _check_questions(exam, options.asking.max_tokens, model)
+            basis, measured = model.basis(exam.rows), exam.put_to(model, options.asking)
+            for earlier in self.controls:
+                if (earlier.basis.base, earlier.measured.losses) == (basis.base, measured.losses):
+                    return earlier
+            prompts = options.drift_prompts
+            references = drift.references(model, prompts) if prompts else []
+        evaluation = evaluation_of(exam, options.asking, measured, measured, basis)
+        masking = "prompts masked" if exam.is_masked else "prompts included"
+        about = f"{recipe.model}, {masking}, up to {exam.batching.max_length:,} tokens"
+        result = Result(name, recipe.model, exam, evaluation, base=about)
+        self.controls.append(_Control(result, basis, measured, references))
+        return self.controls[-1]
+
+    def score(self, adapter: Weights, recipe: Recipe, control: _Control) -> Result:
+        options, is_whole = self._options, adapter.is_whole_model
+        source = (str(adapter.file), None) if is_whole else (recipe.model, adapter)
+        with candidate(adapter.name, *source, trusted=self._trusted) as model:
+            exam = self._exam(model, recipe) if is_whole else control.result.exam
+            measured = exam.put_to(model, options.asking)
+            evaluation = evaluation_of(
+                exam, options.asking, control.measured, measured, model.basis(exam.rows)
+            )
+            has_its_tokens = evaluation.losses and evaluation.losses.share_their_tokens
+            if control.references and measured.is_sound and has_its_tokens:
+                moved = drift.moved(model, control.references)
+                found = _storable(Drift(options.drift_source, moved, model.basis()))
+                evaluation = replace(evaluation, drift=found)
+        if not measured.is_sound:
+            notify(f"the loss of {adapter.name} is not finite: its weights are spoiled")
+        evaluation = replace(evaluation, step=adapter.step)
+        is_as_trained, base = not model.other_than_trained, control.result.name
+        return Result(
+            adapter.name, str(adapter.path), exam, evaluation, adapter, is_as_trained, base
+        )
 
 
 def _check_same_rows(exam: Exam, first: Exam) -> None:
@@ -143,91 +171,44 @@ def _check_same_rows(exam: Exam, first: Exam) -> None:
 def _check_questions(exam: Exam, max_tokens: int, model: Candidate) -> None:
     if not exam.questions:
         raise UsageError(f"--generate needs prompts and answers, and {exam.source.name} has none")
-    longest = max(len(model.model.tokenizer.encode(each.expected)) for each in exam.questions)
+    longest = max(len(model.tokenizer.encode(each.expected)) for each in exam.questions)
     if longest >= max_tokens:
         notify(f"expected answers have up to {longest:,} tokens, and --max-tokens is {max_tokens}")
 
 
-def _score_adapter(
-    adapter: Weights, settings: dict[str, Any], base: Base, options: Options
-) -> Result:
-    is_whole = adapter.is_whole_model
-    source = (str(adapter.file), None) if is_whole else (settings["model"], adapter)
-    with candidate(adapter.name, *source, trusted=options.trust_remote_code) as model:
-        exam = _exam(model, settings, options) if is_whole else base.result.exam
-        losses = model.losses(exam)
-        is_sound = all(math.isfinite(each.nll) for each in losses)
-        answers = _answers(model, exam, options) if is_sound else {}
-        evaluation = _evaluation(exam, options, (base.losses, losses), (base.answers, answers))
-        has_its_tokens = [each.form for each in losses] == [each.form for each in base.losses]
-        if base.references and is_sound and has_its_tokens:
-            moved = Drift(options.drift_source, drift.moved(model, base.references))
-            evaluation = replace(evaluation, drift=moved)
-    if not is_sound:
-        notify(f"the loss of {adapter.name} is not finite: its weights are spoiled")
-    evaluation = replace(evaluation, step=adapter.step)
-    return Result(
-        adapter.name,
-        str(adapter.path),
-        exam,
-        evaluation,
-        adapter,
-        not model.other_than_trained,
-        base.result.name,
-    )
-
-
-def _answers(model: Candidate, exam: Exam, options: Options) -> dict[int, Answer]:
-    if options.scorer is None:
-        return {}
-    tokenizer, source, answers = model.model.tokenizer, exam.source, {}
-    prompts = [each.prompt_tokens(tokenizer) for each in exam.questions]
-    for each, tokens in zip(
-        exam.questions, model.answers(prompts, options.max_tokens), strict=True
-    ):
-        text = tokenizer.decode(tokens)
-        score = options.scorer.score(
-            f"{source.name}, {source.unit} {each.line}",
-            answer=text,
-            expected=each.expected,
-            prompt=each.prompt,
-            row=source.rows[source.index(each.line)],
-        )
-        answers[each.line] = Answer(text, len(tokens) < options.max_tokens, score)
-    return answers
-
-
-def _evaluation(
-    exam: Exam,
-    options: Options,
-    losses: tuple[list[ExampleLoss], list[ExampleLoss]],
-    answers: tuple[dict[int, Answer], dict[int, Answer]],
+def evaluation_of(
+    exam: Exam, asking: Asking | None, base: Measured, tuned: Measured, basis: Basis
 ) -> Evaluation:
-    """Each pair has the base model's results first. Texts are made fit to be stored."""
-    masker = Masker()
-
-    def storable(text: str) -> str:
-        return masker.text(encodable(text))
-
-    def stored(answer: Answer) -> Answer:
-        return Answer(storable(answer.text), answer.stopped, answer.score)
-
-    file, task = storable(exam.source.name), None
+    file = exam.source.name
+    losses = _storable(Losses(file, tuned.losses, base.losses, left_out=exam.left_out, basis=basis))
     questions = [
         Question(
             each.id,
             each.line,
-            storable(each.prompt),
-            storable(each.expected),
-            stored(answers[0][each.line]),
-            stored(answers[1][each.line]),
-            leaked=each.line in exam.leaked,
+            each.prompt,
+            each.expected,
+            base.answers[each.line],
+            tuned.answers[each.line],
         )
         for each in exam.questions
-        if all(each.line in side for side in answers)
+        if each.line in base.answers and each.line in tuned.answers
     ]
-    if (scorer := options.scorer) and questions:
-        task = Task(
-            file, exam.source.unit, scorer.name, scorer.version, options.max_tokens, questions
-        )
-    return Evaluation(None, Losses(file, losses[1], losses[0]), task)
+    if asking is None or not questions:
+        return Evaluation(None, losses)
+    how = asking.scorer.name, asking.scorer.version, asking.max_tokens
+    task = Task(file, exam.source.unit, *how, questions, exam.left_out, basis)
+    return Evaluation(None, losses, _storable(task))
+
+
+def _storable(results: Results) -> Results:
+    """With each of their texts free of secrets, and fit for UTF-8."""
+    masker = Masker()
+
+    def masked(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: masked(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [masked(item) for item in value]
+        return masker.text(encodable(value)) if isinstance(value, str) else value
+
+    return msgspec.convert(masked(msgspec.to_builtins(results)), type(results))

@@ -2,13 +2,14 @@
 
 import math
 import time
+from pathlib import Path
 from typing import Any
 
-from ...analysis.intervals import ENOUGH_EXAMPLES
 from ...core.digest import digest
 from ...core.messages import UsageError, describe, notify
+from ...core.metrics import DRIFT, NLL, SCORE, Kind
 from ...store.events import Entry, Report
-from ...store.examples import KEYS, Kind, Losses, Task, read_results, to_store
+from ...store.examples import to_store
 from ...store.journal import add_to_ended_run
 from ...store.run import Run
 from .evaluate import Result
@@ -16,28 +17,24 @@ from .evaluate import Result
 
 def keep(result: Result) -> Run | None:
     """The run that now has the result, if there is one."""
-    run, evaluation = result.adapter and result.adapter.run, result.evaluation
-    figures = evaluation.figures()
-    if not run or evaluation.step is None or not math.isfinite(figures["eval/nll"]):
+    run = result.adapter.run if result.adapter else None
+    evaluation, figures = result.evaluation, result.evaluation.figures()
+    if run is None or evaluation.step is None or not math.isfinite(figures[NLL]):
         return None
     if not result.is_as_trained:
         notify(f"the result is not kept with {run.path}, since it is on another base model")
         return None
-    asked, available = len(result.exam.examples), len(result.exam.source.rows)
-    is_a_glance = asked < min(available, ENOUGH_EXAMPLES)
     entries: list[Entry] = []
-    files, values = [], dict[str, float]()
-    kinds: dict[Kind, Any] = {"loss": evaluation.losses, "task": evaluation.task}
-    kinds["drift"] = evaluation.drift
-    for kind, results in kinds.items():
-        basis = digest(sorted(_rows(results)))
-        if results and _may_replace_earlier(Run(run.path), kind, results, basis, is_a_glance):
-            scored, file = to_store(run.path, evaluation.step, kind, results, basis)
+    files: list[tuple[Path, bytes]] = []
+    for metric in (NLL, SCORE, DRIFT):
+        results: Any = evaluation.results(metric.kind)
+        if results is not None:
+            source, ids = _source(result, metric.kind), sorted(evaluation.measurement(metric).parts)
+            about = {"source": source, "basis": digest([source, ids]), "examples": len(ids)}
+            scored, file = to_store(run.path, evaluation.step, metric.kind, results, **about)
             entries.append(scored)
             files += file
-            values |= {key: figures[key] for key in KEYS[kind]}
-    if not entries:
-        return None
+    values = {metric.key: value for metric, value in figures.items()}
     try:
         add_to_ended_run(run.path, [*entries, Report(evaluation.step, time.time(), values)], files)
     except (OSError, UsageError) as error:
@@ -46,25 +43,11 @@ def keep(result: Result) -> Run | None:
     return run
 
 
-def _may_replace_earlier(run: Run, kind: Kind, results: Any, basis: str, is_a_glance: bool) -> bool:
-    """A quick look at a few rows must not cost the fuller result."""
-    scored = next(iter(run.journals.history().scored[kind].values()), None)
-    if scored is None or scored.basis == basis:
-        return True
-    earlier = read_results(run.path, scored, type(results))
-    now, before = _rows(results), _rows(earlier)
-    if now < before or (is_a_glance and len(now) < len(before)):
-        notify(f"{run.name} keeps its earlier {kind} result, which is of more rows")
-        return False
-    notify(f"this replaces the {kind} result of {run.name}, which was measured in another way")
-    return True
-
-
-def _rows(results: Any) -> set[Any]:
-    """What results were measured on, and how."""
-    if isinstance(results, Task):
-        how = results.scorer, results.scorer_version, results.max_tokens
-        return {(each.id, how) for each in results.questions}
-    if isinstance(results, Losses):
-        return {(each.id, each.form) for each in results.tuned}
-    return {each.prompt for each in results.prompts} if results else set()
+def _source(result: Result, kind: Kind) -> str:
+    """The file of rows and the way of scoring, however many of the rows were taken."""
+    exam, task, drift = result.exam, result.evaluation.task, result.evaluation.drift
+    if kind == "drift" and drift:
+        return digest([each.prompt for each in drift.prompts])
+    if kind == "task" and task:
+        return digest([exam.rows, task.scorer, task.scorer_version, task.max_tokens])
+    return digest([exam.rows, exam.is_masked, exam.batching.max_length])

@@ -21,8 +21,8 @@ from ...trainers.mlx_lm_training import Training
 from ...trainers.patching import Mismatch
 from ...trainers.relabel import Relabelled
 from ..adapter_folder import warn_of_overwriting
+from ..data.splits import data_fingerprints
 from ..launch import Caller, Job, Launch
-from ..resume import data_fingerprints
 from ..trainer_loop import PlainReports
 from .dead_settings import refuse_the_untrainable
 from .epochs import with_iters

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,7 +18,10 @@ from ...core.messages import notify
 from ...protection.parts import randomness_untouched
 from ...store.events import Batch, Checked
 from ...store.examples import Losses, to_store
+from ...store.trained_rows import read_trained_rows, write_trained_rows
+from ...store.weights import identify
 from ...trainers.mlx_lm_training import Training
+from ..data.leaks import Table
 from ..launch import Launch
 from ..trainer_loop import TrainerLoop
 from . import measures
@@ -67,7 +71,7 @@ class FineTuneLoop(TrainerLoop):
         found = preflight(self.training, self._settings, self.step)
         if self.step == 0:
             self._reporter.log(found.sizes, 0)
-        self._validation.leaked = found.leaked
+        self._validation.note_trained_rows(self._remember_rows(found.trained_rows))
         masked = [replace(note, message=self._storable(note.message)) for note in found.notes]
         self._run.journal.append(Checked(masked))
         for line in found.lines:
@@ -78,6 +82,17 @@ class FineTuneLoop(TrainerLoop):
             self._settings.sample_prompt or self._settings.sample_rows
         ):
             notify("samples are made at validations, and there is no validation set")
+
+    def _remember_rows(self, own: list[Table]) -> list[Table]:
+        """Those of this training, and of the run that made the weights that it starts from."""
+        info, earlier = self._run.info, self._settings.resume_adapter_file
+        tables = read_trained_rows(info.path)
+        if not tables and own:
+            maker = identify(Path(earlier)).run if earlier else None
+            tables = own + (read_trained_rows(maker.path) if maker else [])
+            if info.rank == 0:
+                write_trained_rows(info.path, tables)
+        return tables
 
     def _storable(self, text: str) -> str:
         return encodable(self._run.masker.text(text))

@@ -15,11 +15,11 @@ from ...trainers import mlx_lm_data
 from ...trainers.mlx_lm_training import Training
 from ..data.folder import misnamed_files
 from ..data.inspection import Inspection, report
+from ..data.leaks import Table
 from .dead_settings import dead_settings
 from .settings import FineTuneSettings
 
-# For each split: how long its rows are tokenized, and how long they are looked at in all.
-_SECONDS = {"train": (2.0, 3.0), "valid": (0.5, 1.0), "test": (0.5, 1.0)}
+_SECONDS = {"train": 2.0, "valid": 0.5, "test": 0.5}  # for which each split is tokenized
 _LEAST_ROWS = 100  # Checked whatever the time, so that a busy machine hides nothing in a small set.
 _MOMENTS = {"adam": 2, "adamw": 2, "muon": 1, "sgd": 1, "adafactor": 0}  # arrays per weight
 _PAGE_BYTES = 5_000_000
@@ -30,13 +30,13 @@ _MOST_LINES = 6
 class Preflight:
     """`sizes` are reported at step 0, `lines` are printed, and `notes` are kept as findings.
 
-    `leaked` has the numbers of the validation rows that were found in the training set.
+    `trained_rows` has the hashes of the whole training set, if it could be looked at.
     """
 
     sizes: dict[str, int]
     lines: list[str]
     notes: list[Note]
-    leaked: set[int]
+    trained_rows: list[Table]
 
 
 def preflight(training: Training, settings: FineTuneSettings, step: int) -> Preflight:
@@ -51,8 +51,10 @@ def preflight(training: Training, settings: FineTuneSettings, step: int) -> Pref
     }
     lines = _plan(sizes, sum(each.nbytes for each in trained), training, settings, step)
     problems = dead_settings(training, settings, step)
+    trained_rows = []
     if training.tokenizer is not None:
-        data = _check_data(training, settings)
+        data, table = _check_data(training, settings)
+        trained_rows.append(table)
         problems, figures = [*data.problems, *problems], data.splits["train"]
         sizes |= {"checked_examples": figures.checked, "truncated_examples": figures.truncated}
         if sampled := [each for each in data.splits.values() if each.checked < each.rows]:
@@ -61,15 +63,12 @@ def preflight(training: Training, settings: FineTuneSettings, step: int) -> Pref
     lines += [f"{'!' if each.harms else 'i'} {each.message}" for each in problems[:_MOST_LINES]]
     if problems[_MOST_LINES:]:
         lines.append(f"`mlx_report show` has {len(problems) - _MOST_LINES} more")
-    valid = training.sources["valid"].name
-    leaked = {
-        n for each in problems if (each.kind, each.file) == ("leak", valid) for n in each.lines
-    }
-    return Preflight(sizes, lines, _notes([*problems, *settings.problems]), leaked)
+    return Preflight(sizes, lines, _notes([*problems, *settings.problems]), trained_rows)
 
 
-def _check_data(training: Training, settings: FineTuneSettings) -> DataReport:
-    splits, sizes = {}, {}
+def _check_data(training: Training, settings: FineTuneSettings) -> tuple[DataReport, Table]:
+    """Every row is looked at, since a leak can be anywhere. Tokenizing takes a sample."""
+    splits = {}
     test_set = training.sources["test"].rows if settings.test else ()
     datasets = {"train": training.train_set, "valid": training.val_set, "test": test_set}
     for name, cached in datasets.items():
@@ -77,17 +76,14 @@ def _check_data(training: Training, settings: FineTuneSettings) -> DataReport:
         if not len(rows):
             continue
         split = splits[name] = Inspection(source, training.tokenizer, training.args.max_seq_length)
-        row_format, sizes[name] = mlx_lm_data.RowFormat(rows), len(rows)
-        tokenizing, looking = (time.monotonic() + seconds for seconds in _SECONDS[name])
+        row_format, deadline = mlx_lm_data.RowFormat(rows), time.monotonic() + _SECONDS[name]
         for done, index in enumerate(np.random.default_rng(0).permutation(len(rows)).tolist()):
-            has_enough, now = done >= _LEAST_ROWS, time.monotonic()
-            if has_enough and now > looking:
-                break
-            tokenize = not has_enough or now < tokenizing
+            tokenize = done < _LEAST_ROWS or time.monotonic() < deadline
             split.add(source.number(index), rows[index], row_format, tokenize=tokenize)
     is_local = mlx_lm_data.is_local(settings.values)
     misnamed = misnamed_files(Path(settings.data)) if is_local else {}
-    return report(splits, sizes, 0, [misnamed["valid"]] if "valid" in misnamed else [])
+    found = report(splits, 0, [misnamed["valid"]] if "valid" in misnamed else [])
+    return found, splits["train"].identities()
 
 
 def _notes(problems: list[Problem]) -> list[Note]:

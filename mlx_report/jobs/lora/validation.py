@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from ...analysis.paired import mean_of
+from ...analysis.measurement import Measurement
 from ...core.messages import UsageError, describe, notify
+from ...core.metrics import OF_A_VALIDATION
 from ...core.ranks import collect, get_rank, get_world_size
 from ...protection.parts import randomness_untouched
-from ...store.examples import ExampleLoss
-from ...trainers.mlx_lm_data import unwrapped
+from ...store.examples import ExampleLoss, Losses
 from ...trainers.mlx_lm_scoring import Tally
 from ...trainers.mlx_lm_training import Training
 from ..data.held_out import Example, HeldOut, in_batches
+from ..data.leaks import Table, leaked_rows
 from .measures import perplexity
 from .settings import FineTuneSettings
 
@@ -33,23 +34,21 @@ class Measured(NamedTuple):
 
 
 class Validation:
-    """Scores the model on the same examples each time, or on those that mlx-lm would draw.
-
-    Attributes:
-        leaked: The numbers of the rows that are also in the training set.
-    """
+    """Scores the model on the same examples each time, or on those that mlx-lm would draw."""
 
     def __init__(self, training: Training, settings: FineTuneSettings) -> None:
         self._training, self._seed, self._failed = training, settings.seed, False
-        self._rows = HeldOut(
-            unwrapped(training.val_set), training.sources["valid"], training.args.max_seq_length
-        )
-        self.leaked: set[int] = set()
+        self._rows = HeldOut(training.sources["valid"], training.args.max_seq_length)
+        self._monitor = settings.monitor
         self.settings = {
             "val_batches": training.args.val_batches,
             "fixed_validation": settings.fixed_validation,
             "stock_validation": settings.stock_validation,
         }
+
+    def note_trained_rows(self, tables: list[Table]) -> None:
+        """Call it before the first validation."""
+        self._rows.leaked = leaked_rows(self._rows.source, tables)
 
     def resume(self, earlier: dict[str, Any]) -> None:
         """A run that version 0.1 began goes on with mlx-lm's draws, so that its curve is one."""
@@ -88,7 +87,7 @@ class Validation:
 
         def take(tallies: list[Tally]) -> None:
             for example, tally in zip(batch, tallies, strict=False):
-                examples.append(example.scored(tally, leaked=example.line in self.leaked))
+                examples.append(example.scored(tally))
             done_at.append(time.perf_counter())
             after_batch()
 
@@ -111,14 +110,20 @@ class Validation:
             return None
         report = {"val_loss": loss, "val_perplexity": perplexity(loss)}
         examples = _of_all_ranks(examples) if math.isfinite(loss) else []
-        if examples:
-            report["val_nll"] = mean_of("val_nll", examples)
-            report["val_token_accuracy"] = mean_of("val_token_accuracy", examples)
+        report |= self._means(examples)
         report["val_time"] = time.perf_counter() - began
         if get_world_size() > 1 and done_at:
             # Ranks wait for each other in every training step, so only here does a slow one show.
             report["local_batches_per_second"] = len(done_at) / (done_at[-1] - began)
         return Measured(report, examples, any("text" in each.fields for each in batch))
+
+    def _means(self, examples: list[ExampleLoss]) -> dict[str, float]:
+        """Without the rows that were trained on. With no others, those still choose the best."""
+        if self._monitor in OF_A_VALIDATION and all(each.leaked for each in examples):
+            examples = [msgspec.structs.replace(each, leaked=False) for each in examples]
+        losses = Losses("", examples)
+        measurements = (Measurement.of(metric, losses) for metric in OF_A_VALIDATION.values())
+        return {each.metric.key: each.mean for each in measurements if each}
 
     def _batches(self) -> Iterator[tuple[Sequence[Example], Any]]:
         args, ranks = self._training.args, get_world_size()

@@ -1,17 +1,18 @@
 """Write a form of the weights, reload it with mlx-lm, score it, and try a larger one if need be."""
 
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import mlx.core as mx
 
+from ...analysis import stored
 from ...analysis.comparison import better_at_the_task, compare
-from ...analysis.shipment import MOSTLY_ROUNDING, Form, Shipment
-from ...analysis.verdict import evaluation
+from ...analysis.shipment import MOSTLY_ROUNDING, Packaging, Shipment
+from ...analysis.verdict import Evaluation
 from ...core.messages import UsageError, notify
+from ...core.settings import Role
 from ...protection.weights import first_non_finite, load_arrays
-from ...store.examples import ExampleLoss
 from ...store.files import size_on_disk, write_json
 from ...store.layout import ADAPTER_CONFIG, WEIGHTS
 from ...store.weights import Weights
@@ -20,25 +21,25 @@ from ...trainers.base_model import name_on_the_hub
 from ...trainers.mlx_lm_models import loaded
 from ...views import model_card
 from ..adapters import find_adapters
-from ..evaluation.candidate import candidate
-from ..evaluation.exam import Exam, NoHeldOutData, prepare_exam
+from ..data.splits import NoHeldOutData, Trained, trained_rows
+from ..evaluation.candidate import Candidate, candidate
+from ..evaluation.evaluate import evaluation_of
+from ..evaluation.exam import Choice, Exam, prepare_exam
+from ..evaluation.measure import Measured
 from .destination import Destination
 
 _MORE_BITS = (5, 6, 8, fusing.UNQUANTIZED)
-_NEEDED_TO_LOAD = ("fine_tune_type", "num_layers", "lora_parameters")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class ShipOptions:
     """The flags of `mlx_report ship`."""
 
     fuse: bool = False
     bits: int | None = None
     keep: float = 0.9
     model: str | None = None
-    data: str | None = None
-    split: str | None = None
-    examples: int = 500
+    rows: Choice = field(default_factory=Choice)
     trust_remote_code: bool = False
 
 
@@ -65,7 +66,7 @@ def choose(path: str) -> Weights:
     return chosen
 
 
-def ship(adapter: Weights, destination: Destination, options: Options) -> Shipment:
+def ship(adapter: Weights, destination: Destination, options: ShipOptions) -> Shipment:
     """Raises UsageError if the model, the weights or the room cannot be had."""
     return _Shipping(adapter, destination, options).run()
 
@@ -73,20 +74,22 @@ def ship(adapter: Weights, destination: Destination, options: Options) -> Shipme
 class _Shipping:
     """One shipment, from the base model's scores to the published folder."""
 
-    def __init__(self, adapter: Weights, destination: Destination, options: Options) -> None:
+    def __init__(self, adapter: Weights, destination: Destination, options: ShipOptions) -> None:
         self._adapter, self._destination, self._options = adapter, destination, options
-        if not (base := options.model or adapter.recipe.values.get("model")):
+        if not (base := options.model or adapter.recipe.model):
             raise UsageError(f"{adapter.path} does not name its base model. Give --model")
         self._base, self._trusted = str(base), options.trust_remote_code
         self._exam: Exam | None = None
-        destination.check_holds_none_of(base, adapter.file, options.data)
+        self._trained = Trained([], is_on_record=False)
+        self._of_the_base = Measured([], {})
+        destination.check_holds_none_of(base, adapter.file, options.rows.data)
 
     def run(self) -> Shipment:
         adapter = self._adapter
         with loaded(self._base, trusted=self._trusted, lazy=True) as model:
             model.add_adapter(adapter)
             base_bits, size = fusing.base_bits(model), fusing.size_of(model)
-            self._prepare_exam(model.tokenizer)
+            self._find_exam(model.tokenizer)
         with adapter.reading() as file:
             name, file_size = first_non_finite(load_arrays(str(file))), file.stat().st_size
         if name:
@@ -97,50 +100,54 @@ class _Shipping:
         ladder = self._bits_to_try(base_bits, shipment)
         for bits in ladder:
             with self._destination.draft() as draft:
-                form = self._try(draft, bits, base_bits)
-                shipment = replace(shipment, tried=[*shipment.tried, form])
-                kept = shipment.gain_kept(form)
+                packaging = self._try(draft, bits, base_bits)
+                shipment = replace(shipment, tried=[*shipment.tried, packaging])
+                kept = shipment.gain_kept(packaging)
                 if bits == ladder[-1] or kept is None or shipment.keep <= kept <= MOSTLY_ROUNDING:
                     card = model_card.write(shipment, self._destination.path.name, draft)
                     self._destination.publish(draft, card)
                     break
         return shipment
 
-    def _prepare_exam(self, tokenizer: object) -> None:
-        options = self._options
+    def _find_exam(self, tokenizer: object) -> None:
+        rows = self._options.rows
         try:
-            self._exam = prepare_exam(
-                self._adapter.recipe.values,
-                tokenizer,
-                options.data,
-                options.split,
-                options.examples,
-            )
+            self._trained = trained_rows([self._adapter], rows.data)
+            self._exam = self._exam_for(tokenizer)
         except NoHeldOutData as error:
-            if options.data or options.split:
+            if rows.data or rows.split:
                 raise
             notify(str(error))
 
+    def _exam_for(self, tokenizer: object) -> Exam:
+        recipe, rows = self._adapter.recipe, self._options.rows
+        return prepare_exam(recipe, tokenizer, rows, self._trained.tables)
+
+    def _against_the_base(self, model: Candidate, exam: Exam | None) -> Evaluation:
+        if exam is None:
+            return Evaluation(None, None)
+        return evaluation_of(
+            exam, None, self._of_the_base, exam.put_to(model), model.basis(exam.rows)
+        )
+
     def _measure(self) -> Shipment:
         adapter, exam, run = self._adapter, self._exam, self._adapter.run
-        losses: list[list[ExampleLoss]] = []
-        for name, added in (("base", None), ("adapter", adapter)):
-            with candidate(name, self._base, added, trusted=self._trusted) as model:
-                losses.append(model.losses(exam) if exam else [])
-        is_as_trained = not model.other_than_trained
-        evaluated = evaluation(run) if run and is_as_trained else None
-        counted = run.series("train_examples")[1].tolist() if run else []
+        if exam is not None:
+            with candidate("base", self._base, None, trusted=self._trusted) as model:
+                self._of_the_base = exam.put_to(model)
+        with candidate("adapter", self._base, adapter, trusted=self._trusted) as model:
+            measured = replace(self._against_the_base(model, exam), step=adapter.step)
+            bases = {model.basis(), model.basis(exam.rows if exam else None)}
+        counts = run.series("train_examples")[1].tolist() if run else []
         return Shipment(
-            settings=adapter.recipe.values | {"model": self._base},
+            recipe=adapter.recipe.changed(model=self._base),
             hub_base=name_on_the_hub(self._base),
-            is_as_trained=is_as_trained,
+            is_as_trained=not model.other_than_trained,
             run=run,
-            step=adapter.step,
-            evaluation=evaluated if evaluated and evaluated.step == adapter.step else None,
-            training_rows=int(counted[0]) if counted else exam.training_rows if exam else None,
+            training_rows=int(counts[0]) if counts else None,
+            knows_its_rows=self._trained.is_on_record,
             chose_the_step=bool(run and exam and exam.is_validation_of(run)),
-            base=losses[0],
-            adapter=losses[1],
+            adapter=stored.with_results_on(bases, measured, run) if run else measured,
             tried=[],
             keep=self._options.keep,
         )
@@ -149,14 +156,14 @@ class _Shipping:
         """Smallest first. With nothing to score on, only the form that rounds least is safe."""
         if not self._options.fuse or self._options.bits is not None:
             return [self._options.bits]
-        if shipment.settings.get("fine_tune_type") == "full":
+        if shipment.recipe.fine_tune_type == "full":
             return [base_bits]
         if self._exam is None:
             return [fusing.UNQUANTIZED]
         return [base_bits, *(bits for bits in _MORE_BITS if bits > base_bits)]
 
-    def _try(self, draft: Path, bits: int | None, base_bits: int) -> Form:
-        name = _name_of_form(bits, base_bits)
+    def _try(self, draft: Path, bits: int | None, base_bits: int) -> Packaging:
+        name = _name_of_packaging(bits, base_bits)
         notify(f"writing {name}")
         if bits is None:
             self._write_adapter(draft)
@@ -172,21 +179,21 @@ class _Shipping:
         with candidate("reloaded", *source, trusted=self._trusted, afresh=True) as model:
             if not mx.isfinite(model.model.log_probabilities([0], [])).any():
                 raise UsageError(f"{name} gives no finite output, so nothing was shipped")
-            if self._exam and bits is not None:  # Its tokenizer and chat template are on trial too.
-                self._prepare_exam(model.model.tokenizer)
-            losses = model.losses(self._exam) if self._exam else []
-        return Form(name, bits, size_on_disk(draft), losses)
+            exam = self._exam
+            if exam and bits is not None:  # Its tokenizer and chat template are on trial too.
+                exam = self._exam_for(model.tokenizer)
+            reloaded = self._against_the_base(model, exam)
+        return Packaging(name, bits, size_on_disk(draft), reloaded)
 
     def _write_adapter(self, draft: Path) -> None:
-        settings = self._adapter.recipe.values
-        config = {name: settings[name] for name in _NEEDED_TO_LOAD if name in settings}
+        config = self._adapter.recipe.given(Role.LOADS)
         hub_base = name_on_the_hub(self._base)
         write_json(draft / ADAPTER_CONFIG, config | ({"model": hub_base} if hub_base else {}))
         with self._adapter.reading() as file:
             shutil.copyfile(file, draft / WEIGHTS)
 
 
-def _name_of_form(bits: int | None, base_bits: int) -> str:
+def _name_of_packaging(bits: int | None, base_bits: int) -> str:
     if bits is None:
         return "the adapter"
     if bits == base_bits or base_bits == fusing.UNQUANTIZED:

@@ -17,15 +17,15 @@ from ...analysis.comparison import Comparison, compare, labels
 from ...analysis.finding import Finding
 from ...analysis.findings import findings
 from ...analysis.machine_rules import rank_figures
-from ...analysis.metrics import metric
-from ...analysis.ranking import all_keys
-from ...analysis.verdict import evaluation
+from ...analysis.objectives import all_keys
+from ...analysis.stored import evaluation
 from ...core.config import flat_config
 from ...store.files import write_bytes
 from ...store.layout import PAGE
 from ...store.locks import locked
 from ...store.run import Run
 from .. import wording
+from ..columns import columns
 from ..groups import result_keys
 from ..templating import html_templates
 from .charts import collect_charts
@@ -58,9 +58,8 @@ def write_page(runs: list[Run], path: Path, *, share: bool = False) -> None:
             short=short,
             weights=None if share else _weights(comparison),
             differences=redactor.settings(comparison.differences),
-            metric=metric,
             nearest_save=nearest_save,
-            results=result_keys(all_keys(names))[:_MOST_RESULTS],
+            results=columns(comparison.ranked, result_keys(all_keys(names))[:_MOST_RESULTS]),
             evaluations=[evaluation(run) for run in names],
             findings=_findings(comparison.ranked, of_the_data=False, share=share),
             data_problems=_findings(comparison.ranked, of_the_data=True, share=share),

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from ...analysis.comparison import Comparison
-from ...analysis.ranking import all_keys
+from ...analysis.objectives import all_keys
 from ...core.arrays import Floats
 from ...core.objective import loss_key, split_of, usual_mode
 from ...store.history import Curve
 from ...store.run import Run
 from ...store.thinning import thin
+from ..columns import columns
 from ..groups import group
 from ..wording import setting
 from .sharing import is_private
@@ -36,11 +37,13 @@ def collect_charts(comparison: Comparison) -> Charts:
     runs, keys = comparison.ranked, all_keys(comparison.ranked)
     losses = {loss_key(keys, "train"), loss_key(keys, "validation")}
     single = {}
+    scales = {key: columns(runs, [key]) for key in keys}
     for key in keys:
         series = [run.curve(key).values for run in runs]
         if max(map(len, series)) <= 1 and key not in losses:
             single[key] = [float(values[0]) if len(values) else None for values in series]
-    grouped = group(key for key in keys if key not in single)
+    # Scores of different rows have columns of their own in the table, and no common axis.
+    grouped = group(key for key in keys if key not in single and len(scales[key]) == 1)
     planned = [(name, *chart) for name, charts in grouped.items() for chart in charts.items()]
     main = losses | {run.objective.key for run in runs if run.objective}
     shown = planned[:MAX_CHARTS]

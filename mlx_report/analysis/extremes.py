@@ -6,7 +6,7 @@ from ..core.objective import Mode, Objective, usual_mode
 from ..store.run import Run
 
 
-class Metric(NamedTuple):
+class Extremes(NamedTuple):
     """`mode` and the best are None where nothing tells which direction is better."""
 
     last: float
@@ -16,7 +16,7 @@ class Metric(NamedTuple):
     best_step: int | None
 
 
-def metric(run: Run, key: str) -> Metric | None:
+def extremes(run: Run, key: str) -> Extremes | None:
     """None for a key that the run has no value of."""
     history = run.journals.history()
     curve = history.curve(key)
@@ -25,10 +25,10 @@ def metric(run: Run, key: str) -> Metric | None:
     mode = run.objective.mode if run.objective and run.objective.key == key else usual_mode(key)
     best = history.best(Objective(key, mode)) if mode else None
     last, last_step = float(curve.values[-1]), int(curve.steps[-1])
-    return Metric(last, last_step, mode, best and best.value, best and best.step)
+    return Extremes(last, last_step, mode, best and best.value, best and best.step)
 
 
-def metrics(run: Run) -> dict[str, Metric]:
+def all_extremes(run: Run) -> dict[str, Extremes]:
     """All but the machine's samples."""
     keys = (key for key in run.keys() if not run.journals.history().is_sample(key))
-    return {key: found for key in keys if (found := metric(run, key))}
+    return {key: found for key in keys if (found := extremes(run, key))}

@@ -1,0 +1,54 @@
+"""Metrics for a table of runs. Scores of different rows or scorers never share a column."""
+
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+from ..analysis import stored
+from ..analysis.extremes import Extremes, extremes
+from ..core.formatting import counted
+from ..core.metrics import OF_EVAL
+from ..store.examples import Drift, Task
+from ..store.run import Run
+
+
+class Column(NamedTuple):
+    """One key, for the runs whose values of it compare. If it has several, `about` tells which."""
+
+    heading: str
+    key: str
+    runs: list[Run]
+    about: str = ""
+
+    @property
+    def legend(self) -> str:
+        return f"{self.heading} is on {self.about}."
+
+    def cell(self, run: Run) -> Extremes | None:
+        return extremes(run, self.key) if run in self.runs else None
+
+
+def columns(runs: list[Run], keys: Iterable[str]) -> list[Column]:
+    return [column for key in keys for column in _columns_of(runs, key)]
+
+
+def _columns_of(runs: list[Run], key: str) -> list[Column]:
+    if key not in OF_EVAL or len(runs) < 2:
+        return [Column(key, key, runs)]
+    by_scale: dict[Hashable, Column] = {}
+    for run in (run for run in runs if len(run.curve(key).steps)):
+        scale, about = _scale_of(run, key)
+        heading = f"{key} [{len(by_scale) + 1}]"
+        by_scale.setdefault(scale, Column(heading, key, [], about)).runs.append(run)
+    return list(by_scale.values()) if len(by_scale) > 1 else [Column(key, key, runs)]
+
+
+def _scale_of(run: Run, key: str) -> tuple[Hashable, str]:
+    metric, evaluated = OF_EVAL[key], stored.evaluation(run, int(run.curve(key).steps[-1]))
+    results = evaluated.results(metric.kind) if evaluated else None
+    if evaluated is None or results is None:
+        return None, "as logged"
+    measurement = evaluated.measurement(metric)
+    if isinstance(results, Drift):
+        return measurement.scale, f"{len(measurement):,} {results.source}"
+    about = f"{counted(len(measurement), 'row')} of {results.file}"
+    return measurement.scale, f"{about}, {results.scorer}" if isinstance(results, Task) else about
