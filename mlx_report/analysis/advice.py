@@ -1,8 +1,8 @@
 """Next steps that fit a run: the launcher's flags, a loop's classes, or a log's own trainer."""
 
-import shlex
 from typing import Literal, NamedTuple
 
+from ..core.advice import Action, Advice
 from ..store.checkpoints import MANIFEST, checkpoints_of
 from ..store.layout import is_of_version_0_1
 from ..store.run import Run
@@ -17,11 +17,13 @@ class Save(NamedTuple):
     step: int
     path: str
 
-    def near(self, step: int) -> str:
-        if not (gap := abs(self.step - step)):
-            return self.path
+    def distance_from(self, step: int) -> str:
+        gap = abs(self.step - step)
         updates = "one update" if gap == 1 else f"{gap:,} updates"
-        return f"{self.path}, {updates} {'later' if self.step > step else 'earlier'}"
+        return f"{updates} {'later' if self.step > step else 'earlier'}"
+
+    def near(self, step: int) -> str:
+        return self.path if self.step == step else f"{self.path}, {self.distance_from(step)}"
 
 
 def origin(run: Run) -> Origin:
@@ -49,24 +51,25 @@ def _nearest(run: Run, step: int) -> Save | None:
     return Save(weights.step or 0, str(weights.file)) if weights else None
 
 
-def good_weights(run: Run, step: int) -> str:
+def good_weights(run: Run, step: int) -> Advice:
     """Which weights to use, given that those at `step` were the best."""
     if step == 0:
-        return "No trained weights were better than the starting ones, so ship none of them."
+        return Advice("No trained weights were better than the starting ones, so ship none.")
     if run.best and run.best.path:
-        return f"Ship the best weights, of step {run.best.step:,}, and not the last."
+        return Advice(f"Ship the best weights, of step {run.best.step:,}, and not the last.")
+    not_the_last = "Do not ship the last weights."
     if save := nearest_save(run, step):
-        return (
-            f"Do not ship the last weights. The save nearest to step {step:,} is {save.near(step)}."
-        )
+        distance = "" if save.step == step else f" is {save.distance_from(step)}"
+        nearest = Action.of(f"The save nearest to step {step:,}{distance}", save.path)
+        return Advice.of(not_the_last, nearest)
     if origin(run).endswith("log"):
-        return f"Do not ship the last weights. The log names no save near step {step:,}."
-    keep = {
-        "launcher": "leave out --no-keep-best",
-        "loop": "a Protector keeps them",
-    }
-    how = keep[origin(run)] if run.recipe.no_keep_best or not run.launcher else "train again"
-    return f"Do not ship the last weights. Those of step {step:,} were not kept; {how}."
+        return Advice.of(not_the_last, f"The log names no save near step {step:,}.")
+    how = "train again"
+    if origin(run) == "loop":
+        how = "a Protector keeps them"
+    elif run.recipe.no_keep_best:
+        how = "leave out --no-keep-best"
+    return Advice.of(not_the_last, f"Those of step {step:,} were not kept; {how}.")
 
 
 def scaled_rate(run: Run, factor: float) -> str:
@@ -93,11 +96,11 @@ def stop_sooner(run: Run) -> str:
     return f"Next time {means[origin(run)]}, or more data."
 
 
-def resume_command(run: Run, name: str | None = None) -> str | None:
+def resuming(run: Run, name: str | None = None) -> Action | None:
     """For a launcher's run that was cut short and has a checkpoint. `name` replaces its path."""
     is_cut_short = run.status in ("crashed", "failed", "interrupted")
     if is_cut_short and origin(run) == "launcher" and _has_checkpoint(run):
-        return shlex.join(["mlx_report", "resume", name or str(run.path)])
+        return Action.of("To go on", "mlx_report", "resume", name or run.path)
     return None
 
 
@@ -105,16 +108,16 @@ def _has_checkpoint(run: Run) -> bool:
     return any((folder / MANIFEST).exists() for folder in checkpoints_of(run.path))
 
 
-def going_on(run: Run, *flags: str) -> str | None:
-    """How to continue from what the run has left. A command, if any, comes last."""
+def going_on(run: Run, *flags: str) -> Advice:
+    """How to continue from what the run has left."""
     if _has_checkpoint(run):
         if origin(run) == "launcher":
-            return f"To go on: {shlex.join(['mlx_report', 'resume', str(run.path), *flags])}"
-        return "Protector(resume=True) goes on."
-    return from_the_last_save(run)
+            return Advice.of(Action.of("To go on", "mlx_report", "resume", run.path, *flags))
+        return Advice("Protector(resume=True) goes on.")
+    return Advice.of(from_the_last_save(run))
 
 
-def from_the_last_save(run: Run) -> str | None:
+def from_the_last_save(run: Run) -> Action | None:
     """How to start a new run from the trainer's own files, if it left any."""
     step = run.summary.step or 0
     save = _nearest(run, step)
@@ -122,7 +125,8 @@ def from_the_last_save(run: Run) -> str | None:
         save = Save(step, str(last.file))
     if save is None or not has_flags(run):
         return None
-    return (
-        f"To train on from step {save.step:,}, add --resume-adapter-file {shlex.quote(save.path)} "
-        "and a new --adapter-path to the command that began it. The count of steps starts again."
+    lead = (
+        f"To train on from step {save.step:,} and count the steps anew, give the command that "
+        "began it a new --adapter-path, and add"
     )
+    return Action.of(lead, "--resume-adapter-file", save.path)

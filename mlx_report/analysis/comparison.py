@@ -1,18 +1,18 @@
 """Several runs side by side: their order, what differs, and what to beware of."""
 
-import shlex
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from ..core.advice import Action, Advice
 from ..core.formatting import counted
 from ..core.metrics import SCORE
 from ..core.objective import Objective
 from ..store.run import Run
 from ..store.weights import result_of
 from . import likeness, objectives, stored
-from .advice import resume_command
+from .advice import resuming
 from .contest import Contest, contest, contest_of
 from .machine_rules import power_state
 
@@ -26,7 +26,7 @@ class Comparison:
     ranked: list[Run]
     winner: Run | None  # the leader, whatever the contest's outcome
     differences: dict[str, list[Any]]  # each setting's values, in the order of `ranked`
-    warnings: list[str]
+    warnings: list[Advice]
     contest: Contest
 
 
@@ -62,14 +62,15 @@ def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
             f"All are ranked by {winner.best.key}, though some runs' own objective is "
             f"{' or '.join(others)}. --monitor chooses."
         )
+    said = list(map(Advice, warnings))
     for run in ranked:
-        if len(ranked) > 1 and (command := resume_command(run)):
-            warnings.append(f"{names[run]} was cut short, and may yet do better: {command}")
+        if len(ranked) > 1 and (action := resuming(run)):
+            said.append(Advice.of(f"{names[run]} was cut short, and may yet do better.", action))
     if left_out:
-        command = shlex.join(["mlx_report", "clean", "--run", str(left_out[0].path)])
-        count = counted(len(left_out), "run")
-        warnings.append(f"Left out: {count} that ended before a first step, and can go: {command}")
-    return Comparison(ranked, winner, likeness.differences(ranked), warnings, tested)
+        words = f"Left out: {counted(len(left_out), 'run')} that ended before a first step."
+        action = Action.of("To delete one", "mlx_report", "clean", "--run", left_out[0].path)
+        said.append(Advice.of(words, action))
+    return Comparison(ranked, winner, likeness.differences(ranked), said, tested)
 
 
 def better_at_the_task(comparison: Comparison) -> Run | None:

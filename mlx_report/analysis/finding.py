@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..core.advice import Advice
 from ..store.run import Run
+from .curves import Curves
 
 
 @dataclass(frozen=True)
@@ -13,8 +15,23 @@ class Finding:
     kind: str
     step: int | None
     message: str  # what happened, with the evidence
-    advice: str
+    advice: Advice
     alarm: bool = True  # False for what is worth knowing about a healthy run
+    is_of_the_launch: bool = False  # The launcher found it in the data or the settings.
 
 
-Rule = Callable[[Run], Finding | None]
+Test = Callable[[Run, Curves], Finding | None]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """It is not asked once there is a finding of its own kind, or of one that outranks it."""
+
+    kind: str
+    test: Test
+    outranked_by: tuple[str, ...]
+
+
+def rule(*, outranked_by: tuple[str, ...] = ()) -> Callable[[Test], Rule]:
+    """Make a rule of a function that is named for its kind of finding."""
+    return lambda test: Rule(test.__name__, test, outranked_by)

@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from ..core.advice import Advice
 from ..store.run import Run
 from . import learning_rules, machine_rules, setup_rules, stability_rules
+from .curves import Curves
 from .finding import Finding, Rule
 
-RULES: tuple[Rule, ...] = (  # gravest first
+RULES: tuple[Rule, ...] = (  # gravest first, and so each after those that outrank it
     stability_rules.divergence,
     machine_rules.crash,
     stability_rules.relapse,
@@ -30,11 +32,19 @@ RULES: tuple[Rule, ...] = (  # gravest first
 
 
 def findings(run: Run) -> list[Finding]:
-    with np.errstate(all="ignore"):  # Values near the float limit overflow to no finding.
-        found = [finding for rule in RULES if (finding := rule(run)) is not None]
-    notes = run.journals.history().notes
-    noted = [Finding(note.kind, None, note.message, note.advice, note.alarm) for note in notes]
+    noted = [
+        Finding(
+            note.kind, None, note.message, Advice(note.advice), note.alarm, is_of_the_launch=True
+        )
+        for note in run.journals.history().notes
+    ]
     # A note names the rows, so it says more than a rule's finding of the same kind.
-    covered = {"truncation" if note.kind == "no_target" else note.kind for note in notes}
-    found = [each for each in found if each.kind not in covered]
+    found, kinds = [], {each.kind for each in noted}
+    with np.errstate(all="ignore"):  # Values near the float limit overflow to no finding.
+        curves = Curves.of(run)
+        for rule in RULES:
+            is_asked = kinds.isdisjoint([rule.kind, *rule.outranked_by])
+            if is_asked and (finding := rule.test(run, curves)):
+                found.append(finding)
+                kinds.add(rule.kind)
     return sorted([*found, *noted], key=lambda finding: not finding.alarm)

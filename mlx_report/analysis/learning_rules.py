@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from ..core.advice import Advice
 from ..core.formatting import number
 from ..core.metrics import metric_for
 from ..store.run import Run
 from . import advice, stored
 from .curves import Curves, from_to
-from .finding import Finding
-from .stability_rules import divergence, relapse
+from .finding import Finding, rule
 from .statistics import level, noise, quarters
 from .verdict import Verdict
 
@@ -17,10 +17,10 @@ _FEWEST_STEPS = 20  # Nothing is expected to show sooner.
 _LONG_ENOUGH_SAMPLE = 50  # tokens
 
 
-def overfitting(run: Run) -> Finding | None:
-    curves = Curves.of(run)
+@rule(outranked_by=("divergence", "relapse"))
+def overfitting(run: Run, curves: Curves) -> Finding | None:
     val, train, sign = curves.held_out, curves.train, curves.sign
-    if len(val.values) < 2 or divergence(run) or relapse(run):
+    if len(val.values) < 2:
         return None
     at = int((sign * val.values).argmin())
     step, best = int(val.steps[at]), val.values[at]
@@ -42,7 +42,7 @@ def overfitting(run: Run) -> Finding | None:
         step,
         f"After step {step:,} the {curves.held_out_name} {'rose' if sign > 0 else 'fell'} "
         f"{from_to(best, val.values[-1])}, while the {curves.train_name} {trend}.",
-        f"{advice.good_weights(run, step)} {advice.stop_sooner(run)}",
+        Advice.of(advice.good_weights(run, step), advice.stop_sooner(run)),
     )
 
 
@@ -73,12 +73,12 @@ def _scatter(run: Run, curves: Curves) -> float:
     return float(noise(settled) * (per_report / batches) ** 0.5)
 
 
-def no_learning(run: Run) -> Finding | None:
-    curves = Curves.of(run)
+@rule(outranked_by=("divergence", "relapse"))
+def no_learning(run: Run, curves: Curves) -> Finding | None:
     train, val = curves.train, curves.held_out
     costs = curves.sign * val.values
     has_validations = len(costs) > 1 and val.steps[-1] >= _FEWEST_STEPS
-    if len(train.values) < (4 if has_validations else 8) or divergence(run) or relapse(run):
+    if len(train.values) < (4 if has_validations else 8):
         return None
     first, *_, last = quarters(train.values)
     start, end, scatter = float(first.mean()), float(last.mean()), noise(train.values)
@@ -96,8 +96,10 @@ def no_learning(run: Run) -> Finding | None:
         int(train.steps[-1]),
         f"The {curves.train_name} did not clearly fall: {number(start)} in the first quarter, and "
         f"{number(end)} in the last.",
-        f"{advice.scaled_rate(run, 10)} Check too that the schedule and the trained layers are as "
-        "meant.",
+        Advice(
+            f"{advice.scaled_rate(run, 10)} Check too that the schedule and the trained layers "
+            "are as meant."
+        ),
     )
 
 
@@ -105,24 +107,26 @@ def _draws_anew(run: Run) -> bool:
     return advice.origin(run) == "mlx-lm log" or run.recipe.stock_validation
 
 
-def untrained_best(run: Run) -> Finding | None:
-    val = (curves := Curves.of(run)).held_out
+@rule(outranked_by=("divergence", "no_learning"))
+def untrained_best(run: Run, curves: Curves) -> Finding | None:
+    val = curves.held_out
     if len(val.values) < 2 or val.steps[0] != 0 or (curves.sign * val.values).argmin() != 0:
         return None
     if run.status == "running" or not (run.best and run.best.step == 0):
         return None
-    if divergence(run) or no_learning(run) or val.values[0] <= curves.floor:
+    if val.values[0] <= curves.floor:
         return None
     return Finding(
         "untrained_best",
         0,
         f"The best weights are the untrained ones: the {curves.held_out_name} never beat its "
         f"starting {number(val.values[0])}.",
-        f"Check that the two sets are alike. {advice.scaled_rate(run, 0.3)}",
+        Advice(f"Check that the two sets are alike. {advice.scaled_rate(run, 0.3)}"),
     )
 
 
-def endless_samples(run: Run) -> Finding | None:
+@rule()
+def endless_samples(run: Run, curves: Curves) -> Finding | None:
     curve = run.curve("unfinished_samples").finite()
     if not len(curve.values) or curve.steps[-1] == 0 or curve.values[-1] < 1:
         return None
@@ -131,14 +135,17 @@ def endless_samples(run: Run) -> Finding | None:
         "endless_samples",
         int(curve.steps[-1]),
         f"At step {curve.steps[-1]:,}, no sample had stopped after {limit} tokens.",
-        "If answers are that long, raise --sample-max-tokens. If not, the model has not learned to "
-        "stop: train for longer, and see that `mlx_report check` finds no row without an end.",
+        Advice(
+            "If answers are that long, raise --sample-max-tokens. If not, the model has not "
+            "learned to stop: train for longer, and see that `mlx_report check` finds no row "
+            "without an end."
+        ),
         alarm=limit >= _LONG_ENOUGH_SAMPLE,
     )
 
 
-def still_improving(run: Run) -> Finding | None:
-    curves = Curves.of(run)
+@rule()
+def still_improving(run: Run, curves: Curves) -> Finding | None:
     val, costs = curves.held_out, curves.sign * curves.held_out.values
     if run.status not in ("finished", "stopped") or len(costs) < 3 or costs[-1] > costs.min():
         return None
@@ -153,14 +160,14 @@ def still_improving(run: Run) -> Finding | None:
         0.05 * abs(costs[-1]), 4 * noise(costs[len(costs) // 2 :]), curves.floor
     ):
         return None
-    schedule = " Its lr_schedule has to be as long." if run.recipe.lr_schedule else ""
-    longer = advice.going_on(run, "--iters", str(2 * (run.summary.step or end))) or ""
+    schedule = "Its lr_schedule has to be as long." if run.recipe.lr_schedule else ""
+    longer = advice.going_on(run, "--iters", str(2 * (run.summary.step or end)))
     return Finding(
         "still_improving",
         end,
         f"The {curves.held_out_name} was still {'falling' if curves.sign > 0 else 'rising'} at the "
         f"end: from {number(val.values[since])} at step {val.steps[since]:,} to "
         f"{number(val.values[-1])}.",
-        f"Train for longer.{schedule} {longer}".strip(),
+        Advice.of("Train for longer.", schedule, longer),
         alarm=False,
     )

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..core.advice import Advice
 from ..core.formatting import number
 from ..core.objective import loss_key
 from ..store.run import Run
 from . import advice
-from .finding import Finding
+from .curves import Curves
+from .finding import Finding, rule
 from .statistics import level, quarters
 
 _SPEEDS = {"tokens_per_second": "tokens/s", "iterations_per_second": "steps/s"}
@@ -42,7 +44,8 @@ def power_state(run: Run) -> str | None:
     return f"{source} in low power mode" if usual.get("low_power_mode") else source
 
 
-def slowdown(run: Run) -> Finding | None:
+@rule()
+def slowdown(run: Run, curves: Curves) -> Finding | None:
     key = next((key for key in _SPEEDS if key in run.keys()), None)
     speed = run.curve(key or "").finite().where(slice(1, None))  # The first includes compiling.
     summary = run.summary
@@ -62,7 +65,7 @@ def slowdown(run: Run) -> Finding | None:
         int(speed.steps[at]),
         f"Speed fell from {number(before)} to {number(after)} {_SPEEDS[key]}, around step "
         f"{speed.steps[at]:,}.{explained}",
-        " ".join(causes.values()) or "Check for other programs, heat, and longer examples.",
+        Advice(" ".join(causes.values()) or "Check for other programs, heat, and longer examples."),
     )
 
 
@@ -88,7 +91,8 @@ def _causes(run: Run, since: float) -> dict[str, str]:
     return {cause: remedy for cause, (seen, remedy) in shown.items() if seen}
 
 
-def memory_growth(run: Run) -> Finding | None:
+@rule()
+def memory_growth(run: Run, curves: Curves) -> Finding | None:
     for key in ("active_memory", "peak_memory", "cache_memory", "system/active_memory"):
         curve = run.curve(key).finite()
         if len(curve.values) < 8:
@@ -103,12 +107,16 @@ def memory_growth(run: Run) -> Finding | None:
                 run.summary.step,
                 f"Memory ({key}) grew steadily from {number(levels[0])} GB to "
                 f"{number(levels[-1])} GB.",
-                "Look for arrays kept from step to step. If it is the cache, call mx.clear_cache.",
+                Advice(
+                    "Look for arrays kept from step to step. If it is the cache, call "
+                    "mx.clear_cache."
+                ),
             )
     return None
 
 
-def swapping(run: Run) -> Finding | None:
+@rule()
+def swapping(run: Run, curves: Curves) -> Finding | None:
     swap = _highest(run, "system/swap_growth")
     if swap < _SWAP_GB:
         return None
@@ -118,10 +126,11 @@ def swapping(run: Run) -> Finding | None:
         message += f" MLX held up to {number(active)} GB, of a working set of {number(limit)} GB."
     by_flags = "Lower --batch-size or --max-seq-length, or use --grad-checkpoint."
     remedy = by_flags if advice.has_flags(run) else "Use smaller batches or shorter sequences."
-    return Finding("swapping", None, message, remedy)
+    return Finding("swapping", None, message, Advice(remedy))
 
 
-def large_cache(run: Run) -> Finding | None:
+@rule()
+def large_cache(run: Run, curves: Curves) -> Finding | None:
     for prefix in ("", "system/"):
         cache, active = (_highest(run, f"{prefix}{kind}_memory") for kind in ("cache", "active"))
         if active > 0 and cache > max(3 * active, _LARGE_CACHE_GB):
@@ -130,14 +139,17 @@ def large_cache(run: Run) -> Finding | None:
                 None,
                 f"MLX's cache of freed memory reached {number(cache)} GB, beside {number(active)} "
                 "GB in use. The peak memory does not show it, and it can make the machine swap.",
-                "Batches of many lengths fill it. A lower --max-seq-length makes them fewer."
-                if advice.has_flags(run)
-                else "Call mx.set_cache_limit, or mx.clear_cache after each step.",
+                Advice(
+                    "Batches of many lengths fill it. A lower --max-seq-length makes them fewer."
+                    if advice.has_flags(run)
+                    else "Call mx.set_cache_limit, or mx.clear_cache after each step."
+                ),
             )
     return None
 
 
-def crash(run: Run) -> Finding | None:
+@rule()
+def crash(run: Run, curves: Curves) -> Finding | None:
     if run.status not in ("crashed", "failed"):
         return None
     readings = [
@@ -162,7 +174,7 @@ def crash(run: Run) -> Finding | None:
     return Finding("crash", step, f"{message}.{last}", _after_a_crash(run))
 
 
-def _after_a_crash(run: Run) -> str:
+def _after_a_crash(run: Run) -> Advice:
     """A resume cannot change the batch or the length, so advice to lower them is for a new run."""
     going_on, is_log = advice.going_on(run), advice.origin(run).endswith("log")
     if run.reason is None:
@@ -170,18 +182,18 @@ def _after_a_crash(run: Run) -> str:
     elif _OUT_OF_MEMORY.search(run.reason):
         cause = "Metal ran out of memory or time."
     elif is_log and run.status == "crashed":
-        return f"It was killed, or the log is incomplete. {going_on or ''}".strip()
+        return Advice.of("It was killed, or the log is incomplete.", going_on)
     else:
-        return f"Mend the cause. {going_on or 'Then run it again.'}"
+        return Advice.of("Mend the cause.", going_on or "Then run it again.")
     if not advice.has_flags(run):
-        return f"{cause} If it was memory, use smaller batches. {going_on or ''}".strip()
+        return Advice.of(cause, "If it was memory, use smaller batches.", going_on)
     if run.reason is None and going_on:
-        return f"{cause} {going_on}"
+        return Advice.of(cause, going_on)
     smaller = "start a new run with a lower --batch-size or --max-seq-length"
     if run.recipe.grad_checkpoint:
-        return f"{cause} Close other programs, or {smaller}."
+        return Advice.of(cause, f"Close other programs, or {smaller}.")
     less = f"--grad-checkpoint needs less memory; if that is not enough, {smaller}."
-    return f"{cause} {less} {advice.going_on(run, '--grad-checkpoint') or ''}".strip()
+    return Advice.of(cause, less, advice.going_on(run, "--grad-checkpoint"))
 
 
 class RankFigures(NamedTuple):
@@ -210,7 +222,8 @@ def rank_figures(run: Run) -> list[RankFigures]:
     ]
 
 
-def straggler(run: Run) -> Finding | None:
+@rule()
+def straggler(run: Run, curves: Curves) -> Finding | None:
     figures = rank_figures(run) if len(run.ranks) > 1 else []
     speeds = sorted((each.speed, each.rank) for each in figures if each.speed is not None)
     if len(speeds) < 2:
@@ -223,5 +236,5 @@ def straggler(run: Run) -> Finding | None:
         None,
         f"Rank {rank} is a straggler: {number(slowest)} {figures[0].unit} against "
         f"{number(others)} on the others, which wait for it at every step.",
-        "Check that machine's power, heat and other programs, or leave it out.",
+        Advice("Check that machine's power, heat and other programs, or leave it out."),
     )

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from ..core.advice import Advice
 from ..core.formatting import number
 from ..store.run import Run
 from .curves import Curves
-from .finding import Finding
+from .finding import Finding, rule
 
 
 def _last(run: Run, key: str) -> int | None:
@@ -13,11 +14,12 @@ def _last(run: Run, key: str) -> int | None:
     return int(values[-1]) if len(values) else None
 
 
-def validation_subsets(run: Run) -> Finding | None:
+@rule()
+def validation_subsets(run: Run, curves: Curves) -> Finding | None:
     recipe = run.recipe
     drawn = max(recipe.val_batches, 0) * max(recipe.batch_size, 0)
     examples = _last(run, "val_examples") or 0
-    val = Curves.of(run).validation
+    val = curves.validation
     whole = examples < drawn + recipe.batch_size
     # A run from before `--stock-validation` always had mlx-lm's draws.
     has_stocks_draws = recipe.stock_validation or "stock_validation" not in recipe.values
@@ -32,14 +34,17 @@ def validation_subsets(run: Run) -> Finding | None:
         int(val.steps[first]),
         f"Each validation drew a different {drawn:,} of {examples:,} examples, and the best leads "
         f"step {val.steps[second]:,} by only {number(margin)}, which may be luck.",
-        "Leave out --stock-validation."
-        if recipe.stock_validation
-        else "mlx_report.lora validates on the same examples each time.",
+        Advice(
+            "Leave out --stock-validation."
+            if recipe.stock_validation
+            else "mlx_report.lora validates on the same examples each time."
+        ),
         alarm=False,
     )
 
 
-def truncation(run: Run) -> Finding | None:
+@rule(outranked_by=("no_target",))
+def truncation(run: Run, curves: Curves) -> Finding | None:
     limit = run.recipe.max_seq_length or "the maximum number of"
     if examples := _last(run, "truncated_examples"):
         checked = max(_last(run, "checked_examples") or 0, examples)
@@ -52,11 +57,12 @@ def truncation(run: Run) -> Finding | None:
         "truncation",
         None,
         f"{message} to {limit} tokens, so the model never saw how they end.",
-        "Raise --max-seq-length, or split the long examples.",
+        Advice("Raise --max-seq-length, or split the long examples."),
     )
 
 
-def warmup(run: Run) -> Finding | None:
+@rule()
+def warmup(run: Run, curves: Curves) -> Finding | None:
     rate, schedule = run.curve("learning_rate").finite(), run.recipe.lr_schedule or {}
     if run.status not in ("finished", "stopped") or not len(rate.values):
         return None
@@ -73,5 +79,5 @@ def warmup(run: Run) -> Finding | None:
         "warmup",
         step,
         f"{evidence}: it never left warm-up, and ended at a rate of {number(rate.values[-1])}.",
-        "Shorten the warm-up. It counts optimizer updates, so accumulation stretches it.",
+        Advice("Shorten the warm-up. It counts optimizer updates, so accumulation stretches it."),
     )

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from ..core.advice import Advice
 from ..core.formatting import counted, number
 from ..store.run import Run
 from . import advice
 from .curves import Curves, from_to, rows_at, training_curve
-from .finding import Finding
+from .finding import Finding, rule
 from .statistics import level, noise, rolling_level
 
 _MOST_NAMED = 5
@@ -29,7 +30,8 @@ def _is_lost(run: Run) -> bool:
     return bool(_ends_not_finite(run)) and not checked
 
 
-def non_finite_loss(run: Run) -> Finding | None:
+@rule()
+def non_finite_loss(run: Run, curves: Curves) -> Finding | None:
     curve = training_curve(run)
     steps = curve.steps[~np.isfinite(curve.values)]
     if not len(steps) or _is_lost(run):
@@ -43,15 +45,18 @@ def non_finite_loss(run: Run) -> Finding | None:
         f"The training loss was not finite in {counted(len(steps), 'report')}, at step {listed}, "
         "and training went on."
         + "".join(rows_at(run, int(step), f"Step {step:,} had") for step in steps[:_MOST_NAMED]),
-        "An overflow at a masked position can do this and leave the weights sound. If it recurs, "
-        "use bfloat16 weights in place of float16.",
+        Advice(
+            "An overflow at a masked position can do this and leave the weights sound. If it "
+            "recurs, use bfloat16 weights in place of float16."
+        ),
         alarm=False,
     )
 
 
-def nan_validation(run: Run) -> Finding | None:
+@rule(outranked_by=("divergence",))
+def nan_validation(run: Run, curves: Curves) -> Finding | None:
     curve = run.journals.history().loss("validation")
-    if not len(curve.values) or np.isfinite(curve.values[-1]) or divergence(run):
+    if not len(curve.values) or np.isfinite(curve.values[-1]):
         return None
     bad = int(np.count_nonzero(~np.isfinite(curve.values)))
     which = "Every validation" if bad == len(curve.values) else "The last validation"
@@ -59,14 +64,17 @@ def nan_validation(run: Run) -> Finding | None:
         "nan_validation",
         int(curve.steps[-1]),
         f"{which} gave a loss that is not finite, so nothing shows how good the weights are.",
-        _EMPTY_BATCH
-        if advice.origin(run) == "mlx-lm log"
-        else "Look for validation rows with nothing to score, and for float16 overflows.",
+        Advice(
+            _EMPTY_BATCH
+            if advice.origin(run) == "mlx-lm log"
+            else "Look for validation rows with nothing to score, and for float16 overflows."
+        ),
     )
 
 
-def divergence(run: Run) -> Finding | None:
-    curve, curves = training_curve(run), Curves.of(run)
+@rule()
+def divergence(run: Run, curves: Curves) -> Finding | None:
+    curve = training_curve(run)
     remedy = advice.scaled_rate(run, 0.1)
     if _is_lost(run):
         first = len(curve.values) - _ends_not_finite(run)
@@ -83,9 +91,8 @@ def divergence(run: Run) -> Finding | None:
         step, message = blown
     else:
         return None
-    if run.best and run.best.step:
-        remedy += f" {advice.good_weights(run, run.best.step)}"
-    return Finding("divergence", step, message, remedy)
+    weights = advice.good_weights(run, run.best.step) if run.best and run.best.step else None
+    return Finding("divergence", step, message, Advice.of(remedy, weights))
 
 
 def _validation_lost_at(run: Run, curves: Curves) -> int | None:
@@ -130,10 +137,10 @@ def _blow_up(curves: Curves) -> tuple[int, str] | None:
     )
 
 
-def relapse(run: Run) -> Finding | None:
-    curves = Curves.of(run)
+@rule(outranked_by=("divergence",))
+def relapse(run: Run, curves: Curves) -> Finding | None:
     train, val = curves.train, curves.unpadded or curves.validation
-    if len(train.values) < 8 or divergence(run):
+    if len(train.values) < 8:
         return None
     width = max(len(train.values) // 8, 3)
     levels = rolling_level(train.values, width)
@@ -154,23 +161,23 @@ def relapse(run: Run) -> Finding | None:
     if not has_risen or end - lowest < curves.floor:
         return None
     if run.best and run.best.step > step:
-        weights = "Even the best weights are from after the rise."
+        weights = Advice("Even the best weights are from after the rise.")
     else:
         weights = advice.good_weights(run, run.best.step if run.best else step)
     return Finding(
         "relapse",
         step,
         f"After step {step:,} the {curves.train_name} rose {from_to(lowest, end)}{evidence}.",
-        f"{weights} {advice.scaled_rate(run, 0.3)}",
+        Advice.of(weights, advice.scaled_rate(run, 0.3)),
     )
 
 
-def loss_spike(run: Run) -> Finding | None:
-    curves = Curves.of(run)
+@rule(outranked_by=("divergence", "relapse"))
+def loss_spike(run: Run, curves: Curves) -> Finding | None:
     train = curves.train
     values, count = train.values, len(train.values)
     width = min(20, max(4, count // 8))
-    if count <= 2 * width or divergence(run) or relapse(run):
+    if count <= 2 * width:
         return None
     # Each block of reports is judged against itself and the block before it.
     blocks = np.pad(values, (0, -count % width), "edge").reshape(-1, width)
@@ -193,6 +200,8 @@ def loss_spike(run: Run) -> Finding | None:
         step,
         f"The {curves.train_name} jumped to {number(peaks[block + 1])} at step {step:,}, from "
         f"about {number(usual[block])}.{rows}{others}",
-        f"Look for odd examples {'among those' if rows else 'near that step'}. If spikes recur, "
-        "lower the learning rate.",
+        Advice(
+            f"Look for odd examples {'among those' if rows else 'near that step'}. If spikes "
+            "recur, lower the learning rate."
+        ),
     )

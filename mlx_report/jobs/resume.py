@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..analysis.advice import from_the_last_save, resume_command
+from ..analysis.advice import from_the_last_save, resuming
 from ..core.messages import UsageError, notify
 from ..core.ranks import get_world_size
 from ..core.recipe import Recipe
@@ -73,8 +73,8 @@ def _refusal(changed: str, checkpoint: Path | None) -> UsageError:
 
 def mention_a_run_cut_short(folder: Path) -> None:
     """Whoever repeats a command after a crash has often forgotten `--resume`."""
-    if (runs := runs_in(folder)) and (command := resume_command(runs[0])):
-        notify(f"this starts a new run. To continue the one that was cut short: {command}")
+    if (runs := runs_in(folder)) and (action := resuming(runs[0])):
+        notify(f"this starts a new run. To continue the one that was cut short: {action.command}")
 
 
 def _owner(weights: Path, runs: list[Run], recipe: Recipe) -> Run | None:
@@ -110,7 +110,7 @@ def _has_weights_of_version_0_1(folder: Path) -> bool:
 
 def _way_on_for(chosen: Run) -> str:
     """`mlx_report resume` cannot start a new run, so its advice is for the launcher."""
-    return (from_the_last_save(chosen) or "Repeat the command that began it").rstrip(".")
+    return str(from_the_last_save(chosen) or "Repeat the command that began it")
 
 
 def _way_on(weights: Path) -> str:

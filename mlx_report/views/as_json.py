@@ -7,6 +7,7 @@ from typing import Any
 from ..analysis.advice import nearest_save
 from ..analysis.comparison import Comparison
 from ..analysis.extremes import all_extremes
+from ..analysis.finding import Finding
 from ..analysis.findings import findings
 from ..analysis.machine_rules import rank_figures
 from ..analysis.selection import setting_of
@@ -66,6 +67,12 @@ def _evaluation(evaluated: Evaluation) -> dict[str, Any]:
     return {"step": evaluated.step, "drift": evaluated.figures().get(DRIFT)} | verdicts
 
 
+def _finding(found: Finding) -> dict[str, Any]:
+    fields = {name: getattr(found, name) for name in ("kind", "step", "message", "alarm")}
+    actions = [list(action.arguments) for action in found.advice.actions]
+    return fields | {"advice": str(found.advice), "actions": actions}
+
+
 def _one_result(evaluated: Evaluation) -> dict[str, Any]:
     scored = evaluated.losses or evaluated.task
     about = {"data": scored and scored.file, "scorer": evaluated.task and evaluated.task.scorer}
@@ -83,7 +90,7 @@ def full(run: Run) -> dict[str, Any]:
             "evaluation": evaluated and _evaluation(evaluated),
             "evaluations": [_one_result(each) for each in evaluations(run)],
             "nearest_save": save._asdict() if save else None,
-            "findings": findings(run),
+            "findings": [_finding(each) for each in findings(run)],
             "ranks": [figures._asdict() for figures in rank_figures(run)],
             "keys": run.keys() + run.media_keys(),
             "config": run.config,
@@ -104,7 +111,7 @@ def compared(comparison: Comparison) -> dict[str, Any]:
         "winner": comparison.winner and brief(comparison.winner),
         "runs": [brief(run) | _metrics(run) for run in comparison.ranked],
         "differences": comparison.differences,
-        "warnings": comparison.warnings,
+        "warnings": [str(each) for each in comparison.warnings],
     }
 
 

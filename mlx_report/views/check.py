@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ..analysis.data_report import MENDED_IN_A_COPY, DataReport, Example
+from ..core.advice import Advice
 from ..core.formatting import counted, printable, without_middle
 from .terminal import console, print_note, print_unbroken, table
 
@@ -41,7 +42,7 @@ def show_check(report: DataReport, max_length: int, *, is_copied: bool) -> None:
     out.print()
     for problem in report.problems:
         advice = "" if is_copied and problem.kind in MENDED_IN_A_COPY else problem.advice
-        print_note(out, problem.message, advice, alarm=problem.harms)
+        print_note(out, problem.message, Advice(advice), alarm=problem.harms)
     harmful = sum(problem.harms for problem in report.problems)
     if harmful or not report.problems:
         out.print(

@@ -1,6 +1,5 @@
 """`compare`: several runs, best first."""
 
-import shlex
 from collections.abc import Iterable
 
 from ..analysis.advice import nearest_save
@@ -8,6 +7,7 @@ from ..analysis.comparison import Comparison, labels
 from ..analysis.findings import findings
 from ..analysis.objectives import check_keys
 from ..analysis.stored import has_prompts
+from ..core.advice import Action
 from ..core.formatting import number
 from ..core.metrics import OF_EVAL, SCORE
 from ..core.objective import usual_mode
@@ -17,7 +17,16 @@ from . import verdicts
 from .chart import COLOURS, chart
 from .columns import columns
 from .show import default_metrics
-from .terminal import console, print_statement, print_unbroken, short_path, status_text, table, text
+from .terminal import (
+    console,
+    print_action,
+    print_statement,
+    print_unbroken,
+    short_path,
+    status_text,
+    table,
+    text,
+)
 from .wording import best_heading, last_and_best, other_results, setting
 
 _MOST_COLUMNS = 3  # of settings beside the runs; more go into a table of their own
@@ -90,7 +99,7 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
         print_unbroken(out, "Run:", f"{short_path(winner.path)} (those weights were not kept)")
     is_unscored = winner.best.key not in OF_EVAL and SCORE.key not in winner.keys()
     if winner.best.path and is_unscored and has_prompts(winner):
-        print_unbroken(out, "Next:", shlex.join(["mlx_report", "eval", *paths, "--generate"]))
+        print_action(out, Action.of("Next", "mlx_report", "eval", *paths, "--generate"))
 
 
 def _top(curves: Iterable[Curve]) -> float | None:

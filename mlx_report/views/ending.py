@@ -1,19 +1,18 @@
 """The end of a run, to be read in five seconds. `show` has the rest."""
 
-import shlex
-
 from rich.console import Console
 
 from ..analysis.findings import findings
+from ..core.advice import Action, Advice
 from ..core.formatting import counted
 from ..store.best import read_label
 from ..store.layout import BEST, PAGE
 from ..store.run import Run
 from ..store.search import runs_in
 from . import verdicts
-from .show import headline, next_command
-from .terminal import console, print_note, print_statement, print_unbroken, short_path
-from .wording import best_words, test_words, try_command
+from .show import headline, next_action
+from .terminal import console, print_action, print_note, print_statement, print_unbroken, short_path
+from .wording import best_words, test_words, trying
 
 
 def show_ending(run: Run) -> None:
@@ -32,22 +31,23 @@ def show_ending(run: Run) -> None:
     weights = _print_weights(out, run)
     if (run.path / PAGE).exists():
         print_unbroken(out, "Page:", short_path(run.path / PAGE))
-    if command := next_command(run, statements):
-        print_unbroken(out, "Next:", command)
-    elif weights and run.status != "interrupted" and (command := try_command(run, weights)):
-        print_unbroken(out, "Try:", command)
+    if (action := next_action(run, statements)) or (
+        weights and run.status != "interrupted" and (action := trying(run, weights))
+    ):
+        print_action(out, action)
 
 
 def _print_findings(out: Console, run: Run, folder: str) -> None:
     """Only an alarm gets its advice. What was said at the launch is only counted."""
-    at_launch = {note.message: note for note in run.journals.history().notes}
-    for finding in findings(run):
-        if finding.message not in at_launch:
-            advice = finding.advice if finding.alarm else ""
+    found = findings(run)
+    for finding in found:
+        if not finding.is_of_the_launch:
+            advice = finding.advice if finding.alarm else Advice()
             print_note(out, finding.message, advice, alarm=finding.alarm)
-    if harmful := sum(note.alarm for note in at_launch.values()):
+    if harmful := sum(each.alarm and each.is_of_the_launch for each in found):
         message = f"The launch found {counted(harmful, 'problem')} with the data or the settings."
-        print_note(out, message, f"To see: mlx_report show {shlex.quote(folder)}", alarm=True)
+        action = Action.of("To see", "mlx_report", "show", folder)
+        print_note(out, message, Advice.of(action), alarm=True)
 
 
 def _print_weights(out: Console, run: Run) -> str | None:

@@ -1,6 +1,5 @@
 """`eval`: the base model and its adapters, on the same examples."""
 
-import shlex
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,11 +7,12 @@ from rich.console import Console
 
 from ..analysis.ranking import Entrant, rank
 from ..analysis.verdict import Evaluation, Verdict
+from ..core.advice import Action
 from ..core.formatting import counted, number
 from ..core.metrics import BITS_PER_BYTE, DRIFT, NLL, OF_EVAL, SCORE, TOKEN_ACCURACY, Metric
 from ..store.examples import Task
 from . import verdicts
-from .terminal import console, print_statement, print_unbroken, table, text
+from .terminal import console, print_action, print_statement, table, text
 
 _WORST = 5
 
@@ -65,7 +65,7 @@ def show_evaluation(rows: Sequence[Row], examples: str, ship_flags: list[str]) -
         out.print("That rests on loss alone. Where rows have prompts, --generate scores the task.")
     if leader.can_be_shipped and (found := leader.verdict) and found.outcome == "better":
         command = ["mlx_report", "ship", leader.path, "-o", "shipped", *ship_flags]
-        print_unbroken(out, "Next:", shlex.join(command))
+        print_action(out, Action.of("Next", *command))
 
 
 def _cell(metric: Metric, value: float | None) -> str:

@@ -1,6 +1,6 @@
 """What a notice says. It has no path, prompt or row of data, since it leaves the machine."""
 
-from ..analysis.advice import resume_command
+from ..analysis.advice import resuming
 from ..analysis.findings import findings
 from ..analysis.stored import verdict
 from ..core.formatting import human_readable_time, printable
@@ -26,8 +26,8 @@ def of_the_end(run: Run) -> tuple[str, str]:
     if alarms := dict.fromkeys(finding.kind for finding in findings(run) if finding.alarm):
         lines.append(f"Alarms: {', '.join(alarms)}")
     lines.append(f"mlx_report show {run.id[-6:]}")
-    if command := resume_command(run, run.id[-6:]):
-        lines.append(command)
+    if action := resuming(run, run.id[-6:]):
+        lines.append(action.command)
     return printable(f"{run.name}: {run.status}"), "\n".join(map(printable, lines))
 
 

@@ -11,6 +11,7 @@ from ..analysis.extremes import extremes
 from ..analysis.findings import findings
 from ..analysis.machine_rules import rank_figures
 from ..analysis.objectives import check_keys
+from ..core.advice import Action
 from ..core.formatting import number
 from ..core.objective import loss_key
 from ..store.best import Best
@@ -20,6 +21,7 @@ from .chart import chart
 from .groups import result_keys
 from .terminal import (
     console,
+    print_action,
     print_note,
     print_statement,
     print_unbroken,
@@ -28,7 +30,7 @@ from .terminal import (
     table,
     text,
 )
-from .wording import Statement, best_words, figures, no_best, test_words, try_command
+from .wording import Statement, best_words, figures, no_best, test_words, trying
 
 _MOST_METRICS = 12
 
@@ -76,14 +78,14 @@ def show_run(run: Run, metrics: Sequence[str] = ()) -> None:
     else:
         _print_best(out, run, run.best)
     print_unbroken(out, "Run:", short_path(run.path))
-    if command := next_command(run, statements):
-        print_unbroken(out, "Next:", command)
+    if action := next_action(run, statements):
+        print_action(out, action)
 
 
-def next_command(run: Run, statements: Sequence[Statement]) -> str | None:
+def next_action(run: Run, statements: Sequence[Statement]) -> Action | None:
     """A run that was cut short is to be resumed first."""
     is_over = run.status in ("finished", "stopped")
-    return next((each.command for each in statements if each.command and is_over), None)
+    return next((each.action for each in statements if each.action and is_over), None)
 
 
 def _print_metrics(out: Console, run: Run, keys: Sequence[str]) -> None:
@@ -133,5 +135,5 @@ def _print_best(out: Console, run: Run, best: Best) -> None:
         print_unbroken(out, "Nearest save:", save.near(best.step))
     if best.path and best.step:
         print_unbroken(out, "Weights:", folder := short_path(best.path))
-        if command := try_command(run, folder):
-            print_unbroken(out, "Try:", command)
+        if action := trying(run, folder):
+            print_action(out, action)

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..core.advice import Action, Advice
 from ..core.formatting import printable
 from .wording import Statement
 
@@ -58,16 +59,27 @@ def print_unbroken(out: Console, label: str, value: object) -> None:
     out.print(Text.assemble((label, "bold"), " ", text(value)), soft_wrap=True)
 
 
-def print_note(out: Console, message: str, advice: str, *, alarm: bool) -> None:
-    """A finding or a problem. A command at the end of the advice stays in one piece."""
+def print_action(out: Console, action: Action) -> None:
+    print_unbroken(out, f"{action.lead}:", action.command)
+
+
+def print_note(out: Console, message: str, advice: Advice, *, alarm: bool) -> None:
+    """A finding or a problem. Each command has a line to itself, and stays in one piece."""
     mark = Text("! ", "bold red") if alarm else Text("i ", "bold cyan")
-    advice, command, rest = printable(advice).partition(": mlx_report ")
-    for words, style in ((printable(message), ""), (advice + command[:1], "dim")):
-        for line in _wrapped(out, words):
-            out.print(Text.assemble(mark, (line, style)), soft_wrap=True)
-            mark = Text("  ")
-    if command:
-        out.print(Text(f"  mlx_report {rest}"), soft_wrap=True)
+    for line in _wrapped(out, printable(message)):
+        out.print(Text.assemble(mark, line), soft_wrap=True)
+        mark = Text("  ")
+    words = advice.words
+    for action in advice.actions:
+        _print_dim(out, f"{words} {action.lead}:".strip())
+        out.print(text(f"  {action.command}"), soft_wrap=True)
+        words = ""
+    _print_dim(out, words)
+
+
+def _print_dim(out: Console, words: str) -> None:
+    for line in _wrapped(out, printable(words)):
+        out.print(Text.assemble("  ", (line, "dim")), soft_wrap=True)
 
 
 def print_statement(out: Console, said: Statement) -> None:

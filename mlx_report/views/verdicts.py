@@ -1,7 +1,6 @@
 """Verdicts in words, for the terminal and the page."""
 
 import math
-import shlex
 import statistics
 
 from ..analysis.comparison import Comparison, better_at_the_task, labels
@@ -9,13 +8,14 @@ from ..analysis.intervals import Interval
 from ..analysis.ranking import Margin
 from ..analysis.stored import evaluation, evaluations, has_prompts, measurement, verdict
 from ..analysis.verdict import Evaluation, Verdict
+from ..core.advice import Action
 from ..core.formatting import counted, number, without_middle
 from ..core.metrics import ENOUGH_EXAMPLES, OF_EVAL, VAL_NLL, metric_for
 from ..store.examples import Drift, Question, Task
 from ..store.run import Run
 from ..store.weights import weights_at
 from .terminal import short_path
-from .wording import Statement, best_words, no_best, try_command
+from .wording import Statement, best_words, no_best, trying
 
 _OUTCOMES = {"better": "better than", "tie": "tied with", "worse": "worse than"}
 
@@ -46,7 +46,7 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
         elif not has_task_score:
             said = said._replace(
                 details=(*said.details, "That rests on loss alone; `eval` scores the task."),
-                command=shlex.join(["mlx_report", "eval", folder, "--generate"]),
+                action=Action.of("Next", "mlx_report", "eval", folder, "--generate"),
             )
         statements.append(said)
     elif (start := measurement(run, VAL_NLL, 0)).leaked and not start:
@@ -201,7 +201,7 @@ def of_comparison(comparison: Comparison) -> Statement:
 
 
 def _mlx_lm_can_load(run: Run) -> bool:
-    return try_command(run, "") is not None
+    return trying(run, "") is not None
 
 
 def _margin_words(margin: Margin[Run], names: dict[Run, str], runs: int) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..analysis.extremes import Extremes
 from ..analysis.objectives import all_keys
+from ..core.advice import Action
 from ..core.formatting import human_readable_time, number
 from ..core.objective import loss_key, split_of, usual_mode
 from ..store.best import Best
@@ -20,13 +21,13 @@ _MOST_RESULTS = 4
 
 
 class Statement(NamedTuple):
-    """`tone` is good, bad or plain. `command` is what to run next, if anything."""
+    """`tone` is good, bad or plain. `action` is what to run next, if anything."""
 
     label: str
     words: str
     tone: str = "plain"
     details: tuple[str, ...] = ()
-    command: str | None = None
+    action: Action | None = None
 
 
 def figures(summary: Summary, total: int = 0) -> list[str]:
@@ -101,7 +102,7 @@ def last_and_best(found: Extremes | None) -> str:
     return number(found.last) + best
 
 
-def try_command(run: Run, folder: str, *, absolute: bool = False) -> str | None:
+def trying(run: Run, folder: str, *, absolute: bool = False) -> Action | None:
     """The command that generates from a run's best weights, if mlx-lm can load them."""
     weights = next(weights_of(run, lambda each: each.kind == "best"), None)
     if weights is None or not (weights.path / ADAPTER_CONFIG).exists() or not weights.fits_mlx_lm:
@@ -109,14 +110,8 @@ def try_command(run: Run, folder: str, *, absolute: bool = False) -> str | None:
     model = weights.recipe.model
     if absolute and os.path.exists(model):  # noqa: PTH110 - `Path` raises for a long name.
         model = str(Path(model).resolve())
-    words = ["--model", model, "--adapter-path", folder, "--prompt", "Hello"]
-    return f"mlx_lm.generate {shlex.join(words)}"
-
-
-def without_command(words: str) -> str:
-    """A command comes last, and has a path of this machine."""
-    before, command, _ = words.partition(": mlx_report ")
-    return f"{before}." if command else words
+    flags = ["--model", model, "--adapter-path", folder, "--prompt", "Hello"]
+    return Action.of("Try", "mlx_lm.generate", *flags)
 
 
 def setting(value: Any) -> str:

@@ -122,7 +122,7 @@ def test_a_loss_of_almost_nothing_does_not_blow_up():
 
 
 def advice_on(kind, folder="."):
-    return next(each.advice for each in findings(find_runs(folder)[-1]) if each.kind == kind)
+    return next(str(each.advice) for each in findings(find_runs(folder)[-1]) if each.kind == kind)
 
 
 def test_one_lucky_validation_near_the_end_does_not_hide_overfitting():
@@ -140,7 +140,10 @@ def test_a_blow_up_is_not_hidden_by_the_padding_token():
     )
     (found,) = findings(run)
     assert found.kind == "relapse" and "without padding from 4.22 to 5.37" in found.message
-    assert found.advice == "Even the best weights are from after the rise. Lower the learning rate."
+    assert (
+        found.advice.words
+        == "Even the best weights are from after the rise. Lower the learning rate."
+    )
 
 
 def test_only_the_padded_loss_needs_the_other_to_fall_too():

@@ -64,7 +64,7 @@ def test_a_forgotten_resume_is_pointed_out_and_the_command_works(cli):
     assert of_the_end(crashed)[1].endswith(f"mlx_report resume {crashed.id[-6:]}")
     again = command_after("cut short: ", lora(*FLAGS).output)
     assert again == ["mlx_report", "resume", str(crashed.path)]
-    Job("mlx_report.cli", command_after("may yet do better: ", cli("compare"))[1:]).wait()
+    Job("mlx_report.cli", command_after("may yet do better. To go on: ", cli("compare"))[1:]).wait()
     assert [run.status for run in find_runs()] == ["finished"] * 2
     assert "cut short" not in cli("compare")
 
@@ -83,10 +83,10 @@ def test_a_resume_with_no_checkpoint_points_to_the_last_save():
     flags = ["--no-checkpoints", "--save-every", "2", "--steps-per-report", "1"]
     lora(*FLAGS, *flags, setup=kill, code=-9)
     refusal = Job("mlx_report.cli", ["resume", "adapters", "--iters", "8"]).wait(2).output
-    flag = re.search(r"from step 2, add (--resume-adapter-file \S+)", refusal)[1].split()
+    flag = re.search(r"from step 2 .* add: (--resume-adapter-file \S+)", refusal)[1].split()
     lora(*FLAGS, *flag, "--adapter-path", "more")
     crashed, going_on = (run.series("val_loss")[1][0] for run in find_runs())
-    assert "new --adapter-path to the command that began it" in refusal and going_on < crashed
+    assert "the command that began it a new --adapter-path" in refusal and going_on < crashed
 
 
 @pytest.mark.usefixtures("project")
@@ -170,5 +170,9 @@ def test_a_shared_page_has_no_command_for_the_runs_that_were_cut_short(cli):
     lora(*FLAGS, "--iters", "12", "--steps-per-eval", "4", "--learning-rate", "3e-4")
     cli("html", "--share")
     page = Path("report.html").read_text()
-    assert "Train for longer." in page and "may yet do better." in page and "and can go." in page
+    assert (
+        "Train for longer." in page
+        and "may yet do better." in page
+        and "before a first step." in page
+    )
     assert "mlx_report resume" not in page and "mlx_report clean" not in page

@@ -1,7 +1,6 @@
 """`html`: one self-contained page for a run or a sweep."""
 
 import contextlib
-import dataclasses
 import functools
 import json
 import shlex
@@ -97,13 +96,13 @@ def _script() -> str:
     return "\n".join((folder / f"{part}.js").read_text("utf-8") for part in parts)
 
 
-def _weights(comparison: Comparison) -> dict[str, str | None] | None:
+def _weights(comparison: Comparison) -> dict[str, Any] | None:
     """Absolute, since a page does not know its reader's working directory."""
     run = comparison.winner
     if run is None or run.best is None or run.best.path is None or comparison.contest.unlike:
         return None
     folder = str(run.best.path.resolve())
-    return {"folder": folder, "command": wording.try_command(run, folder, absolute=True)}
+    return {"folder": folder, "action": wording.trying(run, folder, absolute=True)}
 
 
 def _findings(
@@ -112,13 +111,9 @@ def _findings(
     """Each once, with the runs that have it. Alarms come first."""
     found: dict[Finding, list[int]] = {}
     for index, run in enumerate(runs):
-        noted = {note.message for note in run.journals.history().notes}
         for finding in findings(run):
             quotes_an_error = finding.kind in ("crash", "unreadable")
-            if (finding.message in noted) == of_the_data and not (share and quotes_an_error):
-                if share:
-                    advice = finding.advice.partition(" To go on: ")[0]
-                    finding = dataclasses.replace(finding, advice=advice)
+            if finding.is_of_the_launch == of_the_data and not (share and quotes_an_error):
                 found.setdefault(finding, []).append(index)
     return sorted(found.items(), key=lambda each: not each[0].alarm)
 
