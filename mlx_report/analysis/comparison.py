@@ -123,7 +123,7 @@ def _told_apart(runs: list[Run]) -> dict[Run, str]:
     uses, ids = Counter(names), Counter(run.id for run in runs)
     told = {}
     for run, name in zip(runs, names, strict=True):
-        mark = run.id[-6:] if ids[run.id] == 1 else f"in {run.path.parent.parent}"  # a copy
+        mark = run.id[-6:] if ids[run.id] == 1 else f"in {run.place}"  # a copy
         told[run] = name if uses[name] == 1 else f"{name} {mark}"
     return told
 

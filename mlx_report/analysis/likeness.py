@@ -32,7 +32,7 @@ def have_different_models(runs: list[Run]) -> bool:
         return True
     if all(run.base.sums for run in runs):
         return False
-    return _differ(_model_path(run) for run in runs if run.recipe.model)
+    return _differ(model_path(run) for run in runs if run.recipe.model)
 
 
 def have_different_data(runs: list[Run]) -> bool:
@@ -82,7 +82,7 @@ def _share_a_model(runs: list[Run]) -> bool:
     return all(run.recipe.model for run in runs) and not have_different_models(runs)
 
 
-def _model_path(run: Run) -> str:
+def model_path(run: Run) -> str:
     name = run.recipe.model
     path = Path(str(run.environment.get("directory") or "."), name)
     return os.path.realpath(path) if os.path.exists(path) else os.path.normpath(name)  # noqa: PTH110

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.metrics import VAL_NLL, Metric
-from ..store.examples import Basis, Drift, Losses, Task, read_results
+from ..store.examples import Basis, Drift, Losses, Task
 from ..store.run import Run
 from ..store.weights import weights_of
 from .measurement import Measurement
@@ -15,7 +15,7 @@ _SHAPES: dict[str, Any] = {"loss": Losses, "task": Task, "drift": Drift}
 
 
 def validation(run: Run, step: int) -> Losses | None:
-    return read_results(run.path, run.journals.history().validations.get(step), Losses)
+    return run.journals.results(run.journals.history().validations.get(step), Losses)
 
 
 def measurement(run: Run, metric: Metric, step: int) -> Measurement:
@@ -94,7 +94,7 @@ def on_shared_sources(runs: list[Run]) -> list[Run]:
 
 def _results(run: Run, kind: str, step: int) -> Any:
     scored = run.journals.history().evaluations.by_step(kind).get(step)
-    return read_results(run.path, scored, _SHAPES[kind])
+    return run.journals.results(scored, _SHAPES[kind])
 
 
 def _foremost(run: Run, steps: Collection[int]) -> int:

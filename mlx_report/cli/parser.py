@@ -121,7 +121,7 @@ def _add_reading_commands(commands: Commands) -> None:
     _add_objective_flags(sub)
     sub.add_argument("-o", "--output", default="report.html", metavar="FILE", help="(report.html)")
     sub.add_argument(
-        "--share", action="store_true", help="without absolute paths, host or data rows"
+        "--share", action="store_true", help="without paths, host, prompts or rows of data"
     )
 
     sub = _command(commands, "export", "write a row for each step", "adapters --format csv")

@@ -19,6 +19,8 @@ from ..core.record import Record
 from ..core.status import Status
 from .base import Base
 from .best import Best, Score, read_label
+from .events import Scored
+from .examples import Results, read_results
 from .history import Curve, History
 from .labels import read_labels
 from .layout import BEST, RUNS, Header, journal_path, journal_ranks, read_header
@@ -43,7 +45,7 @@ class Journals:
 
     def preferring(self, sources: Collection[str | None]) -> Self:
         view = copy.copy(self)
-        view._histories = {self.ranks[0]: self.history().preferring(sources)}
+        view._histories = self._histories | {self.ranks[0]: self.history().preferring(sources)}
         return view
 
     def history(self, rank: int | None = None) -> History:
@@ -54,6 +56,10 @@ class Journals:
             history.refresh()
             history.follower.report_damage()
         return self._histories[rank]
+
+    def results(self, scored: Scored | None, shape: type[Results]) -> Results | None:
+        """The file that a line names. One that is missing or damaged is named, and is None."""
+        return read_results(self._run, scored, shape)
 
     def states(self) -> dict[int, RankState]:
         self._states = self._states or {
@@ -85,7 +91,7 @@ class Run:
         self.started, self.last_started = header.started, header.resumed or header.started
         self.world_size, self.launcher = header.world_size, header.launcher
         self.base = header.base or Base(sums=header.model_fingerprint)
-        self.has_times = header.has_times
+        self.has_times, self.place = header.has_times, str(self.path.parent.parent)
         self.config, self.environment = header.config, header.environment
         self.journals = Journals(self.path, header)  # For the package's own use; it may change.
         self.ranks = self.journals.ranks

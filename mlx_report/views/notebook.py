@@ -15,7 +15,7 @@ def run_as_html(run: Run) -> str:
     curves = {key: run.curve(key) for key in default_metrics(run)}
     picture = loss_picture(curves, run.best and ("best", run.best.step))
     return (
-        html_templates(None)
+        html_templates()
         .get_template("notebook_run.html")
         .render(
             run=run,
@@ -28,5 +28,5 @@ def run_as_html(run: Run) -> str:
 
 def runs_as_html(runs: list[Run]) -> str:
     statement = verdicts.of_comparison(compare(runs)) if runs[1:] else None
-    template = html_templates(None).get_template("notebook_runs.html")
+    template = html_templates().get_template("notebook_runs.html")
     return template.render(names=labels(runs), statement=statement)

@@ -19,8 +19,8 @@ for module in pkgutil.walk_packages(mlx_report.__path__, "mlx_report."):
         importlib.import_module(module.name)
 
 # These fill caches that the launched processes inherit.
-for name in html_templates(None).list_templates(["html"]):
-    html_templates(None).get_template(name)
+for name in html_templates().list_templates(["html"]):
+    html_templates().get_template(name)
 describe_environment()
 plotly_element()
 gc.freeze()

@@ -30,7 +30,7 @@ from ..templating import html_templates
 from .charts import collect_charts
 from .galleries import collect_galleries
 from .names import short_names
-from .sharing import Redactor
+from .sharing import for_sharing, without_stand_ins
 
 _PAGE_BYTES = 7_500_000  # Mail servers commonly take 10 MB.
 _LEAST_MEDIA_BYTES = 500_000
@@ -39,15 +39,15 @@ _PLOTLYS_PLACE = b"<script>/* Plotly */</script>"
 
 
 def write_page(runs: list[Run], path: Path, *, share: bool = False) -> None:
-    """A page to `share` has no absolute path, host, note, prompt, answer or picture."""
-    comparison = compare(runs)
-    names, redactor = labels(comparison.ranked), Redactor(runs if share else [])
-    charts = collect_charts(comparison)
-    short = short_names([redactor.text(name) for name in names.values()])
-    data = redactor.data({"runs": short, "charts": charts.charts})
+    """A page to `share` is made from only what is known to be harmless in the runs."""
+    comparison = compare(for_sharing(runs) if share else runs)
+    names, charts = labels(comparison.ranked), collect_charts(comparison)
+    short = short_names(list(names.values()))
+    data = {"runs": short, "charts": charts.charts}
     room = max(_PAGE_BYTES - len(plotly_element()) - len(json.dumps(data)), _LEAST_MEDIA_BYTES)
+    found = _findings(comparison.ranked)
     page = (
-        html_templates(redactor.data if share else None)
+        html_templates()
         .get_template("page/page.html")
         .render(
             share=share,
@@ -56,19 +56,19 @@ def write_page(runs: list[Run], path: Path, *, share: bool = False) -> None:
             names=list(names.values()),
             short=short,
             weights=None if share else _weights(comparison),
-            differences=redactor.settings(comparison.differences),
+            differences=comparison.differences,
             nearest_save=nearest_save,
             results=columns(comparison.ranked, result_keys(all_keys(names))[:_MOST_RESULTS]),
             evaluations=[evaluation(run) for run in names],
-            findings=_findings(comparison.ranked, of_the_data=False, share=share),
-            data_problems=_findings(comparison.ranked, of_the_data=True, share=share),
+            findings=[each for each in found if not each[0].is_of_the_launch],
+            data_problems=[each for each in found if each[0].is_of_the_launch],
             ranks={
                 index: rank_figures(run) for index, run in enumerate(names) if run.world_size > 1
             },
-            settings=[redactor.settings(flat_config(run.config)) for run in names],
-            environments=[redactor.settings(_environment(run)) for run in names],
+            settings=[without_stand_ins(flat_config(run.config)) for run in names],
+            environments=[without_stand_ins(_environment(run)) for run in names],
             charts=charts,
-            galleries=collect_galleries(comparison.ranked, room, only_histograms=share),
+            galleries=collect_galleries(comparison.ranked, room),
             data=data,
             script=Markup(_script()),
         )
@@ -105,16 +105,12 @@ def _weights(comparison: Comparison) -> dict[str, Any] | None:
     return {"folder": folder, "action": wording.trying(run, folder, absolute=True)}
 
 
-def _findings(
-    runs: list[Run], *, of_the_data: bool, share: bool
-) -> list[tuple[Finding, list[int]]]:
+def _findings(runs: list[Run]) -> list[tuple[Finding, list[int]]]:
     """Each once, with the runs that have it. Alarms come first."""
     found: dict[Finding, list[int]] = {}
     for index, run in enumerate(runs):
         for finding in findings(run):
-            quotes_an_error = finding.kind in ("crash", "unreadable")
-            if finding.is_of_the_launch == of_the_data and not (share and quotes_an_error):
-                found.setdefault(finding, []).append(index)
+            found.setdefault(finding, []).append(index)
     return sorted(found.items(), key=lambda each: not each[0].alarm)
 
 

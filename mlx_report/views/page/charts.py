@@ -15,7 +15,6 @@ from ...store.thinning import thin
 from ..columns import columns
 from ..groups import group
 from ..wording import setting
-from .sharing import is_private
 
 MAX_CHARTS = 120
 _MOST_SETTINGS = 12
@@ -105,7 +104,7 @@ def _results_by_setting(comparison: Comparison) -> list[dict[str, Any]]:
     bests = [run.best for run in comparison.ranked]
     if sum(map(bool, bests)) < 2 or not bests[0] or comparison.contest.unlike:
         return []
-    differences = [each for each in comparison.differences.items() if not is_private(each[0])]
+    differences = [each for each in comparison.differences.items() if each[0] != "sample_prompt"]
     charts = []
     for name, values in differences[:_MOST_SETTINGS]:
         is_numeric = all(type(value) in (int, float) for value in values)

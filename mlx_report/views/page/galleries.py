@@ -48,14 +48,13 @@ class Gallery:
         return sum(len(strip.steps) - len(strip.items) for strip in self.strips)
 
 
-def collect_galleries(runs: list[Run], budget: int, *, only_histograms: bool) -> list[Gallery]:
+def collect_galleries(runs: list[Run], budget: int) -> list[Gallery]:
     """Within `budget` bytes. Each strip gets its best, first and last step before any gets more."""
     galleries: dict[str, Gallery] = {}
     queue, stored = [], [run.journals.history().media() for run in runs]
     for index, run in enumerate(runs):
         for key, by_step in stored[index].items():
-            is_public = all(each.get("kind") == "histogram" for each in by_step.values())
-            if _OF_A_SAMPLE.fullmatch(key) or (only_histograms and not is_public):
+            if _OF_A_SAMPLE.fullmatch(key):
                 continue
             strip = Strip(index, run.best and run.best.step, sorted(by_step))
             strip.prompt, strip.expected = _prompt(run, key), _latest_text(run, f"{key}/expected")

@@ -1,55 +1,158 @@
-"""Taking what is private out of a page."""
+"""Runs as a shared page sees them: numbers, and the few texts that are listed here.
+
+Any other text is replaced by a stand-in such as `#2`, which is equal where the texts were. So the
+runs compare as they really do, and no view can show what they do not have.
+"""
 
 import re
-from pathlib import PurePath
+from collections import defaultdict
+from pathlib import Path, PurePath
 from typing import Any
 
-from markupsafe import Markup
+from msgspec.structs import replace
 
-from ...core.config import flat_config
-from ...store.run import Run
+from ...analysis.data_report import KINDS
+from ...analysis.likeness import model_path
+from ...core.messages import UsageError
+from ...core.publishing import is_a_word, is_public
+from ...store.events import Note, Scored
+from ...store.examples import Answer, Drift, Losses, Moved, Question, Results, Task
+from ...store.history import History
+from ...store.media import Description
+from ...store.run import Journals, Run
 
-_PRIVATE = re.compile(
-    r"^(directory|git|variables|imported_from|source|saved)\b|host|command|note|prompt|notify"
-)
-_PATH = re.compile(
-    r"""(?:(?<![\w.:/<])(?:~|\.\.?)?|(?=/(?:Users|home)/))/(?:[^\s/'"]+/)*([^\s/'"]+)"""
-)
-
-
-class Redactor:
-    """Of a path, it leaves the last part. With no runs, it changes nothing."""
-
-    def __init__(self, runs: list[Run]) -> None:
-        self._is_on = bool(runs)
-        given = [value for run in runs for value in flat_config(run.config).values()]
-        given += [value for run in runs for value in flat_config(run.environment).values()]
-        given += [item for each in given if isinstance(each, list) for item in each]
-        given += [str(run.adapter_folder.resolve()) for run in runs]
-        # Known paths may have spaces, which no pattern could tell from those between words.
-        paths = {each for each in given if isinstance(each, str) and _PATH.match(each)}
-        self._paths = sorted(paths, key=len, reverse=True)
-
-    def text(self, text: str) -> str:
-        if not self._is_on:
-            return text
-        for path in self._paths:
-            text = text.replace(path, PurePath(path).name)
-        return _PATH.sub(r"\1", text)
-
-    def data(self, value: Any) -> Any:
-        """Markup is ours, and passes."""
-        if not self._is_on or isinstance(value, Markup):
-            return value
-        if isinstance(value, dict):
-            return {key: self.data(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(self.data, value))
-        return self.text(value) if isinstance(value, str) else value
-
-    def settings(self, settings: dict[str, Any]) -> dict[str, Any]:
-        return {key: v for key, v in settings.items() if not (self._is_on and is_private(key))}
+_OF_THE_MACHINE = ("os", "chip", "versions")
+_OUR_WORDS = ("test.jsonl", "valid.jsonl", "exact match", "everyday prompts", "line", "row")
+_NAME = re.compile(r"\w[\w .,=+()-]{0,99}")
+_METRIC = re.compile(r"[\w .,@:%=+()-]+(/(?!Users/|home/|Volumes/)[\w .,@%=+()-]+)*")
 
 
-def is_private(setting: str) -> bool:
-    return setting != "mask_prompt" and bool(_PRIVATE.search(setting))
+class StandIn(str):
+    """In place of a text that is not known to be harmless."""
+
+
+def for_sharing(runs: list[Run]) -> list[Run]:
+    """Raises UsageError if the name of a run's objective cannot be shown."""
+    stand_ins = _StandIns()
+    return [_SharedRun(run, stand_ins) for run in runs]
+
+
+def without_stand_ins(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if not isinstance(value, StandIn)}
+
+
+class _StandIns:
+    """They are numbered within each topic."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[object, dict[str, int]] = defaultdict(dict)
+
+    def of(self, topic: object, value: Any) -> StandIn:
+        numbers = self._numbers[topic]
+        return StandIn(f"#{numbers.setdefault(repr(value), len(numbers) + 1)}")
+
+    def settings(self, settings: dict[str, Any], section: tuple[str, ...] = ()) -> dict[str, Any]:
+        shared: dict[str, Any] = {}
+        for name, value in settings.items():
+            names = (*section, name)
+            if not is_a_word(name):
+                shared[str(self.of(section, name))] = self.of(names, value)
+            elif isinstance(value, dict):
+                shared[name] = self.settings(value, names)
+            else:
+                shared[name] = value if is_public(names, value) else self.of(names, value)
+        return shared
+
+    def label(self, noun: str, text: str) -> str:
+        """Ours stand for themselves."""
+        name = PurePath(text).name
+        return name if name in _OUR_WORDS else f"{noun} {self.of(noun, text)}"
+
+
+class _SharedRun(Run):
+    """It takes over no attribute that is not listed here. Its `path` is only to be read from."""
+
+    def __init__(self, run: Run, stand_ins: _StandIns) -> None:
+        if run.objective and not _METRIC.fullmatch(run.objective.key):
+            raise UsageError(f"{run.objective.key!r} may hold a path. --monitor names another")
+        self.path, self._header, self._judge = run.path, run._header, run._judge
+        self.id, self.started, self.last_started = run.id, run.started, run.last_started
+        self.world_size, self.ranks, self.has_times = run.world_size, run.ranks, run.has_times
+        self.launcher, self.base = run.launcher, run.base
+        self.project = self.note = None
+        self.place = f"folder {stand_ins.of('place', run.place)}"
+        is_of_the_home_folder = run.name == Path.home().name
+        self.name = run.name if _NAME.fullmatch(run.name) and not is_of_the_home_folder else "run"
+        self.tags = list(filter(_NAME.fullmatch, run.tags))
+        self.config = stand_ins.settings(run.config)
+        if run.recipe.model:
+            self.config["model"] = run.base.hub_name or stand_ins.of("model", model_path(run))
+        self.environment = stand_ins.settings(run.environment, ("environment",))
+        self.environment |= {k: v for k, v in run.environment.items() if k in _OF_THE_MACHINE}
+        self.journals = _SharedJournals(run.journals, stand_ins)
+
+    @property
+    def reason(self) -> str | None:
+        return super().reason and "the error is not shown here"
+
+
+class _SharedJournals(Journals):
+    """With the scores of each example, and none of its text."""
+
+    def __init__(self, journals: Journals, stand_ins: _StandIns) -> None:
+        vars(self).update(vars(journals))
+        self._histories = {rank: _SharedHistory(journals.history(rank)) for rank in self.ranks}
+        self._stand_ins = stand_ins
+
+    def results(self, scored: Scored | None, shape: type[Results]) -> Results | None:
+        found = super().results(scored, shape)
+        if isinstance(found, Losses):
+            return replace(found, file=self._stand_ins.label("file", found.file))
+        if isinstance(found, Task):
+            return self._task(found)
+        if isinstance(found, Drift):
+            return self._drift(found)
+        return None
+
+    def _task(self, task: Task) -> Task:
+        def scores_of(each: Question) -> Question:
+            base, tuned = (Answer("", one.stopped, one.score) for one in (each.base, each.tuned))
+            return Question(each.id, each.line, "", "", base, tuned, each.leaked)
+
+        label, questions = self._stand_ins.label, list(map(scores_of, task.questions))
+        names = label("file", task.file), label("unit", task.unit), label("scorer", task.scorer)
+        return Task(*names, task.scorer_version, task.max_tokens, questions, task.left_out)
+
+    def _drift(self, drift: Drift) -> Drift:
+        prompts = [
+            Moved(self._stand_ins.of("prompt", m.prompt), m.divergence, m.tokens, m.changed)
+            for m in drift.prompts
+        ]
+        return Drift(self._stand_ins.label("prompts of file", drift.source), prompts)
+
+
+class _SharedHistory(History):
+    """With the numbers and the histograms, and the kinds of what the launch found."""
+
+    def __init__(self, history: History) -> None:
+        vars(self).update(vars(history))
+        self.notes = list({note.kind: _kind_of(note) for note in history.notes}.values())
+        self.worst_batches = {}
+
+    def keys(self) -> list[str]:
+        return list(filter(_METRIC.fullmatch, super().keys()))
+
+    def media(self) -> dict[str, dict[int, Description]]:
+        return {
+            key: by_step
+            for key, by_step in super().media().items()
+            if _METRIC.fullmatch(key)
+            and all(m.get("kind") == "histogram" for m in by_step.values())
+        }
+
+
+def _kind_of(note: Note) -> Note:
+    advice = KINDS[note.kind].advice if note.kind in KINDS else ""
+    return Note(
+        note.kind, f"The launch found a problem of the kind {note.kind}.", advice, note.alarm
+    )
