@@ -27,6 +27,9 @@ CHECKPOINTS = "checkpoints"
 WEIGHTS = "adapters.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 MODEL_CONFIG = "config.json"
+FUSED_RECIPE = (
+    "fine_tune.json"  # In a fused model, an adapter's file would be taken for an adapter.
+)
 PAGE = "report.html"
 
 

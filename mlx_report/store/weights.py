@@ -20,6 +20,7 @@ from .layout import (
     ADAPTER_CONFIG,
     BEST,
     CHECKPOINTS,
+    FUSED_RECIPE,
     HEADER,
     ROLLED_BACK,
     WEIGHTS,
@@ -94,14 +95,17 @@ class Weights:
     def recipe(self) -> Recipe:
         """The settings of their training, with paths as seen from here. Raises UsageError."""
         if self.is_whole_model:
-            return Recipe.of({})
+            record = self.file / FUSED_RECIPE
+            return _saved_recipe(record) if record.exists() else Recipe.of({})
         if self.run is None:
-            return found_again(_saved_recipe(self.file.parent), self.file.parent, None)
+            return found_again(
+                _saved_recipe(self.file.with_name(ADAPTER_CONFIG)), self.file.parent, None
+            )
         # The settings at the top of an adapter folder are those of whichever run saved last.
         own = [] if self.kind == "numbered" else [self.file.parent]
         own += [self.run.path / BEST, *checkpoints_of(self.run.path)]
         folder = next((each for each in own if (each / ADAPTER_CONFIG).exists()), None)
-        recipe = _saved_recipe(folder) if folder else self.run.recipe
+        recipe = _saved_recipe(folder / ADAPTER_CONFIG) if folder else self.run.recipe
         if self.run.launcher:  # Some trainers save only what it takes to load the file.
             recipe = self.run.recipe.changed(**recipe.given(Role.LOADS))
             recipe = recipe.changed(fine_tune_type=recipe.fine_tune_type or recipe.train_type)
@@ -213,8 +217,7 @@ def _places(run: Run) -> Iterator[_Place]:
             )
 
 
-def _saved_recipe(folder: Path) -> Recipe:
-    path = folder / ADAPTER_CONFIG
+def _saved_recipe(path: Path) -> Recipe:
     try:
         return Recipe.of(msgspec.json.decode(decode(path.read_bytes()), type=dict[str, Any]))
     except OSError as error:

@@ -1,8 +1,6 @@
 """mlx-lm's fusing, with a choice of bits for the layers that were adapted."""
 
 import contextlib
-import json
-import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,7 +8,9 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
+from ..store.layout import MODEL_CONFIG
 from .mlx_lm_models import Model, utils
+from .model_files import finish_folder
 
 UNQUANTIZED = 16  # in place of a number of bits
 
@@ -61,34 +61,18 @@ def _quantization_of(layer: Any) -> dict[str, Any] | bool:
     return {"group_size": layer.group_size, "bits": layer.bits, "mode": layer.mode}
 
 
-def save(model: Model, source: str, folder: Path, *, with_code: bool) -> None:
+def save(model: Model, folder: Path, *, with_code: bool) -> None:
     """Write what `mlx_lm.load` needs. The model's weights are used up."""
     for _, array in tree_flatten(model.network.parameters()):
         mx.eval(array)  # One at a time, so that only one layer is ever unquantized.
     mx.clear_cache()
-    has_vision = "vision_tower" in getattr(model.network, "model", {})
+    # Only an mlx-lm that keeps a vision tower has this keyword.
+    vision = (
+        {"keep_vision_config": True}
+        if "vision_tower" in getattr(model.network, "model", {})
+        else {}
+    )
     utils.save_model(folder, model.network, donate_model=True)
-    utils.save_config(model.config, folder / "config.json", keep_vision_config=has_vision)
+    utils.save_config(model.config, folder / MODEL_CONFIG, **vision)
     model.tokenizer.save_pretrained(folder)
-    origin = utils._download(source)
-    for path in [
-        *origin.glob("generation_config.json"),
-        *(origin.glob("*.py") if with_code else ()),
-    ]:
-        shutil.copyfile(path, folder / path.name)
-    for path in folder.glob("*config.json"):
-        settings = json.loads(path.read_bytes())
-        if (scrubbed := _without_paths(settings)) != settings:
-            path.write_text(json.dumps(scrubbed, indent=2))
-
-
-def _without_paths(value: Any) -> Any:
-    """Converters and tokenizers note where they were loaded from."""
-    if not isinstance(value, dict):
-        return value
-    return {
-        key: _without_paths(item)
-        for key, item in value.items()
-        if not key.endswith("name_or_path")
-        and not (key.endswith(("_file", "_path", "_dir")) and str(item).startswith("/"))
-    }
+    finish_folder(model, utils._download(model.source), folder, with_code=with_code)

@@ -4,14 +4,17 @@ import re
 from pathlib import Path
 
 import jinja2
+from msgspec.structs import replace
 
 from ..analysis.shipment import Shipment
 from ..core.config import flat_config
 from ..core.formatting import number, printable
 from ..core.metrics import DRIFT, NLL, TOKEN_ACCURACY
+from ..core.publishing import public_part
 from ..core.recipe import Recipe
 from ..core.settings import Role
 from ..loop.loss_picture import loss_picture
+from ..store.examples import Task
 from . import shipment as words
 from . import verdicts
 from .wording import setting
@@ -43,7 +46,7 @@ def write(shipment: Shipment, title: str, folder: Path) -> str:
     if shipment.is_fused:
         scored["These files"] = shipment.files.reloaded
     if evaluated.task and evaluated.by_task:
-        task = verdicts.on_task("", evaluated.by_task, evaluated.task)
+        task = verdicts.on_task("", evaluated.by_task, _without_file_names(evaluated.task))
     return templates.get_template("model_card.md").render(
         shipment=shipment,
         title=title,
@@ -58,6 +61,11 @@ def write(shipment: Shipment, title: str, folder: Path) -> str:
     )
 
 
+def _without_file_names(task: Task) -> Task:
+    """A scorer of the user's is named for its file, and has a version."""
+    return replace(task, scorer="the author's own scorer") if task.scorer_version else task
+
+
 def _settings(recipe: Recipe) -> dict[str, str]:
     unused = {"lora_parameters"} if recipe.fine_tune_type == "full" else set()
     unused |= {"learning_rate"} if recipe.lr_schedule else set()
@@ -65,7 +73,9 @@ def _settings(recipe: Recipe) -> dict[str, str]:
         name: value for name, value in recipe.given(Role.PUBLIC).items() if name not in unused
     }
     return {
-        name: setting(value) for name, value in flat_config(chosen).items() if value is not None
+        name: setting(value)
+        for name, value in flat_config(public_part(chosen)).items()
+        if value is not None
     }
 
 

@@ -48,7 +48,10 @@ def show_shipment(shipment: Shipment, folder: str) -> None:
             for each in shipment.tried
         )
         out.print(table(["tried", "size", "loss", "gain kept"], rows, range(1, 4)), "")
-    print_unbroken(out, "Wrote:", f"{folder}, {files.name}, {pretty_bytes(files.size)}")
+    if shipment.is_written:
+        print_unbroken(out, "Wrote:", f"{folder}, {files.name}, {pretty_bytes(files.size)}")
+    else:
+        print_unbroken(out, "Not written:", f"{folder} keeps its earlier shipment, which is better")
     print_statement(out, statement(shipment))
     scored = shipment.adapter
     if scored.task and scored.by_task:
@@ -56,6 +59,8 @@ def show_shipment(shipment: Shipment, folder: str) -> None:
         print_statement(out, verdicts.on_task(label, scored.by_task, scored.task))
     if shipment.outcome == "falls_short":
         print_unbroken(out, "Next:", "leave out --bits, or ship the adapter alone, without --fuse")
+        return
+    if not shipment.is_written:
         return
     if shipment.hub_base is None:
         fill_in = (
@@ -83,7 +88,7 @@ def as_json(shipment: Shipment, folder: str) -> dict[str, Any]:
     ]
     verdict = shipment.verdict
     return {
-        "path": folder,
+        "path": folder if shipment.is_written else None,
         "outcome": shipment.outcome,
         **tried[-1],
         "base_nll": verdict and verdict.start,

@@ -18,7 +18,14 @@ from mlx_report import find_runs
 from mlx_report.cli import main
 from mlx_report.trainers import mlx_lm_fusing, mlx_lm_models
 from tests.support.processes import Job, after_step, lora, start_lora, stock_lora
-from tests.support.tiny import change_base, make_model, one_at_a_time, quantized_model, write_rows
+from tests.support.tiny import (
+    change_base,
+    edit_json,
+    make_model,
+    one_at_a_time,
+    quantized_model,
+    write_rows,
+)
 
 FLAGS = ["--num-layers", "2", "--train", "--model", "model", "--data", "data", "--iters", "6"]
 
@@ -163,9 +170,11 @@ def test_no_gain_fails_and_no_data_is_unverified(ship):
     assert ship(".", "-o", "out")["outcome"] == "verified"  # the better of the two
     for split in ("test", "valid"):
         Path(f"data/{split}.jsonl").unlink()
-    found = ship("adapters", "-o", "out", "--fuse")
+    assert main(["ship", "adapters", "-o", "out"]) == 2  # It would replace the verified one.
+    found = ship("adapters", "-o", "new", "--fuse")
     assert (found["outcome"], found["gain_kept"], found["bits"]) == ("unverified", None, 16)
-    assert "Unverified" in Path("out/README.md").read_text()
+    assert "Unverified" in Path("new/README.md").read_text()
+    assert ship("adapters", "-o", "new")["path"]
 
 
 @pytest.mark.usefixtures("project")
@@ -173,12 +182,12 @@ def test_the_folder_is_never_left_partial_and_nothing_is_overwritten(ship, monke
     def contents():
         return {path: path.read_bytes() for path in Path().glob("[.o]*/*")}
 
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     ship("adapters", "-o", "out")
     before = contents()
-    monkeypatch.setattr(mlx_lm_fusing, "_without_paths", interrupt)
+    monkeypatch.setattr(mlx_lm_fusing, "finish_folder", interrupt)
     assert main(["ship", "adapters", "-o", "out", "--fuse"]) == 130
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
@@ -273,3 +282,63 @@ def test_the_card_has_no_task_score_from_another_basis(change, cli):
         change_base(change)
     main(["ship", "adapters", "-o", "out"])
     assert "of 8 right" not in Path("out/README.md").read_text()
+
+
+@pytest.mark.usefixtures("project")
+@pytest.mark.parametrize("words", ["frozen", "adapters --bits 4"])
+def test_one_that_fails_does_not_replace_a_verified_one(words, ship):
+    lora(*FLAGS, "--learning-rate", "0", "--adapter-path", "frozen")
+    ship("adapters", "-o", "out")
+    before = {path: path.read_bytes() for path in Path().glob("[.o]*/*")}
+    assert ship(*words.split(), "-o", "out", code=1)["path"] is None
+    assert {path: path.read_bytes() for path in Path().glob("[.o]*/*")} == before
+
+
+@pytest.mark.usefixtures("project")
+@pytest.mark.parametrize("flags", [[], ["--fuse", "--trust-remote-code"]])
+def test_only_what_is_known_to_be_needed_is_shipped(flags, ship, cli):
+    notes = {
+        "source": "/Users/alicia/m",
+        "by": "alicia",
+        "seen": ["alicia/x"],
+        "api_key": "alicia",
+    }
+    notes |= {"rope_scaling": None, "text_config": {"_name_or_path": "alicia", "width": 3}}
+    Path("model/generation_config.json").write_text('{"temperature": 0.5}')
+    for name in ("config", "tokenizer_config", "generation_config"):
+        edit_json(f"model/{name}.json", **notes, mix={"data/alicia": 1})
+    edit_json("model/config.json", hidden_act="silu", auto_map={"AutoModel": "net.Net"})
+    files = {"net.py": "from .part import x", "part.py": "x = 1", "mine.py": "# alicia"}
+    for name, code in files.items():
+        Path("model", name).write_text(code)
+    shutil.copytree("adapters/best", "plain")
+    settings = json.loads(Path("plain/adapter_config.json").read_text())["lora_parameters"]
+    edit_json("plain/adapter_config.json", lora_parameters=settings | notes, optimizer="/alicia")
+    weights = mx.load("adapters/best/adapters.safetensors")
+    mx.save_safetensors("plain/adapters.safetensors", weights, {"by": "alicia"})
+    assert ship("plain", "-o", "out", *flags)["outcome"] == "verified"
+    assert [path.name for path in Path("out").iterdir() if b"alicia" in path.read_bytes()] == []
+    if flags:
+        assert json.loads(Path("out/config.json").read_text())["hidden_act"] == "silu"
+        assert json.loads(Path("out/generation_config.json").read_text())["temperature"] == 0.5
+        assert sorted(path.name for path in Path("out").glob("*.py")) == ["net.py", "part.py"]
+
+
+@pytest.mark.usefixtures("project")
+def test_the_card_does_not_name_a_scorers_file(cli):
+    Path("alicia.py").write_text("def score(answer): return 1")
+    cli("eval", "adapters", "--scorer", "alicia.py:score", "--max-tokens", "1")
+    cli("ship", "adapters", "-o", "out")
+    card = Path("out/README.md").read_text()
+    assert "8 → 8 of 8 right" in card and "alicia" not in card
+
+
+@pytest.mark.parametrize("masking", [[], ["--mask-prompt"]])
+def test_eval_scores_a_shipment_as_ship_did(masking, ship, cli, tiny):
+    shutil.copytree(tiny, ".", dirs_exist_ok=True)
+    lora(*FLAGS, *masking, "--learning-rate", "1e-3", "--max-seq-length", "24")
+    for flags in ([], ["--fuse"]):
+        shipped = ship("adapters", "-o", "out", *flags)
+        found = json.loads(cli("eval", "out", "--model", "model", "--data", "data", "--json"))
+        base, ours = found["results"]
+        assert [base["nll"], ours["nll"]] == pytest.approx([shipped["base_nll"], shipped["nll"]])

@@ -1,4 +1,4 @@
-"""The folder that is shipped. It appears whole, and replaces nothing but an earlier shipment."""
+"""The folder that is shipped. It appears whole, and replaces only a shipment that is no better."""
 
 import contextlib
 import os
@@ -17,7 +17,8 @@ from ...store.files import checksum, remove, sync_folder, sync_to_drive
 CARD = "README.md"
 
 _SPARE_BYTES = 2**26  # for the tokenizer's files
-_SEAL = re.compile(rb"(.*)<!-- mlx-report ship ([0-9a-f]{8}) -->\n", re.DOTALL)
+_SEAL = re.compile(rb"(.*)<!-- mlx-report ship ([0-9a-f]{8})(?: (\w+))? -->\n", re.DOTALL)
+_STANDING = {"verified": 2, "unverified": 1}  # One that has failed has 0.
 
 
 class Destination:
@@ -27,18 +28,33 @@ class Destination:
         self.name, self.path = name, Path(name).expanduser().resolve()
         if Path.cwd().is_relative_to(self.path):
             raise UsageError(f"-o {name} would replace the working directory. Name a new folder")
-        self._check_is_free()
-        if _files_in(self.path):
-            notify(f"this replaces the earlier shipment in {name}, once the new one is whole")
+        if os.path.ismount(self.path):  # It cannot be renamed, and so not replaced whole.
+            raise UsageError(
+                f"-o {name} is a whole drive. Name a folder on it, such as {Path(name, 'model')}"
+            )
+        parent = next(each for each in self.path.parents if each.exists())
+        if not (parent.is_dir() and os.access(parent, os.W_OK)):
+            raise UsageError(f"cannot write {name}: {parent} is not a folder that you may write to")
+        if self._earlier_outcome():
+            notify(f"this replaces the earlier shipment in {name}, if it comes out no worse")
 
-    def _check_is_free(self) -> None:
+    def _earlier_outcome(self) -> str | None:
+        """None if the folder is free. A seal of version 0.2 has none, and counts as verified."""
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"-o {self.name} is not a folder")
-        if _files_in(self.path) and not _is_sealed(self.path):
+        if not _files_in(self.path):
+            return None
+        sealed = is_a_shipment(self.path) and _SEAL.fullmatch((self.path / CARD).read_bytes())
+        if not sealed or sealed[2] != _seal(self.path, sealed[1]):
             raise UsageError(
                 f"{self.name} holds other files, or a shipment that has been edited. Name a new "
                 "folder"
             )
+        return sealed[3].decode() if sealed[3] else "verified"
+
+    def takes(self, outcome: str) -> bool:
+        """Whether a shipment may go here. None replaces one that came out better."""
+        return _STANDING.get(outcome, 0) >= _STANDING.get(self._earlier_outcome() or "", 0)
 
     def check_holds_none_of(self, *sources: object) -> None:
         """Raises UsageError if shipping would replace what it is made from."""
@@ -72,13 +88,14 @@ class Destination:
         finally:
             remove(folder)
 
-    def publish(self, draft: Path, card: str) -> None:
+    def publish(self, draft: Path, card: str, outcome: str) -> None:
+        """For one that it `takes`."""
         text = card.encode("utf-8", "backslashreplace")
-        (draft / CARD).write_bytes(text + b"<!-- mlx-report ship %s -->\n" % _seal(draft, text))
+        seal = b"<!-- mlx-report ship %s %s -->\n" % (_seal(draft, text), outcome.encode())
+        (draft / CARD).write_bytes(text + seal)
         for path in _files_in(draft):
             with path.open("rb") as file:
                 sync_to_drive(file.fileno())
-        self._check_is_free()
         earlier = draft.with_suffix(".earlier")
         try:
             if self.path.exists():
@@ -102,11 +119,6 @@ def _seal(folder: Path, card: bytes) -> bytes:
     others = [path for path in _files_in(folder) if path != folder / CARD]
     listing = [(str(path.relative_to(folder)), checksum(path)) for path in others]
     return b"%08x" % crc32c.crc32c(card + ascii(listing).encode())
-
-
-def _is_sealed(folder: Path) -> bool:
-    sealed = is_a_shipment(folder) and _SEAL.fullmatch((folder / CARD).read_bytes())
-    return bool(sealed and sealed[2] == _seal(folder, sealed[1]))
 
 
 def is_a_shipment(folder: Path) -> bool:

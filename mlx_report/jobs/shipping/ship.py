@@ -1,6 +1,5 @@
 """Write a form of the weights, reload it with mlx-lm, score it, and try a larger one if need be."""
 
-import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,11 +9,12 @@ from ...analysis import stored
 from ...analysis.comparison import better_at_the_task, compare
 from ...analysis.shipment import MOSTLY_ROUNDING, Packaging, Shipment
 from ...analysis.verdict import Evaluation
-from ...core.messages import UsageError, notify
+from ...core.messages import UsageError, describe, notify
+from ...core.publishing import public_part
 from ...core.settings import Role
-from ...protection.weights import first_non_finite, load_arrays
+from ...protection.weights import first_non_finite, load_arrays, save_arrays
 from ...store.files import size_on_disk, write_json
-from ...store.layout import ADAPTER_CONFIG, WEIGHTS
+from ...store.layout import ADAPTER_CONFIG, FUSED_RECIPE, WEIGHTS
 from ...store.weights import Weights
 from ...trainers import mlx_lm_fusing as fusing
 from ...trainers.base_model import name_on_the_hub
@@ -90,6 +90,11 @@ class _Shipping:
             model.add_adapter(adapter)
             base_bits, size = fusing.base_bits(model), fusing.size_of(model)
             self._find_exam(model.tokenizer)
+        if self._exam is None and not self._destination.takes("unverified"):
+            raise UsageError(
+                f"{self._destination.name} holds a verified shipment, and this one cannot be "
+                "verified. Name a new folder"
+            )
         with adapter.reading() as file:
             name, file_size = first_non_finite(load_arrays(str(file))), file.stat().st_size
         if name:
@@ -97,16 +102,21 @@ class _Shipping:
         is_of_the_bases_size = self._options.fuse and self._options.bits is None
         self._destination.check_room(size if is_of_the_bases_size else file_size)
         shipment = self._measure()
-        ladder = self._bits_to_try(base_bits, shipment)
-        for bits in ladder:
+        *smaller, largest = self._bits_to_try(base_bits, shipment)
+        for bits in smaller:
             with self._destination.draft() as draft:
-                packaging = self._try(draft, bits, base_bits)
-                shipment = replace(shipment, tried=[*shipment.tried, packaging])
-                kept = shipment.gain_kept(packaging)
-                if bits == ladder[-1] or kept is None or shipment.keep <= kept <= MOSTLY_ROUNDING:
-                    card = model_card.write(shipment, self._destination.path.name, draft)
-                    self._destination.publish(draft, card)
-                    break
+                shipment = self._with_a_try(shipment, draft, bits, base_bits)
+                kept = shipment.gain_kept(shipment.files)
+                if kept is None or shipment.keep <= kept <= MOSTLY_ROUNDING:
+                    return self._publish(shipment, draft)
+        with self._destination.draft() as draft:
+            return self._publish(self._with_a_try(shipment, draft, largest, base_bits), draft)
+
+    def _publish(self, shipment: Shipment, draft: Path) -> Shipment:
+        if not self._destination.takes(shipment.outcome):
+            return replace(shipment, is_written=False)
+        card = model_card.write(shipment, self._destination.path.name, draft)
+        self._destination.publish(draft, card, shipment.outcome)
         return shipment
 
     def _find_exam(self, tokenizer: object) -> None:
@@ -162,17 +172,15 @@ class _Shipping:
             return [fusing.UNQUANTIZED]
         return [base_bits, *(bits for bits in _MORE_BITS if bits > base_bits)]
 
-    def _try(self, draft: Path, bits: int | None, base_bits: int) -> Packaging:
+    def _with_a_try(
+        self, shipment: Shipment, draft: Path, bits: int | None, base_bits: int
+    ) -> Shipment:
         name = _name_of_packaging(bits, base_bits)
         notify(f"writing {name}")
-        if bits is None:
-            self._write_adapter(draft)
-        else:
-            with loaded(self._base, trusted=self._trusted, lazy=True) as unfused:
-                unfused.add_adapter(self._adapter)
-                fusing.fuse(unfused, bits)
-                self._destination.check_room(fusing.size_of(unfused))
-                fusing.save(unfused, self._base, draft, with_code=self._trusted)
+        try:
+            self._write(draft, bits)
+        except (OSError, RuntimeError) as error:  # MLX gives no error number.
+            raise UsageError(f"cannot write {self._destination.name}: {describe(error)}") from error
         source = (
             (self._base, Weights.foreign(draft / WEIGHTS)) if bits is None else (str(draft), None)
         )
@@ -183,14 +191,24 @@ class _Shipping:
             if exam and bits is not None:  # Its tokenizer and chat template are on trial too.
                 exam = self._exam_for(model.tokenizer)
             reloaded = self._against_the_base(model, exam)
-        return Packaging(name, bits, size_on_disk(draft), reloaded)
+        packaging = Packaging(name, bits, size_on_disk(draft), reloaded)
+        return replace(shipment, tried=[*shipment.tried, packaging])
 
-    def _write_adapter(self, draft: Path) -> None:
-        config = self._adapter.recipe.given(Role.LOADS)
-        hub_base = name_on_the_hub(self._base)
-        write_json(draft / ADAPTER_CONFIG, config | ({"model": hub_base} if hub_base else {}))
-        with self._adapter.reading() as file:
-            shutil.copyfile(file, draft / WEIGHTS)
+    def _write(self, draft: Path, bits: int | None) -> None:
+        settings = public_part(self._adapter.recipe.given(Role.LOADS))
+        if hub_base := name_on_the_hub(self._base):
+            settings["model"] = hub_base
+        if bits is None:
+            write_json(draft / ADAPTER_CONFIG, settings)
+            with self._adapter.reading() as file:
+                save_arrays(draft / WEIGHTS, load_arrays(str(file)))  # without its metadata
+            return
+        write_json(draft / FUSED_RECIPE, settings)
+        with loaded(self._base, trusted=self._trusted, lazy=True) as model:
+            model.add_adapter(self._adapter)
+            fusing.fuse(model, bits)
+            self._destination.check_room(fusing.size_of(model))
+            fusing.save(model, draft, with_code=self._trusted)
 
 
 def _name_of_packaging(bits: int | None, base_bits: int) -> str:
