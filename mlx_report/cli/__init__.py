@@ -1,5 +1,6 @@
 """The command line: from its words to an exit code. A command is imported only when it runs."""
 
+import errno
 import io
 import os
 import sys
@@ -28,9 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # `| head` has seen enough.
         code = 0
     except OSError as error:
-        if error.filename is None:
-            raise
-        return _fail(f"{error.filename}: {error.strerror}")
+        if error.filename is not None:
+            return _fail(f"{error.filename}: {error.strerror}")
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # A failed write names no file.
+            return _fail(str(error.strerror))
+        raise
     finally:
         _flush_or_discard_output()
     return code

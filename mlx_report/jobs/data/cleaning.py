@@ -1,6 +1,7 @@
 """`check --write`: a copy of the data without its bad rows, and with a validation set."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from numpy.typing import NDArray
 
 from ...analysis.data_report import DROPPED_IN_A_COPY, DataReport
 from ...core.messages import UsageError, notify
-from ...store.files import staged
+from ...store.files import remove, scratch
+from ...trainers.mlx_lm_data import SPLITS
 from .inspection import Inspection
 from .leaks import leaks
 
@@ -36,27 +38,42 @@ def write_clean_copy(
     if (left := len(kept["train"]) - len(moved)) < batch_size:
         notify(f"only {left} training rows would be left, so no copy was written")
         return None
-    counts: dict[str, int] = {}
-    with staged(folder / "copy") as draft, contextlib.ExitStack() as stack:
-        draft.mkdir()
-        files = {}
-        for name, table in kept.items():
-            numbers, to_move = (
-                set(table[:, 0].tolist()),
-                set(moved.tolist() if name == "train" else ()),
-            )
-            for number, line in lines(name):
-                if number in numbers:
-                    target = "valid" if number in to_move else name
-                    if target not in files:
-                        path = draft / f"{target}.jsonl"
-                        files[target] = stack.enter_context(path.open("w", encoding="utf-8"))
-                    files[target].write(f"{line}\n")
-                    counts[target] = counts.get(target, 0) + 1
-    for path in (folder / "copy").iterdir():
-        path.replace(folder / path.name)
-    (folder / "copy").rmdir()
+    was_there = folder.exists()
+    try:
+        with scratch(folder) as draft:
+            counts = _write_rows(draft, kept, set(moved.tolist()), lines)
+            for name in counts:  # By name: on some drives each file has a twin that moves with it.
+                (draft / f"{name}.jsonl").replace(folder / f"{name}.jsonl")
+    except BaseException as error:
+        for name in SPLITS:
+            remove(folder / f"{name}.jsonl")
+        if not was_there:
+            remove(folder)
+        if isinstance(error, OSError):
+            raise UsageError(f"cannot write {folder}: {error.strerror}") from error
+        raise
     return counts
+
+
+def _write_rows(
+    folder: Path, kept: dict[str, NDArray[np.int64]], held_out: set[int], lines: Lines
+) -> dict[str, int]:
+    """The training rows that are `held_out` go to the validation file."""
+    folder.mkdir()
+    counts, files = Counter[str](), {}
+    with contextlib.ExitStack() as stack:
+        for name, table in kept.items():
+            numbers = set(table[:, 0].tolist())
+            for number, line in lines(name):
+                if number not in numbers:
+                    continue
+                target = "valid" if name == "train" and number in held_out else name
+                if target not in files:
+                    path = folder / f"{target}.jsonl"
+                    files[target] = stack.enter_context(path.open("w", encoding="utf-8"))
+                files[target].write(f"{line}\n")
+                counts[target] += 1
+    return dict(counts)
 
 
 def _sound_rows(split: Inspection, report: DataReport) -> NDArray[np.int64]:
