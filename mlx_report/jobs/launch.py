@@ -4,7 +4,7 @@ import contextlib
 import gc
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from ..core.callback import TrainingCallback
 from ..core.config import plain_config
 from ..core.formatting import printable
 from ..core.messages import UsageError, describe, notify, say
-from ..core.objective import VALIDATION_LOSS
+from ..core.objective import VALIDATION_LOSS, split_of
 from ..core.ranks import get_rank
 from ..core.recipe import Recipe
 from ..core.settings import Role, flag_of
@@ -72,7 +72,7 @@ class Launch:
     """A job's run. The trainer's loop finds here the reporter, the supervisor and the folder."""
 
     def __init__(self, job: Job, caller: Caller) -> None:
-        self.job, self.recipe, self._caller = job, job.recipe, caller
+        self.job, self.recipe, self.caller = job, job.recipe, caller
         recipe, config = job.recipe, plain_config(job.recipe.values)
         for flag, limit in {
             "--early-stop": recipe.early_stop,
@@ -125,7 +125,7 @@ class Launch:
         return Run(self.reporter.path)
 
     def _claim_folder(self, stack: contextlib.ExitStack) -> ResumePoint | None:
-        job, chosen = self.job, self._caller.chosen_run
+        job, chosen = self.job, self.caller.chosen_run
         if chosen and chosen.path.resolve().parent.parent != job.weights.parent.resolve():
             raise UsageError("a run resumes in its own adapter folder; copy that to use another")
         with _naming_the_path(job.weights.parent):
@@ -151,7 +151,7 @@ class Launch:
         run = self._sign()
         run.journal.amend_header(base=base)
         if run.info.rank == 0:
-            how: Resumed = "chosen" if self._caller.chosen_run else "owner" if self.point else None
+            how: Resumed = "chosen" if self.caller.chosen_run else "owner" if self.point else None
             self.folder = AdapterFolder(self.job.weights, run.info.path, run.info.id, how)
             self.folder.show_best()
 
@@ -196,10 +196,10 @@ class Launch:
             self._say_how_to_resume(path)
 
     def _say_how_to_resume(self, run: Path) -> None:
-        command, owns_folder = self._caller.command, self.folder and self.folder.is_ours
+        command, owns_folder = self.caller.command, self.folder and self.folder.is_ours
         if not owns_folder:
             say(printable(f"The files at the top of {self.job.weights.parent} are as they were."))
-        if command is None or not owns_folder or self._caller.chosen_run is not None:
+        if command is None or not owns_folder or self.caller.chosen_run is not None:
             command = [
                 "mlx_report",
                 "resume",
@@ -223,3 +223,14 @@ def _count_peak_memory_anew() -> None:
     """MLX's peak is the process's, in which an earlier fine-tune may have left its model too."""
     gc.collect()
     mx.reset_peak_memory()
+
+
+def check_monitor(recipe: Recipe, keys: Sequence[str]) -> None:
+    """Raises UsageError unless `--monitor` is among them. It would keep no best, all night."""
+    if recipe.monitor and recipe.monitor not in keys:
+        has_validation = any(split_of(key) == "validation" for key in keys)
+        why = "" if has_validation else ", which has no validation"
+        raise UsageError(
+            f"--monitor {recipe.monitor} is not reported by this training{why}. Choose from "
+            f"{', '.join(keys)}"
+        )

@@ -9,6 +9,7 @@ from typing import Any
 from ..core.callback import StopTraining, TrainingCallback
 from ..core.config import plain_config
 from ..core.messages import UsageError, notify
+from ..core.objective import loss_key
 from ..core.ranks import get_rank
 from ..protection.divergence import LossWatch
 from ..protection.loop import Loop
@@ -22,7 +23,7 @@ from ..system.secrets import Masker
 from ..trainers.base_model import identify_base
 from ..trainers.relabel import Relabelled
 from ..trainers.step_bar import StepBar
-from .launch import Launch
+from .launch import Launch, check_monitor
 
 
 class TrainerLoop(Loop):
@@ -111,13 +112,22 @@ class BarLoop(TrainerLoop):
 
     def __init__(self, launch: Launch, training: Any, reports: Relabelled) -> None:
         super().__init__(launch, training, training.args.gradient_accumulation_steps)
-        self.reports = reports
+        self.reports, self._knows_its_keys = reports, False
 
     def state_dict(self) -> dict[str, Any]:
         return self.reports.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.reports.resume(self.protector.step, state)
+
+    def before_step(self, step: int) -> bool:
+        """Only its first reports show which keys such a trainer has."""
+        if not self._knows_its_keys:
+            keys = self.launch.reporter.chain_link.started().keys()
+            self._knows_its_keys = bool(loss_key(keys, "train") and loss_key(keys, "validation"))
+            if self._knows_its_keys:
+                check_monitor(self.launch.recipe, keys)
+        return False
 
     @contextlib.contextmanager
     def counting(self, bar: StepBar, trainer: str, *, resumes_exactly: bool) -> Iterator[None]:

@@ -11,7 +11,7 @@ import pytest
 from mlx_report import find_runs
 from tests.support import readback
 from tests.support.processes import WITHOUT_METAL, Job
-from tests.support.tiny import SOUNDS, same_weights
+from tests.support.tiny import SOUNDS, one_at_a_time, same_weights
 from tests.support.tiny_vlm import make_pictures, make_vlm
 
 TIMETABLE = "--iters 8 --steps-per-report 2 --steps-per-eval 3 --val-batches 1 --batch-size 2"
@@ -144,3 +144,20 @@ def test_grpo_resumes_on_one_curve_and_says_that_it_is_not_exact(tiny):
     assert "not bit for bit" in ours(command, *flags, "--resume")
     (run,) = find_runs()
     assert (run.status, run.series("train_loss")[0].tolist()) == ("finished", [2, 4, 6, 8])
+
+
+def test_a_monitor_that_the_trainer_does_not_report_is_refused_at_its_first_reports(tiny):
+    launcher, _, _, flags = lm_lora("dpo", tiny)
+    assert "val_accuracies" in ours(launcher, *flags, "--monitor", "val_bleu", code=2)
+    assert find_runs()[0].summary.step == 2
+
+
+@pytest.mark.parametrize("mode", ["dpo", "grpo"])
+def test_a_preference_or_reward_run_is_scored_and_shipped(mode, tiny, cli):
+    launcher, _, _, flags = lm_lora(mode, tiny)
+    ours(launcher, *flags)
+    rows = tiny / "data/test.jsonl"
+    found = json.loads(cli("eval", "adapters", "--data", rows, "--no-mask-prompt", "--json"))
+    assert json.loads(cli("ship", "adapters", "-o", "out", "--json"))["outcome"] == "unverified"
+    nll, tokens, _ = one_at_a_time(tiny / "model", "out", rows).sum(axis=0)
+    assert found["results"][1]["nll"] == pytest.approx(nll / tokens, rel=1e-4)

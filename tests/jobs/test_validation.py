@@ -99,3 +99,21 @@ def test_the_verdict_is_of_weights_that_were_kept(tiny, tiny_args, cli):
     nll, tokens, _ = one_at_a_time(tiny / "model", "adapters", tiny / "data/valid.jsonl").sum(0)
     assert found["best"]["step"] < found["verdict"]["step"] == 40
     assert found["verdict"]["best"] == pytest.approx(nll / tokens, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--monitor eval/score", "--monitor test_loss --test", "--monitor val_nll --val-batches 0"],
+)
+def test_a_monitor_that_will_never_come_is_refused(flags, tiny_args):
+    assert "is not reported" in lora(*tiny_args, *flags.split(), code=2).output
+    assert not list(Path().rglob("*.safetensors"))
+
+
+def test_the_monitors_on_offer_are_the_keys_that_recur(tiny_args):
+    flags = [*tiny_args, "--sample-rows", "1", "--sample-max-tokens", "1", "--no-system-metrics"]
+    offered = lora(*flags, "--monitor", "bleu", code=2).output.partition("Choose from ")[2]
+    lora(*flags)
+    (run,) = find_runs()
+    recurring = {key for key in run.keys() if len(run.series(key)[0]) > 1}
+    assert set(offered.strip().split(", ")) == recurring

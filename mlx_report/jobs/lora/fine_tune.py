@@ -20,14 +20,15 @@ from ...trainers import mlx_lm
 from ...trainers.mlx_lm_training import Training
 from ...trainers.patching import Mismatch
 from ...trainers.relabel import Relabelled
+from ...writing.chaining import links
 from ..adapter_folder import warn_of_overwriting
 from ..data.splits import data_fingerprints
-from ..launch import Caller, Job, Launch
+from ..launch import Caller, Job, Launch, check_monitor
 from ..trainer_loop import PlainReports
 from .dead_settings import refuse_the_untrainable
 from .epochs import with_iters
 from .loop import FineTuneLoop
-from .measures import test_report
+from .measures import has_grad_norm, recurring_keys, test_report
 from .refusals import check_size, refuse_the_impossible
 from .settings import FineTuneSettings, from_flags, from_keywords
 from .testing import test_alone
@@ -77,6 +78,7 @@ def _train(settings: FineTuneSettings, caller: Caller) -> Run:
     for problem in settings.problems if get_rank() == 0 else ():
         notify(problem.message)
     refuse_the_impossible(settings)
+    _check_monitor(settings, caller, validates=True, has_grad_norm=True)
     settings = with_iters(settings)
     settings = settings.changed(**data_fingerprints(None if settings.hf_dataset else settings.data))
     weights = Path(settings.adapter_path) / WEIGHTS
@@ -84,6 +86,11 @@ def _train(settings: FineTuneSettings, caller: Caller) -> Run:
     with _one_at_a_time:
         launch = Launch(job, caller)
         return launch.run(_FineTune(settings, launch).run)
+
+
+def _check_monitor(settings: FineTuneSettings, caller: Caller, **reported: bool) -> None:
+    if not links(caller.callback):  # A reporter of the caller's can log any key into the run.
+        check_monitor(settings, recurring_keys(settings, **reported))
 
 
 class _FineTune:
@@ -115,6 +122,9 @@ class _FineTune:
         check_size("train", len(training.train_set), self._settings)
         check_size("valid", len(training.val_set), self._settings)
         refuse_the_untrainable(training, self._settings)
+        validates = bool(len(training.val_set) and self._settings.val_batches)
+        norm = has_grad_norm(training)
+        _check_monitor(self._settings, self._launch.caller, validates=validates, has_grad_norm=norm)
         self._step = 0
         self._step = FineTuneLoop(self._launch, training, self._settings).run()
         self._model, supervisor = training.model, self._launch.supervisor

@@ -9,6 +9,8 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
+from ...core.metrics import OF_A_VALIDATION
+from ...core.recipe import Recipe
 from ...loop.summary import parameters
 from ...trainers.mlx_lm_training import Training
 from ...trainers.patching import patched
@@ -16,6 +18,22 @@ from ...trainers.patching import patched
 GRAD_NORM = "mlx_report_grad_norm"
 _NORM_SHARE = 0.02  # of the model's bytes, that the trained weights may have
 _NEGLIGIBLE_BYTES = 2**20
+
+
+_OF_A_REPORT = """
+    train_loss learning_rate epoch trained_tokens iterations_per_second tokens_per_second
+    peak_memory active_memory cache_memory
+    """.split()
+
+
+def recurring_keys(recipe: Recipe, *, validates: bool, has_grad_norm: bool) -> list[str]:
+    """The numbers that a fine-tune reports as it goes, and so can choose its best weights by."""
+    keys = [*_OF_A_REPORT, "grad_norm"] if has_grad_norm else _OF_A_REPORT
+    if not validates:
+        return keys
+    if recipe.sample_prompt or recipe.sample_rows:
+        keys = ["unfinished_samples", *keys]
+    return ["val_loss", "val_perplexity", *OF_A_VALIDATION, "val_time", *keys]
 
 
 @dataclass
@@ -73,15 +91,17 @@ def test_report(loss: float) -> dict[str, float]:
     return {"test_loss": loss, "test_perplexity": perplexity(loss)}
 
 
-def measuring_grad_norm(training: Training) -> contextlib.AbstractContextManager[None]:
-    """Leave each update's norm in the optimizer's state, the one way out of the compiled step.
-
-    The norm keeps the gradients alive for longer, so it is left out where they are large.
-    """
-    optimizer, stock_update = training.optimizer, training.optimizer.update
+def has_grad_norm(training: Training) -> bool:
+    """The norm keeps the gradients alive for longer, so it is left out where they are large."""
     weights = list(parameters(training.model))
-    trained_bytes = sum(each.nbytes for each in weights if each.trainable)
-    if trained_bytes > max(_NORM_SHARE * sum(each.nbytes for each in weights), _NEGLIGIBLE_BYTES):
+    trained = sum(each.nbytes for each in weights if each.trainable)
+    return trained <= max(_NORM_SHARE * sum(each.nbytes for each in weights), _NEGLIGIBLE_BYTES)
+
+
+def measuring_grad_norm(training: Training) -> contextlib.AbstractContextManager[None]:
+    """Leave each update's norm in the optimizer's state, the one way out of the compiled step."""
+    optimizer, stock_update = training.optimizer, training.optimizer.update
+    if not has_grad_norm(training):
         optimizer.state.pop(GRAD_NORM, None)  # A checkpoint may have brought one.
         return contextlib.nullcontext()
 
