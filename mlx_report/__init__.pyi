@@ -1,5 +1,8 @@
 # The exported names. Type checkers read this file, and so does `__init__.py`.
 
+from .api.fine_tune import fine_tune as fine_tune
+from .api.runs import Run as Run
+from .api.runs import find_runs as find_runs
 from .core.callback import StopTraining as StopTraining
 from .core.callback import TrainingCallback as TrainingCallback
 from .core.formatting import human_readable_time as human_readable_time
@@ -16,7 +19,6 @@ from .core.ranks import get_world_size as get_world_size
 from .core.record import Record as Record
 from .core.record import RunInfo as RunInfo
 from .core.status import Status as Status
-from .jobs.lora.fine_tune import fine_tune as fine_tune
 from .loop.device import copy_data_to_device as copy_data_to_device
 from .loop.meters import AverageMeter as AverageMeter
 from .loop.meters import DurationMeter as DurationMeter
@@ -32,8 +34,6 @@ from .protection.guards import DivergenceGuard as DivergenceGuard
 from .protection.guards import EarlyStopping as EarlyStopping
 from .protection.protector import Protector as Protector
 from .store.checkpoints import get_resume_checkpoint as get_resume_checkpoint
-from .store.run import Run as Run
-from .store.search import find_runs as find_runs
 from .trackers.protocol import Tracker as Tracker
 from .trainers.registration import register as register
 from .writing.presets import SUPPORT_CALLBACK as SUPPORT_CALLBACK

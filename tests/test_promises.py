@@ -43,7 +43,7 @@ def interface():
         yield name + (signature(value) if has_signature and name != "UsageError" else "")
         for member in dir(value) if inspect.isclass(value) else ():
             owner = next(kind for kind in value.__mro__ if member in vars(kind))
-            inherited = owner is not value and owner.__name__ in mlx_report.__all__
+            inherited = owner is not value and getattr(mlx_report, owner.__name__, None) is owner
             if owner.__module__.startswith("mlx_report") and member[0] != "_" and not inherited:
                 found = getattr(value, member)
                 yield f"{name}.{member}{signature(found) if callable(found) else ''}"

@@ -12,8 +12,7 @@ from ..core.formatting import printable
 from ..core.messages import MissingPackage, UsageError
 from .parser import LAUNCHERS, build_parser
 
-# They load MLX, which the reading commands do without.
-_OWN_MODULES = {"eval": ".evaluate", "ship": ".ship"}
+_MODULES = {"eval": "evaluate", "import": "import_"}  # The others have their command's name.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -78,10 +77,8 @@ def _dispatch(argv: list[str]) -> int:
     if args.command is None:
         parser.print_help()
         return 0
-    if args.command in _OWN_MODULES:
-        return int(import_module(_OWN_MODULES[args.command], __package__).main(args))
-    commands = import_module(".commands", __package__)
-    return int(getattr(commands, "import_" if args.command == "import" else args.command)(args))
+    module = import_module(f".{_MODULES.get(args.command, args.command)}", __package__)
+    return int(module.main(args))
 
 
 def _fail(message: str) -> int:

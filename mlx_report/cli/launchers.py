@@ -14,13 +14,14 @@ from ..store.layout import RUNS, is_of_version_0_1
 from ..store.run import Run
 from ..store.stored_paths import found_again
 from ..system.secrets import MASK
+from .ending import present
 
 _JOBS = {"lora": "lora.fine_tune", "vlm": "vlm", "lm-lora": "lm_lora"}
 
 
 def launch(launcher: str, argv: list[str]) -> int:
     command = ["mlx_report.lora"] if launcher == "lora" else ["mlx_report", launcher]
-    return _run(launcher, argv, Caller([*command, *argv]), {})
+    return _run(launcher, argv, Caller(present, [*command, *argv]), {})
 
 
 def resume(run: Run, argv: list[str]) -> int:
@@ -51,7 +52,9 @@ def resume(run: Run, argv: list[str]) -> int:
         stored["output_path"] = str(folder / Path(stored["adapter_file"]).name)
     else:
         stored["adapter_path"] = str(folder)
-    return _run(launcher, argv, Caller(["mlx_report", "resume"], chosen_run=Run(path)), stored)
+    return _run(
+        launcher, argv, Caller(present, ["mlx_report", "resume"], chosen_run=Run(path)), stored
+    )
 
 
 def _run(launcher: str, argv: list[str], caller: Caller, stored: dict[str, Any]) -> int:

@@ -9,7 +9,7 @@ from ..jobs.adapters import held_still
 from ..jobs.evaluation.exam import Choice
 from ..jobs.shipping.destination import Destination
 from ..jobs.shipping.ship import ShipOptions, choose, ship
-from ..views import as_json
+from ..views import as_json, model_card
 from ..views import shipment as view
 
 
@@ -29,7 +29,7 @@ def main(args: Namespace) -> int:
     usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:  # An exit, unlike the signal, removes the draft.
         with held_still(lambda: [choose(args.path)]) as (weights,):
-            shipment = ship(weights, destination, options)
+            shipment = ship(weights, destination, options, model_card.write)
     finally:
         signal.signal(signal.SIGTERM, usual)
     if args.json:

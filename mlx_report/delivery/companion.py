@@ -33,7 +33,7 @@ _MOST_STARTS = 4
 _EXIT_SECONDS = 10.0
 _PROGRAM = (
     "import json, os, sys; os.nice(5); sys.path[:] = json.loads(sys.argv[1]); "
-    "from mlx_report.jobs.companion import main; main()"
+    "from mlx_report.cli.companion import main; main()"
 )
 
 

@@ -35,7 +35,7 @@ def store_runs(runs: list[ImportedRun], source: str, name: str, log_dir: Path) -
     """A run that is there already is left alone or, if its source has grown, brought up to date."""
     if not all(0 <= point.step <= MAX_STEP for run in runs for point in run.points):
         raise UsageError(f"{source} has a step that is not from 0 to {MAX_STEP:,}")
-    found = (run for run in open_runs(log_dir / RUNS)[0] if "imported_from" in run.environment)
+    found = (run for run in open_runs(log_dir / RUNS, Run)[0] if "imported_from" in run.environment)
     earlier = {run: _results((r.step, r.values) for r in run.records()) for run in found}
     stored = []
     for number, imported in enumerate(runs, 1):

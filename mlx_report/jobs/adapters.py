@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ..analysis.comparison import labels
+from ..analysis.names import labels
 from ..core.messages import UsageError, notify
 from ..store.layout import (
     ADAPTER_CONFIG,
@@ -16,13 +16,13 @@ from ..store.layout import (
     MODEL_CONFIG,
     RUNS,
     WEIGHTS,
+    is_a_shipment,
     is_of_version_0_1,
     step_in_name,
 )
 from ..store.run import Run
-from ..store.search import NOT_SEARCHED, find_runs, locate, runs_in
+from ..store.search import NOT_SEARCHED, locate, runs_below, runs_in
 from ..store.weights import Weights, identify, result_of, weights_of
-from .shipping.destination import is_a_shipment
 
 _TRIES = 5
 
@@ -71,7 +71,7 @@ def _adapters_at(path: Path) -> Iterator[Weights]:
         yield _of_file(path)
     elif (path / MODEL_CONFIG).exists() and not (path / ADAPTER_CONFIG).exists():
         yield Weights.foreign(path).named(path.resolve().name)
-    elif not (runs := find_runs(path)) and (path / WEIGHTS).exists():
+    elif not (runs := runs_below(path, Run)) and (path / WEIGHTS).exists():
         yield _of_file(path / WEIGHTS)
     else:
         yield from filter(None, (_of_run(run, name) for run, name in labels(runs).items()))

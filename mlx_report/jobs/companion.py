@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from typing import Protocol
 
 import psutil
 
@@ -22,7 +23,7 @@ from ..delivery.relays import Relays
 from ..store.events import Report
 from ..store.follower import Follower
 from ..store.history import read_history
-from ..store.layout import PAGE, journal_path
+from ..store.layout import journal_path
 from ..store.run import Run
 from ..trackers.registry import resolve
 from ..trackers.tensorboard import import_without_torch
@@ -40,21 +41,32 @@ _SEVERITIES: dict[Status, notices.Severity] = {
 }
 
 
-def main() -> None:
+class Views(Protocol):
+    """How a run is shown. A notice is a title and a body."""
+
+    def write_page(self, run: Run) -> None: ...
+
+    def of_the_end(self, run: Run) -> tuple[str, str]: ...
+
+    def of_a_stall(self, run: Run, seconds: float) -> tuple[str, str]: ...
+
+
+def serve(views: Views) -> None:
+    """The whole life of the process."""
     os.closerange(LOCK_DESCRIPTOR + 1, 1024)  # A job's peers must see its sockets close.
     os.set_inheritable(LOCK_DESCRIPTOR, False)
     trainer = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     with contextlib.suppress(EOFError, OSError):
-        _Companion(trainer, trainer.recv()).run()
+        _Server(trainer, trainer.recv(), views).run()
     signal.alarm(_EXIT_SECONDS)  # An SDK can hang in its exit hook.
 
 
-class _Companion:
+class _Server:
     """Serves one start of one trainer, to its end or its death."""
 
-    def __init__(self, trainer: Connection, order: Order) -> None:
-        self._trainer, self._info = trainer, order.info
+    def __init__(self, trainer: Connection, order: Order, views: Views) -> None:
+        self._trainer, self._info, self._views = trainer, order.info, views
         self._journal = journal_path(order.info.path, order.info.rank)
         _stand_in_for_the_trainer(order)
         if "tensorboard" in order.trackers:
@@ -114,21 +126,17 @@ class _Companion:
         """Nobody else will write the page."""
         end = read_history(self._journal).end
         with self._viewing():
-            from ..views.page import write_page
-
             deadline = time.monotonic() + 2  # Its lock can fall free a moment after its connection.
             while (run := Run(self._info.path)).status == "running" and time.monotonic() < deadline:
                 time.sleep(0.05)
-            write_page([run], run.path / PAGE)
+            self._views.write_page(run)
         return end.status if end else "crashed"
 
     def _tell(self, status: Status) -> None:
         if self._targets:
             words = f"{self._info.name}: {status}", "The run's folder cannot be read."
             with self._viewing():
-                from ..views.notice import of_the_end
-
-                words = of_the_end(Run(self._info.path))
+                words = self._views.of_the_end(Run(self._info.path))
             self._send(*words, _SEVERITIES.get(status, "info"))
 
     def _confirm_the_notices(self) -> None:
@@ -139,9 +147,7 @@ class _Companion:
 
     def _tell_of_stall(self, seconds: float) -> None:
         with self._viewing():
-            from ..views.notice import of_a_stall
-
-            self._send(*of_a_stall(Run(self._info.path), seconds), "warning")
+            self._send(*self._views.of_a_stall(Run(self._info.path), seconds), "warning")
 
     def _send(self, title: str, body: str, severity: notices.Severity) -> None:
         for target in self._targets:

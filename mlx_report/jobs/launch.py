@@ -25,7 +25,6 @@ from ..protection.resuming import ResumePoint, agreed
 from ..protection.supervisor import Supervisor
 from ..store.base import Base
 from ..store.checkpoints import checkpoints_of
-from ..store.layout import PAGE
 from ..store.run import Run
 from ..system.awake import staying_awake
 from ..system.secrets import Masker
@@ -40,11 +39,13 @@ class Caller:
     """Who asked for a job.
 
     Args:
+        show_ending: Presents the run, on rank 0, once it has ended.
         command: The command line, if it was one. Only then may a second Ctrl-C end the process.
         callback: Gets each report after the journal does.
         chosen_run: The run to resume, in place of the one that owns the adapter folder.
     """
 
+    show_ending: Callable[[Run], None]
     command: list[str] | None = None
     callback: TrainingCallback | None = None
     chosen_run: Run | None = None
@@ -173,21 +174,11 @@ class Launch:
             )
 
     def _close(self, status: Status) -> None:
-        """Leave the page in the run's folder, and print the summary."""
-        from ..views.ending import show_ending
-        from ..views.page import write_page
-
         path = self.reporter.path
         if get_rank() != 0 or path is None or (status == "failed" and self.folder is None):
             return
         try:
-            run = Run(path)
-            try:
-                write_page([run], path / PAGE)
-            except OSError as error:
-                notify(f"cannot write the page: {error.strerror}. `mlx_report html` makes it later")
-            finally:
-                show_ending(run)
+            self.caller.show_ending(Run(path))
         except BrokenPipeError:  # Nobody is reading.
             return
         except Exception as error:  # The weights are saved, and no view is worth a failed exit.

@@ -31,6 +31,7 @@ FUSED_RECIPE = (
     "fine_tune.json"  # In a fused model, an adapter's file would be taken for an adapter.
 )
 PAGE = "report.html"
+CARD = "README.md"
 
 
 class Header(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -124,3 +125,7 @@ def read_header(run: Path) -> Header:
         return msgspec.convert({"project": None} | header, Header)
     except msgspec.ValidationError as error:
         raise UsageError(f"{path} is damaged: {error}") from error
+
+
+def is_a_shipment(folder: Path) -> bool:
+    return (folder / CARD).is_file() and b"<!-- mlx-report ship " in (folder / CARD).read_bytes()

@@ -77,10 +77,7 @@ class Journals:
 
 
 class Run:
-    """A run's folder, whether the run is live, finished or crashed.
-
-    Each part is read when first used and then kept. `refresh` brings in later reports.
-    """
+    """A run's folder, read as it is needed. The exported `Run` adds its picture in a notebook."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -99,11 +96,6 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
-
-    def _repr_html_(self) -> str:
-        from ..views.notebook import run_as_html
-
-        return run_as_html(self)
 
     @functools.cached_property
     def recipe(self) -> Recipe:

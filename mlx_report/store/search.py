@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from ..core.messages import UsageError, notify
 from .layout import HEADER, RUNS
@@ -12,30 +12,15 @@ from .run import Run
 
 NOT_SEARCHED = {"__pycache__", "node_modules", "site-packages"}
 
-
-class _Runs(list[Run]):
-    """A list that a notebook shows as a table."""
-
-    def __getitem__(self, at: Any) -> Any:
-        found = super().__getitem__(at)
-        return _Runs(found) if isinstance(at, slice) else found
-
-    def _repr_html_(self) -> str | None:
-        from ..views.notebook import runs_as_html
-
-        return runs_as_html(self) if self else None
+AnyRun = TypeVar("AnyRun", bound=Run)
 
 
-def find_runs(path: str | os.PathLike[str] = ".") -> list[Run]:
-    """The runs at or below a folder, oldest first.
-
-    Hidden folders and virtual environments are not searched. A run that cannot be opened is named
-    on standard error and left out.
-    """
-    runs, problems = open_runs(Path(path))
+def runs_below(path: Path, kind: type[AnyRun]) -> list[AnyRun]:
+    """Oldest first. A run that cannot be opened is named, and left out."""
+    runs, problems = open_runs(path, kind)
     for problem in problems:
         notify(problem)
-    return _Runs(runs)
+    return runs
 
 
 def runs_in(log_dir: Path) -> list[Run]:
@@ -43,7 +28,7 @@ def runs_in(log_dir: Path) -> list[Run]:
 
     An original comes before its copies, which have its id and another name.
     """
-    runs = open_runs(log_dir / RUNS)[0]
+    runs = open_runs(log_dir / RUNS, Run)[0]
     return sorted(runs, key=lambda run: (run.last_started, run.path.name == run.id), reverse=True)
 
 
@@ -56,7 +41,9 @@ def locate(name: str) -> Path:
     if (path := Path(name).expanduser()).exists():
         return path
     could_be_id = re.fullmatch(r"[0-9a-f-]{4,}", name)
-    runs = [run for run in open_runs(Path())[0] if run.id.endswith(name)] if could_be_id else []
+    runs = (
+        [run for run in open_runs(Path(), Run)[0] if run.id.endswith(name)] if could_be_id else []
+    )
     if len(runs) > 1:
         listed = ", ".join(str(run.path) for run in runs[:5])
         raise UsageError(
@@ -68,12 +55,12 @@ def locate(name: str) -> Path:
     return runs[0].path
 
 
-def open_runs(path: Path) -> tuple[list[Run], list[str]]:
+def open_runs(path: Path, kind: type[AnyRun]) -> tuple[list[AnyRun], list[str]]:
     """The runs that open, and what is wrong with each of the others."""
     runs, problems = [], []
     for folder in run_folders(path):
         try:
-            runs.append(Run(folder))
+            runs.append(kind(folder))
         except (OSError, UsageError) as error:
             problems.append(str(error))
     return sorted(runs, key=lambda run: (run.started, run.id)), problems

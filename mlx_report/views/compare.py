@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from ..analysis.advice import nearest_save
-from ..analysis.comparison import Comparison, labels
+from ..analysis.comparison import Comparison
 from ..analysis.findings import findings
+from ..analysis.names import labels
 from ..analysis.objectives import check_keys
 from ..analysis.stored import has_prompts
 from ..core.advice import Action

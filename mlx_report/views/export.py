@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from typing import Any, TextIO
 
-from ..analysis.comparison import labels
+from ..analysis.names import labels
 from ..core.config import json_number
 from ..core.formatting import printable
 from ..core.media import Text

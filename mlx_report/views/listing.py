@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from rich.text import Text
 
-from ..analysis.comparison import labels
+from ..analysis.names import labels
 from ..analysis.objectives import cost, on_one_scale
 from ..analysis.selection import setting_of
 from ..core.formatting import human_readable_time, number, pretty_bytes, printable

@@ -1,7 +1,8 @@
 """Runs in a notebook's output. It is small and has no script, so it survives saving and sharing."""
 
-from ..analysis.comparison import compare, labels
+from ..analysis.comparison import compare
 from ..analysis.findings import findings
+from ..analysis.names import labels
 from ..core.media.base import data_url
 from ..loop.loss_picture import loss_picture
 from ..store.run import Run

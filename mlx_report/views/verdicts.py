@@ -3,8 +3,9 @@
 import math
 import statistics
 
-from ..analysis.comparison import Comparison, better_at_the_task, labels
+from ..analysis.comparison import Comparison, better_at_the_task
 from ..analysis.intervals import Interval
+from ..analysis.names import labels
 from ..analysis.ranking import Margin
 from ..analysis.stored import evaluation, evaluations, has_prompts, measurement, verdict
 from ..analysis.verdict import Evaluation, Verdict

@@ -31,7 +31,7 @@ def companions():
     return [
         process
         for process in psutil.process_iter(["cmdline", "cwd"])
-        if "jobs.companion" in " ".join(process.info["cmdline"] or ())
+        if "cli.companion" in " ".join(process.info["cmdline"] or ())
         and process.info["cwd"] == str(Path.cwd())
     ]
 

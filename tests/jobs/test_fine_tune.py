@@ -124,9 +124,10 @@ def test_monitor_chooses_the_best(tiny_args):
     assert same_weights(best.path, "adapters/best")
 
 
-def test_a_monitor_that_is_never_reported_is_named_early(settings, caplog):
-    fine_tune(**settings, monitor="val_acc", steps_per_eval=5, callback=Mine(stop_at=10))
-    assert caplog.text.count("'val_acc' has not been logged") == 1
+def test_a_monitor_that_is_never_reported_is_refused_before_there_is_a_run(settings):
+    with pytest.raises(UsageError, match=r"val_acc is not reported.*val_token_accuracy"):
+        fine_tune(**settings, monitor="val_acc")
+    assert find_runs() == []
 
 
 def test_a_guard_as_the_callback_stops_it_with_the_weights_saved(settings, caplog):

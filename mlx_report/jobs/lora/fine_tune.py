@@ -1,4 +1,4 @@
-"""`fine_tune`: mlx-lm's fine-tune, from its settings to its `Run`."""
+"""mlx-lm's fine-tune, from its settings to its `Run`."""
 
 import os
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...core.callback import StopTraining, TrainingCallback
+from ...core.callback import StopTraining
 from ...core.formatting import printable
 from ...core.messages import UsageError, describe, notify, say
 from ...core.ranks import gather, get_rank
@@ -30,7 +30,7 @@ from .epochs import with_iters
 from .loop import FineTuneLoop
 from .measures import has_grad_norm, recurring_keys, test_report
 from .refusals import check_size, refuse_the_impossible
-from .settings import FineTuneSettings, from_flags, from_keywords
+from .settings import FineTuneSettings, from_flags
 from .testing import test_alone
 
 RECIPE = FineTuneSettings
@@ -39,42 +39,18 @@ RECIPE = FineTuneSettings
 _one_at_a_time = threading.RLock()
 
 
-def fine_tune(*, callback: TrainingCallback | None = None, **settings: Any) -> Run:
-    """Fine-tune as `mlx_report.lora` does, and return the run.
-
-    It works in a thread and in a notebook. Calls from several threads take turns.
-
-    Example:
-        run = fine_tune(model="mlx_model", data="data", iters=600, early_stop=3)
-        print(run.status, run.best.path)
-
-    Args:
-        callback: Gets each report after the journal does. It may raise `StopTraining`.
-        settings: The YAML keys, ours and mlx-lm's. `train` is true by default.
-
-    Raises:
-        UsageError: A setting, the model or the data cannot be used.
-        StopTraining: Training diverged.
-        KeyboardInterrupt: After Ctrl-C, once the run is saved.
-    """
-    parsed = from_keywords(settings)
-    if not parsed.train:
-        raise UsageError("fine_tune trains; for a test alone, use mlx_report.lora --test")
-    return _train(parsed, Caller(callback=callback))
-
-
 def main(argv: list[str], caller: Caller, stored: dict[str, Any]) -> None:
     """The command. `stored` are the settings of a run that is being resumed."""
     settings = from_flags(argv, stored)
     os.environ["TOKENIZERS_PARALLELISM"] = "true"  # as in mlx_lm.lora
     if settings.train:
-        _train(settings, caller)
+        train(settings, caller)
     else:
         refuse_the_impossible(settings)
         test_alone(settings)
 
 
-def _train(settings: FineTuneSettings, caller: Caller) -> Run:
+def train(settings: FineTuneSettings, caller: Caller) -> Run:
     for problem in settings.problems if get_rank() == 0 else ():
         notify(problem.message)
     refuse_the_impossible(settings)

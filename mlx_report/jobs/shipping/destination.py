@@ -13,8 +13,7 @@ import psutil
 from ...core.formatting import pretty_bytes
 from ...core.messages import UsageError, notify
 from ...store.files import checksum, remove, sync_folder, sync_to_drive
-
-CARD = "README.md"
+from ...store.layout import CARD, is_a_shipment
 
 _SPARE_BYTES = 2**26  # for the tokenizer's files
 _SEAL = re.compile(rb"(.*)<!-- mlx-report ship ([0-9a-f]{8})(?: (\w+))? -->\n", re.DOTALL)
@@ -119,7 +118,3 @@ def _seal(folder: Path, card: bytes) -> bytes:
     others = [path for path in _files_in(folder) if path != folder / CARD]
     listing = [(str(path.relative_to(folder)), checksum(path)) for path in others]
     return b"%08x" % crc32c.crc32c(card + ascii(listing).encode())
-
-
-def is_a_shipment(folder: Path) -> bool:
-    return (folder / CARD).is_file() and b"<!-- mlx-report ship " in (folder / CARD).read_bytes()

@@ -1,5 +1,6 @@
 """Write a form of the weights, reload it with mlx-lm, score it, and try a larger one if need be."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,7 +20,6 @@ from ...store.weights import Weights
 from ...trainers import mlx_lm_fusing as fusing
 from ...trainers.base_model import name_on_the_hub
 from ...trainers.mlx_lm_models import loaded
-from ...views import model_card
 from ..adapters import find_adapters
 from ..data.splits import NoHeldOutData, Trained, trained_rows
 from ..evaluation.candidate import Candidate, candidate
@@ -27,6 +27,9 @@ from ..evaluation.evaluate import evaluation_of
 from ..evaluation.exam import Choice, Exam, prepare_exam
 from ..evaluation.measure import Measured
 from .destination import Destination
+
+# Leaves any pictures in the folder, and returns the card's text. It is given the title.
+WriteCard = Callable[[Shipment, str, Path], str]
 
 _MORE_BITS = (5, 6, 8, fusing.UNQUANTIZED)
 
@@ -66,19 +69,28 @@ def choose(path: str) -> Weights:
     return chosen
 
 
-def ship(adapter: Weights, destination: Destination, options: ShipOptions) -> Shipment:
+def ship(
+    adapter: Weights, destination: Destination, options: ShipOptions, write_card: WriteCard
+) -> Shipment:
     """Raises UsageError if the model, the weights or the room cannot be had."""
-    return _Shipping(adapter, destination, options).run()
+    return _Shipping(adapter, destination, options, write_card).run()
 
 
 class _Shipping:
     """One shipment, from the base model's scores to the published folder."""
 
-    def __init__(self, adapter: Weights, destination: Destination, options: ShipOptions) -> None:
+    def __init__(
+        self,
+        adapter: Weights,
+        destination: Destination,
+        options: ShipOptions,
+        write_card: WriteCard,
+    ) -> None:
         self._adapter, self._destination, self._options = adapter, destination, options
         if not (base := options.model or adapter.recipe.model):
             raise UsageError(f"{adapter.path} does not name its base model. Give --model")
         self._base, self._trusted = str(base), options.trust_remote_code
+        self._write_card = write_card
         self._exam: Exam | None = None
         self._trained = Trained([], is_on_record=False)
         self._of_the_base = Measured([], {})
@@ -115,7 +127,7 @@ class _Shipping:
     def _publish(self, shipment: Shipment, draft: Path) -> Shipment:
         if not self._destination.takes(shipment.outcome):
             return replace(shipment, is_written=False)
-        card = model_card.write(shipment, self._destination.path.name, draft)
+        card = self._write_card(shipment, self._destination.path.name, draft)
         self._destination.publish(draft, card, shipment.outcome)
         return shipment
 

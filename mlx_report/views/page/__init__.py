@@ -12,10 +12,11 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from ...analysis.advice import nearest_save
-from ...analysis.comparison import Comparison, compare, labels
+from ...analysis.comparison import Comparison, compare
 from ...analysis.finding import Finding
 from ...analysis.findings import findings
 from ...analysis.machine_rules import rank_figures
+from ...analysis.names import labels
 from ...analysis.objectives import all_keys
 from ...analysis.stored import evaluation
 from ...core.config import flat_config

@@ -1,0 +1,1 @@
+"""The exported names that both do a job and show its result."""

@@ -1,0 +1,35 @@
+"""The launcher, from Python."""
+
+from typing import Any
+
+from ..cli.ending import present
+from ..core.callback import TrainingCallback
+from ..core.messages import UsageError
+from ..jobs.launch import Caller
+from ..jobs.lora.fine_tune import train
+from ..jobs.lora.settings import from_keywords
+from .runs import Run
+
+
+def fine_tune(*, callback: TrainingCallback | None = None, **settings: Any) -> Run:
+    """Fine-tune as `mlx_report.lora` does, and return the run.
+
+    It works in a thread and in a notebook. Calls from several threads take turns.
+
+    Example:
+        run = fine_tune(model="mlx_model", data="data", iters=600, early_stop=3)
+        print(run.status, run.best.path)
+
+    Args:
+        callback: Gets each report after the journal does. It may raise `StopTraining`.
+        settings: The YAML keys, ours and mlx-lm's. `train` is true by default.
+
+    Raises:
+        UsageError: A setting, the model or the data cannot be used.
+        StopTraining: Training diverged.
+        KeyboardInterrupt: After Ctrl-C, once the run is saved.
+    """
+    parsed = from_keywords(settings)
+    if not parsed.train:
+        raise UsageError("fine_tune trains; for a test alone, use mlx_report.lora --test")
+    return Run(train(parsed, Caller(present, callback=callback)).path)

@@ -1,0 +1,28 @@
+"""The program that a trainer starts as its companion."""
+
+from ..jobs.companion import serve
+from ..store.layout import PAGE
+from ..store.run import Run
+
+
+class _Views:
+    """Each loads when it is needed, since most companions need none."""
+
+    def write_page(self, run: Run) -> None:
+        from ..views.page import write_page
+
+        write_page([run], run.path / PAGE)
+
+    def of_the_end(self, run: Run) -> tuple[str, str]:
+        from ..views import notice
+
+        return notice.of_the_end(run)
+
+    def of_a_stall(self, run: Run, seconds: float) -> tuple[str, str]:
+        from ..views import notice
+
+        return notice.of_a_stall(run, seconds)
+
+
+def main() -> None:
+    serve(_Views())

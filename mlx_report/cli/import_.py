@@ -1,0 +1,25 @@
+"""`mlx_report import`."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from ..core.formatting import printable
+from ..importers.importing import read_runs
+from ..importers.storing import store_runs
+from ..views.wording import figures
+
+
+def main(args: Namespace) -> int:
+    path = Path(args.log)
+    if args.log == "-":
+        source, name = "standard input", "imported"
+        runs = read_runs(sys.stdin.buffer, source)
+    else:
+        has_a_stock_name = path.name == "trainer_state.json" or "tfevents" in path.name
+        name = path.resolve().parent.name if has_a_stock_name else path.resolve().stem
+        source, runs = args.log, read_runs(path, args.log)
+    for run, note in store_runs(runs, source, args.name or name, Path(args.log_dir)):
+        words = [run.status, *figures(run.summary)[:2], *filter(None, [note])]
+        print(printable(f"{run.path}: {', '.join(words)}"))
+    return 0

@@ -1,0 +1,28 @@
+"""`mlx_report label`."""
+
+from argparse import Namespace
+
+from ..core.formatting import encodable, printable
+from ..delivery.sync import pass_on
+from ..store.labels import change_labels, checked_tags
+from ..store.run import Run
+from ..system.secrets import Masker
+from ..views.page import refresh_page
+from .paths import only_run
+
+
+def main(args: Namespace) -> int:
+    run, masker = only_run(args.path), Masker()
+    name, note = (text and masker.text(encodable(text)) for text in (args.name, args.note))
+    added, removed = checked_tags(map(masker.text, args.tag or ())), checked_tags(args.untag)
+    has_changed = change_labels(run.path, name, note, added, removed)
+    if has_changed:
+        refresh_page(run.path)
+    run = Run(run.path)
+    shown = {"Name": run.name, "Tags": ", ".join(run.tags), "Note": run.note}
+    for heading, words in shown.items():
+        print(printable(f"{heading}: {words or '-'}"))
+    if has_changed and run.status != "running":
+        for line in pass_on(run):
+            print(line)
+    return 0

@@ -1,0 +1,47 @@
+"""From the paths on a command line to runs and files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..core.messages import UsageError, notify
+from ..store.run import Run
+from ..store.search import locate, open_runs
+
+_RUNS_LISTED = 5
+
+
+def runs_at(paths: Sequence[str]) -> list[Run]:
+    """The runs under the paths, each once, oldest first."""
+    found: dict[Path, Run] = {}
+    for path in map(locate, paths):
+        if not path.is_dir():
+            raise UsageError(f"{path} is not a folder")
+        runs, problems = open_runs(path, Run)
+        last = problems.pop() if problems and not runs else f"no runs in {path}"
+        for problem in problems:
+            notify(problem)
+        if not runs:
+            raise UsageError(last)
+        found.update({run.path.resolve(): run for run in runs})
+    return sorted(found.values(), key=lambda run: run.started)
+
+
+def newest_run(path: str) -> Run:
+    """The run that was last started or resumed."""
+    return max(reversed(runs_at([path])), key=lambda run: run.last_started)
+
+
+def only_run(path: str) -> Run:
+    runs = runs_at([path])
+    if len(runs) > 1:
+        listed = ", ".join(f"{run.path} ({run.status})" for run in runs[-_RUNS_LISTED:])
+        raise UsageError(f"{path} has {len(runs)} runs; name one, such as: {listed}")
+    return runs[0]
+
+
+def output_file(name: str) -> Path:
+    """An atomic write replaces what has the name, which must not be a folder, device or link."""
+    path = Path(name).resolve()
+    if path.exists() and not path.is_file():
+        raise UsageError(f"cannot write to {name}: it is not a regular file")
+    return path

@@ -1,0 +1,42 @@
+"""`mlx_report runs`."""
+
+from argparse import Namespace
+from fnmatch import fnmatch
+
+from ..analysis import selection
+from ..analysis.objectives import judged
+from ..core.messages import UsageError, notify
+from ..store.labels import checked_tags
+from ..views import as_json, listing
+from ..views.columns import columns
+from .paths import runs_at
+
+
+def main(args: Namespace) -> int:
+    by_metric = args.sort not in listing.ORDERS
+    if by_metric and args.monitor not in (None, args.sort):
+        raise UsageError(f"--sort {args.sort} and --monitor {args.monitor} name different metrics")
+    found = judged(runs_at(args.paths), args.sort if by_metric else args.monitor, args.mode)
+    asked = [each.partition("=") for each in args.setting or ()]
+    wanted = [(selection.setting_named(name, found), value) for name, _, value in asked]
+    settings, tags = list(dict(wanted)), set(checked_tags(args.tag))
+    chosen = [
+        run
+        for run in found
+        if (not args.status or run.status in args.status)
+        and tags <= set(run.tags)
+        and all(selection.matches(selection.setting_of(run, key), value) for key, value in wanted)
+        and (not args.project or run.project == args.project)
+        and (not args.name or args.name in run.name or fnmatch(run.name, args.name))
+    ]
+    key = next((run.objective.key for run in chosen if run.objective), "")
+    if len(scales := columns(chosen, [key])) > 1:
+        notify(f"these values do not compare: {' '.join(each.legend for each in scales)}")
+    chosen = listing.ordered(chosen, "best" if by_metric else args.sort, reverse=args.reverse)
+    if args.json:
+        print(as_json.dumps([as_json.listed(run, settings) for run in chosen]))
+    elif chosen:
+        listing.show_runs(chosen, settings)
+    else:
+        print("No run matches.")
+    return 0

@@ -1,0 +1,14 @@
+"""`mlx_report watch`."""
+
+from argparse import Namespace
+
+from ..core.messages import UsageError
+from ..views import watch
+from .paths import newest_run
+
+
+def main(args: Namespace) -> int:
+    if not 0 < args.interval <= 3600:
+        raise UsageError(f"--interval must be above 0 and at most 3600, not {args.interval}")
+    watch.watch(newest_run(args.path), args.interval)
+    return 0
