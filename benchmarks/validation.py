@@ -19,10 +19,10 @@ VOCABULARY, WIDTH, ROUNDS = 49152, 256, 7
 def main():
     from mlx_lm.models import llama
     from mlx_lm.tuner.trainer import evaluate
+    from mlx_report.trainers.mlx_lm.stock.settings import from_keywords
 
-    from mlx_report.jobs.lora.settings import from_keywords
-    from mlx_report.jobs.lora.validation import Validation
-    from mlx_report.trainers import mlx_lm
+    from mlx_report.train.lora.validation import Validation
+    from mlx_report.trainers.mlx_lm.stock import stock
 
     folder = make_model("model", WIDTH)
     config = json.loads((folder / "config.json").read_text()) | {"vocab_size": VOCABULARY}
@@ -47,7 +47,7 @@ def main():
                 seconds[name].append(time.perf_counter() - began)
                 peaks[name] = mx.get_peak_memory()
 
-    mlx_lm.run(settings.for_mlx_lm(), measure, print)
+    stock.run(settings.for_mlx_lm(), measure, print)
     print(f"stock: {spread(seconds['stock'], 2)} s, {peaks['stock'] / 1e6:.0f} MB")
     print(f"time, ours over stock: {spread(ratios(seconds['ours'], seconds['stock']), 3)}")
     print(f"peak memory, ours over stock: {peaks['ours'] / peaks['stock']:.3f}")

@@ -31,8 +31,8 @@ def signature(function):
 def interface():
     """A line for each exported name, each public member, and each command's flags."""
     from mlx_report.cli import check
-    from mlx_report.jobs import lm_lora, vlm
-    from mlx_report.jobs.lora import settings
+    from mlx_report.train import lm_lora, vlm
+    from mlx_report.trainers.mlx_lm.stock import settings
 
     for name in mlx_report.__all__:
         value = getattr(mlx_report, name)

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 from mlx_report import find_runs, get_resume_checkpoint
-from mlx_report.analysis.findings import findings
 from mlx_report.cli import main
-from mlx_report.store.examples import Losses, read_results
+from mlx_report.findings.rules import findings
+from mlx_report.store.results import Losses, read_results
 from tests.support import readback
 from tests.support.processes import Job, after_step, python, run, script
 from tests.support.tiny import chat, one_at_a_time, same_weights, write_rows

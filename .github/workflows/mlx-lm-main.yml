@@ -22,4 +22,4 @@ jobs:
           uv pip install --editable '.[test]'
           uv pip install --reinstall-package mlx-lm 'mlx-lm @ git+https://github.com/ml-explore/mlx-lm'
           touch .venv/.has-test
-      - run: make test ARGS="tests/jobs tests/test_ranks.py tests/test_promises.py"
+      - run: make test ARGS="tests/train tests/data tests/evaluate tests/ship tests/trainers tests/test_ranks.py tests/test_promises.py"

@@ -5,9 +5,9 @@ from typing import Any
 from ..cli.ending import present
 from ..core.callback import TrainingCallback
 from ..core.messages import UsageError
-from ..jobs.launch import Caller
-from ..jobs.lora.fine_tune import train
-from ..jobs.lora.settings import from_keywords
+from ..train.launch import Caller
+from ..train.lora.fine_tune import train
+from ..trainers.mlx_lm.settings import from_keywords
 from .runs import Run
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from ..core.messages import UsageError
-from ..jobs.check import check
-from ..jobs.lora import settings as lora_settings
-from ..jobs.lora.yaml_settings import read_yaml
-from ..jobs.options import Flags, add_flags
+from ..data.check import check
+from ..trainers.flags import Flags, add_flags
+from ..trainers.mlx_lm import settings as lora_settings
+from ..trainers.mlx_lm.yaml_settings import read_yaml
 from ..views import as_json
 from ..views import check as view
 

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from ..jobs import cleanup
+from ..clean import cleanup
 from ..views import as_json
 from ..views import cleanup as view
 from .paths import only_run, runs_at

@@ -1,6 +1,6 @@
 """The program that a trainer starts as its companion."""
 
-from ..jobs.companion import serve
+from ..delivery.companion.server import serve
 from ..store.layout import PAGE
 from ..store.run import Run
 

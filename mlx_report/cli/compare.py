@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from ..analysis import comparison
-from ..analysis.objectives import judged
+from ..findings import comparison
+from ..judge.objectives import judged
 from ..views import as_json
 from ..views.compare import show_comparison
 from .paths import runs_at

@@ -6,13 +6,13 @@ from argparse import Namespace
 from ..core.formatting import printable
 from ..core.messages import UsageError, notify
 from ..delivery.sync import pass_on
-from ..jobs.adapters import find_adapters, held_still
-from ..jobs.evaluation import drift
-from ..jobs.evaluation.evaluate import EvalOptions, Result, evaluate
-from ..jobs.evaluation.exam import Choice
-from ..jobs.evaluation.keeping import keep
-from ..jobs.evaluation.measure import Asking
-from ..jobs.evaluation.scorers import Scorer
+from ..evaluate import drift
+from ..evaluate.adapters import find_adapters, held_still
+from ..evaluate.evaluate import EvalOptions, Result, evaluate
+from ..evaluate.exam import Choice
+from ..evaluate.keeping import keep
+from ..evaluate.measure import Asking
+from ..evaluate.scorers import Scorer
 from ..store.run import Run
 from ..trackers.registry import resolve
 from ..views import as_json

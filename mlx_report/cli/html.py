@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from ..analysis.objectives import judged
 from ..core.formatting import printable
+from ..judge.objectives import judged
 from ..views.page import write_page
 from .paths import output_file, runs_at
 

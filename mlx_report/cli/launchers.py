@@ -9,11 +9,11 @@ from ..core.callback import StopTraining
 from ..core.messages import UsageError, notify
 from ..core.settings import Role
 from ..delivery import notices
-from ..jobs.launch import Caller
 from ..store.layout import RUNS, is_of_version_0_1
 from ..store.run import Run
 from ..store.stored_paths import found_again
 from ..system.secrets import MASK
+from ..train.launch import Caller
 from .ending import present
 
 _JOBS = {"lora": "lora.fine_tune", "vlm": "vlm", "lm-lora": "lm_lora"}
@@ -66,4 +66,4 @@ def _run(launcher: str, argv: list[str], caller: Caller, stored: dict[str, Any])
 
 
 def _job(launcher: str) -> Any:
-    return import_module(f"..jobs.{_JOBS[launcher]}", __package__)
+    return import_module(f"..train.{_JOBS[launcher]}", __package__)

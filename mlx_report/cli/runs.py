@@ -3,9 +3,9 @@
 from argparse import Namespace
 from fnmatch import fnmatch
 
-from ..analysis import selection
-from ..analysis.objectives import judged
 from ..core.messages import UsageError, notify
+from ..judge import selection
+from ..judge.objectives import judged
 from ..store.labels import checked_tags
 from ..views import as_json, listing
 from ..views.columns import columns

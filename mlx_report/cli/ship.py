@@ -5,10 +5,10 @@ import sys
 from argparse import Namespace
 
 from ..core.messages import UsageError
-from ..jobs.adapters import held_still
-from ..jobs.evaluation.exam import Choice
-from ..jobs.shipping.destination import Destination
-from ..jobs.shipping.ship import ShipOptions, choose, ship
+from ..evaluate.adapters import held_still
+from ..evaluate.exam import Choice
+from ..ship.destination import Destination
+from ..ship.ship import ShipOptions, choose, ship
 from ..views import as_json, model_card
 from ..views import shipment as view
 

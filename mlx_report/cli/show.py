@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from ..analysis.objectives import judged
+from ..judge.objectives import judged
 from .paths import newest_run
 
 

@@ -13,10 +13,10 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
-from ..core.record import RunInfo
 from ..store.files import write_bytes
 from ..store.layout import LABELS, journal_path, read_header
 from ..store.locks import locked
+from ..store.record import RunInfo
 from ..trackers.protocol import Tracker
 from ..trackers.registry import is_registered
 

@@ -15,10 +15,10 @@ from typing import Any
 import msgspec
 
 from ..core.messages import describe, notify
-from ..core.record import RunInfo
 from ..core.status import Status
 from ..store.layout import journal_path
-from ..store.records import RecordReader, offset_after
+from ..store.record import RunInfo
+from ..store.record_reader import RecordReader, offset_after
 from ..system.exit_hooks import let_settle_at_exit
 from ..system.secrets import Masker
 from ..trackers.protocol import Tracker

@@ -6,11 +6,11 @@ import sys
 import time
 
 from ..core.messages import describe, notify
-from ..core.record import RunInfo
 from ..core.status import Status
+from ..store.record import RunInfo
 from ..trackers.protocol import Tracker
 from ..trackers.registry import free_name
-from .companion import Companion, Order
+from .companion.client import Companion, Order
 from .receipts import read_receipt, receipt_path
 from .relay import Relay
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from ..core.formatting import counted
 from ..core.messages import UsageError
-from ..core.record import RunInfo
 from ..store.layout import RUNS
 from ..store.liveness import wait_for_companion
+from ..store.record import RunInfo
 from ..store.run import Run
 from ..system.environment import metadata_is_safe
 from ..system.machine import is_this_machine

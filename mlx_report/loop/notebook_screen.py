@@ -66,7 +66,7 @@ class NotebookScreen(Screen):
         self._outputs = {}
 
     def _chart(self) -> None:
-        from ..core.media.base import data_url  # Only a notebook pays for loading Pillow.
+        from ..media.base import data_url
         from ..store.history import Curve
         from .loss_picture import loss_picture
 

@@ -10,7 +10,7 @@ from ..core.arrays import to_number
 from ..core.config import flat_config
 from ..core.formatting import human_readable_time, number, printable
 from ..core.ranks import get_rank
-from ..core.values import to_step
+from ..media.values import to_step
 from .meters import Clock, Meter, NamedMeter, formatted
 from .notebook_screen import NotebookScreen, is_in_notebook
 from .screen import Screen

@@ -17,9 +17,9 @@ from ..core.config import flat_config, plain_config
 from ..core.messages import notify
 from ..core.objective import VALIDATION_LOSS, Mode, Objective, loss_key, usual_objectives
 from ..core.ranks import get_rank
-from ..core.record import RunInfo
 from ..store.best import Score
 from ..store.layout import BEST
+from ..store.record import RunInfo
 from ..system.secrets import Masker
 from ..writing.chaining import links
 from ..writing.live_run import LiveRun, open_run_at

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.arrays import Floats
-from ..core.media import Media
 from ..core.messages import notify
 from ..core.metrics import OF_EVAL
 from ..core.objective import Objective, Split, loss_key, split_of, usual_objectives
+from ..media import Media
 from . import liveness
 from .best import Score
 from .columns import Columns

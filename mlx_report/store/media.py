@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..core.media import KINDS, Media
+from ..media import KINDS, Media
 from .layout import MEDIA
 
 Description = dict[str, Any]

@@ -11,20 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.arrays import Floats
-from ..core.media import Media
 from ..core.messages import UsageError
 from ..core.objective import Objective
 from ..core.recipe import Recipe
-from ..core.record import Record
 from ..core.status import Status
+from ..media import Media
 from .base import Base
 from .best import Best, Score, read_label
 from .events import Scored
-from .examples import Results, read_results
 from .history import Curve, History
 from .labels import read_labels
 from .layout import BEST, RUNS, Header, journal_path, journal_ranks, read_header
-from .records import RecordReader
+from .record import Record
+from .record_reader import RecordReader
+from .results import Results, read_results
 from .summary import RankState, Summary, current_state, job_state, stored_state
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..core.media import Audio, Histogram, Media, Picture, Table, Text
+from ..media import Audio, Histogram, Media, Picture, Table, Text
 
 
 class TemporaryFiles:

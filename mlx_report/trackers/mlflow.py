@@ -8,8 +8,8 @@ from urllib.parse import unquote
 
 from ..core.config import flat_config
 from ..core.messages import UsageError
-from ..core.record import Record, RunInfo
 from ..core.status import Status
+from ..store.record import Record, RunInfo
 from ..system.secrets import Masker
 from .media_files import TemporaryFiles
 from .names import SeriesNames, fingerprinted

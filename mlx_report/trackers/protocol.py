@@ -2,8 +2,8 @@
 
 from typing import Protocol, runtime_checkable
 
-from ..core.record import Record, RunInfo
 from ..core.status import Status
+from ..store.record import Record, RunInfo
 
 
 @runtime_checkable

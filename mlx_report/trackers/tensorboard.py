@@ -16,9 +16,9 @@ from typing import Any
 import msgspec
 
 from ..core.config import flat_config
-from ..core.media import Audio, Histogram, Picture, Table, Text
-from ..core.record import Record, RunInfo
 from ..core.status import Status
+from ..media import Audio, Histogram, Picture, Table, Text
+from ..store.record import Record, RunInfo
 from .names import SeriesNames
 
 _MARKDOWN = re.compile(r"[\n\\`*_\[\]<>#|&]|^\W|^\d+\.")

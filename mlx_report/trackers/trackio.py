@@ -7,8 +7,8 @@ import re
 import textwrap
 from typing import Any
 
-from ..core.record import Record, RunInfo
 from ..core.status import Status
+from ..store.record import Record, RunInfo
 from .media_files import TemporaryFiles
 from .names import SeriesNames
 

@@ -15,10 +15,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..core.media import Audio, Media
 from ..core.messages import describe, notify
-from ..core.record import Record, RunInfo
 from ..core.status import Status
+from ..media import Audio, Media
+from ..store.record import Record, RunInfo
 from ..system.secrets import Masker
 from .media_files import TemporaryFiles
 from .names import SeriesNames

@@ -4,17 +4,17 @@ import dataclasses
 import json
 from typing import Any
 
-from ..analysis.advice import nearest_save
-from ..analysis.comparison import Comparison
-from ..analysis.extremes import all_extremes
-from ..analysis.finding import Finding
-from ..analysis.findings import findings
-from ..analysis.machine_rules import rank_figures
-from ..analysis.selection import setting_of
-from ..analysis.stored import evaluation, evaluations, verdict
-from ..analysis.verdict import Evaluation, Verdict
 from ..core.config import plain_config
 from ..core.metrics import DRIFT
+from ..findings.advice import nearest_save
+from ..findings.comparison import Comparison
+from ..findings.finding import Finding
+from ..findings.machine_rules import rank_figures
+from ..findings.rules import findings
+from ..judge.extremes import all_extremes
+from ..judge.selection import setting_of
+from ..judge.stored import evaluation, evaluations, verdict
+from ..judge.verdict import Evaluation, Verdict
 from ..store.best import Best
 from ..store.files import size_on_disk
 from ..store.run import Run

@@ -7,9 +7,9 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from ..analysis.data_report import MENDED_IN_A_COPY, DataReport, Example
 from ..core.advice import Advice
 from ..core.formatting import counted, printable, without_middle
+from ..findings.data_report import MENDED_IN_A_COPY, DataReport, Example
 from .terminal import console, print_note, print_unbroken, table
 
 _LONGEST_PART = 400

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..analysis.clutter import Clutter, bytes_freed
+from ..clean.clutter import Clutter, bytes_freed
 from ..core.formatting import pretty_bytes
 from .terminal import console, short_path, table
 

@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from ..analysis import stored
-from ..analysis.extremes import Extremes, extremes
 from ..core.formatting import counted
 from ..core.metrics import OF_EVAL
-from ..store.examples import Drift, Task
+from ..judge import stored
+from ..judge.extremes import Extremes, extremes
+from ..store.results import Drift, Task
 from ..store.run import Run
 
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable
 
-from ..analysis.advice import nearest_save
-from ..analysis.comparison import Comparison
-from ..analysis.findings import findings
-from ..analysis.names import labels
-from ..analysis.objectives import check_keys
-from ..analysis.stored import has_prompts
 from ..core.advice import Action
 from ..core.formatting import number
 from ..core.metrics import OF_EVAL, SCORE
 from ..core.objective import usual_mode
+from ..findings.advice import nearest_save
+from ..findings.comparison import Comparison
+from ..findings.rules import findings
+from ..judge.names import labels
+from ..judge.objectives import check_keys
+from ..judge.stored import has_prompts
 from ..store.history import Curve
 from ..store.weights import weights_at
 from . import verdicts

@@ -2,9 +2,9 @@
 
 from rich.console import Console
 
-from ..analysis.findings import findings
 from ..core.advice import Action, Advice
 from ..core.formatting import counted
+from ..findings.rules import findings
 from ..store.best import read_label
 from ..store.layout import BEST, PAGE
 from ..store.run import Run

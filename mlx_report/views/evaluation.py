@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from rich.console import Console
 
-from ..analysis.ranking import Entrant, rank
-from ..analysis.verdict import Evaluation, Verdict
 from ..core.advice import Action
 from ..core.formatting import counted, number
 from ..core.metrics import BITS_PER_BYTE, DRIFT, NLL, OF_EVAL, SCORE, TOKEN_ACCURACY, Metric
-from ..store.examples import Task
+from ..judge.ranking import Entrant, rank
+from ..judge.verdict import Evaluation, Verdict
+from ..store.results import Task
 from . import verdicts
 from .terminal import console, print_action, print_statement, table, text
 

@@ -6,10 +6,10 @@ import math
 from collections import defaultdict
 from typing import Any, TextIO
 
-from ..analysis.names import labels
 from ..core.config import json_number
 from ..core.formatting import printable
-from ..core.media import Text
+from ..judge.names import labels
+from ..media import Text
 from ..store.run import Run
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 from rich.text import Text
 
-from ..analysis.names import labels
-from ..analysis.objectives import cost, on_one_scale
-from ..analysis.selection import setting_of
 from ..core.formatting import human_readable_time, number, pretty_bytes, printable
+from ..judge.names import labels
+from ..judge.objectives import cost, on_one_scale
+from ..judge.selection import setting_of
 from ..store.files import size_on_disk
 from ..store.run import Run
 from .terminal import console, short_path, status_text, table

@@ -6,15 +6,15 @@ from pathlib import Path
 import jinja2
 from msgspec.structs import replace
 
-from ..analysis.shipment import Shipment
 from ..core.config import flat_config
 from ..core.formatting import number, printable
 from ..core.metrics import DRIFT, NLL, TOKEN_ACCURACY
 from ..core.publishing import public_part
 from ..core.recipe import Recipe
 from ..core.settings import Role
+from ..judge.shipment import Shipment
 from ..loop.loss_picture import loss_picture
-from ..store.examples import Task
+from ..store.results import Task
 from . import shipment as words
 from . import verdicts
 from .wording import setting

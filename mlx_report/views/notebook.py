@@ -1,10 +1,10 @@
 """Runs in a notebook's output. It is small and has no script, so it survives saving and sharing."""
 
-from ..analysis.comparison import compare
-from ..analysis.findings import findings
-from ..analysis.names import labels
-from ..core.media.base import data_url
+from ..findings.comparison import compare
+from ..findings.rules import findings
+from ..judge.names import labels
 from ..loop.loss_picture import loss_picture
+from ..media.base import data_url
 from ..store.run import Run
 from . import verdicts
 from .show import default_metrics

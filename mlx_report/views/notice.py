@@ -1,9 +1,9 @@
 """What a notice says. It has no path, prompt or row of data, since it leaves the machine."""
 
-from ..analysis.advice import resuming
-from ..analysis.findings import findings
-from ..analysis.stored import verdict
 from ..core.formatting import human_readable_time, printable
+from ..findings.advice import resuming
+from ..findings.rules import findings
+from ..judge.stored import verdict
 from ..store.run import Run
 from . import verdicts
 from .wording import best_words, figures

@@ -3,9 +3,9 @@
 import shlex
 from typing import Any
 
-from ..analysis.shipment import MOSTLY_ROUNDING, Shipment
 from ..core.formatting import number, pretty_bytes
 from ..core.metrics import NLL
+from ..judge.shipment import MOSTLY_ROUNDING, Shipment
 from . import verdicts
 from .terminal import console, print_statement, print_unbroken, table
 from .wording import Statement

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from ..analysis.advice import nearest_save
-from ..analysis.curves import training_key
-from ..analysis.extremes import extremes
-from ..analysis.findings import findings
-from ..analysis.machine_rules import rank_figures
-from ..analysis.objectives import check_keys
 from ..core.advice import Action
 from ..core.formatting import number
 from ..core.objective import loss_key
+from ..findings.advice import nearest_save
+from ..findings.curves import training_key
+from ..findings.machine_rules import rank_figures
+from ..findings.rules import findings
+from ..judge.extremes import extremes
+from ..judge.objectives import check_keys
 from ..store.best import Best
 from ..store.run import Run
 from . import verdicts

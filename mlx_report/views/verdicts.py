@@ -3,16 +3,16 @@
 import math
 import statistics
 
-from ..analysis.comparison import Comparison, better_at_the_task
-from ..analysis.intervals import Interval
-from ..analysis.names import labels
-from ..analysis.ranking import Margin
-from ..analysis.stored import evaluation, evaluations, has_prompts, measurement, verdict
-from ..analysis.verdict import Evaluation, Verdict
 from ..core.advice import Action
 from ..core.formatting import counted, number, without_middle
 from ..core.metrics import ENOUGH_EXAMPLES, OF_EVAL, VAL_NLL, metric_for
-from ..store.examples import Drift, Question, Task
+from ..findings.comparison import Comparison, better_at_the_task
+from ..judge.intervals import Interval
+from ..judge.names import labels
+from ..judge.ranking import Margin
+from ..judge.stored import evaluation, evaluations, has_prompts, measurement, verdict
+from ..judge.verdict import Evaluation, Verdict
+from ..store.results import Drift, Question, Task
 from ..store.run import Run
 from ..store.weights import weights_at
 from .terminal import short_path

@@ -9,7 +9,7 @@ from rich.live import Live
 
 from ..core.formatting import number
 from ..core.messages import UsageError
-from ..store.records import RecordReader
+from ..store.record_reader import RecordReader
 from ..store.run import Run
 from .chart import chart
 from .ending import show_ending

@@ -5,11 +5,11 @@ import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..analysis.extremes import Extremes
-from ..analysis.objectives import all_keys
 from ..core.advice import Action
 from ..core.formatting import human_readable_time, number
 from ..core.objective import loss_key, split_of, usual_mode
+from ..judge.extremes import Extremes
+from ..judge.objectives import all_keys
 from ..store.best import Best
 from ..store.layout import ADAPTER_CONFIG
 from ..store.run import Run

@@ -13,9 +13,9 @@ from typing import Any
 
 from ..core.callback import chain, outcome
 from ..core.messages import UsageError
-from ..core.record import RunInfo
 from ..core.signatures import signature_of
 from ..core.status import Status
+from ..store.record import RunInfo
 from ..system.exit_hooks import ExitHooks
 from .live_run import LiveRun
 from .opening import ReporterSettings, open_run

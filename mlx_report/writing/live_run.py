@@ -14,18 +14,18 @@ import msgspec
 from ..core.callback import outcome
 from ..core.formatting import encodable
 from ..core.limits import MAX_STEP
-from ..core.media import Media
 from ..core.messages import notify, warn
 from ..core.objective import Objective
-from ..core.record import RunInfo
 from ..core.status import STATUSES, Status
-from ..core.values import Flattener
 from ..delivery.relays import Relays
+from ..media import Media
+from ..media.values import Flattener
 from ..store.events import End, Pause, Report, Resume, System
 from ..store.history import History, read_history
 from ..store.journal import Journal
 from ..store.layout import Header
 from ..store.media import MediaFolder
+from ..store.record import RunInfo
 from ..system.clock import TrainingClock
 from ..system.exit_hooks import ExitHooks
 from ..system.sampler import SAMPLED_KEYS, Sampler, default_probes

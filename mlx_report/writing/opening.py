@@ -12,10 +12,10 @@ from ..core.formatting import encodable
 from ..core.messages import notifying_if_slow
 from ..core.objective import Objective
 from ..core.ranks import Group, broadcast, find_group, get_rank, get_world_size
-from ..core.record import RunInfo
 from ..store.labels import checked_tags, read_labels
 from ..store.layout import RUNS, Header, new_header, read_header
 from ..store.liveness import wait_for_companion
+from ..store.record import RunInfo
 from ..system.environment import describe_environment, metadata_is_safe
 from ..system.secrets import Masker
 from ..trackers.protocol import Tracker

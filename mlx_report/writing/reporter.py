@@ -15,12 +15,12 @@ from typing import Any, Self
 from ..core.arrays import to_number
 from ..core.callback import StopTraining, TrainingCallback, outcome
 from ..core.config import as_mapping
-from ..core.media import visuals
 from ..core.objective import Mode, Objective
 from ..core.ranks import Group
 from ..core.status import STATUSES, Status
-from ..core.values import to_step
 from ..delivery.notices import checked_targets
+from ..media import visuals
+from ..media.values import to_step
 from ..store.labels import checked_tags
 from ..trackers.registry import ReportTo, resolve, split_names
 from .chaining import Link, pass_down, passing, repeating_report, without_repeats

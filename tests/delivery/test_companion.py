@@ -7,9 +7,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+from mlx_report.delivery.companion.client.stalls import StallWatch
 
 from mlx_report import Reporter, UsageError, find_runs
-from mlx_report.analysis.stalls import StallWatch
 from mlx_report.store.liveness import wait_for_companion
 from tests.support import readback
 from tests.support.processes import after_step, lora, python, start_lora, wait_for
@@ -192,7 +192,7 @@ def test_a_slow_run_is_no_stall():
 def test_a_validation_before_ctrl_c_is_not_sent_again(tiny_args):
     setup = """
         import os, signal
-        from mlx_report.jobs.lora.validation import Validation
+        from mlx_report.train.lora.validation import Validation
         stock, calls = Validation.measure, []
         def measure(self, after_batch):
             calls.append(1)

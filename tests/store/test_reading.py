@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_report import Reporter, Run, find_runs
-from mlx_report.analysis.findings import findings
 from mlx_report.core.limits import MAX_LINE_BYTES
+from mlx_report.findings.rules import findings
 from mlx_report.store.follower import Follower
 from mlx_report.store.journal import Journal
 from mlx_report.store.layout import read_header

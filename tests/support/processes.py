@@ -157,7 +157,7 @@ def after_step(step, action):
     """Setup code that runs a statement between two steps, which makes a signal's moment exact."""
     return f"""
         import os, signal, time
-        from mlx_report.jobs.lora.loop import FineTuneLoop
+        from mlx_report.train.lora.loop import FineTuneLoop
         stock = FineTuneLoop._after_step
         def report(self, info):
             stock(self, info)

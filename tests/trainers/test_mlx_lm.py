@@ -12,19 +12,19 @@ from mlx_report.cli import main
 from tests.support.processes import Job, lora
 from tests.support.tiny import same_weights
 
-DIFFERENT = "import mlx_lm.tuner.trainer as t; del t.TrainingArgs"
+DIFFERENT = "import stock.tuner.trainer as t; del t.TrainingArgs"
 
 
 def test_the_installed_mlx_lm_has_all_that_we_stand_on():
-    from mlx_report.trainers import mlx_lm
+    from mlx_report.trainers.mlx_lm.stock import stock
 
-    assert mlx_lm.check_insides() is None
+    assert stock.check_insides() is None
 
 
 def test_every_flag_of_mlx_lm_is_taken():
     from mlx_lm.lora import build_parser
 
-    from mlx_report.jobs.lora import settings
+    from mlx_report.trainers.mlx_lm.stock import settings
 
     assert {*build_parser()._option_string_actions} < {
         *settings.build_parser()._option_string_actions
@@ -32,7 +32,7 @@ def test_every_flag_of_mlx_lm_is_taken():
 
 
 def test_every_patch_is_undone(tiny_args):
-    from mlx_report.trainers.mlx_lm import lora, trainer
+    from mlx_report.trainers.mlx_lm.stock.stock import lora, trainer
 
     def snapshot():
         return dict(vars(lora)), dict(vars(trainer)), signal.getsignal(signal.SIGTERM)

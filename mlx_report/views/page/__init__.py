@@ -11,15 +11,15 @@ from typing import Any
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from ...analysis.advice import nearest_save
-from ...analysis.comparison import Comparison, compare
-from ...analysis.finding import Finding
-from ...analysis.findings import findings
-from ...analysis.machine_rules import rank_figures
-from ...analysis.names import labels
-from ...analysis.objectives import all_keys
-from ...analysis.stored import evaluation
 from ...core.config import flat_config
+from ...findings.advice import nearest_save
+from ...findings.comparison import Comparison, compare
+from ...findings.finding import Finding
+from ...findings.machine_rules import rank_figures
+from ...findings.rules import findings
+from ...judge.names import labels
+from ...judge.objectives import all_keys
+from ...judge.stored import evaluation
 from ...store.files import write_bytes
 from ...store.layout import PAGE
 from ...store.locks import locked

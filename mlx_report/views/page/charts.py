@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ...analysis.comparison import Comparison
-from ...analysis.objectives import all_keys
 from ...core.arrays import Floats
 from ...core.objective import loss_key, split_of, usual_mode
+from ...findings.comparison import Comparison
+from ...judge.objectives import all_keys
 from ...store.history import Curve
 from ...store.run import Run
 from ...store.thinning import thin

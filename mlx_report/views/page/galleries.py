@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import PIL.ImageSequence
 from markupsafe import Markup
 
-from ...core.media import Audio, Image, Media, Text, Video
-from ...core.media.base import captioned, data_url
+from ...media import Audio, Image, Media, Text, Video
+from ...media.base import captioned, data_url
 from ...store.run import Run
 
 _THUMBNAIL = (384, 384)

@@ -11,14 +11,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...analysis.data_report import KINDS
-from ...analysis.likeness import model_path
 from ...core.messages import UsageError
 from ...core.publishing import is_a_word, is_public
+from ...findings.data_report import KINDS
+from ...judge.likeness import model_path
 from ...store.events import Note, Scored
-from ...store.examples import Answer, Drift, Losses, Moved, Question, Results, Task
 from ...store.history import History
 from ...store.media import Description
+from ...store.results import Answer, Drift, Losses, Moved, Question, Results, Task
 from ...store.run import Journals, Run
 
 _OF_THE_MACHINE = ("os", "chip", "versions")

@@ -1,0 +1,1 @@
+"""`mlx_report clean`: what can go, and deleting it."""

@@ -1,0 +1,99 @@
+"""The splits of a training's data, read again after it."""
+
+import contextlib
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..core.digest import digest
+from ..core.messages import UsageError
+from ..core.recipe import Recipe
+from ..core.settings import Role
+from ..store.trained_rows import read_trained_rows
+from ..store.weights import Weights
+from ..trainers.base_model import could_be_on_the_hub
+from ..trainers.mlx_lm import data as mlx_lm_data
+from ..trainers.mlx_lm.data import Source
+from .leaks import Table, table_of
+
+
+class NoHeldOutData(UsageError):
+    """There is nothing to score on, as opposed to something that cannot be read."""
+
+
+class Trained(NamedTuple):
+    """The rows that weights were trained on. Without a record, today's files stand in."""
+
+    tables: list[Table]
+    is_on_record: bool
+
+
+def read_split(recipe: Recipe, split: str, tokenizer: Any) -> Source | None:
+    """None if there is no such split. Raises UsageError if it cannot be read."""
+    settings = {name: value for name, value in recipe.values.items() if value is not None}
+    if not (recipe.hf_dataset or recipe.data):
+        return None
+    if mlx_lm_data.is_local(settings):
+        path = Path(recipe.data)
+        path = path / f"{split}.jsonl" if path.is_dir() else path
+        source = mlx_lm_data.read_file(path, tokenizer, settings) if path.is_file() else None
+        return source if source and source.rows else None
+    if not (recipe.hf_dataset or ("/" in recipe.data and could_be_on_the_hub(recipe.data))):
+        return None
+    try:
+        rows = mlx_lm_data.load_from_hub(settings, tokenizer).get(split)
+    except (ImportError, UsageError) as error:
+        raise NoHeldOutData(f"{recipe.data} is not on disk, and {error}. Give --data") from error
+    return Source(mlx_lm_data.hub_sources(settings)[split].name, rows=rows) if rows else None
+
+
+def data_fingerprints(folder: str | None) -> dict[str, Any]:
+    """Hashes of local data for the run's config, which tell edited files from moved ones."""
+    hashes = {}
+    for split in ("train", "valid") if folder else ():
+        path = Path(folder or "", f"{split}.jsonl")
+        if path.is_file():
+            with path.open("rb") as file:
+                hashes[split] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    return {"data_fingerprint": hashes} if hashes else {}
+
+
+def trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trained:
+    """Of all the adapters together. `held_out` is the data that the user has named, if any.
+
+    Raises:
+        NoHeldOutData: A run has no record of its rows, and its files have changed.
+    """
+    tables: dict[int, Table] = {}
+    unrecorded, is_on_record = {}, True
+    for weights in adapters:
+        recorded = read_trained_rows(weights.run.path) if weights.run else []
+        tables |= {hash(table.tobytes()): table for table in recorded}
+        if not recorded:
+            is_on_record &= _has_its_training_file(weights, held_out)
+            recipe = weights.recipe
+            if not (recipe.hf_dataset or recipe.data) and held_out and Path(held_out).is_dir():
+                recipe = recipe.changed(data=held_out)
+            unrecorded[digest(recipe.given(Role.EXAMPLES))] = recipe
+    for recipe in unrecorded.values():
+        with contextlib.suppress(UsageError):  # They may be of another kind, or gone.
+            if source := read_split(recipe, "train", None):
+                table = table_of(source)
+                tables[hash(table.tobytes())] = table
+    return Trained(list(tables.values()), is_on_record)
+
+
+def _has_its_training_file(weights: Weights, held_out: str | None) -> bool:
+    recipe = weights.recipe
+    then = (recipe.data_fingerprint or {}).get("train")
+    now = data_fingerprints(recipe.data).get("data_fingerprint", {}).get("train") if then else None
+    is_beside_it = (
+        Path(held_out or recipe.data).resolve().is_relative_to(Path(recipe.data).resolve())
+    )
+    if now and now != then and is_beside_it:
+        raise NoHeldOutData(
+            f"{recipe.data}/train.jsonl has changed since {weights.name} was trained, and that run "
+            "has no record of its rows. Restore the file, or name other rows with --data"
+        )
+    return now is not None and now == then

@@ -1,0 +1,211 @@
+"""The companion process: `sync` that follows a live run, and outlives its trainer."""
+
+import contextlib
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Protocol
+
+import psutil
+
+from ...core.messages import describe, notify
+from ...core.objective import loss_key
+from ...core.status import Status
+from ...store.events import Report
+from ...store.follower import Follower
+from ...store.history import read_history
+from ...store.layout import journal_path
+from ...store.run import Run
+from ...trackers.registry import resolve
+from ...trackers.tensorboard import import_without_torch
+from .. import notices
+from ..relays import Relays
+from .client import HELD_SIGNALS, LOCK_DESCRIPTOR, SERVED, TOLD, WORKING, Order
+from .stalls import StallWatch
+
+STALL_VARIABLE = "MLX_REPORT_STALL_MINUTES"
+
+_STALL_MINUTES = 10.0
+_EXIT_SECONDS = 8
+_BAD_LOSSES = 20
+_SEVERITIES: dict[Status, notices.Severity] = {
+    "crashed": "failure",
+    "failed": "failure",
+    "diverged": "failure",
+    "interrupted": "warning",
+}
+
+
+class Views(Protocol):
+    """How a run is shown. A notice is a title and a body."""
+
+    def write_page(self, run: Run) -> None: ...
+
+    def of_the_end(self, run: Run) -> tuple[str, str]: ...
+
+    def of_a_stall(self, run: Run, seconds: float) -> tuple[str, str]: ...
+
+
+def serve(views: Views) -> None:
+    """The whole life of the process."""
+    os.closerange(LOCK_DESCRIPTOR + 1, 1024)  # A job's peers must see its sockets close.
+    os.set_inheritable(LOCK_DESCRIPTOR, False)
+    trainer = Connection(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    with contextlib.suppress(EOFError, OSError):
+        _Server(trainer, trainer.recv(), views).run()
+    signal.alarm(_EXIT_SECONDS)  # An SDK can hang in its exit hook.
+
+
+class _Server:
+    """Serves one start of one trainer, to its end or its death."""
+
+    def __init__(self, trainer: Connection, order: Order, views: Views) -> None:
+        self._trainer, self._info, self._views = trainer, order.info, views
+        self._journal = journal_path(order.info.path, order.info.rank)
+        _stand_in_for_the_trainer(order)
+        if "tensorboard" in order.trackers:
+            with contextlib.suppress(Exception):  # Its relay will name the fault.
+                import_without_torch()
+        self._relays = Relays(order.info.finish_timeout)
+        trackers = resolve(order.trackers).items()
+        self._relays.start([(name, tracker, order.info) for name, tracker in trackers])
+        self._targets = notices.usable_targets(order.notify)
+        self._senders: list[threading.Thread] = []
+        self._bad_losses = 0  # in a row
+
+    def run(self) -> None:
+        try:
+            status = self._follow()
+        except (EOFError, OSError):  # The trainer has died.
+            status = self._last_status()
+        with self._serving():
+            self._tell(status)
+            _in_background(self._confirm_the_notices)
+            self._relays.wait(status)
+            deadline = time.monotonic() + self._info.finish_timeout
+            for sender in self._senders:
+                sender.join(deadline - time.monotonic())
+
+    def _follow(self) -> Status:
+        """Until the trainer asks for the finish."""
+        follower, stalls = Follower(self._journal), StallWatch(_stall_seconds(), time.monotonic)
+        while True:
+            if self._trainer.poll(1):
+                status: Status | None = self._trainer.recv()
+                if status is not None:
+                    return status
+                with self._serving():
+                    self._relays.wait(None)
+            self._relays.name_the_stuck()
+            if self._targets:
+                reports = []
+                with contextlib.suppress(OSError):  # A share that hiccups is no dead trainer.
+                    reports = [entry for entry in follower.read() if isinstance(entry, Report)]
+                if reports:
+                    stalls.note_report()
+                    self._look_for_divergence(reports)
+                if (seconds := stalls.new_stall()) is not None:
+                    self._tell_of_stall(seconds)
+
+    def _look_for_divergence(self, reports: list[Report]) -> None:
+        """A loop without a guard trains on with NaN. A launcher would have ended by now."""
+        for report in reports:
+            if key := loss_key(report.values, "train"):
+                self._bad_losses = 0 if math.isfinite(report.values[key]) else self._bad_losses + 1
+                if self._bad_losses == _BAD_LOSSES:
+                    body = f"Still running, with a loss that is not finite at step {report.step:,}."
+                    self._send(f"{self._info.name}: diverging", body, "warning")
+
+    def _last_status(self) -> Status:
+        """Nobody else will write the page."""
+        end = read_history(self._journal).end
+        with self._viewing():
+            deadline = time.monotonic() + 2  # Its lock can fall free a moment after its connection.
+            while (run := Run(self._info.path)).status == "running" and time.monotonic() < deadline:
+                time.sleep(0.05)
+            self._views.write_page(run)
+        return end.status if end else "crashed"
+
+    def _tell(self, status: Status) -> None:
+        if self._targets:
+            words = f"{self._info.name}: {status}", "The run's folder cannot be read."
+            with self._viewing():
+                words = self._views.of_the_end(Run(self._info.path))
+            self._send(*words, _SEVERITIES.get(status, "info"))
+
+    def _confirm_the_notices(self) -> None:
+        for sender in self._senders:
+            sender.join()
+        with contextlib.suppress(OSError):
+            self._trainer.send(TOLD)
+
+    def _tell_of_stall(self, seconds: float) -> None:
+        with self._viewing():
+            self._send(*self._views.of_a_stall(Run(self._info.path), seconds), "warning")
+
+    def _send(self, title: str, body: str, severity: notices.Severity) -> None:
+        for target in self._targets:
+            self._senders.append(_in_background(notices.send, target, title, body, severity))
+
+    @contextlib.contextmanager
+    def _viewing(self) -> Iterator[None]:
+        """No view is worth leaving the trackers open."""
+        try:
+            yield
+        except Exception as error:
+            notify(f"cannot summarise the run ({describe(error)})")
+
+    @contextlib.contextmanager
+    def _serving(self) -> Iterator[None]:
+        """Show the trainer, if it is there, that its request is being worked on."""
+        done = threading.Event()
+
+        def answer() -> None:
+            with contextlib.suppress(OSError):
+                while not done.wait(1):
+                    self._trainer.send(WORKING)
+                self._trainer.send(SERVED)
+
+        answering = _in_background(answer)
+        try:
+            yield
+        finally:
+            done.set()
+            answering.join()
+
+
+def _stand_in_for_the_trainer(order: Order) -> None:
+    """What the SDKs record of their process, and do to it, is meant for the trainer."""
+    trainer = order.info.trainer
+    sys.argv = order.argv
+    psutil.Process.__init__.__defaults__ = (trainer,)  # SwanLab samples `psutil.Process()`.
+
+    def pass_on(number: int, _: object) -> None:
+        """W&B's Stop button interrupts its own process. Only the trainer's end ends this one."""
+        if number == signal.SIGINT and os.getppid() == trainer:
+            os.kill(trainer, signal.SIGINT)
+
+    for number in HELD_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # This drops one that came during the start.
+        signal.signal(number, pass_on)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, HELD_SIGNALS)
+
+
+def _stall_seconds() -> float:
+    try:
+        return 60 * float(os.environ.get(STALL_VARIABLE, _STALL_MINUTES))
+    except ValueError:
+        notify(f"{STALL_VARIABLE} is no number, so {_STALL_MINUTES:g} is used")
+        return 60 * _STALL_MINUTES
+
+
+def _in_background(work: Callable[..., None], *arguments: str) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    thread.start()
+    return thread

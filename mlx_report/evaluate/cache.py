@@ -1,0 +1,41 @@
+"""Results that are already worked out, so that an interrupted evaluation loses one batch at most.
+
+They are in the user's cache folder: the base model has no run to keep them with, and the weights'
+folder is not ours to write in.
+"""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ..core.config import plain_config
+from ..core.digest import digest
+from ..store.files import remove
+
+_KEPT_SECONDS = 7 * 24 * 3600
+
+
+class ResultCache:
+    """One model's results, by a digest of each input. They last for a week."""
+
+    def __init__(self, identity: dict[str, Any]) -> None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mlx-report")
+        self._path = cache / f"{digest(plain_config(identity))}.jsonl"
+        self.results: dict[str, Any] = {}
+        with contextlib.suppress(OSError):
+            cache.mkdir(0o700, parents=True, exist_ok=True)
+            for path in cache.glob("*.jsonl"):
+                if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                    remove(path)
+            for line in self._path.read_bytes().splitlines():
+                with contextlib.suppress(msgspec.DecodeError):  # A kill may have torn it.
+                    self.results |= msgspec.json.decode(line, type=dict[str, Any])
+
+    def keep(self, results: dict[str, Any]) -> None:
+        self.results |= results
+        with contextlib.suppress(OSError), self._path.open("ab") as file:
+            file.write(b"\n" + msgspec.json.encode(results))

@@ -1,0 +1,53 @@
+"""An evaluation's results go to the run that made the weights, and on to its trackers."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from ..core.digest import digest
+from ..core.messages import UsageError, describe, notify
+from ..core.metrics import DRIFT, NLL, SCORE, Kind
+from ..store.events import Entry, Report
+from ..store.journal import add_to_ended_run
+from ..store.results import to_store
+from ..store.run import Run
+from .evaluate import Result
+
+
+def keep(result: Result) -> Run | None:
+    """The run that now has the result, if there is one."""
+    run = result.adapter.run if result.adapter else None
+    evaluation, figures = result.evaluation, result.evaluation.figures()
+    if run is None or evaluation.step is None or not math.isfinite(figures[NLL]):
+        return None
+    if not result.is_as_trained:
+        notify(f"the result is not kept with {run.path}, since it is on another base model")
+        return None
+    entries: list[Entry] = []
+    files: list[tuple[Path, bytes]] = []
+    for metric in (NLL, SCORE, DRIFT):
+        results: Any = evaluation.results(metric.kind)
+        if results is not None:
+            source, ids = _source(result, metric.kind), sorted(evaluation.measurement(metric).parts)
+            about = {"source": source, "basis": digest([source, ids]), "examples": len(ids)}
+            scored, file = to_store(run.path, evaluation.step, metric.kind, results, **about)
+            entries.append(scored)
+            files += file
+    values = {metric.key: value for metric, value in figures.items()}
+    try:
+        add_to_ended_run(run.path, [*entries, Report(evaluation.step, time.time(), values)], files)
+    except (OSError, UsageError) as error:
+        notify(f"the result is not kept with {run.path} ({describe(error)})")
+        return None
+    return run
+
+
+def _source(result: Result, kind: Kind) -> str:
+    """The file of rows and the way of scoring, however many of the rows were taken."""
+    exam, task, drift = result.exam, result.evaluation.task, result.evaluation.drift
+    if kind == "drift" and drift:
+        return digest([each.prompt for each in drift.prompts])
+    if kind == "task" and task:
+        return digest([exam.rows, task.scorer, task.scorer_version, task.max_tokens])
+    return digest([exam.rows, exam.is_masked, exam.batching.max_length])

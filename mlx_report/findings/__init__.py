@@ -1,0 +1,1 @@
+"""What went wrong in a run or a sweep, and what to do about it."""

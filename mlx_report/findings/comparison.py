@@ -1,0 +1,96 @@
+"""Several runs side by side: their order, what differs, and what to beware of."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.advice import Action, Advice
+from ..core.formatting import counted
+from ..core.metrics import SCORE
+from ..core.objective import Objective
+from ..judge import likeness, objectives, stored
+from ..judge.contest import Contest, contest, contest_of
+from ..judge.names import labels
+from ..store.run import Run
+from ..store.weights import result_of
+from .advice import resuming
+from .machine_rules import power_state
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """All that `compare` and the page say of several runs."""
+
+    ranked: list[Run]
+    winner: Run | None  # the leader, whatever the contest's outcome
+    differences: dict[str, list[Any]]  # each setting's values, in the order of `ranked`
+    warnings: list[Advice]
+    contest: Contest
+
+
+def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
+    """Rank the runs on one scale. `fallback` is the key to go by if no run has a best."""
+    begun = [run for run in runs if not _never_began(run)] or runs
+    left_out, runs = [run for run in runs if run not in begun], begun
+    by_value = objectives.ranked(objectives.on_one_scale(stored.on_shared_sources(runs), fallback))
+    original = likeness.originals(by_value)
+    tested = contest([run for run in by_value if original[run] is run])
+    places = tested.order + [run for run in by_value if run not in tested.order]
+    ranked = sorted(by_value, key=lambda run: places.index(original[run]))
+    winner, names = ranked[0] if ranked[0].best else None, labels(ranked)
+    warnings = [
+        f"{names[run]} is a copy of {names[original[run]]}, and counts as the same run."
+        for run in ranked
+        if original[run] is not run
+    ]
+    if tested.unlike:
+        what = " and ".join(tested.unlike)
+        warnings.append(f"The losses are not comparable: these runs have different {what}.")
+    if tested.margin and ranked[0] is not by_value[0]:
+        warnings.append(
+            f"{names[by_value[0]]} has the best reported value, but {names[ranked[0]]} has the "
+            f"best {tested.margin.metric.key} on the examples that all the runs share."
+        )
+    states = {run: state for run in ranked if (state := power_state(run))}
+    if len(set(states.values())) > 1:
+        each = "; ".join(f"{names[run]} {state}" for run, state in states.items())
+        warnings.append(f"The speeds are not comparable, since power states differ: {each}.")
+    if winner and winner.best and (others := _ranked_otherwise(runs, winner.best.key)):
+        warnings.append(
+            f"All are ranked by {winner.best.key}, though some runs' own objective is "
+            f"{' or '.join(others)}. --monitor chooses."
+        )
+    said = list(map(Advice, warnings))
+    for run in ranked:
+        if len(ranked) > 1 and (action := resuming(run)):
+            said.append(Advice.of(f"{names[run]} was cut short, and may yet do better.", action))
+    if left_out:
+        words = f"Left out: {counted(len(left_out), 'run')} that ended before a first step."
+        action = Action.of("To delete one", "mlx_report", "clean", "--run", left_out[0].path)
+        said.append(Advice.of(words, action))
+    return Comparison(ranked, winner, likeness.differences(ranked), said, tested)
+
+
+def better_at_the_task(comparison: Comparison) -> Run | None:
+    """The run whose weights score best, if `eval` has given the leader's a comparable lower one."""
+    measured = {}
+    for run in comparison.contest.order:
+        weights = result_of(run) if run.journals.history().evaluations.sources("task") else None
+        if weights and weights.step and (scores := stored.measurement(run, SCORE, weights.step)):
+            measured[run] = scores
+    if comparison.winner not in measured or len(measured) < 2:
+        return None
+    by_score = dict(sorted(measured.items(), key=lambda each: -each[1].mean))
+    found = contest_of(by_score, Objective(SCORE.key, SCORE.mode))
+    if found.margin is None or found.order[0] is comparison.winner:
+        return None
+    return found.order[0]
+
+
+def _never_began(run: Run) -> bool:
+    return run.status in ("failed", "crashed", "interrupted") and not run.summary.step
+
+
+def _ranked_otherwise(runs: list[Run], key: str) -> list[str]:
+    own = {run.objective for run in runs if run.objective and run.best}
+    by_loss = Objective(key, "min").is_validation_loss
+    return sorted({each.key for each in own if not (by_loss and each.is_validation_loss)} - {key})

@@ -1,1 +1,0 @@
-"""Whole jobs: settings in, a result out."""

@@ -1,0 +1,1 @@
+"""Measurements, and the verdicts and rankings that follow from them."""

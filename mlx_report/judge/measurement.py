@@ -1,0 +1,125 @@
+"""A metric's value for each example, so that two models can be set side by side on each."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+
+from ..core.metrics import Metric
+from ..store.results import Basis, Drift, Losses, Task
+from .intervals import Difference
+
+Side = Literal["tuned", "base"]
+
+
+class Part(NamedTuple):
+    """An example's part in a metric. A row that is there twice counts twice, as one example."""
+
+    total: float
+    weight: float
+    form: Hashable = None  # Two parts measure the same thing only if this is equal.
+    copies: int = 1
+
+
+class _Row(NamedTuple):
+    """A stored result, in the terms that all kinds share."""
+
+    id: str
+    result: Any
+    form: Hashable
+    leaked: bool = False
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """`parts` are by example id. Rows that were trained on have none, and `leaked` counts them."""
+
+    metric: Metric
+    parts: Mapping[str, Part] = field(default_factory=dict)
+    leaked: int = 0
+    basis: Basis | None = None
+
+    @classmethod
+    def of(
+        cls, metric: Metric, results: Losses | Task | Drift | None, side: Side = "tuned"
+    ) -> Self:
+        """It is empty if there are no results."""
+        if results is None:
+            return cls(metric)
+        rows = _rows(metric, results, side)
+        copies: dict[str, list[Part]] = defaultdict(list)
+        for row in rows:
+            if metric.weight(row.result) and not row.leaked:
+                part = Part(metric.total(row.result), metric.weight(row.result), row.form)
+                copies[row.id].append(part)
+        parts = {
+            each: same[0]._replace(total=_mean_total(same), copies=len(same))
+            for each, same in copies.items()
+        }
+        left_out = 0 if isinstance(results, Drift) else results.left_out
+        return cls(metric, parts, left_out + sum(row.leaked for row in rows), results.basis)
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    @property
+    def mean(self) -> float:
+        """NaN if it is empty."""
+        weight = sum(part.weight * part.copies for part in self.parts.values())
+        total = sum(part.total * part.copies for part in self.parts.values())
+        return total / weight if weight else math.nan
+
+    @property
+    def scale(self) -> Hashable:
+        """Two means can stand in one column only if this is equal."""
+        return frozenset((each, part.form) for each, part in self.parts.items())
+
+    def minus(self, other: "Measurement") -> Difference:
+        """The two have the same examples."""
+        table = [
+            (part.total, other.parts[each].total, part.weight, part.copies)
+            for each, part in self.parts.items()
+        ]
+        ones, others, weights, copies = np.array(table, float).T
+        if np.isin([ones, others], (0, 1)).all() and (weights * copies == 1).all():
+            return Difference.of_right_or_wrong(ones - others)
+        return Difference.of((ones - others) * copies, weights * copies)
+
+
+def on_shared_examples(measurements: Sequence[Measurement]) -> list[Measurement]:
+    """Each on the examples that all of them have."""
+    first, *others = measurements
+    ids = [each for each in first.parts if all(each in other.parts for other in others)]
+    copies = {each: min(one.parts[each].copies for one in measurements) for each in ids}
+    return [
+        replace(one, parts={each: one.parts[each]._replace(copies=copies[each]) for each in ids})
+        for one in measurements
+    ]
+
+
+def averaged(measurements: Sequence[Measurement]) -> Measurement:
+    """The mean of models that have the same examples."""
+    parts = {
+        each: part._replace(total=_mean_total([one.parts[each] for one in measurements]))
+        for each, part in measurements[0].parts.items()
+    }
+    return replace(measurements[0], parts=parts)
+
+
+def _mean_total(parts: Sequence[Part]) -> float:
+    return sum(part.total for part in parts) / len(parts)
+
+
+def _rows(metric: Metric, results: Losses | Task | Drift, side: Side) -> list[_Row]:
+    if isinstance(results, Drift):
+        return [_Row(each.prompt, each, each.tokens) for each in results.prompts]
+    if isinstance(results, Task):
+        how = results.scorer, results.scorer_version, results.max_tokens
+        return [_Row(each.id, getattr(each, side), how, each.leaked) for each in results.questions]
+    return [
+        _Row(each.id, each, each.form if metric.is_by_token else each.size, each.leaked)
+        for each in getattr(results, side)
+    ]

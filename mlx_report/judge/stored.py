@@ -1,0 +1,101 @@
+"""The measurements that a run has stored, and the verdicts that they give."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..core.metrics import VAL_NLL, Metric
+from ..store.results import Basis, Drift, Losses, Task
+from ..store.run import Run
+from ..store.weights import weights_of
+from .measurement import Measurement
+from .verdict import Evaluation, Verdict
+
+_SHAPES: dict[str, Any] = {"loss": Losses, "task": Task, "drift": Drift}
+
+
+def validation(run: Run, step: int) -> Losses | None:
+    return run.journals.results(run.journals.history().validations.get(step), Losses)
+
+
+def measurement(run: Run, metric: Metric, step: int) -> Measurement:
+    """It is empty if the run does not have the metric by example."""
+    if metric.kind == "validation":
+        return Measurement.of(metric, validation(run, step))
+    return Measurement.of(metric, _results(run, metric.kind, step))
+
+
+def verdict(run: Run) -> Verdict | None:
+    """By the validation loss without padding, of the best weights that were kept and validated.
+
+    If none were, it is of the step that had the lowest loss.
+    """
+    history = run.journals.history()
+    trained = {step for step in history.validations if step > 0}
+    kept = weights_of(run, lambda each: each.step in trained and each.kind != "rolled back")
+    step = next((each.step for each in kept), None)
+    if step is None:
+        curve = history.comparable("val_loss").finite()
+        by_loss = curve.steps[curve.values.argsort(kind="stable")].tolist()
+        step = next((each for each in by_loss if each in trained), None)
+    if step is None:
+        return None
+    return Verdict.of(measurement(run, VAL_NLL, 0), measurement(run, VAL_NLL, step), step)
+
+
+def has_prompts(run: Run) -> bool:
+    """Whether its validation rows can be asked and answered, which plain text cannot."""
+    start = validation(run, 0)
+    return start is not None and not start.is_plain_text
+
+
+def evaluation(run: Run, step: int | None = None) -> Evaluation | None:
+    """By default that of the run's best weights or, if they have had none, of the latest."""
+    evaluations = run.journals.history().evaluations
+    steps = {each for kind in _SHAPES for each in evaluations.by_step(kind)}
+    if step is None and steps:
+        step = _foremost(run, steps)
+    if step is None or step not in steps:
+        return None
+    return Evaluation(step, *(_results(run, kind, step) for kind in _SHAPES))
+
+
+def evaluations(run: Run, step: int | None = None) -> Iterator[Evaluation]:
+    """One for each kind of result under each scorer and test set, the leading ones first."""
+    for source in run.journals.history().evaluations.sources():
+        view = run.preferring([source])
+        own = view.journals.history().evaluations
+        for kind in (kind for kind in _SHAPES if source in own.sources(kind)):
+            steps = own.by_step(kind)
+            at = step or _foremost(run, steps)
+            if at in steps:
+                results = [_results(view, kind, at) if each == kind else None for each in _SHAPES]
+                yield Evaluation(at, *results)
+
+
+def with_results_on(bases: Collection[Basis], measured: Evaluation, run: Run) -> Evaluation:
+    """What was just measured, with the task and the drift that the run has on the same basis."""
+    found = list(evaluations(run, measured.step))
+    task = next((each.task for each in found if each.task and each.task.basis in bases), None)
+    drift = next((each.drift for each in found if each.drift and each.drift.basis in bases), None)
+    return replace(measured, task=task, drift=drift)
+
+
+def on_shared_sources(runs: list[Run]) -> list[Run]:
+    """The runs, with each kind of `eval`'s results from the latest source that all of them have."""
+    preferred = []
+    for kind in _SHAPES:
+        sources = [run.journals.history().evaluations.sources(kind) for run in runs]
+        sources = [each for each in sources if each]
+        if len({each[0] for each in sources}) > 1:
+            preferred += [one for one in sources[0] if all(one in each for each in sources)][:1]
+    return [run.preferring(preferred) for run in runs] if preferred else runs
+
+
+def _results(run: Run, kind: str, step: int) -> Any:
+    scored = run.journals.history().evaluations.by_step(kind).get(step)
+    return run.journals.results(scored, _SHAPES[kind])
+
+
+def _foremost(run: Run, steps: Collection[int]) -> int:
+    return run.best.step if run.best and run.best.step in steps else max(steps)

@@ -1,0 +1,31 @@
+"""Values that are not numbers. Each is encoded when made, so later changes cannot reach it."""
+
+from typing import Any
+
+from ..core.arrays import to_numpy
+from .audio import Audio
+from .base import Media
+from .histogram import Histogram
+from .pictures import Image, Picture, Video, is_batch_of_images, is_picture, visuals
+from .table import Table, is_data_frame
+from .text import Text
+
+__all__ = ["Audio", "Histogram", "Image", "Media", "Picture", "Table", "Text", "Video", "visuals"]
+
+KINDS: dict[str, type[Media]] = {
+    each.kind: each for each in (Text, Histogram, Image, Video, Table, Audio)
+}
+
+
+def as_media(value: Any) -> Media | None:
+    """What text, a picture or a data frame plainly stands for."""
+    if isinstance(value, str):
+        return Text(value)
+    if is_data_frame(value):
+        return Table(value)
+    return Image(value) if is_picture(value) else None
+
+
+def of_large_array(value: Any) -> Media:
+    array = to_numpy(value)
+    return Image(array) if is_batch_of_images(array) else Histogram(array)

@@ -1,0 +1,65 @@
+"""Distributions."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.arrays import to_numpy
+from ..core.formatting import number
+from .base import Media, MediaFiles
+
+MAX_BINS = 512  # W&B's and SwanLab's limit
+
+
+class Histogram(Media):
+    """The distribution of an array. NaN and infinities are counted in `non_finite`."""
+
+    kind = "histogram"
+
+    def __init__(self, values: Any, bins: int = 64) -> None:
+        if not 1 <= bins <= MAX_BINS:
+            raise ValueError(f"bins must be from 1 to {MAX_BINS}, not {bins}")
+        array = to_numpy(values).ravel()
+        if not array.size:
+            raise ValueError("a histogram needs at least one value")
+        finite = array[np.isfinite(array)]
+        self.non_finite: int = array.size - finite.size
+        self.counts: list[int] = []
+        self.edges: list[float] = []
+        if finite.size:
+            self.counts, self.edges = _bin(finite, bins)
+
+    def to_journal(self, files: MediaFiles) -> dict[str, Any]:
+        return {"non_finite": self.non_finite, "counts": self.counts, "edges": self.edges}
+
+    @classmethod
+    def from_journal(cls, fields: dict[str, Any], files: MediaFiles) -> Self:
+        histogram = cls.__new__(cls)
+        histogram.non_finite = int(fields["non_finite"])
+        histogram.counts = [int(count) for count in fields["counts"]]
+        histogram.edges = [float(edge) for edge in fields["edges"]]
+        if not histogram.counts or len(histogram.edges) != len(histogram.counts) + 1:
+            raise ValueError("its bins do not match its edges")
+        return histogram
+
+    def _repr_html_(self) -> str:
+        if not self.counts:
+            return "No finite value."
+        most, bins = max(self.counts) or 1, len(self.counts)
+        low, high = number(self.edges[0]), number(self.edges[-1])
+        bars = "".join(f"V{100 - 100 * count / most:.0f}h1" for count in self.counts)
+        return (
+            f'<svg viewBox="0 0 {bins} 100" preserveAspectRatio="none" width="320" height="90" '
+            f'style="max-width: 100%"><path d="M0 100{bars}V100" fill="#4c82f0"/></svg><div>'
+            f"{sum(self.counts):,} values, {low} to {high}</div>"
+        )
+
+
+def _bin(finite: NDArray[Any], bins: int) -> tuple[list[int], list[float]]:
+    low, high = float(finite.min()), float(finite.max())
+    if low == high or not math.isfinite(high - low):
+        return [finite.size], [low, high if high > low else math.nextafter(high, math.inf)]
+    edges = np.unique(np.linspace(low, high, bins + 1))
+    return np.histogram(finite, edges)[0].tolist(), edges.tolist()

@@ -1,0 +1,69 @@
+"""A journal as `Record`s, without the steps that a resume rolled back."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..core.limits import MAX_LINE_BYTES
+from ..core.messages import notify
+from ..media import Media
+from .events import Report, Resume, System, decode
+from .follower import Follower
+from .layout import journal_path
+from .media import MediaFolder
+from .record import Record
+from .rollbacks import Rollbacks
+
+
+class RecordReader:
+    """Streams one rank's records from a byte offset on, holding none of them."""
+
+    def __init__(self, run: Path, rank: int, offset: int = 0) -> None:
+        self.follower = Follower(journal_path(run, rank), offset)
+        self._rank, self._files = rank, MediaFolder(run)
+        self._rollbacks: Rollbacks | None = None
+        self._line = 0
+        self._missing: set[str] = set()
+
+    def read(self) -> Iterator[Record]:
+        """The records that are new since the last call."""
+        if self._rollbacks is None:
+            self._rollbacks = self._look_ahead()
+        for entry in self.follower.read():
+            self._line += 1
+            if isinstance(entry, Report) and self._rollbacks.spare(self._line, entry.step):
+                yield Record(entry.step, entry.time, entry.values, self._media(entry), self._rank)
+            elif isinstance(entry, System):
+                yield Record(entry.seconds, entry.time, entry.values, {}, self._rank, "seconds")
+
+    def _look_ahead(self) -> Rollbacks:
+        rollbacks = Rollbacks()
+        for line, entry in enumerate(Follower(self.follower.path, self.follower.offset).read(), 1):
+            if isinstance(entry, Resume):
+                rollbacks.add(line, entry.step)
+        return rollbacks
+
+    def _media(self, report: Report) -> dict[str, Media]:
+        media = {}
+        for key, description in (report.media or {}).items():
+            try:
+                media[key] = self._files.load(description)
+            except ValueError as error:
+                if key not in self._missing:
+                    self._missing.add(key)
+                    notify(f"skipped {key!r} at step {report.step}: {error}")
+        return media
+
+
+def offset_after(journal: Path, offset: int, time: float, step: int | None) -> int:
+    """The end of the first record from `offset` on with this time and step, or else `offset`."""
+    with journal.open("rb") as file:
+        end = file.seek(offset)
+        while line := file.readline(MAX_LINE_BYTES):
+            end += len(line)
+            with contextlib.suppress(ValueError):
+                entry = decode(line)
+                at = entry.step if isinstance(entry, Report) else step
+                if isinstance(entry, Report | System) and entry.time == time and step in (None, at):
+                    return end
+    return offset

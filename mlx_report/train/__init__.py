@@ -1,0 +1,1 @@
+"""A launcher's run, from its adapter folder to its end."""

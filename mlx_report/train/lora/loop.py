@@ -1,0 +1,219 @@
+"""All that happens between two of mlx-lm's steps: reports, validation and the next batch.
+
+It keeps mlx-lm's timetable, so that the weights are the same bit for bit.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ...core.callback import StopTraining
+from ...core.formatting import encodable
+from ...core.messages import notify
+from ...data.leaks import Table
+from ...protection.parts import randomness_untouched
+from ...store.events import Batch, Checked
+from ...store.results import Losses, to_store
+from ...store.trained_rows import read_trained_rows, write_trained_rows
+from ...store.weights import identify
+from ...trainers.mlx_lm.settings import FineTuneSettings
+from ...trainers.mlx_lm.training import Training
+from ..launch import Launch
+from ..trainer_loop import TrainerLoop
+from . import reports
+from .batches import Batches
+from .display import Display
+from .preflight import preflight
+from .samples import Samples
+from .validation import Validation
+
+
+class FineTuneLoop(TrainerLoop):
+    """Feeds mlx-lm one batch at a time, and does its validating and reporting for it."""
+
+    scores_its_checkpoints = True
+
+    def __init__(self, launch: Launch, training: Training, settings: FineTuneSettings) -> None:
+        super().__init__(launch, training, training.args.grad_accumulation_steps)
+        self._settings, self._reporter = settings, launch.reporter
+        self._batches = Batches(training)
+        self._validation = Validation(training, settings)
+        self._samples = Samples(training, settings)
+        self._window = reports.Window()
+        self._batch: Any = None
+        self._step_began = self._epochs = 0.0
+        self.step = 0
+        self._trained_tokens = self._tokens_before_resume = 0
+        self._lowest: float | None = None
+        self._validated_step = -1
+
+    def run(self) -> int:
+        """Train to the end or to a stop, and return the number of steps done."""
+        training = self.training
+        with self.protected(training.base):
+            self.step, self._run = self.protector.step, self._reporter.chain_link.started()
+            self._clock = self._run.clock
+            with (
+                Display(self.total, self.step, self._clock.now) as self._display,
+                reports.measuring_grad_norm(training),
+            ):
+                self._preflight()
+                with contextlib.closing(self.protector.steps(self.total)) as steps:
+                    training.step_through((self._batch for _ in steps), self._after_step)
+        return self.step
+
+    def _preflight(self) -> None:
+        found = preflight(self.training, self._settings, self.step)
+        if self.step == 0:
+            self._reporter.log(found.sizes, 0)
+        self._validation.note_trained_rows(self._remember_rows(found.trained_rows))
+        masked = [replace(note, message=self._storable(note.message)) for note in found.notes]
+        self._run.journal.append(Checked(masked))
+        for line in found.lines:
+            self._display.print(line)
+        self._reporter.log(asked := self._samples.of_the_rows(), self.step)
+        self._display.show_samples(asked)
+        if not found.sizes["val_examples"] and (
+            self._settings.sample_prompt or self._settings.sample_rows
+        ):
+            notify("samples are made at validations, and there is no validation set")
+
+    def _remember_rows(self, own: list[Table]) -> list[Table]:
+        """Those of this training, and of the run that made the weights that it starts from."""
+        info, earlier = self._run.info, self._settings.resume_adapter_file
+        tables = read_trained_rows(info.path)
+        if not tables and own:
+            maker = identify(Path(earlier)).run if earlier else None
+            tables = own + (read_trained_rows(maker.path) if maker else [])
+            if info.rank == 0:
+                write_trained_rows(info.path, tables)
+        return tables
+
+    def _storable(self, text: str) -> str:
+        return encodable(self._run.masker.text(text))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "batches": self._batches.place(self.step),
+            "window": dataclasses.asdict(self._window),
+            "trained_tokens": self._trained_tokens,
+            "lowest": self._lowest,
+            "validated_step": self._validated_step,
+            "validation": self._validation.settings,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._validation.resume(state["validation"])
+        self._batches.seek(state["batches"])
+        self._epochs = self._batches.epochs
+        self._window = reports.Window(**state["window"])
+        self._trained_tokens = self._tokens_before_resume = state["trained_tokens"]
+        self._lowest = state["lowest"] if self.validates_as_before(state) else None
+        if self.validates_as_before(state):
+            self._validated_step = state.get("validated_step", -1)
+        if self._lowest is not None:
+            self._display.take({"best_val_loss": self._lowest})
+
+    def validates_as_before(self, state: dict[str, Any]) -> bool:
+        return self._validation.measures_the_same_as(state["validation"])
+
+    def before_step(self, step: int) -> bool:
+        self._batch = self._batches.draw(self.step)
+        every = self.training.args.steps_per_eval
+        if is_due := step in (1, self.total) or bool(every and step % every == 0):
+            self.validate(self.step)
+        self._step_began = self._clock.now()
+        return is_due
+
+    def _after_step(self, train_info: dict[str, Any]) -> None:
+        if not math.isfinite(loss := train_info["train_loss"]) and self._window.steps:
+            self._close_window()  # The bad step gets a report to itself.
+        self.step, self._epochs = self.step + 1, self._batches.epochs
+        tokens = self._tokens_before_resume + train_info["trained_tokens"] - self._trained_tokens
+        self._trained_tokens += tokens
+        norm = self.training.optimizer.state.get(reports.GRAD_NORM)
+        updated = norm is not None and self.step % self.steps_per_update == 0
+        # mlx-lm's own figure, unless the process was suspended during the step.
+        seconds = min(1 / train_info["iterations_per_second"], self._clock.now() - self._step_began)
+        self._window.add(
+            loss, tokens, seconds, norm.item() if updated else None, self._batches.rows
+        )
+        on_time = self.step % self.training.args.steps_per_report == 0 or self.step == self.total
+        if on_time or not math.isfinite(loss):
+            self._close_window()
+        self._display.advance(self.step)
+
+    def _close_window(self) -> None:
+        self._report()
+        self._window = reports.Window()
+
+    def _report(self) -> None:
+        report = {
+            "iteration": self.step,
+            **self._window.report(),
+            "learning_rate": self.training.optimizer.learning_rate.item(),
+            "trained_tokens": self._trained_tokens,
+            "epoch": self._epochs,
+            **reports.memory(),
+        }
+        if rows := list(self._window.its_rows):
+            source = self._batches.source
+            self._run.journal.append(
+                Batch(self.step, self._storable(source.name), source.unit, rows)
+            )
+        with self._stopping_cleanly():
+            self._reporter.on_train_loss_report(report)
+        self._display.take(report)
+        self._display.display(self.step)
+
+    def validate(self, step: int) -> None:
+        signals = self.launch.supervisor.signals
+        if (measured := self._validation.measure(signals.note_progress)) is None:
+            return
+        if step == self._validated_step:  # It was reported before a resume, and only had to draw.
+            return
+        report, samples = measured.report, {}
+        self._validated_step, loss = step, report["val_loss"]
+        if measured.examples and self._run.info.rank == 0:
+            file = self._storable(self.training.sources["valid"].name)
+            losses = Losses(file, measured.examples, is_plain_text=measured.is_plain_text)
+            self._run.journal.append(*to_store(self._run.info.path, step, "validation", losses))
+        with self._stopping_cleanly():
+            self._reporter.on_val_loss_report({"iteration": step, **report})
+        if math.isfinite(loss):
+            self._lowest = loss if self._lowest is None else min(self._lowest, loss)
+            with signals.waiting_for_no_peer():
+                samples = self._samples.generate()
+            self._reporter.log(samples, step)
+        self._display.show_validation(
+            step, report | samples, None if self._settings.monitor else self._lowest
+        )
+
+    def wrap_up(self, ending: StopTraining, step: int) -> None:
+        try:
+            super().wrap_up(ending, step)
+        finally:  # Even if rank 0 cannot save, since the other ranks wait for it to validate.
+            if ending.status != "interrupted":
+                self._report_the_end(step)
+
+    def _report_the_end(self, step: int) -> None:
+        if self._window.steps:
+            self._report()  # The window stays open, so that a resume reports all of it.
+        if self._validated_step != step:
+            with randomness_untouched():  # mlx-lm has no such validation, and a test draws next.
+                self.validate(step)
+
+    @contextlib.contextmanager
+    def _stopping_cleanly(self) -> Iterator[None]:
+        """A stop that the user's callback raises waits until the weights can be saved."""
+        try:
+            yield
+        except StopTraining as stop:
+            if stop.status != "stopped":
+                raise
+            self.protector.stop(str(stop))

@@ -1,0 +1,61 @@
+"""What the model says at each validation, to prompts and to held-out rows."""
+
+from ...core.messages import describe, notify
+from ...core.ranks import get_rank
+from ...data.examples import HeldOut
+from ...media import Text
+from ...system.secrets import Masker
+from ...trainers.mlx_lm.data import prompt_tokens
+from ...trainers.mlx_lm.settings import FineTuneSettings
+from ...trainers.mlx_lm.training import Training
+
+
+class Samples:
+    """`samples/1` and on are the prompts' answers, and then the rows'. Only rank 0 has any."""
+
+    def __init__(self, training: Training, settings: FineTuneSettings) -> None:
+        self._training, self._limit = training, settings.sample_max_tokens
+        self._masker = Masker()
+        is_first = get_rank() == 0
+        self._prompts = (settings.sample_prompt or []) if is_first else []
+        self._rows = []
+        if settings.sample_rows and is_first and len(training.val_set):
+            held_out = HeldOut(training.sources["valid"], training.args.max_seq_length)
+            chosen = sorted(held_out.choose(settings.sample_rows), key=lambda each: each.id)
+            self._rows = [each for each in chosen if each.is_question]
+            if not self._rows:
+                notify("--sample-rows needs rows with a prompt and an answer, not plain text")
+
+    def _text(self, text: str) -> Text:
+        """Rows of data can hold secrets, and a model can repeat them."""
+        return Text(self._masker.text(text))
+
+    def of_the_rows(self) -> dict[str, Text]:
+        """What was asked and what is expected, to be reported once."""
+        return {
+            f"samples/{number}/{part}": self._text(getattr(row, part))
+            for number, row in enumerate(self._rows, len(self._prompts) + 1)
+            for part in ("prompt", "expected")
+        }
+
+    def generate(self) -> dict[str, Text | float]:
+        tokenizer = self._training.tokenizer
+        try:
+            prompts = [
+                *(
+                    prompt_tokens(tokenizer, [{"role": "user", "content": p}])
+                    for p in self._prompts
+                ),
+                *(row.prompt_tokens(tokenizer) for row in self._rows),
+            ]
+            answers = [self._training.generate(prompt, self._limit) for prompt in prompts]
+        except Exception as error:
+            notify(f"cannot generate samples ({describe(error)}); training goes on without them")
+            self._prompts, self._rows = [], []
+            return {}
+        report: dict[str, Text | float] = {
+            f"samples/{number}": self._text(text) for number, (text, _) in enumerate(answers, 1)
+        }
+        if answers:
+            report["unfinished_samples"] = sum(not ended for _, ended in answers) / len(answers)
+        return report

@@ -1,0 +1,158 @@
+"""One validation: mlx-lm's loss, and each example's part in it."""
+
+import contextlib
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from ...core.messages import UsageError, describe, notify
+from ...core.metrics import OF_A_VALIDATION
+from ...core.ranks import collect, get_rank, get_world_size
+from ...data.examples import Example, HeldOut, in_batches
+from ...data.leaks import Table, leaked_rows
+from ...judge.measurement import Measurement
+from ...protection.parts import randomness_untouched
+from ...store.results import ExampleLoss, Losses
+from ...trainers.mlx_lm.scoring import Tally
+from ...trainers.mlx_lm.settings import FineTuneSettings
+from ...trainers.mlx_lm.training import Training
+from .reports import perplexity
+
+
+class Measured(NamedTuple):
+    """`examples` is empty if a loss is not finite."""
+
+    report: dict[str, Any]
+    examples: list[ExampleLoss]
+    is_plain_text: bool
+
+
+class Validation:
+    """Scores the model on the same examples each time, or on those that mlx-lm would draw."""
+
+    def __init__(self, training: Training, settings: FineTuneSettings) -> None:
+        self._training, self._seed, self._failed = training, settings.seed, False
+        self._rows = HeldOut(training.sources["valid"], training.args.max_seq_length)
+        self._monitor = settings.monitor
+        self.settings = {
+            "val_batches": training.args.val_batches,
+            "fixed_validation": settings.fixed_validation,
+            "stock_validation": settings.stock_validation,
+        }
+
+    def note_trained_rows(self, tables: list[Table]) -> None:
+        """Call it before the first validation."""
+        self._rows.leaked = leaked_rows(self._rows.source, tables)
+
+    def resume(self, earlier: dict[str, Any]) -> None:
+        """A run that version 0.1 began goes on with mlx-lm's draws, so that its curve is one."""
+        if earlier.get("is_of_version_0_1"):
+            self.settings |= {"stock_validation": True, "is_of_version_0_1": True}
+
+    def measures_the_same_as(self, earlier: dict[str, Any]) -> bool:
+        return self._examples_seen(**earlier) == self._examples_seen(**self.settings)
+
+    def _examples_seen(
+        self, val_batches: int, fixed_validation: bool, stock_validation: bool, **_: Any
+    ) -> tuple[int, str]:
+        """How many examples, and how they are chosen."""
+        rows, size = len(self._rows), self._training.args.batch_size
+        most = rows - rows % size if stock_validation else rows
+        count = most if val_batches == -1 else max(min(val_batches * size, most), 0)
+        if count == rows or not stock_validation:
+            return count, "by content"
+        return count, "one draw" if fixed_validation or count == most else "fresh draws"
+
+    @functools.cached_property
+    def chosen(self) -> list[Example]:
+        examples = self._rows.choose(self._examples_seen(**self.settings)[0])
+        if (errors := self._rows.unreadable) and get_rank() == 0:
+            more = f", and {len(errors) - 1:,} more" if errors[1:] else ""
+            notify(f"{errors[0]}. Validation leaves out this row{more}")
+        return examples
+
+    def measure(self, after_batch: Callable[[], None]) -> Measured | None:
+        """Draws from NumPy exactly as mlx-lm's validation does, so training stays the same."""
+        if not self._examples_seen(**self.settings)[0]:
+            return None
+        began, done_at = time.perf_counter(), []
+        batch: list[Example] = []
+        examples: list[ExampleLoss] = []
+
+        def take(tallies: list[Tally]) -> None:
+            for example, tally in zip(batch, tallies, strict=False):
+                examples.append(example.scored(tally))
+            done_at.append(time.perf_counter())
+            after_batch()
+
+        def arrays() -> Iterator[Any]:
+            for rows, each in self._batches():
+                batch[:] = rows  # `take` is called next, with their tallies.
+                yield each
+
+        try:
+            loss = self._training.validate(take, arrays())
+        except (MemoryError, RuntimeError):
+            raise
+        except Exception as error:  # mlx-lm alone might never have drawn the row at fault.
+            if get_world_size() > 1:
+                raise
+            if not self._failed:
+                cause = error if isinstance(error, UsageError) else describe(error)
+                notify(f"{cause}. Training goes on without this validation")
+            self._failed = True
+            return None
+        report = {"val_loss": loss, "val_perplexity": perplexity(loss)}
+        examples = _of_all_ranks(examples) if math.isfinite(loss) else []
+        report |= self._means(examples)
+        report["val_time"] = time.perf_counter() - began
+        if get_world_size() > 1 and done_at:
+            # Ranks wait for each other in every training step, so only here does a slow one show.
+            report["local_batches_per_second"] = len(done_at) / (done_at[-1] - began)
+        return Measured(report, examples, any("text" in each.fields for each in batch))
+
+    def _means(self, examples: list[ExampleLoss]) -> dict[str, float]:
+        """Without the rows that were trained on. With no others, those still choose the best."""
+        if self._monitor in OF_A_VALIDATION and all(each.leaked for each in examples):
+            examples = [msgspec.structs.replace(each, leaked=False) for each in examples]
+        losses = Losses("", examples)
+        measurements = (Measurement.of(metric, losses) for metric in OF_A_VALIDATION.values())
+        return {each.metric.key: each.mean for each in measurements if each}
+
+    def _batches(self) -> Iterator[tuple[Sequence[Example], Any]]:
+        args, ranks = self._training.args, get_world_size()
+        if self.settings["stock_validation"] and not self.settings["fixed_validation"]:
+            yield from self._drawn_batches()
+            return
+        # mlx-lm shuffles before its first batch. Drawing one keeps training's random state stock's.
+        with contextlib.suppress(UsageError):
+            next(self._training.batches("valid", loop=False))
+        if self.settings["stock_validation"]:
+            with randomness_untouched():
+                np.random.seed(self._seed)
+                yield from self._drawn_batches()
+        else:
+            own = self.chosen[get_rank() :: ranks]
+            yield from in_batches(own, args.batch_size // ranks, args.max_seq_length)
+
+    def _drawn_batches(self) -> Iterator[tuple[Sequence[Example], Any]]:
+        numbers: list[int] = []
+        count = self._examples_seen(**self.settings)[0] // self._training.args.batch_size
+        batches = self._training.batches("valid", loop=False, drawn=numbers)
+        for arrays in itertools.islice(batches, count):
+            yield [self._rows.example(self._rows.source.index(each)) for each in numbers], arrays
+            numbers.clear()
+
+
+def _of_all_ranks(own: list[ExampleLoss]) -> list[ExampleLoss]:
+    """Those that teach a token, in the order of the file."""
+    if get_world_size() > 1:
+        parts = collect(msgspec.json.encode(own))
+        own = [each for part in parts for each in msgspec.json.decode(part, type=list[ExampleLoss])]
+    return sorted((each for each in own if each.tokens), key=lambda each: each.line)

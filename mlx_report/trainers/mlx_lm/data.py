@@ -1,0 +1,250 @@
+"""All that we assume of how mlx-lm reads and tokenizes its data."""
+
+import bisect
+import contextlib
+import copy
+import json
+import types
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...core.messages import UsageError, describe
+from ...core.text_files import TextLines, Undecodable
+from ..patching import import_trainer, patched
+
+SPLITS = ("train", "valid", "test")
+
+datasets = import_trainer("mlx_lm.tuner.datasets", "mlx-lm")
+utils = import_trainer("mlx_lm.utils", "mlx-lm")
+
+Message = Mapping[str, Any]
+
+
+def load_tokenizer(model: str, *, trust_remote_code: bool) -> Any:
+    """As training would have it, with the model's own end tokens. No weights are fetched."""
+    config = {"trust_remote_code": trust_remote_code}
+    tokenizer = utils.load_tokenizer(model, config)
+    with contextlib.suppress(Exception):  # A tokenizer may come with no model.
+        ends = utils.load_config(utils._download(model, allow_patterns=["*.json"]))["eos_token_id"]
+        for token in ends if isinstance(ends, list) else [ends]:
+            tokenizer.eos_token_ids.add(token)
+    return tokenizer
+
+
+def prompt_tokens(tokenizer: Any, messages: Sequence[Message], tools: Any = None) -> list[int]:
+    """A chat, ready to be answered. Without a template, the last message is text to continue."""
+    if not tokenizer.has_chat_template:
+        return list(tokenizer.encode(messages[-1]["content"]))
+    return list(
+        tokenizer.apply_chat_template(
+            list(messages), tools=tools, add_generation_prompt=True, return_dict=False
+        )
+    )
+
+
+class RowFormat:
+    """How one of mlx-lm's data sets takes its rows: as text, completions or chats."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    @classmethod
+    def decided_by(cls, row: Any, tokenizer: Any, settings: Mapping[str, Any]) -> "RowFormat":
+        """Raises ValueError if mlx-lm would refuse a file that began with this row."""
+        if not isinstance(row, dict):
+            raise ValueError("it is not a JSON object")
+        try:
+            return cls(datasets.create_dataset([row], tokenizer, types.SimpleNamespace(**settings)))
+        except ValueError as error:
+            raise ValueError(_why_unsupported(row, error)) from error
+
+    def _of(self, row: Any) -> Any:
+        """Several Hugging Face data sets can be joined, and each row then says which is its own."""
+        joined = isinstance(self._dataset, datasets.ConcatenatedDataset)
+        return self._dataset._data[row["_dataset"]] if joined else self._dataset
+
+    def standard(self, row: Any) -> dict[str, Any]:
+        """The row under mlx-lm's default keys. Raises KeyError or TypeError if it lacks its own."""
+        if not isinstance(row, Mapping):
+            raise TypeError("it is not a JSON object")
+        dataset = self._of(row)
+        names = {"text": "text_key", "messages": "chat_key"}
+        names |= {"prompt": "prompt_key", "completion": "completion_key"}
+        fields = {
+            name: row[getattr(dataset, key)] for name, key in names.items() if hasattr(dataset, key)
+        }
+        return fields | ({"tools": row["tools"]} if row.get("tools") else {})
+
+    def tokens(self, row: Any) -> tuple[list[int], int]:
+        """The row's tokens, and how many of them are masked as the prompt."""
+        tokens, masked = self._dataset.process(row)
+        return tokens, masked
+
+
+def _why_unsupported(row: dict[str, Any], error: ValueError) -> str:
+    if "masking" in str(error):
+        return "it is plain text, which has no prompt to mask. Leave out --mask-prompt"
+    return (
+        f"Unsupported data format: its keys are {', '.join(map(repr, list(row)[:8])) or 'none'}, "
+        "and mlx-lm needs 'messages', 'text', or 'prompt' and 'completion'. The YAML keys "
+        "prompt_feature and completion_feature name others"
+    )
+
+
+def why_unreadable(error: Exception) -> str:
+    """What is wrong with a row, from what reading or tokenizing it raised."""
+    if isinstance(error, json.JSONDecodeError):
+        if error.doc == "[":
+            return "it opens a JSON array, and mlx-lm needs one whole object on each line"
+        return f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    if isinstance(error, KeyError):
+        return f"it has no {error}, which the file's first row has"
+    return str(error) if str(error).startswith(("it ", "Unsupported")) else describe(error)
+
+
+@dataclass
+class Source:
+    """Where a split's rows come from, so that each can be named."""
+
+    name: str
+    file: TextLines | None = None
+    numbers: "array[int]" = field(default_factory=lambda: array("q"))
+    rows: Any = ()  # mlx-lm's data set, once it has read a file
+
+    @property
+    def unit(self) -> str:
+        return "row" if self.file is None else "line"
+
+    def number(self, index: int) -> int:
+        return index + 1 if self.file is None else self.numbers[index]
+
+    def place(self, index: int) -> str:
+        return f"{self.name}, {self.unit} {self.number(index)}"
+
+    def index(self, number: int) -> int:
+        return number - 1 if self.file is None else bisect.bisect_left(self.numbers, number)
+
+
+def hub_sources(settings: Mapping[str, Any]) -> dict[str, Source]:
+    named = settings.get("hf_dataset") or {"path": settings["data"]}
+    paths = " + ".join(each["path"] for each in (named if isinstance(named, list) else [named]))
+    return {split: Source(f"{paths} ({split})") for split in SPLITS}
+
+
+def is_local(settings: Mapping[str, Any]) -> bool:
+    return not settings.get("hf_dataset") and Path(settings["data"]).exists()
+
+
+def load_from_hub(settings: Mapping[str, Any], tokenizer: Any) -> dict[str, Sequence[Any]]:
+    """The splits of Hugging Face data that are not empty. Raises UsageError if it cannot load."""
+    named = settings.get("hf_dataset") or []
+    has_test = all("test_split" in each for each in (named if isinstance(named, list) else [named]))
+    args = copy.deepcopy(dict(settings)) | {"train": True, "test": bool(named) and has_test}
+    try:
+        with patched(datasets, rprint=lambda *_, **__: None):
+            loaded = datasets.load_dataset(types.SimpleNamespace(**args), tokenizer)
+    except (KeyError, OSError, ValueError) as error:
+        raise UsageError(f"mlx-lm cannot load the data: {describe(error)}") from error
+    return {split: rows for split, rows in zip(SPLITS, loaded, strict=True) if len(rows)}
+
+
+@contextlib.contextmanager
+def reading_carefully(settings: Mapping[str, Any]) -> Iterator[dict[str, Source]]:
+    """Within this, mlx-lm reads its files as people save them, and an error names its line.
+
+    Yields each split's source, which is filled in as mlx-lm reads.
+    """
+    sources, stock_create = hub_sources(settings), datasets.create_dataset
+    opened: list[Source] = []
+
+    @contextlib.contextmanager
+    def open_lines(path: Any, *_: Any, **__: Any) -> Iterator[Iterator[str]]:
+        source = sources[Path(path).stem] = Source(str(path), lines := TextLines(Path(path)))
+        opened.append(source)
+
+        def numbered() -> Iterator[str]:
+            for number, line in lines:
+                source.numbers.append(number)
+                yield line
+
+        try:
+            yield numbered()
+        except Undecodable:
+            raise
+        except (ValueError, RecursionError) as error:
+            raise row_error(source, len(source.numbers) - 1, error) from error
+
+    def create_dataset(rows: Any, tokenizer: Any, config: Any, *rest: Any, **named: Any) -> Any:
+        if opened and not rows:
+            return []
+        try:
+            if opened:
+                with patched(datasets, create_dataset=stock_create):
+                    RowFormat.decided_by(rows[0], tokenizer, vars(config))
+        except ValueError as error:
+            raise row_error(opened[-1], 0, error) from error
+        dataset = stock_create(rows, tokenizer, config, *rest, **named)
+        if opened:
+            opened[-1].rows = dataset
+        return dataset
+
+    with patched(datasets, open=open_lines, create_dataset=create_dataset):
+        yield sources
+
+
+def read_file(path: Path, tokenizer: Any, settings: Mapping[str, Any]) -> Source:
+    """One split, read as for training. Raises UsageError, naming the line at fault."""
+    source, rows = Source(str(path), lines := TextLines(path)), []
+    for number, line in lines:
+        source.numbers.append(number)
+        try:
+            rows.append(json.loads(line))
+        except (ValueError, RecursionError) as error:
+            raise row_error(source, len(rows), error) from error
+    if rows:
+        try:
+            unmasked = RowFormat.decided_by(rows[0], tokenizer, {**settings, "mask_prompt": False})
+            is_text = "text" in unmasked.standard(rows[0])  # which has no prompt to mask
+            args = types.SimpleNamespace(
+                **{**settings, **({"mask_prompt": False} if is_text else {})}
+            )
+            source.rows = datasets.create_dataset(rows, tokenizer, args)
+        except ValueError as error:
+            raise row_error(source, 0, error) from error
+    return source
+
+
+def row_error(source: Source, index: int, error: Exception) -> UsageError:
+    return UsageError(f"{source.place(index)}: {why_unreadable(error)}")
+
+
+def unwrapped(cached: Any) -> Any:
+    """The data set inside the cache that mlx-lm trains from. Reading it caches nothing."""
+    return cached._data if isinstance(cached, datasets.CacheDataset) else cached
+
+
+def watched(cached: Any, source: Source, drawn: list[int]) -> Any:
+    """The same data set, which adds each row that it gives to `drawn`, and names one that fails."""
+    if not isinstance(cached, datasets.CacheDataset):
+        return cached
+
+    class Watched(type(cached)):  # type: ignore[misc]
+        def __getitem__(self, index: int) -> Any:
+            drawn.append(source.number(index))
+            try:
+                return super().__getitem__(index)
+            except Exception as error:
+                raise row_error(source, index, error) from error
+
+        def itemlen(self, index: int) -> Any:
+            try:
+                return super().itemlen(index)
+            except TypeError as error:
+                raise row_error(source, index, TypeError("it is not a JSON object")) from error
+
+    twin = copy.copy(cached)
+    twin.__class__ = Watched
+    return twin

@@ -1,0 +1,23 @@
+"""The files in a data folder, by the names that mlx-lm looks for."""
+
+from pathlib import Path
+
+from ...findings.data_report import Problem
+
+_OTHER_NAMES = {
+    "train": ("training",),
+    "valid": ("val", "validation", "dev", "eval"),
+    "test": ("testing",),
+}
+
+
+def misnamed_files(folder: Path) -> dict[str, Problem]:
+    """By split: a file that was likely meant for it, where the one that mlx-lm reads is missing."""
+    files = sorted(path for path in folder.glob("[!.]*") if path.is_file())
+    found = {}
+    for split, others in _OTHER_NAMES.items():
+        meant = (path for path in files if path.name.lower().partition(".")[0] in (split, *others))
+        if not (folder / f"{split}.jsonl").exists() and (path := next(meant, None)):
+            what = f"mlx-lm does not read this file; did you mean {split}.jsonl"
+            found[split] = Problem("misnamed_file", str(path), [], what)
+    return found

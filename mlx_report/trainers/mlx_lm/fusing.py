@@ -1,0 +1,78 @@
+"""mlx-lm's fusing, with a choice of bits for the layers that were adapted."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_unflatten
+
+from ...store.layout import MODEL_CONFIG
+from .model_files import finish_folder
+from .models import Model, utils
+
+UNQUANTIZED = 16  # in place of a number of bits
+
+
+def base_bits(model: Model) -> int:
+    return int((model.config.get("quantization") or {}).get("bits", UNQUANTIZED))
+
+
+def size_of(model: Model) -> int:
+    """In bytes. Lazy weights stay unread."""
+    return sum(array.nbytes for _, array in tree_flatten(model.network.parameters()))
+
+
+def fuse(model: Model, bits: int) -> None:
+    """Merge the adapter into a model that was loaded lazily. Nothing is computed yet.
+
+    In a quantized base, the adapted layers get the bits. Any other is quantized as a whole.
+    """
+    own_bits, fused = base_bits(model), []
+    for name, layer in model.network.named_modules():
+        if hasattr(layer, "fuse"):
+            inner = layer.get("linear", layer.get("embedding"))
+            if bits == own_bits or not hasattr(inner, "bits"):
+                fused.append((name, layer.fuse()))
+            else:
+                fused.append((name, _with_bits(layer.fuse(dequantize=True), inner, bits)))
+                model.config["quantization"][name] = _quantization_of(fused[-1][1])
+    if fused:
+        model.network.update_modules(tree_unflatten(fused))
+    if own_bits == UNQUANTIZED != bits:
+        with contextlib.redirect_stdout(sys.stderr):
+            model.network, model.config = utils.quantize_model(
+                model.network, model.config, 64, bits
+            )
+
+
+def _with_bits(layer: Any, before: Any, bits: int) -> Any:
+    # Only the affine mode has a choice of bits, and its smallest group is 32.
+    group_size = max(before.group_size, 32)
+    if bits == UNQUANTIZED or layer.weight.shape[-1] % group_size:
+        return layer
+    return layer.to_quantized(group_size=group_size, bits=bits)
+
+
+def _quantization_of(layer: Any) -> dict[str, Any] | bool:
+    if not hasattr(layer, "bits"):
+        return False
+    return {"group_size": layer.group_size, "bits": layer.bits, "mode": layer.mode}
+
+
+def save(model: Model, folder: Path, *, with_code: bool) -> None:
+    """Write what `mlx_lm.load` needs. The model's weights are used up."""
+    for _, array in tree_flatten(model.network.parameters()):
+        mx.eval(array)  # One at a time, so that only one layer is ever unquantized.
+    mx.clear_cache()
+    # Only an mlx-lm that keeps a vision tower has this keyword.
+    vision = (
+        {"keep_vision_config": True}
+        if "vision_tower" in getattr(model.network, "model", {})
+        else {}
+    )
+    utils.save_model(folder, model.network, donate_model=True)
+    utils.save_config(model.config, folder / MODEL_CONFIG, **vision)
+    model.tokenizer.save_pretrained(folder)
+    finish_folder(model, utils._download(model.source), folder, with_code=with_code)

@@ -1,0 +1,308 @@
+"""`mlx_report eval`, on runs and on stock mlx-lm's adapters."""
+
+import json
+import math
+import re
+import shutil
+import weakref
+from pathlib import Path
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+
+from mlx_report import find_runs
+from mlx_report.cli import main
+from mlx_report.evaluate import candidate
+from mlx_report.trainers.mlx_lm.stock import models as mlx_lm_models
+from tests.support import readback
+from tests.support.processes import lora, stock_lora
+from tests.support.tiny import change_base, chat, one_at_a_time, write_rows
+
+
+@pytest.fixture(scope="module")
+def trained(tiny, tmp_path_factory):
+    """A project with relative paths: one run that learned the task, and one of stock's."""
+    project = tmp_path_factory.mktemp("project")
+    shutil.copytree(tiny, project, dirs_exist_ok=True)
+    flags = "--model model --data data --train --num-layers 2 --mask-prompt".split()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(project)
+        learn = "--iters 200 --learning-rate 3e-3 --fine-tune-type full --report-to tensorboard"
+        lora(*flags, *learn.split(), "--adapter-path", "sweep/ours")
+        stock_lora(*flags, "--iters", "4", "--save-every", "2", "--adapter-path", "sweep/stock")
+    return project
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(trained, _in_own_folder):
+    shutil.copytree(trained, ".", dirs_exist_ok=True)
+
+
+def results(cli, *words):
+    return {each["name"]: each for each in json.loads(cli("eval", *words, "--json"))["results"]}
+
+
+def test_the_scores_equal_a_plain_calculation_on_the_test_set(cli):
+    before = set(Path("sweep/stock").iterdir()), set(Path("sweep/ours/best").iterdir())
+    found = results(cli, "sweep", "--numbered")
+    assert list(found) == ["base", "ours", "ours @100", "stock", "stock @2", "stock @4"]
+    rows = Path("data/test.jsonl").read_text().splitlines()
+    size = sum(len(json.loads(row)["messages"][-1]["content"]) for row in rows)
+    for name, adapter in {"base": None, "ours": "sweep/ours/best", "stock": "sweep/stock"}.items():
+        nll, tokens, correct = one_at_a_time("model", adapter, "data/test.jsonl", masked=True).sum(
+            0
+        )
+        figures = [found[name][key] for key in ("nll", "accuracy", "bits_per_byte")]
+        expected = [nll / tokens, correct / tokens, nll / size / math.log(2)]
+        assert figures == pytest.approx(expected, rel=1e-4)
+    assert (found["base"]["outcome"], found["ours"]["outcome"]) == (None, "better")
+    assert found["stock @2"]["nll"] != found["stock @4"]["nll"] == found["stock"]["nll"]
+    assert before == (set(Path("sweep/stock").iterdir()), set(Path("sweep/ours/best").iterdir()))
+
+
+def test_answers_are_stock_mlx_lms_and_reach_every_view(cli):
+    found = results(cli, "sweep/ours", "--generate", "--max-tokens", "20")
+    model, tokenizer = mlx_lm.load("model", adapter_path="sweep/ours/best")
+    for each in (answers := found["ours"]["answers"]):
+        plain = mlx_lm.generate(model, tokenizer, f"Q: {each['prompt']}\nA: ", max_tokens=20)
+        assert (each["answer"], each["score"]) == (plain, plain == each["expected"])
+    right = sum(each["score"] for each in answers)
+    assert found["ours"]["score"] == right / 8 > found["base"]["score"] == 0
+    assert (found["base"]["unfinished"], found["ours"]["unfinished"]) == (8, 0)
+
+    (run,) = find_runs()
+    shown = " ".join(cli("show").split())
+    assert f"0 → {right:.0f} of 8 right" in shown and "rests on loss alone" not in shown
+    assert "Answers, worst first" in (run.path / "report.html").read_text()
+    assert readback.tensorboard(run.path)["eval/score"] == [(run.best.step, right / 8)]
+
+
+def test_answers_that_score_alike_are_not_called_the_worst(cli):
+    Path("kind.py").write_text("def score(answer): return 1")
+    shown = cli("eval", "sweep/stock", "--scorer", "kind.py:score", "--max-tokens", "2")
+    assert "All answers score alike" in shown and "worst" not in shown
+
+
+def test_compare_goes_by_the_latest_evaluation(cli, tiny_args):
+    lora(*tiny_args, "--mask-prompt", "--adapter-path", "sweep/short")
+    cli("eval", "sweep/ours", "--numbered", "--split", "valid")
+    cli("eval", "sweep/short")
+    monitor = ["compare", "sweep", "--monitor", "eval/nll", "--json"]
+    assert json.loads(cli(*monitor))["outcome"] == "not_comparable"
+    cli("eval", "sweep/ours")
+    compared = json.loads(cli(*monitor))
+    assert (compared["outcome"], compared["winner"]["name"]) == ("win", "ours")
+    assert len(find_runs("sweep/ours")[0].series("eval/nll")[0]) == 1
+
+
+def test_a_numbered_file_is_loaded_with_its_own_runs_settings(cli, tiny_args):
+    lora(*tiny_args, "--adapter-path", "reused")
+    before = results(cli, "reused/0000010_adapters.safetensors")["reused @10"]["nll"]
+    Path("c.yaml").write_text("lora_parameters: {rank: 8, scale: 1.0, dropout: 0.0}")
+    lora(*tiny_args, "--adapter-path", "reused", "--iters", "2", "-c", "c.yaml")
+    assert results(cli, "reused/0000010_adapters.safetensors")["reused @10"]["nll"] == before
+
+
+def test_no_result_erases_another(cli):
+    Path("kind.py").write_text("def score(answer): return 0.5")
+    exact = results(cli, "sweep/ours", "--generate", "--max-tokens", "20")["ours"]
+    cli("eval", "sweep/ours", "--examples", "1", "--generate", "--max-tokens", "20")
+    assert find_runs()[0].series("eval/nll")[1].tolist() == [exact["nll"]]
+    cli("eval", "sweep/ours", "--scorer", "kind.py:score", "--max-tokens", "20", "--split", "valid")
+    shown = json.loads(cli("show", "--json"))
+    tasks = [
+        (e["data"], e["task"]["examples"], e["task"]["best"])
+        for e in shown["evaluations"]
+        if e["task"]
+    ]
+    assert tasks == [("data/valid.jsonl", 8, 0.5), ("data/test.jsonl", 8, exact["score"])]
+    assert shown["evaluation"]["task"]["best"] == shown["metrics"]["eval/score"]["last"] == 0.5
+
+
+def test_scores_of_different_rows_share_no_column_until_the_runs_share_rows(cli, tiny_args):
+    lora(*tiny_args, "--mask-prompt", "--adapter-path", "sweep/short")
+    cli("eval", "sweep/ours")
+    cli("eval", "sweep/short", "--split", "valid")
+
+    def losses():
+        cli("html", "sweep")
+        table = Path("report.html").read_text().partition('id="metrics"')[2].partition("</table")[0]
+        heads, *rows = (
+            re.findall(r"<t[hd].*?>(.*?)</t[hd]>", row) for row in table.split("<tr")[1:]
+        )
+        return [[row[at] != "-" for row in rows] for at, h in enumerate(heads) if "eval/nll" in h]
+
+    assert losses() == [[True, False], [False, True]] and "test.jsonl" in cli(
+        "compare", "sweep", "--metric", "eval/nll"
+    )
+    cli("eval", "sweep/short")
+    cli("eval", "sweep/short", "--split", "valid")
+    assert losses() == [[True, True]]
+    assert json.loads(cli("compare", "sweep", "--monitor", "eval/nll", "--json"))["examples"] == 8
+
+
+def test_no_secret_in_a_prompt_or_a_row_is_stored(cli, tiny_args):
+    token = "hf_" + "a1B2" * 8
+    Path("prompts.txt").write_text(f"Is {token} valid?\n")
+    write_rows(valid=[chat(f"{n} {token}", f"yes, {token}") for n in range(4)])
+    lora(
+        *tiny_args,
+        "--data",
+        "data",
+        "--iters",
+        "2",
+        "--sample-rows",
+        "1",
+        "--sample-max-tokens",
+        "2",
+    )
+    cli(
+        "eval",
+        "adapters",
+        "--split",
+        "valid",
+        "--drift",
+        "prompts.txt",
+        "--generate",
+        "--max-tokens",
+        "2",
+    )
+    files = [path for path in Path("adapters").rglob("*") if path.is_file()]
+    assert [path for path in files if token.encode() in path.read_bytes()] == []
+    assert "Is *** valid?" in cli("show", "adapters")
+
+
+def test_adapters_with_different_masking_are_not_ranked_by_loss(cli, capsys):
+    config = Path("sweep/stock/adapter_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"mask_prompt": False}))
+    shown = cli("eval", "sweep")
+    assert "best figures" not in shown and "compare only under one base" in shown
+    assert main(["eval", "sweep", "model"]) == 2 and "--mask-prompt" in capsys.readouterr().err
+    assert list(results(cli, "sweep", "model", "--mask-prompt")) == [
+        "base",
+        "ours",
+        "stock",
+        "model",
+    ]
+
+
+def test_a_scorer_gets_what_it_asks_for(cli, capsys):
+    write_rows("other", test=[chat("new cow?", "moo") | {"worth": n} for n in (1, 2, 6)])
+    Path("my.py").write_text(
+        "def worth(row, answer, **_): return row['worth']\n"
+        "def lengths(output, target): return len(target) - 0 * len(output)\n"
+        "def broken(answer): return 1 / 0\n"
+    )
+    flags = ["sweep/stock", "--data", "other", "--max-tokens", "9", "--scorer"]
+    assert results(cli, *flags, "my.py:lengths")["stock"]["score"] == 3
+    assert results(cli, *flags, "my.py:worth")["stock"]["score"] == 3
+    assert main(["eval", *flags, "my.py:broken"]) == 2
+    assert "failed on other/test.jsonl, line 1: ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_drift_is_just_below_the_exact_divergence(cli):
+    Path("prompts.txt").write_text("How are you?\n")
+    found = results(cli, "sweep", "model", "--drift", "prompts.txt")
+    (base, tokenizer), (tuned, _) = (
+        mlx_lm.load("model", adapter_path=path) for path in (None, "sweep/ours/best")
+    )
+    asked = tokenizer.encode("Q: How are you?\nA: ")
+    answer = [each.token for each in mlx_lm.stream_generate(base, tokenizer, asked, max_tokens=48)]
+    before, after = (
+        np.array(mx.softmax(model(mx.array([asked + answer]))[0, len(asked) - 1 :], axis=-1))
+        for model in (base, tuned)
+    )
+    exact = (before * np.log(before / after)).sum(axis=1).mean()
+    assert 0.7 * exact < found["ours"]["drift"] <= exact
+    assert found["model"]["drift"] == pytest.approx(0, abs=1e-6)
+    assert found["stock"]["drift"] < found["ours"]["drift"]
+    cli("eval", "sweep/ours", "--drift")
+    assert "on 36 everyday prompts" in " ".join(cli("show").split())
+
+
+def test_an_interrupted_evaluation_goes_on_where_it_was(cli, monkeypatch):
+    stock, batches = candidate.score_batch, []
+
+    def score(*arguments):
+        batches.append(1)
+        if len(batches) == 4:
+            raise KeyboardInterrupt
+        return stock(*arguments)
+
+    monkeypatch.setattr(candidate, "score_batch", score)
+    assert main(["eval", "sweep"]) == 130
+    resumed = results(cli, "sweep")
+    assert len(batches) == 3 * 2 + 1
+    monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null")
+    assert results(cli, "sweep") == resumed
+
+
+def test_one_model_is_in_memory_at_a_time(cli, monkeypatch):
+    stock, networks = mlx_lm_models.utils.load, []
+
+    def load(*given, **named):
+        assert all(each() is None for each in networks)
+        loaded = stock(*given, **named)
+        networks.append(weakref.ref(loaded[0]))
+        return loaded
+
+    monkeypatch.setattr(mlx_lm_models.utils, "load", load)
+    cli("eval", "sweep", "--generate", "--max-tokens", "2")
+    assert len(networks) == 3
+
+
+def test_from_another_folder_with_leaks_and_no_test_set(cli, monkeypatch):
+    Path("data/test.jsonl").unlink()
+    monkeypatch.chdir("sweep")
+    assert "valid.jsonl, which also chose the best" in cli("eval", "ours", "stock")
+    rows = [Path(f"../data/{name}.jsonl").read_text() for name in ("train", "valid")]
+    Path("../data/valid.jsonl").write_text("".join(rows))
+    found = json.loads(cli("eval", "ours", "stock", "--examples", "10", "--json"))
+    assert (found["examples"], found["results"][1]["leaked"]) == (8, 64)
+
+
+def test_the_rows_of_the_weights_that_a_run_began_from_are_left_out_too(cli, tiny_args):
+    rows = {name: Path(f"data/{name}.jsonl").read_text().splitlines() for name in ("train", "test")}
+    write_rows(
+        "more", train=[chat(f"{n}", "a") for n in range(4)], test=rows["train"][:5] + rows["test"]
+    )
+    earlier = [
+        "--resume-adapter-file",
+        "sweep/ours/adapters.safetensors",
+        "--fine-tune-type",
+        "full",
+    ]
+    lora(*tiny_args, *earlier, "--data", "more", "--iters", "1")
+    assert results(cli, "adapters")["adapters"]["leaked"] == 5
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("nowhere", "nowhere does not exist"),
+        ("data", "data has no trained weights"),
+        ("model", "does not name its base model"),
+        ("sweep --data model", "model has no test.jsonl or valid.jsonl"),
+        ("model --model model", "no data are recorded. --data takes a folder with test.jsonl or"),
+        ("sweep --data bad.jsonl", "bad.jsonl, line 2: it is not valid JSON"),
+        ("sweep --data text.jsonl --generate", "needs prompts and answers"),
+        ("sweep --scorer bad.jsonl", "FILE.py:FUNCTION"),
+        ("sweep --drift none.txt", "none.txt: No such file"),
+    ],
+)
+def test_a_refusal_names_its_cause(words, cause, capsys):
+    write_rows(".", bad=[chat("a", "b"), "{"], text=[{"text": "abc"}])
+    assert main(["eval", *words.split()]) == 2 and cause in capsys.readouterr().err
+
+
+def test_the_cache_knows_a_base_whose_weights_have_changed_places(cli):
+    results(cli, "sweep/ours")
+    kept = find_runs()[0].series("eval/nll")[1].tolist()
+    change_base("weights")
+    nll, tokens, _ = one_at_a_time("model", "sweep/ours/best", "data/test.jsonl", masked=True).sum(
+        0
+    )
+    assert results(cli, "sweep/ours")["ours"]["nll"] == pytest.approx(nll / tokens, rel=1e-4)
+    assert find_runs()[0].series("eval/nll")[1].tolist() == kept
