@@ -13,7 +13,7 @@ import pytest
 
 import mlx_report
 from mlx_report import Run
-from mlx_report.cli.parser import build_parser
+from mlx_report.cli.parser import LAUNCHERS, build_parser
 from tests.support.processes import Job, lora
 
 HERE = Path(__file__).parent
@@ -31,8 +31,7 @@ def signature(function):
 def interface():
     """A line for each exported name, each public member, and each command's flags."""
     from mlx_report.cli import check
-    from mlx_report.train import lm_lora, vlm
-    from mlx_report.trainers.mlx_lm.stock import settings
+    from mlx_report.cli.launchers import trainer_of
 
     for name in mlx_report.__all__:
         value = getattr(mlx_report, name)
@@ -48,12 +47,7 @@ def interface():
                 found = getattr(value, member)
                 yield f"{name}.{member}{signature(found) if callable(found) else ''}"
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
-        flags = {
-            "lora": settings.FLAGS,
-            "vlm": vlm.FLAGS,
-            "check": check.FLAGS,
-            "lm-lora": lm_lora.FLAGS,
-        }
+        flags = {"check": check.FLAGS} | {name: trainer_of(name).flags for name in LAUNCHERS}
         for flag in flags.get(command, parser._option_string_actions.keys() - {"-h", "--help"}):
             yield f"mlx_report {command} {flag}"
 

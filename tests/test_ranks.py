@@ -211,14 +211,14 @@ def test_a_signal_to_one_rank_stops_both_and_the_resume_is_exact(tiny_args):
 def test_guards_stop_both_ranks_at_one_step(tiny_args):
     """One job for all three, since starting its processes takes longer than training."""
     guards = {"--learning-rate 0 --early-stop 1": "stopped", "--learning-rate 1e38": "diverged"}
-    guards["--max-minutes 9"] = "stopped"
+    guards["--max-minutes LIMIT"] = "stopped"  # Only one rank runs out of time.
     code = f"""
         from mlx_report.cli import main
         for flags in {list(guards)!r}:
+            flags = flags.replace("LIMIT", "1e-9" if RANK else "99")
             main(["lora", *sys.argv[1:], *flags.split()])
     """
-    one_ranks_clock = "self.protector._stops._max_minutes -= 9 * RANK"  # No limit stays infinite.
-    ring_of_two(after_step(3, one_ranks_clock) + code, *tiny_args)
+    ring_of_two(code, *tiny_args)
     for stored, status in zip(all_copied_together(), guards.values(), strict=True):
         assert [state.status for state in stored.journals.states().values()] == [status] * 2
         assert last_steps(stored)[0] == last_steps(stored)[1] < 20

@@ -5,9 +5,10 @@ from typing import Any
 from ..cli.ending import present
 from ..core.callback import TrainingCallback
 from ..core.messages import UsageError
-from ..train.launch import Caller
+from ..train.launch import Caller, Launch
 from ..train.lora.fine_tune import train
 from ..trainers.mlx_lm.settings import from_keywords
+from ..writing.chaining import links
 from .runs import Run
 
 
@@ -32,4 +33,9 @@ def fine_tune(*, callback: TrainingCallback | None = None, **settings: Any) -> R
     parsed = from_keywords(settings)
     if not parsed.train:
         raise UsageError("fine_tune trains; for a test alone, use mlx_report.lora --test")
-    return Run(train(parsed, Caller(present, callback=callback)).path)
+    caller = Caller(present, callback=callback)
+    # A callback that is a reporter joins the run, and so can log any key into it.
+    run = train(
+        parsed, lambda job: Launch("lora", job, caller).run(), has_other_keys=bool(links(callback))
+    )
+    return Run(run.path)

@@ -13,10 +13,10 @@ from ..store.layout import RUNS, is_of_version_0_1
 from ..store.run import Run
 from ..store.stored_paths import found_again
 from ..system.secrets import MASK
-from ..train.launch import Caller
+from ..train.launch import Caller, Launch
+from ..trainers.protocol import Trainer
 from .ending import present
-
-_JOBS = {"lora": "lora.fine_tune", "vlm": "vlm", "lm-lora": "lm_lora"}
+from .parser import LAUNCHERS
 
 
 def launch(launcher: str, argv: list[str]) -> int:
@@ -27,7 +27,7 @@ def launch(launcher: str, argv: list[str]) -> int:
 def resume(run: Run, argv: list[str]) -> int:
     """Continue a run with its stored settings, and the flags in `argv` on top."""
     launcher = run.launcher or ("lora" if is_of_version_0_1(run.config) else None)
-    if launcher not in _JOBS:
+    if launcher is None or launcher not in LAUNCHERS:
         raise UsageError(
             f"{run.path} was not made by one of the launchers. A loop of your own resumes with "
             "Protector(resume=True)"
@@ -44,14 +44,11 @@ def resume(run: Run, argv: list[str]) -> int:
         notify(
             f"secrets in {', '.join(masked)} were not stored; give them again if they are needed"
         )
-    folder = Path(os.path.relpath(path.parent.parent))  # wherever it is now
-    recipe = _job(launcher).RECIPE.of(stored)
-    stored = found_again(recipe, path.parent.parent, run.environment.get("directory")).values
-    stored |= dict.fromkeys(recipe.names(Role.FIRST_START)) | {"resume": True}
-    if launcher == "vlm":
-        stored["output_path"] = str(folder / Path(stored["adapter_file"]).name)
-    else:
-        stored["adapter_path"] = str(folder)
+    folder, trainer = path.parent.parent, trainer_of(launcher)
+    recipe = found_again(trainer.recipe.of(stored), folder, run.environment.get("directory"))
+    spent = recipe.names(Role.FIRST_START)
+    stored = {name: value for name, value in recipe.values.items() if name not in spent}
+    stored |= trainer.saving_in(recipe, Path(os.path.relpath(folder))) | {"resume": True}
     return _run(
         launcher, argv, Caller(present, ["mlx_report", "resume"], chosen_run=Run(path)), stored
     )
@@ -59,11 +56,13 @@ def resume(run: Run, argv: list[str]) -> int:
 
 def _run(launcher: str, argv: list[str], caller: Caller, stored: dict[str, Any]) -> int:
     try:
-        _job(launcher).main(argv, caller, stored)
+        trainer_of(launcher).parse(argv, stored, lambda job: Launch(launcher, job, caller).run())
     except StopTraining:  # Only a divergence gets this far, and the summary has named it.
         return 1
     return 0
 
 
-def _job(launcher: str) -> Any:
-    return import_module(f"..train.{_JOBS[launcher]}", __package__)
+def trainer_of(launcher: str) -> Trainer:
+    """Raises UsageError if its package is not installed."""
+    trainer: Trainer = import_module(f"..{LAUNCHERS[launcher].module}", __package__).TRAINER
+    return trainer

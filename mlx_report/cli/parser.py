@@ -1,7 +1,7 @@
 """The commands and their flags. It imports next to nothing, so that `--help` is instant."""
 
 import argparse
-from typing import NoReturn, TypeAlias
+from typing import NamedTuple, NoReturn, TypeAlias
 
 from .. import __version__
 from ..core.messages import UsageError
@@ -9,10 +9,21 @@ from ..core.status import STATUSES
 
 Commands: TypeAlias = "argparse._SubParsersAction[_Parser]"
 
-LAUNCHERS = {  # Their flags are the trainers' own, so each parses for itself.
-    "lora": "mlx_lm.lora, protected and reported; also installed as mlx_report.lora",
-    "vlm": "mlx-vlm's trainer, protected and reported",
-    "lm-lora": "mlx-lm-lora's trainer, protected and reported",
+
+class Launcher(NamedTuple):
+    """A command that trains. Its flags are its trainer's own, so it parses for itself."""
+
+    module: str  # the one with its `TRAINER`
+    summary: str
+
+
+LAUNCHERS = {
+    "lora": Launcher(
+        "train.lora.fine_tune",
+        "mlx_lm.lora, protected and reported; also installed as mlx_report.lora",
+    ),
+    "vlm": Launcher("trainers.mlx_vlm", "mlx-vlm's trainer, protected and reported"),
+    "lm-lora": Launcher("trainers.mlx_lm_lora", "mlx-lm-lora's trainer, protected and reported"),
 }
 _ONE_RUN = "a run's folder or id, or a folder above it to take the newest run (default: .)"
 _WEIGHTS = "runs or adapter folders, folders above them, or whole models"
@@ -36,8 +47,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"mlx-report {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     commands.add_parser("check", help="name bad data by file and line, before training")
-    for name, summary in LAUNCHERS.items():
-        commands.add_parser(name, help=summary)
+    for name, launcher in LAUNCHERS.items():
+        commands.add_parser(name, help=launcher.summary)
 
     _add_resume(commands)
     _add_judging_commands(commands)

@@ -48,15 +48,15 @@ def read_split(recipe: Recipe, split: str, tokenizer: Any) -> Source | None:
     return Source(mlx_lm_data.hub_sources(settings)[split].name, rows=rows) if rows else None
 
 
-def data_fingerprints(folder: str | None) -> dict[str, Any]:
+def data_fingerprint(folder: str) -> dict[str, str]:
     """Hashes of local data for the run's config, which tell edited files from moved ones."""
     hashes = {}
     for split in ("train", "valid") if folder else ():
-        path = Path(folder or "", f"{split}.jsonl")
+        path = Path(folder, f"{split}.jsonl")
         if path.is_file():
             with path.open("rb") as file:
                 hashes[split] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    return {"data_fingerprint": hashes} if hashes else {}
+    return hashes
 
 
 def trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trained:
@@ -87,7 +87,7 @@ def trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trained:
 def _has_its_training_file(weights: Weights, held_out: str | None) -> bool:
     recipe = weights.recipe
     then = (recipe.data_fingerprint or {}).get("train")
-    now = data_fingerprints(recipe.data).get("data_fingerprint", {}).get("train") if then else None
+    now = data_fingerprint(recipe.data).get("train") if then else None
     is_beside_it = (
         Path(held_out or recipe.data).resolve().is_relative_to(Path(recipe.data).resolve())
     )

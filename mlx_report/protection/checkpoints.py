@@ -37,7 +37,7 @@ _OPTIMIZER = "optimizer.safetensors"
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class TrainingState:
     """All ranks share the weights and the optimizer. `parts` are one rank's own, by name."""
 
     step: int
@@ -48,7 +48,7 @@ class Checkpoint:
 
 
 def save_checkpoint(
-    run: Path, checkpoint: Checkpoint, config: dict[str, Any] | None, job: Group | None
+    run: Path, checkpoint: TrainingState, config: dict[str, Any] | None, job: Group | None
 ) -> None:
     """Add a checkpoint on rank 0's disk, with the best weights as they stand. A collective."""
     write_tree(own_parts := io.BytesIO(), checkpoint.parts)
@@ -77,7 +77,7 @@ def save_checkpoint(
     sync_folder(folder.parent)
 
 
-def load_checkpoint(folder: Path | None, step: int, job: Group | None) -> Checkpoint:
+def load_checkpoint(folder: Path | None, step: int, job: Group | None) -> TrainingState:
     """Rank 0 gives the folder. The others, which may not have its disk, give None."""
 
     def contents(name: str) -> bytes:
@@ -89,11 +89,11 @@ def load_checkpoint(folder: Path | None, step: int, job: Group | None) -> Checkp
 
     weights, optimizer = load_arrays(source(WEIGHTS)), read_tree(source(_OPTIMIZER))
     if is_manifest_of_version_0_1(manifest := contents(MANIFEST)):
-        return Checkpoint(
+        return TrainingState(
             step, weights, *from_version_0_1(optimizer, manifest, contents(ADAPTER_CONFIG))
         )
     sources = [source(_parts_file(rank)) for rank in range(job.size() if job else 1)]
-    return Checkpoint(step, weights, optimizer, read_tree(sources[get_rank(job) if job else 0]))
+    return TrainingState(step, weights, optimizer, read_tree(sources[get_rank(job) if job else 0]))
 
 
 @contextlib.contextmanager

@@ -4,19 +4,12 @@ import contextlib
 import random
 import sys
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from ..core.messages import UsageError, notify
 from .trees import check_tree
-
-
-class Part(Protocol):
-    """Something whose state goes into each checkpoint."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class RandomStates:

@@ -28,9 +28,13 @@ class Patience:
         else:
             self.waited += 1
 
+    @property
+    def is_exhausted(self) -> bool:
+        return self.waited >= self.patience
+
     def stop_if_exhausted(self) -> None:
         """Raise `StopTraining` if patience has run out."""
-        if self.waited >= self.patience:
+        if self.is_exhausted:
             raise StopTraining(f"no improvement in {counted(self.waited, 'validation')}")
 
     def state_dict(self) -> dict[str, Any]:

@@ -80,7 +80,8 @@ class Weights:
         except UsageError:
             return False
         has_layers = recipe.num_layers is not None or recipe.fine_tune_type == "full"
-        return bool(recipe.model and has_layers and not recipe.algorithm)
+        is_its_format = self.run is None or self.run.launcher in (None, "lora", "lm-lora")
+        return bool(recipe.model and has_layers and is_its_format)
 
     @functools.cached_property
     def checksum(self) -> str:

@@ -45,7 +45,7 @@ class AdapterFolder:
     """
 
     def __init__(self, weights: Path, run: Path, run_id: str, resumed: Resumed) -> None:
-        self._weights, self._run, self._run_id = weights, run, run_id
+        self.path, self._weights, self._run, self._run_id = weights.parent, weights, run, run_id
         self._best = BestFolder(weights.parent, run)
         self._claim = owner_of(weights)
         is_free = not weights.exists() and self._best.is_free()
@@ -58,6 +58,10 @@ class AdapterFolder:
     def saved_step(self) -> int:
         """The step of this run's weights at the top, or 0."""
         return self._claim.step if self._claim and self._claim.run == self._run_id else 0
+
+    def would_only_gain(self, step: int) -> bool:
+        """Whether a save of this step would replace no weights but earlier ones of this run."""
+        return self.is_ours and step > self.saved_step
 
     def show_best(self) -> None:
         """Bring `best` in line with the run's own, unless the folder is still another run's."""
@@ -95,7 +99,7 @@ class AdapterFolder:
         """The top, a numbered file and a checkpoint of one step hold the same weights."""
         if not self.is_ours:
             return
-        folder, checkpoints = self._weights.parent, checkpoints_of(self._run)
+        folder, checkpoints = self.path, checkpoints_of(self._run)
         share_bytes(folder / numbered_name(self.saved_step), self._weights)
         for each in checkpoints:
             step, is_only_a_spare = int(each.name), each != checkpoints[-1]
@@ -113,7 +117,7 @@ class AdapterFolder:
         self._spares_the_top = False
 
     def _put_in_place(self, write: Writer, step: int, *, final: bool) -> int:
-        folder, name = self._weights.parent, self._weights.name
+        folder, name = self.path, self._weights.name
         with scratch(folder) as draft:
             draft.mkdir()
             write(draft)
@@ -137,12 +141,12 @@ class AdapterFolder:
         checkpoints = checkpoints_of(self._run)
         paths = [
             *checkpoints[:-1],
-            *_dispensable_files(self._weights.parent),
+            *_dispensable_files(self.path),
             *([self._best.path] if self.is_ours and self._best.is_ours() else []),
             *sorted(self._run.glob(f"{BEST}{ROLLED_BACK}*")),
             *checkpoints[-1:],
             self._run / BEST,
-            *(run / BEST for run in _ended_runs(self._weights.parent)),
+            *(run / BEST for run in _ended_runs(self.path)),
             *([self._weights] if final else []),  # The trainer would write over them in place.
         ]
         paths = [path for path in paths if path.exists()]

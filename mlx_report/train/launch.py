@@ -4,10 +4,9 @@ import contextlib
 import gc
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 
@@ -15,23 +14,29 @@ from ..core.callback import TrainingCallback
 from ..core.config import plain_config
 from ..core.formatting import printable
 from ..core.messages import UsageError, describe, notify, say
-from ..core.objective import VALIDATION_LOSS, split_of
 from ..core.ranks import get_rank
 from ..core.recipe import Recipe
 from ..core.settings import Role, flag_of
 from ..core.status import Status
+from ..data.splits import data_fingerprint
 from ..delivery import notices
+from ..protection.protection import Policy, Protection
 from ..protection.resuming import ResumePoint, agreed
-from ..protection.supervisor import Supervisor
-from ..store.base import Base
+from ..protection.session import Session
 from ..store.checkpoints import checkpoints_of
+from ..store.files import remove
+from ..store.layout import BEST
 from ..store.run import Run
 from ..system.awake import staying_awake
 from ..system.secrets import Masker
+from ..trainers.base_model import identify_base
+from ..trainers.protocol import Job, Training
 from ..writing.live_run import LiveRun
 from ..writing.presets import reporter_for
 from .adapter_folder import AdapterFolder, Resumed, in_sole_use, make_room_to_start
+from .plain_reports import PlainReports
 from .resume import check_base, mention_a_run_cut_short, resume_point
+from .steps import ProtectedSteps
 
 
 @dataclass(frozen=True)
@@ -51,30 +56,17 @@ class Caller:
     chosen_run: Run | None = None
 
 
-@dataclass(frozen=True)
-class Job:
-    """What a launcher is about to train.
+class Launch:
+    """A job's run. It is the `Host` of its trainer.
 
     Args:
         launcher: Its name as a command.
-        weights: The file that the trainer saves, at the top of the adapter folder.
-        rescores: Its best weights can be validated again, so a resume may change the validation.
-        callbacks: The trainer's own table of what `--report-to` can name.
     """
 
-    launcher: str
-    recipe: Recipe
-    weights: Path
-    callbacks: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    rescores: bool = False
-
-
-class Launch:
-    """A job's run. The trainer's loop finds here the reporter, the supervisor and the folder."""
-
-    def __init__(self, job: Job, caller: Caller) -> None:
-        self.job, self.recipe, self.caller = job, job.recipe, caller
-        recipe, config = job.recipe, plain_config(job.recipe.values)
+    def __init__(self, launcher: str, job: "Job[Launch]", caller: Caller) -> None:
+        self._launcher, self._job, self.caller = launcher, job, caller
+        self.recipe = recipe = _with_data_fingerprint(job.recipe)
+        config = plain_config(recipe.values)
         for flag, limit in {
             "--early-stop": recipe.early_stop,
             "--max-minutes": recipe.max_minutes,
@@ -91,42 +83,41 @@ class Launch:
                 log_dir=job.weights.parent,
                 config=config,
                 wrapped_callback=caller.callback,
-                monitor=recipe.monitor or VALIDATION_LOSS.key,
-                mode=recipe.mode,
+                monitor=recipe.monitor or job.objective.key,
+                mode=recipe.mode or (None if recipe.monitor else job.objective.mode),
                 tags=recipe.tag,
                 notify=[*(recipe.notify or ()), *os.environ.get(notices.VARIABLE, "").split()],
                 **({"system_interval": None} if recipe.no_system_metrics else {}),
             )
         except (ImportError, TypeError) as error:
             raise UsageError(str(error)) from error
-        self.supervisor = Supervisor(
+        self.session = Session(
             self.reporter, owns_process=caller.command is not None, after_finish=self._close
         )
         self.point: ResumePoint | None = None
-        self.folder: AdapterFolder | None = None  # on rank 0, once training is about to begin
-        self.can_go_further = False
+        self._steps: ProtectedSteps | None = None  # once training is about to begin
 
-    def run(self, train: Callable[[], None]) -> Run:
-        """Call `train` inside the run, and record how it ended. Raises as a `Supervisor` does."""
+    def run(self) -> Run:
+        """Do the job inside the run, and record how it ended. Raises as a `Session` does."""
         _count_peak_memory_anew()
         with contextlib.ExitStack() as stack:
-            self.point = agreed(lambda: self._claim_folder(stack), self.supervisor.job)
+            self.point = agreed(lambda: self._claim_folder(stack), self.session.job)
             if not self.recipe.allow_sleep:
                 stack.enter_context(staying_awake())
-            with self.supervisor:
+            with self.session:
                 # A run that is being resumed stays untouched until the model has loaded.
                 if self.point is None:
-                    with _naming_the_path(self.job.weights.parent):
+                    with _naming_the_path(self._job.weights.parent):
                         self.reporter.start()
                     self._sign()
                 elif get_rank() == 0:
                     say(f"Resuming run {self.point.run} from step {self.point.step:,}")
-                train()
+                self._job.load(self)
         assert self.reporter.path is not None
         return Run(self.reporter.path)
 
     def _claim_folder(self, stack: contextlib.ExitStack) -> ResumePoint | None:
-        job, chosen = self.job, self.caller.chosen_run
+        job, chosen = self._job, self.caller.chosen_run
         if chosen and chosen.path.resolve().parent.parent != job.weights.parent.resolve():
             raise UsageError("a run resumes in its own adapter folder; copy that to use another")
         with _naming_the_path(job.weights.parent):
@@ -137,31 +128,64 @@ class Launch:
             return None
         return resume_point(job.weights, chosen, self._masked_recipe, rescores=job.rescores)
 
-    def refuse_another_base(self, base: Base) -> None:
-        """Raises UsageError, on every rank, if the run that is resumed had another."""
-
-        def check() -> None:
-            if self.point and self.point.folder:
-                check_base(self.point.folder, base)
-
+    def protect(self, training: Training) -> None:
+        """Raises UsageError, with the run untouched, if its checkpoint is of another model."""
+        base, recipe = training.base or identify_base(self.recipe.model), self.recipe
         if self.point is not None:
-            agreed(check, self.supervisor.job)
+            checkpoint = self.point.folder
+            agreed(lambda: check_base(checkpoint, base) if checkpoint else None, self.session.job)
+        config = plain_config(training.adapter_config)
+        policy = Policy(
+            save_every=abs(training.save_every),
+            early_stop=recipe.early_stop,
+            max_minutes=recipe.max_minutes,
+            keep_best=not recipe.no_keep_best,
+            keeps_checkpoints=not recipe.no_checkpoints,
+            steps_per_update=training.steps_per_update,
+            frozen_weights_can_change=False,
+            scores_its_checkpoints=training.scores_its_checkpoints,
+            adapter_config=Masker(config).settings(config),
+        )
+        protection = Protection(
+            training.model,
+            training.optimizer,
+            self.reporter,
+            self.session,
+            policy,
+            self.point,
+            lambda: {"loop": training.state_dict()},
+        )
+        with contextlib.closing(protection):
+            run = self._sign()
+            run.journal.amend_header(base=base)
+            self._steps = ProtectedSteps(
+                training, recipe, protection, self.session, self._folder(run)
+            )
+            training.train(self._steps)
 
-    def begin_training(self, base: Base) -> None:
-        """The run is open, and any checkpoint has been restored."""
-        run = self._sign()
-        run.journal.amend_header(base=base)
-        if run.info.rank == 0:
-            how: Resumed = "chosen" if self.caller.chosen_run else "owner" if self.point else None
-            self.folder = AdapterFolder(self.job.weights, run.info.path, run.info.id, how)
-            self.folder.show_best()
+    def _folder(self, run: LiveRun) -> AdapterFolder | None:
+        if run.info.rank != 0:
+            return None
+        how: Resumed = None
+        if self.point is not None:
+            how = "chosen" if self.caller.chosen_run else "owner"
+        return AdapterFolder(self._job.weights, run.info.path, run.info.id, how)
+
+    def start_over(self) -> None:
+        """Take back all that the run has reported and kept."""
+        run = self.reporter.chain_link.started()
+        if run.last_step >= 0:
+            run.resume_at(0)
+            remove(run.info.path / BEST)
+        if self._steps is not None and self._steps.folder is not None:
+            self._steps.folder.show_best()
 
     def _sign(self) -> LiveRun:
         run = self.reporter.chain_link.started()
-        run.journal.amend_header(launcher=self.job.launcher)
+        run.journal.amend_header(launcher=self._launcher)
         return run
 
-    def fall_back(self, problem: str) -> None:
+    def fall_back(self, problem: str) -> PlainReports:
         """Say that only plain reporting is possible. Raises UsageError if more was asked for."""
         asked = [name for name in self.recipe.names(Role.PROTECTS) if getattr(self.recipe, name)]
         asked = ["resume"] if self.point else asked
@@ -172,10 +196,11 @@ class Launch:
                 f"{problem}. Reports still go out; best weights, atomic saves, clean stops, "
                 "--resume and samples are unavailable"
             )
+        return PlainReports(self.reporter)
 
     def _close(self, status: Status) -> None:
         path = self.reporter.path
-        if get_rank() != 0 or path is None or (status == "failed" and self.folder is None):
+        if get_rank() != 0 or path is None or (status == "failed" and self._steps is None):
             return
         try:
             self.caller.show_ending(Run(path))
@@ -183,18 +208,19 @@ class Launch:
             return
         except Exception as error:  # The weights are saved, and no view is worth a failed exit.
             notify(f"cannot summarise the run ({describe(error)})")
-        if self.can_go_further and checkpoints_of(path):
-            self._say_how_to_resume(path)
+        steps = self._steps
+        if steps and steps.can_go_further and steps.folder and checkpoints_of(path):
+            self._say_how_to_resume(path, owns_folder=steps.folder.is_ours)
 
-    def _say_how_to_resume(self, run: Path) -> None:
-        command, owns_folder = self.caller.command, self.folder and self.folder.is_ours
+    def _say_how_to_resume(self, run: Path, *, owns_folder: bool) -> None:
+        command = self.caller.command
         if not owns_folder:
-            say(printable(f"The files at the top of {self.job.weights.parent} are as they were."))
+            say(printable(f"The files at the top of {self._job.weights.parent} are as they were."))
         if command is None or not owns_folder or self.caller.chosen_run is not None:
             command = [
                 "mlx_report",
                 "resume",
-                str(self.job.weights.parent / run.parent.name / run.name),
+                str(self._job.weights.parent / run.parent.name / run.name),
             ]
         elif not self.recipe.resume:
             command = [*command, "--resume"]
@@ -216,12 +242,9 @@ def _count_peak_memory_anew() -> None:
     mx.reset_peak_memory()
 
 
-def check_monitor(recipe: Recipe, keys: Sequence[str]) -> None:
-    """Raises UsageError unless `--monitor` is among them. It would keep no best, all night."""
-    if recipe.monitor and recipe.monitor not in keys:
-        has_validation = any(split_of(key) == "validation" for key in keys)
-        why = "" if has_validation else ", which has no validation"
-        raise UsageError(
-            f"--monitor {recipe.monitor} is not reported by this training{why}. Choose from "
-            f"{', '.join(keys)}"
-        )
+def _with_data_fingerprint(recipe: Recipe) -> Recipe:
+    hashes = {} if recipe.hf_dataset else data_fingerprint(recipe.data)
+    if not hashes:
+        return recipe
+    values = recipe.values | {"data_fingerprint": hashes}
+    return replace(recipe, data_fingerprint=hashes, values=values)

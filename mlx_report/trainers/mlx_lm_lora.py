@@ -5,12 +5,18 @@ import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..core.callback import TrainingCallback
+from ..core.recipe import Recipe
+from ..core.settings import Role, setting
+from ..store.layout import WEIGHTS
+from .flags import add_flags, flags_of
 from .patching import import_trainer, patched
+from .protocol import Host, Job, Start, Trainer
 from .relabel import Relabelled
-from .step_bar import StepBar
+from .step_bar import BarTraining, StepBar
 
 train = import_trainer("mlx_lm_lora.train", "mlx-lm-lora")
 utils = import_trainer("mlx_lm_lora.utils", "mlx-lm-lora")
@@ -20,28 +26,40 @@ _COUNTS_ITS_STEPS = ("grpo", "klpo", "ftpo", "dsla")  # The rest assume a full r
 _RESUMES_EXACTLY = ("sft", "dpo", "orpo", "cpo")
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = train.build_parser()
-    return parser
+EXAMPLE = "mlx_report lm-lora --model MODEL --train --train-mode dpo --data DIR --report-to wandb"
+FLAGS = flags_of("lm-lora")
 
 
-def complete(args: argparse.Namespace, run: Callable[[argparse.Namespace], None]) -> None:
-    """Let it merge its YAML and defaults into the flags, then call `run` with the result."""
-    stock_run = train.run
+@dataclass(frozen=True, kw_only=True)
+class LmLoraRecipe(Recipe):
+    """The settings that only mlx-lm-lora has, and that mean something to a resume."""
 
-    def with_stock_run(merged: argparse.Namespace) -> None:
+    gradient_accumulation_steps: int = setting(1, Role.FIXED)
+    beta: float | None = setting(None, Role.VALIDATES)
+    reference_model_path: str | None = setting(None, Role.VALIDATES | Role.PATH)
+    reward_functions_file: str | None = setting(None, Role.PATH)
+
+
+def _parse(argv: list[str], stored: dict[str, Any], start: Start) -> None:
+    """It merges its YAML and its defaults into the flags, and then calls its `run`."""
+    parser, stock_run = train.build_parser(), train.run
+    add_flags(parser, FLAGS, EXAMPLE)
+    parser.set_defaults(**stored)
+
+    def run(args: argparse.Namespace) -> None:
         with patched(train, run=stock_run):
-            run(merged)
+            if not args.train:  # A test alone gives us nothing to report.
+                stock_run(args, None)
+                return
+            recipe, weights = LmLoraRecipe.of(vars(args)), Path(args.adapter_path, WEIGHTS)
+            args.notify = None  # It saves its arguments.
+            start(Job(recipe, weights, functools.partial(_load, args)))
 
-    with patched(train, run=with_stock_run):
-        train.main(args)
+    with patched(train, run=run):
+        train.main(parser.parse_args(argv))
 
 
-def resumes_exactly(args: Any) -> bool:
-    return args.train_mode in _RESUMES_EXACTLY and not args.qat_enable
-
-
-def relabelled(args: Any, callback: TrainingCallback) -> Relabelled:
+def _relabelled(args: Any, callback: TrainingCallback) -> Relabelled:
     return Relabelled(
         callback,
         None if args.train_mode in _COUNTS_ITS_STEPS else args.steps_per_report,
@@ -50,20 +68,10 @@ def relabelled(args: Any, callback: TrainingCallback) -> Relabelled:
     )
 
 
-@dataclass(frozen=True)
-class Training:
-    """The call to one of its training functions that it was about to make."""
-
-    model: Any
-    optimizer: Any
-    args: Any
-    adapter_config: dict[str, Any]
-    bar: StepBar
-    train: Callable[[], None]
-
-
-def run(args: Any, callback: TrainingCallback | None, on_train: Callable[[Training], None]) -> None:
-    """Let it load and prepare, hand its training over to `on_train`, and let it test and fuse."""
+def _load(args: Any, host: Host) -> None:
+    """Let it load and prepare, hand its training to the host, and let it test and fuse."""
+    reports = _relabelled(args, host.reporter)
+    reports.before_first_report = lambda: host.fall_back("this mlx-lm-lora trains in another way")
     stock_load, stock_save_config = train.from_pretrained, utils.save_config
     held: list[tuple[Any, ...]] = []
 
@@ -76,12 +84,23 @@ def run(args: Any, callback: TrainingCallback | None, on_train: Callable[[Traini
         def call(*given: Any, **named: Any) -> None:
             if given or not named.keys() >= {"model", "optimizer", "args"}:
                 return function(*given, **named)
-            bar = StepBar(sys.modules[function.__module__], named["args"])
-            config = dict(sorted(held[0][0].items())) if held else {}
-            start = functools.partial(function, **named)
-            on_train(
-                Training(named["model"], named["optimizer"], named["args"], config, bar, start)
+            own = named["args"]
+            bar = StepBar(sys.modules[function.__module__], own)
+            training = BarTraining(
+                model=named["model"],
+                optimizer=named["optimizer"],
+                adapter_config=dict(sorted(held[0][0].items())) if held else {},
+                total=own.iters,
+                save_every=own.steps_per_save,
+                steps_per_update=own.gradient_accumulation_steps,
+                package="mlx-lm-lora",
+                bar=bar,
+                reports=reports,
+                host=host,
+                resumes_exactly=args.train_mode in _RESUMES_EXACTLY and not args.qat_enable,
+                start=lambda _: function(**named),
             )
+            host.protect(training)
             if bar.is_ours:
                 held.clear()
             return None
@@ -94,6 +113,9 @@ def run(args: Any, callback: TrainingCallback | None, on_train: Callable[[Traini
         if name.startswith("train_") and name != "train_model" and callable(function)
     }
     with patched(train, from_pretrained=load, **functions):
-        train.run(args, callback)
-    for call in held if args.train else ():  # It has trained on its own, and saved as it does.
+        train.run(args, reports)
+    for call in held:  # It has trained on its own, and saved as it does.
         stock_save_config(*call)
+
+
+TRAINER = Trainer(LmLoraRecipe, FLAGS, _parse)

@@ -2,15 +2,22 @@
 
 import argparse
 import contextlib
+import functools
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..core.callback import StopTraining, TrainingCallback
+from ..core.recipe import Recipe
+from ..core.settings import Role, setting
+from ..protection.parts import randomness_untouched
+from .flags import add_flags, flags_of
 from .patching import import_trainer, patched
+from .protocol import Host, Job, Start, Steps, Trainer
 from .relabel import Relabelled
-from .step_bar import StepBar
+from .step_bar import BarTraining, StepBar
 
 train = import_trainer("mlx_vlm.train", "mlx-vlm")
 engine = import_trainer("mlx_vlm.trainer.common.engine", "mlx-vlm")
@@ -18,70 +25,109 @@ engine = import_trainer("mlx_vlm.trainer.common.engine", "mlx-vlm")
 Settings = Any  # one of its dataclasses, which depends on the task and the algorithm
 
 
-def parse_and_run(
-    argv: list[str],
-    extend: Callable[[argparse.ArgumentParser], None],
-    run: Callable[[argparse.Namespace, Settings], None],
-) -> None:
-    """Let it parse, with a parser that `extend` has added to, then call `run` if it would train."""
+EXAMPLE = "mlx_report vlm --model MODEL --data DIR --output-path adapters --report-to tensorboard"
+# It has a time limit of its own, under the same flag.
+FLAGS = {flag: each for flag, each in flags_of("vlm").items() if flag != "--max-minutes"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class VlmRecipe(Recipe):
+    """The settings that only mlx-vlm has, and that mean something to a resume."""
+
+    task: str | None = setting(None, Role.FIXED)
+    dataset_config: Any = setting(None, Role.FIXED)
+    lora_rank: int | None = setting(None, Role.FIXED)
+    lora_alpha: float | None = setting(None, Role.FIXED)
+    target_modules: Any = setting(None, Role.FIXED)
+    train_vision: bool = setting(False, Role.FIXED)
+    gradient_accumulation_steps: int = setting(1, Role.FIXED)
+    beta: float | None = setting(None, Role.VALIDATES)
+    reference_model: str | None = setting(None, Role.VALIDATES | Role.PATH)
+    steps_per_save: int = setting(0, Role.WATCHES)
+
+    @property
+    def steps_between_saves(self) -> int:
+        return self.steps_per_save
+
+
+def _parse(argv: list[str], stored: dict[str, Any], start: Start) -> None:
     stock_parser, stock_run = train.build_parser, train.run
 
-    def build_parser(*args: Any, **kwargs: Any) -> argparse.ArgumentParser:
-        extend(parser := stock_parser(*args, **kwargs))
-        return parser  # type: ignore[no-any-return]
+    def build_parser(*args: Any, **kwargs: Any) -> Any:
+        parser = stock_parser(*args, **kwargs)
+        # Not mlx-lm's other names: here `--adapter-path` loads weights, and YAML has no sections.
+        add_flags(parser, FLAGS, EXAMPLE, {"lr": "learning_rate", "rank": "lora_rank"})
+        parser.set_defaults(**stored)
+        return parser
 
-    def with_stock_run(args: argparse.Namespace, settings: Settings) -> None:
+    def run(args: argparse.Namespace, settings: Settings) -> None:
+        recipe = replace(VlmRecipe.of(vars(args)), max_minutes=None)
+        args.notify = None  # It may save its arguments.
         with patched(train, run=stock_run):
-            run(args, settings)
+            start(
+                Job(recipe, Path(settings.adapter_file), functools.partial(_load, args, settings))
+            )
 
-    with patched(train, build_parser=build_parser, run=with_stock_run):
-        train.main(argv)
+    # These two choose which flags there are, before any default is looked at.
+    kind = [f"--{name}={stored[name]}" for name in ("task", "algorithm") if stored.get(name)]
+    with patched(train, build_parser=build_parser, run=run):
+        train.main([*kind, *argv])
 
 
-def resumes_exactly(args: Any) -> bool:
-    """The online algorithms keep rollouts, which no checkpoint of ours holds."""
-    return args.algorithm not in ("grpo", "ppo")
+def _saving_in(recipe: Recipe, folder: Path) -> dict[str, str]:
+    return {"output_path": str(folder / Path(recipe.adapter_file).name)}
 
 
-def relabelled(callback: TrainingCallback) -> Relabelled:
+def _relabelled(callback: TrainingCallback) -> Relabelled:
     corrected = Relabelled(callback, assumed_window=None)
     corrected.train_report_on_all_ranks = True  # type: ignore[attr-defined]
     return corrected
 
 
-class Training:
+class _VlmTraining(BarTraining):
     """A `Trainer` whose `train` was about to be called."""
 
-    def __init__(self, trainer: Any) -> None:
-        self.model, self.optimizer, self.args = trainer.model, trainer.optimizer, trainer.args
-        self.bar = StepBar(engine, trainer.args)
+    def __init__(self, trainer: Any, reports: Relabelled, host: Host, algorithm: str) -> None:
+        super().__init__(
+            model=trainer.model,
+            optimizer=trainer.optimizer,
+            adapter_config=_adapter_config(trainer.model),
+            total=trainer.args.iters,
+            save_every=trainer.args.steps_per_save,
+            steps_per_update=trainer.args.gradient_accumulation_steps,
+            package="mlx-vlm",
+            bar=StepBar(engine, trainer.args),
+            reports=reports,
+            host=host,
+            # The online algorithms keep rollouts, which no checkpoint of ours holds.
+            resumes_exactly=algorithm not in ("grpo", "ppo"),
+            start=self._run_its_loop,
+        )
         self.cap: Exception | None = None  # one of its own reasons to stop, put off until we save
         self._trainer = trainer
         self._batches: Iterator[Any] = iter(())
 
-    @property
-    def adapter_config(self) -> dict[str, Any]:
-        config = getattr(self.model, "config", None)
-        in_config = (
-            config.get("lora") if isinstance(config, dict) else getattr(config, "lora", None)
-        )
-        return dict(getattr(self.model, "_vlm_adapter_config", None) or in_config or {})
-
-    def save(self, folder: Path, numbered: int | None) -> None:
+    def write_files(self, folder: Path, numbered: int | None, config: dict[str, Any]) -> None:
         """Write its files, with its own saver."""
         save = self._trainer.task.save_weights or engine.save_trainable_weights
         with contextlib.redirect_stdout(io.StringIO()):  # It would name the staging folder.
             try:
-                save(self.model, folder / Path(self.args.adapter_file).name, iteration=numbered)
+                save(
+                    self.model,
+                    folder / Path(self._trainer.args.adapter_file).name,
+                    iteration=numbered,
+                )
             except RuntimeError as error:  # MLX gives no error number for a path.
                 raise OSError(28, f"No space left on device, or: {error}") from error
 
-    def skip_batches(self, count: int) -> None:
-        for _ in range(count):
-            next(self._batches)
+    def resume(self, step: int, state: dict[str, Any]) -> None:
+        super().resume(step, state)
+        with randomness_untouched():
+            for _ in range(step):
+                next(self._batches)
 
-    def train(self, on_cap: Callable[[str], None]) -> None:
-        """Its loop. At a usage cap or a stop file, `on_cap` gets the chance to checkpoint first."""
+    def _run_its_loop(self, steps: Steps) -> None:
+        """A usage cap or a stop file waits for our checkpoint."""
         trainer, stock_batches = self._trainer, self._trainer.task.batches
         callback = trainer.training_callback
         stock_report = callback.on_train_loss_report
@@ -99,31 +145,42 @@ class Training:
                 if trainer.accumulation.microsteps or not self.bar.is_ours:
                     raise  # Only its own state holds pending gradients.
                 self.cap = cap
-                on_cap(str(cap))
+                steps.stop(str(cap))
 
         with patched(trainer.task, batches=batches), patched(callback, on_train_loss_report=report):
             _stock_train(trainer)
 
 
+def _adapter_config(model: Any) -> dict[str, Any]:
+    config = getattr(model, "config", None)
+    in_config = config.get("lora") if isinstance(config, dict) else getattr(config, "lora", None)
+    return dict(getattr(model, "_vlm_adapter_config", None) or in_config or {})
+
+
 _stock_train = train.Trainer.train
 
 
-def run(
-    args: Any, settings: Settings, callback: Relabelled, on_train: Callable[[Training], None]
-) -> None:
-    """Let it load and prepare, and hand its training over to `on_train`."""
+def _load(args: Any, settings: Settings, host: Host) -> None:
+    """Let it load and prepare, and hand its training to the host."""
+    if args.resume_state:
+        problem = "--resume-state is mlx-vlm's own resume, which counts its steps anew"
+        _run(args, settings, _relabelled(host.fall_back(problem)))
+        return
+    reports = _relabelled(host.reporter)
+    reports.before_first_report = lambda: host.fall_back("this mlx-vlm trains in another way")
 
     def intercepted(trainer: Any) -> dict[str, Any]:
-        on_train(training := Training(trainer))
+        training = _VlmTraining(trainer, reports, host, args.algorithm)
+        host.protect(training)
         if training.cap is not None:
             raise training.cap
         return dict(trainer.log_history[-1] if trainer.log_history else {}, progress=1)
 
     with patched(train.Trainer, train=intercepted):
-        run_plain(args, settings, callback)
+        _run(args, settings, reports)
 
 
-def run_plain(args: Any, settings: Settings, callback: Relabelled) -> None:
+def _run(args: Any, settings: Settings, callback: Relabelled) -> None:
     """Its own run, with its own resume. Raises `StopTraining` after one of its own stops."""
     stock_restore = train.restore_trainer_state
 
@@ -135,3 +192,6 @@ def run_plain(args: Any, settings: Settings, callback: Relabelled) -> None:
         last = train.run(args, settings, callback)
     if last.get("progress", 1) < 1:  # It returns quietly from a usage cap or a stop file.
         raise StopTraining("by a usage cap or a stop request")
+
+
+TRAINER = Trainer(VlmRecipe, FLAGS, _parse, _saving_in)

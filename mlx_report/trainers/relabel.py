@@ -34,7 +34,7 @@ class Relabelled(TrainingCallback):
         self._resets_timer, self._mistimed = validation_resets_timer, False
         self._last_step, self._resumed = 0, False
         self.offset = 0  # The steps done before, for a trainer that counts anew when it resumes.
-        self.before_first_report: Callable[[], None] | None = None
+        self.before_first_report: Callable[[], object] | None = None
         self._totals: dict[str, float] = {}  # as last reported
         self._earlier_totals: dict[str, float] | None = {}  # None if they cannot be known
 

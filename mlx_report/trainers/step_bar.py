@@ -6,10 +6,15 @@ checkpoint, so that their timetable of validations and reports holds across a re
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from ..core.messages import notify
+from ..core.ranks import get_rank
 from .patching import LoopEnded, patched
+from .protocol import Host, Steps, Training
+from .relabel import Relabelled
 
 
 class StepBar:
@@ -45,3 +50,36 @@ class StepBar:
 
         with patched(self._module, tqdm=Bar), contextlib.suppress(LoopEnded):
             yield
+
+
+@dataclass(kw_only=True)
+class BarTraining(Training):
+    """That of a trainer which validates and reports by itself, and counts with a `StepBar`.
+
+    Attributes:
+        start: Calls the trainer's training function.
+    """
+
+    package: str
+    bar: StepBar
+    reports: Relabelled
+    host: Host
+    resumes_exactly: bool
+    start: Callable[[Steps], None]
+
+    def train(self, steps: Steps) -> None:
+        self.reports.before_first_report = self._check_the_hook
+        with self.bar.counting(iter(steps), steps.done):
+            self.start(steps)
+
+    def _check_the_hook(self) -> None:
+        if not self.bar.is_ours:
+            self.host.fall_back(f"this {self.package} counts its steps in another way")
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.reports.state_dict()
+
+    def resume(self, step: int, state: dict[str, Any]) -> None:
+        if not self.resumes_exactly and get_rank() == 0:
+            notify("this mode resumes with its weights and optimizer, but not bit for bit")
+        self.reports.resume(step, state)

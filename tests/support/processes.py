@@ -13,6 +13,8 @@ import time
 import weakref
 from pathlib import Path
 
+from mlx_report.protection.protection import STEP_EVENT
+
 ROOT = Path(__file__).parents[2]
 TIME_LIMIT = 300  # The first compiled step on a Linux CPU builds its kernels with g++.
 _PRELUDE = (
@@ -156,14 +158,11 @@ def stock_lora(*arguments):
 def after_step(step, action):
     """Setup code that runs a statement between two steps, which makes a signal's moment exact."""
     return f"""
-        import os, signal, time
-        from mlx_report.train.lora.loop import FineTuneLoop
-        stock = FineTuneLoop._after_step
-        def report(self, info):
-            stock(self, info)
-            if self.step == {step}:
+        import os, signal, sys, time
+        def act(event, arguments):
+            if event == "{STEP_EVENT}" and arguments == ({step},):
                 {action}
-        FineTuneLoop._after_step = report
+        sys.addaudithook(act)
     """
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from mlx_report import find_runs
 from mlx_report.findings.rules import findings
-from tests.support.processes import Job, after_step, lora, stock_lora
+from tests.support.processes import Job, after_step, lora, start_lora, stock_lora, wait_for
 from tests.support.tiny import chat, make_model, same_weights, write_rows
 
 SOUND = [chat(f"{n} plus 1", f"is {n + 1}") for n in range(24)]
@@ -224,7 +224,5 @@ def test_what_stock_fails_at_is_refused_in_one_line(case, tiny_args, tmp_path):
 
 def test_a_log_gets_a_line_with_the_time_left_during_a_long_step(tiny_args):
     soon = "\n        from mlx_report.train.lora import display; display.LONGEST_SILENCE = 0.05"
-    seen = "self._display._shown_at"
-    wait = f"then = {seen}; [time.sleep(0.01) for _ in iter(lambda: {seen} > then, True)]"
-    output = lora(*tiny_args, "--iters", "4", setup=soon + after_step(3, wait)).output
-    assert re.search(r"\[3/4\] .* eta \d+s", output)
+    job = start_lora(*tiny_args, "--iters", "4", setup=soon + after_step(3, "time.sleep(999)"))
+    wait_for(lambda: re.search(r"\[3/4\] .* eta \d+s", job.output))

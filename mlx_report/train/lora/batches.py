@@ -7,7 +7,7 @@ import numpy as np
 from ...core.formatting import places
 from ...core.messages import UsageError, notify
 from ...core.ranks import gather, get_rank, get_world_size
-from ...trainers.mlx_lm.training import Training, has_targets
+from ...trainers.mlx_lm.training import TrainCall, has_targets
 
 
 class Batches:
@@ -17,7 +17,7 @@ class Batches:
         rows: The numbers of this rank's rows in the latest batch.
     """
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, training: TrainCall) -> None:
         self.per_epoch = max(len(training.train_set) // training.args.batch_size, 1)
         self.rows: list[int] = []
         self.source = training.sources["train"]

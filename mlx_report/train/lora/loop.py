@@ -22,9 +22,10 @@ from ...store.results import Losses, to_store
 from ...store.trained_rows import read_trained_rows, write_trained_rows
 from ...store.weights import identify
 from ...trainers.mlx_lm.settings import FineTuneSettings
-from ...trainers.mlx_lm.training import Training
-from ..launch import Launch
-from ..trainer_loop import TrainerLoop
+from ...trainers.mlx_lm.training import TrainCall
+from ...trainers.protocol import Training
+from ...writing.reporter import Reporter
+from ..steps import ProtectedSteps
 from . import reports
 from .batches import Batches
 from .display import Display
@@ -33,17 +34,24 @@ from .samples import Samples
 from .validation import Validation
 
 
-class FineTuneLoop(TrainerLoop):
+class FineTuneLoop(Training):
     """Feeds mlx-lm one batch at a time, and does its validating and reporting for it."""
 
-    scores_its_checkpoints = True
-
-    def __init__(self, launch: Launch, training: Training, settings: FineTuneSettings) -> None:
-        super().__init__(launch, training, training.args.grad_accumulation_steps)
-        self._settings, self._reporter = settings, launch.reporter
-        self._batches = Batches(training)
-        self._validation = Validation(training, settings)
-        self._samples = Samples(training, settings)
+    def __init__(self, call: TrainCall, settings: FineTuneSettings, reporter: Reporter) -> None:
+        super().__init__(
+            model=call.model,
+            optimizer=call.optimizer,
+            adapter_config=call.adapter_config,
+            total=call.args.iters,
+            save_every=call.args.steps_per_save,
+            steps_per_update=call.args.grad_accumulation_steps,
+            base=call.base,
+            scores_its_checkpoints=True,
+        )
+        self._call, self._settings, self._reporter = call, settings, reporter
+        self._batches = Batches(call)
+        self._validation = Validation(call, settings)
+        self._samples = Samples(call, settings)
         self._window = reports.Window()
         self._batch: Any = None
         self._step_began = self._epochs = 0.0
@@ -52,23 +60,19 @@ class FineTuneLoop(TrainerLoop):
         self._lowest: float | None = None
         self._validated_step = -1
 
-    def run(self) -> int:
-        """Train to the end or to a stop, and return the number of steps done."""
-        training = self.training
-        with self.protected(training.base):
-            self.step, self._run = self.protector.step, self._reporter.chain_link.started()
-            self._clock = self._run.clock
-            with (
-                Display(self.total, self.step, self._clock.now) as self._display,
-                reports.measuring_grad_norm(training),
-            ):
-                self._preflight()
-                with contextlib.closing(self.protector.steps(self.total)) as steps:
-                    training.step_through((self._batch for _ in steps), self._after_step)
-        return self.step
+    def train(self, steps: ProtectedSteps) -> None:
+        self._steps, self._run, self.step = steps, steps.protection.run, steps.done
+        self._clock = self._run.clock
+        with (
+            Display(self.total, self.step, self._clock.now) as self._display,
+            reports.measuring_grad_norm(self._call),
+        ):
+            self._preflight()
+            with contextlib.closing(steps.around(self._before_step, self._report_the_end)) as each:
+                self._call.step_through((self._batch for _ in each), self._after_step)
 
     def _preflight(self) -> None:
-        found = preflight(self.training, self._settings, self.step)
+        found = preflight(self._call, self._settings, self.step)
         if self.step == 0:
             self._reporter.log(found.sizes, 0)
         self._validation.note_trained_rows(self._remember_rows(found.trained_rows))
@@ -107,26 +111,24 @@ class FineTuneLoop(TrainerLoop):
             "validation": self._validation.settings,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def resume(self, step: int, state: dict[str, Any]) -> None:
         self._validation.resume(state["validation"])
         self._batches.seek(state["batches"])
         self._epochs = self._batches.epochs
         self._window = reports.Window(**state["window"])
         self._trained_tokens = self._tokens_before_resume = state["trained_tokens"]
-        self._lowest = state["lowest"] if self.validates_as_before(state) else None
-        if self.validates_as_before(state):
-            self._validated_step = state.get("validated_step", -1)
+        if not self._validation.measures_the_same_as(state["validation"]):
+            self._steps.protection.rescore(self._validate)
+            return
+        self._lowest, self._validated_step = state["lowest"], state.get("validated_step", -1)
         if self._lowest is not None:
             self._display.take({"best_val_loss": self._lowest})
 
-    def validates_as_before(self, state: dict[str, Any]) -> bool:
-        return self._validation.measures_the_same_as(state["validation"])
-
-    def before_step(self, step: int) -> bool:
+    def _before_step(self, step: int) -> bool:
         self._batch = self._batches.draw(self.step)
-        every = self.training.args.steps_per_eval
+        every = self._call.args.steps_per_eval
         if is_due := step in (1, self.total) or bool(every and step % every == 0):
-            self.validate(self.step)
+            self._validate(self.step)
         self._step_began = self._clock.now()
         return is_due
 
@@ -136,14 +138,14 @@ class FineTuneLoop(TrainerLoop):
         self.step, self._epochs = self.step + 1, self._batches.epochs
         tokens = self._tokens_before_resume + train_info["trained_tokens"] - self._trained_tokens
         self._trained_tokens += tokens
-        norm = self.training.optimizer.state.get(reports.GRAD_NORM)
+        norm = self._call.optimizer.state.get(reports.GRAD_NORM)
         updated = norm is not None and self.step % self.steps_per_update == 0
         # mlx-lm's own figure, unless the process was suspended during the step.
         seconds = min(1 / train_info["iterations_per_second"], self._clock.now() - self._step_began)
         self._window.add(
             loss, tokens, seconds, norm.item() if updated else None, self._batches.rows
         )
-        on_time = self.step % self.training.args.steps_per_report == 0 or self.step == self.total
+        on_time = self.step % self._call.args.steps_per_report == 0 or self.step == self.total
         if on_time or not math.isfinite(loss):
             self._close_window()
         self._display.advance(self.step)
@@ -156,7 +158,7 @@ class FineTuneLoop(TrainerLoop):
         report = {
             "iteration": self.step,
             **self._window.report(),
-            "learning_rate": self.training.optimizer.learning_rate.item(),
+            "learning_rate": self._call.optimizer.learning_rate.item(),
             "trained_tokens": self._trained_tokens,
             "epoch": self._epochs,
             **reports.memory(),
@@ -171,42 +173,35 @@ class FineTuneLoop(TrainerLoop):
         self._display.take(report)
         self._display.display(self.step)
 
-    def validate(self, step: int) -> None:
-        signals = self.launch.supervisor.signals
-        if (measured := self._validation.measure(signals.note_progress)) is None:
+    def _validate(self, step: int) -> None:
+        session = self._steps.session
+        if (measured := self._validation.measure(session.note_progress)) is None:
             return
         if step == self._validated_step:  # It was reported before a resume, and only had to draw.
             return
         report, samples = measured.report, {}
         self._validated_step, loss = step, report["val_loss"]
         if measured.examples and self._run.info.rank == 0:
-            file = self._storable(self.training.sources["valid"].name)
+            file = self._storable(self._call.sources["valid"].name)
             losses = Losses(file, measured.examples, is_plain_text=measured.is_plain_text)
             self._run.journal.append(*to_store(self._run.info.path, step, "validation", losses))
         with self._stopping_cleanly():
             self._reporter.on_val_loss_report({"iteration": step, **report})
         if math.isfinite(loss):
             self._lowest = loss if self._lowest is None else min(self._lowest, loss)
-            with signals.waiting_for_no_peer():
+            with session.working_alone():
                 samples = self._samples.generate()
             self._reporter.log(samples, step)
         self._display.show_validation(
             step, report | samples, None if self._settings.monitor else self._lowest
         )
 
-    def wrap_up(self, ending: StopTraining, step: int) -> None:
-        try:
-            super().wrap_up(ending, step)
-        finally:  # Even if rank 0 cannot save, since the other ranks wait for it to validate.
-            if ending.status != "interrupted":
-                self._report_the_end(step)
-
-    def _report_the_end(self, step: int) -> None:
+    def _report_the_end(self) -> None:
         if self._window.steps:
             self._report()  # The window stays open, so that a resume reports all of it.
-        if self._validated_step != step:
+        if self._validated_step != self.step:
             with randomness_untouched():  # mlx-lm has no such validation, and a test draws next.
-                self.validate(step)
+                self._validate(self.step)
 
     @contextlib.contextmanager
     def _stopping_cleanly(self) -> Iterator[None]:
@@ -216,4 +211,4 @@ class FineTuneLoop(TrainerLoop):
         except StopTraining as stop:
             if stop.status != "stopped":
                 raise
-            self.protector.stop(str(stop))
+            self._steps.stop(str(stop))

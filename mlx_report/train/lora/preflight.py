@@ -17,7 +17,7 @@ from ...trainers.mlx_lm import data as mlx_lm_data
 from ...trainers.mlx_lm.data_folder import misnamed_files
 from ...trainers.mlx_lm.dead_settings import dead_settings
 from ...trainers.mlx_lm.settings import FineTuneSettings
-from ...trainers.mlx_lm.training import Training
+from ...trainers.mlx_lm.training import TrainCall
 
 _SECONDS = {"train": 2.0, "valid": 0.5, "test": 0.5}  # for which each split is tokenized
 _LEAST_ROWS = 100  # Checked whatever the time, so that a busy machine hides nothing in a small set.
@@ -39,7 +39,7 @@ class Preflight:
     trained_rows: list[Table]
 
 
-def preflight(training: Training, settings: FineTuneSettings, step: int) -> Preflight:
+def preflight(training: TrainCall, settings: FineTuneSettings, step: int) -> Preflight:
     """`step` is where a resume starts. Nothing here draws from a global generator."""
     weights = list(parameters(training.model))
     trained = [each for each in weights if each.trainable]
@@ -66,7 +66,7 @@ def preflight(training: Training, settings: FineTuneSettings, step: int) -> Pref
     return Preflight(sizes, lines, _notes([*problems, *settings.problems]), trained_rows)
 
 
-def _check_data(training: Training, settings: FineTuneSettings) -> tuple[DataReport, Table]:
+def _check_data(training: TrainCall, settings: FineTuneSettings) -> tuple[DataReport, Table]:
     """Every row is looked at, since a leak can be anywhere. Tokenizing takes a sample."""
     splits = {}
     test_set = training.sources["test"].rows if settings.test else ()
@@ -97,7 +97,7 @@ def _notes(problems: list[Problem]) -> list[Note]:
 def _plan(
     sizes: dict[str, int],
     weight_bytes: int,
-    training: Training,
+    training: TrainCall,
     settings: FineTuneSettings,
     step: int,
 ) -> list[str]:

@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 from ...core.metrics import OF_A_VALIDATION
 from ...core.recipe import Recipe
 from ...loop.summary import parameters
-from ...trainers.mlx_lm.training import Training
+from ...trainers.mlx_lm.training import TrainCall
 from ...trainers.patching import patched
 
 GRAD_NORM = "mlx_report_grad_norm"
@@ -91,14 +91,14 @@ def test_report(loss: float) -> dict[str, float]:
     return {"test_loss": loss, "test_perplexity": perplexity(loss)}
 
 
-def has_grad_norm(training: Training) -> bool:
+def has_grad_norm(training: TrainCall) -> bool:
     """The norm keeps the gradients alive for longer, so it is left out where they are large."""
     weights = list(parameters(training.model))
     trained = sum(each.nbytes for each in weights if each.trainable)
     return trained <= max(_NORM_SHARE * sum(each.nbytes for each in weights), _NEGLIGIBLE_BYTES)
 
 
-def measuring_grad_norm(training: Training) -> contextlib.AbstractContextManager[None]:
+def measuring_grad_norm(training: TrainCall) -> contextlib.AbstractContextManager[None]:
     """Leave each update's norm in the optimizer's state, the one way out of the compiled step."""
     optimizer, stock_update = training.optimizer, training.optimizer.update
     if not has_grad_norm(training):

@@ -7,13 +7,13 @@ from ...media import Text
 from ...system.secrets import Masker
 from ...trainers.mlx_lm.data import prompt_tokens
 from ...trainers.mlx_lm.settings import FineTuneSettings
-from ...trainers.mlx_lm.training import Training
+from ...trainers.mlx_lm.training import TrainCall
 
 
 class Samples:
     """`samples/1` and on are the prompts' answers, and then the rows'. Only rank 0 has any."""
 
-    def __init__(self, training: Training, settings: FineTuneSettings) -> None:
+    def __init__(self, training: TrainCall, settings: FineTuneSettings) -> None:
         self._training, self._limit = training, settings.sample_max_tokens
         self._masker = Masker()
         is_first = get_rank() == 0

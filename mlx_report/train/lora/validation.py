@@ -21,7 +21,7 @@ from ...protection.parts import randomness_untouched
 from ...store.results import ExampleLoss, Losses
 from ...trainers.mlx_lm.scoring import Tally
 from ...trainers.mlx_lm.settings import FineTuneSettings
-from ...trainers.mlx_lm.training import Training
+from ...trainers.mlx_lm.training import TrainCall
 from .reports import perplexity
 
 
@@ -36,7 +36,7 @@ class Measured(NamedTuple):
 class Validation:
     """Scores the model on the same examples each time, or on those that mlx-lm would draw."""
 
-    def __init__(self, training: Training, settings: FineTuneSettings) -> None:
+    def __init__(self, training: TrainCall, settings: FineTuneSettings) -> None:
         self._training, self._seed, self._failed = training, settings.seed, False
         self._rows = HeldOut(training.sources["valid"], training.args.max_seq_length)
         self._monitor = settings.monitor

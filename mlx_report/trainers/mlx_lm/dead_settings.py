@@ -16,13 +16,13 @@ from ...protection.weights import trainable_weights
 from ...store.layout import ADAPTER_CONFIG
 from . import stock
 from .settings import FineTuneSettings
-from .training import Training
+from .training import TrainCall
 
 _NEAR_ZERO = 0.01  # of the schedule's highest rate
 _RATES_SAMPLED = 200
 
 
-def refuse_the_untrainable(training: Training, settings: FineTuneSettings) -> None:
+def refuse_the_untrainable(training: TrainCall, settings: FineTuneSettings) -> None:
     """Raises UsageError where mlx-lm would fail at its first step, with a traceback."""
     weights = trainable_weights(training.model)
     if not weights and (keys := _lora_keys(settings)) is not None:
@@ -34,7 +34,7 @@ def refuse_the_untrainable(training: Training, settings: FineTuneSettings) -> No
         )
 
 
-def dead_settings(training: Training, settings: FineTuneSettings, step: int) -> list[Problem]:
+def dead_settings(training: TrainCall, settings: FineTuneSettings, step: int) -> list[Problem]:
     """`step` is where a resume starts."""
     weights = trainable_weights(training.model)
     adapted = [f".{name.rpartition('.')[0]}" for name in weights]
@@ -58,7 +58,7 @@ def _lora_keys(settings: FineTuneSettings) -> list[str] | None:
     return None if keys is None else [keys] if isinstance(keys, str) else list(keys)
 
 
-def _no_such_layers(keys: list[str], training: Training) -> str:
+def _no_such_layers(keys: list[str], training: TrainCall) -> str:
     listed, layers = ", ".join(map(repr, keys)), ", ".join(training.adaptable_layers()[:10])
     return f"no layer matches the LoRA keys [{listed}]; some that would are {layers}"
 

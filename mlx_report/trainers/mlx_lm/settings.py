@@ -42,7 +42,6 @@ class FineTuneSettings(Recipe):
     def for_mlx_lm(self) -> dict[str, Any]:
         """Without ours, since mlx-lm writes all that it is given into `adapter_config.json`."""
         theirs = {name: value for name, value in self.values.items() if name not in _OURS}
-        theirs.pop("data_fingerprint", None)
         if isinstance(self.report_to, list | tuple):
             theirs["report_to"] = ",".join(n for n in self.report_to if isinstance(n, str))
         elif not isinstance(self.report_to, str):

@@ -18,7 +18,7 @@ from ...store.layout import WEIGHTS
 from ..base_model import identify_base
 from ..patching import Mismatch, aliases, import_trainer, patched
 from . import data as mlx_lm_data
-from .training import PARAMETERS, Loaded, Training, sparing_empty_batches
+from .training import PARAMETERS, Loaded, TrainCall, sparing_empty_batches
 
 SUPPORTED = "0.32"
 
@@ -102,7 +102,7 @@ class _NoDisplay(contextlib.nullcontext):  # type: ignore[type-arg]
         return _nothing
 
 
-def run(settings: dict[str, Any], on_train: Callable[[Training], None], on_test: OnTest) -> None:
+def run(settings: dict[str, Any], on_train: Callable[[TrainCall], None], on_test: OnTest) -> None:
     """Let mlx-lm load and prepare, and hand its training over to `on_train`.
 
     Raises:
@@ -130,7 +130,7 @@ def run(settings: dict[str, Any], on_train: Callable[[Training], None], on_test:
         # Its `rprint` warns at every truncated batch; we count them once.
         with patched(trainer, TrainUI=_NoDisplay, rprint=_nothing):
             on_train(
-                Training(stock_train, arguments, seen.get("loaded", Loaded()), config, sources)
+                TrainCall(stock_train, arguments, seen.get("loaded", Loaded()), config, sources)
             )
 
     hooks = {"load": load, "save_config": save_config} | dict.fromkeys(_CHATTER, _nothing)

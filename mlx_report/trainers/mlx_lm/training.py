@@ -59,7 +59,7 @@ class Loaded(NamedTuple):
     base: Base | None = None
 
 
-class Training:
+class TrainCall:
     """The call to `train` that mlx-lm was about to make.
 
     Arguments that we do not know, such as `loss`, go on to `train`, and to `evaluate` if it has

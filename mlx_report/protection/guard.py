@@ -1,0 +1,137 @@
+"""What the guards share: a place in a chain of callbacks, and an objective to go by."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..core.arrays import to_number
+from ..core.callback import TrainingCallback
+from ..core.config import flat_config
+from ..core.messages import notify
+from ..core.objective import VALIDATION_LOSS, Objective, usual_objectives
+from ..store.best import Score
+from ..store.record import RunInfo
+from ..writing.chaining import links
+from ..writing.live_run import LiveRun, open_run_at
+from .standing import Standing
+
+
+class Guard(TrainingCallback):
+    """A callback that protects a run. It may wrap its reporter, be wrapped by it, or have none."""
+
+    _hook = "on_val_loss_report"  # the one that feeds it
+
+    def __init__(self, wrapped_callback: TrainingCallback | None) -> None:
+        self.wrapped_callback = wrapped_callback
+        self._run: LiveRun | None = None
+        self._fed = self._found_key = self._complained = False
+        self._steps_logged: set[int] = set()
+        for link in links(wrapped_callback)[:1]:
+            link.tell_of_runs(self.on_run_start)
+
+    def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
+        """Pass the report on."""
+        if self.wrapped_callback is not None:
+            self.wrapped_callback.on_train_loss_report(train_info)
+
+    def on_val_loss_report(self, val_info: dict[str, Any]) -> None:
+        """Pass the report on."""
+        if self.wrapped_callback is not None:
+            self.wrapped_callback.on_val_loss_report(val_info)
+
+    def on_run_start(self, info: RunInfo) -> None:
+        """Called by a `Reporter` in the same chain. A new run starts the guard afresh."""
+        run = open_run_at(info.path)
+        if run is not None and run is not self._run:
+            self._run, self._steps_logged = run, set()
+            self._fed = self._found_key = self._complained = False
+            run.observers.append(self._note_logged)
+            run.closers.append(self._complain_if_unfed)
+            self._begin(run)
+
+    def _begin(self, run: LiveRun) -> None:
+        """Start afresh or, if the run is resumed, pick up where it was."""
+
+    def _key_among(self, keys: Mapping[str, Any]) -> str:
+        """The key that the guard needs, given those of a report."""
+        raise NotImplementedError
+
+    def _read(self, report: Mapping[str, Any]) -> tuple[str, float] | None:
+        """The guard's key and its value. If the first reports lack it, that is said once."""
+        for link in links(self.wrapped_callback)[:1]:
+            link.started()
+        self._fed, values = True, flat_config(report, separator="/")
+        if (key := self._key_among(values)) in values:
+            self._found_key = True
+            return key, float(to_number(values[key]))
+        if not self._found_key:
+            seen = ", ".join(name for name in values if name != "iteration")
+            self._complain(f"needs {key!r}, and a report has only: {seen}. monitor= names another")
+        return None
+
+    def _note_logged(self, step: int, values: dict[str, float]) -> None:
+        # A hook's report is journalled before it gets here, so one such step proves nothing.
+        if not (self._fed or self._complained) and self._key_among(values) in values:
+            self._steps_logged.add(step)
+            if len(self._steps_logged) > 1:
+                self._complain_if_unfed()
+
+    def _complain_if_unfed(self) -> None:
+        if not self._fed and self._run is not None and self._run.last_step >= 0:
+            self._complain(
+                f"has had no report, and protects nothing. It is fed by {self._hook}(), not by "
+                "log(); a Protector sees both"
+            )
+
+    def _complain(self, problem: str) -> None:
+        if not self._complained:
+            self._complained = True
+            notify(f"{type(self).__name__} {problem}")
+
+
+class ObjectiveGuard(Guard):
+    """A guard that goes by its own `monitor` and `mode`, or else by its run's objective."""
+
+    def __init__(
+        self, wrapped_callback: TrainingCallback | None, monitor: str | None, mode: str | None
+    ) -> None:
+        self._own_objective = Objective.given(monitor or (mode and VALIDATION_LOSS.key), mode)
+        self._recognised: Objective | None = None
+        self._standing: Standing | None = None
+        self._steps: tuple[int, int] | None = None  # of the first and the latest validation
+        super().__init__(wrapped_callback)
+
+    @property
+    def objective(self) -> Objective:
+        """The `key` and `mode` that it goes by."""
+        of_run = self._run.objective if self._run else None
+        return self._own_objective or of_run or self._recognised or VALIDATION_LOSS
+
+    def _key_among(self, keys: Mapping[str, Any]) -> str:
+        if self._fed and not self._found_key:
+            self._recognised = next(iter(usual_objectives(keys)), None)
+        return self.objective.key
+
+    def _new_standing(self, run: LiveRun | None) -> Standing:
+        raise NotImplementedError
+
+    def _begin(self, run: LiveRun) -> None:
+        self._standing = self._new_standing(run)
+        if run.resumed:
+            self._standing.resume(run, self._own_objective or run.objective)
+
+    def _take(self, val_info: dict[str, Any]) -> Standing | None:
+        """How the training stands after a validation. None if that lacks the objective."""
+        found, step = self._read(val_info), int(to_number(val_info.get("iteration", 0)))
+        if self._is_new_training(step) or self._standing is None:
+            self._standing = self._new_standing(None)
+        if found is None:
+            return None
+        self._standing.take(Score(self.objective, step, found[1]))
+        return self._standing
+
+    def _is_new_training(self, step: int) -> bool:
+        """Without a reporter, only a return to the first step shows that training began anew."""
+        first, last = self._steps or (step, step)
+        anew = step <= first < last and (self._run is None or self._run.finished)
+        self._steps = (step if anew else first, step)
+        return anew

@@ -1,0 +1,254 @@
+"""What protects one training. A loop calls it between its steps, and it calls no loop."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.callback import StopTraining
+from ..core.messages import UsageError, notify
+from ..core.objective import Objective
+from ..store import events
+from ..store.layout import BEST
+from ..writing.reporter import Reporter
+from .best_weights import BestWeights
+from .checkpoints import (
+    TrainingState,
+    best_in_place,
+    load_checkpoint,
+    roll_back_to,
+    save_checkpoint,
+)
+from .divergence import stop_if_spoiled
+from .migration import frozen_checksums
+from .parts import OptimizerState, RandomStates, randomness_untouched
+from .patience import Patience
+from .resuming import ResumePoint
+from .scores import Scores
+from .session import Session
+from .standing import Standing
+from .stops import Stops
+from .weights import TrainedWeights
+
+STEP_EVENT = "mlx_report.step"  # An audit event, with the number of the step that is just done.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """The first four are a `Protector`'s arguments. The defaults of the rest fit any loop.
+
+    Attributes:
+        steps_per_update: A trainer keeps pending gradients to itself, so checkpoints wait for one.
+        scores_its_checkpoints: A step's score is of the very weights of that step's checkpoint.
+        adapter_config: Saved beside the weights. By default, the reporter's config.
+    """
+
+    save_every: int | None
+    early_stop: int | None
+    max_minutes: float | None
+    keep_best: bool
+    keeps_checkpoints: bool = True
+    steps_per_update: int = 1
+    frozen_weights_can_change: bool = True
+    scores_its_checkpoints: bool = False
+    adapter_config: dict[str, Any] | None = None
+
+
+class Protection:
+    """Starts the reporter, from a checkpoint if there is a `point`, and sees all that it logs.
+
+    Args:
+        loop_state: Gives the parts of a checkpoint that are the loop's own, by name.
+
+    Attributes:
+        step: The number of steps done.
+        saved: The parts of the checkpoint that it resumed from.
+
+    Raises:
+        UsageError: The checkpoint is of another model. The run is then untouched.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Any,
+        reporter: Reporter,
+        session: Session,
+        policy: Policy,
+        point: ResumePoint | None,
+        loop_state: Callable[[], dict[str, Any]],
+    ) -> None:
+        self._model, self._session, self._policy = model, session, policy
+        self._loop_state, self._log_dir = loop_state, reporter.chain_link.settings.log_dir
+        self._weights = TrainedWeights(model, frozen_can_change=policy.frozen_weights_can_change)
+        self._optimizer = OptimizerState(optimizer)
+        self.saved: dict[str, Any] = {}
+        self.step = self._highest_logged = 0
+        self._counted_step = -1  # A resume can repeat a validation, which must count only once.
+        self._is_checkpoint_due = self._has_ended = False
+        if point is None:
+            reporter.start()
+        else:
+            self._restore(load_checkpoint(point.folder, point.step, session.job))
+            reporter.start(resume=point.run, step=max(point.step, self._highest_logged))
+        self.first_step, self.run = self.step, reporter.chain_link.started()
+        self.config = policy.adapter_config or self.run.info.config
+        self._open_standing(point)
+        self.scores = Scores(self.run)
+        self.stops = Stops(model, self.standing.patience, policy.max_minutes)
+        self.run.observers.append(self._observe)
+
+    def close(self) -> None:
+        if self._observe in self.run.observers:
+            self.run.observers.remove(self._observe)
+
+    def _restore(self, state: TrainingState) -> None:
+        own = state.parts["protector"]
+        base = frozen_checksums(own, self._weights.frozen(), self._weights.base)
+        if problem := self._weights.mismatch(state.weights, base):
+            raise UsageError(f"cannot resume from step {state.step:,}: {problem}")
+        self._model.load_weights(list(state.weights.items()), strict=False)
+        self._optimizer.load_state_dict(state.optimizer)
+        self._counted_step, self._highest_logged = own["counted_step"], own.get("highest_logged", 0)
+        self.step, self.saved = state.step, state.parts
+
+    def _open_standing(self, point: ResumePoint | None) -> None:
+        run = self.run
+        self._best = BestWeights(
+            self._weights, run.info.path / BEST, self.config, writes=run.info.rank == 0
+        )
+        if point is not None and point.folder is not None:
+            roll_back_to(point.folder, self._best)
+        patience = Patience(self._policy.early_stop or math.inf)
+        self.standing = Standing(self._best if self._policy.keep_best else None, patience)
+        if run.resumed:
+            self.standing.resume(run, run.objective, self.saved.get("patience"))
+        objective = _fields(run.objective)
+        if self.saved and self.saved["protector"].get("objective", objective) != objective:
+            patience.reset()
+
+    def _observe(self, step: int, values: dict[str, float]) -> None:
+        self._highest_logged = max(self._highest_logged, step)
+        self.stops.note_losses(step, values)
+        score = self.scores.of(step, values)
+        if score is None:
+            return
+        if self.scores.changed_objective:
+            self.standing.forget_the_scores()
+            self._counted_step = -1
+        # A validation of the final weights is off the timetable, so it must not count.
+        counts = step > self._counted_step and not self._has_ended
+        if counts:
+            self._counted_step = step
+        with self._session.working_alone():
+            self.standing.take(score, counts=counts)
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[bool]:
+        """Around the steps. Yields whether they go on from the checkpoint.
+
+        Its random states come back only now, since code before the loop may draw from them.
+        """
+        with self._session.deferring_signals():
+            self._has_ended = False
+            self.stops.begin(self.step, self.run.clock.now)
+            is_resuming = bool(self.saved) and self.step == self.first_step
+            if is_resuming:
+                RandomStates().load_state_dict(self.saved["random"])
+            yield is_resuming
+
+    def rescore(self, validate: Callable[[int], None]) -> None:
+        """Scores of two kinds cannot be compared, so the best weights get one of the new kind."""
+        self.run.journal.append(events.Rescore())
+        self.standing.forget_the_scores()
+        counted_step, self._counted_step = self._counted_step, -1
+        with best_in_place(self._model, self._best.folder, self._session.job) as step:
+            if step is not None:
+                with randomness_untouched():
+                    validate(step)
+        self._counted_step = counted_step
+        self._write_checkpoint()
+
+    def stop_if_due(self, total: int) -> None:
+        """Raises `StopTraining` at the end, whatever it is."""
+        self._session.note_progress()
+        if self.step >= total:
+            raise StopTraining("", "finished")
+        if self._is_at_an_update():
+            self._session.vote(self.step, self.stops.reason(self.step))
+
+    def checkpoint_if_due(self, total: int) -> bool:
+        """Returns whether it was."""
+        last_update = total - total % self._policy.steps_per_update
+        return (self._is_checkpoint_due or self.step == last_update) and self.checkpoint()
+
+    def advance(self) -> bool:
+        """Count a step. Returns whether a save is due, for which the weights are then finite."""
+        self.step += 1
+        sys.audit(STEP_EVENT, self.step)
+        if not self._policy.save_every or self.step % self._policy.save_every:
+            return False
+        stop_if_spoiled(self._model, self.step)
+        self._is_checkpoint_due = True
+        return True
+
+    def end(self, ending: StopTraining) -> None:
+        """Training has stopped. Raises `StopTraining` if it diverged, so that nothing is saved."""
+        self._has_ended = True
+        try:
+            if ending.status != "diverged":
+                stop_if_spoiled(self._model, self.step)
+        except StopTraining as spoiled:
+            ending = spoiled
+        self._session.end(ending)
+        if ending.status == "diverged":
+            raise ending from None
+
+    def checkpoint(self) -> bool:
+        """Returns False where there can be none, or there is nothing new."""
+        if not self._is_at_an_update():
+            return False
+        self._is_checkpoint_due = False
+        if self.step > self.first_step:
+            self._write_checkpoint()
+        return self.step > self.first_step
+
+    def _is_at_an_update(self) -> bool:
+        return self.step % self._policy.steps_per_update == 0
+
+    def _write_checkpoint(self) -> None:
+        stop_if_spoiled(self._model, self.step)
+        self.run.journal.append(events.Checkpoint(self.step))
+        self.run.journal.sync()
+        if not self._policy.keeps_checkpoints:
+            return
+        parts = self._loop_state() | {
+            "random": RandomStates().state_dict(),
+            "patience": self.standing.patience.state_dict(),
+            "protector": {
+                "counted_step": self._counted_step,
+                "frozen": self._weights.base,
+                "objective": _fields(self.run.objective),
+                "highest_logged": self._highest_logged,  # A loop over epochs has other steps.
+            },
+        }
+        best = self.standing.best_score if self._policy.scores_its_checkpoints else None
+        is_best = best is not None and best.step == self.step
+        weights, optimizer = self._weights.current(), self._optimizer.state_dict()
+        with self.surviving_the_disk("a checkpoint"):
+            state = TrainingState(self.step, weights, optimizer, parts, is_best)
+            save_checkpoint(self.run.info.path, state, self.config, self._session.job)
+
+    @contextlib.contextmanager
+    def surviving_the_disk(self, what: str) -> Iterator[None]:
+        try:
+            with self._session.working_alone():
+                yield
+        except OSError as error:
+            notify(f"cannot save {what} of step {self.step} in {self._log_dir}: {error.strerror}")
+
+
+def _fields(objective: Objective | None) -> list[str]:
+    return [] if objective is None else [objective.key, objective.mode]

@@ -1,0 +1,48 @@
+"""Where a training stands by its objective. A `Protector`, a launcher and the guards share it."""
+
+import math
+from typing import Any
+
+from ..core.objective import Objective
+from ..store.best import Score
+from ..writing.live_run import LiveRun
+from .best_weights import BestWeights
+from .patience import Patience
+
+
+class Standing:
+    """The best weights, if they are kept, and the validations since the last improvement."""
+
+    def __init__(self, best: BestWeights | None = None, patience: Patience | None = None) -> None:
+        self.best, self.patience = best, patience or Patience(math.inf)
+
+    @property
+    def best_score(self) -> Score | None:
+        return self.best.score if self.best else None
+
+    def take(self, score: Score, *, counts: bool = True) -> None:
+        """A score of the model's present weights. Patience goes only by those that count."""
+        if counts:
+            self.patience.count(score.objective, score.value)
+        if self.best is not None:
+            self.best.offer(score)
+
+    def forget_the_scores(self) -> None:
+        """Those to come cannot be compared with them."""
+        self.patience.reset()
+        if self.best is not None:
+            self.best.score = None
+
+    def resume(
+        self, run: LiveRun, objective: Objective | None, patience: dict[str, Any] | None = None
+    ) -> None:
+        """Go on from a run's last step. Without a saved `patience`, its journal is counted anew."""
+        if self.best is not None:
+            self.best.resume(objective, run.last_step)
+        if patience is not None:
+            self.patience.load_state_dict(patience)
+        elif math.isfinite(self.patience.patience):
+            history = run.history()
+            if objective := objective or history.usual_objective():
+                for value in history.curve(objective.key).values.tolist():
+                    self.patience.count(objective, value)

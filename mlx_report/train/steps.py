@@ -1,0 +1,141 @@
+"""A trainer's steps under protection, with its saves going to the adapter folder."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Iterator
+
+from ..core.callback import StopTraining
+from ..core.messages import UsageError
+from ..core.objective import loss_key
+from ..core.recipe import Recipe
+from ..protection.protection import Protection
+from ..protection.session import Session
+from ..protection.weights import trainable_weights
+from ..store.events import Saved
+from ..trainers.protocol import Training
+from .adapter_folder import AdapterFolder
+from .monitor import check_monitor
+
+
+class ProtectedSteps:
+    """Only rank 0 has a `folder`.
+
+    Attributes:
+        can_go_further: They have ended short of the total, and a resume would go on.
+    """
+
+    def __init__(
+        self,
+        training: Training,
+        recipe: Recipe,
+        protection: Protection,
+        session: Session,
+        folder: AdapterFolder | None,
+    ) -> None:
+        self.protection, self.session, self.folder = protection, session, folder
+        self._training, self._recipe = training, recipe
+        self._shown = protection.standing.best_score
+        self._knows_the_keys = self.can_go_further = False
+        if folder is not None:
+            folder.show_best()
+            protection.run.observers.append(self._show_a_new_best)
+
+    @property
+    def done(self) -> int:
+        return self.protection.step
+
+    def stop(self, reason: str) -> None:
+        self.protection.stops.request(StopTraining(reason))
+
+    def __iter__(self) -> Iterator[int]:
+        return self.around(self._check_the_monitor, lambda: None)
+
+    def around(
+        self, before_step: Callable[[int], bool], at_the_end: Callable[[], None]
+    ) -> Generator[int, None, None]:
+        """For a trainer whose validating we do.
+
+        Args:
+            before_step: Returns True if it validated, after which training may stop.
+            at_the_end: Called between the final save and the last checkpoint, unless a signal came.
+        """
+        protection, total = self.protection, self._training.total
+        with protection.stepping() as is_resuming:
+            if is_resuming:
+                self._training.resume(self.done, protection.saved["loop"])
+            try:
+                while True:
+                    protection.stop_if_due(total)
+                    if protection.checkpoint_if_due(total):
+                        self._share_bytes()
+                    if before_step(self.done + 1):
+                        protection.stop_if_due(total)
+                    yield self.done + 1
+                    if protection.advance():
+                        with protection.surviving_the_disk("the adapter"):
+                            self._save(final=False)
+            except StopTraining as ending:
+                protection.end(ending)
+                self._wrap_up(ending.status == "interrupted", at_the_end)
+                if ending.status == "interrupted":
+                    raise
+
+    def _wrap_up(self, is_interrupted: bool, at_the_end: Callable[[], None]) -> None:
+        is_out_of_patience = self.protection.standing.patience.is_exhausted
+        self.can_go_further = self.done < self._training.total and not is_out_of_patience
+        with contextlib.ExitStack() as stack:
+            # These follow even if rank 0 cannot save, since the other ranks wait for it in both.
+            stack.callback(self._last_checkpoint)
+            if not is_interrupted:
+                stack.callback(at_the_end)
+            self._save_the_result(is_interrupted)
+
+    def _save_the_result(self, is_interrupted: bool) -> None:
+        """Raises UsageError if the final weights cannot be saved."""
+        folder = self.folder
+        # At a signal the trainer alone would save nothing, so that save must replace nothing.
+        if folder is None or (is_interrupted and not folder.would_only_gain(self.done)):
+            return
+        try:
+            with self.session.working_alone():
+                self._save(final=True)
+        except OSError as error:
+            raise UsageError(
+                f"cannot save the final weights in {folder.path}: {error.strerror}"
+            ) from error
+
+    def _last_checkpoint(self) -> None:
+        if self.protection.checkpoint():
+            self._share_bytes()
+
+    def _save(self, *, final: bool) -> None:
+        if self.folder is None:
+            return
+        step, training = self.done, self._training
+        size = sum(array.nbytes for array in trainable_weights(training.model).values())
+        write = functools.partial(
+            training.write_files, numbered=None if final else step, config=self.protection.config
+        )
+        checksum = self.folder.save(write, step, size, final=final)
+        if not final:
+            self.protection.run.journal.append(Saved(step, checksum))
+
+    def _share_bytes(self) -> None:
+        if self.folder is not None:
+            self.folder.share_bytes()
+
+    def _show_a_new_best(self, step: int, values: dict[str, float]) -> None:
+        best = self.protection.standing.best_score
+        if self.folder is not None and best is not None and best is not self._shown:
+            self._shown = best
+            with self.session.working_alone():
+                self.folder.show_best()
+
+    def _check_the_monitor(self, step: int) -> bool:
+        """Only its first reports show which keys a trainer has."""
+        if not self._knows_the_keys:
+            keys = self.protection.run.keys()
+            self._knows_the_keys = bool(loss_key(keys, "train") and loss_key(keys, "validation"))
+            if self._knows_the_keys:
+                check_monitor(self._recipe, keys)
+        return False
