@@ -9,7 +9,8 @@ from ..core.callback import StopTraining
 from ..core.messages import UsageError, notify
 from ..core.settings import Role
 from ..delivery import notices
-from ..store.layout import RUNS, is_of_version_0_1
+from ..store.layout import RUNS
+from ..store.migrations import RETIRED_SETTINGS
 from ..store.run import Run
 from ..store.stored_paths import found_again
 from ..system.secrets import MASK
@@ -26,7 +27,7 @@ def launch(launcher: str, argv: list[str]) -> int:
 
 def resume(run: Run, argv: list[str]) -> int:
     """Continue a run with its stored settings, and the flags in `argv` on top."""
-    launcher = run.launcher or ("lora" if is_of_version_0_1(run.config) else None)
+    launcher = run.launcher
     if launcher is None or launcher not in LAUNCHERS:
         raise UsageError(
             f"{run.path} was not made by one of the launchers. A loop of your own resumes with "
@@ -46,7 +47,7 @@ def resume(run: Run, argv: list[str]) -> int:
         )
     folder, trainer = path.parent.parent, trainer_of(launcher)
     recipe = found_again(trainer.recipe.of(stored), folder, run.environment.get("directory"))
-    spent = recipe.names(Role.FIRST_START)
+    spent = [*recipe.names(Role.FIRST_START), *RETIRED_SETTINGS]
     stored = {name: value for name, value in recipe.values.items() if name not in spent}
     stored |= trainer.saving_in(recipe, Path(os.path.relpath(folder))) | {"resume": True}
     return _run(

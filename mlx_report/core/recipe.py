@@ -81,12 +81,6 @@ class Recipe:
         launcher="lora",
         help="Validate on mlx-lm's random draws, not on the same examples each time.",
     )
-    fixed_validation: bool = setting(
-        False,
-        Role.WATCHES | Role.PROTECTS,
-        launcher="lora",
-        help="With --stock-validation, repeat one draw. --early-stop implies it.",
-    )
     sample_prompt: list[str] | None = setting(
         None,
         _SAMPLES,

@@ -14,8 +14,9 @@ from urllib.parse import quote, unquote
 import msgspec
 
 from ..store.files import write_bytes
-from ..store.layout import LABELS, journal_path, read_header
+from ..store.layout import LABELS, journal_path
 from ..store.locks import locked
+from ..store.migrations import likely_store
 from ..store.record import RunInfo
 from ..trackers.protocol import Tracker
 from ..trackers.registry import is_registered
@@ -53,17 +54,11 @@ def receipt_for(name: str, tracker: Tracker, info: RunInfo) -> tuple[Path, str |
         return path, None
     first = read_receipt(path)
     store = tracker.choose_store(
-        first.store or (_likely_store(name, info) if first.offset else None)
+        first.store or (likely_store(name, info.path) if first.offset else None)
     )
     if first.store in (None, store):
         return path, store
     return receipt_path(info.path, f"{name}@{zlib.crc32(ascii(store).encode())}", info.rank), store
-
-
-def _likely_store(name: str, info: RunInfo) -> str | None:
-    """Version 0.2 recorded none, and MLflow's default is in the folder where the run began."""
-    began_in = read_header(info.path).environment.get("directory")
-    return f"sqlite:///{began_in}/mlflow.db" if name == "mlflow" else None
 
 
 @contextlib.contextmanager

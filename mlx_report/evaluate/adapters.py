@@ -17,9 +17,9 @@ from ..store.layout import (
     RUNS,
     WEIGHTS,
     is_a_shipment,
-    is_of_version_0_1,
     step_in_name,
 )
+from ..store.migrations import was_saved_by_version_0_1
 from ..store.run import Run
 from ..store.search import NOT_SEARCHED, locate, runs_below, runs_in
 from ..store.weights import Weights, identify, result_of, weights_of
@@ -77,7 +77,7 @@ def _adapters_at(path: Path) -> Iterator[Weights]:
         yield from filter(None, (_of_run(run, name) for run, name in labels(runs).items()))
         for folder in _adapter_folders(path) if not (path / HEADER).exists() else ():
             weights = _of_file(folder / WEIGHTS)
-            is_unclaimed = is_of_version_0_1(weights.recipe.values) and runs_in(folder)
+            is_unclaimed = was_saved_by_version_0_1(folder) and runs_in(folder)
             if weights.run is None and not is_unclaimed:
                 yield weights
 

@@ -4,7 +4,6 @@ from typing import Literal, NamedTuple
 
 from ..core.advice import Action, Advice
 from ..store.checkpoints import MANIFEST, checkpoints_of
-from ..store.layout import is_of_version_0_1
 from ..store.run import Run
 from ..store.weights import nearest_numbered, weights_at
 
@@ -29,7 +28,7 @@ class Save(NamedTuple):
 def origin(run: Run) -> Origin:
     if "imported_from" in run.environment:
         return "mlx-lm log" if run.environment.get("trainer", "mlx-lm") else "other log"
-    return "launcher" if run.launcher or is_of_version_0_1(run.config) else "loop"
+    return "launcher" if run.launcher else "loop"
 
 
 def has_flags(run: Run) -> bool:

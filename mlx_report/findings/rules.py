@@ -19,7 +19,7 @@ RULES: tuple[Rule, ...] = (  # gravest first, and so each after those that outra
     learning_rules.endless_samples,
     stability_rules.loss_spike,
     stability_rules.non_finite_loss,
-    setup_rules.truncation,
+    setup_rules.truncated,
     setup_rules.warmup,
     machine_rules.swapping,
     machine_rules.memory_growth,

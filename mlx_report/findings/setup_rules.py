@@ -4,6 +4,7 @@ import numpy as np
 
 from ..core.advice import Advice
 from ..core.formatting import number
+from ..store.migrations import draws_at_each_validation
 from ..store.run import Run
 from .curves import Curves
 from .finding import Finding, rule
@@ -21,9 +22,7 @@ def validation_subsets(run: Run, curves: Curves) -> Finding | None:
     examples = _last(run, "val_examples") or 0
     val = curves.validation
     whole = examples < drawn + recipe.batch_size
-    # A run from before `--stock-validation` always had mlx-lm's draws.
-    has_stocks_draws = recipe.stock_validation or "stock_validation" not in recipe.values
-    if not drawn or whole or recipe.fixed_validation or not has_stocks_draws or len(val.values) < 3:
+    if not drawn or whole or not draws_at_each_validation(run.config) or len(val.values) < 3:
         return None
     first, second = np.argsort(val.values)[:2]
     margin = val.values[second] - val.values[first]
@@ -44,7 +43,7 @@ def validation_subsets(run: Run, curves: Curves) -> Finding | None:
 
 
 @rule(outranked_by=("no_target",))
-def truncation(run: Run, curves: Curves) -> Finding | None:
+def truncated(run: Run, curves: Curves) -> Finding | None:
     limit = run.recipe.max_seq_length or "the maximum number of"
     if examples := _last(run, "truncated_examples"):
         checked = max(_last(run, "checked_examples") or 0, examples)
@@ -54,7 +53,7 @@ def truncation(run: Run, curves: Curves) -> Finding | None:
     else:
         return None
     return Finding(
-        "truncation",
+        "truncated",
         None,
         f"{message} to {limit} tokens, so the model never saw how they end.",
         Advice("Raise --max-seq-length, or split the long examples."),

@@ -9,13 +9,14 @@ from ..core.config import flat_config
 from ..core.recipe import Recipe
 from ..core.settings import Role
 from ..store.base import what_differs
+from ..store.migrations import RETIRED_SETTINGS
 from ..store.run import Run
 
 
 def differences(runs: list[Run]) -> dict[str, list[Any]]:
     """Each setting that is not the same in all, with its values in the order of the runs."""
     configs = [flat_config(run.config) for run in runs]
-    ignored = set(Recipe.names(Role.LABEL))
+    ignored = {*Recipe.names(Role.LABEL), *RETIRED_SETTINGS}
     if _share_a_model(runs):
         ignored.add("model")
     fingerprints = [run.recipe.data_fingerprint for run in runs]
@@ -54,7 +55,9 @@ def originals(runs: list[Run]) -> dict[Run, Run]:
     """For each run, the first that it is a copy of, or itself. A copy that went on is its own."""
     first: dict[object, Run] = {}
     return {
-        run: first.setdefault((run.id, run.summary.step, run.best and run.best[:2]), run)
+        run: first.setdefault(
+            (run.id, run.summary.step, run.best and (run.best.step, run.best.value)), run
+        )
         for run in runs
     }
 

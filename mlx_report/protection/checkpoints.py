@@ -28,8 +28,8 @@ from ..store.files import (
     write_json,
 )
 from ..store.layout import ADAPTER_CONFIG, BEST, WEIGHTS
+from ..store.migrations import from_version_0_1, is_manifest_of_version_0_1
 from .best_weights import BestWeights
-from .migration import from_version_0_1, is_manifest_of_version_0_1
 from .trees import read_tree, write_tree
 from .weights import Arrays, load_arrays, save_arrays
 

@@ -12,6 +12,7 @@ from ..core.messages import UsageError, notify
 from ..core.objective import Objective
 from ..store import events
 from ..store.layout import BEST
+from ..store.migrations import frozen_checksums
 from ..writing.reporter import Reporter
 from .best_weights import BestWeights
 from .checkpoints import (
@@ -22,7 +23,6 @@ from .checkpoints import (
     save_checkpoint,
 )
 from .divergence import stop_if_spoiled
-from .migration import frozen_checksums
 from .parts import OptimizerState, RandomStates, randomness_untouched
 from .patience import Patience
 from .resuming import ResumePoint

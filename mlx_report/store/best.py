@@ -1,5 +1,6 @@
 """A run's best point, and the label by which a weights file says that it holds it."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -19,29 +20,25 @@ class Score(NamedTuple):
         return self.objective.improves(self.value, other and other.value)
 
 
-class _BestFields(NamedTuple):
-    """The three fields that programs unpack, and so the tuple cannot grow."""
+@dataclass(frozen=True)
+class Best:
+    """The best finite `value` of the metric `key`.
+
+    Attributes:
+        val_loss: The value if the metric is the validation loss, and otherwise None.
+        path: The folder with exactly those weights, if they were kept.
+    """
 
     step: int
+    key: str
+    value: float
     val_loss: float | None
     path: Path | None
 
-
-class Best(_BestFields):
-    """The best finite `value` of the metric `key`. As a tuple it is `(step, val_loss, path)`.
-
-    `val_loss` is the value if the metric is the validation loss, and otherwise None. `path` is the
-    folder with exactly those weights, if they were kept.
-    """
-
-    key: str
-    value: float
-
     @classmethod
     def of(cls, score: Score, path: Path | None) -> Self:
-        best = cls(score.step, score.value if score.objective.is_validation_loss else None, path)
-        best.key, best.value = score.objective.key, score.value
-        return best
+        val_loss = score.value if score.objective.is_validation_loss else None
+        return cls(score.step, score.objective.key, score.value, val_loss, path)
 
 
 def label(score: Score, run_id: str | None = None) -> dict[str, str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ..core.arrays import Floats
@@ -38,6 +39,7 @@ from .events import (
 )
 from .follower import Follower
 from .media import Description, MediaFolder
+from .migrations import kind_of_finding
 from .rollbacks import Rollbacks
 
 
@@ -117,7 +119,7 @@ class History:
             case Pause(seconds=paused):
                 self._origin += paused
             case Checked(notes=notes):
-                self.notes = notes
+                self.notes = [replace(note, kind=kind_of_finding(note.kind)) for note in notes]
             case Batch(step=step):
                 self.worst_batches[step] = event
             case Saved(step=step):

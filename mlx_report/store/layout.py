@@ -3,7 +3,6 @@
 import re
 import secrets
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,11 +56,6 @@ class Header(msgspec.Struct, kw_only=True, omit_defaults=True):
     def has_times(self) -> bool:
         """The lines of a run from a console log bear the time of the import."""
         return bool(self.environment.get("has_times", "imported_from" not in self.environment))
-
-
-def is_of_version_0_1(settings: Mapping[str, Any]) -> bool:
-    """It named no launcher, and left its own settings in `adapter_config.json`."""
-    return "no_keep_best" in settings
 
 
 def numbered_name(step: int) -> str:

@@ -16,7 +16,7 @@ from ..core.objective import Objective
 from ..core.recipe import Recipe
 from ..core.status import Status
 from ..media import Media
-from .base import Base
+from . import migrations
 from .best import Best, Score, read_label
 from .events import Scored
 from .history import Curve, History
@@ -86,8 +86,9 @@ class Run:
         self.id, self.name, self.project = header.id, labels.name or header.name, header.project
         self.tags, self.note = labels.tags_given(header.tags), labels.note
         self.started, self.last_started = header.started, header.resumed or header.started
-        self.world_size, self.launcher = header.world_size, header.launcher
-        self.base = header.base or Base(sums=header.model_fingerprint)
+        self.world_size, self.launcher = header.world_size, migrations.launcher_of(header)
+        self.base = migrations.base_of(header)
+        self.is_of_version_0_1 = migrations.is_of_version_0_1(header)
         self.has_times, self.place = header.has_times, str(self.path.parent.parent)
         self.config, self.environment = header.config, header.environment
         self.journals = Journals(self.path, header)  # For the package's own use; it may change.

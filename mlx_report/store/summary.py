@@ -13,8 +13,9 @@ import msgspec
 import numpy as np
 
 from ..core.config import json_number
-from ..core.objective import VALIDATION_LOSS, Objective, loss_key
+from ..core.objective import Objective, loss_key
 from ..core.status import STATUSES, Status
+from . import migrations
 from .best import Score
 from .events import End
 from .follower import last_entry
@@ -113,10 +114,8 @@ def stored_state(path: Path) -> RankState | None:
 
 def _stored_best(stored: dict[str, Any]) -> Score | None:
     """Raises KeyError if only the journal can tell."""
-    # Version 0.1 stored no `best`, and knew the losses only by mlx-lm's names.
-    if "best" not in stored and "train_loss" in stored:
-        return Score(VALIDATION_LOSS, int(stored["best_step"]), float(stored["best_val_loss"]))
-    if (best := stored["best"]) is None:
+    best = migrations.summary_with_its_best(stored)["best"]
+    if best is None:
         return None
     return Score(msgspec.convert(best, Objective), int(best["step"]), float(best["value"]))
 

@@ -9,12 +9,11 @@ import shutil
 from pathlib import Path
 
 from ..core.messages import notify
+from ..store import migrations
 from ..store.best import read_label
 from ..store.clones import share_bytes
 from ..store.files import atomic_file, remove, staged
-from ..store.layout import ADAPTER_CONFIG, BEST, RUNS, WEIGHTS
-
-_MARK_OF_VERSION_0_1 = ".copied-by-mlx-report"
+from ..store.layout import ADAPTER_CONFIG, BEST, WEIGHTS
 
 
 class BestFolder:
@@ -25,10 +24,9 @@ class BestFolder:
         self._shows_this_run = self._complained = False
 
     def is_ours(self) -> bool:
-        """Whether mlx-report made it. Version 0.1 made a link into `runs`."""
-        if self.path.is_symlink():
-            return self.path.readlink().parts[-3::2] == (RUNS, BEST)
-        return read_label(self.path) is not None or (self.path / _MARK_OF_VERSION_0_1).exists()
+        """Whether mlx-report made it."""
+        is_labelled = not self.path.is_symlink() and read_label(self.path) is not None
+        return is_labelled or migrations.is_best_folder_of_version_0_1(self.path)
 
     def is_free(self) -> bool:
         """Whether it holds no other run's trained weights."""
@@ -56,8 +54,7 @@ class BestFolder:
 
     def _make_way(self) -> None:
         """Another run's weights may go only if that run still has them."""
-        if self.path.is_symlink():
-            self.path.unlink()
+        migrations.drop_marks_of_version_0_1(self.path)
         label, runs = read_label(self.path), self._source.parent.parent
         if not self._shows_this_run and label not in (None, *map(read_label, runs.glob("*/best*"))):
             aside = self.path.rename(
@@ -80,7 +77,7 @@ class BestFolder:
 
     def _clear(self) -> None:
         if self._shows_this_run:
-            for name in (WEIGHTS, ADAPTER_CONFIG, _MARK_OF_VERSION_0_1, ".DS_Store"):
+            for name in (WEIGHTS, ADAPTER_CONFIG, ".DS_Store"):
                 remove(self.path / name)
             with contextlib.suppress(OSError):
                 self.path.rmdir()

@@ -1,10 +1,7 @@
 """Deciding whether, and from where, a launcher's `--resume` continues."""
 
-import contextlib
 import shlex
 from pathlib import Path
-
-import msgspec
 
 from ..core.messages import UsageError, notify
 from ..core.ranks import get_world_size
@@ -14,7 +11,8 @@ from ..findings.advice import from_the_last_save, resuming
 from ..protection.resuming import ResumePoint, changed_settings, latest_point
 from ..store.base import Base, what_differs
 from ..store.checkpoints import checkpoints_of
-from ..store.layout import ADAPTER_CONFIG, WEIGHTS, is_of_version_0_1
+from ..store.layout import WEIGHTS
+from ..store.migrations import RETIRED_SETTINGS, was_saved_by_version_0_1
 from ..store.ownership import owner_of
 from ..store.run import Run
 from ..store.search import runs_in
@@ -80,9 +78,9 @@ def mention_a_run_cut_short(folder: Path) -> None:
 def _owner(weights: Path, runs: list[Run], recipe: Recipe) -> Run | None:
     """The run that made the weights or, if there are none yet, the latest with a checkpoint."""
     claim = owner_of(weights)
-    if not weights.exists() or (claim is None and _has_weights_of_version_0_1(weights.parent)):
-        # Version 0.1 named no launcher. A later run would have recorded its claim.
-        likeliest = sorted(runs, key=lambda run: weights.exists() and run.launcher is not None)
+    if not weights.exists() or (claim is None and was_saved_by_version_0_1(weights.parent)):
+        # A later version's run would have recorded its claim.
+        likeliest = sorted(runs, key=lambda run: weights.exists() and not run.is_of_version_0_1)
         run = next((run for run in likeliest if checkpoints_of(run.path)), None)
         if run is not None or not weights.exists():
             return run
@@ -99,13 +97,6 @@ def _owner(weights: Path, runs: list[Run], recipe: Recipe) -> Run | None:
     if cut_short and not checkpoints_of(run.path) and not _changes(run, recipe):
         return None
     return run
-
-
-def _has_weights_of_version_0_1(folder: Path) -> bool:
-    """That version recorded no owner, and put its own settings among mlx-lm's."""
-    with contextlib.suppress(OSError, TypeError, ValueError):
-        return is_of_version_0_1(msgspec.json.decode((folder / ADAPTER_CONFIG).read_bytes()))
-    return False
 
 
 def _way_on_for(chosen: Run) -> str:
@@ -131,12 +122,12 @@ def _resumable(runs: list[Run], but: Run | None = None) -> str:
 
 
 def _changes(run: Run, recipe: Recipe) -> dict[str, str]:
-    ignored = set(recipe.names(Role.LABEL | Role.FIRST_START))
+    ignored = {*recipe.names(Role.LABEL | Role.FIRST_START), *RETIRED_SETTINGS}
     if run.recipe.data_fingerprint and recipe.data_fingerprint:
         ignored.add("data")  # The files may move, as long as they hold the same.
     earlier_model = Path(run.environment.get("directory") or ".", run.recipe.model)
-    # A local model may move too, since checkpoints after version 0.1 have its checksums.
-    is_checked = run.launcher is not None and Path(recipe.model).is_dir()
+    # A local model may move too, where the run has its checksums.
+    is_checked = not run.is_of_version_0_1 and Path(recipe.model).is_dir()
     if is_checked or earlier_model.resolve() == Path(recipe.model).resolve():
         ignored.add("model")
     changes = changed_settings(run.config, recipe.values)

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ..core.digest import digest
-from ..protection.migration import summed_fingerprint
 from ..protection.weights import fingerprint
 from ..store.base import Base
 from ..store.files import checksum
 from ..store.layout import MODEL_CONFIG
+from ..store.migrations import summed_fingerprint
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tiktoken.model")

@@ -48,8 +48,7 @@ def listed(run: Run, settings: list[str]) -> dict[str, Any]:
 def _best(best: Best | None) -> dict[str, Any] | None:
     if best is None:
         return None
-    path = best.path and best.path.absolute()
-    return best._asdict() | {"path": path, "key": best.key, "value": best.value}
+    return dataclasses.asdict(best) | {"path": best.path and best.path.absolute()}
 
 
 def _metrics(run: Run) -> dict[str, Any]:

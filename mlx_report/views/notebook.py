@@ -14,7 +14,7 @@ from .templating import html_templates
 def run_as_html(run: Run) -> str:
     run.refresh()
     curves = {key: run.curve(key) for key in default_metrics(run)}
-    picture = loss_picture(curves, run.best and ("best", run.best.step))
+    picture = loss_picture(curves, ("best", run.best.step) if run.best else None)
     return (
         html_templates()
         .get_template("notebook_run.html")

@@ -70,6 +70,9 @@ def crash_a_fine_tune(seed, arguments, whole):
             mx.eval(mx.load(str(path)))
     lora(*arguments, "--resume")
     (run,), (reference,) = find_runs(folder), find_runs(whole)
-    assert same_weights(whole, folder) and run.best[:2] == reference.best[:2]
+    assert same_weights(whole, folder) and (run.best.step, run.best.val_loss) == (
+        reference.best.step,
+        reference.best.val_loss,
+    )
     for key in ("train_loss", "val_loss"):
         assert readback.journal(run)[key] == readback.journal(reference)[key]

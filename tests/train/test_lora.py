@@ -31,7 +31,7 @@ def test_the_weights_are_stock_mlx_lms_bit_for_bit(kind, tiny_args, tmp_path):
     stock = stock_lora(*arguments, "--adapter-path", "stock").output
     extras = ["--sample-prompt", "old cow?", "--sample-max-tokens", "5"]
     validation = {
-        "dora": ["--stock-validation", "--fixed-validation"],
+        "dora": ["--stock-validation", "--early-stop", "9"],
         "full": ["--stock-validation"],
     }
     lora(*arguments, *extras, *validation.get(kind, []))

@@ -97,7 +97,10 @@ def test_ctrl_c_and_a_kill_resume_to_stocks_weights_on_one_curve(trainer):
     curves = readback.journal(whole), readback.journal(run)
     for key in ("train_loss", "val_loss", "trained_tokens"):
         assert curves[0][key] == curves[1][key]
-    assert (run.status, run.best[:2]) == ("finished", whole.best[:2])
+    assert (run.status, (run.best.step, run.best.val_loss)) == (
+        "finished",
+        (whole.best.step, whole.best.val_loss),
+    )
     assert same_weights("whole/best", "out/best")
 
 

@@ -40,7 +40,10 @@ def uninterrupted(arguments, tmp_path_factory):
 
 def assert_same_run(uninterrupted):
     (whole,), (run,) = find_runs(uninterrupted), find_runs("adapters")
-    assert (run.status, run.best[:2]) == ("finished", whole.best[:2])
+    assert (run.status, (run.best.step, run.best.val_loss)) == (
+        "finished",
+        (whole.best.step, whole.best.val_loss),
+    )
     assert same_weights(uninterrupted, "adapters")
     assert same_weights(uninterrupted, "adapters", "0000030_adapters.safetensors")
     ours, theirs = readback.journal(run), readback.journal(whole)

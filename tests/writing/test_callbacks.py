@@ -111,7 +111,7 @@ def test_a_wrapped_callbacks_exception_propagates_after_the_report_is_kept():
 
     with pytest.raises(LookupError), Reporter(wrapped_callback=Raising()) as reporter:
         reporter.on_val_loss_report({"iteration": 4, "val_loss": 1.0})
-    assert find_runs()[0].best[:2] == (4, 1.0)
+    assert (find_runs()[0].best.step, find_runs()[0].best.val_loss) == (4, 1.0)
 
 
 @pytest.mark.parametrize("names", [" WandB ,tensorboard,, wandb", ["wandb", "TensorBoard "]])

@@ -170,7 +170,7 @@ def test_a_resumed_run_is_one_curve_without_the_rolled_back_steps():
         resumed.log({"loss": -5})
     (run,) = find_runs()
     assert [a.tolist() for a in run.series("loss")] == [[1, 2, 3, 4, 5], [1, 2, 3, 4, -5]]
-    assert (run.name, run.summary.step, run.best[:2]) == ("first", 5, (4, 6))
+    assert (run.name, run.summary.step, (run.best.step, run.best.val_loss)) == ("first", 5, (4, 6))
     assert [step for step, _ in run.media("note")] == [1, 2, 3, 4]
     assert [record.step for record in tracker.records] == [1, 2, 3, 4, 5]
 

@@ -10,7 +10,7 @@ import numpy as np
 from ...core.formatting import counted, pretty_bytes, pretty_int
 from ...data.inspection import Inspection, report
 from ...data.leaks import Table
-from ...findings.data_report import DataReport, Problem
+from ...findings.data_report import DataReport
 from ...loop.summary import parameters
 from ...store.events import Note
 from ...trainers.mlx_lm import data as mlx_lm_data
@@ -63,7 +63,8 @@ def preflight(training: TrainCall, settings: FineTuneSettings, step: int) -> Pre
     lines += [f"{'!' if each.harms else 'i'} {each.message}" for each in problems[:_MOST_LINES]]
     if problems[_MOST_LINES:]:
         lines.append(f"`mlx_report show` has {len(problems) - _MOST_LINES} more")
-    return Preflight(sizes, lines, _notes([*problems, *settings.problems]), trained_rows)
+    notes = [Note(p.kind, p.message, p.advice, p.harms) for p in [*problems, *settings.problems]]
+    return Preflight(sizes, lines, notes, trained_rows)
 
 
 def _check_data(training: TrainCall, settings: FineTuneSettings) -> tuple[DataReport, Table]:
@@ -84,14 +85,6 @@ def _check_data(training: TrainCall, settings: FineTuneSettings) -> tuple[DataRe
     misnamed = misnamed_files(Path(settings.data)) if is_local else {}
     found = report(splits, 0, [misnamed["valid"]] if "valid" in misnamed else [])
     return found, splits["train"].identities()
-
-
-def _notes(problems: list[Problem]) -> list[Note]:
-    """The rows that are cut off make one finding, which has long been named `truncation`."""
-    notes = [Note(p.kind, p.message, p.advice, p.harms) for p in problems if p.kind != "truncated"]
-    if cut := [each for each in problems if each.kind == "truncated"]:
-        notes.append(Note("truncation", " ".join(p.message for p in cut), cut[0].advice, True))
-    return notes
 
 
 def _plan(

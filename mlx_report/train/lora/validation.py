@@ -18,6 +18,7 @@ from ...data.examples import Example, HeldOut, in_batches
 from ...data.leaks import Table, leaked_rows
 from ...judge.measurement import Measurement
 from ...protection.parts import randomness_untouched
+from ...store.migrations import validation_to_go_on_with
 from ...store.results import ExampleLoss, Losses
 from ...trainers.mlx_lm.scoring import Tally
 from ...trainers.mlx_lm.settings import FineTuneSettings
@@ -42,7 +43,7 @@ class Validation:
         self._monitor = settings.monitor
         self.settings = {
             "val_batches": training.args.val_batches,
-            "fixed_validation": settings.fixed_validation,
+            "fixed_validation": bool(settings.early_stop),  # Patience needs one draw.
             "stock_validation": settings.stock_validation,
         }
 
@@ -51,9 +52,7 @@ class Validation:
         self._rows.leaked = leaked_rows(self._rows.source, tables)
 
     def resume(self, earlier: dict[str, Any]) -> None:
-        """A run that version 0.1 began goes on with mlx-lm's draws, so that its curve is one."""
-        if earlier.get("is_of_version_0_1"):
-            self.settings |= {"stock_validation": True, "is_of_version_0_1": True}
+        self.settings = validation_to_go_on_with(earlier, self.settings)
 
     def measures_the_same_as(self, earlier: dict[str, Any]) -> bool:
         return self._examples_seen(**earlier) == self._examples_seen(**self.settings)

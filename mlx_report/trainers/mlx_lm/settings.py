@@ -100,7 +100,6 @@ def completed(given: dict[str, Any], parser: argparse.ArgumentParser) -> FineTun
         for section in SECTIONS
         for warning in unknown_in_section(section, values[section])
     ]
-    values["fixed_validation"] = bool(values["fixed_validation"] or values["early_stop"])
     if values["adapter_path"].startswith("~"):  # No shell has seen it, if it came from YAML.
         values["adapter_path"] = str(Path(values["adapter_path"]).expanduser())
     return dataclasses.replace(FineTuneSettings.of(values), problems=problems)

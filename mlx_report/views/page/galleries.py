@@ -56,7 +56,7 @@ def collect_galleries(runs: list[Run], budget: int) -> list[Gallery]:
         for key, by_step in stored[index].items():
             if _OF_A_SAMPLE.fullmatch(key):
                 continue
-            strip = Strip(index, run.best and run.best.step, sorted(by_step))
+            strip = Strip(index, run.best.step if run.best else None, sorted(by_step))
             strip.prompt, strip.expected = _prompt(run, key), _latest_text(run, f"{key}/expected")
             galleries.setdefault(key, Gallery(key, [])).strips.append(strip)
             queue += [(turn, key, strip, step) for turn, step in enumerate(_by_interest(strip))]
