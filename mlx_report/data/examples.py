@@ -7,7 +7,6 @@ within a larger. That is what lets two models be compared example by example.
 import functools
 import math
 from array import array
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ import crc32c
 from ..core.messages import UsageError
 from ..store.results import ExampleLoss
 from ..trainers.mlx_lm.data import RowFormat, Source, prompt_tokens, row_error
-from ..trainers.mlx_lm.scoring import Tally, padded
+from ..trainers.mlx_lm.scoring import Tally
 from .rows import content_id, has_answer, messages, text_of
 
 
@@ -122,15 +121,6 @@ class HeldOut:
             )
         except Exception as error:  # A chat template can raise anything.
             raise row_error(self.source, index, error) from error
-
-
-def in_batches(
-    examples: Sequence[Example], size: int, limit: int
-) -> Iterator[tuple[Sequence[Example], Any]]:
-    """Examples that come shortest first, each batch with its arrays. The last may be smaller."""
-    for start in range(0, len(examples), size):
-        batch = examples[start : start + size]
-        yield batch, padded([(each.tokens, each.masked) for each in batch], limit)
 
 
 def _size(fields: dict[str, Any], *, is_masked: bool) -> int:

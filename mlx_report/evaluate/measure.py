@@ -37,6 +37,13 @@ class Asking(NamedTuple):
     max_tokens: int
 
 
+class Reply(NamedTuple):
+    """An answer that is not yet scored."""
+
+    text: str
+    stopped: bool
+
+
 class Measured(NamedTuple):
     """`losses` are in the order of the file, and `answers` by line."""
 
@@ -58,10 +65,15 @@ def measure(
         return measured
     questions = [each for each in examples if each.is_question]
     prompts = [each.prompt_tokens(subject.tokenizer) for each in questions]
-    for each, tokens in zip(questions, subject.answers(prompts, asking.max_tokens), strict=True):
-        text = subject.tokenizer.decode(tokens)
+    for each, reply in zip(questions, ask(subject, prompts, asking.max_tokens), strict=True):
         score = asking.scorer.score(
-            each.place, answer=text, expected=each.expected, prompt=each.prompt, row=each.row
+            each.place, answer=reply.text, expected=each.expected, prompt=each.prompt, row=each.row
         )
-        measured.answers[each.line] = Answer(text, len(tokens) < asking.max_tokens, score)
+        measured.answers[each.line] = Answer(reply.text, reply.stopped, score)
     return measured
+
+
+def ask(subject: Subject, prompts: list[list[int]], max_tokens: int) -> list[Reply]:
+    """The part of measuring that needs no expected answer."""
+    answers = subject.answers(prompts, max_tokens)
+    return [Reply(subject.tokenizer.decode(tokens), len(tokens) < max_tokens) for tokens in answers]

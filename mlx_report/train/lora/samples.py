@@ -3,11 +3,13 @@
 from ...core.messages import describe, notify
 from ...core.ranks import get_rank
 from ...data.examples import HeldOut
+from ...evaluate.measure import ask
 from ...media import Text
 from ...system.secrets import Masker
 from ...trainers.mlx_lm.data import prompt_tokens
 from ...trainers.mlx_lm.settings import FineTuneSettings
 from ...trainers.mlx_lm.training import TrainCall
+from .subject import ModelInTraining
 
 
 class Samples:
@@ -48,7 +50,7 @@ class Samples:
                 ),
                 *(row.prompt_tokens(tokenizer) for row in self._rows),
             ]
-            answers = [self._training.generate(prompt, self._limit) for prompt in prompts]
+            answers = ask(ModelInTraining(self._training), prompts, self._limit)
         except Exception as error:
             notify(f"cannot generate samples ({describe(error)}); training goes on without them")
             self._prompts, self._rows = [], []

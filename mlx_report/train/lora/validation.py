@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,19 +14,20 @@ import numpy as np
 from ...core.messages import UsageError, describe, notify
 from ...core.metrics import OF_A_VALIDATION
 from ...core.ranks import collect, get_rank, get_world_size
-from ...data.examples import Example, HeldOut, in_batches
+from ...data.examples import Example, HeldOut
 from ...data.leaks import Table, leaked_rows
+from ...evaluate.measure import Batching, measure
 from ...judge.measurement import Measurement
 from ...protection.parts import randomness_untouched
 from ...store.migrations import validation_to_go_on_with
 from ...store.results import ExampleLoss, Losses
-from ...trainers.mlx_lm.scoring import Tally
 from ...trainers.mlx_lm.settings import FineTuneSettings
 from ...trainers.mlx_lm.training import TrainCall
 from .reports import perplexity
+from .subject import ModelInTraining
 
 
-class Measured(NamedTuple):
+class Validated(NamedTuple):
     """`examples` is empty if a loss is not finite."""
 
     report: dict[str, Any]
@@ -76,27 +77,22 @@ class Validation:
             notify(f"{errors[0]}. Validation leaves out this row{more}")
         return examples
 
-    def measure(self, after_batch: Callable[[], None]) -> Measured | None:
+    def measure(self, after_batch: Callable[[], None]) -> Validated | None:
         """Draws from NumPy exactly as mlx-lm's validation does, so training stays the same."""
         if not self._examples_seen(**self.settings)[0]:
             return None
         began, done_at = time.perf_counter(), []
-        batch: list[Example] = []
-        examples: list[ExampleLoss] = []
+        args = self._training.args
+        batching = Batching(args.batch_size // get_world_size(), args.max_seq_length)
 
-        def take(tallies: list[Tally]) -> None:
-            for example, tally in zip(batch, tallies, strict=False):
-                examples.append(example.scored(tally))
+        def note_batch() -> None:
             done_at.append(time.perf_counter())
             after_batch()
 
-        def arrays() -> Iterator[Any]:
-            for rows, each in self._batches():
-                batch[:] = rows  # `take` is called next, with their tallies.
-                yield each
-
+        model = ModelInTraining(self._training, note_batch)
         try:
-            loss = self._training.validate(take, arrays())
+            own = self._own_examples()
+            examples, loss = measure(model, own, batching).losses, model.stock_loss
         except (MemoryError, RuntimeError):
             raise
         except Exception as error:  # mlx-lm alone might never have drawn the row at fault.
@@ -114,7 +110,7 @@ class Validation:
         if get_world_size() > 1 and done_at:
             # Ranks wait for each other in every training step, so only here does a slow one show.
             report["local_batches_per_second"] = len(done_at) / (done_at[-1] - began)
-        return Measured(report, examples, any("text" in each.fields for each in batch))
+        return Validated(report, examples, any("text" in each.fields for each in own))
 
     def _means(self, examples: list[ExampleLoss]) -> dict[str, float]:
         """Without the rows that were trained on. With no others, those still choose the best."""
@@ -124,29 +120,29 @@ class Validation:
         measurements = (Measurement.of(metric, losses) for metric in OF_A_VALIDATION.values())
         return {each.metric.key: each.mean for each in measurements if each}
 
-    def _batches(self) -> Iterator[tuple[Sequence[Example], Any]]:
-        args, ranks = self._training.args, get_world_size()
+    def _own_examples(self) -> list[Example]:
+        """This rank's, in the order of their batches."""
         if self.settings["stock_validation"] and not self.settings["fixed_validation"]:
-            yield from self._drawn_batches()
-            return
+            return self._drawn_examples()
         # mlx-lm shuffles before its first batch. Drawing one keeps training's random state stock's.
         with contextlib.suppress(UsageError):
             next(self._training.batches("valid", loop=False))
-        if self.settings["stock_validation"]:
-            with randomness_untouched():
-                np.random.seed(self._seed)
-                yield from self._drawn_batches()
-        else:
-            own = self.chosen[get_rank() :: ranks]
-            yield from in_batches(own, args.batch_size // ranks, args.max_seq_length)
+        if not self.settings["stock_validation"]:
+            return self.chosen[get_rank() :: get_world_size()]
+        with randomness_untouched():
+            np.random.seed(self._seed)
+            return self._drawn_examples()
 
-    def _drawn_batches(self) -> Iterator[tuple[Sequence[Example], Any]]:
-        numbers: list[int] = []
+    def _drawn_examples(self) -> list[Example]:
+        numbers, examples = list[int](), list[Example]()
         count = self._examples_seen(**self.settings)[0] // self._training.args.batch_size
-        batches = self._training.batches("valid", loop=False, drawn=numbers)
-        for arrays in itertools.islice(batches, count):
-            yield [self._rows.example(self._rows.source.index(each)) for each in numbers], arrays
+        for _ in itertools.islice(
+            self._training.batches("valid", loop=False, drawn=numbers), count
+        ):
+            batch = (self._rows.example(self._rows.source.index(each)) for each in numbers)
+            examples += sorted(batch, key=lambda each: len(each.tokens))
             numbers.clear()
+        return examples
 
 
 def _of_all_ranks(own: list[ExampleLoss]) -> list[ExampleLoss]:

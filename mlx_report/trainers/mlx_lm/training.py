@@ -135,8 +135,8 @@ class TrainCall:
             self.model.train()
         return mean
 
-    def generate(self, prompt: list[int], max_tokens: int) -> tuple[str, bool]:
-        """The greedy answer, and whether it stopped. MLX's random state is left alone."""
+    def generate(self, prompt: list[int], max_tokens: int) -> list[int]:
+        """The greedy answer, without its end token. MLX's random state is left alone."""
         from mlx_lm import stream_generate
 
         self.model.eval()
@@ -144,7 +144,7 @@ class TrainCall:
             parts = list(stream_generate(self.model, self.tokenizer, prompt, max_tokens=max_tokens))
         finally:
             self.model.train()
-        return "".join(part.text for part in parts), parts[-1].finish_reason == "stop"
+        return [part.token for part in parts if part.finish_reason != "stop"]
 
     def step_through(
         self, batches: Iterator[Any], after_step: Callable[[dict[str, Any]], None]
