@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..store.layout import BEST, CHECKPOINTS, HEADER, ROLLED_BACK
 from ..store.run import Run
 from ..store.weights import weights_of
 from ..train.adapter_folder import in_sole_use
-from .clutter import Clutter, Kind, irreplaceable
+from .clutter import Clutter, ClutterKind, irreplaceable
 
 _ADAPTER = r"(adapters\.safetensors|adapter_config\.json)"
 _OF_A_RUN = re.compile(
@@ -69,7 +69,7 @@ def _clutter_of(run: Run, *, numbered: bool) -> list[Clutter]:
     weights = list(weights_of(run, lambda each: numbered or each.kind != "numbered"))
     needed = [each.path for each in irreplaceable(run, weights)]
     saves = [each.file for each in weights if each.kind == "numbered"]
-    kinds: dict[Kind, list[Path]] = {
+    kinds: dict[ClutterKind, list[Path]] = {
         "checkpoints": checkpoints,
         "rolled-back bests": rolled_back,
         "numbered files": saves,
@@ -93,7 +93,7 @@ def delete(items: list[Clutter]) -> list[Clutter]:
                     raise UsageError("it is running")
                 _delete_files(item)
         except UsageError:
-            notify(f"{run.adapter_folder} is in use, so nothing of {run.path} is deleted")
+            tell(f"{run.adapter_folder} is in use, so nothing of {run.path} is deleted")
         else:
             deleted.append(item)
     return deleted
@@ -109,4 +109,4 @@ def _delete_files(item: Clutter) -> None:
             if folder.is_relative_to(item.run.path):
                 folder.rmdir()
     if item.kind == "whole run" and item.run.path.exists():
-        notify(f"{item.run.path} stays, with the files in it that are not ours")
+        tell(f"{item.run.path} stays, with the files in it that are not ours")

@@ -12,7 +12,7 @@ from ..store.best import read_label
 from ..store.run import Run
 from ..store.weights import Weights, nearest_numbered
 
-Kind = Literal["checkpoints", "rolled-back bests", "numbered files", "whole run"]
+ClutterKind = Literal["checkpoints", "rolled-back bests", "numbered files", "whole run"]
 
 
 class File(NamedTuple):
@@ -27,12 +27,12 @@ class File(NamedTuple):
 class Clutter:
     """One kind of one run's files."""
 
-    kind: Kind
+    kind: ClutterKind
     run: Run
     files: dict[Path, File]
 
     @classmethod
-    def of(cls, kind: Kind, run: Run, paths: Iterable[Path]) -> "Clutter":
+    def of(cls, kind: ClutterKind, run: Run, paths: Iterable[Path]) -> "Clutter":
         statuses = {path: path.lstat() for path in paths}
         return cls(
             kind, run, {p: File(s.st_ino, s.st_nlink, s.st_size) for p, s in statuses.items()}

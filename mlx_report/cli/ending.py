@@ -1,6 +1,6 @@
 """What a launcher leaves behind, and prints, when its run has ended."""
 
-from ..core.messages import notify
+from ..core.messages import tell
 from ..store.layout import PAGE
 from ..store.run import Run
 
@@ -13,6 +13,6 @@ def present(run: Run) -> None:
     try:
         write_page([run], run.path / PAGE)
     except OSError as error:
-        notify(f"cannot write the page: {error.strerror}. `mlx_report html` makes it later")
+        tell(f"cannot write the page: {error.strerror}. `mlx_report html` makes it later")
     finally:
         show_ending(run)

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 
 from ..core.formatting import printable
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..delivery.sync import pass_on
 from ..evaluate import drift
 from ..evaluate.adapters import find_adapters, held_still
@@ -29,7 +29,7 @@ def main(args: Namespace) -> int:
                 if run := keep(result):
                     runs.add(run.path.resolve())
     except KeyboardInterrupt:
-        notify("interrupted. The same command goes on from here")
+        tell("interrupted. The same command goes on from here")
         raise
     rows, exam = list(map(_row, results)), results[0].exam
     if args.json:

@@ -4,7 +4,7 @@ import io
 import sys
 from argparse import Namespace
 
-from ..core.messages import notify
+from ..core.messages import tell
 from ..store.files import atomic_file
 from ..views.export import export
 from .paths import newest_run, output_file, runs_at
@@ -14,7 +14,7 @@ def main(args: Namespace) -> int:
     runs = runs_at([args.path])
     if runs[1:] and not args.all:
         count, runs = len(runs), [newest_run(args.path)]
-        notify(f"this is only the newest of {count} runs, {runs[0].path}. --all exports them all")
+        tell(f"this is only the newest of {count} runs, {runs[0].path}. --all exports them all")
     options = {"system": args.system, "named": args.all}
     file_format = args.format or ("jsonl" if str(args.output).endswith(".jsonl") else "csv")
     if args.output in (None, "-", "/dev/stdout"):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.callback import StopTraining
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..core.settings import Role
 from ..delivery import notices
 from ..store.layout import RUNS
@@ -40,11 +40,9 @@ def resume(run: Run, argv: list[str]) -> int:
     if MASK in (targets := stored.get("notify") or []):
         stored["notify"] = [target for target in targets if target != MASK]
         if notices.VARIABLE not in os.environ and "--notify" not in " ".join(argv):
-            notify(f"a notice's URL is not stored. Give --notify again, or set {notices.VARIABLE}")
+            tell(f"a notice's URL is not stored. Give --notify again, or set {notices.VARIABLE}")
     if masked := [name for name, value in stored.items() if MASK in str(value)]:
-        notify(
-            f"secrets in {', '.join(masked)} were not stored; give them again if they are needed"
-        )
+        tell(f"secrets in {', '.join(masked)} were not stored; give them again if they are needed")
     folder, trainer = path.parent.parent, trainer_of(launcher)
     recipe = found_again(trainer.recipe.of(stored), folder, run.environment.get("directory"))
     spent = [*recipe.names(Role.FIRST_START), *RETIRED_SETTINGS]

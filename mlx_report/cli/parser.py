@@ -7,7 +7,7 @@ from .. import __version__
 from ..core.messages import UsageError
 from ..core.status import STATUSES
 
-Commands: TypeAlias = "argparse._SubParsersAction[_Parser]"
+Commands: TypeAlias = "argparse._SubParsersAction[_OneLineParser]"
 
 
 class Launcher(NamedTuple):
@@ -30,7 +30,7 @@ _WEIGHTS = "runs or adapter folders, folders above them, or whole models"
 _MANY_RUNS = "runs' folders or ids, or folders above them (default: .)"
 
 
-class _Parser(argparse.ArgumentParser):
+class _OneLineParser(argparse.ArgumentParser):
     """Its errors are one line, without the usage."""
 
     def error(self, message: str) -> NoReturn:
@@ -38,7 +38,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = _OneLineParser(
         prog="mlx_report",
         description="The reporter for fine-tuning with MLX.",
         epilog="example:\n  mlx_report lora --model MODEL --train --data DIR\n  mlx_report show",

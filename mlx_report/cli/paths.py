@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..store.run import Run
 from ..store.search import locate, open_runs
 
@@ -19,7 +19,7 @@ def runs_at(paths: Sequence[str]) -> list[Run]:
         runs, problems = open_runs(path, Run)
         last = problems.pop() if problems and not runs else f"no runs in {path}"
         for problem in problems:
-            notify(problem)
+            tell(problem)
         if not runs:
             raise UsageError(last)
         found.update({run.path.resolve(): run for run in runs})

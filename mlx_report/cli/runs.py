@@ -3,7 +3,7 @@
 from argparse import Namespace
 from fnmatch import fnmatch
 
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..judge import selection
 from ..judge.objectives import judged
 from ..store.labels import checked_tags
@@ -31,7 +31,7 @@ def main(args: Namespace) -> int:
     ]
     key = next((run.objective.key for run in chosen if run.objective), "")
     if len(scales := columns(chosen, [key])) > 1:
-        notify(f"these values do not compare: {' '.join(each.legend for each in scales)}")
+        tell(f"these values do not compare: {' '.join(each.legend for each in scales)}")
     chosen = listing.ordered(chosen, "best" if by_metric else args.sort, reverse=args.reverse)
     if args.json:
         print(as_json.dumps([as_json.listed(run, settings) for run in chosen]))

@@ -20,15 +20,15 @@ class MissingPackage(ImportError):
     """An optional package is missing or too old. A command shows it as it does a `UsageError`."""
 
 
-def notify(message: str) -> None:
+def tell(message: str) -> None:
     """Tell the person running the job about a disk, a tracker or a file, in one line."""
     # Logging, because scripts often filter all warnings, and these must not vanish.
     _logger.warning("mlx-report: %s", printable(message))
 
 
 @contextlib.contextmanager
-def notifying_if_slow(message: str, seconds: float = 20) -> Iterator[None]:
-    timer = threading.Timer(seconds, notify, [message])
+def telling_if_slow(message: str, seconds: float = 20) -> Iterator[None]:
+    timer = threading.Timer(seconds, tell, [message])
     timer.start()
     try:
         yield
@@ -44,7 +44,7 @@ def warn(message: str) -> None:
     try:
         warnings.warn(f"mlx-report: {message}", RuntimeWarning, stacklevel=level)
     except RuntimeWarning:  # Not even `-W error` may end the training.
-        notify(message)
+        tell(message)
 
 
 def say(line: str) -> None:

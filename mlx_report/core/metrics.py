@@ -7,7 +7,9 @@ from operator import attrgetter
 from typing import Any, Literal
 
 Mode = Literal["min", "max"]
-Kind = Literal["validation", "loss", "task", "drift"]  # of the stored results that it comes from
+ResultKind = Literal[
+    "validation", "loss", "task", "drift"
+]  # of the stored results that it comes from
 
 
 ENOUGH_EXAMPLES = 25  # With fewer, the intervals cover less often than they say.
@@ -25,7 +27,7 @@ class Metric:
     key: str
     heading: str
     mode: Mode
-    kind: Kind
+    kind: ResultKind
     total: Callable[[Any], float]
     weight: Callable[[Any], float] = attrgetter("tokens")
     is_by_token: bool = True

@@ -56,7 +56,7 @@ class TextLines:
                     else:
                         self.blank.append(number)
         except UnicodeError as error:
-            raise Undecodable(f"{self._place_of_bad_bytes()}: {self._way_on()}") from error
+            raise Undecodable(f"{self._place_of_bad_bytes()}: {self._advice()}") from error
 
     def can_be_decoded(self) -> bool:
         try:
@@ -74,7 +74,7 @@ class TextLines:
             return f"{self.path}, line {line_of(error)}"
         return str(self.path)
 
-    def _way_on(self) -> str:
+    def _advice(self) -> str:
         if self._named_encoding:
             return f"this is not {self._named_encoding} text. Name another --encoding"
         return (

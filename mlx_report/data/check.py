@@ -21,7 +21,7 @@ from .inspection import Inspection, report
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckResult:
     """`written` has the number of rows in each file of the clean copy, if one was written."""
 
     report: DataReport
@@ -30,7 +30,7 @@ class Checked:
 
 def check(
     settings: FineTuneSettings, write_to: Path | None = None, encoding: str | None = None
-) -> Checked:
+) -> CheckResult:
     """Raises UsageError if the tokenizer or the data cannot be had, or the copy be written.
 
     `encoding` is that of the files that are not Unicode.
@@ -56,8 +56,8 @@ def check(
     others = [*misnamed, *settings.problems, *dead_schedule(with_iters(settings))]
     found = report(splits, settings.batch_size, others)
     if write_to is None:
-        return Checked(found, None)
-    return Checked(
+        return CheckResult(found, None)
+    return CheckResult(
         found, write_clean_copy(write_to, splits, found, data.lines, settings.batch_size)
     )
 

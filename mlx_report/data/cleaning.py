@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..findings.data_report import DROPPED_IN_A_COPY, DataReport
 from ..store.files import remove, scratch
 from ..trainers.mlx_lm.data import SPLITS
@@ -36,7 +36,7 @@ def write_clean_copy(
         wanted = min(int(_VALIDATION_SHARE * len(kept["train"])), _MOST_VALIDATION_ROWS)
         moved = _held_out(kept["train"], max(wanted, batch_size) - valid)
     if (left := len(kept["train"]) - len(moved)) < batch_size:
-        notify(f"only {left} training rows would be left, so no copy was written")
+        tell(f"only {left} training rows would be left, so no copy was written")
         return None
     was_there = folder.exists()
     try:

@@ -62,8 +62,8 @@ class Example:
         return prompt_tokens(tokenizer, self._asked, self.fields.get("tools"))
 
     def scored(self, tally: Tally) -> ExampleLoss:
-        form = crc32c.crc32c(array("q", [self.masked, *self.tokens]))
-        return ExampleLoss(self.id, form, self.line, *tally, self.size, self.leaked)
+        tokenization = crc32c.crc32c(array("q", [self.masked, *self.tokens]))
+        return ExampleLoss(self.id, tokenization, self.line, *tally, self.size, self.leaked)
 
 
 class HeldOut:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.formatting import counted
-from ..findings.data_report import KINDS, DataReport, Example, Problem, SplitFigures
+from ..findings.data_report import KINDS, DataReport, Preview, Problem, SplitFigures
 from ..trainers.mlx_lm.data import RowFormat, Source, why_unreadable
 from .leaks import WHOLE, leaks
 from .rows import has_answer, identity, tool_called
@@ -36,7 +36,7 @@ class Inspection:
     def __init__(self, source: Source, tokenizer: Any, max_length: int) -> None:
         self.source, self._tokenizer, self._limit = source, tokenizer, max_length
         self.rows = self.checked = 0
-        self.example: Example | None = None
+        self.example: Preview | None = None
         self.lacks_template = False
         self._ends = {*getattr(tokenizer, "eos_token_ids", ()), tokenizer.eos_token_id}
         self._start = tokenizer.bos_token_id
@@ -89,7 +89,7 @@ class Inspection:
             self._faults["double_bos"].append(number)
         if self.example is None and first < kept:
             parts = map(self._tokenizer.decode, (tokens[:first], tokens[first:kept], tokens[kept:]))
-            self.example = Example(self.source.name, number, self.source.unit, *parts)
+            self.example = Preview(self.source.name, number, self.source.unit, *parts)
 
     def identities(self) -> NDArray[np.int64]:
         """For each row that has an answer, in order: its number, then the fields of `Identity`."""

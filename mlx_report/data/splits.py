@@ -15,7 +15,7 @@ from ..store.weights import Weights
 from ..trainers.base_model import could_be_on_the_hub
 from ..trainers.mlx_lm import data as mlx_lm_data
 from ..trainers.mlx_lm.data import Source
-from .leaks import Table, table_of
+from .leaks import RowHashes, table_of
 
 
 class NoHeldOutData(UsageError):
@@ -25,7 +25,7 @@ class NoHeldOutData(UsageError):
 class Trained(NamedTuple):
     """The rows that weights were trained on. Without a record, today's files stand in."""
 
-    tables: list[Table]
+    tables: list[RowHashes]
     is_on_record: bool
 
 
@@ -65,7 +65,7 @@ def trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trained:
     Raises:
         NoHeldOutData: A run has no record of its rows, and its files have changed.
     """
-    tables: dict[int, Table] = {}
+    tables: dict[int, RowHashes] = {}
     unrecorded, is_on_record = {}, True
     for weights in adapters:
         recorded = read_trained_rows(weights.run.path) if weights.run else []

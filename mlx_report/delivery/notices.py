@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..system import subprocesses
 from ..system.packages import require
 from ..system.secrets import DESKTOP, MASK
@@ -31,7 +31,7 @@ def checked_targets(targets: str | Iterable[str] | None) -> list[str]:
     given = targets.split() if isinstance(targets, str) else map(str, targets or ())
     if MASK in (checked := list(dict.fromkeys(given))):
         checked.remove(MASK)
-        notify(f"a notice's URL is never stored or shown. Give it again, or keep it in {VARIABLE}")
+        tell(f"a notice's URL is never stored or shown. Give it again, or keep it in {VARIABLE}")
     if urls := [target for target in checked if target != DESKTOP]:
         if not all("://" in url for url in urls):
             raise UsageError("a notice goes to desktop, or to an apprise URL such as ntfy://TOPIC")
@@ -44,7 +44,7 @@ def usable_targets(targets: list[str]) -> list[str]:
     usable = [target for target in targets if target == DESKTOP or _service(target)]
     for target in targets:
         if target not in usable:
-            notify(f"apprise does not understand the {_scheme(target)} URL, which gets no notices")
+            tell(f"apprise does not understand the {_scheme(target)} URL, which gets no notices")
     return usable
 
 
@@ -55,7 +55,7 @@ def send(target: str, title: str, body: str, severity: Severity) -> None:
     except Exception:  # Its text could hold the URL.
         is_sent = False
     if not is_sent:
-        notify(f"the notice to {_scheme(target)} could not be sent")
+        tell(f"the notice to {_scheme(target)} could not be sent")
 
 
 def _show(title: str, body: str) -> bool:

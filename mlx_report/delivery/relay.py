@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from ..core.messages import describe, notify
+from ..core.messages import describe, tell
 from ..core.status import Status
 from ..store.layout import journal_path
 from ..store.record import RunInfo
@@ -199,4 +199,4 @@ class Relay:
         self._named = True
         command = sync_command(self.info.path, [self.name])
         advice = f"; to send them later: {command}" if is_registered(self.name) else ""
-        notify(f"{self.name} {problem}. The journal has every report{advice}")
+        tell(f"{self.name} {problem}. The journal has every report{advice}")

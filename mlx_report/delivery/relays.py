@@ -5,7 +5,7 @@ import os
 import sys
 import time
 
-from ..core.messages import describe, notify
+from ..core.messages import describe, tell
 from ..core.status import Status
 from ..store.record import RunInfo
 from ..trackers.protocol import Tracker
@@ -47,7 +47,7 @@ class Relays:
             except (OSError, RuntimeError, TypeError) as error:
                 self._handed_over = []
                 lost = ", so there will be no notices" if notices else ""
-                notify(f"the companion process cannot start ({describe(error)}){lost}")
+                tell(f"the companion process cannot start ({describe(error)}){lost}")
 
     def start(self, feeds: list[Feed]) -> list[Relay]:
         """A relay for each tracker that has none."""
@@ -59,7 +59,7 @@ class Relays:
             try:
                 self._relays[name] = Relay(name, tracker, info)
             except RuntimeError as error:  # No thread can start while Python shuts down.
-                notify(f"{name} cannot start ({describe(error)}). The journal has every report")
+                tell(f"{name} cannot start ({describe(error)}). The journal has every report")
             else:
                 started.append(self._relays[name])
         return started

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..judge.names import labels
 from ..store.layout import (
     ADAPTER_CONFIG,
@@ -62,7 +62,7 @@ def _held(weights: Weights, copy: Path) -> Weights:
     if weights.run is None or weights.run.status != "running":
         return weights
     held = weights.held(copy)
-    notify(f"{weights.run.name} is still training. Its weights of step {weights.step:,} are taken")
+    tell(f"{weights.run.name} is still training. Its weights of step {weights.step:,} are taken")
     return held
 
 
@@ -96,13 +96,13 @@ def _of_run(run: Run, name: str) -> Weights | None:
     weights = result_of(run)
     if weights is None:
         if run.summary.step and run.launcher:
-            notify(f"{run.path} has no trained weights, and is left out")
+            tell(f"{run.path} has no trained weights, and is left out")
         return None
     if not weights.fits_mlx_lm:
         return None
     if run.best and weights.kind != "best" and weights.step != run.best.step:
         why = "are the untrained ones" if run.best.path else "were not kept"
-        notify(f"the best weights of {name} {why}, so those of step {weights.step:,} stand in")
+        tell(f"the best weights of {name} {why}, so those of step {weights.step:,} stand in")
     return weights.named(name)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..core.digest import digest
-from ..core.messages import notify
+from ..core.messages import tell
 from ..data.examples import Example
 from ..loop.progress import ProgressMeter
 from ..store.base import what_differs
@@ -115,5 +115,5 @@ def candidate(
         found = Candidate(name, in_memory, adapter, afresh=afresh)
         if adapter and found.other_than_trained:
             parts = " and ".join(found.other_than_trained)
-            notify(f"{model} differs in its {parts} from the base that {name} was trained on")
+            tell(f"{model} differs in its {parts} from the base that {name} was trained on")
         yield found

@@ -17,7 +17,7 @@ import numpy as np
 
 from ..core.messages import UsageError
 from ..core.text_files import TextLines
-from ..store.results import Moved
+from ..store.results import PromptDrift
 from ..trainers.mlx_lm.data import prompt_tokens
 from .candidate import Candidate
 
@@ -83,7 +83,7 @@ def references(base: Candidate, prompts: list[str]) -> list[Reference]:
     ]
 
 
-def moved(tuned: Candidate, from_base: list[Reference]) -> list[Moved]:
+def by_prompt(tuned: Candidate, from_base: list[Reference]) -> list[PromptDrift]:
     def compare(batch: list[Any]) -> list[Any]:
         (base,) = batch
         table = tuned.model.log_probabilities(base.asked, base.answer)
@@ -95,7 +95,7 @@ def moved(tuned: Candidate, from_base: list[Reference]) -> list[Moved]:
 
     results = tuned.cached_map("drift", from_base, 1, compare)
     return [
-        Moved(base.prompt, divergence, len(base.tokens), changed)
+        PromptDrift(base.prompt, divergence, len(base.tokens), changed)
         for base, (divergence, changed) in zip(from_base, results, strict=True)
     ]
 

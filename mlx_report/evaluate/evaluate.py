@@ -8,7 +8,7 @@ import msgspec
 
 from ..core.digest import digest
 from ..core.formatting import encodable
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..core.recipe import Recipe
 from ..core.settings import Role
 from ..data.splits import trained_rows
@@ -146,11 +146,11 @@ class _Examiner:
             )
             has_its_tokens = evaluation.losses and evaluation.losses.share_their_tokens
             if control.references and measured.is_sound and has_its_tokens:
-                moved = drift.moved(model, control.references)
+                moved = drift.by_prompt(model, control.references)
                 found = _storable(Drift(options.drift_source, moved, model.basis()))
                 evaluation = replace(evaluation, drift=found)
         if not measured.is_sound:
-            notify(f"the loss of {adapter.name} is not finite: its weights are spoiled")
+            tell(f"the loss of {adapter.name} is not finite: its weights are spoiled")
         evaluation = replace(evaluation, step=adapter.step)
         is_as_trained, base = not model.other_than_trained, control.result.name
         return Result(
@@ -173,7 +173,7 @@ def _check_questions(exam: Exam, max_tokens: int, model: Candidate) -> None:
         raise UsageError(f"--generate needs prompts and answers, and {exam.source.name} has none")
     longest = max(len(model.tokenizer.encode(each.expected)) for each in exam.questions)
     if longest >= max_tokens:
-        notify(f"expected answers have up to {longest:,} tokens, and --max-tokens is {max_tokens}")
+        tell(f"expected answers have up to {longest:,} tokens, and --max-tokens is {max_tokens}")
 
 
 def evaluation_of(

@@ -6,10 +6,10 @@ from typing import Any
 
 from ..core.digest import digest
 from ..core.formatting import counted
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..core.recipe import Recipe
 from ..data.examples import Example, HeldOut
-from ..data.leaks import Table, leaked_rows
+from ..data.leaks import RowHashes, leaked_rows
 from ..data.splits import NoHeldOutData, read_split
 from ..judge import stored
 from ..store.run import Run
@@ -64,7 +64,7 @@ class Exam:
         return [example for example in self.examples if example.is_question]
 
 
-def prepare_exam(recipe: Recipe, tokenizer: Any, choice: Choice, trained: list[Table]) -> Exam:
+def prepare_exam(recipe: Recipe, tokenizer: Any, choice: Choice, trained: list[RowHashes]) -> Exam:
     """Without the rows that are in any of the tables of `trained` rows.
 
     Raises:
@@ -95,7 +95,7 @@ def prepare_exam(recipe: Recipe, tokenizer: Any, choice: Choice, trained: list[T
         cause = rows.unreadable[0] if rows.unreadable else f"{source.name} has no token to score"
         raise UsageError(str(cause))
     if rows.unreadable:
-        notify(f"{rows.unreadable[0]}. Left out: {len(rows.unreadable):,} in all")
+        tell(f"{rows.unreadable[0]}. Left out: {len(rows.unreadable):,} in all")
     batching = Batching(max(recipe.batch_size or _USUAL_BATCH, 1), limit)
     content = digest(sorted(rows.ids.values()))
     return Exam(source, examples, len(rows.leaked), content, bool(recipe.mask_prompt), batching)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.digest import digest
-from ..core.messages import UsageError, describe, notify
-from ..core.metrics import DRIFT, NLL, SCORE, Kind
+from ..core.messages import UsageError, describe, tell
+from ..core.metrics import DRIFT, NLL, SCORE, ResultKind
 from ..store.events import Entry, Report
 from ..store.journal import add_to_ended_run
 from ..store.results import to_store
@@ -22,7 +22,7 @@ def keep(result: Result) -> Run | None:
     if run is None or evaluation.step is None or not math.isfinite(figures[NLL]):
         return None
     if not result.is_as_trained:
-        notify(f"the result is not kept with {run.path}, since it is on another base model")
+        tell(f"the result is not kept with {run.path}, since it is on another base model")
         return None
     entries: list[Entry] = []
     files: list[tuple[Path, bytes]] = []
@@ -38,12 +38,12 @@ def keep(result: Result) -> Run | None:
     try:
         add_to_ended_run(run.path, [*entries, Report(evaluation.step, time.time(), values)], files)
     except (OSError, UsageError) as error:
-        notify(f"the result is not kept with {run.path} ({describe(error)})")
+        tell(f"the result is not kept with {run.path} ({describe(error)})")
         return None
     return run
 
 
-def _source(result: Result, kind: Kind) -> str:
+def _source(result: Result, kind: ResultKind) -> str:
     """The file of rows and the way of scoring, however many of the rows were taken."""
     exam, task, drift = result.exam, result.evaluation.task, result.evaluation.drift
     if kind == "drift" and drift:

@@ -81,7 +81,7 @@ class SplitFigures:
 
 
 @dataclass(frozen=True)
-class Example:
+class Preview:
     """A row as the model sees it, in three parts."""
 
     file: str
@@ -98,7 +98,7 @@ class DataReport:
 
     splits: dict[str, SplitFigures]
     problems: list[Problem]
-    example: Example | None
+    example: Preview | None
 
     @property
     def fitting_length(self) -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from ..core.messages import UsageError, describe, notify
+from ..core.messages import UsageError, describe, tell
 from ..core.text_files import decode
 from . import notebook, tensorboard, trainer_state
 from .console import runs_in_log
@@ -95,7 +95,7 @@ def _fullest_state(states: list[Path]) -> Iterator[ImportedRun]:
     except UsageError as error:
         if not others:
             raise
-        notify(f"{error}. An earlier state is taken")
+        tell(f"{error}. An earlier state is taken")
         runs = list(_fullest_state(others))
     numbers = {path.parent.name.removeprefix("checkpoint-"): path.parent for path in states}
     for run in runs:

@@ -10,7 +10,7 @@ from typing import Any
 import crc32c
 import numpy as np
 
-from ..core.messages import notify
+from ..core.messages import tell
 from .imported_run import ImportedRun, Point
 
 PATTERN = "*tfevents*"
@@ -66,7 +66,7 @@ def _records(name: str, data: bytes) -> Iterator[bytes]:
         yield record
         at = end + 4
     if at < len(data):
-        notify(f"{name} is cut short or damaged; its last {len(data) - at:,} bytes are left out")
+        tell(f"{name} is cut short or damaged; its last {len(data) - at:,} bytes are left out")
 
 
 def _checksum(data: bytes) -> bytes:

@@ -8,7 +8,7 @@ from ..core.objective import Objective
 from ..store.run import Run
 from . import likeness, stored
 from .measurement import Measurement, on_shared_examples
-from .ranking import Entrant, Margin, Outcome, rank
+from .ranking import Entrant, Margin, RankingOutcome, rank
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Contest:
         groups: The runs that differ only in seed, where there are several.
     """
 
-    outcome: Outcome
+    outcome: RankingOutcome
     order: list[Run]
     margin: Margin[Run] | None = None
     unlike: list[str] = field(default_factory=list)

@@ -20,7 +20,7 @@ class Part(NamedTuple):
 
     total: float
     weight: float
-    form: Hashable = None  # Two parts measure the same thing only if this is equal.
+    scored_as: Hashable = None  # Two parts measure the same thing only if this is equal.
     copies: int = 1
 
 
@@ -29,7 +29,7 @@ class _Row(NamedTuple):
 
     id: str
     result: Any
-    form: Hashable
+    scored_as: Hashable
     leaked: bool = False
 
 
@@ -53,7 +53,7 @@ class Measurement:
         copies: dict[str, list[Part]] = defaultdict(list)
         for row in rows:
             if metric.weight(row.result) and not row.leaked:
-                part = Part(metric.total(row.result), metric.weight(row.result), row.form)
+                part = Part(metric.total(row.result), metric.weight(row.result), row.scored_as)
                 copies[row.id].append(part)
         parts = {
             each: same[0]._replace(total=_mean_total(same), copies=len(same))
@@ -75,7 +75,7 @@ class Measurement:
     @property
     def scale(self) -> Hashable:
         """Two means can stand in one column only if this is equal."""
-        return frozenset((each, part.form) for each, part in self.parts.items())
+        return frozenset((each, part.scored_as) for each, part in self.parts.items())
 
     def minus(self, other: "Measurement") -> Difference:
         """The two have the same examples."""
@@ -120,6 +120,6 @@ def _rows(metric: Metric, results: Losses | Task | Drift, side: Side) -> list[_R
         how = results.scorer, results.scorer_version, results.max_tokens
         return [_Row(each.id, getattr(each, side), how, each.leaked) for each in results.questions]
     return [
-        _Row(each.id, each, each.form if metric.is_by_token else each.size, each.leaked)
+        _Row(each.id, each, each.tokenization if metric.is_by_token else each.size, each.leaked)
         for each in getattr(results, side)
     ]

@@ -9,7 +9,7 @@ from ..core.metrics import ENOUGH_EXAMPLES, Metric
 from .intervals import ALPHA, Interval
 from .measurement import Measurement, averaged, on_shared_examples
 
-Outcome = Literal["win", "tie", "not_comparable", "unmeasured"]
+RankingOutcome = Literal["win", "tie", "not_comparable", "unmeasured"]
 Who = TypeVar("Who")
 
 
@@ -50,13 +50,13 @@ class Margin(Generic[Who]):
 class Ranking(Generic[Who]):
     """`order` has the leader first."""
 
-    outcome: Outcome
+    outcome: RankingOutcome
     order: list[Who]
     margin: Margin[Who] | None = None
 
 
 def rank(entrants: Sequence[Entrant[Who]], *, keep_order: bool = False) -> Ranking[Who]:
-    """By their means on the examples that all share, which must be of the same form.
+    """By their means on the examples that all share, which must be scored alike.
 
     With `keep_order`, the order given stands unless the examples speak against it.
     """

@@ -9,7 +9,7 @@ from ..core.recipe import Recipe
 from ..store.run import Run
 from .verdict import Evaluation, Verdict
 
-Outcome = Literal["verified", "falls_short", "no_gain", "unverified"]
+ShipmentOutcome = Literal["verified", "falls_short", "no_gain", "unverified"]
 # Rounding can lower a loss by luck. A share of the gain above this is that, and not the adapter.
 MOSTLY_ROUNDING = 1.5
 
@@ -71,7 +71,7 @@ class Shipment:
         return (verdict.start - written) / (verdict.start - verdict.best)
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> ShipmentOutcome:
         if self.verdict is None:
             return "unverified"
         if self.verdict.outcome != "better":

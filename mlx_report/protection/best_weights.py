@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ..core.messages import notify
+from ..core.messages import tell
 from ..core.objective import Objective
 from ..store.best import Score, label, read_label
 from ..store.files import link_or_copy, remove, write_json
@@ -44,7 +44,7 @@ class BestWeights:
                 save_arrays(self.folder / WEIGHTS, arrays, label(score, self._run_id))
         except OSError as error:
             where = f"of step {score.step} in {self.folder}"
-            notify(f"cannot save the best weights {where}: {error.strerror}")
+            tell(f"cannot save the best weights {where}: {error.strerror}")
             return False
         self.score = score
         return True

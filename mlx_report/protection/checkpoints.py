@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.messages import notify
+from ..core.messages import tell
 from ..core.ranks import Group, broadcast, collect, gather, get_rank
 from ..store.best import read_label
 from ..store.checkpoints import (
@@ -128,7 +128,7 @@ def roll_back_to(folder: Path, best: BestWeights) -> None:
         remove(leftover)
     now, then = read_label(best.folder), read_label(folder / BEST)
     if (folder / BEST_SO_FAR).exists() and not is_intact(folder, BEST_SO_FAR):
-        notify(f"the best weights in {folder} are damaged; the next validation replaces them")
+        tell(f"the best weights in {folder} are damaged; the next validation replaces them")
         if now == then:
             remove(best.folder / WEIGHTS)
         then = None

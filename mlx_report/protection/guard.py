@@ -6,7 +6,7 @@ from typing import Any
 from ..core.arrays import to_number
 from ..core.callback import TrainingCallback
 from ..core.config import flat_config
-from ..core.messages import notify
+from ..core.messages import tell
 from ..core.objective import VALIDATION_LOSS, Objective, usual_objectives
 from ..store.best import Score
 from ..store.record import RunInfo
@@ -85,7 +85,7 @@ class Guard(TrainingCallback):
     def _complain(self, problem: str) -> None:
         if not self._complained:
             self._complained = True
-            notify(f"{type(self).__name__} {problem}")
+            tell(f"{type(self).__name__} {problem}")
 
 
 class ObjectiveGuard(Guard):

@@ -14,7 +14,7 @@ from typing import Any
 from ..core.arrays import to_number
 from ..core.callback import StopTraining, TrainingCallback, chain
 from ..core.config import plain_config
-from ..core.messages import notify
+from ..core.messages import tell
 from ..core.objective import Mode, loss_key
 from ..core.ranks import get_rank
 from ..store.best import Score
@@ -71,7 +71,7 @@ class EarlyStopping(ObjectiveGuard):
     def _say_where_the_weights_are(self) -> None:
         kept = [each.path for each in _keepers if each.step is not None and self._is_with(each)]
         if get_rank() == 0:
-            notify(
+            tell(
                 "stopping early, which skips the trainer's final save. "
                 + (
                     f"The best weights are in {kept[0]}"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from .trees import check_tree
 
 
@@ -108,7 +108,7 @@ class UserState:
         except (TypeError, RecursionError) as error:
             if repr(key) not in self._left_out:
                 self._left_out.add(repr(key))
-                notify(
+                tell(
                     f"state[{key!r}] is left out of checkpoints: {error}. They take numbers, text, "
                     "arrays, NumPy generators, and lists, tuples, sets and dicts of those"
                 )
@@ -118,4 +118,4 @@ class UserState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.values.update(state["values"])
         for key in sorted(state["left_out"]):
-            notify(f"state[{key}] could not be saved, so the resume may not be exact")
+            tell(f"state[{key}] could not be saved, so the resume may not be exact")

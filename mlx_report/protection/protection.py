@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.callback import StopTraining
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..core.objective import Objective
 from ..store import events
 from ..store.layout import BEST
@@ -247,7 +247,7 @@ class Protection:
             with self._session.working_alone():
                 yield
         except OSError as error:
-            notify(f"cannot save {what} of step {self.step} in {self._log_dir}: {error.strerror}")
+            tell(f"cannot save {what} of step {self.step} in {self._log_dir}: {error.strerror}")
 
 
 def _fields(objective: Objective | None) -> list[str]:

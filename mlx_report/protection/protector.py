@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from ..core.callback import StopTraining
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..core.ranks import Group
 from ..system.secrets import Masker
 from ..writing.chaining import links
@@ -161,7 +161,7 @@ class Protector:
         config = merged_config(chain)
         masked, ranks = Masker(config).settings(config), job.size() if job else 1
         if run and not (run.finished or run.resumed):
-            notify("a reporter that has already started cannot resume; let the Protector start it")
+            tell("a reporter that has already started cannot resume; let the Protector start it")
         return agreed(lambda: own_loop_point(chain[0], wanted, masked, ranks), job)
 
     def _say_what_was_unprotected(self, protection: Protection) -> None:
@@ -181,4 +181,4 @@ class Protector:
 
     def _tell(self, message: str) -> None:
         if self._entered().run.info.rank == 0:
-            notify(message)
+            tell(message)

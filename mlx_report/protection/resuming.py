@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.config import flat_config
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..core.ranks import Group, broadcast, get_rank
 from ..store.checkpoints import checkpoints_of, newest_whole, read_manifest
 from ..store.layout import read_header
@@ -46,8 +46,8 @@ def agreed(decide: Callable[[], ResumePoint | None], job: Group | None) -> Resum
     return point or (where and ResumePoint(where[0], where[1], None))
 
 
-def latest_point(run: Run, world_size: int, way_on: Callable[[], str]) -> ResumePoint:
-    """A run's newest whole checkpoint. `way_on` gives the advice if there is none.
+def latest_point(run: Run, world_size: int, advice: Callable[[], str]) -> ResumePoint:
+    """A run's newest whole checkpoint. `advice` gives the advice if there is none.
 
     Raises:
         UsageError: The run is live, had other ranks, or has no whole checkpoint.
@@ -59,9 +59,9 @@ def latest_point(run: Run, world_size: int, way_on: Callable[[], str]) -> Resume
     checkpoints, folder = checkpoints_of(run.path), newest_whole(run.path)
     if folder is None:
         problem = "every checkpoint is damaged" if checkpoints else "it has no checkpoint"
-        raise UsageError(f"cannot resume {run.path}: {problem}. {way_on()}")
+        raise UsageError(f"cannot resume {run.path}: {problem}. {advice()}")
     if folder != checkpoints[-1]:
-        notify(f"{checkpoints[-1]} is damaged, so the checkpoint before it is used")
+        tell(f"{checkpoints[-1]} is damaged, so the checkpoint before it is used")
     return ResumePoint(run.path.name, read_manifest(folder)["step"], folder)
 
 
@@ -89,7 +89,7 @@ def own_loop_point(
     point = latest_point(run, world_size, lambda: "resume=False starts a new run")
     changes = ", ".join(_changes(run, config).values())
     with_changes = f", with changed {changes}" if changes else ""
-    notify(f"resuming run {point.run} from step {point.step:,}{with_changes}")
+    tell(f"resuming run {point.run} from step {point.step:,}{with_changes}")
     return point
 
 
@@ -102,13 +102,13 @@ def _same_training(
     named = [run for run in runs if settings.run_name in (run.name, read_header(run.path).name)]
     runs = named or ([] if settings.name else runs)
     if not runs:
-        notify(f"nothing to resume in {settings.log_dir}; starting afresh")
+        tell(f"nothing to resume in {settings.log_dir}; starting afresh")
         return None
     alike = [run for run in runs if all(map(_ONLY_HOW_LONG.search, _changes(run, config)))]
     if alike or runs[0].status not in ("finished", "stopped"):
         return min(alike or runs[:1], key=lambda run: bool(_changes(run, config)))
     changes = ", ".join(_changes(runs[0], config).values())
-    notify(f"starting afresh, with changed {changes}. resume={runs[0].id!r} continues the last run")
+    tell(f"starting afresh, with changed {changes}. resume={runs[0].id!r} continues the last run")
     return None
 
 

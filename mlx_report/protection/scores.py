@@ -1,6 +1,6 @@
 """Picking the objective's values out of a run's reports."""
 
-from ..core.messages import notify
+from ..core.messages import tell
 from ..core.objective import split_of, usual_objectives
 from ..store.best import Score
 from ..writing.live_run import LiveRun
@@ -37,7 +37,7 @@ class Scores:
         """Say once that there has been no score, and what there is to choose from."""
         if not self._explained:
             self._explained, objective = True, self._run.objective
-            notify(
+            tell(
                 f"{repr(objective.key) if objective else 'a usual validation metric'} has not been "
                 "logged, so there is no best to keep or to stop by. monitor takes any of: "
                 f"{', '.join(self._run.keys()[:30])}"

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Self
 
-from ..core.messages import notify
+from ..core.messages import tell
 
 PEER_GRACE_SECONDS = 30.0
 # `timeout` signals the process and then its group. The echo is no second request.
@@ -91,7 +91,7 @@ class StopSignals:
             if not self._deferred:
                 raise KeyboardInterrupt
             if self._before_exit is None:
-                notify(_STOPPING)
+                tell(_STOPPING)
             return
         is_echo = time.monotonic() - self._received_at < ECHO_SECONDS
         if number == signal.SIGINT and self._before_exit is None and not is_echo:
@@ -122,13 +122,13 @@ class StopSignals:
         while 0 not in numbers and (left := first_at + ECHO_SECONDS - time.monotonic()) > 0:
             numbers = arrivals(left)
         if self._deferred and not self.heeded:
-            notify(_STOPPING)
+            tell(_STOPPING)
         while 0 not in numbers:
             if signal.SIGINT in (numbers := arrivals(1.0)):
                 self._exit(signal.SIGINT)
             quiet = time.monotonic() - max(first_at, self._last_progress)
             if self._in_job and quiet > max(PEER_GRACE_SECONDS, 3 * self._longest_gap):
-                notify("another rank no longer answers, so this one exits without saving")
+                tell("another rank no longer answers, so this one exits without saving")
                 self._exit(first)
 
     def _exit(self, number: int) -> None:

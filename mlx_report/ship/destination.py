@@ -11,7 +11,7 @@ import crc32c
 import psutil
 
 from ..core.formatting import pretty_bytes
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..store.files import checksum, remove, sync_folder, sync_to_drive
 from ..store.layout import CARD, is_a_shipment
 
@@ -35,7 +35,7 @@ class Destination:
         if not (parent.is_dir() and os.access(parent, os.W_OK)):
             raise UsageError(f"cannot write {name}: {parent} is not a folder that you may write to")
         if self._earlier_outcome():
-            notify(f"this replaces the earlier shipment in {name}, if it comes out no worse")
+            tell(f"this replaces the earlier shipment in {name}, if it comes out no worse")
 
     def _earlier_outcome(self) -> str | None:
         """None if the folder is free. A seal of version 0.2 has none, and counts as verified."""

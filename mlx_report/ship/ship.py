@@ -6,7 +6,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from ..core.messages import UsageError, describe, notify
+from ..core.messages import UsageError, describe, tell
 from ..core.publishing import public_part
 from ..core.settings import Role
 from ..data.splits import NoHeldOutData, Trained, trained_rows
@@ -63,9 +63,9 @@ def choose(path: str) -> Weights:
         )
     chosen = by_run[ranking.winner.path]
     lead = {"win": "wins", "tie": "leads, though not clearly"}.get(ranking.contest.outcome, "leads")
-    notify(f"of {len(adapters)} runs, {chosen.name} {lead}")
+    tell(f"of {len(adapters)} runs, {chosen.name} {lead}")
     if ablest := better_at_the_task(ranking):
-        notify(f"{ablest.name} has the best task score. To ship that one, name {ablest.path}")
+        tell(f"{ablest.name} has the best task score. To ship that one, name {ablest.path}")
     return chosen
 
 
@@ -139,7 +139,7 @@ class _Shipping:
         except NoHeldOutData as error:
             if rows.data or rows.split:
                 raise
-            notify(str(error))
+            tell(str(error))
 
     def _exam_for(self, tokenizer: object) -> Exam:
         recipe, rows = self._adapter.recipe, self._options.rows
@@ -188,7 +188,7 @@ class _Shipping:
         self, shipment: Shipment, draft: Path, bits: int | None, base_bits: int
     ) -> Shipment:
         name = _name_of_packaging(bits, base_bits)
-        notify(f"writing {name}")
+        tell(f"writing {name}")
         try:
             self._write(draft, bits)
         except (OSError, RuntimeError) as error:  # MLX gives no error number.

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..core.formatting import counted
 from ..core.limits import MAX_LINE_BYTES
-from ..core.messages import notify
+from ..core.messages import tell
 from .events import Entry, decode, decode_finite_lines
 
 _CHUNK_BYTES = 2**16
@@ -40,7 +40,7 @@ class Follower:
 
     def report_damage(self) -> None:
         if self.damaged:
-            notify(f"skipped {counted(self.damaged, 'damaged line')} in {self.path}")
+            tell(f"skipped {counted(self.damaged, 'damaged line')} in {self.path}")
             self.damaged = 0
 
     def _decode_any(self, line: bytes) -> Iterator[Entry]:

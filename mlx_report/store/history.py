@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ..core.arrays import Floats
-from ..core.messages import notify
+from ..core.messages import tell
 from ..core.metrics import OF_EVAL
 from ..core.objective import Objective, Split, loss_key, split_of, usual_objectives
 from ..media import Media
@@ -232,7 +232,7 @@ class History:
         try:
             return MediaFolder(self.follower.path.parent).load(description)
         except ValueError as error:
-            notify(f"skipped {key!r} at step {step}: {error}")
+            tell(f"skipped {key!r} at step {step}: {error}")
             return None
 
 

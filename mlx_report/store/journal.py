@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from ..core.limits import MAX_LINE_BYTES
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..core.status import Status
 from .events import End, Entry, Pause, Report, decode, encode, encode_finite_lines
 from .files import atomic_file, sync_to_drive, write_bytes, write_json
@@ -146,7 +146,7 @@ class Journal:
         except OSError as error:
             if not self._complained:
                 self._complained = True
-                notify(
+                tell(
                     f"cannot write to {self.folder}: {error.strerror}. Training goes on, and "
                     "reports wait in memory until they can be written"
                 )
@@ -167,7 +167,7 @@ class Journal:
             self._writer_lock.release()
             self._writer_lock = WriterLock(self.path)
         write_json(self.folder / HEADER, self.header)
-        notify(f"{self.folder} was removed during the run; its journal has been written again")
+        tell(f"{self.folder} was removed during the run; its journal has been written again")
 
     def _rescue_backlog(self) -> None:
         lines = b"".join(data for file, data in self._backlog if file is None)
@@ -178,9 +178,9 @@ class Journal:
                     spare.write(lines)
                 fate = f"are in {spare.name}; append that file to {self.path}"
         if lines:
-            notify(f"the last {unwritten:,} journal lines could not be written, and {fate}")
+            tell(f"the last {unwritten:,} journal lines could not be written, and {fate}")
         if self._dropped:
-            notify(f"{self._dropped:,} reports found no room on disk or in memory, and are lost")
+            tell(f"{self._dropped:,} reports found no room on disk or in memory, and are lost")
         self._backlog.clear()
         self._backlog_bytes = self._dropped = 0
 

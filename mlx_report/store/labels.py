@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from ..core.formatting import encodable
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..core.text_files import decode
 from .files import write_json
 from .layout import LABELS
@@ -57,7 +57,7 @@ def read_labels(run: Path) -> Labels:
     except FileNotFoundError:
         pass
     except (OSError, msgspec.DecodeError, UnicodeError):
-        notify(f"{run / LABELS} is damaged, and is passed over")
+        tell(f"{run / LABELS} is damaged, and is passed over")
     return Labels()
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from ..core.messages import UsageError, notifying_if_slow
+from ..core.messages import UsageError, telling_if_slow
 from ..system.machine import is_this_machine, machine_id
 from .events import Start
 
@@ -74,7 +74,7 @@ def wait_for_companion(run: Path, seconds: float = 60) -> None:
     if not _is_locked(run / _COMPANION_LOCK):
         return
     deadline = time.monotonic() + seconds
-    with notifying_if_slow("waiting for the trackers of this run's last start to be closed", 3):
+    with telling_if_slow("waiting for the trackers of this run's last start to be closed", 3):
         while _is_locked(run / _COMPANION_LOCK) and time.monotonic() < deadline:
             time.sleep(0.05)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..core.limits import MAX_LINE_BYTES
-from ..core.messages import notify
+from ..core.messages import tell
 from ..media import Media
 from .events import Report, Resume, System, decode
 from .follower import Follower
@@ -51,7 +51,7 @@ class RecordReader:
             except ValueError as error:
                 if key not in self._missing:
                     self._missing.add(key)
-                    notify(f"skipped {key!r} at step {report.step}: {error}")
+                    tell(f"skipped {key!r} at step {report.step}: {error}")
         return media
 
 

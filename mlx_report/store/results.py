@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ..core.messages import notify
-from ..core.metrics import Kind
+from ..core.messages import tell
+from ..core.metrics import ResultKind
 from .events import Scored
 from .layout import SCORES
 
@@ -27,7 +27,7 @@ class ExampleLoss(msgspec.Struct, array_like=True, frozen=True):
     """Sums over the tokens that an example teaches. Padding is none of them."""
 
     id: str  # a hash of the row's content
-    form: int  # a checksum of its tokens and mask; losses compare only where it is the same
+    tokenization: int  # a checksum of its tokens and mask; only equal ones compare
     line: int
     nll: float
     tokens: int
@@ -71,7 +71,9 @@ class Losses(msgspec.Struct, omit_defaults=True):
 
     @property
     def share_their_tokens(self) -> bool:
-        return [each.form for each in self.base] == [each.form for each in self.tuned]
+        return [each.tokenization for each in self.base] == [
+            each.tokenization for each in self.tuned
+        ]
 
 
 class Task(msgspec.Struct):
@@ -87,7 +89,7 @@ class Task(msgspec.Struct):
     basis: Basis | None = None
 
 
-class Moved(msgspec.Struct, frozen=True):
+class PromptDrift(msgspec.Struct, frozen=True):
     """How differently a tuned model would give the base model's answer to a prompt."""
 
     prompt: str
@@ -100,7 +102,7 @@ class Drift(msgspec.Struct):
     """`source` says where the prompts came from."""
 
     source: str
-    prompts: list[Moved]
+    prompts: list[PromptDrift]
     basis: Basis | None = None
 
 
@@ -108,7 +110,7 @@ Results = TypeVar("Results", Losses, Task, Drift)
 
 
 def to_store(
-    run: Path, step: int, kind: Kind, results: Results, **about: Any
+    run: Path, step: int, kind: ResultKind, results: Results, **about: Any
 ) -> tuple[Scored, list[tuple[Path, bytes]]]:
     """The arguments of `Journal.append`. `about` are further fields of the event."""
     data = msgspec.json.encode(results)
@@ -123,5 +125,5 @@ def read_results(run: Path, scored: Scored | None, shape: type[Results]) -> Resu
     try:
         return msgspec.json.decode((run / scored.file).read_bytes(), type=shape)
     except (OSError, msgspec.DecodeError):
-        notify(f"the scores of step {scored.step:,} are missing or damaged: {run / scored.file}")
+        tell(f"the scores of step {scored.step:,} are missing or damaged: {run / scored.file}")
         return None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from .layout import HEADER, RUNS
 from .run import Run
 
@@ -19,7 +19,7 @@ def runs_below(path: Path, kind: type[AnyRun]) -> list[AnyRun]:
     """Oldest first. A run that cannot be opened is named, and left out."""
     runs, problems = open_runs(path, kind)
     for problem in problems:
-        notify(problem)
+        tell(problem)
     return runs
 
 

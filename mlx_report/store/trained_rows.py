@@ -7,7 +7,7 @@ from zipfile import BadZipFile
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.messages import notify
+from ..core.messages import tell
 from .files import atomic_file
 from .layout import TRAINED_ROWS
 
@@ -18,7 +18,7 @@ def write_trained_rows(run: Path, tables: list[NDArray[np.int64]]) -> None:
         with atomic_file(run / TRAINED_ROWS) as file:
             np.savez(file, *tables)
     except OSError as error:
-        notify(f"cannot record the training rows in {run}: {error.strerror}")
+        tell(f"cannot record the training rows in {run}: {error.strerror}")
 
 
 def read_trained_rows(run: Path) -> list[NDArray[np.int64]]:

@@ -33,7 +33,7 @@ from .safetensors import checksum_of_arrays
 from .search import runs_in
 from .stored_paths import found_again
 
-Kind = Literal["best", "last", "checkpoint", "numbered", "rolled back", "other"]
+WeightsKind = Literal["best", "last", "checkpoint", "numbered", "rolled back", "other"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Weights:
 
     file: Path
     seen: tuple[int, ...]
-    kind: Kind = "other"
+    kind: WeightsKind = "other"
     step: int | None = None
     run: Run | None = None
     name: str = ""
@@ -193,7 +193,9 @@ def _runs_near(folder: Path) -> list[Run]:
 def _places(run: Run) -> Iterator[_Place]:
     """Where the run has saved weights, each with a test of whether they are still there."""
 
-    def place(file: Path, kind: Kind, step: int, test: Callable[..., bool], *given: Any) -> _Place:
+    def place(
+        file: Path, kind: WeightsKind, step: int, test: Callable[..., bool], *given: Any
+    ) -> _Place:
         return Weights(file, stamp(file), kind, step, run), functools.partial(test, *given)
 
     def is_labelled(folder: Path, step: int) -> bool:

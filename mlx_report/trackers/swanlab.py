@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..core.messages import describe, notify
+from ..core.messages import describe, tell
 from ..core.status import Status
 from ..media import Audio, Media
 from ..store.record import Record, RunInfo
@@ -88,7 +88,7 @@ class SwanLabTracker:
             cause = refused if settings.api_key else "is not logged in"
             run = self._init(info, settings, mode="offline")
         upload = f"swanlab login && swanlab sync {shlex.quote(str(run.dir))}"
-        notify(f"swanlab {cause}, so it logs offline. To upload: {upload}")
+        tell(f"swanlab {cause}, so it logs offline. To upload: {upload}")
         return run
 
     def _init(self, info: RunInfo, theirs: Any, **options: Any) -> Any:

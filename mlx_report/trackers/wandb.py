@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..core.messages import describe, notify
+from ..core.messages import describe, tell
 from ..core.status import Status
 from ..media import Audio, Media
 from ..store.record import Record, RunInfo
@@ -98,7 +98,7 @@ class WandBTracker:
             run_id += "-offline"  # The failed attempt keeps its hold on the id.
         run = self._init(info, id=run_id, mode="offline", **options)
         upload = f"wandb login && wandb sync {shlex.quote(str(Path(run.dir).parent))}"
-        notify(f"wandb {cause}, so it logs offline. To upload: {upload}")
+        tell(f"wandb {cause}, so it logs offline. To upload: {upload}")
         return run
 
     def _init(self, info: RunInfo, **options: Any) -> Any:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from ..core.formatting import counted
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..store.checkpoints import checkpoints_of
 from ..store.clones import share_bytes
 from ..store.files import checksum, link_or_copy, remove, scratch, size_on_disk, sync_folder
@@ -52,7 +52,9 @@ class AdapterFolder:
         is_claimed = self._claim is not None and self._claim.run == run_id
         self.is_ours = is_free or is_claimed or (resumed == "owner" and weights.exists())
         # A new run overwrites as the trainer would. Nobody expects that of a resume.
-        self._spares_the_top = resumed == "chosen" and self._claim is None and weights.exists()
+        self._keeps_foreign_weights = (
+            resumed == "chosen" and self._claim is None and weights.exists()
+        )
 
     @property
     def saved_step(self) -> int:
@@ -78,7 +80,7 @@ class AdapterFolder:
         Raises:
             OSError: They cannot be written even so.
         """
-        if self._spares_the_top:
+        if self._keeps_foreign_weights:
             self._set_the_top_aside()
         spare = self._spare_files(size if final else 2 * size, final=final)
         while True:
@@ -88,7 +90,7 @@ class AdapterFolder:
             except OSError as error:
                 if error.errno not in _NO_ROOM or (path := next(spare, None)) is None:
                     raise
-                notify(f"the disk is full, so {path} makes way for the weights of step {step:,}")
+                tell(f"the disk is full, so {path} makes way for the weights of step {step:,}")
                 remove(path)
         if not self.is_ours:
             self.is_ours = True
@@ -113,8 +115,8 @@ class AdapterFolder:
         for name in (ADAPTER_CONFIG, self._weights.name):
             if self._weights.with_name(name).exists():
                 link_or_copy(self._weights.with_name(name), aside / name)
-        notify(f"no run here has the weights in {self._weights}, so they are kept in {aside}")
-        self._spares_the_top = False
+        tell(f"no run here has the weights in {self._weights}, so they are kept in {aside}")
+        self._keeps_foreign_weights = False
 
     def _put_in_place(self, write: Writer, step: int, *, final: bool) -> int:
         folder, name = self.path, self._weights.name
@@ -159,7 +161,7 @@ def make_room_to_start(folder: Path) -> None:
     if shutil.disk_usage(folder).free < _ROOM_TO_START:
         for path in _dispensable_files(folder):
             if shutil.disk_usage(folder).free < _ROOM_TO_START:
-                notify(f"the disk is full, so {path} makes way for a new run")
+                tell(f"the disk is full, so {path} makes way for a new run")
                 remove(path)
 
 
@@ -197,7 +199,7 @@ def warn_of_overwriting(folder: Path, steps: range) -> None:
     present = map(step_in_name, folder.glob(f"*_{WEIGHTS}"))
     doomed = sorted(step for step in present if step is not None and step in steps)
     if doomed:
-        notify(
+        tell(
             f"this run counts from step 1 and will overwrite "
             f"{counted(len(doomed), 'numbered file')}, from {folder / numbered_name(doomed[0])} "
             "on. Another --adapter-path keeps them, and --resume continues a run"

@@ -8,7 +8,7 @@ import contextlib
 import shutil
 from pathlib import Path
 
-from ..core.messages import notify
+from ..core.messages import tell
 from ..store import migrations
 from ..store.best import read_label
 from ..store.clones import share_bytes
@@ -38,7 +38,7 @@ class BestFolder:
         has_best = read_label(self._source) is not None
         if (self.path.exists() or self.path.is_symlink()) and not self.is_ours():
             if has_best and not self._complained:
-                notify(f"{self.path} is not ours and is left alone; the best is in {self._source}")
+                tell(f"{self.path} is not ours and is left alone; the best is in {self._source}")
                 self._complained = True
             return
         try:
@@ -50,7 +50,7 @@ class BestFolder:
                 self._clear()
         except OSError as error:
             self._clear()  # Older weights must not pass for the best.
-            notify(f"cannot copy the best weights to {self.path}: {error.strerror}")
+            tell(f"cannot copy the best weights to {self.path}: {error.strerror}")
 
     def _make_way(self) -> None:
         """Another run's weights may go only if that run still has them."""
@@ -60,7 +60,7 @@ class BestFolder:
             aside = self.path.rename(
                 self.path.with_name(f"{BEST}-before-{self._source.parent.name}")
             )
-            notify(f"no run here has the weights that were in {self.path}, so they are in {aside}")
+            tell(f"no run here has the weights that were in {self.path}, so they are in {aside}")
         self._shows_this_run = True
 
     def _copy(self) -> None:

@@ -13,7 +13,7 @@ import mlx.core as mx
 from ..core.callback import TrainingCallback
 from ..core.config import plain_config
 from ..core.formatting import printable
-from ..core.messages import UsageError, describe, notify, say
+from ..core.messages import UsageError, describe, say, tell
 from ..core.ranks import get_rank
 from ..core.recipe import Recipe
 from ..core.settings import Role, flag_of
@@ -192,7 +192,7 @@ class Launch:
         if asked:
             raise UsageError(f"{problem}, so {flag_of(asked[0])} is unavailable")
         if get_rank() == 0:
-            notify(
+            tell(
                 f"{problem}. Reports still go out; best weights, atomic saves, clean stops, "
                 "--resume and samples are unavailable"
             )
@@ -207,7 +207,7 @@ class Launch:
         except BrokenPipeError:  # Nobody is reading.
             return
         except Exception as error:  # The weights are saved, and no view is worth a failed exit.
-            notify(f"cannot summarise the run ({describe(error)})")
+            tell(f"cannot summarise the run ({describe(error)})")
         steps = self._steps
         if steps and steps.can_go_further and steps.folder and checkpoints_of(path):
             self._say_how_to_resume(path, owns_folder=steps.folder.is_ours)

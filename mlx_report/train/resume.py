@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from ..core.messages import UsageError, notify
+from ..core.messages import UsageError, tell
 from ..core.ranks import get_world_size
 from ..core.recipe import Recipe
 from ..core.settings import Role
@@ -35,10 +35,10 @@ def resume_point(
     runs = runs_in(weights.parent)
     run = chosen or _owner(weights, runs, recipe)
     if run is None:
-        notify(f"nothing to resume in {weights.parent}; starting afresh")
+        tell(f"nothing to resume in {weights.parent}; starting afresh")
         return None
     point = latest_point(
-        run, get_world_size(), lambda: _way_on_for(chosen) if chosen else _way_on(weights)
+        run, get_world_size(), lambda: _advice_for(chosen) if chosen else _advice(weights)
     )
     changes = _changes(run, recipe)
     fixed = recipe.names(Role.FIXED if rescores else Role.FIXED | Role.VALIDATES)
@@ -48,11 +48,11 @@ def resume_point(
     if iters is not None and iters < point.step:
         raise UsageError(f"cannot resume: --iters {iters} is before step {point.step}")
     if chosen is None and (others := _resumable(runs, but=run)):
-        notify(f"resuming the run that made the weights in {weights.parent}. {others}")
+        tell(f"resuming the run that made the weights in {weights.parent}. {others}")
     if changes:
-        notify(f"resuming with changed {', '.join(changes.values())}")
+        tell(f"resuming with changed {', '.join(changes.values())}")
     if iters == point.step:
-        notify(f"the run has done its {iters:,} steps; a higher --iters would train it further")
+        tell(f"the run has done its {iters:,} steps; a higher --iters would train it further")
     return point
 
 
@@ -72,7 +72,7 @@ def _refusal(changed: str, checkpoint: Path | None) -> UsageError:
 def mention_a_run_cut_short(folder: Path) -> None:
     """Whoever repeats a command after a crash has often forgotten `--resume`."""
     if (runs := runs_in(folder)) and (action := resuming(runs[0])):
-        notify(f"this starts a new run. To continue the one that was cut short: {action.command}")
+        tell(f"this starts a new run. To continue the one that was cut short: {action.command}")
 
 
 def _owner(weights: Path, runs: list[Run], recipe: Recipe) -> Run | None:
@@ -88,7 +88,7 @@ def _owner(weights: Path, runs: list[Run], recipe: Recipe) -> Run | None:
     if claim is None or not owners:
         raise UsageError(
             f"cannot resume: no run in this folder saved {weights} as it is now, and starting "
-            f"afresh would overwrite it. It is another program's, or damaged. {_way_on(weights)}. "
+            f"afresh would overwrite it. It is another program's, or damaged. {_advice(weights)}. "
             f"{_resumable(runs)}".strip()
         )
     run = next((run for run in owners if run.path.name == run.id), owners[0])
@@ -99,12 +99,12 @@ def _owner(weights: Path, runs: list[Run], recipe: Recipe) -> Run | None:
     return run
 
 
-def _way_on_for(chosen: Run) -> str:
+def _advice_for(chosen: Run) -> str:
     """`mlx_report resume` cannot start a new run, so its advice is for the launcher."""
     return str(from_the_last_save(chosen) or "Repeat the command that began it")
 
 
-def _way_on(weights: Path) -> str:
+def _advice(weights: Path) -> str:
     if not weights.exists():
         return "Leave out --resume to start a new run"
     return (

@@ -14,7 +14,7 @@ from ..core.settings import Role, setting
 from ..store.layout import WEIGHTS
 from .flags import add_flags, flags_of
 from .patching import import_trainer, patched
-from .protocol import Host, Job, Start, Trainer
+from .protocol import Host, Job, StartJob, Trainer
 from .relabel import Relabelled
 from .step_bar import BarTraining, StepBar
 
@@ -40,7 +40,7 @@ class LmLoraRecipe(Recipe):
     reward_functions_file: str | None = setting(None, Role.PATH)
 
 
-def _parse(argv: list[str], stored: dict[str, Any], start: Start) -> None:
+def _parse(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:
     """It merges its YAML and its defaults into the flags, and then calls its `run`."""
     parser, stock_run = train.build_parser(), train.run
     add_flags(parser, FLAGS, EXAMPLE)

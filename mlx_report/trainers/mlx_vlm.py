@@ -15,7 +15,7 @@ from ..core.settings import Role, setting
 from ..protection.parts import randomness_untouched
 from .flags import add_flags, flags_of
 from .patching import import_trainer, patched
-from .protocol import Host, Job, Start, Steps, Trainer
+from .protocol import Host, Job, StartJob, Steps, Trainer
 from .relabel import Relabelled
 from .step_bar import BarTraining, StepBar
 
@@ -50,7 +50,7 @@ class VlmRecipe(Recipe):
         return self.steps_per_save
 
 
-def _parse(argv: list[str], stored: dict[str, Any], start: Start) -> None:
+def _parse(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:
     stock_parser, stock_run = train.build_parser, train.run
 
     def build_parser(*args: Any, **kwargs: Any) -> Any:

@@ -105,7 +105,7 @@ class Job(Generic[AnyHost]):
     rescores: bool = False
 
 
-Start = Callable[[Job[Any]], object]
+StartJob = Callable[[Job[Any]], object]
 
 
 def _by_adapter_path(recipe: Recipe, folder: Path) -> dict[str, str]:
@@ -123,5 +123,5 @@ class Trainer:
 
     recipe: type[Recipe]
     flags: Flags
-    parse: Callable[[list[str], dict[str, Any], Start], None]
+    parse: Callable[[list[str], dict[str, Any], StartJob], None]
     saving_in: Callable[[Recipe, Path], dict[str, str]] = _by_adapter_path

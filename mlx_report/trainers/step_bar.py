@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.messages import notify
+from ..core.messages import tell
 from ..core.ranks import get_rank
 from .patching import LoopEnded, patched
 from .protocol import Host, Steps, Training
@@ -81,5 +81,5 @@ class BarTraining(Training):
 
     def resume(self, step: int, state: dict[str, Any]) -> None:
         if not self.resumes_exactly and get_rank() == 0:
-            notify("this mode resumes with its weights and optimizer, but not bit for bit")
+            tell("this mode resumes with its weights and optimizer, but not bit for bit")
         self.reports.resume(step, state)

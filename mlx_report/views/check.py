@@ -9,7 +9,7 @@ from rich.text import Text
 
 from ..core.advice import Advice
 from ..core.formatting import counted, printable, without_middle
-from ..findings.data_report import MENDED_IN_A_COPY, DataReport, Example
+from ..findings.data_report import MENDED_IN_A_COPY, DataReport, Preview
 from .terminal import console, print_note, print_unbroken, table
 
 _LONGEST_PART = 400
@@ -67,7 +67,7 @@ def as_json(report: DataReport, written: dict[str, int] | None) -> dict[str, Any
     }
 
 
-def _print_example(out: Console, example: Example) -> None:
+def _print_example(out: Console, example: Preview) -> None:
     out.print()
     where = f"{example.file}, {example.unit} {example.line}"
     out.print(

@@ -14,7 +14,7 @@ import msgspec
 from ..core.callback import outcome
 from ..core.formatting import encodable
 from ..core.limits import MAX_STEP
-from ..core.messages import notify, warn
+from ..core.messages import tell, warn
 from ..core.objective import Objective
 from ..core.status import STATUSES, Status
 from ..delivery.relays import Relays
@@ -194,7 +194,7 @@ class LiveRun:
         if threading.main_thread().is_alive():
             self._late_hooks = ExitHooks(lambda _: self.flush(), self.note_dying_thread)
         else:  # Python is shutting down.
-            notify(
+            tell(
                 "a report came after finish(). It is in the journal, and `mlx_report sync` sends "
                 "it to trackers"
             )

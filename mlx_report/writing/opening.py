@@ -9,7 +9,7 @@ import msgspec
 
 from ..core.config import plain_config
 from ..core.formatting import encodable
-from ..core.messages import notifying_if_slow
+from ..core.messages import telling_if_slow
 from ..core.objective import Objective
 from ..core.ranks import Group, broadcast, find_group, get_rank, get_world_size
 from ..store.labels import checked_tags, read_labels
@@ -85,7 +85,7 @@ def open_run(chain: Sequence[ReporterSettings], resume: str | None, step: int | 
         wait_for_companion(settings.folder / RUNS / resume, 2 * settings.finish_timeout)
         header = _resumed(read_header(settings.folder / RUNS / resume), header)
     if group is not None:  # Ranks may not share a disk, so they cannot agree through one.
-        with notifying_if_slow(_WAITING_FOR_RANKS):
+        with telling_if_slow(_WAITING_FOR_RANKS):
             header = msgspec.json.decode(broadcast(msgspec.json.encode(header), group), type=Header)
     path = settings.folder / RUNS / (resume or header.id)
     labels = read_labels(path)

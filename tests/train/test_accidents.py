@@ -112,8 +112,8 @@ def test_resume_refuses_where_starting_afresh_would_overwrite(case, finished, ti
     before = top()
     refusal = lora(*tiny_args, "--resume", code=2).output
     assert top() == before
-    way_on = shlex.split(refusal.partition(", put ")[2].partition(" in place")[0])
-    lora(*tiny_args, *way_on, "--adapter-path", "onwards", "--iters", "1")
+    advice = shlex.split(refusal.partition(", put ")[2].partition(" in place")[0])
+    lora(*tiny_args, *advice, "--adapter-path", "onwards", "--iters", "1")
     assert (
         find_runs("onwards")[0].series("val_loss")[1][0]
         < find_runs(finished)[0].series("val_loss")[1][0]

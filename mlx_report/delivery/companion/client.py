@@ -17,7 +17,7 @@ import time
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, Pipe
 
-from ...core.messages import notify
+from ...core.messages import tell
 from ...core.ranks import JOB_VARIABLES
 from ...core.status import Status
 from ...store.liveness import lock_for_companion
@@ -130,7 +130,7 @@ class Companion:
                     return
                 try:
                     if start < _MOST_STARTS:
-                        notify("the companion process died, and is started again")
+                        tell("the companion process died, and is started again")
                         self._spawn()
                 except OSError:
                     break
@@ -157,7 +157,7 @@ class Companion:
                 self._echoed += len(line)
                 text = line.decode(errors="replace").rstrip()
                 if text.startswith("mlx-report: "):
-                    notify(text.removeprefix("mlx-report: "))
+                    tell(text.removeprefix("mlx-report: "))
                 elif text:
                     print(text, file=sys.stderr, flush=True)
 
@@ -167,5 +167,5 @@ class Companion:
         advice = f"; to send them later: {command}" if order.trackers else ""
         if order.notify:
             problem += ", so no more notices will come"
-        notify(f"the companion process {problem}. The journal has every report{advice}")
+        tell(f"the companion process {problem}. The journal has every report{advice}")
         self._changed.notify_all()

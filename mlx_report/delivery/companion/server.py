@@ -13,7 +13,7 @@ from typing import Protocol
 
 import psutil
 
-from ...core.messages import describe, notify
+from ...core.messages import describe, tell
 from ...core.objective import loss_key
 from ...core.status import Status
 from ...store.events import Report
@@ -159,7 +159,7 @@ class _Server:
         try:
             yield
         except Exception as error:
-            notify(f"cannot summarise the run ({describe(error)})")
+            tell(f"cannot summarise the run ({describe(error)})")
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[None]:
@@ -201,7 +201,7 @@ def _stall_seconds() -> float:
     try:
         return 60 * float(os.environ.get(STALL_VARIABLE, _STALL_MINUTES))
     except ValueError:
-        notify(f"{STALL_VARIABLE} is no number, so {_STALL_MINUTES:g} is used")
+        tell(f"{STALL_VARIABLE} is no number, so {_STALL_MINUTES:g} is used")
         return 60 * _STALL_MINUTES
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...core.formatting import counted
-from ...core.messages import notify
+from ...core.messages import tell
 from ..imported_run import ImportedRun, Point
 from .parser import parse_log
 
@@ -13,9 +13,9 @@ _SHOWN_LINES = 5
 def runs_in_log(text: str, source: str) -> Iterator[ImportedRun]:
     log = parse_log(text)
     if log.unreadable:
-        notify(f"{source}: could not read all of {counted(len(log.unreadable), 'report line')}")
+        tell(f"{source}: could not read all of {counted(len(log.unreadable), 'report line')}")
         for number, line in log.unreadable[:_SHOWN_LINES]:
-            notify(f"  line {number}: {line[:160]}")
+            tell(f"  line {number}: {line[:160]}")
     for index, run in enumerate(log.runs, 1):
         overwritten = {path for later in log.runs[index:] for path in later.saved}
         # Of two files of one step, the numbered one is the less likely to be overwritten.

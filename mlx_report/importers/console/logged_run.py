@@ -12,7 +12,7 @@ _SPEEDS = ("iterations_per_second", "tokens_per_second")
 
 
 @dataclass
-class Report:
+class LoggedReport:
     """The numbers of one line, or of one block of lines."""
 
     step: int  # as printed
@@ -28,7 +28,7 @@ class Report:
 class LoggedRun:
     """`facts` are counts that belong to no step, and `ending` is how the log says it ended."""
 
-    reports: list[Report] = field(default_factory=list)
+    reports: list[LoggedReport] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)
     facts: dict[str, float] = field(default_factory=dict)
     test: dict[str, float] = field(default_factory=dict)
@@ -62,7 +62,7 @@ class LoggedRun:
             return "crashed", f"the log ends at step {last:,} of {total:,}"
         return "finished", None
 
-    def _training(self) -> list[Report]:
+    def _training(self) -> list[LoggedReport]:
         return [report for report in self.reports if not report.is_validation]
 
     def _validation_lead(self) -> int:

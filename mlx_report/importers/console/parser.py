@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from ...core.limits import MAX_STEP
 from ...core.status import Status
 from .fields import NUMBER, read_assignments, read_block_line, read_line, to_value
-from .logged_run import LoggedRun, Report
+from .logged_run import LoggedReport, LoggedRun
 
 _MAX_PIECE = 2000  # of a line; a report is a tenth of that
 
@@ -80,7 +80,7 @@ def parse_log(text: str) -> ParsedLog:
 class _Block:
     """A report that spans lines."""
 
-    report: Report
+    report: LoggedReport
     read: Callable[[str], dict[str, float]]
     head: tuple[int, str]
 
@@ -111,7 +111,7 @@ class _Parser:
             readable = self._iter_line(int(match[1]), match[2], (number, line), cut_off=cut_off)
         elif match := _VLM_BLOCK.search(line):
             self._close_block()
-            report = Report(int(match[1]), {}, validates_after_step=True)
+            report = LoggedReport(int(match[1]), {}, validates_after_step=True)
             self._block, readable = _Block(report, read_assignments, (number, line)), True
         else:
             readable = self._other_report(line) or not _LOOKS_LIKE_REPORT.search(line)
@@ -121,25 +121,25 @@ class _Parser:
 
     def _iter_line(self, step: int, rest: str, head: tuple[int, str], *, cut_off: bool) -> bool:
         if not rest:
-            self._block = _Block(Report(step, {}), read_block_line, head)
+            self._block = _Block(LoggedReport(step, {}), read_block_line, head)
             return True
         if rest.startswith("Saved"):
             self._note_saves(rest, step)
             return True
         values, whole = read_line(rest, cut_off=cut_off)
-        return self._add(Report(step, values)) and whole
+        return self._add(LoggedReport(step, values)) and whole
 
     def _other_report(self, line: str) -> bool:
         if match := _TABLE_VAL.search(line):
             values = {"val_loss": float(match[2]), "val_time": float(match[3])}
-            return self._add(Report(int(match[1]), values))
+            return self._add(LoggedReport(int(match[1]), values))
         if match := _TABLE_TRAIN.search(line):
             values = {
                 "train_loss": float(match[2]),
                 "tokens_per_second": to_value(match[3]),
                 "trained_tokens": round(float(match[4]) * 1000, 0),
             }
-            return self._add(Report(int(match[1]), values))
+            return self._add(LoggedReport(int(match[1]), values))
         if match := _VLM_DICT.search(line):
             return self._epoch_report(int(match[1]), int(match[2]), float(match[3]))
         if match := _TEST.search(line):
@@ -162,7 +162,9 @@ class _Parser:
                 self._epoch_start + self._bar_total, self._run.reports[-1].step + 1
             )
         self._epoch = epoch
-        return self._add(Report(self._epoch_start + step, {"train_loss": loss, "epoch": epoch}))
+        return self._add(
+            LoggedReport(self._epoch_start + step, {"train_loss": loss, "epoch": epoch})
+        )
 
     def _note(self, line: str) -> None:
         """What a line says about the run, apart from reports."""
@@ -197,7 +199,7 @@ class _Parser:
         if block is not None and not self._add(block.report):
             self._log.unreadable.append(block.head)
 
-    def _add(self, report: Report) -> bool:
+    def _add(self, report: LoggedReport) -> bool:
         if report.step > MAX_STEP or not {"train_loss", "val_loss"} & report.values.keys():
             return False
         recent = self._run.reports[-2:]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...core.formatting import places
-from ...core.messages import UsageError, notify
+from ...core.messages import UsageError, tell
 from ...core.ranks import gather, get_rank, get_world_size
 from ...trainers.mlx_lm.training import TrainCall, has_targets
 
@@ -48,7 +48,7 @@ class Batches:
                 self._has_passed_over = True
                 where = f"{self.source.name}, {places(self.source.unit, sorted(self.rows))}"
                 rank = f" of rank {get_rank()}" if self._is_job else ""
-                notify(
+                tell(
                     f"{where}: the batch{rank} for step {step + 1:,} has no token to learn, and "
                     "would make the weights NaN. It is passed over, as any other such will be"
                 )

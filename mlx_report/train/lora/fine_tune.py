@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ...core.callback import StopTraining
 from ...core.formatting import printable
-from ...core.messages import UsageError, describe, notify, say
+from ...core.messages import UsageError, describe, say, tell
 from ...core.ranks import get_rank
 from ...protection.checkpoints import best_in_place
 from ...protection.weights import first_non_finite, load_arrays
@@ -21,7 +21,7 @@ from ...trainers.mlx_lm.refusals import check_size, refuse_the_impossible
 from ...trainers.mlx_lm.settings import FLAGS, FineTuneSettings, from_flags
 from ...trainers.mlx_lm.training import TrainCall
 from ...trainers.patching import Mismatch
-from ...trainers.protocol import Job, Start, Trainer
+from ...trainers.protocol import Job, StartJob, Trainer
 from ...trainers.relabel import Relabelled
 from ..adapter_folder import warn_of_overwriting
 from ..launch import Launch
@@ -30,13 +30,13 @@ from .loop import FineTuneLoop
 from .reports import has_grad_norm, recurring_keys, test_report
 from .testing import test_alone
 
-Result = TypeVar("Result")
+Started = TypeVar("Started")
 
 # mlx-lm is patched for the whole process, and shuffles with NumPy's one global generator.
 _one_at_a_time = threading.RLock()
 
 
-def _parse(argv: list[str], stored: dict[str, Any], start: Start) -> None:
+def _parse(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:
     settings = from_flags(argv, stored)
     os.environ["TOKENIZERS_PARALLELISM"] = "true"  # as in mlx_lm.lora
     if settings.train:
@@ -48,13 +48,13 @@ def _parse(argv: list[str], stored: dict[str, Any], start: Start) -> None:
 
 def train(
     settings: FineTuneSettings,
-    start: Callable[[Job[Launch]], Result],
+    start: Callable[[Job[Launch]], Started],
     *,
     has_other_keys: bool = False,
-) -> Result:
+) -> Started:
     """`has_other_keys` says that the caller may log keys of its own into the run."""
     for problem in settings.problems if get_rank() == 0 else ():
-        notify(problem.message)
+        tell(problem.message)
     refuse_the_impossible(settings)
     monitored = None if has_other_keys else settings
     _check_monitor(monitored, validates=True, has_grad_norm=True)
@@ -137,7 +137,7 @@ class _FineTune:
         callback = Relabelled(reports, abs(settings.steps_per_report))
         stock.run_plain(settings.for_mlx_lm(), callback, self._report_test)
         if settings.iters > 0 and not reports.count:
-            notify("this mlx-lm never called its callback, so the run has no reports")
+            tell("this mlx-lm never called its callback, so the run has no reports")
         weights = Path(settings.adapter_path, WEIGHTS)
         if weights.exists() and (name := first_non_finite(load_arrays(str(weights)))):
             raise StopTraining(f"the saved weights {name} are not finite", "diverged")

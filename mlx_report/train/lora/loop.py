@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from ...core.callback import StopTraining
 from ...core.formatting import encodable
-from ...core.messages import notify
-from ...data.leaks import Table
+from ...core.messages import tell
+from ...data.leaks import RowHashes
 from ...protection.parts import randomness_untouched
 from ...store.events import Batch, Checked
 from ...store.results import Losses, to_store
@@ -85,9 +85,9 @@ class FineTuneLoop(Training):
         if not found.sizes["val_examples"] and (
             self._settings.sample_prompt or self._settings.sample_rows
         ):
-            notify("samples are made at validations, and there is no validation set")
+            tell("samples are made at validations, and there is no validation set")
 
-    def _remember_rows(self, own: list[Table]) -> list[Table]:
+    def _remember_rows(self, own: list[RowHashes]) -> list[RowHashes]:
         """Those of this training, and of the run that made the weights that it starts from."""
         info, earlier = self._run.info, self._settings.resume_adapter_file
         tables = read_trained_rows(info.path)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core.formatting import counted, pretty_bytes, pretty_int
 from ...data.inspection import Inspection, report
-from ...data.leaks import Table
+from ...data.leaks import RowHashes
 from ...findings.data_report import DataReport
 from ...loop.summary import parameters
 from ...store.events import Note
@@ -36,7 +36,7 @@ class Preflight:
     sizes: dict[str, int]
     lines: list[str]
     notes: list[Note]
-    trained_rows: list[Table]
+    trained_rows: list[RowHashes]
 
 
 def preflight(training: TrainCall, settings: FineTuneSettings, step: int) -> Preflight:
@@ -67,7 +67,7 @@ def preflight(training: TrainCall, settings: FineTuneSettings, step: int) -> Pre
     return Preflight(sizes, lines, notes, trained_rows)
 
 
-def _check_data(training: TrainCall, settings: FineTuneSettings) -> tuple[DataReport, Table]:
+def _check_data(training: TrainCall, settings: FineTuneSettings) -> tuple[DataReport, RowHashes]:
     """Every row is looked at, since a leak can be anywhere. Tokenizing takes a sample."""
     splits = {}
     test_set = training.sources["test"].rows if settings.test else ()

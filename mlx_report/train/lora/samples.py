@@ -1,6 +1,6 @@
 """What the model says at each validation, to prompts and to held-out rows."""
 
-from ...core.messages import describe, notify
+from ...core.messages import describe, tell
 from ...core.ranks import get_rank
 from ...data.examples import HeldOut
 from ...evaluate.measure import ask
@@ -26,7 +26,7 @@ class Samples:
             chosen = sorted(held_out.choose(settings.sample_rows), key=lambda each: each.id)
             self._rows = [each for each in chosen if each.is_question]
             if not self._rows:
-                notify("--sample-rows needs rows with a prompt and an answer, not plain text")
+                tell("--sample-rows needs rows with a prompt and an answer, not plain text")
 
     def _text(self, text: str) -> Text:
         """Rows of data can hold secrets, and a model can repeat them."""
@@ -52,7 +52,7 @@ class Samples:
             ]
             answers = ask(ModelInTraining(self._training), prompts, self._limit)
         except Exception as error:
-            notify(f"cannot generate samples ({describe(error)}); training goes on without them")
+            tell(f"cannot generate samples ({describe(error)}); training goes on without them")
             self._prompts, self._rows = [], []
             return {}
         report: dict[str, Text | float] = {

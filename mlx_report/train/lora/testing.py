@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.formatting import printable
-from ...core.messages import UsageError, describe, notify, say
+from ...core.messages import UsageError, describe, say, tell
 from ...core.ranks import get_rank
 from ...delivery.sync import sync
 from ...store.events import Report
@@ -40,7 +40,7 @@ def test_alone(settings: FineTuneSettings) -> None:
         try:
             add_to_ended_run(run.path, [Report(step, time.time(), values)])
         except (OSError, UsageError) as error:
-            notify(f"the result is not kept with {run.path} ({describe(error)})")
+            tell(f"the result is not kept with {run.path} ({describe(error)})")
             return
         say(printable(f"Kept with {run.path}, at step {step:,}"))
         for _, line in sync(Run(run.path), trackers, again=False):

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from ...core.messages import UsageError, describe, notify
+from ...core.messages import UsageError, describe, tell
 from ...core.metrics import OF_A_VALIDATION
 from ...core.ranks import collect, get_rank, get_world_size
 from ...data.examples import Example, HeldOut
-from ...data.leaks import Table, leaked_rows
+from ...data.leaks import RowHashes, leaked_rows
 from ...evaluate.measure import Batching, measure
 from ...judge.measurement import Measurement
 from ...protection.parts import randomness_untouched
@@ -48,7 +48,7 @@ class Validation:
             "stock_validation": settings.stock_validation,
         }
 
-    def note_trained_rows(self, tables: list[Table]) -> None:
+    def note_trained_rows(self, tables: list[RowHashes]) -> None:
         """Call it before the first validation."""
         self._rows.leaked = leaked_rows(self._rows.source, tables)
 
@@ -74,7 +74,7 @@ class Validation:
         examples = self._rows.choose(self._examples_seen(**self.settings)[0])
         if (errors := self._rows.unreadable) and get_rank() == 0:
             more = f", and {len(errors) - 1:,} more" if errors[1:] else ""
-            notify(f"{errors[0]}. Validation leaves out this row{more}")
+            tell(f"{errors[0]}. Validation leaves out this row{more}")
         return examples
 
     def measure(self, after_batch: Callable[[], None]) -> Validated | None:
@@ -100,7 +100,7 @@ class Validation:
                 raise
             if not self._failed:
                 cause = error if isinstance(error, UsageError) else describe(error)
-                notify(f"{cause}. Training goes on without this validation")
+                tell(f"{cause}. Training goes on without this validation")
             self._failed = True
             return None
         report = {"val_loss": loss, "val_perplexity": perplexity(loss)}

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
-from ...core.messages import UsageError, notify
+from ...core.messages import UsageError, tell
 from ...core.ranks import get_world_size
 from ...core.settings import flag_of
 from ...core.text_files import TextLines
@@ -64,7 +64,7 @@ def check_paths(settings: FineTuneSettings) -> None:
         if not could_be_on_the_hub(value):
             raise UsageError(f"{flag} {value} does not exist{hint}")
         if near:
-            notify(f"{flag} {value} is no folder, so it is taken for a name on the Hub{hint}")
+            tell(f"{flag} {value} is no folder, so it is taken for a name on the Hub{hint}")
     if not named_data and Path(data).exists():
         _check_local_data(settings)
     elif find_spec("datasets") is None:

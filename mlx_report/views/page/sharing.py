@@ -18,7 +18,7 @@ from ...judge.likeness import model_path
 from ...store.events import Note, Scored
 from ...store.history import History
 from ...store.media import Description
-from ...store.results import Answer, Drift, Losses, Moved, Question, Results, Task
+from ...store.results import Answer, Drift, Losses, PromptDrift, Question, Results, Task
 from ...store.run import Journals, Run
 
 _OF_THE_MACHINE = ("os", "chip", "versions")
@@ -125,7 +125,7 @@ class _SharedJournals(Journals):
 
     def _drift(self, drift: Drift) -> Drift:
         prompts = [
-            Moved(self._stand_ins.of("prompt", m.prompt), m.divergence, m.tokens, m.changed)
+            PromptDrift(self._stand_ins.of("prompt", m.prompt), m.divergence, m.tokens, m.changed)
             for m in drift.prompts
         ]
         return Drift(self._stand_ins.label("prompts of file", drift.source), prompts)
