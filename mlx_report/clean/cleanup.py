@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..core.messages import UsageError, tell
-from ..store.layout import BEST, CHECKPOINTS, HEADER, ROLLED_BACK
+from ..store.best import rolled_back_folders
+from ..store.layout import CHECKPOINTS, HEADER
 from ..store.run import Run
 from ..store.weights import weights_of
 from ..train.adapter_folder import in_sole_use
@@ -62,7 +63,7 @@ def _clutter_of(run: Run, *, numbered: bool) -> list[Clutter]:
     checkpoints = (
         list(_known_files(run, run.path / CHECKPOINTS)) if run.status == "finished" else []
     )
-    folders = sorted(run.path.glob(f"{BEST}{ROLLED_BACK}*"))
+    folders = rolled_back_folders(run.path)
     rolled_back = [path for folder in folders for path in _known_files(run, folder)]
     if not (checkpoints or rolled_back or numbered):
         return []

@@ -8,9 +8,8 @@ from typing import Literal, NamedTuple
 
 from ..core.objective import split_of
 from ..judge.extremes import all_extremes
-from ..store.best import read_label
 from ..store.run import Run
-from ..store.weights import Weights, nearest_numbered
+from ..store.weights import Weights, best_of, nearest_numbered
 
 ClutterKind = Literal["checkpoints", "rolled-back bests", "numbered files", "whole run"]
 
@@ -87,6 +86,6 @@ def _winning_steps(run: Run) -> set[int | None]:
 
 
 def _is_beaten(run: Run, rolled_back: Weights) -> bool:
-    own = read_label(rolled_back.path)
-    best = read_label(run.best.path) if run.best and run.best.path else None
+    kept = best_of(run)
+    own, best = rolled_back.score, kept.score if kept else None
     return bool(own and best and own.objective == best.objective and not own.beats(best))

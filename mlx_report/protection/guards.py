@@ -17,8 +17,7 @@ from ..core.config import plain_config
 from ..core.messages import tell
 from ..core.objective import Mode, loss_key
 from ..core.ranks import get_rank
-from ..store.best import Score
-from ..store.layout import BEST
+from ..store.best import Score, best_folder
 from ..system.secrets import Masker
 from ..writing.live_run import LiveRun
 from .best_weights import BestWeights
@@ -177,7 +176,7 @@ class BestCheckpoint(ObjectiveGuard):
             if self._own_objective is not None:
                 run.propose(self._own_objective, settle=True)
             if self._in_run_folder or self.path is None:
-                self.path = run.info.path / BEST
+                self.path = best_folder(run.info.path)
             else:
                 run.note_best_folder(self.path)
                 run_id = run.info.id

@@ -11,7 +11,8 @@ from ..core.callback import StopTraining
 from ..core.messages import UsageError, tell
 from ..core.objective import Objective
 from ..store import events
-from ..store.layout import BEST
+from ..store.best import best_folder
+from ..store.files import remove
 from ..store.migrations import frozen_checksums
 from ..writing.reporter import Reporter
 from .best_weights import BestWeights
@@ -117,7 +118,7 @@ class Protection:
     def _open_standing(self, point: ResumePoint | None) -> None:
         run = self.run
         self._best = BestWeights(
-            self._weights, run.info.path / BEST, self.config, writes=run.info.rank == 0
+            self._weights, best_folder(run.info.path), self.config, writes=run.info.rank == 0
         )
         if point is not None and point.folder is not None:
             roll_back_to(point.folder, self._best)
@@ -159,12 +160,19 @@ class Protection:
                 RandomStates().load_state_dict(self.saved["random"])
             yield is_resuming
 
+    def best_in_place(self) -> contextlib.AbstractContextManager[int | None]:
+        """Within this, the model has the best weights, whose step it yields. A collective."""
+        return best_in_place(self._model, self._best.folder, self._session.job)
+
+    def discard_the_best(self) -> None:
+        remove(self._best.folder)
+
     def rescore(self, validate: Callable[[int], None]) -> None:
         """Scores of two kinds cannot be compared, so the best weights get one of the new kind."""
         self.run.journal.append(events.Rescore())
         self.standing.forget_the_scores()
         counted_step, self._counted_step = self._counted_step, -1
-        with best_in_place(self._model, self._best.folder, self._session.job) as step:
+        with self.best_in_place() as step:
             if step is not None:
                 with randomness_untouched():
                     validate(step)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from ..core.objective import VALIDATION_LOSS, Objective
-from .layout import WEIGHTS
+from .layout import BEST, ROLLED_BACK, WEIGHTS
 from .safetensors import read_metadata
 
 
@@ -39,6 +39,16 @@ class Best:
     def of(cls, score: Score, path: Path | None) -> Self:
         val_loss = score.value if score.objective.is_validation_loss else None
         return cls(score.step, score.objective.key, score.value, val_loss, path)
+
+
+def best_folder(parent: Path) -> Path:
+    """A run's own or, in an adapter folder, the copy of its owner's."""
+    return parent / BEST
+
+
+def rolled_back_folders(run: Path) -> list[Path]:
+    """Best weights from after the checkpoint that a resume went back to."""
+    return sorted(run.glob(f"{BEST}{ROLLED_BACK}*"))
 
 
 def label(score: Score, run_id: str | None = None) -> dict[str, str]:

@@ -13,16 +13,14 @@ from ..core.messages import UsageError
 from ..core.recipe import Recipe
 from ..core.settings import Role
 from ..core.text_files import decode
-from .best import read_label
+from .best import Score, best_folder, read_label, rolled_back_folders
 from .checkpoints import checkpoints_of, is_intact
 from .files import has_checksum, link_or_copy, stamp
 from .layout import (
     ADAPTER_CONFIG,
-    BEST,
     CHECKPOINTS,
     FUSED_RECIPE,
     HEADER,
-    ROLLED_BACK,
     WEIGHTS,
     numbered_name,
     step_in_name,
@@ -73,6 +71,17 @@ class Weights:
         return self.file.parent if self.file.name == WEIGHTS else self.file
 
     @property
+    def score(self) -> Score | None:
+        """That which made them the best, if they are or were."""
+        return read_label(self.file.parent) if self.file.name == WEIGHTS else None
+
+    @property
+    def handiest_path(self) -> Path:
+        """A run's best weights have a copy at the top of an adapter folder that it owns."""
+        copy = best_folder(self.run.adapter_folder) if self.run else self.path
+        return copy if self.score is not None and read_label(copy) == self.score else self.path
+
+    @property
     def fits_mlx_lm(self) -> bool:
         """Whether their settings name a base, and the layers of it that mlx-lm is to adapt."""
         try:
@@ -104,7 +113,7 @@ class Weights:
             )
         # The settings at the top of an adapter folder are those of whichever run saved last.
         own = [] if self.kind == "numbered" else [self.file.parent]
-        own += [self.run.path / BEST, *checkpoints_of(self.run.path)]
+        own += [best_folder(self.run.path), *checkpoints_of(self.run.path)]
         folder = next((each for each in own if (each / ADAPTER_CONFIG).exists()), None)
         recipe = _saved_recipe(folder / ADAPTER_CONFIG) if folder else self.run.recipe
         if self.run.launcher:  # Some trainers save only what it takes to load the file.
@@ -149,6 +158,11 @@ def weights_of(run: Run, wanted: Callable[[Weights], bool] = bool) -> Iterator[W
 def result_of(run: Run) -> Weights | None:
     """Its best weights or, if those were not kept or are the untrained ones, its last."""
     return next(weights_of(run, lambda each: each.kind != "rolled back"), None)
+
+
+def best_of(run: Run) -> Weights | None:
+    """None if they were not kept, or are the untrained ones."""
+    return next(weights_of(run, lambda each: each.kind == "best"), None)
 
 
 def weights_at(run: Run, step: int) -> Weights | None:
@@ -213,7 +227,7 @@ def _places(run: Run) -> Iterator[_Place]:
     for step, checksum in sorted(run.journals.history().saved.items(), reverse=True):
         file = run.adapter_folder / numbered_name(step)
         yield place(file, "numbered", step, has_checksum, file, checksum)
-    for folder in sorted(run.path.glob(f"{BEST}{ROLLED_BACK}*")):
+    for folder in rolled_back_folders(run.path):
         if label := read_label(folder):
             yield place(
                 folder / WEIGHTS, "rolled back", label.step, is_labelled, folder, label.step

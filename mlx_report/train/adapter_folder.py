@@ -13,14 +13,13 @@ from typing import Literal
 
 from ..core.formatting import counted
 from ..core.messages import UsageError, tell
+from ..store.best import best_folder, rolled_back_folders
 from ..store.checkpoints import checkpoints_of
 from ..store.clones import share_bytes
 from ..store.files import checksum, link_or_copy, remove, scratch, size_on_disk, sync_folder
 from ..store.layout import (
     ADAPTER_CONFIG,
-    BEST,
     PAGE,
-    ROLLED_BACK,
     WEIGHTS,
     numbered_name,
     step_in_name,
@@ -145,10 +144,10 @@ class AdapterFolder:
             *checkpoints[:-1],
             *_dispensable_files(self.path),
             *([self._best.path] if self.is_ours and self._best.is_ours() else []),
-            *sorted(self._run.glob(f"{BEST}{ROLLED_BACK}*")),
+            *rolled_back_folders(self._run),
             *checkpoints[-1:],
-            self._run / BEST,
-            *(run / BEST for run in _ended_runs(self.path)),
+            best_folder(self._run),
+            *map(best_folder, _ended_runs(self.path)),
             *([self._weights] if final else []),  # The trainer would write over them in place.
         ]
         paths = [path for path in paths if path.exists()]

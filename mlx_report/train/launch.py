@@ -24,8 +24,6 @@ from ..protection.protection import Policy, Protection
 from ..protection.resuming import ResumePoint, agreed
 from ..protection.session import Session
 from ..store.checkpoints import checkpoints_of
-from ..store.files import remove
-from ..store.layout import BEST
 from ..store.run import Run
 from ..system.awake import staying_awake
 from ..system.secrets import Masker
@@ -176,9 +174,10 @@ class Launch:
         run = self.reporter.chain_link.started()
         if run.last_step >= 0:
             run.resume_at(0)
-            remove(run.info.path / BEST)
-        if self._steps is not None and self._steps.folder is not None:
-            self._steps.folder.show_best()
+        if self._steps is not None:
+            self._steps.protection.discard_the_best()
+            if self._steps.folder is not None:
+                self._steps.folder.show_best()
 
     def _sign(self) -> LiveRun:
         run = self.reporter.chain_link.started()

@@ -5,10 +5,10 @@ from rich.console import Console
 from ..core.advice import Action, Advice
 from ..core.formatting import counted
 from ..findings.rules import findings
-from ..store.best import read_label
-from ..store.layout import BEST, PAGE
+from ..store.layout import PAGE
 from ..store.run import Run
 from ..store.search import runs_in
+from ..store.weights import best_of
 from . import verdicts
 from .show import headline, next_action
 from .terminal import console, print_action, print_note, print_statement, print_unbroken, short_path
@@ -54,10 +54,10 @@ def _print_weights(out: Console, run: Run) -> str | None:
     """Returns their folder, if trained weights were kept."""
     if (best := run.best) is None or not best.step:
         return None
-    if best.path is None:
+    weights = best_of(run)
+    if weights is None:
         print_unbroken(out, "Best:", f"{best_words(best)}; those weights were not kept")
         return None
-    copy = run.adapter_folder / BEST
-    folder = short_path(copy if read_label(copy) == read_label(best.path) else best.path)
+    folder = short_path(weights.handiest_path)
     print_unbroken(out, "Weights:", f"{folder} (step {best.step:,})")
     return folder

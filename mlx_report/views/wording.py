@@ -14,7 +14,7 @@ from ..store.best import Best
 from ..store.layout import ADAPTER_CONFIG
 from ..store.run import Run
 from ..store.summary import Summary
-from ..store.weights import weights_of
+from ..store.weights import best_of
 from .groups import result_keys
 
 _MOST_RESULTS = 4
@@ -104,7 +104,7 @@ def last_and_best(found: Extremes | None) -> str:
 
 def trying(run: Run, folder: str, *, absolute: bool = False) -> Action | None:
     """The command that generates from a run's best weights, if mlx-lm can load them."""
-    weights = next(weights_of(run, lambda each: each.kind == "best"), None)
+    weights = best_of(run)
     if weights is None or not (weights.path / ADAPTER_CONFIG).exists() or not weights.fits_mlx_lm:
         return None
     model = weights.recipe.model

@@ -10,9 +10,8 @@ from ...core.callback import StopTraining
 from ...core.formatting import printable
 from ...core.messages import UsageError, describe, say, tell
 from ...core.ranks import get_rank
-from ...protection.checkpoints import best_in_place
 from ...protection.weights import first_non_finite, load_arrays
-from ...store.layout import BEST, WEIGHTS
+from ...store.layout import WEIGHTS
 from ...system.secrets import Masker
 from ...trainers.mlx_lm import stock
 from ...trainers.mlx_lm.dead_settings import refuse_the_untrainable
@@ -83,7 +82,7 @@ class _FineTune:
     ) -> None:
         self._settings, self._launch, self._monitored = settings, launch, monitored
         self._step: int | None = None  # None until training begins
-        self._model: Any = None  # after a protected training
+        self._loop: FineTuneLoop | None = None  # after a protected training
 
     def run(self) -> None:
         settings = self._settings
@@ -111,7 +110,7 @@ class _FineTune:
         self._step = 0
         loop = FineTuneLoop(training, self._settings, self._launch.reporter)
         self._launch.protect(loop)
-        self._step, self._model = loop.step, training.model
+        self._step, self._loop = loop.step, loop
         if self._settings.test:
             self._launch.session.end_if_signalled(self._step)
 
@@ -119,9 +118,8 @@ class _FineTune:
         """mlx-lm tests the last weights. The best, which people go on to use, get the same test."""
         reporter = self._launch.reporter
         reporter.log(test_report(loss), self._step or 0)
-        if self._model is not None and reporter.path is not None:
-            job = self._launch.session.job
-            with best_in_place(self._model, reporter.path / BEST, job) as step:
+        if self._loop is not None:
+            with self._loop.best_in_place() as step:
                 if step is not None:
                     best_loss = loss if step == self._step else measure_again()
                     reporter.log({"best_test_loss": best_loss}, step)

@@ -71,6 +71,9 @@ class FineTuneLoop(Training):
             with contextlib.closing(steps.around(self._before_step, self._report_the_end)) as each:
                 self._call.step_through((self._batch for _ in each), self._after_step)
 
+    def best_in_place(self) -> contextlib.AbstractContextManager[int | None]:
+        return self._steps.protection.best_in_place()
+
     def _preflight(self) -> None:
         found = preflight(self._call, self._settings, self.step)
         if self.step == 0:
