@@ -12,7 +12,7 @@ from ..evaluate.evaluate import EvalOptions, Result, evaluate
 from ..evaluate.exam import Choice
 from ..evaluate.keeping import keep
 from ..evaluate.measure import Asking
-from ..evaluate.scorers import Scorer
+from ..evaluate.scorers import EXACT_MATCH, Scorer
 from ..store.run import Run
 from ..trackers.registry import resolve
 from ..views import as_json
@@ -68,7 +68,7 @@ def _options(args: Namespace) -> EvalOptions:
     if args.max_tokens < 1:
         raise UsageError(f"--max-tokens must be above 0, not {args.max_tokens}")
     resolve(args.report_to)
-    scorer = Scorer.named(args.scorer) if args.scorer else Scorer()
+    scorer = Scorer.named(args.scorer or EXACT_MATCH)
     own_prompts = args.drift if isinstance(args.drift, str) else None
     return EvalOptions(
         model=args.model,

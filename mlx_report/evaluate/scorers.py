@@ -19,17 +19,23 @@ def _exact_match(answer: str, expected: str) -> bool:
     return answer.strip() == expected.strip()
 
 
+EXACT_MATCH = "exact match"
+BUILT_IN: dict[str, Callable[..., Any]] = {EXACT_MATCH: _exact_match}  # by the name that is shown
+
+
 @dataclass(frozen=True)
 class Scorer:
     """Gives an answer a number. `version` changes with the user's file."""
 
-    name: str = "exact match"
-    function: Callable[..., Any] = _exact_match
+    name: str
+    function: Callable[..., Any]
     version: int = 0
 
     @classmethod
     def named(cls, target: str) -> Self:
-        """From `file.py:function`. Raises UsageError."""
+        """One of ours, or `file.py:function`. Raises UsageError."""
+        if target in BUILT_IN:
+            return cls(target, BUILT_IN[target])
         file, _, name = target.rpartition(":")
         if not file or not (path := Path(file).expanduser()).is_file():
             raise UsageError(f"--scorer takes FILE.py:FUNCTION, and {file or name} is not that")

@@ -88,6 +88,11 @@ class Task(msgspec.Struct):
     left_out: int = 0
     basis: Basis | None = None
 
+    @property
+    def has_our_scorer(self) -> bool:
+        """One of the user's is named for its file, whose checksum is its version."""
+        return not self.scorer_version
+
 
 class PromptDrift(msgspec.Struct, frozen=True):
     """How differently a tuned model would give the base model's answer to a prompt."""

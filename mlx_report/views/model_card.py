@@ -62,8 +62,7 @@ def write(shipment: Shipment, title: str, folder: Path) -> str:
 
 
 def _without_file_names(task: Task) -> Task:
-    """A scorer of the user's is named for its file, and has a version."""
-    return replace(task, scorer="the author's own scorer") if task.scorer_version else task
+    return task if task.has_our_scorer else replace(task, scorer="the author's own scorer")
 
 
 def _settings(recipe: Recipe) -> dict[str, str]:

@@ -22,7 +22,7 @@ from ...store.results import Answer, Drift, Losses, PromptDrift, Question, Resul
 from ...store.run import Journals, Run
 
 _OF_THE_MACHINE = ("os", "chip", "versions")
-_OUR_WORDS = ("test.jsonl", "valid.jsonl", "exact match", "everyday prompts", "line", "row")
+_OUR_WORDS = ("test.jsonl", "valid.jsonl", "everyday prompts", "line", "row")
 _NAME = re.compile(r"\w[\w .,=+()-]{0,99}")
 _METRIC = re.compile(r"[\w .,@:%=+()-]+(/(?!Users/|home/|Volumes/)[\w .,@%=+()-]+)*")
 
@@ -120,7 +120,8 @@ class _SharedJournals(Journals):
             return Question(each.id, each.line, "", "", base, tuned, each.leaked)
 
         label, questions = self._stand_ins.label, list(map(scores_of, task.questions))
-        names = label("file", task.file), label("unit", task.unit), label("scorer", task.scorer)
+        scorer = task.scorer if task.has_our_scorer else label("scorer", task.scorer)
+        names = label("file", task.file), label("unit", task.unit), scorer
         return Task(*names, task.scorer_version, task.max_tokens, questions, task.left_out)
 
     def _drift(self, drift: Drift) -> Drift:
