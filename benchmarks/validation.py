@@ -19,10 +19,10 @@ VOCABULARY, WIDTH, ROUNDS = 49152, 256, 7
 def main():
     from mlx_lm.models import llama
     from mlx_lm.tuner.trainer import evaluate
-    from mlx_report.trainers.mlx_lm.stock.settings import from_keywords
 
     from mlx_report.train.lora.validation import Validation
-    from mlx_report.trainers.mlx_lm.stock import stock
+    from mlx_report.trainers.mlx_lm import stock
+    from mlx_report.trainers.mlx_lm.settings import from_keywords
 
     folder = make_model("model", WIDTH)
     config = json.loads((folder / "config.json").read_text()) | {"vocab_size": VOCABULARY}

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from mlx_report.delivery.companion.client.stalls import StallWatch
 
 from mlx_report import Reporter, UsageError, find_runs
+from mlx_report.delivery.companion.stalls import StallWatch
 from mlx_report.store.liveness import wait_for_companion
 from tests.support import readback
 from tests.support.processes import after_step, lora, python, start_lora, wait_for

@@ -17,6 +17,7 @@ from mlx_report import (
     find_runs,
     get_resume_checkpoint,
 )
+from tests.support.runs import best_of
 from tests.support.tiny import validation_loss
 
 
@@ -28,7 +29,7 @@ def test_a_hand_written_loop_stops_early_and_keeps_its_best():
             model.weight = mx.full((1, 1), float(step))
             reporter.on_val_loss_report({"iteration": step, "val_loss": mx.array(loss)})
     (run,) = find_runs()
-    assert (run.status, run.summary.step, run.best) == ("stopped", 4, (2, 1, run.path / "best"))
+    assert (run.status, run.summary.step, best_of(run)) == ("stopped", 4, (2, 1, run.path / "best"))
     assert mx.load(str(run.best.path / "adapters.safetensors"))["weight"].item() == 2
 
 

@@ -25,6 +25,7 @@ from mlx_report import (
     set_seeds,
 )
 from tests.support import readback
+from tests.support.runs import best_of
 
 
 class Crash(Exception):
@@ -85,7 +86,7 @@ def test_a_compiled_loop_resumes_exactly(optimizer):
     assert train(optimizer=optimizer) == whole
     (run,) = find_runs("out")
     assert readback.journal(run) == readback.journal(find_runs("whole")[0])
-    assert (run.status, run.best) == ("finished", (6, 0, run.path / "best"))
+    assert (run.status, best_of(run)) == ("finished", (6, 0, run.path / "best"))
     assert "layers.0.weight" not in mx.load(str(run.best.path / "adapters.safetensors"))
 
 
@@ -241,7 +242,7 @@ def test_a_loop_over_epochs_keeps_the_reports_of_its_batches():
             for epoch in protector.steps(epochs):
                 reporter.log({"val_loss": epoch}, 10 * epoch)
     (run,) = find_runs()
-    assert (run.series("val_loss")[0].tolist(), run.best) == (
+    assert (run.series("val_loss")[0].tolist(), best_of(run)) == (
         [10, 20, 30],
         (10, 1, run.path / "best"),
     )
@@ -255,7 +256,11 @@ def test_without_a_monitor_the_likeliest_metric_takes_over():
             reporter.log({"val_acc": step}, step)
             reporter.log({"val_loss": step}, step)
     (run,) = find_runs()
-    assert (run.summary.step, run.best.key, run.best) == (3, "val_loss", (1, 1, run.path / "best"))
+    assert (run.summary.step, run.best.key, best_of(run)) == (
+        3,
+        "val_loss",
+        (1, 1, run.path / "best"),
+    )
 
 
 @pytest.mark.parametrize(

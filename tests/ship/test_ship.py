@@ -16,8 +16,8 @@ from mlx_lm.models import mixtral
 
 from mlx_report import find_runs
 from mlx_report.cli import main
-from mlx_report.trainers.mlx_lm.stock import fusing as mlx_lm_fusing
-from mlx_report.trainers.mlx_lm.stock import models as mlx_lm_models
+from mlx_report.trainers.mlx_lm import fusing as mlx_lm_fusing
+from mlx_report.trainers.mlx_lm import models as mlx_lm_models
 from tests.support.processes import Job, after_step, lora, start_lora, stock_lora
 from tests.support.tiny import (
     change_base,

@@ -13,7 +13,7 @@ from mlx_report.findings.rules import findings
 from mlx_report.store.follower import Follower
 from mlx_report.store.journal import Journal
 from mlx_report.store.layout import read_header
-from tests.support.runs import store
+from tests.support.runs import best_of, store
 
 
 def journal_of(run):
@@ -117,7 +117,7 @@ def test_reopening_cuts_off_a_torn_line():
 def test_a_finished_run_is_summarised_without_reading_its_journal(monkeypatch):
     run = store(train_loss=[3, math.nan], val_loss=[2, -math.inf], peak_memory=[5, 4])
     monkeypatch.setattr(Follower, "batches", lambda self: pytest.fail("it was read"))
-    assert (run.status, run.best, run.summary.peak_memory) == ("finished", (10, 2, None), 5)
+    assert (run.status, best_of(run), run.summary.peak_memory) == ("finished", (10, 2, None), 5)
     assert math.isnan(run.summary.train_loss)
 
 

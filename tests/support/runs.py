@@ -47,6 +47,10 @@ def example_losses(per_token, first=0, form=0, leaked=0):
     ]
 
 
+def best_of(run):
+    return run.best.step, run.best.val_loss, run.best.path
+
+
 class Recording(Tracker):
     def __init__(self):
         self.infos, self.records, self.statuses = [], [], []

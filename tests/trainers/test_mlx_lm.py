@@ -12,11 +12,11 @@ from mlx_report.cli import main
 from tests.support.processes import Job, lora
 from tests.support.tiny import same_weights
 
-DIFFERENT = "import stock.tuner.trainer as t; del t.TrainingArgs"
+DIFFERENT = "import mlx_lm.tuner.trainer as t; del t.TrainingArgs"
 
 
 def test_the_installed_mlx_lm_has_all_that_we_stand_on():
-    from mlx_report.trainers.mlx_lm.stock import stock
+    from mlx_report.trainers.mlx_lm import stock
 
     assert stock.check_insides() is None
 
@@ -24,7 +24,7 @@ def test_the_installed_mlx_lm_has_all_that_we_stand_on():
 def test_every_flag_of_mlx_lm_is_taken():
     from mlx_lm.lora import build_parser
 
-    from mlx_report.trainers.mlx_lm.stock import settings
+    from mlx_report.trainers.mlx_lm import settings
 
     assert {*build_parser()._option_string_actions} < {
         *settings.build_parser()._option_string_actions
@@ -32,7 +32,7 @@ def test_every_flag_of_mlx_lm_is_taken():
 
 
 def test_every_patch_is_undone(tiny_args):
-    from mlx_report.trainers.mlx_lm.stock.stock import lora, trainer
+    from mlx_report.trainers.mlx_lm.stock import lora, trainer
 
     def snapshot():
         return dict(vars(lora)), dict(vars(trainer)), signal.getsignal(signal.SIGTERM)

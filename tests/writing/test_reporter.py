@@ -12,7 +12,7 @@ import pytest
 from mlx_report import Histogram, Image, Reporter, StopTraining, Text, Video, find_runs
 from tests.support import readback
 from tests.support.processes import python
-from tests.support.runs import Recording
+from tests.support.runs import Recording, best_of
 
 
 def test_constructing_touches_no_file_sdk_or_rank():
@@ -201,7 +201,7 @@ def test_the_objective_is_kept_in_run_json_and_decides_the_best():
     stored = json.loads((reporter.path / "run.json").read_text())
     assert stored["objective"] == {"key": "val_acc", "mode": "max"}
     (run,) = find_runs()
-    assert (run.best, run.best.value, run.summary.best_val_loss) == ((1, None, None), 0.75, 1)
+    assert (best_of(run), run.best.value, run.summary.best_val_loss) == ((1, None, None), 0.75, 1)
 
 
 @pytest.mark.parametrize("again", ["reporter.finish()", "pass"])
