@@ -19,20 +19,21 @@ KINDS = ["big", "red", "old", "shy", "wet", "tiny", "tall", "calm"]
 KINDS += ["sad", "fat", "hot", "odd", "wild", "pale", "fast", "slow"]
 
 
-def make_model(folder, width=32):
+def make_model(folder, width=32, special=(), ends=("<eos>",)):
     """Write a model with random weights and a byte-level tokenizer, as `mlx_lm.load` reads them."""
     from mlx_lm.models import llama
 
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<eos>"]
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<eos>", *special]
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_tokens(list(special))
     tokenizer.save(str(folder / "tokenizer.json"))
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": "<eos>",
+        "eos_token": ends[0],
         "pad_token": "<eos>",
         "chat_template": CHAT_TEMPLATE,
     }
@@ -44,7 +45,7 @@ def make_model(folder, width=32):
         "num_attention_heads": 2,
         "rms_norm_eps": 1e-5,
         "vocab_size": len(symbols),
-        "eos_token_id": len(symbols) - 1,
+        "eos_token_id": [symbols.index(end) for end in ends] if special else len(symbols) - 1,
         "tie_word_embeddings": False,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
