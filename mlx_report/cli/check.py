@@ -5,19 +5,27 @@ from pathlib import Path
 from typing import Any
 
 from ..core.messages import UsageError
-from ..data.check import check
+from ..core.settings import name_of
+from ..data.check import CheckOptions, check
+from ..system.secrets import Masker
 from ..trainers.flags import Flags, add_flags
 from ..trainers.mlx_lm import settings as lora_settings
 from ..trainers.mlx_lm.yaml_settings import read_yaml
 from ..views import as_json
 from ..views import check as view
 
-EXAMPLE = "mlx_report check --model MODEL --data DIR --mask-prompt --write clean"
+EXAMPLE = "mlx_report check --model MODEL --data rows.csv --mask-prompt --write clean"
 FLAGS: Flags = {
     "--write": {
         "metavar": "DIR",
-        "help": "Write a copy without the bad rows, with a validation set if there is none.",
+        "help": "Write a folder that trains: converted, without bad rows, and with rows held out.",
     },
+    "--prompt-column": {
+        "metavar": "NAME",
+        "action": "append",
+        "help": "Where the prompt is, if its name is not a usual one. Repeat it to join several.",
+    },
+    "--answer-column": {"metavar": "NAME", "help": "Where the answer is."},
     "--encoding": {
         "metavar": "NAME",
         "help": "With --write: that of the files that are not Unicode, such as shift_jis.",
@@ -25,6 +33,7 @@ FLAGS: Flags = {
     "--json": {"action": "store_true", "help": "Print JSON."},
 }
 _IN_HELP = {"help", "model", "data", "mask_prompt", "max_seq_length", "batch_size", "config"}
+_IN_HELP |= {"answer_after"}
 
 
 def main(argv: list[str]) -> int:
@@ -33,24 +42,33 @@ def main(argv: list[str]) -> int:
     for action in parser._actions:
         action.help = action.help if action.dest in _IN_HELP else argparse.SUPPRESS
     add_flags(parser, FLAGS, EXAMPLE)
-    parser.description = "Check training data. It takes all the flags of mlx_report.lora."
+    parser.description = (
+        "Check training data, in a folder or one file. It takes all the flags of mlx_report.lora."
+    )
     given = vars(parser.parse_args(argv))
     _require_model_and_data(given)
-    write_to, wants_json, encoding = given.pop("write"), given.pop("json"), given.pop("encoding")
-    if encoding is not None:
-        _check_encoding(encoding, write_to)
+    own = {name: given.pop(name) for name in map(name_of, FLAGS)}
+    if own["encoding"] is not None:
+        _check_encoding(own["encoding"], own["write"])
     settings = lora_settings.completed(
         given | {"train": True, "test": False}, lora_settings.build_parser()
     )
-    checked = check(settings, write_to and Path(write_to), encoding)
-    if wants_json:
-        print(as_json.dumps(view.as_json(checked.report, checked.written)))
+    options = CheckOptions(
+        write=Path(own["write"]) if own["write"] else None,
+        encoding=own["encoding"],
+        prompt_columns=own["prompt_column"] or (),
+        answer_column=own["answer_column"],
+        command=Masker(given).command(["mlx_report", "check", *argv]),
+    )
+    checked = check(settings, options)
+    if own["json"]:
+        print(as_json.dumps(view.as_json(checked)))
     else:
-        limit = settings.max_seq_length
-        view.show_check(checked.report, limit, is_copied=checked.written is not None)
-        if checked.written is not None:
-            view.show_copy(write_to, checked.written)
-    return int(any(problem.harms for problem in checked.report.problems))
+        view.show_check(checked, settings.max_seq_length)
+        if checked.copy is not None:
+            view.show_copy(own["write"], checked.copy, is_masked=bool(settings.mask_prompt))
+    has_no_copy = options.write is not None and checked.copy is None
+    return int(has_no_copy or any(problem.harms for problem in checked.report.problems))
 
 
 def _check_encoding(name: str, write_to: str | None) -> None:

@@ -74,6 +74,7 @@ def _options(args: Namespace) -> EvalOptions:
         model=args.model,
         rows=Choice(data=args.data, split=args.split, examples=args.examples),
         mask_prompt=args.mask_prompt,
+        answer_after=args.answer_after,
         asking=Asking(scorer, args.max_tokens) if args.scorer or args.generate else None,
         drift_prompts=drift.read_prompts(own_prompts) if args.drift else [],
         drift_source=f"prompts from {own_prompts}" if own_prompts else "everyday prompts",

@@ -80,6 +80,8 @@ def _add_judging_commands(commands: Commands) -> None:
     _add_held_out_flags(sub)
     masking = "score the answers alone (default: as trained)"
     sub.add_argument("--mask-prompt", action=argparse.BooleanOptionalAction, help=masking)
+    separator = "what the answer follows in text rows (default: as trained, or found in the rows)"
+    sub.add_argument("--answer-after", metavar="TEXT", help=separator)
     sub.add_argument("--generate", action="store_true", help="answer each prompt, and score that")
     sub.add_argument("--scorer", metavar="FILE.py:FUNCTION", help="in place of exact match")
     sub.add_argument("--max-tokens", type=int, default=256, metavar="N", help="in an answer (256)")

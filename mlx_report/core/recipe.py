@@ -81,6 +81,13 @@ class Recipe:
         launcher="lora",
         help="Validate on mlx-lm's random draws, not on the same examples each time.",
     )
+    answer_after: str | None = setting(
+        None,
+        Role.EXAMPLES | Role.FIXED,
+        launcher="lora",
+        metavar="TEXT",
+        help="What the answer follows in text rows; '' for no answer (default: found in the rows).",
+    )
     sample_prompt: list[str] | None = setting(
         None,
         _SAMPLES,

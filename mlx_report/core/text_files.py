@@ -3,13 +3,17 @@
 Any other encoding is refused unless the user names it, since a wrong guess reads as sound text.
 """
 
+import contextlib
 import json
 import re
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from .messages import UsageError
+
+PADDING = "\ufeff\x1a\0"  # a byte order mark, and what old programs leave at the end of a file
 
 
 class Undecodable(UsageError):
@@ -47,14 +51,20 @@ class TextLines:
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
         self.blank = []
+        with self.opened() as text:
+            for number, line in enumerate(text, 1):
+                # Files that were joined have a byte order mark wherever one began.
+                if line := line.strip().strip(PADDING).strip():
+                    yield number, line
+                else:
+                    self.blank.append(number)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[TextIO]:
+        """The whole text, as a stream."""
         try:
             with self.path.open(encoding=self.encoding) as text:
-                for number, line in enumerate(text, 1):
-                    # Files that were joined have a byte order mark wherever one began.
-                    if line := line.strip().strip("\ufeff\x1a\0").strip():
-                        yield number, line
-                    else:
-                        self.blank.append(number)
+                yield text
         except UnicodeError as error:
             raise Undecodable(f"{self._place_of_bad_bytes()}: {self._advice()}") from error
 
@@ -78,7 +88,7 @@ class TextLines:
         if self._named_encoding:
             return f"this is not {self._named_encoding} text. Name another --encoding"
         return (
-            "this is not Unicode text. Save the file as UTF-8. For a folder of data, "
+            "this is not Unicode text. Save the file as UTF-8. For data, "
             "`mlx_report check --encoding NAME --write DIR` does that, given a name such as "
             "cp1252, mac_roman, cp1251, shift_jis or gbk"
         )

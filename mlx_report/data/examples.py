@@ -16,7 +16,7 @@ from ..core.messages import UsageError
 from ..store.results import ExampleLoss
 from ..trainers.mlx_lm.data import RowFormat, Source, prompt_tokens, row_error
 from ..trainers.mlx_lm.scoring import Tally
-from .rows import content_id, has_answer, messages, text_of
+from .rows import Row, text_of
 
 
 @dataclass(frozen=True)
@@ -25,16 +25,15 @@ class Example:
 
     Attributes:
         place: Its file and line, in words.
-        row: As the file has it.
-        fields: The same under mlx-lm's default keys.
+        record: As the file has it.
         tokens: Up to the length limit. The first `masked` are the prompt's.
     """
 
     id: str
     line: int
     place: str
-    row: Any
-    fields: dict[str, Any]
+    record: Any
+    row: Row
     tokens: list[int]
     masked: int
     size: int  # the bytes of the text that it teaches
@@ -42,24 +41,21 @@ class Example:
 
     @property
     def is_question(self) -> bool:
-        """Whether it has a prompt and an answer to expect."""
-        return "text" not in self.fields and has_answer(self.fields) and bool(self._asked)
-
-    @property
-    def _asked(self) -> list[Any]:
-        return messages(self.fields)[:-1]
+        return self.row.is_question
 
     @property
     def prompt(self) -> str:
         """The turn that is to be answered."""
-        return text_of(self._asked[-1])
+        return text_of(self.row.asked[-1])
 
     @property
     def expected(self) -> str:
-        return text_of(messages(self.fields)[-1])
+        return text_of(self.row.turns[-1])
 
     def prompt_tokens(self, tokenizer: Any) -> list[int]:
-        return prompt_tokens(tokenizer, self._asked, self.fields.get("tools"))
+        if self.row.text is not None:
+            return list(tokenizer.encode(self.prompt.rstrip(" ")))
+        return prompt_tokens(tokenizer, self.row.asked, self.row.tools)
 
     def scored(self, tally: Tally) -> ExampleLoss:
         tokenization = crc32c.crc32c(array("q", [self.masked, *self.tokens]))
@@ -70,7 +66,7 @@ class HeldOut:
     """A split that is held out.
 
     Attributes:
-        leaked: The numbers of the rows that were trained on.
+        leaked: The indices of the rows that were trained on.
         unreadable: The errors of rows that were passed over.
     """
 
@@ -87,7 +83,7 @@ class HeldOut:
         ids = {}
         for index in range(len(self._rows)):
             try:
-                ids[index] = content_id(self._format.standard(self._rows[index]))
+                ids[index] = Row.at(self.source, index).content_id()
             except (KeyError, TypeError) as error:
                 self.unreadable.append(row_error(self.source, index, error))
         return ids
@@ -98,7 +94,7 @@ class HeldOut:
         for index in sorted(self.ids, key=self.ids.__getitem__):
             if len(chosen) == count:
                 break
-            if with_leaked or self.source.number(index) not in self.leaked:
+            if with_leaked or index not in self.leaked:
                 try:
                     chosen.append(self.example(index))
                 except UsageError as error:
@@ -108,24 +104,24 @@ class HeldOut:
     def example(self, index: int) -> Example:
         """Raises UsageError if the row cannot be tokenized."""
         try:
-            fields = self._format.standard(row := self._rows[index])
-            tokens, masked = self._format.tokens(row)
+            row, record = Row.at(self.source, index), self._rows[index]
+            tokens, masked = self._format.tokens(record)
             kept = tokens[: self._limit]
             # What is cut off is taken to have as many bytes per token as the rest.
             share = max(len(kept) - masked, 0) / max(len(tokens) - masked, 1)
-            size = math.ceil(share * _size(fields, is_masked=masked > 0))
+            size = math.ceil(share * _size(row, is_masked=masked > 0))
             line = self.source.number(index)
-            place, is_leaked = self.source.place(index), line in self.leaked
+            place, is_leaked = self.source.place(index), index in self.leaked
             return Example(
-                content_id(fields), line, place, row, fields, kept, masked, size, is_leaked
+                row.content_id(), line, place, record, row, kept, masked, size, is_leaked
             )
         except Exception as error:  # A chat template can raise anything.
             raise row_error(self.source, index, error) from error
 
 
-def _size(fields: dict[str, Any], *, is_masked: bool) -> int:
+def _size(row: Row, *, is_masked: bool) -> int:
     """Without the chat template's own text, which differs between models."""
-    if "text" in fields:
-        return len(fields["text"].encode(errors="replace"))
-    taught = messages(fields)[-1:] if is_masked else messages(fields)
+    if row.text is not None:
+        return len(row.text.encode(errors="replace"))
+    taught = row.turns[-1:] if is_masked else row.turns
     return sum(len(text_of(each).encode(errors="replace")) for each in taught)

@@ -6,28 +6,38 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
-from ..trainers.mlx_lm.data import RowFormat, Source
-from .rows import has_answer, identity
+from ..trainers.mlx_lm.data import Source
+from .rows import Row
 
-RowHashes = NDArray[np.int64]  # for each row that has an answer: its number, then its `Identity`
-WHOLE, _PROMPT, _TURNS, _EXCHANGE = range(1, 5)
+RowHashes = NDArray[np.int64]  # for each row that has an answer: its index, then its `Identity`
+INDEX, WHOLE, PROMPT, _TURNS, EXCHANGE, ANSWER = range(6)
 _TEMPLATE_ROWS = (3, 20)  # a fifth of the rows, within these bounds
 
 
+def as_table(numbers: "array[int]") -> RowHashes:
+    return np.array(numbers, np.int64).reshape(-1, ANSWER + 1)
+
+
 def table_of(source: Source) -> RowHashes:
-    row_format, numbers = RowFormat(source.rows), array("q")
+    numbers = array("q")
     for index in range(len(source.rows)):
         with contextlib.suppress(KeyError, TypeError):  # Nothing is learned from such a row.
-            fields = row_format.standard(source.rows[index])
-            if has_answer(fields):
-                numbers.extend((source.number(index), *identity(fields)))
-    return np.array(numbers, np.int64).reshape(-1, 5)
+            if (row := Row.at(source, index)).has_answer:
+                numbers.extend((index, *row.identity()))
+    return as_table(numbers)
 
 
 def leaked_rows(source: Source, trainings: list[RowHashes]) -> set[int]:
-    """The numbers of those that are in any of the training sets."""
+    """The indices of those that are in any of the training sets."""
     table = table_of(source)
-    return {number for each in trainings for number in table[leaks(table, each), 0].tolist()}
+    return {index for each in trainings for index in table[leaks(table, each), INDEX].tolist()}
+
+
+def seen_in_validation(test: RowHashes, valid: RowHashes, training: RowHashes) -> NDArray[np.bool_]:
+    """Which test rows are validation rows. A prompt that training has too is a leak, or common."""
+    in_training = np.isin(test[:, PROMPT], training[:, PROMPT])
+    is_asked = np.isin(test[:, PROMPT], valid[:, PROMPT]) & ~in_training
+    return is_asked | np.isin(test[:, WHOLE], valid[:, WHOLE])
 
 
 def leaks(held_out: RowHashes, training: RowHashes) -> NDArray[np.bool_]:
@@ -43,4 +53,4 @@ def leaks(held_out: RowHashes, training: RowHashes) -> NDArray[np.bool_]:
         hashes, counts = np.unique(distinct[:, column], return_counts=True)
         return np.isin(held_out[:, column], hashes[counts < template])
 
-    return shared(WHOLE) | asked(_PROMPT) | (asked(_TURNS) & shared(_EXCHANGE))
+    return shared(WHOLE) | asked(PROMPT) | (asked(_TURNS) & shared(EXCHANGE))

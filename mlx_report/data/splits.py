@@ -16,6 +16,7 @@ from ..trainers.base_model import could_be_on_the_hub
 from ..trainers.mlx_lm import data as mlx_lm_data
 from ..trainers.mlx_lm.data import Source
 from .leaks import RowHashes, table_of
+from .separators import find_answers, holds_text
 
 
 class NoHeldOutData(UsageError):
@@ -31,6 +32,20 @@ class Trained(NamedTuple):
 
 def read_split(recipe: Recipe, split: str, tokenizer: Any) -> Source | None:
     """None if there is no such split. Raises UsageError if it cannot be read."""
+    source = _read(recipe, split, tokenizer)
+    if source is not None:
+        training = _training_rows(recipe) if split != "train" and holds_text(source) else []
+        find_answers([*training, source], recipe.answer_after, tokenizer)
+    return source
+
+
+def _training_rows(recipe: Recipe) -> list[Source]:
+    with contextlib.suppress(UsageError):
+        return list(filter(None, [_read(recipe, "train", None)]))
+    return []
+
+
+def _read(recipe: Recipe, split: str, tokenizer: Any) -> Source | None:
     settings = {name: value for name, value in recipe.values.items() if value is not None}
     if not (recipe.hf_dataset or recipe.data):
         return None
@@ -42,10 +57,10 @@ def read_split(recipe: Recipe, split: str, tokenizer: Any) -> Source | None:
     if not (recipe.hf_dataset or ("/" in recipe.data and could_be_on_the_hub(recipe.data))):
         return None
     try:
-        rows = mlx_lm_data.load_from_hub(settings, tokenizer).get(split)
+        source = mlx_lm_data.load_from_hub(settings, tokenizer)[split]
     except (ImportError, UsageError) as error:
         raise NoHeldOutData(f"{recipe.data} is not on disk, and {error}. Give --data") from error
-    return Source(mlx_lm_data.hub_sources(settings)[split].name, rows=rows) if rows else None
+    return source if len(source.rows) else None
 
 
 def data_fingerprint(folder: str) -> dict[str, str]:

@@ -29,6 +29,7 @@ class EvalOptions:
     model: str | None = None
     rows: Choice = field(default_factory=Choice)
     mask_prompt: bool | None = None
+    answer_after: str | None = None
     asking: Asking | None = None
     drift_prompts: list[str] = field(default_factory=list)
     drift_source: str = ""
@@ -79,6 +80,7 @@ def evaluate(adapters: list[Weights], options: EvalOptions) -> Iterator[Result]:
 def _recipe(adapter: Weights, adapters: list[Weights], options: EvalOptions) -> Recipe:
     """What a whole model does not record, it borrows from the other adapters."""
     flags = {"model": options.model, "mask_prompt": options.mask_prompt}
+    flags["answer_after"] = options.answer_after
     own = adapter.recipe.values | {
         name: value for name, value in flags.items() if value is not None
     }

@@ -67,7 +67,11 @@ def measure(
     prompts = [each.prompt_tokens(subject.tokenizer) for each in questions]
     for each, reply in zip(questions, ask(subject, prompts, asking.max_tokens), strict=True):
         score = asking.scorer.score(
-            each.place, answer=reply.text, expected=each.expected, prompt=each.prompt, row=each.row
+            each.place,
+            answer=reply.text,
+            expected=each.expected,
+            prompt=each.prompt,
+            row=each.record,
         )
         measured.answers[each.line] = Answer(reply.text, reply.stopped, score)
     return measured

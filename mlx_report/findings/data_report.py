@@ -1,42 +1,11 @@
 """What a check of the training data has found."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
+from ..core.advice import Action, Advice
 from ..core.formatting import places
-
-
-class _Kind(NamedTuple):
-    """What all problems of one kind have in common."""
-
-    harms: bool
-    advice: str
-
-
-_COPY = "`mlx_report check --write DIR`"
-_DROP = f"Mend those rows, or let {_COPY} write a copy without them."
-KINDS = {  # gravest first
-    "no_chat_template": _Kind(True, 'Use an instruct model, or rows of the form {"text": ...}.'),
-    "too_few_rows": _Kind(True, "Add rows, or lower --batch-size."),
-    "unreadable": _Kind(True, _DROP),
-    "empty_answer": _Kind(True, _DROP),
-    "dropped_tool_call": _Kind(True, "Use a model whose chat template has tools."),
-    "no_target": _Kind(True, "Raise --max-seq-length, or shorten those prompts."),
-    "truncated": _Kind(True, "Raise --max-seq-length, or split the long examples."),
-    "no_eos": _Kind(True, "Have the chat template end each answer with the tokenizer's eos_token."),
-    "double_bos": _Kind(True, "Take the start token out of the text; the tokenizer adds one."),
-    "leak": _Kind(True, f"Hold out other rows, or let {_COPY} do so in a copy."),
-    "misnamed_file": _Kind(True, "Rename it."),
-    "unfit_weights": _Kind(True, ""),
-    "warmup": _Kind(True, "Shorten it."),
-    "duplicate": _Kind(False, f"If that is not meant, {_COPY} keeps one of each."),
-    "blank_line": _Kind(False, "mlx-report passes over them."),
-    "encoding": _Kind(False, f"Unicode is read all the same, and {_COPY} writes UTF-8."),
-    "setting": _Kind(False, ""),
-}
-# The other kinds come from the template or the settings, and dropping rows would not mend them.
-DROPPED_IN_A_COPY = ("unreadable", "empty_answer", "no_target", "truncated", "duplicate", "leak")
-MENDED_IN_A_COPY = (*DROPPED_IN_A_COPY, "misnamed_file", "blank_line", "encoding")
+from .problem_kinds import KINDS, MENDED_BY_WRITING
 
 
 @dataclass(frozen=True)
@@ -53,19 +22,38 @@ class Problem:
     lines: list[int]
     what: str
     unit: str = "line"
+    action: Action | None = None
 
     @property
     def harms(self) -> bool:
         return KINDS[self.kind].harms
 
     @property
-    def advice(self) -> str:
-        return KINDS[self.kind].advice
+    def survives_a_copy(self) -> bool:
+        return not KINDS[self.kind].drops and self.kind not in MENDED_BY_WRITING
+
+    @property
+    def advice(self) -> Advice:
+        return Advice.of(KINDS[self.kind].advice, self.action)
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}, {places(self.unit, self.lines)}" if self.lines else self.file
 
     @property
     def message(self) -> str:
-        where = f"{self.file}, {places(self.unit, self.lines)}" if self.lines else self.file
-        return f"{where}: {self.what}{'?' if 'did you mean' in self.what else '.'}"
+        return f"{self.where}: {self.what}{'?' if 'did you mean' in self.what else '.'}"
+
+
+def joined(problems: Iterable[Problem]) -> list[Problem]:
+    """One for each thing that is wrong, however many files have it."""
+    alike: dict[tuple[str, str], list[Problem]] = {}
+    for problem in problems:
+        alike.setdefault((problem.kind, problem.what), []).append(problem)
+    return [
+        replace(same[0], file="; ".join(each.where for each in same), lines=[])
+        for same in alike.values()
+    ]
 
 
 @dataclass(frozen=True)
@@ -78,11 +66,12 @@ class SplitFigures:
     truncated: int
     lengths: dict[str, int]  # percentiles, by name
     learned_share: float | None  # of the tokens that the model is given
+    prompt_share: float | None  # of the text that it learns
 
 
 @dataclass(frozen=True)
 class Preview:
-    """A row as the model sees it, in three parts."""
+    """A row as the model sees it, in three parts. `answer` is that of a `text` row."""
 
     file: str
     line: int
@@ -90,15 +79,22 @@ class Preview:
     given: str
     learned: str
     cut_off: str
+    answer: str | None = None
 
 
 @dataclass(frozen=True)
 class DataReport:
-    """The splits by name, their problems gravest first, and one training row to look at."""
+    """The splits by name, their problems gravest first, and one training row to look at.
+
+    Attributes:
+        answer_after: What the answers follow, if the rows `are_text` and have any.
+    """
 
     splits: dict[str, SplitFigures]
     problems: list[Problem]
-    example: Preview | None
+    example: Preview | None = None
+    are_text: bool = False
+    answer_after: str | None = None
 
     @property
     def fitting_length(self) -> int | None:
@@ -106,3 +102,14 @@ class DataReport:
         return max(
             (each.lengths["max"] for each in self.splits.values() if each.lengths), default=None
         )
+
+    @property
+    def mostly_prompt(self) -> str | None:
+        """Words for a training in which the answers are the lesser part of what is learned."""
+        share = self.splits["train"].prompt_share if "train" in self.splits else None
+        if share is None or share <= 0.5:
+            return None
+        way = "--mask-prompt learns the answers alone"
+        if self.are_text:
+            way = "`check --mask-prompt --write DIR` writes chats, whose prompts can be masked"
+        return f"The prompts are {share:.0%} of the text that is learned. {way}"

@@ -9,15 +9,48 @@ from rich.text import Text
 
 from ..core.advice import Advice
 from ..core.formatting import counted, printable, without_middle
-from ..findings.data_report import MENDED_IN_A_COPY, DataReport, Preview
-from .terminal import console, print_note, print_unbroken, table
+from ..data.check import CheckResult
+from ..data.cleaning import Copy
+from ..data.columns import Columns
+from ..findings.data_report import DataReport, Preview, Problem, joined
+from .terminal import console, print_note, print_unbroken, table, text
 
 _LONGEST_PART = 400
 
 
-def show_check(report: DataReport, max_length: int, *, is_copied: bool) -> None:
+def show_check(checked: CheckResult, max_length: int) -> None:
     """What a copy has mended needs no advice."""
-    out = console()
+    out, report, is_copied = console(), checked.report, checked.copy is not None
+    if checked.columns is not None:
+        _print_columns(out, checked.columns)
+    if report.splits:
+        _print_figures(out, report, max_length)
+        if "valid" not in report.splits and not is_copied:
+            out.print("There is no validation set, and so no best weights. --write DIR makes one.")
+        if report.example is not None:
+            _print_example(out, report.example)
+            _print_answer(out, report)
+        out.print()
+    for problem in joined(report.problems):
+        is_mended = is_copied and problem.kind not in {*checked.unmended, "setting", "warmup"}
+        advice = Advice() if is_mended else problem.advice
+        print_note(out, problem.message, advice, alarm=problem.harms)
+    harmful = [each for each in joined(report.problems) if each.harms]
+    left = sum(each.kind in checked.unmended for each in harmful)
+    if harmful and report.splits:
+        in_the_copy = f" The copy has {left or 'none'} of them." if is_copied else ""
+        out.print(f"{counted(len(harmful), 'problem')} would harm training.{in_the_copy}")
+    elif not report.problems:
+        out.print("No problems.")
+
+
+def _print_columns(out: Console, columns: Columns) -> None:
+    if columns.answer:
+        prompt = " and ".join(map(repr, columns.prompt))
+        out.print(text(f"The prompt is {prompt}, and the answer is {columns.answer!r}."))
+
+
+def _print_figures(out: Console, report: DataReport, max_length: int) -> None:
     rows = [
         [
             split,
@@ -35,36 +68,50 @@ def show_check(report: DataReport, max_length: int, *, is_copied: bool) -> None:
     if (fit := report.fitting_length) is not None:
         now = "cuts nothing off" if fit <= max_length else "cuts some off"
         out.print(f"--max-seq-length {fit} would fit every row; {max_length} {now}.")
-    if "valid" not in report.splits and not is_copied:
-        out.print("There is no validation set, and so no best weights. --write DIR splits one off.")
-    if report.example is not None:
-        _print_example(out, report.example)
-    out.print()
-    for problem in report.problems:
-        advice = "" if is_copied and problem.kind in MENDED_IN_A_COPY else problem.advice
-        print_note(out, problem.message, Advice(advice), alarm=problem.harms)
-    harmful = sum(problem.harms for problem in report.problems)
-    if harmful or not report.problems:
+    if words := report.mostly_prompt:
+        out.print(f"{words}.")
+
+
+def _print_answer(out: Console, report: DataReport) -> None:
+    if report.answer_after is not None:
+        answer = report.example and report.example.answer
+        of_this_row = f" This row's is: {without_middle(answer, 160)}" if answer else ""
+        out.print(text(f"Answers begin after {report.answer_after!r}.{of_this_row}"))
+    elif report.are_text:
         out.print(
-            f"{counted(harmful, 'problem')} would harm training." if harmful else "No problems."
+            "No prompts were found in the rows. --answer-after TEXT says where answers begin."
         )
 
 
-def show_copy(folder: str, written: dict[str, int]) -> None:
-    counts = ", ".join(f"{counted(rows, 'row')} in {name}.jsonl" for name, rows in written.items())
-    print_unbroken(out := console(), "Wrote", f"{folder}: {counts}")
-    print_unbroken(out, "Next:", f"train with {shlex.join(['--data', folder])}")
+def show_copy(folder: str, copy: Copy, *, is_masked: bool) -> None:
+    out = console()
+    if copy.left_out:
+        kinds = ", ".join(f"{rows:,} {kind}" for kind, rows in copy.left_out.items())
+        print_unbroken(out, "Left out:", kinds)
+    files = (f"{counted(rows, 'row')} in {name}.jsonl" for name, rows in copy.written.items())
+    print_unbroken(out, "Wrote", f"{folder}: {', '.join(files)}")
+    flags = ["--data", folder, *(["--mask-prompt"] if is_masked else [])]
+    print_unbroken(out, "Next:", f"train with {shlex.join(flags)}")
 
 
-def as_json(report: DataReport, written: dict[str, int] | None) -> dict[str, Any]:
-    fields = ("kind", "file", "lines", "unit", "message", "advice", "harms")
+def as_json(checked: CheckResult) -> dict[str, Any]:
+    report, copy = checked.report, checked.copy
     return {
-        "problems": [{name: getattr(each, name) for name in fields} for each in report.problems],
+        "problems": list(map(_problem, report.problems)),
         "splits": {name: dataclasses.asdict(each) for name, each in report.splits.items()},
         "fitting_length": report.fitting_length,
         "example": report.example and dataclasses.asdict(report.example),
-        "written": written,
+        "answer_after": report.answer_after,
+        "written": copy and copy.written,
+        "left_out": copy and copy.left_out,
     }
+
+
+def _problem(problem: Problem) -> dict[str, Any]:
+    fields = ("kind", "file", "lines", "unit", "message", "harms")
+    actions = [list(action.arguments) for action in problem.advice.actions]
+    advice = {"advice": str(problem.advice), "actions": actions}
+    return {name: getattr(problem, name) for name in fields} | advice
 
 
 def _print_example(out: Console, example: Preview) -> None:
@@ -78,5 +125,5 @@ def _print_example(out: Console, example: Preview) -> None:
     out.print(Text.assemble(*parts, (cut_off, "red")))  # type: ignore[arg-type]
 
 
-def _shortened(text: str, most: int = _LONGEST_PART) -> str:
-    return "\n".join(map(printable, without_middle(text, most).split("\n")))
+def _shortened(words: str, most: int = _LONGEST_PART) -> str:
+    return "\n".join(map(printable, without_middle(words, most).split("\n")))

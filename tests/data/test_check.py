@@ -7,28 +7,11 @@ from pathlib import Path
 import pytest
 
 from mlx_report.cli import main
+from tests.support.checking import found, kinds, written
 from tests.support.tiny import chat, write_rows
 
 SOUND = [chat(f"{n} plus 1", f"is {n + 1}") for n in range(12)]
 HELD_OUT = [chat(f"{n} plus 2", f"is {n + 2}") for n in range(4)]
-
-
-@pytest.fixture
-def check(tiny, capsys):
-    """Returns the exit code and the JSON."""
-
-    def call(*flags, data="data", model=tiny / "model"):
-        capsys.readouterr()
-        code = main(["check", "--model", str(model), "--data", str(data), "--json", *flags])
-        return code, json.loads(capsys.readouterr().out)
-
-    return call
-
-
-def found(result):
-    return [
-        (each["kind"], Path(each["file"]).stem, each["lines"]) for each in result[1]["problems"]
-    ]
 
 
 def test_clean_data_is_quiet_and_its_figures_are_right(tiny, check, cli):
@@ -156,7 +139,7 @@ def test_hugging_face_data_is_named_by_row_and_can_be_copied(check, monkeypatch,
     Path("c.yaml").write_text("hf_dataset: {path: hub, prompt_feature: q, completion_feature: a}")
     (problem,) = check("-c", "c.yaml", "--write", "clean")[1]["problems"]
     assert problem["message"].startswith("hub (train), row 3: ")
-    assert check(data="clean")[1]["splits"]["train"]["rows"] == 31
+    assert check(data="clean")[1]["splits"]["train"]["rows"] == 27
 
 
 def test_a_misnamed_file_gets_a_suggestion(check):
@@ -176,7 +159,7 @@ def test_the_clean_copy_is_quiet_has_a_validation_set_and_loses_no_sound_row(val
     assert check("--max-seq-length", "48", data="clean")[1]["problems"] == []
     lines = {path.stem: path.read_text().splitlines() for path in Path("clean").iterdir()}
     assert len(lines["valid"]) >= 5
-    assert sorted(lines["train"] + lines["valid"]) == sorted(map(json.dumps, sound))
+    assert sorted(lines["train"] + lines["valid"] + lines["test"]) == sorted(map(json.dumps, sound))
 
 
 @pytest.mark.parametrize("target", ["data", "data/train.jsonl"])
@@ -192,3 +175,64 @@ def test_it_asks_for_the_model_and_the_data_and_takes_no_default(flags, capsys):
     Path("empty.yaml").touch()
     assert main(["check", *flags.split()]) == 2
     assert "needs --model and --data" in capsys.readouterr().err
+
+
+def labelled(labels):
+    return [chat(f"case {n}", label) for n, label in enumerate(labels)]
+
+
+def as_json(count, start=0):
+    return [chat(f"case {n}", json.dumps({"n": n})) for n in range(start, start + count)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "problem"),
+    [
+        ([*SOUND, chat(None, "a")], ("null_prompt", [13])),
+        ([*SOUND, chat(float("nan"), "a")], ("null_prompt", [13])),
+        ([*labelled("ab" * 6), chat("Case 0", "b")], ("conflicting_labels", [1, 13])),
+        (labelled(["ham"] * 17 + ["spam"] * 3), ("lopsided_label", [])),
+        ([*as_json(9), chat("cut", '{"n": ')], ("broken_json", [10])),
+        ([chat(str(n), str({"n": n})) for n in range(4)], ("not_json", [1, 2, 3, 4])),
+        ([chat(f"{n}\\nb", "a") for n in range(4)], ("escaped_newlines", [1, 2, 3, 4])),
+        ([row | {"input": "more"} for row in SOUND[:4]], ("unread_field", [1, 2, 3, 4])),
+        ([{"text": f"note {n}", "label": 7} for n in range(4)], ("unread_field", [1, 2, 3, 4])),
+        # and what only resembles one
+        ([*labelled("ab" * 6)], None),
+        ([*SOUND, chat("0 plus 1", "one")], None),
+        ([*SOUND, chat("LaTeX", "a \\neq b"), chat("code", '{"a": b}')], None),
+        ([row | {"id": 7, "source": "web", "input": "plus"} for row in SOUND], None),
+    ],
+)
+def test_what_only_the_whole_file_shows(rows, problem, check):
+    write_rows(train=rows)
+    assert [(kind, lines) for kind, _, lines in found(check())] == ([problem] if problem else [])
+
+
+def test_test_rows_that_are_the_validation_rows(check):
+    write_rows(train=SOUND, valid=HELD_OUT, test=HELD_OUT)
+    assert found(check("--write", "clean")) == [("test_is_validation", "test", [1, 2, 3, 4])]
+    assert found(result := check(data="clean")) == [] and len(result[1]["splits"]) == 3
+
+
+def test_it_says_how_much_of_what_is_learned_is_the_prompt(tiny, check, cli):
+    write_rows(train=[chat(f"{n}" * 9, f"{n}") for n in range(4)])
+    assert check()[1]["splits"]["train"]["prompt_share"] == 0.9
+    command = ("check", "--model", tiny / "model", "--data", "data")
+    assert "90%" in cli(*command).partition("longest")[2]
+    assert "prompts are" not in cli(*command, "--mask-prompt")
+
+
+def test_one_line_names_a_problem_in_all_files(tiny, cli):
+    write_rows(train=[*SOUND, SOUND[0]], valid=[*HELD_OUT, HELD_OUT[0]])
+    shown = cli("check", "--model", tiny / "model", "--data", "data")
+    assert "data/train.jsonl, line 13; data/valid.jsonl, line 5: the same as" in shown
+
+
+def test_a_validation_split_on_the_hub_that_mlx_lm_passes_over(check, monkeypatch):
+    from datasets import Dataset, DatasetDict
+
+    splits = {"train": Dataset.from_list(SOUND), "validation": Dataset.from_list(HELD_OUT)}
+    monkeypatch.setattr("datasets.load_dataset", lambda name: DatasetDict(splits))
+    result = check("--write", "clean", data="owner/sums")
+    assert (result[0], kinds(result), written()["valid"]) == (1, {"unread_split"}, HELD_OUT)

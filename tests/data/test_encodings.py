@@ -33,6 +33,10 @@ def write_data(encoding, word):
     return splits
 
 
+def copied():
+    return sorted("".join(f.read_bytes().decode() for f in Path("clean").iterdir()).splitlines())
+
+
 @pytest.fixture
 def check(tiny):
     return lambda *flags: main(["check", "--model", str(tiny / "model"), "--data", "data", *flags])
@@ -45,14 +49,14 @@ def test_it_is_refused_by_line_and_the_way_on_gives_the_true_text(encoding, chec
     said = capsys.readouterr().err
     assert "data/train.jsonl, line 201: " in said and "check --encoding NAME --write DIR" in said
     assert check("--encoding", encoding, "--write", "clean") == 0
-    assert {name: Path(f"clean/{name}.jsonl").read_bytes().decode() for name in splits} == splits
+    assert copied() == sorted("".join(splits.values()).splitlines())
 
 
 def test_an_encoding_of_seven_bits_is_not_taken_for_unicode(check):
     splits = write_data("iso2022_jp", "猫の声")
     Path("data/valid.jsonl").write_bytes(splits["valid"].encode("iso2022_jp"))
     assert check("--encoding", "iso2022_jp", "--write", "clean") == 0
-    assert Path("clean/train.jsonl").read_bytes().decode() == splits["train"]
+    assert copied() == sorted("".join(splits.values()).splitlines())
 
 
 def test_nothing_is_trained_on_it(tiny_args):

@@ -205,7 +205,7 @@ def test_a_crash_gives_its_last_readings():
             "--iters 50 --learning-rate 0 --val-batches 1 --stock-validation",
             ["no_learning", "validation_subsets"],
         ),
-        ("--iters 5 --max-seq-length 20", ["truncated"] * 2),  # one for each file
+        ("--iters 5 --max-seq-length 20", ["truncated"]),
         ("--iters 5 -c warm.yaml", ["warmup"]),
         ("--iters 120 --data few", ["overfitting"]),
     ],

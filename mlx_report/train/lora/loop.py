@@ -16,6 +16,7 @@ from ...core.callback import StopTraining
 from ...core.formatting import encodable
 from ...core.messages import tell
 from ...data.leaks import RowHashes
+from ...data.separators import find_answers
 from ...protection.parts import randomness_untouched
 from ...store.events import Batch, Checked
 from ...store.results import Losses, to_store
@@ -49,6 +50,7 @@ class FineTuneLoop(Training):
             scores_its_checkpoints=True,
         )
         self._call, self._settings, self._reporter = call, settings, reporter
+        find_answers(call.sources.values(), settings.answer_after, call.tokenizer)
         self._batches = Batches(call)
         self._validation = Validation(call, settings)
         self._samples = Samples(call, settings)

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from ...core.formatting import counted, pretty_bytes, pretty_int
-from ...data.inspection import Inspection, report
+from ...data.inspection import Inspection
 from ...data.leaks import RowHashes
-from ...findings.data_report import DataReport
+from ...data.problems import report, unread_split
+from ...findings.data_report import DataReport, joined
 from ...loop.summary import parameters
 from ...store.events import Note
 from ...trainers.mlx_lm import data as mlx_lm_data
@@ -55,15 +56,20 @@ def preflight(training: TrainCall, settings: FineTuneSettings, step: int) -> Pre
     if training.tokenizer is not None:
         data, table = _check_data(training, settings)
         trained_rows.append(table)
-        problems, figures = [*data.problems, *problems], data.splits["train"]
+        problems, figures = [*joined(data.problems), *problems], data.splits["train"]
         sizes |= {"checked_examples": figures.checked, "truncated_examples": figures.truncated}
+        if data.answer_after:
+            lines.append(f"Answers are taken to begin after {data.answer_after!r}")
+        lines += filter(None, [data.mostly_prompt])
         if sampled := [each for each in data.splits.values() if each.checked < each.rows]:
             counts = (f"{each.checked:,} of {each.rows:,} rows in {each.file}" for each in sampled)
             lines.append(f"Checked a sample: {', '.join(counts)}. `mlx_report check` takes all")
     lines += [f"{'!' if each.harms else 'i'} {each.message}" for each in problems[:_MOST_LINES]]
     if problems[_MOST_LINES:]:
         lines.append(f"`mlx_report show` has {len(problems) - _MOST_LINES} more")
-    notes = [Note(p.kind, p.message, p.advice, p.harms) for p in [*problems, *settings.problems]]
+    notes = [
+        Note(p.kind, p.message, str(p.advice), p.harms) for p in [*problems, *settings.problems]
+    ]
     return Preflight(sizes, lines, notes, trained_rows)
 
 
@@ -80,10 +86,11 @@ def _check_data(training: TrainCall, settings: FineTuneSettings) -> tuple[DataRe
         row_format, deadline = mlx_lm_data.RowFormat(rows), time.monotonic() + _SECONDS[name]
         for done, index in enumerate(np.random.default_rng(0).permutation(len(rows)).tolist()):
             tokenize = done < _LEAST_ROWS or time.monotonic() < deadline
-            split.add(source.number(index), rows[index], row_format, tokenize=tokenize)
+            split.add(index, rows[index], row_format, tokenize=tokenize)
     is_local = mlx_lm_data.is_local(settings.values)
     misnamed = misnamed_files(Path(settings.data)) if is_local else {}
-    found = report(splits, 0, [misnamed["valid"]] if "valid" in misnamed else [])
+    unread = [misnamed["valid"]] if "valid" in misnamed else []
+    found = report(splits, 0, [*unread, *unread_split(training.sources["valid"])])
     return found, splits["train"].identities()
 
 

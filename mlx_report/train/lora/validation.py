@@ -110,7 +110,7 @@ class Validation:
         if get_world_size() > 1 and done_at:
             # Ranks wait for each other in every training step, so only here does a slow one show.
             report["local_batches_per_second"] = len(done_at) / (done_at[-1] - began)
-        return Validated(report, examples, any("text" in each.fields for each in own))
+        return Validated(report, examples, not any(each.is_question for each in own))
 
     def _means(self, examples: list[ExampleLoss]) -> dict[str, float]:
         """Without the rows that were trained on. With no others, those still choose the best."""

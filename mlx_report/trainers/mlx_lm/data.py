@@ -14,8 +14,10 @@ from typing import Any
 from ...core.messages import UsageError, describe
 from ...core.text_files import TextLines, Undecodable
 from ..patching import import_trainer, patched
+from .data_folder import OTHER_NAMES
 
 SPLITS = ("train", "valid", "test")
+CONVERTS = "`mlx_report check --write DIR`, with the same flags, converts it"
 
 datasets = import_trainer("mlx_lm.tuner.datasets", "mlx-lm")
 utils = import_trainer("mlx_lm.utils", "mlx-lm")
@@ -78,6 +80,9 @@ class RowFormat:
         }
         return fields | ({"tools": row["tools"]} if row.get("tools") else {})
 
+    def masks(self, row: Any) -> bool:
+        return bool(getattr(self._of(row), "mask_prompt", False))
+
     def tokens(self, row: Any) -> tuple[list[int], int]:
         """The row's tokens, and how many of them are masked as the prompt."""
         tokens, masked = self._dataset.process(row)
@@ -86,11 +91,13 @@ class RowFormat:
 
 def _why_unsupported(row: dict[str, Any], error: ValueError) -> str:
     if "masking" in str(error):
-        return "it is plain text, which has no prompt to mask. Leave out --mask-prompt"
+        return (
+            "it is plain text, which mlx-lm cannot mask. Leave out --mask-prompt. If it holds a "
+            f"prompt and an answer, {CONVERTS}"
+        )
     return (
         f"Unsupported data format: its keys are {', '.join(map(repr, list(row)[:8])) or 'none'}, "
-        "and mlx-lm needs 'messages', 'text', or 'prompt' and 'completion'. The YAML keys "
-        "prompt_feature and completion_feature name others"
+        f"and mlx-lm needs 'messages', 'text', or 'prompt' and 'completion'. {CONVERTS}"
     )
 
 
@@ -98,7 +105,7 @@ def why_unreadable(error: Exception) -> str:
     """What is wrong with a row, from what reading or tokenizing it raised."""
     if isinstance(error, json.JSONDecodeError):
         if error.doc == "[":
-            return "it opens a JSON array, and mlx-lm needs one whole object on each line"
+            return f"it opens a JSON array, and mlx-lm needs an object on each line. {CONVERTS}"
         return f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
     if isinstance(error, KeyError):
         return f"it has no {error}, which the file's first row has"
@@ -107,48 +114,77 @@ def why_unreadable(error: Exception) -> str:
 
 @dataclass
 class Source:
-    """Where a split's rows come from, so that each can be named."""
+    """Where a split's rows come from, so that each can be named.
+
+    Attributes:
+        numbers: Each row's, unless they simply count from 1.
+        rows: mlx-lm's data set, once it has been read.
+        unread: The rows of a split on the Hub that was meant for it, and has another name.
+        answer_after: What the answers follow in `text` rows, once that has been looked for.
+    """
 
     name: str
     file: TextLines | None = None
     numbers: "array[int]" = field(default_factory=lambda: array("q"))
-    rows: Any = ()  # mlx-lm's data set, once it has read a file
-
-    @property
-    def unit(self) -> str:
-        return "row" if self.file is None else "line"
+    unit: str = "line"
+    rows: Any = ()
+    unread: Any = ()
+    answer_after: str | None = None
 
     def number(self, index: int) -> int:
-        return index + 1 if self.file is None else self.numbers[index]
+        return self.numbers[index] if self.numbers else index + 1
 
     def place(self, index: int) -> str:
         return f"{self.name}, {self.unit} {self.number(index)}"
 
     def index(self, number: int) -> int:
-        return number - 1 if self.file is None else bisect.bisect_left(self.numbers, number)
+        return bisect.bisect_left(self.numbers, number) if self.numbers else number - 1
 
 
 def hub_sources(settings: Mapping[str, Any]) -> dict[str, Source]:
     named = settings.get("hf_dataset") or {"path": settings["data"]}
     paths = " + ".join(each["path"] for each in (named if isinstance(named, list) else [named]))
-    return {split: Source(f"{paths} ({split})") for split in SPLITS}
+    return {split: Source(f"{paths} ({split})", unit="row") for split in SPLITS}
 
 
 def is_local(settings: Mapping[str, Any]) -> bool:
     return not settings.get("hf_dataset") and Path(settings["data"]).exists()
 
 
-def load_from_hub(settings: Mapping[str, Any], tokenizer: Any) -> dict[str, Sequence[Any]]:
-    """The splits of Hugging Face data that are not empty. Raises UsageError if it cannot load."""
+def load_from_hub(settings: Mapping[str, Any], tokenizer: Any) -> dict[str, Source]:
+    """Every split of Hugging Face data, even if empty. Raises UsageError if it cannot load."""
     named = settings.get("hf_dataset") or []
     has_test = all("test_split" in each for each in (named if isinstance(named, list) else [named]))
     args = copy.deepcopy(dict(settings)) | {"train": True, "test": bool(named) and has_test}
+    sources = hub_sources(settings)
     try:
-        with patched(datasets, rprint=lambda *_, **__: None):
+        with patched(datasets, rprint=lambda *_, **__: None), _noting_unread(settings, sources):
             loaded = datasets.load_dataset(types.SimpleNamespace(**args), tokenizer)
     except (KeyError, OSError, ValueError) as error:
         raise UsageError(f"mlx-lm cannot load the data: {describe(error)}") from error
-    return {split: rows for split, rows in zip(SPLITS, loaded, strict=True) if len(rows)}
+    for split, rows in zip(SPLITS, loaded, strict=True):
+        sources[split].rows = rows
+    return sources
+
+
+def _noting_unread(
+    settings: Mapping[str, Any], sources: dict[str, Source]
+) -> contextlib.AbstractContextManager[None]:
+    """Of a data set that `--data` names on the Hub, mlx-lm takes only the splits of its names."""
+    if settings.get("hf_dataset") or is_local(settings):
+        return contextlib.nullcontext()
+    hub = import_trainer("datasets", "datasets")
+    stock_load = hub.load_dataset
+
+    def load_dataset(*given: Any, **named: Any) -> Any:
+        splits = stock_load(*given, **named)
+        if "valid" not in splits:
+            for name in (name for name in OTHER_NAMES["valid"] if name in splits):
+                sources["valid"].name = f"{settings['data']} ({name})"
+                sources["valid"].unread = splits[name]
+        return splits
+
+    return patched(hub, load_dataset=load_dataset)
 
 
 @contextlib.contextmanager
@@ -191,7 +227,10 @@ def reading_carefully(settings: Mapping[str, Any]) -> Iterator[dict[str, Source]
             opened[-1].rows = dataset
         return dataset
 
-    with patched(datasets, open=open_lines, create_dataset=create_dataset):
+    with (
+        patched(datasets, open=open_lines, create_dataset=create_dataset),
+        _noting_unread(settings, sources),
+    ):
         yield sources
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from ...findings.data_report import Problem
 
-_OTHER_NAMES = {
+_DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
+OTHER_NAMES = {
     "train": ("training",),
     "valid": ("val", "validation", "dev", "eval"),
     "test": ("testing",),
@@ -14,8 +15,10 @@ _OTHER_NAMES = {
 def misnamed_files(folder: Path) -> dict[str, Problem]:
     """By split: a file that was likely meant for it, where the one that mlx-lm reads is missing."""
     files = sorted(path for path in folder.glob("[!.]*") if path.is_file())
+    files = [path for path in files if path.suffix.lower() in _DATA_SUFFIXES]
+    files.sort(key=lambda path: _DATA_SUFFIXES.index(path.suffix.lower()))
     found = {}
-    for split, others in _OTHER_NAMES.items():
+    for split, others in OTHER_NAMES.items():
         meant = (path for path in files if path.name.lower().partition(".")[0] in (split, *others))
         if not (folder / f"{split}.jsonl").exists() and (path := next(meant, None)):
             what = f"mlx-lm does not read this file; did you mean {split}.jsonl"

@@ -15,7 +15,7 @@ def with_iters(settings: FineTuneSettings) -> FineTuneSettings:
     if mlx_lm_data.is_local(settings.values):
         rows = sum(1 for _ in TextLines(Path(settings.data, "train.jsonl")))
     else:
-        rows = len(mlx_lm_data.load_from_hub(settings.for_mlx_lm(), None)["train"])
+        rows = len(mlx_lm_data.load_from_hub(settings.for_mlx_lm(), None)["train"].rows)
     # Rounded first, or 0.1 of 30 batches would be 4.
     iters = math.ceil(round(settings.epochs * (rows // settings.batch_size), 6))
     return settings.changed(iters=iters)

@@ -25,6 +25,7 @@ def refuse_the_impossible(settings: FineTuneSettings) -> None:
     check_numbers(settings)
     check_paths(settings)
     if mlx_lm_data.is_local(settings.values):
+        _check_local_data(settings)
         for split in _needed_splits(settings):
             rows = islice(TextLines(Path(settings.data, f"{split}.jsonl")), settings.batch_size)
             check_size(split, len(list(rows)), settings)
@@ -65,9 +66,7 @@ def check_paths(settings: FineTuneSettings) -> None:
             raise UsageError(f"{flag} {value} does not exist{hint}")
         if near:
             tell(f"{flag} {value} is no folder, so it is taken for a name on the Hub{hint}")
-    if not named_data and Path(data).exists():
-        _check_local_data(settings)
-    elif find_spec("datasets") is None:
+    if not mlx_lm_data.is_local(settings.values) and find_spec("datasets") is None:
         raise UsageError(
             f"--data {data} is not on disk, and Hugging Face data needs: pip install datasets"
         )
@@ -99,7 +98,11 @@ def _check_local_data(settings: FineTuneSettings) -> None:
         if not path.is_file():
             near = misnamed_files(Path(settings.data)).get(split)
             missing = f"--data {settings.data} is not a folder with a {split}.jsonl"
-            raise UsageError(f"{missing}. {near.message}" if near else missing)
+            if near and near.file.endswith(".jsonl"):
+                raise UsageError(f"{missing}. {near.message}")
+            if near or Path(settings.data).is_file():
+                raise UsageError(f"{missing}. {mlx_lm_data.CONVERTS}")
+            raise UsageError(missing)
 
 
 def check_size(split: str, examples: int, settings: FineTuneSettings) -> None:

@@ -81,6 +81,7 @@ class TrainCall:
         self.train_set, self.val_set = arguments["train_dataset"], arguments.get("val_dataset", ())
         self.args = arguments["args"]
         self._train, self._arguments = train, arguments
+        sources["train"].rows = mlx_lm_data.unwrapped(self.train_set)
         sources["valid"].rows = mlx_lm_data.unwrapped(self.val_set)
 
     def batches(self, split: str, *, loop: bool, drawn: list[int] | None = None) -> Iterator[Any]:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ...core.messages import UsageError
 from ...core.publishing import is_a_word, is_public
-from ...findings.data_report import KINDS
+from ...findings.problem_kinds import KINDS
 from ...judge.likeness import model_path
 from ...store.events import Note, Scored
 from ...store.history import History

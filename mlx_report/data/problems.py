@@ -1,0 +1,113 @@
+"""From inspected splits to their problems, with those that only whole splits show."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..core.formatting import counted, without_middle
+from ..findings.data_report import DataReport, Problem
+from ..findings.problem_kinds import KINDS
+from ..trainers.mlx_lm.data import Source
+from .inspection import Inspection
+from .leaks import ANSWER, INDEX, PROMPT, WHOLE, RowHashes, leaks, seen_in_validation
+from .template import Fault
+
+Faults = dict[Fault, Sequence[int]]  # the indices of the rows that have each
+_LOPSIDED_SHARE = 0.75
+
+
+def report(splits: dict[str, Inspection], batch_size: int, others: list[Problem]) -> DataReport:
+    problems, tables = list(others), {name: split.identities() for name, split in splits.items()}
+    for name, split in splits.items():
+        faults = faults_of(split, tables[name]) | _between_splits(name, tables)
+        if name == "train":
+            faults |= _of_training(split, tables[name])
+        problems += [_problem(split, *each) for each in faults.items() if len(each[1])]
+        problems += _of_the_file(split)
+        if split.rows < batch_size and (split.rows or name == "train"):
+            what = f"{counted(split.rows, 'row')}, fewer than the batch size of {batch_size}"
+            problems.append(Problem("too_few_rows", split.source.name, [], what))
+    if lacking := next((split for split in splits.values() if split.lacks_template), None):
+        problems.append(_problem(lacking, Fault("no_chat_template"), []))
+    figures = {name: split.figures() for name, split in splits.items()}
+    if (training := splits.get("train")) is None:
+        return DataReport(figures, _gravest_first(problems))
+    problems = _gravest_first([*problems, *_lopsided(training)])
+    answer_after = (training.source.answer_after or None) if training.holds_text else None
+    return DataReport(figures, problems, training.example, training.holds_text, answer_after)
+
+
+def faults_of(split: Inspection, table: RowHashes) -> Faults:
+    """Those of its own rows, whatever the other splits hold."""
+    faults: Faults = dict(split.faults)
+    firsts = np.unique(table[:, WHOLE], return_index=True)[1]
+    faults[Fault("duplicate")] = np.delete(table[:, INDEX], firsts).tolist()
+    if 2 * len(faults.get(Fault("escaped_newlines"), ())) <= split.rows:  # It is LaTeX, or code.
+        faults.pop(Fault("escaped_newlines"), None)
+    broken = faults.pop(Fault("broken_json"), ())
+    if 2 * (len(broken) + split.valid_json) > split.rows:
+        faults[Fault("broken_json" if split.valid_json > len(broken) else "not_json")] = broken
+    return faults
+
+
+def _between_splits(name: str, tables: dict[str, RowHashes]) -> Faults:
+    if name == "train" or "train" not in tables:
+        return {}
+    table, training = tables[name], tables["train"]
+    faults: Faults = {Fault("leak"): table[leaks(table, training), INDEX].tolist()}
+    if name == "test" and "valid" in tables:
+        seen = seen_in_validation(table, tables["valid"], training)
+        faults[Fault("test_is_validation")] = table[seen, INDEX].tolist()
+    return faults
+
+
+def _of_training(split: Inspection, table: RowHashes) -> Faults:
+    earlier = np.array(split.earlier_answers, np.int64).reshape(-1, 2)
+    unlearned = earlier[~np.isin(earlier[:, 1], table[:, WHOLE]), 0].tolist()
+    turns = f"{len(unlearned):,} of {len(unlearned) + len(table):,} assistant turns"
+    what = f"--mask-prompt learns only a row's last turn, so {turns} are never learned"
+    faults: Faults = {Fault("unlearned_turns", what): unlearned}
+    if split.labels.counts():
+        pairs = np.unique(table[:, [PROMPT, ANSWER]], axis=0)
+        prompts, labels = np.unique(pairs[:, 0], return_counts=True)
+        if len(prompts) > 1:
+            conflicts = np.isin(table[:, PROMPT], prompts[labels > 1])
+            faults[Fault("conflicting_labels")] = table[conflicts, INDEX].tolist()
+    return faults
+
+
+def _lopsided(training: Inspection) -> list[Problem]:
+    label, count = next(iter(training.labels.counts().items()), ("", 0))
+    if not count or (share := count / training.labels.rows) < _LOPSIDED_SHARE:
+        return []
+    what = f"{share:.0%} of the answers are {without_middle(label, 40)!r}"
+    return [Problem("lopsided_label", training.source.name, [], what)]
+
+
+def unread_split(valid: Source) -> list[Problem]:
+    if not len(valid.unread):
+        return []
+    return [Problem("unread_split", valid.name, [], KINDS["unread_split"].what)]
+
+
+def _of_the_file(split: Inspection) -> list[Problem]:
+    file = split.source.file
+    if file is None:
+        return []
+    lines = {"blank_line": file.blank, "encoding": [] if file.encoding == "utf-8" else [1]}
+    return [
+        Problem(kind, split.source.name, numbers, KINDS[kind].what)
+        for kind, numbers in lines.items()
+        if numbers
+    ]
+
+
+def _problem(split: Inspection, fault: Fault, indices: Sequence[int]) -> Problem:
+    source = split.source
+    what = fault.what or KINDS[fault.kind].what.format(limit=split.limit)
+    lines = sorted(set(map(source.number, indices)))
+    return Problem(fault.kind, source.name, lines, what, source.unit)
+
+
+def _gravest_first(problems: list[Problem]) -> list[Problem]:
+    return sorted(problems, key=lambda problem: list(KINDS).index(problem.kind))

@@ -1,0 +1,198 @@
+"""`check --data FILE --write DIR`: from a file as people have it, to a folder that trains."""
+
+import csv
+import io
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from mlx_report.cli import main
+from mlx_report.data import records
+from tests.support.checking import exchanges, found, kinds, written
+from tests.support.processes import lora
+from tests.support.tiny import chat, write_rows
+
+PAIRS = [(f'Is "{n}", or;\t{n}\ncafé?', f"00{n}") for n in range(20)]
+
+
+def table(rows, delimiter=",", header=("Question", "Answer")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([header, *rows] if header else rows)
+    return text.getvalue()
+
+
+def lines(rows):
+    return "".join(f"{json.dumps(row)}\n" for row in rows)
+
+
+def each_pair(make):
+    return [make(*pair) for pair in PAIRS]
+
+
+def sharegpt(q, a):
+    return {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]}
+
+
+def in_parts(q, a):
+    turns = {"Human": q, "model": a}
+    parts = [{"role": r, "content": [{"type": "text", "text": t}]} for r, t in turns.items()]
+    return {"messages": parts}
+
+
+ALPACA = each_pair(lambda q, a: {"instruction": q, "input": "", "output": a})
+FILES = {
+    "plain.csv": table(PAIRS).encode(),
+    "excel.csv": table(PAIRS, ";").encode("utf-8-sig"),
+    "hint.csv": ("sep=;\r\n" + table(PAIRS, ";")).encode(),
+    "unicode.txt": table(PAIRS, "\t").encode("utf-16"),
+    "old-mac.tsv": table(PAIRS, "\t").replace("\r\n", "\r").encode(),
+    "padded.csv": table([("", "", ""), *((*p, "") for p in PAIRS)], ",", (" Q ", "A", "")).encode(),
+    "joined.csv": (table(PAIRS[:9]) + "\ufeff" + table(PAIRS[9:])).encode(),
+    "array.json": json.dumps(ALPACA, indent=2).encode(),
+    "wrapped.json": json.dumps({"version": 1, "data": ALPACA}).encode(),
+    "array.jsonl": json.dumps(ALPACA).encode(),
+    "commas.jsonl": lines(ALPACA).replace("}\n", "},\n").encode(),
+    "lines.json": lines(ALPACA).encode(),
+    "alpaca.jsonl": lines(ALPACA).encode(),
+    "sharegpt.jsonl": lines(each_pair(sharegpt)).encode(),
+    "parts.json": json.dumps(each_pair(in_parts)).encode(),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_one_message_gives_the_command_that_works(name, check, monkeypatch):
+    monkeypatch.setattr(records, "_CHUNK", 50)
+    Path(name).write_bytes(FILES[name])
+    code, result = check(data=name)
+    (problem,) = result["problems"]
+    assert (code, problem["kind"]) == (1, "needs_conversion")
+    assert main(problem["actions"][0][1:]) == 0
+    assert exchanges() == sorted(PAIRS) and written().keys() == {"train", "valid", "test"}
+    assert found(check(data="clean")) == []
+
+
+def test_the_copy_trains_and_the_launcher_converts_nothing(check, tiny_args):
+    Path("rows.csv").write_text(table(PAIRS))
+    assert "check --write DIR" in lora(*tiny_args, "--data", "rows.csv", code=2).output
+    check("--write", "clean", data="rows.csv")
+    assert "Verdict" in lora(*tiny_args, "--data", "clean").output
+
+
+@pytest.mark.parametrize(
+    ("record", "contents"),
+    [
+        ({"instruction": "Sum {}", "input": "1 2", "output": 3}, ("Sum 0\n\n1 2", "3")),
+        ({"system": "Be kind", "prompt": "{}", "response": "ok"}, ("Be kind", "0", "ok")),
+        ({"input": "{}", "output": {"é": [1, None]}}, ("0", '{"é": [1, null]}')),
+        ({"text": "note {}", "label": 7}, ("note 0", "7")),
+        ({"instruction": "{}", "output": "b", "history": [["q", "a"]]}, ("q", "a", "0", "b")),
+    ],
+)
+def test_every_part_of_a_record_reaches_its_row(record, contents, check):
+    def numbered(n):
+        return {k: v.format(n) if isinstance(v, str) else v for k, v in record.items()}
+
+    write_rows(train=map(numbered, range(10)))
+    assert "unused_columns" not in kinds(check("--write", "clean"))
+    assert exchanges()[0] == contents
+
+
+def test_a_feature_name_in_the_yaml_does_not_lose_the_input(check):
+    Path("c.yaml").write_text("prompt_feature: instruction\ncompletion_feature: output")
+    write_rows(train=[{"instruction": "Cut", "input": f"{n}", "output": "x"} for n in range(12)])
+    assert "unread_field" in kinds(check("-c", "c.yaml", "--write", "clean"))
+    assert exchanges()[0] == ("Cut\n\n0", "x") and len(exchanges()) == 12
+    assert found(check("-c", "c.yaml", data="clean")) == []
+
+
+def test_unusual_columns_are_listed_and_one_that_is_left_out_is_named(tiny, check, capsys):
+    rows = [(n, f"land {n}", "east", f"L{n}") for n in range(12)]
+    Path("codes.csv").write_text(
+        "Codes of 2020,,,\n" + table(rows, ",", "id name side code".split())
+    )
+    (problem,) = check(data="codes.csv")[1]["problems"]
+    assert "'id', 'name', 'side', 'code'" in problem["message"]
+    command = ["check", "--model", str(tiny / "model"), "--data", "codes.csv", "--write", "clean"]
+    for flags in ([], ["--prompt-column", "nam", "--answer-column", "code"]):
+        assert main([*command, *flags]) == 2 and "'side'" in capsys.readouterr().err
+    flags = "--prompt-column name --prompt-column Side --answer-column code --write clean".split()
+    unused, title = check(*flags, data="codes.csv")[1]["problems"]
+    assert unused["message"].endswith("'id'.") and "line 1," in title["message"]
+    assert exchanges()[0] == ("land 0\n\neast", "L0")
+
+
+def test_a_table_with_no_header_and_stray_quotes_loses_no_row(check):
+    texts = ['"Hi, she said', '"so" what', *(f"note {n}" for n in range(10))]
+    Path("sms.tsv").write_text("".join(f"{n}\t{text}\n" for n, text in enumerate(texts)))
+    check("--prompt-column", "2", "--answer-column", "1", "--write", "clean", data="sms.tsv")
+    assert exchanges() == sorted((text, str(n)) for n, text in enumerate(texts))
+
+
+def test_bad_rows_are_named_by_the_files_own_lines(check):
+    Path("rows.csv").write_text(table([*PAIRS, ("a", "b", "c"), ("why", ""), ("", "so")]))
+    result = check("--write", "clean", data="rows.csv")
+    kinds_by_line = {"unreadable": 42, "empty_answer": 43, "null_prompt": 44}
+    assert found(result) == [(kind, "rows", [line]) for kind, line in kinds_by_line.items()]
+    assert result[1]["left_out"] == dict.fromkeys(kinds_by_line, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.csv", 'q,a\n1,2\n"open,3\n4,5\n', "line 3: a quote"),
+        ("a.json", '[\n{"q": 1, "a": 2},\n{"q": }]', "line 3: it is not valid JSON"),
+        ("a.json", '[{"q": 1, "a": 2},', "cut short"),
+        ("a.xlsx", "PK", "Save it as CSV"),
+        ("a.csv", "", "no rows"),
+    ],
+)
+def test_a_damaged_file_is_refused_by_its_cause(name, text, cause, tiny, capsys):
+    Path(name).write_text(text)
+    assert main(["check", "--model", str(tiny / "model"), "--data", name, "--write", "clean"]) == 2
+    assert cause in capsys.readouterr().err and not Path("clean").exists()
+
+
+def test_a_folders_own_test_rows_stay_and_each_label_is_on_every_side(check):
+    sizes = {"common": 150, "usual": 40, "rare": 3}
+    rows = [(f"{label} {n}", label) for label, size in sizes.items() for n in range(size)]
+    Path("data").mkdir()
+    Path("data/train.csv").write_text(table(rows, header=("text", "category")))
+    check("--write", "one", data="data/train.csv")
+    labels = {k: [r["messages"][1]["content"] for r in v] for k, v in written("one").items()}
+    assert all({*each} == {*sizes} for each in labels.values())
+    assert len(labels["valid"]) == len(labels["test"]) == 19
+    assert labels["train"] != sorted(labels["train"], key=list(sizes).index)
+    Path("data/test.csv").write_text(table(PAIRS, header=("text", "category")))
+    check("--write", "two")
+    assert written("two")["test"] == [chat(*pair) for pair in PAIRS]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_however_prompts_repeat_the_copy_passes_and_keeps_most_for_training(seed, check):
+    draw = random.Random(seed)
+    count, prompts = draw.choice([60, 120]), draw.choice([1, 2, 4, 6, 10, 30, 500])
+    systems = draw.choice([[None], ["Be brief.", "Be kind."]])
+    rows = [
+        chat(f"ask {draw.randrange(prompts)}", f"say {draw.randrange(99)}", draw.choice(systems))
+        for _ in range(count)
+    ]
+    write_rows(train=rows)
+    sizes = check("--write", "clean")[1]["written"]
+    assert found(check(data="clean")) == []
+    assert sum(sizes.values()) == len({json.dumps(row) for row in rows})
+    assert sizes["train"] >= 0.6 * sum(sizes.values()) and sizes["valid"] and sizes["test"]
+    if prompts >= 30:
+        asked = [{str(row["messages"][:-1]) for row in split} for split in written().values()]
+        assert sum(map(len, asked)) == len(set().union(*asked))
+
+
+def test_chats_that_begin_alike_stay_on_one_side(check):
+    openings = [chat(f"Hello {n % 20}", "Hi")["messages"] for n in range(60)]
+    write_rows(
+        train=[{"messages": o + chat(f"{n}", f"b{n}")["messages"]} for n, o in enumerate(openings)]
+    )
+    check("--mask-prompt", "--write", "clean")
+    begun = [{row["messages"][0]["content"] for row in split} for split in written().values()]
+    assert sum(map(len, begun)) == 20 and found(check("--mask-prompt", data="clean")) == []

@@ -1,0 +1,96 @@
+"""`text` rows, which hold a prompt and an answer in one string."""
+
+import json
+import random
+
+import pytest
+
+from mlx_report import find_runs
+from mlx_report.cli import main
+from tests.support.checking import exchanges, found, kinds
+from tests.support.processes import lora
+from tests.support.templates import with_template
+from tests.support.tiny import write_rows
+
+FORMS = {  # a row, and what its answer follows
+    "<s>[INST] {q} [/INST] {a}</s>": "[/INST]",
+    "<|im_start|>user\n{q}<|im_end|>\n<|im_start|>assistant\n{a}<|im_end|>\n": (
+        "<|im_start|>assistant"
+    ),
+    "<bos><start_of_turn>user\\n{q}<end_of_turn>\\n<start_of_turn>model\\n{a}<end_of_turn>": (
+        "<start_of_turn>model"
+    ),
+    "### Instruction:\n{q}\n\n### Response:\n{a}": "### Response:",
+    "table: 1\nQ: {q}\nA: {a}": "\nA:",
+    "{q}\nA: red\nB: blue\nAnswer: {a}": "\nAnswer:",
+    "Symptoms: '{q}'. Question: 'Why?'. Response: {a}": " Response:",
+    "### Sentence:\n{q}\n\n### Plain English:\n{a}": "### Plain English:",
+    "{q} => {a}": "=>",
+}
+
+
+def texts(form, numbers, answer="shelf {}"):
+    return [{"text": form.format(q=f"Where is {n}?", a=answer.format(n))} for n in numbers]
+
+
+@pytest.mark.parametrize(("form", "separator"), FORMS.items())
+def test_the_answer_is_found_and_leaks_go_by_the_prompt(form, separator, check):
+    write_rows(train=texts(form, range(12)), valid=texts(form, range(10, 14), "row {}"))
+    result = check()
+    assert (result[1]["answer_after"], result[1]["example"]["answer"]) == (separator, "shelf 0")
+    assert ("leak", "valid", [1, 2]) in found(result)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_advised_command_writes_a_form_that_can_be_masked(form, check, capsys):
+    write_rows(train=texts(form, range(12)))
+    (problem,) = check("--mask-prompt")[1]["problems"]
+    assert main(problem["actions"][0][1:]) == 0
+    assert found(check("--mask-prompt", data="clean")) == []
+    prompt, answer = exchanges()[0]
+    assert "Where is 0?" in prompt and not {*"<["} & {*prompt} and answer == "shelf 0"
+
+
+def test_the_models_own_markers_are_known(tiny, check):
+    template = "{% for m in messages %}@{{ m.role[0] }}@{{ m.content }}<eos>{% endfor %}"
+    model = with_template(tiny / "model", template + "{{ '@a@' if add_generation_prompt }}")
+    write_rows(train=texts("@u@{q}<eos>@a@{a}<eos>", range(12)))
+    assert check("--mask-prompt", "--write", "clean", model=model)[1]["problems"] == []
+    assert exchanges()[0] == ("Where is 0?", "shelf 0")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "the sea was calm. Note: it rained\n and a boat came in".split(" "),
+        ["def f(x) -> int:\n", "    return x\n", "# Answer: none\n", "pass\n", "x = 1\n"],
+        ["Ann: hello\n", "Bob: well\n", "Ann: so\n", "Cy: no\n"],
+    ],
+)
+def test_none_is_claimed_where_there_is_none(words, check):
+    draw = random.Random(0)
+    write_rows(train=[{"text": f"{n} " + " ".join(draw.choices(words, k=7))} for n in range(40)])
+    assert check()[1]["answer_after"] is None
+
+
+def test_the_user_can_say_where_it_begins_or_that_there_is_none(tiny, check):
+    write_rows(train=[*texts("{q}\n{a}", range(12)), {"text": "alone"}])
+    assert check()[1]["answer_after"] is None
+    result = check("--answer-after", "?\\n")
+    assert result[1]["example"]["answer"] == "shelf 0"
+    assert found(result) == [("no_separator", "train", [13])]
+    model = str(tiny / "model")
+    assert main(["check", "--model", model, "--data", "data", "--answer-after", "=>"]) == 2
+    write_rows(train=texts("{q} => {a}", range(12)), valid=texts("{q} => {a}", range(4), "x {}"))
+    assert (kinds(check()), kinds(check("--answer-after", ""))) == ({"leak"}, set())
+
+
+def test_a_launch_and_eval_leave_out_rows_whose_prompt_was_trained_on(tiny_args, cli):
+    form = "{q} | {a}"
+    write_rows(train=texts(form, range(12)), valid=texts(form, range(9, 17), "row {}"))
+    lora(*tiny_args, "--data", "data", "--answer-after", " | ")
+    assert json.loads(cli("show", "--json"))["verdict"]["leaked"] == 3
+    result = json.loads(cli("eval", find_runs()[0].path, "--generate", "--json"))["results"][-1]
+    assert sorted(each["expected"] for each in result["answers"]) == [
+        f"row {n}" for n in range(12, 17)
+    ]
