@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from ..core.objective import split_of
 from ..judge.extremes import all_extremes
 from ..store.run import Run
-from ..store.weights import Weights, best_of, nearest_numbered
+from ..store.weights import Weights, nearest_numbered, weights_of
 
 ClutterKind = Literal["checkpoints", "rolled-back bests", "numbered files", "whole run"]
 
@@ -86,6 +86,6 @@ def _winning_steps(run: Run) -> set[int | None]:
 
 
 def _is_beaten(run: Run, rolled_back: Weights) -> bool:
-    kept = best_of(run)
+    kept = next(weights_of(run, lambda each: each.kind == "best"), None)
     own, best = rolled_back.score, kept.score if kept else None
     return bool(own and best and own.objective == best.objective and not own.beats(best))

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from ..core.advice import Action, Advice
 from ..store.checkpoints import MANIFEST, checkpoints_of
 from ..store.run import Run
-from ..store.weights import nearest_numbered, weights_at
+from ..store.weights import best_of, nearest_numbered, weights_at
 
 Origin = Literal["launcher", "loop", "mlx-lm log", "other log"]
 
@@ -54,8 +54,8 @@ def good_weights(run: Run, step: int) -> Advice:
     """Which weights to use, given that those at `step` were the best."""
     if step == 0:
         return Advice("No trained weights were better than the starting ones, so ship none.")
-    if run.best and run.best.path:
-        return Advice(f"Ship the best weights, of step {run.best.step:,}, and not the last.")
+    if (best := best_of(run)) and best.kind == "best":
+        return Advice(f"Ship the best weights, of step {best.step:,}, and not the last.")
     not_the_last = "Do not ship the last weights."
     if save := nearest_save(run, step):
         distance = "" if save.step == step else f" is {save.distance_from(step)}"

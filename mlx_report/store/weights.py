@@ -161,8 +161,8 @@ def result_of(run: Run) -> Weights | None:
 
 
 def best_of(run: Run) -> Weights | None:
-    """None if they were not kept, or are the untrained ones."""
-    return next(weights_of(run, lambda each: each.kind == "best"), None)
+    """Those of its best step, wherever they are. None if they were not kept, or are untrained."""
+    return weights_at(run, run.best.step) if run.best else None
 
 
 def weights_at(run: Run, step: int) -> Weights | None:

@@ -13,7 +13,7 @@ from ..judge.names import labels
 from ..judge.objectives import check_keys
 from ..judge.stored import has_prompts
 from ..store.history import Curve
-from ..store.weights import weights_at
+from ..store.weights import best_of
 from . import verdicts
 from .chart import COLOURS, chart
 from .columns import columns
@@ -91,7 +91,7 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
     winner = comparison.winner
     if winner is None or winner.best is None or comparison.contest.unlike:
         return
-    weights = weights_at(winner, winner.best.step)
+    weights = best_of(winner)
     if saved := winner.best.path or (weights and weights.path):
         print_unbroken(out, "Weights:", short_path(saved))
     elif save := nearest_save(winner, winner.best.step):
@@ -99,7 +99,7 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
     else:
         print_unbroken(out, "Run:", f"{short_path(winner.path)} (those weights were not kept)")
     is_unscored = winner.best.key not in OF_EVAL and SCORE.key not in winner.keys()
-    if winner.best.path and is_unscored and has_prompts(winner):
+    if weights and is_unscored and has_prompts(winner):
         print_action(out, Action.of("Next", "mlx_report", "eval", *paths, "--generate"))
 
 

@@ -16,6 +16,7 @@ from ..judge.extremes import extremes
 from ..judge.objectives import check_keys
 from ..store.best import Best
 from ..store.run import Run
+from ..store.weights import best_of
 from . import verdicts
 from .chart import chart
 from .groups import result_keys
@@ -124,16 +125,16 @@ def _print_findings(out: Console, run: Run) -> None:
 
 
 def _print_best(out: Console, run: Run, best: Best) -> None:
-    save = None if best.path else nearest_save(run, best.step)
-    words = best_words(best)
+    weights, words = best_of(run), best_words(best)
+    save = None if weights else nearest_save(run, best.step)
     if not best.step:
         words += ", before any training"
-    elif not (best.path or save):
+    elif not (weights or save):
         words += "; those weights were not kept"
     print_unbroken(out, "Best:", words)
     if save:
         print_unbroken(out, "Nearest save:", save.near(best.step))
-    if best.path and best.step:
-        print_unbroken(out, "Weights:", folder := short_path(best.path))
+    if weights:
+        print_unbroken(out, "Weights:", folder := short_path(weights.path))
         if action := trying(run, folder):
             print_action(out, action)

@@ -14,7 +14,7 @@ from ..judge.stored import evaluation, evaluations, has_prompts, measurement, ve
 from ..judge.verdict import Evaluation, Verdict
 from ..store.results import Drift, Question, Task
 from ..store.run import Run
-from ..store.weights import weights_at
+from ..store.weights import best_of, weights_at
 from .terminal import short_path
 from .wording import Statement, best_words, no_best, trying
 
@@ -41,7 +41,7 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
         said = on_loss("Verdict:", found, "the starting weights", "validation example")
         said = said._replace(words=said.words + which_weights(run, found))
         has_task_score = bool(evaluated and evaluated.task and is_best)
-        can_be_scored = with_private and has_prompts(run) and run.best and run.best.path
+        can_be_scored = with_private and has_prompts(run) and best_of(run)
         if not has_task_score and (not can_be_scored or found.outcome == "worse"):
             said = said._replace(details=(*said.details, "That rests on loss alone."))
         elif not has_task_score:
@@ -61,7 +61,7 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
 
 def which_weights(run: Run, found: Verdict) -> str:
     """Words for after a verdict that is not of the run's best weights, as they are on disk."""
-    if run.best and run.best.path and run.best.step == found.step:
+    if (best := best_of(run)) and best.step == found.step:
         return ""
     if found.step is not None and weights_at(run, found.step):
         return f" (the weights of step {found.step:,})"

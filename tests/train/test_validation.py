@@ -117,3 +117,10 @@ def test_the_monitors_on_offer_are_the_keys_that_recur(tiny_args):
     (run,) = find_runs()
     recurring = {key for key in run.keys() if len(run.series(key)[0]) > 1}
     assert set(offered.strip().split(", ")) == recurring
+
+
+def test_best_weights_that_are_the_last_count_as_kept(tiny_args, cli):
+    flags = ["--no-keep-best", "--no-checkpoints", "--iters", "15", "--save-every", "100"]
+    output = lora(*tiny_args, *flags).output
+    assert find_runs()[0].best.step == 15
+    assert "Weights: adapters (step 15)" in output and "Weights: adapters\n" in cli("show")

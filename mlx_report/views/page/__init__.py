@@ -24,6 +24,7 @@ from ...store.files import write_bytes
 from ...store.layout import PAGE
 from ...store.locks import locked
 from ...store.run import Run
+from ...store.weights import best_of
 from .. import wording
 from ..columns import columns
 from ..groups import result_keys
@@ -100,9 +101,10 @@ def _script() -> str:
 def _weights(comparison: Comparison) -> dict[str, Any] | None:
     """Absolute, since a page does not know its reader's working directory."""
     run = comparison.winner
-    if run is None or run.best is None or run.best.path is None or comparison.contest.unlike:
+    weights = best_of(run) if run and not comparison.contest.unlike else None
+    if run is None or weights is None:
         return None
-    folder = str(run.best.path.resolve())
+    folder = str(weights.path.resolve())
     return {"folder": folder, "action": wording.trying(run, folder, absolute=True)}
 
 
