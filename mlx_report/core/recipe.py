@@ -1,10 +1,10 @@
-"""A job's settings. Each is declared here once; a trainer's subclass adds those only it needs."""
+"""A job's settings. Each is declared here once; `trainer_recipes` has those of one trainer."""
 
 import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import msgspec
 
@@ -22,6 +22,9 @@ Section = dict[str, Any] | None
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
     """The settings that we read, typed. `values` has every setting, as it was given."""
+
+    output_flag: ClassVar[str] = "--adapter-path"
+    saves_for_mlx_lm: ClassVar[bool] = True
 
     values: dict[str, Any]
 
@@ -179,6 +182,15 @@ class Recipe:
     @property
     def steps_between_saves(self) -> int:
         return self.save_every
+
+    @property
+    def steps_per_update(self) -> int:
+        return self.grad_accumulation_steps
+
+    @property
+    def quantizes_its_base(self) -> bool:
+        """As it loads it, so that the weights that it trains on are not those on disk."""
+        return False
 
     def changed(self, **changes: Any) -> Self:
         return self.of(self.values | changes)

@@ -48,6 +48,8 @@ class Candidate:
             self._weights = identity["adapter"] = digest([adapter.checksum, layers])
             if adapter.run is not None:
                 self.other_than_trained = what_differs(adapter.run.base, self.base)
+            if recipe.quantizes_its_base and "quantization" not in model.config:
+                self.other_than_trained.append("quantization")
         self._cache = ResultCache(identity)
         if afresh:
             self._cache.results.clear()

@@ -126,6 +126,6 @@ def from_the_last_save(run: Run) -> Action | None:
         return None
     lead = (
         f"To train on from step {save.step:,} and count the steps anew, give the command that "
-        "began it a new --adapter-path, and add"
+        f"began it a new {run.recipe.output_flag}, and add"
     )
     return Action.of(lead, "--resume-adapter-file", save.path)

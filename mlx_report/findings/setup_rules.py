@@ -67,7 +67,7 @@ def warmup(run: Run, curves: Curves) -> Finding | None:
         return None
     step = int(rate.steps[-1])
     length = schedule["warmup"] if isinstance(schedule.get("warmup"), int) else 0
-    updates = step // max(run.recipe.grad_accumulation_steps, 1)
+    updates = step // max(run.recipe.steps_per_update, 1)
     if length and length >= updates:
         evidence = f"Warm-up lasts {length:,} optimizer updates, and the run made {updates:,}"
     elif not length and len(rate.values) >= 4 and np.all(np.diff(rate.values) > 0):

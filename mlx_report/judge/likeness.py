@@ -31,7 +31,7 @@ def have_different_models(runs: list[Run]) -> bool:
     """Two paths to one model are one model, and one path may have held two."""
     if what_differs(*(run.base for run in runs), of_the_network=True):
         return True
-    if all(run.base.sums for run in runs):
+    if all(run.base.weights for run in runs) or all(run.base.sums for run in runs):
         return False
     return _differ(model_path(run) for run in runs if run.recipe.model)
 
@@ -47,7 +47,9 @@ def have_different_data(runs: list[Run]) -> bool:
 def token_settings_that_differ(runs: list[Run]) -> list[str]:
     """In words, those that decide which tokens a loss is of."""
     apart = _set_apart(runs)
-    settings = [each for each in Recipe.settings().values() if each.name in apart]
+    settings = [
+        each for run in runs for each in run.recipe.settings().values() if each.name in apart
+    ]
     return list(dict.fromkeys(each.tokens for each in settings if each.tokens))
 
 

@@ -15,6 +15,7 @@ from ..core.messages import UsageError
 from ..core.objective import Objective
 from ..core.recipe import Recipe
 from ..core.status import Status
+from ..core.trainer_recipes import recipe_of
 from ..media import Media
 from . import migrations
 from .best import Best, Score, read_label
@@ -101,7 +102,7 @@ class Run:
     @functools.cached_property
     def recipe(self) -> Recipe:
         """Its `config`, typed. For the package's own use; it may change."""
-        return Recipe.of(self.config)
+        return recipe_of(self.launcher, self.config)
 
     def refresh(self) -> None:
         """Read what a live run has reported since the last look."""

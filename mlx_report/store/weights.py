@@ -89,8 +89,7 @@ class Weights:
         except UsageError:
             return False
         has_layers = recipe.num_layers is not None or recipe.fine_tune_type == "full"
-        is_its_format = self.run is None or self.run.launcher in (None, "lora", "lm-lora")
-        return bool(recipe.model and has_layers and is_its_format)
+        return bool(recipe.model and has_layers and recipe.saves_for_mlx_lm)
 
     @functools.cached_property
     def checksum(self) -> str:

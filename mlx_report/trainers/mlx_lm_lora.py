@@ -4,13 +4,11 @@ import argparse
 import functools
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..core.callback import TrainingCallback
-from ..core.recipe import Recipe
-from ..core.settings import Role, setting
+from ..core.trainer_recipes import LmLoraRecipe
 from ..store.layout import WEIGHTS
 from .flags import add_flags, flags_of
 from .patching import import_trainer, patched
@@ -28,16 +26,6 @@ _RESUMES_EXACTLY = ("sft", "dpo", "orpo", "cpo")
 
 EXAMPLE = "mlx_report lm-lora --model MODEL --train --train-mode dpo --data DIR --report-to wandb"
 FLAGS = flags_of("lm-lora")
-
-
-@dataclass(frozen=True, kw_only=True)
-class LmLoraRecipe(Recipe):
-    """The settings that only mlx-lm-lora has, and that mean something to a resume."""
-
-    gradient_accumulation_steps: int = setting(1, Role.FIXED)
-    beta: float | None = setting(None, Role.VALIDATES)
-    reference_model_path: str | None = setting(None, Role.VALIDATES | Role.PATH)
-    reward_functions_file: str | None = setting(None, Role.PATH)
 
 
 def _parse(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:

@@ -5,13 +5,13 @@ import contextlib
 import functools
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..core.callback import StopTraining, TrainingCallback
 from ..core.recipe import Recipe
-from ..core.settings import Role, setting
+from ..core.trainer_recipes import VlmRecipe
 from ..protection.parts import randomness_untouched
 from .flags import add_flags, flags_of
 from .patching import import_trainer, patched
@@ -28,26 +28,6 @@ Settings = Any  # one of its dataclasses, which depends on the task and the algo
 EXAMPLE = "mlx_report vlm --model MODEL --data DIR --output-path adapters --report-to tensorboard"
 # It has a time limit of its own, under the same flag.
 FLAGS = {flag: each for flag, each in flags_of("vlm").items() if flag != "--max-minutes"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class VlmRecipe(Recipe):
-    """The settings that only mlx-vlm has, and that mean something to a resume."""
-
-    task: str | None = setting(None, Role.FIXED)
-    dataset_config: Any = setting(None, Role.FIXED)
-    lora_rank: int | None = setting(None, Role.FIXED)
-    lora_alpha: float | None = setting(None, Role.FIXED)
-    target_modules: Any = setting(None, Role.FIXED)
-    train_vision: bool = setting(False, Role.FIXED)
-    gradient_accumulation_steps: int = setting(1, Role.FIXED)
-    beta: float | None = setting(None, Role.VALIDATES)
-    reference_model: str | None = setting(None, Role.VALIDATES | Role.PATH)
-    steps_per_save: int = setting(0, Role.WATCHES)
-
-    @property
-    def steps_between_saves(self) -> int:
-        return self.steps_per_save
 
 
 def _parse(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:

@@ -11,6 +11,7 @@ from mlx_report.core.metrics import NLL
 from mlx_report.judge.measurement import Measurement, Part
 from mlx_report.judge.ranking import Entrant, rank
 from tests.support.runs import example_losses, store
+from tests.support.tiny import edit_json
 
 START = np.random.default_rng(0).lognormal(0.4, 0.5, 60)
 
@@ -178,3 +179,10 @@ def test_equal_runs_seldom_win(recipes, seeds):
             runs.append(Entrant((recipe, seed), Measurement(NLL, parts), recipe, seed))
         wins += rank(runs).outcome == "win"
     assert wins <= 0.05 * trials
+
+
+def test_a_trainers_own_settings_are_known_to_readers(cli):
+    for beta in (0.1, 0.5):
+        run = store(f"sweep/{beta}", config={"beta": beta}, val_loss=[1, beta])
+        edit_json(run.path / "run.json", launcher="lm-lora")
+    assert json.loads(cli("compare", "sweep", "--json"))["outcome"] == "not_comparable"

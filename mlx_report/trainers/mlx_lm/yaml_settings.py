@@ -43,7 +43,7 @@ def with_numbers(value: Any) -> Any:
 
 def as_flag_would(action: argparse.Action, value: Any) -> Any:
     """Give a value the type that its flag would. Raises UsageError if the flag would refuse it."""
-    if action.dest in ("report_to", "sample_prompt", "tag", "notify"):
+    if isinstance(action, argparse._AppendAction) or action.dest == "report_to":
         items = value if isinstance(value, list | tuple) else [value]
         return [str(item) for item in items if item is not False]
     problem = UsageError(f"{action.dest} cannot be {value!r}")
