@@ -7,6 +7,7 @@ from ..core.formatting import number
 from ..core.metrics import metric_for
 from ..judge import stored
 from ..judge.verdict import Verdict
+from ..store.migrations import draws_at_each_validation
 from ..store.run import Run
 from . import advice
 from .curves import Curves, from_to
@@ -56,7 +57,7 @@ def _has_worsened(run: Run, curves: Curves, at: int, scatters: float) -> bool:
     if now - costs[at] <= max(0.05 * abs(costs[at]), curves.floor):
         return False
     metric = run.objective and metric_for(run.objective.key)
-    if metric and not run.recipe.stock_validation:
+    if metric and not _draws_anew(run):
         best, last = (stored.measurement(run, metric, int(val.steps[i])) for i in (at, -1))
         if (found := Verdict.of(best, last)) and not found.has_too_few:
             return found.outcome == "worse"
@@ -105,7 +106,7 @@ def no_learning(run: Run, curves: Curves) -> Finding | None:
 
 
 def _draws_anew(run: Run) -> bool:
-    return advice.origin(run) == "mlx-lm log" or run.recipe.stock_validation
+    return advice.has_flags(run) and draws_at_each_validation(run.config)
 
 
 @rule(outranked_by=("divergence", "no_learning"))
