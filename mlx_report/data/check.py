@@ -17,7 +17,7 @@ from ..trainers.mlx_lm.data_folder import misnamed_files
 from ..trainers.mlx_lm.dead_settings import dead_schedule
 from ..trainers.mlx_lm.epochs import with_iters
 from ..trainers.mlx_lm.refusals import check_numbers, check_paths, check_sections
-from ..trainers.mlx_lm.settings import FineTuneSettings
+from ..trainers.mlx_lm.settings import LoraRecipe
 from .cleaning import Copy, check_destination, write_clean_copy
 from .columns import Columns, Named
 from .converting import Conversion
@@ -61,7 +61,7 @@ class CheckResult:
     columns: Columns | None = None
 
 
-def check(settings: FineTuneSettings, options: CheckOptions) -> CheckResult:
+def check(settings: LoraRecipe, options: CheckOptions) -> CheckResult:
     """Raises UsageError if the tokenizer or the data cannot be had, or the copy be written."""
     for refuse in (check_numbers, check_paths, check_sections):
         refuse(settings)
@@ -78,7 +78,7 @@ def check(settings: FineTuneSettings, options: CheckOptions) -> CheckResult:
 class _Check:
     """One check of one set of data."""
 
-    def __init__(self, settings: FineTuneSettings, options: CheckOptions, tokenizer: Any) -> None:
+    def __init__(self, settings: LoraRecipe, options: CheckOptions, tokenizer: Any) -> None:
         self._settings, self._options, self._tokenizer = settings, options, tokenizer
         self._values = settings.for_mlx_lm()
         self._is_local = mlx_lm_data.is_local(settings.values)

@@ -42,7 +42,7 @@ class Problem:
 
     @property
     def message(self) -> str:
-        return f"{self.where}: {self.what}{'?' if 'did you mean' in self.what else '.'}"
+        return f"{self.where}: {self.what}{'' if self.what.endswith('?') else '.'}"
 
 
 def joined(problems: Iterable[Problem]) -> list[Problem]:

@@ -27,7 +27,7 @@ from .divergence import stop_if_spoiled
 from .parts import OptimizerState, RandomStates, randomness_untouched
 from .patience import Patience
 from .resuming import ResumePoint
-from .scores import Scores
+from .scores import ObjectiveReader
 from .session import Session
 from .standing import Standing
 from .stops import Stops
@@ -97,7 +97,7 @@ class Protection:
         self.first_step, self.run = self.step, reporter.chain_link.started()
         self.config = policy.adapter_config or self.run.info.config
         self._open_standing(point)
-        self.scores = Scores(self.run)
+        self.scores = ObjectiveReader(self.run)
         self.stops = Stops(model, self.standing.patience, policy.max_minutes)
         self.run.observers.append(self._observe)
 

@@ -6,7 +6,7 @@ from ..store.best import Score
 from ..writing.live_run import LiveRun
 
 
-class Scores:
+class ObjectiveReader:
     """A run with no objective gets the likeliest that it has reported, as a reader would choose."""
 
     def __init__(self, run: LiveRun) -> None:

@@ -46,7 +46,7 @@ def unknown_name(name: str, known: Sequence[str]) -> str:
         return problem
     *sections, leaf = meant.split(".")
     under = f" under {'.'.join(sections)}" if sections else ""
-    return f"{problem}; did you mean {leaf!r}{under}"
+    return f"{problem}; did you mean {leaf!r}{under}?"
 
 
 def unknown_in_section(section: str, values: Any) -> Iterator[str]:

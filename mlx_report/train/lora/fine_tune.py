@@ -17,7 +17,7 @@ from ...trainers.mlx_lm import stock
 from ...trainers.mlx_lm.dead_settings import refuse_the_untrainable
 from ...trainers.mlx_lm.epochs import with_iters
 from ...trainers.mlx_lm.refusals import check_size, refuse_the_impossible
-from ...trainers.mlx_lm.settings import FLAGS, FineTuneSettings, from_flags
+from ...trainers.mlx_lm.settings import FLAGS, LoraRecipe, from_flags
 from ...trainers.mlx_lm.training import TrainCall
 from ...trainers.patching import Mismatch
 from ...trainers.protocol import Job, StartJob, Trainer
@@ -46,7 +46,7 @@ def _parse(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:
 
 
 def train(
-    settings: FineTuneSettings,
+    settings: LoraRecipe,
     start: Callable[[Job[Launch]], Started],
     *,
     has_other_keys: bool = False,
@@ -69,7 +69,7 @@ def train(
         return start(job)
 
 
-def _check_monitor(monitored: FineTuneSettings | None, **reported: bool) -> None:
+def _check_monitor(monitored: LoraRecipe | None, **reported: bool) -> None:
     if monitored is not None:
         check_monitor(monitored, recurring_keys(monitored, **reported))
 
@@ -77,9 +77,7 @@ def _check_monitor(monitored: FineTuneSettings | None, **reported: bool) -> None
 class _FineTune:
     """The protected run and, if this mlx-lm rules that out, the plain one in its place."""
 
-    def __init__(
-        self, settings: FineTuneSettings, launch: Launch, monitored: FineTuneSettings | None
-    ) -> None:
+    def __init__(self, settings: LoraRecipe, launch: Launch, monitored: LoraRecipe | None) -> None:
         self._settings, self._launch, self._monitored = settings, launch, monitored
         self._step: int | None = None  # None until training begins
         self._loop: FineTuneLoop | None = None  # after a protected training
@@ -141,4 +139,4 @@ class _FineTune:
             raise StopTraining(f"the saved weights {name} are not finite", "diverged")
 
 
-TRAINER = Trainer(FineTuneSettings, FLAGS, _parse)
+TRAINER = Trainer(LoraRecipe, FLAGS, _parse)

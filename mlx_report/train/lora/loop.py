@@ -22,7 +22,7 @@ from ...store.events import Batch, Checked
 from ...store.results import Losses, to_store
 from ...store.trained_rows import read_trained_rows, write_trained_rows
 from ...store.weights import identify
-from ...trainers.mlx_lm.settings import FineTuneSettings
+from ...trainers.mlx_lm.settings import LoraRecipe
 from ...trainers.mlx_lm.training import TrainCall
 from ...trainers.protocol import Training
 from ...writing.reporter import Reporter
@@ -38,7 +38,7 @@ from .validation import Validation
 class FineTuneLoop(Training):
     """Feeds mlx-lm one batch at a time, and does its validating and reporting for it."""
 
-    def __init__(self, call: TrainCall, settings: FineTuneSettings, reporter: Reporter) -> None:
+    def __init__(self, call: TrainCall, settings: LoraRecipe, reporter: Reporter) -> None:
         super().__init__(
             model=call.model,
             optimizer=call.optimizer,

@@ -17,7 +17,7 @@ from ...store.events import Note
 from ...trainers.mlx_lm import data as mlx_lm_data
 from ...trainers.mlx_lm.data_folder import misnamed_files
 from ...trainers.mlx_lm.dead_settings import dead_settings
-from ...trainers.mlx_lm.settings import FineTuneSettings
+from ...trainers.mlx_lm.settings import LoraRecipe
 from ...trainers.mlx_lm.training import TrainCall
 
 _SECONDS = {"train": 2.0, "valid": 0.5, "test": 0.5}  # for which each split is tokenized
@@ -40,7 +40,7 @@ class Preflight:
     trained_rows: list[RowHashes]
 
 
-def preflight(training: TrainCall, settings: FineTuneSettings, step: int) -> Preflight:
+def preflight(training: TrainCall, settings: LoraRecipe, step: int) -> Preflight:
     """`step` is where a resume starts. Nothing here draws from a global generator."""
     weights = list(parameters(training.model))
     trained = [each for each in weights if each.trainable]
@@ -73,7 +73,7 @@ def preflight(training: TrainCall, settings: FineTuneSettings, step: int) -> Pre
     return Preflight(sizes, lines, notes, trained_rows)
 
 
-def _check_data(training: TrainCall, settings: FineTuneSettings) -> tuple[DataReport, RowHashes]:
+def _check_data(training: TrainCall, settings: LoraRecipe) -> tuple[DataReport, RowHashes]:
     """Every row is looked at, since a leak can be anywhere. Tokenizing takes a sample."""
     splits = {}
     test_set = training.sources["test"].rows if settings.test else ()
@@ -98,7 +98,7 @@ def _plan(
     sizes: dict[str, int],
     weight_bytes: int,
     training: TrainCall,
-    settings: FineTuneSettings,
+    settings: LoraRecipe,
     step: int,
 ) -> list[str]:
     args, trainable = training.args, sizes["trainable_parameters"]

@@ -7,7 +7,7 @@ from ...evaluate.measure import ask
 from ...media import Text
 from ...system.secrets import Masker
 from ...trainers.mlx_lm.data import prompt_tokens
-from ...trainers.mlx_lm.settings import FineTuneSettings
+from ...trainers.mlx_lm.settings import LoraRecipe
 from ...trainers.mlx_lm.training import TrainCall
 from .subject import ModelInTraining
 
@@ -15,7 +15,7 @@ from .subject import ModelInTraining
 class Samples:
     """`samples/1` and on are the prompts' answers, and then the rows'. Only rank 0 has any."""
 
-    def __init__(self, training: TrainCall, settings: FineTuneSettings) -> None:
+    def __init__(self, training: TrainCall, settings: LoraRecipe) -> None:
         self._training, self._limit = training, settings.sample_max_tokens
         self._masker = Masker()
         is_first = get_rank() == 0

@@ -16,12 +16,12 @@ from ...store.run import Run
 from ...store.weights import identify
 from ...trackers.registry import resolve
 from ...trainers.mlx_lm import stock
-from ...trainers.mlx_lm.settings import FineTuneSettings
+from ...trainers.mlx_lm.settings import LoraRecipe
 from ...writing.reporter import Reporter
 from .reports import test_report
 
 
-def test_alone(settings: FineTuneSettings) -> None:
+def test_alone(settings: LoraRecipe) -> None:
     """Raises UsageError if a tracker, the model, the data or the adapter cannot be loaded."""
     losses: list[float] = []
     tested = identify(Path(settings.adapter_path, WEIGHTS)) if settings.adapter_path else None

@@ -21,7 +21,7 @@ from ...judge.measurement import Measurement
 from ...protection.parts import randomness_untouched
 from ...store.migrations import validation_to_go_on_with
 from ...store.results import ExampleLoss, Losses
-from ...trainers.mlx_lm.settings import FineTuneSettings
+from ...trainers.mlx_lm.settings import LoraRecipe
 from ...trainers.mlx_lm.training import TrainCall
 from .reports import perplexity
 from .subject import ModelInTraining
@@ -38,7 +38,7 @@ class Validated(NamedTuple):
 class Validation:
     """Scores the model on the same examples each time, or on those that mlx-lm would draw."""
 
-    def __init__(self, training: TrainCall, settings: FineTuneSettings) -> None:
+    def __init__(self, training: TrainCall, settings: LoraRecipe) -> None:
         self._training, self._seed, self._failed = training, settings.seed, False
         self._rows = HeldOut(training.sources["valid"], training.args.max_seq_length)
         self._monitor = settings.monitor

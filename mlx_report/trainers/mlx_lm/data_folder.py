@@ -21,6 +21,6 @@ def misnamed_files(folder: Path) -> dict[str, Problem]:
     for split, others in OTHER_NAMES.items():
         meant = (path for path in files if path.name.lower().partition(".")[0] in (split, *others))
         if not (folder / f"{split}.jsonl").exists() and (path := next(meant, None)):
-            what = f"mlx-lm does not read this file; did you mean {split}.jsonl"
+            what = f"mlx-lm does not read this file; did you mean {split}.jsonl?"
             found[split] = Problem("misnamed_file", str(path), [], what)
     return found

@@ -15,14 +15,14 @@ from ...findings.data_report import Problem
 from ...protection.weights import trainable_weights
 from ...store.layout import ADAPTER_CONFIG
 from . import stock
-from .settings import FineTuneSettings
+from .settings import LoraRecipe
 from .training import TrainCall
 
 _NEAR_ZERO = 0.01  # of the schedule's highest rate
 _RATES_SAMPLED = 200
 
 
-def refuse_the_untrainable(training: TrainCall, settings: FineTuneSettings) -> None:
+def refuse_the_untrainable(training: TrainCall, settings: LoraRecipe) -> None:
     """Raises UsageError where mlx-lm would fail at its first step, with a traceback."""
     weights = trainable_weights(training.model)
     if not weights and (keys := _lora_keys(settings)) is not None:
@@ -34,7 +34,7 @@ def refuse_the_untrainable(training: TrainCall, settings: FineTuneSettings) -> N
         )
 
 
-def dead_settings(training: TrainCall, settings: FineTuneSettings, step: int) -> list[Problem]:
+def dead_settings(training: TrainCall, settings: LoraRecipe, step: int) -> list[Problem]:
     """`step` is where a resume starts."""
     weights = trainable_weights(training.model)
     adapted = [f".{name.rpartition('.')[0]}" for name in weights]
@@ -49,11 +49,11 @@ def dead_settings(training: TrainCall, settings: FineTuneSettings, step: int) ->
     return found
 
 
-def _lora_parameters(settings: FineTuneSettings) -> dict[str, Any]:
+def _lora_parameters(settings: LoraRecipe) -> dict[str, Any]:
     return {} if settings.fine_tune_type == "full" else settings.lora_parameters or {}
 
 
-def _lora_keys(settings: FineTuneSettings) -> list[str] | None:
+def _lora_keys(settings: LoraRecipe) -> list[str] | None:
     keys = _lora_parameters(settings).get("keys")
     return None if keys is None else [keys] if isinstance(keys, str) else list(keys)
 
@@ -63,7 +63,7 @@ def _no_such_layers(keys: list[str], training: TrainCall) -> str:
     return f"no layer matches the LoRA keys [{listed}]; some that would are {layers}"
 
 
-def dead_schedule(settings: FineTuneSettings, step: int = 0) -> list[Problem]:
+def dead_schedule(settings: LoraRecipe, step: int = 0) -> list[Problem]:
     """Whether the updates from `step` on are made at all, and at a rate worth having."""
     config = settings.lr_schedule
     accumulation = settings.grad_accumulation_steps
@@ -97,7 +97,7 @@ def dead_schedule(settings: FineTuneSettings, step: int = 0) -> list[Problem]:
 
 
 def _earlier_weights(
-    path: Path, weights: dict[str, Any], settings: FineTuneSettings
+    path: Path, weights: dict[str, Any], settings: LoraRecipe
 ) -> Iterator[tuple[str, str]]:
     """Kinds and words. mlx-lm loads whatever names match, in any shape, and says nothing."""
     saved = mx.load(str(path))  # Lazy, so only the header is read.

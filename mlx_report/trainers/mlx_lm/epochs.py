@@ -5,10 +5,10 @@ from pathlib import Path
 
 from ...core.text_files import TextLines
 from . import data as mlx_lm_data
-from .settings import FineTuneSettings
+from .settings import LoraRecipe
 
 
-def with_iters(settings: FineTuneSettings) -> FineTuneSettings:
+def with_iters(settings: LoraRecipe) -> LoraRecipe:
     """An epoch is the whole batches of the training set, since mlx-lm drops the last part."""
     if settings.epochs is None:
         return settings

@@ -13,10 +13,10 @@ from ...core.text_files import TextLines
 from ..base_model import could_be_on_the_hub
 from . import data as mlx_lm_data
 from .data_folder import misnamed_files
-from .settings import FineTuneSettings
+from .settings import LoraRecipe
 
 
-def refuse_the_impossible(settings: FineTuneSettings) -> None:
+def refuse_the_impossible(settings: LoraRecipe) -> None:
     """Raises UsageError."""
     if not (settings.train or settings.test):
         raise UsageError("give --train, --test or both")
@@ -33,7 +33,7 @@ def refuse_the_impossible(settings: FineTuneSettings) -> None:
         check_sections(settings)
 
 
-def check_numbers(settings: FineTuneSettings) -> None:
+def check_numbers(settings: LoraRecipe) -> None:
     """Raises UsageError for one that is out of range."""
 
     def require(name: str, holds: object, rule: str) -> None:
@@ -54,7 +54,7 @@ def check_numbers(settings: FineTuneSettings) -> None:
     require("batch_size", settings.batch_size % ranks == 0, f"a multiple of the {ranks} ranks")
 
 
-def check_paths(settings: FineTuneSettings) -> None:
+def check_paths(settings: LoraRecipe) -> None:
     """Raises UsageError for a model, data or adapter that is not there."""
     data, named_data = settings.data, settings.hf_dataset
     paths = {"--model": settings.model} | ({} if named_data else {"--data": data})
@@ -86,13 +86,13 @@ def _folder_named_nearly(name: str) -> Path | None:
     return path.with_name(near[0]) if near else None
 
 
-def _needed_splits(settings: FineTuneSettings) -> list[str]:
+def _needed_splits(settings: LoraRecipe) -> list[str]:
     training = settings.train
     needed = {"train": training, "valid": training and settings.early_stop, "test": settings.test}
     return [split for split, wanted in needed.items() if wanted]
 
 
-def _check_local_data(settings: FineTuneSettings) -> None:
+def _check_local_data(settings: LoraRecipe) -> None:
     for split in _needed_splits(settings):
         path = Path(settings.data) / f"{split}.jsonl"
         if not path.is_file():
@@ -105,7 +105,7 @@ def _check_local_data(settings: FineTuneSettings) -> None:
             raise UsageError(missing)
 
 
-def check_size(split: str, examples: int, settings: FineTuneSettings) -> None:
+def check_size(split: str, examples: int, settings: LoraRecipe) -> None:
     """Raises UsageError if a split that will be used has less than one batch."""
     size = settings.batch_size
     batches = settings.val_batches if split == "valid" else settings.test_batches
@@ -114,7 +114,7 @@ def check_size(split: str, examples: int, settings: FineTuneSettings) -> None:
         raise UsageError(f"the {split} set has {examples} examples, fewer than --batch-size {size}")
 
 
-def check_sections(settings: FineTuneSettings) -> None:
+def check_sections(settings: LoraRecipe) -> None:
     """The YAML-only settings, which mlx-lm would trip over only after loading the model."""
     import mlx.optimizers
 

@@ -23,7 +23,7 @@ _OURS = {name_of(flag) for flag in FLAGS} - {"report_to", "project_name"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FineTuneSettings(Recipe):
+class LoraRecipe(Recipe):
     """With mlx-lm's defaults filled in.
 
     Attributes:
@@ -55,7 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def from_flags(argv: list[str], stored: dict[str, Any] | None = None) -> FineTuneSettings:
+def from_flags(argv: list[str], stored: dict[str, Any] | None = None) -> LoraRecipe:
     """`stored` are the settings of a run that is being resumed, which flags override."""
     parser = build_parser()
     lengths = {"iters": None, "epochs": None}  # Either flag overrides both of the stored ones.
@@ -66,7 +66,7 @@ def from_flags(argv: list[str], stored: dict[str, Any] | None = None) -> FineTun
     return completed(given, parser)
 
 
-def from_keywords(keywords: dict[str, Any]) -> FineTuneSettings:
+def from_keywords(keywords: dict[str, Any]) -> LoraRecipe:
     """As `fine_tune` takes them. It trains unless it is told only to test."""
     parser = build_parser()
     values, actions = vars(parser.parse_args([])), _actions(parser)
@@ -81,7 +81,7 @@ def from_keywords(keywords: dict[str, Any]) -> FineTuneSettings:
     return completed(values, parser)
 
 
-def completed(given: dict[str, Any], parser: argparse.ArgumentParser) -> FineTuneSettings:
+def completed(given: dict[str, Any], parser: argparse.ArgumentParser) -> LoraRecipe:
     """Fill in what was not given. Raises UsageError for a value that cannot be used."""
     if given["iters"] is not None and given["epochs"] is not None:
         raise UsageError("give --iters or --epochs, not both")
@@ -102,7 +102,7 @@ def completed(given: dict[str, Any], parser: argparse.ArgumentParser) -> FineTun
     ]
     if values["adapter_path"].startswith("~"):  # No shell has seen it, if it came from YAML.
         values["adapter_path"] = str(Path(values["adapter_path"]).expanduser())
-    return dataclasses.replace(FineTuneSettings.of(values), problems=problems)
+    return dataclasses.replace(LoraRecipe.of(values), problems=problems)
 
 
 def _from_yaml(
