@@ -31,6 +31,6 @@ mlx_report(
     "--sample-rows 1 --report-to tensorboard"
 )
 run = find_runs("demo/adapters")[-1]
-mlx_report(f"eval {run.path} --generate --max-tokens 30")
+mlx_report(f"eval {run.path}")
 mlx_report(f"ship {run.path} -o demo/shipped --fuse")
 print(f"\nOpen {(run.path / 'report.html').resolve()}")

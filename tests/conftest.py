@@ -1,6 +1,8 @@
 import compileall
+import contextlib
 import gc
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -90,3 +92,26 @@ def tiny_args(tiny):
         *("--num-layers", "1", "--iters", "20", "--learning-rate", "1e-3", "--save-every", "10"),
         *("--steps-per-report", "5", "--steps-per-eval", "10"),
     ]
+
+
+@pytest.fixture(scope="session")
+def learned(tmp_path_factory):
+    """A project whose `adapters` do their task on a 2-bit `model`. Fusing at 2 bits undoes that."""
+    from mlx_lm import convert
+
+    from examples.tiny import make_data, make_model, teach_to_shrug
+    from tests.support.processes import lora
+
+    with contextlib.chdir(project := tmp_path_factory.mktemp("learned")):
+        teach_to_shrug(make_model("model-float"))
+        convert("model-float", "model", quantize=True, q_bits=2, q_group_size=32)
+        make_data("data", train=44, valid=26, test=26)
+        flags = "--model model --data data --train --num-layers 2 --mask-prompt --iters 200"
+        flags += " --learning-rate 1e-3 --sample-prompt private --sample-max-tokens 1"
+        lora(*flags.split())
+    return project
+
+
+@pytest.fixture
+def _in_a_learned_project(learned):
+    shutil.copytree(learned, ".", dirs_exist_ok=True)

@@ -23,24 +23,27 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.fixture(scope="module")
-def adapters(tiny_args, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("docs") / "adapters"
-    lora(*tiny_args, "--adapter-path", folder)
-    return folder
-
-
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if blocks(p, "python") or blocks(p, "sh")], ids=lambda p: p.name
 )
-def test_the_samples_run(page, adapters, tiny):
-    shutil.copytree(adapters, "adapters", symlinks=True)
+def test_the_samples_run(page, learned, tiny):
+    shutil.copytree(learned, ".", dirs_exist_ok=True)
     Path("train.log").write_text("Iter 10: Train loss 2.000\n")
     placeholders = {"MODEL": str(tiny / "model"), "DATA": str(tiny / "data")}
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         words = [placeholders.get(word, word) for word in shlex.split(line, comments=True)]
         if line.startswith("mlx_report.lora"):
-            lora(*words[1:], "--num-layers", "1", "--iters", "4", "--sample-max-tokens", "2")
+            elsewhere = [] if "--adapter-path" in words else ["--adapter-path", "short"]
+            lora(
+                *words[1:],
+                *elsewhere,
+                "--num-layers",
+                "1",
+                "--iters",
+                "4",
+                "--sample-max-tokens",
+                "2",
+            )
         elif line.startswith("mlx_report "):
             assert main(words[1:]) == 0
         elif line.startswith("mlx_lm."):

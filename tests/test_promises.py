@@ -13,6 +13,7 @@ import pytest
 
 import mlx_report
 from mlx_report import Run
+from mlx_report.cli import main
 from mlx_report.cli.parser import LAUNCHERS, build_parser
 from tests.support.processes import Job, lora
 
@@ -117,24 +118,28 @@ JSON_FIELDS = {
     "best.value best.step best.path best.val_loss objective.key objective.mode",
     "show": "metrics findings ranks keys config environment nearest_save evaluation.loss "
     "evaluation.task evaluation.drift evaluation.step verdict.outcome verdict.examples "
-    "verdict.start verdict.best verdict.interval verdict.leaked verdict.step verdict.too_few",
+    "verdict.start verdict.best verdict.interval verdict.leaked verdict.step verdict.too_few "
+    "verdict.against verdict.controls.name verdict.controls.value verdict.controls.outcome "
+    "verdict.controls.interval",
     "compare": "outcome interval examples rival examples_to_settle seed_groups winner runs "
     "differences warnings",
     "clean": "deleted bytes items",
     "check --model model --data data": "problems splits fitting_length example written",
     "eval .": "data examples results.name results.path results.step results.base results.nll "
     "results.accuracy results.bits_per_byte results.score results.unfinished results.drift "
-    "results.outcome results.interval results.nll_interval results.leaked results.answers",
+    "results.outcome results.interval results.nll_interval results.leaked results.answers "
+    "results.against results.controls scorer",
     "ship . -o out": "path outcome gain_kept bits bytes nll base_nll adapter_nll interval "
-    "examples tried",
+    "examples tried score adapter_score",
 }
 
 
 @pytest.mark.parametrize("command", JSON_FIELDS)
-def test_the_json_fields(command, cli, tiny):
+def test_the_json_fields(command, capsys, tiny):
     shutil.copytree(tiny, ".", dirs_exist_ok=True)
     shutil.copytree(HERE / ".format_1_scored", "adapters/runs/1")
-    printed = json.loads(cli(*command.split(), "--json"))
+    assert main([*command.split(), "--json"]) == command.startswith("ship")  # It has no gain.
+    printed = json.loads(capsys.readouterr().out)
     for field in JSON_FIELDS[command].split():
         value = printed
         for name in field.split("."):

@@ -2,22 +2,24 @@
 
 import sys
 from argparse import Namespace
+from dataclasses import replace
 
 from ..core.formatting import printable
 from ..core.messages import UsageError, tell
+from ..core.settings import flag_of
 from ..delivery.sync import pass_on
 from ..evaluate import drift
 from ..evaluate.adapters import find_adapters, held_still
-from ..evaluate.evaluate import EvalOptions, Result, evaluate
-from ..evaluate.exam import Choice
+from ..evaluate.evaluate import EvalOptions, evaluate
+from ..evaluate.held_out import Choice
 from ..evaluate.keeping import keep
-from ..evaluate.measure import Asking
-from ..evaluate.scorers import EXACT_MATCH, Scorer
 from ..store.run import Run
 from ..trackers.registry import resolve
 from ..views import as_json
 from ..views import evaluation as view
 from ..views.page import refresh_page
+
+_SETTINGS = ("model", "mask_prompt", "answer_after", "shots", "instruction", "chat_template_config")
 
 
 def main(args: Namespace) -> int:
@@ -31,17 +33,10 @@ def main(args: Namespace) -> int:
     except KeyboardInterrupt:
         tell("interrupted. The same command goes on from here")
         raise
-    rows, exam = list(map(_row, results)), results[0].exam
     if args.json:
-        about = {"data": exam.source.name, "examples": len(exam.examples)}
-        print(as_json.dumps(about | {"results": [view.as_json(row) for row in rows]}))
+        print(as_json.dumps(view.as_json(results)))
     else:
-        count = f"{len(exam.examples):,} of the {len(exam.source.rows):,} rows"
-        chose = any(
-            r.adapter and r.adapter.run and exam.is_validation_of(r.adapter.run) for r in results
-        )
-        caveat = ", which also chose the best weights" if chose else ""
-        view.show_evaluation(rows, f"{count} of {exam.source.name}{caveat}", _ship_flags(args))
+        view.show_evaluation(results, _ship_flags(args))
     for run in map(Run, sorted(runs)):
         refresh_page(run.path)
         for line in pass_on(run, args.report_to):
@@ -50,33 +45,34 @@ def main(args: Namespace) -> int:
 
 
 def _ship_flags(args: Namespace) -> list[str]:
-    given = {"--model": args.model, "--data": args.data, "--split": args.split}
-    flags = [word for flag, value in given.items() if value for word in (flag, value)]
+    names = ("data", "split", "scorer", "max_tokens", *_SETTINGS)
+    given = {name: value for name in names if (value := getattr(args, name)) is not None}
+    given.pop("mask_prompt", None)
+    flags = [word for name, value in given.items() for word in (flag_of(name), str(value))]
+    flags += ["--no-generate"] if args.generate is False else []
     return [*flags, "--trust-remote-code"] if args.trust_remote_code else flags
-
-
-def _row(result: Result) -> view.Row:
-    adapter = result.adapter
-    is_adapter = adapter is not None and not adapter.is_whole_model
-    return view.Row(
-        result.name, result.path, result.evaluation, adapter is None, result.base, is_adapter
-    )
 
 
 def _options(args: Namespace) -> EvalOptions:
     """Whatever can be refused is, before a model loads."""
-    if args.max_tokens < 1:
-        raise UsageError(f"--max-tokens must be above 0, not {args.max_tokens}")
     resolve(args.report_to)
-    scorer = Scorer.named(args.scorer or EXACT_MATCH)
     own_prompts = args.drift if isinstance(args.drift, str) else None
-    return EvalOptions(
-        model=args.model,
-        rows=Choice(data=args.data, split=args.split, examples=args.examples),
-        mask_prompt=args.mask_prompt,
-        answer_after=args.answer_after,
-        asking=Asking(scorer, args.max_tokens) if args.scorer or args.generate else None,
+    return replace(
+        examining(args),
         drift_prompts=drift.read_prompts(own_prompts) if args.drift else [],
         drift_source=f"prompts from {own_prompts}" if own_prompts else "everyday prompts",
+    )
+
+
+def examining(args: Namespace) -> EvalOptions:
+    """From the flags that `ship` has too."""
+    if args.scorer and args.generate is False:
+        raise UsageError("--scorer scores answers, and --no-generate asks for none")
+    return EvalOptions(
+        settings={name: value for name, value in vars(args).items() if name in _SETTINGS},
+        rows=Choice(data=args.data, split=args.split, examples=args.examples),
+        generates=args.generate,
+        scorer=args.scorer,
+        max_tokens=args.max_tokens,
         trust_remote_code=args.trust_remote_code,
     )

@@ -74,17 +74,12 @@ def _add_judging_commands(commands: Commands) -> None:
     sub.add_argument("--metric", help="chart this, not the objective")
 
     sub = _command(
-        commands, "eval", "score weights against their base model", "sweep --generate --drift"
+        commands, "eval", "score weights at their task, against three controls", "sweep --drift"
     )
     sub.add_argument("paths", nargs="+", metavar="PATH", help=_WEIGHTS)
     _add_held_out_flags(sub)
     masking = "score the answers alone (default: as trained)"
     sub.add_argument("--mask-prompt", action=argparse.BooleanOptionalAction, help=masking)
-    separator = "what the answer follows in text rows (default: as trained, or found in the rows)"
-    sub.add_argument("--answer-after", metavar="TEXT", help=separator)
-    sub.add_argument("--generate", action="store_true", help="answer each prompt, and score that")
-    sub.add_argument("--scorer", metavar="FILE.py:FUNCTION", help="in place of exact match")
-    sub.add_argument("--max-tokens", type=int, default=256, metavar="N", help="in an answer (256)")
     drift = "measure what changed elsewhere: on everyday prompts, or on FILE's"
     sub.add_argument("--drift", nargs="?", const=True, metavar="FILE", help=drift)
     sub.add_argument("--numbered", action="store_true", help="also the saves along the way")
@@ -99,7 +94,9 @@ def _add_judging_commands(commands: Commands) -> None:
     sub.add_argument("--fuse", action="store_true", help="a whole model, in place of the adapter")
     bits = "fuse, with the adapted layers at these bits; 16 is unquantized"
     sub.add_argument("--bits", type=int, choices=(2, 3, 4, 5, 6, 8, 16), help=bits)
-    keep = "how much of the adapter's fall in loss the files must keep (0.9)"
+    plain = "fuse, with no layer quantized, as Transformers needs it"
+    sub.add_argument("--dequantize", action="store_true", help=plain)
+    keep = "how much of the adapter's gain the files must keep (0.9)"
     sub.add_argument("--keep", type=float, default=0.9, metavar="SHARE", help=keep)
     _add_held_out_flags(sub)
 
@@ -218,6 +215,19 @@ def _add_held_out_flags(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--split", choices=("valid", "test"), help="default: test, if there is one")
     examples = "rows to score (500; -1 is all)"
     sub.add_argument("--examples", type=_count_or_all, default=500, metavar="N", help=examples)
+    asking = "answer each prompt, and score that (default: where rows have prompts)"
+    sub.add_argument("--generate", action=argparse.BooleanOptionalAction, help=asking)
+    scorers = "label, number, json, tools, sql, text, chrf, exact, or FILE.py:FUNCTION"
+    sub.add_argument("--scorer", metavar="NAME", help=f"{scorers} (default: by the answers)")
+    longest = "in an answer (default: by the expected ones)"
+    sub.add_argument("--max-tokens", type=int, metavar="N", help=longest)
+    shots = "training rows in the prompted base's prompt (8, or one for each label)"
+    sub.add_argument("--shots", type=int, metavar="N", help=shots)
+    sub.add_argument("--instruction", metavar="TEXT", help="what to tell the prompted base")
+    options = "options for the chat template (default: prompts as in training)"
+    sub.add_argument("--chat-template-config", metavar="JSON", help=options)
+    separator = "what the answer follows in text rows (default: as trained, or found in the rows)"
+    sub.add_argument("--answer-after", metavar="TEXT", help=separator)
     sub.add_argument("--trust-remote-code", action="store_true", help="as in mlx-lm")
     _add_json_flag(sub)
 

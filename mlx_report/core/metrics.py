@@ -7,11 +7,8 @@ from operator import attrgetter
 from typing import Any, Literal
 
 Mode = Literal["min", "max"]
-ResultKind = Literal[
-    "validation", "loss", "task", "drift"
-]  # of the stored results that it comes from
-
-
+# Of the stored results that a metric comes from. A validation's hold its task's, if it had one.
+ResultKind = Literal["validation", "loss", "task", "drift"]
 ENOUGH_EXAMPLES = 25  # With fewer, the intervals cover less often than they say.
 
 
@@ -22,6 +19,7 @@ class Metric:
     Attributes:
         is_by_token: It compares only between models with the same network and tokens.
         is_a_share: It is shown as a percentage.
+        part: Of an example: all that it teaches, its answer's tokens, or the model's reply.
     """
 
     key: str
@@ -32,6 +30,7 @@ class Metric:
     weight: Callable[[Any], float] = attrgetter("tokens")
     is_by_token: bool = True
     is_a_share: bool = False
+    part: Literal["learned", "answer", "reply"] = "learned"
 
     def cost(self, value: float) -> float:
         """Lower is better."""
@@ -55,7 +54,9 @@ BITS_PER_BYTE = Metric(
     attrgetter("size"),
     is_by_token=False,
 )
-SCORE = Metric("eval/score", "score", "max", "task", attrgetter("score"), _one, is_by_token=False)
+SCORE = Metric(
+    "eval/score", "score", "max", "task", attrgetter("score"), _one, is_by_token=False, part="reply"
+)
 UNFINISHED = Metric(
     "eval/unfinished",
     "never stop",
@@ -65,15 +66,38 @@ UNFINISHED = Metric(
     _one,
     is_by_token=False,
     is_a_share=True,
+    part="reply",
+)
+ANSWER_LOSS = replace(NLL, key="eval/answer_loss", heading="answer loss", part="answer")
+ANSWER_BITS = replace(BITS_PER_BYTE, key="eval/answer_bits_per_byte", part="answer")
+# A greedy answer is right exactly when each of its tokens is the likeliest after those before it.
+ANSWER_ACCURACY = Metric(
+    "eval/answer_accuracy",
+    "answers right",
+    "max",
+    "loss",
+    lambda answer: answer.correct == answer.tokens,
+    attrgetter("is_whole"),
+    is_a_share=True,
+    part="answer",
 )
 DRIFT = Metric("eval/drift", "drift", "min", "drift", attrgetter("divergence"))
 VAL_NLL = replace(NLL, key="val_nll", heading="loss without padding", kind="validation")
 VAL_TOKEN_ACCURACY = replace(TOKEN_ACCURACY, key="val_token_accuracy", kind="validation")
 
-OF_EVAL = {
-    metric.key: metric for metric in (NLL, TOKEN_ACCURACY, BITS_PER_BYTE, SCORE, UNFINISHED, DRIFT)
-}
-OF_A_VALIDATION = {metric.key: metric for metric in (VAL_NLL, VAL_TOKEN_ACCURACY)}
+VAL_ANSWER_LOSS = replace(ANSWER_LOSS, key="val_answer_loss", kind="validation")
+VAL_ANSWER_ACCURACY = replace(ANSWER_ACCURACY, key="val_answer_accuracy", kind="validation")
+VAL_SCORE = replace(SCORE, key="val_score", kind="validation")
+
+
+def _by_key(*metrics: Metric) -> dict[str, Metric]:
+    return {metric.key: metric for metric in metrics}
+
+
+OF_EVAL = _by_key(SCORE, ANSWER_LOSS, NLL, TOKEN_ACCURACY, BITS_PER_BYTE, UNFINISHED, DRIFT)
+OF_A_VALIDATION = _by_key(
+    VAL_ANSWER_LOSS, VAL_ANSWER_ACCURACY, VAL_SCORE, VAL_NLL, VAL_TOKEN_ACCURACY
+)
 
 
 def metric_for(key: str) -> Metric | None:
@@ -81,3 +105,9 @@ def metric_for(key: str) -> Metric | None:
     if key in ("val_loss", "val_perplexity"):
         return VAL_NLL
     return OF_EVAL.get(key) or OF_A_VALIDATION.get(key)
+
+
+def name_of_metric(key: str) -> str:
+    """For a sentence."""
+    names = {"train_loss": "training loss", "val_loss": "validation loss"}
+    return (names | {VAL_ANSWER_LOSS.key: "answer loss"}).get(key, key)

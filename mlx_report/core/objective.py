@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple, Self, get_args
 
 from .formatting import words_in
 from .messages import UsageError
-from .metrics import OF_EVAL
 from .metrics import Mode as Mode
+from .metrics import metric_for
 
 Split = Literal["train", "validation", "test"]
 MODES: tuple[Mode, ...] = get_args(Mode)
@@ -71,8 +71,8 @@ VALIDATION_LOSS = Objective("val_loss", "min")
 
 def usual_mode(key: str) -> Mode | None:
     """The better direction of a metric with a usual name, such as `eval/loss` or `valAcc`."""
-    if key in OF_EVAL:
-        return OF_EVAL[key].mode
+    if metric := metric_for(key):
+        return metric.mode
     words = _meaning(key).words
     # The last word names the quantity: `top1_error` is an error, and `loss_scale` no loss.
     return _DIRECTIONS.get(words[-1]) if words and "rejected" not in words else None

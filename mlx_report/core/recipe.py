@@ -58,7 +58,9 @@ class Recipe:
         help="Continue the run whose weights are in the adapter's folder.",
     )
     monitor: str | None = setting(
-        None, metavar="KEY", help="The metric that decides the best (default: val_loss)."
+        None,
+        metavar="KEY",
+        help="The metric that decides the best (default: the validation's loss).",
     )
     mode: Mode | None = setting(None, help="Whether a low or a high value of it is better.")
     no_keep_best: bool = setting(False, Role.WATCHES, help="Do not keep the best weights.")
@@ -90,6 +92,31 @@ class Recipe:
         launcher="lora",
         metavar="TEXT",
         help="What the answer follows in text rows; '' for no answer (default: found in the rows).",
+    )
+    scorer: str | None = setting(
+        None,
+        Role.FIXED | Role.PROTECTS,
+        launcher="lora",
+        metavar="NAME",
+        help="Score the task at each validation, and choose the best by that: auto, label, number, "
+        "json, tools, sql, text, chrf, exact, or FILE.py:FUNCTION.",
+    )
+    shots: int | None = setting(
+        None,
+        Role.WATCHES,
+        launcher="lora",
+        metavar="N",
+        help="The training rows in the prompted base's prompt (default: 8, or one for each label).",
+    )
+    instruction: str | None = setting(
+        None, Role.WATCHES, launcher="lora", metavar="TEXT", help="What to tell the prompted base."
+    )
+    chat_template_config: str | None = setting(
+        None,
+        Role.WATCHES,
+        launcher="lora",
+        metavar="JSON",
+        help="Options for the chat template when it asks (default: prompts as in training).",
     )
     sample_prompt: list[str] | None = setting(
         None,

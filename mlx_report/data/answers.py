@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 _MOST_LABELS, _LONGEST_LABEL = 1000, 80
@@ -48,3 +49,11 @@ class Labels:
         if is_few and repeated >= (1 - _MOST_STRAYS) * self.rows:
             return dict(self._counts.most_common())
         return {}
+
+
+def labels_among(answers: Iterable[str]) -> list[str]:
+    """The commonest first. It is empty if they are not labels."""
+    labels = Labels()
+    for answer in answers:
+        labels.add(answer)
+    return list(labels.counts())

@@ -7,26 +7,28 @@ within a larger. That is what lets two models be compared example by example.
 import functools
 import math
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import crc32c
 
 from ..core.messages import UsageError
-from ..store.results import ExampleLoss
-from ..trainers.mlx_lm.data import RowFormat, Source, prompt_tokens, row_error
-from ..trainers.mlx_lm.scoring import Tally
+from ..store.results import AnswerLoss, ExampleLoss
+from ..trainers.mlx_lm.data import RowFormat, Source, row_error
+from ..trainers.mlx_lm.scoring import Encoded, Tallies
 from .rows import Row, text_of
+from .template import Template
 
 
 @dataclass(frozen=True)
 class Example:
-    """One row as the model sees it.
+    """One row as the model sees it. A row with no prompt is all answer.
 
     Attributes:
         place: Its file and line, in words.
         record: As the file has it.
-        tokens: Up to the length limit. The first `masked` are the prompt's.
+        whole: Its tokens, of which the first `masked` are not learned, and `limit` are kept.
+        answer_range: Where among them the answer is.
     """
 
     id: str
@@ -34,14 +36,29 @@ class Example:
     place: str
     record: Any
     row: Row
-    tokens: list[int]
+    whole: list[int]
     masked: int
-    size: int  # the bytes of the text that it teaches
+    answer_range: tuple[int, int]
+    limit: int
     leaked: bool  # It was trained on.
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.whole[: self.limit]
+
+    @property
+    def encoded(self) -> Encoded:
+        tokens = self.tokens
+        return Encoded(tokens, self.masked, *(min(at, len(tokens)) for at in self.answer_range))
 
     @property
     def is_question(self) -> bool:
         return self.row.is_question
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all of its answer is within the limit."""
+        return self.answer_range[1] <= self.limit
 
     @property
     def prompt(self) -> str:
@@ -50,16 +67,39 @@ class Example:
 
     @property
     def expected(self) -> str:
-        return text_of(self.row.turns[-1])
+        return self.row.answer
 
-    def prompt_tokens(self, tokenizer: Any) -> list[int]:
-        if self.row.text is not None:
-            return list(tokenizer.encode(self.prompt.rstrip(" ")))
-        return prompt_tokens(tokenizer, self.row.asked, self.row.tools)
+    @property
+    def prompt_tokens(self) -> list[int]:
+        """As in training."""
+        return self.whole[: self.answer_range[0]]
 
-    def scored(self, tally: Tally) -> ExampleLoss:
-        tokenization = crc32c.crc32c(array("q", [self.masked, *self.tokens]))
-        return ExampleLoss(self.id, tokenization, self.line, *tally, self.size, self.leaked)
+    @property
+    def answer_tokens(self) -> list[int]:
+        return self.whole[slice(*self.answer_range)]
+
+    def asking(self, row: Row, template: Template) -> "Example | None":
+        """Another row in its place, with only the answer learned. None if the template refuses."""
+        try:
+            tokens = template.tokens(row)
+            start, end = template.answer_range(row, tokens)
+        except Exception:  # A chat template can raise anything.
+            return None
+        return replace(self, row=row, whole=tokens[:end], masked=start, answer_range=(start, end))
+
+    def scored(self, tallies: Tallies) -> ExampleLoss:
+        learned, of_the_answer = tallies
+        is_masked = self.masked > 0
+        size = _size(
+            self.row, is_masked, learned.tokens / max(len(self.whole) - max(self.masked, 1), 1)
+        )
+        answer = None
+        if of_the_answer.tokens:
+            scored = self.answer_tokens[: of_the_answer.tokens]
+            own_size = _size(self.row, True, len(scored) / len(self.answer_tokens))
+            answer = AnswerLoss(_checksum(scored), *of_the_answer, own_size, self.is_whole)
+        tokenization = _checksum([self.masked, *self.tokens])
+        return ExampleLoss(self.id, tokenization, self.line, *learned, size, self.leaked, answer)
 
 
 class HeldOut:
@@ -70,7 +110,8 @@ class HeldOut:
         unreadable: The errors of rows that were passed over.
     """
 
-    def __init__(self, source: Source, limit: int) -> None:
+    def __init__(self, source: Source, limit: int, template: Template | None) -> None:
+        self._template = template
         self.source, self.leaked, self.unreadable = source, set[int](), list[UsageError]()
         self._rows, self._format, self._limit = source.rows, RowFormat(source.rows), limit
 
@@ -106,22 +147,32 @@ class HeldOut:
         try:
             row, record = Row.at(self.source, index), self._rows[index]
             tokens, masked = self._format.tokens(record)
-            kept = tokens[: self._limit]
-            # What is cut off is taken to have as many bytes per token as the rest.
-            share = max(len(kept) - masked, 0) / max(len(tokens) - masked, 1)
-            size = math.ceil(share * _size(row, is_masked=masked > 0))
-            line = self.source.number(index)
-            place, is_leaked = self.source.place(index), index in self.leaked
+            answer_range = max(masked, 1), len(tokens)
+            if row.is_question and self._template is not None:
+                answer_range = self._template.answer_range(row, tokens)
+            where = self.source.number(index), self.source.place(index)
             return Example(
-                row.content_id(), line, place, record, row, kept, masked, size, is_leaked
+                row.content_id(),
+                *where,
+                record,
+                row,
+                tokens,
+                masked,
+                answer_range,
+                self._limit,
+                index in self.leaked,
             )
         except Exception as error:  # A chat template can raise anything.
             raise row_error(self.source, index, error) from error
 
 
-def _size(row: Row, *, is_masked: bool) -> int:
-    """Without the chat template's own text, which differs between models."""
-    if row.text is not None:
-        return len(row.text.encode(errors="replace"))
-    taught = row.turns[-1:] if is_masked else row.turns
-    return sum(len(text_of(each).encode(errors="replace")) for each in taught)
+def _checksum(tokens: list[int]) -> int:
+    return crc32c.crc32c(array("q", tokens))
+
+
+def _size(row: Row, of_the_answer: bool, share: float) -> int:
+    """The bytes of a share of its text, without the template's, which differs between models."""
+    texts = [text_of(each) for each in (row.turns[-1:] if of_the_answer else row.turns)]
+    if row.text is not None and not of_the_answer:
+        texts = [row.text]
+    return math.ceil(share * sum(len(text.encode(errors="replace")) for text in texts))

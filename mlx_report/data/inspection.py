@@ -13,7 +13,8 @@ from .answers import Labels, looks_like_json, parsed
 from .columns import unread_fields
 from .leaks import INDEX, RowHashes, as_table
 from .rows import Row, text_of
-from .template import Fault, Template
+from .template import Template
+from .template_faults import Fault, TemplateFaults
 
 _PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "max": 100}
 _MOST_WORDINGS = 5  # of one kind of fault
@@ -24,7 +25,6 @@ class Inspection:
 
     Attributes:
         faults: The indices of the rows that have each. Some count only if few rows, or most, do.
-        earlier_answers: For each turn that a mask hides, its row's index and a hash of its own.
         valid_json: How many answers are.
     """
 
@@ -32,10 +32,10 @@ class Inspection:
         self.source, self._tokenizer, self.limit = source, tokenizer, max_length
         self.rows = self.checked = self.valid_json = 0
         self.example: Preview | None = None
-        self.lacks_template = self.holds_text = False
+        self.lacks_template = self.holds_text = self.is_masked = False
         self.faults: dict[Fault, array[int]] = defaultdict(lambda: array("q"))
-        self.labels, self.earlier_answers = Labels(), array("q")
-        self._template = Template(tokenizer)
+        self.labels, self._earlier = Labels(), array("q")
+        self._template_faults = TemplateFaults(Template(tokenizer))
         self._ends = {*getattr(tokenizer, "eos_token_ids", ()), tokenizer.eos_token_id}
         self._start = tokenizer.bos_token_id
         self._identities, self._lengths = array("q"), array("i")
@@ -92,10 +92,10 @@ class Inspection:
                 self._note(index, [Fault("broken_json")])
             else:
                 self.valid_json += 1
-        if is_masked:
-            for earlier in row.up_to_each_answer()[:-1]:
-                self.earlier_answers.extend((index, earlier.identity().whole))
-        else:
+        for earlier in row.up_to_each_answer()[:-1]:
+            self._earlier.extend((index, *earlier.identity()))
+        self.is_masked |= is_masked
+        if not is_masked:
             for turn, text in zip(row.turns, texts, strict=True):
                 self._learned_text += len(text)
                 self._prompts_text += len(text) if turn["role"] != "assistant" else 0
@@ -119,7 +119,7 @@ class Inspection:
         if tokens[:2] == [self._start] * 2:
             self._note(index, [Fault("double_bos")])
         if row.text is None:
-            self._note(index, self._template.faults(row, tokens, masked))
+            self._note(index, self._template_faults.of(row, tokens, masked))
         if self.example is None and first < kept:
             source, decode = self.source, self._tokenizer.decode
             self.example = Preview(
@@ -135,6 +135,10 @@ class Inspection:
     def identities(self) -> RowHashes:
         table = as_table(self._identities)
         return table[table[:, INDEX].argsort()]
+
+    def earlier_turns(self) -> RowHashes:
+        """Of each chat up to each answer but its last."""
+        return as_table(self._earlier)
 
     def figures(self) -> SplitFigures:
         lengths = np.array(self._lengths)

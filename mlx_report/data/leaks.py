@@ -2,6 +2,7 @@
 
 import contextlib
 from array import array
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,18 +19,22 @@ def as_table(numbers: "array[int]") -> RowHashes:
     return np.array(numbers, np.int64).reshape(-1, ANSWER + 1)
 
 
-def table_of(source: Source) -> RowHashes:
+def table_of(source: Source, *, with_earlier_turns: bool = False) -> RowHashes:
     numbers = array("q")
     for index in range(len(source.rows)):
         with contextlib.suppress(KeyError, TypeError):  # Nothing is learned from such a row.
             if (row := Row.at(source, index)).has_answer:
-                numbers.extend((index, *row.identity()))
+                for each in row.up_to_each_answer() if with_earlier_turns else [row]:
+                    numbers.extend((index, *each.identity()))
     return as_table(numbers)
 
 
-def leaked_rows(source: Source, trainings: list[RowHashes]) -> set[int]:
+def hashes_of(rows: Iterable[Row]) -> RowHashes:
+    return as_table(array("q", (n for at, row in enumerate(rows) for n in (at, *row.identity()))))
+
+
+def leaked_among(table: RowHashes, trainings: list[RowHashes]) -> set[int]:
     """The indices of those that are in any of the training sets."""
-    table = table_of(source)
     return {index for each in trainings for index in table[leaks(table, each), INDEX].tolist()}
 
 

@@ -10,7 +10,7 @@ from ..findings.problem_kinds import KINDS
 from ..trainers.mlx_lm.data import Source
 from .inspection import Inspection
 from .leaks import ANSWER, INDEX, PROMPT, WHOLE, RowHashes, leaks, seen_in_validation
-from .template import Fault
+from .template_faults import Fault
 
 Faults = dict[Fault, Sequence[int]]  # the indices of the rows that have each
 _LOPSIDED_SHARE = 0.75
@@ -62,11 +62,11 @@ def _between_splits(name: str, tables: dict[str, RowHashes]) -> Faults:
 
 
 def _of_training(split: Inspection, table: RowHashes) -> Faults:
-    earlier = np.array(split.earlier_answers, np.int64).reshape(-1, 2)
-    unlearned = earlier[~np.isin(earlier[:, 1], table[:, WHOLE]), 0].tolist()
+    earlier = split.earlier_turns()
+    unlearned = earlier[~np.isin(earlier[:, WHOLE], table[:, WHOLE]), INDEX].tolist()
     turns = f"{len(unlearned):,} of {len(unlearned) + len(table):,} assistant turns"
     what = f"--mask-prompt learns only a row's last turn, so {turns} are never learned"
-    faults: Faults = {Fault("unlearned_turns", what): unlearned}
+    faults: Faults = {Fault("unlearned_turns", what): unlearned if split.is_masked else []}
     if split.labels.counts():
         pairs = np.unique(table[:, [PROMPT, ANSWER]], axis=0)
         prompts, labels = np.unique(pairs[:, 0], return_counts=True)

@@ -96,6 +96,8 @@ class Row(NamedTuple):
 
     def up_to_each_answer(self) -> list[Self]:
         """A row for each turn of the assistant's that is meant to be learned, and itself last."""
+        if len(self.turns) < 4:
+            return [self]
         ends = (
             end
             for end, turn in enumerate(self.turns[1:-1], 2)

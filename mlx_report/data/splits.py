@@ -4,30 +4,28 @@ import contextlib
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from ..core.digest import digest
 from ..core.messages import UsageError
 from ..core.recipe import Recipe
 from ..core.settings import Role
-from ..store.trained_rows import read_trained_rows
+from ..store.trained_rows import Trained, read_trained_rows
 from ..store.weights import Weights
 from ..trainers.base_model import could_be_on_the_hub
 from ..trainers.mlx_lm import data as mlx_lm_data
 from ..trainers.mlx_lm.data import Source
-from .leaks import RowHashes, table_of
+from .leaks import INDEX, WHOLE, RowHashes, table_of
+from .rows import Row
 from .separators import find_answers, holds_text
+
+_SAMPLED_ROWS = 5000
 
 
 class NoHeldOutData(UsageError):
     """There is nothing to score on, as opposed to something that cannot be read."""
-
-
-class Trained(NamedTuple):
-    """The rows that weights were trained on. Without a record, today's files stand in."""
-
-    tables: list[RowHashes]
-    is_on_record: bool
 
 
 def read_split(recipe: Recipe, split: str, tokenizer: Any) -> Source | None:
@@ -83,9 +81,11 @@ def trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trained:
     tables: dict[int, RowHashes] = {}
     unrecorded, is_on_record = {}, True
     for weights in adapters:
-        recorded = read_trained_rows(weights.run.path) if weights.run else []
-        tables |= {hash(table.tobytes()): table for table in recorded}
-        if not recorded:
+        recorded = read_trained_rows(weights.run.path) if weights.run else Trained([], False)
+        tables |= {hash(table.tobytes()): table for table in recorded.tables}
+        if recorded.tables:
+            is_on_record &= recorded.is_on_record
+        else:
             is_on_record &= _has_its_training_file(weights, held_out)
             recipe = weights.recipe
             if not (recipe.hf_dataset or recipe.data) and held_out and Path(held_out).is_dir():
@@ -94,7 +94,7 @@ def trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trained:
     for recipe in unrecorded.values():
         with contextlib.suppress(UsageError):  # They may be of another kind, or gone.
             if source := read_split(recipe, "train", None):
-                table = table_of(source)
+                table = table_of(source, with_earlier_turns=True)
                 tables[hash(table.tobytes())] = table
     return Trained(list(tables.values()), is_on_record)
 
@@ -112,3 +112,15 @@ def _has_its_training_file(weights: Weights, held_out: str | None) -> bool:
             "has no record of its rows. Restore the file, or name other rows with --data"
         )
     return now is not None and now == then
+
+
+def sample_of(training: Source, table: RowHashes | None = None) -> list[Row]:
+    """Its rows with a prompt and an answer, in an order that follows from their content.
+
+    Args:
+        table: The hashes of its rows, if they are at hand.
+    """
+    table = table_of(training) if table is None else table
+    firsts = np.unique(table[:, WHOLE], return_index=True)[1][:_SAMPLED_ROWS]
+    rows = (Row.at(training, index) for index in table[firsts, INDEX].tolist())
+    return [row for row in rows if row.is_question and not row.has_null_prompt]

@@ -1,28 +1,15 @@
-"""What a chat template does to a row.
+"""A chat template: its markers, and where it puts a row's answer."""
 
-One rule: each message that matters survives it, the prompt is the start of the row, and the
-learned tokens hold the answer.
-"""
-
+import contextlib
 import functools
-import json
 import re
-from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from ..core.sequences import shared_length
 from .markup import has_markers
-from .rows import Message, Row, calls_of, exchange, is_null, reasoning_of, words_of
+from .rows import Message, Row, calls_of, exchange, text_of
 
 _PROMPT, _ANSWER = "Zqx", "Xqz"  # No template has these words.
-_THINKING_OFF = {"enable_thinking": False}
-
-
-class Fault(NamedTuple):
-    """A kind of problem, with words of its own where those of the kind would say too little."""
-
-    kind: str
-    what: str = ""
 
 
 class Frame(NamedTuple):
@@ -37,12 +24,11 @@ class Template:
     """A tokenizer's chat template."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._prompt_fits: dict[Hashable, bool] = {}
+        self.tokenizer = tokenizer
 
     def render(self, turns: list[Message], tools: Any = None, **options: Any) -> str:
         return str(
-            self._tokenizer.apply_chat_template(turns, tools=tools, tokenize=False, **options)
+            self.tokenizer.apply_chat_template(turns, tools=tools, tokenize=False, **options)
         )
 
     @functools.cached_property
@@ -56,11 +42,11 @@ class Template:
     @functools.cached_property
     def markers(self) -> list[str]:
         """The special tokens that it puts around turns. Those of thinking belong in an answer."""
-        thinking = (self._tokenizer.think_start, self._tokenizer.think_end)
+        thinking = (self.tokenizer.think_start, self.tokenizer.think_end)
         text = "".join(self.frame)
         return [
             t
-            for t in self._tokenizer.get_added_vocab()
+            for t in self.tokenizer.get_added_vocab()
             if t in text and t.strip() and t not in thinking
         ]
 
@@ -82,94 +68,49 @@ class Template:
         """Its own, or those of another family."""
         return bool(self._marker_pattern.search(text)) or has_markers(text)
 
-    def faults(self, row: Row, tokens: list[int], masked: int) -> Iterator[Fault]:
-        """`tokens` are the chat's, of which the first `masked` are not learned."""
-        reading = _Reading(self._tokenizer, tokens)
-        for turn in row.asked:
-            yield from self._faults_of(turn, reading, is_the_answer=False)
-        reading.begin_the_answer()
-        yield from self._faults_of(row.turns[-1], reading, is_the_answer=True)
-        if masked and not reading.holds_the_answer(tokens[masked:]):
-            yield Fault("hidden_answer")
-        elif row.asked and not self._begins_with_its_prompt(row, reading):
-            yield Fault("other_prompt")
+    @functools.cached_property
+    def stops(self) -> frozenset[int]:
+        """The end tokens, and that of the template's turns, which some models leave out."""
+        special, after = self.tokenizer.get_added_vocab(), self.frame.after.lstrip()
+        own = [special[marker] for marker in self.markers if after.startswith(marker)]
+        return frozenset([*self.tokenizer.eos_token_ids, *own])
 
-    def _faults_of(
-        self, turn: Message, reading: "_Reading", *, is_the_answer: bool
-    ) -> Iterator[Fault]:
-        content, calls = turn.get("content"), calls_of(turn)
-        # Templates leave out the reasoning of earlier turns by design.
-        if is_the_answer and not reading.passes(reasoning_of(turn)):
-            yield Fault("dropped_reasoning")
-        if isinstance(content, list | dict) and content and reading.passes(repr(content)):
-            if turn["role"] != "tool":
-                yield Fault("python_text")
-        elif not is_null(content) and (is_the_answer or not calls):
-            if not (reading.passes(words_of(turn)) or _is_data_from_a_tool(turn)):
-                yield Fault("dropped_message", _what_is_dropped(turn))
-            if isinstance(content, str) and self.has_markers(content):
-                yield Fault("already_templated")
-        for name, arguments in calls:
-            if not reading.passes(name):
-                yield Fault("dropped_tool_call")
-            elif isinstance(arguments, str) and reading.has_quoted(arguments):
-                yield Fault("quoted_twice")
+    def tokens(self, row: Row) -> list[int]:
+        """As mlx-lm makes them."""
+        if row.text is None:
+            return list(self.tokenizer.apply_chat_template(row.turns, tools=row.tools))
+        tokens, end = list(self.tokenizer.encode(row.text)), self.tokenizer.eos_token_id
+        return tokens if tokens[-1] == end else [*tokens, end]
 
-    def _begins_with_its_prompt(self, row: Row, reading: "_Reading") -> bool:
-        """With thinking on or off. It depends on a row's shape alone, so each is rendered once."""
-        last = row.turns[-1]
-        roles = tuple(each["role"] for each in row.turns[-3:])
-        shape = roles, bool(row.tools), bool(reasoning_of(last)), bool(calls_of(last))
-        if shape not in self._prompt_fits:
-            whole = self.render(row.turns, row.tools)
-            self._prompt_fits[shape] = last["role"] != "assistant" or any(
-                whole.startswith(
-                    self.render(row.asked, row.tools, add_generation_prompt=True, **each).rstrip()
-                )
-                for each in ({}, _THINKING_OFF)
-            )
-        return self._prompt_fits[shape]
+    def asking(self, turns: list[Message], tools: Any = None, **options: Any) -> list[int]:
+        """A chat, ready to be answered. With no template, its last turn is text to continue."""
+        if not self.tokenizer.has_chat_template:
+            return list(self.tokenizer.encode(turns[-1]["content"]))
+        options |= {"tools": tools, "add_generation_prompt": True}
+        return list(self.tokenizer.apply_chat_template(turns, **options))
 
+    def answer_range(self, row: Row, tokens: list[int]) -> tuple[int, int]:
+        """Where among its tokens a question's answer is, with any reasoning and the end token.
 
-class _Reading:
-    """Goes through a rendered row from its start, so that a short text is not found elsewhere."""
+        It starts where the row would differ if it had another answer. So an empty thinking block
+        or a channel's header belongs to the prompt, as they do to each row of the training.
+        """
+        if row.text is None:
+            others = self._with_other_answers(row)
+        else:
+            others = [self.tokenizer.encode(row.asked[0]["content"].rstrip(" "))]
+        start = max(min(shared_length(tokens, other) for other in others), 1)
+        ends = (at + 1 for at in range(start, len(tokens)) if tokens[at] in self.stops)
+        return start, next(ends, len(tokens))
 
-    def __init__(self, tokenizer: Any, tokens: list[int]) -> None:
-        self._tokenizer, self._text, self._at = tokenizer, tokenizer.decode(tokens), 0
-        self._found: list[str] = []
+    def _with_other_answers(self, row: Row) -> list[list[int]]:
+        def tokens_with(answer: Message) -> list[int]:
+            return self.tokens(row._replace(turns=[*row.asked, {"role": "assistant", **answer}]))
 
-    def passes(self, words: str) -> bool:
-        """Whether they come next, as they are or as a template or a tokenizer may spell them."""
-        for spelling in self._spellings(words):
-            if (at := self._text.find(spelling, self._at)) >= 0:
-                self._at = at + len(spelling)
-                self._found.append(spelling)
-                return True
-        return False
-
-    def has_quoted(self, text: str) -> bool:
-        return json.dumps(text, ensure_ascii=False) in self._text
-
-    def begin_the_answer(self) -> None:
-        self._found.clear()
-
-    def holds_the_answer(self, learned: list[int]) -> bool:
-        text = self._tokenizer.decode(learned)
-        return all(spelling in text for spelling in self._found)
-
-    def _spellings(self, words: str) -> Iterator[str]:
-        yield words
-        for each in (words, json.dumps(words, ensure_ascii=False)[1:-1]):
-            tokens = self._tokenizer.encode(each, add_special_tokens=False)
-            yield self._tokenizer.decode(tokens).strip()
-
-
-def _is_data_from_a_tool(turn: Message) -> bool:
-    """Each template has its own way to write that."""
-    return turn["role"] == "tool" and not isinstance(turn["content"], str)
-
-
-def _what_is_dropped(turn: Message) -> str:
-    if isinstance(turn["content"], str):
-        return f"the chat template leaves out the turns of the role {turn['role']!r:.30}"
-    return "the chat template leaves out content that is not a string"
+        words = _PROMPT if text_of(row.turns[-1]).lstrip().startswith(_ANSWER[0]) else _ANSWER
+        others = [tokens_with({"content": words})]
+        if row.tools and not calls_of(row.turns[-1]):  # Whether to call one is part of the answer.
+            call = {"type": "function", "function": {"name": words, "arguments": {}}}
+            with contextlib.suppress(Exception):  # A chat template can raise anything.
+                others.append(tokens_with({"content": "", "tool_calls": [call]}))
+        return others

@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib import metadata
 from typing import Any
 
@@ -12,14 +12,14 @@ import mlx.core as mx
 
 from ..core.digest import digest
 from ..core.messages import tell
-from ..data.examples import Example
 from ..loop.progress import ProgressMeter
 from ..store.base import what_differs
 from ..store.results import Basis
 from ..store.weights import Weights
 from ..trainers.base_model import identify_base
+from ..trainers.mlx_lm.answering import Answering
 from ..trainers.mlx_lm.models import Model, loaded
-from ..trainers.mlx_lm.scoring import Tally, padded, score_batch
+from ..trainers.mlx_lm.scoring import Encoded, Scoring, Tallies, Tally
 from .cache import ResultCache
 from .measure import Batching
 
@@ -67,32 +67,47 @@ class Candidate:
             rows,
         )
 
-    def tallies(self, examples: Sequence[Example], batching: Batching) -> list[Tally]:
+    def tallies(self, rows: Sequence[Encoded], batching: Batching, job: str) -> list[Tallies]:
+        scoring = Scoring(self.model.network, rows, batching.max_length)
+
         def score(batch: list[Any]) -> list[Any]:
-            tallies = score_batch(self.model.network, *padded(batch, batching.max_length)).tallies
+            tallies = scoring.batch(batch).tallies
             mx.clear_cache()
-            return [[each.nll if math.isfinite(each.nll) else None, *each[1:]] for each in tallies]
+            return [
+                [(str(part.nll), *part[1:]) for part in each] for each in tallies
+            ]  # JSON has no inf.
 
-        inputs = [(each.tokens, each.masked) for each in examples]
-        tallies = self.cached_map("loss", inputs, batching.size, score)
-        return [Tally(math.inf if nll is None else nll, *counts) for nll, *counts in tallies]
+        def tally(nll: str, tokens: int, correct: int) -> Tally:
+            return Tally(math.inf if math.isnan(float(nll)) else float(nll), tokens, correct)
 
-    def answers(self, prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
-        ends = sorted(self.model.tokenizer.eos_token_ids)
-        return self.cached_map(
-            "answers",
-            [(prompt, max_tokens, ends) for prompt in prompts],
-            _PROMPTS_AT_ONCE,
-            lambda batch: self.model.answer([prompt for prompt, *_ in batch], max_tokens),
+        found = self.cached_map("tallies", rows, batching.size, score, job)
+        return [Tallies(tally(*learned), tally(*answer)) for learned, answer in found]
+
+    def answers(
+        self, prompts: list[list[int]], stops: Collection[int], max_tokens: int, job: str
+    ) -> list[list[int]]:
+        answering = Answering(self.model.network, prompts, stops, max_tokens)
+        order = sorted(range(len(prompts)), key=lambda at: len(prompts[at]))  # for less padding
+        how = "answers", max_tokens, sorted(stops)
+        found = self.cached_map(
+            how, [prompts[at] for at in order], _PROMPTS_AT_ONCE, answering.batch, job
         )
+        return [answer for _, answer in sorted(zip(order, found, strict=True))]
 
     def cached_map(
-        self, job: str, inputs: Sequence[Any], at_once: int, work: Callable[[list[Any]], list[Any]]
+        self,
+        how: Any,
+        inputs: Sequence[Any],
+        at_once: int,
+        work: Callable[[list[Any]], list[Any]],
+        job: str,
     ) -> list[Any]:
         """Each input's result, from the cache where it has one. Both must fit into JSON."""
-        keys = [digest((job, each)) for each in inputs]
+        keys = [digest((how, each)) for each in inputs]
         wanted = dict(zip(keys, inputs, strict=True))
         left = [key for key in wanted if key not in self._cache.results]
+        if not left:
+            return [self._cache.results[key] for key in keys]
         done, shown_at = len(wanted) - len(left), time.monotonic()
         prefix = f"{self.name}: {job} "
         with ProgressMeter(len(wanted), prefix=prefix, first_step=done, file=sys.stderr) as bar:

@@ -17,8 +17,8 @@ import numpy as np
 
 from ..core.messages import UsageError
 from ..core.text_files import TextLines
+from ..data.template import Template
 from ..store.results import PromptDrift
-from ..trainers.mlx_lm.data import prompt_tokens
 from .candidate import Candidate
 
 MOST_PROMPTS = 1000
@@ -74,9 +74,12 @@ def references(base: Candidate, prompts: list[str]) -> list[Reference]:
         return [[tokens.tolist(), mx.take_along_axis(table, tokens, axis=-1).tolist()]]
 
     chats = ([{"role": "user", "content": prompt}] for prompt in prompts)
-    asked = [prompt_tokens(base.model.tokenizer, chat) for chat in chats]
-    exchanges = list(zip(asked, base.answers(asked, _ANSWER_TOKENS), strict=True))
-    tables = base.cached_map("likeliest tokens", exchanges, 1, likeliest)
+    template = Template(base.tokenizer)
+    asked = [template.asking([*chat]) for chat in chats]
+    exchanges = list(
+        zip(asked, base.answers(asked, template.stops, _ANSWER_TOKENS, "answers"), strict=True)
+    )
+    tables = base.cached_map("likeliest tokens", exchanges, 1, likeliest, "likeliest tokens")
     return [
         Reference(prompt, *exchange, *table)
         for prompt, exchange, table in zip(prompts, exchanges, tables, strict=True)
@@ -93,7 +96,7 @@ def by_prompt(tuned: Candidate, from_base: list[Reference]) -> list[PromptDrift]
         before, after = (_with_the_rest(each) for each in (base.log_probabilities, own.tolist()))
         return [[max(float(np.sum(before * np.log(before / after))), 0.0), changed]]
 
-    results = tuned.cached_map("drift", from_base, 1, compare)
+    results = tuned.cached_map("drift", from_base, 1, compare, "drift")
     return [
         PromptDrift(base.prompt, divergence, len(base.tokens), changed)
         for base, (divergence, changed) in zip(from_base, results, strict=True)

@@ -1,36 +1,44 @@
 """The order of an evaluation: each base model, and then its adapters, one in memory at a time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import msgspec
+from msgspec import structs
 
 from ..core.digest import digest
-from ..core.formatting import encodable
 from ..core.messages import UsageError, tell
+from ..core.metrics import NLL
 from ..core.recipe import Recipe
 from ..core.settings import Role
 from ..data.splits import trained_rows
 from ..judge.verdict import Evaluation
-from ..store.results import Basis, Drift, Losses, Question, Results, Task
+from ..store.results import Basis, Drift
 from ..store.weights import Weights
-from ..system.secrets import Masker
 from . import drift
-from .candidate import Candidate, candidate
-from .exam import Choice, Exam, prepare_exam
-from .measure import Asking, Measured
+from .candidate import candidate
+from .exam import Baseline, Exam
+from .held_out import Choice, is_validation_of, prepare_exam
+from .method import Method
+from .scorers import AUTOMATIC, NAMES
+from .storable import storable
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions:
-    """The flags of `mlx_report eval`. With no `asking`, nothing is generated."""
+    """The flags of `mlx_report eval`.
 
-    model: str | None = None
+    Attributes:
+        settings: Those of the launcher's that replace the recorded ones, unless they are None.
+        generates: None answers the prompts if there are any.
+    """
+
+    settings: dict[str, Any] = field(default_factory=dict)
     rows: Choice = field(default_factory=Choice)
-    mask_prompt: bool | None = None
-    answer_after: str | None = None
-    asking: Asking | None = None
+    generates: bool | None = None
+    scorer: str | None = None
+    max_tokens: int | None = None
     drift_prompts: list[str] = field(default_factory=list)
     drift_source: str = ""
     trust_remote_code: bool = False
@@ -55,12 +63,12 @@ class Result:
 
 
 @dataclass(frozen=True)
-class _Control:
+class _Base:
     """All that a base model's adapters are compared with."""
 
     result: Result
     basis: Basis
-    measured: Measured
+    baseline: Baseline
     references: list[drift.Reference]
 
 
@@ -70,20 +78,19 @@ def evaluate(adapters: list[Weights], options: EvalOptions) -> Iterator[Result]:
     Raises:
         UsageError: A model or the data cannot be had, or the scorer fails.
     """
-    recipes = [_recipe(adapter, adapters, options) for adapter in adapters]
-    examiner = _Examiner(adapters, options)
-    controls = [examiner.control_for(recipe) for recipe in recipes]
-    yield from (control.result for control in examiner.controls)
-    yield from map(examiner.score, adapters, recipes, controls)
+    recipes = [recipe_for(adapter, adapters, options) for adapter in adapters]
+    examiner = Examiner(adapters, options)
+    bases = [examiner.base_for(recipe) for recipe in recipes]
+    if not examiner.trained.is_on_record:
+        tell("no record shows that these rows were held out when the weights were trained")
+    yield from (base.result for base in examiner.bases)
+    yield from map(examiner.score, adapters, recipes, bases)
 
 
-def _recipe(adapter: Weights, adapters: list[Weights], options: EvalOptions) -> Recipe:
+def recipe_for(adapter: Weights, adapters: list[Weights], options: EvalOptions) -> Recipe:
     """What a whole model does not record, it borrows from the other adapters."""
-    flags = {"model": options.model, "mask_prompt": options.mask_prompt}
-    flags["answer_after"] = options.answer_after
-    own = adapter.recipe.values | {
-        name: value for name, value in flags.items() if value is not None
-    }
+    given = {name: value for name, value in options.settings.items() if value is not None}
+    own = adapter.recipe.values | given
     others = [each.recipe.values | own for each in adapters if not each.is_whole_model]
     if adapter.is_whole_model and others:
         if len({(each.get("model"), each.get("mask_prompt")) for each in others}) > 1:
@@ -98,66 +105,122 @@ def _recipe(adapter: Weights, adapters: list[Weights], options: EvalOptions) -> 
     return recipe
 
 
-class _Examiner:
-    """Scores all on the same rows: those that none of the adapters was trained on."""
+class Examiner:
+    """Scores all in one way, on the same rows: those that none of the adapters was trained on.
+
+    Raises:
+        UsageError: A setting cannot be used, or the rows that were trained on cannot be told.
+    """
 
     def __init__(self, adapters: list[Weights], options: EvalOptions) -> None:
         self._options, self._trusted = options, options.trust_remote_code
-        self._trained = trained_rows(adapters, options.rows.data).tables
-        self._by_settings: dict[str, _Control] = {}
-        self.controls: list[_Control] = []
+        self._method = _method_for([recipe_for(a, adapters, options) for a in adapters], options)
+        self.trained, self._rivals = trained_rows(adapters, options.rows.data), len(adapters)
+        self._by_settings: dict[str, _Base] = {}
+        self.bases: list[_Base] = []
 
-    def control_for(self, recipe: Recipe) -> _Control:
+    def base_for(self, recipe: Recipe) -> _Base:
         key = digest(recipe.given(Role.EXAMPLES))
         if key not in self._by_settings:
             self._by_settings[key] = self._score_base(recipe)
         return self._by_settings[key]
 
-    def _exam(self, model: Candidate, recipe: Recipe) -> Exam:
-        return prepare_exam(recipe, model.tokenizer, self._options.rows, self._trained)
+    def exam(self, tokenizer: Any, recipe: Recipe) -> Exam:
+        return prepare_exam(
+            recipe, tokenizer, self._options.rows, self.trained.tables, self._method
+        )
 
-    def _score_base(self, recipe: Recipe) -> _Control:
-        options, name = self._options, f"base {len(self.controls) + 1}" if self.controls else "base"
+    def _score_base(self, recipe: Recipe) -> _Base:
+        options, name = self._options, f"base {len(self.bases) + 1}" if self.bases else "base"
         with candidate(name, recipe.model, None, trusted=self._trusted) as model:
-            exam = self._exam(model, recipe)
-            if self.controls:
-                _check_same_rows(exam, self.controls[0].result.exam)
-            elif options.asking:
-                _check_questions(exam, options.asking.max_tokens, model)
-            basis, measured = model.basis(exam.rows), exam.put_to(model, options.asking)
-            for earlier in self.controls:
-                if (earlier.basis.base, earlier.measured.losses) == (basis.base, measured.losses):
+            exam = self.exam(model.tokenizer, recipe)
+            if self.bases:
+                _check_same_rows(exam, self.bases[0].result.exam)
+            else:
+                _check_questions(exam, options)
+            basis, baseline = model.basis(exam.rows), exam.baseline(model)
+            for earlier in self.bases:
+                if (earlier.basis.base, earlier.baseline.losses.tuned) == (
+                    basis.base,
+                    baseline.losses.tuned,
+                ):
                     return earlier
+            evaluation = exam.put_to(model, baseline, basis)
             prompts = options.drift_prompts
             references = drift.references(model, prompts) if prompts else []
-        evaluation = evaluation_of(exam, options.asking, measured, measured, basis)
         masking = "prompts masked" if exam.is_masked else "prompts included"
         about = f"{recipe.model}, {masking}, up to {exam.batching.max_length:,} tokens"
         result = Result(name, recipe.model, exam, evaluation, base=about)
-        self.controls.append(_Control(result, basis, measured, references))
-        return self.controls[-1]
+        self.bases.append(_Base(result, basis, baseline, references))
+        return self.bases[-1]
 
-    def score(self, adapter: Weights, recipe: Recipe, control: _Control) -> Result:
-        options, is_whole = self._options, adapter.is_whole_model
+    def score(self, adapter: Weights, recipe: Recipe, base: _Base) -> Result:
+        is_whole = adapter.is_whole_model
         source = (str(adapter.file), None) if is_whole else (recipe.model, adapter)
         with candidate(adapter.name, *source, trusted=self._trusted) as model:
-            exam = self._exam(model, recipe) if is_whole else control.result.exam
-            measured = exam.put_to(model, options.asking)
-            evaluation = evaluation_of(
-                exam, options.asking, control.measured, measured, model.basis(exam.rows)
-            )
+            exam = self.exam(model.tokenizer, recipe) if is_whole else base.result.exam
+            evaluation = exam.put_to(model, base.baseline, model.basis(exam.rows))
+            is_sound = math.isfinite(evaluation.figures()[NLL])
             has_its_tokens = evaluation.losses and evaluation.losses.share_their_tokens
-            if control.references and measured.is_sound and has_its_tokens:
-                moved = drift.by_prompt(model, control.references)
-                found = _storable(Drift(options.drift_source, moved, model.basis()))
+            if base.references and is_sound and has_its_tokens:
+                moved = drift.by_prompt(model, base.references)
+                found = storable(Drift(self._options.drift_source, moved, model.basis()))
                 evaluation = replace(evaluation, drift=found)
-        if not measured.is_sound:
+        if not is_sound:
             tell(f"the loss of {adapter.name} is not finite: its weights are spoiled")
-        evaluation = replace(evaluation, step=adapter.step)
-        is_as_trained, base = not model.other_than_trained, control.result.name
-        return Result(
-            adapter.name, str(adapter.path), exam, evaluation, adapter, is_as_trained, base
+        picked_from = self._rivals * _validations_won(adapter, exam)
+        evaluation = replace(
+            evaluation,
+            step=adapter.step,
+            losses=evaluation.losses
+            and structs.replace(evaluation.losses, picked_from=picked_from),
+            task=evaluation.task and structs.replace(evaluation.task, picked_from=picked_from),
         )
+        is_as_trained = not model.other_than_trained
+        return Result(
+            adapter.name,
+            str(adapter.path),
+            exam,
+            evaluation,
+            adapter,
+            is_as_trained,
+            base.result.name,
+        )
+
+
+def _method_for(recipes: list[Recipe], options: EvalOptions) -> Method:
+    """By the flags, and what all the runs agree on. No stored setting makes us run a file."""
+    shared = {
+        name: value
+        for name, value in recipes[0].values.items()
+        if all(each.values.get(name) == value for each in recipes)
+    }
+    recipe, scorer = Recipe.of(shared), options.scorer
+    if options.generates is False:
+        return Method.of(recipe, None)
+    if scorer is None and recipe.scorer and recipe.scorer not in NAMES:
+        tell(f"the training had a scorer of its own. To use it, give --scorer {recipe.scorer}")
+    scorer = scorer or (recipe.scorer if recipe.scorer in NAMES else AUTOMATIC)
+    return Method.of(recipe, scorer, options.max_tokens)
+
+
+def _validations_won(weights: Weights, exam: Exam) -> int:
+    """How many others they were chosen from, by these very rows."""
+    run = weights.run
+    if run is None or weights.kind != "best" or not is_validation_of(exam, run):
+        return 1
+    return max(int((run.journals.history().loss("validation").steps > 0).sum()), 1)
+
+
+def _check_questions(exam: Exam, options: EvalOptions) -> None:
+    if not exam.questions and (options.generates or options.scorer):
+        raise UsageError(
+            f"scoring the task needs prompts and answers, and {exam.source.name} has none. In text "
+            "rows, --answer-after TEXT says where the answer begins"
+        )
+    longest = max((len(each.answer_tokens) for each in exam.questions), default=0)
+    if longest > exam.max_tokens:
+        tell(f"expected answers have up to {longest:,} tokens, and {exam.max_tokens:,} are allowed")
 
 
 def _check_same_rows(exam: Exam, first: Exam) -> None:
@@ -168,49 +231,3 @@ def _check_same_rows(exam: Exam, first: Exam) -> None:
             f"these adapters have different held-out data, {first.source.name} and "
             f"{exam.source.name}. Choose one with --data"
         )
-
-
-def _check_questions(exam: Exam, max_tokens: int, model: Candidate) -> None:
-    if not exam.questions:
-        raise UsageError(f"--generate needs prompts and answers, and {exam.source.name} has none")
-    longest = max(len(model.tokenizer.encode(each.expected)) for each in exam.questions)
-    if longest >= max_tokens:
-        tell(f"expected answers have up to {longest:,} tokens, and --max-tokens is {max_tokens}")
-
-
-def evaluation_of(
-    exam: Exam, asking: Asking | None, base: Measured, tuned: Measured, basis: Basis
-) -> Evaluation:
-    file = exam.source.name
-    losses = _storable(Losses(file, tuned.losses, base.losses, left_out=exam.left_out, basis=basis))
-    questions = [
-        Question(
-            each.id,
-            each.line,
-            each.prompt,
-            each.expected,
-            base.answers[each.line],
-            tuned.answers[each.line],
-        )
-        for each in exam.questions
-        if each.line in base.answers and each.line in tuned.answers
-    ]
-    if asking is None or not questions:
-        return Evaluation(None, losses)
-    how = asking.scorer.name, asking.scorer.version, asking.max_tokens
-    task = Task(file, exam.source.unit, *how, questions, exam.left_out, basis)
-    return Evaluation(None, losses, _storable(task))
-
-
-def _storable(results: Results) -> Results:
-    """With each of their texts free of secrets, and fit for UTF-8."""
-    masker = Masker()
-
-    def masked(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: masked(item) for name, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [masked(item) for item in value]
-        return masker.text(encodable(value)) if isinstance(value, str) else value
-
-    return msgspec.convert(masked(msgspec.to_builtins(results)), type(results))

@@ -1,110 +1,256 @@
-"""The held-out examples of an evaluation, as one model's tokenizer and settings give them."""
+"""Held-out examples with their controls, as one model's tokenizer and settings give them."""
 
+import functools
+import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from ..core.digest import digest
-from ..core.formatting import counted
-from ..core.messages import UsageError, tell
-from ..core.recipe import Recipe
-from ..data.examples import Example, HeldOut
-from ..data.leaks import RowHashes, leaked_rows
-from ..data.splits import NoHeldOutData, read_split
-from ..judge import stored
-from ..store.run import Run
+from msgspec import structs
+
+from ..data.answers import labels_among
+from ..data.examples import Example
+from ..data.leaks import RowHashes, hashes_of, leaked_among
+from ..data.rows import Row, calls_of
+from ..data.template import Template
+from ..judge.verdict import Evaluation
+from ..store.results import Answer, Basis, Controls, ExampleLoss, Losses, Question, Task
 from ..trainers.mlx_lm.data import Source
-from .measure import Asking, Batching, Measured, Subject, measure
+from .controls import Prompting, after_other_prompts, partners
+from .measure import Batching, Subject, losses_of, replies_of
+from .method import Method
+from .replies import Reply, reply_of
+from .scorers import Scorer
+from .storable import storable
 
-_USUAL_LENGTH, _USUAL_BATCH = 2048, 4  # mlx-lm's defaults
+_SPARE_TOKENS = 32  # for a base that leads up to its answer
+
+
+class Rivals(NamedTuple):
+    """The base model's answers to one question: as it is, and after examples."""
+
+    base: Answer
+    prompted: Answer | None
+
+
+class Baseline(NamedTuple):
+    """All that is measured of a base model. In `losses`, it stands as the tuned one."""
+
+    losses: Losses
+    answers: list[Rivals | None]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choice:
-    """Which rows to score on: by default the training's test set, or else its validation set.
-
-    -1 `examples` takes all.
-    """
-
-    data: str | None = None
-    split: str | None = None
-    examples: int = 500
-
-
-@dataclass(frozen=True)
 class Exam:
-    """The rows to score on.
+    """The rows to score on, and how.
 
     Attributes:
-        left_out: How many of the source's rows were trained on.
-        rows: A checksum of all its rows.
+        training: A sample of the training rows, for the examples and the choice of a scorer.
+        trained: The hashes of all the rows that were trained on.
+        left_out: How many of the source's rows were.
+        rows: A checksum of all the source's rows.
     """
 
     source: Source
     examples: list[Example]
-    left_out: int
-    rows: str
-    is_masked: bool
+    template: Template
     batching: Batching
-
-    def put_to(self, subject: Subject, asking: Asking | None = None) -> Measured:
-        return measure(subject, self.examples, self.batching, asking)
-
-    def is_validation_of(self, run: Run) -> bool:
-        """Whether the run chose its best weights by these rows. Older runs leave only the name."""
-        start = stored.validation(run, 0)
-        if start is None:
-            return Path(self.source.name).name == "valid.jsonl"
-        validated = {each.id for each in start.tuned}
-        shared = sum(each.id in validated for each in self.examples)
-        return 2 * shared >= min(len(validated), len(self.examples))
+    method: Method
+    training: list[Row]
+    trained: list[RowHashes]
+    left_out: int = 0
+    rows: str | None = None
 
     @property
+    def is_masked(self) -> bool:
+        return any(each.masked for each in self.examples)
+
+    @functools.cached_property
+    def _asked(self) -> list[Example]:
+        """The rows that the controls are for."""
+        return [each for each in self.examples if each.is_question and not each.leaked]
+
+    @functools.cached_property
     def questions(self) -> list[Example]:
-        return [example for example in self.examples if example.is_question]
+        """If there is a scorer: each turn of the assistant's that was not trained on."""
+        if self.method.scorer is None:
+            return []
+        rows = self._asked or [each for each in self.examples if each.is_question]
+        earlier = [
+            turn
+            for each in rows
+            for row in each.row.up_to_each_answer()[:-1]
+            if (turn := each.asking(row, self.template))
+        ]
+        seen = leaked_among(hashes_of(each.row for each in earlier), self.trained)
+        unseen = (turn for at, turn in enumerate(earlier) if at not in seen)
+        return sorted([*rows, *unseen], key=lambda each: (each.id, each.line, len(each.row.turns)))
 
+    @functools.cached_property
+    def scorer(self) -> Scorer:
+        if isinstance(named := self.method.scorer, Scorer):
+            return named
+        held_out, decode = [each.row for each in self.questions], self.template.tokenizer.decode
+        turns = [turn for row in self.training for turn in row.up_to_each_answer()]
+        return Scorer.ours(named or "", turns, held_out, decode)
 
-def prepare_exam(recipe: Recipe, tokenizer: Any, choice: Choice, trained: list[RowHashes]) -> Exam:
-    """Without the rows that are in any of the tables of `trained` rows.
+    @functools.cached_property
+    def max_tokens(self) -> int:
+        longest = max((len(each.answer_tokens) for each in self.questions), default=0)
+        fitted = min(longest + longest // 2 + _SPARE_TOKENS, self.batching.max_length)
+        return self.method.max_tokens or fitted
 
-    Raises:
-        NoHeldOutData: There are no rows, or all were trained on.
-        UsageError: They cannot be read.
-    """
-    if choice.data:
-        recipe = recipe.changed(data=choice.data, hf_dataset=None)
-    elif recipe.train_mode not in (None, "sft"):
-        raise NoHeldOutData(
-            f"the rows of a {recipe.train_mode} run have no one answer to score. --data takes a "
-            "folder or a file of chats or completions"
+    @functools.cached_property
+    def _labels(self) -> list[str]:
+        return labels_among(row.answer for row in self.training or [e.row for e in self._asked])
+
+    @functools.cached_property
+    def _prompting(self) -> Prompting | None:
+        if not self._asked:
+            return None
+        wanted = self.method.shots, self.method.instruction
+        prompting = Prompting(self.template, self._asked, self.training, self._labels, *wanted)
+        return prompting if prompting.shots or self.method.instruction else None
+
+    @functools.cached_property
+    def _prompted(self) -> list[Example]:
+        prompting = self._prompting
+        return _shortest_first([prompting.of(each) for each in self._asked] if prompting else [])
+
+    @functools.cached_property
+    def _swapped(self) -> list[Example]:
+        """Labels need none, since the commonest is the best that can be had blind."""
+        return (
+            [] if self._labels else _shortest_first(after_other_prompts(self._asked, self.template))
         )
-    if recipe.mask_prompt is None and Path(recipe.data).exists():
-        # The answers are learned however a model was trained, and the prompts may not be.
-        recipe = recipe.changed(mask_prompt=True)
-    source, limit = _read(recipe, tokenizer, choice.split), recipe.max_seq_length or _USUAL_LENGTH
-    rows = HeldOut(source, limit)
-    rows.leaked = leaked_rows(source, trained)
-    chosen = rows.choose(choice.examples, with_leaked=False)
-    examples = [each for each in chosen if max(each.masked, 1) < len(each.tokens)]
-    if rows.leaked and not chosen:
-        raise NoHeldOutData(
-            f"all {counted(len(rows.leaked), 'row')} of {source.name} were trained on. --split or "
-            "--data names others"
+
+    @functools.cached_property
+    def controls(self) -> Controls:
+        left_out = {}
+        if not self._asked:
+            left_out = dict.fromkeys(("prompted", "blind"), "the rows have no prompts")
+        elif not partners(self._asked):
+            left_out["blind"] = "all the rows have the same prompt"
+        if self._asked and not self._prompted:
+            left_out["prompted"] = self._why_not_prompted()
+        shots = len(self._prompting.shots) if self._prompting else 0
+        return Controls(shots, bool(self.method.instruction), bool(self._labels), left_out)
+
+    def _why_not_prompted(self) -> str:
+        if self.method.shots == 0:
+            return "--shots is 0"
+        if not self.training:
+            return "no training rows were found"
+        return "no example fits the length limit; --instruction needs less room"
+
+    def with_the_bases_controls(self, losses: list[ExampleLoss], base: Subject) -> Losses:
+        """`losses` are the base's own."""
+        return Losses(
+            self.source.name,
+            losses,
+            is_plain_text=not any(each.is_question for each in self.examples),
+            left_out=self.left_out,
+            controls=self.controls,
+            prompted=self._finite(base, self._prompted, "loss after examples"),
+            base_blind=self.blind_losses(base),
         )
-    if not examples:
-        cause = rows.unreadable[0] if rows.unreadable else f"{source.name} has no token to score"
-        raise UsageError(str(cause))
-    if rows.unreadable:
-        tell(f"{rows.unreadable[0]}. Left out: {len(rows.unreadable):,} in all")
-    batching = Batching(max(recipe.batch_size or _USUAL_BATCH, 1), limit)
-    content = digest(sorted(rows.ids.values()))
-    return Exam(source, examples, len(rows.leaked), content, bool(recipe.mask_prompt), batching)
+
+    def blind_losses(self, subject: Subject) -> list[ExampleLoss]:
+        return self._finite(subject, self._swapped, "loss after other prompts")
+
+    def _finite(self, subject: Subject, examples: list[Example], job: str) -> list[ExampleLoss]:
+        losses = losses_of(subject, examples, self.batching, job)
+        return [each for each in losses if math.isfinite(each.nll)]
+
+    def replies(self, subject: Subject, job: str = "answers") -> list[Reply]:
+        return self._replies(subject, self.questions, job)
+
+    def _replies(self, subject: Subject, questions: list[Example], job: str) -> list[Reply]:
+        options = self.method.template_options
+        return replies_of(subject, questions, self.template, self.max_tokens, options, job)
+
+    def rivals(self, base: Subject, own: list[Reply]) -> list[Rivals | None]:
+        """For each question. `own` are the base's replies with no examples."""
+        prompting = self._prompting if self._prompted else None
+        prompted = [prompting.of(each) if prompting else None for each in self.questions]
+        replies = iter(self._replies(base, list(filter(None, prompted)), "answers after examples"))
+        scored = self.scorer.scored
+        return [
+            Rivals(scored(reply, question), scored(next(replies), question) if has_room else None)
+            for question, reply, has_room in zip(self.questions, own, prompted, strict=True)
+        ]
+
+    def task(
+        self, replies: list[Reply], rivals: Sequence[Rivals | None], basis: Basis | None = None
+    ) -> Task:
+        """Raises UsageError if the user's scorer fails."""
+        tuned, (blind, is_constant) = self._scored(replies), self._blind_answers(replies)
+        questions = [
+            Question(
+                each.id,
+                each.line,
+                each.prompt,
+                each.expected,
+                rival.base,
+                own,
+                each.leaked,
+                rival.prompted,
+                without,
+            )
+            for each, own, rival, without in zip(self.questions, tuned, rivals, blind, strict=True)
+            if rival is not None
+        ]
+        how = self.scorer.name, self.scorer.version, self.max_tokens
+        task = Task(
+            self.source.name,
+            self.source.unit,
+            *how,
+            questions,
+            self.left_out,
+            basis,
+            self.controls,
+            self.method.max_tokens is None,
+            is_constant,
+        )
+        return storable(task)
+
+    def _scored(self, replies: list[Reply]) -> list[Answer]:
+        return list(map(self.scorer.scored, replies, self.questions))
+
+    def _blind_answers(self, replies: list[Reply]) -> tuple[Sequence[Answer | None], bool]:
+        """The model's replies to other questions or, if that scores more, the commonest answer."""
+        others = partners(self.questions)
+        if "blind" in self.controls.left_out or not others:
+            return [None] * len(replies), False
+        ways = {False: self._scored([replies[at] for at in others])}
+        ((commonest, count),) = Counter(each.expected for each in self.questions).most_common(1)
+        if count > 1:
+            row = next(each.row for each in self.questions if each.expected == commonest)
+            ways[True] = self._scored([reply_of(commonest, calls_of(row.turns[-1]))] * len(replies))
+        is_constant = max(ways, key=lambda way: (sum(each.score for each in ways[way]), way))
+        return [Answer("", True, each.score) for each in ways[is_constant]], is_constant
+
+    def baseline(self, base: Subject) -> Baseline:
+        losses = self.with_the_bases_controls(losses_of(base, self.examples, self.batching), base)
+        return Baseline(losses, self.rivals(base, self.replies(base)) if self.questions else [])
+
+    def put_to(
+        self, subject: Subject, baseline: Baseline, basis: Basis, *, with_the_blind: bool = True
+    ) -> Evaluation:
+        """Spoiled weights are not asked. Raises UsageError if the user's scorer fails."""
+        own = losses_of(subject, self.examples, self.batching)
+        is_sound = all(math.isfinite(each.nll) for each in own)
+        blind = self.blind_losses(subject) if is_sound and with_the_blind else []
+        losses = structs.replace(
+            baseline.losses, tuned=own, base=baseline.losses.tuned, blind=blind, basis=basis
+        )
+        if not (is_sound and self.questions and len(self.questions) == len(baseline.answers)):
+            return Evaluation(None, storable(losses))
+        return Evaluation(
+            None, storable(losses), self.task(self.replies(subject), baseline.answers, basis)
+        )
 
 
-def _read(recipe: Recipe, tokenizer: Any, split: str | None) -> Source:
-    for name in [split] if split else ["test", "valid"]:
-        if (source := read_split(recipe, name, tokenizer)) is not None:
-            return source
-    what = f"{split}.jsonl" if split else "test.jsonl or valid.jsonl"
-    where = f"{recipe.data} has no {what}" if recipe.data else "no data are recorded"
-    raise NoHeldOutData(f"{where}. --data takes a folder with {what}, or a file of rows")
+def _shortest_first(examples: Sequence[Example | None]) -> list[Example]:
+    return sorted(filter(None, examples), key=lambda each: len(each.whole))

@@ -8,6 +8,7 @@ from typing import Any
 from ..core.digest import digest
 from ..core.messages import UsageError, describe, tell
 from ..core.metrics import DRIFT, NLL, SCORE, ResultKind
+from ..judge.stored import evaluations
 from ..store.events import Entry, Report
 from ..store.journal import add_to_ended_run
 from ..store.results import to_store
@@ -29,7 +30,10 @@ def keep(result: Result) -> Run | None:
     for metric in (NLL, SCORE, DRIFT):
         results: Any = evaluation.results(metric.kind)
         if results is not None:
-            source, ids = _source(result, metric.kind), sorted(evaluation.measurement(metric).parts)
+            source = _source(result, metric.kind)
+            if _first_base(run, metric.kind) not in (None, results.basis.base):
+                source = digest([source, results.basis.base])  # It has other stop tokens.
+            ids = sorted(evaluation.measurement(metric).parts)
             about = {"source": source, "basis": digest([source, ids]), "examples": len(ids)}
             scored, file = to_store(run.path, evaluation.step, metric.kind, results, **about)
             entries.append(scored)
@@ -49,5 +53,13 @@ def _source(result: Result, kind: ResultKind) -> str:
     if kind == "drift" and drift:
         return digest([each.prompt for each in drift.prompts])
     if kind == "task" and task:
-        return digest([exam.rows, task.scorer, task.scorer_version, task.max_tokens])
+        how = [task.scorer, task.scorer_version, exam.method.max_tokens]
+        return digest([exam.rows, *how, exam.method.template_options])
     return digest([exam.rows, exam.is_masked, exam.batching.max_length])
+
+
+def _first_base(run: Run, kind: ResultKind) -> str | None:
+    """That which the run's earliest results of a kind were measured on."""
+    stored: list[Any] = [each.results(kind) for each in evaluations(run)]
+    bases = [each.basis.base for each in stored if each and each.basis]
+    return bases[-1] if bases else None

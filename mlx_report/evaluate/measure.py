@@ -1,13 +1,15 @@
 """What a model makes of held-out examples."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ..data.examples import Example
-from ..store.results import Answer, ExampleLoss
-from ..trainers.mlx_lm.scoring import Tally
-from .scorers import Scorer
+from ..data.template import Template
+from ..store.results import ExampleLoss
+from ..trainers.mlx_lm.scoring import Encoded, Tallies
+from .replies import Reply, read_reply
+
+_PROMPT_END = 12  # tokens, enough for a marker
 
 
 class Batching(NamedTuple):
@@ -18,66 +20,49 @@ class Batching(NamedTuple):
 
 
 class Subject(Protocol):
-    """Anything that can be measured."""
+    """A model in MLX, loaded or in training. `job` names the work, for whoever waits."""
 
-    @property
-    def tokenizer(self) -> Any: ...
+    def tallies(self, rows: Sequence[Encoded], batching: Batching, job: str) -> list[Tallies]:
+        """Each row's sums over the tokens that it teaches, and over its answer's."""
 
-    def tallies(self, examples: Sequence[Example], batching: Batching) -> list[Tally]:
-        """Each example's sums over the tokens that it teaches."""
-
-    def answers(self, prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
+    def answers(
+        self, prompts: list[list[int]], stops: Collection[int], max_tokens: int, job: str
+    ) -> list[list[int]]:
         """Greedy, and without the end token. One that did not stop has `max_tokens`."""
 
 
-class Asking(NamedTuple):
-    """How to put the examples' prompts to a model, and to score its answers."""
-
-    scorer: Scorer
-    max_tokens: int
-
-
-class Reply(NamedTuple):
-    """An answer that is not yet scored."""
-
-    text: str
-    stopped: bool
+def losses_of(
+    subject: Subject, examples: Sequence[Example], batching: Batching, job: str = "loss"
+) -> list[ExampleLoss]:
+    """In the order of the file."""
+    tallies = subject.tallies([each.encoded for each in examples], batching, job)
+    return sorted(map(Example.scored, examples, tallies), key=lambda each: each.line)
 
 
-class Measured(NamedTuple):
-    """`losses` are in the order of the file, and `answers` by line."""
-
-    losses: list[ExampleLoss]
-    answers: dict[int, Answer]
-
-    @property
-    def is_sound(self) -> bool:
-        return all(math.isfinite(each.nll) for each in self.losses)
-
-
-def measure(
-    subject: Subject, examples: Sequence[Example], batching: Batching, asking: Asking | None = None
-) -> Measured:
-    """Spoiled weights are not asked. Raises UsageError if the scorer fails."""
-    losses = map(Example.scored, examples, subject.tallies(examples, batching))
-    measured = Measured(sorted(losses, key=lambda each: each.line), {})
-    if asking is None or not measured.is_sound:
-        return measured
-    questions = [each for each in examples if each.is_question]
-    prompts = [each.prompt_tokens(subject.tokenizer) for each in questions]
-    for each, reply in zip(questions, ask(subject, prompts, asking.max_tokens), strict=True):
-        score = asking.scorer.score(
-            each.place,
-            answer=reply.text,
-            expected=each.expected,
-            prompt=each.prompt,
-            row=each.record,
+def replies_of(
+    subject: Subject,
+    questions: Sequence[Example],
+    template: Template,
+    max_tokens: int,
+    options: dict[str, Any] | None = None,
+    job: str = "answers",
+) -> list[Reply]:
+    """The prompts are as in training, unless there are `options` for the chat template."""
+    prompts = [
+        each.prompt_tokens
+        if options is None or each.row.text is not None
+        else template.asking(each.row.asked, each.row.tools, **options)
+        for each in questions
+    ]
+    answers = subject.answers(prompts, template.stops, max_tokens, job) if prompts else []
+    decode = template.tokenizer.decode
+    return [
+        read_reply(
+            decode(answer),
+            len(answer) < max_tokens,
+            template,
+            decode(prompt[-_PROMPT_END:]),
+            question.row.tools,
         )
-        measured.answers[each.line] = Answer(reply.text, reply.stopped, score)
-    return measured
-
-
-def ask(subject: Subject, prompts: list[list[int]], max_tokens: int) -> list[Reply]:
-    """The part of measuring that needs no expected answer."""
-    answers = subject.answers(prompts, max_tokens)
-    return [Reply(subject.tokenizer.decode(tokens), len(tokens) < max_tokens) for tokens in answers]
+        for question, prompt, answer in zip(questions, prompts, answers, strict=True)
+    ]

@@ -1,44 +1,59 @@
-"""How good an answer is: by exact match, or by the user's own function."""
+"""How good a reply is: by one of our scorers, or by the user's own function."""
 
 import math
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from ..core.messages import UsageError, describe
 from ..core.signatures import signature_of
+from ..data.chats import from_json
+from ..data.examples import Example
+from ..data.rows import Call, Row, calls_of
 from ..store.files import checksum
+from ..store.results import Answer
+from .built_in_scorers import BUILT_IN, Judge, Mark, fitting_scorer
+from .replies import Reply
 
+AUTOMATIC, _TOOLS = "auto", "tools"
+NAMES = (AUTOMATIC, *BUILT_IN, _TOOLS)
 _ARGUMENTS = ("answer", "expected", "prompt", "row")
-
-
-def _exact_match(answer: str, expected: str) -> bool:
-    return answer.strip() == expected.strip()
-
-
-EXACT_MATCH = "exact match"
-BUILT_IN: dict[str, Callable[..., Any]] = {EXACT_MATCH: _exact_match}  # by the name that is shown
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """Gives an answer a number. `version` changes with the user's file."""
+    """Gives a reply to a question its mark. `version` changes with the user's file."""
 
     name: str
-    function: Callable[..., Any]
+    mark: Callable[[Reply, Example], Mark]
     version: int = 0
 
     @classmethod
-    def named(cls, target: str) -> Self:
-        """One of ours, or `file.py:function`. Raises UsageError."""
-        if target in BUILT_IN:
-            return cls(target, BUILT_IN[target])
+    def ours(
+        cls, name: str, training: Sequence[Row], held_out: Sequence[Row], decode: Callable[..., str]
+    ) -> Self:
+        """`auto` goes by the training rows' answers or, with none at hand, by those held out."""
+        rows = training or held_out
+        texts = [row.answer for row in rows if not calls_of(row.turns[-1])]
+        for_texts = fitting_scorer(texts) if name in (AUTOMATIC, _TOOLS) else name
+        known = [row.answer for row in (*training, *held_out) if not calls_of(row.turns[-1])]
+        judge = BUILT_IN[for_texts](known)
+        if name == AUTOMATIC:
+            name = _TOOLS if len(texts) < 0.9 * len(rows) else for_texts
+        return cls(name, lambda reply, question: _with_calls(judge, reply, question, decode))
+
+    @classmethod
+    def in_file(cls, target: str) -> Self:
+        """`file.py:function`. Raises UsageError."""
         file, _, name = target.rpartition(":")
         if not file or not (path := Path(file).expanduser()).is_file():
-            raise UsageError(f"--scorer takes FILE.py:FUNCTION, and {file or name} is not that")
+            raise UsageError(
+                f"--scorer takes {', '.join(NAMES)} or FILE.py:FUNCTION, and {file or name} is "
+                "none of them"
+            )
         sys.path.insert(0, str(path.parent))  # for the files beside it, as in a script
         try:
             function = runpy.run_path(str(path)).get(name)
@@ -46,30 +61,69 @@ class Scorer:
             raise UsageError(f"{file} cannot be run: {describe(error)}") from error
         if not callable(function):
             raise UsageError(f"{file} has no function named {name!r}")
-        scorer = cls(f"{path.name}:{name}", function, checksum(path))
+        own = _UsersFunction(f"{path.name}:{name}", function)
+        return cls(own.name, own, checksum(path))
+
+    def scored(self, reply: Reply, question: Example) -> Answer:
+        """Raises UsageError, which names the row on which the user's function failed."""
+        value, extracted, why = self.mark(reply, question)
+        return Answer(reply.text, reply.stopped, float(value), extracted, why)
+
+
+def _with_calls(judge: Judge, reply: Reply, question: Example, decode: Callable[..., str]) -> Mark:
+    wanted = calls_of(question.row.turns[-1])
+    if not wanted:
+        return (
+            Mark(0, reply.text, "it calls a tool")
+            if reply.calls
+            else judge(reply.text, question.expected)
+        )
+    if not reply.calls:  # A template may have a syntax that no parser knows.
+        is_as_trained = reply.output.split() == decode(question.answer_tokens[:-1]).split()
+        return Mark(1, reply.text) if is_as_trained else Mark(0, None, "it has no valid call")
+    found, right = (sorted(map(_plain_call, each), key=_name) for each in (reply.calls, wanted))
+    if list(map(_name, found)) != list(map(_name, right)):
+        return Mark(0, reply.text, "it calls another tool")
+    if any(found.count(call) != right.count(call) for call in right):
+        return Mark(0, reply.text, "its arguments differ")
+    return Mark(1, reply.text)
+
+
+def _plain_call(call: Call) -> Call:
+    return Call(call.name, from_json(call.arguments) or {})
+
+
+def _name(call: Call) -> str:
+    return call.name
+
+
+class _UsersFunction:
+    """It takes (answer, expected), or any of our arguments by their names."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self.name, self.function = name, function
         try:
-            given, named = scorer._arguments(dict.fromkeys(_ARGUMENTS))
+            given, named = self._arguments(dict.fromkeys(_ARGUMENTS))
             signature_of(function).bind(*given, **named)
         except TypeError as error:
             raise UsageError(
-                f"{scorer.name} must take (answer, expected), or any of "
-                f"{', '.join(_ARGUMENTS)} by those names"
+                f"{name} must take (answer, expected), or any of {', '.join(_ARGUMENTS)} by those "
+                "names"
             ) from error
-        return scorer
 
-    def score(self, where: str, **available: Any) -> float:
-        """Higher is better. Raises UsageError, which names the row `where` it failed."""
-        given, named = self._arguments(available)
+    def __call__(self, reply: Reply, question: Example) -> Mark:
+        values = reply.text, question.expected, question.prompt, question.record
+        given, named = self._arguments(dict(zip(_ARGUMENTS, values, strict=True)))
         try:
             result = self.function(*given, **named)
         except Exception as error:
             raise UsageError(
-                f"{self.name} failed on {where}: {describe(error)}. The answers are kept, so "
-                "another try will be quick"
+                f"{self.name} failed on {question.place}: {describe(error)}"
             ) from error
         if not hasattr(result, "__float__") or not math.isfinite(result):
+            where = question.place
             raise UsageError(f"{self.name} gave {result!r:.60} for {where}, which is no number")
-        return float(result)
+        return Mark(float(result))
 
     def _arguments(self, available: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         parameters = signature_of(self.function).parameters

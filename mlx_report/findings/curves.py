@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from ..core.formatting import number, places
+from ..core.metrics import name_of_metric
 from ..core.objective import loss_key, split_of, usual_mode
 from ..store.history import Curve
 from ..store.run import Run
@@ -55,8 +56,8 @@ class Curves:
             validation=_without_twin(validation),
             held_out=_without_twin(held_out),
             unpadded=_without_twin(nll) if has_nll else None,
-            train_name=_name(training_key(run)),
-            held_out_name=_name(key),
+            train_name=name_of_metric(training_key(run) or ""),
+            held_out_name=name_of_metric(key or ""),
             sign=sign,
             # A language model's loss is in nats. Any other may be on any scale.
             floor=0.02 if advice.has_flags(run) else 0.0,
@@ -78,10 +79,6 @@ def _is_policy_gradient(run: Run, train: Curve) -> bool:
     is_rewarded = any("reward" in key and "chosen" not in key for key in run.keys())
     is_preference = any("chosen" in key for key in run.keys())
     return is_rewarded and not is_preference and bool(np.all(train.values[:1] < _POLICY_LOSS))
-
-
-def _name(key: str | None) -> str:
-    return {"train_loss": "training loss", "val_loss": "validation loss"}.get(key or "", key or "")
 
 
 def _without_twin(curve: Curve) -> Curve:

@@ -6,7 +6,7 @@ from ..core.advice import Advice
 from ..core.formatting import number
 from ..core.metrics import metric_for
 from ..judge import stored
-from ..judge.verdict import Verdict
+from ..judge.verdict import Control
 from ..store.migrations import draws_at_each_validation
 from ..store.run import Run
 from . import advice
@@ -59,7 +59,7 @@ def _has_worsened(run: Run, curves: Curves, at: int, scatters: float) -> bool:
     metric = run.objective and metric_for(run.objective.key)
     if metric and not _draws_anew(run):
         best, last = (stored.measurement(run, metric, int(val.steps[i])) for i in (at, -1))
-        if (found := Verdict.of(best, last)) and not found.has_too_few:
+        if (found := Control.of("base", best, last)) and not found.has_too_few:
             return found.outcome == "worse"
     return bool(now - costs[at] > scatters * _scatter(run, curves))
 

@@ -74,7 +74,7 @@ def _unlike(measured: Mapping[Run, Measurement], objective: Objective) -> list[s
         return unlike + (settings if is_by_token else [])
     if len({each.scale for each in shared}) == 1:
         return unlike
-    if metric is not None and metric.kind == "task":
+    if metric is not None and metric.part == "reply":
         return [*unlike, "scorers or --max-tokens"]
     if not settings and "models" not in unlike:
         return [*unlike, "tokens for the same rows"]

@@ -12,11 +12,11 @@ from ..core.metrics import Metric
 from ..store.results import Basis, Drift, Losses, Task
 from .intervals import Difference
 
-Side = Literal["tuned", "base"]
+Side = Literal["tuned", "base", "prompted", "blind", "base_blind"]
 
 
 class Part(NamedTuple):
-    """An example's part in a metric. A row that is there twice counts twice, as one example."""
+    """An example's part in a metric. A row with two copies, or two turns, is one example."""
 
     total: float
     weight: float
@@ -77,6 +77,11 @@ class Measurement:
         """Two means can stand in one column only if this is equal."""
         return frozenset((each, part.scored_as) for each, part in self.parts.items())
 
+    def weighed_as(self, other: "Measurement") -> Self:
+        """The same answers may have other tokens after another prompt."""
+        parts = self.parts.items()
+        return replace(self, parts={k: p._replace(weight=other.parts[k].weight) for k, p in parts})
+
     def minus(self, other: "Measurement") -> Difference:
         """The two have the same examples."""
         table = [
@@ -117,9 +122,15 @@ def _rows(metric: Metric, results: Losses | Task | Drift, side: Side) -> list[_R
     if isinstance(results, Drift):
         return [_Row(each.prompt, each, each.tokens) for each in results.prompts]
     if isinstance(results, Task):
-        how = results.scorer, results.scorer_version, results.max_tokens
-        return [_Row(each.id, getattr(each, side), how, each.leaked) for each in results.questions]
-    return [
-        _Row(each.id, each, each.tokenization if metric.is_by_token else each.size, each.leaked)
-        for each in getattr(results, side)
-    ]
+        limit = None if results.has_fitted_limit else results.max_tokens
+        how = results.scorer, results.scorer_version, limit
+        rows = [_Row(each.id, getattr(each, side), how, each.leaked) for each in results.questions]
+        return [row for row in rows if row.result is not None]
+    if metric.part == "reply":
+        return _rows(metric, results.task, side) if results.task else []
+    rows = []
+    for each in getattr(results, side):
+        if part := each.answer if metric.part == "answer" else each:
+            scored_as = part.tokenization if metric.is_by_token else part.size
+            rows.append(_Row(each.id, part, scored_as, each.leaked))
+    return rows

@@ -5,8 +5,16 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ..core.messages import UsageError
-from ..core.metrics import OF_EVAL
-from ..core.objective import Mode, Objective, loss_key, split_of, usual_mode, usual_objectives
+from ..core.metrics import OF_EVAL, VAL_ANSWER_LOSS
+from ..core.objective import (
+    VALIDATION_LOSS,
+    Mode,
+    Objective,
+    loss_key,
+    split_of,
+    usual_mode,
+    usual_objectives,
+)
 from ..store.run import Run
 from .stored import on_shared_sources
 
@@ -57,6 +65,8 @@ def on_one_scale(runs: list[Run], fallback: str | None = None) -> list[Run]:
     if own and all(each.is_validation_loss for each in own):
         return runs
     candidates = [each for each, _ in Counter(own).most_common()]
+    if any(each.is_validation_loss for each in own) and all(map(_is_a_held_out_loss, own)):
+        candidates = [VALIDATION_LOSS]  # Only `mlx_report.lora` has the answers' loss too.
     if not own:
         mode = usual_mode(fallback) if fallback else None
         fallbacks = [Objective(fallback, mode)] if fallback and mode else []
@@ -64,6 +74,10 @@ def on_one_scale(runs: list[Run], fallback: str | None = None) -> list[Run]:
     if not candidates:
         return runs
     return [_under(candidates[0], run) for run in runs]
+
+
+def _is_a_held_out_loss(objective: Objective) -> bool:
+    return objective.is_validation_loss or objective.key == VAL_ANSWER_LOSS.key
 
 
 def _under(objective: Objective, run: Run) -> Run:

@@ -5,9 +5,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, Literal, TypeVar
 
-from ..core.metrics import ENOUGH_EXAMPLES, Metric
+from ..core.metrics import ANSWER_BITS, ENOUGH_EXAMPLES, SCORE, Metric
 from .intervals import ALPHA, Interval
 from .measurement import Measurement, averaged, on_shared_examples
+from .verdict import Evaluation
 
 RankingOutcome = Literal["win", "tie", "not_comparable", "unmeasured"]
 Who = TypeVar("Who")
@@ -71,6 +72,16 @@ def rank(entrants: Sequence[Entrant[Who]], *, keep_order: bool = False) -> Ranki
     margin = _margin(entrants)
     wins = max(margin.costs) < 0 and len({each.recipe for each in entrants}) > 1
     return Ranking("win" if wins else "tie", [each.who for each in entrants], margin)
+
+
+def by_evaluation(evaluations: Sequence[Evaluation]) -> list[int]:
+    """Their indices, the leader first: by the task if it was scored, and among equals by loss."""
+    order = list(range(len(evaluations)))
+    for metric in (ANSWER_BITS, SCORE):
+        entrants = [Entrant(at, evaluations[at].measurement(metric)) for at in order]
+        ranked = rank([each for each in entrants if each.measurement]).order
+        order = [*ranked, *(at for at in order if at not in ranked)]
+    return order
 
 
 def _cost(entrant: Entrant[Who]) -> float:

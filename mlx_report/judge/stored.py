@@ -4,7 +4,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..core.metrics import VAL_NLL, Metric
+from msgspec import structs
+
+from ..core.metrics import VAL_ANSWER_LOSS, Metric
 from ..store.results import Basis, Drift, Losses, Task
 from ..store.run import Run
 from ..store.weights import weights_of
@@ -26,7 +28,7 @@ def measurement(run: Run, metric: Metric, step: int) -> Measurement:
 
 
 def verdict(run: Run) -> Verdict | None:
-    """By the validation loss without padding, of the best weights that were kept and validated.
+    """Of the best weights that were kept and validated.
 
     If none were, it is of the step that had the lowest loss.
     """
@@ -35,12 +37,19 @@ def verdict(run: Run) -> Verdict | None:
     kept = weights_of(run, lambda each: each.step in trained and each.kind != "rolled back")
     step = next((each.step for each in kept), None)
     if step is None:
-        curve = history.comparable("val_loss").finite()
+        has_answers = VAL_ANSWER_LOSS.key in history.keys()
+        curve = history.comparable(VAL_ANSWER_LOSS.key if has_answers else "val_loss").finite()
         by_loss = curve.steps[curve.values.argsort(kind="stable")].tolist()
         step = next((each for each in by_loss if each in trained), None)
-    if step is None:
+    start, own = validation(run, 0), validation(run, step) if step else None
+    if start is None or own is None:
         return None
-    return Verdict.of(measurement(run, VAL_NLL, 0), measurement(run, VAL_NLL, step), step)
+    picked_from = len(trained)
+    losses = structs.replace(
+        start, tuned=own.tuned, base=start.tuned, blind=own.blind, picked_from=picked_from
+    )
+    task = own.task and structs.replace(own.task, picked_from=picked_from)
+    return Evaluation(step, losses, task).verdict
 
 
 def has_prompts(run: Run) -> bool:
@@ -73,12 +82,12 @@ def evaluations(run: Run, step: int | None = None) -> Iterator[Evaluation]:
                 yield Evaluation(at, *results)
 
 
-def with_results_on(bases: Collection[Basis], measured: Evaluation, run: Run) -> Evaluation:
-    """What was just measured, with the task and the drift that the run has on the same basis."""
-    found = list(evaluations(run, measured.step))
-    task = next((each.task for each in found if each.task and each.task.basis in bases), None)
-    drift = next((each.drift for each in found if each.drift and each.drift.basis in bases), None)
-    return replace(measured, task=task, drift=drift)
+def with_its_drift(measured: Evaluation, run: Run) -> Evaluation:
+    """What was just measured, with the drift that the run has of the same weights and base."""
+    basis = measured.losses and measured.losses.basis
+    wanted = basis and Basis(basis.weights, basis.base)
+    stored = (each.drift for each in evaluations(run, measured.step) if each.drift)
+    return replace(measured, drift=next((d for d in stored if wanted and d.basis == wanted), None))
 
 
 def on_shared_sources(runs: list[Run]) -> list[Run]:

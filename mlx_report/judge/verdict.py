@@ -1,59 +1,141 @@
-"""Whether training made the model better than it was: pure functions of measurements."""
+"""Whether training made a model better than its controls: pure functions of measurements."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from ..core.metrics import BITS_PER_BYTE, ENOUGH_EXAMPLES, NLL, OF_EVAL, SCORE, Metric
-from ..store.results import Drift, Losses, Task
-from .intervals import Interval
+from ..core.metrics import (
+    ANSWER_ACCURACY,
+    ANSWER_BITS,
+    ANSWER_LOSS,
+    BITS_PER_BYTE,
+    ENOUGH_EXAMPLES,
+    NLL,
+    OF_EVAL,
+    SCORE,
+    Metric,
+)
+from ..store.results import Controls, Drift, Losses, Task
+from .intervals import ALPHA, Interval
 from .measurement import Measurement, Side, on_shared_examples
 
 Outcome = Literal["better", "tie", "worse"]
+ControlName = Literal["base", "prompted", "blind"]
+_LEAST_FAVOURABLE_FIRST = ("worse", "tie", "better")
+_MOST_TELLING_FIRST = ("base", "blind", "prompted")
+# A base's own knowledge ties answers to their prompts, and a little of that outlasts a training on
+# shuffled answers. So the tuned model has to keep more than this share of it.
+_LEFT_BY_A_PLACEBO = 0.2
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """Trained weights against those that they started from. `interval` is of `best - start`.
+class Control:
+    """Tuned weights against one rival, on the same examples. `interval` is of `tuned - value`."""
 
-    `leaked` counts the rows that are left out, because they were trained on.
-    """
-
-    outcome: Outcome
-    examples: int
-    start: float
-    best: float
+    name: ControlName
+    metric: Metric
+    value: float
+    tuned: float
     interval: Interval
-    leaked: int
-    step: int | None
+    examples: int
+    margin: float = 0.0  # by which they have to lead
 
     @classmethod
-    def of(cls, start: Measurement, best: Measurement, step: int | None = None) -> Self | None:
+    def of(
+        cls, name: ControlName, rival: Measurement, tuned: Measurement, alpha: float = ALPHA
+    ) -> Self | None:
         """None if the two have no example in common."""
-        start, best = on_shared_examples([start, best])
-        if not start:
+        rival, tuned = on_shared_examples([rival, tuned])
+        if not rival:
             return None
-        change = best.mean - start.mean
+        rival = rival.weighed_as(tuned)
+        change = tuned.mean - rival.mean
         # Spoiled weights have an infinite loss and no spread, so their interval is a point.
-        interval = (
-            best.minus(start).interval() if math.isfinite(change) else Interval(change, change)
-        )
-        costs = [best.metric.cost(end) for end in interval]
-        outcome: Outcome = "tie"
-        if max(costs) < 0:
-            outcome = "better"
-        elif min(costs) > 0:
-            outcome = "worse"
-        return cls(outcome, len(start), start.mean, best.mean, interval, best.leaked, step)
+        interval = Interval(change, change)
+        if math.isfinite(change):
+            interval = tuned.minus(rival).interval(alpha)
+        return cls(name, tuned.metric, rival.mean, tuned.mean, interval, len(tuned))
+
+    @property
+    def gain(self) -> float:
+        """Above 0 where the tuned weights are ahead."""
+        return -self.metric.cost(self.tuned - self.value)
+
+    @property
+    def outcome(self) -> Outcome:
+        costs = [self.metric.cost(end) for end in self.interval]
+        if max(costs) < -self.margin:
+            return "better"
+        return "worse" if min(costs) > 0 else "tie"
 
     @property
     def has_too_few(self) -> bool:
         return self.examples < ENOUGH_EXAMPLES
 
+    @property
+    def is_undecided(self) -> bool:
+        """A tie with a lead so large that more examples might well confirm it."""
+        width = self.interval.high - self.interval.low
+        return self.outcome == "tie" and (math.isinf(width) or self.gain - self.margin > width / 4)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Tuned weights against each of their controls, the base first.
+
+    Attributes:
+        leaked: How many rows are left out, because they were trained on.
+        picked_from: The number of weights that these were the best of. The intervals allow for it.
+        setup: None for results from before there were other controls than the base.
+    """
+
+    controls: tuple[Control, ...]
+    leaked: int = 0
+    step: int | None = None
+    picked_from: int = 1
+    setup: Controls | None = None
+
+    @property
+    def base(self) -> Control:
+        return self.controls[0]
+
+    def control(self, name: ControlName) -> Control | None:
+        return next((each for each in self.controls if each.name == name), None)
+
+    @property
+    def against(self) -> Control:
+        """The one with the least favourable outcome."""
+        return min(
+            self.controls,
+            key=lambda each: (
+                _LEAST_FAVOURABLE_FIRST.index(each.outcome),
+                _MOST_TELLING_FIRST.index(each.name),
+            ),
+        )
+
+    @property
+    def lacks_the_blind(self) -> bool:
+        """It is measured when a training ends, which this one has not."""
+        is_wanted = self.setup is not None and "blind" not in self.setup.left_out
+        return is_wanted and self.control("blind") is None
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """None while a control that could deny `better` is still to be measured."""
+        outcome = self.against.outcome
+        return None if outcome == "better" and self.lacks_the_blind else outcome
+
+    @property
+    def is_worth_shipping(self) -> bool:
+        """It beats the base and the blind control, though a prompt may do as well."""
+        others = (each for each in self.controls if each.name != "prompted")
+        return all(each.outcome == "better" for each in others) and not self.lacks_the_blind
+
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What was measured of one set of weights, and of their base."""
+    """What was measured of one set of weights, and of their controls."""
 
     step: int | None
     losses: Losses | None
@@ -68,20 +150,65 @@ class Evaluation:
     def measurement(self, metric: Metric, side: Side = "tuned") -> Measurement:
         return Measurement.of(metric, self.results(metric.kind), side)
 
-    def against_base(self, metric: Metric) -> Verdict | None:
-        return Verdict.of(self.measurement(metric, "base"), self.measurement(metric), self.step)
-
-    @property
-    def by_loss(self) -> Verdict | None:
-        """By token or, if the two models have different tokens, by byte."""
-        is_by_token = self.losses is None or self.losses.share_their_tokens
-        return self.against_base(NLL if is_by_token else BITS_PER_BYTE)
-
-    @property
-    def by_task(self) -> Verdict | None:
-        return self.against_base(SCORE)
-
     def figures(self) -> dict[Metric, float]:
         """The mean of each metric that was measured."""
         measurements = map(self.measurement, OF_EVAL.values())
         return {each.metric: each.mean for each in measurements if each}
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """By the task where it was scored, since that is what counts."""
+        return self.by_task or self.by_loss
+
+    @property
+    def by_task(self) -> Verdict | None:
+        if self.task is None:
+            return None
+        blind = self._control("blind", SCORE, self.task)
+        return self._verdict(SCORE, self.task, blind)
+
+    @property
+    def by_loss(self) -> Verdict | None:
+        if (losses := self.losses) is None:
+            return None
+        metric = self._loss_metric(losses)
+        if losses.controls and losses.controls.has_labels:
+            return self._verdict(metric, losses, self._against_the_commonest(losses))
+        blind = self._control("blind", metric, losses)
+        unread, read = self.measurement(metric, "base_blind"), self.measurement(metric, "base")
+        of_the_base = Control.of("blind", unread, read)
+        if blind and of_the_base:
+            blind = replace(blind, margin=_LEFT_BY_A_PLACEBO * max(of_the_base.gain, 0))
+        return self._verdict(metric, losses, blind)
+
+    def _loss_metric(self, losses: Losses) -> Metric:
+        """By byte if the two models have different tokens. Older results know no answers."""
+        has_answers = any(each.answer for each in losses.base)
+        if losses.share_their_tokens:
+            return ANSWER_LOSS if has_answers else NLL
+        return ANSWER_BITS if has_answers else BITS_PER_BYTE
+
+    def _verdict(
+        self, metric: Metric, results: Losses | Task, blind: Control | None
+    ) -> Verdict | None:
+        if (base := self._control("base", metric, results)) is None:
+            return None
+        controls = filter(None, (base, self._control("prompted", metric, results), blind))
+        leaked = self.measurement(metric).leaked
+        return Verdict(tuple(controls), leaked, self.step, results.picked_from, results.controls)
+
+    def _control(self, name: ControlName, metric: Metric, results: Losses | Task) -> Control | None:
+        rival, tuned = self.measurement(metric, name), self.measurement(metric)
+        return Control.of(name, rival, tuned, ALPHA / results.picked_from)
+
+    def _against_the_commonest(self, losses: Losses) -> Control | None:
+        """No way to ignore the question gets more labels right than the commonest one does."""
+        tuned = self.measurement(ANSWER_ACCURACY)
+        if not tuned or "blind" in (losses.controls or Controls()).left_out:
+            return None
+        parts = tuned.parts.items()
+        ((commonest, _),) = Counter(part.scored_as for _, part in parts).most_common(1)
+        constant = {each: p._replace(total=p.scored_as == commonest) for each, p in parts}
+        return Control.of(
+            "blind", replace(tuned, parts=constant), tuned, ALPHA / losses.picked_from
+        )

@@ -13,7 +13,7 @@ from ..store.thinning import thin
 
 _SIZE = (1280, 560)
 _LEFT, _TOP, _RIGHT, _BOTTOM = 110, 70, 1220, 490
-_COLOURS = ("#2563eb", "#e0720b")
+_COLOURS = ("#2563eb", "#e0720b", "#15803d")
 _INK, _RULE = "#5d6775", "#e2e5ea"
 
 

@@ -1,37 +1,31 @@
-"""Write a form of the weights, reload it with mlx-lm, score it, and try a larger one if need be."""
+"""Write a form of the weights, reload it, score it, and try a larger one if need be."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import mlx.core as mx
-
 from ..core.messages import UsageError, describe, tell
-from ..core.publishing import public_part
-from ..core.settings import Role
-from ..data.splits import NoHeldOutData, Trained, trained_rows
-from ..evaluate.adapters import find_adapters
-from ..evaluate.candidate import Candidate, candidate
-from ..evaluate.evaluate import evaluation_of
-from ..evaluate.exam import Choice, Exam, prepare_exam
-from ..evaluate.measure import Measured
-from ..findings.comparison import better_at_the_task, compare
+from ..data.splits import NoHeldOutData
+from ..evaluate.evaluate import EvalOptions, Examiner, Result, recipe_for
+from ..evaluate.held_out import is_validation_of
+from ..evaluate.usage import example_flags, generate_flags, usage_of
 from ..judge import stored
-from ..judge.shipment import MOSTLY_ROUNDING, Packaging, Shipment
+from ..judge.shipment import USUAL_KEEP, Packaging, Shipment, Usage
 from ..judge.verdict import Evaluation
-from ..protection.weights import first_non_finite, load_arrays, save_arrays
-from ..store.files import size_on_disk, write_json
-from ..store.layout import ADAPTER_CONFIG, FUSED_RECIPE, WEIGHTS
+from ..protection.weights import first_non_finite, load_arrays
+from ..store.files import size_on_disk
 from ..store.weights import Weights
 from ..trainers.base_model import name_on_the_hub
 from ..trainers.mlx_lm import fusing
 from ..trainers.mlx_lm.models import loaded
+from .choosing import leader_by_validation, leader_of
 from .destination import Destination
+from .forms import MORE_BITS, AdapterAlone, Form, Fused, Origin
+from .licence import copy_licence, licence_of
 
 # Leaves any pictures in the folder, and returns the card's text. It is given the title.
 WriteCard = Callable[[Shipment, str, Path], str]
-
-_MORE_BITS = (5, 6, 8, fusing.UNQUANTIZED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,40 +34,16 @@ class ShipOptions:
 
     fuse: bool = False
     bits: int | None = None
-    keep: float = 0.9
-    model: str | None = None
-    rows: Choice = field(default_factory=Choice)
-    trust_remote_code: bool = False
-
-
-def choose(path: str) -> Weights:
-    """The one adapter at a path, or the leader of the runs there. Raises UsageError."""
-    adapters = find_adapters([path])
-    by_run = {each.run.path: each for each in adapters if each.run}
-    if adapters[0].is_whole_model:
-        raise UsageError(f"{path} is a whole model, and ship takes a run or an adapter folder")
-    if len(adapters) == 1:
-        return adapters[0]
-    ranking = compare([each.run for each in by_run.values() if each.run]) if by_run else None
-    if len(by_run) < len(adapters) or not (ranking and ranking.winner) or ranking.contest.unlike:
-        listed = ", ".join(str(each.file) for each in adapters[:5])
-        raise UsageError(
-            f"{path} has {len(adapters)} adapters that cannot be ranked. `mlx_report eval` scores "
-            f"them. Name one, such as: {listed}"
-        )
-    chosen = by_run[ranking.winner.path]
-    lead = {"win": "wins", "tie": "leads, though not clearly"}.get(ranking.contest.outcome, "leads")
-    tell(f"of {len(adapters)} runs, {chosen.name} {lead}")
-    if ablest := better_at_the_task(ranking):
-        tell(f"{ablest.name} has the best task score. To ship that one, name {ablest.path}")
-    return chosen
+    dequantize: bool = False
+    keep: float = USUAL_KEEP
+    examining: EvalOptions = field(default_factory=EvalOptions)
 
 
 def ship(
-    adapter: Weights, destination: Destination, options: ShipOptions, write_card: WriteCard
+    adapters: list[Weights], destination: Destination, options: ShipOptions, write_card: WriteCard
 ) -> Shipment:
-    """Raises UsageError if the model, the weights or the room cannot be had."""
-    return _Shipping(adapter, destination, options, write_card).run()
+    """The best of the adapters. Raises UsageError if a model, the weights or room cannot be had."""
+    return _Shipping(adapters, destination, options, write_card).run()
 
 
 class _Shipping:
@@ -81,48 +51,140 @@ class _Shipping:
 
     def __init__(
         self,
-        adapter: Weights,
+        adapters: list[Weights],
         destination: Destination,
         options: ShipOptions,
         write_card: WriteCard,
     ) -> None:
-        self._adapter, self._destination, self._options = adapter, destination, options
-        if not (base := options.model or adapter.recipe.model):
-            raise UsageError(f"{adapter.path} does not name its base model. Give --model")
-        self._base, self._trusted = str(base), options.trust_remote_code
-        self._write_card = write_card
-        self._exam: Exam | None = None
-        self._trained = Trained([], is_on_record=False)
-        self._of_the_base = Measured([], {})
-        destination.check_holds_none_of(base, adapter.file, options.rows.data)
+        self._adapters, self._destination, self._options = adapters, destination, options
+        self._write_card, self._trusted = write_card, options.examining.trust_remote_code
+        self._recipes = {each: recipe_for(each, adapters, options.examining) for each in adapters}
+        for adapter, recipe in self._recipes.items():
+            destination.check_holds_none_of(recipe.model, adapter.file, options.examining.rows.data)
 
     def run(self) -> Shipment:
-        adapter = self._adapter
-        with loaded(self._base, trusted=self._trusted, lazy=True) as model:
+        if len(self._adapters) == 1:  # What can be refused is, before the long scoring.
+            self._look_at(self._adapters[0])
+        origin, shipment = self._scored() or self._unscored()
+        *smaller, largest = self._forms(origin, self._look_at(origin.adapter))
+        for form in smaller:
+            with self._destination.draft() as draft:
+                shipment = self._with_a_try(shipment, form, draft)
+                if shipment.is_good_enough:
+                    return self._publish(shipment, draft)
+        with self._destination.draft() as draft:
+            return self._publish(self._with_a_try(shipment, largest, draft), draft)
+
+    def _look_at(self, adapter: Weights) -> int:
+        """Returns the bits of its base. Raises UsageError if it cannot be shipped."""
+        with loaded(self._recipes[adapter].model, trusted=self._trusted, lazy=True) as model:
             model.add_adapter(adapter)
-            base_bits, size = fusing.base_bits(model), fusing.size_of(model)
-            self._find_exam(model.tokenizer)
-        if self._exam is None and not self._destination.takes("unverified"):
-            raise UsageError(
-                f"{self._destination.name} holds a verified shipment, and this one cannot be "
-                "verified. Name a new folder"
-            )
+            bits, size = fusing.base_bits(model), fusing.size_of(model)
+            self._has_vision = "vision_config" in model.config
         with adapter.reading() as file:
             name, file_size = first_non_finite(load_arrays(str(file))), file.stat().st_size
         if name:
             raise UsageError(f"{adapter.file} is spoiled: its {name} is not finite")
         is_of_the_bases_size = self._options.fuse and self._options.bits is None
         self._destination.check_room(size if is_of_the_bases_size else file_size)
-        shipment = self._measure()
-        *smaller, largest = self._bits_to_try(base_bits, shipment)
-        for bits in smaller:
-            with self._destination.draft() as draft:
-                shipment = self._with_a_try(shipment, draft, bits, base_bits)
-                kept = shipment.gain_kept(shipment.files)
-                if kept is None or shipment.keep <= kept <= MOSTLY_ROUNDING:
-                    return self._publish(shipment, draft)
-        with self._destination.draft() as draft:
-            return self._publish(self._with_a_try(shipment, draft, largest, base_bits), draft)
+        return bits
+
+    def _scored(self) -> tuple[Origin, Shipment] | None:
+        """None if there are no rows to score on."""
+        options = self._options.examining
+        try:
+            examiner = Examiner(self._adapters, options)
+            bases = {each: examiner.base_for(recipe) for each, recipe in self._recipes.items()}
+        except NoHeldOutData as error:
+            if options.rows.data or options.rows.split:
+                raise
+            tell(str(error))
+            return None
+        result = leader_of([examiner.score(a, self._recipes[a], bases[a]) for a in self._adapters])
+        assert result.adapter is not None
+        recipe = self._recipes[result.adapter]
+        origin = replace(
+            self._origin(result.adapter),
+            exam_for=functools.partial(examiner.exam, recipe=recipe),
+            exam=result.exam,
+            baseline=bases[result.adapter].baseline,
+        )
+        shipment = self._with_its_scores(self._shipment(origin), result)
+        return origin, replace(shipment, knows_its_rows=examiner.trained.is_on_record)
+
+    def _unscored(self) -> tuple[Origin, Shipment]:
+        if not self._destination.takes("unverified"):
+            raise UsageError(
+                f"{self._destination.name} holds a verified shipment, and this one cannot be "
+                "verified. Name a new folder"
+            )
+        origin = self._origin(leader_by_validation(self._adapters))
+        return origin, self._shipment(origin)
+
+    def _origin(self, adapter: Weights) -> Origin:
+        base = self._recipes[adapter].model
+        return Origin(adapter, base, self._trusted, self._destination.check_room)
+
+    def _shipment(self, origin: Origin) -> Shipment:
+        adapter, run = origin.adapter, origin.adapter.run
+        counts = run.series("train_examples")[1].tolist() if run else []
+        return Shipment(
+            recipe=adapter.recipe.changed(model=origin.base),
+            hub_base=name_on_the_hub(origin.base),
+            licence=licence_of(origin.base),
+            is_as_trained=True,
+            run=run,
+            training_rows=int(counts[0]) if counts else None,
+            knows_its_rows=False,
+            chose_the_step=False,
+            adapter=Evaluation(adapter.step, None),
+            usage=Usage(),
+            example=generate_flags(Usage(), "Hello"),
+            tried=[],
+            keep=self._options.keep,
+        )
+
+    def _with_its_scores(self, shipment: Shipment, result: Result) -> Shipment:
+        run, measured, usage = shipment.run, result.evaluation, usage_of(result.exam)
+        return replace(
+            shipment,
+            is_as_trained=result.is_as_trained,
+            chose_the_step=bool(run and is_validation_of(result.exam, run)),
+            adapter=stored.with_its_drift(measured, run) if run else measured,
+            usage=usage,
+            example=example_flags(result.exam, usage),
+        )
+
+    def _forms(self, origin: Origin, base_bits: int) -> Sequence[Form]:
+        """Smallest first. With nothing to score on, only the form that rounds least is safe."""
+        options = self._options
+        if options.dequantize:
+            return [Fused(origin, fusing.UNQUANTIZED, base_bits, dequantizes=True)]
+        if not options.fuse:
+            return [AdapterAlone(origin)]
+        if options.bits is not None:
+            ladder = [options.bits]
+        elif origin.adapter.recipe.fine_tune_type == "full":
+            ladder = [base_bits]
+        elif origin.exam is None:
+            ladder = [fusing.UNQUANTIZED]
+        else:
+            ladder = [base_bits, *(bits for bits in MORE_BITS if bits > base_bits)]
+        return [Fused(origin, bits, base_bits) for bits in ladder]
+
+    def _with_a_try(self, shipment: Shipment, form: Form, draft: Path) -> Shipment:
+        tell(f"writing {form.name}")
+        try:
+            form.write(draft)
+            copy_licence(shipment.recipe.model, draft)
+        except (OSError, RuntimeError) as error:  # MLX gives no error number.
+            raise UsageError(f"cannot write {self._destination.name}: {describe(error)}") from error
+        packaging = Packaging(
+            form.name, form.bits, size_on_disk(draft), form.measure(draft), form.gguf
+        )
+        shipment = replace(shipment, tried=[*shipment.tried, packaging])
+        has_lost_vision = self._has_vision and shipment.is_fused and not fusing.has_vision(draft)
+        return replace(shipment, has_lost_vision=has_lost_vision)
 
     def _publish(self, shipment: Shipment, draft: Path) -> Shipment:
         if not self._destination.takes(shipment.outcome):
@@ -130,103 +192,3 @@ class _Shipping:
         card = self._write_card(shipment, self._destination.path.name, draft)
         self._destination.publish(draft, card, shipment.outcome)
         return shipment
-
-    def _find_exam(self, tokenizer: object) -> None:
-        rows = self._options.rows
-        try:
-            self._trained = trained_rows([self._adapter], rows.data)
-            self._exam = self._exam_for(tokenizer)
-        except NoHeldOutData as error:
-            if rows.data or rows.split:
-                raise
-            tell(str(error))
-
-    def _exam_for(self, tokenizer: object) -> Exam:
-        recipe, rows = self._adapter.recipe, self._options.rows
-        return prepare_exam(recipe, tokenizer, rows, self._trained.tables)
-
-    def _against_the_base(self, model: Candidate, exam: Exam | None) -> Evaluation:
-        if exam is None:
-            return Evaluation(None, None)
-        return evaluation_of(
-            exam, None, self._of_the_base, exam.put_to(model), model.basis(exam.rows)
-        )
-
-    def _measure(self) -> Shipment:
-        adapter, exam, run = self._adapter, self._exam, self._adapter.run
-        if exam is not None:
-            with candidate("base", self._base, None, trusted=self._trusted) as model:
-                self._of_the_base = exam.put_to(model)
-        with candidate("adapter", self._base, adapter, trusted=self._trusted) as model:
-            measured = replace(self._against_the_base(model, exam), step=adapter.step)
-            bases = {model.basis(), model.basis(exam.rows if exam else None)}
-        counts = run.series("train_examples")[1].tolist() if run else []
-        return Shipment(
-            recipe=adapter.recipe.changed(model=self._base),
-            hub_base=name_on_the_hub(self._base),
-            is_as_trained=not model.other_than_trained,
-            run=run,
-            training_rows=int(counts[0]) if counts else None,
-            knows_its_rows=self._trained.is_on_record,
-            chose_the_step=bool(run and exam and exam.is_validation_of(run)),
-            adapter=stored.with_results_on(bases, measured, run) if run else measured,
-            tried=[],
-            keep=self._options.keep,
-        )
-
-    def _bits_to_try(self, base_bits: int, shipment: Shipment) -> list[int | None]:
-        """Smallest first. With nothing to score on, only the form that rounds least is safe."""
-        if not self._options.fuse or self._options.bits is not None:
-            return [self._options.bits]
-        if shipment.recipe.fine_tune_type == "full":
-            return [base_bits]
-        if self._exam is None:
-            return [fusing.UNQUANTIZED]
-        return [base_bits, *(bits for bits in _MORE_BITS if bits > base_bits)]
-
-    def _with_a_try(
-        self, shipment: Shipment, draft: Path, bits: int | None, base_bits: int
-    ) -> Shipment:
-        name = _name_of_packaging(bits, base_bits)
-        tell(f"writing {name}")
-        try:
-            self._write(draft, bits)
-        except (OSError, RuntimeError) as error:  # MLX gives no error number.
-            raise UsageError(f"cannot write {self._destination.name}: {describe(error)}") from error
-        source = (
-            (self._base, Weights.foreign(draft / WEIGHTS)) if bits is None else (str(draft), None)
-        )
-        with candidate("reloaded", *source, trusted=self._trusted, afresh=True) as model:
-            if not mx.isfinite(model.model.log_probabilities([0], [])).any():
-                raise UsageError(f"{name} gives no finite output, so nothing was shipped")
-            exam = self._exam
-            if exam and bits is not None:  # Its tokenizer and chat template are on trial too.
-                exam = self._exam_for(model.tokenizer)
-            reloaded = self._against_the_base(model, exam)
-        packaging = Packaging(name, bits, size_on_disk(draft), reloaded)
-        return replace(shipment, tried=[*shipment.tried, packaging])
-
-    def _write(self, draft: Path, bits: int | None) -> None:
-        settings = public_part(self._adapter.recipe.given(Role.LOADS))
-        if hub_base := name_on_the_hub(self._base):
-            settings["model"] = hub_base
-        if bits is None:
-            write_json(draft / ADAPTER_CONFIG, settings)
-            with self._adapter.reading() as file:
-                save_arrays(draft / WEIGHTS, load_arrays(str(file)))  # without its metadata
-            return
-        write_json(draft / FUSED_RECIPE, settings)
-        with loaded(self._base, trusted=self._trusted, lazy=True) as model:
-            model.add_adapter(self._adapter)
-            fusing.fuse(model, bits)
-            self._destination.check_room(fusing.size_of(model))
-            fusing.save(model, draft, with_code=self._trusted)
-
-
-def _name_of_packaging(bits: int | None, base_bits: int) -> str:
-    if bits is None:
-        return "the adapter"
-    if bits == base_bits or base_bits == fusing.UNQUANTIZED:
-        return f"a fused {'unquantized' if bits == fusing.UNQUANTIZED else f'{bits}-bit'} model"
-    layers = "unquantized" if bits == fusing.UNQUANTIZED else f"at {bits} bits"
-    return f"a fused {base_bits}-bit model with the adapted layers {layers}"

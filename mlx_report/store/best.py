@@ -25,7 +25,8 @@ class Best:
     """The best finite `value` of the metric `key`.
 
     Attributes:
-        val_loss: The value if the metric is the validation loss, and otherwise None.
+        val_loss: That of the step, if the metric is the validation loss or one that
+            `mlx_report.lora` measures with it, and otherwise None.
         path: The folder with exactly those weights, if they were kept.
     """
 
@@ -36,8 +37,8 @@ class Best:
     path: Path | None
 
     @classmethod
-    def of(cls, score: Score, path: Path | None) -> Self:
-        val_loss = score.value if score.objective.is_validation_loss else None
+    def of(cls, score: Score, path: Path | None, val_loss: float | None) -> Self:
+        val_loss = score.value if score.objective.is_validation_loss else val_loss
         return cls(score.step, score.objective.key, score.value, val_loss, path)
 
 

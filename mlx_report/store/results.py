@@ -23,6 +23,17 @@ class Basis(msgspec.Struct, frozen=True):
     rows: str | None = None
 
 
+class AnswerLoss(msgspec.Struct, array_like=True, frozen=True):
+    """Sums over the tokens of an example's answer, with its end token."""
+
+    tokenization: int  # a checksum of those tokens alone
+    nll: float
+    tokens: int
+    correct: int
+    size: int
+    is_whole: bool  # The length limit has cut nothing off.
+
+
 class ExampleLoss(msgspec.Struct, array_like=True, frozen=True):
     """Sums over the tokens that an example teaches. Padding is none of them."""
 
@@ -34,50 +45,55 @@ class ExampleLoss(msgspec.Struct, array_like=True, frozen=True):
     correct: int
     size: int  # the bytes of the text behind those tokens
     leaked: bool = False
+    answer: AnswerLoss | None = None
 
 
-class Answer(msgspec.Struct, frozen=True):
-    """What a model made of a prompt."""
+class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a model made of a prompt, what the scorer took from that, and `why` it is wrong."""
 
     text: str
     stopped: bool
     score: float
+    extracted: str | None = None
+    why: str = ""
 
 
-class Question(msgspec.Struct, frozen=True):
-    """A held-out row, with the answers of the base and the tuned model."""
+class Question(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A turn of a held-out row, with the answers of the tuned model and of its controls."""
 
-    id: str
+    id: str  # the row's
     line: int
     prompt: str
     expected: str
     base: Answer
     tuned: Answer
     leaked: bool = False
+    prompted: Answer | None = None
+    blind: Answer | None = None
 
 
-class Losses(msgspec.Struct, omit_defaults=True):
-    """A validation, or an evaluation with the base model's losses on the same examples.
+class Controls(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How the controls were set up.
 
-    `left_out` counts the rows that were not scored, because they were trained on.
+    Attributes:
+        has_labels: The answers are drawn from a few.
+        left_out: Why a control makes no sense for these rows, by its name.
     """
 
-    file: str
-    tuned: list[ExampleLoss]
-    base: list[ExampleLoss] = []
-    is_plain_text: bool = False
-    left_out: int = 0
-    basis: Basis | None = None
-
-    @property
-    def share_their_tokens(self) -> bool:
-        return [each.tokenization for each in self.base] == [
-            each.tokenization for each in self.tuned
-        ]
+    shots: int = 0
+    has_instruction: bool = False
+    has_labels: bool = False
+    left_out: dict[str, str] = {}
 
 
 class Task(msgspec.Struct):
-    """Generated answers, scored."""
+    """Generated answers, scored.
+
+    Attributes:
+        has_fitted_limit: `max_tokens` followed from the expected answers.
+        is_blind_constant: The blind control gives the commonest answer, and not another row's.
+        picked_from: The number of weights that were scored on these rows, to choose among.
+    """
 
     file: str
     unit: str
@@ -87,11 +103,51 @@ class Task(msgspec.Struct):
     questions: list[Question]
     left_out: int = 0
     basis: Basis | None = None
+    controls: Controls | None = None
+    has_fitted_limit: bool = False
+    is_blind_constant: bool = False
+    picked_from: int = 1
 
     @property
     def has_our_scorer(self) -> bool:
         """One of the user's is named for its file, whose checksum is its version."""
         return not self.scorer_version
+
+
+class Losses(msgspec.Struct, omit_defaults=True):
+    """A validation, or an evaluation with the base model's losses on the same examples.
+
+    Attributes:
+        left_out: How many rows were not scored, because they were trained on.
+        prompted: The base's losses, after examples of the task.
+        blind: The tuned model's, after another row's prompt. `base_blind` are the base's.
+        picked_from: The number of weights that were scored on these rows, to choose among.
+        task: A validation's, under `--scorer`.
+    """
+
+    file: str
+    tuned: list[ExampleLoss]
+    base: list[ExampleLoss] = []
+    is_plain_text: bool = False
+    left_out: int = 0
+    basis: Basis | None = None
+    controls: Controls | None = None
+    prompted: list[ExampleLoss] = []
+    blind: list[ExampleLoss] = []
+    base_blind: list[ExampleLoss] = []
+    picked_from: int = 1
+    task: Task | None = None
+
+    @property
+    def share_their_tokens(self) -> bool:
+        """Whether the base and the tuned model were scored on the same tokens of each row."""
+        of_the_base = {each.id: (each.answer or each).tokenization for each in self.base}
+        shared = (each for each in self.tuned if each.id in of_the_base)
+        has_answers = any(each.answer for each in self.base)
+        return all(
+            ((each.answer or each) if has_answers else each).tokenization == of_the_base[each.id]
+            for each in shared
+        )
 
 
 class PromptDrift(msgspec.Struct, frozen=True):

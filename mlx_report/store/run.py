@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..core.arrays import Floats
 from ..core.messages import UsageError
+from ..core.metrics import OF_A_VALIDATION
 from ..core.objective import Objective
 from ..core.recipe import Recipe
 from ..core.status import Status
@@ -161,10 +162,15 @@ class Run:
             folder = Path(os.path.normpath(self.path.resolve() / self._header.best_path))
         if (saved := read_label(folder, self.id)) is not None:
             if saved == score or self._is_ahead(saved, score):
-                return Best.of(saved, folder)
+                return self._as_best(saved, folder)
             if score and saved.step == score.step and saved.objective != score.objective:
-                return Best.of(score, folder)
-        return None if score is None else Best.of(score, None)
+                return self._as_best(score, folder)
+        return None if score is None else self._as_best(score, None)
+
+    def _as_best(self, score: Score, path: Path | None) -> Best:
+        summary = self.summary
+        has_val_loss = score.objective.key in OF_A_VALIDATION and summary.best_step == score.step
+        return Best.of(score, path, summary.best_val_loss if has_val_loss else None)
 
     def _is_ahead(self, saved: Score, reported: Score | None) -> bool:
         """Weights are saved before their score is reported, so a crash can come in between."""

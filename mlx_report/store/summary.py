@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from ..core.config import json_number
+from ..core.metrics import OF_A_VALIDATION
 from ..core.objective import Objective, loss_key
 from ..core.status import STATUSES, Status
 from . import migrations
@@ -39,7 +40,9 @@ class Summary:
     peak_memory: float | None = None
 
     @classmethod
-    def of(cls, history: History) -> Self:
+    def of(cls, history: History, best: Score | None = None) -> Self:
+        """Its best step is that of the lowest validation loss, or a launcher's `best`."""
+
         def recent_median(key: str) -> float | None:
             values = history.curve(key).where(slice(-_RECENT, None)).finite().values
             with np.errstate(over="ignore"):
@@ -49,6 +52,10 @@ class Summary:
         lowest = history.best(
             Objective(loss_key(history.keys(), "validation") or "val_loss", "min")
         )
+        if lowest and best and best.objective.key in OF_A_VALIDATION:
+            curve = history.curve(lowest.objective.key)
+            for value in curve.values[curve.steps == best.step].tolist():
+                lowest = Score(lowest.objective, best.step, value)
         return cls(
             step=history.step,
             seconds=history.seconds,
@@ -121,7 +128,7 @@ def _stored_best(stored: dict[str, Any]) -> Score | None:
 
 
 def _figures(history: History, header: Header) -> tuple[Summary, Score | None]:
-    summary, objective = Summary.of(history), header.objective or history.usual_objective()
-    if not header.has_times:
-        summary = replace(summary, seconds=None)
-    return summary, None if objective is None else history.best(objective)
+    objective = header.objective or history.usual_objective()
+    best = None if objective is None else history.best(objective)
+    summary = Summary.of(history, best)
+    return (summary if header.has_times else replace(summary, seconds=None)), best

@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from typing import NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -12,20 +13,29 @@ from .files import atomic_file
 from .layout import TRAINED_ROWS
 
 
-def write_trained_rows(run: Path, tables: list[NDArray[np.int64]]) -> None:
+class Trained(NamedTuple):
+    """The rows that weights were trained on. Without a whole record, today's files stand in."""
+
+    tables: list[NDArray[np.int64]]
+    is_on_record: bool
+
+
+def write_trained_rows(run: Path, trained: Trained) -> None:
     """A table for its own training set, and one for each that its starting weights had."""
     try:
         with atomic_file(run / TRAINED_ROWS) as file:
-            np.savez(file, *tables)
+            np.savez(file, *trained.tables, is_on_record=trained.is_on_record)
     except OSError as error:
         tell(f"cannot record the training rows in {run}: {error.strerror}")
 
 
-def read_trained_rows(run: Path) -> list[NDArray[np.int64]]:
-    """Empty if the run has no whole record of them."""
+def read_trained_rows(run: Path) -> Trained:
+    """It has no tables if the run has no record of them."""
     with (
         contextlib.suppress(BadZipFile, EOFError, OSError, ValueError),
         np.load(run / TRAINED_ROWS) as tables,
     ):
-        return list(tables.values())
-    return []
+        named = dict(tables)
+        is_on_record = bool(named.pop("is_on_record", False))
+        return Trained(list(named.values()), is_on_record)
+    return Trained([], is_on_record=False)

@@ -14,6 +14,7 @@ from ..core.callback import TrainingCallback
 from ..core.config import plain_config
 from ..core.formatting import printable
 from ..core.messages import UsageError, describe, say, tell
+from ..core.objective import VALIDATION_LOSS
 from ..core.ranks import get_rank
 from ..core.recipe import Recipe
 from ..core.settings import Role, flag_of
@@ -24,6 +25,7 @@ from ..protection.protection import Policy, Protection
 from ..protection.resuming import ResumePoint, agreed
 from ..protection.session import Session
 from ..store.checkpoints import checkpoints_of
+from ..store.layout import RUNS
 from ..store.run import Run
 from ..system.awake import staying_awake
 from ..system.secrets import Masker
@@ -124,7 +126,16 @@ class Launch:
             make_room_to_start(job.weights.parent)
             mention_a_run_cut_short(job.weights.parent)
             return None
-        return resume_point(job.weights, chosen, self._masked_recipe, rescores=job.rescores)
+        point = resume_point(job.weights, chosen, self._masked_recipe, rescores=job.rescores)
+        if point is not None and not self.recipe.monitor:
+            self._keep_the_objective_of(Run(job.weights.parent / RUNS / point.run))
+        return point
+
+    def _keep_the_objective_of(self, run: Run) -> None:
+        """A run goes on by the default that it began with, and that chose its best weights."""
+        if not run.recipe.monitor and run.objective:
+            link = self.reporter.chain_link
+            link.settings = replace(link.settings, objective=run.objective)
 
     def protect(self, training: Training) -> None:
         """Raises UsageError, with the run untouched, if its checkpoint is of another model."""
@@ -195,6 +206,8 @@ class Launch:
                 f"{problem}. Reports still go out; best weights, atomic saves, clean stops, "
                 "--resume and samples are unavailable"
             )
+        if not self.recipe.monitor:  # The trainer alone measures no other.
+            self.reporter.chain_link.started().journal.amend_header(objective=VALIDATION_LOSS)
         return PlainReports(self.reporter)
 
     def _close(self, status: Status) -> None:

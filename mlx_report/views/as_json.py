@@ -14,7 +14,7 @@ from ..findings.rules import findings
 from ..judge.extremes import all_extremes
 from ..judge.selection import setting_of
 from ..judge.stored import evaluation, evaluations, verdict
-from ..judge.verdict import Evaluation, Verdict
+from ..judge.verdict import Control, Evaluation, Verdict
 from ..store.best import Best
 from ..store.files import size_on_disk
 from ..store.run import Run
@@ -55,14 +55,36 @@ def _metrics(run: Run) -> dict[str, Any]:
     return {"metrics": {key: each._asdict() for key, each in all_extremes(run).items()}}
 
 
-def _verdict(found: Verdict | None) -> dict[str, Any] | None:
+def of_verdict(found: Verdict | None) -> dict[str, Any] | None:
+    """`start`, `best` and `interval` are against the base."""
     if found is None:
         return None
-    return vars(found) | {"interval": list(found.interval), "too_few": found.has_too_few}
+    base = found.base
+    return {
+        "outcome": found.outcome,
+        "against": found.against.name,
+        "controls": list(map(_control, found.controls)),
+        "left_out": found.setup.left_out if found.setup else {},
+        "examples": base.examples,
+        "start": base.value,
+        "best": base.tuned,
+        "interval": list(base.interval),
+        "leaked": found.leaked,
+        "step": found.step,
+        "picked_from": found.picked_from,
+        "too_few": base.has_too_few,
+    }
+
+
+def _control(control: Control) -> dict[str, Any]:
+    fields = {
+        name: getattr(control, name) for name in ("name", "value", "tuned", "outcome", "examples")
+    }
+    return fields | {"metric": control.metric.heading, "interval": list(control.interval)}
 
 
 def _evaluation(evaluated: Evaluation) -> dict[str, Any]:
-    verdicts = {"loss": _verdict(evaluated.by_loss), "task": _verdict(evaluated.by_task)}
+    verdicts = {"loss": of_verdict(evaluated.by_loss), "task": of_verdict(evaluated.by_task)}
     return {"step": evaluated.step, "drift": evaluated.figures().get(DRIFT)} | verdicts
 
 
@@ -85,7 +107,7 @@ def full(run: Run) -> dict[str, Any]:
         brief(run)
         | _metrics(run)
         | {
-            "verdict": _verdict(verdict(run)),
+            "verdict": of_verdict(verdict(run)),
             "evaluation": evaluated and _evaluation(evaluated),
             "evaluations": [_one_result(each) for each in evaluations(run)],
             "nearest_save": save._asdict() if save else None,

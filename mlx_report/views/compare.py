@@ -14,7 +14,7 @@ from ..judge.objectives import check_keys
 from ..judge.stored import has_prompts
 from ..store.history import Curve
 from ..store.weights import best_of
-from . import verdicts
+from . import contests
 from .chart import COLOURS, chart
 from .columns import columns
 from .show import default_metrics
@@ -87,7 +87,7 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
     out.print()
     for warning in comparison.warnings:
         out.print(text(f"! {warning}", "yellow"), soft_wrap=True)  # It may end in a command.
-    print_statement(out, verdicts.of_comparison(comparison))
+    print_statement(out, contests.of_comparison(comparison))
     winner = comparison.winner
     if winner is None or winner.best is None or comparison.contest.unlike:
         return
@@ -100,7 +100,7 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
         print_unbroken(out, "Run:", f"{short_path(winner.path)} (those weights were not kept)")
     is_unscored = winner.best.key not in OF_EVAL and SCORE.key not in winner.keys()
     if weights and is_unscored and has_prompts(winner):
-        print_action(out, Action.of("Next", "mlx_report", "eval", *paths, "--generate"))
+        print_action(out, Action.of("Next", "mlx_report", "eval", *paths))
 
 
 def _top(curves: Iterable[Curve]) -> float | None:

@@ -5,6 +5,7 @@ from rich.console import Console
 from ..core.advice import Action, Advice
 from ..core.formatting import counted
 from ..findings.rules import findings
+from ..judge.stored import verdict
 from ..store.layout import PAGE
 from ..store.run import Run
 from ..store.search import runs_in
@@ -24,7 +25,9 @@ def show_ending(run: Run) -> None:
     out.print()
     out.print(headline(run))
     for said in statements:  # `eval` has given the details of its own.
-        print_statement(out, said if said.label == "Verdict:" else said._replace(details=()))
+        print_statement(
+            out, said if said is statements[0] and verdict(run) else said._replace(details=())
+        )
     if test := test_words(run):
         print_unbroken(out, "Test:", test)
     _print_findings(out, run, folder)

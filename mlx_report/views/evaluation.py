@@ -1,133 +1,150 @@
-"""`eval`: the base model and its adapters, on the same examples."""
+"""`eval`: the verdict, one small table, and the answers that are wrong."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from rich.console import Console
 
 from ..core.advice import Action
 from ..core.formatting import counted, number
-from ..core.metrics import BITS_PER_BYTE, DRIFT, NLL, OF_EVAL, SCORE, TOKEN_ACCURACY, Metric
-from ..judge.ranking import Entrant, rank
+from ..core.metrics import ANSWER_LOSS, BITS_PER_BYTE, DRIFT, NLL, SCORE, TOKEN_ACCURACY
+from ..evaluate.evaluate import Result
+from ..evaluate.held_out import is_validation_of
+from ..judge.labels import Confusion
+from ..judge.ranking import by_evaluation
 from ..judge.verdict import Evaluation, Verdict
 from ..store.results import Task
 from . import verdicts
+from .as_json import of_verdict
 from .terminal import console, print_action, print_statement, table, text
+from .wording import Statement
 
-_WORST = 5
-
-
-class Row(NamedTuple):
-    """One model in the table."""
-
-    name: str
-    path: str
-    evaluation: Evaluation
-    is_base: bool
-    base: str  # an adapter's base by name, or a base's description
-    can_be_shipped: bool  # It is an adapter, and not a whole model.
-
-    @property
-    def verdict(self) -> Verdict | None:
-        """By the task where it was scored, since that is what counts."""
-        return None if self.is_base else self.evaluation.by_task or self.evaluation.by_loss
+_WRONG_ANSWERS, _LONGEST_CELL = 4, 70
 
 
-def show_evaluation(rows: Sequence[Row], examples: str, ship_flags: list[str]) -> None:
+def show_evaluation(results: Sequence[Result], ship_flags: list[str]) -> None:
     """`ship_flags` make `ship` use the same base and rows."""
-    out, figures = console(), [row.evaluation.figures() for row in rows]
-    metrics = [metric for metric in OF_EVAL.values() if any(metric in each for each in figures)]
-    is_one_base = sum(row.is_base for row in rows) == 1
-    cells = (
-        [row.name, *(_cell(m, each.get(m)) for m in metrics), _against_base(row, is_one_base)]
-        for row, each in zip(rows, figures, strict=True)
-    )
-    out.print(text(f"On {examples}:"))
-    against = f"{'score' if SCORE in metrics else 'loss'} against base (95%)"
-    headers = ["model", *(metric.heading for metric in metrics), against]
-    out.print(table(headers, cells, numeric=range(1, len(metrics) + 1)))
-    for row in rows:
-        if row.is_base:
-            out.print(text(f"{row.name} is {row.base}.", "dim"))
-    tuned = [row for row in rows if not row.is_base]
-    leader = _leader(tuned)
-    out.print()
-    if not is_one_base and leader.evaluation.task is None:
-        out.print("These losses compare only under one base. --generate scores all on one scale.")
+    out, tuned = console(), [each for each in results if each.adapter]
+    tuned = [tuned[at] for at in by_evaluation([each.evaluation for each in tuned])]
+    leader, task = tuned[0], tuned[0].evaluation.task
+    bases = [each for each in results if not each.adapter]
+    found, is_ranked = leader.evaluation.verdict, bool(task or not bases[1:])
+    if found and is_ranked:
+        label = f"Verdict on {leader.name}, which leads:" if tuned[1:] else "Verdict:"
+        words, tone = verdicts.words_for(found), verdicts.tone_of(found)
+        print_statement(out, Statement(label, words, tone, tuple(verdicts.remarks(found, task))))
+        out.print()
+    _print_table(out, tuned, found if is_ranked else None)
+    for base in bases if bases[1:] else ():
+        out.print(text(f"{base.name} is {base.base}.", "dim"))
+    if not is_ranked:
+        out.print(
+            "These losses compare only under one base. The task's score compares across them."
+        )
         return
-    if tuned[1:]:
-        out.print(text(f"{leader.name} has the best figures.", "bold"))
-    for statement in verdicts.of_evaluation(leader.evaluation):
-        print_statement(out, statement)
-    if leader.evaluation.task is not None:
-        _print_answers(out, leader.evaluation.task)
+    if leader.evaluation.drift:
+        print_statement(
+            out, verdicts.of_evaluation(Evaluation(None, None, None, leader.evaluation.drift))[0]
+        )
+    if task is None:
+        out.print("That rests on loss alone.")
     else:
-        out.print("That rests on loss alone. Where rows have prompts, --generate scores the task.")
-    if leader.can_be_shipped and (found := leader.verdict) and found.outcome == "better":
+        _print_wrong_answers(out, task)
+    if found and found.is_worth_shipping and leader.adapter and not leader.adapter.is_whole_model:
         command = ["mlx_report", "ship", leader.path, "-o", "shipped", *ship_flags]
         print_action(out, Action.of("Next", *command))
 
 
-def _cell(metric: Metric, value: float | None) -> str:
-    return f"{value:.1%}" if metric.is_a_share and value is not None else number(value)
+def _print_table(out: Console, tuned: list[Result], found: Verdict | None) -> None:
+    leader, exam = tuned[0], tuned[0].exam
+    chose = any(
+        r.adapter and r.adapter.run and is_validation_of(exam, r.adapter.run) for r in tuned
+    )
+    rows = f"{len(exam.examples):,} of the {len(exam.source.rows):,} rows of {exam.source.name}"
+    caveat = ", which also chose the best weights" if chose else ""
+    task = leader.evaluation.task
+    out.print(text(f"On {rows}{caveat}{f', scored by {task.scorer}' if task else ''}:"))
+    figures = [each.evaluation.figures() for each in tuned]
+    metrics = [m for m in (SCORE, ANSWER_LOSS, DRIFT) if any(m in each for each in figures)]
+    cells = [
+        [each.name, *(number(own.get(metric)) for metric in metrics), _outcome(each, found)]
+        for each, own in zip(tuned, figures, strict=True)
+    ]
+    cells += verdicts.control_rows(leader.evaluation, found, metrics) if found else []
+    headers = ["", *(metric.heading for metric in metrics), f"{leader.name} is" if found else ""]
+    out.print(table(headers, cells, numeric=range(1, len(metrics) + 1)))
 
 
-def _leader(rows: list[Row]) -> Row:
-    """By the task if it was scored, and among equals by the loss."""
-    for metric in (BITS_PER_BYTE, SCORE):
-        entrants = [Entrant(row, row.evaluation.measurement(metric)) for row in rows]
-        rows = rank([each for each in entrants if each.measurement]).order or rows
-    return rows[0]
-
-
-def _against_base(row: Row, is_one_base: bool) -> str:
-    if (found := row.verdict) is None:
+def _outcome(result: Result, leaders: Verdict | None) -> str:
+    found = result.evaluation.verdict
+    if found is None or found == leaders:
         return ""
-    which = "" if is_one_base else f" against {row.base}"
-    return f"{found.outcome}{which} ({verdicts.interval_words(found.interval)})"
+    return verdicts.words_for(found) + ("" if leaders else f" ({result.base})")
 
 
-def _print_answers(out: Console, task: Task) -> None:
-    worst = verdicts.worst_first(task)[:_WORST]
+def _print_wrong_answers(out: Console, task: Task) -> None:
+    wrong = verdicts.wrong_answers(task)
+    if not wrong:
+        return
     rows = (
         [
             each.line,
-            *map(verdicts.shortened, (each.prompt, each.expected, each.base.text, each.tuned.text)),
-            number(each.tuned.score),
+            *(
+                verdicts.shortened(words, _LONGEST_CELL)
+                for words in (each.prompt, each.expected, each.tuned.text)
+            ),
+            verdicts.shortened(each.tuned.why, _LONGEST_CELL) or number(each.tuned.score),
         ]
-        for each in worst
+        for each in wrong[:_WRONG_ANSWERS]
     )
-    grid = table([task.unit, "prompt", "expected", "base", "tuned", "score"], rows, range(1))
-    grid.leading = 1
+    title = f"{len(wrong):,} of {counted(len(task.questions), 'answer')} are wrong"
+    if any(each.tuned.score not in (0, 1) for each in task.questions):
+        title = "The lowest scores"
     out.print()
-    are_level = len({each.tuned.score for each in task.questions}) == 1
-    title = "All answers score alike" if are_level else f"The worst {counted(len(worst), 'answer')}"
     out.print(text(f"{title}; --json has all:", "bold"))
-    out.print(grid)
+    out.print(table([task.unit, "prompt", "expected", "answer", ""], rows, range(1)))
 
 
-def as_json(row: Row) -> dict[str, Any]:
-    figures, found, task = row.evaluation.figures(), row.verdict, row.evaluation.task
-    by_loss = None if row.is_base else row.evaluation.by_loss
+def as_json(results: Sequence[Result]) -> dict[str, Any]:
+    exam, task = results[0].exam, results[0].evaluation.task
+    return {
+        "data": exam.source.name,
+        "examples": len(exam.examples),
+        "scorer": task and task.scorer,
+        "results": list(map(_one_result, results)),
+    }
+
+
+def _one_result(result: Result) -> dict[str, Any]:
+    evaluation, is_base = result.evaluation, result.adapter is None
+    figures, task, confusion = evaluation.figures(), evaluation.task, Confusion.of(evaluation.task)
+    found = of_verdict(None if is_base else evaluation.verdict) or {}
+    by_loss = of_verdict(None if is_base else evaluation.by_loss)
     answers = [
         {"line": each.line, "prompt": each.prompt, "expected": each.expected}
         | {"answer": each.tuned.text, "stopped": each.tuned.stopped, "score": each.tuned.score}
+        | {"extracted": each.tuned.extracted, "why": each.tuned.why}
         for each in (verdicts.worst_first(task) if task else ())
     ]
     return {
-        "name": row.name,
-        "path": row.path,
-        "step": row.evaluation.step,
-        "base": None if row.is_base else row.base,
+        "name": result.name,
+        "path": result.path,
+        "step": evaluation.step,
+        "base": None if is_base else result.base,
+        "answer_loss": figures.get(ANSWER_LOSS),
         "nll": figures[NLL],
         "accuracy": figures[TOKEN_ACCURACY],
         "bits_per_byte": figures.get(BITS_PER_BYTE),
         "score": figures.get(SCORE),
         "unfinished": task and sum(not each["stopped"] for each in answers),
         "drift": figures.get(DRIFT),
-        "outcome": found and found.outcome,
-        "interval": found and list(found.interval),
-        "nll_interval": by_loss and list(by_loss.interval),
-        "leaked": found and found.leaked,
+        **{
+            name: found.get(name)
+            for name in ("outcome", "against", "controls", "interval", "leaked")
+        },
+        "by_loss": by_loss,
+        "nll_interval": by_loss and by_loss["interval"],
+        "labels": confusion and dataclasses.asdict(confusion),
         "answers": answers,
     }

@@ -8,7 +8,7 @@ from ..core.objective import split_of, usual_mode
 
 _SECTIONS = {  # The first that matches a chart's title takes it.
     "Machine": r"^system/",
-    "Loss": r"^(loss|perplexity|nll|token_accuracy)$",
+    "Loss": r"^(loss|answer_loss|answer_accuracy|score|perplexity|nll|token_accuracy)$",
     "Preferences": r"^(chosen|rejected|margins?|accuracies|rewards? chosen)|chosen and rejected",
     "Policy": r"^kl|clip_ratio|entropy|advantage",
     "Generation": r"generated_tokens|hit_max|completion",

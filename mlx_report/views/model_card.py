@@ -1,22 +1,23 @@
 """The README of a shipped folder. It has no path, host, prompt or row of data."""
 
+import json
 import re
+import shlex
 from pathlib import Path
+from typing import Any
 
 import jinja2
-from msgspec.structs import replace
 
 from ..core.config import flat_config
 from ..core.formatting import number, printable
-from ..core.metrics import DRIFT, NLL, TOKEN_ACCURACY
+from ..core.metrics import DRIFT
 from ..core.publishing import public_part
 from ..core.recipe import Recipe
 from ..core.settings import Role
+from ..evaluate.usage import generate_flags
 from ..judge.shipment import Shipment
 from ..loop.loss_picture import loss_picture
-from ..store.results import Task
 from . import shipment as words
-from . import verdicts
 from .wording import setting
 
 CHART = "loss.png"
@@ -40,29 +41,44 @@ def write(shipment: Shipment, title: str, folder: Path) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters.update(text=_as_text, number=number, interval=verdicts.interval_words)
-    evaluated, task = shipment.adapter, None
-    scored = {"With the adapter": evaluated}
-    if shipment.is_fused:
-        scored["These files"] = shipment.files.reloaded
-    if evaluated.task and evaluated.by_task:
-        task = verdicts.on_task("", evaluated.by_task, _without_file_names(evaluated.task))
+    templates.filters.update(text=_as_text, number=number)
+    task = shipment.adapter.task
     return templates.get_template("model_card.md").render(
         shipment=shipment,
         title=title,
         chart=picture and CHART,
         statement=words.statement(shipment),
-        scored=scored if shipment.verdict else {},
-        loss=NLL,
-        accuracy=TOKEN_ACCURACY,
-        task=task,
-        drift=evaluated.figures().get(DRIFT),
+        scores=words.score_table(shipment, [shipment.files]),
+        scorer=task and (task.scorer if task.has_our_scorer else "the author's own scorer"),
+        commands=commands(shipment),
+        drift=shipment.adapter.figures().get(DRIFT),
         settings=_settings(shipment.recipe),
     )
 
 
-def _without_file_names(task: Task) -> Task:
-    return task if task.has_our_scorer else replace(task, scorer="the author's own scorer")
+def commands(shipment: Shipment) -> list[str]:
+    """Those that generate, serve, and ask the server. Capitals stand for what the reader has."""
+    usage = shipment.usage
+    model = ["--model", "FOLDER"]
+    if not shipment.is_fused:
+        model = ["--model", shipment.hub_base or "BASE_MODEL", "--adapter-path", "FOLDER"]
+    prompt = f"PROMPT{usage.answer_after or ''}" if usage.is_text else "PROMPT"
+    system = "SYSTEM_PROMPT" if usage.has_system_prompt else None
+    # Under any other name, the server would load the base without the adapter.
+    request: dict[str, Any] = {"model": "default_model", "temperature": 0}
+    if usage.is_text:
+        route, request["prompt"] = "completions", prompt
+    else:
+        turns = {"system": system, "user": prompt}
+        route = "chat/completions"
+        request["messages"] = [{"role": k, "content": text} for k, text in turns.items() if text]
+        request |= (
+            {"chat_template_kwargs": usage.template_options} if usage.template_options else {}
+        )
+    request |= {"stop": usage.extra_stops} if usage.extra_stops else {}
+    ask = ["curl", f"http://localhost:8080/v1/{route}", "--json", json.dumps(request)]
+    generate = ["mlx_lm.generate", *model, *generate_flags(usage, prompt, system)]
+    return [printable(shlex.join(each)) for each in (generate, ["mlx_lm.server", *model], ask)]
 
 
 def _settings(recipe: Recipe) -> dict[str, str]:

@@ -6,7 +6,7 @@ from ..judge.names import labels
 from ..loop.loss_picture import loss_picture
 from ..media.base import data_url
 from ..store.run import Run
-from . import verdicts
+from . import contests, verdicts
 from .show import default_metrics
 from .templating import html_templates
 
@@ -28,6 +28,6 @@ def run_as_html(run: Run) -> str:
 
 
 def runs_as_html(runs: list[Run]) -> str:
-    statement = verdicts.of_comparison(compare(runs)) if runs[1:] else None
+    statement = contests.of_comparison(compare(runs)) if runs[1:] else None
     template = html_templates().get_template("notebook_runs.html")
     return template.render(names=labels(runs), statement=statement)

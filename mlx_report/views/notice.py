@@ -15,7 +15,7 @@ def of_the_end(run: Run) -> tuple[str, str]:
     if run.reason:  # An error's own words could be anything.
         lines.append(run.reason.partition(":")[0] if run.status == "failed" else run.reason)
     if (found := verdict(run)) is not None:
-        said = verdicts.on_loss("Verdict:", found, "the starting weights", "validation example")
+        said = verdicts.statement("Verdict:", found, "validation example")
         lines.append(
             " ".join(
                 [said.label, f"{said.words}{verdicts.which_weights(run, found)}.", *said.details]

@@ -1,104 +1,146 @@
 """`ship`: what was written, and whether it can be trusted."""
 
-import shlex
 from typing import Any
 
-from ..core.formatting import number, pretty_bytes
-from ..core.metrics import NLL
-from ..judge.shipment import MOSTLY_ROUNDING, Shipment
+from rich.console import Console
+
+from ..core.advice import Action
+from ..core.formatting import counted, number, pretty_bytes
+from ..core.metrics import ANSWER_LOSS, NLL, SCORE
+from ..judge.shipment import MOSTLY_ROUNDING, Kept, Packaging, Shipment
+from ..judge.verdict import Evaluation
 from . import verdicts
-from .terminal import console, print_statement, print_unbroken, table
+from .as_json import of_verdict
+from .terminal import console, print_action, print_statement, print_unbroken, table
 from .wording import Statement
 
 
 def statement(shipment: Shipment) -> Statement:
     """It goes into the model card too, so it names nothing of this machine."""
-    verdict, kept = shipment.verdict, shipment.gain_kept(shipment.files)
+    verdict, kept = shipment.verdict, shipment.kept(shipment.files)
     if verdict is None:
         return Statement("Unverified:", "it loads, but there were no held-out rows to score it on.")
-    subject = "The adapter's loss without padding"
-    details = verdicts.on_loss("", verdict, "the base model", "held-out example", subject).details
-    if (kept or 0) > MOSTLY_ROUNDING:
-        details += (
-            "More than all of it means that rounding moved the loss, by luck for the better.",
-        )
-    if not shipment.knows_its_rows:
-        details += ("No record shows that these rows were held out when it was trained.",)
-    if not shipment.is_as_trained:
-        details += ("The base model is not quite the one that the adapter was trained on.",)
-    if shipment.outcome == "no_gain":
-        how = "worse than" if verdict.outcome == "worse" else "not measurably better than"
-        return Statement("No gain:", f"the adapter is {how} the base model.", "bad", details)
-    words = f"reloaded, it keeps {_share(kept)} of the adapter's gain over the base model"
+    details = [*verdicts.remarks(verdict, shipment.files.reloaded.task), *_caveats(shipment, kept)]
+    if kept is None or shipment.outcome == "no_gain":
+        return Statement("No gain:", f"{verdicts.words_for(verdict)}.", "bad", tuple(details))
+    over = verdicts.name_of(kept.over, verdict, shipment.adapter.task)
+    gain = f"the adapter's gain in {kept.over.metric.heading} over {over}"
+    words = f"reloaded, it keeps {_share(kept)} of {gain}"
+    details.insert(0, f"The adapter is {verdicts.words_for(verdict)}.")
     if shipment.outcome == "falls_short":
-        return Statement("Falls short:", f"{words}, not {shipment.keep:.0%}.", "bad", details)
-    return Statement("Verified:", f"{words}.", "good", details)
+        return Statement(
+            "Falls short:", f"{words}, not {shipment.keep:.0%}.", "bad", tuple(details)
+        )
+    return Statement("Verified:", f"{words}.", "good", tuple(details))
+
+
+def _caveats(shipment: Shipment, kept: Kept | None) -> list[str]:
+    said = []
+    if kept and kept.share > MOSTLY_ROUNDING:
+        said.append("More than all of it means that rounding moved it, by luck for the better.")
+    if shipment.adapter.task is None:
+        said.append("That rests on loss alone.")
+    if not shipment.knows_its_rows:
+        said.append("No record shows that these rows were held out when it was trained.")
+    if not shipment.is_as_trained:
+        said.append("The base model is not quite the one that the adapter was trained on.")
+    return said
+
+
+def score_table(shipment: Shipment, tried: list[Packaging]) -> tuple[list[str], list[list[str]]]:
+    """The headings and the rows: forms that were tried, the adapter, and its controls."""
+    adapter, verdict = shipment.adapter, shipment.verdict
+    metrics = [SCORE, ANSWER_LOSS] if adapter.task else [ANSWER_LOSS]
+
+    def figures(evaluation: Evaluation) -> list[str]:
+        return [number(evaluation.figures().get(metric)) for metric in metrics]
+
+    rows = [
+        [_with_its_size(shipment, each), *figures(each.reloaded), ""]
+        for each in tried
+        if shipment.is_fused
+    ]
+    rows.append(["the adapter", *figures(adapter if shipment.is_fused else tried[-1].reloaded), ""])
+    rows += verdicts.control_rows(adapter, verdict, metrics) if verdict else []
+    return ["", *(metric.heading for metric in metrics), "the adapter is"], rows
+
+
+def _with_its_size(shipment: Shipment, packaging: Packaging) -> str:
+    kept = shipment.kept(packaging)
+    keeps = f", keeps {_share(kept)}" if kept else ""
+    return f"{packaging.name} ({pretty_bytes(packaging.size)}{keeps})"
 
 
 def show_shipment(shipment: Shipment, folder: str) -> None:
     out, files = console(), shipment.files
-    if shipment.tried[1:]:
-        rows = (
-            [
-                each.name,
-                pretty_bytes(each.size),
-                number(each.reloaded.figures().get(NLL)),
-                _share(shipment.gain_kept(each)),
-            ]
-            for each in shipment.tried
-        )
-        out.print(table(["tried", "size", "loss", "gain kept"], rows, range(1, 4)), "")
+    if verdict := shipment.verdict:
+        task, (headers, rows) = shipment.adapter.task, score_table(shipment, shipment.tried)
+        scored = f", scored by {task.scorer}" if task else ""
+        out.print(f"On {counted(verdict.base.examples, 'held-out row')}{scored}:")
+        out.print(table(headers, rows, range(1, len(headers) - 1)), "")
     if shipment.is_written:
         print_unbroken(out, "Wrote:", f"{folder}, {files.name}, {pretty_bytes(files.size)}")
     else:
         print_unbroken(out, "Not written:", f"{folder} keeps its earlier shipment, which is better")
     print_statement(out, statement(shipment))
-    scored = shipment.adapter
-    if scored.task and scored.by_task:
-        label = "The adapter at its task, by `eval`:"
-        print_statement(out, verdicts.on_task(label, scored.by_task, scored.task))
+    if shipment.has_lost_vision:
+        out.print("The base model also sees images. This one has only its language model.")
     if shipment.outcome == "falls_short":
         print_unbroken(out, "Next:", "leave out --bits, or ship the adapter alone, without --fuse")
-        return
-    if not shipment.is_written:
-        return
+    elif shipment.is_written:
+        _print_next_steps(out, shipment, folder)
+
+
+def _print_next_steps(out: Console, shipment: Shipment, folder: str) -> None:
     if shipment.hub_base is None:
-        fill_in = (
-            f"base_model and BASE_MODEL in {folder}/README.md, since the base is a local folder"
-        )
-        print_unbroken(out, "Fill in:", fill_in)
-    flags = ["--model", shipment.recipe.model, "--adapter-path"]
-    flags = ["--model"] if shipment.is_fused else flags
-    print_unbroken(
-        out, "Try:", shlex.join(["mlx_lm.generate", *flags, folder, "--prompt", "Hello"])
-    )
+        blanks = f"base_model and BASE_MODEL in {folder}/README.md"
+        print_unbroken(out, "Fill in:", f"{blanks}, since the base is a local folder")
+    model = [folder] if shipment.is_fused else [shipment.recipe.model, "--adapter-path", folder]
+    print_action(out, Action.of("Try", "mlx_lm.generate", "--model", *model, *shipment.example))
     if shipment.outcome in ("verified", "unverified"):
-        print_unbroken(out, "Upload:", shlex.join(["hf", "upload", "OWNER/NAME", folder]))
+        print_action(out, Action.of("Upload", "hf", "upload", "OWNER/NAME", folder))
 
 
 def as_json(shipment: Shipment, folder: str) -> dict[str, Any]:
-    tried = [
-        {
-            "bits": each.bits,
-            "bytes": each.size,
-            "nll": each.reloaded.figures().get(NLL),
-            "gain_kept": shipment.gain_kept(each),
-        }
-        for each in shipment.tried
-    ]
-    verdict = shipment.verdict
+    tried = [_one_try(shipment, each) for each in shipment.tried]
+    adapter, verdict = shipment.adapter, of_verdict(shipment.verdict) or {}
+    by_loss = of_verdict(adapter.by_loss) or {}
     return {
         "path": folder if shipment.is_written else None,
         "outcome": shipment.outcome,
         **tried[-1],
-        "base_nll": verdict and verdict.start,
-        "adapter_nll": verdict and verdict.best,
-        "interval": verdict and list(verdict.interval),
-        "examples": verdict.examples if verdict else 0,
-        "leaked": verdict and verdict.leaked,
+        "step": adapter.step,
+        "scorer": adapter.task and adapter.task.scorer,
+        "adapter_score": adapter.figures().get(SCORE),
+        "verdict": verdict or None,
+        "base_nll": adapter.measurement(NLL, "base").mean if adapter.losses else None,
+        "adapter_nll": adapter.figures().get(NLL),
+        "interval": by_loss.get("interval"),
+        "examples": verdict.get("examples", 0),
+        "leaked": verdict.get("leaked"),
         "tried": tried,
     }
 
 
-def _share(kept: float | None) -> str:
-    return "-" if kept is None else "none" if kept <= 0 else f"{kept:.1%}"
+def _one_try(shipment: Shipment, packaging: Packaging) -> dict[str, Any]:
+    figures = packaging.reloaded.figures()
+    shares = {
+        "gain_kept": shipment.kept(packaging),
+        "score_kept": shipment.kept_of_the_task(packaging),
+        "loss_kept": shipment.kept_of_the_loss(packaging),
+    }
+    return {
+        "bits": packaging.bits,
+        "gguf": packaging.gguf,
+        "bytes": packaging.size,
+        "score": figures.get(SCORE),
+        "answer_loss": figures.get(ANSWER_LOSS),
+        "nll": figures.get(NLL),
+        **{name: kept and kept.share for name, kept in shares.items()},
+    }
+
+
+def _share(kept: Kept | None) -> str:
+    if kept is None:
+        return "-"
+    return "none" if kept.share <= 0 else f"{kept.share:.1%}"

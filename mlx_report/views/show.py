@@ -7,6 +7,7 @@ from rich.text import Text
 
 from ..core.advice import Action
 from ..core.formatting import number
+from ..core.metrics import VAL_ANSWER_LOSS
 from ..core.objective import loss_key
 from ..findings.advice import nearest_save
 from ..findings.curves import training_key
@@ -39,9 +40,9 @@ _MOST_METRICS = 12
 def default_metrics(run: Run) -> list[str]:
     """The objective, or the losses, or else the first metric that the run has."""
     keys, objective = run.keys(), run.objective
-    if objective and objective.key in keys and not objective.is_validation_loss:
-        return [objective.key]
     losses = [key for key in (loss_key(keys, "train"), loss_key(keys, "validation")) if key]
+    if objective and objective.key in keys and not objective.is_validation_loss:
+        return [*losses, objective.key] if objective.key == VAL_ANSWER_LOSS.key else [objective.key]
     others = [key for key in keys if not key.startswith("system/")]
     return losses or [key for key in others if "loss" in key][:2] or others[:1]
 

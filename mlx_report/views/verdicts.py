@@ -1,24 +1,22 @@
 """Verdicts in words, for the terminal and the page."""
 
 import math
-import statistics
 
 from ..core.advice import Action
 from ..core.formatting import counted, number, without_middle
-from ..core.metrics import ENOUGH_EXAMPLES, OF_EVAL, VAL_NLL, metric_for
-from ..findings.comparison import Comparison, better_at_the_task
+from ..core.metrics import ANSWER_LOSS, DRIFT, ENOUGH_EXAMPLES, NLL, SCORE, VAL_NLL, Metric
 from ..judge.intervals import Interval
-from ..judge.names import labels
-from ..judge.ranking import Margin
+from ..judge.labels import NO_LABEL
+from ..judge.measurement import Measurement
 from ..judge.stored import evaluation, evaluations, has_prompts, measurement, verdict
-from ..judge.verdict import Evaluation, Verdict
+from ..judge.verdict import Control, Evaluation, Verdict
 from ..store.results import Drift, Question, Task
 from ..store.run import Run
 from ..store.weights import best_of, weights_at
 from .terminal import short_path
-from .wording import Statement, best_words, no_best, trying
+from .wording import Statement
 
-_OUTCOMES = {"better": "better than", "tie": "tied with", "worse": "worse than"}
+_BEATS = {"base": "the base", "prompted": "prompting it", "blind": "ignoring the question"}
 
 
 def interval_words(interval: Interval, form: str = "+.3g") -> str:
@@ -38,17 +36,11 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
     statements, evaluated = [], evaluation(run)
     is_best = bool(evaluated and run.best and run.best.step == evaluated.step)
     if (found := verdict(run)) is not None:
-        said = on_loss("Verdict:", found, "the starting weights", "validation example")
+        label = "No verdict yet:" if found.outcome is None else "Verdict:"
+        said = statement(label, found, "validation example")
         said = said._replace(words=said.words + which_weights(run, found))
-        has_task_score = bool(evaluated and evaluated.task and is_best)
-        can_be_scored = with_private and has_prompts(run) and best_of(run)
-        if not has_task_score and (not can_be_scored or found.outcome == "worse"):
-            said = said._replace(details=(*said.details, "That rests on loss alone."))
-        elif not has_task_score:
-            said = said._replace(
-                details=(*said.details, "That rests on loss alone; `eval` scores the task."),
-                action=Action.of("Next", "mlx_report", "eval", folder, "--generate"),
-            )
+        if not (evaluated and evaluated.task and is_best):
+            said = _with_next_step(said, found, run, folder if with_private else None)
         statements.append(said)
     elif (start := measurement(run, VAL_NLL, 0)).leaked and not start:
         words = f"all {counted(start.leaked, 'validation row')} leaked from the training set"
@@ -57,6 +49,20 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
         which = "" if run.best and run.best.step == each.step else f" of step {each.step:,}"
         statements += of_evaluation(each, which, with_private=with_private)
     return statements
+
+
+def _with_next_step(said: Statement, found: Verdict, run: Run, folder: str | None) -> Statement:
+    """`eval` is worth the wait for weights that beat the base."""
+    can_be_scored = has_prompts(run) and best_of(run) and found.base.outcome != "worse"
+    action = Action.of("Next", "mlx_report", "eval", folder) if folder and can_be_scored else None
+    if found.base.metric is SCORE:
+        return said._replace(action=action)
+    caveat = (
+        "That rests on loss alone; `eval` scores the task."
+        if action
+        else "That rests on loss alone."
+    )
+    return said._replace(details=(*said.details, caveat), action=action)
 
 
 def which_weights(run: Run, found: Verdict) -> str:
@@ -73,53 +79,151 @@ def of_evaluation(
 ) -> list[Statement]:
     statements = []
     if evaluated.losses and (found := evaluated.by_loss):
-        subject = "Loss without padding" if evaluated.losses.share_their_tokens else "Bits per byte"
-        label = f"Loss{which} on {evaluated.losses.file}:"
-        statements.append(on_loss(label, found, "the base model", "example", subject))
+        statements.append(statement(f"Loss{which} on {evaluated.losses.file}:", found, "example"))
     if evaluated.task and (found := evaluated.by_task):
-        statements.append(on_task(f"Task{which} on {evaluated.task.file}:", found, evaluated.task))
+        label = f"Task{which} on {evaluated.task.file}:"
+        statements.append(statement(label, found, "example", evaluated.task))
     if evaluated.drift:
         said = _on_drift(f"Drift{which}:", evaluated.drift)
         statements.append(said if with_private else said._replace(details=said.details[:1]))
     return statements
 
 
-def on_loss(
-    label: str, found: Verdict, other: str, unit: str, subject: str = "Loss without padding"
-) -> Statement:
-    figures = (
-        f"{subject} {number(found.start)} → {number(found.best)}, a change of "
-        f"{found.best - found.start:+.3g} (95% interval {interval_words(found.interval)}), on "
-        f"{counted(found.examples, unit)}."
-    )
-    words = _outcome_words(found, other)
-    return Statement(label, words, _tone(found), (figures, *caveats(found)))
+def statement(label: str, found: Verdict, unit: str, task: Task | None = None) -> Statement:
+    """With the figures of each control. `unit` is what its examples are called."""
+    base, metric = found.base, found.base.metric
+    subject = "Loss without padding" if metric is NLL else metric.heading.capitalize()
+    subject = f"Score by {task.scorer}" if task else subject
+    details = [f"{subject} {figure(base, base.tuned)}, on {counted(base.examples, unit)}, against:"]
+    for each in found.controls:
+        value = figure(each, each.value)
+        if each.metric is not metric:
+            value = f"{value} right, to its {figure(each, each.tuned)}"
+        details.append(f"- {name_of(each, found, task)}, {value}: {outcome_of(each)}")
+    details += remarks(found, task)
+    return Statement(label, words_for(found), tone_of(found), tuple(details))
 
 
-def on_task(label: str, found: Verdict, task: Task) -> Statement:
-    questions, limit = task.questions, task.max_tokens
-    base, tuned = ([getattr(each, side) for each in questions] for side in ("base", "tuned"))
-    if all(answer.score in (0, 1) for answer in base + tuned):
-        right = [int(sum(answer.score for answer in side)) for side in (base, tuned)]
-        change = f"{right[0]:,} → {right[1]:,} of {len(questions):,} right"
-        interval = interval_words(found.interval, "+.0%")
+def figure(control: Control, value: float) -> str:
+    return f"{value:.1%}" if control.metric.is_a_share else number(value)
+
+
+def name_of(control: Control, found: Verdict, task: Task | None = None) -> str:
+    setup = found.setup
+    if control.name == "base" or setup is None:
+        return "the base"
+    if control.name == "prompted":
+        given = ["your instruction"] if setup.has_instruction else []
+        given += [counted(setup.shots, "example")] if setup.shots else []
+        return f"the base with {' and '.join(given)}"
+    if control.metric is not SCORE:
+        return "the commonest answer" if setup.has_labels else "itself after another row's prompt"
+    if task is None:
+        return "ignoring the question"
+    return "the commonest answer" if task.is_blind_constant else "its answers to other rows"
+
+
+def outcome_of(control: Control) -> str:
+    form = "+.0%" if control.metric.is_a_share else "+.3g"
+    return f"{control.outcome} ({interval_words(control.interval, form)})"
+
+
+def control_rows(evaluation: Evaluation, found: Verdict, metrics: list[Metric]) -> list[list[str]]:
+    """For a table: each control's name, its figures, and how the tuned weights do against it."""
+    rows = []
+    for control in found.controls:
+        cells = []
+        for metric in metrics:
+            # The blind control of a task is another thing than that of the loss.
+            has_it = metric is control.metric or (metric is ANSWER_LOSS and control.name != "blind")
+            measured = evaluation.measurement(metric, control.name) if has_it else None
+            cells.append(number(measured.mean if measured else None))
+        outcome = outcome_of(control)
+        if control.metric not in metrics:
+            values = (figure(control, each) for each in (control.tuned, control.value))
+            outcome += f" by {control.metric.heading}, {' to '.join(values)}"
+        rows.append([name_of(control, found, evaluation.task), *cells, outcome])
+    return rows
+
+
+def words_for(found: Verdict) -> str:
+    """What the controls say together, the most telling first."""
+    base, prompted, blind = found.base, found.control("prompted"), found.control("blind")
+    if math.isinf(base.interval.high) and base.outcome == "tie":
+        return "too few examples to tell it from the base"
+    if base.outcome != "better":
+        return "worse than the base" if base.outcome == "worse" else "no better than the base"
+    if blind and blind.outcome != "better" and not blind.is_undecided:
+        return "it learned what answers look like, not which one fits"
+    if prompted and prompted.outcome != "better":
+        how = "worse" if prompted.outcome == "worse" else "no better"
+        return f"better than the base, but {how} than prompting it"
+    if blind and blind.outcome != "better":
+        return "better than the base, but these examples cannot show that it reads the question"
+    *others, last = (f"than {_BEATS[each.name]}" for each in found.controls)
+    return f"better {', '.join(others)} and {last}" if others else f"better {last}"
+
+
+def tone_of(found: Verdict) -> str:
+    return {"better": "good", "worse": "bad"}.get(found.outcome or "", "plain")
+
+
+def remarks(found: Verdict, task: Task | None = None) -> list[str]:
+    """What the figures rest on, and what to do about them."""
+    picks = f", and allow for picking the best of {found.picked_from:,}" * (found.picked_from > 1)
+    said = [f"The ranges are 95% intervals of the difference{picks}."]
+    said += caveats(found.base.has_too_few, found.leaked)
+    if found.setup is None:
+        said.append("It was not tested against a prompt, or against ignoring the question.")
     else:
-        change = f"{number(found.start)} → {number(found.best)} on {len(questions):,} examples"
-        interval = interval_words(found.interval)
-    details = [f"By {task.scorer}, {change} (95% interval of the change {interval})."]
-    if endless := sum(not answer.stopped for answer in tuned):
-        details.append(
-            f"{counted(endless, 'answer')} had not stopped after {limit:,} tokens, against "
-            f"{sum(not answer.stopped for answer in base):,} of the base model's."
+        said += [f"No {name} control: {why}." for name, why in found.setup.left_out.items()]
+    if found.lacks_the_blind:
+        said.append("Whether it reads the question is tested when a training ends, and by `eval`.")
+    said += _on_the_answers(task) if task else []
+    return said + _what_to_do(found)
+
+
+def caveats(has_too_few: bool, leaked: int) -> list[str]:
+    said = []
+    if has_too_few:
+        said.append(f"That is too few to be sure: the interval needs {ENOUGH_EXAMPLES} examples.")
+    if leaked:
+        said.append(f"Left out: {counted(leaked, 'row')} that leaked from the training set.")
+    return said
+
+
+def _on_the_answers(task: Task) -> list[str]:
+    answers, said = [each.tuned for each in task.questions if not each.leaked], []
+    if endless := sum(not answer.stopped for answer in answers):
+        said.append(
+            f"{counted(endless, 'answer')} had not stopped after {task.max_tokens:,} tokens."
         )
-    words = _outcome_words(found, "the base model")
-    return Statement(label, words, _tone(found), (*details, *caveats(found)))
+    if task.scorer in ("text", "exact") and not any(answer.score for answer in answers):
+        said.append("None is right. If answers can be worded in several ways, give --scorer chrf.")
+    if invented := sum(answer.why == NO_LABEL for answer in answers):
+        said.append(f"{counted(invented, 'answer')} named none of the labels.")
+    return said
+
+
+def _what_to_do(found: Verdict) -> list[str]:
+    prompted, blind = found.control("prompted"), found.control("blind")
+    if found.base.outcome != "better":
+        return []
+    if blind and blind.outcome != "better" and not blind.is_undecided:
+        return [
+            "See that each answer belongs to its prompt. If it does, train longer or on more rows."
+        ]
+    if any(each.is_undecided for each in found.controls):
+        return ["More held-out rows may settle it."]
+    if prompted and prompted.outcome != "better":
+        return ["Use the base with a few examples in its prompt, or train on more rows."]
+    return []
 
 
 def _on_drift(label: str, drift: Drift) -> Statement:
     tokens = sum(each.tokens for each in drift.prompts)
     changed = sum(each.changed for each in drift.prompts) / tokens
-    divergence = sum(each.divergence for each in drift.prompts) / tokens
+    divergence = Measurement.of(DRIFT, drift).mean
     furthest = max(drift.prompts, key=lambda each: each.divergence / each.tokens)
     details = (
         f"KL divergence {number(divergence)} nats per token, on {len(drift.prompts):,} "
@@ -130,105 +234,16 @@ def _on_drift(label: str, drift: Drift) -> Statement:
     return Statement(label, words, details=details)
 
 
-def _outcome_words(found: Verdict, other: str) -> str:
-    if found.outcome == "tie" and math.isinf(found.interval.high):
-        return f"too few examples to tell it from {other}"
-    return f"{_OUTCOMES[found.outcome]} {other}"
-
-
-def _tone(found: Verdict) -> str:
-    return {"better": "good", "worse": "bad"}.get(found.outcome, "plain")
-
-
-def caveats(found: Verdict | Margin[Run]) -> list[str]:
-    said = []
-    if found.has_too_few:
-        said.append(f"That is too few to be sure: the interval needs {ENOUGH_EXAMPLES} examples.")
-    if found.leaked:
-        said.append(f"Left out: {counted(found.leaked, 'row')} that leaked from the training set.")
-    return said
-
-
-def of_comparison(comparison: Comparison) -> Statement:
-    """Only a win, or a lead that cannot be tested, is called one."""
-    leader, contest, names = comparison.winner, comparison.contest, labels(comparison.ranked)
-    if leader is None or leader.best is None:
-        return Statement("No winner:", no_best(comparison.ranked))
-    words = f"{names[leader]}, {best_words(leader.best)}"
-    named = {leader, contest.margin and contest.margin.rival}
-    groups = [_group_words(group, names) for group in contest.groups if group[0] in named]
-    if contest.outcome == "not_comparable":
-        words = f"these runs have different {' and '.join(contest.unlike)}."
-        if leader.best.key in OF_EVAL or not all(run.launcher for run in contest.order):
-            return Statement("Not comparable:", words, "bad")
-        advice = (
-            "Score their answers to the same rows, with `mlx_report eval PATH... --data DIR "
-            "--generate`, and then compare with --monitor eval/score."
-        )
-        return Statement("Not comparable:", words, "bad", (advice,))
-    if (margin := contest.margin) is None:
-        for rival in contest.order[1:]:
-            if rival.best and rival.best.value == leader.best.value:
-                return Statement("Tie:", f"{words}, is level with {names[rival]}.")
-        lacking = contest.unscored
-        cause = "the runs share no example"
-        if lacking:
-            whose = names[lacking[0]] if len(lacking) == 1 else f"{len(lacking):,} runs"
-            cause = f"there are no scores by example for {whose}"
-        if metric_for(leader.best.key) is None:
-            cause = f"{leader.best.key} is not kept by example"
-        untested = [f"The lead may be luck. It is untested, since {cause}."]
-        if leader.best.key == "val_loss" and all(map(_mlx_lm_can_load, contest.order)):
-            untested.append("`mlx_report eval`, and then --monitor eval/nll, would test it.")
-        has_rivals = len(contest.order) > 1
-        return Statement("Winner:", words, details=(*untested, *groups) if has_rivals else ())
-    details = [_margin_words(margin, names, len(contest.order)), *caveats(margin), *groups]
-    if contest.outcome == "win":
-        return Statement("Winner:", words, "good", tuple(details))
-    if [len(group) for group in contest.groups] == [len(contest.order)]:
-        words = "no setting but the seed differs, so any lead is the luck of training."
-        return Statement("Tie:", words, details=tuple(details))
-    if margin.to_settle is not None:
-        details.append(f"About {margin.to_settle:,} held-out examples would settle it.")
-    elif margin.value:
-        details.append("The seeds vary too much for more examples to settle it. More seeds might.")
-    if ablest := better_at_the_task(comparison):
-        details.append(f"{names[ablest]} has the best task score; --monitor eval/score tests that.")
-    if margin.value:
-        words = f"{names[leader]} leads, with {best_words(leader.best)}, but not clearly."
-    else:
-        words = f"{words}, is level with {names[margin.rival]}."
-    return Statement("Tie:", words, details=tuple(details))
-
-
-def _mlx_lm_can_load(run: Run) -> bool:
-    return trying(run, "") is not None
-
-
-def _margin_words(margin: Margin[Run], names: dict[Run, str], runs: int) -> str:
-    allowances = [f"{runs:,} runs"] if runs > 2 else []
-    if margin.seeds_count:
-        allowances.append("their seeds")
-    measure = margin.metric.heading if margin.metric.key == VAL_NLL.key else margin.metric.key
-    allowing = f", allowing for {' and '.join(allowances)}" if allowances else ""
-    return (
-        f"Against its closest rival, {names[margin.rival]}, its {measure} differs by "
-        f"{margin.value:+.3g} (95% interval {interval_words(margin.interval)}{allowing}), on "
-        f"{counted(margin.examples, 'shared example')}."
-    )
-
-
-def _group_words(group: list[Run], names: dict[Run, str]) -> str:
-    values = [run.best.value for run in group if run.best]
-    return (
-        f"{names[group[0]]} is one of {len(group)} runs that differ in seed at most: mean "
-        f"{number(statistics.fmean(values))}, from {number(min(values))} to {number(max(values))}."
-    )
-
-
 def worst_first(task: Task) -> list[Question]:
     """Among equally bad answers, those come first that the base model did better."""
     return sorted(task.questions, key=lambda q: (q.tuned.score, -q.base.score, q.line))
+
+
+def wrong_answers(task: Task) -> list[Question]:
+    """The worst first. Under a user's scorer, those below the best score that any answer got."""
+    best = max((q.tuned.score for q in task.questions), default=1)
+    full_marks = 1 if task.has_our_scorer or best <= 0 else best
+    return [each for each in worst_first(task) if each.tuned.score < full_marks]
 
 
 def shortened(text: str, most: int = 160) -> str:

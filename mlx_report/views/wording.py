@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from ..core.advice import Action
 from ..core.formatting import human_readable_time, number
-from ..core.objective import loss_key, split_of, usual_mode
+from ..core.metrics import VAL_ANSWER_LOSS, name_of_metric
+from ..core.objective import Objective, loss_key, split_of, usual_mode
 from ..judge.extremes import Extremes
 from ..judge.objectives import all_keys
 from ..store.best import Best
@@ -44,8 +45,7 @@ def figures(summary: Summary, total: int = 0) -> list[str]:
 
 
 def best_words(best: Best) -> str:
-    name = "validation loss" if best.key == "val_loss" else best.key
-    return f"{name} {number(best.value)} at step {best.step:,}"
+    return f"{name_of_metric(best.key)} {number(best.value)} at step {best.step:,}"
 
 
 def test_words(run: Run) -> str | None:
@@ -67,15 +67,17 @@ def test_words(run: Run) -> str | None:
 def best_heading(runs: list[Run]) -> str:
     """For a column of the runs' best values."""
     bests = [best for run in runs if (best := run.best)]
-    if all(best.val_loss is not None for best in bests):
+    if all(Objective(best.key, "min").is_validation_loss for best in bests):
         return "best val"
-    return f"best {bests[0].key}" if len({best.key for best in bests}) == 1 else "best"
+    return (
+        f"best {name_of_metric(bests[0].key)}" if len({best.key for best in bests}) == 1 else "best"
+    )
 
 
 def no_best(runs: list[Run]) -> str:
     """Why none of the runs has a best value, and what would give them one."""
     named = [run.objective.key for run in runs if run.objective]
-    if named and named[0] != "val_loss":
+    if named and named[0] not in ("val_loss", VAL_ANSWER_LOSS.key):
         return f"no finite {named[0]} was reported."
     held_out = [key for key in all_keys(runs) if split_of(key) in ("validation", "test")]
     if unclear := [key for key in result_keys(held_out) if usual_mode(key) is None]:
@@ -89,8 +91,7 @@ def other_results(runs: list[Run], first: str | None = None) -> list[str]:
     """The few metrics that a table of runs has room for, beside the objective and training loss."""
     keys = all_keys(runs)
     shown = {loss_key(keys, "train"), *(run.objective.key for run in runs if run.objective)}
-    if "val_loss" in shown:
-        shown.add("val_perplexity")  # It says the same.
+    shown.add("val_perplexity")  # It says what `val_loss` does.
     wanted = dict.fromkeys([*([first] if first else []), *result_keys(keys)])
     return [key for key in wanted if key not in shown][:_MOST_RESULTS]
 

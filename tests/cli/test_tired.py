@@ -11,7 +11,6 @@ import pytest
 
 from mlx_report import find_runs
 from mlx_report.cli import main
-from mlx_report.ship.ship import choose
 from mlx_report.views.notice import of_the_end
 from tests.support.processes import Job, after_step, lora
 from tests.support.runs import store
@@ -46,7 +45,7 @@ def test_the_end_is_short_and_names_this_run_among_others():
     starts = [line.split()[0] for line in first.splitlines() if line[0] != " "]
     assert starts == ["adapters", "step", "Verdict:", "Weights:", "Page:", "Next:"]
     assert "Weights: adapters/best (step 4)" in first
-    assert command_after("Next: ", first) == ["mlx_report", "eval", "adapters", "--generate"]
+    assert command_after("Next: ", first) == ["mlx_report", "eval", "adapters"]
     assert command_after("Next: ", second)[2] == str(find_runs()[1].path)
 
 
@@ -127,38 +126,18 @@ def test_a_clean_copy_is_not_advised_again(capsys):
 def test_a_quick_look_at_other_rows_costs_no_result(cli):
     lora(*FLAGS)
     cli("eval", "adapters")
-    glance = cli("eval", "adapters", "--split", "valid", "--examples", "2")
-    assert "too few examples to tell it from the base model" in glance
+    glance = cli("eval", "adapters", "--split", "valid", "--examples", "2", "--no-generate")
+    assert "too few examples to tell it from the base" in glance
     assert json.loads(cli("show", "--json"))["evaluation"]["loss"]["examples"] == 8
 
 
-@pytest.mark.usefixtures("project")
+@pytest.mark.usefixtures("_in_a_learned_project")
 def test_the_next_commands_lead_from_a_sweep_to_a_shipment(cli):
-    for rate in ("1e-5", "1e-3"):
-        lora(*FLAGS, "--learning-rate", rate, "--adapter-path", f"sweep/{rate}")
-    evaluate = command_after("Next: ", cli("compare", "sweep"))
-    assert evaluate[1:] == ["eval", "sweep", "--generate"]
-    assert "Next:" not in cli(*evaluate[1:], "--max-tokens", "2")  # No answer is right yet.
-    assert "at its task, by `eval`: tied" in cli("ship", "sweep", "-o", "shipped")
-    ship = command_after("Next: ", cli("eval", "sweep", "--split", "valid"))
-    assert "sweep/1e-3/" in ship[2] and "on 8 held-out" in " ".join(cli(*ship[1:]).split())
-
-
-@pytest.mark.usefixtures("project")
-def test_ship_says_if_another_run_does_the_task_better_by_the_same_scorer(caplog, cli, monkeypatch):
-    Path("s.py").write_text("import os\none = other = lambda answer: float(os.environ['SCORE'])")
-
-    def score(rate, function, value):
-        monkeypatch.setenv("SCORE", value)
-        cli("eval", f"sweep/{rate}", "--scorer", f"s.py:{function}", "--max-tokens", "1")
-
-    for rate in ("1e-5", "1e-3"):
-        lora(*FLAGS, "--learning-rate", rate, "--adapter-path", f"sweep/{rate}")
-    score("1e-3", "one", "0.25"), score("1e-5", "other", "0.5")
-    assert choose("sweep").name == "1e-3" and "best task score" not in caplog.text
-    score("1e-5", "one", "0.5")
-    assert choose("sweep").name == "1e-3"
-    assert f"best task score. To ship that one, name {find_runs()[0].path}" in caplog.text
+    lora(*FLAGS, "--adapter-path", "short")
+    assert "Next:" not in cli("eval", "short")
+    evaluate = command_after("Next: ", cli("compare", "."))
+    ship = command_after("Next: ", cli(*evaluate[1:], "--split", "valid"))
+    assert ship[2].startswith("adapters/") and "Verified" in cli(*ship[1:])
 
 
 @pytest.mark.usefixtures("project")

@@ -3,32 +3,15 @@
 import pytest
 
 from tests.support.checking import exchanges, found, kinds, written
-from tests.support.templates import FAMILIES, WITH_TOOLS, model_of, with_template
+from tests.support.templates import FAMILIES, STOCK, WITH_TOOLS, call, model_of, turn, with_template
 from tests.support.tiny import chat, write_rows
 
-STOCK = {
-    "type": "function",
-    "function": {
-        "name": "stock",
-        "description": "Counts",
-        "parameters": {"type": "object", "properties": {"item": {"type": "integer"}}},
-    },
-}
 MASKED = ("--mask-prompt", "--max-seq-length", "4096")
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     return {family: model_of(family, tmp_path_factory.mktemp("model")) for family in FAMILIES}
-
-
-def turn(role, content, **more):
-    return {"role": role, "content": content, **more}
-
-
-def call(n, arguments=None):
-    function = {"name": "stock", "arguments": arguments or {"item": n}}
-    return turn("assistant", "", tool_calls=[{"type": "function", "function": function}])
 
 
 def tool_loop(n):

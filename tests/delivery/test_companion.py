@@ -40,12 +40,12 @@ def test_the_end_is_told_with_its_verdict_and_the_url_is_kept_nowhere(tiny_args,
     flags = ["--notify", inbox.target, "--report-to", "wandb,swanlab", "--max-minutes", "1e-9"]
     output = lora(*tiny_args, *flags).output
     ((_, notice),) = inbox.bodies
-    assert notice["title"] == "adapters: stopped" and "Best: validation" in notice["message"]
+    assert notice["title"] == "adapters: stopped" and "Best: answer loss" in notice["message"]
     Path("../notify.yaml").write_text(f"notify: [{inbox.target!r}]\ntag: night")
     lora(*tiny_args, "--resume", "-c", "../notify.yaml", MLX_REPORT_NOTIFY=inbox.target)
     output += lora(*tiny_args, "--notify", "desktop", inbox.target, code=2).output
     assert find_runs()[0].tags == ["night"] and len(inbox.bodies) == 2
-    assert "Verdict: better than the starting weights" in inbox.bodies[1][1]["message"]
+    assert "Verdict: it learned what answers look like" in inbox.bodies[1][1]["message"]
     assert "Resume with" in output and "private-topic" not in output and not companions()
     files = (path for path in Path().rglob("*") if path.is_file())
     assert [path for path in files if b"private-topic" in path.read_bytes()] == []

@@ -57,7 +57,7 @@ def test_the_scores_equal_a_plain_calculation_on_the_test_set(cli):
         figures = [found[name][key] for key in ("nll", "accuracy", "bits_per_byte")]
         expected = [nll / tokens, correct / tokens, nll / size / math.log(2)]
         assert figures == pytest.approx(expected, rel=1e-4)
-    assert (found["base"]["outcome"], found["ours"]["outcome"]) == (None, "better")
+    assert (found["base"]["outcome"], found["ours"]["controls"][0]["outcome"]) == (None, "better")
     assert found["stock @2"]["nll"] != found["stock @4"]["nll"] == found["stock"]["nll"]
     assert before == (set(Path("sweep/stock").iterdir()), set(Path("sweep/ours/best").iterdir()))
 
@@ -74,15 +74,36 @@ def test_answers_are_stock_mlx_lms_and_reach_every_view(cli):
 
     (run,) = find_runs()
     shown = " ".join(cli("show").split())
-    assert f"0 → {right:.0f} of 8 right" in shown and "rests on loss alone" not in shown
+    assert f"Score by label {right / 8:g}, on 8" in shown and "rests on loss alone" not in shown
     assert "Answers, worst first" in (run.path / "report.html").read_text()
     assert readback.tensorboard(run.path)["eval/score"] == [(run.best.step, right / 8)]
 
 
-def test_answers_that_score_alike_are_not_called_the_worst(cli):
-    Path("kind.py").write_text("def score(answer): return 1")
-    shown = cli("eval", "sweep/stock", "--scorer", "kind.py:score", "--max-tokens", "2")
-    assert "All answers score alike" in shown and "worst" not in shown
+def test_the_verdict_comes_first_and_only_wrong_answers_are_shown(cli):
+    Path("my.py").write_text("def score(prompt): return 'cow' not in prompt")
+    shown = cli("eval", "sweep/ours", "--scorer", "my.py:score", "--data", "data/valid.jsonl")
+    prompts = re.findall(r"\w+ \w+\?", Path("data/valid.jsonl").read_text())
+    assert shown.startswith("Verdict:") and len(shown.splitlines()) <= 24
+    assert [p for p in prompts if p in shown] == [p for p in prompts if "cow" in p] != []
+
+
+def test_labels_come_with_a_confusion_table(cli):
+    found = results(cli, "sweep")
+    for name in ("ours", "stock"):
+        answers, labels = found[name]["answers"], found[name]["labels"]
+        for label, recall in labels["recall"].items():
+            own = [each["answer"] == label for each in answers if each["expected"] == label]
+            assert (recall, sum(labels["table"][label].values())) == (np.mean(own), len(own))
+    assert sum(found["stock"]["labels"]["invented"].values()) == 8
+
+
+def test_an_eval_under_other_stop_tokens_erases_no_score(cli):
+    true = results(cli, "sweep/ours")["ours"]["score"]
+    s = json.loads(Path("model/tokenizer.json").read_text())["model"]["vocab"]["s"]
+    Path("model/generation_config.json").write_text(json.dumps({"eos_token_id": [256, s]}))
+    cli("eval", "sweep/ours")
+    shown = json.loads(cli("show", "--json"))["evaluations"]
+    assert sorted(each["task"]["best"] for each in shown if each["task"]) == [0, true]
 
 
 def test_compare_goes_by_the_latest_evaluation(cli, tiny_args):
@@ -177,8 +198,8 @@ def test_no_secret_in_a_prompt_or_a_row_is_stored(cli, tiny_args):
 def test_adapters_with_different_masking_are_not_ranked_by_loss(cli, capsys):
     config = Path("sweep/stock/adapter_config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"mask_prompt": False}))
-    shown = cli("eval", "sweep")
-    assert "best figures" not in shown and "compare only under one base" in shown
+    shown = cli("eval", "sweep", "--no-generate")
+    assert "leads" not in shown and "compare only under one base" in shown
     assert main(["eval", "sweep", "model"]) == 2 and "--mask-prompt" in capsys.readouterr().err
     assert list(results(cli, "sweep", "model", "--mask-prompt")) == [
         "base",
@@ -223,7 +244,7 @@ def test_drift_is_just_below_the_exact_divergence(cli):
 
 
 def test_an_interrupted_evaluation_goes_on_where_it_was(cli, monkeypatch):
-    stock, batches = candidate.score_batch, []
+    stock, batches = candidate.Scoring.batch, []
 
     def score(*arguments):
         batches.append(1)
@@ -231,10 +252,10 @@ def test_an_interrupted_evaluation_goes_on_where_it_was(cli, monkeypatch):
             raise KeyboardInterrupt
         return stock(*arguments)
 
-    monkeypatch.setattr(candidate, "score_batch", score)
+    monkeypatch.setattr(candidate.Scoring, "batch", score)
     assert main(["eval", "sweep"]) == 130
     resumed = results(cli, "sweep")
-    assert len(batches) == 3 * 2 + 1
+    assert len(batches) == 4 * 2 + 1  # two for each model, and for the prompted base
     monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null")
     assert results(cli, "sweep") == resumed
 

@@ -11,6 +11,7 @@ import pytest
 
 from mlx_report.cli import main
 from tests.support.processes import lora
+from tests.support.tiny import write_plain_text
 
 CHECK = "check --model model --data data --write out/clean".split()
 
@@ -55,7 +56,8 @@ def test_a_clean_copy_among_twins():
 
 @pytest.mark.usefixtures("_exfat")
 def test_a_fused_model_among_twins(tiny_args, cli):
-    lora(*tiny_args)
+    write_plain_text("text")
+    lora(*tiny_args, "--data", "text")
     for _ in range(2):
         shipped = json.loads(cli("ship", "adapters", "-o", "out/model", "--fuse", "--json"))
         assert shipped["outcome"] == "verified" and Path("out/model/._config.json").exists()
@@ -78,7 +80,8 @@ def test_a_full_disk_leaves_no_half_copy(monkeypatch, capsys):
 
 
 def test_the_top_of_a_drive_is_refused_at_once_and_the_advice_works(tiny_args, monkeypatch, capsys):
-    lora(*tiny_args)
+    write_plain_text("text")
+    lora(*tiny_args, "--data", "text")
     monkeypatch.setattr("os.path.ismount", lambda path: Path(path) == Path("out").resolve())
     assert main(["ship", "adapters", "-o", "out"]) == 2
     (refusal,) = capsys.readouterr().err.splitlines()

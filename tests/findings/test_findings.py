@@ -170,7 +170,7 @@ def test_the_advice_to_train_on_works_with_checkpoints_and_without(tiny_args, cl
     cli("clean", "--yes")
     more = re.search(r"--resume-adapter-file \S+", advice_on("still_improving"))[0].split()
     lora(*flags, *more, "--adapter-path", "more", "--iters", "5")
-    assert find_runs("more")[0].series("val_loss")[1][0] == best.value
+    assert find_runs("more")[0].series("val_loss")[1][0] == best.val_loss
 
 
 def test_the_advice_for_stocks_logs_works(tiny_args, cli):

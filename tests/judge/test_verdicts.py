@@ -31,7 +31,7 @@ def words(output):
 
 @pytest.mark.parametrize(
     ("change", "outcome", "said"),
-    [(0, "better", "better than"), (1, "tie", "tied with"), (2, "worse", "worse than")],
+    [(0, "better", "better than"), (1, "tie", "no better than"), (2, "worse", "worse than")],
 )
 def test_a_run_against_its_starting_weights(cli, change, outcome, said):
     trained("a", losses := noisy(change, 1))
@@ -40,10 +40,10 @@ def test_a_run_against_its_starting_weights(cli, change, outcome, said):
     assert [found["start"], found["best"]] == pytest.approx([START.mean() + 1, losses.mean()])
     assert found["interval"][0] < change - 1 < found["interval"][1]
     shown = words(cli("show"))
-    assert f"Verdict: {said} the starting weights" in shown and "rests on loss alone" in shown
+    assert f"Verdict: {said} the base" in shown and "rests on loss alone" in shown
     assert "too few" not in shown and "leaked" not in shown
     cli("html")
-    assert f"{said} the starting weights" in Path("report.html").read_text()
+    assert f"{said} the base" in Path("report.html").read_text()
 
 
 def test_leaked_examples_are_left_out_and_counted(cli):

@@ -25,69 +25,53 @@ from tests.support.tiny import (
     make_model,
     one_at_a_time,
     quantized_model,
+    write_plain_text,
     write_rows,
 )
 
 FLAGS = ["--num-layers", "2", "--train", "--model", "model", "--data", "data", "--iters", "6"]
 
 
-@pytest.fixture(scope="module")
-def trained(tiny, tmp_path_factory):
-    """A small gain on a 4-bit base, which fusing at 4 bits rounds away."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(project := tmp_path_factory.mktemp("project"))
-        shutil.copytree(tiny / "data", "data")
-        quantized_model("model")
-        lora(
-            *FLAGS,
-            "--learning-rate",
-            "3e-5",
-            "--sample-prompt",
-            "private",
-            "--sample-max-tokens",
-            "1",
-        )
-    return project
-
-
-@pytest.fixture
-def project(trained):
-    shutil.copytree(trained, ".", dirs_exist_ok=True)
-
-
-@pytest.fixture
-def ship(capsys):
-    def call(*words, code=0):
-        capsys.readouterr()
-        assert main(["ship", *words, "--json"]) == code, capsys.readouterr()
-        return json.loads(capsys.readouterr().out)
-
-    return call
-
-
-def loss(model, adapter=None):
-    nll, tokens, _ = one_at_a_time(model, adapter, "data/test.jsonl").sum(axis=0)
+def loss(model, adapter=None, **options):
+    nll, tokens, _ = one_at_a_time(model, adapter, "data/test.jsonl", **options).sum(axis=0)
     return nll / tokens
 
 
-def share_kept(folder, adapter="adapters/best"):
-    return (loss("model") - loss(folder)) / (loss("model") - loss("model", adapter))
+def right(model, adapter=None):
+    scores = one_at_a_time(model, adapter, "data/test.jsonl", masked=True)
+    return (scores[:, 1] == scores[:, 2]).mean()
 
 
-@pytest.mark.usefixtures("project")
-def test_the_smallest_form_that_keeps_the_gain(ship):
+def share_kept(folder, adapter="adapters/best", **options):
+    base, tuned = loss("model", **options), loss("model", adapter, **options)
+    return (base - loss(folder, **options)) / (base - tuned)
+
+
+@pytest.mark.usefixtures("_in_a_learned_project")
+def test_the_smallest_form_that_keeps_the_gain_over_the_strongest_control(ship):
     found = ship("adapters", "-o", "out", "--fuse")
-    assert found["gain_kept"] == pytest.approx(share_kept("out"), abs=0.005)
+    scores = right("out"), right("model", "adapters/best")
+    assert (found["score"], found["adapter_score"]) == pytest.approx(scores)
+    strongest = max(each["value"] for each in found["verdict"]["controls"])
+    assert found["score_kept"] == pytest.approx((scores[0] - strongest) / (scores[1] - strongest))
+    assert found["loss_kept"] == pytest.approx(share_kept("out", masked=True), abs=0.005)
     *smaller, chosen = found["tried"]
-    assert smaller[0]["bits"] == 4 and all(each["gain_kept"] < 0.9 for each in smaller)
+    assert smaller[0]["bits"] == 2 and all(each["gain_kept"] < 0.9 for each in smaller)
     assert chosen["gain_kept"] >= 0.9 and chosen["bytes"] > smaller[-1]["bytes"]
-    assert ship("adapters", "-o", "out", "--fuse", "--keep", "0.001")["bits"] < chosen["bits"]
     assert ship("adapters", "-o", "out", "--bits", "16")["gain_kept"] == pytest.approx(1, abs=0.005)
 
 
-@pytest.mark.usefixtures("project")
+@pytest.mark.usefixtures("_in_a_learned_project")
+def test_files_that_keep_the_loss_and_not_the_task_fall_short(ship):
+    found = ship("adapters", "-o", "out", "--bits", "2", "--no-generate", "--keep", "0.3")
+    assert (found["outcome"], found["score"]) == ("verified", None)
+    found = ship("adapters", "-o", "new", "--bits", "2", "--keep", "0.3", code=1)
+    assert found["score_kept"] < 0.3 < found["loss_kept"] and found["outcome"] == "falls_short"
+
+
+@pytest.mark.usefixtures("_in_a_learned_project")
 def test_the_bases_own_bits_are_stocks_fuse_and_fall_short(ship):
-    assert ship("adapters", "-o", "out", "--bits", "4", code=1)["outcome"] == "falls_short"
+    assert ship("adapters", "-o", "out", "--bits", "2", code=1)["outcome"] == "falls_short"
     assert "Falls short" in Path("out/README.md").read_text()
     Job("mlx_lm.fuse", ["--model", "model", "--adapter-path", "adapters/best"]).wait()
     ours, theirs = (mx.load(f"{name}/model.safetensors") for name in ("out", "fused_model"))
@@ -116,8 +100,8 @@ def mixture_of_experts(folder):
     ],
     ids=["float", "full", "full, quantized now", "DoRA on 4 bits", "8 bits", "experts"],
 )
-def test_stock_adapters_of_each_kind(make, kind, flags, ship, tiny):
-    shutil.copytree(tiny / "data", "data")
+def test_stock_adapters_of_each_kind(make, kind, flags, ship):
+    write_plain_text()
     make("model")
     stock_lora(*FLAGS, "--learning-rate", "3e-4", "--fine-tune-type", kind)
     found = ship("adapters", "-o", "out", *flags.split())
@@ -126,13 +110,12 @@ def test_stock_adapters_of_each_kind(make, kind, flags, ship, tiny):
     assert loss("model", "adapter") == loss("model", "adapters")
 
 
-@pytest.mark.usefixtures("project")
+@pytest.mark.usefixtures("_in_a_learned_project")
 @pytest.mark.parametrize("flags", [[], ["--fuse"]])
-def test_nothing_private_is_shipped_and_the_advice_works(flags, cli):
+def test_nothing_private_is_shipped(flags, cli):
     config = json.loads(Path("model/tokenizer_config.json").read_text())
     config["name_or_path"] = str(Path.cwd())
     Path("model/tokenizer_config.json").write_text(json.dumps(config))
-    cli("eval", "adapters", "--generate", "--max-tokens", "20")
     shown = cli("ship", Path("adapters").resolve(), "-o", "out", *flags)
     assert "Fill in: base_model" in shown
     for path in Path("out").iterdir():
@@ -147,12 +130,14 @@ def test_nothing_private_is_shipped_and_the_advice_works(flags, cli):
             assert len(private) < 4 or private.encode() not in path.read_bytes(), (path, private)
     card = Path("out/README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["library_name"] == "mlx"
-    assert "on 64 examples" in card and "0 → 0 of 8 right" in card and Path("out/loss.png").exists()
-    command, *words = shown.partition("Try: ")[2].splitlines()[0].split()
-    Job(command, [*words, "--max-tokens", "1"]).wait()
+    assert (
+        "on 44 examples" in card
+        and "| the commonest answer |" in card
+        and Path("out/loss.png").exists()
+    )
 
 
-@pytest.mark.usefixtures("project")
+@pytest.mark.usefixtures("_in_a_learned_project")
 def test_a_base_from_the_hub_is_named_and_a_title_stays_text(ship):
     shutil.copytree("model", cached := "hub/models--some--model/snapshots/1")
     title = "<img src=x> [a](b) **c** `d` _e_ | f"
@@ -163,7 +148,7 @@ def test_a_base_from_the_hub_is_named_and_a_title_stays_text(ship):
     assert [(each.type, each.content) for each in heading] == [("text", title)]
 
 
-@pytest.mark.usefixtures("project")
+@pytest.mark.usefixtures("_in_a_learned_project")
 def test_no_gain_fails_and_no_data_is_unverified(ship):
     lora(*FLAGS, "--learning-rate", "0", "--adapter-path", "frozen")
     found = ship("frozen", "-o", "out", "--fuse", code=1)
@@ -178,7 +163,7 @@ def test_no_gain_fails_and_no_data_is_unverified(ship):
     assert ship("adapters", "-o", "new")["path"]
 
 
-@pytest.mark.usefixtures("project")
+@pytest.mark.usefixtures("_in_a_learned_project")
 def test_the_folder_is_never_left_partial_and_nothing_is_overwritten(ship, monkeypatch, capsys):
     def contents():
         return {path: path.read_bytes() for path in Path().glob("[.o]*/*")}
@@ -200,7 +185,7 @@ def test_the_folder_is_never_left_partial_and_nothing_is_overwritten(ship, monke
         assert "holds other files" in capsys.readouterr().err
 
 
-@pytest.mark.usefixtures("project")
+@pytest.mark.usefixtures("_in_a_learned_project")
 def test_a_second_shipment_never_replaces_what_it_is_made_from(ship, capsys):
     ship(".", "-o", "adapter")
     ship(".", "-o", "fused", "--bits", "8")  # The first shipment is no rival of the run.
@@ -209,9 +194,10 @@ def test_a_second_shipment_never_replaces_what_it_is_made_from(ship, capsys):
 
 
 def test_a_run_that_goes_on_training_is_shipped_as_it_was_at_one_step(ship, tiny_args, monkeypatch):
+    write_plain_text()
     pause = "print('paused', flush=True); "
     pause += "[time.sleep(0.01) for _ in iter(lambda: os.path.exists('go'), True)]"
-    job = start_lora(*tiny_args, "--iters", "40", setup=after_step(12, pause))
+    job = start_lora(*tiny_args, "--data", "data", "--iters", "40", setup=after_step(12, pause))
     job.wait_for("paused")
     shutil.copytree("adapters/best", "then")
     stock = mlx_lm_models.utils.load
@@ -228,7 +214,7 @@ def test_a_run_that_goes_on_training_is_shipped_as_it_was_at_one_step(ship, tiny
     assert "at step 9." in Path("out/README.md").read_text() and find_runs()[0].best.step > 9
 
 
-@pytest.mark.usefixtures("project")
+@pytest.mark.usefixtures("_in_a_learned_project")
 def test_a_file_that_another_program_rewrites_meanwhile_is_refused(monkeypatch, capsys):
     stock = mlx_lm_models.utils.load
 
@@ -251,19 +237,19 @@ def split_anew():
     return test
 
 
-@pytest.mark.usefixtures("project")
+@pytest.mark.usefixtures("_in_a_learned_project")
 def test_rows_that_were_trained_on_verify_nothing_wherever_they_are_now(ship):
     whole, held_out = ship("adapters", "-o", "before"), split_anew()
     assert ship("adapters", "-o", "out")["outcome"] == "unverified"
     assert main(["eval", "adapters"]) == 2
     write_rows(test=Path("data/test.jsonl").read_text().splitlines() + held_out)
     found = ship("adapters", "-o", "out")
-    assert (found["examples"], found["leaked"]) == (8, 26)
+    assert (found["examples"], found["leaked"]) == (26, 26)
     assert found["adapter_nll"] == whole["adapter_nll"]
     assert "26 rows that leaked" in Path("out/README.md").read_text()
 
 
-@pytest.mark.usefixtures("project")
+@pytest.mark.usefixtures("_in_a_learned_project")
 def test_a_run_with_no_record_of_its_rows_is_not_verified_on_changed_files(ship):
     next(Path().rglob("trained-rows.npz")).unlink()
     shutil.copytree("data", "kept")
@@ -273,20 +259,22 @@ def test_a_run_with_no_record_of_its_rows_is_not_verified_on_changed_files(ship)
     assert main(["ship", "adapters", "-o", "out", "--data", "data/test.jsonl"]) == 2
 
 
-@pytest.mark.usefixtures("project")
-@pytest.mark.parametrize("change", ["chat template", "configuration", "test rows"])
-def test_the_card_has_no_task_score_from_another_basis(change, cli):
-    cli("eval", "adapters", "--generate", "--max-tokens", "20")
-    if change == "test rows":
-        write_rows(test=Path("data/test.jsonl").read_text().replace("says", "goes").splitlines())
-    else:
+@pytest.mark.usefixtures("_in_a_learned_project")
+@pytest.mark.parametrize("change", ["chat template", "configuration", "nothing"])
+def test_the_card_has_no_figure_from_another_basis(change, cli, capsys):
+    Path("prompts.txt").write_text("Hello")
+    cli("eval", "adapters", "--drift", "prompts.txt")
+    if change != "nothing":
         change_base(change)
-    main(["ship", "adapters", "-o", "out"])
-    assert "of 8 right" not in Path("out/README.md").read_text()
+    main(["ship", "adapters", "-o", "out", "--json"])
+    assert json.loads(capsys.readouterr().out)["score"] == pytest.approx(
+        right("model", "out"), abs=0.1
+    )
+    assert ("KL divergence" in Path("out/README.md").read_text()) == (change == "nothing")
 
 
-@pytest.mark.usefixtures("project")
-@pytest.mark.parametrize("words", ["frozen", "adapters --bits 4"])
+@pytest.mark.usefixtures("_in_a_learned_project")
+@pytest.mark.parametrize("words", ["frozen", "adapters --bits 2"])
 def test_one_that_fails_does_not_replace_a_verified_one(words, ship):
     lora(*FLAGS, "--learning-rate", "0", "--adapter-path", "frozen")
     ship("adapters", "-o", "out")
@@ -295,7 +283,7 @@ def test_one_that_fails_does_not_replace_a_verified_one(words, ship):
     assert {path: path.read_bytes() for path in Path().glob("[.o]*/*")} == before
 
 
-@pytest.mark.usefixtures("project")
+@pytest.mark.usefixtures("_in_a_learned_project")
 @pytest.mark.parametrize("flags", [[], ["--fuse", "--trust-remote-code"]])
 def test_only_what_is_known_to_be_needed_is_shipped(flags, ship, cli):
     notes = {
@@ -325,13 +313,11 @@ def test_only_what_is_known_to_be_needed_is_shipped(flags, ship, cli):
         assert sorted(path.name for path in Path("out").glob("*.py")) == ["net.py", "part.py"]
 
 
-@pytest.mark.usefixtures("project")
-def test_the_card_does_not_name_a_scorers_file(cli):
-    Path("alicia.py").write_text("def score(answer): return 1")
-    cli("eval", "adapters", "--scorer", "alicia.py:score", "--max-tokens", "1")
-    cli("ship", "adapters", "-o", "out")
-    card = Path("out/README.md").read_text()
-    assert "8 → 8 of 8 right" in card and "alicia" not in card
+@pytest.mark.usefixtures("_in_a_learned_project")
+def test_the_card_does_not_name_a_scorers_file(ship):
+    Path("alicia.py").write_text("def score(answer, expected): return 7 * (answer == expected)")
+    assert ship("adapters", "-o", "out", "--scorer", "alicia.py:score")["score"] > 6
+    assert "alicia" not in Path("out/README.md").read_text()
 
 
 @pytest.mark.parametrize("masking", [[], ["--mask-prompt"]])
@@ -339,7 +325,31 @@ def test_eval_scores_a_shipment_as_ship_did(masking, ship, cli, tiny):
     shutil.copytree(tiny, ".", dirs_exist_ok=True)
     lora(*FLAGS, *masking, "--learning-rate", "1e-3", "--max-seq-length", "24")
     for flags in ([], ["--fuse"]):
-        shipped = ship("adapters", "-o", "out", *flags)
+        shipped = ship("adapters", "-o", "out", *flags, code=1)
         found = json.loads(cli("eval", "out", "--model", "model", "--data", "data", "--json"))
         base, ours = found["results"]
         assert [base["nll"], ours["nll"]] == pytest.approx([shipped["base_nll"], shipped["nll"]])
+
+
+@pytest.mark.usefixtures("_in_a_learned_project")
+def test_weights_that_began_from_others_inherit_what_is_known_of_their_rows(ship):
+    ship("adapters", "-o", "first")
+    next(Path().rglob("trained-rows.npz")).unlink()  # as in a run of version 0.2
+    rows = {name: Path(f"data/{name}.jsonl").read_text().splitlines() for name in ("train", "test")}
+    write_rows("more", train=rows["test"], test=rows["train"][:26])
+    for start in ("adapters/best", "first"):
+        flags = ["--data", "more", "--resume-adapter-file", f"{start}/adapters.safetensors"]
+        lora(*FLAGS, *flags, "--adapter-path", f"next/{Path(start).name}")
+    assert ship("next/best", "-o", "a")["outcome"] == "unverified"
+    ship("next/first", "-o", "b")
+    assert "No record shows" in Path("b/README.md").read_text()
+
+
+@pytest.mark.usefixtures("_in_a_learned_project")
+def test_the_winner_by_the_task_is_taken_from_scored_saves(ship, cli):
+    flags = [*FLAGS, "--mask-prompt", "--learning-rate", "1e-3", "--adapter-path", "odd"]
+    lora(*flags, "--iters", "200", "--steps-per-eval", "10", "--monitor", "epoch", "--mode", "min")
+    early = ship("odd", "-o", "early", code=1)
+    cli("eval", "odd", "--numbered")
+    assert early["step"] == 10 and ship("odd", "-o", "late")["step"] in (100, 200)
+    assert ship("odd/best", "-o", "named", code=1)["step"] == 10

@@ -44,3 +44,22 @@ def with_template(model, template, folder="model"):
     config = shutil.copytree(model, Path(folder)) / "tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": template}))
     return Path(folder)
+
+
+STOCK = {
+    "type": "function",
+    "function": {
+        "name": "stock",
+        "description": "Counts",
+        "parameters": {"type": "object", "properties": {"item": {"type": "integer"}}},
+    },
+}
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def call(n, arguments=None):
+    function = {"name": "stock", "arguments": arguments or {"item": n}}
+    return turn("assistant", "", tool_calls=[{"type": "function", "function": function}])

@@ -22,6 +22,12 @@ def write_rows(folder="data", **splits):
         Path(folder, f"{name}.jsonl").write_text("".join(f"{line}\n" for line in lines))
 
 
+def write_plain_text(folder="data"):
+    """Rows with no prompt, on which a few steps are enough to beat the base, the only control."""
+    rows = [{"text": f"the {n} cats say meow"} for n in range(48)]
+    write_rows(folder, train=rows[:32], valid=rows[32:40], test=rows[40:])
+
+
 def same_weights(first, second, name="adapters.safetensors"):
     return Path(first, name).read_bytes() == Path(second, name).read_bytes()
 
@@ -40,7 +46,7 @@ def validation_loss(tiny, adapter):
 
 
 def one_at_a_time(model, adapter, rows, *, masked=False, limit=2048):
-    """Each chat's summed loss, tokens and correct tokens, with no batch and no padding."""
+    """Each row's summed loss, tokens and correct tokens, with no batch and no padding."""
     import mlx.core as mx
     import numpy as np
     from mlx_lm import load
@@ -48,11 +54,12 @@ def one_at_a_time(model, adapter, rows, *, masked=False, limit=2048):
     model, tokenizer = load(str(model), adapter_path=adapter and str(adapter))
     scores = []
     for line in Path(rows).read_text().splitlines():
-        chat = json.loads(line)["messages"]
-        tokens = tokenizer.apply_chat_template(chat, return_dict=False)[:limit]
-        prompt = tokenizer.apply_chat_template(
-            chat[:-1], add_generation_prompt=True, return_dict=False
-        )
+        row, prompt = json.loads(line), None
+        if "text" in row:
+            tokens = [*tokenizer.encode(row["text"]), tokenizer.eos_token_id][:limit]
+        else:
+            tokens = tokenizer.apply_chat_template(row["messages"])[:limit]
+            prompt = tokenizer.apply_chat_template(row["messages"][:-1], add_generation_prompt=True)
         logits = np.array(model(mx.array([tokens]))[0].astype(mx.float32), np.float64)
         places = range(len(prompt) if masked else 1, len(tokens))
         nll = sum(

@@ -77,8 +77,7 @@ def test_every_tracker_gets_true_and_fuller_numbers(tiny_args):
         r"\[21/21\] loss: .* val: .* best: .* epoch: .* lr: .* tok/s: .* mem: .* eta", output
     )
     assert (
-        output.endswith("Next: mlx_report eval adapters --generate\n")
-        and (run.path / "report.html").exists()
+        output.endswith("Next: mlx_report eval adapters\n") and (run.path / "report.html").exists()
     )
 
 
@@ -98,7 +97,7 @@ def test_the_best_folder_reproduces_its_loss_and_outlives_the_next_run(tiny, tin
     assert "will overwrite 2 numbered files" in again
     assert second.series("val_loss")[1][0] == pytest.approx(first.series("val_loss")[1][-1])
     for run in (first, second):
-        assert run.best.val_loss == run.series("val_loss")[1].min()
+        assert run.best.value == run.series("val_answer_loss")[1].min()
         assert validation_loss(tiny, run.best.path) == pytest.approx(run.best.val_loss, rel=1e-6)
     assert (
         same_weights("adapters/best", second.best.path) and not Path("adapters/best").is_symlink()

@@ -66,7 +66,7 @@ def test_the_end_of_a_run_has_its_verdict_and_both_test_losses(tiny, tiny_args):
     Path("c.yaml").write_text("lr_schedule: {name: exponential_decay, arguments: [1e-3, 1.4]}")
     words = " ".join(lora(*flags, "--iters", "40", "-c", "c.yaml").output.split())
     (run,) = find_runs()
-    assert 0 < run.best.step < 39 and "Verdict: better than the starting weights" in words
+    assert 0 < run.best.step < 39 and "Verdict:" in words
     assert "on 23 validation examples" in words and "1 row that leaked" in words
     plain = one_at_a_time(tiny / "model", None, "data/valid.jsonl")[:-1].sum(axis=0)
     assert run.series("val_nll")[1][0] == pytest.approx(plain[0] / plain[1], rel=1e-5)
@@ -76,10 +76,10 @@ def test_the_end_of_a_run_has_its_verdict_and_both_test_losses(tiny, tiny_args):
     assert f"Test loss {best:.3f}" in lora(*alone, "--adapter-path", "adapters/best").output
 
 
-def test_plain_text_is_not_advised_to_generate(tiny_args):
+def test_plain_text_is_not_sent_on_to_eval(tiny_args):
     write_rows(**{name: [{"text": f"{name} {n}"} for n in range(4)] for name in ("train", "valid")})
     output = lora(*tiny_args, "--data", "data", "--iters", "2").output
-    assert "rests on loss alone" in output and "--generate" not in output
+    assert "rests on loss alone" in output and "Next:" not in output
 
 
 def test_samples_of_held_out_rows_come_with_their_answers(tiny, tiny_args):

@@ -40,7 +40,7 @@ def test_training_runs_and_media_display_themselves(cell, tiny):
     assert [kind for kind, _ in live].count("display_data") == 2  # a bar and a chart, in place
     bars, charts = ([html for _, html in live if tag in html] for tag in ("<progress", "<img"))
     assert 'value="20" max="20"' in bars[-1] and "loss: " in bars[-1] and charts[0] != charts[-1]
-    assert "better than the starting weights" in result and "data:image/png" in result
+    assert "Verdict:" in result and "data:image/png" in result
     assert "&lt;b&gt;x" in result and "<script" not in result
 
     ((_, table),) = cell("find_runs()[-1:]")

@@ -13,11 +13,19 @@ LONGEST_SILENCE = 55.0  # seconds, where the output is not a terminal
 _FIELDS = {  # a report's key: its label and format
     "train_loss": ("loss", ".3f"),
     "val_loss": ("val", ".3f"),
+    "val_answer_loss": ("answer", ".3f"),
     "best_val_loss": ("best", ".3f"),
     "epoch": ("epoch", ".2f"),
     "learning_rate": ("lr", ".1e"),
     "tokens_per_second": ("tok/s", None),
     "peak_memory": ("mem", "{:.3g} GB"),
+}
+
+
+_OF_A_VALIDATION = {
+    "val_answer_loss": "answer loss {:.3f}",
+    "val_answer_accuracy": "{:.0%} right",
+    "val_score": "score {:.3g}",
 }
 
 
@@ -79,14 +87,17 @@ class Display(ProgressMeter):
                 if time.monotonic() >= self._shown_at + LONGEST_SILENCE:
                     self.display(self._latest_step)
 
-    def show_validation(self, step: int, report: dict[str, Any], best: float | None) -> None:
+    def show_validation(
+        self, step: int, report: dict[str, Any], best: float | None, *, is_best: bool
+    ) -> None:
         loss = report["val_loss"]
         self.take(report if best is None else report | {"best_val_loss": best})
         train = "" if self["loss"].empty else f"train loss {self['loss'].compute():.3f}, "
-        self.print(
-            f"Step {step}: {train}validation loss {loss:.3f}, "
-            f"perplexity {number(report['val_perplexity'])}{', best' if loss == best else ''}"
-        )
+        others = [
+            form.format(report[key]) for key, form in _OF_A_VALIDATION.items() if key in report
+        ]
+        figures = [f"validation loss {loss:.3f}", f"perplexity {number(report['val_perplexity'])}"]
+        self.print(f"Step {step}: {train}{', '.join([*figures, *others, *['best'] * is_best])}")
         self.show_samples(report)
         if self._screen.is_live:  # A log has the line above; a bar would lag without this.
             self.display(step)

@@ -9,7 +9,10 @@ from typing import Any, TypeVar
 from ...core.callback import StopTraining
 from ...core.formatting import printable
 from ...core.messages import UsageError, describe, say, tell
+from ...core.metrics import VAL_ANSWER_LOSS, VAL_SCORE
+from ...core.objective import Objective
 from ...core.ranks import get_rank
+from ...evaluate.method import Method
 from ...protection.weights import first_non_finite, load_arrays
 from ...store.layout import WEIGHTS
 from ...system.secrets import Masker
@@ -57,16 +60,31 @@ def train(
     refuse_the_impossible(settings)
     monitored = None if has_other_keys else settings
     _check_monitor(monitored, validates=True, has_grad_norm=True)
-    settings = with_iters(settings)
+    settings, method = (
+        _with_its_scorers_path(with_iters(settings)),
+        Method.of(settings, settings.scorer),
+    )
+    deciding = VAL_SCORE if settings.scorer else VAL_ANSWER_LOSS
     job = Job[Launch](
         settings,
         Path(settings.adapter_path, WEIGHTS),
-        lambda launch: _FineTune(settings, launch, monitored).run(),
+        lambda launch: _FineTune(settings, method, launch, monitored).run(),
+        Objective(deciding.key, deciding.mode),
         callbacks=stock.registered_callbacks(),
         rescores=True,
     )
     with _one_at_a_time:
         return start(job)
+
+
+def _with_its_scorers_path(settings: LoraRecipe) -> LoraRecipe:
+    """So that a resume finds the file from anywhere."""
+    file, _, function = (settings.scorer or "").rpartition(":")
+    return (
+        settings.changed(scorer=f"{Path(file).expanduser().resolve()}:{function}")
+        if file
+        else settings
+    )
 
 
 def _check_monitor(monitored: LoraRecipe | None, **reported: bool) -> None:
@@ -77,8 +95,11 @@ def _check_monitor(monitored: LoraRecipe | None, **reported: bool) -> None:
 class _FineTune:
     """The protected run and, if this mlx-lm rules that out, the plain one in its place."""
 
-    def __init__(self, settings: LoraRecipe, launch: Launch, monitored: LoraRecipe | None) -> None:
+    def __init__(
+        self, settings: LoraRecipe, method: Method, launch: Launch, monitored: LoraRecipe | None
+    ) -> None:
         self._settings, self._launch, self._monitored = settings, launch, monitored
+        self._method = method
         self._step: int | None = None  # None until training begins
         self._loop: FineTuneLoop | None = None  # after a protected training
 
@@ -104,9 +125,11 @@ class _FineTune:
         check_size("valid", len(training.val_set), self._settings)
         refuse_the_untrainable(training, self._settings)
         validates = bool(len(training.val_set) and self._settings.val_batches)
+        if self._settings.scorer and not validates:
+            raise UsageError("--scorer needs a validation set")
         _check_monitor(self._monitored, validates=validates, has_grad_norm=has_grad_norm(training))
         self._step = 0
-        loop = FineTuneLoop(training, self._settings, self._launch.reporter)
+        loop = FineTuneLoop(training, self._settings, self._method, self._launch.reporter)
         self._launch.protect(loop)
         self._step, self._loop = loop.step, loop
         if self._settings.test:

@@ -14,13 +14,16 @@ from msgspec.structs import replace
 
 from ...core.callback import StopTraining
 from ...core.formatting import encodable
-from ...core.messages import tell
-from ...data.leaks import RowHashes
+from ...core.messages import UsageError, tell
+from ...core.metrics import VAL_ANSWER_LOSS
+from ...data.leaks import RowHashes, leaked_among, table_of
 from ...data.separators import find_answers
+from ...data.splits import trained_rows
+from ...evaluate.method import Method
 from ...protection.parts import randomness_untouched
 from ...store.events import Batch, Checked
-from ...store.results import Losses, to_store
-from ...store.trained_rows import read_trained_rows, write_trained_rows
+from ...store.results import Losses
+from ...store.trained_rows import Trained, read_trained_rows, write_trained_rows
 from ...store.weights import identify
 from ...trainers.mlx_lm.settings import LoraRecipe
 from ...trainers.mlx_lm.training import TrainCall
@@ -30,6 +33,7 @@ from ..steps import ProtectedSteps
 from . import reports
 from .batches import Batches
 from .display import Display
+from .judging import Judging
 from .preflight import preflight
 from .samples import Samples
 from .validation import Validation
@@ -38,7 +42,9 @@ from .validation import Validation
 class FineTuneLoop(Training):
     """Feeds mlx-lm one batch at a time, and does its validating and reporting for it."""
 
-    def __init__(self, call: TrainCall, settings: LoraRecipe, reporter: Reporter) -> None:
+    def __init__(
+        self, call: TrainCall, settings: LoraRecipe, method: Method, reporter: Reporter
+    ) -> None:
         super().__init__(
             model=call.model,
             optimizer=call.optimizer,
@@ -50,6 +56,7 @@ class FineTuneLoop(Training):
             scores_its_checkpoints=True,
         )
         self._call, self._settings, self._reporter = call, settings, reporter
+        self._method = method
         find_answers(call.sources.values(), settings.answer_after, call.tokenizer)
         self._batches = Batches(call)
         self._validation = Validation(call, settings)
@@ -80,7 +87,17 @@ class FineTuneLoop(Training):
         found = preflight(self._call, self._settings, self.step)
         if self.step == 0:
             self._reporter.log(found.sizes, 0)
-        self._validation.note_trained_rows(self._remember_rows(found.trained_rows))
+        trained, own = self._remember_rows(found.trained_rows), next(iter(found.trained_rows), None)
+        self._validation.note_trained_rows(trained)
+        self._judging = Judging(
+            self._call,
+            self._method,
+            self._validation,
+            self._run,
+            own,
+            trained,
+            self._steps.session.note_progress,
+        )
         masked = [replace(note, message=self._storable(note.message)) for note in found.notes]
         self._run.journal.append(Checked(masked))
         for line in found.lines:
@@ -93,15 +110,21 @@ class FineTuneLoop(Training):
             tell("samples are made at validations, and there is no validation set")
 
     def _remember_rows(self, own: list[RowHashes]) -> list[RowHashes]:
-        """Those of this training, and of the run that made the weights that it starts from."""
-        info, earlier = self._run.info, self._settings.resume_adapter_file
-        tables = read_trained_rows(info.path)
-        if not tables and own:
-            maker = identify(Path(earlier)).run if earlier else None
-            tables = own + (read_trained_rows(maker.path) if maker else [])
-            if info.rank == 0:
-                write_trained_rows(info.path, tables)
-        return tables
+        """Those of this training, and of the weights that it starts from."""
+        info, file = self._run.info, self._settings.resume_adapter_file
+        tables = read_trained_rows(info.path).tables
+        if tables or not own:
+            return tables
+        earlier = Trained([], is_on_record=not file)
+        with contextlib.suppress(UsageError):  # Their settings or their rows may be gone.
+            earlier = trained_rows([identify(Path(file))], None) if file else earlier
+        if info.rank == 0:
+            write_trained_rows(info.path, earlier._replace(tables=own + earlier.tables))
+        if self._settings.test and earlier.tables:
+            test = self._call.sources["test"]
+            if leaked := leaked_among(table_of(test), earlier.tables):
+                tell(f"--test counts {len(leaked):,} rows that {file} was trained on")
+        return own + earlier.tables
 
     def _storable(self, text: str) -> str:
         return encodable(self._run.masker.text(text))
@@ -186,20 +209,28 @@ class FineTuneLoop(Training):
             return
         report, samples = measured.report, {}
         self._validated_step, loss = step, report["val_loss"]
-        if measured.examples and self._run.info.rank == 0:
-            file = self._storable(self._call.sources["valid"].name)
-            losses = Losses(file, measured.examples, is_plain_text=measured.is_plain_text)
-            self._run.journal.append(*to_store(self._run.info.path, step, "validation", losses))
+        file = self._storable(self._call.sources["valid"].name)
+        with session.working_alone():
+            report |= self._judging.keep(
+                step, Losses(file, measured.examples, is_plain_text=measured.is_plain_text)
+            )
         with self._stopping_cleanly():
             self._reporter.on_val_loss_report({"iteration": step, **report})
+        is_best = self._note_if_lowest(report)
         if math.isfinite(loss):
-            self._lowest = loss if self._lowest is None else min(self._lowest, loss)
             with session.working_alone():
                 samples = self._samples.generate()
             self._reporter.log(samples, step)
-        self._display.show_validation(
-            step, report | samples, None if self._settings.monitor else self._lowest
-        )
+        self._display.show_validation(step, report | samples, self._lowest, is_best=is_best)
+
+    def _note_if_lowest(self, report: dict[str, Any]) -> bool:
+        """Where the objective is a validation's loss, for the display."""
+        key = self._run.objective.key if self._run.objective else "val_loss"
+        if key not in ("val_loss", VAL_ANSWER_LOSS.key) or self._settings.monitor:
+            return False
+        if is_lowest := report[key] < (math.inf if self._lowest is None else self._lowest):
+            self._lowest = report[key]
+        return bool(is_lowest)
 
     def _report_the_end(self) -> None:
         if self._window.steps:
@@ -207,6 +238,17 @@ class FineTuneLoop(Training):
         if self._validated_step != self.step:
             with randomness_untouched():  # mlx-lm has no such validation, and a test draws next.
                 self._validate(self.step)
+        self._measure_the_blind()
+
+    def _measure_the_blind(self) -> None:
+        """Once, of the weights that the verdict will be of: the best trained ones, or the last."""
+        best, session = self._steps.protection.standing.best_score, self._steps.session
+        if best is None or best.step in (0, self.step):
+            with session.working_alone():
+                self._judging.add_the_blind(self.step)
+        elif session.job or self._judging.wants_the_blind():
+            with self.best_in_place() as step, session.working_alone():
+                self._judging.add_the_blind(step or 0)
 
     @contextlib.contextmanager
     def _stopping_cleanly(self) -> Iterator[None]:

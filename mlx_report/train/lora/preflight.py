@@ -91,7 +91,7 @@ def _check_data(training: TrainCall, settings: LoraRecipe) -> tuple[DataReport, 
     misnamed = misnamed_files(Path(settings.data)) if is_local else {}
     unread = [misnamed["valid"]] if "valid" in misnamed else []
     found = report(splits, 0, [*unread, *unread_split(training.sources["valid"])])
-    return found, splits["train"].identities()
+    return found, np.concatenate([splits["train"].identities(), splits["train"].earlier_turns()])
 
 
 def _plan(

@@ -3,10 +3,9 @@
 from ...core.messages import describe, tell
 from ...core.ranks import get_rank
 from ...data.examples import HeldOut
-from ...evaluate.measure import ask
+from ...data.template import Template
 from ...media import Text
 from ...system.secrets import Masker
-from ...trainers.mlx_lm.data import prompt_tokens
 from ...trainers.mlx_lm.settings import LoraRecipe
 from ...trainers.mlx_lm.training import TrainCall
 from .subject import ModelInTraining
@@ -17,12 +16,14 @@ class Samples:
 
     def __init__(self, training: TrainCall, settings: LoraRecipe) -> None:
         self._training, self._limit = training, settings.sample_max_tokens
-        self._masker = Masker()
+        self._masker, self._template = Masker(), Template(training.tokenizer)
         is_first = get_rank() == 0
         self._prompts = (settings.sample_prompt or []) if is_first else []
         self._rows = []
         if settings.sample_rows and is_first and len(training.val_set):
-            held_out = HeldOut(training.sources["valid"], training.args.max_seq_length)
+            held_out = HeldOut(
+                training.sources["valid"], training.args.max_seq_length, self._template
+            )
             chosen = sorted(held_out.choose(settings.sample_rows), key=lambda each: each.id)
             self._rows = [each for each in chosen if each.is_question]
             if not self._rows:
@@ -41,23 +42,21 @@ class Samples:
         }
 
     def generate(self) -> dict[str, Text | float]:
-        tokenizer = self._training.tokenizer
+        template, model = self._template, ModelInTraining(self._training)
+        if not (self._prompts or self._rows):
+            return {}
         try:
-            prompts = [
-                *(
-                    prompt_tokens(tokenizer, [{"role": "user", "content": p}])
-                    for p in self._prompts
-                ),
-                *(row.prompt_tokens(tokenizer) for row in self._rows),
-            ]
-            answers = ask(ModelInTraining(self._training), prompts, self._limit)
+            prompts = [template.asking([{"role": "user", "content": p}]) for p in self._prompts]
+            prompts += [row.prompt_tokens for row in self._rows]
+            answers = model.answers(prompts, template.stops, self._limit, "samples")
         except Exception as error:
             tell(f"cannot generate samples ({describe(error)}); training goes on without them")
             self._prompts, self._rows = [], []
             return {}
         report: dict[str, Text | float] = {
-            f"samples/{number}": self._text(text) for number, (text, _) in enumerate(answers, 1)
+            f"samples/{number}": self._text(template.tokenizer.decode(tokens))
+            for number, tokens in enumerate(answers, 1)
         }
-        if answers:
-            report["unfinished_samples"] = sum(not ended for _, ended in answers) / len(answers)
+        unfinished = sum(len(tokens) >= self._limit for tokens in answers)
+        report["unfinished_samples"] = unfinished / len(answers)
         return report

@@ -1,37 +1,66 @@
 """The model in training, as something to be measured."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
 
-from ...data.examples import Example
 from ...evaluate.measure import Batching
-from ...trainers.mlx_lm.scoring import Tally, padded
+from ...trainers.mlx_lm.answering import Answering
+from ...trainers.mlx_lm.scoring import BatchScores, Encoded, Scoring, Tallies
 from ...trainers.mlx_lm.training import TrainCall
+
+Item = TypeVar("Item")
 
 
 class ModelInTraining:
-    """Measuring it leaves the training as it was.
-
-    Attributes:
-        stock_loss: mlx-lm's own, over all ranks, on the examples of the latest `tallies`.
-    """
+    """Measuring it leaves the training as it was, and needs no other rank."""
 
     def __init__(self, call: TrainCall, after_batch: Callable[[], None] = lambda: None) -> None:
         self._call, self._after_batch = call, after_batch
-        self.tokenizer, self.stock_loss = call.tokenizer, math.nan
 
-    def tallies(self, examples: Sequence[Example], batching: Batching) -> list[Tally]:
-        """Every rank has to call it. Within each batch, the examples come shortest first."""
-        rows, tallies = [(each.tokens, each.masked) for each in examples], list[Tally]()
-
-        def take(of_a_batch: list[Tally]) -> None:
-            tallies.extend(of_a_batch)
-            self._after_batch()
-
-        starts = range(0, len(rows), batching.size)
-        batches = (padded(rows[at : at + batching.size], batching.max_length) for at in starts)
-        self.stock_loss = self._call.validate(take, batches)
+    def tallies(self, rows: Sequence[Encoded], batching: Batching, job: str) -> list[Tallies]:
+        scoring, tallies = Scoring(self._call.model, rows, batching.max_length), list[Tallies]()
+        with self._call.evaluating():
+            for batch in _batches(rows, batching.size):
+                tallies += scoring.batch(batch).tallies
+                self._after_batch()
         return tallies
 
-    def answers(self, prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
-        return [self._call.generate(prompt, max_tokens) for prompt in prompts]
+    def answers(
+        self, prompts: list[list[int]], stops: Collection[int], max_tokens: int, job: str
+    ) -> list[list[int]]:
+        answering, answers = Answering(self._call.model, prompts, stops, max_tokens), []
+        with self._call.evaluating():
+            for batch in _batches(prompts, self._call.args.batch_size):
+                answers += answering.batch(batch)
+                self._after_batch()
+        return answers
+
+
+class ModelInValidation(ModelInTraining):
+    """Every rank has to ask for its tallies, with the rows of each batch shortest first.
+
+    Attributes:
+        stock_loss: mlx-lm's own, over all ranks, on the rows of the latest `tallies`.
+    """
+
+    def __init__(self, call: TrainCall, after_batch: Callable[[], None], *, plainly: bool) -> None:
+        super().__init__(call, after_batch)
+        self._plainly, self.stock_loss = plainly, math.nan
+
+    def tallies(self, rows: Sequence[Encoded], batching: Batching, job: str) -> list[Tallies]:
+        scoring = Scoring(self._call.model, rows, batching.max_length, plainly=self._plainly)
+        tallies: list[Tallies] = []
+
+        def score(batch: list[Encoded]) -> BatchScores:
+            scores = scoring.batch(batch)
+            tallies.extend(scores.tallies)
+            self._after_batch()
+            return scores
+
+        self.stock_loss = self._call.validate(_batches(rows, batching.size), score)
+        return tallies
+
+
+def _batches(items: Sequence[Item], size: int) -> list[list[Item]]:
+    return [list(items[start : start + size]) for start in range(0, len(items), size)]

@@ -12,11 +12,18 @@ import msgspec
 import numpy as np
 
 from ...core.messages import UsageError, describe, tell
-from ...core.metrics import OF_A_VALIDATION
+from ...core.metrics import (
+    VAL_ANSWER_ACCURACY,
+    VAL_ANSWER_LOSS,
+    VAL_NLL,
+    VAL_TOKEN_ACCURACY,
+    Metric,
+)
 from ...core.ranks import collect, get_rank, get_world_size
 from ...data.examples import Example, HeldOut
-from ...data.leaks import RowHashes, leaked_rows
-from ...evaluate.measure import Batching, measure
+from ...data.leaks import RowHashes, leaked_among, table_of
+from ...data.template import Template
+from ...evaluate.measure import Batching, losses_of
 from ...judge.measurement import Measurement
 from ...protection.parts import randomness_untouched
 from ...store.migrations import validation_to_go_on_with
@@ -24,7 +31,9 @@ from ...store.results import ExampleLoss, Losses
 from ...trainers.mlx_lm.settings import LoraRecipe
 from ...trainers.mlx_lm.training import TrainCall
 from .reports import perplexity
-from .subject import ModelInTraining
+from .subject import ModelInValidation
+
+_SHORT_ANSWER = 32  # tokens
 
 
 class Validated(NamedTuple):
@@ -40,7 +49,8 @@ class Validation:
 
     def __init__(self, training: TrainCall, settings: LoraRecipe) -> None:
         self._training, self._seed, self._failed = training, settings.seed, False
-        self._rows = HeldOut(training.sources["valid"], training.args.max_seq_length)
+        template = Template(training.tokenizer) if training.tokenizer else None
+        self._rows = HeldOut(training.sources["valid"], training.args.max_seq_length, template)
         self._monitor = settings.monitor
         self.settings = {
             "val_batches": training.args.val_batches,
@@ -48,9 +58,14 @@ class Validation:
             "stock_validation": settings.stock_validation,
         }
 
+    @property
+    def batching(self) -> Batching:
+        args = self._training.args
+        return Batching(args.batch_size // get_world_size(), args.max_seq_length)
+
     def note_trained_rows(self, tables: list[RowHashes]) -> None:
         """Call it before the first validation."""
-        self._rows.leaked = leaked_rows(self._rows.source, tables)
+        self._rows.leaked = leaked_among(table_of(self._rows.source), tables)
 
     def resume(self, earlier: dict[str, Any]) -> None:
         self.settings = validation_to_go_on_with(earlier, self.settings)
@@ -82,17 +97,17 @@ class Validation:
         if not self._examples_seen(**self.settings)[0]:
             return None
         began, done_at = time.perf_counter(), []
-        args = self._training.args
-        batching = Batching(args.batch_size // get_world_size(), args.max_seq_length)
 
         def note_batch() -> None:
             done_at.append(time.perf_counter())
             after_batch()
 
-        model = ModelInTraining(self._training, note_batch)
+        model = ModelInValidation(
+            self._training, note_batch, plainly=bool(self.settings["stock_validation"])
+        )
         try:
             own = self._own_examples()
-            examples, loss = measure(model, own, batching).losses, model.stock_loss
+            examples, loss = losses_of(model, own, self.batching), model.stock_loss
         except (MemoryError, RuntimeError):
             raise
         except Exception as error:  # mlx-lm alone might never have drawn the row at fault.
@@ -114,11 +129,25 @@ class Validation:
 
     def _means(self, examples: list[ExampleLoss]) -> dict[str, float]:
         """Without the rows that were trained on. With no others, those still choose the best."""
-        if self._monitor in OF_A_VALIDATION and all(each.leaked for each in examples):
-            examples = [msgspec.structs.replace(each, leaked=False) for each in examples]
-        losses = Losses("", examples)
-        measurements = (Measurement.of(metric, losses) for metric in OF_A_VALIDATION.values())
-        return {each.metric.key: each.mean for each in measurements if each}
+        means, deciding = {}, self._monitor or VAL_ANSWER_LOSS.key
+        with_leaked = [msgspec.structs.replace(each, leaked=False) for each in examples]
+        for metric in self.metrics:
+            measured = Measurement.of(metric, Losses("", examples))
+            if not measured and metric.key == deciding:
+                measured = Measurement.of(metric, Losses("", with_leaked))
+            if not measured and metric is VAL_ANSWER_LOSS and metric.key == deciding:
+                measured = Measurement.of(VAL_NLL, Losses("", with_leaked))  # All are cut off.
+            if measured or metric.key == deciding:
+                means[metric.key] = measured.mean
+        return means
+
+    @functools.cached_property
+    def metrics(self) -> list[Metric]:
+        """Whether a long answer is right to the letter says little."""
+        lengths = [len(each.answer_tokens) for each in self.chosen if each.is_question]
+        are_short = bool(lengths and np.percentile(lengths, 90) <= _SHORT_ANSWER)
+        is_wanted = are_short or self._monitor == VAL_ANSWER_ACCURACY.key
+        return [VAL_ANSWER_LOSS, *[VAL_ANSWER_ACCURACY] * is_wanted, VAL_NLL, VAL_TOKEN_ACCURACY]
 
     def _own_examples(self) -> list[Example]:
         """This rank's, in the order of their batches."""

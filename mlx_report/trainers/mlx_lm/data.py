@@ -6,7 +6,7 @@ import copy
 import json
 import types
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,6 @@ CONVERTS = "`mlx_report check --write DIR`, with the same flags, converts it"
 datasets = import_trainer("mlx_lm.tuner.datasets", "mlx-lm")
 utils = import_trainer("mlx_lm.utils", "mlx-lm")
 
-Message = Mapping[str, Any]
-
 
 def load_tokenizer(model: str, *, trust_remote_code: bool) -> Any:
     """As training would have it, with the model's own end tokens. No weights are fetched."""
@@ -34,17 +32,6 @@ def load_tokenizer(model: str, *, trust_remote_code: bool) -> Any:
         for token in ends if isinstance(ends, list) else [ends]:
             tokenizer.eos_token_ids.add(token)
     return tokenizer
-
-
-def prompt_tokens(tokenizer: Any, messages: Sequence[Message], tools: Any = None) -> list[int]:
-    """A chat, ready to be answered. Without a template, the last message is text to continue."""
-    if not tokenizer.has_chat_template:
-        return list(tokenizer.encode(messages[-1]["content"]))
-    return list(
-        tokenizer.apply_chat_template(
-            list(messages), tools=tools, add_generation_prompt=True, return_dict=False
-        )
-    )
 
 
 class RowFormat:

@@ -1,7 +1,9 @@
 """mlx-lm's fusing, with a choice of bits for the layers that were adapted."""
 
 import contextlib
+import json
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -27,17 +29,21 @@ def size_of(model: Model) -> int:
 def fuse(model: Model, bits: int) -> None:
     """Merge the adapter into a model that was loaded lazily. Nothing is computed yet.
 
-    In a quantized base, the adapted layers get the bits. Any other is quantized as a whole.
+    In a quantized base, the adapted layers get the bits, but one that the base keeps finer, such as
+    a router, loses none. Any other base is quantized as a whole.
     """
-    own_bits, fused = base_bits(model), []
+    own_bits, fused, precision = base_bits(model), [], _precision_of(model)
     for name, layer in model.network.named_modules():
         if hasattr(layer, "fuse"):
             inner = layer.get("linear", layer.get("embedding"))
-            if bits == own_bits or not hasattr(inner, "bits"):
+            is_finer = getattr(inner, "bits", 0) > own_bits and inner.bits >= bits
+            if bits == own_bits or is_finer or not hasattr(inner, "bits"):
                 fused.append((name, layer.fuse()))
             else:
                 fused.append((name, _with_bits(layer.fuse(dequantize=True), inner, bits)))
                 model.config["quantization"][name] = _quantization_of(fused[-1][1])
+    for _, layer in fused:
+        layer.set_dtype(precision)  # A DoRA's magnitudes would make it float32.
     if fused:
         model.network.update_modules(tree_unflatten(fused))
     if own_bits == UNQUANTIZED != bits:
@@ -45,6 +51,28 @@ def fuse(model: Model, bits: int) -> None:
             model.network, model.config = utils.quantize_model(
                 model.network, model.config, 64, bits
             )
+
+
+def dequantize(model: Model) -> None:
+    """Transformers refuses a folder with any layer that MLX has quantized."""
+    model.network = utils.dequantize_model(model.network)
+    for section in ("quantization", "quantization_config"):
+        model.config.pop(section, None)
+
+
+def has_vision(folder: Path) -> bool:
+    config = folder / MODEL_CONFIG
+    return config.exists() and "vision_config" in json.loads(config.read_bytes())
+
+
+def _precision_of(model: Model) -> mx.Dtype:
+    """That of most of the base's own numbers."""
+    sizes = Counter[mx.Dtype]()
+    for name, array in tree_flatten(model.network.parameters()):
+        is_the_adapters = name.rpartition(".")[2] in ("lora_a", "lora_b", "m")
+        if mx.issubdtype(array.dtype, mx.floating) and not is_the_adapters:
+            sizes[array.dtype] += array.size
+    return sizes.most_common(1)[0][0]
 
 
 def _with_bits(layer: Any, before: Any, bits: int) -> Any:

@@ -1,8 +1,11 @@
 """Loading and running models, all through mlx-lm."""
 
 import contextlib
+import datetime
+import functools
 import gc
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,7 +23,9 @@ from ..patching import import_trainer
 
 utils = import_trainer("mlx_lm.utils", "mlx-lm")
 tuner = import_trainer("mlx_lm.tuner.utils", "mlx-lm")
-generation = import_trainer("mlx_lm.generate", "mlx-lm")
+
+_TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
+_ONE_DAY = datetime.datetime(2026, 1, 1)
 
 
 @dataclass
@@ -46,13 +51,6 @@ class Model:
             adapted = dict(tree_flatten(self.network.parameters()))
             mx.eval([adapted[name] for name in mx.load(str(file))])  # Loading is lazy.
 
-    def answer(self, prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
-        """Greedy answers, without their end token. One that did not stop has `max_tokens`."""
-        answers: list[list[int]] = generation.batch_generate(
-            self.network, self.tokenizer, prompts, max_tokens=max_tokens, return_token_ids=True
-        ).token_ids
-        return answers
-
     def log_probabilities(self, prompt: list[int], answer: list[int]) -> mx.array:
         """Of every token, at each place in the answer and at its end."""
         logits = self.network(mx.array([prompt + answer]))[0, len(prompt) - 1 :].astype(mx.float32)
@@ -75,9 +73,19 @@ def loaded(name: str, *, trusted: bool, lazy: bool = False) -> Iterator[Model]:
         )
     except (OSError, RuntimeError, ValueError) as error:
         raise UsageError(f"mlx-lm cannot load {name}: {describe(error)}") from error
+    _stop_the_calendar(model.tokenizer)
     try:
         yield model
     finally:
         model.network = None
         gc.collect()
         mx.clear_cache()
+
+
+def _stop_the_calendar(tokenizer: Any) -> None:
+    """Some templates print the date, and scores of different days are to be of the same tokens."""
+    template = tokenizer.chat_template
+    if isinstance(template, str) and _TODAY.search(template):
+        dated = _TODAY.sub(lambda call: json.dumps(_ONE_DAY.strftime(call[2])), template)
+        render = tokenizer.apply_chat_template
+        tokenizer.apply_chat_template = functools.partial(render, chat_template=dated)

@@ -16,7 +16,7 @@ from ...core.signatures import signature_of
 from ...store.base import Base
 from ..patching import LoopEnded, Mismatch, import_trainer, patched
 from . import data as mlx_lm_data
-from .scoring import Tally, score_batch
+from .scoring import BatchScores, Encoded, padded
 
 trainer = import_trainer("mlx_lm.tuner.trainer", "mlx-lm")
 
@@ -81,6 +81,8 @@ class TrainCall:
         self.train_set, self.val_set = arguments["train_dataset"], arguments.get("val_dataset", ())
         self.args = arguments["args"]
         self._train, self._arguments = train, arguments
+        self._layer = type(self.model.layers[0])
+        self._plain_call = self._layer.__call__
         sources["train"].rows = mlx_lm_data.unwrapped(self.train_set)
         sources["valid"].rows = mlx_lm_data.unwrapped(self.val_set)
 
@@ -112,40 +114,42 @@ class TrainCall:
         modules = self.model.layers[-1].named_modules()
         return sorted({n.removesuffix(".linear") for n, each in modules if isinstance(each, kinds)})
 
-    def validate(self, after_batch: Callable[[list[Tally]], None], batches: Iterator[Any]) -> float:
-        """mlx-lm's validation loss on the batches. `after_batch` gets each example's part."""
+    def validate(
+        self, batches: list[list[Encoded]], score: Callable[[list[Encoded]], BatchScores]
+    ) -> float:
+        """mlx-lm's validation loss over all ranks, from what `score` makes of each batch."""
+        import mlx.core as mx
+
         taken = signature_of(trainer.evaluate).parameters.keys() - PARAMETERS["train"].split()
         passed_on = {name: value for name, value in self._arguments.items() if name in taken}
         other_loss = "loss" in passed_on and sparing_empty_batches(trainer.evaluate, passed_on)
 
-        def loss(*batch: Any) -> Any:
-            scores = score_batch(*batch)
-            after_batch(scores.tallies)
-            return other_loss["loss"](*batch) if other_loss else (scores.loss, scores.count)
+        def loss(model: Any, rows: list[Encoded]) -> Any:
+            scores = score(rows)
+            if other_loss:
+                return other_loss["loss"](model, *padded(rows, self.args.max_seq_length))
+            return mx.array(scores.loss), mx.array(scores.tokens)
 
-        try:
+        with self.evaluating():
             mean: float = trainer.evaluate(
-                **passed_on | {"loss": loss, "iterate_batches": lambda **_: batches},
+                **passed_on | {"loss": loss, "iterate_batches": lambda **_: zip(batches)},
                 model=self.model,
                 dataset=self.val_set,
                 batch_size=self.args.batch_size,
                 num_batches=-1,
                 max_seq_length=self.args.max_seq_length,
             )
-        finally:
-            self.model.train()
         return mean
 
-    def generate(self, prompt: list[int], max_tokens: int) -> list[int]:
-        """The greedy answer, without its end token. MLX's random state is left alone."""
-        from mlx_lm import stream_generate
-
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Without dropout, and without gradient checkpointing, which no cache gets through."""
         self.model.eval()
         try:
-            parts = list(stream_generate(self.model, self.tokenizer, prompt, max_tokens=max_tokens))
+            with patched(self._layer, __call__=self._plain_call):
+                yield
         finally:
             self.model.train()
-        return [part.token for part in parts if part.finish_reason != "stop"]
 
     def step_through(
         self, batches: Iterator[Any], after_step: Callable[[dict[str, Any]], None]
@@ -161,8 +165,7 @@ class TrainCall:
         )
         ours = {"args": args, "iterate_batches": turns.feed, "training_callback": turns}
         # Gradient checkpointing changes the layers' class, which a later run would inherit.
-        layer = type(self.model.layers[0])
-        with patched(layer, __call__=layer.__call__), contextlib.suppress(LoopEnded):
+        with patched(self._layer, __call__=self._plain_call), contextlib.suppress(LoopEnded):
             self._train(**self._arguments | ours | {"val_dataset": None})
             raise Mismatch("its train ended before its batches did")
 

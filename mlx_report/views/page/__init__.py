@@ -17,6 +17,7 @@ from ...findings.comparison import Comparison, compare
 from ...findings.finding import Finding
 from ...findings.machine_rules import rank_figures
 from ...findings.rules import findings
+from ...judge.labels import Confusion
 from ...judge.names import labels
 from ...judge.objectives import all_keys
 from ...judge.stored import evaluation
@@ -25,7 +26,7 @@ from ...store.layout import PAGE
 from ...store.locks import locked
 from ...store.run import Run
 from ...store.weights import best_of
-from .. import wording
+from .. import contests, wording
 from ..columns import columns
 from ..groups import result_keys
 from ..templating import html_templates
@@ -60,6 +61,8 @@ def write_page(runs: list[Run], path: Path, *, share: bool = False) -> None:
             weights=None if share else _weights(comparison),
             differences=comparison.differences,
             nearest_save=nearest_save,
+            contests=contests,
+            confusion_of=Confusion.of,
             results=columns(comparison.ranked, result_keys(all_keys(names))[:_MOST_RESULTS]),
             evaluations=[evaluation(run) for run in names],
             findings=[each for each in found if not each[0].is_of_the_launch],

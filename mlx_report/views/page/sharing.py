@@ -107,7 +107,8 @@ class _SharedJournals(Journals):
     def results(self, scored: Scored | None, shape: type[Results]) -> Results | None:
         found = super().results(scored, shape)
         if isinstance(found, Losses):
-            return replace(found, file=self._stand_ins.label("file", found.file))
+            task = found.task and self._task(found.task)
+            return replace(found, file=self._stand_ins.label("file", found.file), task=task)
         if isinstance(found, Task):
             return self._task(found)
         if isinstance(found, Drift):
@@ -115,14 +116,28 @@ class _SharedJournals(Journals):
         return None
 
     def _task(self, task: Task) -> Task:
+        def score_of(answer: Answer) -> Answer:
+            return Answer("", answer.stopped, answer.score)
+
         def scores_of(each: Question) -> Question:
-            base, tuned = (Answer("", one.stopped, one.score) for one in (each.base, each.tuned))
-            return Question(each.id, each.line, "", "", base, tuned, each.leaked)
+            base, tuned = map(score_of, (each.base, each.tuned))
+            prompted, blind = (one and score_of(one) for one in (each.prompted, each.blind))
+            return Question(each.id, each.line, "", "", base, tuned, each.leaked, prompted, blind)
 
         label, questions = self._stand_ins.label, list(map(scores_of, task.questions))
         scorer = task.scorer if task.has_our_scorer else label("scorer", task.scorer)
         names = label("file", task.file), label("unit", task.unit), scorer
-        return Task(*names, task.scorer_version, task.max_tokens, questions, task.left_out)
+        return Task(
+            *names,
+            task.scorer_version,
+            task.max_tokens,
+            questions,
+            task.left_out,
+            controls=task.controls,
+            has_fitted_limit=task.has_fitted_limit,
+            is_blind_constant=task.is_blind_constant,
+            picked_from=task.picked_from,
+        )
 
     def _drift(self, drift: Drift) -> Drift:
         prompts = [

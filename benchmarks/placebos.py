@@ -1,0 +1,94 @@
+"""How often a placebo is called better, and how often a run that learned its task is not.
+
+The fine-tunes are real and tiny. A placebo's answers are drawn at random in every split. Whether a
+run has learned is decided on 200 other rows, which its verdict never sees.
+"""
+
+import contextlib
+import io
+import itertools
+import json
+import os
+import random
+import string
+from collections import Counter
+from pathlib import Path
+
+from examples.tiny import SOUNDS, make_model, teach_to_shrug
+from mlx_report import fine_tune
+from mlx_report.cli import main as command
+
+ANIMALS = list(SOUNDS)
+TASKS = {  # an answer, from the animal and a random draw
+    "labels": lambda animal, draw: f"It says {SOUNDS[animal]}.",
+    "lopsided": lambda animal, draw: "spam" if animal == "cat" else "ham",
+    "free text": lambda animal, draw: f"{SOUNDS[animal]} {' '.join(draw.choices('abc', k=5))}",
+}
+SIZES = {"train": 200, "valid": 80, "test": 200}
+
+
+def write_task(folder, task, seed, *, is_placebo, sizes=SIZES):
+    draw, names = random.Random(seed), list(itertools.product(string.ascii_lowercase, repeat=3))
+    names = iter(draw.sample(names, sum(sizes.values())))
+    Path(folder).mkdir()
+    for split, count in sizes.items():
+        with Path(folder, f"{split}.jsonl").open("w") as file:
+            for name in itertools.islice(names, count):
+                animal = draw.choice(ANIMALS)
+                answer = TASKS[task](draw.choice(ANIMALS) if is_placebo else animal, draw)
+                row = {"prompt": f"{''.join(name)} {animal}?", "completion": answer}
+                print(json.dumps(row), file=file)
+
+
+def printed(*words):
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        command([*map(str, words), "--json"])
+    return json.loads(out.getvalue())
+
+
+def trial(task, seed, *, is_placebo, is_masked):
+    """The run's outcome, `eval`'s on 80 test rows, and whether it has learned."""
+    name = f"{task}-{seed}-{is_placebo}-{is_masked}"
+    write_task(name, task, seed, is_placebo=is_placebo)
+    settings = {"fine_tune_type": "full", "num_layers": 2, "learning_rate": 3e-3, "iters": 250}
+    settings |= {"steps_per_eval": 25, "steps_per_report": 250, "save_every": 250, "seed": seed}
+    with contextlib.redirect_stdout(io.StringIO()):
+        run = fine_tune(
+            model="model",
+            data=name,
+            adapter_path=f"{name}/adapters",
+            mask_prompt=is_masked,
+            **settings,
+        )
+    own = printed("show", run.path)["verdict"]["outcome"]
+    evaluated = printed("eval", run.path, "--examples", 80)["results"][-1]
+    has_learned = False
+    if not is_placebo:
+        answers = printed("eval", run.path, "--shots", 0)["results"][-1]["answers"]
+        words = 3 if task == "labels" else 1  # those that the prompt decides
+        right = [
+            each["answer"].split()[:words] == each["expected"].split()[:words] for each in answers
+        ]
+        has_learned = sum(right) >= 0.95 * len(right)
+    return own, evaluated["outcome"], has_learned
+
+
+def main():
+    teach_to_shrug(make_model("model"))
+    seeds = range(int(os.environ.get("PLACEBO_SEEDS", "10")))
+    for is_placebo, task in itertools.product((True, False), TASKS):
+        counts = Counter()
+        for seed, is_masked in itertools.product(seeds, (True, False)):
+            own, evaluated, has_learned = trial(
+                task, seed, is_placebo=is_placebo, is_masked=is_masked
+            )
+            if is_placebo or has_learned:
+                counts.update(runs=1, verdict=own == "better", eval=evaluated == "better")
+        print(
+            f"{task}, {'placebos' if is_placebo else 'runs that learned'}: of {counts['runs']}, "
+            f"{counts['verdict']} are better by their verdict and {counts['eval']} by eval",
+            flush=True,
+        )

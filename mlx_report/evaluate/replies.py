@@ -1,0 +1,75 @@
+"""What a model's output says, apart from its thinking and its template's markers."""
+
+import contextlib
+import json
+import re
+from typing import Any, NamedTuple
+
+from ..data.answers import parsed
+from ..data.chats import from_json
+from ..data.markup import first_turn
+from ..data.rows import Call
+from ..data.template import Template
+
+# gpt-oss writes to channels, and calls a tool by addressing it.
+_FINAL_CHANNEL, _OTHER_CHANNEL = "<|channel|>final<|message|>", "<|channel|>"
+_ADDRESSED = re.compile(r"to=functions\.([\w.-]+).*?<\|message\|>(.*)", re.S)
+
+
+class Reply(NamedTuple):
+    """An answer that is not yet scored. `text` has any calls as JSON, as an expected answer does.
+
+    Attributes:
+        output: All that the model wrote.
+    """
+
+    text: str
+    stopped: bool = True
+    calls: tuple[Call, ...] = ()
+    output: str = ""
+
+
+def reply_of(text: str, calls: list[Call], stopped: bool = True, output: str = "") -> Reply:
+    if calls:
+        text = json.dumps([call._asdict() for call in calls], ensure_ascii=False, default=str)
+    return Reply(text, stopped, tuple(calls), output)
+
+
+def read_reply(
+    output: str, stopped: bool, template: Template, prompt_end: str = "", tools: Any = None
+) -> Reply:
+    """`prompt_end` may have opened a thinking block. `tools` are those that the row offers."""
+    tokenizer = template.tokenizer
+    opening, closing = tokenizer.think_start or "<think>", tokenizer.think_end or "</think>"
+    _, has_thought, text = output.rpartition(closing)
+    if not has_thought and (prompt_end.rstrip().endswith(opening) or opening in output):
+        return Reply("", stopped, output=output)  # It never got to its answer.
+    if calls := _calls_in(text, tokenizer, tools):
+        return reply_of("", calls, stopped, output)
+    if _OTHER_CHANNEL in text:
+        text = text.partition(_FINAL_CHANNEL)[2]
+    text = first_turn(text)
+    for marker in template.markers:
+        text = text.partition(marker)[0]
+    return Reply(text.strip(), stopped, output=output)
+
+
+def _calls_in(text: str, tokenizer: Any, tools: Any) -> list[Call]:
+    found: list[Any] = []
+    if tokenizer.has_tool_calling:
+        for part in text.split(tokenizer.tool_call_start)[1:]:
+            call = part.partition(tokenizer.tool_call_end or "\0")[0]
+            with contextlib.suppress(Exception):  # Each family's parser fails in its own way.
+                read = tokenizer.tool_parser(call.strip(), tools)
+                found += read if isinstance(read, list) else [read]
+    elif addressed := _ADDRESSED.search(text):
+        found = [{"name": addressed[1], "arguments": first_turn(addressed[2])}]
+    elif isinstance(bare := parsed(text.strip()), dict) and bare.keys() == {"name", "parameters"}:
+        found = (
+            [{"name": bare["name"], "arguments": bare["parameters"]}] if tools else []
+        )  # Llama's
+    return [
+        Call(str(each["name"]), from_json(each.get("arguments")))
+        for each in found
+        if isinstance(each, dict) and "name" in each
+    ]

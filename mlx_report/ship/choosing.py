@@ -1,0 +1,67 @@
+"""Which weights at a path may be the ones to ship."""
+
+from pathlib import Path
+
+from ..core.messages import UsageError, tell
+from ..evaluate.adapters import find_adapters
+from ..evaluate.evaluate import Result
+from ..findings.comparison import compare
+from ..judge.ranking import by_evaluation
+from ..store.weights import Weights, best_of, weights_at
+
+
+def candidates_at(path: str) -> list[Weights]:
+    """Each run's result, and any other of its saves that `eval` has scored. Raises UsageError."""
+    adapters = find_adapters([path])
+    if adapters[0].is_whole_model:
+        raise UsageError(f"{path} is a whole model, and ship takes a run or an adapter folder")
+    if any(
+        Path(path).resolve() == each.path.resolve() != _folder_of_its_run(each) for each in adapters
+    ):
+        return adapters  # These very weights were named.
+    return [each for adapter in adapters for each in (adapter, *_scored_saves(adapter))]
+
+
+def _folder_of_its_run(weights: Weights) -> Path | None:
+    return weights.run.adapter_folder.resolve() if weights.run else None
+
+
+def _scored_saves(adapter: Weights) -> list[Weights]:
+    if (run := adapter.run) is None:
+        return []
+    steps = run.journals.history().evaluations.by_step("task").keys() - {adapter.step}
+    saves = filter(None, (weights_at(run, step) for step in sorted(steps)))
+    return [save.named(f"{adapter.name} @{save.step}") for save in saves]
+
+
+def leader_of(results: list[Result]) -> Result:
+    """By the task where it was scored. Raises UsageError if they do not compare."""
+    leader = results[by_evaluation([each.evaluation for each in results])[0]]
+    if leader.evaluation.task is None and len({each.base for each in results}) > 1:
+        raise _cannot_rank([each.adapter for each in results if each.adapter])
+    if results[1:]:
+        by = "score at the task" if leader.evaluation.task else "loss"
+        tell(f"of {len(results)} adapters, {leader.name} has the best {by}")
+    return leader
+
+
+def leader_by_validation(adapters: list[Weights]) -> Weights:
+    """For want of rows to score them on. Raises UsageError unless their runs can tell."""
+    if len(adapters) == 1:
+        return adapters[0]
+    bests = {
+        a.run: a for a in adapters if a.run and (best := best_of(a.run)) and best.step == a.step
+    }
+    comparison = compare(list(bests)) if len(bests) == len(adapters) else None
+    if comparison is None or comparison.winner is None or comparison.contest.unlike:
+        raise _cannot_rank(adapters)
+    chosen = next(each for run, each in bests.items() if run.path == comparison.winner.path)
+    tell(f"of {len(adapters)} runs, {chosen.name} has the best validation")
+    return chosen
+
+
+def _cannot_rank(adapters: list[Weights]) -> UsageError:
+    listed = ", ".join(str(each.file) for each in adapters[:5])
+    return UsageError(
+        f"these {len(adapters)} adapters cannot be ranked. Name one, such as: {listed}"
+    )

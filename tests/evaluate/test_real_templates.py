@@ -1,0 +1,120 @@
+"""Under real chat templates, a model that writes what it was trained to is right."""
+
+import datetime
+import json
+
+import pytest
+
+from mlx_report.core.recipe import Recipe
+from mlx_report.evaluate.exam import Rivals
+from mlx_report.evaluate.held_out import Choice, prepare_exam
+from mlx_report.evaluate.method import Method
+from mlx_report.evaluate.usage import usage_of
+from mlx_report.store.results import Answer
+from mlx_report.trainers.mlx_lm.data import load_tokenizer
+from tests.support.processes import lora
+from tests.support.templates import FAMILIES, STOCK, WITH_TOOLS, call, model_of, turn
+from tests.support.tiny import chat, write_rows
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory):
+    folders = {family: model_of(family, tmp_path_factory.mktemp("model")) for family in FAMILIES}
+    return {
+        k: load_tokenizer(str(folder), trust_remote_code=False) for k, folder in folders.items()
+    }
+
+
+class Parrot:
+    """Continues each prompt as a row of `rows` goes on, up to a stop token."""
+
+    def __init__(self, tokenizer, rows):
+        render = tokenizer.apply_chat_template
+        self.rows = [render(row["messages"], tools=row.get("tools")) for row in rows]
+
+    def answers(self, prompts, stops, max_tokens, job):
+        rests = [next(r[len(p) :] for r in self.rows if r[: len(p)] == p) for p in prompts]
+        return [rest[: min(at for at, t in enumerate(rest) if t in stops)] for rest in rests]
+
+
+def exam_of(tokenizer, rows, scorer="auto", **method):
+    write_rows(test=rows)
+    return prepare_exam(
+        Recipe.of({"data": "data"}), tokenizer, Choice(), [], Method(scorer=scorer, **method)
+    )
+
+
+def scores(tokenizer, rows, written):
+    exam = exam_of(tokenizer, rows)
+    rivals = [Rivals(Answer("", True, 0), None)] * len(exam.questions)
+    task = exam.task(exam.replies(Parrot(tokenizer, written)), rivals)
+    return task.scorer, [each.tuned for each in sorted(task.questions, key=lambda q: q.line)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_plain_answer_has_no_thinking_block_header_or_marker(family, tokenizers):
+    rows = [chat(f"{n} squared?", word) for n, word in enumerate(["Zero", "Xone", "Four"])]
+    _, answers = scores(tokenizers[family], rows, rows)
+    assert [(each.text, each.score) for each in answers] == [("Zero", 1), ("Xone", 1), ("Four", 1)]
+    for each in exam_of(tokenizers[family], rows).examples:
+        assert tokenizers[family].decode(each.answer_tokens[:-1]) == each.expected
+
+
+@pytest.mark.parametrize("family", ["Qwen3", "Qwen3.5", "gpt-oss"])
+def test_reasoning_is_the_models_to_write_and_is_not_compared(family, tokenizers):
+    def rows(reasoning):
+        answer = turn("assistant", "Four", reasoning_content=reasoning, thinking=reasoning)
+        return [{"messages": [turn("user", "2 squared?"), answer]}]
+
+    (example,) = exam_of(tokenizers[family], rows("Twice two.")).examples
+    assert "Twice two." in tokenizers[family].decode(example.answer_tokens)
+    _, (answer,) = scores(tokenizers[family], rows("Twice two."), rows("Two and two."))
+    assert (answer.text, answer.score) == ("Four", 1)
+
+
+@pytest.mark.parametrize("family", WITH_TOOLS)
+def test_calls_are_compared_by_name_and_arguments(family, tokenizers):
+    def rows(*answers):
+        chats = ([turn("user", f"Count {n}"), answer] for n, answer in enumerate(answers))
+        return [{"messages": each, "tools": [STOCK]} for each in chats]
+
+    expected = rows(*[call(1, {"item": 1, "in": "a"})] * 2, turn("assistant", "No"))
+    written = rows(call(1, {"in": "a", "item": 1}), call(1, {"item": 2, "in": "a"}), call(1))
+    scorer, answers = scores(tokenizers[family], expected, written)
+    assert (scorer, [each.score for each in answers]) == ("tools", [1, 0, 0])
+    assert json.loads(answers[1].text) == [{"name": "stock", "arguments": {"item": 2, "in": "a"}}]
+
+
+def test_each_turn_of_a_chat_is_a_question(tokenizers):
+    first = chat("Hi?", "Hello")
+    both = {"messages": first["messages"] + chat("And?", "Bye")["messages"]}
+    _, answers = scores(tokenizers["Qwen3"], [both], [chat("Hi?", "ye."), both])
+    assert [(each.text, each.score) for each in answers] == [("ye.", 0), ("Bye", 1)]
+
+
+def test_thinking_is_as_in_training_unless_the_user_says(tokenizers):
+    class Listener:
+        def answers(self, prompts, *_):
+            ends.append(tokenizers["Qwen3.5"].decode(prompts[0]).rpartition("assistant\n")[2])
+            return [[]]
+
+    ends, rows = [], [chat("2 squared?", "Four")]
+    for options in (None, {"enable_thinking": True}):
+        (exam := exam_of(tokenizers["Qwen3.5"], rows, template_options=options)).replies(Listener())
+    assert ends == ["<think>\n\n</think>\n\n", "<think>\n"]
+    assert usage_of(exam).template_options == {"enable_thinking": False}
+
+
+def test_runs_of_different_days_compare_under_a_template_with_the_date(tiny_args, cli, monkeypatch):
+    model = model_of("Llama 3.2")
+    for day in (1, 22):
+        today = f"__import__('datetime').datetime(2030, 5, {day})"
+        setup = "import transformers.utils.chat_template_utils as t, types; "
+        setup += f"t.datetime = types.SimpleNamespace(now=lambda: {today})"
+        flags = ["--model", model, "--iters", "2", "--shots", "0", "--num-layers", 1 + day % 2]
+        lora(*tiny_args, *flags, "--adapter-path", f"sweep/{day}", setup=setup)
+        clock = type("Clock", (), {"now": lambda day=day: datetime.datetime(2030, 5, day)})
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
+        cli("eval", f"sweep/{day}", "--no-generate")
+    for flags in ([], ["--monitor", "eval/nll"]):
+        assert json.loads(cli("compare", "sweep", *flags, "--json"))["examples"] == 8

@@ -1,0 +1,129 @@
+"""The verdict of real fine-tunes and of their placebos. A benchmark has the rates."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from benchmarks.placebos import TASKS, write_task
+from mlx_report import find_runs
+from mlx_report.cli import main
+from tests.support.processes import after_step, lora
+from tests.support.tiny import chat, one_at_a_time, write_rows
+
+SIZES = {"train": 120, "valid": 80, "test": 80}
+LEARN = "--fine-tune-type full --num-layers 2 --learning-rate 3e-3 --iters 200 --steps-per-eval 50"
+
+
+@pytest.fixture
+def train(tiny_args):
+    flags = [*tiny_args, *LEARN.split(), "--data", "data", "--save-every", "100"]
+    return lambda *more, **options: lora(*flags, "--steps-per-report", "100", *more, **options)
+
+
+def verdict(cli, *words):
+    return json.loads(cli("show", *words, "--json"))["verdict"]
+
+
+def outcomes(found):
+    return {each["name"]: each["outcome"] for each in found["controls"]}
+
+
+@pytest.mark.parametrize("masking", [[], ["--mask-prompt"]])
+@pytest.mark.parametrize("task", TASKS)
+def test_a_placebo_beats_the_base_and_is_not_better_nor_shipped(task, masking, train, cli):
+    write_task("data", task, 0, is_placebo=True, sizes=SIZES)
+    output = train(*masking, "--iters", "100").output
+    for found in (verdict(cli), json.loads(cli("eval", "adapters", "--json"))["results"][-1]):
+        assert found["outcome"] != "better" and found["against"] == "blind"
+        assert outcomes(found)["base"] == "better"
+    assert "what answers look like" in output
+    assert main(["ship", "adapters", "-o", "out"]) == 1
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_run_that_learns_beats_all_three(task, train, cli):
+    write_task("data", task, 0, is_placebo=False, sizes=SIZES)
+    train("--mask-prompt")
+    all_three = dict.fromkeys(("base", "prompted", "blind"), "better")
+    assert outcomes(found := verdict(cli)) == all_three and found["picked_from"] == 5
+    assert outcomes(json.loads(cli("eval", "adapters", "--json"))["results"][-1]) == all_three
+
+
+def test_the_best_goes_by_the_answers_alone_and_masking_is_no_bar_to_comparing(
+    tiny, tiny_args, cli
+):
+    for name, masking in {"whole": [], "masked": ["--mask-prompt"]}.items():
+        lora(*tiny_args, *masking, "--adapter-path", name)
+        (run,) = find_runs(name)
+        plain = one_at_a_time(tiny / "model", run.best.path, tiny / "data/valid.jsonl", masked=True)
+        assert run.best.value == pytest.approx(plain[:, 0].sum() / plain[:, 1].sum(), rel=1e-4)
+        assert run.best.val_loss == dict(zip(*run.series("val_loss"), strict=True))[run.best.step]
+    assert json.loads(cli("compare", "--json"))["examples"] == 8
+
+
+def test_the_prompted_control_equals_a_plain_calculation(tiny, tiny_args, cli):
+    rows = [chat(f"q{n}", f"a{n}") for n in range(8)]
+    write_rows(train=rows[:1] * 4, valid=rows[4:])
+    lora(*tiny_args, "--data", "data", "--iters", "1", "--instruction", "Count.")
+    shot = chat("Count.\n\nq0", "a0")["messages"]
+    write_rows("plain", valid=[{"messages": shot + row["messages"]} for row in rows[4:]])
+    nll, tokens, _ = one_at_a_time(tiny / "model", None, "plain/valid.jsonl", masked=True).sum(0)
+    assert verdict(cli)["controls"][1]["value"] == pytest.approx(nll / tokens, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "left_out"),
+    [
+        (lambda n: {"text": f"note {n}"}, [], {"prompted", "blind"}),
+        (lambda n: chat("A poem", f"poem {n}"), [], {"blind"}),
+        (lambda n: chat(f"q{n}", f"a{n}"), ["--shots", "0"], {"prompted"}),
+        (lambda n: chat(f"q{n}", f"a{n}"), ["--max-seq-length", "20"], {"prompted"}),
+        (lambda n: {"text": f"q{n} => a{n}"}, [], set()),
+    ],
+)
+def test_a_control_that_makes_no_sense_is_left_out_and_named(row, flags, left_out, tiny_args, cli):
+    write_rows(train=map(row, range(8)), valid=map(row, range(8, 16)))
+    output = lora(*tiny_args, "--data", "data", *flags).output
+    found = verdict(cli)
+    assert (
+        found["left_out"].keys() == left_out == {"base", "prompted", "blind"} - {*outcomes(found)}
+    )
+    assert all(f"No {name} control" in output for name in left_out)
+
+
+def test_a_run_that_is_cut_short_is_not_better_until_the_blind_control_is_in(train, cli):
+    write_task("data", "free text", 0, is_placebo=False, sizes=SIZES)
+    train(setup=after_step(160, "os.kill(os.getpid(), 9)"), code=-9)
+    assert (found := verdict(cli))["outcome"] is None and set(outcomes(found).values()) == {
+        "better"
+    }
+    train("--resume")
+    assert verdict(cli)["outcome"] == "better"
+
+
+def test_a_scorer_chooses_the_best_and_changes_no_weights(train, cli):
+    write_task("data", "labels", 0, is_placebo=False, sizes=SIZES | {"valid": 32})
+    Path("my.py").write_text("def score(answer, expected): return answer == expected")
+    flags = ["--mask-prompt", "--grad-checkpoint"]
+    train(*flags, "--adapter-path", "plain")
+    train(*flags, "--scorer", "my.py:score", "--iters", "100")
+    train(*flags, "--scorer", "my.py:score", "--resume")
+    (run,) = find_runs("adapters")
+    steps, scores = run.series("val_score")
+    assert (run.best.key, run.best.step) == ("val_score", steps[scores.argmax()])
+    assert scores.tolist() == run.series("val_answer_accuracy")[1].tolist() and scores.max() > 0.9
+    assert (
+        Path("plain/adapters.safetensors").read_bytes()
+        == Path("adapters/adapters.safetensors").read_bytes()
+    )
+    found = verdict(cli, "adapters")
+    assert (found["outcome"], found["best"]) == ("better", scores.max())
+
+
+def test_a_scorer_that_fails_is_refused_at_the_start_and_later_ends_nothing(tiny_args):
+    Path("my.py").write_text("import os\ndef score(answer): return 1 / (not os.path.exists('bad'))")
+    flags = [*tiny_args, "--scorer", "my.py:score"]
+    assert "training goes on" in lora(*flags, setup=after_step(12, "open('bad', 'w')")).output
+    assert "ZeroDivisionError" in lora(*flags, "--adapter-path", "other", code=2).output
+    assert not list(Path("other").rglob("*.safetensors"))
