@@ -30,7 +30,7 @@ def in_process(function, *arguments):
         f"from {function.__module__} import {function.__name__} as function\n"
         f"print('\\n{_MARK}' + json.dumps(function(*{arguments!r})))"
     )
-    output = run(sys.executable, "-c", code, timeout=3600).stdout
+    output = run(sys.executable, "-c", code, timeout=4 * 3600).stdout
     return json.loads(output.rpartition(_MARK)[2].splitlines()[0])
 
 

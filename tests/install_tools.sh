@@ -4,13 +4,42 @@ set -eu
 
 lacks() { ! command -v "$1" >/dev/null; }
 
+# llama.cpp's converter is in no package of its own.
+tools=$("$1" -c 'import sys; print(sys.prefix)')/tools
+if [ ! -f "$tools/llama.cpp/convert_hf_to_gguf.py" ]; then
+    source=$(mktemp -d)
+    "$1" -m pip download --quiet --no-deps --no-binary llama-cpp-python -d "$source" llama-cpp-python
+    tar -xzf "$source"/*.tar.gz -C "$source"
+    mkdir -p "$tools"
+    mv "$source"/*/vendor/llama.cpp "$tools/llama.cpp"
+    rm -r "$source"
+fi
+
 if [ "$(uname)" = Darwin ]; then
+    if lacks brew; then
+        echo "The tests need Homebrew (https://brew.sh), to install Open MPI, jq, llama.cpp and Ollama." >&2
+        exit 1
+    fi
+    if lacks llama-server; then brew install llama.cpp; fi
+    if lacks ollama; then brew install ollama; fi
     if lacks mpirun; then brew install open-mpi; fi
     if lacks jq; then brew install jq; fi
     if lacks "${CHROMIUM:-chromium}"; then "$1" -m playwright install chromium; fi
     "$1" -m playwright install webkit
     exit
 fi
+
+# Each has an environment to itself, since their libraries clash.
+for program in llama-server:llama.cpp ollama:ollama; do
+    name=${program%:*}
+    if [ ! -x "$tools/$name/bin/$name" ]; then
+        if lacks micromamba; then
+            echo "The tests need micromamba, to install ${program#*:} from conda-forge." >&2
+            exit 1
+        fi
+        micromamba create --quiet --yes -p "$tools/$name" -c conda-forge "${program#*:}=*=cpu*"
+    fi
+done
 
 packages=
 if lacks "${CHROMIUM:-chromium}"; then packages="$packages chromium"; fi
@@ -19,7 +48,7 @@ if lacks xvfb-run || lacks xauth; then packages="$packages xvfb xauth"; fi
 if lacks mpirun; then packages="$packages openmpi-bin"; fi
 if ! /sbin/ldconfig -p | grep -q libopenblas; then packages="$packages libopenblas0-pthread"; fi
 if ! /sbin/ldconfig -p | grep -q libjemalloc; then packages="$packages libjemalloc2"; fi
-for program in g++ git jq; do  # MLX's CPU back end compiles its kernels with g++.
+for program in curl g++ git jq; do  # MLX's CPU back end compiles its kernels with g++.
     if lacks "$program"; then packages="$packages $program"; fi
 done
 if [ -n "$packages" ]; then

@@ -22,4 +22,5 @@ jobs:
           uv pip install --editable '.[test]'
           uv pip install --reinstall-package mlx-lm 'mlx-lm @ git+https://github.com/ml-explore/mlx-lm'
           touch .venv/.has-test
+      - uses: mamba-org/setup-micromamba@v2
       - run: make test ARGS="tests/train tests/data tests/evaluate tests/ship tests/trainers tests/test_ranks.py tests/test_promises.py"

@@ -36,6 +36,8 @@ jobs:
       - name: Use the runner's Chrome
         if: runner.os == 'Linux'
         run: echo "CHROMIUM=$(command -v google-chrome)" >> "$GITHUB_ENV"
+      - uses: mamba-org/setup-micromamba@v2
+        if: runner.os == 'Linux'
       - run: make test
 
   lint:

@@ -83,6 +83,9 @@ def _add_judging_commands(commands: Commands) -> None:
     drift = "measure what changed elsewhere: on everyday prompts, or on FILE's"
     sub.add_argument("--drift", nargs="?", const=True, metavar="FILE", help=drift)
     sub.add_argument("--numbered", action="store_true", help="also the saves along the way")
+    server = "also ask this OpenAI-compatible server, and see that it gives the fine-tune"
+    sub.add_argument("--endpoint", metavar="URL", help=server)
+    sub.add_argument("--served-model", metavar="NAME", help="the model's name on that server")
     sub.add_argument("--report-to", metavar="NAMES", help="default: the run's own trackers")
 
     sub = _command(
@@ -96,6 +99,10 @@ def _add_judging_commands(commands: Commands) -> None:
     sub.add_argument("--bits", type=int, choices=(2, 3, 4, 5, 6, 8, 16), help=bits)
     plain = "fuse, with no layer quantized, as Transformers needs it"
     sub.add_argument("--dequantize", action="store_true", help=plain)
+    gguf = "a file for llama.cpp and Ollama (default type: the smallest from Q4_K_M that passes)"
+    sub.add_argument("--gguf", nargs="?", const=True, metavar="TYPE", help=gguf)
+    tools = "a checkout or installation of llama.cpp (default: found on the path)"
+    sub.add_argument("--llama-cpp", metavar="DIR", help=tools)
     keep = "how much of the adapter's gain the files must keep (0.9)"
     sub.add_argument("--keep", type=float, default=0.9, metavar="SHARE", help=keep)
     _add_held_out_flags(sub)

@@ -11,7 +11,7 @@ from ..ship.destination import Destination
 from ..ship.ship import ShipOptions, ship
 from ..views import as_json, model_card
 from ..views import shipment as view
-from .evaluate import examining
+from .evaluate import examining, examining_flags
 
 
 def main(args: Namespace) -> int:
@@ -20,10 +20,18 @@ def main(args: Namespace) -> int:
         raise UsageError(f"--keep is a share, above 0 and at most 1, such as 0.95; not {args.keep}")
     if args.dequantize and args.bits is not None:
         raise UsageError("--dequantize leaves no layer quantized, so it takes no --bits")
+    if args.gguf and (args.dequantize or args.bits is not None):
+        raise UsageError(
+            "--gguf has types of its own, such as Q8_0, and takes no other form's flags"
+        )
+    if args.llama_cpp and not args.gguf:
+        raise UsageError("--llama-cpp needs --gguf")
     options = ShipOptions(
         fuse=args.fuse or args.dequantize or args.bits is not None,
         bits=args.bits,
         dequantize=args.dequantize,
+        gguf=args.gguf.upper() if isinstance(args.gguf, str) else bool(args.gguf),
+        llama_cpp=args.llama_cpp,
         keep=args.keep,
         examining=examining(args),
     )
@@ -37,5 +45,5 @@ def main(args: Namespace) -> int:
     if args.json:
         print(as_json.dumps(view.as_json(shipment, str(destination.path))))
     else:
-        view.show_shipment(shipment, args.output)
+        view.show_shipment(shipment, args.output, examining_flags(args))
     return int(shipment.outcome in ("no_gain", "falls_short"))

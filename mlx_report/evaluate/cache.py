@@ -6,7 +6,9 @@ folder is not ours to write in.
 
 import contextlib
 import os
+import sys
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,10 @@ import msgspec
 
 from ..core.config import plain_config
 from ..core.digest import digest
+from ..loop.progress import ProgressMeter
 from ..store.files import remove
 
+_SECONDS_BETWEEN_LINES = 30
 _KEPT_SECONDS = 7 * 24 * 3600
 
 
@@ -39,3 +43,33 @@ class ResultCache:
         self.results |= results
         with contextlib.suppress(OSError), self._path.open("ab") as file:
             file.write(b"\n" + msgspec.json.encode(results))
+
+    def discard(self) -> None:
+        self.results = {}
+        remove(self._path)
+
+    def filled(
+        self,
+        keys: Sequence[str],
+        inputs: Sequence[Any],
+        at_once: int,
+        work: Callable[[list[Any]], list[Any]],
+        label: str,
+    ) -> list[Any]:
+        """Each key's result. Those that are missing are worked out from their inputs, and kept."""
+        wanted = dict(zip(keys, inputs, strict=True))
+        left = [key for key in wanted if key not in self.results]
+        if not left:
+            return [self.results[key] for key in keys]
+        done, shown_at = len(wanted) - len(left), time.monotonic()
+        with ProgressMeter(len(wanted), prefix=label, first_step=done, file=sys.stderr) as bar:
+            bar.display(done)
+            for start in range(0, len(left), at_once):
+                batch = left[start : start + at_once]
+                self.keep(dict(zip(batch, work([wanted[key] for key in batch]), strict=True)))
+                done += len(batch)
+                bar.advance(done)
+                if time.monotonic() > shown_at + _SECONDS_BETWEEN_LINES:
+                    bar.display(done)
+                    shown_at = time.monotonic()
+        return [self.results[key] for key in keys]

@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-import sys
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib import metadata
 from typing import Any
@@ -12,7 +10,6 @@ import mlx.core as mx
 
 from ..core.digest import digest
 from ..core.messages import tell
-from ..loop.progress import ProgressMeter
 from ..store.base import what_differs
 from ..store.results import Basis
 from ..store.weights import Weights
@@ -24,7 +21,6 @@ from .cache import ResultCache
 from .measure import Batching
 
 _PROMPTS_AT_ONCE = 16
-_SECONDS_BETWEEN_LINES = 30
 
 
 class Candidate:
@@ -104,23 +100,7 @@ class Candidate:
     ) -> list[Any]:
         """Each input's result, from the cache where it has one. Both must fit into JSON."""
         keys = [digest((how, each)) for each in inputs]
-        wanted = dict(zip(keys, inputs, strict=True))
-        left = [key for key in wanted if key not in self._cache.results]
-        if not left:
-            return [self._cache.results[key] for key in keys]
-        done, shown_at = len(wanted) - len(left), time.monotonic()
-        prefix = f"{self.name}: {job} "
-        with ProgressMeter(len(wanted), prefix=prefix, first_step=done, file=sys.stderr) as bar:
-            bar.display(done)
-            for start in range(0, len(left), at_once):
-                batch = left[start : start + at_once]
-                results = work([wanted[key] for key in batch])
-                self._cache.keep(dict(zip(batch, results, strict=True)))
-                bar.advance(done := done + len(batch))
-                if time.monotonic() > shown_at + _SECONDS_BETWEEN_LINES:
-                    bar.display(done)
-                    shown_at = time.monotonic()
-        return [self._cache.results[key] for key in keys]
+        return self._cache.filled(keys, inputs, at_once, work, f"{self.name}: {job} ")
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ..core.recipe import Recipe
@@ -79,6 +80,7 @@ class Shipment:
         hub_base: The base model's name on the Hub, if that is known.
         licence: The fields of the base model's card that state it.
         is_as_trained: False if the adapter is known to have been trained on another base.
+        source: Where the adapter is.
         knows_its_rows: There is a record of the rows that it was trained on.
         chose_the_step: The held-out rows are those that the run validated on.
         adapter: What was measured of it, and the drift that `eval` found on the same basis.
@@ -91,6 +93,7 @@ class Shipment:
     hub_base: str | None
     licence: dict[str, str]
     is_as_trained: bool
+    source: Path
     run: Run | None
     training_rows: int | None
     knows_its_rows: bool

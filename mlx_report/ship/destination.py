@@ -73,13 +73,13 @@ class Destination:
             )
 
     @contextlib.contextmanager
-    def draft(self) -> Iterator[Path]:
+    def draft(self, purpose: str = "") -> Iterator[Path]:
         """An empty hidden folder, which is removed unless it is published."""
         for path in self.path.parent.glob(".ship-*.partial"):  # left by a process that was killed
-            writer = path.stem.removeprefix(".ship-")
+            writer = path.stem.removeprefix(".ship-").partition("-")[0]
             if writer.isdecimal() and not psutil.pid_exists(int(writer)):
                 remove(path)
-        folder = self.path.with_name(f".ship-{os.getpid()}.partial")
+        folder = self.path.with_name(f".ship-{os.getpid()}{purpose and f'-{purpose}'}.partial")
         remove(folder)
         folder.mkdir(parents=True)
         try:

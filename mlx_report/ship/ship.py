@@ -22,7 +22,10 @@ from ..trainers.mlx_lm.models import loaded
 from .choosing import leader_by_validation, leader_of
 from .destination import Destination
 from .forms import MORE_BITS, AdapterAlone, Form, Fused, Origin
+from .gguf import LADDER, Conversion, Gguf, file_name
 from .licence import copy_licence, licence_of
+from .llama_cpp import LlamaCpp
+from .modelfile import MODELFILE, NoModelfile, modelfile
 
 # Leaves any pictures in the folder, and returns the card's text. It is given the title.
 WriteCard = Callable[[Shipment, str, Path], str]
@@ -35,6 +38,8 @@ class ShipOptions:
     fuse: bool = False
     bits: int | None = None
     dequantize: bool = False
+    gguf: str | bool = False  # a type, or True for the smallest that passes
+    llama_cpp: str | None = None
     keep: float = USUAL_KEEP
     examining: EvalOptions = field(default_factory=EvalOptions)
 
@@ -63,23 +68,45 @@ class _Shipping:
             destination.check_holds_none_of(recipe.model, adapter.file, options.examining.rows.data)
 
     def run(self) -> Shipment:
+        kind, llama_cpp = self._options.gguf, None
+        if kind:
+            llama_cpp = LlamaCpp.found(self._options.llama_cpp)
+            llama_cpp.check(kind if isinstance(kind, str) else None)
         if len(self._adapters) == 1:  # What can be refused is, before the long scoring.
             self._look_at(self._adapters[0])
         origin, shipment = self._scored() or self._unscored()
-        *smaller, largest = self._forms(origin, self._look_at(origin.adapter))
+        base_bits = self._look_at(origin.adapter)
+        if llama_cpp is None:
+            return self._climb(shipment, origin, self._forms(origin, base_bits))
+        kinds = [kind] if isinstance(kind, str) else LADDER[0 if origin.exam else -1 :]
+        with self._destination.draft("conversion") as scratch:
+            conversion = Conversion(
+                origin, llama_cpp, scratch, self._destination.path.name, base_bits
+            )
+            return self._climb(
+                shipment, origin, [Gguf(conversion, k, shipment.adapter) for k in kinds]
+            )
+
+    def _climb(self, shipment: Shipment, origin: Origin, forms: Sequence[Form]) -> Shipment:
+        *smaller, largest = forms
         for form in smaller:
             with self._destination.draft() as draft:
                 shipment = self._with_a_try(shipment, form, draft)
                 if shipment.is_good_enough:
-                    return self._publish(shipment, draft)
+                    return self._publish(shipment, origin, draft)
         with self._destination.draft() as draft:
-            return self._publish(self._with_a_try(shipment, largest, draft), draft)
+            return self._publish(self._with_a_try(shipment, largest, draft), origin, draft)
 
     def _look_at(self, adapter: Weights) -> int:
         """Returns the bits of its base. Raises UsageError if it cannot be shipped."""
         with loaded(self._recipes[adapter].model, trusted=self._trusted, lazy=True) as model:
             model.add_adapter(adapter)
             bits, size = fusing.base_bits(model), fusing.size_of(model)
+            if self._options.gguf and (kind := fusing.why_not_dense(model)):
+                name = model.config.get("model_type")
+                raise UsageError(
+                    f"--gguf takes dense models, and {name} is {kind}. --fuse takes it"
+                )
             self._has_vision = "vision_config" in model.config
         with adapter.reading() as file:
             name, file_size = first_non_finite(load_arrays(str(file))), file.stat().st_size
@@ -133,6 +160,7 @@ class _Shipping:
             hub_base=name_on_the_hub(origin.base),
             licence=licence_of(origin.base),
             is_as_trained=True,
+            source=adapter.path,
             run=run,
             training_rows=int(counts[0]) if counts else None,
             knows_its_rows=False,
@@ -186,9 +214,23 @@ class _Shipping:
         has_lost_vision = self._has_vision and shipment.is_fused and not fusing.has_vision(draft)
         return replace(shipment, has_lost_vision=has_lost_vision)
 
-    def _publish(self, shipment: Shipment, draft: Path) -> Shipment:
+    def _publish(self, shipment: Shipment, origin: Origin, draft: Path) -> Shipment:
         if not self._destination.takes(shipment.outcome):
             return replace(shipment, is_written=False)
+        if shipment.files.gguf:
+            shipment = _with_a_modelfile(shipment, origin, draft / MODELFILE)
         card = self._write_card(shipment, self._destination.path.name, draft)
         self._destination.publish(draft, card, shipment.outcome)
         return shipment
+
+
+def _with_a_modelfile(shipment: Shipment, origin: Origin, file: Path) -> Shipment:
+    exam, gguf = origin.exam, file_name(shipment.files.gguf or "")
+    if exam is None:
+        return replace(shipment, no_modelfile="there are no rows to show how it is prompted")
+    questions = [each for each in exam.examples if each.is_question]
+    try:
+        file.write_text(modelfile(gguf, exam.template, shipment.usage, questions), "utf-8")
+    except NoModelfile as why:
+        return replace(shipment, no_modelfile=str(why))
+    return shipment

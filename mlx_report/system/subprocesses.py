@@ -11,7 +11,13 @@ import subprocess
 TIME_LIMIT = 2.0
 
 
-def start(program: str, *arguments: str, stdout: int) -> "subprocess.Popen[bytes]":
+def start(
+    program: str,
+    *arguments: str,
+    stdout: int,
+    stderr: int = subprocess.DEVNULL,
+    env: dict[str, str] | None = None,
+) -> "subprocess.Popen[bytes]":
     """Raises OSError if the program is missing or cannot be run."""
     # A job that launchd or cron started has no /usr/sbin in its path.
     path = shutil.which(program) or shutil.which(program, path="/usr/bin:/usr/sbin")
@@ -22,7 +28,8 @@ def start(program: str, *arguments: str, stdout: int) -> "subprocess.Popen[bytes
         [os.path.abspath(path), *arguments],  # noqa: PTH100 - A link may be chosen by its name.
         stdin=subprocess.DEVNULL,
         stdout=stdout,
-        stderr=subprocess.DEVNULL,
+        stderr=stderr,
+        env=env,
         close_fds=False,
     )
 

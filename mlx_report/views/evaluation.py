@@ -50,7 +50,7 @@ def show_evaluation(results: Sequence[Result], ship_flags: list[str]) -> None:
     if task is None:
         out.print("That rests on loss alone.")
     else:
-        _print_wrong_answers(out, task)
+        print_wrong_answers(out, task)
     if found and found.is_worth_shipping and leader.adapter and not leader.adapter.is_whole_model:
         command = ["mlx_report", "ship", leader.path, "-o", "shipped", *ship_flags]
         print_action(out, Action.of("Next", *command))
@@ -83,7 +83,7 @@ def _outcome(result: Result, leaders: Verdict | None) -> str:
     return verdicts.words_for(found) + ("" if leaders else f" ({result.base})")
 
 
-def _print_wrong_answers(out: Console, task: Task) -> None:
+def print_wrong_answers(out: Console, task: Task) -> None:
     wrong = verdicts.wrong_answers(task)
     if not wrong:
         return
@@ -121,12 +121,7 @@ def _one_result(result: Result) -> dict[str, Any]:
     figures, task, confusion = evaluation.figures(), evaluation.task, Confusion.of(evaluation.task)
     found = of_verdict(None if is_base else evaluation.verdict) or {}
     by_loss = of_verdict(None if is_base else evaluation.by_loss)
-    answers = [
-        {"line": each.line, "prompt": each.prompt, "expected": each.expected}
-        | {"answer": each.tuned.text, "stopped": each.tuned.stopped, "score": each.tuned.score}
-        | {"extracted": each.tuned.extracted, "why": each.tuned.why}
-        for each in (verdicts.worst_first(task) if task else ())
-    ]
+    answers = answers_as_json(task)
     return {
         "name": result.name,
         "path": result.path,
@@ -148,3 +143,12 @@ def _one_result(result: Result) -> dict[str, Any]:
         "labels": confusion and dataclasses.asdict(confusion),
         "answers": answers,
     }
+
+
+def answers_as_json(task: Task | None) -> list[dict[str, Any]]:
+    return [
+        {"line": each.line, "prompt": each.prompt, "expected": each.expected}
+        | {"answer": each.tuned.text, "stopped": each.tuned.stopped, "score": each.tuned.score}
+        | {"extracted": each.tuned.extracted, "why": each.tuned.why}
+        for each in (verdicts.worst_first(task) if task else ())
+    ]

@@ -17,6 +17,8 @@ from ..core.settings import Role
 from ..evaluate.usage import generate_flags
 from ..judge.shipment import Shipment
 from ..loop.loss_picture import loss_picture
+from ..ship.gguf import file_name
+from ..ship.modelfile import MODELFILE
 from . import shipment as words
 from .wording import setting
 
@@ -57,7 +59,7 @@ def write(shipment: Shipment, title: str, folder: Path) -> str:
 
 
 def commands(shipment: Shipment) -> list[str]:
-    """Those that generate, serve, and ask the server. Capitals stand for what the reader has."""
+    """Those that load it, serve it, and ask the server. Capitals stand for what the reader has."""
     usage = shipment.usage
     model = ["--model", "FOLDER"]
     if not shipment.is_fused:
@@ -78,7 +80,11 @@ def commands(shipment: Shipment) -> list[str]:
     request |= {"stop": usage.extra_stops} if usage.extra_stops else {}
     ask = ["curl", f"http://localhost:8080/v1/{route}", "--json", json.dumps(request)]
     generate = ["mlx_lm.generate", *model, *generate_flags(usage, prompt, system)]
-    return [printable(shlex.join(each)) for each in (generate, ["mlx_lm.server", *model], ask)]
+    serve = ["mlx_lm.server", *model]
+    if kind := shipment.files.gguf:
+        generate = ["ollama", "create", "NAME", "-f", f"FOLDER/{MODELFILE}"]
+        serve = ["llama-server", "--jinja", "-m", f"FOLDER/{file_name(kind)}"]
+    return [printable(shlex.join(each)) for each in (generate, serve, ask)]
 
 
 def _settings(recipe: Recipe) -> dict[str, str]:

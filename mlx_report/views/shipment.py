@@ -1,5 +1,7 @@
 """`ship`: what was written, and whether it can be trusted."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -9,6 +11,8 @@ from ..core.formatting import counted, number, pretty_bytes
 from ..core.metrics import ANSWER_LOSS, NLL, SCORE
 from ..judge.shipment import MOSTLY_ROUNDING, Kept, Packaging, Shipment
 from ..judge.verdict import Evaluation
+from ..ship.gguf import LADDER, file_name
+from ..ship.modelfile import MODELFILE
 from . import verdicts
 from .as_json import of_verdict
 from .terminal import console, print_action, print_statement, print_unbroken, table
@@ -71,7 +75,7 @@ def _with_its_size(shipment: Shipment, packaging: Packaging) -> str:
     return f"{packaging.name} ({pretty_bytes(packaging.size)}{keeps})"
 
 
-def show_shipment(shipment: Shipment, folder: str) -> None:
+def show_shipment(shipment: Shipment, folder: str, eval_flags: list[str]) -> None:
     out, files = console(), shipment.files
     if verdict := shipment.verdict:
         task, (headers, rows) = shipment.adapter.task, score_table(shipment, shipment.tried)
@@ -86,17 +90,52 @@ def show_shipment(shipment: Shipment, folder: str) -> None:
     if shipment.has_lost_vision:
         out.print("The base model also sees images. This one has only its language model.")
     if shipment.outcome == "falls_short":
-        print_unbroken(out, "Next:", "leave out --bits, or ship the adapter alone, without --fuse")
+        print_unbroken(out, "Next:", _if_it_falls_short(files))
     elif shipment.is_written:
-        _print_next_steps(out, shipment, folder)
+        _print_next_steps(out, shipment, folder, eval_flags)
 
 
-def _print_next_steps(out: Console, shipment: Shipment, folder: str) -> None:
+def _if_it_falls_short(files: Packaging) -> str:
+    if files.gguf is None:
+        return "leave out --bits, or ship the adapter alone, without --fuse"
+    if files.gguf == LADDER[-1]:
+        return "llama.cpp does not run this model as MLX does. Update it, or ship with --fuse"
+    return "leave out the type after --gguf, and the smallest that passes is taken"
+
+
+def _print_how_to_serve(
+    out: Console, shipment: Shipment, folder: str, eval_flags: list[str]
+) -> None:
+    file = Path(folder, file_name(shipment.files.gguf or ""))
+    test = ["mlx_report", "eval", shipment.source, *eval_flags, "--endpoint"]
+    can_be_tested = shipment.adapter.task is not None
+    actions = [Action.of("Serve", "llama-server", "--jinja", "-m", file)]
+    actions += [Action.of("Test", *test, "http://localhost:8080")] * can_be_tested
+    if shipment.no_modelfile is None:
+        name = re.sub(r"[^a-z0-9]+", "-", Path(folder).resolve().name.lower()).strip("-") or "model"
+        actions.append(
+            Action.of("Or in Ollama", "ollama", "create", name, "-f", Path(folder, MODELFILE))
+        )
+        actions += [
+            Action.of("Test", *test, "http://localhost:11434", "--served-model", name)
+        ] * can_be_tested
+    for action in actions:
+        print_action(out, action)
+    if shipment.no_modelfile:
+        out.print(f"There is no Modelfile for Ollama, since {shipment.no_modelfile}.")
+    elif shipment.usage.has_system_prompt:
+        out.print("The Modelfile leaves out your system prompt. Send it, or add a SYSTEM line.")
+
+
+def _print_next_steps(out: Console, shipment: Shipment, folder: str, eval_flags: list[str]) -> None:
     if shipment.hub_base is None:
         blanks = f"base_model and BASE_MODEL in {folder}/README.md"
         print_unbroken(out, "Fill in:", f"{blanks}, since the base is a local folder")
     model = [folder] if shipment.is_fused else [shipment.recipe.model, "--adapter-path", folder]
-    print_action(out, Action.of("Try", "mlx_lm.generate", "--model", *model, *shipment.example))
+    if shipment.files.gguf:
+        _print_how_to_serve(out, shipment, folder, eval_flags)
+    else:
+        print_action(out, Action.of("Try", "mlx_lm.generate", "--model", *model, *shipment.example))
     if shipment.outcome in ("verified", "unverified"):
         print_action(out, Action.of("Upload", "hf", "upload", "OWNER/NAME", folder))
 
@@ -109,6 +148,7 @@ def as_json(shipment: Shipment, folder: str) -> dict[str, Any]:
         "path": folder if shipment.is_written else None,
         "outcome": shipment.outcome,
         **tried[-1],
+        "modelfile": bool(shipment.files.gguf) and shipment.no_modelfile is None,
         "step": adapter.step,
         "scorer": adapter.task and adapter.task.scorer,
         "adapter_score": adapter.figures().get(SCORE),

@@ -10,9 +10,6 @@ import mlx.core as mx
 import pytest
 import yaml
 from markdown_it import MarkdownIt
-from mlx.utils import tree_flatten
-from mlx_lm import convert
-from mlx_lm.models import mixtral
 
 from mlx_report import find_runs
 from mlx_report.cli import main
@@ -23,6 +20,7 @@ from tests.support.tiny import (
     change_base,
     edit_json,
     make_model,
+    mixture_of_experts,
     one_at_a_time,
     quantized_model,
     write_plain_text,
@@ -76,16 +74,6 @@ def test_the_bases_own_bits_are_stocks_fuse_and_fall_short(ship):
     Job("mlx_lm.fuse", ["--model", "model", "--adapter-path", "adapters/best"]).wait()
     ours, theirs = (mx.load(f"{name}/model.safetensors") for name in ("out", "fused_model"))
     assert ours.keys() == theirs.keys() and all(mx.array_equal(ours[k], theirs[k]) for k in ours)
-
-
-def mixture_of_experts(folder):
-    source = make_model("experts", width=64)
-    config = json.loads((source / "config.json").read_text())
-    config |= {"model_type": "mixtral", "num_local_experts": 4, "num_key_value_heads": 2}
-    (source / "config.json").write_text(json.dumps(config))
-    weights = mixtral.Model(mixtral.ModelArgs.from_dict(config)).parameters()
-    mx.save_safetensors(str(source / "model.safetensors"), dict(tree_flatten(weights)))
-    convert(str(source), folder, quantize=True)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import socket
 from pathlib import Path
 
 import mlx.core as mx
@@ -14,6 +13,7 @@ from mlx_lm import convert
 from mlx_lm.models import qwen3_moe
 
 from tests.support.processes import Job, lora, run
+from tests.support.runtimes import free_port
 from tests.support.templates import model_of
 from tests.support.tiny import chat, edit_json, make_model, write_plain_text, write_rows
 
@@ -41,9 +41,7 @@ def generated(command):
 
 
 def served(serve, ask):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = str(free.getsockname()[1])
+    port = str(free_port())
     Job(serve[0], [*serve[1:], "--port", port]).wait_for("Starting httpd")
     curl = [word.replace("8080", port) for word in ask]
     (choice,) = json.loads(run(*curl, "-s", "--retry", "5", "--retry-connrefused").stdout)[

@@ -79,6 +79,21 @@ def quantized_model(folder, bits=4):
     return folder
 
 
+def mixture_of_experts(folder):
+    import mlx.core as mx
+    from mlx.utils import tree_flatten
+    from mlx_lm import convert
+    from mlx_lm.models import mixtral
+
+    source = make_model("experts", width=64)
+    config = json.loads((source / "config.json").read_text())
+    config |= {"model_type": "mixtral", "num_local_experts": 4, "num_key_value_heads": 2}
+    (source / "config.json").write_text(json.dumps(config))
+    weights = mixtral.Model(mixtral.ModelArgs.from_dict(config)).parameters()
+    mx.save_safetensors(str(source / "model.safetensors"), dict(tree_flatten(weights)))
+    convert(str(source), folder, quantize=True)
+
+
 def edit_json(path, **changes):
     Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
 

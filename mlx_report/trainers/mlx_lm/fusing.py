@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import sys
 from collections import Counter
 from pathlib import Path
@@ -10,9 +11,12 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
+from ...store.files import write_json
 from ...store.layout import MODEL_CONFIG
+from .data import load_tokenizer
 from .model_files import finish_folder
 from .models import Model, utils
+from .prefixes import caches
 
 UNQUANTIZED = 16  # in place of a number of bits
 
@@ -58,6 +62,24 @@ def dequantize(model: Model) -> None:
     model.network = utils.dequantize_model(model.network)
     for section in ("quantization", "quantization_config"):
         model.config.pop(section, None)
+
+
+def why_not_dense(model: Model) -> str | None:
+    if any("Switch" in type(layer).__name__ for layer in model.network.modules()):
+        return "a mixture of experts"
+    kinds = {type(layer) for layer in caches.make_prompt_cache(model.network)}
+    return None if kinds <= {caches.KVCache, caches.RotatingKVCache} else "a hybrid"
+
+
+def spell_out_the_tokenizer(base: str, folder: Path, *, trusted: bool) -> None:
+    """Add to a fused folder what Transformers no longer saves, and llama.cpp's converter reads."""
+    origin, settings = utils._download(base), folder / "tokenizer_config.json"
+    for name in ("tokenizer.model", "added_tokens.json"):
+        if (origin / name).exists():
+            shutil.copyfile(origin / name, folder / name)
+    tokenizer = load_tokenizer(base, trust_remote_code=trusted)
+    adds_a_start = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+    write_json(settings, json.loads(settings.read_bytes()) | {"add_bos_token": adds_a_start})
 
 
 def has_vision(folder: Path) -> bool:

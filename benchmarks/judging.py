@@ -1,0 +1,128 @@
+"""What judging costs on SmolLM2-135M, by CPU time, against mlx-lm doing the same or less.
+
+It downloads the model. `JUDGING_ITERS` shortens the whole fine-tune, which takes hours on a CPU at
+mlx-lm's default of 1,000 steps. Its intervals and its validation shrink by the same share.
+"""
+
+import contextlib
+import json
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+import mlx.core as mx
+
+from tests.support.processes import run
+
+from .measuring import in_process
+
+WORDS = "please read each line and then say which team should take the case today".split()
+ROWS, ANSWER_TOKENS = 32, 8
+
+
+def write_rows(folder, system_words, **sizes):
+    draw = random.Random(0)
+    system = [{"role": "system", "content": " ".join(draw.choices(WORDS, k=system_words))}]
+    Path(folder).mkdir()
+    for split, count in sizes.items():
+        with Path(folder, f"{split}.jsonl").open("w") as file:
+            for _ in range(count):
+                prompt, answer = (" ".join(draw.choices(WORDS, k=k)) for k in (7, 4))
+                turns = [
+                    {"role": "user", "content": prompt},
+                    {"role": "assistant", "content": answer},
+                ]
+                print(json.dumps({"messages": system * bool(system_words) + turns}), file=file)
+
+
+def score(name, data, is_masked):
+    """CPU seconds, with the model loaded."""
+    from types import SimpleNamespace
+
+    from mlx_lm.tuner.datasets import CacheDataset, load_local_dataset
+    from mlx_lm.tuner.trainer import evaluate
+
+    from mlx_report.evaluate.measure import losses_of
+
+    with _ours(data, is_masked) as (model, exam):
+        began = time.process_time()
+        if name == "ours":
+            losses_of(model, exam.examples, exam.batching)
+        else:
+            settings = SimpleNamespace(mask_prompt=is_masked)
+            rows = load_local_dataset(Path(data), model.tokenizer, settings)[2]
+            evaluate(model.model.network, CacheDataset(rows), 4, -1)
+        return time.process_time() - began
+
+
+def answer(name, data):
+    from mlx_lm import batch_generate
+
+    with _ours(data, True) as (model, exam):
+        prompts, began = [each.prompt_tokens for each in exam.examples], time.process_time()
+        if name == "ours":
+            answers = model.answers(prompts, exam.template.stops, ANSWER_TOKENS, "")
+        else:
+            options = {"max_tokens": ANSWER_TOKENS, "return_token_ids": True}
+            answers = batch_generate(
+                model.model.network, model.tokenizer, prompts, **options
+            ).token_ids
+        return time.process_time() - began, answers
+
+
+@contextlib.contextmanager
+def _ours(data, is_masked):
+    from mlx_report.core.recipe import Recipe
+    from mlx_report.evaluate.candidate import candidate
+    from mlx_report.evaluate.held_out import Choice, prepare_exam
+    from mlx_report.evaluate.method import Method
+
+    with candidate("", "model", None, trusted=False, afresh=True) as model:
+        recipe = Recipe.of({"data": data, "mask_prompt": is_masked})
+        yield model, prepare_exam(recipe, model.tokenizer, Choice(), [], Method())
+
+
+def fine_tune(name, iters):
+    from mlx_lm import lora
+
+    from mlx_report.cli import main
+
+    shares = {"--steps-per-eval": 200, "--val-batches": 25, "--save-every": 100, "--iters": 1000}
+    flags = [
+        str(word)
+        for flag, usual in shares.items()
+        for word in (flag, max(round(usual * iters / 1000), 1))
+    ]
+    flags += ["--model", "model", "--data", "plain", "--train", "--adapter-path", name]
+    sys.argv, began = [name, *flags], time.process_time()
+    lora.main() if name == "stock" else main(["lora", *flags])
+    return time.process_time() - began, mx.get_peak_memory()
+
+
+def main():
+    # float32, because MLX's CPU back end has no fast path for the model's own bfloat16.
+    model = ["--hf-path", "HuggingFaceTB/SmolLM2-135M-Instruct", "--dtype", "float32"]
+    run(sys.executable, "-m", "mlx_lm", "convert", *model, "--mlx-path", "model")
+    os.environ["XDG_CACHE_HOME"] = str(Path("cache").resolve())
+    write_rows("shared", 170, test=ROWS)
+    write_rows("plain", 0, train=400, valid=100, test=ROWS)
+    for data, is_masked in (("shared", True), ("shared", False), ("plain", True), ("plain", False)):
+        stock, ours = (in_process(score, name, data, is_masked) for name in ("stock", "ours"))
+        print(
+            f"scoring {data} rows, masked: {is_masked}: {stock / ours:.2f} times as fast",
+            flush=True,
+        )
+    (stock, theirs), (ours, own) = (
+        in_process(answer, name, "shared") for name in ("stock", "ours")
+    )
+    same = sum(a == b for a, b in zip(own, theirs, strict=True))
+    print(f"answering: {stock / ours:.2f} times as fast; {same} of {ROWS} are the same", flush=True)
+    iters = int(os.environ.get("JUDGING_ITERS", "1000"))
+    stock, ours = (in_process(fine_tune, name, iters) for name in ("stock", "ours"))
+    weights = {Path(name, "adapters.safetensors").read_bytes() for name in ("stock", "ours")}
+    print(
+        f"a fine-tune of {iters} steps, ours over stock: time {ours[0] / stock[0]:.3f}, "
+        f"memory {ours[1] / stock[1]:.3f}; the same weights: {len(weights) == 1}"
+    )

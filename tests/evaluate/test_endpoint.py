@@ -1,0 +1,131 @@
+"""`eval --endpoint`: mlx-lm's real server, and a stand-in for what can go wrong with one."""
+
+import contextlib
+import json
+import re
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from mlx_report.cli import main
+from mlx_report.evaluate import endpoint
+from tests.support.processes import Job
+from tests.support.runtimes import free_port
+from tests.support.tiny import SOUNDS
+
+pytestmark = pytest.mark.usefixtures("_in_a_learned_project")
+
+
+@pytest.fixture
+def ask(capsys, monkeypatch):
+    """Returns the exit code, and what was found or else the error."""
+    monkeypatch.setattr(endpoint, "PAUSES", (0, 0))
+
+    def call(url, *flags):
+        capsys.readouterr()
+        code = main(["eval", "adapters", "--endpoint", url, "--json", *flags])
+        out, error = capsys.readouterr()
+        return code, json.loads(out)["served"] if out else error
+
+    return call
+
+
+def test_a_client_that_names_the_model_gets_the_untuned_base_from_mlx_lms_server(ask):
+    flags = ["--model", "model", "--adapter-path", "adapters/best", "--port", port := free_port()]
+    Job("mlx_lm.server", list(map(str, flags))).wait_for("Starting httpd")
+    code, found = ask(f"http://127.0.0.1:{port}")
+    assert (code, found["same_answers"], found["other_template"]) == (0, 26, None)
+    code, found = ask(f"http://127.0.0.1:{port}/v1/chat/completions", "--served-model", "model")
+    assert (code, found["arrived"]) == (1, False)
+
+
+@contextlib.contextmanager
+def stand_in(fault=lambda number: None):
+    """It knows every answer. `fault` may give a request's status, headers and body instead."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            requests.append(self.headers["Authorization"])
+            sound = SOUNDS[re.search(r"(\w+)\?", body["messages"][-1]["content"])[1]]
+            right = {"choices": [{"message": {"content": f"It says {sound}."}}]}
+            status, headers, answer = fault(len(requests)) or (200, {}, right)
+            self.send_response(status)
+            for name, value in headers.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
+        def do_GET(self):
+            self.send_error(404)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", requests
+        server.shutdown()
+
+
+def test_rows_go_by_no_redirect_and_no_proxy(ask, monkeypatch):
+    with (
+        stand_in() as (other, strays),
+        stand_in(lambda _: (307, {"Location": other}, {})) as (url, _),
+    ):
+        monkeypatch.setenv("http_proxy", other)
+        code, error = ask(url)
+    assert (code, strays) == (2, []) and "answered 307" in error
+
+
+def test_a_key_is_sent_and_never_stored_or_shown(ask, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("OPENAI_API_KEY", "for-another-service")
+    with stand_in(lambda n: (401, {}, "bad key k3y-1") if n > 30 else None) as (url, requests):
+        assert ask(url)[0] == 0 and set(requests) == {None}
+        monkeypatch.setenv("MLX_REPORT_API_KEY", "k3y-1")
+        code, error = ask(f"{url}?key=k3y-2")
+    assert (code, requests[-1]) == (2, "Bearer k3y-1") and "k3y" not in error
+    assert not [p for p in Path().rglob("*") if p.is_file() and b"k3y-" in p.read_bytes()]
+
+
+def test_tries_are_bounded_and_what_is_in_is_kept(ask):
+    with stand_in(lambda n: (503, {}, {}) if n == 3 or 11 < n < 15 else None) as (url, requests):
+        assert (ask(url)[0], len(requests)) == (2, 11 + 3)
+        assert ask(url)[1]["score"] == 1 and len(requests) == 14 + 2 + 16
+        assert ask(url)[0] == 0 and len(requests) == 32 + 26
+
+
+def test_kept_answers_are_dropped_if_the_server_has_changed(ask):
+    wrong = {"choices": [{"message": {"content": "No idea."}}]}
+    with stand_in(lambda n: None if n < 26 else (400, {}, {}) if n == 26 else (200, {}, wrong)) as (
+        url,
+        _,
+    ):
+        assert ask(url)[0] == 2
+        code, found = ask(url)
+    assert (code, found["score"]) == (1, 0)
+
+
+def test_a_server_that_hangs_is_given_up(ask, monkeypatch):
+    monkeypatch.setattr(endpoint, "TIME_LIMIT", 0.2)
+    with stand_in(lambda _: time.sleep(2)) as (url, requests):
+        code, error = ask(url)
+    assert (code, len(requests)) == (2, 3) and "timed out" in error
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("localhost:8080", "takes a URL"),
+        ("http://me:secret@127.0.0.1", "takes no password"),
+        ("CLOSED", "cannot reach"),
+    ],
+)
+def test_a_url_that_cannot_be_used(url, cause, ask):
+    code, error = ask(url.replace("CLOSED", f"http://127.0.0.1:{free_port()}"))
+    assert code == 2 and cause in error and "secret" not in error
