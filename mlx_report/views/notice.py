@@ -15,12 +15,8 @@ def of_the_end(run: Run) -> tuple[str, str]:
     if run.reason:  # An error's own words could be anything.
         lines.append(run.reason.partition(":")[0] if run.status == "failed" else run.reason)
     if (found := verdict(run)) is not None:
-        said = verdicts.statement("Verdict:", found, "validation example")
-        lines.append(
-            " ".join(
-                [said.label, f"{said.words}{verdicts.which_weights(run, found)}.", *said.details]
-            )
-        )
+        label = "Verdict:" if found.outcome else "No verdict yet:"
+        lines.append(f"{label} {verdicts.words_for(found)}{verdicts.which_weights(run, found)}.")
     if run.best is not None:
         lines.append(f"Best: {best_words(run.best)}")
     if alarms := dict.fromkeys(finding.kind for finding in findings(run) if finding.alarm):
