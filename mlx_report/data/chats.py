@@ -25,9 +25,13 @@ def is_a_chat(value: Any) -> bool:
     return (
         isinstance(value, list)
         and bool(value)
-        and all(isinstance(each, dict) and _key_among(each, _ROLE_KEYS) for each in value)
+        and all(isinstance(each, dict) and _has_a_known_role(each) for each in value)
         and all(_key_among(each, (*_CONTENT_KEYS, "tool_calls")) for each in value)
     )
+
+
+def _has_a_known_role(message: Turn) -> bool:
+    return str(message.get(_key_among(message, _ROLE_KEYS) or "")).lower() in (*ROLES, *_CALLS)
 
 
 def as_chat(value: Any) -> list[Turn]:
@@ -69,7 +73,9 @@ def _turns_of(message: Turn) -> Iterator[Turn]:
     calls = calls if isinstance(calls, list) else [calls]
     if name in _CALLS:
         name, content = "assistant", [{"type": name, "value": content}]
-    if _is_in_parts(content):
+    if content_key == "parts" and isinstance(content, list):
+        content = [{"text": part} if isinstance(part, str) else part for part in content]
+    if _is_in_parts(content, are_untyped=content_key == "parts" or ROLES.get(name) != "assistant"):
         content, calls_in_parts = _joined(content)
         calls = [*calls, *calls_in_parts]
     turn: Turn = {"role": ROLES.get(name, message[role_key]), "content": as_words(content)}
@@ -78,16 +84,16 @@ def _turns_of(message: Turn) -> Iterator[Turn]:
     yield turn | rest
 
 
-def _is_in_parts(content: Any) -> bool:
+def _is_in_parts(content: Any, *, are_untyped: bool) -> bool:
     """As opposed to a list that is itself the answer."""
-    return isinstance(content, list) and bool(content) and all(map(_is_a_part, content))
-
-
-def _is_a_part(part: Any) -> bool:
-    if not isinstance(part, dict):
+    if not (isinstance(content, list) and content and all(type(each) is dict for each in content)):
         return False
     kinds = ("text", "reasoning", "thinking", "image", "image_url", "input_text", "output_text")
-    return part.get("type") in (*kinds, *_CALLS) or list(part) == ["text"]
+    is_plain = are_untyped or len(content) == 1
+    return all(
+        part.get("type") in (*kinds, *_CALLS) or (is_plain and list(part) == ["text"])
+        for part in content
+    )
 
 
 def _joined(parts: list[Turn]) -> tuple[str, list[Any]]:
@@ -111,7 +117,9 @@ def _as_call(call: Any) -> Turn:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and "name" in function):
         raise TypeError("it has a tool call with no name")
-    key = _key_among(function, ("arguments", "parameters", "input"))
+    key = _key_among(function, ("arguments", "parameters", "args", "input"))
+    if key is None and function.keys() - {"name", "id", "type", "description"}:
+        raise TypeError("it has a tool call with no 'arguments'")
     arguments = (from_json(function[key]) if key else None) or {}
     if not isinstance(arguments, dict):
         raise TypeError("it has a tool call whose arguments are no JSON object")

@@ -8,13 +8,31 @@ from typing import Any
 
 from .rows import Row, is_null, text_of
 
-_CHAT = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "contents")
+_CHAT = ("messages", "conversations")
+_CHAT_OR_TEXT = (
+    "conversation",
+    "chat",
+    "dialog",
+    "dialogue",
+    "contents",
+)  # by any answer beside it
 _SYSTEM = ("system", "system prompt", "system message")
-_ASKS = ("prompt", "question", "query", "problem", "user", "human", "q")
+_ASKS = ("prompt", "question", "query", "problem")
 _GIVES = ("input", "context", "passage")  # A prompt has these after what it asks.
-_TEXTS = ("text", "sentence", "message", "utterance", "comment", "review", "content", "input text")
+_TEXTS: tuple[str, ...] = (
+    "text",
+    "sentence",
+    "message",
+    "utterance",
+    "comment",
+    "review",
+    "content",
+    "input text",
+)
+_TEXTS += ("article", "document", *_CHAT_OR_TEXT)
+_PAIRS = (("user", "assistant"), ("human", "assistant"), ("q", "a"))  # Alone, each is anything.
 _ANSWERS = (  # Two of one rank leave it open.
-    ("output", "response", "answer", "assistant", "reply", "a"),
+    ("output", "response", "answer", "reply"),
     ("target", "solution", "summary", "translation", "sql", "target text", "output text"),
     ("label text", "label name"),
     ("label", "category", "intent", "class", "sentiment"),
@@ -79,8 +97,13 @@ def columns_in(names: Iterable[str], named: Named) -> Columns | None:
     if not all(map(keys.first, named.flags)):
         return None
     system, tools = keys.first(*_SYSTEM), keys.first("tools", "functions")
-    if not named.flags and (chat := keys.first(named.chat_feature, *_CHAT)):
-        return Columns(chat=chat, system=system, tools=tools)
+    if not named.flags:
+        chats = _CHAT if keys.all(*_ANY_ANSWER) else (*_CHAT, *_CHAT_OR_TEXT)
+        if chat := keys.first(named.chat_feature, *chats):
+            return Columns(chat=chat, system=system, tools=tools)
+        pairs = (keys.all(*each) for each in _PAIRS)
+        if pair := next((each for each in pairs if len(each) == 2), None):
+            return Columns(prompt=(pair[0],), answer=pair[1], system=system, tools=tools)
     answer = keys.first(named.answer) or keys.first(named.completion_feature, "completion")
     prompt = [key for name in named.prompt if (key := keys.first(name))]
     if answer is None:

@@ -6,10 +6,12 @@ from typing import Any
 
 from .chats import Turn, as_chat, as_tools, as_words, from_json, is_a_chat
 from .columns import Columns, Named, columns_in, unread_fields
-from .markup import bare, has_markers, turns_in
+from .markup import bare, has_markers, labelled_turns, turns_in
 from .rows import Row, is_null
 from .separators import separator_of
 from .template import Template
+
+_TOO_LONG_FOR_CHANCE = 30  # characters, for one field to be found in another
 
 
 class Conversion:
@@ -72,9 +74,10 @@ class Conversion:
             turns = as_chat(from_json(record[columns.chat]))
         else:
             turns = _history(record[columns.history]) if columns.history else []
-            turns += _side("user", [record[name] for name in columns.prompt])
+            is_composed = columns.prompt[0] == "prompt"
+            turns += _side("user", [record[name] for name in columns.prompt], is_composed)
             turns += _side("assistant", [record[columns.answer or ""]])
-        system = as_words(record[columns.system]) if columns.system else None
+        system = _side("system", [record[columns.system]])[0]["content"] if columns.system else None
         if system and {"role": "system", "content": system} not in turns:
             turns.insert(0, {"role": "system", "content": system})
         return [each for turn in turns for each in self._without_markers(turn)]
@@ -84,7 +87,7 @@ class Conversion:
         if not row.asked:
             raise TypeError("it is plain text, with no prompt to mask. Leave out --mask-prompt")
         prompt, answer = (str(turn["content"]) for turn in row.turns)
-        asked: list[Turn] = [*turns_in(self._unframed(prompt), "user")]
+        asked: list[Turn] = [*(labelled_turns(prompt) or turns_in(self._unframed(prompt), "user"))]
         return [*asked, {"role": "assistant", "content": self._unframed(answer)}]
 
     def _without_markers(self, turn: Turn) -> list[Turn]:
@@ -113,18 +116,29 @@ class Conversion:
         return prompt
 
 
-def _side(role: str, values: list[Any]) -> list[Turn]:
-    """A prompt's or an answer's turns. A value that another holds is not said twice."""
+def _side(role: str, values: list[Any], is_composed: bool = False) -> list[Turn]:
+    """A prompt's or an answer's turns. If the first value `is_composed`, it may hold the others."""
+    earlier: list[Turn] = []
     if is_a_chat(values[0]):
-        return as_chat(values[0])
+        *earlier, last = as_chat(values[0])
+        if not values[1:]:
+            return [*earlier, last]
+        role, values = last["role"], [last["content"], *values[1:]]
     if all(map(is_null, values)):
         return [{"role": role, "content": None}]
     texts: list[str] = []
     for value in values:
-        (turn,) = as_chat([{"role": role, "content": value}])
-        if (turn["content"] or "").strip() and not any(turn["content"] in each for each in texts):
-            texts.append(turn["content"])
-    return [{"role": role, "content": "\n\n".join(texts)}]
+        is_data = role == "assistant" and isinstance(value, list) and not _has_typed_parts(value)
+        (turn,) = as_chat([{"role": role, "content": as_words(value) if is_data else value}])
+        text = turn["content"] or ""
+        may_repeat = is_composed or len(text) > _TOO_LONG_FOR_CHANCE
+        if text.strip() and not (may_repeat and any(text in each for each in texts)):
+            texts.append(text)
+    return [*earlier, {"role": role, "content": "\n\n".join(texts)}]
+
+
+def _has_typed_parts(value: list[Any]) -> bool:
+    return any(isinstance(each, dict) and each.get("type") == "text" for each in value)
 
 
 def _history(value: Any) -> list[Turn]:

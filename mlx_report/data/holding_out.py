@@ -1,19 +1,18 @@
 """Sharing rows out to training, validation and test, with no prompt on two sides."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .leaks import ANSWER, EXCHANGE, PROMPT, WHOLE, RowHashes, leaks, seen_in_validation
+from .leaks import ANSWER, EXCHANGE, INDEX, PROMPT, WHOLE, RowHashes, leaks, seen_in_validation
 
 Mask = NDArray[np.bool_]
 Numbers = NDArray[np.int64]
 TRAIN, VALID, TEST, LEFT_OUT = range(4)
 _SHARE, _MOST_ROWS = 0.1, 1000
-# Ways to group rows, the safest first, each with the largest share of the rows that a group may be.
-# A prompt that opens very many rows is a template, and those can go one by one.
-_GROUPINGS = (([PROMPT, EXCHANGE], 0.2), ([WHOLE, EXCHANGE], 0.2), ([PROMPT], 0.34))
+_STAYS = -1  # the group that is never held out
 
 
 def share_out(
@@ -35,8 +34,7 @@ def share_out(
     wanted = max(min(int(_SHARE * (sides == TRAIN).sum()), _MOST_ROWS), batch_size)
     labels = table[:, ANSWER] if by_label else np.zeros(len(table), np.int64)
     short = [side for side in (VALID, TEST) if (sides == side).sum() < batch_size]
-    for keys, largest in _GROUPINGS:
-        groups = _groups([records, *table[:, keys].T])
+    for groups, largest in _ways_to_group(table, sides == LEFT_OUT, records):
         for side in short:
             present = int((sides == side).sum())
             if present < batch_size <= (sides == TRAIN).sum() - (wanted - present):
@@ -48,6 +46,23 @@ def share_out(
     if (sides == TEST).sum() < batch_size:
         sides[sides == TEST] = VALID
     return sides
+
+
+def _ways_to_group(
+    table: RowHashes, dropped: Mask, records: Numbers
+) -> Iterator[tuple[Numbers, float]]:
+    """The safest first, each with the largest share of the rows that a group may be."""
+    yield _groups([records, table[:, PROMPT], table[:, EXCHANGE]]), 0.2
+    # A prompt that opens very many rows is a template, and those can go one by one.
+    yield _groups([records, table[:, WHOLE], table[:, EXCHANGE]]), 0.2
+    yield _groups([records, table[:, PROMPT]]), 0.34
+    # All chats may open with the same greeting. The one that has its row stays in training.
+    apart = np.where(dropped, table[:, INDEX], table[:, PROMPT])
+    groups = _groups([records, apart])
+    has_the_greeting = np.isin(
+        groups, groups[np.isin(table[:, WHOLE], table[dropped, WHOLE]) & ~dropped]
+    )
+    yield np.where(has_the_greeting, _STAYS, groups), 0.2
 
 
 def _without_leaks(table: RowHashes, sides: Numbers, before: Numbers, moved_to: int) -> Numbers:
@@ -83,7 +98,7 @@ def _choose(groups: Numbers, labels: Numbers, hashes: Numbers, wanted: int, larg
     candidates = [
         (int(groups[order[first]]), int(labels[order[first]]), int(size))
         for first, size in sorted(zip(firsts, sizes, strict=True))
-        if size <= largest
+        if size <= largest and groups[order[first]] != _STAYS
     ]
     rows = Counter(labels.tolist())
     taken, chosen = Counter[int](), set[int]()

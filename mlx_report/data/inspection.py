@@ -1,5 +1,6 @@
 """Going through a split's rows, keeping only a few numbers of each."""
 
+import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ from .template import Template
 from .template_faults import Fault, TemplateFaults
 
 _PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "max": 100}
+_ESCAPE = re.compile(r"\\n(?!(?:eq?|u|abla|ot|otin|i|leq|geq|mid|ewline)\b)")  # and no LaTeX
 _MOST_WORDINGS = 5  # of one kind of fault
 
 
@@ -80,7 +82,7 @@ class Inspection:
     def _add_text(self, index: int, row: Row, *, is_masked: bool) -> None:
         self.holds_text |= row.text is not None
         texts = [text_of(turn) for turn in row.turns]
-        if any("\\n" in text for text in texts) and not any("\n" in text for text in texts):
+        if any(map(_has_an_escape, texts)) and not any("\n" in text for text in texts):
             self._note(index, [Fault("escaped_newlines")])
         if not row.is_question:
             if separator := self.source.answer_after:
@@ -152,3 +154,8 @@ class Inspection:
         return SplitFigures(
             self.source.name, self.rows, self.checked, truncated, percentiles, share, prompts
         )
+
+
+def _has_an_escape(text: str) -> bool:
+    """In JSON it belongs."""
+    return "\\n" in text and bool(_ESCAPE.search(text)) and not looks_like_json(text)

@@ -24,6 +24,7 @@ _CLOSING = (
 _BLANK = r"(?:\s|\\n)"  # Some files have their newlines escaped twice.
 _LEADING = re.compile(rf"(?:{_BLANK}|{_CLOSING}|<s>)*")
 _TRAILING = re.compile(rf"(?:{_CLOSING})(?:{_BLANK}|{_CLOSING}|<s>)*$")
+_LABEL = re.compile(r"(?:^|#+ ?|\n)(System|Human|User|Assistant):")
 _LONGEST_ENDING = 100
 
 
@@ -46,6 +47,17 @@ def turns_in(text: str, first_role: str) -> list[dict[str, str]]:
     return [turn for turn in turns if turn["content"]]
 
 
+def labelled_turns(prompt: str) -> list[dict[str, str]]:
+    """Those of a prompt such as "Human: … Assistant: … Human: … Assistant:", if it has several."""
+    before, *parts = _LABEL.split(prompt)
+    turns = [
+        {"role": ROLES[name.lower()], "content": bare(content)}
+        for name, content in zip(parts[::2], parts[1::2], strict=True)
+    ]
+    is_a_chat = not bare(before) and any(turn["role"] == "assistant" for turn in turns[:-1])
+    return [turn for turn in turns if turn["content"]] if is_a_chat else []
+
+
 def first_turn(text: str) -> str:
     found = _OPENING.search(text)
     return bare(text[: found.start()] if found else text)
@@ -55,7 +67,8 @@ def bare(text: str) -> str:
     """Without the blanks and the markers at its ends."""
     text = _LEADING.sub("", text, count=1)
     ending = _TRAILING.search(text, max(len(text) - _LONGEST_ENDING, 0))
-    return (text[: ending.start()] if ending else text).rstrip()
+    is_html = ending and ending[0].startswith("</s>") and "<s>" in text[: ending.start()]
+    return (text[: ending.start()] if ending and not is_html else text).rstrip()
 
 
 def _role_of(opening: re.Match[str]) -> str:

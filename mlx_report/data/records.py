@@ -8,11 +8,13 @@ from typing import Any, TextIO
 
 from ..core.messages import UsageError
 from ..core.text_files import PADDING, TextLines
+from .chats import is_a_chat
 from .columns import Named
 from .tables import Table
 
 _NOT_TEXT = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".arrow", ".zip", ".gz")
 _ARRAY = re.compile(r"\[\s*\{|\{.*\},\s*\n")  # with its brackets, or without
+_MESSAGES = re.compile(r'\[\s*\{[^\n]*"(?:role|from)"[^\n]*\]\s*\n\[')  # a chat on each line
 _BETWEEN_VALUES = re.compile(rf"[\s,{PADDING}]*")
 _CHUNK = 2**20
 
@@ -45,11 +47,11 @@ class DataFile:
             yield from self.table
         elif self.form == "array":
             with self.lines.opened() as text:
-                yield from enumerate(_Values(text, self.name), 1)
+                yield from enumerate(map(_as_a_record, _Values(text, self.name)), 1)
         else:
             for number, line in self.lines:
                 try:
-                    yield number, json.loads(line)
+                    yield number, _as_a_record(json.loads(line))
                 except (ValueError, RecursionError) as error:
                     yield number, error
 
@@ -58,9 +60,15 @@ def _form_of(path: Path, start: str) -> str:
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
         return "table"
+    if _MESSAGES.match(start):
+        return "lines"
     if suffix == ".json" or _ARRAY.match(start):
         return "array"
     return "lines" if suffix in (".jsonl", ".ndjson") or start.startswith("{") else "table"
+
+
+def _as_a_record(value: Any) -> Any:
+    return {"conversation": value} if is_a_chat(value) else value
 
 
 class _Values:
@@ -120,4 +128,7 @@ def _unwrapped(value: Any) -> list[Any]:
     names = ("data", "rows", "examples", "items", "records", "train")
     if len(lists) == 1 and any(value.get(name) is lists[0] for name in names):
         return lists[0]
+    columns = list(value.values())
+    if columns[1:] and all(isinstance(each, dict) and "0" in each for each in columns):  # pandas'
+        return [{name: value[name].get(row) for name in value} for row in columns[0]]
     return [value]

@@ -50,7 +50,7 @@ def separator_of(texts: Sequence[str], given: str | None, template: Template | N
     markers = [marker for text in first for marker in answer_markers(text)]
     markers += [template.answer_marker] if template and template.answer_marker else []
     named = (found for text in first for found in _NAMED.finditer(text))
-    by_name = sorted(named, key=lambda found: _NAMES.index(found[1].lower()))
+    by_name = sorted(filter(_is_a_label, named), key=_unlikeliness)
     for candidate in dict.fromkeys([*markers, *(found[0] for found in by_name)]):
         if _most(_divides(text, candidate) for text in texts):
             return candidate
@@ -61,6 +61,16 @@ def separator_of(texts: Sequence[str], given: str | None, template: Template | N
         if _most(text.count(candidate) == 1 and _divides(text, candidate) for text in texts):
             return str(candidate)
     return None
+
+
+def _is_a_label(found: re.Match[str]) -> bool:
+    """And not a word in a sentence, nor the first of some choices."""
+    is_a_choice = found[1] == "A" and found[0].replace("A", "B") in found.string[found.end() :]
+    return not is_a_choice and not (found[0].startswith(" ") and found[1].islower())
+
+
+def _unlikeliness(found: re.Match[str]) -> tuple[bool, int]:
+    return found[0].startswith(" "), _NAMES.index(found[1].lower())
 
 
 def holds_text(source: Source) -> bool:

@@ -12,9 +12,10 @@ from ..core.messages import UsageError
 from ..core.text_files import PADDING, TextLines
 from .columns import Named, columns_in
 
-_DELIMITERS = ",\t;|"
+_DELIMITERS = "\t;,|"  # Where two fit, the comma is the likelier to be part of a cell.
 _FIRST_ROWS = 20
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?\s*')
+_NEEDED_QUOTES = re.compile(r'"(?=.*(?:[,;]|""))(?:[^"]|"")*"')
 _LONGEST_CELL = 2**31 - 1
 
 
@@ -29,11 +30,8 @@ class Table:
         csv.field_size_limit(_LONGEST_CELL)
         self._lines, self._has_quotes = lines, True
         self._delimiter = self._find_delimiter()
-        if self._delimiter == "\t":  # Spreadsheets quote such cells, and scripts often do not.
-            try:
-                deque(self._rows(self._delimiter), maxlen=0)
-            except csv.Error:
-                self._has_quotes = False
+        if self._delimiter == "\t":
+            self._has_quotes = self._is_quoted()
         with self._naming_the_line():
             first = list(islice(self._rows(self._delimiter), _FIRST_ROWS))
         self._header_line, self._header = _header_of(first, named)
@@ -64,10 +62,27 @@ class Table:
             )
             self._line = 1
             for row in reader:
-                cells = [cell.strip(PADDING).strip() for cell in row]
+                cells = list(map(_trimmed, row))
                 if any(cells) and not (self._line == 1 and cells[0].startswith("sep=")):
                     yield self._line, cells
                 self._line = reader.line_num + 1
+
+    def _is_quoted(self) -> bool:
+        """Spreadsheets quote the cells of a TSV that need it, and scripts often write them bare."""
+        widths, has_a_bare_quote, doubles_quotes, quotes_all = set(), False, False, None
+        with self._lines.opened() as text:
+            for cells in (line.rstrip("\n").split("\t") for line in text if line.strip()):
+                quotes_all = cells[0].startswith('"') if quotes_all is None else quotes_all
+                widths.add(len(cells))
+                has_a_bare_quote |= any('"' in c and not _NEEDED_QUOTES.fullmatch(c) for c in cells)
+                doubles_quotes |= any(cell.startswith('"') and '""' in cell for cell in cells)
+        if len(widths) == 1 and has_a_bare_quote and not (quotes_all or doubles_quotes):
+            return False
+        try:
+            deque(self._rows("\t"), maxlen=0)
+        except csv.Error:
+            return False
+        return True
 
     def _find_delimiter(self) -> str:
         """The one that gives most of the first rows the same number of cells."""
@@ -75,11 +90,10 @@ class Table:
             if hint := _EXCELS_HINT.fullmatch(text.readline()):
                 return hint[1]
 
-        def evenness(delimiter: str) -> tuple[int, bool]:
+        def evenness(delimiter: str) -> int:
             rows = islice(self._rows(delimiter, strict=False), _FIRST_ROWS)
             widths = Counter(len(cells) for _, cells in rows if cells[1:])
-            is_named = delimiter == "\t" and self._lines.path.suffix.lower() == ".tsv"
-            return max(widths.values(), default=0), is_named
+            return max(widths.values(), default=0)
 
         return max(_DELIMITERS, key=evenness)
 
@@ -92,6 +106,12 @@ class Table:
                 f"{self._lines.path}, line {self._line}: a quote does not close its cell, so the "
                 "rows cannot be told apart. Within a quoted cell, write a quote twice"
             ) from error
+
+
+def _trimmed(cell: str) -> str:
+    """The reader has dropped blanks before a cell that is not quoted. Code keeps its own."""
+    cell = cell.strip(PADDING)
+    return cell if "\n" in cell.strip() else cell.rstrip()
 
 
 def _header_of(first: list[tuple[int, list[str]]], named: Named) -> tuple[int, list[str]]:

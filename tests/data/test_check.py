@@ -199,6 +199,8 @@ def as_json(count, start=0):
         ([{"text": f"note {n}", "label": 7} for n in range(4)], ("unread_field", [1, 2, 3, 4])),
         # and what only resembles one
         ([*labelled("ab" * 6)], None),
+        ([chat(f"{n}", json.dumps({"body": f"Hi\n{n}"})) for n in range(4)], None),
+        ([chat(f"{n}", f"$x \\neq {n}$") for n in range(4)], None),
         ([*SOUND, chat("0 plus 1", "one")], None),
         ([*SOUND, chat("LaTeX", "a \\neq b"), chat("code", '{"a": b}')], None),
         ([row | {"id": 7, "source": "web", "input": "plus"} for row in SOUND], None),

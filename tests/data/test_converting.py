@@ -57,6 +57,20 @@ FILES = {
     "lines.json": lines(ALPACA).encode(),
     "alpaca.jsonl": lines(ALPACA).encode(),
     "sharegpt.jsonl": lines(each_pair(sharegpt)).encode(),
+    "pandas.json": json.dumps(
+        {k: {n: p[at] for n, p in enumerate(PAIRS)} for at, k in enumerate("qa")}
+    ).encode(),
+    "chats.jsonl": lines(each_pair(lambda q, a: chat(q, a)["messages"])).encode(),
+    "gemini.jsonl": lines(
+        each_pair(
+            lambda q, a: {
+                "contents": [
+                    {"role": "user", "parts": [q]},
+                    {"role": "model", "parts": [{"text": a}]},
+                ]
+            }
+        )
+    ).encode(),
     "parts.json": json.dumps(each_pair(in_parts)).encode(),
 }
 
@@ -86,6 +100,21 @@ def test_the_copy_trains_and_the_launcher_converts_nothing(check, tiny_args):
         ({"instruction": "Sum {}", "input": "1 2", "output": 3}, ("Sum 0\n\n1 2", "3")),
         ({"system": "Be kind", "prompt": "{}", "response": "ok"}, ("Be kind", "0", "ok")),
         ({"input": "{}", "output": {"é": [1, None]}}, ("0", '{"é": [1, null]}')),
+        (
+            {"instruction": "Translate {}", "input": "late", "output": "b"},
+            ("Translate 0\n\nlate", "b"),
+        ),
+        (
+            {"q": "{}", "a": [{"speaker": "Bo", "text": "hi"}]},
+            ("0", '[{"speaker": "Bo", "text": "hi"}]'),
+        ),
+        ({"q": "{}", "a": [{"text": "Bo"}]}, ("0", '[{"text": "Bo"}]')),
+        ({"dialogue": "Bo: {}", "summary": "b"}, ("Bo: 0", "b")),
+        (
+            {"prompt": chat("q", "")["messages"][:1], "context": "{}", "output": "b"},
+            ("q\n\n0", "b"),
+        ),
+        ({"system": [{"text": "Hi"}], "q": "{}", "a": "b"}, ("Hi", "0", "b")),
         ({"text": "note {}", "label": 7}, ("note 0", "7")),
         ({"instruction": "{}", "output": "b", "history": [["q", "a"]]}, ("q", "a", "0", "b")),
     ],
@@ -196,3 +225,52 @@ def test_chats_that_begin_alike_stay_on_one_side(check):
     check("--mask-prompt", "--write", "clean")
     begun = [{row["messages"][0]["content"] for row in split} for split in written().values()]
     assert sum(map(len, begun)) == 20 and found(check("--mask-prompt", data="clean")) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "pair"),
+    [
+        ("a.csv", "Kostet {0}?;{0},50 Euro", ("Kostet 0?", "0,50 Euro")),
+        ("a.csv", '{0},"    y = {0}\n    return y\n"', ("0", "    y = 0\n    return y\n")),
+        ("a.tsv", '{0}\t"Song {0}"', ("0", '"Song 0"')),
+        ("a.tsv", '{0}\t"a, {0}"', ("0", "a, 0")),
+        ("a.tsv", '0{0}\t"Hello\n1{0}\t6 foot 2"', ("00", '"Hello')),
+    ],
+)
+def test_a_cell_is_what_its_writer_meant(name, line, pair, check):
+    Path(name).write_text("".join(f"{line.format(n)}\n" for n in range(10)))
+    check("--prompt-column", "1", "--answer-column", "2", "--write", "clean", data=name)
+    assert exchanges()[0] == pair
+
+
+@pytest.mark.parametrize(
+    ("header", "taken"), [("question,A,B,correct", None), ("user,text,id,label", ("1", "3"))]
+)
+def test_a_name_that_could_be_anything_is_not_taken(header, taken, check):
+    Path("a.csv").write_text(f"{header}\n" + "".join(f"0{n},1{n},2{n},3{n}\n" for n in range(10)))
+    if not check(data="a.csv")[1]["problems"][0]["actions"]:
+        assert taken is None
+        return
+    check("--write", "clean", data="a.csv")
+    assert tuple(text[0] for text in exchanges()[0]) == taken
+
+
+def test_a_calls_arguments_under_another_name_are_kept(check):
+    calls = [{"name": "stock", "args": {"item": n}} for n in range(10)]
+    turns = [{"role": "assistant", "tool_calls": [call]} for call in calls]
+    write_rows(
+        train=[{"conversations": [{"role": "user", "content": "a"}, each]} for each in turns]
+    )
+    check("--write", "clean")
+    assert all("item" in json.dumps(row) for row in written()["train"])
+
+
+def test_chats_that_all_open_with_one_greeting_are_held_out_too(check):
+    opening = chat("hi", "Hello!")["messages"]
+    write_rows(train=[{"messages": opening + chat(f"{n}", f"b{n}")["messages"]} for n in range(60)])
+    assert check("--mask-prompt", "--write", "clean")[1]["written"] == {
+        "train": 49,
+        "valid": 6,
+        "test": 6,
+    }
+    assert found(check("--mask-prompt", data="clean")) == []

@@ -25,6 +25,7 @@ FORMS = {  # a row, and what its answer follows
     "{q}\nA: red\nB: blue\nAnswer: {a}": "\nAnswer:",
     "Symptoms: '{q}'. Question: 'Why?'. Response: {a}": " Response:",
     "### Sentence:\n{q}\n\n### Plain English:\n{a}": "### Plain English:",
+    "{q}\nA: red\nB: blue\nCorrect: {a}": "\nCorrect:",
     "{q} => {a}": "=>",
 }
 
@@ -94,3 +95,17 @@ def test_a_launch_and_eval_leave_out_rows_whose_prompt_was_trained_on(tiny_args,
     assert sorted(each["expected"] for each in result["answers"]) == [
         f"row {n}" for n in range(12, 17)
     ]
+
+
+@pytest.mark.parametrize(
+    ("form", "first"),
+    [
+        ("Q: {q}\nA: Well. So the answer: {a}", "Well. So the answer: shelf 0"),
+        ("{q}\nAnswer: Use <s>{a}</s>", "Use <s>shelf 0</s>"),
+        ("### Human: {q}### Assistant: {a}### Human: And?### Assistant: no", "shelf 0"),
+    ],
+)
+def test_all_of_each_answer_is_learned_from_the_copy(form, first, check):
+    write_rows(train=texts(form, range(12)))
+    check("--mask-prompt", "--write", "clean")
+    assert exchanges()[0][1] == first and "Where is 0?" in exchanges()[0][0]
