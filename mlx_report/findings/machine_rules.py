@@ -12,6 +12,7 @@ from ..core.advice import Advice
 from ..core.formatting import number
 from ..core.objective import loss_key
 from ..store.run import Run
+from ..system.memory import TOO_MANY_BUFFERS, is_a_lack_of_memory
 from . import advice
 from .curves import Curves
 from .finding import Finding, rule
@@ -20,9 +21,7 @@ from .statistics import level, quarters
 _SPEEDS = {"tokens_per_second": "tokens/s", "iterations_per_second": "steps/s"}
 _SWAP_GB = 1.0
 _LARGE_CACHE_GB = 2.0
-_OUT_OF_MEMORY = re.compile(
-    r"Insufficient Memory|OutOfMemory|metal::malloc|Impacting ?Interactivity|GPU Timeout"
-)
+_OUT_OF_TIME = re.compile(r"Impacting ?Interactivity|GPU Timeout")
 _SHORTEST_SECONDS = 30  # Over less, any other program's burst of work looks like a slowdown.
 
 
@@ -179,7 +178,14 @@ def _after_a_crash(run: Run) -> Advice:
     going_on, is_log = advice.going_on(run), advice.origin(run).endswith("log")
     if run.reason is None:
         cause = "It was killed, lost power, or Metal aborted it for lack of memory."
-    elif _OUT_OF_MEMORY.search(run.reason):
+    elif TOO_MANY_BUFFERS.search(run.reason):
+        words = (
+            "Metal ran out of buffers, and not of memory, so a smaller batch will not help. "
+            "Something keeps small arrays alive or unevaluated from step to step: update MLX and "
+            "the trainer, and evaluate all state at each step. A restart begins the count anew."
+        )
+        return Advice.of(words, going_on)
+    elif is_a_lack_of_memory(run.reason) or _OUT_OF_TIME.search(run.reason):
         cause = "Metal ran out of memory or time."
     elif is_log and run.status == "crashed":
         return Advice.of("It was killed, or the log is incomplete.", going_on)
@@ -189,7 +195,7 @@ def _after_a_crash(run: Run) -> Advice:
         return Advice.of(cause, "If it was memory, use smaller batches.", going_on)
     if run.reason is None and going_on:
         return Advice.of(cause, going_on)
-    smaller = "start a new run with a lower --batch-size or --max-seq-length"
+    smaller = "start a new run with the flags that `mlx_report check --fit` finds"
     if run.recipe.grad_checkpoint:
         return Advice.of(cause, f"Close other programs, or {smaller}.")
     less = f"--grad-checkpoint needs less memory; if that is not enough, {smaller}."

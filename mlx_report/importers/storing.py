@@ -78,7 +78,7 @@ def _write(imported: ImportedRun, source: str, folder: Path, header: Header) -> 
     times = [
         point.time for point in imported.points if point.time is not None and 0 <= point.time < 1e11
     ]
-    has_times = len(times) == len(imported.points)
+    has_times = bool(times) and len(times) == len(imported.points)
     has_dates = has_times and min(times) > _EARLIEST_DATE
     length = max(times) if has_times else 0
     began, origin = (min(times), 0) if has_dates else (now - length, now - length)

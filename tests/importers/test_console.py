@@ -1,6 +1,7 @@
 """The logs here are written for the tests, in the forms that the trainers print."""
 
 import io
+import json
 import math
 from pathlib import Path
 
@@ -218,3 +219,21 @@ PIECES = [
 def test_no_log_breaks_the_parser(pieces):
     for run in parse_log(LOG.partition("Iter 20")[0] + " ".join(pieces)).runs:
         assert run.outcome()[0] and all(step >= 0 for step, _ in run.records())
+
+
+@pytest.mark.parametrize(
+    ("reports", "error", "cause"),
+    [
+        (0, "[METAL] Command buffer execution failed: Insufficient Memory", "ran out of memory"),
+        (0, "RuntimeError: [metal::malloc] Attempting to allocate 9 bytes", "ran out of memory"),
+        (1, "RuntimeError: [metal::malloc] Resource limit (499000) exceeded.", "out of buffers"),
+    ],
+)
+def test_what_metal_ran_out_of(reports, error, cause, cli):
+    lines = ["Starting training..., iters: 500", *["Iter 10: Train loss 1.8"] * reports, error]
+    Path("train.log").write_text("\n".join(lines) + "\n")
+    cli("import", "train.log")
+    (finding,) = json.loads(cli("show", "--json"))["findings"]
+    assert (
+        cause in finding["advice"] and ("before its first report" in finding["message"]) != reports
+    )

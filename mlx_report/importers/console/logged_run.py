@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.status import Status
+from ...system.memory import is_a_lack_of_memory
 
 _SPEEDS = ("iterations_per_second", "tokens_per_second")
 
@@ -38,6 +39,10 @@ class LoggedRun:
     @property
     def has_reports(self) -> bool:
         return bool(self.reports or self.test)
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        return is_a_lack_of_memory((self.ending and self.ending[1]) or "")
 
     def records(self) -> list[tuple[int, dict[str, float]]]:
         lead = self._validation_lead()

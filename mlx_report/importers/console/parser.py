@@ -170,7 +170,7 @@ class _Parser:
         """What a line says about the run, apart from reports."""
         if _START.search(line):
             self._close_block()
-            if self._run.has_reports:
+            if self._run.has_reports or self._run.ran_out_of_memory:
                 self._next_run()
         if match := _BAR_TOTAL.search(line):
             self._bar_total = int(match[1])
@@ -217,6 +217,6 @@ class _Parser:
         return True
 
     def _next_run(self) -> None:
-        if self._run.has_reports:
+        if self._run.has_reports or self._run.ran_out_of_memory:
             self._log.runs.append(self._run)
         self._run = LoggedRun()
