@@ -63,7 +63,7 @@ def answer(name, data):
     with _ours(data, True) as (model, exam):
         prompts, began = [each.prompt_tokens for each in exam.examples], time.process_time()
         if name == "ours":
-            answers = model.answers(prompts, exam.template.stops, ANSWER_TOKENS, "")
+            answers = model.answers(prompts, exam.template.stops, ANSWER_TOKENS, exam.batching, "")
         else:
             options = {"max_tokens": ANSWER_TOKENS, "return_token_ids": True}
             answers = batch_generate(

@@ -18,6 +18,7 @@ from ..evaluate.held_out import Choice
 from ..evaluate.keeping import keep
 from ..evaluate.served import examine
 from ..store.run import Run
+from ..system.awake import staying_awake
 from ..trackers.registry import resolve
 from ..views import as_json
 from ..views import evaluation as view
@@ -27,6 +28,7 @@ from ..views.page import refresh_page
 _SETTINGS = ("model", "mask_prompt", "answer_after", "shots", "instruction", "chat_template_config")
 
 
+@staying_awake()
 def main(args: Namespace) -> int:
     """Exits with 1 if the fine-tune has not arrived at an `--endpoint`."""
     options, endpoint, results, runs, served = _options(args), _endpoint(args), [], set(), None

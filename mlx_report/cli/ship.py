@@ -9,11 +9,13 @@ from ..evaluate.adapters import held_still
 from ..ship.choosing import candidates_at
 from ..ship.destination import Destination
 from ..ship.ship import ShipOptions, ship
+from ..system.awake import staying_awake
 from ..views import as_json, model_card
 from ..views import shipment as view
 from .evaluate import examining, examining_flags
 
 
+@staying_awake()
 def main(args: Namespace) -> int:
     """Exits with 1 if the adapter has no gain, or the files keep too little of it."""
     if not 0 < args.keep <= 1:

@@ -8,7 +8,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,11 @@ import msgspec
 
 from ..core.config import plain_config
 from ..core.digest import digest
+from ..core.formatting import counted
+from ..core.messages import UsageError, describe, tell
 from ..loop.progress import ProgressMeter
 from ..store.files import remove
+from ..system.memory import is_a_lack_of_memory
 
 _SECONDS_BETWEEN_LINES = 30
 _KEPT_SECONDS = 7 * 24 * 3600
@@ -52,11 +55,18 @@ class ResultCache:
         self,
         keys: Sequence[str],
         inputs: Sequence[Any],
-        at_once: int,
+        at_once: Callable[[Any], int],
         work: Callable[[list[Any]], list[Any]],
         label: str,
     ) -> list[Any]:
-        """Each key's result. Those that are missing are worked out from their inputs, and kept."""
+        """Each key's result. Those that are missing are worked out from their inputs, and kept.
+
+        Args:
+            at_once: How many inputs as large as a given one a batch may have.
+
+        Raises:
+            UsageError: There is not the memory for even one.
+        """
         wanted = dict(zip(keys, inputs, strict=True))
         left = [key for key in wanted if key not in self.results]
         if not left:
@@ -64,12 +74,43 @@ class ResultCache:
         done, shown_at = len(wanted) - len(left), time.monotonic()
         with ProgressMeter(len(wanted), prefix=label, first_step=done, file=sys.stderr) as bar:
             bar.display(done)
-            for start in range(0, len(left), at_once):
-                batch = left[start : start + at_once]
-                self.keep(dict(zip(batch, work([wanted[key] for key in batch]), strict=True)))
+            for batch in self._worked_out(left, wanted, at_once, work):
                 done += len(batch)
                 bar.advance(done)
                 if time.monotonic() > shown_at + _SECONDS_BETWEEN_LINES:
                     bar.display(done)
                     shown_at = time.monotonic()
         return [self.results[key] for key in keys]
+
+    def _worked_out(
+        self,
+        keys: list[str],
+        inputs: dict[str, Any],
+        at_once: Callable[[Any], int],
+        work: Callable[[list[Any]], list[Any]],
+    ) -> Iterator[list[str]]:
+        """Yields each batch's keys. A lack of memory halves the batches from there on."""
+        start, most = 0, len(keys)
+        while start < len(keys):
+            size = 1
+            while size < min(most, len(keys) - start) and size < at_once(
+                inputs[keys[start + size]]
+            ):
+                size += 1
+            batch = keys[start : start + size]
+            try:
+                results = work([inputs[key] for key in batch])
+            except (MemoryError, RuntimeError) as error:
+                if not is_a_lack_of_memory(describe(error)):
+                    raise
+                if size == 1:
+                    advice = "Close other programs; the same command goes on from here"
+                    raise UsageError(
+                        f"there is not the memory for even one row. {advice}"
+                    ) from error
+                most = size // 2
+                tell(f"memory ran out, so batches now have {counted(most, 'row')} at most")
+                continue
+            self.keep(dict(zip(batch, results, strict=True)))
+            start += size
+            yield batch

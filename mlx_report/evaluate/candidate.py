@@ -20,8 +20,6 @@ from ..trainers.mlx_lm.scoring import Encoded, Scoring, Tallies, Tally
 from .cache import ResultCache
 from .measure import Batching
 
-_PROMPTS_AT_ONCE = 16
-
 
 class Candidate:
     """A loaded model under test. `afresh` passes over the cache.
@@ -76,17 +74,26 @@ class Candidate:
         def tally(nll: str, tokens: int, correct: int) -> Tally:
             return Tally(math.inf if math.isnan(float(nll)) else float(nll), tokens, correct)
 
-        found = self.cached_map("tallies", rows, batching.size, score, job)
+        found = self.cached_map("tallies", rows, lambda _: batching.size, score, job)
         return [Tallies(tally(*learned), tally(*answer)) for learned, answer in found]
 
     def answers(
-        self, prompts: list[list[int]], stops: Collection[int], max_tokens: int, job: str
+        self,
+        prompts: list[list[int]],
+        stops: Collection[int],
+        max_tokens: int,
+        batching: Batching,
+        job: str,
     ) -> list[list[int]]:
         answering = Answering(self.model.network, prompts, stops, max_tokens)
         order = sorted(range(len(prompts)), key=lambda at: len(prompts[at]))  # for less padding
         how = "answers", max_tokens, sorted(stops)
         found = self.cached_map(
-            how, [prompts[at] for at in order], _PROMPTS_AT_ONCE, answering.batch, job
+            how,
+            [prompts[at] for at in order],
+            lambda prompt: batching.prompts_at_once(len(prompt) + max_tokens),
+            answering.batch,
+            job,
         )
         return [answer for _, answer in sorted(zip(order, found, strict=True))]
 
@@ -94,7 +101,7 @@ class Candidate:
         self,
         how: Any,
         inputs: Sequence[Any],
-        at_once: int,
+        at_once: Callable[[Any], int],
         work: Callable[[list[Any]], list[Any]],
         job: str,
     ) -> list[Any]:

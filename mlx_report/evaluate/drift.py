@@ -20,6 +20,7 @@ from ..core.text_files import TextLines
 from ..data.template import Template
 from ..store.results import PromptDrift
 from .candidate import Candidate
+from .measure import Batching
 
 MOST_PROMPTS = 1000
 _ANSWER_TOKENS = 48
@@ -67,7 +68,7 @@ def _prompt_in(line: str) -> Any:
     return row.get("prompt") or row.get("text")
 
 
-def references(base: Candidate, prompts: list[str]) -> list[Reference]:
+def references(base: Candidate, prompts: list[str], batching: Batching) -> list[Reference]:
     def likeliest(batch: list[Any]) -> list[Any]:
         table = base.model.log_probabilities(*batch[0])
         tokens = mx.argsort(-table, axis=-1)[:, :_LIKELIEST]
@@ -77,9 +78,15 @@ def references(base: Candidate, prompts: list[str]) -> list[Reference]:
     template = Template(base.tokenizer)
     asked = [template.asking([*chat]) for chat in chats]
     exchanges = list(
-        zip(asked, base.answers(asked, template.stops, _ANSWER_TOKENS, "answers"), strict=True)
+        zip(
+            asked,
+            base.answers(asked, template.stops, _ANSWER_TOKENS, batching, "answers"),
+            strict=True,
+        )
     )
-    tables = base.cached_map("likeliest tokens", exchanges, 1, likeliest, "likeliest tokens")
+    tables = base.cached_map(
+        "likeliest tokens", exchanges, lambda _: 1, likeliest, "likeliest tokens"
+    )
     return [
         Reference(prompt, *exchange, *table)
         for prompt, exchange, table in zip(prompts, exchanges, tables, strict=True)
@@ -96,7 +103,7 @@ def by_prompt(tuned: Candidate, from_base: list[Reference]) -> list[PromptDrift]
         before, after = (_with_the_rest(each) for each in (base.log_probabilities, own.tolist()))
         return [[max(float(np.sum(before * np.log(before / after))), 0.0), changed]]
 
-    results = tuned.cached_map("drift", from_base, 1, compare, "drift")
+    results = tuned.cached_map("drift", from_base, lambda _: 1, compare, "drift")
     return [
         PromptDrift(base.prompt, divergence, len(base.tokens), changed)
         for base, (divergence, changed) in zip(from_base, results, strict=True)

@@ -147,7 +147,7 @@ class Examiner:
                     return earlier
             evaluation = exam.put_to(model, baseline, basis)
             prompts = options.drift_prompts
-            references = drift.references(model, prompts) if prompts else []
+            references = drift.references(model, prompts, exam.batching) if prompts else []
         masking = "prompts masked" if exam.is_masked else "prompts included"
         about = f"{recipe.model}, {masking}, up to {exam.batching.max_length:,} tokens"
         result = Result(name, recipe.model, exam, evaluation, base=about)

@@ -168,7 +168,9 @@ class Exam:
 
     def _replies(self, subject: Subject, questions: list[Example], job: str) -> list[Reply]:
         options = self.method.template_options
-        return replies_of(subject, questions, self.template, self.max_tokens, options, job)
+        return replies_of(
+            subject, questions, self.template, self.max_tokens, self.batching, options, job
+        )
 
     def rivals(self, base: Subject, own: list[Reply]) -> list[Rivals | None]:
         """For each question. `own` are the base's replies with no examples."""

@@ -9,6 +9,7 @@ from ..store.results import ExampleLoss
 from ..trainers.mlx_lm.scoring import Encoded, Tallies
 from .replies import Reply, read_reply
 
+_MOST_PROMPTS = 32
 _PROMPT_END = 12  # tokens, enough for a marker
 
 
@@ -18,6 +19,10 @@ class Batching(NamedTuple):
     size: int
     max_length: int
 
+    def prompts_at_once(self, tokens: int) -> int:
+        """Of that length, with their answers: no more tokens than a training batch may have."""
+        return max(min(self.size * self.max_length // tokens, _MOST_PROMPTS), 1)
+
 
 class Subject(Protocol):
     """A model in MLX, loaded or in training. `job` names the work, for whoever waits."""
@@ -26,7 +31,12 @@ class Subject(Protocol):
         """Each row's sums over the tokens that it teaches, and over its answer's."""
 
     def answers(
-        self, prompts: list[list[int]], stops: Collection[int], max_tokens: int, job: str
+        self,
+        prompts: list[list[int]],
+        stops: Collection[int],
+        max_tokens: int,
+        batching: Batching,
+        job: str,
     ) -> list[list[int]]:
         """Greedy, and without the end token. One that did not stop has `max_tokens`."""
 
@@ -44,6 +54,7 @@ def replies_of(
     questions: Sequence[Example],
     template: Template,
     max_tokens: int,
+    batching: Batching,
     options: dict[str, Any] | None = None,
     job: str = "answers",
 ) -> list[Reply]:
@@ -54,7 +65,7 @@ def replies_of(
         else template.asking(each.row.asked, each.row.tools, **options)
         for each in questions
     ]
-    answers = subject.answers(prompts, template.stops, max_tokens, job) if prompts else []
+    answers = subject.answers(prompts, template.stops, max_tokens, batching, job) if prompts else []
     decode = template.tokenizer.decode
     return [
         read_reply(

@@ -107,7 +107,7 @@ class _Asking:
         def respond(batch: list[Example]) -> list[Any]:
             return list(map(self._response, batch))
 
-        responses = cache.filled(keys, questions, 1, respond, "served: answers ")
+        responses = cache.filled(keys, questions, lambda _: 1, respond, "served: answers ")
         cache.discard()
         return responses
 

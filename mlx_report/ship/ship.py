@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..core.formatting import pretty_bytes
 from ..core.messages import UsageError, describe, tell
 from ..data.splits import NoHeldOutData
 from ..evaluate.evaluate import EvalOptions, Examiner, Result, recipe_for
@@ -16,9 +17,10 @@ from ..judge.verdict import Evaluation
 from ..protection.weights import first_non_finite, load_arrays
 from ..store.files import size_on_disk
 from ..store.weights import Weights
+from ..system.memory import memory_limit
 from ..trainers.base_model import name_on_the_hub
 from ..trainers.mlx_lm import fusing
-from ..trainers.mlx_lm.models import loaded
+from ..trainers.mlx_lm.models import Model, loaded
 from .choosing import leader_by_validation, leader_of
 from .destination import Destination
 from .forms import MORE_BITS, AdapterAlone, Form, Fused, Origin
@@ -101,7 +103,7 @@ class _Shipping:
         """Returns the bits of its base. Raises UsageError if it cannot be shipped."""
         with loaded(self._recipes[adapter].model, trusted=self._trusted, lazy=True) as model:
             model.add_adapter(adapter)
-            bits, size = fusing.base_bits(model), fusing.size_of(model)
+            bits, size = fusing.base_bits(model), self._least_size_of(model)
             if self._options.gguf and (kind := fusing.why_not_dense(model)):
                 name = model.config.get("model_type")
                 raise UsageError(
@@ -112,9 +114,23 @@ class _Shipping:
             name, file_size = first_non_finite(load_arrays(str(file))), file.stat().st_size
         if name:
             raise UsageError(f"{adapter.file} is spoiled: its {name} is not finite")
-        is_of_the_bases_size = self._options.fuse and self._options.bits is None
-        self._destination.check_room(size if is_of_the_bases_size else file_size)
+        self._destination.check_room(size * (2 if self._options.gguf else 1) or file_size)
+        if size > (limit := memory_limit()).size:
+            raise UsageError(
+                f"the fused model would take {pretty_bytes(size)}, and {limit.source} is "
+                f"{pretty_bytes(limit.size)}, so it cannot be made. Close other programs, "
+                "or ship with fewer --bits or the adapter alone"
+            )
         return bits
+
+    def _least_size_of(self, model: Model) -> int:
+        """Of the whole model that is to be written. 0 if none is."""
+        options = self._options
+        if options.dequantize or options.gguf:
+            return fusing.size_at(model, fusing.UNQUANTIZED)
+        if options.bits is not None and options.bits < fusing.base_bits(model):
+            return fusing.size_at(model, options.bits)
+        return fusing.size_of(model) if options.fuse else 0
 
     def _scored(self) -> tuple[Origin, Shipment] | None:
         """None if there are no rows to score on."""

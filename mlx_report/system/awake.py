@@ -1,4 +1,4 @@
-"""Keeping a Mac from sleeping, which would pause the training."""
+"""Keeping a Mac from sleeping, which would pause a training or an evaluation."""
 
 import contextlib
 import os

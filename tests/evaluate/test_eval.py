@@ -18,7 +18,7 @@ from mlx_report.evaluate import candidate
 from mlx_report.trainers.mlx_lm import models as mlx_lm_models
 from tests.support import readback
 from tests.support.processes import lora, stock_lora
-from tests.support.tiny import change_base, chat, one_at_a_time, write_rows
+from tests.support.tiny import change_base, chat, edit_json, one_at_a_time, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -327,3 +327,39 @@ def test_the_cache_knows_a_base_whose_weights_have_changed_places(cli):
     )
     assert results(cli, "sweep/ours")["ours"]["nll"] == pytest.approx(nll / tokens, rel=1e-4)
     assert find_runs()[0].series("eval/nll")[1].tolist() == kept
+
+
+@pytest.mark.parametrize(("most", "code"), [(3, 0), (0, 2)])
+def test_a_lack_of_memory_halves_the_batch(most, code, cli, monkeypatch, capsys):
+    def with_little_memory(stock):
+        def batch(self, rows):
+            if len(rows) > most:
+                raise RuntimeError("[METAL] Command buffer execution failed: Insufficient Memory")
+            return stock(self, rows)
+
+        return batch
+
+    usual = results(cli, "sweep/ours")["ours"]
+    monkeypatch.setenv("XDG_CACHE_HOME", "other")
+    for kind in (candidate.Scoring, candidate.Answering):
+        monkeypatch.setattr(kind, "batch", with_little_memory(kind.batch))
+    assert main(["eval", "sweep/ours", "--json"]) == code
+    if not code:
+        found = json.loads(capsys.readouterr().out)["results"][1]
+        assert (found["answers"], found["nll"]) == (
+            usual["answers"],
+            pytest.approx(usual["nll"], 1e-4),
+        )
+
+
+def test_no_batch_of_prompts_has_more_tokens_than_one_of_training(cli, monkeypatch):
+    stock, sizes = candidate.Answering.batch, []
+
+    def batch(self, prompts):
+        sizes.append(len(prompts) * (max(map(len, prompts)) + 20))
+        return stock(self, prompts)
+
+    monkeypatch.setattr(candidate.Answering, "batch", batch)
+    edit_json("sweep/stock/adapter_config.json", batch_size=2, max_seq_length=64)
+    cli("eval", "sweep/stock", "--max-tokens", "20")
+    assert 64 < max(sizes) <= 128

@@ -32,7 +32,7 @@ class Parrot:
         render = tokenizer.apply_chat_template
         self.rows = [render(row["messages"], tools=row.get("tools")) for row in rows]
 
-    def answers(self, prompts, stops, max_tokens, job):
+    def answers(self, prompts, stops, *_):
         rests = [next(r[len(p) :] for r in self.rows if r[: len(p)] == p) for p in prompts]
         return [rest[: min(at for at, t in enumerate(rest) if t in stops)] for rest in rests]
 

@@ -13,6 +13,7 @@ from markdown_it import MarkdownIt
 
 from mlx_report import find_runs
 from mlx_report.cli import main
+from mlx_report.system.memory import MemoryLimit
 from mlx_report.trainers.mlx_lm import fusing as mlx_lm_fusing
 from mlx_report.trainers.mlx_lm import models as mlx_lm_models
 from tests.support.processes import Job, after_step, lora, start_lora, stock_lora
@@ -341,3 +342,16 @@ def test_the_winner_by_the_task_is_taken_from_scored_saves(ship, cli):
     cli("eval", "odd", "--numbered")
     assert early["step"] == 10 and ship("odd", "-o", "late")["step"] in (100, 200)
     assert ship("odd/best", "-o", "named", code=1)["step"] == 10
+
+
+@pytest.mark.usefixtures("_in_a_learned_project")
+def test_a_fused_model_that_would_not_fit_the_memory_is_refused_at_once(ship, monkeypatch, capsys):
+    size = Path("model-float/model.safetensors").stat().st_size
+    monkeypatch.setattr(
+        "mlx_report.ship.ship.memory_limit", lambda: MemoryLimit(0.9 * size, "ours")
+    )
+    assert main(["ship", "adapters", "-o", "out", "--dequantize"]) == 2
+    (refusal,) = capsys.readouterr().err.splitlines()
+    assert (
+        "would take" in refusal and ship("adapters", "-o", "out", "--fuse")["outcome"] == "verified"
+    )

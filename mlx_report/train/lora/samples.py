@@ -4,6 +4,7 @@ from ...core.messages import describe, tell
 from ...core.ranks import get_rank
 from ...data.examples import HeldOut
 from ...data.template import Template
+from ...evaluate.measure import Batching
 from ...media import Text
 from ...system.secrets import Masker
 from ...trainers.mlx_lm.settings import LoraRecipe
@@ -48,7 +49,8 @@ class Samples:
         try:
             prompts = [template.asking([{"role": "user", "content": p}]) for p in self._prompts]
             prompts += [row.prompt_tokens for row in self._rows]
-            answers = model.answers(prompts, template.stops, self._limit, "samples")
+            batching = Batching(1, self._training.args.max_seq_length)
+            answers = model.answers(prompts, template.stops, self._limit, batching, "samples")
         except Exception as error:
             tell(f"cannot generate samples ({describe(error)}); training goes on without them")
             self._prompts, self._rows = [], []

@@ -27,11 +27,16 @@ class ModelInTraining:
         return tallies
 
     def answers(
-        self, prompts: list[list[int]], stops: Collection[int], max_tokens: int, job: str
+        self,
+        prompts: list[list[int]],
+        stops: Collection[int],
+        max_tokens: int,
+        batching: Batching,
+        job: str,
     ) -> list[list[int]]:
         answering, answers = Answering(self._call.model, prompts, stops, max_tokens), []
         with self._call.evaluating():
-            for batch in _batches(prompts, self._call.args.batch_size):
+            for batch in _batches(prompts, batching.size):
                 answers += answering.batch(batch)
                 self._after_batch()
         return answers

@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
+from ...loop.summary import parameters
 from ...store.files import write_json
 from ...store.layout import MODEL_CONFIG
 from .data import load_tokenizer
@@ -28,6 +29,12 @@ def base_bits(model: Model) -> int:
 def size_of(model: Model) -> int:
     """In bytes. Lazy weights stay unread."""
     return sum(array.nbytes for _, array in tree_flatten(model.network.parameters()))
+
+
+def size_at(model: Model, bits: int) -> int:
+    """About that of the model with all its layers at these bits."""
+    weights = sum(each.weights for each in parameters(model.network))
+    return weights * _precision_of(model).size if bits == UNQUANTIZED else weights * bits // 8
 
 
 def fuse(model: Model, bits: int) -> None:

@@ -74,9 +74,12 @@ def loaded(name: str, *, trusted: bool, lazy: bool = False) -> Iterator[Model]:
     except (OSError, RuntimeError, ValueError) as error:
         raise UsageError(f"mlx-lm cannot load {name}: {describe(error)}") from error
     _stop_the_calendar(model.tokenizer)
+    wired = utils.maybe_set_recommended_wired_limit()  # or macOS would page the weights out
     try:
         yield model
     finally:
+        if wired is not None:
+            mx.set_wired_limit(wired)
         model.network = None
         gc.collect()
         mx.clear_cache()
