@@ -101,6 +101,7 @@ class Recipe:
         help="Score the task at each validation, and choose the best by that: auto, label, number, "
         "json, tools, sql, text, chrf, exact, or FILE.py:FUNCTION.",
     )
+    scorer_checksum: int | None = setting(None, Role.FIXED)  # of its file
     shots: int | None = setting(
         None,
         Role.WATCHES,

@@ -1,6 +1,9 @@
-"""What texts, or lists of tokens, have in common."""
+"""What texts, lists of tokens or rows have in common."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+
+_FEWEST_OF_A_KIND = 8
 
 
 def shared_length(*sequences: Sequence[object]) -> int:
@@ -9,3 +12,11 @@ def shared_length(*sequences: Sequence[object]) -> int:
         if items.count(items[0]) < len(items):
             return length
     return min(map(len, sequences), default=0)
+
+
+def by_kind(kinds: Sequence[Hashable]) -> list[list[int]]:
+    """The places of each kind. Those of rare kinds go together."""
+    counts, groups = Counter(kinds), defaultdict(list)
+    for at, kind in enumerate(kinds):
+        groups[kind if counts[kind] >= _FEWEST_OF_A_KIND else None].append(at)
+    return list(groups.values())

@@ -1,33 +1,10 @@
 """What sort of answers a split has, from a tally that stays small."""
 
-import json
-import re
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 _MOST_LABELS, _LONGEST_LABEL = 1000, 80
 _ROWS_A_LABEL, _MOST_STRAYS = 4, 0.1  # A stray is an answer that is no label, or comes once.
-_FENCE = re.compile(r"```\w*\s*(.*?)\s*```", re.S)
-_JSON_START = re.compile(r"""\{\s*["'}]|\[\s*[{"'\]]""")
-
-
-def looks_like_json(answer: str) -> bool:
-    return answer.startswith(("{", "[", "```")) and bool(_JSON_START.match(unfenced(answer)))
-
-
-def parsed(answer: str) -> Any:
-    """None if it is not JSON."""
-    try:
-        return json.loads(unfenced(answer), strict=False)
-    except (ValueError, RecursionError):
-        return None
-
-
-def unfenced(answer: str) -> str:
-    """Without the marks of a Markdown code block around it."""
-    block = _FENCE.fullmatch(answer)
-    return block[1] if block else answer
 
 
 class Labels:

@@ -97,7 +97,9 @@ class Example:
         if of_the_answer.tokens:
             scored = self.answer_tokens[: of_the_answer.tokens]
             own_size = _size(self.row, True, len(scored) / len(self.answer_tokens))
-            answer = AnswerLoss(_checksum(scored), *of_the_answer, own_size, self.is_whole)
+            answer = AnswerLoss(
+                _checksum(scored), *of_the_answer, own_size, self.is_whole, self.row.kind()
+            )
         tokenization = _checksum([self.masked, *self.tokens])
         return ExampleLoss(self.id, tokenization, self.line, *learned, size, self.leaked, answer)
 

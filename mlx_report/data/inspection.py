@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ..core.json_answers import looks_like_json, parsed
 from ..findings.data_report import Preview, SplitFigures
 from ..trainers.mlx_lm.data import RowFormat, Source, why_unreadable
-from .answers import Labels, looks_like_json, parsed
+from .answers import Labels
 from .columns import unread_fields
 from .leaks import INDEX, RowHashes, as_table
 from .rows import Row, text_of

@@ -119,6 +119,11 @@ class Row(NamedTuple):
             whole = _hash(_plain(self.text))  # wherever its answer is taken to begin
         return Identity(whole, _hash(system, turns), _hash(turns), _hash(turns, said), _hash(said))
 
+    def kind(self) -> int:
+        """What is known of an answer without its question: the system prompt, and its turn."""
+        system = (_said(each) for each in self.asked if each["role"] == "system")
+        return _hash(*system, str(len(self.turns))) % 2**31
+
     def content_id(self) -> str:
         """The same in every process, and for a completion as for the chat that mlx-lm makes."""
         content = [self.turns, self.tools] if self.text is None else self.text

@@ -1,14 +1,15 @@
 """Our scorers. Each takes from an answer what the task is about, so that manners cost nothing."""
 
-import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any, NamedTuple
 
+from ..core.json_answers import JSON_SCORER, fields_in, json_in, looks_like_json, parsed, unfenced
 from ..core.sequences import shared_length
-from ..data.answers import labels_among, looks_like_json, parsed, unfenced
+from ..data.answers import labels_among
 from ..judge.labels import LABEL_SCORER, NO_LABEL
 
 
@@ -23,40 +24,47 @@ class Mark(NamedTuple):
 Judge = Callable[[str, str], Mark]  # of an answer and the expected one
 _MOST = 0.8  # of the training answers, to choose a scorer by
 _SHORT_WORDS, _SHORT_CHARACTERS = 5, 40  # Longer answers can be worded in many ways.
-_NUMBER = r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?"
-_ENDS_IN_A_NUMBER = re.compile(rf"(?:^|[\s$=:{{#]){_NUMBER}[\s.%$}}]*$")
-_FINAL_NUMBER = re.compile(rf"(?:####|\\boxed\{{|(?i:answer)(?: is)?:?)\W*?({_NUMBER})")
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+"
+_NUMBER = rf"(?<![\w.])(?:[-\u2212]\$?)?(?:{_DIGITS})(?:e-?\d\d?|/[1-9]\d*)?"
+_MARK = r"####|\\boxed\{|(?i:answer)(?: is)?:?"
+_ENDS_IN_A_NUMBER = re.compile(rf"(?:^|=|{_MARK})[\s$]*{_NUMBER}[\s.%$}}]*$")
+_FINAL_NUMBER = re.compile(rf"(?:{_MARK})\W*?((?>{_NUMBER}))(?! *[-+*/x=] *\d)")
+_QUOTED_OR_END = re.compile(r"""'[^']*'|"[^"]*"|(;|\n\s*\n(?=[A-Z][a-z]))""")
 _SQL = re.compile(r"\b(?:select|insert into|update|delete from|create|with \w+ as)\b", re.I)
 _BLOCK = re.compile(r"```\w*\n(.*?)(?:```|$)", re.S)
-_STRESSED = re.compile(r"\*\*(.+?)\*\*|`(.+?)`|\"(.+?)\"")
+_STRESSED = re.compile(r"(?<!\bnot )(?:\*\*(.+?)\*\*|`(.+?)`|\"(.+?)\")")
 _LEADS_UP = re.compile(r"\b(?:is|are|was|be)\b:?|:")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s|\n")
 
 
 def by_label(known: Sequence[str]) -> Judge:
-    """The first label that an answer names."""
+    """The one label that an answer names first, and does not deny."""
     frame = _Frame(known)
     labels = {frame.core(label): label for label in known}
     spellings = sorted(filter(None, labels), key=len, reverse=True)
-    # "A" is a label, and "a" a word.
-    patterns = [
-        re.escape(each).replace(r"\ ", "[ _]")
-        if len(each) > 2
-        else f"(?-i:{re.escape(frame.without(labels[each]))})"
-        for each in spellings
-    ]
-    named = re.compile(rf"(?<![\w-])(?:{'|'.join(patterns) or '(?!)'})(?![\w-])", re.I)
+    choices = "|".join(map(_label_pattern, spellings)) or "(?!)"
+    named = re.compile(rf"(?<![\w-])(?<!\d\.)(?<!\bnot )(?:{choices})(?![\w-]|\.\d)", re.I)
+
+    def names_in(text: str) -> set[str]:
+        for sentence in _SENTENCE_END.split(text):
+            if found := {_plain(each) for each in named.findall(sentence)} & labels.keys():
+                return found
+        return set()
 
     def judge(answer: str, expected: str) -> Mark:
-        label = labels.get(frame.core(answer))
-        if label is None and (found := named.search(frame.without(answer))):
-            label = labels.get(_plain(found[0]))
-        if label is None:
+        found = {frame.core(answer)} & labels.keys() or names_in(frame.without(answer))
+        if len(found) != 1:
             return Mark(0, _first_sentence(answer), NO_LABEL)
-        is_right = frame.core(label) == frame.core(expected)
-        return Mark(is_right, label, "" if is_right else "it is another label")
+        is_right = found == {frame.core(expected)}
+        return Mark(is_right, labels[found.pop()], "" if is_right else "it is another label")
 
     return judge
+
+
+def _label_pattern(label: str) -> str:
+    """In "a good one" and "no idea", a short label is an ordinary word."""
+    pattern = re.escape(label).replace(r"\ ", "[ _]")
+    return rf"{pattern}(?! (?!is\b)\w)" if len(label) <= 2 and label.isalpha() else pattern
 
 
 def by_number(_: Sequence[str]) -> Judge:
@@ -64,7 +72,7 @@ def by_number(_: Sequence[str]) -> Judge:
 
     def final(text: str) -> str | None:
         numbers = _FINAL_NUMBER.findall(text) or re.findall(_NUMBER, text)
-        return str(numbers[-1]).replace(",", "") if numbers else None
+        return re.sub("[,$]", "", numbers[-1]).replace("\u2212", "-") if numbers else None
 
     def judge(answer: str, expected: str) -> Mark:
         found, wanted = final(answer), final(expected)
@@ -72,20 +80,25 @@ def by_number(_: Sequence[str]) -> Judge:
             return _compared(_plain(answer), _plain(expected), answer)
         if found is None:
             return Mark(0, None, "it has no number")
-        return _compared(Decimal(found), Decimal(wanted), found)
+        return _compared(_value(found), _value(wanted), found)
 
     return judge
+
+
+def _value(number: str) -> Fraction:
+    numerator, _, denominator = number.partition("/")
+    return Fraction(Decimal(numerator)) / Fraction(Decimal(denominator or 1))
 
 
 def by_json(_: Sequence[str]) -> Judge:
     """The share of the fields that are right, among those that either has."""
 
     def judge(answer: str, expected: str) -> Mark:
-        if (wanted := _json_in(expected)) is None:
+        if (wanted := json_in(expected)) is None:
             return _compared(_plain(answer), _plain(expected), answer)
-        if (found := _json_in(answer)) is None:
+        if (found := json_in(answer)) is None:
             return Mark(0, None, "it has no valid JSON")
-        own, right = dict(_fields(found)), dict(_fields(wanted))
+        own, right = dict(fields_in(found)), dict(fields_in(wanted))
         names = right | own
         wrong = [name for name in names if own.get(name) != right.get(name)]
         why = f"wrong fields: {', '.join(wrong)}" if wrong else ""
@@ -103,9 +116,9 @@ def by_sql(_: Sequence[str]) -> Judge:
         starts = list(_SQL.finditer(text))
         start = next((each for each in starts if each[0].isupper() or not each.start()), None)
         start = start or next(iter(starts), None)
-        return re.split(r";|\n\s*\n(?=[A-Z][a-z])", text[start.start() if start else 0 :])[
-            0
-        ].strip()
+        text = text[start.start() if start else 0 :]
+        end = next((each.start() for each in _QUOTED_OR_END.finditer(text) if each[1]), None)
+        return text[:end].strip()
 
     def tokens(sql: str) -> list[str]:
         return re.findall(r"\w+|\S", sql.casefold())
@@ -151,7 +164,7 @@ def by_equality(_: Sequence[str]) -> Judge:
 BUILT_IN: dict[str, Callable[[Sequence[str]], Judge]] = {
     LABEL_SCORER: by_label,
     "number": by_number,
-    "json": by_json,
+    JSON_SCORER: by_json,
     "sql": by_sql,
     "text": by_text,
     "chrf": by_chrf,
@@ -164,14 +177,14 @@ def fitting_scorer(answers: Sequence[str]) -> str:
         return sum(bool(holds(answer)) for answer in answers) >= _MOST * len(answers) > 0
 
     if most(lambda answer: looks_like_json(answer) and parsed(answer) is not None):
-        return "json"
+        return JSON_SCORER
     if labels_among(answers):
         return LABEL_SCORER
     if most(lambda answer: _is_sql(unfenced(answer))):
         return "sql"
-    if most(lambda answer: _ENDS_IN_A_NUMBER.search(answer[-_SHORT_CHARACTERS:])):
-        return "number"
     frame = _Frame(answers)
+    if most(lambda answer: any(map(_ENDS_IN_A_NUMBER.search, (answer, frame.without(answer))))):
+        return "number"
     return "text" if most(lambda answer: _is_short(frame.without(answer))) else "chrf"
 
 
@@ -207,7 +220,7 @@ class _Frame:
 
 def _plain(text: str) -> str:
     words = " ".join(text.casefold().replace("_", " ").split())
-    return words.rstrip(".").strip("*`\"' ") or words
+    return words.rstrip(".!").strip("*`\"' ") or words
 
 
 def _first_sentence(text: str) -> str:
@@ -216,26 +229,3 @@ def _first_sentence(text: str) -> str:
 
 def _compared(found: Any, wanted: Any, extracted: str) -> Mark:
     return Mark(1, extracted) if found == wanted else Mark(0, extracted, "it differs")
-
-
-def _json_in(text: str) -> Any:
-    """The first object or array."""
-    decoder = json.JSONDecoder(strict=False)
-    for start in re.finditer(r"[{\[]", text):
-        if looks_like_json(text[start.start() :]) or not start.start():
-            with contextlib.suppress(ValueError, RecursionError):
-                return decoder.raw_decode(text, start.start())[0]
-            break  # What is inside a broken one is no answer.
-    return None
-
-
-def _fields(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    """Each value that is no object, nor a list of objects, by its path."""
-    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        value = dict(enumerate(value))
-    if isinstance(value, dict) and value:
-        for key, item in value.items():
-            yield from _fields(item, f"{name}.{key}" if name else str(key))
-    else:
-        is_whole = isinstance(value, float) and value.is_integer()
-        yield name or "the value", json.dumps(int(value) if is_whole else value)

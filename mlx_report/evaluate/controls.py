@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, zip_longest
 
+from ..core.sequences import by_kind
 from ..data.examples import Example
 from ..data.markup import turns_in
 from ..data.rows import Message, Row, text_of
@@ -97,15 +98,23 @@ def _led_by(words: str, turn: Message) -> Message:
 
 
 def partners(examples: Sequence[Example]) -> list[int]:
-    """For each, the next by content that is of another row, with another prompt.
+    """For each, another row with another prompt: of its own kind, where there is one.
 
     It is empty if all have the same prompt.
     """
-    order = sorted(range(len(examples)), key=lambda at: examples[at].id)
+    found = _partners_among(examples, range(len(examples)))
+    for group in by_kind([each.row.kind() for each in examples]):
+        found |= _partners_among(examples, group)
+    return [found[at] for at in sorted(found)]
+
+
+def _partners_among(examples: Sequence[Example], places: Sequence[int]) -> dict[int, int]:
+    """Each is the next by content."""
+    order = sorted(places, key=lambda at: examples[at].id)
     prompts = [examples[at].row.identity().prompt for at in order]
     if len(set(prompts)) < 2:
-        return []
-    found = [0] * len(examples)
+        return {}
+    found = {}
     for place, at in enumerate(order):
         later = (each % len(order) for each in range(place + 1, place + len(order)))
         others = (order[each] for each in later if prompts[each] != prompts[place])

@@ -1,6 +1,7 @@
 """The order of an evaluation: each base model, and then its adapters, one in memory at a time."""
 
 import math
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -199,8 +200,11 @@ def _method_for(recipes: list[Recipe], options: EvalOptions) -> Method:
     if options.generates is False:
         return Method.of(recipe, None)
     if scorer is None and recipe.scorer and recipe.scorer not in NAMES:
-        tell(f"the training had a scorer of its own. To use it, give --scorer {recipe.scorer}")
-    scorer = scorer or (recipe.scorer if recipe.scorer in NAMES else AUTOMATIC)
+        raise UsageError(
+            "the training was judged by a scorer of its own, and a file is run only if you name "
+            f"it. Give --scorer {shlex.quote(recipe.scorer)}, or --scorer auto for ours"
+        )
+    scorer = scorer or recipe.scorer or AUTOMATIC
     return Method.of(recipe, scorer, options.max_tokens)
 
 

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from ..core.sequences import by_kind
 from ..data.answers import labels_among
 from ..data.examples import Example
 from ..data.leaks import RowHashes, hashes_of, leaked_among
 from ..data.rows import Row, calls_of
 from ..data.template import Template
 from ..judge.verdict import Evaluation
-from ..store.results import Answer, Basis, Controls, ExampleLoss, Losses, Question, Task
+from ..store.results import Answer, Basis, Controls, ExampleLoss, Losses, Question, Task, Usage
 from ..trainers.mlx_lm.data import Source
 from .controls import Prompting, after_other_prompts, partners
 from .measure import Batching, Subject, losses_of, replies_of
@@ -23,6 +24,7 @@ from .method import Method
 from .replies import Reply, reply_of
 from .scorers import Scorer
 from .storable import storable
+from .usage import usage_of
 
 _SPARE_TOKENS = 32  # for a base that leads up to its answer
 
@@ -65,6 +67,10 @@ class Exam:
     @property
     def is_masked(self) -> bool:
         return any(each.masked for each in self.examples)
+
+    @functools.cached_property
+    def usage(self) -> Usage:
+        return usage_of(self.examples, self.template, self.source.answer_after)
 
     @functools.cached_property
     def _asked(self) -> list[Example]:
@@ -114,7 +120,7 @@ class Exam:
         return prompting if prompting.shots or self.method.instruction else None
 
     @functools.cached_property
-    def _prompted(self) -> list[Example]:
+    def prompted(self) -> list[Example]:
         prompting = self._prompting
         return _shortest_first([prompting.of(each) for each in self._asked] if prompting else [])
 
@@ -132,7 +138,7 @@ class Exam:
             left_out = dict.fromkeys(("prompted", "blind"), "the rows have no prompts")
         elif not partners(self._asked):
             left_out["blind"] = "all the rows have the same prompt"
-        if self._asked and not self._prompted:
+        if self._asked and not self.prompted:
             left_out["prompted"] = self._why_not_prompted()
         shots = len(self._prompting.shots) if self._prompting else 0
         return Controls(shots, bool(self.method.instruction), bool(self._labels), left_out)
@@ -152,15 +158,24 @@ class Exam:
             is_plain_text=not any(each.is_question for each in self.examples),
             left_out=self.left_out,
             controls=self.controls,
-            prompted=self._finite(base, self._prompted, "loss after examples"),
+            usage=self.usage,
+            prompted=self._finite(base, self.prompted, "loss after examples"),
             base_blind=self.blind_losses(base),
         )
 
     def blind_losses(self, subject: Subject) -> list[ExampleLoss]:
         return self._finite(subject, self._swapped, "loss after other prompts")
 
+    def batching_for(self, longer: list[Example]) -> Batching:
+        """With no more tokens in a batch than its own examples have, since those fit."""
+        own, others = (
+            max((len(e.tokens) for e in each), default=1) for each in (self.examples, longer)
+        )
+        size = self.batching.size
+        return self.batching._replace(size=max(min(size * own // others, size), 1))
+
     def _finite(self, subject: Subject, examples: list[Example], job: str) -> list[ExampleLoss]:
-        losses = losses_of(subject, examples, self.batching, job)
+        losses = losses_of(subject, examples, self.batching_for(examples), job)
         return [each for each in losses if math.isfinite(each.nll)]
 
     def replies(self, subject: Subject, job: str = "answers") -> list[Reply]:
@@ -174,7 +189,7 @@ class Exam:
 
     def rivals(self, base: Subject, own: list[Reply]) -> list[Rivals | None]:
         """For each question. `own` are the base's replies with no examples."""
-        prompting = self._prompting if self._prompted else None
+        prompting = self._prompting if self.prompted else None
         prompted = [prompting.of(each) if prompting else None for each in self.questions]
         replies = iter(self._replies(base, list(filter(None, prompted)), "answers after examples"))
         scored = self.scorer.scored
@@ -187,7 +202,8 @@ class Exam:
         self, replies: list[Reply], rivals: Sequence[Rivals | None], basis: Basis | None = None
     ) -> Task:
         """Raises UsageError if the user's scorer fails."""
-        tuned, (blind, is_constant) = self._scored(replies), self._blind_answers(replies)
+        tuned = map(self.scorer.scored, replies, self.questions)
+        blind, is_constant = self._blind_answers(replies)
         questions = [
             Question(
                 each.id,
@@ -217,21 +233,30 @@ class Exam:
         )
         return storable(task)
 
-    def _scored(self, replies: list[Reply]) -> list[Answer]:
-        return list(map(self.scorer.scored, replies, self.questions))
-
     def _blind_answers(self, replies: list[Reply]) -> tuple[Sequence[Answer | None], bool]:
-        """The model's replies to other questions or, if that scores more, the commonest answer."""
-        others = partners(self.questions)
+        """The model's replies to other questions or, where that scores more, the commonest answer.
+
+        The second value says that it is the commonest for every kind of row.
+        """
+        others, found = partners(self.questions), list[Answer | None]([None] * len(replies))
         if "blind" in self.controls.left_out or not others:
-            return [None] * len(replies), False
-        ways = {False: self._scored([replies[at] for at in others])}
-        ((commonest, count),) = Counter(each.expected for each in self.questions).most_common(1)
-        if count > 1:
-            row = next(each.row for each in self.questions if each.expected == commonest)
-            ways[True] = self._scored([reply_of(commonest, calls_of(row.turns[-1]))] * len(replies))
-        is_constant = max(ways, key=lambda way: (sum(each.score for each in ways[way]), way))
-        return [Answer("", True, each.score) for each in ways[is_constant]], is_constant
+            return found, False
+        is_constant = True
+        for group in by_kind([each.row.kind() for each in self.questions]):
+            questions = [self.questions[at] for at in group]
+            scores = self._scores([replies[others[at]] for at in group], questions)
+            commonest = _commonest_reply(questions)
+            constant = self._scores([commonest] * len(group), questions) if commonest else []
+            if constant and sum(constant) >= sum(scores):
+                scores = constant
+            else:
+                is_constant = False
+            for at, score in zip(group, scores, strict=True):
+                found[at] = Answer("", True, score)
+        return found, is_constant
+
+    def _scores(self, replies: list[Reply], questions: list[Example]) -> list[float]:
+        return [each.score for each in map(self.scorer.scored, replies, questions)]
 
     def baseline(self, base: Subject) -> Baseline:
         losses = self.with_the_bases_controls(losses_of(base, self.examples, self.batching), base)
@@ -256,3 +281,10 @@ class Exam:
 
 def _shortest_first(examples: Sequence[Example | None]) -> list[Example]:
     return sorted(filter(None, examples), key=lambda each: len(each.whole))
+
+
+def _commonest_reply(questions: list[Example]) -> Reply | None:
+    """None if no two expect the same."""
+    ((commonest, count),) = Counter(each.expected for each in questions).most_common(1)
+    row = next(each.row for each in questions if each.expected == commonest)
+    return reply_of(commonest, calls_of(row.turns[-1])) if count > 1 else None

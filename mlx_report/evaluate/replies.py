@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from ..data.answers import parsed
+from ..core.json_answers import parsed
 from ..data.chats import from_json
 from ..data.markup import first_turn
 from ..data.rows import Call

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import statistics
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +19,8 @@ from .endpoint import Endpoint, Refused
 from .exam import Exam, Rivals
 from .replies import Reply, read_reply, reply_of
 from .usage import options_as_trained
+
+_PART_OF_THE_WAY = 0.25
 
 
 class PromptSizes(NamedTuple):
@@ -75,14 +76,14 @@ def examine(endpoint: Endpoint, model: str | None, exam: Exam, adapter: Evaluati
 
 
 def _is_nearer(served: Task, adapter: Task) -> bool | None:
-    likeness = by_chrf([])
-    leads = [
-        likeness(one.tuned.text, own.tuned.text).value
-        - likeness(one.tuned.text, own.base.text).value
-        for one, own in zip(served.questions, adapter.questions, strict=True)
-        if own.tuned.text != own.base.text
-    ]
-    return statistics.fmean(leads) > 0 if leads else None
+    """By a good part of the way from the base's answers, since any text has a little of each."""
+    likeness, leads, distances = by_chrf([]), [], []
+    for one, own in zip(served.questions, adapter.questions, strict=True):
+        if own.tuned.text != own.base.text:
+            of_the_base = likeness(own.base.text, own.tuned.text).value
+            leads.append(likeness(one.tuned.text, own.tuned.text).value - of_the_base)
+            distances.append(1 - of_the_base)
+    return sum(leads) > _PART_OF_THE_WAY * sum(distances) if leads else None
 
 
 class _Asking:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ..core.recipe import Recipe
+from ..store.results import Usage
 from ..store.run import Run
 from .measurement import on_shared_examples
 from .verdict import Control, Evaluation, Verdict
@@ -51,25 +52,6 @@ class Packaging:
     size: int
     reloaded: Evaluation
     gguf: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Usage:
-    """How a model expects to be prompted. It holds nothing of any one row.
-
-    Attributes:
-        is_text: It continues text, and knows no chat template.
-        answer_after: What its prompts end with, if they are text.
-        template_options: Those that make the chat template prompt as in training.
-        extra_stops: The tokens that end its answers, and that its configuration does not name.
-    """
-
-    is_text: bool = False
-    answer_after: str | None = None
-    has_system_prompt: bool = False
-    has_tools: bool = False
-    template_options: dict[str, bool] | None = None
-    extra_stops: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +102,8 @@ class Shipment:
         return self.adapter.verdict
 
     def kept_of_the_task(self, packaging: Packaging) -> Kept | None:
-        return gain_kept(self.adapter.by_task, self.adapter, packaging.reloaded)
+        verdict = self.adapter.by_task or self.adapter.by_exact_answers
+        return gain_kept(verdict, self.adapter, packaging.reloaded)
 
     def kept_of_the_loss(self, packaging: Packaging) -> Kept | None:
         return gain_kept(self.adapter.by_loss, self.adapter, packaging.reloaded)

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import structs
 
 from ..core.metrics import VAL_ANSWER_LOSS, Metric
-from ..store.results import Basis, Drift, Losses, Task
+from ..store.results import Basis, Drift, Losses, Task, Usage
 from ..store.run import Run
 from ..store.weights import weights_of
 from .measurement import Measurement
@@ -56,6 +56,12 @@ def has_prompts(run: Run) -> bool:
     """Whether its validation rows can be asked and answered, which plain text cannot."""
     start = validation(run, 0)
     return start is not None and not start.is_plain_text
+
+
+def usage(run: Run) -> Usage:
+    """How its model has to be prompted, as far as that is known."""
+    start = validation(run, 0)
+    return start.usage if start and start.usage else Usage()
 
 
 def evaluation(run: Run, step: int | None = None) -> Evaluation | None:

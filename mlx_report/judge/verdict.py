@@ -16,9 +16,10 @@ from ..core.metrics import (
     SCORE,
     Metric,
 )
+from ..core.sequences import by_kind
 from ..store.results import Controls, Drift, Losses, Task
 from .intervals import ALPHA, Interval
-from .measurement import Measurement, Side, on_shared_examples
+from .measurement import Measurement, Part, Side, on_shared_examples
 
 Outcome = Literal["better", "tie", "worse"]
 ControlName = Literal["base", "prompted", "blind"]
@@ -75,9 +76,11 @@ class Control:
 
     @property
     def is_undecided(self) -> bool:
-        """A tie with a lead so large that more examples might well confirm it."""
+        """A tie that says little: of few examples, at full marks, or with some lead."""
         width = self.interval.high - self.interval.low
-        return self.outcome == "tie" and (math.isinf(width) or self.gain - self.margin > width / 4)
+        has_no_room = self.metric.mode == "max" and self.value == self.tuned == 1
+        has_a_lead = self.gain - self.margin > width / 8
+        return self.outcome == "tie" and (self.has_too_few or has_no_room or has_a_lead)
 
 
 @dataclass(frozen=True)
@@ -168,6 +171,13 @@ class Evaluation:
         return self._verdict(SCORE, self.task, blind)
 
     @property
+    def by_exact_answers(self) -> Verdict | None:
+        """By the answers that would be right to the letter, which the losses tell."""
+        if (losses := self.losses) is None or not losses.share_their_tokens:
+            return None
+        return self._verdict(ANSWER_ACCURACY, losses, self._against_the_commonest(losses))
+
+    @property
     def by_loss(self) -> Verdict | None:
         if (losses := self.losses) is None:
             return None
@@ -206,9 +216,12 @@ class Evaluation:
         tuned = self.measurement(ANSWER_ACCURACY)
         if not tuned or "blind" in (losses.controls or Controls()).left_out:
             return None
-        parts = tuned.parts.items()
-        ((commonest, _),) = Counter(part.scored_as for _, part in parts).most_common(1)
-        constant = {each: p._replace(total=p.scored_as == commonest) for each, p in parts}
+        kinds = {each.id: each.answer.kind for each in losses.tuned if each.answer}
+        ids, constant = list(tuned.parts), dict[str, Part]()
+        for group in by_kind([kinds[each] for each in ids]):
+            parts = {ids[at]: tuned.parts[ids[at]] for at in group}
+            ((commonest, _),) = Counter(part.scored_as for part in parts.values()).most_common(1)
+            constant |= {k: p._replace(total=p.scored_as == commonest) for k, p in parts.items()}
         return Control.of(
             "blind", replace(tuned, parts=constant), tuned, ALPHA / losses.picked_from
         )

@@ -17,6 +17,7 @@ from ..store.layout import CARD, is_a_shipment
 
 _SPARE_BYTES = 2**26  # for the tokenizer's files
 _SEAL = re.compile(rb"(.*)<!-- mlx-report ship ([0-9a-f]{8})(?: (\w+))? -->\n", re.DOTALL)
+_WEIGHTS = (".safetensors", ".gguf")
 _STANDING = {"verified": 2, "unverified": 1}  # One that has failed has 0.
 
 
@@ -55,6 +56,14 @@ class Destination:
         """Whether a shipment may go here. None replaces one that came out better."""
         return _STANDING.get(outcome, 0) >= _STANDING.get(self._earlier_outcome() or "", 0)
 
+    def has_the_weights_of(self, draft: Path) -> bool:
+        """Then only the card would change, to say what is now known of them."""
+        own, new = (
+            [checksum(path) for path in _files_in(each) if path.suffix in _WEIGHTS]
+            for each in (self.path, draft)
+        )
+        return own == new
+
     def check_holds_none_of(self, *sources: object) -> None:
         """Raises UsageError if shipping would replace what it is made from."""
         for source in filter(None, sources):
@@ -88,7 +97,7 @@ class Destination:
             remove(folder)
 
     def publish(self, draft: Path, card: str, outcome: str) -> None:
-        """For one that it `takes`."""
+        """For one that it `takes`, or has the weights of."""
         text = card.encode("utf-8", "backslashreplace")
         seal = b"<!-- mlx-report ship %s %s -->\n" % (_seal(draft, text), outcome.encode())
         (draft / CARD).write_bytes(text + seal)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..data.examples import Example
 from ..data.rows import Message
 from ..data.template import Template
-from ..judge.shipment import Usage
+from ..store.results import Usage
 
 MODELFILE = "Modelfile"
 _SYSTEM, _FIRST, _EARLIER, _SECOND = "Sqx", "Uqx", "Aqx", "Vqx"  # in no template

@@ -10,12 +10,13 @@ from ..core.messages import UsageError, describe, tell
 from ..data.splits import NoHeldOutData
 from ..evaluate.evaluate import EvalOptions, Examiner, Result, recipe_for
 from ..evaluate.held_out import is_validation_of
-from ..evaluate.usage import example_flags, generate_flags, usage_of
+from ..evaluate.usage import example_flags
 from ..judge import stored
-from ..judge.shipment import USUAL_KEEP, Packaging, Shipment, Usage
+from ..judge.shipment import USUAL_KEEP, Packaging, Shipment
 from ..judge.verdict import Evaluation
 from ..protection.weights import first_non_finite, load_arrays
 from ..store.files import size_on_disk
+from ..store.results import Usage
 from ..store.weights import Weights
 from ..system.memory import memory_limit
 from ..trainers.base_model import name_on_the_hub
@@ -183,20 +184,20 @@ class _Shipping:
             chose_the_step=False,
             adapter=Evaluation(adapter.step, None),
             usage=Usage(),
-            example=generate_flags(Usage(), "Hello"),
+            example=Usage().flags(),
             tried=[],
             keep=self._options.keep,
         )
 
     def _with_its_scores(self, shipment: Shipment, result: Result) -> Shipment:
-        run, measured, usage = shipment.run, result.evaluation, usage_of(result.exam)
+        run, measured, usage = shipment.run, result.evaluation, result.exam.usage
         return replace(
             shipment,
             is_as_trained=result.is_as_trained,
             chose_the_step=bool(run and is_validation_of(result.exam, run)),
             adapter=stored.with_its_drift(measured, run) if run else measured,
             usage=usage,
-            example=example_flags(result.exam, usage),
+            example=example_flags(result.exam.examples, result.exam.template, usage),
         )
 
     def _forms(self, origin: Origin, base_bits: int) -> Sequence[Form]:
@@ -231,7 +232,9 @@ class _Shipping:
         return replace(shipment, has_lost_vision=has_lost_vision)
 
     def _publish(self, shipment: Shipment, origin: Origin, draft: Path) -> Shipment:
-        if not self._destination.takes(shipment.outcome):
+        if not (
+            self._destination.takes(shipment.outcome) or self._destination.has_the_weights_of(draft)
+        ):
             return replace(shipment, is_written=False)
         if shipment.files.gguf:
             shipment = _with_a_modelfile(shipment, origin, draft / MODELFILE)

@@ -1,6 +1,7 @@
 """What a model scored on each held-out example. A `Scored` line in the journal names the file."""
 
 import hashlib
+import json
 import re
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,6 +33,7 @@ class AnswerLoss(msgspec.Struct, array_like=True, frozen=True):
     correct: int
     size: int
     is_whole: bool  # The length limit has cut nothing off.
+    kind: int = 0  # of its row
 
 
 class ExampleLoss(msgspec.Struct, array_like=True, frozen=True):
@@ -86,6 +88,34 @@ class Controls(msgspec.Struct, frozen=True, omit_defaults=True):
     left_out: dict[str, str] = {}
 
 
+class Usage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a model expects to be prompted. It holds nothing of any one row.
+
+    Attributes:
+        is_text: It continues text, and knows no chat template.
+        answer_after: What its prompts end with, if they are text.
+        template_options: Those that make the chat template prompt as in training.
+        extra_stops: The tokens that end its answers, and that its configuration does not name.
+    """
+
+    is_text: bool = False
+    answer_after: str | None = None
+    has_system_prompt: bool = False
+    has_tools: bool = False
+    template_options: dict[str, bool] | None = None
+    extra_stops: tuple[str, ...] = ()
+
+    def flags(self, prompt: str | None = None, system: str | None = None) -> list[str]:
+        """Those of `mlx_lm.generate`."""
+        flags = ["--ignore-chat-template"] if self.is_text else []
+        flags += ["--system-prompt", system] if system else []
+        if self.template_options:
+            flags += ["--chat-template-config", json.dumps(self.template_options)]
+        flags += ["--extra-eos-token", *self.extra_stops] if self.extra_stops else []
+        prompt = prompt or f"Hello{self.answer_after or ''}".rstrip(" ")
+        return [*flags, "--prompt", prompt.replace("\n", "\\n")]  # It reads the escape.
+
+
 class Task(msgspec.Struct):
     """Generated answers, scored.
 
@@ -137,6 +167,7 @@ class Losses(msgspec.Struct, omit_defaults=True):
     base_blind: list[ExampleLoss] = []
     picked_from: int = 1
     task: Task | None = None
+    usage: Usage | None = None
 
     @property
     def share_their_tokens(self) -> bool:

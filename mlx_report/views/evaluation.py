@@ -11,6 +11,7 @@ from ..core.formatting import counted, number
 from ..core.metrics import ANSWER_LOSS, BITS_PER_BYTE, DRIFT, NLL, SCORE, TOKEN_ACCURACY
 from ..evaluate.evaluate import Result
 from ..evaluate.held_out import is_validation_of
+from ..judge.fields import fields_of
 from ..judge.labels import Confusion
 from ..judge.ranking import by_evaluation
 from ..judge.verdict import Evaluation, Verdict
@@ -141,6 +142,7 @@ def _one_result(result: Result) -> dict[str, Any]:
         "by_loss": by_loss,
         "nll_interval": by_loss and by_loss["interval"],
         "labels": confusion and dataclasses.asdict(confusion),
+        "fields": [each._asdict() for each in fields_of(task)] or None,
         "answers": answers,
     }
 

@@ -14,7 +14,6 @@ from ..core.metrics import DRIFT
 from ..core.publishing import public_part
 from ..core.recipe import Recipe
 from ..core.settings import Role
-from ..evaluate.usage import generate_flags
 from ..judge.shipment import Shipment
 from ..loop.loss_picture import loss_picture
 from ..ship.gguf import file_name
@@ -79,7 +78,7 @@ def commands(shipment: Shipment) -> list[str]:
         )
     request |= {"stop": usage.extra_stops} if usage.extra_stops else {}
     ask = ["curl", f"http://localhost:8080/v1/{route}", "--json", json.dumps(request)]
-    generate = ["mlx_lm.generate", *model, *generate_flags(usage, prompt, system)]
+    generate = ["mlx_lm.generate", *model, *usage.flags(prompt, system)]
     serve = ["mlx_lm.server", *model]
     if kind := shipment.files.gguf:
         generate = ["ollama", "create", "NAME", "-f", f"FOLDER/{MODELFILE}"]

@@ -85,7 +85,9 @@ def show_shipment(shipment: Shipment, folder: str, eval_flags: list[str]) -> Non
     if shipment.is_written:
         print_unbroken(out, "Wrote:", f"{folder}, {files.name}, {pretty_bytes(files.size)}")
     else:
-        print_unbroken(out, "Not written:", f"{folder} keeps its earlier shipment, which is better")
+        print_unbroken(
+            out, "Not written:", f"{folder} keeps its earlier shipment, which came out better"
+        )
     print_statement(out, statement(shipment))
     if shipment.has_lost_vision:
         out.print("The base model also sees images. This one has only its language model.")

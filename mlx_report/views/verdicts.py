@@ -5,6 +5,7 @@ import math
 from ..core.advice import Action
 from ..core.formatting import counted, number, without_middle
 from ..core.metrics import ANSWER_LOSS, DRIFT, ENOUGH_EXAMPLES, NLL, SCORE, VAL_NLL, Metric
+from ..judge.fields import fields_of
 from ..judge.intervals import Interval
 from ..judge.labels import NO_LABEL
 from ..judge.measurement import Measurement
@@ -35,7 +36,10 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
     folder = folder or short_path(run.path)
     statements, evaluated = [], evaluation(run)
     is_best = bool(evaluated and run.best and run.best.step == evaluated.step)
-    if (found := verdict(run)) is not None:
+    found, fuller = verdict(run), evaluated and evaluated.verdict
+    if found and not found.setup and fuller and fuller.setup and fuller.step == found.step:
+        found = None  # It had only the base as a control.
+    if found is not None:
         label = "No verdict yet:" if found.outcome is None else "Verdict:"
         said = statement(label, found, "validation example")
         said = said._replace(words=said.words + which_weights(run, found))
@@ -45,16 +49,34 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
     elif (start := measurement(run, VAL_NLL, 0)).leaked and not start:
         words = f"all {counted(start.leaked, 'validation row')} leaked from the training set"
         statements.append(Statement("No verdict:", words, "bad"))
-    for each in sorted(evaluations(run), key=lambda each: (not each.losses, not each.task)):
+    for each in sorted(
+        _not_outdated(list(evaluations(run))), key=lambda each: (not each.losses, not each.task)
+    ):
         which = "" if run.best and run.best.step == each.step else f" of step {each.step:,}"
         statements += of_evaluation(each, which, with_private=with_private)
     return statements
 
 
+def _not_outdated(stored: list[Evaluation]) -> list[Evaluation]:
+    """Results with only the base as a control give way to fuller ones of the same rows."""
+    pairs = [(each, each.losses or each.task) for each in stored]
+    fuller = {(each.step, type(r), r.file) for each, r in pairs if r and r.controls}
+    return [
+        each
+        for each, r in pairs
+        if not r or r.controls or (each.step, type(r), r.file) not in fuller
+    ]
+
+
 def _with_next_step(said: Statement, found: Verdict, run: Run, folder: str | None) -> Statement:
     """`eval` is worth the wait for weights that beat the base."""
     can_be_scored = has_prompts(run) and best_of(run) and found.base.outcome != "worse"
-    action = Action.of("Next", "mlx_report", "eval", folder) if folder and can_be_scored else None
+    flags = ["--scorer", run.recipe.scorer] if run.recipe.scorer_checksum else []
+    action = (
+        Action.of("Next", "mlx_report", "eval", folder, *flags)
+        if folder and can_be_scored
+        else None
+    )
     if found.base.metric is SCORE:
         return said._replace(action=action)
     caveat = (
@@ -200,6 +222,8 @@ def _on_the_answers(task: Task) -> list[str]:
         )
     if task.scorer in ("text", "exact") and not any(answer.score for answer in answers):
         said.append("None is right. If answers can be worded in several ways, give --scorer chrf.")
+    if blind := [each.name for each in fields_of(task) if each.is_guessed]:
+        said.append(f"No better than their commonest value are the fields: {', '.join(blind[:5])}.")
     if invented := sum(answer.why == NO_LABEL for answer in answers):
         said.append(f"{counted(invented, 'answer')} named none of the labels.")
     return said

@@ -11,6 +11,7 @@ from ..core.metrics import VAL_ANSWER_LOSS, name_of_metric
 from ..core.objective import Objective, loss_key, split_of, usual_mode
 from ..judge.extremes import Extremes
 from ..judge.objectives import all_keys
+from ..judge.stored import usage
 from ..store.best import Best
 from ..store.layout import ADAPTER_CONFIG
 from ..store.run import Run
@@ -111,7 +112,7 @@ def trying(run: Run, folder: str, *, absolute: bool = False) -> Action | None:
     model = weights.recipe.model
     if absolute and os.path.exists(model):  # noqa: PTH110 - `Path` raises for a long name.
         model = str(Path(model).resolve())
-    flags = ["--model", model, "--adapter-path", folder, "--prompt", "Hello"]
+    flags = ["--model", model, "--adapter-path", folder, *usage(run).flags()]
     return Action.of("Try", "mlx_lm.generate", *flags)
 
 

@@ -14,7 +14,7 @@ from mlx_report.cli import main
 from mlx_report.evaluate import endpoint
 from tests.support.processes import Job
 from tests.support.runtimes import free_port
-from tests.support.tiny import SOUNDS
+from tests.support.tiny import SOUNDS, chat, write_rows
 
 pytestmark = pytest.mark.usefixtures("_in_a_learned_project")
 
@@ -109,6 +109,14 @@ def test_kept_answers_are_dropped_if_the_server_has_changed(ask):
         assert ask(url)[0] == 2
         code, found = ask(url)
     assert (code, found["score"]) == (1, 0)
+
+
+def test_a_stranger_has_not_arrived_where_the_adapter_has_no_gain(ask):
+    write_rows("other", test=[chat(f"{n} cat?", f"Item {n}") for n in range(8)])
+    stranger = {"choices": [{"message": {"content": "It is not for me to say."}}]}
+    with stand_in(lambda _: (200, {}, stranger)) as (url, _):
+        code, found = ask(url, "--data", "other")
+    assert (code, found["gain_kept"], found["arrived"]) == (1, None, False)
 
 
 def test_a_server_that_hangs_is_given_up(ask, monkeypatch):

@@ -9,7 +9,6 @@ from mlx_report.core.recipe import Recipe
 from mlx_report.evaluate.exam import Rivals
 from mlx_report.evaluate.held_out import Choice, prepare_exam
 from mlx_report.evaluate.method import Method
-from mlx_report.evaluate.usage import usage_of
 from mlx_report.store.results import Answer
 from mlx_report.trainers.mlx_lm.data import load_tokenizer
 from tests.support.processes import lora
@@ -102,7 +101,7 @@ def test_thinking_is_as_in_training_unless_the_user_says(tokenizers):
     for options in (None, {"enable_thinking": True}):
         (exam := exam_of(tokenizers["Qwen3.5"], rows, template_options=options)).replies(Listener())
     assert ends == ["<think>\n\n</think>\n\n", "<think>\n"]
-    assert usage_of(exam).template_options == {"enable_thinking": False}
+    assert exam.usage.template_options == {"enable_thinking": False}
 
 
 def test_runs_of_different_days_compare_under_a_template_with_the_date(tiny_args, cli, monkeypatch):

@@ -14,7 +14,6 @@ from mlx_report.cli import main
 from mlx_report.core.recipe import Recipe
 from mlx_report.evaluate.held_out import Choice, prepare_exam
 from mlx_report.evaluate.method import Method
-from mlx_report.evaluate.usage import usage_of
 from mlx_report.ship.llama_cpp import LlamaCpp
 from mlx_report.ship.modelfile import NoModelfile, modelfile
 from mlx_report.trainers.mlx_lm.data import load_tokenizer
@@ -129,7 +128,7 @@ def modelfile_for(model, rows):
     write_rows(test=rows)
     tokenizer = load_tokenizer(str(model), trust_remote_code=False)
     exam = prepare_exam(Recipe.of({"data": "data"}), tokenizer, Choice(), [], Method())
-    return modelfile("m.gguf", exam.template, usage_of(exam), exam.examples)
+    return modelfile("m.gguf", exam.template, exam.usage, exam.examples)
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gpt-oss"])

@@ -19,6 +19,7 @@ from mlx_report.trainers.mlx_lm import models as mlx_lm_models
 from tests.support.processes import Job, after_step, lora, start_lora, stock_lora
 from tests.support.tiny import (
     change_base,
+    chat,
     edit_json,
     make_model,
     mixture_of_experts,
@@ -62,10 +63,17 @@ def test_the_smallest_form_that_keeps_the_gain_over_the_strongest_control(ship):
 
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_files_that_keep_the_loss_and_not_the_task_fall_short(ship):
-    found = ship("adapters", "-o", "out", "--bits", "2", "--no-generate", "--keep", "0.3")
-    assert (found["outcome"], found["score"]) == ("verified", None)
-    found = ship("adapters", "-o", "new", "--bits", "2", "--keep", "0.3", code=1)
-    assert found["score_kept"] < 0.3 < found["loss_kept"] and found["outcome"] == "falls_short"
+    for flags in ([], ["--no-generate"]):
+        found = ship("adapters", "-o", "out", "--bits", "2", "--keep", "0.3", *flags, code=1)
+        assert found["score_kept"] < 0.3 < found["loss_kept"] and found["outcome"] == "falls_short"
+
+
+@pytest.mark.usefixtures("_in_a_learned_project")
+def test_the_card_of_the_same_weights_says_what_is_now_known(ship):
+    ship("adapters", "-o", "out")
+    write_rows("other", test=[chat(f"{n}?", "Who knows") for n in range(30)])
+    assert ship("adapters", "-o", "out", "--data", "other", code=1)["path"]
+    assert "Verified" not in Path("out/README.md").read_text()
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")

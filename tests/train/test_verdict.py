@@ -1,6 +1,8 @@
 """The verdict of real fine-tunes and of their placebos. A benchmark has the rates."""
 
 import json
+import random
+import shlex
 from pathlib import Path
 
 import pytest
@@ -37,7 +39,7 @@ def test_a_placebo_beats_the_base_and_is_not_better_nor_shipped(task, masking, t
     for found in (verdict(cli), json.loads(cli("eval", "adapters", "--json"))["results"][-1]):
         assert found["outcome"] != "better" and found["against"] == "blind"
         assert outcomes(found)["base"] == "better"
-    assert "what answers look like" in output
+    assert "what answers look like" in output or "cannot show that it reads" in output
     assert main(["ship", "adapters", "-o", "out"]) == 1
 
 
@@ -48,6 +50,43 @@ def test_a_run_that_learns_beats_all_three(task, train, cli):
     all_three = dict.fromkeys(("base", "prompted", "blind"), "better")
     assert outcomes(found := verdict(cli)) == all_three and found["picked_from"] == 5
     assert outcomes(json.loads(cli("eval", "adapters", "--json"))["results"][-1]) == all_three
+
+
+@pytest.mark.parametrize("row", ["greeted", "two_jobs"])
+def test_what_a_turn_or_a_system_prompt_gives_away_is_no_gain(row, train, cli):
+    draw = random.Random(0).choice
+
+    def greeted(n):
+        turns = chat(f"Hi {n}", "Hello"), chat(f"{n}?", draw(["spam", "ham"]))
+        return {"messages": [turn for each in turns for turn in each["messages"]]}
+
+    def two_jobs(n):
+        system, labels = [("Pet?", ["yes", "no"]), ("Colour:", ["red", "blue"])][n % 2]
+        return chat(f"{n}?", draw(labels), system)
+
+    rows = list(map(locals()[row], range(360)))
+    write_rows(train=rows[:120], valid=rows[120:240], test=rows[240:])
+    train()
+    for found in (verdict(cli), json.loads(cli("eval", "adapters", "--json"))["results"][-1]):
+        assert (outcomes(found)["base"], outcomes(found)["blind"] != "better") == ("better", True)
+
+
+def test_a_field_that_is_guessed_is_named(train, cli):
+    draw = random.Random(0).choice
+    pets = [draw(["cat", "dog"]) for _ in range(240)]
+    rows = [chat(f"{n} {p}", json.dumps({"p": p, "s": draw([0, 1])})) for n, p in enumerate(pets)]
+    write_rows(train=rows[:160], valid=rows[160:200], test=rows[200:])
+    train("--mask-prompt")
+    found = json.loads(cli("eval", "adapters", "--json"))["results"][-1]
+    assert {each["name"]: each["is_guessed"] for each in found["fields"]} == {"s": True, "p": False}
+    assert sum(each["right"] for each in found["fields"]) / 2 == pytest.approx(found["score"])
+
+
+def test_the_line_to_try_asks_as_the_rows_do(tiny_args, cli):
+    rows = [{"text": f"q{n} => a{n}"} for n in range(16)]
+    write_rows(train=rows[:8], valid=rows[8:])
+    lora(*tiny_args, "--data", "data")
+    assert "--ignore-chat-template --prompt 'Hello=>'" in cli("show")
 
 
 def test_the_best_goes_by_the_answers_alone_and_masking_is_no_bar_to_comparing(
@@ -119,6 +158,10 @@ def test_a_scorer_chooses_the_best_and_changes_no_weights(train, cli):
     )
     found = verdict(cli, "adapters")
     assert (found["outcome"], found["best"]) == ("better", scores.max())
+    assert main(["ship", "adapters", "-o", "out"]) == 2  # No other scorer stands in for it.
+    assert main(shlex.split(cli("show", "adapters").rpartition("Next: mlx_report")[2])) == 0
+    Path("my.py").write_text("def score(answer, expected): return -len(answer)")
+    train(*flags, "--scorer", "my.py:score", "--resume", "--iters", "210", code=2)
 
 
 def test_a_scorer_that_fails_is_refused_at_the_start_and_later_ends_nothing(tiny_args):

@@ -14,6 +14,7 @@ from ...core.objective import Objective
 from ...core.ranks import get_rank
 from ...evaluate.method import Method
 from ...protection.weights import first_non_finite, load_arrays
+from ...store.files import checksum
 from ...store.layout import WEIGHTS
 from ...system.secrets import Masker
 from ...trainers.mlx_lm import stock
@@ -60,10 +61,8 @@ def train(
     refuse_the_impossible(settings)
     monitored = None if has_other_keys else settings
     _check_monitor(monitored, validates=True, has_grad_norm=True)
-    settings, method = (
-        _with_its_scorers_path(with_iters(settings)),
-        Method.of(settings, settings.scorer),
-    )
+    method = Method.of(settings, settings.scorer)
+    settings = _with_its_scorers_file(with_iters(settings))
     deciding = VAL_SCORE if settings.scorer else VAL_ANSWER_LOSS
     job = Job[Launch](
         settings,
@@ -77,14 +76,13 @@ def train(
         return start(job)
 
 
-def _with_its_scorers_path(settings: LoraRecipe) -> LoraRecipe:
-    """So that a resume finds the file from anywhere."""
+def _with_its_scorers_file(settings: LoraRecipe) -> LoraRecipe:
+    """So that a resume finds the file from anywhere, and sees if it has changed."""
     file, _, function = (settings.scorer or "").rpartition(":")
-    return (
-        settings.changed(scorer=f"{Path(file).expanduser().resolve()}:{function}")
-        if file
-        else settings
-    )
+    if not file:
+        return settings
+    path = Path(file).expanduser().resolve()
+    return settings.changed(scorer=f"{path}:{function}", scorer_checksum=checksum(path))
 
 
 def _check_monitor(monitored: LoraRecipe | None, **reported: bool) -> None:
