@@ -14,9 +14,10 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from tests.support.processes import run
+from mlx_report import find_runs
 
 from .measuring import in_process
+from .smol import float32_smol
 
 WORDS = "please read each line and then say which team should take the case today".split()
 ROWS, ANSWER_TOKENS = 32, 8
@@ -98,13 +99,12 @@ def fine_tune(name, iters):
     flags += ["--model", "model", "--data", "plain", "--train", "--adapter-path", name]
     sys.argv, began = [name, *flags], time.process_time()
     lora.main() if name == "stock" else main(["lora", *flags])
-    return time.process_time() - began, mx.get_peak_memory()
+    earlier = [] if name == "stock" else [find_runs(name)[-1].summary.peak_memory * 1e9]
+    return time.process_time() - began, max([mx.get_peak_memory(), *earlier])
 
 
 def main():
-    # float32, because MLX's CPU back end has no fast path for the model's own bfloat16.
-    model = ["--hf-path", "HuggingFaceTB/SmolLM2-135M-Instruct", "--dtype", "float32"]
-    run(sys.executable, "-m", "mlx_lm", "convert", *model, "--mlx-path", "model")
+    float32_smol("model")
     os.environ["XDG_CACHE_HOME"] = str(Path("cache").resolve())
     write_rows("shared", 170, test=ROWS)
     write_rows("plain", 0, train=400, valid=100, test=ROWS)

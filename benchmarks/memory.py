@@ -24,12 +24,14 @@ CASES = {
 def measure(name, flags):
     from mlx_lm import lora
 
+    from mlx_report import find_runs
     from mlx_report.cli import main
 
     words = f"{ARGUMENTS} --batch-size 1 --save-every 2 --adapter-path {name} {flags}".split()
     sys.argv = [name, *words]
     lora.main() if name == "stock" else main(["lora", *words])
-    return mx.get_peak_memory()
+    earlier = [] if name == "stock" else [find_runs(name)[-1].summary.peak_memory * 1e9]
+    return max([mx.get_peak_memory(), *earlier])  # The launcher counts anew at its first step.
 
 
 def main():

@@ -10,6 +10,7 @@ from hypothesis import settings
 from mlx_report.cli import main
 from tests.support.linux_speed import speed_up_mlx
 from tests.support.processes import ROOT, STARTED
+from tests.support.stand_in import StandIn
 
 # No test may reach a real service, whatever the developer's shell holds.
 for name in [
@@ -71,6 +72,16 @@ def cli(capsys):
         return capsys.readouterr().out
 
     return call
+
+
+@pytest.fixture
+def inbox():
+    server = StandIn("works")
+    server.target = f"json://127.0.0.1:{server.server_port}/private-topic"
+    server.titles = lambda: [body["title"] for _, body in server.bodies]
+    server.severities = lambda: [body["type"] for _, body in server.bodies]
+    yield server
+    server.close()
 
 
 @pytest.fixture(scope="session")

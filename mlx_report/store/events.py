@@ -78,6 +78,9 @@ class Rescore(Event):
     """Validation has changed. Its earlier values cannot be compared with later ones."""
 
 
+MEMORY_AHEAD = "memory_ahead"  # the kind of note that is worth a notice
+
+
 class Note(msgspec.Struct):
     """A finding that a launcher made of the data or the settings, which no curve would show."""
 

@@ -13,17 +13,6 @@ from mlx_report.delivery.companion.stalls import StallWatch
 from mlx_report.store.liveness import wait_for_companion
 from tests.support import readback
 from tests.support.processes import after_step, lora, python, start_lora, wait_for
-from tests.support.stand_in import StandIn
-
-
-@pytest.fixture
-def inbox():
-    server = StandIn("works")
-    server.target = f"json://127.0.0.1:{server.server_port}/private-topic"
-    server.titles = lambda: [body["title"] for _, body in server.bodies]
-    server.severities = lambda: [body["type"] for _, body in server.bodies]
-    yield server
-    server.close()
 
 
 def companions():

@@ -16,7 +16,7 @@ import psutil
 from ...core.messages import describe, tell
 from ...core.objective import loss_key
 from ...core.status import Status
-from ...store.events import Report
+from ...store.events import MEMORY_AHEAD, Checked, Entry, Report, Start
 from ...store.follower import Follower
 from ...store.history import read_history
 from ...store.layout import journal_path
@@ -104,9 +104,11 @@ class _Server:
                     self._relays.wait(None)
             self._relays.name_the_stuck()
             if self._targets:
-                reports = []
+                entries = []
                 with contextlib.suppress(OSError):  # A share that hiccups is no dead trainer.
-                    reports = [entry for entry in follower.read() if isinstance(entry, Report)]
+                    entries = list(follower.read())
+                self._look_for_a_lack_of_memory(entries)
+                reports = [entry for entry in entries if isinstance(entry, Report)]
                 if reports:
                     stalls.note_report()
                     self._look_for_divergence(reports)
@@ -121,6 +123,16 @@ class _Server:
                 if self._bad_losses == _BAD_LOSSES:
                     body = f"Still running, with a loss that is not finite at step {report.step:,}."
                     self._send(f"{self._info.name}: diverging", body, "warning")
+
+    def _look_for_a_lack_of_memory(self, entries: list[Entry]) -> None:
+        """Not in what an earlier start of the run has warned of."""
+        starts = (at for at, entry in enumerate(entries) if isinstance(entry, Start))
+        for entry in entries[max(starts, default=0) :]:
+            if isinstance(entry, Checked):
+                for note in (note for note in entry.notes if note.kind == MEMORY_AHEAD):
+                    self._send(
+                        f"{self._info.name}: will run out of memory", note.message, "warning"
+                    )
 
     def _last_status(self) -> Status:
         """Nobody else will write the page."""

@@ -1,5 +1,8 @@
 """mlx-lm's batch order, with a place in it that can be saved and found again."""
 
+import contextlib
+import itertools
+import time
 from typing import Any
 
 import numpy as np
@@ -7,7 +10,10 @@ import numpy as np
 from ...core.formatting import places
 from ...core.messages import UsageError, tell
 from ...core.ranks import gather, get_rank, get_world_size
+from ...protection.parts import randomness_untouched
 from ...trainers.mlx_lm.training import TrainCall, has_targets
+
+_SECONDS_AHEAD = 30
 
 
 class Batches:
@@ -20,7 +26,7 @@ class Batches:
     def __init__(self, training: TrainCall) -> None:
         self.per_epoch = max(len(training.train_set) // training.args.batch_size, 1)
         self.rows: list[int] = []
-        self.source = training.sources["train"]
+        self.source, self._training = training.sources["train"], training
         self._stock = training.batches("train", loop=True, drawn=self.rows)
         self._drawn, self._shuffle = 0, np.random.get_state()
         self._place_of_step: tuple[int, dict[str, Any]] | None = None
@@ -55,6 +61,22 @@ class Batches:
         raise UsageError(
             f"{self.source.name}: no batch has a token left to learn. Raise --max-seq-length"
         )
+
+    def first_wider_than(self, width: float, steps: int) -> tuple[int, int] | None:
+        """In how many steps of this epoch such a batch comes, and its width.
+
+        Looking ahead tokenizes those rows early, and mlx-lm keeps them.
+        """
+        drawn, deadline = (self._drawn - 1) % self.per_epoch + 1, time.monotonic() + _SECONDS_AHEAD
+        with randomness_untouched(), contextlib.suppress(UsageError):  # A bad row has its own time.
+            np.random.set_state(self._shuffle)
+            epoch = self._training.batches("train", loop=False)
+            for later, (tokens, _) in enumerate(itertools.islice(epoch, drawn, drawn + steps), 1):
+                if tokens.shape[1] > width:
+                    return later, tokens.shape[1]
+                if time.monotonic() > deadline:
+                    break
+        return None
 
     def _next(self) -> Any:
         if self._drawn % self.per_epoch == 0:

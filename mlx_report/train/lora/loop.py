@@ -34,6 +34,7 @@ from . import reports
 from .batches import Batches
 from .display import Display
 from .judging import Judging
+from .memory_watch import MemoryWatch
 from .preflight import preflight
 from .samples import Samples
 from .validation import Validation
@@ -59,6 +60,7 @@ class FineTuneLoop(Training):
         self._method = method
         find_answers(call.sources.values(), settings.answer_after, call.tokenizer)
         self._batches = Batches(call)
+        self._memory = MemoryWatch(call, self._batches)
         self._validation = Validation(call, settings)
         self._samples = Samples(call, settings)
         self._window = reports.Window()
@@ -98,8 +100,8 @@ class FineTuneLoop(Training):
             trained,
             self._steps.session.note_progress,
         )
-        masked = [replace(note, message=self._storable(note.message)) for note in found.notes]
-        self._run.journal.append(Checked(masked))
+        self._notes = [replace(note, message=self._storable(note.message)) for note in found.notes]
+        self._run.journal.append(Checked(self._notes))
         for line in found.lines:
             self._display.print(line)
         self._reporter.log(asked := self._samples.of_the_rows(), self.step)
@@ -157,6 +159,7 @@ class FineTuneLoop(Training):
         every = self._call.args.steps_per_eval
         if is_due := step in (1, self.total) or bool(every and step % every == 0):
             self._validate(self.step)
+        self._memory.before_step()
         self._step_began = self._clock.now()
         return is_due
 
@@ -177,6 +180,9 @@ class FineTuneLoop(Training):
         if on_time or not math.isfinite(loss):
             self._close_window()
         self._display.advance(self.step)
+        if note := self._memory.after_step(self.step, self._batch[0].shape[1]):
+            self._run.journal.append(Checked([*self._notes, note]))
+            self._display.print(f"! {note.message} {note.advice}")
 
     def _close_window(self) -> None:
         self._report()
@@ -189,7 +195,7 @@ class FineTuneLoop(Training):
             "learning_rate": self._call.optimizer.learning_rate.item(),
             "trained_tokens": self._trained_tokens,
             "epoch": self._epochs,
-            **reports.memory(),
+            **reports.memory(self._memory.peak),
         }
         if rows := list(self._window.its_rows):
             source = self._batches.source

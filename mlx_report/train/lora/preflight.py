@@ -22,7 +22,7 @@ from ...trainers.mlx_lm.training import TrainCall
 
 _SECONDS = {"train": 2.0, "valid": 0.5, "test": 0.5}  # for which each split is tokenized
 _LEAST_ROWS = 100  # Checked whatever the time, so that a busy machine hides nothing in a small set.
-_MOMENTS = {"adam": 2, "adamw": 2, "muon": 1, "sgd": 1, "adafactor": 0}  # arrays per weight
+MOMENTS = {"adam": 2, "adamw": 2, "muon": 1, "sgd": 1, "adafactor": 0}  # arrays per weight
 _PAGE_BYTES = 5_000_000
 _MOST_LINES = 6
 
@@ -109,7 +109,7 @@ def _plan(
     if sizes["val_examples"] and not settings.no_keep_best:
         copies += 2
     if not settings.no_checkpoints:
-        copies += 2 * (2 + _MOMENTS.get(settings.optimizer.lower(), 2))
+        copies += 2 * (2 + MOMENTS.get(settings.optimizer.lower(), 2))
     needed = copies * weight_bytes + _PAGE_BYTES
     free = shutil.disk_usage(settings.adapter_path).free
     lines = [

@@ -73,9 +73,9 @@ class Window:
         }
 
 
-def memory() -> dict[str, float]:
+def memory(peak: int) -> dict[str, float]:
     return {
-        "peak_memory": mx.get_peak_memory() / 1e9,
+        "peak_memory": peak / 1e9,
         "active_memory": mx.get_active_memory() / 1e9,
         "cache_memory": mx.get_cache_memory() / 1e9,
     }

@@ -1,0 +1,67 @@
+"""`check --fit` against the runs that it foretells, on a CPU and not on Metal.
+
+It downloads SmolLM2-135M.
+"""
+
+import contextlib
+import io
+import json
+import random
+import time
+
+from examples.tiny import make_model
+from tests.support.tiny import chat, write_rows
+
+from .measuring import in_process
+from .smol import float32_smol
+
+SMALL = "--num-layers 2 --iters 60 --steps-per-eval 30"
+CASES = {
+    "LoRA, short rows": f"{SMALL} --model model --data short",
+    "LoRA, long rows": f"{SMALL} --model model --data long",
+    "DoRA, long rows, accumulating": f"{SMALL} --model model --data long --fine-tune-type dora "
+    "--grad-accumulation-steps 4 --batch-size 1",
+    "full, short rows": f"{SMALL} --model model --data short --fine-tune-type full",
+    "full, long rows, checkpointing": f"{SMALL} --model model --data long --fine-tune-type full "
+    "--grad-checkpoint",
+    "LoRA on 4 bits, short rows": f"{SMALL} --model quantized --data short",
+    "DoRA on 4 bits, short rows": f"{SMALL} --model quantized --data short --fine-tune-type dora",
+    "SmolLM2, LoRA": "--model smol --data short --iters 30 --mask-prompt",
+}
+
+
+def foretold(flags):
+    from mlx_report.cli import main
+
+    began = time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        main(["check", *flags.split(), "--fit", "--json"])
+    return json.loads(printed.getvalue())["fit"], time.perf_counter() - began
+
+
+def real(flags):
+    from mlx_report import find_runs
+    from mlx_report.cli import main
+
+    main(["lora", *flags.split(), "--train"])
+    summary = find_runs()[-1].summary
+    return summary.peak_memory, summary.seconds
+
+
+def main():
+    from mlx_lm import convert
+
+    convert(str(make_model("model", width=128)), "quantized", quantize=True)
+    float32_smol("smol")
+    draw, words = random.Random(0), "one two three four five six seven".split()
+    for folder, most in {"short": 20, "long": 150}.items():
+        texts = (" ".join(draw.choices(words, k=draw.randint(most // 4, most))) for _ in range(256))
+        rows = [chat(text, text[:12]) for text in texts]
+        write_rows(folder, train=rows[:240], valid=rows[240:])
+    for case, flags in CASES.items():
+        (fit, took), (peak, seconds) = in_process(foretold, flags), in_process(real, flags)
+        print(
+            f"{case}: peak {fit['peak_memory'] / peak:.2f} of {peak:.3f} GB, time "
+            f"{fit['seconds'] / seconds:.2f} of {seconds:.0f} s; the check took {took:.0f} s",
+            flush=True,
+        )

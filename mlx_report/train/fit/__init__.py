@@ -1,0 +1,1 @@
+"""Whether a fine-tune fits the memory, and how long it takes, by measuring real steps."""
