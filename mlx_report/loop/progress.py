@@ -39,8 +39,8 @@ class ProgressMeter:
     Args:
         total: The last step, if it is known.
         meters: A mapping of names to meters, or meters that have a `name`.
-        prefix: Text before the step. A mapping in its place holds more meters, as PyTorch
-            training scripts pass them.
+        more: A mapping of further meters, as PyTorch training scripts pass them, or the prefix.
+        prefix: Text before the step.
         formats: Formats by name, such as `.3f`, for the value that a meter computes.
         reset_after_display: The names of the meters that each display resets.
         reporter: Gets the readings of each display, in one `log` call.
@@ -53,7 +53,8 @@ class ProgressMeter:
         self,
         total: int | None = None,
         meters: Mapping[str, Meter] | Iterable[Any] = (),
-        prefix: str | Mapping[str, Meter] = "",
+        more: Mapping[str, Meter] | str = "",
+        prefix: str = "",
         *,
         formats: Mapping[str, str] | None = None,
         reset_after_display: Collection[str] = (),
@@ -63,7 +64,7 @@ class ProgressMeter:
         file: TextIO | None = None,
         clock: Clock = time.monotonic,
     ) -> None:
-        more, self.prefix = (prefix, "") if isinstance(prefix, Mapping) else ({}, prefix)
+        more, self.prefix = (more, prefix) if isinstance(more, Mapping) else ({}, more or prefix)
         self.total = total
         self._reporter, self._ranks, self._clock = reporter, ranks, clock
         self._screen = NotebookScreen() if file is None and is_in_notebook() else Screen(file)

@@ -37,6 +37,13 @@ def test_a_mapping_in_the_third_place_holds_more_meters():
     assert progress.display(9) == "[9/9] loss: 2.0 (2.0) | acc/top1: 0.5 | acc/top5: 1 | eta 0s"
 
 
+def test_more_meters_go_with_a_prefix(capsys):
+    loss = AverageMeter("loss")
+    loss.update(2)
+    ProgressMeter(5, [], {"more": loss}, prefix="Epoch 1 ").display(1)
+    assert "Epoch 1 [1/5] more: 2" in capsys.readouterr().out
+
+
 def test_the_line_the_report_and_the_reset(capsys):
     clock = iter([0, 24]).__next__
     with Reporter() as reporter:
