@@ -2,10 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..store import run as stored
 from ..store.search import runs_below
+
+if TYPE_CHECKING:
+    from ..judge.verdict import Verdict
 
 
 class Run(stored.Run):
@@ -14,18 +17,37 @@ class Run(stored.Run):
     Each part is read when first used and then kept. `refresh` brings in later reports.
     """
 
+    @property
+    def verdict(self) -> "Verdict | None":
+        """Of its validations. None if it has no held-out values by example."""
+        from ..judge.stored import verdict
+
+        return verdict(self)
+
+    def table(self) -> list[dict[str, Any]]:
+        """Its numbers and texts, a row for each step. `pandas.DataFrame` takes it."""
+        from ..views.export import by_step
+
+        return by_step([self]).rows
+
     def _repr_html_(self) -> str:
         from ..views.notebook import run_as_html
 
         return run_as_html(self)
 
 
-class _Runs(list[Run]):
+class Runs(list[Run]):
     """A list that a notebook shows as a table."""
 
     def __getitem__(self, at: Any) -> Any:
         found = super().__getitem__(at)
-        return _Runs(found) if isinstance(at, slice) else found
+        return Runs(found) if isinstance(at, slice) else found
+
+    def table(self) -> list[dict[str, Any]]:
+        """A row for each run, with its settings and results. `pandas.DataFrame` takes it."""
+        from ..views.export import by_run
+
+        return by_run(list(self)).rows
 
     def _repr_html_(self) -> str | None:
         from ..views.notebook import runs_as_html
@@ -33,10 +55,10 @@ class _Runs(list[Run]):
         return runs_as_html(list(self)) if self else None
 
 
-def find_runs(path: str | os.PathLike[str] = ".") -> list[Run]:
+def find_runs(path: str | os.PathLike[str] = ".") -> Runs:
     """The runs at or below a folder, oldest first.
 
     Hidden folders and virtual environments are not searched. A run that cannot be opened is named
     on standard error and left out.
     """
-    return _Runs(runs_below(Path(path), Run))
+    return Runs(runs_below(Path(path), Run))

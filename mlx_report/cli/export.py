@@ -4,24 +4,28 @@ import io
 import sys
 from argparse import Namespace
 
-from ..core.messages import tell
+from ..core.messages import UsageError, tell
 from ..store.files import atomic_file
-from ..views.export import export
+from ..views.export import by_run, by_step, write
 from .paths import newest_run, output_file, runs_at
 
 
 def main(args: Namespace) -> int:
     runs = runs_at([args.path])
-    if runs[1:] and not args.all:
+    if runs[1:] and not (args.all or args.runs):
         count, runs = len(runs), [newest_run(args.path)]
         tell(f"this is only the newest of {count} runs, {runs[0].path}. --all exports them all")
-    options = {"system": args.system, "named": args.all}
+    if args.runs and (args.system or args.rank is not None):
+        raise UsageError("--runs writes a row for each run, and takes no --system or --rank")
+    sheet = (
+        by_run(runs) if args.runs else by_step(runs, args.rank, system=args.system, named=args.all)
+    )
     file_format = args.format or ("jsonl" if str(args.output).endswith(".jsonl") else "csv")
     if args.output in (None, "-", "/dev/stdout"):
-        export(runs, sys.stdout, file_format, args.rank, **options)
+        write(sheet, sys.stdout, file_format)
         return 0
     with atomic_file(output_file(args.output)) as file:
         text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-        export(runs, text, file_format, args.rank, **options)
+        write(sheet, text, file_format)
         text.detach()
     return 0

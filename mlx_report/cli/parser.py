@@ -146,6 +146,7 @@ def _add_reading_commands(commands: Commands) -> None:
     sub.add_argument("--format", choices=("csv", "jsonl"), help="default: by FILE's name, or csv")
     sub.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
     sub.add_argument("--all", action="store_true", help="every run there, not only the newest")
+    sub.add_argument("--runs", action="store_true", help="a row for each run, with its settings")
     sub.add_argument("--rank", type=int, help="whose journal to export (0)")
     sub.add_argument("--system", action="store_true", help="the machine's samples, by seconds")
 

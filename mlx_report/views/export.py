@@ -1,51 +1,88 @@
-"""`export`: a row for each step, at full precision."""
+"""`export`: a row for each step or each run, at full precision."""
 
 import csv
 import json
 import math
 from collections import defaultdict
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
-from ..core.config import json_number
+from ..core.config import flat_config, json_number
 from ..core.formatting import printable
+from ..judge.extremes import all_extremes
 from ..judge.names import labels
+from ..judge.stored import verdict
 from ..media import Text
 from ..store.run import Run
 
+_OF_A_RUN = "run run_id status steps seconds objective best best_step verdict".split()
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001
 
 
-def export(
-    runs: list[Run], file: TextIO, file_format: str, rank: int | None, *, system: bool, named: bool
-) -> None:
-    """Write numbers and texts. With `system`, the machine's samples by `seconds` instead.
+class Sheet(NamedTuple):
+    """Rows by column. A row lacks the cells that are empty."""
+
+    columns: list[str]
+    rows: list[dict[str, Any]]
+
+
+def by_step(
+    runs: list[Run], rank: int | None = None, *, system: bool = False, named: bool = False
+) -> Sheet:
+    """Numbers and texts. With `system`, the machine's samples by `seconds` instead.
 
     With `named`, each row begins with its run's name and id.
     """
-    tables = {run: _rows(run, rank, system=system) for run in runs}
-    axis = "seconds" if system else "step"
-    leading = ["run", "run_id", axis] if named else [axis]
-    columns = {key: key for rows in tables.values() for row in rows.values() for key in row}
+    names, axis, rows = labels(runs), "seconds" if system else "step", []
+    for run in runs:
+        whose = {"run": names[run], "run_id": run.id} if named else {}
+        rows += [
+            (whose | {axis: step}, row)
+            for step, row in sorted(_rows(run, rank, system=system).items())
+        ]
+    return _sheet(["run", "run_id", axis] if named else [axis], rows)
+
+
+def by_run(runs: list[Run]) -> Sheet:
+    """How each ended, its settings, and the last value of each of its metrics."""
+    names, rows = labels(runs), []
+    for run in runs:
+        best, found = run.best, verdict(run)
+        ours: list[Any] = [names[run], run.id, run.status, run.summary.step, run.summary.seconds]
+        ours += [
+            best and best.key,
+            best and best.value,
+            best and best.step,
+            found and found.outcome,
+        ]
+        settings = {
+            k: json.dumps(v) if isinstance(v, list) else v
+            for k, v in flat_config(run.config).items()
+        }
+        results = {f"last/{key}": each.last for key, each in all_extremes(run).items()}
+        rows.append((dict(zip(_OF_A_RUN, ours, strict=True)), settings | results))
+    return _sheet(_OF_A_RUN, rows)
+
+
+def _sheet(leading: list[str], rows: list[tuple[dict[str, Any], dict[str, Any]]]) -> Sheet:
+    """Each row has our cells, and the user's."""
+    columns = {key: key for _, row in rows for key in row}
     for name in leading:
-        while name in columns.values():  # A metric with the name of one of ours makes way.
+        while name in columns.values():  # A key with the name of one of ours makes way.
             columns = {k: f"{c}_" if c.rstrip("_") == name else c for k, c in columns.items()}
-    names = labels(runs)
-    lines = (
-        ([names[run], run.id, step] if named else [step], rows[step])
-        for run, rows in tables.items()
-        for step in sorted(rows)
-    )
+    renamed = [ours | {columns[key]: value for key, value in row.items()} for ours, row in rows]
+    return Sheet([*leading, *columns.values()], renamed)
+
+
+def write(sheet: Sheet, file: TextIO, file_format: str) -> None:
     if file_format == "jsonl":
-        for first, row in lines:
-            cells = {
-                columns[k]: v if isinstance(v, str) else json_number(v) for k, v in row.items()
-            }
-            file.write(json.dumps(dict(zip(leading, first, strict=True)) | cells) + "\n")
+        for row in sheet.rows:
+            cells = {k: json_number(v) if isinstance(v, float) else v for k, v in row.items()}
+            file.write(json.dumps(cells) + "\n")
         return
     writer, on_screen = csv.writer(file), file.isatty()
-    writer.writerow([_cell(name, on_screen) for name in [*leading, *columns.values()]])
-    for first, row in lines:
-        writer.writerow([_cell(value, on_screen) for value in [*first, *map(row.get, columns)]])
+    writer.writerow([_cell(name, on_screen) for name in sheet.columns])
+    for row in sheet.rows:
+        writer.writerow([_cell(row.get(name), on_screen) for name in sheet.columns])
 
 
 def _rows(run: Run, rank: int | None, *, system: bool) -> dict[int, dict[str, Any]]:
