@@ -5,7 +5,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
 
-from mlx_report import Protector, Reporter, Run, set_seeds
+from mlx_report import PerExample, Protector, Reporter, Run, set_seeds
 
 
 def spirals(count):
@@ -26,9 +26,10 @@ def loss_of(model, points, labels):
 
 
 def accuracy_of(model):
-    correct = model.eval()(val_points).argmax(axis=1) == val_labels
+    """By example, which gives the run a verdict. Wherever a number is wanted, it is the mean."""
+    is_right = model.eval()(val_points).argmax(axis=1) == val_labels
     model.train()
-    return correct.mean()
+    return PerExample(is_right)
 
 
 set_seeds(0)
@@ -43,9 +44,13 @@ with Protector(model, optimizer, reporter, resume=True, save_every=100) as prote
         optimizer.update(model, gradients)
         mx.eval(model.state, optimizer.state)
         reporter.log({"train_loss": loss}, step)
-        if step % 50 == 0:
+        if step == 1 or step % 50 == 0:
             reporter.log({"val_acc": accuracy_of(model)}, step)
 
-best = Run(reporter.path).best
+run = Run(reporter.path)
+best = run.best
 reloaded = network().load_weights(str(best.path / "adapters.safetensors"))
 print(f"Best accuracy {best.value:.3f}, at step {best.step}; reloaded {accuracy_of(reloaded):.3f}")
+
+
+print(f"Against its first report, it is {run.verdict.outcome}")

@@ -27,6 +27,7 @@ from .media import Image as Image
 from .media import Table as Table
 from .media import Text as Text
 from .media import Video as Video
+from .media.per_example import PerExample as PerExample
 from .protection.guards import BestCheckpoint as BestCheckpoint
 from .protection.guards import DivergenceGuard as DivergenceGuard
 from .protection.guards import EarlyStopping as EarlyStopping

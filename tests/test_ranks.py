@@ -133,6 +133,44 @@ def test_a_job_is_one_run(ranks, backend, capsys):
     assert "Rank 1 is a straggler: 40 tokens/s" in capsys.readouterr().out
 
 
+PROTECTED_LOOP = """
+    import os, pathlib
+    import mlx.core as mx, mlx.nn as nn, mlx.optimizers as optim
+    from mlx_report import *
+    folder, stops_at = sys.argv[1], int(sys.argv[2])
+    mx.random.seed(0)
+    model, optimizer = nn.Linear(2, 1), optim.Adam(0.05)
+    mx.random.seed(RANK)
+    held_out = mx.random.normal((30, 2))
+    errors = lambda x: (model(x)[:, 0] - x.sum(1)) ** 2
+    reporter = Reporter(log_dir=folder, monitor="val_loss")
+    with Protector(model, optimizer, reporter, resume=True, save_every=4) as protector:
+        for step in protector.steps(20):
+            batch = mx.random.normal((4, 2))
+            _, gradients = nn.value_and_grad(model, lambda: errors(batch).mean())()
+            optimizer.update(model, nn.average_gradients(gradients))
+            mx.eval(model.state, optimizer.state)
+            own = PerExample(errors(held_out))
+            reporter.log({"val_loss": own.reduce(), "val_error": own}, step)
+            if (RANK, step) == (1, stops_at):
+                protector.stop()
+    pathlib.Path(f"{folder}-{stops_at}").write_text(repr([protector.step, model.weight.tolist()]))
+"""
+
+
+def test_a_protected_loop_stops_resumes_and_is_judged_on_both_ranks(cli):
+    for arguments in ("whole", 0), ("adapters", 7), ("adapters", 0):
+        ring_of_two(PROTECTED_LOOP, *map(str, arguments))
+    for disk in Path().glob("mac*"):
+        assert json.loads((disk / "adapters-7").read_text())[0] == 7
+        assert (disk / "adapters-0").read_text() == Path("mac0/whole-0").read_text()
+    (alone,), together = find_runs("mac0/adapters"), copied_together()
+    by_rank = together.judged_by("val_error")
+    for verdict in (alone.verdict, together.verdict, by_rank.verdict):
+        assert (verdict.outcome, verdict.base.examples) == ("better", 60)
+        assert verdict.base.value == pytest.approx(alone.series("val_loss")[1][0])
+
+
 def test_a_group_that_is_passed_in_needs_no_variables():
     launch(
         2,

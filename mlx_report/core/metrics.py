@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 Mode = Literal["min", "max"]
 # Of the stored results that a metric comes from. A validation's hold its task's, if it had one.
-ResultKind = Literal["validation", "loss", "task", "drift"]
+ResultKind = Literal["validation", "loss", "task", "drift", "logged"]
 ENOUGH_EXAMPLES = 25  # With fewer, the intervals cover less often than they say.
 
 
@@ -105,6 +105,11 @@ def metric_for(key: str) -> Metric | None:
     if key in ("val_loss", "val_perplexity"):
         return VAL_NLL
     return OF_EVAL.get(key) or OF_A_VALIDATION.get(key)
+
+
+def logged_metric(key: str, mode: Mode) -> Metric:
+    """For a loop's own key. A loss goes by a model's tokens, and a score does not."""
+    return Metric(key, key, mode, "logged", attrgetter("total"), is_by_token=mode == "min")
 
 
 def name_of_metric(key: str) -> str:

@@ -83,6 +83,10 @@ def split_of(key: str) -> Split | None:
     return _meaning(key).split
 
 
+def is_of_training(key: str) -> bool:
+    return split_of(key) == "train" or loss_key([key], "train") == key
+
+
 def loss_key(keys: Iterable[str], split: Split) -> str | None:
     """The key that holds a split's loss. A bare `loss` is the training loss."""
     losses = [key for key in keys if _meaning(key).words == ("loss",)]

@@ -1,9 +1,9 @@
 """The ranking of stored runs, and in words what keeps them from having one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from ..core.metrics import VAL_NLL, metric_for
+from ..core.metrics import OF_EVAL, VAL_NLL
 from ..core.objective import Objective
 from ..store.run import Run
 from . import likeness, stored
@@ -35,10 +35,9 @@ def contest(ranked: list[Run]) -> Contest:
     objective = next((run.objective for run in bests), None)
     if len(bests) < 2 or objective is None:
         return Contest("unmeasured", list(bests))
-    metric = metric_for(objective.key)
+    metric = stored.metric_of(objective, bests)
     if metric is None:
         return contest_of(dict.fromkeys(bests, Measurement(VAL_NLL)), objective)
-    metric = replace(metric, mode=objective.mode)
     measured = {run: stored.measurement(run, metric, best.step) for run, best in bests.items()}
     return contest_of(measured, objective)
 
@@ -60,12 +59,13 @@ def contest_of(measured: Mapping[Run, Measurement], objective: Objective) -> Con
 def _unlike(measured: Mapping[Run, Measurement], objective: Objective) -> list[str]:
     """The examples' own scores decide where there are any, and otherwise the settings."""
     runs, measurements = list(measured), list(measured.values())
-    metric, shared = metric_for(objective.key), on_shared_examples(measurements)
-    is_scored, is_evaluated = all(measurements), metric is not None and metric.kind != "validation"
+    metric, shared = stored.metric_of(objective, runs), on_shared_examples(measurements)
+    is_scored, is_evaluated = all(measurements), objective.key in OF_EVAL
     is_by_token = (metric is None or metric.is_by_token) and (is_scored or objective.mode == "min")
     unlike = []
     share_little = not is_scored or 2 * len(shared[0]) < min(map(len, measurements))
-    if share_little and ((is_scored and is_evaluated) or likeness.have_different_data(runs)):
+    may_differ = share_little or any(each.goes_by_place for each in measurements)
+    if may_differ and ((is_scored and is_evaluated) or likeness.have_different_data(runs)):
         unlike.append("held-out data" if is_evaluated else "validation data")
     if is_by_token and likeness.have_different_models(runs):
         unlike.append("models")

@@ -15,6 +15,9 @@ from .intervals import Difference
 Side = Literal["tuned", "base", "prompted", "blind", "base_blind"]
 
 
+BY_PLACE = "\0"  # begins the id of an example that is known only by its place in an array
+
+
 class Part(NamedTuple):
     """An example's part in a metric. A row with two copies, or two turns, is one example."""
 
@@ -76,6 +79,11 @@ class Measurement:
     def scale(self) -> Hashable:
         """Two means can stand in one column only if this is equal."""
         return frozenset((each, part.scored_as) for each, part in self.parts.items())
+
+    @property
+    def goes_by_place(self) -> bool:
+        """Then nothing shows that another model's examples are the same ones."""
+        return any(each.startswith(BY_PLACE) for each in self.parts)
 
     def weighed_as(self, other: "Measurement") -> Self:
         """The same answers may have other tokens after another prompt."""

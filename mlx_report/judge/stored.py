@@ -6,10 +6,12 @@ from typing import Any
 
 from msgspec import structs
 
-from ..core.metrics import VAL_ANSWER_LOSS, Metric
+from ..core.metrics import VAL_ANSWER_LOSS, Metric, logged_metric, metric_for
+from ..core.objective import Objective
 from ..store.results import Basis, Drift, Losses, Task, Usage
 from ..store.run import Run
 from ..store.weights import weights_of
+from . import logged
 from .measurement import Measurement
 from .verdict import Evaluation, Verdict
 
@@ -22,9 +24,19 @@ def validation(run: Run, step: int) -> Losses | None:
 
 def measurement(run: Run, metric: Metric, step: int) -> Measurement:
     """It is empty if the run does not have the metric by example."""
+    if metric.kind == "logged":
+        return logged.measurement(run, metric, step)
     if metric.kind == "validation":
         return Measurement.of(metric, validation(run, step))
     return Measurement.of(metric, _results(run, metric.kind, step))
+
+
+def metric_of(objective: Objective, runs: Collection[Run]) -> Metric | None:
+    """The one that tests an objective, if any of the runs has it by example."""
+    if any(logged.steps_of(run, objective.key) for run in runs):
+        return logged_metric(objective.key, objective.mode)
+    metric = metric_for(objective.key)
+    return metric and replace(metric, mode=objective.mode)
 
 
 def verdict(run: Run) -> Verdict | None:
@@ -33,6 +45,8 @@ def verdict(run: Run) -> Verdict | None:
     If none were, it is of the step that had the lowest loss.
     """
     history = run.journals.history()
+    if not history.validations:
+        return logged.verdict(run)
     trained = {step for step in history.validations if step > 0}
     kept = weights_of(run, lambda each: each.step in trained and each.kind != "rolled back")
     step = next((each.step for each in kept), None)

@@ -91,6 +91,7 @@ class Verdict:
         leaked: How many rows are left out, because they were trained on.
         picked_from: The number of weights that these were the best of. The intervals allow for it.
         setup: None for results from before there were other controls than the base.
+        first_step: For a loop's own examples, that of the report which stands for the base.
     """
 
     controls: tuple[Control, ...]
@@ -98,6 +99,7 @@ class Verdict:
     step: int | None = None
     picked_from: int = 1
     setup: Controls | None = None
+    first_step: int | None = None
 
     @property
     def base(self) -> Control:

@@ -3,21 +3,31 @@
 import dataclasses
 import re
 from collections.abc import Container, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.arrays import element_count, explain, to_number
 from ..core.formatting import encodable
 from ..core.limits import MAX_DEPTH, MAX_KEY_LENGTH, MAX_KEYS, MAX_STEP, SPARE_KEYS
 from ..core.messages import warn
 from . import Histogram, Media, as_media, of_large_array
+from .per_example import PerExample
 
 SHORT_VECTOR = 32  # Up to here each element is a series; beyond, the array is a histogram.
+Leaf = float | Media | PerExample
 _PLAIN = {float, int}
 _TOO_MANY = f"a run may have at most {MAX_KEYS:,} keys"
 
 
 class _PastLimit(ValueError):
     """Nothing more under this top-level key is worth walking."""
+
+
+class Flat(NamedTuple):
+    """A report by key. The means of its `examples` are among its `values`."""
+
+    values: dict[str, float]
+    media: dict[str, Media]
+    examples: dict[str, PerExample]
 
 
 class Flattener:
@@ -28,7 +38,7 @@ class Flattener:
         self.keys: set[str] = set()
         self._warned: set[str] = set()
 
-    def flatten(self, report: Mapping[Any, Any]) -> tuple[dict[str, float], dict[str, Media]]:
+    def flatten(self, report: Mapping[Any, Any]) -> Flat:
         """Split a report into numbers and media, leaving out what cannot be logged."""
         flat: dict[str, Any] = {}
         for name, value in report.items():
@@ -43,10 +53,12 @@ class Flattener:
                 self._warn_once(str(limit), f"cannot log {str(name)[:80]!r}: {limit}")
                 leaves = {key: leaf for key, leaf in leaves.items() if key in self.keys}
             flat |= leaves
+        examples = {key: each for key, each in flat.items() if isinstance(each, PerExample)}
+        flat |= {key: float(each) for key, each in examples.items()}
         media = {key: flat.pop(key) for key in list(flat) if type(flat[key]) not in _PLAIN}
-        return flat, media
+        return Flat(flat, media, examples)
 
-    def _leaves(self, key: str, value: Any, depth: int) -> Iterator[tuple[str, float | Media]]:
+    def _leaves(self, key: str, value: Any, depth: int) -> Iterator[tuple[str, Leaf]]:
         if depth > MAX_DEPTH:
             raise _PastLimit(f"values may nest at most {MAX_DEPTH} deep")
         try:
@@ -86,9 +98,9 @@ class Flattener:
             warn(message)
 
 
-def _convert(value: Any) -> float | Media | Mapping[Any, Any]:
+def _convert(value: Any) -> Leaf | Mapping[Any, Any]:
     """A leaf, or the children of a container by name."""
-    if isinstance(value, Mapping | Media):
+    if isinstance(value, Mapping | Media | PerExample):
         return value
     if (media := as_media(value)) is not None:
         return media
@@ -106,7 +118,7 @@ def _convert(value: Any) -> float | Media | Mapping[Any, Any]:
     return number if abs(number) < 2**63 else float(number)
 
 
-def _convert_sequence(items: list[Any] | tuple[Any, ...]) -> float | Media | Mapping[Any, Any]:
+def _convert_sequence(items: list[Any] | tuple[Any, ...]) -> Leaf | Mapping[Any, Any]:
     if not items:
         raise ValueError("it is empty")
     if len(items) == 1:

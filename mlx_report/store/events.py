@@ -121,6 +121,14 @@ class Scored(Event):
     examples: int | None = None
 
 
+class Examples(Event):
+    """Names the file with each example's part in a key of the next report."""
+
+    step: Step
+    key: str
+    file: str
+
+
 class End(Event, omit_defaults=True):
     """The run's outcome. `summary` saves a reader from going through the journal."""
 

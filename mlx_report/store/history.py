@@ -27,6 +27,7 @@ from .events import (
     Checkpoint,
     End,
     Event,
+    Examples,
     Note,
     Pause,
     Report,
@@ -72,6 +73,7 @@ class History:
         self.worst_batches: dict[int, Batch] = {}  # by the step of their report
         self.saved: dict[int, int] = {}  # the checksums of the numbered files, by step
         self.validations: dict[int, Scored] = {}  # by step
+        self.examples: dict[tuple[str, int], Examples] = {}  # by key and step
         self.evaluations = Evaluations()
         self._rows, self._steps, self._seconds = Columns(), array("q"), array("d")
         self._media: dict[str, list[tuple[int, int, Description]]] = defaultdict(list)
@@ -128,6 +130,8 @@ class History:
                 self.validations[step] = event
             case Scored():
                 self.evaluations.add(len(self._rows), event)
+            case Examples(key=key, step=step):
+                self.examples[key, step] = event
             case Rescore():
                 self._comparable_from = len(self._rows)
             case End():
@@ -138,6 +142,7 @@ class History:
                 self.rollbacks.add(len(self._rows), step)
                 self.step = step
                 self.validations = {at: each for at, each in self.validations.items() if at <= step}
+                self.examples = {at: each for at, each in self.examples.items() if at[1] <= step}
                 self.evaluations.roll_back(step)
         self.last_time = event.time
 

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
+from ..core.formatting import encodable
 from ..core.messages import tell
 from ..core.metrics import ResultKind
-from .events import Scored
+from ..media.per_example import PerExample
+from .events import Examples, Scored
 from .layout import SCORES
 
 _FILE_NAME = re.compile(rf"{SCORES}/[0-9a-f]+\.json")
@@ -198,19 +201,44 @@ class Drift(msgspec.Struct):
     basis: Basis | None = None
 
 
-Results = TypeVar("Results", Losses, Task, Drift)
+class Logged(msgspec.Struct, omit_defaults=True):
+    """A loop's own `PerExample`. Without `ids`, the examples go by their places."""
+
+    values: list[float]
+    weights: list[float] | None = None
+    ids: list[str] | None = None
+
+
+Results = TypeVar("Results", Losses, Task, Drift, Logged)
 
 
 def to_store(
     run: Path, step: int, kind: ResultKind, results: Results, **about: Any
 ) -> tuple[Scored, list[tuple[Path, bytes]]]:
     """The arguments of `Journal.append`. `about` are further fields of the event."""
-    data = msgspec.json.encode(results)
-    name = f"{SCORES}/{hashlib.sha256(data).hexdigest()[:32]}.json"
+    name, data = _as_a_file(results)
     return Scored(step, kind, name, **about), [(run / name, data)]
 
 
-def read_results(run: Path, scored: Scored | None, shape: type[Results]) -> Results | None:
+def examples_to_store(
+    run: Path, step: int, key: str, examples: PerExample
+) -> tuple[Examples, list[tuple[Path, bytes]]]:
+    """The arguments of `Journal.append`."""
+    weights = None if (examples.weights == 1).all() else examples.weights.tolist()
+    values = np.nan_to_num(examples.values).tolist()  # One with no weight may be NaN.
+    ids = examples.ids and list(map(encodable, examples.ids))
+    name, data = _as_a_file(Logged(values, weights, ids))
+    return Examples(step, key, name), [(run / name, data)]
+
+
+def _as_a_file(results: msgspec.Struct) -> tuple[str, bytes]:
+    data = msgspec.json.encode(results)
+    return f"{SCORES}/{hashlib.sha256(data).hexdigest()[:32]}.json", data
+
+
+def read_results(
+    run: Path, scored: Scored | Examples | None, shape: type[Results]
+) -> Results | None:
     """A file that is missing or damaged is named, and is None."""
     if scored is None or not _FILE_NAME.fullmatch(scored.file):
         return None

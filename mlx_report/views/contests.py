@@ -3,7 +3,7 @@
 import statistics
 
 from ..core.formatting import counted, number
-from ..core.metrics import OF_EVAL, metric_for
+from ..core.metrics import OF_EVAL
 from ..findings.comparison import Comparison, better_at_the_task
 from ..judge.names import labels
 from ..judge.ranking import Margin
@@ -38,11 +38,13 @@ def of_comparison(comparison: Comparison) -> Statement:
         if lacking:
             whose = names[lacking[0]] if len(lacking) == 1 else f"{len(lacking):,} runs"
             cause = f"there are no scores by example for {whose}"
-        if metric_for(leader.best.key) is None:
-            cause = f"{leader.best.key} is not kept by example"
         untested = [f"The lead may be luck. It is untested, since {cause}."]
         if leader.best.key == "val_loss" and all(map(_mlx_lm_can_load, contest.order)):
             untested.append("`mlx_report eval`, and then --monitor eval/nll, would test it.")
+        elif not any(
+            run.launcher or "imported_from" in run.environment for run in lacking or [leader]
+        ):
+            untested.append(f"Log {leader.best.key} as PerExample(values) to have it tested.")
         has_rivals = len(contest.order) > 1
         return Statement("Winner:", words, details=(*untested, *groups) if has_rivals else ())
     details = [

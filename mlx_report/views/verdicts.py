@@ -77,6 +77,8 @@ def _with_next_step(said: Statement, found: Verdict, run: Run, folder: str | Non
         if folder and can_be_scored
         else None
     )
+    if found.first_step is not None:
+        return said
     if found.base.metric is SCORE:
         return said._replace(action=action)
     caveat = (
@@ -115,6 +117,7 @@ def statement(label: str, found: Verdict, unit: str, task: Task | None = None) -
     """With the figures of each control. `unit` is what its examples are called."""
     base, metric = found.base, found.base.metric
     subject = "Loss without padding" if metric is NLL else metric.heading.capitalize()
+    subject = metric.key if metric.kind == "logged" else subject
     subject = f"Score by {task.scorer}" if task else subject
     details = [f"{subject} {figure(base, base.tuned)}, on {counted(base.examples, unit)}, against:"]
     for each in found.controls:
@@ -132,6 +135,8 @@ def figure(control: Control, value: float) -> str:
 
 def name_of(control: Control, found: Verdict, task: Task | None = None) -> str:
     setup = found.setup
+    if found.first_step is not None:
+        return f"its first report, of step {found.first_step:,}"
     if control.name == "base" or setup is None:
         return "the base"
     if control.name == "prompted":
@@ -171,10 +176,11 @@ def control_rows(evaluation: Evaluation, found: Verdict, metrics: list[Metric]) 
 def words_for(found: Verdict) -> str:
     """What the controls say together, the most telling first."""
     base, prompted, blind = found.base, found.control("prompted"), found.control("blind")
+    start = "the base" if found.first_step is None else "at its start"
     if math.isinf(base.interval.high) and base.outcome == "tie":
-        return "too few examples to tell it from the base"
-    if base.outcome != "better":
-        return "worse than the base" if base.outcome == "worse" else "no better than the base"
+        return "too few examples to tell"
+    if base.outcome != "better" or found.first_step is not None:
+        return f"{'no better' if base.outcome == 'tie' else base.outcome} than {start}"
     if blind and blind.outcome != "better" and not blind.is_undecided:
         return "it learned what answers look like, not which one fits"
     if prompted and prompted.outcome != "better":
@@ -195,7 +201,9 @@ def remarks(found: Verdict, task: Task | None = None) -> list[str]:
     picks = f", and allow for picking the best of {found.picked_from:,}" * (found.picked_from > 1)
     said = [f"The ranges are 95% intervals of the difference{picks}."]
     said += caveats(found.base.has_too_few, found.leaked)
-    if found.setup is None:
+    if found.first_step is not None:
+        said.append("It was not tested against always giving the commonest answer.")
+    elif found.setup is None:
         said.append("It was not tested against a prompt, or against ignoring the question.")
     else:
         said += [f"No {name} control: {why}." for name, why in found.setup.left_out.items()]

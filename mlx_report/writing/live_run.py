@@ -1,6 +1,7 @@
 """A run that is being written: its journal, and the threads behind it."""
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -15,7 +16,7 @@ from ..core.callback import outcome
 from ..core.formatting import encodable
 from ..core.limits import MAX_STEP
 from ..core.messages import tell, warn
-from ..core.objective import Objective
+from ..core.objective import Objective, is_of_training
 from ..core.status import STATUSES, Status
 from ..delivery.relays import Relays
 from ..media import Media
@@ -26,6 +27,7 @@ from ..store.journal import Journal
 from ..store.layout import Header
 from ..store.media import MediaFolder
 from ..store.record import RunInfo
+from ..store.results import examples_to_store
 from ..system.clock import TrainingClock
 from ..system.exit_hooks import ExitHooks
 from ..system.sampler import SAMPLED_KEYS, Sampler, default_probes
@@ -155,11 +157,15 @@ class LiveRun:
         return True
 
     def write(self, report: Mapping[Any, Any], step: int) -> None:
-        values, media = self._flattener.flatten(report)
+        values, media, examples = self._flattener.flatten(report)
         self.last_step, self._this_thread.trains, self._last_thread = step, True, get_ident()
         for observer in self.observers:
             observer(step, values)
         self.clock.now()  # After a sleep, the pause goes into the journal before this report.
+        for key, each in examples.items():
+            # A training batch has other examples each time, so nothing could be set beside them.
+            if math.isfinite(values[key]) and not is_of_training(key):
+                self.journal.append(*examples_to_store(self.info.path, step, key, each))
         now = time.time()
         if values or media:
             self._append(Report(step, now, values), media)

@@ -17,7 +17,7 @@ from mlx_report.media.values import Flattener, to_step
 
 
 def flatten(report):
-    return Flattener().flatten(report)
+    return Flattener().flatten(report)[:2]
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_past_a_limit_the_value_is_refused(report, limit):
 def test_the_number_of_keys_is_bounded_but_known_keys_go_on():
     flattener = Flattener()
     with pytest.warns(RuntimeWarning, match="at most 10,000 keys") as caught:
-        values, _ = flattener.flatten({f"k{i}": i for i in range(MAX_KEYS + 50)})
+        values, _, _ = flattener.flatten({f"k{i}": i for i in range(MAX_KEYS + 50)})
     assert (len(values), len(caught)) == (MAX_KEYS, 1)
     assert flattener.flatten({"new10": 1, "k0": 2})[0] == {"k0": 2}
 

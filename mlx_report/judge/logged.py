@@ -1,0 +1,61 @@
+"""What a loop has logged by example, and the verdict that it gives."""
+
+from ..core.metrics import Metric, logged_metric
+from ..core.objective import Objective, usual_objectives
+from ..store.results import Logged, read_results
+from ..store.run import Run
+from .intervals import ALPHA
+from .measurement import BY_PLACE, Measurement, Part
+from .verdict import Control, Verdict
+
+
+def steps_of(run: Run, key: str) -> list[int]:
+    """Those at which it has the key by example."""
+    return sorted(step for own, step in run.journals.history().examples if own == key)
+
+
+def measurement(run: Run, metric: Metric, step: int) -> Measurement:
+    """Of all the ranks whose journals are here. A rank that only repeats the first adds nothing."""
+    parts: dict[str, Part] = {}
+    first = _files(run, run.ranks[0], metric.key)
+    for rank in run.ranks:
+        if rank == run.ranks[0] or not _files(run, rank, metric.key).items() <= first.items():
+            line = run.journals.history(rank).examples.get((metric.key, step))
+            if logged := read_results(run.path, line, Logged):
+                parts = _parts(logged, rank) | parts
+    return Measurement(metric, parts)
+
+
+def _files(run: Run, rank: int, key: str) -> dict[int, str]:
+    lines = run.journals.history(rank).examples.values()
+    return {each.step: each.file for each in lines if each.key == key}
+
+
+def _parts(logged: Logged, rank: int) -> dict[str, Part]:
+    """An array of another length is of other examples."""
+    count = len(logged.values)
+    ids = logged.ids or [f"{BY_PLACE}{rank} {count} {at}" for at in range(count)]
+    rows = zip(ids, logged.values, logged.weights or [1.0] * count, strict=True)
+    return {each: Part(value * weight, weight) for each, value, weight in rows if weight}
+
+
+def verdict(run: Run) -> Verdict | None:
+    """Its best report against its first: by its objective, or else by another held-out key."""
+    keys = dict.fromkeys(key for key, _ in run.journals.history().examples)
+    own = run.objective
+    objective = own if own and own.key in keys else next(iter(usual_objectives(keys)), None)
+    if objective is None or len(steps := steps_of(run, objective.key)) < 2:
+        return None
+    first, *later = steps
+    step = run.best.step if run.best and run.best.step in later else _best_of(run, objective, later)
+    metric = logged_metric(objective.key, objective.mode)
+    start, tuned = measurement(run, metric, first), measurement(run, metric, step)
+    base = Control.of("base", start, tuned, ALPHA / len(later))
+    if base is None:
+        return None
+    return Verdict((base,), step=step, picked_from=len(later), first_step=first)
+
+
+def _best_of(run: Run, objective: Objective, steps: list[int]) -> int:
+    values = dict(zip(*(column.tolist() for column in run.series(objective.key)), strict=True))
+    return min(steps, key=lambda step: objective.cost(values.get(step)))

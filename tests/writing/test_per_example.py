@@ -1,0 +1,148 @@
+"""`PerExample`: a verdict and a tested winner for any loop."""
+
+import csv
+import io
+import json
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from mlx_report import EarlyStopping, PerExample, Protector, Reporter, Run, StopTraining, find_runs
+from tests.support import readback
+
+
+def right(share, seed=0, count=200):
+    return np.random.default_rng(seed).random(count) < share
+
+
+def logged(name, reports, key="val_acc", **options):
+    with Reporter(name=name, **options) as reporter:
+        for step, values in enumerate(reports):
+            reporter.log({key: PerExample(values)}, step)
+    return Run(reporter.path)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        mx.array,
+        torch.tensor,
+        list,
+        lambda each: mx.array(each, mx.bfloat16)[:, None],
+        lambda each: [mx.array(each[:3]), mx.array(each[3:])],
+        lambda each: {f"row {at}": mx.array(value) for at, value in enumerate(each)},
+    ],
+)
+def test_trackers_get_the_weighted_mean(form):
+    with Reporter("tensorboard") as reporter:
+        reporter.log({"val": {"acc": PerExample(form([1, 0, 1, 1]), form([1, 4, 1, 2]))}}, 3)
+    assert readback.tensorboard(".") == readback.single_precision(
+        readback.journal(Run(reporter.path))
+    )
+    assert Run(reporter.path).table() == [{"step": 3, "val/acc": 0.5}]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        ([[1, 2], [3, 4]],),
+        (["a"],),
+        ([1, 2], [1]),
+        ([1], [-1]),
+        ({1: 1, "1": 0},),
+        ({"a": 1}, {"b": 1}),
+    ],
+)
+def test_what_is_not_one_number_for_each_example_is_refused(given):
+    with pytest.raises((TypeError, ValueError)):
+        PerExample(*given)
+
+
+@pytest.mark.parametrize(("share", "outcome"), [(0.8, "better"), (0.5, "tie"), (0.2, "worse")])
+def test_the_verdict_is_against_the_first_report(share, outcome, cli):
+    reports = [right(0.5), right(share, 1), right(share, 2)]
+    found = logged("a", reports).verdict
+    assert (found.outcome, found.picked_from) == (outcome, 2)
+    assert (found.base.value, found.base.tuned) == (
+        reports[0].mean(),
+        max(map(np.mean, reports[1:])),
+    )
+    assert json.loads(cli("show", "--json"))["verdict"]["outcome"] == outcome
+    assert "than at its start" in cli("show") and cli("html", "--share")
+
+
+def test_the_best_of_many_lucky_reports_is_no_gain():
+    runs = [logged(str(n), [right(0.5, 50 * n + at) for at in range(30)]) for n in range(20)]
+    assert sum(run.verdict.outcome == "better" for run in runs) <= 1
+
+
+def test_there_is_none_without_the_same_examples_twice():
+    assert logged("once", [right(0.5)]).verdict is None
+    assert logged("longer", [right(0.1), right(0.9, count=201)]).verdict is None
+    assert logged("batches", [right(0.1), right(0.9)], "train_acc").verdict is None
+    assert logged("spoiled", [right(0.1), [np.nan] * 200]).verdict is None
+
+
+@pytest.mark.parametrize("key", ["val_loss", "val_error"])
+def test_compare_tests_the_leader_on_the_ids_that_runs_share(key, cli):
+    losses = np.random.default_rng(0).random(100)
+    logged("a", [dict(enumerate(losses + 1)), dict(enumerate(losses))], key)
+    logged(
+        "b",
+        [dict(enumerate(losses + 1)), dict(enumerate(losses[:80] + 0.1 * right(0.5)[:80]))],
+        key,
+    )
+    found = json.loads(cli("compare", "--json"))
+    assert (found["outcome"], found["examples"], found["winner"]["name"]) == ("win", 80, "a")
+
+
+def test_arrays_of_other_data_do_not_compare(cli):
+    for name, share in {"easy": 0.9, "hard": 0.5}.items():
+        logged(name, [right(0.1), right(share)], config={"data": name})
+    assert json.loads(cli("compare", "--json"))["outcome"] == "not_comparable"
+
+
+def test_a_guard_gets_the_mean_from_a_callbacks_dict():
+    with Reporter() as reporter:
+        guard = EarlyStopping(1, wrapped_callback=reporter)
+        with pytest.raises(StopTraining):
+            for step, share in enumerate([0.3, 0.9, 0.5]):
+                guard.on_val_loss_report({"iteration": step, "val_acc": PerExample(right(share))})
+    assert (Run(reporter.path).verdict.step, Run(reporter.path).verdict.outcome) == (1, "better")
+
+
+def test_a_resume_takes_back_the_examples_after_its_checkpoint():
+    def train(shares, *, dies):
+        mx.random.seed(0)
+        reporter = Reporter()
+        with Protector(nn.Linear(1, 1), optim.SGD(1), reporter, resume=True, save_every=2) as guard:
+            for step in guard.steps(4):
+                if step in shares:
+                    reporter.log({"val_acc": PerExample(right(shares[step]))}, step)
+                if dies and step == 3:
+                    raise MemoryError
+
+    with pytest.raises(MemoryError):
+        train({1: 0.3, 3: 1.0}, dies=True)
+    train({4: 0.7}, dies=False)
+    (run,) = find_runs()
+    assert (run.verdict.step, run.verdict.base.tuned) == (4, right(0.7).mean())
+
+
+def test_a_sweep_is_a_data_frame(cli):
+    for rate, share in {0.1: 0.9, 0.2: 0.5}.items():
+        logged("a", [right(0.5), right(share)], config={"optim": {"rate": rate}, "best": "=mine"})
+    frame = pd.DataFrame(find_runs().table())
+    assert frame[["optim.rate", "best", "best_", "verdict"]].values.tolist() == [
+        [0.1, right(0.9).mean(), "=mine", "better"],
+        [0.2, right(0.5).mean(), "=mine", "tie"],
+    ]
+    rows = list(csv.DictReader(io.StringIO(cli("export", "--runs"))))
+    assert [(float(row["last/val_acc"]), row["best_"]) for row in rows] == [
+        (each, "'=mine") for each in frame["best"]
+    ]
