@@ -34,6 +34,7 @@ FLAGS: Flags = {
         "metavar": "NAME",
         "help": "With --write: that of the files that are not Unicode, such as shift_jis.",
     },
+    "--train-mode": {"metavar": "MODE", "help": "For `lm-lora`: dpo, orpo or grpo. Pairs need none."},
     "--fit": {
         "action": "store_true",
         "help": "Also measure real steps: whether the run fits the memory, and how long it takes.",
@@ -79,7 +80,7 @@ def main(argv: list[str]) -> int:
     if not own["json"]:
         view.show_check(checked, settings.max_seq_length)
         if checked.copy is not None:
-            view.show_copy(own["write"], checked.copy, is_masked=bool(settings.mask_prompt))
+            view.show_copy(own["write"], checked.copy, checked.train_mode, is_masked=bool(settings.mask_prompt))
     has_no_copy = options.write is not None and checked.copy is None
     is_unreadable = has_no_copy or any(
         p.kind == "needs_conversion" for p in checked.report.problems

@@ -225,7 +225,7 @@ def _add_held_out_flags(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--examples", type=_count_or_all, default=500, metavar="N", help=examples)
     asking = "answer each prompt, and score that (default: where rows have prompts)"
     sub.add_argument("--generate", action=argparse.BooleanOptionalAction, help=asking)
-    scorers = "label, number, json, tools, sql, text, chrf, exact, or FILE.py:FUNCTION"
+    scorers = "label, number, json, tools, sql, text, chrf, exact, reward, or FILE.py:FUNCTION"
     sub.add_argument("--scorer", metavar="NAME", help=f"{scorers} (default: by the answers)")
     longest = "in an answer (default: by the expected ones)"
     sub.add_argument("--max-tokens", type=int, metavar="N", help=longest)

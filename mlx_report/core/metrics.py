@@ -9,6 +9,9 @@ from typing import Any, Literal
 Mode = Literal["min", "max"]
 # Of the stored results that a metric comes from. A validation's hold its task's, if it had one.
 ResultKind = Literal["validation", "loss", "task", "drift", "logged"]
+# What held-out rows hold a model to.
+Goal = Literal["answers", "pairs", "reward", "pictures"]
+
 ENOUGH_EXAMPLES = 25  # With fewer, the intervals cover less often than they say.
 
 
@@ -30,7 +33,7 @@ class Metric:
     weight: Callable[[Any], float] = attrgetter("tokens")
     is_by_token: bool = True
     is_a_share: bool = False
-    part: Literal["learned", "answer", "reply"] = "learned"
+    part: Literal["learned", "answer", "rejected", "reply"] = "learned"
 
     def cost(self, value: float) -> float:
         """Lower is better."""
@@ -81,6 +84,18 @@ ANSWER_ACCURACY = Metric(
     is_a_share=True,
     part="answer",
 )
+# By token, or the shorter answer would nearly always be the likelier.
+PREFERRED = Metric(
+    "eval/preferred",
+    "chosen preferred",
+    "max",
+    "loss",
+    lambda pair: pair.answer.per_token < pair.rejected.per_token,
+    lambda pair: bool(pair.answer and pair.rejected),
+    is_by_token=False,
+    is_a_share=True,
+)
+REJECTED_LOSS = replace(NLL, key="eval/rejected_loss", heading="rejected loss", part="rejected")
 DRIFT = Metric("eval/drift", "drift", "min", "drift", attrgetter("divergence"))
 VAL_NLL = replace(NLL, key="val_nll", heading="loss without padding", kind="validation")
 VAL_TOKEN_ACCURACY = replace(TOKEN_ACCURACY, key="val_token_accuracy", kind="validation")
@@ -88,16 +103,24 @@ VAL_TOKEN_ACCURACY = replace(TOKEN_ACCURACY, key="val_token_accuracy", kind="val
 VAL_ANSWER_LOSS = replace(ANSWER_LOSS, key="val_answer_loss", kind="validation")
 VAL_ANSWER_ACCURACY = replace(ANSWER_ACCURACY, key="val_answer_accuracy", kind="validation")
 VAL_SCORE = replace(SCORE, key="val_score", kind="validation")
+VAL_PREFERRED = replace(PREFERRED, key="val_preferred", kind="validation")
+VAL_REWARD = replace(SCORE, key="val_reward", heading="reward", kind="validation")
+DECIDING: dict[Goal, Metric] = {
+    "answers": VAL_ANSWER_LOSS,
+    "pairs": VAL_PREFERRED,
+    "reward": VAL_REWARD,
+}
 
 
 def _by_key(*metrics: Metric) -> dict[str, Metric]:
     return {metric.key: metric for metric in metrics}
 
 
-OF_EVAL = _by_key(SCORE, ANSWER_LOSS, NLL, TOKEN_ACCURACY, BITS_PER_BYTE, UNFINISHED, DRIFT)
-OF_A_VALIDATION = _by_key(
-    VAL_ANSWER_LOSS, VAL_ANSWER_ACCURACY, VAL_SCORE, VAL_NLL, VAL_TOKEN_ACCURACY
+OF_EVAL = _by_key(
+    SCORE, PREFERRED, ANSWER_LOSS, NLL, TOKEN_ACCURACY, BITS_PER_BYTE, UNFINISHED, DRIFT
 )
+OF_THE_ANSWERS = (VAL_ANSWER_LOSS, VAL_ANSWER_ACCURACY, VAL_NLL, VAL_TOKEN_ACCURACY)
+OF_A_VALIDATION = _by_key(*OF_THE_ANSWERS, VAL_SCORE, VAL_PREFERRED, VAL_REWARD)
 
 
 def metric_for(key: str) -> Metric | None:
@@ -115,4 +138,5 @@ def logged_metric(key: str, mode: Mode) -> Metric:
 def name_of_metric(key: str) -> str:
     """For a sentence."""
     names = {"train_loss": "training loss", "val_loss": "validation loss"}
-    return (names | {VAL_ANSWER_LOSS.key: "answer loss"}).get(key, key)
+    names |= {VAL_ANSWER_LOSS.key: "answer loss", VAL_REWARD.key: "held-out reward"}
+    return (names | {VAL_PREFERRED.key: "share of chosen answers preferred"}).get(key, key)

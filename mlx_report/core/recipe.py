@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import msgspec
 
+from .metrics import Goal
 from .objective import Mode
 from .settings import Role, Setting, setting
 
@@ -17,6 +18,12 @@ _TOKENS = _DATA | Role.LOADS | Role.PUBLIC
 _SAMPLES = Role.WATCHES | Role.PROTECTS
 
 Section = dict[str, Any] | None
+REWARD_SCORER = "reward"
+_GOALS: dict[str | None, Goal] = {
+    **dict.fromkeys((None, "sft"), "answers"),
+    **dict.fromkeys(("dpo", "orpo", "cpo", "dsla"), "pairs"),
+    **dict.fromkeys(("grpo", "klpo"), "reward"),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -214,6 +221,18 @@ class Recipe:
     @property
     def steps_per_update(self) -> int:
         return self.grad_accumulation_steps
+
+    @property
+    def goal(self) -> Goal | None:
+        """None for a way of training whose rows tell nothing of how well it did."""
+        return _GOALS.get(self.train_mode)
+
+    @property
+    def own_scorer(self) -> str | None:
+        """What `--scorer` has to be given to run the file that the training was judged by."""
+        if self.goal == "reward" and self.values.get("reward_functions_file"):
+            return REWARD_SCORER
+        return self.scorer if ":" in (self.scorer or "") else None
 
     @property
     def quantizes_its_base(self) -> bool:

@@ -11,6 +11,7 @@ from ..core.advice import Action
 from ..core.formatting import places, without_middle
 from ..core.messages import UsageError, describe
 from ..findings.data_report import DataReport, Problem
+from ..trainers.lm_lora_rows import is_a_pair
 from ..trainers.mlx_lm import data as mlx_lm_data
 from ..trainers.mlx_lm.data import RowFormat
 from ..trainers.mlx_lm.data_folder import misnamed_files
@@ -20,7 +21,7 @@ from ..trainers.mlx_lm.refusals import check_numbers, check_paths, check_section
 from ..trainers.mlx_lm.settings import LoraRecipe
 from .cleaning import Copy, check_destination, write_clean_copy
 from .columns import Columns, Named
-from .converting import Conversion
+from .converting import Conversion, ForAMode
 from .inspection import Inspection
 from .problems import report, unread_split
 from .rows import Row
@@ -59,12 +60,17 @@ class CheckResult:
     copy: Copy | None = None
     unmended: frozenset[str] = frozenset()
     columns: Columns | None = None
+    train_mode: str | None = None
 
 
 def check(settings: LoraRecipe, options: CheckOptions) -> CheckResult:
     """Raises UsageError if the tokenizer or the data cannot be had, or the copy be written."""
     for refuse in (check_numbers, check_paths, check_sections):
         refuse(settings)
+    if settings.goal is None:
+        raise UsageError(
+            f"check knows the rows of sft, dpo, orpo and grpo, and not {settings.train_mode}"
+        )
     if options.write is not None:
         check_destination(options.write)
     try:
@@ -91,7 +97,13 @@ class _Check:
         else:
             self._splits = on_the_hub(self._values, tokenizer)
         template, self._training = Template(tokenizer), self._splits["train"]
-        self._conversion = Conversion(named, template, masks=bool(settings.mask_prompt))
+        if not (settings.train_mode or named.flags) and any(
+            map(is_a_pair, self._training.first[:1])
+        ):
+            settings = self._settings = settings.changed(train_mode="dpo")
+        self._values = settings.for_mlx_lm()
+        kind = Conversion if settings.goal == "answers" else ForAMode
+        self._conversion = kind(named, template, masks=bool(settings.mask_prompt))
         self._conversion.learn_from(self._training.first, settings.answer_after)
         self._answer_after = self._conversion.answer_after
         found = map(self._conversion.columns_of, self._training.first)
@@ -99,6 +111,9 @@ class _Check:
         self._is_named = bool(named.flags)
 
     def run(self) -> CheckResult:
+        return replace(self._run(), train_mode=self._settings.train_mode)
+
+    def _run(self) -> CheckResult:
         write, is_raw = self._options.write, self._is_raw()
         if is_raw and write is None:
             return CheckResult(DataReport({}, [self._needs_conversion()]))
@@ -229,6 +244,8 @@ class _Check:
             what = "mlx-lm cannot mask text rows, and these can be written as chats"
         elif file and file.form == "lines" and self._is_raw():
             what = f"mlx-lm cannot read rows of {_listed(list(self._training.first[0]))}"
+            if self._training.first[0].keys() >= {"prompt", "answer"}:
+                what += ". If they are for rewards, check them with --train-mode grpo"
         folders = ("clean" if number == 1 else f"clean-{number}" for number in count(1))
         folder = next(each for each in folders if not Path(each).exists())
         action = Action.of("To convert", *self._options.command, "--write", folder)

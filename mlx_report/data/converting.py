@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from ..trainers.lm_lora_rows import last_words
 from .chats import Turn, as_chat, as_tools, as_words, from_json, is_a_chat
 from .columns import Columns, Named, columns_in, unread_fields
 from .markup import bare, has_markers, labelled_turns, turns_in
@@ -147,3 +148,19 @@ def _history(value: Any) -> list[Turn]:
     if isinstance(earlier, list) and all(isinstance(p, list) and len(p) == 2 for p in earlier):
         earlier = [{"user": prompt, "assistant": answer} for prompt, answer in earlier]
     return as_chat(earlier) if earlier else []
+
+
+class ForAMode(Conversion):
+    """Pairs and prompts for rewards keep their fields. Only an answer that is a chat changes."""
+
+    def columns_of(self, record: Any) -> Columns | None:
+        return Columns() if isinstance(record, dict) else None
+
+    def learn_from(self, records: list[Any], answer_after: str | None) -> None:
+        """They are no text rows."""
+
+    def rows(self, record: Any) -> list[dict[str, Any]]:
+        if not isinstance(record, dict):
+            raise TypeError("it is no JSON object")
+        answers = {key: last_words(record[key]) for key in ("chosen", "rejected") if key in record}
+        return [{key: value for key, value in record.items() if value is not None} | answers]

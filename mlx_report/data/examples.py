@@ -41,6 +41,7 @@ class Example:
     answer_range: tuple[int, int]
     limit: int
     leaked: bool  # It was trained on.
+    rival: "Example | None" = None  # with the rejected answer of a pair
 
     @property
     def tokens(self) -> list[int]:
@@ -85,7 +86,12 @@ class Example:
             start, end = template.answer_range(row, tokens)
         except Exception:  # A chat template can raise anything.
             return None
-        return replace(self, row=row, whole=tokens[:end], masked=start, answer_range=(start, end))
+        asked = replace(self, row=row, whole=tokens[:end], masked=start, answer_range=(start, end))
+        return asked.with_its_rival(template)
+
+    def with_its_rival(self, template: Template | None) -> "Example":
+        rival = self.row.rival
+        return replace(self, rival=self.asking(rival, template) if rival and template else None)
 
     def scored(self, tallies: Tallies) -> ExampleLoss:
         learned, of_the_answer = tallies
@@ -163,7 +169,7 @@ class HeldOut:
                 answer_range,
                 self._limit,
                 index in self.leaked,
-            )
+            ).with_its_rival(self._template)
         except Exception as error:  # A chat template can raise anything.
             raise row_error(self.source, index, error) from error
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..core.json_answers import looks_like_json, parsed
+from ..core.metrics import Goal
 from ..findings.data_report import Preview, SplitFigures
 from ..trainers.mlx_lm.data import RowFormat, Source, why_unreadable
 from .answers import Labels
@@ -33,12 +34,14 @@ class Inspection:
 
     def __init__(self, source: Source, tokenizer: Any, max_length: int) -> None:
         self.source, self._tokenizer, self.limit = source, tokenizer, max_length
-        self.rows = self.checked = self.valid_json = 0
+        self.rows = self.checked = self.valid_json = self.longer_chosen = 0
+        self.goal: Goal = "answers"
         self.example: Preview | None = None
         self.lacks_template = self.holds_text = self.is_masked = False
         self.faults: dict[Fault, array[int]] = defaultdict(lambda: array("q"))
         self.labels, self._earlier = Labels(), array("q")
-        self._template_faults = TemplateFaults(Template(tokenizer))
+        self._template = Template(tokenizer)
+        self._template_faults = TemplateFaults(self._template)
         self._ends = {*getattr(tokenizer, "eos_token_ids", ()), tokenizer.eos_token_id}
         self._start = tokenizer.bos_token_id
         self._identities, self._lengths = array("q"), array("i")
@@ -47,7 +50,7 @@ class Inspection:
     def add(self, index: int, record: Any, row_format: RowFormat, *, tokenize: bool = True) -> None:
         """Without `tokenize`, only what the text itself shows is found."""
         try:
-            fields = row_format.standard(record)
+            fields, self.goal = row_format.standard(record), row_format.goal
             row = Row.of(fields, self.source.answer_after)
             if not row.has_answer:
                 self._note(index, [Fault("empty_answer")])
@@ -58,6 +61,8 @@ class Inspection:
             else:
                 if tokenize:
                     self._add_tokens(index, row, *row_format.tokens(record))
+                if row.rival is not None:
+                    self._add_pair(index, row, row.rival)
                 self._add_text(index, row, is_masked=row_format.masks(record))
                 if len(record) > len(fields) and self.source.answer_after != "":
                     self._add_other_fields(index, record, row)
@@ -89,7 +94,9 @@ class Inspection:
             if separator := self.source.answer_after:
                 self._note(index, [Fault("no_separator", f"no prompt ends with {separator!r}")])
             return
-        self.labels.add(answer := row.answer)
+        answer = row.answer
+        if row.rejected is None:
+            self.labels.add(answer)
         if looks_like_json(answer):
             if parsed(answer) is None:
                 self._note(index, [Fault("broken_json")])
@@ -102,6 +109,15 @@ class Inspection:
             for turn, text in zip(row.turns, texts, strict=True):
                 self._learned_text += len(text)
                 self._prompts_text += len(text) if turn["role"] != "assistant" else 0
+
+    def _add_pair(self, index: int, chosen: Row, rejected: Row) -> None:
+        own, other = self._template.tokens(chosen), self._template.tokens(rejected)
+        self.longer_chosen += len(own) > len(other)
+        self._lengths[-1] = max(len(own), len(other))
+        if chosen.turns == rejected.turns or own == other:
+            self._note(index, [Fault("same_pair")])
+        elif own[: self.limit] == other[: self.limit]:
+            self._note(index, [Fault("cut_pair")])
 
     def _add_other_fields(self, index: int, record: Any, row: Row) -> None:
         if unread := unread_fields(record, row):
@@ -123,7 +139,7 @@ class Inspection:
             self._note(index, [Fault("double_bos")])
         if row.text is None:
             self._note(index, self._template_faults.of(row, tokens, masked))
-        if self.example is None and first < kept:
+        if self.example is None and first < kept and self.goal != "reward":
             source, decode = self.source, self._tokenizer.decode
             self.example = Preview(
                 source.name,

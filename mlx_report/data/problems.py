@@ -13,7 +13,7 @@ from .leaks import ANSWER, INDEX, PROMPT, WHOLE, RowHashes, leaks, seen_in_valid
 from .template_faults import Fault
 
 Faults = dict[Fault, Sequence[int]]  # the indices of the rows that have each
-_LOPSIDED_SHARE = 0.75
+_LOPSIDED_SHARE, _NEARLY_ALL = 0.75, 0.85
 
 
 def report(splits: dict[str, Inspection], batch_size: int, others: list[Problem]) -> DataReport:
@@ -32,7 +32,7 @@ def report(splits: dict[str, Inspection], batch_size: int, others: list[Problem]
     figures = {name: split.figures() for name, split in splits.items()}
     if (training := splits.get("train")) is None:
         return DataReport(figures, _gravest_first(problems))
-    problems = _gravest_first([*problems, *_lopsided(training)])
+    problems = _gravest_first([*problems, *_lopsided(training), *_by_length(training)])
     answer_after = (training.source.answer_after or None) if training.holds_text else None
     return DataReport(figures, problems, training.example, training.holds_text, answer_after)
 
@@ -82,6 +82,14 @@ def _lopsided(training: Inspection) -> list[Problem]:
         return []
     what = f"{share:.0%} of the answers are {without_middle(label, 40)!r}"
     return [Problem("lopsided_label", training.source.name, [], what)]
+
+
+def _by_length(training: Inspection) -> list[Problem]:
+    if training.longer_chosen < max(_NEARLY_ALL * training.rows, 10):
+        return []
+    share = training.longer_chosen / training.rows
+    what = f"the chosen answer is the longer in {share:.0%} of the pairs"
+    return [Problem("longer_chosen", training.source.name, [], what)]
 
 
 def unread_split(valid: Source) -> list[Problem]:

@@ -39,6 +39,7 @@ class Row(NamedTuple):
     turns: list[Message]
     tools: Any = None
     text: str | None = None
+    rejected: Message | None = None  # the other answer of a pair
 
     @classmethod
     def of(cls, fields: Mapping[str, Any], answer_after: str | None = None) -> Self:
@@ -52,7 +53,7 @@ class Row(NamedTuple):
             raise TypeError("it does not hold a list of messages")
         if not all("role" in each for each in chat):
             raise TypeError("it has a message with no 'role'")
-        return cls(chat, fields.get("tools"))
+        return cls(chat, fields.get("tools"), rejected=fields.get("rejected"))
 
     @classmethod
     def at(cls, source: Source, index: int) -> Self:
@@ -72,6 +73,11 @@ class Row(NamedTuple):
     @property
     def asked(self) -> list[Message]:
         return self.turns[:-1]
+
+    @property
+    def rival(self) -> "Row | None":
+        """A pair's prompt with its rejected answer."""
+        return Row([*self.asked, self.rejected], self.tools) if self.rejected else None
 
     @property
     def has_answer(self) -> bool:
@@ -114,7 +120,8 @@ class Row(NamedTuple):
         turns = "\1".join(_said(each) for each in self.asked if each["role"] != "system")
         said = _said(self.turns[-1])
         if self.text is None:
-            whole = _hash(system, turns, said, _plain(self.tools))
+            others = [_said(self.rejected)] if self.rejected else []
+            whole = _hash(system, turns, said, _plain(self.tools), *others)
         else:
             whole = _hash(_plain(self.text))  # wherever its answer is taken to begin
         return Identity(whole, _hash(system, turns), _hash(turns), _hash(turns, said), _hash(said))
@@ -126,7 +133,8 @@ class Row(NamedTuple):
 
     def content_id(self) -> str:
         """The same in every process, and for a completion as for the chat that mlx-lm makes."""
-        content = [self.turns, self.tools] if self.text is None else self.text
+        content: Any = [self.turns, self.tools] if self.text is None else self.text
+        content = [content, self.rejected] if self.rejected else content
         text = json.dumps(content, sort_keys=True, default=str)
         return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 

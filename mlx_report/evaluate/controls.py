@@ -66,7 +66,7 @@ class Prompting:
         if self._instruction:
             turns[0] = _led_by(self._instruction, turns[0])
         opening: list[Message] = [{"role": "system", "content": system}] if system else []
-        return Row([*opening, *turns], row.tools)
+        return Row([*opening, *turns], row.tools, rejected=row.rejected)
 
 
 def _by_turns(training: Sequence[Row], labels: Sequence[str]) -> Iterator[Row]:

@@ -11,7 +11,7 @@ from msgspec import structs
 from ..core.digest import digest
 from ..core.messages import UsageError, tell
 from ..core.metrics import NLL
-from ..core.recipe import Recipe
+from ..core.recipe import REWARD_SCORER, Recipe
 from ..core.settings import Role
 from ..data.splits import trained_rows
 from ..judge.verdict import Evaluation
@@ -22,7 +22,7 @@ from .candidate import candidate
 from .exam import Baseline, Exam
 from .held_out import Choice, is_validation_of, prepare_exam
 from .method import Method
-from .scorers import AUTOMATIC, NAMES
+from .scorers import AUTOMATIC
 from .storable import storable
 
 
@@ -199,12 +199,12 @@ def _method_for(recipes: list[Recipe], options: EvalOptions) -> Method:
     recipe, scorer = Recipe.of(shared), options.scorer
     if options.generates is False:
         return Method.of(recipe, None)
-    if scorer is None and recipe.scorer and recipe.scorer not in NAMES:
+    if scorer is None and recipe.own_scorer:
         raise UsageError(
             "the training was judged by a scorer of its own, and a file is run only if you name "
-            f"it. Give --scorer {shlex.quote(recipe.scorer)}, or --scorer auto for ours"
+            f"it. Give --scorer {shlex.quote(recipe.own_scorer)}, or --scorer auto for ours"
         )
-    scorer = scorer or recipe.scorer or AUTOMATIC
+    scorer = scorer or recipe.scorer or (REWARD_SCORER if recipe.goal == "reward" else AUTOMATIC)
     return Method.of(recipe, scorer, options.max_tokens)
 
 
@@ -218,6 +218,10 @@ def _validations_won(weights: Weights, exam: Exam) -> int:
 
 def _check_questions(exam: Exam, options: EvalOptions) -> None:
     if not exam.questions and (options.generates or options.scorer):
+        if exam.goal == "pairs":
+            raise UsageError(
+                "to score answers against the chosen ones, name a --scorer, such as chrf"
+            )
         raise UsageError(
             f"scoring the task needs prompts and answers, and {exam.source.name} has none. In text "
             "rows, --answer-after TEXT says where the answer begins"

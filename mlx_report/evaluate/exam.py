@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from ..core.metrics import Goal
 from ..core.sequences import by_kind
 from ..data.answers import labels_among
 from ..data.examples import Example
@@ -17,12 +18,12 @@ from ..data.rows import Row, calls_of
 from ..data.template import Template
 from ..judge.verdict import Evaluation
 from ..store.results import Answer, Basis, Controls, ExampleLoss, Losses, Question, Task, Usage
-from ..trainers.mlx_lm.data import Source
+from ..trainers.mlx_lm.data import RowFormat, Source
 from .controls import Prompting, after_other_prompts, partners
 from .measure import Batching, Subject, losses_of, replies_of
 from .method import Method
 from .replies import Reply, reply_of
-from .scorers import Scorer
+from .scorers import AUTOMATIC, Scorer
 from .storable import storable
 from .usage import usage_of
 
@@ -68,6 +69,10 @@ class Exam:
     def is_masked(self) -> bool:
         return any(each.masked for each in self.examples)
 
+    @property
+    def goal(self) -> Goal:
+        return RowFormat(self.source.rows).goal
+
     @functools.cached_property
     def usage(self) -> Usage:
         return usage_of(self.examples, self.template, self.source.answer_after)
@@ -80,7 +85,7 @@ class Exam:
     @functools.cached_property
     def questions(self) -> list[Example]:
         """If there is a scorer: each turn of the assistant's that was not trained on."""
-        if self.method.scorer is None:
+        if self.method.scorer is None or (self.goal, self.method.scorer) == ("pairs", AUTOMATIC):
             return []
         rows = self._asked or [each for each in self.examples if each.is_question]
         earlier = [
@@ -126,22 +131,22 @@ class Exam:
 
     @functools.cached_property
     def _swapped(self) -> list[Example]:
-        """Labels need none, since the commonest is the best that can be had blind."""
-        return (
-            [] if self._labels else _shortest_first(after_other_prompts(self._asked, self.template))
-        )
+        is_needed = self.controls.has_other_prompts
+        return _shortest_first(after_other_prompts(self._asked, self.template)) if is_needed else []
 
     @functools.cached_property
     def controls(self) -> Controls:
         left_out = {}
         if not self._asked:
             left_out = dict.fromkeys(("prompted", "blind"), "the rows have no prompts")
-        elif not partners(self._asked):
+        elif self.goal != "pairs" and not partners(self._asked):
             left_out["blind"] = "all the rows have the same prompt"
         if self._asked and not self.prompted:
             left_out["prompted"] = self._why_not_prompted()
         shots = len(self._prompting.shots) if self._prompting else 0
-        return Controls(shots, bool(self.method.instruction), bool(self._labels), left_out)
+        return Controls(
+            shots, bool(self.method.instruction), bool(self._labels), left_out, self.goal
+        )
 
     def _why_not_prompted(self) -> str:
         if self.method.shots == 0:

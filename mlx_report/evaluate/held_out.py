@@ -48,7 +48,7 @@ def prepare_exam(
     as_trained, template = recipe, Template(tokenizer)
     if choice.data:
         recipe = recipe.changed(data=choice.data, hf_dataset=None)
-    elif recipe.train_mode not in (None, "sft"):
+    elif recipe.goal is None:
         raise NoHeldOutData(
             f"the rows of a {recipe.train_mode} run have no one answer to score. --data takes a "
             "folder or a file of chats or completions"

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from ..data.examples import Example
 from ..data.template import Template
 from ..store.results import ExampleLoss
@@ -46,7 +48,12 @@ def losses_of(
 ) -> list[ExampleLoss]:
     """In the order of the file."""
     tallies = subject.tallies([each.encoded for each in examples], batching, job)
-    return sorted(map(Example.scored, examples, tallies), key=lambda each: each.line)
+    losses = list(map(Example.scored, examples, tallies))
+    if rivals := {at: each.rival for at, each in enumerate(examples) if each.rival}:
+        encoded = [each.encoded for each in rivals.values()]
+        for at, found in zip(rivals, subject.tallies(encoded, batching, job), strict=True):
+            losses[at] = replace(losses[at], rejected=rivals[at].scored(found).answer)
+    return sorted(losses, key=lambda each: each.line)
 
 
 def replies_of(

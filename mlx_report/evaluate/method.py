@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ..core.messages import UsageError
-from ..core.recipe import Recipe
+from ..core.recipe import REWARD_SCORER, Recipe
 from .scorers import NAMES, Scorer
 
 
@@ -26,7 +26,10 @@ class Method:
             raise UsageError(f"--shots must be 0 or more, not {recipe.shots}")
         if max_tokens is not None and max_tokens < 1:
             raise UsageError(f"--max-tokens must be above 0, not {max_tokens}")
-        if isinstance(scorer, str) and scorer not in NAMES:
+        if scorer == REWARD_SCORER:
+            scorer = Scorer.by_rewards(recipe)
+            max_tokens = max_tokens or scorer.max_tokens
+        elif isinstance(scorer, str) and scorer not in NAMES:
             scorer = Scorer.in_file(scorer)
         return cls(
             scorer=scorer,

@@ -1,6 +1,7 @@
 """How good a reply is: by one of our scorers, or by the user's own function."""
 
 import math
+import re
 import runpy
 import sys
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..core.messages import UsageError, describe
+from ..core.recipe import REWARD_SCORER, Recipe
 from ..core.signatures import signature_of
 from ..data.chats import from_json
 from ..data.examples import Example
@@ -20,6 +22,7 @@ from .replies import Reply
 
 AUTOMATIC, _TOOLS = "auto", "tools"
 NAMES = (AUTOMATIC, *BUILT_IN, _TOOLS)
+_TAGGED = re.compile(r"<answer>\s*(.*?)\s*</answer>", re.S)  # as reward training asks for it
 _ARGUMENTS = ("answer", "expected", "prompt", "row")
 
 
@@ -30,6 +33,7 @@ class Scorer:
     name: str
     mark: Callable[[Reply, Example], Mark]
     version: int = 0
+    max_tokens: int | None = None  # where the expected answers do not tell
 
     @classmethod
     def ours(
@@ -64,6 +68,22 @@ class Scorer:
         own = _UsersFunction(f"{path.name}:{name}", function)
         return cls(own.name, own, checksum(path))
 
+    @classmethod
+    def by_rewards(cls, recipe: Recipe) -> Self:
+        """A training's own reward functions. Raises UsageError."""
+        from ..trainers.lm_lora_rewards import Rewards
+
+        rewards = Rewards(recipe)
+
+        def mark(reply: Reply, question: Example) -> Mark:
+            return Mark(
+                rewards.of(
+                    reply.output or reply.text, question.prompt, question.expected, question.record
+                )
+            )
+
+        return cls(REWARD_SCORER, mark, rewards.version, rewards.max_tokens)
+
     def scored(self, reply: Reply, question: Example) -> Answer:
         """Raises UsageError, which names the row on which the user's function failed."""
         value, extracted, why = self.mark(reply, question)
@@ -73,11 +93,10 @@ class Scorer:
 def _with_calls(judge: Judge, reply: Reply, question: Example, decode: Callable[..., str]) -> Mark:
     wanted = calls_of(question.row.turns[-1])
     if not wanted:
-        return (
-            Mark(0, reply.text, "it calls a tool")
-            if reply.calls
-            else judge(reply.text, question.expected)
-        )
+        if reply.calls:
+            return Mark(0, reply.text, "it calls a tool")
+        tagged = None if _TAGGED.search(question.expected) else _TAGGED.search(reply.text)
+        return judge(tagged[1] if tagged else reply.text, question.expected)
     if not reply.calls:  # A template may have a syntax that no parser knows.
         is_as_trained = reply.output.split() == decode(question.answer_tokens[:-1]).split()
         return Mark(1, reply.text) if is_as_trained else Mark(0, None, "it has no valid call")

@@ -25,6 +25,14 @@ KINDS = {  # gravest first
     "unreadable": _Kind("", _DROP, drops=True),
     "empty_answer": _Kind("no answer, or an empty or null one", _DROP, drops=True),
     "null_prompt": _Kind("the prompt is null", _DROP, drops=True),
+    "same_pair": _Kind(
+        "the chosen answer is the rejected one, so it teaches nothing", _DROP, drops=True
+    ),
+    "cut_pair": _Kind(
+        "the two answers differ only after the cut to {limit:,} tokens, so it teaches nothing",
+        "Raise --max-seq-length.",
+        drops=True,
+    ),
     "unread_field": _Kind("", f"{_COPY} writes a copy whose rows take it in."),
     "dropped_message": _Kind(
         "", f"{_CONVERT} A role that this one lacks, such as 'tool', needs another model."
@@ -96,6 +104,11 @@ KINDS = {  # gravest first
     ),
     "lopsided_label": _Kind(
         "", "A model that always says it will look good; add rows of the others.", harms=False
+    ),
+    "longer_chosen": _Kind(
+        "",
+        "A model can learn length alone; add pairs whose chosen answer is the shorter.",
+        harms=False,
     ),
     "not_json": _Kind(
         "the answers look like JSON, and most do not parse",

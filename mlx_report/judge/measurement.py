@@ -138,7 +138,7 @@ def _rows(metric: Metric, results: Losses | Task | Drift, side: Side) -> list[_R
         return _rows(metric, results.task, side) if results.task else []
     rows = []
     for each in getattr(results, side):
-        if part := each.answer if metric.part == "answer" else each:
+        if part := each if metric.part == "learned" else getattr(each, metric.part):
             scored_as = part.tokenization if metric.is_by_token else part.size
             rows.append(_Row(each.id, part, scored_as, each.leaked))
     return rows

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, Literal, TypeVar
 
-from ..core.metrics import ANSWER_BITS, ENOUGH_EXAMPLES, SCORE, Metric
+from ..core.metrics import ANSWER_BITS, ENOUGH_EXAMPLES, PREFERRED, SCORE, Metric
 from .intervals import ALPHA, Interval
 from .measurement import Measurement, averaged, on_shared_examples
 from .verdict import Evaluation
@@ -77,7 +77,7 @@ def rank(entrants: Sequence[Entrant[Who]], *, keep_order: bool = False) -> Ranki
 def by_evaluation(evaluations: Sequence[Evaluation]) -> list[int]:
     """Their indices, the leader first: by the task if it was scored, and among equals by loss."""
     order = list(range(len(evaluations)))
-    for metric in (ANSWER_BITS, SCORE):
+    for metric in (ANSWER_BITS, PREFERRED, SCORE):
         entrants = [Entrant(at, evaluations[at].measurement(metric)) for at in order]
         ranked = rank([each for each in entrants if each.measurement]).order
         order = [*ranked, *(at for at in order if at not in ranked)]

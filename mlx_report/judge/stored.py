@@ -58,7 +58,7 @@ def verdict(run: Run) -> Verdict | None:
     start, own = validation(run, 0), validation(run, step) if step else None
     if start is None or own is None:
         return None
-    picked_from = len(trained)
+    picked_from = max(len(trained), own.picked_from)
     losses = structs.replace(
         start, tuned=own.tuned, base=start.tuned, blind=own.blind, picked_from=picked_from
     )

@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+import numpy as np
+
 from ..core.metrics import (
     ANSWER_ACCURACY,
     ANSWER_BITS,
@@ -13,7 +15,10 @@ from ..core.metrics import (
     ENOUGH_EXAMPLES,
     NLL,
     OF_EVAL,
+    PREFERRED,
+    REJECTED_LOSS,
     SCORE,
+    Goal,
     Metric,
 )
 from ..core.sequences import by_kind
@@ -41,6 +46,7 @@ class Control:
     interval: Interval
     examples: int
     margin: float = 0.0  # by which they have to lead
+    rule: str = ""  # for pairs, the answer that the blind control chooses
 
     @classmethod
     def of(
@@ -100,10 +106,19 @@ class Verdict:
     picked_from: int = 1
     setup: Controls | None = None
     first_step: int | None = None
+    has_lowered_both: bool = False  # Both answers of the pairs have become less likely.
 
     @property
     def base(self) -> Control:
         return self.controls[0]
+
+    @property
+    def goal(self) -> Goal:
+        return self.setup.goal if self.setup else "answers"
+
+    @property
+    def rests_on_loss(self) -> bool:
+        return self.base.metric.kind == "loss" and self.goal != "pairs"
 
     def control(self, name: ControlName) -> Control | None:
         return next((each for each in self.controls if each.name == name), None)
@@ -175,14 +190,24 @@ class Evaluation:
     @property
     def by_exact_answers(self) -> Verdict | None:
         """By the answers that would be right to the letter, which the losses tell."""
-        if (losses := self.losses) is None or not losses.share_their_tokens:
+        if (
+            (losses := self.losses) is None
+            or losses.goal != "answers"
+            or not losses.share_their_tokens
+        ):
             return None
         return self._verdict(ANSWER_ACCURACY, losses, self._against_the_commonest(losses))
 
     @property
     def by_loss(self) -> Verdict | None:
-        if (losses := self.losses) is None:
+        """Under rewards an answer is worked out first, so the loss on the bare one says nothing."""
+        if (losses := self.losses) is None or losses.goal == "reward":
             return None
+        if losses.goal == "pairs":
+            found = self._verdict(PREFERRED, losses, self._against_length(losses))
+            both = (self._control("base", each, losses) for each in (ANSWER_LOSS, REJECTED_LOSS))
+            have_fallen = all(each and each.outcome == "worse" for each in both)
+            return found and replace(found, has_lowered_both=have_fallen)
         metric = self._loss_metric(losses)
         if losses.controls and losses.controls.has_labels:
             return self._verdict(metric, losses, self._against_the_commonest(losses))
@@ -227,3 +252,17 @@ class Evaluation:
         return Control.of(
             "blind", replace(tuned, parts=constant), tuned, ALPHA / losses.picked_from
         )
+
+    def _against_length(self, losses: Losses) -> Control | None:
+        """Always the longer answer or, if that does better, always the shorter."""
+        tuned = self.measurement(PREFERRED)
+        pairs = ((each.id, each.answer, each.rejected) for each in losses.tuned)
+        longer = {
+            row: np.sign(a.size - b.size) for row, a, b in pairs if a and b and row in tuned.parts
+        }
+        way = 1 if sum(longer.values()) >= 0 else -1
+        parts = {
+            k: p._replace(total=float(1 + way * longer[k]) / 2) for k, p in tuned.parts.items()
+        }
+        found = Control.of("blind", replace(tuned, parts=parts), tuned, ALPHA / losses.picked_from)
+        return found and replace(found, rule="longer" if way > 0 else "shorter")

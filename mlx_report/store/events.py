@@ -79,6 +79,7 @@ class Rescore(Event):
 
 
 MEMORY_AHEAD = "memory_ahead"  # the kind of note that is worth a notice
+NO_VERDICT = "no_verdict"  # the kind that says why a trainer's run can have none
 
 
 class Note(msgspec.Struct):

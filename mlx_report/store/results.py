@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.formatting import encodable
 from ..core.messages import tell
-from ..core.metrics import ResultKind
+from ..core.metrics import Goal, ResultKind
 from ..media.per_example import PerExample
 from .events import Examples, Scored
 from .layout import SCORES
@@ -38,6 +38,10 @@ class AnswerLoss(msgspec.Struct, array_like=True, frozen=True):
     is_whole: bool  # The length limit has cut nothing off.
     kind: int = 0  # of its row
 
+    @property
+    def per_token(self) -> float:
+        return self.nll / self.tokens
+
 
 class ExampleLoss(msgspec.Struct, array_like=True, frozen=True):
     """Sums over the tokens that an example teaches. Padding is none of them."""
@@ -51,6 +55,7 @@ class ExampleLoss(msgspec.Struct, array_like=True, frozen=True):
     size: int  # the bytes of the text behind those tokens
     leaked: bool = False
     answer: AnswerLoss | None = None
+    rejected: AnswerLoss | None = None  # of a pair
 
 
 class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -89,6 +94,12 @@ class Controls(msgspec.Struct, frozen=True, omit_defaults=True):
     has_instruction: bool = False
     has_labels: bool = False
     left_out: dict[str, str] = {}
+    goal: Goal = "answers"
+
+    @property
+    def has_other_prompts(self) -> bool:
+        """Whether the blind control takes a pass of its own. For labels it is the commonest."""
+        return self.goal == "answers" and not self.has_labels
 
 
 class Usage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -182,6 +193,10 @@ class Losses(msgspec.Struct, omit_defaults=True):
             ((each.answer or each) if has_answers else each).tokenization == of_the_base[each.id]
             for each in shared
         )
+
+    @property
+    def goal(self) -> Goal:
+        return self.controls.goal if self.controls else "answers"
 
 
 class PromptDrift(msgspec.Struct, frozen=True):

@@ -34,6 +34,7 @@ from ..trainers.protocol import Job, Training
 from ..writing.live_run import LiveRun
 from ..writing.presets import reporter_for
 from .adapter_folder import AdapterFolder, Resumed, in_sole_use, make_room_to_start
+from .examiners.choosing import examiner_for
 from .plain_reports import PlainReports
 from .resume import check_base, mention_a_run_cut_short, resume_point
 from .steps import ProtectedSteps
@@ -168,7 +169,12 @@ class Launch:
             run = self._sign()
             run.journal.amend_header(base=base)
             self._steps = ProtectedSteps(
-                training, recipe, protection, self.session, self._folder(run)
+                training,
+                recipe,
+                protection,
+                self.session,
+                self._folder(run),
+                examiner_for(training, recipe, run),
             )
             training.train(self._steps)
 

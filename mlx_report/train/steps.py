@@ -8,12 +8,14 @@ from ..core.callback import StopTraining
 from ..core.messages import UsageError
 from ..core.objective import loss_key
 from ..core.recipe import Recipe
+from ..protection.parts import randomness_untouched
 from ..protection.protection import Protection
 from ..protection.session import Session
 from ..protection.weights import trainable_weights
 from ..store.events import Saved
 from ..trainers.protocol import Training
 from .adapter_folder import AdapterFolder
+from .examiners.examiner import Examiner
 from .monitor import check_monitor
 
 
@@ -31,9 +33,10 @@ class ProtectedSteps:
         protection: Protection,
         session: Session,
         folder: AdapterFolder | None,
+        examiner: Examiner,
     ) -> None:
         self.protection, self.session, self.folder = protection, session, folder
-        self._training, self._recipe = training, recipe
+        self._training, self._recipe, self._examiner = training, recipe, examiner
         self._shown = protection.standing.best_score
         self._knows_the_keys = self.can_go_further = False
         if folder is not None:
@@ -47,8 +50,37 @@ class ProtectedSteps:
     def stop(self, reason: str) -> None:
         self.protection.stops.request(StopTraining(reason))
 
+    def measure(self, step: int) -> dict[str, float]:
+        with self.session.working_alone(), randomness_untouched():
+            return self._examiner.measure(step)
+
     def __iter__(self) -> Iterator[int]:
-        return self.around(self._check_the_monitor, lambda: None)
+        return self.around(self._before_a_trainers_step, self._end_the_exam)
+
+    def _before_a_trainers_step(self, step: int) -> bool:
+        if step == 1:
+            with self.session.working_alone(), randomness_untouched():
+                self._examiner.begin()
+        self._check_the_monitor()
+        return False
+
+    def _end_the_exam(self) -> None:
+        if not self.session.job and self._examiner.wants_the_best():
+            with randomness_untouched():
+                self.with_the_best(self._examiner.end, is_wanted=True)
+
+    def with_the_best(self, measure: Callable[[int], None], is_wanted: bool) -> None:
+        """With the weights in place that a verdict will be of: the best trained ones, or the last.
+
+        Every rank has to call it, though only rank 0 knows whether it is wanted.
+        """
+        best = self.protection.standing.best_score
+        if best is None or best.step in (0, self.done):
+            with self.session.working_alone():
+                measure(self.done)
+        elif self.session.job or is_wanted:
+            with self.protection.best_in_place() as step, self.session.working_alone():
+                measure(step or 0)
 
     def around(
         self, before_step: Callable[[int], bool], at_the_end: Callable[[], None]
@@ -131,11 +163,10 @@ class ProtectedSteps:
             with self.session.working_alone():
                 self.folder.show_best()
 
-    def _check_the_monitor(self, step: int) -> bool:
+    def _check_the_monitor(self) -> None:
         """Only its first reports show which keys a trainer has."""
         if not self._knows_the_keys:
             keys = self.protection.run.keys()
             self._knows_the_keys = bool(loss_key(keys, "train") and loss_key(keys, "validation"))
             if self._knows_the_keys:
                 check_monitor(self._recipe, keys)
-        return False

@@ -1,18 +1,24 @@
 """All that we assume of mlx-lm-lora. Every patch is undone on the way out."""
 
 import argparse
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+
 from ..core.callback import TrainingCallback
+from ..core.metrics import DECIDING
+from ..core.objective import VALIDATION_LOSS, Objective
 from ..core.trainer_recipes import LmLoraRecipe
 from ..store.layout import WEIGHTS
 from .flags import add_flags, flags_of
+from .network import Network
 from .patching import import_trainer, patched
-from .protocol import Host, Job, StartJob, Trainer
+from .protocol import Host, Job, LanguageModel, StartJob, Trainer
 from .relabel import Relabelled
 from .step_bar import BarTraining, StepBar
 
@@ -41,10 +47,20 @@ def _parse(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:
                 return
             recipe, weights = LmLoraRecipe.of(vars(args)), Path(args.adapter_path, WEIGHTS)
             args.notify = None  # It saves its arguments.
-            start(Job(recipe, weights, functools.partial(_load, args)))
+            deciding = DECIDING.get(recipe.goal) if recipe.goal else None
+            objective = Objective(deciding.key, deciding.mode) if deciding else VALIDATION_LOSS
+            start(Job(recipe, weights, functools.partial(_load, args), objective))
 
-    with patched(train, run=run):
+    with patched(train, run=run), _with_or_without_metal():
         train.main(parser.parse_args(argv))
+
+
+def _with_or_without_metal() -> contextlib.AbstractContextManager[None]:
+    """It sets Metal's wired limit whatever the machine."""
+    if mx.metal.is_available():
+        return contextlib.nullcontext()
+    info = mx.device_info() | {"max_recommended_working_set_size": 0}
+    return patched(mx, device_info=lambda *_: info, set_wired_limit=lambda _: 0)
 
 
 def _relabelled(args: Any, callback: TrainingCallback) -> Relabelled:
@@ -62,11 +78,13 @@ def _load(args: Any, host: Host) -> None:
     reports.before_first_report = lambda: host.fall_back("this mlx-lm-lora trains in another way")
     stock_load, stock_save_config = train.from_pretrained, utils.save_config
     held: list[tuple[Any, ...]] = []
+    loaded: list[Any] = []  # the model and its tokenizer
 
     def load(*given: Any, **named: Any) -> Any:
         # Written now, the config would not match an earlier adapter's weights.
         with patched(utils, save_config=lambda *call: held.append(call)):
-            return stock_load(*given, **named)
+            loaded[:] = stock_load(*given, **named)
+        return tuple(loaded)
 
     def intercepted(function: Callable[..., None]) -> Callable[..., None]:
         def call(*given: Any, **named: Any) -> None:
@@ -86,6 +104,7 @@ def _load(args: Any, host: Host) -> None:
                 reports=reports,
                 host=host,
                 resumes_exactly=args.train_mode in _RESUMES_EXACTLY and not args.qat_enable,
+                examinee=lambda: LanguageModel(Network(named["model"]), loaded[1]),
                 start=lambda _: function(**named),
             )
             host.protect(training)

@@ -18,6 +18,7 @@ from .patching import import_trainer, patched
 from .protocol import Host, Job, StartJob, Steps, Trainer
 from .relabel import Relabelled
 from .step_bar import BarTraining, StepBar
+from .vlm_pictures import VlmPictures
 
 train = import_trainer("mlx_vlm.train", "mlx-vlm")
 engine = import_trainer("mlx_vlm.trainer.common.engine", "mlx-vlm")
@@ -81,6 +82,7 @@ class _VlmTraining(BarTraining):
             host=host,
             # The online algorithms keep rollouts, which no checkpoint of ours holds.
             resumes_exactly=algorithm not in ("grpo", "ppo"),
+            examinee=lambda: VlmPictures(trainer, algorithm),
             start=self._run_its_loop,
         )
         self.cap: Exception | None = None  # one of its own reasons to stop, put off until we save

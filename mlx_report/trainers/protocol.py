@@ -1,9 +1,9 @@
 """What a launcher needs of a trainer, and what it offers one."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from ..core.callback import TrainingCallback
 from ..core.objective import VALIDATION_LOSS, Objective
@@ -13,6 +13,7 @@ from ..store.base import Base
 from ..store.files import write_json
 from ..store.layout import ADAPTER_CONFIG, WEIGHTS, numbered_name
 from .flags import Flags
+from .network import Network
 
 
 class Steps(Protocol):
@@ -26,6 +27,29 @@ class Steps(Protocol):
     def stop(self, reason: str) -> None:
         """End them once the present one is done."""
 
+    def measure(self, step: int) -> dict[str, float]:
+        """What to add to a validation of the trainer's own, of the weights as they are."""
+
+
+class LanguageModel(NamedTuple):
+    """One that can be put to the held-out rows that the settings name."""
+
+    network: Network
+    tokenizer: Any
+
+
+class Pictures(Protocol):
+    """A trainer's rows with pictures, and its model's loss on one."""
+
+    held_out: Sequence[Any]
+    training: Sequence[Any]
+
+    def picture_of(self, row: Any) -> dict[str, Any]:
+        """Its fields that hold pictures."""
+
+    def loss(self, row: Any) -> tuple[float, int]:
+        """Summed, with the number of tokens."""
+
 
 @dataclass(kw_only=True)
 class Training:
@@ -34,6 +58,8 @@ class Training:
     Attributes:
         base: For a trainer that has seen it before its adapter was added.
         scores_its_checkpoints: A step's score is of the very weights of that step's checkpoint.
+        examinee: For a trainer that validates by itself. It raises UsageError if no verdict can
+            be had.
     """
 
     model: Any
@@ -44,6 +70,7 @@ class Training:
     steps_per_update: int
     base: Base | None = None
     scores_its_checkpoints: bool = False
+    examinee: Callable[[], LanguageModel | Pictures] | None = None
 
     def train(self, steps: Any) -> None:
         """Take the `Steps`, and report to the host's reporter."""

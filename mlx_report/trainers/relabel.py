@@ -35,6 +35,7 @@ class Relabelled(TrainingCallback):
         self._last_step, self._resumed = 0, False
         self.offset = 0  # The steps done before, for a trainer that counts anew when it resumes.
         self.before_first_report: Callable[[], object] | None = None
+        self.measure: Callable[[int], dict[str, float]] = lambda _: {}
         self._totals: dict[str, float] = {}  # as last reported
         self._earlier_totals: dict[str, float] | None = {}  # None if they cannot be known
 
@@ -78,4 +79,4 @@ class Relabelled(TrainingCallback):
         if self._resets_timer and val_info["iteration"] - self._lead > self._last_step:
             self._mistimed = True
         step = val_info["iteration"] + self.offset - self._lead
-        self._callback.on_val_loss_report(val_info | {"iteration": step})
+        self._callback.on_val_loss_report(val_info | self.measure(step) | {"iteration": step})

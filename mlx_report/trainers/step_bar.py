@@ -68,7 +68,7 @@ class BarTraining(Training):
     start: Callable[[Steps], None]
 
     def train(self, steps: Steps) -> None:
-        self.reports.before_first_report = self._check_the_hook
+        self.reports.before_first_report, self.reports.measure = self._check_the_hook, steps.measure
         with self.bar.counting(iter(steps), steps.done):
             self.start(steps)
 

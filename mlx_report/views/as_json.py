@@ -72,6 +72,7 @@ def of_verdict(found: Verdict | None) -> dict[str, Any] | None:
         "leaked": found.leaked,
         "step": found.step,
         "picked_from": found.picked_from,
+        "lowered_both": found.has_lowered_both,
         "too_few": base.has_too_few,
     }
 

@@ -23,6 +23,8 @@ def show_check(checked: CheckResult, max_length: int) -> None:
     out, report, is_copied = console(), checked.report, checked.copy is not None
     if checked.columns is not None:
         _print_columns(out, checked.columns)
+    if checked.train_mode not in (None, "sft"):
+        out.print(f"As rows for `mlx_report lm-lora --train-mode {checked.train_mode}`:")
     if report.splits:
         _print_figures(out, report, max_length)
         if "valid" not in report.splits and not is_copied:
@@ -83,7 +85,7 @@ def _print_answer(out: Console, report: DataReport) -> None:
         )
 
 
-def show_copy(folder: str, copy: Copy, *, is_masked: bool) -> None:
+def show_copy(folder: str, copy: Copy, train_mode: str | None, *, is_masked: bool) -> None:
     out = console()
     if copy.left_out:
         kinds = ", ".join(f"{rows:,} {kind}" for kind, rows in copy.left_out.items())
@@ -91,6 +93,7 @@ def show_copy(folder: str, copy: Copy, *, is_masked: bool) -> None:
     files = (f"{counted(rows, 'row')} in {name}.jsonl" for name, rows in copy.written.items())
     print_unbroken(out, "Wrote", f"{folder}: {', '.join(files)}")
     flags = ["--data", folder, *(["--mask-prompt"] if is_masked else [])]
+    flags += ["--train-mode", train_mode] if train_mode else []
     print_unbroken(out, "Next:", f"train with {shlex.join(flags)}")
 
 

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from ..core.advice import Action
 from ..core.formatting import counted, number
-from ..core.metrics import ANSWER_LOSS, BITS_PER_BYTE, DRIFT, NLL, SCORE, TOKEN_ACCURACY
+from ..core.metrics import ANSWER_LOSS, BITS_PER_BYTE, DRIFT, NLL, PREFERRED, SCORE, TOKEN_ACCURACY
 from ..evaluate.evaluate import Result
 from ..evaluate.held_out import is_validation_of
 from ..judge.fields import fields_of
@@ -48,10 +48,10 @@ def show_evaluation(results: Sequence[Result], ship_flags: list[str]) -> None:
         print_statement(
             out, verdicts.of_evaluation(Evaluation(None, None, None, leader.evaluation.drift))[0]
         )
-    if task is None:
-        out.print("That rests on loss alone.")
-    else:
+    if task is not None:
         print_wrong_answers(out, task)
+    elif found and found.rests_on_loss:
+        out.print("That rests on loss alone.")
     if found and found.is_worth_shipping and leader.adapter and not leader.adapter.is_whole_model:
         command = ["mlx_report", "ship", leader.path, "-o", "shipped", *ship_flags]
         print_action(out, Action.of("Next", *command))
@@ -67,7 +67,7 @@ def _print_table(out: Console, tuned: list[Result], found: Verdict | None) -> No
     task = leader.evaluation.task
     out.print(text(f"On {rows}{caveat}{f', scored by {task.scorer}' if task else ''}:"))
     figures = [each.evaluation.figures() for each in tuned]
-    metrics = [m for m in (SCORE, ANSWER_LOSS, DRIFT) if any(m in each for each in figures)]
+    metrics = verdicts.table_metrics(leader.evaluation) + [DRIFT] * (DRIFT in figures[0])
     cells = [
         [each.name, *(number(own.get(metric)) for metric in metrics), _outcome(each, found)]
         for each, own in zip(tuned, figures, strict=True)
@@ -133,6 +133,7 @@ def _one_result(result: Result) -> dict[str, Any]:
         "accuracy": figures[TOKEN_ACCURACY],
         "bits_per_byte": figures.get(BITS_PER_BYTE),
         "score": figures.get(SCORE),
+        "preferred": figures.get(PREFERRED),
         "unfinished": task and sum(not each["stopped"] for each in answers),
         "drift": figures.get(DRIFT),
         **{

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from ..core.advice import Action
 from ..core.formatting import counted, number, pretty_bytes
-from ..core.metrics import ANSWER_LOSS, NLL, SCORE
+from ..core.metrics import ANSWER_LOSS, NLL, PREFERRED, SCORE
 from ..judge.shipment import MOSTLY_ROUNDING, Kept, Packaging, Shipment
 from ..judge.verdict import Evaluation
 from ..ship.gguf import LADDER, file_name
@@ -42,7 +42,7 @@ def _caveats(shipment: Shipment, kept: Kept | None) -> list[str]:
     said = []
     if kept and kept.share > MOSTLY_ROUNDING:
         said.append("More than all of it means that rounding moved it, by luck for the better.")
-    if shipment.adapter.task is None:
+    if shipment.verdict and shipment.verdict.rests_on_loss:
         said.append("That rests on loss alone.")
     if not shipment.knows_its_rows:
         said.append("No record shows that these rows were held out when it was trained.")
@@ -54,7 +54,7 @@ def _caveats(shipment: Shipment, kept: Kept | None) -> list[str]:
 def score_table(shipment: Shipment, tried: list[Packaging]) -> tuple[list[str], list[list[str]]]:
     """The headings and the rows: forms that were tried, the adapter, and its controls."""
     adapter, verdict = shipment.adapter, shipment.verdict
-    metrics = [SCORE, ANSWER_LOSS] if adapter.task else [ANSWER_LOSS]
+    metrics = verdicts.table_metrics(adapter) or [ANSWER_LOSS]
 
     def figures(evaluation: Evaluation) -> list[str]:
         return [number(evaluation.figures().get(metric)) for metric in metrics]
@@ -176,6 +176,7 @@ def _one_try(shipment: Shipment, packaging: Packaging) -> dict[str, Any]:
         "gguf": packaging.gguf,
         "bytes": packaging.size,
         "score": figures.get(SCORE),
+        "preferred": figures.get(PREFERRED),
         "answer_loss": figures.get(ANSWER_LOSS),
         "nll": figures.get(NLL),
         **{name: kept and kept.share for name, kept in shares.items()},

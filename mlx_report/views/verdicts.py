@@ -4,20 +4,31 @@ import math
 
 from ..core.advice import Action
 from ..core.formatting import counted, number, without_middle
-from ..core.metrics import ANSWER_LOSS, DRIFT, ENOUGH_EXAMPLES, NLL, SCORE, VAL_NLL, Metric
+from ..core.metrics import (
+    ANSWER_LOSS,
+    DRIFT,
+    ENOUGH_EXAMPLES,
+    NLL,
+    PREFERRED,
+    SCORE,
+    VAL_NLL,
+    Metric,
+)
 from ..judge.fields import fields_of
 from ..judge.intervals import Interval
 from ..judge.labels import NO_LABEL
 from ..judge.measurement import Measurement
 from ..judge.stored import evaluation, evaluations, has_prompts, measurement, verdict
 from ..judge.verdict import Control, Evaluation, Verdict
+from ..store.events import NO_VERDICT
 from ..store.results import Drift, Question, Task
 from ..store.run import Run
 from ..store.weights import best_of, weights_at
 from .terminal import short_path
 from .wording import Statement
 
-_BEATS = {"base": "the base", "prompted": "prompting it", "blind": "ignoring the question"}
+_BEATS = {"base": "the base", "prompted": "prompting it"}
+_BLIND = {"pairs": "going by length", "pictures": "ignoring the picture"}
 
 
 def interval_words(interval: Interval, form: str = "+.3g") -> str:
@@ -49,6 +60,12 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
     elif (start := measurement(run, VAL_NLL, 0)).leaked and not start:
         words = f"all {counted(start.leaked, 'validation row')} leaked from the training set"
         statements.append(Statement("No verdict:", words, "bad"))
+    elif reasons := [
+        note.message for note in run.journals.history().notes if note.kind == NO_VERDICT
+    ]:
+        statements.append(
+            Statement("No verdict:", reasons[0] if with_private else "it cannot be measured")
+        )
     for each in sorted(
         _not_outdated(list(evaluations(run))), key=lambda each: (not each.losses, not each.task)
     ):
@@ -71,15 +88,13 @@ def _not_outdated(stored: list[Evaluation]) -> list[Evaluation]:
 def _with_next_step(said: Statement, found: Verdict, run: Run, folder: str | None) -> Statement:
     """`eval` is worth the wait for weights that beat the base."""
     can_be_scored = has_prompts(run) and best_of(run) and found.base.outcome != "worse"
-    flags = ["--scorer", run.recipe.scorer] if run.recipe.scorer_checksum else []
+    flags = ["--scorer", run.recipe.own_scorer] if run.recipe.own_scorer else []
     action = (
         Action.of("Next", "mlx_report", "eval", folder, *flags)
         if folder and can_be_scored
         else None
     )
-    if found.first_step is not None:
-        return said
-    if found.base.metric is SCORE:
+    if not found.rests_on_loss:
         return said._replace(action=action)
     caveat = (
         "That rests on loss alone; `eval` scores the task."
@@ -103,7 +118,8 @@ def of_evaluation(
 ) -> list[Statement]:
     statements = []
     if evaluated.losses and (found := evaluated.by_loss):
-        statements.append(statement(f"Loss{which} on {evaluated.losses.file}:", found, "example"))
+        what = "Pairs" if found.goal == "pairs" else "Loss"
+        statements.append(statement(f"{what}{which} on {evaluated.losses.file}:", found, "example"))
     if evaluated.task and (found := evaluated.by_task):
         label = f"Task{which} on {evaluated.task.file}:"
         statements.append(statement(label, found, "example", evaluated.task))
@@ -133,6 +149,15 @@ def figure(control: Control, value: float) -> str:
     return f"{value:.1%}" if control.metric.is_a_share else number(value)
 
 
+def table_metrics(evaluation: Evaluation) -> list[Metric]:
+    """The figures that a table of weights has columns for."""
+    losses, figures = evaluation.losses, evaluation.figures()
+    hidden = ANSWER_LOSS if losses and losses.goal == "reward" else None
+    return [
+        each for each in (SCORE, PREFERRED, ANSWER_LOSS) if each in figures and each is not hidden
+    ]
+
+
 def name_of(control: Control, found: Verdict, task: Task | None = None) -> str:
     setup = found.setup
     if found.first_step is not None:
@@ -143,6 +168,10 @@ def name_of(control: Control, found: Verdict, task: Task | None = None) -> str:
         given = ["your instruction"] if setup.has_instruction else []
         given += [counted(setup.shots, "example")] if setup.shots else []
         return f"the base with {' and '.join(given)}"
+    if control.rule:
+        return f"always choosing the {control.rule}"
+    if setup.goal == "pictures":
+        return "itself with another row's picture"
     if control.metric is not SCORE:
         return "the commonest answer" if setup.has_labels else "itself after another row's prompt"
     if task is None:
@@ -162,9 +191,11 @@ def control_rows(evaluation: Evaluation, found: Verdict, metrics: list[Metric]) 
         cells = []
         for metric in metrics:
             # The blind control of a task is another thing than that of the loss.
-            has_it = metric is control.metric or (metric is ANSWER_LOSS and control.name != "blind")
-            measured = evaluation.measurement(metric, control.name) if has_it else None
-            cells.append(number(measured.mean if measured else None))
+            measured = (
+                None if control.name == "blind" else evaluation.measurement(metric, control.name)
+            )
+            other = measured.mean if measured else None
+            cells.append(number(control.value if metric is control.metric else other))
         outcome = outcome_of(control)
         if control.metric not in metrics:
             values = (figure(control, each) for each in (control.tuned, control.value))
@@ -181,14 +212,18 @@ def words_for(found: Verdict) -> str:
         return "too few examples to tell"
     if base.outcome != "better" or found.first_step is not None:
         return f"{'no better' if base.outcome == 'tie' else base.outcome} than {start}"
+    blindly = _BLIND.get(found.goal, "ignoring the question")
+    if blind and blind.outcome != "better" and blind.rule:
+        return f"better than the base, but no better than always choosing the {blind.rule}"
     if blind and blind.outcome != "better" and not blind.is_undecided:
         return "it learned what answers look like, not which one fits"
     if prompted and prompted.outcome != "better":
         how = "worse" if prompted.outcome == "worse" else "no better"
         return f"better than the base, but {how} than prompting it"
     if blind and blind.outcome != "better":
-        return "better than the base, but these examples cannot show that it reads the question"
-    *others, last = (f"than {_BEATS[each.name]}" for each in found.controls)
+        does = "sees the picture" if found.goal == "pictures" else "reads the question"
+        return f"better than the base, but these examples cannot show that it {does}"
+    *others, last = (f"than {_BEATS.get(each.name, blindly)}" for each in found.controls)
     return f"better {', '.join(others)} and {last}" if others else f"better {last}"
 
 
@@ -207,6 +242,11 @@ def remarks(found: Verdict, task: Task | None = None) -> list[str]:
         said.append("It was not tested against a prompt, or against ignoring the question.")
     else:
         said += [f"No {name} control: {why}." for name, why in found.setup.left_out.items()]
+    if found.has_lowered_both:
+        said.append(
+            "It made both answers less likely, the chosen ones too, so it may give neither. Read "
+            "some of its answers; a lower learning rate, or fewer steps, loses less."
+        )
     if found.lacks_the_blind:
         said.append("Whether it reads the question is tested when a training ends, and by `eval`.")
     said += _on_the_answers(task) if task else []
@@ -241,6 +281,8 @@ def _what_to_do(found: Verdict) -> list[str]:
     prompted, blind = found.control("prompted"), found.control("blind")
     if found.base.outcome != "better":
         return []
+    if blind and blind.outcome != "better" and blind.rule:
+        return [f"Hold out, and train on, pairs in which the {blind.rule} answer is rejected too."]
     if blind and blind.outcome != "better" and not blind.is_undecided:
         return [
             "See that each answer belongs to its prompt. If it does, train longer or on more rows."

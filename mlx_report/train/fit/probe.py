@@ -33,7 +33,7 @@ from ...trainers.mlx_lm.settings import LoraRecipe
 from ...trainers.mlx_lm.training import TrainCall
 from ..lora.preflight import MOMENTS
 from ..lora.reports import measuring_grad_norm
-from ..lora.subject import ModelInTraining
+from ..subject import ModelInTraining
 from .growth import Growth
 from .measured import Measured, Request
 

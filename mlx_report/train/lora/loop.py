@@ -7,33 +7,34 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from ...core.callback import StopTraining
 from ...core.formatting import encodable
-from ...core.messages import UsageError, tell
-from ...core.metrics import VAL_ANSWER_LOSS
+from ...core.messages import tell
+from ...core.metrics import VAL_ANSWER_LOSS, VAL_SCORE
+from ...core.ranks import broadcast
 from ...data.leaks import RowHashes, leaked_among, table_of
 from ...data.separators import find_answers
-from ...data.splits import trained_rows
+from ...data.splits import sample_of
+from ...data.template import Template
+from ...evaluate.exam import Exam
 from ...evaluate.method import Method
 from ...protection.parts import randomness_untouched
 from ...store.events import Batch, Checked
 from ...store.results import Losses
-from ...store.trained_rows import Trained, read_trained_rows, write_trained_rows
-from ...store.weights import identify
 from ...trainers.mlx_lm.settings import LoraRecipe
 from ...trainers.mlx_lm.training import TrainCall
 from ...trainers.protocol import Training
 from ...writing.reporter import Reporter
+from ..judging import Judging, remember_rows
 from ..steps import ProtectedSteps
+from ..subject import ModelInTraining
 from . import reports
 from .batches import Batches
 from .display import Display
-from .judging import Judging
 from .memory_watch import MemoryWatch
 from .preflight import preflight
 from .samples import Samples
@@ -91,15 +92,8 @@ class FineTuneLoop(Training):
             self._reporter.log(found.sizes, 0)
         trained, own = self._remember_rows(found.trained_rows), next(iter(found.trained_rows), None)
         self._validation.note_trained_rows(trained)
-        self._judging = Judging(
-            self._call,
-            self._method,
-            self._validation,
-            self._run,
-            own,
-            trained,
-            self._steps.session.note_progress,
-        )
+        model = ModelInTraining(self._call, self._steps.session.note_progress)
+        self._judging = Judging(lambda: self._exam(own, trained), model, self._run)
         self._notes = [replace(note, message=self._storable(note.message)) for note in found.notes]
         self._run.journal.append(Checked(self._notes))
         for line in found.lines:
@@ -112,21 +106,22 @@ class FineTuneLoop(Training):
             tell("samples are made at validations, and there is no validation set")
 
     def _remember_rows(self, own: list[RowHashes]) -> list[RowHashes]:
-        """Those of this training, and of the weights that it starts from."""
-        info, file = self._run.info, self._settings.resume_adapter_file
-        tables = read_trained_rows(info.path).tables
-        if tables or not own:
-            return tables
-        earlier = Trained([], is_on_record=not file)
-        with contextlib.suppress(UsageError):  # Their settings or their rows may be gone.
-            earlier = trained_rows([identify(Path(file))], None) if file else earlier
-        if info.rank == 0:
-            write_trained_rows(info.path, earlier._replace(tables=own + earlier.tables))
-        if self._settings.test and earlier.tables:
-            test = self._call.sources["test"]
-            if leaked := leaked_among(table_of(test), earlier.tables):
-                tell(f"--test counts {len(leaked):,} rows that {file} was trained on")
-        return own + earlier.tables
+        file, test = self._settings.resume_adapter_file, self._call.sources["test"]
+        trained, earlier = remember_rows(self._run, own, file)
+        if self._settings.test and earlier and (leaked := leaked_among(table_of(test), earlier)):
+            tell(f"--test counts {len(leaked):,} rows that {file} was trained on")
+        return trained
+
+    def _exam(self, own: RowHashes | None, trained: list[RowHashes]) -> Exam:
+        return Exam(
+            source=self._call.sources["valid"],
+            examples=self._validation.chosen,
+            template=Template(self._call.tokenizer),
+            batching=self._validation.batching,
+            method=self._method,
+            training=sample_of(self._call.sources["train"], own),
+            trained=trained,
+        )
 
     def _storable(self, text: str) -> str:
         return encodable(self._run.masker.text(text))
@@ -216,10 +211,11 @@ class FineTuneLoop(Training):
         report, samples = measured.report, {}
         self._validated_step, loss = step, report["val_loss"]
         file = self._storable(self._call.sources["valid"].name)
+        losses = Losses(file, measured.examples, is_plain_text=measured.is_plain_text)
         with session.working_alone():
-            report |= self._judging.keep(
-                step, Losses(file, measured.examples, is_plain_text=measured.is_plain_text)
-            )
+            score = self._judging.keep(step, losses, scores=self._method.scorer is not None)
+            if self._method.scorer is not None:
+                report[VAL_SCORE.key] = float(broadcast(repr(score).encode()))
         with self._stopping_cleanly():
             self._reporter.on_val_loss_report({"iteration": step, **report})
         is_best = self._note_if_lowest(report)
@@ -244,17 +240,7 @@ class FineTuneLoop(Training):
         if self._validated_step != self.step:
             with randomness_untouched():  # mlx-lm has no such validation, and a test draws next.
                 self._validate(self.step)
-        self._measure_the_blind()
-
-    def _measure_the_blind(self) -> None:
-        """Once, of the weights that the verdict will be of: the best trained ones, or the last."""
-        best, session = self._steps.protection.standing.best_score, self._steps.session
-        if best is None or best.step in (0, self.step):
-            with session.working_alone():
-                self._judging.add_the_blind(self.step)
-        elif session.job or self._judging.wants_the_blind():
-            with self.best_in_place() as step, session.working_alone():
-                self._judging.add_the_blind(step or 0)
+        self._steps.with_the_best(self._judging.add_the_blind, self._judging.wants_the_blind())
 
     @contextlib.contextmanager
     def _stopping_cleanly(self) -> Iterator[None]:

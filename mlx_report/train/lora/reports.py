@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from ...core.metrics import OF_A_VALIDATION, VAL_SCORE
+from ...core.metrics import OF_THE_ANSWERS, VAL_SCORE
 from ...core.recipe import Recipe
 from ...loop.summary import parameters
 from ...trainers.mlx_lm.training import TrainCall
@@ -33,7 +33,7 @@ def recurring_keys(recipe: Recipe, *, validates: bool, has_grad_norm: bool) -> l
         return keys
     if recipe.sample_prompt or recipe.sample_rows:
         keys = ["unfinished_samples", *keys]
-    by_example = [key for key in OF_A_VALIDATION if key != VAL_SCORE.key or recipe.scorer]
+    by_example = [each.key for each in (*OF_THE_ANSWERS, *[VAL_SCORE] * bool(recipe.scorer))]
     return ["val_loss", "val_perplexity", *by_example, "val_time", *keys]
 
 

@@ -9,7 +9,7 @@ from ...media import Text
 from ...system.secrets import Masker
 from ...trainers.mlx_lm.settings import LoraRecipe
 from ...trainers.mlx_lm.training import TrainCall
-from .subject import ModelInTraining
+from ..subject import ModelInTraining
 
 
 class Samples:

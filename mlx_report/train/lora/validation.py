@@ -24,14 +24,14 @@ from ...data.examples import Example, HeldOut
 from ...data.leaks import RowHashes, leaked_among, table_of
 from ...data.template import Template
 from ...evaluate.measure import Batching, losses_of
-from ...judge.measurement import Measurement
 from ...protection.parts import randomness_untouched
 from ...store.migrations import validation_to_go_on_with
-from ...store.results import ExampleLoss, Losses
+from ...store.results import ExampleLoss
 from ...trainers.mlx_lm.settings import LoraRecipe
 from ...trainers.mlx_lm.training import TrainCall
+from ..judging import means_of
+from ..subject import ModelInValidation
 from .reports import perplexity
-from .subject import ModelInValidation
 
 _SHORT_ANSWER = 32  # tokens
 
@@ -120,26 +120,12 @@ class Validation:
             return None
         report = {"val_loss": loss, "val_perplexity": perplexity(loss)}
         examples = _of_all_ranks(examples) if math.isfinite(loss) else []
-        report |= self._means(examples)
+        report |= means_of(self.metrics, examples, self._monitor or VAL_ANSWER_LOSS.key)
         report["val_time"] = time.perf_counter() - began
         if get_world_size() > 1 and done_at:
             # Ranks wait for each other in every training step, so only here does a slow one show.
             report["local_batches_per_second"] = len(done_at) / (done_at[-1] - began)
         return Validated(report, examples, not any(each.is_question for each in own))
-
-    def _means(self, examples: list[ExampleLoss]) -> dict[str, float]:
-        """Without the rows that were trained on. With no others, those still choose the best."""
-        means, deciding = {}, self._monitor or VAL_ANSWER_LOSS.key
-        with_leaked = [msgspec.structs.replace(each, leaked=False) for each in examples]
-        for metric in self.metrics:
-            measured = Measurement.of(metric, Losses("", examples))
-            if not measured and metric.key == deciding:
-                measured = Measurement.of(metric, Losses("", with_leaked))
-            if not measured and metric is VAL_ANSWER_LOSS and metric.key == deciding:
-                measured = Measurement.of(VAL_NLL, Losses("", with_leaked))  # All are cut off.
-            if measured or metric.key == deciding:
-                means[metric.key] = measured.mean
-        return means
 
     @functools.cached_property
     def metrics(self) -> list[Metric]:

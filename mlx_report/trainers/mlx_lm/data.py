@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ...core.messages import UsageError, describe
+from ...core.metrics import Goal
 from ...core.text_files import TextLines, Undecodable
+from ..lm_lora_rows import ModeRows, is_a_pair
 from ..patching import import_trainer, patched
 from .data_folder import OTHER_NAMES
 
@@ -21,6 +23,7 @@ CONVERTS = "`mlx_report check --write DIR`, with the same flags, converts it"
 
 datasets = import_trainer("mlx_lm.tuner.datasets", "mlx-lm")
 utils = import_trainer("mlx_lm.utils", "mlx-lm")
+_stock_dataset = datasets.create_dataset
 
 
 def load_tokenizer(model: str, *, trust_remote_code: bool) -> Any:
@@ -46,7 +49,7 @@ class RowFormat:
         if not isinstance(row, dict):
             raise ValueError("it is not a JSON object")
         try:
-            return cls(datasets.create_dataset([row], tokenizer, types.SimpleNamespace(**settings)))
+            return cls(_dataset([row], tokenizer, types.SimpleNamespace(**settings)))
         except ValueError as error:
             raise ValueError(_why_unsupported(row, error)) from error
 
@@ -60,6 +63,8 @@ class RowFormat:
         if not isinstance(row, Mapping):
             raise TypeError("it is not a JSON object")
         dataset = self._of(row)
+        if isinstance(dataset, ModeRows):
+            return dataset.standard(row)
         names = {"text": "text_key", "messages": "chat_key"}
         names |= {"prompt": "prompt_key", "completion": "completion_key"}
         fields = {
@@ -70,13 +75,25 @@ class RowFormat:
     def masks(self, row: Any) -> bool:
         return bool(getattr(self._of(row), "mask_prompt", False))
 
+    @property
+    def goal(self) -> Goal:
+        return (self._dataset.goal if isinstance(self._dataset, ModeRows) else None) or "answers"
+
     def tokens(self, row: Any) -> tuple[list[int], int]:
         """The row's tokens, and how many of them are masked as the prompt."""
         tokens, masked = self._dataset.process(row)
         return tokens, masked
 
 
+def _dataset(rows: Any, tokenizer: Any, args: Any) -> Any:
+    """mlx-lm's own, unless the rows are for another way of training."""
+    of_the_mode = ModeRows(rows, tokenizer, vars(args))
+    return of_the_mode if of_the_mode.are_the_modes else _stock_dataset(rows, tokenizer, args)
+
+
 def _why_unsupported(row: dict[str, Any], error: ValueError) -> str:
+    if is_a_pair(row):
+        return "it is a pair of answers, for `mlx_report lm-lora --train-mode dpo`"
     if "masking" in str(error):
         return (
             "it is plain text, which mlx-lm cannot mask. Leave out --mask-prompt. If it holds a "
@@ -145,7 +162,10 @@ def load_from_hub(settings: Mapping[str, Any], tokenizer: Any) -> dict[str, Sour
     args = copy.deepcopy(dict(settings)) | {"train": True, "test": bool(named) and has_test}
     sources = hub_sources(settings)
     try:
-        with patched(datasets, rprint=lambda *_, **__: None), _noting_unread(settings, sources):
+        with (
+            patched(datasets, rprint=lambda *_, **__: None, create_dataset=_dataset),
+            _noting_unread(settings, sources),
+        ):
             loaded = datasets.load_dataset(types.SimpleNamespace(**args), tokenizer)
     except (KeyError, OSError, ValueError) as error:
         raise UsageError(f"mlx-lm cannot load the data: {describe(error)}") from error
@@ -205,8 +225,7 @@ def reading_carefully(settings: Mapping[str, Any]) -> Iterator[dict[str, Source]
             return []
         try:
             if opened:
-                with patched(datasets, create_dataset=stock_create):
-                    RowFormat.decided_by(rows[0], tokenizer, vars(config))
+                RowFormat.decided_by(rows[0], tokenizer, vars(config) | {"train_mode": None})
         except ValueError as error:
             raise row_error(opened[-1], 0, error) from error
         dataset = stock_create(rows, tokenizer, config, *rest, **named)
@@ -237,7 +256,7 @@ def read_file(path: Path, tokenizer: Any, settings: Mapping[str, Any]) -> Source
             args = types.SimpleNamespace(
                 **{**settings, **({"mask_prompt": False} if is_text else {})}
             )
-            source.rows = datasets.create_dataset(rows, tokenizer, args)
+            source.rows = _dataset(rows, tokenizer, args)
         except ValueError as error:
             raise row_error(source, 0, error) from error
     return source

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from ...core.callback import TrainingCallback
 from ...core.signatures import signature_of
 from ...store.base import Base
-from ..patching import LoopEnded, Mismatch, import_trainer, patched
+from ..network import Network
+from ..patching import LoopEnded, Mismatch, import_trainer
 from . import data as mlx_lm_data
 from .scoring import BatchScores, Encoded, padded
 
@@ -59,7 +60,7 @@ class Loaded(NamedTuple):
     base: Base | None = None
 
 
-class TrainCall:
+class TrainCall(Network):
     """The call to `train` that mlx-lm was about to make.
 
     Arguments that we do not know, such as `loss`, go on to `train`, and to `evaluate` if it has
@@ -77,12 +78,11 @@ class TrainCall:
         self.sources = sources
         self.tokenizer, self.base = loaded
         self.adapter_config = adapter_config
-        self.model, self.optimizer = arguments["model"], arguments["optimizer"]
+        super().__init__(arguments["model"])
+        self.optimizer = arguments["optimizer"]
         self.train_set, self.val_set = arguments["train_dataset"], arguments.get("val_dataset", ())
         self.args = arguments["args"]
         self._train, self._arguments = train, arguments
-        self._layer = type(self.model.layers[0])
-        self._plain_call = self._layer.__call__
         sources["train"].rows = mlx_lm_data.unwrapped(self.train_set)
         sources["valid"].rows = mlx_lm_data.unwrapped(self.val_set)
 
@@ -141,16 +141,6 @@ class TrainCall:
             )
         return mean
 
-    @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Without dropout, and without gradient checkpointing, which no cache gets through."""
-        self.model.eval()
-        try:
-            with patched(self._layer, __call__=self._plain_call):
-                yield
-        finally:
-            self.model.train()
-
     def step_through(
         self, batches: Iterator[Any], after_step: Callable[[dict[str, Any]], None]
     ) -> None:
@@ -165,7 +155,7 @@ class TrainCall:
         )
         ours = {"args": args, "iterate_batches": turns.feed, "training_callback": turns}
         # Gradient checkpointing changes the layers' class, which a later run would inherit.
-        with patched(self._layer, __call__=self._plain_call), contextlib.suppress(LoopEnded):
+        with self.without_checkpointing(), contextlib.suppress(LoopEnded):
             self._train(**self._arguments | ours | {"val_dataset": None})
             raise Mismatch("its train ended before its batches did")
 

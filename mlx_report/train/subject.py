@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
-from ...evaluate.measure import Batching
-from ...trainers.mlx_lm.answering import Answering
-from ...trainers.mlx_lm.scoring import BatchScores, Encoded, Scoring, Tallies
-from ...trainers.mlx_lm.training import TrainCall
+from ..evaluate.measure import Batching
+from ..trainers.mlx_lm.answering import Answering
+from ..trainers.mlx_lm.scoring import BatchScores, Encoded, Scoring, Tallies
+from ..trainers.mlx_lm.training import TrainCall
+from ..trainers.network import Network
 
 Item = TypeVar("Item")
 
@@ -15,12 +16,12 @@ Item = TypeVar("Item")
 class ModelInTraining:
     """Measuring it leaves the training as it was, and needs no other rank."""
 
-    def __init__(self, call: TrainCall, after_batch: Callable[[], None] = lambda: None) -> None:
-        self._call, self._after_batch = call, after_batch
+    def __init__(self, network: Network, after_batch: Callable[[], None] = lambda: None) -> None:
+        self._network, self._after_batch = network, after_batch
 
     def tallies(self, rows: Sequence[Encoded], batching: Batching, job: str) -> list[Tallies]:
-        scoring, tallies = Scoring(self._call.model, rows, batching.max_length), list[Tallies]()
-        with self._call.evaluating():
+        scoring, tallies = Scoring(self._network.model, rows, batching.max_length), list[Tallies]()
+        with self._network.evaluating():
             for batch in _batches(rows, batching.size):
                 tallies += scoring.batch(batch).tallies
                 self._after_batch()
@@ -34,8 +35,8 @@ class ModelInTraining:
         batching: Batching,
         job: str,
     ) -> list[list[int]]:
-        answering, answers = Answering(self._call.model, prompts, stops, max_tokens), []
-        with self._call.evaluating():
+        answering, answers = Answering(self._network.model, prompts, stops, max_tokens), []
+        with self._network.evaluating():
             for batch in _batches(prompts, batching.size):
                 answers += answering.batch(batch)
                 self._after_batch()
@@ -51,10 +52,10 @@ class ModelInValidation(ModelInTraining):
 
     def __init__(self, call: TrainCall, after_batch: Callable[[], None], *, plainly: bool) -> None:
         super().__init__(call, after_batch)
-        self._plainly, self.stock_loss = plainly, math.nan
+        self._call, self._plainly, self.stock_loss = call, plainly, math.nan
 
     def tallies(self, rows: Sequence[Encoded], batching: Batching, job: str) -> list[Tallies]:
-        scoring = Scoring(self._call.model, rows, batching.max_length, plainly=self._plainly)
+        scoring = Scoring(self._network.model, rows, batching.max_length, plainly=self._plainly)
         tallies: list[Tallies] = []
 
         def score(batch: list[Encoded]) -> BatchScores:

@@ -8,62 +8,41 @@ import functools
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from ...core.messages import UsageError, describe, tell
-from ...core.metrics import VAL_SCORE
-from ...core.ranks import broadcast, get_world_size
-from ...data.leaks import RowHashes
-from ...data.splits import sample_of
-from ...data.template import Template
-from ...evaluate.exam import Exam, Rivals
-from ...evaluate.method import Method
-from ...store.results import Controls, Losses, Task, read_results, to_store
-from ...trainers.mlx_lm.training import TrainCall
-from ...writing.live_run import LiveRun
-from .subject import ModelInTraining
-from .validation import Validation
+from ..core.messages import UsageError, describe, tell
+from ..core.metrics import VAL_ANSWER_LOSS, VAL_NLL, Metric
+from ..data.leaks import RowHashes
+from ..data.splits import trained_rows
+from ..evaluate.exam import Exam, Rivals
+from ..evaluate.measure import Subject
+from ..judge.measurement import Measurement
+from ..store.results import Controls, ExampleLoss, Losses, Task, read_results, to_store
+from ..store.trained_rows import Trained, read_trained_rows, write_trained_rows
+from ..store.weights import identify
+from ..writing.live_run import LiveRun
 
 
 class Judging:
     """Stores each validation's examples, with what is measured beside them.
 
     Args:
-        own: The hashes of the training file's rows, if they could be looked at.
-        trained: Those of all the rows that the weights were trained on.
+        exam: Makes the held-out examples, when they are first needed.
     """
 
-    def __init__(
-        self,
-        call: TrainCall,
-        method: Method,
-        validation: Validation,
-        run: LiveRun,
-        own: RowHashes | None,
-        trained: list[RowHashes],
-        after_batch: Callable[[], None],
-    ) -> None:
-        self._call, self._method, self._validation, self._run = call, method, validation, run
-        self._trained, self._model = trained, ModelInTraining(call, after_batch)
-        self._own = own
+    def __init__(self, exam: Callable[[], Exam], model: Subject, run: LiveRun) -> None:
+        self._make_exam, self._model, self._run = exam, model, run
         self._rivals: list[Rivals | None] | None = None
 
     @functools.cached_property
-    def _exam(self) -> Exam:
-        return Exam(
-            source=self._call.sources["valid"],
-            examples=self._validation.chosen,
-            template=Template(self._call.tokenizer),
-            batching=self._validation.batching,
-            method=self._method,
-            training=sample_of(self._call.sources["train"], self._own),
-            trained=self._trained,
-        )
+    def exam(self) -> Exam:
+        return self._make_exam()
 
-    def keep(self, step: int, losses: Losses) -> dict[str, float]:
-        """Returns the task's score, if there is a scorer. Every rank has to call it.
+    def keep(self, step: int, losses: Losses, *, scores: bool) -> float:
+        """Returns the task's score, or NaN.
 
         Raises:
             UsageError: The scorer fails before the first step.
@@ -72,25 +51,21 @@ class Judging:
         if self._run.info.rank == 0 and losses.tuned:
             if step == 0:
                 losses = self._with_controls(losses)
-            if self._method.scorer is not None:
-                with _telling("score the task", unless=UsageError if step == 0 else ()):
+            if scores:
+                with telling("score the task", unless=UsageError if step == 0 else ()):
                     task, score = self._task(step)
                     losses = replace(losses, task=task)
             self._store(step, losses)
-        if self._method.scorer is None:
-            return {}
-        if get_world_size() > 1:
-            score = float(broadcast(repr(score).encode()))
-        return {VAL_SCORE.key: score}
+        return score
 
     def _with_controls(self, losses: Losses) -> Losses:
-        with _telling("measure the controls"):
-            found = self._exam.with_the_bases_controls(losses.tuned, self._model)
+        with telling("measure the controls"):
+            found = self.exam.with_the_bases_controls(losses.tuned, self._model)
             return replace(found, file=losses.file)
         return replace(losses, controls=Controls(left_out={"prompted": "it could not be measured"}))
 
     def _task(self, step: int) -> tuple[Task, float]:
-        exam = self._exam
+        exam = self.exam
         if not exam.questions:
             raise UsageError(f"--scorer needs prompts and answers, and {exam.source.name} has none")
         replies = exam.replies(self._model)
@@ -105,19 +80,19 @@ class Judging:
         questions = start.task.questions if start and start.task else []
         keys = _numbered([each.id for each in questions])
         known = {key: Rivals(q.base, q.prompted) for key, q in zip(keys, questions, strict=True)}
-        return list(map(known.get, _numbered([each.id for each in self._exam.questions])))
+        return list(map(known.get, _numbered([each.id for each in self.exam.questions])))
 
     def wants_the_blind(self) -> bool:
         """Only rank 0 knows. A run from before there were controls goes without."""
         start = self._stored(0) if self._run.info.rank == 0 else None
-        return bool(start and start.controls and not start.controls.has_labels)
+        return bool(start and start.controls and start.controls.has_other_prompts)
 
     def add_the_blind(self, step: int) -> None:
         """The model has the weights of that step."""
         losses = self._stored(step) if step and self.wants_the_blind() else None
         if losses is not None and not losses.blind:
-            with _telling("measure the blind control"):
-                if blind := self._exam.blind_losses(self._model):
+            with telling("measure the blind control"):
+                if blind := self.exam.blind_losses(self._model):
                     self._store(step, replace(losses, blind=blind))
 
     def _stored(self, step: int) -> Losses | None:
@@ -125,6 +100,37 @@ class Judging:
 
     def _store(self, step: int, losses: Losses) -> None:
         self._run.journal.append(*to_store(self._run.info.path, step, "validation", losses))
+
+
+def remember_rows(
+    run: LiveRun, own: list[RowHashes], starts_from: str | None
+) -> tuple[list[RowHashes], list[RowHashes]]:
+    """All that its weights were trained on and, in a new run, those of `starts_from` alone."""
+    tables = read_trained_rows(run.info.path).tables
+    if tables or not own:
+        return tables, []
+    earlier = Trained([], is_on_record=not starts_from)
+    with contextlib.suppress(UsageError):  # Their settings or their rows may be gone.
+        earlier = trained_rows([identify(Path(starts_from))], None) if starts_from else earlier
+    if run.info.rank == 0:
+        write_trained_rows(run.info.path, earlier._replace(tables=own + earlier.tables))
+    return own + earlier.tables, earlier.tables
+
+
+def means_of(
+    metrics: Sequence[Metric], examples: list[ExampleLoss], deciding: str
+) -> dict[str, float]:
+    """Without the rows that were trained on. With no others, those still choose the best."""
+    means, with_leaked = {}, [replace(each, leaked=False) for each in examples]
+    for metric in metrics:
+        measured = Measurement.of(metric, Losses("", examples))
+        if not measured and metric.key == deciding:
+            measured = Measurement.of(metric, Losses("", with_leaked))
+        if not measured and metric is VAL_ANSWER_LOSS and metric.key == deciding:
+            measured = Measurement.of(VAL_NLL, Losses("", with_leaked))  # All are cut off.
+        if measured or metric.key == deciding:
+            means[metric.key] = measured.mean
+    return means
 
 
 def _numbered(ids: list[str]) -> Iterator[tuple[str, int]]:
@@ -136,7 +142,7 @@ def _numbered(ids: list[str]) -> Iterator[tuple[str, int]]:
 
 
 @contextlib.contextmanager
-def _telling(job: str, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+def telling(job: str, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
     try:
         yield
     except Exception as error:
