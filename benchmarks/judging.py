@@ -45,7 +45,7 @@ def score(name, data, is_masked):
     from mlx_lm.tuner.datasets import CacheDataset, load_local_dataset
     from mlx_lm.tuner.trainer import evaluate
 
-    from mlx_report.evaluate.measure import losses_of
+    from mlx_report.evaluation.measure import losses_of
 
     with _ours(data, is_masked) as (model, exam):
         began = time.process_time()
@@ -76,9 +76,9 @@ def answer(name, data):
 @contextlib.contextmanager
 def _ours(data, is_masked):
     from mlx_report.core.recipe import Recipe
-    from mlx_report.evaluate.candidate import candidate
-    from mlx_report.evaluate.held_out import Choice, prepare_exam
-    from mlx_report.evaluate.method import Method
+    from mlx_report.evaluation.candidate import candidate
+    from mlx_report.evaluation.held_out import Choice, prepare_exam
+    from mlx_report.evaluation.method import Method
 
     with candidate("", "model", None, trusted=False, afresh=True) as model:
         recipe = Recipe.of({"data": data, "mask_prompt": is_masked})

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..cli.ending import present
+from .ending import present
 from ..core.callback import TrainingCallback
 from ..core.messages import UsageError
 from ..train.launch import Caller, Launch

@@ -10,13 +10,13 @@ from ..core.formatting import printable
 from ..core.messages import UsageError, tell
 from ..core.settings import flag_of
 from ..delivery.sync import pass_on
-from ..evaluate import drift
-from ..evaluate.adapters import find_adapters, held_still
-from ..evaluate.endpoint import KEY_VARIABLE, Endpoint, Refused
-from ..evaluate.evaluate import EvalOptions, evaluate
-from ..evaluate.held_out import Choice
-from ..evaluate.keeping import keep
-from ..evaluate.served import examine
+from ..evaluation import drift
+from ..evaluation.adapters import find_adapters, held_still
+from ..evaluation.endpoint import KEY_VARIABLE, Endpoint, Refused
+from ..evaluation.evaluate import EvalOptions, evaluate
+from ..evaluation.held_out import Choice
+from ..evaluation.keeping import keep
+from ..evaluation.served import examine
 from ..store.run import Run
 from ..system.awake import staying_awake
 from ..trackers.registry import resolve

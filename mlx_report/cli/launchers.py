@@ -16,7 +16,7 @@ from ..store.stored_paths import found_again
 from ..system.secrets import MASK
 from ..train.launch import Caller, Launch
 from ..trainers.protocol import Trainer
-from .ending import present
+from ..api.ending import present
 from .parser import LAUNCHERS
 
 

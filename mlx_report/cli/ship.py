@@ -5,10 +5,10 @@ import sys
 from argparse import Namespace
 
 from ..core.messages import UsageError
-from ..evaluate.adapters import held_still
-from ..ship.choosing import candidates_at
-from ..ship.destination import Destination
-from ..ship.ship import ShipOptions, ship
+from ..evaluation.adapters import held_still
+from ..shipping.choosing import candidates_at
+from ..shipping.destination import Destination
+from ..shipping.ship import ShipOptions, ship
 from ..system.awake import staying_awake
 from ..views import as_json, model_card
 from ..views import shipment as view

@@ -17,8 +17,8 @@ from ..core.messages import UsageError, describe, tell
 from ..core.metrics import VAL_ANSWER_LOSS, VAL_NLL, Metric
 from ..data.leaks import RowHashes
 from ..data.splits import trained_rows
-from ..evaluate.exam import Exam, Rivals
-from ..evaluate.measure import Subject
+from ..evaluation.exam import Exam, Rivals
+from ..evaluation.measure import Subject
 from ..judge.measurement import Measurement
 from ..store.results import Controls, ExampleLoss, Losses, Task, read_results, to_store
 from ..store.trained_rows import Trained, read_trained_rows, write_trained_rows

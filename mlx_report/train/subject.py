@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
-from ..evaluate.measure import Batching
+from ..evaluation.measure import Batching
 from ..trainers.mlx_lm.answering import Answering
 from ..trainers.mlx_lm.scoring import BatchScores, Encoded, Scoring, Tallies
 from ..trainers.mlx_lm.training import TrainCall

@@ -9,8 +9,8 @@ from rich.console import Console
 from ..core.advice import Action
 from ..core.formatting import counted, number
 from ..core.metrics import ANSWER_LOSS, BITS_PER_BYTE, DRIFT, NLL, PREFERRED, SCORE, TOKEN_ACCURACY
-from ..evaluate.evaluate import Result
-from ..evaluate.held_out import is_validation_of
+from ..evaluation.evaluate import Result
+from ..evaluation.held_out import is_validation_of
 from ..judge.fields import fields_of
 from ..judge.labels import Confusion
 from ..judge.ranking import by_evaluation

@@ -16,8 +16,8 @@ from ..core.recipe import Recipe
 from ..core.settings import Role
 from ..judge.shipment import Shipment
 from ..loop.loss_picture import loss_picture
-from ..ship.gguf import file_name
-from ..ship.modelfile import MODELFILE
+from ..shipping.gguf import file_name
+from ..shipping.modelfile import MODELFILE
 from . import shipment as words
 from .wording import setting
 

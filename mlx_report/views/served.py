@@ -4,8 +4,8 @@ from typing import Any
 
 from ..core.formatting import number
 from ..core.metrics import SCORE
-from ..evaluate.evaluate import Result
-from ..evaluate.served import Served
+from ..evaluation.evaluate import Result
+from ..evaluation.served import Served
 from . import verdicts
 from .evaluation import answers_as_json, print_wrong_answers
 from .terminal import console, print_statement, table

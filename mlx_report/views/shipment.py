@@ -11,8 +11,8 @@ from ..core.formatting import counted, number, pretty_bytes
 from ..core.metrics import ANSWER_LOSS, NLL, PREFERRED, SCORE
 from ..judge.shipment import MOSTLY_ROUNDING, Kept, Packaging, Shipment
 from ..judge.verdict import Evaluation
-from ..ship.gguf import LADDER, file_name
-from ..ship.modelfile import MODELFILE
+from ..shipping.gguf import LADDER, file_name
+from ..shipping.modelfile import MODELFILE
 from . import verdicts
 from .as_json import of_verdict
 from .terminal import console, print_action, print_statement, print_unbroken, table

@@ -8,9 +8,9 @@ from ...core.metrics import DECIDING, VAL_ANSWER_LOSS, VAL_PREFERRED, VAL_REWARD
 from ...core.recipe import REWARD_SCORER, Recipe
 from ...data.leaks import table_of
 from ...data.splits import read_split
-from ...evaluate.held_out import Choice, prepare_exam
-from ...evaluate.measure import losses_of
-from ...evaluate.method import Method
+from ...evaluation.held_out import Choice, prepare_exam
+from ...evaluation.measure import losses_of
+from ...evaluation.method import Method
 from ...store.results import Losses
 from ...trainers.protocol import LanguageModel
 from ...writing.live_run import LiveRun

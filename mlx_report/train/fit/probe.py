@@ -21,9 +21,9 @@ from ...data.examples import Example, HeldOut
 from ...data.separators import find_answers
 from ...data.splits import sample_of
 from ...data.template import Template
-from ...evaluate.exam import Exam
-from ...evaluate.measure import Batching
-from ...evaluate.method import Method
+from ...evaluation.exam import Exam
+from ...evaluation.measure import Batching
+from ...evaluation.method import Method
 from ...loop.summary import parameters
 from ...trainers.mlx_lm import stock
 from ...trainers.mlx_lm.fusing import size_of

@@ -12,7 +12,7 @@ from ...core.messages import UsageError, describe, say, tell
 from ...core.metrics import VAL_ANSWER_LOSS, VAL_SCORE
 from ...core.objective import Objective
 from ...core.ranks import get_rank
-from ...evaluate.method import Method
+from ...evaluation.method import Method
 from ...protection.weights import first_non_finite, load_arrays
 from ...store.files import checksum
 from ...store.layout import WEIGHTS

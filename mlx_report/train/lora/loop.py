@@ -20,8 +20,8 @@ from ...data.leaks import RowHashes, leaked_among, table_of
 from ...data.separators import find_answers
 from ...data.splits import sample_of
 from ...data.template import Template
-from ...evaluate.exam import Exam
-from ...evaluate.method import Method
+from ...evaluation.exam import Exam
+from ...evaluation.method import Method
 from ...protection.parts import randomness_untouched
 from ...store.events import Batch, Checked
 from ...store.results import Losses

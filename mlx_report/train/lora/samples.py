@@ -4,7 +4,7 @@ from ...core.messages import describe, tell
 from ...core.ranks import get_rank
 from ...data.examples import HeldOut
 from ...data.template import Template
-from ...evaluate.measure import Batching
+from ...evaluation.measure import Batching
 from ...media import Text
 from ...system.secrets import Masker
 from ...trainers.mlx_lm.settings import LoraRecipe

@@ -23,7 +23,7 @@ from ...core.ranks import collect, get_rank, get_world_size
 from ...data.examples import Example, HeldOut
 from ...data.leaks import RowHashes, leaked_among, table_of
 from ...data.template import Template
-from ...evaluate.measure import Batching, losses_of
+from ...evaluation.measure import Batching, losses_of
 from ...protection.parts import randomness_untouched
 from ...store.migrations import validation_to_go_on_with
 from ...store.results import ExampleLoss

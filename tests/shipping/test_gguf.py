@@ -12,10 +12,10 @@ import pytest
 
 from mlx_report.cli import main
 from mlx_report.core.recipe import Recipe
-from mlx_report.evaluate.held_out import Choice, prepare_exam
-from mlx_report.evaluate.method import Method
-from mlx_report.ship.llama_cpp import LlamaCpp
-from mlx_report.ship.modelfile import NoModelfile, modelfile
+from mlx_report.evaluation.held_out import Choice, prepare_exam
+from mlx_report.evaluation.method import Method
+from mlx_report.shipping.llama_cpp import LlamaCpp
+from mlx_report.shipping.modelfile import NoModelfile, modelfile
 from mlx_report.trainers.mlx_lm.data import load_tokenizer
 from tests.support import runtimes
 from tests.support.processes import lora

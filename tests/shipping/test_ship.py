@@ -356,7 +356,7 @@ def test_the_winner_by_the_task_is_taken_from_scored_saves(ship, cli):
 def test_a_fused_model_that_would_not_fit_the_memory_is_refused_at_once(ship, monkeypatch, capsys):
     size = Path("model-float/model.safetensors").stat().st_size
     monkeypatch.setattr(
-        "mlx_report.ship.ship.memory_limit", lambda: MemoryLimit(0.9 * size, "ours")
+        "mlx_report.shipping.ship.memory_limit", lambda: MemoryLimit(0.9 * size, "ours")
     )
     assert main(["ship", "adapters", "-o", "out", "--dequantize"]) == 2
     (refusal,) = capsys.readouterr().err.splitlines()

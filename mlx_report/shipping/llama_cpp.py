@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Self
 
 from ..core.messages import UsageError
-from ..evaluate.endpoint import Endpoint
+from ..evaluation.endpoint import Endpoint
 from ..system.subprocesses import start
 from ..trainers.mlx_lm.scoring import Encoded, Tally
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from ..core.messages import UsageError, tell
-from ..evaluate.adapters import find_adapters
-from ..evaluate.evaluate import Result
+from ..evaluation.adapters import find_adapters
+from ..evaluation.evaluate import Result
 from ..findings.comparison import compare
 from ..judge.ranking import by_evaluation
 from ..store.weights import Weights, best_of, weights_at

@@ -14,7 +14,7 @@ import pytest
 
 from mlx_report import find_runs
 from mlx_report.cli import main
-from mlx_report.evaluate import candidate
+from mlx_report.evaluation import candidate
 from mlx_report.trainers.mlx_lm import models as mlx_lm_models
 from tests.support import readback
 from tests.support.processes import lora, stock_lora

@@ -10,8 +10,8 @@ import mlx.core as mx
 from ..core.messages import UsageError
 from ..core.publishing import public_part
 from ..core.settings import Role
-from ..evaluate.candidate import candidate
-from ..evaluate.exam import Baseline, Exam
+from ..evaluation.candidate import candidate
+from ..evaluation.exam import Baseline, Exam
 from ..judge.verdict import Evaluation
 from ..protection.weights import load_arrays, save_arrays
 from ..store.files import write_json

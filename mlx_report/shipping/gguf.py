@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..core.messages import tell
 from ..data.examples import Example
-from ..evaluate.served import examine
+from ..evaluation.served import examine
 from ..judge.verdict import Evaluation
 from ..store.files import remove, size_on_disk
 from ..store.results import Losses

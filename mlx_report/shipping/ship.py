@@ -8,9 +8,9 @@ from pathlib import Path
 from ..core.formatting import pretty_bytes
 from ..core.messages import UsageError, describe, tell
 from ..data.splits import NoHeldOutData
-from ..evaluate.evaluate import EvalOptions, Examiner, Result, recipe_for
-from ..evaluate.held_out import is_validation_of
-from ..evaluate.usage import example_flags
+from ..evaluation.evaluate import EvalOptions, Examiner, Result, recipe_for
+from ..evaluation.held_out import is_validation_of
+from ..evaluation.usage import example_flags
 from ..judge import stored
 from ..judge.shipment import USUAL_KEEP, Packaging, Shipment
 from ..judge.verdict import Evaluation

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mlx_report.evaluate.built_in_scorers import BUILT_IN, fitting_scorer
+from mlx_report.evaluation.built_in_scorers import BUILT_IN, fitting_scorer
 
 INTENTS = ["card_arrival", "card_not_working", "top_up", "top_up_failed"]
 CODES = ["Code: KY", "Code: IS", "Code: IN"]

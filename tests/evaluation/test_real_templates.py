@@ -6,9 +6,9 @@ import json
 import pytest
 
 from mlx_report.core.recipe import Recipe
-from mlx_report.evaluate.exam import Rivals
-from mlx_report.evaluate.held_out import Choice, prepare_exam
-from mlx_report.evaluate.method import Method
+from mlx_report.evaluation.exam import Rivals
+from mlx_report.evaluation.held_out import Choice, prepare_exam
+from mlx_report.evaluation.method import Method
 from mlx_report.store.results import Answer
 from mlx_report.trainers.mlx_lm.data import load_tokenizer
 from tests.support.processes import lora
