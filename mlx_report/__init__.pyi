@@ -1,8 +1,16 @@
 # The exported names. Type checkers read this file, and so does `__init__.py`.
 
+from .api.check import Checked as Checked
+from .api.check import check as check
+from .api.compare import Compared as Compared
+from .api.compare import compare as compare
+from .api.evaluate import Evaluated as Evaluated
+from .api.evaluate import evaluate as evaluate
 from .api.fine_tune import fine_tune as fine_tune
 from .api.runs import Run as Run
 from .api.runs import find_runs as find_runs
+from .api.ship import Shipped as Shipped
+from .api.ship import ship as ship
 from .core.callback import StopTraining as StopTraining
 from .core.callback import TrainingCallback as TrainingCallback
 from .core.formatting import human_readable_time as human_readable_time
@@ -11,6 +19,7 @@ from .core.messages import UsageError as UsageError
 from .core.ranks import get_rank as get_rank
 from .core.ranks import get_world_size as get_world_size
 from .core.status import Status as Status
+from .judge.verdict import Verdict as Verdict
 from .loop.device import copy_data_to_device as copy_data_to_device
 from .loop.meters import AverageMeter as AverageMeter
 from .loop.meters import DurationMeter as DurationMeter

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from .ending import present
 from ..core.callback import TrainingCallback
 from ..core.messages import UsageError
 from ..train.launch import Caller, Launch
 from ..train.lora.fine_tune import train
 from ..trainers.mlx_lm.settings import from_keywords
 from ..writing.chaining import links
+from .ending import present
 from .runs import Run
 
 

@@ -2,18 +2,12 @@
 
 from argparse import Namespace
 
-from ..findings import comparison
-from ..judge.objectives import judged
-from ..views import as_json
-from ..views.compare import show_comparison
-from .paths import runs_at
+from ..api.compare import compare
+from .printing import print_result
 
 
 def main(args: Namespace) -> int:
-    monitor = args.monitor or (args.metric if args.mode else None)
-    result = comparison.compare(judged(runs_at(args.paths), monitor, args.mode), args.metric)
-    if args.json:
-        print(as_json.dumps(as_json.compared(result)))
-    else:
-        show_comparison(result, args.paths, args.metric)
+    print_result(
+        compare(*args.paths, monitor=args.monitor, mode=args.mode, metric=args.metric), args.json
+    )
     return 0

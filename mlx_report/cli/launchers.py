@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ..api.ending import present
 from ..core.callback import StopTraining
 from ..core.messages import UsageError, tell
 from ..core.settings import Role
@@ -16,7 +17,6 @@ from ..store.stored_paths import found_again
 from ..system.secrets import MASK
 from ..train.launch import Caller, Launch
 from ..trainers.protocol import Trainer
-from ..api.ending import present
 from .parser import LAUNCHERS
 
 

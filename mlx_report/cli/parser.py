@@ -95,8 +95,8 @@ def _add_judging_commands(commands: Commands) -> None:
     output = "a new folder, or an earlier shipment to replace"
     sub.add_argument("-o", "--output", required=True, metavar="DIR", help=output)
     sub.add_argument("--fuse", action="store_true", help="a whole model, in place of the adapter")
-    bits = "fuse, with the adapted layers at these bits; 16 is unquantized"
-    sub.add_argument("--bits", type=int, choices=(2, 3, 4, 5, 6, 8, 16), help=bits)
+    bits = "fuse, with the adapted layers at 2 to 6 bits, or 8; 16 is unquantized"
+    sub.add_argument("--bits", type=int, metavar="N", help=bits)
     plain = "fuse, with no layer quantized, as Transformers needs it"
     sub.add_argument("--dequantize", action="store_true", help=plain)
     gguf = "a file for llama.cpp and Ollama (default type: the smallest from Q4_K_M that passes)"
@@ -222,7 +222,7 @@ def _add_held_out_flags(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--data", metavar="DIR", help="a folder or a file (default: the one recorded)")
     sub.add_argument("--split", choices=("valid", "test"), help="default: test, if there is one")
     examples = "rows to score (500; -1 is all)"
-    sub.add_argument("--examples", type=_count_or_all, default=500, metavar="N", help=examples)
+    sub.add_argument("--examples", type=int, default=500, metavar="N", help=examples)
     asking = "answer each prompt, and score that (default: where rows have prompts)"
     sub.add_argument("--generate", action=argparse.BooleanOptionalAction, help=asking)
     scorers = "label, number, json, tools, sql, text, chrf, exact, reward, or FILE.py:FUNCTION"
@@ -238,9 +238,3 @@ def _add_held_out_flags(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--answer-after", metavar="TEXT", help=separator)
     sub.add_argument("--trust-remote-code", action="store_true", help="as in mlx-lm")
     _add_json_flag(sub)
-
-
-def _count_or_all(text: str) -> int:
-    if text != "-1" and not (text.isdecimal() and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"must be above 0, or -1 for all; not {text}")
-    return int(text)

@@ -3,27 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..core.messages import UsageError, tell
+from ..core.messages import UsageError
 from ..store.run import Run
-from ..store.search import locate, open_runs
+from ..store.search import runs_under
 
 _RUNS_LISTED = 5
 
 
 def runs_at(paths: Sequence[str]) -> list[Run]:
-    """The runs under the paths, each once, oldest first."""
-    found: dict[Path, Run] = {}
-    for path in map(locate, paths):
-        if not path.is_dir():
-            raise UsageError(f"{path} is not a folder")
-        runs, problems = open_runs(path, Run)
-        last = problems.pop() if problems and not runs else f"no runs in {path}"
-        for problem in problems:
-            tell(problem)
-        if not runs:
-            raise UsageError(last)
-        found.update({run.path.resolve(): run for run in runs})
-    return sorted(found.values(), key=lambda run: run.started)
+    return runs_under(paths, Run)
 
 
 def newest_run(path: str) -> Run:

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import types
 import typing
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -70,6 +71,16 @@ def setting(default: Any, roles: Role = Role.NONE, **declared: Any) -> Any:
 
 def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def flags_for(values: Mapping[str, Any]) -> list[str]:
+    """The words of a command line that gives these. A list repeats its flag."""
+    words: list[str] = []
+    for name, value in values.items():
+        for each in value if isinstance(value, list) else [value]:
+            if each is not None and each is not False:
+                words += [flag_of(name)] if each is True else [flag_of(name), str(each)]
+    return words
 
 
 def name_of(flag: str) -> str:

@@ -100,9 +100,7 @@ def _of_run(run: Run, name: str) -> Weights | None:
         return None
     if not weights.fits_mlx_lm:
         if run.launcher:
-            tell(
-                f"eval and ship do not take mlx-vlm's weights; `show` has {name}'s verdict"
-            )
+            tell(f"eval and ship do not take mlx-vlm's weights; `show` has {name}'s verdict")
         return None
     if run.best and weights.kind != "best" and weights.step != run.best.step:
         why = "are the untrained ones" if run.best.path else "were not kept"

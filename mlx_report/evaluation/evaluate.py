@@ -22,7 +22,7 @@ from .candidate import candidate
 from .exam import Baseline, Exam
 from .held_out import Choice, is_validation_of, prepare_exam
 from .method import Method
-from .scorers import AUTOMATIC
+from .scorers import AUTOMATIC, Scorer
 from .storable import storable
 
 
@@ -38,7 +38,7 @@ class EvalOptions:
     settings: dict[str, Any] = field(default_factory=dict)
     rows: Choice = field(default_factory=Choice)
     generates: bool | None = None
-    scorer: str | None = None
+    scorer: str | Scorer | None = None
     max_tokens: int | None = None
     drift_prompts: list[str] = field(default_factory=list)
     drift_source: str = ""

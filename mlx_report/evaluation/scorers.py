@@ -1,5 +1,7 @@
 """How good a reply is: by one of our scorers, or by the user's own function."""
 
+import contextlib
+import inspect
 import math
 import re
 import runpy
@@ -8,6 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
+
+import crc32c
 
 from ..core.messages import UsageError, describe
 from ..core.recipe import REWARD_SCORER, Recipe
@@ -67,6 +71,17 @@ class Scorer:
             raise UsageError(f"{file} has no function named {name!r}")
         own = _UsersFunction(f"{path.name}:{name}", function)
         return cls(own.name, own, checksum(path))
+
+    @classmethod
+    def of_function(cls, function: Callable[..., Any]) -> Self:
+        """Its version follows its source, where that can be had."""
+        own, source = (
+            _UsersFunction(getattr(function, "__name__", "your scorer"), function),
+            repr(function),
+        )
+        with contextlib.suppress(OSError, TypeError):
+            source = inspect.getsource(function)
+        return cls(own.name, own, crc32c.crc32c(source.encode()))
 
     @classmethod
     def by_rewards(cls, recipe: Recipe) -> Self:

@@ -1,11 +1,10 @@
 """Whether training made a model better than its controls: pure functions of measurements."""
 
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal, Self
-
-import numpy as np
 
 from ..core.metrics import (
     ANSWER_ACCURACY,
@@ -255,14 +254,13 @@ class Evaluation:
 
     def _against_length(self, losses: Losses) -> Control | None:
         """Always the longer answer or, if that does better, always the shorter."""
-        tuned = self.measurement(PREFERRED)
+        tuned, in_turn = self.measurement(PREFERRED), itertools.cycle((1, -1))
         pairs = ((each.id, each.answer, each.rejected) for each in losses.tuned)
-        longer = {
-            row: np.sign(a.size - b.size) for row, a, b in pairs if a and b and row in tuned.parts
-        }
-        way = 1 if sum(longer.values()) >= 0 else -1
+        leads = {row: a.size - b.size for row, a, b in pairs if a and b and row in tuned.parts}
+        is_longer = 2 * sum(lead > 0 for lead in leads.values()) >= sum(map(bool, leads.values()))
         parts = {
-            k: p._replace(total=float(1 + way * longer[k]) / 2) for k, p in tuned.parts.items()
+            row: part._replace(total=((leads[row] or next(in_turn)) > 0) == is_longer)
+            for row, part in tuned.parts.items()
         }
         found = Control.of("blind", replace(tuned, parts=parts), tuned, ALPHA / losses.picked_from)
-        return found and replace(found, rule="longer" if way > 0 else "shorter")
+        return found and replace(found, rule="longer" if is_longer else "shorter")

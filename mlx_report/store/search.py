@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -81,3 +81,19 @@ def run_folders(path: Path) -> Iterator[Path]:
             yield folder
         seen.add(real)
         folders[:] = sorted(n for n in folders if not n.startswith(".") and n not in NOT_SEARCHED)
+
+
+def runs_under(paths: Sequence[str], kind: type[AnyRun]) -> list[AnyRun]:
+    """The runs under the paths, each once, oldest first. Raises UsageError if one has none."""
+    found: dict[Path, AnyRun] = {}
+    for path in map(locate, paths):
+        if not path.is_dir():
+            raise UsageError(f"{path} is not a folder")
+        runs, problems = open_runs(path, kind)
+        last = problems.pop() if problems and not runs else f"no runs in {path}"
+        for problem in problems:
+            tell(problem)
+        if not runs:
+            raise UsageError(last)
+        found.update({run.path.resolve(): run for run in runs})
+    return sorted(found.values(), key=lambda run: run.started)

@@ -10,7 +10,6 @@ from ..findings.advice import nearest_save
 from ..findings.comparison import Comparison
 from ..findings.rules import findings
 from ..judge.names import labels
-from ..judge.objectives import check_keys
 from ..judge.stored import has_prompts
 from ..store.history import Curve
 from ..store.weights import best_of
@@ -36,7 +35,6 @@ _MOST_COLUMNS = 3  # of settings beside the runs; more go into a table of their 
 def show_comparison(comparison: Comparison, paths: list[str], metric: str | None) -> None:
     """`paths` are those that the runs were found under."""
     runs, names, out = comparison.ranked, labels(comparison.ranked), console()
-    check_keys([metric] if metric else [], runs)
     rows = [
         [
             names[run],

@@ -134,6 +134,7 @@ def statement(label: str, found: Verdict, unit: str, task: Task | None = None) -
     base, metric = found.base, found.base.metric
     subject = "Loss without padding" if metric is NLL else metric.heading.capitalize()
     subject = metric.key if metric.kind == "logged" else subject
+    subject = "Reward" if found.goal == "reward" else subject
     subject = f"Score by {task.scorer}" if task else subject
     details = [f"{subject} {figure(base, base.tuned)}, on {counted(base.examples, unit)}, against:"]
     for each in found.controls:

@@ -21,13 +21,6 @@ _PRELUDE = (
     "import signal, sys; sys.modules['torch'] = None; "
     "signal.signal(signal.SIGINT, signal.default_int_handler)"
 )
-# mlx-lm-lora sets Metal's wired limit whatever the machine.
-WITHOUT_METAL = """
-    import mlx.core as mx
-    if not mx.metal.is_available():
-        info = mx.device_info() | {"max_recommended_working_set_size": 2**33}
-        mx.device_info, mx.set_wired_limit = lambda: info, lambda limit: 0
-"""
 
 
 def add_to_python_path(folder):

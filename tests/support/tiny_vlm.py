@@ -52,15 +52,16 @@ def make_vlm(folder, text_model):
     return folder
 
 
-def make_pictures(folder):
+def make_pictures(folder, train=12, valid=4, is_placebo=False):
     folder.mkdir()
     noise = np.random.default_rng(0)
-    for split, count in {"train": 12, "valid": 4}.items():
+    for split, count in {"train": train, "valid": valid}.items():
         with (folder / f"{split}.jsonl").open("w") as file:
             for number in range(count):
                 name, path = list(COLOURS)[number % 3], folder / f"{split}-{number}.png"
                 pixels = noise.uniform(0.5, 1, (28, 28, 3)) * COLOURS[name]
                 PIL.Image.fromarray(pixels.astype(np.uint8)).save(path)
+                name = str(noise.choice(list(COLOURS))) if is_placebo else name
                 chat = [
                     {"role": "user", "content": "Colour?"},
                     {"role": "assistant", "content": name},

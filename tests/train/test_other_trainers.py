@@ -11,7 +11,7 @@ from mlx_report import find_runs
 from mlx_report.cli import main
 from mlx_report.views.groups import group
 from tests.support import readback
-from tests.support.processes import WITHOUT_METAL, Job
+from tests.support.processes import Job
 
 PREFERENCE = {"prompt": "cat?", "chosen": "meow", "rejected": "woof woof"}
 ROWS = {
@@ -42,7 +42,7 @@ def write_data(row):
 
 
 def launcher(*arguments, code=0):
-    job = Job("mlx_report.cli", arguments, setup=WITHOUT_METAL, MLX_DISABLE_COMPILE="1")
+    job = Job("mlx_report.cli", arguments, MLX_DISABLE_COMPILE="1")
     return job.wait(code).output
 
 

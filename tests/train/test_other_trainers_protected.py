@@ -10,17 +10,23 @@ import pytest
 
 from mlx_report import find_runs
 from tests.support import readback
-from tests.support.processes import WITHOUT_METAL, Job
+from tests.support.processes import Job
 from tests.support.tiny import SOUNDS, one_at_a_time, same_weights
 from tests.support.tiny_vlm import make_pictures, make_vlm
 
 TIMETABLE = "--iters 8 --steps-per-report 2 --steps-per-eval 3 --val-batches 1 --batch-size 2"
 # mlx-lm-lora makes its LoRA layers before it seeds MLX.
-SEEDED = textwrap.dedent(WITHOUT_METAL) + "mx.random.seed(0)\n"
+SEEDED = "import mlx.core as mx; mx.random.seed(0)\n"
+# On its own, it sets Metal's wired limit whatever the machine.
+WITHOUT_METAL = """
+if not mx.metal.is_available():
+    info = mx.device_info() | {"max_recommended_working_set_size": 2**33}
+    mx.device_info, mx.set_wired_limit = lambda: info, lambda limit: 0
+"""
 
 
 def job(module, arguments, code=0, setup=""):
-    setup = SEEDED + textwrap.dedent(setup)
+    setup = SEEDED + WITHOUT_METAL * (module == "mlx_lm_lora.train") + textwrap.dedent(setup)
     return Job(module, arguments, setup=setup, MLX_DISABLE_COMPILE="1").wait(code).output
 
 

@@ -12,7 +12,7 @@ import msgspec
 
 from ...core.config import plain_config
 from ...core.messages import UsageError, tell
-from ...core.settings import flag_of
+from ...core.settings import flags_for
 from ...system.memory import MemoryLimit, memory_limit
 from ...system.subprocesses import start
 from ...trainers.mlx_lm.epochs import with_iters
@@ -46,13 +46,6 @@ class Fit:
     @property
     def fits(self) -> bool:
         return self.measured.needed <= self.limit.size
-
-
-def flags_for(changes: dict[str, Any]) -> list[str]:
-    pairs = (
-        [flag_of(name), *([] if value is True else [str(value)])] for name, value in changes.items()
-    )
-    return [word for pair in pairs for word in pair]
 
 
 def fit(recipe: LoraRecipe, gigabytes: float | None) -> Fit:

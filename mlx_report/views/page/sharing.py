@@ -108,7 +108,9 @@ class _SharedJournals(Journals):
         found = super().results(scored, shape)
         if isinstance(found, Losses):
             task = found.task and self._task(found.task)
-            return replace(found, file=self._stand_ins.label("file", found.file), task=task)
+            return replace(
+                found, file=self._stand_ins.label("file", found.file), task=task, usage=None
+            )
         if isinstance(found, Task):
             return self._task(found)
         if isinstance(found, Drift):
@@ -154,6 +156,9 @@ class _SharedHistory(History):
         vars(self).update(vars(history))
         self.notes = list({note.kind: _kind_of(note) for note in history.notes}.values())
         self.worst_batches = {}
+        self.examples = {
+            at: each for at, each in history.examples.items() if _METRIC.fullmatch(at[0])
+        }
 
     def keys(self) -> list[str]:
         return list(filter(_METRIC.fullmatch, super().keys()))

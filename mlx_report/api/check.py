@@ -1,0 +1,122 @@
+"""`check`: the rows as the model will see them, and whether the run will fit."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..core.messages import UsageError
+from ..core.settings import flags_for
+from ..data import check as checking
+from ..findings.data_report import Problem
+from ..system.awake import staying_awake
+from ..system.secrets import Masker
+from ..train.fit import fit as fitting
+from ..trainers.mlx_lm.settings import LoraRecipe, from_keywords
+from ..trainers.mlx_lm.yaml_settings import read_yaml
+from ..views import check as view
+from ..views import fit as fit_view
+from .shown import Place, Shown
+
+
+@dataclass(frozen=True, repr=False)
+class Checked(Shown):
+    """`written` has the rows of each split of the copy. `fit` is None unless it was measured."""
+
+    problems: list[Problem]
+    written: dict[str, int] | None
+    fit: fitting.Fit | None
+    _found: checking.CheckResult
+    _settings: LoraRecipe
+    _write: Path | None
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing would harm training, any copy was written, and it fits."""
+        is_written = self._write is None or self.written is not None
+        return (
+            is_written
+            and not any(each.harms for each in self.problems)
+            and (self.fit is None or self.fit.fits)
+        )
+
+    def show(self) -> None:
+        found, settings = self._found, self._settings
+        view.show_check(found, settings.max_seq_length)
+        if found.copy is not None:
+            view.show_copy(
+                str(self._write), found.copy, found.train_mode, is_masked=bool(settings.mask_prompt)
+            )
+        if self.fit:
+            fit_view.show_fit(self.fit)
+
+    def as_json(self) -> dict[str, Any]:
+        return view.as_json(self._found) | {"fit": self.fit and fit_view.as_json(self.fit)}
+
+
+def check(
+    *,
+    write: Place | None = None,
+    prompt_column: str | Sequence[str] = (),
+    answer_column: str | None = None,
+    encoding: str | None = None,
+    train_mode: str | None = None,
+    fit: bool = False,
+    memory_limit: float | None = None,
+    **settings: Any,
+) -> Checked:
+    """Check data as `mlx_report check` does. `settings` are those of `fine_tune`.
+
+    Raises:
+        UsageError: A setting, the tokenizer or the data cannot be used.
+    """
+    _require_model_and_data(settings)
+    if encoding is not None:
+        _check_encoding(encoding, write)
+    if memory_limit is not None and not (fit and 0 < memory_limit < math.inf):
+        raise UsageError("--memory-limit takes a number of GB above 0, and needs --fit")
+    recipe = from_keywords(settings | {"train": True, "test": False})
+    recipe = recipe.changed(train_mode=train_mode) if train_mode else recipe
+    columns = [prompt_column] if isinstance(prompt_column, str) else list(prompt_column)
+    named = {"prompt_column": columns, "answer_column": answer_column, "train_mode": train_mode}
+    command = ["mlx_report", "check", *flags_for(settings | named)]
+    options = checking.CheckOptions(
+        write=Path(write) if write else None,
+        encoding=encoding,
+        prompt_columns=columns,
+        answer_column=answer_column,
+        command=Masker(settings).command(command),
+    )
+    found, measured = checking.check(recipe, options), None
+    can_train = (
+        found.copy if write else all(p.kind != "needs_conversion" for p in found.report.problems)
+    )
+    if fit and can_train:
+        if found.train_mode not in (None, "sft"):
+            raise UsageError(f"--fit measures mlx-lm's steps, and not those of {found.train_mode}")
+        trained = recipe.changed(data=os.fspath(write), hf_dataset=None) if write else recipe
+        with staying_awake():
+            measured = fitting.fit(trained, memory_limit)
+    written = found.copy.written if found.copy else None
+    return Checked(found.report.problems, written, measured, found, recipe, options.write)
+
+
+def _check_encoding(name: str, write_to: Place | None) -> None:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise UsageError(
+            f"--encoding {name} is unknown. Some names are cp1252, mac_roman, shift_jis and gbk"
+        ) from None
+    if write_to is None:
+        raise UsageError("--encoding needs --write DIR, since training reads only Unicode files")
+
+
+def _require_model_and_data(given: dict[str, Any]) -> None:
+    """mlx-lm's defaults for both are on the Hub, and are nobody's own."""
+    from_file = read_yaml(os.fspath(given["config"])) if given.get("config") else {}
+    named = {name for source in (given, from_file) for name, value in source.items() if value}
+    if "model" not in named or not named & {"data", "hf_dataset"}:
+        raise UsageError("check needs --model and --data, or a --config that names them")

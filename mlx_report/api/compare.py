@@ -1,0 +1,49 @@
+"""`compare`: several runs, best first."""
+
+from dataclasses import dataclass
+from typing import Any, cast
+
+from ..core.objective import Mode
+from ..findings import comparison
+from ..judge.objectives import check_keys, judged
+from ..judge.ranking import RankingOutcome
+from ..store.search import runs_under
+from ..views import as_json
+from ..views.compare import show_comparison
+from .runs import Run, Runs
+from .shown import Place, Shown, path_of
+
+
+@dataclass(frozen=True, repr=False)
+class Compared(Shown):
+    """`runs` are best first. `winner` is the leader, and `outcome` says whether it really leads."""
+
+    outcome: RankingOutcome
+    winner: Run | None
+    runs: Runs
+    _found: comparison.Comparison
+    _paths: list[str]
+    _metric: str | None
+
+    def show(self) -> None:
+        show_comparison(self._found, self._paths, self._metric)
+
+    def as_json(self) -> dict[str, Any]:
+        return as_json.compared(self._found)
+
+
+def compare(
+    *paths: Place | Run,
+    monitor: str | None = None,
+    mode: Mode | None = None,
+    metric: str | None = None,
+) -> Compared:
+    """Rank the runs at or below some folders, as `mlx_report compare` does. Raises UsageError."""
+    names = list(map(path_of, paths)) or ["."]
+    runs = judged(list(runs_under(names, Run)), monitor or (metric if mode else None), mode)
+    check_keys([metric] if metric else [], runs)
+    found = comparison.compare(runs, metric)
+    ranked = Runs(cast(list[Run], found.ranked))
+    return Compared(
+        found.contest.outcome, ranked[0] if found.winner else None, ranked, found, names, metric
+    )

@@ -1,0 +1,107 @@
+"""`evaluate`: weights at their task, against their controls."""
+
+import contextlib
+import os
+from dataclasses import dataclass, replace
+from typing import Any, Unpack
+
+from ..core.messages import UsageError, tell
+from ..delivery.sync import pass_on
+from ..evaluation import evaluate as examination
+from ..evaluation.adapters import find_adapters, held_still
+from ..evaluation.drift import read_prompts
+from ..evaluation.endpoint import KEY_VARIABLE, Endpoint, Refused
+from ..evaluation.keeping import keep
+from ..evaluation.served import Served, examine
+from ..judge.ranking import by_evaluation
+from ..judge.verdict import Outcome, Verdict
+from ..store.run import Run
+from ..system.awake import staying_awake
+from ..trackers.registry import resolve
+from ..views import evaluation as view
+from ..views import served as served_view
+from ..views.page import refresh_page
+from .examining import Examining, flags_from, options_from
+from .shown import Place, Shown, path_of
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluated(Shown):
+    """`verdict` and `figures` are of the weights that lead. `served` is for an `endpoint`."""
+
+    path: str
+    verdict: Verdict | None
+    figures: dict[str, float]
+    served: Served | None
+    _results: list[examination.Result]
+    _flags: list[str]
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self.verdict.outcome if self.verdict else None
+
+    def show(self) -> None:
+        if self.served:
+            served_view.show_served(self.served, self._results[-1])
+        else:
+            view.show_evaluation(self._results, self._flags)
+
+    def as_json(self) -> dict[str, Any]:
+        served = self.served and served_view.as_json(self.served)
+        return view.as_json(self._results) | {"served": served}
+
+
+@staying_awake()
+def evaluate(
+    *paths: Place | Run,
+    numbered: bool = False,
+    drift: bool | Place = False,
+    endpoint: str | None = None,
+    served_model: str | None = None,
+    report_to: str | None = None,
+    **examining: Unpack[Examining],
+) -> Evaluated:
+    """Score weights as `mlx_report eval` does, and keep the results with their runs.
+
+    Raises:
+        UsageError: A setting, a model or the data cannot be used, or the scorer fails.
+    """
+    resolve(report_to)
+    options, file = options_from(examining), None if isinstance(drift, bool) else os.fspath(drift)
+    if drift:
+        source = f"prompts from {file}" if file else "everyday prompts"
+        options = replace(options, drift_prompts=read_prompts(file), drift_source=source)
+    server = _server(endpoint, served_model, options.generates)
+    names, results, runs = list(map(path_of, paths)) or ["."], [], set()
+    with held_still(lambda: find_adapters(names, numbered=numbered)) as adapters:
+        if server and adapters[1:]:
+            raise UsageError(f"--endpoint is compared with one adapter, and not {len(adapters)}")
+        for result in examination.evaluate(adapters, options):
+            results.append(result)
+            if run := keep(result):
+                runs.add(run.path.resolve())
+    for run in map(Run, sorted(runs)):
+        refresh_page(run.path)
+        for line in pass_on(run, report_to):
+            tell(f"{run.name}: {line}")
+    tuned = [each for each in results if each.adapter]
+    leader = tuned[by_evaluation([each.evaluation for each in tuned])[0]]
+    served = examine(server, served_model, leader.exam, leader.evaluation) if server else None
+    figures = {metric.key: value for metric, value in leader.evaluation.figures().items()}
+    return Evaluated(
+        leader.path, leader.evaluation.verdict, figures, served, results, flags_from(examining)
+    )
+
+
+def _server(url: str | None, model: str | None, generates: bool | None) -> Endpoint | None:
+    """One that cannot be reached is refused now, and not after the adapter's turn."""
+    if url is None:
+        if model:
+            raise UsageError("--served-model needs --endpoint URL")
+        return None
+    if generates is False:
+        raise UsageError("--endpoint compares answers, and --no-generate asks for none")
+    endpoint = Endpoint(url, os.environ.get(KEY_VARIABLE, "").strip())
+    with contextlib.suppress(Refused):  # Not every server lists its models.
+        endpoint.ask(f"{endpoint.root}/models")
+    return endpoint

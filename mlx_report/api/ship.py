@@ -1,0 +1,97 @@
+"""`ship`: a folder to hand on, verified."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Unpack
+
+from ..core.messages import UsageError
+from ..core.metrics import SCORE
+from ..evaluation.adapters import held_still
+from ..judge.shipment import USUAL_KEEP, Shipment, ShipmentOutcome
+from ..judge.verdict import Verdict
+from ..shipping import ship as shipping
+from ..shipping.choosing import candidates_at
+from ..shipping.destination import Destination
+from ..store.run import Run
+from ..system.awake import staying_awake
+from ..views import model_card
+from ..views import shipment as view
+from .examining import Examining, flags_from, options_from
+from .shown import Place, Shown, path_of
+
+_BITS = (2, 3, 4, 5, 6, 8, 16)
+
+
+@dataclass(frozen=True, repr=False)
+class Shipped(Shown):
+    """`score` is that of the files. `path` is None if an earlier, better shipment has stayed."""
+
+    outcome: ShipmentOutcome
+    path: Path | None
+    verdict: Verdict | None
+    score: float | None
+    adapter_score: float | None
+    _shipment: Shipment
+    _output: str
+    _flags: list[str]
+
+    def show(self) -> None:
+        view.show_shipment(self._shipment, self._output, self._flags)
+
+    def as_json(self) -> dict[str, Any]:
+        return view.as_json(self._shipment, str(self.path))
+
+
+@staying_awake()
+def ship(
+    path: Place | Run,
+    output: Place,
+    *,
+    fuse: bool = False,
+    bits: int | None = None,
+    dequantize: bool = False,
+    gguf: bool | str = False,
+    llama_cpp: Place | None = None,
+    keep: float = USUAL_KEEP,
+    **examining: Unpack[Examining],
+) -> Shipped:
+    """Write and verify the best weights, as `mlx_report ship` does. Look at the `outcome`.
+
+    Raises:
+        UsageError: A setting, a model, the weights or the room cannot be had.
+    """
+    if not 0 < keep <= 1:
+        raise UsageError(f"--keep is a share, above 0 and at most 1, such as 0.95; not {keep}")
+    if bits not in (None, *_BITS):
+        raise UsageError(f"--bits takes {', '.join(map(str, _BITS))}; not {bits}")
+    if dequantize and bits is not None:
+        raise UsageError("--dequantize leaves no layer quantized, so it takes no --bits")
+    if gguf and (dequantize or bits is not None):
+        raise UsageError(
+            "--gguf has types of its own, such as Q8_0, and takes no other form's flags"
+        )
+    if llama_cpp and not gguf:
+        raise UsageError("--llama-cpp needs --gguf")
+    options = shipping.ShipOptions(
+        fuse=fuse or dequantize or bits is not None,
+        bits=bits,
+        dequantize=dequantize,
+        gguf=gguf.upper() if isinstance(gguf, str) else gguf,
+        llama_cpp=os.fspath(llama_cpp) if llama_cpp else None,
+        keep=keep,
+        examining=options_from(examining),
+    )
+    destination = Destination(os.fspath(output))
+    with held_still(lambda: candidates_at(path_of(path))) as adapters:
+        made = shipping.ship(adapters, destination, options, model_card.write)
+    return Shipped(
+        made.outcome,
+        destination.path if made.is_written else None,
+        made.verdict,
+        made.files.reloaded.figures().get(SCORE),
+        made.adapter.figures().get(SCORE),
+        made,
+        destination.name,
+        flags_from(examining),
+    )
