@@ -43,7 +43,7 @@ def test_chained_callbacks():
 def test_the_classifier_is_killed_and_resumes_bit_for_bit():
     whole, output = example("classifier")
     accuracy, reloaded = re.findall(r"\d\.\d{3}", output)
-    assert accuracy == reloaded and float(accuracy) > 0.9
+    assert whole.verdict.outcome == "better" and accuracy == reloaded and float(accuracy) > 0.9
     Path("demo").rename("whole")
     killed = """
         import os
@@ -52,8 +52,8 @@ def test_the_classifier_is_killed_and_resumes_bit_for_bit():
         Reporter.log = lambda *call: os.kill(os.getpid(), 9) if call[2] == 377 else log(*call)
     """
     Job(ROOT / "examples/classifier.py", setup=killed).wait(-9)
-    notice, result = Job(ROOT / "examples/classifier.py").wait().output.splitlines()
-    assert notice.endswith("from step 300") and result == output.splitlines()[-1]
+    notice, *result = Job(ROOT / "examples/classifier.py").wait().output.splitlines()
+    assert notice.endswith("from step 300") and result == output.splitlines()[-2:]
     (whole,), (resumed,) = find_runs("whole"), find_runs("demo")
     assert readback.journal(resumed) == readback.journal(whole)
     for folder in ("best", "checkpoints/0000600"):
