@@ -170,7 +170,8 @@ def test_supervised_runs_get_a_verdict_and_a_tested_winner(tiny):
 def test_pictures_are_set_against_another_rows(is_placebo, tiny):
     model = make_vlm(Path("model"), tiny / "model")
     data = make_pictures(Path("data").resolve(), train=48, valid=36, is_placebo=is_placebo)
-    flags = "--iters 120 --steps-per-eval 40 --batch-size 4 --val-batches -1 --learning-rate 3e-3 --train-type full"
+    flags = "--iters 120 --steps-per-eval 40 --batch-size 4 --val-batches -1 --learning-rate 3e-3"
+    flags += " --train-type full"
     train("vlm", "--model", model, "--data", data, "--output-path", "out", *flags.split())
     (run,) = find_runs()
     found = run.verdict
