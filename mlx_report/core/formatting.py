@@ -43,7 +43,21 @@ def number(value: float | None) -> str:
     """A measurement to four significant digits. A missing one is `-`."""
     if value is None:
         return "-"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else significant(value, 4)
+
+
+def significant(value: float, digits: int) -> str:
+    """A value just short of 1 or 100 gets more digits, or it would pass for a perfect score."""
+    while (shown := f"{value:.{digits}g}") in ("1", "100") and value < float(shown):
+        digits += 1
+    return shown
+
+
+def percent(share: float, decimals: int = 0) -> str:
+    """With more decimals where it would falsely read as all or none."""
+    while 0 < share < 1 and round(100 * share, decimals) in (0, 100) and decimals < 6:
+        decimals += 1
+    return f"{share:.{decimals}%}"
 
 
 def counted(count: int, noun: str) -> str:

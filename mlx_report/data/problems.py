@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.formatting import counted, without_middle
+from ..core.formatting import counted, percent, without_middle
 from ..findings.data_report import DataReport, Problem
 from ..findings.problem_kinds import KINDS
 from ..trainers.mlx_lm.data import Source
@@ -80,7 +80,7 @@ def _lopsided(training: Inspection) -> list[Problem]:
     label, count = next(iter(training.labels.counts().items()), ("", 0))
     if not count or (share := count / training.labels.rows) < _LOPSIDED_SHARE:
         return []
-    what = f"{share:.0%} of the answers are {without_middle(label, 40)!r}"
+    what = f"{percent(share)} of the answers are {without_middle(label, 40)!r}"
     return [Problem("lopsided_label", training.source.name, [], what)]
 
 
@@ -88,7 +88,7 @@ def _by_length(training: Inspection) -> list[Problem]:
     if training.longer_chosen < max(_NEARLY_ALL * training.rows, 10):
         return []
     share = training.longer_chosen / training.rows
-    what = f"the chosen answer is the longer in {share:.0%} of the pairs"
+    what = f"the chosen answer is the longer in {percent(share)} of the pairs"
     return [Problem("longer_chosen", training.source.name, [], what)]
 
 

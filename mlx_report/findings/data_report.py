@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ..core.advice import Action, Advice
-from ..core.formatting import places
+from ..core.formatting import percent, places
 from .problem_kinds import KINDS, MENDED_BY_WRITING
 
 
@@ -112,4 +112,4 @@ class DataReport:
         way = "--mask-prompt learns the answers alone"
         if self.are_text:
             way = "`check --mask-prompt --write DIR` writes chats, whose prompts can be masked"
-        return f"The prompts are {share:.0%} of the text that is learned. {way}"
+        return f"The prompts are {percent(share)} of the text that is learned. {way}"

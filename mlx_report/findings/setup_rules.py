@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..core.advice import Advice
-from ..core.formatting import number
+from ..core.formatting import number, percent
 from ..store.migrations import draws_at_each_validation
 from ..store.run import Run
 from .curves import Curves
@@ -47,7 +47,7 @@ def truncated(run: Run, curves: Curves) -> Finding | None:
     limit = run.recipe.max_seq_length or "the maximum number of"
     if examples := _last(run, "truncated_examples"):
         checked = max(_last(run, "checked_examples") or 0, examples)
-        message = f"{examples:,} of {checked:,} examples ({examples / checked:.0%}) were cut"
+        message = f"{examples:,} of {checked:,} examples ({percent(examples / checked)}) were cut"
     elif batches := _last(run, "truncated_batches"):
         message = f"Examples in {batches:,} of the batches were cut"
     else:

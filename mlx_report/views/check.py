@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ..core.advice import Advice
-from ..core.formatting import counted, printable, without_middle
+from ..core.formatting import counted, percent, printable, without_middle
 from ..data.check import CheckResult
 from ..data.cleaning import Copy
 from ..data.columns import Columns
@@ -61,7 +61,7 @@ def _print_figures(out: Console, report: DataReport, max_length: int) -> None:
                 f"{each.lengths[name]:,}" if each.lengths else "-"
                 for name in ("median", "p90", "p99", "max")
             ),
-            "-" if each.learned_share is None else f"{each.learned_share:.0%}",
+            "-" if each.learned_share is None else percent(each.learned_share),
         ]
         for split, each in report.splits.items()
     ]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..core.formatting import number
+from ..core.formatting import number, percent
 from ..core.metrics import SCORE
 from ..evaluation.evaluate import Result
 from ..evaluation.served import Served
@@ -40,7 +40,7 @@ def _statement(served: Served, questions: int) -> Statement:
         words = "the adapter answers these questions as its base does."
         return Statement("Cannot tell:", words, details=tuple(details))
     if served.kept is not None:
-        words = f"{served.name} keeps {max(served.kept.share, 0):.0%} of the adapter's gain."
+        words = f"{served.name} keeps {percent(max(served.kept.share, 0))} of the adapter's gain."
     else:
         nearer = (
             "the adapter than like its base" if served.is_nearer else "the base, or like neither"

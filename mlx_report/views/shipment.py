@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 
 from ..core.advice import Action
-from ..core.formatting import counted, number, pretty_bytes
+from ..core.formatting import counted, number, percent, pretty_bytes
 from ..core.metrics import ANSWER_LOSS, NLL, PREFERRED, SCORE
 from ..judge.shipment import MOSTLY_ROUNDING, Kept, Packaging, Shipment
 from ..judge.verdict import Evaluation
@@ -186,4 +186,4 @@ def _one_try(shipment: Shipment, packaging: Packaging) -> dict[str, Any]:
 def _share(kept: Kept | None) -> str:
     if kept is None:
         return "-"
-    return "none" if kept.share <= 0 else f"{kept.share:.1%}"
+    return "none" if kept.share <= 0 else percent(kept.share, 1)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
-from ...core.formatting import number
+from ...core.formatting import number, percent, significant
 from ...loop.progress import ProgressMeter
 
 LONGEST_SILENCE = 55.0  # seconds, where the output is not a terminal
@@ -22,10 +22,10 @@ _FIELDS = {  # a report's key: its label and format
 }
 
 
-_OF_A_VALIDATION = {
-    "val_answer_loss": "answer loss {:.3f}",
-    "val_answer_accuracy": "{:.0%} right",
-    "val_score": "score {:.3g}",
+_OF_A_VALIDATION: dict[str, Callable[[float], str]] = {
+    "val_answer_loss": lambda loss: f"answer loss {loss:.3f}",
+    "val_answer_accuracy": lambda share: f"{percent(share)} right",
+    "val_score": lambda score: f"score {significant(score, 3)}",
 }
 
 
@@ -93,9 +93,7 @@ class Display(ProgressMeter):
         loss = report["val_loss"]
         self.take(report if best is None else report | {"best_val_loss": best})
         train = "" if self["loss"].empty else f"train loss {self['loss'].compute():.3f}, "
-        others = [
-            form.format(report[key]) for key, form in _OF_A_VALIDATION.items() if key in report
-        ]
+        others = [words(report[key]) for key, words in _OF_A_VALIDATION.items() if key in report]
         figures = [f"validation loss {loss:.3f}", f"perplexity {number(report['val_perplexity'])}"]
         self.print(f"Step {step}: {train}{', '.join([*figures, *others, *['best'] * is_best])}")
         self.show_samples(report)
