@@ -4,6 +4,7 @@ import csv
 import json
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TextIO
 
 from ..core.config import flat_config, json_number
@@ -33,13 +34,12 @@ def by_step(
     With `named`, each row begins with its run's name and id.
     """
     names, axis, rows = labels(runs), "seconds" if system else "step", []
-    for run in runs:
+    tables = {run: _rows(run, rank, system=system) for run in runs}
+    for run, table in tables.items():
         whose = {"run": names[run], "run_id": run.id} if named else {}
-        rows += [
-            (whose | {axis: step}, row)
-            for step, row in sorted(_rows(run, rank, system=system).items())
-        ]
-    return _sheet(["run", "run_id", axis] if named else [axis], rows)
+        rows += [(whose | {axis: step}, row) for step, row in sorted(table.items())]
+    as_reported = (key for table in tables.values() for row in table.values() for key in row)
+    return _sheet(["run", "run_id", axis] if named else [axis], as_reported, rows)
 
 
 def by_run(runs: list[Run]) -> Sheet:
@@ -60,12 +60,14 @@ def by_run(runs: list[Run]) -> Sheet:
         }
         results = {f"last/{key}": each.last for key, each in all_extremes(run).items()}
         rows.append((dict(zip(_OF_A_RUN, ours, strict=True)), settings | results))
-    return _sheet(_OF_A_RUN, rows)
+    return _sheet(_OF_A_RUN, (key for _, row in rows for key in row), rows)
 
 
-def _sheet(leading: list[str], rows: list[tuple[dict[str, Any], dict[str, Any]]]) -> Sheet:
+def _sheet(
+    leading: list[str], keys: Iterable[str], rows: list[tuple[dict[str, Any], dict[str, Any]]]
+) -> Sheet:
     """Each row has our cells, and the user's."""
-    columns = {key: key for _, row in rows for key in row}
+    columns = {key: key for key in keys}
     for name in leading:
         while name in columns.values():  # A key with the name of one of ours makes way.
             columns = {k: f"{c}_" if c.rstrip("_") == name else c for k, c in columns.items()}
