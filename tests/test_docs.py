@@ -86,5 +86,7 @@ def test_every_export_and_public_member_has_a_docstring():
     classes = filter(inspect.isclass, exports)
     members = [getattr(each, name) for each in classes for name in dir(each) if name[0] != "_"]
     described = [each.fget if isinstance(each, property) else each for each in exports + members]
-    ours = [e for e in described if callable(e) and "mlx_report" in getattr(e, "__module__", "")]
+    ours = [
+        e for e in described if callable(e) and "mlx_report" in str(getattr(e, "__module__", ""))
+    ]
     assert len(ours) > 150 and [each for each in ours if not inspect.getdoc(each)] == []

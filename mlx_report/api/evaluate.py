@@ -38,6 +38,7 @@ class Evaluated(Shown):
 
     @property
     def outcome(self) -> Outcome | None:
+        """That of the verdict, if there is one."""
         return self.verdict.outcome if self.verdict else None
 
     def show(self) -> None:

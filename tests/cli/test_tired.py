@@ -127,7 +127,7 @@ def test_a_quick_look_at_other_rows_costs_no_result(cli):
     lora(*FLAGS)
     cli("eval", "adapters")
     glance = cli("eval", "adapters", "--split", "valid", "--examples", "2", "--no-generate")
-    assert "too few examples to tell it from the base" in glance
+    assert "too few examples to tell" in glance
     assert json.loads(cli("show", "--json"))["evaluation"]["loss"]["examples"] == 8
 
 

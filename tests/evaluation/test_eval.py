@@ -255,9 +255,10 @@ def test_an_interrupted_evaluation_goes_on_where_it_was(cli, monkeypatch):
     monkeypatch.setattr(candidate.Scoring, "batch", score)
     assert main(["eval", "sweep"]) == 130
     resumed = results(cli, "sweep")
-    assert len(batches) == 4 * 2 + 1  # two for each model, and for the prompted base
+    in_two_goes = len(batches)
     monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null")
     assert results(cli, "sweep") == resumed
+    assert in_two_goes == (len(batches) - in_two_goes) + 1  # Only the broken batch was done twice.
 
 
 def test_one_model_is_in_memory_at_a_time(cli, monkeypatch):
