@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..core.objective import Objective
 from ..core.status import Status
 
 
@@ -25,3 +26,4 @@ class ImportedRun:
     config: dict[str, Any] = field(default_factory=dict)
     saved: dict[int, str] = field(default_factory=dict)
     name: str | None = None  # among several of one source
+    objective: Objective | None = None  # where the source says what it went by

@@ -11,6 +11,7 @@ from ..core.text_files import decode
 from . import notebook, tensorboard, trainer_state
 from .console import runs_in_log
 from .imported_run import ImportedRun
+from .sets import with_mean_of_sets
 
 MAX_LOG_BYTES = 2**28
 
@@ -32,7 +33,7 @@ def read_runs(source: Path | BinaryIO, label: str) -> list[ImportedRun]:
             f"{trainer_state.FILE_NAME}, or the console output of mlx-lm, mlx-vlm or mlx-lm-lora, "
             "with lines such as 'Iter 10: Train loss 2.122, ...'"
         )
-    return runs
+    return list(map(with_mean_of_sets, runs))
 
 
 def _read(file: BinaryIO, label: str) -> bytes:
@@ -47,10 +48,10 @@ def _contents(path: Path) -> bytes:
 
 
 def _runs_in_file(path: Path) -> Iterator[ImportedRun]:
-    return _runs_in(_contents(path), str(path))
+    return _runs_in(_contents(path), str(path), path.parent)
 
 
-def _runs_in(data: bytes, label: str) -> Iterator[ImportedRun]:
+def _runs_in(data: bytes, label: str, folder: Path | None = None) -> Iterator[ImportedRun]:
     if tensorboard.is_event_file(data):
         return tensorboard.run_in_event_files({label: data})
     text = decode(data, errors="replace")  # Only its numbers are taken.
@@ -65,7 +66,7 @@ def _runs_in(data: bytes, label: str) -> Iterator[ImportedRun]:
     if notebook.is_notebook(document):
         return notebook.runs_in_notebook(document or {}, label)
     if trainer_state.is_trainer_state(document):
-        return trainer_state.runs_in_trainer_state(document or {})
+        return trainer_state.runs_in_trainer_state(document or {}, folder)
     return runs_in_log(text, label)
 
 
@@ -87,17 +88,13 @@ def _run_folder(events: Path) -> Path:
     return events.parent.parent if tensorboard.split_of_folder(events) else events.parent
 
 
-def _fullest_state(states: list[Path]) -> Iterator[ImportedRun]:
+def _fullest_state(states: list[Path]) -> list[ImportedRun]:
     """A crash may have left the last one half written."""
     *others, fullest = sorted(states, key=lambda path: path.stat().st_size)
     try:
-        runs = list(_runs_in_file(fullest))
+        return list(_runs_in_file(fullest))
     except UsageError as error:
         if not others:
             raise
         tell(f"{error}. An earlier state is taken")
-        runs = list(_fullest_state(others))
-    numbers = {path.parent.name.removeprefix("checkpoint-"): path.parent for path in states}
-    for run in runs:
-        run.saved |= {int(step): str(path) for step, path in numbers.items() if step.isdecimal()}
-        yield run
+        return _fullest_state(others)

@@ -20,6 +20,7 @@ from ..store.search import open_runs
 from ..store.summary import figures_to_store
 from ..system.secrets import Masker
 from .imported_run import ImportedRun
+from .sets import MEAN_OF_SETS
 
 _EARLIEST_DATE = 1e9  # A lower time counts from the run's start.
 
@@ -45,9 +46,8 @@ def store_runs(runs: list[ImportedRun], source: str, name: str, log_dir: Path) -
             own_name = f"{name}-{imported.name or number}" if runs[1:] else name
             header = new_header(encodable(own_name), None, {}, {})
             stored.append(Stored(_write(imported, source, log_dir / RUNS / header.id, header), ""))
-        elif len(known := earlier.pop(twin)) > len(results) or (known, twin.status) == (
-            results,
-            imported.status,
+        elif len(known := earlier.pop(twin)) > len(results) or (
+            known == results and _says_all(twin, imported)
         ):
             stored.append(Stored(twin, "imported before"))
         else:
@@ -59,6 +59,7 @@ def store_runs(runs: list[ImportedRun], source: str, name: str, log_dir: Path) -
 def _results(points: Iterable[tuple[int, dict[str, float]]]) -> list[str]:
     """Without speeds and counts, which a longer log corrects, unless there is nothing else."""
     every = [(step, key, float(v)) for step, values in points for key, v in values.items()]
+    every = [each for each in every if each[1] != MEAN_OF_SETS]  # Earlier versions did not add it.
     return list(map(str, [each for each in every if usual_mode(each[1])] or every))
 
 
@@ -67,6 +68,12 @@ def _is_same(run: Run, known: list[str], results: list[str], source: str) -> boo
     is_its_file = run.environment.get("source") == _absolute(source) is not None
     shared = min(len(known), len(results))
     return known == results or (is_its_file and known[:shared] == results[:shared])
+
+
+def _says_all(run: Run, imported: ImportedRun) -> bool:
+    has_the_saves = len(run.environment.get("saved", ())) >= len(imported.saved)
+    has_the_objective = imported.objective in (None, run.objective)
+    return run.status == imported.status and has_the_saves and has_the_objective
 
 
 def _absolute(source: str) -> str | None:
@@ -86,7 +93,10 @@ def _write(imported: ImportedRun, source: str, folder: Path, header: Header) -> 
     environment = {"imported_from": encodable(source), "has_times": has_times}
     environment |= {"trainer": imported.trainer, "saved": saved, "source": _absolute(source)}
     header = msgspec.structs.replace(
-        header, config=masker.settings(imported.config), environment=masker.settings(environment)
+        header,
+        config=masker.settings(imported.config),
+        environment=masker.settings(environment),
+        objective=imported.objective,
     )
     entries: list[Entry] = [Start(time=began, locked=False)]
     entries += [

@@ -3,8 +3,10 @@
 import math
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from ..core.objective import MODES, Objective, split_of, usual_mode
 from .imported_run import ImportedRun, Point
 
 FILE_NAME = "trainer_state.json"
@@ -12,6 +14,8 @@ FILE_NAME = "trainer_state.json"
 _KEYS = {"loss": "train_loss", "eval_runtime": "val_time"}
 # The last entry has figures of the whole run, among them a `train_loss` that is its mean.
 _NOT_OF_A_STEP = re.compile(r"step$|total_flos$|train_(loss|runtime|\w+_per_second)$")
+_CHECKPOINT = re.compile(r".*checkpoint-(\d{1,15})/?")
+_WEIGHTS = ("*model*.safetensors", "*model*.bin")
 _SETTINGS = {"max_steps": "iters", "train_batch_size": "batch_size", "num_train_epochs": "epochs"}
 
 
@@ -19,8 +23,12 @@ def is_trainer_state(document: Any) -> bool:
     return isinstance(document, dict) and isinstance(document.get("log_history"), list)
 
 
-def runs_in_trainer_state(state: dict[str, Any]) -> Iterator[ImportedRun]:
-    """Most versions record only the total time, which is then spread evenly over the steps."""
+def runs_in_trainer_state(state: dict[str, Any], folder: Path | None) -> Iterator[ImportedRun]:
+    """Most versions record only the total time, which is then spread evenly over the steps.
+
+    Args:
+        folder: The one that the file lies in.
+    """
     history = state["log_history"]
     ends = [at for at, entry in enumerate(history) if "train_loss" in entry]
     # An evaluation after the end may be of the best weights, which the Trainer has loaded again.
@@ -45,9 +53,37 @@ def runs_in_trainer_state(state: dict[str, Any]) -> Iterator[ImportedRun]:
         run.status, run.reason = "diverged", "the training loss is not finite"
     elif (reached := max(last, state.get("global_step", 0))) < config.get("iters", 0):
         run.status, run.reason = "stopped", f"this state was saved at step {reached:,}"
-    if best := re.search(r".*checkpoint-(\d{1,15})/?$", str(state.get("best_model_checkpoint"))):
+    best = _CHECKPOINT.fullmatch(str(state.get("best_model_checkpoint")))
+    if best:
         run.saved[int(best[1])] = best[0]
+    run.objective = _objective(points, state.get("best_metric"), int(best[1]) if best else None)
+    if folder is not None:
+        run.saved = _saves(folder, run.saved, state.get("global_step", last))
     yield run
+
+
+def _objective(points: list[Point], best: Any, step: int | None) -> Objective | None:
+    """The Trainer records the value of its best metric, and not the name."""
+    at_best = (point for point in points if step in (None, point.step))
+    for key in (key for point in at_best for key, value in point.values.items() if value == best):
+        values = [point.values[key] for point in points if key in point.values]
+        modes = [mode for mode, end in zip(MODES, (min, max), strict=True) if end(values) == best]
+        mode = modes[0] if len(modes) == 1 else usual_mode(key)
+        if mode and split_of(key) == "validation":
+            return Objective(key, mode)
+    return None
+
+
+def _saves(folder: Path, named: dict[int, str], step: int) -> dict[int, str]:
+    """The checkpoints that are there, and the weights that lie beside the file."""
+    top = folder.parent if _CHECKPOINT.fullmatch(folder.name) else folder
+    numbered = (_CHECKPOINT.fullmatch(str(path)) for path in top.glob("checkpoint-*"))
+    saves = named | {int(match[1]): match[0] for match in numbered if match}
+    # If another step was the best, the Trainer may have loaded that before it saved here.
+    is_of_the_last = folder == top and set(named) <= {step}
+    if is_of_the_last and any(next(folder.glob(name), None) for name in _WEIGHTS):
+        saves[step] = str(folder)
+    return saves
 
 
 def _values(entry: dict[str, Any]) -> dict[str, float]:

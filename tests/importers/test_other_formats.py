@@ -110,6 +110,50 @@ def test_a_trainer_state_stands_beside_a_mac_run(cli):
     assert "Winner: out, validation loss 0.5" in shown and "save: out/checkpoint-10" in shown
 
 
+def imported_state(cli, evaluations, **state):
+    history = [{"step": 100 * at, **each} for at, each in enumerate(evaluations)]
+    last = history[-1]["step"]
+    state |= {"log_history": history, "global_step": last, "max_steps": last}
+    Path("trainer_state.json").write_text(json.dumps(state))
+    cli("import", "trainer_state.json")
+    return json.loads(cli("show", "--json"))
+
+
+@pytest.mark.parametrize(("name", "sign"), [("wer", 1), ("own", 1), ("own", -1)])
+def test_a_trainers_own_best_is_the_best(name, sign, cli):
+    scores = enumerate([36, 34, 31.5, 31.7], 1)
+    evaluations = [{"eval_loss": loss, f"eval_{name}": sign * score} for loss, score in scores]
+    imported_state(cli, evaluations)
+    best = {"best_metric": sign * 31.5, "best_model_checkpoint": "out/checkpoint-200"}
+    shown = imported_state(cli, evaluations, **best)
+    assert (shown["best"]["key"], shown["best"]["step"]) == (f"val_{name}", 200)
+    assert shown["nearest_save"]["path"] == "out/checkpoint-200" and len(find_runs()) == 1
+
+
+def test_several_sets_all_count(cli):
+    losses = [(1, 6, 8), (2, 3, 4), (3, 1, 2)]
+    shown = imported_state(
+        cli, [{f"eval_{s}_loss": v for s, v in zip("abc", row, strict=True)} for row in losses]
+    )
+    assert (shown["best"]["step"], shown["best"]["value"]) == (200, 2)
+    assert not any(each["alarm"] for each in shown["findings"])
+
+
+def test_weights_beside_the_state_are_of_its_last_step(cli):
+    evaluations = [{"eval_loss": loss} for loss in (3, 2, 1)]
+    assert imported_state(cli, evaluations)["nearest_save"] is None
+    Path("adapter_model.safetensors").touch()
+    assert imported_state(cli, evaluations)["nearest_save"] == {"step": 200, "path": "."}
+
+
+def test_an_error_stays_with_its_own_command(cli):
+    start = "Loading pretrained model\n"
+    Path("a.log").write_text(f"{LOG}{start}ValueError: no\n{start}Test loss 1.400, Test ppl 4.055.")
+    cli("import", "a.log")
+    found = [(run.status, *points(run, "test_loss").values()) for run in find_runs()]
+    assert found == [("finished", 1.2), ("finished", 1.4)]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

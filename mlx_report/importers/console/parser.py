@@ -170,7 +170,7 @@ class _Parser:
         """What a line says about the run, apart from reports."""
         if _START.search(line):
             self._close_block()
-            if self._run.has_reports or self._run.ran_out_of_memory:
+            if self._run.has_reports or self._run.ending:
                 self._next_run()
         if match := _BAR_TOTAL.search(line):
             self._bar_total = int(match[1])
