@@ -71,20 +71,6 @@ def good_weights(run: Run, step: int) -> Advice:
     return Advice.of(not_the_last, f"Those of step {step:,} were not kept; {how}.")
 
 
-def scaled_rate(run: Run, factor: float) -> str:
-    """How to train with the learning rate so many times as high."""
-    verb = "Raise" if factor > 1 else "Lower"
-    highest = run.curve("learning_rate").finite().values.max(initial=0)
-    if run.recipe.lr_schedule and origin(run) == "launcher":
-        return f"{verb} the rates in lr_schedule, about {max(factor, 1 / factor):g} times over."
-    if not highest:
-        return f"{verb} the learning rate."
-    rate = f"{min(highest * factor, 1):.1g}" if factor < 1 else f"{max(highest * factor, 1e-5):.1g}"
-    if has_flags(run):
-        return f"Train again with --learning-rate {rate}."
-    return f"{verb} the learning rate, to about {rate}."
-
-
 def stop_sooner(run: Run) -> str:
     means = {
         "launcher": "use --early-stop 2",

@@ -30,12 +30,13 @@ class Comparison:
 def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
     """Rank the runs on one scale. `fallback` is the key to go by if no run has a best."""
     begun = [run for run in runs if not _never_began(run)] or runs
-    left_out, runs = [run for run in runs if run not in begun], begun
+    left_out = [run for run in runs if _never_began(run)] if len(begun) < len(runs) else []
+    runs = begun
     by_value = objectives.ranked(objectives.on_one_scale(stored.on_shared_sources(runs), fallback))
     original = likeness.originals(by_value)
     tested = contest([run for run in by_value if original[run] is run])
-    places = tested.order + [run for run in by_value if run not in tested.order]
-    ranked = sorted(by_value, key=lambda run: places.index(original[run]))
+    places = {run: place for place, run in enumerate(dict.fromkeys(tested.order + by_value))}
+    ranked = sorted(by_value, key=lambda run: places[original[run]])
     winner, names = ranked[0] if ranked[0].best else None, labels(ranked)
     warnings = [
         f"{names[run]} is a copy of {names[original[run]]}, and counts as the same run."
@@ -45,10 +46,10 @@ def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
     if tested.unlike:
         what = " and ".join(tested.unlike)
         warnings.append(f"The losses are not comparable: these runs have different {what}.")
-    if tested.margin and ranked[0] is not by_value[0]:
+    if tested.margin and tested.overruled:
         warnings.append(
-            f"{names[by_value[0]]} has the best reported value, but {names[ranked[0]]} has the "
-            f"best {tested.margin.metric.key} on the examples that all the runs share."
+            f"{names[tested.overruled]} has the best reported value, but {names[ranked[0]]} has "
+            f"the best {tested.margin.metric.key} on the examples that all the runs share."
         )
     states = {run: state for run in ranked if (state := power_state(run))}
     if len(set(states.values())) > 1:
@@ -79,8 +80,8 @@ def better_at_the_task(comparison: Comparison) -> Run | None:
             measured[run] = scores
     if comparison.winner not in measured or len(measured) < 2:
         return None
-    by_score = dict(sorted(measured.items(), key=lambda each: -each[1].mean))
-    found = contest_of(by_score, Objective(SCORE.key, SCORE.mode))
+    means = {run: scores.mean for run, scores in measured.items()}
+    found = contest_of(measured, means, Objective(SCORE.key, SCORE.mode))
     if found.margin is None or found.order[0] is comparison.winner:
         return None
     return found.order[0]

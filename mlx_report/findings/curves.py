@@ -24,6 +24,7 @@ class Curves:
         unpadded: `val_nll`, if the run has it at each validation.
         sign: 1 if a lower `held_out` is better, and -1 if a higher.
         floor: A change of the loss below this means nothing.
+        ends_finite: Whether the last reports of both were finite.
     """
 
     train: Curve
@@ -34,6 +35,7 @@ class Curves:
     held_out_name: str
     sign: int
     floor: float
+    ends_finite: bool
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -51,6 +53,7 @@ class Curves:
             held_out = history.comparable(key).finite()
         nll = history.comparable("val_nll").finite()
         has_nll = 0 < len(nll.steps) == len(validation.steps)
+        whole = (training_curve(run), run.curve(key or ""))
         return cls(
             train=train,
             validation=_without_twin(validation),
@@ -61,6 +64,7 @@ class Curves:
             sign=sign,
             # A language model's loss is in nats. Any other may be on any scale.
             floor=0.02 if advice.has_flags(run) else 0.0,
+            ends_finite=all(np.isfinite(each.values[-1:]).all() for each in whole),
         )
 
 

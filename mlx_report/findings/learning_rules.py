@@ -98,10 +98,8 @@ def no_learning(run: Run, curves: Curves) -> Finding | None:
         int(train.steps[-1]),
         f"The {curves.train_name} did not clearly fall: {number(start)} in the first quarter, and "
         f"{number(end)} in the last.",
-        Advice(
-            f"{advice.scaled_rate(run, 10)} Check too that the schedule and the trained layers "
-            "are as meant."
-        ),
+        Advice("Check too that the schedule and the trained layers are as meant."),
+        rate_factor=10,
     )
 
 
@@ -123,11 +121,12 @@ def untrained_best(run: Run, curves: Curves) -> Finding | None:
         0,
         f"The best weights are the untrained ones: the {curves.held_out_name} never beat its "
         f"starting {number(val.values[0])}.",
-        Advice(f"Check that the two sets are alike. {advice.scaled_rate(run, 0.3)}"),
+        Advice("Check too that the two sets are alike."),
+        rate_factor=0.3,
     )
 
 
-@rule()
+@rule(outranked_by=("divergence", "relapse"))
 def endless_samples(run: Run, curves: Curves) -> Finding | None:
     curve = run.curve("unfinished_samples").finite()
     if not len(curve.values) or curve.steps[-1] == 0 or curve.values[-1] < 1:
@@ -139,17 +138,18 @@ def endless_samples(run: Run, curves: Curves) -> Finding | None:
         f"At step {curve.steps[-1]:,}, no sample had stopped after {limit} tokens.",
         Advice(
             "If answers are that long, raise --sample-max-tokens. If not, the model has not "
-            "learned to stop: train for longer, and see that `mlx_report check` finds no row "
-            "without an end."
+            "learned to stop: see that `mlx_report check` finds no row without an end."
         ),
         alarm=limit >= _LONG_ENOUGH_SAMPLE,
     )
 
 
-@rule()
+@rule(outranked_by=("divergence", "relapse", "nan_validation", "no_learning", "overfitting"))
 def still_improving(run: Run, curves: Curves) -> Finding | None:
     val, costs = curves.held_out, curves.sign * curves.held_out.values
     if run.status not in ("finished", "stopped") or len(costs) < 3 or costs[-1] > costs.min():
+        return None
+    if not curves.ends_finite:
         return None
     is_padded = run.objective and run.objective.key in ("val_loss", "val_perplexity")
     if is_padded and (nll := curves.unpadded) and nll.values[-1] > nll.values.min():
@@ -157,7 +157,7 @@ def still_improving(run: Run, curves: Curves) -> Finding | None:
     end = int(val.steps[-1])
     since = int(np.flatnonzero(val.steps <= max(0.75 * end, val.steps[0]))[-1])
     # The first validation is of untrained weights, so a fall from there says nothing of the end.
-    gain = costs[since] - costs[-1]
+    gain = costs[: since + 1].min() - costs[-1]  # Coming back from a wobble is no progress.
     if not since or gain <= max(
         0.05 * abs(costs[-1]), 4 * noise(costs[len(costs) // 2 :]), curves.floor
     ):

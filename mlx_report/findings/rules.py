@@ -1,5 +1,8 @@
 """What went wrong in a run. Every rule is a pure function of the stored run."""
 
+import functools
+from dataclasses import replace
+
 import numpy as np
 
 from ..core.advice import Advice
@@ -7,6 +10,7 @@ from ..store.run import Run
 from . import learning_rules, machine_rules, setup_rules, stability_rules
 from .curves import Curves
 from .finding import Finding, Rule
+from .rates import Rates, runs_beside
 
 RULES: tuple[Rule, ...] = (  # gravest first, and so each after those that outrank it
     stability_rules.divergence,
@@ -32,6 +36,31 @@ RULES: tuple[Rule, ...] = (  # gravest first, and so each after those that outra
 
 
 def findings(run: Run) -> list[Finding]:
+    """Alarms come first."""
+    return findings_of([run])[run]
+
+
+def findings_of(runs: list[Run]) -> dict[Run, list[Finding]]:
+    """Advice on a rate draws on the other runs or, for a single one, on those beside it."""
+    found = functools.cache(_findings)
+
+    def factor_of(run: Run) -> float | None:
+        return next((each.rate_factor for each in found(run) if each.rate_factor), None)
+
+    rates = Rates(runs if runs[1:] else runs_beside(runs[0]), factor_of)
+    return {run: _with_a_rate(run, found(run), rates) for run in runs}
+
+
+def _with_a_rate(run: Run, found: list[Finding], rates: Rates) -> list[Finding]:
+    """Only the gravest finding speaks of the rate, so that no two can disagree."""
+    for at, each in enumerate(found):
+        if each.rate_factor:
+            advice = Advice.of(rates.advice_for(run, each.rate_factor), each.advice)
+            return [*found[:at], replace(each, advice=advice), *found[at + 1 :]]
+    return found
+
+
+def _findings(run: Run) -> list[Finding]:
     noted = [
         Finding(
             note.kind, None, note.message, Advice(note.advice), note.alarm, is_of_the_launch=True

@@ -8,6 +8,7 @@ from ..store.run import Run
 from . import advice
 from .curves import Curves, from_to, rows_at, training_curve
 from .finding import Finding, rule
+from .rates import BLEW_UP
 from .statistics import level, noise, rolling_level
 
 _MOST_NAMED = 5
@@ -16,6 +17,7 @@ _EMPTY_BATCH = (
     "A batch whose answers were all cut off or masked gives 0/0. Raise --max-seq-length; "
     "`mlx_report check` names the rows, and mlx_report.lora passes over them."
 )
+_WERE_CUT_OFF = f"Examples were cut off, and the loss was not rising. {_EMPTY_BATCH}"
 
 
 def _ends_not_finite(run: Run) -> int:
@@ -75,14 +77,14 @@ def nan_validation(run: Run, curves: Curves) -> Finding | None:
 @rule()
 def divergence(run: Run, curves: Curves) -> Finding | None:
     curve = training_curve(run)
-    remedy = advice.scaled_rate(run, 0.1)
+    remedy = ""
     if _is_lost(run):
         first = len(curve.values) - _ends_not_finite(run)
         step = int(curve.steps[first])
         message = f"The {curves.train_name} became {curve.values[first]} at step {step:,}"
         message += f", after {number(curve.values[first - 1])}." if first else "."
         message += rows_at(run, step, "That batch had")
-        remedy = _remedy_for_nan(run, curves, remedy)
+        remedy = _remedy_for_nan(run, curves)
     elif (lost_at := _validation_lost_at(run, curves)) is not None:
         step, message = lost_at, f"The validation loss stopped being finite at step {lost_at:,}."
     elif run.status == "diverged":
@@ -92,7 +94,8 @@ def divergence(run: Run, curves: Curves) -> Finding | None:
     else:
         return None
     weights = advice.good_weights(run, run.best.step) if run.best and run.best.step else None
-    return Finding("divergence", step, message, Advice.of(remedy, weights))
+    factor = None if remedy == _WERE_CUT_OFF else BLEW_UP
+    return Finding("divergence", step, message, Advice.of(remedy, weights), rate_factor=factor)
 
 
 def _validation_lost_at(run: Run, curves: Curves) -> int | None:
@@ -102,16 +105,16 @@ def _validation_lost_at(run: Run, curves: Curves) -> int | None:
     return int(lost[0]) if len(lost) and not np.any(curves.train.steps > finite[-1] + 1) else None
 
 
-def _remedy_for_nan(run: Run, curves: Curves, lower_rate: str) -> str:
+def _remedy_for_nan(run: Run, curves: Curves) -> str:
     values = curves.train.values
     if len(values) > 2 and values[-1] > 1.5 * level(values[-6:-1]):
-        return f"It was rising before. {lower_rate}"
+        return "The loss was rising before."
     keys = ("truncated_batches", "truncated_examples")
     was_cut = any(run.curve(key).values.any() for key in keys)
     # Only `mlx_report.lora` passes over a batch with nothing to learn.
     if was_cut and run.launcher != "lora":
-        return f"Examples were cut off, and the loss was not rising. {_EMPTY_BATCH}"
-    return f"{lower_rate} If the weights are float16, use bfloat16, which does not overflow."
+        return _WERE_CUT_OFF
+    return "If the weights are float16, use bfloat16, which does not overflow."
 
 
 def _blow_up(curves: Curves) -> tuple[int, str] | None:
@@ -122,8 +125,11 @@ def _blow_up(curves: Curves) -> tuple[int, str] | None:
     start = float(train.values[: min(2, len(train.values) // 2)].max())
     end = level(train.values[-max(len(train.values) // 4, 1) :])
     is_blown = end > 2 * start + curves.floor and start + curves.floor > 0
+    shot, began = from_to(start, train.values.max()), "where it began"
     if not is_blown and len(val.values) > 1 and val.steps[0] <= train.steps[0]:
         start, ends = float(val.values[0]), min(end, val.values[-1])
+        shot = f"to {number(train.values.max())}"
+        began = f"the first validation loss, {number(start)}"
         has_doubled = train.values.max() > 2 * start + curves.floor
         has_leapt = train.values.max() > 1.5 * start and val.values.argmin() == 0
         is_blown = (has_doubled or has_leapt) and ends > 1.05 * start + curves.floor
@@ -132,8 +138,8 @@ def _blow_up(curves: Curves) -> tuple[int, str] | None:
     high = 2 * start if train.values.max() > 2 * start else end
     step = int(train.steps[np.argmax(train.values >= high)])
     return step, (
-        f"The {curves.train_name} shot {from_to(start, train.values.max())}, and ended at "
-        f"{number(train.values[-1])}, above where it began."
+        f"The {curves.train_name} shot {shot}, and ended at "
+        f"{number(train.values[-1])}, above {began}."
     )
 
 
@@ -168,7 +174,8 @@ def relapse(run: Run, curves: Curves) -> Finding | None:
         "relapse",
         step,
         f"After step {step:,} the {curves.train_name} rose {from_to(lowest, end)}{evidence}.",
-        Advice.of(weights, advice.scaled_rate(run, 0.3)),
+        weights,
+        rate_factor=0.3,
     )
 
 
@@ -200,8 +207,5 @@ def loss_spike(run: Run, curves: Curves) -> Finding | None:
         step,
         f"The {curves.train_name} jumped to {number(peaks[block + 1])} at step {step:,}, from "
         f"about {number(usual[block])}.{rows}{others}",
-        Advice(
-            f"Look for odd examples {'among those' if rows else 'near that step'}. If spikes "
-            "recur, lower the learning rate."
-        ),
+        Advice(f"Look for odd examples {'among those' if rows else 'near that step'}."),
     )

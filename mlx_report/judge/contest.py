@@ -1,32 +1,59 @@
 """The ranking of stored runs, and in words what keeps them from having one."""
 
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from ..core.metrics import OF_EVAL, VAL_NLL
 from ..core.objective import Objective
 from ..store.run import Run
 from . import likeness, stored
 from .measurement import Measurement, on_shared_examples
-from .ranking import Entrant, Margin, RankingOutcome, rank
+from .ranking import Entrant, Margin, Ranking, RankingOutcome, by_setting, rank, seeds_of
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Runs that differ only in seed, the best first, with each seed's best reported value."""
+
+    runs: list[Run]
+    values: list[float]
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.values)
 
 
 @dataclass(frozen=True)
 class Contest:
-    """`order` has the runs with a best value, the leader first.
+    """Of the runs with a best value. The leading setting comes first, and in it the best run.
 
     Attributes:
+        margin: Of the `margins`, that to the closest rival.
         unlike: What makes the runs not comparable.
         unscored: The runs that have no scores by example.
-        groups: The runs that differ only in seed, where there are several.
+        overruled: The leader by reported values, if the shared examples speak against it.
     """
 
     outcome: RankingOutcome
     order: list[Run]
+    settings: list[Setting] = field(default_factory=list)
     margin: Margin[Run] | None = None
+    margins: list[Margin[Run]] = field(default_factory=list)
     unlike: list[str] = field(default_factory=list)
     unscored: list[Run] = field(default_factory=list)
-    groups: list[list[Run]] = field(default_factory=list)
+    overruled: Run | None = None
+
+    @property
+    def groups(self) -> list[list[Run]]:
+        """The runs that differ only in seed, where there are several."""
+        return [each.runs for each in self.settings if each.runs[1:]]
+
+    @property
+    def is_of_settings(self) -> bool:
+        """Several were tried, and at least one of them with several seeds."""
+        return len(self.settings) > 1 and any(each.values[1:] for each in self.settings)
 
 
 def contest(ranked: list[Run]) -> Contest:
@@ -35,25 +62,42 @@ def contest(ranked: list[Run]) -> Contest:
     objective = next((run.objective for run in bests), None)
     if len(bests) < 2 or objective is None:
         return Contest("unmeasured", list(bests))
-    metric = stored.metric_of(objective, bests)
-    if metric is None:
-        return contest_of(dict.fromkeys(bests, Measurement(VAL_NLL)), objective)
-    measured = {run: stored.measurement(run, metric, best.step) for run, best in bests.items()}
-    return contest_of(measured, objective)
+    measured = dict.fromkeys(bests, Measurement(VAL_NLL))
+    if metric := stored.metric_of(objective, bests):
+        measured = {run: stored.measurement(run, metric, best.step) for run, best in bests.items()}
+    return contest_of(measured, {run: best.value for run, best in bests.items()}, objective)
 
 
-def contest_of(measured: Mapping[Run, Measurement], objective: Objective) -> Contest:
-    """The runs' order stands unless their measurements speak against it."""
-    runs = list(measured)
-    recipes = likeness.seed_groups(runs)
-    groups = [group for group in recipes if group[1:]]
-    if unlike := _unlike(measured, objective):
-        return Contest("not_comparable", runs, unlike=unlike, groups=groups)
-    recipe_of = {run: number for number, group in enumerate(recipes) for run in group}
-    entrants = [Entrant(run, measured[run], recipe_of[run], run.recipe.seed) for run in runs]
-    ranking = rank(entrants, keep_order=True)
-    unscored = [run for run in runs if not measured[run]]
-    return Contest(ranking.outcome, ranking.order, ranking.margin, [], unscored, groups)
+def contest_of(
+    measured: Mapping[Run, Measurement], reported: Mapping[Run, float], objective: Objective
+) -> Contest:
+    """The order of the reported values stands, unless the measurements speak against it."""
+    recipes = enumerate(likeness.seed_groups(list(measured)))
+    entrants = {
+        run: Entrant(run, measured[run], recipe, str(run.config.get("seed")))
+        for recipe, group in recipes
+        for run in group
+    }
+    given = by_setting(list(entrants.values()), lambda each: objective.cost(reported[each.who]))
+    unlike = _unlike(measured, objective)
+    ranking = Ranking("not_comparable", [each.who for each in given])
+    if not unlike:
+        ranking = rank(given, keep_order=True)
+    settings = []
+    for _, same in groupby((entrants[run] for run in ranking.order), lambda each: each.recipe):
+        members = list(same)
+        values = [reported[each.who] for each in seeds_of(members)[0]]
+        settings.append(Setting([each.who for each in members], values))
+    return Contest(
+        ranking.outcome,
+        ranking.order,
+        settings,
+        ranking.margin,
+        ranking.margins,
+        unlike,
+        unscored=[run for run in measured if not measured[run]],
+        overruled=None if ranking.order[0] is given[0].who else given[0].who,
+    )
 
 
 def _unlike(measured: Mapping[Run, Measurement], objective: Objective) -> list[str]:

@@ -1,7 +1,9 @@
 """Which runs measure the same thing, and which are one recipe with different seeds."""
 
+import functools
 import os
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -67,20 +69,41 @@ def originals(runs: list[Run]) -> dict[Run, Run]:
 def seed_groups(runs: list[Run]) -> list[list[Run]]:
     """The runs in their order, with those together that differ in nothing but the seed."""
     groups: list[list[Run]] = []
+    alike: dict[Hashable, list[list[Run]]] = defaultdict(list)
     for run in runs:
-        if group := next((each for each in groups if _are_one_recipe(each[0], run)), None):
-            group.append(run)
-        else:
-            groups.append([run])
+        # One that diverged counts, or its setting would be judged by the survivors.
+        is_whole = "seed" in run.config and run.status in ("finished", "stopped", "diverged")
+        candidates = alike[setting_key(run)] if is_whole else []
+        group = next((each for each in candidates if have_one_task([each[0], run])), None)
+        if group is None:
+            candidates.append(group := [])
+            groups.append(group)
+        group.append(run)
     return groups
 
 
-def _are_one_recipe(*pair: Run) -> bool:
-    if not all("seed" in run.config and run.status in ("finished", "stopped") for run in pair):
-        return False
-    runs = list(pair)
-    is_alike = differences(runs).keys() <= {"seed", *Recipe.names(Role.WATCHES)}
-    return is_alike and not have_different_models(runs)
+def setting_key(run: Run, but: Collection[str] = ()) -> Hashable:
+    """Equal for runs that train alike, seed apart. `have_one_task` compares model and data."""
+    ignored = {*incidental_settings(), "model", "data"}
+    return frozenset(
+        (name, repr(value) if isinstance(value, list) else value)
+        for name, value in flat_config(run.config).items()
+        if value is not None and name not in ignored and name.rpartition(".")[2] not in but
+    )
+
+
+@functools.cache
+def incidental_settings() -> frozenset[str]:
+    """Those in which runs of one setting may differ."""
+    roles = (*Recipe.names(Role.LABEL), *Recipe.names(Role.WATCHES))
+    return frozenset({"seed", *roles, *RETIRED_SETTINGS})
+
+
+def have_one_task(runs: list[Run]) -> bool:
+    """The same model and data, wherever those lie."""
+    return differences(runs).keys().isdisjoint(("model", "data")) and not have_different_models(
+        runs
+    )
 
 
 def _share_a_model(runs: list[Run]) -> bool:

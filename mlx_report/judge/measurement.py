@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core.metrics import Metric
 from ..store.results import Basis, Drift, Losses, Task
-from .intervals import Difference
+from .intervals import Difference, Interval
 
 Side = Literal["tuned", "base", "prompted", "blind", "base_blind"]
 
@@ -89,6 +89,13 @@ class Measurement:
         """The same answers may have other tokens after another prompt."""
         parts = self.parts.items()
         return replace(self, parts={k: p._replace(weight=other.parts[k].weight) for k, p in parts})
+
+    def interval(self) -> Interval:
+        """Of its own mean. It says less than that of a difference, since examples vary so much."""
+        if not math.isfinite(self.mean):
+            return Interval(self.mean, self.mean)
+        nothing = {each: part._replace(total=0) for each, part in self.parts.items()}
+        return self.minus(replace(self, parts=nothing)).interval()
 
     def minus(self, other: "Measurement") -> Difference:
         """The two have the same examples."""

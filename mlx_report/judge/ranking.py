@@ -1,7 +1,7 @@
 """Which of several models leads, and whether it really does: a pure function of measurements."""
 
 import statistics
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, Literal, TypeVar
 
@@ -26,10 +26,12 @@ class Entrant(Generic[Who]):
 
 @dataclass(frozen=True)
 class Margin(Generic[Who]):
-    """The leader's value minus that of its closest rival, on the examples that all share."""
+    """The leader's value minus that of a rival, on the examples that all share."""
 
     metric: Metric
     rival: Who
+    leader: float
+    leader_interval: Interval
     value: float
     interval: Interval
     examples: int
@@ -49,11 +51,15 @@ class Margin(Generic[Who]):
 
 @dataclass(frozen=True)
 class Ranking(Generic[Who]):
-    """`order` has the leader first."""
+    """`order` has the leader first. There is a margin for each rival recipe."""
 
     outcome: RankingOutcome
     order: list[Who]
-    margin: Margin[Who] | None = None
+    margins: list[Margin[Who]] = field(default_factory=list)
+
+    @property
+    def margin(self) -> Margin[Who] | None:
+        return _closest(self.margins) if self.margins else None
 
 
 def rank(entrants: Sequence[Entrant[Who]], *, keep_order: bool = False) -> Ranking[Who]:
@@ -67,11 +73,29 @@ def rank(entrants: Sequence[Entrant[Who]], *, keep_order: bool = False) -> Ranki
         return Ranking("unmeasured", given)
     is_narrowed = any(len(each.measurement) > len(shared[0]) for each in entrants)
     entrants = [replace(each, measurement=one) for each, one in zip(entrants, shared, strict=True)]
-    if not keep_order or is_narrowed or min(_margin(entrants).costs) > 0:
-        entrants = sorted(entrants, key=_cost)
-    margin = _margin(entrants)
-    wins = max(margin.costs) < 0 and len({each.recipe for each in entrants}) > 1
-    return Ranking("win" if wins else "tie", [each.who for each in entrants], margin)
+    if not keep_order or is_narrowed or min(_closest(_margins(entrants)).costs) > 0:
+        entrants = by_setting(entrants, _cost)
+    margins = _margins(entrants)
+    wins = max(_closest(margins).costs) < 0 and len({each.recipe for each in entrants}) > 1
+    return Ranking("win" if wins else "tie", [each.who for each in entrants], margins)
+
+
+def by_setting(
+    entrants: Sequence[Entrant[Who]], cost: Callable[[Entrant[Who]], float]
+) -> list[Entrant[Who]]:
+    """The best recipe first, by the mean over its seeds, and within it the best entrant."""
+    by_own = sorted(entrants, key=cost)
+    groups = sorted(seeds_of(by_own), key=lambda group: statistics.fmean(map(cost, group)))
+    places = {group[0].recipe: place for place, group in enumerate(groups)}
+    return sorted(by_own, key=lambda each: places[each.recipe])
+
+
+def seeds_of(entrants: Sequence[Entrant[Who]]) -> list[list[Entrant[Who]]]:
+    """Each recipe's. A repeat with the same seed says nothing of luck, and is left out."""
+    groups: dict[Hashable, dict[Hashable, Entrant[Who]]] = {}
+    for each in entrants:
+        groups.setdefault(each.recipe, {}).setdefault(each.seed, each)
+    return [list(by_seed.values()) for by_seed in groups.values()]
 
 
 def by_evaluation(evaluations: Sequence[Evaluation]) -> list[int]:
@@ -88,9 +112,11 @@ def _cost(entrant: Entrant[Who]) -> float:
     return entrant.measurement.metric.cost(entrant.measurement.mean)
 
 
-def _margin(entrants: Sequence[Entrant[Who]]) -> Margin[Who]:
+def _margins(entrants: Sequence[Entrant[Who]]) -> list[Margin[Who]]:
     """Each group of seeds stands as its mean. Bonferroni's rule allows for the number of rivals."""
-    groups = _by_recipe(entrants)
+    groups = seeds_of(entrants)
+    if len(groups) == 1:
+        groups = [[each] for each in entrants]
     degrees = sum(len(group) - 1 for group in groups)
     squares = sum(
         len(group) * statistics.pvariance([each.measurement.mean for each in group])
@@ -99,6 +125,7 @@ def _margin(entrants: Sequence[Entrant[Who]]) -> Margin[Who]:
     )
     leader, *rivals = (averaged([each.measurement for each in group]) for group in groups)
     alpha, margins = ALPHA / len(rivals), []
+    mean, own_interval = leader.mean, leader.interval()
     for group, rival in zip(groups[1:], rivals, strict=True):
         seed_variance = squares / max(degrees, 1) * (1 / len(groups[0]) + 1 / len(group))
         difference = leader.minus(rival).with_seeds(seed_variance, degrees)
@@ -106,6 +133,8 @@ def _margin(entrants: Sequence[Entrant[Who]]) -> Margin[Who]:
             Margin(
                 leader.metric,
                 group[0].who,
+                mean,
+                own_interval,
                 difference.value,
                 difference.interval(alpha),
                 difference.examples,
@@ -114,15 +143,9 @@ def _margin(entrants: Sequence[Entrant[Who]]) -> Margin[Who]:
                 seeds_count=degrees > 0,
             )
         )
+    return margins
+
+
+def _closest(margins: list[Margin[Who]]) -> Margin[Who]:
     beaten_by = [each for each in margins if min(each.costs) > 0]
     return max(beaten_by or margins, key=lambda each: max(each.costs))
-
-
-def _by_recipe(entrants: Sequence[Entrant[Who]]) -> list[list[Entrant[Who]]]:
-    """A repeat with the same seed says nothing of luck. If all have one recipe, each is alone."""
-    groups: dict[Hashable, dict[Hashable, Entrant[Who]]] = {}
-    for each in entrants:
-        groups.setdefault(each.recipe, {}).setdefault(each.seed, each)
-    if len(groups) == 1:
-        return [[each] for each in entrants]
-    return [list(by_seed.values()) for by_seed in groups.values()]

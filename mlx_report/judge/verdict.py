@@ -44,6 +44,7 @@ class Control:
     tuned: float
     interval: Interval
     examples: int
+    tuned_interval: Interval
     margin: float = 0.0  # by which they have to lead
     rule: str = ""  # for pairs, the answer that the blind control chooses
 
@@ -61,7 +62,8 @@ class Control:
         interval = Interval(change, change)
         if math.isfinite(change):
             interval = tuned.minus(rival).interval(alpha)
-        return cls(name, tuned.metric, rival.mean, tuned.mean, interval, len(tuned))
+        own = tuned.interval()
+        return cls(name, tuned.metric, rival.mean, tuned.mean, interval, len(tuned), own)
 
     @property
     def gain(self) -> float:
@@ -109,17 +111,21 @@ class Verdict:
 
     @property
     def base(self) -> Control:
+        """The control that every verdict has: the starting weights."""
         return self.controls[0]
 
     @property
     def goal(self) -> Goal:
+        """What the training was for."""
         return self.setup.goal if self.setup else "answers"
 
     @property
     def rests_on_loss(self) -> bool:
+        """Whether no answer was generated and scored for it."""
         return self.base.metric.kind == "loss" and self.goal != "pairs"
 
     def control(self, name: ControlName) -> Control | None:
+        """None if that one was left out."""
         return next((each for each in self.controls if each.name == name), None)
 
     @property

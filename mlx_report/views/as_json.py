@@ -130,6 +130,10 @@ def compared(comparison: Comparison) -> dict[str, Any]:
         "rival": margin and margin.rival.id,
         "examples_to_settle": margin.to_settle if margin and contest.outcome == "tie" else None,
         "seed_groups": [[run.id for run in group] for group in contest.groups],
+        "settings": [
+            {"runs": [run.id for run in each.runs], "mean": each.mean, "values": each.values}
+            for each in contest.settings
+        ],
         "winner": comparison.winner and brief(comparison.winner),
         "runs": [brief(run) | _metrics(run) for run in comparison.ranked],
         "differences": comparison.differences,

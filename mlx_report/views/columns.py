@@ -16,7 +16,7 @@ class Column(NamedTuple):
 
     heading: str
     key: str
-    runs: list[Run]
+    runs: dict[Run, None]  # an ordered set
     about: str = ""
 
     @property
@@ -33,13 +33,13 @@ def columns(runs: list[Run], keys: Iterable[str]) -> list[Column]:
 
 def _columns_of(runs: list[Run], key: str) -> list[Column]:
     if key not in OF_EVAL or len(runs) < 2:
-        return [Column(key, key, runs)]
+        return [Column(key, key, dict.fromkeys(runs))]
     by_scale: dict[Hashable, Column] = {}
     for run in (run for run in runs if len(run.curve(key).steps)):
         scale, about = _scale_of(run, key)
         heading = f"{key} [{len(by_scale) + 1}]"
-        by_scale.setdefault(scale, Column(heading, key, [], about)).runs.append(run)
-    return list(by_scale.values()) if len(by_scale) > 1 else [Column(key, key, runs)]
+        by_scale.setdefault(scale, Column(heading, key, {}, about)).runs[run] = None
+    return list(by_scale.values()) if len(by_scale) > 1 else [Column(key, key, dict.fromkeys(runs))]
 
 
 def _scale_of(run: Run, key: str) -> tuple[Hashable, str]:

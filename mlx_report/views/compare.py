@@ -8,7 +8,7 @@ from ..core.metrics import OF_EVAL, SCORE
 from ..core.objective import usual_mode
 from ..findings.advice import nearest_save
 from ..findings.comparison import Comparison
-from ..findings.rules import findings
+from ..findings.rules import findings_of
 from ..judge.names import labels
 from ..judge.stored import has_prompts
 from ..store.history import Curve
@@ -35,6 +35,7 @@ _MOST_COLUMNS = 3  # of settings beside the runs; more go into a table of their 
 def show_comparison(comparison: Comparison, paths: list[str], metric: str | None) -> None:
     """`paths` are those that the runs were found under."""
     runs, names, out = comparison.ranked, labels(comparison.ranked), console()
+    found = findings_of(runs)
     rows = [
         [
             names[run],
@@ -43,7 +44,7 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
             f"{run.best.step:,}" if run.best else "-",
             number(run.summary.train_loss),
             number(run.summary.tokens_per_second),
-            ", ".join(finding.kind for finding in findings(run) if finding.alarm),
+            ", ".join(finding.kind for finding in found[run] if finding.alarm),
         ]
         for run in runs
     ]
@@ -61,7 +62,7 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
                 out.print(text(column.legend, "dim"))
 
     for key in [metric] if metric else default_metrics(runs[0])[-1:]:
-        shown = columns(runs, [key])[0].runs[: len(COLOURS)]
+        shown = list(columns(runs, [key])[0].runs)[: len(COLOURS)]
         curves = {names[run]: run.curve(key) for run in shown}
         if key in OF_EVAL and all(len(curve.steps) < 2 for curve in curves.values()):
             continue  # The table says all.
@@ -81,6 +82,10 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
     else:
         by_setting = ([name, *values] for name, values in differences.items())
         out.print(table(["setting", *names.values()], by_setting, numeric=range(0)))
+
+    if settings := contests.setting_rows(comparison):
+        out.print()
+        out.print(table(contests.SETTING_HEADINGS, settings, numeric=range(1, 3)))
 
     out.print()
     for warning in comparison.warnings:

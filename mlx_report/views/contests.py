@@ -1,15 +1,21 @@
 """A sweep's outcome in words, for the terminal and the page."""
 
-import statistics
+from collections import Counter
 
 from ..core.formatting import counted, number
-from ..core.metrics import OF_EVAL
+from ..core.metrics import OF_EVAL, name_of_metric
+from ..findings.advice import origin
 from ..findings.comparison import Comparison, better_at_the_task
+from ..judge import likeness
+from ..judge.contest import Contest, Setting
 from ..judge.names import labels
 from ..judge.ranking import Margin
 from ..store.run import Run
 from .verdicts import caveats, interval_words
-from .wording import Statement, best_words, no_best, trying
+from .wording import Statement, best_words, no_best, setting, trying
+
+SETTING_HEADINGS = ["setting", "seeds", "mean", "spread", "best run"]
+_LONGEST_NAME = 80
 
 
 def of_comparison(comparison: Comparison) -> Statement:
@@ -17,46 +23,32 @@ def of_comparison(comparison: Comparison) -> Statement:
     leader, contest, names = comparison.winner, comparison.contest, labels(comparison.ranked)
     if leader is None or leader.best is None:
         return Statement("No winner:", no_best(comparison.ranked))
-    words = f"{names[leader]}, {best_words(leader.best)}"
-    named = {leader, contest.margin and contest.margin.rival}
-    groups = [_group_words(group, names) for group in contest.groups if group[0] in named]
     if contest.outcome == "not_comparable":
-        words = f"these runs have different {' and '.join(contest.unlike)}."
-        if leader.best.key in OF_EVAL or not all(run.launcher for run in contest.order):
-            return Statement("Not comparable:", words, "bad")
-        advice = (
-            "Score their answers to the same rows, with `mlx_report eval PATH... --data DIR`, "
-            "and then compare with --monitor eval/score."
-        )
-        return Statement("Not comparable:", words, "bad", (advice,))
+        return _not_comparable(contest, leader.best.key)
+    figure, details = best_words(leader.best), []
+    best_run = f"{names[leader]}, with {figure}"
+    if len(contest.settings) == 1:
+        words = "no setting but the seed differs, so any lead is the luck of training."
+        (only,) = contest.settings
+        spread = f"They have {_mean_words(only, leader.best.key)}, {spread_of(only)}."
+        details = [spread] if only.values[1:] else []
+        return Statement("Tie:", words, details=(*details, f"The best is {best_run}."))
+    rivals = names
+    if contest.is_of_settings:
+        rivals = setting_names(comparison)
+        figure = _mean_words(contest.settings[0], leader.best.key)
+        details.append(f"Its best run is {best_run}.")
+    words = f"{rivals[leader]}, {figure}"
     if (margin := contest.margin) is None:
-        for rival in contest.order[1:]:
-            if rival.best and rival.best.value == leader.best.value:
-                return Statement("Tie:", f"{words}, is level with {names[rival]}.")
-        lacking = contest.unscored
-        cause = "the runs share no example"
-        if lacking:
-            whose = names[lacking[0]] if len(lacking) == 1 else f"{len(lacking):,} runs"
-            cause = f"there are no scores by example for {whose}"
-        untested = [f"The lead may be luck. It is untested, since {cause}."]
-        if leader.best.key == "val_loss" and all(map(_mlx_lm_can_load, contest.order)):
-            untested.append("`mlx_report eval`, and then --monitor eval/nll, would test it.")
-        elif not any(
-            run.launcher or "imported_from" in run.environment for run in lacking or [leader]
-        ):
-            untested.append(f"Log {leader.best.key} as PerExample(values) to have it tested.")
-        has_rivals = len(contest.order) > 1
-        return Statement("Winner:", words, details=(*untested, *groups) if has_rivals else ())
-    details = [
-        _margin_words(margin, names, len(contest.order)),
-        *caveats(margin.has_too_few, margin.leaked),
-        *groups,
-    ]
+        if rival := _level_with_the_leader(contest):
+            return Statement("Tie:", f"{words}, is level with {rivals[rival]}.")
+        if contest.order[1:]:
+            words += ", though that may be luck"
+            details += _why_untested(contest, leader.best.key, names)
+        return Statement("Winner:", words, details=tuple(details))
+    details += [_margin_words(margin, rivals, contest), *caveats(margin.has_too_few, margin.leaked)]
     if contest.outcome == "win":
         return Statement("Winner:", words, "good", tuple(details))
-    if [len(group) for group in contest.groups] == [len(contest.order)]:
-        words = "no setting but the seed differs, so any lead is the luck of training."
-        return Statement("Tie:", words, details=tuple(details))
     if margin.to_settle is not None:
         details.append(f"About {margin.to_settle:,} held-out examples would settle it.")
     elif margin.value:
@@ -64,18 +56,43 @@ def of_comparison(comparison: Comparison) -> Statement:
     if ablest := better_at_the_task(comparison):
         details.append(f"{names[ablest]} has the best task score; --monitor eval/score tests that.")
     if margin.value:
-        words = f"{names[leader]} leads, with {best_words(leader.best)}, but not clearly."
+        words = f"{rivals[leader]} leads, with {figure}, but not clearly."
     else:
-        words = f"{words}, is level with {names[margin.rival]}."
+        words = f"{words}, is level with {rivals[margin.rival]}."
     return Statement("Tie:", words, details=tuple(details))
+
+
+def _not_comparable(contest: Contest, key: str) -> Statement:
+    words = f"these runs have different {' and '.join(contest.unlike)}."
+    if key in OF_EVAL or not all(run.launcher for run in contest.order):
+        return Statement("Not comparable:", words, "bad")
+    advice = (
+        "Score their answers to the same rows, with `mlx_report eval PATH... --data DIR`, "
+        "and then compare with --monitor eval/score."
+    )
+    return Statement("Not comparable:", words, "bad", (advice,))
+
+
+def _why_untested(contest: Contest, key: str, names: dict[Run, str]) -> list[str]:
+    lacking, cause = contest.unscored, "the runs share no example"
+    if lacking:
+        whose = names[lacking[0]] if len(lacking) == 1 else f"{len(lacking):,} runs"
+        cause = f"there are no scores by example for {whose}"
+    said = [f"The lead is untested, since {cause}."]
+    if key == "val_loss" and all(map(_mlx_lm_can_load, contest.order)):
+        said.append("`mlx_report eval`, and then --monitor eval/nll, would test it.")
+    elif all(origin(run) == "loop" for run in lacking or contest.order):
+        said.append(f"Log {key} as PerExample(values) to have it tested.")
+    return said
 
 
 def _mlx_lm_can_load(run: Run) -> bool:
     return trying(run, "") is not None
 
 
-def _margin_words(margin: Margin[Run], names: dict[Run, str], runs: int) -> str:
-    allowances = [f"{runs:,} runs"] if runs > 2 else []
+def _margin_words(margin: Margin[Run], names: dict[Run, str], contest: Contest) -> str:
+    rivals = counted(len(contest.settings), "setting" if contest.is_of_settings else "run")
+    allowances = [rivals] if len(contest.settings) > 2 else []
     if margin.seeds_count:
         allowances.append("their seeds")
     measure = margin.metric.heading if margin.metric.kind == "validation" else margin.metric.key
@@ -87,9 +104,53 @@ def _margin_words(margin: Margin[Run], names: dict[Run, str], runs: int) -> str:
     )
 
 
-def _group_words(group: list[Run], names: dict[Run, str]) -> str:
-    values = [run.best.value for run in group if run.best]
-    return (
-        f"{names[group[0]]} is one of {len(group)} runs that differ in seed at most: mean "
-        f"{number(statistics.fmean(values))}, from {number(min(values))} to {number(max(values))}."
-    )
+def setting_names(comparison: Comparison) -> dict[Run, str]:
+    """For each run that has a best, what tells its setting from the others."""
+    settings, run_names = comparison.contest.settings, labels(comparison.ranked)
+    differing = likeness.differences([each.runs[0] for each in settings])
+    shown = [name for name in differing if name not in likeness.incidental_settings()]
+    names = [
+        " ".join(f"{name.rpartition('.')[2]}={setting(differing[name][at])}" for name in shown)
+        for at in range(len(settings))
+    ]
+    uses = Counter(names)
+    return {
+        run: name
+        if uses[name] == 1 and len(name) <= _LONGEST_NAME
+        else f"the setting of {run_names[each.runs[0]]}"
+        for each, name in zip(settings, names, strict=True)
+        for run in each.runs
+    }
+
+
+def setting_rows(comparison: Comparison) -> list[list[str]]:
+    """Under `SETTING_HEADINGS`. There are none unless settings were tried with several seeds."""
+    if not comparison.contest.is_of_settings or comparison.contest.unlike:
+        return []
+    names, run_names = setting_names(comparison), labels(comparison.ranked)
+    return [
+        [
+            names[each.runs[0]],
+            f"{len(each.values):,}",
+            number(each.mean),
+            spread_of(each),
+            run_names[each.runs[0]],
+        ]
+        for each in comparison.contest.settings
+    ]
+
+
+def spread_of(tried: Setting) -> str:
+    low, high = min(tried.values), max(tried.values)
+    return f"from {number(low)} to {number(high)}" if tried.values[1:] else "-"
+
+
+def _mean_words(tried: Setting, key: str) -> str:
+    mean = "a mean " if tried.values[1:] else ""
+    over = counted(len(tried.values), "seed")
+    return f"{mean}{name_of_metric(key)} of {number(tried.mean)} over {over}"
+
+
+def _level_with_the_leader(contest: Contest) -> Run | None:
+    means = {each.runs[0]: each.mean for each in contest.settings}
+    return next((run for run in list(means)[1:] if means[run] == contest.settings[0].mean), None)

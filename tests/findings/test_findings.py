@@ -142,7 +142,7 @@ def test_a_blow_up_is_not_hidden_by_the_padding_token():
     assert found.kind == "relapse" and "without padding from 4.22 to 5.37" in found.message
     assert (
         found.advice.words
-        == "Even the best weights are from after the rise. Lower the learning rate."
+        == "Lower the learning rate. Even the best weights are from after the rise."
     )
 
 
@@ -151,6 +151,43 @@ def test_only_the_padded_loss_needs_the_other_to_fall_too():
     assert kinds(store(val_loss=falling, val_nll=turning)) == []
     by_errors = store(val_wer=falling, val_loss=turning).judged_by("val_wer")
     assert kinds(by_errors) == ["still_improving"]
+
+
+@pytest.mark.parametrize(
+    "series",
+    [
+        {"val_loss": [0.6, 0.395, 0.415, 0.389]},
+        {"val_loss": [3, 2, 1.5, 1, *[math.nan] * 6]},
+        {"val_acc": [0.1, 0.3, 0.5, 0.7, *[math.nan] * 6]},
+        {"val_loss": [3, 2, 1.5, 1], "train_loss": [3, 2, 1.5, 1, *[math.nan] * 6]},
+        {"val_loss": {0: 2, 20: 30, 30: 20, 40: 9}, "train_loss": [40, 30, 20, 9]},
+    ],
+)
+def test_a_wobble_or_a_wreck_is_not_told_to_train_for_longer(series):
+    assert "still_improving" not in kinds(store(**series))
+
+
+def test_a_validation_loss_is_not_quoted_as_a_training_loss():
+    (found,) = findings(store(val_loss={0: 2.25, 40: 9}, train_loss=[40, 30, 20, 9]))
+    assert found.kind == "divergence" and "validation loss, 2.25" in found.message
+
+
+def test_the_advised_rate_is_one_that_worked_beside_the_run():
+    def advised(run):
+        return float(re.search(r"about ([\de.-]*\d)", findings(run)[0].advice.words)[1])
+
+    def tried(rate, losses, **config):
+        return store(
+            f"sweep/{rate}", config={"lr": rate, **config}, train_loss=losses, val_loss=losses
+        )
+
+    wild = tried(1.0, [2, 2, 50, math.nan])
+    assert advised(wild) == 0.1
+    tried(0.1, [2, 2, 30, math.nan])
+    assert advised(wild) == 0.01
+    tried(0.02, [2, 1, 0.1], optimizer="another")
+    tried(0.003, [2, 1, 0.5]), tried(0.0001, [2, 1.9, 1.8])
+    assert advised(wild) == advised(tried(1e-9, [2.0] * 30)) == 0.003
 
 
 def test_the_advised_rates_end_the_trouble(tiny_args):

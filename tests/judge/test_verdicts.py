@@ -163,7 +163,28 @@ def test_more_examples_are_not_advised_where_the_seeds_are_too_few(cli):
     shown = words(cli("compare"))
     assert "More seeds might" in shown and "would settle" not in shown
     trained("d", START + 0.55, {"seed": 1, "rate": 2})
-    assert "Winner: a" in cli("compare")
+    assert "Winner: rate=1" in cli("compare")
+
+
+@pytest.mark.parametrize("is_scored", [True, False])
+def test_a_sweep_is_ranked_by_setting_and_not_by_its_luckiest_seed(cli, is_scored):
+    for rate, values in {1: [0.005, 0.04, 0.042], 2: [0.018, 0.016, 0.017]}.items():
+        for seed, value in enumerate(values):
+            scores = {"examples": {10: example_losses([value] * 40)}} if is_scored else {}
+            config = {"rate": rate, "seed": seed}
+            store(f"r{rate}s{seed}", config=config, val_loss=[value], **scores)
+    compared = json.loads(cli("compare", "--json"))
+    assert [run["name"] for run in compared["runs"]][:4] == ["r2s1", "r2s2", "r2s0", "r1s0"]
+    assert [each["mean"] for each in compared["settings"]] == pytest.approx([0.017, 0.029])
+    assert compared["winner"]["name"] == "r2s1" and compared["warnings"] == []
+    assert "rate=1 3 0.029 from 0.005 to 0.042 r1s0" in words(cli("compare"))
+
+
+def test_a_seed_that_diverged_counts_against_its_setting(cli):
+    for seed, (status, value) in enumerate({"finished": 1, "diverged": 5}.items()):
+        store(f"wild{seed}", status, {"rate": 1, "seed": seed}, val_loss=[value])
+        store(f"calm{seed}", config={"rate": 0.1, "seed": seed}, val_loss=[2 + seed])
+    assert json.loads(cli("compare", "--json"))["winner"]["name"] == "calm0"
 
 
 @pytest.mark.parametrize(("recipes", "seeds"), [(2, 1), (5, 1), (2, 3)])
