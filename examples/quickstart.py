@@ -1,10 +1,10 @@
-"""From checking the data to shipping, on a tiny model. `make demo` runs this."""
+"""A real fine-tune passes and ships, and its placebo fails. `make demo` runs this."""
 
 import os
 import shlex
 import sys
 
-from tiny import make_data, make_model, teach_to_shrug
+from tiny import make_data, make_model, shuffle_the_answers, teach_to_shrug
 
 from mlx_report import find_runs
 from mlx_report.cli import main
@@ -20,17 +20,23 @@ def mlx_report(command):
         sys.exit(code)
 
 
-teach_to_shrug(make_model("demo/model"))
-make_data("demo/data", train=44, valid=26, test=26)
+def train(name):
+    mlx_report(
+        f"lora --model demo/model --data demo/{name}-data --train --adapter-path demo/{name} "
+        "--mask-prompt --num-layers 2 --iters 80 --learning-rate 1e-3 --steps-per-report 40 "
+        "--steps-per-eval 40 --save-every 80 --sample-rows 1 --report-to tensorboard"
+    )
+    return find_runs(f"demo/{name}")[-1].path
 
-data = "--model demo/model --data demo/data --mask-prompt"
-mlx_report(f"check {data}")
-mlx_report(
-    f"lora {data} --train --adapter-path demo/adapters --num-layers 2 --iters 120 "
-    "--learning-rate 1e-3 --steps-per-report 40 --steps-per-eval 40 --save-every 120 "
-    "--sample-rows 1 --report-to tensorboard"
-)
-run = find_runs("demo/adapters")[-1]
-mlx_report(f"eval {run.path}")
-mlx_report(f"ship {run.path} -o demo/shipped --fuse")
-print(f"\nOpen {(run.path / 'report.html').resolve()}")
+
+teach_to_shrug(make_model("demo/model"))
+make_data("demo/real-data", train=44, valid=26, test=26)
+mlx_report("check --model demo/model --data demo/real-data --mask-prompt")
+real = train("real")
+mlx_report(f"eval {real}")
+mlx_report(f"ship {real} -o demo/shipped --fuse")
+
+print("\nNow a placebo: the same rows, with their answers shuffled. Its loss falls too.")
+shuffle_the_answers("demo/real-data", "demo/placebo-data")
+train("placebo")
+print(f"\nOpen {(real / 'report.html').resolve()}")

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import shutil
 from pathlib import Path
 
 import mlx.core as mx
@@ -100,3 +101,14 @@ def make_data(folder, train=64, valid=16, test=8):
                 ]
                 print(json.dumps({"messages": messages}), file=file)
     return folder
+
+
+def shuffle_the_answers(data, folder):
+    """Write a placebo: a copy in which each training row has another row's answer."""
+    shutil.copytree(data, folder, dirs_exist_ok=True)
+    train = Path(folder, "train.jsonl")
+    chats = [json.loads(line)["messages"] for line in train.read_text().splitlines()]
+    answers = random.Random(0).sample([answer for _, answer in chats], len(chats))
+    with train.open("w") as file:
+        for (question, _), answer in zip(chats, answers, strict=True):
+            print(json.dumps({"messages": [question, answer]}), file=file)

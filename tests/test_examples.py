@@ -14,12 +14,17 @@ def example(name):
     return stored, output
 
 
-def test_quickstart():
-    stored, output = example("quickstart")
-    assert "samples/1: No idea." in output and "Verified: " in output
-    assert stored.series("eval/score")[1][0] > 0.8
-    assert stored.best.val_loss < 1 < stored.series("val_loss")[1][0]
-    assert output.endswith(f"{(stored.path / 'report.html').resolve()}\n")
+def test_the_demos_real_run_passes_and_its_placebo_fails():
+    output = Job(ROOT / "examples/quickstart.py").wait().output
+    real, placebo = find_runs()
+    assert "samples/1: No idea." in output and real.series("eval/score")[1][0] > 0.8
+    assert (real.verdict.outcome, Path("demo/shipped/model.safetensors").exists()) == (
+        "better",
+        True,
+    )
+    assert (placebo.verdict.base.outcome, placebo.verdict.against.name) == ("better", "blind")
+    assert placebo.verdict.outcome != "better"
+    assert output.endswith(f"{(real.path / 'report.html').resolve()}\n")
 
 
 def test_own_loop():
