@@ -122,9 +122,11 @@ JSON_FIELDS = {
     "verdict.against verdict.controls.name verdict.controls.value verdict.controls.outcome "
     "verdict.controls.interval",
     "compare": "outcome interval examples rival examples_to_settle seed_groups winner runs "
-    "differences warnings",
+    "differences warnings settings",
     "clean": "deleted bytes items",
     "check --model model --data data": "problems splits fitting_length example written",
+    "check --model model --data data --num-layers 1 --fit": "fit.peak_memory fit.fits "
+    "fit.seconds_per_step",
     "eval .": "data examples results.name results.path results.step results.base results.nll "
     "results.accuracy results.bits_per_byte results.score results.unfinished results.drift "
     "results.outcome results.interval results.nll_interval results.leaked results.answers "

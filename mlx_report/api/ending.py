@@ -1,17 +1,22 @@
-"""What a launcher leaves behind, and prints, when its run has ended."""
+"""What a launcher leaves behind, and prints. The views load late, so no first step waits."""
+
+from pathlib import Path
 
 from ..core.messages import tell
-from ..store.layout import PAGE
 from ..store.run import Run
 
 
+def write_own_page(run: Path, follow: float | None = None) -> None:
+    from ..views import page
+
+    page.write_own_page(run, follow)
+
+
 def present(run: Run) -> None:
-    # The views take a while to load, which the first step need not wait for.
     from ..views.ending import show_ending
-    from ..views.page import write_page
 
     try:
-        write_page([run], run.path / PAGE)
+        write_own_page(run.path)
     except OSError as error:
         tell(f"cannot write the page: {error.strerror}. `mlx_report html` makes it later")
     finally:

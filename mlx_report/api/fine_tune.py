@@ -8,7 +8,7 @@ from ..train.launch import Caller, Launch
 from ..train.lora.fine_tune import train
 from ..trainers.mlx_lm.settings import from_keywords
 from ..writing.chaining import links
-from .ending import present
+from .ending import present, write_own_page
 from .runs import Run
 
 
@@ -33,7 +33,7 @@ def fine_tune(*, callback: TrainingCallback | None = None, **settings: Any) -> R
     parsed = from_keywords(settings)
     if not parsed.train:
         raise UsageError("fine_tune trains; for a test alone, use mlx_report.lora --test")
-    caller = Caller(present, callback=callback)
+    caller = Caller(present, write_own_page, callback=callback)
     # A callback that is a reporter joins the run, and so can log any key into it.
     run = train(
         parsed, lambda job: Launch("lora", job, caller).run(), has_other_keys=bool(links(callback))

@@ -1,17 +1,14 @@
 """The program that a trainer starts as its companion."""
 
+from ..api.ending import write_own_page
 from ..delivery.companion.server import serve
-from ..store.layout import PAGE
 from ..store.run import Run
 
 
 class _Views:
     """Each loads when it is needed, since most companions need none."""
 
-    def write_page(self, run: Run) -> None:
-        from ..views.page import write_page
-
-        write_page([run], run.path / PAGE)
+    write_page = staticmethod(write_own_page)
 
     def of_the_end(self, run: Run) -> tuple[str, str]:
         from ..views import notice

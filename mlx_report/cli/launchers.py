@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ..api.ending import present
+from ..api.ending import present, write_own_page
 from ..core.callback import StopTraining
 from ..core.messages import UsageError, tell
 from ..core.settings import Role
@@ -22,7 +22,7 @@ from .parser import LAUNCHERS
 
 def launch(launcher: str, argv: list[str]) -> int:
     command = ["mlx_report.lora"] if launcher == "lora" else ["mlx_report", launcher]
-    return _run(launcher, argv, Caller(present, [*command, *argv]), {})
+    return _run(launcher, argv, Caller(present, write_own_page, [*command, *argv]), {})
 
 
 def resume(run: Run, argv: list[str]) -> int:
@@ -49,7 +49,10 @@ def resume(run: Run, argv: list[str]) -> int:
     stored = {name: value for name, value in recipe.values.items() if name not in spent}
     stored |= trainer.saving_in(recipe, Path(os.path.relpath(folder))) | {"resume": True}
     return _run(
-        launcher, argv, Caller(present, ["mlx_report", "resume"], chosen_run=Run(path)), stored
+        launcher,
+        argv,
+        Caller(present, write_own_page, ["mlx_report", "resume"], chosen_run=Run(path)),
+        stored,
     )
 
 

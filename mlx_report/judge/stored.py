@@ -40,14 +40,18 @@ def metric_of(objective: Objective, runs: Collection[Run]) -> Metric | None:
 
 
 def verdict(run: Run) -> Verdict | None:
-    """Of the best weights that were kept and validated.
-
-    If none were, it is of the step that had the lowest loss.
-    """
-    history = run.journals.history()
-    if not history.validations:
+    """Of its validations, or else of what its loop logged by example."""
+    if not run.journals.history().validations:
         return logged.verdict(run)
-    trained = {step for step in history.validations if step > 0}
+    found = validated(run)
+    return found.verdict if found else None
+
+
+def validated(run: Run) -> Evaluation | None:
+    """The best weights that were kept and validated, or else the step with the lowest loss."""
+    history = run.journals.history()
+    if not (trained := {step for step in history.validations if step > 0}):
+        return None
     kept = weights_of(run, lambda each: each.step in trained and each.kind != "rolled back")
     step = next((each.step for each in kept), None)
     if step is None:
@@ -63,7 +67,7 @@ def verdict(run: Run) -> Verdict | None:
         start, tuned=own.tuned, base=start.tuned, blind=own.blind, picked_from=picked_from
     )
     task = own.task and structs.replace(own.task, picked_from=picked_from)
-    return Evaluation(step, losses, task).verdict
+    return Evaluation(step, losses, task)
 
 
 def has_prompts(run: Run) -> bool:

@@ -45,15 +45,24 @@ class Histogram(Media):
         return histogram
 
     def _repr_html_(self) -> str:
-        if not self.counts:
-            return "No finite value."
-        most, bins = max(self.counts) or 1, len(self.counts)
-        low, high = number(self.edges[0]), number(self.edges[-1])
-        bars = "".join(f"V{100 - 100 * count / most:.0f}h1" for count in self.counts)
+        return self.as_html(self.edges[0], self.edges[-1]) if self.counts else "No finite value."
+
+    def as_html(self, low: float, high: float) -> str:
+        """On an axis from `low` to `high`, which others may share. For the package's own use."""
+        most, span = max(self.counts) or 1, high / 2 - low / 2 or 1  # Halves do not overflow.
+        left, *rights = (1000 * ((edge / 2 - low / 2) / span) for edge in self.edges)
+        bars = "".join(
+            f"V{100 - 100 * count / most:.0f}H{right:.0f}"
+            for count, right in zip(self.counts, rights, strict=True)
+        )
+        ends = f"{number(self.edges[0])} to {number(self.edges[-1])}"
         return (
-            f'<svg viewBox="0 0 {bins} 100" preserveAspectRatio="none" width="320" height="90" '
-            f'style="max-width: 100%"><path d="M0 100{bars}V100" fill="#4c82f0"/></svg><div>'
-            f"{sum(self.counts):,} values, {low} to {high}</div>"
+            '<div style="width: 320px; max-width: 100%"><svg viewBox="0 0 1000 100" width="100%" '
+            'height="90" preserveAspectRatio="none" style="border-bottom: 1px solid">'
+            f'<path d="M{left:.0f} 100{bars}V100" fill="#4c82f0" stroke="#4c82f0" '
+            'vector-effect="non-scaling-stroke"/></svg><div>'
+            f'<span style="float: right">{number(high)}</span>{number(low)}</div></div>'
+            f"<div>{sum(self.counts):,} values, {ends}</div>"
         )
 
 

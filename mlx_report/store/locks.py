@@ -10,7 +10,7 @@ from pathlib import Path
 @contextlib.contextmanager
 def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
     """Hold a folder. Without `wait`, raises BlockingIOError if another process does."""
-    descriptor = os.open(folder, os.O_RDONLY)
+    descriptor, holder = os.open(folder, os.O_RDONLY), os.getpid()
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -20,4 +20,7 @@ def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
             pass
         yield
     finally:
+        if os.getpid() == holder:  # A child that was forked meanwhile would keep it held.
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)

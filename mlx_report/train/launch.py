@@ -21,6 +21,7 @@ from ..core.settings import Role, flag_of
 from ..core.status import Status
 from ..data.splits import data_fingerprint
 from ..delivery import notices
+from ..delivery.live_page import LivePage, PageWriter
 from ..protection.protection import Policy, Protection
 from ..protection.resuming import ResumePoint, agreed
 from ..protection.session import Session
@@ -46,12 +47,14 @@ class Caller:
 
     Args:
         show_ending: Presents the run, on rank 0, once it has ended.
+        write_page: Writes its page, while it runs.
         command: The command line, if it was one. Only then may a second Ctrl-C end the process.
         callback: Gets each report after the journal does.
         chosen_run: The run to resume, in place of the one that owns the adapter folder.
     """
 
     show_ending: Callable[[Run], None]
+    write_page: PageWriter
     command: list[str] | None = None
     callback: TrainingCallback | None = None
     chosen_run: Run | None = None
@@ -96,6 +99,7 @@ class Launch:
             self.reporter, owns_process=caller.command is not None, after_finish=self._close
         )
         self.point: ResumePoint | None = None
+        self._page: LivePage | None = None
         self._steps: ProtectedSteps | None = None  # once training is about to begin
 
     def run(self) -> Run:
@@ -199,6 +203,8 @@ class Launch:
     def _sign(self) -> LiveRun:
         run = self.reporter.chain_link.started()
         run.journal.amend_header(launcher=self._launcher)
+        if run.info.rank == 0 and self._page is None:
+            self._page = LivePage(run.info.path, self.caller.write_page)
         return run
 
     def fall_back(self, problem: str) -> PlainReports:
@@ -218,6 +224,8 @@ class Launch:
 
     def _close(self, status: Status) -> None:
         path = self.reporter.path
+        if self._page is not None:
+            self._page.close()
         if get_rank() != 0 or path is None or (status == "failed" and self._steps is None):
             return
         try:

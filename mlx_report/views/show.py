@@ -32,7 +32,7 @@ from .terminal import (
     table,
     text,
 )
-from .wording import Statement, best_words, figures, no_best, test_words, trying
+from .wording import Statement, best_words, no_best, progress, test_words, trying
 
 _MOST_METRICS = 12
 
@@ -52,7 +52,7 @@ def headline(run: Run) -> Text:
     why = text(
         f" ({reason})" if reason and status in ("finished", "stopped", "interrupted") else ""
     )
-    numbers = " · ".join(figures(run.summary, run.recipe.iters)) or "no reports"
+    numbers = " · ".join(progress(run)) or "no reports"
     return Text.assemble(text(run.name, "bold"), "  ", status_text(status), why, "\n", numbers)
 
 

@@ -5,7 +5,7 @@ import time
 
 import jinja2
 
-from ..core.formatting import human_readable_time, number
+from ..core.formatting import human_readable_time, number, percent
 from . import verdicts, wording
 
 
@@ -23,6 +23,7 @@ def html_templates() -> jinja2.Environment:
     templates.globals.update(wording=wording, verdicts=verdicts)
     templates.filters.update(
         number=number,
+        percent=percent,
         duration=human_readable_time,
         setting=wording.setting,
         date=lambda seconds: time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)),

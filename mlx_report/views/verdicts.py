@@ -3,7 +3,7 @@
 import math
 
 from ..core.advice import Action
-from ..core.formatting import counted, number, without_middle
+from ..core.formatting import counted, number, percent, without_middle
 from ..core.metrics import (
     ANSWER_LOSS,
     DRIFT,
@@ -143,11 +143,11 @@ def statement(label: str, found: Verdict, unit: str, task: Task | None = None) -
             value = f"{value} right, to its {figure(each, each.tuned)}"
         details.append(f"- {name_of(each, found, task)}, {value}: {outcome_of(each)}")
     details += remarks(found, task)
-    return Statement(label, words_for(found), tone_of(found), tuple(details))
+    return Statement(label, words_for(found), tone_of(found), tuple(details), None, found, task)
 
 
 def figure(control: Control, value: float) -> str:
-    return f"{value:.1%}" if control.metric.is_a_share else number(value)
+    return percent(value, 1) if control.metric.is_a_share else number(value)
 
 
 def table_metrics(evaluation: Evaluation) -> list[Metric]:
@@ -305,7 +305,8 @@ def _on_drift(label: str, drift: Drift) -> Statement:
         f"{drift.source}.",
         f"It moved furthest on: {shortened(furthest.prompt)}",
     )
-    words = f"it would choose otherwise for {changed:.0%} of the tokens in the base model's answers"
+    words = f"it would choose otherwise for {percent(changed)} of the tokens"
+    words += " in the base model's answers"
     return Statement(label, words, details=details)
 
 
@@ -318,7 +319,7 @@ def wrong_answers(task: Task) -> list[Question]:
     """The worst first. Under a user's scorer, those below the best score that any answer got."""
     best = max((q.tuned.score for q in task.questions), default=1)
     full_marks = 1 if task.has_our_scorer or best <= 0 else best
-    return [each for each in worst_first(task) if each.tuned.score < full_marks]
+    return [each for each in worst_first(task) if each.tuned.score < full_marks and not each.leaked]
 
 
 def shortened(text: str, most: int = 160) -> str:

@@ -1,5 +1,6 @@
 """`watch`: a run as it goes. Each look reads only what is new."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -15,9 +16,11 @@ from .chart import chart
 from .ending import show_ending
 from .show import default_metrics, headline
 from .terminal import console, text
+from .wording import outlook
 
 _EARLIER_REPORTS = 10
 _MOST_FIELDS = 8
+_SUMMARY_SECONDS = 60
 
 
 def watch(run: Run, interval: float) -> None:
@@ -53,10 +56,13 @@ def _draw(out: Console, run: Run, interval: float) -> None:
 
 
 def _print_lines(out: Console, run: Run, interval: float) -> None:
-    reader = RecordReader(run.path, run.ranks[0])
+    reader, summed_up = RecordReader(run.path, run.ranks[0]), -math.inf
     for look, _ in enumerate(_looks(run, interval)):
         reports = (each for each in reader.read() if each.axis == "iteration" and each.values)
         for report in deque(reports, None if look else _EARLIER_REPORTS):
             values = list(report.values.items())[:_MOST_FIELDS]
             fields = " | ".join(f"{key}: {number(value)}" for key, value in values)
             out.print(text(f"[{report.step}] {fields}"), soft_wrap=True)
+        if time.monotonic() >= summed_up + _SUMMARY_SECONDS and (said := outlook(run)):
+            summed_up = time.monotonic()
+            out.print(text(" · ".join(said)), soft_wrap=True)

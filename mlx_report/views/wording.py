@@ -9,11 +9,14 @@ from ..core.advice import Action
 from ..core.formatting import human_readable_time, number
 from ..core.metrics import VAL_ANSWER_LOSS, name_of_metric
 from ..core.objective import Objective, loss_key, split_of, usual_mode
+from ..findings.curves import training_curve
 from ..judge.extremes import Extremes
 from ..judge.objectives import all_keys
 from ..judge.stored import usage
+from ..judge.verdict import Verdict
 from ..store.best import Best
 from ..store.layout import ADAPTER_CONFIG
+from ..store.results import Task
 from ..store.run import Run
 from ..store.summary import Summary
 from ..store.weights import best_of
@@ -30,6 +33,8 @@ class Statement(NamedTuple):
     tone: str = "plain"
     details: tuple[str, ...] = ()
     action: Action | None = None
+    verdict: Verdict | None = None  # the one that it puts into words
+    task: Task | None = None
 
 
 def figures(summary: Summary, total: int = 0) -> list[str]:
@@ -43,6 +48,33 @@ def figures(summary: Summary, total: int = 0) -> list[str]:
         f"{number(summary.peak_memory)} GB peak": summary.peak_memory,
     }
     return [words for words, value in known.items() if value is not None]
+
+
+def progress(run: Run) -> list[str]:
+    return figures(run.summary, run.recipe.iters) + outlook(run)
+
+
+def outlook(run: Run) -> list[str]:
+    """While it runs, the time left and its latest validation."""
+    if run.status != "running":
+        return []
+    said = []
+    if (seconds := _seconds_left(run)) is not None:
+        said.append(f"about {human_readable_time(seconds)} left")
+    if run.objective and len((curve := run.curve(run.objective.key)).steps):
+        latest = f"{number(curve.values[-1])} at step {curve.steps[-1]:,}"
+        best = f" (best {number(run.best.value)})" if run.best else ""
+        said.append(f"{name_of_metric(run.objective.key)} {latest}{best}")
+    return said
+
+
+def _seconds_left(run: Run) -> float | None:
+    """At its pace so far, validations included."""
+    steps, _, seconds = training_curve(run)
+    if len(steps) < 2 or not steps[0] < steps[-1] <= run.recipe.iters:
+        return None
+    pace = (seconds[-1] - seconds[0]) / (steps[-1] - steps[0])
+    return float(pace * (run.recipe.iters - steps[-1]))
 
 
 def best_words(best: Best) -> str:

@@ -50,5 +50,5 @@ def test_training_runs_and_media_display_themselves(cell, tiny):
         display(Table([{"a": "<i>"}]), Audio(np.zeros(8), 8000))
     """)
     tags = [re.match(r"<(\w+)", html)[1] for _, html in shown]
-    assert tags == ["pre", "svg", "img", "img", "table", "audio"]
+    assert tags == ["pre", "div", "img", "img", "table", "audio"]
     assert not [html for _, html in shown if "<i>" in html]

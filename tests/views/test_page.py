@@ -1,102 +1,18 @@
 """The page, in a real Chromium and a real WebKit."""
 
-import math
-import os
 import platform
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 from plotly.offline import get_plotlyjs
 
-from mlx_report import Histogram, Image, Reporter
+from mlx_report import Image, Reporter
 from mlx_report.cli import main
-from tests.support.processes import environment, lora, wait_for
+from tests.support.browsing import HOSTILE, drawn, figure_of, make_run, zoom_in
+from tests.support.processes import lora
 from tests.support.runs import store
-from tests.support.webkit import webkit
-
-HOSTILE = '</script><img src=x onerror="alert(1)"><a href="x">%{y}</a>'
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-
-
-@pytest.fixture(scope="module")
-def window():
-    """The `chromium` on the path, the one that CHROMIUM names, or else Playwright's own."""
-    with sync_playwright() as playwright:
-        path = os.environ.get("CHROMIUM") or shutil.which("chromium")
-        plain = environment(LD_PRELOAD=None)  # A browser has its own allocator.
-        browser = playwright.chromium.launch(executable_path=path, args=QUIET, env=plain)
-        # Each test opens a tab in this one window, since a new window takes seconds.
-        context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-        context.new_page()  # The window would close with its last tab.
-        yield context
-
-
-@pytest.fixture
-def open_page(window):
-    problems, pages = [], []
-
-    def open_it(*flags, width=1280, color_scheme="light"):
-        assert main(["html", "-o", "page.html", *flags]) == 0
-        page, url = window.new_page(), Path("page.html").resolve().as_uri()
-        page.set_viewport_size({"width": width, "height": 720})
-        page.emulate_media(color_scheme=color_scheme)
-        pages.append(page)
-        page.on("console", lambda line: line.type == "error" and problems.append(line.text))
-        page.on("pageerror", problems.append)
-        page.on("dialog", problems.append)
-        page.on("request", lambda request: request.url != url and problems.append(request.url))
-        page.goto(url)
-        return page
-
-    yield open_it
-    for page in pages:
-        page.close()
-    assert problems == []
-
-
-def figure_of(page, title):
-    page.wait_for_selector("body[aria-busy=false]", timeout=120_000)
-    return page.locator("[data-chart]").filter(has=page.locator(f"b:text-is({title!r})"))
-
-
-def drawn(page, title="loss"):
-    """What Plotly has really drawn."""
-    found = figure_of(page, title).evaluate("""figure => {
-        const chart = figure.querySelector(".chart"), {xaxis, yaxis} = chart._fullLayout;
-        const texts = (selector) => [...figure.querySelectorAll(selector)].map(e => e.textContent);
-        return {
-            traces: Object.fromEntries(chart._fullData.map(trace => [trace.name, trace.y])),
-            colours: [...chart.querySelectorAll(".js-line")].map(line => line.style.stroke),
-            x: xaxis.range, y: yaxis.range.map(yaxis.r2d), scale: yaxis.type,
-            axis: xaxis.title.text, x_labels: texts(".xtick"), y_labels: texts(".ytick"),
-            remarks: texts(".remarks span")[0],
-        };
-    }""")
-    return SimpleNamespace(**found)
-
-
-def zoom_in(page):
-    area = figure_of(page, "loss").locator(".nsewdrag")
-    area.scroll_into_view_if_needed()
-    box = area.bounding_box()
-    page.mouse.move(box["x"] + 200, box["y"] + 100)
-    page.mouse.down()
-    page.mouse.move(box["x"] + 400, box["y"] + 200, steps=3)
-    page.mouse.up()
-
-
-def make_run(name, floor):
-    with Reporter(name=name, config={"floor": floor, HOSTILE: HOSTILE}) as reporter:
-        for step in range(40):
-            loss = math.nan if step == 20 else floor + 0.9**step + step % 2
-            reporter.log({"train_loss": loss, HOSTILE: step}, step)
-            if step % 10 == 0:
-                media = {"said": HOSTILE, "saw": Image(np.eye(8), HOSTILE), "h": Histogram([1, 2])}
-                reporter.log({"val_loss": floor + abs(step - 10), **media}, step)
 
 
 def test_no_control_undoes_another_and_back_brings_all_of_them_back(open_page):
@@ -104,7 +20,7 @@ def test_no_control_undoes_another_and_back_brings_all_of_them_back(open_page):
     page = open_page()
     first = drawn(page)
     assert "validation loss 1 at step 10" in page.inner_text("#verdict")
-    assert list(first.traces) == ["val_loss", "best", "train_loss"]
+    assert list(first.traces) == ["train_loss", "val_loss", "best"]
     assert first.traces["train_loss"][20] is None
 
     zoom_in(page)
@@ -156,7 +72,10 @@ def test_odd_values_leave_the_charts_readable_and_are_named(open_page):
     assert "0 or less" in chart.remarks
     page.select_option("#axis", "minutes")
     assert len(drawn(page).traces) == 2 and "without times are left out" in drawn(page).remarks
+    page.click("#choose-none")
+    assert drawn(page).empty and not drawn(page).traces
     page.fill("#filter", "old")
+    page.click("#choose-all")
     assert (drawn(page).axis, list(drawn(page).traces)) == ("steps", ["old train_loss"])
 
 
@@ -173,24 +92,28 @@ def test_the_table_is_the_legend_of_a_hundred_runs(open_page):
     page.click("#choose-all")
     assert len(set(drawn(page).colours)) == 100
     page.click("#choose-none")
-    page.fill("#filter", "kind=b rate=0.0001")
-    assert len(runs()) == 8
-    page.click("#choose-none")
+    page.fill("#filter", "kind=b rate=1e-4")
+    assert runs() == []
     page.click(".sort:text('Best val')")
     page.click(".sort:text('Best val')")
     page.locator("#runs tbody tr:visible input").first.check()
     assert runs() == ["…99…"] and page.locator("#runs tbody tr:visible").count() == 10
+    page.fill("#filter", "name-91-")
+    page.locator("#runs tbody tr:visible input").check()
+    page.fill("#filter", "")
+    assert runs() == ["…91…", "…99…"] == sorted(page.locator("#legend .run").all_inner_texts())
+    assert set(drawn(page).colours) == {"rgb(37, 99, 235)", "rgb(224, 114, 11)"}
     (results,) = drawn(page, "best val_loss by rate").traces.values()
-    assert sorted(results) == list(range(9, 100, 10))
+    assert sorted(results) == list(range(100))
 
 
 def test_a_sweep_on_a_dark_phone_with_text_that_stays_text(open_page):
     make_run("loser", 2)
     make_run(HOSTILE, 1)
     page = open_page(width=375, color_scheme="dark")
-    assert f"Winner: {HOSTILE}" in page.inner_text("#verdict")
+    assert f"Winner: {HOSTILE}" in page.inner_text(".lead")
     assert HOSTILE in page.inner_text("#samples") and len(drawn(page).colours) >= 4
-    page.evaluate("Plotly.Fx.hover(all('.chart')[0], [{curveNumber: 3, pointNumber: 1}])")
+    page.evaluate("Plotly.Fx.hover(all('.chart')[0], [{curveNumber: 1, pointNumber: 1}])")
     assert HOSTILE in page.locator(".hovertext").first.text_content()
     assert page.locator("img[src=x], .chart a[*|href]").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
@@ -232,7 +155,7 @@ def test_the_weights_can_be_copied_anywhere_and_a_shared_page_is_bare(open_page,
     assert main(["eval", "adapters", "--generate", "--max-tokens", "20", "--examples", "2"]) == 0
     page = open_page()
     headings = page.locator("h2:visible").all_inner_texts()
-    assert headings[1:5] == ["The task", "Data and settings", "Samples and media", "Loss"]
+    assert headings[:3] == ["Alarms", "The task", "The verdict and the weights"]
     page.locator(".copy").first.focus()
     page.keyboard.press("Enter")
     page.wait_for_selector(".copy:text('Copied')")
@@ -248,23 +171,3 @@ def test_the_weights_can_be_copied_anywhere_and_a_shared_page_is_bare(open_page,
     shared = open_page("--share")
     assert not any(private_parts()) and "Task on " in shared.inner_text("#verdict")
     assert "val_loss" in drawn(shared).traces
-
-
-def test_in_webkit():
-    make_run("one", 1)
-    make_run("two", 2)
-    assert main(["html"]) == 0
-    with webkit(Path("report.html").resolve().as_uri()) as evaluate:
-        evaluate("""
-            const slider = document.getElementById("smoothing");
-            slider.value = 0.9;
-            slider.dispatchEvent(new Event("input"));
-            for (const control of ["#log", ".key", "#runs tbody input"]) {
-                document.querySelector(control).click();
-            }
-        """)
-        wait_for(lambda: evaluate("return document.body.getAttribute('aria-busy') === 'false'"))
-        assert evaluate("""
-            const chart = document.querySelector(".chart"), line = chart.querySelector(".js-line");
-            return [chart._fullLayout.yaxis.type, chart.data[0].name, line.getBBox().width > 100];
-        """) == ["log", "two val_loss", True]

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Protocol
 
 import psutil
@@ -24,6 +25,7 @@ from ...store.run import Run
 from ...trackers.registry import resolve
 from ...trackers.tensorboard import import_without_torch
 from .. import notices
+from ..live_page import LivePage
 from ..relays import Relays
 from .client import HELD_SIGNALS, LOCK_DESCRIPTOR, SERVED, TOLD, WORKING, Order
 from .stalls import StallWatch
@@ -44,7 +46,7 @@ _SEVERITIES: dict[Status, notices.Severity] = {
 class Views(Protocol):
     """How a run is shown. A notice is a title and a body."""
 
-    def write_page(self, run: Run) -> None: ...
+    def write_page(self, run: Path, follow: float | None, /) -> None: ...
 
     def of_the_end(self, run: Run) -> tuple[str, str]: ...
 
@@ -80,6 +82,7 @@ class _Server:
         self._bad_losses = 0  # in a row
 
     def run(self) -> None:
+        page = LivePage(self._info.path, self._views.write_page)
         try:
             status = self._follow()
         except (EOFError, OSError):  # The trainer has died.
@@ -87,6 +90,7 @@ class _Server:
         with self._serving():
             self._tell(status)
             _in_background(self._confirm_the_notices)
+            page.close()
             self._relays.wait(status)
             deadline = time.monotonic() + self._info.finish_timeout
             for sender in self._senders:
@@ -139,9 +143,9 @@ class _Server:
         end = read_history(self._journal).end
         with self._viewing():
             deadline = time.monotonic() + 2  # Its lock can fall free a moment after its connection.
-            while (run := Run(self._info.path)).status == "running" and time.monotonic() < deadline:
+            while Run(self._info.path).status == "running" and time.monotonic() < deadline:
                 time.sleep(0.05)
-            self._views.write_page(run)
+            self._views.write_page(self._info.path, None)
         return end.status if end else "crashed"
 
     def _tell(self, status: Status) -> None:

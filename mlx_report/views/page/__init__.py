@@ -4,6 +4,8 @@ import contextlib
 import functools
 import json
 import shlex
+import time
+from dataclasses import asdict
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -12,28 +14,30 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from ...core.config import flat_config
+from ...delivery.live_page import LONGEST_WAIT
 from ...findings.advice import nearest_save
 from ...findings.comparison import Comparison, compare
 from ...findings.finding import Finding
 from ...findings.machine_rules import rank_figures
-from ...findings.rules import findings
-from ...judge.labels import Confusion
+from ...findings.rules import findings_of
 from ...judge.names import labels
 from ...judge.objectives import all_keys
-from ...judge.stored import evaluation
 from ...store.files import write_bytes
 from ...store.layout import PAGE
 from ...store.locks import locked
 from ...store.run import Run
 from ...store.weights import best_of
-from .. import contests, wording
+from .. import contests, verdicts, wording
 from ..columns import columns
 from ..groups import result_keys
 from ..templating import html_templates
+from ..wording import Statement
 from .charts import collect_charts
 from .galleries import collect_galleries
 from .names import short_names
 from .sharing import for_sharing, without_stand_ins
+from .standings import standings
+from .tasks import collect_answers
 
 _PAGE_BYTES = 7_500_000  # Mail servers commonly take 10 MB.
 _LEAST_MEDIA_BYTES = 500_000
@@ -41,39 +45,54 @@ _MOST_RESULTS = 12
 _PLOTLYS_PLACE = b"<script>/* Plotly */</script>"
 
 
-def write_page(runs: list[Run], path: Path, *, share: bool = False) -> None:
-    """A page to `share` is made from only what is known to be harmless in the runs."""
+def write_page(
+    runs: list[Run], path: Path, *, share: bool = False, follow: float | None = None
+) -> None:
+    """Write it to `path`, in one piece.
+
+    Args:
+        share: Make it from only what is known to be harmless in the runs.
+        follow: The seconds after which it will be written anew, and an open tab should look.
+    """
     comparison = compare(for_sharing(runs) if share else runs)
-    names, charts = labels(comparison.ranked), collect_charts(comparison)
-    short = short_names(list(names.values()))
-    data = {"runs": short, "charts": charts.charts}
+    runs, charts = comparison.ranked, collect_charts(comparison)
+    names = list(labels(runs).values())
+    short, statements = short_names(names), _statements(comparison, share)
+    settings = [without_stand_ins(flat_config(run.config)) for run in runs]
+    headline = _headline(statements)
+    data = {
+        "runs": short,
+        "charts": charts.charts,
+        "standings": [asdict(each) for each in standings(comparison, short, headline)],
+        "follow": follow if runs[0].status == "running" else None,
+        "written": time.time(),
+    }
     room = max(_PAGE_BYTES - len(plotly_element()) - len(json.dumps(data)), _LEAST_MEDIA_BYTES)
-    found = _findings(comparison.ranked)
+    found = findings_of(runs)
     page = (
         html_templates()
         .get_template("page/page.html")
         .render(
             share=share,
             comparison=comparison,
-            runs=comparison.ranked,
-            names=list(names.values()),
+            runs=runs,
+            names=names,
             short=short,
+            headline=headline,
+            statements=statements,
             weights=None if share else _weights(comparison),
             differences=comparison.differences,
             nearest_save=nearest_save,
             contests=contests,
-            confusion_of=Confusion.of,
-            results=columns(comparison.ranked, result_keys(all_keys(names))[:_MOST_RESULTS]),
-            evaluations=[evaluation(run) for run in names],
-            findings=[each for each in found if not each[0].is_of_the_launch],
-            data_problems=[each for each in found if each[0].is_of_the_launch],
-            ranks={
-                index: rank_figures(run) for index, run in enumerate(names) if run.world_size > 1
-            },
-            settings=[without_stand_ins(flat_config(run.config)) for run in names],
-            environments=[without_stand_ins(_environment(run)) for run in names],
+            results=columns(runs, result_keys(all_keys(runs))[:_MOST_RESULTS]),
+            answers=collect_answers(runs),
+            findings=_each_once(found),
+            alarms=[[each.kind for each in found[run] if _is_an_alarm(each)] for run in runs],
+            ranks={at: rank_figures(run) for at, run in enumerate(runs) if run.world_size > 1},
+            settings=settings,
+            environments=[without_stand_ins(_environment(run)) for run in runs],
             charts=charts,
-            galleries=collect_galleries(comparison.ranked, room),
+            galleries=collect_galleries(runs, room),
             data=data,
             script=Markup(_script()),
         )
@@ -83,11 +102,17 @@ def write_page(runs: list[Run], path: Path, *, share: bool = False) -> None:
     write_bytes(path, encoded.replace(_PLOTLYS_PLACE, plotly_element()), durable=False)
 
 
+def write_own_page(run: Path, follow: float | None = None) -> None:
+    """Into the run's folder. Of several writers, the last to write has read last."""
+    with locked(run):
+        write_page([Run(run)], run / PAGE, follow=follow)
+
+
 def refresh_page(run: Path) -> None:
-    """Write a run's own page anew, if it has one and can. The last to write has read last."""
+    """Write a run's own page anew, if it has one and can."""
     if (run / PAGE).exists():
-        with contextlib.suppress(OSError), locked(run):
-            write_page([Run(run)], run / PAGE)
+        with contextlib.suppress(OSError):
+            write_own_page(run, follow=LONGEST_WAIT)
 
 
 @functools.cache
@@ -97,7 +122,17 @@ def plotly_element() -> bytes:
 
 def _script() -> str:
     folder = resources.files("mlx_report.views") / "templates" / "page"
-    parts = ("state", "smoothing", "charts", "controls")
+    parts = (
+        "state",
+        "smoothing",
+        "zoom",
+        "charts",
+        "standings",
+        "hands",
+        "runs",
+        "controls",
+        "follow",
+    )
     return "\n".join((folder / f"{part}.js").read_text("utf-8") for part in parts)
 
 
@@ -111,13 +146,34 @@ def _weights(comparison: Comparison) -> dict[str, Any] | None:
     return {"folder": folder, "action": wording.trying(run, folder, absolute=True)}
 
 
-def _findings(runs: list[Run]) -> list[tuple[Finding, list[int]]]:
-    """Each once, with the runs that have it. Alarms come first."""
-    found: dict[Finding, list[int]] = {}
-    for index, run in enumerate(runs):
-        for finding in findings(run):
-            found.setdefault(finding, []).append(index)
-    return sorted(found.items(), key=lambda each: not each[0].alarm)
+def _statements(comparison: Comparison, share: bool) -> list[Statement]:
+    """The leader's verdicts."""
+    run = comparison.winner
+    if run is None or comparison.contest.unlike:
+        return []
+    return verdicts.of_run(run, folder=str(run.path.resolve()), with_private=not share)
+
+
+def _headline(statements: list[Statement]) -> Statement | None:
+    """The task's verdict where those same weights have one, since that is what counts."""
+    steps = [each.verdict.step for each in statements if each.verdict]
+    by_task = (
+        each for each in statements if each.task and each.verdict and each.verdict.step == steps[0]
+    )
+    return next(by_task, statements[0] if statements else None)
+
+
+def _is_an_alarm(finding: Finding) -> bool:
+    return finding.alarm and not finding.is_of_the_launch
+
+
+def _each_once(found: dict[Run, list[Finding]]) -> list[tuple[Finding, list[int]]]:
+    """With the indices of the runs that have it."""
+    runs_of: dict[Finding, list[int]] = {}
+    for index, findings in enumerate(found.values()):
+        for finding in findings:
+            runs_of.setdefault(finding, []).append(index)
+    return list(runs_of.items())
 
 
 def _environment(run: Run) -> dict[str, Any]:

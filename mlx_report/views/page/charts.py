@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from ...core.arrays import Floats
+from ...core.formatting import significant
+from ...core.metrics import VAL_ANSWER_LOSS
 from ...core.objective import loss_key, split_of, usual_mode
 from ...findings.comparison import Comparison
+from ...findings.curves import training_curve
 from ...judge.objectives import all_keys
 from ...store.history import Curve
 from ...store.run import Run
@@ -22,12 +25,14 @@ _POINTS = 40_000  # in the whole page, at about 40 bytes each
 _POINTS_PER_LINE = (12, 3000)
 _MAIN_WEIGHT = 12  # A line of the loss or the objective gets so many times the others' points.
 
+_Planned = tuple[str, str, list[str]]  # a section, a title and keys
+
 
 @dataclass(frozen=True)
 class Charts:
     """`left_out` counts the charts that there was no room for."""
 
-    charts: list[dict[str, Any]]
+    charts: list[dict[str, Any]]  # Those of the first screen have no section.
     single_values: dict[str, list[float | None]]  # keys reported once, by run
     left_out: int
 
@@ -44,6 +49,8 @@ def collect_charts(comparison: Comparison) -> Charts:
     # Scores of different rows have columns of their own in the table, and no common axis.
     grouped = group(key for key in keys if key not in single and len(scales[key]) == 1)
     planned = [(name, *chart) for name, charts in grouped.items() for chart in charts.items()]
+    objective = runs[0].objective.key if runs[0].objective else None
+    planned = _with_the_main_ones_first(planned, objective, losses)
     main = losses | {run.objective.key for run in runs if run.objective}
     shown = planned[:MAX_CHARTS]
     weights = [1 if main.isdisjoint(members) else _MAIN_WEIGHT for _, _, members in shown]
@@ -52,9 +59,25 @@ def collect_charts(comparison: Comparison) -> Charts:
         _curves(runs, *chart, int(np.clip(_POINTS * weight // total, *_POINTS_PER_LINE)))
         for weight, chart in zip(weights, shown, strict=True)
     ]
-    after_the_losses = sum(chart["section"] == "Loss" for chart in charts)
-    charts[after_the_losses:after_the_losses] = _results_by_setting(comparison)
-    return Charts(charts, single, len(planned[MAX_CHARTS:]))
+    by_setting = _results_by_setting(comparison)
+    after_the_losses = sum(chart["section"] in ("", "Loss") for chart in charts)
+    charts[after_the_losses:after_the_losses] = by_setting[:_MOST_SETTINGS]
+    return Charts(charts, single, len(planned[MAX_CHARTS:] + by_setting[_MOST_SETTINGS:]))
+
+
+def _with_the_main_ones_first(
+    planned: list[_Planned], objective: str | None, losses: set[str | None]
+) -> list[_Planned]:
+    """The objective's and the loss's. The answers' loss joins the others, as in the terminal."""
+    of_losses = next((keys for _, _, keys in planned if not losses.isdisjoint(keys)), None)
+    answers = [VAL_ANSWER_LOSS.key]
+    if [objective] == answers and of_losses and any(keys == answers for _, _, keys in planned):
+        planned = [each for each in planned if each[2] != answers]
+        of_losses += answers
+    main = [each for each in planned if objective in each[2]]
+    main += [each for each in planned if each[2] is of_losses and each not in main]
+    main = main or planned[:1]
+    return [("", *each[1:]) for each in main] + [each for each in planned if each not in main]
 
 
 def _curves(runs: list[Run], section: str, title: str, keys: list[str], points: int) -> Any:
@@ -76,6 +99,8 @@ def _curves(runs: list[Run], section: str, title: str, keys: list[str], points: 
 
 def _line(run: Run, key: str, points: int) -> dict[str, Any]:
     whole, is_timed = run.curve(key), run.has_times
+    if run.journals.history().is_sample(key):
+        whole = _at_training_steps(whole, training_curve(run))
     drawn = thin(whole, points)
     line = _points(drawn, is_timed) | {"isValidation": split_of(key) == "validation"}
     if len(drawn.steps) < len(whole.steps):
@@ -84,6 +109,13 @@ def _line(run: Run, key: str, points: int) -> dict[str, Any]:
     if (best := run.best) and key == best.key:
         line["best"] = _points(whole.where(whole.steps == best.step), is_timed)
     return line
+
+
+def _at_training_steps(samples: Curve, training: Curve) -> Curve:
+    """A sample of the machine has only its time."""
+    seconds, steps = np.append(0, training.seconds), np.append(0, training.steps)
+    reached = np.interp(samples.seconds, np.maximum.accumulate(seconds), steps)
+    return samples._replace(steps=reached.astype(np.int64))
 
 
 def _points(curve: Curve, is_timed: bool) -> dict[str, Any]:
@@ -106,10 +138,15 @@ def _results_by_setting(comparison: Comparison) -> list[dict[str, Any]]:
         return []
     differences = [each for each in comparison.differences.items() if each[0] != "sample_prompt"]
     charts = []
-    for name, values in differences[:_MOST_SETTINGS]:
+    for name, values in differences:
         is_numeric = all(type(value) in (int, float) for value in values)
         results = [
-            {"run": index, "x": value if is_numeric else setting(value), "y": best.value}
+            {
+                "run": index,
+                "x": value if is_numeric else setting(value),
+                "y": best.value,
+                "step": best.step,
+            }
             for index, (value, best) in enumerate(zip(values, bests, strict=True))
             if best
         ]
@@ -120,4 +157,4 @@ def _results_by_setting(comparison: Comparison) -> list[dict[str, Any]]:
 
 def _short(values: Floats) -> list[float | None]:
     """Six digits are more than a chart shows. None is a gap."""
-    return [float(f"{value:.6g}") if abs(value) < np.inf else None for value in values.tolist()]
+    return [float(significant(v, 6)) if abs(v) < np.inf else None for v in values.tolist()]

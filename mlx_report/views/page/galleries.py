@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 import PIL.ImageSequence
 from markupsafe import Markup
 
-from ...media import Audio, Image, Media, Text, Video
+from ...media import Audio, Histogram, Image, Media, Text, Video
 from ...media.base import captioned, data_url
+from ...store.media import Description
 from ...store.run import Run
 
 _THUMBNAIL = (384, 384)
@@ -60,11 +61,11 @@ def collect_galleries(runs: list[Run], budget: int) -> list[Gallery]:
             strip.prompt, strip.expected = _prompt(run, key), _latest_text(run, f"{key}/expected")
             galleries.setdefault(key, Gallery(key, [])).strips.append(strip)
             queue += [(turn, key, strip, step) for turn, step in enumerate(_by_interest(strip))]
-    too_large = set()
+    too_large, axes = set(), {key: _axis(stored, key) for key in galleries}
     for _, key, strip, step in sorted(queue, key=lambda each: each[0]):
         if id(strip) not in too_large:
             media = runs[strip.run].journals.history().load(key, step, stored[strip.run][key][step])
-            markup = _markup(media)
+            markup = _markup(media, axes[key])
             if (size := len(markup.encode()) + _MARKUP_BYTES) > budget:
                 too_large.add(id(strip))
             else:
@@ -90,8 +91,18 @@ def _latest_text(run: Run, key: str) -> str | None:
     return next(reversed([each.text for _, each in found if isinstance(each, Text)]), None)
 
 
-def _markup(media: Media | None) -> Markup:
+def _axis(stored: list[dict[str, dict[int, Description]]], key: str) -> tuple[float, float]:
+    """One for all of a key's histograms, so that a drift shows as one."""
+    described = (each for media in stored for each in media.get(key, {}).values())
+    edges = (each["edges"] for each in described if isinstance(each.get("edges"), list))
+    ends = [end for each in edges for end in each[:1] + each[-1:] if isinstance(end, int | float)]
+    return min(ends, default=0), max(ends, default=1)
+
+
+def _markup(media: Media | None, axis: tuple[float, float]) -> Markup:
     """Each kind escapes its own text."""
+    if isinstance(media, Histogram) and media.counts:
+        return Markup(media.as_html(*axis))
     try:
         if isinstance(media, Image | Video):
             return Markup(_picture(media))

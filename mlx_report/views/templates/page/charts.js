@@ -5,50 +5,63 @@ const OUTLIER = 5; // times the highest start of a curve that should fall
 
 // Plotly reads a few HTML tags in names, and fills in templates that start with a percent sign.
 const plain = (text) => text.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
-const grouped = (number) => number.toLocaleString("en");
-const lowest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
-const highest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
+
+// A value just short of 1 gets more digits, or it would pass for a perfect score.
+function figureOf(value, digits) {
+  while (Number(value.toPrecision(digits)) === 1 && value < 1) digits += 1;
+  const rounded = Number(value.toPrecision(digits));
+  return Math.abs(rounded) >= 1e9 ? rounded.toExponential() : String(rounded);
+}
 
 // In a sweep, colour tells the runs apart and the stroke the keys. Otherwise colour does the keys.
 function styleOf(chart, key, run) {
   const place = chart.keys.indexOf(key);
   const stroke = isSweep ? (chart.keys.length - 1 - place) % STROKES.length : 0;
-  return { color: seriesColour(isSweep ? run : place), dash: STROKES[stroke], width: stroke ? 1.2 : 2 };
+  return { color: isSweep ? runColour(run) : seriesColour(place), dash: STROKES[stroke], width: stroke ? 1.2 : 2 };
+}
+
+// Each point's `text` is what a hover, a tap or a key shows of it.
+function traceOf(name, points, axis, describe) {
+  const text = points.values.map((value, at) => {
+    const minutes = axis === "minutes" ? `, ${points.minutes[at].toFixed(2)} min` : "";
+    return value === null ? "" : `${name}<br>${describe(`step ${grouped(Math.round(points.steps[at]))}${minutes}`, value, at)}`;
+  });
+  return { name, x: points[axis], y: points.values, text, hoverinfo: "text" };
 }
 
 function lineTraces(chart, line, axis) {
   const style = styleOf(chart, line.key, line.run);
   const name = plain(isSweep ? `${data.runs[line.run]} ${line.key}` : line.key);
-  const place = axis === "steps" ? "step %{x:,.0f}" : "%{x:,.2f} min";
-  const hover = (words) => `${name}<br>${words}<extra></extra>`;
   const isSparse = line.values.length < (line.isValidation ? 60 : 3);
   const isSmoothed = state.smoothing > 0 && !isSparse;
   const traces = [{
-    name,
-    x: line[axis],
-    y: line.values,
+    ...traceOf(name, line, axis, (place, value) => `${place}: ${figureOf(value, 6)}, as stored`),
     mode: isSparse ? "lines+markers" : "lines",
     line: isSmoothed ? { ...style, width: 1 } : style,
     marker: { color: style.color, size: 5 },
     opacity: isSmoothed ? 0.2 : 1,
-    hovertemplate: hover(`${place}: %{y:.6~g}, as stored`),
   }];
   if (isSmoothed) {
-    const { x, y, counts } = smoothed(line, axis, state.smoothing);
-    const hovertemplate = hover(`around ${place}: %{y:.4~g}, the mean of %{customdata:,} reports`);
-    traces.push({ name: `${name}, smoothed`, x, y, customdata: counts, mode: "lines", line: style, hovertemplate });
+    const means = smoothed(line, state.smoothing);
+    const describe = (place, value, at) => `around ${place}: ${figureOf(value, 4)}, the mean of ${grouped(means.counts[at])} reports`;
+    traces.push({ ...traceOf(name, means, axis, describe), name: `${name}, smoothed`, mode: "lines", line: style });
   }
   if (line.best) {
     traces.push({
+      ...traceOf(name, line.best, axis, (place, value) => `${place}: ${figureOf(value, 6)}, the best`),
       name: "best",
-      x: line.best[axis],
-      y: line.best.values,
       mode: "markers",
       marker: { color: style.color, size: 15, symbol: "star", line: { color: themeColour("card"), width: 1 } },
-      hovertemplate: hover(`${place}: %{y:.6~g}, the best`),
     });
   }
   return traces;
+}
+
+function whyEmpty(chart, lines, values) {
+  if (values.length) return "";
+  if (!state.chosen.some(Boolean)) return "No run is ticked.";
+  if (lines.length) return "None of its values is finite.";
+  return chart.lines.some((line) => isShown(line.run)) ? "Its lines are switched off, above." : "None of the ticked runs has this.";
 }
 
 // Each of the next three adds to `remarks` whatever it leaves out.
@@ -64,7 +77,8 @@ function linesToDraw(chart, remarks) {
   }
   const thinned = lines.find((line) => line.stored);
   if (thinned) remarks.push(`Thinned to the lows and highs of ${grouped(thinned.stored)} reports.`);
-  return { lines: lines.reverse(), axis }; // The leader lies on top.
+  // Validations lie on top, and of each kind the leader's.
+  return { lines: lines.sort((a, b) => a.isValidation - b.isValidation || b.run - a.run), axis };
 }
 
 function chooseScale(chart, values, remarks) {
@@ -75,12 +89,12 @@ function chooseScale(chart, values, remarks) {
   return positive ? "log" : "linear";
 }
 
-function usualRange(chart, index, lines, values, remarks) {
+function usualRange(chart, lines, values, remarks) {
   const [low, high] = [lowest(values), highest(values)];
   if (low === high && low) return [0.5 * low, 1.5 * low].sort((a, b) => a - b);
   const starts = lines.map((line) => line.values.find((value) => value > 0)).filter(Boolean);
   const start = highest(starts.filter((each) => each <= 100 * lowest(starts)));
-  if (!chart.shouldFall || !(high > OUTLIER * start && start > 0) || state.unclipped.includes(index)) return null;
+  if (!chart.shouldFall || !(high > OUTLIER * start && start > 0) || state.unclipped.includes(chart.title)) return null;
   const top = 1.1 * highest(values.filter((value) => value <= OUTLIER * start));
   remarks.push(`Values up to ${high.toPrecision(3)} are above the chart.`);
   remarks.isClipped = true;
@@ -105,70 +119,87 @@ function axisLayout(scale, range, values) {
   };
 }
 
-function curvePlot(chart, index, remarks) {
+const padded = (values, share) => {
+  const margin = share * (highest(values) - lowest(values)) || 0.5;
+  return [lowest(values) - margin, highest(values) + margin];
+};
+
+// Those in a stretch, and the two beyond its ends, to which the line leads.
+function valuesWithin(stretch, line, axis) {
+  const isNear = (at) => !stretch || ((line[axis][at + 1] ?? line[axis][at]) >= stretch[0] && (line[axis][at - 1] ?? line[axis][at]) <= stretch[1]);
+  return line.values.filter((value, at) => value !== null && isNear(at));
+}
+
+function curvePlot(chart, zoom, remarks) {
   const { lines, axis } = linesToDraw(chart, remarks);
-  const stored = lines.flatMap((line) => line.values).filter((value) => value !== null);
+  const stretch = stretchOn(axis, zoom, lines);
+  const stored = lines.flatMap((line) => valuesWithin(stretch, line, axis));
   const scale = chooseScale(chart, stored, remarks);
   const values = scale === "log" ? stored.filter((value) => value > 0) : stored;
-  const zoom = state.zoom[index] ?? {};
   const places = lines.flatMap((line) => line[axis]);
-  const xaxis = axisLayout("linear", zoom.axis === axis ? zoom.x : null, places);
-  const isShort = axis === "steps" && highest(places) - lowest(places) < 6;
+  const wholeRange = places.length ? padded(places, 0.02) : [0, 1];
+  const isShort = axis === "steps" && highest(stretch ?? places) - lowest(stretch ?? places) < 6;
+  const isMissed = !stored.length || (zoom?.y && (highest(values) < zoom.y[0] || lowest(values) > zoom.y[1]));
+  const fitted = lowest(values) < highest(values) ? [lowest(values), highest(values)] : null;
+  const inSight = stretch && fitted && (scale === "log" ? [fitted[0] / 1.05, fitted[1] * 1.05] : padded(fitted, 0.06));
+  const empty = whyEmpty(chart, lines, lines.flatMap((line) => valuesWithin(null, line, axis)));
   return {
     axis,
+    wholeRange,
+    empty: empty || (isMissed ? "Nothing is in this stretch. Reset the zoom." : ""),
     traces: lines.flatMap((line) => lineTraces(chart, line, axis)),
-    xaxis: { ...xaxis, ...(isShort && { dtick: 1 }), tickformat: ",.9~r", title: { text: axis, standoff: 4 } },
-    yaxis: axisLayout(scale, zoom.y ?? usualRange(chart, index, lines, values, remarks), values),
+    xaxis: { ...axisLayout("linear", stretch ?? wholeRange, places), ...(isShort && { dtick: 1 }), tickformat: ",.9~r", title: { text: axis, standoff: 4 } },
+    yaxis: axisLayout(scale, zoom?.y ?? usualRange(chart, lines, values, remarks) ?? inSight, values),
   };
 }
 
-function resultPlot(chart, index, remarks) {
-  const results = chart.results.filter((each) => passesFilter(each.run)).reverse();
-  const isNumeric = chart.results.every((each) => typeof each.x === "number");
+function resultPlot(chart, zoom, remarks) {
+  const results = [...chart.results].sort((a, b) => isShown(a.run) - isShown(b.run) || b.run - a.run);
+  const isNumeric = results.every((each) => typeof each.x === "number");
   const x = results.map((each) => (isNumeric ? each.x : plain(each.x)));
   const y = results.map((each) => each.y);
   const isWide = isNumeric && lowest(x) > 0 && highest(x) >= 10 * lowest(x);
   const scale = chooseScale(chart, y, remarks);
-  const zoom = state.zoom[index] ?? {};
-  const numeric = () => ({ ...axisLayout(isWide ? "log" : "linear", zoom.x, x), ...(isWide && { dtick: 1 }) });
-  const xaxis = isNumeric ? numeric() : { type: "category", automargin: true };
+  const wholeRange = isNumeric ? padded(isWide ? x.map(Math.log10) : x, 0.08) : [0, 1];
+  const range = zoom?.x ?? wholeRange.map((end) => (isWide ? 10 ** end : end));
+  const numeric = () => ({ ...axisLayout(isWide ? "log" : "linear", range, x), ...(isWide && { dtick: 1 }) });
   const trace = {
     x,
     y,
     mode: "markers",
-    marker: {
-      size: results.map((each) => (isShown(each.run) ? 10 : 5)),
-      color: results.map((each) => (isShown(each.run) ? seriesColour(each.run) : themeColour("muted"))),
-      line: { width: 0 },
-    },
-    text: results.map((each) => plain(data.runs[each.run])),
-    hovertemplate: "%{text}<br>%{x}: %{y:.6~g}<extra></extra>",
+    marker: { size: results.map((each) => (isShown(each.run) ? 10 : 6)), color: results.map((each) => runColour(each.run)), line: { width: 0 } },
+    text: results.map((each, at) => `${plain(data.runs[each.run])}<br>${x[at]}: ${figureOf(each.y, 6)}, at step ${grouped(each.step)}`),
+    hoverinfo: "text",
   };
-  return { traces: [trace], xaxis, yaxis: axisLayout(scale, zoom.y, y.filter((value) => scale !== "log" || value > 0)) };
+  return {
+    axis: "setting",
+    wholeRange,
+    empty: results.some((each) => isWithin(zoom?.x, each.x) && isWithin(zoom?.y, each.y)) ? "" : "Nothing is in this stretch. Reset the zoom.",
+    traces: [trace],
+    xaxis: isNumeric ? numeric() : { type: "category", automargin: true, fixedrange: true },
+    yaxis: axisLayout(scale, zoom?.y, y.filter((value) => scale !== "log" || value > 0)),
+  };
 }
 
+const plainLayout = () => ({
+  paper_bgcolor: "rgba(0,0,0,0)",
+  plot_bgcolor: "rgba(0,0,0,0)",
+  font: { color: themeColour("muted"), size: 11, family: "-apple-system, system-ui, sans-serif" },
+  margin: { l: 10, r: 16, t: 10, b: 10 },
+  showlegend: false,
+});
+
 function drawChart(figure) {
-  const index = Number(figure.dataset.chart);
-  const chart = data.charts[index];
-  const element = figure.querySelector(".chart");
-  const remarks = [];
-  const { axis, traces, xaxis, yaxis } = (chart.results ? resultPlot : curvePlot)(chart, index, remarks);
-  const layout = {
-    xaxis,
-    yaxis,
-    paper_bgcolor: "rgba(0,0,0,0)",
-    plot_bgcolor: "rgba(0,0,0,0)",
-    font: { color: themeColour("muted"), size: 11, family: "-apple-system, system-ui, sans-serif" },
-    margin: { l: 10, r: 16, t: 10, b: 10 },
-    showlegend: false,
-    hovermode: "closest",
-    // On a touch screen a drag has to scroll the page.
-    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
-  };
+  const [chart, zoom, element, remarks] = [chartOf(figure), zoomOf(figure), figure.querySelector(".chart"), []];
+  const { axis, wholeRange, empty, traces, xaxis, yaxis } = (chart.results ? resultPlot : curvePlot)(chart, zoom, remarks);
   const isNew = !element.data;
   element.dataset.axis = axis;
+  element.wholeRange = wholeRange;
+  const layout = { ...plainLayout(), xaxis, yaxis, hovermode: "closest", dragmode: "zoom" };
   Plotly.react(element, traces, layout, { responsive: true, displayModeBar: false, doubleClick: false, showTips: false });
-  if (isNew) followZoom(element, index);
+  if (isNew) followDrags(figure, element);
+  figure.classList.toggle("zoomed", Boolean(zoom));
+  figure.querySelector(".empty").textContent = empty;
   figure.querySelector(".remarks span").textContent = remarks.join(" ");
   figure.querySelector(".whole").hidden = !remarks.isClipped;
   for (const button of all(".key", figure)) {
@@ -178,31 +209,14 @@ function drawChart(figure) {
   }
 }
 
-function followZoom(element, index) {
-  element.on("plotly_relayout", (changes) => {
-    const zoom = { ...state.zoom[index] };
-    for (const name of ["x", "y"]) {
-      const range = [0, 1].map((end) => changes[`${name}axis.range[${end}]`]);
-      if (range.includes(undefined)) continue;
-      zoom[name] = element.layout[`${name}axis`].type === "log" ? range.map((power) => 10 ** power) : range;
-      if (name === "x") zoom.axis = element.dataset.axis;
-    }
-    if (JSON.stringify(zoom) !== JSON.stringify(state.zoom[index] ?? {})) {
-      update({ zoom: { ...state.zoom, [index]: zoom } });
-    }
-  });
-  element.on("plotly_doubleclick", () => {
-    update({ zoom: { ...state.zoom, [index]: {} }, unclipped: state.unclipped.filter((each) => each !== index) });
-  });
-}
-
 // With many runs, drawing takes seconds. Those in sight go first, and the page stays responsive.
 const DRAWING_MILLISECONDS = 300;
 let nextBatch = null;
+let queue = [];
 
-function drawCharts() {
+function drawCharts(figures) {
   const distance = (figure) => Math.abs(figure.getBoundingClientRect().top - innerHeight / 3);
-  const queue = all("[data-chart]").sort((a, b) => distance(a) - distance(b));
+  queue = [...new Set([...queue, ...figures])].sort((a, b) => distance(a) - distance(b));
   const drawSome = () => {
     const deadline = performance.now() + DRAWING_MILLISECONDS;
     while (queue.length && performance.now() < deadline) drawChart(queue.shift());

@@ -1,41 +1,9 @@
-// From the state to the page, and from the reader's hands to the state.
-
-function sortValue(row, column) {
-  const cell = row.cells[column];
-  const text = cell.dataset.value ?? cell.textContent.trim();
-  return text === "" || text === "-" || text === "nan" ? null : Number.isNaN(Number(text)) ? text : Number(text);
-}
-
-function inOrder(rows, { column, direction }) {
-  return [...rows].sort((...pair) => {
-    const [a, b] = pair.map((row) => sortValue(row, column));
-    if (a === null || b === null) return (a === null) - (b === null); // What is missing goes last.
-    const areNumbers = typeof a === "number" && typeof b === "number";
-    return direction * (areNumbers ? a - b : String(a).localeCompare(String(b), "en", { numeric: true }));
-  });
-}
-
-function renderRuns() {
-  const rows = state.sort ? inOrder(runRows, state.sort) : runRows;
-  // Moving a row would take the keyboard's focus from it.
-  if (rows.some((row, at) => row.sectionRowIndex !== at)) rows[0].parentNode.append(...rows);
-  runRows.forEach((row, run) => {
-    row.hidden = !passesFilter(run);
-    row.querySelector("input").checked = state.chosen[run];
-  });
-  all("#runs th").forEach((heading, column) => {
-    const direction = state.sort?.column === column ? state.sort.direction : 0;
-    heading.setAttribute("aria-sort", ["descending", "none", "ascending"][direction + 1]);
-  });
-  if (byId("filter").value !== state.filter) byId("filter").value = state.filter;
-  const shown = data.runs.filter((_, run) => isShown(run)).length;
-  byId("chosen-count").textContent = `${shown} of ${data.runs.length} shown below`;
-}
+// From the state to the page, and from its controls to the state.
 
 // A strip shows its first and best step, and the latest up to the slider's.
-function renderGallery(gallery, index) {
+function renderGallery(gallery) {
   const steps = gallery.dataset.steps.split(" ").map(Number);
-  const place = Math.min(state.galleryPlaces[index] ?? Infinity, steps.length - 1);
+  const place = Math.max(steps.findLastIndex((step) => step <= (state.galleryPlaces[gallery.id] ?? Infinity)), 0);
   for (const slider of all("input", gallery)) slider.value = place;
   for (const output of all("output", gallery)) output.value = grouped(steps[place]);
   for (const strip of all(".strip", gallery)) {
@@ -45,34 +13,52 @@ function renderGallery(gallery, index) {
   }
 }
 
+function silenceTheHidden() {
+  for (const player of all("audio")) if (player.closest("[hidden], details:not([open])")) player.pause();
+}
+
+// A Mac and a phone hide their scroll bars.
+function markScrolling(part) {
+  const ways = [
+    part.scrollWidth - part.scrollLeft > part.clientWidth + 1 && "→",
+    part.scrollHeight - part.scrollTop > part.clientHeight + 1 && "↓",
+  ].filter(Boolean);
+  const scrolls = part.scrollWidth > part.clientWidth + 1 || part.scrollHeight > part.clientHeight + 1;
+  part.nextElementSibling.hidden = !scrolls;
+  part.nextElementSibling.textContent = ways.length ? `Scroll for more ${ways.join(" ")}` : "\u00a0";
+  part.tabIndex = scrolls ? 0 : -1;
+}
+
+// A browser takes what lies under a sticky bar to be in sight.
+function uncover(focused) {
+  const bars = [byId("bar"), byId("legend"), focused.closest("tbody")?.parentNode.querySelector("thead th")];
+  for (const bar of bars.filter((each) => each && getComputedStyle(each).position === "sticky").reverse()) {
+    const [cover, box] = [bar.getBoundingClientRect(), focused.getBoundingClientRect()];
+    if (bar.contains(focused) || box.top >= cover.bottom || box.bottom <= cover.top) continue;
+    (bar.closest(".scroll") ?? window).scrollBy(0, box.top - cover.bottom - 8);
+  }
+}
+
 let drawnState = null;
 
 function render() {
   document.documentElement.classList.toggle("dark", isDark());
   if (isSweep) renderRuns();
   for (const part of all("[data-runs]")) part.hidden = !part.dataset.runs.split(" ").some(isShown);
-  for (const dot of all("[data-colour]")) dot.style.background = seriesColour(Number(dot.dataset.colour));
+  for (const dot of all("[data-colour]")) dot.style.background = runColour(Number(dot.dataset.colour));
   all(".gallery").forEach(renderGallery);
-  if (!byId("controls")) return;
-  byId("smoothing").value = state.smoothing;
-  byId("log").checked = state.log;
-  byId("axis").value = state.axis;
-  const toDraw = JSON.stringify({ ...state, dark: isDark(), sort: null, galleryPlaces: null });
-  if (toDraw !== drawnState) drawCharts();
+  silenceTheHidden();
+  if (byId("controls")) {
+    byId("smoothing").value = state.smoothing;
+    byId("log").checked = state.log;
+    byId("axis").value = state.axis;
+  }
+  const { chosen, hiddenKeys, zoom, unclipped, smoothing, log, axis } = state;
+  const toDraw = { ofAll: JSON.stringify([chosen, hiddenKeys, unclipped, smoothing, log, axis, isDark()]), zoom };
+  const isAllNew = toDraw.ofAll !== drawnState?.ofAll;
+  if (isAllNew) drawStandings();
+  drawCharts(all("[data-chart]").filter((figure) => isAllNew || zoomOf(figure) !== drawnState.zoom[chartOf(figure).title]));
   drawnState = toDraw;
-}
-
-function on(selector, event, changes) {
-  all(selector).forEach((element, index) => element.addEventListener(event, () => update(changes(element, index))));
-}
-
-const choosing = (isChosen) => ({ chosen: state.chosen.map((was, run) => (passesFilter(run) ? isChosen : was)) });
-
-// A filter that finds only unticked runs ticks the best of them.
-function filtering(filter) {
-  const found = data.runs.map((_, run) => run).filter((run) => passesFilter(run, filter));
-  const added = !filter || found.some((run) => state.chosen[run]) ? [] : found.slice(0, CHOSEN_AT_FIRST);
-  return { filter, chosen: state.chosen.map((was, run) => was || added.includes(run)) };
 }
 
 on("#theme", "click", () => ({ dark: !isDark() }));
@@ -80,18 +66,31 @@ on("#smoothing", "input", (slider) => ({ smoothing: Number(slider.value) }));
 on("#log", "change", (box) => ({ log: box.checked }));
 on("#axis", "change", (menu) => ({ axis: menu.value }));
 on(".key", "click", (button) => ({ hiddenKeys: toggled(state.hiddenKeys, button.dataset.key) }));
-on(".whole", "click", (button) => ({ unclipped: [...state.unclipped, Number(button.closest("figure").dataset.chart)] }));
-on("#filter", "input", (field) => filtering(field.value));
-on("#choose-all", "click", () => choosing(true));
-on("#choose-none", "click", () => choosing(false));
-on("#runs tbody input", "change", (box, run) => ({ chosen: state.chosen.map((was, at) => (at === run ? box.checked : was)) }));
-on(".sort", "click", (_, column) => {
-  return { sort: { column, direction: state.sort?.column === column ? -state.sort.direction : 1 } };
-});
+on(".whole", "click", (button) => ({ unclipped: [...state.unclipped, chartOf(button.closest("figure")).title] }));
 on(".gallery input", "input", (slider) => {
-  const index = all(".gallery").indexOf(slider.closest(".gallery"));
-  return { galleryPlaces: { ...state.galleryPlaces, [index]: Number(slider.value) } };
+  const gallery = slider.closest(".gallery");
+  const steps = gallery.dataset.steps.split(" ").map(Number);
+  // At its end, it stays with the latest.
+  const step = slider.value === slider.max ? null : steps[slider.value];
+  return { galleryPlaces: { ...state.galleryPlaces, [gallery.id]: step } };
 });
+
+for (const part of all("details")) {
+  part.open = state.open[part.id] ?? part.open;
+  part.addEventListener("toggle", () => {
+    remember({ open: { ...state.open, [part.id]: part.open } });
+    silenceTheHidden();
+  });
+}
+
+const resizing = new ResizeObserver((changes) => {
+  requestAnimationFrame(() => changes.forEach(({ target }) => markScrolling(target.closest(".scroll"))));
+});
+for (const part of all(".scroll")) {
+  part.after(Object.assign(document.createElement("p"), { className: "muted more", hidden: true }));
+  part.addEventListener("scroll", () => markScrolling(part));
+  for (const each of [part, part.firstElementChild]) resizing.observe(each);
+}
 
 for (const button of all(".copy")) {
   button.addEventListener("click", async () => {
@@ -104,5 +103,6 @@ for (const button of all(".copy")) {
 }
 
 darkSystem.addEventListener("change", render);
+addEventListener("focusin", ({ target }) => target.matches(":focus-visible") && requestAnimationFrame(() => uncover(target)));
 addEventListener("pageshow", render);
 render();

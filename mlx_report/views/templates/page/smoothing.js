@@ -3,24 +3,14 @@
 
 const WIDEST_WINDOW = 0.3; // of a line, at full smoothing
 
-function smoothed(line, axis, amount) {
+function smoothed(line, amount) {
   const source = line.means ?? line;
-  const points = source.values
-    .map((value, at) => ({ x: source[axis][at], value, count: source.counts?.[at] ?? 1 }))
-    .filter((point) => point.value !== null);
+  const points = source.values.map((_, at) => at).filter((at) => source.values[at] !== null);
   const reach = Math.ceil((amount ** 2 * WIDEST_WINDOW * points.length) / 2);
-  const curve = { x: [], y: [], counts: [] };
-  points.forEach((_, at) => {
-    let [x, y, count] = [0, 0, 0];
-    // Each window is summed anew. A running sum would carry a value of 1e19 along as error.
-    for (const point of points.slice(Math.max(at - reach, 0), at + reach + 1)) {
-      x += point.x * point.count;
-      y += point.value * point.count;
-      count += point.count;
-    }
-    curve.x.push(x / count);
-    curve.y.push(y / count);
-    curve.counts.push(count);
-  });
-  return curve;
+  const windows = points.map((_, at) => points.slice(Math.max(at - reach, 0), at + reach + 1));
+  // Each window is summed anew. A running sum would carry a value of 1e19 along as error.
+  const sums = (valueAt) => windows.map((each) => each.reduce((sum, at) => sum + valueAt(at) * (source.counts?.[at] ?? 1), 0));
+  const counts = sums(() => 1);
+  const means = (column) => column && sums((at) => column[at]).map((sum, at) => sum / counts[at]);
+  return { steps: means(source.steps), minutes: means(source.minutes), values: means(source.values), counts };
 }

@@ -1,0 +1,45 @@
+"""What the page shows of each run's answers."""
+
+from dataclasses import dataclass
+
+from ...judge.fields import Field, fields_of
+from ...judge.labels import Confusion
+from ...judge.stored import evaluation, validated
+from ...judge.verdict import Verdict
+from ...store.results import Question, Task
+from ...store.run import Run
+from ..verdicts import wrong_answers
+
+_WRONG_OF_THE_FIRST, _WRONG_IN_ALL, _FEWEST_WRONG = 30, 120, 3
+
+
+@dataclass(frozen=True)
+class Answers:
+    """`run` is an index among the ranked runs. `shown` are the worst of the `wrong`."""
+
+    run: int
+    task: Task
+    verdict: Verdict
+    wrong: int
+    shown: list[Question]
+    confusion: Confusion | None
+    fields: list[Field]
+
+
+def collect_answers(runs: list[Run]) -> list[Answers]:
+    """By `eval` or, failing that, by a scorer that the training had."""
+    found: list[Answers] = []
+    for index, run in enumerate(runs):
+        scored = evaluation(run)
+        if scored is None or scored.task is None:
+            scored = validated(run)
+        if scored and (task := scored.task) and (verdict := scored.by_task):
+            most = max(_WRONG_IN_ALL // len(runs), _FEWEST_WRONG) if found else _WRONG_OF_THE_FIRST
+            wrong = wrong_answers(task)
+            shown = wrong[: min(most, _WRONG_OF_THE_FIRST)]
+            found.append(
+                Answers(
+                    index, task, verdict, len(wrong), shown, Confusion.of(task), fields_of(task)
+                )
+            )
+    return found
