@@ -182,6 +182,16 @@ def run_of_version_0_2(tiny):
     return mlx_report.find_runs()[0]
 
 
+def test_a_run_of_version_0_2_opens_with_the_figures_that_it_printed(run_of_version_0_2, cli):
+    shown = json.loads(cli("show", "--json"))
+    verdict, loss, task = shown["verdict"], shown["evaluation"]["loss"], shown["evaluation"]["task"]
+    assert [verdict["start"], verdict["best"]] == pytest.approx([8.185746, 7.206934])
+    assert [loss["start"], loss["best"]] == pytest.approx([8.348624, 7.436500])
+    assert loss["interval"] == pytest.approx([-1.122202, -0.774338])
+    assert (task["outcome"], task["examples"], shown["best"]["key"]) == ("tie", 8, "val_loss")
+    assert shown["best"]["value"] == pytest.approx(7.421449) and run_of_version_0_2.best.path
+
+
 def test_a_checkpoint_of_version_0_2_resumes_on_its_own_base_alone(run_of_version_0_2, cli):
     plain, weights = {"MLX_DISABLE_COMPILE": "1"}, Path("model/model.safetensors")
     before = weights.read_bytes()
