@@ -15,7 +15,7 @@ from ..store.files import remove, scratch
 from ..trainers.mlx_lm.data import SPLITS
 from .holding_out import LEFT_OUT, TRAIN, VALID, Mask, Numbers, share_out
 from .inspection import Inspection
-from .leaks import INDEX
+from .leaks import INDEX, RowHashes, leaks
 from .problems import faults_of
 
 
@@ -61,7 +61,7 @@ def _side_of_each_row(
     splits: dict[str, Inspection], batch_size: int, left_out: Counter[str]
 ) -> Numbers:
     """For the rows of all the splits, one after another."""
-    tables, homes, records, start = [], [], [], 0
+    tables, earlier, homes, records, start = [], [], [], [], 0
     for name, split in splits.items():
         table, is_dropped = _rows_of(split, left_out)
         numbers = np.array([split.source.number(index) for index in table[:, INDEX].tolist()], int)
@@ -69,14 +69,26 @@ def _side_of_each_row(
         homes.append(np.where(is_dropped, LEFT_OUT, SPLITS.index(name)))
         table[:, INDEX] += start
         tables.append(table)
+        earlier.append(turns := split.earlier_turns())
+        turns[:, INDEX] += start
         start += split.rows
     table, by_label = np.concatenate(tables), bool(splits["train"].labels.counts())
     home = np.concatenate(homes)
     shared = share_out(table, home, np.concatenate(records), batch_size, by_label=by_label)
+    shared[_leak_from_earlier_turns(table, shared, np.concatenate(earlier))] = LEFT_OUT
     left_out["leak"] += int(((shared == LEFT_OUT) & (home != LEFT_OUT)).sum())
     sides = np.full(start, LEFT_OUT)
     sides[table[:, INDEX]] = shared
     return sides
+
+
+def _leak_from_earlier_turns(table: RowHashes, sides: Numbers, earlier: RowHashes) -> Mask:
+    training = table[sides == TRAIN]
+    turns = earlier[np.isin(earlier[:, INDEX], training[:, INDEX])]
+    if not len(turns):
+        return np.zeros(len(table), bool)
+    is_held_out: Mask = sides != TRAIN
+    return is_held_out & leaks(table, np.concatenate([training, turns]))
 
 
 def _rows_of(split: Inspection, left_out: Counter[str]) -> tuple[Numbers, Mask]:

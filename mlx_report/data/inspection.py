@@ -159,6 +159,10 @@ class Inspection:
         """Of each chat up to each answer but its last."""
         return as_table(self._earlier)
 
+    def as_trained_on(self) -> RowHashes:
+        """What a held-out row may leak from: the rows, and their earlier turns."""
+        return np.concatenate([self.identities(), self.earlier_turns()])
+
     def figures(self) -> SplitFigures:
         lengths = np.array(self._lengths)
         percentiles = {

@@ -18,8 +18,9 @@ _LOPSIDED_SHARE, _NEARLY_ALL = 0.75, 0.85
 
 def report(splits: dict[str, Inspection], batch_size: int, others: list[Problem]) -> DataReport:
     problems, tables = list(others), {name: split.identities() for name, split in splits.items()}
+    trained = splits["train"].as_trained_on() if "train" in splits else None
     for name, split in splits.items():
-        faults = faults_of(split, tables[name]) | _between_splits(name, tables)
+        faults = faults_of(split, tables[name]) | _between_splits(name, tables, trained)
         if name == "train":
             faults |= _of_training(split, tables[name])
         problems += [_problem(split, *each) for each in faults.items() if len(each[1])]
@@ -50,10 +51,10 @@ def faults_of(split: Inspection, table: RowHashes) -> Faults:
     return faults
 
 
-def _between_splits(name: str, tables: dict[str, RowHashes]) -> Faults:
-    if name == "train" or "train" not in tables:
+def _between_splits(name: str, tables: dict[str, RowHashes], training: RowHashes | None) -> Faults:
+    if name == "train" or training is None:
         return {}
-    table, training = tables[name], tables["train"]
+    table = tables[name]
     faults: Faults = {Fault("leak"): table[leaks(table, training), INDEX].tolist()}
     if name == "test" and "valid" in tables:
         seen = seen_in_validation(table, tables["valid"], training)

@@ -118,7 +118,7 @@ def sample_of(training: Source, table: RowHashes | None = None) -> list[Row]:
     """Its rows with a prompt and an answer, in an order that follows from their content.
 
     Args:
-        table: The hashes of its rows, if they are at hand.
+        table: The hashes of its rows, one for each, if they are at hand.
     """
     table = table_of(training) if table is None else table
     firsts = np.unique(table[:, WHOLE], return_index=True)[1][:_SAMPLED_ROWS]

@@ -88,12 +88,13 @@ class Exam:
         if self.method.scorer is None or (self.goal, self.method.scorer) == ("pairs", AUTOMATIC):
             return []
         rows = self._asked or [each for each in self.examples if each.is_question]
-        earlier = [
-            turn
-            for each in rows
-            for row in each.row.up_to_each_answer()[:-1]
-            if (turn := each.asking(row, self.template))
-        ]
+        # The rows may share their first turns, or be one chat's turns themselves.
+        known, earlier = {each.row.content_id() for each in rows}, []
+        for each in rows:
+            for row in each.row.up_to_each_answer()[:-1]:
+                if row.content_id() not in known and (turn := each.asking(row, self.template)):
+                    known.add(row.content_id())
+                    earlier.append(turn)
         seen = leaked_among(hashes_of(each.row for each in earlier), self.trained)
         unseen = (turn for at, turn in enumerate(earlier) if at not in seen)
         return sorted([*rows, *unseen], key=lambda each: (each.id, each.line, len(each.row.turns)))

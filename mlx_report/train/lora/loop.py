@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ...core.callback import StopTraining
 from ...core.formatting import encodable
 from ...core.messages import tell
-from ...core.metrics import VAL_ANSWER_LOSS, VAL_SCORE
+from ...core.metrics import VAL_SCORE
 from ...core.ranks import broadcast
 from ...data.leaks import RowHashes, leaked_among, table_of
 from ...data.separators import find_answers
@@ -69,7 +69,7 @@ class FineTuneLoop(Training):
         self._step_began = self._epochs = 0.0
         self.step = 0
         self._trained_tokens = self._tokens_before_resume = 0
-        self._lowest: float | None = None
+        self._best: float | None = None
         self._validated_step = -1
 
     def train(self, steps: ProtectedSteps) -> None:
@@ -90,7 +90,8 @@ class FineTuneLoop(Training):
         found = preflight(self._call, self._settings, self.step)
         if self.step == 0:
             self._reporter.log(found.sizes, 0)
-        trained, own = self._remember_rows(found.trained_rows), next(iter(found.trained_rows), None)
+        own = found.training.identities() if found.training else None
+        trained = self._remember_rows([found.training.as_trained_on()] if found.training else [])
         self._validation.note_trained_rows(trained)
         model = ModelInTraining(self._call, self._steps.session.note_progress)
         self._judging = Judging(lambda: self._exam(own, trained), model, self._run)
@@ -131,7 +132,7 @@ class FineTuneLoop(Training):
             "batches": self._batches.place(self.step),
             "window": dataclasses.asdict(self._window),
             "trained_tokens": self._trained_tokens,
-            "lowest": self._lowest,
+            "lowest": self._best,
             "validated_step": self._validated_step,
             "validation": self._validation.settings,
         }
@@ -145,9 +146,9 @@ class FineTuneLoop(Training):
         if not self._validation.measures_the_same_as(state["validation"]):
             self._steps.protection.rescore(self._validate)
             return
-        self._lowest, self._validated_step = state["lowest"], state.get("validated_step", -1)
-        if self._lowest is not None:
-            self._display.take({"best_val_loss": self._lowest})
+        self._best, self._validated_step = state["lowest"], state.get("validated_step", -1)
+        if self._best is not None:
+            self._display.take({"best_val_loss": self._best})
 
     def _before_step(self, step: int) -> bool:
         self._batch = self._batches.draw(self.step)
@@ -218,21 +219,22 @@ class FineTuneLoop(Training):
                 report[VAL_SCORE.key] = float(broadcast(repr(score).encode()))
         with self._stopping_cleanly():
             self._reporter.on_val_loss_report({"iteration": step, **report})
-        is_best = self._note_if_lowest(report)
+        is_best = self._note_if_best(report)
         if math.isfinite(loss):
             with session.working_alone():
                 samples = self._samples.generate()
             self._reporter.log(samples, step)
-        self._display.show_validation(step, report | samples, self._lowest, is_best=is_best)
+        self._display.show_validation(step, report | samples, self._best, is_best=is_best)
 
-    def _note_if_lowest(self, report: dict[str, Any]) -> bool:
-        """Where the objective is a validation's loss, for the display."""
-        key = self._run.objective.key if self._run.objective else "val_loss"
-        if key not in ("val_loss", VAL_ANSWER_LOSS.key) or self._settings.monitor:
+    def _note_if_best(self, report: dict[str, Any]) -> bool:
+        """For the display, which has a best even where no weights are kept."""
+        objective = self._run.objective
+        if objective is None or not objective.improves(
+            report.get(objective.key, math.nan), self._best
+        ):
             return False
-        if is_lowest := report[key] < (math.inf if self._lowest is None else self._lowest):
-            self._lowest = report[key]
-        return bool(is_lowest)
+        self._best = report[objective.key]
+        return True
 
     def _report_the_end(self) -> None:
         if self._window.steps:

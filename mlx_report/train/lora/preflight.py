@@ -9,7 +9,6 @@ import numpy as np
 
 from ...core.formatting import counted, pretty_bytes, pretty_int
 from ...data.inspection import Inspection
-from ...data.leaks import RowHashes
 from ...data.problems import report, unread_split
 from ...findings.data_report import DataReport, joined
 from ...loop.summary import parameters
@@ -31,13 +30,13 @@ _MOST_LINES = 6
 class Preflight:
     """`sizes` are reported at step 0, `lines` are printed, and `notes` are kept as findings.
 
-    `trained_rows` has the hashes of the whole training set, if it could be looked at.
+    `training` is the whole training set, if it could be looked at.
     """
 
     sizes: dict[str, int]
     lines: list[str]
     notes: list[Note]
-    trained_rows: list[RowHashes]
+    training: Inspection | None
 
 
 def preflight(training: TrainCall, settings: LoraRecipe, step: int) -> Preflight:
@@ -52,10 +51,9 @@ def preflight(training: TrainCall, settings: LoraRecipe, step: int) -> Preflight
     }
     lines = _plan(sizes, sum(each.nbytes for each in trained), training, settings, step)
     problems = dead_settings(training, settings, step)
-    trained_rows = []
+    inspected = None
     if training.tokenizer is not None:
-        data, table = _check_data(training, settings)
-        trained_rows.append(table)
+        data, inspected = _check_data(training, settings)
         problems, figures = [*joined(data.problems), *problems], data.splits["train"]
         sizes |= {"checked_examples": figures.checked, "truncated_examples": figures.truncated}
         if data.answer_after:
@@ -70,10 +68,10 @@ def preflight(training: TrainCall, settings: LoraRecipe, step: int) -> Preflight
     notes = [
         Note(p.kind, p.message, str(p.advice), p.harms) for p in [*problems, *settings.problems]
     ]
-    return Preflight(sizes, lines, notes, trained_rows)
+    return Preflight(sizes, lines, notes, inspected)
 
 
-def _check_data(training: TrainCall, settings: LoraRecipe) -> tuple[DataReport, RowHashes]:
+def _check_data(training: TrainCall, settings: LoraRecipe) -> tuple[DataReport, Inspection]:
     """Every row is looked at, since a leak can be anywhere. Tokenizing takes a sample."""
     splits = {}
     test_set = training.sources["test"].rows if settings.test else ()
@@ -91,7 +89,7 @@ def _check_data(training: TrainCall, settings: LoraRecipe) -> tuple[DataReport, 
     misnamed = misnamed_files(Path(settings.data)) if is_local else {}
     unread = [misnamed["valid"]] if "valid" in misnamed else []
     found = report(splits, 0, [*unread, *unread_split(training.sources["valid"])])
-    return found, np.concatenate([splits["train"].identities(), splits["train"].earlier_turns()])
+    return found, splits["train"]
 
 
 def _plan(
