@@ -12,8 +12,8 @@ from ..evaluation.adapters import find_adapters, held_still
 from ..evaluation.drift import read_prompts
 from ..evaluation.endpoint import KEY_VARIABLE, Endpoint, Refused
 from ..evaluation.keeping import keep
+from ..evaluation.leader import ranking_of
 from ..evaluation.served import Served, examine
-from ..judge.ranking import by_evaluation
 from ..judge.verdict import Outcome, Verdict
 from ..store.run import Run
 from ..system.awake import staying_awake
@@ -27,9 +27,9 @@ from .shown import Place, Shown, path_of
 
 @dataclass(frozen=True, repr=False)
 class Evaluated(Shown):
-    """`verdict` and `figures` are of the weights that lead. `served` is for an `endpoint`."""
+    """Of the weights that lead, if they can be ranked. `served` is for an `endpoint`."""
 
-    path: str
+    path: str | None
     verdict: Verdict | None
     figures: dict[str, float]
     served: Served | None
@@ -85,13 +85,13 @@ def evaluate(
         refresh_page(run.path)
         for line in pass_on(run, report_to):
             tell(f"{run.name}: {line}")
-    tuned = [each for each in results if each.adapter]
-    leader = tuned[by_evaluation([each.evaluation for each in tuned])[0]]
+    ranking, flags = ranking_of(results), flags_from(examining)
+    if ranking.outcome == "not_comparable":
+        return Evaluated(None, None, {}, None, results, flags)
+    leader = ranking.order[0]
     served = examine(server, served_model, leader.exam, leader.evaluation) if server else None
     figures = {metric.key: value for metric, value in leader.evaluation.figures().items()}
-    return Evaluated(
-        leader.path, leader.evaluation.verdict, figures, served, results, flags_from(examining)
-    )
+    return Evaluated(leader.path, leader.evaluation.verdict, figures, served, results, flags)
 
 
 def _server(url: str | None, model: str | None, generates: bool | None) -> Endpoint | None:

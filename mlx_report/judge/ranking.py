@@ -98,14 +98,14 @@ def seeds_of(entrants: Sequence[Entrant[Who]]) -> list[list[Entrant[Who]]]:
     return [list(by_seed.values()) for by_seed in groups.values()]
 
 
-def by_evaluation(evaluations: Sequence[Evaluation]) -> list[int]:
-    """Their indices, the leader first: by the task if it was scored, and among equals by loss."""
-    order = list(range(len(evaluations)))
+def by_evaluation(evaluations: Sequence[Evaluation]) -> Ranking[int]:
+    """Their indices: by the task if it was scored, and among equals by loss."""
+    found = Ranking("unmeasured", list(range(len(evaluations))))
     for metric in (ANSWER_BITS, PREFERRED, SCORE):
-        entrants = [Entrant(at, evaluations[at].measurement(metric)) for at in order]
-        ranked = rank([each for each in entrants if each.measurement]).order
-        order = [*ranked, *(at for at in order if at not in ranked)]
-    return order
+        entrants = [Entrant(at, evaluations[at].measurement(metric)) for at in found.order]
+        if (ranked := rank([each for each in entrants if each.measurement])).order:
+            found = replace(ranked, order=list(dict.fromkeys(ranked.order + found.order)))
+    return found
 
 
 def _cost(entrant: Entrant[Who]) -> float:

@@ -193,6 +193,12 @@ class Evaluation:
         return self._verdict(SCORE, self.task, blind)
 
     @property
+    def nll_interval(self) -> Interval | None:
+        """Of the tuned weights' loss on all that is learned, minus the base's."""
+        found = self._control("base", NLL, self.losses) if self.losses else None
+        return found.interval if found else None
+
+    @property
     def by_exact_answers(self) -> Verdict | None:
         """By the answers that would be right to the letter, which the losses tell."""
         if (

@@ -5,8 +5,8 @@ from pathlib import Path
 from ..core.messages import UsageError, tell
 from ..evaluation.adapters import find_adapters
 from ..evaluation.evaluate import Result
+from ..evaluation.leader import ranking_of
 from ..findings.comparison import compare
-from ..judge.ranking import by_evaluation
 from ..store.weights import Weights, best_of, weights_at
 
 
@@ -36,12 +36,14 @@ def _scored_saves(adapter: Weights) -> list[Weights]:
 
 def leader_of(results: list[Result]) -> Result:
     """By the task where it was scored. Raises UsageError if they do not compare."""
-    leader = results[by_evaluation([each.evaluation for each in results])[0]]
-    if leader.evaluation.task is None and len({each.base for each in results}) > 1:
+    ranking = ranking_of(results)
+    if ranking.outcome == "not_comparable":
         raise _cannot_rank([each.adapter for each in results if each.adapter])
+    leader = ranking.order[0]
     if results[1:]:
         by = "score at the task" if leader.evaluation.task else "loss"
-        tell(f"of {len(results)} adapters, {leader.name} has the best {by}")
+        clearly = "" if ranking.outcome == "win" else ", though not clearly"
+        tell(f"of {len(results)} adapters, {leader.name} has the best {by}{clearly}")
     return leader
 
 

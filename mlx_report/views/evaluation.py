@@ -11,9 +11,9 @@ from ..core.formatting import counted, number
 from ..core.metrics import ANSWER_LOSS, BITS_PER_BYTE, DRIFT, NLL, PREFERRED, SCORE, TOKEN_ACCURACY
 from ..evaluation.evaluate import Result
 from ..evaluation.held_out import is_validation_of
+from ..evaluation.leader import ranking_of
 from ..judge.fields import fields_of
 from ..judge.labels import Confusion
-from ..judge.ranking import by_evaluation
 from ..judge.verdict import Evaluation, Verdict
 from ..store.results import Task
 from . import verdicts
@@ -26,13 +26,14 @@ _WRONG_ANSWERS, _LONGEST_CELL = 4, 70
 
 def show_evaluation(results: Sequence[Result], ship_flags: list[str]) -> None:
     """`ship_flags` make `ship` use the same base and rows."""
-    out, tuned = console(), [each for each in results if each.adapter]
-    tuned = [tuned[at] for at in by_evaluation([each.evaluation for each in tuned])]
+    out, ranking = console(), ranking_of(results)
+    tuned = ranking.order
     leader, task = tuned[0], tuned[0].evaluation.task
     bases = [each for each in results if not each.adapter]
-    found, is_ranked = leader.evaluation.verdict, bool(task or not bases[1:])
+    found, is_ranked = leader.evaluation.verdict, ranking.outcome != "not_comparable"
     if found and is_ranked:
-        label = f"Verdict on {leader.name}, which leads:" if tuned[1:] else "Verdict:"
+        leads = "leads" if ranking.outcome == "win" else "leads, though not clearly"
+        label = f"Verdict on {leader.name}, which {leads}:" if tuned[1:] else "Verdict:"
         words, tone = verdicts.words_for(found), verdicts.tone_of(found)
         print_statement(out, Statement(label, words, tone, tuple(verdicts.remarks(found, task))))
         out.print()
@@ -141,7 +142,7 @@ def _one_result(result: Result) -> dict[str, Any]:
             for name in ("outcome", "against", "controls", "interval", "leaked")
         },
         "by_loss": by_loss,
-        "nll_interval": by_loss and by_loss["interval"],
+        "nll_interval": None if is_base else evaluation.nll_interval,
         "labels": confusion and dataclasses.asdict(confusion),
         "fields": [each._asdict() for each in fields_of(task)] or None,
         "answers": answers,
