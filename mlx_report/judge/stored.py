@@ -40,11 +40,17 @@ def metric_of(objective: Objective, runs: Collection[Run]) -> Metric | None:
 
 
 def verdict(run: Run) -> Verdict | None:
-    """Of its validations, or else of what its loop logged by example."""
+    """Of its validations, or else of what its loop logged by example.
+
+    Where the validations lack controls that `eval` has measured for the same weights, it is that.
+    """
     if not run.journals.history().validations:
         return logged.verdict(run)
     found = validated(run)
-    return found.verdict if found else None
+    own = found.verdict if found else None
+    if own and (own.setup is None or own.outcome is None) and (later := evaluation(run, own.step)):
+        return later.verdict if later.verdict and later.verdict.setup else own
+    return own
 
 
 def validated(run: Run) -> Evaluation | None:

@@ -70,12 +70,13 @@ class ProtectedSteps:
                 self.with_the_best(self._examiner.end, is_wanted=True)
 
     def with_the_best(self, measure: Callable[[int], None], is_wanted: bool) -> None:
-        """With the weights in place that a verdict will be of: the best trained ones, or the last.
+        """With the weights in place that a verdict will be of: the best validated, or the last.
 
         Every rank has to call it, though only rank 0 knows whether it is wanted.
         """
         best = self.protection.standing.best_score
-        if best is None or best.step in (0, self.done):
+        validated = self.protection.run.history().loss("validation").steps
+        if best is None or best.step in (0, self.done) or best.step not in validated:
             with self.session.working_alone():
                 measure(self.done)
         elif self.session.job or is_wanted:

@@ -48,7 +48,7 @@ def write(shipment: Shipment, title: str, folder: Path) -> str:
         shipment=shipment,
         title=title,
         chart=picture and CHART,
-        statement=words.statement(shipment),
+        statement=words.statement(shipment, with_private=False),
         scores=words.score_table(shipment, [shipment.files]),
         scorer=task and (task.scorer if task.has_our_scorer else "the author's own scorer"),
         commands=commands(shipment),

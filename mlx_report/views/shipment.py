@@ -19,12 +19,13 @@ from .terminal import console, print_action, print_statement, print_unbroken, ta
 from .wording import Statement
 
 
-def statement(shipment: Shipment) -> Statement:
-    """It goes into the model card too, so it names nothing of this machine."""
+def statement(shipment: Shipment, *, with_private: bool = True) -> Statement:
+    """It names nothing of this machine and, unless `with_private`, nothing of the data."""
     verdict, kept = shipment.verdict, shipment.kept(shipment.files)
     if verdict is None:
         return Statement("Unverified:", "it loads, but there were no held-out rows to score it on.")
-    details = [*verdicts.remarks(verdict, shipment.files.reloaded.task), *_caveats(shipment, kept)]
+    details = verdicts.remarks(verdict, shipment.files.reloaded.task, with_private=with_private)
+    details += _caveats(shipment, kept)
     if kept is None or shipment.outcome == "no_gain":
         return Statement("No gain:", f"{verdicts.words_for(verdict)}.", "bad", tuple(details))
     over = verdicts.name_of(kept.over, verdict, shipment.adapter.task)
@@ -57,7 +58,11 @@ def score_table(shipment: Shipment, tried: list[Packaging]) -> tuple[list[str], 
     metrics = verdicts.table_metrics(adapter) or [ANSWER_LOSS]
 
     def figures(evaluation: Evaluation) -> list[str]:
-        return [number(evaluation.figures().get(metric)) for metric in metrics]
+        """One of fewer rows than the adapter's would not compare with it."""
+        pairs = ((evaluation.measurement(each), adapter.measurement(each)) for each in metrics)
+        return [
+            number(own.mean if own and len(own) >= len(whole) else None) for own, whole in pairs
+        ]
 
     rows = [
         [_with_its_size(shipment, each), *figures(each.reloaded), ""]
@@ -145,7 +150,6 @@ def _print_next_steps(out: Console, shipment: Shipment, folder: str, eval_flags:
 def as_json(shipment: Shipment, folder: str) -> dict[str, Any]:
     tried = [_one_try(shipment, each) for each in shipment.tried]
     adapter, verdict = shipment.adapter, of_verdict(shipment.verdict) or {}
-    by_loss = of_verdict(adapter.by_loss) or {}
     return {
         "path": folder if shipment.is_written else None,
         "outcome": shipment.outcome,
@@ -157,7 +161,7 @@ def as_json(shipment: Shipment, folder: str) -> dict[str, Any]:
         "verdict": verdict or None,
         "base_nll": adapter.measurement(NLL, "base").mean if adapter.losses else None,
         "adapter_nll": adapter.figures().get(NLL),
-        "interval": by_loss.get("interval"),
+        "interval": adapter.nll_interval,
         "examples": verdict.get("examples", 0),
         "leaked": verdict.get("leaked"),
         "tried": tried,

@@ -47,10 +47,10 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
     folder = folder or short_path(run.path)
     statements, evaluated = [], evaluation(run)
     is_best = bool(evaluated and run.best and run.best.step == evaluated.step)
-    found, fuller = verdict(run), evaluated and evaluated.verdict
-    if found and not found.setup and fuller and fuller.setup and fuller.step == found.step:
-        found = None  # It had only the base as a control.
-    if found is not None:
+    found = verdict(run)
+    if found and (same := evaluation(run, found.step)) and found == same.verdict:
+        pass  # It is among those of `eval`, below.
+    elif found is not None:
         label = "No verdict yet:" if found.outcome is None else "Verdict:"
         said = statement(label, found, "validation example")
         said = said._replace(words=said.words + which_weights(run, found))
@@ -229,11 +229,14 @@ def words_for(found: Verdict) -> str:
 
 
 def tone_of(found: Verdict) -> str:
+    """A loop's own examples have no control that a constant answer would fail."""
+    if found.outcome == "better" and found.first_step is not None:
+        return "plain"
     return {"better": "good", "worse": "bad"}.get(found.outcome or "", "plain")
 
 
-def remarks(found: Verdict, task: Task | None = None) -> list[str]:
-    """What the figures rest on, and what to do about them."""
+def remarks(found: Verdict, task: Task | None = None, *, with_private: bool = True) -> list[str]:
+    """What the figures rest on, and what to do about them. The data's own words are private."""
     picks = f", and allow for picking the best of {found.picked_from:,}" * (found.picked_from > 1)
     said = [f"The ranges are 95% intervals of the difference{picks}."]
     said += caveats(found.base.has_too_few, found.leaked)
@@ -250,7 +253,7 @@ def remarks(found: Verdict, task: Task | None = None) -> list[str]:
         )
     if found.lacks_the_blind:
         said.append("Whether it reads the question is tested when a training ends, and by `eval`.")
-    said += _on_the_answers(task) if task else []
+    said += _on_the_answers(task, with_private) if task else []
     return said + _what_to_do(found)
 
 
@@ -263,7 +266,7 @@ def caveats(has_too_few: bool, leaked: int) -> list[str]:
     return said
 
 
-def _on_the_answers(task: Task) -> list[str]:
+def _on_the_answers(task: Task, with_private: bool) -> list[str]:
     answers, said = [each.tuned for each in task.questions if not each.leaked], []
     if endless := sum(not answer.stopped for answer in answers):
         said.append(
@@ -272,7 +275,10 @@ def _on_the_answers(task: Task) -> list[str]:
     if task.scorer in ("text", "exact") and not any(answer.score for answer in answers):
         said.append("None is right. If answers can be worded in several ways, give --scorer chrf.")
     if blind := [each.name for each in fields_of(task) if each.is_guessed]:
-        said.append(f"No better than their commonest value are the fields: {', '.join(blind[:5])}.")
+        which = f": {', '.join(blind[:5])}" if with_private else ""
+        said.append(
+            f"{counted(len(blind), 'field')} did no better than the commonest value{which}."
+        )
     if invented := sum(answer.why == NO_LABEL for answer in answers):
         said.append(f"{counted(invented, 'answer')} named none of the labels.")
     return said

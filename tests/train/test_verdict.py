@@ -3,6 +3,7 @@
 import json
 import random
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -137,8 +138,17 @@ def test_a_run_that_is_cut_short_is_not_better_until_the_blind_control_is_in(tra
     assert (found := verdict(cli))["outcome"] is None and set(outcomes(found).values()) == {
         "better"
     }
+    shutil.copytree("adapters", "cut-short")
+    cli("eval", "cut-short", "--no-generate")
+    assert verdict(cli, "cut-short")["outcome"] == "better"
     train("--resume")
-    assert verdict(cli)["outcome"] == "better"
+    assert verdict(cli, "adapters")["outcome"] == "better"
+
+
+def test_a_best_step_that_was_not_validated_still_leaves_a_whole_verdict(tiny_args, cli):
+    write_task("data", "free text", 0, is_placebo=False, sizes={"train": 16, "valid": 8})
+    lora(*tiny_args, "--data", "data", "--monitor", "train_loss", "--mode", "max")
+    assert find_runs()[0].best.step == 5 and "blind" in outcomes(verdict(cli))
 
 
 def test_a_scorer_chooses_the_best_and_changes_no_weights(train, cli):
