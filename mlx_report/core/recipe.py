@@ -67,7 +67,7 @@ class Recipe:
     monitor: str | None = setting(
         None,
         metavar="KEY",
-        help="The metric that decides the best (default: the validation's loss).",
+        help="The metric that decides the best (default: what the training is for).",
     )
     mode: Mode | None = setting(None, help="Whether a low or a high value of it is better.")
     no_keep_best: bool = setting(False, Role.WATCHES, help="Do not keep the best weights.")

@@ -205,7 +205,9 @@ class _Check:
             self._options.write, inspected, lines, batch_size, shuffles=original is None
         )
         unused = [each for each in found.problems if each.kind == "unused_columns"]
-        shown = replace(original, problems=original.problems + unused) if original else found
+        shown = replace(found, problems=[*found.problems, *self._settings.problems])
+        if original:
+            shown = replace(original, problems=original.problems + unused)
         unmended = {each.kind for each in found.problems if each.survives_a_copy}
         return CheckResult(shown, copy, frozenset(unmended), columns)
 

@@ -18,6 +18,8 @@ def show_fit(fit: Fit) -> None:
     print_statement(
         out, Statement(label, f"{_memory(measured)}, and {room}", tone, _details(measured))
     )
+    if fit.generates:
+        out.print("  That leaves out generating for --scorer or samples, at each validation.")
     if fit.remedy is not None:
         print_unbroken(out, "These fit:", shlex.join(fit.remedy.flags))
         for line in _about(fit.remedy):

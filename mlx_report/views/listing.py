@@ -18,7 +18,6 @@ from .wording import best_heading, setting
 _ORDERS: dict[str, Callable[[Run], float | None]] = {  # best first
     "age": lambda run: run.started,
     "best": cost,
-    "loss": cost,
     "steps": lambda run: run.summary.step and -run.summary.step,
     "speed": lambda run: run.summary.tokens_per_second and -run.summary.tokens_per_second,
     "memory": lambda run: run.summary.peak_memory,

@@ -39,7 +39,7 @@ def test_runs_sorts_and_filters(sweep, cli, monkeypatch):
     def names(*flags):
         return "".join(run["name"] for run in strict(cli("runs", "--json", *flags)))
 
-    assert (names(), names("--sort", "loss"), names("--sort", "loss", "--reverse")) == (
+    assert (names(), names("--sort", "best"), names("--sort", "best", "--reverse")) == (
         "abc",
         "bac",
         "abc",

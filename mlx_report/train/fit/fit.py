@@ -4,7 +4,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,7 @@ class Fit:
 
     measured: Measured
     limit: MemoryLimit
+    generates: bool  # The run will also generate answers, which the figures leave out.
     remedy: Remedy | None = None
 
     @property
@@ -51,7 +52,8 @@ class Fit:
 def fit(recipe: LoraRecipe, gigabytes: float | None) -> Fit:
     """Raises UsageError if mlx-lm cannot train with these settings."""
     limit = memory_limit() if gigabytes is None else MemoryLimit(gigabytes * 1e9, "--memory-limit")
-    found = Fit(_measure(recipe, limit), limit)
+    generates = bool(recipe.scorer or recipe.sample_prompt or recipe.sample_rows)
+    found = Fit(_measure(recipe, limit), limit, generates)
     if found.fits:
         return found
     for changes in _ever_more_harmful(recipe, found.measured, limit):
@@ -60,7 +62,7 @@ def fit(recipe: LoraRecipe, gigabytes: float | None) -> Fit:
         if latest.needed <= limit.size:
             most = changes.get("max_seq_length", recipe.max_seq_length)
             dropped = [number for number, tokens in found.measured.longest_rows if tokens > most]
-            return Fit(found.measured, limit, Remedy(changes, latest, sorted(dropped)))
+            return replace(found, remedy=Remedy(changes, latest, sorted(dropped)))
     return found
 
 
