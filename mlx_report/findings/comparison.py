@@ -1,6 +1,7 @@
 """Several runs side by side: their order, what differs, and what to beware of."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ..core.advice import Action, Advice
@@ -8,12 +9,14 @@ from ..core.formatting import counted
 from ..core.metrics import SCORE
 from ..core.objective import Objective
 from ..judge import likeness, objectives, stored
-from ..judge.contest import Contest, contest, contest_of
+from ..judge.contest import Contest, Setting, contest, contest_of
 from ..judge.names import labels
 from ..store.run import Run
 from ..store.weights import result_of
 from .advice import resuming
+from .finding import Finding
 from .machine_rules import power_state
+from .rules import findings_of
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,16 @@ class Comparison:
     differences: dict[str, list[Any]]  # each setting's values, in the order of `ranked`
     warnings: list[Advice]
     contest: Contest
+
+    @cached_property
+    def findings(self) -> dict[Run, list[Finding]]:
+        return findings_of(self.ranked)
+
+    def diverged_in(self, setting: Setting) -> int:
+        kinds = ({each.kind for each in self.findings[run]} for run in setting.runs)
+        return len(setting.lost) + sum(
+            bool(each & {"divergence", "nan_validation"}) for each in kinds
+        )
 
 
 def compare(runs: list[Run], fallback: str | None = None) -> Comparison:

@@ -1,7 +1,7 @@
 """The ranking of stored runs, and in words what keeps them from having one."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -19,6 +19,7 @@ class Setting:
 
     runs: list[Run]
     values: list[float]
+    lost: list[Run]  # They gave no finite value.
 
     @property
     def mean(self) -> float:
@@ -53,7 +54,9 @@ class Contest:
     @property
     def is_of_settings(self) -> bool:
         """Several were tried, and at least one of them with several seeds."""
-        return len(self.settings) > 1 and any(each.values[1:] for each in self.settings)
+        return len(self.settings) > 1 and any(
+            each.values[1:] or each.lost for each in self.settings
+        )
 
 
 def contest(ranked: list[Run]) -> Contest:
@@ -65,29 +68,34 @@ def contest(ranked: list[Run]) -> Contest:
     measured = dict.fromkeys(bests, Measurement(VAL_NLL))
     if metric := stored.metric_of(objective, bests):
         measured = {run: stored.measurement(run, metric, best.step) for run, best in bests.items()}
-    return contest_of(measured, {run: best.value for run, best in bests.items()}, objective)
+    lost = [run for run in ranked if run not in bests]
+    return contest_of(measured, {run: best.value for run, best in bests.items()}, objective, lost)
 
 
 def contest_of(
-    measured: Mapping[Run, Measurement], reported: Mapping[Run, float], objective: Objective
+    measured: Mapping[Run, Measurement],
+    reported: Mapping[Run, float],
+    objective: Objective,
+    lost: Sequence[Run] = (),
 ) -> Contest:
     """The order of the reported values stands, unless the measurements speak against it."""
-    recipes = enumerate(likeness.seed_groups(list(measured)))
-    entrants = {
-        run: Entrant(run, measured[run], recipe, str(run.config.get("seed")))
-        for recipe, group in recipes
-        for run in group
-    }
+    entrants, lost_of = {}, dict[Hashable, list[Run]]()
+    for recipe, group in enumerate(likeness.seed_groups([*measured, *lost])):
+        lost_of[recipe] = [run for run in group if run not in measured]
+        for run in (run for run in group if run in measured):
+            # A run that has another's seed and came out otherwise is no mere repeat.
+            seed = likeness.seeds(run), f"{reported[run]:.3g}"
+            entrants[run] = Entrant(run, measured[run], recipe, seed, bool(lost_of[recipe]))
     given = by_setting(list(entrants.values()), lambda each: objective.cost(reported[each.who]))
     unlike = _unlike(measured, objective)
     ranking = Ranking("not_comparable", [each.who for each in given])
     if not unlike:
         ranking = rank(given, keep_order=True)
     settings = []
-    for _, same in groupby((entrants[run] for run in ranking.order), lambda each: each.recipe):
+    for own, same in groupby((entrants[run] for run in ranking.order), lambda each: each.recipe):
         members = list(same)
         values = [reported[each.who] for each in seeds_of(members)[0]]
-        settings.append(Setting([each.who for each in members], values))
+        settings.append(Setting([each.who for each in members], values, lost_of[own]))
     return Contest(
         ranking.outcome,
         ranking.order,

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path
@@ -13,6 +14,11 @@ from ..core.settings import Role
 from ..store.base import what_differs
 from ..store.migrations import RETIRED_SETTINGS
 from ..store.run import Run
+
+_SEED = re.compile(r"(^|[._-])seed$|random_state$", re.IGNORECASE)
+_WHERE_IT_WRITES = re.compile(
+    r"(^|\.)(save|out|output|log|checkpoint|ckpt|run|results?)_?(dir|path|folder|name|id)$"
+)
 
 
 def differences(runs: list[Run]) -> dict[str, list[Any]]:
@@ -72,31 +78,38 @@ def seed_groups(runs: list[Run]) -> list[list[Run]]:
     alike: dict[Hashable, list[list[Run]]] = defaultdict(list)
     for run in runs:
         # One that diverged counts, or its setting would be judged by the survivors.
-        is_whole = "seed" in run.config and run.status in ("finished", "stopped", "diverged")
+        is_whole = run.config and run.status in ("finished", "stopped", "diverged")
         candidates = alike[setting_key(run)] if is_whole else []
         group = next((each for each in candidates if have_one_task([each[0], run])), None)
         if group is None:
             candidates.append(group := [])
             groups.append(group)
         group.append(run)
+    if len(groups) == 1 and not seeds(runs[0]):  # What differs may not be in their settings.
+        return [[run] for run in runs]
     return groups
+
+
+def seeds(run: Run) -> tuple[str, ...]:
+    """Under any usual name, such as `random_seed` or `train.seed`."""
+    return tuple(str(v) for name, v in flat_config(run.config).items() if _SEED.search(name))
 
 
 def setting_key(run: Run, but: Collection[str] = ()) -> Hashable:
     """Equal for runs that train alike, seed apart. `have_one_task` compares model and data."""
-    ignored = {*incidental_settings(), "model", "data"}
     return frozenset(
         (name, repr(value) if isinstance(value, list) else value)
         for name, value in flat_config(run.config).items()
-        if value is not None and name not in ignored and name.rpartition(".")[2] not in but
+        if not (value is None or is_incidental(name) or name in ("model", "data"))
+        and name.rpartition(".")[2] not in but
     )
 
 
 @functools.cache
-def incidental_settings() -> frozenset[str]:
-    """Those in which runs of one setting may differ."""
-    roles = (*Recipe.names(Role.LABEL), *Recipe.names(Role.WATCHES))
-    return frozenset({"seed", *roles, *RETIRED_SETTINGS})
+def is_incidental(setting: str) -> bool:
+    """Whether runs of one setting may differ in it."""
+    ours = (*Recipe.names(Role.LABEL), *Recipe.names(Role.WATCHES), *RETIRED_SETTINGS)
+    return setting in ours or bool(_SEED.search(setting) or _WHERE_IT_WRITES.search(setting))
 
 
 def have_one_task(runs: list[Run]) -> bool:

@@ -9,6 +9,11 @@ from .measurement import BY_PLACE, Measurement, Part
 from .verdict import Control, Verdict
 
 
+def keys_of(run: Run) -> list[str]:
+    """Those that it has by example."""
+    return list(dict.fromkeys(key for key, _ in run.journals.history().examples))
+
+
 def steps_of(run: Run, key: str) -> list[int]:
     """Those at which it has the key by example."""
     return sorted(step for own, step in run.journals.history().examples if own == key)
@@ -41,7 +46,7 @@ def _parts(logged: Logged, rank: int) -> dict[str, Part]:
 
 def verdict(run: Run) -> Verdict | None:
     """Its best report against its first: by its objective, or else by another held-out key."""
-    keys = dict.fromkeys(key for key, _ in run.journals.history().examples)
+    keys = keys_of(run)
     own = run.objective
     objective = own if own and own.key in keys else next(iter(usual_objectives(keys)), None)
     if objective is None or len(steps := steps_of(run, objective.key)) < 2:

@@ -16,12 +16,17 @@ Who = TypeVar("Who")
 
 @dataclass(frozen=True)
 class Entrant(Generic[Who]):
-    """Those with one `recipe` differ in nothing but the `seed`."""
+    """Those with one `recipe` differ in nothing but the `seed`.
+
+    Attributes:
+        has_lost_seeds: A run of its recipe gave no result, which is worse than any.
+    """
 
     who: Who
     measurement: Measurement
     recipe: Hashable = field(default_factory=object)
     seed: Hashable = None
+    has_lost_seeds: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,7 @@ def by_setting(
     """The best recipe first, by the mean over its seeds, and within it the best entrant."""
     by_own = sorted(entrants, key=cost)
     groups = sorted(seeds_of(by_own), key=lambda group: statistics.fmean(map(cost, group)))
+    groups.sort(key=lambda group: group[0].has_lost_seeds)
     places = {group[0].recipe: place for place, group in enumerate(groups)}
     return sorted(by_own, key=lambda each: places[each.recipe])
 

@@ -8,7 +8,6 @@ from ..core.metrics import OF_EVAL, SCORE
 from ..core.objective import usual_mode
 from ..findings.advice import nearest_save
 from ..findings.comparison import Comparison
-from ..findings.rules import findings_of
 from ..judge.names import labels
 from ..judge.stored import has_prompts
 from ..store.history import Curve
@@ -35,7 +34,6 @@ _MOST_COLUMNS = 3  # of settings beside the runs; more go into a table of their 
 def show_comparison(comparison: Comparison, paths: list[str], metric: str | None) -> None:
     """`paths` are those that the runs were found under."""
     runs, names, out = comparison.ranked, labels(comparison.ranked), console()
-    found = findings_of(runs)
     rows = [
         [
             names[run],
@@ -44,7 +42,7 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
             f"{run.best.step:,}" if run.best else "-",
             number(run.summary.train_loss),
             number(run.summary.tokens_per_second),
-            ", ".join(finding.kind for finding in found[run] if finding.alarm),
+            ", ".join(finding.kind for finding in comparison.findings[run] if finding.alarm),
         ]
         for run in runs
     ]

@@ -1,12 +1,13 @@
 """A sweep's outcome in words, for the terminal and the page."""
 
+import shlex
 from collections import Counter
 
 from ..core.formatting import counted, number
 from ..core.metrics import OF_EVAL, name_of_metric
 from ..findings.advice import origin
 from ..findings.comparison import Comparison, better_at_the_task
-from ..judge import likeness
+from ..judge import likeness, logged
 from ..judge.contest import Contest, Setting
 from ..judge.names import labels
 from ..judge.ranking import Margin
@@ -37,7 +38,11 @@ def of_comparison(comparison: Comparison) -> Statement:
     if contest.is_of_settings:
         rivals = setting_names(comparison)
         figure = _mean_words(contest.settings[0], leader.best.key)
+        if diverged := diverged_words(comparison, contest.settings[0]):
+            figure += f" ({diverged})"
         details.append(f"Its best run is {best_run}.")
+        if any(each.lost for each in contest.settings):
+            details.append("A setting with a run that gave no result is ranked after the others.")
     words = f"{rivals[leader]}, {figure}"
     if (margin := contest.margin) is None:
         if rival := _level_with_the_leader(contest):
@@ -52,7 +57,7 @@ def of_comparison(comparison: Comparison) -> Statement:
     if margin.to_settle is not None:
         details.append(f"About {margin.to_settle:,} held-out examples would settle it.")
     elif margin.value:
-        details.append("The seeds vary too much for more examples to settle it. More seeds might.")
+        details.append("More seeds might settle it.")
     if ablest := better_at_the_task(comparison):
         details.append(f"{names[ablest]} has the best task score; --monitor eval/score tests that.")
     if margin.value:
@@ -79,6 +84,9 @@ def _why_untested(contest: Contest, key: str, names: dict[Run, str]) -> list[str
         whose = names[lacking[0]] if len(lacking) == 1 else f"{len(lacking):,} runs"
         cause = f"there are no scores by example for {whose}"
     said = [f"The lead is untested, since {cause}."]
+    others = [logged.keys_of(run) for run in contest.order]
+    if shared := [each for each in others[0] if each != key and all(each in own for own in others)]:
+        return [f"The lead in {key} is untested. --monitor {shlex.quote(shared[0])} has a test."]
     if key == "val_loss" and all(map(_mlx_lm_can_load, contest.order)):
         said.append("`mlx_report eval`, and then --monitor eval/nll, would test it.")
     elif all(origin(run) == "loop" for run in lacking or contest.order):
@@ -108,7 +116,7 @@ def setting_names(comparison: Comparison) -> dict[Run, str]:
     """For each run that has a best, what tells its setting from the others."""
     settings, run_names = comparison.contest.settings, labels(comparison.ranked)
     differing = likeness.differences([each.runs[0] for each in settings])
-    shown = [name for name in differing if name not in likeness.incidental_settings()]
+    shown = [name for name in differing if not likeness.is_incidental(name)]
     names = [
         " ".join(f"{name.rpartition('.')[2]}={setting(differing[name][at])}" for name in shown)
         for at in range(len(settings))
@@ -133,16 +141,21 @@ def setting_rows(comparison: Comparison) -> list[list[str]]:
             names[each.runs[0]],
             f"{len(each.values):,}",
             number(each.mean),
-            spread_of(each),
+            ", ".join(filter(None, [spread_of(each), diverged_words(comparison, each)])),
             run_names[each.runs[0]],
         ]
         for each in comparison.contest.settings
     ]
 
 
+def diverged_words(comparison: Comparison, tried: Setting) -> str:
+    diverged = comparison.diverged_in(tried)
+    return f"{diverged} of {len(tried.runs) + len(tried.lost)} diverged" if diverged else ""
+
+
 def spread_of(tried: Setting) -> str:
     low, high = min(tried.values), max(tried.values)
-    return f"from {number(low)} to {number(high)}" if tried.values[1:] else "-"
+    return f"from {number(low)} to {number(high)}" if tried.values[1:] else ""
 
 
 def _mean_words(tried: Setting, key: str) -> str:

@@ -187,6 +187,29 @@ def test_a_seed_that_diverged_counts_against_its_setting(cli):
     assert json.loads(cli("compare", "--json"))["winner"]["name"] == "calm0"
 
 
+@pytest.mark.parametrize(
+    "incidental",
+    [
+        lambda at: {"random_seed": at},
+        lambda at: {"train": {"seed": at}, "save_dir": f"out/{at}"},
+        lambda at: {"seed": 0},
+        lambda at: {},
+    ],
+)
+def test_repeats_are_one_setting_however_a_loop_records_them(cli, incidental):
+    for at, (rate, value) in enumerate([(1, 0.2), (1, 0.6), (2, 0.3), (2, 0.31)]):
+        store(f"run{at}", config={"rate": rate, **incidental(at)}, val_loss=[value])
+    settings = json.loads(cli("compare", "--json"))["settings"]
+    assert [each["values"] for each in settings] == [[0.3, 0.31], [0.2, 0.6]]
+
+
+def test_a_setting_with_a_seed_that_gave_nothing_does_not_win(cli):
+    for at, (rate, value) in enumerate([(1, 0.1), (1, np.nan), (2, 0.3), (2, 0.31)]):
+        store(f"run{at}", config={"rate": rate, "seed": at}, val_loss=[value])
+    assert json.loads(cli("compare", "--json"))["winner"]["name"] == "run2"
+    assert "1 of 2 diverged" in words(cli("compare"))
+
+
 @pytest.mark.parametrize(("recipes", "seeds"), [(2, 1), (5, 1), (2, 3)])
 def test_equal_runs_seldom_win(recipes, seeds):
     random, trials, wins = np.random.default_rng(0), 1000, 0

@@ -19,7 +19,6 @@ from ...findings.advice import nearest_save
 from ...findings.comparison import Comparison, compare
 from ...findings.finding import Finding
 from ...findings.machine_rules import rank_figures
-from ...findings.rules import findings_of
 from ...judge.names import labels
 from ...judge.objectives import all_keys
 from ...store.files import write_bytes
@@ -68,7 +67,7 @@ def write_page(
         "written": time.time(),
     }
     room = max(_PAGE_BYTES - len(plotly_element()) - len(json.dumps(data)), _LEAST_MEDIA_BYTES)
-    found = findings_of(runs)
+    found = comparison.findings
     page = (
         html_templates()
         .get_template("page/page.html")

@@ -10,7 +10,7 @@ from ...judge.intervals import Interval
 from ...judge.verdict import Control
 from ...store.run import Run
 from .. import verdicts
-from ..contests import setting_names
+from ..contests import diverged_words, setting_names
 from ..wording import Statement
 
 _MOST_RIVALS = 5
@@ -64,6 +64,8 @@ def standings(comparison: Comparison, names: list[str], said: Statement | None) 
             control.value,
             _bar(control),
         )
+        if point.interval and said.task and said.task.has_our_scorer:
+            point.interval = _between_0_and_1(point.interval)
         point.words += _BESIDE[control.outcome]
         axis.points.append(point)
     return axes
@@ -106,10 +108,12 @@ def _of_rivals(comparison: Comparison, names: list[str]) -> list[Axis]:
         figures = {each.runs[0]: (each.mean, None) for each in contest.settings}
         if len(figures) == 1:
             figures = {run: (run.best.value, None) for run in contest.order if run.best}
-    points = []
+    points, of_run = [], {each.runs[0]: each for each in contest.settings}
     for run, (value, interval) in list(figures.items())[: 1 + _MOST_RIVALS]:
         points.append(point := _point(named[run], metric, value, interval, places[run]))
-        if run in seeds:
+        if contest.is_of_settings and (diverged := diverged_words(comparison, of_run[run])):
+            point.words += f", {diverged}"
+        elif run in seeds:
             point.words += f", mean of {len(seeds[run])}"
             # The reported values are on this axis only if no other metric stood in for them.
             is_on_it = math.isclose(sum(seeds[run]) / len(seeds[run]), value, rel_tol=1e-3)
@@ -125,5 +129,9 @@ def _point(
     if bar is not None and not math.isfinite(bar.high - bar.low):
         bar = None
     if bar is not None and metric.is_a_share:
-        bar = Interval(max(bar.low, 0), min(bar.high, 1))
+        bar = _between_0_and_1(bar)
     return Point(name, value, bar, percent(value, 1) if metric.is_a_share else number(value), run)
+
+
+def _between_0_and_1(bar: Interval) -> Interval:
+    return Interval(max(bar.low, 0), min(bar.high, 1))
