@@ -116,13 +116,17 @@ def untrained_best(run: Run, curves: Curves) -> Finding | None:
         return None
     if val.values[0] <= curves.floor:
         return None
+    has_worsened = curves.sign * (val.values[-1] - val.values[0]) > 0.03 * abs(val.values[0])
+    said = "Check too that the two sets are alike."
+    if not has_worsened:
+        said = "It got no worse either. If the base already does this well, hold out harder rows."
     return Finding(
         "untrained_best",
         0,
         f"The best weights are the untrained ones: the {curves.held_out_name} never beat its "
         f"starting {number(val.values[0])}.",
-        Advice("Check too that the two sets are alike."),
-        rate_factor=0.3,
+        Advice(said),
+        rate_factor=0.3 if has_worsened else None,
     )
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..core.messages import UsageError
 from ..judge import likeness
+from ..judge.stored import verdict
 from ..store.layout import HEADER, RUNS
 from ..store.run import Run
 from . import advice
@@ -44,6 +45,9 @@ class Rates:
             return f"{verb} the learning rate."
         trials = self._trials_like(run)
         ceiling = min((each.rate for each in trials if each.factor == BLEW_UP), default=rate * 100)
+        same = (each.run for each in trials if each.factor is None and each.rate == rate)
+        if factor > 1 and any(likeness.have_one_task([run, each]) for each in same):
+            return "This rate worked in a run beside it, so look at the data."
         worked = (each for each in trials if each.factor is None and rate != each.rate < ceiling)
         if trial := next((t for t in worked if likeness.have_one_task([run, t.run])), None):
             wanted, why = f"{trial.rate:g}", ", which worked in a run beside it"
@@ -97,7 +101,10 @@ def _rate_of(run: Run) -> float:
 
 
 def _has_learned(run: Run) -> bool:
-    return run.status in ("finished", "stopped") and bool(run.best and run.best.step)
+    if run.status not in ("finished", "stopped") or not (run.best and run.best.step):
+        return False
+    found = verdict(run)
+    return found is None or found.is_worth_shipping
 
 
 def _cost(trial: _Trial) -> float:

@@ -188,6 +188,13 @@ def test_the_advised_rate_is_one_that_worked_beside_the_run():
     tried(0.02, [2, 1, 0.1], optimizer="another")
     tried(0.003, [2, 1, 0.5]), tried(0.0001, [2, 1.9, 1.8])
     assert advised(wild) == advised(tried(1e-9, [2.0] * 30)) == 0.003
+    flat = store("sweep/flat", config={"lr": 0.003}, train_loss=[2.0] * 30)
+    assert "about" not in findings(flat)[0].advice.words
+
+
+def test_an_objective_that_stays_at_its_ceiling_asks_for_no_lower_rate():
+    (found,) = findings(store(val_acc={0: 0.96, 50: 0.96, 99: 0.96}))
+    assert (found.kind, found.rate_factor) == ("untrained_best", None)
 
 
 def test_the_advised_rates_end_the_trouble(tiny_args):
