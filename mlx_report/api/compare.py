@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, cast
 
+from ..core.config import plain_config
 from ..core.objective import Mode
 from ..findings import comparison
 from ..judge.objectives import check_keys, judged
@@ -29,17 +30,18 @@ class Compared(Shown):
         show_comparison(self._found, self._paths, self._metric)
 
     def as_json(self) -> dict[str, Any]:
-        return as_json.compared(self._found)
+        return plain_config(as_json.compared(self._found))
 
 
 def compare(
-    *paths: Place | Run,
+    *paths: Place | Run | list[Run],
     monitor: str | None = None,
     mode: Mode | None = None,
     metric: str | None = None,
 ) -> Compared:
     """Rank the runs at or below some folders, as `mlx_report compare` does. Raises UsageError."""
-    names = list(map(path_of, paths)) or ["."]
+    each = (one for path in paths for one in (path if isinstance(path, list) else [path]))
+    names = list(map(path_of, each)) or ["."]
     runs = judged(list(runs_under(names, Run)), monitor or (metric if mode else None), mode)
     check_keys([metric] if metric else [], runs)
     found = comparison.compare(runs, metric)

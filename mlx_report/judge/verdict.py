@@ -152,6 +152,11 @@ class Verdict:
         return None if outcome == "better" and self.lacks_the_blind else outcome
 
     @property
+    def has_hardly_moved(self) -> bool:
+        """It fails a control, and has gained too little for that to say what it learned."""
+        return self.against.outcome != "better" and self.base.gain < 0.02 * abs(self.base.value)
+
+    @property
     def is_worth_shipping(self) -> bool:
         """It beats the base and the blind control, though a prompt may do as well."""
         others = (each for each in self.controls if each.name != "prompted")

@@ -82,7 +82,8 @@ def _outcome(result: Result, leaders: Verdict | None) -> str:
     found = result.evaluation.verdict
     if found is None or found == leaders:
         return ""
-    return verdicts.words_for(found) + ("" if leaders else f" ({result.base})")
+    words = verdicts.words_for(found)
+    return f"(its own verdict: {words})" if leaders else f"{words} ({result.base})"
 
 
 def print_wrong_answers(out: Console, task: Task) -> None:

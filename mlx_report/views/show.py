@@ -119,9 +119,8 @@ def _print_findings(out: Console, run: Run) -> None:
         print_note(out, finding.message, finding.advice, alarm=finding.alarm)
     if not found:
         is_judged = training_key(run) or loss_key(run.keys(), "validation") or not run.keys()
-        out.print(
-            "No findings." if is_judged else "No findings, but no metric is named like a loss."
-        )
+        unjudged = "No findings, but no metric is named like a loss of training or validation."
+        out.print("No findings." if is_judged else unjudged)
     out.print()
 
 

@@ -14,6 +14,7 @@ from ..core.metrics import (
     VAL_NLL,
     Metric,
 )
+from ..judge import logged
 from ..judge.fields import fields_of
 from ..judge.intervals import Interval
 from ..judge.labels import NO_LABEL
@@ -66,6 +67,9 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
         statements.append(
             Statement("No verdict:", reasons[0] if with_private else "it cannot be measured")
         )
+    elif (key := run.objective and run.objective.key) and logged.steps_of(run, key)[1:]:
+        words = f"its first and its best report of {key} have no example in common"
+        statements.append(Statement("No verdict:", words))
     for each in sorted(
         _not_outdated(list(evaluations(run))), key=lambda each: (not each.losses, not each.task)
     ):
@@ -213,6 +217,8 @@ def words_for(found: Verdict) -> str:
         return "too few examples to tell"
     if base.outcome != "better" or found.first_step is not None:
         return f"{'no better' if base.outcome == 'tie' else base.outcome} than {start}"
+    if found.has_hardly_moved:
+        return "hardly better than the base"
     blindly = _BLIND.get(found.goal, "ignoring the question")
     if blind and blind.outcome != "better" and blind.rule:
         return f"better than the base, but no better than always choosing the {blind.rule}"
@@ -241,7 +247,7 @@ def remarks(found: Verdict, task: Task | None = None, *, with_private: bool = Tr
     said = [f"The ranges are 95% intervals of the difference{picks}."]
     said += caveats(found.base.has_too_few, found.leaked)
     if found.first_step is not None:
-        said.append("It was not tested against always giving the commonest answer.")
+        said.append("It was not tested against ignoring the input, which may beat its start too.")
     elif found.setup is None:
         said.append("It was not tested against a prompt, or against ignoring the question.")
     else:
@@ -286,7 +292,7 @@ def _on_the_answers(task: Task, with_private: bool) -> list[str]:
 
 def _what_to_do(found: Verdict) -> list[str]:
     prompted, blind = found.control("prompted"), found.control("blind")
-    if found.base.outcome != "better":
+    if found.base.outcome != "better" or found.has_hardly_moved:
         return []
     if blind and blind.outcome != "better" and blind.rule:
         return [f"Hold out, and train on, pairs in which the {blind.rule} answer is rejected too."]

@@ -63,7 +63,8 @@ def outlook(run: Run) -> list[str]:
         said.append(f"about {human_readable_time(seconds)} left")
     if run.objective and len((curve := run.curve(run.objective.key)).steps):
         latest = f"{number(curve.values[-1])} at step {curve.steps[-1]:,}"
-        best = f" (best {number(run.best.value)})" if run.best else ""
+        is_known = run.best and run.best.step <= curve.steps[-1]  # Weights are saved first.
+        best = f" (best {number(run.best.value)})" if run.best and is_known else ""
         said.append(f"{name_of_metric(run.objective.key)} {latest}{best}")
     return said
 
@@ -151,4 +152,6 @@ def trying(run: Run, folder: str, *, absolute: bool = False) -> Action | None:
 def setting(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(setting, value))
+    if isinstance(value, float):
+        value = float(f"{value:.14g}")  # 3 * 1e-4 is not quite 0.0003.
     return "-" if value is None else str(value)

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from mlx_report import UsageError, check, compare, evaluate, find_runs, ship
-from mlx_report.views.as_json import dumps
 
 pytestmark = pytest.mark.usefixtures("_in_a_learned_project")
 
@@ -23,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("_in_a_learned_project")
 def test_a_result_is_what_its_command_prints(call, words, cli, capsys):
     result = call()
     assert capsys.readouterr().out == ""
-    assert json.loads(dumps(result.as_json())) == json.loads(cli(*words.split(), "--json"))
+    assert json.loads(json.dumps(result.as_json())) == json.loads(cli(*words.split(), "--json"))
     assert repr(result).split() == cli(*words.split()).split()
 
 

@@ -116,6 +116,18 @@ def test_an_open_tab_follows_a_live_run_and_keeps_its_choices(open_page):
     assert page.evaluate("data.follow") is None
 
 
+def test_the_page_of_a_run_that_fell_silent_stops_saying_that_it_runs(open_page):
+    with Reporter(config={"iters": 200}) as reporter:
+        for step in (1, 2):
+            reporter.log({"train_loss": 1}, step)
+        write_own_page(reporter.path, follow=60)
+    page = open_page(path=reporter.path / "report.html")
+    assert "left" in page.inner_text("#overview")
+    page.evaluate("data.written -= 3600")
+    page.wait_for_selector(".status.running", state="detached")
+    assert "left" not in page.inner_text("#overview")
+
+
 def says(path):
     found = path.exists() and re.search(r'class="status (\w+)', path.read_text())
     return found and found[1]

@@ -57,6 +57,7 @@ function render() {
   const toDraw = { ofAll: JSON.stringify([chosen, hiddenKeys, unclipped, smoothing, log, axis, isDark()]), zoom };
   const isAllNew = toDraw.ofAll !== drawnState?.ofAll;
   if (isAllNew) drawStandings();
+  if (isAllNew) for (const reading of all(".zoom output")) reading.textContent = "";
   drawCharts(all("[data-chart]").filter((figure) => isAllNew || zoomOf(figure) !== drawnState.zoom[chartOf(figure).title]));
   drawnState = toDraw;
 }

@@ -16,9 +16,12 @@ function follow() {
   }
   const look = () => {
     const age = Date.now() / 1000 - data.written;
-    const time = new Date(1000 * data.written).toLocaleTimeString();
-    byId("age").textContent = age > SILENT_SECONDS ? `no news since ${time}` : `as of ${time}`;
-    byId("age").classList.toggle("bad", age > SILENT_SECONDS);
+    const time = new Date(1000 * data.written).toLocaleString();
+    byId("age").textContent = `as of ${time}`;
+    if (age > SILENT_SECONDS) {
+      Object.assign(document.querySelector("h1 .status"), { className: "status", textContent: "no news: it may have died" });
+      byId("outlook").hidden = true;
+    }
     const isBusy = Date.now() - busyAt < 1000 * IDLE_SECONDS || all("audio").some((player) => !player.paused);
     if (Date.now() - loadedAt >= 1000 * data.follow && !isBusy && !document.hidden) {
       loadedAt = Date.now();
