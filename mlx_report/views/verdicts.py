@@ -186,7 +186,10 @@ def name_of(control: Control, found: Verdict, task: Task | None = None) -> str:
 
 def outcome_of(control: Control) -> str:
     form = "+.0%" if control.metric.is_a_share else "+.3g"
-    return f"{control.outcome} ({interval_words(control.interval, form)})"
+    bounds = interval_words(control.interval, form)
+    if control.outcome == "tie" and max(map(control.metric.cost, control.interval)) < 0:
+        bounds += f"; a placebo could lead by {control.margin:.3g}"
+    return f"{control.outcome} ({bounds})"
 
 
 def control_rows(evaluation: Evaluation, found: Verdict, metrics: list[Metric]) -> list[list[str]]:
