@@ -7,6 +7,7 @@ import pytest
 
 from mlx_report import find_runs
 from mlx_report.cli import main
+from mlx_report.train.fit.growth import Growth
 from tests.support.processes import after_step, lora, start_lora, wait_for
 from tests.support.tiny import chat, make_model, same_weights, write_rows
 
@@ -57,6 +58,17 @@ def test_past_the_limit_it_extrapolates_and_finds_flags_that_fit(share, flag, fi
     remedy = found["remedy"]
     assert flag in remedy["flags"] and remedy["lines"] == [17] * (flag == "--max-seq-length")
     assert peak_of_a_run(*remedy["flags"]) <= share * whole
+
+
+@pytest.mark.parametrize("stray", range(3))
+def test_one_stray_peak_is_not_taken_for_a_steep_curve(stray):
+    def cost(width):
+        return 700 + 63 * width + 0.1 * width**2
+
+    points = [(width, cost(width)) for width in (9, 17, 33, 47)]
+    assert Growth(700, points).at(513) == pytest.approx(cost(513))
+    points[stray] = (points[stray][0], 0.98 * points[stray][1])
+    assert 0.6 * cost(513) < Growth(700, points).at(513) < 1.01 * cost(513)
 
 
 def test_a_model_that_is_too_large_is_not_loaded(fit):
