@@ -75,7 +75,7 @@ def test_answers_are_stock_mlx_lms_and_reach_every_view(cli):
     (run,) = find_runs()
     shown = " ".join(cli("show").split())
     assert f"Score by label {right / 8:g}, on 8" in shown and "rests on loss alone" not in shown
-    assert "Answers, worst first" in (run.path / "report.html").read_text()
+    assert f"{8 - right:g} of 8 answers fell short" in (run.path / "report.html").read_text()
     assert readback.tensorboard(run.path)["eval/score"] == [(run.best.step, right / 8)]
 
 

@@ -58,7 +58,7 @@ def test_numbers_media_and_outcome(companion):
         assert_all_have_the_numbers(exactly_once=True)
         crashed = {"wandb": 1, "swanlab": "CRASHED", "mlflow": "FAILED", "trackio": "crashed"}
         assert readback.last_outcomes(".") == crashed
-        assert ">crashed<" in (run.path / "report.html").read_text()
+        assert 'class="status crashed' in (run.path / "report.html").read_text()
 
     assert "mlx-report:" not in python(TRAINING, companion).stderr
     assert_all_have_the_numbers(exactly_once=companion)

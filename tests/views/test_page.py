@@ -88,7 +88,7 @@ def test_the_table_is_the_legend_of_a_hundred_runs(open_page):
     def runs():
         return sorted(name.split()[0] for name in drawn(page).traces if name != "best")
 
-    assert runs() == [f"…{number}…" for number in range(8)]
+    assert runs() == [f"…{number}…" for number in range(0, 80, 10)]  # of the leading setting
     page.click("#choose-all")
     assert len(set(drawn(page).colours)) == 100
     page.click("#choose-none")
