@@ -146,12 +146,21 @@ def test_weights_beside_the_state_are_of_its_last_step(cli):
     assert imported_state(cli, evaluations)["nearest_save"] == {"step": 200, "path": "."}
 
 
-def test_an_error_stays_with_its_own_command(cli):
-    start = "Loading pretrained model\n"
-    Path("a.log").write_text(f"{LOG}{start}ValueError: no\n{start}Test loss 1.400, Test ppl 4.055.")
+@pytest.mark.parametrize(
+    ("between", "expected"),
+    [
+        ("", [("finished", 1.4)]),
+        ("ValueError: no\n", [("finished",), ("finished", 1.4)]),
+        ("[METAL] Insufficient Memory\n", [("finished",), ("crashed",), ("finished", 1.4)]),
+    ],
+)
+def test_a_test_is_not_given_to_a_training_across_a_failure(between, expected, cli, caplog):
+    start, training = "Loading pretrained model\n", LOG[: LOG.index("Test loss")]
+    Path("a.log").write_text(f"{training}{start}{between}{start}Test loss 1.400, Test ppl 4.055.")
     cli("import", "a.log")
     found = [(run.status, *points(run, "test_loss").values()) for run in find_runs()]
-    assert found == [("finished", 1.2), ("finished", 1.4)]
+    assert found == expected
+    assert ("ValueError: no" in caplog.text) == ("ValueError" in between)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ def runs_in_log(text: str, source: str) -> Iterator[ImportedRun]:
         tell(f"{source}: could not read all of {counted(len(log.unreadable), 'report line')}")
         for number, line in log.unreadable[:_SHOWN_LINES]:
             tell(f"  line {number}: {line[:160]}")
+    for error in log.failures[:_SHOWN_LINES]:
+        tell(f"{source}: left out a command that ended before its first report, with {error}")
     for index, run in enumerate(log.runs, 1):
         overwritten = {path for later in log.runs[index:] for path in later.saved}
         # Of two files of one step, the numbered one is the less likely to be overwritten.

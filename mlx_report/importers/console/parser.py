@@ -59,10 +59,14 @@ _BAR_TOTAL = re.compile(r"\| \d+/(\d{1,9}) \[")
 
 @dataclass
 class ParsedLog:
-    """The runs of a log, and the lines that looked like reports and were not."""
+    """The runs of a log, and the lines that looked like reports and were not.
+
+    `failures` are the errors of commands that began, and ended before any report.
+    """
 
     runs: list[LoggedRun] = field(default_factory=list)
     unreadable: list[tuple[int, str]] = field(default_factory=list)  # line number, text
+    failures: list[str] = field(default_factory=list)
 
 
 def parse_log(text: str) -> ParsedLog:
@@ -91,6 +95,8 @@ class _Parser:
     def __init__(self) -> None:
         self._log = ParsedLog()
         self._run = LoggedRun()
+        self._untested: LoggedRun | None = None  # the last command, if it trained and no more
+        self._has_begun = False
         self._block: _Block | None = None
         self._bar_total = 0
         self._epoch = self._epoch_start = 0
@@ -147,8 +153,8 @@ class _Parser:
             if self._run.test:
                 self._next_run()
             # A test that follows a training, even by a command of its own, is of those weights.
-            follows = self._log.runs and not (self._run.reports or self._log.runs[-1].test)
-            tested = self._log.runs[-1] if follows else self._run
+            tested = self._run if self._run.reports else self._untested or self._run
+            self._untested = None
             tested.test = {"test_loss": float(match[1]), "test_perplexity": float(match[2])}
             return True
         return False
@@ -172,6 +178,7 @@ class _Parser:
             self._close_block()
             if self._run.has_reports or self._run.ending:
                 self._next_run()
+            self._has_begun = True
         if match := _BAR_TOTAL.search(line):
             self._bar_total = int(match[1])
         for pattern, name in _SETTING_PATTERNS.items():
@@ -217,6 +224,10 @@ class _Parser:
         return True
 
     def _next_run(self) -> None:
-        if self._run.has_reports or self._run.ran_out_of_memory:
-            self._log.runs.append(self._run)
-        self._run = LoggedRun()
+        run, self._run = self._run, LoggedRun()
+        if run.has_reports or run.ran_out_of_memory:
+            self._log.runs.append(run)
+        elif self._has_begun and run.ending and run.ending[1]:
+            self._log.failures.append(run.ending[1])
+        self._untested = run if run.reports and not run.test else None
+        self._has_begun = False
