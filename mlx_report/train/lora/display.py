@@ -11,10 +11,10 @@ from ...loop.progress import ProgressMeter
 LONGEST_SILENCE = 55.0  # seconds, where the output is not a terminal
 
 _FIELDS = {  # a report's key: its label and format
-    "train_loss": ("loss", ".3f"),
-    "val_loss": ("val", ".3f"),
-    "val_answer_loss": ("answer", ".3f"),
-    "best_val_loss": ("best", ".3f"),
+    "train_loss": ("loss", "#.4g"),
+    "val_loss": ("val", "#.4g"),
+    "val_answer_loss": ("answer", "#.4g"),
+    "best_val_loss": ("best", "#.4g"),
     "epoch": ("epoch", ".2f"),
     "learning_rate": ("lr", ".1e"),
     "tokens_per_second": ("tok/s", None),
@@ -23,7 +23,7 @@ _FIELDS = {  # a report's key: its label and format
 
 
 _OF_A_VALIDATION: dict[str, Callable[[float], str]] = {
-    "val_answer_loss": lambda loss: f"answer loss {loss:.3f}",
+    "val_answer_loss": lambda loss: f"answer loss {number(loss)}",
     "val_answer_accuracy": lambda share: f"{percent(share)} right",
     "val_score": lambda score: f"score {significant(score, 3)}",
 }
@@ -92,9 +92,9 @@ class Display(ProgressMeter):
     ) -> None:
         loss = report["val_loss"]
         self.take(report if best is None else report | {"best_val_loss": best})
-        train = "" if self["loss"].empty else f"train loss {self['loss'].compute():.3f}, "
+        train = "" if self["loss"].empty else f"train loss {number(self['loss'].compute())}, "
         others = [words(report[key]) for key, words in _OF_A_VALIDATION.items() if key in report]
-        figures = [f"validation loss {loss:.3f}", f"perplexity {number(report['val_perplexity'])}"]
+        figures = [f"validation loss {number(loss)}", f"perplexity {number(report['val_perplexity'])}"]
         self.print(f"Step {step}: {train}{', '.join([*figures, *others, *['best'] * is_best])}")
         self.show_samples(report)
         if self._screen.is_live:  # A log has the line above; a bar would lag without this.
