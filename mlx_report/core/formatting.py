@@ -96,3 +96,8 @@ def printable(text: object) -> str:
 def encodable(text: str) -> str:
     """Text that UTF-8 can hold. File names and cut-off generations can carry lone surrogates."""
     return text.encode("utf-8", "backslashreplace").decode()
+
+
+def shortened(text: str, most: int = 160) -> str:
+    """On one line."""
+    return without_middle(" ".join(text.split()), most)

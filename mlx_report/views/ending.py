@@ -10,7 +10,7 @@ from ..store.layout import PAGE
 from ..store.run import Run
 from ..store.search import runs_in
 from ..store.weights import best_of
-from . import verdicts
+from . import run_verdicts
 from .show import headline, next_action
 from .terminal import console, print_action, print_note, print_statement, print_unbroken, short_path
 from .wording import best_words, test_words, trying
@@ -21,7 +21,7 @@ def show_ending(run: Run) -> None:
     out = console()
     is_alone = [each.path.resolve() for each in runs_in(run.adapter_folder)] == [run.path.resolve()]
     folder = short_path(run.adapter_folder if is_alone else run.path)
-    statements = verdicts.of_run(run, folder=folder)
+    statements = run_verdicts.of_run(run, folder=folder)
     out.print()
     out.print(headline(run))
     for said in statements:  # `eval` has given the details of its own.

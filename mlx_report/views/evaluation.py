@@ -7,13 +7,14 @@ from typing import Any
 from rich.console import Console
 
 from ..core.advice import Action
-from ..core.formatting import counted, number
+from ..core.formatting import counted, number, shortened
 from ..core.metrics import ANSWER_LOSS, BITS_PER_BYTE, DRIFT, NLL, PREFERRED, SCORE, TOKEN_ACCURACY
 from ..evaluation.evaluate import Result
 from ..evaluation.held_out import is_validation_of
 from ..evaluation.leader import ranking_of
 from ..judge.fields import fields_of
 from ..judge.labels import Confusion
+from ..judge.mistakes import worst_first, wrong_answers
 from ..judge.verdict import Evaluation, Verdict
 from ..store.results import Task
 from . import verdicts
@@ -87,17 +88,17 @@ def _outcome(result: Result, leaders: Verdict | None) -> str:
 
 
 def print_wrong_answers(out: Console, task: Task) -> None:
-    wrong = verdicts.wrong_answers(task)
+    wrong = wrong_answers(task)
     if not wrong:
         return
     rows = (
         [
             each.line,
             *(
-                verdicts.shortened(words, _LONGEST_CELL)
+                shortened(words, _LONGEST_CELL)
                 for words in (each.prompt, each.expected, each.tuned.text)
             ),
-            verdicts.shortened(each.tuned.why, _LONGEST_CELL) or number(each.tuned.score),
+            shortened(each.tuned.why, _LONGEST_CELL) or number(each.tuned.score),
         ]
         for each in wrong[:_WRONG_ANSWERS]
     )
@@ -155,5 +156,5 @@ def answers_as_json(task: Task | None) -> list[dict[str, Any]]:
         {"line": each.line, "prompt": each.prompt, "expected": each.expected}
         | {"answer": each.tuned.text, "stopped": each.tuned.stopped, "score": each.tuned.score}
         | {"extracted": each.tuned.extracted, "why": each.tuned.why}
-        for each in (verdicts.worst_first(task) if task else ())
+        for each in (worst_first(task) if task else ())
     ]

@@ -6,7 +6,7 @@ from ..judge.names import labels
 from ..loop.loss_picture import loss_picture
 from ..media.base import data_url
 from ..store.run import Run
-from . import contests, verdicts
+from . import contests, run_verdicts
 from .show import default_metrics
 from .templating import html_templates
 
@@ -21,7 +21,7 @@ def run_as_html(run: Run) -> str:
         .render(
             run=run,
             picture=picture and data_url(picture, "image/png"),
-            statements=verdicts.of_run(run),
+            statements=run_verdicts.of_run(run),
             findings=findings(run),
         )
     )

@@ -5,7 +5,8 @@ from ..findings.advice import resuming
 from ..findings.rules import findings
 from ..judge.stored import verdict
 from ..store.run import Run
-from . import verdicts
+from .run_verdicts import which_weights
+from .verdicts import words_for
 from .wording import best_words, figures
 
 
@@ -16,7 +17,7 @@ def of_the_end(run: Run) -> tuple[str, str]:
         lines.append(run.reason.partition(":")[0] if run.status == "failed" else run.reason)
     if (found := verdict(run)) is not None:
         label = "Verdict:" if found.outcome else "No verdict yet:"
-        lines.append(f"{label} {verdicts.words_for(found)}{verdicts.which_weights(run, found)}.")
+        lines.append(f"{label} {words_for(found)}{which_weights(run, found)}.")
     if run.best is not None:
         lines.append(f"Best: {best_words(run.best)}")
     if alarms := dict.fromkeys(finding.kind for finding in findings(run) if finding.alarm):

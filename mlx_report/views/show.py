@@ -18,7 +18,7 @@ from ..judge.objectives import check_keys
 from ..store.best import Best
 from ..store.run import Run
 from ..store.weights import best_of
-from . import verdicts
+from . import run_verdicts
 from .chart import chart
 from .groups import result_keys
 from .terminal import (
@@ -70,7 +70,7 @@ def show_run(run: Run, metrics: Sequence[str] = ()) -> None:
     if run.world_size > 1:
         _print_ranks(out, run)
     _print_findings(out, run)
-    statements = verdicts.of_run(run)
+    statements = run_verdicts.of_run(run)
     for statement in statements:
         print_statement(out, statement)
     if test := test_words(run):

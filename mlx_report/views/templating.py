@@ -5,7 +5,7 @@ import time
 
 import jinja2
 
-from ..core.formatting import human_readable_time, number, percent
+from ..core.formatting import human_readable_time, number, percent, shortened
 from . import verdicts, wording
 
 
@@ -20,7 +20,7 @@ def html_templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    templates.globals.update(wording=wording, verdicts=verdicts)
+    templates.globals.update(wording=wording, verdicts=verdicts, shortened=shortened)
     templates.filters.update(
         number=number,
         percent=percent,

@@ -94,7 +94,10 @@ class Display(ProgressMeter):
         self.take(report if best is None else report | {"best_val_loss": best})
         train = "" if self["loss"].empty else f"train loss {number(self['loss'].compute())}, "
         others = [words(report[key]) for key, words in _OF_A_VALIDATION.items() if key in report]
-        figures = [f"validation loss {number(loss)}", f"perplexity {number(report['val_perplexity'])}"]
+        figures = [
+            f"validation loss {number(loss)}",
+            f"perplexity {number(report['val_perplexity'])}",
+        ]
         self.print(f"Step {step}: {train}{', '.join([*figures, *others, *['best'] * is_best])}")
         self.show_samples(report)
         if self._screen.is_live:  # A log has the line above; a bar would lag without this.

@@ -26,7 +26,7 @@ from ...store.layout import PAGE
 from ...store.locks import locked
 from ...store.run import Run
 from ...store.weights import best_of
-from .. import contests, verdicts, wording
+from .. import contests, run_verdicts, wording
 from ..columns import columns
 from ..groups import result_keys
 from ..templating import html_templates
@@ -150,7 +150,7 @@ def _statements(comparison: Comparison, share: bool) -> list[Statement]:
     run = comparison.winner
     if run is None or comparison.contest.unlike:
         return []
-    return verdicts.of_run(run, folder=str(run.path.resolve()), with_private=not share)
+    return run_verdicts.of_run(run, folder=str(run.path.resolve()), with_private=not share)
 
 
 def _headline(statements: list[Statement]) -> Statement | None:

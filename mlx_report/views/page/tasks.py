@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from ...judge.fields import Field, fields_of
 from ...judge.labels import Confusion
+from ...judge.mistakes import wrong_answers
 from ...judge.stored import evaluation, validated
 from ...judge.verdict import Verdict
 from ...store.results import Question, Task
 from ...store.run import Run
-from ..verdicts import wrong_answers
 
 _WRONG_OF_THE_FIRST, _WRONG_IN_ALL, _FEWEST_WRONG = 30, 120, 3
 
