@@ -13,7 +13,7 @@ from ..core.messages import UsageError, tell
 from ..core.metrics import NLL
 from ..core.recipe import REWARD_SCORER, Recipe
 from ..core.settings import Role
-from ..data.splits import trained_rows
+from ..data.trained import trained_rows
 from ..judge.verdict import Evaluation
 from ..store.results import Basis, Drift
 from ..store.weights import Weights

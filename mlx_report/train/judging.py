@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ..core.messages import UsageError, describe, tell
 from ..core.metrics import VAL_ANSWER_LOSS, VAL_NLL, Metric
 from ..data.leaks import RowHashes
-from ..data.splits import trained_rows
+from ..data.trained import trained_rows
 from ..evaluation.exam import Exam, Rivals
 from ..evaluation.measure import Subject
 from ..judge.measurement import Measurement

@@ -19,7 +19,7 @@ from ..core.ranks import get_rank
 from ..core.recipe import Recipe
 from ..core.settings import Role, flag_of
 from ..core.status import Status
-from ..data.splits import data_fingerprint
+from ..data.trained import data_fingerprint
 from ..delivery import notices
 from ..delivery.live_page import LivePage, PageWriter
 from ..protection.protection import Policy, Protection
