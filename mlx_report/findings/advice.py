@@ -81,11 +81,16 @@ def stop_sooner(run: Run) -> str:
     return f"Next time {means[origin(run)]}, or more data."
 
 
+def resume_action(run: object, *flags: str) -> Action:
+    """`run` is its path, or another name that the command takes."""
+    return Action.of("To go on", "mlx_report", "resume", run, *flags)
+
+
 def resuming(run: Run, name: str | None = None) -> Action | None:
     """For a launcher's run that was cut short and has a checkpoint. `name` replaces its path."""
     is_cut_short = run.status in ("crashed", "failed", "interrupted")
     if is_cut_short and origin(run) == "launcher" and _has_checkpoint(run):
-        return Action.of("To go on", "mlx_report", "resume", name or run.path)
+        return resume_action(name or run.path)
     return None
 
 
@@ -97,7 +102,7 @@ def going_on(run: Run, *flags: str) -> Advice:
     """How to continue from what the run has left."""
     if _has_checkpoint(run):
         if origin(run) == "launcher":
-            return Advice.of(Action.of("To go on", "mlx_report", "resume", run.path, *flags))
+            return Advice.of(resume_action(run.path, *flags))
         return Advice("Protector(resume=True) goes on.")
     return Advice.of(from_the_last_save(run))
 

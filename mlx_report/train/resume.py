@@ -7,7 +7,7 @@ from ..core.messages import UsageError, tell
 from ..core.ranks import get_world_size
 from ..core.recipe import Recipe
 from ..core.settings import Role
-from ..findings.advice import from_the_last_save, resuming
+from ..findings.advice import from_the_last_save, resume_action, resuming
 from ..protection.resuming import ResumePoint, changed_settings, latest_point
 from ..store.base import Base, what_differs
 from ..store.checkpoints import checkpoints_of
@@ -115,7 +115,7 @@ def _advice(weights: Path) -> str:
 
 def _resumable(runs: list[Run], but: Run | None = None) -> str:
     others = [r for r in runs if not (but and r.path == but.path) and checkpoints_of(r.path)]
-    commands = [shlex.join(["mlx_report", "resume", str(run.path)]) for run in others[:_MOST_NAMED]]
+    commands = [resume_action(run.path).command for run in others[:_MOST_NAMED]]
     more = f"; and {len(others) - _MOST_NAMED} more" if others[_MOST_NAMED:] else ""
     lead = "To continue another run here" if but else "To go on from a run's own checkpoint"
     return f"{lead}: {'; '.join(commands)}{more}" if others else ""
