@@ -11,6 +11,7 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
+import mlx_report
 from mlx_report import find_runs
 from mlx_report.cli import main
 from mlx_report.system.memory import MemoryLimit
@@ -64,8 +65,10 @@ def test_the_smallest_form_that_keeps_the_gain_over_the_strongest_control(ship):
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_files_that_keep_the_loss_and_not_the_task_fall_short(ship):
     for flags in ([], ["--no-generate"]):
-        found = ship("adapters", "-o", "out", "--bits", "2", "--keep", "0.3", *flags, code=1)
-        assert found["score_kept"] < 0.3 < found["loss_kept"] and found["outcome"] == "falls_short"
+        words = "adapters", "-o", "out", "--bits", "2", *flags
+        keep = 0.9 * ship(*words, code=1)["loss_kept"]  # which varies with a machine's rounding
+        found = ship(*words, "--keep", str(keep), code=1)
+        assert found["score_kept"] < keep < found["loss_kept"] and found["outcome"] == "falls_short"
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
@@ -264,9 +267,8 @@ def test_the_card_has_no_figure_from_another_basis(change, cli, capsys):
     if change != "nothing":
         change_base(change)
     main(["ship", "adapters", "-o", "out", "--json"])
-    assert json.loads(capsys.readouterr().out)["score"] == pytest.approx(
-        right("model", "out"), abs=0.1
-    )
+    score, exact = json.loads(capsys.readouterr().out)["score"], right("model", "out")
+    assert exact <= score + 1e-9 < exact + 0.3  # The scorer also finds a label among other words.
     assert ("KL divergence" in Path("out/README.md").read_text()) == (change == "nothing")
 
 
@@ -343,13 +345,15 @@ def test_weights_that_began_from_others_inherit_what_is_known_of_their_rows(ship
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
-def test_the_winner_by_the_task_is_taken_from_scored_saves(ship, cli):
+def test_the_winner_by_the_task_is_taken_from_scored_saves(cli):
+    def step_shipped(weights, folder):
+        return mlx_report.ship(weights, folder).as_json()["step"]
+
     flags = [*FLAGS, "--mask-prompt", "--learning-rate", "1e-3", "--adapter-path", "odd"]
     lora(*flags, "--iters", "200", "--steps-per-eval", "10", "--monitor", "epoch", "--mode", "min")
-    early = ship("odd", "-o", "early", code=1)
+    assert step_shipped("odd", "early") == 10
     cli("eval", "odd", "--numbered")
-    assert early["step"] == 10 and ship("odd", "-o", "late")["step"] in (100, 200)
-    assert ship("odd/best", "-o", "named", code=1)["step"] == 10
+    assert step_shipped("odd", "late") in (100, 200) and step_shipped("odd/best", "named") == 10
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")

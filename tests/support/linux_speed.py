@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import ctypes.util
 import os
+import platform
 import subprocess
 import sys
 import tempfile
@@ -31,6 +32,8 @@ def _use_openblas():
     """MLX comes with the reference BLAS, which doubles the time of a step."""
     if library := ctypes.util.find_library("openblas"):
         os.environ.update(LD_PRELOAD=library, OPENBLAS_NUM_THREADS="1")
+        if platform.machine() == "x86_64":  # Each CPU's own kernels round in their own way.
+            os.environ.setdefault("OPENBLAS_CORETYPE", "Haswell")
         ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
 
 

@@ -55,7 +55,7 @@ def outcomes(verdict):
 def test_pairs_go_from_check_to_ship(mode, tiny):
     held_out, model = write_pairs(lambda right, wrong, _: (right, wrong)), tiny / "model"
     assert check(model=model, data="data").problems == []
-    lm_lora(model, mode, "--iters 80 --steps-per-eval 80 --learning-rate 3e-3 --beta 0.5")
+    lm_lora(model, mode, "--iters 160 --steps-per-eval 160 --learning-rate 1e-3 --beta 0.5")
     (run,) = find_runs()
     assert (run.best.key, run.verdict.outcome) == ("val_preferred", "better")
     per_token = []
