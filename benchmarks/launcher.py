@@ -11,9 +11,8 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-from tests.support.processes import run
-
 from .measuring import in_rounds, ratios, spread
+from .smol import float32_smol
 
 ARGUMENTS = ["--model", "model", "--train", "--data", "data", "--iters", "21", "--batch-size", "1"]
 
@@ -42,9 +41,7 @@ def measure(name):
 
 
 def main():
-    # float32, because MLX's CPU back end has no fast path for the model's own bfloat16.
-    model = ["--hf-path", "HuggingFaceTB/SmolLM2-135M-Instruct", "--dtype", "float32"]
-    run(sys.executable, "-m", "mlx_lm", "convert", *model, "--mlx-path", "model")
+    float32_smol("model")
     Path("data").mkdir()
     rows = (json.dumps({"text": f"{n} and {n} make {2 * n}."}) for n in range(50))
     Path("data/train.jsonl").write_text("\n".join(rows))
