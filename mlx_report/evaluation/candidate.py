@@ -62,7 +62,7 @@ class Candidate:
         )
 
     def tallies(self, rows: Sequence[Encoded], batching: Batching, job: str) -> list[Tallies]:
-        scoring = Scoring(self.model.network, rows, batching.max_length)
+        scoring = Scoring(self.model.network, rows, batching.max_length, batching.at_once)
 
         def score(batch: list[Any]) -> list[Any]:
             tallies = scoring.batch(batch).tallies

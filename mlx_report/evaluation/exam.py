@@ -173,12 +173,10 @@ class Exam:
         return self._finite(subject, self._swapped, "loss after other prompts")
 
     def batching_for(self, longer: list[Example]) -> Batching:
-        """With no more tokens in a batch than its own examples have, since those fit."""
         own, others = (
             max((len(e.tokens) for e in each), default=1) for each in (self.examples, longer)
         )
-        size = self.batching.size
-        return self.batching._replace(size=max(min(size * own // others, size), 1))
+        return self.batching.for_rows(others, own)
 
     def _finite(self, subject: Subject, examples: list[Example], job: str) -> list[ExampleLoss]:
         losses = losses_of(subject, examples, self.batching_for(examples), job)
@@ -188,9 +186,9 @@ class Exam:
         return self._replies(subject, self.questions, job)
 
     def _replies(self, subject: Subject, questions: list[Example], job: str) -> list[Reply]:
-        options = self.method.template_options
+        options, batching = self.method.template_options, self.batching_for(self.examples)
         return replies_of(
-            subject, questions, self.template, self.max_tokens, self.batching, options, job
+            subject, questions, self.template, self.max_tokens, batching, options, job
         )
 
     def rivals(self, base: Subject, own: list[Reply]) -> list[Rivals | None]:

@@ -8,22 +8,44 @@ from msgspec.structs import replace
 from ..data.examples import Example
 from ..data.template import Template
 from ..store.results import ExampleLoss
+from ..trainers.mlx_lm.prefixes import MOST_AT_ONCE
 from ..trainers.mlx_lm.scoring import Encoded, Tallies
 from .replies import Reply, read_reply
 
 _MOST_PROMPTS = 32
+_NARROWEST = 32  # tokens, to which mlx-lm pads a batch
+_LEAST_CACHE = 256  # tokens, which mlx-lm sets aside for even the shortest prompt
+_CACHED_FOR_ONE_TRAINED = 8  # A token in a cache takes far less memory than one in a step.
 _PROMPT_END = 12  # tokens, enough for a marker
 
 
 class Batching(NamedTuple):
-    """As the training had it, so that whoever could train a model can measure it."""
+    """As the training had it, so that whoever could train a model can measure it.
+
+    Attributes:
+        widest: The tokens in a batch of the longest rows, if they are known.
+    """
 
     size: int
     max_length: int
+    widest: int | None = None
+
+    def for_rows(self, longest: int, own_longest: int) -> "Batching":
+        """No more tokens in a batch than in one of the data's own rows, since those fit."""
+        widest = self.size * max(own_longest, _NARROWEST)
+        return self._replace(size=max(min(widest // longest, self.size), 1), widest=widest)
+
+    @property
+    def at_once(self) -> int:
+        """How many tokens of a long prompt go through the model in one pass."""
+        return min(self.widest or MOST_AT_ONCE, MOST_AT_ONCE)
 
     def prompts_at_once(self, tokens: int) -> int:
-        """Of that length, with their answers: no more tokens than a training batch may have."""
-        return max(min(self.size * self.max_length // tokens, _MOST_PROMPTS), 1)
+        """Of that length, with their answers."""
+        most = min(self.size * self.max_length // tokens, _MOST_PROMPTS)
+        if self.widest:
+            most = min(most, _CACHED_FOR_ONE_TRAINED * self.widest // max(tokens, _LEAST_CACHE))
+        return max(most, 1)
 
 
 class Subject(Protocol):

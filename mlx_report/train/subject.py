@@ -20,7 +20,8 @@ class ModelInTraining:
         self._network, self._after_batch = network, after_batch
 
     def tallies(self, rows: Sequence[Encoded], batching: Batching, job: str) -> list[Tallies]:
-        scoring, tallies = Scoring(self._network.model, rows, batching.max_length), list[Tallies]()
+        scoring = Scoring(self._network.model, rows, batching.max_length, batching.at_once)
+        tallies: list[Tallies] = []
         with self._network.evaluating():
             for batch in _batches(rows, batching.size):
                 tallies += scoring.batch(batch).tallies

@@ -11,6 +11,7 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
+from mlx_lm.models import llama
 
 from mlx_report import find_runs
 from mlx_report.cli import main
@@ -364,3 +365,18 @@ def test_no_batch_of_prompts_has_more_tokens_than_one_of_training(cli, monkeypat
     edit_json("sweep/stock/adapter_config.json", batch_size=2, max_seq_length=64)
     cli("eval", "sweep/stock", "--max-tokens", "20")
     assert 64 < max(sizes) <= 128
+
+
+def test_short_rows_are_scored_in_as_little_memory_as_they_were_trained_in(cli, monkeypatch):
+    stock, shapes = llama.Model.__call__, []
+
+    def counted(self, tokens, *more, **options):
+        shapes.append(tokens.shape)
+        return stock(self, tokens, *more, **options)
+
+    monkeypatch.setattr(llama.Model, "__call__", counted)
+    edit_json("sweep/stock/adapter_config.json", batch_size=2)
+    cli("eval", "sweep/stock", "--no-generate")
+    assert max(rows * width for rows, width in shapes) == 2 * 32  # of a prompt of over 250
+    cli("eval", "sweep/stock", "--generate")
+    assert max(rows for rows, _ in shapes) == 2

@@ -74,10 +74,10 @@ def alone(network, tokens, first):
 
 
 @pytest.mark.parametrize("is_masked", [True, False])
-@pytest.mark.parametrize("shared", [0, 30, 270])
-def test_losses(network, shared, is_masked):
+@pytest.mark.parametrize(("shared", "at_once"), [(0, 256), (30, 7), (270, 256)])
+def test_losses(network, shared, at_once, is_masked):
     rows = rows_of(shared, is_masked)
-    scoring = Scoring(network, rows, 512)
+    scoring = Scoring(network, rows, 512, at_once)
     found = [*scoring.batch(rows[:4]).tallies, *scoring.batch(rows[4:]).tallies]
     plain = [[alone(network, r.tokens, at) for at in (r.masked or 1, r.answer_start)] for r in rows]
     np.testing.assert_allclose(found, plain, rtol=2e-4)

@@ -10,11 +10,9 @@ import numpy as np
 
 from ...core.sequences import shared_length
 from ..patching import import_trainer
-from .prefixes import LEAST_TOKENS, Cache, for_rows, new_cache, settle, take_in
+from .prefixes import LEAST_TOKENS, MOST_AT_ONCE, Cache, for_rows, new_cache, settle, take_in
 
 trainer = import_trainer("mlx_lm.tuner.trainer", "mlx-lm")
-
-_SCORED_AT_ONCE = 256  # tokens of a shared start
 
 
 class Encoded(NamedTuple):
@@ -66,13 +64,21 @@ class Scoring:
 
     Args:
         limit: The length limit, past which mlx-lm adds no padding.
+        at_once: How many tokens before the answer go through the network in one pass.
         plainly: In one pass over mlx-lm's own batch, which gives its very roundings.
     """
 
     def __init__(
-        self, network: Any, rows: Sequence[Encoded], limit: int, *, plainly: bool = False
+        self,
+        network: Any,
+        rows: Sequence[Encoded],
+        limit: int,
+        at_once: int = MOST_AT_ONCE,
+        *,
+        plainly: bool = False,
     ) -> None:
         self._network, self._rows, self._limit, self._plainly = network, rows, limit, plainly
+        self._at_once = at_once
 
     @functools.cached_property
     def _start(self) -> _Start | None:
@@ -84,11 +90,11 @@ class Scoring:
         length = length - 1 if length > LEAST_TOKENS else 0  # Its last target is shared too.
         tokens, scores = mx.array([rows[0].tokens[: length + 1]]), np.zeros((2, 1, length))
         if min(row.first_scored for row in rows) > length:
-            take_in(self._network, tokens[:, :-1], cache)
+            take_in(self._network, tokens[:, :-1], cache, self._at_once)
             return _Start(cache, length, scores)
-        for at in range(0, length, _SCORED_AT_ONCE):
-            part = tokens[:, at : at + _SCORED_AT_ONCE + 1]
-            scores[..., at : at + _SCORED_AT_ONCE] = _scores(self._network, part, cache=cache)
+        for at in range(0, length, self._at_once):
+            part = tokens[:, at : at + self._at_once + 1]
+            scores[..., at : at + self._at_once] = _scores(self._network, part, cache=cache)
             settle(cache)
         return _Start(cache, length, scores)
 
@@ -100,7 +106,7 @@ class Scoring:
             scores[..., 1:] = _scores(self._network, tokens)
         else:
             cache, skipped = for_rows(start.cache, len(rows)), max(skipped, start.length)
-            take_in(self._network, tokens[:, start.length : skipped], cache)
+            take_in(self._network, tokens[:, start.length : skipped], cache, self._at_once)
             scores[..., 1 : start.length + 1] = start.scores
             if skipped + 1 < tokens.shape[1]:
                 scores[..., skipped + 1 :] = _scores(
