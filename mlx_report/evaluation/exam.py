@@ -172,11 +172,12 @@ class Exam:
     def blind_losses(self, subject: Subject) -> list[ExampleLoss]:
         return self._finite(subject, self._swapped, "loss after other prompts")
 
+    @functools.cached_property
+    def _own_batching(self) -> Batching:
+        return self.batching.with_rows_up_to(_most_tokens(self.examples))
+
     def batching_for(self, longer: list[Example]) -> Batching:
-        own, others = (
-            max((len(e.tokens) for e in each), default=1) for each in (self.examples, longer)
-        )
-        return self.batching.for_rows(others, own)
+        return self._own_batching.for_longer_rows(_most_tokens(longer))
 
     def _finite(self, subject: Subject, examples: list[Example], job: str) -> list[ExampleLoss]:
         losses = losses_of(subject, examples, self.batching_for(examples), job)
@@ -186,9 +187,9 @@ class Exam:
         return self._replies(subject, self.questions, job)
 
     def _replies(self, subject: Subject, questions: list[Example], job: str) -> list[Reply]:
-        options, batching = self.method.template_options, self.batching_for(self.examples)
+        options = self.method.template_options
         return replies_of(
-            subject, questions, self.template, self.max_tokens, batching, options, job
+            subject, questions, self.template, self.max_tokens, self._own_batching, options, job
         )
 
     def rivals(self, base: Subject, own: list[Reply]) -> list[Rivals | None]:
@@ -281,6 +282,10 @@ class Exam:
         return Evaluation(
             None, storable(losses), self.task(self.replies(subject), baseline.answers, basis)
         )
+
+
+def _most_tokens(examples: list[Example]) -> int:
+    return max((len(each.tokens) for each in examples), default=1)
 
 
 def _shortest_first(examples: Sequence[Example | None]) -> list[Example]:

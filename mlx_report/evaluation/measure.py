@@ -30,10 +30,13 @@ class Batching(NamedTuple):
     max_length: int
     widest: int | None = None
 
-    def for_rows(self, longest: int, own_longest: int) -> "Batching":
-        """No more tokens in a batch than in one of the data's own rows, since those fit."""
-        widest = self.size * max(own_longest, _NARROWEST)
-        return self._replace(size=max(min(widest // longest, self.size), 1), widest=widest)
+    def with_rows_up_to(self, tokens: int) -> "Batching":
+        return self._replace(widest=self.size * max(tokens, _NARROWEST))
+
+    def for_longer_rows(self, tokens: int) -> "Batching":
+        """No more tokens in a batch than in the widest, since that fits."""
+        size = self.widest // tokens if self.widest else self.size
+        return self._replace(size=max(min(size, self.size), 1))
 
     @property
     def at_once(self) -> int:

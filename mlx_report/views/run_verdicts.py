@@ -2,9 +2,7 @@
 
 from ..core.advice import Action
 from ..core.formatting import counted
-from ..core.metrics import (
-    VAL_NLL,
-)
+from ..core.metrics import VAL_NLL
 from ..judge import logged
 from ..judge.stored import evaluation, evaluations, has_prompts, measurement, verdict
 from ..judge.verdict import Evaluation, Verdict
