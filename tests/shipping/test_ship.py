@@ -261,7 +261,7 @@ def test_a_run_with_no_record_of_its_rows_is_not_verified_on_changed_files(ship)
 
 @pytest.mark.usefixtures("_in_a_learned_project")
 @pytest.mark.parametrize("change", ["chat template", "configuration", "nothing"])
-def test_the_card_has_no_figure_from_another_basis(change, cli, capsys):
+def test_the_card_has_no_figure_from_another_basis(change, cli, capsys, monkeypatch):
     Path("prompts.txt").write_text("Hello")
     cli("eval", "adapters", "--drift", "prompts.txt")
     if change != "nothing":
@@ -270,6 +270,9 @@ def test_the_card_has_no_figure_from_another_basis(change, cli, capsys):
     score, exact = json.loads(capsys.readouterr().out)["score"], right("model", "out")
     assert exact <= score + 1e-9 < exact + 0.3  # The scorer also finds a label among other words.
     assert ("KL divergence" in Path("out/README.md").read_text()) == (change == "nothing")
+    monkeypatch.setenv("XDG_CACHE_HOME", "empty")
+    afresh = json.loads(cli("eval", "out", "--model", "model", "--data", "data", "--json"))
+    assert score == afresh["results"][-1]["score"]
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
