@@ -57,15 +57,17 @@ def irreplaceable(run: Run, weights: list[Weights]) -> list[Weights]:
     lasting = [each for each in weights if each.kind in ("best", "last")]
     steps = [each.step or 0 for each in weights if each.kind != "rolled back"]
     final = max((step for step in steps if step <= (run.summary.step or 0)), default=0)
+    # A loop may count its checkpoints in epochs and its reports in batches, so go by their order.
+    newest = next((each for each in weights if each.kind == "checkpoint"), None)
     winners, needed = _winning_steps(run), list[Weights]()
     # `compare` names a winner by its numbered save. A later run may overwrite one of those,
     # so the final weights are safer in a checkpoint.
     wanted = [each for each in weights if each.kind == "numbered" and each.step in winners]
-    wanted += [each for each in weights if each.step in (final, *winners)]
+    wanted += [each for each in weights if each is newest or each.step in (final, *winners)]
     wanted += [each for each in weights if each.kind == "rolled back" and not _is_beaten(run, each)]
     for each in wanted:
         others = [*lasting, *needed]
-        if each.kind == "checkpoint" and each.step == final:
+        if each is newest:
             others = [other for other in others if other.kind != "numbered"]
         if not any(other.checksum == each.checksum for other in others):
             needed.append(each)
