@@ -10,6 +10,7 @@ from ..core.messages import UsageError, tell
 from ..store.best import rolled_back_folders
 from ..store.layout import CHECKPOINTS, HEADER
 from ..store.run import Run
+from ..store.search import runs_in
 from ..store.weights import weights_of
 from ..train.adapter_folder import in_sole_use
 from .clutter import Clutter, ClutterKind, irreplaceable
@@ -47,7 +48,30 @@ def what_can_go(runs: list[Run], doomed: list[Run], *, numbered: bool) -> list[C
         elif numbered:
             saves = weights_of(run, lambda each: each.kind == "numbered")
             items.append(Clutter.of("numbered files", run, (each.file for each in saves)))
-    return [item for item in items if item.files]
+    return [item for item in _without_shared_saves(items, set(whole)) if item.files]
+
+
+def _without_shared_saves(items: list[Clutter], doomed: set[Path]) -> Iterator[Clutter]:
+    """Runs with one seed write the same numbered files, so one's clutter can be another's need."""
+    spared: dict[Path, set[Path]] = {}
+    for item in items:
+        if item.kind != "numbered files" or not item.files:
+            yield item
+            continue
+        folder = item.run.adapter_folder.resolve()
+        if folder not in spared:
+            spared[folder] = _needed_in(folder, doomed)
+        files = [path for path in item.files if path.resolve() not in spared[folder]]
+        spared[folder] |= {path.resolve() for path in files}  # Each is listed once.
+        yield Clutter.of(item.kind, item.run, files)
+
+
+def _needed_in(folder: Path, doomed: set[Path]) -> set[Path]:
+    """By the runs of an adapter folder that stay, where it has several."""
+    runs = runs_in(folder)
+    staying = [run for run in runs if run.path.resolve() not in doomed] if runs[1:] else []
+    needed = (each for run in staying for each in irreplaceable(run, list(weights_of(run))))
+    return {each.file.resolve() for each in needed}
 
 
 def _known_files(run: Run, folder: Path) -> Iterator[Path]:

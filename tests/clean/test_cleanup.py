@@ -113,6 +113,23 @@ def test_the_final_weights_stay_once_a_later_run_has_the_folder(tiny_args, cli):
     assert same_weights("first", get_resume_checkpoint(find_runs("adapters")[0].path))
 
 
+@pytest.mark.parametrize("named", ["both", "the second", "the second, to go"])
+def test_a_save_that_two_runs_wrote_stays_if_either_needs_it(named, tiny_args, cli):
+    flags = [*tiny_args, "--monitor", "val_loss", "--mode", "max"]
+    lora(*flags, "--iters", "20")
+    shutil.copytree("adapters", "first", ignore=shutil.ignore_patterns("runs"))
+    cli("clean", "--yes")
+    lora(*flags, "--iters", "30")
+    second = max(find_runs("adapters"), key=lambda run: run.started).id
+    words = {"both": ["adapters"], "the second": [second], "the second, to go": ["--run", second]}
+    items = json.loads(cli("clean", *words[named], "--numbered", "--yes", "--json"))["items"]
+    listed = [Path(path).name for item in items for path in item["files"]]
+    assert listed.count("0000010_adapters.safetensors") == 1
+    final = mx.load("first/adapters.safetensors")
+    saved = mx.load("adapters/0000020_adapters.safetensors")
+    assert all(mx.array_equal(final[name], saved[name]) for name in final)
+
+
 def test_the_save_that_wins_at_the_task_stays(run, cli):
     Path("early.py").write_text(
         "calls = []\ndef score(answer):\n    calls.append(1)\n    return 16 < len(calls) <= 24"
