@@ -17,12 +17,14 @@ class Pending:
     def __init__(self, settle: Callable[[float, float], None]) -> None:
         self._settle = settle
         self._queue: deque[tuple[Any, Any]] = deque()
+        self.added = 0
 
     def add(self, value: Any, weight: Any = 1) -> None:
         weight = _hold(weight)
         if type(weight) in (int, float):
             _checked(weight)
         self._queue.append((_hold(value), weight))
+        self.added += 1
         if len(self._queue) > _MOST_PENDING:  # The device has long been done with the oldest.
             self._settle_oldest()
 

@@ -39,6 +39,11 @@ class NamedMeter:
         return f"{self.name}: {self._reading()}" if self.name else self._reading()
 
 
+def updates_of(meter: Meter) -> int | None:
+    """How many values a meter of means has been given since it was made. None for other kinds."""
+    return meter._pending.added if isinstance(meter, AverageMeter | RunningMeter) else None
+
+
 def formatted(value: float, fmt: str) -> str:
     """Apply a format that is spelled `.3f`, `:.3f` or `{:.3f} GB`."""
     try:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.objective import split_of, usual_mode
+from ..core.objective import usual_mode
 from .screen import Screen
 
 _CHART_SECONDS = 2.0
@@ -40,7 +40,7 @@ class NotebookScreen(Screen):
         return bool(self._outputs)
 
     def note(self, step: int, readings: Mapping[str, Any]) -> None:
-        """The first two losses are charted. A validation that stands is not a new point."""
+        """The first two losses are charted. The launcher's bar calls one of them `val`."""
         for name, value in readings.items():
             is_loss = usual_mode(name) == "min" or name == "val"
             if (
@@ -49,8 +49,7 @@ class NotebookScreen(Screen):
                 and (name in self._points or len(self._points) < 2)
             ):
                 points = self._points[name]
-                if split_of(name) is None or value != next(reversed(points.values()), None):
-                    points[step] = value
+                points[step] = value
                 if len(points) > _MOST_POINTS:
                     self._points[name] = dict(list(points.items())[::2])
 
