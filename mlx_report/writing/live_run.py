@@ -62,7 +62,7 @@ class LiveRun:
         self.relays = Relays(info.finish_timeout)
         self._sampler: Sampler | None = None
         self._last_second = -1
-        self._next_check = 0.0
+        self._next_check = self._idle_since = 0.0
         self._end = End("finished", None)
         self._late_hooks: ExitHooks | None = None
         self._this_thread = threading.local()
@@ -162,6 +162,8 @@ class LiveRun:
         for observer in self.observers:
             observer(step, values)
         self.clock.now()  # After a sleep, the pause goes into the journal before this report.
+        if self.finished and not self.has_late_reports:
+            self._note_pause(time.time() - self._idle_since)
         for key, each in examples.items():
             # A training batch has other examples each time, so nothing could be set beside them.
             if math.isfinite(values[key]) and not is_of_training(key):
@@ -194,6 +196,7 @@ class LiveRun:
                 self._append(Report(report.step, report.time, {}), {key: value})
 
     def _note_late_report(self) -> None:
+        self._idle_since = time.time()
         if self.has_late_reports:
             return
         self.has_late_reports = True
@@ -228,7 +231,10 @@ class LiveRun:
         if STATUSES.index(status) < STATUSES.index(self._end.status) or not self.finished:
             self._end = End(status, reason and encodable(self.masker.text(reason)[:_MAX_REASON]))
         again = self.finished
+        if again:
+            self._note_pause(time.time() - self._idle_since)
         self._stop_watching()
+        self._idle_since = time.time()
         self.journal.end(self._end.status, self._end.reason)
         if again:
             self.relays.restart()

@@ -3,6 +3,7 @@ import dataclasses
 import json
 import math
 import subprocess
+import time
 from pathlib import Path
 
 import mlx.core as mx
@@ -272,3 +273,16 @@ def test_misuse_is_refused_before_a_run_starts(call):
     with pytest.raises((TypeError, ValueError)):
         call()
     assert find_runs() == []
+
+
+def test_the_wait_around_a_report_after_the_finish_is_not_training(monkeypatch):
+    real, ahead = time.time, [0]
+    monkeypatch.setattr(time, "time", lambda: real() + ahead[0])
+    with Reporter(log_dir="out") as reporter:
+        reporter.log({"train_loss": 1.0}, 1)
+    for hours, step in ((1, 2), (2, 3)):
+        ahead[0] = hours * 3600
+        reporter.log({"test_acc": 0.9}, step)
+    ahead[0] = 5 * 3600
+    reporter.finish()
+    assert find_runs()[0].summary.seconds == pytest.approx(3600, abs=600)
