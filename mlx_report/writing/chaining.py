@@ -18,7 +18,7 @@ from ..core.status import Status
 from ..store.record import RunInfo
 from ..system.exit_hooks import ExitHooks
 from .live_run import LiveRun
-from .opening import ReporterSettings, open_run
+from .opening import ReporterSettings, add_settings, open_run
 
 
 class _Passing(threading.local):
@@ -64,12 +64,12 @@ class Link:
                     f"cannot resume run {resume}: this reporter is already on run {run.info.id}. "
                     "Resume before any report, `with` block or other start"
                 )
+            settings = [link.settings for link in links(self._reporter)]
             if run is None:
-                self._join(
-                    open_run([link.settings for link in links(self._reporter)], resume, step)
-                )
+                self._join(open_run(settings, resume, step))
             elif run is not self.run:
                 run.shared = True
+                add_settings(run, settings)
                 self._join(run)
 
     def started(self) -> LiveRun:
@@ -123,7 +123,8 @@ class Link:
                 link.run, link._finished = run, False
                 run.shared = run.shared or link is not self
                 project = link.settings.project or run.info.project
-                info = dataclasses.replace(run.info, project=project)
+                config = run.journal.header.config
+                info = dataclasses.replace(run.info, project=project, config=config)
                 feeds = [(*named, info) for named in link.settings.trackers.items()]
                 trackers += feeds
                 apart += [feed for feed in feeds if feed[0] in link.settings.for_companion]

@@ -169,3 +169,14 @@ def test_ours_and_mlx_lms_own_chain_either_way():
     """)  # noqa: E501
     (run,) = find_runs()
     readback.assert_trackers_match(run, "adapters")
+
+
+def test_a_reporter_that_wraps_a_started_one_adds_its_settings():
+    inner = Reporter(log_dir="a", config={"seed": 1}).start()
+    config = {"lr": 2, "api_key": "sesame-1234", "about": "uses sesame-1234"}
+    with Reporter(config=config, monitor="val_bleu", tags="x", wrapped_callback=inner) as outer:
+        for step in (1, 2):
+            outer.on_val_loss_report({"iteration": step, "val_loss": step, "val_bleu": step})
+    (run,) = find_runs()
+    assert (run.config["seed"], run.config["lr"], run.tags, run.best.step) == (1, 2, ["x"], 2)
+    assert "sesame" not in (run.path / "run.json").read_text()
