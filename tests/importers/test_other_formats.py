@@ -177,3 +177,9 @@ def test_a_bad_file_is_named_and_leaves_nothing(text, cause, capsys):
     Path("a.json").write_text(text)
     assert main(["import", "a.json"]) == 2 and cause in capsys.readouterr().err
     assert not Path("runs").exists()
+
+
+def test_a_digit_in_the_name_of_the_weights_is_no_step(cli):
+    Path("a.log").write_text(LOG.replace("o t/adapters.safetensors.", "qwen3_8b.safetensors."))
+    cli("import", "a.log")
+    assert find_runs()[0].environment["saved"]["40"] == "qwen3_8b.safetensors"

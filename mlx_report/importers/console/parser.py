@@ -198,7 +198,7 @@ class _Parser:
 
     def _note_saves(self, line: str, step: int) -> None:
         for path in _SAVED_FILE.findall(line):
-            numbered = re.search(r"(\d+)_[^/]*$", path)
+            numbered = re.search(r"(?:^|/)(\d+)_[^/]*$", path)
             self._run.saved[path] = int(numbered[1][:15]) if numbered else step
 
     def _close_block(self) -> None:
