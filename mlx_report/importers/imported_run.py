@@ -27,3 +27,4 @@ class ImportedRun:
     saved: dict[int, str] = field(default_factory=dict)
     name: str | None = None  # among several of one source
     objective: Objective | None = None  # where the source says what it went by
+    has_died: bool = False  # The source shows the error, so it has no more to come.

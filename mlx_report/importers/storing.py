@@ -41,14 +41,13 @@ def store_runs(runs: list[ImportedRun], source: str, name: str, log_dir: Path) -
     stored = []
     for number, imported in enumerate(runs, 1):
         results = _results(point[:2] for point in imported.points)
-        twin = next((run for run in earlier if _is_same(run, earlier[run], results, source)), None)
+        alike = (run for run in earlier if _could_be(run, imported, source, earlier[run], results))
+        twin = max(alike, key=lambda run: len(earlier[run]), default=None)
         if twin is None:
             own_name = f"{name}-{imported.name or number}" if runs[1:] else name
             header = new_header(encodable(own_name), None, {}, {})
             stored.append(Stored(_write(imported, source, log_dir / RUNS / header.id, header), ""))
-        elif len(known := earlier.pop(twin)) > len(results) or (
-            known == results and _says_all(twin, imported)
-        ):
+        elif (known := earlier.pop(twin)) == results and _says_all(twin, imported):
             stored.append(Stored(twin, "imported before"))
         else:
             header, note = read_header(twin.path), "extended" if known != results else "updated"
@@ -63,11 +62,21 @@ def _results(points: Iterable[tuple[int, dict[str, float]]]) -> list[str]:
     return list(map(str, [each for each in every if usual_mode(each[1])] or every))
 
 
-def _is_same(run: Run, known: list[str], results: list[str], source: str) -> bool:
+def _could_be(
+    run: Run, imported: ImportedRun, source: str, known: list[str], results: list[str]
+) -> bool:
     """A rerun with the same seed begins the same too, so only the very same file can have grown."""
-    is_its_file = run.environment.get("source") == _absolute(source) is not None
-    shared = min(len(known), len(results))
-    return known == results or (is_its_file and known[:shared] == results[:shared])
+    if known != results[: len(known)] or _has_other_settings(run, imported):
+        return False
+    has_its_path = run.environment.get("source") == _absolute(source)
+    if known == results:
+        return has_its_path or bool(results)
+    return has_its_path and Path(source).exists() and not run.environment.get("has_died")
+
+
+def _has_other_settings(run: Run, imported: ImportedRun) -> bool:
+    settings = Masker().settings(imported.config)
+    return any(run.config.get(name, value) != value for name, value in settings.items())
 
 
 def _says_all(run: Run, imported: ImportedRun) -> bool:
@@ -92,6 +101,7 @@ def _write(imported: ImportedRun, source: str, folder: Path, header: Header) -> 
     saved = {str(step): encodable(path) for step, path in sorted(imported.saved.items())}
     environment = {"imported_from": encodable(source), "has_times": has_times}
     environment |= {"trainer": imported.trainer, "saved": saved, "source": _absolute(source)}
+    environment |= {"has_died": imported.has_died}
     header = msgspec.structs.replace(
         header,
         config=masker.settings(imported.config),

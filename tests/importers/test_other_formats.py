@@ -183,3 +183,29 @@ def test_a_digit_in_the_name_of_the_weights_is_no_step(cli):
     Path("a.log").write_text(LOG.replace("o t/adapters.safetensors.", "qwen3_8b.safetensors."))
     cli("import", "a.log")
     assert find_runs()[0].environment["saved"]["40"] == "qwen3_8b.safetensors"
+
+
+OUT_OF_MEMORY = "[METAL] Command buffer execution failed: Insufficient Memory\n"
+CRASHED = LOG[: LOG.index("Iter 10")] + OUT_OF_MEMORY
+BEFORE_A_REPORT = "Starting training..., iters: 40\n" + OUT_OF_MEMORY
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "name"),
+    [
+        (LOG, CRASHED, "a.log"),
+        (CRASHED, LOG, "a.log"),
+        (LOG[: LOG.index("Iter 10")], LOG.replace("iters: 40", "iters: 50"), "a.log"),
+        (BEFORE_A_REPORT, BEFORE_A_REPORT, "b.log"),
+    ],
+    ids=["shorter", "after a crash", "other settings", "no results"],
+)
+def test_another_job_that_begins_the_same_is_another_run(first, second, name, cli):
+    Path("a.log").write_text(first)
+    cli("import", "a.log")
+    journal = find_runs()[0].path / "journal-0.jsonl"
+    before = journal.read_bytes()
+    Path(name).write_text(second)
+    for _ in range(2):
+        cli("import", name)
+        assert len(find_runs()) == 2 and journal.read_bytes() == before

@@ -24,4 +24,5 @@ def runs_in_log(text: str, source: str) -> Iterator[ImportedRun]:
         by_length = sorted(run.saved.items(), key=lambda each: len(each[0]))
         saved = {step: path for path, step in by_length if path not in overwritten}
         points = [Point(*record) for record in run.records()]
-        yield ImportedRun("mlx-lm", points, *run.outcome(), run.config, saved)
+        has_died = run.ending is not None and run.ending[0] != "finished"
+        yield ImportedRun("mlx-lm", points, *run.outcome(), run.config, saved, has_died=has_died)
