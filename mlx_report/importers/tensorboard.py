@@ -11,11 +11,13 @@ import crc32c
 import numpy as np
 
 from ..core.messages import tell
+from ..core.objective import split_of
 from .imported_run import ImportedRun, Point
 
 PATTERN = "*tfevents*"
 
-_SPLIT_FOLDER = re.compile(r"(?:\w*(?:loss|acc|accuracy)_)?(train|val|valid|validation)")
+_SPLIT_FOLDER = re.compile(r"(?:\w*(?:loss|acc|accuracy)_)?([a-z]+)")
+_ALSO_NAMES_OF_RUNS = ("test", "dev")
 _FLOAT_TYPES = {1: "<f4", 2: "<f8"}  # by TensorFlow's numbers
 
 
@@ -25,8 +27,16 @@ def is_event_file(data: bytes) -> bool:
 
 def split_of_folder(events: Path) -> str | None:
     """Keras and `add_scalars` keep one run's splits in folders, under the same tags."""
-    found = _SPLIT_FOLDER.fullmatch(events.parent.name.lower())
-    return found[1] if found else None
+    word = _split_word(events.parent)
+    if word in _ALSO_NAMES_OF_RUNS:
+        beside = map(_split_word, events.parent.parent.iterdir())
+        return word if any(each and split_of(each) == "train" for each in beside) else None
+    return word
+
+
+def _split_word(folder: Path) -> str | None:
+    found = _SPLIT_FOLDER.fullmatch(folder.name.lower())
+    return found[1] if found and split_of(found[1]) else None
 
 
 def run_in_event_files(files: dict[str, bytes]) -> Iterator[ImportedRun]:
@@ -37,8 +47,9 @@ def run_in_event_files(files: dict[str, bytes]) -> Iterator[ImportedRun]:
     for name, data in files.items():
         split = split_of_folder(Path(name))
         for event in map(Event.FromString, _records(name, data)):
-            for value in event.summary.value if split else ():
-                value.tag = f"{split}/{value.tag}"
+            for value in event.summary.value:
+                if split and not split_of(value.tag):
+                    value.tag = f"{split}/{value.tag}"
             events.append(event)
     points = []
     # A writer makes an event of each value.

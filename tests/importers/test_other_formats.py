@@ -58,15 +58,28 @@ def test_importing_again_doubles_nothing_and_a_grown_log_extends_its_run(cli):
     assert len(find_runs()) == 3
 
 
-def test_folders_for_train_and_validation_are_one_run(cli):
+@pytest.mark.parametrize("held_out", ["validation", "eval", "dev"])
+def test_folders_for_train_and_validation_are_one_run(held_out, cli):
     from tensorboardX import SummaryWriter
 
-    for split, loss in {"train": 1, "validation": 2}.items():
+    for split, loss in {"train": 1, held_out: 2}.items():
         with SummaryWriter(f"keras/{split}") as writer:
             writer.add_scalar("epoch_loss", loss, 1)
     cli("import", "keras")
     (run,) = find_runs()
     assert (run.summary.train_loss, run.best.value) == (1, 2)
+
+
+@pytest.mark.parametrize("folder", ["train", "test"])
+def test_a_runs_folder_may_have_the_name_of_a_split(folder, cli):
+    from tensorboardX import SummaryWriter
+
+    with SummaryWriter(f"logs/{folder}") as writer:
+        writer.add_scalar("val_loss", 2, 1)
+        writer.add_scalar("loss", 1, 1)
+    cli("import", "logs")
+    (run,) = find_runs()
+    assert (run.summary.train_loss, run.best.key, run.best.value) == (1, "val_loss", 2)
 
 
 def test_tensorboard_events_with_their_times(cli, caplog):
