@@ -1,8 +1,10 @@
 """Runs from TensorBoard event files. Only their scalars are read."""
 
 import itertools
+import math
 import re
 import struct
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -43,14 +45,15 @@ def run_in_event_files(files: dict[str, bytes]) -> Iterator[ImportedRun]:
     """The files of one folder, by name, are one run."""
     from tensorboardX.proto.event_pb2 import Event
 
-    events = []
+    by_folder = defaultdict(list)
     for name, data in files.items():
         split = split_of_folder(Path(name))
         for event in map(Event.FromString, _records(name, data)):
             for value in event.summary.value:
                 if split and not split_of(value.tag):
                     value.tag = f"{split}/{value.tag}"
-            events.append(event)
+            by_folder[Path(name).parent].append(event)
+    events = [event for own in by_folder.values() for event in _not_taken_back(own)]
     points = []
     # A writer makes an event of each value.
     for step, same in itertools.groupby(
@@ -65,6 +68,17 @@ def run_in_event_files(files: dict[str, bytes]) -> Iterator[ImportedRun]:
             points.append(Point(step, values, time))
     if points:
         yield ImportedRun("", points, "finished", "as far as its events say")
+
+
+def _not_taken_back(events: list[Any]) -> list[Any]:
+    """A writer's `purge_step` takes back what was written before it, from that step on."""
+    kept, purged_from = [], math.inf
+    for event in reversed(events):
+        if event.session_log.status == event.session_log.START:
+            purged_from = min(purged_from, event.step)
+        elif event.step < purged_from:
+            kept.append(event)
+    return kept[::-1]
 
 
 def _records(name: str, data: bytes) -> Iterator[bytes]:

@@ -1,6 +1,7 @@
 """Notebooks, TensorBoard events and `trainer_state.json`, and importing twice."""
 
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -222,3 +223,16 @@ def test_another_job_that_begins_the_same_is_another_run(first, second, name, cl
     for _ in range(2):
         cli("import", name)
         assert len(find_runs()) == 2 and journal.read_bytes() == before
+
+
+def test_events_that_a_restart_took_back_do_not_count(cli):
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter("logs") as writer:
+        for step, loss in {10: 3, 20: 2, 30: 0.5}.items():
+            writer.add_scalar("val_loss", loss, step)
+    time.sleep(1)  # Files are in the order of their names, which have whole seconds.
+    with SummaryWriter("logs", purge_step=11) as writer:
+        writer.add_scalar("val_loss", 2.5, 20)
+    cli("import", "logs")
+    assert points(find_runs()[0], "val_loss") == {10: 3, 20: 2.5}
