@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..core.messages import tell
 from ..core.objective import MODES, Objective, split_of, usual_mode
 from .imported_run import ImportedRun, Point
 
@@ -29,14 +30,9 @@ def runs_in_trainer_state(state: dict[str, Any], folder: Path | None) -> Iterato
     Args:
         folder: The one that the file lies in.
     """
-    history = state["log_history"]
-    ends = [at for at, entry in enumerate(history) if "train_loss" in entry]
-    # An evaluation after the end may be of the best weights, which the Trainer has loaded again.
-    end = ends[-1] if ends else len(history)
-    evaluated = {entry["step"] for entry in history[:end] if "eval_loss" in entry}
-    late = [e for e in history[end:] if e["step"] > history[end]["step"] or not evaluated]
-    kept = history[:end] + late
-    entries = [entry for entry in kept if _values(entry)]
+    best = _CHECKPOINT.fullmatch(str(state.get("best_model_checkpoint")))
+    of_known_weights = _of_known_weights(state["log_history"], int(best[1]) if best else None)
+    entries = [entry for entry in of_known_weights if _values(entry)]
     if not entries:
         return
     last = max(int(entry["step"]) for entry in entries)
@@ -53,13 +49,33 @@ def runs_in_trainer_state(state: dict[str, Any], folder: Path | None) -> Iterato
         run.status, run.reason = "diverged", "the training loss is not finite"
     elif (reached := max(last, state.get("global_step", 0))) < config.get("iters", 0):
         run.status, run.reason = "stopped", f"this state was saved at step {reached:,}"
-    best = _CHECKPOINT.fullmatch(str(state.get("best_model_checkpoint")))
     if best:
         run.saved[int(best[1])] = best[0]
     run.objective = _objective(points, state.get("best_metric"), int(best[1]) if best else None)
     if folder is not None:
         run.saved = _saves(folder, run.saved, state.get("global_step", last))
     yield run
+
+
+def _of_known_weights(history: list[dict[str, Any]], best: int | None) -> list[dict[str, Any]]:
+    """What is measured after the end may be of the best weights, if the Trainer loaded them."""
+    ends = [at for at, entry in enumerate(history) if "train_loss" in entry]
+    if not ends:
+        return history
+    kept, last = history[: ends[-1]], history[ends[-1]]["step"]
+    measured = {key for entry in kept for key in _held_out(entry)}
+    for entry in history[ends[-1] :]:
+        keys = _held_out(entry)
+        is_new = bool(keys) and not keys & measured
+        if entry["step"] > last or not measured or (is_new and best in (None, last)):
+            kept.append(entry)
+        elif is_new:
+            tell(f"left out {', '.join(sorted(keys))}, which may be of step {best:,} or {last:,}")
+    return kept
+
+
+def _held_out(entry: dict[str, Any]) -> set[str]:
+    return {key for key in entry if split_of(key) in ("validation", "test")}
 
 
 def _objective(points: list[Point], best: Any, step: int | None) -> Objective | None:

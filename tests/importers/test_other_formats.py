@@ -236,3 +236,16 @@ def test_events_that_a_restart_took_back_do_not_count(cli):
         writer.add_scalar("val_loss", 2.5, 20)
     cli("import", "logs")
     assert points(find_runs()[0], "val_loss") == {10: 3, 20: 2.5}
+
+
+@pytest.mark.parametrize(("best", "tested"), [(None, True), (30, True), (10, False)])
+def test_what_a_trainer_measures_after_its_end_replaces_nothing(best, tested, cli, caplog):
+    history = [{"step": 10 * n, f"eval_{name}_loss": n} for n in (1, 2, 3) for name in "ab"]
+    late = [{"train_loss": 1}, {"eval_a_loss": 1}, {"eval_b_loss": 1}, {"test_loss": 4}]
+    state = {"log_history": history + [{"step": 30, **each} for each in late]}
+    state["best_model_checkpoint"] = best and f"out/checkpoint-{best}"
+    Path("trainer_state.json").write_text(json.dumps(state))
+    cli("import", "trainer_state.json")
+    (run,) = find_runs()
+    assert points(run, "val_mean_loss") == {10: 1, 20: 2, 30: 3}
+    assert ("test_loss" in list(run.keys()), "test_loss" in caplog.text) == (tested, not tested)
