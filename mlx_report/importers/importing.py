@@ -71,10 +71,10 @@ def _runs_in(data: bytes, label: str, folder: Path | None = None) -> Iterator[Im
 
 
 def _runs_below(folder: Path) -> Iterator[ImportedRun]:
-    """A `Trainer`'s fullest state, or else a run for each folder of events."""
+    """The runs in a `Trainer`'s states, or else a run for each folder of events."""
     name = trainer_state.FILE_NAME
     if states := [*folder.glob(name), *folder.glob(f"checkpoint-*/{name}")]:
-        yield from _fullest_state(states)
+        yield from _runs_in_states(states)
         return
     paths = (path for path in folder.rglob(tensorboard.PATTERN) if path.name[0] != ".")
     in_order = sorted(filter(Path.is_file, paths), key=lambda path: (_run_folder(path), path))
@@ -88,13 +88,30 @@ def _run_folder(events: Path) -> Path:
     return events.parent.parent if tensorboard.split_of_folder(events) else events.parent
 
 
-def _fullest_state(states: list[Path]) -> list[ImportedRun]:
-    """A crash may have left the last one half written."""
-    *others, fullest = sorted(states, key=lambda path: path.stat().st_size)
-    try:
-        return list(_runs_in_file(fullest))
-    except UsageError as error:
-        if not others:
-            raise
-        tell(f"{error}. An earlier state is taken")
-        return _fullest_state(others)
+def _runs_in_states(states: list[Path]) -> list[ImportedRun]:
+    """The fullest state of each, since a folder that was used again has those of several."""
+    runs: list[ImportedRun] = []
+    owners: dict[str, ImportedRun] = {}
+    *fuller, least = sorted(states, key=lambda path: path.stat().st_size, reverse=True)
+    for path in [*fuller, least]:
+        try:
+            found = list(_runs_in_file(path))
+        except UsageError as error:  # A crash may have left one half written.
+            if path == least and not runs:
+                raise
+            tell(f"{error}. Another state is taken")
+            continue
+        for run in found:
+            owner = next((each for each in runs if _begins_with(each, run)), run)
+            owners[str(path.parent)] = owner
+            if owner is run:
+                run.name = path.parent.name
+                runs.append(run)
+    for run in runs:
+        run.saved = {step: at for step, at in run.saved.items() if owners.get(at, run) is run}
+    return runs
+
+
+def _begins_with(run: ImportedRun, earlier: ImportedRun) -> bool:
+    pairs = zip(run.points, earlier.points, strict=False)
+    return all(repr(one[:2]) == repr(other[:2]) for one, other in pairs)  # NaN equals NaN so.

@@ -249,3 +249,13 @@ def test_what_a_trainer_measures_after_its_end_replaces_nothing(best, tested, cl
     (run,) = find_runs()
     assert points(run, "val_mean_loss") == {10: 1, 20: 2, 30: 3}
     assert ("test_loss" in list(run.keys()), "test_loss" in caplog.text) == (tested, not tested)
+
+
+def test_a_trainers_folder_that_was_used_twice_has_two_runs(cli):
+    for folder, loss, last in [("checkpoint-20", 9, 20), ("checkpoint-500", 9, 500), ("", 1, 30)]:
+        history = [{"step": step, "loss": loss} for step in range(10, last + 1, 10)]
+        Path("out", folder).mkdir(parents=True, exist_ok=True)
+        Path("out", folder, "trainer_state.json").write_text(json.dumps({"log_history": history}))
+    cli("import", "out")
+    found = {(r.summary.step, r.summary.train_loss, *r.environment["saved"]) for r in find_runs()}
+    assert found == {(500, 9, "20", "500"), (30, 1)}
