@@ -1,4 +1,4 @@
-"""Keeping one bad term of a loss from spoiling the step."""
+"""Keeping one bad term of a loss from spoiling its value."""
 
 from typing import Any
 
@@ -11,7 +11,8 @@ def check_and_fix_inf_nan(
     """Zero an MLX array's non-finite entries, and clamp it to ±`hard_max`. None passes through.
 
     It warns where the values can be read, which waits for them, and is silent under `mx.compile`.
-    Report the original, not the result: a zero would hide the fault.
+    Report the original, not the result: a zero would hide the fault. The gradient of what made
+    a non-finite entry can still be NaN.
     """
     if array is None:
         return None
