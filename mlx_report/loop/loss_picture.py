@@ -18,7 +18,7 @@ _INK, _RULE = "#5d6775", "#e2e5ea"
 
 
 def loss_picture(curves: Mapping[str, Curve], mark: tuple[str, int] | None = None) -> bytes | None:
-    """Of up to two curves, and a `mark`'s word at its step. None if no point is finite."""
+    """Of up to three curves, and a `mark`'s word at its step. None if no point is finite."""
     drawn = {name: thin(c.finite(), 1500) for name, c in curves.items() if len(c.finite().steps)}
     if not drawn:
         return None
