@@ -87,9 +87,12 @@ class Masker:
     """Masks secrets. Those named in the config or the environment are also found elsewhere."""
 
     def __init__(self, config: Mapping[str, Any] | None = None) -> None:
-        variables = {name: value for name, value in os.environ.items() if name != "PWD"}
-        named = {*_named_secrets(config or {}), *_named_secrets(variables)}
-        self._known = sorted(named, key=len, reverse=True)
+        self._known: list[str] = []
+        self.learn({name: value for name, value in os.environ.items() if name != "PWD"})
+        self.learn(config or {})
+
+    def learn(self, config: Mapping[str, Any]) -> None:
+        self._known = sorted({*self._known, *_named_secrets(config)}, key=len, reverse=True)
 
     def text(self, text: str) -> str:
         if os.path.exists(text):  # noqa: PTH110 - `Path` raises for a long name.

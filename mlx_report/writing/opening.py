@@ -73,7 +73,7 @@ def open_run(chain: Sequence[ReporterSettings], resume: str | None, step: int | 
         UsageError: The run to resume is missing, damaged or still being written.
     """
     settings, config = chain[0], merged_config(chain)
-    group, masker = settings.job(), _masker_for(chain, config)
+    group, masker = settings.job(), Masker(_with_secrets(chain, config))
     rank, size = (0, 1) if group is None else (get_rank(group), get_world_size(group))
     project = encodable(str(settings.project)) if settings.project else None
     environment = masker.settings(plain_config(describe_environment()))
@@ -112,8 +112,8 @@ def open_run(chain: Sequence[ReporterSettings], resume: str | None, step: int | 
 
 def add_settings(run: LiveRun, chain: Sequence[ReporterSettings]) -> None:
     """Those of reporters that come to a run that is open. What the run has been given stays."""
-    config, header = merged_config(chain), run.journal.header
-    masker = _masker_for(chain, config)
+    config, header, masker = merged_config(chain), run.journal.header, run.masker
+    masker.learn(_with_secrets(chain, config))
     tags = [masker.text(tag) for each in chain for tag in each.tags]
     run.journal.amend_header(
         config=masker.settings(config) | header.config, tags=checked_tags(header.tags + tags)
@@ -122,9 +122,9 @@ def add_settings(run: LiveRun, chain: Sequence[ReporterSettings]) -> None:
         run.propose(objective, settle=True)
 
 
-def _masker_for(chain: Sequence[ReporterSettings], config: dict[str, Any]) -> Masker:
+def _with_secrets(chain: Sequence[ReporterSettings], config: dict[str, Any]) -> dict[str, Any]:
     targets = [target for each in chain for target in each.notify]
-    return Masker({"config": config, "notify": targets})
+    return {"config": config, "notify": targets}
 
 
 def _resumed(stored: Header, fresh: Header) -> Header:

@@ -177,6 +177,8 @@ def test_a_reporter_that_wraps_a_started_one_adds_its_settings():
     with Reporter(config=config, monitor="val_bleu", tags="x", wrapped_callback=inner) as outer:
         for step in (1, 2):
             outer.on_val_loss_report({"iteration": step, "val_loss": step, "val_bleu": step})
+        outer.finish("failed", "refused for sesame-1234")
     (run,) = find_runs()
     assert (run.config["seed"], run.config["lr"], run.tags, run.best.step) == (1, 2, ["x"], 2)
-    assert "sesame" not in (run.path / "run.json").read_text()
+    assert run.status == "failed"
+    assert not any("sesame" in path.read_text() for path in run.path.glob("*.json*"))
