@@ -64,6 +64,7 @@ def irreplaceable(run: Run, weights: list[Weights]) -> list[Weights]:
     # so the final weights are safer in a checkpoint.
     wanted = [each for each in weights if each.kind == "numbered" and each.step in winners]
     wanted += [each for each in weights if each is newest or each.step in (final, *winners)]
+    wanted += _checkpoints_after(run, winners, weights)
     wanted += [each for each in weights if each.kind == "rolled back" and not _is_beaten(run, each)]
     for each in wanted:
         others = [*lasting, *needed]
@@ -72,6 +73,15 @@ def irreplaceable(run: Run, weights: list[Weights]) -> list[Weights]:
         if not any(other.checksum == each.checksum for other in others):
             needed.append(each)
     return needed
+
+
+def _checkpoints_after(
+    run: Run, reported: set[int | None], weights: list[Weights]
+) -> list[Weights]:
+    """Those that directly follow a report of one of these steps."""
+    before = run.journals.history().reported_before
+    checkpoints = (each for each in weights if each.kind == "checkpoint")
+    return [each for each in checkpoints if before.get(each.step or 0, -1) in reported]
 
 
 def _winning_steps(run: Run) -> set[int | None]:

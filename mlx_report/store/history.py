@@ -72,6 +72,8 @@ class History:
         self.notes: list[Note] = []
         self.worst_batches: dict[int, Batch] = {}  # by the step of their report
         self.saved: dict[int, int] = {}  # the checksums of the numbered files, by step
+        # A loop may count its checkpoints in epochs, and its reports in batches.
+        self.reported_before: dict[int, int] = {}  # the last report's step, by a checkpoint's
         self.validations: dict[int, Scored] = {}  # by step
         self.examples: dict[tuple[str, int], Examples] = {}  # by key and step
         self.evaluations = Evaluations()
@@ -83,6 +85,7 @@ class History:
         self._start: Start | None = None
         self.end: End | None = None
         self.last_time = 0.0
+        self._last_reported = 0
         self._origin = 0.0  # when the run would have begun, had it never paused
 
     def refresh(self) -> None:
@@ -107,6 +110,7 @@ class History:
         origin = self._origin
         self._seconds.fromlist([report.time - origin for report in reports])
         self.step, self.last_time = max(self.step or 0, max(steps)), reports[-1].time
+        self._last_reported = steps[-1]
 
     def _add_event(self, event: Event) -> None:
         match event:
@@ -138,6 +142,7 @@ class History:
                 self.end = event
             case Checkpoint(step=step):
                 self.step = max(self.step or 0, step)
+                self.reported_before[step] = self._last_reported
             case Resume(step=step):
                 self.rollbacks.add(len(self._rows), step)
                 self.step = step

@@ -92,17 +92,20 @@ def test_a_loops_final_weights_stay_where_its_best_are_earlier(cli):
 
 
 @pytest.mark.parametrize(("counted", "logged"), [(1, 10), (10, 1)])
-def test_the_final_weights_stay_where_reports_count_other_steps(counted, logged, cli):
+def test_the_final_and_winning_weights_stay_where_reports_count_other_steps(counted, logged, cli):
     model, optimizer = nn.Linear(1, 1), optim.SGD(0.1)
-    with Protector(model, optimizer, reporter := Reporter(log_dir="out"), save_every=1) as loop:
+    with Protector(
+        model, optimizer, reporter := Reporter(log_dir="out"), save_every=counted
+    ) as loop:
         for step in loop.steps(5 * counted):
             epoch = step / counted
             model.weight = mx.array([[epoch]])
             if epoch.is_integer():
-                reporter.log({"val_loss": abs(epoch - 2)}, int(epoch) * logged)
+                results = {"val_loss": abs(epoch - 2), "val_acc": -abs(epoch - 4)}
+                reporter.log(results, int(epoch) * logged)
     cli("clean", "--yes")
     kept = {mx.load(str(path))["weight"].item() for path in Path().rglob("adapters.safetensors")}
-    assert kept == {2, 5}
+    assert kept == {2, 4, 5}
 
 
 def test_the_final_weights_stay_once_a_later_run_has_the_folder(tiny_args, cli):
