@@ -9,7 +9,6 @@ from typing import Any, Protocol, Self, TextIO
 from ..core.arrays import to_number
 from ..core.config import flat_config
 from ..core.formatting import human_readable_time, number, printable
-from ..core.objective import split_of
 from ..core.ranks import get_rank
 from ..media.values import to_step
 from .meters import Clock, Meter, NamedMeter, formatted, updates_of
@@ -34,12 +33,10 @@ class _Shown:
     reset_after_display: bool
     reported: tuple[int | None, str] | None = None
 
-    def news_in(self, values: dict[str, Any]) -> dict[str, Any]:
-        """A held-out result that merely stands would count as one more with no improvement."""
+    def has_news(self, values: dict[str, Any]) -> bool:
+        """A validation that merely stands would count as one more with no improvement."""
         before, self.reported = self.reported, (updates_of(self.meter), repr(values))
-        if self.reset_after_display or before != self.reported:
-            return values
-        return {key: value for key, value in values.items() if split_of(key) in (None, "train")}
+        return self.reset_after_display or before != self.reported
 
 
 class ProgressMeter:
@@ -52,7 +49,7 @@ class ProgressMeter:
         prefix: Text before the step.
         formats: Formats by name, such as `.3f`, for the value that a meter computes.
         reset_after_display: The names of the meters that each display resets.
-        reporter: Gets the readings of each display in one `log` call, and a held-out one once.
+        reporter: Gets the new readings of each display, in one `log` call.
         ranks: The ranks that print; None for all. Meters are read and reset on every rank.
         first_step: The step that a resumed run starts from, for the ETA.
         file: By default, standard output.
@@ -119,7 +116,8 @@ class ProgressMeter:
         for name, shown in self._shown.items():
             if not getattr(shown.meter, "empty", False):  # What was not measured is absent.
                 values = flat_config({name: shown.meter.compute()}, separator="/")
-                readings.update(shown.news_in(values))
+                if shown.has_news(values):
+                    readings.update(values)
                 self._fields += [
                     printable(f"{key}: {_text(shown, value)}") for key, value in values.items()
                 ]

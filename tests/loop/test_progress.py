@@ -114,18 +114,18 @@ def test_a_wrong_name_lists_the_right_ones():
 
 @pytest.mark.parametrize("directly", [True, False])
 def test_a_validation_is_reported_once_even_if_it_equals_the_last(directly):
-    meters = {"loss": AverageMeter(), "val_loss": AverageMeter(), "val": Accuracy()}
+    meters = {"loss": AverageMeter(), "bleu": AverageMeter(), "val": Accuracy()}
     meters["val"].reset()
     with Reporter(log_dir="out") as reporter:
         progress = ProgressMeter(9, meters, reporter=reporter)
-        progress.update(loss=1)
         for step in range(1, 10):
+            progress.update(loss=1)
             if step % 3 == 0 and directly:
-                meters["val_loss"].update(2)
+                meters["bleu"].update(2)
                 meters["val"].update(step)
             elif step % 3 == 0:
-                progress.update(val_loss=2, val=0)
-            assert ("val_loss" in progress.display(step)) == (step >= 3)
+                progress.update(bleu=2, val=0)
+            assert ("bleu" in progress.display(step)) == (step >= 3)
     (run,) = find_runs()
-    steps = {key: run.series(key)[0].tolist() for key in ("loss", "val_loss", "val/top1")}
-    assert steps == {"loss": [*range(1, 10)], "val_loss": [3, 6, 9], "val/top1": [1, 3, 6, 9]}
+    steps = {key: run.series(key)[0].tolist() for key in ("loss", "bleu", "val/top1")}
+    assert steps == {"loss": [*range(1, 10)], "bleu": [3, 6, 9], "val/top1": [1, 3, 6, 9]}
