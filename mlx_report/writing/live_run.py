@@ -162,7 +162,7 @@ class LiveRun:
         for observer in self.observers:
             observer(step, values)
         self.clock.now()  # After a sleep, the pause goes into the journal before this report.
-        if self.finished and not self.has_late_reports:
+        if self.finished and not (self.has_late_reports and any(map(is_of_training, values))):
             self._note_pause(time.time() - self._idle_since)
         for key, each in examples.items():
             # A training batch has other examples each time, so nothing could be set beside them.

@@ -280,9 +280,9 @@ def test_the_wait_around_a_report_after_the_finish_is_not_training(monkeypatch):
     monkeypatch.setattr(time, "time", lambda: real() + ahead[0])
     with Reporter(log_dir="out") as reporter:
         reporter.log({"train_loss": 1.0}, 1)
-    for hours, step in ((1, 2), (2, 3)):
+    for hours, key in {1: "train_loss", 2: "train_loss", 4: "test_loss", 6: "test_acc"}.items():
         ahead[0] = hours * 3600
-        reporter.log({"test_acc": 0.9}, step)
-    ahead[0] = 5 * 3600
+        reporter.log({key: 0.9})
+    ahead[0] = 9 * 3600
     reporter.finish()
     assert find_runs()[0].summary.seconds == pytest.approx(3600, abs=600)
