@@ -85,7 +85,7 @@ def _runs_below(folder: Path) -> Iterator[ImportedRun]:
 
 
 def _run_folder(events: Path) -> Path:
-    return events.parent.parent if tensorboard.split_of_folder(events) else events.parent
+    return events.parent.parent if tensorboard.split_of_folder(events.parent) else events.parent
 
 
 def _runs_in_states(states: list[Path]) -> list[ImportedRun]:

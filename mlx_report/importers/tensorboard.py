@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 import struct
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,11 +27,11 @@ def is_event_file(data: bytes) -> bool:
     return len(data) >= 12 and _checksum(data[:8]) == data[8:12]
 
 
-def split_of_folder(events: Path) -> str | None:
+def split_of_folder(folder: Path) -> str | None:
     """Keras and `add_scalars` keep one run's splits in folders, under the same tags."""
-    word = _split_word(events.parent)
+    word = _split_word(folder)
     if word in _ALSO_NAMES_OF_RUNS:
-        beside = map(_split_word, events.parent.parent.iterdir())
+        beside = map(_split_word, folder.parent.iterdir())
         return word if any(each and split_of(each) == "train" for each in beside) else None
     return word
 
@@ -45,14 +45,10 @@ def run_in_event_files(files: dict[str, bytes]) -> Iterator[ImportedRun]:
     """The files of one folder, by name, are one run."""
     from tensorboardX.proto.event_pb2 import Event
 
-    by_folder = defaultdict(list)
+    by_folder: dict[Path, list[Any]] = defaultdict(list)
     for name, data in files.items():
-        split = split_of_folder(Path(name))
-        for event in map(Event.FromString, _records(name, data)):
-            for value in event.summary.value:
-                if split and not split_of(value.tag):
-                    value.tag = f"{split}/{value.tag}"
-            by_folder[Path(name).parent].append(event)
+        by_folder[Path(name).parent] += map(Event.FromString, _records(name, data))
+    _name_the_splits(by_folder)
     events = [event for own in by_folder.values() for event in _not_taken_back(own)]
     points = []
     # A writer makes an event of each value.
@@ -68,6 +64,20 @@ def run_in_event_files(files: dict[str, bytes]) -> Iterator[ImportedRun]:
             points.append(Point(step, values, time))
     if points:
         yield ImportedRun("", points, "finished", "as far as its events say")
+
+
+def _name_the_splits(by_folder: dict[Path, list[Any]]) -> None:
+    """A tag takes its folder's split, unless it names one itself and no other folder has it."""
+    values = {
+        folder: [value for event in events for value in event.summary.value]
+        for folder, events in by_folder.items()
+    }
+    folders_with = Counter(tag for own in values.values() for tag in {each.tag for each in own})
+    for folder, own in values.items():
+        split = split_of_folder(folder)
+        for value in own:
+            if split and (folders_with[value.tag] > 1 or not split_of(value.tag)):
+                value.tag = f"{split}/{value.tag}"
 
 
 def _not_taken_back(events: list[Any]) -> list[Any]:

@@ -259,3 +259,13 @@ def test_a_trainers_folder_that_was_used_twice_has_two_runs(cli):
     cli("import", "out")
     found = {(r.summary.step, r.summary.train_loss, *r.environment["saved"]) for r in find_runs()}
     assert found == {(500, 9, "20", "500"), (30, 1)}
+
+
+def test_a_tag_that_two_splits_share_is_two_curves(cli):
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter("logs") as writer:
+        writer.add_scalars("train_val_loss", {"train": 1, "val": 2}, 1)
+    cli("import", "logs")
+    (run,) = find_runs()
+    assert (run.summary.train_loss, run.best.value) == (1, 2)
