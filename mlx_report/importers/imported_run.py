@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from ..core.objective import Objective
 from ..core.status import Status
 
+EARLIEST_DATE = 1e9  # A lower time counts from the run's start.
+
 
 class Point(NamedTuple):
     """The numbers of one report."""

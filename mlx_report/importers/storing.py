@@ -1,7 +1,6 @@
 """Imported runs into a folder, each once."""
 
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +9,6 @@ import msgspec
 from ..core.formatting import encodable
 from ..core.limits import MAX_STEP
 from ..core.messages import UsageError
-from ..core.objective import usual_mode
 from ..store.events import End, Entry, Report, Start, encode
 from ..store.files import remove, write_bytes, write_json
 from ..store.history import read_history
@@ -19,10 +17,8 @@ from ..store.run import Run
 from ..store.search import open_runs
 from ..store.summary import figures_to_store
 from ..system.secrets import Masker
-from .imported_run import ImportedRun
-from .sets import MEAN_OF_SETS
-
-_EARLIEST_DATE = 1e9  # A lower time counts from the run's start.
+from .imported_run import EARLIEST_DATE, ImportedRun
+from .twins import Traits
 
 
 class Stored(NamedTuple):
@@ -37,46 +33,24 @@ def store_runs(runs: list[ImportedRun], source: str, name: str, log_dir: Path) -
     if not all(0 <= point.step <= MAX_STEP for run in runs for point in run.points):
         raise UsageError(f"{source} has a step that is not from 0 to {MAX_STEP:,}")
     found = (run for run in open_runs(log_dir / RUNS, Run)[0] if "imported_from" in run.environment)
-    earlier = {run: _results((r.step, r.values) for r in run.records()) for run in found}
+    earlier = {run: Traits.of_stored(run) for run in found}
+    path = encodable(str(Path(source).resolve())) if Path(source).exists() else None
     stored = []
     for number, imported in enumerate(runs, 1):
-        results = _results(point[:2] for point in imported.points)
-        alike = (run for run in earlier if _could_be(run, imported, source, earlier[run], results))
-        twin = max(alike, key=lambda run: len(earlier[run]), default=None)
+        own = Traits.of_imported(imported, path)
+        twin = own.twin_among(earlier)
         if twin is None:
             own_name = f"{name}-{imported.name or number}" if runs[1:] else name
             header = new_header(encodable(own_name), None, {}, {})
-            stored.append(Stored(_write(imported, source, log_dir / RUNS / header.id, header), ""))
-        elif (known := earlier.pop(twin)) == results and _says_all(twin, imported):
+            stored.append(
+                Stored(_write(imported, source, path, log_dir / RUNS / header.id, header), "")
+            )
+        elif (is_same := earlier.pop(twin).results == own.results) and _says_all(twin, imported):
             stored.append(Stored(twin, "imported before"))
         else:
-            header, note = read_header(twin.path), "extended" if known != results else "updated"
-            stored.append(Stored(_write(imported, source, twin.path, header), note))
+            header, note = read_header(twin.path), "updated" if is_same else "extended"
+            stored.append(Stored(_write(imported, source, path, twin.path, header), note))
     return stored
-
-
-def _results(points: Iterable[tuple[int, dict[str, float]]]) -> list[str]:
-    """Without speeds and counts, which a longer log corrects, unless there is nothing else."""
-    every = [(step, key, float(v)) for step, values in points for key, v in values.items()]
-    every = [each for each in every if each[1] != MEAN_OF_SETS]  # Earlier versions did not add it.
-    return list(map(str, [each for each in every if usual_mode(each[1])] or every))
-
-
-def _could_be(
-    run: Run, imported: ImportedRun, source: str, known: list[str], results: list[str]
-) -> bool:
-    """A rerun with the same seed begins the same too, so only the very same file can have grown."""
-    if known != results[: len(known)] or _has_other_settings(run, imported):
-        return False
-    has_its_path = run.environment.get("source") == _absolute(source)
-    if known == results:
-        return has_its_path or bool(results)
-    return has_its_path and Path(source).exists() and not run.environment.get("has_died")
-
-
-def _has_other_settings(run: Run, imported: ImportedRun) -> bool:
-    settings = Masker().settings(imported.config)
-    return any(run.config.get(name, value) != value for name, value in settings.items())
 
 
 def _says_all(run: Run, imported: ImportedRun) -> bool:
@@ -85,22 +59,20 @@ def _says_all(run: Run, imported: ImportedRun) -> bool:
     return run.status == imported.status and has_the_saves and has_the_objective
 
 
-def _absolute(source: str) -> str | None:
-    return encodable(str(Path(source).resolve())) if Path(source).exists() else None
-
-
-def _write(imported: ImportedRun, source: str, folder: Path, header: Header) -> Run:
+def _write(
+    imported: ImportedRun, source: str, path: str | None, folder: Path, header: Header
+) -> Run:
     masker, now = Masker(), time.time()
     times = [
         point.time for point in imported.points if point.time is not None and 0 <= point.time < 1e11
     ]
     has_times = bool(times) and len(times) == len(imported.points)
-    has_dates = has_times and min(times) > _EARLIEST_DATE
+    has_dates = has_times and min(times) > EARLIEST_DATE
     length = max(times) if has_times else 0
     began, origin = (min(times), 0) if has_dates else (now - length, now - length)
     saved = {str(step): encodable(path) for step, path in sorted(imported.saved.items())}
     environment = {"imported_from": encodable(source), "has_times": has_times}
-    environment |= {"trainer": imported.trainer, "saved": saved, "source": _absolute(source)}
+    environment |= {"trainer": imported.trainer, "saved": saved, "source": path}
     environment |= {"has_died": imported.has_died}
     header = msgspec.structs.replace(
         header,

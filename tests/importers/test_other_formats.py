@@ -211,8 +211,9 @@ BEFORE_A_REPORT = "Starting training..., iters: 40\n" + OUT_OF_MEMORY
         (CRASHED, LOG, "a.log"),
         (LOG[: LOG.index("Iter 10")], LOG.replace("iters: 40", "iters: 50"), "a.log"),
         (BEFORE_A_REPORT, BEFORE_A_REPORT, "b.log"),
+        (LOG, LOG.replace("Saved final", "OSError: no"), "b.log"),
     ],
-    ids=["shorter", "after a crash", "other settings", "no results"],
+    ids=["shorter", "after a crash", "other settings", "no results", "another ending"],
 )
 def test_another_job_that_begins_the_same_is_another_run(first, second, name, cli):
     Path("a.log").write_text(first)
@@ -231,11 +232,12 @@ def test_events_that_a_restart_took_back_do_not_count(cli):
     with SummaryWriter("logs") as writer:
         for step, loss in {10: 3, 20: 2, 30: 0.5}.items():
             writer.add_scalar("val_loss", loss, step)
+    cli("import", "logs")
     time.sleep(1)  # Files are in the order of their names, which have whole seconds.
     with SummaryWriter("logs", purge_step=11) as writer:
         writer.add_scalar("val_loss", 2.5, 20)
     cli("import", "logs")
-    assert points(find_runs()[0], "val_loss") == {10: 3, 20: 2.5}
+    assert [points(run, "val_loss") for run in find_runs()] == [{10: 3, 20: 2.5}]
 
 
 @pytest.mark.parametrize(("best", "tested"), [(None, True), (30, True), (10, False)])
@@ -269,3 +271,20 @@ def test_a_tag_that_two_splits_share_is_two_curves(cli):
     cli("import", "logs")
     (run,) = find_runs()
     assert (run.summary.train_loss, run.best.value) == (1, 2)
+
+
+def test_a_longer_run_beside_one_that_was_imported_does_not_replace_it(cli):
+    from tensorboardX import SummaryWriter
+
+    for steps in (2, 10):
+        with SummaryWriter(f"logs/{steps}") as writer:
+            for step in range(1, steps + 1):
+                writer.add_scalar("loss", 1 / step, step)
+        cli("import", "logs")
+    assert {run.name: run.summary.step for run in find_runs()} == {"logs": 2, "logs-10": 10}
+
+
+def test_a_trainer_that_is_resumed_for_more_steps_stays_one_run(cli):
+    for count in (2, 4):
+        imported_state(cli, [{"eval_loss": 9 - at} for at in range(count)])
+    assert [run.summary.step for run in find_runs()] == [300]
