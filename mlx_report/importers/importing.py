@@ -107,8 +107,10 @@ def _runs_in_states(states: list[Path]) -> list[ImportedRun]:
             if owner is run:
                 run.name = path.parent.name
                 runs.append(run)
-    for run in runs:
-        run.saved = {step: at for step, at in run.saved.items() if owners.get(at, run) is run}
+    if len(runs) > 1:  # Only a checkpoint's own state says whose its weights are.
+        owners = {at: run for at, run in owners.items() if Path(at).match("checkpoint-*")}
+        for run in runs:
+            run.saved = {step: at for step, at in run.saved.items() if owners.get(at) is run}
     return runs
 
 

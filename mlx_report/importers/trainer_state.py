@@ -94,10 +94,12 @@ def _saves(folder: Path, named: dict[int, str], step: int) -> dict[int, str]:
     """The checkpoints that are there, and the weights that lie beside the file."""
     top = folder.parent if _CHECKPOINT.fullmatch(folder.name) else folder
     numbered = (_CHECKPOINT.fullmatch(str(path)) for path in top.glob("checkpoint-*"))
-    saves = named | {int(match[1]): match[0] for match in numbered if match}
+    there = {int(match[1]): match[0] for match in numbered if match}
+    saves = named | there
     # If another step was the best, the Trainer may have loaded that before it saved here.
     is_of_the_last = folder == top and set(named) <= {step}
-    if is_of_the_last and any(next(folder.glob(name), None) for name in _WEIGHTS):
+    has_weights = any(next(folder.glob(name), None) for name in _WEIGHTS)
+    if is_of_the_last and has_weights and step not in there:
         saves[step] = str(folder)
     return saves
 

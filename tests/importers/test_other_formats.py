@@ -258,6 +258,8 @@ def test_a_trainers_folder_that_was_used_twice_has_two_runs(cli):
         history = [{"step": step, "loss": loss} for step in range(10, last + 1, 10)]
         Path("out", folder).mkdir(parents=True, exist_ok=True)
         Path("out", folder, "trainer_state.json").write_text(json.dumps({"log_history": history}))
+    Path("out/model.safetensors").touch()  # Either run may have written it.
+    Path("out/checkpoint-5").mkdir()
     cli("import", "out")
     found = {(r.summary.step, r.summary.train_loss, *r.environment["saved"]) for r in find_runs()}
     assert found == {(500, 9, "20", "500"), (30, 1)}
