@@ -78,8 +78,8 @@ def open_run(chain: Sequence[ReporterSettings], resume: str | None, step: int | 
     project = encodable(str(settings.project)) if settings.project else None
     environment = masker.settings(plain_config(describe_environment()))
     header = new_header(settings.run_name, project, masker.settings(config), environment, size)
-    header.objective = given = next((each.objective for each in chain if each.objective), None)
-    header.tags = checked_tags(masker.text(tag) for each in chain for tag in each.tags)
+    header.objective = given = _objective_of(chain)
+    header.tags = checked_tags(_tags_of(chain, masker))
     if resume is not None and rank == 0:
         wait_for_companion(settings.folder / RUNS / resume, 2 * settings.finish_timeout)
         header = _resumed(read_header(settings.folder / RUNS / resume), header)
@@ -114,12 +114,18 @@ def add_settings(run: LiveRun, chain: Sequence[ReporterSettings]) -> None:
     """Those of reporters that come to a run that is open. What the run has been given stays."""
     config, header, masker = merged_config(chain), run.journal.header, run.masker
     masker.learn(_with_secrets(chain, config))
-    tags = [masker.text(tag) for each in chain for tag in each.tags]
-    run.journal.amend_header(
-        config=masker.settings(config) | header.config, tags=checked_tags(header.tags + tags)
-    )
-    if objective := next((each.objective for each in chain if each.objective), None):
+    tags = checked_tags(header.tags + _tags_of(chain, masker))
+    run.journal.amend_header(config=masker.settings(config) | header.config, tags=tags)
+    if objective := _objective_of(chain):
         run.propose(objective, settle=True)
+
+
+def _objective_of(chain: Sequence[ReporterSettings]) -> Objective | None:
+    return next((each.objective for each in chain if each.objective), None)
+
+
+def _tags_of(chain: Sequence[ReporterSettings], masker: Masker) -> list[str]:
+    return [masker.text(tag) for each in chain for tag in each.tags]
 
 
 def _with_secrets(chain: Sequence[ReporterSettings], config: dict[str, Any]) -> dict[str, Any]:
