@@ -92,26 +92,31 @@ def _runs_in_states(states: list[Path]) -> list[ImportedRun]:
     """The fullest state of each, since a folder that was used again has those of several."""
     runs: list[ImportedRun] = []
     owners: dict[str, ImportedRun] = {}
-    *fuller, least = sorted(states, key=lambda path: path.stat().st_size, reverse=True)
-    for path in [*fuller, least]:
-        try:
-            found = list(_runs_in_file(path))
-        except UsageError as error:  # A crash may have left one half written.
-            if path == least and not runs:
-                raise
-            tell(f"{error}. Another state is taken")
-            continue
-        for run in found:
-            owner = next((each for each in runs if _begins_with(each, run)), run)
-            owners[str(path.parent)] = owner
-            if owner is run:
-                run.name = path.parent.name
-                runs.append(run)
+    for folder, run in _fullest_first(states):
+        owner = next((each for each in runs if _begins_with(each, run)), run)
+        owners[str(folder)] = owner
+        if owner is run:
+            run.name = folder.name
+            runs.append(run)
     if len(runs) > 1:  # Only a checkpoint's own state says whose its weights are.
         owners = {at: run for at, run in owners.items() if Path(at).match("checkpoint-*")}
         for run in runs:
             run.saved = {step: at for step, at in run.saved.items() if owners.get(at) is run}
     return runs
+
+
+def _fullest_first(states: list[Path]) -> Iterator[tuple[Path, ImportedRun]]:
+    """Each with its folder. A crash may have left a state half written."""
+    by_size, has_any = sorted(states, key=lambda path: path.stat().st_size, reverse=True), False
+    for path in by_size:
+        try:
+            for run in _runs_in_file(path):
+                has_any = True
+                yield path.parent, run
+        except UsageError as error:
+            if path == by_size[-1] and not has_any:
+                raise
+            tell(f"{error}. Another state is taken")
 
 
 def _begins_with(run: ImportedRun, earlier: ImportedRun) -> bool:

@@ -42,14 +42,15 @@ def store_runs(runs: list[ImportedRun], source: str, name: str, log_dir: Path) -
         if twin is None:
             own_name = f"{name}-{imported.name or number}" if runs[1:] else name
             header = new_header(encodable(own_name), None, {}, {})
-            stored.append(
-                Stored(_write(imported, source, path, log_dir / RUNS / header.id, header), "")
-            )
-        elif (is_same := earlier.pop(twin).results == own.results) and _says_all(twin, imported):
-            stored.append(Stored(twin, "imported before"))
+            folder, note = log_dir / RUNS / header.id, ""
         else:
-            header, note = read_header(twin.path), "updated" if is_same else "extended"
-            stored.append(Stored(_write(imported, source, path, twin.path, header), note))
+            is_same = earlier.pop(twin).results == own.results
+            if is_same and _says_all(twin, imported):
+                stored.append(Stored(twin, "imported before"))
+                continue
+            header = read_header(twin.path)
+            folder, note = twin.path, "updated" if is_same else "extended"
+        stored.append(Stored(_write(imported, source, path, folder, header), note))
     return stored
 
 
