@@ -31,9 +31,8 @@ class Traits:
 
     @classmethod
     def of_stored(cls, run: Run) -> Self:
-        records, facts = list(run.records()), run.environment
-        results = _results((each.step, each.values) for each in records)
-        began = records[0].time if records else None
+        results = _results((each.step, each.values) for each in run.records())
+        began, facts = next((each.time for each in run.records()), None), run.environment
         has_died = bool(facts.get("has_died"))
         return cls(results, facts.get("source"), began, run.config, run.status, has_died)
 
