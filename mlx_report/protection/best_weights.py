@@ -8,7 +8,7 @@ from ..core.objective import Objective
 from ..store.best import Score, label, read_label
 from ..store.files import link_or_copy, remove, write_json
 from ..store.layout import ADAPTER_CONFIG, ROLLED_BACK, WEIGHTS
-from .weights import TrainedWeights, first_non_finite, save_arrays
+from .weights import SAVE_ERRORS, TrainedWeights, describe_save_error, first_non_finite, save_arrays
 
 
 class BestWeights:
@@ -42,9 +42,9 @@ class BestWeights:
                 if self._config:
                     write_json(self.folder / ADAPTER_CONFIG, self._config)
                 save_arrays(self.folder / WEIGHTS, arrays, label(score, self._run_id))
-        except OSError as error:
+        except SAVE_ERRORS as error:
             where = f"of step {score.step} in {self.folder}"
-            tell(f"cannot save the best weights {where}: {error.strerror}")
+            tell(f"cannot save the best weights {where}: {describe_save_error(error)}")
             return False
         self.score = score
         return True

@@ -31,7 +31,7 @@ from .scores import ObjectiveReader
 from .session import Session
 from .standing import Standing
 from .stops import Stops
-from .weights import TrainedWeights
+from .weights import SAVE_ERRORS, TrainedWeights, describe_save_error
 
 STEP_EVENT = "mlx_report.step"  # An audit event, with the number of the step that is just done.
 
@@ -251,11 +251,13 @@ class Protection:
 
     @contextlib.contextmanager
     def surviving_the_disk(self, what: str) -> Iterator[None]:
+        """Turn a failed save into a warning, so that training goes on."""
         try:
             with self._session.working_alone():
                 yield
-        except OSError as error:
-            tell(f"cannot save {what} of step {self.step} in {self._log_dir}: {error.strerror}")
+        except SAVE_ERRORS as error:
+            cause = describe_save_error(error)
+            tell(f"cannot save {what} of step {self.step} in {self._log_dir}: {cause}")
 
 
 def _fields(objective: Objective | None) -> list[str]:

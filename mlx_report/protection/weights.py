@@ -7,9 +7,13 @@ from typing import Any, BinaryIO
 import crc32c
 import numpy as np
 
+from ..core.messages import describe
 from ..store.files import atomic_file
 
 Arrays = dict[str, Any]
+
+# MLX raises RuntimeError when, for example, Metal has no memory for the arrays being saved.
+SAVE_ERRORS = (OSError, RuntimeError, MemoryError)
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -93,6 +97,13 @@ def save_arrays(path: Path, arrays: Arrays, metadata: dict[str, str] | None = No
 
     with atomic_file(path) as file:
         mx.save_safetensors(file, arrays, metadata)
+
+
+def describe_save_error(error: BaseException) -> str:
+    """Return the cause of one of `SAVE_ERRORS` as one line."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return describe(error)
 
 
 def load_arrays(source: str | BinaryIO) -> Arrays:

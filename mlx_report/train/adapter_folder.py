@@ -5,6 +5,7 @@ They all belong to one run, and change hands no earlier than they would under th
 
 import contextlib
 import errno
+import os
 import shlex
 import shutil
 from collections.abc import Callable, Iterator
@@ -157,11 +158,23 @@ class AdapterFolder:
 
 def make_room_to_start(folder: Path) -> None:
     """Earlier runs' files must not keep a run from starting where the trainer alone could."""
-    if shutil.disk_usage(folder).free < _ROOM_TO_START:
-        for path in _dispensable_files(folder):
-            if shutil.disk_usage(folder).free < _ROOM_TO_START:
-                tell(f"the disk is full, so {path} makes way for a new run")
-                remove(path)
+    if not _is_full(folder):
+        return
+    for path in _dispensable_files(folder):
+        tell(f"the disk is full, so {path} makes way for a new run")
+        remove(path)
+        if not _is_full(folder):
+            return
+
+
+def _is_full(folder: Path) -> bool:
+    """Try a small write. Some network drives report no free space however much they have."""
+    try:
+        with scratch(folder) as probe:
+            probe.write_bytes(os.urandom(_ROOM_TO_START))  # Zeros might be compressed away.
+    except OSError as error:
+        return error.errno in _NO_ROOM
+    return False
 
 
 def _dispensable_files(folder: Path) -> list[Path]:

@@ -11,7 +11,7 @@ from ..core.recipe import Recipe
 from ..protection.parts import randomness_untouched
 from ..protection.protection import Protection
 from ..protection.session import Session
-from ..protection.weights import trainable_weights
+from ..protection.weights import SAVE_ERRORS, describe_save_error, trainable_weights
 from ..store.events import Saved
 from ..trainers.protocol import Training
 from .adapter_folder import AdapterFolder
@@ -132,9 +132,9 @@ class ProtectedSteps:
         try:
             with self.session.working_alone():
                 self._save(final=True)
-        except OSError as error:
+        except SAVE_ERRORS as error:
             raise UsageError(
-                f"cannot save the final weights in {folder.path}: {error.strerror}"
+                f"cannot save the final weights in {folder.path}: {describe_save_error(error)}"
             ) from error
 
     def _last_checkpoint(self) -> None:

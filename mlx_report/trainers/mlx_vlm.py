@@ -9,10 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+
 from ..core.callback import StopTraining, TrainingCallback
 from ..core.recipe import Recipe
 from ..core.trainer_recipes import VlmRecipe
 from ..protection.parts import randomness_untouched
+from ..store.files import atomic_file
 from .flags import add_flags, flags_of
 from .patching import import_trainer, patched
 from .protocol import Host, Job, StartJob, Steps, Trainer
@@ -92,15 +95,10 @@ class _VlmTraining(BarTraining):
     def write_files(self, folder: Path, numbered: int | None, config: dict[str, Any]) -> None:
         """Write its files, with its own saver."""
         save = self._trainer.task.save_weights or engine.save_trainable_weights
-        with contextlib.redirect_stdout(io.StringIO()):  # It would name the staging folder.
-            try:
-                save(
-                    self.model,
-                    folder / Path(self._trainer.args.adapter_file).name,
-                    iteration=numbered,
-                )
-            except RuntimeError as error:  # MLX gives no error number for a path.
-                raise OSError(28, f"No space left on device, or: {error}") from error
+        path = folder / Path(self._trainer.args.adapter_file).name
+        # Its output would name the staging folder.
+        with contextlib.redirect_stdout(io.StringIO()), _saving_through_python():
+            save(self.model, path, iteration=numbered)
 
     def resume(self, step: int, state: dict[str, Any]) -> None:
         super().resume(step, state)
@@ -131,6 +129,21 @@ class _VlmTraining(BarTraining):
 
         with patched(trainer.task, batches=batches), patched(callback, on_train_loss_report=report):
             _stock_train(trainer)
+
+
+def _saving_through_python() -> contextlib.AbstractContextManager[Any]:
+    """Make `mx.save_safetensors` write through a Python file, so that disk errors are `OSError`s.
+
+    Given a path, MLX raises the same `RuntimeError` for a full disk as for any other failure.
+    """
+    stock_save = mx.save_safetensors
+
+    def save(file: str | Path, arrays: Any, metadata: dict[str, str] | None = None) -> None:
+        name = str(file).removesuffix(".safetensors") + ".safetensors"  # as MLX names it
+        with atomic_file(Path(name)) as opened:
+            stock_save(opened, arrays, metadata)
+
+    return patched(mx, save_safetensors=save)
 
 
 def _adapter_config(model: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Ordinary mishaps that must cost nothing that they would not cost under stock mlx-lm."""
 
+import errno
 import shlex
 import shutil
 import signal
@@ -13,6 +14,7 @@ import pytest
 
 from mlx_report import find_runs
 from mlx_report.findings.rules import findings
+from mlx_report.train.adapter_folder import make_room_to_start
 from tests.support import processes
 from tests.support.processes import Job, after_step, lora, small_disk, start_lora, stock_lora
 from tests.support.tiny import make_data, same_weights, validation_loss
@@ -159,6 +161,27 @@ def test_earlier_runs_files_make_way_too(finished, tiny_args):
     earlier, later = find_runs()
     assert later.status == "finished" and same_weights(finished / "best", earlier.best.path)
     assert not same_weights(finished, "adapters")
+
+
+def test_a_drive_that_reports_no_free_space_but_takes_writes_loses_nothing(finished, monkeypatch):
+    before = set(Path("adapters").rglob("*"))
+    usage = shutil.disk_usage(".")._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    make_room_to_start(Path("adapters"))
+    assert set(Path("adapters").rglob("*")) == before
+
+
+def test_a_full_disk_gives_up_only_what_a_new_run_needs(finished, monkeypatch):
+    older, newer = sorted(Path("adapters").glob("runs/*/checkpoints/*"))
+
+    def write_bytes(path, data):
+        if older.exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    make_room_to_start(Path("adapters"))
+    assert not older.exists()
+    assert newer.exists()
 
 
 def test_a_base_model_that_was_replaced_is_noticed(tiny, tiny_args):

@@ -8,9 +8,9 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
-from mlx_report import find_runs
+from mlx_report import find_runs, get_resume_checkpoint
 from tests.support import readback
-from tests.support.processes import Job
+from tests.support.processes import Job, small_disk
 from tests.support.tiny import SOUNDS, one_at_a_time, same_weights
 from tests.support.tiny_vlm import make_pictures, make_vlm
 
@@ -145,6 +145,36 @@ def test_mlx_vlms_own_time_limit_can_be_followed_by_our_resume(pictures):
     ours(command, *flags, folder, "out", "--max-minutes", "1e-9")
     assert "from step 2" in ours(command, *flags, folder, "out", "--resume")
     assert same_weights("whole", "out") and len(find_runs("out")) == 1
+
+
+def test_a_vlm_save_that_fails_with_room_on_the_disk_deletes_nothing(pictures):
+    command, _, folder, flags = pictures
+    ours(command, *flags, folder, "out")
+    earlier_files = set(find_runs("out")[0].path.rglob("*.safetensors"))
+    failing_save = """
+        stock = mx.save_safetensors
+        def save(file, arrays, metadata=None):
+            if (metadata or {}).get("training_iteration") == "8":
+                raise RuntimeError("[metal::malloc] Resource limit exceeded.")
+            stock(file, arrays, metadata)
+        mx.save_safetensors = save
+    """
+    output = ours(command, *flags, folder, "out", setup=failing_save)
+    earlier, later = find_runs("out")
+    assert "Resource limit exceeded" in output
+    assert set(earlier.path.rglob("*.safetensors")) == earlier_files
+    assert later.status == "finished"
+    assert later.best.path is not None
+    assert get_resume_checkpoint(later.path).name == "0000008"
+
+
+def test_on_a_full_disk_checkpoints_make_way_for_a_vlm_save(pictures):
+    command, module, folder, flags = pictures
+    job(module, [*flags, folder, "stock"])
+    size = Path("stock/adapters.safetensors").stat().st_size
+    output = ours(command, *flags, folder, "out", setup=small_disk("out", 8 * size))
+    assert "makes way" in output
+    assert same_weights("stock", "out")
 
 
 def test_grpo_resumes_on_one_curve_and_says_that_it_is_not_exact(tiny):
