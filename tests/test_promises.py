@@ -205,3 +205,53 @@ def test_a_checkpoint_of_version_0_2_resumes_on_its_own_base_alone(run_of_versio
     Job("mlx_report.cli", ["resume", "adapters", "--iters", "6"], **plain).wait()
     ours, theirs = (mx.load(f"{name}/adapters.safetensors") for name in ("adapters", "whole"))
     assert all(mx.allclose(ours[name], theirs[name], atol=1e-5) for name in theirs)
+
+
+RELEASE_0_3 = HERE / ".release_0_3"
+
+
+def assert_contains(actual, pinned, where="show"):
+    """Check every pinned value. A later release may add keys."""
+    if isinstance(pinned, dict):
+        for key, value in pinned.items():
+            assert key in actual, f"{where}.{key}"
+            assert_contains(actual[key], value, f"{where}.{key}")
+    elif isinstance(pinned, list):
+        assert len(actual) == len(pinned), where
+        for index, value in enumerate(pinned):
+            assert_contains(actual[index], value, f"{where}[{index}]")
+    elif isinstance(pinned, float):
+        assert actual == pytest.approx(pinned, rel=1e-9), where
+    else:
+        assert actual == pinned, where
+
+
+@pytest.mark.parametrize(
+    "name", ["labels", "free_text", "dpo", "grpo", "vision", "own_loop", "checkpoint"]
+)
+def test_a_run_of_version_0_3_shows_the_values_that_it_showed(name, cli):
+    shutil.copytree(RELEASE_0_3 / name, name)
+    pinned = json.loads((RELEASE_0_3 / f"{name}.json").read_text())
+    assert_contains(json.loads(cli("show", name, "--json")), pinned)
+
+
+def test_a_checkpoint_of_version_0_3_resumes_where_it_was(tiny):
+    shutil.copytree(RELEASE_0_3 / "checkpoint", "checkpoint")
+    shutil.copytree(tiny, ".", dirs_exist_ok=True)
+    (interrupted,) = mlx_report.find_runs()
+    settings = dict(interrupted.config)
+    del settings["data_fingerprint"]
+    Path("c.yaml").write_text(json.dumps(settings))
+    lora("-c", "c.yaml", "--adapter-path", "whole", MLX_DISABLE_COMPILE="1")
+    Job("mlx_report.cli", ["resume", "checkpoint"], MLX_DISABLE_COMPILE="1").wait()
+
+    (resumed,) = mlx_report.find_runs("checkpoint")
+    (whole,) = mlx_report.find_runs("whole")
+    assert resumed.id == interrupted.id
+    # Close and not equal, since the first steps were done on another processor.
+    for key in ("train_loss", "val_loss", "val_answer_loss"):
+        np.testing.assert_allclose(resumed.series(key), whole.series(key), rtol=1e-4)
+    resumed_weights = mx.load("checkpoint/adapters.safetensors")
+    for name, array in mx.load("whole/adapters.safetensors").items():
+        assert mx.allclose(resumed_weights[name], array, atol=1e-4), name
+    assert [control.name for control in resumed.verdict.controls] == ["base", "prompted", "blind"]
