@@ -85,7 +85,14 @@ def contest_of(
         for run in (run for run in group if run in measured):
             # A run that has another's seed and came out otherwise is no mere repeat.
             seed = likeness.seeds(run), f"{reported[run]:.3g}"
-            entrants[run] = Entrant(run, measured[run], recipe, seed, bool(lost_of[recipe]))
+            entrants[run] = Entrant(
+                who=run,
+                measurement=measured[run],
+                recipe=recipe,
+                seed=seed,
+                has_lost_seeds=bool(lost_of[recipe]),
+                picked_from=run.journals.history().count_candidates(objective.key),
+            )
     given = by_setting(list(entrants.values()), lambda each: objective.cost(reported[each.who]))
     unlike = _unlike(measured, objective)
     ranking = Ranking("not_comparable", [each.who for each in given])

@@ -104,9 +104,12 @@ class Measurement:
             for each, part in self.parts.items()
         ]
         ones, others, weights, copies = np.array(table, float).T
-        if np.isin([ones, others], (0, 1)).all() and (weights * copies == 1).all():
+        is_right_or_wrong = np.isin([ones, others], (0, 1)).all() and (weights == 1).all()
+        if is_right_or_wrong and (copies == 1).all():
             return Difference.of_right_or_wrong(ones - others)
-        return Difference.of((ones - others) * copies, weights * copies)
+        scale = abs(self.mean) or 1.0
+        difference = Difference.of((ones - others) * copies, weights * copies, scale)
+        return replace(difference, limit=1) if is_right_or_wrong else difference
 
 
 def on_shared_examples(measurements: Sequence[Measurement]) -> list[Measurement]:

@@ -1,5 +1,6 @@
 """Which of several models leads, and whether it really does: a pure function of measurements."""
 
+import math
 import statistics
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ class Entrant(Generic[Who]):
 
     Attributes:
         has_lost_seeds: A run of its recipe gave no result, which is worse than any.
+        picked_from: The number of checkpoints that it was the best of, on these examples.
     """
 
     who: Who
@@ -27,6 +29,7 @@ class Entrant(Generic[Who]):
     recipe: Hashable = field(default_factory=object)
     seed: Hashable = None
     has_lost_seeds: bool = False
+    picked_from: int = 1
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,7 @@ def _margins(entrants: Sequence[Entrant[Who]]) -> list[Margin[Who]]:
     leader, *rivals = (averaged([each.measurement for each in group]) for group in groups)
     alpha, margins = ALPHA / len(rivals), []
     mean, own_interval = leader.mean, leader.interval()
+    picked_from = math.prod(entrant.picked_from for entrant in groups[0])
     for group, rival in zip(groups[1:], rivals, strict=True):
         seed_variance = squares / max(degrees, 1) * (1 / len(groups[0]) + 1 / len(group))
         difference = leader.minus(rival).with_seeds(seed_variance, degrees)
@@ -142,10 +146,10 @@ def _margins(entrants: Sequence[Entrant[Who]]) -> list[Margin[Who]]:
                 mean,
                 own_interval,
                 difference.value,
-                difference.interval(alpha),
+                difference.interval(alpha, picked_from),
                 difference.examples,
                 leader.leaked,
-                difference.examples_to_settle(alpha),
+                difference.examples_to_settle(alpha, picked_from),
                 seeds_count=degrees > 0,
             )
         )

@@ -45,6 +45,26 @@ def test_no_right_answer_on_either_side_is_no_certainty():
     assert low < -0.1 and high > 0.1
 
 
+@pytest.mark.parametrize("value", [0, 0.5, 1, -3e-4])
+@pytest.mark.parametrize("count", [3, 30, 3000])
+def test_examples_that_all_agree_still_give_an_interval(value, count):
+    weights = np.arange(1.0, count + 1)
+    rounding = (np.linspace(0.1, 0.9, count) + value) - np.linspace(0.1, 0.9, count)
+    low, high = Difference.of(rounding * weights, weights).interval()
+    assert low < value < high
+    assert high - low > (abs(value) or 1) / count
+
+
+def test_three_examples_that_agree_prove_no_gain_and_thirty_do():
+    assert Difference.of(np.full(3, 0.5), np.ones(3)).interval().low < 0
+    assert Difference.of(np.full(30, 0.5), np.ones(30)).interval().low > 0.4
+
+
+def test_picking_the_best_checkpoint_divides_alpha():
+    difference = Difference.of(np.random.default_rng(0).exponential(1, 40), np.ones(40))
+    assert difference.interval(0.05, picked_from=10) == pytest.approx(difference.interval(0.005))
+
+
 def test_as_many_examples_as_advised_settle_it_four_times_in_five():
     random = np.random.default_rng(0)
     noise = random.normal(size=40)

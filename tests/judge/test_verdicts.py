@@ -1,5 +1,6 @@
 """What `show` and `compare` conclude from stored scores."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mlx_report.core.metrics import NLL
+from mlx_report.core.metrics import NLL, SCORE
 from mlx_report.judge.measurement import Measurement, Part
 from mlx_report.judge.ranking import Entrant, rank
 from tests.support.runs import example_losses, store
@@ -223,6 +224,38 @@ def test_equal_runs_seldom_win(recipes, seeds):
             runs.append(Entrant((recipe, seed), Measurement(NLL, parts), recipe, seed))
         wins += rank(runs).outcome == "win"
     assert wins <= 0.05 * trials
+
+
+@pytest.mark.parametrize("seeds", [1, 4])
+def test_more_validations_do_not_make_an_equal_run_win(seeds):
+    random = np.random.default_rng(0)
+    wins = 0
+    for _ in range(200):
+        entrants = []
+        for validations, seed in itertools.product((60, 2), range(seeds)):
+            reports = random.random((validations, 100)) < 0.7
+            best = reports[reports.mean(axis=1).argmax()]
+            parts = {str(index): Part(float(right), 1) for index, right in enumerate(best)}
+            entrants.append(
+                Entrant(
+                    who=(validations, seed),
+                    measurement=Measurement(SCORE, parts),
+                    recipe=validations,
+                    seed=seed,
+                    picked_from=validations,
+                )
+            )
+        wins += rank(entrants).outcome == "win"
+    assert wins <= 10
+
+
+def test_compare_allows_for_how_often_the_leader_was_validated(cli):
+    leader = example_losses(START)
+    store("rival", examples={10: example_losses(START + np.tile([0.2, -0.1], 30))})
+    store("once", examples={10: leader})
+    store("often", examples={10: leader}, val_loss=dict.fromkeys(range(11, 70), 9))
+    assert json.loads(cli("compare", "once", "rival", "--json"))["outcome"] == "win"
+    assert json.loads(cli("compare", "often", "rival", "--json"))["outcome"] == "tie"
 
 
 def test_a_trainers_own_settings_are_known_to_readers(cli):
