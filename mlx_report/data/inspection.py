@@ -67,6 +67,8 @@ class Inspection:
                 if len(record) > len(fields) and self.source.answer_after != "":
                     self._add_other_fields(index, record, row)
                 self._identities.extend((index, *row.identity()))
+                for earlier in row.earlier_identities():
+                    self._earlier.extend((index, *earlier))
         except Exception as error:  # A chat template can raise anything.
             self.add_unreadable(index, error)
         else:
@@ -102,8 +104,6 @@ class Inspection:
                 self._note(index, [Fault("broken_json")])
             else:
                 self.valid_json += 1
-        for earlier in row.up_to_each_answer()[:-1]:
-            self._earlier.extend((index, *earlier.identity()))
         self.is_masked |= is_masked
         if not is_masked:
             for turn, text in zip(row.turns, texts, strict=True):

@@ -9,7 +9,7 @@ from ..findings.data_report import DataReport, Problem
 from ..findings.problem_kinds import KINDS
 from ..trainers.mlx_lm.data import Source
 from .inspection import Inspection
-from .leaks import ANSWER, INDEX, PROMPT, WHOLE, RowHashes, leaks, seen_in_validation
+from .leaks import ANSWER, EXACT_PROMPT, INDEX, WHOLE, RowHashes, leaks, seen_in_validation
 from .template_faults import Fault
 
 Faults = dict[Fault, Sequence[int]]  # the indices of the rows that have each
@@ -69,10 +69,10 @@ def _of_training(split: Inspection, table: RowHashes) -> Faults:
     what = f"--mask-prompt learns only a row's last turn, so {turns} are never learned"
     faults: Faults = {Fault("unlearned_turns", what): unlearned if split.is_masked else []}
     if split.labels.counts():
-        pairs = np.unique(table[:, [PROMPT, ANSWER]], axis=0)
+        pairs = np.unique(table[:, [EXACT_PROMPT, ANSWER]], axis=0)
         prompts, labels = np.unique(pairs[:, 0], return_counts=True)
         if len(prompts) > 1:
-            conflicts = np.isin(table[:, PROMPT], prompts[labels > 1])
+            conflicts = np.isin(table[:, EXACT_PROMPT], prompts[labels > 1])
             faults[Fault("conflicting_labels")] = table[conflicts, INDEX].tolist()
     return faults
 

@@ -1,5 +1,6 @@
 """A row as a prompt and an answer, whichever form it has, and what makes two rows the same."""
 
+import functools
 import hashlib
 import json
 import math
@@ -9,21 +10,49 @@ from typing import Any, NamedTuple, Self
 
 from ..trainers.mlx_lm.data import RowFormat, Source
 from .markup import first_turn
+from .punctuation import without_punctuation
+from .turn_tags import turns_by_any_tags, turns_by_label, turns_by_role_tags
 
 Message = Mapping[str, Any]
 _NOT_ANSWERS = ("user", "system", "tool")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _BETWEEN_NUMBERS = re.compile(r"\s(?<=\d\s)\s*(?=\d)")  # "12 3" is not "1 23".
+# A shorter exchange, such as "Thanks" and "You're welcome", can end any chat. In UTF-8 bytes.
+_MIN_LAST_PROMPT = 12
+_MIN_LAST_EXCHANGE = 30
+TOO_SHORT = 0  # in place of the hash of such an exchange
 
 
 class Identity(NamedTuple):
-    """Hashes of a row that pass over case and spacing."""
+    """Hashes of a row that ignore case and spacing. Runs store them, in this order.
+
+    Attributes:
+        whole: All of the row. Rows that share it are duplicates.
+        exact_prompt: Like `prompt`, with punctuation and by the row's `turns` alone.
+        exact_turns: The same for `turns`.
+        exact_exchange: The same for `exchange`.
+        answer: The answer. This and those above are all that runs stored up to 0.3.
+        prompt: All that precedes the answer. This and those below also ignore punctuation.
+        turns: The prompt without its system prompt.
+        exchange: Those turns and the answer.
+        content: All of the row.
+        context: All that precedes the last turn of the prompt.
+        last_prompt: That turn.
+        last_exchange: That turn and the answer, or `TOO_SHORT`.
+    """
 
     whole: int
-    prompt: int  # with any system prompt, which may be what holds the question
-    turns: int  # the prompt without it
-    exchange: int  # the turns and the answer
+    exact_prompt: int
+    exact_turns: int
+    exact_exchange: int
     answer: int
+    prompt: int
+    turns: int
+    exchange: int
+    content: int
+    context: int
+    last_prompt: int
+    last_exchange: int
 
 
 class Call(NamedTuple):
@@ -40,6 +69,7 @@ class Row(NamedTuple):
     tools: Any = None
     text: str | None = None
     rejected: Message | None = None  # the other answer of a pair
+    is_document: bool = False  # The user has said that its text holds no prompt.
 
     @classmethod
     def of(cls, fields: Mapping[str, Any], answer_after: str | None = None) -> Self:
@@ -66,7 +96,8 @@ class Row(NamedTuple):
             raise TypeError("it has a text that is no string")
         end = prompt_end(text, answer_after) if answer_after else 0
         if not end:
-            return cls([{"role": "assistant", "content": text}], text=text)
+            turns: list[Message] = [{"role": "assistant", "content": text}]
+            return cls(turns, text=text, is_document=answer_after == "")
         answer = first_turn(text[end:])
         return cls(exchange(text[: text.find(answer, end)], answer), text=text)
 
@@ -114,17 +145,55 @@ class Row(NamedTuple):
         return [*(self._replace(turns=self.turns[:e]) for e in ends if e > first_prompt), self]
 
     def identity(self) -> Identity:
+        """Hash the parts of the row by which duplicates and leaks are found."""
+        return Identity(*self._exact_hashes(), *self._as_chat()._hashes_without_punctuation())
+
+    def earlier_identities(self) -> list[Identity]:
+        """Hash the conversation up to each answer but the last."""
+        return [row.identity() for row in self._as_chat().up_to_each_answer()[:-1]]
+
+    def _as_chat(self) -> "Row":
+        """Split a `text` row into the turns that it marks. Other rows are returned as they are."""
+        if self.text is None or self.is_document:
+            return self
+        if turns := turns_by_role_tags(self.text):
+            return Row([*turns])
+        if self.asked:
+            asked = turns_by_label(self.asked[0]["content"]) or self.asked
+            return Row([*asked, self.turns[-1]])
+        return Row([*(turns_by_any_tags(self.text) or self.turns)])
+
+    def _exact_hashes(self) -> tuple[int, ...]:
+        answer = _said(self.turns[-1])
         if not self.asked:
-            return Identity(*[_hash(_said(self.turns[0]))] * 5)
-        system = "\1".join(_said(each) for each in self.asked if each["role"] == "system")
-        turns = "\1".join(_said(each) for each in self.asked if each["role"] != "system")
-        said = _said(self.turns[-1])
+            return (_hash(answer),) * 5
+        system = "\1".join(_said(turn) for turn in self.asked if turn["role"] == "system")
+        turns = "\1".join(_said(turn) for turn in self.asked if turn["role"] != "system")
         if self.text is None:
-            others = [_said(self.rejected)] if self.rejected else []
-            whole = _hash(system, turns, said, _plain(self.tools), *others)
+            rejected = [_said(self.rejected)] if self.rejected else []
+            whole = _hash(system, turns, answer, _plain(self.tools), *rejected)
         else:
             whole = _hash(_plain(self.text))  # wherever its answer is taken to begin
-        return Identity(whole, _hash(system, turns), _hash(turns), _hash(turns, said), _hash(said))
+        return whole, _hash(system, turns), _hash(turns), _hash(turns, answer), _hash(answer)
+
+    def _hashes_without_punctuation(self) -> tuple[int, ...]:
+        answer = _wording(self.turns[-1])
+        if not self.asked:
+            return (*[_hash(answer)] * 6, TOO_SHORT)
+        system = "\1".join(_wording(turn) for turn in self.asked if turn["role"] == "system")
+        wordings = [_wording(turn) for turn in self.asked if turn["role"] != "system"]
+        turns = "\1".join(wordings)
+        last_prompt = wordings[-1] if wordings else ""
+        rejected = _wording(self.rejected) if self.rejected else ""
+        return (
+            _hash(system, turns),
+            _hash(turns),
+            _hash(turns, answer),
+            _hash(system, turns, answer, _plain(self.tools), rejected),
+            _hash(system, *wordings[:-1]),
+            _hash(last_prompt),
+            _hash_last_exchange(last_prompt, answer),
+        )
 
     def kind(self) -> int:
         """What is known of an answer without its question: the system prompt, and its turn."""
@@ -211,6 +280,28 @@ def _hash(*texts: str) -> int:
     """The same in every process, since runs store it."""
     data = "\0".join(texts).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)
+
+
+def _hash_last_exchange(prompt: str, answer: str) -> int:
+    prompt_size = len(prompt.encode(errors="replace"))
+    answer_size = len(answer.encode(errors="replace"))
+    if prompt_size < _MIN_LAST_PROMPT or prompt_size + answer_size < _MIN_LAST_EXCHANGE:
+        return TOO_SHORT
+    return _hash(prompt, answer)
+
+
+def _wording(message: Message) -> str:
+    """Return what a message says, without case, spacing and punctuation."""
+    content = message.get("content")
+    if isinstance(content, list) and all(_is_a_text_part(part) for part in content):
+        content = "".join(part["text"] for part in content)
+    wording = _text_wording(content) if isinstance(content, str) else _plain(content)
+    return wording + _plain(calls_of(message)) if message.get("tool_calls") else wording
+
+
+@functools.lru_cache(maxsize=256)  # System prompts and a chat's earlier turns come again and again.
+def _text_wording(text: str) -> str:
+    return _plain(without_punctuation(text))
 
 
 def _said(message: Message) -> str:

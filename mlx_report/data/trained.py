@@ -7,10 +7,11 @@ from pathlib import Path
 
 from ..core.digest import digest
 from ..core.messages import UsageError
+from ..core.recipe import Recipe
 from ..core.settings import Role
 from ..store.trained_rows import Trained, read_trained_rows
 from ..store.weights import Weights
-from .leaks import RowHashes, table_of
+from .leaks import RowHashes, has_only_exact_hashes, table_of
 from .splits import NoHeldOutData, read_split
 
 
@@ -38,6 +39,9 @@ def trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trained:
         tables |= {hash(table.tobytes()): table for table in recorded.tables}
         if recorded.tables:
             is_on_record &= recorded.is_on_record
+            # An older record finds fewer leaks than the file that it was made from.
+            if has_only_exact_hashes(recorded.tables[0]) and _is_unchanged(weights.recipe):
+                unrecorded[digest(weights.recipe.given(Role.EXAMPLES))] = weights.recipe
         else:
             is_on_record &= _has_its_training_file(weights, held_out)
             recipe = weights.recipe
@@ -50,6 +54,11 @@ def trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trained:
                 table = table_of(source, with_earlier_turns=True)
                 tables[hash(table.tobytes())] = table
     return Trained(list(tables.values()), is_on_record)
+
+
+def _is_unchanged(recipe: Recipe) -> bool:
+    recorded = (recipe.data_fingerprint or {}).get("train")
+    return recorded is not None and recorded == data_fingerprint(recipe.data).get("train")
 
 
 def _has_its_training_file(weights: Weights, held_out: str | None) -> bool:
