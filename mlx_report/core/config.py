@@ -9,6 +9,7 @@ from typing import Any
 from .arrays import element_count
 from .formatting import encodable
 from .limits import MAX_DEPTH, MAX_KEYS
+from .object_names import is_module, stable_text
 
 
 def as_mapping(config: Any) -> Mapping[Any, Any]:
@@ -66,14 +67,25 @@ def _plain(value: Any, parents: tuple[int, ...]) -> Any:
     parents = (*parents, id(value))
     if isinstance(value, type):
         return value.__name__
+    if is_module(value):  # It is a dict of its weights, so ReLU and GELU would both be {}.
+        return encodable(str(value))
     if isinstance(value, Mapping) or dataclasses.is_dataclass(value) or _is_namespace(value):
         items = as_mapping(value).items()
         return {encodable(str(name)): _plain(item, parents) for name, item in items}
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, set | frozenset):  # A set's own order differs between processes.
+        return _sorted([_plain(item, parents) for item in value])
+    if isinstance(value, list | tuple):
         return [_plain(item, parents) for item in value]
     if hasattr(value, "tolist") and (element_count(value) or 0) <= MAX_KEYS:
         return _plain(value.tolist(), parents)
-    return encodable(str(value))
+    return encodable(stable_text(value))
+
+
+def _sorted(items: list[Any]) -> list[Any]:
+    try:
+        return sorted(items)
+    except TypeError:
+        return sorted(items, key=repr)
 
 
 def _is_namespace(value: object) -> bool:

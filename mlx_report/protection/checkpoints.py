@@ -13,6 +13,8 @@ from ..store.best import read_label
 from ..store.checkpoints import (
     BEST_SO_FAR,
     MANIFEST,
+    TRIAL,
+    Trial,
     checkpoint_folder,
     checkpoints_of,
     is_intact,
@@ -45,6 +47,7 @@ class TrainingState:
     optimizer: dict[str, Any]
     parts: dict[str, Any]
     has_the_best_weights: bool = False
+    trial: Trial | None = None
 
 
 def save_checkpoint(
@@ -68,6 +71,8 @@ def save_checkpoint(
             write_tree(file, checkpoint.optimizer)
         for rank, parts in enumerate(every_ranks_parts):
             write_bytes(draft / _parts_file(rank), parts)
+        if checkpoint.trial is not None:
+            write_json(draft / TRIAL, checkpoint.trial)
         if config:
             write_json(draft / ADAPTER_CONFIG, config)
         if (run / BEST_SO_FAR).exists():

@@ -25,7 +25,7 @@ from .divergence import stop_if_not_finite, stop_if_spoiled
 from .guard import Guard, ObjectiveGuard
 from .patience import Patience
 from .standing import Standing
-from .weights import TrainedWeights
+from .weights import TrainedWeights, as_module
 
 _keepers: weakref.WeakSet["BestCheckpoint"] = weakref.WeakSet()
 
@@ -100,7 +100,8 @@ class DivergenceGuard(Guard):
         wrapped_callback: TrainingCallback | None = None,
         monitor: str | None = None,
     ) -> None:
-        self.model, self._monitor = model, monitor
+        self.model = None if model is None else as_module(model)
+        self._monitor = monitor
         super().__init__(wrapped_callback)
 
     def _key_among(self, keys: Mapping[str, Any]) -> str:
@@ -142,10 +143,11 @@ class BestCheckpoint(ObjectiveGuard):
         monitor: str | None = None,
         mode: Mode | None = None,
     ) -> None:
-        self.model, self._config = model, config
+        self.model = as_module(model)
+        self._config = config
         self.path = None if path is None else Path(path)
         self._in_run_folder = path is None
-        self._weights = TrainedWeights(model)
+        self._weights = TrainedWeights(self.model)
         _keepers.add(self)
         super().__init__(wrapped_callback, monitor, mode)
 

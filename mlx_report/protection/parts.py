@@ -3,12 +3,13 @@
 import contextlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..core.messages import UsageError, tell
+from ..core.object_names import is_module
 from .trees import check_tree
 
 
@@ -49,20 +50,40 @@ def randomness_untouched() -> Iterator[None]:
 
 
 class OptimizerState:
-    """An MLX optimizer's moments, step count and learning rate."""
+    """The moments, step count and learning rate of an MLX optimizer, or of a list or dict of them.
+
+    Raises:
+        UsageError: One of them is not an MLX optimizer.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
+        if isinstance(optimizer, Mapping):
+            self._optimizer = _OptimizerGroup(optimizer)
+        elif isinstance(optimizer, list | tuple):
+            self._optimizer = _OptimizerGroup(dict(enumerate(optimizer)))
+        self._members = _single_optimizers(self._optimizer)
         self._given_rates = [float(state["learning_rate"]) for state in self._states()]
 
+    @property
+    def has_schedule(self) -> bool:
+        """Whether a hyperparameter, such as the learning rate, is a function of the step."""
+        return any(getattr(member, "_schedulers", None) for member in self._members)
+
     def _states(self) -> list[dict[str, Any]]:
-        """A `MultiOptimizer` has several."""
-        state = self._optimizer.state
-        return [each for each in state.get("states", [state]) if "learning_rate" in each]
+        return [member.state for member in self._members if "learning_rate" in member.state]
+
+    def _kind(self) -> str:
+        if isinstance(self._optimizer, _OptimizerGroup):
+            return self._optimizer.kind
+        return type(self._optimizer).__name__
 
     def state_dict(self) -> dict[str, Any]:
-        kind = type(self._optimizer).__name__
-        return {"kind": kind, "state": self._optimizer.state, "given_rates": self._given_rates}
+        return {
+            "kind": self._kind(),
+            "state": self._optimizer.state,
+            "given_rates": self._given_rates,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The loop's own changes to the rate come back, unless the optimizer was given another.
@@ -70,14 +91,47 @@ class OptimizerState:
         Raises:
             UsageError: The state is of another kind of optimizer.
         """
-        if (saved := state.get("kind")) not in (None, kind := type(self._optimizer).__name__):
-            raise UsageError(f"cannot resume with a changed optimizer ({saved} -> {kind})")
-        given = [each["learning_rate"] for each in self._states()]
+        if state.get("kind") not in (None, self._kind()):
+            change = f"{state['kind']} -> {self._kind()}"
+            raise UsageError(f"cannot resume with a changed optimizer ({change})")
+        given = [member["learning_rate"] for member in self._states()]
         # Assigning makes the optimizer fill in whatever the checkpoint lacks.
         self._optimizer.state = _overwrite(self._optimizer.state, state["state"])
         if state["given_rates"] not in (None, self._given_rates):
-            for each, rate in zip(self._states(), given, strict=True):
-                each["learning_rate"] = rate
+            for member, rate in zip(self._states(), given, strict=True):
+                member["learning_rate"] = rate
+
+
+class _OptimizerGroup:
+    """Gives named optimizers, such as a GAN's two, the `state` of a single one."""
+
+    def __init__(self, named: Mapping[Any, Any]) -> None:
+        names = sorted(named, key=str)
+        self.optimizers = [named[name] for name in names]
+        self.kind = ", ".join(f"{name}: {type(named[name]).__name__}" for name in names)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return {"states": [optimizer.state for optimizer in self.optimizers]}
+
+    @state.setter
+    def state(self, state: dict[str, Any]) -> None:
+        for optimizer, member_state in zip(self.optimizers, state["states"], strict=True):
+            optimizer.state = member_state
+
+
+def _single_optimizers(optimizer: Any) -> list[Any]:
+    """List the members of a group or a `MultiOptimizer`, or else the optimizer itself."""
+    if hasattr(optimizer, "optimizers"):
+        return [single for member in optimizer.optimizers for single in _single_optimizers(member)]
+    is_torch = hasattr(optimizer, "param_groups")
+    has_state = isinstance(getattr(optimizer, "state", None), dict)
+    if is_torch or is_module(optimizer) or not has_state:
+        raise UsageError(
+            "optimizer must be an MLX optimizer, or a list or dict of them, not "
+            f"{type(optimizer).__name__}"
+        )
+    return [optimizer]
 
 
 def _overwrite(live: Any, saved: Any) -> Any:

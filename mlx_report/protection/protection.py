@@ -12,6 +12,7 @@ from ..core.messages import UsageError, tell
 from ..core.objective import Objective
 from ..store import events
 from ..store.best import best_folder
+from ..store.checkpoints import Trial
 from ..store.files import remove
 from ..store.migrations import frozen_checksums
 from ..writing.reporter import Reporter
@@ -66,6 +67,7 @@ class Protection:
     Attributes:
         step: The number of steps done.
         saved: The parts of the checkpoint that it resumed from.
+        trial: Stored in each checkpoint, if it is set.
 
     Raises:
         UsageError: The checkpoint is of another model. The run is then untouched.
@@ -86,6 +88,7 @@ class Protection:
         self._weights = TrainedWeights(model, frozen_can_change=policy.frozen_weights_can_change)
         self._optimizer = OptimizerState(optimizer)
         self.saved: dict[str, Any] = {}
+        self.trial: Trial | None = None
         self.step = self._highest_logged = 0
         self._counted_step = -1  # A resume can repeat a validation, which must count only once.
         self._is_checkpoint_due = self._has_ended = False
@@ -246,7 +249,7 @@ class Protection:
         is_best = best is not None and best.step == self.step
         weights, optimizer = self._weights.current(), self._optimizer.state_dict()
         with self.surviving_the_disk("a checkpoint"):
-            state = TrainingState(self.step, weights, optimizer, parts, is_best)
+            state = TrainingState(self.step, weights, optimizer, parts, is_best, self.trial)
             save_checkpoint(self.run.info.path, state, self.config, self._session.job)
 
     @contextlib.contextmanager

@@ -1,6 +1,10 @@
 """`Protector`: best weights, clean stops and exact resume, for any loop."""
 
 import contextlib
+import functools
+import math
+import numbers
+import os
 from collections.abc import Generator
 from types import TracebackType
 from typing import Any, Self
@@ -8,14 +12,16 @@ from typing import Any, Self
 from ..core.callback import StopTraining
 from ..core.messages import UsageError, tell
 from ..core.ranks import Group
+from ..store.checkpoints import Trial
 from ..system.secrets import Masker
 from ..writing.chaining import links
 from ..writing.opening import merged_config
 from ..writing.reporter import Reporter
-from .parts import UserState
+from .parts import OptimizerState, UserState
 from .protection import Policy, Protection
 from .resuming import ResumePoint, agreed, own_loop_point
 from .session import Session
+from .weights import as_module
 
 
 class Protector:
@@ -33,8 +39,10 @@ class Protector:
                     reporter.log({"val_acc": evaluate()}, step)
 
     Args:
-        resume: True continues the latest run with the reporter's name and config, or one that
-            was cut short, if there is one. A run's id continues that run.
+        model: An `mlx.nn.Module`, or a dict or list of them.
+        optimizer: An MLX optimizer, or a dict or list of them.
+        resume: True continues the latest run with the reporter's name and config, if there is
+            one. A run's id continues that run, whatever its config.
         save_every: Steps between checkpoints. With None, there is one only at a stop or the end.
         early_stop: Stop after this many values of the objective without improvement.
         max_minutes: Stop after this much training. Each resume gets it anew.
@@ -56,11 +64,16 @@ class Protector:
     ) -> None:
         limits = {"save_every": save_every, "early_stop": early_stop, "max_minutes": max_minutes}
         for name, value in limits.items():
-            if value is not None and not value > 0:
-                raise UsageError(f"{name} must be None or above 0, not {value}")
+            if value is not None and not (isinstance(value, numbers.Real) and float(value) > 0):
+                raise UsageError(f"{name} must be None or above 0, not {value!r}")
+        if isinstance(resume, os.PathLike):
+            raise UsageError(f"resume takes True or a run's id, not a path: {resume}")
         if not isinstance(reporter, Reporter):
             raise TypeError(f"a Protector needs a Reporter, not {type(reporter).__name__}")
-        self._model, self._optimizer, self._reporter = model, optimizer, reporter
+        self._model = as_module(model)
+        self._optimizer = optimizer
+        self._has_schedule = OptimizerState(optimizer).has_schedule
+        self._reporter = reporter
         self._policy = Policy(
             save_every=save_every,
             early_stop=early_stop,
@@ -95,16 +108,18 @@ class Protector:
         """Raises UsageError if the checkpoint to resume from is damaged or of another model."""
         with contextlib.ExitStack() as stack:
             session = stack.enter_context(Session(self._reporter))
+            trial = self._describe_trial()
             self._protection = protection = Protection(
                 self._model,
                 self._optimizer,
                 self._reporter,
                 session,
                 self._policy,
-                self._resume_point(session.job),
+                self._resume_point(trial, session.job),
                 lambda: {"user": self._user.state_dict()},
             )
             stack.callback(protection.close)
+            protection.trial = trial
             if "user" in protection.saved:
                 self._user.load_state_dict(protection.saved["user"])
             self._leave, self._is_entered, self._yielded = stack.pop_all(), True, None
@@ -124,6 +139,10 @@ class Protector:
     def steps(self, total: int) -> Generator[int, None, None]:
         """The steps up to `total`, from 1 or from the checkpoint on. It ends early at a stop."""
         protection = self._entered()
+        if not hasattr(total, "__float__"):
+            raise UsageError(f"steps() takes the number of steps, not a {type(total).__name__}")
+        if protection.trial is not None and math.isfinite(total):
+            protection.trial.total = int(total)
         with protection.stepping() as is_resuming:
             self._yielded = self.step
             if is_resuming and self.step >= total:
@@ -153,16 +172,30 @@ class Protector:
             raise UsageError("enter the protector first: `with Protector(...) as protector`")
         return self._protection
 
-    def _resume_point(self, job: Group | None) -> ResumePoint | None:
-        wanted, run = self._resume, self._reporter.chain_link.run
-        if not wanted:
-            return None
+    def _describe_trial(self) -> Trial:
         chain = [link.settings for link in links(self._reporter)]
         config = merged_config(chain)
-        masked, ranks = Masker(config).settings(config), job.size() if job else 1
-        if run and not (run.finished or run.resumed):
+        # A notification URL is a secret too, wherever in the config it appears.
+        targets = [target for settings in chain for target in settings.notify]
+        masker = Masker({"config": config, "notify": targets})
+        name = chain[0].run_name if chain[0].name else None
+        return Trial(name=name, config=masker.settings(config))
+
+    def _resume_point(self, trial: Trial, job: Group | None) -> ResumePoint | None:
+        if not self._resume:
+            return None
+        link = self._reporter.chain_link
+        if link.run and not (link.run.finished or link.run.resumed):
             tell("a reporter that has already started cannot resume; let the Protector start it")
-        return agreed(lambda: own_loop_point(chain[0], wanted, masked, ranks), job)
+        find_point = functools.partial(
+            own_loop_point,
+            link.settings,
+            self._resume,
+            trial,
+            world_size=job.size() if job else 1,
+            has_schedule=self._has_schedule,
+        )
+        return agreed(find_point, job)
 
     def _say_what_was_unprotected(self, protection: Protection) -> None:
         if self._yielded is None:

@@ -10,14 +10,14 @@ from typing import Any
 from ..core.config import flat_config
 from ..core.messages import UsageError, tell
 from ..core.ranks import Group, broadcast, get_rank
-from ..store.checkpoints import checkpoints_of, newest_whole, read_manifest
+from ..store.checkpoints import Trial, checkpoints_of, newest_whole, read_manifest, read_trial
 from ..store.layout import read_header
 from ..store.run import Run
 from ..store.search import runs_in
 from ..writing.opening import ReporterSettings
 
-# Settings that a longer or resumed run of the same training would change.
-_ONLY_HOW_LONG = re.compile(r"(^|\.)((num|n|max|total)_)?(steps|iters|iterations|epochs|resume)$")
+# Top-level settings only: `warmup.steps` and `sampler.steps` are hyperparameters.
+_LENGTH = re.compile(r"((num|n|max|total)_)?(steps|iters|iterations|epochs)")
 
 
 @dataclass(frozen=True)
@@ -76,41 +76,97 @@ def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[
 
 
 def own_loop_point(
-    settings: ReporterSettings, wanted: bool | str, config: dict[str, Any], world_size: int
+    settings: ReporterSettings,
+    wanted: bool | str,
+    trial: Trial,
+    *,
+    world_size: int,
+    has_schedule: bool,
 ) -> ResumePoint | None:
-    """The checkpoint of the run with the id `wanted` or, given True, of this reporter's last."""
+    """Find the checkpoint of the run with the id `wanted` or, given True, of the same trial.
+
+    Args:
+        has_schedule: The optimizer follows a schedule, whose shape may depend on the run's length.
+
+    Raises:
+        UsageError: No run has that id, or the run cannot be resumed.
+    """
     runs = runs_in(settings.folder)
     if isinstance(wanted, str):
         run = next((run for run in runs if wanted in (run.id, run.path.name)), None)
         if run is None:
             raise UsageError(f"cannot resume: {settings.log_dir} has no run {wanted!r}")
-    elif (run := _same_training(runs, settings, config)) is None:
-        return None
+    else:
+        run = _find_run_of_trial(runs, settings, trial, has_schedule=has_schedule)
+        if run is None:
+            return None
     point = latest_point(run, world_size, lambda: "resume=False starts a new run")
-    changes = ", ".join(_changes(run, config).values())
-    with_changes = f", with changed {changes}" if changes else ""
-    tell(f"resuming run {point.run} from step {point.step:,}{with_changes}")
+    message = f"resuming run {point.run} from step {point.step:,}"
+    changes = _trial_changes(_stored_trial(run), trial)
+    if changes:
+        message += f", with changed {', '.join(changes.values())}"
+    tell(message)
     return point
 
 
-def _same_training(
-    runs: list[Run], settings: ReporterSettings, config: dict[str, Any]
+def _find_run_of_trial(
+    runs: list[Run], settings: ReporterSettings, trial: Trial, *, has_schedule: bool
 ) -> Run | None:
-    """A run with this config, or one that was cut short. So a sweep can share a folder."""
-    runs = [run for run in runs if checkpoints_of(run.path)]
-    # A default name is the folder's, which changes when the folder is copied.
-    named = [run for run in runs if settings.run_name in (run.name, read_header(run.path).name)]
-    runs = named or ([] if settings.name else runs)
-    if not runs:
-        tell(f"nothing to resume in {settings.log_dir}; starting afresh")
+    """Find the latest run with the trial's name and config, or else one that it only lengthens."""
+    candidates = []
+    for run in runs:
+        if checkpoints_of(run.path):
+            stored = _stored_trial(run)
+            if _has_name(run, stored, trial.name):
+                candidates.append((run, stored))
+    if not candidates:
+        tell(f"nothing to resume in {settings.log_dir}; starting a new run")
         return None
-    alike = [run for run in runs if all(map(_ONLY_HOW_LONG.search, _changes(run, config)))]
-    if alike or runs[0].status not in ("finished", "stopped"):
-        return min(alike or runs[:1], key=lambda run: bool(_changes(run, config)))
-    changes = ", ".join(_changes(runs[0], config).values())
-    tell(f"starting afresh, with changed {changes}. resume={runs[0].id!r} continues the last run")
+    for run, stored in candidates:
+        if not _trial_changes(stored, trial):
+            return run
+    if not has_schedule:
+        for run, stored in candidates:
+            if run.status != "running" and _only_lengthens(stored, trial):
+                return run
+    latest, stored = candidates[0]
+    changes = ", ".join(_trial_changes(stored, trial).values())
+    message = f"starting a new run, since no run has this config. The latest differs in {changes}"
+    if latest.status != "running":
+        message += f". To continue that one, pass resume={latest.id!r}"
+    tell(message)
     return None
 
 
-def _changes(run: Run, config: dict[str, Any]) -> dict[str, str]:
-    return changed_settings({k: v for k, v in run.config.items() if k in config}, config)
+def _stored_trial(run: Run) -> Trial:
+    for folder in reversed(checkpoints_of(run.path)):
+        trial = read_trial(folder)
+        if trial is not None:
+            return trial
+    return Trial(name=None, config=run.config)
+
+
+def _has_name(run: Run, stored: Trial, name: str | None) -> bool:
+    if name is None:  # The default name is the folder's, which changes when the folder is moved.
+        return stored.name is None or stored.name == run.adapter_folder.name
+    return name in (run.name, read_header(run.path).name)
+
+
+def _trial_changes(stored: Trial, trial: Trial) -> dict[str, str]:
+    changes = changed_settings(stored.config, trial.config)
+    changes.pop("resume", None)  # the program's own flag, as in `config=args`
+    return changes
+
+
+def _only_lengthens(stored: Trial, trial: Trial) -> bool:
+    """Return whether the only change is a larger number of training steps or epochs."""
+    for name in _trial_changes(stored, trial):
+        before = stored.config.get(name)
+        now = trial.config.get(name)
+        if not (_LENGTH.fullmatch(name) and isinstance(before, int) and isinstance(now, int)):
+            return False
+        # `num_steps` may also count something else, such as a diffusion model's timesteps.
+        is_length = name.endswith("epochs") or stored.total in (None, before)
+        if not is_length or now < before:
+            return False
+    return True

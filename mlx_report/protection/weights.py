@@ -1,13 +1,14 @@
 """Which of a model's arrays training changes, and saving them."""
 
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import crc32c
 import numpy as np
 
-from ..core.messages import describe
+from ..core.messages import UsageError, describe
 from ..store.files import atomic_file
 
 Arrays = dict[str, Any]
@@ -66,6 +67,35 @@ class TrainedWeights:
             if name not in saved and self.base.get(name, checksum) != checksum:
                 return f"the base model has been replaced (its {name} holds other numbers)"
         return None
+
+
+def as_module(model: Any) -> Any:
+    """Return the model, or one module that holds a dict or list of models.
+
+    The weights of `{"g": generator}` are named `g.<name>`, and those of a list `models.0.<name>`.
+
+    Raises:
+        UsageError: It is none of these.
+    """
+    if hasattr(model, "trainable_parameters"):
+        return model
+    if not (isinstance(model, Mapping | list | tuple) and model):
+        raise UsageError(
+            f"model must be an mlx.nn.Module, or a list or dict of them, not {type(model).__name__}"
+        )
+    from mlx import nn
+
+    holder = nn.Module()
+    if isinstance(model, Mapping):
+        for name, member in model.items():
+            if not (isinstance(name, str) and name[:1].isalpha() and "." not in name):
+                raise UsageError(
+                    f"a model's name must start with a letter and have no dot: {name!r}"
+                )
+            holder[name] = as_module(member)
+    else:
+        holder["models"] = [as_module(member) for member in model]
+    return holder
 
 
 def trainable_weights(model: Any) -> Arrays:

@@ -11,6 +11,30 @@ from .layout import BEST, CHECKPOINTS, HEADER, RUNS, WEIGHTS
 
 MANIFEST = "state.json"
 BEST_SO_FAR = f"{BEST}/{WEIGHTS}"
+TRIAL = "trial.json"
+
+
+class Trial(msgspec.Struct, kw_only=True):
+    """What the program that saved a checkpoint was asked to train. A `Protector` stores it.
+
+    Attributes:
+        name: The name that the reporter was given, if any.
+        config: The reporter's config, with secrets masked. The run's own also has the settings
+            of earlier starts, and of reporters that joined later.
+        total: The argument of `Protector.steps`.
+    """
+
+    name: str | None
+    config: dict[str, Any]
+    total: int | None = None
+
+
+def read_trial(folder: Path) -> Trial | None:
+    """Read a checkpoint's trial. Launchers, and versions up to 0.3, store none."""
+    try:
+        return msgspec.json.decode((folder / TRIAL).read_bytes(), type=Trial)
+    except (OSError, msgspec.DecodeError):
+        return None
 
 
 def get_resume_checkpoint(directory: str | os.PathLike[str]) -> Path | None:

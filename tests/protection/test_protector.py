@@ -284,3 +284,49 @@ def test_a_frozen_array_whose_rows_change_places_is_saved():
             model.layers[0].weight = model.layers[0].weight[::-1]
     saved = mx.load(str(get_resume_checkpoint(".") / "adapters.safetensors"))
     assert mx.array_equal(saved["layers.0.weight"], model.layers[0].weight)
+
+
+def train_gan(log_dir, total, group):
+    set_seeds(0)
+    models = [nn.Linear(2, 2), nn.Linear(2, 1)]
+    optimizers = [adam(), optim.SGD(0.1, 0.9)]
+    reporter = Reporter(log_dir=log_dir)
+    with Protector(group(models), group(optimizers), reporter, resume=True) as protector:
+        for _ in protector.steps(total):
+            for model, optimizer in zip(models, optimizers, strict=True):
+                loss = nn.value_and_grad(model, lambda model, x: model(x).square().mean())
+                optimizer.update(model, loss(model, mx.random.normal((4, 2)))[1])
+    return [model.weight.tolist() for model in models]
+
+
+@pytest.mark.parametrize("group", [list, tuple, lambda pair: dict(zip("gd", pair, strict=True))])
+def test_several_models_and_optimizers_resume_exactly(group):
+    train_gan("out", 3, group)
+    assert train_gan("out", 6, group) == train_gan("whole", 6, group)
+    assert len(find_runs("out")) == 1
+
+
+@pytest.mark.parametrize(
+    ("argument", "value"),
+    [
+        ("model", None),
+        ("model", {"weight": mx.ones(2)}),
+        ("model", {0: nn.Linear(1, 1)}),
+        ("model", adam()),
+        ("optimizer", None),
+        ("optimizer", [adam(), "sgd"]),
+        ("optimizer", nn.Linear(1, 1)),
+        ("save_every", "epoch"),
+        ("resume", Path("out")),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(argument, value):
+    arguments = {"model": nn.Linear(1, 1), "optimizer": adam(), "reporter": Reporter()}
+    with pytest.raises(UsageError, match=argument):
+        Protector(**arguments | {argument: value})
+
+
+def test_steps_refuses_a_loader():
+    protector = Protector(nn.Linear(1, 1), adam(), Reporter())
+    with protector, pytest.raises(UsageError, match="number of steps"):
+        next(protector.steps(["batch"]))
