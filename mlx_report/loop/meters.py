@@ -44,6 +44,15 @@ def updates_of(meter: Meter) -> int | None:
     return meter._pending.added if isinstance(meter, AverageMeter | RunningMeter) else None
 
 
+def latest_of(meter: Meter) -> float:
+    """Return the latest value that a meter of means was given, and NaN for other kinds."""
+    if isinstance(meter, AverageMeter):
+        return meter.value
+    if isinstance(meter, RunningMeter) and not meter.empty:
+        return meter._values[-1]
+    return math.nan
+
+
 def formatted(value: float, fmt: str) -> str:
     """Apply a format that is spelled `.3f`, `:.3f` or `{:.3f} GB`."""
     try:

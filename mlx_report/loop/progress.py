@@ -9,9 +9,10 @@ from typing import Any, Protocol, Self, TextIO
 from ..core.arrays import to_number
 from ..core.config import flat_config
 from ..core.formatting import human_readable_time, number, printable
+from ..core.messages import tell
 from ..core.ranks import get_rank
 from ..media.values import to_step
-from .meters import Clock, Meter, NamedMeter, formatted, updates_of
+from .meters import Clock, Meter, NamedMeter, formatted, latest_of, updates_of
 from .notebook_screen import NotebookScreen, is_in_notebook
 from .screen import Screen
 
@@ -32,11 +33,29 @@ class _Shown:
     fmt: str | None
     reset_after_display: bool
     reported: tuple[int | None, str] | None = None
+    is_finite: bool = True
+    has_warned: bool = False
 
     def has_news(self, values: dict[str, Any]) -> bool:
         """A validation that merely stands would count as one more with no improvement."""
         before, self.reported = self.reported, (updates_of(self.meter), repr(values))
-        return self.reset_after_display or before != self.reported
+        if self.reset_after_display:
+            return True
+        return before != self.reported and not self._repeats_an_old_nan(values)
+
+    def _repeats_an_old_nan(self, values: dict[str, Any]) -> bool:
+        """A mean stays NaN after one bad value. Reporting it again would look like divergence."""
+        was_finite = self.is_finite
+        self.is_finite = all(math.isfinite(v) for v in values.values() if isinstance(v, float))
+        if was_finite or self.is_finite or not math.isfinite(latest_of(self.meter)):
+            return False
+        if not self.has_warned:
+            self.has_warned = True
+            tell(
+                f"the mean of {next(iter(values))!r} holds an earlier value that was not finite, "
+                "so it is not reported until that is gone. reset_after_display clears it"
+            )
+        return True
 
 
 class ProgressMeter:

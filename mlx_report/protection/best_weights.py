@@ -57,6 +57,12 @@ class BestWeights:
         else:
             self.set_aside()
 
+    def discard(self) -> None:
+        """Delete weights that have turned out not to be those of their score."""
+        self.score = None
+        if self._writes:
+            remove(self.folder / WEIGHTS)
+
     def set_aside(self) -> None:
         """Start afresh. The weights move to a folder beside this one: none may be as good again."""
         self.score = None

@@ -12,6 +12,7 @@ from ..store.best import Score
 from ..store.record import RunInfo
 from ..writing.chaining import links
 from ..writing.live_run import LiveRun, open_run_at
+from .late_scores import LateScores
 from .standing import Standing
 
 
@@ -97,6 +98,7 @@ class ObjectiveGuard(Guard):
         self._own_objective = Objective.given(monitor or (mode and VALIDATION_LOSS.key), mode)
         self._recognised: Objective | None = None
         self._standing: Standing | None = None
+        self._late_scores = LateScores()
         self._steps: tuple[int, int] | None = None  # of the first and the latest validation
         super().__init__(wrapped_callback)
 
@@ -105,6 +107,14 @@ class ObjectiveGuard(Guard):
         """The `key` and `mode` that it goes by."""
         of_run = self._run.objective if self._run else None
         return self._own_objective or of_run or self._recognised or VALIDATION_LOSS
+
+    def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
+        """Note how far training has come, and pass the report on."""
+        super().on_train_loss_report(train_info)
+        if train_info.get("iteration") is not None:
+            step = int(to_number(train_info["iteration"]))
+            self._late_scores.note_training_thread()
+            self._late_scores.note_training(step, position=step)
 
     def _key_among(self, keys: Mapping[str, Any]) -> str:
         if self._fed and not self._found_key:
@@ -116,18 +126,31 @@ class ObjectiveGuard(Guard):
 
     def _begin(self, run: LiveRun) -> None:
         self._standing = self._new_standing(run)
+        self._late_scores = LateScores()
         if run.resumed:
             self._standing.resume(run, self._own_objective or run.objective)
 
     def _take(self, val_info: dict[str, Any]) -> Standing | None:
         """How the training stands after a validation. None if that lacks the objective."""
         found, step = self._read(val_info), int(to_number(val_info.get("iteration", 0)))
-        if self._is_new_training(step) or self._standing is None:
+        is_new_training = self._is_new_training(step)
+        if is_new_training:
+            self._late_scores = LateScores()
+        if is_new_training or self._standing is None:
             self._standing = self._new_standing(None)
         if found is None:
             return None
-        self._standing.take(Score(self.objective, step, found[1]))
+        score = Score(self.objective, step, found[1])
+        if "iteration" in val_info and self._is_late(step):
+            self._standing.take_late(score, doubted_step=self._late_scores.assumed_step)
+        else:
+            self._standing.take(score)
         return self._standing
+
+    def _is_late(self, step: int) -> bool:
+        done = self._late_scores.training_step or 0
+        # A guard sees only some steps, so training may be past the last that it knows of.
+        return self._late_scores.is_late(step, position=None, done=done)
 
     def _is_new_training(self, step: int) -> bool:
         """Without a reporter, only a return to the first step shows that training began anew."""

@@ -70,6 +70,10 @@ class OptimizerState:
         """Whether a hyperparameter, such as the learning rate, is a function of the step."""
         return any(getattr(member, "_schedulers", None) for member in self._members)
 
+    def update_counts(self) -> list[Any]:
+        """Return each optimizer's step counter, which is an array that may still be lazy."""
+        return [member.state.get("step") for member in self._members]
+
     def _states(self) -> list[dict[str, Any]]:
         return [member.state for member in self._members if "learning_rate" in member.state]
 

@@ -3,16 +3,17 @@
 import contextlib
 import math
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ..core.callback import StopTraining
 from ..core.messages import UsageError, tell
-from ..core.objective import Objective
+from ..core.objective import Objective, is_of_training
 from ..store import events
-from ..store.best import best_folder
-from ..store.checkpoints import Trial
+from ..store.best import Score, best_folder
+from ..store.checkpoints import Trial, checkpoint_folder, checkpoints_of
 from ..store.files import remove
 from ..store.migrations import frozen_checksums
 from ..writing.reporter import Reporter
@@ -25,6 +26,7 @@ from .checkpoints import (
     save_checkpoint,
 )
 from .divergence import stop_if_spoiled
+from .late_scores import LateScores
 from .parts import OptimizerState, RandomStates, randomness_untouched
 from .patience import Patience
 from .resuming import ResumePoint
@@ -35,6 +37,8 @@ from .stops import Stops
 from .weights import SAVE_ERRORS, TrainedWeights, describe_save_error
 
 STEP_EVENT = "mlx_report.step"  # An audit event, with the number of the step that is just done.
+SAVE_SECONDS = 300.0  # An own loop is saved this often, however few steps it has done.
+_REPORTS_IN_AN_EPOCH = 10  # With as many in each step, `save_every` counts the reports.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +46,7 @@ class Policy:
     """The first four are a `Protector`'s arguments. The defaults of the rest fit any loop.
 
     Attributes:
+        is_own_loop: The loop is the user's, so a step may be an epoch, and a score may be late.
         steps_per_update: A trainer keeps pending gradients to itself, so checkpoints wait for one.
         scores_its_checkpoints: A step's score is of the very weights of that step's checkpoint.
         adapter_config: Saved beside the weights. By default, the reporter's config.
@@ -51,6 +56,7 @@ class Policy:
     early_stop: int | None
     max_minutes: float | None
     keep_best: bool
+    is_own_loop: bool = False
     keeps_checkpoints: bool = True
     steps_per_update: int = 1
     frozen_weights_can_change: bool = True
@@ -92,12 +98,18 @@ class Protection:
         self.step = self._highest_logged = 0
         self._counted_step = -1  # A resume can repeat a validation, which must count only once.
         self._is_checkpoint_due = self._has_ended = False
+        self._is_in_step = False
+        self._late_scores = LateScores()
+        self._late_scores.note_training_thread()
+        self._has_trained_in_step = False
+        self._updates_before_step: list[Any] = []
         if point is None:
             reporter.start()
         else:
             self._restore(load_checkpoint(point.folder, point.step, session.job))
             reporter.start(resume=point.run, step=max(point.step, self._highest_logged))
         self.first_step, self.run = self.step, reporter.chain_link.started()
+        self._note_saved()
         self.config = policy.adapter_config or self.run.info.config
         self._open_standing(point)
         self.scores = ObjectiveReader(self.run)
@@ -117,6 +129,12 @@ class Protection:
         self._optimizer.load_state_dict(state.optimizer)
         self._counted_step, self._highest_logged = own["counted_step"], own.get("highest_logged", 0)
         self.step, self.saved = state.step, state.parts
+        self._late_scores.load_state_dict(own.get("late_scores", {}))
+        if own.get("has_partial_step"):
+            tell(
+                f"the checkpoint also holds part of step {self.step + 1:,}, which is trained "
+                "again, so the resume is not exact"
+            )
 
     def _open_standing(self, point: ResumePoint | None) -> None:
         run = self.run
@@ -134,18 +152,45 @@ class Protection:
             patience.reset()
 
     def _observe(self, step: int, values: dict[str, float]) -> None:
-        self._highest_logged = max(self._highest_logged, step)
+        if step > self._highest_logged:
+            self._highest_logged = step
+            self._unsaved_reports += 1
         self.stops.note_losses(step, values)
+        is_training = self._policy.is_own_loop and any(map(is_of_training, values))
         score = self.scores.of(step, values)
-        if score is None:
-            return
+        if score is not None:
+            self._take_score(score, is_late=self._is_late(step, is_training=is_training))
+        if is_training:
+            self._has_trained_in_step = True
+            self._late_scores.note_training(step, self._position)
+
+    @property
+    def _position(self) -> int:
+        return self.step + 1 if self._is_in_step else self.step
+
+    def _is_late(self, step: int, *, is_training: bool) -> bool:
+        if not self._policy.is_own_loop:  # A launcher validates between its steps.
+            return False
+        if is_training and self._late_scores.training_step is None:
+            self._late_scores.note_training(step, self._position)
+        done = self.step
+        # Without a training report, a loop that counts from 0 would look one step late.
+        if self._late_scores.training_step is not None and self._has_step_changed_weights():
+            done = self._position
+        return self._late_scores.is_late(step, position=self._position, done=done)
+
+    def _take_score(self, score: Score, *, is_late: bool) -> None:
         if self.scores.changed_objective:
             self.standing.forget_the_scores()
             self._counted_step = -1
         # A validation of the final weights is off the timetable, so it must not count.
-        counts = step > self._counted_step and not self._has_ended
+        counts = score.step > self._counted_step and not self._has_ended
         if counts:
-            self._counted_step = step
+            self._counted_step = score.step
+        if is_late:
+            doubted_step = self._late_scores.assumed_step
+            self.standing.take_late(score, counts=counts, doubted_step=doubted_step)
+            return
         with self._session.working_alone():
             self.standing.take(score, counts=counts)
 
@@ -157,6 +202,7 @@ class Protection:
         """
         with self._session.deferring_signals():
             self._has_ended = False
+            self._late_scores.note_training_thread()
             self.stops.begin(self.step, self.run.clock.now)
             is_resuming = bool(self.saved) and self.step == self.first_step
             if is_resuming:
@@ -188,15 +234,39 @@ class Protection:
         if self.step >= total:
             raise StopTraining("", "finished")
         if self._is_at_an_update():
-            self._session.vote(self.step, self.stops.reason(self.step))
+            reason = self.stops.reason(self.step)
+            if self._session.vote(self.step, reason, wants_save=self._has_much_unsaved()):
+                self._is_checkpoint_due = True
+
+    def _has_much_unsaved(self) -> bool:
+        """Return whether a loop with long steps, such as epochs, needs a checkpoint early."""
+        save_every = self._policy.save_every
+        steps = self.step - self._saved_step
+        if not (self._policy.is_own_loop and save_every and steps):
+            return False
+        if self._unsaved_reports >= max(save_every, _REPORTS_IN_AN_EPOCH * steps):
+            return True
+        return time.monotonic() - self._saved_at >= SAVE_SECONDS
+
+    def _note_saved(self) -> None:
+        self._saved_step = self.step
+        self._saved_at = time.monotonic()
+        self._unsaved_reports = 0
 
     def checkpoint_if_due(self, total: int) -> bool:
         """Returns whether it was."""
         last_update = total - total % self._policy.steps_per_update
         return (self._is_checkpoint_due or self.step == last_update) and self.checkpoint()
 
+    def begin_step(self) -> None:
+        """Note that an own loop's step begins. It may be abandoned, or log a late score."""
+        self._has_trained_in_step = False
+        self._updates_before_step = self._optimizer.update_counts()
+        self._is_in_step = True
+
     def advance(self) -> bool:
         """Count a step. Returns whether a save is due, for which the weights are then finite."""
+        self._is_in_step = False
         self.step += 1
         sys.audit(STEP_EVENT, self.step)
         if not self._policy.save_every or self.step % self._policy.save_every:
@@ -226,10 +296,35 @@ class Protection:
             self._write_checkpoint()
         return self.step > self.first_step
 
+    def save_after_abandoned_step(self) -> None:
+        """Save what can be saved when a step could not finish. Not for a job of several ranks.
+
+        Raises:
+            StopTraining: The weights are not finite.
+        """
+        checkpoints = checkpoints_of(self.run.info.path)
+        if not self._has_step_changed_weights():
+            is_saved = checkpoint_folder(self.run.info.path, self.step) in checkpoints
+            if self.step > self.first_step and not is_saved:
+                self._write_checkpoint()
+        elif checkpoints:  # An exact resume is worth more than part of a step.
+            tell(
+                f"step {self.step + 1:,} had already changed the weights, so a resume goes back to "
+                f"the checkpoint of step {int(checkpoints[-1].name):,}"
+            )
+        else:
+            self._write_checkpoint(has_partial_step=True)
+
+    def _has_step_changed_weights(self) -> bool:
+        if not self._is_in_step:
+            return False
+        counts = zip(self._updates_before_step, self._optimizer.update_counts(), strict=True)
+        return self._has_trained_in_step or any(bool(before != now) for before, now in counts)
+
     def _is_at_an_update(self) -> bool:
         return self.step % self._policy.steps_per_update == 0
 
-    def _write_checkpoint(self) -> None:
+    def _write_checkpoint(self, *, has_partial_step: bool = False) -> None:
         stop_if_spoiled(self._model, self.step)
         self.run.journal.append(events.Checkpoint(self.step))
         self.run.journal.sync()
@@ -243,6 +338,8 @@ class Protection:
                 "frozen": self._weights.base,
                 "objective": _fields(self.run.objective),
                 "highest_logged": self._highest_logged,  # A loop over epochs has other steps.
+                "late_scores": self._late_scores.state_dict(),
+                "has_partial_step": has_partial_step,
             },
         }
         best = self.standing.best_score if self._policy.scores_its_checkpoints else None
@@ -251,6 +348,7 @@ class Protection:
         with self.surviving_the_disk("a checkpoint"):
             state = TrainingState(self.step, weights, optimizer, parts, is_best, self.trial)
             save_checkpoint(self.run.info.path, state, self.config, self._session.job)
+        self._note_saved()
 
     @contextlib.contextmanager
     def surviving_the_disk(self, what: str) -> Iterator[None]:

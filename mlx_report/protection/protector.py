@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from ..core.callback import StopTraining
-from ..core.messages import UsageError, tell
+from ..core.messages import UsageError, describe, tell
 from ..core.ranks import Group
 from ..store.checkpoints import Trial
 from ..system.secrets import Masker
@@ -43,7 +43,9 @@ class Protector:
         optimizer: An MLX optimizer, or a dict or list of them.
         resume: True continues the latest run with the reporter's name and config, if there is
             one. A run's id continues that run, whatever its config.
-        save_every: Steps between checkpoints. With None, there is one only at a stop or the end.
+        save_every: Steps between checkpoints. Long steps, such as epochs, are saved sooner: after
+            five minutes, or after that many reports. With None, there is a checkpoint only at a
+            stop or the end.
         early_stop: Stop after this many values of the objective without improvement.
         max_minutes: Stop after this much training. Each resume gets it anew.
         keep_best: False keeps no best weights.
@@ -79,10 +81,12 @@ class Protector:
             early_stop=early_stop,
             max_minutes=max_minutes,
             keep_best=keep_best,
+            is_own_loop=True,
         )
         self._resume, self._user = resume, UserState()
         self._protection: Protection | None = None
         self._is_entered = False
+        self._has_loop_ended = False
         self._yielded: int | None = None
 
     @property
@@ -108,6 +112,7 @@ class Protector:
         """Raises UsageError if the checkpoint to resume from is damaged or of another model."""
         with contextlib.ExitStack() as stack:
             session = stack.enter_context(Session(self._reporter))
+            self._session = session
             trial = self._describe_trial()
             self._protection = protection = Protection(
                 self._model,
@@ -131,10 +136,40 @@ class Protector:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool | None:
-        if error is None:
-            self._say_what_was_unprotected(self._entered())
-        self._is_entered = False
-        return self._leave.__exit__(kind, error, traceback)
+        protection = self._entered()
+        try:
+            if self._is_step_abandoned(error):
+                error = self._save_abandoned(protection, error)
+            elif error is None:
+                self._say_what_was_unprotected(protection)
+        except BaseException as later_error:  # such as one more Ctrl-C. The run still has to end.
+            error = later_error
+            self._leave.__exit__(type(error), error, error.__traceback__)
+            raise
+        finally:
+            self._is_entered = False
+        return self._leave.__exit__(type(error) if error else None, error, traceback)
+
+    def _is_step_abandoned(self, error: BaseException | None) -> bool:
+        """Return whether a signal was waiting for a step that then did not finish.
+
+        A signal from the terminal also ends a data loader's workers, and the loader then raises.
+        """
+        if self._session.job is not None:  # The other ranks would not join in a checkpoint.
+            return False
+        if self._has_loop_ended:  # Any signal came in the last step, and all is saved.
+            return False
+        has_diverged = isinstance(error, StopTraining) and error.status == "diverged"
+        return self._session.has_deferred_a_signal and not has_diverged
+
+    def _save_abandoned(self, protection: Protection, error: BaseException | None) -> StopTraining:
+        """Save the steps that were done, and return the ending to record."""
+        reason = f"by a signal at step {self.step:,}"
+        if isinstance(error, Exception) and not isinstance(error, StopTraining):
+            reason += f", after which the loop raised {describe(error)}"
+            self._tell(f"interrupted {reason}")
+        protection.save_after_abandoned_step()
+        return StopTraining(reason, "interrupted")
 
     def steps(self, total: int) -> Generator[int, None, None]:
         """The steps up to `total`, from 1 or from the checkpoint on. It ends early at a stop."""
@@ -144,6 +179,7 @@ class Protector:
         if protection.trial is not None and math.isfinite(total):
             protection.trial.total = int(total)
         with protection.stepping() as is_resuming:
+            self._has_loop_ended = False
             self._yielded = self.step
             if is_resuming and self.step >= total:
                 self._tell(f"the run has done its {self.step:,} steps")
@@ -152,6 +188,7 @@ class Protector:
                     protection.stop_if_due(total)
                     protection.checkpoint_if_due(total)
                     self._yielded = self.step + 1
+                    protection.begin_step()
                     yield self._yielded
                     protection.advance()
             except StopTraining as ending:
@@ -161,6 +198,7 @@ class Protector:
                     self._tell(f"{ending.status} after step {self.step:,}: {ending}")
                 if ending.status == "interrupted":
                     raise
+                self._has_loop_ended = True
 
     def stop(self, reason: str = "by request") -> None:
         """End `steps` once the present step is done, with a checkpoint. Any rank may call it."""

@@ -76,12 +76,22 @@ class Session:
         """The main thread is not stuck."""
         self._signals.note_progress()
 
-    def vote(self, step: int, own: StopTraining | None = None) -> None:
-        """Raise `StopTraining` on every rank if any has a signal or a reason of its own."""
-        diverged, signal, stopped = own and own.status == "diverged", self._signals.received, own
+    @property
+    def has_deferred_a_signal(self) -> bool:
+        """Whether a stop signal came during the steps."""
+        return self._signals.was_deferred
+
+    def vote(self, step: int, own: StopTraining | None = None, *, wants_save: bool = False) -> bool:
+        """Raise `StopTraining` on every rank if any has a signal or a reason of its own.
+
+        Returns whether any rank wants a checkpoint, since all have to write it together.
+        """
+        diverged = own is not None and own.status == "diverged"
+        signal = self._signals.received
+        stopped = own is not None
         if self.job is not None:
-            votes = gather([bool(diverged), signal, bool(stopped)], self.job)
-            diverged, signal, stopped = votes.max(axis=0)
+            votes = gather([diverged, signal, stopped, wants_save], self.job)
+            diverged, signal, stopped, wants_save = votes.max(axis=0)
         if diverged:
             raise own if own and own.status == "diverged" else StopTraining(_ELSEWHERE, "diverged")
         if signal:
@@ -89,6 +99,7 @@ class Session:
             raise StopTraining(f"by a signal at step {step:,}", "interrupted")
         if stopped:
             raise own or StopTraining(_ELSEWHERE)
+        return bool(wants_save)
 
     def end(self, ending: StopTraining) -> None:
         """All ranks have stopped training together, and only saving is left."""

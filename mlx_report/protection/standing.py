@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ..core.messages import tell
 from ..core.objective import Objective
 from ..store.best import Score
 from ..writing.live_run import LiveRun
@@ -14,7 +15,9 @@ class Standing:
     """The best weights, if they are kept, and the validations since the last improvement."""
 
     def __init__(self, best: BestWeights | None = None, patience: Patience | None = None) -> None:
-        self.best, self.patience = best, patience or Patience(math.inf)
+        self.best = best
+        self.patience = patience or Patience(math.inf)
+        self._has_warned_of_late_score = False
 
     @property
     def best_score(self) -> Score | None:
@@ -26,6 +29,26 @@ class Standing:
             self.patience.count(score.objective, score.value)
         if self.best is not None:
             self.best.offer(score)
+
+    def take_late(self, score: Score, *, counts: bool = True, doubted_step: int | None) -> None:
+        """Take a score of weights that the model no longer has. Nothing is saved.
+
+        Args:
+            doubted_step: Weights that were saved for this step are discarded.
+        """
+        if counts:
+            self.patience.count(score.objective, score.value)
+        if self.best is None:
+            return
+        if self.best.score is not None and self.best.score.step == doubted_step:
+            self.best.discard()
+        if score.beats(self.best.score) and not self._has_warned_of_late_score:
+            self._has_warned_of_late_score = True
+            tell(
+                f"{score.objective.key} of step {score.step:,} was logged after training had moved "
+                "on, so no best weights are saved for it. Log each validation from the training "
+                "loop, with the current step"
+            )
 
     def forget_the_scores(self) -> None:
         """Those to come cannot be compared with them."""

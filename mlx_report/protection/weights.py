@@ -31,13 +31,14 @@ class TrainedWeights:
 
     def __init__(self, model: Any, *, frozen_can_change: bool = True) -> None:
         self.model, self._frozen_can_change = model, frozen_can_change
-        self.base = _checksums(self.frozen())
+        self.base = checksums(self.frozen())
 
     def current(self) -> Arrays:
+        arrays = self._all()  # First, since another thread may train on during the checksums.
         frozen = self.frozen()
-        now = _checksums(frozen) if self._frozen_can_change else self.base
+        now = checksums(frozen) if self._frozen_can_change else self.base
         unchanged = {name for name in frozen if now.get(name) == self.base.get(name)}
-        return {name: array for name, array in self._all().items() if name not in unchanged}
+        return {name: array for name, array in arrays.items() if name not in unchanged}
 
     def _all(self) -> Arrays:
         from mlx.utils import tree_flatten
@@ -108,8 +109,8 @@ def fingerprint(model: Any) -> str:
     """The same for the same weights, wherever they were loaded from."""
     from mlx.utils import tree_flatten
 
-    checksums = sorted(_checksums(dict(tree_flatten(model.parameters()))).items())
-    return hashlib.sha256(repr(checksums).encode()).hexdigest()[:16]
+    by_name = sorted(checksums(dict(tree_flatten(model.parameters()))).items())
+    return hashlib.sha256(repr(by_name).encode()).hexdigest()[:16]
 
 
 def first_non_finite(arrays: Arrays) -> str | None:
@@ -144,7 +145,7 @@ def load_arrays(source: str | BinaryIO) -> Arrays:
     return arrays
 
 
-def _checksums(arrays: Arrays) -> dict[str, int]:
+def checksums(arrays: Arrays) -> dict[str, int]:
     """The CRC-32C of each. Memory is unified, so reading an array's bytes takes no copy."""
     import mlx.core as mx
 

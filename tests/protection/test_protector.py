@@ -1,5 +1,6 @@
 """Hand-written loops under a `Protector`."""
 
+import contextlib
 import math
 import os
 import random
@@ -16,8 +17,11 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlx_report import (
+    AverageMeter,
+    ProgressMeter,
     Protector,
     Reporter,
+    RunningMeter,
     StopTraining,
     UsageError,
     find_runs,
@@ -330,3 +334,52 @@ def test_steps_refuses_a_loader():
     protector = Protector(nn.Linear(1, 1), adam(), Reporter())
     with protector, pytest.raises(UsageError, match="number of steps"):
         next(protector.steps(["batch"]))
+
+
+def checkpoints_seen(total, reports_in_step=1, **options):
+    """The steps at which a kill would have left a checkpoint."""
+    reporter = Reporter()
+    seen = set()
+    with Protector(nn.Linear(1, 1), adam(), reporter, **options) as protector:
+        for step in protector.steps(total):
+            for batch in range(reports_in_step):
+                reporter.log({"loss": 1.0}, step * reports_in_step + batch)
+            seen.update(int(path.name) for path in reporter.path.glob("checkpoints/*"))
+    return sorted(seen)
+
+
+@pytest.mark.parametrize(("reports", "expected"), [(200, [1, 2, 3, 4]), (50, [2, 4]), (3, [])])
+def test_a_loop_over_epochs_is_saved_by_its_reports(reports, expected):
+    assert checkpoints_seen(5, reports) == expected
+
+
+@pytest.mark.parametrize(("save_every", "expected"), [(100, [1, 2]), (None, [])])
+def test_slow_steps_are_saved_by_time(save_every, expected, monkeypatch):
+    monkeypatch.setattr("mlx_report.protection.protection.SAVE_SECONDS", 0)
+    assert checkpoints_seen(3, save_every=save_every) == expected
+
+
+@pytest.mark.parametrize("meter", [AverageMeter, RunningMeter])
+@pytest.mark.parametrize(("bad_steps", "status"), [([7], "finished"), (range(7, 99), "diverged")])
+def test_one_nan_in_a_meter_is_not_divergence(meter, bad_steps, status):
+    reporter = Reporter()
+    progress = ProgressMeter(40, [meter("loss")], reporter=reporter)
+    protector = Protector(nn.Linear(1, 1), adam(), reporter)
+    with contextlib.suppress(StopTraining), protector:
+        for step in protector.steps(40):
+            progress.update(loss=math.nan if step in bad_steps else 1.0)
+            progress.display(step)
+    assert find_runs()[0].status == status
+    assert np.isnan(find_runs()[0].series("loss")[1][6])
+
+
+@pytest.mark.parametrize(("trains_until", "status"), [(40, "finished"), (15, "diverged")])
+def test_a_nan_loss_is_divergence_only_once_the_weights_stop_changing(trains_until, status):
+    model = nn.Linear(1, 1)
+    reporter = Reporter()
+    with contextlib.suppress(StopTraining), Protector(model, adam(), reporter) as protector:
+        for step in protector.steps(40):
+            if step <= trains_until:
+                model.weight = model.weight + 1
+            reporter.log({"loss": math.nan}, step)
+    assert find_runs()[0].status == status

@@ -1,0 +1,130 @@
+"""The best weights are those of their score's step, or there are none."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
+import pytest
+
+from mlx_report import BestCheckpoint, Protector, Reporter, find_runs
+
+
+def train(report, total=40):
+    """The weight is the number of steps done. `report(log, step)` is called after each."""
+    model = nn.Linear(1, 1, bias=False)
+    reporter = Reporter(system_interval=None)
+    with Protector(model, optim.SGD(0.1), reporter, resume=True) as protector:
+        for step in protector.steps(total):
+            model.weight = mx.array([[float(step)]])
+            report(reporter.log, step)
+
+
+def kept_weight():
+    path = find_runs()[0].path / "best/adapters.safetensors"
+    return mx.load(str(path))["weight"].item() if path.exists() else None
+
+
+def on_another_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(function, *arguments).result()
+
+
+@pytest.mark.parametrize("first", [0, 10])
+@pytest.mark.parametrize(
+    ("delay", "train_every", "threaded"),
+    [(7, 1, False), (1, 1, False), (7, 10, False), (7, 99, False), (1, 99, True), (7, 1, True)],
+)
+def test_a_late_score_saves_no_weights(delay, train_every, threaded, first, caplog):
+    def report(log, step):
+        if step % train_every == 0:
+            log({"loss": 1.0}, step)
+        scored = step - delay
+        if scored >= first and scored % 10 == 0:
+            values = {"val_loss": abs(scored - first)}
+            if threaded:
+                on_another_thread(log, values, scored)
+            else:
+                log(values, scored)
+
+    train(report)
+    assert kept_weight() is None
+    assert find_runs()[0].best.step == first
+    assert caplog.text.count("no best weights are saved") == 1
+
+
+def test_a_late_score_leaves_the_weights_of_a_timely_one():
+    def report(log, step):
+        if step in (5, 20):
+            log({"val_loss": 3 / step}, step)
+        if step == 30:
+            log({"val_loss": 0.0}, 25)
+
+    train(report)
+    assert kept_weight() == 20
+    assert find_runs()[0].best.path is None
+
+
+@pytest.mark.parametrize(
+    ("train_step", "val_step"),
+    [
+        pytest.param(lambda n: n, lambda n: n, id="steps"),
+        pytest.param(lambda n: n - 1, lambda n: n - 1, id="steps from 0"),
+        pytest.param(lambda n: n // 4, lambda n: n // 4, id="updates"),
+        pytest.param(lambda n: n * 512, lambda n: n * 512, id="tokens"),
+        pytest.param(lambda n: n, lambda n: n // 10, id="validation by epoch"),
+        pytest.param(lambda n: n, lambda n: n // 10 - 1, id="by epoch from 0"),
+        pytest.param(lambda n: n * 50, lambda n: n, id="a loop over epochs"),
+        pytest.param(lambda n: None, lambda n: None, id="no steps"),
+    ],
+)
+@pytest.mark.parametrize("best", [10, 30])
+def test_a_timely_score_is_saved_however_steps_are_counted(train_step, val_step, best, caplog):
+    def report(log, step):
+        log({"loss": 1.0}, train_step(step))
+        if step % 10 == 0:
+            log({"val_loss": abs(step - best)}, val_step(step))
+
+    train(report)
+    assert kept_weight() == best
+    assert "no best weights" not in caplog.text
+
+
+def test_validation_by_epoch_is_still_timely_after_a_resume():
+    def report(log, step):
+        log({"loss": 1.0}, step)
+        if step % 10 == 0:
+            log({"val_loss": abs(step - 30)}, step // 10)
+
+    train(report, total=20)
+    train(report, total=40)
+    assert kept_weight() == 30
+
+
+@pytest.mark.parametrize("delay", [1, 2])
+def test_a_late_score_in_a_loop_over_epochs_saves_no_weights(delay):
+    def report(log, epoch):
+        log({"loss": 1.0}, 100 * epoch)
+        if epoch > delay:
+            log({"val_loss": epoch}, epoch - delay)
+
+    train(report, total=8)
+    assert kept_weight() is None
+
+
+def test_a_thread_that_the_step_waits_for_is_not_late():
+    train(lambda log, step: on_another_thread(log, {"val_loss": abs(step - 3)}, step), total=5)
+    assert kept_weight() == 3
+
+
+@pytest.mark.parametrize(("delay", "kept"), [(0, 20), (7, None)])
+def test_a_guard_saves_no_weights_for_a_late_score_either(delay, kept):
+    model = nn.Linear(1, 1, bias=False)
+    with Reporter(wrapped_callback=BestCheckpoint(model)) as reporter:
+        for step in range(1, 40):
+            model.weight = mx.array([[float(step)]])
+            reporter.on_train_loss_report({"iteration": step, "train_loss": 1.0})
+            scored = step - delay
+            if scored in (10, 20, 30):
+                reporter.on_val_loss_report({"iteration": scored, "val_loss": abs(scored - 20)})
+    assert kept_weight() == kept
