@@ -1,5 +1,6 @@
 """Keeping the weights that scored best."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ class BestWeights:
     """A folder that holds the weights with the best score so far.
 
     Args:
-        config: Saved beside the weights, for mlx-lm to load them with.
+        config: Gives what is saved beside the weights, for mlx-lm to load them with.
         writes: False on the ranks that only keep count.
         run_id: For a folder outside the run's own, which later runs may take over.
     """
@@ -24,7 +25,7 @@ class BestWeights:
         self,
         weights: TrainedWeights,
         folder: Path,
-        config: dict[str, Any] | None,
+        config: Callable[[], dict[str, Any]],
         *,
         writes: bool,
         run_id: str | None = None,
@@ -39,8 +40,8 @@ class BestWeights:
             return False
         try:
             if self._writes:
-                if self._config:
-                    write_json(self.folder / ADAPTER_CONFIG, self._config)
+                if config := self._config():
+                    write_json(self.folder / ADAPTER_CONFIG, config)
                 save_arrays(self.folder / WEIGHTS, arrays, label(score, self._run_id))
         except SAVE_ERRORS as error:
             where = f"of step {score.step} in {self.folder}"

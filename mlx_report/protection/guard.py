@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core.arrays import to_number
-from ..core.callback import TrainingCallback
+from ..core.callback import StopTraining, TrainingCallback, outcome
 from ..core.config import flat_config
 from ..core.messages import tell
-from ..core.objective import VALIDATION_LOSS, Objective, usual_objectives
+from ..core.objective import VALIDATION_LOSS, Objective, is_of_training, usual_objectives
 from ..store.best import Score
 from ..store.record import RunInfo
 from ..writing.chaining import links
@@ -26,6 +26,7 @@ class Guard(TrainingCallback):
         self._run: LiveRun | None = None
         self._fed = self._found_key = self._complained = False
         self._steps_logged: set[int] = set()
+        self._stop: tuple[int, StopTraining] | None = None  # raised at a step, and not yet ignored
         for link in links(wrapped_callback)[:1]:
             link.tell_of_runs(self.on_run_start)
 
@@ -45,6 +46,7 @@ class Guard(TrainingCallback):
         if run is not None and run is not self._run:
             self._run, self._steps_logged = run, set()
             self._fed = self._found_key = self._complained = False
+            self._stop = None
             run.observers.append(self._note_logged)
             run.closers.append(self._complain_if_unfed)
             self._begin(run)
@@ -60,6 +62,8 @@ class Guard(TrainingCallback):
         """The guard's key and its value. If the first reports lack it, that is said once."""
         for link in links(self.wrapped_callback)[:1]:
             link.started()
+        if self._run is not None:
+            self._note_training_went_on(self._run.last_step)
         self._fed, values = True, flat_config(report, separator="/")
         if (key := self._key_among(values)) in values:
             self._found_key = True
@@ -69,7 +73,28 @@ class Guard(TrainingCallback):
             self._complain(f"needs {key!r}, and a report has only: {seen}. monitor= names another")
         return None
 
+    def _note_stop(self, stop: StopTraining) -> None:
+        """Record a stop on the run, in case the trainer catches the exception."""
+        if self._run is not None and self._run.guard_outcome is None:
+            self._run.guard_outcome = outcome(stop)
+            self._stop = (self._run.last_step, stop)
+
+    def _note_training_went_on(self, step: int) -> None:
+        if self._run is None or self._stop is None:
+            return
+        stop_step, stop = self._stop
+        if step > stop_step:
+            self._stop = None
+            reason = (
+                f"{type(self).__name__} raised StopTraining at step {stop_step:,}, but it was "
+                f"caught and training continued: {stop}"
+            )
+            self._run.guard_outcome = ("finished", reason)
+            tell(reason)
+
     def _note_logged(self, step: int, values: dict[str, float]) -> None:
+        if self._stop is not None and any(map(is_of_training, values)):
+            self._note_training_went_on(step)
         # A hook's report is journalled before it gets here, so one such step proves nothing.
         if not (self._fed or self._complained) and self._key_among(values) in values:
             self._steps_logged.add(step)
@@ -144,6 +169,8 @@ class ObjectiveGuard(Guard):
         if "iteration" in val_info and self._is_late(step):
             self._standing.take_late(score, doubted_step=self._late_scores.assumed_step)
         else:
+            if self._run is not None:
+                self._run.journal.repair()  # The folder may have been moved.
             self._standing.take(score)
         return self._standing
 

@@ -4,6 +4,7 @@ A guard passes each report down the chain before it raises `StopTraining`, so th
 the run is on record wherever the reporter stands. In a job, give every rank the same losses.
 """
 
+import functools
 import math
 import os
 import weakref
@@ -20,6 +21,7 @@ from ..core.ranks import get_rank
 from ..store.best import Score, best_folder
 from ..system.secrets import Masker
 from ..writing.live_run import LiveRun
+from .adapter_config import derive_adapter_config
 from .best_weights import BestWeights
 from .divergence import stop_if_not_finite, stop_if_spoiled
 from .guard import Guard, ObjectiveGuard
@@ -61,7 +63,8 @@ class EarlyStopping(ObjectiveGuard):
         try:
             if standing is not None:
                 standing.patience.stop_if_exhausted()
-        except StopTraining:
+        except StopTraining as stop:
+            self._note_stop(stop)
             # mlx-lm's report, or that of a trainer modelled on it. Our launchers save at a stop.
             if "val_time" in val_info and not (self._run and self._run.journal.header.launcher):
                 self._say_where_the_weights_are()
@@ -117,9 +120,13 @@ class DivergenceGuard(Guard):
         """Raise `StopTraining` if training has diverged. Call it before you save."""
         self._fed = True
         step = None if step is None else to_number(step)
-        stop_if_not_finite(to_number(loss), step)
-        if self.model is not None:
-            stop_if_spoiled(self.model, step)
+        try:
+            stop_if_not_finite(to_number(loss), step)
+            if self.model is not None:
+                stop_if_spoiled(self.model, step)
+        except StopTraining as stop:
+            self._note_stop(stop)
+            raise
 
 
 class BestCheckpoint(ObjectiveGuard):
@@ -127,8 +134,8 @@ class BestCheckpoint(ObjectiveGuard):
 
     Args:
         path: The folder. With a `Reporter` in the chain, the default is `best` in the run's folder.
-        config: Saved as `adapter_config.json`, which mlx-lm needs to load the folder. By default,
-            the reporter's.
+        config: Saved as `adapter_config.json`. By default, the reporter's. For a model of mlx-lm,
+            the settings that it needs to load the folder are added from the model.
         monitor: By default the reporter's, or else the validation loss.
         mode: "min" or "max". It is needed only where the metric's name does not tell.
     """
@@ -172,9 +179,10 @@ class BestCheckpoint(ObjectiveGuard):
         return self._standing.best_score if self._standing else None
 
     def _new_standing(self, run: LiveRun | None) -> Standing:
-        config, run_id = None, None
+        run_config: dict[str, Any] = {}
+        run_id = None
         if run is not None:
-            config = run.info.config
+            run_config = run.info.config
             if self._own_objective is not None:
                 run.propose(self._own_objective, settle=True)
             if self._in_run_folder or self.path is None:
@@ -184,11 +192,17 @@ class BestCheckpoint(ObjectiveGuard):
                 run_id = run.info.id
         if self.path is None:
             raise ValueError("BestCheckpoint needs a path, or a Reporter in its chain")
-        if self._config is not None:
-            plain = plain_config(self._config)
-            config = Masker(plain).settings(plain)
+        # Read at the first save, since adapters may be added after the run has started.
+        config = functools.cache(lambda: self._adapter_config(run_config))
         writes = get_rank() == 0
         return Standing(BestWeights(self._weights, self.path, config, writes=writes, run_id=run_id))
+
+    def _adapter_config(self, run_config: dict[str, Any]) -> dict[str, Any]:
+        derived = derive_adapter_config(self._weights)
+        if self._config is None:
+            return run_config | derived
+        plain = plain_config(self._config)
+        return {**derived, **Masker(plain).settings(plain)}
 
     def on_val_loss_report(self, val_info: dict[str, Any]) -> None:
         """Save the weights if this validation is the best yet, then pass the report on."""

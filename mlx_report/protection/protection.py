@@ -17,6 +17,7 @@ from ..store.checkpoints import Trial, checkpoint_folder, checkpoints_of
 from ..store.files import remove
 from ..store.migrations import frozen_checksums
 from ..writing.reporter import Reporter
+from .adapter_config import derive_adapter_config
 from .best_weights import BestWeights
 from .checkpoints import (
     TrainingState,
@@ -111,6 +112,8 @@ class Protection:
         self.first_step, self.run = self.step, reporter.chain_link.started()
         self._note_saved()
         self.config = policy.adapter_config or self.run.info.config
+        if policy.is_own_loop:
+            self.config = self.config | derive_adapter_config(self._weights)
         self._open_standing(point)
         self.scores = ObjectiveReader(self.run)
         self.stops = Stops(model, self.standing.patience, policy.max_minutes)
@@ -139,7 +142,10 @@ class Protection:
     def _open_standing(self, point: ResumePoint | None) -> None:
         run = self.run
         self._best = BestWeights(
-            self._weights, best_folder(run.info.path), self.config, writes=run.info.rank == 0
+            self._weights,
+            best_folder(run.info.path),
+            lambda: self.config,
+            writes=run.info.rank == 0,
         )
         if point is not None and point.folder is not None:
             roll_back_to(point.folder, self._best)
@@ -192,6 +198,7 @@ class Protection:
             self.standing.take_late(score, counts=counts, doubted_step=doubted_step)
             return
         with self._session.working_alone():
+            self.run.journal.repair()  # The folder may have been moved.
             self.standing.take(score, counts=counts)
 
     @contextlib.contextmanager

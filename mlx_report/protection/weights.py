@@ -38,6 +38,9 @@ class TrainedWeights:
         frozen = self.frozen()
         now = checksums(frozen) if self._frozen_can_change else self.base
         unchanged = {name for name in frozen if now.get(name) == self.base.get(name)}
+        # Wrapping a layer in an adapter gives its frozen arrays new names.
+        renamed = {self.base[name] for name in self.base.keys() - arrays.keys()}
+        unchanged.update(name for name in now.keys() - self.base.keys() if now[name] in renamed)
         return {name: array for name, array in arrays.items() if name not in unchanged}
 
     def _all(self) -> Arrays:

@@ -3,6 +3,7 @@
 - An entry is with the operating system when `append` returns, so killing the process loses none.
 - Once open, it never raises for the disk's sake. What cannot be written waits in memory, in order.
 - A folder that is deleted under it is made again, with the whole journal.
+- A folder that is moved is followed, through a link at its old path.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ from .history import read_history
 from .layout import HEADER, Header, journal_path, read_header
 from .liveness import WriterLock
 from .locks import locked
+from .moved_runs import copy_back, find_moved_run, link_to_moved_run
 from .summary import figures_to_store
 
 MAX_BACKLOG_BYTES = 2**28
@@ -81,10 +83,10 @@ class Journal:
                 write_json(self.folder / HEADER, amended)
 
     def repair(self) -> None:
-        """Bring back a deleted folder, and write what has been waiting."""
+        """Follow a moved folder or bring back a deleted one, and write what has been waiting."""
         with self._lock, contextlib.suppress(OSError):
             if self._descriptor is not None and not _is_at(self._descriptor, self.path):
-                self._restore(self._descriptor)
+                self._recover(self._descriptor)
             self._drain()
 
     def sync(self) -> None:
@@ -156,6 +158,19 @@ class Journal:
             return os.write(self._descriptor, data)
         with self.path.open("ab", buffering=0) as file:
             return file.write(data)
+
+    def _recover(self, descriptor: int) -> None:
+        moved = find_moved_run(descriptor)
+        if moved is not None and moved == self.folder.resolve():  # Only the journal was renamed.
+            moved = None
+        if moved is not None and link_to_moved_run(self.folder, moved):
+            tell(f"{self.folder} was moved during the run, which continues in {moved}")
+            return
+        if self.folder.is_symlink() and not self.folder.exists():
+            self.folder.unlink()
+        self._restore(descriptor)
+        if moved is not None:
+            copy_back(self.folder, moved)
 
     def _restore(self, old: int) -> None:
         with atomic_file(self.path) as file:

@@ -57,6 +57,8 @@ class LiveRun:
         self.closers: list[Callable[[], None]] = []
         self.finished = self.forked = self.shared = self.resumed = self.has_late_reports = False
         self.last_step = -1
+        # Replaces a plain `finished`, if the trainer has caught a guard's `StopTraining`.
+        self.guard_outcome: tuple[Status, str | None] | None = None
         self._objective_is_settled = objective_is_settled
         self._flattener = Flattener(reserved=SAMPLED_KEYS)
         self.relays = Relays(info.finish_timeout)
@@ -228,6 +230,8 @@ class LiveRun:
             step, error = self._thread_failure
             if self.last_step <= step:  # Otherwise another thread has trained on.
                 status, reason = outcome(error)
+        if (status, reason) == ("finished", None) and self.guard_outcome is not None:
+            status, reason = self.guard_outcome
         if STATUSES.index(status) < STATUSES.index(self._end.status) or not self.finished:
             self._end = End(status, reason and encodable(self.masker.text(reason)[:_MAX_REASON]))
         again = self.finished

@@ -9,10 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import mlx.nn as nn
+import mlx.optimizers as optim
 import numpy as np
 import pytest
 
-from mlx_report import Image, Reporter, Run, find_runs
+from mlx_report import Image, Protector, Reporter, Run, find_runs, get_resume_checkpoint
 from mlx_report.cli import main
 from tests.support import readback
 from tests.support.processes import after_step, environment, lora, python, script
@@ -139,3 +141,73 @@ def test_without_links_best_is_a_copy(tiny_args):
     lora(*tiny_args, "--resume", setup=setup)
     assert not Path("adapters/best").is_symlink()
     assert same_weights("adapters/best", find_runs()[0].best.path)
+
+
+def train_and_move(moves):
+    """The best step is 2. `moves` maps a step to what happens to the folder after it."""
+    reporter = Reporter("tensorboard", log_dir="out")
+    with Protector(nn.Linear(1, 1), optim.SGD(0.1), reporter, save_every=2) as protector:
+        for step in protector.steps(8):
+            reporter.log({"val_loss": abs(step - 2)}, step)
+            if step in moves:
+                moves[step]()
+            reporter.log({"image": Image(np.full((2, 2), step / 8))}, step)
+
+
+def rename(old, new):
+    return lambda: Path(old).rename(new)
+
+
+@pytest.mark.parametrize(
+    "moves",
+    [
+        {1: rename("out", "keep")},
+        {5: rename("out", "keep")},
+        {8: rename("out", "keep")},
+        {3: rename("out", "first"), 6: rename("first", "keep")},
+    ],
+    ids=["before the best", "after it", "in the last step", "twice"],
+)
+def test_a_run_follows_its_folder_when_that_is_renamed(moves):
+    train_and_move(moves)
+    assert len(find_runs()) == 1
+    shutil.rmtree("out")
+    (run,) = find_runs("keep")
+    assert run.status == "finished"
+    assert run.best.step == 2
+    assert run.best.path is not None
+    assert get_resume_checkpoint(run.path).name == "0000008"
+    assert [step for step, _ in run.media("image")] == list(range(1, 9))
+
+
+def test_a_run_that_is_moved_to_the_trash_comes_back_with_its_weights():
+    train_and_move({5: rename("out", ".Trash")})
+    shutil.rmtree(".Trash")
+    (run,) = find_runs()
+    assert run.status == "finished"
+    assert run.best.path is not None
+
+
+def test_without_links_a_moved_run_is_copied_back(monkeypatch):
+    def unsupported(*arguments, **options):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    monkeypatch.setattr(Path, "symlink_to", unsupported)
+    train_and_move({5: rename("out", "keep")})
+    (run,) = find_runs("out")
+    assert run.status == "finished"
+    assert run.best.path is not None
+
+
+def test_a_run_that_is_moved_and_then_deleted_comes_back():
+    train_and_move({3: rename("out", "keep"), 6: lambda: shutil.rmtree("keep")})
+    (run,) = find_runs()
+    assert run.status == "finished"
+    assert run.series("val_loss")[0].tolist() == list(range(1, 9))
+
+
+def test_a_fine_tune_whose_folder_is_renamed_keeps_its_run_and_its_final_weights(tiny_args):
+    lora(*tiny_args, setup=after_step(12, "os.rename('adapters', 'keep')"))
+    (run,) = find_runs("keep")
+    assert run.status == "finished"
+    assert same_weights("adapters", get_resume_checkpoint(run.path))

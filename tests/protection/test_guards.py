@@ -192,3 +192,25 @@ def test_an_early_stop_under_mlx_lms_train_says_where_the_weights_are(tiny, capl
     best = find_runs()[0].best
     assert f"The best weights are in {reporter.path / 'best'}" in caplog.text
     assert validation_loss(tiny, best.path) == pytest.approx(best.val_loss)
+
+
+@pytest.mark.parametrize("guard", [EarlyStopping(1), DivergenceGuard()], ids=["patience", "NaN"])
+def test_a_stop_that_the_trainer_swallows_is_on_record(guard, caplog):
+    with Reporter(wrapped_callback=guard) as reporter:
+        for step in range(6):
+            with contextlib.suppress(Exception):
+                loss = math.nan if step == 1 else 1.0
+                reporter.on_train_loss_report({"iteration": step, "train_loss": loss})
+                reporter.on_val_loss_report({"iteration": step, "val_loss": 1.0 + step})
+    (run,) = find_runs()
+    assert run.status == "finished"
+    assert f"{type(guard).__name__} raised StopTraining at step 1" in run.reason
+    assert caplog.text.count(run.reason) == 1
+
+
+def test_a_stop_that_is_caught_and_obeyed_reads_as_stopped():
+    with Reporter(wrapped_callback=EarlyStopping(1)) as reporter:
+        with contextlib.suppress(StopTraining):
+            validate(reporter, [1, 2, 3])
+        reporter.log({"test_loss": 1.0})
+    assert find_runs()[0].status == "stopped"
