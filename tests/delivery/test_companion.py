@@ -193,3 +193,15 @@ def test_a_validation_before_ctrl_c_is_not_sent_again(tiny_args):
     lora(*tiny_args, "--report-to", "wandb", setup=setup, code=130)
     lora(*tiny_args, "--report-to", "wandb", "--resume")
     assert [step for step, _ in readback.wandb(".")["val_loss"]] == [0, 9, 19, 20]
+
+
+@pytest.mark.parametrize("step", [5, None], ids=["rolled back", "kept"])
+def test_losses_of_an_earlier_start_give_no_notice(step, inbox, monkeypatch):
+    with Reporter(name="x") as first:
+        for number in range(40):
+            first.log({"loss": 1.0 if number <= 5 else float("nan")}, number)
+    monkeypatch.setenv("MLX_REPORT_STALL_MINUTES", "0.01")
+    with Reporter(notify=inbox.target).start(resume=first.path.name, step=step) as second:
+        second.log({"loss": 0.5})
+        wait_for(inbox.titles)  # A stall shows that the companion has read the journal.
+    assert inbox.titles() == ["x: stalled", "x: finished"]

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Protocol
@@ -17,7 +17,7 @@ import psutil
 from ...core.messages import describe, tell
 from ...core.objective import loss_key
 from ...core.status import Status
-from ...store.events import MEMORY_AHEAD, Checked, Entry, Report, Start
+from ...store.events import MEMORY_AHEAD, Checked, Entry, Report, Resume, Start
 from ...store.follower import Follower
 from ...store.history import read_history
 from ...store.layout import journal_path
@@ -110,7 +110,7 @@ class _Server:
             if self._targets:
                 entries = []
                 with contextlib.suppress(OSError):  # A share that hiccups is no dead trainer.
-                    entries = list(follower.read())
+                    entries = _of_this_start(follower.read())
                 self._look_for_a_lack_of_memory(entries)
                 reports = [entry for entry in entries if isinstance(entry, Report)]
                 if reports:
@@ -129,9 +129,7 @@ class _Server:
                     self._send(f"{self._info.name}: diverging", body, "warning")
 
     def _look_for_a_lack_of_memory(self, entries: list[Entry]) -> None:
-        """Not in what an earlier start of the run has warned of."""
-        starts = (at for at, entry in enumerate(entries) if isinstance(entry, Start))
-        for entry in entries[max(starts, default=0) :]:
+        for entry in entries:
             if isinstance(entry, Checked):
                 for note in (note for note in entry.notes if note.kind == MEMORY_AHEAD):
                     self._send(
@@ -194,6 +192,18 @@ class _Server:
         finally:
             done.set()
             answering.join()
+
+
+def _of_this_start(entries: Iterable[Entry]) -> list[Entry]:
+    """Drop what came before the last start or rollback, which says nothing of the run now."""
+    current: list[Entry] = []
+    for entry in entries:
+        if isinstance(entry, Start):
+            current.clear()
+        elif isinstance(entry, Resume):
+            current = [earlier for earlier in current if not isinstance(earlier, Report)]
+        current.append(entry)
+    return current
 
 
 def _stand_in_for_the_trainer(order: Order) -> None:
