@@ -170,8 +170,13 @@ def _add_housekeeping_commands(commands: Commands) -> None:
     sub.add_argument("--run", action="append", help="this whole run, best weights too; repeatable")
     sub.add_argument("--yes", action="store_true", help="delete them")
 
-    sub = _command(commands, "sync", "send a stored run to trackers", "adapters --report-to wandb")
-    _add_path(sub)
+    sub = _command(commands, "sync", "send stored runs to trackers", "adapters --report-to wandb")
+    sub.add_argument(
+        "path",
+        nargs="?",
+        metavar="PATH",
+        help="a run, the end of its id, or a folder of runs (default: the latest run below here)",
+    )
     sub.add_argument("--report-to", required=True, metavar="NAMES", help="trackers, by commas")
     sub.add_argument("--again", action="store_true", help="also send what they already have")
 

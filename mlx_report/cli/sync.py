@@ -1,18 +1,50 @@
 """`mlx_report sync`."""
 
+import os
 from argparse import Namespace
 
+from ..core.formatting import printable
 from ..core.messages import UsageError
 from ..delivery.sync import sync
+from ..store.run import Run
 from ..trackers.registry import resolve
-from .paths import newest_run
+from .paths import runs_at
+
+_RUN_ID_VARIABLES = {"wandb": "WANDB_RUN_ID", "swanlab": "SWANLAB_RUN_ID"}
 
 
 def main(args: Namespace) -> int:
-    if not (trackers := resolve(args.report_to)):
+    names = list(resolve(args.report_to))
+    if not names:
         raise UsageError("--report-to names no tracker")
+    runs = _runs_to_send(args.path)
+    if len(runs) > 1:
+        _check_run_ids(names, len(runs))
     code = 0
-    for complete, line in sync(newest_run(args.path), trackers, again=args.again):
-        print(line)
-        code = code if complete else 1
+    for run in runs:
+        prefix = f"{printable(str(run.path))}: " if len(runs) > 1 else ""
+        # Each run gets new trackers, since one that is stuck may still use its state.
+        for complete, line in sync(run, resolve(names), again=args.again):
+            print(prefix + line)
+            if not complete:
+                code = 1
     return code
+
+
+def _runs_to_send(path: str | None) -> list[Run]:
+    """Return every run under a path. Without one, only the latest: an upload cannot be undone."""
+    runs = runs_at([path or "."])
+    if path is not None or len(runs) == 1:
+        return runs
+    latest = max(reversed(runs), key=lambda run: run.last_started)
+    print(printable(f"Sending the latest of {len(runs)} runs, {latest.path}."))
+    print("To send all the runs in a folder, name the folder.")
+    return [latest]
+
+
+def _check_run_ids(names: list[str], run_count: int) -> None:
+    for name, variable in _RUN_ID_VARIABLES.items():
+        if name in names and os.environ.get(variable):
+            raise UsageError(
+                f"{variable} would merge {run_count} runs into one. Unset it, or name one run"
+            )

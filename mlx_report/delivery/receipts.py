@@ -1,7 +1,8 @@
-"""How much of a journal each tracker is known to have.
+"""How much of a journal each destination of a tracker is known to have.
 
 Only a clean finish counts, unless a tracker's flush is durable: most SDKs lose their buffer when
-the process is killed.
+the process is killed. Up to version 0.3, the receipts of W&B and SwanLab named no destination.
+Such a receipt counts for the next one that is used, so that nothing is sent twice.
 """
 
 import contextlib
@@ -32,6 +33,7 @@ class Receipt(msgspec.Struct, frozen=True):
     labels: int | None = None  # a checksum of the name, tags and note that the tracker was given
     offline: bool = False  # The records are in the SDK's local files, and not with its service.
     store: str | None = None  # for a tracker that has a choice of them
+    has_gap: bool = False  # A record after `offset` was lost, and later ones may have arrived.
 
     def covers(self, info: RunInfo) -> bool:
         has_labels = self.labels == labels_checksum(info)
@@ -47,8 +49,20 @@ def receipt_path(run: Path, tracker: str, rank: int) -> Path:
     return run / _RECEIPTS / f"{quote(tracker, safe='')}-{rank}.json"
 
 
-def receipt_for(name: str, tracker: Tracker, info: RunInfo) -> tuple[Path, str | None]:
-    """The path of the receipt of the store that a tracker will write to, and that store."""
+def receipt_for(name: str, tracker: Tracker, info: RunInfo) -> tuple[Path | None, str | None]:
+    """Configure a tracker, and return the path of its destination's receipt and that destination.
+
+    A tracker that is disabled has no receipt.
+    """
+    if hasattr(tracker, "configure"):
+        tracker.configure(info)
+    path, store = _receipt_of_store(name, tracker, info)
+    if getattr(tracker, "is_disabled", False):
+        return None, None
+    return path, store
+
+
+def _receipt_of_store(name: str, tracker: Tracker, info: RunInfo) -> tuple[Path, str | None]:
     path = receipt_path(info.path, name, info.rank)
     if not hasattr(tracker, "choose_store"):
         return path, None

@@ -21,7 +21,7 @@ from ..store.record import RunInfo
 from ..store.record_reader import RecordReader, offset_after
 from ..system.exit_hooks import let_settle_at_exit
 from ..system.secrets import Masker
-from ..trackers.protocol import Tracker
+from ..trackers.protocol import RecordsLost, Tracker
 from ..trackers.registry import is_registered
 from ..trackers.sdk_finish import relay_thread
 from .receipts import (
@@ -49,7 +49,6 @@ class Relay:
         self.complete = False
         self.info = info
         self._receipt_path: Path | None = None
-        self._store: str | None = None
         self._afresh = again or getattr(tracker, "starts_afresh", False)
         self._receipt = Receipt()
         self._wake = threading.Event()
@@ -117,6 +116,7 @@ class Relay:
         relay_thread.catch_up = self._catch_up
         try:
             if self._call(self._open_receipt) and self._call(self.tracker.start, self.info):
+                self._prepare_refill()
                 reader = RecordReader(self.info.path, self.info.rank, self._first_offset())
                 status = self._follow(reader)
                 self._call(self.tracker.finish, status)
@@ -131,9 +131,15 @@ class Relay:
                 self._changed.notify_all()
 
     def _open_receipt(self) -> None:
-        self._receipt_path, self._store = receipt_for(self.name, self.tracker, self.info)
-        self._receipt = Receipt() if self._afresh else read_receipt(self._receipt_path)
-        self._note(open=True)
+        self._receipt_path, store = receipt_for(self.name, self.tracker, self.info)
+        if self._receipt_path is not None and not self._afresh:
+            self._receipt = read_receipt(self._receipt_path)
+        # The store is noted now, so that a `sync` after a failure goes to the same one.
+        self._note(open=True, store=store)
+
+    def _prepare_refill(self) -> None:
+        if (self._afresh or self._receipt.has_gap) and hasattr(self.tracker, "refill"):
+            self._call(self.tracker.refill)
 
     def _first_offset(self) -> int:
         """Start over if earlier records only went offline; skip those that the service has."""
@@ -149,7 +155,7 @@ class Relay:
     def _note_delivered(self, reader: RecordReader) -> None:
         if not self._failed:
             offset, labels = reader.follower.offset, labels_checksum(self.info)
-            self._note(offset=offset, labels=labels, offline=self.is_offline, store=self._store)
+            self._note(offset=offset, labels=labels, offline=self.is_offline, has_gap=False)
 
     def _note(self, **changes: Any) -> None:
         self._receipt = msgspec.structs.replace(self._receipt, **changes)
@@ -187,6 +193,9 @@ class Relay:
             method(*arguments)
         except BaseException as error:  # SDKs call sys.exit, too.
             self._failed = True
+            is_lost = method == self.tracker.write or isinstance(error, RecordsLost)
+            if is_lost and not self._receipt.has_gap:
+                self._note(has_gap=True)
             self._name_once(f"failed ({Masker().text(describe(error))})")
             return False
         finally:

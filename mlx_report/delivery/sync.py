@@ -41,10 +41,14 @@ def _send(run: Run, trackers: dict[str, Tracker], *, again: bool) -> Iterator[tu
             label = f"{name} (rank {rank})" if all_ranks else name
             info = _info(run, rank)
             try:
-                receipt = read_receipt(receipt_for(name, tracker, info)[0])
+                path, _ = receipt_for(name, tracker, info)
             except UsageError as error:
                 yield False, f"{label} is not told: {error}"
                 continue
+            if path is None:
+                yield False, f"{label} is disabled in its own settings, so nothing was sent"
+                continue
+            receipt = read_receipt(path)
             wants_online = not getattr(tracker, "is_set_offline", lambda: False)()
             if receipt.open and run.status == "running":
                 yield True, f"{label} is being fed by the run itself"

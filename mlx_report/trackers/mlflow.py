@@ -29,6 +29,8 @@ class MlflowTracker:
 
     def __init__(self) -> None:
         self._uri: str | None = None
+        # MLflow reads this at its import and at each call, and would send usage data.
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 
     def choose_store(self, earlier: str | None) -> str:
         """Raises UsageError if the run is on a server, which only the user may name."""
@@ -59,6 +61,7 @@ class MlflowTracker:
             self._id,
             params=[self._entities.Param(k, v) for k, v in settings.items() if k not in known],
             tags=[self._entities.RunTag(k, v) for k, v in tags.items()],
+            synchronous=True,
         )
 
     def _open(self, info: RunInfo) -> Any:
@@ -100,7 +103,7 @@ class MlflowTracker:
 
     def finish(self, status: Status) -> None:
         state = _STATES.get(status, "KILLED" if status == "interrupted" else "FAILED")
-        self._client.set_tag(self._id, "outcome", status)
+        self._client.set_tag(self._id, "outcome", status, synchronous=True)
         self._client.set_terminated(self._id, state)
 
 

@@ -6,6 +6,10 @@ from ..core.status import Status
 from ..store.record import Record, RunInfo
 
 
+class RecordsLost(OSError):
+    """An SDK has dropped records that it had accepted, though it may have kept later ones."""
+
+
 @runtime_checkable
 class Tracker(Protocol):
     """Hands records to one service.
@@ -20,8 +24,12 @@ class Tracker(Protocol):
     - `starts_afresh`: `start` discards what earlier starts of this run left, so after a resume or
       in a `sync` the tracker gets the whole run again and not only the part that it lacks.
     - `flush_is_durable`: what has been flushed survives a kill, and need not be sent again.
+    - `is_disabled`: after `configure`, the SDK discards everything, so nothing counts as sent.
     - `is_offline`: after `start`, the records go to local files in place of the service.
     - `last_record`: after `start`, the time and step of the last record that the service has.
+    - `configure(info)`: read the SDK's settings, before `choose_store` and `start`.
+    - `refill()`: after `start`, accept records that are older than the service's last one.
+    - `config_overrides()`: settings that the service has chosen for this run, as in a sweep.
     - `is_set_offline()`: the user has chosen offline logging, so `sync` expects no more.
     - `needs_this_process()`: it must not move to the companion.
     - `choose_store(earlier)`: before `start`, name the store that the records will go to, with no

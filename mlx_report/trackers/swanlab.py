@@ -1,7 +1,8 @@
 """SwanLab.
 
 SwanLab keeps only the first value of a key at a step. So a step's values are held until the step
-changes, the latest goes to the key's own series, and any other to `key (repeat N)`.
+changes, the latest goes to the key's own series, and any other to `key (repeat N)`. Past
+`MAX_REPEATS` they share one series, whose step is the milliseconds since the run began.
 """
 
 import io
@@ -19,13 +20,17 @@ from typing import Any
 from ..core.messages import describe, tell
 from ..core.status import Status
 from ..media import Audio, Media
+from ..store.layout import read_header
 from ..store.record import Record, RunInfo
 from ..system.secrets import Masker
+from .destinations import Destination, check_server, choose_destination
 from .media_files import TemporaryFiles
 from .names import SeriesNames, fingerprinted
 from .sdk_finish import DeliverBeforeClosing
+from .swanlab_audit import Audit
 
 MAX_REPEATS = 20
+_MAX_HELD = 1000
 _STATES = {"running": "success", "finished": "success", "stopped": "success"}
 _CONVERTERS: dict[str, Callable[[Any, Any], Any]] = {
     "text": lambda sdk, text: sdk.Text(text.text),
@@ -45,21 +50,55 @@ class SwanLabTracker:
 
     @staticmethod
     def is_set_offline() -> bool:
-        import swanlab
-
-        return bool(swanlab.Settings().mode != "online")
+        return bool(_current_settings().mode != "online")
 
     @staticmethod
     def needs_this_process() -> bool:
-        """A run that the user has opened is here."""
-        return bool(getattr(sys.modules.get("swanlab"), "has_run", bool)())
+        """Whether the program has opened a run, logged in or merged settings of its own."""
+        swanlab = sys.modules.get("swanlab")
+        if not hasattr(swanlab, "has_run"):
+            return False
+        from swanlab.sdk.internal.settings.global_settings import get_global_settings
+
+        return bool(swanlab and swanlab.has_run()) or get_global_settings() is not None
+
+    def configure(self, info: RunInfo) -> None:
+        import swanlab
+
+        self._swanlab: Any = swanlab
+        self._info = info
+        self._borrowed = swanlab.has_run() and swanlab.get_run() not in _our_runs
+        if self._borrowed:
+            self._settings = self._swanlab.get_run()._ctx.config.settings
+        else:
+            self._settings = _current_settings()
+        self.is_disabled = self._settings.mode == "disabled"
+
+    def choose_store(self, earlier: str | None) -> str:
+        """Name the server, workspace, project and run. Raises UsageError for a server not set."""
+        settings = self._settings
+        is_host_set = self._borrowed or "api_host" in settings.model_fields_set
+        configured = Destination(
+            server=settings.api_host if is_host_set else None,
+            workspace=settings.project.workspace,
+            project=settings.project.name,
+            run_id=settings.run.id,
+        )
+        if self._borrowed:
+            self._destination = configured
+            return configured.encode()
+        project = _project(self._info.project or Path.cwd().name)
+        default = Destination(server=settings.api_host, project=project)
+        self._destination = choose_destination(self._info, configured, default, earlier)
+        if settings.mode == "online":
+            check_server(self._destination, settings.api_host, "SWANLAB_API_HOST")
+        return self._destination.encode()
 
     def start(self, info: RunInfo) -> None:
-        import swanlab
         from pyroaring import BitMap64
 
-        self._swanlab, self._files = swanlab, TemporaryFiles()
-        self._borrowed = swanlab.has_run() and swanlab.get_run() not in _our_runs
+        swanlab = self._swanlab
+        self._files = TemporaryFiles()
         if self._borrowed:
             self._run = swanlab.get_run()
             known = dict(self._run.config)
@@ -72,10 +111,18 @@ class SwanLabTracker:
         self._names = SeriesNames(_clean)
         self._sent: dict[str, Any] = defaultdict(BitMap64)  # the steps that each series has
         self._step = 0
-        self._held: list[dict[str, Any]] = []
+        self._held: list[tuple[float, dict[str, Any]]] = []  # rows, with their times
+        self._started = read_header(info.path).started
+        self._last_overflow = -1
+        self._audit = Audit(self._run, self._sent)
+
+    def refill(self) -> None:
+        """Stop a resumed run from dropping the steps below the highest that the server has."""
+        if not (self._borrowed or self.is_offline):
+            self._run._core._metrics.allow_replay()
 
     def _open(self, info: RunInfo) -> Any:
-        settings = self._swanlab.Settings()
+        settings = self._settings
         if settings.mode != "online":
             return self._init(info, settings)
         try:
@@ -97,33 +144,37 @@ class SwanLabTracker:
             settings["terminal"] = {"proxy_type": "none"}  # Printed text can hold secrets.
         if not info.collect_metadata:
             settings["probe"] = {"runtime": False, "git": False}
-        unnamed = info.name == info.log_dir.name and theirs.experiment.name
+        # A run that the user had opened already has a name.
+        is_inherited = self._destination.run_id not in (info.id, theirs.run.id)
+        unnamed = info.name == info.log_dir.name and (theirs.experiment.name or is_inherited)
         has_folder = "SWANLAB_LOG_DIR" in os.environ or "SWANLAB_LOGDIR" in os.environ
         return self._swanlab.init(
-            project=_project(info.project or theirs.project.name or Path.cwd().name),
+            workspace=self._destination.workspace,
+            project=self._destination.project,
             name=None if unnamed else info.name[:512],
             # Left to choose a colour, SwanLab would draw from the training's `random`.
             color=theirs.experiment.color or f"#{zlib.crc32(info.id.encode()) & 0xBFBFBF:06x}",
-            id=theirs.run.id or info.id,
+            id=self._destination.run_id,
             log_dir=None if has_folder else str(info.log_dir / "swanlog"),
             config=info.config,
             tags=[*theirs.experiment.tags, *info.tags] or None,
             description=info.note and info.note[:1024],
             reinit=True,  # There is one run in a process, so an earlier reporter's has to end.
-            settings=self._swanlab.Settings(**settings),
+            # A `Settings` object would put the variables back above the program's own settings.
+            settings=settings,
             **options,
         )
 
     def write(self, record: Record) -> None:
         if record.axis == "seconds" and self._closing.closed:
             return
-        if record.step != self._step or len(self._held) > MAX_REPEATS:
-            self.flush()
+        if record.step != self._step or len(self._held) >= _MAX_HELD:
+            self._log_held()
         row: dict[str, Any] = {self._names.get(key): value for key, value in record.values.items()}
         for key, media in record.media.items():
             row[self._names.get(key, media.kind)] = self._converted(media)
         self._step = record.step
-        self._held.append(row)
+        self._held.append((record.time, row))
 
     def _converted(self, media: Media) -> Any:
         if not isinstance(media, Audio):
@@ -136,18 +187,36 @@ class SwanLabTracker:
             self._files.clear()
 
     def flush(self) -> None:
+        self._log_held()
+        self._audit.check(finished=False)
+
+    def _log_held(self) -> None:
         held, self._held = self._held, []
-        row, refused = {}, None
-        for values in reversed(held):
+        row = {}
+        overflows = []
+        for time, values in reversed(held):
+            overflow = {}
             for name, value in values.items():
-                if (series := self._free_series(name)) is None:
-                    refused = name
+                series = self._free_series(name)
+                if series is None:
+                    overflow[f"{name} (more repeats, by ms)"] = value
                 else:
                     row[series] = value
+            if overflow:
+                overflows.append((time, overflow))
         if row:
-            self._run.log(row, step=self._step)
-        if refused:
-            raise ValueError(f"{refused!r} was reported over {MAX_REPEATS} times at one step")
+            self._log(row, self._step)
+        for time, overflow in reversed(overflows):
+            # A counter would start again after a resume, and SwanLab would drop those steps.
+            milliseconds = int((time - self._started) * 1000)
+            self._last_overflow = max(self._last_overflow + 1, milliseconds)
+            for series in overflow:
+                self._sent[series].add(self._last_overflow)
+            self._log(overflow, self._last_overflow)
+
+    def _log(self, row: dict[str, Any], step: int) -> None:
+        self._audit.values_logged += len(row)
+        self._run.log(row, step=step)
 
     def _free_series(self, name: str) -> str | None:
         for repeat in range(MAX_REPEATS):
@@ -162,6 +231,15 @@ class SwanLabTracker:
         if not self._borrowed and self._run.alive:
             state = _STATES.get(status, "aborted" if status == "interrupted" else "crashed")
             self._run.finish(state=state, error=None if state == "success" else status)
+        if not self.is_disabled:
+            self._audit.check(finished=not self._run.alive)
+
+
+def _current_settings() -> Any:
+    """Return what `swanlab.init` would use. `Settings()` lacks those that the program has set."""
+    from swanlab.sdk.internal.settings import create_settings
+
+    return create_settings()
 
 
 def _project(name: str) -> str:

@@ -19,12 +19,18 @@ from ..core.messages import describe, tell
 from ..core.status import Status
 from ..media import Audio, Media
 from ..store.record import Record, RunInfo
+from ..system.sampler import SAMPLED_KEYS
 from ..system.secrets import Masker
+from .destinations import Destination, check_server, choose_destination
 from .media_files import TemporaryFiles
 from .names import SeriesNames
 from .sdk_finish import DeliverBeforeClosing
+from .wandb_files import check_finished_run
 
 _AXES = {"iteration": "iteration", "seconds": "machine/seconds"}
+# W&B hides what is under `system/`, which it takes for its own.
+_SAMPLE_NAMES = {key.replace("system/", "machine/") for key in SAMPLED_KEYS}
+_RESERVED = {"", "_step", "_runtime", "_timestamp", "_wandb", *_AXES.values(), *_SAMPLE_NAMES}
 _EXIT_CODES = {"running": 0, "finished": 0, "stopped": 0, "interrupted": 255}
 _CONNECT_SECONDS = 10.0
 _ONLINE = ("online", "shared", "run")
@@ -45,6 +51,10 @@ class WandBTracker:
 
     system_samples = True
 
+    def __init__(self) -> None:
+        if not _is_set_up():  # Afterwards W&B ignores its variables, and warns of a change.
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+
     @staticmethod
     def is_set_offline() -> bool:
         import wandb
@@ -53,15 +63,57 @@ class WandBTracker:
 
     @staticmethod
     def needs_this_process() -> bool:
-        """A run that the user has opened is here, and so is one that a sweep's agent watches."""
-        is_open = getattr(sys.modules.get("wandb"), "run", None) is not None
-        return is_open or "WANDB_SWEEP_ID" in os.environ
+        """Whether the program has set W&B up, or a sweep's agent watches this process.
 
-    def start(self, info: RunInfo) -> None:
+        A run, a login or settings from `wandb.setup` would not reach another process.
+        """
+        return _is_set_up() or "WANDB_SWEEP_ID" in os.environ
+
+    @staticmethod
+    def config_overrides() -> dict[str, Any]:
+        """Return the settings of a sweep's trial, which W&B puts above the program's config."""
+        path = os.environ.get("WANDB_SWEEP_PARAM_PATH")
+        if not path:
+            return {}
+        from wandb.sdk.lib.config_util import dict_from_config_file
+
+        return dict_from_config_file(path) or {}
+
+    def configure(self, info: RunInfo) -> None:
         import wandb
 
-        self._wandb, self._files = wandb, TemporaryFiles()
+        self._wandb: Any = wandb
+        self._info = info
         self._borrowed = wandb.run is not None and wandb.run not in _our_runs
+        self._settings = self._wandb.run.settings if self._borrowed else wandb.setup().settings
+        self.is_disabled = self._settings.mode == "disabled"
+
+    def choose_store(self, earlier: str | None) -> str:
+        """Name the server, entity, project and run. Raises UsageError for a server not set now."""
+        settings = self._settings
+        if self._borrowed:
+            run = self._wandb.run
+            self._destination = Destination(
+                server=settings.base_url, workspace=run.entity, project=run.project, run_id=run.id
+            )
+            return self._destination.encode()
+        configured = Destination(
+            server=settings.base_url if "base_url" in settings.model_fields_set else None,
+            workspace=settings.entity,
+            project=settings.project,
+            run_id=os.environ.get("WANDB_RUN_ID") or None,
+        )
+        project = re.sub(r"[/\\#?%:]", "-", self._info.project or "")[:128]
+        default = Destination(server=settings.base_url, project=project or None)
+        self._destination = choose_destination(self._info, configured, default, earlier)
+        if settings.mode in _ONLINE:
+            check_server(self._destination, settings.base_url, "WANDB_BASE_URL")
+        return self._destination.encode()
+
+    def start(self, info: RunInfo) -> None:
+        wandb = self._wandb
+        self._files = TemporaryFiles()
+        self._rows_logged = 0
         if self._borrowed:
             self._run = wandb.run
             known = self._run.config.keys()
@@ -72,6 +124,7 @@ class WandBTracker:
         # A `with` block goes to the private method, past the public one.
         method = "_finish" if hasattr(self._run, "_finish") else "finish"
         self._closing = DeliverBeforeClosing(self._run, method)
+        self._run_settings = self._run.settings
         self.is_offline, self.last_record = self._run.offline, None
         if not (self._borrowed or self.is_offline) and self._run.resumed:
             summary = self._run.summary
@@ -79,12 +132,16 @@ class WandBTracker:
         self._theirs = _OwnSteps(wandb, self._run)
         self._names = {axis: self._series_along(key) for axis, key in _AXES.items()}
 
+    def refill(self) -> None:
+        self.last_record = None
+
     def _series_along(self, axis: str) -> SeriesNames:
-        return SeriesNames(_clean, lambda name: self._run.define_metric(name, step_metric=axis))
+        clean = _clean if axis == _AXES["iteration"] else str
+        return SeriesNames(clean, lambda name: self._run.define_metric(name, step_metric=axis))
 
     def _open(self, info: RunInfo) -> Any:
-        settings = self._wandb.setup().settings
-        run_id = os.environ.get("WANDB_RUN_ID") or info.id
+        settings = self._settings
+        run_id = self._destination.run_id or info.id
         # Without `resume`, each offline folder of a run would be uploaded from step 0.
         options = {"resume": settings.resume or "allow"}
         if self.is_set_offline():
@@ -115,9 +172,12 @@ class WandBTracker:
             settings.update(x_stats_pid=info.trainer, program=sys.argv[0])
         if not info.collect_metadata:
             settings.update(x_disable_meta=True, disable_git=True)
-        unnamed = info.name == info.log_dir.name and "WANDB_NAME" in os.environ
+        # A run that the user had opened, or a sweep's, already has a name.
+        has_name = "WANDB_NAME" in os.environ or self._is_inherited(info)
+        unnamed = info.name == info.log_dir.name and has_name
         return self._wandb.init(
-            project=re.sub(r"[/\\#?%:]", "-", info.project)[:128] if info.project else None,
+            entity=self._destination.workspace,
+            project=self._destination.project,
             name=None if unnamed else info.name,
             dir=os.environ.get("WANDB_DIR") or info.log_dir,
             config=info.config,
@@ -129,19 +189,24 @@ class WandBTracker:
             **options,
         )
 
+    def _is_inherited(self, info: RunInfo) -> bool:
+        return self._destination.run_id not in (info.id, os.environ.get("WANDB_RUN_ID"))
+
     def write(self, record: Record) -> None:
         # Each row advances W&B's own step, which a run of the user's may rely on.
         if record.axis == "seconds" and (self._borrowed or self._closing.closed):
             return
         names = self._names[record.axis]
-        row: dict[str, Any] = {
-            names.get(_shown(key)): value for key, value in record.values.items()
-        }
+        row: dict[str, Any] = {}
+        for key, value in record.values.items():
+            name = _shown(key) if record.axis == "seconds" else key
+            row[names.get(name)] = value
         for key, media in record.media.items():
-            row[names.get(_shown(key), media.kind)] = self._converted(media)
+            row[names.get(key, media.kind)] = self._converted(media)
         row[_AXES[record.axis]] = record.step
         row["_timestamp"] = record.time
         self._run.log(row)
+        self._rows_logged += 1
         self._files.clear()
 
     def _converted(self, media: Media) -> Any:
@@ -155,8 +220,12 @@ class WandBTracker:
     def finish(self, status: Status) -> None:
         self._closing.remove()
         self._theirs.remove()
-        if not self._borrowed and not self._closing.closed:
+        if not self._closing.closed:
+            if self._borrowed:
+                return
             self._run.finish(exit_code=_EXIT_CODES.get(status, 1))
+        if not self.is_disabled:
+            check_finished_run(self._run_settings, self._rows_logged)
 
 
 class _OwnSteps:
@@ -185,14 +254,19 @@ class _OwnSteps:
         self._stock({axis: step} | data)
 
 
+def _is_set_up() -> bool:
+    """Whether W&B has read its settings in this process. It is not imported to find out."""
+    setup = getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_singleton", None)
+    return setup is not None and setup.settings_if_loaded is not None
+
+
 def _shown(key: str) -> str:
-    """W&B hides what is under `system/`, which it takes for its own."""
     return re.sub("^system/", "machine/", key)
 
 
 def _clean(key: str) -> str:
     """W&B makes file paths of media keys, takes `*` for a pattern, and has keys of its own."""
-    if key in _AXES.values() or key in ("", "_step", "_runtime", "_timestamp", "_wandb"):
+    if key in _RESERVED:
         return f"{key}_"
-    name = re.sub(r"[*\\\x00-\x1f]|\.(?=\.)|^/", "_", key)
+    name = re.sub(r"[*\\\x00-\x1f]|\.(?=\.)|^/", "_", _shown(key))
     return name.encode()[:200].decode(errors="ignore")

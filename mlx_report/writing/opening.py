@@ -44,6 +44,7 @@ class ReporterSettings:
     tags: list[str]
     for_companion: list[str]  # names among `trackers`
     notify: list[str]
+    config_is_final: bool = False  # A launcher trains with exactly this config.
 
     @property
     def folder(self) -> Path:
@@ -62,6 +63,10 @@ class ReporterSettings:
 def merged_config(chain: Sequence[ReporterSettings]) -> dict[str, Any]:
     """The config of a chain of reporters, not yet masked. An outer one's values win."""
     configs = [plain_config(each.config) for each in reversed(chain)]
+    if not any(link.config_is_final for link in chain):
+        for tracker in (tracker for link in chain for tracker in link.trackers.values()):
+            if hasattr(tracker, "config_overrides"):  # a sweep's trial
+                configs.append(plain_config(tracker.config_overrides()))
     return {key: value for config in configs for key, value in config.items()}
 
 

@@ -1,5 +1,6 @@
 """The interface of `mlx_lm.tuner.callbacks`, as presets of `Reporter`."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -91,6 +92,8 @@ def reporter_for(
     # A callback may log to an SDK's run, which then has to be in this process.
     is_alone = not callbacks and options.get("wrapped_callback") is None
     reporter = Reporter(trackers, **options, companion=is_alone)
+    link = reporter.chain_link
+    link.settings = dataclasses.replace(link.settings, config_is_final=True)
     for maker in callbacks:
         reporter.wrapped_callback = maker(
             project_name=options["project_name"],

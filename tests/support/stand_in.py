@@ -15,6 +15,7 @@ class StandIn(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.mode, self.bodies, self.released = mode, [], threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.refused_paths = ()  # parts of the paths that get a 403
         self.earlier_summary = None  # set to make W&B's run an existing one
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
         if mode == "refuses":
@@ -63,6 +64,9 @@ class _Handler(BaseHTTPRequestHandler):
         except ValueError:
             body = {}
         server = self.server
+        if any(part in self.path for part in server.refused_paths):
+            self.send_error(403)
+            return
         server.bodies.append((self.path, body))
         if self.path == "/vanish":
             server.close()

@@ -11,7 +11,7 @@ import pytest
 from mlx_report import Histogram, Image, Reporter, Text, Video, find_runs
 from mlx_report.cli import main
 from tests.support import readback
-from tests.support.processes import forked, python, run
+from tests.support.processes import forked, lora, python, run
 from tests.support.runs import store
 
 ALL = "tensorboard,wandb,swanlab"
@@ -253,3 +253,41 @@ def test_sync_leaves_a_live_tracker_alone_and_catches_up_on_others(capsys):
     assert (
         sorted(readback.wandb(".")["loss"]) == readback.tensorboard(".")["loss"] == [(1, 1), (2, 2)]
     )
+
+
+def test_swanlab_keeps_any_number_of_values_at_one_step():
+    with Reporter("swanlab") as reporter:
+        for value in range(150):
+            reporter.log({"loss": value}, value // 50)
+    assert main(["sync", "--report-to", "swanlab"]) == 0
+    values = [value for points in readback.swanlab(".").values() for _, value in points]
+    assert sorted(values) == list(range(150))
+
+
+def test_wandb_keeps_system_and_machine_keys_apart():
+    values = {"system/load": 1, "machine/load": 2, "machine/active_memory": 3}
+    with Reporter("wandb") as reporter:
+        reporter.log(values, 1)
+    points = readback.wandb(".")
+    assert sorted(points.values()) == [[(1, 1)], [(1, 2)], [(1, 3)]]
+    assert "machine/active_memory" not in points  # That is the name of a sample.
+
+
+def sweep_trial(**settings):
+    """Return the variables that W&B's agent sets for a trial."""
+    Path("trial.yaml").write_text(json.dumps({k: {"value": v} for k, v in settings.items()}))
+    return {"WANDB_SWEEP_ID": "s", "WANDB_RUN_ID": "r", "WANDB_SWEEP_PARAM_PATH": "trial.yaml"}
+
+
+def test_the_settings_of_a_sweeps_trial_are_the_runs_config():
+    code = """
+        from mlx_report import Reporter
+        Reporter("wandb", config={"lr": 0.1, "seed": 3}).log({"loss": 1.0}, 1)
+    """
+    forked(code, **sweep_trial(lr=0.5, depth=2))
+    assert find_runs()[0].config == {"lr": 0.5, "seed": 3, "depth": 2}
+
+
+def test_a_launcher_in_a_sweep_records_what_it_trains_with(tiny_args):
+    lora(*tiny_args, "--iters", "1", "--report-to", "wandb", **sweep_trial(learning_rate=0.5))
+    assert find_runs()[0].config["learning_rate"] == 1e-3
