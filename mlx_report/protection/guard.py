@@ -1,6 +1,6 @@
 """What the guards share: a place in a chain of callbacks, and an objective to go by."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..core.arrays import to_number
@@ -137,7 +137,7 @@ class ObjectiveGuard(Guard):
         """Note how far training has come, and pass the report on."""
         super().on_train_loss_report(train_info)
         if train_info.get("iteration") is not None:
-            step = int(to_number(train_info["iteration"]))
+            step = self._stored_step(train_info, int(to_number(train_info["iteration"])))
             self._late_scores.note_training_thread()
             self._late_scores.note_training(step, position=step)
 
@@ -165,6 +165,7 @@ class ObjectiveGuard(Guard):
             self._standing = self._new_standing(None)
         if found is None:
             return None
+        step = self._stored_step([found[0]], step)
         score = Score(self.objective, step, found[1])
         if "iteration" in val_info and self._is_late(step):
             self._standing.take_late(score, doubted_step=self._late_scores.assumed_step)
@@ -173,6 +174,10 @@ class ObjectiveGuard(Guard):
                 self._run.journal.repair()  # The folder may have been moved.
             self._standing.take(score)
         return self._standing
+
+    def _stored_step(self, keys: Collection[str], step: int) -> int:
+        """Return the step as the run has it, which differs once the trainer's has restarted."""
+        return step if self._run is None else self._run.steps.stored_step(keys, step)
 
     def _is_late(self, step: int) -> bool:
         done = self._late_scores.training_step or 0

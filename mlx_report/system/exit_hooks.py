@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable
 from types import TracebackType
 
+from .exit_code import uncaught_exit
+
 _STILL_SECONDS, _SETTLING_SECONDS = 0.4, 3.0
 _IDLE_CPU_SECONDS = 0.005  # Threads that only poll use less while they are watched.
 
@@ -15,7 +17,7 @@ _unjoined: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class ExitHooks:
-    """Calls `on_exit` with the uncaught exception, or with None at a plain exit.
+    """Calls `on_exit` with the uncaught exception or `SystemExit`, or with None at a plain exit.
 
     `on_thread_error` gets an uncaught exception of any other thread, on that thread.
 
@@ -50,7 +52,7 @@ class ExitHooks:
 
     def _exiting(self) -> None:
         if self._on_exit is not None:
-            self._on_exit(None)
+            self._on_exit(uncaught_exit())
 
     def _uncaught(
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None

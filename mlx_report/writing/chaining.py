@@ -17,6 +17,7 @@ from ..core.signatures import signature_of
 from ..core.status import Status
 from ..store.record import RunInfo
 from ..system.exit_hooks import ExitHooks
+from . import unused
 from .live_run import LiveRun
 from .opening import ReporterSettings, add_settings, open_run
 
@@ -48,6 +49,7 @@ class Link:
         self._hooks: ExitHooks | None = None
         self._finished = False
         self._starting = threading.RLock()
+        unused.note_reporter()
 
     def tell_of_runs(self, listener: Callable[[RunInfo], None]) -> None:
         """Call a method at each start, and now if a run is open. For what wraps the reporter."""
@@ -56,7 +58,12 @@ class Link:
             listener(self.run.info)
 
     def start(self, resume: str | None, step: int | None) -> None:
-        """Raises UsageError if asked to resume while on another run."""
+        """Open a run or join the chain's, and move it to `step`.
+
+        Raises:
+            UsageError: The reporter is on another run than `resume`, or is already past `step`.
+        """
+        unused.note_accounted_for()
         with self._starting:
             run = self._open_run_in_chain()
             if run is not None and resume not in (None, run.info.id, run.info.path.name):
@@ -67,7 +74,12 @@ class Link:
             settings = [link.settings for link in links(self._reporter)]
             if run is None:
                 self._join(open_run(settings, resume, step))
-            elif run is not self.run:
+                return
+            if step is not None and resume is not None:
+                run.resume_at(step)
+            elif step is not None:
+                run.skip_to(step)
+            if run is not self.run:
                 run.shared = True
                 add_settings(run, settings)
                 self._join(run)
@@ -95,6 +107,8 @@ class Link:
             self._hooks.remove()
         if run is not None:
             run.finish(status, reason)
+        elif status == "finished" and not links(self._reporter.wrapped_callback):
+            unused.warn_never_started()
         if (below := self._next_with("finish")) is not None:
             accepted = signature_of(below.finish).parameters
             known = {"status": status, "reason": reason}

@@ -15,7 +15,7 @@ import msgspec
 from ..core.callback import outcome
 from ..core.formatting import encodable
 from ..core.limits import MAX_STEP
-from ..core.messages import tell, warn
+from ..core.messages import UsageError, tell, warn
 from ..core.objective import Objective, is_of_training
 from ..core.status import STATUSES, Status
 from ..delivery.relays import Relays
@@ -32,6 +32,8 @@ from ..system.clock import TrainingClock
 from ..system.exit_hooks import ExitHooks
 from ..system.sampler import SAMPLED_KEYS, Sampler, default_probes
 from ..system.secrets import Masker
+from .steps import StepCounter
+from .unused import warn_nothing_logged
 
 Observer = Callable[[int, dict[str, float]], None]
 
@@ -59,6 +61,8 @@ class LiveRun:
         self.last_step = -1
         # Replaces a plain `finished`, if the trainer has caught a guard's `StopTraining`.
         self.guard_outcome: tuple[Status, str | None] | None = None
+        self.steps = StepCounter()
+        self._has_trained_late = False
         self._objective_is_settled = objective_is_settled
         self._flattener = Flattener(reserved=SAMPLED_KEYS)
         self.relays = Relays(info.finish_timeout)
@@ -104,11 +108,23 @@ class LiveRun:
     def resume_at(self, step: int | None) -> None:
         """Take back the reports after a step or, without one, go on after the last."""
         self.resumed = True
-        if step is None:
-            step = self.history().step
-        else:
+        if step is not None:
             self.journal.append(Resume(step))
-        self.last_step = -1 if step is None else step
+        self.steps = StepCounter.resumed(self.history())
+        self.last_step = self.steps.highest
+
+    def skip_to(self, step: int) -> None:
+        """Make the next report that has no step follow this one.
+
+        Raises:
+            UsageError: The run is already past that step.
+        """
+        if step < self.steps.highest:
+            raise UsageError(
+                f"cannot start at step {step:,}: the run has reached step {self.steps.highest:,}. "
+                f"To roll it back, also pass resume={self.info.id!r}"
+            )
+        self.steps.highest = step
 
     def sample_machine(self, interval: float) -> None:
         with contextlib.suppress(RuntimeError):
@@ -149,6 +165,7 @@ class LiveRun:
             or not 0 <= step <= MAX_STEP
             or now >= self._next_check
             or not values
+            or not self.steps.record_if_later(values, step)
         ):
             return False
         self.last_step, self._last_thread = step, get_ident()
@@ -158,8 +175,10 @@ class LiveRun:
         self.journal.append_finite(Report(step, now, values))
         return True
 
-    def write(self, report: Mapping[Any, Any], step: int) -> None:
+    def write(self, report: Mapping[Any, Any], step: int | None) -> None:
+        """Write any report. Without a step, it follows the highest so far."""
         values, media, examples = self._flattener.flatten(report)
+        step = self.steps.record({**values, **dict.fromkeys(media)}, step)
         self.last_step, self._this_thread.trains, self._last_thread = step, True, get_ident()
         for observer in self.observers:
             observer(step, values)
@@ -174,6 +193,7 @@ class LiveRun:
         if values or media:
             self._append(Report(step, now, values), media)
         if self.finished:
+            self._has_trained_late |= any(map(is_of_training, values))
             self._note_late_report()
         elif now >= self._next_check:
             self._next_check = now + _CHECK_SECONDS
@@ -203,12 +223,16 @@ class LiveRun:
             return
         self.has_late_reports = True
         if threading.main_thread().is_alive():
-            self._late_hooks = ExitHooks(lambda _: self.flush(), self.note_dying_thread)
+            self._late_hooks = ExitHooks(self._finish_at_exit, self.note_dying_thread)
         else:  # Python is shutting down.
             tell(
                 "a report came after finish(). It is in the journal, and `mlx_report sync` sends "
                 "it to trackers"
             )
+
+    def _finish_at_exit(self, error: BaseException | None) -> None:
+        """Send the late reports. An error fails the run only if training had continued."""
+        self.finish(*outcome(error if self._has_trained_late else None))
 
     def note_dying_thread(self, error: BaseException) -> None:
         """Called on a thread that is dying. If it was reporting, the run may have died with it."""
@@ -237,6 +261,8 @@ class LiveRun:
         again = self.finished
         if again:
             self._note_pause(time.time() - self._idle_since)
+        elif status == "finished" and self._is_empty():
+            warn_nothing_logged()
         self._stop_watching()
         self._idle_since = time.time()
         self.journal.end(self._end.status, self._end.reason)
@@ -244,7 +270,13 @@ class LiveRun:
             self.relays.restart()
         self.relays.wait(self._end.status)
 
+    def _is_empty(self) -> bool:
+        if self.info.rank != 0 or self.last_step >= 0:  # A trainer may call only rank 0.
+            return False
+        return self.history().step is None  # A forked child may have logged.
+
     def _stop_watching(self) -> None:
+        self._has_trained_late = False
         self.clock.stop()
         if self._sampler is not None:
             self._sampler.stop()

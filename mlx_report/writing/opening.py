@@ -110,6 +110,8 @@ def open_run(chain: Sequence[ReporterSettings], resume: str | None, step: int | 
     run = LiveRun(info, header, masker, objective_is_settled=given is not None)
     if resume is not None:
         run.resume_at(step)
+    elif step is not None:
+        run.skip_to(step)
     if settings.system_interval is not None:
         run.sample_machine(settings.system_interval)
     return run

@@ -9,6 +9,7 @@ from typing import Any
 from ..core.callback import TrainingCallback
 from ..trackers.registry import ReportTo, check_names, resolve, split_names
 from .reporter import Reporter
+from .unused import note_accounted_for
 
 
 def _once_started(hook: Callable[..., None]) -> Callable[..., None]:
@@ -94,6 +95,7 @@ def reporter_for(
     reporter = Reporter(trackers, **options, companion=is_alone)
     link = reporter.chain_link
     link.settings = dataclasses.replace(link.settings, config_is_final=True)
+    note_accounted_for()  # A launcher says for itself why it does not train.
     for maker in callbacks:
         reporter.wrapped_callback = maker(
             project_name=options["project_name"],

@@ -15,6 +15,7 @@ from typing import Any, Self
 from ..core.arrays import to_number
 from ..core.callback import StopTraining, TrainingCallback, outcome
 from ..core.config import as_mapping
+from ..core.messages import UsageError
 from ..core.objective import Mode, Objective
 from ..core.ranks import Group
 from ..core.status import STATUSES, Status
@@ -27,6 +28,13 @@ from .chaining import Link, pass_down, passing, repeating_report, without_repeat
 from .opening import ReporterSettings
 
 _RECEIVERS = ("log", "on_train_loss_report", "on_val_loss_report")
+_CALLBACK_METHODS = (
+    "on_train_loss_report",
+    "on_val_loss_report",
+    "on_run_start",
+    "flush",
+    "finish",
+)
 
 
 class Reporter(TrainingCallback):
@@ -74,6 +82,9 @@ class Reporter(TrainingCallback):
             raise ValueError(f"finish_timeout must be above 0, not {finish_timeout}")
         if system_interval is not None and not system_interval >= 1:
             raise ValueError(f"system_interval must be None or at least 1, not {system_interval}")
+        _check_group(group)
+        _check_callback(wrapped_callback)
+        _check_mode(mode)
         as_mapping(config)  # Refuses a wrong type now, and not at the first report.
         self.wrapped_callback = wrapped_callback
         wanted = split_names(report_to)
@@ -107,12 +118,18 @@ class Reporter(TrainingCallback):
 
         Args:
             resume: The id of a run in `log_dir` to continue. It keeps its config, under this one's.
-            step: The last step of that run to keep; later ones are rolled back. By default, all.
+            step: The number of steps already done. A report without a step follows it. With
+                `resume`, reports after it are rolled back; by default all are kept.
 
         Raises:
             OSError: The run's folder cannot be written.
             ValueError: That run cannot be opened, or the reporter is already on another.
         """
+        if resume is not None and not isinstance(resume, str):
+            raise UsageError(
+                f"resume must be the id of a run, not {resume!r}. To continue the latest run "
+                "from its checkpoint, use Protector(resume=True)"
+            )
         self.chain_link.start(resume, None if step is None else to_step(step))
         return self
 
@@ -120,7 +137,8 @@ class Reporter(TrainingCallback):
         """Report numbers, arrays, text and media, nested to any depth.
 
         `step` is the number of training iterations behind the weights that were measured. Without
-        one it is `values["iteration"]`, or else one more than the last.
+        one it is `values["iteration"]`, or else one more than the highest so far. Steps that
+        restart in each epoch are continued, so that no epoch overwrites another.
         """
         if type(values) is not dict and not isinstance(values, Mapping):
             raise TypeError(f"log takes a mapping of names to values, not {type(values).__name__}")
@@ -131,7 +149,7 @@ class Reporter(TrainingCallback):
                 return
         values, step = _split_step(values, step)
         run = run or self.chain_link.started()
-        run.write(values, run.last_step + 1 if step is None else step)
+        run.write(values, step)
 
     def log_visuals(self, name: str, data: Any, step: Any, fps: float = 4) -> None:
         """Report an image, a batch of them as a grid, or a 5-D array as videos."""
@@ -163,7 +181,7 @@ class Reporter(TrainingCallback):
         """
         if status not in STATUSES[1:]:
             raise ValueError(f"status must be one of {', '.join(STATUSES[1:])}; not {status!r}")
-        self.chain_link.finish(status, reason)
+        self.chain_link.finish(status, None if reason is None else str(reason))
 
     def __enter__(self) -> Self:
         return self.start()
@@ -186,6 +204,32 @@ class Reporter(TrainingCallback):
             self.log(info)
         if self.wrapped_callback is not None:
             pass_down(self.wrapped_callback, hook, info, run)
+
+
+def _check_group(group: Any) -> None:
+    if group is not None and not (hasattr(group, "rank") and hasattr(group, "size")):
+        raise UsageError(
+            f"group must be an mx.distributed group, not {group!r}. To group related runs, give "
+            "them the same tags="
+        )
+
+
+def _check_callback(callback: Any) -> None:
+    if callback is None:
+        return
+    if isinstance(callback, type) or not any(hasattr(callback, name) for name in _CALLBACK_METHODS):
+        raise UsageError(
+            f"wrapped_callback must be one TrainingCallback object, not {callback!r}. To use "
+            "several, let each wrap the next"
+        )
+
+
+def _check_mode(mode: Any) -> None:
+    if mode in ("online", "offline", "disabled"):
+        raise UsageError(
+            f'mode is "min" or "max", for the monitored metric. To make a tracker {mode}, set '
+            f"WANDB_MODE={mode} or SWANLAB_MODE={mode}"
+        )
 
 
 def _split_step(values: Mapping[Any, Any], step: Any) -> tuple[Mapping[Any, Any], int | None]:

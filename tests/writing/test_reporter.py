@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_report import Histogram, Image, Reporter, StopTraining, Text, Video, find_runs
+from mlx_report import Histogram, Image, Reporter, StopTraining, Text, UsageError, Video, find_runs
 from tests.support import readback
 from tests.support.processes import python
 from tests.support.runs import Recording, best_of
@@ -51,7 +51,7 @@ def test_the_journal_is_strict_json_and_keeps_every_number():
 
 
 def test_at_a_repeated_step_readers_take_the_later_and_the_journal_keeps_both():
-    with Reporter() as reporter:
+    with pytest.warns(RuntimeWarning, match="'a'"), Reporter() as reporter:
         for step, values in [(5, {"a": 1}), (3, {"a": 2}), (5, {"a": 3, "b": 0})]:
             reporter.log(values, step)
     (run,) = find_runs()
@@ -286,3 +286,29 @@ def test_the_wait_around_a_report_after_the_finish_is_not_training(monkeypatch):
     ahead[0] = 9 * 3600
     reporter.finish()
     assert find_runs()[0].summary.seconds == pytest.approx(3600, abs=600)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("group", "ablation-1"),
+        ("group", 3),
+        ("mode", "offline"),
+        ("wrapped_callback", [Reporter, Reporter]),
+        ("wrapped_callback", print),
+        ("wrapped_callback", Reporter),
+    ],
+)
+def test_an_argument_in_another_librarys_style_is_refused_by_name(name, value):
+    with pytest.raises(UsageError, match=name):
+        Reporter(**{name: value})
+
+
+def test_resume_takes_only_an_id():
+    with pytest.raises(UsageError, match="resume"):
+        Reporter().start(resume=True)
+
+
+def test_an_exception_can_be_the_reason():
+    Reporter().start().finish("failed", ValueError("no data"))
+    assert find_runs()[0].reason == "no data"
