@@ -10,6 +10,7 @@ from typing import Any
 from ..core.messages import UsageError
 from ..core.settings import flags_for
 from ..data import check as checking
+from ..data.destination import resolve_destination
 from ..findings.data_report import Problem
 from ..system.awake import staying_awake
 from ..system.secrets import Masker
@@ -36,9 +37,10 @@ class Checked(Shown):
     def ok(self) -> bool:
         """Whether nothing would harm training, any copy was written, and it fits."""
         is_written = self._write is None or self.written is not None
+        problems = [*self.problems, *self._found.copy_problems]
         return (
             is_written
-            and not any(each.harms for each in self.problems)
+            and not any(problem.harms for problem in problems)
             and (self.fit is None or self.fit.fits)
         )
 
@@ -46,9 +48,7 @@ class Checked(Shown):
         found, settings = self._found, self._settings
         view.show_check(found, settings.max_seq_length)
         if found.copy is not None:
-            view.show_copy(
-                str(self._write), found.copy, found.train_mode, is_masked=bool(settings.mask_prompt)
-            )
+            view.show_copy(str(self._write), found, is_masked=bool(settings.mask_prompt))
         if self.fit:
             fit_view.show_fit(self.fit)
 
@@ -83,7 +83,7 @@ def check(
     named = {"prompt_column": columns, "answer_column": answer_column, "train_mode": train_mode}
     command = ["mlx_report", "check", *flags_for(settings | named)]
     options = checking.CheckOptions(
-        write=Path(write) if write else None,
+        write=resolve_destination(Path(write)) if write else None,
         encoding=encoding,
         prompt_columns=columns,
         answer_column=answer_column,
@@ -96,7 +96,7 @@ def check(
     if fit and can_train:
         if found.train_mode not in (None, "sft"):
             raise UsageError(f"--fit measures mlx-lm's steps, and not those of {found.train_mode}")
-        trained = recipe.changed(data=os.fspath(write), hf_dataset=None) if write else recipe
+        trained = recipe.changed(data=str(options.write), hf_dataset=None) if write else recipe
         with staying_awake():
             measured = fitting.fit(trained, memory_limit)
     written = found.copy.written if found.copy else None

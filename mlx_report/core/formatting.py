@@ -72,6 +72,14 @@ def places(unit: str, numbers: Sequence[int], most: int = 8) -> str:
     return f"{unit}{'' if len(numbers) == 1 else 's'} {', '.join(words)}{more}"
 
 
+def listed_names(names: Sequence[str], most: int = 30) -> str:
+    """Quote and join names, such as those of columns: `'id', 'topic' and 12 more`."""
+    shown = ", ".join(repr(without_middle(name, 40)) for name in names[:most])
+    if len(names) > most:
+        return f"{shown} and {len(names) - most:,} more"
+    return shown
+
+
 def pretty_bytes(count: float) -> str:
     """In units of 1,000, as Finder shows them."""
     power = min(max(int(math.log10(max(count, 1) * 1.0005)) // 3, 1), 4)

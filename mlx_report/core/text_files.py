@@ -60,10 +60,10 @@ class TextLines:
                     self.blank.append(number)
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[TextIO]:
-        """The whole text, as a stream."""
+    def opened(self, newline: str | None = None) -> Iterator[TextIO]:
+        """Open the whole text as a stream. `newline` is as for `open`."""
         try:
-            with self.path.open(encoding=self.encoding) as text:
+            with self.path.open(encoding=self.encoding, newline=newline) as text:
                 yield text
         except UnicodeError as error:
             raise Undecodable(f"{self._place_of_bad_bytes()}: {self._advice()}") from error

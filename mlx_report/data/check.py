@@ -2,16 +2,16 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from ..core.advice import Action
-from ..core.formatting import places, without_middle
+from ..core.formatting import listed_names
 from ..core.messages import UsageError, describe
 from ..findings.data_report import DataReport, Problem
-from ..trainers.lm_lora_rows import is_a_pair
+from ..findings.problem_kinds import KINDS
 from ..trainers.mlx_lm import data as mlx_lm_data
 from ..trainers.mlx_lm.data import RowFormat
 from ..trainers.mlx_lm.data_folder import misnamed_files
@@ -19,16 +19,19 @@ from ..trainers.mlx_lm.dead_settings import dead_schedule
 from ..trainers.mlx_lm.epochs import with_iters
 from ..trainers.mlx_lm.refusals import check_numbers, check_paths, check_sections
 from ..trainers.mlx_lm.settings import LoraRecipe
-from .cleaning import Copy, check_destination, write_clean_copy
+from .cleaning import Copy, write_clean_copy
 from .columns import Columns, Named
-from .converting import Conversion, ForAMode
+from .converting import Conversion, ModeConversion
+from .destination import check_destination
+from .documents import TextSplitter
 from .inspection import Inspection
-from .problems import report, unread_split
+from .problems import gravest_first, report, unread_split
 from .rows import Row
-from .sources import Split, in_files, on_the_hub
+from .sources import Split, in_files, on_the_hub, unread_files
 from .template import Template
 
-_COLUMNS_LISTED = 30
+_MIN_DOCUMENT_BATCHES = 10  # so that a tenth of a short document's rows is a batch
+_LEAK_KINDS = ("leak", "test_is_validation", "held_out_overlap")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,13 +55,13 @@ class CheckResult:
     """What was found of the rows as they are or, if mlx-lm cannot read those, as converted.
 
     Attributes:
-        unmended: The kinds of problem that the copy has too.
+        copy_problems: What a check of the written copy has found.
         columns: Those that were converted, if any were.
     """
 
     report: DataReport
     copy: Copy | None = None
-    unmended: frozenset[str] = frozenset()
+    copy_problems: list[Problem] = field(default_factory=list)
     columns: Columns | None = None
     train_mode: str | None = None
 
@@ -85,74 +88,101 @@ class _Check:
     """One check of one set of data."""
 
     def __init__(self, settings: LoraRecipe, options: CheckOptions, tokenizer: Any) -> None:
-        self._settings, self._options, self._tokenizer = settings, options, tokenizer
-        self._values = settings.for_mlx_lm()
+        self._options = options
+        self._tokenizer = tokenizer
         self._is_local = mlx_lm_data.is_local(settings.values)
-        features = settings.prompt_feature, settings.completion_feature, settings.chat_feature
-        named = Named(
-            options.prompt_columns, options.answer_column, *features, settings.text_feature
+        self._named = Named(
+            prompt=options.prompt_columns,
+            answer=options.answer_column,
+            prompt_feature=settings.prompt_feature,
+            completion_feature=settings.completion_feature,
+            chat_feature=settings.chat_feature,
+            text_feature=settings.text_feature,
         )
-        if self._is_local:
-            self._splits = in_files(Path(settings.data), named, options.encoding)
-        else:
-            self._splits = on_the_hub(self._values, tokenizer)
-        template, self._training = Template(tokenizer), self._splits["train"]
-        if not (settings.train_mode or named.flags) and any(
-            map(is_a_pair, self._training.first[:1])
-        ):
-            settings = self._settings = settings.changed(train_mode="dpo")
+        splitter = TextSplitter(tokenizer, settings.max_seq_length)
+        self._splits = self._read(settings, splitter)
+        self._training = self._splits["train"]
+        first = self._training.first
+        has_pairs = bool(first) and first[0].keys() >= {"chosen", "rejected"}
+        if has_pairs and not (settings.train_mode or options.answer_column):
+            settings = settings.changed(train_mode="dpo")
+        self._settings = settings
         self._values = settings.for_mlx_lm()
-        kind = Conversion if settings.goal == "answers" else ForAMode
-        self._conversion = kind(named, template, masks=bool(settings.mask_prompt))
-        self._conversion.learn_from(self._training.first, settings.answer_after)
+        kind = Conversion if settings.goal == "answers" else ModeConversion
+        masks = bool(settings.mask_prompt)
+        self._conversion = kind(self._named, Template(tokenizer), splitter, masks=masks)
+        self._conversion.learn_from(first, settings.answer_after)
         self._answer_after = self._conversion.answer_after
-        found = map(self._conversion.columns_of, self._training.first)
-        self._columns = next(filter(None, found), None)
-        self._is_named = bool(named.flags)
+        if options.write is not None and not self._is_raw():
+            records = (record for split in self._splits.values() for _, record in split.records())
+            self._conversion.keep_complete_prompts(records)
+        self._columns = next(filter(None, map(self._conversion.columns_of, first)), None)
+
+    def _read(self, settings: LoraRecipe, splitter: TextSplitter) -> dict[str, Split]:
+        if not self._is_local:
+            splits = on_the_hub(settings.for_mlx_lm(), self._tokenizer)
+            if self._options.write is None:
+                return splits
+            return {name: split.as_local(self._named) for name, split in splits.items()}
+
+        def split_document(text: str, files: int) -> list[str]:
+            if settings.mask_prompt:
+                raise UsageError(
+                    f"{settings.data} is plain text, with no prompt to mask. Leave out "
+                    "--mask-prompt. If it is a table, give --prompt-column and --answer-column"
+                )
+            min_rows = _MIN_DOCUMENT_BATCHES * settings.batch_size
+            return splitter.split_document(text, max(min_rows // files, 1))
+
+        return in_files(Path(settings.data), self._named, self._options.encoding, split_document)
 
     def run(self) -> CheckResult:
-        return replace(self._run(), train_mode=self._settings.train_mode)
+        if self._options.write is not None:
+            result = self._write(self._options.write)
+        elif self._is_raw():
+            result = CheckResult(DataReport({}, [self._needs_conversion()]))
+        else:
+            result = CheckResult(self._report(self._inspect(self._splits)))
+        located = self._locate(result.report)
+        return replace(result, report=located, train_mode=self._settings.train_mode)
 
-    def _run(self) -> CheckResult:
-        write, is_raw = self._options.write, self._is_raw()
-        if is_raw and write is None:
-            return CheckResult(DataReport({}, [self._needs_conversion()]))
-        if is_raw and self._columns is None:
-            raise UsageError(self._needs_conversion().message)
-        if is_raw:
-            return self._write(self._converted(), None)
-        inspected = self._inspect(self._splits)
-        found = report(inspected, self._settings.batch_size, self._beside_the_rows())
-        if write is None:
-            return CheckResult(found)
-        if self._would_change():
-            return self._write(self._converted(), found)
-        return self._write(self._splits, found, inspected)
+    def _report(self, inspected: dict[str, Inspection]) -> DataReport:
+        return report(inspected, self._settings.batch_size, self._beside_the_rows())
+
+    def _locate(self, data: DataReport) -> DataReport:
+        """Name rows by their own files, where a split has several."""
+        problems = data.problems
+        for split in self._splits.values():
+            problems = [located for problem in problems for located in split.locate(problem)]
+        example = data.example and self._training.locate_preview(data.example)
+        return replace(data, problems=problems, example=example)
 
     def _is_raw(self) -> bool:
         """Whether mlx-lm could not begin to read the training rows, though they are records."""
         training = self._training
-        if self._is_named or (training.file and training.file.form != "lines"):
+        if self._named.flags or training.needs_conversion:
             return True
+        if not training.files:
+            return False
         values = self._values | ({} if self._answer_after else {"mask_prompt": False})
-        for record in training.first if training.file else ():
+        for record in training.first:
             with contextlib.suppress(ValueError):
-                RowFormat.decided_by(record, self._tokenizer, values)
-                return False
-        return bool(training.file and training.first)
+                row_format = RowFormat.decided_by(record, self._tokenizer, values)
+                if row_format.goal == self._settings.goal:
+                    return False
+        return bool(training.first)
 
     def _would_change(self) -> bool:
         """Whether any record reads better once it is converted."""
         for split in self._splits.values():
-            if split.file and split.file.form != "lines":
+            if split.needs_conversion:
                 return True
             row_format = split.row_format
             for _, record in split.records():
                 with contextlib.suppress(TypeError, RecursionError):
-                    converted = [
-                        Row.of(self._unnamed(row)) for row in self._conversion.rows(record)
-                    ]
+                    rows = self._conversion.convert(record).rows
                     try:
+                        converted = [Row.of(self._unnamed(row)) for row in rows]
                         row_format = row_format or self._format_of(record)
                         if converted != [Row.of(row_format.standard(record))]:
                             return True
@@ -165,10 +195,6 @@ class _Check:
 
     def _format_of(self, record: Any) -> RowFormat:
         return RowFormat.decided_by(record, self._tokenizer, self._values)
-
-    def _converted(self) -> dict[str, Split]:
-        self._conversion.unused.clear()
-        return {name: split.converted(self._conversion) for name, split in self._splits.items()}
 
     def _inspect(self, splits: dict[str, Split]) -> dict[str, Inspection]:
         inspected = {}
@@ -189,38 +215,65 @@ class _Check:
             inspected[name] = inspection
         return inspected
 
-    def _write(
-        self,
-        splits: dict[str, Split],
-        original: DataReport | None,
-        inspected: dict[str, Inspection] | None = None,
-    ) -> CheckResult:
-        assert self._options.write is not None
-        columns, batch_size = None, self._settings.batch_size
-        if inspected is None:
-            inspected, columns = self._inspect(splits), self._columns
-        found = report(inspected, 0, self._unused() if columns else [])
+    def _write(self, folder: Path) -> CheckResult:
+        """Write the copy, name all that it drops or changes, and then check the copy itself."""
+        is_raw = self._is_raw()
+        if is_raw and self._columns is None:
+            raise UsageError(self._needs_conversion().message)
+        converts = is_raw or self._would_change()
+        splits = self._splits
+        if converts:
+            splits = {name: split.converted(self._conversion) for name, split in splits.items()}
+        inspected = self._inspect(splits)
+        if is_raw:
+            data = report(inspected, 0, list(self._settings.problems))
+        elif converts:
+            data = self._report(self._inspect(self._splits))
+        else:
+            data = self._report(inspected)
+        notes = self._reading_notes(splits)
+        if converts:
+            notes += self._metadata_note()
+            data = replace(data, answer_after=self._answer_after or None)
+        if converts and not is_raw:
+            problems = report(inspected, 0, []).problems
+            notes += [problem for problem in problems if KINDS[problem.kind].drops]
         lines = {name: split.lines() for name, split in splits.items()}
-        copy = write_clean_copy(
-            self._options.write, inspected, lines, batch_size, shuffles=original is None
+        batch_size = self._settings.batch_size
+        copy = write_clean_copy(folder, inspected, lines, batch_size, shuffles=is_raw)
+        problems = _merged(data.problems, notes + (copy.notes if copy else []))
+        return CheckResult(
+            report=replace(data, problems=_without_copy_advice(problems)),
+            copy=copy,
+            copy_problems=_without_copy_advice(self._check_copy(folder)) if copy else [],
+            columns=self._columns if converts else None,
         )
-        unused = [each for each in found.problems if each.kind == "unused_columns"]
-        shown = replace(found, problems=[*found.problems, *self._settings.problems])
-        if original:
-            shown = replace(original, problems=original.problems + unused)
-        unmended = {each.kind for each in found.problems if each.survives_a_copy}
-        return CheckResult(shown, copy, frozenset(unmended), columns)
 
-    def _unused(self) -> list[Problem]:
-        problems = []
-        if unused := list(self._conversion.unused):
-            what = f"the copy leaves out {_listed(unused)}"
-            problems.append(Problem("unused_columns", self._training.source.name, [], what))
-        for file in (split.file for split in self._splits.values()):
-            if file and file.table and file.table.above:
-                what = f"the copy leaves out {places('line', file.table.above)}, above the header"
-                problems.append(Problem("title", file.name, [], what))
-        return problems
+    def _check_copy(self, folder: Path) -> list[Problem]:
+        settings = self._settings.changed(data=str(folder), hf_dataset=None)
+        settings = replace(settings, problems=[])  # They are not the copy's.
+        return _Check(settings, CheckOptions(), self._tokenizer).run().report.problems
+
+    def _reading_notes(self, splits: dict[str, Split]) -> list[Problem]:
+        notes = []
+        for split in splits.values():
+            notes += split.notes.problems(split.source.name, split.source.unit)
+            for file in split.files:
+                notes += file.notes.problems(file.name, file.unit)
+        data = Path(self._settings.data)
+        if self._is_local and data.is_dir():
+            notes += unread_files(data, splits.values())
+        return notes
+
+    def _metadata_note(self) -> list[Problem]:
+        metadata = self._conversion.metadata
+        if not metadata:
+            return []
+        what = f"not trained on, and kept as metadata: {listed_names(list(metadata))}"
+        for key, new_key in metadata.items():
+            if new_key != key:
+                what += f". {key!r} is now {new_key!r}"
+        return [Problem("unused_columns", self._training.source.name, [], what)]
 
     def _beside_the_rows(self) -> list[Problem]:
         settings, data = self._settings, Path(self._settings.data)
@@ -238,14 +291,14 @@ class _Check:
         return problems
 
     def _needs_conversion(self) -> Problem:
-        name, file = self._training.source.name, self._training.file
+        name = self._training.source.name
         if self._columns is None:
             return Problem("needs_conversion", name, [], self._asking_for_columns())
         what = "mlx-lm reads only a folder of JSON Lines, with chats, completions or text"
         if self._columns.text and self._settings.mask_prompt:
             what = "mlx-lm cannot mask text rows, and these can be written as chats"
-        elif file and file.form == "lines" and self._is_raw():
-            what = f"mlx-lm cannot read rows of {_listed(list(self._training.first[0]))}"
+        elif self._training.source.file and self._is_raw():
+            what = f"mlx-lm cannot read rows of {listed_names(list(self._training.first[0]))}"
             if self._training.first[0].keys() >= {"prompt", "answer"}:
                 what += ". If they are for rewards, check them with --train-mode grpo"
         folders = ("clean" if number == 1 else f"clean-{number}" for number in count(1))
@@ -258,14 +311,31 @@ class _Check:
         if not keys:
             return "it has no rows with named fields"
         flags = "--prompt-column and --answer-column"
-        what = f"its columns are {_listed(keys)}. Choose among them with {flags}, and --write DIR"
-        if self._training.file and self._training.file.table:
+        what = (
+            f"its columns are {listed_names(keys)}. Choose among them with {flags}, and --write DIR"
+        )
+        if any(file.form == "table" for file in self._training.files):
             what += ". If it has no header, give their numbers, from 1"
         return what
 
 
-def _listed(names: list[str]) -> str:
-    shown = ", ".join(repr(without_middle(name, 40)) for name in names[:_COLUMNS_LISTED])
-    return shown + (
-        f" and {len(names) - _COLUMNS_LISTED:,} more" if names[_COLUMNS_LISTED:] else ""
-    )
+def _merged(problems: list[Problem], notes: list[Problem]) -> list[Problem]:
+    """Add the notes, without the lines that a problem of the same kind names already."""
+    named: dict[tuple[str, str], set[int]] = {}
+
+    def lines_named_like(problem: Problem) -> set[int]:
+        kind = "leak" if problem.kind in _LEAK_KINDS else problem.kind
+        return named.setdefault((kind, problem.file), set())
+
+    for problem in problems:
+        lines_named_like(problem).update(problem.lines)
+    merged = list(problems)
+    for note in notes:
+        lines = sorted(set(note.lines) - lines_named_like(note))
+        if lines or not note.lines:
+            merged.append(replace(note, lines=lines))
+    return gravest_first(merged)
+
+
+def _without_copy_advice(problems: list[Problem]) -> list[Problem]:
+    return [replace(problem, offers_copy=False) for problem in problems]

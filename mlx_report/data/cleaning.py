@@ -3,34 +3,38 @@
 import contextlib
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from ..core.messages import UsageError, tell
+from ..core.messages import tell
+from ..findings.data_report import Problem
 from ..findings.problem_kinds import KINDS
-from ..store.files import remove, scratch
 from ..trainers.mlx_lm.data import SPLITS
-from .holding_out import LEFT_OUT, TRAIN, VALID, Mask, Numbers, share_out
+from .destination import all_or_nothing
+from .holding_out import LEFT_OUT, TEST, TRAIN, VALID, Numbers, share_out
 from .inspection import Inspection
-from .leaks import INDEX, RowHashes, leaks
+from .leaks import ANSWER, INDEX, Mask, RowHashes
 from .problems import faults_of
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Copy:
-    """The number of rows in each file, and of those that were left out for each kind of problem."""
+    """What was written.
+
+    Attributes:
+        written: The number of rows in each file.
+        left_out: The number of rows that were dropped, for each kind of problem.
+        displaced: The number of rows whose split may change when rows are added.
+        notes: The rows that were dropped or moved in making the splits, by their original lines.
+    """
 
     written: dict[str, int]
     left_out: dict[str, int]
-
-
-def check_destination(folder: Path) -> None:
-    """Raises UsageError unless it is new or empty, so that nothing can be overwritten."""
-    if folder.exists() and not (folder.is_dir() and not any(folder.glob("[!.]*"))):
-        raise UsageError(f"--write {folder} is not an empty folder; give a new name")
+    displaced: int
+    notes: list[Problem]
 
 
 def write_clean_copy(
@@ -41,84 +45,95 @@ def write_clean_copy(
     *,
     shuffles: bool,
 ) -> Copy | None:
-    """`lines` are the inspected rows, in order. None if too few would be left."""
-    left_out = Counter[str]()
-    sides = _side_of_each_row(splits, batch_size, left_out)
-    if (left := int((sides == TRAIN).sum())) < batch_size:
-        tell(f"only {left} training rows would be left, so no copy was written")
+    """Write the rows that have no fault, or return None if too few would be left.
+
+    Args:
+        lines: The inspected rows as JSON, in order.
+    """
+    rows = _Rows(splits)
+    shared = share_out(rows.table, rows.earlier, rows.homes, rows.records, batch_size)
+    sides = shared.of_rows
+    training_rows = int((sides == TRAIN).sum())
+    if training_rows < batch_size:
+        tell(f"only {training_rows} training rows would be left, so no copy was written")
         return None
     if not (sides == VALID).any():
         tell("the copy has no validation set: there are too few rows, or too few different prompts")
-    rows = zip(sides.tolist(), (line for name in splits for line in lines[name]), strict=True)
-    with _all_or_nothing(folder) as draft:
-        written = _write_rows(draft, rows)
+    side_of_line = np.full(sum(split.rows for split in splits.values()), LEFT_OUT)
+    side_of_line[rows.line_indices] = sides
+    all_lines = (line for name in splits for line in lines[name])
+    with all_or_nothing(folder) as draft:
+        written = _write_rows(draft, zip(side_of_line.tolist(), all_lines, strict=True))
         if shuffles:
             _shuffle(draft / "train.jsonl")
-    return Copy(written, dict(+left_out))
+    overlaps = (sides == LEFT_OUT) & (rows.homes != LEFT_OUT)
+    notes = rows.problems("held_out_overlap", overlaps)
+    notes += rows.problems("moved_to_validation", (sides == VALID) & (rows.homes == TEST))
+    if splits["train"].labels.counts():
+        is_learned = np.isin(rows.table[:, ANSWER], rows.table[sides == TRAIN, ANSWER])
+        notes += rows.problems("untrained_label", (sides != LEFT_OUT) & ~is_learned)
+    left_out = rows.left_out + Counter(leak=int(overlaps.sum()))
+    return Copy(written=written, left_out=dict(left_out), displaced=shared.displaced, notes=notes)
 
 
-def _side_of_each_row(
-    splits: dict[str, Inspection], batch_size: int, left_out: Counter[str]
-) -> Numbers:
-    """For the rows of all the splits, one after another."""
-    tables, earlier, homes, records, start = [], [], [], [], 0
-    for name, split in splits.items():
-        table, is_dropped = _rows_of(split, left_out)
-        numbers = np.array([split.source.number(index) for index in table[:, INDEX].tolist()], int)
-        records.append(numbers * len(SPLITS) + SPLITS.index(name))
-        homes.append(np.where(is_dropped, LEFT_OUT, SPLITS.index(name)))
-        table[:, INDEX] += start
-        tables.append(table)
-        earlier.append(turns := split.earlier_turns())
-        turns[:, INDEX] += start
-        start += split.rows
-    table, by_label = np.concatenate(tables), bool(splits["train"].labels.counts())
-    home = np.concatenate(homes)
-    shared = share_out(table, home, np.concatenate(records), batch_size, by_label=by_label)
-    shared[_leak_from_earlier_turns(table, shared, np.concatenate(earlier))] = LEFT_OUT
-    left_out["leak"] += int(((shared == LEFT_OUT) & (home != LEFT_OUT)).sum())
-    sides = np.full(start, LEFT_OUT)
-    sides[table[:, INDEX]] = shared
-    return sides
+class _Rows:
+    """The readable rows of all the splits, one after another.
 
+    Attributes:
+        table: Their hashes, with an `INDEX` that counts them from 0.
+        earlier: The hashes of their earlier turns, with the same index.
+        homes: Each row's split, or `LEFT_OUT` if it has a fault that drops it.
+        records: A number for the record that each row came from.
+        line_indices: Each row's place among all rows, the unreadable ones included.
+        left_out: The number of dropped rows for each kind of problem.
+    """
 
-def _leak_from_earlier_turns(table: RowHashes, sides: Numbers, earlier: RowHashes) -> Mask:
-    training = table[sides == TRAIN]
-    turns = earlier[np.isin(earlier[:, INDEX], training[:, INDEX])]
-    if not len(turns):
-        return np.zeros(len(table), bool)
-    is_held_out: Mask = sides != TRAIN
-    return is_held_out & leaks(table, np.concatenate([training, turns]))
+    def __init__(self, splits: dict[str, Inspection]) -> None:
+        self._splits = splits
+        self.left_out = Counter[str]()
+        tables = []
+        earlier = []
+        homes = []
+        records = []
+        start = 0
+        for name, split in splits.items():
+            table = split.identities()
+            side = SPLITS.index(name)
+            numbers = [split.source.number(index) for index in table[:, INDEX].tolist()]
+            records.append(np.array(numbers, np.int64) * len(SPLITS) + side)
+            homes.append(np.where(self._dropped(split, table), LEFT_OUT, side))
+            turns = split.earlier_turns()
+            turns[:, INDEX] += start
+            earlier.append(turns)
+            table[:, INDEX] += start
+            tables.append(table)
+            start += split.rows
+        self.table: RowHashes = np.concatenate(tables)
+        self.earlier: RowHashes = np.concatenate(earlier)
+        self.homes: Numbers = np.concatenate(homes)
+        self.records: Numbers = np.concatenate(records)
+        self.line_indices = self.table[:, INDEX].copy()
+        self.table[:, INDEX] = np.arange(len(self.table))
+        self.earlier[:, INDEX] = np.searchsorted(self.line_indices, self.earlier[:, INDEX])
 
+    def _dropped(self, split: Inspection, table: RowHashes) -> Mask:
+        dropped = set[int]()
+        for fault, indices in faults_of(split, table).items():
+            if KINDS[fault.kind].drops:
+                self.left_out[fault.kind] += len(set(indices) - dropped)
+                dropped.update(indices)
+        return np.isin(table[:, INDEX], list(dropped))
 
-def _rows_of(split: Inspection, left_out: Counter[str]) -> tuple[Numbers, Mask]:
-    """And which of them are dropped. Those still link the records that they came from."""
-    table, dropped = split.identities(), set[int]()
-    for fault, indices in faults_of(split, table).items():
-        if KINDS[fault.kind].drops:
-            left_out[fault.kind] += len(set(indices) - dropped)
-            dropped.update(indices)
-    return table, np.isin(table[:, INDEX], list(dropped))
-
-
-@contextlib.contextmanager
-def _all_or_nothing(folder: Path) -> Iterator[Path]:
-    was_there = folder.exists()
-    try:
-        with scratch(folder) as draft:
-            draft.mkdir()
-            yield draft
-            for name in SPLITS:  # By name: on some drives each file has a twin that moves with it.
-                if (file := draft / f"{name}.jsonl").exists():
-                    file.replace(folder / file.name)
-    except BaseException as error:
-        for name in SPLITS:
-            remove(folder / f"{name}.jsonl")
-        if not was_there:
-            remove(folder)
-        if isinstance(error, OSError):
-            raise UsageError(f"cannot write {folder}: {error.strerror}") from error
-        raise
+    def problems(self, kind: str, chosen: Mask) -> list[Problem]:
+        """Name the chosen rows by their files and lines."""
+        numbers, sides = np.divmod(self.records[chosen], len(SPLITS))
+        problems = []
+        for name, split in self._splits.items():
+            lines = np.unique(numbers[sides == SPLITS.index(name)]).tolist()
+            if lines:
+                source = split.source
+                problems.append(Problem(kind, source.name, lines, KINDS[kind].what, source.unit))
+        return problems
 
 
 def _write_rows(folder: Path, rows: Iterable[tuple[int, str]]) -> dict[str, int]:

@@ -2,10 +2,11 @@
 
 import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .markup import has_markers
 from .rows import Row, is_null, text_of
 
 _CHAT = ("messages", "conversations")
@@ -38,6 +39,8 @@ _ANSWERS = (  # Two of one rank leave it open.
     ("label", "category", "intent", "class", "sentiment"),
 )
 _ANY_ANSWER = sum(_ANSWERS, ("completion",))
+_MARKS = ("label", "kto tag", "desirable")  # false where an answer is not to be learned
+_METADATA_PREFIX = "original_"
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,22 @@ class Named:
     @property
     def flags(self) -> list[str]:
         return [*self.prompt, *filter(None, [self.answer])]
+
+    def feature(self, default: str) -> str:
+        """Return the key that mlx-lm reads in place of one of its default keys."""
+        features = {
+            "prompt": self.prompt_feature,
+            "completion": self.completion_feature,
+            "messages": self.chat_feature,
+            "text": self.text_feature,
+        }
+        return features[default] or default
+
+    @property
+    def trainer_keys(self) -> set[str]:
+        """The keys that mlx-lm gives a meaning, with or without the user's features."""
+        defaults = ("prompt", "completion", "messages", "text")
+        return {*defaults, *map(self.feature, defaults), "tools", "_dataset"}
 
 
 @dataclass(frozen=True)
@@ -128,13 +147,80 @@ def _usual_prompt(keys: _Keys, named: Named) -> list[str]:
 
 
 def unread_fields(record: Mapping[str, Any], row: Row) -> list[str]:
-    """Those that look like a part of the task by their names, and that the row lacks."""
+    """List the fields that are named like a part of the task, and that the row lacks."""
     filled = _Keys(key for key, value in record.items() if not is_null(value))
-    if row.text is not None and not row.is_question and (answers := filled.all(*_ANY_ANSWER)):
-        return answers
+    if row.text is not None:
+        answers = filled.all(*_ANY_ANSWER)
+        if answers and not _holds_its_answer(row, {key: record[key] for key in answers}):
+            return answers
     parts = filled.all(*_SYSTEM, "instruction", *_GIVES)
     said = "".join(map(text_of, row.turns)) if parts else ""
     return [key for key in parts if text_of({"content": record[key]}).strip() not in said]
+
+
+def _holds_its_answer(row: Row, answers: dict[str, Any]) -> bool:
+    """Tell whether a `text` row is a whole example, though it has columns named like answers."""
+    if not row.is_question:
+        return False
+    ending = text_of(row.turns[-1]).strip()
+    if any(ending == text_of({"content": value}).strip() for value in answers.values()):
+        return True
+    # Formatted examples often come with a topic. Headings alone do not make a text one.
+    text = row.text or ""
+    is_formatted = has_markers(text) or "### Response" in text or "### Assistant" in text
+    return is_formatted and not any(_plain(key).startswith("label") for key in answers)
+
+
+def desirability(record: Mapping[str, Any]) -> Any:
+    """Return the value that may mark an answer as wanted or not, as in KTO data, or None."""
+    key = _Keys(record).first(*_MARKS)
+    if key is None:
+        return None
+    value = record[key]
+    if isinstance(value, str):
+        words = {"true": True, "false": False, "1": 1, "0": 0, "-1": -1}
+        return words.get(value.strip().lower(), value)
+    return value
+
+
+def is_task_field(key: str, *, in_text_row: bool) -> bool:
+    """Tell whether `unread_fields` would take a key for a part of the task."""
+    name = _plain(key)
+    return name in (*_SYSTEM, "instruction", *_GIVES) or (in_text_row and name in _ANY_ANSWER)
+
+
+def with_metadata(
+    row: dict[str, Any], metadata: Mapping[str, Any], is_reserved: Callable[[str], bool]
+) -> dict[str, Any]:
+    """Add other columns to a row. One whose name is reserved gets a prefix.
+
+    Nulls are kept, because mlx-lm sorts rows into batches by their number of keys.
+    """
+    row = dict(row)
+    for key, value in metadata.items():
+        name = key
+        while name in row or is_reserved(name) or (name != key and name in metadata):
+            name = _METADATA_PREFIX + name
+        row[name] = value
+    return row
+
+
+def prompt_columns_in(names: Iterable[str], named: Named) -> Columns:
+    """Find the prompt of a record whose answers have fixed names, as a pair's do."""
+    keys = _Keys(names)
+    system = keys.first(*_SYSTEM)
+    if named.prompt:
+        prompt = keys.all(*named.prompt)
+        if len(prompt) < len(named.prompt):
+            return Columns()
+        return Columns(prompt=tuple(prompt), system=None if system in prompt else system)
+    if keys.first(named.feature("prompt")):
+        return Columns(prompt=tuple(keys.all(named.feature("prompt"))[:1]), system=system)
+    chat = keys.first(named.chat_feature, *_CHAT)
+    if chat:
+        return Columns(chat=chat, system=system)
+    prompt = _usual_prompt(keys, named)
+    return Columns(prompt=tuple(prompt), system=system, history=keys.first("history"))
 
 
 @functools.lru_cache(1024)

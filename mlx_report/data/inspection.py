@@ -13,8 +13,9 @@ from ..core.metrics import Goal
 from ..findings.data_report import Preview, SplitFigures
 from ..trainers.mlx_lm.data import RowFormat, Source, why_unreadable
 from .answers import Labels
-from .columns import unread_fields
+from .columns import desirability, unread_fields
 from .leaks import INDEX, RowHashes, as_table
+from .placeholders import has_placeholder
 from .rows import Row, text_of
 from .template import Template
 from .template_faults import Fault, TemplateFaults
@@ -30,11 +31,13 @@ class Inspection:
     Attributes:
         faults: The indices of the rows that have each. Some count only if few rows, or most, do.
         valid_json: How many answers are.
+        marked_desirable: How many rows have a label of true or 1 beside their answer.
     """
 
     def __init__(self, source: Source, tokenizer: Any, max_length: int) -> None:
         self.source, self._tokenizer, self.limit = source, tokenizer, max_length
         self.rows = self.checked = self.valid_json = self.longer_chosen = 0
+        self.marked_desirable = 0
         self.goal: Goal = "answers"
         self.example: Preview | None = None
         self.lacks_template = self.holds_text = self.is_masked = False
@@ -92,10 +95,15 @@ class Inspection:
         texts = [text_of(turn) for turn in row.turns]
         if any(map(_has_an_escape, texts)) and not any("\n" in text for text in texts):
             self._note(index, [Fault("escaped_newlines")])
+        if any(map(has_placeholder, texts)):
+            self._note(index, [Fault("placeholder")])
         if not row.is_question:
             if separator := self.source.answer_after:
                 self._note(index, [Fault("no_separator", f"no prompt ends with {separator!r}")])
             return
+        learned = row.turns[-1:] if is_masked else row.turns
+        if any(turn["role"] == "assistant" and turn.get("weight") == 0 for turn in learned):
+            self._note(index, [Fault("zero_weight")])
         answer = row.answer
         if row.rejected is None:
             self.labels.add(answer)
@@ -123,6 +131,14 @@ class Inspection:
         if unread := unread_fields(record, row):
             what = f"mlx-lm does not read {' and '.join(map(repr, unread))}"
             self._note(index, [Fault("unread_field", what)])
+        if row.text is None and self.goal == "answers":
+            mark = desirability(record)
+            if mark is False:
+                self._note(index, [Fault("undesirable")])
+            elif mark in (0, -1):
+                self._note(index, [Fault("maybe_undesirable")])
+            elif mark == 1:
+                self.marked_desirable += 1
 
     def _add_tokens(self, index: int, row: Row, tokens: list[int], masked: int) -> None:
         first, kept = max(masked, 1), min(len(tokens), self.limit)  # Nothing predicts token 0.

@@ -13,7 +13,7 @@ from .rows import TOO_SHORT, Identity, Row
 RowHashes = NDArray[np.int64]  # for each row that has an answer: its index, then its `Identity`
 Mask = NDArray[np.bool_]
 INDEX, WHOLE, EXACT_PROMPT, _EXACT_TURNS, _EXACT_EXCHANGE, ANSWER = range(6)
-PROMPT, _TURNS, EXCHANGE, _CONTENT, _CONTEXT, _LAST_PROMPT, _LAST_EXCHANGE = range(6, 13)
+PROMPT, TURNS, EXCHANGE, _CONTENT, _CONTEXT, _LAST_PROMPT, LAST_EXCHANGE = range(6, 13)
 _TEMPLATE_ROWS = (3, 20)  # a fifth of the rows, within these bounds
 _SEVERAL = 3
 
@@ -58,7 +58,7 @@ def leaks(held_out: RowHashes, training: RowHashes) -> Mask:
     leaked = _same_prompt(held_out, training, WHOLE, EXACT_PROMPT, _EXACT_TURNS, _EXACT_EXCHANGE)
     if has_only_exact_hashes(training):
         return leaked
-    leaked |= _same_prompt(held_out, training, _CONTENT, PROMPT, _TURNS, EXCHANGE)
+    leaked |= _same_prompt(held_out, training, _CONTENT, PROMPT, TURNS, EXCHANGE)
     return leaked | _same_last_exchange(held_out, training)
 
 
@@ -86,11 +86,11 @@ def _same_last_exchange(held_out: RowHashes, training: RowHashes) -> Mask:
     stock_phrases = chats[_count_distinct(chats, _CONTEXT, per=_LAST_PROMPT) >= _SEVERAL]
     # A question that is asked of several documents has answers that depend on them.
     is_repeated = _count_distinct(training, _CONTEXT, per=_LAST_PROMPT) >= _SEVERAL
-    answer_varies = _count_distinct(training, _LAST_EXCHANGE, per=_LAST_PROMPT) > 1
+    answer_varies = _count_distinct(training, LAST_EXCHANGE, per=_LAST_PROMPT) > 1
     follow_ups = training[is_repeated & answer_varies]
-    is_long_enough: Mask = held_out[:, _LAST_EXCHANGE] != TOO_SHORT
+    is_long_enough: Mask = held_out[:, LAST_EXCHANGE] != TOO_SHORT
     is_generic = _shared(held_out, np.concatenate([stock_phrases, follow_ups]), _LAST_PROMPT)
-    return _shared(held_out, training, _LAST_EXCHANGE) & is_long_enough & ~is_generic
+    return _shared(held_out, training, LAST_EXCHANGE) & is_long_enough & ~is_generic
 
 
 def _shared(table: RowHashes, other: RowHashes, column: int) -> Mask:

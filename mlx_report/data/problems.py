@@ -32,8 +32,8 @@ def report(splits: dict[str, Inspection], batch_size: int, others: list[Problem]
         problems.append(_problem(lacking, Fault("no_chat_template"), []))
     figures = {name: split.figures() for name, split in splits.items()}
     if (training := splits.get("train")) is None:
-        return DataReport(figures, _gravest_first(problems))
-    problems = _gravest_first([*problems, *_lopsided(training), *_by_length(training)])
+        return DataReport(figures, gravest_first(problems))
+    problems = gravest_first([*problems, *_lopsided(training), *_by_length(training)])
     answer_after = (training.source.answer_after or None) if training.holds_text else None
     return DataReport(figures, problems, training.example, training.holds_text, answer_after)
 
@@ -48,7 +48,17 @@ def faults_of(split: Inspection, table: RowHashes) -> Faults:
     broken = faults.pop(Fault("broken_json"), ())
     if 2 * (len(broken) + split.valid_json) > split.rows:
         faults[Fault("broken_json" if split.valid_json > len(broken) else "not_json")] = broken
+    _resolve_undesirable(split, faults)
     return faults
+
+
+def _resolve_undesirable(split: Inspection, faults: Faults) -> None:
+    """Tell a label that marks unwanted answers from one that is the class of its row."""
+    zeros = faults.pop(Fault("maybe_undesirable"), [])
+    if split.labels.counts():
+        faults[Fault("maybe_undesirable")] = faults.pop(Fault("undesirable"), [])
+    elif split.marked_desirable and len(zeros) + split.marked_desirable > _NEARLY_ALL * split.rows:
+        faults[Fault("maybe_undesirable")] = zeros
 
 
 def _between_splits(name: str, tables: dict[str, RowHashes], training: RowHashes | None) -> Faults:
@@ -118,5 +128,5 @@ def _problem(split: Inspection, fault: Fault, indices: Sequence[int]) -> Problem
     return Problem(fault.kind, source.name, lines, what, source.unit)
 
 
-def _gravest_first(problems: list[Problem]) -> list[Problem]:
+def gravest_first(problems: list[Problem]) -> list[Problem]:
     return sorted(problems, key=lambda problem: list(KINDS).index(problem.kind))

@@ -1,18 +1,24 @@
-"""The records of a data file, as people have it: JSON Lines, a JSON array, or a table."""
+"""The records of a data file: JSON Lines, a JSON array, a table, Parquet or a document."""
 
 import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
+from ..core.formatting import listed_names
 from ..core.messages import UsageError
 from ..core.text_files import PADDING, TextLines
+from .binary_files import read_parquet, read_xlsx
 from .chats import is_a_chat
 from .columns import Named
-from .tables import Table
+from .notes import Notes
+from .tables import DelimitedRows, Table
 
-_NOT_TEXT = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".arrow", ".zip", ".gz")
+BINARY_SUFFIXES = (".parquet", ".xlsx")
+_MARKDOWN_SUFFIXES = (".md", ".markdown")
+DOCUMENT_SUFFIXES = (".txt", *_MARKDOWN_SUFFIXES)
+_UNSUPPORTED = (".xls", ".ods", ".numbers", ".arrow", ".zip", ".gz", ".pdf", ".docx")
+_OBJECT = re.compile(r"\{\s*[\"'}]")
 _ARRAY = re.compile(r"\[\s*\{|\{.*\},\s*\n")  # with its brackets, or without
 _MESSAGES = re.compile(r'\[\s*\{[^\n]*"(?:role|from)"[^\n]*\]\s*\n\[')  # a chat on each line
 _BETWEEN_VALUES = re.compile(rf"[\s,{PADDING}]*")
@@ -22,49 +28,83 @@ _CHUNK = 2**20
 class DataFile:
     """Iterating gives each record's number and value, or the error that reading it raised.
 
+    Args:
+        split_document: Makes rows of a document's text.
+
     Attributes:
-        form: `lines`, `array` or `table`.
-        table: For that form.
+        form: `lines`, `array`, `table`, `parquet` or `document`.
+        notes: What reading has skipped or changed.
 
     Raises:
-        UsageError: It is not text, or is damaged in a way that hides where its records end.
+        UsageError: Its type is not supported, or damage hides where its records end.
     """
 
-    def __init__(self, lines: TextLines, named: Named) -> None:
-        self.lines, self.name = lines, str(lines.path)
-        if lines.path.suffix.lower() in _NOT_TEXT:
-            raise UsageError(f"{self.name} is not a text file. Save it as CSV or JSON Lines")
-        with lines.opened() as text:
-            self.form = _form_of(lines.path, text.read(4096).lstrip(f"{PADDING} \t\n"))
-        self.table = Table(lines, named) if self.form == "table" else None
-
-    @property
-    def unit(self) -> str:
-        return "row" if self.form == "array" else "line"
+    def __init__(
+        self, lines: TextLines, named: Named, split_document: Callable[[str], list[str]]
+    ) -> None:
+        self.lines = lines
+        self.name = str(lines.path)
+        self.notes = Notes()
+        self.form = _form_of(lines)
+        self.unit = "line" if self.form in ("lines", "table", "document") else "row"
+        suffix = lines.path.suffix.lower()
+        if suffix == ".xlsx":
+            self.unit = "row"
+            self._table = Table(read_xlsx(lines.path, named, self.notes), named, self.notes)
+        elif self.form == "table":
+            rows = DelimitedRows(lines, named, self.notes)
+            if suffix in (".csv", ".tsv") or rows.looks_like_a_table():
+                self._table = Table(rows, named, self.notes)
+            else:
+                self.form = "document"
+        if self.form == "document":
+            with lines.opened() as text:
+                self._pieces = split_document(text.read().strip(PADDING))
+            self._text_key = named.feature("text")
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
-        if self.table is not None:
-            yield from self.table
+        if self.form == "table":
+            yield from self._table
+        elif self.form == "parquet":
+            yield from read_parquet(self.lines.path, self.notes)
+        elif self.form == "document":
+            line = 1
+            for piece in self._pieces:
+                yield line, {self._text_key: piece}
+                line += piece.count("\n")
         elif self.form == "array":
             with self.lines.opened() as text:
-                yield from enumerate(map(_as_a_record, _Values(text, self.name)), 1)
+                yield from enumerate(map(_as_a_record, _Values(text, self.name, self.notes)), 1)
         else:
-            for number, line in self.lines:
+            for number, line_text in self.lines:
                 try:
-                    yield number, _as_a_record(json.loads(line))
+                    yield number, _as_a_record(json.loads(line_text))
                 except (ValueError, RecursionError) as error:
                     yield number, error
 
 
-def _form_of(path: Path, start: str) -> str:
-    suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
+def _form_of(lines: TextLines) -> str:
+    suffix = lines.path.suffix.lower()
+    if suffix in _UNSUPPORTED:
+        raise UsageError(
+            f"{lines.path} is not a type of file that can be read. "
+            "Save it as CSV, xlsx, Parquet, JSON Lines or plain text"
+        )
+    if suffix == ".parquet":
+        return "parquet"
+    if suffix in (".csv", ".tsv", ".xlsx"):
         return "table"
+    if suffix in _MARKDOWN_SUFFIXES:
+        return "document"
+    with lines.opened() as text:
+        start = text.read(4096).lstrip(f"{PADDING} \t\n")
     if _MESSAGES.match(start):
         return "lines"
     if suffix == ".json" or _ARRAY.match(start):
         return "array"
-    return "lines" if suffix in (".jsonl", ".ndjson") or start.startswith("{") else "table"
+    if suffix in (".jsonl", ".ndjson") or _OBJECT.match(start):
+        return "lines"
+    return "table"
 
 
 def _as_a_record(value: Any) -> Any:
@@ -74,7 +114,8 @@ def _as_a_record(value: Any) -> Any:
 class _Values:
     """The items of JSON arrays, or values that follow one another, a piece of text at a time."""
 
-    def __init__(self, stream: TextIO, name: str) -> None:
+    def __init__(self, stream: TextIO, name: str, notes: Notes) -> None:
+        self._notes = notes
         self._stream, self._name, self._decoder = stream, name, json.JSONDecoder()
         self._text, self._at, self._lines_before = "", 0, 0
 
@@ -86,7 +127,7 @@ class _Values:
             elif is_in_array:
                 yield self._next_value()
             else:
-                yield from _unwrapped(self._next_value())
+                yield from _unwrapped(self._next_value(), self._notes)
         if is_in_array:
             raise UsageError(f"{self._name} is cut short: its array does not end")
 
@@ -120,15 +161,20 @@ class _Values:
         return bool(more)
 
 
-def _unwrapped(value: Any) -> list[Any]:
+def _unwrapped(value: Any, notes: Notes) -> list[Any]:
     """An array is often the one list in an object, under a name such as `data`."""
     if not isinstance(value, dict):
         return [value]
     lists = [each for each in value.values() if isinstance(each, list)]
     names = ("data", "rows", "examples", "items", "records", "train")
     if len(lists) == 1 and any(value.get(name) is lists[0] for name in names):
+        others = [key for key in value if value[key] is not lists[0]]
+        if others:
+            what = f"the copy has the list of rows, and not {listed_names(others)} beside it"
+            notes.add("unread_part", what=what)
         return lists[0]
     columns = list(value.values())
     if columns[1:] and all(isinstance(each, dict) and "0" in each for each in columns):  # pandas'
-        return [{name: value[name].get(row) for name in value} for row in columns[0]]
+        rows = dict.fromkeys(row for column in columns for row in column)
+        return [{name: value[name].get(row) for name in value} for row in rows]
     return [value]

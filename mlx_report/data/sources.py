@@ -1,67 +1,119 @@
 """The splits that `check` was pointed to, as they are stored or as they would be converted."""
 
-import contextlib
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 from ..core.messages import UsageError
 from ..core.text_files import TextLines
+from ..findings.data_report import Preview, Problem
 from ..trainers.mlx_lm import data as mlx_lm_data
 from ..trainers.mlx_lm.data import SPLITS, RowFormat, Source
-from ..trainers.mlx_lm.data_folder import misnamed_files
-from .columns import Named
+from ..trainers.mlx_lm.data_folder import OTHER_NAMES, misnamed_files
+from .columns import Named, with_metadata
 from .converting import Conversion
-from .records import DataFile
+from .notes import Notes
+from .records import BINARY_SUFFIXES, DOCUMENT_SUFFIXES, DataFile
 from .separators import SAMPLE
 
 Records = Iterator[tuple[int, Any]]  # each with its number; one that cannot be read is its error
 
+# In a split of several files, a record's number is its line plus this much for each earlier file.
+_FILE_STRIDE = 2**32
+_SHARD = re.compile(r"([a-z]+)-\d+-of-\d+(?:-\w+)?(\.\w+)")
+
 
 @dataclass
 class Split:
-    """Records that can be gone through again.
+    """Records that can be iterated more than once.
 
     Attributes:
-        file: If they are in one.
-        row_format: If mlx-lm has already decided on it.
+        files: Where the records are, unless they come from the Hub.
+        row_format: Set if mlx-lm has already decided on it.
+        notes: What converting the records has changed.
     """
 
     source: Source
     records: Callable[[], Records]
-    file: DataFile | None = None
+    files: list[DataFile] = field(default_factory=list)
     row_format: RowFormat | None = None
+    notes: Notes = field(default_factory=Notes)
     first: list[Any] = field(init=False)
 
     def __post_init__(self) -> None:
         first = (record for _, record in islice(self.records(), SAMPLE))
         self.first = [record for record in first if isinstance(record, dict)]
 
-    def lines(self) -> Iterable[str]:
-        """Each record as JSON: a file's own line, or else under mlx-lm's default keys."""
-        if self.file is not None:
-            return (line for _, line in self.file.lines)
-        return (as_line(self._standard(record)) for _, record in self.records())
+    @property
+    def needs_conversion(self) -> bool:
+        """Whether it is stored as anything but one file of JSON Lines."""
+        return len(self.files) > 1 or any(file.form != "lines" for file in self.files)
 
-    def _standard(self, record: Any) -> Any:
-        with contextlib.suppress(KeyError, TypeError):
-            return self.row_format.standard(record) if self.row_format else record
-        return None
+    def lines(self) -> Iterable[str]:
+        """Give each record as JSON. A file of JSON Lines keeps its own text."""
+        if self.source.file is not None:
+            return (line for _, line in self.source.file)
+        return (as_line(record) for _, record in self.records())
 
     def converted(self, conversion: Conversion) -> "Split":
+        notes = Notes()
+
         def rows() -> Records:
             for number, record in self.records():
-                made: list[Any]
+                if isinstance(record, Exception):
+                    yield number, record
+                    continue
                 try:
-                    made = [record] if isinstance(record, Exception) else conversion.rows(record)
+                    converted = conversion.convert(record)
                 except (TypeError, RecursionError) as error:
-                    made = [error]
-                yield from ((number, row) for row in made)
+                    yield number, error
+                    continue
+                for change in converted.changes:
+                    notes.add(change.kind, number, what=change.what)
+                for row in converted.rows:
+                    yield number, row
 
-        return Split(Source(self.source.name, unit=self.source.unit), rows)
+        source = Source(self.source.name, unit=self.source.unit)
+        return Split(source=source, records=rows, files=self.files, notes=notes)
+
+    def as_local(self, named: Named) -> "Split":
+        """Give rows from the Hub the keys that mlx-lm reads in a local file."""
+        row_format = self.row_format
+        if row_format is None or row_format.goal != "answers":
+            return self
+
+        def rows() -> Records:
+            for number, record in self.records():
+                keys = row_format.keys(record)
+                row = {named.feature(name): record.get(key) for name, key in keys.items()}
+                if "tools" in record:
+                    row["tools"] = record["tools"]
+                used = {*keys.values(), "tools", "_dataset"}
+                others = {key: value for key, value in record.items() if key not in used}
+                yield number, with_metadata(row, others, named.trainer_keys.__contains__)
+
+        source = Source(self.source.name, unit=self.source.unit, unread=self.source.unread)
+        return Split(source=source, records=rows)
+
+    def locate(self, problem: Problem) -> list[Problem]:
+        """Turn a problem of a split with several files into one for each file."""
+        if len(self.files) < 2 or problem.file != self.source.name or not problem.lines:
+            return [problem]
+        located = []
+        for index, numbers in groupby(problem.lines, lambda number: number // _FILE_STRIDE):
+            lines = [number % _FILE_STRIDE for number in numbers]
+            located.append(replace(problem, file=self.files[index].name, lines=lines))
+        return located
+
+    def locate_preview(self, preview: Preview) -> Preview:
+        if len(self.files) < 2:
+            return preview
+        index, line = divmod(preview.line, _FILE_STRIDE)
+        return replace(preview, file=self.files[index].name, line=line)
 
 
 def as_line(row: Any) -> str:
@@ -70,34 +122,113 @@ def as_line(row: Any) -> str:
     return line.encode(errors="backslashreplace").decode()
 
 
-def in_files(data: Path, named: Named, encoding: str | None) -> dict[str, Split]:
-    """One file is all training rows. Raises UsageError if there are none."""
-    paths = {"train": data} if data.is_file() else _paths_in(data)
+def in_files(
+    data: Path, named: Named, encoding: str | None, split_document: Callable[[str, int], list[str]]
+) -> dict[str, Split]:
+    """Read a folder, or one file of training rows.
+
+    Args:
+        split_document: Makes rows of a document's text, given the number of files in its split.
+
+    Raises:
+        UsageError: There is no training file.
+    """
+    paths = {"train": [data]} if data.is_file() else _paths_in(data)
     if "train" not in paths:
         raise UsageError(
-            f"--data {data} has no train.jsonl, train.json or train.csv. It also takes one file"
+            f"--data {data} has no train.jsonl, train.json, train.csv, train.parquet or "
+            "train.xlsx. It also takes one file, or a folder with only .txt and .md files"
         )
+    texts = _read_as(encoding, [path for split in paths.values() for path in split])
     splits = {}
-    for name, lines in _read_as(encoding, paths).items():
-        file = DataFile(lines, named)
-        source = Source(file.name, lines if file.form == "lines" else None, unit=file.unit)
-        splits[name] = Split(source, file.__iter__, file)
+    for name, split_paths in paths.items():
+
+        def rows_of(text: str, count: int = len(split_paths)) -> list[str]:
+            return split_document(text, count)
+
+        files = [DataFile(texts[path], named, rows_of) for path in split_paths]
+        splits[name] = _split_of(files, f"{data} ({name})")
     return splits
 
 
-def _paths_in(folder: Path) -> dict[str, Path]:
-    paths = {name: folder / f"{name}.jsonl" for name in SPLITS}
-    paths |= {name: Path(each.file) for name, each in misnamed_files(folder).items()}
-    return {name: path for name, path in paths.items() if path.is_file()}
+def _split_of(files: list[DataFile], name: str) -> Split:
+    def records() -> Records:
+        for index, file in enumerate(files):
+            for number, record in file:
+                yield index * _FILE_STRIDE + number, record
+
+    first = files[0]
+    source = Source(name, unit=first.unit)
+    if len(files) == 1:
+        source.name = first.name
+        source.file = first.lines if first.form == "lines" else None
+    return Split(source=source, records=records, files=files)
 
 
-def _read_as(encoding: str | None, paths: dict[str, Path]) -> dict[str, TextLines]:
+def _paths_in(folder: Path) -> dict[str, list[Path]]:
+    """Find each split's file or shards. A folder with only documents is all training text."""
+    misnamed = misnamed_files(folder)
+    paths = {}
+    for name in SPLITS:
+        path = Path(misnamed[name].file) if name in misnamed else folder / f"{name}.jsonl"
+        files = [path] if path.is_file() else _shards(folder, name)
+        if files:
+            paths[name] = files
+    if paths:
+        return paths
+    files = _visible_files(folder)
+    documents = [path for path in files if path.suffix.lower() in DOCUMENT_SUFFIXES]
+    # A README beside tables is no training text.
+    data_suffixes = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *BINARY_SUFFIXES)
+    if documents and not any(path.suffix.lower() in data_suffixes for path in files):
+        return {"train": documents}
+    return {}
+
+
+def _shards(folder: Path, split: str) -> list[Path]:
+    """Find the files that are named as on the Hub, such as train-00000-of-00002.parquet."""
+    shards: dict[tuple[str, ...], list[Path]] = {}
+    for path in sorted(folder.iterdir()):
+        match = _SHARD.fullmatch(path.name)
+        if match and match[1] in (split, *OTHER_NAMES[split]):
+            shards.setdefault(match.groups(), []).append(path)
+    return next(iter(shards.values()), [])
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    files = []
+    for path in sorted(folder.glob("[!.]*")):
+        if path.is_file():
+            files.append(path)
+        elif path.is_dir() and not path.is_symlink():
+            files += _visible_files(path)
+    return files
+
+
+def unread_files(data: Path, splits: Iterable[Split]) -> list[Problem]:
+    """Name what a data folder holds besides the files that were read."""
+    read = {file.lines.path for split in splits for file in split.files}
+    entered = {parent for path in read for parent in path.parents}
+
+    def unread_in(folder: Path) -> Iterator[Path]:
+        for path in sorted(folder.glob("[!.]*")):
+            if path in entered:
+                yield from unread_in(path)
+            elif path not in read and (path.is_file() or any(path.glob("[!.]*"))):
+                yield path
+
+    what = "not read, so the copy has nothing from it"
+    return [Problem("unread_file", str(path), [], what) for path in unread_in(data)]
+
+
+def _read_as(encoding: str | None, paths: list[Path]) -> dict[Path, TextLines]:
     """A folder can mix encodings, and most of them would read UTF-8 as garbage with no error."""
-    files = {name: TextLines(path) for name, path in paths.items()}
+    files = {path: TextLines(path) for path in paths}
     if encoding is None:
         return files
-    meant = [name for name, lines in files.items() if not lines.can_be_decoded()] or list(files)
-    return files | {name: TextLines(paths[name], encoding) for name in meant}
+    texts = [path for path in paths if path.suffix.lower() not in BINARY_SUFFIXES]
+    meant = [path for path in texts if not files[path].can_be_decoded()] or texts
+    return files | {path: TextLines(path, encoding) for path in meant}
 
 
 def on_the_hub(settings: dict[str, Any], tokenizer: Any) -> dict[str, Split]:

@@ -6,7 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 from ..core.sequences import shared_length
-from .markup import has_markers
+from .markup import is_templated, turns_in, without_answer_marker, without_end_tokens
 from .rows import Message, Row, calls_of, exchange, text_of
 
 _PROMPT, _ANSWER = "Zqx", "Xqz"  # No template has these words.
@@ -62,11 +62,62 @@ class Template:
 
     @functools.cached_property
     def _marker_pattern(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, self.markers)) or "(?!)")
+        return _any_of([*self.markers, self.tokenizer.eos_token])
 
-    def has_markers(self, text: str) -> bool:
-        """Its own, or those of another family."""
-        return bool(self._marker_pattern.search(text)) or has_markers(text)
+    @functools.cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        thinking = (self.tokenizer.think_start, self.tokenizer.think_end)
+        added = self.tokenizer.added_tokens_decoder.values()
+        special = [token.content for token in added if token.special]
+        return _any_of([token for token in special if token not in thinking])
+
+    def has_special_token(self, text: str) -> bool:
+        """Tell whether a text has a token that starts or ends this model's turns."""
+        return bool(self._marker_pattern.search(text))
+
+    def untemplated(self, turn: Message) -> list[Message]:
+        """Remove the chat markers that enclose a message. Markers within its text stay.
+
+        A prompt that is a whole templated chat becomes that chat's turns.
+        """
+        content = turn.get("content")
+        if not isinstance(content, str):
+            return [turn]
+        if turn["role"] == "assistant":
+            answer = self.without_end_tokens(without_answer_marker(content))
+            return [{**turn, "content": answer}] if answer.strip() else [turn]
+        if is_templated(content):
+            return [*turns_in(content, turn["role"])] or [turn]
+        if turn["role"] == "user":
+            return [{**turn, "content": self.without_frame(content)}]
+        return [turn]
+
+    def without_frame(self, prompt: str) -> str:
+        """Remove this template's own text from around a prompt."""
+        before = self.frame.before.strip()
+        between = self.frame.between.strip()
+        if before and between and prompt.startswith(before) and prompt.rstrip().endswith(between):
+            return prompt.rstrip().removeprefix(before).removesuffix(between).strip()
+        return prompt
+
+    def without_end_tokens(self, answer: str) -> str:
+        """Remove the end tokens after an answer, whichever model they belong to."""
+        while True:
+            shorter = self._without_last_token(without_end_tokens(answer))
+            if shorter == answer:
+                return answer
+            answer = shorter.rstrip()
+
+    def _without_last_token(self, answer: str) -> str:
+        trimmed = answer.rstrip()
+        markers = list(self._marker_pattern.finditer(trimmed))
+        if markers and markers[-1].end() == len(trimmed):
+            return trimmed[: markers[-1].start()]
+        # After other special tokens it is part of a syntax, as in <|box_start|>...<|box_end|>.
+        special = self._special_pattern.search(trimmed)
+        if special and special.end() == len(trimmed):
+            return trimmed[: special.start()]
+        return answer
 
     @functools.cached_property
     def stops(self) -> frozenset[int]:
@@ -114,3 +165,8 @@ class Template:
             with contextlib.suppress(Exception):  # A chat template can raise anything.
                 others.append(tokens_with({"content": "", "tool_calls": [call]}))
         return others
+
+
+def _any_of(tokens: list[str]) -> re.Pattern[str]:
+    longest_first = sorted(filter(None, tokens), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

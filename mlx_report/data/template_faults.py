@@ -52,8 +52,11 @@ class TemplateFaults:
         elif not is_null(content) and (is_the_answer or not calls):
             if not (reading.passes(words_of(turn)) or _is_data_from_a_tool(turn)):
                 yield Fault("dropped_message", _what_is_dropped(turn))
-            if isinstance(content, str) and self._template.has_markers(content):
-                yield Fault("already_templated")
+            if isinstance(content, str):
+                if self._template.untemplated(turn) != [turn]:
+                    yield Fault("already_templated")
+                elif self._template.has_special_token(content):
+                    yield Fault("special_token")
         for name, arguments in calls:
             if not reading.passes(name):
                 yield Fault("dropped_tool_call")

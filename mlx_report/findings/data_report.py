@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..core.advice import Action, Advice
 from ..core.formatting import percent, places
-from .problem_kinds import KINDS, MENDED_BY_WRITING
+from .problem_kinds import KINDS
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Problem:
     Args:
         file: A path, or a Hugging Face data set's name and split.
         lines: From 1. For a Hugging Face data set they are rows, as `unit` says.
+        offers_copy: Whether its advice may mention `--write`.
     """
 
     kind: str
@@ -23,18 +24,16 @@ class Problem:
     what: str
     unit: str = "line"
     action: Action | None = None
+    offers_copy: bool = True
 
     @property
     def harms(self) -> bool:
         return KINDS[self.kind].harms
 
     @property
-    def survives_a_copy(self) -> bool:
-        return not KINDS[self.kind].drops and self.kind not in MENDED_BY_WRITING
-
-    @property
     def advice(self) -> Advice:
-        return Advice.of(KINDS[self.kind].advice, self.action)
+        kind = KINDS[self.kind]
+        return Advice.of(kind.advice, kind.by_copy if self.offers_copy else None, self.action)
 
     @property
     def where(self) -> str:

@@ -4,17 +4,32 @@ from typing import NamedTuple
 
 
 class _Kind(NamedTuple):
-    """What all problems of one kind have in common. A copy leaves out the rows that it `drops`."""
+    """What all problems of one kind have in common.
+
+    Attributes:
+        drops: Whether a copy leaves out the rows that have it.
+        by_copy: What `--write` would do about it. It is not said once that has been tried.
+    """
 
     what: str
     advice: str
     harms: bool = True
     drops: bool = False
+    by_copy: str = ""
+
+
+def _bad_rows(what: str) -> _Kind:
+    return _Kind(what, "Fix those rows.", drops=True, by_copy=_DROP)
+
+
+def _note(what: str = "", advice: str = "") -> _Kind:
+    return _Kind(what, advice, harms=False)
 
 
 _COPY = "`mlx_report check --write DIR`"
-_DROP = f"Mend those rows, or let {_COPY} write a copy without them."
+_DROP = f"{_COPY} writes a copy without them."
 _CONVERT = f"{_COPY} writes a copy in the form that templates expect."
+_HOLD_OUT = f"{_COPY} does so in a copy."
 KINDS = {  # gravest first
     "needs_conversion": _Kind("", ""),
     "no_chat_template": _Kind(
@@ -22,32 +37,60 @@ KINDS = {  # gravest first
         'Use an instruct model, or rows of the form {"text": ...}.',
     ),
     "too_few_rows": _Kind("", "Add rows, or lower --batch-size."),
-    "unreadable": _Kind("", _DROP, drops=True),
-    "empty_answer": _Kind("no answer, or an empty or null one", _DROP, drops=True),
-    "null_prompt": _Kind("the prompt is null", _DROP, drops=True),
-    "same_pair": _Kind(
-        "the chosen answer is the rejected one, so it teaches nothing", _DROP, drops=True
-    ),
+    "unreadable": _bad_rows(""),
+    "empty_answer": _bad_rows("no answer, or an empty or null one"),
+    "null_prompt": _bad_rows("the prompt is null"),
+    "same_pair": _bad_rows("the chosen answer is the rejected one, so it teaches nothing"),
     "cut_pair": _Kind(
         "the two answers differ only after the cut to {limit:,} tokens, so it teaches nothing",
         "Raise --max-seq-length.",
         drops=True,
     ),
-    "unread_field": _Kind("", f"{_COPY} writes a copy whose rows take it in."),
+    "unread_field": _Kind(
+        "",
+        "Put it into the row, or rename it if it is only metadata.",
+        by_copy=f"Unless the rows are chats, {_COPY} puts it in.",
+    ),
+    "undesirable": _Kind(
+        "its label is false, which marks an unwanted answer, and mlx-lm would learn that answer",
+        "Remove those rows, or rename the label if it means something else.",
+        drops=True,
+        by_copy=_DROP,
+    ),
+    "maybe_undesirable": _Kind(
+        "its label may mark an unwanted answer, and mlx-lm would learn that answer",
+        "Remove those rows, or rename the label if it means something else.",
+    ),
+    "zero_weight": _Kind(
+        "an assistant turn has the weight 0, and mlx-lm would learn it all the same",
+        "With --mask-prompt, only the last turn of a row is learned.",
+        drops=True,
+        by_copy=_DROP,
+    ),
     "dropped_message": _Kind(
-        "", f"{_CONVERT} A role that this one lacks, such as 'tool', needs another model."
+        "", "A role that the template lacks, such as 'tool', needs another model.", by_copy=_CONVERT
     ),
     "python_text": _Kind(
-        "a list or an object stands in place of a string, and is learned as Python text", _CONVERT
+        "a list or an object stands in place of a string, and is learned as Python text",
+        "",
+        by_copy=_CONVERT,
     ),
     "dropped_tool_call": _Kind(
         "the chat template leaves out a tool call", "Use a model whose chat template has tools."
     ),
     "quoted_twice": _Kind(
-        "a call's arguments are a string, which the chat template quotes again", _CONVERT
+        "a call's arguments are a string, which the chat template quotes again",
+        "",
+        by_copy=_CONVERT,
     ),
     "already_templated": _Kind(
-        "it has chat markers or an end token already, and the template adds its own", _CONVERT
+        "it has chat markers or an end token already, and the template adds its own",
+        "",
+        by_copy=_CONVERT,
+    ),
+    "special_token": _Kind(
+        "the text has one of the model's special tokens in it, which starts or ends a turn there",
+        "Remove it, or spell it another way.",
     ),
     "dropped_reasoning": _Kind(
         "the chat template leaves out the answer's reasoning, so that is not learned",
@@ -80,24 +123,27 @@ KINDS = {  # gravest first
         "the start token comes twice",
         "Take the start token out of the text; the tokenizer adds one.",
     ),
-    "broken_json": _Kind("the answer is not valid JSON, as the others are", _DROP, drops=True),
+    "broken_json": _bad_rows("the answer is not valid JSON, as the others are"),
     "leak": _Kind(
         "also in the training set, so the scores on it will flatter the model",
-        f"Hold out other rows, or let {_COPY} do so in a copy.",
+        "Hold out other rows.",
+        by_copy=_HOLD_OUT,
     ),
     "test_is_validation": _Kind(
         "these test rows are validation rows, which choose the weights that they would test",
-        f"Hold out other rows, or let {_COPY} do so in a copy.",
+        "Hold out other rows.",
+        by_copy=_HOLD_OUT,
     ),
     "misnamed_file": _Kind("", "Rename it."),
     "unread_split": _Kind(
         "mlx-lm reads only a split named 'valid', so this one goes unused",
-        f"Give valid_split under hf_dataset in a --config file, or let {_COPY} write a copy.",
+        "Give valid_split under hf_dataset in a --config file.",
+        by_copy=f"{_COPY} writes a copy that uses it.",
     ),
     "unfit_weights": _Kind("", ""),
     "warmup": _Kind("", "Shorten it."),
     "unlearned_turns": _Kind(
-        "", f"With --mask-prompt, {_COPY} gives each turn a row.", harms=False
+        "", "", harms=False, by_copy=f"With --mask-prompt, {_COPY} gives each turn a row."
     ),
     "conflicting_labels": _Kind(
         "one prompt has different labels", "If only one is right, mend the others.", harms=False
@@ -125,25 +171,53 @@ KINDS = {  # gravest first
     ),
     "duplicate": _Kind(
         "the same as an earlier row, but for case and spacing at most",
-        f"If that is not meant, {_COPY} keeps one of each.",
+        "",
+        by_copy=f"If that is not meant, {_COPY} keeps one of each.",
         harms=False,
         drops=True,
     ),
-    "unused_columns": _Kind(
-        "", "To have one in the prompt, give --prompt-column for each.", harms=False
+    "placeholder": _note(
+        "it seems to have an unfilled placeholder, such as {{name}} or [Your Name]",
+        "Fill it in, unless the model should learn to write it.",
     ),
-    "title": _Kind("", "", harms=False),
+    "untrained_label": _note(
+        "this answer is in no training row of the copy, so the model cannot learn it",
+        "Add rows with that label.",
+    ),
+    # What a copy skips or changes.
+    "unread_file": _note(advice="To use its rows, add them to the training file."),
+    "unread_part": _note(),
+    "merged_lines": _note(
+        "a quoted cell spans these lines, which look like rows of their own",
+        "If they are, a quote was left open. Enclose that cell in quotes, and double its own.",
+    ),
+    "unused_columns": _note(advice="To put one into the prompt, give --prompt-column for each."),
+    "held_out_overlap": _note("left out of the copy, because another split has the same prompt"),
+    "moved_to_validation": _note("moved to the validation set, as they are less than a batch"),
+    "split_text": _note("split into several rows that fit --max-seq-length"),
+    "title": _note(),
+    "repeated_header": _note("the header again, which the copy skips"),
+    "short_row": _note("fewer cells than the header has, so the last columns are taken as empty"),
+    "spaced_delimiter": _note(),
+    "outer_spaces": _note("a cell begins or ends with whitespace, which the copy keeps"),
+    "line_endings": _note("a cell has carriage returns, which the copy writes as plain newlines"),
+    "formula_cell": _note(
+        "a cell has an error, or a formula with no saved result, and is taken as empty",
+        "Recalculate the workbook in a spreadsheet program, and save it.",
+    ),
+    "formatted_cell": _note(
+        "a number or a date is copied as its value, without the cell's display format",
+        "To copy what the sheet shows, save it as CSV.",
+    ),
+    "binary_cell": _note(),
     "blank_line": _Kind(
         "blank, which stock mlx-lm cannot read", "mlx-report passes over them.", harms=False
     ),
     "encoding": _Kind(
         "not plain UTF-8, which stock mlx-lm cannot read",
-        f"Unicode is read all the same, and {_COPY} writes UTF-8.",
+        "Unicode is read all the same.",
+        by_copy=f"{_COPY} writes UTF-8.",
         harms=False,
     ),
     "setting": _Kind("", "", harms=False),
 }
-
-
-# Beside the kinds whose rows it drops, a copy has none of these.
-MENDED_BY_WRITING = ("leak", "test_is_validation", "too_few_rows", "blank_line", "encoding")

@@ -10,16 +10,16 @@ from rich.text import Text
 from ..core.advice import Advice
 from ..core.formatting import counted, percent, printable, without_middle
 from ..data.check import CheckResult
-from ..data.cleaning import Copy
 from ..data.columns import Columns
 from ..findings.data_report import DataReport, Preview, Problem, joined
+from ..findings.problem_kinds import KINDS
 from .terminal import console, print_note, print_unbroken, table, text
 
 _LONGEST_PART = 400
 
 
 def show_check(checked: CheckResult, max_length: int) -> None:
-    """What a copy has mended needs no advice."""
+    """Print the figures and problems of the data that was given."""
     out, report, is_copied = console(), checked.report, checked.copy is not None
     if checked.columns is not None:
         _print_columns(out, checked.columns)
@@ -34,14 +34,14 @@ def show_check(checked: CheckResult, max_length: int) -> None:
             _print_answer(out, report)
         out.print()
     for problem in joined(report.problems):
-        is_mended = is_copied and problem.kind not in {*checked.unmended, "setting", "warmup"}
-        advice = Advice() if is_mended else problem.advice
+        # What harms the copy too is repeated below, with its advice.
+        is_settled = is_copied and problem.harms and not KINDS[problem.kind].drops
+        advice = Advice() if is_settled else problem.advice
         print_note(out, problem.message, advice, alarm=problem.harms)
-    harmful = [each for each in joined(report.problems) if each.harms]
-    left = sum(each.kind in checked.unmended for each in harmful)
+    harmful = [problem for problem in joined(report.problems) if problem.harms]
     if harmful and report.splits:
-        in_the_copy = f" The copy has {left or 'none'} of them." if is_copied else ""
-        out.print(f"{counted(len(harmful), 'problem')} would harm training.{in_the_copy}")
+        subject = "training on the original" if is_copied else "training"
+        out.print(f"{counted(len(harmful), 'problem')} would harm {subject}.")
     elif not report.problems:
         out.print("No problems.")
 
@@ -50,6 +50,8 @@ def _print_columns(out: Console, columns: Columns) -> None:
     if columns.answer:
         prompt = " and ".join(map(repr, columns.prompt))
         out.print(text(f"The prompt is {prompt}, and the answer is {columns.answer!r}."))
+    elif columns.text:
+        out.print(text(f"The rows are text, under the key {columns.text!r}."))
 
 
 def _print_figures(out: Console, report: DataReport, max_length: int) -> None:
@@ -85,15 +87,30 @@ def _print_answer(out: Console, report: DataReport) -> None:
         )
 
 
-def show_copy(folder: str, copy: Copy, train_mode: str | None, *, is_masked: bool) -> None:
+def show_copy(folder: str, checked: CheckResult, *, is_masked: bool) -> None:
+    """Print what was written, and what a check of it has found."""
     out = console()
+    copy = checked.copy
+    assert copy is not None
     if copy.left_out:
         kinds = ", ".join(f"{rows:,} {kind}" for kind, rows in copy.left_out.items())
         print_unbroken(out, "Left out:", kinds)
     files = (f"{counted(rows, 'row')} in {name}.jsonl" for name, rows in copy.written.items())
     print_unbroken(out, "Wrote", f"{folder}: {', '.join(files)}")
+    if copy.displaced:
+        out.print(
+            f"With so few different prompts, the split of {counted(copy.displaced, 'row')} "
+            "may change when rows are added."
+        )
+    harmful = [problem for problem in joined(checked.copy_problems) if problem.harms]
+    for problem in harmful:
+        print_note(out, problem.message, problem.advice, alarm=True)
+    if harmful:
+        out.print(f"Checked the copy: {counted(len(harmful), 'problem')} would harm training.")
+    else:
+        out.print("Checked the copy: nothing would harm training.")
     flags = ["--data", folder, *(["--mask-prompt"] if is_masked else [])]
-    flags += ["--train-mode", train_mode] if train_mode else []
+    flags += ["--train-mode", checked.train_mode] if checked.train_mode else []
     print_unbroken(out, "Next:", f"train with {shlex.join(flags)}")
 
 
@@ -107,6 +124,7 @@ def as_json(checked: CheckResult) -> dict[str, Any]:
         "answer_after": report.answer_after,
         "written": copy and copy.written,
         "left_out": copy and copy.left_out,
+        "copy_problems": copy and list(map(_problem, checked.copy_problems)),
     }
 
 

@@ -173,7 +173,7 @@ def test_bad_rows_are_named_by_the_files_own_lines(check):
         ("a.csv", 'q,a\n1,2\n"open,3\n4,5\n', "line 3: a quote"),
         ("a.json", '[\n{"q": 1, "a": 2},\n{"q": }]', "line 3: it is not valid JSON"),
         ("a.json", '[{"q": 1, "a": 2},', "cut short"),
-        ("a.xlsx", "PK", "Save it as CSV"),
+        ("a.xls", "PK", "Save it as CSV"),
         ("a.csv", "", "no rows"),
     ],
 )
@@ -183,15 +183,16 @@ def test_a_damaged_file_is_refused_by_its_cause(name, text, cause, tiny, capsys)
     assert cause in capsys.readouterr().err and not Path("clean").exists()
 
 
-def test_a_folders_own_test_rows_stay_and_each_label_is_on_every_side(check):
+def test_a_folders_own_test_rows_stay_and_a_sorted_table_is_shuffled(check):
     sizes = {"common": 150, "usual": 40, "rare": 3}
     rows = [(f"{label} {n}", label) for label, size in sizes.items() for n in range(size)]
     Path("data").mkdir()
     Path("data/train.csv").write_text(table(rows, header=("text", "category")))
     check("--write", "one", data="data/train.csv")
     labels = {k: [r["messages"][1]["content"] for r in v] for k, v in written("one").items()}
-    assert all({*each} == {*sizes} for each in labels.values())
-    assert len(labels["valid"]) == len(labels["test"]) == 19
+    assert {*labels["train"]} == {*sizes}
+    assert 10 <= len(labels["valid"]) <= 29
+    assert 10 <= len(labels["test"]) <= 29
     assert labels["train"] != sorted(labels["train"], key=list(sizes).index)
     Path("data/test.csv").write_text(table(PAIRS, header=("text", "category")))
     check("--write", "two")
@@ -269,8 +270,8 @@ def test_chats_that_all_open_with_one_greeting_are_held_out_too(check):
     opening = chat("hi", "Hello!")["messages"]
     write_rows(train=[{"messages": opening + chat(f"{n}", f"b{n}")["messages"]} for n in range(60)])
     assert check("--mask-prompt", "--write", "clean")[1]["written"] == {
-        "train": 49,
-        "valid": 6,
-        "test": 6,
+        "train": 53,
+        "valid": 4,
+        "test": 4,
     }
     assert found(check("--mask-prompt", data="clean")) == []

@@ -65,12 +65,15 @@ class RowFormat:
         dataset = self._of(row)
         if isinstance(dataset, ModeRows):
             return dataset.standard(row)
+        fields = {name: row[key] for name, key in self.keys(row).items()}
+        return fields | ({"tools": row["tools"]} if row.get("tools") else {})
+
+    def keys(self, row: Any) -> dict[str, str]:
+        """Map mlx-lm's default keys to those that it reads from this row."""
+        dataset = self._of(row)
         names = {"text": "text_key", "messages": "chat_key"}
         names |= {"prompt": "prompt_key", "completion": "completion_key"}
-        fields = {
-            name: row[getattr(dataset, key)] for name, key in names.items() if hasattr(dataset, key)
-        }
-        return fields | ({"tools": row["tools"]} if row.get("tools") else {})
+        return {name: getattr(dataset, key) for name, key in names.items() if hasattr(dataset, key)}
 
     def masks(self, row: Any) -> bool:
         return bool(getattr(self._of(row), "mask_prompt", False))

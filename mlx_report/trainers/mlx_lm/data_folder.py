@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ...findings.data_report import Problem
 
-_DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
+_DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".md")
 OTHER_NAMES = {
     "train": ("training",),
     "valid": ("val", "validation", "dev", "eval"),

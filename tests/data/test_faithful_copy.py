@@ -1,0 +1,382 @@
+"""`check --write` copies every row and cell unchanged, or names it."""
+
+import csv
+import json
+import random
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import mlx_report
+from mlx_report.core.messages import UsageError
+from mlx_report.data.destination import all_or_nothing
+from mlx_report.data.placeholders import has_placeholder
+from tests.support.checking import all_rows, exchanges, found, kinds, write_table, written
+from tests.support.tiny import chat, write_rows
+
+PLAIN = [(f"question {n}?", f"answer {n}") for n in range(20)]
+HEADER = ("question", "answer")
+WRITE = ("--write", "clean")
+
+
+@pytest.mark.parametrize("flags", [(), ("--mask-prompt",)])
+@pytest.mark.parametrize(
+    "text", ["Subject: offer {0}\nBody: text {0}", "Question: {0}?\nAnswer: yes", "{0} => b"]
+)
+def test_a_label_column_is_the_answer_whatever_headings_the_text_has(text, flags, check):
+    rows = [(text.format(n), ("spam", "ham")[n % 2]) for n in range(20)]
+    write_table("mail.csv", ("text", "label"), *rows)
+    check(*flags, *WRITE, data="mail.csv")
+    assert exchanges() == sorted(rows)
+
+
+def test_a_formatted_example_keeps_its_category_as_metadata(check):
+    rows = [{"text": f"Say {n}\n### Response:\n{n}!", "category": "qa"} for n in range(12)]
+    write_rows(train=rows)
+    assert found(check(*WRITE)) == []
+    assert sorted(all_rows(), key=str) == sorted(rows, key=str)
+
+
+@pytest.mark.parametrize(
+    ("pair", "kind"),
+    [
+        (("complete: def f(x):", "    return x + 1"), "outer_spaces"),
+        (("Once upon a ", "time\t"), "outer_spaces"),
+        (("Show a prompt", "Write [INST] hello [/INST] and then the reply"), None),
+        (("Fix this: <|user|> hi <|assistant|> hello. Why does it loop?", "Add an end."), None),
+        (("[INST] is whose marker?", "Mistral's"), None),
+        (("Strike it", "<s>it</s>"), None),
+        (("What ends a turn?", "The token <eos> ends it"), "special_token"),
+        (("What is <eos>", "<eos>"), "special_token"),
+    ],
+)
+def test_a_cell_is_copied_as_it_is(pair, kind, check):
+    write_table("a.csv", HEADER, *PLAIN, pair)
+    result = check("--mask-prompt", *WRITE, data="a.csv")
+    assert exchanges() == sorted([*PLAIN, pair])
+    assert found(result) == ([(kind, "a", [22])] if kind else [])
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_random_cells_survive(delimiter, check):
+    draw = random.Random(0)
+    parts = [" ", "  ", "\n", '"', ",", ";", "\t", "é", "[INST]", "<|user|>", "A:", "0", "null"]
+
+    def cell(n):
+        before, after = ("".join(draw.choices(parts, k=3)) for _ in range(2))
+        return f"{before}w{n}{after}"
+
+    rows = [(cell(n), cell(n)) for n in range(100)]
+    with Path("a.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([HEADER, *rows])
+    check(*WRITE, data="a.csv")
+    assert exchanges() == sorted(rows)
+
+
+def test_removed_markers_are_named_and_indentation_stays(check):
+    write_table("a.csv", HEADER, *PLAIN, ("[INST] Go on [/INST]", "    pass</s>"))
+    result = check(*WRITE, data="a.csv")
+    assert found(result) == [("already_templated", "a", [22]), ("outer_spaces", "a", [22])]
+    assert ("Go on", "    pass") in exchanges()
+
+
+def test_a_text_row_that_becomes_a_chat_keeps_its_whole_answer(check):
+    answer = "    x = '[INST]'\n    return x"
+    write_rows(train=[{"text": f"Task {n}\n### Response:\n{answer}"} for n in range(12)])
+    assert check("--mask-prompt", *WRITE)[1]["answer_after"] == "### Response:"
+    assert {row[1] for row in exchanges()} == {answer}
+
+
+@pytest.mark.parametrize("token", ["<|endoftext|>", "<|fin|>"])
+def test_another_end_token_is_named_and_removed(token, tiny, check):
+    from tokenizers import Tokenizer
+
+    shutil.copytree(tiny / "model", "model")
+    tokenizer = Tokenizer.from_file("model/tokenizer.json")
+    tokenizer.add_special_tokens([token])
+    tokenizer.save("model/tokenizer.json")
+    write_rows(train=[{"prompt": q, "completion": a + token} for q, a in PLAIN])
+    assert kinds(check(*WRITE, model="model")) == {"already_templated"}
+    assert exchanges() == sorted(PLAIN)
+
+
+def test_an_input_is_kept_though_its_prompt_contains_it(check):
+    words = ["the", "word", "or", *(f"w{n}" for n in range(9))]
+    rows = [("Translate the word.", word, "x") for word in words]
+    write_table("a.csv", ("prompt", "input", "output"), *rows)
+    check(*WRITE, data="a.csv")
+    assert exchanges() == sorted((f"Translate the word.\n\n{word}", "x") for word in words)
+
+
+def test_completions_whose_prompts_hold_their_context_are_not_changed(check):
+    rows = [
+        {"prompt": f"Doc {n}. Why?", "context": f"Doc {n}.", "completion": "x"} for n in "abcde"
+    ]
+    write_rows(train=rows)
+    check(*WRITE)
+    assert sorted(all_rows(), key=str) == rows
+
+
+def test_other_columns_are_metadata_that_plain_mlx_lm_ignores(tiny, check):
+    from mlx_lm.tuner.datasets import load_local_dataset
+    from mlx_lm.utils import load_tokenizer
+
+    header = ("ask", "say", "topic", "prompt", "completion", "context", "original_prompt")
+    write_table("a.csv", header, *((q, a, q[-2].strip("3"), "p", "c", "x", "o") for q, a in PLAIN))
+    result = check("--prompt-column", "ask", "--answer-column", "say", *WRITE, data="a.csv")
+    assert kinds(result) == {"unused_columns"}
+    assert result[1]["copy_problems"] == []
+    row = next(row for row in all_rows() if row["messages"] == chat(*PLAIN[3])["messages"])
+    assert row == chat(*PLAIN[3]) | {
+        "topic": None,
+        "original_original_prompt": "p",
+        "original_completion": "c",
+        "original_context": "x",
+        "original_prompt": "o",
+    }
+    tokenizer = load_tokenizer(tiny / "model")
+    train, _, _ = load_local_dataset(Path("clean"), tokenizer, SimpleNamespace(mask_prompt=True))
+    tokens, masked = train.process(train[0])
+    assert tokenizer.decode(tokens[masked:]).startswith("answer ")
+
+
+def test_rows_from_the_hub_keep_their_other_columns(check, monkeypatch, tmp_path):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    write_rows("hub", train=[{"x": q, "y": a, "answer": "other"} for q, a in PLAIN])
+    Path("c.yaml").write_text("hf_dataset: {path: hub, prompt_feature: x, completion_feature: y}")
+    check("-c", "c.yaml", *WRITE)
+    assert {"prompt": "question 0?", "completion": "answer 0", "answer": "other"} in all_rows()
+
+
+def test_each_file_is_read_or_named(check):
+    for name in ("train", "train2", "dev", "val", "more/train"):
+        write_table(f"raw/{name}.csv", HEADER, *((f"{name} {q}", a) for q, a in PLAIN))
+    result = check(*WRITE, data="raw")
+    assert {row[0].split()[0] for row in exchanges()} == {"train", "dev"}
+    assert found(result) == [("unread_file", name, []) for name in ("more", "train2", "val")]
+
+
+def test_lines_that_a_stray_quote_joins_are_named(check):
+    rows = [HEADER, *PLAIN[:5], ('"Open', "x"), *PLAIN[5:9], ('a disk of 5"', "y"), *PLAIN[9:]]
+    Path("a.csv").write_text("".join(f"{q},{a}\n" for q, a in rows))
+    assert found(check(*WRITE, data="a.csv")) == [("merged_lines", "a", list(range(7, 13)))]
+
+
+@pytest.mark.parametrize(
+    ("line", "kind", "pair"),
+    [
+        ("question,answer,id", "repeated_header", None),
+        ("so,short", "short_row", ("so", "short")),
+        ('"two\r\nlines",b,', "line_endings", ("two\nlines", "b")),
+    ],
+)
+def test_what_reading_a_table_changes_is_named(line, kind, pair, check):
+    text = "question,answer,id\n" + "".join(f"{q},{a},\n" for q, a in PLAIN) + line
+    Path("a.csv").write_bytes(text.encode())
+    assert found(check(*WRITE, data="a.csv")) == [(kind, "a", [22])]
+    assert exchanges() == sorted(filter(None, [*PLAIN, pair]))
+
+
+def test_spaces_after_each_comma_belong_to_the_delimiter(check):
+    Path("a.csv").write_text("".join(f'{q}, "{a}"\n' for q, a in [HEADER, *PLAIN]))
+    assert kinds(check(*WRITE, data="a.csv")) == {"spaced_delimiter"}
+    assert exchanges() == sorted(PLAIN)
+
+
+def test_a_row_that_only_its_conversion_makes_too_long_is_named(check):
+    rows = [{"prompt": q, "completion": a, "input": "!"} for q, a in PLAIN]
+    write_rows(train=[*rows, {"prompt": "p", "completion": "c", "input": "long " * 20}])
+    assert ("no_target", "train", [21]) in found(
+        check("--mask-prompt", "--max-seq-length", "48", *WRITE)
+    )
+
+
+@pytest.mark.parametrize(
+    ("key", "good", "bad"),
+    [("label", True, False), ("label", "TRUE", "False"), ("kto_tag", 1, False)],
+)
+def test_answers_marked_undesirable_are_named_and_left_out(key, good, bad, check):
+    rows = [chat(*pair) | {key: good} for pair in PLAIN]
+    write_rows(train=[*rows, chat("Hi", "Go away.") | {key: bad}])
+    assert found(check(*WRITE)) == [("undesirable", "train", [21])]
+    assert exchanges() == sorted(PLAIN)
+
+
+@pytest.mark.parametrize(
+    ("answer", "label", "expected"),
+    [
+        (str, lambda n: n % 2, {"maybe_undesirable"}),
+        (lambda n: "ny"[n % 2], lambda n: bool(n % 2), {"maybe_undesirable"}),
+        (lambda n: "ny"[n % 2], lambda n: n % 2, set()),
+        (str, lambda n: n % 5, set()),
+    ],
+)
+def test_a_label_that_may_be_a_class_drops_no_row(answer, label, expected, check):
+    write_rows(train=[chat(f"case {n}", answer(n)) | {"label": label(n)} for n in range(20)])
+    assert kinds(check(*WRITE)) == expected
+    assert len(all_rows()) == 20
+
+
+def test_a_turn_of_weight_zero_is_never_learned(check):
+    turns = [*chat("Hi", "Go away.")["messages"], *chat("Please", "Sorry.")["messages"]]
+    turns[1]["weight"] = 0
+    write_rows(train=[*(chat(*pair) for pair in PLAIN), {"messages": turns}])
+    assert found(check(*WRITE)) == [("zero_weight", "train", [21])]
+    assert exchanges() == sorted(PLAIN)
+    assert found(check("--mask-prompt", "--write", "masked")) == []
+
+
+def said(role, text):
+    return {"from": role, "value": text}
+
+
+@pytest.mark.parametrize("flags", [(), ("--train-mode", "dpo")])
+@pytest.mark.parametrize(
+    "pair",
+    [
+        lambda q, a: {
+            "conversations": [said("human", q)],
+            "chosen": said("gpt", a),
+            "rejected": said("gpt", "no, not at all"),
+        },
+        lambda q, a: {"question": q, "chosen": a, "rejected": "no, not at all"},
+        lambda q, a: {
+            "chosen": chat(q, a)["messages"],
+            "rejected": chat(q, "no, not at all")["messages"],
+        },
+    ],
+)
+def test_pairs_in_other_forms_become_pairs(pair, flags, check):
+    write_rows(train=[pair(q, a) | {"id": q} for q, a in PLAIN])
+    assert check(*flags, *WRITE)[0] == 0
+    expected = [{"prompt": q, "chosen": a, "rejected": "no, not at all", "id": q} for q, a in PLAIN]
+    assert sorted(all_rows(), key=str) == sorted(expected, key=str)
+
+
+def test_pairs_of_several_turns_are_refused_and_not_cut(check):
+    start = chat("Hi", "Hello")["messages"]
+    rows = [
+        {"conversations": [*start, said("human", q)], "chosen": a, "rejected": "no"}
+        for q, a in PLAIN
+    ]
+    write_rows(train=rows)
+    code, result = check(*WRITE)
+    assert (code, result["written"]) == (1, None)
+    assert any("several turns" in problem["message"] for problem in result["problems"])
+    assert "--write" not in json.dumps(result)
+
+
+def test_what_is_said_of_the_copy_is_what_a_check_of_it_finds(tiny, check, capsys):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "tide", "arguments": {}}}]}
+    rows = [{"messages": [{"role": "user", "content": q}, call]} for q, _ in PLAIN]
+    write_rows(train=[row | {"tools": json.dumps([{"name": "tide"}])} for row in rows])
+    checked = mlx_report.check(model=tiny / "model", data="data", write="clean")
+    checked.show()
+    assert "copy: 1 problem would harm" in capsys.readouterr().out
+    copy = check(data="clean")
+    assert kinds(copy) == {"dropped_tool_call"}
+    assert checked.as_json()["copy_problems"] == copy[1]["problems"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    "I am {{bot_name}}.|Hi {{ Order Number }}|Dear {name},|Hi ${USER}|Dear [Your Name],|"
+    "From <COMPANY_NAME>|Hi %FIRST_NAME%|Hi %(name)s|See [insert link]|Hi <<name>>|Hi [NAME]".split(
+        "|"
+    ),
+)
+def test_a_placeholder_is_found(text):
+    assert has_placeholder(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    r'{"name": {"a": 1}}|print(f"{name}")|\frac{abc}{2}|See [1] and [link](a)|<name>Bo</name>|'
+    r"[ERROR] disk|the set {a, b}|def __init__|5% of 20%".split("|"),
+)
+def test_code_and_citations_are_no_placeholders(text):
+    assert not has_placeholder(text)
+
+
+def test_rows_with_placeholders_are_named_and_kept(check):
+    write_rows(train=[*(chat(*pair) for pair in PLAIN), chat("Who?", "I am {{bot}}.")])
+    assert found(check(*WRITE)) == [("placeholder", "train", [21])]
+    assert len(all_rows()) == 21
+
+
+def test_a_path_through_a_missing_folder_overwrites_nothing(tiny):
+    write_rows(train=[chat(*pair) for pair in PLAIN])
+    write_rows("keep", train=["precious"])
+    with pytest.raises(UsageError, match="not an empty folder"):
+        mlx_report.check(model=tiny / "model", data="data", write="missing/../keep")
+    assert Path("keep/train.jsonl").read_text() == "precious\n"
+    assert mlx_report.check(model=tiny / "model", data="data", write="missing/../clean").ok
+    assert written()["train"]
+    assert not Path("missing").exists()
+
+
+def test_the_later_of_two_writers_is_refused_and_removes_nothing():
+    with pytest.raises(UsageError, match="not an empty folder"), all_or_nothing(Path("a")) as slow:
+        write_rows(slow, train=["slow"], valid=["slow"])
+        with all_or_nothing(Path("a")) as fast:
+            write_rows(fast, train=["fast"])
+    assert {path.name: path.read_text() for path in Path("a").iterdir()} == {
+        "train.jsonl": "fast\n"
+    }
+
+
+def splits_by_opening(folder):
+    return {
+        json.dumps(row["messages"][:2] if "system" in str(row) else row["messages"][0]): name
+        for name, rows in written(folder).items()
+        for row in rows
+    }
+
+
+@pytest.mark.parametrize("flags", [(), ("--mask-prompt",)])
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda n, answer: chat(f"case {n}", answer),
+        lambda n, answer: chat("Classify it", answer, system=f"case {n}"),
+        lambda n, answer: {
+            "messages": chat(f"case {n}", answer)["messages"] + chat("Sure?", "Yes")["messages"]
+        },
+    ],
+)
+def test_a_prompt_stays_in_its_split(row, flags, check):
+    draw = random.Random(0)
+    write_rows("v1", train=[row(n, draw.choice("abc")) for n in range(150)])
+    later = [row(n, draw.choice(["a", "b", "d", f"rare {n}"])) for n in range(20, 260)]
+    write_rows("v2", train=draw.sample(later, len(later)))
+    for version in ("v1", "v2"):
+        check(*flags, "--write", f"{version}-copy", data=version)
+    before = splits_by_opening("v1-copy")
+    after = splits_by_opening("v2-copy")
+    shared = before.keys() & after.keys()
+    assert {before[prompt] for prompt in shared} == {"train", "valid", "test"}
+    assert [prompt for prompt in shared if before[prompt] != after[prompt]] == []
+
+
+def test_a_label_that_is_only_held_out_is_named(check):
+    rows = [chat(f"case {n}", "ab"[n % 2]) for n in range(100)]
+    write_rows(train=rows)
+    check("--write", "first")
+    line = rows.index(written("first")["test"][0]) + 1
+    rows[line - 1]["messages"][1]["content"] = "rare"
+    write_rows(train=rows)
+    assert found(check(*WRITE)) == [("untrained_label", "train", [line])]
+
+
+def test_chats_with_one_last_exchange_stay_on_one_side(check):
+    endings = [chat(f"What does plan {n} cost?", f"It costs {n} dollars.") for n in range(50)]
+    openings = [chat(f"Hello from {n}", "Hi") for n in range(100)]
+    chats = [
+        opening["messages"] + endings[n // 2]["messages"] for n, opening in enumerate(openings)
+    ]
+    write_rows(train=[{"messages": turns} for turns in chats])
+    assert check(*WRITE)[1]["copy_problems"] == []
+    asked = [{row["messages"][2]["content"] for row in rows} for rows in written().values()]
+    assert (len(asked), sum(map(len, asked))) == (3, 50)
