@@ -171,6 +171,21 @@ def test_a_protected_loop_stops_resumes_and_is_judged_on_both_ranks(cli):
         assert verdict.base.value == pytest.approx(alone.series("val_loss")[1][0])
 
 
+def test_all_ranks_save_when_the_time_is_up_on_one():
+    ring_of_two("""
+        import mlx.nn as nn, mlx.optimizers as optim
+        from mlx_report import Protector, Reporter
+        from mlx_report.protection import protection
+        reporter = Reporter()
+        with Protector(nn.Linear(1, 1), optim.SGD(0.1), reporter) as protector:
+            for step in protector.steps(4):
+                protection.SAVE_SECONDS = 0 if (RANK, step) == (1, 2) else 300
+    """)
+    (run,) = find_runs("mac0")
+    saved = sorted(path.parent.name for path in run.path.glob("checkpoints/*/parts-1.safetensors"))
+    assert saved == ["0000002", "0000004"]
+
+
 def test_a_group_that_is_passed_in_needs_no_variables():
     launch(
         2,

@@ -1,6 +1,7 @@
 """What protects one training. A loop calls it between its steps, and it calls no loop."""
 
 import contextlib
+import functools
 import math
 import sys
 import time
@@ -40,6 +41,8 @@ from .weights import SAVE_ERRORS, TrainedWeights, describe_save_error
 STEP_EVENT = "mlx_report.step"  # An audit event, with the number of the step that is just done.
 SAVE_SECONDS = 300.0  # An own loop is saved this often, however few steps it has done.
 _REPORTS_IN_AN_EPOCH = 10  # With as many in each step, `save_every` counts the reports.
+
+_is_training_key = functools.lru_cache(maxsize=1024)(is_of_training)  # Asked at every report.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,7 +165,7 @@ class Protection:
             self._highest_logged = step
             self._unsaved_reports += 1
         self.stops.note_losses(step, values)
-        is_training = self._policy.is_own_loop and any(map(is_of_training, values))
+        is_training = self._policy.is_own_loop and any(map(_is_training_key, values))
         score = self.scores.of(step, values)
         if score is not None:
             self._take_score(score, is_late=self._is_late(step, is_training=is_training))

@@ -29,7 +29,7 @@ class Protector:
 
     It keeps the best weights by the reporter's objective, and checkpoints from which a later
     process continues exactly. At Ctrl-C, SIGTERM or SIGHUP it finishes the step, saves, and raises
-    what the signal would have. Spoiled weights raise `StopTraining`, and are never saved.
+    what the signal would have. Non-finite weights raise `StopTraining`, and are never saved.
 
     Example:
         with Protector(model, optimizer, reporter, resume=True, early_stop=3) as protector:

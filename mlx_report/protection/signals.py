@@ -117,12 +117,29 @@ class StopSignals:
             if not self._deferred:
                 raise KeyboardInterrupt
             self.was_deferred = True
+            self._silence_child_errors()
             if self._before_exit is None:
                 tell(_FINISHING)
             return
         is_echo = time.monotonic() - self._received_at < ECHO_SECONDS
         if number == signal.SIGINT and self._before_exit is None and not is_echo:
             raise KeyboardInterrupt
+
+    def _silence_child_errors(self) -> None:
+        """torch raises from its SIGCHLD handler when a worker dies, which would break into a save.
+
+        Its loader still notices the dead worker when it next waits for a batch.
+        """
+        handler = signal.getsignal(signal.SIGCHLD)
+        if not callable(handler):
+            return
+
+        def handle_quietly(number: int, frame: FrameType | None) -> None:
+            with contextlib.suppress(RuntimeError):
+                handler(number, frame)
+
+        self._undo.callback(signal.signal, signal.SIGCHLD, handler)
+        signal.signal(signal.SIGCHLD, handle_quietly)
 
     def _start_watching(self) -> None:
         reading, writing = os.pipe()

@@ -166,3 +166,25 @@ def test_a_signal_in_the_last_step_leaves_a_finished_run():
         for _ in protector.steps(1):
             signal.raise_signal(signal.SIGINT)
     assert find_runs()[0].status == "finished"
+
+
+def test_workers_that_die_during_the_save_do_not_break_it(monkeypatch):
+    def as_torch_does(number, frame):
+        raise RuntimeError("DataLoader worker is killed by signal")
+
+    def fsync(descriptor):
+        if Path("signalled").exists():
+            signal.raise_signal(signal.SIGCHLD)
+
+    monkeypatch.setattr("mlx_report.store.files.sync_to_drive", fsync)
+    before = signal.signal(signal.SIGCHLD, as_torch_does)
+    protector = Protector(nn.Linear(1, 1), optim.SGD(0.1), Reporter())
+    try:
+        with pytest.raises(KeyboardInterrupt), protector:
+            for _ in protector.steps(5):
+                signal.raise_signal(signal.SIGINT)
+                Path("signalled").touch()
+    finally:
+        restored = signal.signal(signal.SIGCHLD, before)
+    assert get_resume_checkpoint(".").name == "0000001"
+    assert restored is as_torch_does
