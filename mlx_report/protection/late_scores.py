@@ -35,12 +35,15 @@ class LateScores:
         self._training: _Report | None = None
         self._score: _Report | None = None
         self._was_late = False
+        self._earlier_epochs = 0  # their steps, in a loop that counts anew in each
 
     def note_training_thread(self) -> None:
         self._thread = threading.get_ident()
 
     def note_training(self, step: int, position: int) -> None:
         """Record a report of a training metric."""
+        if self._training is not None and position < self._training.position:
+            self._earlier_epochs += self._training.position
         self._training = _Report(step=step, position=position)
 
     @property
@@ -56,7 +59,7 @@ class LateScores:
             done: The number of steps that the loop is known to have finished.
         """
         previous = self._score
-        score = _Report(step=step, position=position or done)
+        score = _Report(step=step, position=self._earlier_epochs + (position or done))
         self._score = score
         if self._thread not in (None, threading.get_ident()):
             return step != position  # The step in progress may already have changed the weights.

@@ -128,3 +128,15 @@ def test_a_guard_saves_no_weights_for_a_late_score_either(delay, kept):
             if scored in (10, 20, 30):
                 reporter.on_val_loss_report({"iteration": scored, "val_loss": abs(scored - 20)})
     assert kept_weight() == kept
+
+
+@pytest.mark.filterwarnings("ignore:mlx-report")
+def test_a_guard_saves_by_epoch_when_the_batches_are_counted_anew_in_each():
+    model = nn.Linear(1, 1, bias=False)
+    with Reporter(wrapped_callback=BestCheckpoint(model)) as reporter:
+        for epoch in range(1, 5):
+            for batch in range(20):
+                reporter.on_train_loss_report({"iteration": batch, "train_loss": 1.0})
+            model.weight = mx.array([[float(epoch)]])
+            reporter.on_val_loss_report({"iteration": epoch, "val_loss": abs(epoch - 3)})
+    assert kept_weight() == 3
