@@ -39,6 +39,7 @@ _ANSWERS = (  # Two of one rank leave it open.
     ("label", "category", "intent", "class", "sentiment"),
 )
 _ANY_ANSWER = sum(_ANSWERS, ("completion",))
+_LABELS = (*_ANSWERS[2], *_ANSWERS[3], "target")
 _MARKS = ("label", "kto tag", "desirable")  # false where an answer is not to be learned
 _METADATA_PREFIX = "original_"
 
@@ -163,8 +164,11 @@ def _holds_its_answer(row: Row, answers: dict[str, Any]) -> bool:
     if not row.is_question:
         return False
     ending = text_of(row.turns[-1]).strip()
-    if any(ending == text_of({"content": value}).strip() for value in answers.values()):
-        return True
+    for key, value in answers.items():
+        answer = text_of({"content": value}).strip()
+        is_label = _plain(key) in _LABELS  # It is short, and may be in the text by chance.
+        if answer == ending or (answer and answer in ending and not is_label):
+            return True
     # Formatted examples often come with a topic. Headings alone do not make a text one.
     text = row.text or ""
     is_formatted = has_markers(text) or "### Response" in text or "### Assistant" in text

@@ -40,9 +40,18 @@ def answer_markers(text: str) -> list[str]:
 
 
 def turns_in(text: str, first_role: str) -> list[dict[str, str]]:
-    """The messages that are not empty. `first_role` is that of any text before a marker."""
+    """Split a templated chat into the messages that are not empty.
+
+    Only markers of the same family as the first one count, since a message may quote others.
+
+    Args:
+        first_role: The role of any text before the first marker.
+    """
     turns, role, start = [], first_role, 0
-    for found in _OPENING.finditer(text):
+    openings = list(_OPENING.finditer(text))
+    for found in openings:
+        if found.lastindex != openings[0].lastindex:
+            continue
         turns.append({"role": role, "content": turn_content(text[start : found.start()])})
         role, start = _role_of(found), found.end()
     turns.append({"role": role, "content": turn_content(text[start:])})

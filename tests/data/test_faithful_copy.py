@@ -89,6 +89,21 @@ def test_a_text_row_that_becomes_a_chat_keeps_its_whole_answer(check):
     assert {row[1] for row in exchanges()} == {answer}
 
 
+def test_a_templated_text_is_not_cut_at_markers_that_it_quotes(check):
+    form = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>"
+    pairs = [(f"Is [INST] {q} [/INST] right?", a) for q, a in PLAIN]
+    write_rows(train=[{"text": form.format(*pair)} for pair in pairs])
+    check("--mask-prompt", *WRITE)
+    assert exchanges() == sorted(pairs)
+
+
+def test_a_text_that_words_its_answer_column_stays_text(check):
+    rows = [{"text": f"Q: {n} + 1?\nA: It is {n + 1}.", "answer": n + 1} for n in range(12)]
+    write_rows(train=rows)
+    assert found(check(*WRITE)) == []
+    assert sorted(all_rows(), key=str) == sorted(rows, key=str)
+
+
 @pytest.mark.parametrize("token", ["<|endoftext|>", "<|fin|>"])
 def test_another_end_token_is_named_and_removed(token, tiny, check):
     from tokenizers import Tokenizer
