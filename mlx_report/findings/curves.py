@@ -71,7 +71,7 @@ class Curves:
 def training_key(run: Run) -> str | None:
     """Its training loss, or else another training metric that should fall, such as `train/mse`."""
     falling = (key for key in run.keys() if usual_mode(key) == "min" and split_of(key) in _TRAINING)
-    return loss_key(run.keys(), "train") or next(falling, None)
+    return run.journals.history().loss_key("train") or next(falling, None)
 
 
 def training_curve(run: Run) -> Curve:

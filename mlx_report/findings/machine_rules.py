@@ -10,7 +10,6 @@ import numpy as np
 
 from ..core.advice import Advice
 from ..core.formatting import number
-from ..core.objective import loss_key
 from ..store.run import Run
 from ..system.memory import TOO_MANY_BUFFERS, is_a_lack_of_memory
 from . import advice
@@ -154,7 +153,7 @@ def crash(run: Run, curves: Curves) -> Finding | None:
     readings = [
         f"{label} {number(values[-1])}{unit}"
         for key, label, unit in (
-            (loss_key(run.keys(), "train") or "loss", "loss", ""),
+            (run.journals.history().loss_key("train") or "loss", "loss", ""),
             ("tokens_per_second", "speed", " tokens/s"),
             ("peak_memory", "peak memory", " GB"),
             ("system/free_memory", "free memory", " GB"),

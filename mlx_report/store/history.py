@@ -230,7 +230,22 @@ class History:
 
     def loss(self, split: Split) -> Curve:
         """A split's loss, under whichever usual name the run gives it."""
-        return self.comparable(loss_key(self.keys(), split) or f"{split}_loss")
+        return self.comparable(self.loss_key(split) or f"{split}_loss")
+
+    def loss_key(self, split: Split) -> str | None:
+        """Return the key of a split's loss curve, preferring a curve to a mean of the whole run."""
+        keys = self.keys()
+        key = loss_key(keys, split)
+        if key is None or split != "train":
+            return key
+        alternative = loss_key([other for other in keys if other != key], split)
+        if alternative is None:
+            return key
+        steps = self.curve(key).steps
+        is_single_value = len(steps) == 1 < len(self.curve(alternative).steps)
+        # Transformers logs this mean with the runtime, at the end of each training.
+        is_with_runtime = np.array_equal(steps, self.curve("train_runtime").steps)
+        return alternative if is_single_value or is_with_runtime else key
 
     def media(self) -> dict[str, dict[int, Description]]:
         """The values that are not numbers, by key and step."""

@@ -40,7 +40,8 @@ _MOST_METRICS = 12
 def default_metrics(run: Run) -> list[str]:
     """The objective, or the losses, or else the first metric that the run has."""
     keys, objective = run.keys(), run.objective
-    losses = [key for key in (loss_key(keys, "train"), loss_key(keys, "validation")) if key]
+    history = run.journals.history()
+    losses = [key for key in (history.loss_key("train"), history.loss_key("validation")) if key]
     if objective and objective.key in keys and not objective.is_validation_loss:
         return [*losses, objective.key] if objective.key == VAL_ANSWER_LOSS.key else [objective.key]
     others = [key for key in keys if not key.startswith("system/")]

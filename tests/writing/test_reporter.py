@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from mlx_report import Histogram, Image, Reporter, StopTraining, Text, UsageError, Video, find_runs
+from mlx_report.views.show import default_metrics
 from tests.support import readback
 from tests.support.processes import python
 from tests.support.runs import Recording, best_of
@@ -312,3 +313,22 @@ def test_resume_takes_only_an_id():
 def test_an_exception_can_be_the_reason():
     Reporter().start().finish("failed", ValueError("no data"))
     assert find_runs()[0].reason == "no data"
+
+
+@pytest.mark.parametrize(("trainings", "extra"), [(1, {}), (2, {"train_runtime": 3.0})])
+def test_a_mean_of_the_whole_run_is_not_taken_for_the_loss_curve(trainings, extra):
+    with Reporter() as reporter:
+        for step in range(1, 11):
+            reporter.log({"loss": 1 / step}, step)
+            if step % (10 // trainings) == 0:
+                reporter.log({"train_loss": 0.29, **extra}, step)
+    (run,) = find_runs()
+    assert run.summary.train_loss == 0.1
+    assert default_metrics(run) == ["loss"]
+
+
+def test_a_train_loss_curve_is_preferred_to_a_bare_loss():
+    with Reporter() as reporter:
+        for step in range(1, 4):
+            reporter.log({"loss": 9.0, "train_loss": 1.0}, step)
+    assert find_runs()[0].summary.train_loss == 1

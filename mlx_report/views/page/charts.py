@@ -39,7 +39,8 @@ class Charts:
 
 def collect_charts(comparison: Comparison) -> Charts:
     runs, keys = comparison.ranked, all_keys(comparison.ranked)
-    losses = {loss_key(keys, "train"), loss_key(keys, "validation")}
+    losses = {run.journals.history().loss_key("train") for run in runs}
+    losses.add(loss_key(keys, "validation"))
     single = {}
     scales = {key: columns(runs, [key]) for key in keys}
     for key in keys:
