@@ -15,6 +15,7 @@ from .base import Media, captioned, data_url
 from .encoded import EncodedMedia
 
 _GRID_GAP = 2  # pixels
+_THUMBNAIL_SIZE = (128, 128)
 _LEAST_SIDE = 8  # of what is taken for an image without being called one
 
 
@@ -80,6 +81,17 @@ def visuals(name: str, data: Any, fps: float) -> dict[str, Media]:
     return {f"{name}/{index}": Video(clip, fps) for index, clip in enumerate(pixels)}
 
 
+def thumbnail_html(image: Image) -> str:
+    """Return the markup of a small copy, for a table's cell."""
+    try:
+        thumbnail = image.open()
+        thumbnail.thumbnail(_THUMBNAIL_SIZE)
+        source = data_url(_encode(thumbnail, "WEBP"), "image/webp")
+    except (OSError, SyntaxError):  # Pillow raises both for a damaged file.
+        return "Its file is damaged."
+    return captioned(f'<img src="{source}" alt="">', image.caption)
+
+
 def is_picture(value: Any) -> bool:
     """A Pillow image, or a matplotlib figure or its axes."""
     return isinstance(value, PIL.Image.Image) or hasattr(getattr(value, "figure", 0), "savefig")
@@ -96,8 +108,10 @@ def is_batch_of_images(pixels: NDArray[Any]) -> bool:
 
 
 def _as_frames(data: Any) -> list[PIL.Image.Image]:
+    if isinstance(data, Image):
+        return [data.open()]
     if isinstance(data, list | tuple) and any(
-        is_picture(e) or getattr(e, "ndim", 0) > 1 for e in data
+        isinstance(e, Image) or is_picture(e) or getattr(e, "ndim", 0) > 1 for e in data
     ):
         return [frame for each in data for frame in _as_frames(each)]
     if isinstance(data, str | os.PathLike):

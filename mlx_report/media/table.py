@@ -9,11 +9,19 @@ import msgspec
 
 from ..core.config import json_number
 from ..core.formatting import encodable, number
-from ..core.limits import MAX_CELLS
+from ..core.limits import MAX_CELLS, MAX_DEPTH
+from ..core.messages import warn
+from .audio import Audio
 from .base import Media, MediaFiles
+from .pictures import Image, Video, is_picture, thumbnail_html
+from .text import Text
 
-Cell = str | float | bool | None
+PlainCell = str | float | bool | None
+MediaCell = Image | Video | Audio
+Cell = PlainCell | MediaCell
 
+_MEDIA_CELLS: dict[str, type[MediaCell]] = {"image": Image, "video": Video, "audio": Audio}
+_MAX_INLINE_BYTES = 2**16  # of a video or a sound in a cell of the page
 _ROWS_SHOWN = 50
 _CHARACTERS_SHOWN = 300
 
@@ -21,7 +29,8 @@ _CHARACTERS_SHOWN = 300
 class Table(Media):
     """From rows, dicts, a dict of columns, a 2-D array or a DataFrame.
 
-    `columns` and `rows` hold text, numbers, bools and None. In a `heat_map`, numbers are shaded.
+    A cell of `rows` is text, a number, a bool, None, or an `Image`, `Video` or `Audio`. In a
+    `heat_map`, numbers are shaded.
     """
 
     kind = "table"
@@ -41,6 +50,7 @@ class Table(Media):
             self.columns.append(name)
         self.rows = [[_cell(value) for value in row] for row in rows]
         self.heat_map = heat_map
+        self._media_files: dict[tuple[int, int], str] = {}  # by row and column, once it is stored
 
     @classmethod
     def confusion_matrix(cls, actual: Any, predicted: Any, labels: Sequence[Any] = ()) -> Self:
@@ -58,17 +68,47 @@ class Table(Media):
         ]
         return cls(rows, ["actual \\ predicted", *names], heat_map=True)
 
+    def plain_rows(self) -> list[list[PlainCell]]:
+        """Return the rows with each image, video or sound replaced by the name of its file."""
+        return [
+            [self._plain_cell(cell, row, column) for column, cell in enumerate(cells)]
+            for row, cells in enumerate(self.rows)
+        ]
+
+    def _plain_cell(self, cell: Cell, row: int, column: int) -> PlainCell:
+        if isinstance(cell, MediaCell):
+            return self._media_files.get((row, column), cell.kind)
+        return cell
+
     def as_json(self) -> bytes:
-        """In the form that pandas calls "split"."""
-        return msgspec.json.encode({"columns": self.columns, "data": self.rows})
+        """Return the plain rows in the form that pandas calls "split"."""
+        return msgspec.json.encode({"columns": self.columns, "data": self.plain_rows()})
 
     def to_journal(self, files: MediaFiles) -> dict[str, Any]:
-        return {"file": files.add(self.as_json(), "json"), "heat_map": self.heat_map}
+        media_cells = []
+        for row, cells in enumerate(self.rows):
+            for column, cell in enumerate(cells):
+                if isinstance(cell, MediaCell):
+                    fields = cell.to_journal(files)
+                    self._media_files[row, column] = fields["file"]
+                    media_cells.append({"row": row, "column": column, "kind": cell.kind, **fields})
+        description = {"file": files.add(self.as_json(), "json"), "heat_map": self.heat_map}
+        if media_cells:
+            description["media_file"] = files.add(msgspec.json.encode(media_cells), "json")
+        return description
 
     @classmethod
     def from_journal(cls, fields: dict[str, Any], files: MediaFiles) -> Self:
         stored = msgspec.json.decode(files.read(fields["file"]))
-        return cls(stored["data"], stored["columns"], heat_map=bool(fields["heat_map"]))
+        table = cls(stored["data"], stored["columns"], heat_map=bool(fields["heat_map"]))
+        if "media_file" in fields:
+            for cell in msgspec.json.decode(files.read(fields["media_file"])):
+                row, column = cell["row"], cell["column"]
+                if not (0 <= row < len(table.rows) and 0 <= column < len(table.columns)):
+                    raise ValueError("it has media outside its rows and columns")
+                table.rows[row][column] = _MEDIA_CELLS[cell["kind"]].from_journal(cell, files)
+                table._media_files[row, column] = cell["file"]
+        return table
 
     def _repr_html_(self) -> str:
         sizes = (abs(cell) for row in self.rows for cell in row if isinstance(cell, int | float))
@@ -129,16 +169,46 @@ def _flat(values: Any) -> list[Any]:
 
 
 def _cell(value: Any) -> Cell:
+    if isinstance(value, MediaCell):
+        return value
+    if isinstance(value, Text):
+        return value.text
+    if is_picture(value) or _is_list_of_pictures(value):
+        return Image(value)
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, float):
         return json_number(value)
     if value is None or (isinstance(value, int) and abs(value) < 2**63):
         return value
+    if not _has_text_form(value):
+        name = type(value).__name__
+        warn(f"a table's cell cannot hold this {name}, so it has only the name of the type")
+        return f"<{name}>"
     return encodable(str(value))
+
+
+def _is_list_of_pictures(value: Any) -> bool:
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return all(isinstance(item, Image) or is_picture(item) for item in value)
+
+
+def _has_text_form(value: Any, depth: int = 0) -> bool:
+    """Return whether `str(value)` gives its contents, and not an object's address."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple | set):
+        return depth < MAX_DEPTH and all(_has_text_form(item, depth + 1) for item in value)
+    if is_picture(value):
+        return False
+    kind: Any = type(value)
+    return kind.__repr__ is not object.__repr__ or kind.__str__ is not object.__str__
 
 
 def _cell_html(cell: Cell, most: float) -> str:
     """A number is shaded by its share of `most`, unless that is 0."""
+    if isinstance(cell, MediaCell):
+        return f"<td>{_media_html(cell)}</td>"
     if isinstance(cell, bool) or not isinstance(cell, int | float):
         text = "" if cell is None else str(cell)
         text = f"{text[:_CHARACTERS_SHOWN]}…" if len(text) > _CHARACTERS_SHOWN else text
@@ -146,3 +216,11 @@ def _cell_html(cell: Cell, most: float) -> str:
     shade = f"; background: rgb(76 130 240 / {0.7 * abs(cell) / most:.2f})" if most else ""
     shown = cell if isinstance(cell, int) else number(cell)
     return f'<td style="text-align: right{shade}">{shown}</td>'
+
+
+def _media_html(media: MediaCell) -> str:
+    if isinstance(media, Image):
+        return thumbnail_html(media)
+    if len(media.data) > _MAX_INLINE_BYTES:
+        return f"{media.kind}, in the run's folder"
+    return media._repr_html_()

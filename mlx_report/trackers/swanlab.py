@@ -37,7 +37,7 @@ _CONVERTERS: dict[str, Callable[[Any, Any], Any]] = {
     "histogram": lambda sdk, bins: sdk.Histogram(np_histogram=(bins.counts, bins.edges)),
     "image": lambda sdk, image: sdk.Image(image.open(), caption=image.caption),
     "video": lambda sdk, gif: sdk.Video(io.BytesIO(gif.data), caption=gif.caption),
-    "table": lambda sdk, table: sdk.echarts.Table().add(table.columns, table.rows),
+    "table": lambda sdk, table: sdk.echarts.Table().add(table.columns, table.plain_rows()),
 }
 
 _our_runs: weakref.WeakSet[Any] = weakref.WeakSet()

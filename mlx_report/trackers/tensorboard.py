@@ -118,7 +118,8 @@ def _fill_table(value: Any, media: Table) -> None:
         inert = (re.sub(r"[^\w .,-]|_", lambda mark: f"&#{ord(mark[0])};", text) for text in texts)
         return f"| {' | '.join(inert)} |"
 
-    rows: list[list[Any]] = [media.columns, ["---"] * len(media.columns), *media.rows[:1000]]
+    rows: list[list[Any]] = [media.columns, ["---"] * len(media.columns)]
+    rows += media.plain_rows()[:1000]
     _fill_markdown(value, "\n".join(map(line, rows)))
 
 

@@ -114,7 +114,7 @@ class TrackioTracker:
         if media.kind == "histogram":
             return self._sdk.Histogram(np_histogram=(media.counts, media.edges))
         if media.kind == "table":
-            return self._sdk.Table(columns=media.columns, data=media.rows)
+            return self._sdk.Table(columns=media.columns, data=media.plain_rows())
         return getattr(self._sdk, media.kind.title())(
             self._files.write(media), caption=media.caption
         )

@@ -17,7 +17,7 @@ from typing import Any
 
 from ..core.messages import describe, tell
 from ..core.status import Status
-from ..media import Audio, Media
+from ..media import Audio, Image, Media
 from ..store.record import Record, RunInfo
 from ..system.sampler import SAMPLED_KEYS
 from ..system.secrets import Masker
@@ -40,8 +40,19 @@ _CONVERTERS: dict[str, Callable[[Any, Any], Any]] = {
     "histogram": lambda sdk, bins: sdk.Histogram(np_histogram=(bins.counts, bins.edges)),
     "image": lambda sdk, image: sdk.Image(image.open(), caption=image.caption),
     "video": lambda sdk, gif: sdk.Video(io.BytesIO(gif.data), caption=gif.caption, format="gif"),
-    "table": lambda sdk, table: sdk.Table(table.columns, table.rows, allow_mixed_types=True),
+    "table": lambda sdk, table: _convert_table(sdk, table),
 }
+
+
+def _convert_table(sdk: Any, table: Any) -> Any:
+    """Convert a table. Its images stay images, and other media become their files' names."""
+    rows = table.plain_rows()
+    for row, cells in zip(rows, table.rows, strict=True):
+        for column, cell in enumerate(cells):
+            if isinstance(cell, Image):
+                row[column] = _CONVERTERS["image"](sdk, cell)
+    return sdk.Table(table.columns, rows, allow_mixed_types=True)
+
 
 _our_runs: weakref.WeakSet[Any] = weakref.WeakSet()
 

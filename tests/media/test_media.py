@@ -1,4 +1,5 @@
 import io
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -9,8 +10,10 @@ import soundfile
 import torch
 from matplotlib.figure import Figure
 
-from mlx_report import Audio, Histogram, Image, Reporter, Run, Table, Video
+from mlx_report import Audio, Histogram, Image, Reporter, Run, Table, Text, Video, find_runs
 from mlx_report.media import visuals
+from tests.support import readback
+from tests.support.processes import python
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 7, 3), dtype=np.uint8)
 
@@ -120,3 +123,45 @@ def test_inputs_that_could_be_misread():
     assert (
         Image([np.zeros((5, 5))] * 3).size == (12, 12) and Image(np.zeros((9, 5, 5))).size[0] == 19
     )
+
+
+@pytest.mark.parametrize(
+    "cell", [Image(PIXELS), PIL.Image.fromarray(PIXELS), [Image(PIXELS)]], ids=type
+)
+def test_a_table_keeps_its_images(cell):
+    stored = logged(Table([["cat", cell]], columns=["label", "image"]))
+    assert np.array_equal(stored.rows[0][1].open(), PIXELS)
+    assert stored._repr_html_().count("<img") == 1
+
+
+def test_a_table_keeps_text_and_sound():
+    sound = Audio(np.zeros(80), 8000, "silence")
+    ((text, stored),) = logged(Table([[Text("hi"), sound]])).rows
+    assert text == "hi"
+    assert stored.data == sound.data
+
+
+@pytest.mark.parametrize(
+    ("cell", "text"), [(object(), "<object>"), ({"a": Image(PIXELS)}, "<dict>")]
+)
+def test_a_table_never_holds_the_address_of_an_object(cell, text):
+    with pytest.warns(RuntimeWarning):
+        assert Table([[cell]]).rows == [[text]]
+
+
+def test_trackers_get_a_tables_images_or_their_file_names(cli):
+    result = python("""
+        import numpy as np
+        from mlx_report import Image, Reporter, Table
+        with Reporter("tensorboard,wandb,swanlab,mlflow,trackio") as reporter:
+            reporter.log({"cats": Table([[Image(np.zeros((8, 8, 3))), "cat"], [None, "dog"]])}, 1)
+    """)
+    (run,) = find_runs()
+    (file,) = run.path.glob("media/*.png")
+    (to_wandb,) = Path("wandb").glob("offline-*/files/media/table/*.json")
+    (to_tensorboard,) = readback.tensorboard_events(run.path).Tensors("cats")
+    assert "mlx-report" not in result.stderr
+    assert "Image" in to_wandb.read_text()
+    assert file.name.encode() in to_tensorboard.tensor_proto.string_val[0]
+    cli("html", run.path, "-o", "page.html")
+    assert "data:image/webp" in Path("page.html").read_text()
