@@ -75,6 +75,9 @@ class Relays:
         apart = [
             f for f in self._handed_over if read_receipt(receipt_path(f[2].path, f[0], 0)).offset
         ]
+        for relay in done:
+            if hasattr(relay.tracker, "keep_records"):
+                relay.tracker.keep_records()
         self._relays, self._companion, self._handed_over = {}, None, []
         self.add([*((relay.name, relay.tracker, relay.info) for relay in done), *apart])
 

@@ -30,6 +30,7 @@ from .moved_runs import copy_back, find_moved_run, link_to_moved_run
 from .summary import figures_to_store
 
 MAX_BACKLOG_BYTES = 2**28
+_SUMMARY_READS = 3  # In all, summaries may cost about this many reads of the whole journal.
 _APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT
 
 
@@ -43,6 +44,7 @@ class Journal:
         self._backlog: deque[tuple[Path | None, bytes]] = deque()  # media files, and lines
         self._backlog_bytes = self._dropped = 0
         self._complained = False
+        self._bytes_summarized = 0
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as undo:
             self._writer_lock = WriterLock(self.path)
@@ -102,7 +104,10 @@ class Journal:
             self.repair()
             end = End(status, reason)
             with contextlib.suppress(OSError):
-                if not self._backlog:
+                size = self.path.stat().st_size
+                # The summary is optional, and a loop may end its run after every epoch.
+                if not self._backlog and self._bytes_summarized < _SUMMARY_READS * size:
+                    self._bytes_summarized += size
                     end.summary = figures_to_store(read_history(self.path), self.header)
             self.append(end)
             self.sync()

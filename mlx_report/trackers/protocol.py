@@ -23,6 +23,8 @@ class Tracker(Protocol):
     - `system_samples`: also get the machine's samples, whose `axis` is "seconds".
     - `starts_afresh`: `start` discards what earlier starts of this run left, so after a resume or
       in a `sync` the tracker gets the whole run again and not only the part that it lacks.
+    - `keep_records()`: the next `start` only adds what was logged after `finish`, so
+      `starts_afresh` may be false for it.
     - `flush_is_durable`: what has been flushed survives a kill, and need not be sent again.
     - `is_disabled`: after `configure`, the SDK discards everything, so nothing counts as sent.
     - `is_offline`: after `start`, the records go to local files in place of the service.

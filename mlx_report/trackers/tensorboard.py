@@ -38,10 +38,14 @@ def import_without_torch() -> None:
 
 
 class TensorBoardTracker:
-    """Writes one event file, anew at each start."""
+    """Writes the events anew at each start. Reports made after a finish get a further file."""
 
     system_samples = True
     starts_afresh = True  # The one way to take back rolled-back steps that every viewer honours.
+
+    def keep_records(self) -> None:
+        """Make the next start add to the events, unless they have been removed or replaced."""
+        self.starts_afresh = not self._path.exists()
 
     def start(self, info: RunInfo) -> None:
         from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -49,14 +53,19 @@ class TensorBoardTracker:
 
         folder = info.path / "tensorboard"
         folder.mkdir(exist_ok=True)
-        for earlier in folder.glob("events.out.tfevents.*.mlx-report"):
-            earlier.unlink()
+        is_continuing = not self.starts_afresh
+        self.starts_afresh = True
+        if not is_continuing:
+            for earlier in folder.glob("events.out.tfevents.*.mlx-report"):
+                earlier.unlink()
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.mlx-report"
         self._writer = RecordWriter(str(self._path))
         self._event = Event
-        self._names = SeriesNames(lambda key: key or "_")
         now = time.time()
         self._emit(Event(wall_time=now, file_version="brain.Event:2"))
+        if is_continuing:
+            return
+        self._names = SeriesNames(lambda key: key or "_")
         # A viewer that is already open forgets the earlier file's points when it meets this.
         self._emit(Event(wall_time=now, step=0, session_log=SessionLog(status=SessionLog.START)))
         labels = {"name": info.name, "tags": ", ".join(info.tags), "note": info.note}

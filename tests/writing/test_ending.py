@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 from mlx_report import Reporter, find_runs
+from mlx_report.store.follower import Follower
+from tests.support import readback
 from tests.support.processes import python, run
 
 PROGRAM = """
@@ -70,3 +72,35 @@ def test_a_resumed_run_that_has_nothing_left_to_do_does_not_warn(caplog):
         reporter.log({"loss": 1.0})
     Reporter().start(resume=reporter.path.name).finish()
     assert caplog.text == ""
+
+
+def test_finishing_after_each_epoch_reads_each_report_a_bounded_number_of_times(monkeypatch):
+    entries_read = []
+    read_batches = Follower.batches
+
+    def counted_batches(follower):
+        for batch in read_batches(follower):
+            entries_read.extend(batch)
+            yield batch
+
+    monkeypatch.setattr(Follower, "batches", counted_batches)
+    reporter = Reporter("tensorboard", system_interval=None)
+    for step in range(1, 801):
+        reporter.log({"loss": step}, step)
+        if step % 20 == 0:
+            reporter.finish()
+    assert len(entries_read) < 8 * 800
+    (stored,) = find_runs()
+    assert readback.tensorboard(stored.path) == {"loss": [(step, step) for step in range(1, 801)]}
+    assert stored.summary.train_loss == 800
+    assert stored.status == "finished"
+
+
+def test_a_resume_after_late_reports_still_rolls_tensorboard_back():
+    reporter = Reporter("tensorboard")
+    for step in (1, 2, 3):
+        reporter.log({"loss": step}, step)
+        reporter.finish()
+    with reporter.start(resume=reporter.path.name, step=1):
+        reporter.log({"loss": 9}, 2)
+    assert readback.tensorboard(reporter.path) == {"loss": [(1, 1), (2, 9)]}
