@@ -30,3 +30,4 @@ class ImportedRun:
     name: str | None = None  # among several of one source
     objective: Objective | None = None  # where the source says what it went by
     has_died: bool = False  # The source shows the error, so it has no more to come.
+    set_losses: frozenset[str] = frozenset()  # validation losses known to be of separate sets

@@ -1,6 +1,5 @@
 """Choosing the importer for a file or a folder."""
 
-import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,7 +52,7 @@ def _runs_in_file(path: Path) -> Iterator[ImportedRun]:
 
 def _runs_in(data: bytes, label: str, folder: Path | None = None) -> Iterator[ImportedRun]:
     if tensorboard.is_event_file(data):
-        return tensorboard.run_in_event_files({label: data})
+        return iter(tensorboard.runs_in_event_files([(label, data)]).values())
     text = decode(data, errors="replace")  # Only its numbers are taken.
     document = None
     is_named_json = label.endswith((".json", ".ipynb"))
@@ -77,15 +76,10 @@ def _runs_below(folder: Path) -> Iterator[ImportedRun]:
         yield from _runs_in_states(states)
         return
     paths = (path for path in folder.rglob(tensorboard.PATTERN) if path.name[0] != ".")
-    in_order = sorted(filter(Path.is_file, paths), key=lambda path: (_run_folder(path), path))
-    for parent, files in itertools.groupby(in_order, _run_folder):
-        for run in tensorboard.run_in_event_files({str(path): _contents(path) for path in files}):
-            run.name = "-".join(parent.parts[len(folder.parts) :])
-            yield run
-
-
-def _run_folder(events: Path) -> Path:
-    return events.parent.parent if tensorboard.split_of_folder(events.parent) else events.parent
+    files = ((str(path), _contents(path)) for path in sorted(paths) if path.is_file())
+    for run_folder, run in tensorboard.runs_in_event_files(files).items():
+        run.name = "-".join(run_folder.parts[len(folder.parts) :])
+        yield run
 
 
 def _runs_in_states(states: list[Path]) -> list[ImportedRun]:

@@ -1,30 +1,48 @@
-"""A run that was evaluated on several sets goes by all of them."""
+"""The objective of an imported run that has several validation losses and no total.
+
+Losses of separate evaluation sets are averaged. Others may be the terms of one loss, whose weights
+are unknown, so their mean would mean nothing.
+"""
 
 import statistics
 from collections import defaultdict
 from dataclasses import replace
 
+from ..core.messages import tell
 from ..core.objective import Objective, loss_key, split_of
-from .imported_run import ImportedRun
+from .imported_run import ImportedRun, Point
 
 MEAN_OF_SETS = "val_mean_loss"
 
 
+def validation_losses(points: list[Point]) -> frozenset[str]:
+    """Return the keys of every loss that was measured on validation data."""
+    keys = {key for point in points for key in point.values}
+    return frozenset(key for key in keys if key.endswith("loss") and split_of(key) == "validation")
+
+
 def with_mean_of_sets(run: ImportedRun) -> ImportedRun:
-    """It gets the mean of their losses at each step that has them all."""
+    """Add the mean of the sets' losses at each step that has them all, and rank the run by it."""
+    losses = validation_losses(run.points)
     keys = {key for point in run.points for key in point.values}
-    losses = {key for key in keys if key.endswith("loss") and split_of(key) == "validation"}
     if len(losses) < 2 or loss_key(keys, "validation"):
+        return run
+    if len(run.set_losses) < 2:
+        if run.objective is None:
+            tell(
+                f"there is no total validation loss, only {', '.join(sorted(losses))}. They are "
+                "not averaged, so the best step is by one metric; choose it with compare --monitor"
+            )
         return run
     by_step: dict[int, dict[str, float]] = defaultdict(dict)
     points = []
     for point in run.points:
-        new = {key: value for key, value in point.values.items() if key in losses}
-        by_step[point.step] |= new
+        new_losses = {key: value for key, value in point.values.items() if key in run.set_losses}
+        by_step[point.step] |= new_losses
         mean = {}
-        if new and len(by_step[point.step]) == len(losses):
+        if new_losses and len(by_step[point.step]) == len(run.set_losses):
             mean[MEAN_OF_SETS] = statistics.fmean(by_step[point.step].values())
         points.append(point._replace(values=point.values | mean))
-    if all(len(each) < len(losses) for each in by_step.values()):
+    if all(len(step_losses) < len(run.set_losses) for step_losses in by_step.values()):
         return run
     return replace(run, points=points, objective=run.objective or Objective(MEAN_OF_SETS, "min"))

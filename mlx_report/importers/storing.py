@@ -18,6 +18,7 @@ from ..store.search import open_runs
 from ..store.summary import figures_to_store
 from ..system.secrets import Masker
 from .imported_run import EARLIEST_DATE, ImportedRun
+from .sets import MEAN_OF_SETS
 from .twins import Traits
 
 
@@ -57,6 +58,8 @@ def store_runs(runs: list[ImportedRun], source: str, name: str, log_dir: Path) -
 def _says_all(run: Run, imported: ImportedRun) -> bool:
     has_the_saves = len(run.environment.get("saved", ())) >= len(imported.saved)
     has_the_objective = imported.objective in (None, run.objective)
+    if run.objective is not None and run.objective.key == MEAN_OF_SETS:
+        has_the_objective = imported.objective == run.objective  # 0.3 averaged any losses.
     return run.status == imported.status and has_the_saves and has_the_objective
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from ..core.messages import tell
 from ..core.objective import MODES, Objective, split_of, usual_mode
 from .imported_run import ImportedRun, Point
+from .sets import validation_losses
 
 FILE_NAME = "trainer_state.json"
 
@@ -44,6 +45,9 @@ def runs_in_trainer_state(state: dict[str, Any], folder: Path | None) -> Iterato
     ]
     config = {ours: state[theirs] for theirs, ours in _SETTINGS.items() if state.get(theirs)}
     run = ImportedRun("", points, "finished", config=config)
+    # With several sets, a Trainer puts the set's name into each key, the runtime's too.
+    if not any("eval_runtime" in entry for entry in entries):
+        run.set_losses = validation_losses(points)
     losses = [point.values["train_loss"] for point in points if "train_loss" in point.values]
     if losses and not math.isfinite(losses[-1]):
         run.status, run.reason = "diverged", "the training loss is not finite"

@@ -2,6 +2,7 @@
 
 import json
 import time
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -290,3 +291,71 @@ def test_a_trainer_that_is_resumed_for_more_steps_stays_one_run(cli):
     for count in (2, 4):
         imported_state(cli, [{"eval_loss": 9 - at} for at in range(count)])
     assert [run.summary.step for run in find_runs()] == [300]
+
+
+@pytest.mark.parametrize("package", ["tensorboardX", "torch.utils.tensorboard"])
+@pytest.mark.parametrize(
+    ("tag", "train", "validation"),
+    [
+        ("loss", "train", "val"),
+        ("loss", "train_loss", "val_loss"),
+        ("Both losses", "Training", "Validation"),
+        ("Training vs. Validation Loss", "Training", "Validation"),
+        ("data/loss", "train", "val"),
+        ("curves", "train/loss", "eval/loss"),
+    ],
+)
+def test_add_scalars_belongs_to_its_writers_run(package, tag, train, validation, cli):
+    for scale in (1, 2):
+        with import_module(package).SummaryWriter(f"logs/{scale}") as writer:
+            for step, loss in enumerate([4, 2, 3]):
+                writer.add_scalar("lr", 1, step)
+                writer.add_scalars(tag, {train: scale, validation: scale * loss}, step)
+                writer.add_scalars("norms", {"encoder": 5, "decoder": 6}, step)
+    cli("import", "logs")
+    runs = {run.name: run for run in find_runs()}
+    assert {name: run.best.value for name, run in runs.items()} == {"logs-1": 2, "logs-2": 4}
+    assert runs["logs-2"].summary.train_loss == 2
+    assert points(runs["logs-2"], "norms/decoder") == {0: 6, 1: 6, 2: 6}
+    assert len(runs["logs-2"].keys()) == 5
+
+
+def test_add_scalars_curves_with_one_name_stay_apart(cli):
+    from tensorboardX import SummaryWriter
+
+    with SummaryWriter("logs") as writer:
+        writer.add_scalars("generator/loss", {"train": 1}, 1)
+        writer.add_scalars("critic/loss", {"train": 2}, 1)
+    with SummaryWriter("logs/another_run") as writer:
+        writer.add_scalar("loss", 3, 1)
+    cli("import", "logs")
+    values = [{key: points(run, key)[1] for key in run.keys()} for run in find_runs()]
+    assert sorted(values, key=len) == [
+        {"loss": 3},
+        {"train/generator/loss": 1, "train/critic/loss": 2},
+    ]
+
+
+@pytest.mark.parametrize("are_sets", [False, True])
+def test_only_losses_of_separate_sets_are_averaged(are_sets, cli, caplog):
+    from tensorboardX import SummaryWriter
+
+    with SummaryWriter("logs") as writer:
+        for step, losses in enumerate([(9, 1), (5, 2), (2, 14)]):
+            for name, loss in zip("ab", losses, strict=True):
+                writer.add_scalar(f"eval/{name}_loss", loss, step)
+                if are_sets:
+                    writer.add_scalar(f"eval/{name}_runtime", 1, step)
+    cli("import", "logs")
+    (run,) = find_runs()
+    assert points(run, "val_mean_loss") == ({0: 5, 1: 3.5, 2: 8} if are_sets else {})
+    assert run.best.step == (1 if are_sets else 2)
+    assert ("eval/b_loss" in caplog.text) is not are_sets
+
+
+def test_a_trainers_losses_of_one_set_are_not_averaged_and_a_stale_mean_goes(cli):
+    evaluations = [{"eval_recon_loss": 2, "eval_kl_loss": 4}]
+    assert imported_state(cli, evaluations)["best"]["key"] == "val_mean_loss"
+    evaluations[0]["eval_runtime"] = 1
+    assert imported_state(cli, evaluations)["best"]["key"] == "val_recon_loss"
+    assert len(find_runs()) == 1
