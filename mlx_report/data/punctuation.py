@@ -27,9 +27,13 @@ _CODE = re.compile(
 _HYPHEN = re.compile(
     rf"-(?:(?<={_TWO_LETTERS}-)(?=\w)"
     rf"|(?<=\w-)(?=-?{_TWO_LETTERS})-?"
-    rf"|(?:(?<={_TWO_LETTERS} -)|(?<=^-))-?(?= +{_LETTER}))"
+    rf"|(?<={_TWO_LETTERS} -)-?(?= +(?:{_LETTER}|\d+ {_TWO_LETTERS}))"
+    rf"|(?<=^-)-?(?= +{_LETTER}))"
 )
-_PARENTHESES = re.compile(rf"\(({_TWO_LETTERS}[^()]*)\)")
+# As in "(and how)", "[urgent]" and "(2019)", but not "(1, 2)" or "[5]".
+_BRACKETS = re.compile(rf"[(\[]({_TWO_LETTERS}[^()\[\]]*|\d{{4}})[)\]]")
+_EMPHASIS = re.compile(rf"(?<![\w*)])(\*\*?)({_TWO_LETTERS}[^*]*)(?<! )\1(?![\w*(])")
+_SLASH = re.compile(rf"/(?<={_TWO_LETTERS}/)(?={_TWO_LETTERS})")  # "and/or", but not "x/y"
 _PROSE_MARK = re.compile(
     r"""[.,:;!?'"]
     (?<!\d[.,:](?=\d))        # 1.5, 1,000 and 12:30
@@ -57,7 +61,9 @@ def without_punctuation(text: str) -> str:
 
 def _strip_line(line: str) -> str:
     line = _HYPHEN.sub(" ", " ".join(line.split()))
+    line = _EMPHASIS.sub(r"\2", line)
     if _CODE.search(line):
         return line.rstrip(".?")
-    line = _PARENTHESES.sub(r" \1 ", line)
+    line = _BRACKETS.sub(r" \1 ", line)
+    line = _SLASH.sub(" ", line)
     return _PROSE_MARK.sub(" ", line)
