@@ -11,6 +11,7 @@ from .rows import is_null
 Turn = dict[str, Any]
 _ROLE_KEYS, _CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "text", "parts")
 _CALLS = ("function_call", "tool_call", "tool_use")
+_TEXT_PART_KEYS = {"type", "text", "value", "annotations", "cache_control", "citations"}
 
 
 def from_json(value: Any) -> Any:
@@ -89,11 +90,19 @@ def _is_in_parts(content: Any, *, are_untyped: bool) -> bool:
     if not (isinstance(content, list) and content and all(type(each) is dict for each in content)):
         return False
     kinds = ("text", "reasoning", "thinking", "image", "image_url", "input_text", "output_text")
+    if not are_untyped and any(map(_has_data_fields, content)):
+        return False
     is_plain = are_untyped or len(content) == 1
     return all(
         part.get("type") in (*kinds, *_CALLS) or (is_plain and list(part) == ["text"])
         for part in content
     )
+
+
+def _has_data_fields(part: Turn) -> bool:
+    """Tell an object such as a page's text with its position from a message's text part."""
+    filled = {key for key, value in part.items() if value is not None}
+    return part.get("type") == "text" and not filled <= _TEXT_PART_KEYS
 
 
 def _joined(parts: list[Turn]) -> tuple[str, list[Any]]:

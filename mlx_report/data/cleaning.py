@@ -118,7 +118,7 @@ class _Rows:
 
     def _dropped(self, split: Inspection, table: RowHashes) -> Mask:
         dropped = set[int]()
-        for fault, indices in faults_of(split, table).items():
+        for fault, indices in faults_of(split).items():
             if KINDS[fault.kind].drops:
                 self.left_out[fault.kind] += len(set(indices) - dropped)
                 dropped.update(indices)

@@ -41,6 +41,12 @@ _ANSWERS = (  # Two of one rank leave it open.
 _ANY_ANSWER = sum(_ANSWERS, ("completion",))
 _LABELS = (*_ANSWERS[2], *_ANSWERS[3], "target")
 _MARKS = ("label", "kto tag", "desirable")  # false where an answer is not to be learned
+_MARK_WORDS = {
+    **dict.fromkeys(("true", "desirable"), True),
+    **dict.fromkeys(("false", "undesirable"), False),
+    **dict.fromkeys(("1", "1.0", "good"), 1),
+    **dict.fromkeys(("0", "0.0", "-1", "bad"), 0),
+}
 _METADATA_PREFIX = "original_"
 
 
@@ -144,7 +150,10 @@ def columns_in(names: Iterable[str], named: Named) -> Columns | None:
 def _usual_prompt(keys: _Keys, named: Named) -> list[str]:
     asking = keys.all("instruction", keys.first(named.prompt_feature, *_ASKS), *_GIVES)
     texts = keys.all(named.text_feature, *_TEXTS)
-    return asking or (texts if len(texts) == 1 else [])
+    # A context only adds to a text. Beside any other prompt, a text is often the formatted row.
+    if len(texts) == 1 and asking == keys.all("context"):
+        return texts + asking
+    return asking
 
 
 def unread_fields(record: Mapping[str, Any], row: Row) -> list[str]:
@@ -176,15 +185,18 @@ def _holds_its_answer(row: Row, answers: dict[str, Any]) -> bool:
 
 
 def desirability(record: Mapping[str, Any]) -> Any:
-    """Return the value that may mark an answer as wanted or not, as in KTO data, or None."""
-    key = _Keys(record).first(*_MARKS)
-    if key is None:
-        return None
-    value = record[key]
-    if isinstance(value, str):
-        words = {"true": True, "false": False, "1": 1, "0": 0, "-1": -1}
-        return words.get(value.strip().lower(), value)
-    return value
+    """Return the value that marks an answer as wanted or not, as in KTO data, or None.
+
+    False is certain, while 0 and -1 may be a class. Of several marks, the least favourable counts.
+    """
+    marks = []
+    for key in _Keys(record).all(*_MARKS):
+        value = record[key]
+        if isinstance(value, str):
+            value = _MARK_WORDS.get(value.strip().lower())
+        if value in (-1, 0, 1):
+            marks.append(value)
+    return min(marks, key=lambda mark: (mark is not False, mark), default=None)
 
 
 def is_task_field(key: str, *, in_text_row: bool) -> bool:

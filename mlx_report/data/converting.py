@@ -166,7 +166,10 @@ class Conversion:
     def _turns_in_text(self, text: Any) -> list[Turn]:
         separator = self.answer_after or ""
         if not Row.of({"text": text}, separator).asked:
-            raise TypeError("it is plain text, with no prompt to mask. Leave out --mask-prompt")
+            raise TypeError(
+                "it is plain text, with no prompt to mask. Leave out --mask-prompt, "
+                "or name the answer with --answer-column"
+            )
         text = without_start_token(text)
         if answer_markers(separator):
             return [*turns_in(text, "user")]

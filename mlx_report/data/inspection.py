@@ -48,6 +48,7 @@ class Inspection:
         self._ends = {*getattr(tokenizer, "eos_token_ids", ()), tokenizer.eos_token_id}
         self._start = tokenizer.bos_token_id
         self._identities, self._lengths = array("q"), array("i")
+        self._contents = array("Q")  # each row's index, and then a hash of its exact content
         self._given_tokens = self._learned_tokens = self._learned_text = self._prompts_text = 0
 
     def add(self, index: int, record: Any, row_format: RowFormat, *, tokenize: bool = True) -> None:
@@ -70,6 +71,7 @@ class Inspection:
                 if len(record) > len(fields) and self.source.answer_after != "":
                     self._add_other_fields(index, record, row)
                 self._identities.extend((index, *row.identity()))
+                self._contents.extend((index, int(row.content_id(), 16)))
                 for earlier in row.earlier_identities():
                     self._earlier.extend((index, *earlier))
         except Exception as error:  # A chat template can raise anything.
@@ -170,6 +172,16 @@ class Inspection:
     def identities(self) -> RowHashes:
         table = as_table(self._identities)
         return table[table[:, INDEX].argsort()]
+
+    def duplicates(self) -> list[int]:
+        """Return the indices of the rows that repeat an earlier one exactly.
+
+        Case and spacing count, since they can be what a row teaches, as in code.
+        """
+        pairs = np.array(self._contents, np.uint64).reshape(-1, 2)
+        indices, contents = pairs[pairs[:, 0].argsort()].T
+        firsts = np.unique(contents, return_index=True)[1]
+        return list(np.delete(indices, firsts).tolist())
 
     def earlier_turns(self) -> RowHashes:
         """Of each chat up to each answer but its last."""

@@ -20,7 +20,7 @@ def report(splits: dict[str, Inspection], batch_size: int, others: list[Problem]
     problems, tables = list(others), {name: split.identities() for name, split in splits.items()}
     trained = splits["train"].as_trained_on() if "train" in splits else None
     for name, split in splits.items():
-        faults = faults_of(split, tables[name]) | _between_splits(name, tables, trained)
+        faults = faults_of(split) | _between_splits(name, tables, trained)
         if name == "train":
             faults |= _of_training(split, tables[name])
         problems += [_problem(split, *each) for each in faults.items() if len(each[1])]
@@ -38,11 +38,10 @@ def report(splits: dict[str, Inspection], batch_size: int, others: list[Problem]
     return DataReport(figures, problems, training.example, training.holds_text, answer_after)
 
 
-def faults_of(split: Inspection, table: RowHashes) -> Faults:
+def faults_of(split: Inspection) -> Faults:
     """Those of its own rows, whatever the other splits hold."""
     faults: Faults = dict(split.faults)
-    firsts = np.unique(table[:, WHOLE], return_index=True)[1]
-    faults[Fault("duplicate")] = np.delete(table[:, INDEX], firsts).tolist()
+    faults[Fault("duplicate")] = split.duplicates()
     if 2 * len(faults.get(Fault("escaped_newlines"), ())) <= split.rows:  # It is LaTeX, or code.
         faults.pop(Fault("escaped_newlines"), None)
     broken = faults.pop(Fault("broken_json"), ())

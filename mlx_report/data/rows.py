@@ -27,7 +27,7 @@ class Identity(NamedTuple):
     """Hashes of a row that ignore case and spacing. Runs store them, in this order.
 
     Attributes:
-        whole: All of the row. Rows that share it are duplicates.
+        whole: All of the row.
         exact_prompt: Like `prompt`, with punctuation and by the row's `turns` alone.
         exact_turns: The same for `turns`.
         exact_exchange: The same for `exchange`.
@@ -145,7 +145,7 @@ class Row(NamedTuple):
         return [*(self._replace(turns=self.turns[:e]) for e in ends if e > first_prompt), self]
 
     def identity(self) -> Identity:
-        """Hash the parts of the row by which duplicates and leaks are found."""
+        """Hash the parts of the row by which leaks are found."""
         return Identity(*self._exact_hashes(), *self._as_chat()._hashes_without_punctuation())
 
     def earlier_identities(self) -> list[Identity]:

@@ -129,8 +129,10 @@ class DelimitedRows:
 
         def recording(lines: Iterable[str]) -> Iterator[str]:
             for line in lines:
+                if not source:  # Later lines of a row are within a cell.
+                    line = line.lstrip(PADDING)
                 source.append(line)
-                yield line.strip(PADDING)
+                yield line.rstrip(PADDING)
 
         with self._lines.opened(newline="") as text:
             reader = csv.reader(
@@ -216,9 +218,14 @@ def _find_header(rows: list[Cells], named: Named) -> tuple[int, list[str]]:
         width = max((len(cells) for _, cells in rows), default=0)
         return 0, [str(number) for number in range(1, width + 1)]
     rows = [(line, _stripped(cells)) for line, cells in rows]
+    widest_above = 0
     for line, cells in rows:
-        if columns_in(cells, named):
+        columns = columns_in(cells, named)
+        width = sum(map(bool, cells))
+        # Below a row that is as wide, a single known name such as "chat" is only a value.
+        if columns and (columns.answer or named.flags or widest_above < max(width, 2)):
             return line, cells
+        widest_above = max(widest_above, width)
     for line, cells in rows:
         if sum(map(bool, cells)) > 1:
             return line, cells

@@ -170,7 +170,7 @@ KINDS = {  # gravest first
         "", "They count as text with no prompt; --answer-after TEXT names another.", harms=False
     ),
     "duplicate": _Kind(
-        "the same as an earlier row, but for case and spacing at most",
+        "the same as an earlier row",
         "",
         by_copy=f"If that is not meant, {_COPY} keeps one of each.",
         harms=False,

@@ -47,7 +47,7 @@ def test_the_learned_tokens_are_coloured_on_a_terminal(tiny, cli, monkeypatch):
         ({"messages": [{"role": "user", "content": "alone"}]}, "empty_answer"),
         (chat("q" * 41, "a"), "no_target"),
         (chat("q" * 40, "a"), "truncated"),
-        (chat("3  PLUS 1", "Is 4"), "duplicate"),
+        (chat("3 plus 1", "is 4"), "duplicate"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(row, kind, check):

@@ -47,6 +47,7 @@ def test_a_formatted_example_keeps_its_category_as_metadata(check):
         (("Show a prompt", "Write [INST] hello [/INST] and then the reply"), None),
         (("Fix this: <|user|> hi <|assistant|> hello. Why does it loop?", "Add an end."), None),
         (("[INST] is whose marker?", "Mistral's"), None),
+        (("Join the files", "one\n\ufefftwo"), None),
         (("Strike it", "<s>it</s>"), None),
         (("What ends a turn?", "The token <eos> ends it"), "special_token"),
         (("What is <eos>", "<eos>"), "special_token"),
@@ -57,6 +58,57 @@ def test_a_cell_is_copied_as_it_is(pair, kind, check):
     result = check("--mask-prompt", *WRITE, data="a.csv")
     assert exchanges() == sorted([*PLAIN, pair])
     assert found(result) == ([(kind, "a", [22])] if kind else [])
+
+
+def test_rows_that_differ_in_case_or_indentation_are_all_kept(check):
+    rows = [
+        *PLAIN,
+        ("echo abc", "abc"),
+        ("echo ABC", "ABC"),
+        ("Run:\nif x:\n  a\n  b", "if x:\n  a\n  b"),
+        ("Run:\nif x:\n  a\nb", "if x:\n  a\nb"),
+    ]
+    write_table("a.csv", HEADER, *rows, rows[0])
+    result = check("--mask-prompt", *WRITE, data="a.csv")
+    assert exchanges() == sorted(rows)
+    assert result[1]["left_out"] == {"duplicate": 1}
+
+
+def test_a_context_follows_the_text_and_does_not_replace_it(check):
+    rows = [(f"reply {n}", f"thread {n}", ("rude", "kind")[n % 2]) for n in range(20)]
+    write_table("a.csv", ("comment", "context", "label"), *rows)
+    check("--mask-prompt", *WRITE, data="a.csv")
+    assert exchanges() == sorted((f"{text}\n\n{context}", label) for text, context, label in rows)
+
+
+@pytest.mark.parametrize("value", ["text", "chat"])
+def test_a_cell_with_a_known_name_does_not_make_its_row_the_header(value, tiny):
+    rows = [(f"ticket {n}", value if n == 5 else "phone", f"fix {n}") for n in range(20)]
+    write_table("a.csv", ("ticket", "channel", "resolution"), *rows)
+    with pytest.raises(UsageError, match="'ticket', 'channel'"):
+        mlx_report.check(model=str(tiny / "model"), data="a.csv", write="clean")
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"label": "travel", "kto_tag": False},
+        {"label": 1, "desirable": "false"},
+        {"label": "Undesirable"},
+    ],
+)
+def test_any_mark_can_make_an_answer_undesirable(marks, check):
+    rows = [{"prompt": prompt, "completion": answer} for prompt, answer in PLAIN]
+    write_rows(train=[*rows, {"prompt": "Help?", "completion": "Go away.", **marks}])
+    check(*WRITE)
+    assert sorted(all_rows(), key=str) == sorted(rows, key=str)
+
+
+def test_an_answer_of_objects_with_the_type_text_stays_json(check):
+    answer = [{"type": "text", "text": "Total", "box": [0, 0, 9, 9]}]
+    write_rows(train=[{"instruction": f"page {n}", "output": answer} for n in range(20)])
+    check(*WRITE)
+    assert {text for _, text in exchanges()} == {json.dumps(answer)}
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
