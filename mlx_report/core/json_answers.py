@@ -9,6 +9,7 @@ from typing import Any
 JSON_SCORER = "json"
 _FENCE = re.compile(r"```\w*\s*(.*?)\s*```", re.S)
 _JSON_START = re.compile(r"""\{\s*["'}]|\[\s*[{"'\]]""")
+_BEFORE_ANOTHER = re.compile(r"[\s,]*(?:or\s+)?(?=[{\[])")
 
 
 def looks_like_json(answer: str) -> bool:
@@ -30,14 +31,27 @@ def unfenced(answer: str) -> str:
 
 
 def json_in(text: str) -> Any:
-    """The first object or array."""
+    """Return the first object or array, or None. Several in a row are returned as a list."""
+    start = _JSON_START.search(text)
+    if text.startswith(("{", "[")):
+        position = 0
+    elif start:
+        position = start.start()
+    else:
+        return None
     decoder = json.JSONDecoder(strict=False, parse_float=_number)
-    for start in re.finditer(r"[{\[]", text):
-        if looks_like_json(text[start.start() :]) or not start.start():
-            with contextlib.suppress(ValueError, RecursionError):
-                return decoder.raw_decode(text, start.start())[0]
-            break  # What is inside a broken one is no answer.
-    return None
+    values = []
+    with contextlib.suppress(ValueError, RecursionError):  # What is inside broken JSON is skipped.
+        while True:
+            value, position = decoder.raw_decode(text, position)
+            values.append(value)
+            gap = _BEFORE_ANOTHER.match(text, position)
+            if gap is None:
+                break
+            position = gap.end()
+    if len(values) > 1:
+        return values
+    return values[0] if values else None
 
 
 def fields_in(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
@@ -48,7 +62,7 @@ def fields_in(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
         for key, item in value.items():
             yield from fields_in(item, f"{name}.{key}" if name else str(key))
     else:
-        yield name or "the value", json.dumps(value)
+        yield name or "the value", json.dumps(value, sort_keys=True)
 
 
 def _number(text: str) -> float:

@@ -1,155 +1,584 @@
-"""Our scorers. Each takes from an answer what the task is about, so that manners cost nothing."""
+"""The built-in scorers, and the choice among them.
+
+A scorer is built from the answers that a task is known to have. It accepts a right answer inside
+a sentence or in another notation. If it cannot tell what an answer says, the answer is wrong.
+"""
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..core.json_answers import JSON_SCORER, fields_in, json_in, looks_like_json, parsed, unfenced
 from ..core.sequences import shared_length
 from ..data.answers import labels_among
 from ..judge.labels import LABEL_SCORER, NO_LABEL
 
+# Stored with each score, and scores of different versions are never compared. Count down whenever
+# a scorer changes: 0 is that of releases up to 0.3, and a user's scorer has a positive checksum.
+VERSION = -1
+
 
 class Mark(NamedTuple):
-    """An answer's score, what was taken from it, and why it is not right."""
+    """An answer's score, what was extracted from it, and why it is not right."""
 
     value: float
     extracted: str | None = None
     why: str = ""
 
 
-Judge = Callable[[str, str], Mark]  # of an answer and the expected one
-_MOST = 0.8  # of the training answers, to choose a scorer by
-_SHORT_WORDS, _SHORT_CHARACTERS = 5, 40  # Longer answers can be worded in many ways.
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+"
-_NUMBER = rf"(?<![\w.])(?:[-\u2212]\$?)?(?:{_DIGITS})(?:e-?\d\d?|/[1-9]\d*)?"
-_MARK = r"####|\\boxed\{|(?i:answer)(?: is)?:?"
-_ENDS_IN_A_NUMBER = re.compile(rf"(?:^|=|{_MARK})[\s$]*{_NUMBER}[\s.%$}}]*$")
-_FINAL_NUMBER = re.compile(rf"(?:{_MARK})\W*?((?>{_NUMBER}))(?! *[-+*/x=] *\d)")
-_QUOTED_OR_END = re.compile(r"""'[^']*'|"[^"]*"|(;|\n\s*\n(?=[A-Z][a-z]))""")
-_SQL = re.compile(r"\b(?:select|insert into|update|delete from|create|with \w+ as)\b", re.I)
-_BLOCK = re.compile(r"```\w*\n(.*?)(?:```|$)", re.S)
-_STRESSED = re.compile(r"(?<!\bnot )(?:\*\*(.+?)\*\*|`(.+?)`|\"(.+?)\")")
-_LEADS_UP = re.compile(r"\b(?:is|are|was|be)\b:?|:")
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s|\n")
+Judge = Callable[[str, str], Mark]  # takes an answer and the expected answer
 
 
-def by_label(known: Sequence[str]) -> Judge:
-    """The one label that an answer names first, and does not deny."""
-    frame = _Frame(known)
-    labels = {frame.core(label): label for label in known}
-    spellings = sorted(filter(None, labels), key=len, reverse=True)
-    choices = "|".join(map(_label_pattern, spellings)) or "(?!)"
-    named = re.compile(rf"(?<![\w-])(?<!\d\.)(?<!\bnot )(?:{choices})(?![\w-]|\.\d)", re.I)
-
-    def names_in(text: str) -> set[str]:
-        for sentence in _SENTENCE_END.split(text):
-            if found := {_plain(each) for each in named.findall(sentence)} & labels.keys():
-                return found
-        return set()
-
-    def judge(answer: str, expected: str) -> Mark:
-        found = {frame.core(answer)} & labels.keys() or names_in(frame.without(answer))
-        if len(found) != 1:
-            return Mark(0, _first_sentence(answer), NO_LABEL)
-        is_right = found == {frame.core(expected)}
-        return Mark(is_right, labels[found.pop()], "" if is_right else "it is another label")
-
-    return judge
+def _mark(is_right: bool, extracted: str, why: str = "it differs") -> Mark:
+    return Mark(1, extracted) if is_right else Mark(0, extracted, why)
 
 
-def _label_pattern(label: str) -> str:
-    """In "a good one" and "no idea", a short label is an ordinary word."""
-    pattern = re.escape(label).replace(r"\ ", "[ _]")
-    return rf"{pattern}(?! (?!is\b)\w)" if len(label) <= 2 and label.isalpha() else pattern
+# Reading an answer
+
+_HAN = "\u3400-\u9fff"
+_KANA = "\u3040-\u30ff"
+_SOUTHEAST_ASIAN = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Burmese and Khmer
+_UNSPACED = _HAN + _KANA + _SOUTHEAST_ASIAN
+_WORD_CHARACTER = rf"[^\W{_UNSPACED}]"
+_FINAL_MARKS = ".!\u3002\uff01"
+_QUOTES = "*`\"'\u201c\u201d\u300c\u300d"
+
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n\s*")
+_CLAUSE_END = re.compile(
+    r"[,;\uff0c\uff1b\u3001\u2014]|\b(?:(?<!anything )but|because|since|so|therefore)\b", re.I
+)
+_NEGATION = re.compile(
+    r"\b(?:not|no(?! doubt)|non|none|nothing|never|neither|nor|cannot|hardly|without|unlikely"
+    r"|far from|free of|rather than|instead of|other than|anything but|opposite of|except|whether"
+    r"|(?<!no )doubt|wrong|(?:is|was|do|does)nt|nicht|kein\w*|pas|não|niet|geen|не)\b"
+    r"|n['\u2019]t\b|不|非(?!常)|没|沒|无|無",
+    re.I,
+)
+_NEGATION_AFTER = re.compile(
+    r"\W*(?:(?:it )?(?:is|was|does|would)(?: not|n['\u2019]t| wrong| incorrect)|(?:no|false)\W*$)"
+    r"|\w{0,2}(?:では|じゃ)(?:な|ありません)",
+    re.I,
+)
+_RETRACTION = re.compile(r"\W*(?:no\b[,.!]|no wait|wait|actually|sorry|correction|or)(?!\w)", re.I)
+_LEAD_IN = re.compile(r"\b(?:is|are|was|be|it's)\b:?\s|:\s|\uff1a|答案是", re.I)
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
+_FINAL_ANSWER = re.compile(r"<answer>\s*([^<]*?)\s*</answer>|(?<!#)####(?!#) *(.+)\s*\Z")
 
 
-def by_number(_: Sequence[str]) -> Judge:
-    """The number that is marked as the answer, or else the last."""
+class _Frame:
+    """The words that all known answers begin and end with, such as "Code:" or "kg"."""
 
-    def final(text: str) -> str | None:
-        numbers = _FINAL_NUMBER.findall(text) or re.findall(_NUMBER, text)
-        return re.sub("[,$]", "", numbers[-1]).replace("\u2212", "-") if numbers else None
+    def __init__(self, known: Sequence[str]) -> None:
+        self.prefix: list[str] = []
+        self.suffix: list[str] = []
+        answers = [answer.split() for answer in set(known)]
+        if len(answers) > 1:
+            before = shared_length(*answers)
+            after = shared_length(*(words[before:][::-1] for words in answers))
+            if all(len(words) > before + after for words in answers):
+                self.prefix = answers[0][:before]
+                self.suffix = answers[0][len(answers[0]) - after :]
+        prefix = r"\s+".join(map(re.escape, self.prefix))
+        suffix = r"\s+".join(map(re.escape, self.suffix)).removesuffix(r"\.")
+        self._prefix = re.compile(rf"\A{prefix}(?:\s+|(?<=\W))", re.I)
+        self._suffix = re.compile(rf"(?:\s|(?<=\d)){suffix}\.?\Z")
 
-    def judge(answer: str, expected: str) -> Mark:
-        found, wanted = final(answer), final(expected)
-        if wanted is None:
-            return _compared(_plain(answer), _plain(expected), answer)
-        if found is None:
-            return Mark(0, None, "it has no number")
-        return _compared(_value(found), _value(wanted), found)
-
-    return judge
-
-
-def _value(number: str) -> Fraction:
-    numerator, _, denominator = number.partition("/")
-    return Fraction(Decimal(numerator)) / Fraction(Decimal(denominator or 1))
-
-
-def by_json(_: Sequence[str]) -> Judge:
-    """The share of the fields that are right, among those that either has."""
-
-    def judge(answer: str, expected: str) -> Mark:
-        if (wanted := json_in(expected)) is None:
-            return _compared(_plain(answer), _plain(expected), answer)
-        if (found := json_in(answer)) is None:
-            return Mark(0, None, "it has no valid JSON")
-        own, right = dict(fields_in(found)), dict(fields_in(wanted))
-        names = right | own
-        wrong = [name for name in names if own.get(name) != right.get(name)]
-        why = f"wrong fields: {', '.join(wrong)}" if wrong else ""
-        return Mark(1 - len(wrong) / len(names), json.dumps(found, ensure_ascii=False), why)
-
-    return judge
+    def strip(self, text: str) -> str:
+        text = text.strip()
+        if self.prefix:
+            text = self._prefix.sub("", text)
+        if self.suffix:
+            text = self._suffix.sub("", text)
+        return text.strip()
 
 
-def by_sql(_: Sequence[str]) -> Judge:
-    """The first statement, apart from case and spacing."""
+def _unwrap(text: str) -> str:
+    """Remove a final period, and any quotes or emphasis around the text."""
+    inner = " ".join(text.split()).rstrip(_FINAL_MARKS)
+    while len(inner) > 2 and inner[0] in _QUOTES and inner[-1] in _QUOTES:
+        inner = inner[1:-1].rstrip(_FINAL_MARKS)
+    return inner or text.strip()
 
-    def statement(text: str) -> str:
-        block = _BLOCK.search(text)
-        text = block[1] if block else text
-        starts = list(_SQL.finditer(text))
-        start = next((each for each in starts if each[0].isupper() or not each.start()), None)
-        start = start or next(iter(starts), None)
-        text = text[start.start() if start else 0 :]
-        end = next((each.start() for each in _QUOTED_OR_END.finditer(text) if each[1]), None)
-        return text[:end].strip()
 
-    def tokens(sql: str) -> list[str]:
-        return re.findall(r"\w+|\S", sql.casefold())
+def _sentences(text: str) -> list[str]:
+    return [sentence for sentence in _SENTENCE_END.split(text.strip()) if sentence] or [""]
 
-    def judge(answer: str, expected: str) -> Mark:
-        found = statement(answer)
-        return _compared(tokens(found), tokens(statement(expected)), found)
 
-    return judge
+def _is_retracted(later_sentences: Sequence[str]) -> bool:
+    return any(map(_RETRACTION.match, later_sentences))
+
+
+def _after_lead_in(sentence: str) -> str | None:
+    """Return the "Paris" of "The capital is Paris", unless the sentence denies or lists."""
+    lead_ins = list(_LEAD_IN.finditer(sentence))
+    if not lead_ins or _NEGATION.search(sentence, 0, lead_ins[-1].start()):
+        return None
+    between = sentence[lead_ins[0].end() : lead_ins[-1].start()]
+    if re.search(r"[,;]|\b(?:and|or)\b", between):
+        return None
+    return sentence[lead_ins[-1].end() :]
+
+
+def _marked_answer(text: str) -> str | None:
+    r"""Return what the text marks as its final answer with `\boxed`, `####` or `<answer>`."""
+    if boxed := _BOXED.findall(text):
+        return ", ".join(dict.fromkeys(boxed)) or None
+    if marked := _FINAL_ANSWER.findall(text):
+        return "".join(marked[-1]).strip() or None
+    return None
+
+
+def _spelling(answer: str) -> str:
+    """Return the answer without what varies by accident: a final period or a capitalized word."""
+    answer = _unwrap(answer)
+    return answer.lower() if len(answer) > 3 and answer[1:].islower() else answer
+
+
+def _ambiguous_keys(known: Iterable[str], key: Callable[[str], object]) -> set[object]:
+    """Return the keys that several known answers share, as "mW" and "MW" do without case."""
+    spellings = defaultdict(set)
+    for answer in known:
+        spellings[key(answer)].add(_spelling(answer))
+    return {shared for shared, variants in spellings.items() if len(variants) > 1}
+
+
+# Short text
+
+_TEXT_TOKEN = re.compile(r"\d+(?:[.,:]\d+)+|\w+|\S")
+_INNER_CAPITAL = re.compile(r"[a-z][A-Z]")
+_EMPHASIZED_SUBJECT = re.compile(r"(\*\*.+?\*\*|`.+?`|\".+?\") (?:is|are|was) ")
 
 
 def by_text(known: Sequence[str]) -> Judge:
-    """Apart from case and spacing: all of an answer, or what its first sentence leads up to."""
+    """Compare words and marks, ignoring case and the spacing around marks.
+
+    The answer may be given in a sentence, unless the known answers are such sentences themselves.
+    """
     frame = _Frame(known)
+    cores = {frame.strip(answer) for answer in known}
+    ambiguous = _ambiguous_keys(cores, _text_key)
+    allows_explanation = all(len(_sentences(core)) == 1 for core in cores)
+    allows_lead_in = not any(map(_LEAD_IN.search, cores))
+
+    def readings(answer: str) -> list[str]:
+        first, *later = _sentences(answer)
+        if later:
+            is_explanation = len(later[0].split()) > 2 and not _is_retracted(later)
+            if not (allows_explanation and is_explanation):
+                return [answer]
+        parts = [answer, first]
+        if allows_lead_in:
+            subject = _EMPHASIZED_SUBJECT.match(first)
+            if subject and not _NEGATION.search(first, subject.end()):
+                parts.append(subject[1])
+            parts.append(_after_lead_in(first) or first)
+        return parts
+
+    def is_same(part: str, wanted: str) -> bool:
+        if _text_key(wanted) in ambiguous:
+            return _spelling(part) == _spelling(wanted)
+        return _text_key(part) == _text_key(wanted)
 
     def judge(answer: str, expected: str) -> Mark:
-        sentence = _first_sentence(answer)
-        stressed = _STRESSED.search(sentence)
-        parts = [answer, sentence, _LEADS_UP.split(sentence)[-1]]
-        parts += [next(filter(None, stressed.groups()))] if stressed else []
-        wanted = frame.core(expected).replace(" ", "")
+        wanted = _marked_answer(expected)
+        if wanted is None:
+            wanted = frame.strip(expected)
+        else:
+            answer = _marked_answer(answer) or answer
+        parts = readings(answer)
         for part in parts:
-            if frame.core(part).replace(" ", "") == wanted:
+            if is_same(frame.strip(part), wanted):
                 return Mark(1, part.strip())
-        return Mark(0, parts[-1].strip(), "it differs")
+        return _mark(False, parts[-1].strip())
+
+    return judge
+
+
+def _text_key(text: str) -> tuple[str, ...]:
+    tokens = _TEXT_TOKEN.findall(_unwrap(text))
+    return tuple(token if _INNER_CAPITAL.search(token) else token.casefold() for token in tokens)
+
+
+# Numbers
+
+_SCALES = {
+    "hundred": 10**2,
+    "thousand": 10**3,
+    "million": 10**6,
+    "billion": 10**9,
+    "trillion": 10**12,
+    "千": 10**3,
+    "万": 10**4,
+    "亿": 10**8,
+}
+_SCALE = "|".join(_SCALES)
+_CURRENCY = "[$€£¥]"
+_NUMBER = re.compile(
+    rf"""(?P<currency>{_CURRENCY})?(?P<sign>[-+]|minus\ |negative\ )?(?P<currency2>{_CURRENCY})?
+    (?:(?P<whole>\d+)\ (?=\d+/))?
+    (?P<digits>(?:(?:\d{{1,3}}(?:[,\ ]\d{{3}})+|\d+)(?:\.\d+)?|\.\d+)(?:e[-+]?\d{{1,3}})?)
+    (?:\ ?/\ ?(?P<denominator>[1-9]\d*))?
+    \ ?(?P<scale>{_SCALE})?(?P<percent>%)?""",
+    re.VERBOSE | re.I,
+)
+# A number with all that is joined to it, so that the 5 of "2^5", "3 or 5" or "5x" is not taken.
+_TERM = (
+    rf"(?:minus |negative |sqrt\(|[-+\u221a\u00b1.]|{_CURRENCY}){{0,3}}\d+"
+    rf"(?:e[-+]\d+)?{_WORD_CHARACTER}*(?: ?(?:{_SCALE}|\\?pi\b|\u03c0|squared|dozen|and a half))?%?"
+)
+_JOINER = r"\)? ?(?:[-+*/x\u00d7\u00f7^:,]|\*\*) ?\(?|\.|,? (?:or|and|to) | |\}\{|\^\{"
+_EXPRESSION = re.compile(rf"(?<!{_WORD_CHARACTER}){_TERM}(?:(?:{_JOINER}){_TERM})*", re.I)
+_ANSWER_IS = re.compile(r"(?:\banswer(?: is\b:?|\**:)|答案[是为:\uff1a])[\s*:]*", re.I)
+_QUALIFIER_BEFORE = re.compile(
+    r"(?:(?:\bnot|n['\u2019]t|不是)(?: be| equal(?: to)?)?"
+    r"|(?:more|less|greater|fewer) than|at (?:least|most)|(?<![-=>])[<>≤≥≠]=?|!="
+    r"|\b[a-z] ?[-+/^]|[}^]\{)[ *]*$",
+    re.I,
+)
+_OPERATOR_AFTER = re.compile(r" ?[-+*/^] ?[a-z]\b|\}\{")
+_RESULT = re.compile(r"[\d)] ?= ?([^=]+)$")
+_NUMBER_CHARACTERS = str.maketrans("\u2212\u2013\u2012\uff0d\u00a0\u202f\u2009", "----   ")
+
+
+class _Quantity(NamedTuple):
+    value: Fraction
+    unit: str  # a currency, a percent sign or nothing
+
+
+def by_number(known: Sequence[str]) -> Judge:
+    """Compare the value of the final answer. One that is not a number is compared as text."""
+    frame = _Frame(known)
+    as_text = by_text(known)
+
+    def judge(answer: str, expected: str) -> Mark:
+        wanted = _expected_number(expected, frame)
+        if wanted is None:
+            return as_text(answer, expected)
+        stated = _stated_number(answer, frame)
+        if stated is None:
+            return Mark(0, None, "it has no number")
+        return _mark(_is_same_number(stated, wanted), stated)
+
+    return judge
+
+
+def _expected_number(expected: str, frame: _Frame) -> str | None:
+    """Return the final answer, if it is marked as such or is all that the text comes to."""
+    marked = _marked_answer(expected)
+    if marked is not None:
+        return marked
+    candidates = [frame.strip(expected), _ANSWER_IS.split(expected)[-1]]
+    last_sentence = _sentences(expected)[-1]
+    result = _RESULT.search(last_sentence)
+    if result and not re.search(r"=.*(?:, |;|\band\b|\bor\b).*=", last_sentence):
+        candidates.append(result[1])
+    for candidate in candidates:
+        is_a_code = re.match(r"0\d|\+|\d+ \d{3}|\d+[eE]\d", candidate)
+        if _quantity(candidate) and not is_a_code:
+            return candidate
+    return None
+
+
+def _stated_number(answer: str, frame: _Frame) -> str | None:
+    """Return the expression that is marked as the answer, or else the last that is not denied."""
+    marked = _marked_answer(answer)
+    if marked is not None and (_BOXED.search(answer) or not re.match(r"\S*\d \w{3}", marked)):
+        return marked
+    text = frame.strip(marked or answer).translate(_NUMBER_CHARACTERS)
+    text = _without_latex(text)
+    expressions = [match for match in _EXPRESSION.finditer(text) if not _is_qualified(match)]
+    if not expressions:
+        return None
+    chosen = expressions[-1]
+    announced = {match.end() for match in _ANSWER_IS.finditer(text)}
+    for match in expressions:
+        if match.start() in announced and not text[match.end() :].lstrip().startswith("="):
+            chosen = match
+    unit = re.match(r" ?[^\W\d]+", text[chosen.end() :])
+    if unit and frame.suffix and unit[0].strip() != _unwrap(frame.suffix[0]):
+        return chosen[0] + unit[0]
+    return chosen[0]
+
+
+def _is_qualified(number: re.Match[str]) -> bool:
+    """Return whether a number is denied, a bound, or part of a formula."""
+    text = number.string
+    return bool(
+        _QUALIFIER_BEFORE.search(text, max(number.start() - 20, 0), number.start())
+        or _OPERATOR_AFTER.match(text, number.end())
+        or _NEGATION_AFTER.match(text, number.end())
+    )
+
+
+def _without_latex(text: str) -> str:
+    text = re.sub(r"\\(?:left|right|[,!; ])|\\(?=[$%])", "", text).replace("{,}", ",")
+    text = re.sub(r"\\[dt]frac", r"\\frac", text)
+    text = re.sub(r"(?<=\d)(?=\\frac)", " ", text)
+    text = re.sub(r"\\frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
+    text = re.sub(r"\\sqrt\{(\d+)\}", "\u221a\\1", text)
+    return re.sub(r"\\text\{([^{}]*)\}", r"\1", text)
+
+
+def _quantity(text: str) -> _Quantity | None:
+    """Parse a text that is one number, in any common notation."""
+    text = _without_latex(text.translate(_NUMBER_CHARACTERS)).strip().removesuffix(".")
+    text = text.strip("*")
+    if text.startswith("$") and text.endswith("$"):
+        text = text.strip("$")
+    number = _NUMBER.fullmatch(text.removesuffix("\u3002"))
+    if number is None:
+        return None
+    value = Fraction(Decimal(re.sub("[, ]", "", number["digits"])))
+    value /= Fraction(Decimal(number["denominator"] or 1))
+    value += Fraction(Decimal(number["whole"] or 0))
+    value *= _SCALES.get((number["scale"] or "").lower(), 1)
+    if number["sign"] not in (None, "+"):
+        value = -value
+    return _Quantity(value, number["percent"] or number["currency"] or number["currency2"] or "")
+
+
+def _is_same_number(stated: str, wanted: str) -> bool:
+    first = _quantity(stated)
+    second = _quantity(wanted)
+    if first is None or second is None:
+        stated_tokens = _TEXT_TOKEN.findall(_without_latex(_unwrap(stated)))
+        return stated_tokens == _TEXT_TOKEN.findall(_without_latex(_unwrap(wanted)))
+    units_differ = first.unit and second.unit and first.unit != second.unit
+    return first.value == second.value and not units_differ
+
+
+# Labels
+
+_LIST_SEPARATOR = re.compile(r"\s*(?:[,;|\uff0c\u3001]\s*(?:and )?| and )\s*")
+_FILLER = re.compile(r"sure|ok|okay|well|so|yes|no|hmm|never|always|indeed|\w+ly", re.I)
+
+
+def by_label(known: Sequence[str]) -> Judge:
+    """Compare the one label that an answer gives. A label that it denies is not given."""
+    labels = _Labels(known)
+
+    def judge(answer: str, expected: str) -> Mark:
+        if answer.strip() == expected.strip():
+            return Mark(1, expected)
+        label = labels.given_in(answer)
+        if label is None:
+            return Mark(0, _sentences(answer)[0], NO_LABEL)
+        return _mark(label == labels.spelled(expected), label, "it is another label")
+
+    return judge
+
+
+class _Labels:
+    """A task's labels, and the ways in which an answer can give one."""
+
+    def __init__(self, known: Sequence[str]) -> None:
+        self._frame = _Frame(known)
+        labels = {self._frame.strip(label): label for label in dict.fromkeys(known)}
+        items = [item for core in labels for item in set(_LIST_SEPARATOR.split(core))]
+        self._are_lists = len(set(items)) < len(items)
+        self._are_numbers = all(map(_quantity, labels))
+        ambiguous = _ambiguous_keys(labels, self._key)
+        self._by_spelling = {_spelling(core): label for core, label in labels.items()}
+        self._by_key = {
+            self._key(core): label
+            for core, label in labels.items()
+            if self._key(core) not in ambiguous
+        }
+        longest_first = sorted(filter(None, map(_unwrap, labels)), key=len, reverse=True)
+        choices = "|".join(map(_label_pattern, longest_first)) or "(?!)"
+        edge = rf"{_WORD_CHARACTER}|[-+#/]"
+        self._mention = re.compile(rf"(?<!{edge})(?<!\d\.)(?:{choices})(?!{edge}|\.\d)", re.I)
+
+    def spelled(self, text: str) -> str | None:
+        """Return the label that is all of the text."""
+        core = self._frame.strip(text)
+        return self._by_key.get(self._key(core)) or self._by_spelling.get(_spelling(core))
+
+    def given_in(self, answer: str) -> str | None:
+        """Return the label that the answer gives, or None if it gives none or several."""
+        if label := self.spelled(answer):
+            return label
+        if self._are_numbers:
+            return self.spelled(_stated_number(answer, self._frame) or "")
+        sentences = _sentences(self._frame.strip(answer))
+        if self._are_lists:
+            if _is_retracted(sentences[1:]):
+                return None
+            return self.spelled(sentences[0]) or self.spelled(_after_lead_in(sentences[0]) or "")
+        denied: set[str] = set()
+        for index, sentence in enumerate(sentences):
+            if sentence.endswith(("?", "\uff1f")):
+                continue
+            affirmed, newly_denied = self._mentions(sentence)
+            denied |= newly_denied
+            affirmed |= set(filter(None, map(self._opposite, newly_denied)))
+            if affirmed:
+                later = sentences[index + 1 :]
+                if len(affirmed) > 1 or affirmed & denied or self._is_undecided(sentence, later):
+                    return None
+                return affirmed.pop()
+        return None
+
+    def _key(self, core: str) -> tuple[str, ...]:
+        text = re.sub(r"_|(?<=\w)-(?=\w)", " ", _unwrap(core).casefold())
+        return tuple(sorted(_LIST_SEPARATOR.split(text))) if self._are_lists else (text,)
+
+    def _mentions(self, sentence: str) -> tuple[set[str], set[str]]:
+        """Return the labels that the sentence affirms, and those that it denies."""
+        affirmed: set[str] = set()
+        denied: set[str] = set()
+        start = 0
+        is_negated = False
+        for mention in self._mention.finditer(sentence):
+            clauses = _CLAUSE_END.split(sentence[start : mention.start()])
+            is_negated = (is_negated and len(clauses) == 1) or bool(_NEGATION.search(clauses[-1]))
+            start = mention.end()
+            label = self.spelled(mention[0])
+            if label is None:
+                continue
+            is_a_reply = mention[0].casefold() in ("yes", "no")  # as in "No it is not"
+            if is_negated or (_NEGATION_AFTER.match(sentence, start) and not is_a_reply):
+                denied.add(label)
+            else:
+                affirmed.add(label)
+        return affirmed, denied
+
+    def _opposite(self, label: str) -> str | None:
+        core = self._frame.strip(label)
+        return self.spelled(f"not {core}") or self.spelled(f"non {core}")
+
+    def _is_undecided(self, sentence: str, later: Sequence[str]) -> bool:
+        """Return whether the label is one of a list, or a later sentence takes it back."""
+        if _is_retracted(later):
+            return True
+        if any(self.spelled(other) not in (None, self.spelled(sentence)) for other in later):
+            return True
+        masked = self._mention.sub("\0", sentence)
+        if re.search(r"\0\W* or\b|\bor \W*\0", masked):
+            return True
+        items = _LIST_SEPARATOR.split(_unwrap(_after_lead_in(masked) or masked))
+        others = [item for item in items if item != "\0" and not _FILLER.fullmatch(item)]
+        return "\0" in items and any(len(item.split()) == 1 for item in others)
+
+
+def _label_pattern(label: str) -> str:
+    pattern = "[ _-]".join(map(re.escape, re.split(r"[ _]|(?<=\w)-(?=\w)", label)))
+    if len(label) == 1 and re.match(f"[{_UNSPACED}]", label):
+        return rf"(?<!\w){pattern}(?=的?(?!\w))"
+    if len(label) <= 2 and label.isalpha() and label.isascii():
+        # In "a good one" and "no idea", a short label is an ordinary word.
+        return rf"(?<!['\u2019]){pattern}(?!['\u2019]| (?!(?:is|it|because|since|or|and)\b)\w)"
+    return pattern
+
+
+# SQL
+
+_SQL_KEYWORD = (
+    "select|insert|update|delete|create|with|alter|drop|replace|merge|truncate|begin|commit"
+    "|rollback|explain|pragma|grant|revoke|declare|set|show|describe|use|call"
+)
+_SQL_STATEMENT = re.compile(
+    r"\(*(?:select\s(?!the |your )(?:(?:(?!:\s).)*?\bfrom\b|\s*(?:[\d'(*]|\w+\())"
+    r"|(?:insert|replace|merge)\s+(?:or \w+ )?into\b|update\s+\S+\s.*?\bset\b|delete\s+from\b"
+    r"|(?:create|alter|drop|truncate)\s+(?:or replace |unique |temp\w* )?"
+    r"(?:table|view|index|schema|database|trigger|function|procedure)\s"
+    r"|with\s+(?:recursive\s+)?\w+\s*(?:\([^)]*\)\s*)?as\s*\(|begin(?: transaction)?;)",
+    re.I | re.S,
+)
+_SQL_START = re.compile(
+    rf"(?:^|(?<=[:`]))[ \t]*(?=\(*(?i:{_SQL_KEYWORD})\b)|(?<=[a-z] )(?=(?:SELECT|WITH)\b)", re.M
+)
+_SQL_TOKEN = re.compile(
+    r"""(?P<comment>--[^\n]*|/\*.*?(?:\*/|\Z))
+    |(?P<literal>'(?:[^']|'')*'|"[^"]*"|\$\$.*?\$\$)
+    |(?P<end>;|\n\s*\n)
+    |\d+\.\d+|\w+|<=|>=|<>|!=|\|\||\S""",
+    re.VERBOSE | re.S,
+)
+_PROSE = re.compile(
+    r"\s*(?!(?:From|Where|Join|Left|Inner|Group|Order|Having|Limit|Union|And|Or|Commit)\b)"
+    r"(?:[*#]*[A-Z][a-z]|I |A |[^\x00-\x7f])"
+)
+_CODE_BLOCK = re.compile(r"```(?:\w*\n|sql )?(.*?)(?:```|\Z)", re.S)
+
+
+def by_sql(_: Sequence[str]) -> Judge:
+    """Compare all statements, ignoring comments, and case and spacing outside literals."""
+
+    def judge(answer: str, expected: str) -> Mark:
+        sql = _sql_in(answer)
+        return _mark(_sql_tokens(sql) == _sql_tokens(_sql_in(expected)), sql)
+
+    return judge
+
+
+def _sql_in(text: str) -> str:
+    """Return the SQL without the prose before and after it."""
+    blocks = [block.strip() for block in _CODE_BLOCK.findall(text)]
+    if statements := [block for block in blocks if _SQL_START.search(block)]:
+        return "\n".join(dict.fromkeys(statements))
+    for start in _SQL_START.finditer(text):
+        rest = text[start.end() :]
+        if _SQL_STATEMENT.match(rest) or not _PROSE.match(rest):
+            text = rest.partition("`")[0] if text[: start.start()].endswith("`") else rest
+            break
+    for token in _SQL_TOKEN.finditer(text):
+        prose_follows = token["end"] and _PROSE.match(text, token.end())
+        if prose_follows and not _SQL_STATEMENT.match(text[token.end() :].lstrip()):
+            return text[: token.start()].strip()
+    return text.strip()
+
+
+def _sql_tokens(sql: str) -> list[str]:
+    tokens = []
+    for token in _SQL_TOKEN.finditer(sql):
+        if token["literal"]:
+            tokens.append(token[0])
+        elif not token["comment"] and not token[0].isspace():
+            tokens.append(token[0].casefold())
+    return tokens[:-1] if tokens[-1:] == [";"] else tokens
+
+
+def _is_sql(answer: str) -> bool:
+    """Return whether it begins as a statement. English can begin with "Select" too."""
+    text = unfenced(answer.strip())
+    return bool(_SQL_STATEMENT.match(text)) and not _PROSE.match(text)
+
+
+# JSON, free text and exact match
+
+
+def by_json(known: Sequence[str]) -> Judge:
+    """Score the share of the fields that are right, among those that either side has."""
+    as_text = by_text(known)
+
+    def judge(answer: str, expected: str) -> Mark:
+        wanted = json_in(expected)
+        if wanted is None:
+            return as_text(answer, expected)
+        given = json_in(answer)
+        if given is None:
+            return Mark(0, None, "it has no valid JSON")
+        extracted = json.dumps(given, ensure_ascii=False)
+        given_fields = dict(fields_in(given))
+        wanted_fields = dict(fields_in(wanted))
+        names = wanted_fields | given_fields
+        wrong = [name for name in names if given_fields.get(name) != wanted_fields.get(name)]
+        if wrong:
+            return Mark(1 - len(wrong) / len(names), extracted, f"wrong fields: {', '.join(wrong)}")
+        # {"a.b": 1} has the same fields as {"a": {"b": 1}}.
+        is_same = json.dumps(given, sort_keys=True) == json.dumps(wanted, sort_keys=True)
+        return _mark(is_same, extracted, "it is nested differently")
 
     return judge
 
 
 def by_chrf(_: Sequence[str]) -> Judge:
-    """The overlap of character n-grams, from 0 to 1."""
+    """Score the overlap of character n-grams, from 0 to 1."""
     from sacrebleu.metrics.chrf import CHRF
 
     chrf = CHRF()
@@ -157,10 +586,12 @@ def by_chrf(_: Sequence[str]) -> Judge:
 
 
 def by_equality(_: Sequence[str]) -> Judge:
-    return lambda answer, expected: _compared(answer, expected, answer)
+    """Compare character by character."""
+    return lambda answer, expected: _mark(answer == expected, answer)
 
 
-# Each is made from the answers that the task is known to have.
+# Choosing a scorer
+
 BUILT_IN: dict[str, Callable[[Sequence[str]], Judge]] = {
     LABEL_SCORER: by_label,
     "number": by_number,
@@ -170,62 +601,42 @@ BUILT_IN: dict[str, Callable[[Sequence[str]], Judge]] = {
     "chrf": by_chrf,
     "exact": by_equality,
 }
+_MOST = 0.8
+_SHORT_WORDS = 5  # A longer answer can be worded in many ways.
+_SHORT_CHARACTERS = 40
+_CHARACTERS_PER_WORD = {_HAN: 2, _KANA: 3, _SOUTHEAST_ASIAN: 4}
 
 
 def fitting_scorer(answers: Sequence[str]) -> str:
-    def most(holds: Callable[[str], object]) -> bool:
-        return sum(bool(holds(answer)) for answer in answers) >= _MOST * len(answers) > 0
+    """Return the name of the scorer for a task with these training answers.
 
-    if most(lambda answer: looks_like_json(answer) and parsed(answer) is not None):
+    `sql` and `number` ignore part of an answer, so they have to fit every one. A task that they
+    nearly fit gets a stricter scorer, because chrF gives a wrong result most of the marks.
+    """
+    if not answers:
+        return "chrf"
+    frame = _Frame(answers)
+
+    def share(fits: Callable[[str], object]) -> float:
+        return sum(bool(fits(answer)) for answer in answers) / len(answers)
+
+    if share(lambda answer: looks_like_json(answer) and parsed(answer) is not None) >= _MOST:
         return JSON_SCORER
+    sql = share(_is_sql)
+    if sql >= _MOST:
+        return "sql" if sql == 1 else "exact"
     if labels_among(answers):
         return LABEL_SCORER
-    if most(lambda answer: _is_sql(unfenced(answer))):
-        return "sql"
-    frame = _Frame(answers)
-    if most(lambda answer: any(map(_ENDS_IN_A_NUMBER.search, (answer, frame.without(answer))))):
-        return "number"
-    return "text" if most(lambda answer: _is_short(frame.without(answer))) else "chrf"
+    numbers = share(lambda answer: _expected_number(answer, frame))
+    if numbers >= _MOST:
+        return "number" if numbers == 1 else "text"
+    return "text" if share(lambda answer: _is_short(frame.strip(answer))) >= _MOST else "chrf"
 
 
 def _is_short(text: str) -> bool:
-    return len(text.split()) <= _SHORT_WORDS and len(text) <= _SHORT_CHARACTERS
-
-
-def _is_sql(text: str) -> bool:
-    """English can begin with "Select" or "Create" too."""
-    start = _SQL.match(text)
-    return bool(start and (start[0].isupper() or start[0].islower()))
-
-
-class _Frame:
-    """The whole words that all known answers begin and end with, such as "Code: "."""
-
-    def __init__(self, known: Sequence[str]) -> None:
-        words = [answer.split() for answer in set(known)]
-        before = shared_length(*words) if words[1:] else 0
-        after = shared_length(*(each[before:][::-1] for each in words)) if words[1:] else 0
-        first = words[0] if words and all(len(each) > before + after for each in words) else []
-        self._before, self._after = " ".join(first[:before]), " ".join(first[len(first) - after :])
-
-    def without(self, text: str) -> str:
-        text = " ".join(text.split())
-        if text.casefold().startswith(self._before.casefold()):
-            text = text[len(self._before) :]
-        return text.removesuffix(self._after).strip().removesuffix(".")
-
-    def core(self, text: str) -> str:
-        return _plain(self.without(text))
-
-
-def _plain(text: str) -> str:
-    words = " ".join(text.casefold().replace("_", " ").split())
-    return words.rstrip(".!").strip("*`\"' ") or words
-
-
-def _first_sentence(text: str) -> str:
-    return _SENTENCE_END.split(text.strip(), maxsplit=1)[0]
-
-
-def _compared(found: Any, wanted: Any, extracted: str) -> Mark:
-    return Mark(1, extracted) if found == wanted else Mark(0, extracted, "it differs")
+    """Return whether the text has few words. Numbers, symbols and variables are not words."""
+    spaced = re.sub(f"[{_UNSPACED}]", " ", text).split()
+    words: float = sum(bool(re.search(r"[^\W\d_]{2}|^[aI]$", word)) for word in spaced)
+    for script, characters in _CHARACTERS_PER_WORD.items():
+        words += len(re.findall(f"[{script}]", text)) / characters
+    return words <= 1 or (words <= _SHORT_WORDS and len(text) <= _SHORT_CHARACTERS)

@@ -21,7 +21,7 @@ from ..data.examples import Example
 from ..data.rows import Call, Row, calls_of
 from ..store.files import checksum
 from ..store.results import Answer
-from .built_in_scorers import BUILT_IN, Judge, Mark, fitting_scorer
+from .built_in_scorers import BUILT_IN, VERSION, Judge, Mark, fitting_scorer
 from .replies import Reply
 
 AUTOMATIC, _TOOLS = "auto", "tools"
@@ -51,7 +51,9 @@ class Scorer:
         judge = BUILT_IN[for_texts](known)
         if name == AUTOMATIC:
             name = _TOOLS if len(texts) < 0.9 * len(rows) else for_texts
-        return cls(name, lambda reply, question: _with_calls(judge, reply, question, decode))
+        return cls(
+            name, lambda reply, question: _with_calls(judge, reply, question, decode), VERSION
+        )
 
     @classmethod
     def in_file(cls, target: str) -> Self:

@@ -155,7 +155,7 @@ class Task(msgspec.Struct):
     @property
     def has_our_scorer(self) -> bool:
         """One of the user's is named for its file, whose checksum is its version."""
-        return not self.scorer_version
+        return self.scorer_version <= 0
 
 
 class Losses(msgspec.Struct, omit_defaults=True):
