@@ -228,7 +228,7 @@ _NUMBER = re.compile(
 # A number with all that is joined to it, so that the 5 of "2^5", "3 or 5" or "5x" is not taken.
 _TERM = (
     rf"(?:minus |negative |sqrt\(|[-+\u221a\u00b1.]|{_CURRENCY}){{0,3}}\d+"
-    rf"(?:e[-+]\d+)?{_WORD_CHARACTER}*(?: ?(?:{_SCALE}|\\?pi\b|\u03c0|squared|dozen|and a half))?%?"
+    rf"(?:e[-+]\d+)?{_WORD_CHARACTER}*(?: ?(?:{_SCALE}|\\?pi\b|\u03c0|squared|and a half))?%?"
 )
 _JOINER = r"\)? ?(?:[-+*/x\u00d7\u00f7^:,]|\*\*) ?\(?|\.|,? (?:or|and|to) | |\}\{|\^\{"
 _EXPRESSION = re.compile(rf"(?<!{_WORD_CHARACTER}){_TERM}(?:(?:{_JOINER}){_TERM})*", re.I)
@@ -240,6 +240,7 @@ _QUALIFIER_BEFORE = re.compile(
     re.I,
 )
 _OPERATOR_AFTER = re.compile(r" ?[-+*/^] ?[a-z]\b|\}\{")
+_JOINED_UNIT = re.compile(r"(?:[kcm]m|[km]?gs?|ml|lbs?|oz|ft|mph|min|hrs?|st|nd|rd|th)$")
 _RESULT = re.compile(r"[\d)] ?= ?([^=]+)$")
 _NUMBER_CHARACTERS = str.maketrans("\u2212\u2013\u2012\uff0d\u00a0\u202f\u2009", "----   ")
 
@@ -298,8 +299,11 @@ def _stated_number(answer: str, frame: _Frame) -> str | None:
     for match in expressions:
         if match.start() in announced and not text[match.end() :].lstrip().startswith("="):
             chosen = match
+    if not frame.suffix:
+        return _JOINED_UNIT.sub("", chosen[0])
+    # All answers have one unit, so the same number in another unit is wrong.
     unit = re.match(r" ?[^\W\d]+", text[chosen.end() :])
-    if unit and frame.suffix and unit[0].strip() != _unwrap(frame.suffix[0]):
+    if unit and unit[0].strip() != _unwrap(frame.suffix[0]):
         return chosen[0] + unit[0]
     return chosen[0]
 
@@ -483,6 +487,7 @@ _SQL_KEYWORD = (
 )
 _SQL_STATEMENT = re.compile(
     r"\(*(?:select\s(?!the |your )(?:(?:(?!:\s).)*?\bfrom\b|\s*(?:[\d'(*]|\w+\())"
+    r"|(?-i:SELECT\s.*?\bFROM\b)"
     r"|(?:insert|replace|merge)\s+(?:or \w+ )?into\b|update\s+\S+\s.*?\bset\b|delete\s+from\b"
     r"|(?:create|alter|drop|truncate)\s+(?:or replace |unique |temp\w* )?"
     r"(?:table|view|index|schema|database|trigger|function|procedure)\s"

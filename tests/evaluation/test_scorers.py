@@ -35,6 +35,7 @@ PERSON = {"name": "Ann", "age": 3, "home": {"town": "Ayr"}, "pets": ["cat"]}
         ([f"x = {n}, y = {n % 7}" for n in range(20)], "text"),
         ([f"{n} + 1 = {n + 1}, {n} + 2 = {n + 2}" for n in range(20)], "text"),
         ([f"https://shop.example/catalogue/kitchen/a{n}?page={n}" for n in range(20)], "text"),
+        ([f"SELECT Seen by: FROM t WHERE b = {n}" for n in range(20)], "sql"),
         ([f"{n:05}" for n in range(20)], "text"),
         ([" ".join(map(str, range(n, n + 30))) for n in range(20)], "text"),
         ([*map(str, range(20)), "3 or 5"], "text"),
@@ -132,7 +133,7 @@ QUERY = "SELECT a FROM t WHERE n = 'Oak'"
 # fmt: off
 CASES = [
     ("number", NUMBERS, "5",
-     ["5.0", "**5**", "It is 5, not 6.", "x = 5", "5 apples", "答案是5。", "$5$", "10/2",
+     ["5.0", "**5**", "It is 5, not 6.", "x = 5", "5 apples", "5kg", "答案是5。", "$5$", "10/2",
       "The answer is **5**. It took 2 steps.", "#### 5 apples", "2 + 3 = 5", r"So \boxed{5}."],
      ["\u20135", "3,5", "5 million", "3 or 5", "3-5", "2^5", "5^2", "5x", "5k", "sqrt(5)", "5²",
       "minus 5", "It is not 5", "more than 5", "1:5", "1.2.5", "A5", "3, 4, 5", r"5\pi", "5万",
