@@ -240,7 +240,7 @@ _QUALIFIER_BEFORE = re.compile(
     re.I,
 )
 _OPERATOR_AFTER = re.compile(r" ?[-+*/^] ?[a-z]\b|\}\{")
-_JOINED_UNIT = re.compile(r"(?:[kcm]m|[km]?gs?|ml|lbs?|oz|ft|mph|min|hrs?|st|nd|rd|th)$")
+_JOINED_UNIT = re.compile(r"(?<=\d)(?:[kcm]m|[km]?gs?|ml|lbs?|oz|ft|mph|min|hrs?|st|nd|rd|th)$")
 _RESULT = re.compile(r"[\d)] ?= ?([^=]+)$")
 _NUMBER_CHARACTERS = str.maketrans("\u2212\u2013\u2012\uff0d\u00a0\u202f\u2009", "----   ")
 
@@ -639,9 +639,9 @@ def fitting_scorer(answers: Sequence[str]) -> str:
 
 
 def _is_short(text: str) -> bool:
-    """Return whether the text has few words. Numbers, symbols and variables are not words."""
+    """Return whether the text has few words. Numbers and symbols are not words."""
     spaced = re.sub(f"[{_UNSPACED}]", " ", text).split()
-    words: float = sum(bool(re.search(r"[^\W\d_]{2}|^[aI]$", word)) for word in spaced)
+    words: float = sum(bool(re.search(r"[^\W\d_]", word)) for word in spaced)
     for script, characters in _CHARACTERS_PER_WORD.items():
         words += len(re.findall(f"[{script}]", text)) / characters
     return words <= 1 or (words <= _SHORT_WORDS and len(text) <= _SHORT_CHARACTERS)
