@@ -16,6 +16,8 @@ from mlx_lm.models import llama
 from mlx_report import find_runs
 from mlx_report.cli import main
 from mlx_report.evaluation import candidate
+from mlx_report.judge.stored import evaluations
+from mlx_report.store.run import Run
 from mlx_report.trainers.mlx_lm import models as mlx_lm_models
 from tests.support import readback
 from tests.support.processes import lora, stock_lora
@@ -380,3 +382,11 @@ def test_short_rows_are_scored_in_as_little_memory_as_they_were_trained_in(cli, 
     assert max(rows * width for rows, width in shapes) == 2 * 32  # of a prompt of over 250
     cli("eval", "sweep/stock", "--generate")
     assert max(rows for rows, _ in shapes) == 2
+
+
+def test_stored_scores_are_ours_but_not_those_of_release_0_3(cli):
+    cli("eval", "sweep/ours", "--examples", "4")
+    stored = evaluations(Run(find_runs("sweep/ours")[0].path))
+    task = next(evaluation.task for evaluation in stored if evaluation.task)
+    assert task.has_our_scorer
+    assert task.scorer_version != 0
