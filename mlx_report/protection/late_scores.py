@@ -8,8 +8,7 @@ import threading
 from dataclasses import astuple, dataclass
 from typing import Any
 
-# Scores are numbered by epoch if their step grows slowly, and the loop's many times as fast.
-_MAX_EPOCHS_BETWEEN_SCORES = 5
+# Scores are numbered by epoch if the loop's count grows this many times as fast as their step.
 _MIN_STEPS_IN_EPOCH = 5
 
 
@@ -89,10 +88,18 @@ class LateScores:
 
 
 def _is_epoch_number(score: _Report, previous: _Report | None) -> bool:
-    if score.position < _MIN_STEPS_IN_EPOCH * max(score.step, 1):
+    # Epochs may be counted from 1 or from 0.
+    if not any(_are_epochs(score.step + first, score.position) for first in (0, 1)):
         return False
     if previous is None:
-        return score.step <= 1
-    epochs = score.step - previous.step
-    steps = score.position - previous.position
-    return 0 < epochs <= _MAX_EPOCHS_BETWEEN_SCORES and steps >= _MIN_STEPS_IN_EPOCH * epochs
+        return True
+    return _are_epochs(score.step - previous.step, score.position - previous.position)
+
+
+def _are_epochs(epochs: int, steps: int) -> bool:
+    """Return whether that many steps could be that many epochs, and not a validation's delay."""
+    if epochs <= 0:
+        return False
+    if steps >= _MIN_STEPS_IN_EPOCH * epochs:
+        return True
+    return steps > epochs and steps % epochs == 0  # Short epochs have to be of one length.

@@ -90,6 +90,49 @@ def test_a_timely_score_is_saved_however_steps_are_counted(train_step, val_step,
     assert "no best weights" not in caplog.text
 
 
+EPOCHS = pytest.mark.parametrize(
+    ("length", "every", "first"),
+    [(2, 1, 1), (3, 1, 0), (4, 2, 1), (6, 2, 1), (6, 10, 1), (6, 10, 0)],
+)
+
+
+@EPOCHS
+@pytest.mark.parametrize("best", [1, 3])
+def test_short_epochs_and_rare_validations_are_timely(length, every, first, best, caplog):
+    interval = length * every
+
+    def report(log, step):
+        log({"loss": 1.0}, step)
+        if step % interval == 0:
+            log({"val_loss": abs(step - best * interval)}, step // length - 1 + first)
+
+    train(report, total=4 * interval)
+    assert kept_weight() == best * interval
+    assert "no best weights" not in caplog.text
+
+
+@EPOCHS
+def test_a_guard_saves_short_epochs_and_rare_validations(length, every, first):
+    model = nn.Linear(1, 1, bias=False)
+    with Reporter(wrapped_callback=BestCheckpoint(model)) as reporter:
+        for epoch in range(1, 3 * every + 1):
+            reporter.on_train_loss_report({"iteration": epoch * length, "train_loss": 1.0})
+            model.weight = mx.array([[float(epoch)]])
+            if epoch % every == 0:
+                reporter.on_val_loss_report({"iteration": epoch - 1 + first, "val_loss": epoch})
+    assert kept_weight() == every
+
+
+def test_scores_that_are_each_one_validation_late_save_no_weights():
+    def report(log, step):
+        log({"loss": 1.0}, step)
+        if step % 10 == 0 and step > 10:
+            log({"val_loss": step}, step - 10)
+
+    train(report)
+    assert kept_weight() is None
+
+
 def test_validation_by_epoch_is_still_timely_after_a_resume():
     def report(log, step):
         log({"loss": 1.0}, step)
