@@ -40,6 +40,7 @@ class StepCounter:
         self._epoch = 0  # the number of restarts
         self._offset = 0  # of the latest restart
         self._batch = 0  # the last step that the offset was added to
+        self._has_training_restarted = False  # and not only the batches of a validation
         self._has_warned_of_overwrite = False
 
     @classmethod
@@ -96,6 +97,8 @@ class StepCounter:
 
     def _restarted_key(self, keys: Collection[str], step: int) -> str | None:
         """Return a key that shows that the loop has begun to count again, if there is one."""
+        if any(self._is_next_validation(key, step) for key in keys):
+            return None  # An epoch's summary may repeat a training key, at the epoch's number.
         for key in keys:
             series = self._series.get(key)
             if series is None or series.epoch < self._epoch:
@@ -107,6 +110,12 @@ class StepCounter:
                 return key
         return None
 
+    def _is_next_validation(self, key: str, step: int) -> bool:
+        series = self._series.get(key)
+        if series is None:
+            return _is_held_out(key)
+        return series.is_held_out and step > series.last_step
+
     def _offset_for(self, keys: Collection[str], step: int) -> int:
         known = [self._series[key] for key in keys if key in self._series]
         if self._restarted_key(keys, step) is not None:
@@ -116,9 +125,11 @@ class StepCounter:
             offset = self._offset
             earlier = [series for series in known if series.epoch < self._epoch]
             is_renumbered = any(series.offset for series in known)
-            would_overwrite = any(step <= series.last_step for series in earlier)
+            goes_back = any(step < series.last_step for series in earlier)
+            repeats = any(step == series.last_step for series in earlier)
             is_new_in_this_epoch = not known and self._batch <= step < self._batch + offset
-            if not (is_renumbered or would_overwrite or is_new_in_this_epoch):
+            follows_training = self._has_training_restarted and (repeats or is_new_in_this_epoch)
+            if not (is_renumbered or goes_back or follows_training):
                 return 0
         for series in earlier:
             if not series.is_held_out:  # Batches may be counted from 0.
@@ -145,6 +156,8 @@ class StepCounter:
         series.last_step = step
         series.last_value = value
         series.offset = offset
+        if offset and not series.is_held_out:
+            self._has_training_restarted = True
         series.epoch = self._epoch
 
     def _warn_if_overwritten(self, key: str, series: _Series, value: float, step: int) -> None:

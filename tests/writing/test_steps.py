@@ -79,6 +79,34 @@ def test_a_second_training_with_the_same_callback_follows_the_first(guard_is_out
     assert best.path == reporter.path / "best"
 
 
+@pytest.mark.filterwarnings("ignore:mlx-report")
+@pytest.mark.parametrize("first", [0, 1])
+def test_an_epochs_summary_with_a_training_key_is_no_restart(first):
+    with Reporter() as reporter:
+        for epoch, val_loss in enumerate(VAL_LOSSES):
+            for step in range(10 * epoch + 1, 10 * epoch + 11):
+                reporter.log({"loss": 1.0}, step)
+            reporter.log({"loss": 1.0, "val_loss": val_loss}, first + epoch)
+    assert points(reporter, "val_loss") == dict(enumerate(VAL_LOSSES, start=first))
+    assert max(points(reporter, "loss")) == 30
+
+
+@restarts
+def test_validation_batches_that_restart_leave_the_other_keys_steps():
+    with Reporter() as reporter:
+        for step in range(1, 31):
+            reporter.log({"loss": 1.0}, step)
+            if step % 10 == 0:
+                for batch in range(3):
+                    reporter.log({"val/batch_loss": 1.0}, batch)
+                    reporter.log({"val/batch_acc": 1.0}, batch)
+                reporter.log({"loss": 2.0}, step)
+        reporter.log({"test_acc": 0.5}, 30)
+    assert list(points(reporter, "loss")) == list(range(1, 31))
+    assert points(reporter, "test_acc") == {30: 0.5}
+    assert len(points(reporter, "val/batch_acc")) == 9
+
+
 @restarts
 def test_restarting_steps_continue_after_a_resume():
     run_id = None
