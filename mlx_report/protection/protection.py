@@ -113,6 +113,7 @@ class Protection:
             self._restore(load_checkpoint(point.folder, point.step, session.job))
             reporter.start(resume=point.run, step=max(point.step, self._highest_logged))
         self.first_step, self.run = self.step, reporter.chain_link.started()
+        self.run.steps.load_state_dict(self.saved.get("steps", {}))
         self._note_saved()
         self.config = policy.adapter_config or self.run.info.config
         if policy.is_own_loop:
@@ -343,6 +344,7 @@ class Protection:
         parts = self._loop_state() | {
             "random": RandomStates().state_dict(),
             "patience": self.standing.patience.state_dict(),
+            "steps": self.run.steps.state_dict(),
             "protector": {
                 "counted_step": self._counted_step,
                 "frozen": self._weights.base,

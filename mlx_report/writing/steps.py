@@ -6,7 +6,8 @@ would overwrite its earlier epochs, so its steps are continued from the highest 
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from ..core.messages import warn
 from ..core.objective import split_of
@@ -57,6 +58,29 @@ class StepCounter:
                     series.second_step = int(steps[1])
                 counter._series[key] = series
         return counter
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the place in the epoch, which the journal lacks. Empty before a restart."""
+        if not self._epoch:
+            return {}
+        series = dict(self._series)  # Another thread may log a new key meanwhile.
+        return {
+            "series": {key: asdict(series[key]) for key in series},
+            "epoch": self._epoch,
+            "offset": self._offset,
+            "batch": self._batch,
+            "has_training_restarted": self._has_training_restarted,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not state:
+            return
+        for key, fields in state["series"].items():
+            self._series[key] = _Series(**fields)
+        self._epoch = state["epoch"]
+        self._offset = state["offset"]
+        self._batch = state["batch"]
+        self._has_training_restarted = state["has_training_restarted"]
 
     def record_if_later(self, values: Mapping[str, float], step: int) -> bool:
         """Record the usual report, which only extends its curves. Return False for any other."""

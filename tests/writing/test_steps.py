@@ -1,9 +1,10 @@
 import warnings
 
 import mlx.nn as nn
+import mlx.optimizers as optim
 import pytest
 
-from mlx_report import BestCheckpoint, PerExample, Reporter, Run, UsageError
+from mlx_report import BestCheckpoint, PerExample, Protector, Reporter, Run, UsageError
 from tests.support.runs import Recording
 
 VAL_LOSSES = [0.9, 0.3, 0.8]
@@ -117,6 +118,22 @@ def test_restarting_steps_continue_after_a_resume():
             reporter.log({"val_loss": val_loss}, batch)
         run_id = reporter.path.name
     assert points(reporter, "val_loss") == {10: 0.9, 20: 0.3, 30: 0.8}
+
+
+@restarts
+@pytest.mark.parametrize("stopped_after", [5, 11, 20, 25])
+def test_a_protector_resumes_restarting_steps_within_an_epoch(stopped_after):
+    for total in (stopped_after, 40):
+        reporter = Reporter(system_interval=None)
+        with Protector(nn.Linear(1, 1), optim.SGD(0.1), reporter, resume=True) as protector:
+            for step in protector.steps(total):
+                batch = (step - 1) % 10 + 1
+                reporter.log({"loss": step}, batch)
+                if batch == 10:
+                    reporter.log({"val_loss": abs(step - 30)}, batch)
+    assert points(reporter, "loss") == {step: step for step in range(1, 41)}
+    assert points(reporter, "val_loss") == {10: 20, 20: 10, 30: 0, 40: 10}
+    assert Run(reporter.path).best.path == reporter.path / "best"
 
 
 @pytest.mark.parametrize(
