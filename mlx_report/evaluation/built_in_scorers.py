@@ -53,6 +53,7 @@ _CLAUSE_END = re.compile(
 )
 _NEGATION = re.compile(
     r"\b(?:not|no(?! doubt)|non|none|nothing|never|neither|nor|cannot|hardly|without|unlikely"
+    r"|barely|scarcely|lacks?|fails? to"
     r"|far from|free of|rather than|instead of|other than|anything but|opposite of|except|whether"
     r"|(?<!no )doubt|wrong|(?:is|was|do|does)nt|nicht|kein\w*|pas|não|niet|geen|не)\b"
     r"|n['\u2019]t\b|不|非(?!常)|没|沒|无|無",
@@ -150,6 +151,8 @@ def _ambiguous_keys(known: Iterable[str], key: Callable[[str], object]) -> set[o
 
 _TEXT_TOKEN = re.compile(r"\d+(?:[.,:]\d+)+|\w+|\S")
 _INNER_CAPITAL = re.compile(r"[a-z][A-Z]")
+# A flag, a path or a wildcard among the words. There, case, spaces and a final period all count.
+_COMMAND = re.compile(r"(?:^|\s)(?:--?[A-Za-z]|[.~]*/[\w.]|\*\.\w|\.\.?`?$)")
 _EMPHASIZED_SUBJECT = re.compile(r"(\*\*.+?\*\*|`.+?`|\".+?\") (?:is|are|was) ")
 
 
@@ -166,6 +169,9 @@ def by_text(known: Sequence[str]) -> Judge:
 
     def readings(answer: str) -> list[str]:
         first, *later = _sentences(answer)
+        announced = [sentence for sentence in later if _ANSWER_IS.search(sentence)]
+        if announced and allows_lead_in:
+            return [answer, _after_lead_in(announced[-1]) or answer]
         if later:
             is_explanation = len(later[0].split()) > 2 and not _is_retracted(later)
             if not (allows_explanation and is_explanation):
@@ -179,6 +185,8 @@ def by_text(known: Sequence[str]) -> Judge:
         return parts
 
     def is_same(part: str, wanted: str) -> bool:
+        if _COMMAND.search(wanted) or _COMMAND.search(part):
+            return part.strip("`").split() == wanted.strip("`").split()
         if _text_key(wanted) in ambiguous:
             return _spelling(part) == _spelling(wanted)
         return _text_key(part) == _text_key(wanted)
@@ -230,18 +238,22 @@ _TERM = (
     rf"(?:minus |negative |sqrt\(|[-+\u221a\u00b1.]|{_CURRENCY}){{0,3}}\d+"
     rf"(?:e[-+]\d+)?{_WORD_CHARACTER}*(?: ?(?:{_SCALE}|\\?pi\b|\u03c0|squared|and a half))?%?"
 )
-_JOINER = r"\)? ?(?:[-+*/x\u00d7\u00f7^:,]|\*\*) ?\(?|\.|,? (?:or|and|to) | |\}\{|\^\{"
+_JOINER = r"\)? ?(?:[-+*/x\u00d7\u00f7^:,]|\*\*) ?\(?|\.|,? (?:or|and|to) (?:maybe )?| |\}\{|\^\{"
 _EXPRESSION = re.compile(rf"(?<!{_WORD_CHARACTER}){_TERM}(?:(?:{_JOINER}){_TERM})*", re.I)
 _ANSWER_IS = re.compile(r"(?:\banswer(?: is\b:?|\**:)|答案[是为:\uff1a])[\s*:]*", re.I)
 _QUALIFIER_BEFORE = re.compile(
-    r"(?:(?:\bnot|n['\u2019]t|不是)(?: be| equal(?: to)?)?"
+    r"(?:(?:\bnot|\bnever|n['\u2019]t|不是)(?: be| equal(?: to)?| think it is)?"
+    r"|anything but|out of"
     r"|(?:more|less|greater|fewer) than|at (?:least|most)|(?<![-=>])[<>≤≥≠]=?|!="
     r"|\b[a-z] ?[-+/^]|[}^]\{)[ *]*$",
     re.I,
 )
 _OPERATOR_AFTER = re.compile(r" ?[-+*/^] ?[a-z]\b|\}\{")
 _JOINED_UNIT = re.compile(r"(?<=\d)(?:[kcm]m|[km]?gs?|ml|lbs?|oz|ft|mph|min|hrs?|st|nd|rd|th)$")
-_RESULT = re.compile(r"[\d)] ?= ?([^=]+)$")
+# The result of a calculation. In "x2 = 5" or "f(3) = 5", the left side is part of the answer.
+_RESULT = re.compile(
+    r"[\d)%](?: [a-z]+)? ?[-+*/x\u00d7\u00f7^] ?[-$(]*\.?\d[\d.,]*%?\)* ?= ?([^=]+)$"
+)
 _NUMBER_CHARACTERS = str.maketrans("\u2212\u2013\u2012\uff0d\u00a0\u202f\u2009", "----   ")
 
 
@@ -291,6 +303,10 @@ def _stated_number(answer: str, frame: _Frame) -> str | None:
         return marked
     text = frame.strip(marked or answer).translate(_NUMBER_CHARACTERS)
     text = _without_latex(text)
+    first_line, _, rest = text.partition("\n")
+    # A model that does not stop may go on to ask and answer further questions.
+    if _NUMBER.fullmatch(first_line.strip()) and "?" in rest:
+        text = first_line
     expressions = [match for match in _EXPRESSION.finditer(text) if not _is_qualified(match)]
     if not expressions:
         return None
@@ -299,10 +315,14 @@ def _stated_number(answer: str, frame: _Frame) -> str | None:
     for match in expressions:
         if match.start() in announced and not text[match.end() :].lstrip().startswith("="):
             chosen = match
+    if _is_retracted(_sentences(text[chosen.start() :])[1:]):
+        if chosen is expressions[-1]:
+            return None
+        chosen = expressions[-1]
     if not frame.suffix:
         return _JOINED_UNIT.sub("", chosen[0])
     # All answers have one unit, so the same number in another unit is wrong.
-    unit = re.match(r" ?[^\W\d]+", text[chosen.end() :])
+    unit = re.match(r" ?(?:[^\W\d]|[°/])+", text[chosen.end() :])
     if unit and unit[0].strip() != _unwrap(frame.suffix[0]):
         return chosen[0] + unit[0]
     return chosen[0]
@@ -461,6 +481,9 @@ class _Labels:
             return True
         if any(self.spelled(other) not in (None, self.spelled(sentence)) for other in later):
             return True
+        stated_later = {self.spelled(_after_lead_in(other) or "") for other in later}
+        if stated_later - {None} - self._mentions(sentence)[0]:
+            return True
         masked = self._mention.sub("\0", sentence)
         if re.search(r"\0\W* or\b|\bor \W*\0", masked):
             return True
@@ -505,7 +528,8 @@ _SQL_TOKEN = re.compile(
     re.VERBOSE | re.S,
 )
 _PROSE = re.compile(
-    r"\s*(?!(?:From|Where|Join|Left|Inner|Group|Order|Having|Limit|Union|And|Or|Commit)\b)"
+    r"\s*(?!(?:From|Where|Join|Left|Inner|Group|Order|Having|Limit|Offset|Union|Intersect|Except"
+    r"|And|Or|Commit|Rollback|Drop)\b)"
     r"(?:[*#]*[A-Z][a-z]|I |A |[^\x00-\x7f])"
 )
 _CODE_BLOCK = re.compile(r"```(?:\w*\n|sql )?(.*?)(?:```|\Z)", re.S)
