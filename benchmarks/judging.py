@@ -45,30 +45,32 @@ def score(name, data, is_masked):
     from mlx_lm.tuner.datasets import CacheDataset, load_local_dataset
     from mlx_lm.tuner.trainer import evaluate
 
-    from mlx_report.evaluation.measure import losses_of
-
-    with _ours(data, is_masked) as (model, exam):
+    with _ours(data, is_masked) as (model, task):
         began = time.process_time()
         if name == "ours":
-            losses_of(model, exam.examples, exam.batching)
+            model.loss(task.dataset.samples, task, "")
         else:
             settings = SimpleNamespace(mask_prompt=is_masked)
-            rows = load_local_dataset(Path(data), model.tokenizer, settings)[2]
-            evaluate(model.model.network, CacheDataset(rows), 4, -1)
+            rows = load_local_dataset(Path(data), model.loaded.tokenizer, settings)[2]
+            evaluate(model.network, CacheDataset(rows), 4, -1)
         return time.process_time() - began
 
 
 def answer(name, data):
     from mlx_lm import batch_generate
 
-    with _ours(data, True) as (model, exam):
-        prompts, began = [each.prompt_tokens for each in exam.examples], time.process_time()
+    with _ours(data, True) as (model, task):
+        dataset = task.dataset
+        prompts = [sample.prompt_tokens for sample in dataset.samples]
+        began = time.process_time()
         if name == "ours":
-            answers = model.answers(prompts, exam.template.stops, ANSWER_TOKENS, exam.batching, "")
+            answers = model.complete(
+                prompts, dataset.template.stops, ANSWER_TOKENS, dataset.batching, ""
+            )
         else:
             options = {"max_tokens": ANSWER_TOKENS, "return_token_ids": True}
             answers = batch_generate(
-                model.model.network, model.tokenizer, prompts, **options
+                model.network, model.loaded.tokenizer, prompts, **options
             ).token_ids
         return time.process_time() - began, answers
 
@@ -76,13 +78,13 @@ def answer(name, data):
 @contextlib.contextmanager
 def _ours(data, is_masked):
     from mlx_report.core.recipe import Recipe
-    from mlx_report.evaluation.candidate import candidate
-    from mlx_report.evaluation.held_out import Choice, prepare_exam
-    from mlx_report.evaluation.method import Method
+    from mlx_report.evaluation.datasets import Selection
+    from mlx_report.evaluation.models import load_mlx_model
+    from mlx_report.evaluation.tasks import Task
 
-    with candidate("", "model", None, trusted=False, afresh=True) as model:
+    with load_mlx_model("", "model", None, trusted=False, use_cache=False) as model:
         recipe = Recipe.of({"data": data, "mask_prompt": is_masked})
-        yield model, prepare_exam(recipe, model.tokenizer, Choice(), [], Method())
+        yield model, Task(model.dataset(recipe, Selection(), []))
 
 
 def fine_tune(name, iters):

@@ -29,7 +29,7 @@ def accuracy_of(model):
     """By example, which gives the run a verdict. Wherever a number is wanted, it is the mean."""
     is_right = model.eval()(val_points).argmax(axis=1) == val_labels
     model.train()
-    return PerExample(is_right)
+    return PerExample(is_right, targets=val_labels)
 
 
 set_seeds(0)
@@ -51,6 +51,4 @@ run = Run(reporter.path)
 best = run.best
 reloaded = network().load_weights(str(best.path / "adapters.safetensors"))
 print(f"Best accuracy {best.value:.3f}, at step {best.step}; reloaded {accuracy_of(reloaded):.3f}")
-
-
-print(f"Against its first report, it is {run.verdict.outcome}")
+print(f"Against its first report and the majority class, it is {run.verdict.outcome}")

@@ -167,7 +167,7 @@ def test_a_protected_loop_stops_resumes_and_is_judged_on_both_ranks(cli):
     (alone,), together = find_runs("mac0/adapters"), copied_together()
     by_rank = together.judged_by("val_error")
     for verdict in (alone.verdict, together.verdict, by_rank.verdict):
-        assert (verdict.outcome, verdict.base.examples) == ("better", 60)
+        assert (verdict.outcome, verdict.base.examples) == ("improved", 60)
         assert verdict.base.value == pytest.approx(alone.series("val_loss")[1][0])
 
 

@@ -7,13 +7,12 @@ from typing import Any, Unpack
 
 from ..core.messages import UsageError, tell
 from ..delivery.sync import pass_on
-from ..evaluation import evaluate as examination
 from ..evaluation.adapters import find_adapters, held_still
 from ..evaluation.drift import read_prompts
 from ..evaluation.endpoint import KEY_VARIABLE, Endpoint, Refused
+from ..evaluation.evaluate import Evaluator, Result, rank_results
 from ..evaluation.keeping import keep
-from ..evaluation.leader import ranking_of
-from ..evaluation.served import Served, examine
+from ..evaluation.served import EndpointModel, Served, compare_served
 from ..judge.verdict import Outcome, Verdict
 from ..store.run import Run
 from ..system.awake import staying_awake
@@ -33,7 +32,7 @@ class Evaluated(Shown):
     verdict: Verdict | None
     figures: dict[str, float]
     served: Served | None
-    _results: list[examination.Result]
+    _results: list[Result]
     _flags: list[str]
 
     @property
@@ -77,7 +76,10 @@ def evaluate(
     with held_still(lambda: find_adapters(names, numbered=numbered)) as adapters:
         if server and adapters[1:]:
             raise UsageError(f"--endpoint is compared with one adapter, and not {len(adapters)}")
-        for result in examination.evaluate(adapters, options):
+        evaluator = Evaluator(adapters, options)
+        if not evaluator.trained.is_on_record and adapters[0].recipe.goal != "pictures":
+            tell("no record shows that these rows were held out when the weights were trained")
+        for result in evaluator.results():
             results.append(result)
             if run := keep(result):
                 runs.add(run.path.resolve())
@@ -85,16 +87,16 @@ def evaluate(
         refresh_page(run.path)
         for line in pass_on(run, report_to):
             tell(f"{run.name}: {line}")
-    ranking, flags = ranking_of(results), flags_from(examining)
+    ranking, flags = rank_results(results), flags_from(examining)
     if ranking.outcome == "not_comparable":
         return Evaluated(None, None, {}, None, results, flags)
     leader = ranking.order[0]
-    served = examine(server, served_model, leader.exam, leader.evaluation) if server else None
+    served = compare_served(server, leader.task, leader.evaluation) if server else None
     figures = {metric.key: value for metric, value in leader.evaluation.figures().items()}
     return Evaluated(leader.path, leader.evaluation.verdict, figures, served, results, flags)
 
 
-def _server(url: str | None, model: str | None, generates: bool | None) -> Endpoint | None:
+def _server(url: str | None, model: str | None, generates: bool | None) -> EndpointModel | None:
     """One that cannot be reached is refused now, and not after the adapter's turn."""
     if url is None:
         if model:
@@ -105,4 +107,4 @@ def _server(url: str | None, model: str | None, generates: bool | None) -> Endpo
     endpoint = Endpoint(url, os.environ.get(KEY_VARIABLE, "").strip())
     with contextlib.suppress(Refused):  # Not every server lists its models.
         endpoint.ask(f"{endpoint.root}/models")
-    return endpoint
+    return EndpointModel(endpoint, model)

@@ -7,8 +7,8 @@ from typing import Any, Literal, TypedDict
 
 from ..core.messages import UsageError
 from ..core.settings import flags_for
+from ..evaluation.datasets import Selection
 from ..evaluation.evaluate import EvalOptions
-from ..evaluation.held_out import Choice
 from ..evaluation.scorers import Scorer
 from .shown import Place
 
@@ -37,14 +37,14 @@ class Examining(TypedDict, total=False):
 def options_from(examining: Examining) -> EvalOptions:
     """Raises UsageError for what cannot be used, before any model loads."""
     given = _plain(examining)
-    scorer, examples = given.get("scorer"), given.get("examples", Choice.examples)
+    scorer, examples = given.get("scorer"), given.get("examples", Selection.examples)
     if scorer and given.get("generate") is False:
         raise UsageError("--scorer scores answers, and --no-generate asks for none")
     if examples < 1 and examples != -1:
         raise UsageError(f"--examples must be above 0, or -1 for all; not {examples}")
     return EvalOptions(
         settings={name: value for name, value in given.items() if name in _SETTINGS},
-        rows=Choice(data=given.get("data"), split=given.get("split"), examples=examples),
+        rows=Selection(data=given.get("data"), split=given.get("split"), examples=examples),
         generates=given.get("generate"),
         scorer=Scorer.of_function(scorer) if callable(scorer) else scorer,
         max_tokens=given.get("max_tokens"),

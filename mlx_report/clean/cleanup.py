@@ -18,12 +18,13 @@ from .clutter import Clutter, ClutterKind, irreplaceable
 _ADAPTER = r"(adapters\.safetensors|adapter_config\.json)"
 _OF_A_RUN = re.compile(
     rf"""
-      run\.json | labels\.json | trained-rows\.npz
+      run\.json | labels\.json | trained-rows\.npz | start\.safetensors
     | report\.html | companion\.\w+ | journal-\d+\.(jsonl|lock)
     | (media|scores)/[0-9a-f]+\.\w+ | delivered/[^/]+-\d+\.json
     | tensorboard/events\.out\.tfevents\.[\d.]+\.mlx-report
     | best(-rolled-back-\d+)?/{_ADAPTER}
-    | checkpoints/\d+/((best/)?{_ADAPTER} | state\.json | (optimizer|parts-\d+)\.safetensors)
+    | checkpoints/\d+/((best/)?{_ADAPTER} | (state|trial)\.json)
+    | checkpoints/\d+/(optimizer|parts-\d+)\.safetensors
     | (.*/)?(\.DS_Store | \._[^/]+ | \.[0-9a-f]+\.partial(/.*)?)
     """,
     re.VERBOSE,

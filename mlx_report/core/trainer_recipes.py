@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from .metrics import Goal
 from .recipe import Recipe
 from .settings import Role, setting
 
@@ -49,6 +50,10 @@ class VlmRecipe(Recipe):
     beta: float | None = setting(None, Role.VALIDATES, tokens="objectives")
     reference_model: str | None = setting(None, Role.VALIDATES | Role.PATH)
     steps_per_save: int = setting(0, Role.WATCHES)
+
+    @property
+    def goal(self) -> Goal | None:
+        return "pictures" if (self.task, self.algorithm) == ("vlm", "sft") else None
 
     @property
     def steps_between_saves(self) -> int:

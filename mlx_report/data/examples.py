@@ -20,15 +20,16 @@ from .rows import Row, text_of
 from .template import Template
 
 
-@dataclass(frozen=True)
-class Example:
-    """One row as the model sees it. A row with no prompt is all answer.
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """One held-out row.
 
     Attributes:
+        id: A hash of its content.
         place: Its file and line, in words.
         record: As the file has it.
-        whole: Its tokens, of which the first `masked` are not learned, and `limit` are kept.
-        answer_range: Where among them the answer is.
+        leaked: It was trained on.
+        chat: The id of a longer row that begins with this one. The two are not independent.
     """
 
     id: str
@@ -36,11 +37,45 @@ class Example:
     place: str
     record: Any
     row: Row
+    leaked: bool = False
+    chat: str | None = None
+
+    @property
+    def chat_id(self) -> str:
+        return self.chat or self.id
+
+    @functools.cached_property
+    def input_id(self) -> int | str:
+        """A hash of what the model is given."""
+        return self.row.identity().prompt
+
+    @property
+    def is_question(self) -> bool:
+        return self.row.is_question
+
+    @property
+    def prompt(self) -> str:
+        """The turn that is to be answered."""
+        return text_of(self.row.asked[-1])
+
+    @property
+    def expected(self) -> str:
+        return self.row.answer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example(Sample):
+    """A sample as a language model sees it. A row with no prompt is all answer.
+
+    Attributes:
+        whole: Its tokens, of which the first `masked` are not learned, and `limit` are kept.
+        answer_range: Where among them the answer is.
+    """
+
     whole: list[int]
     masked: int
     answer_range: tuple[int, int]
     limit: int
-    leaked: bool  # It was trained on.
     rival: "Example | None" = None  # with the rejected answer of a pair
 
     @property
@@ -53,22 +88,9 @@ class Example:
         return Encoded(tokens, self.masked, *(min(at, len(tokens)) for at in self.answer_range))
 
     @property
-    def is_question(self) -> bool:
-        return self.row.is_question
-
-    @property
     def is_whole(self) -> bool:
         """Whether all of its answer is within the limit."""
         return self.answer_range[1] <= self.limit
-
-    @property
-    def prompt(self) -> str:
-        """The turn that is to be answered."""
-        return text_of(self.row.asked[-1])
-
-    @property
-    def expected(self) -> str:
-        return self.row.answer
 
     @property
     def prompt_tokens(self) -> list[int]:
@@ -107,7 +129,9 @@ class Example:
                 _checksum(scored), *of_the_answer, own_size, self.is_whole, self.row.kind()
             )
         tokenization = _checksum([self.masked, *self.tokens])
-        return ExampleLoss(self.id, tokenization, self.line, *learned, size, self.leaked, answer)
+        return ExampleLoss(
+            self.id, tokenization, self.line, *learned, size, self.leaked, answer, chat=self.chat
+        )
 
 
 class HeldOut:
@@ -137,6 +161,18 @@ class HeldOut:
                 self.unreadable.append(row_error(self.source, index, error))
         return ids
 
+    @functools.cached_property
+    def _chats(self) -> dict[str, str]:
+        """For each row that a longer one begins with, the id of the longest."""
+        rows = ((Row.at(self.source, index), row_id) for index, row_id in self.ids.items())
+        long_rows = [(row, row_id) for row, row_id in rows if len(row.turns) > 3]
+        chats: dict[str, str] = {}
+        for row, row_id in sorted(long_rows, key=lambda item: (-len(item[0].turns), item[1])):
+            if row_id not in chats:
+                for beginning in row.up_to_each_answer()[:-1]:
+                    chats.setdefault(beginning.content_id(), row_id)
+        return chats
+
     def choose(self, count: int, *, with_leaked: bool = True) -> list[Example]:
         """So many examples, shortest first. A count of -1 takes all."""
         chosen: list[Example] = []
@@ -158,17 +194,19 @@ class HeldOut:
             answer_range = max(masked, 1), len(tokens)
             if row.is_question and self._template is not None:
                 answer_range = self._template.answer_range(row, tokens)
-            where = self.source.number(index), self.source.place(index)
+            row_id = row.content_id()
             return Example(
-                row.content_id(),
-                *where,
-                record,
-                row,
-                tokens,
-                masked,
-                answer_range,
-                self._limit,
-                index in self.leaked,
+                id=row_id,
+                line=self.source.number(index),
+                place=self.source.place(index),
+                record=record,
+                row=row,
+                leaked=index in self.leaked,
+                chat=self._chats.get(row_id),
+                whole=tokens,
+                masked=masked,
+                answer_range=answer_range,
+                limit=self._limit,
             ).with_its_rival(self._template)
         except Exception as error:  # A chat template can raise anything.
             raise row_error(self.source, index, error) from error

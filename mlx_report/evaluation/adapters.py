@@ -98,9 +98,9 @@ def _of_run(run: Run, name: str) -> Weights | None:
         if run.summary.step and run.launcher:
             tell(f"{run.path} has no trained weights, and is left out")
         return None
-    if not weights.fits_mlx_lm:
+    if not weights.fits_mlx_lm and run.recipe.goal != "pictures":
         if run.launcher:
-            tell(f"eval and ship do not take mlx-vlm's weights; `show` has {name}'s verdict")
+            tell(f"{name} is left out: of mlx-vlm's weights, eval takes only those of SFT")
         return None
     if run.best and weights.kind != "best" and weights.step != run.best.step:
         why = "are the untrained ones" if run.best.path else "were not kept"

@@ -6,9 +6,8 @@ folder is not ours to write in.
 
 import contextlib
 import os
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +15,18 @@ import msgspec
 
 from ..core.config import plain_config
 from ..core.digest import digest
-from ..core.formatting import counted
-from ..core.messages import UsageError, describe, tell
-from ..loop.progress import ProgressMeter
 from ..store.files import remove
-from ..system.memory import is_a_lack_of_memory
+from .batching import BatchSize, Work, run_batches, with_progress
 
-_SECONDS_BETWEEN_LINES = 30
 _KEPT_SECONDS = 7 * 24 * 3600
 
 
 class ResultCache:
     """One model's results, by a digest of each input. They last for a week."""
 
-    def __init__(self, identity: dict[str, Any]) -> None:
+    def __init__(self, identity: Any) -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mlx-report")
-        self._path = cache / f"{digest(plain_config(identity))}.jsonl"
+        self._path = cache / f"{digest(plain_config({'model': identity}))}.jsonl"
         self.results: dict[str, Any] = {}
         with contextlib.suppress(OSError):
             cache.mkdir(0o700, parents=True, exist_ok=True)
@@ -51,66 +46,15 @@ class ResultCache:
         self.results = {}
         remove(self._path)
 
-    def filled(
-        self,
-        keys: Sequence[str],
-        inputs: Sequence[Any],
-        at_once: Callable[[Any], int],
-        work: Callable[[list[Any]], list[Any]],
-        label: str,
+    def map(
+        self, keys: list[str], inputs: Sequence[Any], batch_size: BatchSize, work: Work, label: str
     ) -> list[Any]:
-        """Each key's result. Those that are missing are worked out from their inputs, and kept.
-
-        Args:
-            at_once: How many inputs as large as a given one a batch may have.
-
-        Raises:
-            UsageError: There is not the memory for even one.
-        """
-        wanted = dict(zip(keys, inputs, strict=True))
-        left = [key for key in wanted if key not in self.results]
-        if not left:
-            return [self.results[key] for key in keys]
-        done, shown_at = len(wanted) - len(left), time.monotonic()
-        with ProgressMeter(len(wanted), prefix=label, first_step=done, file=sys.stderr) as bar:
-            bar.display(done)
-            for batch in self._worked_out(left, wanted, at_once, work):
-                done += len(batch)
-                bar.advance(done)
-                if time.monotonic() > shown_at + _SECONDS_BETWEEN_LINES:
-                    bar.display(done)
-                    shown_at = time.monotonic()
+        """Return each key's result. Missing ones are computed from their inputs, and kept."""
+        input_of = dict(zip(keys, inputs, strict=True))
+        missing = [key for key in input_of if key not in self.results]
+        if missing:
+            batches = run_batches([input_of[key] for key in missing], batch_size, work)
+            unfilled = iter(missing)
+            for batch in with_progress(batches, label, len(input_of), len(input_of) - len(missing)):
+                self.keep({next(unfilled): result for result in batch})
         return [self.results[key] for key in keys]
-
-    def _worked_out(
-        self,
-        keys: list[str],
-        inputs: dict[str, Any],
-        at_once: Callable[[Any], int],
-        work: Callable[[list[Any]], list[Any]],
-    ) -> Iterator[list[str]]:
-        """Yields each batch's keys. A lack of memory halves the batches from there on."""
-        start, most = 0, len(keys)
-        while start < len(keys):
-            size = 1
-            while size < min(most, len(keys) - start) and size < at_once(
-                inputs[keys[start + size]]
-            ):
-                size += 1
-            batch = keys[start : start + size]
-            try:
-                results = work([inputs[key] for key in batch])
-            except (MemoryError, RuntimeError) as error:
-                if not is_a_lack_of_memory(describe(error)):
-                    raise
-                if size == 1:
-                    advice = "Close other programs; the same command goes on from here"
-                    raise UsageError(
-                        f"there is not the memory for even one row. {advice}"
-                    ) from error
-                most = size // 2
-                tell(f"memory ran out, so batches now have {counted(most, 'row')} at most")
-                continue
-            self.keep(dict(zip(batch, results, strict=True)))
-            start += size
-            yield batch

@@ -17,10 +17,9 @@ import numpy as np
 
 from ..core.messages import UsageError
 from ..core.text_files import TextLines
-from ..data.template import Template
 from ..store.results import PromptDrift
-from .candidate import Candidate
-from .measure import Batching
+from .models import LoadedMLXModel
+from .tasks import Task
 
 MOST_PROMPTS = 1000
 _ANSWER_TOKENS = 48
@@ -68,42 +67,35 @@ def _prompt_in(line: str) -> Any:
     return row.get("prompt") or row.get("text")
 
 
-def references(base: Candidate, prompts: list[str], batching: Batching) -> list[Reference]:
+def references(base: LoadedMLXModel, prompts: list[str], task: Task) -> list[Reference]:
     def likeliest(batch: list[Any]) -> list[Any]:
-        table = base.model.log_probabilities(*batch[0])
+        table = base.loaded.log_probabilities(*batch[0])
         tokens = mx.argsort(-table, axis=-1)[:, :_LIKELIEST]
         return [[tokens.tolist(), mx.take_along_axis(table, tokens, axis=-1).tolist()]]
 
     chats = ([{"role": "user", "content": prompt}] for prompt in prompts)
-    template = Template(base.tokenizer)
+    template = task.dataset.template
     asked = [template.asking([*chat]) for chat in chats]
-    exchanges = list(
-        zip(
-            asked,
-            base.answers(asked, template.stops, _ANSWER_TOKENS, batching, "answers"),
-            strict=True,
-        )
-    )
-    tables = base.cached_map(
-        "likeliest tokens", exchanges, lambda _: 1, likeliest, "likeliest tokens"
-    )
+    answers = base.complete(asked, template.stops, _ANSWER_TOKENS, task.dataset.batching, "answers")
+    exchanges = list(zip(asked, answers, strict=True))
+    tables = base.map("likeliest tokens", exchanges, lambda _: 1, likeliest, "likeliest tokens")
     return [
         Reference(prompt, *exchange, *table)
         for prompt, exchange, table in zip(prompts, exchanges, tables, strict=True)
     ]
 
 
-def by_prompt(tuned: Candidate, from_base: list[Reference]) -> list[PromptDrift]:
+def by_prompt(tuned: LoadedMLXModel, from_base: list[Reference]) -> list[PromptDrift]:
     def compare(batch: list[Any]) -> list[Any]:
         (base,) = batch
-        table = tuned.model.log_probabilities(base.asked, base.answer)
+        table = tuned.loaded.log_probabilities(base.asked, base.answer)
         tokens = mx.array(base.tokens)
         own = mx.take_along_axis(table, tokens, axis=-1)
         changed = (own[:, 0] < table.max(axis=-1)).sum().item()
         before, after = (_with_the_rest(each) for each in (base.log_probabilities, own.tolist()))
         return [[max(float(np.sum(before * np.log(before / after))), 0.0), changed]]
 
-    results = tuned.cached_map("drift", from_base, lambda _: 1, compare, "drift")
+    results = tuned.map("drift", from_base, lambda _: 1, compare, "drift")
     return [
         PromptDrift(base.prompt, divergence, len(base.tokens), changed)
         for base, (divergence, changed) in zip(from_base, results, strict=True)

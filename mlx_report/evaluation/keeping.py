@@ -49,13 +49,14 @@ def keep(result: Result) -> Run | None:
 
 def _source(result: Result, kind: ResultKind) -> str:
     """The file of rows and the way of scoring, however many of the rows were taken."""
-    exam, task, drift = result.exam, result.evaluation.task, result.evaluation.drift
+    dataset, scoring = result.task.dataset, result.task.scoring
+    task, drift = result.evaluation.task, result.evaluation.drift
     if kind == "drift" and drift:
         return digest([each.prompt for each in drift.prompts])
     if kind == "task" and task:
-        how = [task.scorer, task.scorer_version, exam.method.max_tokens]
-        return digest([exam.rows, *how, exam.method.template_options])
-    return digest([exam.rows, exam.is_masked, exam.batching.max_length])
+        how = [task.scorer, task.scorer_version, scoring.max_tokens]
+        return digest([dataset.checksum, *how, scoring.template_options])
+    return digest([dataset.checksum, dataset.is_masked, dataset.batching.max_length])
 
 
 def _first_base(run: Run, kind: ResultKind) -> str | None:

@@ -1,13 +1,14 @@
-"""How good a reply is: by one of our scorers, or by the user's own function."""
+"""How good an output is: by one of our scorers, or by the user's own function."""
 
 import contextlib
+import functools
 import inspect
 import math
 import re
 import runpy
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,27 +18,40 @@ from ..core.messages import UsageError, describe
 from ..core.recipe import REWARD_SCORER, Recipe
 from ..core.signatures import signature_of
 from ..data.chats import from_json
-from ..data.examples import Example
+from ..data.examples import Example, Sample
 from ..data.rows import Call, Row, calls_of
 from ..store.files import checksum
 from ..store.results import Answer
 from .built_in_scorers import BUILT_IN, VERSION, Judge, Mark, fitting_scorer
-from .replies import Reply
+from .outputs import ModelOutput
 
 AUTOMATIC, _TOOLS = "auto", "tools"
 NAMES = (AUTOMATIC, *BUILT_IN, _TOOLS)
 _TAGGED = re.compile(r"<answer>\s*(.*?)\s*</answer>", re.S)  # as reward training asks for it
 _ARGUMENTS = ("answer", "expected", "prompt", "row")
+_MAX_DEPTH = 4  # of functions within functions, which may also be recursive
+
+
+def _turn_and_output(output: ModelOutput, question: Sample) -> Hashable:
+    return question.id, question.line, len(question.row.turns), output.text, output.raw
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """Gives a reply to a question its mark. `version` changes with the user's file."""
+    """Scores a model's output to a question. It is asked once for each distinct answer.
+
+    Attributes:
+        version: Changes whenever the scorer would give other scores.
+        max_tokens: A limit for generating, where the expected answers do not give one.
+        key: Returns all that a score depends on.
+    """
 
     name: str
-    mark: Callable[[Reply, Example], Mark]
+    mark: Callable[[ModelOutput, Any], Mark]
     version: int = 0
-    max_tokens: int | None = None  # where the expected answers do not tell
+    max_tokens: int | None = None
+    key: Callable[[ModelOutput, Sample], Hashable] = _turn_and_output
+    _marks: dict[Hashable, Mark | str] = field(default_factory=dict, repr=False)
 
     @classmethod
     def ours(
@@ -52,7 +66,7 @@ class Scorer:
         if name == AUTOMATIC:
             name = _TOOLS if len(texts) < 0.9 * len(rows) else for_texts
         return cls(
-            name, lambda reply, question: _with_calls(judge, reply, question, decode), VERSION
+            name, lambda output, question: _with_calls(judge, output, question, decode), VERSION
         )
 
     @classmethod
@@ -71,19 +85,55 @@ class Scorer:
             raise UsageError(f"{file} cannot be run: {describe(error)}") from error
         if not callable(function):
             raise UsageError(f"{file} has no function named {name!r}")
-        own = _UsersFunction(f"{path.name}:{name}", function)
-        return cls(own.name, own, checksum(path))
+        return cls._of_user(f"{path.name}:{name}", function, checksum(path))
 
     @classmethod
     def of_function(cls, function: Callable[..., Any]) -> Self:
-        """Its version follows its source, where that can be had."""
-        own, source = (
-            _UsersFunction(getattr(function, "__name__", "your scorer"), function),
-            repr(function),
-        )
-        with contextlib.suppress(OSError, TypeError):
-            source = inspect.getsource(function)
-        return cls(own.name, own, crc32c.crc32c(source.encode()))
+        """Wrap a user's function. Raises UsageError if it takes the wrong arguments."""
+        version = crc32c.crc32c(_describe_function(function).encode(errors="replace"))
+        return cls._of_user(getattr(function, "__name__", "your scorer"), function, version)
+
+    @classmethod
+    def _of_user(cls, name: str, function: Callable[..., Any], version: int) -> Self:
+        """The function takes (answer, expected), or any of our arguments by their names."""
+        signature = signature_of(function)
+        required = {
+            parameter.name
+            for parameter in signature.parameters.values()
+            if parameter.default is parameter.empty
+            and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        }
+        names = []
+        if required and required <= set(_ARGUMENTS):
+            names = [name for name in signature.parameters if name in _ARGUMENTS]
+        try:
+            signature.bind(**dict.fromkeys(names)) if names else signature.bind("", "")
+        except TypeError as error:
+            raise UsageError(
+                f"{name} must take (answer, expected), or any of {', '.join(_ARGUMENTS)} by those "
+                "names"
+            ) from error
+
+        def mark(output: ModelOutput, question: Sample) -> Mark:
+            values = (output.text, question.expected, question.prompt, question.record)
+            arguments = dict(zip(_ARGUMENTS, values, strict=True))
+            result = (
+                function(**{n: arguments[n] for n in names}) if names else function(*values[:2])
+            )
+            if not hasattr(result, "__float__") or not math.isfinite(result):
+                raise UsageError(f"it gave {result!r:.60}, which is no number")
+            return Mark(float(result))
+
+        def key(output: ModelOutput, question: Sample) -> Hashable:
+            prompt = question.prompt if "prompt" in names else None
+            return (
+                output.text,
+                question.expected,
+                prompt,
+                question.place if "row" in names else None,
+            )
+
+        return cls(name, mark, version, key=key)
 
     @classmethod
     def by_rewards(cls, recipe: Recipe) -> Self:
@@ -92,37 +142,48 @@ class Scorer:
 
         rewards = Rewards(recipe)
 
-        def mark(reply: Reply, question: Example) -> Mark:
+        def mark(output: ModelOutput, question: Sample) -> Mark:
             return Mark(
                 rewards.of(
-                    reply.output or reply.text, question.prompt, question.expected, question.record
+                    output.raw or output.text, question.prompt, question.expected, question.record
                 )
             )
 
         return cls(REWARD_SCORER, mark, rewards.version, rewards.max_tokens)
 
-    def scored(self, reply: Reply, question: Example) -> Answer:
-        """Raises UsageError, which names the row on which the user's function failed."""
-        value, extracted, why = self.mark(reply, question)
-        return Answer(reply.text, reply.stopped, float(value), extracted, why)
+    def score(self, output: ModelOutput, question: Sample) -> Answer | str:
+        """Return the scored answer, or the error's message if the scorer fails on it."""
+        key = self.key(output, question)
+        if key not in self._marks:
+            try:
+                self._marks[key] = self.mark(output, question)
+            except Exception as error:  # The user's own code can raise anything.
+                self._marks[key] = str(error) if isinstance(error, UsageError) else describe(error)
+        mark = self._marks[key]
+        if isinstance(mark, str):
+            return mark
+        value, extracted, why = mark
+        return Answer(output.text, output.stopped, float(value), extracted, why)
 
 
-def _with_calls(judge: Judge, reply: Reply, question: Example, decode: Callable[..., str]) -> Mark:
+def _with_calls(
+    judge: Judge, output: ModelOutput, question: Example, decode: Callable[..., str]
+) -> Mark:
     wanted = calls_of(question.row.turns[-1])
     if not wanted:
-        if reply.calls:
-            return Mark(0, reply.text, "it calls a tool")
-        tagged = None if _TAGGED.search(question.expected) else _TAGGED.search(reply.text)
-        return judge(tagged[1] if tagged else reply.text, question.expected)
-    if not reply.calls:  # A template may have a syntax that no parser knows.
-        is_as_trained = reply.output.split() == decode(question.answer_tokens[:-1]).split()
-        return Mark(1, reply.text) if is_as_trained else Mark(0, None, "it has no valid call")
-    found, right = (sorted(map(_plain_call, each), key=_name) for each in (reply.calls, wanted))
+        if output.calls:
+            return Mark(0, output.text, "it calls a tool")
+        tagged = None if _TAGGED.search(question.expected) else _TAGGED.search(output.text)
+        return judge(tagged[1] if tagged else output.text, question.expected)
+    if not output.calls:  # A template may have a syntax that no parser knows.
+        is_as_trained = output.raw.split() == decode(question.answer_tokens[:-1]).split()
+        return Mark(1, output.text) if is_as_trained else Mark(0, None, "it has no valid call")
+    found, right = (sorted(map(_plain_call, each), key=_name) for each in (output.calls, wanted))
     if list(map(_name, found)) != list(map(_name, right)):
-        return Mark(0, reply.text, "it calls another tool")
+        return Mark(0, output.text, "it calls another tool")
     if any(found.count(call) != right.count(call) for call in right):
-        return Mark(0, reply.text, "its arguments differ")
-    return Mark(1, reply.text)
+        return Mark(0, output.text, "its arguments differ")
+    return Mark(1, output.text)
 
 
 def _plain_call(call: Call) -> Call:
@@ -133,38 +194,30 @@ def _name(call: Call) -> str:
     return call.name
 
 
-class _UsersFunction:
-    """It takes (answer, expected), or any of our arguments by their names."""
-
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self.name, self.function = name, function
-        try:
-            given, named = self._arguments(dict.fromkeys(_ARGUMENTS))
-            signature_of(function).bind(*given, **named)
-        except TypeError as error:
-            raise UsageError(
-                f"{name} must take (answer, expected), or any of {', '.join(_ARGUMENTS)} by those "
-                "names"
-            ) from error
-
-    def __call__(self, reply: Reply, question: Example) -> Mark:
-        values = reply.text, question.expected, question.prompt, question.record
-        given, named = self._arguments(dict(zip(_ARGUMENTS, values, strict=True)))
-        try:
-            result = self.function(*given, **named)
-        except Exception as error:
-            raise UsageError(
-                f"{self.name} failed on {question.place}: {describe(error)}"
-            ) from error
-        if not hasattr(result, "__float__") or not math.isfinite(result):
-            where = question.place
-            raise UsageError(f"{self.name} gave {result!r:.60} for {where}, which is no number")
-        return Mark(float(result))
-
-    def _arguments(self, available: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        parameters = signature_of(self.function).parameters
-        plain = (p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
-        needed = {each.name for each in plain if each.default is each.empty}
-        if needed and needed <= available.keys():
-            return [], {name: available[name] for name in parameters if name in available}
-        return [available["answer"], available["expected"]], {}
+def _describe_function(value: Any, depth: int = 0) -> str:
+    """Return a function's source with the values that it is bound to, which tell closures apart."""
+    if depth > _MAX_DEPTH or not callable(value) or inspect.isclass(value):
+        return repr(value)
+    if isinstance(value, functools.partial):
+        source = ""
+        bound = [value.func, *value.args, *sorted(value.keywords.items())]
+    elif inspect.ismethod(value):
+        source = ""
+        bound = [value.__func__, getattr(value.__self__, "__dict__", value.__self__)]
+    elif inspect.isfunction(value):
+        code = value.__code__
+        source = ""
+        with contextlib.suppress(OSError):
+            source = inspect.getsource(value)
+        bound = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        with contextlib.suppress(ValueError):  # A cell may be empty.
+            bound += [cell.cell_contents for cell in value.__closure__ or ()]
+        used = (value.__globals__.get(name) for name in code.co_names)
+        bound += [setting for setting in used if isinstance(setting, str | int | float)]
+        if not source or code.co_name == "<lambda>":  # Several lambdas can share a line.
+            bound += [code.co_code, code.co_names, code.co_consts]
+    else:
+        call = type(value).__call__
+        source = "" if inspect.isfunction(call) else repr(value)
+        bound = [call, getattr(value, "__dict__", None)] if inspect.isfunction(call) else []
+    return source + "".join(_describe_function(item, depth + 1) for item in bound)

@@ -9,10 +9,9 @@ from ..core.formatting import counted
 from ..core.metrics import SCORE
 from ..core.objective import Objective
 from ..judge import likeness, objectives, stored
-from ..judge.contest import Contest, Setting, contest, contest_of
+from ..judge.contest import Contest, Setting, contest
 from ..judge.names import labels
-from ..store.run import Run
-from ..store.weights import result_of
+from ..store.run import Run, chosen_objective
 from .advice import resuming
 from .finding import Finding
 from .machine_rules import power_state
@@ -47,7 +46,11 @@ def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
     runs = begun
     by_value = objectives.ranked(objectives.on_one_scale(stored.on_shared_sources(runs), fallback))
     original = likeness.originals(by_value)
-    tested = contest([run for run in by_value if original[run] is run])
+    chosen = next(filter(None, map(chosen_objective, runs)), None)
+    tested = contest(
+        [run for run in by_value if original[run] is run],
+        by_evaluation=chosen is None or chosen == Objective(SCORE.key, SCORE.mode),
+    )
     places = {run: place for place, run in enumerate(dict.fromkeys(tested.order + by_value))}
     ranked = sorted(by_value, key=lambda run: places[original[run]])
     winner, names = ranked[0] if ranked[0].best else None, labels(ranked)
@@ -82,22 +85,6 @@ def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
         action = Action.of("To delete one", "mlx_report", "clean", "--run", left_out[0].path)
         said.append(Advice.of(words, action))
     return Comparison(ranked, winner, likeness.differences(ranked), said, tested)
-
-
-def better_at_the_task(comparison: Comparison) -> Run | None:
-    """The run whose weights score best, if `eval` has given the leader's a comparable lower one."""
-    measured = {}
-    for run in comparison.contest.order:
-        weights = result_of(run) if run.journals.history().evaluations.sources("task") else None
-        if weights and weights.step and (scores := stored.measurement(run, SCORE, weights.step)):
-            measured[run] = scores
-    if comparison.winner not in measured or len(measured) < 2:
-        return None
-    means = {run: scores.mean for run, scores in measured.items()}
-    found = contest_of(measured, means, Objective(SCORE.key, SCORE.mode))
-    if found.margin is None or found.order[0] is comparison.winner:
-        return None
-    return found.order[0]
 
 
 def _never_began(run: Run) -> bool:

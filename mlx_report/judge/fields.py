@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core.json_answers import JSON_SCORER, fields_in, json_in
 from ..core.metrics import ENOUGH_EXAMPLES
-from ..store.results import Task
+from ..store.results import TaskScores
 from .intervals import Difference
 
 
@@ -21,7 +21,7 @@ class Field(NamedTuple):
     is_guessed: bool  # It varies, and the model is not shown to do better than that value.
 
 
-def fields_of(task: Task | None) -> list[Field]:
+def fields_of(task: TaskScores | None) -> list[Field]:
     """The worst first. It is empty unless the task was scored as JSON, and has its texts."""
     pairs: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
     for each in task.questions if task and task.scorer == JSON_SCORER else ():

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Self
 
-from ..store.results import Task
+from ..store.results import TaskScores
 
 LABEL_SCORER, NO_LABEL = "label", "it is none of the labels"
 
@@ -22,7 +22,7 @@ class Confusion:
     invented: dict[str, int]
 
     @classmethod
-    def of(cls, task: Task | None) -> Self | None:
+    def of(cls, task: TaskScores | None) -> Self | None:
         """None unless it was scored by label, and has its texts."""
         if task is None or task.scorer != LABEL_SCORER:
             return None

@@ -1,10 +1,11 @@
 """What a loop has logged by example, and the verdict that it gives."""
 
+from msgspec import structs
+
 from ..core.metrics import Metric, logged_metric
 from ..core.objective import Objective, usual_objectives
 from ..store.results import Logged, read_results
 from ..store.run import Run
-from .intervals import ALPHA
 from .measurement import BY_PLACE, Measurement, Part
 from .verdict import Control, Verdict
 
@@ -19,14 +20,23 @@ def steps_of(run: Run, key: str) -> list[int]:
     return sorted(step for own, step in run.journals.history().examples if own == key)
 
 
-def measurement(run: Run, metric: Metric, step: int) -> Measurement:
-    """Of all the ranks whose journals are here. A rank that only repeats the first adds nothing."""
+def measurement(run: Run, metric: Metric, step: int, *, of_majority: bool = False) -> Measurement:
+    """Gather a report's values from all ranks. A rank that only repeats the first adds nothing.
+
+    Args:
+        of_majority: Take the values that always predicting the majority class would have had.
+    """
     parts: dict[str, Part] = {}
     first = _files(run, run.ranks[0], metric.key)
     for rank in run.ranks:
         if rank == run.ranks[0] or not _files(run, rank, metric.key).items() <= first.items():
             line = run.journals.history(rank).examples.get((metric.key, step))
-            if logged := read_results(run.path, line, Logged):
+            logged = read_results(run.path, line, Logged)
+            if logged and of_majority:
+                # Under "min", such as an error rate, a wrong prediction is the one that counts 1.
+                values = [float(right == (metric.mode == "max")) for right in logged.majority or ()]
+                logged = structs.replace(logged, values=values) if values else None
+            if logged:
                 parts = _parts(logged, rank) | parts
     return Measurement(metric, parts)
 
@@ -55,10 +65,14 @@ def verdict(run: Run) -> Verdict | None:
     step = run.best.step if run.best and run.best.step in later else _best_of(run, objective, later)
     metric = logged_metric(objective.key, objective.mode)
     start, tuned = measurement(run, metric, first), measurement(run, metric, step)
-    base = Control.of("base", start, tuned, ALPHA / len(later))
+    picked_from = run.journals.history().count_candidates(objective.key, after_step=first)
+    base = Control.of("base", start, tuned, picked_from)
     if base is None:
         return None
-    return Verdict((base,), step=step, picked_from=len(later), first_step=first)
+    majority = measurement(run, metric, step, of_majority=True)
+    blind = Control.of("blind", majority, tuned, picked_from)
+    controls = (base, blind) if blind else (base,)
+    return Verdict(controls, step=step, picked_from=picked_from, first_step=first)
 
 
 def _best_of(run: Run, objective: Objective, steps: list[int]) -> int:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from ..core.metrics import Metric
-from ..store.results import Basis, Drift, Losses, Task
+from ..store.results import Basis, Drift, Losses, TaskScores
 from .intervals import Difference, Interval
 
 Side = Literal["tuned", "base", "prompted", "blind", "base_blind"]
@@ -25,6 +25,7 @@ class Part(NamedTuple):
     weight: float
     scored_as: Hashable = None  # Two parts measure the same thing only if this is equal.
     copies: int = 1
+    chat: str | None = None  # Parts of one chat are not independent.
 
 
 class _Row(NamedTuple):
@@ -34,6 +35,7 @@ class _Row(NamedTuple):
     result: Any
     scored_as: Hashable
     leaked: bool = False
+    chat: str | None = None
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Measurement:
 
     @classmethod
     def of(
-        cls, metric: Metric, results: Losses | Task | Drift | None, side: Side = "tuned"
+        cls, metric: Metric, results: Losses | TaskScores | Drift | None, side: Side = "tuned"
     ) -> Self:
         """It is empty if there are no results."""
         if results is None:
@@ -56,8 +58,8 @@ class Measurement:
         copies: dict[str, list[Part]] = defaultdict(list)
         for row in rows:
             if metric.weight(row.result) and not row.leaked:
-                part = Part(metric.total(row.result), metric.weight(row.result), row.scored_as)
-                copies[row.id].append(part)
+                total, weight = metric.total(row.result), metric.weight(row.result)
+                copies[row.id].append(Part(total, weight, row.scored_as, chat=row.chat))
         parts = {
             each: same[0]._replace(total=_mean_total(same), copies=len(same))
             for each, same in copies.items()
@@ -67,6 +69,11 @@ class Measurement:
 
     def __len__(self) -> int:
         return len(self.parts)
+
+    @property
+    def examples(self) -> int:
+        """The number of independent examples. The rows of one chat are one."""
+        return len({part.chat or key for key, part in self.parts.items()})
 
     @property
     def mean(self) -> float:
@@ -98,17 +105,20 @@ class Measurement:
         return self.minus(replace(self, parts=nothing)).interval()
 
     def minus(self, other: "Measurement") -> Difference:
-        """The two have the same examples."""
+        """Return the paired difference. The two have the same examples, and a chat counts once."""
         table = [
-            (part.total, other.parts[each].total, part.weight, part.copies)
-            for each, part in self.parts.items()
+            (part.total, other.parts[key].total, part.weight, part.copies)
+            for key, part in self.parts.items()
         ]
-        ones, others, weights, copies = np.array(table, float).T
-        is_right_or_wrong = np.isin([ones, others], (0, 1)).all() and (weights == 1).all()
-        if is_right_or_wrong and (copies == 1).all():
-            return Difference.of_right_or_wrong(ones - others)
-        scale = abs(self.mean) or 1.0
-        difference = Difference.of((ones - others) * copies, weights * copies, scale)
+        totals, other_totals, weights, copies = np.array(table, float).T
+        numbers: dict[str, int] = {}
+        chats = [numbers.setdefault(p.chat or key, len(numbers)) for key, p in self.parts.items()]
+        differences = np.bincount(chats, (totals - other_totals) * copies).astype(float)
+        chat_weights = np.bincount(chats, weights * copies).astype(float)
+        is_right_or_wrong = np.isin([totals, other_totals], (0, 1)).all() and (weights == 1).all()
+        if is_right_or_wrong and (chat_weights == 1).all():
+            return Difference.of_right_or_wrong(differences)
+        difference = Difference.of(differences, chat_weights, scale=abs(self.mean) or 1.0)
         return replace(difference, limit=1) if is_right_or_wrong else difference
 
 
@@ -136,13 +146,16 @@ def _mean_total(parts: Sequence[Part]) -> float:
     return sum(part.total for part in parts) / len(parts)
 
 
-def _rows(metric: Metric, results: Losses | Task | Drift, side: Side) -> list[_Row]:
+def _rows(metric: Metric, results: Losses | TaskScores | Drift, side: Side) -> list[_Row]:
     if isinstance(results, Drift):
         return [_Row(each.prompt, each, each.tokens) for each in results.prompts]
-    if isinstance(results, Task):
+    if isinstance(results, TaskScores):
         limit = None if results.has_fitted_limit else results.max_tokens
         how = results.scorer, results.scorer_version, limit
-        rows = [_Row(each.id, getattr(each, side), how, each.leaked) for each in results.questions]
+        rows = [
+            _Row(each.id, getattr(each, side), how, each.leaked, each.chat)
+            for each in results.questions
+        ]
         return [row for row in rows if row.result is not None]
     if metric.part == "reply":
         return _rows(metric, results.task, side) if results.task else []
@@ -150,5 +163,5 @@ def _rows(metric: Metric, results: Losses | Task | Drift, side: Side) -> list[_R
     for each in getattr(results, side):
         if part := each if metric.part == "learned" else getattr(each, metric.part):
             scored_as = part.tokenization if metric.is_by_token else part.size
-            rows.append(_Row(each.id, part, scored_as, each.leaked))
+            rows.append(_Row(each.id, part, scored_as, each.leaked, each.chat))
     return rows

@@ -1,14 +1,14 @@
 """The answers of a task that fell short."""
 
-from ..store.results import Question, Task
+from ..store.results import Question, TaskScores
 
 
-def worst_first(task: Task) -> list[Question]:
+def worst_first(task: TaskScores) -> list[Question]:
     """Among equally bad answers, those come first that the base model did better."""
     return sorted(task.questions, key=lambda q: (q.tuned.score, -q.base.score, q.line))
 
 
-def wrong_answers(task: Task) -> list[Question]:
+def wrong_answers(task: TaskScores) -> list[Question]:
     """The worst first. Under a user's scorer, those below the best score that any answer got."""
     best = max((q.tuned.score for q in task.questions), default=1)
     full_marks = 1 if task.has_our_scorer or best <= 0 else best

@@ -6,10 +6,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, Literal, TypeVar
 
-from ..core.metrics import ANSWER_BITS, ENOUGH_EXAMPLES, PREFERRED, SCORE, Metric
+from ..core.metrics import ENOUGH_EXAMPLES, Metric
 from .intervals import ALPHA, Interval
 from .measurement import Measurement, averaged, on_shared_examples
-from .verdict import Evaluation
 
 RankingOutcome = Literal["win", "tie", "not_comparable", "unmeasured"]
 Who = TypeVar("Who")
@@ -105,16 +104,6 @@ def seeds_of(entrants: Sequence[Entrant[Who]]) -> list[list[Entrant[Who]]]:
     for each in entrants:
         groups.setdefault(each.recipe, {}).setdefault(each.seed, each)
     return [list(by_seed.values()) for by_seed in groups.values()]
-
-
-def by_evaluation(evaluations: Sequence[Evaluation]) -> Ranking[int]:
-    """Their indices: by the task if it was scored, and among equals by loss."""
-    found = Ranking("unmeasured", list(range(len(evaluations))))
-    for metric in (ANSWER_BITS, PREFERRED, SCORE):
-        entrants = [Entrant(at, evaluations[at].measurement(metric)) for at in found.order]
-        if (ranked := rank([each for each in entrants if each.measurement])).order:
-            found = replace(ranked, order=list(dict.fromkeys(ranked.order + found.order)))
-    return found
 
 
 def _cost(entrant: Entrant[Who]) -> float:

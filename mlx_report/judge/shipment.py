@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from ..core.metrics import SCORE, UNFINISHED
 from ..core.recipe import Recipe
 from ..store.results import Usage
 from ..store.run import Run
@@ -35,7 +36,17 @@ def gain_kept(verdict: Verdict | None, adapter: Evaluation, other: Evaluation) -
     strongest = min(beaten, key=lambda each: each.gain)
     own, theirs = on_shared_examples([adapter.measurement(metric), other.measurement(metric)])
     lost = metric.cost(theirs.weighed_as(own).mean - own.mean)
-    return Kept(1 - lost / strongest.gain if math.isfinite(lost) else 0.0, strongest)
+    share = 1 - lost / strongest.gain if math.isfinite(lost) else 0.0
+    stops = stops_kept(adapter, other) if metric is SCORE else 1
+    return Kept(share if stops >= 1 else min(share, stops), strongest)
+
+
+def stops_kept(adapter: Evaluation, other: Evaluation) -> float:
+    """Return how many answers stop, as a share of the adapter's. A scorer may read only a start."""
+    before, after = on_shared_examples(
+        [adapter.measurement(UNFINISHED), other.measurement(UNFINISHED)]
+    )
+    return (1 - after.mean) / (1 - before.mean) if before.mean < 1 else 1.0
 
 
 @dataclass(frozen=True)

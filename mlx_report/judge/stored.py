@@ -2,20 +2,21 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from msgspec import structs
 
-from ..core.metrics import VAL_ANSWER_LOSS, Metric, logged_metric, metric_for
-from ..core.objective import Objective
-from ..store.results import Basis, Drift, Losses, Task, Usage
+from ..core.metrics import Metric, logged_metric, metric_for
+from ..core.objective import VALIDATION_LOSS, Objective
+from ..store.results import Basis, Drift, Losses, TaskScores, Usage
 from ..store.run import Run
-from ..store.weights import weights_of
+from ..store.weights import Weights, weights_at, weights_of
 from . import logged
 from .measurement import Measurement
 from .verdict import Evaluation, Verdict
 
-_SHAPES: dict[str, Any] = {"loss": Losses, "task": Task, "drift": Drift}
+_SHAPES: dict[str, Any] = {"loss": Losses, "task": TaskScores, "drift": Drift}
 
 
 def validation(run: Run, step: int) -> Losses | None:
@@ -54,26 +55,61 @@ def verdict(run: Run) -> Verdict | None:
 
 
 def validated(run: Run) -> Evaluation | None:
-    """The best weights that were kept and validated, or else the step with the lowest loss."""
+    """The best weights that were kept and validated, or else the step with the best value."""
     history = run.journals.history()
-    if not (trained := {step for step in history.validations if step > 0}):
+    trained = {step for step in history.validations if step > 0}
+    if not trained:
         return None
-    kept = weights_of(run, lambda each: each.step in trained and each.kind != "rolled back")
-    step = next((each.step for each in kept), None)
-    if step is None:
-        has_answers = VAL_ANSWER_LOSS.key in history.keys()
-        curve = history.comparable(VAL_ANSWER_LOSS.key if has_answers else "val_loss").finite()
-        by_loss = curve.steps[curve.values.argsort(kind="stable")].tolist()
-        step = next((each for each in by_loss if each in trained), None)
-    start, own = validation(run, 0), validation(run, step) if step else None
-    if start is None or own is None:
-        return None
-    picked_from = max(len(trained), own.picked_from)
-    losses = structs.replace(
-        start, tuned=own.tuned, base=start.tuned, blind=own.blind, picked_from=picked_from
+    kept = weights_of(
+        run, lambda weights: weights.step in trained and weights.kind != "rolled back"
     )
-    task = own.task and structs.replace(own.task, picked_from=picked_from)
-    return Evaluation(step, losses, task)
+    step = next((weights.step for weights in kept), None)
+    if step is None:
+        objective = run.objective or VALIDATION_LOSS
+        curve = history.comparable(objective.key)
+        values = dict(zip(curve.steps.tolist(), curve.values.tolist(), strict=True))
+        step = min(sorted(trained), key=lambda candidate: objective.cost(values.get(candidate)))
+    start = validation(run, 0)
+    tuned = validation(run, step)
+    if start is None or tuned is None:
+        return None
+    losses = structs.replace(start, tuned=tuned.tuned, base=start.tuned, blind=tuned.blind)
+    return Evaluation(step, losses, tuned.task).picked_from(_count_validations(run))
+
+
+def _count_validations(run: Run) -> int:
+    return run.journals.history().count_candidates(VALIDATION_LOSS.key)
+
+
+def is_validation_set(run: Run, evaluated: Evaluation) -> bool:
+    """Return whether a run chose its best weights by these rows. Older runs leave only the name."""
+    losses = evaluated.losses
+    if losses is None:
+        return False
+    start = validation(run, 0)
+    if start is None:
+        return Path(losses.file).name == "valid.jsonl"
+    validated_ids = {loss.id for loss in start.tuned}
+    shared = sum(loss.id in validated_ids for loss in losses.tuned)
+    return 2 * shared >= min(len(validated_ids), len(losses.tuned))
+
+
+def times_picked(weights: Weights, evaluated: Evaluation) -> int:
+    """Count the checkpoints that some weights were chosen from, by the rows of an evaluation."""
+    run = weights.run
+    if run and weights.kind == "best" and is_validation_set(run, evaluated):
+        return _count_validations(run)
+    return 1
+
+
+def evaluated_saves(adapter: Weights) -> list[Weights]:
+    """Return the other weights of an adapter's run that `eval` has results for."""
+    run = adapter.run
+    if run is None:
+        return []
+    steps = run.journals.history().evaluations.by_step("loss").keys() - {adapter.step}
+    saves = filter(None, (weights_at(run, step) for step in sorted(steps)))
+    return [save.named(f"{adapter.name} @{save.step}") for save in saves]
 
 
 def has_prompts(run: Run) -> bool:

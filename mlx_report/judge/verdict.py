@@ -4,7 +4,10 @@ import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from typing import Literal, Self
+
+from msgspec import structs
 
 from ..core.metrics import (
     ANSWER_ACCURACY,
@@ -21,17 +24,33 @@ from ..core.metrics import (
     Metric,
 )
 from ..core.sequences import by_kind
-from ..store.results import Controls, Drift, Losses, Task
-from .intervals import ALPHA, Interval
+from ..store.results import Controls, Drift, Losses, TaskScores
+from .intervals import Interval
 from .measurement import Measurement, Part, Side, on_shared_examples
 
-Outcome = Literal["better", "tie", "worse"]
+Outcome = Literal["better", "improved", "tie", "worse"]
 ControlName = Literal["base", "prompted", "blind"]
 _LEAST_FAVOURABLE_FIRST = ("worse", "tie", "better")
 _MOST_TELLING_FIRST = ("base", "blind", "prompted")
 # A base's own knowledge ties answers to their prompts, and a little of that outlasts a training on
 # shuffled answers. So the tuned model has to keep more than this share of it.
 _LEFT_BY_A_PLACEBO = 0.2
+
+
+class Conclusion(StrEnum):
+    """What a verdict means. The first of these that applies is the one."""
+
+    TOO_FEW_EXAMPLES = "too_few_examples"
+    WORSE_THAN_BASE = "worse_than_base"
+    NO_BETTER_THAN_BASE = "no_better_than_base"
+    BARELY_CHANGED = "barely_changed"
+    LENGTH_ONLY = "length_only"  # It does no better than choosing answers by their length.
+    FORMAT_ONLY = "format_only"  # It does no better than ignoring the input.
+    WORSE_THAN_FEW_SHOT = "worse_than_few_shot"
+    NO_BETTER_THAN_FEW_SHOT = "no_better_than_few_shot"
+    INPUT_USE_UNPROVEN = "input_use_unproven"  # The test against ignoring it was inconclusive.
+    INPUT_USE_UNTESTED = "input_use_untested"
+    BETTER = "better"
 
 
 @dataclass(frozen=True)
@@ -50,7 +69,7 @@ class Control:
 
     @classmethod
     def of(
-        cls, name: ControlName, rival: Measurement, tuned: Measurement, alpha: float = ALPHA
+        cls, name: ControlName, rival: Measurement, tuned: Measurement, picked_from: int = 1
     ) -> Self | None:
         """None if the two have no example in common."""
         rival, tuned = on_shared_examples([rival, tuned])
@@ -61,9 +80,9 @@ class Control:
         # Spoiled weights have an infinite loss and no spread, so their interval is a point.
         interval = Interval(change, change)
         if math.isfinite(change):
-            interval = tuned.minus(rival).interval(alpha)
+            interval = tuned.minus(rival).interval(picked_from=picked_from)
         own = tuned.interval()
-        return cls(name, tuned.metric, rival.mean, tuned.mean, interval, len(tuned), own)
+        return cls(name, tuned.metric, rival.mean, tuned.mean, interval, tuned.examples, own)
 
     @property
     def gain(self) -> float:
@@ -147,14 +166,40 @@ class Verdict:
 
     @property
     def outcome(self) -> Outcome | None:
-        """None while a control that could deny `better` is still to be measured."""
-        outcome = self.against.outcome
-        return None if outcome == "better" and self.lacks_the_blind else outcome
+        """The least favourable outcome, if no baseline that could deny `better` is missing.
+
+        It is None while that is still to be measured, and `improved` for a loop that has none.
+        """
+        if self.conclusion is Conclusion.INPUT_USE_UNTESTED:
+            if self.first_step is not None:
+                return "improved"
+            if self.lacks_the_blind:
+                return None
+        return self.against.outcome
 
     @property
-    def has_hardly_moved(self) -> bool:
-        """It fails a control, and has gained too little for that to say what it learned."""
-        return self.against.outcome != "better" and self.base.gain < 0.02 * abs(self.base.value)
+    def conclusion(self) -> Conclusion:
+        """What the baselines say together."""
+        few_shot = self.control("prompted")
+        blind = self.control("blind")
+        if self.base.outcome == "worse":
+            return Conclusion.WORSE_THAN_BASE
+        if self.base.outcome == "tie":
+            is_unknown = math.isinf(self.base.interval.high)
+            return Conclusion.TOO_FEW_EXAMPLES if is_unknown else Conclusion.NO_BETTER_THAN_BASE
+        if self.against.outcome != "better" and self.base.gain < 0.02 * abs(self.base.value):
+            return Conclusion.BARELY_CHANGED
+        if blind and blind.outcome != "better" and (blind.rule or not blind.is_undecided):
+            return Conclusion.LENGTH_ONLY if blind.rule else Conclusion.FORMAT_ONLY
+        if few_shot and few_shot.outcome == "worse":
+            return Conclusion.WORSE_THAN_FEW_SHOT
+        if few_shot and few_shot.outcome == "tie":
+            return Conclusion.NO_BETTER_THAN_FEW_SHOT
+        if blind and blind.outcome != "better":
+            return Conclusion.INPUT_USE_UNPROVEN
+        if self.lacks_the_blind or (blind is None and self.setup is None):
+            return Conclusion.INPUT_USE_UNTESTED
+        return Conclusion.BETTER
 
     @property
     def is_worth_shipping(self) -> bool:
@@ -169,11 +214,17 @@ class Evaluation:
 
     step: int | None
     losses: Losses | None
-    task: Task | None = None
+    task: TaskScores | None = None
     drift: Drift | None = None
 
-    def results(self, kind: str) -> Losses | Task | Drift | None:
-        by_kind: dict[str, Losses | Task | Drift | None]
+    def picked_from(self, count: int) -> "Evaluation":
+        """Return the same, with intervals that allow for it being the best of so many."""
+        losses = self.losses and structs.replace(self.losses, picked_from=count)
+        task = self.task and structs.replace(self.task, picked_from=count)
+        return replace(self, losses=losses, task=task)
+
+    def results(self, kind: str) -> Losses | TaskScores | Drift | None:
+        by_kind: dict[str, Losses | TaskScores | Drift | None]
         by_kind = {"loss": self.losses, "task": self.task, "drift": self.drift}
         return by_kind[kind]
 
@@ -242,7 +293,7 @@ class Evaluation:
         return ANSWER_BITS if has_answers else BITS_PER_BYTE
 
     def _verdict(
-        self, metric: Metric, results: Losses | Task, blind: Control | None
+        self, metric: Metric, results: Losses | TaskScores, blind: Control | None
     ) -> Verdict | None:
         if (base := self._control("base", metric, results)) is None:
             return None
@@ -250,9 +301,14 @@ class Evaluation:
         leaked = self.measurement(metric).leaked
         return Verdict(tuple(controls), leaked, self.step, results.picked_from, results.controls)
 
-    def _control(self, name: ControlName, metric: Metric, results: Losses | Task) -> Control | None:
-        rival, tuned = self.measurement(metric, name), self.measurement(metric)
-        return Control.of(name, rival, tuned, ALPHA / results.picked_from)
+    def _control(
+        self, name: ControlName, metric: Metric, results: Losses | TaskScores
+    ) -> Control | None:
+        if isinstance(results, TaskScores):  # A baseline may lack some turns of a row.
+            shared = [question for question in results.questions if getattr(question, name)]
+            results = structs.replace(results, questions=shared)
+        rival = Measurement.of(metric, results, name)
+        return Control.of(name, rival, Measurement.of(metric, results), results.picked_from)
 
     def _against_the_commonest(self, losses: Losses) -> Control | None:
         """No way to ignore the question gets more labels right than the commonest one does."""
@@ -265,9 +321,7 @@ class Evaluation:
             parts = {ids[at]: tuned.parts[ids[at]] for at in group}
             ((commonest, _),) = Counter(part.scored_as for part in parts.values()).most_common(1)
             constant |= {k: p._replace(total=p.scored_as == commonest) for k, p in parts.items()}
-        return Control.of(
-            "blind", replace(tuned, parts=constant), tuned, ALPHA / losses.picked_from
-        )
+        return Control.of("blind", replace(tuned, parts=constant), tuned, losses.picked_from)
 
     def _against_length(self, losses: Losses) -> Control | None:
         """Always the longer answer or, if that does better, always the shorter."""
@@ -279,5 +333,5 @@ class Evaluation:
             row: part._replace(total=((leads[row] or next(in_turn)) > 0) == is_longer)
             for row, part in tuned.parts.items()
         }
-        found = Control.of("blind", replace(tuned, parts=parts), tuned, ALPHA / losses.picked_from)
+        found = Control.of("blind", replace(tuned, parts=parts), tuned, losses.picked_from)
         return found and replace(found, rule="longer" if is_longer else "shorter")

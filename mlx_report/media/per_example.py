@@ -1,6 +1,7 @@
 """A value for each held-out example, which is what a verdict is made from."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -17,12 +18,14 @@ class PerExample(float):
     """Log it in place of its mean. To trackers, guards and arithmetic, it is that mean.
 
     Example:
-        reporter.log({"val_acc": PerExample(predictions == labels)}, step)
+        reporter.log({"val_acc": PerExample(predictions == labels, targets=labels)}, step)
 
     Args:
         values: An array or a list, with the same examples in the same order each time. Or a
             mapping from the examples' ids, which may differ between reports and runs.
         weights: What each example counts for, such as its tokens, in the same form.
+        targets: Each example's class, in the same form, for values that are right or wrong. The
+            verdict then also compares the model with always predicting the majority class.
 
     Raises:
         TypeError, ValueError: They are not one real number for each example.
@@ -31,12 +34,15 @@ class PerExample(float):
     ids: list[str] | None
     values: Floats
     weights: Floats
+    targets: list[Any] | None
 
-    def __new__(cls, values: Any, weights: Any = None) -> Self:
+    def __new__(cls, values: Any, weights: Any = None, *, targets: Any = None) -> Self:
         ids = None
         if isinstance(values, Mapping):
             if isinstance(weights, Mapping):
                 weights = [weights.get(each, math.nan) for each in values]
+            if isinstance(targets, Mapping):
+                targets = [targets[each] for each in values if each in targets]
             ids = [str(each.tolist() if hasattr(each, "tolist") else each) for each in values]
             if len(set(ids)) < len(ids):
                 raise ValueError("two examples have the same id")
@@ -48,19 +54,48 @@ class PerExample(float):
         with np.errstate(all="ignore"):  # The mean of none is NaN.
             self = super().__new__(cls, values[weights > 0] @ weights[weights > 0] / weights.sum())
         self.ids, self.values, self.weights = ids, values, weights
+        self.targets = None if targets is None else _classes(targets)
+        if self.targets is not None and len(self.targets) != len(values):
+            raise ValueError("each example needs one target")
+        if self.targets is not None and not np.isin(values[weights > 0], (0, 1)).all():
+            raise ValueError("targets are for values that are right or wrong, 1 or 0")
         return self
 
     def reduce(self, group: Group | None = None) -> "PerExample":
         """The examples of all the ranks together. Every rank must call it."""
         if get_world_size(group) == 1:
             return self
-        own = msgspec.msgpack.encode([self.ids, self.values.tolist(), self.weights.tolist()])
-        ids, values, weights = zip(*map(msgspec.msgpack.decode, collect(own, group)), strict=True)
-        joined = [np.concatenate(values), np.concatenate(weights)]
-        if None in ids:
-            return PerExample(*joined)
-        names = [name for of_a_rank in ids for name in of_a_rank]
-        return PerExample(*(dict(zip(names, each.tolist(), strict=True)) for each in joined))
+        columns = [self.ids, self.values.tolist(), self.weights.tolist(), self.targets]
+        by_rank = map(msgspec.msgpack.decode, collect(msgspec.msgpack.encode(columns), group))
+        ids, values, weights, targets = (
+            None if None in parts else [item for part in parts for item in part]
+            for parts in zip(*by_rank, strict=True)
+        )
+        if ids is None:
+            return PerExample(values, weights, targets=targets)
+        by_id = (column and dict(zip(ids, column, strict=True)) for column in (values, weights))
+        return PerExample(*by_id, targets=targets and dict(zip(ids, targets, strict=True)))
+
+
+def is_majority(examples: PerExample) -> list[bool] | None:
+    """Return whether each example's target is the most common one. None without targets."""
+    if not examples.targets:
+        return None
+    totals = Counter[Any]()
+    for target, weight in zip(examples.targets, examples.weights.tolist(), strict=True):
+        totals[target] += weight
+    ((majority, _),) = totals.most_common(1)
+    return [target == majority for target in examples.targets]
+
+
+def _classes(targets: Any) -> list[Any]:
+    """Flatten an array, a list of names or numbers, or a list of batches."""
+    targets = targets.tolist() if hasattr(targets, "tolist") else targets
+    if isinstance(targets, list | tuple):
+        return [target for part in targets for target in _classes(part)]
+    if not isinstance(targets, str | int | float):
+        raise TypeError(f"a target is a number or a name, not {type(targets).__name__}")
+    return [targets]
 
 
 def _one_each(numbers: Any) -> Floats:

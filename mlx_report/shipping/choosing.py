@@ -4,10 +4,10 @@ from pathlib import Path
 
 from ..core.messages import UsageError, tell
 from ..evaluation.adapters import find_adapters
-from ..evaluation.evaluate import Result
-from ..evaluation.leader import ranking_of
+from ..evaluation.evaluate import Result, rank_results
 from ..findings.comparison import compare
-from ..store.weights import Weights, best_of, weights_at
+from ..judge.stored import evaluated_saves
+from ..store.weights import Weights, best_of
 
 
 def candidates_at(path: str) -> list[Weights]:
@@ -15,35 +15,29 @@ def candidates_at(path: str) -> list[Weights]:
     adapters = find_adapters([path])
     if adapters[0].is_whole_model:
         raise UsageError(f"{path} is a whole model, and ship takes a run or an adapter folder")
+    if any(adapter.recipe.goal == "pictures" for adapter in adapters):
+        raise UsageError("ship does not take mlx-vlm's weights. `mlx_report eval` scores them")
     if any(
         Path(path).resolve() == each.path.resolve() != _folder_of_its_run(each) for each in adapters
     ):
         return adapters  # These very weights were named.
-    return [each for adapter in adapters for each in (adapter, *_scored_saves(adapter))]
+    return [each for adapter in adapters for each in (adapter, *evaluated_saves(adapter))]
 
 
 def _folder_of_its_run(weights: Weights) -> Path | None:
     return weights.run.adapter_folder.resolve() if weights.run else None
 
 
-def _scored_saves(adapter: Weights) -> list[Weights]:
-    if (run := adapter.run) is None:
-        return []
-    steps = run.journals.history().evaluations.by_step("task").keys() - {adapter.step}
-    saves = filter(None, (weights_at(run, step) for step in sorted(steps)))
-    return [save.named(f"{adapter.name} @{save.step}") for save in saves]
-
-
 def leader_of(results: list[Result]) -> Result:
     """By the task where it was scored. Raises UsageError if they do not compare."""
-    ranking = ranking_of(results)
+    ranking = rank_results(results)
     if ranking.outcome == "not_comparable":
         raise _cannot_rank([each.adapter for each in results if each.adapter])
     leader = ranking.order[0]
-    if results[1:]:
+    if len(ranking.order) > 1:
         by = "score at the task" if leader.evaluation.task else "loss"
         clearly = "" if ranking.outcome == "win" else ", though not clearly"
-        tell(f"of {len(results)} adapters, {leader.name} has the best {by}{clearly}")
+        tell(f"of {len(ranking.order)} adapters, {leader.name} has the best {by}{clearly}")
     return leader
 
 

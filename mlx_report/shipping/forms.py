@@ -1,6 +1,7 @@
 """The forms that weights are shipped in for MLX: the adapter alone, or fused into its base."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -10,9 +11,7 @@ import mlx.core as mx
 from ..core.messages import UsageError
 from ..core.publishing import public_part
 from ..core.settings import Role
-from ..evaluation.candidate import candidate
-from ..evaluation.exam import Baseline, Exam
-from ..judge.verdict import Evaluation
+from ..evaluation.models import Model, load_mlx_model
 from ..protection.weights import load_arrays, save_arrays
 from ..store.files import write_json
 from ..store.layout import ADAPTER_CONFIG, FUSED_RECIPE, WEIGHTS
@@ -26,10 +25,9 @@ MORE_BITS = (5, 6, 8, fusing.UNQUANTIZED)
 
 @dataclass(frozen=True)
 class Origin:
-    """What a shipment is made from, and is to be scored on.
+    """What a shipment is made from.
 
     Attributes:
-        exam_for: Gives the exam for a tokenizer, if there are rows to score on.
         check_room: Raises UsageError unless so many bytes fit on the disk.
     """
 
@@ -37,9 +35,6 @@ class Origin:
     base: str
     trusted: bool
     check_room: Callable[[int], None]
-    exam_for: Callable[[object], Exam] | None = None
-    exam: Exam | None = None
-    baseline: Baseline | None = None
 
     def write_settings(self, file: Path) -> None:
         settings = public_part(self.adapter.recipe.given(Role.LOADS))
@@ -58,7 +53,7 @@ class Form(Protocol):
     @property
     def gguf(self) -> str | None: ...
     def write(self, folder: Path) -> None: ...
-    def measure(self, folder: Path) -> Evaluation:
+    def load(self, folder: Path) -> AbstractContextManager[Model]:
         """Load what was written, as its users will. Raises UsageError if that fails."""
 
 
@@ -75,10 +70,8 @@ class AdapterAlone:
         with self.origin.adapter.reading() as file:
             save_arrays(folder / WEIGHTS, load_arrays(str(file)))  # without its metadata
 
-    def measure(self, folder: Path) -> Evaluation:
-        return _reloaded(
-            self.origin, self.name, self.origin.base, Weights.foreign(folder / WEIGHTS)
-        )
+    def load(self, folder: Path) -> AbstractContextManager[Model]:
+        return _reload(self.origin, self.name, self.origin.base, Weights.foreign(folder / WEIGHTS))
 
 
 @dataclass(frozen=True)
@@ -110,16 +103,14 @@ class Fused:
             origin.check_room(fusing.size_of(model))
             fusing.save(model, folder, with_code=origin.trusted)
 
-    def measure(self, folder: Path) -> Evaluation:
-        return _reloaded(self.origin, self.name, str(folder), None)
+    def load(self, folder: Path) -> AbstractContextManager[Model]:
+        return _reload(self.origin, self.name, str(folder), None)
 
 
-def _reloaded(origin: Origin, name: str, source: str, adapter: Weights | None) -> Evaluation:
-    with candidate("reloaded", source, adapter, trusted=origin.trusted, afresh=True) as model:
-        if not mx.isfinite(model.model.log_probabilities([0], [])).any():
+@contextmanager
+def _reload(origin: Origin, name: str, source: str, adapter: Weights | None) -> Iterator[Model]:
+    trusted = origin.trusted
+    with load_mlx_model("reloaded", source, adapter, trusted=trusted, use_cache=False) as model:
+        if not mx.isfinite(model.loaded.log_probabilities([0], [])).any():
             raise UsageError(f"{name} gives no finite output, so nothing was shipped")
-        if origin.exam is None or origin.exam_for is None or origin.baseline is None:
-            return Evaluation(None, None)
-        # A whole model's tokenizer and chat template are on trial too.
-        exam = origin.exam if adapter else origin.exam_for(model.tokenizer)
-        return exam.put_to(model, origin.baseline, model.basis(exam.rows), with_the_blind=False)
+        yield model

@@ -1,24 +1,21 @@
 """The weights as one GGUF file, made and run by the user's llama.cpp."""
 
+import contextlib
 import functools
-import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.messages import tell
-from ..data.examples import Example
-from ..evaluation.served import examine
-from ..judge.verdict import Evaluation
+from ..evaluation.models import Model
+from ..evaluation.tasks import Task
 from ..store.files import remove, size_on_disk
-from ..store.results import Losses
 from ..trainers.mlx_lm import fusing
-from ..trainers.mlx_lm.scoring import Tallies, Tally
 from .forms import Fused, Origin
-from .llama_cpp import LlamaCpp, answer_tally
+from .llama_cpp import LlamaCpp
 
 LADDER = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16")
-_ANSWER_TOKENS, _LEAST_ROWS = 5000, 8  # for the loss, which takes a request for each token
-_USUAL_CONTEXT = 512
+_SPARE_CONTEXT = 512
 
 
 def file_name(kind: str) -> str:
@@ -49,11 +46,11 @@ class Conversion:
 
 @dataclass(frozen=True)
 class Gguf:
-    """One type of file. `adapter` is what was measured of the adapter."""
+    """One type of file. Its server gets a context that fits the `task`."""
 
     conversion: Conversion
     gguf: str
-    adapter: Evaluation
+    task: Task | None
     bits = None
 
     @property
@@ -64,29 +61,18 @@ class Gguf:
         conversion = self.conversion
         conversion.llama_cpp.quantize(conversion.whole, folder / file_name(self.gguf), self.gguf)
 
-    def measure(self, folder: Path) -> Evaluation:
-        """The questions go as chats, so that the file's tokenizer and template are on trial too."""
-        exam, file = self.conversion.origin.exam, folder / file_name(self.gguf)
-        longest = max(len(each.whole) for each in exam.examples) + exam.max_tokens if exam else 0
-        with self.conversion.llama_cpp.serving(file, longest + _USUAL_CONTEXT) as server:
-            if exam is None:
-                return Evaluation(None, None)
-            served = examine(server, None, exam, self.adapter) if self.adapter.task else None
-            losses = [
-                each.scored(Tallies(Tally(0, 0, 0), answer_tally(server, each.encoded)))
-                for each in _for_the_loss(exam.examples)
-            ]
-        if served and (sizes := served.other_template):
+    @contextlib.contextmanager
+    def load(self, folder: Path) -> Iterator[Model]:
+        """The questions go as chats, so that the file's tokenizer and template are tested too."""
+        context = _SPARE_CONTEXT
+        if self.task is not None:
+            samples = self.task.dataset.samples
+            rows = [*samples, *(sample.rival for sample in samples if sample.rival)]
+            context += max(len(row.whole) for row in rows) + self.task.max_tokens
+        with self.conversion.llama_cpp.serving(folder / file_name(self.gguf), context) as model:
+            yield model
+        if sizes := model.other_template:
             tell(
                 f"llama.cpp's template or tokenizer differs: it makes {sizes.served:,} tokens of "
                 f"a prompt that has {sizes.trained:,} as in training"
             )
-        return Evaluation(
-            None, Losses(exam.source.name, losses), served.evaluation.task if served else None
-        )
-
-
-def _for_the_loss(examples: list[Example]) -> list[Example]:
-    by_content = sorted(examples, key=lambda each: each.id)
-    totals = itertools.accumulate(len(each.answer_tokens) for each in by_content)
-    return by_content[: max(sum(total <= _ANSWER_TOKENS for total in totals), _LEAST_ROWS)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import math
 import os
 import secrets
@@ -10,19 +11,39 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
 
 from ..core.messages import UsageError
+from ..data.examples import Example
 from ..evaluation.endpoint import Endpoint
+from ..evaluation.models import sample_losses
+from ..evaluation.served import EndpointModel
+from ..evaluation.tasks import Task
+from ..store.results import ExampleLoss
 from ..system.subprocesses import start
-from ..trainers.mlx_lm.scoring import Encoded, Tally
+from ..trainers.mlx_lm.scoring import Encoded, Tallies, Tally
 
 _CONVERTER, _QUANTIZER, _SERVER = "convert_hf_to_gguf.py", "llama-quantize", "llama-server"
 _SECONDS_TO_LOAD = 600
 _CERTAINTY = 1000  # a bias that makes a token the one that is sampled
+_LOSS_TOKENS = 5000  # A loss takes a request for each token, so only some rows are scored.
+_MIN_LOSS_ROWS = 8
+
+
+class LlamaCppModel(EndpointModel):
+    """A GGUF file in our own `llama-server`, which can also give the losses of answers."""
+
+    def loss(self, samples: Sequence[Example], task: Task, label: str) -> list[ExampleLoss]:
+        def tally(rows: list[Encoded]) -> list[Tallies]:
+            return [Tallies(Tally(0, 0, 0), _answer_tally(self.endpoint, row)) for row in rows]
+
+        by_content = sorted(samples, key=lambda sample: sample.id)
+        totals = itertools.accumulate(len(sample.answer_tokens) for sample in by_content)
+        count = max(sum(total <= _LOSS_TOKENS for total in totals), _MIN_LOSS_ROWS)
+        return sample_losses(by_content[:count], tally)
 
 
 @dataclass(frozen=True)
@@ -68,7 +89,7 @@ class LlamaCpp:
         _run(self.quantizer, whole, file, kind)
 
     @contextlib.contextmanager
-    def serving(self, file: Path, context: int) -> Iterator[Endpoint]:
+    def serving(self, file: Path, context: int) -> Iterator[LlamaCppModel]:
         """On loopback, and with a key, so that no other program can use it."""
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
@@ -84,10 +105,10 @@ class LlamaCpp:
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise UsageError(f"llama-server cannot load the file: {_last_words(log)}")
                 time.sleep(0.05)
-            yield endpoint
+            yield LlamaCppModel(endpoint)
 
 
-def answer_tally(server: Endpoint, row: Encoded) -> Tally:
+def _answer_tally(server: Endpoint, row: Encoded) -> Tally:
     """It gives no losses of a prompt, so it is made to sample each token of the answer in turn."""
     nll, correct = 0.0, 0
     for at in range(row.answer_start, row.answer_end):

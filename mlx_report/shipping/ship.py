@@ -1,6 +1,5 @@
 """Write a form of the weights, reload it, score it, and try a larger one if need be."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,8 +7,10 @@ from pathlib import Path
 from ..core.formatting import pretty_bytes
 from ..core.messages import UsageError, describe, tell
 from ..data.splits import NoHeldOutData
-from ..evaluation.evaluate import EvalOptions, Examiner, Result, recipe_for
-from ..evaluation.held_out import is_validation_of
+from ..evaluation.evaluate import EvalOptions, Evaluator, Result, recipe_for
+from ..evaluation.models import LoadedMLXModel
+from ..evaluation.pipeline import predict, score
+from ..evaluation.tasks import Task
 from ..evaluation.usage import example_flags
 from ..judge import stored
 from ..judge.shipment import USUAL_KEEP, Packaging, Shipment
@@ -67,6 +68,8 @@ class _Shipping:
         self._adapters, self._destination, self._options = adapters, destination, options
         self._write_card, self._trusted = write_card, options.examining.trust_remote_code
         self._recipes = {each: recipe_for(each, adapters, options.examining) for each in adapters}
+        self._evaluator: Evaluator | None = None
+        self._task: Task | None = None  # None if there are no rows to score on
         for adapter, recipe in self._recipes.items():
             destination.check_holds_none_of(recipe.model, adapter.file, options.examining.rows.data)
 
@@ -80,25 +83,23 @@ class _Shipping:
         origin, shipment = self._scored() or self._unscored()
         base_bits = self._look_at(origin.adapter)
         if llama_cpp is None:
-            return self._climb(shipment, origin, self._forms(origin, base_bits))
-        kinds = [kind] if isinstance(kind, str) else LADDER[0 if origin.exam else -1 :]
+            return self._climb(shipment, self._forms(origin, base_bits))
+        kinds = [kind] if isinstance(kind, str) else LADDER[0 if self._task else -1 :]
         with self._destination.draft("conversion") as scratch:
             conversion = Conversion(
                 origin, llama_cpp, scratch, self._destination.path.name, base_bits
             )
-            return self._climb(
-                shipment, origin, [Gguf(conversion, k, shipment.adapter) for k in kinds]
-            )
+            return self._climb(shipment, [Gguf(conversion, kind, self._task) for kind in kinds])
 
-    def _climb(self, shipment: Shipment, origin: Origin, forms: Sequence[Form]) -> Shipment:
+    def _climb(self, shipment: Shipment, forms: Sequence[Form]) -> Shipment:
         *smaller, largest = forms
         for form in smaller:
             with self._destination.draft() as draft:
                 shipment = self._with_a_try(shipment, form, draft)
                 if shipment.is_good_enough:
-                    return self._publish(shipment, origin, draft)
+                    return self._publish(shipment, draft)
         with self._destination.draft() as draft:
-            return self._publish(self._with_a_try(shipment, largest, draft), origin, draft)
+            return self._publish(self._with_a_try(shipment, largest, draft), draft)
 
     def _look_at(self, adapter: Weights) -> int:
         """Returns the bits of its base. Raises UsageError if it cannot be shipped."""
@@ -137,24 +138,19 @@ class _Shipping:
         """None if there are no rows to score on."""
         options = self._options.examining
         try:
-            examiner = Examiner(self._adapters, options)
-            bases = {each: examiner.base_for(recipe) for each, recipe in self._recipes.items()}
+            self._evaluator = Evaluator(self._adapters, options)
+            result = leader_of(list(self._evaluator.results()))
         except NoHeldOutData as error:
             if options.rows.data or options.rows.split:
                 raise
             tell(str(error))
             return None
-        result = leader_of([examiner.score(a, self._recipes[a], bases[a]) for a in self._adapters])
         assert result.adapter is not None
-        recipe = self._recipes[result.adapter]
-        origin = replace(
-            self._origin(result.adapter),
-            exam_for=functools.partial(examiner.exam, recipe=recipe),
-            exam=result.exam,
-            baseline=bases[result.adapter].baseline,
-        )
+        self._task = result.task
+        self._recipe = self._recipes[result.adapter]
+        origin = self._origin(result.adapter)
         shipment = self._with_its_scores(self._shipment(origin), result)
-        return origin, replace(shipment, knows_its_rows=examiner.trained.is_on_record)
+        return origin, replace(shipment, knows_its_rows=self._evaluator.trained.is_on_record)
 
     def _unscored(self) -> tuple[Origin, Shipment]:
         if not self._destination.takes("unverified"):
@@ -190,14 +186,14 @@ class _Shipping:
         )
 
     def _with_its_scores(self, shipment: Shipment, result: Result) -> Shipment:
-        run, measured, usage = shipment.run, result.evaluation, result.exam.usage
+        run, measured, usage = shipment.run, result.evaluation, result.task.dataset.usage
         return replace(
             shipment,
             is_as_trained=result.is_as_trained,
-            chose_the_step=bool(run and is_validation_of(result.exam, run)),
+            chose_the_step=bool(run and stored.is_validation_set(run, measured)),
             adapter=stored.with_its_drift(measured, run) if run else measured,
             usage=usage,
-            example=example_flags(result.exam.examples, result.exam.template, usage),
+            example=example_flags(result.task.dataset.samples, result.task.dataset.template, usage),
         )
 
     def _forms(self, origin: Origin, base_bits: int) -> Sequence[Form]:
@@ -211,7 +207,7 @@ class _Shipping:
             ladder = [options.bits]
         elif origin.adapter.recipe.fine_tune_type == "full":
             ladder = [base_bits]
-        elif origin.exam is None:
+        elif self._task is None:
             ladder = [fusing.UNQUANTIZED]
         else:
             ladder = [base_bits, *(bits for bits in MORE_BITS if bits > base_bits)]
@@ -225,31 +221,47 @@ class _Shipping:
         except (OSError, RuntimeError) as error:  # MLX gives no error number.
             raise UsageError(f"cannot write {self._destination.name}: {describe(error)}") from error
         packaging = Packaging(
-            form.name, form.bits, size_on_disk(draft), form.measure(draft), form.gguf
+            form.name,
+            form.bits,
+            size_on_disk(draft),
+            self._evaluate(shipment, form, draft),
+            form.gguf,
         )
         shipment = replace(shipment, tried=[*shipment.tried, packaging])
         has_lost_vision = self._has_vision and shipment.is_fused and not fusing.has_vision(draft)
         return replace(shipment, has_lost_vision=has_lost_vision)
 
-    def _publish(self, shipment: Shipment, origin: Origin, draft: Path) -> Shipment:
+    def _evaluate(self, shipment: Shipment, form: Form, draft: Path) -> Evaluation:
+        """Reload what was written, and evaluate it as the adapter was."""
+        with form.load(draft) as model:
+            task = self._task
+            if task is None or self._evaluator is None:
+                return Evaluation(None, None)
+            if isinstance(model, LoadedMLXModel) and form.bits is not None:
+                # A whole model's tokenizer and chat template are tested too.
+                task = self._evaluator.task_for(model, self._recipe)
+            predictions = predict(task, model)
+        return score(task, predictions, shipment.adapter)
+
+    def _publish(self, shipment: Shipment, draft: Path) -> Shipment:
         if not (
             self._destination.takes(shipment.outcome) or self._destination.has_the_weights_of(draft)
         ):
             return replace(shipment, is_written=False)
         if shipment.files.gguf:
-            shipment = _with_a_modelfile(shipment, origin, draft / MODELFILE)
+            shipment = _with_a_modelfile(shipment, self._task, draft / MODELFILE)
         card = self._write_card(shipment, self._destination.path.name, draft)
         self._destination.publish(draft, card, shipment.outcome)
         return shipment
 
 
-def _with_a_modelfile(shipment: Shipment, origin: Origin, file: Path) -> Shipment:
-    exam, gguf = origin.exam, file_name(shipment.files.gguf or "")
-    if exam is None:
+def _with_a_modelfile(shipment: Shipment, task: Task | None, file: Path) -> Shipment:
+    gguf = file_name(shipment.files.gguf or "")
+    if task is None:
         return replace(shipment, no_modelfile="there are no rows to show how it is prompted")
-    questions = [each for each in exam.examples if each.is_question]
+    questions = [sample for sample in task.dataset.samples if sample.is_question]
     try:
-        file.write_text(modelfile(gguf, exam.template, shipment.usage, questions), "utf-8")
+        file.write_text(modelfile(gguf, task.dataset.template, shipment.usage, questions), "utf-8")
     except NoModelfile as why:
         return replace(shipment, no_modelfile=str(why))
     return shipment

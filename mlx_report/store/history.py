@@ -219,7 +219,7 @@ class History:
 
     def count_candidates(self, key: str, after_step: int = 0) -> int:
         """Count the trained checkpoints that a metric has chosen the best from. At least 1."""
-        return max(int((self.comparable(key).steps > after_step).sum()), 1)
+        return max(int((self.curve(key).steps > after_step).sum()), 1)
 
     def usual_objective(self) -> Objective | None:
         """The objective of a run that names none. A test made only once is a result, not one."""

@@ -21,6 +21,7 @@ TRAINED_ROWS = "trained-rows.npz"
 MEDIA = "media"
 SCORES = "scores"
 BEST = "best"
+STARTING_WEIGHTS = "start.safetensors"
 ROLLED_BACK = "-rolled-back-"  # between the name of a folder of best weights and their step
 CHECKPOINTS = "checkpoints"
 WEIGHTS = "adapters.safetensors"

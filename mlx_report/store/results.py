@@ -3,6 +3,8 @@
 import hashlib
 import json
 import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +14,7 @@ import numpy as np
 from ..core.formatting import encodable
 from ..core.messages import tell
 from ..core.metrics import Goal, ResultKind
-from ..media.per_example import PerExample
+from ..media.per_example import PerExample, is_majority
 from .events import Examples, Scored
 from .layout import SCORES
 
@@ -56,6 +58,7 @@ class ExampleLoss(msgspec.Struct, array_like=True, frozen=True):
     leaked: bool = False
     answer: AnswerLoss | None = None
     rejected: AnswerLoss | None = None  # of a pair
+    chat: str | None = None  # the id of a longer row that begins with this one
 
 
 class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -80,6 +83,7 @@ class Question(msgspec.Struct, frozen=True, omit_defaults=True):
     leaked: bool = False
     prompted: Answer | None = None
     blind: Answer | None = None
+    chat: str | None = None
 
 
 class Controls(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -88,6 +92,7 @@ class Controls(msgspec.Struct, frozen=True, omit_defaults=True):
     Attributes:
         has_labels: The answers are drawn from a few.
         left_out: Why a control makes no sense for these rows, by its name.
+        starts_from_adapter: The base has the adapter that the training began from.
     """
 
     shots: int = 0
@@ -95,11 +100,12 @@ class Controls(msgspec.Struct, frozen=True, omit_defaults=True):
     has_labels: bool = False
     left_out: dict[str, str] = {}
     goal: Goal = "answers"
+    starts_from_adapter: bool = False
 
     @property
     def has_other_prompts(self) -> bool:
         """Whether the blind control takes a pass of its own. For labels it is the commonest."""
-        return self.goal == "answers" and not self.has_labels
+        return self.goal in ("answers", "pictures") and not self.has_labels
 
 
 class Usage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -130,13 +136,14 @@ class Usage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return [*flags, "--prompt", prompt.replace("\n", "\\n")]  # It reads the escape.
 
 
-class Task(msgspec.Struct):
+class TaskScores(msgspec.Struct):
     """Generated answers, scored.
 
     Attributes:
         has_fitted_limit: `max_tokens` followed from the expected answers.
         is_blind_constant: The blind control gives the commonest answer, and not another row's.
         picked_from: The number of weights that were scored on these rows, to choose among.
+        unscored: How many rows are left out because the scorer failed on them.
     """
 
     file: str
@@ -151,11 +158,25 @@ class Task(msgspec.Struct):
     has_fitted_limit: bool = False
     is_blind_constant: bool = False
     picked_from: int = 1
+    unscored: int = 0
+
+    def by_turn(self) -> dict[tuple[str, int], Question]:
+        """Return the questions by their row and turn, which match across evaluations."""
+        keys = numbered_turns(question.id for question in self.questions)
+        return dict(zip(keys, self.questions, strict=True))
 
     @property
     def has_our_scorer(self) -> bool:
         """One of the user's is named for its file, whose checksum is its version."""
         return self.scorer_version <= 0
+
+
+def numbered_turns(ids: Iterable[str]) -> Iterator[tuple[str, int]]:
+    """Number the repeats of each id, since the turns of one row all have its id."""
+    seen = Counter[str]()
+    for row_id in ids:
+        seen[row_id] += 1
+        yield row_id, seen[row_id]
 
 
 class Losses(msgspec.Struct, omit_defaults=True):
@@ -180,7 +201,7 @@ class Losses(msgspec.Struct, omit_defaults=True):
     blind: list[ExampleLoss] = []
     base_blind: list[ExampleLoss] = []
     picked_from: int = 1
-    task: Task | None = None
+    task: TaskScores | None = None
     usage: Usage | None = None
 
     @property
@@ -217,14 +238,19 @@ class Drift(msgspec.Struct):
 
 
 class Logged(msgspec.Struct, omit_defaults=True):
-    """A loop's own `PerExample`. Without `ids`, the examples go by their places."""
+    """A loop's own `PerExample`. Without `ids`, the examples go by their places.
+
+    Attributes:
+        majority: Whether each example's target is the most common one, if targets were given.
+    """
 
     values: list[float]
     weights: list[float] | None = None
     ids: list[str] | None = None
+    majority: list[bool] | None = None
 
 
-Results = TypeVar("Results", Losses, Task, Drift, Logged)
+Results = TypeVar("Results", Losses, TaskScores, Drift, Logged)
 
 
 def to_store(
@@ -242,7 +268,7 @@ def examples_to_store(
     weights = None if (examples.weights == 1).all() else examples.weights.tolist()
     values = np.nan_to_num(examples.values).tolist()  # One with no weight may be NaN.
     ids = examples.ids and list(map(encodable, examples.ids))
-    name, data = _as_a_file(Logged(values, weights, ids))
+    name, data = _as_a_file(Logged(values, weights, ids, is_majority(examples)))
     return Examples(step, key, name), [(run / name, data)]
 
 

@@ -208,3 +208,8 @@ class Run:
         reader = RecordReader(self.path, self.journals.checked(rank))
         yield from reader.read()
         reader.follower.report_damage()
+
+
+def chosen_objective(run: Run) -> Objective | None:
+    """Return the objective that the reader gave in place of the run's own, if any."""
+    return run._judge

@@ -3,24 +3,29 @@
 import contextlib
 import dataclasses
 import functools
+import json
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import msgspec
 
-from ..core.messages import UsageError
+from ..core.messages import UsageError, tell
 from ..core.recipe import Recipe
 from ..core.settings import Role
 from ..core.text_files import decode
 from .best import Score, best_folder, read_label, rolled_back_folders
 from .checkpoints import checkpoints_of, is_intact
-from .files import has_checksum, link_or_copy, stamp
+from .clones import share_bytes
+from .files import has_checksum, link_or_copy, staged, stamp
 from .layout import (
     ADAPTER_CONFIG,
     CHECKPOINTS,
     FUSED_RECIPE,
     HEADER,
+    STARTING_WEIGHTS,
     WEIGHTS,
     numbered_name,
     step_in_name,
@@ -43,6 +48,7 @@ class Weights:
         seen: The stamp that `file` had before its step was read.
         name: What to call them in a table.
         copy: A file with the same bytes, which a live run cannot replace.
+        start_of: The weights whose training began from these, and whose settings load them.
     """
 
     file: Path
@@ -52,6 +58,7 @@ class Weights:
     run: Run | None = None
     name: str = ""
     copy: Path | None = None
+    start_of: "Weights | None" = None
 
     @classmethod
     def foreign(cls, file: Path) -> Self:
@@ -103,6 +110,8 @@ class Weights:
     @functools.cached_property
     def recipe(self) -> Recipe:
         """The settings of their training, with paths as seen from here. Raises UsageError."""
+        if self.start_of is not None:
+            return self.start_of.recipe
         if self.is_whole_model:
             record = self.file / FUSED_RECIPE
             return _saved_recipe(record) if record.exists() else Recipe.of({})
@@ -126,6 +135,14 @@ class Weights:
         self._check_unchanged()
         yield self.copy or self.file
         self._check_unchanged()
+
+    @contextlib.contextmanager
+    def as_adapter_folder(self) -> Iterator[Path]:
+        """Yield a temporary folder with the weights and their settings, as trainers load them."""
+        with tempfile.TemporaryDirectory() as folder, self.reading() as file:
+            Path(folder, WEIGHTS).symlink_to(file.resolve())
+            Path(folder, ADAPTER_CONFIG).write_text(json.dumps(self.recipe.given(Role.LOADS)))
+            yield Path(folder)
 
     def held(self, copy: Path) -> Self:
         """The same, safe from a run that goes on. Raises UsageError if that came too late."""
@@ -168,6 +185,35 @@ def weights_at(run: Run, step: int) -> Weights | None:
     return next(
         weights_of(run, lambda each: each.step == step and each.kind != "rolled back"), None
     )
+
+
+def keep_starting_weights(run: Path, source: Path) -> None:
+    """Copy the weights that a training begins from into its run, since it may overwrite them."""
+    source = source / WEIGHTS if source.is_dir() else source
+    try:
+        with staged(run / STARTING_WEIGHTS) as draft:
+            shutil.copyfile(source, draft)
+        share_bytes(source, run / STARTING_WEIGHTS)
+    except OSError as error:
+        tell(f"cannot keep a copy of {source} in {run}: {error.strerror}")
+
+
+def starting_weights(weights: Weights) -> Weights | None:
+    """Find the weights that a training began from. None if it had none, or they are lost."""
+    run = weights.run
+    named = weights.recipe.resume_adapter_file
+    if run and (run.path / STARTING_WEIGHTS).is_file():
+        file = run.path / STARTING_WEIGHTS
+    elif not named:
+        return None
+    else:
+        # With no copy, the named file will do if nothing has been written to it since.
+        file = Path(run.environment.get("directory", ".") if run else ".", named)
+        file = file if file.is_file() else Path(named)
+        began = run.started if run else weights.file.stat().st_mtime
+        if not file.is_file() or file.stat().st_mtime >= began:
+            return None
+    return Weights(file, stamp(file), step=0, start_of=weights)
 
 
 def nearest_numbered(run: Run, step: int) -> Weights | None:

@@ -28,6 +28,7 @@ from ..protection.session import Session
 from ..store.checkpoints import checkpoints_of
 from ..store.layout import RUNS
 from ..store.run import Run
+from ..store.weights import keep_starting_weights
 from ..system.awake import staying_awake
 from ..system.secrets import Masker
 from ..trainers.base_model import identify_base
@@ -35,7 +36,7 @@ from ..trainers.protocol import Job, Training
 from ..writing.live_run import LiveRun
 from ..writing.presets import reporter_for
 from .adapter_folder import AdapterFolder, Resumed, in_sole_use, make_room_to_start
-from .examiners.choosing import examiner_for
+from .eval_callback import eval_callback_for
 from .plain_reports import PlainReports
 from .resume import check_base, mention_a_run_cut_short, resume_point
 from .steps import ProtectedSteps
@@ -172,13 +173,15 @@ class Launch:
         with contextlib.closing(protection):
             run = self._sign()
             run.journal.amend_header(base=base)
+            if recipe.resume_adapter_file and self.point is None and run.info.rank == 0:
+                keep_starting_weights(run.info.path, Path(recipe.resume_adapter_file))
             self._steps = ProtectedSteps(
                 training,
                 recipe,
                 protection,
                 self.session,
                 self._folder(run),
-                examiner_for(training, recipe, run),
+                eval_callback_for(training, recipe, run),
             )
             training.train(self._steps)
 

@@ -15,7 +15,7 @@ from ..protection.weights import SAVE_ERRORS, describe_save_error, trainable_wei
 from ..store.events import Saved
 from ..trainers.protocol import Training
 from .adapter_folder import AdapterFolder
-from .examiners.examiner import Examiner
+from .eval_callback import EvalCallback
 from .monitor import check_monitor
 
 
@@ -33,10 +33,10 @@ class ProtectedSteps:
         protection: Protection,
         session: Session,
         folder: AdapterFolder | None,
-        examiner: Examiner,
+        evaluator: EvalCallback | None,
     ) -> None:
         self.protection, self.session, self.folder = protection, session, folder
-        self._training, self._recipe, self._examiner = training, recipe, examiner
+        self._training, self._recipe, self._evaluator = training, recipe, evaluator
         self._shown = protection.standing.best_score
         self._knows_the_keys = self.can_go_further = False
         if folder is not None:
@@ -52,36 +52,36 @@ class ProtectedSteps:
 
     def measure(self, step: int) -> dict[str, float]:
         with self.session.working_alone(), randomness_untouched():
-            return self._examiner.measure(step)
+            return self._evaluator.on_validation(step) if self._evaluator else {}
 
     def __iter__(self) -> Iterator[int]:
-        return self.around(self._before_a_trainers_step, self._end_the_exam)
+        return self.around(self._before_a_trainers_step, self._evaluate_at_the_end)
 
     def _before_a_trainers_step(self, step: int) -> bool:
-        if step == 1:
+        if step == 1 and self._evaluator:
             with self.session.working_alone(), randomness_untouched():
-                self._examiner.begin()
+                self._evaluator.on_train_begin()
         self._check_the_monitor()
         return False
 
-    def _end_the_exam(self) -> None:
-        if not self.session.job and self._examiner.wants_the_best():
+    def _evaluate_at_the_end(self) -> None:
+        if not self.session.job and self._evaluator:
             with randomness_untouched():
-                self.with_the_best(self._examiner.end, is_wanted=True)
+                self.finish_evaluating(self._evaluator)
 
-    def with_the_best(self, measure: Callable[[int], None], is_wanted: bool) -> None:
-        """With the weights in place that a verdict will be of: the best validated, or the last.
+    def finish_evaluating(self, evaluator: EvalCallback) -> None:
+        """Evaluate the weights that the verdict will be of: the best validated, or the last.
 
-        Every rank has to call it, though only rank 0 knows whether it is wanted.
+        Every rank has to call it, though only rank 0 evaluates.
         """
         best = self.protection.standing.best_score
         validated = self.protection.run.history().loss("validation").steps
         if best is None or best.step in (0, self.done) or best.step not in validated:
             with self.session.working_alone():
-                measure(self.done)
-        elif self.session.job or is_wanted:
+                evaluator.on_train_end(self.done)
+        elif self.session.job or evaluator.needs_shuffled_losses():
             with self.protection.best_in_place() as step, self.session.working_alone():
-                measure(step or 0)
+                evaluator.on_train_end(step or 0)
 
     def around(
         self, before_step: Callable[[int], bool], at_the_end: Callable[[], None]

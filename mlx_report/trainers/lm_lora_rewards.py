@@ -48,19 +48,16 @@ class Rewards:
         self.version = int(digest([names, self._weights, file and checksum(Path(file))])[:8], 16)
 
     def of(self, output: str, prompt: str, expected: str, record: Any) -> float:
-        """Their weighted sum. Raises UsageError if one fails."""
+        """Return the functions' weighted sum."""
         text, answer = "".join(output.partition(_END)[:2]), str(record.get("answer", expected))
-        try:
-            _, figures = grpo.calculate_rewards_and_advantages(
-                self._functions,
-                [prompt],
-                [text],
-                [answer],
-                [record.get("type")],
-                [0],
-                [0],
-                self._weights,
-            )
-        except Exception as error:  # They are the user's own.
-            raise UsageError(f"a reward function failed: {describe(error)}") from error
+        _, figures = grpo.calculate_rewards_and_advantages(
+            self._functions,
+            [prompt],
+            [text],
+            [answer],
+            [record.get("type")],
+            [0],
+            [0],
+            self._weights,
+        )
         return float(figures["total_rewards_mean"].item())

@@ -104,7 +104,7 @@ def _load(args: Any, host: Host) -> None:
                 reports=reports,
                 host=host,
                 resumes_exactly=args.train_mode in _RESUMES_EXACTLY and not args.qat_enable,
-                examinee=lambda: LanguageModel(Network(named["model"]), loaded[1]),
+                model_to_evaluate=lambda: LanguageModel(Network(named["model"]), loaded[1]),
                 start=lambda _: function(**named),
             )
             host.protect(training)

@@ -12,16 +12,19 @@ from typing import Any
 import mlx.core as mx
 
 from ..core.callback import StopTraining, TrainingCallback
+from ..core.messages import UsageError
+from ..core.ranks import get_world_size
 from ..core.recipe import Recipe
 from ..core.trainer_recipes import VlmRecipe
 from ..protection.parts import randomness_untouched
 from ..store.files import atomic_file
 from .flags import add_flags, flags_of
+from .mlx_lm.data import Source
 from .patching import import_trainer, patched
-from .protocol import Host, Job, StartJob, Steps, Trainer
+from .protocol import Host, Job, StartJob, Steps, Trainer, VisionLanguageModel
 from .relabel import Relabelled
 from .step_bar import BarTraining, StepBar
-from .vlm_pictures import VlmPictures
+from .vlm_model import VlmModel
 
 train = import_trainer("mlx_vlm.train", "mlx-vlm")
 engine = import_trainer("mlx_vlm.trainer.common.engine", "mlx-vlm")
@@ -85,7 +88,7 @@ class _VlmTraining(BarTraining):
             host=host,
             # The online algorithms keep rollouts, which no checkpoint of ours holds.
             resumes_exactly=algorithm not in ("grpo", "ppo"),
-            examinee=lambda: VlmPictures(trainer, algorithm),
+            model_to_evaluate=lambda: _model_to_evaluate(trainer, algorithm),
             start=self._run_its_loop,
         )
         self.cap: Exception | None = None  # one of its own reasons to stop, put off until we save
@@ -144,6 +147,15 @@ def _saving_through_python() -> contextlib.AbstractContextManager[Any]:
             stock_save(opened, arrays, metadata)
 
     return patched(mx, save_safetensors=save)
+
+
+def _model_to_evaluate(trainer: Any, algorithm: str) -> VisionLanguageModel:
+    if algorithm != "sft" or get_world_size() > 1:
+        raise UsageError("mlx-vlm's runs have one only for SFT on one machine")
+    if not trainer.eval_dataset:
+        raise UsageError("there is no validation set")
+    valid = Source("the validation set", unit="row", rows=trainer.eval_dataset._data.dataset)
+    return VisionLanguageModel(VlmModel(trainer), valid, trainer.train_dataset._data.dataset)
 
 
 def _adapter_config(model: Any) -> dict[str, Any]:

@@ -13,7 +13,9 @@ from ..store.base import Base
 from ..store.files import write_json
 from ..store.layout import ADAPTER_CONFIG, WEIGHTS, numbered_name
 from .flags import Flags
+from .mlx_lm.data import Source
 from .network import Network
+from .vlm_model import VlmModel
 
 
 class Steps(Protocol):
@@ -38,17 +40,12 @@ class LanguageModel(NamedTuple):
     tokenizer: Any
 
 
-class Pictures(Protocol):
-    """A trainer's rows with pictures, and its model's loss on one."""
+class VisionLanguageModel(NamedTuple):
+    """One of mlx-vlm's, with the rows that its trainer has read."""
 
-    held_out: Sequence[Any]
-    training: Sequence[Any]
-
-    def picture_of(self, row: Any) -> dict[str, Any]:
-        """Its fields that hold pictures."""
-
-    def loss(self, row: Any) -> tuple[float, int]:
-        """Summed, with the number of tokens."""
+    vlm: VlmModel
+    valid: Source
+    train: Sequence[Any]
 
 
 @dataclass(kw_only=True)
@@ -58,8 +55,8 @@ class Training:
     Attributes:
         base: For a trainer that has seen it before its adapter was added.
         scores_its_checkpoints: A step's score is of the very weights of that step's checkpoint.
-        examinee: For a trainer that validates by itself. It raises UsageError if no verdict can
-            be had.
+        model_to_evaluate: For a trainer that validates by itself. It raises UsageError if no
+            verdict can be had.
     """
 
     model: Any
@@ -70,7 +67,7 @@ class Training:
     steps_per_update: int
     base: Base | None = None
     scores_its_checkpoints: bool = False
-    examinee: Callable[[], LanguageModel | Pictures] | None = None
+    model_to_evaluate: Callable[[], LanguageModel | VisionLanguageModel] | None = None
 
     def train(self, steps: Any) -> None:
         """Take the `Steps`, and report to the host's reporter."""

@@ -62,6 +62,7 @@ def of_verdict(found: Verdict | None) -> dict[str, Any] | None:
     base = found.base
     return {
         "outcome": found.outcome,
+        "conclusion": found.conclusion.value,
         "against": found.against.name,
         "controls": list(map(_control, found.controls)),
         "left_out": found.setup.left_out if found.setup else {},

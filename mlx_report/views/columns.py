@@ -7,7 +7,7 @@ from ..core.formatting import counted
 from ..core.metrics import OF_EVAL
 from ..judge import stored
 from ..judge.extremes import Extremes, extremes
-from ..store.results import Drift, Task
+from ..store.results import Drift, TaskScores
 from ..store.run import Run
 
 
@@ -51,4 +51,6 @@ def _scale_of(run: Run, key: str) -> tuple[Hashable, str]:
     if isinstance(results, Drift):
         return measurement.scale, f"{len(measurement):,} {results.source}"
     about = f"{counted(len(measurement), 'row')} of {results.file}"
-    return measurement.scale, f"{about}, {results.scorer}" if isinstance(results, Task) else about
+    return measurement.scale, f"{about}, {results.scorer}" if isinstance(
+        results, TaskScores
+    ) else about

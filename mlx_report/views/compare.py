@@ -92,8 +92,8 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
     winner = comparison.winner
     if winner is None or winner.best is None or comparison.contest.unlike:
         return
-    weights = best_of(winner)
-    if saved := winner.best.path or (weights and weights.path):
+    weights = comparison.contest.weights or best_of(winner)
+    if saved := weights.path if weights else winner.best.path:
         print_unbroken(out, "Weights:", short_path(saved))
     elif save := nearest_save(winner, winner.best.step):
         print_unbroken(out, "Nearest save:", save.near(winner.best.step))

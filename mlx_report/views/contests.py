@@ -6,7 +6,7 @@ from collections import Counter
 from ..core.formatting import counted, number
 from ..core.metrics import OF_EVAL, name_of_metric
 from ..findings.advice import origin
-from ..findings.comparison import Comparison, better_at_the_task
+from ..findings.comparison import Comparison
 from ..judge import likeness, logged
 from ..judge.contest import Contest, Setting
 from ..judge.names import labels
@@ -58,8 +58,6 @@ def of_comparison(comparison: Comparison) -> Statement:
         details.append(f"About {margin.to_settle:,} held-out examples would settle it.")
     elif margin.value:
         details.append("More seeds might settle it.")
-    if ablest := better_at_the_task(comparison):
-        details.append(f"{names[ablest]} has the best task score; --monitor eval/score tests that.")
     if margin.value:
         words = f"{rivals[leader]} leads, with {figure}, but not clearly."
     else:

@@ -9,14 +9,13 @@ from rich.console import Console
 from ..core.advice import Action
 from ..core.formatting import counted, number, shortened
 from ..core.metrics import ANSWER_LOSS, BITS_PER_BYTE, DRIFT, NLL, PREFERRED, SCORE, TOKEN_ACCURACY
-from ..evaluation.evaluate import Result
-from ..evaluation.held_out import is_validation_of
-from ..evaluation.leader import ranking_of
+from ..evaluation.evaluate import Result, rank_results
 from ..judge.fields import fields_of
 from ..judge.labels import Confusion
 from ..judge.mistakes import worst_first, wrong_answers
+from ..judge.stored import is_validation_set
 from ..judge.verdict import Evaluation, Verdict
-from ..store.results import Task
+from ..store.results import TaskScores
 from . import verdicts
 from .as_json import of_verdict
 from .terminal import console, print_action, print_statement, table, text
@@ -27,7 +26,7 @@ _WRONG_ANSWERS, _LONGEST_CELL = 4, 70
 
 def show_evaluation(results: Sequence[Result], ship_flags: list[str]) -> None:
     """`ship_flags` make `ship` use the same base and rows."""
-    out, ranking = console(), ranking_of(results)
+    out, ranking = console(), rank_results(results)
     tuned = ranking.order
     leader, task = tuned[0], tuned[0].evaluation.task
     bases = [each for each in results if not each.adapter]
@@ -54,17 +53,26 @@ def show_evaluation(results: Sequence[Result], ship_flags: list[str]) -> None:
         print_wrong_answers(out, task)
     elif found and found.rests_on_loss:
         out.print("That rests on loss alone.")
-    if found and found.is_worth_shipping and leader.adapter and not leader.adapter.is_whole_model:
+    adapter = leader.adapter
+    if (
+        found
+        and found.is_worth_shipping
+        and adapter
+        and not adapter.is_whole_model
+        and found.goal != "pictures"
+    ):
         command = ["mlx_report", "ship", leader.path, "-o", "shipped", *ship_flags]
         print_action(out, Action.of("Next", *command))
 
 
 def _print_table(out: Console, tuned: list[Result], found: Verdict | None) -> None:
-    leader, exam = tuned[0], tuned[0].exam
+    leader, dataset = tuned[0], tuned[0].task.dataset
     chose = any(
-        r.adapter and r.adapter.run and is_validation_of(exam, r.adapter.run) for r in tuned
+        r.adapter and r.adapter.run and is_validation_set(r.adapter.run, r.evaluation)
+        for r in tuned
     )
-    rows = f"{len(exam.examples):,} of the {len(exam.source.rows):,} rows of {exam.source.name}"
+    source = dataset.source
+    rows = f"{len(dataset.samples):,} of the {len(source.rows):,} rows of {source.name}"
     caveat = ", which also chose the best weights" if chose else ""
     task = leader.evaluation.task
     out.print(text(f"On {rows}{caveat}{f', scored by {task.scorer}' if task else ''}:"))
@@ -87,7 +95,7 @@ def _outcome(result: Result, leaders: Verdict | None) -> str:
     return f"(its own verdict: {words})" if leaders else f"{words} ({result.base})"
 
 
-def print_wrong_answers(out: Console, task: Task) -> None:
+def print_wrong_answers(out: Console, task: TaskScores) -> None:
     wrong = wrong_answers(task)
     if not wrong:
         return
@@ -111,10 +119,10 @@ def print_wrong_answers(out: Console, task: Task) -> None:
 
 
 def as_json(results: Sequence[Result]) -> dict[str, Any]:
-    exam, task = results[0].exam, results[0].evaluation.task
+    dataset, task = results[0].task.dataset, results[0].evaluation.task
     return {
-        "data": exam.source.name,
-        "examples": len(exam.examples),
+        "data": dataset.source.name,
+        "examples": len(dataset.samples),
         "scorer": task and task.scorer,
         "results": list(map(_one_result, results)),
     }
@@ -138,10 +146,11 @@ def _one_result(result: Result) -> dict[str, Any]:
         "score": figures.get(SCORE),
         "preferred": figures.get(PREFERRED),
         "unfinished": task and sum(not each["stopped"] for each in answers),
+        "unscored": task and task.unscored,
         "drift": figures.get(DRIFT),
         **{
             name: found.get(name)
-            for name in ("outcome", "against", "controls", "interval", "leaked")
+            for name in ("outcome", "conclusion", "against", "controls", "interval", "leaked")
         },
         "by_loss": by_loss,
         "nll_interval": None if is_base else evaluation.nll_interval,
@@ -151,7 +160,7 @@ def _one_result(result: Result) -> dict[str, Any]:
     }
 
 
-def answers_as_json(task: Task | None) -> list[dict[str, Any]]:
+def answers_as_json(task: TaskScores | None) -> list[dict[str, Any]]:
     return [
         {"line": each.line, "prompt": each.prompt, "expected": each.expected}
         | {"answer": each.tuned.text, "stopped": each.tuned.stopped, "score": each.tuned.score}

@@ -6,6 +6,7 @@ from ..core.formatting import number, percent
 from ..core.metrics import SCORE
 from ..evaluation.evaluate import Result
 from ..evaluation.served import Served
+from ..judge.shipment import USUAL_KEEP
 from . import verdicts
 from .evaluation import answers_as_json, print_wrong_answers
 from .terminal import console, print_statement, table
@@ -36,6 +37,10 @@ def _statement(served: Served, questions: int) -> Statement:
             f"has {sizes.trained:,} as in training. Give it the model's own chat template; for "
             "Ollama, `mlx_report ship --gguf` writes a Modelfile."
         )
+    if served.stops < USUAL_KEEP:
+        words = f"{served.name} does not stop where the adapter does."
+        details.append("Give the server the model's own stop tokens and chat template.")
+        return Statement("Not arrived:", words, "bad", tuple(details))
     if served.has_arrived is None:
         words = "the adapter answers these questions as its base does."
         return Statement("Cannot tell:", words, details=tuple(details))

@@ -16,11 +16,23 @@ from ..judge.fields import fields_of
 from ..judge.intervals import Interval
 from ..judge.labels import NO_LABEL
 from ..judge.measurement import Measurement
-from ..judge.verdict import Control, Evaluation, Verdict
-from ..store.results import Drift, Task
+from ..judge.verdict import Conclusion, Control, Evaluation, Verdict
+from ..store.results import Drift, TaskScores
 from .wording import Statement
 
-_BEATS = {"base": "the base", "prompted": "prompting it"}
+_CONCLUSIONS = {
+    Conclusion.TOO_FEW_EXAMPLES: "too few examples to tell",
+    Conclusion.WORSE_THAN_BASE: "worse than {base}",
+    Conclusion.NO_BETTER_THAN_BASE: "no better than {base}",
+    Conclusion.BARELY_CHANGED: "hardly better than {base}",
+    Conclusion.LENGTH_ONLY: "better than {base}, but no better than always choosing the {rule}",
+    Conclusion.FORMAT_ONLY: "it learned what answers look like, not which one fits",
+    Conclusion.WORSE_THAN_FEW_SHOT: "better than {base}, but worse than prompting it",
+    Conclusion.NO_BETTER_THAN_FEW_SHOT: "better than {base}, but no better than prompting it",
+    Conclusion.INPUT_USE_UNPROVEN: (
+        "better than {base}, but these examples cannot show that it {uses_input}"
+    ),
+}
 _BLIND = {"pairs": "going by length", "pictures": "ignoring the picture"}
 
 
@@ -46,7 +58,7 @@ def of_evaluation(
     return statements
 
 
-def statement(label: str, found: Verdict, unit: str, task: Task | None = None) -> Statement:
+def statement(label: str, found: Verdict, unit: str, task: TaskScores | None = None) -> Statement:
     """With the figures of each control. `unit` is what its examples are called."""
     base, metric = found.base, found.base.metric
     subject = "Loss without padding" if metric is NLL else metric.heading.capitalize()
@@ -71,24 +83,24 @@ def table_metrics(evaluation: Evaluation) -> list[Metric]:
     """The figures that a table of weights has columns for."""
     losses, figures = evaluation.losses, evaluation.figures()
     hidden = ANSWER_LOSS if losses and losses.goal == "reward" else None
-    return [
-        each for each in (SCORE, PREFERRED, ANSWER_LOSS) if each in figures and each is not hidden
-    ]
+    loss = ANSWER_LOSS if ANSWER_LOSS in figures else NLL
+    return [each for each in (SCORE, PREFERRED, loss) if each in figures and each is not hidden]
 
 
-def name_of(control: Control, found: Verdict, task: Task | None = None) -> str:
+def name_of(control: Control, found: Verdict, task: TaskScores | None = None) -> str:
     setup = found.setup
     if found.first_step is not None:
-        return f"its first report, of step {found.first_step:,}"
+        first_report = f"its first report, of step {found.first_step:,}"
+        return first_report if control.name == "base" else "the majority class"
     if control.name == "base" or setup is None:
-        return "the base"
+        return _base_name(found)
     if control.name == "prompted":
         given = ["your instruction"] if setup.has_instruction else []
         given += [counted(setup.shots, "example")] if setup.shots else []
-        return f"the base with {' and '.join(given)}"
+        return f"{_base_name(found)} with {' and '.join(given)}"
     if control.rule:
         return f"always choosing the {control.rule}"
-    if setup.goal == "pictures":
+    if setup.goal == "pictures" and not (task and task.is_blind_constant):
         return "itself with another row's picture"
     if control.metric is not SCORE:
         return "the commonest answer" if setup.has_labels else "itself after another row's prompt"
@@ -112,9 +124,8 @@ def control_rows(evaluation: Evaluation, found: Verdict, metrics: list[Metric]) 
         cells = []
         for metric in metrics:
             # The blind control of a task is another thing than that of the loss.
-            measured = (
-                None if control.name == "blind" else evaluation.measurement(metric, control.name)
-            )
+            is_measured = control.name != "blind" and metric is not DRIFT
+            measured = evaluation.measurement(metric, control.name) if is_measured else None
             other = measured.mean if measured else None
             cells.append(number(control.value if metric is control.metric else other))
         outcome = outcome_of(control)
@@ -126,44 +137,53 @@ def control_rows(evaluation: Evaluation, found: Verdict, metrics: list[Metric]) 
 
 
 def words_for(found: Verdict) -> str:
-    """What the controls say together, the most telling first."""
-    base, prompted, blind = found.base, found.control("prompted"), found.control("blind")
-    start = "the base" if found.first_step is None else "at its start"
-    if math.isinf(base.interval.high) and base.outcome == "tie":
-        return "too few examples to tell"
-    if base.outcome != "better" or found.first_step is not None:
-        return f"{'no better' if base.outcome == 'tie' else base.outcome} than {start}"
-    if found.has_hardly_moved:
-        return "hardly better than the base"
-    blindly = _BLIND.get(found.goal, "ignoring the question")
-    if blind and blind.outcome != "better" and blind.rule:
-        return f"better than the base, but no better than always choosing the {blind.rule}"
-    if blind and blind.outcome != "better" and not blind.is_undecided:
-        return "it learned what answers look like, not which one fits"
-    if prompted and prompted.outcome != "better":
-        how = "worse" if prompted.outcome == "worse" else "no better"
-        return f"better than the base, but {how} than prompting it"
-    if blind and blind.outcome != "better":
-        does = "sees the picture" if found.goal == "pictures" else "reads the question"
-        return f"better than the base, but these examples cannot show that it {does}"
-    *others, last = (f"than {_BEATS.get(each.name, blindly)}" for each in found.controls)
+    """Put a verdict's conclusion into words."""
+    blind = found.control("blind")
+    names = {
+        "base": _base_name(found),
+        "prompted": "prompting it",
+        "blind": _BLIND.get(found.goal, "ignoring the question"),
+    }
+    if found.first_step is not None:
+        names = {"base": "at its start", "blind": "always predicting the majority class"}
+    if found.outcome == "improved":
+        return "improved on its first report, but not tested against a baseline"
+    if (
+        found.first_step is not None
+        and blind
+        and found.against is blind
+        and blind.outcome != "better"
+    ):
+        return f"better than at its start, but no better than {names['blind']}"
+    if found.conclusion in _CONCLUSIONS:
+        uses_input = "sees the picture" if found.goal == "pictures" else "reads the question"
+        template = _CONCLUSIONS[found.conclusion]
+        return template.format(base=names["base"], rule=blind and blind.rule, uses_input=uses_input)
+    *others, last = (f"than {names[control.name]}" for control in found.controls)
     return f"better {', '.join(others)} and {last}" if others else f"better {last}"
 
 
+def _base_name(found: Verdict) -> str:
+    return "its starting adapter" if found.setup and found.setup.starts_from_adapter else "the base"
+
+
 def tone_of(found: Verdict) -> str:
-    """A loop's own examples have no control that a constant answer would fail."""
-    if found.outcome == "better" and found.first_step is not None:
-        return "plain"
     return {"better": "good", "worse": "bad"}.get(found.outcome or "", "plain")
 
 
-def remarks(found: Verdict, task: Task | None = None, *, with_private: bool = True) -> list[str]:
+def remarks(
+    found: Verdict, task: TaskScores | None = None, *, with_private: bool = True
+) -> list[str]:
     """What the figures rest on, and what to do about them. The data's own words are private."""
     picks = f", and allow for picking the best of {found.picked_from:,}" * (found.picked_from > 1)
     said = [f"The ranges are 95% intervals of the difference{picks}."]
     said += caveats(found.base.has_too_few, found.leaked)
     if found.first_step is not None:
-        said.append("It was not tested against ignoring the input, which may beat its start too.")
+        if found.control("blind") is None:
+            said.append(
+                "Ignoring the input may beat its start too. For a classifier, "
+                "PerExample(is_right, targets=labels) tests that."
+            )
     elif found.setup is None:
         said.append("It was not tested against a prompt, or against ignoring the question.")
     else:
@@ -188,8 +208,10 @@ def caveats(has_too_few: bool, leaked: int) -> list[str]:
     return said
 
 
-def _on_the_answers(task: Task, with_private: bool) -> list[str]:
+def _on_the_answers(task: TaskScores, with_private: bool) -> list[str]:
     answers, said = [each.tuned for each in task.questions if not each.leaked], []
+    if task.unscored:
+        said.append(f"Left out: {counted(task.unscored, 'row')} on which the scorer failed.")
     if endless := sum(not answer.stopped for answer in answers):
         said.append(
             f"{counted(endless, 'answer')} had not stopped after {task.max_tokens:,} tokens."
@@ -207,18 +229,17 @@ def _on_the_answers(task: Task, with_private: bool) -> list[str]:
 
 
 def _what_to_do(found: Verdict) -> list[str]:
-    prompted, blind = found.control("prompted"), found.control("blind")
-    if found.base.outcome != "better" or found.has_hardly_moved:
+    blind = found.control("blind")
+    if found.base.outcome != "better" or found.conclusion is Conclusion.BARELY_CHANGED:
         return []
-    if blind and blind.outcome != "better" and blind.rule:
+    if blind and found.conclusion is Conclusion.LENGTH_ONLY:
         return [f"Hold out, and train on, pairs in which the {blind.rule} answer is rejected too."]
-    if blind and blind.outcome != "better" and not blind.is_undecided:
-        return [
-            "See that each answer belongs to its prompt. If it does, train longer or on more rows."
-        ]
-    if any(each.is_undecided for each in found.controls):
+    if found.conclusion is Conclusion.FORMAT_ONLY:
+        given = "answer belongs to its prompt" if found.setup else "target belongs to its input"
+        return [f"See that each {given}. If it does, train longer or on more rows."]
+    if any(control.is_undecided for control in found.controls):
         return ["More held-out rows may settle it."]
-    if prompted and prompted.outcome != "better":
+    if found.conclusion in (Conclusion.WORSE_THAN_FEW_SHOT, Conclusion.NO_BETTER_THAN_FEW_SHOT):
         return ["Use the base with a few examples in its prompt, or train on more rows."]
     return []
 

@@ -16,7 +16,7 @@ from ..judge.stored import usage
 from ..judge.verdict import Verdict
 from ..store.best import Best
 from ..store.layout import ADAPTER_CONFIG
-from ..store.results import Task
+from ..store.results import TaskScores
 from ..store.run import Run
 from ..store.summary import Summary
 from ..store.weights import best_of
@@ -34,7 +34,7 @@ class Statement(NamedTuple):
     details: tuple[str, ...] = ()
     action: Action | None = None
     verdict: Verdict | None = None  # the one that it puts into words
-    task: Task | None = None
+    task: TaskScores | None = None
 
 
 def figures(summary: Summary, total: int = 0) -> list[str]:

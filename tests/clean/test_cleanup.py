@@ -171,3 +171,15 @@ def test_a_whole_run_goes_by_name_alone(run, cli, trained):
     cli("clean", "--run", "adapters", "--yes")
     assert not run.path.exists()
     assert files() == {path for path in before if not path.is_relative_to(run.path)}
+
+
+def test_deleting_a_run_leaves_none_of_its_files(run, full, cli):
+    start = run.best.path / "adapters.safetensors"
+    lora(*full, "--iters", "1", "--adapter-path", "second", "--resume-adapter-file", start)
+    reporter = Reporter(log_dir="loop", config={"rate": 1})
+    with Protector(nn.Linear(1, 1), optim.SGD(1), reporter, save_every=1) as protector:
+        for step in protector.steps(2):
+            reporter.log({"train_loss": 1}, step)
+    for doomed in (*find_runs("second"), *find_runs("loop")):
+        cli("clean", "--run", doomed.path, "--yes")
+        assert not doomed.path.exists()

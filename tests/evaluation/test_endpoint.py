@@ -43,7 +43,7 @@ def test_a_client_that_names_the_model_gets_the_untuned_base_from_mlx_lms_server
 
 
 @contextlib.contextmanager
-def stand_in(fault=lambda number: None):
+def stand_in(fault=lambda number: None, finish_reason="stop"):
     """It knows every answer. `fault` may give a request's status, headers and body instead."""
     requests = []
 
@@ -52,7 +52,8 @@ def stand_in(fault=lambda number: None):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             requests.append(self.headers["Authorization"])
             sound = SOUNDS[re.search(r"(\w+)\?", body["messages"][-1]["content"])[1]]
-            right = {"choices": [{"message": {"content": f"It says {sound}."}}]}
+            message = {"content": f"It says {sound}."}
+            right = {"choices": [{"message": message, "finish_reason": finish_reason}]}
             status, headers, answer = fault(len(requests)) or (200, {}, right)
             self.send_response(status)
             for name, value in headers.items():
@@ -117,6 +118,20 @@ def test_a_stranger_has_not_arrived_where_the_adapter_has_no_gain(ask):
     with stand_in(lambda _: (200, {}, stranger)) as (url, _):
         code, found = ask(url, "--data", "other")
     assert (code, found["gain_kept"], found["arrived"]) == (1, None, False)
+
+
+def test_a_server_whose_answers_never_stop_has_not_arrived(ask):
+    with stand_in(finish_reason="length") as (url, _):
+        code, served = ask(url)
+    assert served["score"] == 1
+    assert (code, served["arrived"]) == (1, False)
+
+
+def test_an_answer_that_ends_in_half_a_character_is_scored(ask):
+    half = {"choices": [{"message": {"content": "It says \ud83d"}}]}
+    with stand_in(lambda _: (200, {}, half)) as (url, _):
+        code, served = ask(url)
+    assert (code, served["score"]) == (1, 0)
 
 
 def test_a_server_that_hangs_is_given_up(ask, monkeypatch):

@@ -6,10 +6,10 @@ import json
 import pytest
 
 from mlx_report.core.recipe import Recipe
-from mlx_report.evaluation.exam import Rivals
-from mlx_report.evaluation.held_out import Choice, prepare_exam
-from mlx_report.evaluation.method import Method
-from mlx_report.store.results import Answer
+from mlx_report.evaluation.datasets import Selection, load_dataset
+from mlx_report.evaluation.models import MLXModel
+from mlx_report.evaluation.pipeline import predict, score
+from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.trainers.mlx_lm.data import load_tokenizer
 from tests.support.processes import lora
 from tests.support.templates import FAMILIES, STOCK, WITH_TOOLS, call, model_of, turn
@@ -24,30 +24,28 @@ def tokenizers(tmp_path_factory):
     }
 
 
-class Parrot:
+class Parrot(MLXModel):
     """Continues each prompt as a row of `rows` goes on, up to a stop token."""
 
     def __init__(self, tokenizer, rows):
         render = tokenizer.apply_chat_template
         self.rows = [render(row["messages"], tools=row.get("tools")) for row in rows]
 
-    def answers(self, prompts, stops, *_):
+    def complete(self, prompts, stops, *_):
         rests = [next(r[len(p) :] for r in self.rows if r[: len(p)] == p) for p in prompts]
         return [rest[: min(at for at, t in enumerate(rest) if t in stops)] for rest in rests]
 
 
-def exam_of(tokenizer, rows, scorer="auto", **method):
+def task_of(tokenizer, rows, **options):
     write_rows(test=rows)
-    return prepare_exam(
-        Recipe.of({"data": "data"}), tokenizer, Choice(), [], Method(scorer=scorer, **method)
-    )
+    dataset = load_dataset(Recipe.of({"data": "data"}), tokenizer, Selection(), [])
+    return Task(dataset, ScoringConfig(scorer="auto", **options))
 
 
 def scores(tokenizer, rows, written):
-    exam = exam_of(tokenizer, rows)
-    rivals = [Rivals(Answer("", True, 0), None)] * len(exam.questions)
-    task = exam.task(exam.replies(Parrot(tokenizer, written)), rivals)
-    return task.scorer, [each.tuned for each in sorted(task.questions, key=lambda q: q.line)]
+    task = task_of(tokenizer, rows)
+    scored = score(task, predict(task, Parrot(tokenizer, written), losses=[]), None).task
+    return scored.scorer, [each.tuned for each in sorted(scored.questions, key=lambda q: q.line)]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -55,7 +53,7 @@ def test_a_plain_answer_has_no_thinking_block_header_or_marker(family, tokenizer
     rows = [chat(f"{n} squared?", word) for n, word in enumerate(["Zero", "Xone", "Four"])]
     _, answers = scores(tokenizers[family], rows, rows)
     assert [(each.text, each.score) for each in answers] == [("Zero", 1), ("Xone", 1), ("Four", 1)]
-    for each in exam_of(tokenizers[family], rows).examples:
+    for each in task_of(tokenizers[family], rows).dataset.samples:
         assert tokenizers[family].decode(each.answer_tokens[:-1]) == each.expected
 
 
@@ -65,7 +63,7 @@ def test_reasoning_is_the_models_to_write_and_is_not_compared(family, tokenizers
         answer = turn("assistant", "Four", reasoning_content=reasoning, thinking=reasoning)
         return [{"messages": [turn("user", "2 squared?"), answer]}]
 
-    (example,) = exam_of(tokenizers[family], rows("Twice two.")).examples
+    (example,) = task_of(tokenizers[family], rows("Twice two.")).dataset.samples
     assert "Twice two." in tokenizers[family].decode(example.answer_tokens)
     _, (answer,) = scores(tokenizers[family], rows("Twice two."), rows("Two and two."))
     assert (answer.text, answer.score) == ("Four", 1)
@@ -92,16 +90,17 @@ def test_each_turn_of_a_chat_is_a_question(tokenizers):
 
 
 def test_thinking_is_as_in_training_unless_the_user_says(tokenizers):
-    class Listener:
-        def answers(self, prompts, *_):
+    class Listener(MLXModel):
+        def complete(self, prompts, *_):
             ends.append(tokenizers["Qwen3.5"].decode(prompts[0]).rpartition("assistant\n")[2])
             return [[]]
 
     ends, rows = [], [chat("2 squared?", "Four")]
     for options in (None, {"enable_thinking": True}):
-        (exam := exam_of(tokenizers["Qwen3.5"], rows, template_options=options)).replies(Listener())
+        task = task_of(tokenizers["Qwen3.5"], rows, template_options=options)
+        predict(task, Listener(), losses=[])
     assert ends == ["<think>\n\n</think>\n\n", "<think>\n"]
-    assert exam.usage.template_options == {"enable_thinking": False}
+    assert task.dataset.usage.template_options == {"enable_thinking": False}
 
 
 def test_runs_of_different_days_compare_under_a_template_with_the_date(tiny_args, cli, monkeypatch):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 import re
 import shlex
 import shutil
@@ -12,13 +13,12 @@ import pytest
 
 from mlx_report.cli import main
 from mlx_report.core.recipe import Recipe
-from mlx_report.evaluation.held_out import Choice, prepare_exam
-from mlx_report.evaluation.method import Method
+from mlx_report.evaluation.datasets import Selection, load_dataset
 from mlx_report.shipping.llama_cpp import LlamaCpp
 from mlx_report.shipping.modelfile import NoModelfile, modelfile
 from mlx_report.trainers.mlx_lm.data import load_tokenizer
 from tests.support import runtimes
-from tests.support.processes import lora
+from tests.support.processes import Job, lora
 from tests.support.runtimes import CHECKOUT, environment, free_port, serving
 from tests.support.templates import FAMILIES, model_of, with_template
 from tests.support.tiny import (
@@ -108,6 +108,22 @@ def test_it_climbs_past_a_type_that_loses_the_task_and_its_loss_is_mlxs(
     )
 
 
+def test_an_exact_copy_of_a_dpo_adapter_is_verified(ship):
+    runtimes.convertible_model("model")
+    letters = [random.Random(number).sample("cd", 2) for number in range(120)]
+    rows = [
+        {"prompt": f"{number} {one * 12}", "chosen": one.upper(), "rejected": other.upper()}
+        for number, (one, other) in enumerate(letters)
+    ]
+    write_rows(train=rows[:80], valid=rows[80:])
+    Path("c.yaml").write_text("fuse: false\nlora_parameters: {rank: 8, scale: 10.0, dropout: 0.0}")
+    flags = "--train-mode dpo --batch-size 4 --iters 80 --learning-rate 2e-3 --beta 0.5 -c c.yaml"
+    Job("mlx_report.cli", ["lm-lora", *FLAGS, *flags.split()], MLX_DISABLE_COMPILE="1").wait()
+    shipped = ship("adapters", "-o", "out", *GGUF, "F16")
+    assert shipped["outcome"] == "verified"
+    assert shipped["preferred"] == shipped["verdict"]["best"]
+
+
 @pytest.mark.parametrize(
     ("make", "flags", "cause"),
     [
@@ -127,8 +143,8 @@ def test_a_refusal_names_its_cause_and_leaves_nothing(make, flags, cause, capsys
 def modelfile_for(model, rows):
     write_rows(test=rows)
     tokenizer = load_tokenizer(str(model), trust_remote_code=False)
-    exam = prepare_exam(Recipe.of({"data": "data"}), tokenizer, Choice(), [], Method())
-    return modelfile("m.gguf", exam.template, exam.usage, exam.examples)
+    dataset = load_dataset(Recipe.of({"data": "data"}), tokenizer, Selection(), [])
+    return modelfile("m.gguf", dataset.template, dataset.usage, dataset.samples)
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gpt-oss"])

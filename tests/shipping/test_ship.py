@@ -343,7 +343,7 @@ def test_weights_that_began_from_others_inherit_what_is_known_of_their_rows(ship
         flags = ["--data", "more", "--resume-adapter-file", f"{start}/adapters.safetensors"]
         lora(*FLAGS, *flags, "--adapter-path", f"next/{Path(start).name}")
     assert ship("next/best", "-o", "a")["outcome"] == "unverified"
-    ship("next/first", "-o", "b")
+    assert ship("next/first", "-o", "b", code=1)["outcome"] == "no_gain"
     assert "No record shows" in Path("b/README.md").read_text()
 
 

@@ -3,6 +3,7 @@
 import json
 import random
 import shlex
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 from mlx_report import check, compare, evaluate, find_runs, ship
 from mlx_report.cli import main
+from mlx_report.judge import stored
 from tests.support.processes import Job
 from tests.support.tiny import chat, one_at_a_time, write_rows
 from tests.support.tiny_vlm import make_pictures, make_vlm
@@ -24,15 +26,15 @@ def likeness(prompts, completions, answer, types=None):
 """
 
 
-def train(*arguments):
-    setup = "import mlx.core as mx; mx.random.seed(0)"
+def train(*arguments, fault=""):
+    setup = f"import mlx.core as mx; mx.random.seed(0)\n{textwrap.dedent(fault)}"
     return Job("mlx_report.cli", arguments, setup=setup, MLX_DISABLE_COMPILE="1").wait().output
 
 
-def lm_lora(model, mode, flags):
+def lm_lora(model, mode, flags, fault=""):
     Path("c.yaml").write_text("fuse: false\nlora_parameters: {rank: 8, scale: 10.0, dropout: 0.0}")
     usual = f"--train -c c.yaml --data data --batch-size 4 --val-batches 12 --train-mode {mode}"
-    return train("lm-lora", "--model", model, *usual.split(), *flags.split())
+    return train("lm-lora", "--model", model, *usual.split(), *flags.split(), fault=fault)
 
 
 def write_pairs(answers):
@@ -177,4 +179,53 @@ def test_pictures_are_set_against_another_rows(is_placebo, tiny):
     found = run.verdict
     assert (outcomes(found)["base"], found.outcome == "better") == ("better", not is_placebo)
     assert (found.base.tuned, found.picked_from) == (pytest.approx(run.best.value, rel=1e-3), 3)
-    assert main(["eval", "out"]) == 2
+
+    evaluated = evaluate("out")
+    assert evaluated.figures["eval/nll"] == pytest.approx(found.base.tuned, rel=1e-4)
+    by_loss = evaluated.as_json()["results"][1]["by_loss"]
+    assert (by_loss["outcome"] == "better") == (not is_placebo)
+    assert evaluated.outcome != "better" or not is_placebo
+    assert main(["ship", "out", "-o", "shipped"]) == 2
+
+
+def test_a_vision_verdict_takes_every_class_from_a_sorted_file(tiny):
+    model = make_vlm(Path("model"), tiny / "model")
+    data = make_pictures(Path("data").resolve(), train=12, valid=90)
+    lines = (data / "valid.jsonl").read_text().splitlines(keepends=True)
+    (data / "valid.jsonl").write_text("".join(lines[::3] + lines[1::3] + lines[2::3]))
+    flags = "--iters 2 --batch-size 1 --val-batches 25 --output-path out"
+    train("vlm", "--model", model, "--data", data, *flags.split())
+    (run,) = find_runs()
+    chosen = [loss.line for loss in stored.validation(run, 0).tuned]
+    assert len(chosen) == 25
+    assert {(line - 1) // 30 for line in chosen} == {0, 1, 2}
+
+    base, adapter = evaluate("out", examples=25, generate=False).as_json()["results"]
+    assert [base["nll"], adapter["nll"]] == pytest.approx(
+        [run.verdict.base.value, run.verdict.base.tuned], rel=1e-4
+    )
+
+
+def test_pairs_are_judged_as_pairs_if_a_baseline_cannot_be_measured(tiny):
+    write_pairs(lambda right, wrong, _: (right, wrong))
+    fault = """
+        from mlx_report.trainers.mlx_lm.scoring import Scoring
+        stock = Scoring.batch
+        def batch(self, rows):
+            assert len(rows[0].tokens) < 60, "the few-shot rows are too long"
+            return stock(self, rows)
+        Scoring.batch = batch
+    """
+    lm_lora(tiny / "model", "dpo", "--iters 160 --learning-rate 1e-3 --beta 0.5", fault)
+    verdict = find_runs()[0].verdict
+    assert verdict.base.metric.key == "eval/preferred"
+    assert outcomes(verdict) == {"base": "better", "blind": "better"}
+    assert list(verdict.setup.left_out) == ["prompted"]
+
+
+def test_a_verdict_on_pairs_is_of_weights_that_were_kept(tiny):
+    write_pairs(lambda right, wrong, _: (right, wrong))
+    lm_lora(tiny / "model", "dpo", "--iters 15 --steps-per-eval 10 --no-keep-best")
+    (run,) = find_runs()
+    assert run.verdict.step == 15
+    assert run.verdict.base.tuned == evaluate(run, split="valid").verdict.base.tuned

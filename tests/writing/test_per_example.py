@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -63,7 +64,7 @@ def test_what_is_not_one_number_for_each_example_is_refused(given):
         PerExample(*given)
 
 
-@pytest.mark.parametrize(("share", "outcome"), [(0.8, "better"), (0.5, "tie"), (0.2, "worse")])
+@pytest.mark.parametrize(("share", "outcome"), [(0.8, "improved"), (0.5, "tie"), (0.2, "worse")])
 def test_the_verdict_is_against_the_first_report(share, outcome, cli):
     reports = [right(0.5), right(share, 1), right(share, 2)]
     found = logged("a", reports).verdict
@@ -73,12 +74,41 @@ def test_the_verdict_is_against_the_first_report(share, outcome, cli):
         max(map(np.mean, reports[1:])),
     )
     assert json.loads(cli("show", "--json"))["verdict"]["outcome"] == outcome
-    assert "than at its start" in cli("show") and cli("html", "--share")
+    assert "its first report" in cli("show")
+    assert cli("html", "--share")
+
+
+@pytest.mark.parametrize("key", ["val_acc", "val_error"])
+@pytest.mark.parametrize("form", [list, mx.array, lambda labels: [f"class {n}" for n in labels]])
+def test_targets_add_the_majority_class_as_a_baseline(key, form, cli):
+    labels = np.random.default_rng(0).choice(3, 300, p=[0.7, 0.2, 0.1]).tolist()
+    guesses = np.random.default_rng(1).integers(0, 3, 300)
+    verdicts = {}
+    for name, predictions in {"constant": np.zeros(300), "learned": np.array(labels)}.items():
+        with Reporter(log_dir=name) as reporter:
+            for step, is_right in enumerate([guesses == labels, predictions == labels]):
+                values = is_right if key == "val_acc" else ~is_right
+                reporter.log({key: PerExample(values, targets=form(labels))}, step)
+        verdicts[name] = json.loads(cli("show", name, "--json"))["verdict"]
+    share = labels.count(0) / 300
+    majority = verdicts["constant"]["controls"][1]
+    assert majority["value"] == pytest.approx(share if key == "val_acc" else 1 - share)
+    assert verdicts["constant"]["outcome"] == "tie"
+    assert verdicts["constant"]["conclusion"] == "format_only"
+    assert verdicts["learned"]["outcome"] == "better"
+    assert verdicts["learned"]["conclusion"] == "better"
+    assert not any(b"class" in file.read_bytes() for file in Path().glob("*/runs/*/scores/*"))
+
+
+@pytest.mark.parametrize(("values", "targets"), [([1, 0], [1]), ([0.5, 1], [1, 2]), ([1], [{}])])
+def test_targets_that_do_not_fit_the_values_are_refused(values, targets):
+    with pytest.raises((TypeError, ValueError)):
+        PerExample(values, targets=targets)
 
 
 def test_the_best_of_many_lucky_reports_is_no_gain():
     runs = [logged(str(n), [right(0.5, 50 * n + at) for at in range(30)]) for n in range(20)]
-    assert sum(run.verdict.outcome == "better" for run in runs) <= 1
+    assert sum(run.verdict.outcome == "improved" for run in runs) <= 1
 
 
 def test_there_is_none_without_the_same_examples_twice():
@@ -113,7 +143,7 @@ def test_a_guard_gets_the_mean_from_a_callbacks_dict():
         with pytest.raises(StopTraining):
             for step, share in enumerate([0.3, 0.9, 0.5]):
                 guard.on_val_loss_report({"iteration": step, "val_acc": PerExample(right(share))})
-    assert (Run(reporter.path).verdict.step, Run(reporter.path).verdict.outcome) == (1, "better")
+    assert (Run(reporter.path).verdict.step, Run(reporter.path).verdict.outcome) == (1, "improved")
 
 
 def test_a_resume_takes_back_the_examples_after_its_checkpoint():
@@ -139,7 +169,7 @@ def test_a_sweep_is_a_data_frame(cli):
         logged("a", [right(0.5), right(share)], config={"optim": {"rate": rate}, "best": "=mine"})
     frame = pd.DataFrame(find_runs().table())
     assert frame[["optim.rate", "best", "best_", "verdict"]].values.tolist() == [
-        [0.1, right(0.9).mean(), "=mine", "better"],
+        [0.1, right(0.9).mean(), "=mine", "improved"],
         [0.2, right(0.5).mean(), "=mine", "tie"],
     ]
     rows = list(csv.DictReader(io.StringIO(cli("export", "--runs"))))

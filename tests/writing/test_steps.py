@@ -56,7 +56,7 @@ def test_media_examples_and_new_keys_follow_the_restarted_steps():
     run = Run(reporter.path)
     assert [step for step, _ in run.media("sample")] == [5, 10, 15]
     assert points(reporter, "test_acc") == {15: 0.5}
-    assert run.verdict.outcome == "better"
+    assert run.verdict.outcome == "improved"
 
 
 @restarts

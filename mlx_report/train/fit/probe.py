@@ -17,13 +17,10 @@ import mlx.core as mx
 import msgspec
 
 from ...core.messages import UsageError, describe
-from ...data.examples import Example, HeldOut
+from ...data.examples import Example
 from ...data.separators import find_answers
-from ...data.splits import sample_of
-from ...data.template import Template
-from ...evaluation.exam import Exam
-from ...evaluation.measure import Batching
-from ...evaluation.method import Method
+from ...evaluation.datasets import Dataset
+from ...evaluation.models import TrainingModel
 from ...loop.summary import parameters
 from ...trainers.mlx_lm import stock
 from ...trainers.mlx_lm.fusing import size_of
@@ -33,7 +30,7 @@ from ...trainers.mlx_lm.settings import LoraRecipe
 from ...trainers.mlx_lm.training import TrainCall
 from ..lora.preflight import MOMENTS
 from ..lora.reports import measuring_grad_norm
-from ..subject import ModelInTraining
+from ..lora.validation import Validation
 from .growth import Growth
 from .measured import Measured, Request
 
@@ -72,7 +69,7 @@ class _Probe:
     def __init__(self, call: TrainCall, recipe: LoraRecipe, limit: float) -> None:
         self._call, self._recipe, self._limit = call, recipe, limit
         self._widths, self._rows = _batches_to_come(call, recipe.iters)
-        self._exam = _exam_of(call, recipe)
+        self._dataset = _dataset_of(call, recipe)
         trained = sum(each.nbytes for each in parameters(call.model) if each.trainable)
         copies = 1 + MOMENTS.get(recipe.optimizer.lower(), 2) + (recipe.steps_per_update > 1)
         self._least = mx.get_active_memory() + copies * trained
@@ -82,14 +79,18 @@ class _Probe:
     def run(self) -> Measured:
         if self._least > self._limit:
             return Measured(peak=self._least, resident=self._least, is_a_lower_bound=True)
-        widest, exam = max(self._widths), self._exam
+        widest = max(self._widths)
+        samples = self._dataset.samples
         with measuring_grad_norm(self._call):
             self._call.step_through(self._batches(widest), self._after_step)
         ends = [(self._training, widest)]
-        for costs, examples in (self._validating, exam.examples), (self._prompting, exam.prompted):
+        for costs, examples in (
+            (self._validating, samples),
+            (self._prompting, self._dataset.few_shot),
+        ):
             if examples:
                 ends.append((costs, self._climb_through(examples, costs)))
-        size, lengths = exam.batching.size, [len(each.tokens) + 1 for each in exam.examples]
+        size, lengths = self._dataset.batch_size, [len(each.tokens) + 1 for each in samples]
         batches = (max(lengths[at : at + size]) for at in range(0, len(lengths), size))
         validations = 2 + _CONTROLS + self._recipe.iters // max(self._recipe.steps_per_eval, 1)
         step = statistics.fmean(map(self._training.seconds.at, self._widths))
@@ -134,18 +135,18 @@ class _Probe:
 
     def _climb_through(self, examples: list[Example], costs: "_Costs") -> int:
         """On the ends of the longest of them, ever longer. Returns their whole width."""
-        batching, widest = self._exam.batching_for(examples), len(examples[-1].tokens) + 1
+        batching = self._dataset.batching
+        widest = len(examples[-1].tokens) + 1
+        size = batching.rows_at_once(widest - 1)
         for width in self._rungs(widest, costs.held):
             cut = widest - width
-            rows = [
-                _without_its_start(each.encoded, cut) for each in examples[-max(batching.size, 2) :]
-            ]
+            rows = [_without_its_start(each.encoded, cut) for each in examples[-max(size, 2) :]]
             with _Watch() as watch:
                 began = time.perf_counter()
-                ModelInTraining(self._call).tallies(
+                TrainingModel(self._call, size).tally(
                     [each for each in rows if each.tokens[1:]], batching, ""
                 )
-                seconds = (time.perf_counter() - began) * min(batching.size / len(rows), 1)
+                seconds = (time.perf_counter() - began) * min(size / len(rows), 1)
             costs.add(width, watch, seconds)
         return widest
 
@@ -201,20 +202,10 @@ def _batches_to_come(call: TrainCall, iters: int) -> tuple[list[int], dict[int, 
     return widths, rows
 
 
-def _exam_of(call: TrainCall, recipe: LoraRecipe) -> Exam:
-    """The rows that the run will validate on."""
-    args, template = call.args, Template(call.tokenizer)
+def _dataset_of(call: TrainCall, recipe: LoraRecipe) -> Dataset:
+    """Return the rows that the run will validate on."""
     find_answers(call.sources.values(), recipe.answer_after, call.tokenizer)
-    count = -1 if args.val_batches == -1 else max(args.val_batches, 0) * args.batch_size
-    return Exam(
-        source=call.sources["valid"],
-        examples=HeldOut(call.sources["valid"], args.max_seq_length, template).choose(count),
-        template=template,
-        batching=Batching(args.batch_size, args.max_seq_length),
-        method=Method.of(recipe, None),
-        training=sample_of(call.sources["train"]),
-        trained=[],
-    )
+    return Validation(call, recipe).dataset(None, [])
 
 
 if __name__ == "__main__":

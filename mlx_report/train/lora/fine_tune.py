@@ -12,7 +12,7 @@ from ...core.messages import UsageError, describe, say, tell
 from ...core.metrics import VAL_ANSWER_LOSS, VAL_SCORE
 from ...core.objective import Objective
 from ...core.ranks import get_rank
-from ...evaluation.method import Method
+from ...evaluation.tasks import ScoringConfig
 from ...protection.weights import first_non_finite, load_arrays
 from ...store.files import checksum
 from ...store.layout import WEIGHTS
@@ -61,13 +61,13 @@ def train(
     refuse_the_impossible(settings)
     monitored = None if has_other_keys else settings
     _check_monitor(monitored, validates=True, has_grad_norm=True)
-    method = Method.of(settings, settings.scorer)
+    scoring = ScoringConfig.of(settings, settings.scorer)
     settings = _with_its_scorers_file(with_iters(settings))
     deciding = VAL_SCORE if settings.scorer else VAL_ANSWER_LOSS
     job = Job[Launch](
         settings,
         Path(settings.adapter_path, WEIGHTS),
-        lambda launch: _FineTune(settings, method, launch, monitored).run(),
+        lambda launch: _FineTune(settings, scoring, launch, monitored).run(),
         Objective(deciding.key, deciding.mode),
         callbacks=stock.registered_callbacks(),
         rescores=True,
@@ -94,10 +94,14 @@ class _FineTune:
     """The protected run and, if this mlx-lm rules that out, the plain one in its place."""
 
     def __init__(
-        self, settings: LoraRecipe, method: Method, launch: Launch, monitored: LoraRecipe | None
+        self,
+        settings: LoraRecipe,
+        scoring: ScoringConfig,
+        launch: Launch,
+        monitored: LoraRecipe | None,
     ) -> None:
         self._settings, self._launch, self._monitored = settings, launch, monitored
-        self._method = method
+        self._scoring = scoring
         self._step: int | None = None  # None until training begins
         self._loop: FineTuneLoop | None = None  # after a protected training
 
@@ -127,7 +131,7 @@ class _FineTune:
             raise UsageError("--scorer needs a validation set")
         _check_monitor(self._monitored, validates=validates, has_grad_norm=has_grad_norm(training))
         self._step = 0
-        loop = FineTuneLoop(training, self._settings, self._method, self._launch.reporter)
+        loop = FineTuneLoop(training, self._settings, self._scoring, self._launch.reporter)
         self._launch.protect(loop)
         self._step, self._loop = loop.step, loop
         if self._settings.test:

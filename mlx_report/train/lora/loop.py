@@ -14,24 +14,20 @@ from msgspec.structs import replace
 from ...core.callback import StopTraining
 from ...core.formatting import encodable
 from ...core.messages import tell
-from ...core.metrics import VAL_SCORE
+from ...core.metrics import SCORE, VAL_SCORE
 from ...core.ranks import broadcast
 from ...data.leaks import RowHashes, leaked_among, table_of
 from ...data.separators import find_answers
-from ...data.splits import sample_of
-from ...data.template import Template
-from ...evaluation.exam import Exam
-from ...evaluation.method import Method
+from ...evaluation.models import TrainingModel
+from ...evaluation.tasks import ScoringConfig, Task
 from ...protection.parts import randomness_untouched
 from ...store.events import Batch, Checked
-from ...store.results import Losses
 from ...trainers.mlx_lm.settings import LoraRecipe
 from ...trainers.mlx_lm.training import TrainCall
 from ...trainers.protocol import Training
 from ...writing.reporter import Reporter
-from ..judging import Judging, remember_rows
+from ..eval_callback import EvalCallback, remember_rows
 from ..steps import ProtectedSteps
-from ..subject import ModelInTraining
 from . import reports
 from .batches import Batches
 from .display import Display
@@ -45,7 +41,7 @@ class FineTuneLoop(Training):
     """Feeds mlx-lm one batch at a time, and does its validating and reporting for it."""
 
     def __init__(
-        self, call: TrainCall, settings: LoraRecipe, method: Method, reporter: Reporter
+        self, call: TrainCall, settings: LoraRecipe, scoring: ScoringConfig, reporter: Reporter
     ) -> None:
         super().__init__(
             model=call.model,
@@ -58,7 +54,7 @@ class FineTuneLoop(Training):
             scores_its_checkpoints=True,
         )
         self._call, self._settings, self._reporter = call, settings, reporter
-        self._method = method
+        self._scoring = scoring
         find_answers(call.sources.values(), settings.answer_after, call.tokenizer)
         self._batches = Batches(call)
         self._memory = MemoryWatch(call, self._batches)
@@ -93,8 +89,13 @@ class FineTuneLoop(Training):
         own = found.training.identities() if found.training else None
         trained = self._remember_rows([found.training.as_trained_on()] if found.training else [])
         self._validation.note_trained_rows(trained)
-        model = ModelInTraining(self._call, self._steps.session.note_progress)
-        self._judging = Judging(lambda: self._exam(own, trained), model, self._run)
+        self._evaluator = EvalCallback(
+            lambda: Task(self._validation.dataset(own, trained), self._scoring),
+            TrainingModel(
+                self._call, self._validation.batch_size, self._steps.session.note_progress
+            ),
+            self._run,
+        )
         self._notes = [replace(note, message=self._storable(note.message)) for note in found.notes]
         self._run.journal.append(Checked(self._notes))
         for line in found.lines:
@@ -112,17 +113,6 @@ class FineTuneLoop(Training):
         if self._settings.test and earlier and (leaked := leaked_among(table_of(test), earlier)):
             tell(f"--test counts {len(leaked):,} rows that {file} was trained on")
         return trained
-
-    def _exam(self, own: RowHashes | None, trained: list[RowHashes]) -> Exam:
-        return Exam(
-            source=self._call.sources["valid"],
-            examples=self._validation.chosen,
-            template=Template(self._call.tokenizer),
-            batching=self._validation.batching,
-            method=self._method,
-            training=sample_of(self._call.sources["train"], own),
-            trained=trained,
-        )
 
     def _storable(self, text: str) -> str:
         return encodable(self._run.masker.text(text))
@@ -211,11 +201,11 @@ class FineTuneLoop(Training):
             return
         report, samples = measured.report, {}
         self._validated_step, loss = step, report["val_loss"]
-        file = self._storable(self._call.sources["valid"].name)
-        losses = Losses(file, measured.examples, is_plain_text=measured.is_plain_text)
         with session.working_alone():
-            score = self._judging.keep(step, losses, scores=self._method.scorer is not None)
-            if self._method.scorer is not None:
+            score = math.nan
+            if self._run.info.rank == 0 and measured.examples:
+                score = self._evaluator.evaluate(step, measured.examples).measurement(SCORE).mean
+            if self._scoring.scorer is not None:
                 report[VAL_SCORE.key] = float(broadcast(repr(score).encode()))
         with self._stopping_cleanly():
             self._reporter.on_val_loss_report({"iteration": step, **report})
@@ -242,7 +232,7 @@ class FineTuneLoop(Training):
         if self._validated_step != self.step:
             with randomness_untouched():  # mlx-lm has no such validation, and a test draws next.
                 self._validate(self.step)
-        self._steps.with_the_best(self._judging.add_the_blind, self._judging.wants_the_blind())
+        self._steps.finish_evaluating(self._evaluator)
 
     @contextlib.contextmanager
     def _stopping_cleanly(self) -> Iterator[None]:

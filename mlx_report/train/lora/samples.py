@@ -4,12 +4,12 @@ from ...core.messages import describe, tell
 from ...core.ranks import get_rank
 from ...data.examples import HeldOut
 from ...data.template import Template
-from ...evaluation.measure import Batching
+from ...evaluation.batching import Batching
+from ...evaluation.models import TrainingModel
 from ...media import Text
 from ...system.secrets import Masker
 from ...trainers.mlx_lm.settings import LoraRecipe
 from ...trainers.mlx_lm.training import TrainCall
-from ..subject import ModelInTraining
 
 
 class Samples:
@@ -43,14 +43,14 @@ class Samples:
         }
 
     def generate(self) -> dict[str, Text | float]:
-        template, model = self._template, ModelInTraining(self._training)
+        template, model = self._template, TrainingModel(self._training, batch_size=1)
         if not (self._prompts or self._rows):
             return {}
         try:
             prompts = [template.asking([{"role": "user", "content": p}]) for p in self._prompts]
             prompts += [row.prompt_tokens for row in self._rows]
-            batching = Batching(1, self._training.args.max_seq_length)
-            answers = model.answers(prompts, template.stops, self._limit, batching, "samples")
+            batching = Batching(1, self._training.args.max_seq_length, longest=1)
+            answers = model.complete(prompts, template.stops, self._limit, batching, "samples")
         except Exception as error:
             tell(f"cannot generate samples ({describe(error)}); training goes on without them")
             self._prompts, self._rows = [], []

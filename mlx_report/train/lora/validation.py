@@ -22,15 +22,17 @@ from ...core.metrics import (
 from ...core.ranks import collect, get_rank, get_world_size
 from ...data.examples import Example, HeldOut
 from ...data.leaks import RowHashes, leaked_among, table_of
+from ...data.splits import sample_of
 from ...data.template import Template
-from ...evaluation.measure import Batching, losses_of
+from ...evaluation.datasets import Dataset
+from ...evaluation.models import sample_losses
 from ...protection.parts import randomness_untouched
 from ...store.migrations import validation_to_go_on_with
 from ...store.results import ExampleLoss
+from ...trainers.mlx_lm.scoring import BatchScores, Encoded, Scoring, Tallies
 from ...trainers.mlx_lm.settings import LoraRecipe
 from ...trainers.mlx_lm.training import TrainCall
-from ..judging import means_of
-from ..subject import ModelInValidation
+from ..eval_callback import means_of
 from .reports import perplexity
 
 _SHORT_ANSWER = 32  # tokens
@@ -41,7 +43,6 @@ class Validated(NamedTuple):
 
     report: dict[str, Any]
     examples: list[ExampleLoss]
-    is_plain_text: bool
 
 
 class Validation:
@@ -52,16 +53,25 @@ class Validation:
         template = Template(training.tokenizer) if training.tokenizer else None
         self._rows = HeldOut(training.sources["valid"], training.args.max_seq_length, template)
         self._monitor = settings.monitor
+        self._recipe = settings
+        self.batch_size = training.args.batch_size // get_world_size()
         self.settings = {
             "val_batches": training.args.val_batches,
             "fixed_validation": bool(settings.early_stop),  # Patience needs one draw.
             "stock_validation": settings.stock_validation,
         }
 
-    @property
-    def batching(self) -> Batching:
-        args = self._training.args
-        return Batching(args.batch_size // get_world_size(), args.max_seq_length)
+    def dataset(self, training_rows: RowHashes | None, trained: list[RowHashes]) -> Dataset:
+        """Return the chosen examples. `training_rows` are the hashes of this run's own rows."""
+        return Dataset(
+            source=self._rows.source,
+            samples=self.chosen,
+            template=Template(self._training.tokenizer),
+            recipe=self._recipe,
+            batch_size=self.batch_size,
+            training=sample_of(self._training.sources["train"], training_rows),
+            trained=trained,
+        )
 
     def note_trained_rows(self, tables: list[RowHashes]) -> None:
         """Call it before the first validation."""
@@ -102,12 +112,8 @@ class Validation:
             done_at.append(time.perf_counter())
             after_batch()
 
-        model = ModelInValidation(
-            self._training, note_batch, plainly=bool(self.settings["stock_validation"])
-        )
         try:
-            own = self._own_examples()
-            examples, loss = losses_of(model, own, self.batching), model.stock_loss
+            examples, loss = self._losses(self._own_examples(), note_batch)
         except (MemoryError, RuntimeError):
             raise
         except Exception as error:  # mlx-lm alone might never have drawn the row at fault.
@@ -125,7 +131,27 @@ class Validation:
         if get_world_size() > 1 and done_at:
             # Ranks wait for each other in every training step, so only here does a slow one show.
             report["local_batches_per_second"] = len(done_at) / (done_at[-1] - began)
-        return Validated(report, examples, not any(each.is_question for each in own))
+        return Validated(report, examples)
+
+    def _losses(
+        self, examples: list[Example], after_batch: Callable[[], None]
+    ) -> tuple[list[ExampleLoss], float]:
+        """Return each example's loss, and from the same pass mlx-lm's own, over all ranks."""
+        rows = [example.encoded for example in examples]
+        limit = self._training.args.max_seq_length
+        plainly = bool(self.settings["stock_validation"])
+        scoring = Scoring(self._training.model, rows, limit, plainly=plainly)
+        tallies: list[Tallies] = []
+
+        def score(batch: list[Encoded]) -> BatchScores:
+            scores = scoring.batch(batch)
+            tallies.extend(scores.tallies)
+            after_batch()
+            return scores
+
+        starts = range(0, len(rows), self.batch_size)
+        loss = self._training.validate([rows[i : i + self.batch_size] for i in starts], score)
+        return sample_losses(examples, lambda _: tallies), loss
 
     @functools.cached_property
     def metrics(self) -> list[Metric]:

@@ -6,18 +6,15 @@ import functools
 import gc
 import json
 import re
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from ...core.messages import UsageError, describe
-from ...core.settings import Role
-from ...store.layout import ADAPTER_CONFIG, WEIGHTS
+from ...store.layout import WEIGHTS
 from ...store.weights import Weights
 from ..patching import import_trainer
 
@@ -40,16 +37,15 @@ class Model:
 
     def add_adapter(self, weights: Weights) -> None:
         """Raises UsageError."""
-        with tempfile.TemporaryDirectory() as folder, weights.reading() as file:
-            Path(folder, WEIGHTS).symlink_to(file.resolve())  # mlx-lm knows only the one name.
-            Path(folder, ADAPTER_CONFIG).write_text(json.dumps(weights.recipe.given(Role.LOADS)))
+        with weights.as_adapter_folder() as folder:
             try:
-                tuner.load_adapters(self.network, folder).eval()
+                tuner.load_adapters(self.network, str(folder)).eval()
             except (AttributeError, KeyError, OSError, RuntimeError, ValueError) as error:
-                cause = describe(error).replace(folder, str(weights.file.parent))
+                cause = describe(error).replace(str(folder), str(weights.file.parent))
                 raise UsageError(f"mlx-lm cannot load {weights.file}: {cause}") from error
+            # Loading is lazy. Starting weights may have layers that this adapter does not.
             adapted = dict(tree_flatten(self.network.parameters()))
-            mx.eval([adapted[name] for name in mx.load(str(file))])  # Loading is lazy.
+            mx.eval([adapted.get(name) for name in mx.load(str(folder / WEIGHTS))])
 
     def log_probabilities(self, prompt: list[int], answer: list[int]) -> mx.array:
         """Of every token, at each place in the answer and at its end."""

@@ -9,8 +9,6 @@ from collections import defaultdict
 from pathlib import Path, PurePath
 from typing import Any
 
-from msgspec.structs import replace
-
 from ...core.messages import UsageError
 from ...core.publishing import is_a_word, is_public
 from ...findings.problem_kinds import KINDS
@@ -18,11 +16,18 @@ from ...judge.likeness import model_path
 from ...store.events import Note, Scored
 from ...store.history import History
 from ...store.media import Description
-from ...store.results import Answer, Drift, Losses, PromptDrift, Question, Results, Task
+from ...store.results import Answer, Drift, Losses, PromptDrift, Question, Results, TaskScores
 from ...store.run import Journals, Run
 
 _OF_THE_MACHINE = ("os", "chip", "versions")
 _OUR_WORDS = ("test.jsonl", "valid.jsonl", "everyday prompts", "line", "row")
+_SHARED_OF_LOSSES = (
+    "tuned base prompted blind base_blind is_plain_text left_out basis controls picked_from"
+)
+_SHARED_OF_SCORES = (
+    "scorer_version max_tokens left_out controls has_fitted_limit is_blind_constant picked_from "
+    "unscored"
+)
 _NAME = re.compile(r"\w[\w .,=+()-]{0,99}")
 _METRIC = re.compile(r"[\w .,@:%=+()-]+(/(?!Users/|home/|Volumes/)[\w .,@%=+()-]+)*")
 
@@ -107,38 +112,32 @@ class _SharedJournals(Journals):
     def results(self, scored: Scored | None, shape: type[Results]) -> Results | None:
         found = super().results(scored, shape)
         if isinstance(found, Losses):
+            file = self._stand_ins.label("file", found.file)
             task = found.task and self._task(found.task)
-            return replace(
-                found, file=self._stand_ins.label("file", found.file), task=task, usage=None
-            )
-        if isinstance(found, Task):
+            return Losses(file=file, task=task, **_only(found, _SHARED_OF_LOSSES))
+        if isinstance(found, TaskScores):
             return self._task(found)
         if isinstance(found, Drift):
             return self._drift(found)
         return None
 
-    def _task(self, task: Task) -> Task:
-        def score_of(answer: Answer) -> Answer:
-            return Answer("", answer.stopped, answer.score)
+    def _task(self, task: TaskScores) -> TaskScores:
+        def without_text(question: Question) -> Question:
+            answers = _only(question, "base tuned prompted blind")
+            scores: Any = {
+                side: a and Answer("", a.stopped, a.score) for side, a in answers.items()
+            }
+            return Question(
+                prompt="", expected="", **scores, **_only(question, "id line leaked chat")
+            )
 
-        def scores_of(each: Question) -> Question:
-            base, tuned = map(score_of, (each.base, each.tuned))
-            prompted, blind = (one and score_of(one) for one in (each.prompted, each.blind))
-            return Question(each.id, each.line, "", "", base, tuned, each.leaked, prompted, blind)
-
-        label, questions = self._stand_ins.label, list(map(scores_of, task.questions))
-        scorer = task.scorer if task.has_our_scorer else label("scorer", task.scorer)
-        names = label("file", task.file), label("unit", task.unit), scorer
-        return Task(
-            *names,
-            task.scorer_version,
-            task.max_tokens,
-            questions,
-            task.left_out,
-            controls=task.controls,
-            has_fitted_limit=task.has_fitted_limit,
-            is_blind_constant=task.is_blind_constant,
-            picked_from=task.picked_from,
+        label = self._stand_ins.label
+        return TaskScores(
+            file=label("file", task.file),
+            unit=label("unit", task.unit),
+            scorer=task.scorer if task.has_our_scorer else label("scorer", task.scorer),
+            questions=[without_text(question) for question in task.questions],
+            **_only(task, _SHARED_OF_SCORES),
         )
 
     def _drift(self, drift: Drift) -> Drift:
@@ -170,6 +169,11 @@ class _SharedHistory(History):
             if _METRIC.fullmatch(key)
             and all(m.get("kind") == "histogram" for m in by_step.values())
         }
+
+
+def _only(struct: Any, fields: str) -> dict[str, Any]:
+    """Return the listed fields. A field that is added later stays private until it is listed."""
+    return {name: getattr(struct, name) for name in fields.split()}
 
 
 def _kind_of(note: Note) -> Note:

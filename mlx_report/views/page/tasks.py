@@ -7,7 +7,7 @@ from ...judge.labels import Confusion
 from ...judge.mistakes import wrong_answers
 from ...judge.stored import evaluation, validated
 from ...judge.verdict import Verdict
-from ...store.results import Question, Task
+from ...store.results import Question, TaskScores
 from ...store.run import Run
 
 _WRONG_OF_THE_FIRST, _WRONG_IN_ALL, _FEWEST_WRONG = 30, 120, 3
@@ -18,7 +18,7 @@ class Answers:
     """`run` is an index among the ranked runs. `shown` are the worst of the `wrong`."""
 
     run: int
-    task: Task
+    task: TaskScores
     verdict: Verdict
     wrong: int
     shown: list[Question]

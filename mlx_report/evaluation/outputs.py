@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ..core.json_answers import parsed
 from ..data.chats import from_json
@@ -16,42 +16,48 @@ _FINAL_CHANNEL, _OTHER_CHANNEL = "<|channel|>final<|message|>", "<|channel|>"
 _ADDRESSED = re.compile(r"to=functions\.([\w.-]+).*?<\|message\|>(.*)", re.S)
 
 
-class Reply(NamedTuple):
-    """An answer that is not yet scored. `text` has any calls as JSON, as an expected answer does.
+class ModelOutput(NamedTuple):
+    """An answer that is not yet scored.
 
     Attributes:
-        output: All that the model wrote.
+        text: The answer without reasoning and template markers. Tool calls are given as JSON.
+        raw: All that the model wrote.
     """
 
     text: str
     stopped: bool = True
     calls: tuple[Call, ...] = ()
-    output: str = ""
+    raw: str = ""
 
-
-def reply_of(text: str, calls: list[Call], stopped: bool = True, output: str = "") -> Reply:
-    if calls:
+    @classmethod
+    def of_calls(cls, calls: list[Call], *, stopped: bool = True, raw: str = "") -> Self:
+        """Make the output of a model that calls tools."""
         text = json.dumps([call._asdict() for call in calls], ensure_ascii=False, default=str)
-    return Reply(text, stopped, tuple(calls), output)
+        return cls(text, stopped, tuple(calls), raw)
 
 
-def read_reply(
-    output: str, stopped: bool, template: Template, prompt_end: str = "", tools: Any = None
-) -> Reply:
-    """`prompt_end` may have opened a thinking block. `tools` are those that the row offers."""
+def parse_output(
+    raw: str, template: Template, *, stopped: bool, prompt_end: str = "", tools: Any = None
+) -> ModelOutput:
+    """Take the answer or the tool calls out of what a model wrote.
+
+    Args:
+        prompt_end: The end of the prompt, which may have opened a thinking block.
+        tools: The tools that the row offers.
+    """
     tokenizer = template.tokenizer
     opening, closing = tokenizer.think_start or "<think>", tokenizer.think_end or "</think>"
-    _, has_thought, text = output.rpartition(closing)
-    if not has_thought and (prompt_end.rstrip().endswith(opening) or opening in output):
-        return Reply("", stopped, output=output)  # It never got to its answer.
+    _, has_thought, text = raw.rpartition(closing)
+    if not has_thought and (prompt_end.rstrip().endswith(opening) or opening in raw):
+        return ModelOutput("", stopped, raw=raw)  # It never got to its answer.
     if calls := _calls_in(text, tokenizer, tools):
-        return reply_of("", calls, stopped, output)
+        return ModelOutput.of_calls(calls, stopped=stopped, raw=raw)
     if _OTHER_CHANNEL in text:
         text = text.partition(_FINAL_CHANNEL)[2]
     text = first_turn(text)
     for marker in template.markers:
         text = text.partition(marker)[0]
-    return Reply(text.strip(), stopped, output=output)
+    return ModelOutput(text.strip(), stopped, raw=raw)
 
 
 def _calls_in(text: str, tokenizer: Any, tools: Any) -> list[Call]:

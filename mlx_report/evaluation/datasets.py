@@ -1,0 +1,249 @@
+"""The held-out samples that models are evaluated on, and how they are chosen."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..core.digest import digest
+from ..core.formatting import counted
+from ..core.messages import UsageError, tell
+from ..core.metrics import Goal
+from ..core.recipe import Recipe
+from ..data.answers import labels_among
+from ..data.examples import Example, HeldOut
+from ..data.leaks import RowHashes, hashes_of, leaked_among, table_of
+from ..data.rows import Row
+from ..data.splits import NoHeldOutData, read_split, sample_of
+from ..data.template import Template
+from ..store.results import Controls, Usage
+from ..trainers.mlx_lm.data import RowFormat, Source
+from .baselines import FewShotPrompt, partners, with_other_prompt
+from .batching import Batching
+from .usage import usage_of
+
+_DEFAULT_MAX_LENGTH = 2048  # as in mlx-lm
+_DEFAULT_BATCH_SIZE = 4
+
+Split = TypeVar("Split")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """Which rows to evaluate on: by default the training's test set, or else its validation set.
+
+    Attributes:
+        examples: How many rows to take. -1 takes all.
+    """
+
+    data: str | None = None
+    split: str | None = None
+    examples: int = 500
+
+    def read(self, recipe: Recipe, read_one: Callable[[str], Split | None]) -> Split:
+        """Read the selected split. Raises NoHeldOutData if there is none."""
+        for name in [self.split] if self.split else ["test", "valid"]:
+            split = read_one(name)
+            if split is not None:
+                return split
+        what = f"{self.split}.jsonl" if self.split else "test.jsonl or valid.jsonl"
+        where = f"{recipe.data} has no {what}" if recipe.data else "no data are recorded"
+        raise NoHeldOutData(f"{where}. --data takes a folder with {what}, or a file of rows")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset:
+    """Held-out text samples, tokenized for one model, and the inputs of their baselines.
+
+    Attributes:
+        source: The split that the samples were chosen from.
+        training: Some of the training rows, for the few-shot prompt and the choice of a scorer.
+        trained: The hashes of all the rows that were trained on.
+        left_out: How many rows of the split are excluded because they were trained on.
+        checksum: Identifies all the rows of the split.
+    """
+
+    source: Source
+    samples: list[Any]
+    template: Template
+    recipe: Recipe
+    batch_size: int
+    training: list[Row]
+    trained: list[RowHashes]
+    left_out: int = 0
+    checksum: str | None = None
+
+    @property
+    def goal(self) -> Goal:
+        return RowFormat(self.source.rows).goal
+
+    @property
+    def is_masked(self) -> bool:
+        return any(sample.masked for sample in self.samples)
+
+    @functools.cached_property
+    def batching(self) -> Batching:
+        longest = max((len(sample.tokens) for sample in self.samples), default=1)
+        return Batching(self.batch_size, _max_length(self.recipe), longest)
+
+    @functools.cached_property
+    def usage(self) -> Usage:
+        return usage_of(self.samples, self.template, self.source.answer_after)
+
+    @functools.cached_property
+    def _with_prompts(self) -> list[Any]:
+        return [sample for sample in self.samples if sample.is_question and not sample.leaked]
+
+    @functools.cached_property
+    def questions(self) -> list[Any]:
+        """One sample for each turn of the assistant that was not trained on."""
+        samples = self._with_prompts or [sample for sample in self.samples if sample.is_question]
+        # The rows may share their first turns, or be one chat's turns themselves.
+        known = {sample.row.content_id() for sample in samples}
+        earlier = []
+        for sample in samples:
+            for row in sample.row.up_to_each_answer()[:-1]:
+                if row.content_id() not in known and (turn := sample.asking(row, self.template)):
+                    known.add(row.content_id())
+                    earlier.append(turn)
+        leaked = leaked_among(hashes_of(turn.row for turn in earlier), self.trained)
+        unseen = [turn for index, turn in enumerate(earlier) if index not in leaked]
+        return sorted(samples + unseen, key=lambda turn: (turn.id, turn.line, len(turn.row.turns)))
+
+    @functools.cached_property
+    def _labels(self) -> list[str]:
+        rows = self.training or [sample.row for sample in self._with_prompts]
+        return labels_among(row.answer for row in rows)
+
+    @functools.cached_property
+    def _few_shot_prompt(self) -> FewShotPrompt | None:
+        if not self._with_prompts:
+            return None
+        prompt = FewShotPrompt(
+            template=self.template,
+            samples=self._with_prompts,
+            training=self.training,
+            labels=self._labels,
+            shots=self.recipe.shots,
+            instruction=self.recipe.instruction,
+        )
+        return prompt if prompt.shots or self.recipe.instruction else None
+
+    def with_few_shot(self, sample: Example) -> Example | None:
+        """Return a sample under the few-shot prompt, if there is one and the two fit."""
+        return self._few_shot_prompt.apply(sample) if self._few_shot_prompt else None
+
+    @functools.cached_property
+    def few_shot(self) -> list[Example]:
+        """The samples under the few-shot prompt, shortest first."""
+        return _shortest_first([self.with_few_shot(sample) for sample in self._with_prompts])
+
+    @functools.cached_property
+    def shuffled(self) -> list[Any]:
+        """Each answer after another sample's prompt, where that baseline applies."""
+        if not self.setup.has_other_prompts:
+            return []
+        samples = self._with_prompts
+        pairs = zip(samples, partners(samples), strict=False)
+        return _shortest_first(
+            [with_other_prompt(sample, samples[other], self.template) for sample, other in pairs]
+        )
+
+    @functools.cached_property
+    def setup(self) -> Controls:
+        """Which baselines these samples allow, and why any other is left out."""
+        left_out = {}
+        if not self._with_prompts:
+            left_out = dict.fromkeys(("prompted", "blind"), "the rows have no prompts")
+        elif self.goal != "pairs" and not partners(self._with_prompts):
+            left_out["blind"] = "all the rows have the same prompt"
+        if self._with_prompts and not self.few_shot:
+            left_out["prompted"] = self._why_no_few_shot()
+        return Controls(
+            shots=len(self._few_shot_prompt.shots) if self._few_shot_prompt else 0,
+            has_instruction=bool(self.recipe.instruction),
+            has_labels=bool(self._labels),
+            left_out=left_out,
+            goal=self.goal,
+            starts_from_adapter=bool(self.recipe.resume_adapter_file),
+        )
+
+    def _why_no_few_shot(self) -> str:
+        if self.recipe.shots == 0:
+            return "--shots is 0"
+        if not self.training:
+            return "no training rows were found"
+        return "no example fits the length limit; --instruction needs less room"
+
+
+def load_dataset(
+    recipe: Recipe, tokenizer: Any, selection: Selection, trained: list[RowHashes]
+) -> Dataset:
+    """Choose held-out samples by their content, without the rows that were `trained` on.
+
+    Raises:
+        NoHeldOutData: There are no rows, or all were trained on.
+        UsageError: The rows cannot be read.
+    """
+    as_trained = recipe
+    if selection.data:
+        recipe = recipe.changed(data=selection.data, hf_dataset=None)
+    elif recipe.goal is None:
+        raise NoHeldOutData(
+            f"the rows of a {recipe.train_mode} run have no one answer to score. --data takes a "
+            "folder or a file of chats or completions"
+        )
+    if recipe.mask_prompt is None and Path(recipe.data).exists():
+        # The answers are learned however a model was trained, and the prompts may not be.
+        recipe = recipe.changed(mask_prompt=True)
+    source = selection.read(recipe, lambda split: read_split(recipe, split, tokenizer))
+    template = Template(tokenizer)
+    rows = HeldOut(source, _max_length(recipe), template)
+    rows.leaked = leaked_among(table_of(source), trained)
+    chosen = rows.choose(selection.examples, with_leaked=False)
+    samples = [sample for sample in chosen if max(sample.masked, 1) < len(sample.tokens)]
+    if rows.leaked and not chosen:
+        raise all_leaked(source.name, len(rows.leaked))
+    if not samples:
+        cause = rows.unreadable[0] if rows.unreadable else f"{source.name} has no token to score"
+        raise UsageError(str(cause))
+    if rows.unreadable:
+        tell(f"{rows.unreadable[0]}. Left out: {len(rows.unreadable):,} in all")
+    return Dataset(
+        source=source,
+        samples=samples,
+        template=template,
+        recipe=recipe,
+        batch_size=max(recipe.batch_size or _DEFAULT_BATCH_SIZE, 1),
+        training=_training_rows(tokenizer, recipe, as_trained),
+        trained=trained,
+        left_out=len(rows.leaked),
+        checksum=digest(sorted(rows.ids.values())),
+    )
+
+
+def all_leaked(name: str, count: int) -> NoHeldOutData:
+    """Return the error for a split whose every row was trained on."""
+    return NoHeldOutData(
+        f"all {counted(count, 'row')} of {name} were trained on. --split or --data names others"
+    )
+
+
+def _training_rows(tokenizer: Any, *recipes: Recipe) -> list[Row]:
+    """Sample the first training set that can be read. A single file is the held-out one."""
+    for recipe in recipes:
+        if recipe.hf_dataset or not Path(recipe.data).is_file():
+            with contextlib.suppress(UsageError):  # They may be of another kind, or gone.
+                if training := read_split(recipe, "train", tokenizer):
+                    return sample_of(training)
+    return []
+
+
+def _max_length(recipe: Recipe) -> int:
+    return recipe.max_seq_length or _DEFAULT_MAX_LENGTH
+
+
+def _shortest_first(samples: Sequence[Example | None]) -> list[Example]:
+    return sorted(filter(None, samples), key=lambda sample: len(sample.whole))

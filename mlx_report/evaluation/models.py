@@ -1,0 +1,231 @@
+"""The `Model` protocol, and the models that run through mlx-lm: loaded, or in training."""
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from importlib import metadata
+from typing import Any, Protocol
+
+import mlx.core as mx
+from msgspec import structs
+
+from ..core.digest import digest
+from ..core.recipe import Recipe
+from ..data.examples import Example
+from ..data.leaks import RowHashes
+from ..store.base import Base, what_differs
+from ..store.results import Basis, ExampleLoss
+from ..store.weights import Weights
+from ..trainers.base_model import identify_base
+from ..trainers.mlx_lm import models as mlx_lm_models
+from ..trainers.mlx_lm.answering import Answering
+from ..trainers.mlx_lm.scoring import Encoded, Scoring, Tallies, Tally
+from ..trainers.network import Network
+from .batching import Batching, BatchSize, Work, run_batches
+from .cache import ResultCache
+from .datasets import Dataset, Selection, load_dataset
+from .outputs import ModelOutput, parse_output
+from .tasks import Task
+
+_PROMPT_END = 12  # tokens, enough for a marker that opens a thinking block
+
+
+class Model(Protocol):
+    """Anything that can be evaluated. `label` names the work in a progress bar."""
+
+    def loss(self, samples: Sequence[Any], task: Task, label: str) -> list[ExampleLoss]:
+        """Compute the samples' losses, in the order of their file. A server may give none."""
+
+    def generate(self, samples: Sequence[Any], task: Task, label: str) -> list[ModelOutput]:
+        """Answer each sample's prompt, greedily."""
+
+
+def sample_losses(
+    samples: Sequence[Example], tally: Callable[[list[Encoded]], list[Tallies]]
+) -> list[ExampleLoss]:
+    """Compute each sample's loss with `tally`, and that of its rejected answer if it has one."""
+    tallies = tally([sample.encoded for sample in samples])
+    losses = [sample.scored(sums) for sample, sums in zip(samples, tallies, strict=True)]
+    rejected = {index: sample.rival for index, sample in enumerate(samples) if sample.rival}
+    if rejected:
+        tallies = tally([sample.encoded for sample in rejected.values()])
+        for (index, sample), sums in zip(rejected.items(), tallies, strict=True):
+            losses[index] = structs.replace(losses[index], rejected=sample.scored(sums).answer)
+    return sorted(losses, key=lambda loss: loss.line)
+
+
+class MLXModel:
+    """One of mlx-lm's networks. A subclass says how its batches are run."""
+
+    @property
+    def network(self) -> Any:
+        raise NotImplementedError
+
+    def map(
+        self, kind: Any, inputs: Sequence[Any], batch_size: BatchSize, work: Work, label: str
+    ) -> list[Any]:
+        """Return a result for each input. `kind`, the inputs and the results must fit in JSON."""
+        raise NotImplementedError
+
+    def loss(self, samples: Sequence[Example], task: Task, label: str) -> list[ExampleLoss]:
+        return sample_losses(samples, lambda rows: self.tally(rows, task.dataset.batching, label))
+
+    def generate(self, samples: Sequence[Example], task: Task, label: str) -> list[ModelOutput]:
+        template = task.dataset.template
+        options = task.scoring.template_options
+        prompts = [
+            sample.prompt_tokens
+            if options is None or sample.row.text is not None
+            else template.asking(sample.row.asked, sample.row.tools, **options)
+            for sample in samples
+        ]
+        batching = task.dataset.batching
+        answers = self.complete(prompts, template.stops, task.max_tokens, batching, label)
+        return [
+            parse_output(
+                template.tokenizer.decode(answer),
+                template,
+                stopped=len(answer) < task.max_tokens,
+                prompt_end=template.tokenizer.decode(prompt[-_PROMPT_END:]),
+                tools=sample.row.tools,
+            )
+            for sample, prompt, answer in zip(samples, prompts, answers, strict=True)
+        ]
+
+    def tally(self, rows: Sequence[Encoded], batching: Batching, label: str) -> list[Tallies]:
+        """Sum each row's losses, over the tokens that it teaches and over its answer."""
+        scoring = Scoring(self.network, rows, batching.max_length, batching.prefill_step)
+        size = batching.rows_at_once(max((len(row.tokens) for row in rows), default=1))
+
+        def work(batch: list[Encoded]) -> list[Any]:
+            tallies = scoring.batch(batch).tallies
+            return [[(str(nll), *counts) for nll, *counts in sums] for sums in tallies]
+
+        def parse(nll: str, tokens: int, correct: int) -> Tally:  # JSON has no infinity.
+            return Tally(math.inf if nll == "nan" else float(nll), tokens, correct)
+
+        results = self.map("tallies", rows, lambda _: size, work, label)
+        return [Tallies(parse(*learned), parse(*answer)) for learned, answer in results]
+
+    def complete(
+        self,
+        prompts: list[list[int]],
+        stops: Collection[int],
+        max_tokens: int,
+        batching: Batching,
+        label: str,
+    ) -> list[list[int]]:
+        """Continue each prompt greedily. An answer that did not stop has `max_tokens` tokens."""
+        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # less padding
+        answers = self.map(
+            ("answers", max_tokens, sorted(stops)),
+            [prompts[index] for index in order],
+            lambda prompt: batching.prompts_at_once(len(prompt) + max_tokens),
+            Answering(self.network, prompts, stops, max_tokens).batch,
+            label,
+        )
+        return [answer for _, answer in sorted(zip(order, answers, strict=True))]
+
+
+class TrainingModel(MLXModel):
+    """The model in training. Evaluating it leaves the training as it was, and needs no other rank.
+
+    Args:
+        batch_size: The most inputs in a batch, which keeps memory to that of a training step.
+    """
+
+    def __init__(
+        self, network: Network, batch_size: int, after_batch: Callable[[], None] = lambda: None
+    ) -> None:
+        self._network = network
+        self._batch_size = batch_size
+        self._after_batch = after_batch
+
+    @property
+    def network(self) -> Any:
+        return self._network.model
+
+    def map(
+        self, kind: Any, inputs: Sequence[Any], batch_size: BatchSize, work: Work, label: str
+    ) -> list[Any]:
+        results = []
+        with self._network.evaluating():
+            for batch in run_batches(inputs, lambda x: min(batch_size(x), self._batch_size), work):
+                results += batch
+                self._after_batch()
+        return results
+
+
+class LoadedModel(Model, Protocol):
+    """A model that was loaded from disk.
+
+    Attributes:
+        mismatches: The parts of its base that differ from those that its adapter was trained on.
+    """
+
+    basis: Basis
+    mismatches: list[str]
+
+    def dataset(self, recipe: Recipe, selection: Selection, trained: list[RowHashes]) -> Dataset:
+        """Read held-out samples in the form that this model takes."""
+
+
+def identify(base: Base, adapter: Weights | None, stops: Collection[int]) -> Basis:
+    """Return the checksums of a model's weights, and of all else that decides its outputs."""
+    weights = ""
+    if adapter is not None:
+        recipe = adapter.recipe
+        layers = [recipe.fine_tune_type, recipe.num_layers, recipe.lora_parameters]
+        weights = digest([adapter.checksum, layers])
+    parts = [base.weights, base.config, base.template, base.tokenizer, sorted(stops)]
+    return Basis(weights, digest(parts))
+
+
+class LoadedMLXModel(MLXModel):
+    """A model that mlx-lm has loaded. Its results are cached on disk."""
+
+    def __init__(
+        self, name: str, loaded: mlx_lm_models.Model, adapter: Weights | None, *, use_cache: bool
+    ) -> None:
+        self.name = name
+        self.loaded = loaded
+        self.mismatches: list[str] = []
+        base = identify_base(loaded.source, loaded.network)
+        if adapter is not None:
+            loaded.add_adapter(adapter)
+            if adapter.run is not None:
+                self.mismatches = what_differs(adapter.run.base, base)
+            if adapter.recipe.quantizes_its_base and "quantization" not in loaded.config:
+                self.mismatches.append("quantization")
+        self.basis = identify(base, adapter, loaded.tokenizer.eos_token_ids)
+        versions = [metadata.version(package) for package in ("mlx", "mlx-lm")]
+        self._cache = ResultCache([base.weights, self.basis.weights, loaded.config, versions])
+        if not use_cache:
+            self._cache.results.clear()
+
+    @property
+    def network(self) -> Any:
+        return self.loaded.network
+
+    def dataset(self, recipe: Recipe, selection: Selection, trained: list[RowHashes]) -> Dataset:
+        return load_dataset(recipe, self.loaded.tokenizer, selection, trained)
+
+    def map(
+        self, kind: Any, inputs: Sequence[Any], batch_size: BatchSize, work: Work, label: str
+    ) -> list[Any]:
+        def work_and_free(batch: list[Any]) -> list[Any]:
+            results = work(batch)
+            mx.clear_cache()
+            return results
+
+        keys = [digest((kind, item)) for item in inputs]
+        return self._cache.map(keys, inputs, batch_size, work_and_free, f"{self.name}: {label}")
+
+
+@contextlib.contextmanager
+def load_mlx_model(
+    name: str, source: str, adapter: Weights | None, *, trusted: bool, use_cache: bool = True
+) -> Iterator[LoadedMLXModel]:
+    """Load a model for the length of the block. Raises UsageError if mlx-lm cannot."""
+    with mlx_lm_models.loaded(source, trusted=trusted) as loaded:
+        yield LoadedMLXModel(name, loaded, adapter, use_cache=use_cache)

@@ -1,0 +1,250 @@
+"""The two steps of every evaluation: `predict` needs the model, and `score` only its outputs."""
+
+import math
+import statistics
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+from msgspec import structs
+
+from ..core.formatting import counted, encodable
+from ..core.messages import UsageError, tell
+from ..core.sequences import by_kind
+from ..data.examples import Sample
+from ..data.rows import calls_of
+from ..judge.verdict import Evaluation
+from ..store.results import (
+    Answer,
+    Basis,
+    Controls,
+    ExampleLoss,
+    Losses,
+    Question,
+    Results,
+    TaskScores,
+    numbered_turns,
+)
+from ..system.secrets import Masker
+from .baselines import partners
+from .models import Model
+from .outputs import ModelOutput
+from .tasks import Task
+
+Baseline = Literal["few_shot", "shuffled"]
+
+
+@dataclass(kw_only=True)
+class Predictions:
+    """All that one model made of a task. The outputs are in the order of the task's questions."""
+
+    losses: list[ExampleLoss]
+    outputs: list[ModelOutput] = field(default_factory=list)
+    shuffled_losses: list[ExampleLoss] = field(default_factory=list)
+    few_shot_losses: list[ExampleLoss] = field(default_factory=list)
+    few_shot_outputs: dict[int, ModelOutput] = field(default_factory=dict)
+
+    @property
+    def has_diverged(self) -> bool:
+        return not all(math.isfinite(loss.nll) for loss in self.losses)
+
+
+def predict(
+    task: Task, model: Model, *baselines: Baseline, losses: list[ExampleLoss] | None = None
+) -> Predictions:
+    """Compute each sample's loss, and generate outputs if the task has a scorer.
+
+    Args:
+        baselines: The other inputs to run the model on.
+        losses: The samples' losses, if a trainer's validation has already computed them.
+    """
+    dataset = task.dataset
+    if losses is None:
+        losses = model.loss(dataset.samples, task, "loss")
+    predictions = Predictions(losses=losses)
+    if predictions.has_diverged:
+        return predictions
+    predictions.outputs = model.generate(task.questions, task, "answers")
+    if "shuffled" in baselines:
+        predictions.shuffled_losses = shuffled_losses(task, model)
+    if "few_shot" in baselines and dataset.few_shot:
+        predictions.few_shot_losses = _finite(model.loss(dataset.few_shot, task, "few-shot loss"))
+        prompted = enumerate(map(dataset.with_few_shot, task.questions))
+        fitting = {index: sample for index, sample in prompted if sample}
+        outputs = model.generate(list(fitting.values()), task, "few-shot answers")
+        predictions.few_shot_outputs = dict(zip(fitting, outputs, strict=True))
+    return predictions
+
+
+def shuffled_losses(task: Task, model: Model) -> list[ExampleLoss]:
+    """Compute the loss of each answer after another sample's input."""
+    return _finite(model.loss(task.dataset.shuffled, task, "shuffled-prompt loss"))
+
+
+def _finite(losses: list[ExampleLoss]) -> list[ExampleLoss]:
+    return [loss for loss in losses if math.isfinite(loss.nll)]
+
+
+def score(
+    task: Task, predictions: Predictions, base: Evaluation | None, basis: Basis | None = None
+) -> Evaluation:
+    """Score a model's outputs, and set its results beside those of its baselines.
+
+    Args:
+        base: An evaluation that has the base model's results. None if this is the base model.
+        basis: Identifies the model.
+
+    Raises:
+        UsageError: The scorer failed on every answer.
+    """
+    dataset = task.dataset
+    basis = basis and structs.replace(basis, rows=dataset.checksum)
+    if base is None or base.losses is None:
+        losses = Losses(
+            file=dataset.source.name,
+            tuned=predictions.losses,
+            base=predictions.losses,
+            is_plain_text=not any(sample.is_question for sample in dataset.samples),
+            left_out=dataset.left_out,
+            controls=_setup(task, predictions),
+            prompted=predictions.few_shot_losses,
+            base_blind=predictions.shuffled_losses,
+            usage=dataset.usage,
+        )
+    else:
+        losses = structs.replace(
+            base.losses, tuned=predictions.losses, blind=predictions.shuffled_losses
+        )
+    losses = structs.replace(losses, basis=basis, task=None)
+    scores = None
+    if predictions.outputs and (base is None or base.task is not None):
+        scores = storable(_score_outputs(task, predictions, base.task if base else None, losses))
+    return Evaluation(None, storable(losses) if predictions.losses else None, scores)
+
+
+def _setup(task: Task, predictions: Predictions) -> Controls:
+    setup = task.dataset.setup
+    if task.dataset.few_shot and not predictions.few_shot_losses:
+        left_out = setup.left_out | {"prompted": "it could not be measured"}
+        return structs.replace(setup, left_out=left_out)
+    return setup
+
+
+def _score_outputs(
+    task: Task, predictions: Predictions, base: TaskScores | None, losses: Losses
+) -> TaskScores:
+    """Score each question. A row is left out if the scorer fails on the model's or the base's."""
+    scorer = task.scorer
+    base_questions = base.by_turn() if base else {}
+    blind, is_majority = _blind_answers(task, predictions.outputs) if base else ({}, False)
+    questions = []
+    errors: dict[str, str] = {}
+    for index, key in enumerate(numbered_turns(sample.id for sample in task.questions)):
+        sample = task.questions[index]
+        if base and key not in base_questions:
+            continue
+        answer = scorer.score(predictions.outputs[index], sample)
+        if isinstance(answer, str):
+            errors.setdefault(sample.id, f"{scorer.name} failed on {sample.place}: {answer}")
+            continue
+        if base:
+            base_answer = base_questions[key].base
+            few_shot = base_questions[key].prompted
+        else:
+            base_answer = answer
+            few_shot = _answer_or_none(task, predictions.few_shot_outputs.get(index), sample)
+        questions.append(
+            Question(
+                id=sample.id,
+                line=sample.line,
+                prompt=sample.prompt,
+                expected=sample.expected,
+                base=base_answer,
+                tuned=answer,
+                leaked=sample.leaked,
+                prompted=few_shot,
+                blind=blind.get(index),
+                chat=sample.chat,
+            )
+        )
+    questions = [question for question in questions if question.id not in errors]
+    if errors:
+        first_error = next(iter(errors.values()))
+        if not questions:
+            raise UsageError(first_error)
+        tell(f"{first_error}. Left out: {counted(len(errors), 'row')} in all")
+    return TaskScores(
+        file=task.dataset.source.name,
+        unit=task.dataset.source.unit,
+        scorer=scorer.name,
+        scorer_version=scorer.version,
+        max_tokens=task.max_tokens,
+        questions=questions,
+        left_out=losses.left_out,
+        basis=losses.basis,
+        controls=losses.controls,
+        has_fitted_limit=task.scoring.max_tokens is None,
+        is_blind_constant=is_majority,
+        unscored=len(errors) + (base.unscored if base else 0),
+    )
+
+
+def _answer_or_none(task: Task, output: ModelOutput | None, sample: Sample) -> Answer | None:
+    answer = None if output is None else task.scorer.score(output, sample)
+    return answer if isinstance(answer, Answer) else None
+
+
+def _blind_answers(task: Task, outputs: list[ModelOutput]) -> tuple[dict[int, Answer], bool]:
+    """Score what a model could answer without reading the question.
+
+    That is its answer to another question, or the majority answer where that scores more.
+
+    Returns:
+        The scores by the question's index, and whether all are of the majority answer.
+    """
+    questions = task.questions
+    others = partners(questions)
+    if not others or "blind" in task.dataset.setup.left_out:
+        return {}, False
+
+    def scores_of(candidates: dict[int, ModelOutput | None]) -> dict[int, float]:
+        answers = {i: _answer_or_none(task, out, questions[i]) for i, out in candidates.items()}
+        return {index: answer.score for index, answer in answers.items() if answer}
+
+    blind: dict[int, Answer] = {}
+    is_majority = True
+    for group in by_kind([question.row.kind() for question in questions]):
+        scores = scores_of({index: outputs[others[index]] for index in group})
+        majority = scores_of(dict.fromkeys(group, _majority([questions[i] for i in group])))
+        if majority and (not scores or _mean(majority) >= _mean(scores)):
+            scores = majority
+        else:
+            is_majority = False
+        blind |= {index: Answer("", stopped=True, score=value) for index, value in scores.items()}
+    return blind, is_majority
+
+
+def _mean(scores: dict[int, float]) -> float:
+    return statistics.fmean(scores.values())
+
+
+def _majority(questions: list[Sample]) -> ModelOutput | None:
+    """Return the most common expected answer, or None if no two are the same."""
+    ((text, count),) = Counter(question.expected for question in questions).most_common(1)
+    row = next(question.row for question in questions if question.expected == text)
+    return ModelOutput(text, calls=tuple(calls_of(row.turns[-1]))) if count > 1 else None
+
+
+def storable(results: Results) -> Results:
+    """Return the results with each text free of secrets, and valid as UTF-8."""
+    masker = Masker()
+
+    def masked(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: masked(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [masked(item) for item in value]
+        return masker.text(encodable(value)) if isinstance(value, str) else value
+
+    return msgspec.convert(masked(msgspec.to_builtins(results)), type(results))

@@ -1,0 +1,92 @@
+"""What a model is asked to do: a dataset, a scorer, and the settings for generating."""
+
+import functools
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ..core.messages import UsageError
+from ..core.recipe import REWARD_SCORER, Recipe
+from .datasets import Dataset
+from .scorers import AUTOMATIC, NAMES, Scorer
+
+_SPARE_TOKENS = 32  # for a base that leads up to its answer
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringConfig:
+    """How answers are generated and scored.
+
+    Attributes:
+        scorer: A built-in scorer's name, or any other scorer. With None, nothing is generated.
+        max_tokens: With None, the limit follows from the expected answers.
+        template_options: For the chat template. With None, prompts are as in training.
+    """
+
+    scorer: str | Scorer | None = None
+    max_tokens: int | None = None
+    template_options: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, recipe: Recipe, scorer: str | Scorer | None, max_tokens: int | None = None) -> Self:
+        """Check the settings, and load the scorer if it is the user's. Raises UsageError."""
+        if (recipe.shots or 0) < 0:
+            raise UsageError(f"--shots must be 0 or more, not {recipe.shots}")
+        if max_tokens is not None and max_tokens < 1:
+            raise UsageError(f"--max-tokens must be above 0, not {max_tokens}")
+        if scorer == REWARD_SCORER:
+            scorer = Scorer.by_rewards(recipe)
+            max_tokens = max_tokens or scorer.max_tokens
+        elif isinstance(scorer, str) and scorer not in NAMES:
+            scorer = Scorer.in_file(scorer)
+        options = _parse_options(recipe.chat_template_config)
+        return cls(scorer=scorer, max_tokens=max_tokens, template_options=options)
+
+
+@dataclass(frozen=True)
+class Task:
+    """A dataset, and how the answers to its questions are scored."""
+
+    dataset: Dataset
+    scoring: ScoringConfig = ScoringConfig()
+
+    @property
+    def questions(self) -> list[Any]:
+        """The samples to generate answers for. Pairs have them only if a scorer is named."""
+        scorer = self.scoring.scorer
+        if scorer is None or (scorer == AUTOMATIC and self.dataset.goal == "pairs"):
+            return []
+        return self.dataset.questions
+
+    @functools.cached_property
+    def scorer(self) -> Scorer:
+        if isinstance(self.scoring.scorer, Scorer):
+            return self.scoring.scorer
+        training = [turn for row in self.dataset.training for turn in row.up_to_each_answer()]
+        held_out = [question.row for question in self.questions]
+        decode = self.dataset.template.tokenizer.decode
+        return Scorer.ours(self.scoring.scorer or "", training, held_out, decode)
+
+    @property
+    def longest_answer(self) -> int:
+        """The tokens of the longest expected answer."""
+        return max((len(question.answer_tokens) for question in self.questions), default=0)
+
+    @functools.cached_property
+    def max_tokens(self) -> int:
+        fitted = self.longest_answer * 3 // 2 + _SPARE_TOKENS
+        return self.scoring.max_tokens or min(fitted, self.dataset.batching.max_length)
+
+
+def _parse_options(config: str | None) -> dict[str, Any] | None:
+    if config is None:
+        return None
+    try:
+        options = json.loads(config)
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):
+        raise UsageError(
+            "--chat-template-config takes a JSON object, such as '{\"enable_thinking\": false}'"
+        )
+    return options

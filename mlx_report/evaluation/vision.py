@@ -1,0 +1,222 @@
+"""Samples with images, and the models that mlx-vlm runs on them."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..core.digest import digest
+from ..core.messages import UsageError, tell
+from ..core.metrics import Goal
+from ..core.recipe import Recipe
+from ..data.examples import Sample
+from ..data.leaks import RowHashes
+from ..data.rows import Row
+from ..data.template import Template
+from ..store.base import what_differs
+from ..store.results import Basis, Controls, ExampleLoss, Usage
+from ..store.weights import Weights
+from ..trainers.base_model import identify_base
+from ..trainers.mlx_lm.data import Source
+from ..trainers.vlm_model import VlmModel, load_vlm, read_splits, split_name
+from .baselines import partners
+from .batching import Batching, Work, run_batches, with_progress
+from .datasets import Dataset, Selection, all_leaked
+from .models import identify
+from .outputs import ModelOutput, parse_output
+from .tasks import Task
+
+_SECONDS_FOR_LEAKS = 30
+_SAMPLED_ROWS = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSample(Sample):
+    """A sample whose `record` has images. `images` are those of the record's fields."""
+
+    images: dict[str, Any]
+    answer_tokens: list[int]
+
+    @functools.cached_property
+    def input_id(self) -> str:
+        return _content_id(self.images)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageDataset(Dataset):
+    """Held-out samples with images. Its shuffled baseline gives each another sample's image."""
+
+    @property
+    def goal(self) -> Goal:
+        return "pictures"
+
+    @property
+    def is_masked(self) -> bool:
+        return self.recipe.train_on_completions
+
+    @functools.cached_property
+    def batching(self) -> Batching:
+        return Batching(1, self.recipe.max_seq_length, self.recipe.max_seq_length)
+
+    @functools.cached_property
+    def usage(self) -> Usage:
+        return Usage()
+
+    @functools.cached_property
+    def questions(self) -> list[ImageSample]:
+        return [sample for sample in self.samples if sample.is_question]
+
+    @functools.cached_property
+    def few_shot(self) -> list[Any]:
+        return []
+
+    @functools.cached_property
+    def shuffled(self) -> list[ImageSample]:
+        pairs = zip(self.samples, partners(self.samples), strict=True)
+        return [replace(sample, images=self.samples[other].images) for sample, other in pairs]
+
+    @functools.cached_property
+    def setup(self) -> Controls:
+        return Controls(
+            left_out={"prompted": "pictures are not put into a prompt as examples"},
+            goal=self.goal,
+            starts_from_adapter=bool(self.recipe.resume_adapter_file),
+        )
+
+
+class VisionModel:
+    """One of mlx-vlm's models. It takes one sample at a time.
+
+    Args:
+        name: What to call it in a progress bar. With None, there is no bar.
+    """
+
+    def __init__(self, vlm: VlmModel, name: str | None = None) -> None:
+        self._vlm = vlm
+        self._name = name
+        self.basis = Basis("", "")
+        self.mismatches: list[str] = []
+
+    def dataset(self, recipe: Recipe, selection: Selection, trained: list[RowHashes]) -> Dataset:
+        training = read_splits(recipe).get("train", [])
+        if selection.data:
+            recipe = recipe.changed(data=selection.data, dataset=None)
+        splits = read_splits(recipe)
+        name = selection.read(recipe, lambda split: split if split in splits else None)
+        source = Source(split_name(recipe, name), unit="row", rows=splits[name])
+        return self.choose(recipe, source, training, selection.examples)
+
+    def choose(self, recipe: Recipe, source: Source, training: Any, count: int) -> ImageDataset:
+        """Choose `count` samples by their content, without those in `training`. -1 takes all."""
+        vlm = self._vlm
+        vlm.read_from(source.rows)
+        rows = (source.rows[index] for index in range(len(source.rows)))
+        indices = {_content_id(row): i for i, row in enumerate(rows) if vlm.images(row)}
+        leaked = _leaked(indices.keys(), training)
+        if leaked and len(leaked) == len(indices):
+            raise all_leaked(source.name, len(leaked))
+        chosen = sorted(indices.keys() - leaked)[: None if count < 0 else count]
+        samples = [self._sample(source, indices[name], name) for name in chosen]
+        if not partners(samples):
+            raise UsageError("that needs held-out rows with different pictures")
+        spaced = range(0, len(training), max(len(training) // _SAMPLED_ROWS, 1))
+        chats = (Row(vlm.chat(training[index])) for index in spaced)
+        return ImageDataset(
+            source=source,
+            samples=samples,
+            template=Template(vlm.tokenizer),
+            recipe=recipe,
+            batch_size=1,
+            training=[chat for chat in chats if chat.is_question],
+            trained=[],
+            left_out=len(leaked),
+            checksum=digest(sorted(indices)),
+        )
+
+    def _sample(self, source: Source, index: int, content_id: str) -> ImageSample:
+        record = source.rows[index]
+        row = Row(self._vlm.chat(record))
+        return ImageSample(
+            id=content_id,
+            line=source.number(index),
+            place=source.place(index),
+            record=record,
+            row=row,
+            images=self._vlm.images(record),
+            answer_tokens=self._vlm.tokenizer.encode(row.answer),
+        )
+
+    def loss(self, samples: Sequence[ImageSample], task: Task, label: str) -> list[ExampleLoss]:
+        self._vlm.read_from(task.dataset.source.rows)
+
+        def work(batch: list[ImageSample]) -> list[ExampleLoss]:
+            (sample,) = batch
+            nll, tokens, correct = self._vlm.loss({**sample.record, **sample.images})
+            loss = ExampleLoss(
+                id=sample.id,
+                tokenization=tokens,  # Its tokens are not at hand, so their number stands in.
+                line=sample.line,
+                nll=math.inf if math.isnan(nll) else nll,
+                tokens=tokens,
+                correct=correct,
+                size=0,
+            )
+            return [loss]
+
+        return sorted(self._map(samples, work, label), key=lambda loss: loss.line)
+
+    def generate(self, samples: Sequence[ImageSample], task: Task, label: str) -> list[ModelOutput]:
+        self._vlm.read_from(task.dataset.source.rows)
+        template = task.dataset.template
+
+        def work(batch: list[ImageSample]) -> list[ModelOutput]:
+            tokens = self._vlm.answer(batch[0].record, template.stops, task.max_tokens)
+            text = template.tokenizer.decode(tokens)
+            return [parse_output(text, template, stopped=len(tokens) < task.max_tokens)]
+
+        return self._map(samples, work, label)
+
+    def _map(self, samples: Sequence[ImageSample], work: Work, label: str) -> list[Any]:
+        batches = run_batches(samples, lambda _: 1, work)
+        if self._name and samples:
+            batches = with_progress(batches, f"{self._name}: {label}", len(samples))
+        return [result for batch in batches for result in batch]
+
+
+@contextlib.contextmanager
+def load_vision_model(
+    name: str, recipe: Recipe, adapter: Weights | None, *, trusted: bool
+) -> Iterator[VisionModel]:
+    """Load a model for the length of the block. Raises UsageError if mlx-vlm cannot."""
+    with load_vlm(recipe, adapter, trusted=trusted) as vlm:
+        model = VisionModel(vlm, name)
+        base = identify_base(recipe.model)
+        model.basis = identify(base, adapter, vlm.tokenizer.eos_token_ids)
+        if adapter is not None and adapter.run is not None:
+            model.mismatches = what_differs(adapter.run.base, base)
+        yield model
+
+
+def _leaked(held_out: Any, training: Sequence[Any]) -> set[str]:
+    """Return the ids that are in the training set too. Decoding all its images can take hours."""
+    deadline = time.monotonic() + _SECONDS_FOR_LEAKS
+    leaked: set[str] = set()
+    for index in range(len(training)):
+        leaked |= held_out & {_content_id(training[index])}
+        if time.monotonic() > deadline:
+            tell(f"only the first {index + 1:,} training rows were looked at for leaks")
+            break
+    return leaked
+
+
+def _content_id(row: Any) -> str:
+    def pixels(image: Any) -> str:
+        return hashlib.blake2b(image if isinstance(image, bytes) else image.tobytes()).hexdigest()
+
+    text = json.dumps(row, sort_keys=True, default=pixels)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
