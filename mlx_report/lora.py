@@ -2,7 +2,7 @@
 
 import sys
 
-from .cli import lora as main
+from mlx_report.cli import lora as main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.messages import UsageError
-from ..core.settings import flags_for
-from ..data import check as checking
-from ..data.destination import resolve_destination
-from ..findings.data_report import Problem
-from ..system.awake import staying_awake
-from ..system.secrets import Masker
-from ..train.fit import fit as fitting
-from ..trainers.mlx_lm.settings import LoraRecipe, from_keywords
-from ..trainers.mlx_lm.yaml_settings import read_yaml
-from ..views import check as view
-from ..views import fit as fit_view
-from .shown import Place, Shown
+from mlx_report.api.shown import Place, Shown
+from mlx_report.core.messages import UsageError
+from mlx_report.core.settings import flags_for
+from mlx_report.data import check as checking
+from mlx_report.data.destination import resolve_destination
+from mlx_report.findings.data_report import Problem
+from mlx_report.system.awake import staying_awake
+from mlx_report.system.secrets import Masker
+from mlx_report.train.fit import fit as fitting
+from mlx_report.trainers.mlx_lm.settings import LoraRecipe, from_keywords
+from mlx_report.trainers.mlx_lm.yaml_settings import read_yaml
+from mlx_report.views import check as view
+from mlx_report.views import fit as fit_view
 
 
 @dataclass(frozen=True, repr=False)

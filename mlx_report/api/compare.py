@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, cast
 
-from ..core.config import plain_config
-from ..core.objective import Mode
-from ..findings import comparison
-from ..judge.objectives import check_keys, judged
-from ..judge.ranking import RankingOutcome
-from ..store.search import runs_under
-from ..views import as_json
-from ..views.compare import show_comparison
-from .runs import Run, Runs
-from .shown import Place, Shown, path_of
+from mlx_report.api.runs import Run, Runs
+from mlx_report.api.shown import Place, Shown, path_of
+from mlx_report.core.config import plain_config
+from mlx_report.core.objective import Mode
+from mlx_report.findings import comparison
+from mlx_report.judge.objectives import check_keys, judged
+from mlx_report.judge.ranking import RankingOutcome
+from mlx_report.store.search import runs_under
+from mlx_report.views import as_json
+from mlx_report.views.compare import show_comparison
 
 
 @dataclass(frozen=True, repr=False)

@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
-from ..core.messages import tell
-from ..store.run import Run
+from mlx_report.core.messages import tell
+from mlx_report.store.run import Run
 
 
 def write_own_page(run: Path, follow: float | None = None) -> None:
-    from ..views import page
+    from mlx_report.views import page
 
     page.write_own_page(run, follow)
 
 
 def present(run: Run) -> None:
-    from ..views.ending import show_ending
+    from mlx_report.views.ending import show_ending
 
     try:
         write_own_page(run.path)

@@ -5,23 +5,23 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
-from ..core.messages import UsageError, tell
-from ..delivery.sync import pass_on
-from ..evaluation.adapters import find_adapters, held_still
-from ..evaluation.drift import read_prompts
-from ..evaluation.endpoint import KEY_VARIABLE, Endpoint, Refused
-from ..evaluation.evaluate import Evaluator, Result, rank_results
-from ..evaluation.keeping import keep
-from ..evaluation.served import EndpointModel, Served, compare_served
-from ..judge.verdict import Outcome, Verdict
-from ..store.run import Run
-from ..system.awake import staying_awake
-from ..trackers.registry import resolve
-from ..views import evaluation as view
-from ..views import served as served_view
-from ..views.page import refresh_page
-from .examining import Examining, flags_from, options_from
-from .shown import Place, Shown, path_of
+from mlx_report.api.examining import Examining, flags_from, options_from
+from mlx_report.api.shown import Place, Shown, path_of
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.delivery.sync import pass_on
+from mlx_report.evaluation.adapters import find_adapters, held_still
+from mlx_report.evaluation.drift import read_prompts
+from mlx_report.evaluation.endpoint import KEY_VARIABLE, Endpoint, Refused
+from mlx_report.evaluation.evaluate import Evaluator, Result, rank_results
+from mlx_report.evaluation.keeping import keep
+from mlx_report.evaluation.served import EndpointModel, Served, compare_served
+from mlx_report.judge.verdict import Outcome, Verdict
+from mlx_report.store.run import Run
+from mlx_report.system.awake import staying_awake
+from mlx_report.trackers.registry import resolve
+from mlx_report.views import evaluation as view
+from mlx_report.views import served as served_view
+from mlx_report.views.page import refresh_page
 
 
 @dataclass(frozen=True, repr=False)

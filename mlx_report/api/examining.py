@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict
 
-from ..core.messages import UsageError
-from ..core.settings import flags_for
-from ..evaluation.datasets import Selection
-from ..evaluation.evaluate import EvalOptions
-from ..evaluation.scorers import Scorer
-from .shown import Place
+from mlx_report.api.shown import Place
+from mlx_report.core.messages import UsageError
+from mlx_report.core.settings import flags_for
+from mlx_report.evaluation.datasets import Selection
+from mlx_report.evaluation.evaluate import EvalOptions
+from mlx_report.evaluation.scorers import Scorer
 
 _SETTINGS = ("model", "mask_prompt", "answer_after", "shots", "instruction", "chat_template_config")
 _FLAGS = ("data", "split", "scorer", "max_tokens", *(n for n in _SETTINGS if n != "mask_prompt"))

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from ..core.callback import TrainingCallback
-from ..core.messages import UsageError
-from ..train.launch import Caller, Launch
-from ..train.lora.fine_tune import train
-from ..trainers.mlx_lm.settings import from_keywords
-from ..writing.chaining import links
-from .ending import present, write_own_page
-from .runs import Run
+from mlx_report.api.ending import present, write_own_page
+from mlx_report.api.runs import Run
+from mlx_report.core.callback import TrainingCallback
+from mlx_report.core.messages import UsageError
+from mlx_report.train.launch import Caller, Launch
+from mlx_report.train.lora.fine_tune import train
+from mlx_report.trainers.mlx_lm.settings import from_keywords
+from mlx_report.writing.chaining import links
 
 
 def fine_tune(*, callback: TrainingCallback | None = None, **settings: Any) -> Run:

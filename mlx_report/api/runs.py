@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..store import run as stored
-from ..store.search import runs_below
+from mlx_report.store import run as stored
+from mlx_report.store.search import runs_below
 
 if TYPE_CHECKING:
-    from ..judge.verdict import Verdict
+    from mlx_report.judge.verdict import Verdict
 
 
 class Run(stored.Run):
@@ -20,18 +20,18 @@ class Run(stored.Run):
     @property
     def verdict(self) -> "Verdict | None":
         """Of its validations. None if it has no held-out values by example."""
-        from ..judge.stored import verdict
+        from mlx_report.judge.stored import verdict
 
         return verdict(self)
 
     def table(self) -> list[dict[str, Any]]:
         """Its numbers and texts, a row for each step. `pandas.DataFrame` takes it."""
-        from ..views.export import by_step
+        from mlx_report.views.export import by_step
 
         return by_step([self]).rows
 
     def _repr_html_(self) -> str:
-        from ..views.notebook import run_as_html
+        from mlx_report.views.notebook import run_as_html
 
         return run_as_html(self)
 
@@ -45,12 +45,12 @@ class Runs(list[Run]):
 
     def table(self) -> list[dict[str, Any]]:
         """A row for each run, with its settings and results. `pandas.DataFrame` takes it."""
-        from ..views.export import by_run
+        from mlx_report.views.export import by_run
 
         return by_run(list(self)).rows
 
     def _repr_html_(self) -> str | None:
-        from ..views.notebook import runs_as_html
+        from mlx_report.views.notebook import runs_as_html
 
         return runs_as_html(list(self)) if self else None
 

@@ -6,7 +6,7 @@ import io
 import os
 from typing import Any
 
-from ..store.run import Run
+from mlx_report.store.run import Run
 
 Place = str | os.PathLike[str]
 

@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..core.messages import UsageError, tell
-from ..store.best import rolled_back_folders
-from ..store.layout import CHECKPOINTS, HEADER
-from ..store.run import Run
-from ..store.search import runs_in
-from ..store.weights import weights_of
-from ..train.adapter_folder import in_sole_use
-from .clutter import Clutter, ClutterKind, irreplaceable
+from mlx_report.clean.clutter import Clutter, ClutterKind, irreplaceable
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.store.best import rolled_back_folders
+from mlx_report.store.layout import CHECKPOINTS, HEADER
+from mlx_report.store.run import Run
+from mlx_report.store.search import runs_in
+from mlx_report.store.weights import weights_of
+from mlx_report.train.adapter_folder import in_sole_use
 
 _ADAPTER = r"(adapters\.safetensors|adapter_config\.json)"
 _OF_A_RUN = re.compile(

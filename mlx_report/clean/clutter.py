@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ..core.objective import split_of
-from ..judge.extremes import all_extremes
-from ..store.run import Run
-from ..store.weights import Weights, nearest_numbered, weights_of
+from mlx_report.core.objective import split_of
+from mlx_report.judge.extremes import all_extremes
+from mlx_report.store.run import Run
+from mlx_report.store.weights import Weights, nearest_numbered, weights_of
 
 ClutterKind = Literal["checkpoints", "rolled-back bests", "numbered files", "whole run"]
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from ..core.formatting import printable
-from ..core.messages import MissingPackage, UsageError
-from .parser import LAUNCHERS, build_parser
+from mlx_report.cli.parser import LAUNCHERS, build_parser
+from mlx_report.core.formatting import printable
+from mlx_report.core.messages import MissingPackage, UsageError
 
 _MODULES = {"eval": "evaluate", "import": "import_"}  # The others have their command's name.
 
@@ -62,11 +62,11 @@ def _flush_or_discard_output() -> None:
 
 def _dispatch(argv: list[str]) -> int:
     if argv and argv[0] in LAUNCHERS:
-        from .launchers import launch
+        from mlx_report.cli.launchers import launch
 
         return launch(argv[0], argv[1:])
     if argv[:1] == ["check"]:  # It takes the launcher's flags too.
-        from . import check
+        from mlx_report.cli import check
 
         return check.main(argv[1:])
     parser = build_parser()

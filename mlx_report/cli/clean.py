@@ -2,10 +2,10 @@
 
 from argparse import Namespace
 
-from ..clean import cleanup
-from ..views import as_json
-from ..views import cleanup as view
-from .paths import only_run, runs_at
+from mlx_report.clean import cleanup
+from mlx_report.cli.paths import only_run, runs_at
+from mlx_report.views import as_json
+from mlx_report.views import cleanup as view
 
 
 def main(args: Namespace) -> int:

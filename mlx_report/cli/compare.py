@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from ..api.compare import compare
-from .printing import print_result
+from mlx_report.api.compare import compare
+from mlx_report.cli.printing import print_result
 
 
 def main(args: Namespace) -> int:

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from ..api.evaluate import evaluate
-from ..core.messages import tell
-from .printing import keywords, print_result
+from mlx_report.api.evaluate import evaluate
+from mlx_report.cli.printing import keywords, print_result
+from mlx_report.core.messages import tell
 
 
 def main(args: Namespace) -> int:

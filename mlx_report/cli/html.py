@@ -2,10 +2,10 @@
 
 from argparse import Namespace
 
-from ..core.formatting import printable
-from ..judge.objectives import judged
-from ..views.page import write_page
-from .paths import output_file, runs_at
+from mlx_report.cli.paths import output_file, runs_at
+from mlx_report.core.formatting import printable
+from mlx_report.judge.objectives import judged
+from mlx_report.views.page import write_page
 
 
 def main(args: Namespace) -> int:

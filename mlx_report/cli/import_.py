@@ -4,10 +4,10 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from ..core.formatting import printable
-from ..importers.importing import read_runs
-from ..importers.storing import store_runs
-from ..views.wording import figures
+from mlx_report.core.formatting import printable
+from mlx_report.importers.importing import read_runs
+from mlx_report.importers.storing import store_runs
+from mlx_report.views.wording import figures
 
 
 def main(args: Namespace) -> int:

@@ -2,13 +2,13 @@
 
 from argparse import Namespace
 
-from ..core.formatting import encodable, printable
-from ..delivery.sync import pass_on
-from ..store.labels import change_labels, checked_tags
-from ..store.run import Run
-from ..system.secrets import Masker
-from ..views.page import refresh_page
-from .paths import only_run
+from mlx_report.cli.paths import only_run
+from mlx_report.core.formatting import encodable, printable
+from mlx_report.delivery.sync import pass_on
+from mlx_report.store.labels import change_labels, checked_tags
+from mlx_report.store.run import Run
+from mlx_report.system.secrets import Masker
+from mlx_report.views.page import refresh_page
 
 
 def main(args: Namespace) -> int:

@@ -5,19 +5,19 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ..api.ending import present, write_own_page
-from ..core.callback import StopTraining
-from ..core.messages import UsageError, tell
-from ..core.settings import Role
-from ..delivery import notices
-from ..store.layout import RUNS
-from ..store.migrations import RETIRED_SETTINGS
-from ..store.run import Run
-from ..store.stored_paths import found_again
-from ..system.secrets import MASK
-from ..train.launch import Caller, Launch
-from ..trainers.protocol import Trainer
-from .parser import LAUNCHERS
+from mlx_report.api.ending import present, write_own_page
+from mlx_report.cli.parser import LAUNCHERS
+from mlx_report.core.callback import StopTraining
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.core.settings import Role
+from mlx_report.delivery import notices
+from mlx_report.store.layout import RUNS
+from mlx_report.store.migrations import RETIRED_SETTINGS
+from mlx_report.store.run import Run
+from mlx_report.store.stored_paths import found_again
+from mlx_report.system.secrets import MASK
+from mlx_report.train.launch import Caller, Launch
+from mlx_report.trainers.protocol import Trainer
 
 
 def launch(launcher: str, argv: list[str]) -> int:

@@ -3,9 +3,9 @@
 import argparse
 from typing import NamedTuple, NoReturn, TypeAlias
 
-from .. import __version__
-from ..core.messages import UsageError
-from ..core.status import STATUSES
+from mlx_report import __version__
+from mlx_report.core.messages import UsageError
+from mlx_report.core.status import STATUSES
 
 Commands: TypeAlias = "argparse._SubParsersAction[_OneLineParser]"
 

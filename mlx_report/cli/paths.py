@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..core.messages import UsageError
-from ..store.run import Run
-from ..store.search import runs_under
+from mlx_report.core.messages import UsageError
+from mlx_report.store.run import Run
+from mlx_report.store.search import runs_under
 
 _RUNS_LISTED = 5
 

@@ -3,8 +3,8 @@
 from argparse import Namespace
 from typing import Any
 
-from ..api.shown import Shown
-from ..views.as_json import dumps
+from mlx_report.api.shown import Shown
+from mlx_report.views.as_json import dumps
 
 
 def keywords(args: Namespace, *others: str) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from . import launchers
-from .paths import only_run
+from mlx_report.cli import launchers
+from mlx_report.cli.paths import only_run
 
 
 def main(args: Namespace) -> int:

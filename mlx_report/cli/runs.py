@@ -3,13 +3,13 @@
 from argparse import Namespace
 from fnmatch import fnmatch
 
-from ..core.messages import UsageError, tell
-from ..judge import selection
-from ..judge.objectives import judged
-from ..store.labels import checked_tags
-from ..views import as_json, listing
-from ..views.columns import columns
-from .paths import runs_at
+from mlx_report.cli.paths import runs_at
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.judge import selection
+from mlx_report.judge.objectives import judged
+from mlx_report.store.labels import checked_tags
+from mlx_report.views import as_json, listing
+from mlx_report.views.columns import columns
 
 
 def main(args: Namespace) -> int:

@@ -4,8 +4,8 @@ import signal
 import sys
 from argparse import Namespace
 
-from ..api.ship import ship
-from .printing import keywords, print_result
+from mlx_report.api.ship import ship
+from mlx_report.cli.printing import keywords, print_result
 
 
 def main(args: Namespace) -> int:

@@ -3,12 +3,12 @@
 import os
 from argparse import Namespace
 
-from ..core.formatting import printable
-from ..core.messages import UsageError
-from ..delivery.sync import sync
-from ..store.run import Run
-from ..trackers.registry import resolve
-from .paths import runs_at
+from mlx_report.cli.paths import runs_at
+from mlx_report.core.formatting import printable
+from mlx_report.core.messages import UsageError
+from mlx_report.delivery.sync import sync
+from mlx_report.store.run import Run
+from mlx_report.trackers.registry import resolve
 
 _RUN_ID_VARIABLES = {"wandb": "WANDB_RUN_ID", "swanlab": "SWANLAB_RUN_ID"}
 

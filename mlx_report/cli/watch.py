@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from ..core.messages import UsageError
-from ..views import watch
-from .paths import newest_run
+from mlx_report.cli.paths import newest_run
+from mlx_report.core.messages import UsageError
+from mlx_report.views import watch
 
 
 def main(args: Namespace) -> int:

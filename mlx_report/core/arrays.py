@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .limits import MAX_ELEMENTS
+from mlx_report.core.limits import MAX_ELEMENTS
 
 Floats = NDArray[np.float64]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
 
-from .status import Status
+from mlx_report.core.status import Status
 
 
 @runtime_checkable

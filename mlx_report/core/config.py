@@ -6,10 +6,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from .arrays import element_count
-from .formatting import encodable
-from .limits import MAX_DEPTH, MAX_KEYS
-from .object_names import is_module, stable_text
+from mlx_report.core.arrays import element_count
+from mlx_report.core.formatting import encodable
+from mlx_report.core.limits import MAX_DEPTH, MAX_KEYS
+from mlx_report.core.object_names import is_module, stable_text
 
 
 def as_mapping(config: Any) -> Mapping[Any, Any]:

@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 
-from .formatting import printable
+from mlx_report.core.formatting import printable
 
 _logger = logging.getLogger("mlx_report")
 

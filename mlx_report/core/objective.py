@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple, Self, get_args
 
-from .formatting import words_in
-from .messages import UsageError
-from .metrics import Mode as Mode
-from .metrics import metric_for
+from mlx_report.core.formatting import words_in
+from mlx_report.core.messages import UsageError
+from mlx_report.core.metrics import Mode as Mode
+from mlx_report.core.metrics import metric_for
 
 Split = Literal["train", "validation", "test"]
 MODES: tuple[Mode, ...] = get_args(Mode)

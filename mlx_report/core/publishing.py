@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from .recipe import Recipe
-from .settings import Role
+from mlx_report.core.recipe import Recipe
+from mlx_report.core.settings import Role
 
 _WORD = re.compile(r"[\w.+-]{0,100}")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Floats
+from mlx_report.core.arrays import Floats
 
 Group = Any  # mx.distributed.Group; MLX is imported only inside a job.
 

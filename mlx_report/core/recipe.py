@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self
 
 import msgspec
 
-from .metrics import Goal
-from .objective import Mode
-from .settings import Role, Setting, setting
+from mlx_report.core.metrics import Goal
+from mlx_report.core.objective import Mode
+from mlx_report.core.settings import Role, Setting, setting
 
 _DATA = Role.FIXED | Role.EXAMPLES
 _ADAPTER = Role.FIXED | Role.LOADS | Role.PUBLIC

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from .messages import UsageError
+from mlx_report.core.messages import UsageError
 
 PADDING = "\ufeff\x1a\0"  # a byte order mark, and what old programs leave at the end of a file
 

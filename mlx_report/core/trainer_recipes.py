@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .metrics import Goal
-from .recipe import Recipe
-from .settings import Role, setting
+from mlx_report.core.metrics import Goal
+from mlx_report.core.recipe import Recipe
+from mlx_report.core.settings import Role, setting
 
 
 @dataclass(frozen=True, kw_only=True)

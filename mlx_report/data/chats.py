@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from .markup import ROLES
-from .rows import is_null
+from mlx_report.data.markup import ROLES
+from mlx_report.data.rows import is_null
 
 Turn = dict[str, Any]
 _ROLE_KEYS, _CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "text", "parts")

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.messages import tell
-from ..findings.data_report import Problem
-from ..findings.problem_kinds import KINDS
-from ..trainers.mlx_lm.data import SPLITS
-from .destination import all_or_nothing
-from .holding_out import LEFT_OUT, TEST, TRAIN, VALID, Numbers, share_out
-from .inspection import Inspection
-from .leaks import ANSWER, INDEX, Mask, RowHashes
-from .problems import faults_of
+from mlx_report.core.messages import tell
+from mlx_report.data.destination import all_or_nothing
+from mlx_report.data.holding_out import LEFT_OUT, TEST, TRAIN, VALID, Numbers, share_out
+from mlx_report.data.inspection import Inspection
+from mlx_report.data.leaks import ANSWER, INDEX, Mask, RowHashes
+from mlx_report.data.problems import faults_of
+from mlx_report.findings.data_report import Problem
+from mlx_report.findings.problem_kinds import KINDS
+from mlx_report.trainers.mlx_lm.data import SPLITS
 
 
 @dataclass(frozen=True, kw_only=True)

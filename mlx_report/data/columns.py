@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .markup import has_markers
-from .rows import Row, is_null, text_of
+from mlx_report.data.markup import has_markers
+from mlx_report.data.rows import Row, is_null, text_of
 
 _CHAT = ("messages", "conversations")
 _CHAT_OR_TEXT = (

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..trainers.lm_lora_rows import last_words
-from .chats import Turn, as_chat, as_tools, as_words, from_json, is_a_chat
-from .columns import (
+from mlx_report.data.chats import Turn, as_chat, as_tools, as_words, from_json, is_a_chat
+from mlx_report.data.columns import (
     Columns,
     Named,
     columns_in,
@@ -16,18 +15,19 @@ from .columns import (
     unread_fields,
     with_metadata,
 )
-from .documents import TextSplitter
-from .markup import (
+from mlx_report.data.documents import TextSplitter
+from mlx_report.data.markup import (
     answer_markers,
     labelled_turns,
     turn_content,
     turns_in,
     without_start_token,
 )
-from .rows import Row, is_null, prompt_end
-from .separators import separator_of
-from .template import Template
-from .template_faults import Fault
+from mlx_report.data.rows import Row, is_null, prompt_end
+from mlx_report.data.separators import separator_of
+from mlx_report.data.template import Template
+from mlx_report.data.template_faults import Fault
+from mlx_report.trainers.lm_lora_rows import last_words
 
 _MARKERS_REMOVED = Fault(
     "already_templated", "it has chat markers or an end token of its own, which the copy removes"

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..core.messages import UsageError
-from ..store.files import remove, scratch
+from mlx_report.core.messages import UsageError
+from mlx_report.store.files import remove, scratch
 
 
 def resolve_destination(folder: Path) -> Path:

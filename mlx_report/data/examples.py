@@ -12,12 +12,12 @@ from typing import Any
 
 import crc32c
 
-from ..core.messages import UsageError
-from ..store.results import AnswerLoss, ExampleLoss
-from ..trainers.mlx_lm.data import RowFormat, Source, row_error
-from ..trainers.mlx_lm.scoring import Encoded, Tallies
-from .rows import Row, text_of
-from .template import Template
+from mlx_report.core.messages import UsageError
+from mlx_report.data.rows import Row, text_of
+from mlx_report.data.template import Template
+from mlx_report.store.results import AnswerLoss, ExampleLoss
+from mlx_report.trainers.mlx_lm.data import RowFormat, Source, row_error
+from mlx_report.trainers.mlx_lm.scoring import Encoded, Tallies
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from .leaks import (
+from mlx_report.data.leaks import (
     EXCHANGE,
     INDEX,
     LAST_EXCHANGE,
@@ -23,7 +23,7 @@ from .leaks import (
     leaks,
     seen_in_validation,
 )
-from .rows import TOO_SHORT
+from mlx_report.data.rows import TOO_SHORT
 
 Numbers = NDArray[np.int64]
 TRAIN, VALID, TEST, LEFT_OUT = range(4)

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from ..trainers.mlx_lm.data import Source
-from .rows import TOO_SHORT, Identity, Row
+from mlx_report.data.rows import TOO_SHORT, Identity, Row
+from mlx_report.trainers.mlx_lm.data import Source
 
 RowHashes = NDArray[np.int64]  # for each row that has an answer: its index, then its `Identity`
 Mask = NDArray[np.bool_]

@@ -1,7 +1,7 @@
 """What reading or converting a file has skipped or changed, so that it can be reported."""
 
-from ..findings.data_report import Problem
-from ..findings.problem_kinds import KINDS
+from mlx_report.findings.data_report import Problem
+from mlx_report.findings.problem_kinds import KINDS
 
 
 class Notes:

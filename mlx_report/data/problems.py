@@ -4,13 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.formatting import counted, percent, without_middle
-from ..findings.data_report import DataReport, Problem
-from ..findings.problem_kinds import KINDS
-from ..trainers.mlx_lm.data import Source
-from .inspection import Inspection
-from .leaks import ANSWER, EXACT_PROMPT, INDEX, WHOLE, RowHashes, leaks, seen_in_validation
-from .template_faults import Fault
+from mlx_report.core.formatting import counted, percent, without_middle
+from mlx_report.data.inspection import Inspection
+from mlx_report.data.leaks import (
+    ANSWER,
+    EXACT_PROMPT,
+    INDEX,
+    WHOLE,
+    RowHashes,
+    leaks,
+    seen_in_validation,
+)
+from mlx_report.data.template_faults import Fault
+from mlx_report.findings.data_report import DataReport, Problem
+from mlx_report.findings.problem_kinds import KINDS
+from mlx_report.trainers.mlx_lm.data import Source
 
 Faults = dict[Fault, Sequence[int]]  # the indices of the rows that have each
 _LOPSIDED_SHARE, _NEARLY_ALL = 0.75, 0.85

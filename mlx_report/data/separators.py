@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from ..core.messages import UsageError
-from ..trainers.mlx_lm.data import RowFormat, Source
-from .markup import answer_markers, first_turn
-from .rows import prompt_end
-from .template import Template
+from mlx_report.core.messages import UsageError
+from mlx_report.data.markup import answer_markers, first_turn
+from mlx_report.data.rows import prompt_end
+from mlx_report.data.template import Template
+from mlx_report.trainers.mlx_lm.data import RowFormat, Source
 
 SAMPLE = 200
 _ROWS_WITH_CANDIDATES, _LEAST_ROWS, _SHARE = 10, 3, 0.9

@@ -8,8 +8,8 @@ import json
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-from .rows import Message, Row, calls_of, is_null, reasoning_of, words_of
-from .template import Template
+from mlx_report.data.rows import Message, Row, calls_of, is_null, reasoning_of, words_of
+from mlx_report.data.template import Template
 
 _THINKING_OFF = {"enable_thinking": False}
 

@@ -5,14 +5,14 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..core.digest import digest
-from ..core.messages import UsageError
-from ..core.recipe import Recipe
-from ..core.settings import Role
-from ..store.trained_rows import Trained, read_trained_rows
-from ..store.weights import Weights
-from .leaks import RowHashes, has_only_exact_hashes, table_of
-from .splits import NoHeldOutData, read_split
+from mlx_report.core.digest import digest
+from mlx_report.core.messages import UsageError
+from mlx_report.core.recipe import Recipe
+from mlx_report.core.settings import Role
+from mlx_report.data.leaks import RowHashes, has_only_exact_hashes, table_of
+from mlx_report.data.splits import NoHeldOutData, read_split
+from mlx_report.store.trained_rows import Trained, read_trained_rows
+from mlx_report.store.weights import Weights
 
 
 def data_fingerprint(folder: str) -> dict[str, str]:

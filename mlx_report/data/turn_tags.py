@@ -7,7 +7,7 @@ Each function returns no turns if the text is not marked in its way.
 import re
 from collections.abc import Callable
 
-from .markup import ROLES, has_markers, turns_in
+from mlx_report.data.markup import ROLES, has_markers, turns_in
 
 Turn = dict[str, str]
 

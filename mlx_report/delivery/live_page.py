@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ..core.messages import describe, tell
-from ..store.layout import PAGE, journal_path
+from mlx_report.core.messages import describe, tell
+from mlx_report.store.layout import PAGE, journal_path
 
 SHORTEST_WAIT, LONGEST_WAIT = 10.0, 60.0
 _REST_PER_WORK = 100  # It takes a hundredth of a core at most, however long the run's journal.

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from ..core.messages import UsageError, tell
-from ..system import subprocesses
-from ..system.packages import require
-from ..system.secrets import DESKTOP, MASK
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.system import subprocesses
+from mlx_report.system.packages import require
+from mlx_report.system.secrets import DESKTOP, MASK
 
 VARIABLE = "MLX_REPORT_NOTIFY"
 

@@ -14,13 +14,13 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
-from ..store.files import write_bytes
-from ..store.layout import LABELS, journal_path
-from ..store.locks import locked
-from ..store.migrations import likely_store
-from ..store.record import RunInfo
-from ..trackers.protocol import Tracker
-from ..trackers.registry import is_registered
+from mlx_report.store.files import write_bytes
+from mlx_report.store.layout import LABELS, journal_path
+from mlx_report.store.locks import locked
+from mlx_report.store.migrations import likely_store
+from mlx_report.store.record import RunInfo
+from mlx_report.trackers.protocol import Tracker
+from mlx_report.trackers.registry import is_registered
 
 _RECEIPTS = "delivered"
 

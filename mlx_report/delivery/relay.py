@@ -14,17 +14,9 @@ from typing import Any
 
 import msgspec
 
-from ..core.messages import describe, tell
-from ..core.status import Status
-from ..store.layout import journal_path
-from ..store.record import RunInfo
-from ..store.record_reader import RecordReader, offset_after
-from ..system.exit_hooks import let_settle_at_exit
-from ..system.secrets import Masker
-from ..trackers.protocol import RecordsLost, Tracker
-from ..trackers.registry import is_registered
-from ..trackers.sdk_finish import relay_thread
-from .receipts import (
+from mlx_report.core.messages import describe, tell
+from mlx_report.core.status import Status
+from mlx_report.delivery.receipts import (
     Receipt,
     labels_checksum,
     read_receipt,
@@ -32,6 +24,14 @@ from .receipts import (
     sync_command,
     write_receipt,
 )
+from mlx_report.store.layout import journal_path
+from mlx_report.store.record import RunInfo
+from mlx_report.store.record_reader import RecordReader, offset_after
+from mlx_report.system.exit_hooks import let_settle_at_exit
+from mlx_report.system.secrets import Masker
+from mlx_report.trackers.protocol import RecordsLost, Tracker
+from mlx_report.trackers.registry import is_registered
+from mlx_report.trackers.sdk_finish import relay_thread
 
 # Batches are several times cheaper than single records, whose SDK code has gone cold.
 BATCH_SECONDS = 1.0

@@ -5,14 +5,14 @@ import os
 import sys
 import time
 
-from ..core.messages import describe, tell
-from ..core.status import Status
-from ..store.record import RunInfo
-from ..trackers.protocol import Tracker
-from ..trackers.registry import free_name
-from .companion.client import Companion, Order
-from .receipts import read_receipt, receipt_path
-from .relay import Relay
+from mlx_report.core.messages import describe, tell
+from mlx_report.core.status import Status
+from mlx_report.delivery.companion.client import Companion, Order
+from mlx_report.delivery.receipts import read_receipt, receipt_path
+from mlx_report.delivery.relay import Relay
+from mlx_report.store.record import RunInfo
+from mlx_report.trackers.protocol import Tracker
+from mlx_report.trackers.registry import free_name
 
 Feed = tuple[str, Tracker, RunInfo]
 

@@ -3,25 +3,25 @@
 import contextlib
 from collections.abc import Iterator
 
-from ..core.formatting import counted
-from ..core.messages import UsageError
-from ..store.layout import RUNS
-from ..store.liveness import wait_for_companion
-from ..store.record import RunInfo
-from ..store.run import Run
-from ..system.environment import metadata_is_safe
-from ..system.machine import is_this_machine
-from ..system.secrets import Masker
-from ..trackers.protocol import Tracker
-from ..trackers.registry import resolve
-from .receipts import (
+from mlx_report.core.formatting import counted
+from mlx_report.core.messages import UsageError
+from mlx_report.delivery.receipts import (
     read_receipt,
     receipt_for,
     sole_sender,
     sync_command,
     trackers_served,
 )
-from .relay import Relay
+from mlx_report.delivery.relay import Relay
+from mlx_report.store.layout import RUNS
+from mlx_report.store.liveness import wait_for_companion
+from mlx_report.store.record import RunInfo
+from mlx_report.store.run import Run
+from mlx_report.system.environment import metadata_is_safe
+from mlx_report.system.machine import is_this_machine
+from mlx_report.system.secrets import Masker
+from mlx_report.trackers.protocol import Tracker
+from mlx_report.trackers.registry import resolve
 
 
 def sync(run: Run, trackers: dict[str, Tracker], *, again: bool) -> Iterator[tuple[bool, str]]:

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ..core.messages import UsageError, tell
-from ..judge.names import labels
-from ..store.layout import (
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.judge.names import labels
+from mlx_report.store.layout import (
     ADAPTER_CONFIG,
     BEST,
     HEADER,
@@ -19,10 +19,10 @@ from ..store.layout import (
     is_a_shipment,
     step_in_name,
 )
-from ..store.migrations import was_saved_by_version_0_1
-from ..store.run import Run
-from ..store.search import NOT_SEARCHED, locate, runs_below, runs_in
-from ..store.weights import Weights, identify, result_of, weights_of
+from mlx_report.store.migrations import was_saved_by_version_0_1
+from mlx_report.store.run import Run
+from mlx_report.store.search import NOT_SEARCHED, locate, runs_below, runs_in
+from mlx_report.store.weights import Weights, identify, result_of, weights_of
 
 _TRIES = 5
 

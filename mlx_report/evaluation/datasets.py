@@ -7,22 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..core.digest import digest
-from ..core.formatting import counted
-from ..core.messages import UsageError, tell
-from ..core.metrics import Goal
-from ..core.recipe import Recipe
-from ..data.answers import labels_among
-from ..data.examples import Example, HeldOut
-from ..data.leaks import RowHashes, hashes_of, leaked_among, table_of
-from ..data.rows import Row
-from ..data.splits import NoHeldOutData, read_split, sample_of
-from ..data.template import Template
-from ..store.results import Controls, Usage
-from ..trainers.mlx_lm.data import RowFormat, Source
-from .baselines import FewShotPrompt, partners, with_other_prompt
-from .batching import Batching
-from .usage import usage_of
+from mlx_report.core.digest import digest
+from mlx_report.core.formatting import counted
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.core.metrics import Goal
+from mlx_report.core.recipe import Recipe
+from mlx_report.data.answers import labels_among
+from mlx_report.data.examples import Example, HeldOut
+from mlx_report.data.leaks import RowHashes, hashes_of, leaked_among, table_of
+from mlx_report.data.rows import Row
+from mlx_report.data.splits import NoHeldOutData, read_split, sample_of
+from mlx_report.data.template import Template
+from mlx_report.evaluation.baselines import FewShotPrompt, partners, with_other_prompt
+from mlx_report.evaluation.batching import Batching
+from mlx_report.evaluation.usage import usage_of
+from mlx_report.store.results import Controls, Usage
+from mlx_report.trainers.mlx_lm.data import RowFormat, Source
 
 _DEFAULT_MAX_LENGTH = 2048  # as in mlx-lm
 _DEFAULT_BATCH_SIZE = 4

@@ -7,8 +7,8 @@ import time
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..core.formatting import without_middle
-from ..core.messages import UsageError, describe
+from mlx_report.core.formatting import without_middle
+from mlx_report.core.messages import UsageError, describe
 
 KEY_VARIABLE = "MLX_REPORT_API_KEY"
 TIME_LIMIT, PAUSES = 300.0, (1.0, 4.0, 15.0)  # seconds: for one request, and before each new try

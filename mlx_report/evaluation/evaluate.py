@@ -6,25 +6,25 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..core.digest import digest
-from ..core.messages import UsageError, tell
-from ..core.metrics import NLL
-from ..core.recipe import REWARD_SCORER, Recipe
-from ..core.settings import Role
-from ..data.trained import trained_rows
-from ..judge import stored
-from ..judge.contest import rank_evaluations
-from ..judge.ranking import Ranking
-from ..judge.verdict import Evaluation
-from ..store.results import Drift, ExampleLoss, Losses
-from ..store.weights import Weights, starting_weights
-from . import drift
-from .datasets import Selection
-from .models import LoadedMLXModel, LoadedModel, load_mlx_model
-from .pipeline import predict, score, storable
-from .scorers import AUTOMATIC, Scorer
-from .tasks import ScoringConfig, Task
-from .vision import load_vision_model
+from mlx_report.core.digest import digest
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.core.metrics import NLL
+from mlx_report.core.recipe import REWARD_SCORER, Recipe
+from mlx_report.core.settings import Role
+from mlx_report.data.trained import trained_rows
+from mlx_report.evaluation import drift
+from mlx_report.evaluation.datasets import Selection
+from mlx_report.evaluation.models import LoadedMLXModel, LoadedModel, load_mlx_model
+from mlx_report.evaluation.pipeline import predict, score, storable
+from mlx_report.evaluation.scorers import AUTOMATIC, Scorer
+from mlx_report.evaluation.tasks import ScoringConfig, Task
+from mlx_report.evaluation.vision import load_vision_model
+from mlx_report.judge import stored
+from mlx_report.judge.contest import rank_evaluations
+from mlx_report.judge.ranking import Ranking
+from mlx_report.judge.verdict import Evaluation
+from mlx_report.store.results import Drift, ExampleLoss, Losses
+from mlx_report.store.weights import Weights, starting_weights
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,15 +5,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..core.digest import digest
-from ..core.messages import UsageError, describe, tell
-from ..core.metrics import DRIFT, NLL, SCORE, ResultKind
-from ..judge.stored import evaluations
-from ..store.events import Entry, Report
-from ..store.journal import add_to_ended_run
-from ..store.results import to_store
-from ..store.run import Run
-from .evaluate import Result
+from mlx_report.core.digest import digest
+from mlx_report.core.messages import UsageError, describe, tell
+from mlx_report.core.metrics import DRIFT, NLL, SCORE, ResultKind
+from mlx_report.evaluation.evaluate import Result
+from mlx_report.judge.stored import evaluations
+from mlx_report.store.events import Entry, Report
+from mlx_report.store.journal import add_to_ended_run
+from mlx_report.store.results import to_store
+from mlx_report.store.run import Run
 
 
 def keep(result: Result) -> Run | None:

@@ -9,23 +9,23 @@ from typing import Any, Protocol
 import mlx.core as mx
 from msgspec import structs
 
-from ..core.digest import digest
-from ..core.recipe import Recipe
-from ..data.examples import Example
-from ..data.leaks import RowHashes
-from ..store.base import Base, what_differs
-from ..store.results import Basis, ExampleLoss
-from ..store.weights import Weights
-from ..trainers.base_model import identify_base
-from ..trainers.mlx_lm import models as mlx_lm_models
-from ..trainers.mlx_lm.answering import Answering
-from ..trainers.mlx_lm.scoring import Encoded, Scoring, Tallies, Tally
-from ..trainers.network import Network
-from .batching import Batching, BatchSize, Work, run_batches
-from .cache import ResultCache
-from .datasets import Dataset, Selection, load_dataset
-from .outputs import ModelOutput, parse_output
-from .tasks import Task
+from mlx_report.core.digest import digest
+from mlx_report.core.recipe import Recipe
+from mlx_report.data.examples import Example
+from mlx_report.data.leaks import RowHashes
+from mlx_report.evaluation.batching import Batching, BatchSize, Work, run_batches
+from mlx_report.evaluation.cache import ResultCache
+from mlx_report.evaluation.datasets import Dataset, Selection, load_dataset
+from mlx_report.evaluation.outputs import ModelOutput, parse_output
+from mlx_report.evaluation.tasks import Task
+from mlx_report.store.base import Base, what_differs
+from mlx_report.store.results import Basis, ExampleLoss
+from mlx_report.store.weights import Weights
+from mlx_report.trainers.base_model import identify_base
+from mlx_report.trainers.mlx_lm import models as mlx_lm_models
+from mlx_report.trainers.mlx_lm.answering import Answering
+from mlx_report.trainers.mlx_lm.scoring import Encoded, Scoring, Tallies, Tally
+from mlx_report.trainers.network import Network
 
 _PROMPT_END = 12  # tokens, enough for a marker that opens a thinking block
 

@@ -5,11 +5,11 @@ import json
 import re
 from typing import Any, NamedTuple, Self
 
-from ..core.json_answers import parsed
-from ..data.chats import from_json
-from ..data.markup import first_turn
-from ..data.rows import Call
-from ..data.template import Template
+from mlx_report.core.json_answers import parsed
+from mlx_report.data.chats import from_json
+from mlx_report.data.markup import first_turn
+from mlx_report.data.rows import Call
+from mlx_report.data.template import Template
 
 # gpt-oss writes to channels, and calls a tool by addressing it.
 _FINAL_CHANNEL, _OTHER_CHANNEL = "<|channel|>final<|message|>", "<|channel|>"

@@ -9,13 +9,17 @@ from typing import Any, Literal
 import msgspec
 from msgspec import structs
 
-from ..core.formatting import counted, encodable
-from ..core.messages import UsageError, tell
-from ..core.sequences import by_kind
-from ..data.examples import Sample
-from ..data.rows import calls_of
-from ..judge.verdict import Evaluation
-from ..store.results import (
+from mlx_report.core.formatting import counted, encodable
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.core.sequences import by_kind
+from mlx_report.data.examples import Sample
+from mlx_report.data.rows import calls_of
+from mlx_report.evaluation.baselines import partners
+from mlx_report.evaluation.models import Model
+from mlx_report.evaluation.outputs import ModelOutput
+from mlx_report.evaluation.tasks import Task
+from mlx_report.judge.verdict import Evaluation
+from mlx_report.store.results import (
     Answer,
     Basis,
     Controls,
@@ -26,11 +30,7 @@ from ..store.results import (
     TaskScores,
     numbered_turns,
 )
-from ..system.secrets import Masker
-from .baselines import partners
-from .models import Model
-from .outputs import ModelOutput
-from .tasks import Task
+from mlx_report.system.secrets import Masker
 
 Baseline = Literal["few_shot", "shuffled"]
 

@@ -14,16 +14,16 @@ from typing import Any, Self
 
 import crc32c
 
-from ..core.messages import UsageError, describe
-from ..core.recipe import REWARD_SCORER, Recipe
-from ..core.signatures import signature_of
-from ..data.chats import from_json
-from ..data.examples import Example, Sample
-from ..data.rows import Call, Row, calls_of
-from ..store.files import checksum
-from ..store.results import Answer
-from .built_in_scorers import BUILT_IN, VERSION, Judge, Mark, fitting_scorer
-from .outputs import ModelOutput
+from mlx_report.core.messages import UsageError, describe
+from mlx_report.core.recipe import REWARD_SCORER, Recipe
+from mlx_report.core.signatures import signature_of
+from mlx_report.data.chats import from_json
+from mlx_report.data.examples import Example, Sample
+from mlx_report.data.rows import Call, Row, calls_of
+from mlx_report.evaluation.built_in_scorers import BUILT_IN, VERSION, Judge, Mark, fitting_scorer
+from mlx_report.evaluation.outputs import ModelOutput
+from mlx_report.store.files import checksum
+from mlx_report.store.results import Answer
 
 AUTOMATIC, _TOOLS = "auto", "tools"
 NAMES = (AUTOMATIC, *BUILT_IN, _TOOLS)
@@ -138,7 +138,7 @@ class Scorer:
     @classmethod
     def by_rewards(cls, recipe: Recipe) -> Self:
         """A training's own reward functions. Raises UsageError."""
-        from ..trainers.lm_lora_rewards import Rewards
+        from mlx_report.trainers.lm_lora_rewards import Rewards
 
         rewards = Rewards(recipe)
 

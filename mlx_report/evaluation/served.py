@@ -6,22 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..core.digest import digest
-from ..core.formatting import encodable
-from ..core.messages import UsageError
-from ..data.chats import from_json
-from ..data.examples import Example
-from ..data.rows import Call, calls_of
-from ..judge.shipment import USUAL_KEEP, Kept, gain_kept, stops_kept
-from ..judge.verdict import Evaluation
-from ..store.results import ExampleLoss, Question
-from .built_in_scorers import by_chrf
-from .cache import ResultCache
-from .endpoint import Endpoint, Refused
-from .outputs import ModelOutput, parse_output
-from .pipeline import predict, score
-from .tasks import Task
-from .usage import options_as_trained
+from mlx_report.core.digest import digest
+from mlx_report.core.formatting import encodable
+from mlx_report.core.messages import UsageError
+from mlx_report.data.chats import from_json
+from mlx_report.data.examples import Example
+from mlx_report.data.rows import Call, calls_of
+from mlx_report.evaluation.built_in_scorers import by_chrf
+from mlx_report.evaluation.cache import ResultCache
+from mlx_report.evaluation.endpoint import Endpoint, Refused
+from mlx_report.evaluation.outputs import ModelOutput, parse_output
+from mlx_report.evaluation.pipeline import predict, score
+from mlx_report.evaluation.tasks import Task
+from mlx_report.evaluation.usage import options_as_trained
+from mlx_report.judge.shipment import USUAL_KEEP, Kept, gain_kept, stops_kept
+from mlx_report.judge.verdict import Evaluation
+from mlx_report.store.results import ExampleLoss, Question
 
 _PART_OF_THE_WAY = 0.25
 

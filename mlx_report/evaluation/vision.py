@@ -10,26 +10,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..core.digest import digest
-from ..core.messages import UsageError, tell
-from ..core.metrics import Goal
-from ..core.recipe import Recipe
-from ..data.examples import Sample
-from ..data.leaks import RowHashes
-from ..data.rows import Row
-from ..data.template import Template
-from ..store.base import what_differs
-from ..store.results import Basis, Controls, ExampleLoss, Usage
-from ..store.weights import Weights
-from ..trainers.base_model import identify_base
-from ..trainers.mlx_lm.data import Source
-from ..trainers.vlm_model import VlmModel, load_vlm, read_splits, split_name
-from .baselines import partners
-from .batching import Batching, Work, run_batches, with_progress
-from .datasets import Dataset, Selection, all_leaked
-from .models import identify
-from .outputs import ModelOutput, parse_output
-from .tasks import Task
+from mlx_report.core.digest import digest
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.core.metrics import Goal
+from mlx_report.core.recipe import Recipe
+from mlx_report.data.examples import Sample
+from mlx_report.data.leaks import RowHashes
+from mlx_report.data.rows import Row
+from mlx_report.data.template import Template
+from mlx_report.evaluation.baselines import partners
+from mlx_report.evaluation.batching import Batching, Work, run_batches, with_progress
+from mlx_report.evaluation.datasets import Dataset, Selection, all_leaked
+from mlx_report.evaluation.models import identify
+from mlx_report.evaluation.outputs import ModelOutput, parse_output
+from mlx_report.evaluation.tasks import Task
+from mlx_report.store.base import what_differs
+from mlx_report.store.results import Basis, Controls, ExampleLoss, Usage
+from mlx_report.store.weights import Weights
+from mlx_report.trainers.base_model import identify_base
+from mlx_report.trainers.mlx_lm.data import Source
+from mlx_report.trainers.vlm_model import VlmModel, load_vlm, read_splits, split_name
 
 _SECONDS_FOR_LEAKS = 30
 _SAMPLED_ROWS = 500

@@ -2,10 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-from ..core.advice import Action, Advice
-from ..store.checkpoints import MANIFEST, checkpoints_of
-from ..store.run import Run
-from ..store.weights import best_of, nearest_numbered, weights_at
+from mlx_report.core.advice import Action, Advice
+from mlx_report.store.checkpoints import MANIFEST, checkpoints_of
+from mlx_report.store.run import Run
+from mlx_report.store.weights import best_of, nearest_numbered, weights_at
 
 Origin = Literal["launcher", "loop", "mlx-lm log", "other log"]
 

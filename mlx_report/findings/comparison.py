@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..core.advice import Action, Advice
-from ..core.formatting import counted
-from ..core.metrics import SCORE
-from ..core.objective import Objective
-from ..judge import likeness, objectives, stored
-from ..judge.contest import Contest, Setting, contest
-from ..judge.names import labels
-from ..store.run import Run, chosen_objective
-from .advice import resuming
-from .finding import Finding
-from .machine_rules import power_state
-from .rules import findings_of
+from mlx_report.core.advice import Action, Advice
+from mlx_report.core.formatting import counted
+from mlx_report.core.metrics import SCORE
+from mlx_report.core.objective import Objective
+from mlx_report.findings.advice import resuming
+from mlx_report.findings.finding import Finding
+from mlx_report.findings.machine_rules import power_state
+from mlx_report.findings.rules import findings_of
+from mlx_report.judge import likeness, objectives, stored
+from mlx_report.judge.contest import Contest, Setting, contest
+from mlx_report.judge.names import labels
+from mlx_report.store.run import Run, chosen_objective
 
 
 @dataclass(frozen=True)

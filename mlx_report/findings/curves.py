@@ -5,12 +5,12 @@ from typing import Self
 
 import numpy as np
 
-from ..core.formatting import number, places
-from ..core.metrics import name_of_metric
-from ..core.objective import loss_key, split_of, usual_mode
-from ..store.history import Curve
-from ..store.run import Run
-from . import advice
+from mlx_report.core.formatting import number, places
+from mlx_report.core.metrics import name_of_metric
+from mlx_report.core.objective import loss_key, split_of, usual_mode
+from mlx_report.findings import advice
+from mlx_report.store.history import Curve
+from mlx_report.store.run import Run
 
 _POLICY_LOSS = 0.25  # It starts nearer to 0 than this.
 _TRAINING = (None, "train")

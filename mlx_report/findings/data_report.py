@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from ..core.advice import Action, Advice
-from ..core.formatting import percent, places
-from .problem_kinds import KINDS
+from mlx_report.core.advice import Action, Advice
+from mlx_report.core.formatting import percent, places
+from mlx_report.findings.problem_kinds import KINDS
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..core.advice import Advice
-from ..store.run import Run
-from .curves import Curves
+from mlx_report.core.advice import Advice
+from mlx_report.findings.curves import Curves
+from mlx_report.store.run import Run
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from ..core.advice import Advice
-from ..core.formatting import number
-from ..core.metrics import metric_for
-from ..judge import stored
-from ..judge.verdict import Control
-from ..store.migrations import draws_at_each_validation
-from ..store.run import Run
-from . import advice
-from .curves import Curves, from_to
-from .finding import Finding, rule
-from .statistics import level, noise, quarters
+from mlx_report.core.advice import Advice
+from mlx_report.core.formatting import number
+from mlx_report.core.metrics import metric_for
+from mlx_report.findings import advice
+from mlx_report.findings.curves import Curves, from_to
+from mlx_report.findings.finding import Finding, rule
+from mlx_report.findings.statistics import level, noise, quarters
+from mlx_report.judge import stored
+from mlx_report.judge.verdict import Control
+from mlx_report.store.migrations import draws_at_each_validation
+from mlx_report.store.run import Run
 
 _USUAL_VALIDATION_BATCHES = 25
 _FEWEST_STEPS = 20  # Nothing is expected to show sooner.

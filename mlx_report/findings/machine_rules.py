@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.advice import Advice
-from ..core.formatting import number
-from ..store.run import Run
-from ..system.memory import TOO_MANY_BUFFERS, is_a_lack_of_memory
-from . import advice
-from .curves import Curves
-from .finding import Finding, rule
-from .statistics import level, quarters
+from mlx_report.core.advice import Advice
+from mlx_report.core.formatting import number
+from mlx_report.findings import advice
+from mlx_report.findings.curves import Curves
+from mlx_report.findings.finding import Finding, rule
+from mlx_report.findings.statistics import level, quarters
+from mlx_report.store.run import Run
+from mlx_report.system.memory import TOO_MANY_BUFFERS, is_a_lack_of_memory
 
 _SPEEDS = {"tokens_per_second": "tokens/s", "iterations_per_second": "steps/s"}
 _SWAP_GB = 1.0

@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from ..core.messages import UsageError
-from ..judge import likeness
-from ..judge.stored import verdict
-from ..store.layout import HEADER, RUNS
-from ..store.run import Run
-from . import advice
+from mlx_report.core.messages import UsageError
+from mlx_report.findings import advice
+from mlx_report.judge import likeness
+from mlx_report.judge.stored import verdict
+from mlx_report.store.layout import HEADER, RUNS
+from mlx_report.store.run import Run
 
 BLEW_UP = 0.1  # the factor that a divergence asks for
 

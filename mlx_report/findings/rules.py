@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.advice import Advice
-from ..store.run import Run
-from . import learning_rules, machine_rules, setup_rules, stability_rules
-from .curves import Curves
-from .finding import Finding, Rule
-from .rates import Rates, runs_beside
+from mlx_report.core.advice import Advice
+from mlx_report.findings import learning_rules, machine_rules, setup_rules, stability_rules
+from mlx_report.findings.curves import Curves
+from mlx_report.findings.finding import Finding, Rule
+from mlx_report.findings.rates import Rates, runs_beside
+from mlx_report.store.run import Run
 
 RULES: tuple[Rule, ...] = (  # gravest first, and so each after those that outrank it
     stability_rules.divergence,

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from ..core.advice import Advice
-from ..core.formatting import number, percent
-from ..store.migrations import draws_at_each_validation
-from ..store.run import Run
-from .curves import Curves
-from .finding import Finding, rule
+from mlx_report.core.advice import Advice
+from mlx_report.core.formatting import number, percent
+from mlx_report.findings.curves import Curves
+from mlx_report.findings.finding import Finding, rule
+from mlx_report.store.migrations import draws_at_each_validation
+from mlx_report.store.run import Run
 
 
 def _last(run: Run, key: str) -> int | None:

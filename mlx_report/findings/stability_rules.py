@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ..core.advice import Advice
-from ..core.formatting import counted, number
-from ..store.run import Run
-from . import advice
-from .curves import Curves, from_to, rows_at, training_curve
-from .finding import Finding, rule
-from .rates import BLEW_UP
-from .statistics import level, noise, rolling_level
+from mlx_report.core.advice import Advice
+from mlx_report.core.formatting import counted, number
+from mlx_report.findings import advice
+from mlx_report.findings.curves import Curves, from_to, rows_at, training_curve
+from mlx_report.findings.finding import Finding, rule
+from mlx_report.findings.rates import BLEW_UP
+from mlx_report.findings.statistics import level, noise, rolling_level
+from mlx_report.store.run import Run
 
 _MOST_NAMED = 5
 _SPIKE_SCATTERS = 4.5

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..core.arrays import Floats
+from mlx_report.core.arrays import Floats
 
 _MAD_TO_SIGMA = 1.4826
 

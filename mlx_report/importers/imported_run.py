@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..core.objective import Objective
-from ..core.status import Status
+from mlx_report.core.objective import Objective
+from mlx_report.core.status import Status
 
 EARLIEST_DATE = 1e9  # A lower time counts from the run's start.
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from ..core.messages import UsageError, describe, tell
-from ..core.text_files import decode
-from . import notebook, tensorboard, trainer_state
-from .console import runs_in_log
-from .imported_run import ImportedRun
-from .sets import with_mean_of_sets
+from mlx_report.core.messages import UsageError, describe, tell
+from mlx_report.core.text_files import decode
+from mlx_report.importers import notebook, tensorboard, trainer_state
+from mlx_report.importers.console import runs_in_log
+from mlx_report.importers.imported_run import ImportedRun
+from mlx_report.importers.sets import with_mean_of_sets
 
 MAX_LOG_BYTES = 2**28
 

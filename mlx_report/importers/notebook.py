@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .console import runs_in_log
-from .imported_run import ImportedRun
+from mlx_report.importers.console import runs_in_log
+from mlx_report.importers.imported_run import ImportedRun
 
 
 def is_notebook(document: Any) -> bool:

@@ -8,9 +8,9 @@ import statistics
 from collections import defaultdict
 from dataclasses import replace
 
-from ..core.messages import tell
-from ..core.objective import Objective, loss_key, split_of
-from .imported_run import ImportedRun, Point
+from mlx_report.core.messages import tell
+from mlx_report.core.objective import Objective, loss_key, split_of
+from mlx_report.importers.imported_run import ImportedRun, Point
 
 MEAN_OF_SETS = "val_mean_loss"
 

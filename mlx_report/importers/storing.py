@@ -6,20 +6,20 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..core.formatting import encodable
-from ..core.limits import MAX_STEP
-from ..core.messages import UsageError
-from ..store.events import End, Entry, Report, Start, encode
-from ..store.files import remove, write_bytes, write_json
-from ..store.history import read_history
-from ..store.layout import HEADER, RUNS, Header, journal_path, new_header, read_header
-from ..store.run import Run
-from ..store.search import open_runs
-from ..store.summary import figures_to_store
-from ..system.secrets import Masker
-from .imported_run import EARLIEST_DATE, ImportedRun
-from .sets import MEAN_OF_SETS
-from .twins import Traits
+from mlx_report.core.formatting import encodable
+from mlx_report.core.limits import MAX_STEP
+from mlx_report.core.messages import UsageError
+from mlx_report.importers.imported_run import EARLIEST_DATE, ImportedRun
+from mlx_report.importers.sets import MEAN_OF_SETS
+from mlx_report.importers.twins import Traits
+from mlx_report.store.events import End, Entry, Report, Start, encode
+from mlx_report.store.files import remove, write_bytes, write_json
+from mlx_report.store.history import read_history
+from mlx_report.store.layout import HEADER, RUNS, Header, journal_path, new_header, read_header
+from mlx_report.store.run import Run
+from mlx_report.store.search import open_runs
+from mlx_report.store.summary import figures_to_store
+from mlx_report.system.secrets import Masker
 
 
 class Stored(NamedTuple):

@@ -14,11 +14,11 @@ from typing import Any
 import crc32c
 import numpy as np
 
-from ..core.formatting import words_in
-from ..core.messages import tell
-from ..core.objective import loss_key, split_of, usual_mode
-from .imported_run import ImportedRun, Point
-from .sets import validation_losses
+from mlx_report.core.formatting import words_in
+from mlx_report.core.messages import tell
+from mlx_report.core.objective import loss_key, split_of, usual_mode
+from mlx_report.importers.imported_run import ImportedRun, Point
+from mlx_report.importers.sets import validation_losses
 
 PATTERN = "*tfevents*"
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..core.messages import tell
-from ..core.objective import MODES, Objective, split_of, usual_mode
-from .imported_run import ImportedRun, Point
-from .sets import validation_losses
+from mlx_report.core.messages import tell
+from mlx_report.core.objective import MODES, Objective, split_of, usual_mode
+from mlx_report.importers.imported_run import ImportedRun, Point
+from mlx_report.importers.sets import validation_losses
 
 FILE_NAME = "trainer_state.json"
 

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from ..core.objective import usual_mode
-from ..core.status import Status
-from ..store.run import Run
-from ..system.secrets import Masker
-from .imported_run import EARLIEST_DATE, ImportedRun
-from .sets import MEAN_OF_SETS
+from mlx_report.core.objective import usual_mode
+from mlx_report.core.status import Status
+from mlx_report.importers.imported_run import EARLIEST_DATE, ImportedRun
+from mlx_report.importers.sets import MEAN_OF_SETS
+from mlx_report.store.run import Run
+from mlx_report.system.secrets import Masker
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,22 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..core.metrics import ANSWER_BITS, NLL, OF_EVAL, PREFERRED, SCORE, VAL_NLL, Metric
-from ..core.objective import Objective
-from ..store.run import Run
-from ..store.weights import Weights, result_of
-from . import likeness, stored
-from .measurement import Measurement, on_shared_examples
-from .ranking import Entrant, Margin, Ranking, RankingOutcome, by_setting, rank, seeds_of
-from .verdict import Evaluation
+from mlx_report.core.metrics import ANSWER_BITS, NLL, OF_EVAL, PREFERRED, SCORE, VAL_NLL, Metric
+from mlx_report.core.objective import Objective
+from mlx_report.judge import likeness, stored
+from mlx_report.judge.measurement import Measurement, on_shared_examples
+from mlx_report.judge.ranking import (
+    Entrant,
+    Margin,
+    Ranking,
+    RankingOutcome,
+    by_setting,
+    rank,
+    seeds_of,
+)
+from mlx_report.judge.verdict import Evaluation
+from mlx_report.store.run import Run
+from mlx_report.store.weights import Weights, result_of
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ..core.objective import Mode, Objective, usual_mode
-from ..store.run import Run
+from mlx_report.core.objective import Mode, Objective, usual_mode
+from mlx_report.store.run import Run
 
 
 class Extremes(NamedTuple):

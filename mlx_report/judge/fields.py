@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.json_answers import JSON_SCORER, fields_in, json_in
-from ..core.metrics import ENOUGH_EXAMPLES
-from ..store.results import TaskScores
-from .intervals import Difference
+from mlx_report.core.json_answers import JSON_SCORER, fields_in, json_in
+from mlx_report.core.metrics import ENOUGH_EXAMPLES
+from mlx_report.judge.intervals import Difference
+from mlx_report.store.results import TaskScores
 
 
 class Field(NamedTuple):

@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..core.arrays import Floats
-from ..core.metrics import ENOUGH_EXAMPLES
+from mlx_report.core.arrays import Floats
+from mlx_report.core.metrics import ENOUGH_EXAMPLES
 
 ALPHA = 0.05
 _MAX_PICKED_FROM = 10**9  # Smaller probabilities would be lost to rounding.

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Self
 
-from ..store.results import TaskScores
+from mlx_report.store.results import TaskScores
 
 LABEL_SCORER, NO_LABEL = "label", "it is none of the labels"
 

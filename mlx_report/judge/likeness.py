@@ -8,12 +8,12 @@ from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
-from ..core.config import flat_config
-from ..core.recipe import Recipe
-from ..core.settings import Role
-from ..store.base import what_differs
-from ..store.migrations import RETIRED_SETTINGS
-from ..store.run import Run
+from mlx_report.core.config import flat_config
+from mlx_report.core.recipe import Recipe
+from mlx_report.core.settings import Role
+from mlx_report.store.base import what_differs
+from mlx_report.store.migrations import RETIRED_SETTINGS
+from mlx_report.store.run import Run
 
 _SEED = re.compile(r"(^|[._-])seed$|random_state$", re.IGNORECASE)
 _WHERE_IT_WRITES = re.compile(

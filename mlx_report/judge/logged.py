@@ -2,12 +2,12 @@
 
 from msgspec import structs
 
-from ..core.metrics import Metric, logged_metric
-from ..core.objective import Objective, usual_objectives
-from ..store.results import Logged, read_results
-from ..store.run import Run
-from .measurement import BY_PLACE, Measurement, Part
-from .verdict import Control, Verdict
+from mlx_report.core.metrics import Metric, logged_metric
+from mlx_report.core.objective import Objective, usual_objectives
+from mlx_report.judge.measurement import BY_PLACE, Measurement, Part
+from mlx_report.judge.verdict import Control, Verdict
+from mlx_report.store.results import Logged, read_results
+from mlx_report.store.run import Run
 
 
 def keys_of(run: Run) -> list[str]:

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from ..core.metrics import Metric
-from ..store.results import Basis, Drift, Losses, TaskScores
-from .intervals import Difference, Interval
+from mlx_report.core.metrics import Metric
+from mlx_report.judge.intervals import Difference, Interval
+from mlx_report.store.results import Basis, Drift, Losses, TaskScores
 
 Side = Literal["tuned", "base", "prompted", "blind", "base_blind"]
 

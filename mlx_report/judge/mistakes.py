@@ -1,6 +1,6 @@
 """The answers of a task that fell short."""
 
-from ..store.results import Question, TaskScores
+from mlx_report.store.results import Question, TaskScores
 
 
 def worst_first(task: TaskScores) -> list[Question]:

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from pathlib import PurePath
 from typing import Any
 
-from ..store.run import Run
-from . import likeness
+from mlx_report.judge import likeness
+from mlx_report.store.run import Run
 
 _MOST_SETTINGS_IN_A_NAME = 2
 

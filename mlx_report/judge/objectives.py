@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from ..core.messages import UsageError
-from ..core.metrics import OF_EVAL, VAL_ANSWER_LOSS
-from ..core.objective import (
+from mlx_report.core.messages import UsageError
+from mlx_report.core.metrics import OF_EVAL, VAL_ANSWER_LOSS
+from mlx_report.core.objective import (
     VALIDATION_LOSS,
     Mode,
     Objective,
@@ -15,8 +15,8 @@ from ..core.objective import (
     usual_mode,
     usual_objectives,
 )
-from ..store.run import Run
-from .stored import on_shared_sources
+from mlx_report.judge.stored import on_shared_sources
+from mlx_report.store.run import Run
 
 _KEYS_LISTED = 60
 

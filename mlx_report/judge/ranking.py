@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, Literal, TypeVar
 
-from ..core.metrics import ENOUGH_EXAMPLES, Metric
-from .intervals import ALPHA, Interval
-from .measurement import Measurement, averaged, on_shared_examples
+from mlx_report.core.metrics import ENOUGH_EXAMPLES, Metric
+from mlx_report.judge.intervals import ALPHA, Interval
+from mlx_report.judge.measurement import Measurement, averaged, on_shared_examples
 
 RankingOutcome = Literal["win", "tie", "not_comparable", "unmeasured"]
 Who = TypeVar("Who")

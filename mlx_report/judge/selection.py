@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from fnmatch import fnmatch
 from typing import Any
 
-from ..core.config import flat_config
-from ..core.messages import UsageError
-from ..store.run import Run
+from mlx_report.core.config import flat_config
+from mlx_report.core.messages import UsageError
+from mlx_report.store.run import Run
 
 
 def setting_named(name: str, runs: Sequence[Run]) -> str:

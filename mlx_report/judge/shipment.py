@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ..core.metrics import SCORE, UNFINISHED
-from ..core.recipe import Recipe
-from ..store.results import Usage
-from ..store.run import Run
-from .measurement import on_shared_examples
-from .verdict import Control, Evaluation, Verdict
+from mlx_report.core.metrics import SCORE, UNFINISHED
+from mlx_report.core.recipe import Recipe
+from mlx_report.judge.measurement import on_shared_examples
+from mlx_report.judge.verdict import Control, Evaluation, Verdict
+from mlx_report.store.results import Usage
+from mlx_report.store.run import Run
 
 ShipmentOutcome = Literal["verified", "falls_short", "no_gain", "unverified"]
 USUAL_KEEP = 0.9

@@ -7,14 +7,14 @@ from typing import Any
 
 from msgspec import structs
 
-from ..core.metrics import Metric, logged_metric, metric_for
-from ..core.objective import VALIDATION_LOSS, Objective
-from ..store.results import Basis, Drift, Losses, TaskScores, Usage
-from ..store.run import Run
-from ..store.weights import Weights, weights_at, weights_of
-from . import logged
-from .measurement import Measurement
-from .verdict import Evaluation, Verdict
+from mlx_report.core.metrics import Metric, logged_metric, metric_for
+from mlx_report.core.objective import VALIDATION_LOSS, Objective
+from mlx_report.judge import logged
+from mlx_report.judge.measurement import Measurement
+from mlx_report.judge.verdict import Evaluation, Verdict
+from mlx_report.store.results import Basis, Drift, Losses, TaskScores, Usage
+from mlx_report.store.run import Run
+from mlx_report.store.weights import Weights, weights_at, weights_of
 
 _SHAPES: dict[str, Any] = {"loss": Losses, "task": TaskScores, "drift": Drift}
 

@@ -9,7 +9,7 @@ from typing import Literal, Self
 
 from msgspec import structs
 
-from ..core.metrics import (
+from mlx_report.core.metrics import (
     ANSWER_ACCURACY,
     ANSWER_BITS,
     ANSWER_LOSS,
@@ -23,10 +23,10 @@ from ..core.metrics import (
     Goal,
     Metric,
 )
-from ..core.sequences import by_kind
-from ..store.results import Controls, Drift, Losses, TaskScores
-from .intervals import Interval
-from .measurement import Measurement, Part, Side, on_shared_examples
+from mlx_report.core.sequences import by_kind
+from mlx_report.judge.intervals import Interval
+from mlx_report.judge.measurement import Measurement, Part, Side, on_shared_examples
+from mlx_report.store.results import Controls, Drift, Losses, TaskScores
 
 Outcome = Literal["better", "improved", "tie", "worse"]
 ControlName = Literal["base", "prompted", "blind"]

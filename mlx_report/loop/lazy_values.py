@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ..core.arrays import element_count, is_mlx, is_torch, to_number
+from mlx_report.core.arrays import element_count, is_mlx, is_torch, to_number
 
 _MOST_PENDING = 64
 

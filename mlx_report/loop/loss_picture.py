@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ..core.formatting import number
-from ..core.objective import usual_mode
-from ..store.history import Curve
-from ..store.thinning import thin
+from mlx_report.core.formatting import number
+from mlx_report.core.objective import usual_mode
+from mlx_report.store.history import Curve
+from mlx_report.store.thinning import thin
 
 _SIZE = (1280, 560)
 _LEFT, _TOP, _RIGHT, _BOTTOM = 110, 70, 1220, 490

@@ -12,9 +12,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol, Self
 
-from ..core.formatting import human_readable_time, number
-from ..core.ranks import Group, gather
-from .lazy_values import Pending
+from mlx_report.core.formatting import human_readable_time, number
+from mlx_report.core.ranks import Group, gather
+from mlx_report.loop.lazy_values import Pending
 
 Clock = Callable[[], float]
 

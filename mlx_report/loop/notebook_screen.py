@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.objective import usual_mode
-from .screen import Screen
+from mlx_report.core.objective import usual_mode
+from mlx_report.loop.screen import Screen
 
 _CHART_SECONDS = 2.0
 _MOST_POINTS = 20_000
@@ -65,9 +65,9 @@ class NotebookScreen(Screen):
         self._outputs = {}
 
     def _chart(self) -> None:
-        from ..media.base import data_url
-        from ..store.history import Curve
-        from .loss_picture import loss_picture
+        from mlx_report.loop.loss_picture import loss_picture
+        from mlx_report.media.base import data_url
+        from mlx_report.store.history import Curve
 
         curves = {
             name: Curve(np.array(list(points)), *[np.array(list(points.values()))] * 2)

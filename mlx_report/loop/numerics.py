@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..core.messages import warn
+from mlx_report.core.messages import warn
 
 
 def check_and_fix_inf_nan(

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..core.formatting import pretty_bytes, pretty_int, printable
-from ..core.messages import say
-from ..core.ranks import get_rank
-from ..store.files import write_bytes
+from mlx_report.core.formatting import pretty_bytes, pretty_int, printable
+from mlx_report.core.messages import say
+from mlx_report.core.ranks import get_rank
+from mlx_report.store.files import write_bytes
 
 
 class Parameter(NamedTuple):

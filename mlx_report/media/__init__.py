@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from ..core.arrays import to_numpy
-from .audio import Audio
-from .base import Media
-from .histogram import Histogram
-from .pictures import Image, Picture, Video, is_batch_of_images, is_picture, visuals
-from .table import Table, is_data_frame
-from .text import Text
+from mlx_report.core.arrays import to_numpy
+from mlx_report.media.audio import Audio
+from mlx_report.media.base import Media
+from mlx_report.media.histogram import Histogram
+from mlx_report.media.pictures import Image, Picture, Video, is_batch_of_images, is_picture, visuals
+from mlx_report.media.table import Table, is_data_frame
+from mlx_report.media.text import Text
 
 __all__ = ["Audio", "Histogram", "Image", "Media", "Picture", "Table", "Text", "Video", "visuals"]
 

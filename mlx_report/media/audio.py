@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.arrays import to_numpy
-from .base import captioned, data_url
-from .encoded import EncodedMedia
+from mlx_report.core.arrays import to_numpy
+from mlx_report.media.base import captioned, data_url
+from mlx_report.media.encoded import EncodedMedia
 
 
 class Audio(EncodedMedia):

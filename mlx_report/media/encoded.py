@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar, Self
 
-from .base import Media, MediaFiles
-from .text import Text
+from mlx_report.media.base import Media, MediaFiles
+from mlx_report.media.text import Text
 
 
 class EncodedMedia(Media):

@@ -6,9 +6,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.arrays import to_numpy
-from ..core.formatting import number
-from .base import Media, MediaFiles
+from mlx_report.core.arrays import to_numpy
+from mlx_report.core.formatting import number
+from mlx_report.media.base import Media, MediaFiles
 
 MAX_BINS = 512  # W&B's and SwanLab's limit
 

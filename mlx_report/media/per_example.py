@@ -8,8 +8,8 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from ..core.arrays import Floats, to_numpy
-from ..core.ranks import Group, collect, get_world_size
+from mlx_report.core.arrays import Floats, to_numpy
+from mlx_report.core.ranks import Group, collect, get_world_size
 
 MAX_EXAMPLES = 1_000_000
 

@@ -10,9 +10,9 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from ..core.arrays import to_numpy
-from .base import Media, captioned, data_url
-from .encoded import EncodedMedia
+from mlx_report.core.arrays import to_numpy
+from mlx_report.media.base import Media, captioned, data_url
+from mlx_report.media.encoded import EncodedMedia
 
 _GRID_GAP = 2  # pixels
 _THUMBNAIL_SIZE = (128, 128)

@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import msgspec
 
-from ..core.config import json_number
-from ..core.formatting import encodable, number
-from ..core.limits import MAX_CELLS, MAX_DEPTH
-from ..core.messages import warn
-from .audio import Audio
-from .base import Media, MediaFiles
-from .pictures import Image, Video, is_picture, thumbnail_html
-from .text import Text
+from mlx_report.core.config import json_number
+from mlx_report.core.formatting import encodable, number
+from mlx_report.core.limits import MAX_CELLS, MAX_DEPTH
+from mlx_report.core.messages import warn
+from mlx_report.media.audio import Audio
+from mlx_report.media.base import Media, MediaFiles
+from mlx_report.media.pictures import Image, Video, is_picture, thumbnail_html
+from mlx_report.media.text import Text
 
 PlainCell = str | float | bool | None
 MediaCell = Image | Video | Audio

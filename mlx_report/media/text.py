@@ -3,9 +3,9 @@
 import html
 from typing import Any, Self
 
-from ..core.formatting import encodable
-from ..core.limits import MAX_TEXT_LENGTH
-from .base import Media, MediaFiles
+from mlx_report.core.formatting import encodable
+from mlx_report.core.limits import MAX_TEXT_LENGTH
+from mlx_report.media.base import Media, MediaFiles
 
 
 class Text(Media):

@@ -5,12 +5,12 @@ import re
 from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..core.arrays import element_count, explain, to_number
-from ..core.formatting import encodable
-from ..core.limits import MAX_DEPTH, MAX_KEY_LENGTH, MAX_KEYS, MAX_STEP, SPARE_KEYS
-from ..core.messages import warn
-from . import Histogram, Media, as_media, of_large_array
-from .per_example import PerExample
+from mlx_report.core.arrays import element_count, explain, to_number
+from mlx_report.core.formatting import encodable
+from mlx_report.core.limits import MAX_DEPTH, MAX_KEY_LENGTH, MAX_KEYS, MAX_STEP, SPARE_KEYS
+from mlx_report.core.messages import warn
+from mlx_report.media import Histogram, Media, as_media, of_large_array
+from mlx_report.media.per_example import PerExample
 
 SHORT_VECTOR = 32  # Up to here each element is a series; beyond, the array is a histogram.
 Leaf = float | Media | PerExample

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..core.messages import tell
-from .weights import TrainedWeights
+from mlx_report.core.messages import tell
+from mlx_report.protection.weights import TrainedWeights
 
 _ADAPTER_ARRAYS = ("lora_a", "lora_b", "m")
 

@@ -4,12 +4,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..core.messages import tell
-from ..core.objective import Objective
-from ..store.best import Score, label, read_label
-from ..store.files import link_or_copy, remove, write_json
-from ..store.layout import ADAPTER_CONFIG, ROLLED_BACK, WEIGHTS
-from .weights import SAVE_ERRORS, TrainedWeights, describe_save_error, first_non_finite, save_arrays
+from mlx_report.core.messages import tell
+from mlx_report.core.objective import Objective
+from mlx_report.protection.weights import (
+    SAVE_ERRORS,
+    TrainedWeights,
+    describe_save_error,
+    first_non_finite,
+    save_arrays,
+)
+from mlx_report.store.best import Score, label, read_label
+from mlx_report.store.files import link_or_copy, remove, write_json
+from mlx_report.store.layout import ADAPTER_CONFIG, ROLLED_BACK, WEIGHTS
 
 
 class BestWeights:

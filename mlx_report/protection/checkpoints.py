@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.messages import tell
-from ..core.ranks import Group, broadcast, collect, gather, get_rank
-from ..store.best import read_label
-from ..store.checkpoints import (
+from mlx_report.core.messages import tell
+from mlx_report.core.ranks import Group, broadcast, collect, gather, get_rank
+from mlx_report.protection.best_weights import BestWeights
+from mlx_report.protection.trees import read_tree, write_tree
+from mlx_report.protection.weights import Arrays, load_arrays, save_arrays
+from mlx_report.store.best import read_label
+from mlx_report.store.checkpoints import (
     BEST_SO_FAR,
     MANIFEST,
     TRIAL,
@@ -20,7 +23,7 @@ from ..store.checkpoints import (
     is_intact,
     write_manifest,
 )
-from ..store.files import (
+from mlx_report.store.files import (
     atomic_file,
     link_or_copy,
     remove,
@@ -29,11 +32,8 @@ from ..store.files import (
     write_bytes,
     write_json,
 )
-from ..store.layout import ADAPTER_CONFIG, BEST, WEIGHTS
-from ..store.migrations import from_version_0_1, is_manifest_of_version_0_1
-from .best_weights import BestWeights
-from .trees import read_tree, write_tree
-from .weights import Arrays, load_arrays, save_arrays
+from mlx_report.store.layout import ADAPTER_CONFIG, BEST, WEIGHTS
+from mlx_report.store.migrations import from_version_0_1, is_manifest_of_version_0_1
 
 _OPTIMIZER = "optimizer.safetensors"
 

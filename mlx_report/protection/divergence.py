@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from ..core.callback import StopTraining
-from ..core.messages import tell
-from .weights import checksums, first_non_finite, trainable_weights
+from mlx_report.core.callback import StopTraining
+from mlx_report.core.messages import tell
+from mlx_report.protection.weights import checksums, first_non_finite, trainable_weights
 
 MOST_IN_A_ROW = 10
 

@@ -3,17 +3,17 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..core.arrays import to_number
-from ..core.callback import StopTraining, TrainingCallback, outcome
-from ..core.config import flat_config
-from ..core.messages import tell
-from ..core.objective import VALIDATION_LOSS, Objective, is_of_training, usual_objectives
-from ..store.best import Score
-from ..store.record import RunInfo
-from ..writing.chaining import links
-from ..writing.live_run import LiveRun, open_run_at
-from .late_scores import LateScores
-from .standing import Standing
+from mlx_report.core.arrays import to_number
+from mlx_report.core.callback import StopTraining, TrainingCallback, outcome
+from mlx_report.core.config import flat_config
+from mlx_report.core.messages import tell
+from mlx_report.core.objective import VALIDATION_LOSS, Objective, is_of_training, usual_objectives
+from mlx_report.protection.late_scores import LateScores
+from mlx_report.protection.standing import Standing
+from mlx_report.store.best import Score
+from mlx_report.store.record import RunInfo
+from mlx_report.writing.chaining import links
+from mlx_report.writing.live_run import LiveRun, open_run_at
 
 
 class Guard(TrainingCallback):

@@ -12,22 +12,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..core.arrays import to_number
-from ..core.callback import StopTraining, TrainingCallback, chain
-from ..core.config import plain_config
-from ..core.messages import tell
-from ..core.objective import Mode, loss_key
-from ..core.ranks import get_rank
-from ..store.best import Score, best_folder
-from ..system.secrets import Masker
-from ..writing.live_run import LiveRun
-from .adapter_config import derive_adapter_config
-from .best_weights import BestWeights
-from .divergence import stop_if_not_finite, stop_if_spoiled
-from .guard import Guard, ObjectiveGuard
-from .patience import Patience
-from .standing import Standing
-from .weights import TrainedWeights, as_module
+from mlx_report.core.arrays import to_number
+from mlx_report.core.callback import StopTraining, TrainingCallback, chain
+from mlx_report.core.config import plain_config
+from mlx_report.core.messages import tell
+from mlx_report.core.objective import Mode, loss_key
+from mlx_report.core.ranks import get_rank
+from mlx_report.protection.adapter_config import derive_adapter_config
+from mlx_report.protection.best_weights import BestWeights
+from mlx_report.protection.divergence import stop_if_not_finite, stop_if_spoiled
+from mlx_report.protection.guard import Guard, ObjectiveGuard
+from mlx_report.protection.patience import Patience
+from mlx_report.protection.standing import Standing
+from mlx_report.protection.weights import TrainedWeights, as_module
+from mlx_report.store.best import Score, best_folder
+from mlx_report.system.secrets import Masker
+from mlx_report.writing.live_run import LiveRun
 
 _keepers: weakref.WeakSet["BestCheckpoint"] = weakref.WeakSet()
 

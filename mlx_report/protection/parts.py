@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.messages import UsageError, tell
-from ..core.object_names import is_module
-from .trees import check_tree
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.core.object_names import is_module
+from mlx_report.protection.trees import check_tree
 
 
 class RandomStates:

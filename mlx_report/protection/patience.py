@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from ..core.callback import StopTraining
-from ..core.formatting import counted
-from ..core.objective import Objective
+from mlx_report.core.callback import StopTraining
+from mlx_report.core.formatting import counted
+from mlx_report.core.objective import Objective
 
 
 class Patience:

@@ -9,34 +9,34 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.callback import StopTraining
-from ..core.messages import UsageError, tell
-from ..core.objective import Objective, is_of_training
-from ..store import events
-from ..store.best import Score, best_folder
-from ..store.checkpoints import Trial, checkpoint_folder, checkpoints_of
-from ..store.files import remove
-from ..store.migrations import frozen_checksums
-from ..writing.reporter import Reporter
-from .adapter_config import derive_adapter_config
-from .best_weights import BestWeights
-from .checkpoints import (
+from mlx_report.core.callback import StopTraining
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.core.objective import Objective, is_of_training
+from mlx_report.protection.adapter_config import derive_adapter_config
+from mlx_report.protection.best_weights import BestWeights
+from mlx_report.protection.checkpoints import (
     TrainingState,
     best_in_place,
     load_checkpoint,
     roll_back_to,
     save_checkpoint,
 )
-from .divergence import stop_if_spoiled
-from .late_scores import LateScores
-from .parts import OptimizerState, RandomStates, randomness_untouched
-from .patience import Patience
-from .resuming import ResumePoint
-from .scores import ObjectiveReader
-from .session import Session
-from .standing import Standing
-from .stops import Stops
-from .weights import SAVE_ERRORS, TrainedWeights, describe_save_error
+from mlx_report.protection.divergence import stop_if_spoiled
+from mlx_report.protection.late_scores import LateScores
+from mlx_report.protection.parts import OptimizerState, RandomStates, randomness_untouched
+from mlx_report.protection.patience import Patience
+from mlx_report.protection.resuming import ResumePoint
+from mlx_report.protection.scores import ObjectiveReader
+from mlx_report.protection.session import Session
+from mlx_report.protection.standing import Standing
+from mlx_report.protection.stops import Stops
+from mlx_report.protection.weights import SAVE_ERRORS, TrainedWeights, describe_save_error
+from mlx_report.store import events
+from mlx_report.store.best import Score, best_folder
+from mlx_report.store.checkpoints import Trial, checkpoint_folder, checkpoints_of
+from mlx_report.store.files import remove
+from mlx_report.store.migrations import frozen_checksums
+from mlx_report.writing.reporter import Reporter
 
 STEP_EVENT = "mlx_report.step"  # An audit event, with the number of the step that is just done.
 SAVE_SECONDS = 300.0  # An own loop is saved this often, however few steps it has done.

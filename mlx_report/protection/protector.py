@@ -9,19 +9,19 @@ from collections.abc import Generator
 from types import TracebackType
 from typing import Any, Self
 
-from ..core.callback import StopTraining
-from ..core.messages import UsageError, describe, tell
-from ..core.ranks import Group
-from ..store.checkpoints import Trial
-from ..system.secrets import Masker
-from ..writing.chaining import links
-from ..writing.opening import merged_config
-from ..writing.reporter import Reporter
-from .parts import OptimizerState, UserState
-from .protection import Policy, Protection
-from .resuming import ResumePoint, agreed, own_loop_point
-from .session import Session
-from .weights import as_module
+from mlx_report.core.callback import StopTraining
+from mlx_report.core.messages import UsageError, describe, tell
+from mlx_report.core.ranks import Group
+from mlx_report.protection.parts import OptimizerState, UserState
+from mlx_report.protection.protection import Policy, Protection
+from mlx_report.protection.resuming import ResumePoint, agreed, own_loop_point
+from mlx_report.protection.session import Session
+from mlx_report.protection.weights import as_module
+from mlx_report.store.checkpoints import Trial
+from mlx_report.system.secrets import Masker
+from mlx_report.writing.chaining import links
+from mlx_report.writing.opening import merged_config
+from mlx_report.writing.reporter import Reporter
 
 
 class Protector:

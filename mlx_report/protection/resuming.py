@@ -7,14 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.config import flat_config
-from ..core.messages import UsageError, tell
-from ..core.ranks import Group, broadcast, get_rank
-from ..store.checkpoints import Trial, checkpoints_of, newest_whole, read_manifest, read_trial
-from ..store.layout import read_header
-from ..store.run import Run
-from ..store.search import runs_in
-from ..writing.opening import ReporterSettings
+from mlx_report.core.config import flat_config
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.core.ranks import Group, broadcast, get_rank
+from mlx_report.store.checkpoints import (
+    Trial,
+    checkpoints_of,
+    newest_whole,
+    read_manifest,
+    read_trial,
+)
+from mlx_report.store.layout import read_header
+from mlx_report.store.run import Run
+from mlx_report.store.search import runs_in
+from mlx_report.writing.opening import ReporterSettings
 
 # Top-level settings only: `warmup.steps` and `sampler.steps` are hyperparameters.
 _LENGTH = re.compile(r"((num|n|max|total)_)?(steps|iters|iterations|epochs)")

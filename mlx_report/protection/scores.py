@@ -1,9 +1,9 @@
 """Picking the objective's values out of a run's reports."""
 
-from ..core.messages import tell
-from ..core.objective import split_of, usual_objectives
-from ..store.best import Score
-from ..writing.live_run import LiveRun
+from mlx_report.core.messages import tell
+from mlx_report.core.objective import split_of, usual_objectives
+from mlx_report.store.best import Score
+from mlx_report.writing.live_run import LiveRun
 
 
 class ObjectiveReader:

@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Self
 
-from ..core.callback import StopTraining, outcome
-from ..core.ranks import gather
-from ..core.status import Status
-from ..writing.reporter import Reporter
-from .signals import StopSignals
+from mlx_report.core.callback import StopTraining, outcome
+from mlx_report.core.ranks import gather
+from mlx_report.core.status import Status
+from mlx_report.protection.signals import StopSignals
+from mlx_report.writing.reporter import Reporter
 
 _ELSEWHERE = "as another rank found"
 

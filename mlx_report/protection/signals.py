@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Self
 
-from ..core.messages import tell
+from mlx_report.core.messages import tell
 
 PEER_GRACE_SECONDS = 30.0
 # `timeout` signals the process and then its group. The echo is no second request.

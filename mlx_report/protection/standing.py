@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from ..core.messages import tell
-from ..core.objective import Objective
-from ..store.best import Score
-from ..writing.live_run import LiveRun
-from .best_weights import BestWeights
-from .patience import Patience
+from mlx_report.core.messages import tell
+from mlx_report.core.objective import Objective
+from mlx_report.protection.best_weights import BestWeights
+from mlx_report.protection.patience import Patience
+from mlx_report.store.best import Score
+from mlx_report.writing.live_run import LiveRun
 
 
 class Standing:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..core.callback import StopTraining
-from ..core.objective import loss_key
-from .divergence import LossWatch
-from .patience import Patience
+from mlx_report.core.callback import StopTraining
+from mlx_report.core.objective import loss_key
+from mlx_report.protection.divergence import LossWatch
+from mlx_report.protection.patience import Patience
 
 
 class Stops:

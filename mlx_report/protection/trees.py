@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ..core.arrays import is_mlx
-from .weights import Arrays
+from mlx_report.core.arrays import is_mlx
+from mlx_report.protection.weights import Arrays
 
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, Counter, OrderedDict)}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}

@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 import crc32c
 import numpy as np
 
-from ..core.messages import UsageError, describe
-from ..store.files import atomic_file
+from mlx_report.core.messages import UsageError, describe
+from mlx_report.store.files import atomic_file
 
 Arrays = dict[str, Any]
 

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from ..core.messages import UsageError, tell
-from ..evaluation.adapters import find_adapters
-from ..evaluation.evaluate import Result, rank_results
-from ..findings.comparison import compare
-from ..judge.stored import evaluated_saves
-from ..store.weights import Weights, best_of
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.evaluation.adapters import find_adapters
+from mlx_report.evaluation.evaluate import Result, rank_results
+from mlx_report.findings.comparison import compare
+from mlx_report.judge.stored import evaluated_saves
+from mlx_report.store.weights import Weights, best_of
 
 
 def candidates_at(path: str) -> list[Weights]:

@@ -10,10 +10,10 @@ from pathlib import Path
 import crc32c
 import psutil
 
-from ..core.formatting import pretty_bytes
-from ..core.messages import UsageError, tell
-from ..store.files import checksum, remove, sync_folder, sync_to_drive
-from ..store.layout import CARD, is_a_shipment
+from mlx_report.core.formatting import pretty_bytes
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.store.files import checksum, remove, sync_folder, sync_to_drive
+from mlx_report.store.layout import CARD, is_a_shipment
 
 _SPARE_BYTES = 2**26  # for the tokenizer's files
 _SEAL = re.compile(rb"(.*)<!-- mlx-report ship ([0-9a-f]{8})(?: (\w+))? -->\n", re.DOTALL)

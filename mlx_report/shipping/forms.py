@@ -8,17 +8,17 @@ from typing import Protocol
 
 import mlx.core as mx
 
-from ..core.messages import UsageError
-from ..core.publishing import public_part
-from ..core.settings import Role
-from ..evaluation.models import Model, load_mlx_model
-from ..protection.weights import load_arrays, save_arrays
-from ..store.files import write_json
-from ..store.layout import ADAPTER_CONFIG, FUSED_RECIPE, WEIGHTS
-from ..store.weights import Weights
-from ..trainers.base_model import name_on_the_hub
-from ..trainers.mlx_lm import fusing
-from ..trainers.mlx_lm.models import loaded
+from mlx_report.core.messages import UsageError
+from mlx_report.core.publishing import public_part
+from mlx_report.core.settings import Role
+from mlx_report.evaluation.models import Model, load_mlx_model
+from mlx_report.protection.weights import load_arrays, save_arrays
+from mlx_report.store.files import write_json
+from mlx_report.store.layout import ADAPTER_CONFIG, FUSED_RECIPE, WEIGHTS
+from mlx_report.store.weights import Weights
+from mlx_report.trainers.base_model import name_on_the_hub
+from mlx_report.trainers.mlx_lm import fusing
+from mlx_report.trainers.mlx_lm.models import loaded
 
 MORE_BITS = (5, 6, 8, fusing.UNQUANTIZED)
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core.messages import tell
-from ..evaluation.models import Model
-from ..evaluation.tasks import Task
-from ..store.files import remove, size_on_disk
-from ..trainers.mlx_lm import fusing
-from .forms import Fused, Origin
-from .llama_cpp import LlamaCpp
+from mlx_report.core.messages import tell
+from mlx_report.evaluation.models import Model
+from mlx_report.evaluation.tasks import Task
+from mlx_report.shipping.forms import Fused, Origin
+from mlx_report.shipping.llama_cpp import LlamaCpp
+from mlx_report.store.files import remove, size_on_disk
+from mlx_report.trainers.mlx_lm import fusing
 
 LADDER = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16")
 _SPARE_CONTEXT = 512

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from ..store.layout import CARD
+from mlx_report.store.layout import CARD
 
 _FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md")
 _FIELDS = {

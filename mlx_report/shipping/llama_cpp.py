@@ -16,15 +16,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
 
-from ..core.messages import UsageError
-from ..data.examples import Example
-from ..evaluation.endpoint import Endpoint
-from ..evaluation.models import sample_losses
-from ..evaluation.served import EndpointModel
-from ..evaluation.tasks import Task
-from ..store.results import ExampleLoss
-from ..system.subprocesses import start
-from ..trainers.mlx_lm.scoring import Encoded, Tallies, Tally
+from mlx_report.core.messages import UsageError
+from mlx_report.data.examples import Example
+from mlx_report.evaluation.endpoint import Endpoint
+from mlx_report.evaluation.models import sample_losses
+from mlx_report.evaluation.served import EndpointModel
+from mlx_report.evaluation.tasks import Task
+from mlx_report.store.results import ExampleLoss
+from mlx_report.system.subprocesses import start
+from mlx_report.trainers.mlx_lm.scoring import Encoded, Tallies, Tally
 
 _CONVERTER, _QUANTIZER, _SERVER = "convert_hf_to_gguf.py", "llama-quantize", "llama-server"
 _SECONDS_TO_LOAD = 600

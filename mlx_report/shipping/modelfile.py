@@ -4,10 +4,10 @@ import json
 import re
 from typing import NamedTuple
 
-from ..data.examples import Example
-from ..data.rows import Message
-from ..data.template import Template
-from ..store.results import Usage
+from mlx_report.data.examples import Example
+from mlx_report.data.rows import Message
+from mlx_report.data.template import Template
+from mlx_report.store.results import Usage
 
 MODELFILE = "Modelfile"
 _SYSTEM, _FIRST, _EARLIER, _SECOND = "Sqx", "Uqx", "Aqx", "Vqx"  # in no template

@@ -4,32 +4,32 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..core.formatting import pretty_bytes
-from ..core.messages import UsageError, describe, tell
-from ..data.splits import NoHeldOutData
-from ..evaluation.evaluate import EvalOptions, Evaluator, Result, recipe_for
-from ..evaluation.models import LoadedMLXModel
-from ..evaluation.pipeline import predict, score
-from ..evaluation.tasks import Task
-from ..evaluation.usage import example_flags
-from ..judge import stored
-from ..judge.shipment import USUAL_KEEP, Packaging, Shipment
-from ..judge.verdict import Evaluation
-from ..protection.weights import first_non_finite, load_arrays
-from ..store.files import size_on_disk
-from ..store.results import Usage
-from ..store.weights import Weights
-from ..system.memory import memory_limit
-from ..trainers.base_model import name_on_the_hub
-from ..trainers.mlx_lm import fusing
-from ..trainers.mlx_lm.models import Model, loaded
-from .choosing import leader_by_validation, leader_of
-from .destination import Destination
-from .forms import MORE_BITS, AdapterAlone, Form, Fused, Origin
-from .gguf import LADDER, Conversion, Gguf, file_name
-from .licence import copy_licence, licence_of
-from .llama_cpp import LlamaCpp
-from .modelfile import MODELFILE, NoModelfile, modelfile
+from mlx_report.core.formatting import pretty_bytes
+from mlx_report.core.messages import UsageError, describe, tell
+from mlx_report.data.splits import NoHeldOutData
+from mlx_report.evaluation.evaluate import EvalOptions, Evaluator, Result, recipe_for
+from mlx_report.evaluation.models import LoadedMLXModel
+from mlx_report.evaluation.pipeline import predict, score
+from mlx_report.evaluation.tasks import Task
+from mlx_report.evaluation.usage import example_flags
+from mlx_report.judge import stored
+from mlx_report.judge.shipment import USUAL_KEEP, Packaging, Shipment
+from mlx_report.judge.verdict import Evaluation
+from mlx_report.protection.weights import first_non_finite, load_arrays
+from mlx_report.shipping.choosing import leader_by_validation, leader_of
+from mlx_report.shipping.destination import Destination
+from mlx_report.shipping.forms import MORE_BITS, AdapterAlone, Form, Fused, Origin
+from mlx_report.shipping.gguf import LADDER, Conversion, Gguf, file_name
+from mlx_report.shipping.licence import copy_licence, licence_of
+from mlx_report.shipping.llama_cpp import LlamaCpp
+from mlx_report.shipping.modelfile import MODELFILE, NoModelfile, modelfile
+from mlx_report.store.files import size_on_disk
+from mlx_report.store.results import Usage
+from mlx_report.store.weights import Weights
+from mlx_report.system.memory import memory_limit
+from mlx_report.trainers.base_model import name_on_the_hub
+from mlx_report.trainers.mlx_lm import fusing
+from mlx_report.trainers.mlx_lm.models import Model, loaded
 
 # Leaves any pictures in the folder, and returns the card's text. It is given the title.
 WriteCard = Callable[[Shipment, str, Path], str]

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from ..core.objective import VALIDATION_LOSS, Objective
-from .layout import BEST, ROLLED_BACK, WEIGHTS
-from .safetensors import read_metadata
+from mlx_report.core.objective import VALIDATION_LOSS, Objective
+from mlx_report.store.layout import BEST, ROLLED_BACK, WEIGHTS
+from mlx_report.store.safetensors import read_metadata
 
 
 class Score(NamedTuple):

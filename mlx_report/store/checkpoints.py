@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from .files import checksum, write_json
-from .layout import BEST, CHECKPOINTS, HEADER, RUNS, WEIGHTS
+from mlx_report.store.files import checksum, write_json
+from mlx_report.store.layout import BEST, CHECKPOINTS, HEADER, RUNS, WEIGHTS
 
 MANIFEST = "state.json"
 BEST_SO_FAR = f"{BEST}/{WEIGHTS}"

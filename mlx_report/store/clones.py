@@ -12,7 +12,7 @@ import os
 import sys
 from pathlib import Path
 
-from .files import scratch, sync_to_drive
+from mlx_report.store.files import scratch, sync_to_drive
 
 _FICLONE = 0x40049409
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.arrays import Floats
-from .events import Values
+from mlx_report.core.arrays import Floats
+from mlx_report.store.events import Values
 
 Indices = NDArray[np.intp]
 

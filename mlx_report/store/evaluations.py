@@ -4,8 +4,8 @@ import copy
 from collections.abc import Iterable
 from typing import Self
 
-from ..core.metrics import ENOUGH_EXAMPLES
-from .events import Scored
+from mlx_report.core.metrics import ENOUGH_EXAMPLES
+from mlx_report.store.events import Scored
 
 
 class Evaluations:

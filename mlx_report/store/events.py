@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ..core.config import json_number
-from ..core.limits import MAX_LINE_BYTES, MAX_STEP
-from ..core.status import Status
+from mlx_report.core.config import json_number
+from mlx_report.core.limits import MAX_LINE_BYTES, MAX_STEP
+from mlx_report.core.status import Status
 
 Step = Annotated[int, msgspec.Meta(ge=0, le=MAX_STEP)]
 Values = dict[str, Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | float]

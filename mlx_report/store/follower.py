@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..core.formatting import counted
-from ..core.limits import MAX_LINE_BYTES
-from ..core.messages import tell
-from .events import Entry, decode, decode_finite_lines
+from mlx_report.core.formatting import counted
+from mlx_report.core.limits import MAX_LINE_BYTES
+from mlx_report.core.messages import tell
+from mlx_report.store.events import Entry, decode, decode_finite_lines
 
 _CHUNK_BYTES = 2**16
 _TAIL_BYTES = 2**16

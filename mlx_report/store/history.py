@@ -12,16 +12,16 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from ..core.arrays import Floats
-from ..core.messages import tell
-from ..core.metrics import OF_EVAL
-from ..core.objective import Objective, Split, loss_key, split_of, usual_objectives
-from ..media import Media
-from . import liveness
-from .best import Score
-from .columns import Columns
-from .evaluations import Evaluations
-from .events import (
+from mlx_report.core.arrays import Floats
+from mlx_report.core.messages import tell
+from mlx_report.core.metrics import OF_EVAL
+from mlx_report.core.objective import Objective, Split, loss_key, split_of, usual_objectives
+from mlx_report.media import Media
+from mlx_report.store import liveness
+from mlx_report.store.best import Score
+from mlx_report.store.columns import Columns
+from mlx_report.store.evaluations import Evaluations
+from mlx_report.store.events import (
     Batch,
     Checked,
     Checkpoint,
@@ -38,10 +38,10 @@ from .events import (
     Start,
     System,
 )
-from .follower import Follower
-from .media import Description, MediaFolder
-from .migrations import kind_of_finding
-from .rollbacks import Rollbacks
+from mlx_report.store.follower import Follower
+from mlx_report.store.media import Description, MediaFolder
+from mlx_report.store.migrations import kind_of_finding
+from mlx_report.store.rollbacks import Rollbacks
 
 
 class Curve(NamedTuple):

@@ -17,17 +17,17 @@ from typing import Any
 
 import msgspec
 
-from ..core.limits import MAX_LINE_BYTES
-from ..core.messages import UsageError, tell
-from ..core.status import Status
-from .events import End, Entry, Pause, Report, decode, encode, encode_finite_lines
-from .files import atomic_file, sync_to_drive, write_bytes, write_json
-from .history import read_history
-from .layout import HEADER, Header, journal_path, read_header
-from .liveness import WriterLock
-from .locks import locked
-from .moved_runs import copy_back, find_moved_run, link_to_moved_run
-from .summary import figures_to_store
+from mlx_report.core.limits import MAX_LINE_BYTES
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.core.status import Status
+from mlx_report.store.events import End, Entry, Pause, Report, decode, encode, encode_finite_lines
+from mlx_report.store.files import atomic_file, sync_to_drive, write_bytes, write_json
+from mlx_report.store.history import read_history
+from mlx_report.store.layout import HEADER, Header, journal_path, read_header
+from mlx_report.store.liveness import WriterLock
+from mlx_report.store.locks import locked
+from mlx_report.store.moved_runs import copy_back, find_moved_run, link_to_moved_run
+from mlx_report.store.summary import figures_to_store
 
 MAX_BACKLOG_BYTES = 2**28
 _SUMMARY_READS = 3  # In all, summaries may cost about this many reads of the whole journal.

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import msgspec
 
-from ..core.formatting import encodable
-from ..core.messages import UsageError, tell
-from ..core.text_files import decode
-from .files import write_json
-from .layout import LABELS
-from .locks import locked
+from mlx_report.core.formatting import encodable
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.core.text_files import decode
+from mlx_report.store.files import write_json
+from mlx_report.store.layout import LABELS
+from mlx_report.store.locks import locked
 
 MAX_TAG_LENGTH = 64  # W&B's limit
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from ..core.messages import UsageError
-from ..core.objective import Objective
-from ..core.text_files import decode
-from .base import Base
+from mlx_report.core.messages import UsageError
+from mlx_report.core.objective import Objective
+from mlx_report.core.text_files import decode
+from mlx_report.store.base import Base
 
 FORMAT = 1
 RUNS = "runs"

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from ..core.messages import UsageError, telling_if_slow
-from ..system.machine import is_this_machine, machine_id
-from .events import Start
+from mlx_report.core.messages import UsageError, telling_if_slow
+from mlx_report.store.events import Start
+from mlx_report.system.machine import is_this_machine, machine_id
 
 _COMPANION_LOCK = "companion.lock"
 _SILENCE = 600.0  # Without locks, how long another machine's writer may be quiet.

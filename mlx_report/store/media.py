@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..media import KINDS, Media
-from .layout import MEDIA
+from mlx_report.media import KINDS, Media
+from mlx_report.store.layout import MEDIA
 
 Description = dict[str, Any]
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from .base import Base
-from .layout import ADAPTER_CONFIG, BEST, RUNS, Header, read_header
+from mlx_report.store.base import Base
+from mlx_report.store.layout import ADAPTER_CONFIG, BEST, RUNS, Header, read_header
 
 _MARK_OF_A_COPY = ".copied-by-mlx-report"  # in 0.1's `best`, where it could make no link
 _RENAMED_FINDINGS = {"truncation": "truncated"}

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import psutil
 
-from .files import link_or_copy, remove
-from .layout import HEADER
+from mlx_report.store.files import link_or_copy, remove
+from mlx_report.store.layout import HEADER
 
 _TRASH_FOLDERS = {".Trash", ".Trashes", "Trash"}
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from .files import checksum, write_json
-from .layout import RUNS
+from mlx_report.store.files import checksum, write_json
+from mlx_report.store.layout import RUNS
 
 _CLAIMS = "owner.json"
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ..media import Media
+from mlx_report.media import Media
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..core.limits import MAX_LINE_BYTES
-from ..core.messages import tell
-from ..media import Media
-from .events import Report, Resume, System, decode
-from .follower import Follower
-from .layout import journal_path
-from .media import MediaFolder
-from .record import Record
-from .rollbacks import Rollbacks
+from mlx_report.core.limits import MAX_LINE_BYTES
+from mlx_report.core.messages import tell
+from mlx_report.media import Media
+from mlx_report.store.events import Report, Resume, System, decode
+from mlx_report.store.follower import Follower
+from mlx_report.store.layout import journal_path
+from mlx_report.store.media import MediaFolder
+from mlx_report.store.record import Record
+from mlx_report.store.rollbacks import Rollbacks
 
 
 class RecordReader:

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from ..core.formatting import encodable
-from ..core.messages import tell
-from ..core.metrics import Goal, ResultKind
-from ..media.per_example import PerExample, is_majority
-from .events import Examples, Scored
-from .layout import SCORES
+from mlx_report.core.formatting import encodable
+from mlx_report.core.messages import tell
+from mlx_report.core.metrics import Goal, ResultKind
+from mlx_report.media.per_example import PerExample, is_majority
+from mlx_report.store.events import Examples, Scored
+from mlx_report.store.layout import SCORES
 
 _FILE_NAME = re.compile(rf"{SCORES}/[0-9a-f]+\.json")
 

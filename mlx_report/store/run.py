@@ -10,24 +10,24 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.arrays import Floats
-from ..core.messages import UsageError
-from ..core.metrics import OF_A_VALIDATION
-from ..core.objective import Objective
-from ..core.recipe import Recipe
-from ..core.status import Status
-from ..core.trainer_recipes import recipe_of
-from ..media import Media
-from . import migrations
-from .best import Best, Score, read_label
-from .events import Scored
-from .history import Curve, History
-from .labels import read_labels
-from .layout import BEST, RUNS, Header, journal_path, journal_ranks, read_header
-from .record import Record
-from .record_reader import RecordReader
-from .results import Results, read_results
-from .summary import RankState, Summary, current_state, job_state, stored_state
+from mlx_report.core.arrays import Floats
+from mlx_report.core.messages import UsageError
+from mlx_report.core.metrics import OF_A_VALIDATION
+from mlx_report.core.objective import Objective
+from mlx_report.core.recipe import Recipe
+from mlx_report.core.status import Status
+from mlx_report.core.trainer_recipes import recipe_of
+from mlx_report.media import Media
+from mlx_report.store import migrations
+from mlx_report.store.best import Best, Score, read_label
+from mlx_report.store.events import Scored
+from mlx_report.store.history import Curve, History
+from mlx_report.store.labels import read_labels
+from mlx_report.store.layout import BEST, RUNS, Header, journal_path, journal_ranks, read_header
+from mlx_report.store.record import Record
+from mlx_report.store.record_reader import RecordReader
+from mlx_report.store.results import Results, read_results
+from mlx_report.store.summary import RankState, Summary, current_state, job_state, stored_state
 
 
 class Journals:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from ..core.messages import UsageError, tell
-from .layout import HEADER, RUNS
-from .run import Run
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.store.layout import HEADER, RUNS
+from mlx_report.store.run import Run
 
 NOT_SEARCHED = {"__pycache__", "node_modules", "site-packages"}
 

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import TypeVar
 
-from ..core.recipe import Recipe
-from ..core.settings import Role
+from mlx_report.core.recipe import Recipe
+from mlx_report.core.settings import Role
 
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 

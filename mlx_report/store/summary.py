@@ -12,16 +12,16 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from ..core.config import json_number
-from ..core.metrics import OF_A_VALIDATION
-from ..core.objective import Objective, loss_key
-from ..core.status import STATUSES, Status
-from . import migrations
-from .best import Score
-from .events import End
-from .follower import last_entry
-from .history import History
-from .layout import Header
+from mlx_report.core.config import json_number
+from mlx_report.core.metrics import OF_A_VALIDATION
+from mlx_report.core.objective import Objective, loss_key
+from mlx_report.core.status import STATUSES, Status
+from mlx_report.store import migrations
+from mlx_report.store.best import Score
+from mlx_report.store.events import End
+from mlx_report.store.follower import last_entry
+from mlx_report.store.history import History
+from mlx_report.store.layout import Header
 
 _RECENT = 100
 

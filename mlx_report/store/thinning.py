@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .history import Curve
+from mlx_report.store.history import Curve
 
 
 def thin(curve: Curve, most: int) -> Curve:

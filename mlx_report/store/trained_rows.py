@@ -8,9 +8,9 @@ from zipfile import BadZipFile
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.messages import tell
-from .files import atomic_file
-from .layout import TRAINED_ROWS
+from mlx_report.core.messages import tell
+from mlx_report.store.files import atomic_file
+from mlx_report.store.layout import TRAINED_ROWS
 
 
 class Trained(NamedTuple):

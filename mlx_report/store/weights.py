@@ -12,15 +12,15 @@ from typing import Any, Literal, Self
 
 import msgspec
 
-from ..core.messages import UsageError, tell
-from ..core.recipe import Recipe
-from ..core.settings import Role
-from ..core.text_files import decode
-from .best import Score, best_folder, read_label, rolled_back_folders
-from .checkpoints import checkpoints_of, is_intact
-from .clones import share_bytes
-from .files import has_checksum, link_or_copy, staged, stamp
-from .layout import (
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.core.recipe import Recipe
+from mlx_report.core.settings import Role
+from mlx_report.core.text_files import decode
+from mlx_report.store.best import Score, best_folder, read_label, rolled_back_folders
+from mlx_report.store.checkpoints import checkpoints_of, is_intact
+from mlx_report.store.clones import share_bytes
+from mlx_report.store.files import has_checksum, link_or_copy, staged, stamp
+from mlx_report.store.layout import (
     ADAPTER_CONFIG,
     CHECKPOINTS,
     FUSED_RECIPE,
@@ -30,11 +30,11 @@ from .layout import (
     numbered_name,
     step_in_name,
 )
-from .ownership import read_claims
-from .run import Run
-from .safetensors import checksum_of_arrays
-from .search import runs_in
-from .stored_paths import found_again
+from mlx_report.store.ownership import read_claims
+from mlx_report.store.run import Run
+from mlx_report.store.safetensors import checksum_of_arrays
+from mlx_report.store.search import runs_in
+from mlx_report.store.stored_paths import found_again
 
 WeightsKind = Literal["best", "last", "checkpoint", "numbered", "rolled back", "other"]
 

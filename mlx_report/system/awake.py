@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from .subprocesses import start
+from mlx_report.system.subprocesses import start
 
 
 @contextlib.contextmanager

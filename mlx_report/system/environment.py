@@ -12,9 +12,9 @@ from typing import Any
 
 import psutil
 
-from .machine import machine_id
-from .secrets import MASK, Masker
-from .subprocesses import output_of
+from mlx_report.system.machine import machine_id
+from mlx_report.system.secrets import MASK, Masker
+from mlx_report.system.subprocesses import output_of
 
 _PACKAGES = tuple(
     """

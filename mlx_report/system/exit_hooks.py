@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from types import TracebackType
 
-from .exit_code import uncaught_exit
+from mlx_report.system.exit_code import uncaught_exit
 
 _STILL_SECONDS, _SETTLING_SECONDS = 0.4, 3.0
 _IDLE_CPU_SECONDS = 0.005  # Threads that only poll use less while they are watched.

@@ -2,7 +2,7 @@
 
 import re
 
-from .subprocesses import output_of
+from mlx_report.system.subprocesses import output_of
 
 Readings = dict[str, float]
 

@@ -5,7 +5,7 @@ import re
 import sys
 from importlib import metadata, util
 
-from ..core.messages import MissingPackage
+from mlx_report.core.messages import MissingPackage
 
 
 def require(package: str, least: str, purpose: str) -> None:

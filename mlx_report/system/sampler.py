@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 import psutil
 
-from . import mac
-from .mac import Readings
-from .subprocesses import TIME_LIMIT
+from mlx_report.system import mac
+from mlx_report.system.mac import Readings
+from mlx_report.system.subprocesses import TIME_LIMIT
 
 Probe = Callable[[], Readings]
 

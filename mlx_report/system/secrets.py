@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..core.formatting import words_in
+from mlx_report.core.formatting import words_in
 
 MASK = "***"
 DESKTOP = "desktop"  # the one target of notices that is no secret

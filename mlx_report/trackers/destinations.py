@@ -4,10 +4,10 @@ from dataclasses import asdict, dataclass
 from typing import Self
 from urllib.parse import parse_qsl, urlencode
 
-from ..core.messages import UsageError
-from ..store.layout import read_header
-from ..store.record import RunInfo
-from ..system.secrets import Masker
+from mlx_report.core.messages import UsageError
+from mlx_report.store.layout import read_header
+from mlx_report.store.record import RunInfo
+from mlx_report.system.secrets import Masker
 
 
 @dataclass(frozen=True, kw_only=True)

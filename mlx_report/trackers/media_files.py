@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..media import Audio, Histogram, Media, Picture, Table, Text
+from mlx_report.media import Audio, Histogram, Media, Picture, Table, Text
 
 
 class TemporaryFiles:

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from ..core.config import flat_config
-from ..core.messages import UsageError
-from ..core.status import Status
-from ..store.record import Record, RunInfo
-from ..system.secrets import Masker
-from .media_files import TemporaryFiles
-from .names import SeriesNames, fingerprinted
+from mlx_report.core.config import flat_config
+from mlx_report.core.messages import UsageError
+from mlx_report.core.status import Status
+from mlx_report.store.record import Record, RunInfo
+from mlx_report.system.secrets import Masker
+from mlx_report.trackers.media_files import TemporaryFiles
+from mlx_report.trackers.names import SeriesNames, fingerprinted
 
 _ID_TAG = "mlx_report.id"
 _STATES = {"running": "RUNNING", "finished": "FINISHED", "stopped": "FINISHED"}

@@ -2,8 +2,8 @@
 
 from typing import Protocol, runtime_checkable
 
-from ..core.status import Status
-from ..store.record import Record, RunInfo
+from mlx_report.core.status import Status
+from mlx_report.store.record import Record, RunInfo
 
 
 class RecordsLost(OSError):

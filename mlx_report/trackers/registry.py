@@ -3,14 +3,14 @@
 from collections.abc import Callable, Collection, Iterable
 from importlib import metadata
 
-from ..core.messages import MissingPackage, UsageError
-from ..system.packages import require
-from .mlflow import MlflowTracker
-from .protocol import Tracker
-from .swanlab import SwanLabTracker
-from .tensorboard import TensorBoardTracker
-from .trackio import TrackioTracker
-from .wandb import WandBTracker
+from mlx_report.core.messages import MissingPackage, UsageError
+from mlx_report.system.packages import require
+from mlx_report.trackers.mlflow import MlflowTracker
+from mlx_report.trackers.protocol import Tracker
+from mlx_report.trackers.swanlab import SwanLabTracker
+from mlx_report.trackers.tensorboard import TensorBoardTracker
+from mlx_report.trackers.trackio import TrackioTracker
+from mlx_report.trackers.wandb import WandBTracker
 
 ENTRY_POINT_GROUP = "mlx_report.trackers"
 ReportTo = str | Tracker | Iterable[str | Tracker] | None

@@ -17,17 +17,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..core.messages import describe, tell
-from ..core.status import Status
-from ..media import Audio, Media
-from ..store.layout import read_header
-from ..store.record import Record, RunInfo
-from ..system.secrets import Masker
-from .destinations import Destination, check_server, choose_destination
-from .media_files import TemporaryFiles
-from .names import SeriesNames, fingerprinted
-from .sdk_finish import DeliverBeforeClosing
-from .swanlab_audit import Audit
+from mlx_report.core.messages import describe, tell
+from mlx_report.core.status import Status
+from mlx_report.media import Audio, Media
+from mlx_report.store.layout import read_header
+from mlx_report.store.record import Record, RunInfo
+from mlx_report.system.secrets import Masker
+from mlx_report.trackers.destinations import Destination, check_server, choose_destination
+from mlx_report.trackers.media_files import TemporaryFiles
+from mlx_report.trackers.names import SeriesNames, fingerprinted
+from mlx_report.trackers.sdk_finish import DeliverBeforeClosing
+from mlx_report.trackers.swanlab_audit import Audit
 
 MAX_REPEATS = 20
 _MAX_HELD = 1000

@@ -7,8 +7,8 @@ no public way to ask, so this watches the methods of the run's core.
 from collections.abc import Callable, Container
 from typing import Any
 
-from ..core.messages import describe
-from .protocol import RecordsLost
+from mlx_report.core.messages import describe
+from mlx_report.trackers.protocol import RecordsLost
 
 _METRIC_KINDS = ("scalar", "media", "histogram")
 

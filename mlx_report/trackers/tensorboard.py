@@ -15,11 +15,11 @@ from typing import Any
 
 import msgspec
 
-from ..core.config import flat_config
-from ..core.status import Status
-from ..media import Audio, Histogram, Picture, Table, Text
-from ..store.record import Record, RunInfo
-from .names import SeriesNames
+from mlx_report.core.config import flat_config
+from mlx_report.core.status import Status
+from mlx_report.media import Audio, Histogram, Picture, Table, Text
+from mlx_report.store.record import Record, RunInfo
+from mlx_report.trackers.names import SeriesNames
 
 _MARKDOWN = re.compile(r"[\n\\`*_\[\]<>#|&]|^\W|^\d+\.")
 

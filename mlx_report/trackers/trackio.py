@@ -11,12 +11,12 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ..core.status import Status
-from ..store.record import Record, RunInfo
-from ..system.secrets import Masker
-from .media_files import TemporaryFiles
-from .names import SeriesNames
-from .protocol import RecordsLost
+from mlx_report.core.status import Status
+from mlx_report.store.record import Record, RunInfo
+from mlx_report.system.secrets import Masker
+from mlx_report.trackers.media_files import TemporaryFiles
+from mlx_report.trackers.names import SeriesNames
+from mlx_report.trackers.protocol import RecordsLost
 
 _RESERVED = ("project", "run", "timestamp", "step", "time", "metrics", "outcome")
 # Trackio's names for the warnings that it gives in place of an error when it drops a batch.

@@ -15,17 +15,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..core.messages import describe, tell
-from ..core.status import Status
-from ..media import Audio, Image, Media
-from ..store.record import Record, RunInfo
-from ..system.sampler import SAMPLED_KEYS
-from ..system.secrets import Masker
-from .destinations import Destination, check_server, choose_destination
-from .media_files import TemporaryFiles
-from .names import SeriesNames
-from .sdk_finish import DeliverBeforeClosing
-from .wandb_files import check_finished_run
+from mlx_report.core.messages import describe, tell
+from mlx_report.core.status import Status
+from mlx_report.media import Audio, Image, Media
+from mlx_report.store.record import Record, RunInfo
+from mlx_report.system.sampler import SAMPLED_KEYS
+from mlx_report.system.secrets import Masker
+from mlx_report.trackers.destinations import Destination, check_server, choose_destination
+from mlx_report.trackers.media_files import TemporaryFiles
+from mlx_report.trackers.names import SeriesNames
+from mlx_report.trackers.sdk_finish import DeliverBeforeClosing
+from mlx_report.trackers.wandb_files import check_finished_run
 
 _AXES = {"iteration": "iteration", "seconds": "machine/seconds"}
 # W&B hides what is under `system/`, which it takes for its own.

@@ -12,23 +12,30 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
-from ..core.formatting import counted
-from ..core.messages import UsageError, tell
-from ..store.best import best_folder, rolled_back_folders
-from ..store.checkpoints import checkpoints_of
-from ..store.clones import share_bytes
-from ..store.files import checksum, link_or_copy, remove, scratch, size_on_disk, sync_folder
-from ..store.layout import (
+from mlx_report.core.formatting import counted
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.store.best import best_folder, rolled_back_folders
+from mlx_report.store.checkpoints import checkpoints_of
+from mlx_report.store.clones import share_bytes
+from mlx_report.store.files import (
+    checksum,
+    link_or_copy,
+    remove,
+    scratch,
+    size_on_disk,
+    sync_folder,
+)
+from mlx_report.store.layout import (
     ADAPTER_CONFIG,
     PAGE,
     WEIGHTS,
     numbered_name,
     step_in_name,
 )
-from ..store.locks import locked
-from ..store.ownership import Claim, owner_of, record_claim
-from ..store.search import runs_in
-from .best_folder import BestFolder
+from mlx_report.store.locks import locked
+from mlx_report.store.ownership import Claim, owner_of, record_claim
+from mlx_report.store.search import runs_in
+from mlx_report.train.best_folder import BestFolder
 
 Writer = Callable[[Path], None]  # writes a save's files into the folder that it is given
 Resumed = Literal["owner", "chosen"] | None

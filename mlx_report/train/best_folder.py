@@ -8,12 +8,12 @@ import contextlib
 import shutil
 from pathlib import Path
 
-from ..core.messages import tell
-from ..store import migrations
-from ..store.best import read_label
-from ..store.clones import share_bytes
-from ..store.files import atomic_file, remove, staged
-from ..store.layout import ADAPTER_CONFIG, BEST, WEIGHTS
+from mlx_report.core.messages import tell
+from mlx_report.store import migrations
+from mlx_report.store.best import read_label
+from mlx_report.store.clones import share_bytes
+from mlx_report.store.files import atomic_file, remove, staged
+from mlx_report.store.layout import ADAPTER_CONFIG, BEST, WEIGHTS
 
 
 class BestFolder:

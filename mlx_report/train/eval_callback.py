@@ -11,27 +11,27 @@ from pathlib import Path
 
 from msgspec import structs
 
-from ..core.formatting import encodable
-from ..core.messages import UsageError, describe, tell
-from ..core.metrics import DECIDING, SCORE, VAL_ANSWER_LOSS, VAL_NLL, VAL_PREFERRED, Metric
-from ..core.objective import VALIDATION_LOSS
-from ..core.recipe import REWARD_SCORER, Recipe
-from ..data.leaks import RowHashes, table_of
-from ..data.splits import read_split
-from ..data.trained import trained_rows
-from ..evaluation.datasets import Selection, load_dataset
-from ..evaluation.models import Model, TrainingModel
-from ..evaluation.pipeline import Predictions, predict, score, shuffled_losses
-from ..evaluation.tasks import ScoringConfig, Task
-from ..evaluation.vision import VisionModel
-from ..judge.measurement import Measurement
-from ..judge.verdict import Evaluation
-from ..store.events import NO_VERDICT, Checked, Note
-from ..store.results import ExampleLoss, Losses, read_results, to_store
-from ..store.trained_rows import Trained, read_trained_rows, write_trained_rows
-from ..store.weights import identify
-from ..trainers.protocol import LanguageModel, Training
-from ..writing.live_run import LiveRun
+from mlx_report.core.formatting import encodable
+from mlx_report.core.messages import UsageError, describe, tell
+from mlx_report.core.metrics import DECIDING, SCORE, VAL_ANSWER_LOSS, VAL_NLL, VAL_PREFERRED, Metric
+from mlx_report.core.objective import VALIDATION_LOSS
+from mlx_report.core.recipe import REWARD_SCORER, Recipe
+from mlx_report.data.leaks import RowHashes, table_of
+from mlx_report.data.splits import read_split
+from mlx_report.data.trained import trained_rows
+from mlx_report.evaluation.datasets import Selection, load_dataset
+from mlx_report.evaluation.models import Model, TrainingModel
+from mlx_report.evaluation.pipeline import Predictions, predict, score, shuffled_losses
+from mlx_report.evaluation.tasks import ScoringConfig, Task
+from mlx_report.evaluation.vision import VisionModel
+from mlx_report.judge.measurement import Measurement
+from mlx_report.judge.verdict import Evaluation
+from mlx_report.store.events import NO_VERDICT, Checked, Note
+from mlx_report.store.results import ExampleLoss, Losses, read_results, to_store
+from mlx_report.store.trained_rows import Trained, read_trained_rows, write_trained_rows
+from mlx_report.store.weights import identify
+from mlx_report.trainers.protocol import LanguageModel, Training
+from mlx_report.writing.live_run import LiveRun
 
 
 class EvalCallback:

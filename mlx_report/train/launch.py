@@ -10,36 +10,36 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from ..core.callback import TrainingCallback
-from ..core.config import plain_config
-from ..core.formatting import printable
-from ..core.messages import UsageError, describe, say, tell
-from ..core.objective import VALIDATION_LOSS
-from ..core.ranks import get_rank
-from ..core.recipe import Recipe
-from ..core.settings import Role, flag_of
-from ..core.status import Status
-from ..data.trained import data_fingerprint
-from ..delivery import notices
-from ..delivery.live_page import LivePage, PageWriter
-from ..protection.protection import Policy, Protection
-from ..protection.resuming import ResumePoint, agreed
-from ..protection.session import Session
-from ..store.checkpoints import checkpoints_of
-from ..store.layout import RUNS
-from ..store.run import Run
-from ..store.weights import keep_starting_weights
-from ..system.awake import staying_awake
-from ..system.secrets import Masker
-from ..trainers.base_model import identify_base
-from ..trainers.protocol import Job, Training
-from ..writing.live_run import LiveRun
-from ..writing.presets import reporter_for
-from .adapter_folder import AdapterFolder, Resumed, in_sole_use, make_room_to_start
-from .eval_callback import eval_callback_for
-from .plain_reports import PlainReports
-from .resume import check_base, mention_a_run_cut_short, resume_point
-from .steps import ProtectedSteps
+from mlx_report.core.callback import TrainingCallback
+from mlx_report.core.config import plain_config
+from mlx_report.core.formatting import printable
+from mlx_report.core.messages import UsageError, describe, say, tell
+from mlx_report.core.objective import VALIDATION_LOSS
+from mlx_report.core.ranks import get_rank
+from mlx_report.core.recipe import Recipe
+from mlx_report.core.settings import Role, flag_of
+from mlx_report.core.status import Status
+from mlx_report.data.trained import data_fingerprint
+from mlx_report.delivery import notices
+from mlx_report.delivery.live_page import LivePage, PageWriter
+from mlx_report.protection.protection import Policy, Protection
+from mlx_report.protection.resuming import ResumePoint, agreed
+from mlx_report.protection.session import Session
+from mlx_report.store.checkpoints import checkpoints_of
+from mlx_report.store.layout import RUNS
+from mlx_report.store.run import Run
+from mlx_report.store.weights import keep_starting_weights
+from mlx_report.system.awake import staying_awake
+from mlx_report.system.secrets import Masker
+from mlx_report.train.adapter_folder import AdapterFolder, Resumed, in_sole_use, make_room_to_start
+from mlx_report.train.eval_callback import eval_callback_for
+from mlx_report.train.plain_reports import PlainReports
+from mlx_report.train.resume import check_base, mention_a_run_cut_short, resume_point
+from mlx_report.train.steps import ProtectedSteps
+from mlx_report.trainers.base_model import identify_base
+from mlx_report.trainers.protocol import Job, Training
+from mlx_report.writing.live_run import LiveRun
+from mlx_report.writing.presets import reporter_for
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ..core.messages import UsageError
-from ..core.objective import split_of
-from ..core.recipe import Recipe
+from mlx_report.core.messages import UsageError
+from mlx_report.core.objective import split_of
+from mlx_report.core.recipe import Recipe
 
 
 def check_monitor(recipe: Recipe, keys: Sequence[str]) -> None:

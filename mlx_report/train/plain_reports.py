@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..core.callback import TrainingCallback
-from ..protection.divergence import LossWatch
+from mlx_report.core.callback import TrainingCallback
+from mlx_report.protection.divergence import LossWatch
 
 
 class PlainReports(TrainingCallback):

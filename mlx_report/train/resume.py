@@ -3,19 +3,19 @@
 import shlex
 from pathlib import Path
 
-from ..core.messages import UsageError, tell
-from ..core.ranks import get_world_size
-from ..core.recipe import Recipe
-from ..core.settings import Role
-from ..findings.advice import from_the_last_save, resume_action, resuming
-from ..protection.resuming import ResumePoint, changed_settings, latest_point
-from ..store.base import Base, what_differs
-from ..store.checkpoints import checkpoints_of
-from ..store.layout import WEIGHTS
-from ..store.migrations import RETIRED_SETTINGS, was_saved_by_version_0_1
-from ..store.ownership import owner_of
-from ..store.run import Run
-from ..store.search import runs_in
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.core.ranks import get_world_size
+from mlx_report.core.recipe import Recipe
+from mlx_report.core.settings import Role
+from mlx_report.findings.advice import from_the_last_save, resume_action, resuming
+from mlx_report.protection.resuming import ResumePoint, changed_settings, latest_point
+from mlx_report.store.base import Base, what_differs
+from mlx_report.store.checkpoints import checkpoints_of
+from mlx_report.store.layout import WEIGHTS
+from mlx_report.store.migrations import RETIRED_SETTINGS, was_saved_by_version_0_1
+from mlx_report.store.ownership import owner_of
+from mlx_report.store.run import Run
+from mlx_report.store.search import runs_in
 
 _MOST_NAMED = 5
 

@@ -4,19 +4,19 @@ import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator
 
-from ..core.callback import StopTraining
-from ..core.messages import UsageError
-from ..core.objective import loss_key
-from ..core.recipe import Recipe
-from ..protection.parts import randomness_untouched
-from ..protection.protection import Protection
-from ..protection.session import Session
-from ..protection.weights import SAVE_ERRORS, describe_save_error, trainable_weights
-from ..store.events import Saved
-from ..trainers.protocol import Training
-from .adapter_folder import AdapterFolder
-from .eval_callback import EvalCallback
-from .monitor import check_monitor
+from mlx_report.core.callback import StopTraining
+from mlx_report.core.messages import UsageError
+from mlx_report.core.objective import loss_key
+from mlx_report.core.recipe import Recipe
+from mlx_report.protection.parts import randomness_untouched
+from mlx_report.protection.protection import Protection
+from mlx_report.protection.session import Session
+from mlx_report.protection.weights import SAVE_ERRORS, describe_save_error, trainable_weights
+from mlx_report.store.events import Saved
+from mlx_report.train.adapter_folder import AdapterFolder
+from mlx_report.train.eval_callback import EvalCallback
+from mlx_report.train.monitor import check_monitor
+from mlx_report.trainers.protocol import Training
 
 
 class ProtectedSteps:

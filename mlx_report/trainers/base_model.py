@@ -7,12 +7,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..core.digest import digest
-from ..protection.weights import fingerprint
-from ..store.base import Base
-from ..store.files import checksum
-from ..store.layout import MODEL_CONFIG
-from ..store.migrations import summed_fingerprint
+from mlx_report.core.digest import digest
+from mlx_report.protection.weights import fingerprint
+from mlx_report.store.base import Base
+from mlx_report.store.files import checksum
+from mlx_report.store.layout import MODEL_CONFIG
+from mlx_report.store.migrations import summed_fingerprint
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tiktoken.model")

@@ -6,11 +6,11 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
-from ..core.messages import UsageError
-from ..core.recipe import Recipe
-from ..core.settings import flag_of, name_of
-from ..system.secrets import MASK
-from .setting_names import MEANT
+from mlx_report.core.messages import UsageError
+from mlx_report.core.recipe import Recipe
+from mlx_report.core.settings import flag_of, name_of
+from mlx_report.system.secrets import MASK
+from mlx_report.trainers.setting_names import MEANT
 
 Flags = dict[str, dict[str, Any]]  # `add_argument`'s keywords, by flag
 

@@ -5,12 +5,12 @@ import io
 from pathlib import Path
 from typing import Any
 
-from ..core.digest import digest
-from ..core.messages import UsageError, describe
-from ..core.recipe import Recipe
-from ..core.trainer_recipes import LmLoraRecipe
-from ..store.files import checksum
-from .patching import import_trainer
+from mlx_report.core.digest import digest
+from mlx_report.core.messages import UsageError, describe
+from mlx_report.core.recipe import Recipe
+from mlx_report.core.trainer_recipes import LmLoraRecipe
+from mlx_report.store.files import checksum
+from mlx_report.trainers.patching import import_trainer
 
 train = import_trainer("mlx_lm_lora.train", "mlx-lm-lora")
 grpo = import_trainer("mlx_lm_lora.trainer.grpo_trainer", "mlx-lm-lora")

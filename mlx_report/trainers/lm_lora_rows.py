@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from ..core.metrics import Goal
-from ..core.recipe import Recipe
-from .patching import import_trainer
+from mlx_report.core.metrics import Goal
+from mlx_report.core.recipe import Recipe
+from mlx_report.trainers.patching import import_trainer
 
 _PAIR = ("prompt", "chosen", "rejected")
 _NO_ANSWER = "-"  # Reward functions may need none.

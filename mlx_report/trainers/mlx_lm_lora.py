@@ -10,17 +10,17 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..core.callback import TrainingCallback
-from ..core.metrics import DECIDING
-from ..core.objective import VALIDATION_LOSS, Objective
-from ..core.trainer_recipes import LmLoraRecipe
-from ..store.layout import WEIGHTS
-from .flags import add_flags, flags_of
-from .network import Network
-from .patching import import_trainer, patched
-from .protocol import Host, Job, LanguageModel, StartJob, Trainer
-from .relabel import Relabelled
-from .step_bar import BarTraining, StepBar
+from mlx_report.core.callback import TrainingCallback
+from mlx_report.core.metrics import DECIDING
+from mlx_report.core.objective import VALIDATION_LOSS, Objective
+from mlx_report.core.trainer_recipes import LmLoraRecipe
+from mlx_report.store.layout import WEIGHTS
+from mlx_report.trainers.flags import add_flags, flags_of
+from mlx_report.trainers.network import Network
+from mlx_report.trainers.patching import import_trainer, patched
+from mlx_report.trainers.protocol import Host, Job, LanguageModel, StartJob, Trainer
+from mlx_report.trainers.relabel import Relabelled
+from mlx_report.trainers.step_bar import BarTraining, StepBar
 
 train = import_trainer("mlx_lm_lora.train", "mlx-lm-lora")
 utils = import_trainer("mlx_lm_lora.utils", "mlx-lm-lora")

@@ -11,20 +11,20 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..core.callback import StopTraining, TrainingCallback
-from ..core.messages import UsageError
-from ..core.ranks import get_world_size
-from ..core.recipe import Recipe
-from ..core.trainer_recipes import VlmRecipe
-from ..protection.parts import randomness_untouched
-from ..store.files import atomic_file
-from .flags import add_flags, flags_of
-from .mlx_lm.data import Source
-from .patching import import_trainer, patched
-from .protocol import Host, Job, StartJob, Steps, Trainer, VisionLanguageModel
-from .relabel import Relabelled
-from .step_bar import BarTraining, StepBar
-from .vlm_model import VlmModel
+from mlx_report.core.callback import StopTraining, TrainingCallback
+from mlx_report.core.messages import UsageError
+from mlx_report.core.ranks import get_world_size
+from mlx_report.core.recipe import Recipe
+from mlx_report.core.trainer_recipes import VlmRecipe
+from mlx_report.protection.parts import randomness_untouched
+from mlx_report.store.files import atomic_file
+from mlx_report.trainers.flags import add_flags, flags_of
+from mlx_report.trainers.mlx_lm.data import Source
+from mlx_report.trainers.patching import import_trainer, patched
+from mlx_report.trainers.protocol import Host, Job, StartJob, Steps, Trainer, VisionLanguageModel
+from mlx_report.trainers.relabel import Relabelled
+from mlx_report.trainers.step_bar import BarTraining, StepBar
+from mlx_report.trainers.vlm_model import VlmModel
 
 train = import_trainer("mlx_vlm.train", "mlx-vlm")
 engine = import_trainer("mlx_vlm.trainer.common.engine", "mlx-vlm")

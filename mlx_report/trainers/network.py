@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from .patching import patched
+from mlx_report.trainers.patching import patched
 
 
 class Network:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from ..core.messages import UsageError
+from mlx_report.core.messages import UsageError
 
 _ABSENT = object()
 

@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from ..core.callback import TrainingCallback
-from ..core.objective import VALIDATION_LOSS, Objective
-from ..core.recipe import Recipe
-from ..protection.weights import save_arrays, trainable_weights
-from ..store.base import Base
-from ..store.files import write_json
-from ..store.layout import ADAPTER_CONFIG, WEIGHTS, numbered_name
-from .flags import Flags
-from .mlx_lm.data import Source
-from .network import Network
-from .vlm_model import VlmModel
+from mlx_report.core.callback import TrainingCallback
+from mlx_report.core.objective import VALIDATION_LOSS, Objective
+from mlx_report.core.recipe import Recipe
+from mlx_report.protection.weights import save_arrays, trainable_weights
+from mlx_report.store.base import Base
+from mlx_report.store.files import write_json
+from mlx_report.store.layout import ADAPTER_CONFIG, WEIGHTS, numbered_name
+from mlx_report.trainers.flags import Flags
+from mlx_report.trainers.mlx_lm.data import Source
+from mlx_report.trainers.network import Network
+from mlx_report.trainers.vlm_model import VlmModel
 
 
 class Steps(Protocol):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ..core.callback import TrainingCallback
+from mlx_report.core.callback import TrainingCallback
 
 # What mlx-vlm and mlx-lm-lora add up from the start of their process.
 _RUNNING_TOTAL = re.compile(

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..core.recipe import Recipe, Section
+from mlx_report.core.recipe import Recipe, Section
 
 SECTIONS = [name for name, declared in Recipe.settings().items() if declared.type == Section]
 

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.messages import tell
-from ..core.ranks import get_rank
-from .patching import LoopEnded, patched
-from .protocol import Host, Steps, Training
-from .relabel import Relabelled
+from mlx_report.core.messages import tell
+from mlx_report.core.ranks import get_rank
+from mlx_report.trainers.patching import LoopEnded, patched
+from mlx_report.trainers.protocol import Host, Steps, Training
+from mlx_report.trainers.relabel import Relabelled
 
 
 class StepBar:

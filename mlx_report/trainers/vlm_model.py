@@ -13,10 +13,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..core.messages import UsageError, describe
-from ..core.recipe import Recipe
-from ..store.weights import Weights
-from .patching import import_trainer, patched
+from mlx_report.core.messages import UsageError, describe
+from mlx_report.core.recipe import Recipe
+from mlx_report.store.weights import Weights
+from mlx_report.trainers.patching import import_trainer, patched
 
 
 def _vlm(module: str) -> Any:

@@ -4,20 +4,20 @@ import dataclasses
 import json
 from typing import Any
 
-from ..core.config import plain_config
-from ..core.metrics import DRIFT
-from ..findings.advice import nearest_save
-from ..findings.comparison import Comparison
-from ..findings.finding import Finding
-from ..findings.machine_rules import rank_figures
-from ..findings.rules import findings
-from ..judge.extremes import all_extremes
-from ..judge.selection import setting_of
-from ..judge.stored import evaluation, evaluations, verdict
-from ..judge.verdict import Control, Evaluation, Verdict
-from ..store.best import Best
-from ..store.files import size_on_disk
-from ..store.run import Run
+from mlx_report.core.config import plain_config
+from mlx_report.core.metrics import DRIFT
+from mlx_report.findings.advice import nearest_save
+from mlx_report.findings.comparison import Comparison
+from mlx_report.findings.finding import Finding
+from mlx_report.findings.machine_rules import rank_figures
+from mlx_report.findings.rules import findings
+from mlx_report.judge.extremes import all_extremes
+from mlx_report.judge.selection import setting_of
+from mlx_report.judge.stored import evaluation, evaluations, verdict
+from mlx_report.judge.verdict import Control, Evaluation, Verdict
+from mlx_report.store.best import Best
+from mlx_report.store.files import size_on_disk
+from mlx_report.store.run import Run
 
 
 def brief(run: Run) -> dict[str, Any]:

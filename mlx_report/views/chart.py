@@ -9,10 +9,10 @@ from rich.console import Console, Group, RenderableType
 from rich.text import Text
 from uniplot import plot_to_string
 
-from ..core.formatting import number
-from ..store.history import Curve
-from ..store.thinning import thin
-from .terminal import text
+from mlx_report.core.formatting import number
+from mlx_report.store.history import Curve
+from mlx_report.store.thinning import thin
+from mlx_report.views.terminal import text
 
 COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")
 _MARKS = "·x+o*#"  # for curves without colour

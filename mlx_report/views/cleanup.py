@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..clean.clutter import Clutter, bytes_freed
-from ..core.formatting import pretty_bytes
-from .terminal import console, short_path, table
+from mlx_report.clean.clutter import Clutter, bytes_freed
+from mlx_report.core.formatting import pretty_bytes
+from mlx_report.views.terminal import console, short_path, table
 
 
 def show_cleanup(items: list[Clutter], *, deleted: bool) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from ..core.formatting import counted
-from ..core.metrics import OF_EVAL
-from ..judge import stored
-from ..judge.extremes import Extremes, extremes
-from ..store.results import Drift, TaskScores
-from ..store.run import Run
+from mlx_report.core.formatting import counted
+from mlx_report.core.metrics import OF_EVAL
+from mlx_report.judge import stored
+from mlx_report.judge.extremes import Extremes, extremes
+from mlx_report.store.results import Drift, TaskScores
+from mlx_report.store.run import Run
 
 
 class Column(NamedTuple):

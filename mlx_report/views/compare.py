@@ -2,21 +2,21 @@
 
 from collections.abc import Iterable
 
-from ..core.advice import Action
-from ..core.formatting import number
-from ..core.metrics import OF_EVAL, SCORE
-from ..core.objective import usual_mode
-from ..findings.advice import nearest_save
-from ..findings.comparison import Comparison
-from ..judge.names import labels
-from ..judge.stored import has_prompts
-from ..store.history import Curve
-from ..store.weights import best_of
-from . import contests
-from .chart import COLOURS, chart
-from .columns import columns
-from .show import default_metrics
-from .terminal import (
+from mlx_report.core.advice import Action
+from mlx_report.core.formatting import number
+from mlx_report.core.metrics import OF_EVAL, SCORE
+from mlx_report.core.objective import usual_mode
+from mlx_report.findings.advice import nearest_save
+from mlx_report.findings.comparison import Comparison
+from mlx_report.judge.names import labels
+from mlx_report.judge.stored import has_prompts
+from mlx_report.store.history import Curve
+from mlx_report.store.weights import best_of
+from mlx_report.views import contests
+from mlx_report.views.chart import COLOURS, chart
+from mlx_report.views.columns import columns
+from mlx_report.views.show import default_metrics
+from mlx_report.views.terminal import (
     console,
     print_action,
     print_statement,
@@ -26,7 +26,7 @@ from .terminal import (
     table,
     text,
 )
-from .wording import best_heading, last_and_best, other_results, setting
+from mlx_report.views.wording import best_heading, last_and_best, other_results, setting
 
 _MOST_COLUMNS = 3  # of settings beside the runs; more go into a table of their own
 

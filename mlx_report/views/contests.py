@@ -3,17 +3,17 @@
 import shlex
 from collections import Counter
 
-from ..core.formatting import counted, number
-from ..core.metrics import OF_EVAL, name_of_metric
-from ..findings.advice import origin
-from ..findings.comparison import Comparison
-from ..judge import likeness, logged
-from ..judge.contest import Contest, Setting
-from ..judge.names import labels
-from ..judge.ranking import Margin
-from ..store.run import Run
-from .verdicts import caveats, interval_words
-from .wording import Statement, best_words, no_best, setting, trying
+from mlx_report.core.formatting import counted, number
+from mlx_report.core.metrics import OF_EVAL, name_of_metric
+from mlx_report.findings.advice import origin
+from mlx_report.findings.comparison import Comparison
+from mlx_report.judge import likeness, logged
+from mlx_report.judge.contest import Contest, Setting
+from mlx_report.judge.names import labels
+from mlx_report.judge.ranking import Margin
+from mlx_report.store.run import Run
+from mlx_report.views.verdicts import caveats, interval_words
+from mlx_report.views.wording import Statement, best_words, no_best, setting, trying
 
 SETTING_HEADINGS = ["setting", "seeds", "mean", "spread", "best run"]
 _LONGEST_NAME = 80

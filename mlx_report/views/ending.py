@@ -2,18 +2,25 @@
 
 from rich.console import Console
 
-from ..core.advice import Action, Advice
-from ..core.formatting import counted
-from ..findings.rules import findings
-from ..judge.stored import verdict
-from ..store.layout import PAGE
-from ..store.run import Run
-from ..store.search import runs_in
-from ..store.weights import best_of
-from . import run_verdicts
-from .show import headline, next_action
-from .terminal import console, print_action, print_note, print_statement, print_unbroken, short_path
-from .wording import best_words, test_words, trying
+from mlx_report.core.advice import Action, Advice
+from mlx_report.core.formatting import counted
+from mlx_report.findings.rules import findings
+from mlx_report.judge.stored import verdict
+from mlx_report.store.layout import PAGE
+from mlx_report.store.run import Run
+from mlx_report.store.search import runs_in
+from mlx_report.store.weights import best_of
+from mlx_report.views import run_verdicts
+from mlx_report.views.show import headline, next_action
+from mlx_report.views.terminal import (
+    console,
+    print_action,
+    print_note,
+    print_statement,
+    print_unbroken,
+    short_path,
+)
+from mlx_report.views.wording import best_words, test_words, trying
 
 
 def show_ending(run: Run) -> None:

@@ -6,20 +6,28 @@ from typing import Any
 
 from rich.console import Console
 
-from ..core.advice import Action
-from ..core.formatting import counted, number, shortened
-from ..core.metrics import ANSWER_LOSS, BITS_PER_BYTE, DRIFT, NLL, PREFERRED, SCORE, TOKEN_ACCURACY
-from ..evaluation.evaluate import Result, rank_results
-from ..judge.fields import fields_of
-from ..judge.labels import Confusion
-from ..judge.mistakes import worst_first, wrong_answers
-from ..judge.stored import is_validation_set
-from ..judge.verdict import Evaluation, Verdict
-from ..store.results import TaskScores
-from . import verdicts
-from .as_json import of_verdict
-from .terminal import console, print_action, print_statement, table, text
-from .wording import Statement
+from mlx_report.core.advice import Action
+from mlx_report.core.formatting import counted, number, shortened
+from mlx_report.core.metrics import (
+    ANSWER_LOSS,
+    BITS_PER_BYTE,
+    DRIFT,
+    NLL,
+    PREFERRED,
+    SCORE,
+    TOKEN_ACCURACY,
+)
+from mlx_report.evaluation.evaluate import Result, rank_results
+from mlx_report.judge.fields import fields_of
+from mlx_report.judge.labels import Confusion
+from mlx_report.judge.mistakes import worst_first, wrong_answers
+from mlx_report.judge.stored import is_validation_set
+from mlx_report.judge.verdict import Evaluation, Verdict
+from mlx_report.store.results import TaskScores
+from mlx_report.views import verdicts
+from mlx_report.views.as_json import of_verdict
+from mlx_report.views.terminal import console, print_action, print_statement, table, text
+from mlx_report.views.wording import Statement
 
 _WRONG_ANSWERS, _LONGEST_CELL = 4, 70
 

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TextIO
 
-from ..core.config import flat_config, json_number
-from ..core.formatting import printable
-from ..judge.extremes import all_extremes
-from ..judge.names import labels
-from ..judge.stored import verdict
-from ..media import Text
-from ..store.run import Run
+from mlx_report.core.config import flat_config, json_number
+from mlx_report.core.formatting import printable
+from mlx_report.judge.extremes import all_extremes
+from mlx_report.judge.names import labels
+from mlx_report.judge.stored import verdict
+from mlx_report.media import Text
+from mlx_report.store.run import Run
 
 _OF_A_RUN = "run run_id status steps seconds objective best best_step verdict".split()
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001

@@ -3,11 +3,11 @@
 import shlex
 from typing import Any
 
-from ..core.formatting import counted, human_readable_time, number, places, pretty_bytes
-from ..train.fit.fit import Fit, Remedy
-from ..train.fit.measured import Measured
-from .terminal import console, print_statement, print_unbroken
-from .wording import Statement
+from mlx_report.core.formatting import counted, human_readable_time, number, places, pretty_bytes
+from mlx_report.train.fit.fit import Fit, Remedy
+from mlx_report.train.fit.measured import Measured
+from mlx_report.views.terminal import console, print_statement, print_unbroken
+from mlx_report.views.wording import Statement
 
 
 def show_fit(fit: Fit) -> None:

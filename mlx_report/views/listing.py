@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 
 from rich.text import Text
 
-from ..core.formatting import human_readable_time, number, pretty_bytes, printable
-from ..judge.names import labels
-from ..judge.objectives import cost, on_one_scale
-from ..judge.selection import setting_of
-from ..store.files import size_on_disk
-from ..store.run import Run
-from .terminal import console, short_path, status_text, table
-from .wording import best_heading, setting
+from mlx_report.core.formatting import human_readable_time, number, pretty_bytes, printable
+from mlx_report.judge.names import labels
+from mlx_report.judge.objectives import cost, on_one_scale
+from mlx_report.judge.selection import setting_of
+from mlx_report.store.files import size_on_disk
+from mlx_report.store.run import Run
+from mlx_report.views.terminal import console, short_path, status_text, table
+from mlx_report.views.wording import best_heading, setting
 
 _ORDERS: dict[str, Callable[[Run], float | None]] = {  # best first
     "age": lambda run: run.started,

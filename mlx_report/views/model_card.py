@@ -8,18 +8,18 @@ from typing import Any
 
 import jinja2
 
-from ..core.config import flat_config
-from ..core.formatting import number, printable
-from ..core.metrics import DRIFT
-from ..core.publishing import public_part
-from ..core.recipe import Recipe
-from ..core.settings import Role
-from ..judge.shipment import Shipment
-from ..loop.loss_picture import loss_picture
-from ..shipping.gguf import file_name
-from ..shipping.modelfile import MODELFILE
-from . import shipment as words
-from .wording import setting
+from mlx_report.core.config import flat_config
+from mlx_report.core.formatting import number, printable
+from mlx_report.core.metrics import DRIFT
+from mlx_report.core.publishing import public_part
+from mlx_report.core.recipe import Recipe
+from mlx_report.core.settings import Role
+from mlx_report.judge.shipment import Shipment
+from mlx_report.loop.loss_picture import loss_picture
+from mlx_report.shipping.gguf import file_name
+from mlx_report.shipping.modelfile import MODELFILE
+from mlx_report.views import shipment as words
+from mlx_report.views.wording import setting
 
 CHART = "loss.png"
 

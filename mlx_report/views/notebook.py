@@ -1,14 +1,14 @@
 """Runs in a notebook's output. It is small and has no script, so it survives saving and sharing."""
 
-from ..findings.comparison import compare
-from ..findings.rules import findings
-from ..judge.names import labels
-from ..loop.loss_picture import loss_picture
-from ..media.base import data_url
-from ..store.run import Run
-from . import contests, run_verdicts
-from .show import default_metrics
-from .templating import html_templates
+from mlx_report.findings.comparison import compare
+from mlx_report.findings.rules import findings
+from mlx_report.judge.names import labels
+from mlx_report.loop.loss_picture import loss_picture
+from mlx_report.media.base import data_url
+from mlx_report.store.run import Run
+from mlx_report.views import contests, run_verdicts
+from mlx_report.views.show import default_metrics
+from mlx_report.views.templating import html_templates
 
 
 def run_as_html(run: Run) -> str:

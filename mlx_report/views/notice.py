@@ -1,13 +1,13 @@
 """What a notice says. It has no path, prompt or row of data, since it leaves the machine."""
 
-from ..core.formatting import human_readable_time, printable
-from ..findings.advice import resuming
-from ..findings.rules import findings
-from ..judge.stored import verdict
-from ..store.run import Run
-from .run_verdicts import which_weights
-from .verdicts import words_for
-from .wording import best_words, figures
+from mlx_report.core.formatting import human_readable_time, printable
+from mlx_report.findings.advice import resuming
+from mlx_report.findings.rules import findings
+from mlx_report.judge.stored import verdict
+from mlx_report.store.run import Run
+from mlx_report.views.run_verdicts import which_weights
+from mlx_report.views.verdicts import words_for
+from mlx_report.views.wording import best_words, figures
 
 
 def of_the_end(run: Run) -> tuple[str, str]:

@@ -1,17 +1,17 @@
 """Which of a run's stored verdicts to show, and what to do next."""
 
-from ..core.advice import Action
-from ..core.formatting import counted
-from ..core.metrics import VAL_NLL
-from ..judge import logged
-from ..judge.stored import evaluation, evaluations, has_prompts, measurement, verdict
-from ..judge.verdict import Evaluation, Verdict
-from ..store.events import NO_VERDICT
-from ..store.run import Run
-from ..store.weights import best_of, weights_at
-from .terminal import short_path
-from .verdicts import of_evaluation, statement
-from .wording import Statement
+from mlx_report.core.advice import Action
+from mlx_report.core.formatting import counted
+from mlx_report.core.metrics import VAL_NLL
+from mlx_report.judge import logged
+from mlx_report.judge.stored import evaluation, evaluations, has_prompts, measurement, verdict
+from mlx_report.judge.verdict import Evaluation, Verdict
+from mlx_report.store.events import NO_VERDICT
+from mlx_report.store.run import Run
+from mlx_report.store.weights import best_of, weights_at
+from mlx_report.views.terminal import short_path
+from mlx_report.views.verdicts import of_evaluation, statement
+from mlx_report.views.wording import Statement
 
 
 def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) -> list[Statement]:

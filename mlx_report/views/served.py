@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from ..core.formatting import number, percent
-from ..core.metrics import SCORE
-from ..evaluation.evaluate import Result
-from ..evaluation.served import Served
-from ..judge.shipment import USUAL_KEEP
-from . import verdicts
-from .evaluation import answers_as_json, print_wrong_answers
-from .terminal import console, print_statement, table
-from .wording import Statement
+from mlx_report.core.formatting import number, percent
+from mlx_report.core.metrics import SCORE
+from mlx_report.evaluation.evaluate import Result
+from mlx_report.evaluation.served import Served
+from mlx_report.judge.shipment import USUAL_KEEP
+from mlx_report.views import verdicts
+from mlx_report.views.evaluation import answers_as_json, print_wrong_answers
+from mlx_report.views.terminal import console, print_statement, table
+from mlx_report.views.wording import Statement
 
 
 def show_served(served: Served, adapter: Result) -> None:

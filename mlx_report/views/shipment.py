@@ -6,17 +6,17 @@ from typing import Any
 
 from rich.console import Console
 
-from ..core.advice import Action
-from ..core.formatting import counted, number, percent, pretty_bytes
-from ..core.metrics import ANSWER_LOSS, NLL, PREFERRED, SCORE
-from ..judge.shipment import MOSTLY_ROUNDING, Kept, Packaging, Shipment
-from ..judge.verdict import Evaluation
-from ..shipping.gguf import LADDER, file_name
-from ..shipping.modelfile import MODELFILE
-from . import verdicts
-from .as_json import of_verdict
-from .terminal import console, print_action, print_statement, print_unbroken, table
-from .wording import Statement
+from mlx_report.core.advice import Action
+from mlx_report.core.formatting import counted, number, percent, pretty_bytes
+from mlx_report.core.metrics import ANSWER_LOSS, NLL, PREFERRED, SCORE
+from mlx_report.judge.shipment import MOSTLY_ROUNDING, Kept, Packaging, Shipment
+from mlx_report.judge.verdict import Evaluation
+from mlx_report.shipping.gguf import LADDER, file_name
+from mlx_report.shipping.modelfile import MODELFILE
+from mlx_report.views import verdicts
+from mlx_report.views.as_json import of_verdict
+from mlx_report.views.terminal import console, print_action, print_statement, print_unbroken, table
+from mlx_report.views.wording import Statement
 
 
 def statement(shipment: Shipment, *, with_private: bool = True) -> Statement:

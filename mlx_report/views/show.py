@@ -5,23 +5,23 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from ..core.advice import Action
-from ..core.formatting import number
-from ..core.metrics import VAL_ANSWER_LOSS
-from ..core.objective import loss_key
-from ..findings.advice import nearest_save
-from ..findings.curves import training_key
-from ..findings.machine_rules import rank_figures
-from ..findings.rules import findings
-from ..judge.extremes import extremes
-from ..judge.objectives import check_keys
-from ..store.best import Best
-from ..store.run import Run
-from ..store.weights import best_of
-from . import run_verdicts
-from .chart import chart
-from .groups import result_keys
-from .terminal import (
+from mlx_report.core.advice import Action
+from mlx_report.core.formatting import number
+from mlx_report.core.metrics import VAL_ANSWER_LOSS
+from mlx_report.core.objective import loss_key
+from mlx_report.findings.advice import nearest_save
+from mlx_report.findings.curves import training_key
+from mlx_report.findings.machine_rules import rank_figures
+from mlx_report.findings.rules import findings
+from mlx_report.judge.extremes import extremes
+from mlx_report.judge.objectives import check_keys
+from mlx_report.store.best import Best
+from mlx_report.store.run import Run
+from mlx_report.store.weights import best_of
+from mlx_report.views import run_verdicts
+from mlx_report.views.chart import chart
+from mlx_report.views.groups import result_keys
+from mlx_report.views.terminal import (
     console,
     print_action,
     print_note,
@@ -32,7 +32,7 @@ from .terminal import (
     table,
     text,
 )
-from .wording import Statement, best_words, no_best, progress, test_words, trying
+from mlx_report.views.wording import Statement, best_words, no_best, progress, test_words, trying
 
 _MOST_METRICS = 12
 

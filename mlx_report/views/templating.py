@@ -5,8 +5,8 @@ import time
 
 import jinja2
 
-from ..core.formatting import human_readable_time, number, percent, shortened
-from . import verdicts, wording
+from mlx_report.core.formatting import human_readable_time, number, percent, shortened
+from mlx_report.views import verdicts, wording
 
 
 @functools.cache

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..core.advice import Action, Advice
-from ..core.formatting import printable
-from .wording import Statement
+from mlx_report.core.advice import Action, Advice
+from mlx_report.core.formatting import printable
+from mlx_report.views.wording import Statement
 
 STATUS_STYLES = {
     "running": "cyan",

@@ -2,8 +2,8 @@
 
 import math
 
-from ..core.formatting import counted, number, percent, shortened
-from ..core.metrics import (
+from mlx_report.core.formatting import counted, number, percent, shortened
+from mlx_report.core.metrics import (
     ANSWER_LOSS,
     DRIFT,
     ENOUGH_EXAMPLES,
@@ -12,13 +12,13 @@ from ..core.metrics import (
     SCORE,
     Metric,
 )
-from ..judge.fields import fields_of
-from ..judge.intervals import Interval
-from ..judge.labels import NO_LABEL
-from ..judge.measurement import Measurement
-from ..judge.verdict import Conclusion, Control, Evaluation, Verdict
-from ..store.results import Drift, TaskScores
-from .wording import Statement
+from mlx_report.judge.fields import fields_of
+from mlx_report.judge.intervals import Interval
+from mlx_report.judge.labels import NO_LABEL
+from mlx_report.judge.measurement import Measurement
+from mlx_report.judge.verdict import Conclusion, Control, Evaluation, Verdict
+from mlx_report.store.results import Drift, TaskScores
+from mlx_report.views.wording import Statement
 
 _CONCLUSIONS = {
     Conclusion.TOO_FEW_EXAMPLES: "too few examples to tell",

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from rich.console import Console, Group
 from rich.live import Live
 
-from ..core.formatting import number
-from ..core.messages import UsageError
-from ..store.record_reader import RecordReader
-from ..store.run import Run
-from .chart import chart
-from .ending import show_ending
-from .show import default_metrics, headline
-from .terminal import console, text
-from .wording import outlook
+from mlx_report.core.formatting import number
+from mlx_report.core.messages import UsageError
+from mlx_report.store.record_reader import RecordReader
+from mlx_report.store.run import Run
+from mlx_report.views.chart import chart
+from mlx_report.views.ending import show_ending
+from mlx_report.views.show import default_metrics, headline
+from mlx_report.views.terminal import console, text
+from mlx_report.views.wording import outlook
 
 _EARLIER_REPORTS = 10
 _MOST_FIELDS = 8

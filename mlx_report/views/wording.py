@@ -5,22 +5,22 @@ import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..core.advice import Action
-from ..core.formatting import human_readable_time, number
-from ..core.metrics import VAL_ANSWER_LOSS, name_of_metric
-from ..core.objective import Objective, loss_key, split_of, usual_mode
-from ..findings.curves import training_curve
-from ..judge.extremes import Extremes
-from ..judge.objectives import all_keys
-from ..judge.stored import usage
-from ..judge.verdict import Verdict
-from ..store.best import Best
-from ..store.layout import ADAPTER_CONFIG
-from ..store.results import TaskScores
-from ..store.run import Run
-from ..store.summary import Summary
-from ..store.weights import best_of
-from .groups import result_keys
+from mlx_report.core.advice import Action
+from mlx_report.core.formatting import human_readable_time, number
+from mlx_report.core.metrics import VAL_ANSWER_LOSS, name_of_metric
+from mlx_report.core.objective import Objective, loss_key, split_of, usual_mode
+from mlx_report.findings.curves import training_curve
+from mlx_report.judge.extremes import Extremes
+from mlx_report.judge.objectives import all_keys
+from mlx_report.judge.stored import usage
+from mlx_report.judge.verdict import Verdict
+from mlx_report.store.best import Best
+from mlx_report.store.layout import ADAPTER_CONFIG
+from mlx_report.store.results import TaskScores
+from mlx_report.store.run import Run
+from mlx_report.store.summary import Summary
+from mlx_report.store.weights import best_of
+from mlx_report.views.groups import result_keys
 
 _MOST_RESULTS = 4
 

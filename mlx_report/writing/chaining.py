@@ -11,15 +11,15 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..core.callback import chain, outcome
-from ..core.messages import UsageError
-from ..core.signatures import signature_of
-from ..core.status import Status
-from ..store.record import RunInfo
-from ..system.exit_hooks import ExitHooks
-from . import unused
-from .live_run import LiveRun
-from .opening import ReporterSettings, add_settings, open_run
+from mlx_report.core.callback import chain, outcome
+from mlx_report.core.messages import UsageError
+from mlx_report.core.signatures import signature_of
+from mlx_report.core.status import Status
+from mlx_report.store.record import RunInfo
+from mlx_report.system.exit_hooks import ExitHooks
+from mlx_report.writing import unused
+from mlx_report.writing.live_run import LiveRun
+from mlx_report.writing.opening import ReporterSettings, add_settings, open_run
 
 
 class _Passing(threading.local):

@@ -12,28 +12,28 @@ from typing import Any
 
 import msgspec
 
-from ..core.callback import outcome
-from ..core.formatting import encodable
-from ..core.limits import MAX_STEP
-from ..core.messages import UsageError, tell, warn
-from ..core.objective import Objective, is_of_training
-from ..core.status import STATUSES, Status
-from ..delivery.relays import Relays
-from ..media import Media
-from ..media.values import Flattener
-from ..store.events import End, Pause, Report, Resume, System
-from ..store.history import History, read_history
-from ..store.journal import Journal
-from ..store.layout import Header
-from ..store.media import MediaFolder
-from ..store.record import RunInfo
-from ..store.results import examples_to_store
-from ..system.clock import TrainingClock
-from ..system.exit_hooks import ExitHooks
-from ..system.sampler import SAMPLED_KEYS, Sampler, default_probes
-from ..system.secrets import Masker
-from .steps import StepCounter
-from .unused import warn_nothing_logged
+from mlx_report.core.callback import outcome
+from mlx_report.core.formatting import encodable
+from mlx_report.core.limits import MAX_STEP
+from mlx_report.core.messages import UsageError, tell, warn
+from mlx_report.core.objective import Objective, is_of_training
+from mlx_report.core.status import STATUSES, Status
+from mlx_report.delivery.relays import Relays
+from mlx_report.media import Media
+from mlx_report.media.values import Flattener
+from mlx_report.store.events import End, Pause, Report, Resume, System
+from mlx_report.store.history import History, read_history
+from mlx_report.store.journal import Journal
+from mlx_report.store.layout import Header
+from mlx_report.store.media import MediaFolder
+from mlx_report.store.record import RunInfo
+from mlx_report.store.results import examples_to_store
+from mlx_report.system.clock import TrainingClock
+from mlx_report.system.exit_hooks import ExitHooks
+from mlx_report.system.sampler import SAMPLED_KEYS, Sampler, default_probes
+from mlx_report.system.secrets import Masker
+from mlx_report.writing.steps import StepCounter
+from mlx_report.writing.unused import warn_nothing_logged
 
 Observer = Callable[[int, dict[str, float]], None]
 

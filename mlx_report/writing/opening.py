@@ -7,19 +7,19 @@ from typing import Any
 
 import msgspec
 
-from ..core.config import plain_config
-from ..core.formatting import encodable
-from ..core.messages import telling_if_slow
-from ..core.objective import Objective
-from ..core.ranks import Group, broadcast, find_group, get_rank, get_world_size
-from ..store.labels import checked_tags, read_labels
-from ..store.layout import RUNS, Header, new_header, read_header
-from ..store.liveness import wait_for_companion
-from ..store.record import RunInfo
-from ..system.environment import describe_environment, metadata_is_safe
-from ..system.secrets import Masker
-from ..trackers.protocol import Tracker
-from .live_run import LiveRun
+from mlx_report.core.config import plain_config
+from mlx_report.core.formatting import encodable
+from mlx_report.core.messages import telling_if_slow
+from mlx_report.core.objective import Objective
+from mlx_report.core.ranks import Group, broadcast, find_group, get_rank, get_world_size
+from mlx_report.store.labels import checked_tags, read_labels
+from mlx_report.store.layout import RUNS, Header, new_header, read_header
+from mlx_report.store.liveness import wait_for_companion
+from mlx_report.store.record import RunInfo
+from mlx_report.system.environment import describe_environment, metadata_is_safe
+from mlx_report.system.secrets import Masker
+from mlx_report.trackers.protocol import Tracker
+from mlx_report.writing.live_run import LiveRun
 
 _WAITING_FOR_RANKS = (
     "still waiting for the other ranks to start their reporters. If only this rank has one, "

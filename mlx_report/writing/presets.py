@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..core.callback import TrainingCallback
-from ..trackers.registry import ReportTo, check_names, resolve, split_names
-from .reporter import Reporter
-from .unused import note_accounted_for
+from mlx_report.core.callback import TrainingCallback
+from mlx_report.trackers.registry import ReportTo, check_names, resolve, split_names
+from mlx_report.writing.reporter import Reporter
+from mlx_report.writing.unused import note_accounted_for
 
 
 def _once_started(hook: Callable[..., None]) -> Callable[..., None]:

@@ -12,20 +12,20 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from ..core.arrays import to_number
-from ..core.callback import StopTraining, TrainingCallback, outcome
-from ..core.config import as_mapping
-from ..core.messages import UsageError
-from ..core.objective import Mode, Objective
-from ..core.ranks import Group
-from ..core.status import STATUSES, Status
-from ..delivery.notices import checked_targets
-from ..media import visuals
-from ..media.values import to_step
-from ..store.labels import checked_tags
-from ..trackers.registry import ReportTo, resolve, split_names
-from .chaining import Link, pass_down, passing, repeating_report, without_repeats
-from .opening import ReporterSettings
+from mlx_report.core.arrays import to_number
+from mlx_report.core.callback import StopTraining, TrainingCallback, outcome
+from mlx_report.core.config import as_mapping
+from mlx_report.core.messages import UsageError
+from mlx_report.core.objective import Mode, Objective
+from mlx_report.core.ranks import Group
+from mlx_report.core.status import STATUSES, Status
+from mlx_report.delivery.notices import checked_targets
+from mlx_report.media import visuals
+from mlx_report.media.values import to_step
+from mlx_report.store.labels import checked_tags
+from mlx_report.trackers.registry import ReportTo, resolve, split_names
+from mlx_report.writing.chaining import Link, pass_down, passing, repeating_report, without_repeats
+from mlx_report.writing.opening import ReporterSettings
 
 _RECEIVERS = ("log", "on_train_loss_report", "on_val_loss_report")
 _CALLBACK_METHODS = (

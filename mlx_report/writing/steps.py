@@ -9,9 +9,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..core.messages import warn
-from ..core.objective import split_of
-from ..store.history import History
+from mlx_report.core.messages import warn
+from mlx_report.core.objective import split_of
+from mlx_report.store.history import History
 
 
 @dataclass(kw_only=True, slots=True)

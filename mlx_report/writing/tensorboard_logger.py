@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, Self
 
-from ..core.ranks import get_rank
-from .reporter import Reporter
+from mlx_report.core.ranks import get_rank
+from mlx_report.writing.reporter import Reporter
 
 
 class TensorBoardLogger:

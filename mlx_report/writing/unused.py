@@ -4,10 +4,10 @@ import atexit
 import os
 import sys
 
-from ..core.callback import outcome
-from ..core.messages import tell
-from ..core.ranks import JOB_VARIABLES
-from ..system.exit_code import uncaught_exit
+from mlx_report.core.callback import outcome
+from mlx_report.core.messages import tell
+from mlx_report.core.ranks import JOB_VARIABLES
+from mlx_report.system.exit_code import uncaught_exit
 
 _has_reporter = False
 _is_accounted_for = False  # A run has started, or the user has been warned.

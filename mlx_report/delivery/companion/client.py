@@ -17,12 +17,12 @@ import time
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, Pipe
 
-from ...core.messages import tell
-from ...core.ranks import JOB_VARIABLES
-from ...core.status import Status
-from ...store.liveness import lock_for_companion
-from ...store.record import RunInfo
-from ..receipts import sync_command
+from mlx_report.core.messages import tell
+from mlx_report.core.ranks import JOB_VARIABLES
+from mlx_report.core.status import Status
+from mlx_report.delivery.receipts import sync_command
+from mlx_report.store.liveness import lock_for_companion
+from mlx_report.store.record import RunInfo
 
 WORKING, SERVED, TOLD = "working", "served", "told"
 LOCK_DESCRIPTOR = 3

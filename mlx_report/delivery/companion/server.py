@@ -14,21 +14,28 @@ from typing import Protocol
 
 import psutil
 
-from ...core.messages import describe, tell
-from ...core.objective import loss_key
-from ...core.status import Status
-from ...store.events import MEMORY_AHEAD, Checked, Entry, Report, Resume, Start
-from ...store.follower import Follower
-from ...store.history import read_history
-from ...store.layout import journal_path
-from ...store.run import Run
-from ...trackers.registry import resolve
-from ...trackers.tensorboard import import_without_torch
-from .. import notices
-from ..live_page import LivePage
-from ..relays import Relays
-from .client import HELD_SIGNALS, LOCK_DESCRIPTOR, SERVED, TOLD, WORKING, Order
-from .stalls import StallWatch
+from mlx_report.core.messages import describe, tell
+from mlx_report.core.objective import loss_key
+from mlx_report.core.status import Status
+from mlx_report.delivery import notices
+from mlx_report.delivery.companion.client import (
+    HELD_SIGNALS,
+    LOCK_DESCRIPTOR,
+    SERVED,
+    TOLD,
+    WORKING,
+    Order,
+)
+from mlx_report.delivery.companion.stalls import StallWatch
+from mlx_report.delivery.live_page import LivePage
+from mlx_report.delivery.relays import Relays
+from mlx_report.store.events import MEMORY_AHEAD, Checked, Entry, Report, Resume, Start
+from mlx_report.store.follower import Follower
+from mlx_report.store.history import read_history
+from mlx_report.store.layout import journal_path
+from mlx_report.store.run import Run
+from mlx_report.trackers.registry import resolve
+from mlx_report.trackers.tensorboard import import_without_torch
 
 STALL_VARIABLE = "MLX_REPORT_STALL_MINUTES"
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from ...core.formatting import counted
-from ...core.messages import tell
-from ..imported_run import ImportedRun, Point
-from .parser import parse_log
+from mlx_report.core.formatting import counted
+from mlx_report.core.messages import tell
+from mlx_report.importers.console.parser import parse_log
+from mlx_report.importers.imported_run import ImportedRun, Point
 
 _SHOWN_LINES = 5
 

@@ -6,8 +6,8 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...core.status import Status
-from ...system.memory import is_a_lack_of_memory
+from mlx_report.core.status import Status
+from mlx_report.system.memory import is_a_lack_of_memory
 
 _SPEEDS = ("iterations_per_second", "tokens_per_second")
 

@@ -8,10 +8,16 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ...core.limits import MAX_STEP
-from ...core.status import Status
-from .fields import NUMBER, read_assignments, read_block_line, read_line, to_value
-from .logged_run import LoggedReport, LoggedRun
+from mlx_report.core.limits import MAX_STEP
+from mlx_report.core.status import Status
+from mlx_report.importers.console.fields import (
+    NUMBER,
+    read_assignments,
+    read_block_line,
+    read_line,
+    to_value,
+)
+from mlx_report.importers.console.logged_run import LoggedReport, LoggedRun
 
 _MAX_PIECE = 2000  # of a line; a report is a tenth of that
 

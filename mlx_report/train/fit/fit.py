@@ -10,14 +10,14 @@ from typing import Any
 
 import msgspec
 
-from ...core.config import plain_config
-from ...core.messages import UsageError, tell
-from ...core.settings import flags_for
-from ...system.memory import MemoryLimit, memory_limit
-from ...system.subprocesses import start
-from ...trainers.mlx_lm.epochs import with_iters
-from ...trainers.mlx_lm.settings import LoraRecipe
-from .measured import Measured, Request
+from mlx_report.core.config import plain_config
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.core.settings import flags_for
+from mlx_report.system.memory import MemoryLimit, memory_limit
+from mlx_report.system.subprocesses import start
+from mlx_report.train.fit.measured import Measured, Request
+from mlx_report.trainers.mlx_lm.epochs import with_iters
+from mlx_report.trainers.mlx_lm.settings import LoraRecipe
 
 _FEW_ROWS = 0.02  # of those drawn
 

@@ -16,23 +16,23 @@ from typing import Any
 import mlx.core as mx
 import msgspec
 
-from ...core.messages import UsageError, describe
-from ...data.examples import Example
-from ...data.separators import find_answers
-from ...evaluation.datasets import Dataset
-from ...evaluation.models import TrainingModel
-from ...loop.summary import parameters
-from ...trainers.mlx_lm import stock
-from ...trainers.mlx_lm.fusing import size_of
-from ...trainers.mlx_lm.models import loaded
-from ...trainers.mlx_lm.scoring import Encoded
-from ...trainers.mlx_lm.settings import LoraRecipe
-from ...trainers.mlx_lm.training import TrainCall
-from ..lora.preflight import MOMENTS
-from ..lora.reports import measuring_grad_norm
-from ..lora.validation import Validation
-from .growth import Growth
-from .measured import Measured, Request
+from mlx_report.core.messages import UsageError, describe
+from mlx_report.data.examples import Example
+from mlx_report.data.separators import find_answers
+from mlx_report.evaluation.datasets import Dataset
+from mlx_report.evaluation.models import TrainingModel
+from mlx_report.loop.summary import parameters
+from mlx_report.train.fit.growth import Growth
+from mlx_report.train.fit.measured import Measured, Request
+from mlx_report.train.lora.preflight import MOMENTS
+from mlx_report.train.lora.reports import measuring_grad_norm
+from mlx_report.train.lora.validation import Validation
+from mlx_report.trainers.mlx_lm import stock
+from mlx_report.trainers.mlx_lm.fusing import size_of
+from mlx_report.trainers.mlx_lm.models import loaded
+from mlx_report.trainers.mlx_lm.scoring import Encoded
+from mlx_report.trainers.mlx_lm.settings import LoraRecipe
+from mlx_report.trainers.mlx_lm.training import TrainCall
 
 _NARROWEST = 9
 _LONGEST_ROWS, _ENOUGH_STEPS = 100, 1000

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ...core.formatting import places
-from ...core.messages import UsageError, tell
-from ...core.ranks import gather, get_rank, get_world_size
-from ...protection.parts import randomness_untouched
-from ...trainers.mlx_lm.training import TrainCall, has_targets
+from mlx_report.core.formatting import places
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.core.ranks import gather, get_rank, get_world_size
+from mlx_report.protection.parts import randomness_untouched
+from mlx_report.trainers.mlx_lm.training import TrainCall, has_targets
 
 _SECONDS_AHEAD = 30
 

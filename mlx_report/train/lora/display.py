@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
-from ...core.formatting import number, percent, significant
-from ...loop.progress import ProgressMeter
+from mlx_report.core.formatting import number, percent, significant
+from mlx_report.loop.progress import ProgressMeter
 
 LONGEST_SILENCE = 55.0  # seconds, where the output is not a terminal
 

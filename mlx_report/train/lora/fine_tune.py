@@ -6,32 +6,32 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ...core.callback import StopTraining
-from ...core.formatting import printable
-from ...core.messages import UsageError, describe, say, tell
-from ...core.metrics import VAL_ANSWER_LOSS, VAL_SCORE
-from ...core.objective import Objective
-from ...core.ranks import get_rank
-from ...evaluation.tasks import ScoringConfig
-from ...protection.weights import first_non_finite, load_arrays
-from ...store.files import checksum
-from ...store.layout import WEIGHTS
-from ...system.secrets import Masker
-from ...trainers.mlx_lm import stock
-from ...trainers.mlx_lm.dead_settings import refuse_the_untrainable
-from ...trainers.mlx_lm.epochs import with_iters
-from ...trainers.mlx_lm.refusals import check_size, refuse_the_impossible
-from ...trainers.mlx_lm.settings import FLAGS, LoraRecipe, from_flags
-from ...trainers.mlx_lm.training import TrainCall
-from ...trainers.patching import Mismatch
-from ...trainers.protocol import Job, StartJob, Trainer
-from ...trainers.relabel import Relabelled
-from ..adapter_folder import warn_of_overwriting
-from ..launch import Launch
-from ..monitor import check_monitor
-from .loop import FineTuneLoop
-from .reports import has_grad_norm, recurring_keys, test_report
-from .testing import test_alone
+from mlx_report.core.callback import StopTraining
+from mlx_report.core.formatting import printable
+from mlx_report.core.messages import UsageError, describe, say, tell
+from mlx_report.core.metrics import VAL_ANSWER_LOSS, VAL_SCORE
+from mlx_report.core.objective import Objective
+from mlx_report.core.ranks import get_rank
+from mlx_report.evaluation.tasks import ScoringConfig
+from mlx_report.protection.weights import first_non_finite, load_arrays
+from mlx_report.store.files import checksum
+from mlx_report.store.layout import WEIGHTS
+from mlx_report.system.secrets import Masker
+from mlx_report.train.adapter_folder import warn_of_overwriting
+from mlx_report.train.launch import Launch
+from mlx_report.train.lora.loop import FineTuneLoop
+from mlx_report.train.lora.reports import has_grad_norm, recurring_keys, test_report
+from mlx_report.train.lora.testing import test_alone
+from mlx_report.train.monitor import check_monitor
+from mlx_report.trainers.mlx_lm import stock
+from mlx_report.trainers.mlx_lm.dead_settings import refuse_the_untrainable
+from mlx_report.trainers.mlx_lm.epochs import with_iters
+from mlx_report.trainers.mlx_lm.refusals import check_size, refuse_the_impossible
+from mlx_report.trainers.mlx_lm.settings import FLAGS, LoraRecipe, from_flags
+from mlx_report.trainers.mlx_lm.training import TrainCall
+from mlx_report.trainers.patching import Mismatch
+from mlx_report.trainers.protocol import Job, StartJob, Trainer
+from mlx_report.trainers.relabel import Relabelled
 
 Started = TypeVar("Started")
 

@@ -11,30 +11,30 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...core.callback import StopTraining
-from ...core.formatting import encodable
-from ...core.messages import tell
-from ...core.metrics import SCORE, VAL_SCORE
-from ...core.ranks import broadcast
-from ...data.leaks import RowHashes, leaked_among, table_of
-from ...data.separators import find_answers
-from ...evaluation.models import TrainingModel
-from ...evaluation.tasks import ScoringConfig, Task
-from ...protection.parts import randomness_untouched
-from ...store.events import Batch, Checked
-from ...trainers.mlx_lm.settings import LoraRecipe
-from ...trainers.mlx_lm.training import TrainCall
-from ...trainers.protocol import Training
-from ...writing.reporter import Reporter
-from ..eval_callback import EvalCallback, remember_rows
-from ..steps import ProtectedSteps
-from . import reports
-from .batches import Batches
-from .display import Display
-from .memory_watch import MemoryWatch
-from .preflight import preflight
-from .samples import Samples
-from .validation import Validation
+from mlx_report.core.callback import StopTraining
+from mlx_report.core.formatting import encodable
+from mlx_report.core.messages import tell
+from mlx_report.core.metrics import SCORE, VAL_SCORE
+from mlx_report.core.ranks import broadcast
+from mlx_report.data.leaks import RowHashes, leaked_among, table_of
+from mlx_report.data.separators import find_answers
+from mlx_report.evaluation.models import TrainingModel
+from mlx_report.evaluation.tasks import ScoringConfig, Task
+from mlx_report.protection.parts import randomness_untouched
+from mlx_report.store.events import Batch, Checked
+from mlx_report.train.eval_callback import EvalCallback, remember_rows
+from mlx_report.train.lora import reports
+from mlx_report.train.lora.batches import Batches
+from mlx_report.train.lora.display import Display
+from mlx_report.train.lora.memory_watch import MemoryWatch
+from mlx_report.train.lora.preflight import preflight
+from mlx_report.train.lora.samples import Samples
+from mlx_report.train.lora.validation import Validation
+from mlx_report.train.steps import ProtectedSteps
+from mlx_report.trainers.mlx_lm.settings import LoraRecipe
+from mlx_report.trainers.mlx_lm.training import TrainCall
+from mlx_report.trainers.protocol import Training
+from mlx_report.writing.reporter import Reporter
 
 
 class FineTuneLoop(Training):

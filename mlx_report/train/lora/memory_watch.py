@@ -2,12 +2,12 @@
 
 import mlx.core as mx
 
-from ...core.formatting import pretty_bytes
-from ...loop.summary import parameters
-from ...store.events import MEMORY_AHEAD, Note
-from ...system.memory import memory_limit
-from ...trainers.mlx_lm.training import TrainCall
-from .batches import Batches
+from mlx_report.core.formatting import pretty_bytes
+from mlx_report.loop.summary import parameters
+from mlx_report.store.events import MEMORY_AHEAD, Note
+from mlx_report.system.memory import memory_limit
+from mlx_report.train.lora.batches import Batches
+from mlx_report.trainers.mlx_lm.training import TrainCall
 
 _STEPS_TO_SETTLE = 1
 

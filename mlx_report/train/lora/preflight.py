@@ -7,17 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from ...core.formatting import counted, pretty_bytes, pretty_int
-from ...data.inspection import Inspection
-from ...data.problems import report, unread_split
-from ...findings.data_report import DataReport, joined
-from ...loop.summary import parameters
-from ...store.events import Note
-from ...trainers.mlx_lm import data as mlx_lm_data
-from ...trainers.mlx_lm.data_folder import misnamed_files
-from ...trainers.mlx_lm.dead_settings import dead_settings
-from ...trainers.mlx_lm.settings import LoraRecipe
-from ...trainers.mlx_lm.training import TrainCall
+from mlx_report.core.formatting import counted, pretty_bytes, pretty_int
+from mlx_report.data.inspection import Inspection
+from mlx_report.data.problems import report, unread_split
+from mlx_report.findings.data_report import DataReport, joined
+from mlx_report.loop.summary import parameters
+from mlx_report.store.events import Note
+from mlx_report.trainers.mlx_lm import data as mlx_lm_data
+from mlx_report.trainers.mlx_lm.data_folder import misnamed_files
+from mlx_report.trainers.mlx_lm.dead_settings import dead_settings
+from mlx_report.trainers.mlx_lm.settings import LoraRecipe
+from mlx_report.trainers.mlx_lm.training import TrainCall
 
 _SECONDS = {"train": 2.0, "valid": 0.5, "test": 0.5}  # for which each split is tokenized
 _LEAST_ROWS = 100  # Checked whatever the time, so that a busy machine hides nothing in a small set.

@@ -9,11 +9,11 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from ...core.metrics import OF_THE_ANSWERS, VAL_SCORE
-from ...core.recipe import Recipe
-from ...loop.summary import parameters
-from ...trainers.mlx_lm.training import TrainCall
-from ...trainers.patching import patched
+from mlx_report.core.metrics import OF_THE_ANSWERS, VAL_SCORE
+from mlx_report.core.recipe import Recipe
+from mlx_report.loop.summary import parameters
+from mlx_report.trainers.mlx_lm.training import TrainCall
+from mlx_report.trainers.patching import patched
 
 GRAD_NORM = "mlx_report_grad_norm"
 _NORM_SHARE = 0.02  # of the model's bytes, that the trained weights may have

@@ -1,15 +1,15 @@
 """What the model says at each validation, to prompts and to held-out rows."""
 
-from ...core.messages import describe, tell
-from ...core.ranks import get_rank
-from ...data.examples import HeldOut
-from ...data.template import Template
-from ...evaluation.batching import Batching
-from ...evaluation.models import TrainingModel
-from ...media import Text
-from ...system.secrets import Masker
-from ...trainers.mlx_lm.settings import LoraRecipe
-from ...trainers.mlx_lm.training import TrainCall
+from mlx_report.core.messages import describe, tell
+from mlx_report.core.ranks import get_rank
+from mlx_report.data.examples import HeldOut
+from mlx_report.data.template import Template
+from mlx_report.evaluation.batching import Batching
+from mlx_report.evaluation.models import TrainingModel
+from mlx_report.media import Text
+from mlx_report.system.secrets import Masker
+from mlx_report.trainers.mlx_lm.settings import LoraRecipe
+from mlx_report.trainers.mlx_lm.training import TrainCall
 
 
 class Samples:

@@ -4,21 +4,21 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ...core.formatting import printable
-from ...core.messages import UsageError, describe, say, tell
-from ...core.ranks import get_rank
-from ...delivery.sync import sync
-from ...store.events import Report
-from ...store.files import stamp
-from ...store.journal import add_to_ended_run
-from ...store.layout import WEIGHTS
-from ...store.run import Run
-from ...store.weights import identify
-from ...trackers.registry import resolve
-from ...trainers.mlx_lm import stock
-from ...trainers.mlx_lm.settings import LoraRecipe
-from ...writing.reporter import Reporter
-from .reports import test_report
+from mlx_report.core.formatting import printable
+from mlx_report.core.messages import UsageError, describe, say, tell
+from mlx_report.core.ranks import get_rank
+from mlx_report.delivery.sync import sync
+from mlx_report.store.events import Report
+from mlx_report.store.files import stamp
+from mlx_report.store.journal import add_to_ended_run
+from mlx_report.store.layout import WEIGHTS
+from mlx_report.store.run import Run
+from mlx_report.store.weights import identify
+from mlx_report.trackers.registry import resolve
+from mlx_report.train.lora.reports import test_report
+from mlx_report.trainers.mlx_lm import stock
+from mlx_report.trainers.mlx_lm.settings import LoraRecipe
+from mlx_report.writing.reporter import Reporter
 
 
 def test_alone(settings: LoraRecipe) -> None:

@@ -11,29 +11,29 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from ...core.messages import UsageError, describe, tell
-from ...core.metrics import (
+from mlx_report.core.messages import UsageError, describe, tell
+from mlx_report.core.metrics import (
     VAL_ANSWER_ACCURACY,
     VAL_ANSWER_LOSS,
     VAL_NLL,
     VAL_TOKEN_ACCURACY,
     Metric,
 )
-from ...core.ranks import collect, get_rank, get_world_size
-from ...data.examples import Example, HeldOut
-from ...data.leaks import RowHashes, leaked_among, table_of
-from ...data.splits import sample_of
-from ...data.template import Template
-from ...evaluation.datasets import Dataset
-from ...evaluation.models import sample_losses
-from ...protection.parts import randomness_untouched
-from ...store.migrations import validation_to_go_on_with
-from ...store.results import ExampleLoss
-from ...trainers.mlx_lm.scoring import BatchScores, Encoded, Scoring, Tallies
-from ...trainers.mlx_lm.settings import LoraRecipe
-from ...trainers.mlx_lm.training import TrainCall
-from ..eval_callback import means_of
-from .reports import perplexity
+from mlx_report.core.ranks import collect, get_rank, get_world_size
+from mlx_report.data.examples import Example, HeldOut
+from mlx_report.data.leaks import RowHashes, leaked_among, table_of
+from mlx_report.data.splits import sample_of
+from mlx_report.data.template import Template
+from mlx_report.evaluation.datasets import Dataset
+from mlx_report.evaluation.models import sample_losses
+from mlx_report.protection.parts import randomness_untouched
+from mlx_report.store.migrations import validation_to_go_on_with
+from mlx_report.store.results import ExampleLoss
+from mlx_report.train.eval_callback import means_of
+from mlx_report.train.lora.reports import perplexity
+from mlx_report.trainers.mlx_lm.scoring import BatchScores, Encoded, Scoring, Tallies
+from mlx_report.trainers.mlx_lm.settings import LoraRecipe
+from mlx_report.trainers.mlx_lm.training import TrainCall
 
 _SHORT_ANSWER = 32  # tokens
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...core.sequences import shared_length
-from ..patching import import_trainer
-from .prefixes import LEAST_TOKENS, Cache, for_rows, new_cache, take_in
+from mlx_report.core.sequences import shared_length
+from mlx_report.trainers.mlx_lm.prefixes import LEAST_TOKENS, Cache, for_rows, new_cache, take_in
+from mlx_report.trainers.patching import import_trainer
 
 generation = import_trainer("mlx_lm.generate", "mlx-lm")
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...core.messages import UsageError, describe
-from ...core.metrics import Goal
-from ...core.text_files import TextLines, Undecodable
-from ..lm_lora_rows import ModeRows, is_a_pair
-from ..patching import import_trainer, patched
-from .data_folder import OTHER_NAMES
+from mlx_report.core.messages import UsageError, describe
+from mlx_report.core.metrics import Goal
+from mlx_report.core.text_files import TextLines, Undecodable
+from mlx_report.trainers.lm_lora_rows import ModeRows, is_a_pair
+from mlx_report.trainers.mlx_lm.data_folder import OTHER_NAMES
+from mlx_report.trainers.patching import import_trainer, patched
 
 SPLITS = ("train", "valid", "test")
 CONVERTS = "`mlx_report check --write DIR`, with the same flags, converts it"

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ...findings.data_report import Problem
+from mlx_report.findings.data_report import Problem
 
 _DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".md")
 OTHER_NAMES = {

@@ -9,14 +9,14 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ...core.formatting import number
-from ...core.messages import UsageError, describe
-from ...findings.data_report import Problem
-from ...protection.weights import trainable_weights
-from ...store.layout import ADAPTER_CONFIG
-from . import stock
-from .settings import LoraRecipe
-from .training import TrainCall
+from mlx_report.core.formatting import number
+from mlx_report.core.messages import UsageError, describe
+from mlx_report.findings.data_report import Problem
+from mlx_report.protection.weights import trainable_weights
+from mlx_report.store.layout import ADAPTER_CONFIG
+from mlx_report.trainers.mlx_lm import stock
+from mlx_report.trainers.mlx_lm.settings import LoraRecipe
+from mlx_report.trainers.mlx_lm.training import TrainCall
 
 _NEAR_ZERO = 0.01  # of the schedule's highest rate
 _RATES_SAMPLED = 200

@@ -3,9 +3,9 @@
 import math
 from pathlib import Path
 
-from ...core.text_files import TextLines
-from . import data as mlx_lm_data
-from .settings import LoraRecipe
+from mlx_report.core.text_files import TextLines
+from mlx_report.trainers.mlx_lm import data as mlx_lm_data
+from mlx_report.trainers.mlx_lm.settings import LoraRecipe
 
 
 def with_iters(settings: LoraRecipe) -> LoraRecipe:

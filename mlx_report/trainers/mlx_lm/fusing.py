@@ -11,13 +11,13 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
-from ...loop.summary import parameters
-from ...store.files import write_json
-from ...store.layout import MODEL_CONFIG
-from .data import load_tokenizer
-from .model_files import finish_folder
-from .models import Model, utils
-from .prefixes import caches
+from mlx_report.loop.summary import parameters
+from mlx_report.store.files import write_json
+from mlx_report.store.layout import MODEL_CONFIG
+from mlx_report.trainers.mlx_lm.data import load_tokenizer
+from mlx_report.trainers.mlx_lm.model_files import finish_folder
+from mlx_report.trainers.mlx_lm.models import Model, utils
+from mlx_report.trainers.mlx_lm.prefixes import caches
 
 UNQUANTIZED = 16  # in place of a number of bits
 

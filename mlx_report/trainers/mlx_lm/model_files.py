@@ -13,10 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...core.publishing import is_a_word
-from ...store.layout import MODEL_CONFIG
-from ...system.secrets import is_secret_name
-from .models import Model
+from mlx_report.core.publishing import is_a_word
+from mlx_report.store.layout import MODEL_CONFIG
+from mlx_report.system.secrets import is_secret_name
+from mlx_report.trainers.mlx_lm.models import Model
 
 Names = tuple[str, ...]  # a setting's, after those of the sections that it is in
 

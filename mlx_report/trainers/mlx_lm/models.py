@@ -13,10 +13,10 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from ...core.messages import UsageError, describe
-from ...store.layout import WEIGHTS
-from ...store.weights import Weights
-from ..patching import import_trainer
+from mlx_report.core.messages import UsageError, describe
+from mlx_report.store.layout import WEIGHTS
+from mlx_report.store.weights import Weights
+from mlx_report.trainers.patching import import_trainer
 
 utils = import_trainer("mlx_lm.utils", "mlx-lm")
 tuner = import_trainer("mlx_lm.tuner.utils", "mlx-lm")

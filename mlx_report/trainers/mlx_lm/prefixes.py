@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
 
-from ..patching import import_trainer
+from mlx_report.trainers.patching import import_trainer
 
 caches = import_trainer("mlx_lm.models.cache", "mlx-lm")
 

@@ -6,14 +6,14 @@ from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
-from ...core.messages import UsageError, tell
-from ...core.ranks import get_world_size
-from ...core.settings import flag_of
-from ...core.text_files import TextLines
-from ..base_model import could_be_on_the_hub
-from . import data as mlx_lm_data
-from .data_folder import misnamed_files
-from .settings import LoraRecipe
+from mlx_report.core.messages import UsageError, tell
+from mlx_report.core.ranks import get_world_size
+from mlx_report.core.settings import flag_of
+from mlx_report.core.text_files import TextLines
+from mlx_report.trainers.base_model import could_be_on_the_hub
+from mlx_report.trainers.mlx_lm import data as mlx_lm_data
+from mlx_report.trainers.mlx_lm.data_folder import misnamed_files
+from mlx_report.trainers.mlx_lm.settings import LoraRecipe
 
 
 def refuse_the_impossible(settings: LoraRecipe) -> None:

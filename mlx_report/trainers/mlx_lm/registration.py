@@ -1,6 +1,6 @@
 """Our callbacks in mlx-lm's own table."""
 
-from ...writing.presets import SUPPORT_CALLBACK
+from mlx_report.writing.presets import SUPPORT_CALLBACK
 
 
 def register() -> None:

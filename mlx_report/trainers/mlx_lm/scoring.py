@@ -8,9 +8,17 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from ...core.sequences import shared_length
-from ..patching import import_trainer
-from .prefixes import LEAST_TOKENS, MOST_AT_ONCE, Cache, for_rows, new_cache, settle, take_in
+from mlx_report.core.sequences import shared_length
+from mlx_report.trainers.mlx_lm.prefixes import (
+    LEAST_TOKENS,
+    MOST_AT_ONCE,
+    Cache,
+    for_rows,
+    new_cache,
+    settle,
+    take_in,
+)
+from mlx_report.trainers.patching import import_trainer
 
 trainer = import_trainer("mlx_lm.tuner.trainer", "mlx-lm")
 

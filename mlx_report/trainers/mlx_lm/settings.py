@@ -6,14 +6,14 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
-from ...core.messages import UsageError
-from ...core.recipe import Recipe
-from ...core.settings import Role, name_of
-from ...findings.data_report import Problem
-from ..flags import add_flags, flags_of
-from ..setting_names import SECTIONS, unknown_in_section, unknown_name
-from . import stock
-from .yaml_settings import as_flag_would, read_yaml, with_numbers
+from mlx_report.core.messages import UsageError
+from mlx_report.core.recipe import Recipe
+from mlx_report.core.settings import Role, name_of
+from mlx_report.findings.data_report import Problem
+from mlx_report.trainers.flags import add_flags, flags_of
+from mlx_report.trainers.mlx_lm import stock
+from mlx_report.trainers.mlx_lm.yaml_settings import as_flag_would, read_yaml, with_numbers
+from mlx_report.trainers.setting_names import SECTIONS, unknown_in_section, unknown_name
 
 EXAMPLE = "mlx_report.lora --model MODEL --train --data DIR --report-to tensorboard --early-stop 3"
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ...core.callback import TrainingCallback
-from ...core.messages import say
-from ...core.ranks import get_rank
-from ...core.signatures import signature_of
-from ...store.layout import WEIGHTS
-from ..base_model import identify_base
-from ..patching import Mismatch, aliases, import_trainer, patched
-from . import data as mlx_lm_data
-from .training import PARAMETERS, Loaded, TrainCall, sparing_empty_batches
+from mlx_report.core.callback import TrainingCallback
+from mlx_report.core.messages import say
+from mlx_report.core.ranks import get_rank
+from mlx_report.core.signatures import signature_of
+from mlx_report.store.layout import WEIGHTS
+from mlx_report.trainers.base_model import identify_base
+from mlx_report.trainers.mlx_lm import data as mlx_lm_data
+from mlx_report.trainers.mlx_lm.training import PARAMETERS, Loaded, TrainCall, sparing_empty_batches
+from mlx_report.trainers.patching import Mismatch, aliases, import_trainer, patched
 
 SUPPORTED = "0.32"
 

@@ -11,13 +11,13 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ...core.callback import TrainingCallback
-from ...core.signatures import signature_of
-from ...store.base import Base
-from ..network import Network
-from ..patching import LoopEnded, Mismatch, import_trainer
-from . import data as mlx_lm_data
-from .scoring import BatchScores, Encoded, padded
+from mlx_report.core.callback import TrainingCallback
+from mlx_report.core.signatures import signature_of
+from mlx_report.store.base import Base
+from mlx_report.trainers.mlx_lm import data as mlx_lm_data
+from mlx_report.trainers.mlx_lm.scoring import BatchScores, Encoded, padded
+from mlx_report.trainers.network import Network
+from mlx_report.trainers.patching import LoopEnded, Mismatch, import_trainer
 
 trainer = import_trainer("mlx_lm.tuner.trainer", "mlx-lm")
 

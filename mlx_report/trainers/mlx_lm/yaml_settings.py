@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ...core.messages import UsageError
-from ...core.text_files import decode, line_of
-from . import stock
+from mlx_report.core.messages import UsageError
+from mlx_report.core.text_files import decode, line_of
+from mlx_report.trainers.mlx_lm import stock
 
 
 def read_yaml(name: str) -> dict[str, Any]:

@@ -13,30 +13,30 @@ from typing import Any
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from ...core.config import flat_config
-from ...delivery.live_page import LONGEST_WAIT
-from ...findings.advice import nearest_save
-from ...findings.comparison import Comparison, compare
-from ...findings.finding import Finding
-from ...findings.machine_rules import rank_figures
-from ...judge.names import labels
-from ...judge.objectives import all_keys
-from ...store.files import write_bytes
-from ...store.layout import PAGE
-from ...store.locks import locked
-from ...store.run import Run
-from ...store.weights import best_of
-from .. import contests, run_verdicts, wording
-from ..columns import columns
-from ..groups import result_keys
-from ..templating import html_templates
-from ..wording import Statement
-from .charts import collect_charts
-from .galleries import collect_galleries
-from .names import short_names
-from .sharing import for_sharing, without_stand_ins
-from .standings import standings
-from .tasks import collect_answers
+from mlx_report.core.config import flat_config
+from mlx_report.delivery.live_page import LONGEST_WAIT
+from mlx_report.findings.advice import nearest_save
+from mlx_report.findings.comparison import Comparison, compare
+from mlx_report.findings.finding import Finding
+from mlx_report.findings.machine_rules import rank_figures
+from mlx_report.judge.names import labels
+from mlx_report.judge.objectives import all_keys
+from mlx_report.store.files import write_bytes
+from mlx_report.store.layout import PAGE
+from mlx_report.store.locks import locked
+from mlx_report.store.run import Run
+from mlx_report.store.weights import best_of
+from mlx_report.views import contests, run_verdicts, wording
+from mlx_report.views.columns import columns
+from mlx_report.views.groups import result_keys
+from mlx_report.views.page.charts import collect_charts
+from mlx_report.views.page.galleries import collect_galleries
+from mlx_report.views.page.names import short_names
+from mlx_report.views.page.sharing import for_sharing, without_stand_ins
+from mlx_report.views.page.standings import standings
+from mlx_report.views.page.tasks import collect_answers
+from mlx_report.views.templating import html_templates
+from mlx_report.views.wording import Statement
 
 _PAGE_BYTES = 7_500_000  # Mail servers commonly take 10 MB.
 _LEAST_MEDIA_BYTES = 500_000

@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from ...core.arrays import Floats
-from ...core.formatting import significant
-from ...core.metrics import VAL_ANSWER_LOSS
-from ...core.objective import loss_key, split_of, usual_mode
-from ...findings.comparison import Comparison
-from ...findings.curves import training_curve
-from ...judge.objectives import all_keys
-from ...store.history import Curve
-from ...store.run import Run
-from ...store.thinning import thin
-from ..columns import columns
-from ..groups import group
-from ..wording import setting
+from mlx_report.core.arrays import Floats
+from mlx_report.core.formatting import significant
+from mlx_report.core.metrics import VAL_ANSWER_LOSS
+from mlx_report.core.objective import loss_key, split_of, usual_mode
+from mlx_report.findings.comparison import Comparison
+from mlx_report.findings.curves import training_curve
+from mlx_report.judge.objectives import all_keys
+from mlx_report.store.history import Curve
+from mlx_report.store.run import Run
+from mlx_report.store.thinning import thin
+from mlx_report.views.columns import columns
+from mlx_report.views.groups import group
+from mlx_report.views.wording import setting
 
 MAX_CHARTS = 120
 _MOST_SETTINGS = 12

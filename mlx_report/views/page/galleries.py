@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import PIL.ImageSequence
 from markupsafe import Markup
 
-from ...media import Audio, Histogram, Image, Media, Text, Video
-from ...media.base import captioned, data_url
-from ...store.media import Description
-from ...store.run import Run
+from mlx_report.media import Audio, Histogram, Image, Media, Text, Video
+from mlx_report.media.base import captioned, data_url
+from mlx_report.store.media import Description
+from mlx_report.store.run import Run
 
 _THUMBNAIL = (384, 384)
 _MAX_GIF_BYTES = 2**18

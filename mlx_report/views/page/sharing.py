@@ -9,15 +9,23 @@ from collections import defaultdict
 from pathlib import Path, PurePath
 from typing import Any
 
-from ...core.messages import UsageError
-from ...core.publishing import is_a_word, is_public
-from ...findings.problem_kinds import KINDS
-from ...judge.likeness import model_path
-from ...store.events import Note, Scored
-from ...store.history import History
-from ...store.media import Description
-from ...store.results import Answer, Drift, Losses, PromptDrift, Question, Results, TaskScores
-from ...store.run import Journals, Run
+from mlx_report.core.messages import UsageError
+from mlx_report.core.publishing import is_a_word, is_public
+from mlx_report.findings.problem_kinds import KINDS
+from mlx_report.judge.likeness import model_path
+from mlx_report.store.events import Note, Scored
+from mlx_report.store.history import History
+from mlx_report.store.media import Description
+from mlx_report.store.results import (
+    Answer,
+    Drift,
+    Losses,
+    PromptDrift,
+    Question,
+    Results,
+    TaskScores,
+)
+from mlx_report.store.run import Journals, Run
 
 _OF_THE_MACHINE = ("os", "chip", "versions")
 _OUR_WORDS = ("test.jsonl", "valid.jsonl", "everyday prompts", "line", "row")

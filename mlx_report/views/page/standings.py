@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass, field
 
-from ...core.formatting import number, percent
-from ...core.metrics import Metric, logged_metric, name_of_metric
-from ...findings.comparison import Comparison
-from ...judge.intervals import Interval
-from ...judge.verdict import Control
-from ...store.run import Run
-from .. import verdicts
-from ..contests import diverged_words, setting_names
-from ..wording import Statement
+from mlx_report.core.formatting import number, percent
+from mlx_report.core.metrics import Metric, logged_metric, name_of_metric
+from mlx_report.findings.comparison import Comparison
+from mlx_report.judge.intervals import Interval
+from mlx_report.judge.verdict import Control
+from mlx_report.store.run import Run
+from mlx_report.views import verdicts
+from mlx_report.views.contests import diverged_words, setting_names
+from mlx_report.views.wording import Statement
 
 _MOST_RIVALS = 5
 _BESIDE = {"better": ", beaten", "tie": ", a tie", "worse": ", ahead"}

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from ...judge.fields import Field, fields_of
-from ...judge.labels import Confusion
-from ...judge.mistakes import wrong_answers
-from ...judge.stored import evaluation, validated
-from ...judge.verdict import Verdict
-from ...store.results import Question, TaskScores
-from ...store.run import Run
+from mlx_report.judge.fields import Field, fields_of
+from mlx_report.judge.labels import Confusion
+from mlx_report.judge.mistakes import wrong_answers
+from mlx_report.judge.stored import evaluation, validated
+from mlx_report.judge.verdict import Verdict
+from mlx_report.store.results import Question, TaskScores
+from mlx_report.store.run import Run
 
 _WRONG_OF_THE_FIRST, _WRONG_IN_ALL, _FEWEST_WRONG = 30, 120, 3
 
