@@ -18,8 +18,8 @@ from pathlib import Path
 
 from examples.tiny import KINDS, SOUNDS, make_model
 from mlx_report import StopTraining, find_runs, fine_tune
+from mlx_report.analysis.findings.rules import findings
 from mlx_report.cli import main as command
-from mlx_report.findings.rules import findings
 from tests.support.tiny import write_rows
 
 JUDGED = ["overfitting", "relapse", "divergence", "no_learning", "loss_spike"]

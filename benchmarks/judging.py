@@ -77,10 +77,10 @@ def answer(name, data):
 
 @contextlib.contextmanager
 def _ours(data, is_masked):
-    from mlx_report.core.recipe import Recipe
     from mlx_report.evaluation.datasets import Selection
     from mlx_report.evaluation.models import load_mlx_model
     from mlx_report.evaluation.tasks import Task
+    from mlx_report.utils.training_config import Recipe
 
     with load_mlx_model("", "model", None, trusted=False, use_cache=False) as model:
         recipe = Recipe.of({"data": data, "mask_prompt": is_masked})

@@ -45,7 +45,7 @@ def trackio():
 
 
 def floor():
-    from mlx_report.store.events import Report, encode
+    from mlx_report.runs.events import Report, encode
 
     line = encode(Report(1, time.time(), report_at(1000)))
     descriptor = os.open("floor.jsonl", os.O_WRONLY | os.O_APPEND | os.O_CREAT)

@@ -20,9 +20,9 @@ def main():
     from mlx_lm.models import llama
     from mlx_lm.tuner.trainer import evaluate
 
-    from mlx_report.train.lora.validation import Validation
-    from mlx_report.trainers.mlx_lm import stock
-    from mlx_report.trainers.mlx_lm.settings import from_keywords
+    from mlx_report.integrations.mlx_lm import hooks as stock
+    from mlx_report.integrations.mlx_lm.settings import from_keywords
+    from mlx_report.training.lora.validation import Validation
 
     folder = make_model("model", WIDTH)
     config = json.loads((folder / "config.json").read_text()) | {"vocab_size": VOCABULARY}

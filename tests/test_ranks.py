@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 from mlx_report import find_runs, get_resume_checkpoint
+from mlx_report.analysis.findings.rules import findings
 from mlx_report.cli import main
-from mlx_report.findings.rules import findings
-from mlx_report.store.results import Losses, read_results
+from mlx_report.runs.results import Losses, read_results
 from tests.support import readback
 from tests.support.processes import Job, after_step, python, run, script
 from tests.support.tiny import chat, one_at_a_time, same_weights, write_rows
@@ -175,7 +175,7 @@ def test_all_ranks_save_when_the_time_is_up_on_one():
     ring_of_two("""
         import mlx.nn as nn, mlx.optimizers as optim
         from mlx_report import Protector, Reporter
-        from mlx_report.protection import protection
+        from mlx_report.callbacks.protection import protection
         reporter = Reporter()
         with Protector(nn.Linear(1, 1), optim.SGD(0.1), reporter) as protector:
             for step in protector.steps(4):
@@ -278,7 +278,9 @@ def test_guards_stop_both_ranks_at_one_step(tiny_args):
 
 
 def test_when_a_rank_is_killed_the_other_ends_with_a_whole_journal(tiny_args):
-    short_grace = "\n        import mlx_report.protection.signals as s; s.PEER_GRACE_SECONDS = 1"
+    short_grace = (
+        "\n        import mlx_report.callbacks.protection.signals as s; s.PEER_GRACE_SECONDS = 1"
+    )
     kill_one = after_step(12, "RANK and os.kill(os.getpid(), 9)")
     launch(2, short_grace + kill_one + FINE_TUNE, *tiny_args)
     (survivor,), stored = find_runs("mac0"), copied_together()

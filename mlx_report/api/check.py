@@ -7,17 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlx_report.api.shown import Place, Shown
-from mlx_report.core.messages import UsageError
-from mlx_report.core.settings import flags_for
+from mlx_report.analysis.findings.data_problems import Problem
+from mlx_report.api.results import Place, Shown
 from mlx_report.data import check as checking
-from mlx_report.data.destination import resolve_destination
-from mlx_report.findings.data_report import Problem
-from mlx_report.system.awake import staying_awake
-from mlx_report.system.secrets import Masker
-from mlx_report.train.fit import fit as fitting
-from mlx_report.trainers.mlx_lm.settings import LoraRecipe, from_keywords
-from mlx_report.trainers.mlx_lm.yaml_settings import read_yaml
+from mlx_report.data.copying import resolve_destination
+from mlx_report.integrations.mlx_lm.settings import LoraRecipe, from_keywords, read_yaml
+from mlx_report.training.fit import fit as fitting
+from mlx_report.utils.messages import UsageError
+from mlx_report.utils.system.mac import staying_awake
+from mlx_report.utils.system.secrets import Masker
+from mlx_report.utils.training_config import flags_for
 from mlx_report.views import check as view
 from mlx_report.views import fit as fit_view
 

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, cast
 
+from mlx_report.analysis.findings import comparison
+from mlx_report.analysis.monitored_metrics import check_keys, judged
+from mlx_report.analysis.ranking import RankingOutcome
+from mlx_report.api.results import Place, Shown, path_of
 from mlx_report.api.runs import Run, Runs
-from mlx_report.api.shown import Place, Shown, path_of
-from mlx_report.core.config import plain_config
-from mlx_report.core.objective import Mode
-from mlx_report.findings import comparison
-from mlx_report.judge.objectives import check_keys, judged
-from mlx_report.judge.ranking import RankingOutcome
-from mlx_report.store.search import runs_under
+from mlx_report.runs.search import runs_under
+from mlx_report.utils.config import plain_config
+from mlx_report.utils.metrics import Mode
 from mlx_report.views import as_json
 from mlx_report.views.compare import show_comparison
 

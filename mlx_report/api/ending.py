@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from mlx_report.core.messages import tell
-from mlx_report.store.run import Run
+from mlx_report.runs.run import Run
+from mlx_report.utils.messages import tell
 
 
 def write_own_page(run: Path, follow: float | None = None) -> None:

@@ -5,20 +5,20 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
-from mlx_report.api.examining import Examining, flags_from, options_from
-from mlx_report.api.shown import Place, Shown, path_of
-from mlx_report.core.messages import UsageError, tell
-from mlx_report.delivery.sync import pass_on
-from mlx_report.evaluation.adapters import find_adapters, held_still
+from mlx_report.analysis.verdict import Outcome, Verdict
+from mlx_report.api.eval_options import Examining, flags_from, options_from
+from mlx_report.api.results import Place, Shown, path_of
+from mlx_report.callbacks.delivery.sync import pass_on
+from mlx_report.evaluation.checkpoints import find_adapters, held_still
 from mlx_report.evaluation.drift import read_prompts
-from mlx_report.evaluation.endpoint import KEY_VARIABLE, Endpoint, Refused
-from mlx_report.evaluation.evaluate import Evaluator, Result, rank_results
-from mlx_report.evaluation.keeping import keep
-from mlx_report.evaluation.served import EndpointModel, Served, compare_served
-from mlx_report.judge.verdict import Outcome, Verdict
-from mlx_report.store.run import Run
-from mlx_report.system.awake import staying_awake
-from mlx_report.trackers.registry import resolve
+from mlx_report.evaluation.endpoint import EndpointModel, Served, compare_served
+from mlx_report.evaluation.evaluator import Evaluator, Result, rank_results
+from mlx_report.evaluation.storing import keep
+from mlx_report.integrations.openai_server import KEY_VARIABLE, Endpoint, Refused
+from mlx_report.integrations.trackers.registry import resolve
+from mlx_report.runs.run import Run
+from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.system.mac import staying_awake
 from mlx_report.views import evaluation as view
 from mlx_report.views import served as served_view
 from mlx_report.views.page import refresh_page

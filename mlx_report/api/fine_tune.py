@@ -4,12 +4,12 @@ from typing import Any
 
 from mlx_report.api.ending import present, write_own_page
 from mlx_report.api.runs import Run
-from mlx_report.core.callback import TrainingCallback
-from mlx_report.core.messages import UsageError
-from mlx_report.train.launch import Caller, Launch
-from mlx_report.train.lora.fine_tune import train
-from mlx_report.trainers.mlx_lm.settings import from_keywords
-from mlx_report.writing.chaining import links
+from mlx_report.callbacks.chaining import links
+from mlx_report.integrations.mlx_lm.settings import from_keywords
+from mlx_report.training.launch import Caller, Launch
+from mlx_report.training.lora.fine_tune import train
+from mlx_report.utils.messages import UsageError
+from mlx_report.utils.training_callback import TrainingCallback
 
 
 def fine_tune(*, callback: TrainingCallback | None = None, **settings: Any) -> Run:

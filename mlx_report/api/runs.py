@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlx_report.store import run as stored
-from mlx_report.store.search import runs_below
+from mlx_report.runs import run as stored
+from mlx_report.runs.search import runs_below
 
 if TYPE_CHECKING:
-    from mlx_report.judge.verdict import Verdict
+    from mlx_report.analysis.verdict import Verdict
 
 
 class Run(stored.Run):
@@ -20,13 +20,13 @@ class Run(stored.Run):
     @property
     def verdict(self) -> "Verdict | None":
         """Of its validations. None if it has no held-out values by example."""
-        from mlx_report.judge.stored import verdict
+        from mlx_report.analysis.stored import verdict
 
         return verdict(self)
 
     def table(self) -> list[dict[str, Any]]:
         """Its numbers and texts, a row for each step. `pandas.DataFrame` takes it."""
-        from mlx_report.views.export import by_step
+        from mlx_report.views.tables import by_step
 
         return by_step([self]).rows
 
@@ -45,7 +45,7 @@ class Runs(list[Run]):
 
     def table(self) -> list[dict[str, Any]]:
         """A row for each run, with its settings and results. `pandas.DataFrame` takes it."""
-        from mlx_report.views.export import by_run
+        from mlx_report.views.tables import by_run
 
         return by_run(list(self)).rows
 

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from mlx_report.api.examining import Examining, flags_from, options_from
-from mlx_report.api.shown import Place, Shown, path_of
-from mlx_report.core.messages import UsageError
-from mlx_report.core.metrics import SCORE
-from mlx_report.evaluation.adapters import held_still
-from mlx_report.judge.shipment import USUAL_KEEP, Shipment, ShipmentOutcome
-from mlx_report.judge.verdict import Verdict
-from mlx_report.shipping import ship as shipping
-from mlx_report.shipping.choosing import candidates_at
-from mlx_report.shipping.destination import Destination
-from mlx_report.store.run import Run
-from mlx_report.system.awake import staying_awake
+from mlx_report.analysis.exports import USUAL_KEEP, Shipment, ShipmentOutcome
+from mlx_report.analysis.verdict import Verdict
+from mlx_report.api.eval_options import Examining, flags_from, options_from
+from mlx_report.api.results import Place, Shown, path_of
+from mlx_report.evaluation.checkpoints import held_still
+from mlx_report.export import exporter as shipping
+from mlx_report.export.destination import Destination
+from mlx_report.export.selection import candidates_at
+from mlx_report.runs.run import Run
+from mlx_report.utils.messages import UsageError
+from mlx_report.utils.metrics import SCORE
+from mlx_report.utils.system.mac import staying_awake
+from mlx_report.views import export_result as view
 from mlx_report.views import model_card
-from mlx_report.views import shipment as view
 
 _BITS = (2, 3, 4, 5, 6, 8, 16)
 

@@ -9,8 +9,8 @@ from importlib import import_module
 from pathlib import Path
 
 from mlx_report.cli.parser import LAUNCHERS, build_parser
-from mlx_report.core.formatting import printable
-from mlx_report.core.messages import MissingPackage, UsageError
+from mlx_report.utils.formatting import printable
+from mlx_report.utils.messages import MissingPackage, UsageError
 
 _MODULES = {"eval": "evaluate", "import": "import_"}  # The others have their command's name.
 

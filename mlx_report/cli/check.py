@@ -3,9 +3,9 @@
 import argparse
 
 from mlx_report.api.check import check
-from mlx_report.cli.printing import keywords, print_result
-from mlx_report.trainers.flags import Flags, add_flags
-from mlx_report.trainers.mlx_lm import settings as lora_settings
+from mlx_report.cli.arguments import keywords, print_result
+from mlx_report.integrations.flags import Flags, add_flags
+from mlx_report.integrations.mlx_lm import settings as lora_settings
 
 EXAMPLE = "mlx_report check --model MODEL --data rows.csv --mask-prompt --write clean"
 FLAGS: Flags = {

@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from mlx_report.clean import cleanup
-from mlx_report.cli.paths import only_run, runs_at
+from mlx_report.api import clean
+from mlx_report.cli.arguments import only_run, runs_at
 from mlx_report.views import as_json
 from mlx_report.views import cleanup as view
 
@@ -11,9 +11,9 @@ from mlx_report.views import cleanup as view
 def main(args: Namespace) -> int:
     doomed = [only_run(name) for name in args.run or ()]
     others = runs_at(args.paths or ["."]) if args.paths or not doomed else []
-    items = cleanup.what_can_go(others, doomed, numbered=args.numbered)
+    items = clean.what_can_go(others, doomed, numbered=args.numbered)
     if args.yes:
-        items = cleanup.delete(items)
+        items = clean.delete(items)
     if args.json:
         print(as_json.dumps(view.as_json(items, deleted=args.yes)))
     else:

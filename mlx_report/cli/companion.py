@@ -1,8 +1,8 @@
 """The program that a trainer starts as its companion."""
 
 from mlx_report.api.ending import write_own_page
-from mlx_report.delivery.companion.server import serve
-from mlx_report.store.run import Run
+from mlx_report.callbacks.delivery.companion.server import serve
+from mlx_report.runs.run import Run
 
 
 class _Views:
@@ -11,14 +11,14 @@ class _Views:
     write_page = staticmethod(write_own_page)
 
     def of_the_end(self, run: Run) -> tuple[str, str]:
-        from mlx_report.views import notice
+        from mlx_report.views import notification
 
-        return notice.of_the_end(run)
+        return notification.of_the_end(run)
 
     def of_a_stall(self, run: Run, seconds: float) -> tuple[str, str]:
-        from mlx_report.views import notice
+        from mlx_report.views import notification
 
-        return notice.of_a_stall(run, seconds)
+        return notification.of_a_stall(run, seconds)
 
 
 def main() -> None:

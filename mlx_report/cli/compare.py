@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from mlx_report.api.compare import compare
-from mlx_report.cli.printing import print_result
+from mlx_report.cli.arguments import print_result
 
 
 def main(args: Namespace) -> int:

@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from mlx_report.api.evaluate import evaluate
-from mlx_report.cli.printing import keywords, print_result
-from mlx_report.core.messages import tell
+from mlx_report.cli.arguments import keywords, print_result
+from mlx_report.utils.messages import tell
 
 
 def main(args: Namespace) -> int:

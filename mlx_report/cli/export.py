@@ -4,10 +4,10 @@ import io
 import sys
 from argparse import Namespace
 
-from mlx_report.cli.paths import newest_run, output_file, runs_at
-from mlx_report.core.messages import UsageError, tell
-from mlx_report.store.files import atomic_file
-from mlx_report.views.export import by_run, by_step, write
+from mlx_report.cli.arguments import newest_run, output_file, runs_at
+from mlx_report.utils.files import atomic_file
+from mlx_report.utils.messages import UsageError, tell
+from mlx_report.views.tables import by_run, by_step, write
 
 
 def main(args: Namespace) -> int:

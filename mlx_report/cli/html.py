@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from mlx_report.cli.paths import output_file, runs_at
-from mlx_report.core.formatting import printable
-from mlx_report.judge.objectives import judged
+from mlx_report.analysis.monitored_metrics import judged
+from mlx_report.cli.arguments import output_file, runs_at
+from mlx_report.utils.formatting import printable
 from mlx_report.views.page import write_page
 
 

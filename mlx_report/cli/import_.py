@@ -4,9 +4,9 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from mlx_report.core.formatting import printable
-from mlx_report.importers.importing import read_runs
-from mlx_report.importers.storing import store_runs
+from mlx_report.runs.importers.importing import read_runs
+from mlx_report.runs.importers.storing import store_runs
+from mlx_report.utils.formatting import printable
 from mlx_report.views.wording import figures
 
 

@@ -2,12 +2,12 @@
 
 from argparse import Namespace
 
-from mlx_report.cli.paths import only_run
-from mlx_report.core.formatting import encodable, printable
-from mlx_report.delivery.sync import pass_on
-from mlx_report.store.labels import change_labels, checked_tags
-from mlx_report.store.run import Run
-from mlx_report.system.secrets import Masker
+from mlx_report.callbacks.delivery.sync import pass_on
+from mlx_report.cli.arguments import only_run
+from mlx_report.runs.labels import change_labels, checked_tags
+from mlx_report.runs.run import Run
+from mlx_report.utils.formatting import encodable, printable
+from mlx_report.utils.system.secrets import Masker
 from mlx_report.views.page import refresh_page
 
 

@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from mlx_report.api.ending import present, write_own_page
+from mlx_report.callbacks.delivery import notifications
 from mlx_report.cli.parser import LAUNCHERS
-from mlx_report.core.callback import StopTraining
-from mlx_report.core.messages import UsageError, tell
-from mlx_report.core.settings import Role
-from mlx_report.delivery import notices
-from mlx_report.store.layout import RUNS
-from mlx_report.store.migrations import RETIRED_SETTINGS
-from mlx_report.store.run import Run
-from mlx_report.store.stored_paths import found_again
-from mlx_report.system.secrets import MASK
-from mlx_report.train.launch import Caller, Launch
-from mlx_report.trainers.protocol import Trainer
+from mlx_report.integrations.trainer_protocol import Trainer
+from mlx_report.runs.layout import RUNS
+from mlx_report.runs.migrations import RETIRED_SETTINGS
+from mlx_report.runs.run import Run
+from mlx_report.runs.weights import found_again
+from mlx_report.training.launch import Caller, Launch
+from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.system.secrets import MASK
+from mlx_report.utils.training_callback import StopTraining
+from mlx_report.utils.training_config import Role
 
 
 def launch(launcher: str, argv: list[str]) -> int:
@@ -39,8 +39,11 @@ def resume(run: Run, argv: list[str]) -> int:
     stored = {name: value for name, value in run.config.items() if name != "data_fingerprint"}
     if MASK in (targets := stored.get("notify") or []):
         stored["notify"] = [target for target in targets if target != MASK]
-        if notices.VARIABLE not in os.environ and "--notify" not in " ".join(argv):
-            tell(f"a notice's URL is not stored. Give --notify again, or set {notices.VARIABLE}")
+        if notifications.VARIABLE not in os.environ and "--notify" not in " ".join(argv):
+            tell(
+                "a notice's URL is not stored. Give --notify again, or set "
+                f"{notifications.VARIABLE}"
+            )
     if masked := [name for name, value in stored.items() if MASK in str(value)]:
         tell(f"secrets in {', '.join(masked)} were not stored; give them again if they are needed")
     folder, trainer = path.parent.parent, trainer_of(launcher)
@@ -66,5 +69,5 @@ def _run(launcher: str, argv: list[str], caller: Caller, stored: dict[str, Any])
 
 def trainer_of(launcher: str) -> Trainer:
     """Raises UsageError if its package is not installed."""
-    trainer: Trainer = import_module(f"..{LAUNCHERS[launcher].module}", __package__).TRAINER
+    trainer: Trainer = import_module(LAUNCHERS[launcher].module).TRAINER
     return trainer

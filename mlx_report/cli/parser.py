@@ -4,8 +4,8 @@ import argparse
 from typing import NamedTuple, NoReturn, TypeAlias
 
 from mlx_report import __version__
-from mlx_report.core.messages import UsageError
-from mlx_report.core.status import STATUSES
+from mlx_report.utils.messages import UsageError
+from mlx_report.utils.training_callback import STATUSES
 
 Commands: TypeAlias = "argparse._SubParsersAction[_OneLineParser]"
 
@@ -19,11 +19,16 @@ class Launcher(NamedTuple):
 
 LAUNCHERS = {
     "lora": Launcher(
-        "train.lora.fine_tune",
+        "mlx_report.training.lora.fine_tune",
         "mlx_lm.lora, protected and reported; also installed as mlx_report.lora",
     ),
-    "vlm": Launcher("trainers.mlx_vlm", "mlx-vlm's trainer, protected and reported"),
-    "lm-lora": Launcher("trainers.mlx_lm_lora", "mlx-lm-lora's trainer, protected and reported"),
+    "vlm": Launcher(
+        "mlx_report.integrations.mlx_vlm.trainer", "mlx-vlm's trainer, protected and reported"
+    ),
+    "lm-lora": Launcher(
+        "mlx_report.integrations.mlx_lm_lora.trainer",
+        "mlx-lm-lora's trainer, protected and reported",
+    ),
 }
 _ONE_RUN = "a run's folder or id, or a folder above it to take the newest run (default: .)"
 _WEIGHTS = "runs or adapter folders, folders above them, or whole models"

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from mlx_report.cli import launchers
-from mlx_report.cli.paths import only_run
+from mlx_report.cli.arguments import only_run
 
 
 def main(args: Namespace) -> int:

@@ -3,11 +3,11 @@
 from argparse import Namespace
 from fnmatch import fnmatch
 
-from mlx_report.cli.paths import runs_at
-from mlx_report.core.messages import UsageError, tell
-from mlx_report.judge import selection
-from mlx_report.judge.objectives import judged
-from mlx_report.store.labels import checked_tags
+from mlx_report.analysis import run_filters
+from mlx_report.analysis.monitored_metrics import judged
+from mlx_report.cli.arguments import runs_at
+from mlx_report.runs.labels import checked_tags
+from mlx_report.utils.messages import UsageError, tell
 from mlx_report.views import as_json, listing
 from mlx_report.views.columns import columns
 
@@ -18,14 +18,16 @@ def main(args: Namespace) -> int:
         raise UsageError(f"--sort {args.sort} and --monitor {args.monitor} name different metrics")
     found = judged(runs_at(args.paths), args.sort if by_metric else args.monitor, args.mode)
     asked = [each.partition("=") for each in args.setting or ()]
-    wanted = [(selection.setting_named(name, found), value) for name, _, value in asked]
+    wanted = [(run_filters.setting_named(name, found), value) for name, _, value in asked]
     settings, tags = list(dict(wanted)), set(checked_tags(args.tag))
     chosen = [
         run
         for run in found
         if (not args.status or run.status in args.status)
         and tags <= set(run.tags)
-        and all(selection.matches(selection.setting_of(run, key), value) for key, value in wanted)
+        and all(
+            run_filters.matches(run_filters.setting_of(run, key), value) for key, value in wanted
+        )
         and (not args.project or run.project == args.project)
         and (not args.name or args.name in run.name or fnmatch(run.name, args.name))
     ]

@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 
 from mlx_report.api.ship import ship
-from mlx_report.cli.printing import keywords, print_result
+from mlx_report.cli.arguments import keywords, print_result
 
 
 def main(args: Namespace) -> int:

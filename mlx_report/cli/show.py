@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from mlx_report.cli.paths import newest_run
-from mlx_report.judge.objectives import judged
+from mlx_report.analysis.monitored_metrics import judged
+from mlx_report.cli.arguments import newest_run
 
 
 def main(args: Namespace) -> int:

@@ -3,12 +3,12 @@
 import os
 from argparse import Namespace
 
-from mlx_report.cli.paths import runs_at
-from mlx_report.core.formatting import printable
-from mlx_report.core.messages import UsageError
-from mlx_report.delivery.sync import sync
-from mlx_report.store.run import Run
-from mlx_report.trackers.registry import resolve
+from mlx_report.callbacks.delivery.sync import sync
+from mlx_report.cli.arguments import runs_at
+from mlx_report.integrations.trackers.registry import resolve
+from mlx_report.runs.run import Run
+from mlx_report.utils.formatting import printable
+from mlx_report.utils.messages import UsageError
 
 _RUN_ID_VARIABLES = {"wandb": "WANDB_RUN_ID", "swanlab": "SWANLAB_RUN_ID"}
 

@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from mlx_report.cli.paths import newest_run
-from mlx_report.core.messages import UsageError
+from mlx_report.cli.arguments import newest_run
+from mlx_report.utils.messages import UsageError
 from mlx_report.views import watch
 
 

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlx_report.core.formatting import listed_names
-from mlx_report.core.messages import UsageError, describe
 from mlx_report.data.columns import Named
 from mlx_report.data.notes import Notes
 from mlx_report.data.rows import is_null
 from mlx_report.data.tables import Cells, has_known_header
+from mlx_report.utils.formatting import listed_names
+from mlx_report.utils.messages import UsageError, describe
 
 _ROWS_PER_BATCH = 1024
 

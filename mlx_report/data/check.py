@@ -7,28 +7,29 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from mlx_report.core.advice import Action
-from mlx_report.core.formatting import listed_names
-from mlx_report.core.messages import UsageError, describe
-from mlx_report.data.cleaning import Copy, write_clean_copy
+from mlx_report.analysis.findings.data_problems import KINDS, DataReport, Problem
 from mlx_report.data.columns import Columns, Named
 from mlx_report.data.converting import Conversion, ModeConversion
-from mlx_report.data.destination import check_destination
+from mlx_report.data.copying import Copy, check_destination, write_clean_copy
 from mlx_report.data.documents import TextSplitter
 from mlx_report.data.inspection import Inspection
 from mlx_report.data.problems import gravest_first, report, unread_split
 from mlx_report.data.rows import Row
 from mlx_report.data.sources import Split, in_files, on_the_hub, unread_files
 from mlx_report.data.template import Template
-from mlx_report.findings.data_report import DataReport, Problem
-from mlx_report.findings.problem_kinds import KINDS
-from mlx_report.trainers.mlx_lm import data as mlx_lm_data
-from mlx_report.trainers.mlx_lm.data import RowFormat
-from mlx_report.trainers.mlx_lm.data_folder import misnamed_files
-from mlx_report.trainers.mlx_lm.dead_settings import dead_schedule
-from mlx_report.trainers.mlx_lm.epochs import with_iters
-from mlx_report.trainers.mlx_lm.refusals import check_numbers, check_paths, check_sections
-from mlx_report.trainers.mlx_lm.settings import LoraRecipe
+from mlx_report.integrations.mlx_lm import data as mlx_lm_data
+from mlx_report.integrations.mlx_lm.data import RowFormat, misnamed_files
+from mlx_report.integrations.mlx_lm.settings import LoraRecipe
+from mlx_report.integrations.mlx_lm.settings_checks import (
+    check_numbers,
+    check_paths,
+    check_sections,
+    dead_schedule,
+    with_iters,
+)
+from mlx_report.utils.advice import Action
+from mlx_report.utils.formatting import listed_names
+from mlx_report.utils.messages import UsageError, describe
 
 _MIN_DOCUMENT_BATCHES = 10  # so that a tenth of a short document's rows is a batch
 _LEAK_KINDS = ("leak", "test_is_validation", "held_out_overlap")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from mlx_report.data.answer_separators import separator_of
 from mlx_report.data.chats import Turn, as_chat, as_tools, as_words, from_json, is_a_chat
 from mlx_report.data.columns import (
     Columns,
@@ -24,10 +25,9 @@ from mlx_report.data.markup import (
     without_start_token,
 )
 from mlx_report.data.rows import Row, is_null, prompt_end
-from mlx_report.data.separators import separator_of
 from mlx_report.data.template import Template
 from mlx_report.data.template_faults import Fault
-from mlx_report.trainers.lm_lora_rows import last_words
+from mlx_report.integrations.mlx_lm_lora.rows import last_words
 
 _MARKERS_REMOVED = Fault(
     "already_templated", "it has chat markers or an end token of its own, which the copy removes"

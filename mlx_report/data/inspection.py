@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from mlx_report.core.json_answers import looks_like_json, parsed
-from mlx_report.core.metrics import Goal
-from mlx_report.data.answers import Labels
+from mlx_report.analysis.findings.data_problems import Preview, SplitFigures
+from mlx_report.analysis.json_answers import looks_like_json, parsed
 from mlx_report.data.columns import desirability, unread_fields
+from mlx_report.data.labels import Labels
 from mlx_report.data.leaks import INDEX, RowHashes, as_table
 from mlx_report.data.placeholders import has_placeholder
 from mlx_report.data.rows import Row, text_of
 from mlx_report.data.template import Template
 from mlx_report.data.template_faults import Fault, TemplateFaults
-from mlx_report.findings.data_report import Preview, SplitFigures
-from mlx_report.trainers.mlx_lm.data import RowFormat, Source, why_unreadable
+from mlx_report.integrations.mlx_lm.data import RowFormat, Source, why_unreadable
+from mlx_report.utils.metrics import Goal
 
 _PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "max": 100}
 _ESCAPE = re.compile(r"\\n(?!(?:eq?|u|abla|ot|otin|i|leq|geq|mid|ewline)\b)")  # and no LaTeX

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_report.data.rows import TOO_SHORT, Identity, Row
-from mlx_report.trainers.mlx_lm.data import Source
+from mlx_report.integrations.mlx_lm.data import Source
 
 RowHashes = NDArray[np.int64]  # for each row that has an answer: its index, then its `Identity`
 Mask = NDArray[np.bool_]

@@ -1,7 +1,6 @@
 """What reading or converting a file has skipped or changed, so that it can be reported."""
 
-from mlx_report.findings.data_report import Problem
-from mlx_report.findings.problem_kinds import KINDS
+from mlx_report.analysis.findings.data_problems import KINDS, Problem
 
 
 class Notes:

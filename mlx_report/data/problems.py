@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlx_report.core.formatting import counted, percent, without_middle
+from mlx_report.analysis.findings.data_problems import KINDS, DataReport, Problem
 from mlx_report.data.inspection import Inspection
 from mlx_report.data.leaks import (
     ANSWER,
@@ -16,9 +16,8 @@ from mlx_report.data.leaks import (
     seen_in_validation,
 )
 from mlx_report.data.template_faults import Fault
-from mlx_report.findings.data_report import DataReport, Problem
-from mlx_report.findings.problem_kinds import KINDS
-from mlx_report.trainers.mlx_lm.data import Source
+from mlx_report.integrations.mlx_lm.data import Source
+from mlx_report.utils.formatting import counted, percent, without_middle
 
 Faults = dict[Fault, Sequence[int]]  # the indices of the rows that have each
 _LOPSIDED_SHARE, _NEARLY_ALL = 0.75, 0.85

@@ -5,14 +5,14 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-from mlx_report.core.formatting import listed_names
-from mlx_report.core.messages import UsageError
-from mlx_report.core.text_files import PADDING, TextLines
 from mlx_report.data.binary_files import read_parquet, read_xlsx
 from mlx_report.data.chats import is_a_chat
 from mlx_report.data.columns import Named
 from mlx_report.data.notes import Notes
 from mlx_report.data.tables import DelimitedRows, Table
+from mlx_report.utils.formatting import listed_names
+from mlx_report.utils.messages import UsageError
+from mlx_report.utils.text_files import PADDING, TextLines
 
 BINARY_SUFFIXES = (".parquet", ".xlsx")
 _MARKDOWN_SUFFIXES = (".md", ".markdown")

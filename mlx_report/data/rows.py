@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from mlx_report.data.markup import first_turn
 from mlx_report.data.punctuation import without_punctuation
 from mlx_report.data.turn_tags import turns_by_any_tags, turns_by_label, turns_by_role_tags
-from mlx_report.trainers.mlx_lm.data import RowFormat, Source
+from mlx_report.integrations.mlx_lm.data import RowFormat, Source
 
 Message = Mapping[str, Any]
 _NOT_ANSWERS = ("user", "system", "tool")

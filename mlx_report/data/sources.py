@@ -8,17 +8,22 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
-from mlx_report.core.messages import UsageError
-from mlx_report.core.text_files import TextLines
+from mlx_report.analysis.findings.data_problems import Preview, Problem
+from mlx_report.data.answer_separators import SAMPLE
 from mlx_report.data.columns import Named, with_metadata
 from mlx_report.data.converting import Conversion
 from mlx_report.data.notes import Notes
 from mlx_report.data.records import BINARY_SUFFIXES, DOCUMENT_SUFFIXES, DataFile
-from mlx_report.data.separators import SAMPLE
-from mlx_report.findings.data_report import Preview, Problem
-from mlx_report.trainers.mlx_lm import data as mlx_lm_data
-from mlx_report.trainers.mlx_lm.data import SPLITS, RowFormat, Source
-from mlx_report.trainers.mlx_lm.data_folder import OTHER_NAMES, misnamed_files
+from mlx_report.integrations.mlx_lm import data as mlx_lm_data
+from mlx_report.integrations.mlx_lm.data import (
+    OTHER_NAMES,
+    SPLITS,
+    RowFormat,
+    Source,
+    misnamed_files,
+)
+from mlx_report.utils.messages import UsageError
+from mlx_report.utils.text_files import TextLines
 
 Records = Iterator[tuple[int, Any]]  # each with its number; one that cannot be read is its error
 

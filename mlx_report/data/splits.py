@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from mlx_report.core.messages import UsageError
-from mlx_report.core.recipe import Recipe
+from mlx_report.data.answer_separators import find_answers, holds_text
 from mlx_report.data.leaks import INDEX, WHOLE, RowHashes, table_of
 from mlx_report.data.rows import Row
-from mlx_report.data.separators import find_answers, holds_text
-from mlx_report.trainers.base_model import could_be_on_the_hub
-from mlx_report.trainers.mlx_lm import data as mlx_lm_data
-from mlx_report.trainers.mlx_lm.data import Source
+from mlx_report.integrations.base_model import could_be_on_the_hub
+from mlx_report.integrations.mlx_lm import data as mlx_lm_data
+from mlx_report.integrations.mlx_lm.data import Source
+from mlx_report.utils.messages import UsageError
+from mlx_report.utils.training_config import Recipe
 
 _SAMPLED_ROWS = 5000
 

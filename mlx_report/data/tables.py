@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from mlx_report.core.formatting import places
-from mlx_report.core.messages import UsageError
-from mlx_report.core.text_files import PADDING, TextLines
 from mlx_report.data.columns import Named, columns_in
 from mlx_report.data.notes import Notes
+from mlx_report.utils.formatting import places
+from mlx_report.utils.messages import UsageError
+from mlx_report.utils.text_files import PADDING, TextLines
 
 Cells = tuple[int, list[str]]  # a row's first line, and its cells
 

@@ -5,9 +5,9 @@ import functools
 import re
 from typing import Any, NamedTuple
 
-from mlx_report.core.sequences import shared_length
 from mlx_report.data.markup import is_templated, turns_in, without_answer_marker, without_end_tokens
 from mlx_report.data.rows import Message, Row, calls_of, exchange, text_of
+from mlx_report.utils.sequences import shared_length
 
 _PROMPT, _ANSWER = "Zqx", "Xqz"  # No template has these words.
 

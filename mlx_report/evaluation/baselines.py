@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, zip_longest
 
-from mlx_report.core.sequences import by_kind
-from mlx_report.data.examples import Example, Sample
+from mlx_report.data.held_out import Example, Sample
 from mlx_report.data.markup import turns_in
 from mlx_report.data.rows import Message, Row, text_of
 from mlx_report.data.template import Template
+from mlx_report.utils.sequences import by_kind
 
 DEFAULT_SHOTS = 8
 _TRIES_PER_SHOT = 3

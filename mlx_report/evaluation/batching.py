@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mlx_report.core.formatting import counted
-from mlx_report.core.messages import UsageError, describe, tell
+from mlx_report.integrations.mlx_lm.prompt_cache import MOST_AT_ONCE
 from mlx_report.loop.progress import ProgressMeter
-from mlx_report.system.memory import is_a_lack_of_memory
-from mlx_report.trainers.mlx_lm.prefixes import MOST_AT_ONCE
+from mlx_report.utils.formatting import counted
+from mlx_report.utils.messages import UsageError, describe, tell
+from mlx_report.utils.system.memory import is_a_lack_of_memory
 
 _MAX_PROMPTS = 32
 _MIN_WIDTH = 32  # tokens, to which mlx-lm pads a batch

@@ -12,7 +12,8 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
-from mlx_report.core.json_answers import (
+from mlx_report.analysis.answers import LABEL_SCORER, NO_LABEL
+from mlx_report.analysis.json_answers import (
     JSON_SCORER,
     fields_in,
     json_in,
@@ -20,9 +21,8 @@ from mlx_report.core.json_answers import (
     parsed,
     unfenced,
 )
-from mlx_report.core.sequences import shared_length
-from mlx_report.data.answers import labels_among
-from mlx_report.judge.labels import LABEL_SCORER, NO_LABEL
+from mlx_report.data.labels import labels_among
+from mlx_report.utils.sequences import shared_length
 
 # Stored with each score, and scores of different versions are never compared. Count down whenever
 # a scorer changes: 0 is that of releases up to 0.3, and a user's scorer has a positive checksum.

@@ -13,10 +13,9 @@ from typing import Any
 
 import msgspec
 
-from mlx_report.core.config import plain_config
-from mlx_report.core.digest import digest
 from mlx_report.evaluation.batching import BatchSize, Work, run_batches, with_progress
-from mlx_report.store.files import remove
+from mlx_report.utils.config import digest, plain_config
+from mlx_report.utils.files import remove
 
 _KEPT_SECONDS = 7 * 24 * 3600
 

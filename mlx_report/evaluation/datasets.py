@@ -7,13 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mlx_report.core.digest import digest
-from mlx_report.core.formatting import counted
-from mlx_report.core.messages import UsageError, tell
-from mlx_report.core.metrics import Goal
-from mlx_report.core.recipe import Recipe
-from mlx_report.data.answers import labels_among
-from mlx_report.data.examples import Example, HeldOut
+from mlx_report.data.held_out import Example, HeldOut
+from mlx_report.data.labels import labels_among
 from mlx_report.data.leaks import RowHashes, hashes_of, leaked_among, table_of
 from mlx_report.data.rows import Row
 from mlx_report.data.splits import NoHeldOutData, read_split, sample_of
@@ -21,8 +16,13 @@ from mlx_report.data.template import Template
 from mlx_report.evaluation.baselines import FewShotPrompt, partners, with_other_prompt
 from mlx_report.evaluation.batching import Batching
 from mlx_report.evaluation.usage import usage_of
-from mlx_report.store.results import Controls, Usage
-from mlx_report.trainers.mlx_lm.data import RowFormat, Source
+from mlx_report.integrations.mlx_lm.data import RowFormat, Source
+from mlx_report.runs.results import Controls, Usage
+from mlx_report.utils.config import digest
+from mlx_report.utils.formatting import counted
+from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.metrics import Goal
+from mlx_report.utils.training_config import Recipe
 
 _DEFAULT_MAX_LENGTH = 2048  # as in mlx-lm
 _DEFAULT_BATCH_SIZE = 4

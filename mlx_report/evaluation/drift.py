@@ -15,11 +15,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_report.core.messages import UsageError
-from mlx_report.core.text_files import TextLines
 from mlx_report.evaluation.models import LoadedMLXModel
 from mlx_report.evaluation.tasks import Task
-from mlx_report.store.results import PromptDrift
+from mlx_report.runs.results import PromptDrift
+from mlx_report.utils.messages import UsageError
+from mlx_report.utils.text_files import TextLines
 
 MOST_PROMPTS = 1000
 _ANSWER_TOKENS = 48

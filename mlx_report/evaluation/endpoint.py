@@ -1,86 +1,233 @@
-"""A server with OpenAI's interface. Requests go to its URL alone: by no proxy, and no redirect."""
+"""A model behind a server, and whether what it answers is the fine-tune."""
 
 import contextlib
-import http.client
+import itertools
 import json
-import time
-from typing import Any
-from urllib.parse import urlsplit
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from mlx_report.core.formatting import without_middle
-from mlx_report.core.messages import UsageError, describe
+from mlx_report.analysis.exports import USUAL_KEEP, Kept, gain_kept, stops_kept
+from mlx_report.analysis.verdict import Evaluation
+from mlx_report.data.chats import from_json
+from mlx_report.data.held_out import Example
+from mlx_report.data.rows import Call, calls_of
+from mlx_report.evaluation.built_in_scorers import by_chrf
+from mlx_report.evaluation.cache import ResultCache
+from mlx_report.evaluation.models import sample_losses
+from mlx_report.evaluation.outputs import ModelOutput, parse_output
+from mlx_report.evaluation.pipeline import predict, score
+from mlx_report.evaluation.tasks import Task
+from mlx_report.evaluation.usage import options_as_trained
+from mlx_report.integrations.llama_cpp import answer_tally
+from mlx_report.integrations.mlx_lm.losses import Encoded, Tallies, Tally
+from mlx_report.integrations.openai_server import Endpoint, Refused
+from mlx_report.runs.results import ExampleLoss, Question
+from mlx_report.utils.config import digest
+from mlx_report.utils.formatting import encodable
+from mlx_report.utils.messages import UsageError
 
-KEY_VARIABLE = "MLX_REPORT_API_KEY"
-TIME_LIMIT, PAUSES = 300.0, (1.0, 4.0, 15.0)  # seconds: for one request, and before each new try
-_MOST_BYTES = 2**24
-_MAY_PASS = (408, 429, 500, 502, 503, 504)
+_PART_OF_THE_WAY = 0.25
+_LOSS_TOKENS = 5000  # A loss takes a request for each token, so only some rows are scored.
+_MIN_LOSS_ROWS = 8
 
 
-class Refused(UsageError):
-    """The server has answered, and not with what was asked for."""
+class PromptSizes(NamedTuple):
+    """The tokens of one prompt, as the server counts them and as they were in training."""
 
-    status = 0
+    served: int
+    trained: int
 
 
-class Endpoint:
-    """Raises UsageError for a URL that cannot be used.
+class EndpointModel:
+    """A model behind a server with OpenAI's interface. It answers, but gives no losses.
 
     Attributes:
-        name: The URL, without any query, which may hold a key.
-        is_ours: We have started it, so no error of its is a matter of load.
+        other_template: Set if most prompts had another number of tokens than in training.
     """
 
-    def __init__(self, url: str, key: str | None = None, *, is_ours: bool = False) -> None:
-        try:
-            parts = urlsplit(url)
-            self._host, self._port = parts.hostname or "", parts.port
-        except ValueError as error:
-            raise UsageError(f"--endpoint is no URL: {error}") from None
-        if parts.scheme not in ("http", "https") or not self._host:
-            raise UsageError("--endpoint takes a URL such as http://localhost:8080")
-        if parts.username is not None:
-            raise UsageError(f"--endpoint takes no password. Put a key in {KEY_VARIABLE}")
-        root = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
-        self.root, self._query = root or "/v1", f"?{parts.query}" if parts.query else ""
-        self.name, self._key = f"{parts.scheme}://{parts.netloc}{self.root}", key
-        self.is_ours = is_ours
-        self._is_secure = parts.scheme == "https"
+    def __init__(self, endpoint: Endpoint, served_name: str | None = None) -> None:
+        self.endpoint = endpoint
+        self.other_template: PromptSizes | None = None
+        self._served_name = served_name
 
-    def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        """Raises UsageError once the tries are used up."""
-        for pause in [None] if self.is_ours else [*PAUSES, None]:
-            try:
-                status, data = self.request(path, body)
-            except (OSError, http.client.HTTPException) as error:
-                if pause is None or isinstance(error, ConnectionRefusedError):
-                    raise UsageError(f"cannot reach {self.name}: {describe(error)}") from error
-            else:
-                if pause is None or status not in _MAY_PASS:
-                    break
-            time.sleep(pause)
-        if status == 200:
-            with contextlib.suppress(ValueError, RecursionError):
-                return json.loads(data)
-        said = data.decode(errors="replace").replace(self._key or "\0", "***")
-        hint = f". Put its key in {KEY_VARIABLE}" if status in (401, 403) else ""
-        refused = Refused(
-            f"{self.name} answered {status}: {without_middle(said.strip(), 300)}{hint}"
+    def loss(self, samples: Sequence[Example], task: Task, label: str) -> list[ExampleLoss]:
+        return []
+
+    def generate(self, samples: Sequence[Example], task: Task, label: str) -> list[ModelOutput]:
+        responses = self._ask_all([_request(sample, task) for sample in samples], label)
+        answered = list(zip(samples, responses, strict=True))
+        sizes = [
+            PromptSizes(response["tokens"], len(_prompt_as_trained(sample, task)))
+            for sample, response in answered
+            if response["tokens"]
+        ]
+        differing = [size for size in sizes if size.served != size.trained]
+        self.other_template = differing[0] if 2 * len(differing) > len(sizes) else None
+        return [_output(sample, response, task) for sample, response in answered]
+
+    def _ask_all(self, requests: list[dict[str, Any]], label: str) -> list[Any]:
+        """Keep responses only until all are in, since a server may have changed by tomorrow."""
+        cache = ResultCache([self.endpoint.name, self._served_name])
+        keys = [digest(request) for request in requests]
+        cached = [pair for pair in zip(keys, requests, strict=True) if pair[0] in cache.results]
+        if any(self._ask(request) != cache.results[key] for key, request in cached[-2:]):
+            cache.discard()
+        responses = cache.map(
+            keys, requests, lambda _: 1, lambda batch: [self._ask(*batch)], f"served: {label}"
         )
-        refused.status = status
-        raise refused
+        cache.discard()
+        return responses
 
-    def request(self, path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
-        """One try. Raises OSError or HTTPException."""
-        kind = http.client.HTTPSConnection if self._is_secure else http.client.HTTPConnection
-        headers = {"Content-Type": "application/json"}
-        headers |= {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        deadline, data = time.monotonic() + TIME_LIMIT, b""
-        with contextlib.closing(kind(self._host, self._port, timeout=TIME_LIMIT)) as connection:
-            sent = None if body is None else json.dumps(body)
-            connection.request("POST" if sent else "GET", path + self._query, sent, headers)
-            response = connection.getresponse()
-            while len(data) < _MOST_BYTES and (more := response.read1(2**16)):
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"no whole answer in {TIME_LIMIT:g} seconds")
-                data += more
-            return response.status, data
+    def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Return the `text`, the `calls`, whether it `stopped`, and the prompt's `tokens`."""
+        route = "chat/completions" if "messages" in request else "completions"
+        named = {"model": self._served_name} if self._served_name else {}
+        try:
+            response = self.endpoint.ask(f"{self.endpoint.root}/{route}", request | named)
+        except Refused as error:
+            if self.endpoint.is_ours and error.status == 500:  # It cannot parse what was written.
+                return {"text": "", "calls": [], "stopped": False, "tokens": 0}
+            raise UsageError(f"{error}{self._models_to_name()}") from None
+        try:
+            choice = response["choices"][0]
+            message = choice.get("message") or {"content": choice["text"]}
+            return {
+                "text": encodable(str(message.get("content") or "")),
+                "calls": [list(call) for call in calls_of(message)],
+                "stopped": choice.get("finish_reason") != "length",
+                "tokens": int((response.get("usage") or {}).get("prompt_tokens") or 0),
+            }
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise UsageError(
+                f"{self.endpoint.name} does not answer as OpenAI's interface does"
+            ) from None
+
+    def _models_to_name(self) -> str:
+        with contextlib.suppress(LookupError, TypeError, UsageError):
+            models = self.endpoint.ask(f"{self.endpoint.root}/models")["data"]
+            names = [str(model["id"]) for model in models]
+            if names and self._served_name not in names:
+                return f". --served-model takes {', '.join(names[:20])}"
+        return ""
+
+
+class LlamaCppModel(EndpointModel):
+    """A GGUF file in our own `llama-server`, which can also give the losses of answers."""
+
+    def loss(self, samples: Sequence[Example], task: Task, label: str) -> list[ExampleLoss]:
+        def tally(rows: list[Encoded]) -> list[Tallies]:
+            return [Tallies(Tally(0, 0, 0), answer_tally(self.endpoint, row)) for row in rows]
+
+        by_content = sorted(samples, key=lambda sample: sample.id)
+        totals = itertools.accumulate(len(sample.answer_tokens) for sample in by_content)
+        count = max(sum(total <= _LOSS_TOKENS for total in totals), _MIN_LOSS_ROWS)
+        return sample_losses(by_content[:count], tally)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Served:
+    """A server's answers to the questions that an adapter was asked.
+
+    Attributes:
+        same: How many of them are the adapter's.
+        is_nearer: They are more like the adapter's than like the base's. None if those agree.
+        stops: How many of them stopped, as a share of the adapter's that did.
+    """
+
+    name: str
+    evaluation: Evaluation
+    kept: Kept | None
+    same: int
+    is_nearer: bool | None
+    stops: float
+    other_template: PromptSizes | None
+
+    @property
+    def has_arrived(self) -> bool | None:
+        """By the task if the adapter has a gain at it, and otherwise by the answers' likeness."""
+        if self.stops < USUAL_KEEP:
+            return False
+        return self.is_nearer if self.kept is None else self.kept.share >= USUAL_KEEP
+
+
+def compare_served(model: EndpointModel, task: Task, adapter: Evaluation) -> Served:
+    """Ask a server the task's questions. Raises UsageError if it fails."""
+    if adapter.task is None:
+        name = task.dataset.source.name
+        raise UsageError(f"--endpoint needs prompts and answers, and {name} has none")
+    if task.dataset.goal == "pictures":
+        raise UsageError("--endpoint sends no images, so it cannot test a vision adapter")
+    evaluation = score(task, predict(task, model), adapter)
+    assert evaluation.task is not None
+    expected = adapter.task.by_turn()
+    pairs = [(served, expected[key]) for key, served in evaluation.task.by_turn().items()]
+    return Served(
+        name=model.endpoint.name,
+        evaluation=evaluation,
+        kept=gain_kept(adapter.by_task, adapter, evaluation),
+        same=sum(served.tuned.text == question.tuned.text for served, question in pairs),
+        is_nearer=_is_nearer(pairs),
+        stops=stops_kept(adapter, evaluation),
+        other_template=model.other_template,
+    )
+
+
+def _is_nearer(pairs: list[tuple[Question, Question]]) -> bool | None:
+    """Require a good part of the way from the base's answers, as any text has a little of each."""
+    likeness = by_chrf([])
+    leads = []
+    distances = []
+    for served, adapter in pairs:
+        if adapter.tuned.text != adapter.base.text:
+            of_the_base = likeness(adapter.base.text, adapter.tuned.text).value
+            leads.append(likeness(served.tuned.text, adapter.tuned.text).value - of_the_base)
+            distances.append(1 - of_the_base)
+    return sum(leads) > _PART_OF_THE_WAY * sum(distances) if leads else None
+
+
+def _template_options(sample: Example, task: Task) -> dict[str, Any]:
+    if task.scoring.template_options is not None:
+        return task.scoring.template_options
+    return options_as_trained(sample, task.dataset.template) or {}
+
+
+def _request(sample: Example, task: Task) -> dict[str, Any]:
+    row = sample.row
+    request: dict[str, Any] = {"temperature": 0, "max_tokens": task.max_tokens}
+    if row.text is None:
+        request |= {"messages": list(map(_for_a_server, row.asked)), "tools": row.tools}
+        request["chat_template_kwargs"] = _template_options(sample, task)
+    else:
+        request["prompt"] = sample.prompt.rstrip(" ")
+    request["stop"] = task.dataset.usage.extra_stops
+    return {name: value for name, value in request.items() if value or value == 0}
+
+
+def _prompt_as_trained(sample: Example, task: Task) -> list[int]:
+    row = sample.row
+    if row.text is not None:
+        return sample.prompt_tokens
+    return task.dataset.template.asking(row.asked, row.tools, **_template_options(sample, task))
+
+
+def _output(sample: Example, response: dict[str, Any], task: Task) -> ModelOutput:
+    stopped = response["stopped"]
+    if response["calls"]:
+        calls = [Call(name, from_json(arguments)) for name, arguments in response["calls"]]
+        return ModelOutput.of_calls(calls, stopped=stopped)
+    template = task.dataset.template
+    return parse_output(response["text"], template, stopped=stopped, tools=sample.row.tools)
+
+
+def _for_a_server(turn: Any) -> Any:
+    """The interface has a call's arguments as a string."""
+    calls = [
+        {
+            "id": f"call{number}",
+            "type": "function",
+            "function": {"name": name, "arguments": json.dumps(from_json(arguments))},
+        }
+        for number, (name, arguments) in enumerate(calls_of(turn))
+    ]
+    return {**turn, "tool_calls": calls} if calls else turn

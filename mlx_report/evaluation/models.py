@@ -9,23 +9,23 @@ from typing import Any, Protocol
 import mlx.core as mx
 from msgspec import structs
 
-from mlx_report.core.digest import digest
-from mlx_report.core.recipe import Recipe
-from mlx_report.data.examples import Example
+from mlx_report.data.held_out import Example
 from mlx_report.data.leaks import RowHashes
 from mlx_report.evaluation.batching import Batching, BatchSize, Work, run_batches
 from mlx_report.evaluation.cache import ResultCache
 from mlx_report.evaluation.datasets import Dataset, Selection, load_dataset
 from mlx_report.evaluation.outputs import ModelOutput, parse_output
 from mlx_report.evaluation.tasks import Task
-from mlx_report.store.base import Base, what_differs
-from mlx_report.store.results import Basis, ExampleLoss
-from mlx_report.store.weights import Weights
-from mlx_report.trainers.base_model import identify_base
-from mlx_report.trainers.mlx_lm import models as mlx_lm_models
-from mlx_report.trainers.mlx_lm.answering import Answering
-from mlx_report.trainers.mlx_lm.scoring import Encoded, Scoring, Tallies, Tally
-from mlx_report.trainers.network import Network
+from mlx_report.integrations.base_model import identify_base
+from mlx_report.integrations.mlx_lm import models as mlx_lm_models
+from mlx_report.integrations.mlx_lm.generation import Answering
+from mlx_report.integrations.mlx_lm.losses import Encoded, Scoring, Tallies, Tally
+from mlx_report.integrations.mlx_lm.network import Network
+from mlx_report.runs.base_model import Base, what_differs
+from mlx_report.runs.results import Basis, ExampleLoss
+from mlx_report.runs.weights import Weights
+from mlx_report.utils.config import digest
+from mlx_report.utils.training_config import Recipe
 
 _PROMPT_END = 12  # tokens, enough for a marker that opens a thinking block
 

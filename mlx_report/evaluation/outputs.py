@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any, NamedTuple, Self
 
-from mlx_report.core.json_answers import parsed
+from mlx_report.analysis.json_answers import parsed
 from mlx_report.data.chats import from_json
 from mlx_report.data.markup import first_turn
 from mlx_report.data.rows import Call

@@ -9,17 +9,14 @@ from typing import Any, Literal
 import msgspec
 from msgspec import structs
 
-from mlx_report.core.formatting import counted, encodable
-from mlx_report.core.messages import UsageError, tell
-from mlx_report.core.sequences import by_kind
-from mlx_report.data.examples import Sample
+from mlx_report.analysis.verdict import Evaluation
+from mlx_report.data.held_out import Sample
 from mlx_report.data.rows import calls_of
 from mlx_report.evaluation.baselines import partners
 from mlx_report.evaluation.models import Model
 from mlx_report.evaluation.outputs import ModelOutput
 from mlx_report.evaluation.tasks import Task
-from mlx_report.judge.verdict import Evaluation
-from mlx_report.store.results import (
+from mlx_report.runs.results import (
     Answer,
     Basis,
     Controls,
@@ -30,7 +27,10 @@ from mlx_report.store.results import (
     TaskScores,
     numbered_turns,
 )
-from mlx_report.system.secrets import Masker
+from mlx_report.utils.formatting import counted, encodable
+from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.sequences import by_kind
+from mlx_report.utils.system.secrets import Masker
 
 Baseline = Literal["few_shot", "shuffled"]
 

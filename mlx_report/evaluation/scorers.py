@@ -14,16 +14,16 @@ from typing import Any, Self
 
 import crc32c
 
-from mlx_report.core.messages import UsageError, describe
-from mlx_report.core.recipe import REWARD_SCORER, Recipe
-from mlx_report.core.signatures import signature_of
 from mlx_report.data.chats import from_json
-from mlx_report.data.examples import Example, Sample
+from mlx_report.data.held_out import Example, Sample
 from mlx_report.data.rows import Call, Row, calls_of
 from mlx_report.evaluation.built_in_scorers import BUILT_IN, VERSION, Judge, Mark, fitting_scorer
 from mlx_report.evaluation.outputs import ModelOutput
-from mlx_report.store.files import checksum
-from mlx_report.store.results import Answer
+from mlx_report.runs.results import Answer
+from mlx_report.utils.files import checksum
+from mlx_report.utils.messages import UsageError, describe
+from mlx_report.utils.signatures import signature_of
+from mlx_report.utils.training_config import REWARD_SCORER, Recipe
 
 AUTOMATIC, _TOOLS = "auto", "tools"
 NAMES = (AUTOMATIC, *BUILT_IN, _TOOLS)
@@ -138,7 +138,7 @@ class Scorer:
     @classmethod
     def by_rewards(cls, recipe: Recipe) -> Self:
         """A training's own reward functions. Raises UsageError."""
-        from mlx_report.trainers.lm_lora_rewards import Rewards
+        from mlx_report.integrations.mlx_lm_lora.rewards import Rewards
 
         rewards = Rewards(recipe)
 

@@ -5,10 +5,10 @@ import json
 from dataclasses import dataclass
 from typing import Any, Self
 
-from mlx_report.core.messages import UsageError
-from mlx_report.core.recipe import REWARD_SCORER, Recipe
 from mlx_report.evaluation.datasets import Dataset
 from mlx_report.evaluation.scorers import AUTOMATIC, NAMES, Scorer
+from mlx_report.utils.messages import UsageError
+from mlx_report.utils.training_config import REWARD_SCORER, Recipe
 
 _SPARE_TOKENS = 32  # for a base that leads up to its answer
 

@@ -1,9 +1,9 @@
 """How the model of some examples has to be prompted, by whoever uses it."""
 
-from mlx_report.data.examples import Example
+from mlx_report.data.held_out import Example
 from mlx_report.data.rows import text_of
 from mlx_report.data.template import Template
-from mlx_report.store.results import Usage
+from mlx_report.runs.results import Usage
 
 _THINKING_OFF = {"enable_thinking": False}
 

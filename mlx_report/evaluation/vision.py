@@ -10,11 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mlx_report.core.digest import digest
-from mlx_report.core.messages import UsageError, tell
-from mlx_report.core.metrics import Goal
-from mlx_report.core.recipe import Recipe
-from mlx_report.data.examples import Sample
+from mlx_report.data.held_out import Sample
 from mlx_report.data.leaks import RowHashes
 from mlx_report.data.rows import Row
 from mlx_report.data.template import Template
@@ -24,12 +20,16 @@ from mlx_report.evaluation.datasets import Dataset, Selection, all_leaked
 from mlx_report.evaluation.models import identify
 from mlx_report.evaluation.outputs import ModelOutput, parse_output
 from mlx_report.evaluation.tasks import Task
-from mlx_report.store.base import what_differs
-from mlx_report.store.results import Basis, Controls, ExampleLoss, Usage
-from mlx_report.store.weights import Weights
-from mlx_report.trainers.base_model import identify_base
-from mlx_report.trainers.mlx_lm.data import Source
-from mlx_report.trainers.vlm_model import VlmModel, load_vlm, read_splits, split_name
+from mlx_report.integrations.base_model import identify_base
+from mlx_report.integrations.mlx_lm.data import Source
+from mlx_report.integrations.mlx_vlm.model import VlmModel, load_vlm, read_splits, split_name
+from mlx_report.runs.base_model import what_differs
+from mlx_report.runs.results import Basis, Controls, ExampleLoss, Usage
+from mlx_report.runs.weights import Weights
+from mlx_report.utils.config import digest
+from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.metrics import Goal
+from mlx_report.utils.training_config import Recipe
 
 _SECONDS_FOR_LEAKS = 30
 _SAMPLED_ROWS = 500

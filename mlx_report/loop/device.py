@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mlx_report.core.arrays import is_torch
+from mlx_report.utils.arrays import is_torch
 
 
 def copy_data_to_device(data: Any, device: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,15 +6,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TextIO
 
-from mlx_report.core.arrays import to_number
-from mlx_report.core.config import flat_config
-from mlx_report.core.formatting import human_readable_time, number, printable
-from mlx_report.core.messages import tell
-from mlx_report.core.ranks import get_rank
 from mlx_report.loop.meters import Clock, Meter, NamedMeter, formatted, latest_of, updates_of
-from mlx_report.loop.notebook_screen import NotebookScreen, is_in_notebook
-from mlx_report.loop.screen import Screen
-from mlx_report.media.values import to_step
+from mlx_report.loop.screens import NotebookScreen, Screen, is_in_notebook
+from mlx_report.utils.arrays import to_number, to_step
+from mlx_report.utils.config import flat_config
+from mlx_report.utils.formatting import human_readable_time, number, printable
+from mlx_report.utils.messages import tell
+from mlx_report.utils.ranks import get_rank
 
 _REDRAW_SECONDS = 0.2
 

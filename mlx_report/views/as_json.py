@@ -4,20 +4,20 @@ import dataclasses
 import json
 from typing import Any
 
-from mlx_report.core.config import plain_config
-from mlx_report.core.metrics import DRIFT
-from mlx_report.findings.advice import nearest_save
-from mlx_report.findings.comparison import Comparison
-from mlx_report.findings.finding import Finding
-from mlx_report.findings.machine_rules import rank_figures
-from mlx_report.findings.rules import findings
-from mlx_report.judge.extremes import all_extremes
-from mlx_report.judge.selection import setting_of
-from mlx_report.judge.stored import evaluation, evaluations, verdict
-from mlx_report.judge.verdict import Control, Evaluation, Verdict
-from mlx_report.store.best import Best
-from mlx_report.store.files import size_on_disk
-from mlx_report.store.run import Run
+from mlx_report.analysis.findings.advice import nearest_save
+from mlx_report.analysis.findings.comparison import Comparison
+from mlx_report.analysis.findings.finding import Finding
+from mlx_report.analysis.findings.machine_rules import rank_figures
+from mlx_report.analysis.findings.rules import findings
+from mlx_report.analysis.monitored_metrics import all_extremes
+from mlx_report.analysis.run_filters import setting_of
+from mlx_report.analysis.stored import evaluation, evaluations, verdict
+from mlx_report.analysis.verdict import Control, Evaluation, Verdict
+from mlx_report.runs.best import Best
+from mlx_report.runs.run import Run
+from mlx_report.utils.config import plain_config
+from mlx_report.utils.files import size_on_disk
+from mlx_report.utils.metrics import DRIFT
 
 
 def brief(run: Run) -> dict[str, Any]:

@@ -9,9 +9,8 @@ from rich.console import Console, Group, RenderableType
 from rich.text import Text
 from uniplot import plot_to_string
 
-from mlx_report.core.formatting import number
-from mlx_report.store.history import Curve
-from mlx_report.store.thinning import thin
+from mlx_report.utils.curves import Curve, thin
+from mlx_report.utils.formatting import number
 from mlx_report.views.terminal import text
 
 COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")

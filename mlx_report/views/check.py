@@ -7,12 +7,11 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from mlx_report.core.advice import Advice
-from mlx_report.core.formatting import counted, percent, printable, without_middle
+from mlx_report.analysis.findings.data_problems import KINDS, DataReport, Preview, Problem, joined
 from mlx_report.data.check import CheckResult
 from mlx_report.data.columns import Columns
-from mlx_report.findings.data_report import DataReport, Preview, Problem, joined
-from mlx_report.findings.problem_kinds import KINDS
+from mlx_report.utils.advice import Advice
+from mlx_report.utils.formatting import counted, percent, printable, without_middle
 from mlx_report.views.terminal import console, print_note, print_unbroken, table, text
 
 _LONGEST_PART = 400

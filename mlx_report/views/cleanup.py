@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from mlx_report.clean.clutter import Clutter, bytes_freed
-from mlx_report.core.formatting import pretty_bytes
+from mlx_report.analysis.clutter import Clutter, bytes_freed
+from mlx_report.utils.formatting import pretty_bytes
 from mlx_report.views.terminal import console, short_path, table
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from mlx_report.core.formatting import counted
-from mlx_report.core.metrics import OF_EVAL
-from mlx_report.judge import stored
-from mlx_report.judge.extremes import Extremes, extremes
-from mlx_report.store.results import Drift, TaskScores
-from mlx_report.store.run import Run
+from mlx_report.analysis import stored
+from mlx_report.analysis.monitored_metrics import Extremes, extremes
+from mlx_report.runs.results import Drift, TaskScores
+from mlx_report.runs.run import Run
+from mlx_report.utils.formatting import counted
+from mlx_report.utils.metrics import OF_EVAL
 
 
 class Column(NamedTuple):

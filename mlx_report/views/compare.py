@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable
 
-from mlx_report.core.advice import Action
-from mlx_report.core.formatting import number
-from mlx_report.core.metrics import OF_EVAL, SCORE
-from mlx_report.core.objective import usual_mode
-from mlx_report.findings.advice import nearest_save
-from mlx_report.findings.comparison import Comparison
-from mlx_report.judge.names import labels
-from mlx_report.judge.stored import has_prompts
-from mlx_report.store.history import Curve
-from mlx_report.store.weights import best_of
-from mlx_report.views import contests
+from mlx_report.analysis.findings.advice import nearest_save
+from mlx_report.analysis.findings.comparison import Comparison
+from mlx_report.analysis.run_names import labels
+from mlx_report.analysis.stored import has_prompts
+from mlx_report.runs.weights import best_of
+from mlx_report.utils.advice import Action
+from mlx_report.utils.curves import Curve
+from mlx_report.utils.formatting import number
+from mlx_report.utils.metrics import OF_EVAL, SCORE, usual_mode
+from mlx_report.views import ranking
 from mlx_report.views.chart import COLOURS, chart
 from mlx_report.views.columns import columns
 from mlx_report.views.show import default_metrics
@@ -81,14 +80,14 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
         by_setting = ([name, *values] for name, values in differences.items())
         out.print(table(["setting", *names.values()], by_setting, numeric=range(0)))
 
-    if settings := contests.setting_rows(comparison):
+    if settings := ranking.setting_rows(comparison):
         out.print()
-        out.print(table(contests.SETTING_HEADINGS, settings, numeric=range(1, 3)))
+        out.print(table(ranking.SETTING_HEADINGS, settings, numeric=range(1, 3)))
 
     out.print()
     for warning in comparison.warnings:
         out.print(text(f"! {warning}", "yellow"), soft_wrap=True)  # It may end in a command.
-    print_statement(out, contests.of_comparison(comparison))
+    print_statement(out, ranking.of_comparison(comparison))
     winner = comparison.winner
     if winner is None or winner.best is None or comparison.contest.unlike:
         return

@@ -2,15 +2,15 @@
 
 from rich.console import Console
 
-from mlx_report.core.advice import Action, Advice
-from mlx_report.core.formatting import counted
-from mlx_report.findings.rules import findings
-from mlx_report.judge.stored import verdict
-from mlx_report.store.layout import PAGE
-from mlx_report.store.run import Run
-from mlx_report.store.search import runs_in
-from mlx_report.store.weights import best_of
-from mlx_report.views import run_verdicts
+from mlx_report.analysis.findings.rules import findings
+from mlx_report.analysis.stored import verdict
+from mlx_report.runs.layout import PAGE
+from mlx_report.runs.run import Run
+from mlx_report.runs.search import runs_in
+from mlx_report.runs.weights import best_of
+from mlx_report.utils.advice import Action, Advice
+from mlx_report.utils.formatting import counted
+from mlx_report.views import verdicts
 from mlx_report.views.show import headline, next_action
 from mlx_report.views.terminal import (
     console,
@@ -28,7 +28,7 @@ def show_ending(run: Run) -> None:
     out = console()
     is_alone = [each.path.resolve() for each in runs_in(run.adapter_folder)] == [run.path.resolve()]
     folder = short_path(run.adapter_folder if is_alone else run.path)
-    statements = run_verdicts.of_run(run, folder=folder)
+    statements = verdicts.of_run(run, folder=folder)
     out.print()
     out.print(headline(run))
     for said in statements:  # `eval` has given the details of its own.

@@ -6,9 +6,14 @@ from typing import Any
 
 from rich.console import Console
 
-from mlx_report.core.advice import Action
-from mlx_report.core.formatting import counted, number, shortened
-from mlx_report.core.metrics import (
+from mlx_report.analysis.answers import Confusion, fields_of, worst_first, wrong_answers
+from mlx_report.analysis.stored import is_validation_set
+from mlx_report.analysis.verdict import Evaluation, Verdict
+from mlx_report.evaluation.evaluator import Result, rank_results
+from mlx_report.runs.results import TaskScores
+from mlx_report.utils.advice import Action
+from mlx_report.utils.formatting import counted, number, shortened
+from mlx_report.utils.metrics import (
     ANSWER_LOSS,
     BITS_PER_BYTE,
     DRIFT,
@@ -17,13 +22,6 @@ from mlx_report.core.metrics import (
     SCORE,
     TOKEN_ACCURACY,
 )
-from mlx_report.evaluation.evaluate import Result, rank_results
-from mlx_report.judge.fields import fields_of
-from mlx_report.judge.labels import Confusion
-from mlx_report.judge.mistakes import worst_first, wrong_answers
-from mlx_report.judge.stored import is_validation_set
-from mlx_report.judge.verdict import Evaluation, Verdict
-from mlx_report.store.results import TaskScores
 from mlx_report.views import verdicts
 from mlx_report.views.as_json import of_verdict
 from mlx_report.views.terminal import console, print_action, print_statement, table, text

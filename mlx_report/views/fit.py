@@ -3,9 +3,9 @@
 import shlex
 from typing import Any
 
-from mlx_report.core.formatting import counted, human_readable_time, number, places, pretty_bytes
-from mlx_report.train.fit.fit import Fit, Remedy
-from mlx_report.train.fit.measured import Measured
+from mlx_report.training.fit.estimates import Measured
+from mlx_report.training.fit.fit import Fit, Remedy
+from mlx_report.utils.formatting import counted, human_readable_time, number, places, pretty_bytes
 from mlx_report.views.terminal import console, print_statement, print_unbroken
 from mlx_report.views.wording import Statement
 

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from mlx_report.core.objective import split_of, usual_mode
+from mlx_report.utils.metrics import split_of, usual_mode
 
 _SECTIONS = {  # The first that matches a chart's title takes it.
     "Machine": r"^system/",

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 from rich.text import Text
 
-from mlx_report.core.formatting import human_readable_time, number, pretty_bytes, printable
-from mlx_report.judge.names import labels
-from mlx_report.judge.objectives import cost, on_one_scale
-from mlx_report.judge.selection import setting_of
-from mlx_report.store.files import size_on_disk
-from mlx_report.store.run import Run
+from mlx_report.analysis.monitored_metrics import cost, on_one_scale
+from mlx_report.analysis.run_filters import setting_of
+from mlx_report.analysis.run_names import labels
+from mlx_report.runs.run import Run
+from mlx_report.utils.files import size_on_disk
+from mlx_report.utils.formatting import human_readable_time, number, pretty_bytes, printable
 from mlx_report.views.terminal import console, short_path, status_text, table
 from mlx_report.views.wording import best_heading, setting
 

@@ -8,17 +8,16 @@ from typing import Any
 
 import jinja2
 
-from mlx_report.core.config import flat_config
-from mlx_report.core.formatting import number, printable
-from mlx_report.core.metrics import DRIFT
-from mlx_report.core.publishing import public_part
-from mlx_report.core.recipe import Recipe
-from mlx_report.core.settings import Role
-from mlx_report.judge.shipment import Shipment
-from mlx_report.loop.loss_picture import loss_picture
-from mlx_report.shipping.gguf import file_name
-from mlx_report.shipping.modelfile import MODELFILE
-from mlx_report.views import shipment as words
+from mlx_report.analysis.exports import Shipment
+from mlx_report.export.gguf import file_name
+from mlx_report.export.modelfile import MODELFILE
+from mlx_report.loop.loss_chart import loss_picture
+from mlx_report.utils.config import flat_config
+from mlx_report.utils.formatting import number, printable
+from mlx_report.utils.metrics import DRIFT
+from mlx_report.utils.public_settings import public_part
+from mlx_report.utils.training_config import Recipe, Role
+from mlx_report.views import export_result as words
 from mlx_report.views.wording import setting
 
 CHART = "loss.png"

@@ -1,12 +1,12 @@
 """Runs in a notebook's output. It is small and has no script, so it survives saving and sharing."""
 
-from mlx_report.findings.comparison import compare
-from mlx_report.findings.rules import findings
-from mlx_report.judge.names import labels
-from mlx_report.loop.loss_picture import loss_picture
-from mlx_report.media.base import data_url
-from mlx_report.store.run import Run
-from mlx_report.views import contests, run_verdicts
+from mlx_report.analysis.findings.comparison import compare
+from mlx_report.analysis.findings.rules import findings
+from mlx_report.analysis.run_names import labels
+from mlx_report.loop.loss_chart import loss_picture
+from mlx_report.runs.run import Run
+from mlx_report.utils.formatting import data_url
+from mlx_report.views import ranking, verdicts
 from mlx_report.views.show import default_metrics
 from mlx_report.views.templating import html_templates
 
@@ -21,13 +21,13 @@ def run_as_html(run: Run) -> str:
         .render(
             run=run,
             picture=picture and data_url(picture, "image/png"),
-            statements=run_verdicts.of_run(run),
+            statements=verdicts.of_run(run),
             findings=findings(run),
         )
     )
 
 
 def runs_as_html(runs: list[Run]) -> str:
-    statement = contests.of_comparison(compare(runs)) if runs[1:] else None
+    statement = ranking.of_comparison(compare(runs)) if runs[1:] else None
     template = html_templates().get_template("notebook_runs.html")
     return template.render(names=labels(runs), statement=statement)

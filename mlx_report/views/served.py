@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from mlx_report.core.formatting import number, percent
-from mlx_report.core.metrics import SCORE
-from mlx_report.evaluation.evaluate import Result
-from mlx_report.evaluation.served import Served
-from mlx_report.judge.shipment import USUAL_KEEP
+from mlx_report.analysis.exports import USUAL_KEEP
+from mlx_report.evaluation.endpoint import Served
+from mlx_report.evaluation.evaluator import Result
+from mlx_report.utils.formatting import number, percent
+from mlx_report.utils.metrics import SCORE
 from mlx_report.views import verdicts
 from mlx_report.views.evaluation import answers_as_json, print_wrong_answers
 from mlx_report.views.terminal import console, print_statement, table

@@ -5,20 +5,18 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from mlx_report.core.advice import Action
-from mlx_report.core.formatting import number
-from mlx_report.core.metrics import VAL_ANSWER_LOSS
-from mlx_report.core.objective import loss_key
-from mlx_report.findings.advice import nearest_save
-from mlx_report.findings.curves import training_key
-from mlx_report.findings.machine_rules import rank_figures
-from mlx_report.findings.rules import findings
-from mlx_report.judge.extremes import extremes
-from mlx_report.judge.objectives import check_keys
-from mlx_report.store.best import Best
-from mlx_report.store.run import Run
-from mlx_report.store.weights import best_of
-from mlx_report.views import run_verdicts
+from mlx_report.analysis.findings.advice import nearest_save
+from mlx_report.analysis.findings.curves import training_key
+from mlx_report.analysis.findings.machine_rules import rank_figures
+from mlx_report.analysis.findings.rules import findings
+from mlx_report.analysis.monitored_metrics import check_keys, extremes
+from mlx_report.runs.best import Best
+from mlx_report.runs.run import Run
+from mlx_report.runs.weights import best_of
+from mlx_report.utils.advice import Action
+from mlx_report.utils.formatting import number
+from mlx_report.utils.metrics import VAL_ANSWER_LOSS, loss_key
+from mlx_report.views import verdicts
 from mlx_report.views.chart import chart
 from mlx_report.views.groups import result_keys
 from mlx_report.views.terminal import (
@@ -71,7 +69,7 @@ def show_run(run: Run, metrics: Sequence[str] = ()) -> None:
     if run.world_size > 1:
         _print_ranks(out, run)
     _print_findings(out, run)
-    statements = run_verdicts.of_run(run)
+    statements = verdicts.of_run(run)
     for statement in statements:
         print_statement(out, statement)
     if test := test_words(run):

@@ -5,7 +5,7 @@ import time
 
 import jinja2
 
-from mlx_report.core.formatting import human_readable_time, number, percent, shortened
+from mlx_report.utils.formatting import human_readable_time, number, percent, shortened
 from mlx_report.views import verdicts, wording
 
 

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mlx_report.core.advice import Action, Advice
-from mlx_report.core.formatting import printable
+from mlx_report.utils.advice import Action, Advice
+from mlx_report.utils.formatting import printable
 from mlx_report.views.wording import Statement
 
 STATUS_STYLES = {

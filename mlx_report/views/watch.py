@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from rich.console import Console, Group
 from rich.live import Live
 
-from mlx_report.core.formatting import number
-from mlx_report.core.messages import UsageError
-from mlx_report.store.record_reader import RecordReader
-from mlx_report.store.run import Run
+from mlx_report.runs.records import RecordReader
+from mlx_report.runs.run import Run
+from mlx_report.utils.formatting import number
+from mlx_report.utils.messages import UsageError
 from mlx_report.views.chart import chart
 from mlx_report.views.ending import show_ending
 from mlx_report.views.show import default_metrics, headline

@@ -5,21 +5,26 @@ import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlx_report.core.advice import Action
-from mlx_report.core.formatting import human_readable_time, number
-from mlx_report.core.metrics import VAL_ANSWER_LOSS, name_of_metric
-from mlx_report.core.objective import Objective, loss_key, split_of, usual_mode
-from mlx_report.findings.curves import training_curve
-from mlx_report.judge.extremes import Extremes
-from mlx_report.judge.objectives import all_keys
-from mlx_report.judge.stored import usage
-from mlx_report.judge.verdict import Verdict
-from mlx_report.store.best import Best
-from mlx_report.store.layout import ADAPTER_CONFIG
-from mlx_report.store.results import TaskScores
-from mlx_report.store.run import Run
-from mlx_report.store.summary import Summary
-from mlx_report.store.weights import best_of
+from mlx_report.analysis.findings.curves import training_curve
+from mlx_report.analysis.monitored_metrics import Extremes, all_keys
+from mlx_report.analysis.stored import usage
+from mlx_report.analysis.verdict import Verdict
+from mlx_report.runs.best import Best
+from mlx_report.runs.layout import ADAPTER_CONFIG
+from mlx_report.runs.results import TaskScores
+from mlx_report.runs.run import Run
+from mlx_report.runs.summary import Summary
+from mlx_report.runs.weights import best_of
+from mlx_report.utils.advice import Action
+from mlx_report.utils.formatting import human_readable_time, number
+from mlx_report.utils.metrics import (
+    VAL_ANSWER_LOSS,
+    Objective,
+    loss_key,
+    name_of_metric,
+    split_of,
+    usual_mode,
+)
 from mlx_report.views.groups import result_keys
 
 _MOST_RESULTS = 4

@@ -11,8 +11,7 @@ import pytest
 
 from mlx_report import Reporter
 from mlx_report.cli import main
-from mlx_report.store.history import Curve
-from mlx_report.store.thinning import thin
+from mlx_report.utils.curves import Curve, thin
 from tests.support.processes import environment, python, script
 from tests.support.runs import store
 

@@ -11,7 +11,7 @@ import pytest
 
 from mlx_report import find_runs
 from mlx_report.cli import main
-from mlx_report.views.notice import of_the_end
+from mlx_report.views.notification import of_the_end
 from tests.support.processes import Job, after_step, lora
 from tests.support.runs import store
 

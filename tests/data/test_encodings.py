@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mlx_report.cli import main
-from mlx_report.core.text_files import TextLines, Undecodable
+from mlx_report.utils.text_files import TextLines, Undecodable
 from tests.support.processes import lora
 from tests.support.tiny import chat
 

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 import mlx_report
-from mlx_report.core.messages import UsageError
-from mlx_report.data.destination import all_or_nothing
+from mlx_report.data.copying import all_or_nothing
 from mlx_report.data.placeholders import has_placeholder
+from mlx_report.utils.messages import UsageError
 from tests.support.checking import all_rows, exchanges, found, kinds, write_table, written
 from tests.support.tiny import chat, write_rows
 

@@ -12,9 +12,9 @@ import pyarrow.parquet
 import pytest
 
 import mlx_report
-from mlx_report.core.messages import UsageError
 from mlx_report.data.documents import TextSplitter
-from mlx_report.trainers.mlx_lm.data import load_tokenizer
+from mlx_report.integrations.mlx_lm.data import load_tokenizer
+from mlx_report.utils.messages import UsageError
 from tests.support.checking import all_rows, exchanges, found, kinds, written
 from tests.support.tiny import chat, write_rows
 

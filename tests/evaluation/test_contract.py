@@ -12,17 +12,17 @@ import pytest
 from mlx_vlm.trainer.common.model import prepare_model_for_training
 
 from mlx_report import find_runs, ship
-from mlx_report.core.recipe import Recipe
 from mlx_report.evaluation.datasets import Selection
-from mlx_report.evaluation.endpoint import Endpoint
+from mlx_report.evaluation.endpoint import EndpointModel, LlamaCppModel
 from mlx_report.evaluation.models import TrainingModel, load_mlx_model
 from mlx_report.evaluation.pipeline import predict, score
-from mlx_report.evaluation.served import EndpointModel
 from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.evaluation.vision import load_vision_model
-from mlx_report.shipping.llama_cpp import LlamaCpp
-from mlx_report.store.weights import result_of
-from mlx_report.trainers.network import Network
+from mlx_report.integrations.llama_cpp import LlamaCpp
+from mlx_report.integrations.mlx_lm.network import Network
+from mlx_report.integrations.openai_server import Endpoint
+from mlx_report.runs.weights import result_of
+from mlx_report.utils.training_config import Recipe
 from tests.support import runtimes
 from tests.support.processes import Job, lora
 from tests.support.tiny import chat, write_rows
@@ -97,8 +97,8 @@ def in_llama_cpp(project):
         llama_cpp = LlamaCpp.found(runtimes.CHECKOUT)
         if not (project / "tuned.gguf").exists():
             llama_cpp.convert(project / "tuned", project / "tuned.gguf", "tuned")
-        with llama_cpp.serving(project / "tuned.gguf", 512) as model:
-            yield model
+        with llama_cpp.serving(project / "tuned.gguf", 512) as server:
+            yield LlamaCppModel(server)
 
 
 def check_contract(task, predictions, base, *, answers, losses):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from mlx_report.cli import main
-from mlx_report.evaluation import endpoint
+from mlx_report.integrations import openai_server as endpoint
 from tests.support.processes import Job
 from tests.support.runtimes import free_port
 from tests.support.tiny import SOUNDS, chat, write_rows

@@ -14,11 +14,11 @@ import pytest
 from mlx_lm.models import llama
 
 from mlx_report import find_runs
+from mlx_report.analysis.stored import evaluations
 from mlx_report.cli import main
 from mlx_report.evaluation import models
-from mlx_report.judge.stored import evaluations
-from mlx_report.store.run import Run
-from mlx_report.trainers.mlx_lm import models as mlx_lm_models
+from mlx_report.integrations.mlx_lm import models as mlx_lm_models
+from mlx_report.runs.run import Run
 from tests.support import readback
 from tests.support.processes import lora, stock_lora
 from tests.support.tiny import change_base, chat, edit_json, one_at_a_time, write_rows

@@ -10,7 +10,7 @@ import pytest
 
 from mlx_report import UsageError, evaluate
 from mlx_report.evaluation.scorers import Scorer
-from mlx_report.trainers.mlx_lm import models
+from mlx_report.integrations.mlx_lm import models
 from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.usefixtures("_in_a_learned_project")

@@ -5,12 +5,12 @@ import json
 
 import pytest
 
-from mlx_report.core.recipe import Recipe
 from mlx_report.evaluation.datasets import Selection, load_dataset
 from mlx_report.evaluation.models import MLXModel
 from mlx_report.evaluation.pipeline import predict, score
 from mlx_report.evaluation.tasks import ScoringConfig, Task
-from mlx_report.trainers.mlx_lm.data import load_tokenizer
+from mlx_report.integrations.mlx_lm.data import load_tokenizer
+from mlx_report.utils.training_config import Recipe
 from tests.support.processes import lora
 from tests.support.templates import FAMILIES, STOCK, WITH_TOOLS, call, model_of, turn
 from tests.support.tiny import chat, write_rows

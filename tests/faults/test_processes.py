@@ -77,7 +77,7 @@ def test_a_tracker_that_is_busy_in_c_does_not_crash_the_exit():
         """
         import hashlib, threading
         from mlx_report import Reporter, Tracker
-        from mlx_report.system import exit_hooks
+        from mlx_report.utils.system import exit as exit_hooks
         exit_hooks._SETTLING_SECONDS = 999  # The exit must come of the thread's being still.
         class Busy(Tracker):
             def finish(self, status):

@@ -8,14 +8,14 @@ import sys
 sys.modules["torch"] = None  # transformers would import it, and users need not have it.
 
 import mlx_report  # noqa: E402
-from mlx_report.system.environment import describe_environment  # noqa: E402
+from mlx_report.utils.system.environment import describe_environment  # noqa: E402
 from mlx_report.views.page import plotly_element  # noqa: E402
 from mlx_report.views.templating import html_templates  # noqa: E402
 
 for name in ("mlx_lm.lora", "mlx_lm.models.llama", "numpy.ma"):
     importlib.import_module(name)
 for module in pkgutil.walk_packages(mlx_report.__path__, "mlx_report."):
-    if not module.name.endswith(("__main__", "vlm", "lm_lora")):  # Users need not have these two.
+    if not module.name.endswith(("__main__", "vlm.trainer", "lora.trainer")):  # These are optional.
         importlib.import_module(module.name)
 
 # These fill caches that the launched processes inherit.

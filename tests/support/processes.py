@@ -13,7 +13,7 @@ import time
 import weakref
 from pathlib import Path
 
-from mlx_report.protection.protection import STEP_EVENT
+from mlx_report.callbacks.protection.protection import STEP_EVENT
 
 ROOT = Path(__file__).parents[2]
 TIME_LIMIT = 300  # The first compiled step on a Linux CPU builds its kernels with g++.

@@ -4,10 +4,10 @@ import time
 from pathlib import Path
 
 from mlx_report import Run, Tracker
-from mlx_report.store.events import Report, System
-from mlx_report.store.journal import Journal
-from mlx_report.store.layout import new_header
-from mlx_report.store.results import ExampleLoss, Losses, to_store
+from mlx_report.runs.events import Report, System
+from mlx_report.runs.journal import Journal
+from mlx_report.runs.layout import new_header
+from mlx_report.runs.results import ExampleLoss, Losses, to_store
 
 
 def store(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from mlx_report.store.history import Curve
+from mlx_report.utils.curves import Curve
 from mlx_report.views.chart import chart
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from mlx_report import Reporter, find_runs
+from mlx_report.callbacks.delivery import live_page
 from mlx_report.cli import main
-from mlx_report.delivery import live_page
 from mlx_report.views.page import write_own_page
 from tests.support.browsing import drawn, figure_of, make_run, zoom_in
 from tests.support.processes import python, start_lora, wait_for
@@ -152,7 +152,7 @@ def test_a_companion_keeps_the_page_current(inbox):
 def test_a_worker_that_is_forked_while_the_page_is_written_does_not_hold_it():
     code = """
         import os, pathlib
-        from mlx_report.store.locks import locked
+        from mlx_report.utils.files import locked
         ended, ending = os.pipe()
         with locked(pathlib.Path()):
             if not os.fork():

@@ -1,7 +1,7 @@
 """`watch` of a run that is still going."""
 
 from mlx_report import Reporter, find_runs
-from mlx_report.store.events import Report
+from mlx_report.runs.events import Report
 from tests.support.processes import Job
 
 

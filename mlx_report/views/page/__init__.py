@@ -13,28 +13,27 @@ from typing import Any
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from mlx_report.core.config import flat_config
-from mlx_report.delivery.live_page import LONGEST_WAIT
-from mlx_report.findings.advice import nearest_save
-from mlx_report.findings.comparison import Comparison, compare
-from mlx_report.findings.finding import Finding
-from mlx_report.findings.machine_rules import rank_figures
-from mlx_report.judge.names import labels
-from mlx_report.judge.objectives import all_keys
-from mlx_report.store.files import write_bytes
-from mlx_report.store.layout import PAGE
-from mlx_report.store.locks import locked
-from mlx_report.store.run import Run
-from mlx_report.store.weights import best_of
-from mlx_report.views import contests, run_verdicts, wording
+from mlx_report.analysis.findings.advice import nearest_save
+from mlx_report.analysis.findings.comparison import Comparison, compare
+from mlx_report.analysis.findings.finding import Finding
+from mlx_report.analysis.findings.machine_rules import rank_figures
+from mlx_report.analysis.monitored_metrics import all_keys
+from mlx_report.analysis.run_names import labels
+from mlx_report.callbacks.delivery.live_page import LONGEST_WAIT
+from mlx_report.runs.layout import PAGE
+from mlx_report.runs.run import Run
+from mlx_report.runs.weights import best_of
+from mlx_report.utils.config import flat_config
+from mlx_report.utils.files import locked, write_bytes
+from mlx_report.views import ranking, verdicts, wording
 from mlx_report.views.columns import columns
 from mlx_report.views.groups import result_keys
+from mlx_report.views.page.answers import collect_answers
 from mlx_report.views.page.charts import collect_charts
 from mlx_report.views.page.galleries import collect_galleries
+from mlx_report.views.page.leaderboard import standings
 from mlx_report.views.page.names import short_names
 from mlx_report.views.page.sharing import for_sharing, without_stand_ins
-from mlx_report.views.page.standings import standings
-from mlx_report.views.page.tasks import collect_answers
 from mlx_report.views.templating import html_templates
 from mlx_report.views.wording import Statement
 
@@ -82,7 +81,7 @@ def write_page(
             weights=None if share else _weights(comparison),
             differences=comparison.differences,
             nearest_save=nearest_save,
-            contests=contests,
+            contests=ranking,
             results=columns(runs, result_keys(all_keys(runs))[:_MOST_RESULTS]),
             answers=collect_answers(runs),
             findings=_each_once(found),
@@ -150,7 +149,7 @@ def _statements(comparison: Comparison, share: bool) -> list[Statement]:
     run = comparison.winner
     if run is None or comparison.contest.unlike:
         return []
-    return run_verdicts.of_run(run, folder=str(run.path.resolve()), with_private=not share)
+    return verdicts.of_run(run, folder=str(run.path.resolve()), with_private=not share)
 
 
 def _headline(statements: list[Statement]) -> Statement | None:

@@ -5,16 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from mlx_report.core.arrays import Floats
-from mlx_report.core.formatting import significant
-from mlx_report.core.metrics import VAL_ANSWER_LOSS
-from mlx_report.core.objective import loss_key, split_of, usual_mode
-from mlx_report.findings.comparison import Comparison
-from mlx_report.findings.curves import training_curve
-from mlx_report.judge.objectives import all_keys
-from mlx_report.store.history import Curve
-from mlx_report.store.run import Run
-from mlx_report.store.thinning import thin
+from mlx_report.analysis.findings.comparison import Comparison
+from mlx_report.analysis.findings.curves import training_curve
+from mlx_report.analysis.monitored_metrics import all_keys
+from mlx_report.runs.run import Run
+from mlx_report.utils.arrays import Floats
+from mlx_report.utils.curves import Curve, thin
+from mlx_report.utils.formatting import significant
+from mlx_report.utils.metrics import VAL_ANSWER_LOSS, loss_key, split_of, usual_mode
 from mlx_report.views.columns import columns
 from mlx_report.views.groups import group
 from mlx_report.views.wording import setting

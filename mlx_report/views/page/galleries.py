@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 import PIL.ImageSequence
 from markupsafe import Markup
 
-from mlx_report.media import Audio, Histogram, Image, Media, Text, Video
-from mlx_report.media.base import captioned, data_url
-from mlx_report.store.media import Description
-from mlx_report.store.run import Run
+from mlx_report.runs.media import Audio, Histogram, Image, Media, Text, Video
+from mlx_report.runs.media.base import captioned
+from mlx_report.runs.media.folder import Description
+from mlx_report.runs.run import Run
+from mlx_report.utils.formatting import data_url
 
 _THUMBNAIL = (384, 384)
 _MAX_GIF_BYTES = 2**18

@@ -9,14 +9,12 @@ from collections import defaultdict
 from pathlib import Path, PurePath
 from typing import Any
 
-from mlx_report.core.messages import UsageError
-from mlx_report.core.publishing import is_a_word, is_public
-from mlx_report.findings.problem_kinds import KINDS
-from mlx_report.judge.likeness import model_path
-from mlx_report.store.events import Note, Scored
-from mlx_report.store.history import History
-from mlx_report.store.media import Description
-from mlx_report.store.results import (
+from mlx_report.analysis.comparability import model_path
+from mlx_report.analysis.findings.data_problems import KINDS
+from mlx_report.runs.events import Note, Scored
+from mlx_report.runs.history import History
+from mlx_report.runs.media.folder import Description
+from mlx_report.runs.results import (
     Answer,
     Drift,
     Losses,
@@ -25,7 +23,9 @@ from mlx_report.store.results import (
     Results,
     TaskScores,
 )
-from mlx_report.store.run import Journals, Run
+from mlx_report.runs.run import Journals, Run
+from mlx_report.utils.messages import UsageError
+from mlx_report.utils.public_settings import is_a_word, is_public
 
 _OF_THE_MACHINE = ("os", "chip", "versions")
 _OUR_WORDS = ("test.jsonl", "valid.jsonl", "everyday prompts", "line", "row")

@@ -1,0 +1,141 @@
+"""Finding what can go, and deleting it. Only files whose names we know are ever touched.
+
+Files that `mlx_report clean` can delete.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from mlx_report.analysis.clutter import Clutter, ClutterKind, irreplaceable
+from mlx_report.runs.best import rolled_back_folders
+from mlx_report.runs.layout import CHECKPOINTS, HEADER
+from mlx_report.runs.run import Run
+from mlx_report.runs.search import runs_in
+from mlx_report.runs.weights import weights_of
+from mlx_report.training.adapter_folder import in_sole_use
+from mlx_report.utils.messages import UsageError, tell
+
+_ADAPTER = r"(adapters\.safetensors|adapter_config\.json)"
+_OF_A_RUN = re.compile(
+    rf"""
+      run\.json | labels\.json | trained-rows\.npz | start\.safetensors
+    | report\.html | companion\.\w+ | journal-\d+\.(jsonl|lock)
+    | (media|scores)/[0-9a-f]+\.\w+ | delivered/[^/]+-\d+\.json
+    | tensorboard/events\.out\.tfevents\.[\d.]+\.mlx-report
+    | best(-rolled-back-\d+)?/{_ADAPTER}
+    | checkpoints/\d+/((best/)?{_ADAPTER} | (state|trial)\.json)
+    | checkpoints/\d+/(optimizer|parts-\d+)\.safetensors
+    | (.*/)?(\.DS_Store | \._[^/]+ | \.[0-9a-f]+\.partial(/.*)?)
+    """,
+    re.VERBOSE,
+)
+
+
+def what_can_go(runs: list[Run], doomed: list[Run], *, numbered: bool) -> list[Clutter]:
+    """All of the `doomed` runs, and what the others can do without.
+
+    Raises:
+        UsageError: A doomed run is still running.
+    """
+    if running := [run for run in doomed if run.status == "running"]:
+        raise UsageError(f"{running[0].path} is still running")
+    whole = {run.path.resolve(): run for run in doomed}
+    items = [Clutter.of("whole run", run, _known_files(run, run.path)) for run in whole.values()]
+    for run in [*whole.values(), *(run for run in runs if run.path.resolve() not in whole)]:
+        if run.status == "running":
+            continue
+        if run.path.resolve() not in whole:
+            items += _clutter_of(run, numbered=numbered)
+        elif numbered:
+            saves = weights_of(run, lambda each: each.kind == "numbered")
+            items.append(Clutter.of("numbered files", run, (each.file for each in saves)))
+    return [item for item in _without_shared_saves(items, set(whole)) if item.files]
+
+
+def _without_shared_saves(items: list[Clutter], doomed: set[Path]) -> Iterator[Clutter]:
+    """Runs with one seed write the same numbered files, so one's clutter can be another's need."""
+    spared: dict[Path, set[Path]] = {}
+    for item in items:
+        if item.kind != "numbered files" or not item.files:
+            yield item
+            continue
+        folder = item.run.adapter_folder.resolve()
+        if folder not in spared:
+            spared[folder] = _needed_in(folder, doomed)
+        files = [path for path in item.files if path.resolve() not in spared[folder]]
+        spared[folder] |= {path.resolve() for path in files}  # Each is listed once.
+        yield Clutter.of(item.kind, item.run, files)
+
+
+def _needed_in(folder: Path, doomed: set[Path]) -> set[Path]:
+    """By the runs of an adapter folder that stay, where it has several."""
+    runs = runs_in(folder)
+    staying = [run for run in runs if run.path.resolve() not in doomed] if runs[1:] else []
+    needed = (each for run in staying for each in irreplaceable(run, list(weights_of(run))))
+    return {each.file.resolve() for each in needed}
+
+
+def _known_files(run: Run, folder: Path) -> Iterator[Path]:
+    """Links are not followed."""
+    if folder == run.path or folder.resolve() == run.path.resolve() / folder.relative_to(run.path):
+        for parent, _, names in os.walk(folder):
+            paths = (Path(parent, name) for name in sorted(names))
+            yield from (p for p in paths if _OF_A_RUN.fullmatch(p.relative_to(run.path).as_posix()))
+
+
+def _clutter_of(run: Run, *, numbered: bool) -> list[Clutter]:
+    """Only a finished run's checkpoints, since others may be resumed."""
+    checkpoints = (
+        list(_known_files(run, run.path / CHECKPOINTS)) if run.status == "finished" else []
+    )
+    folders = rolled_back_folders(run.path)
+    rolled_back = [path for folder in folders for path in _known_files(run, folder)]
+    if not (checkpoints or rolled_back or numbered):
+        return []
+    weights = list(weights_of(run, lambda each: numbered or each.kind != "numbered"))
+    needed = [each.path for each in irreplaceable(run, weights)]
+    saves = [each.file for each in weights if each.kind == "numbered"]
+    kinds: dict[ClutterKind, list[Path]] = {
+        "checkpoints": checkpoints,
+        "rolled-back bests": rolled_back,
+        "numbered files": saves,
+    }
+    return [
+        Clutter.of(kind, run, (p for p in paths if not any(map(p.is_relative_to, needed))))
+        for kind, paths in kinds.items()
+    ]
+
+
+def delete(items: list[Clutter]) -> list[Clutter]:
+    """Returns those that went. A folder in which a launcher has started meanwhile is left alone."""
+    deleted = []
+    for item in items:
+        run = item.run
+        try:
+            # A resume holds the folder from before it reads a checkpoint.
+            with in_sole_use(run.adapter_folder):
+                run.refresh()
+                if (run.path / HEADER).exists() and run.status == "running":
+                    raise UsageError("it is running")
+                _delete_files(item)
+        except UsageError:
+            tell(f"{run.adapter_folder} is in use, so nothing of {run.path} is deleted")
+        else:
+            deleted.append(item)
+    return deleted
+
+
+def _delete_files(item: Clutter) -> None:
+    # `run.json` goes last, so that a run that was cut short is found again.
+    for path in sorted(item.files, key=lambda path: path.name == HEADER):
+        path.unlink(missing_ok=True)
+    folders = {folder for path in item.files for folder in path.parents}
+    for folder in sorted(folders, reverse=True):
+        with contextlib.suppress(OSError):  # It has other files.
+            if folder.is_relative_to(item.run.path):
+                folder.rmdir()
+    if item.kind == "whole run" and item.run.path.exists():
+        tell(f"{item.run.path} stays, with the files in it that are not ours")

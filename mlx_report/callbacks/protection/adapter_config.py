@@ -1,0 +1,74 @@
+"""The `adapter_config.json` with which mlx-lm loads saved weights, read from the model itself."""
+
+from typing import Any
+
+from mlx_report.utils.messages import tell
+from mlx_report.utils.weights import TrainedWeights
+
+_ADAPTER_ARRAYS = ("lora_a", "lora_b", "m")
+
+
+def derive_adapter_config(weights: TrainedWeights) -> dict[str, Any]:
+    """Return the settings that `mlx_lm.load` needs to rebuild a model's adapters.
+
+    They are empty for a model that is not mlx-lm's, and, with a warning, for adapters that mlx-lm
+    cannot rebuild.
+    """
+    model = weights.model
+    if not _is_mlx_lm_model(model):
+        return {}
+    adapters = {
+        name: module
+        for name, module in model.named_modules()
+        if "lora_a" in module and hasattr(module, "scale")
+    }
+    if not adapters:
+        return {"fine_tune_type": "full"}
+    problem = _why_unloadable(weights, adapters)
+    if problem:
+        tell(
+            f"mlx_lm.load cannot load the saved weights, because {problem}. Build the model as you "
+            "do now, and call model.load_weights(path, strict=False)"
+        )
+        return {}
+    first = next(iter(adapters.values()))
+    return {
+        "fine_tune_type": "dora" if _is_dora(first) else "lora",
+        "num_layers": sum(map(_has_adapter, model.layers)),
+        "lora_parameters": {
+            "rank": _rank(first),
+            "scale": float(first.scale),
+            "dropout": round(1 - first.dropout._p_1, 12),
+            # mlx-lm also takes full paths, which describe any choice of layers exactly.
+            "keys": sorted(adapters),
+        },
+    }
+
+
+def _is_mlx_lm_model(model: Any) -> bool:
+    return any(base.__module__.startswith("mlx_lm.models.") for base in type(model).__mro__)
+
+
+def _why_unloadable(weights: TrainedWeights, adapters: dict[str, Any]) -> str | None:
+    if not all(type(module).__module__.startswith("mlx_lm.") for module in adapters.values()):
+        return "the adapters are not mlx-lm's"
+    kinds = {(_is_dora(module), _rank(module), float(module.scale)) for module in adapters.values()}
+    if len(kinds) > 1:
+        return "the adapters differ in type, rank or scale"
+    for name in weights.current():
+        if name.rpartition(".")[2] not in _ADAPTER_ARRAYS:
+            return f"they include {name}, which is not part of an adapter"
+    return None
+
+
+def _has_adapter(layer: Any) -> bool:
+    return layer is not None and any("lora_a" in module for module in layer.modules())
+
+
+def _is_dora(adapter: Any) -> bool:
+    return "m" in adapter
+
+
+def _rank(adapter: Any) -> int:
+    # A mixture of experts has (experts, rank, inputs), and other layers have (inputs, rank).
+    return int(adapter.lora_a.shape[1])

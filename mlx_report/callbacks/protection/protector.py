@@ -1,0 +1,255 @@
+"""`Protector`: best weights, clean stops and exact resume, for any loop."""
+
+import contextlib
+import functools
+import math
+import numbers
+import os
+from collections.abc import Generator
+from types import TracebackType
+from typing import Any, Self
+
+from mlx_report.callbacks.chaining import links
+from mlx_report.callbacks.opening import merged_config
+from mlx_report.callbacks.protection.protection import Policy, Protection
+from mlx_report.callbacks.protection.resuming import ResumePoint, agreed, own_loop_point
+from mlx_report.callbacks.protection.session import Session
+from mlx_report.callbacks.protection.training_state import OptimizerState, UserState
+from mlx_report.callbacks.reporter import Reporter
+from mlx_report.runs.checkpoints import Trial
+from mlx_report.utils.messages import UsageError, describe, tell
+from mlx_report.utils.ranks import Group
+from mlx_report.utils.system.secrets import Masker
+from mlx_report.utils.training_callback import StopTraining
+from mlx_report.utils.weights import as_module
+
+
+class Protector:
+    """Starts and finishes a reporter, sees what it logs, and protects the training meanwhile.
+
+    It keeps the best weights by the reporter's objective, and checkpoints from which a later
+    process continues exactly. At Ctrl-C, SIGTERM or SIGHUP it finishes the step, saves, and raises
+    what the signal would have. Non-finite weights raise `StopTraining`, and are never saved.
+
+    Example:
+        with Protector(model, optimizer, reporter, resume=True, early_stop=3) as protector:
+            for step in protector.steps(1000):
+                reporter.log({"train_loss": train_step()}, step)
+                if step % 50 == 0:
+                    reporter.log({"val_acc": evaluate()}, step)
+
+    Args:
+        model: An `mlx.nn.Module`, or a dict or list of them.
+        optimizer: An MLX optimizer, or a dict or list of them.
+        resume: True continues the latest run with the reporter's name and config, if there is
+            one. A run's id continues that run, whatever its config.
+        save_every: Steps between checkpoints. Long steps, such as epochs, are saved sooner: after
+            five minutes, or after that many reports. With None, there is a checkpoint only at a
+            stop or the end.
+        early_stop: Stop after this many values of the objective without improvement.
+        max_minutes: Stop after this much training. Each resume gets it anew.
+        keep_best: False keeps no best weights.
+
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Any,
+        reporter: Reporter,
+        *,
+        resume: bool | str | None = False,
+        save_every: int | None = 100,
+        early_stop: int | None = None,
+        max_minutes: float | None = None,
+        keep_best: bool = True,
+    ) -> None:
+        limits = {"save_every": save_every, "early_stop": early_stop, "max_minutes": max_minutes}
+        for name, value in limits.items():
+            if value is not None and not (isinstance(value, numbers.Real) and float(value) > 0):
+                raise UsageError(f"{name} must be None or above 0, not {value!r}")
+        if isinstance(resume, os.PathLike):
+            raise UsageError(f"resume takes True or a run's id, not a path: {resume}")
+        if not isinstance(reporter, Reporter):
+            raise TypeError(f"a Protector needs a Reporter, not {type(reporter).__name__}")
+        self._model = as_module(model)
+        self._optimizer = optimizer
+        self._has_schedule = OptimizerState(optimizer).has_schedule
+        self._reporter = reporter
+        self._policy = Policy(
+            save_every=save_every,
+            early_stop=early_stop,
+            max_minutes=max_minutes,
+            keep_best=keep_best,
+            is_own_loop=True,
+        )
+        self._resume, self._user = resume, UserState()
+        self._protection: Protection | None = None
+        self._is_entered = False
+        self._has_loop_ended = False
+        self._yielded: int | None = None
+
+    @property
+    def step(self) -> int:
+        """The number of steps done."""
+        return self._protection.step if self._protection else 0
+
+    @property
+    def state(self) -> dict[Any, Any]:
+        """Your own dict, saved with each checkpoint and restored on entering the block."""
+        return self._user.values
+
+    @state.setter
+    def state(self, values: dict[Any, Any]) -> None:
+        self._user.values = values
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        """Whether `early_stop` has ended the run. A resume with the same patience stays stopped."""
+        return self._protection is not None and self._protection.standing.patience.is_exhausted
+
+    def __enter__(self) -> Self:
+        """Raises UsageError if the checkpoint to resume from is damaged or of another model."""
+        with contextlib.ExitStack() as stack:
+            session = stack.enter_context(Session(self._reporter))
+            self._session = session
+            trial = self._describe_trial()
+            self._protection = protection = Protection(
+                self._model,
+                self._optimizer,
+                self._reporter,
+                session,
+                self._policy,
+                self._resume_point(trial, session.job),
+                lambda: {"user": self._user.state_dict()},
+            )
+            stack.callback(protection.close)
+            protection.trial = trial
+            if "user" in protection.saved:
+                self._user.load_state_dict(protection.saved["user"])
+            self._leave, self._is_entered, self._yielded = stack.pop_all(), True, None
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool | None:
+        protection = self._entered()
+        try:
+            if self._is_step_abandoned(error):
+                error = self._save_abandoned(protection, error)
+            elif error is None:
+                self._say_what_was_unprotected(protection)
+        except BaseException as later_error:  # such as one more Ctrl-C. The run still has to end.
+            error = later_error
+            self._leave.__exit__(type(error), error, error.__traceback__)
+            raise
+        finally:
+            self._is_entered = False
+        return self._leave.__exit__(type(error) if error else None, error, traceback)
+
+    def _is_step_abandoned(self, error: BaseException | None) -> bool:
+        """Return whether a signal was waiting for a step that then did not finish.
+
+        A signal from the terminal also ends a data loader's workers, and the loader then raises.
+        """
+        if self._session.job is not None:  # The other ranks would not join in a checkpoint.
+            return False
+        if self._has_loop_ended:  # Any signal came in the last step, and all is saved.
+            return False
+        has_diverged = isinstance(error, StopTraining) and error.status == "diverged"
+        return self._session.has_deferred_a_signal and not has_diverged
+
+    def _save_abandoned(self, protection: Protection, error: BaseException | None) -> StopTraining:
+        """Save the steps that were done, and return the ending to record."""
+        reason = f"by a signal at step {self.step:,}"
+        if isinstance(error, Exception) and not isinstance(error, StopTraining):
+            reason += f", after which the loop raised {describe(error)}"
+            self._tell(f"interrupted {reason}")
+        protection.save_after_abandoned_step()
+        return StopTraining(reason, "interrupted")
+
+    def steps(self, total: int) -> Generator[int, None, None]:
+        """The steps up to `total`, from 1 or from the checkpoint on. It ends early at a stop."""
+        protection = self._entered()
+        if not hasattr(total, "__float__"):
+            raise UsageError(f"steps() takes the number of steps, not a {type(total).__name__}")
+        if protection.trial is not None and math.isfinite(total):
+            protection.trial.total = int(total)
+        with protection.stepping() as is_resuming:
+            self._has_loop_ended = False
+            self._yielded = self.step
+            if is_resuming and self.step >= total:
+                self._tell(f"the run has done its {self.step:,} steps")
+            try:
+                while True:
+                    protection.stop_if_due(total)
+                    protection.checkpoint_if_due(total)
+                    self._yielded = self.step + 1
+                    protection.begin_step()
+                    yield self._yielded
+                    protection.advance()
+            except StopTraining as ending:
+                protection.end(ending)
+                protection.checkpoint()
+                if ending.status != "finished":
+                    self._tell(f"{ending.status} after step {self.step:,}: {ending}")
+                if ending.status == "interrupted":
+                    raise
+                self._has_loop_ended = True
+
+    def stop(self, reason: str = "by request") -> None:
+        """End `steps` once the present step is done, with a checkpoint. Any rank may call it."""
+        if self._protection is not None:
+            self._protection.stops.request(StopTraining(reason))
+
+    def _entered(self) -> Protection:
+        if self._protection is None or not self._is_entered:
+            raise UsageError("enter the protector first: `with Protector(...) as protector`")
+        return self._protection
+
+    def _describe_trial(self) -> Trial:
+        chain = [link.settings for link in links(self._reporter)]
+        config = merged_config(chain)
+        # A notification URL is a secret too, wherever in the config it appears.
+        targets = [target for settings in chain for target in settings.notify]
+        masker = Masker({"config": config, "notify": targets})
+        name = chain[0].run_name if chain[0].name else None
+        return Trial(name=name, config=masker.settings(config))
+
+    def _resume_point(self, trial: Trial, job: Group | None) -> ResumePoint | None:
+        if not self._resume:
+            return None
+        link = self._reporter.chain_link
+        if link.run and not (link.run.finished or link.run.resumed):
+            tell("a reporter that has already started cannot resume; let the Protector start it")
+        find_point = functools.partial(
+            own_loop_point,
+            link.settings,
+            self._resume,
+            trial,
+            world_size=job.size() if job else 1,
+            has_schedule=self._has_schedule,
+        )
+        return agreed(find_point, job)
+
+    def _say_what_was_unprotected(self, protection: Protection) -> None:
+        if self._yielded is None:
+            self._tell(
+                "protector.steps() was never looped over, so nothing was checkpointed or stopped"
+            )
+        elif self._yielded > self.step:
+            self._tell(
+                f"the loop was left during step {self._yielded:,}, so no checkpoint was saved at "
+                "its end. protector.stop() saves one; in a zip, put protector.steps() first"
+            )
+        if self.step > protection.first_step and (
+            self._policy.keep_best or self._policy.early_stop
+        ):
+            protection.scores.complain_if_none()
+
+    def _tell(self, message: str) -> None:
+        if self._entered().run.info.rank == 0:
+            tell(message)

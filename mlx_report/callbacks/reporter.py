@@ -1,0 +1,256 @@
+"""`Reporter`: the one way in.
+
+- A report is in the journal when the call returns.
+- Reporting never changes, stalls or ends training. Only a wrapped callback can.
+- Reporters that wrap one another share one run, and each tracker gets each record once.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from mlx_report.callbacks.chaining import (
+    Link,
+    pass_down,
+    passing,
+    repeating_report,
+    without_repeats,
+)
+from mlx_report.callbacks.delivery.notifications import checked_targets
+from mlx_report.callbacks.opening import ReporterSettings
+from mlx_report.integrations.trackers.registry import ReportTo, resolve, split_names
+from mlx_report.runs.labels import checked_tags
+from mlx_report.runs.media import visuals
+from mlx_report.utils.arrays import to_number, to_step
+from mlx_report.utils.config import as_mapping
+from mlx_report.utils.messages import UsageError
+from mlx_report.utils.metrics import Mode, Objective
+from mlx_report.utils.ranks import Group
+from mlx_report.utils.training_callback import (
+    STATUSES,
+    Status,
+    StopTraining,
+    TrainingCallback,
+    outcome,
+)
+
+_RECEIVERS = ("log", "on_train_loss_report", "on_val_loss_report")
+_CALLBACK_METHODS = (
+    "on_train_loss_report",
+    "on_val_loss_report",
+    "on_run_start",
+    "flush",
+    "finish",
+)
+
+
+class Reporter(TrainingCallback):
+    """Keeps a run's journal under `<log_dir>/runs/`, and feeds trackers from it.
+
+    Args:
+        report_to: Tracker names, as a comma list or a sequence, and `Tracker` objects.
+        project_name: The project, in the trackers that have them.
+        log_dir: By default, the working directory.
+        config: A dict, dataclass or Namespace, read when the run starts.
+        name: By default, the last part of `log_dir`.
+        wrapped_callback: Gets each hook's dict after it is journalled.
+        finish_timeout: Seconds without progress after which a tracker is no longer waited for.
+        system_interval: Seconds between samples of the machine. None turns them off.
+        group: The `mx.distributed` group that shares the run. By default, the whole job.
+        distributed: False for a reporter that only one rank of a job makes.
+        monitor: The metric that decides which weights are best, and ranks the run. By default, the
+            validation loss or another held-out metric with a usual name.
+        mode: "min" or "max". It is needed only where the metric's name does not tell.
+        tags: Words to find the run by, here and in the trackers.
+        companion: Feed the named trackers from a process of their own, which outlives a crash.
+        notify: `desktop` or apprise URLs, to be told when the run ends, dies or stalls.
+    """
+
+    def __init__(
+        self,
+        report_to: ReportTo = None,
+        *,
+        project_name: str | None = None,
+        log_dir: str | os.PathLike[str] | None = None,
+        config: Any = None,
+        name: str | None = None,
+        wrapped_callback: TrainingCallback | None = None,
+        finish_timeout: float = 30.0,
+        system_interval: float | None = 15.0,
+        group: Group | None = None,
+        distributed: bool = True,
+        monitor: str | None = None,
+        mode: Mode | None = None,
+        tags: str | Iterable[str] | None = None,
+        companion: bool = False,
+        notify: str | Iterable[str] | None = None,
+    ) -> None:
+        if not finish_timeout > 0:
+            raise ValueError(f"finish_timeout must be above 0, not {finish_timeout}")
+        if system_interval is not None and not system_interval >= 1:
+            raise ValueError(f"system_interval must be None or at least 1, not {system_interval}")
+        _check_group(group)
+        _check_callback(wrapped_callback)
+        _check_mode(mode)
+        as_mapping(config)  # Refuses a wrong type now, and not at the first report.
+        self.wrapped_callback = wrapped_callback
+        wanted = split_names(report_to)
+        settings = ReporterSettings(
+            trackers=resolve(wanted),
+            project=project_name,
+            log_dir=Path(log_dir or "."),
+            config=config,
+            name=name,
+            finish_timeout=finish_timeout,
+            system_interval=system_interval,
+            group=group,
+            distributed=distributed,
+            objective=Objective.given(monitor, mode),
+            tags=checked_tags(tags),
+            for_companion=[name for name in wanted if companion and isinstance(name, str)],
+            notify=checked_targets(notify),
+        )
+        as_is = all(getattr(type(self), each) is getattr(Reporter, each) for each in _RECEIVERS)
+        # For the package's own use; it may change.
+        self.chain_link = Link(self, settings, only_journals=as_is)
+
+    @property
+    def path(self) -> Path | None:
+        """The run's folder, once it has started."""
+        run = self.chain_link.run
+        return None if run is None else run.info.path
+
+    def start(self, *, resume: str | None = None, step: int | None = None) -> Self:
+        """Open the run; after `finish`, open a new one. In a job, every rank must get here.
+
+        Args:
+            resume: The id of a run in `log_dir` to continue. It keeps its config, under this one's.
+            step: The number of steps already done. A report without a step follows it. With
+                `resume`, reports after it are rolled back; by default all are kept.
+
+        Raises:
+            OSError: The run's folder cannot be written.
+            ValueError: That run cannot be opened, or the reporter is already on another.
+        """
+        if resume is not None and not isinstance(resume, str):
+            raise UsageError(
+                f"resume must be the id of a run, not {resume!r}. To continue the latest run "
+                "from its checkpoint, use Protector(resume=True)"
+            )
+        self.chain_link.start(resume, None if step is None else to_step(step))
+        return self
+
+    def log(self, values: Mapping[Any, Any], step: Any = None) -> None:
+        """Report numbers, arrays, text and media, nested to any depth.
+
+        `step` is the number of training iterations behind the weights that were measured. Without
+        one it is `values["iteration"]`, or else one more than the highest so far. Steps that
+        restart in each epoch are continued, so that no epoch overwrites another.
+        """
+        if type(values) is not dict and not isinstance(values, Mapping):
+            raise TypeError(f"log takes a mapping of names to values, not {type(values).__name__}")
+        if (run := self.chain_link.run) is not None:
+            if run.shared and passing.repeating:
+                values, step = without_repeats(run, values, step)
+            if run.write_plain(values, step):
+                return
+        values, step = _split_step(values, step)
+        run = run or self.chain_link.started()
+        run.write(values, step)
+
+    def log_visuals(self, name: str, data: Any, step: Any, fps: float = 4) -> None:
+        """Report an image, a batch of them as a grid, or a 5-D array as videos."""
+        self.log(visuals(name, data, fps), step)
+
+    def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
+        """Log a trainer's report, then pass it to the wrapped callback."""
+        run = self.chain_link.run
+        if run is None or (run.shared and passing.run is run):
+            self._report(train_info, "on_train_loss_report")
+            return
+        self.log(train_info)  # The same as `_report` in one call fewer, for the usual report.
+        if self.wrapped_callback is not None:
+            pass_down(self.wrapped_callback, "on_train_loss_report", train_info, run)
+
+    def on_val_loss_report(self, val_info: dict[str, Any]) -> None:
+        """Log a trainer's validation, then pass it to the wrapped callback."""
+        self._report(val_info, "on_val_loss_report")
+
+    def flush(self) -> None:
+        """Wait until the trackers have every report so far. The reporter stays usable."""
+        self.chain_link.flush()
+
+    def finish(self, status: Status = "finished", reason: str | None = None) -> None:
+        """End the run. Exit does so if the program does not.
+
+        Reports made afterwards, such as a test's, belong to the same run, and another `finish`
+        sends them to the trackers. Without such reports, only the first call counts.
+        """
+        if status not in STATUSES[1:]:
+            raise ValueError(f"status must be one of {', '.join(STATUSES[1:])}; not {status!r}")
+        self.chain_link.finish(status, None if reason is None else str(reason))
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        self.finish(*outcome(error))
+        return isinstance(error, StopTraining) and error.status == "stopped"
+
+    def _report(self, info: dict[str, Any], hook: str) -> None:
+        run = self.chain_link.run or self.chain_link.started()
+        if run.shared and passing.run is run:
+            with repeating_report():
+                self.log(info)
+        else:
+            self.log(info)
+        if self.wrapped_callback is not None:
+            pass_down(self.wrapped_callback, hook, info, run)
+
+
+def _check_group(group: Any) -> None:
+    if group is not None and not (hasattr(group, "rank") and hasattr(group, "size")):
+        raise UsageError(
+            f"group must be an mx.distributed group, not {group!r}. To group related runs, give "
+            "them the same tags="
+        )
+
+
+def _check_callback(callback: Any) -> None:
+    if callback is None:
+        return
+    if isinstance(callback, type) or not any(hasattr(callback, name) for name in _CALLBACK_METHODS):
+        raise UsageError(
+            f"wrapped_callback must be one TrainingCallback object, not {callback!r}. To use "
+            "several, let each wrap the next"
+        )
+
+
+def _check_mode(mode: Any) -> None:
+    if mode in ("online", "offline", "disabled"):
+        raise UsageError(
+            f'mode is "min" or "max", for the monitored metric. To make a tracker {mode}, set '
+            f"WANDB_MODE={mode} or SWANLAB_MODE={mode}"
+        )
+
+
+def _split_step(values: Mapping[Any, Any], step: Any) -> tuple[Mapping[Any, Any], int | None]:
+    """An `iteration` that says the same as the step is the axis, and not one more series."""
+    step = None if step is None else to_step(step)
+    if "iteration" not in values:
+        return values, step
+    others = {key: value for key, value in values.items() if key != "iteration"}
+    if step is None:
+        return others, None if values["iteration"] is None else to_step(values["iteration"])
+    with contextlib.suppress(TypeError, ValueError):
+        if to_number(values["iteration"]) == step:
+            return others, step
+    return values, step

@@ -1,0 +1,51 @@
+"""The warning for a reporter that is never given a report."""
+
+import atexit
+import os
+import sys
+
+from mlx_report.utils.messages import tell
+from mlx_report.utils.ranks import JOB_VARIABLES
+from mlx_report.utils.system.exit import uncaught_exit
+from mlx_report.utils.training_callback import outcome
+
+_has_reporter = False
+_is_accounted_for = False  # A run has started, or the user has been warned.
+_pid = os.getpid()
+
+
+def warn_nothing_logged() -> None:
+    """Warn that a reporter was never called, and name the usual cause."""
+    note_accounted_for()
+    tell(
+        "nothing was logged: the reporter was never called. If you passed it to "
+        "mlx_lm.lora.run(), which ignores training_callback, use mlx_report.fine_tune() or pass "
+        "it to mlx-lm's train()"
+    )
+
+
+def warn_never_started() -> None:
+    """Warn of a reporter that has no run, except in a job, where most ranks may log nothing."""
+    if not any(name in os.environ for name in JOB_VARIABLES):
+        warn_nothing_logged()
+
+
+def note_reporter() -> None:
+    """Record that a reporter exists, so that the exit warns if no run ever starts."""
+    global _has_reporter
+    _has_reporter = True
+
+
+def note_accounted_for() -> None:
+    """Turn off the warning at exit."""
+    global _is_accounted_for
+    _is_accounted_for = True
+
+
+@atexit.register
+def _warn_at_exit() -> None:
+    if not _has_reporter or _is_accounted_for or os.getpid() != _pid:
+        return
+    status, _ = outcome(getattr(sys, "last_value", None) or uncaught_exit())
+    if status == "finished":  # Otherwise the error already says why nothing was logged.
+        warn_never_started()

@@ -1,0 +1,9 @@
+"""The callback for Weights & Biases. `integrations/trackers/wandb.py` talks to the SDK."""
+
+from mlx_report.callbacks.tracker_callback import TrackerCallback
+
+
+class WandBCallback(TrackerCallback):
+    """Reports to Weights & Biases. Its run opens at the start, not in the constructor."""
+
+    _tracker = "wandb"

@@ -1,1 +1,0 @@
-"""`mlx_report clean`: what can go, and deleting it."""

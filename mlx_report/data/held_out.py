@@ -1,0 +1,224 @@
+"""Held-out examples, chosen by their content.
+
+The choice does not depend on seeds, batches, ranks or the order of rows, and a smaller one lies
+within a larger. That is what lets two models be compared example by example.
+"""
+
+import functools
+import math
+from array import array
+from dataclasses import dataclass, replace
+from typing import Any
+
+import crc32c
+
+from mlx_report.data.rows import Row, text_of
+from mlx_report.data.template import Template
+from mlx_report.integrations.mlx_lm.data import RowFormat, Source, row_error
+from mlx_report.integrations.mlx_lm.losses import Encoded, Tallies
+from mlx_report.runs.results import AnswerLoss, ExampleLoss
+from mlx_report.utils.messages import UsageError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """One held-out row.
+
+    Attributes:
+        id: A hash of its content.
+        place: Its file and line, in words.
+        record: As the file has it.
+        leaked: It was trained on.
+        chat: The id of a longer row that begins with this one. The two are not independent.
+    """
+
+    id: str
+    line: int
+    place: str
+    record: Any
+    row: Row
+    leaked: bool = False
+    chat: str | None = None
+
+    @property
+    def chat_id(self) -> str:
+        return self.chat or self.id
+
+    @functools.cached_property
+    def input_id(self) -> int | str:
+        """A hash of what the model is given."""
+        return self.row.identity().prompt
+
+    @property
+    def is_question(self) -> bool:
+        return self.row.is_question
+
+    @property
+    def prompt(self) -> str:
+        """The turn that is to be answered."""
+        return text_of(self.row.asked[-1])
+
+    @property
+    def expected(self) -> str:
+        return self.row.answer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example(Sample):
+    """A sample as a language model sees it. A row with no prompt is all answer.
+
+    Attributes:
+        whole: Its tokens, of which the first `masked` are not learned, and `limit` are kept.
+        answer_range: Where among them the answer is.
+    """
+
+    whole: list[int]
+    masked: int
+    answer_range: tuple[int, int]
+    limit: int
+    rival: "Example | None" = None  # with the rejected answer of a pair
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.whole[: self.limit]
+
+    @property
+    def encoded(self) -> Encoded:
+        tokens = self.tokens
+        return Encoded(tokens, self.masked, *(min(at, len(tokens)) for at in self.answer_range))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all of its answer is within the limit."""
+        return self.answer_range[1] <= self.limit
+
+    @property
+    def prompt_tokens(self) -> list[int]:
+        """As in training."""
+        return self.whole[: self.answer_range[0]]
+
+    @property
+    def answer_tokens(self) -> list[int]:
+        return self.whole[slice(*self.answer_range)]
+
+    def asking(self, row: Row, template: Template) -> "Example | None":
+        """Another row in its place, with only the answer learned. None if the template refuses."""
+        try:
+            tokens = template.tokens(row)
+            start, end = template.answer_range(row, tokens)
+        except Exception:  # A chat template can raise anything.
+            return None
+        asked = replace(self, row=row, whole=tokens[:end], masked=start, answer_range=(start, end))
+        return asked.with_its_rival(template)
+
+    def with_its_rival(self, template: Template | None) -> "Example":
+        rival = self.row.rival
+        return replace(self, rival=self.asking(rival, template) if rival and template else None)
+
+    def scored(self, tallies: Tallies) -> ExampleLoss:
+        learned, of_the_answer = tallies
+        is_masked = self.masked > 0
+        size = _size(
+            self.row, is_masked, learned.tokens / max(len(self.whole) - max(self.masked, 1), 1)
+        )
+        answer = None
+        if of_the_answer.tokens:
+            scored = self.answer_tokens[: of_the_answer.tokens]
+            own_size = _size(self.row, True, len(scored) / len(self.answer_tokens))
+            answer = AnswerLoss(
+                _checksum(scored), *of_the_answer, own_size, self.is_whole, self.row.kind()
+            )
+        tokenization = _checksum([self.masked, *self.tokens])
+        return ExampleLoss(
+            self.id, tokenization, self.line, *learned, size, self.leaked, answer, chat=self.chat
+        )
+
+
+class HeldOut:
+    """A split that is held out.
+
+    Attributes:
+        leaked: The indices of the rows that were trained on.
+        unreadable: The errors of rows that were passed over.
+    """
+
+    def __init__(self, source: Source, limit: int, template: Template | None) -> None:
+        self._template = template
+        self.source, self.leaked, self.unreadable = source, set[int](), list[UsageError]()
+        self._rows, self._format, self._limit = source.rows, RowFormat(source.rows), limit
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @functools.cached_property
+    def ids(self) -> dict[int, str]:
+        """By index, of the rows that can be read."""
+        ids = {}
+        for index in range(len(self._rows)):
+            try:
+                ids[index] = Row.at(self.source, index).content_id()
+            except (KeyError, TypeError) as error:
+                self.unreadable.append(row_error(self.source, index, error))
+        return ids
+
+    @functools.cached_property
+    def _chats(self) -> dict[str, str]:
+        """For each row that a longer one begins with, the id of the longest."""
+        rows = ((Row.at(self.source, index), row_id) for index, row_id in self.ids.items())
+        long_rows = [(row, row_id) for row, row_id in rows if len(row.turns) > 3]
+        chats: dict[str, str] = {}
+        for row, row_id in sorted(long_rows, key=lambda item: (-len(item[0].turns), item[1])):
+            if row_id not in chats:
+                for beginning in row.up_to_each_answer()[:-1]:
+                    chats.setdefault(beginning.content_id(), row_id)
+        return chats
+
+    def choose(self, count: int, *, with_leaked: bool = True) -> list[Example]:
+        """So many examples, shortest first. A count of -1 takes all."""
+        chosen: list[Example] = []
+        for index in sorted(self.ids, key=self.ids.__getitem__):
+            if len(chosen) == count:
+                break
+            if with_leaked or index not in self.leaked:
+                try:
+                    chosen.append(self.example(index))
+                except UsageError as error:
+                    self.unreadable.append(error)
+        return sorted(chosen, key=lambda example: len(example.tokens))
+
+    def example(self, index: int) -> Example:
+        """Raises UsageError if the row cannot be tokenized."""
+        try:
+            row, record = Row.at(self.source, index), self._rows[index]
+            tokens, masked = self._format.tokens(record)
+            answer_range = max(masked, 1), len(tokens)
+            if row.is_question and self._template is not None:
+                answer_range = self._template.answer_range(row, tokens)
+            row_id = row.content_id()
+            return Example(
+                id=row_id,
+                line=self.source.number(index),
+                place=self.source.place(index),
+                record=record,
+                row=row,
+                leaked=index in self.leaked,
+                chat=self._chats.get(row_id),
+                whole=tokens,
+                masked=masked,
+                answer_range=answer_range,
+                limit=self._limit,
+            ).with_its_rival(self._template)
+        except Exception as error:  # A chat template can raise anything.
+            raise row_error(self.source, index, error) from error
+
+
+def _checksum(tokens: list[int]) -> int:
+    return crc32c.crc32c(array("q", tokens))
+
+
+def _size(row: Row, of_the_answer: bool, share: float) -> int:
+    """The bytes of a share of its text, without the template's, which differs between models."""
+    texts = [text_of(each) for each in (row.turns[-1:] if of_the_answer else row.turns)]
+    if row.text is not None and not of_the_answer:
+        texts = [row.text]
+    return math.ceil(share * sum(len(text.encode(errors="replace")) for text in texts))

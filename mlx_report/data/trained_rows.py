@@ -1,0 +1,75 @@
+"""Which rows some weights were trained on, though the files may have changed since."""
+
+import contextlib
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlx_report.data.leaks import RowHashes, has_only_exact_hashes, table_of
+from mlx_report.data.splits import NoHeldOutData, read_split
+from mlx_report.runs.trained_rows import Trained, read_trained_rows
+from mlx_report.runs.weights import Weights
+from mlx_report.utils.config import digest
+from mlx_report.utils.messages import UsageError
+from mlx_report.utils.training_config import Recipe, Role
+
+
+def data_fingerprint(folder: str) -> dict[str, str]:
+    """Hashes of local data for the run's config, which tell edited files from moved ones."""
+    hashes = {}
+    for split in ("train", "valid") if folder else ():
+        path = Path(folder, f"{split}.jsonl")
+        if path.is_file():
+            with path.open("rb") as file:
+                hashes[split] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    return hashes
+
+
+def trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trained:
+    """Of all the adapters together. `held_out` is the data that the user has named, if any.
+
+    Raises:
+        NoHeldOutData: A run has no record of its rows, and its files have changed.
+    """
+    tables: dict[int, RowHashes] = {}
+    unrecorded, is_on_record = {}, True
+    for weights in adapters:
+        recorded = read_trained_rows(weights.run.path) if weights.run else Trained([], False)
+        tables |= {hash(table.tobytes()): table for table in recorded.tables}
+        if recorded.tables:
+            is_on_record &= recorded.is_on_record
+            # An older record finds fewer leaks than the file that it was made from.
+            if has_only_exact_hashes(recorded.tables[0]) and _is_unchanged(weights.recipe):
+                unrecorded[digest(weights.recipe.given(Role.EXAMPLES))] = weights.recipe
+        else:
+            is_on_record &= _has_its_training_file(weights, held_out)
+            recipe = weights.recipe
+            if not (recipe.hf_dataset or recipe.data) and held_out and Path(held_out).is_dir():
+                recipe = recipe.changed(data=held_out)
+            unrecorded[digest(recipe.given(Role.EXAMPLES))] = recipe
+    for recipe in unrecorded.values():
+        with contextlib.suppress(UsageError):  # They may be of another kind, or gone.
+            if source := read_split(recipe, "train", None):
+                table = table_of(source, with_earlier_turns=True)
+                tables[hash(table.tobytes())] = table
+    return Trained(list(tables.values()), is_on_record)
+
+
+def _is_unchanged(recipe: Recipe) -> bool:
+    recorded = (recipe.data_fingerprint or {}).get("train")
+    return recorded is not None and recorded == data_fingerprint(recipe.data).get("train")
+
+
+def _has_its_training_file(weights: Weights, held_out: str | None) -> bool:
+    recipe = weights.recipe
+    then = (recipe.data_fingerprint or {}).get("train")
+    now = data_fingerprint(recipe.data).get("train") if then else None
+    is_beside_it = (
+        Path(held_out or recipe.data).resolve().is_relative_to(Path(recipe.data).resolve())
+    )
+    if now and now != then and is_beside_it:
+        raise NoHeldOutData(
+            f"{recipe.data}/train.jsonl has changed since {weights.name} was trained, and that run "
+            "has no record of its rows. Restore the file, or name other rows with --data"
+        )
+    return now is not None and now == then

@@ -1,0 +1,258 @@
+"""The order of an evaluation: each base model, and then its adapters, one in memory at a time."""
+
+import contextlib
+import shlex
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from mlx_report.analysis import stored
+from mlx_report.analysis.ranking import Ranking
+from mlx_report.analysis.run_ranking import rank_evaluations
+from mlx_report.analysis.verdict import Evaluation
+from mlx_report.data.trained_rows import trained_rows
+from mlx_report.evaluation import drift
+from mlx_report.evaluation.datasets import Selection
+from mlx_report.evaluation.models import LoadedMLXModel, LoadedModel, load_mlx_model
+from mlx_report.evaluation.pipeline import predict, score, storable
+from mlx_report.evaluation.scorers import AUTOMATIC, Scorer
+from mlx_report.evaluation.tasks import ScoringConfig, Task
+from mlx_report.evaluation.vision import load_vision_model
+from mlx_report.runs.results import Drift, ExampleLoss, Losses
+from mlx_report.runs.weights import Weights, starting_weights
+from mlx_report.utils.config import digest
+from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.metrics import NLL
+from mlx_report.utils.training_config import REWARD_SCORER, Recipe, Role
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions:
+    """The flags of `mlx_report eval`.
+
+    Attributes:
+        settings: Those of the launcher's that replace the recorded ones, unless they are None.
+        generates: None answers the prompts if there are any.
+    """
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    rows: Selection = field(default_factory=Selection)
+    generates: bool | None = None
+    scorer: str | Scorer | None = None
+    max_tokens: int | None = None
+    drift_prompts: list[str] = field(default_factory=list)
+    drift_source: str = ""
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """How one model did. A base model has no `adapter`, and is compared with itself.
+
+    Attributes:
+        base: The name of an adapter's base; for a base, its model and how it is scored.
+        loss_scale: Losses compare only between results that have the same.
+        is_as_trained: The adapter was evaluated on the very model that it was trained on.
+        references: A base's answers to the drift prompts.
+    """
+
+    name: str
+    path: str
+    task: Task
+    evaluation: Evaluation
+    base: str
+    loss_scale: Hashable
+    adapter: Weights | None = None
+    is_as_trained: bool = True
+    references: list[drift.Reference] = field(default_factory=list)
+
+    @property
+    def losses(self) -> list[ExampleLoss]:
+        return self.evaluation.losses.tuned if self.evaluation.losses else []
+
+
+class Evaluator:
+    """Evaluates adapters in one way, on rows that none of them was trained on.
+
+    Raises:
+        UsageError: A setting, a model or the data cannot be used, or the scorer always fails.
+    """
+
+    def __init__(self, adapters: list[Weights], options: EvalOptions) -> None:
+        self._options = options
+        self.recipes = {adapter: recipe_for(adapter, adapters, options) for adapter in adapters}
+        self._scoring = _scoring_for(list(self.recipes.values()), options)
+        self.trained = trained_rows(adapters, options.rows.data)
+        self._bases: dict[str, Result] = {}  # by their settings and starting weights
+
+    def results(self) -> Iterator[Result]:
+        """Yield the base models' results, and then each adapter's as soon as it is complete."""
+        bases = [self._base_of(adapter) for adapter in self.recipes]
+        yield from {base.name: base for base in bases}.values()
+        yield from map(self._evaluate_adapter, self.recipes, bases)
+
+    def task_for(self, model: LoadedModel, recipe: Recipe) -> Task:
+        """Read the held-out rows in the form that a model takes."""
+        return Task(model.dataset(recipe, self._options.rows, self.trained.tables), self._scoring)
+
+    def _load(
+        self, name: str, recipe: Recipe, weights: Weights | None
+    ) -> contextlib.AbstractContextManager[LoadedModel]:
+        trusted = self._options.trust_remote_code
+        if recipe.goal == "pictures":
+            if self._options.drift_prompts:
+                raise UsageError("--drift takes language models, and not mlx-vlm's")
+            return load_vision_model(name, recipe, weights, trusted=trusted)
+        if weights is not None and weights.is_whole_model:
+            return load_mlx_model(name, str(weights.file), None, trusted=trusted)
+        return load_mlx_model(name, recipe.model, weights, trusted=trusted)
+
+    def _base_of(self, adapter: Weights) -> Result:
+        recipe = self.recipes[adapter]
+        start = starting_weights(adapter)
+        key = digest([recipe.given(Role.EXAMPLES), start and start.checksum])
+        if key not in self._bases:
+            recipe = recipe.changed(resume_adapter_file=start and str(start.file))
+            self._bases[key] = self._evaluate_base(recipe, start)
+        return self._bases[key]
+
+    def _evaluate_base(self, recipe: Recipe, start: Weights | None) -> Result:
+        earlier = list({base.name: base for base in self._bases.values()}.values())
+        name = f"base {len(earlier) + 1}" if earlier else "base"
+        references = []
+        with self._load(name, recipe, start) as model:
+            task = self.task_for(model, recipe)
+            if earlier:
+                _check_same_rows(task, earlier[0].task)
+            else:
+                _check_questions(task, self._options)
+            predictions = predict(task, model, "few_shot", "shuffled")
+            if self._options.drift_prompts and isinstance(model, LoadedMLXModel):
+                references = drift.references(model, self._options.drift_prompts, task)
+        evaluation = score(task, predictions, None, model.basis)
+        loss_scale = (model.basis.base, evaluation.measurement(NLL).scale)
+        for base in earlier:  # Other settings may come to the same.
+            if base.loss_scale == loss_scale and base.losses == predictions.losses:
+                return base
+        about = f"{recipe.model} with {recipe.resume_adapter_file}" if start else recipe.model
+        masking = "prompts masked" if task.dataset.is_masked else "prompts included"
+        return Result(
+            name=name,
+            path=recipe.model,
+            task=task,
+            evaluation=evaluation,
+            base=f"{about}, {masking}, up to {task.dataset.batching.max_length:,} tokens",
+            loss_scale=loss_scale,
+            references=references,
+        )
+
+    def _evaluate_adapter(self, adapter: Weights, base: Result) -> Result:
+        recipe = self.recipes[adapter]
+        moved = None
+        with self._load(adapter.name, recipe, adapter) as model:
+            task = self.task_for(model, recipe) if adapter.is_whole_model else base.task
+            predictions = predict(task, model, "shuffled")
+            if predictions.has_diverged:
+                tell(f"the loss of {adapter.name} is not finite: its weights are spoiled")
+            elif base.references and isinstance(model, LoadedMLXModel):
+                losses = Losses("", predictions.losses, base.losses)
+                moved = losses.share_their_tokens and drift.by_prompt(model, base.references)
+        if model.mismatches:
+            parts = " and ".join(model.mismatches)
+            trained_on = f"the base that {adapter.name} was trained on"
+            tell(f"{recipe.model} differs in its {parts} from {trained_on}")
+        start = adapter.recipe.resume_adapter_file
+        has_lost_start = bool(start) and not base.task.dataset.setup.starts_from_adapter
+        if has_lost_start:
+            tell(f"{adapter.name} began from {start}, which has changed, so the bare model is used")
+        evaluation = score(task, predictions, base.evaluation, model.basis)
+        evaluation = replace(
+            evaluation.picked_from(len(self.recipes) * stored.times_picked(adapter, evaluation)),
+            step=adapter.step,
+            drift=storable(Drift(self._options.drift_source, moved, model.basis))
+            if moved
+            else None,
+        )
+        return Result(
+            name=adapter.name,
+            path=str(adapter.path),
+            task=task,
+            evaluation=evaluation,
+            base=base.name,
+            loss_scale=base.loss_scale,
+            adapter=adapter,
+            is_as_trained=not model.mismatches and not has_lost_start,
+        )
+
+
+def rank_results(results: Sequence[Result]) -> Ranking[Result]:
+    """Rank the tuned models. Their losses compare only under one base, and scores under any."""
+    tuned = {result.adapter: result for result in results if result.adapter}
+    ranking = rank_evaluations({weights: result.evaluation for weights, result in tuned.items()})
+    order = [tuned[weights] for weights in ranking.order]
+    if order[0].evaluation.task is None and len({result.loss_scale for result in order}) > 1:
+        return Ranking("not_comparable", order)
+    return Ranking(ranking.outcome, order)
+
+
+def recipe_for(adapter: Weights, adapters: list[Weights], options: EvalOptions) -> Recipe:
+    """Return an adapter's settings. A whole model borrows what it lacks from the other adapters."""
+    given = {name: value for name, value in options.settings.items() if value is not None}
+    values = adapter.recipe.values | given
+    others = [other.recipe.values | values for other in adapters if not other.is_whole_model]
+    if adapter.is_whole_model and others:
+        if len({(other.get("model"), other.get("mask_prompt")) for other in others}) > 1:
+            raise UsageError(
+                f"the adapters beside {adapter.path} differ in base model or masking. Choose its "
+                "own with --model and --mask-prompt or --no-mask-prompt, or name fewer"
+            )
+        values = others[0]
+    recipe = adapter.recipe.of(values)
+    if not recipe.model:
+        raise UsageError(f"{adapter.path} does not name its base model. Give --model")
+    return recipe
+
+
+def _scoring_for(recipes: list[Recipe], options: EvalOptions) -> ScoringConfig:
+    """Go by the flags, and by what all the runs agree on. No stored setting makes us run a file."""
+    shared = {
+        name: value
+        for name, value in recipes[0].values.items()
+        if all(recipe.values.get(name) == value for recipe in recipes)
+    }
+    recipe = Recipe.of(shared)
+    if options.generates is False:
+        return ScoringConfig.of(recipe, None)
+    if options.scorer is None and recipe.own_scorer:
+        raise UsageError(
+            "the training was judged by a scorer of its own, and a file is run only if you name "
+            f"it. Give --scorer {shlex.quote(recipe.own_scorer)}, or --scorer auto for ours"
+        )
+    default = REWARD_SCORER if recipe.goal == "reward" else AUTOMATIC
+    return ScoringConfig.of(recipe, options.scorer or recipe.scorer or default, options.max_tokens)
+
+
+def _check_questions(task: Task, options: EvalOptions) -> None:
+    if not task.questions and (options.generates or options.scorer):
+        if task.dataset.goal == "pairs":
+            raise UsageError(
+                "to score answers against the chosen ones, name a --scorer, such as chrf"
+            )
+        raise UsageError(
+            f"scoring the task needs prompts and answers, and {task.dataset.source.name} has "
+            "none. In text rows, --answer-after TEXT says where the answer begins"
+        )
+    longest = task.longest_answer
+    if longest > task.max_tokens:
+        tell(f"expected answers have up to {longest:,} tokens, and {task.max_tokens:,} are allowed")
+
+
+def _check_same_rows(task: Task, first: Task) -> None:
+    """Refuse different data. A lower length limit may only leave some rows out."""
+    ids = {sample.id for sample in task.dataset.samples}
+    first_ids = {sample.id for sample in first.dataset.samples}
+    if not (ids <= first_ids or first_ids <= ids):
+        raise UsageError(
+            f"these adapters have different held-out data, {first.dataset.source.name} and "
+            f"{task.dataset.source.name}. Choose one with --data"
+        )

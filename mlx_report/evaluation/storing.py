@@ -1,0 +1,66 @@
+"""An evaluation's results go to the run that made the weights, and on to its trackers."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from mlx_report.analysis.stored import evaluations
+from mlx_report.evaluation.evaluator import Result
+from mlx_report.runs.events import Entry, Report
+from mlx_report.runs.journal import add_to_ended_run
+from mlx_report.runs.results import to_store
+from mlx_report.runs.run import Run
+from mlx_report.utils.config import digest
+from mlx_report.utils.messages import UsageError, describe, tell
+from mlx_report.utils.metrics import DRIFT, NLL, SCORE, ResultKind
+
+
+def keep(result: Result) -> Run | None:
+    """The run that now has the result, if there is one."""
+    run = result.adapter.run if result.adapter else None
+    evaluation, figures = result.evaluation, result.evaluation.figures()
+    if run is None or evaluation.step is None or not math.isfinite(figures[NLL]):
+        return None
+    if not result.is_as_trained:
+        tell(f"the result is not kept with {run.path}, since it is on another base model")
+        return None
+    entries: list[Entry] = []
+    files: list[tuple[Path, bytes]] = []
+    for metric in (NLL, SCORE, DRIFT):
+        results: Any = evaluation.results(metric.kind)
+        if results is not None:
+            source = _source(result, metric.kind)
+            if _first_base(run, metric.kind) not in (None, results.basis.base):
+                source = digest([source, results.basis.base])  # It has other stop tokens.
+            ids = sorted(evaluation.measurement(metric).parts)
+            about = {"source": source, "basis": digest([source, ids]), "examples": len(ids)}
+            scored, file = to_store(run.path, evaluation.step, metric.kind, results, **about)
+            entries.append(scored)
+            files += file
+    values = {metric.key: value for metric, value in figures.items()}
+    try:
+        add_to_ended_run(run.path, [*entries, Report(evaluation.step, time.time(), values)], files)
+    except (OSError, UsageError) as error:
+        tell(f"the result is not kept with {run.path} ({describe(error)})")
+        return None
+    return run
+
+
+def _source(result: Result, kind: ResultKind) -> str:
+    """The file of rows and the way of scoring, however many of the rows were taken."""
+    dataset, scoring = result.task.dataset, result.task.scoring
+    task, drift = result.evaluation.task, result.evaluation.drift
+    if kind == "drift" and drift:
+        return digest([each.prompt for each in drift.prompts])
+    if kind == "task" and task:
+        how = [task.scorer, task.scorer_version, scoring.max_tokens]
+        return digest([dataset.checksum, *how, scoring.template_options])
+    return digest([dataset.checksum, dataset.is_masked, dataset.batching.max_length])
+
+
+def _first_base(run: Run, kind: ResultKind) -> str | None:
+    """That which the run's earliest results of a kind were measured on."""
+    stored: list[Any] = [each.results(kind) for each in evaluations(run)]
+    bases = [each.basis.base for each in stored if each and each.basis]
+    return bases[-1] if bases else None

@@ -1,0 +1,80 @@
+"""The weights as one GGUF file, made and run by the user's llama.cpp."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlx_report.evaluation.endpoint import LlamaCppModel
+from mlx_report.evaluation.models import Model
+from mlx_report.evaluation.tasks import Task
+from mlx_report.export.formats import Fused, Origin
+from mlx_report.integrations.llama_cpp import LlamaCpp
+from mlx_report.integrations.mlx_lm import fusing
+from mlx_report.utils.files import remove, size_on_disk
+from mlx_report.utils.messages import tell
+
+LADDER = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16")
+_SPARE_CONTEXT = 512
+
+
+def file_name(kind: str) -> str:
+    return f"model-{kind}.gguf"
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """The unquantized file that each type is made from, in a folder that is not shipped."""
+
+    origin: Origin
+    llama_cpp: LlamaCpp
+    scratch: Path
+    title: str
+    base_bits: int
+
+    @functools.cached_property
+    def whole(self) -> Path:
+        folder, file = self.scratch / "fused", self.scratch / "whole.gguf"
+        folder.mkdir()
+        Fused(self.origin, fusing.UNQUANTIZED, self.base_bits, dequantizes=True).write(folder)
+        fusing.spell_out_the_tokenizer(self.origin.base, folder, trusted=self.origin.trusted)
+        self.origin.check_room(size_on_disk(folder))
+        self.llama_cpp.convert(folder, file, self.title)
+        remove(folder)
+        return file
+
+
+@dataclass(frozen=True)
+class Gguf:
+    """One type of file. Its server gets a context that fits the `task`."""
+
+    conversion: Conversion
+    gguf: str
+    task: Task | None
+    bits = None
+
+    @property
+    def name(self) -> str:
+        return f"a GGUF of type {self.gguf}"
+
+    def write(self, folder: Path) -> None:
+        conversion = self.conversion
+        conversion.llama_cpp.quantize(conversion.whole, folder / file_name(self.gguf), self.gguf)
+
+    @contextlib.contextmanager
+    def load(self, folder: Path) -> Iterator[Model]:
+        """The questions go as chats, so that the file's tokenizer and template are tested too."""
+        context = _SPARE_CONTEXT
+        if self.task is not None:
+            samples = self.task.dataset.samples
+            rows = [*samples, *(sample.rival for sample in samples if sample.rival)]
+            context += max(len(row.whole) for row in rows) + self.task.max_tokens
+        with self.conversion.llama_cpp.serving(folder / file_name(self.gguf), context) as server:
+            model = LlamaCppModel(server)
+            yield model
+        if sizes := model.other_template:
+            tell(
+                f"llama.cpp's template or tokenizer differs: it makes {sizes.served:,} tokens of "
+                f"a prompt that has {sizes.trained:,} as in training"
+            )

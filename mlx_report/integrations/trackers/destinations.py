@@ -1,0 +1,73 @@
+"""Where on a hosted service a run goes."""
+
+from dataclasses import asdict, dataclass
+from typing import Self
+from urllib.parse import parse_qsl, urlencode
+
+from mlx_report.runs.layout import read_header
+from mlx_report.runs.records import RunInfo
+from mlx_report.utils.messages import UsageError
+from mlx_report.utils.system.secrets import Masker
+
+
+@dataclass(frozen=True, kw_only=True)
+class Destination:
+    """One run on one server. A part that is None is left to the SDK."""
+
+    server: str | None = None
+    workspace: str | None = None
+    project: str | None = None
+    run_id: str | None = None
+
+    def encode(self) -> str:
+        """Return the name under which a receipt stores it."""
+        parts = {name: value for name, value in asdict(self).items() if value}
+        if self.server:
+            parts["server"] = Masker().text(self.server)
+        return urlencode(parts, safe=":/")
+
+    @classmethod
+    def decode(cls, name: str) -> Self:
+        return cls(**dict(parse_qsl(name)))
+
+
+def choose_destination(
+    info: RunInfo, configured: Destination, default: Destination, earlier: str | None
+) -> Destination:
+    """Combine the SDK's current settings with the place that the run first went to.
+
+    A part that is not configured now stays as it was. So a command in another shell continues the
+    same run, and does not copy it into the SDK's default project.
+
+    Args:
+        configured: The parts that the user has set for the SDK.
+        default: The server and the project for a run that has not been sent before.
+        earlier: The encoded first destination, if there is one.
+    """
+    first = Destination.decode(earlier) if earlier else default
+    server = configured.server or first.server
+    workspace = configured.workspace or first.workspace
+    # The run's own project outranks the SDK's setting, as an argument of `init` does.
+    if not info.project:
+        project = configured.project or first.project
+    elif info.project == read_header(info.path).project:
+        project = first.project
+    else:  # A resumed or chained reporter names another one.
+        project = default.project
+    run_id = configured.run_id
+    place = Destination(server=server, workspace=workspace, project=project, run_id=first.run_id)
+    if run_id is None and place.encode() == earlier:
+        run_id = first.run_id
+    return Destination(
+        server=server, workspace=workspace, project=project, run_id=run_id or info.id
+    )
+
+
+def check_server(destination: Destination, current: str, variable: str) -> None:
+    """Refuse to send a run from a private server to the SDK's public one by default.
+
+    Raises:
+        UsageError: The SDK would connect to another server than the destination's.
+    """
+    if destination.server != current:
+        raise UsageError(f"the run went to {destination.server}. Set {variable} to go on there")

@@ -1,0 +1,341 @@
+"""Weights & Biases.
+
+W&B drops a row whose `step=` is not the highest so far. So rows carry `iteration` as a value, and
+each key is charted against it.
+
+
+Checking a finished W&B run by its local files.
+
+`log` and `finish` succeed although the disk is full, or the server has refused the rows.
+"""
+
+import html
+import io
+import os
+import re
+import shlex
+import struct
+import sys
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from mlx_report.integrations.trackers.common import (
+    DeliverBeforeClosing,
+    SeriesNames,
+    TemporaryFiles,
+)
+from mlx_report.integrations.trackers.destinations import (
+    Destination,
+    check_server,
+    choose_destination,
+)
+from mlx_report.runs.media import Audio, Image, Media
+from mlx_report.runs.records import Record, RunInfo
+from mlx_report.utils.messages import describe, tell
+from mlx_report.utils.system.sampler import SAMPLED_KEYS
+from mlx_report.utils.system.secrets import Masker
+from mlx_report.utils.training_callback import Status
+
+_HEADER = struct.Struct("<IHB")  # a chunk's checksum, length and kind
+_FILE_HEADER_BYTES = 7
+_BLOCK_BYTES = 32768
+_WHOLE, _LAST = 1, 4  # the kinds of chunk that complete a record
+_AXES = {"iteration": "iteration", "seconds": "machine/seconds"}
+# W&B hides what is under `system/`, which it takes for its own.
+_SAMPLE_NAMES = {key.replace("system/", "machine/") for key in SAMPLED_KEYS}
+_RESERVED = {"", "_step", "_runtime", "_timestamp", "_wandb", *_AXES.values(), *_SAMPLE_NAMES}
+_EXIT_CODES = {"running": 0, "finished": 0, "stopped": 0, "interrupted": 255}
+_CONNECT_SECONDS = 10.0
+_ONLINE = ("online", "shared", "run")
+_PREFORMATTED = '<pre style="white-space: pre-wrap">{}</pre>'  # A bare string gets no panel.
+_CONVERTERS: dict[str, Callable[[Any, Any], Any]] = {
+    "text": lambda sdk, text: sdk.Html(_PREFORMATTED.format(html.escape(text.text))),
+    "histogram": lambda sdk, bins: sdk.Histogram(np_histogram=(bins.counts, bins.edges)),
+    "image": lambda sdk, image: sdk.Image(image.open(), caption=image.caption),
+    "video": lambda sdk, gif: sdk.Video(io.BytesIO(gif.data), caption=gif.caption, format="gif"),
+    "table": lambda sdk, table: _convert_table(sdk, table),
+}
+
+
+def check_finished_run(settings: Any, rows_logged: int) -> None:
+    """Raise OSError if W&B has lost rows of the run that has these settings."""
+    internal_log = Path(settings.log_internal)
+    if internal_log.exists():
+        with internal_log.open("rb") as lines:
+            if any(b'"filestream: fatal error' in line for line in lines):
+                raise OSError(f"the upload was not accepted; see {internal_log}")
+    if settings.x_skip_transaction_log:
+        return
+
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    rows_stored = 0
+    has_exit = False
+    for payload in _payloads(Path(settings.sync_file)):
+        kind = Record.FromString(payload).WhichOneof("record_type")
+        rows_stored += kind == "history"
+        has_exit |= kind == "exit"
+    if rows_stored < rows_logged or not has_exit:
+        raise OSError(f"{settings.sync_file} was not written completely")
+
+
+def _payloads(path: Path) -> Iterator[bytes]:
+    """Yield the records of a LevelDB log, up to the first damaged one."""
+    payload = b""
+    with path.open("rb") as file:
+        position = _FILE_HEADER_BYTES
+        while block := file.read(_BLOCK_BYTES):
+            while position + _HEADER.size <= len(block):
+                checksum, length, kind = _HEADER.unpack_from(block, position)
+                start = position + _HEADER.size
+                position = start + length
+                chunk = block[start:position]
+                if zlib.crc32(bytes([kind]) + chunk) != checksum:
+                    return
+                payload += chunk
+                if kind in (_WHOLE, _LAST):
+                    yield payload
+                    payload = b""
+            position = 0
+
+
+def _convert_table(sdk: Any, table: Any) -> Any:
+    """Convert a table. Its images stay images, and other media become their files' names."""
+    rows = table.plain_rows()
+    for row, cells in zip(rows, table.rows, strict=True):
+        for column, cell in enumerate(cells):
+            if isinstance(cell, Image):
+                row[column] = _CONVERTERS["image"](sdk, cell)
+    return sdk.Table(table.columns, rows, allow_mixed_types=True)
+
+
+_our_runs: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class WandBTracker:
+    """Logs to the user's open run, or else to one of its own, offline if need be."""
+
+    system_samples = True
+
+    def __init__(self) -> None:
+        if not _is_set_up():  # Afterwards W&B ignores its variables, and warns of a change.
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+
+    @staticmethod
+    def is_set_offline() -> bool:
+        import wandb
+
+        return wandb.setup().settings.mode not in _ONLINE
+
+    @staticmethod
+    def needs_this_process() -> bool:
+        """Whether the program has set W&B up, or a sweep's agent watches this process.
+
+        A run, a login or settings from `wandb.setup` would not reach another process.
+        """
+        return _is_set_up() or "WANDB_SWEEP_ID" in os.environ
+
+    @staticmethod
+    def config_overrides() -> dict[str, Any]:
+        """Return the settings of a sweep's trial, which W&B puts above the program's config."""
+        path = os.environ.get("WANDB_SWEEP_PARAM_PATH")
+        if not path:
+            return {}
+        from wandb.sdk.lib.config_util import dict_from_config_file
+
+        return dict_from_config_file(path) or {}
+
+    def configure(self, info: RunInfo) -> None:
+        import wandb
+
+        self._wandb: Any = wandb
+        self._info = info
+        self._borrowed = wandb.run is not None and wandb.run not in _our_runs
+        self._settings = self._wandb.run.settings if self._borrowed else wandb.setup().settings
+        self.is_disabled = self._settings.mode == "disabled"
+
+    def choose_store(self, earlier: str | None) -> str:
+        """Name the server, entity, project and run. Raises UsageError for a server not set now."""
+        settings = self._settings
+        if self._borrowed:
+            run = self._wandb.run
+            self._destination = Destination(
+                server=settings.base_url, workspace=run.entity, project=run.project, run_id=run.id
+            )
+            return self._destination.encode()
+        configured = Destination(
+            server=settings.base_url if "base_url" in settings.model_fields_set else None,
+            workspace=settings.entity,
+            project=settings.project,
+            run_id=os.environ.get("WANDB_RUN_ID") or None,
+        )
+        project = re.sub(r"[/\\#?%:]", "-", self._info.project or "")[:128]
+        default = Destination(server=settings.base_url, project=project or None)
+        self._destination = choose_destination(self._info, configured, default, earlier)
+        if settings.mode in _ONLINE:
+            check_server(self._destination, settings.base_url, "WANDB_BASE_URL")
+        return self._destination.encode()
+
+    def start(self, info: RunInfo) -> None:
+        wandb = self._wandb
+        self._files = TemporaryFiles()
+        self._rows_logged = 0
+        if self._borrowed:
+            self._run = wandb.run
+            known = self._run.config.keys()
+            self._run.config.update({k: v for k, v in info.config.items() if k not in known})
+        else:
+            self._run = self._open(info)
+            _our_runs.add(self._run)
+        # A `with` block goes to the private method, past the public one.
+        method = "_finish" if hasattr(self._run, "_finish") else "finish"
+        self._closing = DeliverBeforeClosing(self._run, method)
+        self._run_settings = self._run.settings
+        self.is_offline, self.last_record = self._run.offline, None
+        if not (self._borrowed or self.is_offline) and self._run.resumed:
+            summary = self._run.summary
+            self.last_record = summary.get("_timestamp"), summary.get(_AXES["iteration"])
+        self._theirs = _OwnSteps(wandb, self._run)
+        self._names = {axis: self._series_along(key) for axis, key in _AXES.items()}
+
+    def refill(self) -> None:
+        self.last_record = None
+
+    def _series_along(self, axis: str) -> SeriesNames:
+        clean = _clean if axis == _AXES["iteration"] else str
+        return SeriesNames(clean, lambda name: self._run.define_metric(name, step_metric=axis))
+
+    def _open(self, info: RunInfo) -> Any:
+        settings = self._settings
+        run_id = self._destination.run_id or info.id
+        # Without `resume`, each offline folder of a run would be uploaded from step 0.
+        options = {"resume": settings.resume or "allow"}
+        if self.is_set_offline():
+            return self._init(info, id=run_id, **options)
+        try:
+            if settings.api_key or self._wandb.login(prompt=False, verify=False):
+                return self._init(info, id=run_id, **options)
+            cause = "is not logged in"
+        except self._wandb.Error as error:
+            cause = f"could not be used online ({Masker().text(describe(error))})"
+            run_id += "-offline"  # The failed attempt keeps its hold on the id.
+        run = self._init(info, id=run_id, mode="offline", **options)
+        upload = f"wandb login && wandb sync {shlex.quote(str(Path(run.dir).parent))}"
+        tell(f"wandb {cause}, so it logs offline. To upload: {upload}")
+        return run
+
+    def _init(self, info: RunInfo, **options: Any) -> Any:
+        # Each of these gives way to W&B's own variable.
+        defaults = {
+            "console": "off",  # Printed text can hold secrets, and a live bar is noise.
+            "quiet": True,  # Its closing summary would push ours off the screen.
+            "init_timeout": _CONNECT_SECONDS,
+            # Just inside ours, since a run that is left uploading blocks Python's exit.
+            "finish_timeout": info.finish_timeout * 0.8,
+        }
+        settings = {k: v for k, v in defaults.items() if f"WANDB_{k.upper()}" not in os.environ}
+        if info.trainer is not None:
+            settings.update(x_stats_pid=info.trainer, program=sys.argv[0])
+        if not info.collect_metadata:
+            settings.update(x_disable_meta=True, disable_git=True)
+        # A run that the user had opened, or a sweep's, already has a name.
+        has_name = "WANDB_NAME" in os.environ or self._is_inherited(info)
+        unnamed = info.name == info.log_dir.name and has_name
+        return self._wandb.init(
+            entity=self._destination.workspace,
+            project=self._destination.project,
+            name=None if unnamed else info.name,
+            dir=os.environ.get("WANDB_DIR") or info.log_dir,
+            config=info.config,
+            tags=[*(self._wandb.setup().settings.run_tags or ()), *info.tags] or None,
+            notes=info.note,
+            # Beside another reporter's run, ours must not take over `wandb.run`.
+            reinit="create_new" if self._wandb.run is not None else "default",
+            settings=self._wandb.Settings(finish_timeout_raises=True, **settings),
+            **options,
+        )
+
+    def _is_inherited(self, info: RunInfo) -> bool:
+        return self._destination.run_id not in (info.id, os.environ.get("WANDB_RUN_ID"))
+
+    def write(self, record: Record) -> None:
+        # Each row advances W&B's own step, which a run of the user's may rely on.
+        if record.axis == "seconds" and (self._borrowed or self._closing.closed):
+            return
+        names = self._names[record.axis]
+        row: dict[str, Any] = {}
+        for key, value in record.values.items():
+            name = _shown(key) if record.axis == "seconds" else key
+            row[names.get(name)] = value
+        for key, media in record.media.items():
+            row[names.get(key, media.kind)] = self._converted(media)
+        row[_AXES[record.axis]] = record.step
+        row["_timestamp"] = record.time
+        self._run.log(row)
+        self._rows_logged += 1
+        self._files.clear()
+
+    def _converted(self, media: Media) -> Any:
+        if isinstance(media, Audio):
+            return self._wandb.Audio(self._files.write(media), media.sample_rate, media.caption)
+        return _CONVERTERS[media.kind](self._wandb, media)
+
+    def flush(self) -> None:
+        """W&B has no flush: each row is with its service process when `log` returns."""
+
+    def finish(self, status: Status) -> None:
+        self._closing.remove()
+        self._theirs.remove()
+        if not self._closing.closed:
+            if self._borrowed:
+                return
+            self._run.finish(exit_code=_EXIT_CODES.get(status, 1))
+        if not self.is_disabled:
+            check_finished_run(self._run_settings, self._rows_logged)
+
+
+class _OwnSteps:
+    """Puts the rows that the user logs with `step=` on our axis, since ours outrun W&B's step."""
+
+    def __init__(self, sdk: Any, run: Any) -> None:
+        self._run, self._stock, self._charted = run, run.log, set[str]()
+        self._owners = [run, sdk] if sdk.run is run else [run]
+        for owner in self._owners:
+            owner.log = self._log
+
+    def remove(self) -> None:
+        for owner in self._owners:
+            if owner.log == self._log:
+                owner.log = self._stock
+
+    def _log(self, data: Any, step: int | None = None, commit: bool | None = None) -> None:
+        if step is None or not isinstance(data, dict):
+            self._stock(data, step, commit)
+            return
+        axis = _AXES["iteration"]
+        for key in data.keys() - self._charted - {axis}:
+            self._charted.add(key)
+            if isinstance(key, str) and "*" not in key:
+                self._run.define_metric(key, step_metric=axis)
+        self._stock({axis: step} | data)
+
+
+def _is_set_up() -> bool:
+    """Whether W&B has read its settings in this process. It is not imported to find out."""
+    setup = getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_singleton", None)
+    return setup is not None and setup.settings_if_loaded is not None
+
+
+def _shown(key: str) -> str:
+    return re.sub("^system/", "machine/", key)
+
+
+def _clean(key: str) -> str:
+    """W&B makes file paths of media keys, takes `*` for a pattern, and has keys of its own."""
+    if key in _RESERVED:
+        return f"{key}_"
+    name = re.sub(r"[*\\\x00-\x1f]|\.(?=\.)|^/", "_", _shown(key))
+    return name.encode()[:200].decode(errors="ignore")

@@ -1,0 +1,151 @@
+"""What a launcher needs of a trainer, and what it offers one."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from mlx_report.integrations.flags import Flags
+from mlx_report.integrations.mlx_lm.data import Source
+from mlx_report.integrations.mlx_lm.network import Network
+from mlx_report.integrations.mlx_vlm.model import VlmModel
+from mlx_report.runs.base_model import Base
+from mlx_report.runs.layout import ADAPTER_CONFIG, WEIGHTS, numbered_name
+from mlx_report.utils.files import write_json
+from mlx_report.utils.metrics import VALIDATION_LOSS, Objective
+from mlx_report.utils.training_callback import TrainingCallback
+from mlx_report.utils.training_config import Recipe
+from mlx_report.utils.weights import save_arrays, trainable_weights
+
+
+class Steps(Protocol):
+    """The numbers of the steps to take. They end at a stop, once all is saved."""
+
+    @property
+    def done(self) -> int: ...
+
+    def __iter__(self) -> Iterator[int]: ...
+
+    def stop(self, reason: str) -> None:
+        """End them once the present one is done."""
+
+    def measure(self, step: int) -> dict[str, float]:
+        """What to add to a validation of the trainer's own, of the weights as they are."""
+
+
+class LanguageModel(NamedTuple):
+    """One that can be put to the held-out rows that the settings name."""
+
+    network: Network
+    tokenizer: Any
+
+
+class VisionLanguageModel(NamedTuple):
+    """One of mlx-vlm's, with the rows that its trainer has read."""
+
+    vlm: VlmModel
+    valid: Source
+    train: Sequence[Any]
+
+
+@dataclass(kw_only=True)
+class Training:
+    """A trainer that has loaded all that it needs, and is about to take its first step.
+
+    Attributes:
+        base: For a trainer that has seen it before its adapter was added.
+        scores_its_checkpoints: A step's score is of the very weights of that step's checkpoint.
+        model_to_evaluate: For a trainer that validates by itself. It raises UsageError if no
+            verdict can be had.
+    """
+
+    model: Any
+    optimizer: Any
+    adapter_config: dict[str, Any]
+    total: int
+    save_every: int
+    steps_per_update: int
+    base: Base | None = None
+    scores_its_checkpoints: bool = False
+    model_to_evaluate: Callable[[], LanguageModel | VisionLanguageModel] | None = None
+
+    def train(self, steps: Any) -> None:
+        """Take the `Steps`, and report to the host's reporter."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resume needs beside the weights, the optimizer and the random states."""
+        raise NotImplementedError
+
+    def resume(self, step: int, state: dict[str, Any]) -> None:
+        """Called just before the first step of a resume, with all else restored."""
+        raise NotImplementedError
+
+    def write_files(self, folder: Path, numbered: int | None, config: dict[str, Any]) -> None:
+        """The files of one save, by default as mlx-lm writes them. `config` has no secrets."""
+        weights = trainable_weights(self.model)
+        for name in [WEIGHTS] if numbered is None else [WEIGHTS, numbered_name(numbered)]:
+            save_arrays(folder / name, weights)
+        write_json(folder / ADAPTER_CONFIG, config)
+
+
+class Host(Protocol):
+    """A launcher's run, as its trainer sees it."""
+
+    @property
+    def reporter(self) -> TrainingCallback: ...
+
+    def protect(self, training: Training) -> None:
+        """Have it train, with best weights, checkpoints and clean stops."""
+
+    def fall_back(self, problem: str) -> TrainingCallback:
+        """Say that the trainer has to run on its own, and get the callback for that.
+
+        Raises:
+            UsageError: More than plain reporting was asked for.
+        """
+
+
+AnyHost = TypeVar("AnyHost", contravariant=True)
+
+
+@dataclass(frozen=True)
+class Job(Generic[AnyHost]):
+    """What a trainer is about to do.
+
+    Attributes:
+        weights: The file that it saves, at the top of the adapter folder.
+        load: Loads the model and the data, and hands the host a `Training`.
+        objective: What decides the best weights, unless the user names another metric.
+        callbacks: The trainer's own table of what `--report-to` can name.
+        rescores: It can validate its best weights again, so a resume may change the validation.
+    """
+
+    recipe: Recipe
+    weights: Path
+    load: Callable[[AnyHost], None]
+    objective: Objective = VALIDATION_LOSS
+    callbacks: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    rescores: bool = False
+
+
+StartJob = Callable[[Job[Any]], object]
+
+
+def _by_adapter_path(recipe: Recipe, folder: Path) -> dict[str, str]:
+    return {"adapter_path": str(folder)}
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """A trainer's module has one as `TRAINER`, and `cli/parser.py` lists the module.
+
+    Attributes:
+        parse: Reads a command line, on top of a resumed run's settings, and starts the job.
+        saving_in: The settings that make a run save in a folder.
+    """
+
+    recipe: type[Recipe]
+    flags: Flags
+    parse: Callable[[list[str], dict[str, Any], StartJob], None]
+    saving_in: Callable[[Recipe, Path], dict[str, str]] = _by_adapter_path

@@ -1,0 +1,183 @@
+"""What each journal line means, and its bytes. docs/run-format.md is the specification."""
+
+import time
+from typing import Annotated, Any
+
+import msgspec
+
+from mlx_report.utils.config import json_number
+from mlx_report.utils.limits import MAX_LINE_BYTES, MAX_STEP
+from mlx_report.utils.training_callback import Status
+
+Step = Annotated[int, msgspec.Meta(ge=0, le=MAX_STEP)]
+Values = dict[str, Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | float]
+
+_NON_FINITE = ("NaN", "Infinity", "-Infinity")
+
+
+class Report(msgspec.Struct, omit_defaults=True, gc=False):
+    """What the training loop measured at a step."""
+
+    step: Step
+    time: float
+    values: Values
+    media: dict[str, dict[str, Any]] | None = None
+    event: None = None  # Declared so that an event's line does not decode as a report.
+
+
+class Event(msgspec.Struct, tag_field="event", tag=str.lower, kw_only=True):
+    """Any other line. One that a newer version wrote reads as this class itself."""
+
+    time: float = msgspec.field(default_factory=lambda: time.time())
+
+
+class Start(Event):
+    """A writer opened the journal. The fields find its process where a lock cannot tell."""
+
+    host: str | None = None
+    pid: int | None = None
+    born: float | None = None
+    locked: bool = True  # It holds a lock on the journal itself.
+    lock_file: bool = False  # It holds one on the file beside the journal.
+    machine: str | None = None
+
+
+class System(Event):
+    """A sample of the machine."""
+
+    seconds: Step
+    values: Values
+
+
+class Checkpoint(Event):
+    """Training reached this step, and saved or tried to."""
+
+    step: Step
+
+
+class Saved(Event):
+    """The trainer's numbered file of this step was written, with this CRC-32C."""
+
+    step: Step
+    checksum: int
+
+
+class Resume(Event):
+    """Training went back to this step. Earlier reports at higher steps no longer count."""
+
+    step: Step
+
+
+class Pause(Event):
+    """The wall clock has moved on by this much with no training. It is negative if set back."""
+
+    seconds: float
+
+
+class Rescore(Event):
+    """Validation has changed. Its earlier values cannot be compared with later ones."""
+
+
+MEMORY_AHEAD = "memory_ahead"  # the kind of note that is worth a notice
+NO_VERDICT = "no_verdict"  # the kind that says why a trainer's run can have none
+
+
+class Note(msgspec.Struct):
+    """A finding that a launcher made of the data or the settings, which no curve would show."""
+
+    kind: str
+    message: str
+    advice: str
+    alarm: bool
+
+
+class Checked(Event):
+    """A launcher's findings before its first step. They replace those of an earlier start."""
+
+    notes: list[Note]
+
+
+class Batch(Event):
+    """The rows of the batch with the highest loss among the steps of the report at `step`."""
+
+    step: Step
+    file: str
+    unit: str
+    rows: list[int]
+
+
+class Scored(Event):
+    """Names the file with each example's part in the next report.
+
+    Attributes:
+        source: A checksum of the file of rows, and of how they were scored.
+        basis: The same for the `examples` of them that were taken.
+    """
+
+    step: Step
+    kind: str
+    file: str
+    basis: str | None = None
+    source: str | None = None
+    examples: int | None = None
+
+
+class Examples(Event):
+    """Names the file with each example's part in a key of the next report."""
+
+    step: Step
+    key: str
+    file: str
+
+
+class End(Event, omit_defaults=True):
+    """The run's outcome. `summary` saves a reader from going through the journal."""
+
+    status: Status
+    reason: str | None
+    summary: Any = None
+
+
+Entry = Report | Event
+
+_EVENTS = {kind.__struct_config__.tag: kind for kind in Event.__subclasses__()}
+
+# For the usual line, a report of finite numbers. Each is a single call into C.
+encode_finite_lines = msgspec.json.Encoder().encode_lines
+decode_finite_lines = msgspec.json.Decoder(Report).decode_lines
+_decode_finite = msgspec.json.Decoder(Report).decode
+
+
+def encode(entry: Entry) -> bytes:
+    """A line, with its newline. One past the length limit is a ValueError."""
+    if isinstance(entry, Report | System):
+        words: Any = {key: json_number(value) for key, value in entry.values.items()}
+        entry = msgspec.structs.replace(entry, values=words)
+    line = encode_finite_lines((entry,))
+    if len(line) > MAX_LINE_BYTES:
+        raise ValueError(f"{len(line):,} bytes are more than a line's limit of {MAX_LINE_BYTES:,}")
+    return line
+
+
+def decode(line: bytes) -> Entry:
+    """The inverse of `encode`. A damaged line is a ValueError."""
+    try:
+        return _decode_finite(line)
+    except (msgspec.ValidationError, RecursionError):
+        pass
+    try:
+        fields = msgspec.json.decode(line)
+        if "values" in fields:
+            fields["values"] = {key: _number(value) for key, value in fields["values"].items()}
+        if "event" not in fields:
+            return msgspec.convert(fields, Report)
+        if fields["event"] not in _EVENTS:
+            return Event(time=float(fields["time"]))
+        return msgspec.convert({"time": None, "reason": None} | fields, _EVENTS[fields["event"]])
+    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError) as error:
+        raise ValueError("not a journal entry") from error
+
+
+def _number(value: Any) -> Any:
+    too_large = type(value) is int and abs(value) >= 2**63
+    return float(value) if too_large or value in _NON_FINITE else value

@@ -1,0 +1,126 @@
+"""The names inside a run's folder, and its `run.json`."""
+
+import re
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from mlx_report.runs.base_model import Base
+from mlx_report.utils.messages import UsageError
+from mlx_report.utils.metrics import Objective
+from mlx_report.utils.text_files import decode
+
+FORMAT = 1
+RUNS = "runs"
+HEADER = "run.json"
+LABELS = "labels.json"
+TRAINED_ROWS = "trained-rows.npz"
+MEDIA = "media"
+SCORES = "scores"
+BEST = "best"
+STARTING_WEIGHTS = "start.safetensors"
+ROLLED_BACK = "-rolled-back-"  # between the name of a folder of best weights and their step
+CHECKPOINTS = "checkpoints"
+WEIGHTS = "adapters.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+MODEL_CONFIG = "config.json"
+FUSED_RECIPE = (
+    "fine_tune.json"  # In a fused model, an adapter's file would be taken for an adapter.
+)
+PAGE = "report.html"
+CARD = "README.md"
+
+
+class Header(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """A run's `run.json`. docs/run-format.md describes the fields."""
+
+    format: int
+    id: str
+    name: str
+    project: str | None
+    started: float
+    world_size: int
+    config: dict[str, Any]
+    environment: dict[str, Any]
+    resumed: float | None = None
+    objective: Objective | None = None
+    best_path: str | None = None
+    launcher: str | None = None
+    model_fingerprint: str | None = None
+    base: Base | None = None
+    tags: list[str] = []
+
+    @property
+    def has_times(self) -> bool:
+        """The lines of a run from a console log bear the time of the import."""
+        return bool(self.environment.get("has_times", "imported_from" not in self.environment))
+
+
+def numbered_name(step: int) -> str:
+    return f"{step:07}_{WEIGHTS}"
+
+
+def step_in_name(path: Path) -> int | None:
+    """The inverse of `numbered_name`."""
+    number, _, rest = path.name.partition("_")
+    return int(number) if number.isdecimal() and rest == WEIGHTS else None
+
+
+def journal_path(run: Path, rank: int) -> Path:
+    return run / f"journal-{rank}.jsonl"
+
+
+def journal_ranks(run: Path) -> list[int]:
+    names = (re.fullmatch(r"journal-(0|[1-9]\d*)\.jsonl", path.name) for path in run.iterdir())
+    return sorted(int(name[1]) for name in names if name)
+
+
+def new_header(
+    name: str,
+    project: str | None,
+    config: dict[str, Any],
+    environment: dict[str, Any],
+    world_size: int = 1,
+) -> Header:
+    seconds, microseconds = divmod(time.time_ns() // 1000, 10**6)
+    # In UTC, so that ids still sort by start time after a flight or a change of the clocks.
+    moment = time.strftime("%Y%m%d-%H%M%S", time.gmtime(seconds))
+    return Header(
+        format=FORMAT,
+        id=f"{moment}-{microseconds:06}{secrets.token_hex(2)}",
+        name=name,
+        project=project,
+        started=seconds + microseconds / 1e6,
+        world_size=world_size,
+        config=config,
+        environment=environment,
+    )
+
+
+def read_header(run: Path) -> Header:
+    """Raises UsageError if it is missing, damaged or of a newer format."""
+    path = run / HEADER
+    try:
+        header = msgspec.json.decode(decode(path.read_bytes()))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise UsageError(f"{path} is damaged: {error}") from error
+    if not isinstance(header, dict) or not isinstance(header.get("format"), int):
+        raise UsageError(f"{path} is damaged: it names no format version")
+    if header["format"] > FORMAT:
+        raise UsageError(
+            f"{run} has run format {header['format']}, newer than the format {FORMAT} that this "
+            "version reads. Upgrade mlx-report"
+        )
+    try:
+        return msgspec.convert({"project": None} | header, Header)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{path} is damaged: {error}") from error
+
+
+def is_a_shipment(folder: Path) -> bool:
+    return (folder / CARD).is_file() and b"<!-- mlx-report ship " in (folder / CARD).read_bytes()

@@ -1,0 +1,51 @@
+"""A run's media: described in its journal, with the large parts in files."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+from mlx_report.runs.layout import MEDIA
+from mlx_report.runs.media import KINDS, Media
+
+Description = dict[str, Any]
+
+_FILE_NAME = re.compile(rf"{MEDIA}/[0-9a-f]+\.[a-z0-9]+")
+
+
+class MediaFolder:
+    """The media files of one run. New ones wait in `added` for the journal to write them."""
+
+    def __init__(self, run: Path) -> None:
+        self._run = run
+        self.added: list[tuple[Path, bytes]] = []
+
+    def describe(self, media: Media) -> Description:
+        return {"kind": media.kind, **media.to_journal(self)}
+
+    def load(self, description: Description) -> Media:
+        """The inverse of `describe`.
+
+        Raises:
+            ValueError: The value is damaged, its file is missing, or its kind is unknown.
+        """
+        try:
+            kind = description["kind"]
+            if isinstance(kind, str) and kind not in KINDS:
+                raise ValueError(f"its kind, {kind!r}, is newer than this mlx-report. Upgrade it")
+            return KINDS[kind].from_journal(description, self)
+        except (KeyError, TypeError) as error:
+            raise ValueError("its description is damaged") from error
+        except OSError as error:
+            raise ValueError(str(error)) from error
+
+    def add(self, data: bytes, suffix: str) -> str:
+        # Named by content, so that no key ever becomes part of a path.
+        name = f"{MEDIA}/{hashlib.sha256(data).hexdigest()[:32]}.{suffix}"
+        self.added.append((self._run / name, data))
+        return name
+
+    def read(self, name: str) -> bytes:
+        if not _FILE_NAME.fullmatch(name):
+            raise ValueError("it names a file outside the run's media")
+        return (self._run / name).read_bytes()

@@ -1,0 +1,130 @@
+"""`check --fit`: a fine-tune's cost and, if it does not fit, the least harmful settings that do."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from mlx_report.integrations.mlx_lm.settings import LoraRecipe
+from mlx_report.integrations.mlx_lm.settings_checks import with_iters
+from mlx_report.training.fit.estimates import Measured, Request
+from mlx_report.utils.config import plain_config
+from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.system.memory import MemoryLimit, memory_limit
+from mlx_report.utils.system.subprocesses import start
+from mlx_report.utils.training_config import flags_for
+
+_FEW_ROWS = 0.02  # of those drawn
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Settings that fit. `dropped` are the training rows that their length limit leaves out."""
+
+    changes: dict[str, Any]
+    measured: Measured
+    dropped: list[int]
+
+    @property
+    def flags(self) -> list[str]:
+        return flags_for(self.changes)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """`remedy` is None if the settings fit as they are, or if none that were tried do."""
+
+    measured: Measured
+    limit: MemoryLimit
+    generates: bool  # The run will also generate answers, which the figures leave out.
+    remedy: Remedy | None = None
+
+    @property
+    def fits(self) -> bool:
+        return self.measured.needed <= self.limit.size
+
+
+def fit(recipe: LoraRecipe, gigabytes: float | None) -> Fit:
+    """Raises UsageError if mlx-lm cannot train with these settings."""
+    limit = memory_limit() if gigabytes is None else MemoryLimit(gigabytes * 1e9, "--memory-limit")
+    generates = bool(recipe.scorer or recipe.sample_prompt or recipe.sample_rows)
+    found = Fit(_measure(recipe, limit), limit, generates)
+    if found.fits:
+        return found
+    for changes in _ever_more_harmful(recipe, found.measured, limit):
+        tell(f"trying {' '.join(flags_for(changes))}")
+        latest = _measure(recipe.changed(**changes), limit)
+        if latest.needed <= limit.size:
+            most = changes.get("max_seq_length", recipe.max_seq_length)
+            dropped = [number for number, tokens in found.measured.longest_rows if tokens > most]
+            return replace(found, remedy=Remedy(changes, latest, sorted(dropped)))
+    return found
+
+
+def _ever_more_harmful(
+    recipe: LoraRecipe, measured: Measured, limit: MemoryLimit
+) -> Iterator[dict[str, Any]]:
+    """The first two cost only time. Dropping a few rows costs less than training fewer layers."""
+    changes: dict[str, Any] = {}
+    if not measured.is_a_lower_bound:
+        room = (limit.size - measured.resident) / (measured.needed - measured.resident)
+        for parts in (n for n in range(2, recipe.batch_size + 1) if recipe.batch_size % n == 0):
+            changes = _in_parts(recipe, parts)
+            if parts * room >= 1 or parts == recipe.batch_size:  # Fewer have no hope.
+                yield changes
+    elif recipe.fine_tune_type != "full":  # The base alone is too large.
+        return
+    if not recipe.grad_checkpoint and not measured.is_a_lower_bound:
+        yield (changes := changes | {"grad_checkpoint": True})
+    for length in _shorter_limits(measured):
+        yield changes | {"max_seq_length": length}
+    layers = recipe.num_layers or 0
+    while (layers := layers // 2) > 0:
+        yield changes | {"num_layers": layers}
+
+
+def _in_parts(recipe: LoraRecipe, parts: int) -> dict[str, Any]:
+    """The same rows in each update, and the same timetable in updates."""
+    counts = ["grad_accumulation_steps", "steps_per_eval", "save_every"]
+    counts += ["iters"] if recipe.epochs is None else []
+    counts += ["val_batches"] if recipe.val_batches > 0 else []
+    longer = {name: getattr(recipe, name) * parts for name in counts}
+    return {"batch_size": recipe.batch_size // parts} | longer
+
+
+def _shorter_limits(measured: Measured) -> list[int]:
+    """Those that leave out a few rows at most, and each a quarter shorter than the one before."""
+    limits, few = [measured.widest], max(int(_FEW_ROWS * measured.rows), 1)
+    for _, tokens in measured.longest_rows[1 : few + 1]:
+        if tokens <= 0.75 * limits[-1]:
+            limits.append(tokens)
+    return limits[1:]
+
+
+def _measure(recipe: LoraRecipe, limit: MemoryLimit) -> Measured:
+    with tempfile.TemporaryDirectory() as folder:
+        request, result, log = (Path(folder, name) for name in ("request", "result", "log"))
+        own = {"adapter_path": folder, "report_to": None, "notify": None, "test": False}
+        settings = plain_config(with_iters(recipe).values | own)
+        request.write_bytes(msgspec.json.encode(Request(settings, limit.size)))
+        command = [sys.executable, "-P", "-m", f"{__package__}.probe", str(request), str(result)]
+        with (
+            log.open("wb") as errors,
+            start(*command, stdout=subprocess.DEVNULL, stderr=errors.fileno()) as child,
+        ):
+            try:
+                child.wait()
+            finally:
+                child.kill()
+        if not result.exists():
+            said = log.read_text(errors="replace").strip().splitlines() or ["it was killed"]
+            raise UsageError(f"the trial of the training failed: {said[-1]}")
+        measured = msgspec.json.decode(result.read_bytes(), type=Measured)
+    if measured.error is not None:
+        raise UsageError(f"mlx-lm cannot train with these settings: {measured.error}")
+    return measured

@@ -1,0 +1,193 @@
+"""Settings as plain JSON values.
+
+Text for a function or other object in a config that is the same in every process.
+
+Python shows such objects by their memory address, which differs between two starts of one program
+and can be equal for two different objects.
+
+A short name for a value.
+"""
+
+import collections
+import dataclasses
+import enum
+import hashlib
+import math
+import re
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from mlx_report.utils.arrays import element_count
+from mlx_report.utils.formatting import encodable
+from mlx_report.utils.limits import MAX_DEPTH, MAX_KEYS
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6,}")
+_SCALARS = (type(None), bool, int, float, complex, str)
+_MAX_PARTS = 10_000  # An object may refer to a whole data set.
+
+
+def digest(value: Any) -> str:
+    """The same in every process, for whatever fits into JSON."""
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:24]
+
+
+def stable_text(value: object) -> str:
+    """Return `str(value)` or, if that shows an address, a name and a hash of the contents.
+
+    `cosine_decay(1e-3, 100)` becomes, for example, `cosine_decay.<locals>.schedule#5d1f09c2`.
+    The contents are hashed and not shown, because they may hold secrets.
+    """
+    text = str(value)
+    if isinstance(value, str) or not _ADDRESS.search(text):
+        return text
+    return f"{_name(value)}#{_hash_contents(value)}"
+
+
+def _name(value: object) -> str:
+    name = getattr(value, "__qualname__", None)
+    return name if isinstance(name, str) else type(value).__qualname__
+
+
+def _hash_contents(value: object) -> str:
+    """Hash what an object refers to, nearest first, up to `_MAX_PARTS` values."""
+    hasher = hashlib.sha256()
+    queue = collections.deque([value])
+    room = _MAX_PARTS
+    while queue:
+        part = queue.popleft()
+        if isinstance(part, bytes):
+            hasher.update(part)
+        elif isinstance(part, _SCALARS):
+            hasher.update(ascii(part).encode())
+        else:
+            children = _children(part)[:room]
+            room -= len(children)
+            queue.extend(children)
+            hasher.update(ascii((_name(part), len(children))).encode())
+        hasher.update(b"\0")
+    return hasher.hexdigest()[:8]
+
+
+def _children(value: Any) -> list[Any]:
+    """Return the values that tell an object from others with the same name."""
+    try:
+        if isinstance(value, type | types.ModuleType):
+            return [value.__name__]
+        if isinstance(value, types.FunctionType):
+            return _function_parts(value)
+        if isinstance(value, types.CodeType):
+            return [value.co_code, value.co_consts, value.co_names]
+        if isinstance(value, list | tuple):
+            return list(value[:_MAX_PARTS])
+        if isinstance(value, set | frozenset):
+            return sorted(_ADDRESS.sub("", repr(item)) for item in value)
+        if is_module(value) or hasattr(value, "tolist"):
+            return [str(value)]  # Weights may be random, and arrays large.
+        if isinstance(value, Mapping):
+            return list(value.items())
+        text = repr(value)
+        if not _ADDRESS.search(text):
+            return [text]
+        return [value.__reduce_ex__(4)]  # what pickle would store
+    except Exception:  # Any object may be in a config, such as a lock or a generator.
+        return []
+
+
+def _function_parts(function: types.FunctionType) -> list[Any]:
+    code = function.__code__
+    captured = [cell.cell_contents for cell in function.__closure__ or ()]
+    # In a sweep written at the top level of a script, the swept variable is a global.
+    used_globals = [function.__globals__.get(name) for name in code.co_names]
+    constants = [value for value in used_globals if isinstance(value, _SCALARS)]
+    parts: list[Any] = [captured, constants, function.__defaults__, function.__kwdefaults__]
+    if function.__name__ == "<lambda>":  # It has no name to tell it from another.
+        parts.append(code)
+    return parts
+
+
+def is_module(value: object) -> bool:
+    """Return whether a value is an `mlx.nn.Module`, without importing MLX."""
+    return hasattr(type(value), "trainable_parameters")
+
+
+def as_mapping(config: Any) -> Mapping[Any, Any]:
+    """The fields of a mapping, a dataclass, a Namespace or a like object."""
+    if config is None:
+        return {}
+    if isinstance(config, Mapping):
+        return config
+    if dataclasses.is_dataclass(config):
+        return {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    if hasattr(config, "__dict__"):
+        return dict(vars(config))
+    raise TypeError(
+        f"config must be a dict, a dataclass or a Namespace, not {type(config).__name__}"
+    )
+
+
+def plain_config(config: Any) -> dict[str, Any]:
+    """A deep copy that strict JSON can hold. What has no JSON form becomes its text."""
+    plain: dict[str, Any] = _plain(as_mapping(config), ())
+    return plain
+
+
+def flat_config(
+    config: Mapping[str, Any], separator: str = ".", prefix: str = ""
+) -> dict[str, Any]:
+    """Nested settings under dotted names, such as `lora_parameters.rank`."""
+    flat = {}
+    for name, value in config.items():
+        if isinstance(value, Mapping):
+            flat.update(flat_config(value, separator, f"{prefix}{name}{separator}"))
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def json_number(number: float) -> float | str:
+    """A number for strict JSON, which has no NaN or infinity. `float` reads the words back."""
+    if isinstance(number, int) or math.isfinite(number):
+        return number
+    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+
+
+def _plain(value: Any, parents: tuple[int, ...]) -> Any:
+    if isinstance(value, enum.Enum):
+        value = value.value
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        return int(value) if abs(value) < 2**63 else str(value)
+    if isinstance(value, float):
+        return json_number(float(value))
+    if id(value) in parents or len(parents) > MAX_DEPTH:
+        return "..."
+    parents = (*parents, id(value))
+    if isinstance(value, type):
+        return value.__name__
+    if is_module(value):  # It is a dict of its weights, so ReLU and GELU would both be {}.
+        return encodable(str(value))
+    if isinstance(value, Mapping) or dataclasses.is_dataclass(value) or _is_namespace(value):
+        items = as_mapping(value).items()
+        return {encodable(str(name)): _plain(item, parents) for name, item in items}
+    if isinstance(value, set | frozenset):  # A set's own order differs between processes.
+        return _sorted([_plain(item, parents) for item in value])
+    if isinstance(value, list | tuple):
+        return [_plain(item, parents) for item in value]
+    if hasattr(value, "tolist") and (element_count(value) or 0) <= MAX_KEYS:
+        return _plain(value.tolist(), parents)
+    return encodable(stable_text(value))
+
+
+def _sorted(items: list[Any]) -> list[Any]:
+    try:
+        return sorted(items)
+    except TypeError:
+        return sorted(items, key=repr)
+
+
+def _is_namespace(value: object) -> bool:
+    return type(value).__name__.endswith("Namespace")

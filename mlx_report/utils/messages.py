@@ -1,0 +1,58 @@
+"""How the package speaks up without ever raising into a training loop."""
+
+import contextlib
+import inspect
+import logging
+import threading
+import warnings
+from collections.abc import Iterator
+
+from mlx_report.utils.formatting import printable
+
+_logger = logging.getLogger("mlx_report")
+
+
+class UsageError(ValueError):
+    """The user can put this right, so a command shows it as one line with no traceback."""
+
+
+class MissingPackage(ImportError):
+    """An optional package is missing or too old. A command shows it as it does a `UsageError`."""
+
+
+def tell(message: str) -> None:
+    """Tell the person running the job about a disk, a tracker or a file, in one line."""
+    # Logging, because scripts often filter all warnings, and these must not vanish.
+    _logger.warning("mlx-report: %s", printable(message))
+
+
+@contextlib.contextmanager
+def telling_if_slow(message: str, seconds: float = 20) -> Iterator[None]:
+    timer = threading.Timer(seconds, tell, [message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def warn(message: str) -> None:
+    """Tell the programmer about a value, pointing at the line that passed it."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("mlx_report."):
+        level, frame = level + 1, frame.f_back
+    try:
+        warnings.warn(f"mlx-report: {message}", RuntimeWarning, stacklevel=level)
+    except RuntimeWarning:  # Not even `-W error` may end the training.
+        tell(message)
+
+
+def say(line: str) -> None:
+    """Print a line, unless the terminal or pipe is gone: training outlives its audience."""
+    with contextlib.suppress(OSError, ValueError):
+        print(line, flush=True)
+
+
+def describe(error: BaseException) -> str:
+    """An exception as one short line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".removesuffix(": ")

@@ -1,0 +1,38 @@
+"""What a notice says. It has no path, prompt or row of data, since it leaves the machine."""
+
+from mlx_report.analysis.findings.advice import resuming
+from mlx_report.analysis.findings.rules import findings
+from mlx_report.analysis.stored import verdict
+from mlx_report.runs.run import Run
+from mlx_report.utils.formatting import human_readable_time, printable
+from mlx_report.views.verdicts import which_weights, words_for
+from mlx_report.views.wording import best_words, figures
+
+
+def of_the_end(run: Run) -> tuple[str, str]:
+    """A title and a body."""
+    lines = [_progress(run)]
+    if run.reason:  # An error's own words could be anything.
+        lines.append(run.reason.partition(":")[0] if run.status == "failed" else run.reason)
+    if (found := verdict(run)) is not None:
+        label = "Verdict:" if found.outcome else "No verdict yet:"
+        lines.append(f"{label} {words_for(found)}{which_weights(run, found)}.")
+    if run.best is not None:
+        lines.append(f"Best: {best_words(run.best)}")
+    if alarms := dict.fromkeys(finding.kind for finding in findings(run) if finding.alarm):
+        lines.append(f"Alarms: {', '.join(alarms)}")
+    lines.append(f"mlx_report show {run.id[-6:]}")
+    if action := resuming(run, run.id[-6:]):
+        lines.append(action.command)
+    return printable(f"{run.name}: {run.status}"), "\n".join(map(printable, lines))
+
+
+def of_a_stall(run: Run, seconds: float) -> tuple[str, str]:
+    body = f"Still running, with no report for {human_readable_time(seconds)}.\n{_progress(run)}"
+    return printable(f"{run.name}: stalled"), body
+
+
+def _progress(run: Run) -> str:
+    if run.summary.step is None:
+        return "No reports."
+    return " · ".join(figures(run.summary, run.recipe.iters))

@@ -1,0 +1,184 @@
+import dataclasses
+import math
+import threading
+import warnings
+from collections import namedtuple
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mlx_report import Histogram, Text
+from mlx_report.runs.media.values import Flattener
+from mlx_report.utils.arrays import to_step
+from mlx_report.utils.limits import MAX_KEYS
+
+
+def flatten(report):
+    return Flattener().flatten(report)[:2]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        mx.array(1.5, mx.bfloat16),
+        mx.array([[0.5]], mx.float16) * 3,
+        np.float16(1.5),
+        np.longdouble(1.5),
+        np.array([1.5]),
+        torch.tensor(1.5, dtype=torch.bfloat16),
+        torch.tensor([1.5], requires_grad=True),
+        [mx.array(1.5)],
+    ],
+    ids=repr,
+)
+def test_one_element_is_a_scalar(value):
+    assert flatten({"x": value}) == ({"x": 1.5}, {})
+
+
+def test_containers_nest_with_slashes():
+    pair = namedtuple("Pair", "low high")(1, True)
+    point = dataclasses.make_dataclass("Point", ["x"])(mx.array([2, 3]))
+    values, _ = flatten({"a": {"b": pair, 7: point}})
+    assert values == {"a/b/low": 1, "a/b/high": 1, "a/7/x/0": 2, "a/7/x/1": 3}
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        mx.arange(100).astype(mx.bfloat16),
+        torch.arange(100, dtype=torch.bfloat16).requires_grad_(),
+        np.arange(100).reshape(10, 10),
+        list(range(100)),
+        list(mx.arange(100)),
+    ],
+    ids=lambda array: type(array).__name__,
+)
+def test_a_large_array_is_a_histogram(array):
+    histogram = flatten({"x": array})[1]["x"]
+    assert (sum(histogram.counts), histogram.edges[0], histogram.edges[-1]) == (100, 0, 99)
+
+
+def test_a_histogram_counts_what_it_cannot_bin():
+    values, media = flatten({"some": [1.0] * 40 + [math.nan, math.inf], "all": [math.nan] * 40})
+    assert values == {"some/non_finite": 2, "all/non_finite": 40}
+    assert {key: each.counts for key, each in media.items()} == {"some": [40]}
+
+
+@given(st.lists(st.floats(), min_size=1, max_size=50))
+def test_any_floats_make_a_histogram(numbers):
+    histogram = Histogram(numbers)
+    assert sum(histogram.counts) + histogram.non_finite == len(numbers)
+    assert histogram.edges == sorted(set(histogram.edges))
+
+
+leaves = st.floats(width=32, allow_nan=False).flatmap(
+    lambda x: st.sampled_from([float, mx.array, np.float32, torch.tensor]).map(lambda f: (x, f(x)))
+)
+trees = st.recursive(
+    leaves, lambda inner: st.dictionaries(st.sampled_from("abc"), inner, min_size=1), max_leaves=8
+)
+
+
+@given(trees)
+def test_any_tree_of_any_arrays_keeps_its_numbers(tree):
+    expected = {}
+
+    def build(node, path):
+        if isinstance(node, dict):
+            return {name: build(child, f"{path}/{name}") for name, child in node.items()}
+        expected[path] = node[0]
+        return node[1]
+
+    assert flatten({"t": build(tree, "t")}) == (expected, {})
+
+
+@pytest.mark.parametrize("bad", [object(), None, 1j, [], b"x", 10**400, mx.array(1j)], ids=type)
+def test_a_bad_value_warns_once_and_the_rest_is_kept(bad):
+    flattener = Flattener()
+    with pytest.warns(RuntimeWarning, match="'odd'") as caught:
+        for _ in range(3):
+            assert flattener.flatten({"odd": bad, "loss": 1.0})[0] == {"loss": 1.0}
+    assert len(caught) == 1
+    assert caught[0].filename == __file__
+
+
+def test_warnings_made_errors_do_not_raise(caplog):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert flatten({"odd": None, "loss": 1.0})[0] == {"loss": 1.0}
+    assert "'odd'" in caplog.text
+
+
+@pytest.mark.parametrize("size", [1, 100])
+def test_a_call_inside_compile_says_what_to_do(size):
+    @mx.compile
+    def step(x):
+        flatten({"loss": x * 2})
+        return x + 1
+
+    with pytest.warns(RuntimeWarning, match="Return it from the compiled function"):
+        assert step(mx.ones(size)).tolist() == [2] * size
+
+
+def test_another_threads_lazy_array_says_what_to_do():
+    lazy = mx.ones(1) * 2
+    with pytest.warns(RuntimeWarning, match="mx.eval"):
+        thread = threading.Thread(target=flatten, args=({"x": lazy},))
+        thread.start()
+        thread.join()
+
+
+def test_colliding_keys_are_kept_apart_and_named():
+    with pytest.warns(RuntimeWarning, match="two values"):
+        assert flatten({"a/b": 1, "a": {"b": 2}})[0] == {"a/b": 1, "a/b'": 2}
+
+
+def _cycle():
+    loop = {}
+    loop.update(left=loop, right=loop)
+    return loop
+
+
+def _list_cycle():
+    loop = []
+    loop.append(loop)
+    return loop
+
+
+@pytest.mark.parametrize(
+    ("report", "limit"),
+    [
+        ({"x": _cycle()}, "nest at most"),
+        ({"x": _list_cycle()}, "recursion"),
+        ({"x" * 2000: 1}, "1,000 characters"),
+        ({"x": "y" * 2_000_000}, "limit of 1,000,000"),
+        ({"x": mx.zeros((2**15, 2**15))}, "elements are more than the limit"),
+    ],
+    ids=["cycle", "list cycle", "key", "text", "array"],
+)
+def test_past_a_limit_the_value_is_refused(report, limit):
+    with pytest.warns(RuntimeWarning, match=limit):
+        assert flatten(report | {"loss": 1.0}) == ({"loss": 1.0}, {})
+
+
+def test_the_number_of_keys_is_bounded_but_known_keys_go_on():
+    flattener = Flattener()
+    with pytest.warns(RuntimeWarning, match="at most 10,000 keys") as caught:
+        values, _, _ = flattener.flatten({f"k{i}": i for i in range(MAX_KEYS + 50)})
+    assert (len(values), len(caught)) == (MAX_KEYS, 1)
+    assert flattener.flatten({"new10": 1, "k0": 2})[0] == {"k0": 2}
+
+
+def test_a_string_is_text():
+    assert isinstance(flatten({"x": "NaN"})[1]["x"], Text)
+
+
+def test_steps():
+    assert [to_step(s) for s in (mx.array(3), np.int64(3), 3.0, torch.tensor(3))] == [3] * 4
+    for bad in (-1, 1.5, math.nan, 2**48, "3"):
+        with pytest.raises((TypeError, ValueError), match="step must be"):
+            to_step(bad)

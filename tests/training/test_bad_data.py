@@ -1,0 +1,228 @@
+"""What a launch says of bad data and dead settings, and how it trains on."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mlx_report import find_runs
+from mlx_report.analysis.findings.rules import findings
+from tests.support.processes import Job, after_step, lora, start_lora, stock_lora, wait_for
+from tests.support.tiny import chat, make_model, same_weights, write_rows
+
+SOUND = [chat(f"{n} plus 1", f"is {n + 1}") for n in range(24)]
+HELD_OUT = [chat(f"café {n}", f"is {n}") for n in range(8)]
+TOO_LONG = [chat(f"{n} " + "q" * 60, "a") for n in range(8)]
+MASKED = ["--data", "data", "--mask-prompt", "--max-seq-length", "48"]
+
+
+SETTINGS = ("setting", "warmup", "unfit_weights")
+
+
+def messages(*kinds):
+    return [each.message for each in findings(find_runs("adapters")[-1]) if each.kind in kinds]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: ("\r\n" + text.replace("\n", "\r\n \r\n")).encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r").encode("utf-16"),
+        lambda text: text.encode("utf-32-be"),
+    ],
+    ids=["BOM, CRLF and blank lines", "UTF-16 and CR", "UTF-32 without a mark"],
+)
+def test_files_as_people_save_them_train_like_clean_ones(saved, tiny_args):
+    text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in SOUND + HELD_OUT)
+    for folder, data in {"clean": text.encode(), "data": saved(text)}.items():
+        Path(folder).mkdir()
+        Path(folder, "train.jsonl").write_bytes(data)
+    Path("data/valid.jsonl").touch()
+    stock_lora(*tiny_args, "--data", "clean", "--iters", "8", "--adapter-path", "stock")
+    lora(*tiny_args, "--data", "data", "--iters", "8")
+    assert same_weights("stock", "adapters")
+
+
+@pytest.mark.parametrize(
+    ("rows", "line", "cause"),
+    [
+        ([*SOUND, "", '{"messages": oops'], 26, "not valid JSON"),
+        ([{"question": 1}, *SOUND], 1, "its keys are 'question'"),
+        ([*SOUND[:3], {"Messages": []}], 4, "it has no 'messages'"),
+        ([*SOUND[:3], "7"], 4, "not a JSON object"),
+    ],
+    ids=["malformed", "first row", "when it is drawn", "a number"],
+)
+def test_a_data_error_is_one_line_with_its_place(rows, line, cause, tiny_args):
+    write_rows(train=rows)
+    output = lora(*tiny_args, "--data", "data", code=2).output
+    last = output.splitlines()[-1]
+    assert last.startswith(f"mlx_report: data/train.jsonl, line {line}: ") and cause in last
+    assert "Traceback" not in output
+
+
+def test_the_launch_warns_and_keeps_its_findings_once(tiny_args):
+    write_rows(train=[*SOUND[:8], chat("why", None), *SOUND[8:]], valid=SOUND[:4])
+    output = lora(*tiny_args, "--data", "data", "--iters", "2").output
+    lora(*tiny_args, "--data", "data", "--iters", "3", "--resume")
+    assert output.index("data/train.jsonl, line 9: no answer") < output.index("Step 0")
+    assert [m.partition(":")[0] for m in messages("leak")] == ["data/valid.jsonl, lines 1-4"]
+
+
+def test_a_bad_test_row_is_named_before_the_training(tiny_args):
+    write_rows(train=SOUND, test=[*HELD_OUT[:3], {"Messages": []}])
+    output = lora(*tiny_args, "--data", "data", "--iters", "1", "--test", code=2).output
+    assert output.index("data/test.jsonl, line 4") < output.index("[1/1]")
+
+
+def test_with_no_time_large_data_is_checked_on_a_stated_sample_and_small_data_whole(tiny_args):
+    no_time = """
+        from mlx_report.training.lora import preflight
+        preflight._SECONDS = dict.fromkeys(preflight._SECONDS, 0)
+    """
+    write_rows(train=[chat(f"{n}", "a") for n in range(150)], valid=HELD_OUT + TOO_LONG[:1])
+    output = lora(*tiny_args, *MASKED, "--iters", "1", setup=no_time).output
+    assert "Checked a sample: 100 of 150 rows in data/train.jsonl. " in output
+    assert "data/valid.jsonl, line 9" in output
+
+
+def test_batches_with_nothing_to_learn_are_passed_over_and_the_resume_is_exact(tiny_args):
+    write_rows(train=SOUND + TOO_LONG, valid=HELD_OUT)
+    output = lora(*tiny_args, *MASKED, "--adapter-path", "whole").output
+    assert output.count("It is passed over") == 1 and "lines 25-32: no token is left" in output
+    lora(*tiny_args, *MASKED, setup=after_step(13, "os.kill(os.getpid(), 9)"), code=-9)
+    lora(*tiny_args, *MASKED, "--resume")
+    assert same_weights("whole", "adapters")
+    assert np.isfinite(find_runs("adapters")[0].series("train_loss")[1]).all()
+
+
+def test_data_with_nothing_to_learn_at_all_is_refused(tiny_args):
+    write_rows(train=TOO_LONG)
+    assert "no batch has a token left" in lora(*tiny_args, *MASKED, code=2).output
+
+
+def test_such_rows_add_nothing_to_a_validation_or_a_test(tiny_args):
+    write_rows(train=SOUND, valid=HELD_OUT + TOO_LONG, test=HELD_OUT + TOO_LONG)
+    lora(*tiny_args, *MASKED, "--iters", "2", "--test")
+    write_rows(train=SOUND, valid=HELD_OUT, test=HELD_OUT)
+    lora(*tiny_args, *MASKED, "--iters", "1", "--adapter-path", "without")
+    (run,), (without,) = find_runs("adapters"), find_runs("without")
+    losses = run.series("val_loss")[1]
+    assert losses[0] == pytest.approx(without.series("val_loss")[1][0], rel=1e-6)
+    assert run.series("test_loss")[1][0] == pytest.approx(losses[-1], rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("factor", "kind"), [("50", "loss_spike"), ("float('nan')", "non_finite_loss")]
+)
+def test_a_finding_names_the_lines_of_its_batch(factor, kind, tiny_args):
+    rows = [chat(f"{n} plus 1", f"is {n + 1}") for n in range(200)]
+    write_rows(train=["", *rows[:130], chat("q" * 40, "odd"), *rows[130:199]])
+    odd_loss = f"""
+        import mlx.core as mx
+        from mlx_lm.tuner import trainer
+        stock, defaults = trainer.default_loss, trainer.train.__defaults__
+        def loss(model, batch, lengths):
+            value, tokens = stock(model, batch, lengths)
+            return value + mx.where(lengths.max() > 40, {factor}, 0), tokens
+        trainer.train.__defaults__ = tuple(loss if d is stock else d for d in defaults)
+    """
+    flags = ["--data", "data", "--iters", "100", "--steps-per-report", "2"]
+    lora(*tiny_args, *flags, setup=odd_loss, MLX_DISABLE_COMPILE="1")
+    assert "data/train.jsonl, lines 130-133" in messages(kind)[0]
+
+
+def test_epochs_and_the_plan(tiny):
+    flags = ["--model", tiny / "model", "--data", tiny / "data", "--train", "--num-layers", "2"]
+    output = lora(
+        *flags, "--epochs", "1.5", "--grad-accumulation-steps", "3", "--save-every", "6"
+    ).output
+    assert "Plan: 24 steps, 1.5 epochs, 8 optimizer updates; disk up to " in output
+    used = sum({f.stat().st_ino: f.stat().st_size for f in Path("adapters").rglob("*.*")}.values())
+    assert used == pytest.approx(float(re.search(r"up to (\S+) MB", output)[1]) * 1e6, rel=0.15)
+    assert "not both" in lora(*flags, "--epochs", "1", "--iters", "1", code=2).output
+    Job("mlx_report.cli", ["resume", "adapters", "--epochs", "2"]).wait()
+    assert find_runs()[0].summary.step == 32
+
+
+LORA = "lora_parameters: {rank: 8, scale: 20.0, dropout: 0.0, %s}"
+
+
+@pytest.mark.parametrize(
+    ("yaml", "warnings"),
+    [
+        (
+            "lora_layers: 1\niterations: 4\nlr: 1\nrank: 4\n" + LORA % "alpha: 16",
+            [
+                "'num_layers'?",
+                "'iters'?",
+                "'learning_rate'?",
+                "'rank' under lora_parameters?",
+                "alpha has no",
+            ],
+        ),
+        (
+            LORA % "keys: [self_attn.q_proj, qkv]",
+            ["keys ['qkv']; some that would are mlp.down_proj"],
+        ),
+        ("lr_schedule: {name: cosine_decay, arguments: [1e-3, 9], warmup: 6}", ["warm-up takes 6"]),
+        ("lr_schedule: {name: cosine_decay, arguments: [1e-3, 2]}", ["near zero for 75% of the 8"]),
+        ("lr_schedule: {name: cosine_decay, arguments: [1e-3, 6], warmup: 2}", []),
+        ("grad_accumulation_steps: 9", ["nothing is learned"]),
+    ],
+    ids=["names", "keys", "warm-up", "decay", "sound", "no update"],
+)
+def test_dead_settings_are_named(yaml, warnings, tiny_args):
+    Path("c.yaml").write_text(yaml)
+    output = lora(*tiny_args, "-c", "c.yaml", "--iters", "8", MLX_DISABLE_COMPILE="1").output
+    assert len(messages(*SETTINGS)) == len(warnings)
+    for warning, message in zip(warnings, messages(*SETTINGS), strict=True):
+        assert warning in message and output.index(warning) < output.index("Step 0")
+
+
+def test_training_for_longer_on_a_spent_schedule_is_warned_of_and_the_advice_works(tiny_args):
+    def train(updates, *flags):
+        Path("c.yaml").write_text(
+            f"lr_schedule: {{name: cosine_decay, arguments: [1e-3, {updates}]}}"
+        )
+        return lora(*tiny_args, "-c", "c.yaml", *flags, MLX_DISABLE_COMPILE="1").output
+
+    train(4, "--iters", "4")
+    assert "to 6 updates" in train(4, "--iters", "6", "--resume")
+    assert "near zero" not in train(10, "--iters", "10", "--steps-per-report", "1", "--resume")
+    assert find_runs()[0].series("learning_rate")[1][-1] > 0
+
+
+def test_earlier_weights_that_do_not_match_are_named(tiny_args):
+    Path("c.yaml").write_text("lora_parameters: {rank: 2, scale: 5.0, dropout: 0.0}")
+    plain, earlier = {"MLX_DISABLE_COMPILE": "1"}, ["--iters", "1", "--num-layers", "2"]
+    lora(*tiny_args, "-c", "c.yaml", *earlier, "--adapter-path", "earlier", **plain)
+    Path("c.yaml").write_text("lr_schedule: {name: cosine_decay, arguments: [1e-3, 3], warmup: 1}")
+    flags = ["--resume-adapter-file", "earlier/adapters.safetensors", "--num-layers", "1"]
+    lora(*tiny_args, *flags, "-c", "c.yaml", "--iters", "4", **plain)
+    expected = ["its rank is 2", "14 of its 28 arrays", "scale 5.0", "warm-up starts again"]
+    assert all(
+        words in message for words, message in zip(expected, messages(*SETTINGS), strict=True)
+    )
+
+
+@pytest.mark.parametrize("case", ["no layer matches", "is quantized"])
+def test_what_stock_fails_at_is_refused_in_one_line(case, tiny_args, tmp_path):
+    if case == "is quantized":
+        source = make_model(tmp_path / "wide", width=64)
+        Job("mlx_lm.convert", ["--hf-path", source, "--mlx-path", "q", "-q"]).wait()
+    Path("c.yaml").write_text(LORA % "keys: [qkv]")
+    flags = (
+        ["--model", "q", "--fine-tune-type", "full"] if case == "is quantized" else ["-c", "c.yaml"]
+    )
+    Job("mlx_lm.lora", [*tiny_args, *flags, "--adapter-path", "stock"]).wait(1)
+    output = lora(*tiny_args, *flags, code=2).output
+    assert case in output.splitlines()[-1] and "Traceback" not in output
+
+
+def test_a_log_gets_a_line_with_the_time_left_during_a_long_step(tiny_args):
+    soon = "\n        from mlx_report.training.lora import display; display.LONGEST_SILENCE = 0.05"
+    job = start_lora(*tiny_args, "--iters", "4", setup=soon + after_step(3, "time.sleep(999)"))
+    wait_for(lambda: re.search(r"\[3/4\] .* eta \d+s", job.output))
