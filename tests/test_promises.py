@@ -32,7 +32,7 @@ def signature(function):
 def interface():
     """A line for each exported name, each public member, and each command's flags."""
     from mlx_report.cli import check
-    from mlx_report.cli.launchers import trainer_of
+    from mlx_report.cli.launchers import load_trainer
 
     for name in mlx_report.__all__:
         value = getattr(mlx_report, name)
@@ -48,7 +48,7 @@ def interface():
                 found = getattr(value, member)
                 yield f"{name}.{member}{signature(found) if callable(found) else ''}"
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
-        flags = {"check": check.FLAGS} | {name: trainer_of(name).flags for name in LAUNCHERS}
+        flags = {"check": check.FLAGS} | {name: load_trainer(name).flags for name in LAUNCHERS}
         for flag in flags.get(command, parser._option_string_actions.keys() - {"-h", "--help"}):
             yield f"mlx_report {command} {flag}"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_report.analysis.findings.data_problems import Problem
-from mlx_report.api.results import Place, Shown
+from mlx_report.api.results import CommandResult, PathLike
 from mlx_report.data import check as checking
 from mlx_report.data.copying import resolve_destination
 from mlx_report.integrations.mlx_lm.settings import LoraRecipe, from_keywords, read_yaml
@@ -22,7 +22,7 @@ from mlx_report.views import fit as fit_view
 
 
 @dataclass(frozen=True, repr=False)
-class Checked(Shown):
+class Checked(CommandResult):
     """`written` has the rows of each split of the copy. `fit` is None unless it was measured."""
 
     problems: list[Problem]
@@ -57,7 +57,7 @@ class Checked(Shown):
 
 def check(
     *,
-    write: Place | None = None,
+    write: PathLike | None = None,
     prompt_column: str | Sequence[str] = (),
     answer_column: str | None = None,
     encoding: str | None = None,
@@ -102,7 +102,7 @@ def check(
     return Checked(found.report.problems, written, measured, found, recipe, options.write)
 
 
-def _check_encoding(name: str, write_to: Place | None) -> None:
+def _check_encoding(name: str, write_to: PathLike | None) -> None:
     try:
         "".encode(name)
     except (LookupError, ValueError):

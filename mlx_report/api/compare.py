@@ -6,7 +6,7 @@ from typing import Any, cast
 from mlx_report.analysis.findings import comparison
 from mlx_report.analysis.monitored_metrics import check_keys, judged
 from mlx_report.analysis.ranking import RankingOutcome
-from mlx_report.api.results import Place, Shown, path_of
+from mlx_report.api.results import CommandResult, PathLike, to_path_string
 from mlx_report.api.runs import Run, Runs
 from mlx_report.runs.search import runs_under
 from mlx_report.utils.config import plain_config
@@ -16,7 +16,7 @@ from mlx_report.views.compare import show_comparison
 
 
 @dataclass(frozen=True, repr=False)
-class Compared(Shown):
+class Compared(CommandResult):
     """`runs` are best first. `winner` is the leader, and `outcome` says whether it really leads."""
 
     outcome: RankingOutcome
@@ -30,18 +30,18 @@ class Compared(Shown):
         show_comparison(self._found, self._paths, self._metric)
 
     def as_json(self) -> dict[str, Any]:
-        return plain_config(as_json.compared(self._found))
+        return plain_config(as_json.comparison_to_json(self._found))
 
 
 def compare(
-    *paths: Place | Run | list[Run],
+    *paths: PathLike | Run | list[Run],
     monitor: str | None = None,
     mode: Mode | None = None,
     metric: str | None = None,
 ) -> Compared:
     """Rank the runs at or below some folders, as `mlx_report compare` does. Raises UsageError."""
     each = (one for path in paths for one in (path if isinstance(path, list) else [path]))
-    names = list(map(path_of, each)) or ["."]
+    names = list(map(to_path_string, each)) or ["."]
     runs = judged(list(runs_under(names, Run)), monitor or (metric if mode else None), mode)
     check_keys([metric] if metric else [], runs)
     found = comparison.compare(runs, metric)

@@ -6,17 +6,17 @@ from mlx_report.runs.run import Run
 from mlx_report.utils.messages import tell
 
 
-def write_own_page(run: Path, follow: float | None = None) -> None:
+def write_run_page(run: Path, follow: float | None = None) -> None:
     from mlx_report.views import page
 
-    page.write_own_page(run, follow)
+    page.write_run_page(run, follow)
 
 
-def present(run: Run) -> None:
+def report_ending(run: Run) -> None:
     from mlx_report.views.ending import show_ending
 
     try:
-        write_own_page(run.path)
+        write_run_page(run.path)
     except OSError as error:
         tell(f"cannot write the page: {error.strerror}. `mlx_report html` makes it later")
     finally:

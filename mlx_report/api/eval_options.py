@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict
 
-from mlx_report.api.results import Place
+from mlx_report.api.results import PathLike
 from mlx_report.evaluation.datasets import Selection
 from mlx_report.evaluation.evaluator import EvalOptions
 from mlx_report.evaluation.scorers import Scorer
@@ -19,8 +19,8 @@ _FLAGS = ("data", "split", "scorer", "max_tokens", *(n for n in _SETTINGS if n !
 class Examining(TypedDict, total=False):
     """Each is the flag of the same name. A `scorer` may also be a function."""
 
-    model: Place
-    data: Place
+    model: PathLike
+    data: PathLike
     split: Literal["valid", "test"]
     examples: int
     generate: bool
@@ -34,9 +34,9 @@ class Examining(TypedDict, total=False):
     trust_remote_code: bool
 
 
-def options_from(examining: Examining) -> EvalOptions:
+def options_from(eval_options: Examining) -> EvalOptions:
     """Raises UsageError for what cannot be used, before any model loads."""
-    given = _plain(examining)
+    given = _plain(eval_options)
     scorer, examples = given.get("scorer"), given.get("examples", Selection.examples)
     if scorer and given.get("generate") is False:
         raise UsageError("--scorer scores answers, and --no-generate asks for none")
@@ -52,18 +52,20 @@ def options_from(examining: Examining) -> EvalOptions:
     )
 
 
-def flags_from(examining: Examining) -> list[str]:
+def flags_from(eval_options: Examining) -> list[str]:
     """Those that make a command score in the same way."""
-    given = _plain(examining)
+    given = _plain(eval_options)
     if callable(function := given.get("scorer")):
         given["scorer"] = f"FILE.py:{getattr(function, '__name__', 'FUNCTION')}"
     flags = flags_for({name: given.get(name) for name in (*_FLAGS, "trust_remote_code")})
     return [*flags, "--no-generate"] if given.get("generate") is False else flags
 
 
-def _plain(examining: Examining) -> dict[str, Any]:
-    if unknown := examining.keys() - Examining.__annotations__.keys():
+def _plain(eval_options: Examining) -> dict[str, Any]:
+    if unknown := eval_options.keys() - Examining.__annotations__.keys():
         raise TypeError(f"unexpected keyword {unknown.pop()!r}")
-    given: dict[str, Any] = {name: value for name, value in examining.items() if value is not None}
+    given: dict[str, Any] = {
+        name: value for name, value in eval_options.items() if value is not None
+    }
     given |= {k: os.fspath(value) for k, value in given.items() if isinstance(value, os.PathLike)}
     return given | {k: json.dumps(value) for k, value in given.items() if isinstance(value, dict)}

@@ -7,13 +7,13 @@ from typing import Any, Unpack
 
 from mlx_report.analysis.verdict import Outcome, Verdict
 from mlx_report.api.eval_options import Examining, flags_from, options_from
-from mlx_report.api.results import Place, Shown, path_of
+from mlx_report.api.results import CommandResult, PathLike, to_path_string
 from mlx_report.callbacks.delivery.sync import pass_on
-from mlx_report.evaluation.checkpoints import find_adapters, held_still
+from mlx_report.evaluation.checkpoints import find_adapters, snapshot_weights
 from mlx_report.evaluation.drift import read_prompts
-from mlx_report.evaluation.endpoint import EndpointModel, Served, compare_served
-from mlx_report.evaluation.evaluator import Evaluator, Result, rank_results
-from mlx_report.evaluation.storing import keep
+from mlx_report.evaluation.endpoint import EndpointModel, EndpointResult, compare_served
+from mlx_report.evaluation.evaluator import Evaluator, ModelResult, rank_results
+from mlx_report.evaluation.storing import store_result
 from mlx_report.integrations.openai_server import KEY_VARIABLE, Endpoint, Refused
 from mlx_report.integrations.trackers.registry import resolve
 from mlx_report.runs.run import Run
@@ -25,14 +25,14 @@ from mlx_report.views.page import refresh_page
 
 
 @dataclass(frozen=True, repr=False)
-class Evaluated(Shown):
+class Evaluated(CommandResult):
     """Of the weights that lead, if they can be ranked. `served` is for an `endpoint`."""
 
     path: str | None
     verdict: Verdict | None
     figures: dict[str, float]
-    served: Served | None
-    _results: list[Result]
+    served: EndpointResult | None
+    _results: list[ModelResult]
     _flags: list[str]
 
     @property
@@ -53,13 +53,13 @@ class Evaluated(Shown):
 
 @staying_awake()
 def evaluate(
-    *paths: Place | Run,
+    *paths: PathLike | Run,
     numbered: bool = False,
-    drift: bool | Place = False,
+    drift: bool | PathLike = False,
     endpoint: str | None = None,
     served_model: str | None = None,
     report_to: str | None = None,
-    **examining: Unpack[Examining],
+    **eval_options: Unpack[Examining],
 ) -> Evaluated:
     """Score weights as `mlx_report eval` does, and keep the results with their runs.
 
@@ -67,13 +67,16 @@ def evaluate(
         UsageError: A setting, a model or the data cannot be used, or the scorer fails.
     """
     resolve(report_to)
-    options, file = options_from(examining), None if isinstance(drift, bool) else os.fspath(drift)
+    options, file = (
+        options_from(eval_options),
+        None if isinstance(drift, bool) else os.fspath(drift),
+    )
     if drift:
         source = f"prompts from {file}" if file else "everyday prompts"
         options = replace(options, drift_prompts=read_prompts(file), drift_source=source)
     server = _server(endpoint, served_model, options.generates)
-    names, results, runs = list(map(path_of, paths)) or ["."], [], set()
-    with held_still(lambda: find_adapters(names, numbered=numbered)) as adapters:
+    names, results, runs = list(map(to_path_string, paths)) or ["."], [], set()
+    with snapshot_weights(lambda: find_adapters(names, numbered=numbered)) as adapters:
         if server and adapters[1:]:
             raise UsageError(f"--endpoint is compared with one adapter, and not {len(adapters)}")
         evaluator = Evaluator(adapters, options)
@@ -81,13 +84,13 @@ def evaluate(
             tell("no record shows that these rows were held out when the weights were trained")
         for result in evaluator.results():
             results.append(result)
-            if run := keep(result):
+            if run := store_result(result):
                 runs.add(run.path.resolve())
     for run in map(Run, sorted(runs)):
         refresh_page(run.path)
         for line in pass_on(run, report_to):
             tell(f"{run.name}: {line}")
-    ranking, flags = rank_results(results), flags_from(examining)
+    ranking, flags = rank_results(results), flags_from(eval_options)
     if ranking.outcome == "not_comparable":
         return Evaluated(None, None, {}, None, results, flags)
     leader = ranking.order[0]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlx_report.api.ending import present, write_own_page
+from mlx_report.api.ending import report_ending, write_run_page
 from mlx_report.api.runs import Run
 from mlx_report.callbacks.chaining import links
 from mlx_report.integrations.mlx_lm.settings import from_keywords
@@ -33,7 +33,7 @@ def fine_tune(*, callback: TrainingCallback | None = None, **settings: Any) -> R
     parsed = from_keywords(settings)
     if not parsed.train:
         raise UsageError("fine_tune trains; for a test alone, use mlx_report.lora --test")
-    caller = Caller(present, write_own_page, callback=callback)
+    caller = Caller(report_ending, write_run_page, callback=callback)
     # A callback that is a reporter joins the run, and so can log any key into it.
     run = train(
         parsed, lambda job: Launch("lora", job, caller).run(), has_other_keys=bool(links(callback))

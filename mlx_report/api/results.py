@@ -8,14 +8,14 @@ from typing import Any
 
 from mlx_report.runs.run import Run
 
-Place = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 
 
-def path_of(place: Place | Run) -> str:
+def to_path_string(place: PathLike | Run) -> str:
     return os.fspath(place.path if isinstance(place, Run) else place)
 
 
-class Shown:
+class CommandResult:
     """A result that prints itself as its command does, and that a notebook displays."""
 
     def show(self) -> None:

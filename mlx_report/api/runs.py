@@ -26,9 +26,9 @@ class Run(stored.Run):
 
     def table(self) -> list[dict[str, Any]]:
         """Its numbers and texts, a row for each step. `pandas.DataFrame` takes it."""
-        from mlx_report.views.tables import by_step
+        from mlx_report.views.tables import tabulate_steps
 
-        return by_step([self]).rows
+        return tabulate_steps([self]).rows
 
     def _repr_html_(self) -> str:
         from mlx_report.views.notebook import run_as_html
@@ -45,9 +45,9 @@ class Runs(list[Run]):
 
     def table(self) -> list[dict[str, Any]]:
         """A row for each run, with its settings and results. `pandas.DataFrame` takes it."""
-        from mlx_report.views.tables import by_run
+        from mlx_report.views.tables import tabulate_runs
 
-        return by_run(list(self)).rows
+        return tabulate_runs(list(self)).rows
 
     def _repr_html_(self) -> str | None:
         from mlx_report.views.notebook import runs_as_html

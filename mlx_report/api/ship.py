@@ -8,8 +8,8 @@ from typing import Any, Unpack
 from mlx_report.analysis.exports import USUAL_KEEP, Shipment, ShipmentOutcome
 from mlx_report.analysis.verdict import Verdict
 from mlx_report.api.eval_options import Examining, flags_from, options_from
-from mlx_report.api.results import Place, Shown, path_of
-from mlx_report.evaluation.checkpoints import held_still
+from mlx_report.api.results import CommandResult, PathLike, to_path_string
+from mlx_report.evaluation.checkpoints import snapshot_weights
 from mlx_report.export import exporter as shipping
 from mlx_report.export.destination import Destination
 from mlx_report.export.selection import candidates_at
@@ -24,7 +24,7 @@ _BITS = (2, 3, 4, 5, 6, 8, 16)
 
 
 @dataclass(frozen=True, repr=False)
-class Shipped(Shown):
+class Shipped(CommandResult):
     """`score` is that of the files. `path` is None if an earlier, better shipment has stayed."""
 
     outcome: ShipmentOutcome
@@ -45,16 +45,16 @@ class Shipped(Shown):
 
 @staying_awake()
 def ship(
-    path: Place | Run,
-    output: Place,
+    path: PathLike | Run,
+    output: PathLike,
     *,
     fuse: bool = False,
     bits: int | None = None,
     dequantize: bool = False,
     gguf: bool | str = False,
-    llama_cpp: Place | None = None,
+    llama_cpp: PathLike | None = None,
     keep: float = USUAL_KEEP,
-    **examining: Unpack[Examining],
+    **eval_options: Unpack[Examining],
 ) -> Shipped:
     """Write and verify the best weights, as `mlx_report ship` does. Look at the `outcome`.
 
@@ -80,11 +80,11 @@ def ship(
         gguf=gguf.upper() if isinstance(gguf, str) else gguf,
         llama_cpp=os.fspath(llama_cpp) if llama_cpp else None,
         keep=keep,
-        examining=options_from(examining),
+        eval_options=options_from(eval_options),
     )
     destination = Destination(os.fspath(output))
-    with held_still(lambda: candidates_at(path_of(path))) as adapters:
-        made = shipping.ship(adapters, destination, options, model_card.write)
+    with snapshot_weights(lambda: candidates_at(to_path_string(path))) as adapters:
+        made = shipping.ship(adapters, destination, options, model_card.write_model_card)
     return Shipped(
         made.outcome,
         destination.path if made.is_written else None,
@@ -93,5 +93,5 @@ def ship(
         made.adapter.figures().get(SCORE),
         made,
         destination.name,
-        flags_from(examining),
+        flags_from(eval_options),
     )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mlx_report.api.results import Shown
+from mlx_report.api.results import CommandResult
 from mlx_report.runs.run import Run
 from mlx_report.runs.search import runs_under
 from mlx_report.utils.messages import UsageError
@@ -48,7 +48,7 @@ def keywords(args: Namespace, *others: str) -> dict[str, Any]:
     return {k: value for k, value in vars(args).items() if k not in skipped and value is not None}
 
 
-def print_result(result: Shown, as_json: bool) -> None:
+def print_result(result: CommandResult, as_json: bool) -> None:
     if as_json:
         print(dumps(result.as_json()))
     else:

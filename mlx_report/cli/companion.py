@@ -1,6 +1,6 @@
 """The program that a trainer starts as its companion."""
 
-from mlx_report.api.ending import write_own_page
+from mlx_report.api.ending import write_run_page
 from mlx_report.callbacks.delivery.companion.server import serve
 from mlx_report.runs.run import Run
 
@@ -8,17 +8,17 @@ from mlx_report.runs.run import Run
 class _Views:
     """Each loads when it is needed, since most companions need none."""
 
-    write_page = staticmethod(write_own_page)
+    write_page = staticmethod(write_run_page)
 
     def of_the_end(self, run: Run) -> tuple[str, str]:
         from mlx_report.views import notification
 
-        return notification.of_the_end(run)
+        return notification.format_end_notification(run)
 
     def of_a_stall(self, run: Run, seconds: float) -> tuple[str, str]:
         from mlx_report.views import notification
 
-        return notification.of_a_stall(run, seconds)
+        return notification.format_stall_notification(run, seconds)
 
 
 def main() -> None:

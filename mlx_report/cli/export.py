@@ -7,7 +7,7 @@ from argparse import Namespace
 from mlx_report.cli.arguments import newest_run, output_file, runs_at
 from mlx_report.utils.files import atomic_file
 from mlx_report.utils.messages import UsageError, tell
-from mlx_report.views.tables import by_run, by_step, write
+from mlx_report.views.tables import tabulate_runs, tabulate_steps, write_table
 
 
 def main(args: Namespace) -> int:
@@ -18,14 +18,16 @@ def main(args: Namespace) -> int:
     if args.runs and (args.system or args.rank is not None):
         raise UsageError("--runs writes a row for each run, and takes no --system or --rank")
     sheet = (
-        by_run(runs) if args.runs else by_step(runs, args.rank, system=args.system, named=args.all)
+        tabulate_runs(runs)
+        if args.runs
+        else tabulate_steps(runs, args.rank, system=args.system, named=args.all)
     )
     file_format = args.format or ("jsonl" if str(args.output).endswith(".jsonl") else "csv")
     if args.output in (None, "-", "/dev/stdout"):
-        write(sheet, sys.stdout, file_format)
+        write_table(sheet, sys.stdout, file_format)
         return 0
     with atomic_file(output_file(args.output)) as file:
         text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-        write(sheet, text, file_format)
+        write_table(sheet, text, file_format)
         text.detach()
     return 0

@@ -7,7 +7,7 @@ from pathlib import Path
 from mlx_report.runs.importers.importing import read_runs
 from mlx_report.runs.importers.storing import store_runs
 from mlx_report.utils.formatting import printable
-from mlx_report.views.wording import figures
+from mlx_report.views.wording import format_summary
 
 
 def main(args: Namespace) -> int:
@@ -20,6 +20,6 @@ def main(args: Namespace) -> int:
         name = path.resolve().parent.name if has_a_stock_name else path.resolve().stem
         source, runs = args.log, read_runs(path, args.log)
     for run, note in store_runs(runs, source, args.name or name, Path(args.log_dir)):
-        words = [run.status, *figures(run.summary)[:2], *filter(None, [note])]
+        words = [run.status, *format_summary(run.summary)[:2], *filter(None, [note])]
         print(printable(f"{run.path}: {', '.join(words)}"))
     return 0

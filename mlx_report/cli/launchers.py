@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from mlx_report.api.ending import present, write_own_page
+from mlx_report.api.ending import report_ending, write_run_page
 from mlx_report.callbacks.delivery import notifications
 from mlx_report.cli.parser import LAUNCHERS
 from mlx_report.integrations.trainer_protocol import Trainer
@@ -22,7 +22,7 @@ from mlx_report.utils.training_config import Role
 
 def launch(launcher: str, argv: list[str]) -> int:
     command = ["mlx_report.lora"] if launcher == "lora" else ["mlx_report", launcher]
-    return _run(launcher, argv, Caller(present, write_own_page, [*command, *argv]), {})
+    return _run(launcher, argv, Caller(report_ending, write_run_page, [*command, *argv]), {})
 
 
 def resume(run: Run, argv: list[str]) -> int:
@@ -46,7 +46,7 @@ def resume(run: Run, argv: list[str]) -> int:
             )
     if masked := [name for name, value in stored.items() if MASK in str(value)]:
         tell(f"secrets in {', '.join(masked)} were not stored; give them again if they are needed")
-    folder, trainer = path.parent.parent, trainer_of(launcher)
+    folder, trainer = path.parent.parent, load_trainer(launcher)
     recipe = found_again(trainer.recipe.of(stored), folder, run.environment.get("directory"))
     spent = [*recipe.names(Role.FIRST_START), *RETIRED_SETTINGS]
     stored = {name: value for name, value in recipe.values.items() if name not in spent}
@@ -54,20 +54,20 @@ def resume(run: Run, argv: list[str]) -> int:
     return _run(
         launcher,
         argv,
-        Caller(present, write_own_page, ["mlx_report", "resume"], chosen_run=Run(path)),
+        Caller(report_ending, write_run_page, ["mlx_report", "resume"], chosen_run=Run(path)),
         stored,
     )
 
 
 def _run(launcher: str, argv: list[str], caller: Caller, stored: dict[str, Any]) -> int:
     try:
-        trainer_of(launcher).parse(argv, stored, lambda job: Launch(launcher, job, caller).run())
+        load_trainer(launcher).parse(argv, stored, lambda job: Launch(launcher, job, caller).run())
     except StopTraining:  # Only a divergence gets this far, and the summary has named it.
         return 1
     return 0
 
 
-def trainer_of(launcher: str) -> Trainer:
+def load_trainer(launcher: str) -> Trainer:
     """Raises UsageError if its package is not installed."""
     trainer: Trainer = import_module(LAUNCHERS[launcher].module).TRAINER
     return trainer

@@ -9,7 +9,7 @@ from mlx_report.cli.arguments import runs_at
 from mlx_report.runs.labels import checked_tags
 from mlx_report.utils.messages import UsageError, tell
 from mlx_report.views import as_json, listing
-from mlx_report.views.columns import columns
+from mlx_report.views.columns import build_columns
 
 
 def main(args: Namespace) -> int:
@@ -32,11 +32,11 @@ def main(args: Namespace) -> int:
         and (not args.name or args.name in run.name or fnmatch(run.name, args.name))
     ]
     key = next((run.objective.key for run in chosen if run.objective), "")
-    if len(scales := columns(chosen, [key])) > 1:
+    if len(scales := build_columns(chosen, [key])) > 1:
         tell(f"these values do not compare: {' '.join(each.legend for each in scales)}")
-    chosen = listing.ordered(chosen, "best" if by_metric else args.sort, reverse=args.reverse)
+    chosen = listing.sort_runs(chosen, "best" if by_metric else args.sort, reverse=args.reverse)
     if args.json:
-        print(as_json.dumps([as_json.listed(run, settings) for run in chosen]))
+        print(as_json.dumps([as_json.list_entry(run, settings) for run in chosen]))
     elif chosen:
         listing.show_runs(chosen, settings)
     else:

@@ -11,7 +11,7 @@ def main(args: Namespace) -> int:
     if args.json:
         from mlx_report.views import as_json
 
-        print(as_json.dumps(as_json.full(run)))
+        print(as_json.dumps(as_json.run_to_json(run)))
     else:
         from mlx_report.views.show import show_run
 

@@ -29,7 +29,7 @@ from mlx_report.utils.sequences import shared_length
 VERSION = -1
 
 
-class Mark(NamedTuple):
+class Score(NamedTuple):
     """An answer's score, what was extracted from it, and why it is not right."""
 
     value: float
@@ -37,11 +37,11 @@ class Mark(NamedTuple):
     why: str = ""
 
 
-Judge = Callable[[str, str], Mark]  # takes an answer and the expected answer
+ScoreFunction = Callable[[str, str], Score]  # takes an answer and the expected answer
 
 
-def _mark(is_right: bool, extracted: str, why: str = "it differs") -> Mark:
-    return Mark(1, extracted) if is_right else Mark(0, extracted, why)
+def _mark(is_right: bool, extracted: str, why: str = "it differs") -> Score:
+    return Score(1, extracted) if is_right else Score(0, extracted, why)
 
 
 # Reading an answer
@@ -163,7 +163,7 @@ _COMMAND = re.compile(r"(?:^|\s)(?:--?[A-Za-z]|[.~]*/[\w.]|\*\.\w|\.\.?`?$)")
 _EMPHASIZED_SUBJECT = re.compile(r"(\*\*.+?\*\*|`.+?`|\".+?\") (?:is|are|was) ")
 
 
-def by_text(known: Sequence[str]) -> Judge:
+def by_text(known: Sequence[str]) -> ScoreFunction:
     """Compare words and marks, ignoring case and the spacing around marks.
 
     The answer may be given in a sentence, unless the known answers are such sentences themselves.
@@ -198,7 +198,7 @@ def by_text(known: Sequence[str]) -> Judge:
             return _spelling(part) == _spelling(wanted)
         return _text_key(part) == _text_key(wanted)
 
-    def judge(answer: str, expected: str) -> Mark:
+    def judge(answer: str, expected: str) -> Score:
         wanted = _marked_answer(expected)
         if wanted is None:
             wanted = frame.strip(expected)
@@ -207,7 +207,7 @@ def by_text(known: Sequence[str]) -> Judge:
         parts = readings(answer)
         for part in parts:
             if is_same(frame.strip(part), wanted):
-                return Mark(1, part.strip())
+                return Score(1, part.strip())
         return _mark(False, parts[-1].strip())
 
     return judge
@@ -269,18 +269,18 @@ class _Quantity(NamedTuple):
     unit: str  # a currency, a percent sign or nothing
 
 
-def by_number(known: Sequence[str]) -> Judge:
+def by_number(known: Sequence[str]) -> ScoreFunction:
     """Compare the value of the final answer. One that is not a number is compared as text."""
     frame = _Frame(known)
     as_text = by_text(known)
 
-    def judge(answer: str, expected: str) -> Mark:
+    def judge(answer: str, expected: str) -> Score:
         wanted = _expected_number(expected, frame)
         if wanted is None:
             return as_text(answer, expected)
         stated = _stated_number(answer, frame)
         if stated is None:
-            return Mark(0, None, "it has no number")
+            return Score(0, None, "it has no number")
         return _mark(_is_same_number(stated, wanted), stated)
 
     return judge
@@ -388,16 +388,16 @@ _LIST_SEPARATOR = re.compile(r"\s*(?:[,;|\uff0c\u3001]\s*(?:and )?| and )\s*")
 _FILLER = re.compile(r"sure|ok|okay|well|so|yes|no|hmm|never|always|indeed|\w+ly", re.I)
 
 
-def by_label(known: Sequence[str]) -> Judge:
+def by_label(known: Sequence[str]) -> ScoreFunction:
     """Compare the one label that an answer gives. A label that it denies is not given."""
     labels = _Labels(known)
 
-    def judge(answer: str, expected: str) -> Mark:
+    def judge(answer: str, expected: str) -> Score:
         if answer.strip() == expected.strip():
-            return Mark(1, expected)
+            return Score(1, expected)
         label = labels.given_in(answer)
         if label is None:
-            return Mark(0, _sentences(answer)[0], NO_LABEL)
+            return Score(0, _sentences(answer)[0], NO_LABEL)
         return _mark(label == labels.spelled(expected), label, "it is another label")
 
     return judge
@@ -542,10 +542,10 @@ _PROSE = re.compile(
 _CODE_BLOCK = re.compile(r"```(?:\w*\n|sql )?(.*?)(?:```|\Z)", re.S)
 
 
-def by_sql(_: Sequence[str]) -> Judge:
+def by_sql(_: Sequence[str]) -> ScoreFunction:
     """Compare all statements, ignoring comments, and case and spacing outside literals."""
 
-    def judge(answer: str, expected: str) -> Mark:
+    def judge(answer: str, expected: str) -> Score:
         sql = _sql_in(answer)
         return _mark(_sql_tokens(sql) == _sql_tokens(_sql_in(expected)), sql)
 
@@ -588,24 +588,26 @@ def _is_sql(answer: str) -> bool:
 # JSON, free text and exact match
 
 
-def by_json(known: Sequence[str]) -> Judge:
+def by_json(known: Sequence[str]) -> ScoreFunction:
     """Score the share of the fields that are right, among those that either side has."""
     as_text = by_text(known)
 
-    def judge(answer: str, expected: str) -> Mark:
+    def judge(answer: str, expected: str) -> Score:
         wanted = json_in(expected)
         if wanted is None:
             return as_text(answer, expected)
         given = json_in(answer)
         if given is None:
-            return Mark(0, None, "it has no valid JSON")
+            return Score(0, None, "it has no valid JSON")
         extracted = json.dumps(given, ensure_ascii=False)
         given_fields = dict(fields_in(given))
         wanted_fields = dict(fields_in(wanted))
         names = wanted_fields | given_fields
         wrong = [name for name in names if given_fields.get(name) != wanted_fields.get(name)]
         if wrong:
-            return Mark(1 - len(wrong) / len(names), extracted, f"wrong fields: {', '.join(wrong)}")
+            return Score(
+                1 - len(wrong) / len(names), extracted, f"wrong fields: {', '.join(wrong)}"
+            )
         # {"a.b": 1} has the same fields as {"a": {"b": 1}}.
         is_same = json.dumps(given, sort_keys=True) == json.dumps(wanted, sort_keys=True)
         return _mark(is_same, extracted, "it is nested differently")
@@ -613,22 +615,22 @@ def by_json(known: Sequence[str]) -> Judge:
     return judge
 
 
-def by_chrf(_: Sequence[str]) -> Judge:
+def by_chrf(_: Sequence[str]) -> ScoreFunction:
     """Score the overlap of character n-grams, from 0 to 1."""
     from sacrebleu.metrics.chrf import CHRF
 
     chrf = CHRF()
-    return lambda answer, expected: Mark(chrf.sentence_score(answer, [expected]).score / 100)
+    return lambda answer, expected: Score(chrf.sentence_score(answer, [expected]).score / 100)
 
 
-def by_equality(_: Sequence[str]) -> Judge:
+def by_equality(_: Sequence[str]) -> ScoreFunction:
     """Compare character by character."""
     return lambda answer, expected: _mark(answer == expected, answer)
 
 
 # Choosing a scorer
 
-BUILT_IN: dict[str, Callable[[Sequence[str]], Judge]] = {
+BUILT_IN: dict[str, Callable[[Sequence[str]], ScoreFunction]] = {
     LABEL_SCORER: by_label,
     "number": by_number,
     JSON_SCORER: by_json,
@@ -643,7 +645,7 @@ _SHORT_CHARACTERS = 40
 _CHARACTERS_PER_WORD = {_HAN: 2, _KANA: 3, _SOUTHEAST_ASIAN: 4}
 
 
-def fitting_scorer(answers: Sequence[str]) -> str:
+def choose_scorer(answers: Sequence[str]) -> str:
     """Return the name of the scorer for a task with these training answers.
 
     `sql` and `number` ignore part of an answer, so they have to fit every one. A task that they

@@ -42,7 +42,7 @@ def find_adapters(paths: Sequence[str], *, numbered: bool = False) -> list[Weigh
 
 
 @contextlib.contextmanager
-def held_still(find: Callable[[], list[Weights]]) -> Iterator[list[Weights]]:
+def snapshot_weights(find: Callable[[], list[Weights]]) -> Iterator[list[Weights]]:
     """What `find` gives. Within this, a run that is still training cannot replace its files."""
     with tempfile.TemporaryDirectory() as folder:
         for tries_left in reversed(range(_TRIES)):

@@ -15,7 +15,7 @@ from mlx_report.data.splits import NoHeldOutData, read_split, sample_of
 from mlx_report.data.template import Template
 from mlx_report.evaluation.baselines import FewShotPrompt, partners, with_other_prompt
 from mlx_report.evaluation.batching import Batching
-from mlx_report.evaluation.usage import usage_of
+from mlx_report.evaluation.usage import infer_usage
 from mlx_report.integrations.mlx_lm.data import RowFormat, Source
 from mlx_report.runs.results import Controls, Usage
 from mlx_report.utils.config import digest
@@ -90,7 +90,7 @@ class Dataset:
 
     @functools.cached_property
     def usage(self) -> Usage:
-        return usage_of(self.samples, self.template, self.source.answer_after)
+        return infer_usage(self.samples, self.template, self.source.answer_after)
 
     @functools.cached_property
     def _with_prompts(self) -> list[Any]:

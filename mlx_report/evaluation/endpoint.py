@@ -18,7 +18,7 @@ from mlx_report.evaluation.models import sample_losses
 from mlx_report.evaluation.outputs import ModelOutput, parse_output
 from mlx_report.evaluation.pipeline import predict, score
 from mlx_report.evaluation.tasks import Task
-from mlx_report.evaluation.usage import options_as_trained
+from mlx_report.evaluation.usage import infer_template_options
 from mlx_report.integrations.llama_cpp import answer_tally
 from mlx_report.integrations.mlx_lm.losses import Encoded, Tallies, Tally
 from mlx_report.integrations.openai_server import Endpoint, Refused
@@ -126,7 +126,7 @@ class LlamaCppModel(EndpointModel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Served:
+class EndpointResult:
     """A server's answers to the questions that an adapter was asked.
 
     Attributes:
@@ -151,7 +151,7 @@ class Served:
         return self.is_nearer if self.kept is None else self.kept.share >= USUAL_KEEP
 
 
-def compare_served(model: EndpointModel, task: Task, adapter: Evaluation) -> Served:
+def compare_served(model: EndpointModel, task: Task, adapter: Evaluation) -> EndpointResult:
     """Ask a server the task's questions. Raises UsageError if it fails."""
     if adapter.task is None:
         name = task.dataset.source.name
@@ -162,7 +162,7 @@ def compare_served(model: EndpointModel, task: Task, adapter: Evaluation) -> Ser
     assert evaluation.task is not None
     expected = adapter.task.by_turn()
     pairs = [(served, expected[key]) for key, served in evaluation.task.by_turn().items()]
-    return Served(
+    return EndpointResult(
         name=model.endpoint.name,
         evaluation=evaluation,
         kept=gain_kept(adapter.by_task, adapter, evaluation),
@@ -189,7 +189,7 @@ def _is_nearer(pairs: list[tuple[Question, Question]]) -> bool | None:
 def _template_options(sample: Example, task: Task) -> dict[str, Any]:
     if task.scoring.template_options is not None:
         return task.scoring.template_options
-    return options_as_trained(sample, task.dataset.template) or {}
+    return infer_template_options(sample, task.dataset.template) or {}
 
 
 def _request(sample: Example, task: Task) -> dict[str, Any]:

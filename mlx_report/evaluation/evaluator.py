@@ -46,7 +46,7 @@ class EvalOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class ModelResult:
     """How one model did. A base model has no `adapter`, and is compared with itself.
 
     Attributes:
@@ -80,12 +80,12 @@ class Evaluator:
 
     def __init__(self, adapters: list[Weights], options: EvalOptions) -> None:
         self._options = options
-        self.recipes = {adapter: recipe_for(adapter, adapters, options) for adapter in adapters}
+        self.recipes = {adapter: resolve_config(adapter, adapters, options) for adapter in adapters}
         self._scoring = _scoring_for(list(self.recipes.values()), options)
         self.trained = trained_rows(adapters, options.rows.data)
-        self._bases: dict[str, Result] = {}  # by their settings and starting weights
+        self._bases: dict[str, ModelResult] = {}  # by their settings and starting weights
 
-    def results(self) -> Iterator[Result]:
+    def results(self) -> Iterator[ModelResult]:
         """Yield the base models' results, and then each adapter's as soon as it is complete."""
         bases = [self._base_of(adapter) for adapter in self.recipes]
         yield from {base.name: base for base in bases}.values()
@@ -107,7 +107,7 @@ class Evaluator:
             return load_mlx_model(name, str(weights.file), None, trusted=trusted)
         return load_mlx_model(name, recipe.model, weights, trusted=trusted)
 
-    def _base_of(self, adapter: Weights) -> Result:
+    def _base_of(self, adapter: Weights) -> ModelResult:
         recipe = self.recipes[adapter]
         start = starting_weights(adapter)
         key = digest([recipe.given(Role.EXAMPLES), start and start.checksum])
@@ -116,7 +116,7 @@ class Evaluator:
             self._bases[key] = self._evaluate_base(recipe, start)
         return self._bases[key]
 
-    def _evaluate_base(self, recipe: Recipe, start: Weights | None) -> Result:
+    def _evaluate_base(self, recipe: Recipe, start: Weights | None) -> ModelResult:
         earlier = list({base.name: base for base in self._bases.values()}.values())
         name = f"base {len(earlier) + 1}" if earlier else "base"
         references = []
@@ -136,7 +136,7 @@ class Evaluator:
                 return base
         about = f"{recipe.model} with {recipe.resume_adapter_file}" if start else recipe.model
         masking = "prompts masked" if task.dataset.is_masked else "prompts included"
-        return Result(
+        return ModelResult(
             name=name,
             path=recipe.model,
             task=task,
@@ -146,7 +146,7 @@ class Evaluator:
             references=references,
         )
 
-    def _evaluate_adapter(self, adapter: Weights, base: Result) -> Result:
+    def _evaluate_adapter(self, adapter: Weights, base: ModelResult) -> ModelResult:
         recipe = self.recipes[adapter]
         moved = None
         with self._load(adapter.name, recipe, adapter) as model:
@@ -173,7 +173,7 @@ class Evaluator:
             if moved
             else None,
         )
-        return Result(
+        return ModelResult(
             name=adapter.name,
             path=str(adapter.path),
             task=task,
@@ -185,7 +185,7 @@ class Evaluator:
         )
 
 
-def rank_results(results: Sequence[Result]) -> Ranking[Result]:
+def rank_results(results: Sequence[ModelResult]) -> Ranking[ModelResult]:
     """Rank the tuned models. Their losses compare only under one base, and scores under any."""
     tuned = {result.adapter: result for result in results if result.adapter}
     ranking = rank_evaluations({weights: result.evaluation for weights, result in tuned.items()})
@@ -195,7 +195,7 @@ def rank_results(results: Sequence[Result]) -> Ranking[Result]:
     return Ranking(ranking.outcome, order)
 
 
-def recipe_for(adapter: Weights, adapters: list[Weights], options: EvalOptions) -> Recipe:
+def resolve_config(adapter: Weights, adapters: list[Weights], options: EvalOptions) -> Recipe:
     """Return an adapter's settings. A whole model borrows what it lacks from the other adapters."""
     given = {name: value for name, value in options.settings.items() if value is not None}
     values = adapter.recipe.values | given

@@ -17,7 +17,13 @@ import crc32c
 from mlx_report.data.chats import from_json
 from mlx_report.data.held_out import Example, Sample
 from mlx_report.data.rows import Call, Row, calls_of
-from mlx_report.evaluation.built_in_scorers import BUILT_IN, VERSION, Judge, Mark, fitting_scorer
+from mlx_report.evaluation.built_in_scorers import (
+    BUILT_IN,
+    VERSION,
+    Score,
+    ScoreFunction,
+    choose_scorer,
+)
 from mlx_report.evaluation.outputs import ModelOutput
 from mlx_report.runs.results import Answer
 from mlx_report.utils.files import checksum
@@ -47,11 +53,11 @@ class Scorer:
     """
 
     name: str
-    mark: Callable[[ModelOutput, Any], Mark]
+    mark: Callable[[ModelOutput, Any], Score]
     version: int = 0
     max_tokens: int | None = None
     key: Callable[[ModelOutput, Sample], Hashable] = _turn_and_output
-    _marks: dict[Hashable, Mark | str] = field(default_factory=dict, repr=False)
+    _marks: dict[Hashable, Score | str] = field(default_factory=dict, repr=False)
 
     @classmethod
     def ours(
@@ -60,7 +66,7 @@ class Scorer:
         """`auto` goes by the training rows' answers or, with none at hand, by those held out."""
         rows = training or held_out
         texts = [row.answer for row in rows if not calls_of(row.turns[-1])]
-        for_texts = fitting_scorer(texts) if name in (AUTOMATIC, _TOOLS) else name
+        for_texts = choose_scorer(texts) if name in (AUTOMATIC, _TOOLS) else name
         known = [row.answer for row in (*training, *held_out) if not calls_of(row.turns[-1])]
         judge = BUILT_IN[for_texts](known)
         if name == AUTOMATIC:
@@ -114,7 +120,7 @@ class Scorer:
                 "names"
             ) from error
 
-        def mark(output: ModelOutput, question: Sample) -> Mark:
+        def mark(output: ModelOutput, question: Sample) -> Score:
             values = (output.text, question.expected, question.prompt, question.record)
             arguments = dict(zip(_ARGUMENTS, values, strict=True))
             result = (
@@ -122,7 +128,7 @@ class Scorer:
             )
             if not hasattr(result, "__float__") or not math.isfinite(result):
                 raise UsageError(f"it gave {result!r:.60}, which is no number")
-            return Mark(float(result))
+            return Score(float(result))
 
         def key(output: ModelOutput, question: Sample) -> Hashable:
             prompt = question.prompt if "prompt" in names else None
@@ -142,8 +148,8 @@ class Scorer:
 
         rewards = Rewards(recipe)
 
-        def mark(output: ModelOutput, question: Sample) -> Mark:
-            return Mark(
+        def mark(output: ModelOutput, question: Sample) -> Score:
+            return Score(
                 rewards.of(
                     output.raw or output.text, question.prompt, question.expected, question.record
                 )
@@ -167,23 +173,23 @@ class Scorer:
 
 
 def _with_calls(
-    judge: Judge, output: ModelOutput, question: Example, decode: Callable[..., str]
-) -> Mark:
+    judge: ScoreFunction, output: ModelOutput, question: Example, decode: Callable[..., str]
+) -> Score:
     wanted = calls_of(question.row.turns[-1])
     if not wanted:
         if output.calls:
-            return Mark(0, output.text, "it calls a tool")
+            return Score(0, output.text, "it calls a tool")
         tagged = None if _TAGGED.search(question.expected) else _TAGGED.search(output.text)
         return judge(tagged[1] if tagged else output.text, question.expected)
     if not output.calls:  # A template may have a syntax that no parser knows.
         is_as_trained = output.raw.split() == decode(question.answer_tokens[:-1]).split()
-        return Mark(1, output.text) if is_as_trained else Mark(0, None, "it has no valid call")
+        return Score(1, output.text) if is_as_trained else Score(0, None, "it has no valid call")
     found, right = (sorted(map(_plain_call, each), key=_name) for each in (output.calls, wanted))
     if list(map(_name, found)) != list(map(_name, right)):
-        return Mark(0, output.text, "it calls another tool")
+        return Score(0, output.text, "it calls another tool")
     if any(found.count(call) != right.count(call) for call in right):
-        return Mark(0, output.text, "its arguments differ")
-    return Mark(1, output.text)
+        return Score(0, output.text, "its arguments differ")
+    return Score(1, output.text)
 
 
 def _plain_call(call: Call) -> Call:

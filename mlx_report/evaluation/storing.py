@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_report.analysis.stored import evaluations
-from mlx_report.evaluation.evaluator import Result
+from mlx_report.evaluation.evaluator import ModelResult
 from mlx_report.runs.events import Entry, Report
 from mlx_report.runs.journal import add_to_ended_run
 from mlx_report.runs.results import to_store
@@ -16,7 +16,7 @@ from mlx_report.utils.messages import UsageError, describe, tell
 from mlx_report.utils.metrics import DRIFT, NLL, SCORE, ResultKind
 
 
-def keep(result: Result) -> Run | None:
+def store_result(result: ModelResult) -> Run | None:
     """The run that now has the result, if there is one."""
     run = result.adapter.run if result.adapter else None
     evaluation, figures = result.evaluation, result.evaluation.figures()
@@ -47,7 +47,7 @@ def keep(result: Result) -> Run | None:
     return run
 
 
-def _source(result: Result, kind: ResultKind) -> str:
+def _source(result: ModelResult, kind: ResultKind) -> str:
     """The file of rows and the way of scoring, however many of the rows were taken."""
     dataset, scoring = result.task.dataset, result.task.scoring
     task, drift = result.evaluation.task, result.evaluation.drift

@@ -8,7 +8,7 @@ from mlx_report.runs.results import Usage
 _THINKING_OFF = {"enable_thinking": False}
 
 
-def usage_of(examples: list[Example], template: Template, answer_after: str | None) -> Usage:
+def infer_usage(examples: list[Example], template: Template, answer_after: str | None) -> Usage:
     questions = [each for each in examples if each.is_question]
     extra_stops = template.stops - set(template.tokenizer.eos_token_ids)
     is_text = any(each.row.text is not None for each in examples)
@@ -18,12 +18,12 @@ def usage_of(examples: list[Example], template: Template, answer_after: str | No
         answer_after=answer_after or None,
         has_system_prompt=any(each.row.turns[0]["role"] == "system" for each in chats),
         has_tools=any(each.row.tools for each in chats),
-        template_options=options_as_trained(chats[0], template) if chats else None,
+        template_options=infer_template_options(chats[0], template) if chats else None,
         extra_stops=tuple(template.tokenizer.decode([token]) for token in sorted(extra_stops)),
     )
 
 
-def options_as_trained(question: Example, template: Template) -> dict[str, bool] | None:
+def infer_template_options(question: Example, template: Template) -> dict[str, bool] | None:
     """Thinking is off if the row goes straight to its answer, and the template would not."""
     row = question.row
     usual = template.asking(row.asked, row.tools)
@@ -32,7 +32,7 @@ def options_as_trained(question: Example, template: Template) -> dict[str, bool]
     return _THINKING_OFF if is_off else None
 
 
-def example_flags(examples: list[Example], template: Template, usage: Usage) -> list[str]:
+def build_generate_flags(examples: list[Example], template: Template, usage: Usage) -> list[str]:
     """Those that ask the shortest held-out question."""
     questions = [each for each in examples if each.is_question]
     if not questions:

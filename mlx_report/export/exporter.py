@@ -8,11 +8,11 @@ from mlx_report.analysis import stored
 from mlx_report.analysis.exports import USUAL_KEEP, Packaging, Shipment
 from mlx_report.analysis.verdict import Evaluation
 from mlx_report.data.splits import NoHeldOutData
-from mlx_report.evaluation.evaluator import EvalOptions, Evaluator, Result, recipe_for
+from mlx_report.evaluation.evaluator import EvalOptions, Evaluator, ModelResult, resolve_config
 from mlx_report.evaluation.models import LoadedMLXModel
 from mlx_report.evaluation.pipeline import predict, score
 from mlx_report.evaluation.tasks import Task
-from mlx_report.evaluation.usage import example_flags
+from mlx_report.evaluation.usage import build_generate_flags
 from mlx_report.export.destination import Destination
 from mlx_report.export.formats import MORE_BITS, AdapterAlone, Form, Fused, Origin
 from mlx_report.export.gguf import LADDER, Conversion, Gguf, file_name
@@ -45,7 +45,7 @@ class ShipOptions:
     gguf: str | bool = False  # a type, or True for the smallest that passes
     llama_cpp: str | None = None
     keep: float = USUAL_KEEP
-    examining: EvalOptions = field(default_factory=EvalOptions)
+    eval_options: EvalOptions = field(default_factory=EvalOptions)
 
 
 def ship(
@@ -66,12 +66,16 @@ class _Shipping:
         write_card: WriteCard,
     ) -> None:
         self._adapters, self._destination, self._options = adapters, destination, options
-        self._write_card, self._trusted = write_card, options.examining.trust_remote_code
-        self._recipes = {each: recipe_for(each, adapters, options.examining) for each in adapters}
+        self._write_card, self._trusted = write_card, options.eval_options.trust_remote_code
+        self._recipes = {
+            each: resolve_config(each, adapters, options.eval_options) for each in adapters
+        }
         self._evaluator: Evaluator | None = None
         self._task: Task | None = None  # None if there are no rows to score on
         for adapter, recipe in self._recipes.items():
-            destination.check_holds_none_of(recipe.model, adapter.file, options.examining.rows.data)
+            destination.check_holds_none_of(
+                recipe.model, adapter.file, options.eval_options.rows.data
+            )
 
     def run(self) -> Shipment:
         kind, llama_cpp = self._options.gguf, None
@@ -136,7 +140,7 @@ class _Shipping:
 
     def _scored(self) -> tuple[Origin, Shipment] | None:
         """None if there are no rows to score on."""
-        options = self._options.examining
+        options = self._options.eval_options
         try:
             self._evaluator = Evaluator(self._adapters, options)
             result = leader_of(list(self._evaluator.results()))
@@ -185,7 +189,7 @@ class _Shipping:
             keep=self._options.keep,
         )
 
-    def _with_its_scores(self, shipment: Shipment, result: Result) -> Shipment:
+    def _with_its_scores(self, shipment: Shipment, result: ModelResult) -> Shipment:
         run, measured, usage = shipment.run, result.evaluation, result.task.dataset.usage
         return replace(
             shipment,
@@ -193,7 +197,9 @@ class _Shipping:
             chose_the_step=bool(run and stored.is_validation_set(run, measured)),
             adapter=stored.with_its_drift(measured, run) if run else measured,
             usage=usage,
-            example=example_flags(result.task.dataset.samples, result.task.dataset.template, usage),
+            example=build_generate_flags(
+                result.task.dataset.samples, result.task.dataset.template, usage
+            ),
         )
 
     def _forms(self, origin: Origin, base_bits: int) -> Sequence[Form]:

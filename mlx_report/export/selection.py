@@ -5,7 +5,7 @@ from pathlib import Path
 from mlx_report.analysis.findings.comparison import compare
 from mlx_report.analysis.stored import evaluated_saves
 from mlx_report.evaluation.checkpoints import find_adapters
-from mlx_report.evaluation.evaluator import Result, rank_results
+from mlx_report.evaluation.evaluator import ModelResult, rank_results
 from mlx_report.runs.weights import Weights, best_of
 from mlx_report.utils.messages import UsageError, tell
 
@@ -28,7 +28,7 @@ def _folder_of_its_run(weights: Weights) -> Path | None:
     return weights.run.adapter_folder.resolve() if weights.run else None
 
 
-def leader_of(results: list[Result]) -> Result:
+def leader_of(results: list[ModelResult]) -> ModelResult:
     """By the task where it was scored. Raises UsageError if they do not compare."""
     ranking = rank_results(results)
     if ranking.outcome == "not_comparable":

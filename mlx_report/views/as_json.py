@@ -20,7 +20,7 @@ from mlx_report.utils.files import size_on_disk
 from mlx_report.utils.metrics import DRIFT
 
 
-def brief(run: Run) -> dict[str, Any]:
+def summarize_run(run: Run) -> dict[str, Any]:
     """What can be said of a finished run without reading its journal."""
     summary = dataclasses.asdict(run.summary)
     del summary["best_step"], summary["best_val_loss"]
@@ -40,9 +40,9 @@ def brief(run: Run) -> dict[str, Any]:
     }
 
 
-def listed(run: Run, settings: list[str]) -> dict[str, Any]:
+def list_entry(run: Run, settings: list[str]) -> dict[str, Any]:
     chosen = {key: setting_of(run, key) for key in settings}
-    return brief(run) | {"bytes": size_on_disk(run.path), "settings": chosen}
+    return summarize_run(run) | {"bytes": size_on_disk(run.path), "settings": chosen}
 
 
 def _best(best: Best | None) -> dict[str, Any] | None:
@@ -55,7 +55,7 @@ def _metrics(run: Run) -> dict[str, Any]:
     return {"metrics": {key: each._asdict() for key, each in all_extremes(run).items()}}
 
 
-def of_verdict(found: Verdict | None) -> dict[str, Any] | None:
+def verdict_to_json(found: Verdict | None) -> dict[str, Any] | None:
     """`start`, `best` and `interval` are against the base."""
     if found is None:
         return None
@@ -86,7 +86,10 @@ def _control(control: Control) -> dict[str, Any]:
 
 
 def _evaluation(evaluated: Evaluation) -> dict[str, Any]:
-    verdicts = {"loss": of_verdict(evaluated.by_loss), "task": of_verdict(evaluated.by_task)}
+    verdicts = {
+        "loss": verdict_to_json(evaluated.by_loss),
+        "task": verdict_to_json(evaluated.by_task),
+    }
     return {"step": evaluated.step, "drift": evaluated.figures().get(DRIFT)} | verdicts
 
 
@@ -102,14 +105,14 @@ def _one_result(evaluated: Evaluation) -> dict[str, Any]:
     return _evaluation(evaluated) | about
 
 
-def full(run: Run) -> dict[str, Any]:
+def run_to_json(run: Run) -> dict[str, Any]:
     evaluated = evaluation(run)
     save = nearest_save(run, run.best.step) if run.best and not run.best.path else None
     return (
-        brief(run)
+        summarize_run(run)
         | _metrics(run)
         | {
-            "verdict": of_verdict(verdict(run)),
+            "verdict": verdict_to_json(verdict(run)),
             "evaluation": evaluated and _evaluation(evaluated),
             "evaluations": [_one_result(each) for each in evaluations(run)],
             "nearest_save": save._asdict() if save else None,
@@ -122,7 +125,7 @@ def full(run: Run) -> dict[str, Any]:
     )
 
 
-def compared(comparison: Comparison) -> dict[str, Any]:
+def comparison_to_json(comparison: Comparison) -> dict[str, Any]:
     contest, margin = comparison.contest, comparison.contest.margin
     return {
         "outcome": contest.outcome,
@@ -135,8 +138,8 @@ def compared(comparison: Comparison) -> dict[str, Any]:
             {"runs": [run.id for run in each.runs], "mean": each.mean, "values": each.values}
             for each in contest.settings
         ],
-        "winner": comparison.winner and brief(comparison.winner),
-        "runs": [brief(run) | _metrics(run) for run in comparison.ranked],
+        "winner": comparison.winner and summarize_run(comparison.winner),
+        "runs": [summarize_run(run) | _metrics(run) for run in comparison.ranked],
         "differences": comparison.differences,
         "warnings": [str(each) for each in comparison.warnings],
     }

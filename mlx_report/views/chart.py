@@ -18,7 +18,7 @@ _MARKS = "·x+o*#"  # for curves without colour
 _CHART_ROWS, _ROWS_PER_LABEL = 13, 4
 
 
-def chart(
+def draw_chart(
     out: Console, curves: Mapping[str, Curve], top: float | None = None
 ) -> RenderableType | None:
     """The curves in one frame, cut off at `top`. None if there is nothing finite to draw."""

@@ -27,7 +27,7 @@ class Column(NamedTuple):
         return extremes(run, self.key) if run in self.runs else None
 
 
-def columns(runs: list[Run], keys: Iterable[str]) -> list[Column]:
+def build_columns(runs: list[Run], keys: Iterable[str]) -> list[Column]:
     return [column for key in keys for column in _columns_of(runs, key)]
 
 

@@ -12,8 +12,8 @@ from mlx_report.utils.curves import Curve
 from mlx_report.utils.formatting import number
 from mlx_report.utils.metrics import OF_EVAL, SCORE, usual_mode
 from mlx_report.views import ranking
-from mlx_report.views.chart import COLOURS, chart
-from mlx_report.views.columns import columns
+from mlx_report.views.chart import COLOURS, draw_chart
+from mlx_report.views.columns import build_columns
 from mlx_report.views.show import default_metrics
 from mlx_report.views.terminal import (
     console,
@@ -48,7 +48,7 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
     headers = ["run", "status", best_heading(runs), "at step", "train", "tok/s", "alarms"]
     out.print(table(headers, rows, numeric=range(2, 6)))
 
-    if others := columns(runs, other_results(runs, first=metric)):
+    if others := build_columns(runs, other_results(runs, first=metric)):
         cells = ([last_and_best(column.cell(run)) for column in others] for run in runs)
         by_name = ([name, *row] for name, row in zip(names.values(), cells, strict=True))
         out.print()
@@ -59,11 +59,11 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
                 out.print(text(column.legend, "dim"))
 
     for key in [metric] if metric else default_metrics(runs[0])[-1:]:
-        shown = list(columns(runs, [key])[0].runs)[: len(COLOURS)]
+        shown = list(build_columns(runs, [key])[0].runs)[: len(COLOURS)]
         curves = {names[run]: run.curve(key) for run in shown}
         if key in OF_EVAL and all(len(curve.steps) < 2 for curve in curves.values()):
             continue  # The table says all.
-        if picture := chart(
+        if picture := draw_chart(
             out, curves, _top(curves.values()) if not metric and usual_mode(key) == "min" else None
         ):
             of_best = f" of the best {len(shown)}" if len(shown) < len(runs) else ""

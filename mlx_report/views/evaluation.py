@@ -9,7 +9,7 @@ from rich.console import Console
 from mlx_report.analysis.answers import Confusion, fields_of, worst_first, wrong_answers
 from mlx_report.analysis.stored import is_validation_set
 from mlx_report.analysis.verdict import Evaluation, Verdict
-from mlx_report.evaluation.evaluator import Result, rank_results
+from mlx_report.evaluation.evaluator import ModelResult, rank_results
 from mlx_report.runs.results import TaskScores
 from mlx_report.utils.advice import Action
 from mlx_report.utils.formatting import counted, number, shortened
@@ -23,14 +23,14 @@ from mlx_report.utils.metrics import (
     TOKEN_ACCURACY,
 )
 from mlx_report.views import verdicts
-from mlx_report.views.as_json import of_verdict
+from mlx_report.views.as_json import verdict_to_json
 from mlx_report.views.terminal import console, print_action, print_statement, table, text
 from mlx_report.views.wording import Statement
 
 _WRONG_ANSWERS, _LONGEST_CELL = 4, 70
 
 
-def show_evaluation(results: Sequence[Result], ship_flags: list[str]) -> None:
+def show_evaluation(results: Sequence[ModelResult], ship_flags: list[str]) -> None:
     """`ship_flags` make `ship` use the same base and rows."""
     out, ranking = console(), rank_results(results)
     tuned = ranking.order
@@ -40,7 +40,7 @@ def show_evaluation(results: Sequence[Result], ship_flags: list[str]) -> None:
     if found and is_ranked:
         leads = "leads" if ranking.outcome == "win" else "leads, though not clearly"
         label = f"Verdict on {leader.name}, which {leads}:" if tuned[1:] else "Verdict:"
-        words, tone = verdicts.words_for(found), verdicts.tone_of(found)
+        words, tone = verdicts.describe_verdict(found), verdicts.tone_of(found)
         print_statement(out, Statement(label, words, tone, tuple(verdicts.remarks(found, task))))
         out.print()
     _print_table(out, tuned, found if is_ranked else None)
@@ -71,7 +71,7 @@ def show_evaluation(results: Sequence[Result], ship_flags: list[str]) -> None:
         print_action(out, Action.of("Next", *command))
 
 
-def _print_table(out: Console, tuned: list[Result], found: Verdict | None) -> None:
+def _print_table(out: Console, tuned: list[ModelResult], found: Verdict | None) -> None:
     leader, dataset = tuned[0], tuned[0].task.dataset
     chose = any(
         r.adapter and r.adapter.run and is_validation_set(r.adapter.run, r.evaluation)
@@ -93,11 +93,11 @@ def _print_table(out: Console, tuned: list[Result], found: Verdict | None) -> No
     out.print(table(headers, cells, numeric=range(1, len(metrics) + 1)))
 
 
-def _outcome(result: Result, leaders: Verdict | None) -> str:
+def _outcome(result: ModelResult, leaders: Verdict | None) -> str:
     found = result.evaluation.verdict
     if found is None or found == leaders:
         return ""
-    words = verdicts.words_for(found)
+    words = verdicts.describe_verdict(found)
     return f"(its own verdict: {words})" if leaders else f"{words} ({result.base})"
 
 
@@ -124,7 +124,7 @@ def print_wrong_answers(out: Console, task: TaskScores) -> None:
     out.print(table([task.unit, "prompt", "expected", "answer", ""], rows, range(1)))
 
 
-def as_json(results: Sequence[Result]) -> dict[str, Any]:
+def as_json(results: Sequence[ModelResult]) -> dict[str, Any]:
     dataset, task = results[0].task.dataset, results[0].evaluation.task
     return {
         "data": dataset.source.name,
@@ -134,11 +134,11 @@ def as_json(results: Sequence[Result]) -> dict[str, Any]:
     }
 
 
-def _one_result(result: Result) -> dict[str, Any]:
+def _one_result(result: ModelResult) -> dict[str, Any]:
     evaluation, is_base = result.evaluation, result.adapter is None
     figures, task, confusion = evaluation.figures(), evaluation.task, Confusion.of(evaluation.task)
-    found = of_verdict(None if is_base else evaluation.verdict) or {}
-    by_loss = of_verdict(None if is_base else evaluation.by_loss)
+    found = verdict_to_json(None if is_base else evaluation.verdict) or {}
+    by_loss = verdict_to_json(None if is_base else evaluation.by_loss)
     answers = answers_as_json(task)
     return {
         "name": result.name,

@@ -14,7 +14,7 @@ from mlx_report.utils.advice import Action
 from mlx_report.utils.formatting import counted, number, percent, pretty_bytes
 from mlx_report.utils.metrics import ANSWER_LOSS, NLL, PREFERRED, SCORE
 from mlx_report.views import verdicts
-from mlx_report.views.as_json import of_verdict
+from mlx_report.views.as_json import verdict_to_json
 from mlx_report.views.terminal import console, print_action, print_statement, print_unbroken, table
 from mlx_report.views.wording import Statement
 
@@ -27,11 +27,13 @@ def statement(shipment: Shipment, *, with_private: bool = True) -> Statement:
     details = verdicts.remarks(verdict, shipment.files.reloaded.task, with_private=with_private)
     details += _caveats(shipment, kept)
     if kept is None or shipment.outcome == "no_gain":
-        return Statement("No gain:", f"{verdicts.words_for(verdict)}.", "bad", tuple(details))
+        return Statement(
+            "No gain:", f"{verdicts.describe_verdict(verdict)}.", "bad", tuple(details)
+        )
     over = verdicts.name_of(kept.over, verdict, shipment.adapter.task)
     gain = f"the adapter's gain in {kept.over.metric.heading} over {over}"
     words = f"reloaded, it keeps {_share(kept)} of {gain}"
-    details.insert(0, f"The adapter is {verdicts.words_for(verdict)}.")
+    details.insert(0, f"The adapter is {verdicts.describe_verdict(verdict)}.")
     if shipment.outcome == "falls_short":
         return Statement(
             "Falls short:", f"{words}, not {shipment.keep:.0%}.", "bad", tuple(details)
@@ -149,7 +151,7 @@ def _print_next_steps(out: Console, shipment: Shipment, folder: str, eval_flags:
 
 def as_json(shipment: Shipment, folder: str) -> dict[str, Any]:
     tried = [_one_try(shipment, each) for each in shipment.tried]
-    adapter, verdict = shipment.adapter, of_verdict(shipment.verdict) or {}
+    adapter, verdict = shipment.adapter, verdict_to_json(shipment.verdict) or {}
     return {
         "path": folder if shipment.is_written else None,
         "outcome": shipment.outcome,

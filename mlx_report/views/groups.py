@@ -49,7 +49,7 @@ def result_keys(keys: Iterable[str]) -> list[str]:
     return sorted(results, key=lambda key: usual_mode(key) is None)
 
 
-def group(keys: Iterable[str]) -> dict[str, dict[str, list[str]]]:
+def group_keys(keys: Iterable[str]) -> dict[str, dict[str, list[str]]]:
     """Keys by chart title, by section."""
     sections: dict[str, dict[str, list[str]]] = {name: defaultdict(list) for name in _ORDER}
     for key in sorted(

@@ -25,7 +25,7 @@ _ORDERS: dict[str, Callable[[Run], float | None]] = {  # best first
 ORDERS = (*_ORDERS, "name", "status")
 
 
-def ordered(runs: list[Run], by: str, *, reverse: bool) -> list[Run]:
+def sort_runs(runs: list[Run], by: str, *, reverse: bool) -> list[Run]:
     """Runs that lack the figure come last, in either direction."""
     if by in ("name", "status"):
         return sorted(runs, key=lambda run: getattr(run, by).casefold(), reverse=reverse)

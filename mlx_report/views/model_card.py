@@ -23,7 +23,7 @@ from mlx_report.views.wording import setting
 CHART = "loss.png"
 
 
-def write(shipment: Shipment, title: str, folder: Path) -> str:
+def write_model_card(shipment: Shipment, title: str, folder: Path) -> str:
     """Leave the chart in the folder, and return the card's text."""
     picture, step = None, shipment.adapter.step
     if shipment.run is not None:

@@ -5,18 +5,18 @@ from mlx_report.analysis.findings.rules import findings
 from mlx_report.analysis.stored import verdict
 from mlx_report.runs.run import Run
 from mlx_report.utils.formatting import human_readable_time, printable
-from mlx_report.views.verdicts import which_weights, words_for
-from mlx_report.views.wording import best_words, figures
+from mlx_report.views.verdicts import describe_verdict, which_weights
+from mlx_report.views.wording import best_words, format_summary
 
 
-def of_the_end(run: Run) -> tuple[str, str]:
+def format_end_notification(run: Run) -> tuple[str, str]:
     """A title and a body."""
     lines = [_progress(run)]
     if run.reason:  # An error's own words could be anything.
         lines.append(run.reason.partition(":")[0] if run.status == "failed" else run.reason)
     if (found := verdict(run)) is not None:
         label = "Verdict:" if found.outcome else "No verdict yet:"
-        lines.append(f"{label} {words_for(found)}{which_weights(run, found)}.")
+        lines.append(f"{label} {describe_verdict(found)}{which_weights(run, found)}.")
     if run.best is not None:
         lines.append(f"Best: {best_words(run.best)}")
     if alarms := dict.fromkeys(finding.kind for finding in findings(run) if finding.alarm):
@@ -27,7 +27,7 @@ def of_the_end(run: Run) -> tuple[str, str]:
     return printable(f"{run.name}: {run.status}"), "\n".join(map(printable, lines))
 
 
-def of_a_stall(run: Run, seconds: float) -> tuple[str, str]:
+def format_stall_notification(run: Run, seconds: float) -> tuple[str, str]:
     body = f"Still running, with no report for {human_readable_time(seconds)}.\n{_progress(run)}"
     return printable(f"{run.name}: stalled"), body
 
@@ -35,4 +35,4 @@ def of_a_stall(run: Run, seconds: float) -> tuple[str, str]:
 def _progress(run: Run) -> str:
     if run.summary.step is None:
         return "No reports."
-    return " · ".join(figures(run.summary, run.recipe.iters))
+    return " · ".join(format_summary(run.summary, run.recipe.iters))

@@ -3,8 +3,8 @@
 from typing import Any
 
 from mlx_report.analysis.exports import USUAL_KEEP
-from mlx_report.evaluation.endpoint import Served
-from mlx_report.evaluation.evaluator import Result
+from mlx_report.evaluation.endpoint import EndpointResult
+from mlx_report.evaluation.evaluator import ModelResult
 from mlx_report.utils.formatting import number, percent
 from mlx_report.utils.metrics import SCORE
 from mlx_report.views import verdicts
@@ -13,7 +13,7 @@ from mlx_report.views.terminal import console, print_statement, table
 from mlx_report.views.wording import Statement
 
 
-def show_served(served: Served, adapter: Result) -> None:
+def show_served(served: EndpointResult, adapter: ModelResult) -> None:
     out, own, task = console(), adapter.evaluation, served.evaluation.task
     assert task is not None
     print_statement(out, _statement(served, len(task.questions)))
@@ -28,7 +28,7 @@ def show_served(served: Served, adapter: Result) -> None:
         print_wrong_answers(out, task)
 
 
-def _statement(served: Served, questions: int) -> Statement:
+def _statement(served: EndpointResult, questions: int) -> Statement:
     details = [f"{served.same:,} of its {questions:,} answers are the adapter's."]
     if served.other_template:
         sizes = served.other_template
@@ -56,7 +56,7 @@ def _statement(served: Served, questions: int) -> Statement:
     return Statement("Not arrived:", words, "bad", tuple(details))
 
 
-def as_json(served: Served) -> dict[str, Any]:
+def as_json(served: EndpointResult) -> dict[str, Any]:
     return {
         "url": served.name,
         "arrived": served.has_arrived,

@@ -17,7 +17,7 @@ from mlx_report.utils.advice import Action
 from mlx_report.utils.formatting import number
 from mlx_report.utils.metrics import VAL_ANSWER_LOSS, loss_key
 from mlx_report.views import verdicts
-from mlx_report.views.chart import chart
+from mlx_report.views.chart import draw_chart
 from mlx_report.views.groups import result_keys
 from mlx_report.views.terminal import (
     console,
@@ -63,7 +63,7 @@ def show_run(run: Run, metrics: Sequence[str] = ()) -> None:
         if words:
             print_unbroken(out, label, words)
     curves = {key: run.curve(key) for key in metrics or default_metrics(run)}
-    if picture := chart(out, curves):
+    if picture := draw_chart(out, curves):
         out.print(picture)
     _print_metrics(out, run, metrics or result_keys(run.keys()))
     if run.world_size > 1:

@@ -26,7 +26,7 @@ class Sheet(NamedTuple):
     rows: list[dict[str, Any]]
 
 
-def by_step(
+def tabulate_steps(
     runs: list[Run], rank: int | None = None, *, system: bool = False, named: bool = False
 ) -> Sheet:
     """Numbers and texts. With `system`, the machine's samples by `seconds` instead.
@@ -42,7 +42,7 @@ def by_step(
     return _sheet(["run", "run_id", axis] if named else [axis], as_reported, rows)
 
 
-def by_run(runs: list[Run]) -> Sheet:
+def tabulate_runs(runs: list[Run]) -> Sheet:
     """How each ended, its settings, and the last value of each of its metrics."""
     names, rows = labels(runs), []
     for run in runs:
@@ -75,7 +75,7 @@ def _sheet(
     return Sheet([*leading, *columns.values()], renamed)
 
 
-def write(sheet: Sheet, file: TextIO, file_format: str) -> None:
+def write_table(sheet: Sheet, file: TextIO, file_format: str) -> None:
     if file_format == "jsonl":
         for row in sheet.rows:
             cells = {k: json_number(v) if isinstance(v, float) else v for k, v in row.items()}

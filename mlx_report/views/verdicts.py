@@ -82,7 +82,9 @@ def statement(label: str, found: Verdict, unit: str, task: TaskScores | None = N
             value = f"{value} right, to its {figure(each, each.tuned)}"
         details.append(f"- {name_of(each, found, task)}, {value}: {outcome_of(each)}")
     details += remarks(found, task)
-    return Statement(label, words_for(found), tone_of(found), tuple(details), None, found, task)
+    return Statement(
+        label, describe_verdict(found), tone_of(found), tuple(details), None, found, task
+    )
 
 
 def figure(control: Control, value: float) -> str:
@@ -146,7 +148,7 @@ def control_rows(evaluation: Evaluation, found: Verdict, metrics: list[Metric]) 
     return rows
 
 
-def words_for(found: Verdict) -> str:
+def describe_verdict(found: Verdict) -> str:
     """Put a verdict's conclusion into words."""
     blind = found.control("blind")
     names = {

@@ -12,7 +12,7 @@ from mlx_report.runs.records import RecordReader
 from mlx_report.runs.run import Run
 from mlx_report.utils.formatting import number
 from mlx_report.utils.messages import UsageError
-from mlx_report.views.chart import chart
+from mlx_report.views.chart import draw_chart
 from mlx_report.views.ending import show_ending
 from mlx_report.views.show import default_metrics, headline
 from mlx_report.views.terminal import console, text
@@ -49,7 +49,7 @@ def _looks(run: Run, interval: float) -> Iterator[None]:
 def _draw(out: Console, run: Run, interval: float) -> None:
     with Live(console=out, auto_refresh=False) as live:
         for _ in _looks(run, interval):
-            picture = chart(out, {key: run.curve(key) for key in default_metrics(run)})
+            picture = draw_chart(out, {key: run.curve(key) for key in default_metrics(run)})
             # At the end, the closing summary has the headline.
             parts = [headline(run) if run.status == "running" else None, picture]
             live.update(Group(*(part for part in parts if part is not None)), refresh=True)

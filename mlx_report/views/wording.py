@@ -42,7 +42,7 @@ class Statement(NamedTuple):
     task: TaskScores | None = None
 
 
-def figures(summary: Summary, total: int = 0) -> list[str]:
+def format_summary(summary: Summary, total: int = 0) -> list[str]:
     """The headline figures that the run has."""
     of_total = f" of {total:,}" if total and total != summary.step else ""
     known = {
@@ -56,7 +56,7 @@ def figures(summary: Summary, total: int = 0) -> list[str]:
 
 
 def progress(run: Run) -> list[str]:
-    return figures(run.summary, run.recipe.iters) + outlook(run)
+    return format_summary(run.summary, run.recipe.iters) + outlook(run)
 
 
 def outlook(run: Run) -> list[str]:

@@ -11,7 +11,7 @@ import pytest
 
 from mlx_report import find_runs
 from mlx_report.cli import main
-from mlx_report.views.notification import of_the_end
+from mlx_report.views.notification import format_end_notification
 from tests.support.processes import Job, after_step, lora
 from tests.support.runs import store
 
@@ -60,7 +60,7 @@ def test_untrained_weights_are_not_offered(cli):
 def test_a_forgotten_resume_is_pointed_out_and_the_command_works(cli):
     lora(*FLAGS, "--save-every", "1", setup=after_step(3, "os.kill(os.getpid(), 9)"), code=-9)
     (crashed,) = find_runs()
-    assert of_the_end(crashed)[1].endswith(f"mlx_report resume {crashed.id[-6:]}")
+    assert format_end_notification(crashed)[1].endswith(f"mlx_report resume {crashed.id[-6:]}")
     again = command_after("cut short: ", lora(*FLAGS).output)
     assert again == ["mlx_report", "resume", str(crashed.path)]
     Job("mlx_report.cli", command_after("may yet do better. To go on: ", cli("compare"))[1:]).wait()

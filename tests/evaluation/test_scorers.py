@@ -6,7 +6,7 @@ import string
 
 import pytest
 
-from mlx_report.evaluation.built_in_scorers import BUILT_IN, fitting_scorer
+from mlx_report.evaluation.built_in_scorers import BUILT_IN, choose_scorer
 
 INTENTS = ["card_arrival", "card_not_working", "top_up", "top_up_failed"]
 CODES = ["Code: KY", "Code: IS", "Code: IN"]
@@ -50,7 +50,7 @@ PERSON = {"name": "Ann", "age": 3, "home": {"town": "Ayr"}, "pets": ["cat"]}
     ],
 )
 def test_the_scorer_follows_from_the_answers(answers, name):
-    assert fitting_scorer(answers) == name
+    assert choose_scorer(answers) == name
 
 
 @pytest.mark.parametrize(
@@ -251,7 +251,7 @@ def test_changing_any_part_of_an_answer_loses_its_score(form, distinct):
     generator = random.Random(0)
     rows = [random_fields(generator) for _ in range(distinct)]
     known = [form.format(**fields) for fields in rows] * (40 // distinct)
-    judge = BUILT_IN[fitting_scorer(known)](known)
+    judge = BUILT_IN[choose_scorer(known)](known)
     for fields in rows:
         expected = form.format(**fields)
         assert judge(expected, expected).value == 1

@@ -9,7 +9,7 @@ import pytest
 
 from mlx_report import find_runs
 from mlx_report.cli import main
-from mlx_report.views.groups import group
+from mlx_report.views.groups import group_keys
 from tests.support import readback
 from tests.support.processes import Job
 
@@ -74,7 +74,7 @@ def test_lm_lora(mode, tiny):
     speed = run.series("tokens_per_second")[1] / run.series("iterations_per_second")[1]
     assert mode == "grpo" or speed[-1] == pytest.approx(speed[0])  # Every step has as many tokens.
     assert run.series("tokens_per_second")[0].tolist() == ([2, 4, 5] if mode == "sft" else [2, 5])
-    sections = group(run.keys())
+    sections = group_keys(run.keys())
     if mode == "grpo":
         assert {"Rewards", "Policy", "Generation"} < sections.keys()
     elif mode != "sft":

@@ -7,13 +7,13 @@ import pytest
 from rich.console import Console
 
 from mlx_report.utils.curves import Curve
-from mlx_report.views.chart import chart
+from mlx_report.views.chart import draw_chart
 
 
 def rows_of(values, top=None, width=80):
     """What is inside the frame, and the label beside it, from the top."""
     out, steps = Console(file=io.StringIO(), width=width), np.arange(len(values))
-    out.print(chart(out, {"loss": Curve(steps, np.array(values, float), steps)}, top))
+    out.print(draw_chart(out, {"loss": Curve(steps, np.array(values, float), steps)}, top))
     rows = [line.split("│") for line in out.file.getvalue().splitlines() if "│" in line]
     return [(inside, label.strip().replace(",", "")) for _, inside, label in rows]
 

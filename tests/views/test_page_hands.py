@@ -9,7 +9,7 @@ import pytest
 from mlx_report import Reporter, find_runs
 from mlx_report.callbacks.delivery import live_page
 from mlx_report.cli import main
-from mlx_report.views.page import write_own_page
+from mlx_report.views.page import write_run_page
 from tests.support.browsing import drawn, figure_of, make_run, zoom_in
 from tests.support.processes import python, start_lora, wait_for
 from tests.support.runs import store
@@ -98,7 +98,7 @@ def test_an_open_tab_follows_a_live_run_and_keeps_its_choices(open_page):
     with Reporter(config={"iters": 200}) as reporter:
         for step in range(50):
             reporter.log({"train_loss": 100 - step}, step)
-        write_own_page(reporter.path, follow=1)
+        write_run_page(reporter.path, follow=1)
         page = open_page(path=reporter.path / "report.html")
         zoom_in(page)
         page.check("#log")
@@ -106,12 +106,12 @@ def test_an_open_tab_follows_a_live_run_and_keeps_its_choices(open_page):
         before, top = drawn(page), page.evaluate("scrollY")
         reporter.log({"train_loss": 1, "val_acc": 0.1}, 50)
         reporter.log({"val_acc": 0.5}, 51)
-        write_own_page(reporter.path, follow=1)
+        write_run_page(reporter.path, follow=1)
         page.wait_for_selector("[data-chart] b:text-is('acc')")
         after = drawn(page)
         assert (after.x, after.scale, len(after.traces["train_loss"])) == (before.x, "log", 51)
         assert page.evaluate("[all('details')[0].open, scrollY]") == [True, top]
-    write_own_page(reporter.path, follow=1)
+    write_run_page(reporter.path, follow=1)
     page.wait_for_selector(".status.finished")
     assert page.evaluate("data.follow") is None
 
@@ -120,7 +120,7 @@ def test_the_page_of_a_run_that_fell_silent_stops_saying_that_it_runs(open_page)
     with Reporter(config={"iters": 200}) as reporter:
         for step in (1, 2):
             reporter.log({"train_loss": 1}, step)
-        write_own_page(reporter.path, follow=60)
+        write_run_page(reporter.path, follow=60)
     page = open_page(path=reporter.path / "report.html")
     assert "left" in page.inner_text("#overview")
     page.evaluate("data.written -= 3600")
@@ -205,13 +205,13 @@ def test_an_open_tab_follows_in_webkit_too():
     with Reporter() as reporter:
         for step in range(9):
             reporter.log({"train_loss": 9 - step}, step)
-        write_own_page(reporter.path, follow=2)
+        write_run_page(reporter.path, follow=2)
         look = "const chart = document.querySelector('.chart');"
         look += "return [chart?.data?.[0].x.length, chart?.layout?.xaxis.range]"
         with webkit((reporter.path / "report.html").resolve().as_uri()) as evaluate:
             evaluate("document.querySelector('[data-action=\"+\"]').click()")
             _, zoomed = evaluate(look)
             reporter.log({"train_loss": 0}, 9)
-            write_own_page(reporter.path)
+            write_run_page(reporter.path)
             wait_for(lambda: evaluate(look) == [10, zoomed])
             assert zoomed[0] > 1

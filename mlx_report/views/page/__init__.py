@@ -26,7 +26,7 @@ from mlx_report.runs.weights import best_of
 from mlx_report.utils.config import flat_config
 from mlx_report.utils.files import locked, write_bytes
 from mlx_report.views import ranking, verdicts, wording
-from mlx_report.views.columns import columns
+from mlx_report.views.columns import build_columns
 from mlx_report.views.groups import result_keys
 from mlx_report.views.page.answers import collect_answers
 from mlx_report.views.page.charts import collect_charts
@@ -82,7 +82,7 @@ def write_page(
             differences=comparison.differences,
             nearest_save=nearest_save,
             contests=ranking,
-            results=columns(runs, result_keys(all_keys(runs))[:_MOST_RESULTS]),
+            results=build_columns(runs, result_keys(all_keys(runs))[:_MOST_RESULTS]),
             answers=collect_answers(runs),
             findings=_each_once(found),
             alarms=[[each.kind for each in found[run] if _is_an_alarm(each)] for run in runs],
@@ -100,7 +100,7 @@ def write_page(
     write_bytes(path, encoded.replace(_PLOTLYS_PLACE, plotly_element()), durable=False)
 
 
-def write_own_page(run: Path, follow: float | None = None) -> None:
+def write_run_page(run: Path, follow: float | None = None) -> None:
     """Into the run's folder. Of several writers, the last to write has read last."""
     with locked(run):
         write_page([Run(run)], run / PAGE, follow=follow)
@@ -110,7 +110,7 @@ def refresh_page(run: Path) -> None:
     """Write a run's own page anew, if it has one and can."""
     if (run / PAGE).exists():
         with contextlib.suppress(OSError):
-            write_own_page(run, follow=LONGEST_WAIT)
+            write_run_page(run, follow=LONGEST_WAIT)
 
 
 @functools.cache

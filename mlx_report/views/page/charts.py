@@ -13,8 +13,8 @@ from mlx_report.utils.arrays import Floats
 from mlx_report.utils.curves import Curve, thin
 from mlx_report.utils.formatting import significant
 from mlx_report.utils.metrics import VAL_ANSWER_LOSS, loss_key, split_of, usual_mode
-from mlx_report.views.columns import columns
-from mlx_report.views.groups import group
+from mlx_report.views.columns import build_columns
+from mlx_report.views.groups import group_keys
 from mlx_report.views.wording import setting
 
 MAX_CHARTS = 120
@@ -40,13 +40,13 @@ def collect_charts(comparison: Comparison) -> Charts:
     losses = {run.journals.history().loss_key("train") for run in runs}
     losses.add(loss_key(keys, "validation"))
     single = {}
-    scales = {key: columns(runs, [key]) for key in keys}
+    scales = {key: build_columns(runs, [key]) for key in keys}
     for key in keys:
         series = [run.curve(key).values for run in runs]
         if max(map(len, series)) <= 1 and key not in losses:
             single[key] = [float(values[0]) if len(values) else None for values in series]
     # Scores of different rows have columns of their own in the table, and no common axis.
-    grouped = group(key for key in keys if key not in single and len(scales[key]) == 1)
+    grouped = group_keys(key for key in keys if key not in single and len(scales[key]) == 1)
     planned = [(name, *chart) for name, charts in grouped.items() for chart in charts.items()]
     objective = runs[0].objective.key if runs[0].objective else None
     planned = _with_the_main_ones_first(planned, objective, losses)

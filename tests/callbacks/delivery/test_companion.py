@@ -11,7 +11,7 @@ import pytest
 from mlx_report import Reporter, UsageError, find_runs
 from mlx_report.callbacks.delivery.companion.server import StallWatch
 from mlx_report.runs.liveness import wait_for_companion
-from mlx_report.views.verdicts import words_for
+from mlx_report.views.verdicts import describe_verdict
 from tests.support import readback
 from tests.support.processes import after_step, lora, python, start_lora, wait_for
 
@@ -35,7 +35,7 @@ def test_the_end_is_told_with_its_verdict_and_the_url_is_kept_nowhere(tiny_args,
     lora(*tiny_args, "--resume", "-c", "../notify.yaml", MLX_REPORT_NOTIFY=inbox.target)
     output += lora(*tiny_args, "--notify", "desktop", inbox.target, code=2).output
     assert find_runs()[0].tags == ["night"] and len(inbox.bodies) == 2
-    assert f"Verdict: {words_for(find_runs()[0].verdict)}" in inbox.bodies[1][1]["message"]
+    assert f"Verdict: {describe_verdict(find_runs()[0].verdict)}" in inbox.bodies[1][1]["message"]
     assert "Resume with" in output and "private-topic" not in output and not companions()
     files = (path for path in Path().rglob("*") if path.is_file())
     assert [path for path in files if b"private-topic" in path.read_bytes()] == []
