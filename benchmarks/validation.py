@@ -22,7 +22,7 @@ def main():
 
     from mlx_report.integrations.mlx_lm import hooks as stock
     from mlx_report.integrations.mlx_lm.settings import from_keywords
-    from mlx_report.training.lora.validation import Validation
+    from mlx_report.training.lora.validation import Validator
 
     folder = make_model("model", WIDTH)
     config = json.loads((folder / "config.json").read_text()) | {"vocab_size": VOCABULARY}
@@ -34,7 +34,7 @@ def main():
     seconds, peaks = {"stock": [], "ours": []}, {}
 
     def measure(training):
-        ours = Validation(training, settings)
+        ours = Validator(training, settings)
         ways = {
             "stock": lambda: evaluate(training.model, training.val_set, 4, 25),
             "ours": lambda: ours.measure(lambda: None),

@@ -12,7 +12,7 @@ from mlx_report.api.results import CommandResult, PathLike
 from mlx_report.data import check as checking
 from mlx_report.data.copying import resolve_destination
 from mlx_report.integrations.mlx_lm.settings import LoraRecipe, from_keywords, read_yaml
-from mlx_report.training.fit import fit as fitting
+from mlx_report.training.fit import memory_check
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.system.mac import staying_awake
 from mlx_report.utils.system.secrets import Masker
@@ -27,7 +27,7 @@ class Checked(CommandResult):
 
     problems: list[Problem]
     written: dict[str, int] | None
-    fit: fitting.Fit | None
+    fit: memory_check.FitReport | None
     _found: checking.CheckResult
     _settings: LoraRecipe
     _write: Path | None
@@ -97,7 +97,7 @@ def check(
             raise UsageError(f"--fit measures mlx-lm's steps, and not those of {found.train_mode}")
         trained = recipe.changed(data=str(options.write), hf_dataset=None) if write else recipe
         with staying_awake():
-            measured = fitting.fit(trained, memory_limit)
+            measured = memory_check.estimate_fit(trained, memory_limit)
     written = found.copy.written if found.copy else None
     return Checked(found.report.problems, written, measured, found, recipe, options.write)
 

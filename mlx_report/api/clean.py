@@ -15,7 +15,7 @@ from mlx_report.runs.layout import CHECKPOINTS, HEADER
 from mlx_report.runs.run import Run
 from mlx_report.runs.search import runs_in
 from mlx_report.runs.weights import weights_of
-from mlx_report.training.adapter_folder import in_sole_use
+from mlx_report.training.adapter_folder import lock_adapter_folder
 from mlx_report.utils.messages import UsageError, tell
 
 _ADAPTER = r"(adapters\.safetensors|adapter_config\.json)"
@@ -116,7 +116,7 @@ def delete(items: list[Clutter]) -> list[Clutter]:
         run = item.run
         try:
             # A resume holds the folder from before it reads a checkpoint.
-            with in_sole_use(run.adapter_folder):
+            with lock_adapter_folder(run.adapter_folder):
                 run.refresh()
                 if (run.path / HEADER).exists() and run.status == "running":
                     raise UsageError("it is running")

@@ -6,7 +6,7 @@ from mlx_report.api.ending import report_ending, write_run_page
 from mlx_report.api.runs import Run
 from mlx_report.callbacks.chaining import links
 from mlx_report.integrations.mlx_lm.settings import from_keywords
-from mlx_report.training.launch import Caller, Launch
+from mlx_report.training.launch import Launch, LaunchContext
 from mlx_report.training.lora.fine_tune import train
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.training_callback import TrainingCallback
@@ -33,9 +33,11 @@ def fine_tune(*, callback: TrainingCallback | None = None, **settings: Any) -> R
     parsed = from_keywords(settings)
     if not parsed.train:
         raise UsageError("fine_tune trains; for a test alone, use mlx_report.lora --test")
-    caller = Caller(report_ending, write_run_page, callback=callback)
+    caller = LaunchContext(report_ending, write_run_page, callback=callback)
     # A callback that is a reporter joins the run, and so can log any key into it.
     run = train(
-        parsed, lambda job: Launch("lora", job, caller).run(), has_other_keys=bool(links(callback))
+        parsed,
+        lambda job: Launch("lora", job, caller).run(),
+        caller_logs_metrics=bool(links(callback)),
     )
     return Run(run.path)

@@ -11,8 +11,8 @@ from mlx_report.api.eval_options import Examining, flags_from, options_from
 from mlx_report.api.results import CommandResult, PathLike, to_path_string
 from mlx_report.evaluation.checkpoints import snapshot_weights
 from mlx_report.export import exporter as shipping
-from mlx_report.export.destination import Destination
-from mlx_report.export.selection import candidates_at
+from mlx_report.export.destination import OutputFolder
+from mlx_report.export.selection import find_candidates
 from mlx_report.runs.run import Run
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.metrics import SCORE
@@ -73,7 +73,7 @@ def ship(
         )
     if llama_cpp and not gguf:
         raise UsageError("--llama-cpp needs --gguf")
-    options = shipping.ShipOptions(
+    options = shipping.ExportOptions(
         fuse=fuse or dequantize or bits is not None,
         bits=bits,
         dequantize=dequantize,
@@ -82,9 +82,11 @@ def ship(
         keep=keep,
         eval_options=options_from(eval_options),
     )
-    destination = Destination(os.fspath(output))
-    with snapshot_weights(lambda: candidates_at(to_path_string(path))) as adapters:
-        made = shipping.ship(adapters, destination, options, model_card.write_model_card)
+    destination = OutputFolder(os.fspath(output))
+    with snapshot_weights(lambda: find_candidates(to_path_string(path))) as adapters:
+        made = shipping.export_best_adapter(
+            adapters, destination, options, model_card.write_model_card
+        )
     return Shipped(
         made.outcome,
         destination.path if made.is_written else None,

@@ -13,7 +13,7 @@ from mlx_report.runs.layout import RUNS
 from mlx_report.runs.migrations import RETIRED_SETTINGS
 from mlx_report.runs.run import Run
 from mlx_report.runs.weights import found_again
-from mlx_report.training.launch import Caller, Launch
+from mlx_report.training.launch import Launch, LaunchContext
 from mlx_report.utils.messages import UsageError, tell
 from mlx_report.utils.system.secrets import MASK
 from mlx_report.utils.training_callback import StopTraining
@@ -22,7 +22,7 @@ from mlx_report.utils.training_config import Role
 
 def launch(launcher: str, argv: list[str]) -> int:
     command = ["mlx_report.lora"] if launcher == "lora" else ["mlx_report", launcher]
-    return _run(launcher, argv, Caller(report_ending, write_run_page, [*command, *argv]), {})
+    return _run(launcher, argv, LaunchContext(report_ending, write_run_page, [*command, *argv]), {})
 
 
 def resume(run: Run, argv: list[str]) -> int:
@@ -54,12 +54,14 @@ def resume(run: Run, argv: list[str]) -> int:
     return _run(
         launcher,
         argv,
-        Caller(report_ending, write_run_page, ["mlx_report", "resume"], chosen_run=Run(path)),
+        LaunchContext(
+            report_ending, write_run_page, ["mlx_report", "resume"], chosen_run=Run(path)
+        ),
         stored,
     )
 
 
-def _run(launcher: str, argv: list[str], caller: Caller, stored: dict[str, Any]) -> int:
+def _run(launcher: str, argv: list[str], caller: LaunchContext, stored: dict[str, Any]) -> int:
     try:
         load_trainer(launcher).parse(argv, stored, lambda job: Launch(launcher, job, caller).run())
     except StopTraining:  # Only a divergence gets this far, and the summary has named it.

@@ -21,7 +21,7 @@ _WEIGHTS = (".safetensors", ".gguf")
 _STANDING = {"verified": 2, "unverified": 1}  # One that has failed has 0.
 
 
-class Destination:
+class OutputFolder:
     """Where a shipment goes. Raises UsageError if it holds anything but an unedited one."""
 
     def __init__(self, name: str) -> None:

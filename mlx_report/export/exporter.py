@@ -13,9 +13,9 @@ from mlx_report.evaluation.models import LoadedMLXModel
 from mlx_report.evaluation.pipeline import predict, score
 from mlx_report.evaluation.tasks import Task
 from mlx_report.evaluation.usage import build_generate_flags
-from mlx_report.export.destination import Destination
-from mlx_report.export.formats import MORE_BITS, AdapterAlone, Form, Fused, Origin
-from mlx_report.export.gguf import LADDER, Conversion, Gguf, file_name
+from mlx_report.export.destination import OutputFolder
+from mlx_report.export.formats import MORE_BITS, AdapterAlone, ExportFormat, ExportSource, Fused
+from mlx_report.export.gguf import GGUF_TYPES, Gguf, GgufConversion, gguf_file_name
 from mlx_report.export.licence import copy_licence, licence_of
 from mlx_report.export.modelfile import MODELFILE, NoModelfile, modelfile
 from mlx_report.export.selection import leader_by_validation, leader_of
@@ -36,7 +36,7 @@ WriteCard = Callable[[Shipment, str, Path], str]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShipOptions:
+class ExportOptions:
     """The flags of `mlx_report ship`."""
 
     fuse: bool = False
@@ -48,8 +48,11 @@ class ShipOptions:
     eval_options: EvalOptions = field(default_factory=EvalOptions)
 
 
-def ship(
-    adapters: list[Weights], destination: Destination, options: ShipOptions, write_card: WriteCard
+def export_best_adapter(
+    adapters: list[Weights],
+    destination: OutputFolder,
+    options: ExportOptions,
+    write_card: WriteCard,
 ) -> Shipment:
     """The best of the adapters. Raises UsageError if a model, the weights or room cannot be had."""
     return _Shipping(adapters, destination, options, write_card).run()
@@ -61,8 +64,8 @@ class _Shipping:
     def __init__(
         self,
         adapters: list[Weights],
-        destination: Destination,
-        options: ShipOptions,
+        destination: OutputFolder,
+        options: ExportOptions,
         write_card: WriteCard,
     ) -> None:
         self._adapters, self._destination, self._options = adapters, destination, options
@@ -88,14 +91,14 @@ class _Shipping:
         base_bits = self._look_at(origin.adapter)
         if llama_cpp is None:
             return self._climb(shipment, self._forms(origin, base_bits))
-        kinds = [kind] if isinstance(kind, str) else LADDER[0 if self._task else -1 :]
+        kinds = [kind] if isinstance(kind, str) else GGUF_TYPES[0 if self._task else -1 :]
         with self._destination.draft("conversion") as scratch:
-            conversion = Conversion(
+            conversion = GgufConversion(
                 origin, llama_cpp, scratch, self._destination.path.name, base_bits
             )
             return self._climb(shipment, [Gguf(conversion, kind, self._task) for kind in kinds])
 
-    def _climb(self, shipment: Shipment, forms: Sequence[Form]) -> Shipment:
+    def _climb(self, shipment: Shipment, forms: Sequence[ExportFormat]) -> Shipment:
         *smaller, largest = forms
         for form in smaller:
             with self._destination.draft() as draft:
@@ -138,7 +141,7 @@ class _Shipping:
             return fusing.size_at(model, options.bits)
         return fusing.size_of(model) if options.fuse else 0
 
-    def _scored(self) -> tuple[Origin, Shipment] | None:
+    def _scored(self) -> tuple[ExportSource, Shipment] | None:
         """None if there are no rows to score on."""
         options = self._options.eval_options
         try:
@@ -156,7 +159,7 @@ class _Shipping:
         shipment = self._with_its_scores(self._shipment(origin), result)
         return origin, replace(shipment, knows_its_rows=self._evaluator.trained.is_on_record)
 
-    def _unscored(self) -> tuple[Origin, Shipment]:
+    def _unscored(self) -> tuple[ExportSource, Shipment]:
         if not self._destination.takes("unverified"):
             raise UsageError(
                 f"{self._destination.name} holds a verified shipment, and this one cannot be "
@@ -165,11 +168,11 @@ class _Shipping:
         origin = self._origin(leader_by_validation(self._adapters))
         return origin, self._shipment(origin)
 
-    def _origin(self, adapter: Weights) -> Origin:
+    def _origin(self, adapter: Weights) -> ExportSource:
         base = self._recipes[adapter].model
-        return Origin(adapter, base, self._trusted, self._destination.check_room)
+        return ExportSource(adapter, base, self._trusted, self._destination.check_room)
 
-    def _shipment(self, origin: Origin) -> Shipment:
+    def _shipment(self, origin: ExportSource) -> Shipment:
         adapter, run = origin.adapter, origin.adapter.run
         counts = run.series("train_examples")[1].tolist() if run else []
         return Shipment(
@@ -202,7 +205,7 @@ class _Shipping:
             ),
         )
 
-    def _forms(self, origin: Origin, base_bits: int) -> Sequence[Form]:
+    def _forms(self, origin: ExportSource, base_bits: int) -> Sequence[ExportFormat]:
         """Smallest first. With nothing to score on, only the form that rounds least is safe."""
         options = self._options
         if options.dequantize:
@@ -219,7 +222,7 @@ class _Shipping:
             ladder = [base_bits, *(bits for bits in MORE_BITS if bits > base_bits)]
         return [Fused(origin, bits, base_bits) for bits in ladder]
 
-    def _with_a_try(self, shipment: Shipment, form: Form, draft: Path) -> Shipment:
+    def _with_a_try(self, shipment: Shipment, form: ExportFormat, draft: Path) -> Shipment:
         tell(f"writing {form.name}")
         try:
             form.write(draft)
@@ -237,7 +240,7 @@ class _Shipping:
         has_lost_vision = self._has_vision and shipment.is_fused and not fusing.has_vision(draft)
         return replace(shipment, has_lost_vision=has_lost_vision)
 
-    def _evaluate(self, shipment: Shipment, form: Form, draft: Path) -> Evaluation:
+    def _evaluate(self, shipment: Shipment, form: ExportFormat, draft: Path) -> Evaluation:
         """Reload what was written, and evaluate it as the adapter was."""
         with form.load(draft) as model:
             task = self._task
@@ -262,7 +265,7 @@ class _Shipping:
 
 
 def _with_a_modelfile(shipment: Shipment, task: Task | None, file: Path) -> Shipment:
-    gguf = file_name(shipment.files.gguf or "")
+    gguf = gguf_file_name(shipment.files.gguf or "")
     if task is None:
         return replace(shipment, no_modelfile="there are no rows to show how it is prompted")
     questions = [sample for sample in task.dataset.samples if sample.is_question]

@@ -24,7 +24,7 @@ MORE_BITS = (5, 6, 8, fusing.UNQUANTIZED)
 
 
 @dataclass(frozen=True)
-class Origin:
+class ExportSource:
     """What a shipment is made from.
 
     Attributes:
@@ -43,7 +43,7 @@ class Origin:
         write_json(file, settings)
 
 
-class Form(Protocol):
+class ExportFormat(Protocol):
     """One way to write the weights."""
 
     @property
@@ -61,7 +61,7 @@ class Form(Protocol):
 class AdapterAlone:
     """Its weights, and the settings that load them."""
 
-    origin: Origin
+    origin: ExportSource
     name = "the adapter"
     bits = gguf = None
 
@@ -78,7 +78,7 @@ class AdapterAlone:
 class Fused:
     """A whole model. With `dequantizes`, no layer of it is quantized."""
 
-    origin: Origin
+    origin: ExportSource
     bits: int
     base_bits: int
     dequantizes: bool = False
@@ -108,7 +108,9 @@ class Fused:
 
 
 @contextmanager
-def _reload(origin: Origin, name: str, source: str, adapter: Weights | None) -> Iterator[Model]:
+def _reload(
+    origin: ExportSource, name: str, source: str, adapter: Weights | None
+) -> Iterator[Model]:
     trusted = origin.trusted
     with load_mlx_model("reloaded", source, adapter, trusted=trusted, use_cache=False) as model:
         if not mx.isfinite(model.loaded.log_probabilities([0], [])).any():

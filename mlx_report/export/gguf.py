@@ -9,25 +9,25 @@ from pathlib import Path
 from mlx_report.evaluation.endpoint import LlamaCppModel
 from mlx_report.evaluation.models import Model
 from mlx_report.evaluation.tasks import Task
-from mlx_report.export.formats import Fused, Origin
+from mlx_report.export.formats import ExportSource, Fused
 from mlx_report.integrations.llama_cpp import LlamaCpp
 from mlx_report.integrations.mlx_lm import fusing
 from mlx_report.utils.files import remove, size_on_disk
 from mlx_report.utils.messages import tell
 
-LADDER = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16")
+GGUF_TYPES = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16")
 _SPARE_CONTEXT = 512
 
 
-def file_name(kind: str) -> str:
+def gguf_file_name(kind: str) -> str:
     return f"model-{kind}.gguf"
 
 
 @dataclass(frozen=True)
-class Conversion:
+class GgufConversion:
     """The unquantized file that each type is made from, in a folder that is not shipped."""
 
-    origin: Origin
+    origin: ExportSource
     llama_cpp: LlamaCpp
     scratch: Path
     title: str
@@ -49,7 +49,7 @@ class Conversion:
 class Gguf:
     """One type of file. Its server gets a context that fits the `task`."""
 
-    conversion: Conversion
+    conversion: GgufConversion
     gguf: str
     task: Task | None
     bits = None
@@ -60,7 +60,9 @@ class Gguf:
 
     def write(self, folder: Path) -> None:
         conversion = self.conversion
-        conversion.llama_cpp.quantize(conversion.whole, folder / file_name(self.gguf), self.gguf)
+        conversion.llama_cpp.quantize(
+            conversion.whole, folder / gguf_file_name(self.gguf), self.gguf
+        )
 
     @contextlib.contextmanager
     def load(self, folder: Path) -> Iterator[Model]:
@@ -70,7 +72,9 @@ class Gguf:
             samples = self.task.dataset.samples
             rows = [*samples, *(sample.rival for sample in samples if sample.rival)]
             context += max(len(row.whole) for row in rows) + self.task.max_tokens
-        with self.conversion.llama_cpp.serving(folder / file_name(self.gguf), context) as server:
+        with self.conversion.llama_cpp.serving(
+            folder / gguf_file_name(self.gguf), context
+        ) as server:
             model = LlamaCppModel(server)
             yield model
         if sizes := model.other_template:

@@ -10,7 +10,7 @@ from mlx_report.runs.weights import Weights, best_of
 from mlx_report.utils.messages import UsageError, tell
 
 
-def candidates_at(path: str) -> list[Weights]:
+def find_candidates(path: str) -> list[Weights]:
     """Each run's result, and any other of its saves that `eval` has scored. Raises UsageError."""
     adapters = find_adapters([path])
     if adapters[0].is_whole_model:

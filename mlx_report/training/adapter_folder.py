@@ -268,7 +268,7 @@ def _ended_runs(folder: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
-def in_sole_use(folder: Path) -> Iterator[None]:
+def lock_adapter_folder(folder: Path) -> Iterator[None]:
     """Hold an adapter folder. Raises UsageError if another launcher does."""
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:

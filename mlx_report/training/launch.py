@@ -32,7 +32,7 @@ from mlx_report.runs.weights import keep_starting_weights
 from mlx_report.training.adapter_folder import (
     AdapterFolder,
     Resumed,
-    in_sole_use,
+    lock_adapter_folder,
     make_room_to_start,
 )
 from mlx_report.training.eval_callback import eval_callback_for
@@ -67,7 +67,7 @@ class PlainReports(TrainingCallback):
 
 
 @dataclass(frozen=True)
-class Caller:
+class LaunchContext:
     """Who asked for a job.
 
     Args:
@@ -92,7 +92,7 @@ class Launch:
         launcher: Its name as a command.
     """
 
-    def __init__(self, launcher: str, job: "Job[Launch]", caller: Caller) -> None:
+    def __init__(self, launcher: str, job: "Job[Launch]", caller: LaunchContext) -> None:
         self._launcher, self._job, self.caller = launcher, job, caller
         self.recipe = recipe = _with_data_fingerprint(job.recipe)
         config = plain_config(recipe.values)
@@ -154,7 +154,7 @@ class Launch:
         if chosen and chosen.path.resolve().parent.parent != job.weights.parent.resolve():
             raise UsageError("a run resumes in its own adapter folder; copy that to use another")
         with _naming_the_path(job.weights.parent):
-            stack.enter_context(in_sole_use(job.weights.parent))
+            stack.enter_context(lock_adapter_folder(job.weights.parent))
         if not (self.recipe.resume or chosen):
             make_room_to_start(job.weights.parent)
             mention_a_run_cut_short(job.weights.parent)

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from mlx_report.analysis.exports import MOSTLY_ROUNDING, Kept, Packaging, Shipment
 from mlx_report.analysis.verdict import Evaluation
-from mlx_report.export.gguf import LADDER, file_name
+from mlx_report.export.gguf import GGUF_TYPES, gguf_file_name
 from mlx_report.export.modelfile import MODELFILE
 from mlx_report.utils.advice import Action
 from mlx_report.utils.formatting import counted, number, percent, pretty_bytes
@@ -107,7 +107,7 @@ def show_shipment(shipment: Shipment, folder: str, eval_flags: list[str]) -> Non
 def _if_it_falls_short(files: Packaging) -> str:
     if files.gguf is None:
         return "leave out --bits, or ship the adapter alone, without --fuse"
-    if files.gguf == LADDER[-1]:
+    if files.gguf == GGUF_TYPES[-1]:
         return "llama.cpp does not run this model as MLX does. Update it, or ship with --fuse"
     return "leave out the type after --gguf, and the smallest that passes is taken"
 
@@ -115,7 +115,7 @@ def _if_it_falls_short(files: Packaging) -> str:
 def _print_how_to_serve(
     out: Console, shipment: Shipment, folder: str, eval_flags: list[str]
 ) -> None:
-    file = Path(folder, file_name(shipment.files.gguf or ""))
+    file = Path(folder, gguf_file_name(shipment.files.gguf or ""))
     test = ["mlx_report", "eval", shipment.source, *eval_flags, "--endpoint"]
     can_be_tested = shipment.adapter.task is not None
     actions = [Action.of("Serve", "llama-server", "--jinja", "-m", file)]

@@ -3,14 +3,14 @@
 import shlex
 from typing import Any
 
-from mlx_report.training.fit.estimates import Measured
-from mlx_report.training.fit.fit import Fit, Remedy
+from mlx_report.training.fit.estimates import CostEstimate
+from mlx_report.training.fit.memory_check import FitReport, SuggestedSettings
 from mlx_report.utils.formatting import counted, human_readable_time, number, places, pretty_bytes
 from mlx_report.views.terminal import console, print_statement, print_unbroken
 from mlx_report.views.wording import Statement
 
 
-def show_fit(fit: Fit) -> None:
+def show_fit(fit: FitReport) -> None:
     out, measured, limit = console(), fit.measured, fit.limit
     room = f"{limit.source} is {pretty_bytes(limit.size)}."
     label, tone = ("It fits:", "good") if fit.fits else ("It does not fit:", "bad")
@@ -18,7 +18,7 @@ def show_fit(fit: Fit) -> None:
     print_statement(
         out, Statement(label, f"{_memory(measured)}, and {room}", tone, _details(measured))
     )
-    if fit.generates:
+    if fit.generates_text:
         out.print("  That leaves out generating for --scorer or samples, at each validation.")
     if fit.remedy is not None:
         print_unbroken(out, "These fit:", shlex.join(fit.remedy.flags))
@@ -30,14 +30,14 @@ def show_fit(fit: Fit) -> None:
         )
 
 
-def _memory(measured: Measured) -> str:
+def _memory(measured: CostEstimate) -> str:
     peak = pretty_bytes(measured.peak)
     if measured.is_a_lower_bound:
         return f"it needs {peak} before any batch"
-    return f"the peak is {peak}, or {pretty_bytes(measured.needed)} with MLX's cache"
+    return f"the peak is {peak}, or {pretty_bytes(measured.required_memory)} with MLX's cache"
 
 
-def _details(measured: Measured) -> tuple[str, ...]:
+def _details(measured: CostEstimate) -> tuple[str, ...]:
     if measured.seconds_per_step is None:
         return ()
     how = f"Measured on the run's widest batch, of {measured.widest:,} tokens."
@@ -50,17 +50,20 @@ def _details(measured: Measured) -> tuple[str, ...]:
     return how, f"A step takes {number(measured.seconds_per_step)} s, and the run about {whole}."
 
 
-def _about(remedy: Remedy) -> list[str]:
+def _about(remedy: SuggestedSettings) -> list[str]:
     said = [f"With them {_memory(remedy.measured)}.", *_details(remedy.measured)]
-    if remedy.dropped:
-        rows = f"{counted(len(remedy.dropped), 'training row')} ({places('line', remedy.dropped)})"
+    if remedy.dropped_lines:
+        rows = f"{counted(len(remedy.dropped_lines), 'training row')} ({places('line', remedy.dropped_lines)})"
         said.append(f"That length would cut {rows}. Add --write DIR for a copy without them.")
     return said
 
 
-def as_json(fit: Fit) -> dict[str, Any]:
+def as_json(fit: FitReport) -> dict[str, Any]:
     remedy = fit.remedy
-    about = remedy and _figures(remedy.measured) | {"flags": remedy.flags, "lines": remedy.dropped}
+    about = remedy and _figures(remedy.measured) | {
+        "flags": remedy.flags,
+        "lines": remedy.dropped_lines,
+    }
     return _figures(fit.measured) | {
         "fits": fit.fits,
         "limit": fit.limit.size / 1e9,
@@ -68,10 +71,10 @@ def as_json(fit: Fit) -> dict[str, Any]:
     }
 
 
-def _figures(measured: Measured) -> dict[str, Any]:
+def _figures(measured: CostEstimate) -> dict[str, Any]:
     return {
         "peak_memory": measured.peak / 1e9,
-        "with_cache": measured.needed / 1e9,
+        "with_cache": measured.required_memory / 1e9,
         "seconds_per_step": measured.seconds_per_step,
         "seconds": measured.seconds,
         "widest_batch": measured.widest,

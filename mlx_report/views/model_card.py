@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from mlx_report.analysis.exports import Shipment
-from mlx_report.export.gguf import file_name
+from mlx_report.export.gguf import gguf_file_name
 from mlx_report.export.modelfile import MODELFILE
 from mlx_report.loop.loss_chart import loss_picture
 from mlx_report.utils.config import flat_config
@@ -81,7 +81,7 @@ def commands(shipment: Shipment) -> list[str]:
     serve = ["mlx_lm.server", *model]
     if kind := shipment.files.gguf:
         generate = ["ollama", "create", "NAME", "-f", f"FOLDER/{MODELFILE}"]
-        serve = ["llama-server", "--jinja", "-m", f"FOLDER/{file_name(kind)}"]
+        serve = ["llama-server", "--jinja", "-m", f"FOLDER/{gguf_file_name(kind)}"]
     return [printable(shlex.join(each)) for each in (generate, serve, ask)]
 
 

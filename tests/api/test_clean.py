@@ -11,7 +11,7 @@ import pytest
 
 from mlx_report import Protector, Reporter, find_runs, get_resume_checkpoint
 from mlx_report.cli import main
-from mlx_report.training.adapter_folder import in_sole_use
+from mlx_report.training.adapter_folder import lock_adapter_folder
 from mlx_report.utils.files import size_on_disk
 from tests.support.processes import lora, stock_lora
 from tests.support.tiny import make_data, same_weights
@@ -154,7 +154,7 @@ def test_rolled_back_weights_that_nothing_has_beaten_stay(tiny_args, cli):
 
 def test_nothing_goes_while_the_run_or_its_folder_is_in_use(run, cli, capsys):
     checkpoints = set((run.path / "checkpoints").rglob("*"))
-    with in_sole_use(Path("adapters")):
+    with lock_adapter_folder(Path("adapters")):
         assert "Nothing was deleted" in cli("clean", "--yes")
     reporter = Reporter(log_dir="adapters").start(resume=run.id)
     assert "Nothing was deleted" in cli("clean", "--yes", "--numbered")

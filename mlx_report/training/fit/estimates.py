@@ -55,7 +55,7 @@ class Request(msgspec.Struct):
     limit: float
 
 
-class Measured(msgspec.Struct, kw_only=True):
+class CostEstimate(msgspec.Struct, kw_only=True):
     """Memory is in bytes, and widths are in tokens.
 
     Attributes:
@@ -79,5 +79,5 @@ class Measured(msgspec.Struct, kw_only=True):
     error: str | None = None
 
     @property
-    def needed(self) -> float:
+    def required_memory(self) -> float:
         return max(self.peak, self.with_cache)

@@ -27,10 +27,10 @@ from mlx_report.integrations.mlx_lm.models import loaded
 from mlx_report.integrations.mlx_lm.settings import LoraRecipe
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.loop.helpers import parameters
-from mlx_report.training.fit.estimates import Growth, Measured, Request
+from mlx_report.training.fit.estimates import CostEstimate, Growth, Request
 from mlx_report.training.lora.preflight import MOMENTS
 from mlx_report.training.lora.reports import measuring_grad_norm
-from mlx_report.training.lora.validation import Validation
+from mlx_report.training.lora.validation import Validator
 from mlx_report.utils.messages import UsageError, describe
 
 _NARROWEST = 9
@@ -44,17 +44,19 @@ def main() -> None:
     try:
         result = measure(LoraRecipe.of(request.settings), request.limit)
     except (OSError, ValueError) as error:
-        result = Measured(error=str(error) if isinstance(error, UsageError) else describe(error))
+        result = CostEstimate(
+            error=str(error) if isinstance(error, UsageError) else describe(error)
+        )
     result_file.write_bytes(msgspec.json.encode(result))
     os._exit(0)  # Nothing is left to save, and freeing a model takes seconds.
 
 
-def measure(recipe: LoraRecipe, limit: float) -> Measured:
+def measure(recipe: LoraRecipe, limit: float) -> CostEstimate:
     with loaded(recipe.model, trusted=recipe.trust_remote_code, lazy=True) as model:
         weights = size_of(model)
     if weights > limit:
-        return Measured(peak=weights, resident=weights, is_a_lower_bound=True)
-    results: list[Measured] = []
+        return CostEstimate(peak=weights, resident=weights, is_a_lower_bound=True)
+    results: list[CostEstimate] = []
     # Two steps to an update need the memory of any number, since only their sum is kept.
     own = {"grad_accumulation_steps": min(recipe.steps_per_update, 2), "iters": _ENOUGH_STEPS}
     settings = recipe.for_mlx_lm() | own
@@ -75,9 +77,9 @@ class _Probe:
         self._training, self._validating, self._prompting = (_Costs(self._least) for _ in range(3))
         self._step_seconds = list[float]()
 
-    def run(self) -> Measured:
+    def run(self) -> CostEstimate:
         if self._least > self._limit:
-            return Measured(peak=self._least, resident=self._least, is_a_lower_bound=True)
+            return CostEstimate(peak=self._least, resident=self._least, is_a_lower_bound=True)
         widest = max(self._widths)
         samples = self._dataset.samples
         with measuring_grad_norm(self._call):
@@ -93,7 +95,7 @@ class _Probe:
         batches = (max(lengths[at : at + size]) for at in range(0, len(lengths), size))
         validations = 2 + _CONTROLS + self._recipe.iters // max(self._recipe.steps_per_eval, 1)
         step = statistics.fmean(map(self._training.seconds.at, self._widths))
-        return Measured(
+        return CostEstimate(
             peak=max(costs.peak.at(width) for costs, width in ends),
             with_cache=max(costs.held.at(width) for costs, width in ends),
             resident=self._least,
@@ -204,7 +206,7 @@ def _batches_to_come(call: TrainCall, iters: int) -> tuple[list[int], dict[int, 
 def _dataset_of(call: TrainCall, recipe: LoraRecipe) -> Dataset:
     """Return the rows that the run will validate on."""
     find_answers(call.sources.values(), recipe.answer_after, call.tokenizer)
-    return Validation(call, recipe).dataset(None, [])
+    return Validator(call, recipe).dataset(None, [])
 
 
 if __name__ == "__main__":

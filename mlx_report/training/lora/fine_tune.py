@@ -55,13 +55,13 @@ def train(
     settings: LoraRecipe,
     start: Callable[[Job[Launch]], Started],
     *,
-    has_other_keys: bool = False,
+    caller_logs_metrics: bool = False,
 ) -> Started:
-    """`has_other_keys` says that the caller may log keys of its own into the run."""
+    """`caller_logs_metrics` says that the caller may log keys of its own into the run."""
     for problem in settings.problems if get_rank() == 0 else ():
         tell(problem.message)
     refuse_the_impossible(settings)
-    monitored = None if has_other_keys else settings
+    monitored = None if caller_logs_metrics else settings
     _check_monitor(monitored, validates=True, has_grad_norm=True)
     scoring = ScoringConfig.of(settings, settings.scorer)
     settings = _with_its_scorers_file(with_iters(settings))

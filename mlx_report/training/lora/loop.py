@@ -27,7 +27,7 @@ from mlx_report.training.lora.display import Display
 from mlx_report.training.lora.memory_watch import MemoryWatch
 from mlx_report.training.lora.preflight import preflight
 from mlx_report.training.lora.samples import Samples
-from mlx_report.training.lora.validation import Validation
+from mlx_report.training.lora.validation import Validator
 from mlx_report.training.steps import ProtectedSteps
 from mlx_report.utils.formatting import encodable
 from mlx_report.utils.messages import tell
@@ -58,7 +58,7 @@ class FineTuneLoop(Training):
         find_answers(call.sources.values(), settings.answer_after, call.tokenizer)
         self._batches = Batches(call)
         self._memory = MemoryWatch(call, self._batches)
-        self._validation = Validation(call, settings)
+        self._validation = Validator(call, settings)
         self._samples = Samples(call, settings)
         self._window = reports.Window()
         self._batch: Any = None

@@ -45,7 +45,7 @@ class Validated(NamedTuple):
     examples: list[ExampleLoss]
 
 
-class Validation:
+class Validator:
     """Scores the model on the same examples each time, or on those that mlx-lm would draw."""
 
     def __init__(self, training: TrainCall, settings: LoraRecipe) -> None:

@@ -182,13 +182,13 @@ def test_a_slow_run_is_no_stall():
 def test_a_validation_before_ctrl_c_is_not_sent_again(tiny_args):
     setup = """
         import os, signal
-        from mlx_report.training.lora.validation import Validation
-        stock, calls = Validation.measure, []
+        from mlx_report.training.lora.validation import Validator
+        stock, calls = Validator.measure, []
         def measure(self, after_batch):
             calls.append(1)
             len(calls) == 2 and os.kill(os.getpid(), signal.SIGINT)
             return stock(self, after_batch)
-        Validation.measure = measure
+        Validator.measure = measure
     """
     lora(*tiny_args, "--report-to", "wandb", setup=setup, code=130)
     lora(*tiny_args, "--report-to", "wandb", "--resume")

@@ -12,7 +12,7 @@ import msgspec
 
 from mlx_report.integrations.mlx_lm.settings import LoraRecipe
 from mlx_report.integrations.mlx_lm.settings_checks import with_iters
-from mlx_report.training.fit.estimates import Measured, Request
+from mlx_report.training.fit.estimates import CostEstimate, Request
 from mlx_report.utils.config import plain_config
 from mlx_report.utils.messages import UsageError, tell
 from mlx_report.utils.system.memory import MemoryLimit, memory_limit
@@ -23,12 +23,12 @@ _FEW_ROWS = 0.02  # of those drawn
 
 
 @dataclass(frozen=True)
-class Remedy:
+class SuggestedSettings:
     """Settings that fit. `dropped` are the training rows that their length limit leaves out."""
 
     changes: dict[str, Any]
-    measured: Measured
-    dropped: list[int]
+    measured: CostEstimate
+    dropped_lines: list[int]
 
     @property
     def flags(self) -> list[str]:
@@ -36,43 +36,43 @@ class Remedy:
 
 
 @dataclass(frozen=True)
-class Fit:
+class FitReport:
     """`remedy` is None if the settings fit as they are, or if none that were tried do."""
 
-    measured: Measured
+    measured: CostEstimate
     limit: MemoryLimit
-    generates: bool  # The run will also generate answers, which the figures leave out.
-    remedy: Remedy | None = None
+    generates_text: bool  # The run will also generate answers, which the figures leave out.
+    remedy: SuggestedSettings | None = None
 
     @property
     def fits(self) -> bool:
-        return self.measured.needed <= self.limit.size
+        return self.measured.required_memory <= self.limit.size
 
 
-def fit(recipe: LoraRecipe, gigabytes: float | None) -> Fit:
+def estimate_fit(recipe: LoraRecipe, gigabytes: float | None) -> FitReport:
     """Raises UsageError if mlx-lm cannot train with these settings."""
     limit = memory_limit() if gigabytes is None else MemoryLimit(gigabytes * 1e9, "--memory-limit")
     generates = bool(recipe.scorer or recipe.sample_prompt or recipe.sample_rows)
-    found = Fit(_measure(recipe, limit), limit, generates)
+    found = FitReport(_measure(recipe, limit), limit, generates)
     if found.fits:
         return found
     for changes in _ever_more_harmful(recipe, found.measured, limit):
         tell(f"trying {' '.join(flags_for(changes))}")
         latest = _measure(recipe.changed(**changes), limit)
-        if latest.needed <= limit.size:
+        if latest.required_memory <= limit.size:
             most = changes.get("max_seq_length", recipe.max_seq_length)
             dropped = [number for number, tokens in found.measured.longest_rows if tokens > most]
-            return replace(found, remedy=Remedy(changes, latest, sorted(dropped)))
+            return replace(found, remedy=SuggestedSettings(changes, latest, sorted(dropped)))
     return found
 
 
 def _ever_more_harmful(
-    recipe: LoraRecipe, measured: Measured, limit: MemoryLimit
+    recipe: LoraRecipe, measured: CostEstimate, limit: MemoryLimit
 ) -> Iterator[dict[str, Any]]:
     """The first two cost only time. Dropping a few rows costs less than training fewer layers."""
     changes: dict[str, Any] = {}
     if not measured.is_a_lower_bound:
-        room = (limit.size - measured.resident) / (measured.needed - measured.resident)
+        room = (limit.size - measured.resident) / (measured.required_memory - measured.resident)
         for parts in (n for n in range(2, recipe.batch_size + 1) if recipe.batch_size % n == 0):
             changes = _in_parts(recipe, parts)
             if parts * room >= 1 or parts == recipe.batch_size:  # Fewer have no hope.
@@ -97,7 +97,7 @@ def _in_parts(recipe: LoraRecipe, parts: int) -> dict[str, Any]:
     return {"batch_size": recipe.batch_size // parts} | longer
 
 
-def _shorter_limits(measured: Measured) -> list[int]:
+def _shorter_limits(measured: CostEstimate) -> list[int]:
     """Those that leave out a few rows at most, and each a quarter shorter than the one before."""
     limits, few = [measured.widest], max(int(_FEW_ROWS * measured.rows), 1)
     for _, tokens in measured.longest_rows[1 : few + 1]:
@@ -106,7 +106,7 @@ def _shorter_limits(measured: Measured) -> list[int]:
     return limits[1:]
 
 
-def _measure(recipe: LoraRecipe, limit: MemoryLimit) -> Measured:
+def _measure(recipe: LoraRecipe, limit: MemoryLimit) -> CostEstimate:
     with tempfile.TemporaryDirectory() as folder:
         request, result, log = (Path(folder, name) for name in ("request", "result", "log"))
         own = {"adapter_path": folder, "report_to": None, "notify": None, "test": False}
@@ -124,7 +124,7 @@ def _measure(recipe: LoraRecipe, limit: MemoryLimit) -> Measured:
         if not result.exists():
             said = log.read_text(errors="replace").strip().splitlines() or ["it was killed"]
             raise UsageError(f"the trial of the training failed: {said[-1]}")
-        measured = msgspec.json.decode(result.read_bytes(), type=Measured)
+        measured = msgspec.json.decode(result.read_bytes(), type=CostEstimate)
     if measured.error is not None:
         raise UsageError(f"mlx-lm cannot train with these settings: {measured.error}")
     return measured
