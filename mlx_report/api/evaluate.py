@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from mlx_report.analysis.verdict import Outcome, Verdict
 from mlx_report.api.eval_options import Examining, flags_from, options_from
 from mlx_report.api.results import CommandResult, PathLike, to_path_string
-from mlx_report.callbacks.delivery.sync import pass_on
+from mlx_report.callbacks.delivery.sync import sync_new_records
 from mlx_report.evaluation.checkpoints import find_adapters, snapshot_weights
 from mlx_report.evaluation.drift import read_prompts
 from mlx_report.evaluation.endpoint import EndpointModel, EndpointResult, compare_served
@@ -88,7 +88,7 @@ def evaluate(
                 runs.add(run.path.resolve())
     for run in map(Run, sorted(runs)):
         refresh_page(run.path)
-        for line in pass_on(run, report_to):
+        for line in sync_new_records(run, report_to):
             tell(f"{run.name}: {line}")
     ranking, flags = rank_results(results), flags_from(eval_options)
     if ranking.outcome == "not_comparable":

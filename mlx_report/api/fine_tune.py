@@ -4,7 +4,7 @@ from typing import Any
 
 from mlx_report.api.ending import report_ending, write_run_page
 from mlx_report.api.runs import Run
-from mlx_report.callbacks.chaining import links
+from mlx_report.callbacks.chaining import find_chain_links
 from mlx_report.integrations.mlx_lm.settings import from_keywords
 from mlx_report.training.launch import Launch, LaunchContext
 from mlx_report.training.lora.fine_tune import train
@@ -38,6 +38,6 @@ def fine_tune(*, callback: TrainingCallback | None = None, **settings: Any) -> R
     run = train(
         parsed,
         lambda job: Launch("lora", job, caller).run(),
-        caller_logs_metrics=bool(links(callback)),
+        caller_logs_metrics=bool(find_chain_links(callback)),
     )
     return Run(run.path)

@@ -70,7 +70,7 @@ class Link:
                     f"cannot resume run {resume}: this reporter is already on run {run.info.id}. "
                     "Resume before any report, `with` block or other start"
                 )
-            settings = [link.settings for link in links(self._reporter)]
+            settings = [link.settings for link in find_chain_links(self._reporter)]
             if run is None:
                 self._join(open_run(settings, resume, step))
                 return
@@ -83,7 +83,7 @@ class Link:
                 add_settings(run, settings)
                 self._join(run)
 
-    def started(self) -> LiveRun:
+    def ensure_started(self) -> LiveRun:
         """The run, which is opened if there has been none."""
         with self._starting:
             if self.run is None:
@@ -106,7 +106,7 @@ class Link:
             self._hooks.remove()
         if run is not None:
             run.finish(status, reason)
-        elif status == "finished" and not links(self._reporter.wrapped_callback):
+        elif status == "finished" and not find_chain_links(self._reporter.wrapped_callback):
             unused.warn_never_started()
         if (below := self._next_with("finish")) is not None:
             accepted = signature_of(below.finish).parameters
@@ -123,7 +123,7 @@ class Link:
         outer = passing.run
         if outer is not None and outer.info.log_dir != self.settings.folder:
             outer = None
-        runs = [self.run, outer, *(link.run for link in links(self._reporter))]
+        runs = [self.run, outer, *(link.run for link in find_chain_links(self._reporter))]
         return next((run for run in runs if run is not None and not run.finished), None)
 
     def _join(self, run: LiveRun) -> None:
@@ -154,7 +154,7 @@ class Link:
             )
 
 
-def links(callback: object) -> list[Link]:
+def find_chain_links(callback: object) -> list[Link]:
     """Those of the reporters in a chain, outermost first."""
     return [link for each in chain(callback) if (link := _link_of(each)) is not None]
 

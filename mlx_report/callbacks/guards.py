@@ -15,7 +15,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from mlx_report.callbacks.chaining import links
+from mlx_report.callbacks.chaining import find_chain_links
 from mlx_report.callbacks.live_run import LiveRun, open_run_at
 from mlx_report.callbacks.protection.adapter_config import derive_adapter_config
 from mlx_report.callbacks.protection.best_weights import BestWeights
@@ -54,7 +54,7 @@ class Guard(TrainingCallback):
         self._fed = self._found_key = self._complained = False
         self._steps_logged: set[int] = set()
         self._stop: tuple[int, StopTraining] | None = None  # raised at a step, and not yet ignored
-        for link in links(wrapped_callback)[:1]:
+        for link in find_chain_links(wrapped_callback)[:1]:
             link.tell_of_runs(self.on_run_start)
 
     def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
@@ -87,8 +87,8 @@ class Guard(TrainingCallback):
 
     def _read(self, report: Mapping[str, Any]) -> tuple[str, float] | None:
         """The guard's key and its value. If the first reports lack it, that is said once."""
-        for link in links(self.wrapped_callback)[:1]:
-            link.started()
+        for link in find_chain_links(self.wrapped_callback)[:1]:
+            link.ensure_started()
         if self._run is not None:
             self._note_training_went_on(self._run.last_step)
         self._fed, values = True, flat_config(report, separator="/")

@@ -24,7 +24,7 @@ SUPPORT_CALLBACK: dict[str, Callable[..., Any]] = {
 }
 
 
-def reporter_for(
+def build_reporter(
     report_to: ReportTo, others: Mapping[str, Callable[..., Any]], **options: Any
 ) -> Reporter:
     """A reporter for names of trackers, and of callbacks that were added to a table.

@@ -158,7 +158,7 @@ class Reporter(TrainingCallback):
             if run.write_plain(values, step):
                 return
         values, step = _split_step(values, step)
-        run = run or self.chain_link.started()
+        run = run or self.chain_link.ensure_started()
         run.write(values, step)
 
     def log_visuals(self, name: str, data: Any, step: Any, fps: float = 4) -> None:
@@ -206,7 +206,7 @@ class Reporter(TrainingCallback):
         return isinstance(error, StopTraining) and error.status == "stopped"
 
     def _report(self, info: dict[str, Any], hook: str) -> None:
-        run = self.chain_link.run or self.chain_link.started()
+        run = self.chain_link.run or self.chain_link.ensure_started()
         if run.shared and passing.run is run:
             with repeating_report():
                 self.log(info)

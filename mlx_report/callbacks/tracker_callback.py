@@ -12,7 +12,7 @@ from mlx_report.utils.training_callback import TrainingCallback
 def _once_started(hook: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(hook)
     def started_first(self: Reporter, *given: Any, **named: Any) -> None:
-        self.chain_link.started()
+        self.chain_link.ensure_started()
         hook(self, *given, **named)
 
     return started_first

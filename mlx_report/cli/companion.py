@@ -10,12 +10,12 @@ class _Views:
 
     write_page = staticmethod(write_run_page)
 
-    def of_the_end(self, run: Run) -> tuple[str, str]:
+    def format_end_notification(self, run: Run) -> tuple[str, str]:
         from mlx_report.views import notification
 
         return notification.format_end_notification(run)
 
-    def of_a_stall(self, run: Run, seconds: float) -> tuple[str, str]:
+    def format_stall_notification(self, run: Run, seconds: float) -> tuple[str, str]:
         from mlx_report.views import notification
 
         return notification.format_stall_notification(run, seconds)

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from mlx_report.callbacks.delivery.sync import pass_on
+from mlx_report.callbacks.delivery.sync import sync_new_records
 from mlx_report.cli.arguments import only_run
 from mlx_report.runs.labels import change_labels, checked_tags
 from mlx_report.runs.run import Run
@@ -23,6 +23,6 @@ def main(args: Namespace) -> int:
     for heading, words in shown.items():
         print(printable(f"{heading}: {words or '-'}"))
     if has_changed and run.status != "running":
-        for line in pass_on(run):
+        for line in sync_new_records(run):
             print(line)
     return 0

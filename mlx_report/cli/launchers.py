@@ -39,10 +39,10 @@ def resume(run: Run, argv: list[str]) -> int:
     stored = {name: value for name, value in run.config.items() if name != "data_fingerprint"}
     if MASK in (targets := stored.get("notify") or []):
         stored["notify"] = [target for target in targets if target != MASK]
-        if notifications.VARIABLE not in os.environ and "--notify" not in " ".join(argv):
+        if notifications.TARGETS_VARIABLE not in os.environ and "--notify" not in " ".join(argv):
             tell(
                 "a notice's URL is not stored. Give --notify again, or set "
-                f"{notifications.VARIABLE}"
+                f"{notifications.TARGETS_VARIABLE}"
             )
     if masked := [name for name, value in stored.items() if MASK in str(value)]:
         tell(f"secrets in {', '.join(masked)} were not stored; give them again if they are needed")

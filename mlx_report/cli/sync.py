@@ -3,7 +3,7 @@
 import os
 from argparse import Namespace
 
-from mlx_report.callbacks.delivery.sync import sync
+from mlx_report.callbacks.delivery.sync import sync_run
 from mlx_report.cli.arguments import runs_at
 from mlx_report.integrations.trackers.registry import resolve
 from mlx_report.runs.run import Run
@@ -24,7 +24,7 @@ def main(args: Namespace) -> int:
     for run in runs:
         prefix = f"{printable(str(run.path))}: " if len(runs) > 1 else ""
         # Each run gets new trackers, since one that is stuck may still use its state.
-        for complete, line in sync(run, resolve(names), again=args.again):
+        for complete, line in sync_run(run, resolve(names), again=args.again):
             print(prefix + line)
             if not complete:
                 code = 1

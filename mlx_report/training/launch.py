@@ -17,11 +17,11 @@ import mlx.core as mx
 from mlx_report.callbacks.delivery import notifications
 from mlx_report.callbacks.delivery.live_page import LivePage, PageWriter
 from mlx_report.callbacks.live_run import LiveRun
-from mlx_report.callbacks.protection.divergence import LossWatch
-from mlx_report.callbacks.protection.protection import Policy, Protection
-from mlx_report.callbacks.protection.resuming import ResumePoint, agreed
-from mlx_report.callbacks.protection.session import Session
-from mlx_report.callbacks.registry import reporter_for
+from mlx_report.callbacks.protection.divergence import DivergenceDetector
+from mlx_report.callbacks.protection.protection import Protection, ProtectionPolicy
+from mlx_report.callbacks.protection.resuming import ResumePoint, decide_on_rank_zero
+from mlx_report.callbacks.protection.session import RunSession
+from mlx_report.callbacks.registry import build_reporter
 from mlx_report.data.trained_rows import data_fingerprint
 from mlx_report.integrations.base_model import identify_base
 from mlx_report.integrations.trainer_protocol import Job, Training
@@ -53,13 +53,13 @@ class PlainReports(TrainingCallback):
     """Passes reports on, and ends a loss that stays NaN."""
 
     def __init__(self, reporter: TrainingCallback) -> None:
-        self._reporter, self._losses = reporter, LossWatch(None)
+        self._reporter, self._losses = reporter, DivergenceDetector(None)
         self.count = 0
 
     def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
         self.count += 1
         self._reporter.on_train_loss_report(train_info)
-        self._losses.note(train_info["iteration"], float(train_info.get("train_loss", 0)))
+        self._losses.record_loss(train_info["iteration"], float(train_info.get("train_loss", 0)))
         self._losses.stop_if_diverged(train_info["iteration"])
 
     def on_val_loss_report(self, val_info: dict[str, Any]) -> None:
@@ -104,7 +104,7 @@ class Launch:
                 raise UsageError(f"{flag} must be above 0, not {limit}")
         self._masked_recipe = recipe.of(Masker(config).settings(config))
         try:
-            self.reporter = reporter_for(
+            self.reporter = build_reporter(
                 recipe.report_to,
                 job.callbacks,
                 project_name=recipe.project_name,
@@ -117,13 +117,13 @@ class Launch:
                 tags=recipe.tag,
                 notify=[
                     *(recipe.notify or ()),
-                    *os.environ.get(notifications.VARIABLE, "").split(),
+                    *os.environ.get(notifications.TARGETS_VARIABLE, "").split(),
                 ],
                 **({"system_interval": None} if recipe.no_system_metrics else {}),
             )
         except (ImportError, TypeError) as error:
             raise UsageError(str(error)) from error
-        self.session = Session(
+        self.session = RunSession(
             self.reporter, owns_process=caller.command is not None, after_finish=self._close
         )
         self.point: ResumePoint | None = None
@@ -131,10 +131,10 @@ class Launch:
         self._steps: ProtectedSteps | None = None  # once training is about to begin
 
     def run(self) -> Run:
-        """Do the job inside the run, and record how it ended. Raises as a `Session` does."""
+        """Do the job inside the run, and record how it ended. Raises as a `RunSession` does."""
         _count_peak_memory_anew()
         with contextlib.ExitStack() as stack:
-            self.point = agreed(lambda: self._claim_folder(stack), self.session.job)
+            self.point = decide_on_rank_zero(lambda: self._claim_folder(stack), self.session.group)
             if not self.recipe.allow_sleep:
                 stack.enter_context(staying_awake())
             with self.session:
@@ -175,9 +175,11 @@ class Launch:
         base, recipe = training.base or identify_base(self.recipe.model), self.recipe
         if self.point is not None:
             checkpoint = self.point.folder
-            agreed(lambda: check_base(checkpoint, base) if checkpoint else None, self.session.job)
+            decide_on_rank_zero(
+                lambda: check_base(checkpoint, base) if checkpoint else None, self.session.group
+            )
         config = plain_config(training.adapter_config)
-        policy = Policy(
+        policy = ProtectionPolicy(
             save_every=abs(training.save_every),
             early_stop=recipe.early_stop,
             max_minutes=recipe.max_minutes,
@@ -222,16 +224,16 @@ class Launch:
 
     def start_over(self) -> None:
         """Take back all that the run has reported and kept."""
-        run = self.reporter.chain_link.started()
+        run = self.reporter.chain_link.ensure_started()
         if run.last_step >= 0:
             run.resume_at(0)
         if self._steps is not None:
-            self._steps.protection.discard_the_best()
+            self._steps.protection.delete_best_weights()
             if self._steps.folder is not None:
                 self._steps.folder.show_best()
 
     def _sign(self) -> LiveRun:
-        run = self.reporter.chain_link.started()
+        run = self.reporter.chain_link.ensure_started()
         run.journal.amend_header(launcher=self._launcher)
         if run.info.rank == 0 and self._page is None:
             self._page = LivePage(run.info.path, self.caller.write_page)
@@ -249,7 +251,9 @@ class Launch:
                 "--resume and samples are unavailable"
             )
         if not self.recipe.monitor:  # The trainer alone measures no other.
-            self.reporter.chain_link.started().journal.amend_header(objective=VALIDATION_LOSS)
+            self.reporter.chain_link.ensure_started().journal.amend_header(
+                objective=VALIDATION_LOSS
+            )
         return PlainReports(self.reporter)
 
     def _close(self, status: Status) -> None:

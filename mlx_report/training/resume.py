@@ -4,7 +4,11 @@ import shlex
 from pathlib import Path
 
 from mlx_report.analysis.findings.advice import from_the_last_save, resume_action, resuming
-from mlx_report.callbacks.protection.resuming import ResumePoint, changed_settings, latest_point
+from mlx_report.callbacks.protection.resuming import (
+    ResumePoint,
+    describe_config_changes,
+    get_latest_resume_point,
+)
 from mlx_report.runs.base_model import Base, what_differs
 from mlx_report.runs.checkpoints import checkpoints_of
 from mlx_report.runs.layout import WEIGHTS
@@ -36,7 +40,7 @@ def resume_point(
     if run is None:
         tell(f"nothing to resume in {weights.parent}; starting afresh")
         return None
-    point = latest_point(
+    point = get_latest_resume_point(
         run, get_world_size(), lambda: _advice_for(chosen) if chosen else _advice(weights)
     )
     changes = _changes(run, recipe)
@@ -129,5 +133,5 @@ def _changes(run: Run, recipe: Recipe) -> dict[str, str]:
     is_checked = not run.is_of_version_0_1 and Path(recipe.model).is_dir()
     if is_checked or earlier_model.resolve() == Path(recipe.model).resolve():
         ignored.add("model")
-    changes = changed_settings(run.config, recipe.values)
+    changes = describe_config_changes(run.config, recipe.values)
     return {name: text for name, text in changes.items() if name not in ignored}

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
 
 from mlx_report.callbacks.protection.protection import Protection
-from mlx_report.callbacks.protection.session import Session
+from mlx_report.callbacks.protection.session import RunSession
 from mlx_report.integrations.trainer_protocol import Training
 from mlx_report.runs.events import Saved
 from mlx_report.training.adapter_folder import AdapterFolder
@@ -44,13 +44,13 @@ class ProtectedSteps:
         training: Training,
         recipe: Recipe,
         protection: Protection,
-        session: Session,
+        session: RunSession,
         folder: AdapterFolder | None,
         evaluator: EvalCallback | None,
     ) -> None:
         self.protection, self.session, self.folder = protection, session, folder
         self._training, self._recipe, self._evaluator = training, recipe, evaluator
-        self._shown = protection.standing.best_score
+        self._shown = protection.monitor.best_score
         self._knows_the_keys = self.can_go_further = False
         if folder is not None:
             folder.show_best()
@@ -61,10 +61,10 @@ class ProtectedSteps:
         return self.protection.step
 
     def stop(self, reason: str) -> None:
-        self.protection.stops.request(StopTraining(reason))
+        self.protection.stop_conditions.request(StopTraining(reason))
 
     def measure(self, step: int) -> dict[str, float]:
-        with self.session.working_alone(), randomness_untouched():
+        with self.session.without_peer_timeout(), randomness_untouched():
             return self._evaluator.on_validation(step) if self._evaluator else {}
 
     def __iter__(self) -> Iterator[int]:
@@ -72,13 +72,13 @@ class ProtectedSteps:
 
     def _before_a_trainers_step(self, step: int) -> bool:
         if step == 1 and self._evaluator:
-            with self.session.working_alone(), randomness_untouched():
+            with self.session.without_peer_timeout(), randomness_untouched():
                 self._evaluator.on_train_begin()
         self._check_the_monitor()
         return False
 
     def _evaluate_at_the_end(self) -> None:
-        if not self.session.job and self._evaluator:
+        if not self.session.group and self._evaluator:
             with randomness_untouched():
                 self.finish_evaluating(self._evaluator)
 
@@ -87,13 +87,13 @@ class ProtectedSteps:
 
         Every rank has to call it, though only rank 0 evaluates.
         """
-        best = self.protection.standing.best_score
+        best = self.protection.monitor.best_score
         validated = self.protection.run.history().loss("validation").steps
         if best is None or best.step in (0, self.done) or best.step not in validated:
-            with self.session.working_alone():
+            with self.session.without_peer_timeout():
                 evaluator.on_train_end(self.done)
-        elif self.session.job or evaluator.needs_shuffled_losses():
-            with self.protection.best_in_place() as step, self.session.working_alone():
+        elif self.session.group or evaluator.needs_shuffled_losses():
+            with self.protection.use_best_weights() as step, self.session.without_peer_timeout():
                 evaluator.on_train_end(step or 0)
 
     def around(
@@ -106,28 +106,28 @@ class ProtectedSteps:
             at_the_end: Called between the final save and the last checkpoint, unless a signal came.
         """
         protection, total = self.protection, self._training.total
-        with protection.stepping() as is_resuming:
+        with protection.training_loop() as is_resuming:
             if is_resuming:
-                self._training.resume(self.done, protection.saved["loop"])
+                self._training.resume(self.done, protection.restored_state["loop"])
             try:
                 while True:
                     protection.stop_if_due(total)
-                    if protection.checkpoint_if_due(total):
+                    if protection.save_checkpoint_if_due(total):
                         self._share_bytes()
                     if before_step(self.done + 1):
                         protection.stop_if_due(total)
                     yield self.done + 1
-                    if protection.advance():
-                        with protection.surviving_the_disk("the adapter"):
+                    if protection.end_step():
+                        with protection.warn_on_save_error("the adapter"):
                             self._save(final=False)
             except StopTraining as ending:
-                protection.end(ending)
+                protection.end_training(ending)
                 self._wrap_up(ending.status == "interrupted", at_the_end)
                 if ending.status == "interrupted":
                     raise
 
     def _wrap_up(self, is_interrupted: bool, at_the_end: Callable[[], None]) -> None:
-        is_out_of_patience = self.protection.standing.patience.is_exhausted
+        is_out_of_patience = self.protection.monitor.patience.is_exhausted
         self.can_go_further = self.done < self._training.total and not is_out_of_patience
         with contextlib.ExitStack() as stack:
             # These follow even if rank 0 cannot save, since the other ranks wait for it in both.
@@ -143,7 +143,7 @@ class ProtectedSteps:
         if folder is None or (is_interrupted and not folder.would_only_gain(self.done)):
             return
         try:
-            with self.session.working_alone():
+            with self.session.without_peer_timeout():
                 self._save(final=True)
         except SAVE_ERRORS as error:
             raise UsageError(
@@ -151,7 +151,7 @@ class ProtectedSteps:
             ) from error
 
     def _last_checkpoint(self) -> None:
-        if self.protection.checkpoint():
+        if self.protection.save_checkpoint():
             self._share_bytes()
 
     def _save(self, *, final: bool) -> None:
@@ -171,10 +171,10 @@ class ProtectedSteps:
             self.folder.share_bytes()
 
     def _show_a_new_best(self, step: int, values: dict[str, float]) -> None:
-        best = self.protection.standing.best_score
+        best = self.protection.monitor.best_score
         if self.folder is not None and best is not None and best is not self._shown:
             self._shown = best
-            with self.session.working_alone():
+            with self.session.without_peer_timeout():
                 self.folder.show_best()
 
     def _check_the_monitor(self) -> None:

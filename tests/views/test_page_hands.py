@@ -134,7 +134,7 @@ def says(path):
 
 
 def test_a_launcher_keeps_its_page_current(tiny_args):
-    setup = f"import {live_page.__name__} as live; live.SHORTEST_WAIT = 0.2"
+    setup = f"import {live_page.__name__} as live; live.MIN_REFRESH_SECONDS = 0.2"
     job = start_lora(*tiny_args, "--iters", "100000", setup=setup)
     wait_for(lambda: [each for each in Path().rglob("report.html") if says(each) == "running"])
     job.signal(signal.SIGTERM)

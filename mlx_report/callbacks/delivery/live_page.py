@@ -9,7 +9,7 @@ from pathlib import Path
 from mlx_report.runs.layout import PAGE, journal_path
 from mlx_report.utils.messages import describe, tell
 
-SHORTEST_WAIT, LONGEST_WAIT = 10.0, 60.0
+MIN_REFRESH_SECONDS, MAX_REFRESH_SECONDS = 10.0, 60.0
 _REST_PER_WORK = 100  # It takes a hundredth of a core at most, however long the run's journal.
 
 PageWriter = Callable[[Path, float | None], None]  # of a run, and the seconds until the next
@@ -34,9 +34,11 @@ class LivePage:
             self._write_if_behind(None)
 
     def _keep(self) -> None:
-        began, wait = time.monotonic(), SHORTEST_WAIT
+        began, wait = time.monotonic(), MIN_REFRESH_SECONDS
         while not self._closed.wait(wait):
-            wait = min(max((time.monotonic() - began) / 20, SHORTEST_WAIT), LONGEST_WAIT)
+            wait = min(
+                max((time.monotonic() - began) / 20, MIN_REFRESH_SECONDS), MAX_REFRESH_SECONDS
+            )
             work, is_warm = time.thread_time(), self._has_written
             self._write_if_behind(wait)
             if is_warm:  # The first time loads the views.

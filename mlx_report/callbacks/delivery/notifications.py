@@ -11,7 +11,7 @@ from mlx_report.utils.system import subprocesses
 from mlx_report.utils.system.environment import require
 from mlx_report.utils.system.secrets import DESKTOP, MASK
 
-VARIABLE = "MLX_REPORT_NOTIFY"
+TARGETS_VARIABLE = "MLX_REPORT_NOTIFY"
 
 # apprise's names. Services such as Slack and Discord colour a message by them.
 Severity = Literal["info", "warning", "failure"]
@@ -31,7 +31,9 @@ def checked_targets(targets: str | Iterable[str] | None) -> list[str]:
     given = targets.split() if isinstance(targets, str) else map(str, targets or ())
     if MASK in (checked := list(dict.fromkeys(given))):
         checked.remove(MASK)
-        tell(f"a notice's URL is never stored or shown. Give it again, or keep it in {VARIABLE}")
+        tell(
+            f"a notice's URL is never stored or shown. Give it again, or keep it in {TARGETS_VARIABLE}"
+        )
     if urls := [target for target in checked if target != DESKTOP]:
         if not all("://" in url for url in urls):
             raise UsageError("a notice goes to desktop, or to an apprise URL such as ntfy://TOPIC")

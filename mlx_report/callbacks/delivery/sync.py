@@ -23,7 +23,7 @@ from mlx_report.utils.system.environment import is_this_machine, metadata_is_saf
 from mlx_report.utils.system.secrets import Masker
 
 
-def sync(run: Run, trackers: dict[str, Tracker], *, again: bool) -> Iterator[tuple[bool, str]]:
+def sync_run(run: Run, trackers: dict[str, Tracker], *, again: bool) -> Iterator[tuple[bool, str]]:
     """For each tracker, yield whether it now has the run, and a line that says so."""
     if not trackers:
         return
@@ -70,7 +70,7 @@ def _outcome(label: str, relay: Relay, *, wants_online: bool) -> tuple[bool, str
     return True, f"{label} got {what}{', offline' if relay.is_offline else ''}"
 
 
-def pass_on(run: Run, report_to: str | None = None) -> Iterator[str]:
+def sync_new_records(run: Run, report_to: str | None = None) -> Iterator[str]:
     """Send what is new of a run, and yield a line for each tracker.
 
     By default they are those that the run reported to, unless it is from another machine.
@@ -85,7 +85,7 @@ def pass_on(run: Run, report_to: str | None = None) -> Iterator[str]:
         for name in served:
             with contextlib.suppress(ImportError):  # Its SDK has been removed since.
                 trackers |= resolve(name)
-    for _, line in sync(run, trackers, again=False):
+    for _, line in sync_run(run, trackers, again=False):
         yield line
 
 

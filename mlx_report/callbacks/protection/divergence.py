@@ -10,7 +10,7 @@ from mlx_report.utils.weights import checksums, first_non_finite, trainable_weig
 MOST_IN_A_ROW = 10
 
 
-class LossWatch:
+class DivergenceDetector:
     """Tells divergence from a non-finite loss that does no harm.
 
     A skipped batch or a masked infinity can make a loss NaN, and a running mean then stays NaN. So
@@ -27,7 +27,7 @@ class LossWatch:
         self._checksums: dict[str, int] | None = None  # of the weights, early in the series
         self._has_warned = False
 
-    def note(self, step: int, loss: float) -> None:
+    def record_loss(self, step: int, loss: float) -> None:
         if math.isfinite(loss):
             self._in_a_row = 0
             self._checksums = None

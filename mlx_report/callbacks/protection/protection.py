@@ -22,8 +22,8 @@ from mlx_report.callbacks.protection.divergence import stop_if_spoiled
 from mlx_report.callbacks.protection.late_scores import LateScores
 from mlx_report.callbacks.protection.monitoring import ObjectiveReader, Patience, Standing
 from mlx_report.callbacks.protection.resuming import ResumePoint
-from mlx_report.callbacks.protection.session import Session
-from mlx_report.callbacks.protection.stops import Stops
+from mlx_report.callbacks.protection.session import RunSession
+from mlx_report.callbacks.protection.stop_conditions import Stops
 from mlx_report.callbacks.protection.training_state import OptimizerState
 from mlx_report.callbacks.reporter import Reporter
 from mlx_report.runs import events
@@ -45,7 +45,7 @@ _is_training_key = functools.lru_cache(maxsize=1024)(is_of_training)  # Asked at
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy:
+class ProtectionPolicy:
     """The first four are a `Protector`'s arguments. The defaults of the rest fit any loop.
 
     Attributes:
@@ -87,8 +87,8 @@ class Protection:
         model: Any,
         optimizer: Any,
         reporter: Reporter,
-        session: Session,
-        policy: Policy,
+        session: RunSession,
+        policy: ProtectionPolicy,
         point: ResumePoint | None,
         loop_state: Callable[[], dict[str, Any]],
     ) -> None:
@@ -96,7 +96,7 @@ class Protection:
         self._loop_state, self._log_dir = loop_state, reporter.chain_link.settings.log_dir
         self._weights = TrainedWeights(model, frozen_can_change=policy.frozen_weights_can_change)
         self._optimizer = OptimizerState(optimizer)
-        self.saved: dict[str, Any] = {}
+        self.restored_state: dict[str, Any] = {}
         self.trial: Trial | None = None
         self.step = self._highest_logged = 0
         self._counted_step = -1  # A resume can repeat a validation, which must count only once.
@@ -109,17 +109,17 @@ class Protection:
         if point is None:
             reporter.start()
         else:
-            self._restore(load_checkpoint(point.folder, point.step, session.job))
+            self._restore(load_checkpoint(point.folder, point.step, session.group))
             reporter.start(resume=point.run, step=max(point.step, self._highest_logged))
-        self.first_step, self.run = self.step, reporter.chain_link.started()
-        self.run.steps.load_state_dict(self.saved.get("steps", {}))
+        self.first_step, self.run = self.step, reporter.chain_link.ensure_started()
+        self.run.steps.load_state_dict(self.restored_state.get("steps", {}))
         self._note_saved()
         self.config = policy.adapter_config or self.run.info.config
         if policy.is_own_loop:
             self.config = self.config | derive_adapter_config(self._weights)
         self._open_standing(point)
         self.scores = ObjectiveReader(self.run)
-        self.stops = Stops(model, self.standing.patience, policy.max_minutes)
+        self.stop_conditions = Stops(model, self.monitor.patience, policy.max_minutes)
         self.run.observers.append(self._observe)
 
     def close(self) -> None:
@@ -134,7 +134,7 @@ class Protection:
         self._model.load_weights(list(state.weights.items()), strict=False)
         self._optimizer.load_state_dict(state.optimizer)
         self._counted_step, self._highest_logged = own["counted_step"], own.get("highest_logged", 0)
-        self.step, self.saved = state.step, state.parts
+        self.step, self.restored_state = state.step, state.parts
         self._late_scores.load_state_dict(own.get("late_scores", {}))
         if own.get("has_partial_step"):
             tell(
@@ -153,18 +153,21 @@ class Protection:
         if point is not None and point.folder is not None:
             roll_back_to(point.folder, self._best)
         patience = Patience(self._policy.early_stop or math.inf)
-        self.standing = Standing(self._best if self._policy.keep_best else None, patience)
+        self.monitor = Standing(self._best if self._policy.keep_best else None, patience)
         if run.resumed:
-            self.standing.resume(run, run.objective, self.saved.get("patience"))
+            self.monitor.resume(run, run.objective, self.restored_state.get("patience"))
         objective = _fields(run.objective)
-        if self.saved and self.saved["protector"].get("objective", objective) != objective:
+        if (
+            self.restored_state
+            and self.restored_state["protector"].get("objective", objective) != objective
+        ):
             patience.reset()
 
     def _observe(self, step: int, values: dict[str, float]) -> None:
         if step > self._highest_logged:
             self._highest_logged = step
             self._unsaved_reports += 1
-        self.stops.note_losses(step, values)
+        self.stop_conditions.note_losses(step, values)
         is_training = self._policy.is_own_loop and any(map(_is_training_key, values))
         score = self.scores.of(step, values)
         if score is not None:
@@ -190,7 +193,7 @@ class Protection:
 
     def _take_score(self, score: Score, *, is_late: bool) -> None:
         if self.scores.changed_objective:
-            self.standing.forget_the_scores()
+            self.monitor.forget_the_scores()
             self._counted_step = -1
         # A validation of the final weights is off the timetable, so it must not count.
         counts = score.step > self._counted_step and not self._has_ended
@@ -198,14 +201,14 @@ class Protection:
             self._counted_step = score.step
         if is_late:
             doubted_step = self._late_scores.assumed_step
-            self.standing.take_late(score, counts=counts, doubted_step=doubted_step)
+            self.monitor.take_late(score, counts=counts, doubted_step=doubted_step)
             return
-        with self._session.working_alone():
+        with self._session.without_peer_timeout():
             self.run.journal.repair()  # The folder may have been moved.
-            self.standing.take(score, counts=counts)
+            self.monitor.take(score, counts=counts)
 
     @contextlib.contextmanager
-    def stepping(self) -> Iterator[bool]:
+    def training_loop(self) -> Iterator[bool]:
         """Around the steps. Yields whether they go on from the checkpoint.
 
         Its random states come back only now, since code before the loop may draw from them.
@@ -213,25 +216,25 @@ class Protection:
         with self._session.deferring_signals():
             self._has_ended = False
             self._late_scores.note_training_thread()
-            self.stops.begin(self.step, self.run.clock.now)
-            is_resuming = bool(self.saved) and self.step == self.first_step
+            self.stop_conditions.begin(self.step, self.run.clock.now)
+            is_resuming = bool(self.restored_state) and self.step == self.first_step
             if is_resuming:
-                RandomStates().load_state_dict(self.saved["random"])
+                RandomStates().load_state_dict(self.restored_state["random"])
             yield is_resuming
 
-    def best_in_place(self) -> contextlib.AbstractContextManager[int | None]:
+    def use_best_weights(self) -> contextlib.AbstractContextManager[int | None]:
         """Within this, the model has the best weights, whose step it yields. A collective."""
-        return best_in_place(self._model, self._best.folder, self._session.job)
+        return best_in_place(self._model, self._best.folder, self._session.group)
 
-    def discard_the_best(self) -> None:
+    def delete_best_weights(self) -> None:
         remove(self._best.folder)
 
-    def rescore(self, validate: Callable[[int], None]) -> None:
+    def rescore_best_weights(self, validate: Callable[[int], None]) -> None:
         """Scores of two kinds cannot be compared, so the best weights get one of the new kind."""
         self.run.journal.append(events.Rescore())
-        self.standing.forget_the_scores()
+        self.monitor.forget_the_scores()
         counted_step, self._counted_step = self._counted_step, -1
-        with self.best_in_place() as step:
+        with self.use_best_weights() as step:
             if step is not None:
                 with randomness_untouched():
                     validate(step)
@@ -240,11 +243,11 @@ class Protection:
 
     def stop_if_due(self, total: int) -> None:
         """Raises `StopTraining` at the end, whatever it is."""
-        self._session.note_progress()
+        self._session.record_progress()
         if self.step >= total:
             raise StopTraining("", "finished")
         if self._is_at_an_update():
-            reason = self.stops.reason(self.step)
+            reason = self.stop_conditions.reason(self.step)
             if self._session.vote(self.step, reason, wants_save=self._has_much_unsaved()):
                 self._is_checkpoint_due = True
 
@@ -263,10 +266,10 @@ class Protection:
         self._saved_at = time.monotonic()
         self._unsaved_reports = 0
 
-    def checkpoint_if_due(self, total: int) -> bool:
+    def save_checkpoint_if_due(self, total: int) -> bool:
         """Returns whether it was."""
         last_update = total - total % self._policy.steps_per_update
-        return (self._is_checkpoint_due or self.step == last_update) and self.checkpoint()
+        return (self._is_checkpoint_due or self.step == last_update) and self.save_checkpoint()
 
     def begin_step(self) -> None:
         """Note that an own loop's step begins. It may be abandoned, or log a late score."""
@@ -274,7 +277,7 @@ class Protection:
         self._updates_before_step = self._optimizer.update_counts()
         self._is_in_step = True
 
-    def advance(self) -> bool:
+    def end_step(self) -> bool:
         """Count a step. Returns whether a save is due, for which the weights are then finite."""
         self._is_in_step = False
         self.step += 1
@@ -285,7 +288,7 @@ class Protection:
         self._is_checkpoint_due = True
         return True
 
-    def end(self, ending: StopTraining) -> None:
+    def end_training(self, ending: StopTraining) -> None:
         """Training has stopped. Raises `StopTraining` if it diverged, so that nothing is saved."""
         self._has_ended = True
         try:
@@ -297,7 +300,7 @@ class Protection:
         if ending.status == "diverged":
             raise ending from None
 
-    def checkpoint(self) -> bool:
+    def save_checkpoint(self) -> bool:
         """Returns False where there can be none, or there is nothing new."""
         if not self._is_at_an_update():
             return False
@@ -342,7 +345,7 @@ class Protection:
             return
         parts = self._loop_state() | {
             "random": RandomStates().state_dict(),
-            "patience": self.standing.patience.state_dict(),
+            "patience": self.monitor.patience.state_dict(),
             "steps": self.run.steps.state_dict(),
             "protector": {
                 "counted_step": self._counted_step,
@@ -353,19 +356,19 @@ class Protection:
                 "has_partial_step": has_partial_step,
             },
         }
-        best = self.standing.best_score if self._policy.scores_its_checkpoints else None
+        best = self.monitor.best_score if self._policy.scores_its_checkpoints else None
         is_best = best is not None and best.step == self.step
         weights, optimizer = self._weights.current(), self._optimizer.state_dict()
-        with self.surviving_the_disk("a checkpoint"):
+        with self.warn_on_save_error("a checkpoint"):
             state = TrainingState(self.step, weights, optimizer, parts, is_best, self.trial)
-            save_checkpoint(self.run.info.path, state, self.config, self._session.job)
+            save_checkpoint(self.run.info.path, state, self.config, self._session.group)
         self._note_saved()
 
     @contextlib.contextmanager
-    def surviving_the_disk(self, what: str) -> Iterator[None]:
+    def warn_on_save_error(self, what: str) -> Iterator[None]:
         """Turn a failed save into a warning, so that training goes on."""
         try:
-            with self._session.working_alone():
+            with self._session.without_peer_timeout():
                 yield
         except SAVE_ERRORS as error:
             cause = describe_save_error(error)

@@ -9,11 +9,15 @@ from collections.abc import Generator
 from types import TracebackType
 from typing import Any, Self
 
-from mlx_report.callbacks.chaining import links
+from mlx_report.callbacks.chaining import find_chain_links
 from mlx_report.callbacks.opening import merged_config
-from mlx_report.callbacks.protection.protection import Policy, Protection
-from mlx_report.callbacks.protection.resuming import ResumePoint, agreed, own_loop_point
-from mlx_report.callbacks.protection.session import Session
+from mlx_report.callbacks.protection.protection import Protection, ProtectionPolicy
+from mlx_report.callbacks.protection.resuming import (
+    ResumePoint,
+    decide_on_rank_zero,
+    own_loop_point,
+)
+from mlx_report.callbacks.protection.session import RunSession
 from mlx_report.callbacks.protection.training_state import OptimizerState, UserState
 from mlx_report.callbacks.reporter import Reporter
 from mlx_report.runs.checkpoints import Trial
@@ -76,7 +80,7 @@ class Protector:
         self._optimizer = optimizer
         self._has_schedule = OptimizerState(optimizer).has_schedule
         self._reporter = reporter
-        self._policy = Policy(
+        self._policy = ProtectionPolicy(
             save_every=save_every,
             early_stop=early_stop,
             max_minutes=max_minutes,
@@ -106,12 +110,12 @@ class Protector:
     @property
     def is_out_of_patience(self) -> bool:
         """Whether `early_stop` has ended the run. A resume with the same patience stays stopped."""
-        return self._protection is not None and self._protection.standing.patience.is_exhausted
+        return self._protection is not None and self._protection.monitor.patience.is_exhausted
 
     def __enter__(self) -> Self:
         """Raises UsageError if the checkpoint to resume from is damaged or of another model."""
         with contextlib.ExitStack() as stack:
-            session = stack.enter_context(Session(self._reporter))
+            session = stack.enter_context(RunSession(self._reporter))
             self._session = session
             trial = self._describe_trial()
             self._protection = protection = Protection(
@@ -120,13 +124,13 @@ class Protector:
                 self._reporter,
                 session,
                 self._policy,
-                self._resume_point(trial, session.job),
+                self._resume_point(trial, session.group),
                 lambda: {"user": self._user.state_dict()},
             )
             stack.callback(protection.close)
             protection.trial = trial
-            if "user" in protection.saved:
-                self._user.load_state_dict(protection.saved["user"])
+            if "user" in protection.restored_state:
+                self._user.load_state_dict(protection.restored_state["user"])
             self._leave, self._is_entered, self._yielded = stack.pop_all(), True, None
         return self
 
@@ -155,7 +159,7 @@ class Protector:
 
         A signal from the terminal also ends a data loader's workers, and the loader then raises.
         """
-        if self._session.job is not None:  # The other ranks would not join in a checkpoint.
+        if self._session.group is not None:  # The other ranks would not join in a checkpoint.
             return False
         if self._has_loop_ended:  # Any signal came in the last step, and all is saved.
             return False
@@ -178,7 +182,7 @@ class Protector:
             raise UsageError(f"steps() takes the number of steps, not a {type(total).__name__}")
         if protection.trial is not None and math.isfinite(total):
             protection.trial.total = int(total)
-        with protection.stepping() as is_resuming:
+        with protection.training_loop() as is_resuming:
             self._has_loop_ended = False
             self._yielded = self.step
             if is_resuming and self.step >= total:
@@ -186,14 +190,14 @@ class Protector:
             try:
                 while True:
                     protection.stop_if_due(total)
-                    protection.checkpoint_if_due(total)
+                    protection.save_checkpoint_if_due(total)
                     self._yielded = self.step + 1
                     protection.begin_step()
                     yield self._yielded
-                    protection.advance()
+                    protection.end_step()
             except StopTraining as ending:
-                protection.end(ending)
-                protection.checkpoint()
+                protection.end_training(ending)
+                protection.save_checkpoint()
                 if ending.status != "finished":
                     self._tell(f"{ending.status} after step {self.step:,}: {ending}")
                 if ending.status == "interrupted":
@@ -203,7 +207,7 @@ class Protector:
     def stop(self, reason: str = "by request") -> None:
         """End `steps` once the present step is done, with a checkpoint. Any rank may call it."""
         if self._protection is not None:
-            self._protection.stops.request(StopTraining(reason))
+            self._protection.stop_conditions.request(StopTraining(reason))
 
     def _entered(self) -> Protection:
         if self._protection is None or not self._is_entered:
@@ -211,7 +215,7 @@ class Protector:
         return self._protection
 
     def _describe_trial(self) -> Trial:
-        chain = [link.settings for link in links(self._reporter)]
+        chain = [link.settings for link in find_chain_links(self._reporter)]
         config = merged_config(chain)
         # A notification URL is a secret too, wherever in the config it appears.
         targets = [target for settings in chain for target in settings.notify]
@@ -233,7 +237,7 @@ class Protector:
             world_size=job.size() if job else 1,
             has_schedule=self._has_schedule,
         )
-        return agreed(find_point, job)
+        return decide_on_rank_zero(find_point, job)
 
     def _say_what_was_unprotected(self, protection: Protection) -> None:
         if self._yielded is None:

@@ -35,7 +35,9 @@ class ResumePoint:
     folder: Path | None  # known to rank 0 alone
 
 
-def agreed(decide: Callable[[], ResumePoint | None], job: Group | None) -> ResumePoint | None:
+def decide_on_rank_zero(
+    decide: Callable[[], ResumePoint | None], job: Group | None
+) -> ResumePoint | None:
     """Rank 0 decides, since only its disk has the checkpoints. All ranks return or raise alike."""
     if job is None:
         return decide()
@@ -52,7 +54,7 @@ def agreed(decide: Callable[[], ResumePoint | None], job: Group | None) -> Resum
     return point or (where and ResumePoint(where[0], where[1], None))
 
 
-def latest_point(run: Run, world_size: int, advice: Callable[[], str]) -> ResumePoint:
+def get_latest_resume_point(run: Run, world_size: int, advice: Callable[[], str]) -> ResumePoint:
     """A run's newest whole checkpoint. `advice` gives the advice if there is none.
 
     Raises:
@@ -71,7 +73,7 @@ def latest_point(run: Run, world_size: int, advice: Callable[[], str]) -> Resume
     return ResumePoint(run.path.name, read_manifest(folder)["step"], folder)
 
 
-def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+def describe_config_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """Each setting that differs, in words, by its dotted name. One that was unset is no change."""
     before, now = flat_config(before), flat_config(now)
     return {
@@ -106,7 +108,7 @@ def own_loop_point(
         run = _find_run_of_trial(runs, settings, trial, has_schedule=has_schedule)
         if run is None:
             return None
-    point = latest_point(run, world_size, lambda: "resume=False starts a new run")
+    point = get_latest_resume_point(run, world_size, lambda: "resume=False starts a new run")
     message = f"resuming run {point.run} from step {point.step:,}"
     changes = _trial_changes(_stored_trial(run), trial)
     if changes:
@@ -159,7 +161,7 @@ def _has_name(run: Run, stored: Trial, name: str | None) -> bool:
 
 
 def _trial_changes(stored: Trial, trial: Trial) -> dict[str, str]:
-    changes = changed_settings(stored.config, trial.config)
+    changes = describe_config_changes(stored.config, trial.config)
     changes.pop("resume", None)  # the program's own flag, as in `config=args`
     return changes
 

@@ -13,7 +13,7 @@ from mlx_report.utils.training_callback import Status, StopTraining, outcome
 _ELSEWHERE = "as another rank found"
 
 
-class Session:
+class RunSession:
     """Owns the stop signals and the ending for a `with` block, and then finishes the reporter.
 
     A stop by a guard is absorbed. After a signal, the block raises what the signal would have:
@@ -32,9 +32,11 @@ class Session:
         after_finish: Callable[[Status], None] | None = None,
     ) -> None:
         self._reporter, self._after_finish = reporter, after_finish
-        self.job = reporter.chain_link.settings.job()
-        may_exit = owns_process or self.job is not None  # A dead peer leaves no other way out.
-        self._signals = StopSignals(self._abort if may_exit else None, in_job=self.job is not None)
+        self.group = reporter.chain_link.settings.job()
+        may_exit = owns_process or self.group is not None  # A dead peer leaves no other way out.
+        self._signals = StopSignals(
+            self._abort if may_exit else None, in_job=self.group is not None
+        )
         self._ending: StopTraining | None = None  # Set when all ranks have stopped together.
 
     def __enter__(self) -> Self:
@@ -54,9 +56,9 @@ class Session:
                     self._reporter.finish(status, reason or None)
                     if self._after_finish is not None:
                         self._after_finish(status)
-                if self.job and self._ending and error in (None, self._ending):
+                if self.group and self._ending and error in (None, self._ending):
                     # `mlx.launch` ends the job when one rank exits with an error, so all wait here.
-                    gather([0], self.job)
+                    gather([0], self.group)
         finally:
             self._signals.__exit__()
         if self._signals.received and status not in ("failed", "diverged"):
@@ -67,13 +69,13 @@ class Session:
         """Within this, a signal is only noted, for `vote`."""
         return self._signals.deferred()
 
-    def working_alone(self) -> AbstractContextManager[None]:
+    def without_peer_timeout(self) -> AbstractContextManager[None]:
         """For work that involves no other rank, and so may take as long as it needs."""
         return self._signals.waiting_for_no_peer()
 
-    def note_progress(self) -> None:
+    def record_progress(self) -> None:
         """The main thread is not stuck."""
-        self._signals.note_progress()
+        self._signals.record_progress()
 
     @property
     def has_deferred_a_signal(self) -> bool:
@@ -88,8 +90,8 @@ class Session:
         diverged = own is not None and own.status == "diverged"
         signal = self._signals.received
         stopped = own is not None
-        if self.job is not None:
-            votes = gather([diverged, signal, stopped, wants_save], self.job)
+        if self.group is not None:
+            votes = gather([diverged, signal, stopped, wants_save], self.group)
             diverged, signal, stopped, wants_save = votes.max(axis=0)
         if diverged:
             raise own if own and own.status == "diverged" else StopTraining(_ELSEWHERE, "diverged")
@@ -105,7 +107,7 @@ class Session:
         self._signals.heeded = bool(self._signals.received)
         self._ending = ending
 
-    def end_if_signalled(self, step: int) -> None:
+    def stop_if_signalled(self, step: int) -> None:
         """Before work that follows the training. Raises `StopTraining` on every rank."""
         try:
             self.vote(step)

@@ -96,7 +96,7 @@ class StopSignals:
         finally:
             self._deferred = was_deferred
 
-    def note_progress(self) -> None:
+    def record_progress(self) -> None:
         """The main thread is not stuck."""
         now = time.monotonic()
         self._longest_gap = max(self._longest_gap, now - self._last_progress)

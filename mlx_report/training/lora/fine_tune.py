@@ -137,7 +137,7 @@ class _FineTune:
         self._launch.protect(loop)
         self._step, self._loop = loop.step, loop
         if self._settings.test:
-            self._launch.session.end_if_signalled(self._step)
+            self._launch.session.stop_if_signalled(self._step)
 
     def _report_test(self, loss: float, measure_again: Callable[[], float]) -> None:
         """mlx-lm tests the last weights. The best, which people go on to use, get the same test."""

@@ -80,7 +80,7 @@ class FineTuneLoop(Training):
                 self._call.step_through((self._batch for _ in each), self._after_step)
 
     def best_in_place(self) -> contextlib.AbstractContextManager[int | None]:
-        return self._steps.protection.best_in_place()
+        return self._steps.protection.use_best_weights()
 
     def _preflight(self) -> None:
         found = preflight(self._call, self._settings, self.step)
@@ -92,7 +92,7 @@ class FineTuneLoop(Training):
         self._evaluator = EvalCallback(
             lambda: Task(self._validation.dataset(own, trained), self._scoring),
             TrainingModel(
-                self._call, self._validation.batch_size, self._steps.session.note_progress
+                self._call, self._validation.batch_size, self._steps.session.record_progress
             ),
             self._run,
         )
@@ -134,7 +134,7 @@ class FineTuneLoop(Training):
         self._window = reports.Window(**state["window"])
         self._trained_tokens = self._tokens_before_resume = state["trained_tokens"]
         if not self._validation.measures_the_same_as(state["validation"]):
-            self._steps.protection.rescore(self._validate)
+            self._steps.protection.rescore_best_weights(self._validate)
             return
         self._best, self._validated_step = state["lowest"], state.get("validated_step", -1)
         if self._best is not None:
@@ -195,13 +195,13 @@ class FineTuneLoop(Training):
 
     def _validate(self, step: int) -> None:
         session = self._steps.session
-        if (measured := self._validation.measure(session.note_progress)) is None:
+        if (measured := self._validation.measure(session.record_progress)) is None:
             return
         if step == self._validated_step:  # It was reported before a resume, and only had to draw.
             return
         report, samples = measured.report, {}
         self._validated_step, loss = step, report["val_loss"]
-        with session.working_alone():
+        with session.without_peer_timeout():
             score = math.nan
             if self._run.info.rank == 0 and measured.examples:
                 score = self._evaluator.evaluate(step, measured.examples).measurement(SCORE).mean
@@ -211,7 +211,7 @@ class FineTuneLoop(Training):
             self._reporter.on_val_loss_report({"iteration": step, **report})
         is_best = self._note_if_best(report)
         if math.isfinite(loss):
-            with session.working_alone():
+            with session.without_peer_timeout():
                 samples = self._samples.generate()
             self._reporter.log(samples, step)
         self._display.show_validation(step, report | samples, self._best, is_best=is_best)

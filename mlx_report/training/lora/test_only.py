@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from mlx_report.callbacks.delivery.sync import sync
+from mlx_report.callbacks.delivery.sync import sync_run
 from mlx_report.callbacks.reporter import Reporter
 from mlx_report.integrations.mlx_lm import hooks
 from mlx_report.integrations.mlx_lm.settings import LoraRecipe
@@ -43,7 +43,7 @@ def test_alone(settings: LoraRecipe) -> None:
             tell(f"the result is not kept with {run.path} ({describe(error)})")
             return
         say(printable(f"Kept with {run.path}, at step {step:,}"))
-        for _, line in sync(Run(run.path), trackers, again=False):
+        for _, line in sync_run(Run(run.path), trackers, again=False):
             say(line)
     elif trackers:  # They are fed from a journal, so there has to be one.
         names: dict[str, Any] = {

@@ -19,7 +19,7 @@ from mlx_report.analysis.findings.finding import Finding
 from mlx_report.analysis.findings.machine_rules import rank_figures
 from mlx_report.analysis.monitored_metrics import all_keys
 from mlx_report.analysis.run_names import labels
-from mlx_report.callbacks.delivery.live_page import LONGEST_WAIT
+from mlx_report.callbacks.delivery.live_page import MAX_REFRESH_SECONDS
 from mlx_report.runs.layout import PAGE
 from mlx_report.runs.run import Run
 from mlx_report.runs.weights import best_of
@@ -110,7 +110,7 @@ def refresh_page(run: Path) -> None:
     """Write a run's own page anew, if it has one and can."""
     if (run / PAGE).exists():
         with contextlib.suppress(OSError):
-            write_run_page(run, follow=LONGEST_WAIT)
+            write_run_page(run, follow=MAX_REFRESH_SECONDS)
 
 
 @functools.cache

@@ -81,9 +81,9 @@ class Views(Protocol):
 
     def write_page(self, run: Path, follow: float | None, /) -> None: ...
 
-    def of_the_end(self, run: Run) -> tuple[str, str]: ...
+    def format_end_notification(self, run: Run) -> tuple[str, str]: ...
 
-    def of_a_stall(self, run: Run, seconds: float) -> tuple[str, str]: ...
+    def format_stall_notification(self, run: Run, seconds: float) -> tuple[str, str]: ...
 
 
 def serve(views: Views) -> None:
@@ -183,7 +183,7 @@ class _Server:
         if self._targets:
             words = f"{self._info.name}: {status}", "The run's folder cannot be read."
             with self._viewing():
-                words = self._views.of_the_end(Run(self._info.path))
+                words = self._views.format_end_notification(Run(self._info.path))
             self._send(*words, _SEVERITIES.get(status, "info"))
 
     def _confirm_the_notices(self) -> None:
@@ -194,7 +194,9 @@ class _Server:
 
     def _tell_of_stall(self, seconds: float) -> None:
         with self._viewing():
-            self._send(*self._views.of_a_stall(Run(self._info.path), seconds), "warning")
+            self._send(
+                *self._views.format_stall_notification(Run(self._info.path), seconds), "warning"
+            )
 
     def _send(self, title: str, body: str, severity: notifications.Severity) -> None:
         for target in self._targets:

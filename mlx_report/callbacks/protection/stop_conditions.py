@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from mlx_report.callbacks.protection.divergence import LossWatch
+from mlx_report.callbacks.protection.divergence import DivergenceDetector
 from mlx_report.callbacks.protection.monitoring import Patience
 from mlx_report.utils.metrics import loss_key
 from mlx_report.utils.training_callback import StopTraining
@@ -14,7 +14,7 @@ class Stops:
     """Divergence, a request, patience and the time limit, in that order."""
 
     def __init__(self, model: Any, patience: Patience, max_minutes: float | None) -> None:
-        self._losses, self._patience = LossWatch(model), patience
+        self._losses, self._patience = DivergenceDetector(model), patience
         self._max_minutes = max_minutes or math.inf
         self._requested: StopTraining | None = None
         self._first: tuple[int, float] | None = None  # the step and the time at which it began
@@ -28,7 +28,7 @@ class Stops:
 
     def note_losses(self, step: int, values: dict[str, float]) -> None:
         if (key := loss_key(values, "train")) is not None:
-            self._losses.note(step, values[key])
+            self._losses.record_loss(step, values[key])
 
     def reason(self, step: int) -> StopTraining | None:
         try:
