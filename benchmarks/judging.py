@@ -65,7 +65,7 @@ def answer(name, data):
         began = time.process_time()
         if name == "ours":
             answers = model.complete(
-                prompts, dataset.template.stops, ANSWER_TOKENS, dataset.batching, ""
+                prompts, dataset.template.stop_tokens, ANSWER_TOKENS, dataset.batching, ""
             )
         else:
             options = {"max_tokens": ANSWER_TOKENS, "return_token_ids": True}

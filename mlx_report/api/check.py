@@ -10,7 +10,7 @@ from typing import Any
 from mlx_report.analysis.findings.data_problems import Problem
 from mlx_report.api.results import CommandResult, PathLike
 from mlx_report.data import check as checking
-from mlx_report.data.copying import resolve_destination
+from mlx_report.data.conversion.clean_copy import resolve_destination
 from mlx_report.integrations.mlx_lm.settings import LoraRecipe, from_keywords, read_yaml
 from mlx_report.training.fit import memory_check
 from mlx_report.utils.messages import UsageError
@@ -88,7 +88,7 @@ def check(
         answer_column=answer_column,
         command=Masker(settings).command(command),
     )
-    found, measured = checking.check(recipe, options), None
+    found, measured = checking.check_data(recipe, options), None
     can_train = (
         found.copy if write else all(p.kind != "needs_conversion" for p in found.report.problems)
     )

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from mlx_report.data.markup import answer_markers, first_turn
+from mlx_report.data.chat_markers import answer_markers, get_first_turn
+from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.rows import prompt_end
-from mlx_report.data.template import Template
 from mlx_report.integrations.mlx_lm.data import RowFormat, Source
 from mlx_report.utils.messages import UsageError
 
@@ -25,7 +25,7 @@ _ANY_OTHER = re.compile(
 )
 
 
-def find_answers(sources: Iterable[Source], given: str | None, tokenizer: Any) -> None:
+def set_answer_separators(sources: Iterable[Source], given: str | None, tokenizer: Any) -> None:
     """Set each source's `answer_after`, by the rows of the first that has text.
 
     Raises:
@@ -33,12 +33,14 @@ def find_answers(sources: Iterable[Source], given: str | None, tokenizer: Any) -
     """
     sources = list(sources)
     texts = next(filter(None, map(_first_texts, sources)), [])
-    found = separator_of(texts, given, Template(tokenizer) if texts and tokenizer else None)
+    found = separator_of(texts, given, ChatTemplate(tokenizer) if texts and tokenizer else None)
     for source in sources:
         source.answer_after = found
 
 
-def separator_of(texts: Sequence[str], given: str | None, template: Template | None) -> str | None:
+def separator_of(
+    texts: Sequence[str], given: str | None, template: ChatTemplate | None
+) -> str | None:
     """The text that their answers follow. None if they share none; empty if `given` is."""
     if not texts or given == "":
         return given
@@ -95,7 +97,7 @@ def _as_the_rows_have_it(given: str, texts: Sequence[str]) -> str:
 
 def _divides(text: str, separator: str) -> bool:
     end = prompt_end(text, separator)
-    return bool(end and first_turn(text[end:]))
+    return bool(end and get_first_turn(text[end:]))
 
 
 def _most(of_each_row: Iterator[bool]) -> bool:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from mlx_report.data.markup import ROLES
+from mlx_report.data.chat_markers import ROLES
 from mlx_report.data.rows import is_null
 
 Turn = dict[str, Any]
@@ -14,7 +14,7 @@ _CALLS = ("function_call", "tool_call", "tool_use")
 _TEXT_PART_KEYS = {"type", "text", "value", "annotations", "cache_control", "citations"}
 
 
-def from_json(value: Any) -> Any:
+def parse_if_json(value: Any) -> Any:
     """What a string holds as JSON, as a table's cell would, or else the value itself."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
@@ -50,7 +50,7 @@ def as_words(value: Any) -> str | None:
 
 
 def as_tools(value: Any) -> list[Any]:
-    tools = from_json(value) or []
+    tools = parse_if_json(value) or []
     if not (isinstance(tools, list) and all(isinstance(each, dict) for each in tools)):
         raise TypeError("it has tools that are not a list of objects")
     return [
@@ -70,7 +70,7 @@ def _turns_of(message: Turn) -> Iterator[Turn]:
     own = {role_key, content_key, "tool_calls", "function_call"}
     rest = {key: value for key, value in message.items() if key not in own and value is not None}
     content = message[content_key] if content_key else None
-    calls = from_json(message.get("tool_calls") or message.get("function_call")) or []
+    calls = parse_if_json(message.get("tool_calls") or message.get("function_call")) or []
     calls = calls if isinstance(calls, list) else [calls]
     if name in _CALLS:
         name, content = "assistant", [{"type": name, "value": content}]
@@ -111,7 +111,7 @@ def _joined(parts: list[Turn]) -> tuple[str, list[Any]]:
         kind = part.get("type", "text")
         value = part.get(_key_among(part, ("text", "value", kind)) or "")
         if kind in _CALLS:
-            called = from_json(value) or part
+            called = parse_if_json(value) or part
             calls += called if isinstance(called, list) else [called]
         elif kind.startswith("image") or not isinstance(value, str):
             raise TypeError(f"it has a part of the type {kind!r} that is no text")
@@ -129,7 +129,7 @@ def _as_call(call: Any) -> Turn:
     key = _key_among(function, ("arguments", "parameters", "args", "input"))
     if key is None and function.keys() - {"name", "id", "type", "description"}:
         raise TypeError("it has a tool call with no 'arguments'")
-    arguments = (from_json(function[key]) if key else None) or {}
+    arguments = (parse_if_json(function[key]) if key else None) or {}
     if not isinstance(arguments, dict):
         raise TypeError("it has a tool call whose arguments are no JSON object")
     own = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from mlx_report.analysis.findings.data_problems import KINDS, DataReport, Problem
-from mlx_report.data.columns import Columns, Named
-from mlx_report.data.converting import Conversion, ModeConversion
-from mlx_report.data.copying import Copy, check_destination, write_clean_copy
-from mlx_report.data.documents import TextSplitter
-from mlx_report.data.inspection import Inspection
-from mlx_report.data.problems import gravest_first, report, unread_split
+from mlx_report.data.chat_template import ChatTemplate
+from mlx_report.data.columns import ColumnMapping, Named
+from mlx_report.data.conversion.clean_copy import CleanCopy, check_destination, write_clean_copy
+from mlx_report.data.conversion.converters import ModeConversion, RowConverter
+from mlx_report.data.conversion.documents import TextSplitter
+from mlx_report.data.conversion.sources import Split, in_files, on_the_hub, unread_files
+from mlx_report.data.inspection import SplitInspector
+from mlx_report.data.problems import build_report, check_unread_split, gravest_first
 from mlx_report.data.rows import Row
-from mlx_report.data.sources import Split, in_files, on_the_hub, unread_files
-from mlx_report.data.template import Template
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
 from mlx_report.integrations.mlx_lm.data import RowFormat, misnamed_files
 from mlx_report.integrations.mlx_lm.settings import LoraRecipe
@@ -61,13 +61,13 @@ class CheckResult:
     """
 
     report: DataReport
-    copy: Copy | None = None
+    copy: CleanCopy | None = None
     copy_problems: list[Problem] = field(default_factory=list)
-    columns: Columns | None = None
+    columns: ColumnMapping | None = None
     train_mode: str | None = None
 
 
-def check(settings: LoraRecipe, options: CheckOptions) -> CheckResult:
+def check_data(settings: LoraRecipe, options: CheckOptions) -> CheckResult:
     """Raises UsageError if the tokenizer or the data cannot be had, or the copy be written."""
     for refuse in (check_numbers, check_paths, check_sections):
         refuse(settings)
@@ -109,9 +109,9 @@ class _Check:
             settings = settings.changed(train_mode="dpo")
         self._settings = settings
         self._values = settings.for_mlx_lm()
-        kind = Conversion if settings.goal == "answers" else ModeConversion
+        kind = RowConverter if settings.goal == "answers" else ModeConversion
         masks = bool(settings.mask_prompt)
-        self._conversion = kind(self._named, Template(tokenizer), splitter, masks=masks)
+        self._conversion = kind(self._named, ChatTemplate(tokenizer), splitter, masks=masks)
         self._conversion.learn_from(first, settings.answer_after)
         self._answer_after = self._conversion.answer_after
         if options.write is not None and not self._is_raw():
@@ -147,8 +147,8 @@ class _Check:
         located = self._locate(result.report)
         return replace(result, report=located, train_mode=self._settings.train_mode)
 
-    def _report(self, inspected: dict[str, Inspection]) -> DataReport:
-        return report(inspected, self._settings.batch_size, self._beside_the_rows())
+    def _report(self, inspected: dict[str, SplitInspector]) -> DataReport:
+        return build_report(inspected, self._settings.batch_size, self._beside_the_rows())
 
     def _locate(self, data: DataReport) -> DataReport:
         """Name rows by their own files, where a split has several."""
@@ -183,9 +183,9 @@ class _Check:
                 with contextlib.suppress(TypeError, RecursionError):
                     rows = self._conversion.convert(record).rows
                     try:
-                        converted = [Row.of(self._unnamed(row)) for row in rows]
+                        converted = [Row.from_fields(self._unnamed(row)) for row in rows]
                         row_format = row_format or self._format_of(record)
-                        if converted != [Row.of(row_format.standard(record))]:
+                        if converted != [Row.from_fields(row_format.standard(record))]:
                             return True
                     except (KeyError, TypeError, ValueError):
                         return True
@@ -197,12 +197,12 @@ class _Check:
     def _format_of(self, record: Any) -> RowFormat:
         return RowFormat.decided_by(record, self._tokenizer, self._values)
 
-    def _inspect(self, splits: dict[str, Split]) -> dict[str, Inspection]:
+    def _inspect(self, splits: dict[str, Split]) -> dict[str, SplitInspector]:
         inspected = {}
         for name, split in splits.items():
             source, row_format = split.source, split.row_format
             source.answer_after = self._answer_after
-            inspection = Inspection(source, self._tokenizer, self._settings.max_seq_length)
+            inspection = SplitInspector(source, self._tokenizer, self._settings.max_seq_length)
             for index, (number, record) in enumerate(split.records()):
                 source.numbers.append(number)
                 try:
@@ -227,7 +227,7 @@ class _Check:
             splits = {name: split.converted(self._conversion) for name, split in splits.items()}
         inspected = self._inspect(splits)
         if is_raw:
-            data = report(inspected, 0, list(self._settings.problems))
+            data = build_report(inspected, 0, list(self._settings.problems))
         elif converts:
             data = self._report(self._inspect(self._splits))
         else:
@@ -237,7 +237,7 @@ class _Check:
             notes += self._metadata_note()
             data = replace(data, answer_after=self._answer_after or None)
         if converts and not is_raw:
-            problems = report(inspected, 0, []).problems
+            problems = build_report(inspected, 0, []).problems
             notes += [problem for problem in problems if KINDS[problem.kind].drops]
         lines = {name: split.lines() for name, split in splits.items()}
         batch_size = self._settings.batch_size
@@ -281,7 +281,7 @@ class _Check:
         problems = list(settings.problems)
         if not self._is_local:
             problems += (
-                unread_split(self._splits["valid"].source) if "valid" in self._splits else []
+                check_unread_split(self._splits["valid"].source) if "valid" in self._splits else []
             )
         elif data.is_dir():
             problems += misnamed_files(data).values()

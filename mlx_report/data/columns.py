@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_report.data.markup import has_markers
-from mlx_report.data.rows import Row, is_null, text_of
+from mlx_report.data.chat_markers import has_markers
+from mlx_report.data.rows import Row, get_message_text, is_null
 
 _CHAT = ("messages", "conversations")
 _CHAT_OR_TEXT = (
@@ -83,7 +83,7 @@ class Named:
 
 
 @dataclass(frozen=True)
-class Columns:
+class ColumnMapping:
     """A record has a `chat`, a `prompt` and an `answer`, or a `text`."""
 
     chat: str | None = None
@@ -117,7 +117,7 @@ class _Keys:
         return names[0] if names[0] in found else next(iter(found), None)
 
 
-def columns_in(names: Iterable[str], named: Named) -> Columns | None:
+def columns_in(names: Iterable[str], named: Named) -> ColumnMapping | None:
     """None if the names do not tell, or one that a flag gives is not among them."""
     keys = _Keys(names)
     if not all(map(keys.first, named.flags)):
@@ -126,10 +126,10 @@ def columns_in(names: Iterable[str], named: Named) -> Columns | None:
     if not named.flags:
         chats = _CHAT if keys.all(*_ANY_ANSWER) else (*_CHAT, *_CHAT_OR_TEXT)
         if chat := keys.first(named.chat_feature, *chats):
-            return Columns(chat=chat, system=system, tools=tools)
+            return ColumnMapping(chat=chat, system=system, tools=tools)
         pairs = (keys.all(*each) for each in _PAIRS)
         if pair := next((each for each in pairs if len(each) == 2), None):
-            return Columns(prompt=(pair[0],), answer=pair[1], system=system, tools=tools)
+            return ColumnMapping(prompt=(pair[0],), answer=pair[1], system=system, tools=tools)
     answer = keys.first(named.answer) or keys.first(named.completion_feature, "completion")
     prompt = [key for name in named.prompt if (key := keys.first(name))]
     if answer is None:
@@ -139,12 +139,12 @@ def columns_in(names: Iterable[str], named: Named) -> Columns | None:
             return None
     if not answer:
         text = None if named.flags else keys.first(named.text_feature, "text")
-        return Columns(text=text) if text and not keys.all("instruction", *_ASKS) else None
+        return ColumnMapping(text=text) if text and not keys.all("instruction", *_ASKS) else None
     prompt = prompt or _usual_prompt(_Keys(key for key in keys.all(*names) if key != answer), named)
     if not prompt:
         return None
     system = None if system in prompt else system
-    return Columns(None, tuple(prompt), answer, None, system, keys.first("history"), tools)
+    return ColumnMapping(None, tuple(prompt), answer, None, system, keys.first("history"), tools)
 
 
 def _usual_prompt(keys: _Keys, named: Named) -> list[str]:
@@ -164,17 +164,17 @@ def unread_fields(record: Mapping[str, Any], row: Row) -> list[str]:
         if answers and not _holds_its_answer(row, {key: record[key] for key in answers}):
             return answers
     parts = filled.all(*_SYSTEM, "instruction", *_GIVES)
-    said = "".join(map(text_of, row.turns)) if parts else ""
-    return [key for key in parts if text_of({"content": record[key]}).strip() not in said]
+    said = "".join(map(get_message_text, row.turns)) if parts else ""
+    return [key for key in parts if get_message_text({"content": record[key]}).strip() not in said]
 
 
 def _holds_its_answer(row: Row, answers: dict[str, Any]) -> bool:
     """Tell whether a `text` row is a whole example, though it has columns named like answers."""
-    if not row.is_question:
+    if not row.has_prompt_and_answer:
         return False
-    ending = text_of(row.turns[-1]).strip()
+    ending = get_message_text(row.turns[-1]).strip()
     for key, value in answers.items():
-        answer = text_of({"content": value}).strip()
+        answer = get_message_text({"content": value}).strip()
         is_label = _plain(key) in _LABELS  # It is short, and may be in the text by chance.
         if answer == ending or (answer and answer in ending and not is_label):
             return True
@@ -221,22 +221,22 @@ def with_metadata(
     return row
 
 
-def prompt_columns_in(names: Iterable[str], named: Named) -> Columns:
+def prompt_columns_in(names: Iterable[str], named: Named) -> ColumnMapping:
     """Find the prompt of a record whose answers have fixed names, as a pair's do."""
     keys = _Keys(names)
     system = keys.first(*_SYSTEM)
     if named.prompt:
         prompt = keys.all(*named.prompt)
         if len(prompt) < len(named.prompt):
-            return Columns()
-        return Columns(prompt=tuple(prompt), system=None if system in prompt else system)
+            return ColumnMapping()
+        return ColumnMapping(prompt=tuple(prompt), system=None if system in prompt else system)
     if keys.first(named.feature("prompt")):
-        return Columns(prompt=tuple(keys.all(named.feature("prompt"))[:1]), system=system)
+        return ColumnMapping(prompt=tuple(keys.all(named.feature("prompt"))[:1]), system=system)
     chat = keys.first(named.chat_feature, *_CHAT)
     if chat:
-        return Columns(chat=chat, system=system)
+        return ColumnMapping(chat=chat, system=system)
     prompt = _usual_prompt(keys, named)
-    return Columns(prompt=tuple(prompt), system=system, history=keys.first("history"))
+    return ColumnMapping(prompt=tuple(prompt), system=system, history=keys.first("history"))
 
 
 @functools.lru_cache(1024)

@@ -12,8 +12,8 @@ from typing import Any
 
 import crc32c
 
-from mlx_report.data.rows import Row, text_of
-from mlx_report.data.template import Template
+from mlx_report.data.chat_template import ChatTemplate
+from mlx_report.data.rows import Row, get_message_text
 from mlx_report.integrations.mlx_lm.data import RowFormat, Source, row_error
 from mlx_report.integrations.mlx_lm.losses import Encoded, Tallies
 from mlx_report.runs.results import AnswerLoss, ExampleLoss
@@ -45,18 +45,18 @@ class Sample:
         return self.chat or self.id
 
     @functools.cached_property
-    def input_id(self) -> int | str:
+    def prompt_hash(self) -> int | str:
         """A hash of what the model is given."""
         return self.row.identity().prompt
 
     @property
-    def is_question(self) -> bool:
-        return self.row.is_question
+    def has_prompt_and_answer(self) -> bool:
+        return self.row.has_prompt_and_answer
 
     @property
     def prompt(self) -> str:
         """The turn that is to be answered."""
-        return text_of(self.row.asked[-1])
+        return get_message_text(self.row.prompt_turns[-1])
 
     @property
     def expected(self) -> str:
@@ -64,7 +64,7 @@ class Sample:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Example(Sample):
+class TokenizedSample(Sample):
     """A sample as a language model sees it. A row with no prompt is all answer.
 
     Attributes:
@@ -72,69 +72,75 @@ class Example(Sample):
         answer_range: Where among them the answer is.
     """
 
-    whole: list[int]
-    masked: int
+    all_tokens: list[int]
+    num_masked: int
     answer_range: tuple[int, int]
     limit: int
-    rival: "Example | None" = None  # with the rejected answer of a pair
+    rejected: "TokenizedSample | None" = None  # with the rejected answer of a pair
 
     @property
     def tokens(self) -> list[int]:
-        return self.whole[: self.limit]
+        return self.all_tokens[: self.limit]
 
     @property
     def encoded(self) -> Encoded:
         tokens = self.tokens
-        return Encoded(tokens, self.masked, *(min(at, len(tokens)) for at in self.answer_range))
+        return Encoded(tokens, self.num_masked, *(min(at, len(tokens)) for at in self.answer_range))
 
     @property
-    def is_whole(self) -> bool:
+    def has_full_answer(self) -> bool:
         """Whether all of its answer is within the limit."""
         return self.answer_range[1] <= self.limit
 
     @property
     def prompt_tokens(self) -> list[int]:
         """As in training."""
-        return self.whole[: self.answer_range[0]]
+        return self.all_tokens[: self.answer_range[0]]
 
     @property
     def answer_tokens(self) -> list[int]:
-        return self.whole[slice(*self.answer_range)]
+        return self.all_tokens[slice(*self.answer_range)]
 
-    def asking(self, row: Row, template: Template) -> "Example | None":
+    def with_row(self, row: Row, template: ChatTemplate) -> "TokenizedSample | None":
         """Another row in its place, with only the answer learned. None if the template refuses."""
         try:
             tokens = template.tokens(row)
             start, end = template.answer_range(row, tokens)
         except Exception:  # A chat template can raise anything.
             return None
-        asked = replace(self, row=row, whole=tokens[:end], masked=start, answer_range=(start, end))
+        asked = replace(
+            self, row=row, all_tokens=tokens[:end], num_masked=start, answer_range=(start, end)
+        )
         return asked.with_its_rival(template)
 
-    def with_its_rival(self, template: Template | None) -> "Example":
+    def with_its_rival(self, template: ChatTemplate | None) -> "TokenizedSample":
         rival = self.row.rival
-        return replace(self, rival=self.asking(rival, template) if rival and template else None)
+        return replace(
+            self, rejected=self.with_row(rival, template) if rival and template else None
+        )
 
-    def scored(self, tallies: Tallies) -> ExampleLoss:
+    def to_loss(self, tallies: Tallies) -> ExampleLoss:
         learned, of_the_answer = tallies
-        is_masked = self.masked > 0
+        is_masked = self.num_masked > 0
         size = _size(
-            self.row, is_masked, learned.tokens / max(len(self.whole) - max(self.masked, 1), 1)
+            self.row,
+            is_masked,
+            learned.tokens / max(len(self.all_tokens) - max(self.num_masked, 1), 1),
         )
         answer = None
         if of_the_answer.tokens:
             scored = self.answer_tokens[: of_the_answer.tokens]
             own_size = _size(self.row, True, len(scored) / len(self.answer_tokens))
             answer = AnswerLoss(
-                _checksum(scored), *of_the_answer, own_size, self.is_whole, self.row.kind()
+                _checksum(scored), *of_the_answer, own_size, self.has_full_answer, self.row.kind()
             )
-        tokenization = _checksum([self.masked, *self.tokens])
+        tokenization = _checksum([self.num_masked, *self.tokens])
         return ExampleLoss(
             self.id, tokenization, self.line, *learned, size, self.leaked, answer, chat=self.chat
         )
 
 
-class HeldOut:
+class HeldOutSplit:
     """A split that is held out.
 
     Attributes:
@@ -142,7 +148,7 @@ class HeldOut:
         unreadable: The errors of rows that were passed over.
     """
 
-    def __init__(self, source: Source, limit: int, template: Template | None) -> None:
+    def __init__(self, source: Source, limit: int, template: ChatTemplate | None) -> None:
         self._template = template
         self.source, self.leaked, self.unreadable = source, set[int](), list[UsageError]()
         self._rows, self._format, self._limit = source.rows, RowFormat(source.rows), limit
@@ -156,7 +162,7 @@ class HeldOut:
         ids = {}
         for index in range(len(self._rows)):
             try:
-                ids[index] = Row.at(self.source, index).content_id()
+                ids[index] = Row.from_source(self.source, index).content_id()
             except (KeyError, TypeError) as error:
                 self.unreadable.append(row_error(self.source, index, error))
         return ids
@@ -164,38 +170,38 @@ class HeldOut:
     @functools.cached_property
     def _chats(self) -> dict[str, str]:
         """For each row that a longer one begins with, the id of the longest."""
-        rows = ((Row.at(self.source, index), row_id) for index, row_id in self.ids.items())
+        rows = ((Row.from_source(self.source, index), row_id) for index, row_id in self.ids.items())
         long_rows = [(row, row_id) for row, row_id in rows if len(row.turns) > 3]
         chats: dict[str, str] = {}
         for row, row_id in sorted(long_rows, key=lambda item: (-len(item[0].turns), item[1])):
             if row_id not in chats:
-                for beginning in row.up_to_each_answer()[:-1]:
+                for beginning in row.split_at_answers()[:-1]:
                     chats.setdefault(beginning.content_id(), row_id)
         return chats
 
-    def choose(self, count: int, *, with_leaked: bool = True) -> list[Example]:
+    def choose_samples(self, count: int, *, include_leaked: bool = True) -> list[TokenizedSample]:
         """So many examples, shortest first. A count of -1 takes all."""
-        chosen: list[Example] = []
+        chosen: list[TokenizedSample] = []
         for index in sorted(self.ids, key=self.ids.__getitem__):
             if len(chosen) == count:
                 break
-            if with_leaked or index not in self.leaked:
+            if include_leaked or index not in self.leaked:
                 try:
-                    chosen.append(self.example(index))
+                    chosen.append(self.get_sample(index))
                 except UsageError as error:
                     self.unreadable.append(error)
         return sorted(chosen, key=lambda example: len(example.tokens))
 
-    def example(self, index: int) -> Example:
+    def get_sample(self, index: int) -> TokenizedSample:
         """Raises UsageError if the row cannot be tokenized."""
         try:
-            row, record = Row.at(self.source, index), self._rows[index]
+            row, record = Row.from_source(self.source, index), self._rows[index]
             tokens, masked = self._format.tokens(record)
             answer_range = max(masked, 1), len(tokens)
-            if row.is_question and self._template is not None:
+            if row.has_prompt_and_answer and self._template is not None:
                 answer_range = self._template.answer_range(row, tokens)
             row_id = row.content_id()
-            return Example(
+            return TokenizedSample(
                 id=row_id,
                 line=self.source.number(index),
                 place=self.source.place(index),
@@ -203,8 +209,8 @@ class HeldOut:
                 row=row,
                 leaked=index in self.leaked,
                 chat=self._chats.get(row_id),
-                whole=tokens,
-                masked=masked,
+                all_tokens=tokens,
+                num_masked=masked,
                 answer_range=answer_range,
                 limit=self._limit,
             ).with_its_rival(self._template)
@@ -218,7 +224,7 @@ def _checksum(tokens: list[int]) -> int:
 
 def _size(row: Row, of_the_answer: bool, share: float) -> int:
     """The bytes of a share of its text, without the template's, which differs between models."""
-    texts = [text_of(each) for each in (row.turns[-1:] if of_the_answer else row.turns)]
+    texts = [get_message_text(each) for each in (row.turns[-1:] if of_the_answer else row.turns)]
     if row.text is not None and not of_the_answer:
         texts = [row.text]
     return math.ceil(share * sum(len(text.encode(errors="replace")) for text in texts))

@@ -10,12 +10,12 @@ import numpy as np
 
 from mlx_report.analysis.findings.data_problems import Preview, SplitFigures
 from mlx_report.analysis.json_answers import looks_like_json, parsed
+from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.columns import desirability, unread_fields
-from mlx_report.data.labels import Labels
+from mlx_report.data.labels import LabelCounter
 from mlx_report.data.leaks import INDEX, RowHashes, as_table
 from mlx_report.data.placeholders import has_placeholder
-from mlx_report.data.rows import Row, text_of
-from mlx_report.data.template import Template
+from mlx_report.data.rows import Row, get_message_text
 from mlx_report.data.template_faults import Fault, TemplateFaults
 from mlx_report.integrations.mlx_lm.data import RowFormat, Source, why_unreadable
 from mlx_report.utils.metrics import Goal
@@ -25,7 +25,7 @@ _ESCAPE = re.compile(r"\\n(?!(?:eq?|u|abla|ot|otin|i|leq|geq|mid|ewline)\b)")  #
 _MOST_WORDINGS = 5  # of one kind of fault
 
 
-class Inspection:
+class SplitInspector:
     """One split. Give it rows in any order.
 
     Attributes:
@@ -42,8 +42,8 @@ class Inspection:
         self.example: Preview | None = None
         self.lacks_template = self.holds_text = self.is_masked = False
         self.faults: dict[Fault, array[int]] = defaultdict(lambda: array("q"))
-        self.labels, self._earlier = Labels(), array("q")
-        self._template = Template(tokenizer)
+        self.labels, self._earlier = LabelCounter(), array("q")
+        self._template = ChatTemplate(tokenizer)
         self._template_faults = TemplateFaults(self._template)
         self._ends = {*getattr(tokenizer, "eos_token_ids", ()), tokenizer.eos_token_id}
         self._start = tokenizer.bos_token_id
@@ -55,7 +55,7 @@ class Inspection:
         """Without `tokenize`, only what the text itself shows is found."""
         try:
             fields, self.goal = row_format.standard(record), row_format.goal
-            row = Row.of(fields, self.source.answer_after)
+            row = Row.from_fields(fields, self.source.answer_after)
             if not row.has_answer:
                 self._note(index, [Fault("empty_answer")])
             elif row.has_null_prompt:
@@ -94,12 +94,12 @@ class Inspection:
 
     def _add_text(self, index: int, row: Row, *, is_masked: bool) -> None:
         self.holds_text |= row.text is not None
-        texts = [text_of(turn) for turn in row.turns]
+        texts = [get_message_text(turn) for turn in row.turns]
         if any(map(_has_an_escape, texts)) and not any("\n" in text for text in texts):
             self._note(index, [Fault("escaped_newlines")])
         if any(map(has_placeholder, texts)):
             self._note(index, [Fault("placeholder")])
-        if not row.is_question:
+        if not row.has_prompt_and_answer:
             if separator := self.source.answer_after:
                 self._note(index, [Fault("no_separator", f"no prompt ends with {separator!r}")])
             return
@@ -166,7 +166,7 @@ class Inspection:
                 decode(tokens[:first]),
                 decode(tokens[first:kept]),
                 decode(tokens[kept:]),
-                row.answer if row.text is not None and row.is_question else None,
+                row.answer if row.text is not None and row.has_prompt_and_answer else None,
             )
 
     def identities(self) -> RowHashes:
@@ -187,7 +187,7 @@ class Inspection:
         """Of each chat up to each answer but its last."""
         return as_table(self._earlier)
 
-    def as_trained_on(self) -> RowHashes:
+    def training_hashes(self) -> RowHashes:
         """What a held-out row may leak from: the rows, and their earlier turns."""
         return np.concatenate([self.identities(), self.earlier_turns()])
 

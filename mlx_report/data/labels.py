@@ -7,7 +7,7 @@ _MOST_LABELS, _LONGEST_LABEL = 1000, 80
 _ROWS_A_LABEL, _MOST_STRAYS = 4, 0.1  # A stray is an answer that is no label, or comes once.
 
 
-class Labels:
+class LabelCounter:
     """Counts short answers, to tell whether they are drawn from a few."""
 
     def __init__(self) -> None:
@@ -28,9 +28,9 @@ class Labels:
         return {}
 
 
-def labels_among(answers: Iterable[str]) -> list[str]:
+def find_labels(answers: Iterable[str]) -> list[str]:
     """The commonest first. It is empty if they are not labels."""
-    labels = Labels()
+    labels = LabelCounter()
     for answer in answers:
         labels.add(answer)
     return list(labels.counts())

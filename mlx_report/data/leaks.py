@@ -27,22 +27,22 @@ def has_only_exact_hashes(table: RowHashes) -> bool:
     return bool(table.shape[1] <= PROMPT)
 
 
-def table_of(source: Source, *, with_earlier_turns: bool = False) -> RowHashes:
+def hash_source(source: Source, *, with_earlier_turns: bool = False) -> RowHashes:
     numbers = array("q")
     for index in range(len(source.rows)):
         with contextlib.suppress(KeyError, TypeError):  # Nothing is learned from such a row.
-            if (row := Row.at(source, index)).has_answer:
+            if (row := Row.from_source(source, index)).has_answer:
                 earlier = row.earlier_identities() if with_earlier_turns else []
                 for identity in [*earlier, row.identity()]:
                     numbers.extend((index, *identity))
     return as_table(numbers)
 
 
-def hashes_of(rows: Iterable[Row]) -> RowHashes:
+def hash_rows(rows: Iterable[Row]) -> RowHashes:
     return as_table(array("q", (n for at, row in enumerate(rows) for n in (at, *row.identity()))))
 
 
-def leaked_among(table: RowHashes, trainings: list[RowHashes]) -> set[int]:
+def find_leaked_indices(table: RowHashes, trainings: list[RowHashes]) -> set[int]:
     """The indices of those that are in any of the training sets."""
     return {index for each in trainings for index in table[leaks(table, each), INDEX].tolist()}
 

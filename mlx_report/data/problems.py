@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlx_report.analysis.findings.data_problems import KINDS, DataReport, Problem
-from mlx_report.data.inspection import Inspection
+from mlx_report.data.inspection import SplitInspector
 from mlx_report.data.leaks import (
     ANSWER,
     EXACT_PROMPT,
@@ -23,9 +23,11 @@ Faults = dict[Fault, Sequence[int]]  # the indices of the rows that have each
 _LOPSIDED_SHARE, _NEARLY_ALL = 0.75, 0.85
 
 
-def report(splits: dict[str, Inspection], batch_size: int, others: list[Problem]) -> DataReport:
+def build_report(
+    splits: dict[str, SplitInspector], batch_size: int, others: list[Problem]
+) -> DataReport:
     problems, tables = list(others), {name: split.identities() for name, split in splits.items()}
-    trained = splits["train"].as_trained_on() if "train" in splits else None
+    trained = splits["train"].training_hashes() if "train" in splits else None
     for name, split in splits.items():
         faults = faults_of(split) | _between_splits(name, tables, trained)
         if name == "train":
@@ -45,7 +47,7 @@ def report(splits: dict[str, Inspection], batch_size: int, others: list[Problem]
     return DataReport(figures, problems, training.example, training.holds_text, answer_after)
 
 
-def faults_of(split: Inspection) -> Faults:
+def faults_of(split: SplitInspector) -> Faults:
     """Those of its own rows, whatever the other splits hold."""
     faults: Faults = dict(split.faults)
     faults[Fault("duplicate")] = split.duplicates()
@@ -58,7 +60,7 @@ def faults_of(split: Inspection) -> Faults:
     return faults
 
 
-def _resolve_undesirable(split: Inspection, faults: Faults) -> None:
+def _resolve_undesirable(split: SplitInspector, faults: Faults) -> None:
     """Tell a label that marks unwanted answers from one that is the class of its row."""
     zeros = faults.pop(Fault("maybe_undesirable"), [])
     if split.labels.counts():
@@ -78,7 +80,7 @@ def _between_splits(name: str, tables: dict[str, RowHashes], training: RowHashes
     return faults
 
 
-def _of_training(split: Inspection, table: RowHashes) -> Faults:
+def _of_training(split: SplitInspector, table: RowHashes) -> Faults:
     earlier = split.earlier_turns()
     unlearned = earlier[~np.isin(earlier[:, WHOLE], table[:, WHOLE]), INDEX].tolist()
     turns = f"{len(unlearned):,} of {len(unlearned) + len(table):,} assistant turns"
@@ -93,7 +95,7 @@ def _of_training(split: Inspection, table: RowHashes) -> Faults:
     return faults
 
 
-def _lopsided(training: Inspection) -> list[Problem]:
+def _lopsided(training: SplitInspector) -> list[Problem]:
     label, count = next(iter(training.labels.counts().items()), ("", 0))
     if not count or (share := count / training.labels.rows) < _LOPSIDED_SHARE:
         return []
@@ -101,7 +103,7 @@ def _lopsided(training: Inspection) -> list[Problem]:
     return [Problem("lopsided_label", training.source.name, [], what)]
 
 
-def _by_length(training: Inspection) -> list[Problem]:
+def _by_length(training: SplitInspector) -> list[Problem]:
     if training.longer_chosen < max(_NEARLY_ALL * training.rows, 10):
         return []
     share = training.longer_chosen / training.rows
@@ -109,13 +111,13 @@ def _by_length(training: Inspection) -> list[Problem]:
     return [Problem("longer_chosen", training.source.name, [], what)]
 
 
-def unread_split(valid: Source) -> list[Problem]:
+def check_unread_split(valid: Source) -> list[Problem]:
     if not len(valid.unread):
         return []
     return [Problem("unread_split", valid.name, [], KINDS["unread_split"].what)]
 
 
-def _of_the_file(split: Inspection) -> list[Problem]:
+def _of_the_file(split: SplitInspector) -> list[Problem]:
     file = split.source.file
     if file is None:
         return []
@@ -127,7 +129,7 @@ def _of_the_file(split: Inspection) -> list[Problem]:
     ]
 
 
-def _problem(split: Inspection, fault: Fault, indices: Sequence[int]) -> Problem:
+def _problem(split: SplitInspector, fault: Fault, indices: Sequence[int]) -> Problem:
     source = split.source
     what = fault.what or KINDS[fault.kind].what.format(limit=split.limit)
     lines = sorted(set(map(source.number, indices)))

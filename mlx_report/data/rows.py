@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
-from mlx_report.data.markup import first_turn
+from mlx_report.data.chat_markers import get_first_turn
 from mlx_report.data.punctuation import without_punctuation
 from mlx_report.data.turn_tags import turns_by_any_tags, turns_by_label, turns_by_role_tags
 from mlx_report.integrations.mlx_lm.data import RowFormat, Source
@@ -55,7 +55,7 @@ class Identity(NamedTuple):
     last_exchange: int
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     """A call of a tool."""
 
     name: str
@@ -72,7 +72,7 @@ class Row(NamedTuple):
     is_document: bool = False  # The user has said that its text holds no prompt.
 
     @classmethod
-    def of(cls, fields: Mapping[str, Any], answer_after: str | None = None) -> Self:
+    def from_fields(cls, fields: Mapping[str, Any], answer_after: str | None = None) -> Self:
         """`fields` are under mlx-lm's default keys. Raises TypeError if they are no row."""
         if "text" in fields:
             return cls._of_text("" if is_null(fields["text"]) else fields["text"], answer_after)
@@ -86,9 +86,11 @@ class Row(NamedTuple):
         return cls(chat, fields.get("tools"), rejected=fields.get("rejected"))
 
     @classmethod
-    def at(cls, source: Source, index: int) -> Self:
+    def from_source(cls, source: Source, index: int) -> Self:
         """Raises KeyError or TypeError if it is no row."""
-        return cls.of(RowFormat(source.rows).standard(source.rows[index]), source.answer_after)
+        return cls.from_fields(
+            RowFormat(source.rows).standard(source.rows[index]), source.answer_after
+        )
 
     @classmethod
     def _of_text(cls, text: Any, answer_after: str | None) -> Self:
@@ -98,17 +100,17 @@ class Row(NamedTuple):
         if not end:
             turns: list[Message] = [{"role": "assistant", "content": text}]
             return cls(turns, text=text, is_document=answer_after == "")
-        answer = first_turn(text[end:])
+        answer = get_first_turn(text[end:])
         return cls(exchange(text[: text.find(answer, end)], answer), text=text)
 
     @property
-    def asked(self) -> list[Message]:
+    def prompt_turns(self) -> list[Message]:
         return self.turns[:-1]
 
     @property
     def rival(self) -> "Row | None":
         """A pair's prompt with its rejected answer."""
-        return Row([*self.asked, self.rejected], self.tools) if self.rejected else None
+        return Row([*self.prompt_turns, self.rejected], self.tools) if self.rejected else None
 
     @property
     def has_answer(self) -> bool:
@@ -117,10 +119,12 @@ class Row(NamedTuple):
 
     @property
     def has_null_prompt(self) -> bool:
-        return any(each["role"] == "user" and is_null(each.get("content")) for each in self.asked)
+        return any(
+            each["role"] == "user" and is_null(each.get("content")) for each in self.prompt_turns
+        )
 
     @property
-    def is_question(self) -> bool:
+    def has_prompt_and_answer(self) -> bool:
         """Whether it has a prompt, and an answer to expect."""
         return self.has_answer and len(self.turns) > 1
 
@@ -128,10 +132,10 @@ class Row(NamedTuple):
     def answer(self) -> str:
         """Without any reasoning, and with any tool calls as JSON."""
         last = self.turns[-1]
-        calls = [call._asdict() for call in calls_of(last)]
+        calls = [call._asdict() for call in get_tool_calls(last)]
         return json.dumps(calls, ensure_ascii=False, default=str) if calls else words_of(last)
 
-    def up_to_each_answer(self) -> list[Self]:
+    def split_at_answers(self) -> list[Self]:
         """A row for each turn of the assistant's that is meant to be learned, and itself last."""
         if len(self.turns) < 4:
             return [self]
@@ -150,7 +154,7 @@ class Row(NamedTuple):
 
     def earlier_identities(self) -> list[Identity]:
         """Hash the conversation up to each answer but the last."""
-        return [row.identity() for row in self._as_chat().up_to_each_answer()[:-1]]
+        return [row.identity() for row in self._as_chat().split_at_answers()[:-1]]
 
     def _as_chat(self) -> "Row":
         """Split a `text` row into the turns that it marks. Other rows are returned as they are."""
@@ -158,17 +162,17 @@ class Row(NamedTuple):
             return self
         if turns := turns_by_role_tags(self.text):
             return Row([*turns])
-        if self.asked:
-            asked = turns_by_label(self.asked[0]["content"]) or self.asked
+        if self.prompt_turns:
+            asked = turns_by_label(self.prompt_turns[0]["content"]) or self.prompt_turns
             return Row([*asked, self.turns[-1]])
         return Row([*(turns_by_any_tags(self.text) or self.turns)])
 
     def _exact_hashes(self) -> tuple[int, ...]:
         answer = _said(self.turns[-1])
-        if not self.asked:
+        if not self.prompt_turns:
             return (_hash(answer),) * 5
-        system = "\1".join(_said(turn) for turn in self.asked if turn["role"] == "system")
-        turns = "\1".join(_said(turn) for turn in self.asked if turn["role"] != "system")
+        system = "\1".join(_said(turn) for turn in self.prompt_turns if turn["role"] == "system")
+        turns = "\1".join(_said(turn) for turn in self.prompt_turns if turn["role"] != "system")
         if self.text is None:
             rejected = [_said(self.rejected)] if self.rejected else []
             whole = _hash(system, turns, answer, _plain(self.tools), *rejected)
@@ -178,10 +182,10 @@ class Row(NamedTuple):
 
     def _hashes_without_punctuation(self) -> tuple[int, ...]:
         answer = _wording(self.turns[-1])
-        if not self.asked:
+        if not self.prompt_turns:
             return (*[_hash(answer)] * 6, TOO_SHORT)
-        system = "\1".join(_wording(turn) for turn in self.asked if turn["role"] == "system")
-        wordings = [_wording(turn) for turn in self.asked if turn["role"] != "system"]
+        system = "\1".join(_wording(turn) for turn in self.prompt_turns if turn["role"] == "system")
+        wordings = [_wording(turn) for turn in self.prompt_turns if turn["role"] != "system"]
         turns = "\1".join(wordings)
         last_prompt = wordings[-1] if wordings else ""
         rejected = _wording(self.rejected) if self.rejected else ""
@@ -197,7 +201,7 @@ class Row(NamedTuple):
 
     def kind(self) -> int:
         """What is known of an answer without its question: the system prompt, and its turn."""
-        system = (_said(each) for each in self.asked if each["role"] == "system")
+        system = (_said(each) for each in self.prompt_turns if each["role"] == "system")
         return _hash(*system, str(len(self.turns))) % 2**31
 
     def content_id(self) -> str:
@@ -215,7 +219,7 @@ def exchange(prompt: Any, answer: Any) -> list[Message]:
 def prompt_end(text: str, separator: str) -> int:
     """Just past the last separator that has words after it, if one has. 0 if there is none."""
     last = text.rfind(separator)
-    if last > 0 and not first_turn(text[last + len(separator) :]):
+    if last > 0 and not get_first_turn(text[last + len(separator) :]):
         earlier = text.rfind(separator, 0, last)
         last = earlier if earlier > 0 else last
     return last + len(separator) if last > 0 else 0
@@ -226,7 +230,7 @@ def is_null(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def text_of(message: Message) -> str:
+def get_message_text(message: Message) -> str:
     """What a message says, with anything but text as JSON."""
     parts = (part for part in (message.get("content"), message.get("tool_calls")) if part)
     return "".join(map(_as_text, parts))
@@ -249,13 +253,13 @@ def reasoning_of(message: Message) -> str:
     return next((str(message[key]).strip() for key in _REASONING_KEYS if message.get(key)), "")
 
 
-def calls_of(message: Message) -> list[Call]:
+def get_tool_calls(message: Message) -> list[ToolCall]:
     calls = message.get("tool_calls")
     if not isinstance(calls, list):
         return []
     functions = (each.get("function", each) for each in calls if isinstance(each, dict))
     return [
-        Call(str(each["name"]), each.get("arguments"))
+        ToolCall(str(each["name"]), each.get("arguments"))
         for each in functions
         if isinstance(each, dict) and "name" in each
     ]
@@ -296,7 +300,7 @@ def _wording(message: Message) -> str:
     if isinstance(content, list) and all(_is_a_text_part(part) for part in content):
         content = "".join(part["text"] for part in content)
     wording = _text_wording(content) if isinstance(content, str) else _plain(content)
-    return wording + _plain(calls_of(message)) if message.get("tool_calls") else wording
+    return wording + _plain(get_tool_calls(message)) if message.get("tool_calls") else wording
 
 
 @functools.lru_cache(maxsize=256)  # System prompts and a chat's earlier turns come again and again.
@@ -306,7 +310,7 @@ def _text_wording(text: str) -> str:
 
 def _said(message: Message) -> str:
     said = _plain(message.get("content"))
-    return said + _plain(calls_of(message)) if message.get("tool_calls") else said
+    return said + _plain(get_tool_calls(message)) if message.get("tool_calls") else said
 
 
 def _plain(value: Any) -> str:

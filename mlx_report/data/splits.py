@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mlx_report.data.answer_separators import find_answers, holds_text
-from mlx_report.data.leaks import INDEX, WHOLE, RowHashes, table_of
+from mlx_report.data.answer_separators import holds_text, set_answer_separators
+from mlx_report.data.leaks import INDEX, WHOLE, RowHashes, hash_source
 from mlx_report.data.rows import Row
 from mlx_report.integrations.base_model import could_be_on_the_hub
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
@@ -18,7 +18,7 @@ from mlx_report.utils.training_config import Recipe
 _SAMPLED_ROWS = 5000
 
 
-class NoHeldOutData(UsageError):
+class NoHeldOutDataError(UsageError):
     """There is nothing to score on, as opposed to something that cannot be read."""
 
 
@@ -27,7 +27,7 @@ def read_split(recipe: Recipe, split: str, tokenizer: Any) -> Source | None:
     source = _read(recipe, split, tokenizer)
     if source is not None:
         training = _training_rows(recipe) if split != "train" and holds_text(source) else []
-        find_answers([*training, source], recipe.answer_after, tokenizer)
+        set_answer_separators([*training, source], recipe.answer_after, tokenizer)
     return source
 
 
@@ -51,17 +51,19 @@ def _read(recipe: Recipe, split: str, tokenizer: Any) -> Source | None:
     try:
         source = mlx_lm_data.load_from_hub(settings, tokenizer)[split]
     except (ImportError, UsageError) as error:
-        raise NoHeldOutData(f"{recipe.data} is not on disk, and {error}. Give --data") from error
+        raise NoHeldOutDataError(
+            f"{recipe.data} is not on disk, and {error}. Give --data"
+        ) from error
     return source if len(source.rows) else None
 
 
-def sample_of(training: Source, table: RowHashes | None = None) -> list[Row]:
+def sample_training_rows(training: Source, table: RowHashes | None = None) -> list[Row]:
     """Its rows with a prompt and an answer, in an order that follows from their content.
 
     Args:
         table: The hashes of its rows, one for each, if they are at hand.
     """
-    table = table_of(training) if table is None else table
+    table = hash_source(training) if table is None else table
     firsts = np.unique(table[:, WHOLE], return_index=True)[1][:_SAMPLED_ROWS]
-    rows = (Row.at(training, index) for index in table[firsts, INDEX].tolist())
-    return [row for row in rows if row.is_question and not row.has_null_prompt]
+    rows = (Row.from_source(training, index) for index in table[firsts, INDEX].tolist())
+    return [row for row in rows if row.has_prompt_and_answer and not row.has_null_prompt]

@@ -8,8 +8,8 @@ import json
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-from mlx_report.data.rows import Message, Row, calls_of, is_null, reasoning_of, words_of
-from mlx_report.data.template import Template
+from mlx_report.data.chat_template import ChatTemplate
+from mlx_report.data.rows import Message, Row, get_tool_calls, is_null, reasoning_of, words_of
 
 _THINKING_OFF = {"enable_thinking": False}
 
@@ -24,25 +24,25 @@ class Fault(NamedTuple):
 class TemplateFaults:
     """Follows chats through one template."""
 
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: ChatTemplate) -> None:
         self._template, self._prompt_fits = template, dict[Hashable, bool]()
 
     def of(self, row: Row, tokens: list[int], masked: int) -> Iterator[Fault]:
         """`tokens` are the chat's, of which the first `masked` are not learned."""
         reading = _Reading(self._template.tokenizer, tokens)
-        for turn in row.asked:
+        for turn in row.prompt_turns:
             yield from self._faults_of(turn, reading, is_the_answer=False)
         reading.begin_the_answer()
         yield from self._faults_of(row.turns[-1], reading, is_the_answer=True)
         if masked and not reading.holds_the_answer(tokens[masked:]):
             yield Fault("hidden_answer")
-        elif row.asked and not self._begins_with_its_prompt(row):
+        elif row.prompt_turns and not self._begins_with_its_prompt(row):
             yield Fault("other_prompt")
 
     def _faults_of(
         self, turn: Message, reading: "_Reading", *, is_the_answer: bool
     ) -> Iterator[Fault]:
-        content, calls = turn.get("content"), calls_of(turn)
+        content, calls = turn.get("content"), get_tool_calls(turn)
         # Templates leave out the reasoning of earlier turns by design.
         if is_the_answer and not reading.passes(reasoning_of(turn)):
             yield Fault("dropped_reasoning")
@@ -67,13 +67,13 @@ class TemplateFaults:
         """With thinking on or off. It depends on a row's shape alone, so each is rendered once."""
         last = row.turns[-1]
         roles = tuple(each["role"] for each in row.turns[-3:])
-        shape = roles, bool(row.tools), bool(reasoning_of(last)), bool(calls_of(last))
+        shape = roles, bool(row.tools), bool(reasoning_of(last)), bool(get_tool_calls(last))
         if shape not in self._prompt_fits:
             whole = self._template.render(row.turns, row.tools)
             self._prompt_fits[shape] = last["role"] != "assistant" or any(
                 whole.startswith(
                     self._template.render(
-                        row.asked, row.tools, add_generation_prompt=True, **each
+                        row.prompt_turns, row.tools, add_generation_prompt=True, **each
                     ).rstrip()
                 )
                 for each in ({}, _THINKING_OFF)

@@ -5,8 +5,8 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlx_report.data.leaks import RowHashes, has_only_exact_hashes, table_of
-from mlx_report.data.splits import NoHeldOutData, read_split
+from mlx_report.data.leaks import RowHashes, has_only_exact_hashes, hash_source
+from mlx_report.data.splits import NoHeldOutDataError, read_split
 from mlx_report.runs.trained_rows import Trained, read_trained_rows
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.config import digest
@@ -14,7 +14,7 @@ from mlx_report.utils.messages import UsageError
 from mlx_report.utils.training_config import Recipe, Role
 
 
-def data_fingerprint(folder: str) -> dict[str, str]:
+def compute_data_fingerprint(folder: str) -> dict[str, str]:
     """Hashes of local data for the run's config, which tell edited files from moved ones."""
     hashes = {}
     for split in ("train", "valid") if folder else ():
@@ -25,7 +25,7 @@ def data_fingerprint(folder: str) -> dict[str, str]:
     return hashes
 
 
-def trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trained:
+def load_trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trained:
     """Of all the adapters together. `held_out` is the data that the user has named, if any.
 
     Raises:
@@ -50,25 +50,25 @@ def trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trained:
     for recipe in unrecorded.values():
         with contextlib.suppress(UsageError):  # They may be of another kind, or gone.
             if source := read_split(recipe, "train", None):
-                table = table_of(source, with_earlier_turns=True)
+                table = hash_source(source, with_earlier_turns=True)
                 tables[hash(table.tobytes())] = table
     return Trained(list(tables.values()), is_on_record)
 
 
 def _is_unchanged(recipe: Recipe) -> bool:
     recorded = (recipe.data_fingerprint or {}).get("train")
-    return recorded is not None and recorded == data_fingerprint(recipe.data).get("train")
+    return recorded is not None and recorded == compute_data_fingerprint(recipe.data).get("train")
 
 
 def _has_its_training_file(weights: Weights, held_out: str | None) -> bool:
     recipe = weights.recipe
     then = (recipe.data_fingerprint or {}).get("train")
-    now = data_fingerprint(recipe.data).get("train") if then else None
+    now = compute_data_fingerprint(recipe.data).get("train") if then else None
     is_beside_it = (
         Path(held_out or recipe.data).resolve().is_relative_to(Path(recipe.data).resolve())
     )
     if now and now != then and is_beside_it:
-        raise NoHeldOutData(
+        raise NoHeldOutDataError(
             f"{recipe.data}/train.jsonl has changed since {weights.name} was trained, and that run "
             "has no record of its rows. Restore the file, or name other rows with --data"
         )

@@ -7,7 +7,7 @@ Each function returns no turns if the text is not marked in its way.
 import re
 from collections.abc import Callable
 
-from mlx_report.data.markup import ROLES, has_markers, turns_in
+from mlx_report.data.chat_markers import ROLES, has_markers, split_turns
 
 Turn = dict[str, str]
 
@@ -31,7 +31,7 @@ _HTML = re.compile(r"html|head|title|body|div|span|h[1-6]|p|br|ul|ol|li|table|tr
 def turns_by_role_tags(text: str) -> list[Turn]:
     """Split at a model family's chat markers, or at tags that name the user and the assistant."""
     if has_markers(text):
-        turns = _up_to_last_answer(turns_in(text, "user"))
+        turns = _up_to_last_answer(split_turns(text, "user"))
         if turns:
             return turns
     roles = {_role_named(tag["name"]) for tag in _TAG.finditer(text)}

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, zip_longest
 
-from mlx_report.data.held_out import Example, Sample
-from mlx_report.data.markup import turns_in
-from mlx_report.data.rows import Message, Row, text_of
-from mlx_report.data.template import Template
+from mlx_report.data.chat_markers import split_turns
+from mlx_report.data.chat_template import ChatTemplate
+from mlx_report.data.held_out import Sample, TokenizedSample
+from mlx_report.data.rows import Message, Row, get_message_text
 from mlx_report.utils.sequences import by_kind
 
 DEFAULT_SHOTS = 8
@@ -25,8 +25,8 @@ class FewShotPrompt:
     def __init__(
         self,
         *,
-        template: Template,
-        samples: Sequence[Example],
+        template: ChatTemplate,
+        samples: Sequence[TokenizedSample],
         training: Sequence[Row],
         labels: Sequence[str],
         shots: int | None,
@@ -37,7 +37,7 @@ class FewShotPrompt:
         self._has_one_system = len({_system_prompt(sample.row) for sample in samples}) == 1
         self.shots: list[Row] = []
         wanted = max(DEFAULT_SHOTS, len(labels)) if shots is None else shots
-        by_length = sorted(samples, key=lambda sample: len(sample.whole))
+        by_length = sorted(samples, key=lambda sample: len(sample.all_tokens))
         long_sample = by_length[int(_SHARE_THAT_MUST_FIT * len(samples))]
         held_out = {sample.row.identity().exchange for sample in samples}
         rows = _alternate_labels(training, labels)
@@ -49,7 +49,7 @@ class FewShotPrompt:
             if len(self.shots) == wanted:
                 break
 
-    def apply(self, sample: Example) -> Example | None:
+    def apply(self, sample: TokenizedSample) -> TokenizedSample | None:
         """Return the prompted sample, or None if it is too long or the template refuses it."""
         return _if_whole(sample, self._prompted_row(sample.row), self._template)
 
@@ -59,7 +59,7 @@ class FewShotPrompt:
             end = self._template.tokenizer.eos_token
             before = f"{self._instruction}\n\n" if self._instruction else ""
             before += "".join(f"{(shot.text or '').removesuffix(end)}{end}" for shot in shots)
-            return _with_text_prompt(before + row.asked[0]["content"], row)
+            return _with_text_prompt(before + row.prompt_turns[0]["content"], row)
         system = _system_prompt(row) if self._has_one_system else ""
         turns = [turn for part in (*shots, row) for turn in _dialogue(part, system)]
         if self._instruction:
@@ -79,21 +79,23 @@ def _alternate_labels(training: Sequence[Row], labels: Sequence[str]) -> Iterato
 
 
 def _system_prompt(row: Row) -> str:
-    return "\n".join(text_of(turn) for turn in row.asked if turn["role"] == "system")
+    return "\n".join(
+        get_message_text(turn) for turn in row.prompt_turns if turn["role"] == "system"
+    )
 
 
 def _dialogue(row: Row, shared_system: str) -> list[Message]:
     """Return a row's turns. A chat has one system prompt, so any other joins the first turn."""
     turns = row.turns
     if row.text is not None:
-        turns = [*turns_in(row.asked[0]["content"], "user"), row.turns[-1]]
+        turns = [*split_turns(row.prompt_turns[0]["content"], "user"), row.turns[-1]]
     system = _system_prompt(Row(turns))
     first, *others = (turn for turn in turns if turn["role"] != "system")
     return [first if system in ("", shared_system) else _prepend(system, first), *others]
 
 
 def _prepend(text: str, turn: Message) -> Message:
-    return {**turn, "content": f"{text}\n\n{text_of(turn)}"}
+    return {**turn, "content": f"{text}\n\n{get_message_text(turn)}"}
 
 
 def partners(samples: Sequence[Sample]) -> list[int]:
@@ -110,7 +112,7 @@ def partners(samples: Sequence[Sample]) -> list[int]:
 def _partners_among(samples: Sequence[Sample], indices: Sequence[int]) -> dict[int, int]:
     """Pair each sample with the next by content id, from another chat if possible."""
     order = sorted(indices, key=lambda index: samples[index].id)
-    inputs = [samples[index].input_id for index in order]
+    inputs = [samples[index].prompt_hash for index in order]
     if len(set(inputs)) < 2:
         return {}
     partner_of = {}
@@ -124,20 +126,22 @@ def _partners_among(samples: Sequence[Sample], indices: Sequence[int]) -> dict[i
     return partner_of
 
 
-def with_other_prompt(sample: Example, other: Example, template: Template) -> Example | None:
+def with_other_prompt(
+    sample: TokenizedSample, other: TokenizedSample, template: ChatTemplate
+) -> TokenizedSample | None:
     """Put a sample's answer after another's prompt. Return None if that is too long."""
     if sample.row.text is None:
-        row = Row([*other.row.asked, sample.row.turns[-1]], other.row.tools)
+        row = Row([*other.row.prompt_turns, sample.row.turns[-1]], other.row.tools)
     else:
-        row = _with_text_prompt(other.row.asked[0]["content"], sample.row)
+        row = _with_text_prompt(other.row.prompt_turns[0]["content"], sample.row)
     return _if_whole(sample, row, template)
 
 
-def _if_whole(sample: Example, row: Row, template: Template) -> Example | None:
-    changed = sample.asking(row, template)
-    return changed if changed and changed.is_whole and sample.is_whole else None
+def _if_whole(sample: TokenizedSample, row: Row, template: ChatTemplate) -> TokenizedSample | None:
+    changed = sample.with_row(row, template)
+    return changed if changed and changed.has_full_answer and sample.has_full_answer else None
 
 
 def _with_text_prompt(prompt: str, row: Row) -> Row:
-    rest = (row.text or "")[len(row.asked[0]["content"]) :]
+    rest = (row.text or "")[len(row.prompt_turns[0]["content"]) :]
     return Row([{"role": "user", "content": prompt}, row.turns[-1]], text=prompt + rest)

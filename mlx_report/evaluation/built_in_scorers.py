@@ -21,7 +21,7 @@ from mlx_report.analysis.json_answers import (
     parsed,
     unfenced,
 )
-from mlx_report.data.labels import labels_among
+from mlx_report.data.labels import find_labels
 from mlx_report.utils.sequences import shared_length
 
 # Stored with each score, and scores of different versions are never compared. Count down whenever
@@ -663,7 +663,7 @@ def choose_scorer(answers: Sequence[str]) -> str:
     sql = share(_is_sql)
     if sql >= _MOST:
         return "sql" if sql == 1 else "exact"
-    if labels_among(answers):
+    if find_labels(answers):
         return LABEL_SCORER
     numbers = share(lambda answer: _expected_number(answer, frame))
     if numbers >= _MOST:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mlx_report.data.held_out import Example, HeldOut
-from mlx_report.data.labels import labels_among
-from mlx_report.data.leaks import RowHashes, hashes_of, leaked_among, table_of
+from mlx_report.data.chat_template import ChatTemplate
+from mlx_report.data.held_out import HeldOutSplit, TokenizedSample
+from mlx_report.data.labels import find_labels
+from mlx_report.data.leaks import RowHashes, find_leaked_indices, hash_rows, hash_source
 from mlx_report.data.rows import Row
-from mlx_report.data.splits import NoHeldOutData, read_split, sample_of
-from mlx_report.data.template import Template
+from mlx_report.data.splits import NoHeldOutDataError, read_split, sample_training_rows
 from mlx_report.evaluation.baselines import FewShotPrompt, partners, with_other_prompt
 from mlx_report.evaluation.batching import Batching
 from mlx_report.evaluation.usage import infer_usage
@@ -50,7 +50,7 @@ class Selection:
                 return split
         what = f"{self.split}.jsonl" if self.split else "test.jsonl or valid.jsonl"
         where = f"{recipe.data} has no {what}" if recipe.data else "no data are recorded"
-        raise NoHeldOutData(f"{where}. --data takes a folder with {what}, or a file of rows")
+        raise NoHeldOutDataError(f"{where}. --data takes a folder with {what}, or a file of rows")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +67,7 @@ class Dataset:
 
     source: Source
     samples: list[Any]
-    template: Template
+    template: ChatTemplate
     recipe: Recipe
     batch_size: int
     training: list[Row]
@@ -81,7 +81,7 @@ class Dataset:
 
     @property
     def is_masked(self) -> bool:
-        return any(sample.masked for sample in self.samples)
+        return any(sample.num_masked for sample in self.samples)
 
     @functools.cached_property
     def batching(self) -> Batching:
@@ -94,28 +94,32 @@ class Dataset:
 
     @functools.cached_property
     def _with_prompts(self) -> list[Any]:
-        return [sample for sample in self.samples if sample.is_question and not sample.leaked]
+        return [
+            sample for sample in self.samples if sample.has_prompt_and_answer and not sample.leaked
+        ]
 
     @functools.cached_property
     def questions(self) -> list[Any]:
         """One sample for each turn of the assistant that was not trained on."""
-        samples = self._with_prompts or [sample for sample in self.samples if sample.is_question]
+        samples = self._with_prompts or [
+            sample for sample in self.samples if sample.has_prompt_and_answer
+        ]
         # The rows may share their first turns, or be one chat's turns themselves.
         known = {sample.row.content_id() for sample in samples}
         earlier = []
         for sample in samples:
-            for row in sample.row.up_to_each_answer()[:-1]:
-                if row.content_id() not in known and (turn := sample.asking(row, self.template)):
+            for row in sample.row.split_at_answers()[:-1]:
+                if row.content_id() not in known and (turn := sample.with_row(row, self.template)):
                     known.add(row.content_id())
                     earlier.append(turn)
-        leaked = leaked_among(hashes_of(turn.row for turn in earlier), self.trained)
+        leaked = find_leaked_indices(hash_rows(turn.row for turn in earlier), self.trained)
         unseen = [turn for index, turn in enumerate(earlier) if index not in leaked]
         return sorted(samples + unseen, key=lambda turn: (turn.id, turn.line, len(turn.row.turns)))
 
     @functools.cached_property
     def _labels(self) -> list[str]:
         rows = self.training or [sample.row for sample in self._with_prompts]
-        return labels_among(row.answer for row in rows)
+        return find_labels(row.answer for row in rows)
 
     @functools.cached_property
     def _few_shot_prompt(self) -> FewShotPrompt | None:
@@ -131,12 +135,12 @@ class Dataset:
         )
         return prompt if prompt.shots or self.recipe.instruction else None
 
-    def with_few_shot(self, sample: Example) -> Example | None:
+    def with_few_shot(self, sample: TokenizedSample) -> TokenizedSample | None:
         """Return a sample under the few-shot prompt, if there is one and the two fit."""
         return self._few_shot_prompt.apply(sample) if self._few_shot_prompt else None
 
     @functools.cached_property
-    def few_shot(self) -> list[Example]:
+    def few_shot(self) -> list[TokenizedSample]:
         """The samples under the few-shot prompt, shortest first."""
         return _shortest_first([self.with_few_shot(sample) for sample in self._with_prompts])
 
@@ -191,7 +195,7 @@ def load_dataset(
     if selection.data:
         recipe = recipe.changed(data=selection.data, hf_dataset=None)
     elif recipe.goal is None:
-        raise NoHeldOutData(
+        raise NoHeldOutDataError(
             f"the rows of a {recipe.train_mode} run have no one answer to score. --data takes a "
             "folder or a file of chats or completions"
         )
@@ -199,11 +203,11 @@ def load_dataset(
         # The answers are learned however a model was trained, and the prompts may not be.
         recipe = recipe.changed(mask_prompt=True)
     source = selection.read(recipe, lambda split: read_split(recipe, split, tokenizer))
-    template = Template(tokenizer)
-    rows = HeldOut(source, _max_length(recipe), template)
-    rows.leaked = leaked_among(table_of(source), trained)
-    chosen = rows.choose(selection.examples, with_leaked=False)
-    samples = [sample for sample in chosen if max(sample.masked, 1) < len(sample.tokens)]
+    template = ChatTemplate(tokenizer)
+    rows = HeldOutSplit(source, _max_length(recipe), template)
+    rows.leaked = find_leaked_indices(hash_source(source), trained)
+    chosen = rows.choose_samples(selection.examples, include_leaked=False)
+    samples = [sample for sample in chosen if max(sample.num_masked, 1) < len(sample.tokens)]
     if rows.leaked and not chosen:
         raise all_leaked(source.name, len(rows.leaked))
     if not samples:
@@ -224,9 +228,9 @@ def load_dataset(
     )
 
 
-def all_leaked(name: str, count: int) -> NoHeldOutData:
+def all_leaked(name: str, count: int) -> NoHeldOutDataError:
     """Return the error for a split whose every row was trained on."""
-    return NoHeldOutData(
+    return NoHeldOutDataError(
         f"all {counted(count, 'row')} of {name} were trained on. --split or --data names others"
     )
 
@@ -237,7 +241,7 @@ def _training_rows(tokenizer: Any, *recipes: Recipe) -> list[Row]:
         if recipe.hf_dataset or not Path(recipe.data).is_file():
             with contextlib.suppress(UsageError):  # They may be of another kind, or gone.
                 if training := read_split(recipe, "train", tokenizer):
-                    return sample_of(training)
+                    return sample_training_rows(training)
     return []
 
 
@@ -245,5 +249,5 @@ def _max_length(recipe: Recipe) -> int:
     return recipe.max_seq_length or _DEFAULT_MAX_LENGTH
 
 
-def _shortest_first(samples: Sequence[Example | None]) -> list[Example]:
-    return sorted(filter(None, samples), key=lambda sample: len(sample.whole))
+def _shortest_first(samples: Sequence[TokenizedSample | None]) -> list[TokenizedSample]:
+    return sorted(filter(None, samples), key=lambda sample: len(sample.all_tokens))

@@ -75,8 +75,10 @@ def references(base: LoadedMLXModel, prompts: list[str], task: Task) -> list[Ref
 
     chats = ([{"role": "user", "content": prompt}] for prompt in prompts)
     template = task.dataset.template
-    asked = [template.asking([*chat]) for chat in chats]
-    answers = base.complete(asked, template.stops, _ANSWER_TOKENS, task.dataset.batching, "answers")
+    asked = [template.encode_prompt([*chat]) for chat in chats]
+    answers = base.complete(
+        asked, template.stop_tokens, _ANSWER_TOKENS, task.dataset.batching, "answers"
+    )
     exchanges = list(zip(asked, answers, strict=True))
     tables = base.map("likeliest tokens", exchanges, lambda _: 1, likeliest, "likeliest tokens")
     return [

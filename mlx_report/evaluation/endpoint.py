@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from mlx_report.analysis.exports import USUAL_KEEP, Kept, gain_kept, stops_kept
 from mlx_report.analysis.verdict import Evaluation
-from mlx_report.data.chats import from_json
-from mlx_report.data.held_out import Example
-from mlx_report.data.rows import Call, calls_of
+from mlx_report.data.chats import parse_if_json
+from mlx_report.data.held_out import TokenizedSample
+from mlx_report.data.rows import ToolCall, get_tool_calls
 from mlx_report.evaluation.built_in_scorers import by_chrf
 from mlx_report.evaluation.cache import ResultCache
 from mlx_report.evaluation.models import sample_losses
@@ -51,10 +51,12 @@ class EndpointModel:
         self.other_template: PromptSizes | None = None
         self._served_name = served_name
 
-    def loss(self, samples: Sequence[Example], task: Task, label: str) -> list[ExampleLoss]:
+    def loss(self, samples: Sequence[TokenizedSample], task: Task, label: str) -> list[ExampleLoss]:
         return []
 
-    def generate(self, samples: Sequence[Example], task: Task, label: str) -> list[ModelOutput]:
+    def generate(
+        self, samples: Sequence[TokenizedSample], task: Task, label: str
+    ) -> list[ModelOutput]:
         responses = self._ask_all([_request(sample, task) for sample in samples], label)
         answered = list(zip(samples, responses, strict=True))
         sizes = [
@@ -94,7 +96,7 @@ class EndpointModel:
             message = choice.get("message") or {"content": choice["text"]}
             return {
                 "text": encodable(str(message.get("content") or "")),
-                "calls": [list(call) for call in calls_of(message)],
+                "calls": [list(call) for call in get_tool_calls(message)],
                 "stopped": choice.get("finish_reason") != "length",
                 "tokens": int((response.get("usage") or {}).get("prompt_tokens") or 0),
             }
@@ -115,7 +117,7 @@ class EndpointModel:
 class LlamaCppModel(EndpointModel):
     """A GGUF file in our own `llama-server`, which can also give the losses of answers."""
 
-    def loss(self, samples: Sequence[Example], task: Task, label: str) -> list[ExampleLoss]:
+    def loss(self, samples: Sequence[TokenizedSample], task: Task, label: str) -> list[ExampleLoss]:
         def tally(rows: list[Encoded]) -> list[Tallies]:
             return [Tallies(Tally(0, 0, 0), answer_tally(self.endpoint, row)) for row in rows]
 
@@ -186,17 +188,17 @@ def _is_nearer(pairs: list[tuple[Question, Question]]) -> bool | None:
     return sum(leads) > _PART_OF_THE_WAY * sum(distances) if leads else None
 
 
-def _template_options(sample: Example, task: Task) -> dict[str, Any]:
+def _template_options(sample: TokenizedSample, task: Task) -> dict[str, Any]:
     if task.scoring.template_options is not None:
         return task.scoring.template_options
     return infer_template_options(sample, task.dataset.template) or {}
 
 
-def _request(sample: Example, task: Task) -> dict[str, Any]:
+def _request(sample: TokenizedSample, task: Task) -> dict[str, Any]:
     row = sample.row
     request: dict[str, Any] = {"temperature": 0, "max_tokens": task.max_tokens}
     if row.text is None:
-        request |= {"messages": list(map(_for_a_server, row.asked)), "tools": row.tools}
+        request |= {"messages": list(map(_for_a_server, row.prompt_turns)), "tools": row.tools}
         request["chat_template_kwargs"] = _template_options(sample, task)
     else:
         request["prompt"] = sample.prompt.rstrip(" ")
@@ -204,17 +206,19 @@ def _request(sample: Example, task: Task) -> dict[str, Any]:
     return {name: value for name, value in request.items() if value or value == 0}
 
 
-def _prompt_as_trained(sample: Example, task: Task) -> list[int]:
+def _prompt_as_trained(sample: TokenizedSample, task: Task) -> list[int]:
     row = sample.row
     if row.text is not None:
         return sample.prompt_tokens
-    return task.dataset.template.asking(row.asked, row.tools, **_template_options(sample, task))
+    return task.dataset.template.encode_prompt(
+        row.prompt_turns, row.tools, **_template_options(sample, task)
+    )
 
 
-def _output(sample: Example, response: dict[str, Any], task: Task) -> ModelOutput:
+def _output(sample: TokenizedSample, response: dict[str, Any], task: Task) -> ModelOutput:
     stopped = response["stopped"]
     if response["calls"]:
-        calls = [Call(name, from_json(arguments)) for name, arguments in response["calls"]]
+        calls = [ToolCall(name, parse_if_json(arguments)) for name, arguments in response["calls"]]
         return ModelOutput.of_calls(calls, stopped=stopped)
     template = task.dataset.template
     return parse_output(response["text"], template, stopped=stopped, tools=sample.row.tools)
@@ -226,8 +230,8 @@ def _for_a_server(turn: Any) -> Any:
         {
             "id": f"call{number}",
             "type": "function",
-            "function": {"name": name, "arguments": json.dumps(from_json(arguments))},
+            "function": {"name": name, "arguments": json.dumps(parse_if_json(arguments))},
         }
-        for number, (name, arguments) in enumerate(calls_of(turn))
+        for number, (name, arguments) in enumerate(get_tool_calls(turn))
     ]
     return {**turn, "tool_calls": calls} if calls else turn

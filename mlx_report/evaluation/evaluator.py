@@ -10,7 +10,7 @@ from mlx_report.analysis import stored
 from mlx_report.analysis.ranking import Ranking
 from mlx_report.analysis.run_ranking import rank_evaluations
 from mlx_report.analysis.verdict import Evaluation
-from mlx_report.data.trained_rows import trained_rows
+from mlx_report.data.trained_rows import load_trained_rows
 from mlx_report.evaluation import drift
 from mlx_report.evaluation.datasets import Selection
 from mlx_report.evaluation.models import LoadedMLXModel, LoadedModel, load_mlx_model
@@ -82,7 +82,7 @@ class Evaluator:
         self._options = options
         self.recipes = {adapter: resolve_config(adapter, adapters, options) for adapter in adapters}
         self._scoring = _scoring_for(list(self.recipes.values()), options)
-        self.trained = trained_rows(adapters, options.rows.data)
+        self.trained = load_trained_rows(adapters, options.rows.data)
         self._bases: dict[str, ModelResult] = {}  # by their settings and starting weights
 
     def results(self) -> Iterator[ModelResult]:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import mlx.core as mx
 from msgspec import structs
 
-from mlx_report.data.held_out import Example
+from mlx_report.data.held_out import TokenizedSample
 from mlx_report.data.leaks import RowHashes
 from mlx_report.evaluation.batching import Batching, BatchSize, Work, run_batches
 from mlx_report.evaluation.cache import ResultCache
@@ -41,16 +41,16 @@ class Model(Protocol):
 
 
 def sample_losses(
-    samples: Sequence[Example], tally: Callable[[list[Encoded]], list[Tallies]]
+    samples: Sequence[TokenizedSample], tally: Callable[[list[Encoded]], list[Tallies]]
 ) -> list[ExampleLoss]:
     """Compute each sample's loss with `tally`, and that of its rejected answer if it has one."""
     tallies = tally([sample.encoded for sample in samples])
-    losses = [sample.scored(sums) for sample, sums in zip(samples, tallies, strict=True)]
-    rejected = {index: sample.rival for index, sample in enumerate(samples) if sample.rival}
+    losses = [sample.to_loss(sums) for sample, sums in zip(samples, tallies, strict=True)]
+    rejected = {index: sample.rejected for index, sample in enumerate(samples) if sample.rejected}
     if rejected:
         tallies = tally([sample.encoded for sample in rejected.values()])
         for (index, sample), sums in zip(rejected.items(), tallies, strict=True):
-            losses[index] = structs.replace(losses[index], rejected=sample.scored(sums).answer)
+            losses[index] = structs.replace(losses[index], rejected=sample.to_loss(sums).answer)
     return sorted(losses, key=lambda loss: loss.line)
 
 
@@ -67,20 +67,22 @@ class MLXModel:
         """Return a result for each input. `kind`, the inputs and the results must fit in JSON."""
         raise NotImplementedError
 
-    def loss(self, samples: Sequence[Example], task: Task, label: str) -> list[ExampleLoss]:
+    def loss(self, samples: Sequence[TokenizedSample], task: Task, label: str) -> list[ExampleLoss]:
         return sample_losses(samples, lambda rows: self.tally(rows, task.dataset.batching, label))
 
-    def generate(self, samples: Sequence[Example], task: Task, label: str) -> list[ModelOutput]:
+    def generate(
+        self, samples: Sequence[TokenizedSample], task: Task, label: str
+    ) -> list[ModelOutput]:
         template = task.dataset.template
         options = task.scoring.template_options
         prompts = [
             sample.prompt_tokens
             if options is None or sample.row.text is not None
-            else template.asking(sample.row.asked, sample.row.tools, **options)
+            else template.encode_prompt(sample.row.prompt_turns, sample.row.tools, **options)
             for sample in samples
         ]
         batching = task.dataset.batching
-        answers = self.complete(prompts, template.stops, task.max_tokens, batching, label)
+        answers = self.complete(prompts, template.stop_tokens, task.max_tokens, batching, label)
         return [
             parse_output(
                 template.tokenizer.decode(answer),

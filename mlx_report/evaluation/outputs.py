@@ -6,10 +6,10 @@ import re
 from typing import Any, NamedTuple, Self
 
 from mlx_report.analysis.json_answers import parsed
-from mlx_report.data.chats import from_json
-from mlx_report.data.markup import first_turn
-from mlx_report.data.rows import Call
-from mlx_report.data.template import Template
+from mlx_report.data.chat_markers import get_first_turn
+from mlx_report.data.chat_template import ChatTemplate
+from mlx_report.data.chats import parse_if_json
+from mlx_report.data.rows import ToolCall
 
 # gpt-oss writes to channels, and calls a tool by addressing it.
 _FINAL_CHANNEL, _OTHER_CHANNEL = "<|channel|>final<|message|>", "<|channel|>"
@@ -26,18 +26,18 @@ class ModelOutput(NamedTuple):
 
     text: str
     stopped: bool = True
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
     raw: str = ""
 
     @classmethod
-    def of_calls(cls, calls: list[Call], *, stopped: bool = True, raw: str = "") -> Self:
+    def of_calls(cls, calls: list[ToolCall], *, stopped: bool = True, raw: str = "") -> Self:
         """Make the output of a model that calls tools."""
         text = json.dumps([call._asdict() for call in calls], ensure_ascii=False, default=str)
         return cls(text, stopped, tuple(calls), raw)
 
 
 def parse_output(
-    raw: str, template: Template, *, stopped: bool, prompt_end: str = "", tools: Any = None
+    raw: str, template: ChatTemplate, *, stopped: bool, prompt_end: str = "", tools: Any = None
 ) -> ModelOutput:
     """Take the answer or the tool calls out of what a model wrote.
 
@@ -54,13 +54,13 @@ def parse_output(
         return ModelOutput.of_calls(calls, stopped=stopped, raw=raw)
     if _OTHER_CHANNEL in text:
         text = text.partition(_FINAL_CHANNEL)[2]
-    text = first_turn(text)
+    text = get_first_turn(text)
     for marker in template.markers:
         text = text.partition(marker)[0]
     return ModelOutput(text.strip(), stopped, raw=raw)
 
 
-def _calls_in(text: str, tokenizer: Any, tools: Any) -> list[Call]:
+def _calls_in(text: str, tokenizer: Any, tools: Any) -> list[ToolCall]:
     found: list[Any] = []
     if tokenizer.has_tool_calling:
         for part in text.split(tokenizer.tool_call_start)[1:]:
@@ -69,13 +69,13 @@ def _calls_in(text: str, tokenizer: Any, tools: Any) -> list[Call]:
                 read = tokenizer.tool_parser(call.strip(), tools)
                 found += read if isinstance(read, list) else [read]
     elif addressed := _ADDRESSED.search(text):
-        found = [{"name": addressed[1], "arguments": first_turn(addressed[2])}]
+        found = [{"name": addressed[1], "arguments": get_first_turn(addressed[2])}]
     elif isinstance(bare := parsed(text.strip()), dict) and bare.keys() == {"name", "parameters"}:
         found = (
             [{"name": bare["name"], "arguments": bare["parameters"]}] if tools else []
         )  # Llama's
     return [
-        Call(str(each["name"]), from_json(each.get("arguments")))
+        ToolCall(str(each["name"]), parse_if_json(each.get("arguments")))
         for each in found
         if isinstance(each, dict) and "name" in each
     ]

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from mlx_report.analysis.verdict import Evaluation
 from mlx_report.data.held_out import Sample
-from mlx_report.data.rows import calls_of
+from mlx_report.data.rows import get_tool_calls
 from mlx_report.evaluation.baselines import partners
 from mlx_report.evaluation.models import Model
 from mlx_report.evaluation.outputs import ModelOutput
@@ -105,7 +105,7 @@ def score(
             file=dataset.source.name,
             tuned=predictions.losses,
             base=predictions.losses,
-            is_plain_text=not any(sample.is_question for sample in dataset.samples),
+            is_plain_text=not any(sample.has_prompt_and_answer for sample in dataset.samples),
             left_out=dataset.left_out,
             controls=_setup(task, predictions),
             prompted=predictions.few_shot_losses,
@@ -233,7 +233,7 @@ def _majority(questions: list[Sample]) -> ModelOutput | None:
     """Return the most common expected answer, or None if no two are the same."""
     ((text, count),) = Counter(question.expected for question in questions).most_common(1)
     row = next(question.row for question in questions if question.expected == text)
-    return ModelOutput(text, calls=tuple(calls_of(row.turns[-1]))) if count > 1 else None
+    return ModelOutput(text, calls=tuple(get_tool_calls(row.turns[-1]))) if count > 1 else None
 
 
 def storable(results: Results) -> Results:

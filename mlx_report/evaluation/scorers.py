@@ -14,9 +14,9 @@ from typing import Any, Self
 
 import crc32c
 
-from mlx_report.data.chats import from_json
-from mlx_report.data.held_out import Example, Sample
-from mlx_report.data.rows import Call, Row, calls_of
+from mlx_report.data.chats import parse_if_json
+from mlx_report.data.held_out import Sample, TokenizedSample
+from mlx_report.data.rows import Row, ToolCall, get_tool_calls
 from mlx_report.evaluation.built_in_scorers import (
     BUILT_IN,
     VERSION,
@@ -65,9 +65,9 @@ class Scorer:
     ) -> Self:
         """`auto` goes by the training rows' answers or, with none at hand, by those held out."""
         rows = training or held_out
-        texts = [row.answer for row in rows if not calls_of(row.turns[-1])]
+        texts = [row.answer for row in rows if not get_tool_calls(row.turns[-1])]
         for_texts = choose_scorer(texts) if name in (AUTOMATIC, _TOOLS) else name
-        known = [row.answer for row in (*training, *held_out) if not calls_of(row.turns[-1])]
+        known = [row.answer for row in (*training, *held_out) if not get_tool_calls(row.turns[-1])]
         judge = BUILT_IN[for_texts](known)
         if name == AUTOMATIC:
             name = _TOOLS if len(texts) < 0.9 * len(rows) else for_texts
@@ -173,9 +173,9 @@ class Scorer:
 
 
 def _with_calls(
-    judge: ScoreFunction, output: ModelOutput, question: Example, decode: Callable[..., str]
+    judge: ScoreFunction, output: ModelOutput, question: TokenizedSample, decode: Callable[..., str]
 ) -> Score:
-    wanted = calls_of(question.row.turns[-1])
+    wanted = get_tool_calls(question.row.turns[-1])
     if not wanted:
         if output.calls:
             return Score(0, output.text, "it calls a tool")
@@ -192,11 +192,11 @@ def _with_calls(
     return Score(1, output.text)
 
 
-def _plain_call(call: Call) -> Call:
-    return Call(call.name, from_json(call.arguments) or {})
+def _plain_call(call: ToolCall) -> ToolCall:
+    return ToolCall(call.name, parse_if_json(call.arguments) or {})
 
 
-def _name(call: Call) -> str:
+def _name(call: ToolCall) -> str:
     return call.name
 
 

@@ -62,7 +62,7 @@ class Task:
     def scorer(self) -> Scorer:
         if isinstance(self.scoring.scorer, Scorer):
             return self.scoring.scorer
-        training = [turn for row in self.dataset.training for turn in row.up_to_each_answer()]
+        training = [turn for row in self.dataset.training for turn in row.split_at_answers()]
         held_out = [question.row for question in self.questions]
         decode = self.dataset.template.tokenizer.decode
         return Scorer.ours(self.scoring.scorer or "", training, held_out, decode)

@@ -1,16 +1,18 @@
 """How the model of some examples has to be prompted, by whoever uses it."""
 
-from mlx_report.data.held_out import Example
-from mlx_report.data.rows import text_of
-from mlx_report.data.template import Template
+from mlx_report.data.chat_template import ChatTemplate
+from mlx_report.data.held_out import TokenizedSample
+from mlx_report.data.rows import get_message_text
 from mlx_report.runs.results import Usage
 
 _THINKING_OFF = {"enable_thinking": False}
 
 
-def infer_usage(examples: list[Example], template: Template, answer_after: str | None) -> Usage:
-    questions = [each for each in examples if each.is_question]
-    extra_stops = template.stops - set(template.tokenizer.eos_token_ids)
+def infer_usage(
+    examples: list[TokenizedSample], template: ChatTemplate, answer_after: str | None
+) -> Usage:
+    questions = [each for each in examples if each.has_prompt_and_answer]
+    extra_stops = template.stop_tokens - set(template.tokenizer.eos_token_ids)
     is_text = any(each.row.text is not None for each in examples)
     chats = [] if is_text else questions
     return Usage(
@@ -23,28 +25,32 @@ def infer_usage(examples: list[Example], template: Template, answer_after: str |
     )
 
 
-def infer_template_options(question: Example, template: Template) -> dict[str, bool] | None:
+def infer_template_options(
+    question: TokenizedSample, template: ChatTemplate
+) -> dict[str, bool] | None:
     """Thinking is off if the row goes straight to its answer, and the template would not."""
     row = question.row
-    usual = template.asking(row.asked, row.tools)
-    without = template.asking(row.asked, row.tools, **_THINKING_OFF)
-    is_off = without != usual and question.whole[: len(without)] == without
+    usual = template.encode_prompt(row.prompt_turns, row.tools)
+    without = template.encode_prompt(row.prompt_turns, row.tools, **_THINKING_OFF)
+    is_off = without != usual and question.all_tokens[: len(without)] == without
     return _THINKING_OFF if is_off else None
 
 
-def build_generate_flags(examples: list[Example], template: Template, usage: Usage) -> list[str]:
+def build_generate_flags(
+    examples: list[TokenizedSample], template: ChatTemplate, usage: Usage
+) -> list[str]:
     """Those that ask the shortest held-out question."""
-    questions = [each for each in examples if each.is_question]
+    questions = [each for each in examples if each.has_prompt_and_answer]
     if not questions:
         return usage.flags()
     question = min(questions, key=lambda each: len(each.prompt_tokens))
     limit = ["--max-tokens", str(2 * len(question.answer_tokens))] * (
         len(question.answer_tokens) > 50
     )
-    *earlier, last = question.row.asked
+    *earlier, last = question.row.prompt_turns
     if usage.is_text:
         return [*limit, *usage.flags(question.prompt.rstrip(" "))]
-    system = "".join(map(text_of, earlier))
+    system = "".join(map(get_message_text, earlier))
     has_flags = [each["role"] for each in earlier] in ([], ["system"]) and system.isprintable()
     if has_flags and last["role"] == "user" and not question.row.tools:
         return [*limit, *usage.flags(question.prompt, system)]

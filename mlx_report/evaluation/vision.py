@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.held_out import Sample
 from mlx_report.data.leaks import RowHashes
 from mlx_report.data.rows import Row
-from mlx_report.data.template import Template
 from mlx_report.evaluation.baselines import partners
 from mlx_report.evaluation.batching import Batching, Work, run_batches, with_progress
 from mlx_report.evaluation.datasets import Dataset, Selection, all_leaked
@@ -43,7 +43,7 @@ class ImageSample(Sample):
     answer_tokens: list[int]
 
     @functools.cached_property
-    def input_id(self) -> str:
+    def prompt_hash(self) -> str:
         return _content_id(self.images)
 
 
@@ -69,7 +69,7 @@ class ImageDataset(Dataset):
 
     @functools.cached_property
     def questions(self) -> list[ImageSample]:
-        return [sample for sample in self.samples if sample.is_question]
+        return [sample for sample in self.samples if sample.has_prompt_and_answer]
 
     @functools.cached_property
     def few_shot(self) -> list[Any]:
@@ -129,10 +129,10 @@ class VisionModel:
         return ImageDataset(
             source=source,
             samples=samples,
-            template=Template(vlm.tokenizer),
+            template=ChatTemplate(vlm.tokenizer),
             recipe=recipe,
             batch_size=1,
-            training=[chat for chat in chats if chat.is_question],
+            training=[chat for chat in chats if chat.has_prompt_and_answer],
             trained=[],
             left_out=len(leaked),
             checksum=digest(sorted(indices)),
@@ -175,7 +175,7 @@ class VisionModel:
         template = task.dataset.template
 
         def work(batch: list[ImageSample]) -> list[ModelOutput]:
-            tokens = self._vlm.answer(batch[0].record, template.stops, task.max_tokens)
+            tokens = self._vlm.answer(batch[0].record, template.stop_tokens, task.max_tokens)
             text = template.tokenizer.decode(tokens)
             return [parse_output(text, template, stopped=len(tokens) < task.max_tokens)]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from mlx_report.analysis import stored
 from mlx_report.analysis.exports import USUAL_KEEP, Packaging, Shipment
 from mlx_report.analysis.verdict import Evaluation
-from mlx_report.data.splits import NoHeldOutData
+from mlx_report.data.splits import NoHeldOutDataError
 from mlx_report.evaluation.evaluator import EvalOptions, Evaluator, ModelResult, resolve_config
 from mlx_report.evaluation.models import LoadedMLXModel
 from mlx_report.evaluation.pipeline import predict, score
@@ -147,7 +147,7 @@ class _Shipping:
         try:
             self._evaluator = Evaluator(self._adapters, options)
             result = leader_of(list(self._evaluator.results()))
-        except NoHeldOutData as error:
+        except NoHeldOutDataError as error:
             if options.rows.data or options.rows.split:
                 raise
             tell(str(error))
@@ -268,7 +268,7 @@ def _with_a_modelfile(shipment: Shipment, task: Task | None, file: Path) -> Ship
     gguf = gguf_file_name(shipment.files.gguf or "")
     if task is None:
         return replace(shipment, no_modelfile="there are no rows to show how it is prompted")
-    questions = [sample for sample in task.dataset.samples if sample.is_question]
+    questions = [sample for sample in task.dataset.samples if sample.has_prompt_and_answer]
     try:
         file.write_text(modelfile(gguf, task.dataset.template, shipment.usage, questions), "utf-8")
     except NoModelfile as why:

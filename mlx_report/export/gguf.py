@@ -70,8 +70,8 @@ class Gguf:
         context = _SPARE_CONTEXT
         if self.task is not None:
             samples = self.task.dataset.samples
-            rows = [*samples, *(sample.rival for sample in samples if sample.rival)]
-            context += max(len(row.whole) for row in rows) + self.task.max_tokens
+            rows = [*samples, *(sample.rejected for sample in samples if sample.rejected)]
+            context += max(len(row.all_tokens) for row in rows) + self.task.max_tokens
         with self.conversion.llama_cpp.serving(
             folder / gguf_file_name(self.gguf), context
         ) as server:

@@ -4,9 +4,9 @@ import json
 import re
 from typing import NamedTuple
 
-from mlx_report.data.held_out import Example
+from mlx_report.data.chat_template import ChatTemplate
+from mlx_report.data.held_out import TokenizedSample
 from mlx_report.data.rows import Message
-from mlx_report.data.template import Template
 from mlx_report.runs.results import Usage
 
 MODELFILE = "Modelfile"
@@ -61,14 +61,16 @@ def _quoted(text: str) -> str:
     return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if text else ""
 
 
-def modelfile(gguf: str, template: Template, usage: Usage, questions: list[Example]) -> str:
+def modelfile(
+    gguf: str, template: ChatTemplate, usage: Usage, questions: list[TokenizedSample]
+) -> str:
     """Raises NoModelfile unless it gives each of the questions the prompt that training did."""
     tokenizer = template.tokenizer
     if usage.has_tools:
         raise NoModelfile("its prompts have tools")
     is_text = usage.is_text or not tokenizer.has_chat_template
     text = "{{ .Prompt }}" if is_text else _checked(template, usage, questions).as_go()
-    stops = [tokenizer.decode([token]) for token in sorted(template.stops)]
+    stops = [tokenizer.decode([token]) for token in sorted(template.stop_tokens)]
     lines = [f"FROM ./{gguf}", f'TEMPLATE """{text}"""']
     lines += [
         f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop
@@ -77,7 +79,7 @@ def modelfile(gguf: str, template: Template, usage: Usage, questions: list[Examp
     return "\n".join(lines) + "\n"
 
 
-def _checked(template: Template, usage: Usage, questions: list[Example]) -> _Pieces:
+def _checked(template: ChatTemplate, usage: Usage, questions: list[TokenizedSample]) -> _Pieces:
     tokenizer = template.tokenizer
     try:
         pieces = _pieces_of(template, usage, tokenizer.decode(tokenizer.encode("")))
@@ -85,14 +87,16 @@ def _checked(template: Template, usage: Usage, questions: list[Example]) -> _Pie
         raise NoModelfile("its chat template does not take a plain chat") from error
     for question in questions:
         # Most templates trim a turn, and Ollama's cannot.
-        asked = [{**turn, "content": str(turn["content"]).strip()} for turn in question.row.asked]
-        as_trained = template.asking([*asked], **usage.template_options or {})
+        asked = [
+            {**turn, "content": str(turn["content"]).strip()} for turn in question.row.prompt_turns
+        ]
+        as_trained = template.encode_prompt([*asked], **usage.template_options or {})
         if tokenizer.encode(pieces.prompt([*asked])) != as_trained:
             raise NoModelfile("its chat template does more than put text around each turn")
     return pieces
 
 
-def _pieces_of(template: Template, usage: Usage, start: str) -> _Pieces:
+def _pieces_of(template: ChatTemplate, usage: Usage, start: str) -> _Pieces:
     """`start` is what the tokenizer puts before any text by itself, as Ollama's will."""
 
     def between(*contents: str) -> list[str]:

@@ -14,9 +14,9 @@ from msgspec import structs
 from mlx_report.analysis.measurement import Measurement
 from mlx_report.analysis.verdict import Evaluation
 from mlx_report.callbacks.live_run import LiveRun
-from mlx_report.data.leaks import RowHashes, table_of
+from mlx_report.data.leaks import RowHashes, hash_source
 from mlx_report.data.splits import read_split
-from mlx_report.data.trained_rows import trained_rows
+from mlx_report.data.trained_rows import load_trained_rows
 from mlx_report.evaluation.datasets import Selection, load_dataset
 from mlx_report.evaluation.models import Model, TrainingModel
 from mlx_report.evaluation.pipeline import Predictions, predict, score, shuffled_losses
@@ -174,7 +174,7 @@ def _task_and_model(training: Training, recipe: Recipe, run: LiveRun) -> tuple[T
     if recipe.goal is None:
         raise UsageError(f"the rows of {recipe.train_mode} have no answer to go by")
     source = read_split(recipe, "train", trained_model.tokenizer)
-    tables = [table_of(source, with_earlier_turns=True)] if source else []
+    tables = [hash_source(source, with_earlier_turns=True)] if source else []
     trained, _ = remember_rows(run, tables, recipe.resume_adapter_file)
     selection = Selection(split="valid", examples=count)
     dataset = load_dataset(recipe, trained_model.tokenizer, selection, trained)
@@ -195,7 +195,7 @@ def remember_rows(
         return recorded, []
     earlier = Trained([], is_on_record=not starts_from)
     with contextlib.suppress(UsageError):  # Their settings or their rows may be gone.
-        earlier = trained_rows([identify(Path(starts_from))], None) if starts_from else earlier
+        earlier = load_trained_rows([identify(Path(starts_from))], None) if starts_from else earlier
     if run.info.rank == 0:
         write_trained_rows(run.info.path, earlier._replace(tables=tables + earlier.tables))
     return tables + earlier.tables, earlier.tables
@@ -206,13 +206,13 @@ def means_of(
 ) -> dict[str, float]:
     """Average without the leaked rows. If there are no others, those still choose the best."""
     means = {}
-    with_leaked = Losses("", [structs.replace(loss, leaked=False) for loss in losses])
+    include_leaked = Losses("", [structs.replace(loss, leaked=False) for loss in losses])
     for metric in metrics:
         measured = Measurement.of(metric, Losses("", losses))
         if metric.key == monitored:
-            measured = measured or Measurement.of(metric, with_leaked)
+            measured = measured or Measurement.of(metric, include_leaked)
             if not measured and metric is VAL_ANSWER_LOSS:  # All the answers are cut off.
-                measured = Measurement.of(VAL_NLL, with_leaked)
+                measured = Measurement.of(VAL_NLL, include_leaked)
         if measured or metric.key == monitored:
             means[metric.key] = measured.mean
     return means

@@ -22,7 +22,7 @@ from mlx_report.callbacks.protection.protection import Protection, ProtectionPol
 from mlx_report.callbacks.protection.resuming import ResumePoint, decide_on_rank_zero
 from mlx_report.callbacks.protection.session import RunSession
 from mlx_report.callbacks.registry import build_reporter
-from mlx_report.data.trained_rows import data_fingerprint
+from mlx_report.data.trained_rows import compute_data_fingerprint
 from mlx_report.integrations.base_model import identify_base
 from mlx_report.integrations.trainer_protocol import Job, Training
 from mlx_report.runs.checkpoints import checkpoints_of
@@ -303,7 +303,7 @@ def _count_peak_memory_anew() -> None:
 
 
 def _with_data_fingerprint(recipe: Recipe) -> Recipe:
-    hashes = {} if recipe.hf_dataset else data_fingerprint(recipe.data)
+    hashes = {} if recipe.hf_dataset else compute_data_fingerprint(recipe.data)
     if not hashes:
         return recipe
     values = recipe.values | {"data_fingerprint": hashes}

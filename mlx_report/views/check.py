@@ -9,7 +9,7 @@ from rich.text import Text
 
 from mlx_report.analysis.findings.data_problems import KINDS, DataReport, Preview, Problem, joined
 from mlx_report.data.check import CheckResult
-from mlx_report.data.columns import Columns
+from mlx_report.data.columns import ColumnMapping
 from mlx_report.utils.advice import Advice
 from mlx_report.utils.formatting import counted, percent, printable, without_middle
 from mlx_report.views.terminal import console, print_note, print_unbroken, table, text
@@ -45,7 +45,7 @@ def show_check(checked: CheckResult, max_length: int) -> None:
         out.print("No problems.")
 
 
-def _print_columns(out: Console, columns: Columns) -> None:
+def _print_columns(out: Console, columns: ColumnMapping) -> None:
     if columns.answer:
         prompt = " and ".join(map(repr, columns.prompt))
         out.print(text(f"The prompt is {prompt}, and the answer is {columns.answer!r}."))

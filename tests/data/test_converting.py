@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mlx_report.cli import main
-from mlx_report.data import records
+from mlx_report.data.conversion import data_file as records
 from tests.support.checking import exchanges, found, kinds, written
 from tests.support.processes import lora
 from tests.support.tiny import chat, write_rows

@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 import mlx_report
-from mlx_report.data.documents import TextSplitter
+from mlx_report.data.conversion.documents import TextSplitter
 from mlx_report.integrations.mlx_lm.data import load_tokenizer
 from mlx_report.utils.messages import UsageError
 from tests.support.checking import all_rows, exchanges, found, kinds, written

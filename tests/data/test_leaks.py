@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mlx_report import evaluate, find_runs
-from mlx_report.data.leaks import hashes_of, leaked_among
+from mlx_report.data.leaks import find_leaked_indices, hash_rows
 from mlx_report.data.rows import Row
 from tests.support.checking import found
 from tests.support.processes import lora
@@ -20,11 +20,11 @@ def chat(*texts):
 
 
 def table(records, answer_after=None):
-    return hashes_of(Row.of(record, answer_after) for record in records)
+    return hash_rows(Row.from_fields(record, answer_after) for record in records)
 
 
 def leaked(held_out, training, answer_after=None):
-    return leaked_among(table(held_out, answer_after), [table(training, answer_after)])
+    return find_leaked_indices(table(held_out, answer_after), [table(training, answer_after)])
 
 
 def ferry(number, *opening):
@@ -83,8 +83,8 @@ def test_marks_that_carry_meaning_make_another_prompt(prompts):
 
 
 def test_rows_that_differ_in_punctuation_are_not_duplicates():
-    first = Row.of(chat("Really?", "yes")).identity()
-    second = Row.of(chat("Really!", "yes")).identity()
+    first = Row.from_fields(chat("Really?", "yes")).identity()
+    second = Row.from_fields(chat("Really!", "yes")).identity()
     assert first.whole != second.whole
 
 
@@ -171,7 +171,7 @@ def test_documents_that_begin_alike_are_not_leaked(form):
 
 
 def test_ids_and_stored_hashes_are_those_of_release_0_3():
-    row = Row.of(chat("Who won the Super-Bowl?", "The Eagles."))
+    row = Row.from_fields(chat("Who won the Super-Bowl?", "The Eagles."))
     assert row.content_id() == "792e201f4ec93ddf"
     assert row.identity()[:5] == (
         8759753731289835645,

@@ -16,8 +16,8 @@ from typing import Any
 import mlx.core as mx
 import msgspec
 
-from mlx_report.data.answer_separators import find_answers
-from mlx_report.data.held_out import Example
+from mlx_report.data.answer_separators import set_answer_separators
+from mlx_report.data.held_out import TokenizedSample
 from mlx_report.evaluation.datasets import Dataset
 from mlx_report.evaluation.models import TrainingModel
 from mlx_report.integrations.mlx_lm import hooks
@@ -134,7 +134,7 @@ class _Probe:
     def _after_step(self, train_info: dict[str, Any]) -> None:
         self._step_seconds.append(1 / train_info["iterations_per_second"])
 
-    def _climb_through(self, examples: list[Example], costs: "_Costs") -> int:
+    def _climb_through(self, examples: list[TokenizedSample], costs: "_Costs") -> int:
         """On the ends of the longest of them, ever longer. Returns their whole width."""
         batching = self._dataset.batching
         widest = len(examples[-1].tokens) + 1
@@ -205,7 +205,7 @@ def _batches_to_come(call: TrainCall, iters: int) -> tuple[list[int], dict[int, 
 
 def _dataset_of(call: TrainCall, recipe: LoraRecipe) -> Dataset:
     """Return the rows that the run will validate on."""
-    find_answers(call.sources.values(), recipe.answer_after, call.tokenizer)
+    set_answer_separators(call.sources.values(), recipe.answer_after, call.tokenizer)
     return Validator(call, recipe).dataset(None, [])
 
 

@@ -12,8 +12,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from mlx_report.callbacks.reporter import Reporter
-from mlx_report.data.answer_separators import find_answers
-from mlx_report.data.leaks import RowHashes, leaked_among, table_of
+from mlx_report.data.answer_separators import set_answer_separators
+from mlx_report.data.leaks import RowHashes, find_leaked_indices, hash_source
 from mlx_report.evaluation.models import TrainingModel
 from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.integrations.mlx_lm.settings import LoraRecipe
@@ -55,7 +55,7 @@ class FineTuneLoop(Training):
         )
         self._call, self._settings, self._reporter = call, settings, reporter
         self._scoring = scoring
-        find_answers(call.sources.values(), settings.answer_after, call.tokenizer)
+        set_answer_separators(call.sources.values(), settings.answer_after, call.tokenizer)
         self._batches = Batches(call)
         self._memory = MemoryWatch(call, self._batches)
         self._validation = Validator(call, settings)
@@ -87,7 +87,7 @@ class FineTuneLoop(Training):
         if self.step == 0:
             self._reporter.log(found.sizes, 0)
         own = found.training.identities() if found.training else None
-        trained = self._remember_rows([found.training.as_trained_on()] if found.training else [])
+        trained = self._remember_rows([found.training.training_hashes()] if found.training else [])
         self._validation.note_trained_rows(trained)
         self._evaluator = EvalCallback(
             lambda: Task(self._validation.dataset(own, trained), self._scoring),
@@ -110,7 +110,11 @@ class FineTuneLoop(Training):
     def _remember_rows(self, own: list[RowHashes]) -> list[RowHashes]:
         file, test = self._settings.resume_adapter_file, self._call.sources["test"]
         trained, earlier = remember_rows(self._run, own, file)
-        if self._settings.test and earlier and (leaked := leaked_among(table_of(test), earlier)):
+        if (
+            self._settings.test
+            and earlier
+            and (leaked := find_leaked_indices(hash_source(test), earlier))
+        ):
             tell(f"--test counts {len(leaked):,} rows that {file} was trained on")
         return trained
 

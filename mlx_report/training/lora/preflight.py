@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from mlx_report.analysis.findings.data_problems import DataReport, joined
-from mlx_report.data.inspection import Inspection
-from mlx_report.data.problems import report, unread_split
+from mlx_report.data.inspection import SplitInspector
+from mlx_report.data.problems import build_report, check_unread_split
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
 from mlx_report.integrations.mlx_lm.data import misnamed_files
 from mlx_report.integrations.mlx_lm.settings import LoraRecipe
@@ -36,7 +36,7 @@ class Preflight:
     sizes: dict[str, int]
     lines: list[str]
     notes: list[Note]
-    training: Inspection | None
+    training: SplitInspector | None
 
 
 def preflight(training: TrainCall, settings: LoraRecipe, step: int) -> Preflight:
@@ -71,7 +71,7 @@ def preflight(training: TrainCall, settings: LoraRecipe, step: int) -> Preflight
     return Preflight(sizes, lines, notes, inspected)
 
 
-def _check_data(training: TrainCall, settings: LoraRecipe) -> tuple[DataReport, Inspection]:
+def _check_data(training: TrainCall, settings: LoraRecipe) -> tuple[DataReport, SplitInspector]:
     """Every row is looked at, since a leak can be anywhere. Tokenizing takes a sample."""
     splits = {}
     test_set = training.sources["test"].rows if settings.test else ()
@@ -80,7 +80,9 @@ def _check_data(training: TrainCall, settings: LoraRecipe) -> tuple[DataReport, 
         rows, source = mlx_lm_data.unwrapped(cached), training.sources[name]
         if not len(rows):
             continue
-        split = splits[name] = Inspection(source, training.tokenizer, training.args.max_seq_length)
+        split = splits[name] = SplitInspector(
+            source, training.tokenizer, training.args.max_seq_length
+        )
         row_format, deadline = mlx_lm_data.RowFormat(rows), time.monotonic() + _SECONDS[name]
         for done, index in enumerate(np.random.default_rng(0).permutation(len(rows)).tolist()):
             tokenize = done < _LEAST_ROWS or time.monotonic() < deadline
@@ -88,7 +90,7 @@ def _check_data(training: TrainCall, settings: LoraRecipe) -> tuple[DataReport, 
     is_local = mlx_lm_data.is_local(settings.values)
     misnamed = misnamed_files(Path(settings.data)) if is_local else {}
     unread = [misnamed["valid"]] if "valid" in misnamed else []
-    found = report(splits, 0, [*unread, *unread_split(training.sources["valid"])])
+    found = build_report(splits, 0, [*unread, *check_unread_split(training.sources["valid"])])
     return found, splits["train"]
 
 

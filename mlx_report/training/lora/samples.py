@@ -1,7 +1,7 @@
 """What the model says at each validation, to prompts and to held-out rows."""
 
-from mlx_report.data.held_out import HeldOut
-from mlx_report.data.template import Template
+from mlx_report.data.chat_template import ChatTemplate
+from mlx_report.data.held_out import HeldOutSplit
 from mlx_report.evaluation.batching import Batching
 from mlx_report.evaluation.models import TrainingModel
 from mlx_report.integrations.mlx_lm.settings import LoraRecipe
@@ -17,16 +17,16 @@ class Samples:
 
     def __init__(self, training: TrainCall, settings: LoraRecipe) -> None:
         self._training, self._limit = training, settings.sample_max_tokens
-        self._masker, self._template = Masker(), Template(training.tokenizer)
+        self._masker, self._template = Masker(), ChatTemplate(training.tokenizer)
         is_first = get_rank() == 0
         self._prompts = (settings.sample_prompt or []) if is_first else []
         self._rows = []
         if settings.sample_rows and is_first and len(training.val_set):
-            held_out = HeldOut(
+            held_out = HeldOutSplit(
                 training.sources["valid"], training.args.max_seq_length, self._template
             )
-            chosen = sorted(held_out.choose(settings.sample_rows), key=lambda each: each.id)
-            self._rows = [each for each in chosen if each.is_question]
+            chosen = sorted(held_out.choose_samples(settings.sample_rows), key=lambda each: each.id)
+            self._rows = [each for each in chosen if each.has_prompt_and_answer]
             if not self._rows:
                 tell("--sample-rows needs rows with a prompt and an answer, not plain text")
 
@@ -47,10 +47,14 @@ class Samples:
         if not (self._prompts or self._rows):
             return {}
         try:
-            prompts = [template.asking([{"role": "user", "content": p}]) for p in self._prompts]
+            prompts = [
+                template.encode_prompt([{"role": "user", "content": p}]) for p in self._prompts
+            ]
             prompts += [row.prompt_tokens for row in self._rows]
             batching = Batching(1, self._training.args.max_seq_length, longest=1)
-            answers = model.complete(prompts, template.stops, self._limit, batching, "samples")
+            answers = model.complete(
+                prompts, template.stop_tokens, self._limit, batching, "samples"
+            )
         except Exception as error:
             tell(f"cannot generate samples ({describe(error)}); training goes on without them")
             self._prompts, self._rows = [], []

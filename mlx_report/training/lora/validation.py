@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from mlx_report.data.held_out import Example, HeldOut
-from mlx_report.data.leaks import RowHashes, leaked_among, table_of
-from mlx_report.data.splits import sample_of
-from mlx_report.data.template import Template
+from mlx_report.data.chat_template import ChatTemplate
+from mlx_report.data.held_out import HeldOutSplit, TokenizedSample
+from mlx_report.data.leaks import RowHashes, find_leaked_indices, hash_source
+from mlx_report.data.splits import sample_training_rows
 from mlx_report.evaluation.datasets import Dataset
 from mlx_report.evaluation.models import sample_losses
 from mlx_report.integrations.mlx_lm.losses import BatchScores, Encoded, Scoring, Tallies
@@ -50,8 +50,8 @@ class Validator:
 
     def __init__(self, training: TrainCall, settings: LoraRecipe) -> None:
         self._training, self._seed, self._failed = training, settings.seed, False
-        template = Template(training.tokenizer) if training.tokenizer else None
-        self._rows = HeldOut(training.sources["valid"], training.args.max_seq_length, template)
+        template = ChatTemplate(training.tokenizer) if training.tokenizer else None
+        self._rows = HeldOutSplit(training.sources["valid"], training.args.max_seq_length, template)
         self._monitor = settings.monitor
         self._recipe = settings
         self.batch_size = training.args.batch_size // get_world_size()
@@ -66,16 +66,16 @@ class Validator:
         return Dataset(
             source=self._rows.source,
             samples=self.chosen,
-            template=Template(self._training.tokenizer),
+            template=ChatTemplate(self._training.tokenizer),
             recipe=self._recipe,
             batch_size=self.batch_size,
-            training=sample_of(self._training.sources["train"], training_rows),
+            training=sample_training_rows(self._training.sources["train"], training_rows),
             trained=trained,
         )
 
     def note_trained_rows(self, tables: list[RowHashes]) -> None:
         """Call it before the first validation."""
-        self._rows.leaked = leaked_among(table_of(self._rows.source), tables)
+        self._rows.leaked = find_leaked_indices(hash_source(self._rows.source), tables)
 
     def resume(self, earlier: dict[str, Any]) -> None:
         self.settings = validation_to_go_on_with(earlier, self.settings)
@@ -95,8 +95,8 @@ class Validator:
         return count, "one draw" if fixed_validation or count == most else "fresh draws"
 
     @functools.cached_property
-    def chosen(self) -> list[Example]:
-        examples = self._rows.choose(self._examples_seen(**self.settings)[0])
+    def chosen(self) -> list[TokenizedSample]:
+        examples = self._rows.choose_samples(self._examples_seen(**self.settings)[0])
         if (errors := self._rows.unreadable) and get_rank() == 0:
             more = f", and {len(errors) - 1:,} more" if errors[1:] else ""
             tell(f"{errors[0]}. Validation leaves out this row{more}")
@@ -134,7 +134,7 @@ class Validator:
         return Validated(report, examples)
 
     def _losses(
-        self, examples: list[Example], after_batch: Callable[[], None]
+        self, examples: list[TokenizedSample], after_batch: Callable[[], None]
     ) -> tuple[list[ExampleLoss], float]:
         """Return each example's loss, and from the same pass mlx-lm's own, over all ranks."""
         rows = [example.encoded for example in examples]
@@ -156,12 +156,12 @@ class Validator:
     @functools.cached_property
     def metrics(self) -> list[Metric]:
         """Whether a long answer is right to the letter says little."""
-        lengths = [len(each.answer_tokens) for each in self.chosen if each.is_question]
+        lengths = [len(each.answer_tokens) for each in self.chosen if each.has_prompt_and_answer]
         are_short = bool(lengths and np.percentile(lengths, 90) <= _SHORT_ANSWER)
         is_wanted = are_short or self._monitor == VAL_ANSWER_ACCURACY.key
         return [VAL_ANSWER_LOSS, *[VAL_ANSWER_ACCURACY] * is_wanted, VAL_NLL, VAL_TOKEN_ACCURACY]
 
-    def _own_examples(self) -> list[Example]:
+    def _own_examples(self) -> list[TokenizedSample]:
         """This rank's, in the order of their batches."""
         if self.settings["stock_validation"] and not self.settings["fixed_validation"]:
             return self._drawn_examples()
@@ -174,13 +174,13 @@ class Validator:
             np.random.seed(self._seed)
             return self._drawn_examples()
 
-    def _drawn_examples(self) -> list[Example]:
-        numbers, examples = list[int](), list[Example]()
+    def _drawn_examples(self) -> list[TokenizedSample]:
+        numbers, examples = list[int](), list[TokenizedSample]()
         count = self._examples_seen(**self.settings)[0] // self._training.args.batch_size
         for _ in itertools.islice(
             self._training.batches("valid", loop=False, drawn=numbers), count
         ):
-            batch = (self._rows.example(self._rows.source.index(each)) for each in numbers)
+            batch = (self._rows.get_sample(self._rows.source.index(each)) for each in numbers)
             examples += sorted(batch, key=lambda each: len(each.tokens))
             numbers.clear()
         return examples

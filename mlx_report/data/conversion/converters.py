@@ -6,9 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mlx_report.data.answer_separators import separator_of
-from mlx_report.data.chats import Turn, as_chat, as_tools, as_words, from_json, is_a_chat
+from mlx_report.data.chat_markers import (
+    answer_markers,
+    labelled_turns,
+    split_turns,
+    turn_content,
+    without_start_token,
+)
+from mlx_report.data.chat_template import ChatTemplate
+from mlx_report.data.chats import Turn, as_chat, as_tools, as_words, is_a_chat, parse_if_json
 from mlx_report.data.columns import (
-    Columns,
+    ColumnMapping,
     Named,
     columns_in,
     is_task_field,
@@ -16,16 +24,8 @@ from mlx_report.data.columns import (
     unread_fields,
     with_metadata,
 )
-from mlx_report.data.documents import TextSplitter
-from mlx_report.data.markup import (
-    answer_markers,
-    labelled_turns,
-    turn_content,
-    turns_in,
-    without_start_token,
-)
+from mlx_report.data.conversion.documents import TextSplitter
 from mlx_report.data.rows import Row, is_null, prompt_end
-from mlx_report.data.template import Template
 from mlx_report.data.template_faults import Fault
 from mlx_report.integrations.mlx_lm_lora.rows import last_words
 
@@ -44,7 +44,7 @@ class Converted:
     changes: list[Fault] = field(default_factory=list)
 
 
-class Conversion:
+class RowConverter:
     """All rows become chats, unless they are text and no mask is wanted.
 
     Attributes:
@@ -53,18 +53,18 @@ class Conversion:
     """
 
     def __init__(
-        self, named: Named, template: Template, splitter: TextSplitter, *, masks: bool
+        self, named: Named, template: ChatTemplate, splitter: TextSplitter, *, masks: bool
     ) -> None:
         self._named = named
         self._template = template
         self._splitter = splitter
         self._masks = masks
         self._columns_in = functools.lru_cache(64)(lambda keys: columns_in(keys, named))
-        self._fixed_columns: Columns | None = None
+        self._fixed_columns: ColumnMapping | None = None
         self.answer_after: str | None = None
         self.metadata: dict[str, str] = {}
 
-    def columns_of(self, record: Any) -> Columns | None:
+    def columns_of(self, record: Any) -> ColumnMapping | None:
         if not isinstance(record, dict):
             return None
         if self._fixed_columns and record.keys() >= self._fixed_columns.used:
@@ -81,10 +81,10 @@ class Conversion:
             return
         texts = [record[key] for record in with_text]
         separator = separator_of(texts, answer_after, self._template)
-        rows = [Row.of({"text": text}, separator) for text in texts]
+        rows = [Row.from_fields({"text": text}, separator) for text in texts]
         incomplete = sum(map(bool, map(unread_fields, with_text, rows)))
         if answer_after is not None or 2 * incomplete < len(with_text):
-            self._fixed_columns = Columns(text=key)
+            self._fixed_columns = ColumnMapping(text=key)
         columns = self.columns_of(with_text[0])
         if columns and columns.text:
             self.answer_after = separator
@@ -99,10 +99,10 @@ class Conversion:
                 continue
             if prompt not in record or completion not in record or optional & record.keys():
                 return
-            row = Row.of({"prompt": record[prompt], "completion": record[completion]})
+            row = Row.from_fields({"prompt": record[prompt], "completion": record[completion]})
             if unread_fields(record, row):
                 return
-        self._fixed_columns = Columns(prompt=(prompt,), answer=completion)
+        self._fixed_columns = ColumnMapping(prompt=(prompt,), answer=completion)
 
     def convert(self, record: Any) -> Converted:
         """Make a record's rows: under a mask, one for each turn of the assistant's.
@@ -139,13 +139,16 @@ class Conversion:
     def _text_rows(self, text: Any) -> Converted:
         key = self._named.feature("text")
         # An example that is cut in two would teach an answer without its prompt.
-        if not isinstance(text, str) or Row.of({"text": text}, self.answer_after).asked:
+        if (
+            not isinstance(text, str)
+            or Row.from_fields({"text": text}, self.answer_after).prompt_turns
+        ):
             return Converted(rows=[{key: text}])
         pieces = self._splitter.split(text)
         changes = [Fault("split_text")] if len(pieces) > 1 else []
         return Converted(rows=[{key: piece} for piece in pieces], changes=changes)
 
-    def _chat_rows(self, record: Mapping[str, Any], columns: Columns) -> Converted:
+    def _chat_rows(self, record: Mapping[str, Any], columns: ColumnMapping) -> Converted:
         changes = []
         if columns.text:
             turns = self._turns_in_text(record[columns.text])
@@ -159,20 +162,20 @@ class Conversion:
         row = Row(list(turns))
         tools = as_tools(record[columns.tools]) if columns.tools else []
         extras = {"tools": tools} if tools else {}
-        chats = row.up_to_each_answer() if self._masks else [row]
+        chats = row.split_at_answers() if self._masks else [row]
         key = self._named.feature("messages")
         return Converted(rows=[{key: chat.turns} | extras for chat in chats], changes=changes)
 
     def _turns_in_text(self, text: Any) -> list[Turn]:
         separator = self.answer_after or ""
-        if not Row.of({"text": text}, separator).asked:
+        if not Row.from_fields({"text": text}, separator).prompt_turns:
             raise TypeError(
                 "it is plain text, with no prompt to mask. Leave out --mask-prompt, "
                 "or name the answer with --answer-column"
             )
         text = without_start_token(text)
         if answer_markers(separator):
-            return [*turns_in(text, "user")]
+            return [*split_turns(text, "user")]
         end = prompt_end(text, separator)
         answer = self._template.without_end_tokens(turn_content(text[end:]))
         prompt = self._template.without_frame(text[:end]).rstrip(" ")
@@ -180,10 +183,10 @@ class Conversion:
         return [*asked, {"role": "assistant", "content": answer}]
 
 
-def _prompt_turns(record: Mapping[str, Any], columns: Columns) -> list[Turn]:
+def _prompt_turns(record: Mapping[str, Any], columns: ColumnMapping) -> list[Turn]:
     """Collect the system prompt, and either the whole chat or the history and the prompt."""
     if columns.chat:
-        turns = as_chat(from_json(record[columns.chat]))
+        turns = as_chat(parse_if_json(record[columns.chat]))
     else:
         turns = _history(record[columns.history]) if columns.history else []
         turns += _side("user", [record[name] for name in columns.prompt])
@@ -224,16 +227,16 @@ def _has_typed_parts(value: list[Any]) -> bool:
 
 def _history(value: Any) -> list[Turn]:
     """Read earlier turns, given as messages or as pairs."""
-    earlier = from_json(value) or []
+    earlier = parse_if_json(value) or []
     if isinstance(earlier, list) and all(isinstance(p, list) and len(p) == 2 for p in earlier):
         earlier = [{"user": prompt, "assistant": answer} for prompt, answer in earlier]
     return as_chat(earlier) if earlier else []
 
 
-class ModeConversion(Conversion):
+class ModeConversion(RowConverter):
     """Makes mlx-lm-lora's rows: one prompt, with a pair of answers or an answer for rewards."""
 
-    def columns_of(self, record: Any) -> Columns | None:
+    def columns_of(self, record: Any) -> ColumnMapping | None:
         return prompt_columns_in(record, self._named) if isinstance(record, dict) else None
 
     def learn_from(self, records: list[Any], answer_after: str | None) -> None:
@@ -271,8 +274,8 @@ class ModeConversion(Conversion):
 
 def _answer_turns(value: Any) -> list[Turn]:
     """Read one answer of a pair: text, a message, or a chat that ends with it."""
-    if isinstance(value, str) and is_a_chat(from_json(value)):
-        value = from_json(value)
+    if isinstance(value, str) and is_a_chat(parse_if_json(value)):
+        value = parse_if_json(value)
     if isinstance(value, dict):
         value = value.get("messages") or ([value] if is_a_chat([value]) else value)
     if not is_a_chat(value):

@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-from mlx_report.data.binary_files import read_parquet, read_xlsx
 from mlx_report.data.chats import is_a_chat
 from mlx_report.data.columns import Named
-from mlx_report.data.notes import Notes
-from mlx_report.data.tables import DelimitedRows, Table
+from mlx_report.data.conversion.binary_files import read_parquet, read_xlsx
+from mlx_report.data.conversion.notes import Notes
+from mlx_report.data.conversion.tables import DelimitedRows, TableReader
 from mlx_report.utils.formatting import listed_names
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.text_files import PADDING, TextLines
@@ -50,11 +50,11 @@ class DataFile:
         suffix = lines.path.suffix.lower()
         if suffix == ".xlsx":
             self.unit = "row"
-            self._table = Table(read_xlsx(lines.path, named, self.notes), named, self.notes)
+            self._table = TableReader(read_xlsx(lines.path, named, self.notes), named, self.notes)
         elif self.form == "table":
             rows = DelimitedRows(lines, named, self.notes)
             if suffix in (".csv", ".tsv") or rows.looks_like_a_table():
-                self._table = Table(rows, named, self.notes)
+                self._table = TableReader(rows, named, self.notes)
             else:
                 self.form = "document"
         if self.form == "document":

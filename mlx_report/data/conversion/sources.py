@@ -11,9 +11,9 @@ from typing import Any
 from mlx_report.analysis.findings.data_problems import Preview, Problem
 from mlx_report.data.answer_separators import SAMPLE
 from mlx_report.data.columns import Named, with_metadata
-from mlx_report.data.converting import Conversion
-from mlx_report.data.notes import Notes
-from mlx_report.data.records import BINARY_SUFFIXES, DOCUMENT_SUFFIXES, DataFile
+from mlx_report.data.conversion.converters import RowConverter
+from mlx_report.data.conversion.data_file import BINARY_SUFFIXES, DOCUMENT_SUFFIXES, DataFile
+from mlx_report.data.conversion.notes import Notes
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
 from mlx_report.integrations.mlx_lm.data import (
     OTHER_NAMES,
@@ -64,7 +64,7 @@ class Split:
             return (line for _, line in self.source.file)
         return (as_line(record) for _, record in self.records())
 
-    def converted(self, conversion: Conversion) -> "Split":
+    def converted(self, conversion: RowConverter) -> "Split":
         notes = Notes()
 
         def rows() -> Records:

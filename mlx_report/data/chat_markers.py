@@ -39,7 +39,7 @@ def answer_markers(text: str) -> list[str]:
     return [found[0] for found in _OPENING.finditer(text) if _role_of(found) == "assistant"]
 
 
-def turns_in(text: str, first_role: str) -> list[dict[str, str]]:
+def split_turns(text: str, first_role: str) -> list[dict[str, str]]:
     """Split a templated chat into the messages that are not empty.
 
     Only markers of the same family as the first one count, since a message may quote others.
@@ -69,7 +69,7 @@ def labelled_turns(prompt: str) -> list[dict[str, str]]:
     return [turn for turn in turns if turn["content"]] if is_a_chat else []
 
 
-def first_turn(text: str) -> str:
+def get_first_turn(text: str) -> str:
     found = _OPENING.search(text)
     return bare(text[: found.start()] if found else text)
 

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from mlx_report.data.columns import Named, columns_in
-from mlx_report.data.notes import Notes
+from mlx_report.data.conversion.notes import Notes
 from mlx_report.utils.formatting import places
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.text_files import PADDING, TextLines
@@ -22,7 +22,7 @@ _NEEDED_QUOTES = re.compile(r'"(?=.*(?:[,;]|""))(?:[^"]|"")*"')
 _LONGEST_CELL = 2**31 - 1
 
 
-class Table:
+class TableReader:
     """Iterating gives each row's first line and its cells by name, or an error.
 
     Args:

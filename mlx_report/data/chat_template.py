@@ -5,8 +5,13 @@ import functools
 import re
 from typing import Any, NamedTuple
 
-from mlx_report.data.markup import is_templated, turns_in, without_answer_marker, without_end_tokens
-from mlx_report.data.rows import Message, Row, calls_of, exchange, text_of
+from mlx_report.data.chat_markers import (
+    is_templated,
+    split_turns,
+    without_answer_marker,
+    without_end_tokens,
+)
+from mlx_report.data.rows import Message, Row, exchange, get_message_text, get_tool_calls
 from mlx_report.utils.sequences import shared_length
 
 _PROMPT, _ANSWER = "Zqx", "Xqz"  # No template has these words.
@@ -20,7 +25,7 @@ class Frame(NamedTuple):
     after: str = ""
 
 
-class Template:
+class ChatTemplate:
     """A tokenizer's chat template."""
 
     def __init__(self, tokenizer: Any) -> None:
@@ -87,7 +92,7 @@ class Template:
             answer = self.without_end_tokens(without_answer_marker(content))
             return [{**turn, "content": answer}] if answer.strip() else [turn]
         if is_templated(content):
-            return [*turns_in(content, turn["role"])] or [turn]
+            return [*split_turns(content, turn["role"])] or [turn]
         if turn["role"] == "user":
             return [{**turn, "content": self.without_frame(content)}]
         return [turn]
@@ -120,7 +125,7 @@ class Template:
         return answer
 
     @functools.cached_property
-    def stops(self) -> frozenset[int]:
+    def stop_tokens(self) -> frozenset[int]:
         """The end tokens, and that of the template's turns, which some models leave out."""
         special, after = self.tokenizer.get_added_vocab(), self.frame.after.lstrip()
         own = [special[marker] for marker in self.markers if after.startswith(marker)]
@@ -133,7 +138,7 @@ class Template:
         tokens, end = list(self.tokenizer.encode(row.text)), self.tokenizer.eos_token_id
         return tokens if tokens[-1] == end else [*tokens, end]
 
-    def asking(self, turns: list[Message], tools: Any = None, **options: Any) -> list[int]:
+    def encode_prompt(self, turns: list[Message], tools: Any = None, **options: Any) -> list[int]:
         """A chat, ready to be answered. With no template, its last turn is text to continue."""
         if not self.tokenizer.has_chat_template:
             return list(self.tokenizer.encode(turns[-1]["content"]))
@@ -149,18 +154,24 @@ class Template:
         if row.text is None:
             others = self._with_other_answers(row)
         else:
-            others = [self.tokenizer.encode(row.asked[0]["content"].rstrip(" "))]
+            others = [self.tokenizer.encode(row.prompt_turns[0]["content"].rstrip(" "))]
         start = max(min(shared_length(tokens, other) for other in others), 1)
-        ends = (at + 1 for at in range(start, len(tokens)) if tokens[at] in self.stops)
+        ends = (at + 1 for at in range(start, len(tokens)) if tokens[at] in self.stop_tokens)
         return start, next(ends, len(tokens))
 
     def _with_other_answers(self, row: Row) -> list[list[int]]:
         def tokens_with(answer: Message) -> list[int]:
-            return self.tokens(row._replace(turns=[*row.asked, {"role": "assistant", **answer}]))
+            return self.tokens(
+                row._replace(turns=[*row.prompt_turns, {"role": "assistant", **answer}])
+            )
 
-        words = _PROMPT if text_of(row.turns[-1]).lstrip().startswith(_ANSWER[0]) else _ANSWER
+        words = (
+            _PROMPT if get_message_text(row.turns[-1]).lstrip().startswith(_ANSWER[0]) else _ANSWER
+        )
         others = [tokens_with({"content": words})]
-        if row.tools and not calls_of(row.turns[-1]):  # Whether to call one is part of the answer.
+        if row.tools and not get_tool_calls(
+            row.turns[-1]
+        ):  # Whether to call one is part of the answer.
             call = {"type": "function", "function": {"name": words, "arguments": {}}}
             with contextlib.suppress(Exception):  # A chat template can raise anything.
                 others.append(tokens_with({"content": "", "tool_calls": [call]}))

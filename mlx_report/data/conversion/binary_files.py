@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from mlx_report.data.columns import Named
-from mlx_report.data.notes import Notes
+from mlx_report.data.conversion.notes import Notes
+from mlx_report.data.conversion.tables import Cells, has_known_header
 from mlx_report.data.rows import is_null
-from mlx_report.data.tables import Cells, has_known_header
 from mlx_report.utils.formatting import listed_names
 from mlx_report.utils.messages import UsageError, describe
 

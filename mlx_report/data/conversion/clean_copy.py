@@ -13,10 +13,17 @@ from pathlib import Path
 import numpy as np
 
 from mlx_report.analysis.findings.data_problems import KINDS, Problem
-from mlx_report.data.inspection import Inspection
+from mlx_report.data.conversion.split_assignment import (
+    LEFT_OUT,
+    TEST,
+    TRAIN,
+    VALID,
+    Numbers,
+    share_out,
+)
+from mlx_report.data.inspection import SplitInspector
 from mlx_report.data.leaks import ANSWER, INDEX, Mask, RowHashes
 from mlx_report.data.problems import faults_of
-from mlx_report.data.splitting import LEFT_OUT, TEST, TRAIN, VALID, Numbers, share_out
 from mlx_report.integrations.mlx_lm.data import SPLITS
 from mlx_report.utils.files import remove, scratch
 from mlx_report.utils.messages import UsageError, tell
@@ -81,7 +88,7 @@ def _not_empty(folder: Path) -> UsageError:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Copy:
+class CleanCopy:
     """What was written.
 
     Attributes:
@@ -99,12 +106,12 @@ class Copy:
 
 def write_clean_copy(
     folder: Path,
-    splits: dict[str, Inspection],
+    splits: dict[str, SplitInspector],
     lines: dict[str, Iterable[str]],
     batch_size: int,
     *,
     shuffles: bool,
-) -> Copy | None:
+) -> CleanCopy | None:
     """Write the rows that have no fault, or return None if too few would be left.
 
     Args:
@@ -133,7 +140,9 @@ def write_clean_copy(
         is_learned = np.isin(rows.table[:, ANSWER], rows.table[sides == TRAIN, ANSWER])
         notes += rows.problems("untrained_label", (sides != LEFT_OUT) & ~is_learned)
     left_out = rows.left_out + Counter(leak=int(overlaps.sum()))
-    return Copy(written=written, left_out=dict(left_out), displaced=shared.displaced, notes=notes)
+    return CleanCopy(
+        written=written, left_out=dict(left_out), displaced=shared.displaced, notes=notes
+    )
 
 
 class _Rows:
@@ -148,7 +157,7 @@ class _Rows:
         left_out: The number of dropped rows for each kind of problem.
     """
 
-    def __init__(self, splits: dict[str, Inspection]) -> None:
+    def __init__(self, splits: dict[str, SplitInspector]) -> None:
         self._splits = splits
         self.left_out = Counter[str]()
         tables = []
@@ -176,7 +185,7 @@ class _Rows:
         self.table[:, INDEX] = np.arange(len(self.table))
         self.earlier[:, INDEX] = np.searchsorted(self.line_indices, self.earlier[:, INDEX])
 
-    def _dropped(self, split: Inspection, table: RowHashes) -> Mask:
+    def _dropped(self, split: SplitInspector, table: RowHashes) -> Mask:
         dropped = set[int]()
         for fault, indices in faults_of(split).items():
             if KINDS[fault.kind].drops:

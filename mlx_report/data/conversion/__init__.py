@@ -1,0 +1,1 @@
+"""Reading CSV, xlsx, Parquet, JSON and text files, and writing the copy of `check --write`."""
