@@ -21,7 +21,7 @@ def main():
     from mlx_lm.tuner.trainer import evaluate
 
     from mlx_report.integrations.mlx_lm import hooks as stock
-    from mlx_report.integrations.mlx_lm.settings import from_keywords
+    from mlx_report.integrations.mlx_lm.settings import config_from_keywords
     from mlx_report.training.lora.validation import Validator
 
     folder = make_model("model", WIDTH)
@@ -30,7 +30,7 @@ def main():
     weights = llama.Model(llama.ModelArgs.from_dict(config)).parameters()
     mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(weights)))
     make_data("data")
-    settings = from_keywords({"model": "model", "data": "data", "num_layers": 2})
+    settings = config_from_keywords({"model": "model", "data": "data", "num_layers": 2})
     seconds, peaks = {"stock": [], "ours": []}, {}
 
     def measure(training):
@@ -47,7 +47,7 @@ def main():
                 seconds[name].append(time.perf_counter() - began)
                 peaks[name] = mx.get_peak_memory()
 
-    stock.run(settings.for_mlx_lm(), measure, print)
+    stock.run(settings.to_mlx_lm_args(), measure, print)
     print(f"stock: {spread(seconds['stock'], 2)} s, {peaks['stock'] / 1e6:.0f} MB")
     print(f"time, ours over stock: {spread(ratios(seconds['ours'], seconds['stock']), 3)}")
     print(f"peak memory, ours over stock: {peaks['ours'] / peaks['stock']:.3f}")

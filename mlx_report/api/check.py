@@ -11,7 +11,11 @@ from mlx_report.analysis.findings.data_problems import Problem
 from mlx_report.api.results import CommandResult, PathLike
 from mlx_report.data import check as checking
 from mlx_report.data.conversion.clean_copy import resolve_destination
-from mlx_report.integrations.mlx_lm.settings import LoraRecipe, from_keywords, read_yaml
+from mlx_report.integrations.mlx_lm.settings import (
+    LoraTrainingConfig,
+    config_from_keywords,
+    read_yaml,
+)
 from mlx_report.training.fit import memory_check
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.system.mac import staying_awake
@@ -29,7 +33,7 @@ class Checked(CommandResult):
     written: dict[str, int] | None
     fit: memory_check.FitReport | None
     _found: checking.CheckResult
-    _settings: LoraRecipe
+    _settings: LoraTrainingConfig
     _write: Path | None
 
     @property
@@ -76,7 +80,7 @@ def check(
         _check_encoding(encoding, write)
     if memory_limit is not None and not (fit and 0 < memory_limit < math.inf):
         raise UsageError("--memory-limit takes a number of GB above 0, and needs --fit")
-    recipe = from_keywords(settings | {"train": True, "test": False})
+    recipe = config_from_keywords(settings | {"train": True, "test": False})
     recipe = recipe.changed(train_mode=train_mode) if train_mode else recipe
     columns = [prompt_column] if isinstance(prompt_column, str) else list(prompt_column)
     named = {"prompt_column": columns, "answer_column": answer_column, "train_mode": train_mode}

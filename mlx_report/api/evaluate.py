@@ -14,8 +14,8 @@ from mlx_report.evaluation.drift import read_prompts
 from mlx_report.evaluation.endpoint import EndpointModel, EndpointResult, compare_served
 from mlx_report.evaluation.evaluator import Evaluator, ModelResult, rank_results
 from mlx_report.evaluation.storing import store_result
-from mlx_report.integrations.openai_server import KEY_VARIABLE, Endpoint, Refused
-from mlx_report.integrations.trackers.registry import resolve
+from mlx_report.integrations.openai_server import API_KEY_VARIABLE, Endpoint, ServerResponseError
+from mlx_report.integrations.trackers.registry import resolve_trackers
 from mlx_report.runs.run import Run
 from mlx_report.utils.messages import UsageError, tell
 from mlx_report.utils.system.mac import staying_awake
@@ -66,7 +66,7 @@ def evaluate(
     Raises:
         UsageError: A setting, a model or the data cannot be used, or the scorer fails.
     """
-    resolve(report_to)
+    resolve_trackers(report_to)
     options, file = (
         options_from(eval_options),
         None if isinstance(drift, bool) else os.fspath(drift),
@@ -107,7 +107,7 @@ def _server(url: str | None, model: str | None, generates: bool | None) -> Endpo
         return None
     if generates is False:
         raise UsageError("--endpoint compares answers, and --no-generate asks for none")
-    endpoint = Endpoint(url, os.environ.get(KEY_VARIABLE, "").strip())
-    with contextlib.suppress(Refused):  # Not every server lists its models.
-        endpoint.ask(f"{endpoint.root}/models")
+    endpoint = Endpoint(url, os.environ.get(API_KEY_VARIABLE, "").strip())
+    with contextlib.suppress(ServerResponseError):  # Not every server lists its models.
+        endpoint.request_json(f"{endpoint.root}/models")
     return EndpointModel(endpoint, model)

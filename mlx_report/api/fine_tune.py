@@ -5,7 +5,7 @@ from typing import Any
 from mlx_report.api.ending import report_ending, write_run_page
 from mlx_report.api.runs import Run
 from mlx_report.callbacks.chaining import find_chain_links
-from mlx_report.integrations.mlx_lm.settings import from_keywords
+from mlx_report.integrations.mlx_lm.settings import config_from_keywords
 from mlx_report.training.launch import Launch, LaunchContext
 from mlx_report.training.lora.fine_tune import train
 from mlx_report.utils.messages import UsageError
@@ -30,7 +30,7 @@ def fine_tune(*, callback: TrainingCallback | None = None, **settings: Any) -> R
         StopTraining: Training diverged.
         KeyboardInterrupt: After Ctrl-C, once the run is saved.
     """
-    parsed = from_keywords(settings)
+    parsed = config_from_keywords(settings)
     if not parsed.train:
         raise UsageError("fine_tune trains; for a test alone, use mlx_report.lora --test")
     caller = LaunchContext(report_ending, write_run_page, callback=callback)

@@ -13,7 +13,12 @@ from mlx_report.callbacks.swanlab import SwanLabCallback
 from mlx_report.callbacks.tensorboard import TensorBoardCallback
 from mlx_report.callbacks.unused import note_accounted_for
 from mlx_report.callbacks.wandb import WandBCallback
-from mlx_report.integrations.trackers.registry import ReportTo, check_names, resolve, split_names
+from mlx_report.integrations.trackers.registry import (
+    ReportTo,
+    check_tracker_names,
+    parse_report_to,
+    resolve_trackers,
+)
 
 _PRESETS = (WandBCallback, SwanLabCallback, TensorBoardCallback)
 
@@ -35,8 +40,8 @@ def build_reporter(
     """
     table = {**others, **SUPPORT_CALLBACK}
     makers = {name.lower(): maker for name, maker in table.items() if maker not in _PRESETS}
-    wanted = split_names(report_to)
-    check_names((name for name in wanted if isinstance(name, str)), makers)
+    wanted = parse_report_to(report_to)
+    check_tracker_names((name for name in wanted if isinstance(name, str)), makers)
     callbacks = [makers[name] for name in wanted if isinstance(name, str) and name in makers]
     trackers = [name for name in wanted if not (isinstance(name, str) and name in makers)]
     # A callback may log to an SDK's run, which then has to be in this process.
@@ -67,11 +72,13 @@ def get_reporting_callbacks(
         ValueError: A name is unknown.
         ImportError: A tracker's SDK is not installed.
     """
-    wanted = split_names(report_to)
-    check_names((name for name in wanted if isinstance(name, str)), SUPPORT_CALLBACK)
+    wanted = parse_report_to(report_to)
+    check_tracker_names((name for name in wanted if isinstance(name, str)), SUPPORT_CALLBACK)
     # Other people's callbacks may start in their constructors, so ours are all checked first.
     makers = [SUPPORT_CALLBACK.get(name) if isinstance(name, str) else None for name in wanted]
-    resolve(name for name, maker in zip(wanted, makers, strict=True) if maker in (None, *_PRESETS))
+    resolve_trackers(
+        name for name, maker in zip(wanted, makers, strict=True) if maker in (None, *_PRESETS)
+    )
     callback = None
     for name, maker in zip(wanted, makers, strict=True):
         options = {"project_name": project_name, "log_dir": log_dir, "config": config}

@@ -21,7 +21,7 @@ from mlx_report.callbacks.chaining import (
 )
 from mlx_report.callbacks.delivery.notifications import checked_targets
 from mlx_report.callbacks.opening import ReporterSettings
-from mlx_report.integrations.trackers.registry import ReportTo, resolve, split_names
+from mlx_report.integrations.trackers.registry import ReportTo, parse_report_to, resolve_trackers
 from mlx_report.runs.labels import checked_tags
 from mlx_report.runs.media import visuals
 from mlx_report.utils.arrays import to_number, to_step
@@ -97,9 +97,9 @@ class Reporter(TrainingCallback):
         _check_mode(mode)
         as_mapping(config)  # Refuses a wrong type now, and not at the first report.
         self.wrapped_callback = wrapped_callback
-        wanted = split_names(report_to)
+        wanted = parse_report_to(report_to)
         settings = ReporterSettings(
-            trackers=resolve(wanted),
+            trackers=resolve_trackers(wanted),
             project=project_name,
             log_dir=Path(log_dir or "."),
             config=config,

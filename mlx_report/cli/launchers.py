@@ -8,7 +8,7 @@ from typing import Any
 from mlx_report.api.ending import report_ending, write_run_page
 from mlx_report.callbacks.delivery import notifications
 from mlx_report.cli.parser import LAUNCHERS
-from mlx_report.integrations.trainer_protocol import Trainer
+from mlx_report.integrations.trainer_protocol import TrainerIntegration
 from mlx_report.runs.layout import RUNS
 from mlx_report.runs.migrations import RETIRED_SETTINGS
 from mlx_report.runs.run import Run
@@ -50,7 +50,7 @@ def resume(run: Run, argv: list[str]) -> int:
     recipe = found_again(trainer.recipe.of(stored), folder, run.environment.get("directory"))
     spent = [*recipe.names(Role.FIRST_START), *RETIRED_SETTINGS]
     stored = {name: value for name, value in recipe.values.items() if name not in spent}
-    stored |= trainer.saving_in(recipe, Path(os.path.relpath(folder))) | {"resume": True}
+    stored |= trainer.get_output_settings(recipe, Path(os.path.relpath(folder))) | {"resume": True}
     return _run(
         launcher,
         argv,
@@ -69,7 +69,7 @@ def _run(launcher: str, argv: list[str], caller: LaunchContext, stored: dict[str
     return 0
 
 
-def load_trainer(launcher: str) -> Trainer:
+def load_trainer(launcher: str) -> TrainerIntegration:
     """Raises UsageError if its package is not installed."""
-    trainer: Trainer = import_module(LAUNCHERS[launcher].module).TRAINER
+    trainer: TrainerIntegration = import_module(LAUNCHERS[launcher].module).TRAINER
     return trainer

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from mlx_report.callbacks.delivery.sync import sync_run
 from mlx_report.cli.arguments import runs_at
-from mlx_report.integrations.trackers.registry import resolve
+from mlx_report.integrations.trackers.registry import resolve_trackers
 from mlx_report.runs.run import Run
 from mlx_report.utils.formatting import printable
 from mlx_report.utils.messages import UsageError
@@ -14,7 +14,7 @@ _RUN_ID_VARIABLES = {"wandb": "WANDB_RUN_ID", "swanlab": "SWANLAB_RUN_ID"}
 
 
 def main(args: Namespace) -> int:
-    names = list(resolve(args.report_to))
+    names = list(resolve_trackers(args.report_to))
     if not names:
         raise UsageError("--report-to names no tracker")
     runs = _runs_to_send(args.path)
@@ -24,7 +24,7 @@ def main(args: Namespace) -> int:
     for run in runs:
         prefix = f"{printable(str(run.path))}: " if len(runs) > 1 else ""
         # Each run gets new trackers, since one that is stuck may still use its state.
-        for complete, line in sync_run(run, resolve(names), again=args.again):
+        for complete, line in sync_run(run, resolve_trackers(names), again=args.again):
             print(prefix + line)
             if not complete:
                 code = 1

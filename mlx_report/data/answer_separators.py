@@ -9,7 +9,7 @@ from typing import Any
 from mlx_report.data.chat_markers import answer_markers, get_first_turn
 from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.rows import prompt_end
-from mlx_report.integrations.mlx_lm.data import RowFormat, Source
+from mlx_report.integrations.mlx_lm.data import RowFormat, SplitSource
 from mlx_report.utils.messages import UsageError
 
 SAMPLE = 200
@@ -25,7 +25,9 @@ _ANY_OTHER = re.compile(
 )
 
 
-def set_answer_separators(sources: Iterable[Source], given: str | None, tokenizer: Any) -> None:
+def set_answer_separators(
+    sources: Iterable[SplitSource], given: str | None, tokenizer: Any
+) -> None:
     """Set each source's `answer_after`, by the rows of the first that has text.
 
     Raises:
@@ -75,15 +77,15 @@ def _unlikeliness(found: re.Match[str]) -> tuple[bool, int]:
     return found[0].startswith(" "), _NAMES.index(found[1].lower())
 
 
-def holds_text(source: Source) -> bool:
+def holds_text(source: SplitSource) -> bool:
     return bool(_first_texts(source))
 
 
-def _first_texts(source: Source) -> list[str]:
+def _first_texts(source: SplitSource) -> list[str]:
     texts, row_format = [], RowFormat(source.rows)
     for index in islice(range(len(source.rows)), SAMPLE):
         with contextlib.suppress(KeyError, TypeError):
-            texts.append(row_format.standard(source.rows[index])["text"])
+            texts.append(row_format.standardize(source.rows[index])["text"])
     return [text for text in texts if isinstance(text, str)]
 
 

@@ -18,14 +18,14 @@ from mlx_report.data.inspection import SplitInspector
 from mlx_report.data.problems import build_report, check_unread_split, gravest_first
 from mlx_report.data.rows import Row
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
-from mlx_report.integrations.mlx_lm.data import RowFormat, misnamed_files
-from mlx_report.integrations.mlx_lm.settings import LoraRecipe
+from mlx_report.integrations.mlx_lm.data import RowFormat, find_misnamed_files
+from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.settings_checks import (
     check_numbers,
     check_paths,
     check_sections,
-    dead_schedule,
-    with_iters,
+    convert_epochs_to_iters,
+    find_schedule_problems,
 )
 from mlx_report.utils.advice import Action
 from mlx_report.utils.formatting import listed_names
@@ -67,7 +67,7 @@ class CheckResult:
     train_mode: str | None = None
 
 
-def check_data(settings: LoraRecipe, options: CheckOptions) -> CheckResult:
+def check_data(settings: LoraTrainingConfig, options: CheckOptions) -> CheckResult:
     """Raises UsageError if the tokenizer or the data cannot be had, or the copy be written."""
     for refuse in (check_numbers, check_paths, check_sections):
         refuse(settings)
@@ -88,7 +88,7 @@ def check_data(settings: LoraRecipe, options: CheckOptions) -> CheckResult:
 class _Check:
     """One check of one set of data."""
 
-    def __init__(self, settings: LoraRecipe, options: CheckOptions, tokenizer: Any) -> None:
+    def __init__(self, settings: LoraTrainingConfig, options: CheckOptions, tokenizer: Any) -> None:
         self._options = options
         self._tokenizer = tokenizer
         self._is_local = mlx_lm_data.is_local(settings.values)
@@ -108,7 +108,7 @@ class _Check:
         if has_pairs and not (settings.train_mode or options.answer_column):
             settings = settings.changed(train_mode="dpo")
         self._settings = settings
-        self._values = settings.for_mlx_lm()
+        self._values = settings.to_mlx_lm_args()
         kind = RowConverter if settings.goal == "answers" else ModeConversion
         masks = bool(settings.mask_prompt)
         self._conversion = kind(self._named, ChatTemplate(tokenizer), splitter, masks=masks)
@@ -119,9 +119,9 @@ class _Check:
             self._conversion.keep_complete_prompts(records)
         self._columns = next(filter(None, map(self._conversion.columns_of, first)), None)
 
-    def _read(self, settings: LoraRecipe, splitter: TextSplitter) -> dict[str, Split]:
+    def _read(self, settings: LoraTrainingConfig, splitter: TextSplitter) -> dict[str, Split]:
         if not self._is_local:
-            splits = on_the_hub(settings.for_mlx_lm(), self._tokenizer)
+            splits = on_the_hub(settings.to_mlx_lm_args(), self._tokenizer)
             if self._options.write is None:
                 return splits
             return {name: split.as_local(self._named) for name, split in splits.items()}
@@ -168,7 +168,7 @@ class _Check:
         values = self._values | ({} if self._answer_after else {"mask_prompt": False})
         for record in training.first:
             with contextlib.suppress(ValueError):
-                row_format = RowFormat.decided_by(record, self._tokenizer, values)
+                row_format = RowFormat.from_first_row(record, self._tokenizer, values)
                 if row_format.goal == self._settings.goal:
                     return False
         return bool(training.first)
@@ -185,17 +185,17 @@ class _Check:
                     try:
                         converted = [Row.from_fields(self._unnamed(row)) for row in rows]
                         row_format = row_format or self._format_of(record)
-                        if converted != [Row.from_fields(row_format.standard(record))]:
+                        if converted != [Row.from_fields(row_format.standardize(record))]:
                             return True
                     except (KeyError, TypeError, ValueError):
                         return True
         return False
 
     def _unnamed(self, row: dict[str, Any]) -> dict[str, Any]:
-        return self._format_of(row).standard(row)
+        return self._format_of(row).standardize(row)
 
     def _format_of(self, record: Any) -> RowFormat:
-        return RowFormat.decided_by(record, self._tokenizer, self._values)
+        return RowFormat.from_first_row(record, self._tokenizer, self._values)
 
     def _inspect(self, splits: dict[str, Split]) -> dict[str, SplitInspector]:
         inspected = {}
@@ -284,11 +284,11 @@ class _Check:
                 check_unread_split(self._splits["valid"].source) if "valid" in self._splits else []
             )
         elif data.is_dir():
-            problems += misnamed_files(data).values()
+            problems += find_misnamed_files(data).values()
         elif self._options.write is None:
             problems.append(self._needs_conversion())
         if not self._is_local or (data / "train.jsonl").is_file():
-            problems += dead_schedule(with_iters(settings))
+            problems += find_schedule_problems(convert_epochs_to_iters(settings))
         return problems
 
     def _needs_conversion(self) -> Problem:

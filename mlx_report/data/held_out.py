@@ -14,8 +14,8 @@ import crc32c
 
 from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.rows import Row, get_message_text
-from mlx_report.integrations.mlx_lm.data import RowFormat, Source, row_error
-from mlx_report.integrations.mlx_lm.losses import Encoded, Tallies
+from mlx_report.integrations.mlx_lm.data import RowFormat, SplitSource, make_row_error
+from mlx_report.integrations.mlx_lm.losses import EncodedRow, RowStats
 from mlx_report.runs.results import AnswerLoss, ExampleLoss
 from mlx_report.utils.messages import UsageError
 
@@ -83,9 +83,11 @@ class TokenizedSample(Sample):
         return self.all_tokens[: self.limit]
 
     @property
-    def encoded(self) -> Encoded:
+    def encoded(self) -> EncodedRow:
         tokens = self.tokens
-        return Encoded(tokens, self.num_masked, *(min(at, len(tokens)) for at in self.answer_range))
+        return EncodedRow(
+            tokens, self.num_masked, *(min(at, len(tokens)) for at in self.answer_range)
+        )
 
     @property
     def has_full_answer(self) -> bool:
@@ -119,8 +121,8 @@ class TokenizedSample(Sample):
             self, rejected=self.with_row(rival, template) if rival and template else None
         )
 
-    def to_loss(self, tallies: Tallies) -> ExampleLoss:
-        learned, of_the_answer = tallies
+    def to_loss(self, row_stats: RowStats) -> ExampleLoss:
+        learned, of_the_answer = row_stats
         is_masked = self.num_masked > 0
         size = _size(
             self.row,
@@ -148,7 +150,7 @@ class HeldOutSplit:
         unreadable: The errors of rows that were passed over.
     """
 
-    def __init__(self, source: Source, limit: int, template: ChatTemplate | None) -> None:
+    def __init__(self, source: SplitSource, limit: int, template: ChatTemplate | None) -> None:
         self._template = template
         self.source, self.leaked, self.unreadable = source, set[int](), list[UsageError]()
         self._rows, self._format, self._limit = source.rows, RowFormat(source.rows), limit
@@ -164,7 +166,7 @@ class HeldOutSplit:
             try:
                 ids[index] = Row.from_source(self.source, index).content_id()
             except (KeyError, TypeError) as error:
-                self.unreadable.append(row_error(self.source, index, error))
+                self.unreadable.append(make_row_error(self.source, index, error))
         return ids
 
     @functools.cached_property
@@ -196,15 +198,15 @@ class HeldOutSplit:
         """Raises UsageError if the row cannot be tokenized."""
         try:
             row, record = Row.from_source(self.source, index), self._rows[index]
-            tokens, masked = self._format.tokens(record)
+            tokens, masked = self._format.tokenize(record)
             answer_range = max(masked, 1), len(tokens)
             if row.has_prompt_and_answer and self._template is not None:
                 answer_range = self._template.answer_range(row, tokens)
             row_id = row.content_id()
             return TokenizedSample(
                 id=row_id,
-                line=self.source.number(index),
-                place=self.source.place(index),
+                line=self.source.row_number(index),
+                place=self.source.describe_row(index),
                 record=record,
                 row=row,
                 leaked=index in self.leaked,
@@ -215,7 +217,7 @@ class HeldOutSplit:
                 limit=self._limit,
             ).with_its_rival(self._template)
         except Exception as error:  # A chat template can raise anything.
-            raise row_error(self.source, index, error) from error
+            raise make_row_error(self.source, index, error) from error
 
 
 def _checksum(tokens: list[int]) -> int:

@@ -17,7 +17,7 @@ from mlx_report.data.leaks import INDEX, RowHashes, as_table
 from mlx_report.data.placeholders import has_placeholder
 from mlx_report.data.rows import Row, get_message_text
 from mlx_report.data.template_faults import Fault, TemplateFaults
-from mlx_report.integrations.mlx_lm.data import RowFormat, Source, why_unreadable
+from mlx_report.integrations.mlx_lm.data import RowFormat, SplitSource, describe_row_error
 from mlx_report.utils.metrics import Goal
 
 _PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "max": 100}
@@ -34,7 +34,7 @@ class SplitInspector:
         marked_desirable: How many rows have a label of true or 1 beside their answer.
     """
 
-    def __init__(self, source: Source, tokenizer: Any, max_length: int) -> None:
+    def __init__(self, source: SplitSource, tokenizer: Any, max_length: int) -> None:
         self.source, self._tokenizer, self.limit = source, tokenizer, max_length
         self.rows = self.checked = self.valid_json = self.longer_chosen = 0
         self.marked_desirable = 0
@@ -54,7 +54,7 @@ class SplitInspector:
     def add(self, index: int, record: Any, row_format: RowFormat, *, tokenize: bool = True) -> None:
         """Without `tokenize`, only what the text itself shows is found."""
         try:
-            fields, self.goal = row_format.standard(record), row_format.goal
+            fields, self.goal = row_format.standardize(record), row_format.goal
             row = Row.from_fields(fields, self.source.answer_after)
             if not row.has_answer:
                 self._note(index, [Fault("empty_answer")])
@@ -64,10 +64,10 @@ class SplitInspector:
                 self.lacks_template = True
             else:
                 if tokenize:
-                    self._add_tokens(index, row, *row_format.tokens(record))
+                    self._add_tokens(index, row, *row_format.tokenize(record))
                 if row.rival is not None:
                     self._add_pair(index, row, row.rival)
-                self._add_text(index, row, is_masked=row_format.masks(record))
+                self._add_text(index, row, is_masked=row_format.masks_prompt(record))
                 if len(record) > len(fields) and self.source.answer_after != "":
                     self._add_other_fields(index, record, row)
                 self._identities.extend((index, *row.identity()))
@@ -80,7 +80,7 @@ class SplitInspector:
             self.rows, self.checked = self.rows + 1, self.checked + tokenize
 
     def add_unreadable(self, index: int, error: Exception) -> None:
-        self._note(index, [Fault("unreadable", why_unreadable(error))])
+        self._note(index, [Fault("unreadable", describe_row_error(error))])
         self.rows, self.checked = self.rows + 1, self.checked + 1
 
     def _note(self, index: int, faults: Iterable[Fault]) -> None:
@@ -161,7 +161,7 @@ class SplitInspector:
             source, decode = self.source, self._tokenizer.decode
             self.example = Preview(
                 source.name,
-                source.number(index),
+                source.row_number(index),
                 source.unit,
                 decode(tokens[:first]),
                 decode(tokens[first:kept]),

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_report.data.rows import TOO_SHORT, Identity, Row
-from mlx_report.integrations.mlx_lm.data import Source
+from mlx_report.integrations.mlx_lm.data import SplitSource
 
 RowHashes = NDArray[np.int64]  # for each row that has an answer: its index, then its `Identity`
 Mask = NDArray[np.bool_]
@@ -27,7 +27,7 @@ def has_only_exact_hashes(table: RowHashes) -> bool:
     return bool(table.shape[1] <= PROMPT)
 
 
-def hash_source(source: Source, *, with_earlier_turns: bool = False) -> RowHashes:
+def hash_source(source: SplitSource, *, with_earlier_turns: bool = False) -> RowHashes:
     numbers = array("q")
     for index in range(len(source.rows)):
         with contextlib.suppress(KeyError, TypeError):  # Nothing is learned from such a row.

@@ -16,7 +16,7 @@ from mlx_report.data.leaks import (
     seen_in_validation,
 )
 from mlx_report.data.template_faults import Fault
-from mlx_report.integrations.mlx_lm.data import Source
+from mlx_report.integrations.mlx_lm.data import SplitSource
 from mlx_report.utils.formatting import counted, percent, without_middle
 
 Faults = dict[Fault, Sequence[int]]  # the indices of the rows that have each
@@ -111,7 +111,7 @@ def _by_length(training: SplitInspector) -> list[Problem]:
     return [Problem("longer_chosen", training.source.name, [], what)]
 
 
-def check_unread_split(valid: Source) -> list[Problem]:
+def check_unread_split(valid: SplitSource) -> list[Problem]:
     if not len(valid.unread):
         return []
     return [Problem("unread_split", valid.name, [], KINDS["unread_split"].what)]
@@ -132,7 +132,7 @@ def _of_the_file(split: SplitInspector) -> list[Problem]:
 def _problem(split: SplitInspector, fault: Fault, indices: Sequence[int]) -> Problem:
     source = split.source
     what = fault.what or KINDS[fault.kind].what.format(limit=split.limit)
-    lines = sorted(set(map(source.number, indices)))
+    lines = sorted(set(map(source.row_number, indices)))
     return Problem(fault.kind, source.name, lines, what, source.unit)
 
 

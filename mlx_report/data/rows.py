@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from mlx_report.data.chat_markers import get_first_turn
 from mlx_report.data.punctuation import without_punctuation
 from mlx_report.data.turn_tags import turns_by_any_tags, turns_by_label, turns_by_role_tags
-from mlx_report.integrations.mlx_lm.data import RowFormat, Source
+from mlx_report.integrations.mlx_lm.data import RowFormat, SplitSource
 
 Message = Mapping[str, Any]
 _NOT_ANSWERS = ("user", "system", "tool")
@@ -86,10 +86,10 @@ class Row(NamedTuple):
         return cls(chat, fields.get("tools"), rejected=fields.get("rejected"))
 
     @classmethod
-    def from_source(cls, source: Source, index: int) -> Self:
+    def from_source(cls, source: SplitSource, index: int) -> Self:
         """Raises KeyError or TypeError if it is no row."""
         return cls.from_fields(
-            RowFormat(source.rows).standard(source.rows[index]), source.answer_after
+            RowFormat(source.rows).standardize(source.rows[index]), source.answer_after
         )
 
     @classmethod

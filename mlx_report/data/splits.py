@@ -9,9 +9,9 @@ import numpy as np
 from mlx_report.data.answer_separators import holds_text, set_answer_separators
 from mlx_report.data.leaks import INDEX, WHOLE, RowHashes, hash_source
 from mlx_report.data.rows import Row
-from mlx_report.integrations.base_model import could_be_on_the_hub
+from mlx_report.integrations.base_model import is_valid_hub_name
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
-from mlx_report.integrations.mlx_lm.data import Source
+from mlx_report.integrations.mlx_lm.data import SplitSource
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.training_config import Recipe
 
@@ -22,7 +22,7 @@ class NoHeldOutDataError(UsageError):
     """There is nothing to score on, as opposed to something that cannot be read."""
 
 
-def read_split(recipe: Recipe, split: str, tokenizer: Any) -> Source | None:
+def read_split(recipe: Recipe, split: str, tokenizer: Any) -> SplitSource | None:
     """None if there is no such split. Raises UsageError if it cannot be read."""
     source = _read(recipe, split, tokenizer)
     if source is not None:
@@ -31,13 +31,13 @@ def read_split(recipe: Recipe, split: str, tokenizer: Any) -> Source | None:
     return source
 
 
-def _training_rows(recipe: Recipe) -> list[Source]:
+def _training_rows(recipe: Recipe) -> list[SplitSource]:
     with contextlib.suppress(UsageError):
         return list(filter(None, [_read(recipe, "train", None)]))
     return []
 
 
-def _read(recipe: Recipe, split: str, tokenizer: Any) -> Source | None:
+def _read(recipe: Recipe, split: str, tokenizer: Any) -> SplitSource | None:
     settings = {name: value for name, value in recipe.values.items() if value is not None}
     if not (recipe.hf_dataset or recipe.data):
         return None
@@ -46,7 +46,7 @@ def _read(recipe: Recipe, split: str, tokenizer: Any) -> Source | None:
         path = path / f"{split}.jsonl" if path.is_dir() else path
         source = mlx_lm_data.read_file(path, tokenizer, settings) if path.is_file() else None
         return source if source and source.rows else None
-    if not (recipe.hf_dataset or ("/" in recipe.data and could_be_on_the_hub(recipe.data))):
+    if not (recipe.hf_dataset or ("/" in recipe.data and is_valid_hub_name(recipe.data))):
         return None
     try:
         source = mlx_lm_data.load_from_hub(settings, tokenizer)[split]
@@ -57,7 +57,7 @@ def _read(recipe: Recipe, split: str, tokenizer: Any) -> Source | None:
     return source if len(source.rows) else None
 
 
-def sample_training_rows(training: Source, table: RowHashes | None = None) -> list[Row]:
+def sample_training_rows(training: SplitSource, table: RowHashes | None = None) -> list[Row]:
     """Its rows with a prompt and an answer, in an order that follows from their content.
 
     Args:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mlx_report.integrations.mlx_lm.prompt_cache import MOST_AT_ONCE
+from mlx_report.integrations.mlx_lm.prompt_cache import PREFILL_STEP_SIZE
 from mlx_report.loop.progress import ProgressMeter
 from mlx_report.utils.formatting import counted
 from mlx_report.utils.messages import UsageError, describe, tell
@@ -41,7 +41,7 @@ class Batching(NamedTuple):
     @property
     def prefill_step(self) -> int:
         """How many tokens of a long prompt go through the model in one pass."""
-        return min(self.tokens, MOST_AT_ONCE)
+        return min(self.tokens, PREFILL_STEP_SIZE)
 
     def rows_at_once(self, length: int) -> int:
         """Return how many rows of a length can be scored together."""

@@ -16,7 +16,7 @@ from mlx_report.data.splits import NoHeldOutDataError, read_split, sample_traini
 from mlx_report.evaluation.baselines import FewShotPrompt, partners, with_other_prompt
 from mlx_report.evaluation.batching import Batching
 from mlx_report.evaluation.usage import infer_usage
-from mlx_report.integrations.mlx_lm.data import RowFormat, Source
+from mlx_report.integrations.mlx_lm.data import RowFormat, SplitSource
 from mlx_report.runs.results import Controls, Usage
 from mlx_report.utils.config import digest
 from mlx_report.utils.formatting import counted
@@ -65,7 +65,7 @@ class Dataset:
         checksum: Identifies all the rows of the split.
     """
 
-    source: Source
+    source: SplitSource
     samples: list[Any]
     template: ChatTemplate
     recipe: Recipe

@@ -19,9 +19,9 @@ from mlx_report.evaluation.outputs import ModelOutput, parse_output
 from mlx_report.evaluation.pipeline import predict, score
 from mlx_report.evaluation.tasks import Task
 from mlx_report.evaluation.usage import infer_template_options
-from mlx_report.integrations.llama_cpp import answer_tally
-from mlx_report.integrations.mlx_lm.losses import Encoded, Tallies, Tally
-from mlx_report.integrations.openai_server import Endpoint, Refused
+from mlx_report.integrations.llama_cpp import compute_answer_stats
+from mlx_report.integrations.mlx_lm.losses import EncodedRow, RowStats, TokenStats
+from mlx_report.integrations.openai_server import Endpoint, ServerResponseError
 from mlx_report.runs.results import ExampleLoss, Question
 from mlx_report.utils.config import digest
 from mlx_report.utils.formatting import encodable
@@ -86,9 +86,11 @@ class EndpointModel:
         route = "chat/completions" if "messages" in request else "completions"
         named = {"model": self._served_name} if self._served_name else {}
         try:
-            response = self.endpoint.ask(f"{self.endpoint.root}/{route}", request | named)
-        except Refused as error:
-            if self.endpoint.is_ours and error.status == 500:  # It cannot parse what was written.
+            response = self.endpoint.request_json(f"{self.endpoint.root}/{route}", request | named)
+        except ServerResponseError as error:
+            if (
+                self.endpoint.is_managed and error.status == 500
+            ):  # It cannot parse what was written.
                 return {"text": "", "calls": [], "stopped": False, "tokens": 0}
             raise UsageError(f"{error}{self._models_to_name()}") from None
         try:
@@ -107,7 +109,7 @@ class EndpointModel:
 
     def _models_to_name(self) -> str:
         with contextlib.suppress(LookupError, TypeError, UsageError):
-            models = self.endpoint.ask(f"{self.endpoint.root}/models")["data"]
+            models = self.endpoint.request_json(f"{self.endpoint.root}/models")["data"]
             names = [str(model["id"]) for model in models]
             if names and self._served_name not in names:
                 return f". --served-model takes {', '.join(names[:20])}"
@@ -118,8 +120,11 @@ class LlamaCppModel(EndpointModel):
     """A GGUF file in our own `llama-server`, which can also give the losses of answers."""
 
     def loss(self, samples: Sequence[TokenizedSample], task: Task, label: str) -> list[ExampleLoss]:
-        def tally(rows: list[Encoded]) -> list[Tallies]:
-            return [Tallies(Tally(0, 0, 0), answer_tally(self.endpoint, row)) for row in rows]
+        def tally(rows: list[EncodedRow]) -> list[RowStats]:
+            return [
+                RowStats(TokenStats(0, 0, 0), compute_answer_stats(self.endpoint, row))
+                for row in rows
+            ]
 
         by_content = sorted(samples, key=lambda sample: sample.id)
         totals = itertools.accumulate(len(sample.answer_tokens) for sample in by_content)

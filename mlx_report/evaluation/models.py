@@ -18,9 +18,9 @@ from mlx_report.evaluation.outputs import ModelOutput, parse_output
 from mlx_report.evaluation.tasks import Task
 from mlx_report.integrations.base_model import identify_base
 from mlx_report.integrations.mlx_lm import models as mlx_lm_models
-from mlx_report.integrations.mlx_lm.generation import Answering
-from mlx_report.integrations.mlx_lm.losses import Encoded, Scoring, Tallies, Tally
-from mlx_report.integrations.mlx_lm.network import Network
+from mlx_report.integrations.mlx_lm.generation import GreedyGenerator
+from mlx_report.integrations.mlx_lm.losses import EncodedRow, LossCalculator, RowStats, TokenStats
+from mlx_report.integrations.mlx_lm.models import TrainableNetwork
 from mlx_report.runs.base_model import Base, what_differs
 from mlx_report.runs.results import Basis, ExampleLoss
 from mlx_report.runs.weights import Weights
@@ -41,15 +41,15 @@ class Model(Protocol):
 
 
 def sample_losses(
-    samples: Sequence[TokenizedSample], tally: Callable[[list[Encoded]], list[Tallies]]
+    samples: Sequence[TokenizedSample], tally: Callable[[list[EncodedRow]], list[RowStats]]
 ) -> list[ExampleLoss]:
     """Compute each sample's loss with `tally`, and that of its rejected answer if it has one."""
-    tallies = tally([sample.encoded for sample in samples])
-    losses = [sample.to_loss(sums) for sample, sums in zip(samples, tallies, strict=True)]
+    row_stats = tally([sample.encoded for sample in samples])
+    losses = [sample.to_loss(sums) for sample, sums in zip(samples, row_stats, strict=True)]
     rejected = {index: sample.rejected for index, sample in enumerate(samples) if sample.rejected}
     if rejected:
-        tallies = tally([sample.encoded for sample in rejected.values()])
-        for (index, sample), sums in zip(rejected.items(), tallies, strict=True):
+        row_stats = tally([sample.encoded for sample in rejected.values()])
+        for (index, sample), sums in zip(rejected.items(), row_stats, strict=True):
             losses[index] = structs.replace(losses[index], rejected=sample.to_loss(sums).answer)
     return sorted(losses, key=lambda loss: loss.line)
 
@@ -94,20 +94,20 @@ class MLXModel:
             for sample, prompt, answer in zip(samples, prompts, answers, strict=True)
         ]
 
-    def tally(self, rows: Sequence[Encoded], batching: Batching, label: str) -> list[Tallies]:
+    def tally(self, rows: Sequence[EncodedRow], batching: Batching, label: str) -> list[RowStats]:
         """Sum each row's losses, over the tokens that it teaches and over its answer."""
-        scoring = Scoring(self.network, rows, batching.max_length, batching.prefill_step)
+        scoring = LossCalculator(self.network, rows, batching.max_length, batching.prefill_step)
         size = batching.rows_at_once(max((len(row.tokens) for row in rows), default=1))
 
-        def work(batch: list[Encoded]) -> list[Any]:
-            tallies = scoring.batch(batch).tallies
-            return [[(str(nll), *counts) for nll, *counts in sums] for sums in tallies]
+        def work(batch: list[EncodedRow]) -> list[Any]:
+            row_stats = scoring.run_batch(batch).row_stats
+            return [[(str(nll), *counts) for nll, *counts in sums] for sums in row_stats]
 
-        def parse(nll: str, tokens: int, correct: int) -> Tally:  # JSON has no infinity.
-            return Tally(math.inf if nll == "nan" else float(nll), tokens, correct)
+        def parse(nll: str, tokens: int, correct: int) -> TokenStats:  # JSON has no infinity.
+            return TokenStats(math.inf if nll == "nan" else float(nll), tokens, correct)
 
         results = self.map("tallies", rows, lambda _: size, work, label)
-        return [Tallies(parse(*learned), parse(*answer)) for learned, answer in results]
+        return [RowStats(parse(*learned), parse(*answer)) for learned, answer in results]
 
     def complete(
         self,
@@ -123,7 +123,7 @@ class MLXModel:
             ("answers", max_tokens, sorted(stops)),
             [prompts[index] for index in order],
             lambda prompt: batching.prompts_at_once(len(prompt) + max_tokens),
-            Answering(self.network, prompts, stops, max_tokens).batch,
+            GreedyGenerator(self.network, prompts, stops, max_tokens).run_batch,
             label,
         )
         return [answer for _, answer in sorted(zip(order, answers, strict=True))]
@@ -137,7 +137,10 @@ class TrainingModel(MLXModel):
     """
 
     def __init__(
-        self, network: Network, batch_size: int, after_batch: Callable[[], None] = lambda: None
+        self,
+        network: TrainableNetwork,
+        batch_size: int,
+        after_batch: Callable[[], None] = lambda: None,
     ) -> None:
         self._network = network
         self._batch_size = batch_size
@@ -151,7 +154,7 @@ class TrainingModel(MLXModel):
         self, kind: Any, inputs: Sequence[Any], batch_size: BatchSize, work: Work, label: str
     ) -> list[Any]:
         results = []
-        with self._network.evaluating():
+        with self._network.eval_mode():
             for batch in run_batches(inputs, lambda x: min(batch_size(x), self._batch_size), work):
                 results += batch
                 self._after_batch()
@@ -187,7 +190,12 @@ class LoadedMLXModel(MLXModel):
     """A model that mlx-lm has loaded. Its results are cached on disk."""
 
     def __init__(
-        self, name: str, loaded: mlx_lm_models.Model, adapter: Weights | None, *, use_cache: bool
+        self,
+        name: str,
+        loaded: mlx_lm_models.ModelBundle,
+        adapter: Weights | None,
+        *,
+        use_cache: bool,
     ) -> None:
         self.name = name
         self.loaded = loaded
@@ -229,5 +237,5 @@ def load_mlx_model(
     name: str, source: str, adapter: Weights | None, *, trusted: bool, use_cache: bool = True
 ) -> Iterator[LoadedMLXModel]:
     """Load a model for the length of the block. Raises UsageError if mlx-lm cannot."""
-    with mlx_lm_models.loaded(source, trusted=trusted) as loaded:
+    with mlx_lm_models.open_model(source, trusted=trusted) as loaded:
         yield LoadedMLXModel(name, loaded, adapter, use_cache=use_cache)

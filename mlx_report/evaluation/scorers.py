@@ -144,13 +144,13 @@ class Scorer:
     @classmethod
     def by_rewards(cls, recipe: Recipe) -> Self:
         """A training's own reward functions. Raises UsageError."""
-        from mlx_report.integrations.mlx_lm_lora.rewards import Rewards
+        from mlx_report.integrations.mlx_lm_lora.rewards import RewardFunctions
 
-        rewards = Rewards(recipe)
+        rewards = RewardFunctions(recipe)
 
         def mark(output: ModelOutput, question: Sample) -> Score:
             return Score(
-                rewards.of(
+                rewards.compute(
                     output.raw or output.text, question.prompt, question.expected, question.record
                 )
             )

@@ -21,8 +21,8 @@ from mlx_report.evaluation.models import identify
 from mlx_report.evaluation.outputs import ModelOutput, parse_output
 from mlx_report.evaluation.tasks import Task
 from mlx_report.integrations.base_model import identify_base
-from mlx_report.integrations.mlx_lm.data import Source
-from mlx_report.integrations.mlx_vlm.model import VlmModel, load_vlm, read_splits, split_name
+from mlx_report.integrations.mlx_lm.data import SplitSource
+from mlx_report.integrations.mlx_vlm.model import VlmModel, describe_split, load_vlm, read_splits
 from mlx_report.runs.base_model import what_differs
 from mlx_report.runs.results import Basis, Controls, ExampleLoss, Usage
 from mlx_report.runs.weights import Weights
@@ -108,15 +108,17 @@ class VisionModel:
             recipe = recipe.changed(data=selection.data, dataset=None)
         splits = read_splits(recipe)
         name = selection.read(recipe, lambda split: split if split in splits else None)
-        source = Source(split_name(recipe, name), unit="row", rows=splits[name])
+        source = SplitSource(describe_split(recipe, name), unit="row", rows=splits[name])
         return self.choose(recipe, source, training, selection.examples)
 
-    def choose(self, recipe: Recipe, source: Source, training: Any, count: int) -> ImageDataset:
+    def choose(
+        self, recipe: Recipe, source: SplitSource, training: Any, count: int
+    ) -> ImageDataset:
         """Choose `count` samples by their content, without those in `training`. -1 takes all."""
         vlm = self._vlm
-        vlm.read_from(source.rows)
+        vlm.select_split(source.rows)
         rows = (source.rows[index] for index in range(len(source.rows)))
-        indices = {_content_id(row): i for i, row in enumerate(rows) if vlm.images(row)}
+        indices = {_content_id(row): i for i, row in enumerate(rows) if vlm.get_images(row)}
         leaked = _leaked(indices.keys(), training)
         if leaked and len(leaked) == len(indices):
             raise all_leaked(source.name, len(leaked))
@@ -125,7 +127,7 @@ class VisionModel:
         if not partners(samples):
             raise UsageError("that needs held-out rows with different pictures")
         spaced = range(0, len(training), max(len(training) // _SAMPLED_ROWS, 1))
-        chats = (Row(vlm.chat(training[index])) for index in spaced)
+        chats = (Row(vlm.get_messages(training[index])) for index in spaced)
         return ImageDataset(
             source=source,
             samples=samples,
@@ -138,25 +140,25 @@ class VisionModel:
             checksum=digest(sorted(indices)),
         )
 
-    def _sample(self, source: Source, index: int, content_id: str) -> ImageSample:
+    def _sample(self, source: SplitSource, index: int, content_id: str) -> ImageSample:
         record = source.rows[index]
-        row = Row(self._vlm.chat(record))
+        row = Row(self._vlm.get_messages(record))
         return ImageSample(
             id=content_id,
-            line=source.number(index),
-            place=source.place(index),
+            line=source.row_number(index),
+            place=source.describe_row(index),
             record=record,
             row=row,
-            images=self._vlm.images(record),
+            images=self._vlm.get_images(record),
             answer_tokens=self._vlm.tokenizer.encode(row.answer),
         )
 
     def loss(self, samples: Sequence[ImageSample], task: Task, label: str) -> list[ExampleLoss]:
-        self._vlm.read_from(task.dataset.source.rows)
+        self._vlm.select_split(task.dataset.source.rows)
 
         def work(batch: list[ImageSample]) -> list[ExampleLoss]:
             (sample,) = batch
-            nll, tokens, correct = self._vlm.loss({**sample.record, **sample.images})
+            nll, tokens, correct = self._vlm.compute_loss({**sample.record, **sample.images})
             loss = ExampleLoss(
                 id=sample.id,
                 tokenization=tokens,  # Its tokens are not at hand, so their number stands in.
@@ -171,11 +173,11 @@ class VisionModel:
         return sorted(self._map(samples, work, label), key=lambda loss: loss.line)
 
     def generate(self, samples: Sequence[ImageSample], task: Task, label: str) -> list[ModelOutput]:
-        self._vlm.read_from(task.dataset.source.rows)
+        self._vlm.select_split(task.dataset.source.rows)
         template = task.dataset.template
 
         def work(batch: list[ImageSample]) -> list[ModelOutput]:
-            tokens = self._vlm.answer(batch[0].record, template.stop_tokens, task.max_tokens)
+            tokens = self._vlm.generate(batch[0].record, template.stop_tokens, task.max_tokens)
             text = template.tokenizer.decode(tokens)
             return [parse_output(text, template, stopped=len(tokens) < task.max_tokens)]
 

@@ -19,10 +19,10 @@ from mlx_report.export.gguf import GGUF_TYPES, Gguf, GgufConversion, gguf_file_n
 from mlx_report.export.licence import copy_licence, licence_of
 from mlx_report.export.modelfile import MODELFILE, NoModelfile, modelfile
 from mlx_report.export.selection import leader_by_validation, leader_of
-from mlx_report.integrations.base_model import name_on_the_hub
+from mlx_report.integrations.base_model import find_hub_name
 from mlx_report.integrations.llama_cpp import LlamaCpp
 from mlx_report.integrations.mlx_lm import fusing
-from mlx_report.integrations.mlx_lm.models import Model, loaded
+from mlx_report.integrations.mlx_lm.models import ModelBundle, open_model
 from mlx_report.runs.results import Usage
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.files import size_on_disk
@@ -83,7 +83,7 @@ class _Shipping:
     def run(self) -> Shipment:
         kind, llama_cpp = self._options.gguf, None
         if kind:
-            llama_cpp = LlamaCpp.found(self._options.llama_cpp)
+            llama_cpp = LlamaCpp.find(self._options.llama_cpp)
             llama_cpp.check(kind if isinstance(kind, str) else None)
         if len(self._adapters) == 1:  # What can be refused is, before the long scoring.
             self._look_at(self._adapters[0])
@@ -110,10 +110,10 @@ class _Shipping:
 
     def _look_at(self, adapter: Weights) -> int:
         """Returns the bits of its base. Raises UsageError if it cannot be shipped."""
-        with loaded(self._recipes[adapter].model, trusted=self._trusted, lazy=True) as model:
+        with open_model(self._recipes[adapter].model, trusted=self._trusted, lazy=True) as model:
             model.add_adapter(adapter)
-            bits, size = fusing.base_bits(model), self._least_size_of(model)
-            if self._options.gguf and (kind := fusing.why_not_dense(model)):
+            bits, size = fusing.get_base_bits(model), self._least_size_of(model)
+            if self._options.gguf and (kind := fusing.describe_non_dense_architecture(model)):
                 name = model.config.get("model_type")
                 raise UsageError(
                     f"--gguf takes dense models, and {name} is {kind}. --fuse takes it"
@@ -132,14 +132,14 @@ class _Shipping:
             )
         return bits
 
-    def _least_size_of(self, model: Model) -> int:
+    def _least_size_of(self, model: ModelBundle) -> int:
         """Of the whole model that is to be written. 0 if none is."""
         options = self._options
         if options.dequantize or options.gguf:
-            return fusing.size_at(model, fusing.UNQUANTIZED)
-        if options.bits is not None and options.bits < fusing.base_bits(model):
-            return fusing.size_at(model, options.bits)
-        return fusing.size_of(model) if options.fuse else 0
+            return fusing.estimate_bytes(model, fusing.UNQUANTIZED)
+        if options.bits is not None and options.bits < fusing.get_base_bits(model):
+            return fusing.estimate_bytes(model, options.bits)
+        return fusing.count_bytes(model) if options.fuse else 0
 
     def _scored(self) -> tuple[ExportSource, Shipment] | None:
         """None if there are no rows to score on."""
@@ -177,7 +177,7 @@ class _Shipping:
         counts = run.series("train_examples")[1].tolist() if run else []
         return Shipment(
             recipe=adapter.recipe.changed(model=origin.base),
-            hub_base=name_on_the_hub(origin.base),
+            hub_base=find_hub_name(origin.base),
             licence=licence_of(origin.base),
             is_as_trained=True,
             source=adapter.path,

@@ -9,9 +9,9 @@ from typing import Protocol
 import mlx.core as mx
 
 from mlx_report.evaluation.models import Model, load_mlx_model
-from mlx_report.integrations.base_model import name_on_the_hub
+from mlx_report.integrations.base_model import find_hub_name
 from mlx_report.integrations.mlx_lm import fusing
-from mlx_report.integrations.mlx_lm.models import loaded
+from mlx_report.integrations.mlx_lm.models import open_model
 from mlx_report.runs.layout import ADAPTER_CONFIG, FUSED_RECIPE, WEIGHTS
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.files import write_json
@@ -38,7 +38,7 @@ class ExportSource:
 
     def write_settings(self, file: Path) -> None:
         settings = public_part(self.adapter.recipe.given(Role.LOADS))
-        if hub_base := name_on_the_hub(self.base):
+        if hub_base := find_hub_name(self.base):
             settings["model"] = hub_base
         write_json(file, settings)
 
@@ -95,12 +95,12 @@ class Fused:
     def write(self, folder: Path) -> None:
         origin = self.origin
         origin.write_settings(folder / FUSED_RECIPE)
-        with loaded(origin.base, trusted=origin.trusted, lazy=True) as model:
+        with open_model(origin.base, trusted=origin.trusted, lazy=True) as model:
             model.add_adapter(origin.adapter)
             fusing.fuse(model, self.bits)
             if self.dequantizes:
                 fusing.dequantize(model)
-            origin.check_room(fusing.size_of(model))
+            origin.check_room(fusing.count_bytes(model))
             fusing.save(model, folder, with_code=origin.trusted)
 
     def load(self, folder: Path) -> AbstractContextManager[Model]:

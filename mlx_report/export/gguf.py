@@ -38,7 +38,7 @@ class GgufConversion:
         folder, file = self.scratch / "fused", self.scratch / "whole.gguf"
         folder.mkdir()
         Fused(self.origin, fusing.UNQUANTIZED, self.base_bits, dequantizes=True).write(folder)
-        fusing.spell_out_the_tokenizer(self.origin.base, folder, trusted=self.origin.trusted)
+        fusing.add_legacy_tokenizer_files(self.origin.base, folder, trusted=self.origin.trusted)
         self.origin.check_room(size_on_disk(folder))
         self.llama_cpp.convert(folder, file, self.title)
         remove(folder)
@@ -72,9 +72,7 @@ class Gguf:
             samples = self.task.dataset.samples
             rows = [*samples, *(sample.rejected for sample in samples if sample.rejected)]
             context += max(len(row.all_tokens) for row in rows) + self.task.max_tokens
-        with self.conversion.llama_cpp.serving(
-            folder / gguf_file_name(self.gguf), context
-        ) as server:
+        with self.conversion.llama_cpp.serve(folder / gguf_file_name(self.gguf), context) as server:
             model = LlamaCppModel(server)
             yield model
         if sizes := model.other_template:

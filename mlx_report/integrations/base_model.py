@@ -23,7 +23,7 @@ _OF_TOKENIZING = ("bos_token", "eos_token", "add_bos_token", "add_eos_token", "a
 
 def identify_base(name: str, network: Any = None) -> Base:
     """Of a model that has been loaded. `network` is as it was before any adapter."""
-    parts: dict[str, str | None] = {"hub_name": name_on_the_hub(name)}
+    parts: dict[str, str | None] = {"hub_name": find_hub_name(name)}
     if network is not None:
         parts |= {"weights": fingerprint(network), "sums": summed_fingerprint(network)}
     with contextlib.suppress(OSError, ValueError):
@@ -31,17 +31,17 @@ def identify_base(name: str, network: Any = None) -> Base:
     return Base(**parts)
 
 
-def could_be_on_the_hub(name: str) -> bool:
+def is_valid_hub_name(name: str) -> bool:
     """What is not on disk is taken for a Hugging Face name, which has the form owner/name."""
     return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name))
 
 
-def name_on_the_hub(name: str) -> str | None:
+def find_hub_name(name: str) -> str | None:
     """Of a model that has been loaded, so that a name that is no folder was found there."""
     cached = re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/", os.path.realpath(name))
     if cached:
         return f"{cached[1]}/{cached[2]}"
-    return name if could_be_on_the_hub(name) and not Path(name).exists() else None
+    return name if is_valid_hub_name(name) and not Path(name).exists() else None
 
 
 def _folder_of(name: str) -> Path:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
 
-from mlx_report.integrations.mlx_lm.losses import Encoded, Tally
+from mlx_report.integrations.mlx_lm.losses import EncodedRow, TokenStats
 from mlx_report.integrations.openai_server import Endpoint
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.system.subprocesses import start
@@ -34,7 +34,7 @@ class LlamaCpp:
     server: Path
 
     @classmethod
-    def found(cls, folder: str | None) -> Self:
+    def find(cls, folder: str | None) -> Self:
         """In a checkout or an installation, and otherwise on the path."""
         root = Path(folder).expanduser() if folder else None
         places = [root / each for each in (".", "bin", "build/bin")] if root else []
@@ -68,13 +68,13 @@ class LlamaCpp:
         _run(self.quantizer, whole, file, kind)
 
     @contextlib.contextmanager
-    def serving(self, file: Path, context: int) -> Iterator[Endpoint]:
+    def serve(self, file: Path, context: int) -> Iterator[Endpoint]:
         """On loopback, and with a key, so that no other program can use it."""
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
         key = secrets.token_hex(16)
-        endpoint = Endpoint(f"http://127.0.0.1:{port}", key, is_ours=True)
+        endpoint = Endpoint(f"http://127.0.0.1:{port}", key, is_managed=True)
         flags = (
             f"--host 127.0.0.1 --port {port} --offline --jinja --parallel 1 -c {context}".split()
         )
@@ -87,13 +87,15 @@ class LlamaCpp:
             yield endpoint
 
 
-def answer_tally(server: Endpoint, row: Encoded) -> Tally:
+def compute_answer_stats(server: Endpoint, row: EncodedRow) -> TokenStats:
     """It gives no losses of a prompt, so it is made to sample each token of the answer in turn."""
     nll, correct = 0.0, 0
     for at in range(row.answer_start, row.answer_end):
         token = row.tokens[at]
         request = {"prompt": row.tokens[:at], "n_predict": 1, "n_probs": 1, "temperature": 0}
-        response = server.ask("/completion", request | {"logit_bias": [[token, _CERTAINTY]]})
+        response = server.request_json(
+            "/completion", request | {"logit_bias": [[token, _CERTAINTY]]}
+        )
         try:
             (sampled,) = response["completion_probabilities"]
             log_probability = sampled["logprob"]
@@ -101,7 +103,7 @@ def answer_tally(server: Endpoint, row: Encoded) -> Tally:
         except (LookupError, TypeError, ValueError):
             raise UsageError("this llama-server gives no probabilities. Update llama.cpp") from None
         nll -= -math.inf if log_probability is None else log_probability
-    return Tally(nll, row.answer_end - row.answer_start, correct)
+    return TokenStats(nll, row.answer_end - row.answer_start, correct)
 
 
 def _is_ready(endpoint: Endpoint) -> bool:

@@ -40,7 +40,7 @@ def import_trainer(module: str, requirement: str) -> Any:
         raise UsageError(f"cannot import {module} ({error}): pip install {requirement}") from error
 
 
-class Mismatch(Exception):
+class TrainerMismatchError(Exception):
     """A trainer did not do what its adapter assumes. The message says what."""
 
 

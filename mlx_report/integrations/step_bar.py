@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlx_report.integrations.patching import LoopEnded, patched
-from mlx_report.integrations.trainer_protocol import Host, Steps, Training
-from mlx_report.integrations.trainer_reports import Relabelled
+from mlx_report.integrations.trainer_protocol import Host, PreparedTraining, Steps
+from mlx_report.integrations.trainer_reports import ReportCorrector
 from mlx_report.utils.messages import tell
 from mlx_report.utils.ranks import get_rank
 
@@ -53,7 +53,7 @@ class StepBar:
 
 
 @dataclass(kw_only=True)
-class BarTraining(Training):
+class BarTraining(PreparedTraining):
     """That of a trainer which validates and reports by itself, and counts with a `StepBar`.
 
     Attributes:
@@ -62,7 +62,7 @@ class BarTraining(Training):
 
     package: str
     bar: StepBar
-    reports: Relabelled
+    reports: ReportCorrector
     host: Host
     resumes_exactly: bool
     start: Callable[[Steps], None]

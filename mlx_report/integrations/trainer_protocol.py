@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from mlx_report.integrations.flags import Flags
-from mlx_report.integrations.mlx_lm.data import Source
-from mlx_report.integrations.mlx_lm.network import Network
+from mlx_report.integrations.mlx_lm.data import SplitSource
+from mlx_report.integrations.mlx_lm.models import TrainableNetwork
 from mlx_report.integrations.mlx_vlm.model import VlmModel
 from mlx_report.runs.base_model import Base
 from mlx_report.runs.layout import ADAPTER_CONFIG, WEIGHTS, numbered_name
@@ -36,7 +36,7 @@ class Steps(Protocol):
 class LanguageModel(NamedTuple):
     """One that can be put to the held-out rows that the settings name."""
 
-    network: Network
+    network: TrainableNetwork
     tokenizer: Any
 
 
@@ -44,12 +44,12 @@ class VisionLanguageModel(NamedTuple):
     """One of mlx-vlm's, with the rows that its trainer has read."""
 
     vlm: VlmModel
-    valid: Source
+    valid: SplitSource
     train: Sequence[Any]
 
 
 @dataclass(kw_only=True)
-class Training:
+class PreparedTraining:
     """A trainer that has loaded all that it needs, and is about to take its first step.
 
     Attributes:
@@ -95,7 +95,7 @@ class Host(Protocol):
     @property
     def reporter(self) -> TrainingCallback: ...
 
-    def protect(self, training: Training) -> None:
+    def protect(self, training: PreparedTraining) -> None:
         """Have it train, with best weights, checkpoints and clean stops."""
 
     def fall_back(self, problem: str) -> TrainingCallback:
@@ -110,12 +110,12 @@ AnyHost = TypeVar("AnyHost", contravariant=True)
 
 
 @dataclass(frozen=True)
-class Job(Generic[AnyHost]):
+class TrainingJob(Generic[AnyHost]):
     """What a trainer is about to do.
 
     Attributes:
         weights: The file that it saves, at the top of the adapter folder.
-        load: Loads the model and the data, and hands the host a `Training`.
+        load: Loads the model and the data, and hands the host a `PreparedTraining`.
         objective: What decides the best weights, unless the user names another metric.
         callbacks: The trainer's own table of what `--report-to` can name.
         rescores: It can validate its best weights again, so a resume may change the validation.
@@ -126,10 +126,10 @@ class Job(Generic[AnyHost]):
     load: Callable[[AnyHost], None]
     objective: Objective = VALIDATION_LOSS
     callbacks: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    rescores: bool = False
+    can_revalidate: bool = False
 
 
-StartJob = Callable[[Job[Any]], object]
+StartJob = Callable[[TrainingJob[Any]], object]
 
 
 def _by_adapter_path(recipe: Recipe, folder: Path) -> dict[str, str]:
@@ -137,7 +137,7 @@ def _by_adapter_path(recipe: Recipe, folder: Path) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Trainer:
+class TrainerIntegration:
     """A trainer's module has one as `TRAINER`, and `cli/parser.py` lists the module.
 
     Attributes:
@@ -148,4 +148,4 @@ class Trainer:
     recipe: type[Recipe]
     flags: Flags
     parse: Callable[[list[str], dict[str, Any], StartJob], None]
-    saving_in: Callable[[Recipe, Path], dict[str, str]] = _by_adapter_path
+    get_output_settings: Callable[[Recipe, Path], dict[str, str]] = _by_adapter_path

@@ -12,7 +12,7 @@ _RUNNING_TOTAL = re.compile(
 )
 
 
-class Relabelled(TrainingCallback):
+class ReportCorrector(TrainingCallback):
     """Passes corrected copies of the reports on.
 
     Args:

@@ -22,7 +22,7 @@ from mlx_report.evaluation.models import Model, TrainingModel
 from mlx_report.evaluation.pipeline import Predictions, predict, score, shuffled_losses
 from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.evaluation.vision import VisionModel
-from mlx_report.integrations.trainer_protocol import LanguageModel, Training
+from mlx_report.integrations.trainer_protocol import LanguageModel, PreparedTraining
 from mlx_report.runs.events import NO_VERDICT, Checked, Note
 from mlx_report.runs.results import ExampleLoss, Losses, read_results, to_store
 from mlx_report.runs.trained_rows import Trained, read_trained_rows, write_trained_rows
@@ -142,7 +142,9 @@ class EvalCallback:
         self._run.journal.append(*to_store(self._run.info.path, step, "validation", losses))
 
 
-def eval_callback_for(training: Training, recipe: Recipe, run: LiveRun) -> EvalCallback | None:
+def eval_callback_for(
+    training: PreparedTraining, recipe: Recipe, run: LiveRun
+) -> EvalCallback | None:
     """Make the callback for a trainer that validates by itself.
 
     If there can be no verdict, the run says why, and goes by the trainer's own loss.
@@ -161,7 +163,7 @@ def eval_callback_for(training: Training, recipe: Recipe, run: LiveRun) -> EvalC
     return None
 
 
-def _task_and_model(training: Training, recipe: Recipe, run: LiveRun) -> tuple[Task, Model]:
+def _task_and_model(training: PreparedTraining, recipe: Recipe, run: LiveRun) -> tuple[Task, Model]:
     """Take as many held-out rows as the trainer validates on."""
     assert training.model_to_evaluate is not None
     trained_model = training.model_to_evaluate()

@@ -24,7 +24,7 @@ from mlx_report.callbacks.protection.session import RunSession
 from mlx_report.callbacks.registry import build_reporter
 from mlx_report.data.trained_rows import compute_data_fingerprint
 from mlx_report.integrations.base_model import identify_base
-from mlx_report.integrations.trainer_protocol import Job, Training
+from mlx_report.integrations.trainer_protocol import PreparedTraining, TrainingJob
 from mlx_report.runs.checkpoints import checkpoints_of
 from mlx_report.runs.layout import RUNS
 from mlx_report.runs.run import Run
@@ -92,7 +92,7 @@ class Launch:
         launcher: Its name as a command.
     """
 
-    def __init__(self, launcher: str, job: "Job[Launch]", caller: LaunchContext) -> None:
+    def __init__(self, launcher: str, job: "TrainingJob[Launch]", caller: LaunchContext) -> None:
         self._launcher, self._job, self.caller = launcher, job, caller
         self.recipe = recipe = _with_data_fingerprint(job.recipe)
         config = plain_config(recipe.values)
@@ -159,7 +159,9 @@ class Launch:
             make_room_to_start(job.weights.parent)
             mention_a_run_cut_short(job.weights.parent)
             return None
-        point = resume_point(job.weights, chosen, self._masked_recipe, rescores=job.rescores)
+        point = resume_point(
+            job.weights, chosen, self._masked_recipe, can_revalidate=job.can_revalidate
+        )
         if point is not None and not self.recipe.monitor:
             self._keep_the_objective_of(Run(job.weights.parent / RUNS / point.run))
         return point
@@ -170,7 +172,7 @@ class Launch:
             link = self.reporter.chain_link
             link.settings = replace(link.settings, objective=run.objective)
 
-    def protect(self, training: Training) -> None:
+    def protect(self, training: PreparedTraining) -> None:
         """Raises UsageError, with the run untouched, if its checkpoint is of another model."""
         base, recipe = training.base or identify_base(self.recipe.model), self.recipe
         if self.point is not None:

@@ -24,7 +24,7 @@ _MOST_NAMED = 5
 
 
 def resume_point(
-    weights: Path, chosen: Run | None, recipe: Recipe, *, rescores: bool
+    weights: Path, chosen: Run | None, recipe: Recipe, *, can_revalidate: bool
 ) -> ResumePoint | None:
     """The checkpoint of the chosen run, or of the one that owns the folder. None starts afresh.
 
@@ -44,7 +44,7 @@ def resume_point(
         run, get_world_size(), lambda: _advice_for(chosen) if chosen else _advice(weights)
     )
     changes = _changes(run, recipe)
-    fixed = recipe.names(Role.FIXED if rescores else Role.FIXED | Role.VALIDATES)
+    fixed = recipe.names(Role.FIXED if can_revalidate else Role.FIXED | Role.VALIDATES)
     if fatal := [text for name, text in changes.items() if name.partition(".")[0] in fixed]:
         raise _refusal(", ".join(fatal), point.folder)
     iters = recipe.known_steps

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 
 from mlx_report.callbacks.protection.protection import Protection
 from mlx_report.callbacks.protection.session import RunSession
-from mlx_report.integrations.trainer_protocol import Training
+from mlx_report.integrations.trainer_protocol import PreparedTraining
 from mlx_report.runs.events import Saved
 from mlx_report.training.adapter_folder import AdapterFolder
 from mlx_report.training.eval_callback import EvalCallback
@@ -41,7 +41,7 @@ class ProtectedSteps:
 
     def __init__(
         self,
-        training: Training,
+        training: PreparedTraining,
         recipe: Recipe,
         protection: Protection,
         session: RunSession,

@@ -19,7 +19,7 @@ from mlx_report.evaluation.pipeline import predict, score
 from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.evaluation.vision import load_vision_model
 from mlx_report.integrations.llama_cpp import LlamaCpp
-from mlx_report.integrations.mlx_lm.network import Network
+from mlx_report.integrations.mlx_lm.models import TrainableNetwork
 from mlx_report.integrations.openai_server import Endpoint
 from mlx_report.runs.weights import result_of
 from mlx_report.utils.training_config import Recipe
@@ -79,7 +79,7 @@ def loaded(project):
 @contextlib.contextmanager
 def in_training(project):
     network, _ = mlx_lm.load(str(project / "tuned"))
-    yield TrainingModel(Network(network.train()), batch_size=4)
+    yield TrainingModel(TrainableNetwork(network.train()), batch_size=4)
 
 
 @contextlib.contextmanager
@@ -94,10 +94,10 @@ def in_llama_cpp(project):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", runtimes.PATH)
         patch.delenv("LD_PRELOAD", raising=False)
-        llama_cpp = LlamaCpp.found(runtimes.CHECKOUT)
+        llama_cpp = LlamaCpp.find(runtimes.CHECKOUT)
         if not (project / "tuned.gguf").exists():
             llama_cpp.convert(project / "tuned", project / "tuned.gguf", "tuned")
-        with llama_cpp.serving(project / "tuned.gguf", 512) as server:
+        with llama_cpp.serve(project / "tuned.gguf", 512) as server:
             yield LlamaCppModel(server)
 
 

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("_in_a_learned_project")
 @pytest.fixture
 def ask(capsys, monkeypatch):
     """Returns the exit code, and what was found or else the error."""
-    monkeypatch.setattr(endpoint, "PAUSES", (0, 0))
+    monkeypatch.setattr(endpoint, "RETRY_DELAYS", (0, 0))
 
     def call(url, *flags):
         capsys.readouterr()
@@ -135,7 +135,7 @@ def test_an_answer_that_ends_in_half_a_character_is_scored(ask):
 
 
 def test_a_server_that_hangs_is_given_up(ask, monkeypatch):
-    monkeypatch.setattr(endpoint, "TIME_LIMIT", 0.2)
+    monkeypatch.setattr(endpoint, "REQUEST_TIMEOUT", 0.2)
     with stand_in(lambda _: time.sleep(2)) as (url, requests):
         code, error = ask(url)
     assert (code, len(requests)) == (2, 3) and "timed out" in error

@@ -247,7 +247,7 @@ def test_drift_is_just_below_the_exact_divergence(cli):
 
 
 def test_an_interrupted_evaluation_goes_on_where_it_was(cli, monkeypatch):
-    stock, batches = models.Scoring.batch, []
+    stock, batches = models.LossCalculator.run_batch, []
 
     def score(*arguments):
         batches.append(1)
@@ -255,7 +255,7 @@ def test_an_interrupted_evaluation_goes_on_where_it_was(cli, monkeypatch):
             raise KeyboardInterrupt
         return stock(*arguments)
 
-    monkeypatch.setattr(models.Scoring, "batch", score)
+    monkeypatch.setattr(models.LossCalculator, "run_batch", score)
     assert main(["eval", "sweep"]) == 130
     resumed = results(cli, "sweep")
     in_two_goes = len(batches)
@@ -345,8 +345,8 @@ def test_a_lack_of_memory_halves_the_batch(most, code, cli, monkeypatch, capsys)
 
     usual = results(cli, "sweep/ours")["ours"]
     monkeypatch.setenv("XDG_CACHE_HOME", "other")
-    for kind in (models.Scoring, models.Answering):
-        monkeypatch.setattr(kind, "batch", with_little_memory(kind.batch))
+    for kind in (models.LossCalculator, models.GreedyGenerator):
+        monkeypatch.setattr(kind, "run_batch", with_little_memory(kind.run_batch))
     assert main(["eval", "sweep/ours", "--json"]) == code
     if not code:
         found = json.loads(capsys.readouterr().out)["results"][1]
@@ -357,13 +357,13 @@ def test_a_lack_of_memory_halves_the_batch(most, code, cli, monkeypatch, capsys)
 
 
 def test_no_batch_of_prompts_has_more_tokens_than_one_of_training(cli, monkeypatch):
-    stock, sizes = models.Answering.batch, []
+    stock, sizes = models.GreedyGenerator.run_batch, []
 
     def batch(self, prompts):
         sizes.append(len(prompts) * (max(map(len, prompts)) + 20))
         return stock(self, prompts)
 
-    monkeypatch.setattr(models.Answering, "batch", batch)
+    monkeypatch.setattr(models.GreedyGenerator, "run_batch", batch)
     edit_json("sweep/stock/adapter_config.json", batch_size=2, max_seq_length=64)
     cli("eval", "sweep/stock", "--max-tokens", "20")
     assert 64 < max(sizes) <= 128

@@ -18,7 +18,7 @@ DIFFERENT = "import mlx_lm.tuner.trainer as t; del t.TrainingArgs"
 def test_the_installed_mlx_lm_has_all_that_we_stand_on():
     from mlx_report.integrations.mlx_lm import hooks as stock
 
-    assert stock.check_insides() is None
+    assert stock.check_compatibility() is None
 
 
 def test_every_flag_of_mlx_lm_is_taken():

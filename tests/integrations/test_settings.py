@@ -10,7 +10,7 @@ CLEAN = "learning_rate: 1e-4\nrun_name: café\niters: 7\nmask_prompt: true\nsamp
 
 @pytest.fixture
 def parse(tiny):
-    from mlx_report.integrations.mlx_lm.settings import from_flags as parse
+    from mlx_report.integrations.mlx_lm.settings import config_from_flags as parse
 
     paths = ["--model", str(tiny / "model"), "--data", str(tiny / "data"), "--train"]
     return lambda *flags: parse([*paths, *flags])

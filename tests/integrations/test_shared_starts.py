@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from mlx_lm.models import cache, gemma3_text, lfm2, llama, qwen3_next
 
-from mlx_report.integrations.mlx_lm.generation import Answering
-from mlx_report.integrations.mlx_lm.losses import Encoded, Scoring
+from mlx_report.integrations.mlx_lm.generation import GreedyGenerator
+from mlx_report.integrations.mlx_lm.losses import EncodedRow, LossCalculator
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4, "vocab_size": 40}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "rms_norm_eps": 1e-5, "head_dim": 16}
@@ -62,7 +62,7 @@ def rows_of(shared, is_masked):
     for _ in range(7):
         prompt = start + draw.choices(range(40), k=draw.randint(9, 20))
         tokens = prompt + draw.choices(range(40), k=draw.randint(1, 9))
-        rows.append(Encoded(tokens, len(prompt) * is_masked, len(prompt), len(tokens)))
+        rows.append(EncodedRow(tokens, len(prompt) * is_masked, len(prompt), len(tokens)))
     return rows
 
 
@@ -77,8 +77,8 @@ def alone(network, tokens, first):
 @pytest.mark.parametrize(("shared", "at_once"), [(0, 256), (30, 7), (270, 256)])
 def test_losses(network, shared, at_once, is_masked):
     rows = rows_of(shared, is_masked)
-    scoring = Scoring(network, rows, 512, at_once)
-    found = [*scoring.batch(rows[:4]).tallies, *scoring.batch(rows[4:]).tallies]
+    scoring = LossCalculator(network, rows, 512, at_once)
+    found = [*scoring.run_batch(rows[:4]).row_stats, *scoring.run_batch(rows[4:]).row_stats]
     plain = [[alone(network, r.tokens, at) for at in (r.masked or 1, r.answer_start)] for r in rows]
     np.testing.assert_allclose(found, plain, rtol=2e-4)
 
@@ -93,8 +93,8 @@ def test_answers(network, shared):
             tokens.append(network(mx.array([tokens]))[0, -1].argmax().item())
         plain.append(tokens[len(prompt) :])
     stop = plain[0][3]
-    answering = Answering(network, prompts, {stop}, 8)
-    found = answering.batch(prompts[:4]) + answering.batch(prompts[4:])
+    answering = GreedyGenerator(network, prompts, {stop}, 8)
+    found = answering.run_batch(prompts[:4]) + answering.run_batch(prompts[4:])
     assert found == [list(itertools.takewhile(lambda t: t != stop, each)) for each in plain]
 
 
@@ -107,6 +107,6 @@ def test_a_shared_start_is_run_once_and_gives_no_logits():
             return super().__call__(tokens, **options)
 
     rows = rows_of(200, True)
-    scoring = Scoring(Counting(llama.ModelArgs.from_dict(SIZES)), rows, 512)
-    scoring.batch(rows[:4]), scoring.batch(rows[4:])
+    scoring = LossCalculator(Counting(llama.ModelArgs.from_dict(SIZES)), rows, 512)
+    scoring.run_batch(rows[:4]), scoring.run_batch(rows[4:])
     assert passes[0] == (1, 199) and sum(a * b for a, b in passes) < 199 + 7 * 31

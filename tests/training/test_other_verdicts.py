@@ -209,12 +209,12 @@ def test_a_vision_verdict_takes_every_class_from_a_sorted_file(tiny):
 def test_pairs_are_judged_as_pairs_if_a_baseline_cannot_be_measured(tiny):
     write_pairs(lambda right, wrong, _: (right, wrong))
     fault = """
-        from mlx_report.integrations.mlx_lm.losses import Scoring
-        stock = Scoring.batch
+        from mlx_report.integrations.mlx_lm.losses import LossCalculator
+        stock = LossCalculator.run_batch
         def batch(self, rows):
             assert len(rows[0].tokens) < 60, "the few-shot rows are too long"
             return stock(self, rows)
-        Scoring.batch = batch
+        LossCalculator.run_batch = batch
     """
     lm_lora(tiny / "model", "dpo", "--iters 160 --learning-rate 1e-3 --beta 0.5", fault)
     verdict = find_runs()[0].verdict

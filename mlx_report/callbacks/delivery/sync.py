@@ -12,7 +12,7 @@ from mlx_report.callbacks.delivery.offsets import (
 )
 from mlx_report.callbacks.delivery.workers import Relay
 from mlx_report.integrations.trackers.protocol import Tracker
-from mlx_report.integrations.trackers.registry import resolve
+from mlx_report.integrations.trackers.registry import resolve_trackers
 from mlx_report.runs.layout import RUNS
 from mlx_report.runs.liveness import wait_for_companion
 from mlx_report.runs.records import RunInfo
@@ -75,7 +75,7 @@ def sync_new_records(run: Run, report_to: str | None = None) -> Iterator[str]:
 
     By default they are those that the run reported to, unless it is from another machine.
     """
-    trackers = resolve(report_to)
+    trackers = resolve_trackers(report_to)
     served = trackers_served(run.path) if report_to is None else []
     machine, host = run.environment.get("machine"), run.environment.get("host")
     if served and not is_this_machine(machine, host):
@@ -84,7 +84,7 @@ def sync_new_records(run: Run, report_to: str | None = None) -> Iterator[str]:
     else:
         for name in served:
             with contextlib.suppress(ImportError):  # Its SDK has been removed since.
-                trackers |= resolve(name)
+                trackers |= resolve_trackers(name)
     for _, line in sync_run(run, trackers, again=False):
         yield line
 

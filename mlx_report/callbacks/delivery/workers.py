@@ -28,9 +28,9 @@ from mlx_report.callbacks.delivery.offsets import (
     sync_command,
     write_receipt,
 )
-from mlx_report.integrations.trackers.common import relay_thread
 from mlx_report.integrations.trackers.protocol import RecordsLost, Tracker
-from mlx_report.integrations.trackers.registry import free_name, is_registered
+from mlx_report.integrations.trackers.registry import is_registered, make_unique_name
+from mlx_report.integrations.trackers.sdk_helpers import sync_worker_thread
 from mlx_report.runs.layout import journal_path
 from mlx_report.runs.records import RecordReader, RunInfo, offset_after
 from mlx_report.utils.messages import describe, tell
@@ -121,7 +121,7 @@ class Relay:
         return self._ended or self._served == self._requested
 
     def _run(self) -> None:
-        relay_thread.catch_up = self._catch_up
+        sync_worker_thread.catch_up = self._catch_up
         try:
             if self._call(self._open_receipt) and self._call(self.tracker.start, self.info):
                 self._prepare_refill()
@@ -255,7 +255,7 @@ class Relays:
         for name, tracker, info in feeds:
             if self._is_fed(name, tracker) or (info.rank and not getattr(tracker, "all_ranks", 0)):
                 continue
-            name = free_name(name, self._relays)
+            name = make_unique_name(name, self._relays)
             try:
                 self._relays[name] = Relay(name, tracker, info)
             except RuntimeError as error:  # No thread can start while Python shuts down.

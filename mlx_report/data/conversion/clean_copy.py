@@ -168,7 +168,7 @@ class _Rows:
         for name, split in splits.items():
             table = split.identities()
             side = SPLITS.index(name)
-            numbers = [split.source.number(index) for index in table[:, INDEX].tolist()]
+            numbers = [split.source.row_number(index) for index in table[:, INDEX].tolist()]
             records.append(np.array(numbers, np.int64) * len(SPLITS) + side)
             homes.append(np.where(self._dropped(split, table), LEFT_OUT, side))
             turns = split.earlier_turns()

@@ -27,7 +27,7 @@ from mlx_report.data.columns import (
 from mlx_report.data.conversion.documents import TextSplitter
 from mlx_report.data.rows import Row, is_null, prompt_end
 from mlx_report.data.template_faults import Fault
-from mlx_report.integrations.mlx_lm_lora.rows import last_words
+from mlx_report.integrations.mlx_lm_lora.rows import extract_answer_text
 
 _MARKERS_REMOVED = Fault(
     "already_templated", "it has chat markers or an end token of its own, which the copy removes"
@@ -280,7 +280,7 @@ def _answer_turns(value: Any) -> list[Turn]:
         value = value.get("messages") or ([value] if is_a_chat([value]) else value)
     if not is_a_chat(value):
         has_content = isinstance(value, dict) and list(value) == ["content"]
-        content = as_words(last_words(value) if has_content else value)
+        content = as_words(extract_answer_text(value) if has_content else value)
         return [{"role": "assistant", "content": content}]
     turns = as_chat(value)
     if turns[-1]["role"] != "assistant" or turns[-1].get("tool_calls"):

@@ -16,11 +16,11 @@ from mlx_report.data.conversion.data_file import BINARY_SUFFIXES, DOCUMENT_SUFFI
 from mlx_report.data.conversion.notes import Notes
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
 from mlx_report.integrations.mlx_lm.data import (
-    OTHER_NAMES,
+    SPLIT_ALIASES,
     SPLITS,
     RowFormat,
-    Source,
-    misnamed_files,
+    SplitSource,
+    find_misnamed_files,
 )
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.text_files import TextLines
@@ -42,7 +42,7 @@ class Split:
         notes: What converting the records has changed.
     """
 
-    source: Source
+    source: SplitSource
     records: Callable[[], Records]
     files: list[DataFile] = field(default_factory=list)
     row_format: RowFormat | None = None
@@ -82,7 +82,7 @@ class Split:
                 for row in converted.rows:
                     yield number, row
 
-        source = Source(self.source.name, unit=self.source.unit)
+        source = SplitSource(self.source.name, unit=self.source.unit)
         return Split(source=source, records=rows, files=self.files, notes=notes)
 
     def as_local(self, named: Named) -> "Split":
@@ -101,7 +101,7 @@ class Split:
                 others = {key: value for key, value in record.items() if key not in used}
                 yield number, with_metadata(row, others, named.trainer_keys.__contains__)
 
-        source = Source(self.source.name, unit=self.source.unit, unread=self.source.unread)
+        source = SplitSource(self.source.name, unit=self.source.unit, unread=self.source.unread)
         return Split(source=source, records=rows)
 
     def locate(self, problem: Problem) -> list[Problem]:
@@ -163,7 +163,7 @@ def _split_of(files: list[DataFile], name: str) -> Split:
                 yield index * _FILE_STRIDE + number, record
 
     first = files[0]
-    source = Source(name, unit=first.unit)
+    source = SplitSource(name, unit=first.unit)
     if len(files) == 1:
         source.name = first.name
         source.file = first.lines if first.form == "lines" else None
@@ -172,7 +172,7 @@ def _split_of(files: list[DataFile], name: str) -> Split:
 
 def _paths_in(folder: Path) -> dict[str, list[Path]]:
     """Find each split's file or shards. A folder with only documents is all training text."""
-    misnamed = misnamed_files(folder)
+    misnamed = find_misnamed_files(folder)
     paths = {}
     for name in SPLITS:
         path = Path(misnamed[name].file) if name in misnamed else folder / f"{name}.jsonl"
@@ -195,7 +195,7 @@ def _shards(folder: Path, split: str) -> list[Path]:
     shards: dict[tuple[str, ...], list[Path]] = {}
     for path in sorted(folder.iterdir()):
         match = _SHARD.fullmatch(path.name)
-        if match and match[1] in (split, *OTHER_NAMES[split]):
+        if match and match[1] in (split, *SPLIT_ALIASES[split]):
             shards.setdefault(match.groups(), []).append(path)
     return next(iter(shards.values()), [])
 
@@ -248,7 +248,7 @@ def on_the_hub(settings: dict[str, Any], tokenizer: Any) -> dict[str, Split]:
     }
 
 
-def _on_the_hub(source: Source, row_format: RowFormat) -> Split:
+def _on_the_hub(source: SplitSource, row_format: RowFormat) -> Split:
     rows = source.rows if len(source.rows) else source.unread
 
     def records() -> Records:

@@ -22,7 +22,7 @@ from mlx_report.utils.metrics import Goal
 from mlx_report.utils.text_files import TextLines, Undecodable
 
 _DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".md")
-OTHER_NAMES = {
+SPLIT_ALIASES = {
     "train": ("training",),
     "valid": ("val", "validation", "dev", "eval"),
     "test": ("testing",),
@@ -35,13 +35,13 @@ utils = import_trainer("mlx_lm.utils", "mlx-lm")
 _stock_dataset = datasets.create_dataset
 
 
-def misnamed_files(folder: Path) -> dict[str, Problem]:
+def find_misnamed_files(folder: Path) -> dict[str, Problem]:
     """By split: a file that was likely meant for it, where the one that mlx-lm reads is missing."""
     files = sorted(path for path in folder.glob("[!.]*") if path.is_file())
     files = [path for path in files if path.suffix.lower() in _DATA_SUFFIXES]
     files.sort(key=lambda path: _DATA_SUFFIXES.index(path.suffix.lower()))
     found = {}
-    for split, others in OTHER_NAMES.items():
+    for split, others in SPLIT_ALIASES.items():
         meant = (path for path in files if path.name.lower().partition(".")[0] in (split, *others))
         if not (folder / f"{split}.jsonl").exists() and (path := next(meant, None)):
             what = f"mlx-lm does not read this file; did you mean {split}.jsonl?"
@@ -67,7 +67,7 @@ class RowFormat:
         self._dataset = dataset
 
     @classmethod
-    def decided_by(cls, row: Any, tokenizer: Any, settings: Mapping[str, Any]) -> "RowFormat":
+    def from_first_row(cls, row: Any, tokenizer: Any, settings: Mapping[str, Any]) -> "RowFormat":
         """Raises ValueError if mlx-lm would refuse a file that began with this row."""
         if not isinstance(row, dict):
             raise ValueError("it is not a JSON object")
@@ -81,13 +81,13 @@ class RowFormat:
         joined = isinstance(self._dataset, datasets.ConcatenatedDataset)
         return self._dataset._data[row["_dataset"]] if joined else self._dataset
 
-    def standard(self, row: Any) -> dict[str, Any]:
+    def standardize(self, row: Any) -> dict[str, Any]:
         """The row under mlx-lm's default keys. Raises KeyError or TypeError if it lacks its own."""
         if not isinstance(row, Mapping):
             raise TypeError("it is not a JSON object")
         dataset = self._of(row)
         if isinstance(dataset, ModeRows):
-            return dataset.standard(row)
+            return dataset.standardize(row)
         fields = {name: row[key] for name, key in self.keys(row).items()}
         return fields | ({"tools": row["tools"]} if row.get("tools") else {})
 
@@ -98,14 +98,14 @@ class RowFormat:
         names |= {"prompt": "prompt_key", "completion": "completion_key"}
         return {name: getattr(dataset, key) for name, key in names.items() if hasattr(dataset, key)}
 
-    def masks(self, row: Any) -> bool:
+    def masks_prompt(self, row: Any) -> bool:
         return bool(getattr(self._of(row), "mask_prompt", False))
 
     @property
     def goal(self) -> Goal:
         return (self._dataset.goal if isinstance(self._dataset, ModeRows) else None) or "answers"
 
-    def tokens(self, row: Any) -> tuple[list[int], int]:
+    def tokenize(self, row: Any) -> tuple[list[int], int]:
         """The row's tokens, and how many of them are masked as the prompt."""
         tokens, masked = self._dataset.process(row)
         return tokens, masked
@@ -131,7 +131,7 @@ def _why_unsupported(row: dict[str, Any], error: ValueError) -> str:
     )
 
 
-def why_unreadable(error: Exception) -> str:
+def describe_row_error(error: Exception) -> str:
     """What is wrong with a row, from what reading or tokenizing it raised."""
     if isinstance(error, json.JSONDecodeError):
         if error.doc == "[":
@@ -143,7 +143,7 @@ def why_unreadable(error: Exception) -> str:
 
 
 @dataclass
-class Source:
+class SplitSource:
     """Where a split's rows come from, so that each can be named.
 
     Attributes:
@@ -161,27 +161,27 @@ class Source:
     unread: Any = ()
     answer_after: str | None = None
 
-    def number(self, index: int) -> int:
+    def row_number(self, index: int) -> int:
         return self.numbers[index] if self.numbers else index + 1
 
-    def place(self, index: int) -> str:
-        return f"{self.name}, {self.unit} {self.number(index)}"
+    def describe_row(self, index: int) -> str:
+        return f"{self.name}, {self.unit} {self.row_number(index)}"
 
-    def index(self, number: int) -> int:
+    def row_index(self, number: int) -> int:
         return bisect.bisect_left(self.numbers, number) if self.numbers else number - 1
 
 
-def hub_sources(settings: Mapping[str, Any]) -> dict[str, Source]:
+def hub_sources(settings: Mapping[str, Any]) -> dict[str, SplitSource]:
     named = settings.get("hf_dataset") or {"path": settings["data"]}
     paths = " + ".join(each["path"] for each in (named if isinstance(named, list) else [named]))
-    return {split: Source(f"{paths} ({split})", unit="row") for split in SPLITS}
+    return {split: SplitSource(f"{paths} ({split})", unit="row") for split in SPLITS}
 
 
 def is_local(settings: Mapping[str, Any]) -> bool:
     return not settings.get("hf_dataset") and Path(settings["data"]).exists()
 
 
-def load_from_hub(settings: Mapping[str, Any], tokenizer: Any) -> dict[str, Source]:
+def load_from_hub(settings: Mapping[str, Any], tokenizer: Any) -> dict[str, SplitSource]:
     """Every split of Hugging Face data, even if empty. Raises UsageError if it cannot load."""
     named = settings.get("hf_dataset") or []
     has_test = all("test_split" in each for each in (named if isinstance(named, list) else [named]))
@@ -201,7 +201,7 @@ def load_from_hub(settings: Mapping[str, Any], tokenizer: Any) -> dict[str, Sour
 
 
 def _noting_unread(
-    settings: Mapping[str, Any], sources: dict[str, Source]
+    settings: Mapping[str, Any], sources: dict[str, SplitSource]
 ) -> contextlib.AbstractContextManager[None]:
     """Of a data set that `--data` names on the Hub, mlx-lm takes only the splits of its names."""
     if settings.get("hf_dataset") or is_local(settings):
@@ -212,7 +212,7 @@ def _noting_unread(
     def load_dataset(*given: Any, **named: Any) -> Any:
         splits = stock_load(*given, **named)
         if "valid" not in splits:
-            for name in (name for name in OTHER_NAMES["valid"] if name in splits):
+            for name in (name for name in SPLIT_ALIASES["valid"] if name in splits):
                 sources["valid"].name = f"{settings['data']} ({name})"
                 sources["valid"].unread = splits[name]
         return splits
@@ -221,17 +221,17 @@ def _noting_unread(
 
 
 @contextlib.contextmanager
-def reading_carefully(settings: Mapping[str, Any]) -> Iterator[dict[str, Source]]:
+def reading_carefully(settings: Mapping[str, Any]) -> Iterator[dict[str, SplitSource]]:
     """Within this, mlx-lm reads its files as people save them, and an error names its line.
 
     Yields each split's source, which is filled in as mlx-lm reads.
     """
     sources, stock_create = hub_sources(settings), datasets.create_dataset
-    opened: list[Source] = []
+    opened: list[SplitSource] = []
 
     @contextlib.contextmanager
     def open_lines(path: Any, *_: Any, **__: Any) -> Iterator[Iterator[str]]:
-        source = sources[Path(path).stem] = Source(str(path), lines := TextLines(Path(path)))
+        source = sources[Path(path).stem] = SplitSource(str(path), lines := TextLines(Path(path)))
         opened.append(source)
 
         def numbered() -> Iterator[str]:
@@ -244,16 +244,16 @@ def reading_carefully(settings: Mapping[str, Any]) -> Iterator[dict[str, Source]
         except Undecodable:
             raise
         except (ValueError, RecursionError) as error:
-            raise row_error(source, len(source.numbers) - 1, error) from error
+            raise make_row_error(source, len(source.numbers) - 1, error) from error
 
     def create_dataset(rows: Any, tokenizer: Any, config: Any, *rest: Any, **named: Any) -> Any:
         if opened and not rows:
             return []
         try:
             if opened:
-                RowFormat.decided_by(rows[0], tokenizer, vars(config) | {"train_mode": None})
+                RowFormat.from_first_row(rows[0], tokenizer, vars(config) | {"train_mode": None})
         except ValueError as error:
-            raise row_error(opened[-1], 0, error) from error
+            raise make_row_error(opened[-1], 0, error) from error
         dataset = stock_create(rows, tokenizer, config, *rest, **named)
         if opened:
             opened[-1].rows = dataset
@@ -266,55 +266,57 @@ def reading_carefully(settings: Mapping[str, Any]) -> Iterator[dict[str, Source]
         yield sources
 
 
-def read_file(path: Path, tokenizer: Any, settings: Mapping[str, Any]) -> Source:
+def read_file(path: Path, tokenizer: Any, settings: Mapping[str, Any]) -> SplitSource:
     """One split, read as for training. Raises UsageError, naming the line at fault."""
-    source, rows = Source(str(path), lines := TextLines(path)), []
+    source, rows = SplitSource(str(path), lines := TextLines(path)), []
     for number, line in lines:
         source.numbers.append(number)
         try:
             rows.append(json.loads(line))
         except (ValueError, RecursionError) as error:
-            raise row_error(source, len(rows), error) from error
+            raise make_row_error(source, len(rows), error) from error
     if rows:
         try:
-            unmasked = RowFormat.decided_by(rows[0], tokenizer, {**settings, "mask_prompt": False})
-            is_text = "text" in unmasked.standard(rows[0])  # which has no prompt to mask
+            unmasked = RowFormat.from_first_row(
+                rows[0], tokenizer, {**settings, "mask_prompt": False}
+            )
+            is_text = "text" in unmasked.standardize(rows[0])  # which has no prompt to mask
             args = types.SimpleNamespace(
                 **{**settings, **({"mask_prompt": False} if is_text else {})}
             )
             source.rows = _dataset(rows, tokenizer, args)
         except ValueError as error:
-            raise row_error(source, 0, error) from error
+            raise make_row_error(source, 0, error) from error
     return source
 
 
-def row_error(source: Source, index: int, error: Exception) -> UsageError:
-    return UsageError(f"{source.place(index)}: {why_unreadable(error)}")
+def make_row_error(source: SplitSource, index: int, error: Exception) -> UsageError:
+    return UsageError(f"{source.describe_row(index)}: {describe_row_error(error)}")
 
 
-def unwrapped(cached: Any) -> Any:
+def unwrap_dataset(cached: Any) -> Any:
     """The data set inside the cache that mlx-lm trains from. Reading it caches nothing."""
     return cached._data if isinstance(cached, datasets.CacheDataset) else cached
 
 
-def watched(cached: Any, source: Source, drawn: list[int]) -> Any:
+def watched(cached: Any, source: SplitSource, drawn: list[int]) -> Any:
     """The same data set, which adds each row that it gives to `drawn`, and names one that fails."""
     if not isinstance(cached, datasets.CacheDataset):
         return cached
 
     class Watched(type(cached)):  # type: ignore[misc]
         def __getitem__(self, index: int) -> Any:
-            drawn.append(source.number(index))
+            drawn.append(source.row_number(index))
             try:
                 return super().__getitem__(index)
             except Exception as error:
-                raise row_error(source, index, error) from error
+                raise make_row_error(source, index, error) from error
 
         def itemlen(self, index: int) -> Any:
             try:
                 return super().itemlen(index)
             except TypeError as error:
-                raise row_error(source, index, TypeError("it is not a JSON object")) from error
+                raise make_row_error(source, index, TypeError("it is not a JSON object")) from error
 
     twin = copy.copy(cached)
     twin.__class__ = Watched

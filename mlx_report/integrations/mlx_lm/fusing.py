@@ -13,7 +13,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_report.integrations.mlx_lm.data import load_tokenizer
 from mlx_report.integrations.mlx_lm.model_files import finish_folder
-from mlx_report.integrations.mlx_lm.models import Model, utils
+from mlx_report.integrations.mlx_lm.models import ModelBundle, utils
 from mlx_report.integrations.mlx_lm.prompt_cache import caches
 from mlx_report.loop.helpers import parameters
 from mlx_report.runs.layout import MODEL_CONFIG
@@ -22,28 +22,28 @@ from mlx_report.utils.files import write_json
 UNQUANTIZED = 16  # in place of a number of bits
 
 
-def base_bits(model: Model) -> int:
+def get_base_bits(model: ModelBundle) -> int:
     return int((model.config.get("quantization") or {}).get("bits", UNQUANTIZED))
 
 
-def size_of(model: Model) -> int:
+def count_bytes(model: ModelBundle) -> int:
     """In bytes. Lazy weights stay unread."""
     return sum(array.nbytes for _, array in tree_flatten(model.network.parameters()))
 
 
-def size_at(model: Model, bits: int) -> int:
+def estimate_bytes(model: ModelBundle, bits: int) -> int:
     """About that of the model with all its layers at these bits."""
     weights = sum(each.weights for each in parameters(model.network))
     return weights * _precision_of(model).size if bits == UNQUANTIZED else weights * bits // 8
 
 
-def fuse(model: Model, bits: int) -> None:
+def fuse(model: ModelBundle, bits: int) -> None:
     """Merge the adapter into a model that was loaded lazily. Nothing is computed yet.
 
     In a quantized base, the adapted layers get the bits, but one that the base keeps finer, such as
     a router, loses none. Any other base is quantized as a whole.
     """
-    own_bits, fused, precision = base_bits(model), [], _precision_of(model)
+    own_bits, fused, precision = get_base_bits(model), [], _precision_of(model)
     for name, layer in model.network.named_modules():
         if hasattr(layer, "fuse"):
             inner = layer.get("linear", layer.get("embedding"))
@@ -64,21 +64,21 @@ def fuse(model: Model, bits: int) -> None:
             )
 
 
-def dequantize(model: Model) -> None:
+def dequantize(model: ModelBundle) -> None:
     """Transformers refuses a folder with any layer that MLX has quantized."""
     model.network = utils.dequantize_model(model.network)
     for section in ("quantization", "quantization_config"):
         model.config.pop(section, None)
 
 
-def why_not_dense(model: Model) -> str | None:
+def describe_non_dense_architecture(model: ModelBundle) -> str | None:
     if any("Switch" in type(layer).__name__ for layer in model.network.modules()):
         return "a mixture of experts"
     kinds = {type(layer) for layer in caches.make_prompt_cache(model.network)}
     return None if kinds <= {caches.KVCache, caches.RotatingKVCache} else "a hybrid"
 
 
-def spell_out_the_tokenizer(base: str, folder: Path, *, trusted: bool) -> None:
+def add_legacy_tokenizer_files(base: str, folder: Path, *, trusted: bool) -> None:
     """Add to a fused folder what Transformers no longer saves, and llama.cpp's converter reads."""
     origin, settings = utils._download(base), folder / "tokenizer_config.json"
     for name in ("tokenizer.model", "added_tokens.json"):
@@ -94,7 +94,7 @@ def has_vision(folder: Path) -> bool:
     return config.exists() and "vision_config" in json.loads(config.read_bytes())
 
 
-def _precision_of(model: Model) -> mx.Dtype:
+def _precision_of(model: ModelBundle) -> mx.Dtype:
     """That of most of the base's own numbers."""
     sizes = Counter[mx.Dtype]()
     for name, array in tree_flatten(model.network.parameters()):
@@ -118,7 +118,7 @@ def _quantization_of(layer: Any) -> dict[str, Any] | bool:
     return {"group_size": layer.group_size, "bits": layer.bits, "mode": layer.mode}
 
 
-def save(model: Model, folder: Path, *, with_code: bool) -> None:
+def save(model: ModelBundle, folder: Path, *, with_code: bool) -> None:
     """Write what `mlx_lm.load` needs. The model's weights are used up."""
     for _, array in tree_flatten(model.network.parameters()):
         mx.eval(array)  # One at a time, so that only one layer is ever unquantized.

@@ -21,7 +21,7 @@ from mlx_report.utils.sequences import shared_length
 generation = import_trainer("mlx_lm.generate", "mlx-lm")
 
 
-class Answering:
+class GreedyGenerator:
     """Answers batches of these prompts, while the network's weights stay as they are."""
 
     def __init__(
@@ -39,7 +39,7 @@ class Answering:
         take_in(self._network, mx.array([self._prompts[0][:length]]), cache)
         return cache, length
 
-    def batch(self, prompts: Sequence[list[int]]) -> list[list[int]]:
+    def run_batch(self, prompts: Sequence[list[int]]) -> list[list[int]]:
         """Without their end token. One that did not stop has `max_tokens`."""
         cache, length = self._start
         if cache is None:

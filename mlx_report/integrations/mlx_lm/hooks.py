@@ -18,14 +18,14 @@ from mlx_report.integrations.mlx_lm.training import (
     TrainCall,
     sparing_empty_batches,
 )
-from mlx_report.integrations.patching import Mismatch, aliases, import_trainer, patched
+from mlx_report.integrations.patching import TrainerMismatchError, aliases, import_trainer, patched
 from mlx_report.runs.layout import WEIGHTS
 from mlx_report.utils.messages import say
 from mlx_report.utils.ranks import get_rank
 from mlx_report.utils.signatures import signature_of
 from mlx_report.utils.training_callback import TrainingCallback
 
-SUPPORTED = "0.32"
+SUPPORTED_VERSION = "0.32"
 
 lora = import_trainer("mlx_lm.lora", "mlx-lm")
 trainer = import_trainer("mlx_lm.tuner.trainer", "mlx-lm")
@@ -36,18 +36,18 @@ OnTest = Callable[[float, Callable[[], float]], None]
 _CHATTER = ("print_lora_run_header", "print_trainable_parameters", "rprint")
 
 
-def version() -> str:
+def installed_version() -> str:
     return metadata.version("mlx-lm")
 
 
-def check_insides() -> None:
+def check_compatibility() -> None:
     """Raises Mismatch if this mlx-lm lacks what the protections stand on."""
     for name, needed in PARAMETERS.items():
         if not hasattr(trainer, name):
-            raise Mismatch(f"it has no {name}")
+            raise TrainerMismatchError(f"it has no {name}")
         for each in needed.split():
             if each not in signature_of(getattr(trainer, name)).parameters:
-                raise Mismatch(f"its {name} takes no {each}")
+                raise TrainerMismatchError(f"its {name} takes no {each}")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -83,7 +83,7 @@ class _Tripwire(TrainingCallback):
     """mlx-lm's callback in a protected run. It is reached only if our hook was passed by."""
 
     def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
-        raise Mismatch("its lora does not train through tuner.trainer.train")
+        raise TrainerMismatchError("its lora does not train through tuner.trainer.train")
 
     on_val_loss_report = on_train_loss_report  # type: ignore[assignment]
 
@@ -113,7 +113,7 @@ def run(settings: dict[str, Any], on_train: Callable[[TrainCall], None], on_test
     Raises:
         Mismatch: A hook did not fire, or not as expected. `run_plain` then gives stock's result.
     """
-    check_insides()
+    check_compatibility()
     args, tripwire, stock_train = types.SimpleNamespace(**settings), _Tripwire(), trainer.train
     stock_load = getattr(lora, "load", None)
     seen: dict[str, Any] = {}
@@ -129,7 +129,7 @@ def run(settings: dict[str, Any], on_train: Callable[[TrainCall], None], on_test
     def train(*given: Any, **named: Any) -> None:
         arguments = dict(zip(signature_of(stock_train).parameters, given, strict=False)) | named
         if seen.setdefault("arguments", arguments) is not arguments:
-            raise Mismatch("its lora trains more than once")
+            raise TrainerMismatchError("its lora trains more than once")
         _check_call(arguments, tripwire, Path(args.adapter_path))
         config = dict(sorted(seen.get("config", vars(args)).items()))
         # Its `rprint` warns at every truncated batch; we count them once.
@@ -147,19 +147,19 @@ def run(settings: dict[str, Any], on_train: Callable[[TrainCall], None], on_test
     ):
         _run(args, tripwire, on_test, sources)
     if args.train and "arguments" not in seen:
-        raise Mismatch("its lora does not train through tuner.trainer.train")
+        raise TrainerMismatchError("its lora does not train through tuner.trainer.train")
 
 
 def _check_call(arguments: dict[str, Any], tripwire: _Tripwire, adapter_path: Path) -> None:
     """Raises Mismatch for what can be neither passed on nor stood in for."""
     if not arguments.keys() >= {"model", "optimizer", "train_dataset", "args"}:
-        raise Mismatch("its lora calls train in another way")
+        raise TrainerMismatchError("its lora calls train in another way")
     if arguments.get("iterate_batches", trainer.iterate_batches) is not trainer.iterate_batches:
-        raise Mismatch("its lora has batches of its own")
+        raise TrainerMismatchError("its lora has batches of its own")
     if arguments.get("training_callback") not in (None, tripwire):
-        raise Mismatch("its lora has a callback of its own")
+        raise TrainerMismatchError("its lora has a callback of its own")
     if Path(arguments["args"].adapter_file) != adapter_path / WEIGHTS:
-        raise Mismatch(f"its lora does not save to {WEIGHTS}")
+        raise TrainerMismatchError(f"its lora does not save to {WEIGHTS}")
 
 
 def run_plain(settings: dict[str, Any], callback: TrainingCallback | None, on_test: OnTest) -> None:
@@ -172,7 +172,7 @@ def _run(
     args: Any,
     callback: TrainingCallback | None,
     on_test: OnTest,
-    sources: dict[str, mlx_lm_data.Source],
+    sources: dict[str, mlx_lm_data.SplitSource],
 ) -> None:
     stock_evaluate, stock_test = trainer.evaluate, getattr(lora, "evaluate_model", None)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlx_report.integrations.mlx_lm.prompt_cache import (
     LEAST_TOKENS,
-    MOST_AT_ONCE,
+    PREFILL_STEP_SIZE,
     Cache,
     for_rows,
     new_cache,
@@ -23,7 +23,7 @@ from mlx_report.utils.sequences import shared_length
 trainer = import_trainer("mlx_lm.tuner.trainer", "mlx-lm")
 
 
-class Encoded(NamedTuple):
+class EncodedRow(NamedTuple):
     """A row's tokens. Those after the first `masked` are learned, and a range is the answer."""
 
     tokens: list[int]
@@ -36,7 +36,7 @@ class Encoded(NamedTuple):
         return max(min(self.masked, self.answer_start), 1)  # Nothing predicts token 0.
 
 
-class Tally(NamedTuple):
+class TokenStats(NamedTuple):
     """Sums over some of a row's tokens."""
 
     nll: float
@@ -44,17 +44,17 @@ class Tally(NamedTuple):
     correct: int
 
 
-class Tallies(NamedTuple):
+class RowStats(NamedTuple):
     """One row's."""
 
-    learned: Tally
-    answer: Tally
+    learned: TokenStats
+    answer: TokenStats
 
 
-class BatchScores(NamedTuple):
+class BatchStats(NamedTuple):
     """`loss` and `tokens` are mlx-lm's, which take in a padding token after each example."""
 
-    tallies: list[Tallies]
+    row_stats: list[RowStats]
     loss: float
     tokens: int
 
@@ -67,32 +67,37 @@ class _Start(NamedTuple):
     scores: Any
 
 
-class Scoring:
+class LossCalculator:
     """Scores batches of these rows, while the network's weights stay as they are.
 
     Args:
         limit: The length limit, past which mlx-lm adds no padding.
         at_once: How many tokens before the answer go through the network in one pass.
-        plainly: In one pass over mlx-lm's own batch, which gives its very roundings.
+        single_pass: In one pass over mlx-lm's own batch, which gives its very roundings.
     """
 
     def __init__(
         self,
         network: Any,
-        rows: Sequence[Encoded],
+        rows: Sequence[EncodedRow],
         limit: int,
-        at_once: int = MOST_AT_ONCE,
+        at_once: int = PREFILL_STEP_SIZE,
         *,
-        plainly: bool = False,
+        single_pass: bool = False,
     ) -> None:
-        self._network, self._rows, self._limit, self._plainly = network, rows, limit, plainly
+        self._network, self._rows, self._limit, self._single_pass = (
+            network,
+            rows,
+            limit,
+            single_pass,
+        )
         self._at_once = at_once
 
     @functools.cached_property
     def _start(self) -> _Start | None:
         """None if the rows have to be scored the plain way."""
         rows = self._rows
-        if self._plainly or (cache := new_cache(self._network)) is None:
+        if self._single_pass or (cache := new_cache(self._network)) is None:
             return None
         length = min(shared_length(*(row.tokens for row in rows)), *(r.answer_start for r in rows))
         length = length - 1 if length > LEAST_TOKENS else 0  # Its last target is shared too.
@@ -106,7 +111,7 @@ class Scoring:
             settle(cache)
         return _Start(cache, length, scores)
 
-    def batch(self, rows: Sequence[Encoded]) -> BatchScores:
+    def run_batch(self, rows: Sequence[EncodedRow]) -> BatchStats:
         tokens = self._tokens_of(rows)
         scores = np.zeros((2, len(rows), tokens.shape[1]))  # by the place of the token predicted
         start, skipped = self._start, min(row.first_scored for row in rows) - 1
@@ -120,17 +125,17 @@ class Scoring:
                 scores[..., skipped + 1 :] = _scores(
                     self._network, tokens[:, skipped:], cache=cache
                 )
-        tallies, with_padding = [], []
+        row_stats, with_padding = [], []
         for own, row in zip(scores.swapaxes(0, 1), rows, strict=True):
             first, length = max(row.masked, 1), len(row.tokens)
             answer = _tally(own[:, row.answer_start : row.answer_end])
-            tallies.append(Tallies(_tally(own[:, first:length]), answer))
+            row_stats.append(RowStats(_tally(own[:, first:length]), answer))
             with_padding.append(_tally(own[:, first : length + 1]))
         count = sum(each.tokens for each in with_padding)
-        return BatchScores(tallies, sum(each.nll for each in with_padding) / max(count, 1), count)
+        return BatchStats(row_stats, sum(each.nll for each in with_padding) / max(count, 1), count)
 
-    def _tokens_of(self, rows: Sequence[Encoded]) -> mx.array:
-        if self._plainly:
+    def _tokens_of(self, rows: Sequence[EncodedRow]) -> mx.array:
+        if self._single_pass:
             return padded(rows, self._limit)[0]
         width = min(max(len(row.tokens) for row in rows) + 1, self._limit)
         return mx.array([row.tokens + [0] * (width - len(row.tokens)) for row in rows])
@@ -146,12 +151,12 @@ def _scores(network: Any, tokens: mx.array, **options: Any) -> Any:
     return np.array([np.array(losses), np.array(is_correct)])
 
 
-def _tally(scores: Any) -> Tally:
+def _tally(scores: Any) -> TokenStats:
     losses, is_correct = scores
-    return Tally(float(losses.sum()), len(losses), int(is_correct.sum()))
+    return TokenStats(float(losses.sum()), len(losses), int(is_correct.sum()))
 
 
-def padded(rows: Sequence[Encoded], limit: int) -> tuple[mx.array, mx.array]:
+def padded(rows: Sequence[EncodedRow], limit: int) -> tuple[mx.array, mx.array]:
     """One batch, as mlx-lm pads it. The rows must come shortest first, and fit the limit."""
     # A single batch needs no shuffle, so this draws nothing from NumPy's generator.
     pairs = [(row.tokens, row.masked) for row in rows]

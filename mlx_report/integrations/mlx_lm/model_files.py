@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mlx_report.integrations.mlx_lm.models import Model
+from mlx_report.integrations.mlx_lm.models import ModelBundle
 from mlx_report.runs.layout import MODEL_CONFIG
 from mlx_report.utils.public_settings import is_a_word
 from mlx_report.utils.system.secrets import is_secret_name
@@ -40,7 +40,7 @@ _IDENTIFIER = re.compile(r"([\w.-]+/[\w.-]+--)?[\w.+*-]*")
 _LEFT_OUT = object()
 
 
-def finish_folder(model: Model, origin: Path, folder: Path, *, with_code: bool) -> None:
+def finish_folder(model: ModelBundle, origin: Path, folder: Path, *, with_code: bool) -> None:
     """Add what the base's folder has for generating, and keep each settings file to the list."""
     if (origin / _GENERATION_CONFIG).exists():
         shutil.copyfile(origin / _GENERATION_CONFIG, folder / _GENERATION_CONFIG)
@@ -61,7 +61,7 @@ def finish_folder(model: Model, origin: Path, folder: Path, *, with_code: bool) 
         shutil.copyfile(path, folder / path.name)
 
 
-def _read_by_the_loaders(model: Model) -> set[str]:
+def _read_by_the_loaders(model: ModelBundle) -> set[str]:
     from transformers import CONFIG_MAPPING
 
     names: set[str] = set()

@@ -1,4 +1,7 @@
-"""Loading and running models, all through mlx-lm."""
+"""A language model that a trainer is about to train.
+
+Loading and running models, all through mlx-lm.
+"""
 
 import contextlib
 import datetime
@@ -13,7 +16,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from mlx_report.integrations.patching import import_trainer
+from mlx_report.integrations.patching import import_trainer, patched
 from mlx_report.runs.layout import WEIGHTS
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.messages import UsageError, describe
@@ -26,7 +29,7 @@ _ONE_DAY = datetime.datetime(2026, 1, 1)
 
 
 @dataclass
-class Model:
+class ModelBundle:
     """A model in memory. `source` is its folder, or its name on the Hub."""
 
     source: str
@@ -54,10 +57,10 @@ class Model:
 
 
 @contextlib.contextmanager
-def loaded(name: str, *, trusted: bool, lazy: bool = False) -> Iterator[Model]:
+def open_model(name: str, *, trusted: bool, lazy: bool = False) -> Iterator[ModelBundle]:
     """A folder or a Hugging Face name. Its memory is freed afterwards. Raises UsageError."""
     try:
-        model = Model(
+        model = ModelBundle(
             name,
             *utils.load(
                 name,
@@ -88,3 +91,25 @@ def _stop_the_calendar(tokenizer: Any) -> None:
         dated = _TODAY.sub(lambda call: json.dumps(_ONE_DAY.strftime(call[2])), template)
         render = tokenizer.apply_chat_template
         tokenizer.apply_chat_template = functools.partial(render, chat_template=dated)
+
+
+class TrainableNetwork:
+    """Make it before gradient checkpointing is turned on, which changes the layers' class."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self._layer = model, type(model.layers[0])
+        self._plain_call = self._layer.__call__
+
+    def without_checkpointing(self) -> contextlib.AbstractContextManager[None]:
+        return patched(self._layer, __call__=self._plain_call)
+
+    @contextlib.contextmanager
+    def eval_mode(self) -> Iterator[None]:
+        """Without dropout, and without gradient checkpointing, which no cache gets through."""
+        was_training = self.model.training
+        self.model.eval()
+        try:
+            with self.without_checkpointing():
+                yield
+        finally:
+            self.model.train(was_training)

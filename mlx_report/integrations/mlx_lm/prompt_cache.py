@@ -12,7 +12,7 @@ caches = import_trainer("mlx_lm.models.cache", "mlx-lm")
 
 Cache = list[Any]  # one of mlx-lm's for each layer
 LEAST_TOKENS = 8  # that are worth a pass of their own
-MOST_AT_ONCE = 256  # tokens of a row in one pass
+PREFILL_STEP_SIZE = 256  # tokens of a row in one pass
 
 
 def new_cache(network: Any) -> Cache | None:
@@ -21,7 +21,7 @@ def new_cache(network: Any) -> Cache | None:
     return cache if all(map(_can_be_copied, cache)) else None
 
 
-def take_in(network: Any, tokens: mx.array, cache: Cache, at_once: int = MOST_AT_ONCE) -> None:
+def take_in(network: Any, tokens: mx.array, cache: Cache, at_once: int = PREFILL_STEP_SIZE) -> None:
     """Add them to the cache. MLX is lazy, so the logits that nobody asks for are never computed."""
     for start in range(0, tokens.shape[1], at_once):
         network(tokens[:, start : start + at_once], cache=cache)

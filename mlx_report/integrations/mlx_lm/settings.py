@@ -85,7 +85,7 @@ def as_flag_would(action: argparse.Action, value: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LoraRecipe(Recipe):
+class LoraTrainingConfig(Recipe):
     """With mlx-lm's defaults filled in.
 
     Attributes:
@@ -101,7 +101,7 @@ class LoraRecipe(Recipe):
     def changed(self, **changes: Any) -> Self:
         return dataclasses.replace(super().changed(**changes), problems=self.problems)
 
-    def for_mlx_lm(self) -> dict[str, Any]:
+    def to_mlx_lm_args(self) -> dict[str, Any]:
         """Without ours, since mlx-lm writes all that it is given into `adapter_config.json`."""
         theirs = {name: value for name, value in self.values.items() if name not in _OURS}
         if isinstance(self.report_to, list | tuple):
@@ -117,7 +117,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def from_flags(argv: list[str], stored: dict[str, Any] | None = None) -> LoraRecipe:
+def config_from_flags(argv: list[str], stored: dict[str, Any] | None = None) -> LoraTrainingConfig:
     """`stored` are the settings of a run that is being resumed, which flags override."""
     parser = build_parser()
     lengths = {"iters": None, "epochs": None}  # Either flag overrides both of the stored ones.
@@ -128,7 +128,7 @@ def from_flags(argv: list[str], stored: dict[str, Any] | None = None) -> LoraRec
     return completed(given, parser)
 
 
-def from_keywords(keywords: dict[str, Any]) -> LoraRecipe:
+def config_from_keywords(keywords: dict[str, Any]) -> LoraTrainingConfig:
     """As `fine_tune` takes them. It trains unless it is told only to test."""
     parser = build_parser()
     values, actions = vars(parser.parse_args([])), _actions(parser)
@@ -143,7 +143,7 @@ def from_keywords(keywords: dict[str, Any]) -> LoraRecipe:
     return completed(values, parser)
 
 
-def completed(given: dict[str, Any], parser: argparse.ArgumentParser) -> LoraRecipe:
+def completed(given: dict[str, Any], parser: argparse.ArgumentParser) -> LoraTrainingConfig:
     """Fill in what was not given. Raises UsageError for a value that cannot be used."""
     if given["iters"] is not None and given["epochs"] is not None:
         raise UsageError("give --iters or --epochs, not both")
@@ -164,7 +164,7 @@ def completed(given: dict[str, Any], parser: argparse.ArgumentParser) -> LoraRec
     ]
     if values["adapter_path"].startswith("~"):  # No shell has seen it, if it came from YAML.
         values["adapter_path"] = str(Path(values["adapter_path"]).expanduser())
-    return dataclasses.replace(LoraRecipe.of(values), problems=problems)
+    return dataclasses.replace(LoraTrainingConfig.of(values), problems=problems)
 
 
 def _from_yaml(

@@ -19,11 +19,11 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_report.analysis.findings.data_problems import Problem
-from mlx_report.integrations.base_model import could_be_on_the_hub
+from mlx_report.integrations.base_model import is_valid_hub_name
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
 from mlx_report.integrations.mlx_lm import hooks
-from mlx_report.integrations.mlx_lm.data import misnamed_files
-from mlx_report.integrations.mlx_lm.settings import LoraRecipe
+from mlx_report.integrations.mlx_lm.data import find_misnamed_files
+from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.runs.layout import ADAPTER_CONFIG
 from mlx_report.utils.formatting import number
@@ -37,7 +37,7 @@ _NEAR_ZERO = 0.01  # of the schedule's highest rate
 _RATES_SAMPLED = 200
 
 
-def refuse_the_impossible(settings: LoraRecipe) -> None:
+def check_settings(settings: LoraTrainingConfig) -> None:
     """Raises UsageError."""
     if not (settings.train or settings.test):
         raise UsageError("give --train, --test or both")
@@ -49,12 +49,12 @@ def refuse_the_impossible(settings: LoraRecipe) -> None:
         _check_local_data(settings)
         for split in _needed_splits(settings):
             rows = islice(TextLines(Path(settings.data, f"{split}.jsonl")), settings.batch_size)
-            check_size(split, len(list(rows)), settings)
+            check_split_size(split, len(list(rows)), settings)
     if settings.train:
         check_sections(settings)
 
 
-def check_numbers(settings: LoraRecipe) -> None:
+def check_numbers(settings: LoraTrainingConfig) -> None:
     """Raises UsageError for one that is out of range."""
 
     def require(name: str, holds: object, rule: str) -> None:
@@ -75,7 +75,7 @@ def check_numbers(settings: LoraRecipe) -> None:
     require("batch_size", settings.batch_size % ranks == 0, f"a multiple of the {ranks} ranks")
 
 
-def check_paths(settings: LoraRecipe) -> None:
+def check_paths(settings: LoraTrainingConfig) -> None:
     """Raises UsageError for a model, data or adapter that is not there."""
     data, named_data = settings.data, settings.hf_dataset
     paths = {"--model": settings.model} | ({} if named_data else {"--data": data})
@@ -83,7 +83,7 @@ def check_paths(settings: LoraRecipe) -> None:
         if Path(value).exists():
             continue
         hint = f"; did you mean {near}?" if (near := _folder_named_nearly(value)) else ""
-        if not could_be_on_the_hub(value):
+        if not is_valid_hub_name(value):
             raise UsageError(f"{flag} {value} does not exist{hint}")
         if near:
             tell(f"{flag} {value} is no folder, so it is taken for a name on the Hub{hint}")
@@ -107,17 +107,17 @@ def _folder_named_nearly(name: str) -> Path | None:
     return path.with_name(near[0]) if near else None
 
 
-def _needed_splits(settings: LoraRecipe) -> list[str]:
+def _needed_splits(settings: LoraTrainingConfig) -> list[str]:
     training = settings.train
     needed = {"train": training, "valid": training and settings.early_stop, "test": settings.test}
     return [split for split, wanted in needed.items() if wanted]
 
 
-def _check_local_data(settings: LoraRecipe) -> None:
+def _check_local_data(settings: LoraTrainingConfig) -> None:
     for split in _needed_splits(settings):
         path = Path(settings.data) / f"{split}.jsonl"
         if not path.is_file():
-            near = misnamed_files(Path(settings.data)).get(split)
+            near = find_misnamed_files(Path(settings.data)).get(split)
             missing = f"--data {settings.data} is not a folder with a {split}.jsonl"
             if near and near.file.endswith(".jsonl"):
                 raise UsageError(f"{missing}. {near.message}")
@@ -126,7 +126,7 @@ def _check_local_data(settings: LoraRecipe) -> None:
             raise UsageError(missing)
 
 
-def check_size(split: str, examples: int, settings: LoraRecipe) -> None:
+def check_split_size(split: str, examples: int, settings: LoraTrainingConfig) -> None:
     """Raises UsageError if a split that will be used has less than one batch."""
     size = settings.batch_size
     batches = settings.val_batches if split == "valid" else settings.test_batches
@@ -135,7 +135,7 @@ def check_size(split: str, examples: int, settings: LoraRecipe) -> None:
         raise UsageError(f"the {split} set has {examples} examples, fewer than --batch-size {size}")
 
 
-def check_sections(settings: LoraRecipe) -> None:
+def check_sections(settings: LoraTrainingConfig) -> None:
     """The YAML-only settings, which mlx-lm would trip over only after loading the model."""
     import mlx.optimizers
 
@@ -154,7 +154,7 @@ def check_sections(settings: LoraRecipe) -> None:
         raise UsageError(f"lr_schedule: MLX has no schedule named {schedule['name']!r}")
 
 
-def refuse_the_untrainable(training: TrainCall, settings: LoraRecipe) -> None:
+def check_trainable(training: TrainCall, settings: LoraTrainingConfig) -> None:
     """Raises UsageError where mlx-lm would fail at its first step, with a traceback."""
     weights = trainable_weights(training.model)
     if not weights and (keys := _lora_keys(settings)) is not None:
@@ -166,11 +166,13 @@ def refuse_the_untrainable(training: TrainCall, settings: LoraRecipe) -> None:
         )
 
 
-def dead_settings(training: TrainCall, settings: LoraRecipe, step: int) -> list[Problem]:
+def find_ineffective_settings(
+    training: TrainCall, settings: LoraTrainingConfig, step: int
+) -> list[Problem]:
     """`step` is where a resume starts."""
     weights = trainable_weights(training.model)
     adapted = [f".{name.rpartition('.')[0]}" for name in weights]
-    found = dead_schedule(settings, step)
+    found = find_schedule_problems(settings, step)
     keys = _lora_keys(settings) or []
     if unmatched := [key for key in keys if not any(name.endswith(f".{key}") for name in adapted)]:
         where = settings.config or "lora_parameters"
@@ -181,11 +183,11 @@ def dead_settings(training: TrainCall, settings: LoraRecipe, step: int) -> list[
     return found
 
 
-def _lora_parameters(settings: LoraRecipe) -> dict[str, Any]:
+def _lora_parameters(settings: LoraTrainingConfig) -> dict[str, Any]:
     return {} if settings.fine_tune_type == "full" else settings.lora_parameters or {}
 
 
-def _lora_keys(settings: LoraRecipe) -> list[str] | None:
+def _lora_keys(settings: LoraTrainingConfig) -> list[str] | None:
     keys = _lora_parameters(settings).get("keys")
     return None if keys is None else [keys] if isinstance(keys, str) else list(keys)
 
@@ -195,7 +197,7 @@ def _no_such_layers(keys: list[str], training: TrainCall) -> str:
     return f"no layer matches the LoRA keys [{listed}]; some that would are {layers}"
 
 
-def dead_schedule(settings: LoraRecipe, step: int = 0) -> list[Problem]:
+def find_schedule_problems(settings: LoraTrainingConfig, step: int = 0) -> list[Problem]:
     """Whether the updates from `step` on are made at all, and at a rate worth having."""
     config = settings.lr_schedule
     accumulation = settings.grad_accumulation_steps
@@ -229,7 +231,7 @@ def dead_schedule(settings: LoraRecipe, step: int = 0) -> list[Problem]:
 
 
 def _earlier_weights(
-    path: Path, weights: dict[str, Any], settings: LoraRecipe
+    path: Path, weights: dict[str, Any], settings: LoraTrainingConfig
 ) -> Iterator[tuple[str, str]]:
     """Kinds and words. mlx-lm loads whatever names match, in any shape, and says nothing."""
     saved = mx.load(str(path))  # Lazy, so only the header is read.
@@ -254,14 +256,14 @@ def _earlier_weights(
         yield "setting", "the warm-up starts again, which --resume would spare"
 
 
-def with_iters(settings: LoraRecipe) -> LoraRecipe:
+def convert_epochs_to_iters(settings: LoraTrainingConfig) -> LoraTrainingConfig:
     """An epoch is the whole batches of the training set, since mlx-lm drops the last part."""
     if settings.epochs is None:
         return settings
     if mlx_lm_data.is_local(settings.values):
         rows = sum(1 for _ in TextLines(Path(settings.data, "train.jsonl")))
     else:
-        rows = len(mlx_lm_data.load_from_hub(settings.for_mlx_lm(), None)["train"].rows)
+        rows = len(mlx_lm_data.load_from_hub(settings.to_mlx_lm_args(), None)["train"].rows)
     # Rounded first, or 0.1 of 30 batches would be 4.
     iters = math.ceil(round(settings.epochs * (rows // settings.batch_size), 6))
     return settings.changed(iters=iters)

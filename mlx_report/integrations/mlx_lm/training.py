@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
-from mlx_report.integrations.mlx_lm.losses import BatchScores, Encoded, padded
-from mlx_report.integrations.mlx_lm.network import Network
-from mlx_report.integrations.patching import LoopEnded, Mismatch, import_trainer
+from mlx_report.integrations.mlx_lm.losses import BatchStats, EncodedRow, padded
+from mlx_report.integrations.mlx_lm.models import TrainableNetwork
+from mlx_report.integrations.patching import LoopEnded, TrainerMismatchError, import_trainer
 from mlx_report.runs.base_model import Base
 from mlx_report.utils.signatures import signature_of
 from mlx_report.utils.training_callback import TrainingCallback
@@ -60,7 +60,7 @@ class Loaded(NamedTuple):
     base: Base | None = None
 
 
-class TrainCall(Network):
+class TrainCall(TrainableNetwork):
     """The call to `train` that mlx-lm was about to make.
 
     Arguments that we do not know, such as `loss`, go on to `train`, and to `evaluate` if it has
@@ -73,7 +73,7 @@ class TrainCall(Network):
         arguments: dict[str, Any],
         loaded: Loaded,
         adapter_config: dict[str, Any],
-        sources: dict[str, mlx_lm_data.Source],
+        sources: dict[str, mlx_lm_data.SplitSource],
     ) -> None:
         self.sources = sources
         self.tokenizer, self.base = loaded
@@ -83,8 +83,8 @@ class TrainCall(Network):
         self.train_set, self.val_set = arguments["train_dataset"], arguments.get("val_dataset", ())
         self.args = arguments["args"]
         self._train, self._arguments = train, arguments
-        sources["train"].rows = mlx_lm_data.unwrapped(self.train_set)
-        sources["valid"].rows = mlx_lm_data.unwrapped(self.val_set)
+        sources["train"].rows = mlx_lm_data.unwrap_dataset(self.train_set)
+        sources["valid"].rows = mlx_lm_data.unwrap_dataset(self.val_set)
 
     def batches(self, split: str, *, loop: bool, drawn: list[int] | None = None) -> Iterator[Any]:
         """Each pass draws one permutation from NumPy's global generator, at its first batch.
@@ -115,7 +115,7 @@ class TrainCall(Network):
         return sorted({n.removesuffix(".linear") for n, each in modules if isinstance(each, kinds)})
 
     def validate(
-        self, batches: list[list[Encoded]], score: Callable[[list[Encoded]], BatchScores]
+        self, batches: list[list[EncodedRow]], score: Callable[[list[EncodedRow]], BatchStats]
     ) -> float:
         """mlx-lm's validation loss over all ranks, from what `score` makes of each batch."""
         import mlx.core as mx
@@ -124,13 +124,13 @@ class TrainCall(Network):
         passed_on = {name: value for name, value in self._arguments.items() if name in taken}
         other_loss = "loss" in passed_on and sparing_empty_batches(trainer.evaluate, passed_on)
 
-        def loss(model: Any, rows: list[Encoded]) -> Any:
+        def loss(model: Any, rows: list[EncodedRow]) -> Any:
             scores = score(rows)
             if other_loss:
                 return other_loss["loss"](model, *padded(rows, self.args.max_seq_length))
             return mx.array(scores.loss), mx.array(scores.tokens)
 
-        with self.evaluating():
+        with self.eval_mode():
             mean: float = trainer.evaluate(
                 **passed_on | {"loss": loss, "iterate_batches": lambda **_: zip(batches)},
                 model=self.model,
@@ -141,7 +141,7 @@ class TrainCall(Network):
             )
         return mean
 
-    def step_through(
+    def train_on_batches(
         self, batches: Iterator[Any], after_step: Callable[[dict[str, Any]], None]
     ) -> None:
         """Train on each of the batches, with a report after each.
@@ -157,7 +157,7 @@ class TrainCall(Network):
         # Gradient checkpointing changes the layers' class, which a later run would inherit.
         with self.without_checkpointing(), contextlib.suppress(LoopEnded):
             self._train(**self._arguments | ours | {"val_dataset": None})
-            raise Mismatch("its train ended before its batches did")
+            raise TrainerMismatchError("its train ended before its batches did")
 
 
 class _Turns(TrainingCallback):
@@ -173,16 +173,16 @@ class _Turns(TrainingCallback):
         sizes = {name: getattr(self._args, name) for name in ("batch_size", "max_seq_length")}
         known = asked.keys() == set(PARAMETERS["iterate_batches"].split())
         if positional or not known or not sizes.items() <= asked.items():
-            raise Mismatch("its train asks for batches in another way")
+            raise TrainerMismatchError("its train asks for batches in another way")
         for batch in self._batches:
             self._report_is_due = True
             yield batch
             if self._report_is_due:
-                raise Mismatch("its train does not report each step")
+                raise TrainerMismatchError("its train does not report each step")
         raise LoopEnded
 
     def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
         if not (self._report_is_due and train_info.keys() >= _STEP_KEYS):
-            raise Mismatch("its train reports steps in another way")
+            raise TrainerMismatchError("its train reports steps in another way")
         self._report_is_due = False
         self._after_step(train_info)

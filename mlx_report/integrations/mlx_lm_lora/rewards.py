@@ -17,7 +17,7 @@ grpo = import_trainer("mlx_lm_lora.trainer.grpo_trainer", "mlx-lm-lora")
 _END = "</answer>"  # It stops generating there.
 
 
-class Rewards:
+class RewardFunctions:
     """It runs the file of functions, if the settings name one. Raises UsageError.
 
     Attributes:
@@ -46,7 +46,7 @@ class Rewards:
             ) from error
         self.version = int(digest([names, self._weights, file and checksum(Path(file))])[:8], 16)
 
-    def of(self, output: str, prompt: str, expected: str, record: Any) -> float:
+    def compute(self, output: str, prompt: str, expected: str, record: Any) -> float:
         """Return the functions' weighted sum."""
         text, answer = "".join(output.partition(_END)[:2]), str(record.get("answer", expected))
         _, figures = grpo.calculate_rewards_and_advantages(

@@ -17,11 +17,11 @@ def is_a_pair(record: Any) -> bool:
     return isinstance(record, Mapping) and record.keys() >= {*_PAIR}
 
 
-def last_words(value: Any) -> Any:
+def extract_answer_text(value: Any) -> Any:
     """Of an answer that is given as a message, or as the whole chat."""
     if isinstance(value, Mapping):
-        return last_words(value.get("messages") or value.get("content"))
-    return last_words(value[-1]) if isinstance(value, list) and value else value
+        return extract_answer_text(value.get("messages") or value.get("content"))
+    return extract_answer_text(value[-1]) if isinstance(value, list) and value else value
 
 
 class ModeRows:
@@ -48,7 +48,7 @@ class ModeRows:
     def _key(self, name: str) -> str:
         return str(self._settings.get(f"{name}_feature") or name)
 
-    def standard(self, record: Mapping[str, Any]) -> dict[str, Any]:
+    def standardize(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """A chat, with a pair's `rejected` answer beside it. Raises KeyError."""
         prompt, others = record[self._key("prompt")], {}
         turns = {"system": record[key]} if (key := self._key("system")) in record else {}
@@ -59,7 +59,7 @@ class ModeRows:
         else:
             answers = [record[self._key(name)] for name in _PAIR[1:]]
             is_orpo = self._settings["train_mode"] == "orpo"  # The others take a list as it is.
-            chosen, rejected = map(last_words, answers) if is_orpo else answers
+            chosen, rejected = map(extract_answer_text, answers) if is_orpo else answers
             turns |= {"user": prompt, "assistant": chosen}
             others = {"rejected": {"role": "assistant", "content": rejected}}
         chat = [{"role": role, "content": content} for role, content in turns.items()]
@@ -67,7 +67,7 @@ class ModeRows:
 
     def process(self, record: Mapping[str, Any]) -> tuple[list[int], int]:
         """The tokens of the prompt with its first answer, and how many are the prompt's."""
-        chat, tokens_of = self.standard(record)["messages"], self._tokenizer.apply_chat_template
+        chat, tokens_of = self.standardize(record)["messages"], self._tokenizer.apply_chat_template
         return list(tokens_of(chat)), len(tokens_of(chat[:-1], add_generation_prompt=True))
 
 

@@ -11,11 +11,17 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_report.integrations.flags import add_flags, flags_of
-from mlx_report.integrations.mlx_lm.network import Network
+from mlx_report.integrations.mlx_lm.models import TrainableNetwork
 from mlx_report.integrations.patching import import_trainer, patched
 from mlx_report.integrations.step_bar import BarTraining, StepBar
-from mlx_report.integrations.trainer_protocol import Host, Job, LanguageModel, StartJob, Trainer
-from mlx_report.integrations.trainer_reports import Relabelled
+from mlx_report.integrations.trainer_protocol import (
+    Host,
+    LanguageModel,
+    StartJob,
+    TrainerIntegration,
+    TrainingJob,
+)
+from mlx_report.integrations.trainer_reports import ReportCorrector
 from mlx_report.runs.layout import WEIGHTS
 from mlx_report.utils.metrics import DECIDING, VALIDATION_LOSS, Objective
 from mlx_report.utils.training_callback import TrainingCallback
@@ -48,7 +54,7 @@ def _parse(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:
             args.notify = None  # It saves its arguments.
             deciding = DECIDING.get(recipe.goal) if recipe.goal else None
             objective = Objective(deciding.key, deciding.mode) if deciding else VALIDATION_LOSS
-            start(Job(recipe, weights, functools.partial(_load, args), objective))
+            start(TrainingJob(recipe, weights, functools.partial(_load, args), objective))
 
     with patched(train, run=run), _with_or_without_metal():
         train.main(parser.parse_args(argv))
@@ -62,8 +68,8 @@ def _with_or_without_metal() -> contextlib.AbstractContextManager[None]:
     return patched(mx, device_info=lambda *_: info, set_wired_limit=lambda _: 0)
 
 
-def _relabelled(args: Any, callback: TrainingCallback) -> Relabelled:
-    return Relabelled(
+def _relabelled(args: Any, callback: TrainingCallback) -> ReportCorrector:
+    return ReportCorrector(
         callback,
         None if args.train_mode in _COUNTS_ITS_STEPS else args.steps_per_report,
         validation_lead=1,
@@ -103,7 +109,9 @@ def _load(args: Any, host: Host) -> None:
                 reports=reports,
                 host=host,
                 resumes_exactly=args.train_mode in _RESUMES_EXACTLY and not args.qat_enable,
-                model_to_evaluate=lambda: LanguageModel(Network(named["model"]), loaded[1]),
+                model_to_evaluate=lambda: LanguageModel(
+                    TrainableNetwork(named["model"]), loaded[1]
+                ),
                 start=lambda _: function(**named),
             )
             host.protect(training)
@@ -124,4 +132,4 @@ def _load(args: Any, host: Host) -> None:
         stock_save_config(*call)
 
 
-TRAINER = Trainer(LmLoraRecipe, FLAGS, _parse)
+TRAINER = TrainerIntegration(LmLoraRecipe, FLAGS, _parse)

@@ -30,9 +30,9 @@ class VlmModel:
     def __init__(self, trainer: Any) -> None:
         self._model = trainer.model
         self._task = trainer.task
-        self.read_from([])
+        self.select_split([])
 
-    def read_from(self, split: Any) -> None:
+    def select_split(self, split: Any) -> None:
         """Take rows of this split from now on. Its folder is where their images are found."""
         self._rows = self._task.prepare_dataset(split)._data
         if not hasattr(self._rows, "image_feature"):
@@ -47,19 +47,19 @@ class VlmModel:
         processor = self._rows.processor
         return wrapper(getattr(processor, "tokenizer", processor), eos_token_ids=ends)
 
-    def images(self, row: Any) -> dict[str, Any]:
+    def get_images(self, row: Any) -> dict[str, Any]:
         """Return the row's fields that hold images."""
         keys = (self._rows.image_feature, "images", "image")
         return {key: row[key] for key in keys if row.get(key) not in (None, [])}
 
-    def chat(self, row: Any) -> list[Any]:
+    def get_messages(self, row: Any) -> list[Any]:
         """Return the row's turns. Text that is already rendered counts as one answer."""
         try:
             return list(self._rows._conversation(row))
         except ValueError:
             return [{"role": "assistant", "content": row.get(self._rows.text_feature)}]
 
-    def loss(self, row: Any) -> tuple[float, int, int]:
+    def compute_loss(self, row: Any) -> tuple[float, int, int]:
         """Return the row's summed loss, its tokens, and how many of those are the argmax."""
         self._rows.dataset = [row]
         was_training = self._model.training
@@ -72,7 +72,7 @@ class VlmModel:
         finally:
             self._model.train(was_training)
 
-    def answer(self, row: Any, stops: Collection[int], max_tokens: int) -> list[int]:
+    def generate(self, row: Any, stops: Collection[int], max_tokens: int) -> list[int]:
         """Generate the row's last turn greedily, from a prompt that is made as in training."""
         rows = self._rows
 
@@ -116,7 +116,7 @@ def read_splits(recipe: Recipe) -> dict[str, Any]:
     return {name: rows for name, rows in renamed.items() if rows}
 
 
-def split_name(recipe: Recipe, split: str) -> str:
+def describe_split(recipe: Recipe, split: str) -> str:
     """Return what to call a split in a message."""
     file = Path(recipe.data, f"{split}.jsonl")
     return str(file) if file.is_file() else f"{recipe.dataset or recipe.data} ({split})"

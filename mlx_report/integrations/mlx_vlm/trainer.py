@@ -12,19 +12,19 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_report.integrations.flags import add_flags, flags_of
-from mlx_report.integrations.mlx_lm.data import Source
+from mlx_report.integrations.mlx_lm.data import SplitSource
 from mlx_report.integrations.mlx_vlm.model import VlmModel
 from mlx_report.integrations.patching import import_trainer, patched
 from mlx_report.integrations.step_bar import BarTraining, StepBar
 from mlx_report.integrations.trainer_protocol import (
     Host,
-    Job,
     StartJob,
     Steps,
-    Trainer,
+    TrainerIntegration,
+    TrainingJob,
     VisionLanguageModel,
 )
-from mlx_report.integrations.trainer_reports import Relabelled
+from mlx_report.integrations.trainer_reports import ReportCorrector
 from mlx_report.utils.files import atomic_file
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.random_state import randomness_untouched
@@ -58,7 +58,9 @@ def _parse(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:
         args.notify = None  # It may save its arguments.
         with patched(train, run=stock_run):
             start(
-                Job(recipe, Path(settings.adapter_file), functools.partial(_load, args, settings))
+                TrainingJob(
+                    recipe, Path(settings.adapter_file), functools.partial(_load, args, settings)
+                )
             )
 
     # These two choose which flags there are, before any default is looked at.
@@ -71,16 +73,16 @@ def _saving_in(recipe: Recipe, folder: Path) -> dict[str, str]:
     return {"output_path": str(folder / Path(recipe.adapter_file).name)}
 
 
-def _relabelled(callback: TrainingCallback) -> Relabelled:
-    corrected = Relabelled(callback, assumed_window=None)
+def _relabelled(callback: TrainingCallback) -> ReportCorrector:
+    corrected = ReportCorrector(callback, assumed_window=None)
     corrected.train_report_on_all_ranks = True  # type: ignore[attr-defined]
     return corrected
 
 
 class _VlmTraining(BarTraining):
-    """A `Trainer` whose `train` was about to be called."""
+    """A `TrainerIntegration` whose `train` was about to be called."""
 
-    def __init__(self, trainer: Any, reports: Relabelled, host: Host, algorithm: str) -> None:
+    def __init__(self, trainer: Any, reports: ReportCorrector, host: Host, algorithm: str) -> None:
         super().__init__(
             model=trainer.model,
             optimizer=trainer.optimizer,
@@ -160,7 +162,7 @@ def _model_to_evaluate(trainer: Any, algorithm: str) -> VisionLanguageModel:
         raise UsageError("mlx-vlm's runs have one only for SFT on one machine")
     if not trainer.eval_dataset:
         raise UsageError("there is no validation set")
-    valid = Source("the validation set", unit="row", rows=trainer.eval_dataset._data.dataset)
+    valid = SplitSource("the validation set", unit="row", rows=trainer.eval_dataset._data.dataset)
     return VisionLanguageModel(VlmModel(trainer), valid, trainer.train_dataset._data.dataset)
 
 
@@ -193,7 +195,7 @@ def _load(args: Any, settings: Settings, host: Host) -> None:
         _run(args, settings, reports)
 
 
-def _run(args: Any, settings: Settings, callback: Relabelled) -> None:
+def _run(args: Any, settings: Settings, callback: ReportCorrector) -> None:
     """Its own run, with its own resume. Raises `StopTraining` after one of its own stops."""
     stock_restore = train.restore_trainer_state
 
@@ -207,4 +209,4 @@ def _run(args: Any, settings: Settings, callback: Relabelled) -> None:
         raise StopTraining("by a usage cap or a stop request")
 
 
-TRAINER = Trainer(VlmRecipe, FLAGS, _parse, _saving_in)
+TRAINER = TrainerIntegration(VlmRecipe, FLAGS, _parse, _saving_in)

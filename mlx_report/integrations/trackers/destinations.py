@@ -11,7 +11,7 @@ from mlx_report.utils.system.secrets import Masker
 
 
 @dataclass(frozen=True, kw_only=True)
-class Destination:
+class RunDestination:
     """One run on one server. A part that is None is left to the SDK."""
 
     server: str | None = None
@@ -32,8 +32,8 @@ class Destination:
 
 
 def choose_destination(
-    info: RunInfo, configured: Destination, default: Destination, earlier: str | None
-) -> Destination:
+    info: RunInfo, configured: RunDestination, default: RunDestination, earlier: str | None
+) -> RunDestination:
     """Combine the SDK's current settings with the place that the run first went to.
 
     A part that is not configured now stays as it was. So a command in another shell continues the
@@ -44,7 +44,7 @@ def choose_destination(
         default: The server and the project for a run that has not been sent before.
         earlier: The encoded first destination, if there is one.
     """
-    first = Destination.decode(earlier) if earlier else default
+    first = RunDestination.decode(earlier) if earlier else default
     server = configured.server or first.server
     workspace = configured.workspace or first.workspace
     # The run's own project outranks the SDK's setting, as an argument of `init` does.
@@ -55,15 +55,15 @@ def choose_destination(
     else:  # A resumed or chained reporter names another one.
         project = default.project
     run_id = configured.run_id
-    place = Destination(server=server, workspace=workspace, project=project, run_id=first.run_id)
+    place = RunDestination(server=server, workspace=workspace, project=project, run_id=first.run_id)
     if run_id is None and place.encode() == earlier:
         run_id = first.run_id
-    return Destination(
+    return RunDestination(
         server=server, workspace=workspace, project=project, run_id=run_id or info.id
     )
 
 
-def check_server(destination: Destination, current: str, variable: str) -> None:
+def check_server(destination: RunDestination, current: str, variable: str) -> None:
     """Refuse to send a run from a private server to the SDK's public one by default.
 
     Raises:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from mlx_report.integrations.trackers.common import SeriesNames, TemporaryFiles, fingerprinted
+from mlx_report.integrations.trackers.sdk_helpers import SeriesNames, TemporaryFiles, fingerprinted
 from mlx_report.runs.records import Record, RunInfo
 from mlx_report.utils.config import flat_config
 from mlx_report.utils.messages import UsageError

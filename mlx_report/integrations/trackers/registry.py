@@ -24,7 +24,7 @@ _BUILT_IN: dict[str, tuple[Callable[[], Tracker], dict[str, str]]] = {  # with t
 }
 
 
-def split_names(report_to: ReportTo) -> list[str | Tracker]:
+def parse_report_to(report_to: ReportTo) -> list[str | Tracker]:
     """Names in lower case and trackers as given, each once, in order."""
     if report_to is None:
         return []
@@ -49,7 +49,7 @@ def is_registered(name: str) -> bool:
     return name in _BUILT_IN or name in _published()
 
 
-def check_names(names: Iterable[str], others: Collection[str] = ()) -> None:
+def check_tracker_names(names: Iterable[str], others: Collection[str] = ()) -> None:
     """Refuse a name that is neither a tracker's nor among `others`."""
     for name in names:
         if name not in others and not is_registered(name):
@@ -57,20 +57,20 @@ def check_names(names: Iterable[str], others: Collection[str] = ()) -> None:
             raise UsageError(f"unknown tracker {name!r}; choose from {choices}")
 
 
-def resolve(report_to: ReportTo) -> dict[str, Tracker]:
+def resolve_trackers(report_to: ReportTo) -> dict[str, Tracker]:
     """Trackers by name, after checking every name and package. No SDK is imported."""
-    wanted = split_names(report_to)
-    check_names(item for item in wanted if isinstance(item, str))
+    wanted = parse_report_to(report_to)
+    check_tracker_names(item for item in wanted if isinstance(item, str))
     trackers: dict[str, Tracker] = {}
     for item in wanted:
         if isinstance(item, str):
             trackers[item] = _create(item)
         else:
-            trackers[free_name(type(item).__name__, trackers)] = item
+            trackers[make_unique_name(type(item).__name__, trackers)] = item
     return trackers
 
 
-def free_name(name: str, taken: Iterable[str]) -> str:
+def make_unique_name(name: str, taken: Iterable[str]) -> str:
     while name in taken:
         name += "+"
     return name

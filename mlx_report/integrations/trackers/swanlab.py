@@ -23,18 +23,18 @@ from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
-from mlx_report.integrations.trackers.common import (
+from mlx_report.integrations.trackers.destinations import (
+    RunDestination,
+    check_server,
+    choose_destination,
+)
+from mlx_report.integrations.trackers.protocol import RecordsLost
+from mlx_report.integrations.trackers.sdk_helpers import (
     DeliverBeforeClosing,
     SeriesNames,
     TemporaryFiles,
     fingerprinted,
 )
-from mlx_report.integrations.trackers.destinations import (
-    Destination,
-    check_server,
-    choose_destination,
-)
-from mlx_report.integrations.trackers.protocol import RecordsLost
 from mlx_report.runs.layout import read_header
 from mlx_report.runs.media import Audio, Media
 from mlx_report.runs.records import Record, RunInfo
@@ -153,7 +153,7 @@ class SwanLabTracker:
         """Name the server, workspace, project and run. Raises UsageError for a server not set."""
         settings = self._settings
         is_host_set = self._borrowed or "api_host" in settings.model_fields_set
-        configured = Destination(
+        configured = RunDestination(
             server=settings.api_host if is_host_set else None,
             workspace=settings.project.workspace,
             project=settings.project.name,
@@ -163,7 +163,7 @@ class SwanLabTracker:
             self._destination = configured
             return configured.encode()
         project = _project(self._info.project or Path.cwd().name)
-        default = Destination(server=settings.api_host, project=project)
+        default = RunDestination(server=settings.api_host, project=project)
         self._destination = choose_destination(self._info, configured, default, earlier)
         if settings.mode == "online":
             check_server(self._destination, settings.api_host, "SWANLAB_API_HOST")

@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from mlx_report.integrations.trackers.common import SeriesNames
+from mlx_report.integrations.trackers.sdk_helpers import SeriesNames
 from mlx_report.runs.media import Audio, Histogram, Picture, Table, Text
 from mlx_report.runs.records import Record, RunInfo
 from mlx_report.utils.config import flat_config

@@ -11,8 +11,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from mlx_report.integrations.trackers.common import SeriesNames, TemporaryFiles
 from mlx_report.integrations.trackers.protocol import RecordsLost
+from mlx_report.integrations.trackers.sdk_helpers import SeriesNames, TemporaryFiles
 from mlx_report.runs.records import Record, RunInfo
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import Status

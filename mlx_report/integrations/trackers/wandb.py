@@ -22,15 +22,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from mlx_report.integrations.trackers.common import (
+from mlx_report.integrations.trackers.destinations import (
+    RunDestination,
+    check_server,
+    choose_destination,
+)
+from mlx_report.integrations.trackers.sdk_helpers import (
     DeliverBeforeClosing,
     SeriesNames,
     TemporaryFiles,
-)
-from mlx_report.integrations.trackers.destinations import (
-    Destination,
-    check_server,
-    choose_destination,
 )
 from mlx_report.runs.media import Audio, Image, Media
 from mlx_report.runs.records import Record, RunInfo
@@ -162,18 +162,18 @@ class WandBTracker:
         settings = self._settings
         if self._borrowed:
             run = self._wandb.run
-            self._destination = Destination(
+            self._destination = RunDestination(
                 server=settings.base_url, workspace=run.entity, project=run.project, run_id=run.id
             )
             return self._destination.encode()
-        configured = Destination(
+        configured = RunDestination(
             server=settings.base_url if "base_url" in settings.model_fields_set else None,
             workspace=settings.entity,
             project=settings.project,
             run_id=os.environ.get("WANDB_RUN_ID") or None,
         )
         project = re.sub(r"[/\\#?%:]", "-", self._info.project or "")[:128]
-        default = Destination(server=settings.base_url, project=project or None)
+        default = RunDestination(server=settings.base_url, project=project or None)
         self._destination = choose_destination(self._info, configured, default, earlier)
         if settings.mode in _ONLINE:
             check_server(self._destination, settings.base_url, "WANDB_BASE_URL")

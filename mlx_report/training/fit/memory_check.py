@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from mlx_report.integrations.mlx_lm.settings import LoraRecipe
-from mlx_report.integrations.mlx_lm.settings_checks import with_iters
+from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
+from mlx_report.integrations.mlx_lm.settings_checks import convert_epochs_to_iters
 from mlx_report.training.fit.estimates import CostEstimate, Request
 from mlx_report.utils.config import plain_config
 from mlx_report.utils.messages import UsageError, tell
@@ -49,7 +49,7 @@ class FitReport:
         return self.measured.required_memory <= self.limit.size
 
 
-def estimate_fit(recipe: LoraRecipe, gigabytes: float | None) -> FitReport:
+def estimate_fit(recipe: LoraTrainingConfig, gigabytes: float | None) -> FitReport:
     """Raises UsageError if mlx-lm cannot train with these settings."""
     limit = memory_limit() if gigabytes is None else MemoryLimit(gigabytes * 1e9, "--memory-limit")
     generates = bool(recipe.scorer or recipe.sample_prompt or recipe.sample_rows)
@@ -67,7 +67,7 @@ def estimate_fit(recipe: LoraRecipe, gigabytes: float | None) -> FitReport:
 
 
 def _ever_more_harmful(
-    recipe: LoraRecipe, measured: CostEstimate, limit: MemoryLimit
+    recipe: LoraTrainingConfig, measured: CostEstimate, limit: MemoryLimit
 ) -> Iterator[dict[str, Any]]:
     """The first two cost only time. Dropping a few rows costs less than training fewer layers."""
     changes: dict[str, Any] = {}
@@ -88,7 +88,7 @@ def _ever_more_harmful(
         yield changes | {"num_layers": layers}
 
 
-def _in_parts(recipe: LoraRecipe, parts: int) -> dict[str, Any]:
+def _in_parts(recipe: LoraTrainingConfig, parts: int) -> dict[str, Any]:
     """The same rows in each update, and the same timetable in updates."""
     counts = ["grad_accumulation_steps", "steps_per_eval", "save_every"]
     counts += ["iters"] if recipe.epochs is None else []
@@ -106,11 +106,11 @@ def _shorter_limits(measured: CostEstimate) -> list[int]:
     return limits[1:]
 
 
-def _measure(recipe: LoraRecipe, limit: MemoryLimit) -> CostEstimate:
+def _measure(recipe: LoraTrainingConfig, limit: MemoryLimit) -> CostEstimate:
     with tempfile.TemporaryDirectory() as folder:
         request, result, log = (Path(folder, name) for name in ("request", "result", "log"))
         own = {"adapter_path": folder, "report_to": None, "notify": None, "test": False}
-        settings = plain_config(with_iters(recipe).values | own)
+        settings = plain_config(convert_epochs_to_iters(recipe).values | own)
         request.write_bytes(msgspec.json.encode(Request(settings, limit.size)))
         command = [sys.executable, "-P", "-m", f"{__package__}.probe", str(request), str(result)]
         with (

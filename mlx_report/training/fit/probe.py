@@ -21,10 +21,10 @@ from mlx_report.data.held_out import TokenizedSample
 from mlx_report.evaluation.datasets import Dataset
 from mlx_report.evaluation.models import TrainingModel
 from mlx_report.integrations.mlx_lm import hooks
-from mlx_report.integrations.mlx_lm.fusing import size_of
-from mlx_report.integrations.mlx_lm.losses import Encoded
-from mlx_report.integrations.mlx_lm.models import loaded
-from mlx_report.integrations.mlx_lm.settings import LoraRecipe
+from mlx_report.integrations.mlx_lm.fusing import count_bytes
+from mlx_report.integrations.mlx_lm.losses import EncodedRow
+from mlx_report.integrations.mlx_lm.models import open_model
+from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.loop.helpers import parameters
 from mlx_report.training.fit.estimates import CostEstimate, Growth, Request
@@ -42,7 +42,7 @@ def main() -> None:
     request_file, result_file = map(Path, sys.argv[1:])
     request = msgspec.json.decode(request_file.read_bytes(), type=Request)
     try:
-        result = measure(LoraRecipe.of(request.settings), request.limit)
+        result = measure(LoraTrainingConfig.of(request.settings), request.limit)
     except (OSError, ValueError) as error:
         result = CostEstimate(
             error=str(error) if isinstance(error, UsageError) else describe(error)
@@ -51,15 +51,15 @@ def main() -> None:
     os._exit(0)  # Nothing is left to save, and freeing a model takes seconds.
 
 
-def measure(recipe: LoraRecipe, limit: float) -> CostEstimate:
-    with loaded(recipe.model, trusted=recipe.trust_remote_code, lazy=True) as model:
-        weights = size_of(model)
+def measure(recipe: LoraTrainingConfig, limit: float) -> CostEstimate:
+    with open_model(recipe.model, trusted=recipe.trust_remote_code, lazy=True) as model:
+        weights = count_bytes(model)
     if weights > limit:
         return CostEstimate(peak=weights, resident=weights, is_a_lower_bound=True)
     results: list[CostEstimate] = []
     # Two steps to an update need the memory of any number, since only their sum is kept.
     own = {"grad_accumulation_steps": min(recipe.steps_per_update, 2), "iters": _ENOUGH_STEPS}
-    settings = recipe.for_mlx_lm() | own
+    settings = recipe.to_mlx_lm_args() | own
     hooks.run(settings, lambda call: results.append(_Probe(call, recipe, limit).run()), print)
     return results[0]
 
@@ -67,7 +67,7 @@ def measure(recipe: LoraRecipe, limit: float) -> CostEstimate:
 class _Probe:
     """Real steps and validations, the steps on batches of random tokens."""
 
-    def __init__(self, call: TrainCall, recipe: LoraRecipe, limit: float) -> None:
+    def __init__(self, call: TrainCall, recipe: LoraTrainingConfig, limit: float) -> None:
         self._call, self._recipe, self._limit = call, recipe, limit
         self._widths, self._rows = _batches_to_come(call, recipe.iters)
         self._dataset = _dataset_of(call, recipe)
@@ -83,7 +83,7 @@ class _Probe:
         widest = max(self._widths)
         samples = self._dataset.samples
         with measuring_grad_norm(self._call):
-            self._call.step_through(self._batches(widest), self._after_step)
+            self._call.train_on_batches(self._batches(widest), self._after_step)
         ends = [(self._training, widest)]
         for costs, examples in (
             (self._validating, samples),
@@ -164,8 +164,8 @@ class _Costs:
         self.seconds.points.append((width, seconds))
 
 
-def _without_its_start(row: Encoded, cut: int) -> Encoded:
-    return Encoded(row.tokens[cut:], *(max(place - cut, 1) for place in row[1:]))
+def _without_its_start(row: EncodedRow, cut: int) -> EncodedRow:
+    return EncodedRow(row.tokens[cut:], *(max(place - cut, 1) for place in row[1:]))
 
 
 class _Watch:
@@ -203,7 +203,7 @@ def _batches_to_come(call: TrainCall, iters: int) -> tuple[list[int], dict[int, 
     return widths, rows
 
 
-def _dataset_of(call: TrainCall, recipe: LoraRecipe) -> Dataset:
+def _dataset_of(call: TrainCall, recipe: LoraTrainingConfig) -> Dataset:
     """Return the rows that the run will validate on."""
     set_answer_separators(call.sources.values(), recipe.answer_after, call.tokenizer)
     return Validator(call, recipe).dataset(None, [])

@@ -8,17 +8,17 @@ from typing import Any, TypeVar
 
 from mlx_report.evaluation.tasks import ScoringConfig
 from mlx_report.integrations.mlx_lm import hooks
-from mlx_report.integrations.mlx_lm.settings import FLAGS, LoraRecipe, from_flags
+from mlx_report.integrations.mlx_lm.settings import FLAGS, LoraTrainingConfig, config_from_flags
 from mlx_report.integrations.mlx_lm.settings_checks import (
-    check_size,
-    refuse_the_impossible,
-    refuse_the_untrainable,
-    with_iters,
+    check_settings,
+    check_split_size,
+    check_trainable,
+    convert_epochs_to_iters,
 )
 from mlx_report.integrations.mlx_lm.training import TrainCall
-from mlx_report.integrations.patching import Mismatch
-from mlx_report.integrations.trainer_protocol import Job, StartJob, Trainer
-from mlx_report.integrations.trainer_reports import Relabelled
+from mlx_report.integrations.patching import TrainerMismatchError
+from mlx_report.integrations.trainer_protocol import StartJob, TrainerIntegration, TrainingJob
+from mlx_report.integrations.trainer_reports import ReportCorrector
 from mlx_report.runs.layout import WEIGHTS
 from mlx_report.training.adapter_folder import warn_of_overwriting
 from mlx_report.training.launch import Launch
@@ -42,43 +42,43 @@ _one_at_a_time = threading.RLock()
 
 
 def _parse(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:
-    settings = from_flags(argv, stored)
+    settings = config_from_flags(argv, stored)
     os.environ["TOKENIZERS_PARALLELISM"] = "true"  # as in mlx_lm.lora
     if settings.train:
         train(settings, start)
     else:
-        refuse_the_impossible(settings)
+        check_settings(settings)
         test_alone(settings)
 
 
 def train(
-    settings: LoraRecipe,
-    start: Callable[[Job[Launch]], Started],
+    settings: LoraTrainingConfig,
+    start: Callable[[TrainingJob[Launch]], Started],
     *,
     caller_logs_metrics: bool = False,
 ) -> Started:
     """`caller_logs_metrics` says that the caller may log keys of its own into the run."""
     for problem in settings.problems if get_rank() == 0 else ():
         tell(problem.message)
-    refuse_the_impossible(settings)
+    check_settings(settings)
     monitored = None if caller_logs_metrics else settings
     _check_monitor(monitored, validates=True, has_grad_norm=True)
     scoring = ScoringConfig.of(settings, settings.scorer)
-    settings = _with_its_scorers_file(with_iters(settings))
+    settings = _with_its_scorers_file(convert_epochs_to_iters(settings))
     deciding = VAL_SCORE if settings.scorer else VAL_ANSWER_LOSS
-    job = Job[Launch](
+    job = TrainingJob[Launch](
         settings,
         Path(settings.adapter_path, WEIGHTS),
         lambda launch: _FineTune(settings, scoring, launch, monitored).run(),
         Objective(deciding.key, deciding.mode),
         callbacks=hooks.registered_callbacks(),
-        rescores=True,
+        can_revalidate=True,
     )
     with _one_at_a_time:
         return start(job)
 
 
-def _with_its_scorers_file(settings: LoraRecipe) -> LoraRecipe:
+def _with_its_scorers_file(settings: LoraTrainingConfig) -> LoraTrainingConfig:
     """So that a resume finds the file from anywhere, and sees if it has changed."""
     file, _, function = (settings.scorer or "").rpartition(":")
     if not file:
@@ -87,7 +87,7 @@ def _with_its_scorers_file(settings: LoraRecipe) -> LoraRecipe:
     return settings.changed(scorer=f"{path}:{function}", scorer_checksum=checksum(path))
 
 
-def _check_monitor(monitored: LoraRecipe | None, **reported: bool) -> None:
+def _check_monitor(monitored: LoraTrainingConfig | None, **reported: bool) -> None:
     if monitored is not None:
         check_monitor(monitored, recurring_keys(monitored, **reported))
 
@@ -97,10 +97,10 @@ class _FineTune:
 
     def __init__(
         self,
-        settings: LoraRecipe,
+        settings: LoraTrainingConfig,
         scoring: ScoringConfig,
         launch: Launch,
-        monitored: LoraRecipe | None,
+        monitored: LoraTrainingConfig | None,
     ) -> None:
         self._settings, self._launch, self._monitored = settings, launch, monitored
         self._scoring = scoring
@@ -116,8 +116,8 @@ class _FineTune:
                 warn_of_overwriting(Path(settings.adapter_path), saves)
             say(printable(f"Loading {Masker().text(settings.model)}"))
         try:
-            hooks.run(settings.for_mlx_lm(), self._train, self._report_test)
-        except Mismatch as mismatch:
+            hooks.run(settings.to_mlx_lm_args(), self._train, self._report_test)
+        except TrainerMismatchError as mismatch:
             self._run_plain(mismatch)
         except (OSError, ValueError) as error:
             if self._step is not None or isinstance(error, UsageError):
@@ -125,9 +125,9 @@ class _FineTune:
             raise UsageError(f"mlx-lm could not start: {describe(error)}") from error
 
     def _train(self, training: TrainCall) -> None:
-        check_size("train", len(training.train_set), self._settings)
-        check_size("valid", len(training.val_set), self._settings)
-        refuse_the_untrainable(training, self._settings)
+        check_split_size("train", len(training.train_set), self._settings)
+        check_split_size("valid", len(training.val_set), self._settings)
+        check_trainable(training, self._settings)
         validates = bool(len(training.val_set) and self._settings.val_batches)
         if self._settings.scorer and not validates:
             raise UsageError("--scorer needs a validation set")
@@ -149,16 +149,16 @@ class _FineTune:
                     best_loss = loss if step == self._step else measure_again()
                     reporter.log({"best_test_loss": best_loss}, step)
 
-    def _run_plain(self, mismatch: Mismatch) -> None:
+    def _run_plain(self, mismatch: TrainerMismatchError) -> None:
         """From the start, so that nothing that we did before the mismatch reaches the weights."""
         launch, settings = self._launch, self._settings
         reports = launch.fall_back(
-            f"mlx-lm {hooks.version()} differs from the supported {hooks.SUPPORTED} ({mismatch})"
+            f"mlx-lm {hooks.installed_version()} differs from the supported {hooks.SUPPORTED_VERSION} ({mismatch})"
         )
         launch.start_over()
         self._step = max(settings.iters, 0)
-        callback = Relabelled(reports, abs(settings.steps_per_report))
-        hooks.run_plain(settings.for_mlx_lm(), callback, self._report_test)
+        callback = ReportCorrector(reports, abs(settings.steps_per_report))
+        hooks.run_plain(settings.to_mlx_lm_args(), callback, self._report_test)
         if settings.iters > 0 and not reports.count:
             tell("this mlx-lm never called its callback, so the run has no reports")
         weights = Path(settings.adapter_path, WEIGHTS)
@@ -166,4 +166,4 @@ class _FineTune:
             raise StopTraining(f"the saved weights {name} are not finite", "diverged")
 
 
-TRAINER = Trainer(LoraRecipe, FLAGS, _parse)
+TRAINER = TrainerIntegration(LoraTrainingConfig, FLAGS, _parse)

@@ -16,9 +16,9 @@ from mlx_report.data.answer_separators import set_answer_separators
 from mlx_report.data.leaks import RowHashes, find_leaked_indices, hash_source
 from mlx_report.evaluation.models import TrainingModel
 from mlx_report.evaluation.tasks import ScoringConfig, Task
-from mlx_report.integrations.mlx_lm.settings import LoraRecipe
+from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
-from mlx_report.integrations.trainer_protocol import Training
+from mlx_report.integrations.trainer_protocol import PreparedTraining
 from mlx_report.runs.events import Batch, Checked
 from mlx_report.training.eval_callback import EvalCallback, remember_rows
 from mlx_report.training.lora import reports
@@ -37,11 +37,15 @@ from mlx_report.utils.ranks import broadcast
 from mlx_report.utils.training_callback import StopTraining
 
 
-class FineTuneLoop(Training):
+class FineTuneLoop(PreparedTraining):
     """Feeds mlx-lm one batch at a time, and does its validating and reporting for it."""
 
     def __init__(
-        self, call: TrainCall, settings: LoraRecipe, scoring: ScoringConfig, reporter: Reporter
+        self,
+        call: TrainCall,
+        settings: LoraTrainingConfig,
+        scoring: ScoringConfig,
+        reporter: Reporter,
     ) -> None:
         super().__init__(
             model=call.model,
@@ -77,7 +81,7 @@ class FineTuneLoop(Training):
         ):
             self._preflight()
             with contextlib.closing(steps.around(self._before_step, self._report_the_end)) as each:
-                self._call.step_through((self._batch for _ in each), self._after_step)
+                self._call.train_on_batches((self._batch for _ in each), self._after_step)
 
     def best_in_place(self) -> contextlib.AbstractContextManager[int | None]:
         return self._steps.protection.use_best_weights()

@@ -11,9 +11,9 @@ from mlx_report.analysis.findings.data_problems import DataReport, joined
 from mlx_report.data.inspection import SplitInspector
 from mlx_report.data.problems import build_report, check_unread_split
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
-from mlx_report.integrations.mlx_lm.data import misnamed_files
-from mlx_report.integrations.mlx_lm.settings import LoraRecipe
-from mlx_report.integrations.mlx_lm.settings_checks import dead_settings
+from mlx_report.integrations.mlx_lm.data import find_misnamed_files
+from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
+from mlx_report.integrations.mlx_lm.settings_checks import find_ineffective_settings
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.loop.helpers import parameters
 from mlx_report.runs.events import Note
@@ -39,7 +39,7 @@ class Preflight:
     training: SplitInspector | None
 
 
-def preflight(training: TrainCall, settings: LoraRecipe, step: int) -> Preflight:
+def preflight(training: TrainCall, settings: LoraTrainingConfig, step: int) -> Preflight:
     """`step` is where a resume starts. Nothing here draws from a global generator."""
     weights = list(parameters(training.model))
     trained = [each for each in weights if each.trainable]
@@ -50,7 +50,7 @@ def preflight(training: TrainCall, settings: LoraRecipe, step: int) -> Preflight
         "val_examples": len(training.val_set),
     }
     lines = _plan(sizes, sum(each.nbytes for each in trained), training, settings, step)
-    problems = dead_settings(training, settings, step)
+    problems = find_ineffective_settings(training, settings, step)
     inspected = None
     if training.tokenizer is not None:
         data, inspected = _check_data(training, settings)
@@ -71,13 +71,15 @@ def preflight(training: TrainCall, settings: LoraRecipe, step: int) -> Preflight
     return Preflight(sizes, lines, notes, inspected)
 
 
-def _check_data(training: TrainCall, settings: LoraRecipe) -> tuple[DataReport, SplitInspector]:
+def _check_data(
+    training: TrainCall, settings: LoraTrainingConfig
+) -> tuple[DataReport, SplitInspector]:
     """Every row is looked at, since a leak can be anywhere. Tokenizing takes a sample."""
     splits = {}
     test_set = training.sources["test"].rows if settings.test else ()
     datasets = {"train": training.train_set, "valid": training.val_set, "test": test_set}
     for name, cached in datasets.items():
-        rows, source = mlx_lm_data.unwrapped(cached), training.sources[name]
+        rows, source = mlx_lm_data.unwrap_dataset(cached), training.sources[name]
         if not len(rows):
             continue
         split = splits[name] = SplitInspector(
@@ -88,7 +90,7 @@ def _check_data(training: TrainCall, settings: LoraRecipe) -> tuple[DataReport, 
             tokenize = done < _LEAST_ROWS or time.monotonic() < deadline
             split.add(index, rows[index], row_format, tokenize=tokenize)
     is_local = mlx_lm_data.is_local(settings.values)
-    misnamed = misnamed_files(Path(settings.data)) if is_local else {}
+    misnamed = find_misnamed_files(Path(settings.data)) if is_local else {}
     unread = [misnamed["valid"]] if "valid" in misnamed else []
     found = build_report(splits, 0, [*unread, *check_unread_split(training.sources["valid"])])
     return found, splits["train"]
@@ -98,7 +100,7 @@ def _plan(
     sizes: dict[str, int],
     weight_bytes: int,
     training: TrainCall,
-    settings: LoraRecipe,
+    settings: LoraTrainingConfig,
     step: int,
 ) -> list[str]:
     args, trainable = training.args, sizes["trainable_parameters"]

@@ -4,7 +4,7 @@ from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.held_out import HeldOutSplit
 from mlx_report.evaluation.batching import Batching
 from mlx_report.evaluation.models import TrainingModel
-from mlx_report.integrations.mlx_lm.settings import LoraRecipe
+from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.runs.media import Text
 from mlx_report.utils.messages import describe, tell
@@ -15,7 +15,7 @@ from mlx_report.utils.system.secrets import Masker
 class Samples:
     """`samples/1` and on are the prompts' answers, and then the rows'. Only rank 0 has any."""
 
-    def __init__(self, training: TrainCall, settings: LoraRecipe) -> None:
+    def __init__(self, training: TrainCall, settings: LoraTrainingConfig) -> None:
         self._training, self._limit = training, settings.sample_max_tokens
         self._masker, self._template = Masker(), ChatTemplate(training.tokenizer)
         is_first = get_rank() == 0

@@ -7,8 +7,8 @@ from typing import Any
 from mlx_report.callbacks.delivery.sync import sync_run
 from mlx_report.callbacks.reporter import Reporter
 from mlx_report.integrations.mlx_lm import hooks
-from mlx_report.integrations.mlx_lm.settings import LoraRecipe
-from mlx_report.integrations.trackers.registry import resolve
+from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
+from mlx_report.integrations.trackers.registry import resolve_trackers
 from mlx_report.runs.events import Report
 from mlx_report.runs.journal import add_to_ended_run
 from mlx_report.runs.layout import WEIGHTS
@@ -21,13 +21,13 @@ from mlx_report.utils.messages import UsageError, describe, say, tell
 from mlx_report.utils.ranks import get_rank
 
 
-def test_alone(settings: LoraRecipe) -> None:
+def test_alone(settings: LoraTrainingConfig) -> None:
     """Raises UsageError if a tracker, the model, the data or the adapter cannot be loaded."""
     losses: list[float] = []
     tested = identify(Path(settings.adapter_path, WEIGHTS)) if settings.adapter_path else None
     try:
-        trackers = resolve(settings.report_to)
-        hooks.run_plain(settings.for_mlx_lm(), None, lambda loss, _: losses.append(loss))
+        trackers = resolve_trackers(settings.report_to)
+        hooks.run_plain(settings.to_mlx_lm_args(), None, lambda loss, _: losses.append(loss))
     except UsageError:
         raise
     except (ImportError, OSError, ValueError) as error:

@@ -17,8 +17,8 @@ from mlx_report.data.leaks import RowHashes, find_leaked_indices, hash_source
 from mlx_report.data.splits import sample_training_rows
 from mlx_report.evaluation.datasets import Dataset
 from mlx_report.evaluation.models import sample_losses
-from mlx_report.integrations.mlx_lm.losses import BatchScores, Encoded, Scoring, Tallies
-from mlx_report.integrations.mlx_lm.settings import LoraRecipe
+from mlx_report.integrations.mlx_lm.losses import BatchStats, EncodedRow, LossCalculator, RowStats
+from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.runs.migrations import validation_to_go_on_with
 from mlx_report.runs.results import ExampleLoss
@@ -48,7 +48,7 @@ class Validated(NamedTuple):
 class Validator:
     """Scores the model on the same examples each time, or on those that mlx-lm would draw."""
 
-    def __init__(self, training: TrainCall, settings: LoraRecipe) -> None:
+    def __init__(self, training: TrainCall, settings: LoraTrainingConfig) -> None:
         self._training, self._seed, self._failed = training, settings.seed, False
         template = ChatTemplate(training.tokenizer) if training.tokenizer else None
         self._rows = HeldOutSplit(training.sources["valid"], training.args.max_seq_length, template)
@@ -140,18 +140,18 @@ class Validator:
         rows = [example.encoded for example in examples]
         limit = self._training.args.max_seq_length
         plainly = bool(self.settings["stock_validation"])
-        scoring = Scoring(self._training.model, rows, limit, plainly=plainly)
-        tallies: list[Tallies] = []
+        scoring = LossCalculator(self._training.model, rows, limit, single_pass=plainly)
+        row_stats: list[RowStats] = []
 
-        def score(batch: list[Encoded]) -> BatchScores:
-            scores = scoring.batch(batch)
-            tallies.extend(scores.tallies)
+        def score(batch: list[EncodedRow]) -> BatchStats:
+            scores = scoring.run_batch(batch)
+            row_stats.extend(scores.row_stats)
             after_batch()
             return scores
 
         starts = range(0, len(rows), self.batch_size)
         loss = self._training.validate([rows[i : i + self.batch_size] for i in starts], score)
-        return sample_losses(examples, lambda _: tallies), loss
+        return sample_losses(examples, lambda _: row_stats), loss
 
     @functools.cached_property
     def metrics(self) -> list[Metric]:
@@ -180,7 +180,7 @@ class Validator:
         for _ in itertools.islice(
             self._training.batches("valid", loop=False, drawn=numbers), count
         ):
-            batch = (self._rows.get_sample(self._rows.source.index(each)) for each in numbers)
+            batch = (self._rows.get_sample(self._rows.source.row_index(each)) for each in numbers)
             examples += sorted(batch, key=lambda each: len(each.tokens))
             numbers.clear()
         return examples

@@ -10,7 +10,7 @@ from mlx_report import Reporter, UsageError, find_runs
 from mlx_report.callbacks.delivery.sync import _info
 from mlx_report.cli import main
 from mlx_report.integrations.trackers.destinations import (
-    Destination,
+    RunDestination,
     check_server,
     choose_destination,
 )
@@ -96,9 +96,9 @@ def test_a_run_that_the_user_opened_is_not_copied_to_another_project():
 
 def test_a_private_server_is_not_replaced_by_the_default_one():
     info = _info(store(loss=[1]), 0)
-    first = Destination(server="http://private", project="p", run_id="r")
-    default = Destination(server="http://public")
-    chosen = choose_destination(info, Destination(), default, first.encode())
+    first = RunDestination(server="http://private", project="p", run_id="r")
+    default = RunDestination(server="http://public")
+    chosen = choose_destination(info, RunDestination(), default, first.encode())
     assert chosen == first
     with pytest.raises(UsageError, match="SERVER_VARIABLE"):
         check_server(chosen, default.server, "SERVER_VARIABLE")

@@ -28,7 +28,7 @@ from mlx_report.callbacks.delivery.companion.client import (
 )
 from mlx_report.callbacks.delivery.live_page import LivePage
 from mlx_report.callbacks.delivery.workers import Relays
-from mlx_report.integrations.trackers.registry import resolve
+from mlx_report.integrations.trackers.registry import resolve_trackers
 from mlx_report.integrations.trackers.tensorboard import import_without_torch
 from mlx_report.runs.events import MEMORY_AHEAD, Checked, Entry, Report, Resume, Start
 from mlx_report.runs.follower import Follower
@@ -108,7 +108,7 @@ class _Server:
             with contextlib.suppress(Exception):  # Its relay will name the fault.
                 import_without_torch()
         self._relays = Relays(order.info.finish_timeout)
-        trackers = resolve(order.trackers).items()
+        trackers = resolve_trackers(order.trackers).items()
         self._relays.start([(name, tracker, order.info) for name, tracker in trackers])
         self._targets = notifications.usable_targets(order.notify)
         self._senders: list[threading.Thread] = []

@@ -84,7 +84,7 @@ class _RelayThread(threading.local):
     catch_up: Callable[[], None] | None = None
 
 
-relay_thread = _RelayThread()
+sync_worker_thread = _RelayThread()
 
 
 class DeliverBeforeClosing:
@@ -93,7 +93,7 @@ class DeliverBeforeClosing:
     def __init__(self, run: Any, method: str) -> None:
         self.closed = False
         self._run, self._method = run, method
-        self._stock, self._catch_up = getattr(run, method), relay_thread.catch_up
+        self._stock, self._catch_up = getattr(run, method), sync_worker_thread.catch_up
         setattr(run, method, self._close)
 
     def remove(self) -> None:
