@@ -80,11 +80,11 @@ def _ours(data, is_masked):
     from mlx_report.evaluation.datasets import Selection
     from mlx_report.evaluation.models import load_mlx_model
     from mlx_report.evaluation.tasks import Task
-    from mlx_report.utils.training_config import Recipe
+    from mlx_report.utils.training_config import TrainingConfig
 
     with load_mlx_model("", "model", None, trusted=False, use_cache=False) as model:
-        recipe = Recipe.of({"data": data, "mask_prompt": is_masked})
-        yield model, Task(model.dataset(recipe, Selection(), []))
+        training_config = TrainingConfig.from_values({"data": data, "mask_prompt": is_masked})
+        yield model, Task(model.dataset(training_config, Selection(), []))
 
 
 def fine_tune(name, iters):

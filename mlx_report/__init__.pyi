@@ -26,14 +26,13 @@ from .callbacks.tensorboard import TensorBoardLogger as TensorBoardLogger
 from .callbacks.wandb import WandBCallback as WandBCallback
 from .integrations.trackers.protocol import Tracker as Tracker
 from .loop.device import copy_data_to_device as copy_data_to_device
-from .loop.helpers import check_and_fix_inf_nan as check_and_fix_inf_nan
-from .loop.helpers import model_summary as model_summary
-from .loop.helpers import set_seeds as set_seeds
 from .loop.meters import AverageMeter as AverageMeter
 from .loop.meters import DurationMeter as DurationMeter
 from .loop.meters import IterationMeter as IterationMeter
 from .loop.meters import RunningMeter as RunningMeter
 from .loop.meters import ThroughputMeter as ThroughputMeter
+from .loop.model_summary import model_summary as model_summary
+from .loop.non_finite import check_and_fix_inf_nan as check_and_fix_inf_nan
 from .loop.progress import ProgressMeter as ProgressMeter
 from .runs.checkpoints import get_resume_checkpoint as get_resume_checkpoint
 from .runs.media import Audio as Audio
@@ -48,6 +47,7 @@ from .runs.records import RunInfo as RunInfo
 from .utils.formatting import human_readable_time as human_readable_time
 from .utils.formatting import pretty_int as pretty_int
 from .utils.messages import UsageError as UsageError
+from .utils.random_state import set_seeds as set_seeds
 from .utils.ranks import get_rank as get_rank
 from .utils.ranks import get_world_size as get_world_size
 from .utils.training_callback import Status as Status

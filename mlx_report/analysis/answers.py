@@ -14,7 +14,7 @@ import numpy as np
 from mlx_report.analysis.intervals import Difference
 from mlx_report.analysis.json_answers import JSON_SCORER, fields_in, json_in
 from mlx_report.runs.results import Question, TaskScores
-from mlx_report.utils.metrics import ENOUGH_EXAMPLES
+from mlx_report.utils.metrics import MIN_EXAMPLES
 
 LABEL_SCORER, NO_LABEL = "label", "it is none of the labels"
 
@@ -85,5 +85,5 @@ def _field(name: str, pairs: list[tuple[str, str | None]]) -> Field:
     ((commonest, _),) = Counter(expected for expected, _ in pairs).most_common(1)
     right, constant = np.array([(e == given, e == commonest) for e, given in pairs], float).T
     lead = Difference.of_right_or_wrong(right - constant).interval()
-    is_guessed = len(pairs) >= ENOUGH_EXAMPLES and lead.low <= 0 and right.mean() < 1
+    is_guessed = len(pairs) >= MIN_EXAMPLES and lead.low <= 0 and right.mean() < 1
     return Field(name, len(pairs), float(right.mean()), float(constant.mean()), bool(is_guessed))

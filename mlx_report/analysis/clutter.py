@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from mlx_report.analysis.monitored_metrics import all_extremes
 from mlx_report.runs.run import Run
 from mlx_report.runs.weights import Weights, nearest_numbered, weights_of
-from mlx_report.utils.metrics import split_of
+from mlx_report.utils.metrics import infer_split
 
 ClutterKind = Literal["checkpoints", "rolled-back bests", "numbered files", "whole run"]
 
@@ -90,7 +90,9 @@ def _winning_steps(run: Run) -> set[int | None]:
     steps: set[int | None] = set()
     for view in [run, *(run.preferring([source]) for source in sources)]:
         found = all_extremes(view)
-        steps |= {found[key].best_step for key in found if split_of(key) in ("validation", "test")}
+        steps |= {
+            found[key].best_step for key in found if infer_split(key) in ("validation", "test")
+        }
     if run.best and not run.best.path:
         save = nearest_numbered(run, run.best.step)
         steps |= {run.best.step, save.step if save else None}

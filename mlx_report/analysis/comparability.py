@@ -11,8 +11,8 @@ from typing import Any
 from mlx_report.runs.base_model import what_differs
 from mlx_report.runs.migrations import RETIRED_SETTINGS
 from mlx_report.runs.run import Run
-from mlx_report.utils.config import flat_config
-from mlx_report.utils.training_config import Recipe, Role
+from mlx_report.utils.config import flatten_config
+from mlx_report.utils.training_config import Role, TrainingConfig
 
 _SEED = re.compile(r"(^|[._-])seed$|random_state$", re.IGNORECASE)
 _WHERE_IT_WRITES = re.compile(
@@ -22,8 +22,8 @@ _WHERE_IT_WRITES = re.compile(
 
 def differences(runs: list[Run]) -> dict[str, list[Any]]:
     """Each setting that is not the same in all, with its values in the order of the runs."""
-    configs = [flat_config(run.config) for run in runs]
-    ignored = {*Recipe.names(Role.LABEL), *RETIRED_SETTINGS}
+    configs = [flatten_config(run.config) for run in runs]
+    ignored = {*TrainingConfig.names_with_role(Role.LABEL), *RETIRED_SETTINGS}
     if _share_a_model(runs):
         ignored.add("model")
     fingerprints = [run.recipe.data_fingerprint for run in runs]
@@ -55,7 +55,7 @@ def token_settings_that_differ(runs: list[Run]) -> list[str]:
     """In words, those that decide which tokens a loss is of."""
     apart = _set_apart(runs)
     settings = [
-        each for run in runs for each in run.recipe.settings().values() if each.name in apart
+        each for run in runs for each in run.recipe.get_specs().values() if each.name in apart
     ]
     return list(dict.fromkeys(each.tokens for each in settings if each.tokens))
 
@@ -91,14 +91,14 @@ def seed_groups(runs: list[Run]) -> list[list[Run]]:
 
 def seeds(run: Run) -> tuple[str, ...]:
     """Under any usual name, such as `random_seed` or `train.seed`."""
-    return tuple(str(v) for name, v in flat_config(run.config).items() if _SEED.search(name))
+    return tuple(str(v) for name, v in flatten_config(run.config).items() if _SEED.search(name))
 
 
 def setting_key(run: Run, but: Collection[str] = ()) -> Hashable:
     """Equal for runs that train alike, seed apart. `have_one_task` compares model and data."""
     return frozenset(
         (name, repr(value) if isinstance(value, list) else value)
-        for name, value in flat_config(run.config).items()
+        for name, value in flatten_config(run.config).items()
         if not (value is None or is_incidental(name) or name in ("model", "data"))
         and name.rpartition(".")[2] not in but
     )
@@ -107,7 +107,11 @@ def setting_key(run: Run, but: Collection[str] = ()) -> Hashable:
 @functools.cache
 def is_incidental(setting: str) -> bool:
     """Whether runs of one setting may differ in it."""
-    ours = (*Recipe.names(Role.LABEL), *Recipe.names(Role.WATCHES), *RETIRED_SETTINGS)
+    ours = (
+        *TrainingConfig.names_with_role(Role.LABEL),
+        *TrainingConfig.names_with_role(Role.MONITORING),
+        *RETIRED_SETTINGS,
+    )
     return setting in ours or bool(_SEED.search(setting) or _WHERE_IT_WRITES.search(setting))
 
 

@@ -10,7 +10,7 @@ from mlx_report.analysis.verdict import Control, Evaluation, Verdict
 from mlx_report.runs.results import Usage
 from mlx_report.runs.run import Run
 from mlx_report.utils.metrics import SCORE, UNFINISHED
-from mlx_report.utils.training_config import Recipe
+from mlx_report.utils.training_config import TrainingConfig
 
 ShipmentOutcome = Literal["verified", "falls_short", "no_gain", "unverified"]
 USUAL_KEEP = 0.9
@@ -82,7 +82,7 @@ class Shipment:
         no_modelfile: Why a GGUF has none.
     """
 
-    recipe: Recipe
+    training_config: TrainingConfig
     hub_base: str | None
     licence: dict[str, str]
     is_as_trained: bool

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mlx_report.utils.arrays import Floats
-from mlx_report.utils.metrics import ENOUGH_EXAMPLES
+from mlx_report.utils.metrics import MIN_EXAMPLES
 
 ALPHA = 0.05
 _MAX_PICKED_FROM = 10**9  # Smaller probabilities would be lost to rounding.
@@ -131,7 +131,7 @@ class Difference:
         if allowed <= 0:
             return None
         needed = self.examples * self.variance / allowed if math.isfinite(self.variance) else 0
-        needed = max(needed, 1.5 * self.examples, ENOUGH_EXAMPLES)
+        needed = max(needed, 1.5 * self.examples, MIN_EXAMPLES)
         count = int(float(f"{needed:.2g}"))
         if not self.seed_variance:
             return count

@@ -162,6 +162,6 @@ def _rows(metric: Metric, results: Losses | TaskScores | Drift, side: Side) -> l
     rows = []
     for each in getattr(results, side):
         if part := each if metric.part == "learned" else getattr(each, metric.part):
-            scored_as = part.tokenization if metric.is_by_token else part.size
+            scored_as = part.tokenization if metric.depends_on_tokenizer else part.size
             rows.append(_Row(each.id, part, scored_as, each.leaked, each.chat))
     return rows

@@ -12,15 +12,15 @@ from mlx_report.analysis.stored import on_shared_sources
 from mlx_report.runs.run import Run
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.metrics import (
-    OF_EVAL,
+    EVAL_METRICS,
     VAL_ANSWER_LOSS,
     VALIDATION_LOSS,
     Mode,
-    Objective,
-    loss_key,
-    split_of,
-    usual_mode,
-    usual_objectives,
+    MonitoredMetric,
+    find_loss_key,
+    find_monitor_candidates,
+    infer_mode,
+    infer_split,
 )
 
 _KEYS_LISTED = 60
@@ -42,8 +42,8 @@ def extremes(run: Run, key: str) -> Extremes | None:
     curve = history.curve(key)
     if not len(curve.steps):
         return None
-    mode = run.objective.mode if run.objective and run.objective.key == key else usual_mode(key)
-    best = history.best(Objective(key, mode)) if mode else None
+    mode = run.objective.mode if run.objective and run.objective.key == key else infer_mode(key)
+    best = history.best(MonitoredMetric(key, mode)) if mode else None
     last, last_step = float(curve.values[-1]), int(curve.steps[-1])
     return Extremes(last, last_step, mode, best and best.value, best and best.step)
 
@@ -77,16 +77,16 @@ def judged(runs: list[Run], monitor: str | None, mode: Mode | None) -> list[Run]
         return runs
     objectives = [run.objective for run in runs if run.objective]
     if monitor is None:
-        held_out = [key for key in all_keys(runs) if split_of(key) in ("validation", "test")]
+        held_out = [key for key in all_keys(runs) if infer_split(key) in ("validation", "test")]
         monitor = next(iter([each.key for each in objectives] or held_out), None)
     if monitor is None:
         raise UsageError("--mode needs --monitor KEY")
     stored = next((each.mode for each in objectives if each.key == monitor), None)
     check_keys([] if stored else [monitor], runs)
-    if (mode := mode or stored or usual_mode(monitor)) is None:
+    if (mode := mode or stored or infer_mode(monitor)) is None:
         raise UsageError(f"is a low or a high {monitor!r} better? Give --mode min or --mode max")
-    runs = on_shared_sources(runs) if monitor in OF_EVAL else runs
-    return [_under(Objective(monitor, mode), run) for run in runs]
+    runs = on_shared_sources(runs) if monitor in EVAL_METRICS else runs
+    return [_under(MonitoredMetric(monitor, mode), run) for run in runs]
 
 
 def on_one_scale(runs: list[Run], fallback: str | None = None) -> list[Run]:
@@ -101,23 +101,23 @@ def on_one_scale(runs: list[Run], fallback: str | None = None) -> list[Run]:
     if any(each.is_validation_loss for each in own) and all(map(_is_a_held_out_loss, own)):
         candidates = [VALIDATION_LOSS]  # Only `mlx_report.lora` has the answers' loss too.
     if not own:
-        mode = usual_mode(fallback) if fallback else None
-        fallbacks = [Objective(fallback, mode)] if fallback and mode else []
-        candidates = fallbacks or usual_objectives(all_keys(runs))
+        mode = infer_mode(fallback) if fallback else None
+        fallbacks = [MonitoredMetric(fallback, mode)] if fallback and mode else []
+        candidates = fallbacks or find_monitor_candidates(all_keys(runs))
     if not candidates:
         return runs
     return [_under(candidates[0], run) for run in runs]
 
 
-def _is_a_held_out_loss(objective: Objective) -> bool:
+def _is_a_held_out_loss(objective: MonitoredMetric) -> bool:
     return objective.is_validation_loss or objective.key == VAL_ANSWER_LOSS.key
 
 
-def _under(objective: Objective, run: Run) -> Run:
+def _under(objective: MonitoredMetric, run: Run) -> Run:
     """The validation loss is one metric, however each run spells it."""
     key = objective.key
     if objective.is_validation_loss and objective != run.objective and key not in run.keys():
-        key = loss_key(run.keys(), "validation") or key
+        key = find_loss_key(run.keys(), "validation") or key
     return run.judged_by(key, objective.mode)
 
 

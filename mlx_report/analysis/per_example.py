@@ -6,7 +6,12 @@ from mlx_report.analysis.measurement import BY_PLACE, Measurement, Part
 from mlx_report.analysis.verdict import Control, Verdict
 from mlx_report.runs.results import Logged, read_results
 from mlx_report.runs.run import Run
-from mlx_report.utils.metrics import Metric, Objective, logged_metric, usual_objectives
+from mlx_report.utils.metrics import (
+    Metric,
+    MonitoredMetric,
+    find_monitor_candidates,
+    make_logged_metric,
+)
 
 
 def keys_of(run: Run) -> list[str]:
@@ -57,12 +62,12 @@ def verdict(run: Run) -> Verdict | None:
     """Its best report against its first: by its objective, or else by another held-out key."""
     keys = keys_of(run)
     own = run.objective
-    objective = own if own and own.key in keys else next(iter(usual_objectives(keys)), None)
+    objective = own if own and own.key in keys else next(iter(find_monitor_candidates(keys)), None)
     if objective is None or len(steps := steps_of(run, objective.key)) < 2:
         return None
     first, *later = steps
     step = run.best.step if run.best and run.best.step in later else _best_of(run, objective, later)
-    metric = logged_metric(objective.key, objective.mode)
+    metric = make_logged_metric(objective.key, objective.mode)
     start, tuned = measurement(run, metric, first), measurement(run, metric, step)
     picked_from = run.journals.history().count_candidates(objective.key, after_step=first)
     base = Control.of("base", start, tuned, picked_from)
@@ -74,6 +79,6 @@ def verdict(run: Run) -> Verdict | None:
     return Verdict(controls, step=step, picked_from=picked_from, first_step=first)
 
 
-def _best_of(run: Run, objective: Objective, steps: list[int]) -> int:
+def _best_of(run: Run, objective: MonitoredMetric, steps: list[int]) -> int:
     values = dict(zip(*(column.tolist() for column in run.series(objective.key)), strict=True))
     return min(steps, key=lambda step: objective.cost(values.get(step)))

@@ -8,7 +8,7 @@ from typing import Generic, Literal, TypeVar
 
 from mlx_report.analysis.intervals import ALPHA, Interval
 from mlx_report.analysis.measurement import Measurement, averaged, on_shared_examples
-from mlx_report.utils.metrics import ENOUGH_EXAMPLES, Metric
+from mlx_report.utils.metrics import MIN_EXAMPLES, Metric
 
 RankingOutcome = Literal["win", "tie", "not_comparable", "unmeasured"]
 Who = TypeVar("Who")
@@ -16,7 +16,7 @@ Who = TypeVar("Who")
 
 @dataclass(frozen=True)
 class Entrant(Generic[Who]):
-    """Those with one `recipe` differ in nothing but the `seed`.
+    """Those with one `training_config` differ in nothing but the `seed`.
 
     Attributes:
         has_lost_seeds: A run of its recipe gave no result, which is worse than any.
@@ -25,7 +25,7 @@ class Entrant(Generic[Who]):
 
     who: Who
     measurement: Measurement
-    recipe: Hashable = field(default_factory=object)
+    training_config: Hashable = field(default_factory=object)
     seed: Hashable = None
     has_lost_seeds: bool = False
     picked_from: int = 1
@@ -48,7 +48,7 @@ class Margin(Generic[Who]):
 
     @property
     def has_too_few(self) -> bool:
-        return self.examples < ENOUGH_EXAMPLES
+        return self.examples < MIN_EXAMPLES
 
     @property
     def costs(self) -> list[float]:
@@ -83,7 +83,7 @@ def rank(entrants: Sequence[Entrant[Who]], *, keep_order: bool = False) -> Ranki
     if not keep_order or is_narrowed or min(_closest(_margins(entrants)).costs) > 0:
         entrants = by_setting(entrants, _cost)
     margins = _margins(entrants)
-    wins = max(_closest(margins).costs) < 0 and len({each.recipe for each in entrants}) > 1
+    wins = max(_closest(margins).costs) < 0 and len({each.training_config for each in entrants}) > 1
     return Ranking("win" if wins else "tie", [each.who for each in entrants], margins)
 
 
@@ -94,15 +94,15 @@ def by_setting(
     by_own = sorted(entrants, key=cost)
     groups = sorted(seeds_of(by_own), key=lambda group: statistics.fmean(map(cost, group)))
     groups.sort(key=lambda group: group[0].has_lost_seeds)
-    places = {group[0].recipe: place for place, group in enumerate(groups)}
-    return sorted(by_own, key=lambda each: places[each.recipe])
+    places = {group[0].training_config: place for place, group in enumerate(groups)}
+    return sorted(by_own, key=lambda each: places[each.training_config])
 
 
 def seeds_of(entrants: Sequence[Entrant[Who]]) -> list[list[Entrant[Who]]]:
     """Each recipe's. A repeat with the same seed says nothing of luck, and is left out."""
     groups: dict[Hashable, dict[Hashable, Entrant[Who]]] = {}
     for each in entrants:
-        groups.setdefault(each.recipe, {}).setdefault(each.seed, each)
+        groups.setdefault(each.training_config, {}).setdefault(each.seed, each)
     return [list(by_seed.values()) for by_seed in groups.values()]
 
 

@@ -7,13 +7,13 @@ from fnmatch import fnmatch
 from typing import Any
 
 from mlx_report.runs.run import Run
-from mlx_report.utils.config import flat_config
+from mlx_report.utils.config import flatten_config
 from mlx_report.utils.messages import UsageError
 
 
 def setting_named(name: str, runs: Sequence[Run]) -> str:
     """A setting's dotted name, from its flag or its last part. Raises UsageError."""
-    known = list(dict.fromkeys(key for run in runs for key in flat_config(run.config)))
+    known = list(dict.fromkeys(key for run in runs for key in flatten_config(run.config)))
     spelled = name.lstrip("-").replace("-", "_")
     exact = [key for key in known if key in (name, spelled)]
     if found := exact or [key for key in known if key.endswith(f".{spelled}")]:
@@ -23,7 +23,7 @@ def setting_named(name: str, runs: Sequence[Run]) -> str:
 
 
 def setting_of(run: Run, key: str) -> Any:
-    return flat_config(run.config).get(key)
+    return flatten_config(run.config).get(key)
 
 
 def matches(value: Any, wanted: str) -> bool:

@@ -22,13 +22,13 @@ from mlx_report.runs.run import Run
 from mlx_report.runs.weights import Weights, result_of
 from mlx_report.utils.metrics import (
     ANSWER_BITS,
+    EVAL_METRICS,
     NLL,
-    OF_EVAL,
     PREFERRED,
     SCORE,
     VAL_NLL,
     Metric,
-    Objective,
+    MonitoredMetric,
 )
 
 
@@ -101,7 +101,7 @@ def contest(ranked: list[Run], *, by_evaluation: bool) -> Contest:
             entrants[run] = Entrant(
                 who=run,
                 measurement=measured[run],
-                recipe=number,
+                training_config=number,
                 # A run that has another's seed and came out otherwise is no mere repeat.
                 seed=(comparability.seeds(run), f"{bests[run].value:.3g}"),
                 has_lost_seeds=bool(lost[number]),
@@ -119,14 +119,14 @@ def contest(ranked: list[Run], *, by_evaluation: bool) -> Contest:
         ranking = rank(given, keep_order=True)
     by_recipe: dict[Hashable, list[Entrant[Run]]] = {}
     for run in ranking.order:
-        by_recipe.setdefault(entrants[run].recipe, []).append(entrants[run])
+        by_recipe.setdefault(entrants[run].training_config, []).append(entrants[run])
     settings = [
         Setting(
             runs=[entrant.who for entrant in members],
             values=[bests[entrant.who].value for entrant in seeds_of(members)[0]],
-            lost=lost[recipe],
+            lost=lost[training_config],
         )
-        for recipe, members in by_recipe.items()
+        for training_config, members in by_recipe.items()
     ]
     return Contest(
         outcome=ranking.outcome,
@@ -158,7 +158,7 @@ def rank_evaluations(evaluations: Mapping[Weights, Evaluation]) -> Ranking[Weigh
         entrants[weights] = Entrant(
             who=weights,
             measurement=Measurement(NLL),
-            recipe=recipes[owner] if owner and has_rivals else weights,
+            training_config=recipes[owner] if owner and has_rivals else weights,
             seed=owner,
             picked_from=stored.times_picked(weights, evaluations[weights])
             * (saves[owner] if owner and has_rivals else 1),
@@ -196,7 +196,9 @@ def _rank_by_stored_evaluations(
     metric = ranking.margin.metric
     run_of = {weights: weights.run for weights in ranking.order if weights.run}
     measured = {run_of[w]: evaluations[w].measurement(metric) for w in reversed(run_of)}
-    if not all(measured.values()) or _unlike(measured, Objective(SCORE.key, SCORE.mode), metric):
+    if not all(measured.values()) or _unlike(
+        measured, MonitoredMetric(SCORE.key, SCORE.mode), metric
+    ):
         return None
     if unlike and metric is not SCORE:
         return None
@@ -207,23 +209,25 @@ def _rank_by_stored_evaluations(
 
 
 def _unlike(
-    measured: Mapping[Run, Measurement], objective: Objective, metric: Metric | None
+    measured: Mapping[Run, Measurement], objective: MonitoredMetric, metric: Metric | None
 ) -> list[str]:
     """The examples' own scores decide where there are any, and otherwise the settings."""
     runs, measurements = list(measured), list(measured.values())
     shared = on_shared_examples(measurements)
-    is_scored, is_evaluated = all(measurements), objective.key in OF_EVAL
-    is_by_token = (metric is None or metric.is_by_token) and (is_scored or objective.mode == "min")
+    is_scored, is_evaluated = all(measurements), objective.key in EVAL_METRICS
+    depends_on_tokenizer = (metric is None or metric.depends_on_tokenizer) and (
+        is_scored or objective.mode == "min"
+    )
     unlike = []
     share_little = not is_scored or 2 * len(shared[0]) < min(map(len, measurements))
     may_differ = share_little or any(each.goes_by_place for each in measurements)
     if may_differ and ((is_scored and is_evaluated) or comparability.have_different_data(runs)):
         unlike.append("held-out data" if is_evaluated else "validation data")
-    if is_by_token and comparability.have_different_models(runs):
+    if depends_on_tokenizer and comparability.have_different_models(runs):
         unlike.append("models")
     settings = comparability.token_settings_that_differ(runs)
     if not shared[0]:
-        return unlike + (settings if is_by_token else [])
+        return unlike + (settings if depends_on_tokenizer else [])
     if len({each.scale for each in shared}) == 1:
         return unlike
     if metric is not None and metric.part == "reply":

@@ -13,7 +13,13 @@ from mlx_report.analysis.verdict import Evaluation, Verdict
 from mlx_report.runs.results import Basis, Drift, Losses, TaskScores, Usage
 from mlx_report.runs.run import Run
 from mlx_report.runs.weights import Weights, weights_at, weights_of
-from mlx_report.utils.metrics import VALIDATION_LOSS, Metric, Objective, logged_metric, metric_for
+from mlx_report.utils.metrics import (
+    VALIDATION_LOSS,
+    Metric,
+    MonitoredMetric,
+    find_metric,
+    make_logged_metric,
+)
 
 _SHAPES: dict[str, Any] = {"loss": Losses, "task": TaskScores, "drift": Drift}
 
@@ -31,11 +37,11 @@ def measurement(run: Run, metric: Metric, step: int) -> Measurement:
     return Measurement.of(metric, _results(run, metric.kind, step))
 
 
-def metric_of(objective: Objective, runs: Collection[Run]) -> Metric | None:
+def metric_of(objective: MonitoredMetric, runs: Collection[Run]) -> Metric | None:
     """The one that tests an objective, if any of the runs has it by example."""
     if any(per_example.steps_of(run, objective.key) for run in runs):
-        return logged_metric(objective.key, objective.mode)
-    metric = metric_for(objective.key)
+        return make_logged_metric(objective.key, objective.mode)
+    metric = find_metric(objective.key)
     return metric and replace(metric, mode=objective.mode)
 
 

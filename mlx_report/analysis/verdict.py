@@ -17,16 +17,16 @@ from mlx_report.utils.metrics import (
     ANSWER_BITS,
     ANSWER_LOSS,
     BITS_PER_BYTE,
-    ENOUGH_EXAMPLES,
+    EVAL_METRICS,
+    MIN_EXAMPLES,
     NLL,
-    OF_EVAL,
     PREFERRED,
     REJECTED_LOSS,
     SCORE,
-    Goal,
     Metric,
+    TrainingMode,
 )
-from mlx_report.utils.sequences import by_kind
+from mlx_report.utils.sequences import group_indices
 
 Outcome = Literal["better", "improved", "tie", "worse"]
 ControlName = Literal["base", "prompted", "blind"]
@@ -98,7 +98,7 @@ class Control:
 
     @property
     def has_too_few(self) -> bool:
-        return self.examples < ENOUGH_EXAMPLES
+        return self.examples < MIN_EXAMPLES
 
     @property
     def is_undecided(self) -> bool:
@@ -134,7 +134,7 @@ class Verdict:
         return self.controls[0]
 
     @property
-    def goal(self) -> Goal:
+    def goal(self) -> TrainingMode:
         """What the training was for."""
         return self.setup.goal if self.setup else "answers"
 
@@ -233,7 +233,7 @@ class Evaluation:
 
     def figures(self) -> dict[Metric, float]:
         """The mean of each metric that was measured."""
-        measurements = map(self.measurement, OF_EVAL.values())
+        measurements = map(self.measurement, EVAL_METRICS.values())
         return {each.metric: each.mean for each in measurements if each}
 
     @property
@@ -317,7 +317,7 @@ class Evaluation:
             return None
         kinds = {each.id: each.answer.kind for each in losses.tuned if each.answer}
         ids, constant = list(tuned.parts), dict[str, Part]()
-        for group in by_kind([kinds[each] for each in ids]):
+        for group in group_indices([kinds[each] for each in ids]):
             parts = {ids[at]: tuned.parts[ids[at]] for at in group}
             ((commonest, _),) = Counter(part.scored_as for part in parts.values()).most_common(1)
             constant |= {k: p._replace(total=p.scored_as == commonest) for k, p in parts.items()}

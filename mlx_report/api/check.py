@@ -18,9 +18,9 @@ from mlx_report.integrations.mlx_lm.settings import (
 )
 from mlx_report.training.fit import memory_check
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.system.mac import staying_awake
+from mlx_report.utils.system.mac import keep_awake
 from mlx_report.utils.system.secrets import Masker
-from mlx_report.utils.training_config import flags_for
+from mlx_report.utils.training_config import to_cli_args
 from mlx_report.views import check as view
 from mlx_report.views import fit as fit_view
 
@@ -80,30 +80,36 @@ def check(
         _check_encoding(encoding, write)
     if memory_limit is not None and not (fit and 0 < memory_limit < math.inf):
         raise UsageError("--memory-limit takes a number of GB above 0, and needs --fit")
-    recipe = config_from_keywords(settings | {"train": True, "test": False})
-    recipe = recipe.changed(train_mode=train_mode) if train_mode else recipe
+    training_config = config_from_keywords(settings | {"train": True, "test": False})
+    training_config = (
+        training_config.with_changes(train_mode=train_mode) if train_mode else training_config
+    )
     columns = [prompt_column] if isinstance(prompt_column, str) else list(prompt_column)
     named = {"prompt_column": columns, "answer_column": answer_column, "train_mode": train_mode}
-    command = ["mlx_report", "check", *flags_for(settings | named)]
+    command = ["mlx_report", "check", *to_cli_args(settings | named)]
     options = checking.CheckOptions(
         write=resolve_destination(Path(write)) if write else None,
         encoding=encoding,
         prompt_columns=columns,
         answer_column=answer_column,
-        command=Masker(settings).command(command),
+        command=Masker(settings).mask_command(command),
     )
-    found, measured = checking.check_data(recipe, options), None
+    found, measured = checking.check_data(training_config, options), None
     can_train = (
         found.copy if write else all(p.kind != "needs_conversion" for p in found.report.problems)
     )
     if fit and can_train:
         if found.train_mode not in (None, "sft"):
             raise UsageError(f"--fit measures mlx-lm's steps, and not those of {found.train_mode}")
-        trained = recipe.changed(data=str(options.write), hf_dataset=None) if write else recipe
-        with staying_awake():
+        trained = (
+            training_config.with_changes(data=str(options.write), hf_dataset=None)
+            if write
+            else training_config
+        )
+        with keep_awake():
             measured = memory_check.estimate_fit(trained, memory_limit)
     written = found.copy.written if found.copy else None
-    return Checked(found.report.problems, written, measured, found, recipe, options.write)
+    return Checked(found.report.problems, written, measured, found, training_config, options.write)
 
 
 def _check_encoding(name: str, write_to: PathLike | None) -> None:

@@ -16,7 +16,7 @@ from mlx_report.runs.run import Run
 from mlx_report.runs.search import runs_in
 from mlx_report.runs.weights import weights_of
 from mlx_report.training.adapter_folder import lock_adapter_folder
-from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.messages import UsageError, warn
 
 _ADAPTER = r"(adapters\.safetensors|adapter_config\.json)"
 _OF_A_RUN = re.compile(
@@ -122,7 +122,7 @@ def delete(items: list[Clutter]) -> list[Clutter]:
                     raise UsageError("it is running")
                 _delete_files(item)
         except UsageError:
-            tell(f"{run.adapter_folder} is in use, so nothing of {run.path} is deleted")
+            warn(f"{run.adapter_folder} is in use, so nothing of {run.path} is deleted")
         else:
             deleted.append(item)
     return deleted
@@ -138,4 +138,4 @@ def _delete_files(item: Clutter) -> None:
             if folder.is_relative_to(item.run.path):
                 folder.rmdir()
     if item.kind == "whole run" and item.run.path.exists():
-        tell(f"{item.run.path} stays, with the files in it that are not ours")
+        warn(f"{item.run.path} stays, with the files in it that are not ours")

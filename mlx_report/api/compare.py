@@ -9,7 +9,7 @@ from mlx_report.analysis.ranking import RankingOutcome
 from mlx_report.api.results import CommandResult, PathLike, to_path_string
 from mlx_report.api.runs import Run, Runs
 from mlx_report.runs.search import runs_under
-from mlx_report.utils.config import plain_config
+from mlx_report.utils.config import to_json_config
 from mlx_report.utils.metrics import Mode
 from mlx_report.views import as_json
 from mlx_report.views.compare import show_comparison
@@ -30,7 +30,7 @@ class Compared(CommandResult):
         show_comparison(self._found, self._paths, self._metric)
 
     def as_json(self) -> dict[str, Any]:
-        return plain_config(as_json.comparison_to_json(self._found))
+        return to_json_config(as_json.comparison_to_json(self._found))
 
 
 def compare(

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from mlx_report.runs.run import Run
-from mlx_report.utils.messages import tell
+from mlx_report.utils.messages import warn
 
 
 def write_run_page(run: Path, follow: float | None = None) -> None:
@@ -18,6 +18,6 @@ def report_ending(run: Run) -> None:
     try:
         write_run_page(run.path)
     except OSError as error:
-        tell(f"cannot write the page: {error.strerror}. `mlx_report html` makes it later")
+        warn(f"cannot write the page: {error.strerror}. `mlx_report html` makes it later")
     finally:
         show_ending(run)

@@ -10,7 +10,7 @@ from mlx_report.evaluation.datasets import Selection
 from mlx_report.evaluation.evaluator import EvalOptions
 from mlx_report.evaluation.scorers import Scorer
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.training_config import flags_for
+from mlx_report.utils.training_config import to_cli_args
 
 _SETTINGS = ("model", "mask_prompt", "answer_after", "shots", "instruction", "chat_template_config")
 _FLAGS = ("data", "split", "scorer", "max_tokens", *(n for n in _SETTINGS if n != "mask_prompt"))
@@ -57,7 +57,7 @@ def flags_from(eval_options: Examining) -> list[str]:
     given = _plain(eval_options)
     if callable(function := given.get("scorer")):
         given["scorer"] = f"FILE.py:{getattr(function, '__name__', 'FUNCTION')}"
-    flags = flags_for({name: given.get(name) for name in (*_FLAGS, "trust_remote_code")})
+    flags = to_cli_args({name: given.get(name) for name in (*_FLAGS, "trust_remote_code")})
     return [*flags, "--no-generate"] if given.get("generate") is False else flags
 
 

@@ -17,8 +17,8 @@ from mlx_report.evaluation.storing import store_result
 from mlx_report.integrations.openai_server import API_KEY_VARIABLE, Endpoint, ServerResponseError
 from mlx_report.integrations.trackers.registry import resolve_trackers
 from mlx_report.runs.run import Run
-from mlx_report.utils.messages import UsageError, tell
-from mlx_report.utils.system.mac import staying_awake
+from mlx_report.utils.messages import UsageError, warn
+from mlx_report.utils.system.mac import keep_awake
 from mlx_report.views import evaluation as view
 from mlx_report.views import served as served_view
 from mlx_report.views.page import refresh_page
@@ -51,7 +51,7 @@ class Evaluated(CommandResult):
         return view.as_json(self._results) | {"served": served}
 
 
-@staying_awake()
+@keep_awake()
 def evaluate(
     *paths: PathLike | Run,
     numbered: bool = False,
@@ -80,8 +80,11 @@ def evaluate(
         if server and adapters[1:]:
             raise UsageError(f"--endpoint is compared with one adapter, and not {len(adapters)}")
         evaluator = Evaluator(adapters, options)
-        if not evaluator.trained.is_on_record and adapters[0].recipe.goal != "pictures":
-            tell("no record shows that these rows were held out when the weights were trained")
+        if (
+            not evaluator.trained.is_on_record
+            and adapters[0].training_config.training_mode != "pictures"
+        ):
+            warn("no record shows that these rows were held out when the weights were trained")
         for result in evaluator.results():
             results.append(result)
             if run := store_result(result):
@@ -89,7 +92,7 @@ def evaluate(
     for run in map(Run, sorted(runs)):
         refresh_page(run.path)
         for line in sync_new_records(run, report_to):
-            tell(f"{run.name}: {line}")
+            warn(f"{run.name}: {line}")
     ranking, flags = rank_results(results), flags_from(eval_options)
     if ranking.outcome == "not_comparable":
         return Evaluated(None, None, {}, None, results, flags)

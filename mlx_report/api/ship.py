@@ -16,7 +16,7 @@ from mlx_report.export.selection import find_candidates
 from mlx_report.runs.run import Run
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.metrics import SCORE
-from mlx_report.utils.system.mac import staying_awake
+from mlx_report.utils.system.mac import keep_awake
 from mlx_report.views import export_result as view
 from mlx_report.views import model_card
 
@@ -43,7 +43,7 @@ class Shipped(CommandResult):
         return view.as_json(self._shipment, str(self.path))
 
 
-@staying_awake()
+@keep_awake()
 def ship(
     path: PathLike | Run,
     output: PathLike,

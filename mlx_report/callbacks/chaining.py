@@ -16,9 +16,9 @@ from mlx_report.callbacks.live_run import LiveRun
 from mlx_report.callbacks.opening import ReporterSettings, add_settings, open_run
 from mlx_report.runs.records import RunInfo
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.signatures import signature_of
+from mlx_report.utils.signatures import get_signature
 from mlx_report.utils.system.exit import ExitHooks
-from mlx_report.utils.training_callback import Status, chain, outcome
+from mlx_report.utils.training_callback import Status, get_exit_status, iter_callbacks
 
 
 class _Passing(threading.local):
@@ -109,13 +109,13 @@ class Link:
         elif status == "finished" and not find_chain_links(self._reporter.wrapped_callback):
             unused.warn_never_started()
         if (below := self._next_with("finish")) is not None:
-            accepted = signature_of(below.finish).parameters
+            accepted = get_signature(below.finish).parameters
             known = {"status": status, "reason": reason}
             below.finish(**{name: value for name, value in known.items() if name in accepted})
 
     def _next_with(self, method: str) -> Any:
         """The nearest wrapped callback that has a method. Passing it further is that one's job."""
-        below = chain(self._reporter.wrapped_callback)
+        below = iter_callbacks(self._reporter.wrapped_callback)
         return next((each for each in below if callable(getattr(each, method, None))), None)
 
     def _open_run_in_chain(self) -> LiveRun | None:
@@ -129,7 +129,7 @@ class Link:
     def _join(self, run: LiveRun) -> None:
         """Put this reporter, and those that it wraps, on the run."""
         trackers, apart, notices, listeners = [], [], [], []
-        for callback in chain(self._reporter):
+        for callback in iter_callbacks(self._reporter):
             if (link := _link_of(callback)) is None:
                 listeners.append(getattr(callback, "on_run_start", None))
             elif link.run is None or link.run.finished:
@@ -150,13 +150,13 @@ class Link:
             run.relays.add(trackers)
         finally:
             self._hooks = ExitHooks(
-                lambda error: self._reporter.finish(*outcome(error)), run.note_dying_thread
+                lambda error: self._reporter.finish(*get_exit_status(error)), run.note_dying_thread
             )
 
 
 def find_chain_links(callback: object) -> list[Link]:
     """Those of the reporters in a chain, outermost first."""
-    return [link for each in chain(callback) if (link := _link_of(each)) is not None]
+    return [link for each in iter_callbacks(callback) if (link := _link_of(each)) is not None]
 
 
 def _link_of(callback: object) -> Link | None:

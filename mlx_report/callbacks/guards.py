@@ -25,19 +25,24 @@ from mlx_report.callbacks.protection.monitoring import Patience, Standing
 from mlx_report.runs.best import Score, best_folder
 from mlx_report.runs.records import RunInfo
 from mlx_report.utils.arrays import to_number
-from mlx_report.utils.config import flat_config, plain_config
-from mlx_report.utils.messages import tell
+from mlx_report.utils.config import flatten_config, to_json_config
+from mlx_report.utils.messages import warn
 from mlx_report.utils.metrics import (
     VALIDATION_LOSS,
     Mode,
-    Objective,
-    is_of_training,
-    loss_key,
-    usual_objectives,
+    MonitoredMetric,
+    find_loss_key,
+    find_monitor_candidates,
+    is_training_key,
 )
 from mlx_report.utils.ranks import get_rank
 from mlx_report.utils.system.secrets import Masker
-from mlx_report.utils.training_callback import StopTraining, TrainingCallback, chain, outcome
+from mlx_report.utils.training_callback import (
+    StopTraining,
+    TrainingCallback,
+    get_exit_status,
+    iter_callbacks,
+)
 from mlx_report.utils.weights import TrainedWeights, as_module
 
 _keepers: weakref.WeakSet["BestCheckpoint"] = weakref.WeakSet()
@@ -91,7 +96,7 @@ class Guard(TrainingCallback):
             link.ensure_started()
         if self._run is not None:
             self._note_training_went_on(self._run.last_step)
-        self._fed, values = True, flat_config(report, separator="/")
+        self._fed, values = True, flatten_config(report, separator="/")
         if (key := self._key_among(values)) in values:
             self._found_key = True
             return key, float(to_number(values[key]))
@@ -103,7 +108,7 @@ class Guard(TrainingCallback):
     def _note_stop(self, stop: StopTraining) -> None:
         """Record a stop on the run, in case the trainer catches the exception."""
         if self._run is not None and self._run.guard_outcome is None:
-            self._run.guard_outcome = outcome(stop)
+            self._run.guard_outcome = get_exit_status(stop)
             self._stop = (self._run.last_step, stop)
 
     def _note_training_went_on(self, step: int) -> None:
@@ -117,10 +122,10 @@ class Guard(TrainingCallback):
                 f"caught and training continued: {stop}"
             )
             self._run.guard_outcome = ("finished", reason)
-            tell(reason)
+            warn(reason)
 
     def _note_logged(self, step: int, values: dict[str, float]) -> None:
-        if self._stop is not None and any(map(is_of_training, values)):
+        if self._stop is not None and any(map(is_training_key, values)):
             self._note_training_went_on(step)
         # A hook's report is journalled before it gets here, so one such step proves nothing.
         if not (self._fed or self._complained) and self._key_among(values) in values:
@@ -138,7 +143,7 @@ class Guard(TrainingCallback):
     def _complain(self, problem: str) -> None:
         if not self._complained:
             self._complained = True
-            tell(f"{type(self).__name__} {problem}")
+            warn(f"{type(self).__name__} {problem}")
 
 
 class ObjectiveGuard(Guard):
@@ -147,15 +152,17 @@ class ObjectiveGuard(Guard):
     def __init__(
         self, wrapped_callback: TrainingCallback | None, monitor: str | None, mode: str | None
     ) -> None:
-        self._own_objective = Objective.given(monitor or (mode and VALIDATION_LOSS.key), mode)
-        self._recognised: Objective | None = None
+        self._own_objective = MonitoredMetric.from_arguments(
+            monitor or (mode and VALIDATION_LOSS.key), mode
+        )
+        self._recognised: MonitoredMetric | None = None
         self._standing: Standing | None = None
         self._late_scores = LateScores()
         self._steps: tuple[int, int] | None = None  # of the first and the latest validation
         super().__init__(wrapped_callback)
 
     @property
-    def objective(self) -> Objective:
+    def objective(self) -> MonitoredMetric:
         """The `key` and `mode` that it goes by."""
         of_run = self._run.objective if self._run else None
         return self._own_objective or of_run or self._recognised or VALIDATION_LOSS
@@ -170,7 +177,7 @@ class ObjectiveGuard(Guard):
 
     def _key_among(self, keys: Mapping[str, Any]) -> str:
         if self._fed and not self._found_key:
-            self._recognised = next(iter(usual_objectives(keys)), None)
+            self._recognised = next(iter(find_monitor_candidates(keys)), None)
         return self.objective.key
 
     def _new_standing(self, run: LiveRun | None) -> Standing:
@@ -260,7 +267,7 @@ class EarlyStopping(ObjectiveGuard):
     def _say_where_the_weights_are(self) -> None:
         kept = [each.path for each in _keepers if each.step is not None and self._is_with(each)]
         if get_rank() == 0:
-            tell(
+            warn(
                 "stopping early, which skips the trainer's final save. "
                 + (
                     f"The best weights are in {kept[0]}"
@@ -272,7 +279,7 @@ class EarlyStopping(ObjectiveGuard):
 
     def _is_with(self, keeper: "BestCheckpoint") -> bool:
         same_run = self._run is not None and self._run is keeper._run
-        return same_run or self in chain(keeper) or keeper in chain(self)
+        return same_run or self in iter_callbacks(keeper) or keeper in iter_callbacks(self)
 
 
 class DivergenceGuard(Guard):
@@ -295,7 +302,7 @@ class DivergenceGuard(Guard):
         super().__init__(wrapped_callback)
 
     def _key_among(self, keys: Mapping[str, Any]) -> str:
-        return self._monitor or loss_key(keys, "train") or "train_loss"
+        return self._monitor or find_loss_key(keys, "train") or "train_loss"
 
     def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
         """Pass the report on, then `check` it."""
@@ -388,8 +395,8 @@ class BestCheckpoint(ObjectiveGuard):
         derived = derive_adapter_config(self._weights)
         if self._config is None:
             return run_config | derived
-        plain = plain_config(self._config)
-        return {**derived, **Masker(plain).settings(plain)}
+        plain = to_json_config(self._config)
+        return {**derived, **Masker(plain).mask_settings(plain)}
 
     def on_val_loss_report(self, val_info: dict[str, Any]) -> None:
         """Save the weights if this validation is the best yet, then pass the report on."""

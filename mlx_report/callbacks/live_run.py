@@ -24,15 +24,15 @@ from mlx_report.runs.media.folder import MediaFolder
 from mlx_report.runs.media.values import Flattener
 from mlx_report.runs.records import RunInfo
 from mlx_report.runs.results import examples_to_store
-from mlx_report.utils.formatting import encodable
+from mlx_report.utils.formatting import escape_surrogates
 from mlx_report.utils.limits import MAX_STEP
-from mlx_report.utils.messages import UsageError, tell, warn
-from mlx_report.utils.metrics import Objective, is_of_training
+from mlx_report.utils.messages import UsageError, warn, warn_caller
+from mlx_report.utils.metrics import MonitoredMetric, is_training_key
 from mlx_report.utils.system.clock import TrainingClock
 from mlx_report.utils.system.exit import ExitHooks
-from mlx_report.utils.system.sampler import SAMPLED_KEYS, Sampler, default_probes
+from mlx_report.utils.system.sampler import SAMPLED_KEYS, SystemSampler, get_default_probes
 from mlx_report.utils.system.secrets import Masker
-from mlx_report.utils.training_callback import STATUSES, Status, outcome
+from mlx_report.utils.training_callback import STATUSES, Status, get_exit_status
 
 Observer = Callable[[int, dict[str, float]], None]
 
@@ -65,7 +65,7 @@ class LiveRun:
         self._objective_is_settled = objective_is_settled
         self._flattener = Flattener(reserved=SAMPLED_KEYS)
         self.relays = Relays(info.finish_timeout)
-        self._sampler: Sampler | None = None
+        self._sampler: SystemSampler | None = None
         self._last_second = -1
         self._next_check = self._idle_since = 0.0
         self._end = End("finished", None)
@@ -77,10 +77,12 @@ class LiveRun:
         _open_runs.add(self)
 
     @property
-    def objective(self) -> Objective | None:
+    def objective(self) -> MonitoredMetric | None:
         return self.journal.header.objective
 
-    def propose(self, objective: Objective, *, replace: bool = False, settle: bool = False) -> None:
+    def propose(
+        self, objective: MonitoredMetric, *, replace: bool = False, settle: bool = False
+    ) -> None:
         """Give the run an objective if it has none.
 
         `replace` also replaces one that was merely proposed, and `settle` does so for good.
@@ -94,7 +96,7 @@ class LiveRun:
         folder = folder.resolve()
         inside = folder.is_relative_to(self.info.log_dir)
         path = os.path.relpath(folder, self.info.path) if inside else str(folder)
-        self.journal.amend_header(best_path=encodable(path))
+        self.journal.amend_header(best_path=escape_surrogates(path))
 
     def keys(self) -> list[str]:
         """Those that this process has reported."""
@@ -127,7 +129,7 @@ class LiveRun:
 
     def sample_machine(self, interval: float) -> None:
         with contextlib.suppress(RuntimeError):
-            self._sampler = Sampler(self._write_sample, interval, default_probes())
+            self._sampler = SystemSampler(self._write_sample, interval, get_default_probes())
 
     def _note_pause(self, seconds: float) -> None:
         self._next_check = 0.0  # With the clock set back, it would be far off.
@@ -182,17 +184,17 @@ class LiveRun:
         for observer in self.observers:
             observer(step, values)
         self.clock.now()  # After a sleep, the pause goes into the journal before this report.
-        if self.finished and not (self.has_late_reports and any(map(is_of_training, values))):
+        if self.finished and not (self.has_late_reports and any(map(is_training_key, values))):
             self._note_pause(time.time() - self._idle_since)
         for key, each in examples.items():
             # A training batch has other examples each time, so nothing could be set beside them.
-            if math.isfinite(values[key]) and not is_of_training(key):
+            if math.isfinite(values[key]) and not is_training_key(key):
                 self.journal.append(*examples_to_store(self.info.path, step, key, each))
         now = time.time()
         if values or media:
             self._append(Report(step, now, values), media)
         if self.finished:
-            self._has_trained_late |= any(map(is_of_training, values))
+            self._has_trained_late |= any(map(is_training_key, values))
             self._note_late_report()
         elif now >= self._next_check:
             self._next_check = now + _CHECK_SECONDS
@@ -209,7 +211,7 @@ class LiveRun:
             )
         except ValueError as error:
             if len(media) + bool(report.values) == 1:
-                warn(f"cannot log {next(iter(media or report.values))[:80]!r}: {error}")
+                warn_caller(f"cannot log {next(iter(media or report.values))[:80]!r}: {error}")
                 return
             if report.values:
                 self._append(report, {})
@@ -224,14 +226,14 @@ class LiveRun:
         if threading.main_thread().is_alive():
             self._late_hooks = ExitHooks(self._finish_at_exit, self.note_dying_thread)
         else:  # Python is shutting down.
-            tell(
+            warn(
                 "a report came after finish(). It is in the journal, and `mlx_report sync` sends "
                 "it to trackers"
             )
 
     def _finish_at_exit(self, error: BaseException | None) -> None:
         """Send the late reports. An error fails the run only if training had continued."""
-        self.finish(*outcome(error if self._has_trained_late else None))
+        self.finish(*get_exit_status(error if self._has_trained_late else None))
 
     def note_dying_thread(self, error: BaseException) -> None:
         """Called on a thread that is dying. If it was reporting, the run may have died with it."""
@@ -252,11 +254,13 @@ class LiveRun:
         if status == "finished" and self._thread_failure is not None:
             step, error = self._thread_failure
             if self.last_step <= step:  # Otherwise another thread has trained on.
-                status, reason = outcome(error)
+                status, reason = get_exit_status(error)
         if (status, reason) == ("finished", None) and self.guard_outcome is not None:
             status, reason = self.guard_outcome
         if STATUSES.index(status) < STATUSES.index(self._end.status) or not self.finished:
-            self._end = End(status, reason and encodable(self.masker.text(reason)[:_MAX_REASON]))
+            self._end = End(
+                status, reason and escape_surrogates(self.masker.mask_text(reason)[:_MAX_REASON])
+            )
         again = self.finished
         if again:
             self._note_pause(time.time() - self._idle_since)

@@ -13,12 +13,12 @@ from mlx_report.runs.labels import checked_tags, read_labels
 from mlx_report.runs.layout import RUNS, Header, new_header, read_header
 from mlx_report.runs.liveness import wait_for_companion
 from mlx_report.runs.records import RunInfo
-from mlx_report.utils.config import plain_config
-from mlx_report.utils.formatting import encodable
-from mlx_report.utils.messages import telling_if_slow
-from mlx_report.utils.metrics import Objective
+from mlx_report.utils.config import to_json_config
+from mlx_report.utils.formatting import escape_surrogates
+from mlx_report.utils.messages import warn_if_slow
+from mlx_report.utils.metrics import MonitoredMetric
 from mlx_report.utils.ranks import Group, broadcast, find_group, get_rank, get_world_size
-from mlx_report.utils.system.environment import describe_environment, metadata_is_safe
+from mlx_report.utils.system.environment import describe_environment, is_metadata_safe
 from mlx_report.utils.system.secrets import Masker
 
 _WAITING_FOR_RANKS = (
@@ -40,7 +40,7 @@ class ReporterSettings:
     system_interval: float | None
     group: Group | None
     distributed: bool
-    objective: Objective | None
+    objective: MonitoredMetric | None
     tags: list[str]
     for_companion: list[str]  # names among `trackers`
     notify: list[str]
@@ -52,7 +52,7 @@ class ReporterSettings:
 
     @property
     def run_name(self) -> str:
-        return encodable(str(self.name or self.folder.name or "run"))
+        return escape_surrogates(str(self.name or self.folder.name or "run"))
 
     def job(self) -> Group | None:
         """The ranks that share the run, or None if this process has it alone."""
@@ -62,11 +62,11 @@ class ReporterSettings:
 
 def merged_config(chain: Sequence[ReporterSettings]) -> dict[str, Any]:
     """The config of a chain of reporters, not yet masked. An outer one's values win."""
-    configs = [plain_config(each.config) for each in reversed(chain)]
+    configs = [to_json_config(each.config) for each in reversed(chain)]
     if not any(link.config_is_final for link in chain):
         for tracker in (tracker for link in chain for tracker in link.trackers.values()):
             if hasattr(tracker, "config_overrides"):  # a sweep's trial
-                configs.append(plain_config(tracker.config_overrides()))
+                configs.append(to_json_config(tracker.config_overrides()))
     return {key: value for config in configs for key, value in config.items()}
 
 
@@ -80,16 +80,16 @@ def open_run(chain: Sequence[ReporterSettings], resume: str | None, step: int | 
     settings, config = chain[0], merged_config(chain)
     group, masker = settings.job(), Masker(_with_secrets(chain, config))
     rank, size = (0, 1) if group is None else (get_rank(group), get_world_size(group))
-    project = encodable(str(settings.project)) if settings.project else None
-    environment = masker.settings(plain_config(describe_environment()))
-    header = new_header(settings.run_name, project, masker.settings(config), environment, size)
+    project = escape_surrogates(str(settings.project)) if settings.project else None
+    environment = masker.mask_settings(to_json_config(describe_environment()))
+    header = new_header(settings.run_name, project, masker.mask_settings(config), environment, size)
     header.objective = given = _objective_of(chain)
     header.tags = checked_tags(_tags_of(chain, masker))
     if resume is not None and rank == 0:
         wait_for_companion(settings.folder / RUNS / resume, 2 * settings.finish_timeout)
         header = _resumed(read_header(settings.folder / RUNS / resume), header)
     if group is not None:  # Ranks may not share a disk, so they cannot agree through one.
-        with telling_if_slow(_WAITING_FOR_RANKS):
+        with warn_if_slow(_WAITING_FOR_RANKS):
             header = msgspec.json.decode(broadcast(msgspec.json.encode(header), group), type=Header)
     path = settings.folder / RUNS / (resume or header.id)
     labels = read_labels(path)
@@ -103,7 +103,7 @@ def open_run(chain: Sequence[ReporterSettings], resume: str | None, step: int | 
         rank=rank,
         world_size=size,
         finish_timeout=settings.finish_timeout,
-        collect_metadata=metadata_is_safe(masker),
+        collect_metadata=is_metadata_safe(masker),
         tags=tuple(labels.tags_given(header.tags)),
         note=labels.note,
     )
@@ -122,17 +122,17 @@ def add_settings(run: LiveRun, chain: Sequence[ReporterSettings]) -> None:
     config, header, masker = merged_config(chain), run.journal.header, run.masker
     masker.learn(_with_secrets(chain, config))
     tags = checked_tags(header.tags + _tags_of(chain, masker))
-    run.journal.amend_header(config=masker.settings(config) | header.config, tags=tags)
+    run.journal.amend_header(config=masker.mask_settings(config) | header.config, tags=tags)
     if objective := _objective_of(chain):
         run.propose(objective, settle=True)
 
 
-def _objective_of(chain: Sequence[ReporterSettings]) -> Objective | None:
+def _objective_of(chain: Sequence[ReporterSettings]) -> MonitoredMetric | None:
     return next((each.objective for each in chain if each.objective), None)
 
 
 def _tags_of(chain: Sequence[ReporterSettings], masker: Masker) -> list[str]:
-    return [masker.text(tag) for each in chain for tag in each.tags]
+    return [masker.mask_text(tag) for each in chain for tag in each.tags]
 
 
 def _with_secrets(chain: Sequence[ReporterSettings], config: dict[str, Any]) -> dict[str, Any]:

@@ -27,14 +27,14 @@ from mlx_report.runs.media import visuals
 from mlx_report.utils.arrays import to_number, to_step
 from mlx_report.utils.config import as_mapping
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.metrics import Mode, Objective
+from mlx_report.utils.metrics import Mode, MonitoredMetric
 from mlx_report.utils.ranks import Group
 from mlx_report.utils.training_callback import (
     STATUSES,
     Status,
     StopTraining,
     TrainingCallback,
-    outcome,
+    get_exit_status,
 )
 
 _RECEIVERS = ("log", "on_train_loss_report", "on_val_loss_report")
@@ -108,7 +108,7 @@ class Reporter(TrainingCallback):
             system_interval=system_interval,
             group=group,
             distributed=distributed,
-            objective=Objective.given(monitor, mode),
+            objective=MonitoredMetric.from_arguments(monitor, mode),
             tags=checked_tags(tags),
             for_companion=[name for name in wanted if companion and isinstance(name, str)],
             notify=checked_targets(notify),
@@ -202,7 +202,7 @@ class Reporter(TrainingCallback):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        self.finish(*outcome(error))
+        self.finish(*get_exit_status(error))
         return isinstance(error, StopTraining) and error.status == "stopped"
 
     def _report(self, info: dict[str, Any], hook: str) -> None:

@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mlx_report.runs.history import History
-from mlx_report.utils.messages import warn
-from mlx_report.utils.metrics import split_of
+from mlx_report.utils.messages import warn_caller
+from mlx_report.utils.metrics import infer_split
 
 
 @dataclass(kw_only=True, slots=True)
@@ -162,7 +162,7 @@ class StepCounter:
 
     def _begin_epoch(self, key: str, step: int, offset: int) -> None:
         if not self._epoch:
-            warn(
+            warn_caller(
                 f"the step of {key!r} restarted at {step:,}. To keep the earlier values, it is "
                 f"stored as step {step + offset:,}, and later steps continue from there"
             )
@@ -194,11 +194,11 @@ class StepCounter:
         elif step == last_step:  # The micro-batches of one update share a step.
             return
         self._has_warned_of_overwrite = True
-        warn(
+        warn_caller(
             f"{key!r} is logged at step {step:,}, and had already reached step {last_step:,}. "
             "Where a step repeats, only the later value counts. Pass a step that keeps increasing"
         )
 
 
 def _is_held_out(key: str) -> bool:
-    return split_of(key) in ("validation", "test")
+    return infer_split(key) in ("validation", "test")

@@ -4,10 +4,10 @@ import atexit
 import os
 import sys
 
-from mlx_report.utils.messages import tell
+from mlx_report.utils.messages import warn
 from mlx_report.utils.ranks import JOB_VARIABLES
-from mlx_report.utils.system.exit import uncaught_exit
-from mlx_report.utils.training_callback import outcome
+from mlx_report.utils.system.exit import get_uncaught_exit
+from mlx_report.utils.training_callback import get_exit_status
 
 _has_reporter = False
 _is_accounted_for = False  # A run has started, or the user has been warned.
@@ -17,7 +17,7 @@ _pid = os.getpid()
 def warn_nothing_logged() -> None:
     """Warn that a reporter was never called, and name the usual cause."""
     note_accounted_for()
-    tell(
+    warn(
         "nothing was logged: the reporter was never called. If you passed it to "
         "mlx_lm.lora.run(), which ignores training_callback, use mlx_report.fine_tune() or pass "
         "it to mlx-lm's train()"
@@ -46,6 +46,6 @@ def note_accounted_for() -> None:
 def _warn_at_exit() -> None:
     if not _has_reporter or _is_accounted_for or os.getpid() != _pid:
         return
-    status, _ = outcome(getattr(sys, "last_value", None) or uncaught_exit())
+    status, _ = get_exit_status(getattr(sys, "last_value", None) or get_uncaught_exit())
     if status == "finished":  # Otherwise the error already says why nothing was logged.
         warn_never_started()

@@ -9,8 +9,8 @@ from importlib import import_module
 from pathlib import Path
 
 from mlx_report.cli.parser import LAUNCHERS, build_parser
-from mlx_report.utils.formatting import printable
-from mlx_report.utils.messages import MissingPackage, UsageError
+from mlx_report.utils.formatting import escape_unprintable
+from mlx_report.utils.messages import MissingPackageError, UsageError
 
 _MODULES = {"eval": "evaluate", "import": "import_"}  # The others have their command's name.
 
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = _dispatch(list(sys.argv[1:] if argv is None else argv))
-    except (MissingPackage, UsageError) as error:
+    except (MissingPackageError, UsageError) as error:
         return _fail(str(error))
     except KeyboardInterrupt:
         return 130
@@ -82,5 +82,5 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _fail(message: str) -> int:
-    print(f"mlx_report: {printable(message)}", file=sys.stderr)
+    print(f"mlx_report: {escape_unprintable(message)}", file=sys.stderr)
     return 2

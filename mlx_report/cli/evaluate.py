@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from mlx_report.api.evaluate import evaluate
 from mlx_report.cli.arguments import keywords, print_result
-from mlx_report.utils.messages import tell
+from mlx_report.utils.messages import warn
 
 
 def main(args: Namespace) -> int:
@@ -12,7 +12,7 @@ def main(args: Namespace) -> int:
     try:
         result = evaluate(*args.paths, **keywords(args, "paths"))
     except KeyboardInterrupt:
-        tell("interrupted. The same command goes on from here")
+        warn("interrupted. The same command goes on from here")
         raise
     print_result(result, args.json)
     return int(result.served is not None and result.served.has_arrived is False)

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from mlx_report.cli.arguments import newest_run, output_file, runs_at
 from mlx_report.utils.files import atomic_file
-from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.messages import UsageError, warn
 from mlx_report.views.tables import tabulate_runs, tabulate_steps, write_table
 
 
@@ -14,7 +14,7 @@ def main(args: Namespace) -> int:
     runs = runs_at([args.path])
     if runs[1:] and not (args.all or args.runs):
         count, runs = len(runs), [newest_run(args.path)]
-        tell(f"this is only the newest of {count} runs, {runs[0].path}. --all exports them all")
+        warn(f"this is only the newest of {count} runs, {runs[0].path}. --all exports them all")
     if args.runs and (args.system or args.rank is not None):
         raise UsageError("--runs writes a row for each run, and takes no --system or --rank")
     sheet = (

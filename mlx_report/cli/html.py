@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from mlx_report.analysis.monitored_metrics import judged
 from mlx_report.cli.arguments import output_file, runs_at
-from mlx_report.utils.formatting import printable
+from mlx_report.utils.formatting import escape_unprintable
 from mlx_report.views.page import write_page
 
 
@@ -14,5 +14,5 @@ def main(args: Namespace) -> int:
         output_file(args.output),
         share=args.share,
     )
-    print(printable(args.output))
+    print(escape_unprintable(args.output))
     return 0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mlx_report.runs.importers.importing import read_runs
 from mlx_report.runs.importers.storing import store_runs
-from mlx_report.utils.formatting import printable
+from mlx_report.utils.formatting import escape_unprintable
 from mlx_report.views.wording import format_summary
 
 
@@ -21,5 +21,5 @@ def main(args: Namespace) -> int:
         source, runs = args.log, read_runs(path, args.log)
     for run, note in store_runs(runs, source, args.name or name, Path(args.log_dir)):
         words = [run.status, *format_summary(run.summary)[:2], *filter(None, [note])]
-        print(printable(f"{run.path}: {', '.join(words)}"))
+        print(escape_unprintable(f"{run.path}: {', '.join(words)}"))
     return 0

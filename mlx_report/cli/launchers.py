@@ -14,7 +14,7 @@ from mlx_report.runs.migrations import RETIRED_SETTINGS
 from mlx_report.runs.run import Run
 from mlx_report.runs.weights import found_again
 from mlx_report.training.launch import Launch, LaunchContext
-from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.system.secrets import MASK
 from mlx_report.utils.training_callback import StopTraining
 from mlx_report.utils.training_config import Role
@@ -40,17 +40,21 @@ def resume(run: Run, argv: list[str]) -> int:
     if MASK in (targets := stored.get("notify") or []):
         stored["notify"] = [target for target in targets if target != MASK]
         if notifications.TARGETS_VARIABLE not in os.environ and "--notify" not in " ".join(argv):
-            tell(
+            warn(
                 "a notice's URL is not stored. Give --notify again, or set "
                 f"{notifications.TARGETS_VARIABLE}"
             )
     if masked := [name for name, value in stored.items() if MASK in str(value)]:
-        tell(f"secrets in {', '.join(masked)} were not stored; give them again if they are needed")
+        warn(f"secrets in {', '.join(masked)} were not stored; give them again if they are needed")
     folder, trainer = path.parent.parent, load_trainer(launcher)
-    recipe = found_again(trainer.recipe.of(stored), folder, run.environment.get("directory"))
-    spent = [*recipe.names(Role.FIRST_START), *RETIRED_SETTINGS]
-    stored = {name: value for name, value in recipe.values.items() if name not in spent}
-    stored |= trainer.get_output_settings(recipe, Path(os.path.relpath(folder))) | {"resume": True}
+    training_config = found_again(
+        trainer.training_config.from_values(stored), folder, run.environment.get("directory")
+    )
+    spent = [*training_config.names_with_role(Role.FIRST_START), *RETIRED_SETTINGS]
+    stored = {name: value for name, value in training_config.values.items() if name not in spent}
+    stored |= trainer.get_output_settings(training_config, Path(os.path.relpath(folder))) | {
+        "resume": True
+    }
     return _run(
         launcher,
         argv,

@@ -7,7 +7,7 @@ from mlx_report.analysis import run_filters
 from mlx_report.analysis.monitored_metrics import judged
 from mlx_report.cli.arguments import runs_at
 from mlx_report.runs.labels import checked_tags
-from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.messages import UsageError, warn
 from mlx_report.views import as_json, listing
 from mlx_report.views.columns import build_columns
 
@@ -33,7 +33,7 @@ def main(args: Namespace) -> int:
     ]
     key = next((run.objective.key for run in chosen if run.objective), "")
     if len(scales := build_columns(chosen, [key])) > 1:
-        tell(f"these values do not compare: {' '.join(each.legend for each in scales)}")
+        warn(f"these values do not compare: {' '.join(each.legend for each in scales)}")
     chosen = listing.sort_runs(chosen, "best" if by_metric else args.sort, reverse=args.reverse)
     if args.json:
         print(as_json.dumps([as_json.list_entry(run, settings) for run in chosen]))

@@ -7,7 +7,7 @@ from mlx_report.callbacks.delivery.sync import sync_run
 from mlx_report.cli.arguments import runs_at
 from mlx_report.integrations.trackers.registry import resolve_trackers
 from mlx_report.runs.run import Run
-from mlx_report.utils.formatting import printable
+from mlx_report.utils.formatting import escape_unprintable
 from mlx_report.utils.messages import UsageError
 
 _RUN_ID_VARIABLES = {"wandb": "WANDB_RUN_ID", "swanlab": "SWANLAB_RUN_ID"}
@@ -22,7 +22,7 @@ def main(args: Namespace) -> int:
         _check_run_ids(names, len(runs))
     code = 0
     for run in runs:
-        prefix = f"{printable(str(run.path))}: " if len(runs) > 1 else ""
+        prefix = f"{escape_unprintable(str(run.path))}: " if len(runs) > 1 else ""
         # Each run gets new trackers, since one that is stuck may still use its state.
         for complete, line in sync_run(run, resolve_trackers(names), again=args.again):
             print(prefix + line)
@@ -37,7 +37,7 @@ def _runs_to_send(path: str | None) -> list[Run]:
     if path is not None or len(runs) == 1:
         return runs
     latest = max(reversed(runs), key=lambda run: run.last_started)
-    print(printable(f"Sending the latest of {len(runs)} runs, {latest.path}."))
+    print(escape_unprintable(f"Sending the latest of {len(runs)} runs, {latest.path}."))
     print("To send all the runs in a folder, name the folder.")
     return [latest]
 

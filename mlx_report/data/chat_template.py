@@ -12,7 +12,7 @@ from mlx_report.data.chat_markers import (
     without_end_tokens,
 )
 from mlx_report.data.rows import Message, Row, exchange, get_message_text, get_tool_calls
-from mlx_report.utils.sequences import shared_length
+from mlx_report.utils.sequences import common_prefix_length
 
 _PROMPT, _ANSWER = "Zqx", "Xqz"  # No template has these words.
 
@@ -62,7 +62,7 @@ class ChatTemplate:
             return None
         asking = self.render(exchange(_PROMPT, _ANSWER)[:1], add_generation_prompt=True)
         between = self.frame.between
-        shared = between[: shared_length(asking.partition(_PROMPT)[2], between)].strip()
+        shared = between[: common_prefix_length(asking.partition(_PROMPT)[2], between)].strip()
         return shared if any(marker in shared for marker in self.markers) else None
 
     @functools.cached_property
@@ -155,7 +155,7 @@ class ChatTemplate:
             others = self._with_other_answers(row)
         else:
             others = [self.tokenizer.encode(row.prompt_turns[0]["content"].rstrip(" "))]
-        start = max(min(shared_length(tokens, other) for other in others), 1)
+        start = max(min(common_prefix_length(tokens, other) for other in others), 1)
         ends = (at + 1 for at in range(start, len(tokens)) if tokens[at] in self.stop_tokens)
         return start, next(ends, len(tokens))
 

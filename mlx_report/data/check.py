@@ -28,8 +28,8 @@ from mlx_report.integrations.mlx_lm.settings_checks import (
     find_schedule_problems,
 )
 from mlx_report.utils.advice import Action
-from mlx_report.utils.formatting import listed_names
-from mlx_report.utils.messages import UsageError, describe
+from mlx_report.utils.formatting import format_names
+from mlx_report.utils.messages import UsageError, describe_error
 
 _MIN_DOCUMENT_BATCHES = 10  # so that a tenth of a short document's rows is a batch
 _LEAK_KINDS = ("leak", "test_is_validation", "held_out_overlap")
@@ -71,7 +71,7 @@ def check_data(settings: LoraTrainingConfig, options: CheckOptions) -> CheckResu
     """Raises UsageError if the tokenizer or the data cannot be had, or the copy be written."""
     for refuse in (check_numbers, check_paths, check_sections):
         refuse(settings)
-    if settings.goal is None:
+    if settings.training_mode is None:
         raise UsageError(
             f"check knows the rows of sft, dpo, orpo and grpo, and not {settings.train_mode}"
         )
@@ -81,7 +81,9 @@ def check_data(settings: LoraTrainingConfig, options: CheckOptions) -> CheckResu
         trusted = settings.trust_remote_code
         tokenizer = mlx_lm_data.load_tokenizer(settings.model, trust_remote_code=trusted)
     except (OSError, ValueError) as error:
-        raise UsageError(f"cannot load {settings.model}'s tokenizer: {describe(error)}") from error
+        raise UsageError(
+            f"cannot load {settings.model}'s tokenizer: {describe_error(error)}"
+        ) from error
     return _Check(settings, options, tokenizer).run()
 
 
@@ -106,10 +108,10 @@ class _Check:
         first = self._training.first
         has_pairs = bool(first) and first[0].keys() >= {"chosen", "rejected"}
         if has_pairs and not (settings.train_mode or options.answer_column):
-            settings = settings.changed(train_mode="dpo")
+            settings = settings.with_changes(train_mode="dpo")
         self._settings = settings
         self._values = settings.to_mlx_lm_args()
-        kind = RowConverter if settings.goal == "answers" else ModeConversion
+        kind = RowConverter if settings.training_mode == "answers" else ModeConversion
         masks = bool(settings.mask_prompt)
         self._conversion = kind(self._named, ChatTemplate(tokenizer), splitter, masks=masks)
         self._conversion.learn_from(first, settings.answer_after)
@@ -169,7 +171,7 @@ class _Check:
         for record in training.first:
             with contextlib.suppress(ValueError):
                 row_format = RowFormat.from_first_row(record, self._tokenizer, values)
-                if row_format.goal == self._settings.goal:
+                if row_format.training_mode == self._settings.training_mode:
                     return False
         return bool(training.first)
 
@@ -251,7 +253,7 @@ class _Check:
         )
 
     def _check_copy(self, folder: Path) -> list[Problem]:
-        settings = self._settings.changed(data=str(folder), hf_dataset=None)
+        settings = self._settings.with_changes(data=str(folder), hf_dataset=None)
         settings = replace(settings, problems=[])  # They are not the copy's.
         return _Check(settings, CheckOptions(), self._tokenizer).run().report.problems
 
@@ -270,7 +272,7 @@ class _Check:
         metadata = self._conversion.metadata
         if not metadata:
             return []
-        what = f"not trained on, and kept as metadata: {listed_names(list(metadata))}"
+        what = f"not trained on, and kept as metadata: {format_names(list(metadata))}"
         for key, new_key in metadata.items():
             if new_key != key:
                 what += f". {key!r} is now {new_key!r}"
@@ -299,12 +301,12 @@ class _Check:
         if self._columns.text and self._settings.mask_prompt:
             what = "mlx-lm cannot mask text rows, and these can be written as chats"
         elif self._training.source.file and self._is_raw():
-            what = f"mlx-lm cannot read rows of {listed_names(list(self._training.first[0]))}"
+            what = f"mlx-lm cannot read rows of {format_names(list(self._training.first[0]))}"
             if self._training.first[0].keys() >= {"prompt", "answer"}:
                 what += ". If they are for rewards, check them with --train-mode grpo"
         folders = ("clean" if number == 1 else f"clean-{number}" for number in count(1))
         folder = next(each for each in folders if not Path(each).exists())
-        action = Action.of("To convert", *self._options.command, "--write", folder)
+        action = Action.from_arguments("To convert", *self._options.command, "--write", folder)
         return Problem("needs_conversion", name, [], what, action=action)
 
     def _asking_for_columns(self) -> str:
@@ -313,7 +315,7 @@ class _Check:
             return "it has no rows with named fields"
         flags = "--prompt-column and --answer-column"
         what = (
-            f"its columns are {listed_names(keys)}. Choose among them with {flags}, and --write DIR"
+            f"its columns are {format_names(keys)}. Choose among them with {flags}, and --write DIR"
         )
         if any(file.form == "table" for file in self._training.files):
             what += ". If it has no header, give their numbers, from 1"

@@ -18,7 +18,7 @@ from mlx_report.data.placeholders import has_placeholder
 from mlx_report.data.rows import Row, get_message_text
 from mlx_report.data.template_faults import Fault, TemplateFaults
 from mlx_report.integrations.mlx_lm.data import RowFormat, SplitSource, describe_row_error
-from mlx_report.utils.metrics import Goal
+from mlx_report.utils.metrics import TrainingMode
 
 _PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "max": 100}
 _ESCAPE = re.compile(r"\\n(?!(?:eq?|u|abla|ot|otin|i|leq|geq|mid|ewline)\b)")  # and no LaTeX
@@ -38,7 +38,7 @@ class SplitInspector:
         self.source, self._tokenizer, self.limit = source, tokenizer, max_length
         self.rows = self.checked = self.valid_json = self.longer_chosen = 0
         self.marked_desirable = 0
-        self.goal: Goal = "answers"
+        self.training_mode: TrainingMode = "answers"
         self.example: Preview | None = None
         self.lacks_template = self.holds_text = self.is_masked = False
         self.faults: dict[Fault, array[int]] = defaultdict(lambda: array("q"))
@@ -54,7 +54,7 @@ class SplitInspector:
     def add(self, index: int, record: Any, row_format: RowFormat, *, tokenize: bool = True) -> None:
         """Without `tokenize`, only what the text itself shows is found."""
         try:
-            fields, self.goal = row_format.standardize(record), row_format.goal
+            fields, self.training_mode = row_format.standardize(record), row_format.training_mode
             row = Row.from_fields(fields, self.source.answer_after)
             if not row.has_answer:
                 self._note(index, [Fault("empty_answer")])
@@ -133,7 +133,7 @@ class SplitInspector:
         if unread := unread_fields(record, row):
             what = f"mlx-lm does not read {' and '.join(map(repr, unread))}"
             self._note(index, [Fault("unread_field", what)])
-        if row.text is None and self.goal == "answers":
+        if row.text is None and self.training_mode == "answers":
             mark = desirability(record)
             if mark is False:
                 self._note(index, [Fault("undesirable")])
@@ -157,7 +157,7 @@ class SplitInspector:
             self._note(index, [Fault("double_bos")])
         if row.text is None:
             self._note(index, self._template_faults.of(row, tokens, masked))
-        if self.example is None and first < kept and self.goal != "reward":
+        if self.example is None and first < kept and self.training_mode != "reward":
             source, decode = self.source, self._tokenizer.decode
             self.example = Preview(
                 source.name,

@@ -17,7 +17,7 @@ from mlx_report.data.leaks import (
 )
 from mlx_report.data.template_faults import Fault
 from mlx_report.integrations.mlx_lm.data import SplitSource
-from mlx_report.utils.formatting import counted, percent, without_middle
+from mlx_report.utils.formatting import format_count, format_percent, truncate_middle
 
 Faults = dict[Fault, Sequence[int]]  # the indices of the rows that have each
 _LOPSIDED_SHARE, _NEARLY_ALL = 0.75, 0.85
@@ -35,7 +35,7 @@ def build_report(
         problems += [_problem(split, *each) for each in faults.items() if len(each[1])]
         problems += _of_the_file(split)
         if split.rows < batch_size and (split.rows or name == "train"):
-            what = f"{counted(split.rows, 'row')}, fewer than the batch size of {batch_size}"
+            what = f"{format_count(split.rows, 'row')}, fewer than the batch size of {batch_size}"
             problems.append(Problem("too_few_rows", split.source.name, [], what))
     if lacking := next((split for split in splits.values() if split.lacks_template), None):
         problems.append(_problem(lacking, Fault("no_chat_template"), []))
@@ -99,7 +99,7 @@ def _lopsided(training: SplitInspector) -> list[Problem]:
     label, count = next(iter(training.labels.counts().items()), ("", 0))
     if not count or (share := count / training.labels.rows) < _LOPSIDED_SHARE:
         return []
-    what = f"{percent(share)} of the answers are {without_middle(label, 40)!r}"
+    what = f"{format_percent(share)} of the answers are {truncate_middle(label, 40)!r}"
     return [Problem("lopsided_label", training.source.name, [], what)]
 
 
@@ -107,7 +107,7 @@ def _by_length(training: SplitInspector) -> list[Problem]:
     if training.longer_chosen < max(_NEARLY_ALL * training.rows, 10):
         return []
     share = training.longer_chosen / training.rows
-    what = f"the chosen answer is the longer in {percent(share)} of the pairs"
+    what = f"the chosen answer is the longer in {format_percent(share)} of the pairs"
     return [Problem("longer_chosen", training.source.name, [], what)]
 
 
@@ -121,7 +121,7 @@ def _of_the_file(split: SplitInspector) -> list[Problem]:
     file = split.source.file
     if file is None:
         return []
-    lines = {"blank_line": file.blank, "encoding": [] if file.encoding == "utf-8" else [1]}
+    lines = {"blank_line": file.blank_lines, "encoding": [] if file.encoding == "utf-8" else [1]}
     return [
         Problem(kind, split.source.name, numbers, KINDS[kind].what)
         for kind, numbers in lines.items()

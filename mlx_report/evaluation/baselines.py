@@ -7,7 +7,7 @@ from mlx_report.data.chat_markers import split_turns
 from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.held_out import Sample, TokenizedSample
 from mlx_report.data.rows import Message, Row, get_message_text
-from mlx_report.utils.sequences import by_kind
+from mlx_report.utils.sequences import group_indices
 
 DEFAULT_SHOTS = 8
 _TRIES_PER_SHOT = 3
@@ -104,7 +104,7 @@ def partners(samples: Sequence[Sample]) -> list[int]:
     The list is empty if all samples have the same input.
     """
     partner_of = _partners_among(samples, range(len(samples)))
-    for group in by_kind([sample.row.kind() for sample in samples]):
+    for group in group_indices([sample.row.kind() for sample in samples]):
         partner_of |= _partners_among(samples, group)
     return [partner_of[index] for index in sorted(partner_of)]
 

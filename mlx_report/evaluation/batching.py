@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from mlx_report.integrations.mlx_lm.prompt_cache import PREFILL_STEP_SIZE
 from mlx_report.loop.progress import ProgressMeter
-from mlx_report.utils.formatting import counted
-from mlx_report.utils.messages import UsageError, describe, tell
-from mlx_report.utils.system.memory import is_a_lack_of_memory
+from mlx_report.utils.formatting import format_count
+from mlx_report.utils.messages import UsageError, describe_error, warn
+from mlx_report.utils.system.memory import is_out_of_memory
 
 _MAX_PROMPTS = 32
 _MIN_WIDTH = 32  # tokens, to which mlx-lm pads a batch
@@ -68,13 +68,13 @@ def run_batches(inputs: Sequence[Any], batch_size: BatchSize, work: Work) -> Ite
         try:
             results = work(list(inputs[start : start + size]))
         except (MemoryError, RuntimeError) as error:
-            if not is_a_lack_of_memory(describe(error)):
+            if not is_out_of_memory(describe_error(error)):
                 raise
             if size == 1:
                 advice = "Close other programs; the same command goes on from here"
                 raise UsageError(f"there is not the memory for even one row. {advice}") from error
             max_size = size // 2
-            tell(f"memory ran out, so batches now have {counted(max_size, 'row')} at most")
+            warn(f"memory ran out, so batches now have {format_count(max_size, 'row')} at most")
             continue
         start += size
         yield results

@@ -22,7 +22,7 @@ from mlx_report.analysis.json_answers import (
     unfenced,
 )
 from mlx_report.data.labels import find_labels
-from mlx_report.utils.sequences import shared_length
+from mlx_report.utils.sequences import common_prefix_length
 
 # Stored with each score, and scores of different versions are never compared. Count down whenever
 # a scorer changes: 0 is that of releases up to 0.3, and a user's scorer has a positive checksum.
@@ -85,8 +85,8 @@ class _Frame:
         self.suffix: list[str] = []
         answers = [answer.split() for answer in set(known)]
         if len(answers) > 1:
-            before = shared_length(*answers)
-            after = shared_length(*(words[before:][::-1] for words in answers))
+            before = common_prefix_length(*answers)
+            after = common_prefix_length(*(words[before:][::-1] for words in answers))
             if all(len(words) > before + after for words in answers):
                 self.prefix = answers[0][:before]
                 self.suffix = answers[0][len(answers[0]) - after :]

@@ -14,8 +14,8 @@ from typing import Any
 import msgspec
 
 from mlx_report.evaluation.batching import BatchSize, Work, run_batches, with_progress
-from mlx_report.utils.config import digest, plain_config
-from mlx_report.utils.files import remove
+from mlx_report.utils.config import hash_json, to_json_config
+from mlx_report.utils.files import remove_path
 
 _KEPT_SECONDS = 7 * 24 * 3600
 
@@ -25,13 +25,13 @@ class ResultCache:
 
     def __init__(self, identity: Any) -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mlx-report")
-        self._path = cache / f"{digest(plain_config({'model': identity}))}.jsonl"
+        self._path = cache / f"{hash_json(to_json_config({'model': identity}))}.jsonl"
         self.results: dict[str, Any] = {}
         with contextlib.suppress(OSError):
             cache.mkdir(0o700, parents=True, exist_ok=True)
             for path in cache.glob("*.jsonl"):
                 if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
-                    remove(path)
+                    remove_path(path)
             for line in self._path.read_bytes().splitlines():
                 with contextlib.suppress(msgspec.DecodeError):  # A kill may have torn it.
                     self.results |= msgspec.json.decode(line, type=dict[str, Any])
@@ -43,7 +43,7 @@ class ResultCache:
 
     def discard(self) -> None:
         self.results = {}
-        remove(self._path)
+        remove_path(self._path)
 
     def map(
         self, keys: list[str], inputs: Sequence[Any], batch_size: BatchSize, work: Work, label: str

@@ -22,7 +22,7 @@ from mlx_report.runs.migrations import was_saved_by_version_0_1
 from mlx_report.runs.run import Run
 from mlx_report.runs.search import NOT_SEARCHED, locate, runs_below, runs_in
 from mlx_report.runs.weights import Weights, identify, result_of, weights_of
-from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.messages import UsageError, warn
 
 _TRIES = 5
 
@@ -62,7 +62,7 @@ def _held(weights: Weights, copy: Path) -> Weights:
     if weights.run is None or weights.run.status != "running":
         return weights
     held = weights.held(copy)
-    tell(f"{weights.run.name} is still training. Its weights of step {weights.step:,} are taken")
+    warn(f"{weights.run.name} is still training. Its weights of step {weights.step:,} are taken")
     return held
 
 
@@ -96,15 +96,15 @@ def _of_run(run: Run, name: str) -> Weights | None:
     weights = result_of(run)
     if weights is None:
         if run.summary.step and run.launcher:
-            tell(f"{run.path} has no trained weights, and is left out")
+            warn(f"{run.path} has no trained weights, and is left out")
         return None
-    if not weights.fits_mlx_lm and run.recipe.goal != "pictures":
+    if not weights.fits_mlx_lm and run.recipe.training_mode != "pictures":
         if run.launcher:
-            tell(f"{name} is left out: of mlx-vlm's weights, eval takes only those of SFT")
+            warn(f"{name} is left out: of mlx-vlm's weights, eval takes only those of SFT")
         return None
     if run.best and weights.kind != "best" and weights.step != run.best.step:
         why = "are the untrained ones" if run.best.path else "were not kept"
-        tell(f"the best weights of {name} {why}, so those of step {weights.step:,} stand in")
+        warn(f"the best weights of {name} {why}, so those of step {weights.step:,} stand in")
     return weights.named(name)
 
 

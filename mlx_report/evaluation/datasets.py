@@ -18,11 +18,11 @@ from mlx_report.evaluation.batching import Batching
 from mlx_report.evaluation.usage import infer_usage
 from mlx_report.integrations.mlx_lm.data import RowFormat, SplitSource
 from mlx_report.runs.results import Controls, Usage
-from mlx_report.utils.config import digest
-from mlx_report.utils.formatting import counted
-from mlx_report.utils.messages import UsageError, tell
-from mlx_report.utils.metrics import Goal
-from mlx_report.utils.training_config import Recipe
+from mlx_report.utils.config import hash_json
+from mlx_report.utils.formatting import format_count
+from mlx_report.utils.messages import UsageError, warn
+from mlx_report.utils.metrics import TrainingMode
+from mlx_report.utils.training_config import TrainingConfig
 
 _DEFAULT_MAX_LENGTH = 2048  # as in mlx-lm
 _DEFAULT_BATCH_SIZE = 4
@@ -42,14 +42,20 @@ class Selection:
     split: str | None = None
     examples: int = 500
 
-    def read(self, recipe: Recipe, read_one: Callable[[str], Split | None]) -> Split:
+    def read(
+        self, training_config: TrainingConfig, read_one: Callable[[str], Split | None]
+    ) -> Split:
         """Read the selected split. Raises NoHeldOutData if there is none."""
         for name in [self.split] if self.split else ["test", "valid"]:
             split = read_one(name)
             if split is not None:
                 return split
         what = f"{self.split}.jsonl" if self.split else "test.jsonl or valid.jsonl"
-        where = f"{recipe.data} has no {what}" if recipe.data else "no data are recorded"
+        where = (
+            f"{training_config.data} has no {what}"
+            if training_config.data
+            else "no data are recorded"
+        )
         raise NoHeldOutDataError(f"{where}. --data takes a folder with {what}, or a file of rows")
 
 
@@ -68,7 +74,7 @@ class Dataset:
     source: SplitSource
     samples: list[Any]
     template: ChatTemplate
-    recipe: Recipe
+    training_config: TrainingConfig
     batch_size: int
     training: list[Row]
     trained: list[RowHashes]
@@ -76,8 +82,8 @@ class Dataset:
     checksum: str | None = None
 
     @property
-    def goal(self) -> Goal:
-        return RowFormat(self.source.rows).goal
+    def training_mode(self) -> TrainingMode:
+        return RowFormat(self.source.rows).training_mode
 
     @property
     def is_masked(self) -> bool:
@@ -86,7 +92,7 @@ class Dataset:
     @functools.cached_property
     def batching(self) -> Batching:
         longest = max((len(sample.tokens) for sample in self.samples), default=1)
-        return Batching(self.batch_size, _max_length(self.recipe), longest)
+        return Batching(self.batch_size, _max_length(self.training_config), longest)
 
     @functools.cached_property
     def usage(self) -> Usage:
@@ -130,10 +136,10 @@ class Dataset:
             samples=self._with_prompts,
             training=self.training,
             labels=self._labels,
-            shots=self.recipe.shots,
-            instruction=self.recipe.instruction,
+            shots=self.training_config.shots,
+            instruction=self.training_config.instruction,
         )
-        return prompt if prompt.shots or self.recipe.instruction else None
+        return prompt if prompt.shots or self.training_config.instruction else None
 
     def with_few_shot(self, sample: TokenizedSample) -> TokenizedSample | None:
         """Return a sample under the few-shot prompt, if there is one and the two fit."""
@@ -161,21 +167,21 @@ class Dataset:
         left_out = {}
         if not self._with_prompts:
             left_out = dict.fromkeys(("prompted", "blind"), "the rows have no prompts")
-        elif self.goal != "pairs" and not partners(self._with_prompts):
+        elif self.training_mode != "pairs" and not partners(self._with_prompts):
             left_out["blind"] = "all the rows have the same prompt"
         if self._with_prompts and not self.few_shot:
             left_out["prompted"] = self._why_no_few_shot()
         return Controls(
             shots=len(self._few_shot_prompt.shots) if self._few_shot_prompt else 0,
-            has_instruction=bool(self.recipe.instruction),
+            has_instruction=bool(self.training_config.instruction),
             has_labels=bool(self._labels),
             left_out=left_out,
-            goal=self.goal,
-            starts_from_adapter=bool(self.recipe.resume_adapter_file),
+            goal=self.training_mode,
+            starts_from_adapter=bool(self.training_config.resume_adapter_file),
         )
 
     def _why_no_few_shot(self) -> str:
-        if self.recipe.shots == 0:
+        if self.training_config.shots == 0:
             return "--shots is 0"
         if not self.training:
             return "no training rows were found"
@@ -183,7 +189,7 @@ class Dataset:
 
 
 def load_dataset(
-    recipe: Recipe, tokenizer: Any, selection: Selection, trained: list[RowHashes]
+    training_config: TrainingConfig, tokenizer: Any, selection: Selection, trained: list[RowHashes]
 ) -> Dataset:
     """Choose held-out samples by their content, without the rows that were `trained` on.
 
@@ -191,20 +197,22 @@ def load_dataset(
         NoHeldOutData: There are no rows, or all were trained on.
         UsageError: The rows cannot be read.
     """
-    as_trained = recipe
+    as_trained = training_config
     if selection.data:
-        recipe = recipe.changed(data=selection.data, hf_dataset=None)
-    elif recipe.goal is None:
+        training_config = training_config.with_changes(data=selection.data, hf_dataset=None)
+    elif training_config.training_mode is None:
         raise NoHeldOutDataError(
-            f"the rows of a {recipe.train_mode} run have no one answer to score. --data takes a "
+            f"the rows of a {training_config.train_mode} run have no one answer to score. --data takes a "
             "folder or a file of chats or completions"
         )
-    if recipe.mask_prompt is None and Path(recipe.data).exists():
+    if training_config.mask_prompt is None and Path(training_config.data).exists():
         # The answers are learned however a model was trained, and the prompts may not be.
-        recipe = recipe.changed(mask_prompt=True)
-    source = selection.read(recipe, lambda split: read_split(recipe, split, tokenizer))
+        training_config = training_config.with_changes(mask_prompt=True)
+    source = selection.read(
+        training_config, lambda split: read_split(training_config, split, tokenizer)
+    )
     template = ChatTemplate(tokenizer)
-    rows = HeldOutSplit(source, _max_length(recipe), template)
+    rows = HeldOutSplit(source, _max_length(training_config), template)
     rows.leaked = find_leaked_indices(hash_source(source), trained)
     chosen = rows.choose_samples(selection.examples, include_leaked=False)
     samples = [sample for sample in chosen if max(sample.num_masked, 1) < len(sample.tokens)]
@@ -214,39 +222,39 @@ def load_dataset(
         cause = rows.unreadable[0] if rows.unreadable else f"{source.name} has no token to score"
         raise UsageError(str(cause))
     if rows.unreadable:
-        tell(f"{rows.unreadable[0]}. Left out: {len(rows.unreadable):,} in all")
+        warn(f"{rows.unreadable[0]}. Left out: {len(rows.unreadable):,} in all")
     return Dataset(
         source=source,
         samples=samples,
         template=template,
-        recipe=recipe,
-        batch_size=max(recipe.batch_size or _DEFAULT_BATCH_SIZE, 1),
-        training=_training_rows(tokenizer, recipe, as_trained),
+        training_config=training_config,
+        batch_size=max(training_config.batch_size or _DEFAULT_BATCH_SIZE, 1),
+        training=_training_rows(tokenizer, training_config, as_trained),
         trained=trained,
         left_out=len(rows.leaked),
-        checksum=digest(sorted(rows.ids.values())),
+        checksum=hash_json(sorted(rows.ids.values())),
     )
 
 
 def all_leaked(name: str, count: int) -> NoHeldOutDataError:
     """Return the error for a split whose every row was trained on."""
     return NoHeldOutDataError(
-        f"all {counted(count, 'row')} of {name} were trained on. --split or --data names others"
+        f"all {format_count(count, 'row')} of {name} were trained on. --split or --data names others"
     )
 
 
-def _training_rows(tokenizer: Any, *recipes: Recipe) -> list[Row]:
+def _training_rows(tokenizer: Any, *recipes: TrainingConfig) -> list[Row]:
     """Sample the first training set that can be read. A single file is the held-out one."""
-    for recipe in recipes:
-        if recipe.hf_dataset or not Path(recipe.data).is_file():
+    for training_config in recipes:
+        if training_config.hf_dataset or not Path(training_config.data).is_file():
             with contextlib.suppress(UsageError):  # They may be of another kind, or gone.
-                if training := read_split(recipe, "train", tokenizer):
+                if training := read_split(training_config, "train", tokenizer):
                     return sample_training_rows(training)
     return []
 
 
-def _max_length(recipe: Recipe) -> int:
-    return recipe.max_seq_length or _DEFAULT_MAX_LENGTH
+def _max_length(training_config: TrainingConfig) -> int:
+    return training_config.max_seq_length or _DEFAULT_MAX_LENGTH
 
 
 def _shortest_first(samples: Sequence[TokenizedSample | None]) -> list[TokenizedSample]:

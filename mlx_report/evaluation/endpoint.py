@@ -23,8 +23,8 @@ from mlx_report.integrations.llama_cpp import compute_answer_stats
 from mlx_report.integrations.mlx_lm.losses import EncodedRow, RowStats, TokenStats
 from mlx_report.integrations.openai_server import Endpoint, ServerResponseError
 from mlx_report.runs.results import ExampleLoss, Question
-from mlx_report.utils.config import digest
-from mlx_report.utils.formatting import encodable
+from mlx_report.utils.config import hash_json
+from mlx_report.utils.formatting import escape_surrogates
 from mlx_report.utils.messages import UsageError
 
 _PART_OF_THE_WAY = 0.25
@@ -71,7 +71,7 @@ class EndpointModel:
     def _ask_all(self, requests: list[dict[str, Any]], label: str) -> list[Any]:
         """Keep responses only until all are in, since a server may have changed by tomorrow."""
         cache = ResultCache([self.endpoint.name, self._served_name])
-        keys = [digest(request) for request in requests]
+        keys = [hash_json(request) for request in requests]
         cached = [pair for pair in zip(keys, requests, strict=True) if pair[0] in cache.results]
         if any(self._ask(request) != cache.results[key] for key, request in cached[-2:]):
             cache.discard()
@@ -97,7 +97,7 @@ class EndpointModel:
             choice = response["choices"][0]
             message = choice.get("message") or {"content": choice["text"]}
             return {
-                "text": encodable(str(message.get("content") or "")),
+                "text": escape_surrogates(str(message.get("content") or "")),
                 "calls": [list(call) for call in get_tool_calls(message)],
                 "stopped": choice.get("finish_reason") != "length",
                 "tokens": int((response.get("usage") or {}).get("prompt_tokens") or 0),
@@ -163,7 +163,7 @@ def compare_served(model: EndpointModel, task: Task, adapter: Evaluation) -> End
     if adapter.task is None:
         name = task.dataset.source.name
         raise UsageError(f"--endpoint needs prompts and answers, and {name} has none")
-    if task.dataset.goal == "pictures":
+    if task.dataset.training_mode == "pictures":
         raise UsageError("--endpoint sends no images, so it cannot test a vision adapter")
     evaluation = score(task, predict(task, model), adapter)
     assert evaluation.task is not None

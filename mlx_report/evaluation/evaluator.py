@@ -20,10 +20,10 @@ from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.evaluation.vision import load_vision_model
 from mlx_report.runs.results import Drift, ExampleLoss, Losses
 from mlx_report.runs.weights import Weights, starting_weights
-from mlx_report.utils.config import digest
-from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.config import hash_json
+from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.metrics import NLL
-from mlx_report.utils.training_config import REWARD_SCORER, Recipe, Role
+from mlx_report.utils.training_config import REWARD_SCORER, Role, TrainingConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,37 +91,41 @@ class Evaluator:
         yield from {base.name: base for base in bases}.values()
         yield from map(self._evaluate_adapter, self.recipes, bases)
 
-    def task_for(self, model: LoadedModel, recipe: Recipe) -> Task:
+    def task_for(self, model: LoadedModel, training_config: TrainingConfig) -> Task:
         """Read the held-out rows in the form that a model takes."""
-        return Task(model.dataset(recipe, self._options.rows, self.trained.tables), self._scoring)
+        return Task(
+            model.dataset(training_config, self._options.rows, self.trained.tables), self._scoring
+        )
 
     def _load(
-        self, name: str, recipe: Recipe, weights: Weights | None
+        self, name: str, training_config: TrainingConfig, weights: Weights | None
     ) -> contextlib.AbstractContextManager[LoadedModel]:
         trusted = self._options.trust_remote_code
-        if recipe.goal == "pictures":
+        if training_config.training_mode == "pictures":
             if self._options.drift_prompts:
                 raise UsageError("--drift takes language models, and not mlx-vlm's")
-            return load_vision_model(name, recipe, weights, trusted=trusted)
+            return load_vision_model(name, training_config, weights, trusted=trusted)
         if weights is not None and weights.is_whole_model:
             return load_mlx_model(name, str(weights.file), None, trusted=trusted)
-        return load_mlx_model(name, recipe.model, weights, trusted=trusted)
+        return load_mlx_model(name, training_config.model, weights, trusted=trusted)
 
     def _base_of(self, adapter: Weights) -> ModelResult:
-        recipe = self.recipes[adapter]
+        training_config = self.recipes[adapter]
         start = starting_weights(adapter)
-        key = digest([recipe.given(Role.EXAMPLES), start and start.checksum])
+        key = hash_json([training_config.values_with_role(Role.EXAMPLES), start and start.checksum])
         if key not in self._bases:
-            recipe = recipe.changed(resume_adapter_file=start and str(start.file))
-            self._bases[key] = self._evaluate_base(recipe, start)
+            training_config = training_config.with_changes(
+                resume_adapter_file=start and str(start.file)
+            )
+            self._bases[key] = self._evaluate_base(training_config, start)
         return self._bases[key]
 
-    def _evaluate_base(self, recipe: Recipe, start: Weights | None) -> ModelResult:
+    def _evaluate_base(self, training_config: TrainingConfig, start: Weights | None) -> ModelResult:
         earlier = list({base.name: base for base in self._bases.values()}.values())
         name = f"base {len(earlier) + 1}" if earlier else "base"
         references = []
-        with self._load(name, recipe, start) as model:
-            task = self.task_for(model, recipe)
+        with self._load(name, training_config, start) as model:
+            task = self.task_for(model, training_config)
             if earlier:
                 _check_same_rows(task, earlier[0].task)
             else:
@@ -134,11 +138,15 @@ class Evaluator:
         for base in earlier:  # Other settings may come to the same.
             if base.loss_scale == loss_scale and base.losses == predictions.losses:
                 return base
-        about = f"{recipe.model} with {recipe.resume_adapter_file}" if start else recipe.model
+        about = (
+            f"{training_config.model} with {training_config.resume_adapter_file}"
+            if start
+            else training_config.model
+        )
         masking = "prompts masked" if task.dataset.is_masked else "prompts included"
         return ModelResult(
             name=name,
-            path=recipe.model,
+            path=training_config.model,
             task=task,
             evaluation=evaluation,
             base=f"{about}, {masking}, up to {task.dataset.batching.max_length:,} tokens",
@@ -147,24 +155,24 @@ class Evaluator:
         )
 
     def _evaluate_adapter(self, adapter: Weights, base: ModelResult) -> ModelResult:
-        recipe = self.recipes[adapter]
+        training_config = self.recipes[adapter]
         moved = None
-        with self._load(adapter.name, recipe, adapter) as model:
-            task = self.task_for(model, recipe) if adapter.is_whole_model else base.task
+        with self._load(adapter.name, training_config, adapter) as model:
+            task = self.task_for(model, training_config) if adapter.is_whole_model else base.task
             predictions = predict(task, model, "shuffled")
             if predictions.has_diverged:
-                tell(f"the loss of {adapter.name} is not finite: its weights are spoiled")
+                warn(f"the loss of {adapter.name} is not finite: its weights are spoiled")
             elif base.references and isinstance(model, LoadedMLXModel):
                 losses = Losses("", predictions.losses, base.losses)
                 moved = losses.share_their_tokens and drift.by_prompt(model, base.references)
         if model.mismatches:
             parts = " and ".join(model.mismatches)
             trained_on = f"the base that {adapter.name} was trained on"
-            tell(f"{recipe.model} differs in its {parts} from {trained_on}")
-        start = adapter.recipe.resume_adapter_file
+            warn(f"{training_config.model} differs in its {parts} from {trained_on}")
+        start = adapter.training_config.resume_adapter_file
         has_lost_start = bool(start) and not base.task.dataset.setup.starts_from_adapter
         if has_lost_start:
-            tell(f"{adapter.name} began from {start}, which has changed, so the bare model is used")
+            warn(f"{adapter.name} began from {start}, which has changed, so the bare model is used")
         evaluation = score(task, predictions, base.evaluation, model.basis)
         evaluation = replace(
             evaluation.picked_from(len(self.recipes) * stored.times_picked(adapter, evaluation)),
@@ -195,11 +203,15 @@ def rank_results(results: Sequence[ModelResult]) -> Ranking[ModelResult]:
     return Ranking(ranking.outcome, order)
 
 
-def resolve_config(adapter: Weights, adapters: list[Weights], options: EvalOptions) -> Recipe:
+def resolve_config(
+    adapter: Weights, adapters: list[Weights], options: EvalOptions
+) -> TrainingConfig:
     """Return an adapter's settings. A whole model borrows what it lacks from the other adapters."""
     given = {name: value for name, value in options.settings.items() if value is not None}
-    values = adapter.recipe.values | given
-    others = [other.recipe.values | values for other in adapters if not other.is_whole_model]
+    values = adapter.training_config.values | given
+    others = [
+        other.training_config.values | values for other in adapters if not other.is_whole_model
+    ]
     if adapter.is_whole_model and others:
         if len({(other.get("model"), other.get("mask_prompt")) for other in others}) > 1:
             raise UsageError(
@@ -207,34 +219,36 @@ def resolve_config(adapter: Weights, adapters: list[Weights], options: EvalOptio
                 "own with --model and --mask-prompt or --no-mask-prompt, or name fewer"
             )
         values = others[0]
-    recipe = adapter.recipe.of(values)
-    if not recipe.model:
+    training_config = adapter.training_config.from_values(values)
+    if not training_config.model:
         raise UsageError(f"{adapter.path} does not name its base model. Give --model")
-    return recipe
+    return training_config
 
 
-def _scoring_for(recipes: list[Recipe], options: EvalOptions) -> ScoringConfig:
+def _scoring_for(recipes: list[TrainingConfig], options: EvalOptions) -> ScoringConfig:
     """Go by the flags, and by what all the runs agree on. No stored setting makes us run a file."""
     shared = {
         name: value
         for name, value in recipes[0].values.items()
-        if all(recipe.values.get(name) == value for recipe in recipes)
+        if all(training_config.values.get(name) == value for training_config in recipes)
     }
-    recipe = Recipe.of(shared)
+    training_config = TrainingConfig.from_values(shared)
     if options.generates is False:
-        return ScoringConfig.of(recipe, None)
-    if options.scorer is None and recipe.own_scorer:
+        return ScoringConfig.of(training_config, None)
+    if options.scorer is None and training_config.custom_scorer:
         raise UsageError(
             "the training was judged by a scorer of its own, and a file is run only if you name "
-            f"it. Give --scorer {shlex.quote(recipe.own_scorer)}, or --scorer auto for ours"
+            f"it. Give --scorer {shlex.quote(training_config.custom_scorer)}, or --scorer auto for ours"
         )
-    default = REWARD_SCORER if recipe.goal == "reward" else AUTOMATIC
-    return ScoringConfig.of(recipe, options.scorer or recipe.scorer or default, options.max_tokens)
+    default = REWARD_SCORER if training_config.training_mode == "reward" else AUTOMATIC
+    return ScoringConfig.of(
+        training_config, options.scorer or training_config.scorer or default, options.max_tokens
+    )
 
 
 def _check_questions(task: Task, options: EvalOptions) -> None:
     if not task.questions and (options.generates or options.scorer):
-        if task.dataset.goal == "pairs":
+        if task.dataset.training_mode == "pairs":
             raise UsageError(
                 "to score answers against the chosen ones, name a --scorer, such as chrf"
             )
@@ -244,7 +258,7 @@ def _check_questions(task: Task, options: EvalOptions) -> None:
         )
     longest = task.longest_answer
     if longest > task.max_tokens:
-        tell(f"expected answers have up to {longest:,} tokens, and {task.max_tokens:,} are allowed")
+        warn(f"expected answers have up to {longest:,} tokens, and {task.max_tokens:,} are allowed")
 
 
 def _check_same_rows(task: Task, first: Task) -> None:

@@ -24,8 +24,8 @@ from mlx_report.integrations.mlx_lm.models import TrainableNetwork
 from mlx_report.runs.base_model import Base, what_differs
 from mlx_report.runs.results import Basis, ExampleLoss
 from mlx_report.runs.weights import Weights
-from mlx_report.utils.config import digest
-from mlx_report.utils.training_config import Recipe
+from mlx_report.utils.config import hash_json
+from mlx_report.utils.training_config import TrainingConfig
 
 _PROMPT_END = 12  # tokens, enough for a marker that opens a thinking block
 
@@ -171,7 +171,9 @@ class LoadedModel(Model, Protocol):
     basis: Basis
     mismatches: list[str]
 
-    def dataset(self, recipe: Recipe, selection: Selection, trained: list[RowHashes]) -> Dataset:
+    def dataset(
+        self, training_config: TrainingConfig, selection: Selection, trained: list[RowHashes]
+    ) -> Dataset:
         """Read held-out samples in the form that this model takes."""
 
 
@@ -179,11 +181,15 @@ def identify(base: Base, adapter: Weights | None, stops: Collection[int]) -> Bas
     """Return the checksums of a model's weights, and of all else that decides its outputs."""
     weights = ""
     if adapter is not None:
-        recipe = adapter.recipe
-        layers = [recipe.fine_tune_type, recipe.num_layers, recipe.lora_parameters]
-        weights = digest([adapter.checksum, layers])
+        training_config = adapter.training_config
+        layers = [
+            training_config.fine_tune_type,
+            training_config.num_layers,
+            training_config.lora_parameters,
+        ]
+        weights = hash_json([adapter.checksum, layers])
     parts = [base.weights, base.config, base.template, base.tokenizer, sorted(stops)]
-    return Basis(weights, digest(parts))
+    return Basis(weights, hash_json(parts))
 
 
 class LoadedMLXModel(MLXModel):
@@ -205,7 +211,7 @@ class LoadedMLXModel(MLXModel):
             loaded.add_adapter(adapter)
             if adapter.run is not None:
                 self.mismatches = what_differs(adapter.run.base, base)
-            if adapter.recipe.quantizes_its_base and "quantization" not in loaded.config:
+            if adapter.training_config.quantizes_base_model and "quantization" not in loaded.config:
                 self.mismatches.append("quantization")
         self.basis = identify(base, adapter, loaded.tokenizer.eos_token_ids)
         versions = [metadata.version(package) for package in ("mlx", "mlx-lm")]
@@ -217,8 +223,10 @@ class LoadedMLXModel(MLXModel):
     def network(self) -> Any:
         return self.loaded.network
 
-    def dataset(self, recipe: Recipe, selection: Selection, trained: list[RowHashes]) -> Dataset:
-        return load_dataset(recipe, self.loaded.tokenizer, selection, trained)
+    def dataset(
+        self, training_config: TrainingConfig, selection: Selection, trained: list[RowHashes]
+    ) -> Dataset:
+        return load_dataset(training_config, self.loaded.tokenizer, selection, trained)
 
     def map(
         self, kind: Any, inputs: Sequence[Any], batch_size: BatchSize, work: Work, label: str
@@ -228,7 +236,7 @@ class LoadedMLXModel(MLXModel):
             mx.clear_cache()
             return results
 
-        keys = [digest((kind, item)) for item in inputs]
+        keys = [hash_json((kind, item)) for item in inputs]
         return self._cache.map(keys, inputs, batch_size, work_and_free, f"{self.name}: {label}")
 
 

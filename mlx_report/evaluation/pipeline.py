@@ -27,9 +27,9 @@ from mlx_report.runs.results import (
     TaskScores,
     numbered_turns,
 )
-from mlx_report.utils.formatting import counted, encodable
-from mlx_report.utils.messages import UsageError, tell
-from mlx_report.utils.sequences import by_kind
+from mlx_report.utils.formatting import escape_surrogates, format_count
+from mlx_report.utils.messages import UsageError, warn
+from mlx_report.utils.sequences import group_indices
 from mlx_report.utils.system.secrets import Masker
 
 Baseline = Literal["few_shot", "shuffled"]
@@ -173,7 +173,7 @@ def _score_outputs(
         first_error = next(iter(errors.values()))
         if not questions:
             raise UsageError(first_error)
-        tell(f"{first_error}. Left out: {counted(len(errors), 'row')} in all")
+        warn(f"{first_error}. Left out: {format_count(len(errors), 'row')} in all")
     return TaskScores(
         file=task.dataset.source.name,
         unit=task.dataset.source.unit,
@@ -214,7 +214,7 @@ def _blind_answers(task: Task, outputs: list[ModelOutput]) -> tuple[dict[int, An
 
     blind: dict[int, Answer] = {}
     is_majority = True
-    for group in by_kind([question.row.kind() for question in questions]):
+    for group in group_indices([question.row.kind() for question in questions]):
         scores = scores_of({index: outputs[others[index]] for index in group})
         majority = scores_of(dict.fromkeys(group, _majority([questions[i] for i in group])))
         if majority and (not scores or _mean(majority) >= _mean(scores)):
@@ -245,6 +245,6 @@ def storable(results: Results) -> Results:
             return {name: masked(item) for name, item in value.items()}
         if isinstance(value, list | tuple):
             return [masked(item) for item in value]
-        return masker.text(encodable(value)) if isinstance(value, str) else value
+        return masker.mask_text(escape_surrogates(value)) if isinstance(value, str) else value
 
     return msgspec.convert(masked(msgspec.to_builtins(results)), type(results))

@@ -26,10 +26,10 @@ from mlx_report.evaluation.built_in_scorers import (
 )
 from mlx_report.evaluation.outputs import ModelOutput
 from mlx_report.runs.results import Answer
-from mlx_report.utils.files import checksum
-from mlx_report.utils.messages import UsageError, describe
-from mlx_report.utils.signatures import signature_of
-from mlx_report.utils.training_config import REWARD_SCORER, Recipe
+from mlx_report.utils.files import compute_checksum
+from mlx_report.utils.messages import UsageError, describe_error
+from mlx_report.utils.signatures import get_signature
+from mlx_report.utils.training_config import REWARD_SCORER, TrainingConfig
 
 AUTOMATIC, _TOOLS = "auto", "tools"
 NAMES = (AUTOMATIC, *BUILT_IN, _TOOLS)
@@ -88,10 +88,10 @@ class Scorer:
         try:
             function = runpy.run_path(str(path)).get(name)
         except (Exception, SystemExit) as error:
-            raise UsageError(f"{file} cannot be run: {describe(error)}") from error
+            raise UsageError(f"{file} cannot be run: {describe_error(error)}") from error
         if not callable(function):
             raise UsageError(f"{file} has no function named {name!r}")
-        return cls._of_user(f"{path.name}:{name}", function, checksum(path))
+        return cls._of_user(f"{path.name}:{name}", function, compute_checksum(path))
 
     @classmethod
     def of_function(cls, function: Callable[..., Any]) -> Self:
@@ -102,7 +102,7 @@ class Scorer:
     @classmethod
     def _of_user(cls, name: str, function: Callable[..., Any], version: int) -> Self:
         """The function takes (answer, expected), or any of our arguments by their names."""
-        signature = signature_of(function)
+        signature = get_signature(function)
         required = {
             parameter.name
             for parameter in signature.parameters.values()
@@ -142,11 +142,11 @@ class Scorer:
         return cls(name, mark, version, key=key)
 
     @classmethod
-    def by_rewards(cls, recipe: Recipe) -> Self:
+    def by_rewards(cls, training_config: TrainingConfig) -> Self:
         """A training's own reward functions. Raises UsageError."""
         from mlx_report.integrations.mlx_lm_lora.rewards import RewardFunctions
 
-        rewards = RewardFunctions(recipe)
+        rewards = RewardFunctions(training_config)
 
         def mark(output: ModelOutput, question: Sample) -> Score:
             return Score(
@@ -164,7 +164,9 @@ class Scorer:
             try:
                 self._marks[key] = self.mark(output, question)
             except Exception as error:  # The user's own code can raise anything.
-                self._marks[key] = str(error) if isinstance(error, UsageError) else describe(error)
+                self._marks[key] = (
+                    str(error) if isinstance(error, UsageError) else describe_error(error)
+                )
         mark = self._marks[key]
         if isinstance(mark, str):
             return mark

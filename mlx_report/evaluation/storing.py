@@ -11,8 +11,8 @@ from mlx_report.runs.events import Entry, Report
 from mlx_report.runs.journal import add_to_ended_run
 from mlx_report.runs.results import to_store
 from mlx_report.runs.run import Run
-from mlx_report.utils.config import digest
-from mlx_report.utils.messages import UsageError, describe, tell
+from mlx_report.utils.config import hash_json
+from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.metrics import DRIFT, NLL, SCORE, ResultKind
 
 
@@ -23,7 +23,7 @@ def store_result(result: ModelResult) -> Run | None:
     if run is None or evaluation.step is None or not math.isfinite(figures[NLL]):
         return None
     if not result.is_as_trained:
-        tell(f"the result is not kept with {run.path}, since it is on another base model")
+        warn(f"the result is not kept with {run.path}, since it is on another base model")
         return None
     entries: list[Entry] = []
     files: list[tuple[Path, bytes]] = []
@@ -32,9 +32,9 @@ def store_result(result: ModelResult) -> Run | None:
         if results is not None:
             source = _source(result, metric.kind)
             if _first_base(run, metric.kind) not in (None, results.basis.base):
-                source = digest([source, results.basis.base])  # It has other stop tokens.
+                source = hash_json([source, results.basis.base])  # It has other stop tokens.
             ids = sorted(evaluation.measurement(metric).parts)
-            about = {"source": source, "basis": digest([source, ids]), "examples": len(ids)}
+            about = {"source": source, "basis": hash_json([source, ids]), "examples": len(ids)}
             scored, file = to_store(run.path, evaluation.step, metric.kind, results, **about)
             entries.append(scored)
             files += file
@@ -42,7 +42,7 @@ def store_result(result: ModelResult) -> Run | None:
     try:
         add_to_ended_run(run.path, [*entries, Report(evaluation.step, time.time(), values)], files)
     except (OSError, UsageError) as error:
-        tell(f"the result is not kept with {run.path} ({describe(error)})")
+        warn(f"the result is not kept with {run.path} ({describe_error(error)})")
         return None
     return run
 
@@ -52,11 +52,11 @@ def _source(result: ModelResult, kind: ResultKind) -> str:
     dataset, scoring = result.task.dataset, result.task.scoring
     task, drift = result.evaluation.task, result.evaluation.drift
     if kind == "drift" and drift:
-        return digest([each.prompt for each in drift.prompts])
+        return hash_json([each.prompt for each in drift.prompts])
     if kind == "task" and task:
         how = [task.scorer, task.scorer_version, scoring.max_tokens]
-        return digest([dataset.checksum, *how, scoring.template_options])
-    return digest([dataset.checksum, dataset.is_masked, dataset.batching.max_length])
+        return hash_json([dataset.checksum, *how, scoring.template_options])
+    return hash_json([dataset.checksum, dataset.is_masked, dataset.batching.max_length])
 
 
 def _first_base(run: Run, kind: ResultKind) -> str | None:

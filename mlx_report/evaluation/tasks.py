@@ -8,7 +8,7 @@ from typing import Any, Self
 from mlx_report.evaluation.datasets import Dataset
 from mlx_report.evaluation.scorers import AUTOMATIC, NAMES, Scorer
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.training_config import REWARD_SCORER, Recipe
+from mlx_report.utils.training_config import REWARD_SCORER, TrainingConfig
 
 _SPARE_TOKENS = 32  # for a base that leads up to its answer
 
@@ -28,18 +28,23 @@ class ScoringConfig:
     template_options: dict[str, Any] | None = None
 
     @classmethod
-    def of(cls, recipe: Recipe, scorer: str | Scorer | None, max_tokens: int | None = None) -> Self:
+    def of(
+        cls,
+        training_config: TrainingConfig,
+        scorer: str | Scorer | None,
+        max_tokens: int | None = None,
+    ) -> Self:
         """Check the settings, and load the scorer if it is the user's. Raises UsageError."""
-        if (recipe.shots or 0) < 0:
-            raise UsageError(f"--shots must be 0 or more, not {recipe.shots}")
+        if (training_config.shots or 0) < 0:
+            raise UsageError(f"--shots must be 0 or more, not {training_config.shots}")
         if max_tokens is not None and max_tokens < 1:
             raise UsageError(f"--max-tokens must be above 0, not {max_tokens}")
         if scorer == REWARD_SCORER:
-            scorer = Scorer.by_rewards(recipe)
+            scorer = Scorer.by_rewards(training_config)
             max_tokens = max_tokens or scorer.max_tokens
         elif isinstance(scorer, str) and scorer not in NAMES:
             scorer = Scorer.in_file(scorer)
-        options = _parse_options(recipe.chat_template_config)
+        options = _parse_options(training_config.chat_template_config)
         return cls(scorer=scorer, max_tokens=max_tokens, template_options=options)
 
 
@@ -54,7 +59,7 @@ class Task:
     def questions(self) -> list[Any]:
         """The samples to generate answers for. Pairs have them only if a scorer is named."""
         scorer = self.scoring.scorer
-        if scorer is None or (scorer == AUTOMATIC and self.dataset.goal == "pairs"):
+        if scorer is None or (scorer == AUTOMATIC and self.dataset.training_mode == "pairs"):
             return []
         return self.dataset.questions
 

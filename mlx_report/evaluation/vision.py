@@ -26,10 +26,10 @@ from mlx_report.integrations.mlx_vlm.model import VlmModel, describe_split, load
 from mlx_report.runs.base_model import what_differs
 from mlx_report.runs.results import Basis, Controls, ExampleLoss, Usage
 from mlx_report.runs.weights import Weights
-from mlx_report.utils.config import digest
-from mlx_report.utils.messages import UsageError, tell
-from mlx_report.utils.metrics import Goal
-from mlx_report.utils.training_config import Recipe
+from mlx_report.utils.config import hash_json
+from mlx_report.utils.messages import UsageError, warn
+from mlx_report.utils.metrics import TrainingMode
+from mlx_report.utils.training_config import TrainingConfig
 
 _SECONDS_FOR_LEAKS = 30
 _SAMPLED_ROWS = 500
@@ -52,16 +52,16 @@ class ImageDataset(Dataset):
     """Held-out samples with images. Its shuffled baseline gives each another sample's image."""
 
     @property
-    def goal(self) -> Goal:
+    def training_mode(self) -> TrainingMode:
         return "pictures"
 
     @property
     def is_masked(self) -> bool:
-        return self.recipe.train_on_completions
+        return self.training_config.train_on_completions
 
     @functools.cached_property
     def batching(self) -> Batching:
-        return Batching(1, self.recipe.max_seq_length, self.recipe.max_seq_length)
+        return Batching(1, self.training_config.max_seq_length, self.training_config.max_seq_length)
 
     @functools.cached_property
     def usage(self) -> Usage:
@@ -84,8 +84,8 @@ class ImageDataset(Dataset):
     def setup(self) -> Controls:
         return Controls(
             left_out={"prompted": "pictures are not put into a prompt as examples"},
-            goal=self.goal,
-            starts_from_adapter=bool(self.recipe.resume_adapter_file),
+            goal=self.training_mode,
+            starts_from_adapter=bool(self.training_config.resume_adapter_file),
         )
 
 
@@ -102,17 +102,19 @@ class VisionModel:
         self.basis = Basis("", "")
         self.mismatches: list[str] = []
 
-    def dataset(self, recipe: Recipe, selection: Selection, trained: list[RowHashes]) -> Dataset:
-        training = read_splits(recipe).get("train", [])
+    def dataset(
+        self, training_config: TrainingConfig, selection: Selection, trained: list[RowHashes]
+    ) -> Dataset:
+        training = read_splits(training_config).get("train", [])
         if selection.data:
-            recipe = recipe.changed(data=selection.data, dataset=None)
-        splits = read_splits(recipe)
-        name = selection.read(recipe, lambda split: split if split in splits else None)
-        source = SplitSource(describe_split(recipe, name), unit="row", rows=splits[name])
-        return self.choose(recipe, source, training, selection.examples)
+            training_config = training_config.with_changes(data=selection.data, dataset=None)
+        splits = read_splits(training_config)
+        name = selection.read(training_config, lambda split: split if split in splits else None)
+        source = SplitSource(describe_split(training_config, name), unit="row", rows=splits[name])
+        return self.choose(training_config, source, training, selection.examples)
 
     def choose(
-        self, recipe: Recipe, source: SplitSource, training: Any, count: int
+        self, training_config: TrainingConfig, source: SplitSource, training: Any, count: int
     ) -> ImageDataset:
         """Choose `count` samples by their content, without those in `training`. -1 takes all."""
         vlm = self._vlm
@@ -132,12 +134,12 @@ class VisionModel:
             source=source,
             samples=samples,
             template=ChatTemplate(vlm.tokenizer),
-            recipe=recipe,
+            training_config=training_config,
             batch_size=1,
             training=[chat for chat in chats if chat.has_prompt_and_answer],
             trained=[],
             left_out=len(leaked),
-            checksum=digest(sorted(indices)),
+            checksum=hash_json(sorted(indices)),
         )
 
     def _sample(self, source: SplitSource, index: int, content_id: str) -> ImageSample:
@@ -192,12 +194,12 @@ class VisionModel:
 
 @contextlib.contextmanager
 def load_vision_model(
-    name: str, recipe: Recipe, adapter: Weights | None, *, trusted: bool
+    name: str, training_config: TrainingConfig, adapter: Weights | None, *, trusted: bool
 ) -> Iterator[VisionModel]:
     """Load a model for the length of the block. Raises UsageError if mlx-vlm cannot."""
-    with load_vlm(recipe, adapter, trusted=trusted) as vlm:
+    with load_vlm(training_config, adapter, trusted=trusted) as vlm:
         model = VisionModel(vlm, name)
-        base = identify_base(recipe.model)
+        base = identify_base(training_config.model)
         model.basis = identify(base, adapter, vlm.tokenizer.eos_token_ids)
         if adapter is not None and adapter.run is not None:
             model.mismatches = what_differs(adapter.run.base, base)
@@ -211,7 +213,7 @@ def _leaked(held_out: Any, training: Sequence[Any]) -> set[str]:
     for index in range(len(training)):
         leaked |= held_out & {_content_id(training[index])}
         if time.monotonic() > deadline:
-            tell(f"only the first {index + 1:,} training rows were looked at for leaks")
+            warn(f"only the first {index + 1:,} training rows were looked at for leaks")
             break
     return leaked
 

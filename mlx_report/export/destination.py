@@ -11,9 +11,9 @@ import crc32c
 import psutil
 
 from mlx_report.runs.layout import CARD, is_a_shipment
-from mlx_report.utils.files import checksum, remove, sync_folder, sync_to_drive
-from mlx_report.utils.formatting import pretty_bytes
-from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.files import compute_checksum, remove_path, sync_folder, sync_to_drive
+from mlx_report.utils.formatting import format_bytes
+from mlx_report.utils.messages import UsageError, warn
 
 _SPARE_BYTES = 2**26  # for the tokenizer's files
 _SEAL = re.compile(rb"(.*)<!-- mlx-report ship ([0-9a-f]{8})(?: (\w+))? -->\n", re.DOTALL)
@@ -36,7 +36,7 @@ class OutputFolder:
         if not (parent.is_dir() and os.access(parent, os.W_OK)):
             raise UsageError(f"cannot write {name}: {parent} is not a folder that you may write to")
         if self._earlier_outcome():
-            tell(f"this replaces the earlier shipment in {name}, if it comes out no worse")
+            warn(f"this replaces the earlier shipment in {name}, if it comes out no worse")
 
     def _earlier_outcome(self) -> str | None:
         """None if the folder is free. A seal of version 0.2 has none, and counts as verified."""
@@ -59,7 +59,7 @@ class OutputFolder:
     def has_the_weights_of(self, draft: Path) -> bool:
         """Then only the card would change, to say what is now known of them."""
         own, new = (
-            [checksum(path) for path in _files_in(each) if path.suffix in _WEIGHTS]
+            [compute_checksum(path) for path in _files_in(each) if path.suffix in _WEIGHTS]
             for each in (self.path, draft)
         )
         return own == new
@@ -77,8 +77,8 @@ class OutputFolder:
         free = shutil.disk_usage(next(p for p in self.path.parents if p.exists())).free
         if free < (needed := size + min(size, _SPARE_BYTES)):
             raise UsageError(
-                f"{self.name} needs about {pretty_bytes(needed)}, and its disk has "
-                f"{pretty_bytes(free)} free. `mlx_report clean` lists what can go"
+                f"{self.name} needs about {format_bytes(needed)}, and its disk has "
+                f"{format_bytes(free)} free. `mlx_report clean` lists what can go"
             )
 
     @contextlib.contextmanager
@@ -87,14 +87,14 @@ class OutputFolder:
         for path in self.path.parent.glob(".ship-*.partial"):  # left by a process that was killed
             writer = path.stem.removeprefix(".ship-").partition("-")[0]
             if writer.isdecimal() and not psutil.pid_exists(int(writer)):
-                remove(path)
+                remove_path(path)
         folder = self.path.with_name(f".ship-{os.getpid()}{purpose and f'-{purpose}'}.partial")
-        remove(folder)
+        remove_path(folder)
         folder.mkdir(parents=True)
         try:
             yield folder
         finally:
-            remove(folder)
+            remove_path(folder)
 
     def publish(self, draft: Path, card: str, outcome: str) -> None:
         """For one that it `takes`, or has the weights of."""
@@ -113,7 +113,7 @@ class OutputFolder:
             if earlier.exists() and not self.path.exists():
                 earlier.rename(self.path)
         sync_folder(self.path.parent)
-        remove(earlier)
+        remove_path(earlier)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -125,5 +125,5 @@ def _files_in(folder: Path) -> list[Path]:
 def _seal(folder: Path, card: bytes) -> bytes:
     """A checksum of the card and the other files."""
     others = [path for path in _files_in(folder) if path != folder / CARD]
-    listing = [(str(path.relative_to(folder)), checksum(path)) for path in others]
+    listing = [(str(path.relative_to(folder)), compute_checksum(path)) for path in others]
     return b"%08x" % crc32c.crc32c(card + ascii(listing).encode())

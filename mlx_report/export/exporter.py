@@ -25,11 +25,11 @@ from mlx_report.integrations.mlx_lm import fusing
 from mlx_report.integrations.mlx_lm.models import ModelBundle, open_model
 from mlx_report.runs.results import Usage
 from mlx_report.runs.weights import Weights
-from mlx_report.utils.files import size_on_disk
-from mlx_report.utils.formatting import pretty_bytes
-from mlx_report.utils.messages import UsageError, describe, tell
-from mlx_report.utils.system.memory import memory_limit
-from mlx_report.utils.weights import first_non_finite, load_arrays
+from mlx_report.utils.files import get_disk_usage
+from mlx_report.utils.formatting import format_bytes
+from mlx_report.utils.messages import UsageError, describe_error, warn
+from mlx_report.utils.system.memory import get_memory_limit
+from mlx_report.utils.weights import find_non_finite, load_arrays
 
 # Leaves any pictures in the folder, and returns the card's text. It is given the title.
 WriteCard = Callable[[Shipment, str, Path], str]
@@ -75,9 +75,9 @@ class _Shipping:
         }
         self._evaluator: Evaluator | None = None
         self._task: Task | None = None  # None if there are no rows to score on
-        for adapter, recipe in self._recipes.items():
+        for adapter, training_config in self._recipes.items():
             destination.check_holds_none_of(
-                recipe.model, adapter.file, options.eval_options.rows.data
+                training_config.model, adapter.file, options.eval_options.rows.data
             )
 
     def run(self) -> Shipment:
@@ -120,14 +120,14 @@ class _Shipping:
                 )
             self._has_vision = "vision_config" in model.config
         with adapter.reading() as file:
-            name, file_size = first_non_finite(load_arrays(str(file))), file.stat().st_size
+            name, file_size = find_non_finite(load_arrays(str(file))), file.stat().st_size
         if name:
             raise UsageError(f"{adapter.file} is spoiled: its {name} is not finite")
         self._destination.check_room(size * (2 if self._options.gguf else 1) or file_size)
-        if size > (limit := memory_limit()).size:
+        if size > (limit := get_memory_limit()).size:
             raise UsageError(
-                f"the fused model would take {pretty_bytes(size)}, and {limit.source} is "
-                f"{pretty_bytes(limit.size)}, so it cannot be made. Close other programs, "
+                f"the fused model would take {format_bytes(size)}, and {limit.source} is "
+                f"{format_bytes(limit.size)}, so it cannot be made. Close other programs, "
                 "or ship with fewer --bits or the adapter alone"
             )
         return bits
@@ -150,11 +150,11 @@ class _Shipping:
         except NoHeldOutDataError as error:
             if options.rows.data or options.rows.split:
                 raise
-            tell(str(error))
+            warn(str(error))
             return None
         assert result.adapter is not None
         self._task = result.task
-        self._recipe = self._recipes[result.adapter]
+        self._training_config = self._recipes[result.adapter]
         origin = self._origin(result.adapter)
         shipment = self._with_its_scores(self._shipment(origin), result)
         return origin, replace(shipment, knows_its_rows=self._evaluator.trained.is_on_record)
@@ -176,7 +176,7 @@ class _Shipping:
         adapter, run = origin.adapter, origin.adapter.run
         counts = run.series("train_examples")[1].tolist() if run else []
         return Shipment(
-            recipe=adapter.recipe.changed(model=origin.base),
+            training_config=adapter.training_config.with_changes(model=origin.base),
             hub_base=find_hub_name(origin.base),
             licence=licence_of(origin.base),
             is_as_trained=True,
@@ -214,7 +214,7 @@ class _Shipping:
             return [AdapterAlone(origin)]
         if options.bits is not None:
             ladder = [options.bits]
-        elif origin.adapter.recipe.fine_tune_type == "full":
+        elif origin.adapter.training_config.fine_tune_type == "full":
             ladder = [base_bits]
         elif self._task is None:
             ladder = [fusing.UNQUANTIZED]
@@ -223,16 +223,18 @@ class _Shipping:
         return [Fused(origin, bits, base_bits) for bits in ladder]
 
     def _with_a_try(self, shipment: Shipment, form: ExportFormat, draft: Path) -> Shipment:
-        tell(f"writing {form.name}")
+        warn(f"writing {form.name}")
         try:
             form.write(draft)
-            copy_licence(shipment.recipe.model, draft)
+            copy_licence(shipment.training_config.model, draft)
         except (OSError, RuntimeError) as error:  # MLX gives no error number.
-            raise UsageError(f"cannot write {self._destination.name}: {describe(error)}") from error
+            raise UsageError(
+                f"cannot write {self._destination.name}: {describe_error(error)}"
+            ) from error
         packaging = Packaging(
             form.name,
             form.bits,
-            size_on_disk(draft),
+            get_disk_usage(draft),
             self._evaluate(shipment, form, draft),
             form.gguf,
         )
@@ -248,7 +250,7 @@ class _Shipping:
                 return Evaluation(None, None)
             if isinstance(model, LoadedMLXModel) and form.bits is not None:
                 # A whole model's tokenizer and chat template are tested too.
-                task = self._evaluator.task_for(model, self._recipe)
+                task = self._evaluator.task_for(model, self._training_config)
             predictions = predict(task, model)
         return score(task, predictions, shipment.adapter)
 

@@ -16,8 +16,7 @@ from mlx_report.runs.layout import ADAPTER_CONFIG, FUSED_RECIPE, WEIGHTS
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.files import write_json
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.public_settings import public_part
-from mlx_report.utils.training_config import Role
+from mlx_report.utils.training_config import Role, filter_public_settings
 from mlx_report.utils.weights import load_arrays, save_arrays
 
 MORE_BITS = (5, 6, 8, fusing.UNQUANTIZED)
@@ -37,7 +36,9 @@ class ExportSource:
     check_room: Callable[[int], None]
 
     def write_settings(self, file: Path) -> None:
-        settings = public_part(self.adapter.recipe.given(Role.LOADS))
+        settings = filter_public_settings(
+            self.adapter.training_config.values_with_role(Role.LOADING)
+        )
         if hub_base := find_hub_name(self.base):
             settings["model"] = hub_base
         write_json(file, settings)

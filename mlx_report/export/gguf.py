@@ -12,8 +12,8 @@ from mlx_report.evaluation.tasks import Task
 from mlx_report.export.formats import ExportSource, Fused
 from mlx_report.integrations.llama_cpp import LlamaCpp
 from mlx_report.integrations.mlx_lm import fusing
-from mlx_report.utils.files import remove, size_on_disk
-from mlx_report.utils.messages import tell
+from mlx_report.utils.files import get_disk_usage, remove_path
+from mlx_report.utils.messages import warn
 
 GGUF_TYPES = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16")
 _SPARE_CONTEXT = 512
@@ -39,9 +39,9 @@ class GgufConversion:
         folder.mkdir()
         Fused(self.origin, fusing.UNQUANTIZED, self.base_bits, dequantizes=True).write(folder)
         fusing.add_legacy_tokenizer_files(self.origin.base, folder, trusted=self.origin.trusted)
-        self.origin.check_room(size_on_disk(folder))
+        self.origin.check_room(get_disk_usage(folder))
         self.llama_cpp.convert(folder, file, self.title)
-        remove(folder)
+        remove_path(folder)
         return file
 
 
@@ -76,7 +76,7 @@ class Gguf:
             model = LlamaCppModel(server)
             yield model
         if sizes := model.other_template:
-            tell(
+            warn(
                 f"llama.cpp's template or tokenizer differs: it makes {sizes.served:,} tokens of "
                 f"a prompt that has {sizes.trained:,} as in training"
             )

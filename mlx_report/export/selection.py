@@ -7,7 +7,7 @@ from mlx_report.analysis.stored import evaluated_saves
 from mlx_report.evaluation.checkpoints import find_adapters
 from mlx_report.evaluation.evaluator import ModelResult, rank_results
 from mlx_report.runs.weights import Weights, best_of
-from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.messages import UsageError, warn
 
 
 def find_candidates(path: str) -> list[Weights]:
@@ -15,7 +15,7 @@ def find_candidates(path: str) -> list[Weights]:
     adapters = find_adapters([path])
     if adapters[0].is_whole_model:
         raise UsageError(f"{path} is a whole model, and ship takes a run or an adapter folder")
-    if any(adapter.recipe.goal == "pictures" for adapter in adapters):
+    if any(adapter.training_config.training_mode == "pictures" for adapter in adapters):
         raise UsageError("ship does not take mlx-vlm's weights. `mlx_report eval` scores them")
     if any(
         Path(path).resolve() == each.path.resolve() != _folder_of_its_run(each) for each in adapters
@@ -37,7 +37,7 @@ def leader_of(results: list[ModelResult]) -> ModelResult:
     if len(ranking.order) > 1:
         by = "score at the task" if leader.evaluation.task else "loss"
         clearly = "" if ranking.outcome == "win" else ", though not clearly"
-        tell(f"of {len(ranking.order)} adapters, {leader.name} has the best {by}{clearly}")
+        warn(f"of {len(ranking.order)} adapters, {leader.name} has the best {by}{clearly}")
     return leader
 
 
@@ -52,7 +52,7 @@ def leader_by_validation(adapters: list[Weights]) -> Weights:
     if comparison is None or comparison.winner is None or comparison.contest.unlike:
         raise _cannot_rank(adapters)
     chosen = next(each for run, each in bests.items() if run.path == comparison.winner.path)
-    tell(f"of {len(adapters)} runs, {chosen.name} has the best validation")
+    warn(f"of {len(adapters)} runs, {chosen.name} has the best validation")
     return chosen
 
 

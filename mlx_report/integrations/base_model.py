@@ -10,9 +10,9 @@ from typing import Any
 from mlx_report.runs.base_model import Base
 from mlx_report.runs.layout import MODEL_CONFIG
 from mlx_report.runs.migrations import summed_fingerprint
-from mlx_report.utils.config import digest
-from mlx_report.utils.files import checksum
-from mlx_report.utils.weights import fingerprint
+from mlx_report.utils.config import hash_json
+from mlx_report.utils.files import compute_checksum
+from mlx_report.utils.weights import hash_weights
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tiktoken.model")
@@ -25,7 +25,7 @@ def identify_base(name: str, network: Any = None) -> Base:
     """Of a model that has been loaded. `network` is as it was before any adapter."""
     parts: dict[str, str | None] = {"hub_name": find_hub_name(name)}
     if network is not None:
-        parts |= {"weights": fingerprint(network), "sums": summed_fingerprint(network)}
+        parts |= {"weights": hash_weights(network), "sums": summed_fingerprint(network)}
     with contextlib.suppress(OSError, ValueError):
         parts |= _checksums_of_files(_folder_of(name))
     return Base(**parts)
@@ -59,11 +59,13 @@ def _checksums_of_files(folder: Path) -> dict[str, str]:
     if (folder / _TOKENIZER_CONFIG).exists():
         settings = json.loads((folder / _TOKENIZER_CONFIG).read_bytes())
     templates = [path.read_text("utf-8") for path in sorted(folder.glob("chat_template.j*"))]
-    vocabularies = [checksum(folder / name) for name in _VOCABULARIES if (folder / name).exists()]
+    vocabularies = [
+        compute_checksum(folder / name) for name in _VOCABULARIES if (folder / name).exists()
+    ]
     return {
-        "config": digest(_without_notes(config)),
-        "template": digest(templates or [settings.get("chat_template")]),
-        "tokenizer": digest([vocabularies, [settings.get(key) for key in _OF_TOKENIZING]]),
+        "config": hash_json(_without_notes(config)),
+        "template": hash_json(templates or [settings.get("chat_template")]),
+        "tokenizer": hash_json([vocabularies, [settings.get(key) for key in _OF_TOKENIZING]]),
     }
 
 

@@ -11,9 +11,11 @@ from typing import Any, NoReturn
 
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.system.secrets import MASK
-from mlx_report.utils.training_config import Recipe, Section, flag_of, name_of
+from mlx_report.utils.training_config import Section, TrainingConfig, to_flag, to_setting_name
 
-SECTIONS = [name for name, declared in Recipe.settings().items() if declared.type == Section]
+SECTIONS = [
+    name for name, declared in TrainingConfig.get_specs().items() if declared.type == Section
+]
 
 # mlx-lm's own old names, and those of transformers, PEFT and the other MLX trainers.
 _OTHER_NAMES = {
@@ -58,7 +60,7 @@ def unknown_name(name: str, known: Sequence[str]) -> str:
 
 
 def unknown_in_section(section: str, values: Any) -> Iterator[str]:
-    known = Recipe.settings()[section].keys
+    known = TrainingConfig.get_specs()[section].keys
     if not known or not isinstance(values, dict):
         return
     for name in (str(name) for name in values if name not in known):
@@ -72,19 +74,24 @@ def unknown_in_section(section: str, values: Any) -> Iterator[str]:
 
 
 def flags_of(launcher: str) -> Flags:
-    return {declared.flag: declared.argument() for declared in Recipe.flags(launcher)}
+    return {
+        declared.flag: declared.argparse_kwargs()
+        for declared in TrainingConfig.get_flag_specs(launcher)
+    }
 
 
 def _hint(unknown: str, flags: Collection[str], other_names: Mapping[str, str]) -> str:
-    meant = other_names.get(name_of(unknown), "")
+    meant = other_names.get(to_setting_name(unknown), "")
     section, _, leaf = meant.rpartition(".")
     if section:
         return f"; did you mean {leaf!r} under {section}, in a --config file?"
-    if flag_of(meant) in flags:
-        return f"; did you mean {flag_of(meant)}?"
+    if to_flag(meant) in flags:
+        return f"; did you mean {to_flag(meant)}?"
     # Without the dashes, which would make any two short flags alike.
-    near = difflib.get_close_matches(name_of(unknown), [name_of(flag) for flag in flags], 1)
-    return f"; did you mean {flag_of(near[0])}?" if near else ""
+    near = difflib.get_close_matches(
+        to_setting_name(unknown), [to_setting_name(flag) for flag in flags], 1
+    )
+    return f"; did you mean {to_flag(near[0])}?" if near else ""
 
 
 def add_flags(

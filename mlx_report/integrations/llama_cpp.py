@@ -18,7 +18,7 @@ from typing import IO, Self
 from mlx_report.integrations.mlx_lm.losses import EncodedRow, TokenStats
 from mlx_report.integrations.openai_server import Endpoint
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.system.subprocesses import start
+from mlx_report.utils.system.subprocesses import start_process
 
 _CONVERTER, _QUANTIZER, _SERVER = "convert_hf_to_gguf.py", "llama-quantize", "llama-server"
 _SECONDS_TO_LOAD = 600
@@ -55,7 +55,9 @@ class LlamaCpp:
         """That the converter starts, and that the quantizer knows the type."""
         _run(sys.executable, self.converter, "--help")
         with tempfile.TemporaryFile() as log:
-            start(str(self.quantizer), "--help", stdout=log.fileno(), stderr=log.fileno()).wait()
+            start_process(
+                str(self.quantizer), "--help", stdout=log.fileno(), stderr=log.fileno()
+            ).wait()
             if kind is not None and f" {kind} " not in _text_of(log):
                 raise UsageError(
                     f"llama-quantize has no type {kind}. Some are Q4_K_M, Q8_0 and F16"
@@ -122,7 +124,9 @@ def _running(
     with tempfile.TemporaryFile() as log:
         program, *arguments = map(str, command)
         output = log.fileno()
-        with start(program, *arguments, stdout=output, stderr=output, env=environment) as process:
+        with start_process(
+            program, *arguments, stdout=output, stderr=output, env=environment
+        ) as process:
             try:
                 yield process, log
             finally:

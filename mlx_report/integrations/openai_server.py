@@ -7,8 +7,8 @@ import time
 from typing import Any
 from urllib.parse import urlsplit
 
-from mlx_report.utils.formatting import without_middle
-from mlx_report.utils.messages import UsageError, describe
+from mlx_report.utils.formatting import truncate_middle
+from mlx_report.utils.messages import UsageError, describe_error
 
 API_KEY_VARIABLE = "MLX_REPORT_API_KEY"
 REQUEST_TIMEOUT, RETRY_DELAYS = (
@@ -56,7 +56,9 @@ class Endpoint:
                 status, data = self.request(path, body)
             except (OSError, http.client.HTTPException) as error:
                 if pause is None or isinstance(error, ConnectionRefusedError):
-                    raise UsageError(f"cannot reach {self.name}: {describe(error)}") from error
+                    raise UsageError(
+                        f"cannot reach {self.name}: {describe_error(error)}"
+                    ) from error
             else:
                 if pause is None or status not in _MAY_PASS:
                     break
@@ -67,7 +69,7 @@ class Endpoint:
         said = data.decode(errors="replace").replace(self._key or "\0", "***")
         hint = f". Put its key in {API_KEY_VARIABLE}" if status in (401, 403) else ""
         refused = ServerResponseError(
-            f"{self.name} answered {status}: {without_middle(said.strip(), 300)}{hint}"
+            f"{self.name} answered {status}: {truncate_middle(said.strip(), 300)}{hint}"
         )
         refused.status = status
         raise refused

@@ -13,7 +13,7 @@ from typing import Any
 from mlx_report.integrations.patching import LoopEnded, patched
 from mlx_report.integrations.trainer_protocol import Host, PreparedTraining, Steps
 from mlx_report.integrations.trainer_reports import ReportCorrector
-from mlx_report.utils.messages import tell
+from mlx_report.utils.messages import warn
 from mlx_report.utils.ranks import get_rank
 
 
@@ -81,5 +81,5 @@ class BarTraining(PreparedTraining):
 
     def resume(self, step: int, state: dict[str, Any]) -> None:
         if not self.resumes_exactly and get_rank() == 0:
-            tell("this mode resumes with its weights and optimizer, but not bit for bit")
+            warn("this mode resumes with its weights and optimizer, but not bit for bit")
         self.reports.resume(step, state)

@@ -12,10 +12,10 @@ from mlx_report.integrations.mlx_vlm.model import VlmModel
 from mlx_report.runs.base_model import Base
 from mlx_report.runs.layout import ADAPTER_CONFIG, WEIGHTS, numbered_name
 from mlx_report.utils.files import write_json
-from mlx_report.utils.metrics import VALIDATION_LOSS, Objective
+from mlx_report.utils.metrics import VALIDATION_LOSS, MonitoredMetric
 from mlx_report.utils.training_callback import TrainingCallback
-from mlx_report.utils.training_config import Recipe
-from mlx_report.utils.weights import save_arrays, trainable_weights
+from mlx_report.utils.training_config import TrainingConfig
+from mlx_report.utils.weights import get_trainable_weights, save_arrays
 
 
 class Steps(Protocol):
@@ -83,7 +83,7 @@ class PreparedTraining:
 
     def write_files(self, folder: Path, numbered: int | None, config: dict[str, Any]) -> None:
         """The files of one save, by default as mlx-lm writes them. `config` has no secrets."""
-        weights = trainable_weights(self.model)
+        weights = get_trainable_weights(self.model)
         for name in [WEIGHTS] if numbered is None else [WEIGHTS, numbered_name(numbered)]:
             save_arrays(folder / name, weights)
         write_json(folder / ADAPTER_CONFIG, config)
@@ -121,10 +121,10 @@ class TrainingJob(Generic[AnyHost]):
         rescores: It can validate its best weights again, so a resume may change the validation.
     """
 
-    recipe: Recipe
+    training_config: TrainingConfig
     weights: Path
     load: Callable[[AnyHost], None]
-    objective: Objective = VALIDATION_LOSS
+    objective: MonitoredMetric = VALIDATION_LOSS
     callbacks: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     can_revalidate: bool = False
 
@@ -132,7 +132,7 @@ class TrainingJob(Generic[AnyHost]):
 StartJob = Callable[[TrainingJob[Any]], object]
 
 
-def _by_adapter_path(recipe: Recipe, folder: Path) -> dict[str, str]:
+def _by_adapter_path(training_config: TrainingConfig, folder: Path) -> dict[str, str]:
     return {"adapter_path": str(folder)}
 
 
@@ -145,7 +145,7 @@ class TrainerIntegration:
         saving_in: The settings that make a run save in a folder.
     """
 
-    recipe: type[Recipe]
+    training_config: type[TrainingConfig]
     flags: Flags
     parse: Callable[[list[str], dict[str, Any], StartJob], None]
-    get_output_settings: Callable[[Recipe, Path], dict[str, str]] = _by_adapter_path
+    get_output_settings: Callable[[TrainingConfig, Path], dict[str, str]] = _by_adapter_path

@@ -17,9 +17,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol, Self
 
-from mlx_report.utils.arrays import element_count, is_mlx, is_torch, to_number
-from mlx_report.utils.formatting import human_readable_time, number
-from mlx_report.utils.ranks import Group, gather
+from mlx_report.utils.arrays import count_elements, is_mlx, is_torch, to_number
+from mlx_report.utils.formatting import format_number, human_readable_time
+from mlx_report.utils.ranks import Group, all_gather
 
 _MOST_PENDING = 64
 Clock = Callable[[], float]
@@ -70,7 +70,7 @@ def _hold(value: Any) -> Any:
         except (ValueError, RuntimeError):  # Under mx.grad it can still be read.
             return to_number(value)
         return copy.copy(value)  # `value += 1` would change what a plain reference sees.
-    if is_torch(value) and element_count(value) == 1 and value.device.type != "cpu":
+    if is_torch(value) and count_elements(value) == 1 and value.device.type != "cpu":
         return value.detach().clone()
     return to_number(value)
 
@@ -116,7 +116,7 @@ def formatted(value: float, fmt: str) -> str:
     except ValueError:
         if isinstance(value, int):
             raise
-        return number(value)  # A whole-number format has met a mean, or NaN.
+        return format_number(value)  # A whole-number format has met a mean, or NaN.
 
 
 def _ratio(numerator: float, denominator: float) -> float:
@@ -184,7 +184,7 @@ class AverageMeter(NamedMeter):
 
     def reduce(self, group: Group | None = None) -> float:
         """The mean over all ranks, each weighted by its count."""
-        return _ratio(*gather([self.sum, self.count], group).sum(axis=0))
+        return _ratio(*all_gather([self.sum, self.count], group).sum(axis=0))
 
     def _reading(self) -> str:
         return f"{formatted(self.value, self.fmt)} ({formatted(self.average, self.fmt)})"
@@ -228,7 +228,7 @@ class RunningMeter(NamedMeter):
 
     def reduce(self, group: Group | None = None) -> float:
         """The mean of the values in all ranks' windows."""
-        return _ratio(*gather(self._totals(), group).sum(axis=0))
+        return _ratio(*all_gather(self._totals(), group).sum(axis=0))
 
     def _reading(self) -> str:
         return formatted(self.compute(), self.fmt)
@@ -278,7 +278,7 @@ class DurationMeter(NamedMeter):
 
     def reduce(self, group: Group | None = None) -> float:
         """The longest of the ranks' durations, which is what the job waited for."""
-        durations = gather([self.compute()], group)[:, 0].tolist()
+        durations = all_gather([self.compute()], group)[:, 0].tolist()
         return float(max((d for d in durations if not math.isnan(d)), default=math.nan))
 
     def _reading(self) -> str:
@@ -352,7 +352,7 @@ class ThroughputMeter(NamedMeter):
 
     def reduce(self, group: Group | None = None) -> float:
         """The whole job's rate: the sum of the ranks' rates."""
-        rates = gather([self.compute()], group)[:, 0].tolist()
+        rates = all_gather([self.compute()], group)[:, 0].tolist()
         known = [rate for rate in rates if not math.isnan(rate)]
         return float(sum(known)) if known else math.nan
 

@@ -9,9 +9,9 @@ from typing import Any, Protocol, Self, TextIO
 from mlx_report.loop.meters import Clock, Meter, NamedMeter, formatted, latest_of, updates_of
 from mlx_report.loop.screens import NotebookScreen, Screen, is_in_notebook
 from mlx_report.utils.arrays import to_number, to_step
-from mlx_report.utils.config import flat_config
-from mlx_report.utils.formatting import human_readable_time, number, printable
-from mlx_report.utils.messages import tell
+from mlx_report.utils.config import flatten_config
+from mlx_report.utils.formatting import escape_unprintable, format_number, human_readable_time
+from mlx_report.utils.messages import warn
 from mlx_report.utils.ranks import get_rank
 
 _REDRAW_SECONDS = 0.2
@@ -49,7 +49,7 @@ class _Shown:
             return False
         if not self.has_warned:
             self.has_warned = True
-            tell(
+            warn(
                 f"the mean of {next(iter(values))!r} holds an earlier value that was not finite, "
                 "so it is not reported until that is gone. reset_after_display clears it"
             )
@@ -132,11 +132,12 @@ class ProgressMeter:
         self._fields = []
         for name, shown in self._shown.items():
             if not getattr(shown.meter, "empty", False):  # What was not measured is absent.
-                values = flat_config({name: shown.meter.compute()}, separator="/")
+                values = flatten_config({name: shown.meter.compute()}, separator="/")
                 if shown.has_news(values):
                     readings.update(values)
                 self._fields += [
-                    printable(f"{key}: {_text(shown, value)}") for key, value in values.items()
+                    escape_unprintable(f"{key}: {_text(shown, value)}")
+                    for key, value in values.items()
                 ]
             if shown.reset_after_display:
                 shown.meter.reset()
@@ -163,7 +164,7 @@ class ProgressMeter:
     def print(self, text: str) -> None:
         """Write a line that stays: above the bar, or with a timestamp."""
         if self._prints():
-            self._screen.line(printable(text))
+            self._screen.line(escape_unprintable(text))
 
     def close(self) -> None:
         """Leave the bar as it stands, and give the terminal back."""
@@ -187,8 +188,10 @@ class ProgressMeter:
 
     def _head(self) -> str:
         if self.total is None:
-            return f"{printable(self.prefix)}[{self._step}]"
-        return f"{printable(self.prefix)}[{self._step:>{len(str(self.total))}}/{self.total}]"
+            return f"{escape_unprintable(self.prefix)}[{self._step}]"
+        return (
+            f"{escape_unprintable(self.prefix)}[{self._step:>{len(str(self.total))}}/{self.total}]"
+        )
 
     def _eta(self) -> list[str]:
         if self.total is None:
@@ -210,4 +213,4 @@ def _text(shown: _Shown, value: Any) -> str:
         plain = to_number(value)
     except (TypeError, ValueError):
         return str(value)
-    return number(plain) if shown.fmt is None else formatted(plain, shown.fmt)
+    return format_number(plain) if shown.fmt is None else formatted(plain, shown.fmt)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TextIO
 
 import numpy as np
 
-from mlx_report.utils.metrics import usual_mode
+from mlx_report.utils.metrics import infer_mode
 
 _CHART_SECONDS = 2.0
 _MOST_POINTS = 20_000
@@ -145,7 +145,7 @@ class NotebookScreen(Screen):
     def note(self, step: int, readings: Mapping[str, Any]) -> None:
         """The first two losses are charted. The launcher's bar calls one of them `val`."""
         for name, value in readings.items():
-            is_loss = usual_mode(name) == "min" or name == "val"
+            is_loss = infer_mode(name) == "min" or name == "val"
             if (
                 is_loss
                 and isinstance(value, float)
@@ -168,17 +168,17 @@ class NotebookScreen(Screen):
         self._outputs = {}
 
     def _chart(self) -> None:
-        from mlx_report.loop.loss_chart import loss_picture
+        from mlx_report.loop.loss_chart import render_loss_chart
         from mlx_report.utils.curves import Curve
-        from mlx_report.utils.formatting import data_url
+        from mlx_report.utils.formatting import to_data_url
 
         curves = {
             name: Curve(np.array(list(points)), *[np.array(list(points.values()))] * 2)
             for name, points in self._points.items()
         }
-        if self._outputs and (picture := loss_picture(curves)):
+        if self._outputs and (picture := render_loss_chart(curves)):
             self._charted_at = time.monotonic()
-            source = data_url(picture, "image/png")
+            source = to_data_url(picture, "image/png")
             self._show("chart", f'<img src="{source}" alt="The losses" width="640">')
 
     def _show(self, part: str, markup: str) -> None:

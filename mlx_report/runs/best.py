@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from mlx_report.runs.layout import BEST, ROLLED_BACK, WEIGHTS
-from mlx_report.utils.metrics import VALIDATION_LOSS, Objective
+from mlx_report.utils.metrics import VALIDATION_LOSS, MonitoredMetric
 from mlx_report.utils.safetensors import read_metadata
 
 
 class Score(NamedTuple):
     """An objective's value at a step."""
 
-    objective: Objective
+    objective: MonitoredMetric
     step: int
     value: float
 
@@ -70,7 +70,7 @@ def read_label(folder: Path, run_id: str | None = None) -> Score | None:
         fields = read_metadata(folder / WEIGHTS)
         if run_id is not None and fields.get("run", run_id) != run_id:
             return None
-        objective = Objective.given(fields.get("key"), fields.get("mode"))
+        objective = MonitoredMetric.from_arguments(fields.get("key"), fields.get("mode"))
         value = fields["value" if objective else "val_loss"]
         return Score(objective or VALIDATION_LOSS, int(fields["step"]), float(value))
     except (LookupError, OSError, ValueError):

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from mlx_report.runs.layout import BEST, CHECKPOINTS, HEADER, RUNS, WEIGHTS
-from mlx_report.utils.files import checksum, write_json
+from mlx_report.utils.files import compute_checksum, write_json
 
 MANIFEST = "state.json"
 BEST_SO_FAR = f"{BEST}/{WEIGHTS}"
@@ -66,7 +66,7 @@ def write_manifest(folder: Path, step: int) -> None:
     """List the files that are in a checkpoint's folder."""
     files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if _is_ours(path)}
     sizes = {name: path.stat().st_size for name, path in files.items()}
-    checksums = {name: checksum(path) for name, path in files.items()}
+    checksums = {name: compute_checksum(path) for name, path in files.items()}
     write_json(folder / MANIFEST, {"step": step, "files": sizes, "checksums": checksums})
 
 
@@ -76,7 +76,7 @@ def is_intact(folder: Path, name: str) -> bool:
         manifest = read_manifest(folder)
         expected = manifest.get("checksums", {}).get(name)
         has_its_size = (folder / name).stat().st_size == manifest["files"][name]
-        return has_its_size and (expected is None or expected == checksum(folder / name))
+        return has_its_size and (expected is None or expected == compute_checksum(folder / name))
     except (AttributeError, KeyError, OSError, TypeError, ValueError):
         return False
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from mlx_report.utils.config import json_number
+from mlx_report.utils.config import to_json_number
 from mlx_report.utils.limits import MAX_LINE_BYTES, MAX_STEP
 from mlx_report.utils.training_callback import Status
 
@@ -151,7 +151,7 @@ _decode_finite = msgspec.json.Decoder(Report).decode
 def encode(entry: Entry) -> bytes:
     """A line, with its newline. One past the length limit is a ValueError."""
     if isinstance(entry, Report | System):
-        words: Any = {key: json_number(value) for key, value in entry.values.items()}
+        words: Any = {key: to_json_number(value) for key, value in entry.values.items()}
         entry = msgspec.structs.replace(entry, values=words)
     line = encode_finite_lines((entry,))
     if len(line) > MAX_LINE_BYTES:

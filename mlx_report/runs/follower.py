@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from mlx_report.runs.events import Entry, decode, decode_finite_lines
-from mlx_report.utils.formatting import counted
+from mlx_report.utils.formatting import format_count
 from mlx_report.utils.limits import MAX_LINE_BYTES
-from mlx_report.utils.messages import tell
+from mlx_report.utils.messages import warn
 
 _CHUNK_BYTES = 2**16
 _TAIL_BYTES = 2**16
@@ -40,7 +40,7 @@ class Follower:
 
     def report_damage(self) -> None:
         if self.damaged:
-            tell(f"skipped {counted(self.damaged, 'damaged line')} in {self.path}")
+            warn(f"skipped {format_count(self.damaged, 'damaged line')} in {self.path}")
             self.damaged = 0
 
     def _decode_any(self, line: bytes) -> Iterator[Entry]:

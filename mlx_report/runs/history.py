@@ -45,15 +45,15 @@ from mlx_report.runs.media.folder import Description, MediaFolder
 from mlx_report.runs.migrations import kind_of_finding
 from mlx_report.utils.arrays import Floats
 from mlx_report.utils.curves import Curve
-from mlx_report.utils.messages import tell
+from mlx_report.utils.messages import warn
 from mlx_report.utils.metrics import (
-    ENOUGH_EXAMPLES,
-    OF_EVAL,
-    Objective,
+    EVAL_METRICS,
+    MIN_EXAMPLES,
+    MonitoredMetric,
     Split,
-    loss_key,
-    split_of,
-    usual_objectives,
+    find_loss_key,
+    find_monitor_candidates,
+    infer_split,
 )
 
 Indices = NDArray[np.intp]
@@ -152,7 +152,7 @@ class Evaluations:
         sizes: dict[str | None, int] = {}
         for _, scored in reversed(self._pairs):
             if kind in (None, scored.kind):
-                size = min(_examples(scored), ENOUGH_EXAMPLES)
+                size = min(_examples(scored), MIN_EXAMPLES)
                 sizes[_source(scored)] = max(sizes.get(_source(scored), 0), size)
         return sorted(sizes, key=lambda source: (source not in self._preferred, -sizes[source]))
 
@@ -176,7 +176,7 @@ def _source(scored: Scored) -> str | None:
 
 
 def _examples(scored: Scored) -> int:
-    return scored.examples or ENOUGH_EXAMPLES  # Version 0.2 did not count them.
+    return scored.examples or MIN_EXAMPLES  # Version 0.2 did not count them.
 
 
 class History:
@@ -305,7 +305,7 @@ class History:
 
     def _gather(self, key: str, first_row: int = 0) -> Curve:
         rows, values = self._rows.column(key)
-        if key in OF_EVAL and (leading := self.evaluations.rows(OF_EVAL[key].kind)):
+        if key in EVAL_METRICS and (leading := self.evaluations.rows(EVAL_METRICS[key].kind)):
             is_leading = np.isin(rows, leading)
             rows, values = rows[is_leading], values[is_leading]
         steps = np.frombuffer(self._steps, np.int64)[rows]
@@ -322,11 +322,11 @@ class History:
 
     def comparable(self, key: str) -> Curve:
         """The points of a curve that were all measured in the same way, as the latest were."""
-        if self._comparable_from and split_of(key) == "validation":
+        if self._comparable_from and infer_split(key) == "validation":
             return self._gather(key, self._comparable_from)
         return self.curve(key)
 
-    def best(self, objective: Objective) -> Score | None:
+    def best(self, objective: MonitoredMetric) -> Score | None:
         """The objective's best finite value, at the first step that has it."""
         curve = self.comparable(objective.key).finite()
         if not len(curve.values):
@@ -338,10 +338,10 @@ class History:
         """Count the trained checkpoints that a metric has chosen the best from. At least 1."""
         return max(int((self.curve(key).steps > after_step).sum()), 1)
 
-    def usual_objective(self) -> Objective | None:
+    def usual_objective(self) -> MonitoredMetric | None:
         """The objective of a run that names none. A test made only once is a result, not one."""
-        for objective in usual_objectives(self.keys()):
-            if split_of(objective.key) != "test" or len(self.curve(objective.key).steps) > 1:
+        for objective in find_monitor_candidates(self.keys()):
+            if infer_split(objective.key) != "test" or len(self.curve(objective.key).steps) > 1:
                 return objective
         return None
 
@@ -352,10 +352,10 @@ class History:
     def loss_key(self, split: Split) -> str | None:
         """Return the key of a split's loss curve, preferring a curve to a mean of the whole run."""
         keys = self.keys()
-        key = loss_key(keys, split)
+        key = find_loss_key(keys, split)
         if key is None or split != "train":
             return key
-        alternative = loss_key([other for other in keys if other != key], split)
+        alternative = find_loss_key([other for other in keys if other != key], split)
         if alternative is None:
             return key
         steps = self.curve(key).steps
@@ -378,7 +378,7 @@ class History:
         try:
             return MediaFolder(self.follower.path.parent).load(description)
         except ValueError as error:
-            tell(f"skipped {key!r} at step {step}: {error}")
+            warn(f"skipped {key!r} at step {step}: {error}")
             return None
 
 

@@ -23,9 +23,9 @@ from mlx_report.runs.layout import HEADER, Header, journal_path, read_header
 from mlx_report.runs.liveness import WriterLock
 from mlx_report.runs.moved_runs import copy_back, find_moved_run, link_to_moved_run
 from mlx_report.runs.summary import figures_to_store
-from mlx_report.utils.files import atomic_file, locked, sync_to_drive, write_bytes, write_json
+from mlx_report.utils.files import atomic_file, lock_folder, sync_to_drive, write_bytes, write_json
 from mlx_report.utils.limits import MAX_LINE_BYTES
-from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.training_callback import Status
 
 MAX_BACKLOG_BYTES = 2**28
@@ -152,7 +152,7 @@ class Journal:
         except OSError as error:
             if not self._complained:
                 self._complained = True
-                tell(
+                warn(
                     f"cannot write to {self.folder}: {error.strerror}. Training goes on, and "
                     "reports wait in memory until they can be written"
                 )
@@ -168,7 +168,7 @@ class Journal:
         if moved is not None and moved == self.folder.resolve():  # Only the journal was renamed.
             moved = None
         if moved is not None and link_to_moved_run(self.folder, moved):
-            tell(f"{self.folder} was moved during the run, which continues in {moved}")
+            warn(f"{self.folder} was moved during the run, which continues in {moved}")
             return
         if self.folder.is_symlink() and not self.folder.exists():
             self.folder.unlink()
@@ -186,7 +186,7 @@ class Journal:
             self._writer_lock.release()
             self._writer_lock = WriterLock(self.path)
         write_json(self.folder / HEADER, self.header)
-        tell(f"{self.folder} was removed during the run; its journal has been written again")
+        warn(f"{self.folder} was removed during the run; its journal has been written again")
 
     def _rescue_backlog(self) -> None:
         lines = b"".join(data for file, data in self._backlog if file is None)
@@ -197,9 +197,9 @@ class Journal:
                     spare.write(lines)
                 fate = f"are in {spare.name}; append that file to {self.path}"
         if lines:
-            tell(f"the last {unwritten:,} journal lines could not be written, and {fate}")
+            warn(f"the last {unwritten:,} journal lines could not be written, and {fate}")
         if self._dropped:
-            tell(f"{self._dropped:,} reports found no room on disk or in memory, and are lost")
+            warn(f"{self._dropped:,} reports found no room on disk or in memory, and are lost")
         self._backlog.clear()
         self._backlog_bytes = self._dropped = 0
 
@@ -215,7 +215,7 @@ def add_to_ended_run(
     """
     path = journal_path(run, 0)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(locked(run))
+        stack.enter_context(lock_folder(run))
         stack.callback(os.close, descriptor := os.open(path, _APPEND))
         stack.callback(WriterLock(path).release)
         _mend_last_line(descriptor)

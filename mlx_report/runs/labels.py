@@ -6,10 +6,10 @@ from pathlib import Path
 import msgspec
 
 from mlx_report.runs.layout import LABELS
-from mlx_report.utils.files import locked, write_json
-from mlx_report.utils.formatting import encodable
-from mlx_report.utils.messages import UsageError, tell
-from mlx_report.utils.text_files import decode
+from mlx_report.utils.files import lock_folder, write_json
+from mlx_report.utils.formatting import escape_surrogates
+from mlx_report.utils.messages import UsageError, warn
+from mlx_report.utils.text_files import decode_text
 
 MAX_TAG_LENGTH = 64  # W&B's limit
 
@@ -42,7 +42,7 @@ class Labels(msgspec.Struct, omit_defaults=True):
 def checked_tags(tags: str | Iterable[object] | None) -> list[str]:
     """Each once. Commas part them too. Raises UsageError for one that is too long."""
     given = [tags] if isinstance(tags, str) else tags or ()
-    parts = [encodable(part.strip()) for each in given for part in str(each).split(",")]
+    parts = [escape_surrogates(part.strip()) for each in given for part in str(each).split(",")]
     if too_long := [part for part in parts if len(part) > MAX_TAG_LENGTH]:
         raise UsageError(
             f"a tag has at most {MAX_TAG_LENGTH} characters, unlike {too_long[0]!r:.90}"
@@ -52,11 +52,11 @@ def checked_tags(tags: str | Iterable[object] | None) -> list[str]:
 
 def read_labels(run: Path) -> Labels:
     try:
-        return msgspec.json.decode(decode((run / LABELS).read_bytes()), type=Labels)
+        return msgspec.json.decode(decode_text((run / LABELS).read_bytes()), type=Labels)
     except FileNotFoundError:
         pass
     except (OSError, msgspec.DecodeError, UnicodeError):
-        tell(f"{run / LABELS} is damaged, and is passed over")
+        warn(f"{run / LABELS} is damaged, and is passed over")
     return Labels()
 
 
@@ -64,7 +64,7 @@ def change_labels(
     run: Path, name: str | None, note: str | None, added: list[str], removed: list[str]
 ) -> bool:
     """Returns whether they differ now. Calls from several processes take turns."""
-    with locked(run):
+    with lock_folder(run):
         before = read_labels(run)
         after = before.changed(name, note, added, removed)
         if after != before:

@@ -10,8 +10,8 @@ import msgspec
 
 from mlx_report.runs.base_model import Base
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.metrics import Objective
-from mlx_report.utils.text_files import decode
+from mlx_report.utils.metrics import MonitoredMetric
+from mlx_report.utils.text_files import decode_text
 
 FORMAT = 1
 RUNS = "runs"
@@ -46,7 +46,7 @@ class Header(msgspec.Struct, kw_only=True, omit_defaults=True):
     config: dict[str, Any]
     environment: dict[str, Any]
     resumed: float | None = None
-    objective: Objective | None = None
+    objective: MonitoredMetric | None = None
     best_path: str | None = None
     launcher: str | None = None
     model_fingerprint: str | None = None
@@ -104,7 +104,7 @@ def read_header(run: Path) -> Header:
     """Raises UsageError if it is missing, damaged or of a newer format."""
     path = run / HEADER
     try:
-        header = msgspec.json.decode(decode(path.read_bytes()))
+        header = msgspec.json.decode(decode_text(path.read_bytes()))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:

@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from mlx_report.runs.events import Start
-from mlx_report.utils.messages import UsageError, telling_if_slow
-from mlx_report.utils.system.environment import is_this_machine, machine_id
+from mlx_report.utils.messages import UsageError, warn_if_slow
+from mlx_report.utils.system.environment import get_machine_id, is_this_machine
 
 _COMPANION_LOCK = "companion.lock"
 _SILENCE = 600.0  # Without locks, how long another machine's writer may be quiet.
@@ -50,7 +50,7 @@ class WriterLock:
     def writer(self) -> Start:
         """This process, for the readers."""
         start = Start(platform.node(), os.getpid(), locked=False, lock_file=self._is_held)
-        start.machine = machine_id()
+        start.machine = get_machine_id()
         with contextlib.suppress(Exception):  # No probe may end a run.
             start.born = psutil.Process().create_time()
         return start
@@ -74,7 +74,7 @@ def wait_for_companion(run: Path, seconds: float = 60) -> None:
     if not _is_locked(run / _COMPANION_LOCK):
         return
     deadline = time.monotonic() + seconds
-    with telling_if_slow("waiting for the trackers of this run's last start to be closed", 3):
+    with warn_if_slow("waiting for the trackers of this run's last start to be closed", 3):
         while _is_locked(run / _COMPANION_LOCK) and time.monotonic() < deadline:
             time.sleep(0.05)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from mlx_report.runs.layout import HEADER
-from mlx_report.utils.files import link_or_copy, remove
+from mlx_report.utils.files import link_or_copy, remove_path
 
 _TRASH_FOLDERS = {".Trash", ".Trashes", "Trash"}
 
@@ -35,10 +35,10 @@ def link_to_moved_run(old: Path, new: Path) -> bool:
         link.symlink_to(new, target_is_directory=True)
         if old.is_dir() and not old.is_symlink():  # Something has been saved since the move.
             _copy_files(old, new, replace=True)
-            remove(old)
+            remove_path(old)
         link.replace(old)
     except OSError:
-        remove(link)
+        remove_path(link)
         return False
     return True
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from mlx_report.runs.layout import RUNS
-from mlx_report.utils.files import checksum, write_json
+from mlx_report.utils.files import compute_checksum, write_json
 
 _CLAIMS = "owner.json"
 
@@ -27,7 +27,7 @@ def owner_of(weights: Path) -> Claim | None:
     """None if the file is missing, or no run of ours wrote it."""
     with contextlib.suppress(OSError):
         if claims := read_claims(weights.parent):
-            actual = checksum(weights)
+            actual = compute_checksum(weights)
             return next((claim for claim in claims if claim.checksum == actual), None)
     return None
 

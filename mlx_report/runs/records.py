@@ -16,7 +16,7 @@ from mlx_report.runs.layout import journal_path
 from mlx_report.runs.media import Media
 from mlx_report.runs.media.folder import MediaFolder
 from mlx_report.utils.limits import MAX_LINE_BYTES
-from mlx_report.utils.messages import tell
+from mlx_report.utils.messages import warn
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +91,7 @@ class RecordReader:
             except ValueError as error:
                 if key not in self._missing:
                     self._missing.add(key)
-                    tell(f"skipped {key!r} at step {report.step}: {error}")
+                    warn(f"skipped {key!r} at step {report.step}: {error}")
         return media
 
 

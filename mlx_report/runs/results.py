@@ -14,9 +14,9 @@ import numpy as np
 from mlx_report.runs.events import Examples, Scored
 from mlx_report.runs.layout import SCORES
 from mlx_report.runs.media.per_example import PerExample, is_majority
-from mlx_report.utils.formatting import encodable
-from mlx_report.utils.messages import tell
-from mlx_report.utils.metrics import Goal, ResultKind
+from mlx_report.utils.formatting import escape_surrogates
+from mlx_report.utils.messages import warn
+from mlx_report.utils.metrics import ResultKind, TrainingMode
 
 _FILE_NAME = re.compile(rf"{SCORES}/[0-9a-f]+\.json")
 
@@ -99,7 +99,7 @@ class Controls(msgspec.Struct, frozen=True, omit_defaults=True):
     has_instruction: bool = False
     has_labels: bool = False
     left_out: dict[str, str] = {}
-    goal: Goal = "answers"
+    goal: TrainingMode = "answers"
     starts_from_adapter: bool = False
 
     @property
@@ -216,7 +216,7 @@ class Losses(msgspec.Struct, omit_defaults=True):
         )
 
     @property
-    def goal(self) -> Goal:
+    def goal(self) -> TrainingMode:
         return self.controls.goal if self.controls else "answers"
 
 
@@ -267,7 +267,7 @@ def examples_to_store(
     """The arguments of `Journal.append`."""
     weights = None if (examples.weights == 1).all() else examples.weights.tolist()
     values = np.nan_to_num(examples.values).tolist()  # One with no weight may be NaN.
-    ids = examples.ids and list(map(encodable, examples.ids))
+    ids = examples.ids and list(map(escape_surrogates, examples.ids))
     name, data = _as_a_file(Logged(values, weights, ids, is_majority(examples)))
     return Examples(step, key, name), [(run / name, data)]
 
@@ -286,5 +286,5 @@ def read_results(
     try:
         return msgspec.json.decode((run / scored.file).read_bytes(), type=shape)
     except (OSError, msgspec.DecodeError):
-        tell(f"the scores of step {scored.step:,} are missing or damaged: {run / scored.file}")
+        warn(f"the scores of step {scored.step:,} are missing or damaged: {run / scored.file}")
         return None

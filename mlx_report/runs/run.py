@@ -23,9 +23,9 @@ from mlx_report.runs.summary import RankState, Summary, current_state, job_state
 from mlx_report.utils.arrays import Floats
 from mlx_report.utils.curves import Curve
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.metrics import OF_A_VALIDATION, Objective
+from mlx_report.utils.metrics import VALIDATION_METRICS, MonitoredMetric
 from mlx_report.utils.training_callback import Status
-from mlx_report.utils.training_config import Recipe, recipe_of
+from mlx_report.utils.training_config import TrainingConfig, make_training_config
 
 
 class Journals:
@@ -93,15 +93,15 @@ class Run:
         self.config, self.environment = header.config, header.environment
         self.journals = Journals(self.path, header)  # For the package's own use; it may change.
         self.ranks = self.journals.ranks
-        self._judge: Objective | None = None
+        self._judge: MonitoredMetric | None = None
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
     @functools.cached_property
-    def recipe(self) -> Recipe:
+    def recipe(self) -> TrainingConfig:
         """Its `config`, typed. For the package's own use; it may change."""
-        return recipe_of(self.launcher, self.config)
+        return make_training_config(self.launcher, self.config)
 
     def refresh(self) -> None:
         """Read what a live run has reported since the last look."""
@@ -132,7 +132,7 @@ class Run:
         return self._state.summary
 
     @property
-    def objective(self) -> Objective | None:
+    def objective(self) -> MonitoredMetric | None:
         """The `key` and `mode` that rank the run: those it was given, or else a usual metric."""
         scored = self._state.best
         return self._judge or self._header.objective or (scored and scored.objective) or None
@@ -140,7 +140,7 @@ class Run:
     def judged_by(self, monitor: str, mode: str | None = None) -> Self:
         """The same run, with `best` by another metric. Raises ValueError if `mode` is needed."""
         judged = copy.copy(self)
-        judged._judge = Objective.given(monitor, mode)
+        judged._judge = MonitoredMetric.from_arguments(monitor, mode)
         return judged
 
     def preferring(self, sources: Collection[str | None]) -> Self:
@@ -167,7 +167,7 @@ class Run:
 
     def _as_best(self, score: Score, path: Path | None) -> Best:
         summary = self.summary
-        has_val_loss = score.objective.key in OF_A_VALIDATION and summary.best_step == score.step
+        has_val_loss = score.objective.key in VALIDATION_METRICS and summary.best_step == score.step
         return Best.of(score, path, summary.best_val_loss if has_val_loss else None)
 
     def _is_ahead(self, saved: Score, reported: Score | None) -> bool:
@@ -208,6 +208,6 @@ class Run:
         reader.follower.report_damage()
 
 
-def chosen_objective(run: Run) -> Objective | None:
+def chosen_objective(run: Run) -> MonitoredMetric | None:
     """Return the objective that the reader gave in place of the run's own, if any."""
     return run._judge

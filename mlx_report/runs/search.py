@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from mlx_report.runs.layout import HEADER, RUNS
 from mlx_report.runs.run import Run
-from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.messages import UsageError, warn
 
 NOT_SEARCHED = {"__pycache__", "node_modules", "site-packages"}
 
@@ -19,7 +19,7 @@ def runs_below(path: Path, kind: type[AnyRun]) -> list[AnyRun]:
     """Oldest first. A run that cannot be opened is named, and left out."""
     runs, problems = open_runs(path, kind)
     for problem in problems:
-        tell(problem)
+        warn(problem)
     return runs
 
 
@@ -92,7 +92,7 @@ def runs_under(paths: Sequence[str], kind: type[AnyRun]) -> list[AnyRun]:
         runs, problems = open_runs(path, kind)
         last = problems.pop() if problems and not runs else f"no runs in {path}"
         for problem in problems:
-            tell(problem)
+            warn(problem)
         if not runs:
             raise UsageError(last)
         found.update({run.path.resolve(): run for run in runs})

@@ -18,8 +18,8 @@ from mlx_report.runs.events import End
 from mlx_report.runs.follower import last_entry
 from mlx_report.runs.history import History
 from mlx_report.runs.layout import Header
-from mlx_report.utils.config import json_number
-from mlx_report.utils.metrics import OF_A_VALIDATION, Objective, loss_key
+from mlx_report.utils.config import to_json_number
+from mlx_report.utils.metrics import VALIDATION_METRICS, MonitoredMetric, find_loss_key
 from mlx_report.utils.training_callback import STATUSES, Status
 
 _RECENT = 100
@@ -49,9 +49,9 @@ class Summary:
 
         losses, peaks = history.loss("train").values, history.curve("peak_memory").finite()
         lowest = history.best(
-            Objective(loss_key(history.keys(), "validation") or "val_loss", "min")
+            MonitoredMetric(find_loss_key(history.keys(), "validation") or "val_loss", "min")
         )
-        if lowest and best and best.objective.key in OF_A_VALIDATION:
+        if lowest and best and best.objective.key in VALIDATION_METRICS:
             curve = history.curve(lowest.objective.key)
             for value in curve.values[curve.steps == best.step].tolist():
                 lowest = Score(lowest.objective, best.step, value)
@@ -67,7 +67,7 @@ class Summary:
         )
 
     def stored(self) -> dict[str, Any]:
-        return {name: json_number(v) for name, v in asdict(self).items() if v is not None}
+        return {name: to_json_number(v) for name, v in asdict(self).items() if v is not None}
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
@@ -123,7 +123,7 @@ def _stored_best(stored: dict[str, Any]) -> Score | None:
     best = migrations.summary_with_its_best(stored)["best"]
     if best is None:
         return None
-    return Score(msgspec.convert(best, Objective), int(best["step"]), float(best["value"]))
+    return Score(msgspec.convert(best, MonitoredMetric), int(best["step"]), float(best["value"]))
 
 
 def _figures(history: History, header: Header) -> tuple[Summary, Score | None]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mlx_report.runs.layout import TRAINED_ROWS
 from mlx_report.utils.files import atomic_file
-from mlx_report.utils.messages import tell
+from mlx_report.utils.messages import warn
 
 
 class Trained(NamedTuple):
@@ -26,7 +26,7 @@ def write_trained_rows(run: Path, trained: Trained) -> None:
         with atomic_file(run / TRAINED_ROWS) as file:
             np.savez(file, *trained.tables, is_on_record=trained.is_on_record)
     except OSError as error:
-        tell(f"cannot record the training rows in {run}: {error.strerror}")
+        warn(f"cannot record the training rows in {run}: {error.strerror}")
 
 
 def read_trained_rows(run: Path) -> Trained:

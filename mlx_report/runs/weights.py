@@ -31,17 +31,23 @@ from mlx_report.runs.layout import (
 from mlx_report.runs.ownership import read_claims
 from mlx_report.runs.run import Run
 from mlx_report.runs.search import runs_in
-from mlx_report.utils.files import has_checksum, link_or_copy, share_bytes, staged, stamp
-from mlx_report.utils.messages import UsageError, tell
-from mlx_report.utils.safetensors import checksum_of_arrays
-from mlx_report.utils.text_files import decode
-from mlx_report.utils.training_config import Recipe, Role
+from mlx_report.utils.files import (
+    atomic_path,
+    deduplicate_file,
+    get_file_stamp,
+    has_checksum,
+    link_or_copy,
+)
+from mlx_report.utils.messages import UsageError, warn
+from mlx_report.utils.safetensors import hash_arrays
+from mlx_report.utils.text_files import decode_text
+from mlx_report.utils.training_config import Role, TrainingConfig
 
-AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
+AnyRecipe = TypeVar("AnyRecipe", bound=TrainingConfig)
 WeightsKind = Literal["best", "last", "checkpoint", "numbered", "rolled back", "other"]
 
 
-def found_again(recipe: AnyRecipe, folder: Path, began_in: str | None) -> AnyRecipe:
+def found_again(training_config: AnyRecipe, folder: Path, began_in: str | None) -> AnyRecipe:
     """The recipe with its relative paths as seen from here.
 
     Args:
@@ -49,16 +55,16 @@ def found_again(recipe: AnyRecipe, folder: Path, began_in: str | None) -> AnyRec
         began_in: The working directory of the training, if it is known.
     """
     folder = folder.resolve()
-    was = Path(recipe.adapter_path or Path(recipe.adapter_file).parent)
+    was = Path(training_config.adapter_path or Path(training_config.adapter_file).parent)
     moved_with_it = was.parts and folder.parts[-len(was.parts) :] == was.parts != folder.parts
     roots = [folder.parents[len(was.parts) - 1]] if moved_with_it else []
     roots += [Path(began_in)] if began_in else []
     found = {}
-    for name, path in recipe.given(Role.PATH).items():
+    for name, path in training_config.values_with_role(Role.PATH).items():
         if isinstance(path, str) and not Path(path).is_absolute():
             root = next((root for root in roots if (root / path).exists()), Path.cwd())
             found[name] = path if root == Path.cwd() else os.path.relpath(root / path)
-    return recipe.changed(**found)
+    return training_config.with_changes(**found)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +91,7 @@ class Weights:
     @classmethod
     def foreign(cls, file: Path) -> Self:
         """Weights that no run of ours is known to have made."""
-        return cls(file, stamp(file), step=step_in_name(file))
+        return cls(file, get_file_stamp(file), step=step_in_name(file))
 
     def named(self, name: str) -> Self:
         return dataclasses.replace(self, name=name)
@@ -114,29 +120,31 @@ class Weights:
     def fits_mlx_lm(self) -> bool:
         """Whether their settings name a base, and the layers of it that mlx-lm is to adapt."""
         try:
-            recipe = self.recipe
+            training_config = self.training_config
         except UsageError:
             return False
-        has_layers = recipe.num_layers is not None or recipe.fine_tune_type == "full"
-        return bool(recipe.model and has_layers and recipe.saves_for_mlx_lm)
+        has_layers = (
+            training_config.num_layers is not None or training_config.fine_tune_type == "full"
+        )
+        return bool(training_config.model and has_layers and training_config.saves_for_mlx_lm)
 
     @functools.cached_property
     def checksum(self) -> str:
         """Of the arrays alone, so the same in each copy. Raises UsageError."""
         with self.reading() as file:
             try:
-                return checksum_of_arrays([file])
+                return hash_arrays([file])
             except ValueError as error:
                 raise UsageError(f"{self.file} is damaged: {error}") from error
 
     @functools.cached_property
-    def recipe(self) -> Recipe:
+    def training_config(self) -> TrainingConfig:
         """The settings of their training, with paths as seen from here. Raises UsageError."""
         if self.start_of is not None:
-            return self.start_of.recipe
+            return self.start_of.training_config
         if self.is_whole_model:
             record = self.file / FUSED_RECIPE
-            return _saved_recipe(record) if record.exists() else Recipe.of({})
+            return _saved_recipe(record) if record.exists() else TrainingConfig.from_values({})
         if self.run is None:
             return found_again(
                 _saved_recipe(self.file.with_name(ADAPTER_CONFIG)), self.file.parent, None
@@ -145,11 +153,17 @@ class Weights:
         own = [] if self.kind == "numbered" else [self.file.parent]
         own += [best_folder(self.run.path), *checkpoints_of(self.run.path)]
         folder = next((each for each in own if (each / ADAPTER_CONFIG).exists()), None)
-        recipe = _saved_recipe(folder / ADAPTER_CONFIG) if folder else self.run.recipe
+        training_config = _saved_recipe(folder / ADAPTER_CONFIG) if folder else self.run.recipe
         if self.run.launcher:  # Some trainers save only what it takes to load the file.
-            recipe = self.run.recipe.changed(**recipe.given(Role.LOADS))
-            recipe = recipe.changed(fine_tune_type=recipe.fine_tune_type or recipe.train_type)
-        return found_again(recipe, self.run.adapter_folder, self.run.environment.get("directory"))
+            training_config = self.run.recipe.with_changes(
+                **training_config.values_with_role(Role.LOADING)
+            )
+            training_config = training_config.with_changes(
+                fine_tune_type=training_config.fine_tune_type or training_config.train_type
+            )
+        return found_again(
+            training_config, self.run.adapter_folder, self.run.environment.get("directory")
+        )
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Path]:
@@ -163,7 +177,9 @@ class Weights:
         """Yield a temporary folder with the weights and their settings, as trainers load them."""
         with tempfile.TemporaryDirectory() as folder, self.reading() as file:
             Path(folder, WEIGHTS).symlink_to(file.resolve())
-            Path(folder, ADAPTER_CONFIG).write_text(json.dumps(self.recipe.given(Role.LOADS)))
+            Path(folder, ADAPTER_CONFIG).write_text(
+                json.dumps(self.training_config.values_with_role(Role.LOADING))
+            )
             yield Path(folder)
 
     def held(self, copy: Path) -> Self:
@@ -173,7 +189,7 @@ class Weights:
         return dataclasses.replace(self, copy=copy)
 
     def _check_unchanged(self) -> None:
-        if self.copy is None and stamp(self.file) != self.seen:
+        if self.copy is None and get_file_stamp(self.file) != self.seen:
             raise UsageError(
                 f"{self.file} has changed since this command began. If it is still being "
                 "trained, name a numbered save, or wait for the end"
@@ -213,17 +229,17 @@ def keep_starting_weights(run: Path, source: Path) -> None:
     """Copy the weights that a training begins from into its run, since it may overwrite them."""
     source = source / WEIGHTS if source.is_dir() else source
     try:
-        with staged(run / STARTING_WEIGHTS) as draft:
+        with atomic_path(run / STARTING_WEIGHTS) as draft:
             shutil.copyfile(source, draft)
-        share_bytes(source, run / STARTING_WEIGHTS)
+        deduplicate_file(source, run / STARTING_WEIGHTS)
     except OSError as error:
-        tell(f"cannot keep a copy of {source} in {run}: {error.strerror}")
+        warn(f"cannot keep a copy of {source} in {run}: {error.strerror}")
 
 
 def starting_weights(weights: Weights) -> Weights | None:
     """Find the weights that a training began from. None if it had none, or they are lost."""
     run = weights.run
-    named = weights.recipe.resume_adapter_file
+    named = weights.training_config.resume_adapter_file
     if run and (run.path / STARTING_WEIGHTS).is_file():
         file = run.path / STARTING_WEIGHTS
     elif not named:
@@ -235,20 +251,20 @@ def starting_weights(weights: Weights) -> Weights | None:
         began = run.started if run else weights.file.stat().st_mtime
         if not file.is_file() or file.stat().st_mtime >= began:
             return None
-    return Weights(file, stamp(file), step=0, start_of=weights)
+    return Weights(file, get_file_stamp(file), step=0, start_of=weights)
 
 
 def nearest_numbered(run: Run, step: int) -> Weights | None:
     for near in sorted(run.journals.history().saved, key=lambda saved: abs(saved - step)):
         file = run.adapter_folder / numbered_name(near)
         if has_checksum(file, run.journals.history().saved[near]):
-            return Weights(file, stamp(file), "numbered", near, run)
+            return Weights(file, get_file_stamp(file), "numbered", near, run)
     return None
 
 
 def identify(file: Path) -> Weights:
     """A file of weights, with the run and the step that it is of, if a run of ours made it."""
-    seen, real = stamp(file), file.resolve()
+    seen, real = get_file_stamp(file), file.resolve()
     label = read_label(real.parent) if real.name == WEIGHTS else None
 
     def is_the_file(each: Weights) -> bool:
@@ -277,7 +293,7 @@ def _places(run: Run) -> Iterator[_Place]:
     def place(
         file: Path, kind: WeightsKind, step: int, test: Callable[..., bool], *given: Any
     ) -> _Place:
-        return Weights(file, stamp(file), kind, step, run), functools.partial(test, *given)
+        return Weights(file, get_file_stamp(file), kind, step, run), functools.partial(test, *given)
 
     def is_labelled(folder: Path, step: int) -> bool:
         label = read_label(folder)
@@ -301,9 +317,11 @@ def _places(run: Run) -> Iterator[_Place]:
             )
 
 
-def _saved_recipe(path: Path) -> Recipe:
+def _saved_recipe(path: Path) -> TrainingConfig:
     try:
-        return Recipe.of(msgspec.json.decode(decode(path.read_bytes()), type=dict[str, Any]))
+        return TrainingConfig.from_values(
+            msgspec.json.decode(decode_text(path.read_bytes()), type=dict[str, Any])
+        )
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except (msgspec.DecodeError, UnicodeError) as error:

@@ -26,18 +26,18 @@ from mlx_report.runs.ownership import Claim, owner_of, record_claim
 from mlx_report.runs.search import runs_in
 from mlx_report.utils.files import (
     atomic_file,
-    checksum,
+    atomic_path,
+    compute_checksum,
+    deduplicate_file,
+    get_disk_usage,
     link_or_copy,
-    locked,
-    remove,
-    scratch,
-    share_bytes,
-    size_on_disk,
-    staged,
+    lock_folder,
+    remove_path,
     sync_folder,
+    temporary_path,
 )
-from mlx_report.utils.formatting import counted
-from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.formatting import format_count
+from mlx_report.utils.messages import UsageError, warn
 
 Writer = Callable[[Path], None]  # writes a save's files into the folder that it is given
 Resumed = Literal["owner", "chosen"] | None
@@ -68,19 +68,19 @@ class BestFolder:
         has_best = read_label(self._source) is not None
         if (self.path.exists() or self.path.is_symlink()) and not self.is_ours():
             if has_best and not self._complained:
-                tell(f"{self.path} is not ours and is left alone; the best is in {self._source}")
+                warn(f"{self.path} is not ours and is left alone; the best is in {self._source}")
                 self._complained = True
             return
         try:
             self._make_way()
             if has_best:
                 self._copy()
-                share_bytes(self._source / WEIGHTS, self.path / WEIGHTS)
+                deduplicate_file(self._source / WEIGHTS, self.path / WEIGHTS)
             else:
                 self._clear()
         except OSError as error:
             self._clear()  # Older weights must not pass for the best.
-            tell(f"cannot copy the best weights to {self.path}: {error.strerror}")
+            warn(f"cannot copy the best weights to {self.path}: {error.strerror}")
 
     def _make_way(self) -> None:
         """Another run's weights may go only if that run still has them."""
@@ -90,12 +90,14 @@ class BestFolder:
             aside = self.path.rename(
                 self.path.with_name(f"{BEST}-before-{self._source.parent.name}")
             )
-            tell(f"no run here has the weights that were in {self.path}, so they are in {aside}")
+            warn(f"no run here has the weights that were in {self.path}, so they are in {aside}")
         self._shows_this_run = True
 
     def _copy(self) -> None:
         with (
-            contextlib.nullcontext(self.path) if self.path.exists() else staged(self.path) as folder
+            contextlib.nullcontext(self.path)
+            if self.path.exists()
+            else atomic_path(self.path) as folder
         ):
             for name in (ADAPTER_CONFIG, WEIGHTS):
                 if (self._source / name).exists():
@@ -108,7 +110,7 @@ class BestFolder:
     def _clear(self) -> None:
         if self._shows_this_run:
             for name in (WEIGHTS, ADAPTER_CONFIG, ".DS_Store"):
-                remove(self.path / name)
+                remove_path(self.path / name)
             with contextlib.suppress(OSError):
                 self.path.rmdir()
 
@@ -166,8 +168,8 @@ class AdapterFolder:
             except OSError as error:
                 if error.errno not in _NO_ROOM or (path := next(spare, None)) is None:
                     raise
-                tell(f"the disk is full, so {path} makes way for the weights of step {step:,}")
-                remove(path)
+                warn(f"the disk is full, so {path} makes way for the weights of step {step:,}")
+                remove_path(path)
         if not self.is_ours:
             self.is_ours = True
             self._best.update()
@@ -178,37 +180,37 @@ class AdapterFolder:
         if not self.is_ours:
             return
         folder, checkpoints = self.path, checkpoints_of(self._run)
-        share_bytes(folder / numbered_name(self.saved_step), self._weights)
+        deduplicate_file(folder / numbered_name(self.saved_step), self._weights)
         for each in checkpoints:
             step, is_only_a_spare = int(each.name), each != checkpoints[-1]
             source = self._weights if step == self.saved_step else folder / numbered_name(step)
             # mlx-lm, run here later, would spoil a linked checkpoint.
             may_link = is_only_a_spare and source != self._weights
-            share_bytes(source, each / WEIGHTS, may_link=may_link)
+            deduplicate_file(source, each / WEIGHTS, may_link=may_link)
 
     def _set_the_top_aside(self) -> None:
-        aside = self._weights.with_name(f"before-{checksum(self._weights):08x}")
+        aside = self._weights.with_name(f"before-{compute_checksum(self._weights):08x}")
         for name in (ADAPTER_CONFIG, self._weights.name):
             if self._weights.with_name(name).exists():
                 link_or_copy(self._weights.with_name(name), aside / name)
-        tell(f"no run here has the weights in {self._weights}, so they are kept in {aside}")
+        warn(f"no run here has the weights in {self._weights}, so they are kept in {aside}")
         self._keeps_foreign_weights = False
 
     def _put_in_place(self, write: Writer, step: int, *, final: bool) -> int:
         folder, name = self.path, self._weights.name
-        with scratch(folder) as draft:
+        with temporary_path(folder) as draft:
             draft.mkdir()
             write(draft)
-            written = checksum(draft / name)
+            written = compute_checksum(draft / name)
             if step < self.saved_step and not final:  # A resume is catching up with the top.
-                remove(draft / name)
+                remove_path(draft / name)
             else:
                 claim = Claim(self._run_id, step, written)
                 record_claim(folder, claim, self._claim)
                 self._claim = claim
             for path in sorted(draft.iterdir(), key=lambda path: path.name == ADAPTER_CONFIG):
                 if path.is_dir():
-                    remove(folder / path.name)
+                    remove_path(folder / path.name)
                 if not path.name.startswith("."):
                     path.replace(folder / path.name)
         sync_folder(folder)
@@ -228,7 +230,7 @@ class AdapterFolder:
             *([self._weights] if final else []),  # The trainer would write over them in place.
         ]
         paths = [path for path in paths if path.exists()]
-        if shutil.disk_usage(self._run.parent).free + sum(map(size_on_disk, paths)) >= needed:
+        if shutil.disk_usage(self._run.parent).free + sum(map(get_disk_usage, paths)) >= needed:
             yield from paths
 
 
@@ -237,8 +239,8 @@ def make_room_to_start(folder: Path) -> None:
     if not _is_full(folder):
         return
     for path in _dispensable_files(folder):
-        tell(f"the disk is full, so {path} makes way for a new run")
-        remove(path)
+        warn(f"the disk is full, so {path} makes way for a new run")
+        remove_path(path)
         if not _is_full(folder):
             return
 
@@ -246,7 +248,7 @@ def make_room_to_start(folder: Path) -> None:
 def _is_full(folder: Path) -> bool:
     """Try a small write. Some network drives report no free space however much they have."""
     try:
-        with scratch(folder) as probe:
+        with temporary_path(folder) as probe:
             probe.write_bytes(os.urandom(_ROOM_TO_START))  # Zeros might be compressed away.
     except OSError as error:
         return error.errno in _NO_ROOM
@@ -273,7 +275,7 @@ def lock_adapter_folder(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(locked(folder, wait=False))
+            stack.enter_context(lock_folder(folder, wait=False))
         except BlockingIOError:
             raise UsageError(
                 f"{folder} is in use: another launcher is still running there, and the two would "
@@ -287,8 +289,8 @@ def warn_of_overwriting(folder: Path, steps: range) -> None:
     present = map(step_in_name, folder.glob(f"*_{WEIGHTS}"))
     doomed = sorted(step for step in present if step is not None and step in steps)
     if doomed:
-        tell(
+        warn(
             f"this run counts from step 1 and will overwrite "
-            f"{counted(len(doomed), 'numbered file')}, from {folder / numbered_name(doomed[0])} "
+            f"{format_count(len(doomed), 'numbered file')}, from {folder / numbered_name(doomed[0])} "
             "on. Another --adapter-path keeps them, and --resume continues a run"
         )

@@ -27,10 +27,10 @@ from mlx_report.runs.events import NO_VERDICT, Checked, Note
 from mlx_report.runs.results import ExampleLoss, Losses, read_results, to_store
 from mlx_report.runs.trained_rows import Trained, read_trained_rows, write_trained_rows
 from mlx_report.runs.weights import identify
-from mlx_report.utils.formatting import encodable
-from mlx_report.utils.messages import UsageError, describe, tell
+from mlx_report.utils.formatting import escape_surrogates
+from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.metrics import (
-    DECIDING,
+    DEFAULT_MONITORS,
     SCORE,
     VAL_ANSWER_LOSS,
     VAL_NLL,
@@ -38,7 +38,7 @@ from mlx_report.utils.metrics import (
     VALIDATION_LOSS,
     Metric,
 )
-from mlx_report.utils.training_config import REWARD_SCORER, Recipe
+from mlx_report.utils.training_config import REWARD_SCORER, TrainingConfig
 
 
 class EvalCallback:
@@ -93,21 +93,21 @@ class EvalCallback:
 
     def on_train_begin(self) -> None:
         """Evaluate the starting weights, if no validation of ours is going to."""
-        if self.task.dataset.goal not in DECIDING:
+        if self.task.dataset.training_mode not in DEFAULT_MONITORS:
             self.evaluate(0)
 
     def on_validation(self, step: int) -> dict[str, float]:
         """Return the metrics to add to a validation that the trainer has done."""
-        goal = self.task.dataset.goal
-        if goal not in DECIDING:
+        training_mode = self.task.dataset.training_mode
+        if training_mode not in DEFAULT_MONITORS:
             return {}
-        key = DECIDING[goal].key
+        key = DEFAULT_MONITORS[training_mode].key
         try:
             evaluation = self.evaluate(step)
         except UsageError as error:
-            tell(f"cannot score the task ({error}); training goes on")
+            warn(f"cannot score the task ({error}); training goes on")
             return {key: math.nan}
-        if goal == "reward" or evaluation.losses is None:
+        if training_mode == "reward" or evaluation.losses is None:
             return {key: evaluation.measurement(SCORE).mean}
         return means_of([VAL_PREFERRED, VAL_ANSWER_LOSS], evaluation.losses.tuned, key)
 
@@ -138,12 +138,12 @@ class EvalCallback:
         return read_results(self._run.info.path, self._run.history().validations.get(step), Losses)
 
     def _store(self, step: int, losses: Losses) -> None:
-        losses = structs.replace(losses, file=self._run.masker.text(losses.file), base=[])
+        losses = structs.replace(losses, file=self._run.masker.mask_text(losses.file), base=[])
         self._run.journal.append(*to_store(self._run.info.path, step, "validation", losses))
 
 
 def eval_callback_for(
-    training: PreparedTraining, recipe: Recipe, run: LiveRun
+    training: PreparedTraining, training_config: TrainingConfig, run: LiveRun
 ) -> EvalCallback | None:
     """Make the callback for a trainer that validates by itself.
 
@@ -152,35 +152,47 @@ def eval_callback_for(
     if training.model_to_evaluate is None or run.info.rank != 0:
         return None
     try:
-        task, model = _task_and_model(training, recipe, run)
+        task, model = _task_and_model(training, training_config, run)
         return EvalCallback(lambda: task, model, run)
     except Exception as error:  # The trainer's own insides may have changed.
-        why = str(error) if isinstance(error, UsageError) else describe(error)
-    tell(f"this run will have no verdict: {why}")
-    run.journal.append(Checked([Note(NO_VERDICT, encodable(run.masker.text(why)), "", False)]))
-    if not recipe.monitor and recipe.goal != "reward":
+        why = str(error) if isinstance(error, UsageError) else describe_error(error)
+    warn(f"this run will have no verdict: {why}")
+    run.journal.append(
+        Checked([Note(NO_VERDICT, escape_surrogates(run.masker.mask_text(why)), "", False)])
+    )
+    if not training_config.monitor and training_config.training_mode != "reward":
         run.journal.amend_header(objective=VALIDATION_LOSS)
     return None
 
 
-def _task_and_model(training: PreparedTraining, recipe: Recipe, run: LiveRun) -> tuple[Task, Model]:
+def _task_and_model(
+    training: PreparedTraining, training_config: TrainingConfig, run: LiveRun
+) -> tuple[Task, Model]:
     """Take as many held-out rows as the trainer validates on."""
     assert training.model_to_evaluate is not None
     trained_model = training.model_to_evaluate()
-    if not recipe.val_batches:
+    if not training_config.val_batches:
         raise UsageError("--val-batches is 0")
-    count = -1 if recipe.val_batches < 0 else recipe.val_batches * recipe.batch_size
+    count = (
+        -1
+        if training_config.val_batches < 0
+        else training_config.val_batches * training_config.batch_size
+    )
     if not isinstance(trained_model, LanguageModel):
         model = VisionModel(trained_model.vlm)
-        return Task(model.choose(recipe, trained_model.valid, trained_model.train, count)), model
-    if recipe.goal is None:
-        raise UsageError(f"the rows of {recipe.train_mode} have no answer to go by")
-    source = read_split(recipe, "train", trained_model.tokenizer)
+        return Task(
+            model.choose(training_config, trained_model.valid, trained_model.train, count)
+        ), model
+    if training_config.training_mode is None:
+        raise UsageError(f"the rows of {training_config.train_mode} have no answer to go by")
+    source = read_split(training_config, "train", trained_model.tokenizer)
     tables = [hash_source(source, with_earlier_turns=True)] if source else []
-    trained, _ = remember_rows(run, tables, recipe.resume_adapter_file)
+    trained, _ = remember_rows(run, tables, training_config.resume_adapter_file)
     selection = Selection(split="valid", examples=count)
-    dataset = load_dataset(recipe, trained_model.tokenizer, selection, trained)
-    scoring = ScoringConfig.of(recipe, REWARD_SCORER if recipe.goal == "reward" else None)
+    dataset = load_dataset(training_config, trained_model.tokenizer, selection, trained)
+    scoring = ScoringConfig.of(
+        training_config, REWARD_SCORER if training_config.training_mode == "reward" else None
+    )
     return Task(dataset, scoring), TrainingModel(trained_model.network, dataset.batch_size)
 
 
@@ -225,5 +237,5 @@ def _warn_on_error(job: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = error if isinstance(error, UsageError) else describe(error)
-        tell(f"cannot {job} ({cause}); training goes on")
+        cause = error if isinstance(error, UsageError) else describe_error(error)
+        warn(f"cannot {job} ({cause}); training goes on")

@@ -38,15 +38,15 @@ from mlx_report.training.adapter_folder import (
 from mlx_report.training.eval_callback import eval_callback_for
 from mlx_report.training.resume import check_base, mention_a_run_cut_short, resume_point
 from mlx_report.training.steps import ProtectedSteps
-from mlx_report.utils.config import plain_config
-from mlx_report.utils.formatting import printable
-from mlx_report.utils.messages import UsageError, describe, say, tell
+from mlx_report.utils.config import to_json_config
+from mlx_report.utils.formatting import escape_unprintable
+from mlx_report.utils.messages import UsageError, describe_error, print_line, warn
 from mlx_report.utils.metrics import VALIDATION_LOSS
 from mlx_report.utils.ranks import get_rank
-from mlx_report.utils.system.mac import staying_awake
+from mlx_report.utils.system.mac import keep_awake
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import Status, TrainingCallback
-from mlx_report.utils.training_config import Recipe, Role, flag_of
+from mlx_report.utils.training_config import Role, TrainingConfig, to_flag
 
 
 class PlainReports(TrainingCallback):
@@ -94,32 +94,33 @@ class Launch:
 
     def __init__(self, launcher: str, job: "TrainingJob[Launch]", caller: LaunchContext) -> None:
         self._launcher, self._job, self.caller = launcher, job, caller
-        self.recipe = recipe = _with_data_fingerprint(job.recipe)
-        config = plain_config(recipe.values)
+        self.training_config = training_config = _with_data_fingerprint(job.training_config)
+        config = to_json_config(training_config.values)
         for flag, limit in {
-            "--early-stop": recipe.early_stop,
-            "--max-minutes": recipe.max_minutes,
+            "--early-stop": training_config.early_stop,
+            "--max-minutes": training_config.max_minutes,
         }.items():
             if limit is not None and not limit > 0:
                 raise UsageError(f"{flag} must be above 0, not {limit}")
-        self._masked_recipe = recipe.of(Masker(config).settings(config))
+        self._masked_recipe = training_config.from_values(Masker(config).mask_settings(config))
         try:
             self.reporter = build_reporter(
-                recipe.report_to,
+                training_config.report_to,
                 job.callbacks,
-                project_name=recipe.project_name,
-                name=recipe.run_name,
+                project_name=training_config.project_name,
+                name=training_config.run_name,
                 log_dir=job.weights.parent,
                 config=config,
                 wrapped_callback=caller.callback,
-                monitor=recipe.monitor or job.objective.key,
-                mode=recipe.mode or (None if recipe.monitor else job.objective.mode),
-                tags=recipe.tag,
+                monitor=training_config.monitor or job.objective.key,
+                mode=training_config.mode
+                or (None if training_config.monitor else job.objective.mode),
+                tags=training_config.tag,
                 notify=[
-                    *(recipe.notify or ()),
+                    *(training_config.notify or ()),
                     *os.environ.get(notifications.TARGETS_VARIABLE, "").split(),
                 ],
-                **({"system_interval": None} if recipe.no_system_metrics else {}),
+                **({"system_interval": None} if training_config.no_system_metrics else {}),
             )
         except (ImportError, TypeError) as error:
             raise UsageError(str(error)) from error
@@ -135,8 +136,8 @@ class Launch:
         _count_peak_memory_anew()
         with contextlib.ExitStack() as stack:
             self.point = decide_on_rank_zero(lambda: self._claim_folder(stack), self.session.group)
-            if not self.recipe.allow_sleep:
-                stack.enter_context(staying_awake())
+            if not self.training_config.allow_sleep:
+                stack.enter_context(keep_awake())
             with self.session:
                 # A run that is being resumed stays untouched until the model has loaded.
                 if self.point is None:
@@ -144,7 +145,7 @@ class Launch:
                         self.reporter.start()
                     self._sign()
                 elif get_rank() == 0:
-                    say(f"Resuming run {self.point.run} from step {self.point.step:,}")
+                    print_line(f"Resuming run {self.point.run} from step {self.point.step:,}")
                 self._job.load(self)
         assert self.reporter.path is not None
         return Run(self.reporter.path)
@@ -155,14 +156,14 @@ class Launch:
             raise UsageError("a run resumes in its own adapter folder; copy that to use another")
         with _naming_the_path(job.weights.parent):
             stack.enter_context(lock_adapter_folder(job.weights.parent))
-        if not (self.recipe.resume or chosen):
+        if not (self.training_config.resume or chosen):
             make_room_to_start(job.weights.parent)
             mention_a_run_cut_short(job.weights.parent)
             return None
         point = resume_point(
             job.weights, chosen, self._masked_recipe, can_revalidate=job.can_revalidate
         )
-        if point is not None and not self.recipe.monitor:
+        if point is not None and not self.training_config.monitor:
             self._keep_the_objective_of(Run(job.weights.parent / RUNS / point.run))
         return point
 
@@ -174,23 +175,26 @@ class Launch:
 
     def protect(self, training: PreparedTraining) -> None:
         """Raises UsageError, with the run untouched, if its checkpoint is of another model."""
-        base, recipe = training.base or identify_base(self.recipe.model), self.recipe
+        base, training_config = (
+            training.base or identify_base(self.training_config.model),
+            self.training_config,
+        )
         if self.point is not None:
             checkpoint = self.point.folder
             decide_on_rank_zero(
                 lambda: check_base(checkpoint, base) if checkpoint else None, self.session.group
             )
-        config = plain_config(training.adapter_config)
+        config = to_json_config(training.adapter_config)
         policy = ProtectionPolicy(
             save_every=abs(training.save_every),
-            early_stop=recipe.early_stop,
-            max_minutes=recipe.max_minutes,
-            keep_best=not recipe.no_keep_best,
-            keeps_checkpoints=not recipe.no_checkpoints,
+            early_stop=training_config.early_stop,
+            max_minutes=training_config.max_minutes,
+            keep_best=not training_config.no_keep_best,
+            keeps_checkpoints=not training_config.no_checkpoints,
             steps_per_update=training.steps_per_update,
             frozen_weights_can_change=False,
             scores_its_checkpoints=training.scores_its_checkpoints,
-            adapter_config=Masker(config).settings(config),
+            adapter_config=Masker(config).mask_settings(config),
         )
         protection = Protection(
             training.model,
@@ -204,15 +208,15 @@ class Launch:
         with contextlib.closing(protection):
             run = self._sign()
             run.journal.amend_header(base=base)
-            if recipe.resume_adapter_file and self.point is None and run.info.rank == 0:
-                keep_starting_weights(run.info.path, Path(recipe.resume_adapter_file))
+            if training_config.resume_adapter_file and self.point is None and run.info.rank == 0:
+                keep_starting_weights(run.info.path, Path(training_config.resume_adapter_file))
             self._steps = ProtectedSteps(
                 training,
-                recipe,
+                training_config,
                 protection,
                 self.session,
                 self._folder(run),
-                eval_callback_for(training, recipe, run),
+                eval_callback_for(training, training_config, run),
             )
             training.train(self._steps)
 
@@ -243,16 +247,20 @@ class Launch:
 
     def fall_back(self, problem: str) -> PlainReports:
         """Say that only plain reporting is possible. Raises UsageError if more was asked for."""
-        asked = [name for name in self.recipe.names(Role.PROTECTS) if getattr(self.recipe, name)]
+        asked = [
+            name
+            for name in self.training_config.names_with_role(Role.PROTECTION)
+            if getattr(self.training_config, name)
+        ]
         asked = ["resume"] if self.point else asked
         if asked:
-            raise UsageError(f"{problem}, so {flag_of(asked[0])} is unavailable")
+            raise UsageError(f"{problem}, so {to_flag(asked[0])} is unavailable")
         if get_rank() == 0:
-            tell(
+            warn(
                 f"{problem}. Reports still go out; best weights, atomic saves, clean stops, "
                 "--resume and samples are unavailable"
             )
-        if not self.recipe.monitor:  # The trainer alone measures no other.
+        if not self.training_config.monitor:  # The trainer alone measures no other.
             self.reporter.chain_link.ensure_started().journal.amend_header(
                 objective=VALIDATION_LOSS
             )
@@ -269,7 +277,7 @@ class Launch:
         except BrokenPipeError:  # Nobody is reading.
             return
         except Exception as error:  # The weights are saved, and no view is worth a failed exit.
-            tell(f"cannot summarise the run ({describe(error)})")
+            warn(f"cannot summarise the run ({describe_error(error)})")
         steps = self._steps
         if steps and steps.can_go_further and steps.folder and checkpoints_of(path):
             self._say_how_to_resume(path, owns_folder=steps.folder.is_ours)
@@ -277,17 +285,21 @@ class Launch:
     def _say_how_to_resume(self, run: Path, *, owns_folder: bool) -> None:
         command = self.caller.command
         if not owns_folder:
-            say(printable(f"The files at the top of {self._job.weights.parent} are as they were."))
+            print_line(
+                escape_unprintable(
+                    f"The files at the top of {self._job.weights.parent} are as they were."
+                )
+            )
         if command is None or not owns_folder or self.caller.chosen_run is not None:
             command = [
                 "mlx_report",
                 "resume",
                 str(self._job.weights.parent / run.parent.name / run.name),
             ]
-        elif not self.recipe.resume:
+        elif not self.training_config.resume:
             command = [*command, "--resume"]
-        masked = Masker({"notify": self.recipe.notify}).command(command)
-        say(printable(f"Resume with: {shlex.join(masked)}"))
+        masked = Masker({"notify": self.training_config.notify}).mask_command(command)
+        print_line(escape_unprintable(f"Resume with: {shlex.join(masked)}"))
 
 
 @contextlib.contextmanager
@@ -304,9 +316,9 @@ def _count_peak_memory_anew() -> None:
     mx.reset_peak_memory()
 
 
-def _with_data_fingerprint(recipe: Recipe) -> Recipe:
-    hashes = {} if recipe.hf_dataset else compute_data_fingerprint(recipe.data)
+def _with_data_fingerprint(training_config: TrainingConfig) -> TrainingConfig:
+    hashes = {} if training_config.hf_dataset else compute_data_fingerprint(training_config.data)
     if not hashes:
-        return recipe
-    values = recipe.values | {"data_fingerprint": hashes}
-    return replace(recipe, data_fingerprint=hashes, values=values)
+        return training_config
+    values = training_config.values | {"data_fingerprint": hashes}
+    return replace(training_config, data_fingerprint=hashes, values=values)

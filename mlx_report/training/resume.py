@@ -16,15 +16,15 @@ from mlx_report.runs.migrations import RETIRED_SETTINGS, was_saved_by_version_0_
 from mlx_report.runs.ownership import owner_of
 from mlx_report.runs.run import Run
 from mlx_report.runs.search import runs_in
-from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.ranks import get_world_size
-from mlx_report.utils.training_config import Recipe, Role
+from mlx_report.utils.training_config import Role, TrainingConfig
 
 _MOST_NAMED = 5
 
 
 def resume_point(
-    weights: Path, chosen: Run | None, recipe: Recipe, *, can_revalidate: bool
+    weights: Path, chosen: Run | None, training_config: TrainingConfig, *, can_revalidate: bool
 ) -> ResumePoint | None:
     """The checkpoint of the chosen run, or of the one that owns the folder. None starts afresh.
 
@@ -36,26 +36,28 @@ def resume_point(
         UsageError: Resuming is impossible, and starting afresh could cost weights.
     """
     runs = runs_in(weights.parent)
-    run = chosen or _owner(weights, runs, recipe)
+    run = chosen or _owner(weights, runs, training_config)
     if run is None:
-        tell(f"nothing to resume in {weights.parent}; starting afresh")
+        warn(f"nothing to resume in {weights.parent}; starting afresh")
         return None
     point = get_latest_resume_point(
         run, get_world_size(), lambda: _advice_for(chosen) if chosen else _advice(weights)
     )
-    changes = _changes(run, recipe)
-    fixed = recipe.names(Role.FIXED if can_revalidate else Role.FIXED | Role.VALIDATES)
+    changes = _changes(run, training_config)
+    fixed = training_config.names_with_role(
+        Role.FIXED if can_revalidate else Role.FIXED | Role.VALIDATION
+    )
     if fatal := [text for name, text in changes.items() if name.partition(".")[0] in fixed]:
         raise _refusal(", ".join(fatal), point.folder)
-    iters = recipe.known_steps
+    iters = training_config.known_steps
     if iters is not None and iters < point.step:
         raise UsageError(f"cannot resume: --iters {iters} is before step {point.step}")
     if chosen is None and (others := _resumable(runs, but=run)):
-        tell(f"resuming the run that made the weights in {weights.parent}. {others}")
+        warn(f"resuming the run that made the weights in {weights.parent}. {others}")
     if changes:
-        tell(f"resuming with changed {', '.join(changes.values())}")
+        warn(f"resuming with changed {', '.join(changes.values())}")
     if iters == point.step:
-        tell(f"the run has done its {iters:,} steps; a higher --iters would train it further")
+        warn(f"the run has done its {iters:,} steps; a higher --iters would train it further")
     return point
 
 
@@ -75,10 +77,10 @@ def _refusal(changed: str, checkpoint: Path | None) -> UsageError:
 def mention_a_run_cut_short(folder: Path) -> None:
     """Whoever repeats a command after a crash has often forgotten `--resume`."""
     if (runs := runs_in(folder)) and (action := resuming(runs[0])):
-        tell(f"this starts a new run. To continue the one that was cut short: {action.command}")
+        warn(f"this starts a new run. To continue the one that was cut short: {action.command}")
 
 
-def _owner(weights: Path, runs: list[Run], recipe: Recipe) -> Run | None:
+def _owner(weights: Path, runs: list[Run], training_config: TrainingConfig) -> Run | None:
     """The run that made the weights or, if there are none yet, the latest with a checkpoint."""
     claim = owner_of(weights)
     if not weights.exists() or (claim is None and was_saved_by_version_0_1(weights.parent)):
@@ -96,8 +98,8 @@ def _owner(weights: Path, runs: list[Run], recipe: Recipe) -> Run | None:
         )
     run = next((run for run in owners if run.path.name == run.id), owners[0])
     # It died between its first save and its first checkpoint. Starting over makes that save again.
-    cut_short = run.status == "crashed" and claim.step <= abs(recipe.steps_between_saves)
-    if cut_short and not checkpoints_of(run.path) and not _changes(run, recipe):
+    cut_short = run.status == "crashed" and claim.step <= abs(training_config.steps_between_saves)
+    if cut_short and not checkpoints_of(run.path) and not _changes(run, training_config):
         return None
     return run
 
@@ -124,14 +126,14 @@ def _resumable(runs: list[Run], but: Run | None = None) -> str:
     return f"{lead}: {'; '.join(commands)}{more}" if others else ""
 
 
-def _changes(run: Run, recipe: Recipe) -> dict[str, str]:
-    ignored = {*recipe.names(Role.LABEL | Role.FIRST_START), *RETIRED_SETTINGS}
-    if run.recipe.data_fingerprint and recipe.data_fingerprint:
+def _changes(run: Run, training_config: TrainingConfig) -> dict[str, str]:
+    ignored = {*training_config.names_with_role(Role.LABEL | Role.FIRST_START), *RETIRED_SETTINGS}
+    if run.recipe.data_fingerprint and training_config.data_fingerprint:
         ignored.add("data")  # The files may move, as long as they hold the same.
     earlier_model = Path(run.environment.get("directory") or ".", run.recipe.model)
     # A local model may move too, where the run has its checksums.
-    is_checked = not run.is_of_version_0_1 and Path(recipe.model).is_dir()
-    if is_checked or earlier_model.resolve() == Path(recipe.model).resolve():
+    is_checked = not run.is_of_version_0_1 and Path(training_config.model).is_dir()
+    if is_checked or earlier_model.resolve() == Path(training_config.model).resolve():
         ignored.add("model")
-    changes = describe_config_changes(run.config, recipe.values)
+    changes = describe_config_changes(run.config, training_config.values)
     return {name: text for name, text in changes.items() if name not in ignored}

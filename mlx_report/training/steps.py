@@ -14,20 +14,20 @@ from mlx_report.runs.events import Saved
 from mlx_report.training.adapter_folder import AdapterFolder
 from mlx_report.training.eval_callback import EvalCallback
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.metrics import loss_key, split_of
-from mlx_report.utils.random_state import randomness_untouched
+from mlx_report.utils.metrics import find_loss_key, infer_split
+from mlx_report.utils.random_state import preserve_random_state
 from mlx_report.utils.training_callback import StopTraining
-from mlx_report.utils.training_config import Recipe
-from mlx_report.utils.weights import SAVE_ERRORS, describe_save_error, trainable_weights
+from mlx_report.utils.training_config import TrainingConfig
+from mlx_report.utils.weights import SAVE_ERRORS, describe_save_error, get_trainable_weights
 
 
-def check_monitor(recipe: Recipe, keys: Sequence[str]) -> None:
+def check_monitor(training_config: TrainingConfig, keys: Sequence[str]) -> None:
     """Raises UsageError unless `--monitor` is among them. It would keep no best, all night."""
-    if recipe.monitor and recipe.monitor not in keys:
-        has_validation = any(split_of(key) == "validation" for key in keys)
+    if training_config.monitor and training_config.monitor not in keys:
+        has_validation = any(infer_split(key) == "validation" for key in keys)
         why = "" if has_validation else ", which has no validation"
         raise UsageError(
-            f"--monitor {recipe.monitor} is not reported by this training{why}. Choose from "
+            f"--monitor {training_config.monitor} is not reported by this training{why}. Choose from "
             f"{', '.join(keys)}"
         )
 
@@ -42,14 +42,18 @@ class ProtectedSteps:
     def __init__(
         self,
         training: PreparedTraining,
-        recipe: Recipe,
+        training_config: TrainingConfig,
         protection: Protection,
         session: RunSession,
         folder: AdapterFolder | None,
         evaluator: EvalCallback | None,
     ) -> None:
         self.protection, self.session, self.folder = protection, session, folder
-        self._training, self._recipe, self._evaluator = training, recipe, evaluator
+        self._training, self._training_config, self._evaluator = (
+            training,
+            training_config,
+            evaluator,
+        )
         self._shown = protection.monitor.best_score
         self._knows_the_keys = self.can_go_further = False
         if folder is not None:
@@ -64,7 +68,7 @@ class ProtectedSteps:
         self.protection.stop_conditions.request(StopTraining(reason))
 
     def measure(self, step: int) -> dict[str, float]:
-        with self.session.without_peer_timeout(), randomness_untouched():
+        with self.session.without_peer_timeout(), preserve_random_state():
             return self._evaluator.on_validation(step) if self._evaluator else {}
 
     def __iter__(self) -> Iterator[int]:
@@ -72,14 +76,14 @@ class ProtectedSteps:
 
     def _before_a_trainers_step(self, step: int) -> bool:
         if step == 1 and self._evaluator:
-            with self.session.without_peer_timeout(), randomness_untouched():
+            with self.session.without_peer_timeout(), preserve_random_state():
                 self._evaluator.on_train_begin()
         self._check_the_monitor()
         return False
 
     def _evaluate_at_the_end(self) -> None:
         if not self.session.group and self._evaluator:
-            with randomness_untouched():
+            with preserve_random_state():
                 self.finish_evaluating(self._evaluator)
 
     def finish_evaluating(self, evaluator: EvalCallback) -> None:
@@ -158,7 +162,7 @@ class ProtectedSteps:
         if self.folder is None:
             return
         step, training = self.done, self._training
-        size = sum(array.nbytes for array in trainable_weights(training.model).values())
+        size = sum(array.nbytes for array in get_trainable_weights(training.model).values())
         write = functools.partial(
             training.write_files, numbered=None if final else step, config=self.protection.config
         )
@@ -181,6 +185,8 @@ class ProtectedSteps:
         """Only its first reports show which keys a trainer has."""
         if not self._knows_the_keys:
             keys = self.protection.run.keys()
-            self._knows_the_keys = bool(loss_key(keys, "train") and loss_key(keys, "validation"))
+            self._knows_the_keys = bool(
+                find_loss_key(keys, "train") and find_loss_key(keys, "validation")
+            )
             if self._knows_the_keys:
-                check_monitor(self._recipe, keys)
+                check_monitor(self._training_config, keys)

@@ -13,7 +13,7 @@ class Action:
     arguments: tuple[str, ...]
 
     @classmethod
-    def of(cls, lead: str, *arguments: object) -> Self:
+    def from_arguments(cls, lead: str, *arguments: object) -> Self:
         return cls(lead, tuple(map(str, arguments)))
 
     @property
@@ -32,7 +32,7 @@ class Advice:
     actions: tuple[Action, ...] = ()
 
     @classmethod
-    def of(cls, *parts: "str | Action | Advice | None") -> Self:
+    def combine(cls, *parts: "str | Action | Advice | None") -> Self:
         words: list[str] = []
         actions: list[Action] = []
         for part in filter(None, parts):

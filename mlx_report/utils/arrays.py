@@ -22,7 +22,7 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def element_count(array: Any) -> int | None:
+def count_elements(array: Any) -> int | None:
     """How many elements an array has, if it can tell without being evaluated."""
     shape = getattr(array, "shape", None)
     return None if shape is None else math.prod(shape)
@@ -31,12 +31,12 @@ def element_count(array: Any) -> int | None:
 def to_number(value: Any) -> float:
     """The Python int or float in a number or a one-element array."""
     if hasattr(value, "tolist"):
-        if element_count(value) not in (1, None):
+        if count_elements(value) not in (1, None):
             raise ValueError(f"expected one number, not an array of shape {tuple(value.shape)}")
         try:
             value = value.tolist()
         except (ValueError, RuntimeError) as error:
-            raise ValueError(explain(error)) from error
+            raise ValueError(explain_read_error(error)) from error
         while isinstance(value, list) and len(value) == 1:
             value = value[0]
     if isinstance(value, int):
@@ -48,7 +48,7 @@ def to_number(value: Any) -> float:
 
 def to_numpy(data: Any) -> NDArray[Any]:
     """A large array's real numbers. `tolist` would spend 32 bytes and 30 ns on each."""
-    count = element_count(data)
+    count = count_elements(data)
     if count is not None and count > MAX_ELEMENTS:
         raise ValueError(f"{count:,} elements are more than the limit of {MAX_ELEMENTS:,}")
     if is_mlx(data):
@@ -68,7 +68,7 @@ def to_numpy(data: Any) -> NDArray[Any]:
     return array
 
 
-def explain(error: Exception) -> str:
+def explain_read_error(error: Exception) -> str:
     """Why an array could not be read and, for MLX's two traps, what to do instead."""
     text = str(error)
     if "transformation" in text or "without a primitive" in text:

@@ -20,8 +20,8 @@ from typing import Any
 
 import msgspec
 
-from mlx_report.utils.arrays import element_count
-from mlx_report.utils.formatting import encodable
+from mlx_report.utils.arrays import count_elements
+from mlx_report.utils.formatting import escape_surrogates
 from mlx_report.utils.limits import MAX_DEPTH, MAX_KEYS
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6,}")
@@ -29,7 +29,7 @@ _SCALARS = (type(None), bool, int, float, complex, str)
 _MAX_PARTS = 10_000  # An object may refer to a whole data set.
 
 
-def digest(value: Any) -> str:
+def hash_json(value: Any) -> str:
     """The same in every process, for whatever fits into JSON."""
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:24]
 
@@ -128,26 +128,26 @@ def as_mapping(config: Any) -> Mapping[Any, Any]:
     )
 
 
-def plain_config(config: Any) -> dict[str, Any]:
+def to_json_config(config: Any) -> dict[str, Any]:
     """A deep copy that strict JSON can hold. What has no JSON form becomes its text."""
     plain: dict[str, Any] = _plain(as_mapping(config), ())
     return plain
 
 
-def flat_config(
+def flatten_config(
     config: Mapping[str, Any], separator: str = ".", prefix: str = ""
 ) -> dict[str, Any]:
     """Nested settings under dotted names, such as `lora_parameters.rank`."""
     flat = {}
     for name, value in config.items():
         if isinstance(value, Mapping):
-            flat.update(flat_config(value, separator, f"{prefix}{name}{separator}"))
+            flat.update(flatten_config(value, separator, f"{prefix}{name}{separator}"))
         else:
             flat[f"{prefix}{name}"] = value
     return flat
 
 
-def json_number(number: float) -> float | str:
+def to_json_number(number: float) -> float | str:
     """A number for strict JSON, which has no NaN or infinity. `float` reads the words back."""
     if isinstance(number, int) or math.isfinite(number):
         return number
@@ -162,24 +162,24 @@ def _plain(value: Any, parents: tuple[int, ...]) -> Any:
     if isinstance(value, int):
         return int(value) if abs(value) < 2**63 else str(value)
     if isinstance(value, float):
-        return json_number(float(value))
+        return to_json_number(float(value))
     if id(value) in parents or len(parents) > MAX_DEPTH:
         return "..."
     parents = (*parents, id(value))
     if isinstance(value, type):
         return value.__name__
     if is_module(value):  # It is a dict of its weights, so ReLU and GELU would both be {}.
-        return encodable(str(value))
+        return escape_surrogates(str(value))
     if isinstance(value, Mapping) or dataclasses.is_dataclass(value) or _is_namespace(value):
         items = as_mapping(value).items()
-        return {encodable(str(name)): _plain(item, parents) for name, item in items}
+        return {escape_surrogates(str(name)): _plain(item, parents) for name, item in items}
     if isinstance(value, set | frozenset):  # A set's own order differs between processes.
         return _sorted([_plain(item, parents) for item in value])
     if isinstance(value, list | tuple):
         return [_plain(item, parents) for item in value]
-    if hasattr(value, "tolist") and (element_count(value) or 0) <= MAX_KEYS:
+    if hasattr(value, "tolist") and (count_elements(value) or 0) <= MAX_KEYS:
         return _plain(value.tolist(), parents)
-    return encodable(stable_text(value))
+    return escape_surrogates(stable_text(value))
 
 
 def _sorted(items: list[Any]) -> list[Any]:

@@ -23,7 +23,7 @@ class Curve(NamedTuple):
         return self if finite.all() else self.where(finite)
 
 
-def thin(curve: Curve, most: int) -> Curve:
+def downsample(curve: Curve, most: int) -> Curve:
     """Keep both ends and, of each stretch, the lowest, the highest and one non-finite point.
 
     So spikes and gaps survive, and every point that is drawn was really reported.

@@ -28,20 +28,20 @@ _FICLONE = 0x40049409
 
 
 @contextlib.contextmanager
-def scratch(folder: Path) -> Iterator[Path]:
+def temporary_path(folder: Path) -> Iterator[Path]:
     """Yield a hidden name in a folder. Whatever is left under it afterwards is removed."""
     folder.mkdir(parents=True, exist_ok=True)
     draft = folder / f".{secrets.token_hex(6)}.partial"
     try:
         yield draft
     finally:
-        remove(draft)
+        remove_path(draft)
 
 
 @contextlib.contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a hidden name beside `path`; what is made there replaces `path` if all goes well."""
-    with scratch(path.parent) as draft:
+    with temporary_path(path.parent) as draft:
         yield draft
         draft.replace(path)
 
@@ -49,7 +49,7 @@ def staged(path: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def atomic_file(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """A file that appears when it is complete. A `durable` one also survives a power cut."""
-    with staged(path) as draft, draft.open("wb") as file:
+    with atomic_path(path) as draft, draft.open("wb") as file:
         yield file
         if durable:
             file.flush()
@@ -87,14 +87,14 @@ def write_json(path: Path, value: Any) -> None:
 
 def link_or_copy(source: Path, target: Path) -> None:
     """Give a file a second name. Safe because our files are replaced, never changed in place."""
-    with staged(target) as draft:
+    with atomic_path(target) as draft:
         try:
             draft.hardlink_to(source)
         except OSError:
             shutil.copyfile(source, draft)
 
 
-def checksum(path: Path) -> int:
+def compute_checksum(path: Path) -> int:
     """A file's CRC-32C, which processors compute about as fast as a disk reads."""
     total = 0
     with path.open("rb") as file:
@@ -105,12 +105,12 @@ def checksum(path: Path) -> int:
 
 def has_checksum(path: Path, expected: int) -> bool:
     try:
-        return checksum(path) == expected
+        return compute_checksum(path) == expected
     except OSError:
         return False
 
 
-def stamp(path: Path) -> tuple[int, ...]:
+def get_file_stamp(path: Path) -> tuple[int, ...]:
     """It changes when a file is replaced or written to. A missing file has an empty one."""
     try:
         status = path.stat()
@@ -119,7 +119,7 @@ def stamp(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def size_on_disk(path: Path) -> int:
+def get_disk_usage(path: Path) -> int:
     """Of a file, or of all the files below a folder. Hard links count once."""
     sizes = {}
     for file in path.rglob("*") if path.is_dir() else [path]:
@@ -129,7 +129,7 @@ def size_on_disk(path: Path) -> int:
     return sum(sizes.values())
 
 
-def remove(path: Path) -> None:
+def remove_path(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -137,12 +137,12 @@ def remove(path: Path) -> None:
             path.unlink()
 
 
-def share_bytes(source: Path, twin: Path, *, may_link: bool = False) -> None:
+def deduplicate_file(source: Path, twin: Path, *, may_link: bool = False) -> None:
     """If two files hold the same, try to make `twin` a clone of `source`, or else a link."""
     with contextlib.suppress(OSError):
         if source.samefile(twin) or source.stat().st_size != twin.stat().st_size:
             return
-        with scratch(twin.parent) as draft:
+        with temporary_path(twin.parent) as draft:
             try:
                 _clone(source, draft)
             except OSError:
@@ -168,7 +168,7 @@ def _clone(source: Path, target: Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
+def lock_folder(folder: Path, *, wait: bool = True) -> Iterator[None]:
     """Hold a folder. Without `wait`, raises BlockingIOError if another process does."""
     descriptor, holder = os.open(folder, os.O_RDONLY), os.getpid()
     try:

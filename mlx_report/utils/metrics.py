@@ -10,16 +10,16 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, Self, get_args
 
-from mlx_report.utils.formatting import words_in
+from mlx_report.utils.formatting import split_words
 from mlx_report.utils.messages import UsageError
 
 Mode = Literal["min", "max"]
 # Of the stored results that a metric comes from. A validation's hold its task's, if it had one.
 ResultKind = Literal["validation", "loss", "task", "drift", "logged"]
 # What held-out rows hold a model to.
-Goal = Literal["answers", "pairs", "reward", "pictures"]
+TrainingMode = Literal["answers", "pairs", "reward", "pictures"]
 
-ENOUGH_EXAMPLES = 25  # With fewer, the intervals cover less often than they say.
+MIN_EXAMPLES = 25  # With fewer, the intervals cover less often than they say.
 Split = Literal["train", "validation", "test"]
 
 
@@ -29,7 +29,7 @@ class Metric:
 
     Attributes:
         is_by_token: It compares only between models with the same network and tokens.
-        is_a_share: It is shown as a percentage.
+        is_percentage: It is shown as a percentage.
         part: Of an example: all that it teaches, its answer's tokens, or the model's reply.
     """
 
@@ -39,8 +39,8 @@ class Metric:
     kind: ResultKind
     total: Callable[[Any], float]
     weight: Callable[[Any], float] = attrgetter("tokens")
-    is_by_token: bool = True
-    is_a_share: bool = False
+    depends_on_tokenizer: bool = True
+    is_percentage: bool = False
     part: Literal["learned", "answer", "rejected", "reply"] = "learned"
 
     def cost(self, value: float) -> float:
@@ -54,7 +54,12 @@ def _one(_: Any) -> float:
 
 NLL = Metric("eval/nll", "loss", "min", "loss", attrgetter("nll"))
 TOKEN_ACCURACY = Metric(
-    "eval/token_accuracy", "token accuracy", "max", "loss", attrgetter("correct"), is_a_share=True
+    "eval/token_accuracy",
+    "token accuracy",
+    "max",
+    "loss",
+    attrgetter("correct"),
+    is_percentage=True,
 )
 BITS_PER_BYTE = Metric(
     "eval/bits_per_byte",
@@ -63,10 +68,17 @@ BITS_PER_BYTE = Metric(
     "loss",
     lambda example: example.nll / math.log(2),
     attrgetter("size"),
-    is_by_token=False,
+    depends_on_tokenizer=False,
 )
 SCORE = Metric(
-    "eval/score", "score", "max", "task", attrgetter("score"), _one, is_by_token=False, part="reply"
+    "eval/score",
+    "score",
+    "max",
+    "task",
+    attrgetter("score"),
+    _one,
+    depends_on_tokenizer=False,
+    part="reply",
 )
 UNFINISHED = Metric(
     "eval/unfinished",
@@ -75,8 +87,8 @@ UNFINISHED = Metric(
     "task",
     lambda answer: not answer.stopped,
     _one,
-    is_by_token=False,
-    is_a_share=True,
+    depends_on_tokenizer=False,
+    is_percentage=True,
     part="reply",
 )
 ANSWER_LOSS = replace(NLL, key="eval/answer_loss", heading="answer loss", part="answer")
@@ -89,7 +101,7 @@ ANSWER_ACCURACY = Metric(
     "loss",
     lambda answer: answer.correct == answer.tokens,
     attrgetter("is_whole"),
-    is_a_share=True,
+    is_percentage=True,
     part="answer",
 )
 # By token, or the shorter answer would nearly always be the likelier.
@@ -100,8 +112,8 @@ PREFERRED = Metric(
     "loss",
     lambda pair: pair.answer.per_token < pair.rejected.per_token,
     lambda pair: bool(pair.answer and pair.rejected),
-    is_by_token=False,
-    is_a_share=True,
+    depends_on_tokenizer=False,
+    is_percentage=True,
 )
 REJECTED_LOSS = replace(NLL, key="eval/rejected_loss", heading="rejected loss", part="rejected")
 DRIFT = Metric("eval/drift", "drift", "min", "drift", attrgetter("divergence"))
@@ -113,7 +125,7 @@ VAL_ANSWER_ACCURACY = replace(ANSWER_ACCURACY, key="val_answer_accuracy", kind="
 VAL_SCORE = replace(SCORE, key="val_score", kind="validation")
 VAL_PREFERRED = replace(PREFERRED, key="val_preferred", kind="validation")
 VAL_REWARD = replace(SCORE, key="val_reward", heading="reward", kind="validation")
-DECIDING: dict[Goal, Metric] = {
+DEFAULT_MONITORS: dict[TrainingMode, Metric] = {
     "answers": VAL_ANSWER_LOSS,
     "pairs": VAL_PREFERRED,
     "reward": VAL_REWARD,
@@ -124,26 +136,26 @@ def _by_key(*metrics: Metric) -> dict[str, Metric]:
     return {metric.key: metric for metric in metrics}
 
 
-OF_EVAL = _by_key(
+EVAL_METRICS = _by_key(
     SCORE, PREFERRED, ANSWER_LOSS, NLL, TOKEN_ACCURACY, BITS_PER_BYTE, UNFINISHED, DRIFT
 )
-OF_THE_ANSWERS = (VAL_ANSWER_LOSS, VAL_ANSWER_ACCURACY, VAL_NLL, VAL_TOKEN_ACCURACY)
-OF_A_VALIDATION = _by_key(*OF_THE_ANSWERS, VAL_SCORE, VAL_PREFERRED, VAL_REWARD)
+ANSWER_VALIDATION_METRICS = (VAL_ANSWER_LOSS, VAL_ANSWER_ACCURACY, VAL_NLL, VAL_TOKEN_ACCURACY)
+VALIDATION_METRICS = _by_key(*ANSWER_VALIDATION_METRICS, VAL_SCORE, VAL_PREFERRED, VAL_REWARD)
 
 
-def metric_for(key: str) -> Metric | None:
+def find_metric(key: str) -> Metric | None:
     """The one that tests a key. mlx-lm's loss counts padding, which no example has."""
     if key in ("val_loss", "val_perplexity"):
         return VAL_NLL
-    return OF_EVAL.get(key) or OF_A_VALIDATION.get(key)
+    return EVAL_METRICS.get(key) or VALIDATION_METRICS.get(key)
 
 
-def logged_metric(key: str, mode: Mode) -> Metric:
+def make_logged_metric(key: str, mode: Mode) -> Metric:
     """For a loop's own key. A loss goes by a model's tokens, and a score does not."""
-    return Metric(key, key, mode, "logged", attrgetter("total"), is_by_token=mode == "min")
+    return Metric(key, key, mode, "logged", attrgetter("total"), depends_on_tokenizer=mode == "min")
 
 
-def name_of_metric(key: str) -> str:
+def get_display_name(key: str) -> str:
     """For a sentence."""
     names = {"train_loss": "training loss", "val_loss": "validation loss"}
     names |= {VAL_ANSWER_LOSS.key: "answer loss", VAL_REWARD.key: "held-out reward"}
@@ -167,14 +179,14 @@ _QUALIFIERS = {"mean", "avg", "average", "total", "epoch", "step", "rate", "macr
 
 
 @dataclass(frozen=True)
-class Objective:
+class MonitoredMetric:
     """The metric that ranks a run's weights, and whether its lowest or highest value is best."""
 
     key: str
     mode: Mode
 
     @classmethod
-    def given(cls, monitor: str | None, mode: str | None = None) -> Self | None:
+    def from_arguments(cls, monitor: str | None, mode: str | None = None) -> Self | None:
         """From a user's `monitor` and `mode`. None if neither was given.
 
         Raises:
@@ -184,7 +196,7 @@ class Objective:
             return None
         if not isinstance(monitor, str) or not monitor:
             raise UsageError(f"monitor must be the name of a metric, not {monitor!r}")
-        if mode is None and (mode := usual_mode(monitor)) is None:
+        if mode is None and (mode := infer_mode(monitor)) is None:
             raise UsageError(f'is a low or a high {monitor!r} better? Give mode="min" or "max"')
         if mode not in MODES:
             raise UsageError(f'mode must be "min" or "max", not {mode!r}')
@@ -204,44 +216,44 @@ class Objective:
         return self.cost(value) < self.cost(best) - min_delta
 
 
-VALIDATION_LOSS = Objective("val_loss", "min")
+VALIDATION_LOSS = MonitoredMetric("val_loss", "min")
 
 
-def usual_mode(key: str) -> Mode | None:
+def infer_mode(key: str) -> Mode | None:
     """The better direction of a metric with a usual name, such as `eval/loss` or `valAcc`."""
-    if metric := metric_for(key):
+    if metric := find_metric(key):
         return metric.mode
     words = _meaning(key).words
     # The last word names the quantity: `top1_error` is an error, and `loss_scale` no loss.
     return _DIRECTIONS.get(words[-1]) if words and "rejected" not in words else None
 
 
-def split_of(key: str) -> Split | None:
+def infer_split(key: str) -> Split | None:
     """The data that a key says it was measured on."""
     return _meaning(key).split
 
 
-def is_of_training(key: str) -> bool:
-    return split_of(key) == "train" or loss_key([key], "train") == key
+def is_training_key(key: str) -> bool:
+    return infer_split(key) == "train" or find_loss_key([key], "train") == key
 
 
-def loss_key(keys: Iterable[str], split: Split) -> str | None:
+def find_loss_key(keys: Iterable[str], split: Split) -> str | None:
     """The key that holds a split's loss. A bare `loss` is the training loss."""
     losses = [key for key in keys if _meaning(key).words == ("loss",)]
-    named = [key for key in losses if split_of(key) == split]
-    bare = [key for key in losses if split_of(key) is None and split == "train"]
+    named = [key for key in losses if infer_split(key) == split]
+    bare = [key for key in losses if infer_split(key) is None and split == "train"]
     return min(named or bare, key=_unusualness, default=None)
 
 
-def usual_objectives(keys: Iterable[str]) -> list[Objective]:
+def find_monitor_candidates(keys: Iterable[str]) -> list[MonitoredMetric]:
     """The held-out metrics among the keys, the likeliest objective first."""
 
-    def unlikeliness(each: Objective) -> tuple[bool, bool, bool]:
+    def unlikeliness(each: MonitoredMetric) -> tuple[bool, bool, bool]:
         split, words = _meaning(each.key)
         return split == "test", words != ("loss",), _unusualness(each.key)
 
-    held_out = (key for key in keys if split_of(key) in ("validation", "test"))
-    found = (Objective(key, mode) for key in held_out if (mode := usual_mode(key)))
+    held_out = (key for key in keys if infer_split(key) in ("validation", "test"))
+    found = (MonitoredMetric(key, mode) for key in held_out if (mode := infer_mode(key)))
     return sorted(found, key=unlikeliness)
 
 
@@ -259,6 +271,6 @@ class _Meaning(NamedTuple):
 
 @lru_cache(maxsize=2**14)
 def _meaning(key: str) -> _Meaning:
-    words = words_in(key)
+    words = split_words(key)
     split = next((_SPLITS[word] for word in words if word in _SPLITS), None)
     return _Meaning(split, tuple(w for w in words if w not in _SPLITS and w not in _QUALIFIERS))

@@ -36,7 +36,7 @@ def get_world_size(group: Group | None = None) -> int:
     return 1 if group is None else int(group.size())
 
 
-def gather(values: Sequence[float], group: Group | None = None) -> Floats:
+def all_gather(values: Sequence[float], group: Group | None = None) -> Floats:
     """Every rank's values, a row for each rank, in double precision. A collective."""
     table = np.zeros((get_world_size(group), len(values)))
     table[get_rank(group)] = values
@@ -49,13 +49,13 @@ def broadcast(data: bytes, group: Group | None = None, source: int = 0) -> bytes
     """One rank's bytes, on every rank. A collective."""
     if get_world_size(group) == 1:
         return data
-    size = int(gather([len(data)], group)[source, 0])
+    size = int(all_gather([len(data)], group)[source, 0])
     data = data if get_rank(group) == source else bytes(size)
     starts = range(0, size, _CHUNK_BYTES)
     return b"".join(_overlay(data[start : start + _CHUNK_BYTES], group) for start in starts)
 
 
-def collect(data: bytes, group: Group | None = None) -> list[bytes]:
+def all_gather_bytes(data: bytes, group: Group | None = None) -> list[bytes]:
     """Every rank's bytes, on every rank. A collective."""
     return [broadcast(data, group, source) for source in range(get_world_size(group))]
 

@@ -19,7 +19,7 @@ def read_metadata(path: Path) -> dict[str, str]:
         return dict(_read_header(file)[0])
 
 
-def checksum_of_arrays(paths: Iterable[Path]) -> str:
+def hash_arrays(paths: Iterable[Path]) -> str:
     """The same for the same arrays, whatever their metadata, order or division into files.
 
     Raises:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 _FEWEST_OF_A_KIND = 8
 
 
-def shared_length(*sequences: Sequence[object]) -> int:
+def common_prefix_length(*sequences: Sequence[object]) -> int:
     """Of the start that all of them have."""
     for length, items in enumerate(zip(*sequences, strict=False)):
         if items.count(items[0]) < len(items):
@@ -14,7 +14,7 @@ def shared_length(*sequences: Sequence[object]) -> int:
     return min(map(len, sequences), default=0)
 
 
-def by_kind(kinds: Sequence[Hashable]) -> list[list[int]]:
+def group_indices(kinds: Sequence[Hashable]) -> list[list[int]]:
     """The places of each kind. Those of rare kinds go together."""
     counts, groups = Counter(kinds), defaultdict(list)
     for at, kind in enumerate(kinds):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+def get_signature(function: Callable[..., Any]) -> inspect.Signature:
     """From Python 3.14 on, a working function may have annotations that cannot be evaluated."""
     if sys.version_info >= (3, 14):
         from annotationlib import Format

@@ -16,16 +16,16 @@ from mlx_report.utils.messages import UsageError
 PADDING = "\ufeff\x1a\0"  # a byte order mark, and what old programs leave at the end of a file
 
 
-class Undecodable(UsageError):
+class TextDecodeError(UsageError):
     """A file has bytes that are no text in its encoding."""
 
 
-def decode(data: bytes, errors: str = "strict") -> str:
+def decode_text(data: bytes, errors: str = "strict") -> str:
     """Raises UnicodeDecodeError if the bytes are not Unicode text."""
     return data.decode(json.detect_encoding(data), errors)
 
 
-def line_of(error: UnicodeDecodeError) -> int:
+def find_error_line(error: UnicodeDecodeError) -> int:
     """The line of the first bad byte, where a whole file was decoded at once."""
     before = error.object[: error.start].decode(error.encoding, "replace")
     return len(re.split(r"\r\n|\r|\n", before))
@@ -34,7 +34,7 @@ def line_of(error: UnicodeDecodeError) -> int:
 class TextLines:
     """The lines of a file that hold something, with their numbers from 1. Any line ends will do.
 
-    Iterating raises `Undecodable`, with the line and the way on.
+    Iterating raises `TextDecodeError`, with the line and the way on.
 
     Attributes:
         blank: The numbers of the other lines, once the file has been read.
@@ -42,7 +42,7 @@ class TextLines:
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path, self._named_encoding = path, encoding
-        self.blank: list[int] = []
+        self.blank_lines: list[int] = []
 
     @property
     def encoding(self) -> str:
@@ -50,28 +50,28 @@ class TextLines:
             return self._named_encoding or json.detect_encoding(file.read(4))
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
-        self.blank = []
-        with self.opened() as text:
+        self.blank_lines = []
+        with self.open() as text:
             for number, line in enumerate(text, 1):
                 # Files that were joined have a byte order mark wherever one began.
                 if line := line.strip().strip(PADDING).strip():
                     yield number, line
                 else:
-                    self.blank.append(number)
+                    self.blank_lines.append(number)
 
     @contextlib.contextmanager
-    def opened(self, newline: str | None = None) -> Iterator[TextIO]:
+    def open(self, newline: str | None = None) -> Iterator[TextIO]:
         """Open the whole text as a stream. `newline` is as for `open`."""
         try:
             with self.path.open(encoding=self.encoding, newline=newline) as text:
                 yield text
         except UnicodeError as error:
-            raise Undecodable(f"{self._place_of_bad_bytes()}: {self._advice()}") from error
+            raise TextDecodeError(f"{self._place_of_bad_bytes()}: {self._advice()}") from error
 
     def can_be_decoded(self) -> bool:
         try:
             deque(self, maxlen=0)
-        except Undecodable:
+        except TextDecodeError:
             return False
         return True
 
@@ -81,7 +81,7 @@ class TextLines:
             self.path.read_bytes().decode(self.encoding)
         except UnicodeDecodeError as error:
             error.encoding = self.encoding.removesuffix("-sig")  # Code pages say "charmap".
-            return f"{self.path}, line {line_of(error)}"
+            return f"{self.path}, line {find_error_line(error)}"
         return str(self.path)
 
     def _advice(self) -> str:

@@ -42,7 +42,7 @@ class StopTraining(Exception):  # Raising is the only way for a callback to end 
         self.status: Status = status
 
 
-def chain(callback: object) -> Iterator[Any]:
+def iter_callbacks(callback: object) -> Iterator[Any]:
     """Yield a callback and all that it wraps through `wrapped_callback`, outermost first."""
     seen = set()
     while callback is not None and id(callback) not in seen:
@@ -51,7 +51,7 @@ def chain(callback: object) -> Iterator[Any]:
         callback = getattr(callback, "__dict__", {}).get("wrapped_callback")
 
 
-def outcome(error: BaseException | None) -> tuple[Status, str | None]:
+def get_exit_status(error: BaseException | None) -> tuple[Status, str | None]:
     """The status, and the reason for it, of a run that was left with this exception."""
     match error:
         case None | SystemExit(code=None | 0):

@@ -9,7 +9,7 @@ import crc32c
 import numpy as np
 
 from mlx_report.utils.files import atomic_file
-from mlx_report.utils.messages import UsageError, describe
+from mlx_report.utils.messages import UsageError, describe_error
 
 Arrays = dict[str, Any]
 
@@ -31,12 +31,12 @@ class TrainedWeights:
 
     def __init__(self, model: Any, *, frozen_can_change: bool = True) -> None:
         self.model, self._frozen_can_change = model, frozen_can_change
-        self.base = checksums(self.frozen())
+        self.base = compute_checksums(self.frozen())
 
-    def current(self) -> Arrays:
+    def get_arrays(self) -> Arrays:
         arrays = self._all()  # First, since another thread may train on during the checksums.
         frozen = self.frozen()
-        now = checksums(frozen) if self._frozen_can_change else self.base
+        now = compute_checksums(frozen) if self._frozen_can_change else self.base
         unchanged = {name for name in frozen if now.get(name) == self.base.get(name)}
         # Wrapping a layer in an adapter gives its frozen arrays new names.
         renamed = {self.base[name] for name in self.base.keys() - arrays.keys()}
@@ -49,14 +49,14 @@ class TrainedWeights:
         return dict(tree_flatten(self.model.parameters()))
 
     def frozen(self) -> Arrays:
-        trainable = trainable_weights(self.model)
+        trainable = get_trainable_weights(self.model)
         return {
             name: array
             for name, array in self._all().items()
             if name not in trainable and not name.endswith(_STATISTICS)
         }
 
-    def mismatch(self, saved: Arrays, saved_base: dict[str, int]) -> str | None:
+    def find_mismatch(self, saved: Arrays, saved_base: dict[str, int]) -> str | None:
         """Why weights that were saved with another `base` would not give the same model."""
         arrays = self._all()
         for name, array in saved.items():
@@ -102,21 +102,21 @@ def as_module(model: Any) -> Any:
     return holder
 
 
-def trainable_weights(model: Any) -> Arrays:
+def get_trainable_weights(model: Any) -> Arrays:
     from mlx.utils import tree_flatten
 
     return dict(tree_flatten(model.trainable_parameters()))
 
 
-def fingerprint(model: Any) -> str:
+def hash_weights(model: Any) -> str:
     """The same for the same weights, wherever they were loaded from."""
     from mlx.utils import tree_flatten
 
-    by_name = sorted(checksums(dict(tree_flatten(model.parameters()))).items())
+    by_name = sorted(compute_checksums(dict(tree_flatten(model.parameters()))).items())
     return hashlib.sha256(repr(by_name).encode()).hexdigest()[:16]
 
 
-def first_non_finite(arrays: Arrays) -> str | None:
+def find_non_finite(arrays: Arrays) -> str | None:
     """The name of an array that holds NaN or an infinity."""
     import mlx.core as mx
 
@@ -137,7 +137,7 @@ def describe_save_error(error: BaseException) -> str:
     """Return the cause of one of `SAVE_ERRORS` as one line."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    return describe(error)
+    return describe_error(error)
 
 
 def load_arrays(source: str | BinaryIO) -> Arrays:
@@ -148,7 +148,7 @@ def load_arrays(source: str | BinaryIO) -> Arrays:
     return arrays
 
 
-def checksums(arrays: Arrays) -> dict[str, int]:
+def compute_checksums(arrays: Arrays) -> dict[str, int]:
     """The CRC-32C of each. Memory is unified, so reading an array's bytes takes no copy."""
     import mlx.core as mx
 

@@ -15,8 +15,8 @@ from mlx_report.analysis.stored import evaluation, evaluations, verdict
 from mlx_report.analysis.verdict import Control, Evaluation, Verdict
 from mlx_report.runs.best import Best
 from mlx_report.runs.run import Run
-from mlx_report.utils.config import plain_config
-from mlx_report.utils.files import size_on_disk
+from mlx_report.utils.config import to_json_config
+from mlx_report.utils.files import get_disk_usage
 from mlx_report.utils.metrics import DRIFT
 
 
@@ -42,7 +42,7 @@ def summarize_run(run: Run) -> dict[str, Any]:
 
 def list_entry(run: Run, settings: list[str]) -> dict[str, Any]:
     chosen = {key: setting_of(run, key) for key in settings}
-    return summarize_run(run) | {"bytes": size_on_disk(run.path), "settings": chosen}
+    return summarize_run(run) | {"bytes": get_disk_usage(run.path), "settings": chosen}
 
 
 def _best(best: Best | None) -> dict[str, Any] | None:
@@ -147,4 +147,4 @@ def comparison_to_json(comparison: Comparison) -> dict[str, Any]:
 
 def dumps(value: Any) -> str:
     """Strict JSON, with NaN and infinities spelled as in the journal."""
-    return json.dumps(plain_config({"value": value})["value"], indent=2)
+    return json.dumps(to_json_config({"value": value})["value"], indent=2)

@@ -9,8 +9,8 @@ from rich.console import Console, Group, RenderableType
 from rich.text import Text
 from uniplot import plot_to_string
 
-from mlx_report.utils.curves import Curve, thin
-from mlx_report.utils.formatting import number
+from mlx_report.utils.curves import Curve, downsample
+from mlx_report.utils.formatting import format_number
 from mlx_report.views.terminal import text
 
 COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")
@@ -23,7 +23,9 @@ def draw_chart(
 ) -> RenderableType | None:
     """The curves in one frame, cut off at `top`. None if there is nothing finite to draw."""
     drawn = {
-        name: thin(curve, 600) for name, curve in curves.items() if np.isfinite(curve.values).any()
+        name: downsample(curve, 600)
+        for name, curve in curves.items()
+        if np.isfinite(curve.values).any()
     }
     if not drawn:
         return None
@@ -77,4 +79,4 @@ def _labels(levels: list[float]) -> list[str]:
     gap = levels[0] - levels[1]
     levels = [0.0 if abs(level) < gap * 1e-9 else level for level in levels]  # rounding's noise
     digits = 2 + math.ceil(math.log10(max(map(abs, levels)) / gap))
-    return [number(level) if digits <= 4 else f"{level:.{digits}g}" for level in levels]
+    return [format_number(level) if digits <= 4 else f"{level:.{digits}g}" for level in levels]

@@ -11,7 +11,12 @@ from mlx_report.analysis.findings.data_problems import KINDS, DataReport, Previe
 from mlx_report.data.check import CheckResult
 from mlx_report.data.columns import ColumnMapping
 from mlx_report.utils.advice import Advice
-from mlx_report.utils.formatting import counted, percent, printable, without_middle
+from mlx_report.utils.formatting import (
+    escape_unprintable,
+    format_count,
+    format_percent,
+    truncate_middle,
+)
 from mlx_report.views.terminal import console, print_note, print_unbroken, table, text
 
 _LONGEST_PART = 400
@@ -40,7 +45,7 @@ def show_check(checked: CheckResult, max_length: int) -> None:
     harmful = [problem for problem in joined(report.problems) if problem.harms]
     if harmful and report.splits:
         subject = "training on the original" if is_copied else "training"
-        out.print(f"{counted(len(harmful), 'problem')} would harm {subject}.")
+        out.print(f"{format_count(len(harmful), 'problem')} would harm {subject}.")
     elif not report.problems:
         out.print("No problems.")
 
@@ -62,7 +67,7 @@ def _print_figures(out: Console, report: DataReport, max_length: int) -> None:
                 f"{each.lengths[name]:,}" if each.lengths else "-"
                 for name in ("median", "p90", "p99", "max")
             ),
-            "-" if each.learned_share is None else percent(each.learned_share),
+            "-" if each.learned_share is None else format_percent(each.learned_share),
         ]
         for split, each in report.splits.items()
     ]
@@ -78,7 +83,7 @@ def _print_figures(out: Console, report: DataReport, max_length: int) -> None:
 def _print_answer(out: Console, report: DataReport) -> None:
     if report.answer_after is not None:
         answer = report.example and report.example.answer
-        of_this_row = f" This row's is: {without_middle(answer, 160)}" if answer else ""
+        of_this_row = f" This row's is: {truncate_middle(answer, 160)}" if answer else ""
         out.print(text(f"Answers begin after {report.answer_after!r}.{of_this_row}"))
     elif report.are_text:
         out.print(
@@ -94,18 +99,18 @@ def show_copy(folder: str, checked: CheckResult, *, is_masked: bool) -> None:
     if copy.left_out:
         kinds = ", ".join(f"{rows:,} {kind}" for kind, rows in copy.left_out.items())
         print_unbroken(out, "Left out:", kinds)
-    files = (f"{counted(rows, 'row')} in {name}.jsonl" for name, rows in copy.written.items())
+    files = (f"{format_count(rows, 'row')} in {name}.jsonl" for name, rows in copy.written.items())
     print_unbroken(out, "Wrote", f"{folder}: {', '.join(files)}")
     if copy.displaced:
         out.print(
-            f"With so few different prompts, the split of {counted(copy.displaced, 'row')} "
+            f"With so few different prompts, the split of {format_count(copy.displaced, 'row')} "
             "may change when rows are added."
         )
     harmful = [problem for problem in joined(checked.copy_problems) if problem.harms]
     for problem in harmful:
         print_note(out, problem.message, problem.advice, alarm=True)
     if harmful:
-        out.print(f"Checked the copy: {counted(len(harmful), 'problem')} would harm training.")
+        out.print(f"Checked the copy: {format_count(len(harmful), 'problem')} would harm training.")
     else:
         out.print("Checked the copy: nothing would harm training.")
     flags = ["--data", folder, *(["--mask-prompt"] if is_masked else [])]
@@ -138,7 +143,10 @@ def _print_example(out: Console, example: Preview) -> None:
     out.print()
     where = f"{example.file}, {example.unit} {example.line}"
     out.print(
-        Text(printable(f"{where}, as the model sees it. It learns ⟦what is in these⟧:"), "dim")
+        Text(
+            escape_unprintable(f"{where}, as the model sees it. It learns ⟦what is in these⟧:"),
+            "dim",
+        )
     )
     cut_off = f"  (cut off: {_shortened(example.cut_off, 80)})" if example.cut_off else ""
     parts = [_shortened(example.given), (f"⟦{_shortened(example.learned)}⟧", "bold green")]
@@ -146,4 +154,4 @@ def _print_example(out: Console, example: Preview) -> None:
 
 
 def _shortened(words: str, most: int = _LONGEST_PART) -> str:
-    return "\n".join(map(printable, without_middle(words, most).split("\n")))
+    return "\n".join(map(escape_unprintable, truncate_middle(words, most).split("\n")))

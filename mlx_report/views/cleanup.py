@@ -3,7 +3,7 @@
 from typing import Any
 
 from mlx_report.analysis.clutter import Clutter, bytes_freed
-from mlx_report.utils.formatting import pretty_bytes
+from mlx_report.utils.formatting import format_bytes
 from mlx_report.views.terminal import console, short_path, table
 
 
@@ -14,10 +14,10 @@ def show_cleanup(items: list[Clutter], *, deleted: bool) -> None:
         return
     freed = bytes_freed(items)
     sized = zip(freed, items, strict=True)
-    rows = ((pretty_bytes(size), item.kind, short_path(item.run.path)) for size, item in sized)
+    rows = ((format_bytes(size), item.kind, short_path(item.run.path)) for size, item in sized)
     out.print(table(["size", "what", "run"], rows, range(1)))
     # Clones share their bytes with files that stay, and no size shows that.
-    total = f"up to {pretty_bytes(sum(freed))}"
+    total = f"up to {format_bytes(sum(freed))}"
     if deleted:
         out.print(f"Deleted, which freed {total}.")
         return

@@ -7,8 +7,8 @@ from mlx_report.analysis import stored
 from mlx_report.analysis.monitored_metrics import Extremes, extremes
 from mlx_report.runs.results import Drift, TaskScores
 from mlx_report.runs.run import Run
-from mlx_report.utils.formatting import counted
-from mlx_report.utils.metrics import OF_EVAL
+from mlx_report.utils.formatting import format_count
+from mlx_report.utils.metrics import EVAL_METRICS
 
 
 class Column(NamedTuple):
@@ -32,7 +32,7 @@ def build_columns(runs: list[Run], keys: Iterable[str]) -> list[Column]:
 
 
 def _columns_of(runs: list[Run], key: str) -> list[Column]:
-    if key not in OF_EVAL or len(runs) < 2:
+    if key not in EVAL_METRICS or len(runs) < 2:
         return [Column(key, key, dict.fromkeys(runs))]
     by_scale: dict[Hashable, Column] = {}
     for run in (run for run in runs if len(run.curve(key).steps)):
@@ -43,14 +43,14 @@ def _columns_of(runs: list[Run], key: str) -> list[Column]:
 
 
 def _scale_of(run: Run, key: str) -> tuple[Hashable, str]:
-    metric, evaluated = OF_EVAL[key], stored.evaluation(run, int(run.curve(key).steps[-1]))
+    metric, evaluated = EVAL_METRICS[key], stored.evaluation(run, int(run.curve(key).steps[-1]))
     results = evaluated.results(metric.kind) if evaluated else None
     if evaluated is None or results is None:
         return None, "as logged"
     measurement = evaluated.measurement(metric)
     if isinstance(results, Drift):
         return measurement.scale, f"{len(measurement):,} {results.source}"
-    about = f"{counted(len(measurement), 'row')} of {results.file}"
+    about = f"{format_count(len(measurement), 'row')} of {results.file}"
     return measurement.scale, f"{about}, {results.scorer}" if isinstance(
         results, TaskScores
     ) else about

@@ -9,8 +9,8 @@ from mlx_report.analysis.stored import has_prompts
 from mlx_report.runs.weights import best_of
 from mlx_report.utils.advice import Action
 from mlx_report.utils.curves import Curve
-from mlx_report.utils.formatting import number
-from mlx_report.utils.metrics import OF_EVAL, SCORE, usual_mode
+from mlx_report.utils.formatting import format_number
+from mlx_report.utils.metrics import EVAL_METRICS, SCORE, infer_mode
 from mlx_report.views import ranking
 from mlx_report.views.chart import COLOURS, draw_chart
 from mlx_report.views.columns import build_columns
@@ -37,10 +37,10 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
         [
             names[run],
             status_text(run.status),
-            number(run.best.value if run.best else None),
+            format_number(run.best.value if run.best else None),
             f"{run.best.step:,}" if run.best else "-",
-            number(run.summary.train_loss),
-            number(run.summary.tokens_per_second),
+            format_number(run.summary.train_loss),
+            format_number(run.summary.tokens_per_second),
             ", ".join(finding.kind for finding in comparison.findings[run] if finding.alarm),
         ]
         for run in runs
@@ -61,10 +61,10 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
     for key in [metric] if metric else default_metrics(runs[0])[-1:]:
         shown = list(build_columns(runs, [key])[0].runs)[: len(COLOURS)]
         curves = {names[run]: run.curve(key) for run in shown}
-        if key in OF_EVAL and all(len(curve.steps) < 2 for curve in curves.values()):
+        if key in EVAL_METRICS and all(len(curve.steps) < 2 for curve in curves.values()):
             continue  # The table says all.
         if picture := draw_chart(
-            out, curves, _top(curves.values()) if not metric and usual_mode(key) == "min" else None
+            out, curves, _top(curves.values()) if not metric and infer_mode(key) == "min" else None
         ):
             of_best = f" of the best {len(shown)}" if len(shown) < len(runs) else ""
             out.print(text(f"{key}{of_best}", "bold dim"), picture, new_line_start=True, sep="\n")
@@ -98,9 +98,9 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
         print_unbroken(out, "Nearest save:", save.near(winner.best.step))
     else:
         print_unbroken(out, "Run:", f"{short_path(winner.path)} (those weights were not kept)")
-    is_unscored = winner.best.key not in OF_EVAL and SCORE.key not in winner.keys()
+    is_unscored = winner.best.key not in EVAL_METRICS and SCORE.key not in winner.keys()
     if weights and is_unscored and has_prompts(winner):
-        print_action(out, Action.of("Next", "mlx_report", "eval", *paths))
+        print_action(out, Action.from_arguments("Next", "mlx_report", "eval", *paths))
 
 
 def _top(curves: Iterable[Curve]) -> float | None:

@@ -9,7 +9,7 @@ from mlx_report.runs.run import Run
 from mlx_report.runs.search import runs_in
 from mlx_report.runs.weights import best_of
 from mlx_report.utils.advice import Action, Advice
-from mlx_report.utils.formatting import counted
+from mlx_report.utils.formatting import format_count
 from mlx_report.views import verdicts
 from mlx_report.views.show import headline, next_action
 from mlx_report.views.terminal import (
@@ -55,9 +55,11 @@ def _print_findings(out: Console, run: Run, folder: str) -> None:
             advice = finding.advice if finding.alarm else Advice()
             print_note(out, finding.message, advice, alarm=finding.alarm)
     if harmful := sum(each.alarm and each.is_of_the_launch for each in found):
-        message = f"The launch found {counted(harmful, 'problem')} with the data or the settings."
-        action = Action.of("To see", "mlx_report", "show", folder)
-        print_note(out, message, Advice.of(action), alarm=True)
+        message = (
+            f"The launch found {format_count(harmful, 'problem')} with the data or the settings."
+        )
+        action = Action.from_arguments("To see", "mlx_report", "show", folder)
+        print_note(out, message, Advice.combine(action), alarm=True)
 
 
 def _print_weights(out: Console, run: Run) -> str | None:

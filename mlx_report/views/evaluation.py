@@ -12,7 +12,7 @@ from mlx_report.analysis.verdict import Evaluation, Verdict
 from mlx_report.evaluation.evaluator import ModelResult, rank_results
 from mlx_report.runs.results import TaskScores
 from mlx_report.utils.advice import Action
-from mlx_report.utils.formatting import counted, number, shortened
+from mlx_report.utils.formatting import format_count, format_number, shorten_to_line
 from mlx_report.utils.metrics import (
     ANSWER_LOSS,
     BITS_PER_BYTE,
@@ -68,7 +68,7 @@ def show_evaluation(results: Sequence[ModelResult], ship_flags: list[str]) -> No
         and found.goal != "pictures"
     ):
         command = ["mlx_report", "ship", leader.path, "-o", "shipped", *ship_flags]
-        print_action(out, Action.of("Next", *command))
+        print_action(out, Action.from_arguments("Next", *command))
 
 
 def _print_table(out: Console, tuned: list[ModelResult], found: Verdict | None) -> None:
@@ -85,7 +85,7 @@ def _print_table(out: Console, tuned: list[ModelResult], found: Verdict | None) 
     figures = [each.evaluation.figures() for each in tuned]
     metrics = verdicts.table_metrics(leader.evaluation) + [DRIFT] * (DRIFT in figures[0])
     cells = [
-        [each.name, *(number(own.get(metric)) for metric in metrics), _outcome(each, found)]
+        [each.name, *(format_number(own.get(metric)) for metric in metrics), _outcome(each, found)]
         for each, own in zip(tuned, figures, strict=True)
     ]
     cells += verdicts.control_rows(leader.evaluation, found, metrics) if found else []
@@ -109,14 +109,14 @@ def print_wrong_answers(out: Console, task: TaskScores) -> None:
         [
             each.line,
             *(
-                shortened(words, _LONGEST_CELL)
+                shorten_to_line(words, _LONGEST_CELL)
                 for words in (each.prompt, each.expected, each.tuned.text)
             ),
-            shortened(each.tuned.why, _LONGEST_CELL) or number(each.tuned.score),
+            shorten_to_line(each.tuned.why, _LONGEST_CELL) or format_number(each.tuned.score),
         ]
         for each in wrong[:_WRONG_ANSWERS]
     )
-    title = f"{len(wrong):,} of {counted(len(task.questions), 'answer')} are wrong"
+    title = f"{len(wrong):,} of {format_count(len(task.questions), 'answer')} are wrong"
     if any(each.tuned.score not in (0, 1) for each in task.questions):
         title = "The lowest scores"
     out.print()

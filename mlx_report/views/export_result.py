@@ -11,7 +11,7 @@ from mlx_report.analysis.verdict import Evaluation
 from mlx_report.export.gguf import GGUF_TYPES, gguf_file_name
 from mlx_report.export.modelfile import MODELFILE
 from mlx_report.utils.advice import Action
-from mlx_report.utils.formatting import counted, number, percent, pretty_bytes
+from mlx_report.utils.formatting import format_bytes, format_count, format_number, format_percent
 from mlx_report.utils.metrics import ANSWER_LOSS, NLL, PREFERRED, SCORE
 from mlx_report.views import verdicts
 from mlx_report.views.as_json import verdict_to_json
@@ -63,7 +63,8 @@ def score_table(shipment: Shipment, tried: list[Packaging]) -> tuple[list[str], 
         """One of fewer rows than the adapter's would not compare with it."""
         pairs = ((evaluation.measurement(each), adapter.measurement(each)) for each in metrics)
         return [
-            number(own.mean if own and len(own) >= len(whole) else None) for own, whole in pairs
+            format_number(own.mean if own and len(own) >= len(whole) else None)
+            for own, whole in pairs
         ]
 
     rows = [
@@ -79,7 +80,7 @@ def score_table(shipment: Shipment, tried: list[Packaging]) -> tuple[list[str], 
 def _with_its_size(shipment: Shipment, packaging: Packaging) -> str:
     kept = shipment.kept(packaging)
     keeps = f", keeps {_share(kept)}" if kept else ""
-    return f"{packaging.name} ({pretty_bytes(packaging.size)}{keeps})"
+    return f"{packaging.name} ({format_bytes(packaging.size)}{keeps})"
 
 
 def show_shipment(shipment: Shipment, folder: str, eval_flags: list[str]) -> None:
@@ -87,10 +88,10 @@ def show_shipment(shipment: Shipment, folder: str, eval_flags: list[str]) -> Non
     if verdict := shipment.verdict:
         task, (headers, rows) = shipment.adapter.task, score_table(shipment, shipment.tried)
         scored = f", scored by {task.scorer}" if task else ""
-        out.print(f"On {counted(verdict.base.examples, 'held-out row')}{scored}:")
+        out.print(f"On {format_count(verdict.base.examples, 'held-out row')}{scored}:")
         out.print(table(headers, rows, range(1, len(headers) - 1)), "")
     if shipment.is_written:
-        print_unbroken(out, "Wrote:", f"{folder}, {files.name}, {pretty_bytes(files.size)}")
+        print_unbroken(out, "Wrote:", f"{folder}, {files.name}, {format_bytes(files.size)}")
     else:
         print_unbroken(
             out, "Not written:", f"{folder} keeps its earlier shipment, which came out better"
@@ -118,15 +119,17 @@ def _print_how_to_serve(
     file = Path(folder, gguf_file_name(shipment.files.gguf or ""))
     test = ["mlx_report", "eval", shipment.source, *eval_flags, "--endpoint"]
     can_be_tested = shipment.adapter.task is not None
-    actions = [Action.of("Serve", "llama-server", "--jinja", "-m", file)]
-    actions += [Action.of("Test", *test, "http://localhost:8080")] * can_be_tested
+    actions = [Action.from_arguments("Serve", "llama-server", "--jinja", "-m", file)]
+    actions += [Action.from_arguments("Test", *test, "http://localhost:8080")] * can_be_tested
     if shipment.no_modelfile is None:
         name = re.sub(r"[^a-z0-9]+", "-", Path(folder).resolve().name.lower()).strip("-") or "model"
         actions.append(
-            Action.of("Or in Ollama", "ollama", "create", name, "-f", Path(folder, MODELFILE))
+            Action.from_arguments(
+                "Or in Ollama", "ollama", "create", name, "-f", Path(folder, MODELFILE)
+            )
         )
         actions += [
-            Action.of("Test", *test, "http://localhost:11434", "--served-model", name)
+            Action.from_arguments("Test", *test, "http://localhost:11434", "--served-model", name)
         ] * can_be_tested
     for action in actions:
         print_action(out, action)
@@ -140,13 +143,20 @@ def _print_next_steps(out: Console, shipment: Shipment, folder: str, eval_flags:
     if shipment.hub_base is None:
         blanks = f"base_model and BASE_MODEL in {folder}/README.md"
         print_unbroken(out, "Fill in:", f"{blanks}, since the base is a local folder")
-    model = [folder] if shipment.is_fused else [shipment.recipe.model, "--adapter-path", folder]
+    model = (
+        [folder]
+        if shipment.is_fused
+        else [shipment.training_config.model, "--adapter-path", folder]
+    )
     if shipment.files.gguf:
         _print_how_to_serve(out, shipment, folder, eval_flags)
     else:
-        print_action(out, Action.of("Try", "mlx_lm.generate", "--model", *model, *shipment.example))
+        print_action(
+            out,
+            Action.from_arguments("Try", "mlx_lm.generate", "--model", *model, *shipment.example),
+        )
     if shipment.outcome in ("verified", "unverified"):
-        print_action(out, Action.of("Upload", "hf", "upload", "OWNER/NAME", folder))
+        print_action(out, Action.from_arguments("Upload", "hf", "upload", "OWNER/NAME", folder))
 
 
 def as_json(shipment: Shipment, folder: str) -> dict[str, Any]:
@@ -192,4 +202,4 @@ def _one_try(shipment: Shipment, packaging: Packaging) -> dict[str, Any]:
 def _share(kept: Kept | None) -> str:
     if kept is None:
         return "-"
-    return "none" if kept.share <= 0 else percent(kept.share, 1)
+    return "none" if kept.share <= 0 else format_percent(kept.share, 1)

@@ -5,14 +5,20 @@ from typing import Any
 
 from mlx_report.training.fit.estimates import CostEstimate
 from mlx_report.training.fit.memory_check import FitReport, SuggestedSettings
-from mlx_report.utils.formatting import counted, human_readable_time, number, places, pretty_bytes
+from mlx_report.utils.formatting import (
+    format_bytes,
+    format_count,
+    format_number,
+    format_ranges,
+    human_readable_time,
+)
 from mlx_report.views.terminal import console, print_statement, print_unbroken
 from mlx_report.views.wording import Statement
 
 
 def show_fit(fit: FitReport) -> None:
     out, measured, limit = console(), fit.measured, fit.limit
-    room = f"{limit.source} is {pretty_bytes(limit.size)}."
+    room = f"{limit.source} is {format_bytes(limit.size)}."
     label, tone = ("It fits:", "good") if fit.fits else ("It does not fit:", "bad")
     out.print()
     print_statement(
@@ -31,10 +37,10 @@ def show_fit(fit: FitReport) -> None:
 
 
 def _memory(measured: CostEstimate) -> str:
-    peak = pretty_bytes(measured.peak)
+    peak = format_bytes(measured.peak)
     if measured.is_a_lower_bound:
         return f"it needs {peak} before any batch"
-    return f"the peak is {peak}, or {pretty_bytes(measured.required_memory)} with MLX's cache"
+    return f"the peak is {peak}, or {format_bytes(measured.required_memory)} with MLX's cache"
 
 
 def _details(measured: CostEstimate) -> tuple[str, ...]:
@@ -47,13 +53,16 @@ def _details(measured: CostEstimate) -> tuple[str, ...]:
             f"batch, of {measured.widest:,}."
         )
     whole = human_readable_time(measured.seconds)
-    return how, f"A step takes {number(measured.seconds_per_step)} s, and the run about {whole}."
+    return (
+        how,
+        f"A step takes {format_number(measured.seconds_per_step)} s, and the run about {whole}.",
+    )
 
 
 def _about(remedy: SuggestedSettings) -> list[str]:
     said = [f"With them {_memory(remedy.measured)}.", *_details(remedy.measured)]
     if remedy.dropped_lines:
-        rows = f"{counted(len(remedy.dropped_lines), 'training row')} ({places('line', remedy.dropped_lines)})"
+        rows = f"{format_count(len(remedy.dropped_lines), 'training row')} ({format_ranges('line', remedy.dropped_lines)})"
         said.append(f"That length would cut {rows}. Add --write DIR for a copy without them.")
     return said
 

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from mlx_report.utils.metrics import split_of, usual_mode
+from mlx_report.utils.metrics import infer_mode, infer_split
 
 _SECTIONS = {  # The first that matches a chart's title takes it.
     "Machine": r"^system/",
@@ -45,15 +45,15 @@ def chart_title(key: str) -> str:
 
 def result_keys(keys: Iterable[str]) -> list[str]:
     """The keys that say how good the weights are, and not how the training went. Plainest first."""
-    results = [key for key in keys if usual_mode(key) or not re.search(_BOOKKEEPING, key)]
-    return sorted(results, key=lambda key: usual_mode(key) is None)
+    results = [key for key in keys if infer_mode(key) or not re.search(_BOOKKEEPING, key)]
+    return sorted(results, key=lambda key: infer_mode(key) is None)
 
 
 def group_keys(keys: Iterable[str]) -> dict[str, dict[str, list[str]]]:
     """Keys by chart title, by section."""
     sections: dict[str, dict[str, list[str]]] = {name: defaultdict(list) for name in _ORDER}
     for key in sorted(
-        keys, key=lambda key: (chart_title(key) != "loss", split_of(key) == "validation")
+        keys, key=lambda key: (chart_title(key) != "loss", infer_split(key) == "validation")
     ):
         title = chart_title(key)
         section = next(name for name, pattern in _SECTIONS.items() if re.search(pattern, title))

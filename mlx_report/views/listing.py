@@ -10,8 +10,13 @@ from mlx_report.analysis.monitored_metrics import cost, on_one_scale
 from mlx_report.analysis.run_filters import setting_of
 from mlx_report.analysis.run_names import labels
 from mlx_report.runs.run import Run
-from mlx_report.utils.files import size_on_disk
-from mlx_report.utils.formatting import human_readable_time, number, pretty_bytes, printable
+from mlx_report.utils.files import get_disk_usage
+from mlx_report.utils.formatting import (
+    escape_unprintable,
+    format_bytes,
+    format_number,
+    human_readable_time,
+)
 from mlx_report.views.terminal import console, short_path, status_text, table
 from mlx_report.views.wording import best_heading, setting
 
@@ -41,7 +46,11 @@ def _best_cell(run: Run, heading: str) -> str:
     best = run.best
     if best is None:
         return "-"
-    return f"{best.key} {number(best.value)}" if heading == "best" else number(best.value)
+    return (
+        f"{best.key} {format_number(best.value)}"
+        if heading == "best"
+        else format_number(best.value)
+    )
 
 
 def show_runs(runs: list[Run], settings: Sequence[str] = ()) -> None:
@@ -50,9 +59,9 @@ def show_runs(runs: list[Run], settings: Sequence[str] = ()) -> None:
         "age": lambda run: human_readable_time(now - run.started),
         "steps": lambda run: "-" if run.summary.step is None else f"{run.summary.step:,}",
         heading: lambda run: _best_cell(run, heading),
-        "tok/s": lambda run: number(run.summary.tokens_per_second),
-        "peak GB": lambda run: number(run.summary.peak_memory),
-        "size": lambda run: pretty_bytes(size_on_disk(run.path)),
+        "tok/s": lambda run: format_number(run.summary.tokens_per_second),
+        "peak GB": lambda run: format_number(run.summary.peak_memory),
+        "size": lambda run: format_bytes(get_disk_usage(run.path)),
     }
     columns: list[tuple[str, list[str] | list[Text]]] = [
         ("run", list(names.values())),
@@ -76,6 +85,9 @@ def show_runs(runs: list[Run], settings: Sequence[str] = ()) -> None:
 
 def _width(columns: Sequence[tuple[str, list[str] | list[Text]]]) -> int:
     return (
-        sum(max(len(header), *(len(printable(c)) for c in cells)) + 2 for header, cells in columns)
+        sum(
+            max(len(header), *(len(escape_unprintable(c)) for c in cells)) + 2
+            for header, cells in columns
+        )
         - 2
     )

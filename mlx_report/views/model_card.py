@@ -11,12 +11,11 @@ import jinja2
 from mlx_report.analysis.exports import Shipment
 from mlx_report.export.gguf import gguf_file_name
 from mlx_report.export.modelfile import MODELFILE
-from mlx_report.loop.loss_chart import loss_picture
-from mlx_report.utils.config import flat_config
-from mlx_report.utils.formatting import number, printable
+from mlx_report.loop.loss_chart import render_loss_chart
+from mlx_report.utils.config import flatten_config
+from mlx_report.utils.formatting import escape_unprintable, format_number
 from mlx_report.utils.metrics import DRIFT
-from mlx_report.utils.public_settings import public_part
-from mlx_report.utils.training_config import Recipe, Role
+from mlx_report.utils.training_config import Role, TrainingConfig, filter_public_settings
 from mlx_report.views import export_result as words
 from mlx_report.views.wording import setting
 
@@ -32,7 +31,7 @@ def write_model_card(shipment: Shipment, title: str, folder: Path) -> str:
             "training loss": history.loss("train"),
             "validation loss": history.loss("validation"),
         }
-        if picture := loss_picture(curves, ("shipped", step) if step else None):
+        if picture := render_loss_chart(curves, ("shipped", step) if step else None):
             (folder / CHART).write_bytes(picture)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or ""),
@@ -41,7 +40,7 @@ def write_model_card(shipment: Shipment, title: str, folder: Path) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters.update(text=_as_text, number=number)
+    templates.filters.update(text=_as_text, number=format_number)
     task = shipment.adapter.task
     return templates.get_template("model_card.md").render(
         shipment=shipment,
@@ -52,7 +51,7 @@ def write_model_card(shipment: Shipment, title: str, folder: Path) -> str:
         scorer=task and (task.scorer if task.has_our_scorer else "the author's own scorer"),
         commands=commands(shipment),
         drift=shipment.adapter.figures().get(DRIFT),
-        settings=_settings(shipment.recipe),
+        settings=_settings(shipment.training_config),
     )
 
 
@@ -82,18 +81,20 @@ def commands(shipment: Shipment) -> list[str]:
     if kind := shipment.files.gguf:
         generate = ["ollama", "create", "NAME", "-f", f"FOLDER/{MODELFILE}"]
         serve = ["llama-server", "--jinja", "-m", f"FOLDER/{gguf_file_name(kind)}"]
-    return [printable(shlex.join(each)) for each in (generate, serve, ask)]
+    return [escape_unprintable(shlex.join(each)) for each in (generate, serve, ask)]
 
 
-def _settings(recipe: Recipe) -> dict[str, str]:
-    unused = {"lora_parameters"} if recipe.fine_tune_type == "full" else set()
-    unused |= {"learning_rate"} if recipe.lr_schedule else set()
+def _settings(training_config: TrainingConfig) -> dict[str, str]:
+    unused = {"lora_parameters"} if training_config.fine_tune_type == "full" else set()
+    unused |= {"learning_rate"} if training_config.lr_schedule else set()
     chosen = {
-        name: value for name, value in recipe.given(Role.PUBLIC).items() if name not in unused
+        name: value
+        for name, value in training_config.values_with_role(Role.PUBLIC).items()
+        if name not in unused
     }
     return {
         name: setting(value)
-        for name, value in flat_config(public_part(chosen)).items()
+        for name, value in flatten_config(filter_public_settings(chosen)).items()
         if value is not None
     }
 
@@ -101,4 +102,4 @@ def _settings(recipe: Recipe) -> dict[str, str]:
 def _as_text(value: object) -> str:
     """Markdown that shows the value and does nothing else. Character references are inert."""
     marks = r"[\\`*\[\]<>&|#$~!@{}]|(?<!\w)_|_(?!\w)|:(?=\S)|(?<=www)\."
-    return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", printable(value))
+    return re.sub(marks, lambda mark: f"&#{ord(mark[0])};", escape_unprintable(value))

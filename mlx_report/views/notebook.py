@@ -3,9 +3,9 @@
 from mlx_report.analysis.findings.comparison import compare
 from mlx_report.analysis.findings.rules import findings
 from mlx_report.analysis.run_names import labels
-from mlx_report.loop.loss_chart import loss_picture
+from mlx_report.loop.loss_chart import render_loss_chart
 from mlx_report.runs.run import Run
-from mlx_report.utils.formatting import data_url
+from mlx_report.utils.formatting import to_data_url
 from mlx_report.views import ranking, verdicts
 from mlx_report.views.show import default_metrics
 from mlx_report.views.templating import html_templates
@@ -14,13 +14,13 @@ from mlx_report.views.templating import html_templates
 def run_as_html(run: Run) -> str:
     run.refresh()
     curves = {key: run.curve(key) for key in default_metrics(run)}
-    picture = loss_picture(curves, ("best", run.best.step) if run.best else None)
+    picture = render_loss_chart(curves, ("best", run.best.step) if run.best else None)
     return (
         html_templates()
         .get_template("notebook_run.html")
         .render(
             run=run,
-            picture=picture and data_url(picture, "image/png"),
+            picture=picture and to_data_url(picture, "image/png"),
             statements=verdicts.of_run(run),
             findings=findings(run),
         )

@@ -4,7 +4,7 @@ from mlx_report.analysis.findings.advice import resuming
 from mlx_report.analysis.findings.rules import findings
 from mlx_report.analysis.stored import verdict
 from mlx_report.runs.run import Run
-from mlx_report.utils.formatting import human_readable_time, printable
+from mlx_report.utils.formatting import escape_unprintable, human_readable_time
 from mlx_report.views.verdicts import describe_verdict, which_weights
 from mlx_report.views.wording import best_words, format_summary
 
@@ -24,12 +24,14 @@ def format_end_notification(run: Run) -> tuple[str, str]:
     lines.append(f"mlx_report show {run.id[-6:]}")
     if action := resuming(run, run.id[-6:]):
         lines.append(action.command)
-    return printable(f"{run.name}: {run.status}"), "\n".join(map(printable, lines))
+    return escape_unprintable(f"{run.name}: {run.status}"), "\n".join(
+        map(escape_unprintable, lines)
+    )
 
 
 def format_stall_notification(run: Run, seconds: float) -> tuple[str, str]:
     body = f"Still running, with no report for {human_readable_time(seconds)}.\n{_progress(run)}"
-    return printable(f"{run.name}: stalled"), body
+    return escape_unprintable(f"{run.name}: stalled"), body
 
 
 def _progress(run: Run) -> str:

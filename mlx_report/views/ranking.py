@@ -10,8 +10,8 @@ from mlx_report.analysis.ranking import Margin
 from mlx_report.analysis.run_names import labels
 from mlx_report.analysis.run_ranking import Contest, Setting
 from mlx_report.runs.run import Run
-from mlx_report.utils.formatting import counted, number
-from mlx_report.utils.metrics import OF_EVAL, name_of_metric
+from mlx_report.utils.formatting import format_count, format_number
+from mlx_report.utils.metrics import EVAL_METRICS, get_display_name
 from mlx_report.views.verdicts import caveats, interval_words
 from mlx_report.views.wording import Statement, best_words, no_best, setting, trying
 
@@ -67,7 +67,7 @@ def of_comparison(comparison: Comparison) -> Statement:
 
 def _not_comparable(contest: Contest, key: str) -> Statement:
     words = f"these runs have different {' and '.join(contest.unlike)}."
-    if key in OF_EVAL or not all(run.launcher for run in contest.order):
+    if key in EVAL_METRICS or not all(run.launcher for run in contest.order):
         return Statement("Not comparable:", words, "bad")
     advice = (
         "Score their answers to the same rows, with `mlx_report eval PATH... --data DIR`, "
@@ -97,7 +97,7 @@ def _mlx_lm_can_load(run: Run) -> bool:
 
 
 def _margin_words(margin: Margin[Run], names: dict[Run, str], contest: Contest) -> str:
-    rivals = counted(len(contest.settings), "setting" if contest.is_of_settings else "run")
+    rivals = format_count(len(contest.settings), "setting" if contest.is_of_settings else "run")
     allowances = [rivals] if len(contest.settings) > 2 else []
     if margin.seeds_count:
         allowances.append("their seeds")
@@ -106,7 +106,7 @@ def _margin_words(margin: Margin[Run], names: dict[Run, str], contest: Contest) 
     return (
         f"Against its closest rival, {names[margin.rival]}, its {measure} differs by "
         f"{margin.value:+.3g} (95% interval {interval_words(margin.interval)}{allowing}), on "
-        f"{counted(margin.examples, 'shared example')}."
+        f"{format_count(margin.examples, 'shared example')}."
     )
 
 
@@ -138,7 +138,7 @@ def setting_rows(comparison: Comparison) -> list[list[str]]:
         [
             names[each.runs[0]],
             f"{len(each.values):,}",
-            number(each.mean),
+            format_number(each.mean),
             ", ".join(filter(None, [spread_of(each), diverged_words(comparison, each)])),
             run_names[each.runs[0]],
         ]
@@ -153,13 +153,13 @@ def diverged_words(comparison: Comparison, tried: Setting) -> str:
 
 def spread_of(tried: Setting) -> str:
     low, high = min(tried.values), max(tried.values)
-    return f"from {number(low)} to {number(high)}" if tried.values[1:] else ""
+    return f"from {format_number(low)} to {format_number(high)}" if tried.values[1:] else ""
 
 
 def _mean_words(tried: Setting, key: str) -> str:
     mean = "a mean " if tried.values[1:] else ""
-    over = counted(len(tried.values), "seed")
-    return f"{mean}{name_of_metric(key)} of {number(tried.mean)} over {over}"
+    over = format_count(len(tried.values), "seed")
+    return f"{mean}{get_display_name(key)} of {format_number(tried.mean)} over {over}"
 
 
 def _level_with_the_leader(contest: Contest) -> Run | None:

@@ -5,7 +5,7 @@ from typing import Any
 from mlx_report.analysis.exports import USUAL_KEEP
 from mlx_report.evaluation.endpoint import EndpointResult
 from mlx_report.evaluation.evaluator import ModelResult
-from mlx_report.utils.formatting import number, percent
+from mlx_report.utils.formatting import format_number, format_percent
 from mlx_report.utils.metrics import SCORE
 from mlx_report.views import verdicts
 from mlx_report.views.evaluation import answers_as_json, print_wrong_answers
@@ -18,7 +18,7 @@ def show_served(served: EndpointResult, adapter: ModelResult) -> None:
     assert task is not None
     print_statement(out, _statement(served, len(task.questions)))
     rows = [
-        [name, number(each.figures().get(SCORE)), ""]
+        [name, format_number(each.figures().get(SCORE)), ""]
         for name, each in {"served": served.evaluation, adapter.name: own}.items()
     ]
     rows += verdicts.control_rows(own, own.by_task, [SCORE]) if own.by_task else []
@@ -45,7 +45,7 @@ def _statement(served: EndpointResult, questions: int) -> Statement:
         words = "the adapter answers these questions as its base does."
         return Statement("Cannot tell:", words, details=tuple(details))
     if served.kept is not None:
-        words = f"{served.name} keeps {percent(max(served.kept.share, 0))} of the adapter's gain."
+        words = f"{served.name} keeps {format_percent(max(served.kept.share, 0))} of the adapter's gain."
     else:
         nearer = (
             "the adapter than like its base" if served.is_nearer else "the base, or like neither"

@@ -14,8 +14,8 @@ from mlx_report.runs.best import Best
 from mlx_report.runs.run import Run
 from mlx_report.runs.weights import best_of
 from mlx_report.utils.advice import Action
-from mlx_report.utils.formatting import number
-from mlx_report.utils.metrics import VAL_ANSWER_LOSS, loss_key
+from mlx_report.utils.formatting import format_number
+from mlx_report.utils.metrics import VAL_ANSWER_LOSS, find_loss_key
 from mlx_report.views import verdicts
 from mlx_report.views.chart import draw_chart
 from mlx_report.views.groups import result_keys
@@ -91,7 +91,12 @@ def next_action(run: Run, statements: Sequence[Statement]) -> Action | None:
 
 def _print_metrics(out: Console, run: Run, keys: Sequence[str]) -> None:
     rows = [
-        (key, number(m.last), number(m.best), "-" if m.best_step is None else f"{m.best_step:,}")
+        (
+            key,
+            format_number(m.last),
+            format_number(m.best),
+            "-" if m.best_step is None else f"{m.best_step:,}",
+        )
         for key in keys[:_MOST_METRICS]
         if (m := extremes(run, key))
     ]
@@ -104,7 +109,10 @@ def _print_metrics(out: Console, run: Run, keys: Sequence[str]) -> None:
 
 def _print_ranks(out: Console, run: Run) -> None:
     ranks = rank_figures(run)
-    rows = [(r.rank, status_text(r.status), number(r.speed), number(r.peak_memory)) for r in ranks]
+    rows = [
+        (r.rank, status_text(r.status), format_number(r.speed), format_number(r.peak_memory))
+        for r in ranks
+    ]
     out.print()
     out.print(table(["rank", "status", ranks[0].unit or "speed", "peak GB"], rows, range(2, 4)))
     if len(ranks) < run.world_size:
@@ -117,7 +125,7 @@ def _print_findings(out: Console, run: Run) -> None:
     for finding in found:
         print_note(out, finding.message, finding.advice, alarm=finding.alarm)
     if not found:
-        is_judged = training_key(run) or loss_key(run.keys(), "validation") or not run.keys()
+        is_judged = training_key(run) or find_loss_key(run.keys(), "validation") or not run.keys()
         unjudged = "No findings, but no metric is named like a loss of training or validation."
         out.print("No findings." if is_judged else unjudged)
     out.print()

@@ -12,8 +12,8 @@ from mlx_report.analysis.run_names import labels
 from mlx_report.analysis.stored import verdict
 from mlx_report.runs.media import Text
 from mlx_report.runs.run import Run
-from mlx_report.utils.config import flat_config, json_number
-from mlx_report.utils.formatting import printable
+from mlx_report.utils.config import flatten_config, to_json_number
+from mlx_report.utils.formatting import escape_unprintable
 
 _OF_A_RUN = "run run_id status steps seconds objective best best_step verdict".split()
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001
@@ -56,7 +56,7 @@ def tabulate_runs(runs: list[Run]) -> Sheet:
         ]
         settings = {
             k: json.dumps(v) if isinstance(v, list) else v
-            for k, v in flat_config(run.config).items()
+            for k, v in flatten_config(run.config).items()
         }
         results = {f"last/{key}": each.last for key, each in all_extremes(run).items()}
         rows.append((dict(zip(_OF_A_RUN, ours, strict=True)), settings | results))
@@ -78,7 +78,7 @@ def _sheet(
 def write_table(sheet: Sheet, file: TextIO, file_format: str) -> None:
     if file_format == "jsonl":
         for row in sheet.rows:
-            cells = {k: json_number(v) if isinstance(v, float) else v for k, v in row.items()}
+            cells = {k: to_json_number(v) if isinstance(v, float) else v for k, v in row.items()}
             file.write(json.dumps(cells) + "\n")
         return
     writer, on_screen = csv.writer(file), file.isatty()
@@ -99,10 +99,10 @@ def _rows(run: Run, rank: int | None, *, system: bool) -> dict[int, dict[str, An
 
 def _cell(value: Any, on_screen: bool) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
-        return json_number(value)
+        return to_json_number(value)
     if not isinstance(value, str):
         return value
     # A spreadsheet runs a cell that starts like a formula, even a quoted one.
     if value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r")):
         value = f"'{value}"
-    return printable(value) if on_screen else value
+    return escape_unprintable(value) if on_screen else value

@@ -5,7 +5,12 @@ import time
 
 import jinja2
 
-from mlx_report.utils.formatting import human_readable_time, number, percent, shortened
+from mlx_report.utils.formatting import (
+    format_number,
+    format_percent,
+    human_readable_time,
+    shorten_to_line,
+)
 from mlx_report.views import verdicts, wording
 
 
@@ -20,10 +25,10 @@ def html_templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    templates.globals.update(wording=wording, verdicts=verdicts, shortened=shortened)
+    templates.globals.update(wording=wording, verdicts=verdicts, shortened=shorten_to_line)
     templates.filters.update(
-        number=number,
-        percent=percent,
+        number=format_number,
+        percent=format_percent,
         duration=human_readable_time,
         setting=wording.setting,
         date=lambda seconds: time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)),

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mlx_report.utils.advice import Action, Advice
-from mlx_report.utils.formatting import printable
+from mlx_report.utils.formatting import escape_unprintable
 from mlx_report.views.wording import Statement
 
 STATUS_STYLES = {
@@ -42,7 +42,7 @@ def console() -> Console:
 
 
 def text(value: object, style: str = "") -> Text:
-    return value if isinstance(value, Text) else Text(printable(value), style)
+    return value if isinstance(value, Text) else Text(escape_unprintable(value), style)
 
 
 def status_text(status: str) -> Text:
@@ -66,7 +66,7 @@ def print_action(out: Console, action: Action) -> None:
 def print_note(out: Console, message: str, advice: Advice, *, alarm: bool) -> None:
     """A finding or a problem. Each command has a line to itself, and stays in one piece."""
     mark = Text("! ", "bold red") if alarm else Text("i ", "bold cyan")
-    for line in _wrapped(out, printable(message)):
+    for line in _wrapped(out, escape_unprintable(message)):
         out.print(Text.assemble(mark, line), soft_wrap=True)
         mark = Text("  ")
     words = advice.words
@@ -78,7 +78,7 @@ def print_note(out: Console, message: str, advice: Advice, *, alarm: bool) -> No
 
 
 def _print_dim(out: Console, words: str) -> None:
-    for line in _wrapped(out, printable(words)):
+    for line in _wrapped(out, escape_unprintable(words)):
         out.print(Text.assemble("  ", (line, "dim")), soft_wrap=True)
 
 
@@ -86,7 +86,7 @@ def print_statement(out: Console, said: Statement) -> None:
     style = {"good": "green", "bad": "red"}.get(said.tone, "")
     out.print(Text.assemble((said.label, "bold"), " ", text(said.words, style)), soft_wrap=True)
     for detail in said.details:
-        for line in _wrapped(out, printable(detail)):
+        for line in _wrapped(out, escape_unprintable(detail)):
             out.print(Text(f"  {line}"), soft_wrap=True)
 
 

@@ -16,11 +16,11 @@ from mlx_report.runs.results import Drift, TaskScores
 from mlx_report.runs.run import Run
 from mlx_report.runs.weights import best_of, weights_at
 from mlx_report.utils.advice import Action
-from mlx_report.utils.formatting import counted, number, percent, shortened
+from mlx_report.utils.formatting import format_count, format_number, format_percent, shorten_to_line
 from mlx_report.utils.metrics import (
     ANSWER_LOSS,
     DRIFT,
-    ENOUGH_EXAMPLES,
+    MIN_EXAMPLES,
     NLL,
     PREFERRED,
     SCORE,
@@ -75,7 +75,9 @@ def statement(label: str, found: Verdict, unit: str, task: TaskScores | None = N
     subject = metric.key if metric.kind == "logged" else subject
     subject = "Reward" if found.goal == "reward" else subject
     subject = f"Score by {task.scorer}" if task else subject
-    details = [f"{subject} {figure(base, base.tuned)}, on {counted(base.examples, unit)}, against:"]
+    details = [
+        f"{subject} {figure(base, base.tuned)}, on {format_count(base.examples, unit)}, against:"
+    ]
     for each in found.controls:
         value = figure(each, each.value)
         if each.metric is not metric:
@@ -88,7 +90,7 @@ def statement(label: str, found: Verdict, unit: str, task: TaskScores | None = N
 
 
 def figure(control: Control, value: float) -> str:
-    return percent(value, 1) if control.metric.is_a_share else number(value)
+    return format_percent(value, 1) if control.metric.is_percentage else format_number(value)
 
 
 def table_metrics(evaluation: Evaluation) -> list[Metric]:
@@ -108,7 +110,7 @@ def name_of(control: Control, found: Verdict, task: TaskScores | None = None) ->
         return _base_name(found)
     if control.name == "prompted":
         given = ["your instruction"] if setup.has_instruction else []
-        given += [counted(setup.shots, "example")] if setup.shots else []
+        given += [format_count(setup.shots, "example")] if setup.shots else []
         return f"{_base_name(found)} with {' and '.join(given)}"
     if control.rule:
         return f"always choosing the {control.rule}"
@@ -122,7 +124,7 @@ def name_of(control: Control, found: Verdict, task: TaskScores | None = None) ->
 
 
 def outcome_of(control: Control) -> str:
-    form = "+.0%" if control.metric.is_a_share else "+.3g"
+    form = "+.0%" if control.metric.is_percentage else "+.3g"
     bounds = interval_words(control.interval, form)
     if control.outcome == "tie" and max(map(control.metric.cost, control.interval)) < 0:
         bounds += f"; a placebo could lead by {control.margin:.3g}"
@@ -139,7 +141,7 @@ def control_rows(evaluation: Evaluation, found: Verdict, metrics: list[Metric]) 
             is_measured = control.name != "blind" and metric is not DRIFT
             measured = evaluation.measurement(metric, control.name) if is_measured else None
             other = measured.mean if measured else None
-            cells.append(number(control.value if metric is control.metric else other))
+            cells.append(format_number(control.value if metric is control.metric else other))
         outcome = outcome_of(control)
         if control.metric not in metrics:
             values = (figure(control, each) for each in (control.tuned, control.value))
@@ -214,29 +216,29 @@ def remarks(
 def caveats(has_too_few: bool, leaked: int) -> list[str]:
     said = []
     if has_too_few:
-        said.append(f"That is too few to be sure: the interval needs {ENOUGH_EXAMPLES} examples.")
+        said.append(f"That is too few to be sure: the interval needs {MIN_EXAMPLES} examples.")
     if leaked:
-        said.append(f"Left out: {counted(leaked, 'row')} that leaked from the training set.")
+        said.append(f"Left out: {format_count(leaked, 'row')} that leaked from the training set.")
     return said
 
 
 def _on_the_answers(task: TaskScores, with_private: bool) -> list[str]:
     answers, said = [each.tuned for each in task.questions if not each.leaked], []
     if task.unscored:
-        said.append(f"Left out: {counted(task.unscored, 'row')} on which the scorer failed.")
+        said.append(f"Left out: {format_count(task.unscored, 'row')} on which the scorer failed.")
     if endless := sum(not answer.stopped for answer in answers):
         said.append(
-            f"{counted(endless, 'answer')} had not stopped after {task.max_tokens:,} tokens."
+            f"{format_count(endless, 'answer')} had not stopped after {task.max_tokens:,} tokens."
         )
     if task.scorer in ("text", "exact") and not any(answer.score for answer in answers):
         said.append("None is right. If answers can be worded in several ways, give --scorer chrf.")
     if blind := [each.name for each in fields_of(task) if each.is_guessed]:
         which = f": {', '.join(blind[:5])}" if with_private else ""
         said.append(
-            f"{counted(len(blind), 'field')} did no better than the commonest value{which}."
+            f"{format_count(len(blind), 'field')} did no better than the commonest value{which}."
         )
     if invented := sum(answer.why == NO_LABEL for answer in answers):
-        said.append(f"{counted(invented, 'answer')} named none of the labels.")
+        said.append(f"{format_count(invented, 'answer')} named none of the labels.")
     return said
 
 
@@ -262,11 +264,11 @@ def _on_drift(label: str, drift: Drift) -> Statement:
     divergence = Measurement.of(DRIFT, drift).mean
     furthest = max(drift.prompts, key=lambda each: each.divergence / each.tokens)
     details = (
-        f"KL divergence {number(divergence)} nats per token, on {len(drift.prompts):,} "
+        f"KL divergence {format_number(divergence)} nats per token, on {len(drift.prompts):,} "
         f"{drift.source}.",
-        f"It moved furthest on: {shortened(furthest.prompt)}",
+        f"It moved furthest on: {shorten_to_line(furthest.prompt)}",
     )
-    words = f"it would choose otherwise for {percent(changed)} of the tokens"
+    words = f"it would choose otherwise for {format_percent(changed)} of the tokens"
     words += " in the base model's answers"
     return Statement(label, words, details=details)
 
@@ -292,7 +294,7 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
             said = _with_next_step(said, found, run, folder if with_private else None)
         statements.append(said)
     elif (start := measurement(run, VAL_NLL, 0)).leaked and not start:
-        words = f"all {counted(start.leaked, 'validation row')} leaked from the training set"
+        words = f"all {format_count(start.leaked, 'validation row')} leaked from the training set"
         statements.append(Statement("No verdict:", words, "bad"))
     elif reasons := [
         note.message for note in run.journals.history().notes if note.kind == NO_VERDICT
@@ -325,9 +327,9 @@ def _not_outdated(stored: list[Evaluation]) -> list[Evaluation]:
 def _with_next_step(said: Statement, found: Verdict, run: Run, folder: str | None) -> Statement:
     """`eval` is worth the wait for weights that beat the base."""
     can_be_scored = has_prompts(run) and best_of(run) and found.base.outcome != "worse"
-    flags = ["--scorer", run.recipe.own_scorer] if run.recipe.own_scorer else []
+    flags = ["--scorer", run.recipe.custom_scorer] if run.recipe.custom_scorer else []
     action = (
-        Action.of("Next", "mlx_report", "eval", folder, *flags)
+        Action.from_arguments("Next", "mlx_report", "eval", folder, *flags)
         if folder and can_be_scored
         else None
     )

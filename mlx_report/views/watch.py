@@ -10,7 +10,7 @@ from rich.live import Live
 
 from mlx_report.runs.records import RecordReader
 from mlx_report.runs.run import Run
-from mlx_report.utils.formatting import number
+from mlx_report.utils.formatting import format_number
 from mlx_report.utils.messages import UsageError
 from mlx_report.views.chart import draw_chart
 from mlx_report.views.ending import show_ending
@@ -61,7 +61,7 @@ def _print_lines(out: Console, run: Run, interval: float) -> None:
         reports = (each for each in reader.read() if each.axis == "iteration" and each.values)
         for report in deque(reports, None if look else _EARLIER_REPORTS):
             values = list(report.values.items())[:_MOST_FIELDS]
-            fields = " | ".join(f"{key}: {number(value)}" for key, value in values)
+            fields = " | ".join(f"{key}: {format_number(value)}" for key, value in values)
             out.print(text(f"[{report.step}] {fields}"), soft_wrap=True)
         if time.monotonic() >= summed_up + _SUMMARY_SECONDS and (said := outlook(run)):
             summed_up = time.monotonic()

@@ -16,14 +16,14 @@ from mlx_report.runs.run import Run
 from mlx_report.runs.summary import Summary
 from mlx_report.runs.weights import best_of
 from mlx_report.utils.advice import Action
-from mlx_report.utils.formatting import human_readable_time, number
+from mlx_report.utils.formatting import format_number, human_readable_time
 from mlx_report.utils.metrics import (
     VAL_ANSWER_LOSS,
-    Objective,
-    loss_key,
-    name_of_metric,
-    split_of,
-    usual_mode,
+    MonitoredMetric,
+    find_loss_key,
+    get_display_name,
+    infer_mode,
+    infer_split,
 )
 from mlx_report.views.groups import result_keys
 
@@ -48,9 +48,9 @@ def format_summary(summary: Summary, total: int = 0) -> list[str]:
     known = {
         f"step {summary.step or 0:,}{of_total}": summary.step,
         human_readable_time(summary.seconds): summary.seconds,
-        f"train loss {number(summary.train_loss)}": summary.train_loss,
-        f"{number(summary.tokens_per_second)} tok/s": summary.tokens_per_second,
-        f"{number(summary.peak_memory)} GB peak": summary.peak_memory,
+        f"train loss {format_number(summary.train_loss)}": summary.train_loss,
+        f"{format_number(summary.tokens_per_second)} tok/s": summary.tokens_per_second,
+        f"{format_number(summary.peak_memory)} GB peak": summary.peak_memory,
     }
     return [words for words, value in known.items() if value is not None]
 
@@ -67,10 +67,10 @@ def outlook(run: Run) -> list[str]:
     if (seconds := _seconds_left(run)) is not None:
         said.append(f"about {human_readable_time(seconds)} left")
     if run.objective and len((curve := run.curve(run.objective.key)).steps):
-        latest = f"{number(curve.values[-1])} at step {curve.steps[-1]:,}"
+        latest = f"{format_number(curve.values[-1])} at step {curve.steps[-1]:,}"
         is_known = run.best and run.best.step <= curve.steps[-1]  # Weights are saved first.
-        best = f" (best {number(run.best.value)})" if run.best and is_known else ""
-        said.append(f"{name_of_metric(run.objective.key)} {latest}{best}")
+        best = f" (best {format_number(run.best.value)})" if run.best and is_known else ""
+        said.append(f"{get_display_name(run.objective.key)} {latest}{best}")
     return said
 
 
@@ -84,7 +84,7 @@ def _seconds_left(run: Run) -> float | None:
 
 
 def best_words(best: Best) -> str:
-    return f"{name_of_metric(best.key)} {number(best.value)} at step {best.step:,}"
+    return f"{get_display_name(best.key)} {format_number(best.value)} at step {best.step:,}"
 
 
 def test_words(run: Run) -> str | None:
@@ -96,7 +96,7 @@ def test_words(run: Run) -> str | None:
     names |= {run.best.step: "the best weights"} if run.best else {}
     shown = [step for step in losses if step in names] or list(losses)[-1:]
     said = (
-        f"{number(losses[step])} for "
+        f"{format_number(losses[step])} for "
         + (f"{names[step]} (step {step:,})" if step in names else f"step {step:,}")
         for step in shown
     )
@@ -106,10 +106,12 @@ def test_words(run: Run) -> str | None:
 def best_heading(runs: list[Run]) -> str:
     """For a column of the runs' best values."""
     bests = [best for run in runs if (best := run.best)]
-    if all(Objective(best.key, "min").is_validation_loss for best in bests):
+    if all(MonitoredMetric(best.key, "min").is_validation_loss for best in bests):
         return "best val"
     return (
-        f"best {name_of_metric(bests[0].key)}" if len({best.key for best in bests}) == 1 else "best"
+        f"best {get_display_name(bests[0].key)}"
+        if len({best.key for best in bests}) == 1
+        else "best"
     )
 
 
@@ -118,8 +120,8 @@ def no_best(runs: list[Run]) -> str:
     named = [run.objective.key for run in runs if run.objective]
     if named and named[0] not in ("val_loss", VAL_ANSWER_LOSS.key):
         return f"no finite {named[0]} was reported."
-    held_out = [key for key in all_keys(runs) if split_of(key) in ("validation", "test")]
-    if unclear := [key for key in result_keys(held_out) if usual_mode(key) is None]:
+    held_out = [key for key in all_keys(runs) if infer_split(key) in ("validation", "test")]
+    if unclear := [key for key in result_keys(held_out) if infer_mode(key) is None]:
         return (
             f"to rank by {unclear[0]}, give --monitor {shlex.quote(unclear[0])} --mode min or max."
         )
@@ -129,7 +131,7 @@ def no_best(runs: list[Run]) -> str:
 def other_results(runs: list[Run], first: str | None = None) -> list[str]:
     """The few metrics that a table of runs has room for, beside the objective and training loss."""
     keys = all_keys(runs)
-    shown = {loss_key(keys, "train"), *(run.objective.key for run in runs if run.objective)}
+    shown = {find_loss_key(keys, "train"), *(run.objective.key for run in runs if run.objective)}
     shown.add("val_perplexity")  # It says what `val_loss` does.
     wanted = dict.fromkeys([*([first] if first else []), *result_keys(keys)])
     return [key for key in wanted if key not in shown][:_MOST_RESULTS]
@@ -138,8 +140,10 @@ def other_results(runs: list[Run], first: str | None = None) -> list[str]:
 def last_and_best(found: Extremes | None) -> str:
     if found is None:
         return "-"
-    best = "" if found.best is None or found.best == found.last else f" ({number(found.best)})"
-    return number(found.last) + best
+    best = (
+        "" if found.best is None or found.best == found.last else f" ({format_number(found.best)})"
+    )
+    return format_number(found.last) + best
 
 
 def trying(run: Run, folder: str, *, absolute: bool = False) -> Action | None:
@@ -147,11 +151,11 @@ def trying(run: Run, folder: str, *, absolute: bool = False) -> Action | None:
     weights = best_of(run)
     if weights is None or not (weights.path / ADAPTER_CONFIG).exists() or not weights.fits_mlx_lm:
         return None
-    model = weights.recipe.model
+    model = weights.training_config.model
     if absolute and os.path.exists(model):  # noqa: PTH110 - `Path` raises for a long name.
         model = str(Path(model).resolve())
     flags = ["--model", model, "--adapter-path", folder, *usage(run).flags()]
-    return Action.of("Try", "mlx_lm.generate", *flags)
+    return Action.from_arguments("Try", "mlx_lm.generate", *flags)
 
 
 def setting(value: Any) -> str:

@@ -217,11 +217,13 @@ def test_equal_runs_seldom_win(recipes, seeds):
     for _ in range(trials):
         lengths, base = np.ceil(random.lognormal(3.5, 0.8, 30)), random.lognormal(0.4, 0.5, 30)
         runs = []
-        for recipe, seed in np.ndindex(recipes, seeds):
+        for training_config, seed in np.ndindex(recipes, seeds):
             luck = random.normal(0, 0.1) if seeds > 1 else 0
             totals = (base * random.lognormal(0, 0.15, 30) + luck) * lengths
             parts = {at: Part(totals[at], lengths[at]) for at in range(30)}
-            runs.append(Entrant((recipe, seed), Measurement(NLL, parts), recipe, seed))
+            runs.append(
+                Entrant((training_config, seed), Measurement(NLL, parts), training_config, seed)
+            )
         wins += rank(runs).outcome == "win"
     assert wins <= 0.05 * trials
 
@@ -240,7 +242,7 @@ def test_more_validations_do_not_make_an_equal_run_win(seeds):
                 Entrant(
                     who=(validations, seed),
                     measurement=Measurement(SCORE, parts),
-                    recipe=validations,
+                    training_config=validations,
                     seed=seed,
                     picked_from=validations,
                 )

@@ -12,7 +12,7 @@ import pytest
 from mlx_report import Protector, Reporter, find_runs, get_resume_checkpoint
 from mlx_report.cli import main
 from mlx_report.training.adapter_folder import lock_adapter_folder
-from mlx_report.utils.files import size_on_disk
+from mlx_report.utils.files import get_disk_usage
 from tests.support.processes import lora, stock_lora
 from tests.support.tiny import make_data, same_weights
 
@@ -50,8 +50,8 @@ def test_bytes_are_shared_only_where_stock_cannot_reach_what_matters(full, cli):
         stock_lora(*full, "--adapter-path", folder, "--seed", "1")
     assert same_weights("best before", run.best.path)
     assert get_resume_checkpoint("adapters").name == "0000030"
-    before = size_on_disk(Path())
-    assert json.loads(cli("clean", "--yes", "--json"))["bytes"] == before - size_on_disk(Path())
+    before = get_disk_usage(Path())
+    assert json.loads(cli("clean", "--yes", "--json"))["bytes"] == before - get_disk_usage(Path())
 
 
 def test_clean_deletes_only_when_told_and_only_what_it_listed(run, cli):

@@ -15,7 +15,7 @@ from mlx_report import (
     find_runs,
     get_reporting_callbacks,
 )
-from mlx_report.utils.training_callback import chain
+from mlx_report.utils.training_callback import iter_callbacks
 from tests.support import readback
 from tests.support.processes import forked
 from tests.support.runs import Recording
@@ -116,7 +116,9 @@ def test_a_wrapped_callbacks_exception_propagates_after_the_report_is_kept():
 
 @pytest.mark.parametrize("names", [" WandB ,tensorboard,, wandb", ["wandb", "TensorBoard "]])
 def test_names_come_in_any_case_and_spacing(names):
-    kinds = [type(each) for each in chain(get_reporting_callbacks(names, "p", "adapters", {}))]
+    kinds = [
+        type(each) for each in iter_callbacks(get_reporting_callbacks(names, "p", "adapters", {}))
+    ]
     assert kinds == [TensorBoardCallback, WandBCallback]
 
 

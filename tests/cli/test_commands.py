@@ -11,7 +11,7 @@ import pytest
 
 from mlx_report import Reporter
 from mlx_report.cli import main
-from mlx_report.utils.curves import Curve, thin
+from mlx_report.utils.curves import Curve, downsample
 from tests.support.processes import environment, python, script
 from tests.support.runs import store
 
@@ -177,7 +177,7 @@ def test_stored_runs_open_without_mlx(sweep):
 def test_thinning_keeps_spikes_gaps_and_ends():
     values = np.random.default_rng(0).random(100_003)
     values[[123, 50_000, 77_777]] = 9, np.nan, -9
-    thinned = thin(Curve(np.arange(len(values)), values, values), 300)
+    thinned = downsample(Curve(np.arange(len(values)), values, values), 300)
     assert len(thinned.steps) <= 300
     assert {0, 123, 50_000, 77_777, 100_002} <= set(thinned.steps.tolist())
 

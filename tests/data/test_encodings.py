@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mlx_report.cli import main
-from mlx_report.utils.text_files import TextLines, Undecodable
+from mlx_report.utils.text_files import TextDecodeError, TextLines
 from tests.support.processes import lora
 from tests.support.tiny import chat
 
@@ -85,5 +85,5 @@ def test_a_name_that_cannot_be_used(flags, cause, check, capsys):
 )
 def test_damage_is_named_by_its_line(data):
     Path("file").write_bytes(data)
-    with pytest.raises(Undecodable, match="file, line 3: "):
+    with pytest.raises(TextDecodeError, match="file, line 3: "):
         list(TextLines(Path("file")))

@@ -22,7 +22,7 @@ from mlx_report.integrations.llama_cpp import LlamaCpp
 from mlx_report.integrations.mlx_lm.models import TrainableNetwork
 from mlx_report.integrations.openai_server import Endpoint
 from mlx_report.runs.weights import result_of
-from mlx_report.utils.training_config import Recipe
+from mlx_report.utils.training_config import TrainingConfig
 from tests.support import runtimes
 from tests.support.processes import Job, lora
 from tests.support.tiny import chat, write_rows
@@ -124,10 +124,10 @@ def check_contract(task, predictions, base, *, answers, losses):
 @pytest.mark.parametrize("kind", [loaded, in_training, behind_a_server, in_llama_cpp])
 def test_a_language_model(kind, mode, project, monkeypatch):
     monkeypatch.chdir(project)
-    recipe = Recipe.of({"data": mode, "mask_prompt": True, **MODES[mode]})
-    scoring = ScoringConfig.of(recipe, "reward" if mode == "grpo" else "exact", MAX_TOKENS)
+    training_config = TrainingConfig.from_values({"data": mode, "mask_prompt": True, **MODES[mode]})
+    scoring = ScoringConfig.of(training_config, "reward" if mode == "grpo" else "exact", MAX_TOKENS)
     with load_mlx_model("base", "base", None, trusted=False) as model:
-        task = Task(model.dataset(recipe, Selection(), []), scoring)
+        task = Task(model.dataset(training_config, Selection(), []), scoring)
         base = score(task, predict(task, model), None)
     with kind(project) as model:
         predictions = predict(task, model)
@@ -168,11 +168,11 @@ def test_a_vision_model(tiny):
     Job("mlx_report.cli", arguments, MLX_DISABLE_COMPILE="1").wait()
     (run,) = find_runs()
     weights = result_of(run)
-    with load_vision_model("base", weights.recipe, None, trusted=False) as model:
-        dataset = model.dataset(weights.recipe, Selection(), [])
+    with load_vision_model("base", weights.training_config, None, trusted=False) as model:
+        dataset = model.dataset(weights.training_config, Selection(), [])
         task = Task(dataset, ScoringConfig(scorer="exact", max_tokens=MAX_TOKENS))
         base = score(task, predict(task, model), None)
-    with load_vision_model("tuned", weights.recipe, weights, trusted=False) as model:
+    with load_vision_model("tuned", weights.training_config, weights, trusted=False) as model:
         predictions = predict(task, model)
 
     network, processor = mlx_vlm.load("model")

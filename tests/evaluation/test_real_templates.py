@@ -10,7 +10,7 @@ from mlx_report.evaluation.models import MLXModel
 from mlx_report.evaluation.pipeline import predict, score
 from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.integrations.mlx_lm.data import load_tokenizer
-from mlx_report.utils.training_config import Recipe
+from mlx_report.utils.training_config import TrainingConfig
 from tests.support.processes import lora
 from tests.support.templates import FAMILIES, STOCK, WITH_TOOLS, call, model_of, turn
 from tests.support.tiny import chat, write_rows
@@ -38,7 +38,7 @@ class Parrot(MLXModel):
 
 def task_of(tokenizer, rows, **options):
     write_rows(test=rows)
-    dataset = load_dataset(Recipe.of({"data": "data"}), tokenizer, Selection(), [])
+    dataset = load_dataset(TrainingConfig.from_values({"data": "data"}), tokenizer, Selection(), [])
     return Task(dataset, ScoringConfig(scorer="auto", **options))
 
 

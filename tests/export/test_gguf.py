@@ -16,7 +16,7 @@ from mlx_report.evaluation.datasets import Selection, load_dataset
 from mlx_report.export.modelfile import NoModelfile, modelfile
 from mlx_report.integrations.llama_cpp import LlamaCpp
 from mlx_report.integrations.mlx_lm.data import load_tokenizer
-from mlx_report.utils.training_config import Recipe
+from mlx_report.utils.training_config import TrainingConfig
 from tests.support import runtimes
 from tests.support.processes import Job, lora
 from tests.support.runtimes import CHECKOUT, environment, free_port, serving
@@ -143,7 +143,7 @@ def test_a_refusal_names_its_cause_and_leaves_nothing(make, flags, cause, capsys
 def modelfile_for(model, rows):
     write_rows(test=rows)
     tokenizer = load_tokenizer(str(model), trust_remote_code=False)
-    dataset = load_dataset(Recipe.of({"data": "data"}), tokenizer, Selection(), [])
+    dataset = load_dataset(TrainingConfig.from_values({"data": "data"}), tokenizer, Selection(), [])
     return modelfile("m.gguf", dataset.template, dataset.usage, dataset.samples)
 
 

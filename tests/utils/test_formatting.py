@@ -4,7 +4,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_report import human_readable_time, pretty_int
-from mlx_report.utils.formatting import number, percent, printable
+from mlx_report.utils.formatting import escape_unprintable, format_number, format_percent
 
 
 @pytest.mark.parametrize(
@@ -31,14 +31,20 @@ def test_human_readable_time(seconds, text):
 
 
 def test_printable_text_cannot_steer_a_terminal():
-    assert printable("a\x1b[2J\n\u202e猫🙂") == "a\\x1b[2J\\n\\u202e猫🙂"
+    assert escape_unprintable("a\x1b[2J\n\u202e猫🙂") == "a\\x1b[2J\\n\\u202e猫🙂"
 
 
 def test_nearly_all_is_not_shown_as_all():
-    assert list(map(number, [0.99996, 99.9996, 1.0, 0.99949])) == [
+    assert list(map(format_number, [0.99996, 99.9996, 1.0, 0.99949])) == [
         "0.99996",
         "99.9996",
         "1",
         "0.9995",
     ]
-    assert list(map(percent, [0.9996, 0.001, 1, 0, 0.5])) == ["99.96%", "0.1%", "100%", "0%", "50%"]
+    assert list(map(format_percent, [0.9996, 0.001, 1, 0, 0.5])) == [
+        "99.96%",
+        "0.1%",
+        "100%",
+        "0%",
+        "50%",
+    ]

@@ -59,16 +59,16 @@ def good_weights(run: Run, step: int) -> Advice:
     not_the_last = "Do not ship the last weights."
     if save := nearest_save(run, step):
         distance = "" if save.step == step else f" is {save.distance_from(step)}"
-        nearest = Action.of(f"The save nearest to step {step:,}{distance}", save.path)
-        return Advice.of(not_the_last, nearest)
+        nearest = Action.from_arguments(f"The save nearest to step {step:,}{distance}", save.path)
+        return Advice.combine(not_the_last, nearest)
     if origin(run).endswith("log"):
-        return Advice.of(not_the_last, f"The log names no save near step {step:,}.")
+        return Advice.combine(not_the_last, f"The log names no save near step {step:,}.")
     how = "train again"
     if origin(run) == "loop":
         how = "a Protector keeps them"
     elif run.recipe.no_keep_best:
         how = "leave out --no-keep-best"
-    return Advice.of(not_the_last, f"Those of step {step:,} were not kept; {how}.")
+    return Advice.combine(not_the_last, f"Those of step {step:,} were not kept; {how}.")
 
 
 def stop_sooner(run: Run) -> str:
@@ -83,7 +83,7 @@ def stop_sooner(run: Run) -> str:
 
 def resume_action(run: object, *flags: str) -> Action:
     """`run` is its path, or another name that the command takes."""
-    return Action.of("To go on", "mlx_report", "resume", run, *flags)
+    return Action.from_arguments("To go on", "mlx_report", "resume", run, *flags)
 
 
 def resuming(run: Run, name: str | None = None) -> Action | None:
@@ -102,9 +102,9 @@ def going_on(run: Run, *flags: str) -> Advice:
     """How to continue from what the run has left."""
     if _has_checkpoint(run):
         if origin(run) == "launcher":
-            return Advice.of(resume_action(run.path, *flags))
+            return Advice.combine(resume_action(run.path, *flags))
         return Advice("Protector(resume=True) goes on.")
-    return Advice.of(from_the_last_save(run))
+    return Advice.combine(from_the_last_save(run))
 
 
 def from_the_last_save(run: Run) -> Action | None:
@@ -119,4 +119,4 @@ def from_the_last_save(run: Run) -> Action | None:
         f"To train on from step {save.step:,} and count the steps anew, give the command that "
         f"began it a new {run.recipe.output_flag}, and add"
     )
-    return Action.of(lead, "--resume-adapter-file", save.path)
+    return Action.from_arguments(lead, "--resume-adapter-file", save.path)

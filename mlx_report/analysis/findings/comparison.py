@@ -13,8 +13,8 @@ from mlx_report.analysis.run_names import labels
 from mlx_report.analysis.run_ranking import Contest, Setting, contest
 from mlx_report.runs.run import Run, chosen_objective
 from mlx_report.utils.advice import Action, Advice
-from mlx_report.utils.formatting import counted
-from mlx_report.utils.metrics import SCORE, Objective
+from mlx_report.utils.formatting import format_count
+from mlx_report.utils.metrics import SCORE, MonitoredMetric
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
     chosen = next(filter(None, map(chosen_objective, runs)), None)
     tested = contest(
         [run for run in by_value if original[run] is run],
-        by_evaluation=chosen is None or chosen == Objective(SCORE.key, SCORE.mode),
+        by_evaluation=chosen is None or chosen == MonitoredMetric(SCORE.key, SCORE.mode),
     )
     places = {run: place for place, run in enumerate(dict.fromkeys(tested.order + by_value))}
     ranked = sorted(by_value, key=lambda run: places[original[run]])
@@ -80,11 +80,15 @@ def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
     said = list(map(Advice, warnings))
     for run in ranked:
         if len(ranked) > 1 and (action := resuming(run)):
-            said.append(Advice.of(f"{names[run]} was cut short, and may yet do better.", action))
+            said.append(
+                Advice.combine(f"{names[run]} was cut short, and may yet do better.", action)
+            )
     if left_out:
-        words = f"Left out: {counted(len(left_out), 'run')} that ended before a first step."
-        action = Action.of("To delete one", "mlx_report", "clean", "--run", left_out[0].path)
-        said.append(Advice.of(words, action))
+        words = f"Left out: {format_count(len(left_out), 'run')} that ended before a first step."
+        action = Action.from_arguments(
+            "To delete one", "mlx_report", "clean", "--run", left_out[0].path
+        )
+        said.append(Advice.combine(words, action))
     return Comparison(ranked, winner, comparability.differences(ranked), said, tested)
 
 
@@ -94,5 +98,5 @@ def _never_began(run: Run) -> bool:
 
 def _ranked_otherwise(runs: list[Run], key: str) -> list[str]:
     own = {run.objective for run in runs if run.objective and run.best}
-    by_loss = Objective(key, "min").is_validation_loss
+    by_loss = MonitoredMetric(key, "min").is_validation_loss
     return sorted({each.key for each in own if not (by_loss and each.is_validation_loss)} - {key})

@@ -12,8 +12,8 @@ from mlx_report.analysis.findings import advice
 from mlx_report.runs.run import Run
 from mlx_report.utils.arrays import Floats
 from mlx_report.utils.curves import Curve
-from mlx_report.utils.formatting import number, places
-from mlx_report.utils.metrics import loss_key, name_of_metric, split_of, usual_mode
+from mlx_report.utils.formatting import format_number, format_ranges
+from mlx_report.utils.metrics import find_loss_key, get_display_name, infer_mode, infer_split
 
 _MAD_TO_SIGMA = 1.4826
 _POLICY_LOSS = 0.25  # It starts nearer to 0 than this.
@@ -73,11 +73,11 @@ class Curves:
         train, validation = training_curve(run).finite(), history.loss("validation").finite()
         if _is_policy_gradient(run, train) or np.any(train.values < 0):
             train, validation = train.where(slice(0)), validation.where(slice(0))
-        key, held_out, sign = loss_key(keys, "validation"), validation, 1
+        key, held_out, sign = find_loss_key(keys, "validation"), validation, 1
         if (
             objective
             and not objective.is_validation_loss
-            and split_of(objective.key) not in _TRAINING
+            and infer_split(objective.key) not in _TRAINING
         ):
             key, sign = objective.key, int(objective.cost(1))
             held_out = history.comparable(key).finite()
@@ -89,8 +89,8 @@ class Curves:
             validation=_without_twin(validation),
             held_out=_without_twin(held_out),
             unpadded=_without_twin(nll) if has_nll else None,
-            train_name=name_of_metric(training_key(run) or ""),
-            held_out_name=name_of_metric(key or ""),
+            train_name=get_display_name(training_key(run) or ""),
+            held_out_name=get_display_name(key or ""),
             sign=sign,
             # A language model's loss is in nats. Any other may be on any scale.
             floor=0.02 if advice.has_flags(run) else 0.0,
@@ -100,7 +100,9 @@ class Curves:
 
 def training_key(run: Run) -> str | None:
     """Its training loss, or else another training metric that should fall, such as `train/mse`."""
-    falling = (key for key in run.keys() if usual_mode(key) == "min" and split_of(key) in _TRAINING)
+    falling = (
+        key for key in run.keys() if infer_mode(key) == "min" and infer_split(key) in _TRAINING
+    )
     return run.journals.history().loss_key("train") or next(falling, None)
 
 
@@ -123,7 +125,7 @@ def _without_twin(curve: Curve) -> Curve:
 
 
 def from_to(start: float, end: float) -> str:
-    return f"from {number(start)} to {number(end)}"
+    return f"from {format_number(start)} to {format_number(end)}"
 
 
 def rows_at(run: Run, step: int, lead: str) -> str:
@@ -132,4 +134,4 @@ def rows_at(run: Run, step: int, lead: str) -> str:
     if not batches:
         return ""
     rows = sorted({row for batch in batches for row in batch.rows})
-    return f" {lead} {batches[0].file}, {places(batches[0].unit, rows, most=32)}."
+    return f" {lead} {batches[0].file}, {format_ranges(batches[0].unit, rows, limit=32)}."

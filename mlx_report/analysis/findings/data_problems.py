@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mlx_report.utils.advice import Action, Advice
-from mlx_report.utils.formatting import percent, places
+from mlx_report.utils.formatting import format_percent, format_ranges
 
 
 class _Kind(NamedTuple):
@@ -256,11 +256,11 @@ class Problem:
     @property
     def advice(self) -> Advice:
         kind = KINDS[self.kind]
-        return Advice.of(kind.advice, kind.by_copy if self.offers_copy else None, self.action)
+        return Advice.combine(kind.advice, kind.by_copy if self.offers_copy else None, self.action)
 
     @property
     def where(self) -> str:
-        return f"{self.file}, {places(self.unit, self.lines)}" if self.lines else self.file
+        return f"{self.file}, {format_ranges(self.unit, self.lines)}" if self.lines else self.file
 
     @property
     def message(self) -> str:
@@ -334,4 +334,4 @@ class DataReport:
         way = "--mask-prompt learns the answers alone"
         if self.are_text:
             way = "`check --mask-prompt --write DIR` writes chats, whose prompts can be masked"
-        return f"The prompts are {percent(share)} of the text that is learned. {way}"
+        return f"The prompts are {format_percent(share)} of the text that is learned. {way}"

@@ -10,8 +10,8 @@ from mlx_report.analysis.verdict import Control
 from mlx_report.runs.migrations import draws_at_each_validation
 from mlx_report.runs.run import Run
 from mlx_report.utils.advice import Advice
-from mlx_report.utils.formatting import number
-from mlx_report.utils.metrics import metric_for
+from mlx_report.utils.formatting import format_number
+from mlx_report.utils.metrics import find_metric
 
 _USUAL_VALIDATION_BATCHES = 25
 _FEWEST_STEPS = 20  # Nothing is expected to show sooner.
@@ -37,13 +37,13 @@ def overfitting(run: Run, curves: Curves) -> Finding | None:
     has_worsened = _has_worsened(run, curves, at, scatters=1.5 if is_far_lower else 3)
     if not has_worsened or (since >= 0.95 * then and not is_far_lower):
         return None
-    trend = f"fell {from_to(then, since)}" if since < then else f"stayed at {number(since)}"
+    trend = f"fell {from_to(then, since)}" if since < then else f"stayed at {format_number(since)}"
     return Finding(
         "overfitting",
         step,
         f"After step {step:,} the {curves.held_out_name} {'rose' if sign > 0 else 'fell'} "
         f"{from_to(best, val.values[-1])}, while the {curves.train_name} {trend}.",
-        Advice.of(advice.good_weights(run, step), advice.stop_sooner(run)),
+        Advice.combine(advice.good_weights(run, step), advice.stop_sooner(run)),
     )
 
 
@@ -55,7 +55,7 @@ def _has_worsened(run: Run, curves: Curves, at: int, scatters: float) -> bool:
     now = min(costs[-1], level(costs[-3:])) if len(costs) - at > 3 else costs[-1]
     if now - costs[at] <= max(0.05 * abs(costs[at]), curves.floor):
         return False
-    metric = run.objective and metric_for(run.objective.key)
+    metric = run.objective and find_metric(run.objective.key)
     if metric and not _draws_anew(run):
         best, last = (stored.measurement(run, metric, int(val.steps[i])) for i in (at, -1))
         if (found := Control.of("base", best, last)) and not found.has_too_few:
@@ -95,8 +95,8 @@ def no_learning(run: Run, curves: Curves) -> Finding | None:
     return Finding(
         "no_learning",
         int(train.steps[-1]),
-        f"The {curves.train_name} did not clearly fall: {number(start)} in the first quarter, and "
-        f"{number(end)} in the last.",
+        f"The {curves.train_name} did not clearly fall: {format_number(start)} in the first quarter, and "
+        f"{format_number(end)} in the last.",
         Advice("Check too that the schedule and the trained layers are as meant."),
         rate_factor=10,
     )
@@ -123,7 +123,7 @@ def untrained_best(run: Run, curves: Curves) -> Finding | None:
         "untrained_best",
         0,
         f"The best weights are the untrained ones: the {curves.held_out_name} never beat its "
-        f"starting {number(val.values[0])}.",
+        f"starting {format_number(val.values[0])}.",
         Advice(said),
         rate_factor=0.3 if has_worsened else None,
     )
@@ -171,8 +171,8 @@ def still_improving(run: Run, curves: Curves) -> Finding | None:
         "still_improving",
         end,
         f"The {curves.held_out_name} was still {'falling' if curves.sign > 0 else 'rising'} at the "
-        f"end: from {number(val.values[since])} at step {val.steps[since]:,} to "
-        f"{number(val.values[-1])}.",
-        Advice.of("Train for longer.", schedule, longer),
+        f"end: from {format_number(val.values[since])} at step {val.steps[since]:,} to "
+        f"{format_number(val.values[-1])}.",
+        Advice.combine("Train for longer.", schedule, longer),
         alarm=False,
     )

@@ -13,8 +13,8 @@ from mlx_report.analysis.findings.curves import Curves, level, quarters
 from mlx_report.analysis.findings.finding import Finding, rule
 from mlx_report.runs.run import Run
 from mlx_report.utils.advice import Advice
-from mlx_report.utils.formatting import number
-from mlx_report.utils.system.memory import TOO_MANY_BUFFERS, is_a_lack_of_memory
+from mlx_report.utils.formatting import format_number
+from mlx_report.utils.system.memory import TOO_MANY_BUFFERS, is_out_of_memory
 
 _SPEEDS = {"tokens_per_second": "tokens/s", "iterations_per_second": "steps/s"}
 _SWAP_GB = 1.0
@@ -60,7 +60,7 @@ def slowdown(run: Run, curves: Curves) -> Finding | None:
     return Finding(
         "slowdown",
         int(speed.steps[at]),
-        f"Speed fell from {number(before)} to {number(after)} {_SPEEDS[key]}, around step "
+        f"Speed fell from {format_number(before)} to {format_number(after)} {_SPEEDS[key]}, around step "
         f"{speed.steps[at]:,}.{explained}",
         Advice(" ".join(causes.values()) or "Check for other programs, heat, and longer examples."),
     )
@@ -70,7 +70,7 @@ def _causes(run: Run, since: float) -> dict[str, str]:
     """What the machine's samples show from a moment on, each with its remedy."""
     swap = _highest(run, "system/swap_growth", since)
     shown = {
-        f"swap grew by {number(swap)} GB": (swap >= _SWAP_GB, "Use smaller batches."),
+        f"swap grew by {format_number(swap)} GB": (swap >= _SWAP_GB, "Use smaller batches."),
         "memory was under pressure": (
             _highest(run, "system/memory_pressure", since) >= 2,
             "Close other programs.",
@@ -102,8 +102,8 @@ def memory_growth(run: Run, curves: Curves) -> Finding | None:
             return Finding(
                 "memory_growth",
                 run.summary.step,
-                f"Memory ({key}) grew steadily from {number(levels[0])} GB to "
-                f"{number(levels[-1])} GB.",
+                f"Memory ({key}) grew steadily from {format_number(levels[0])} GB to "
+                f"{format_number(levels[-1])} GB.",
                 Advice(
                     "Look for arrays kept from step to step. If it is the cache, call "
                     "mx.clear_cache."
@@ -117,10 +117,10 @@ def swapping(run: Run, curves: Curves) -> Finding | None:
     swap = _highest(run, "system/swap_growth")
     if swap < _SWAP_GB:
         return None
-    message = f"The machine's swap grew by {number(swap)} GB during the run."
+    message = f"The machine's swap grew by {format_number(swap)} GB during the run."
     active, limit = (_highest(run, f"system/{k}") for k in ("active_memory", "working_set_limit"))
     if limit > 0 and active > 0:
-        message += f" MLX held up to {number(active)} GB, of a working set of {number(limit)} GB."
+        message += f" MLX held up to {format_number(active)} GB, of a working set of {format_number(limit)} GB."
     by_flags = "Lower --batch-size or --max-seq-length, or use --grad-checkpoint."
     remedy = by_flags if advice.has_flags(run) else "Use smaller batches or shorter sequences."
     return Finding("swapping", None, message, Advice(remedy))
@@ -134,7 +134,7 @@ def large_cache(run: Run, curves: Curves) -> Finding | None:
             return Finding(
                 "large_cache",
                 None,
-                f"MLX's cache of freed memory reached {number(cache)} GB, beside {number(active)} "
+                f"MLX's cache of freed memory reached {format_number(cache)} GB, beside {format_number(active)} "
                 "GB in use. The peak memory does not show it, and it can make the machine swap.",
                 Advice(
                     "Batches of many lengths fill it. A lower --max-seq-length makes them fewer."
@@ -150,7 +150,7 @@ def crash(run: Run, curves: Curves) -> Finding | None:
     if run.status not in ("crashed", "failed"):
         return None
     readings = [
-        f"{label} {number(values[-1])}{unit}"
+        f"{label} {format_number(values[-1])}{unit}"
         for key, label, unit in (
             (run.journals.history().loss_key("train") or "loss", "loss", ""),
             ("tokens_per_second", "speed", " tokens/s"),
@@ -182,22 +182,22 @@ def _after_a_crash(run: Run) -> Advice:
             "Something keeps small arrays alive or unevaluated from step to step: update MLX and "
             "the trainer, and evaluate all state at each step. A restart begins the count anew."
         )
-        return Advice.of(words, going_on)
-    elif is_a_lack_of_memory(run.reason) or _OUT_OF_TIME.search(run.reason):
+        return Advice.combine(words, going_on)
+    elif is_out_of_memory(run.reason) or _OUT_OF_TIME.search(run.reason):
         cause = "Metal ran out of memory or time."
     elif is_log and run.status == "crashed":
-        return Advice.of("It was killed, or the log is incomplete.", going_on)
+        return Advice.combine("It was killed, or the log is incomplete.", going_on)
     else:
-        return Advice.of("Mend the cause.", going_on or "Then run it again.")
+        return Advice.combine("Mend the cause.", going_on or "Then run it again.")
     if not advice.has_flags(run):
-        return Advice.of(cause, "If it was memory, use smaller batches.", going_on)
+        return Advice.combine(cause, "If it was memory, use smaller batches.", going_on)
     if run.reason is None and going_on:
-        return Advice.of(cause, going_on)
+        return Advice.combine(cause, going_on)
     smaller = "start a new run with the flags that `mlx_report check --fit` finds"
     if run.recipe.grad_checkpoint:
-        return Advice.of(cause, f"Close other programs, or {smaller}.")
+        return Advice.combine(cause, f"Close other programs, or {smaller}.")
     less = f"--grad-checkpoint needs less memory; if that is not enough, {smaller}."
-    return Advice.of(cause, less, advice.going_on(run, "--grad-checkpoint"))
+    return Advice.combine(cause, less, advice.going_on(run, "--grad-checkpoint"))
 
 
 class RankFigures(NamedTuple):
@@ -238,7 +238,7 @@ def straggler(run: Run, curves: Curves) -> Finding | None:
     return Finding(
         "straggler",
         None,
-        f"Rank {rank} is a straggler: {number(slowest)} {figures[0].unit} against "
-        f"{number(others)} on the others, which wait for it at every step.",
+        f"Rank {rank} is a straggler: {format_number(slowest)} {figures[0].unit} against "
+        f"{format_number(others)} on the others, which wait for it at every step.",
         Advice("Check that machine's power, heat and other programs, or leave it out."),
     )

@@ -55,7 +55,7 @@ def _with_a_rate(run: Run, found: list[Finding], rates: Rates) -> list[Finding]:
     """Only the gravest finding speaks of the rate, so that no two can disagree."""
     for at, each in enumerate(found):
         if each.rate_factor:
-            advice = Advice.of(rates.advice_for(run, each.rate_factor), each.advice)
+            advice = Advice.combine(rates.advice_for(run, each.rate_factor), each.advice)
             return [*found[:at], replace(each, advice=advice), *found[at + 1 :]]
     return found
 

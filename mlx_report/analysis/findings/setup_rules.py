@@ -7,7 +7,7 @@ from mlx_report.analysis.findings.finding import Finding, rule
 from mlx_report.runs.migrations import draws_at_each_validation
 from mlx_report.runs.run import Run
 from mlx_report.utils.advice import Advice
-from mlx_report.utils.formatting import number, percent
+from mlx_report.utils.formatting import format_number, format_percent
 
 
 def _last(run: Run, key: str) -> int | None:
@@ -17,11 +17,11 @@ def _last(run: Run, key: str) -> int | None:
 
 @rule()
 def validation_subsets(run: Run, curves: Curves) -> Finding | None:
-    recipe = run.recipe
-    drawn = max(recipe.val_batches, 0) * max(recipe.batch_size, 0)
+    training_config = run.recipe
+    drawn = max(training_config.val_batches, 0) * max(training_config.batch_size, 0)
     examples = _last(run, "val_examples") or 0
     val = curves.validation
-    whole = examples < drawn + recipe.batch_size
+    whole = examples < drawn + training_config.batch_size
     if not drawn or whole or not draws_at_each_validation(run.config) or len(val.values) < 3:
         return None
     first, second = np.argsort(val.values)[:2]
@@ -32,10 +32,10 @@ def validation_subsets(run: Run, curves: Curves) -> Finding | None:
         "validation_subsets",
         int(val.steps[first]),
         f"Each validation drew a different {drawn:,} of {examples:,} examples, and the best leads "
-        f"step {val.steps[second]:,} by only {number(margin)}, which may be luck.",
+        f"step {val.steps[second]:,} by only {format_number(margin)}, which may be luck.",
         Advice(
             "Leave out --stock-validation."
-            if recipe.stock_validation
+            if training_config.stock_validation
             else "mlx_report.lora validates on the same examples each time."
         ),
         alarm=False,
@@ -47,7 +47,9 @@ def truncated(run: Run, curves: Curves) -> Finding | None:
     limit = run.recipe.max_seq_length or "the maximum number of"
     if examples := _last(run, "truncated_examples"):
         checked = max(_last(run, "checked_examples") or 0, examples)
-        message = f"{examples:,} of {checked:,} examples ({percent(examples / checked)}) were cut"
+        message = (
+            f"{examples:,} of {checked:,} examples ({format_percent(examples / checked)}) were cut"
+        )
     elif batches := _last(run, "truncated_batches"):
         message = f"Examples in {batches:,} of the batches were cut"
     else:
@@ -77,6 +79,6 @@ def warmup(run: Run, curves: Curves) -> Finding | None:
     return Finding(
         "warmup",
         step,
-        f"{evidence}: it never left warm-up, and ended at a rate of {number(rate.values[-1])}.",
+        f"{evidence}: it never left warm-up, and ended at a rate of {format_number(rate.values[-1])}.",
         Advice("Shorten the warm-up. It counts optimizer updates, so accumulation stretches it."),
     )

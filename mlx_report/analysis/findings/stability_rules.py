@@ -16,7 +16,7 @@ from mlx_report.analysis.findings.finding import Finding, rule
 from mlx_report.analysis.findings.learning_rates import BLEW_UP
 from mlx_report.runs.run import Run
 from mlx_report.utils.advice import Advice
-from mlx_report.utils.formatting import counted, number
+from mlx_report.utils.formatting import format_count, format_number
 
 _MOST_NAMED = 5
 _SPIKE_SCATTERS = 4.5
@@ -51,7 +51,7 @@ def non_finite_loss(run: Run, curves: Curves) -> Finding | None:
     return Finding(
         "non_finite_loss",
         int(steps[0]),
-        f"The training loss was not finite in {counted(len(steps), 'report')}, at step {listed}, "
+        f"The training loss was not finite in {format_count(len(steps), 'report')}, at step {listed}, "
         "and training went on."
         + "".join(rows_at(run, int(step), f"Step {step:,} had") for step in steps[:_MOST_NAMED]),
         Advice(
@@ -89,7 +89,7 @@ def divergence(run: Run, curves: Curves) -> Finding | None:
         first = len(curve.values) - _ends_not_finite(run)
         step = int(curve.steps[first])
         message = f"The {curves.train_name} became {curve.values[first]} at step {step:,}"
-        message += f", after {number(curve.values[first - 1])}." if first else "."
+        message += f", after {format_number(curve.values[first - 1])}." if first else "."
         message += rows_at(run, step, "That batch had")
         remedy = _remedy_for_nan(run, curves)
     elif (lost_at := _validation_lost_at(run, curves)) is not None:
@@ -102,7 +102,7 @@ def divergence(run: Run, curves: Curves) -> Finding | None:
         return None
     weights = advice.good_weights(run, run.best.step) if run.best and run.best.step else None
     factor = None if remedy == _WERE_CUT_OFF else BLEW_UP
-    return Finding("divergence", step, message, Advice.of(remedy, weights), rate_factor=factor)
+    return Finding("divergence", step, message, Advice.combine(remedy, weights), rate_factor=factor)
 
 
 def _validation_lost_at(run: Run, curves: Curves) -> int | None:
@@ -135,8 +135,8 @@ def _blow_up(curves: Curves) -> tuple[int, str] | None:
     shot, began = from_to(start, train.values.max()), "where it began"
     if not is_blown and len(val.values) > 1 and val.steps[0] <= train.steps[0]:
         start, ends = float(val.values[0]), min(end, val.values[-1])
-        shot = f"to {number(train.values.max())}"
-        began = f"the first validation loss, {number(start)}"
+        shot = f"to {format_number(train.values.max())}"
+        began = f"the first validation loss, {format_number(start)}"
         has_doubled = train.values.max() > 2 * start + curves.floor
         has_leapt = train.values.max() > 1.5 * start and val.values.argmin() == 0
         is_blown = (has_doubled or has_leapt) and ends > 1.05 * start + curves.floor
@@ -146,7 +146,7 @@ def _blow_up(curves: Curves) -> tuple[int, str] | None:
     step = int(train.steps[np.argmax(train.values >= high)])
     return step, (
         f"The {curves.train_name} shot {shot}, and ended at "
-        f"{number(train.values[-1])}, above {began}."
+        f"{format_number(train.values[-1])}, above {began}."
     )
 
 
@@ -212,7 +212,7 @@ def loss_spike(run: Run, curves: Curves) -> Finding | None:
     return Finding(
         "loss_spike",
         step,
-        f"The {curves.train_name} jumped to {number(peaks[block + 1])} at step {step:,}, from "
-        f"about {number(usual[block])}.{rows}{others}",
+        f"The {curves.train_name} jumped to {format_number(peaks[block + 1])} at step {step:,}, from "
+        f"about {format_number(usual[block])}.{rows}{others}",
         Advice(f"Look for odd examples {'among those' if rows else 'near that step'}."),
     )

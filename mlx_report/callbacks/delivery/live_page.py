@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mlx_report.runs.layout import PAGE, journal_path
-from mlx_report.utils.messages import describe, tell
+from mlx_report.utils.messages import describe_error, warn
 
 MIN_REFRESH_SECONDS, MAX_REFRESH_SECONDS = 10.0, 60.0
 _REST_PER_WORK = 100  # It takes a hundredth of a core at most, however long the run's journal.
@@ -54,5 +54,5 @@ class LivePage:
         except OSError:  # A full disk is the journal's to report.
             pass
         except Exception as error:  # No view is worth disturbing the training.
-            tell(f"the page is no longer kept current ({describe(error)})")
+            warn(f"the page is no longer kept current ({describe_error(error)})")
             self._closed.set()

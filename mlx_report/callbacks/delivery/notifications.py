@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.system import subprocesses
-from mlx_report.utils.system.environment import require
+from mlx_report.utils.system.environment import require_package
 from mlx_report.utils.system.secrets import DESKTOP, MASK
 
 TARGETS_VARIABLE = "MLX_REPORT_NOTIFY"
@@ -31,13 +31,13 @@ def checked_targets(targets: str | Iterable[str] | None) -> list[str]:
     given = targets.split() if isinstance(targets, str) else map(str, targets or ())
     if MASK in (checked := list(dict.fromkeys(given))):
         checked.remove(MASK)
-        tell(
+        warn(
             f"a notice's URL is never stored or shown. Give it again, or keep it in {TARGETS_VARIABLE}"
         )
     if urls := [target for target in checked if target != DESKTOP]:
         if not all("://" in url for url in urls):
             raise UsageError("a notice goes to desktop, or to an apprise URL such as ntfy://TOPIC")
-        require("apprise", "1.9", "a notice to a URL")
+        require_package("apprise", "1.9", "a notice to a URL")
     return checked
 
 
@@ -46,7 +46,7 @@ def usable_targets(targets: list[str]) -> list[str]:
     usable = [target for target in targets if target == DESKTOP or _service(target)]
     for target in targets:
         if target not in usable:
-            tell(f"apprise does not understand the {_scheme(target)} URL, which gets no notices")
+            warn(f"apprise does not understand the {_scheme(target)} URL, which gets no notices")
     return usable
 
 
@@ -57,13 +57,15 @@ def send(target: str, title: str, body: str, severity: Severity) -> None:
     except Exception:  # Its text could hold the URL.
         is_sent = False
     if not is_sent:
-        tell(f"the notice to {_scheme(target)} could not be sent")
+        warn(f"the notice to {_scheme(target)} could not be sent")
 
 
 def _show(title: str, body: str) -> bool:
     """macOS may still hide it, if notifications from Script Editor are not allowed."""
     command = ["osascript", "-e", _APPLESCRIPT] if sys.platform == "darwin" else ["notify-send"]
-    with subprocesses.start(*command, "--", title, body, stdout=subprocess.DEVNULL) as process:
+    with subprocesses.start_process(
+        *command, "--", title, body, stdout=subprocess.DEVNULL
+    ) as process:
         try:
             return process.wait(_SECONDS) == 0
         finally:

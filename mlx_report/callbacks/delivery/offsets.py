@@ -19,7 +19,7 @@ from mlx_report.integrations.trackers.registry import is_registered
 from mlx_report.runs.layout import LABELS, journal_path
 from mlx_report.runs.migrations import likely_store
 from mlx_report.runs.records import RunInfo
-from mlx_report.utils.files import locked, write_bytes
+from mlx_report.utils.files import lock_folder, write_bytes
 
 _RECEIPTS = "delivered"
 
@@ -80,7 +80,7 @@ def sole_sender(run: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # A run that cannot be written has no receipts.
             (run / _RECEIPTS).mkdir(exist_ok=True)
-            stack.enter_context(locked(run / _RECEIPTS))
+            stack.enter_context(lock_folder(run / _RECEIPTS))
         yield
 
 

@@ -17,9 +17,9 @@ from mlx_report.runs.layout import RUNS
 from mlx_report.runs.liveness import wait_for_companion
 from mlx_report.runs.records import RunInfo
 from mlx_report.runs.run import Run
-from mlx_report.utils.formatting import counted
+from mlx_report.utils.formatting import format_count
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.system.environment import is_this_machine, metadata_is_safe
+from mlx_report.utils.system.environment import is_metadata_safe, is_this_machine
 from mlx_report.utils.system.secrets import Masker
 
 
@@ -66,7 +66,7 @@ def _outcome(label: str, relay: Relay, *, wants_online: bool) -> tuple[bool, str
         return False, f"{label} is not complete"
     if relay.is_offline and wants_online:
         return False, f"{label} has this run only in its offline files. Log in, and sync again"
-    what = counted(relay.delivered, "record") if relay.delivered else "the run's labels"
+    what = format_count(relay.delivered, "record") if relay.delivered else "the run's labels"
     return True, f"{label} got {what}{', offline' if relay.is_offline else ''}"
 
 
@@ -100,7 +100,7 @@ def _info(run: Run, rank: int) -> RunInfo:
         log_dir=path.parent.parent if path.parent.name == RUNS else path,
         rank=rank,
         world_size=run.world_size,
-        collect_metadata=metadata_is_safe(Masker()),
+        collect_metadata=is_metadata_safe(Masker()),
         tags=tuple(run.tags),
         note=run.note,
     )

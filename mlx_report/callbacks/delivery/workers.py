@@ -33,8 +33,8 @@ from mlx_report.integrations.trackers.registry import is_registered, make_unique
 from mlx_report.integrations.trackers.sdk_helpers import sync_worker_thread
 from mlx_report.runs.layout import journal_path
 from mlx_report.runs.records import RecordReader, RunInfo, offset_after
-from mlx_report.utils.messages import describe, tell
-from mlx_report.utils.system.exit import let_settle_at_exit
+from mlx_report.utils.messages import describe_error, warn
+from mlx_report.utils.system.exit import wait_for_idle_at_exit
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import Status
 
@@ -71,7 +71,7 @@ class Relay:
         self._failed = self._named = self._ended = False
         self._thread = threading.Thread(target=self._run, name=f"mlx-report {name}", daemon=True)
         self._thread.start()
-        let_settle_at_exit(self._thread)
+        wait_for_idle_at_exit(self._thread)
 
     def wait_started(self, deadline: float) -> None:
         with self._changed:
@@ -131,7 +131,7 @@ class Relay:
                 self._note_delivered(reader)
             self.complete = not self._failed
         except OSError as error:
-            self._name_once(f"cannot be fed ({describe(error)})")
+            self._name_once(f"cannot be fed ({describe_error(error)})")
         finally:
             self._note(open=False)
             with self._changed:
@@ -204,7 +204,7 @@ class Relay:
             is_lost = method == self.tracker.write or isinstance(error, RecordsLost)
             if is_lost and not self._receipt.has_gap:
                 self._note(has_gap=True)
-            self._name_once(f"failed ({Masker().text(describe(error))})")
+            self._name_once(f"failed ({Masker().mask_text(describe_error(error))})")
             return False
         finally:
             self._busy_since = None
@@ -216,7 +216,7 @@ class Relay:
         self._named = True
         command = sync_command(self.info.path, [self.name])
         advice = f"; to send them later: {command}" if is_registered(self.name) else ""
-        tell(f"{self.name} {problem}. The journal has every report{advice}")
+        warn(f"{self.name} {problem}. The journal has every report{advice}")
 
 
 class Relays:
@@ -247,7 +247,7 @@ class Relays:
             except (OSError, RuntimeError, TypeError) as error:
                 self._handed_over = []
                 lost = ", so there will be no notices" if notices else ""
-                tell(f"the companion process cannot start ({describe(error)}){lost}")
+                warn(f"the companion process cannot start ({describe_error(error)}){lost}")
 
     def start(self, feeds: list[Feed]) -> list[Relay]:
         """A relay for each tracker that has none."""
@@ -259,7 +259,7 @@ class Relays:
             try:
                 self._relays[name] = Relay(name, tracker, info)
             except RuntimeError as error:  # No thread can start while Python shuts down.
-                tell(f"{name} cannot start ({describe(error)}). The journal has every report")
+                warn(f"{name} cannot start ({describe_error(error)}). The journal has every report")
             else:
                 started.append(self._relays[name])
         return started

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlx_report.utils.messages import tell
+from mlx_report.utils.messages import warn
 from mlx_report.utils.weights import TrainedWeights
 
 _ADAPTER_ARRAYS = ("lora_a", "lora_b", "m")
@@ -26,7 +26,7 @@ def derive_adapter_config(weights: TrainedWeights) -> dict[str, Any]:
         return {"fine_tune_type": "full"}
     problem = _why_unloadable(weights, adapters)
     if problem:
-        tell(
+        warn(
             f"mlx_lm.load cannot load the saved weights, because {problem}. Build the model as you "
             "do now, and call model.load_weights(path, strict=False)"
         )
@@ -55,7 +55,7 @@ def _why_unloadable(weights: TrainedWeights, adapters: dict[str, Any]) -> str | 
     kinds = {(_is_dora(module), _rank(module), float(module.scale)) for module in adapters.values()}
     if len(kinds) > 1:
         return "the adapters differ in type, rank or scale"
-    for name in weights.current():
+    for name in weights.get_arrays():
         if name.rpartition(".")[2] not in _ADAPTER_ARRAYS:
             return f"they include {name}, which is not part of an adapter"
     return None

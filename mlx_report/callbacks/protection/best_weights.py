@@ -6,14 +6,14 @@ from typing import Any
 
 from mlx_report.runs.best import Score, label, read_label
 from mlx_report.runs.layout import ADAPTER_CONFIG, ROLLED_BACK, WEIGHTS
-from mlx_report.utils.files import link_or_copy, remove, write_json
-from mlx_report.utils.messages import tell
-from mlx_report.utils.metrics import Objective
+from mlx_report.utils.files import link_or_copy, remove_path, write_json
+from mlx_report.utils.messages import warn
+from mlx_report.utils.metrics import MonitoredMetric
 from mlx_report.utils.weights import (
     SAVE_ERRORS,
     TrainedWeights,
     describe_save_error,
-    first_non_finite,
+    find_non_finite,
     save_arrays,
 )
 
@@ -42,7 +42,7 @@ class BestWeights:
 
     def offer(self, score: Score) -> bool:
         """Keep the model's present weights if the score is the best yet, and say whether it did."""
-        if not score.beats(self.score) or first_non_finite(arrays := self._weights.current()):
+        if not score.beats(self.score) or find_non_finite(arrays := self._weights.get_arrays()):
             return False
         try:
             if self._writes:
@@ -51,12 +51,12 @@ class BestWeights:
                 save_arrays(self.folder / WEIGHTS, arrays, label(score, self._run_id))
         except SAVE_ERRORS as error:
             where = f"of step {score.step} in {self.folder}"
-            tell(f"cannot save the best weights {where}: {describe_save_error(error)}")
+            warn(f"cannot save the best weights {where}: {describe_save_error(error)}")
             return False
         self.score = score
         return True
 
-    def resume(self, objective: Objective | None, last_step: int) -> None:
+    def resume(self, objective: MonitoredMetric | None, last_step: int) -> None:
         """Go on from the folder's weights, unless they are of a later step or another objective."""
         saved = read_label(self.folder)
         if saved is None or (saved.step <= last_step and objective in (None, saved.objective)):
@@ -68,7 +68,7 @@ class BestWeights:
         """Delete weights that have turned out not to be those of their score."""
         self.score = None
         if self._writes:
-            remove(self.folder / WEIGHTS)
+            remove_path(self.folder / WEIGHTS)
 
     def set_aside(self) -> None:
         """Start afresh. The weights move to a folder beside this one: none may be as good again."""
@@ -79,4 +79,4 @@ class BestWeights:
             for name in (ADAPTER_CONFIG, WEIGHTS):
                 if (self.folder / name).exists():
                     link_or_copy(self.folder / name, aside / name)
-            remove(self.folder / WEIGHTS)
+            remove_path(self.folder / WEIGHTS)

@@ -24,15 +24,15 @@ from mlx_report.runs.layout import ADAPTER_CONFIG, BEST, WEIGHTS
 from mlx_report.runs.migrations import from_version_0_1, is_manifest_of_version_0_1
 from mlx_report.utils.files import (
     atomic_file,
+    atomic_path,
     link_or_copy,
-    remove,
-    staged,
+    remove_path,
     sync_folder,
     write_bytes,
     write_json,
 )
-from mlx_report.utils.messages import tell
-from mlx_report.utils.ranks import Group, broadcast, collect, gather, get_rank
+from mlx_report.utils.messages import warn
+from mlx_report.utils.ranks import Group, all_gather, all_gather_bytes, broadcast, get_rank
 from mlx_report.utils.weights import Arrays, load_arrays, save_arrays
 
 _OPTIMIZER = "optimizer.safetensors"
@@ -55,14 +55,16 @@ def save_checkpoint(
 ) -> None:
     """Add a checkpoint on rank 0's disk, with the best weights as they stand. A collective."""
     write_tree(own_parts := io.BytesIO(), checkpoint.parts)
-    every_ranks_parts = collect(own_parts.getvalue(), job) if job else [own_parts.getvalue()]
+    every_ranks_parts = (
+        all_gather_bytes(own_parts.getvalue(), job) if job else [own_parts.getvalue()]
+    )
     if job and get_rank(job) != 0:
         return
     folder = checkpoint_folder(run, checkpoint.step)
     # One stays, to stand in if the new one is damaged. The others go first, to leave room.
     for older in [each for each in checkpoints_of(run) if each != folder][:-1]:
-        remove(older)
-    with staged(folder) as draft:
+        remove_path(older)
+    with atomic_path(folder) as draft:
         if checkpoint.has_the_best_weights and (run / BEST_SO_FAR).exists():
             link_or_copy(run / BEST_SO_FAR, draft / WEIGHTS)
         else:
@@ -78,7 +80,7 @@ def save_checkpoint(
         if (run / BEST_SO_FAR).exists():
             link_or_copy(run / BEST_SO_FAR, draft / BEST_SO_FAR)
         write_manifest(draft, checkpoint.step)
-        remove(folder)
+        remove_path(folder)
     sync_folder(folder.parent)
 
 
@@ -111,7 +113,7 @@ def best_in_place(model: Any, folder: Path, job: Group | None) -> Iterator[int |
 
     saved = read_label(folder) if job is None or get_rank(job) == 0 else None
     step = -1 if saved is None else saved.step
-    if (step := int(gather([step], job)[0, 0]) if job else step) < 0:
+    if (step := int(all_gather([step], job)[0, 0]) if job else step) < 0:
         yield None
         return
     source: Any = str(folder / WEIGHTS)
@@ -130,12 +132,12 @@ def roll_back_to(folder: Path, best: BestWeights) -> None:
     """Put the run's files as they were at a checkpoint."""
     run, checkpoints = folder.parent.parent, checkpoints_of(folder.parent.parent)
     for leftover in [*run.rglob(".*.partial"), *checkpoints[checkpoints.index(folder) + 1 :]]:
-        remove(leftover)
+        remove_path(leftover)
     now, then = read_label(best.folder), read_label(folder / BEST)
     if (folder / BEST_SO_FAR).exists() and not is_intact(folder, BEST_SO_FAR):
-        tell(f"the best weights in {folder} are damaged; the next validation replaces them")
+        warn(f"the best weights in {folder} are damaged; the next validation replaces them")
         if now == then:
-            remove(best.folder / WEIGHTS)
+            remove_path(best.folder / WEIGHTS)
         then = None
     if now != then:
         best.set_aside()

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from mlx_report.utils.messages import tell
+from mlx_report.utils.messages import warn
 from mlx_report.utils.training_callback import StopTraining
-from mlx_report.utils.weights import checksums, first_non_finite, trainable_weights
+from mlx_report.utils.weights import compute_checksums, find_non_finite, get_trainable_weights
 
 MOST_IN_A_ROW = 10
 
@@ -47,23 +47,25 @@ class DivergenceDetector:
             if self._in_a_row < 2:
                 return
             if self._checksums is None:
-                self._checksums = checksums(trainable_weights(self._model))
+                self._checksums = compute_checksums(get_trainable_weights(self._model))
                 return
         if self._in_a_row < MOST_IN_A_ROW:
             return
         problem += f", as in the {MOST_IN_A_ROW - 1} reports before"
-        if self._model is None or self._checksums == checksums(trainable_weights(self._model)):
+        if self._model is None or self._checksums == compute_checksums(
+            get_trainable_weights(self._model)
+        ):
             raise StopTraining(problem, "diverged")
         self._in_a_row = 0
         self._checksums = None
         if not self._has_warned:
             self._has_warned = True
-            tell(f"{problem}. The weights are finite and still changing, so training continues")
+            warn(f"{problem}. The weights are finite and still changing, so training continues")
 
 
 def stop_if_spoiled(model: Any, step: float | None) -> None:
     """Raise `StopTraining` if a trainable weight is not finite. It reads every one."""
-    if name := first_non_finite(trainable_weights(model)):
+    if name := find_non_finite(get_trainable_weights(model)):
         raise StopTraining(f"the weights {name} are not finite{_at(step)}", "diverged")
 
 

@@ -11,9 +11,9 @@ from typing import Any
 from mlx_report.callbacks.live_run import LiveRun
 from mlx_report.callbacks.protection.best_weights import BestWeights
 from mlx_report.runs.best import Score
-from mlx_report.utils.formatting import counted
-from mlx_report.utils.messages import tell
-from mlx_report.utils.metrics import Objective, split_of, usual_objectives
+from mlx_report.utils.formatting import format_count
+from mlx_report.utils.messages import warn
+from mlx_report.utils.metrics import MonitoredMetric, find_monitor_candidates, infer_split
 from mlx_report.utils.training_callback import StopTraining
 
 
@@ -30,7 +30,7 @@ class ObjectiveReader:
         """The objective's value in a report, if it has one."""
         before = self._run.objective
         if self._guessing and (
-            usual := usual_objectives([*([before.key] if before else []), *values])
+            usual := find_monitor_candidates([*([before.key] if before else []), *values])
         ):
             self._run.propose(usual[0], replace=True)
         objective = self._run.objective
@@ -38,7 +38,7 @@ class ObjectiveReader:
         if objective is not None and objective.key in values:
             self._explained = True
             return Score(objective, step, values[objective.key])
-        if not self._explained and any(split_of(key) == "validation" for key in values):
+        if not self._explained and any(infer_split(key) == "validation" for key in values):
             self._validated_at.add(step)
             if len(self._validated_at) > 1:  # A whole validation has gone by without it.
                 self.complain_if_none()
@@ -48,7 +48,7 @@ class ObjectiveReader:
         """Say once that there has been no score, and what there is to choose from."""
         if not self._explained:
             self._explained, objective = True, self._run.objective
-            tell(
+            warn(
                 f"{repr(objective.key) if objective else 'a usual validation metric'} has not been "
                 "logged, so there is no best to keep or to stop by. monitor takes any of: "
                 f"{', '.join(self._run.keys()[:30])}"
@@ -68,7 +68,7 @@ class Patience:
         """Forget all validations."""
         self.best, self.waited = math.inf, 0  # Not finite, so any value improves on it.
 
-    def count(self, objective: Objective, value: float) -> None:
+    def count(self, objective: MonitoredMetric, value: float) -> None:
         """Take a validation's result."""
         if objective.improves(value, self.best, self.min_delta):
             self.best, self.waited = value, 0
@@ -82,7 +82,7 @@ class Patience:
     def stop_if_exhausted(self) -> None:
         """Raise `StopTraining` if patience has run out."""
         if self.is_exhausted:
-            raise StopTraining(f"no improvement in {counted(self.waited, 'validation')}")
+            raise StopTraining(f"no improvement in {format_count(self.waited, 'validation')}")
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint has to keep."""
@@ -126,7 +126,7 @@ class Standing:
             self.best.discard()
         if score.beats(self.best.score) and not self._has_warned_of_late_score:
             self._has_warned_of_late_score = True
-            tell(
+            warn(
                 f"{score.objective.key} of step {score.step:,} was logged after training had moved "
                 "on, so no best weights are saved for it. Log each validation from the training "
                 "loop, with the current step"
@@ -139,7 +139,10 @@ class Standing:
             self.best.score = None
 
     def resume(
-        self, run: LiveRun, objective: Objective | None, patience: dict[str, Any] | None = None
+        self,
+        run: LiveRun,
+        objective: MonitoredMetric | None,
+        patience: dict[str, Any] | None = None,
     ) -> None:
         """Go on from a run's last step. Without a saved `patience`, its journal is counted anew."""
         if self.best is not None:

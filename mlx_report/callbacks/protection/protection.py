@@ -30,10 +30,10 @@ from mlx_report.runs import events
 from mlx_report.runs.best import Score, best_folder
 from mlx_report.runs.checkpoints import Trial, checkpoint_folder, checkpoints_of
 from mlx_report.runs.migrations import frozen_checksums
-from mlx_report.utils.files import remove
-from mlx_report.utils.messages import UsageError, tell
-from mlx_report.utils.metrics import Objective, is_of_training
-from mlx_report.utils.random_state import RandomStates, randomness_untouched
+from mlx_report.utils.files import remove_path
+from mlx_report.utils.messages import UsageError, warn
+from mlx_report.utils.metrics import MonitoredMetric, is_training_key
+from mlx_report.utils.random_state import RandomStates, preserve_random_state
 from mlx_report.utils.training_callback import StopTraining
 from mlx_report.utils.weights import SAVE_ERRORS, TrainedWeights, describe_save_error
 
@@ -41,7 +41,7 @@ STEP_EVENT = "mlx_report.step"  # An audit event, with the number of the step th
 SAVE_SECONDS = 300.0  # An own loop is saved this often, however few steps it has done.
 _REPORTS_IN_AN_EPOCH = 10  # With as many in each step, `save_every` counts the reports.
 
-_is_training_key = functools.lru_cache(maxsize=1024)(is_of_training)  # Asked at every report.
+_is_training_key = functools.lru_cache(maxsize=1024)(is_training_key)  # Asked at every report.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,7 +129,7 @@ class Protection:
     def _restore(self, state: TrainingState) -> None:
         own = state.parts["protector"]
         base = frozen_checksums(own, self._weights.frozen(), self._weights.base)
-        if problem := self._weights.mismatch(state.weights, base):
+        if problem := self._weights.find_mismatch(state.weights, base):
             raise UsageError(f"cannot resume from step {state.step:,}: {problem}")
         self._model.load_weights(list(state.weights.items()), strict=False)
         self._optimizer.load_state_dict(state.optimizer)
@@ -137,7 +137,7 @@ class Protection:
         self.step, self.restored_state = state.step, state.parts
         self._late_scores.load_state_dict(own.get("late_scores", {}))
         if own.get("has_partial_step"):
-            tell(
+            warn(
                 f"the checkpoint also holds part of step {self.step + 1:,}, which is trained "
                 "again, so the resume is not exact"
             )
@@ -227,7 +227,7 @@ class Protection:
         return best_in_place(self._model, self._best.folder, self._session.group)
 
     def delete_best_weights(self) -> None:
-        remove(self._best.folder)
+        remove_path(self._best.folder)
 
     def rescore_best_weights(self, validate: Callable[[int], None]) -> None:
         """Scores of two kinds cannot be compared, so the best weights get one of the new kind."""
@@ -236,7 +236,7 @@ class Protection:
         counted_step, self._counted_step = self._counted_step, -1
         with self.use_best_weights() as step:
             if step is not None:
-                with randomness_untouched():
+                with preserve_random_state():
                     validate(step)
         self._counted_step = counted_step
         self._write_checkpoint()
@@ -321,7 +321,7 @@ class Protection:
             if self.step > self.first_step and not is_saved:
                 self._write_checkpoint()
         elif checkpoints:  # An exact resume is worth more than part of a step.
-            tell(
+            warn(
                 f"step {self.step + 1:,} had already changed the weights, so a resume goes back to "
                 f"the checkpoint of step {int(checkpoints[-1].name):,}"
             )
@@ -358,7 +358,7 @@ class Protection:
         }
         best = self.monitor.best_score if self._policy.scores_its_checkpoints else None
         is_best = best is not None and best.step == self.step
-        weights, optimizer = self._weights.current(), self._optimizer.state_dict()
+        weights, optimizer = self._weights.get_arrays(), self._optimizer.state_dict()
         with self.warn_on_save_error("a checkpoint"):
             state = TrainingState(self.step, weights, optimizer, parts, is_best, self.trial)
             save_checkpoint(self.run.info.path, state, self.config, self._session.group)
@@ -372,8 +372,8 @@ class Protection:
                 yield
         except SAVE_ERRORS as error:
             cause = describe_save_error(error)
-            tell(f"cannot save {what} of step {self.step} in {self._log_dir}: {cause}")
+            warn(f"cannot save {what} of step {self.step} in {self._log_dir}: {cause}")
 
 
-def _fields(objective: Objective | None) -> list[str]:
+def _fields(objective: MonitoredMetric | None) -> list[str]:
     return [] if objective is None else [objective.key, objective.mode]

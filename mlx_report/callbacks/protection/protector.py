@@ -21,7 +21,7 @@ from mlx_report.callbacks.protection.session import RunSession
 from mlx_report.callbacks.protection.training_state import OptimizerState, UserState
 from mlx_report.callbacks.reporter import Reporter
 from mlx_report.runs.checkpoints import Trial
-from mlx_report.utils.messages import UsageError, describe, tell
+from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.ranks import Group
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import StopTraining
@@ -170,7 +170,7 @@ class Protector:
         """Save the steps that were done, and return the ending to record."""
         reason = f"by a signal at step {self.step:,}"
         if isinstance(error, Exception) and not isinstance(error, StopTraining):
-            reason += f", after which the loop raised {describe(error)}"
+            reason += f", after which the loop raised {describe_error(error)}"
             self._tell(f"interrupted {reason}")
         protection.save_after_abandoned_step()
         return StopTraining(reason, "interrupted")
@@ -221,14 +221,14 @@ class Protector:
         targets = [target for settings in chain for target in settings.notify]
         masker = Masker({"config": config, "notify": targets})
         name = chain[0].run_name if chain[0].name else None
-        return Trial(name=name, config=masker.settings(config))
+        return Trial(name=name, config=masker.mask_settings(config))
 
     def _resume_point(self, trial: Trial, job: Group | None) -> ResumePoint | None:
         if not self._resume:
             return None
         link = self._reporter.chain_link
         if link.run and not (link.run.finished or link.run.resumed):
-            tell("a reporter that has already started cannot resume; let the Protector start it")
+            warn("a reporter that has already started cannot resume; let the Protector start it")
         find_point = functools.partial(
             own_loop_point,
             link.settings,
@@ -256,4 +256,4 @@ class Protector:
 
     def _tell(self, message: str) -> None:
         if self._entered().run.info.rank == 0:
-            tell(message)
+            warn(message)

@@ -18,8 +18,8 @@ from mlx_report.runs.checkpoints import (
 from mlx_report.runs.layout import read_header
 from mlx_report.runs.run import Run
 from mlx_report.runs.search import runs_in
-from mlx_report.utils.config import flat_config
-from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.config import flatten_config
+from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.ranks import Group, broadcast, get_rank
 
 # Top-level settings only: `warmup.steps` and `sampler.steps` are hyperparameters.
@@ -69,13 +69,13 @@ def get_latest_resume_point(run: Run, world_size: int, advice: Callable[[], str]
         problem = "every checkpoint is damaged" if checkpoints else "it has no checkpoint"
         raise UsageError(f"cannot resume {run.path}: {problem}. {advice()}")
     if folder != checkpoints[-1]:
-        tell(f"{checkpoints[-1]} is damaged, so the checkpoint before it is used")
+        warn(f"{checkpoints[-1]} is damaged, so the checkpoint before it is used")
     return ResumePoint(run.path.name, read_manifest(folder)["step"], folder)
 
 
 def describe_config_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """Each setting that differs, in words, by its dotted name. One that was unset is no change."""
-    before, now = flat_config(before), flat_config(now)
+    before, now = flatten_config(before), flatten_config(now)
     return {
         name: f"{name} ({before.get(name)} -> {now.get(name)})"
         for name in sorted(before.keys() | now.keys())
@@ -113,7 +113,7 @@ def own_loop_point(
     changes = _trial_changes(_stored_trial(run), trial)
     if changes:
         message += f", with changed {', '.join(changes.values())}"
-    tell(message)
+    warn(message)
     return point
 
 
@@ -128,7 +128,7 @@ def _find_run_of_trial(
             if _has_name(run, stored, trial.name):
                 candidates.append((run, stored))
     if not candidates:
-        tell(f"nothing to resume in {settings.log_dir}; starting a new run")
+        warn(f"nothing to resume in {settings.log_dir}; starting a new run")
         return None
     for run, stored in candidates:
         if not _trial_changes(stored, trial):
@@ -142,7 +142,7 @@ def _find_run_of_trial(
     message = f"starting a new run, since no run has this config. The latest differs in {changes}"
     if latest.status != "running":
         message += f". To continue that one, pass resume={latest.id!r}"
-    tell(message)
+    warn(message)
     return None
 
 

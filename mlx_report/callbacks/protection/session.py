@@ -7,8 +7,8 @@ from typing import Self
 
 from mlx_report.callbacks.protection.signals import StopSignals
 from mlx_report.callbacks.reporter import Reporter
-from mlx_report.utils.ranks import gather
-from mlx_report.utils.training_callback import Status, StopTraining, outcome
+from mlx_report.utils.ranks import all_gather
+from mlx_report.utils.training_callback import Status, StopTraining, get_exit_status
 
 _ELSEWHERE = "as another rank found"
 
@@ -49,7 +49,7 @@ class RunSession:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        status, reason = outcome(error or self._ending)
+        status, reason = get_exit_status(error or self._ending)
         try:
             with self._signals.deferred():
                 with self._signals.waiting_for_no_peer():
@@ -58,7 +58,7 @@ class RunSession:
                         self._after_finish(status)
                 if self.group and self._ending and error in (None, self._ending):
                     # `mlx.launch` ends the job when one rank exits with an error, so all wait here.
-                    gather([0], self.group)
+                    all_gather([0], self.group)
         finally:
             self._signals.__exit__()
         if self._signals.received and status not in ("failed", "diverged"):
@@ -91,7 +91,7 @@ class RunSession:
         signal = self._signals.received
         stopped = own is not None
         if self.group is not None:
-            votes = gather([diverged, signal, stopped, wants_save], self.group)
+            votes = all_gather([diverged, signal, stopped, wants_save], self.group)
             diverged, signal, stopped, wants_save = votes.max(axis=0)
         if diverged:
             raise own if own and own.status == "diverged" else StopTraining(_ELSEWHERE, "diverged")

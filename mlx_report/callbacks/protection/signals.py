@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Self
 
-from mlx_report.utils.messages import tell
+from mlx_report.utils.messages import warn
 
 PEER_GRACE_SECONDS = 30.0
 # `timeout` signals the process and then its group. The echo is no second request.
@@ -119,7 +119,7 @@ class StopSignals:
             self.was_deferred = True
             self._silence_child_errors()
             if self._before_exit is None:
-                tell(_FINISHING)
+                warn(_FINISHING)
             return
         is_echo = time.monotonic() - self._received_at < ECHO_SECONDS
         if number == signal.SIGINT and self._before_exit is None and not is_echo:
@@ -167,13 +167,13 @@ class StopSignals:
         while 0 not in numbers and (left := first_at + ECHO_SECONDS - time.monotonic()) > 0:
             numbers = arrivals(left)
         if self._deferred and not self.heeded:
-            tell(_STOPPING)
+            warn(_STOPPING)
         while 0 not in numbers:
             if signal.SIGINT in (numbers := arrivals(1.0)):
                 self._exit(signal.SIGINT)
             quiet = time.monotonic() - max(first_at, self._last_progress)
             if self._in_job and quiet > max(PEER_GRACE_SECONDS, 3 * self._longest_gap):
-                tell("another rank no longer answers, so this one exits without saving")
+                warn("another rank no longer answers, so this one exits without saving")
                 self._exit(first)
 
     def _exit(self, number: int) -> None:

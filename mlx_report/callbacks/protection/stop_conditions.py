@@ -6,7 +6,7 @@ from typing import Any
 
 from mlx_report.callbacks.protection.divergence import DivergenceDetector
 from mlx_report.callbacks.protection.monitoring import Patience
-from mlx_report.utils.metrics import loss_key
+from mlx_report.utils.metrics import find_loss_key
 from mlx_report.utils.training_callback import StopTraining
 
 
@@ -27,7 +27,7 @@ class Stops:
         self._requested = self._requested or stop
 
     def note_losses(self, step: int, values: dict[str, float]) -> None:
-        if (key := loss_key(values, "train")) is not None:
+        if (key := find_loss_key(values, "train")) is not None:
             self._losses.record_loss(step, values[key])
 
     def reason(self, step: int) -> StopTraining | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from mlx_report.callbacks.protection.serialization import check_tree
 from mlx_report.utils.config import is_module
-from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.messages import UsageError, warn
 
 
 class OptimizerState:
@@ -125,7 +125,7 @@ class UserState:
         except (TypeError, RecursionError) as error:
             if repr(key) not in self._left_out:
                 self._left_out.add(repr(key))
-                tell(
+                warn(
                     f"state[{key!r}] is left out of checkpoints: {error}. They take numbers, text, "
                     "arrays, NumPy generators, and lists, tuples, sets and dicts of those"
                 )
@@ -135,4 +135,4 @@ class UserState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.values.update(state["values"])
         for key in sorted(state["left_out"]):
-            tell(f"state[{key}] could not be saved, so the resume may not be exact")
+            warn(f"state[{key}] could not be saved, so the resume may not be exact")

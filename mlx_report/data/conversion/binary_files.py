@@ -12,8 +12,8 @@ from mlx_report.data.columns import Named
 from mlx_report.data.conversion.notes import Notes
 from mlx_report.data.conversion.tables import Cells, has_known_header
 from mlx_report.data.rows import is_null
-from mlx_report.utils.formatting import listed_names
-from mlx_report.utils.messages import UsageError, describe
+from mlx_report.utils.formatting import format_names
+from mlx_report.utils.messages import UsageError, describe_error
 
 _ROWS_PER_BATCH = 1024
 
@@ -76,7 +76,7 @@ def read_xlsx(path: Path, named: Named, notes: Notes) -> list[Cells]:
         chosen = max(titles, key=preference)
         titles.remove(chosen)
         if titles:
-            what = f"the copy has only the sheet {chosen!r}, and not {listed_names(titles)}"
+            what = f"the copy has only the sheet {chosen!r}, and not {format_names(titles)}"
             notes.add("unread_part", what=what)
         return list(rows_of(chosen, notes))
 
@@ -132,4 +132,4 @@ def _naming_the_file(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # A damaged file raises zip, XML, Arrow and key errors alike.
-        raise UsageError(f"cannot read {path}: {describe(error)}") from error
+        raise UsageError(f"cannot read {path}: {describe_error(error)}") from error

@@ -25,8 +25,8 @@ from mlx_report.data.inspection import SplitInspector
 from mlx_report.data.leaks import ANSWER, INDEX, Mask, RowHashes
 from mlx_report.data.problems import faults_of
 from mlx_report.integrations.mlx_lm.data import SPLITS
-from mlx_report.utils.files import remove, scratch
-from mlx_report.utils.messages import UsageError, tell
+from mlx_report.utils.files import remove_path, temporary_path
+from mlx_report.utils.messages import UsageError, warn
 
 
 def resolve_destination(folder: Path) -> Path:
@@ -51,7 +51,7 @@ def all_or_nothing(folder: Path) -> Iterator[Path]:
     folder = resolve_destination(folder)
     existed = folder.exists()
     try:
-        with scratch(folder) as draft:
+        with temporary_path(folder) as draft:
             draft.mkdir(parents=True)
             yield draft
             _publish(draft, folder)
@@ -79,7 +79,7 @@ def _publish(draft: Path, folder: Path) -> None:
                 published.append((draft / name).replace(folder / name))
     except BaseException:
         for path in published:
-            remove(path)
+            remove_path(path)
         raise
 
 
@@ -122,10 +122,10 @@ def write_clean_copy(
     sides = shared.of_rows
     training_rows = int((sides == TRAIN).sum())
     if training_rows < batch_size:
-        tell(f"only {training_rows} training rows would be left, so no copy was written")
+        warn(f"only {training_rows} training rows would be left, so no copy was written")
         return None
     if not (sides == VALID).any():
-        tell("the copy has no validation set: there are too few rows, or too few different prompts")
+        warn("the copy has no validation set: there are too few rows, or too few different prompts")
     side_of_line = np.full(sum(split.rows for split in splits.values()), LEFT_OUT)
     side_of_line[rows.line_indices] = sides
     all_lines = (line for name in splits for line in lines[name])

@@ -10,7 +10,7 @@ from mlx_report.data.columns import Named
 from mlx_report.data.conversion.binary_files import read_parquet, read_xlsx
 from mlx_report.data.conversion.notes import Notes
 from mlx_report.data.conversion.tables import DelimitedRows, TableReader
-from mlx_report.utils.formatting import listed_names
+from mlx_report.utils.formatting import format_names
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.text_files import PADDING, TextLines
 
@@ -58,7 +58,7 @@ class DataFile:
             else:
                 self.form = "document"
         if self.form == "document":
-            with lines.opened() as text:
+            with lines.open() as text:
                 self._pieces = split_document(text.read().strip(PADDING))
             self._text_key = named.feature("text")
 
@@ -73,7 +73,7 @@ class DataFile:
                 yield line, {self._text_key: piece}
                 line += piece.count("\n")
         elif self.form == "array":
-            with self.lines.opened() as text:
+            with self.lines.open() as text:
                 yield from enumerate(map(_as_a_record, _Values(text, self.name, self.notes)), 1)
         else:
             for number, line_text in self.lines:
@@ -96,7 +96,7 @@ def _form_of(lines: TextLines) -> str:
         return "table"
     if suffix in _MARKDOWN_SUFFIXES:
         return "document"
-    with lines.opened() as text:
+    with lines.open() as text:
         start = text.read(4096).lstrip(f"{PADDING} \t\n")
     if _MESSAGES.match(start):
         return "lines"
@@ -170,7 +170,7 @@ def _unwrapped(value: Any, notes: Notes) -> list[Any]:
     if len(lists) == 1 and any(value.get(name) is lists[0] for name in names):
         others = [key for key in value if value[key] is not lists[0]]
         if others:
-            what = f"the copy has the list of rows, and not {listed_names(others)} beside it"
+            what = f"the copy has the list of rows, and not {format_names(others)} beside it"
             notes.add("unread_part", what=what)
         return lists[0]
     columns = list(value.values())

@@ -88,7 +88,7 @@ class Split:
     def as_local(self, named: Named) -> "Split":
         """Give rows from the Hub the keys that mlx-lm reads in a local file."""
         row_format = self.row_format
-        if row_format is None or row_format.goal != "answers":
+        if row_format is None or row_format.training_mode != "answers":
             return self
 
         def rows() -> Records:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mlx_report.data.columns import Named, columns_in
 from mlx_report.data.conversion.notes import Notes
-from mlx_report.utils.formatting import places
+from mlx_report.utils.formatting import format_ranges
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.text_files import PADDING, TextLines
 
@@ -38,7 +38,9 @@ class TableReader:
         self._names = _unique(self._header)
         above = [line for line, _ in first_rows if line < self._header_line]
         if above:
-            notes.add("title", what=f"the copy skips {places('line', above)}, above the header")
+            notes.add(
+                "title", what=f"the copy skips {format_ranges('line', above)}, above the header"
+            )
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         width = len(self._names)
@@ -134,7 +136,7 @@ class DelimitedRows:
                 source.append(line)
                 yield line.rstrip(PADDING)
 
-        with self._lines.opened(newline="") as text:
+        with self._lines.open(newline="") as text:
             reader = csv.reader(
                 recording(text),
                 delimiter=delimiter,
@@ -157,7 +159,7 @@ class DelimitedRows:
     def _has_spaced_header(self) -> bool:
         if not self._header_line or self._delimiter == "\t":
             return False
-        with self._lines.opened() as text:
+        with self._lines.open() as text:
             header = next(islice(text, self._header_line - 1, None))
         names = header.split(self._delimiter)[1:]
         return bool(names) and all(name.startswith(" ") for name in names)
@@ -174,7 +176,7 @@ class DelimitedRows:
     def _is_quoted(self) -> bool:
         """Spreadsheets quote the cells of a TSV that need it, and scripts often write them bare."""
         widths, has_a_bare_quote, doubles_quotes, quotes_all = set(), False, False, None
-        with self._lines.opened() as text:
+        with self._lines.open() as text:
             for cells in (line.rstrip("\n").split("\t") for line in text if line.strip()):
                 quotes_all = cells[0].startswith('"') if quotes_all is None else quotes_all
                 widths.add(len(cells))
@@ -190,7 +192,7 @@ class DelimitedRows:
 
     def _find_delimiter(self) -> str:
         """Choose the delimiter that gives a known header, or else the most rows of one width."""
-        with self._lines.opened() as text:
+        with self._lines.open() as text:
             hint = _EXCELS_HINT.fullmatch(text.readline())
         if hint:
             return hint[1]

@@ -17,9 +17,9 @@ from typing import Any
 from mlx_report.analysis.findings.data_problems import Problem
 from mlx_report.integrations.mlx_lm_lora.rows import ModeRows, is_a_pair
 from mlx_report.integrations.patching import import_trainer, patched
-from mlx_report.utils.messages import UsageError, describe
-from mlx_report.utils.metrics import Goal
-from mlx_report.utils.text_files import TextLines, Undecodable
+from mlx_report.utils.messages import UsageError, describe_error
+from mlx_report.utils.metrics import TrainingMode
+from mlx_report.utils.text_files import TextDecodeError, TextLines
 
 _DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".md")
 SPLIT_ALIASES = {
@@ -102,8 +102,10 @@ class RowFormat:
         return bool(getattr(self._of(row), "mask_prompt", False))
 
     @property
-    def goal(self) -> Goal:
-        return (self._dataset.goal if isinstance(self._dataset, ModeRows) else None) or "answers"
+    def training_mode(self) -> TrainingMode:
+        return (
+            self._dataset.training_mode if isinstance(self._dataset, ModeRows) else None
+        ) or "answers"
 
     def tokenize(self, row: Any) -> tuple[list[int], int]:
         """The row's tokens, and how many of them are masked as the prompt."""
@@ -139,7 +141,7 @@ def describe_row_error(error: Exception) -> str:
         return f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
     if isinstance(error, KeyError):
         return f"it has no {error}, which the file's first row has"
-    return str(error) if str(error).startswith(("it ", "Unsupported")) else describe(error)
+    return str(error) if str(error).startswith(("it ", "Unsupported")) else describe_error(error)
 
 
 @dataclass
@@ -194,7 +196,7 @@ def load_from_hub(settings: Mapping[str, Any], tokenizer: Any) -> dict[str, Spli
         ):
             loaded = datasets.load_dataset(types.SimpleNamespace(**args), tokenizer)
     except (KeyError, OSError, ValueError) as error:
-        raise UsageError(f"mlx-lm cannot load the data: {describe(error)}") from error
+        raise UsageError(f"mlx-lm cannot load the data: {describe_error(error)}") from error
     for split, rows in zip(SPLITS, loaded, strict=True):
         sources[split].rows = rows
     return sources
@@ -241,7 +243,7 @@ def reading_carefully(settings: Mapping[str, Any]) -> Iterator[dict[str, SplitSo
 
         try:
             yield numbered()
-        except Undecodable:
+        except TextDecodeError:
             raise
         except (ValueError, RecursionError) as error:
             raise make_row_error(source, len(source.numbers) - 1, error) from error

@@ -15,7 +15,7 @@ from mlx_report.integrations.mlx_lm.data import load_tokenizer
 from mlx_report.integrations.mlx_lm.model_files import finish_folder
 from mlx_report.integrations.mlx_lm.models import ModelBundle, utils
 from mlx_report.integrations.mlx_lm.prompt_cache import caches
-from mlx_report.loop.helpers import parameters
+from mlx_report.loop.model_summary import iter_parameters
 from mlx_report.runs.layout import MODEL_CONFIG
 from mlx_report.utils.files import write_json
 
@@ -33,7 +33,7 @@ def count_bytes(model: ModelBundle) -> int:
 
 def estimate_bytes(model: ModelBundle, bits: int) -> int:
     """About that of the model with all its layers at these bits."""
-    weights = sum(each.weights for each in parameters(model.network))
+    weights = sum(each.weights for each in iter_parameters(model.network))
     return weights * _precision_of(model).size if bits == UNQUANTIZED else weights * bits // 8
 
 

@@ -16,7 +16,7 @@ from mlx_report.integrations.mlx_lm.prompt_cache import (
     take_in,
 )
 from mlx_report.integrations.patching import import_trainer
-from mlx_report.utils.sequences import shared_length
+from mlx_report.utils.sequences import common_prefix_length
 
 generation = import_trainer("mlx_lm.generate", "mlx-lm")
 
@@ -33,7 +33,7 @@ class GreedyGenerator:
     @functools.cached_property
     def _start(self) -> tuple[Cache | None, int]:
         """The cache after the first so many tokens of every prompt, if it can be copied."""
-        cache, length = new_cache(self._network), shared_length(*self._prompts) - 1
+        cache, length = new_cache(self._network), common_prefix_length(*self._prompts) - 1
         if cache is None or length < LEAST_TOKENS:
             return cache, 0
         take_in(self._network, mx.array([self._prompts[0][:length]]), cache)

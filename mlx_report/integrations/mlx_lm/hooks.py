@@ -20,9 +20,9 @@ from mlx_report.integrations.mlx_lm.training import (
 )
 from mlx_report.integrations.patching import TrainerMismatchError, aliases, import_trainer, patched
 from mlx_report.runs.layout import WEIGHTS
-from mlx_report.utils.messages import say
+from mlx_report.utils.messages import print_line
 from mlx_report.utils.ranks import get_rank
-from mlx_report.utils.signatures import signature_of
+from mlx_report.utils.signatures import get_signature
 from mlx_report.utils.training_callback import TrainingCallback
 
 SUPPORTED_VERSION = "0.32"
@@ -46,7 +46,7 @@ def check_compatibility() -> None:
         if not hasattr(trainer, name):
             raise TrainerMismatchError(f"it has no {name}")
         for each in needed.split():
-            if each not in signature_of(getattr(trainer, name)).parameters:
+            if each not in get_signature(getattr(trainer, name)).parameters:
                 raise TrainerMismatchError(f"its {name} takes no {each}")
 
 
@@ -90,7 +90,7 @@ class _Tripwire(TrainingCallback):
 
 def _say(*words: Any, **_: Any) -> None:
     if get_rank() == 0:
-        say(" ".join(map(str, words)))
+        print_line(" ".join(map(str, words)))
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -127,7 +127,7 @@ def run(settings: dict[str, Any], on_train: Callable[[TrainCall], None], on_test
         seen["config"] = config  # Written now, it would not match an earlier adapter's weights.
 
     def train(*given: Any, **named: Any) -> None:
-        arguments = dict(zip(signature_of(stock_train).parameters, given, strict=False)) | named
+        arguments = dict(zip(get_signature(stock_train).parameters, given, strict=False)) | named
         if seen.setdefault("arguments", arguments) is not arguments:
             raise TrainerMismatchError("its lora trains more than once")
         _check_call(arguments, tripwire, Path(args.adapter_path))

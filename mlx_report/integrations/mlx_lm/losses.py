@@ -18,7 +18,7 @@ from mlx_report.integrations.mlx_lm.prompt_cache import (
     take_in,
 )
 from mlx_report.integrations.patching import import_trainer
-from mlx_report.utils.sequences import shared_length
+from mlx_report.utils.sequences import common_prefix_length
 
 trainer = import_trainer("mlx_lm.tuner.trainer", "mlx-lm")
 
@@ -99,7 +99,9 @@ class LossCalculator:
         rows = self._rows
         if self._single_pass or (cache := new_cache(self._network)) is None:
             return None
-        length = min(shared_length(*(row.tokens for row in rows)), *(r.answer_start for r in rows))
+        length = min(
+            common_prefix_length(*(row.tokens for row in rows)), *(r.answer_start for r in rows)
+        )
         length = length - 1 if length > LEAST_TOKENS else 0  # Its last target is shared too.
         tokens, scores = mx.array([rows[0].tokens[: length + 1]]), np.zeros((2, 1, length))
         if min(row.first_scored for row in rows) > length:

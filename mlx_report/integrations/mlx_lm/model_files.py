@@ -15,8 +15,8 @@ from typing import Any
 
 from mlx_report.integrations.mlx_lm.models import ModelBundle
 from mlx_report.runs.layout import MODEL_CONFIG
-from mlx_report.utils.public_settings import is_a_word
 from mlx_report.utils.system.secrets import is_secret_name
+from mlx_report.utils.training_config import is_plain_word
 
 Names = tuple[str, ...]  # a setting's, after those of the sections that it is in
 
@@ -89,7 +89,9 @@ def _keep_only(path: Path, may_stay: Callable[[Names, str], bool]) -> dict[str, 
             items = [kept(item, names) for item in value]
             return _LEFT_OUT if _LEFT_OUT in items else items
         if isinstance(value, dict):
-            pairs = ((name, kept(value[name], (*names, name))) for name in filter(is_a_word, value))
+            pairs = (
+                (name, kept(value[name], (*names, name))) for name in filter(is_plain_word, value)
+            )
             return {name: item for name, item in pairs if item is not _LEFT_OUT}
         return value
 

@@ -19,7 +19,7 @@ from mlx.utils import tree_flatten
 from mlx_report.integrations.patching import import_trainer, patched
 from mlx_report.runs.layout import WEIGHTS
 from mlx_report.runs.weights import Weights
-from mlx_report.utils.messages import UsageError, describe
+from mlx_report.utils.messages import UsageError, describe_error
 
 utils = import_trainer("mlx_lm.utils", "mlx-lm")
 tuner = import_trainer("mlx_lm.tuner.utils", "mlx-lm")
@@ -44,7 +44,7 @@ class ModelBundle:
             try:
                 tuner.load_adapters(self.network, str(folder)).eval()
             except (AttributeError, KeyError, OSError, RuntimeError, ValueError) as error:
-                cause = describe(error).replace(str(folder), str(weights.file.parent))
+                cause = describe_error(error).replace(str(folder), str(weights.file.parent))
                 raise UsageError(f"mlx-lm cannot load {weights.file}: {cause}") from error
             # Loading is lazy. Starting weights may have layers that this adapter does not.
             adapted = dict(tree_flatten(self.network.parameters()))
@@ -71,7 +71,7 @@ def open_model(name: str, *, trusted: bool, lazy: bool = False) -> Iterator[Mode
             ),
         )
     except (OSError, RuntimeError, ValueError) as error:
-        raise UsageError(f"mlx-lm cannot load {name}: {describe(error)}") from error
+        raise UsageError(f"mlx-lm cannot load {name}: {describe_error(error)}") from error
     _stop_the_calendar(model.tokenizer)
     wired = utils.maybe_set_recommended_wired_limit()  # or macOS would page the weights out
     try:

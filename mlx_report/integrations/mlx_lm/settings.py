@@ -20,14 +20,14 @@ from mlx_report.integrations.flags import (
 )
 from mlx_report.integrations.mlx_lm import hooks
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.text_files import decode, line_of
-from mlx_report.utils.training_config import Recipe, Role, name_of
+from mlx_report.utils.text_files import decode_text, find_error_line
+from mlx_report.utils.training_config import Role, TrainingConfig, to_setting_name
 
 EXAMPLE = "mlx_report.lora --model MODEL --train --data DIR --report-to tensorboard --early-stop 3"
 
 FLAGS = flags_of("lora")
 
-_OURS = {name_of(flag) for flag in FLAGS} - {"report_to", "project_name"}
+_OURS = {to_setting_name(flag) for flag in FLAGS} - {"report_to", "project_name"}
 
 
 def read_yaml(name: str) -> dict[str, Any]:
@@ -35,12 +35,12 @@ def read_yaml(name: str) -> dict[str, Any]:
     import yaml
 
     try:
-        text = decode(Path(name).read_bytes()).replace("\xa0", " ").rstrip("\x1a\0")
+        text = decode_text(Path(name).read_bytes()).replace("\xa0", " ").rstrip("\x1a\0")
         settings = yaml.load(text, hooks.yaml_loader()) or {}
     except OSError as error:
         raise UsageError(f"cannot read {name}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        place = f"{name}, line {line_of(error)}"
+        place = f"{name}, line {find_error_line(error)}"
         raise UsageError(f"{place}: this is not Unicode text. Save the file as UTF-8") from error
     except yaml.YAMLError as error:
         problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
@@ -85,7 +85,7 @@ def as_flag_would(action: argparse.Action, value: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LoraTrainingConfig(Recipe):
+class LoraTrainingConfig(TrainingConfig):
     """With mlx-lm's defaults filled in.
 
     Attributes:
@@ -98,8 +98,8 @@ class LoraTrainingConfig(Recipe):
     def known_steps(self) -> int:
         return self.iters
 
-    def changed(self, **changes: Any) -> Self:
-        return dataclasses.replace(super().changed(**changes), problems=self.problems)
+    def with_changes(self, **changes: Any) -> Self:
+        return dataclasses.replace(super().with_changes(**changes), problems=self.problems)
 
     def to_mlx_lm_args(self) -> dict[str, Any]:
         """Without ours, since mlx-lm writes all that it is given into `adapter_config.json`."""
@@ -164,7 +164,7 @@ def completed(given: dict[str, Any], parser: argparse.ArgumentParser) -> LoraTra
     ]
     if values["adapter_path"].startswith("~"):  # No shell has seen it, if it came from YAML.
         values["adapter_path"] = str(Path(values["adapter_path"]).expanduser())
-    return dataclasses.replace(LoraTrainingConfig.of(values), problems=problems)
+    return dataclasses.replace(LoraTrainingConfig.from_values(values), problems=problems)
 
 
 def _from_yaml(
@@ -210,4 +210,4 @@ def _actions(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
 
 
 def _known(parser: argparse.ArgumentParser) -> list[str]:
-    return [*_actions(parser), *hooks.defaults(), *Recipe.names(Role.EXAMPLES)]
+    return [*_actions(parser), *hooks.defaults(), *TrainingConfig.names_with_role(Role.EXAMPLES)]

@@ -26,12 +26,12 @@ from mlx_report.integrations.mlx_lm.data import find_misnamed_files
 from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.runs.layout import ADAPTER_CONFIG
-from mlx_report.utils.formatting import number
-from mlx_report.utils.messages import UsageError, describe, tell
+from mlx_report.utils.formatting import format_number
+from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.ranks import get_world_size
 from mlx_report.utils.text_files import TextLines
-from mlx_report.utils.training_config import flag_of
-from mlx_report.utils.weights import trainable_weights
+from mlx_report.utils.training_config import to_flag
+from mlx_report.utils.weights import get_trainable_weights
 
 _NEAR_ZERO = 0.01  # of the schedule's highest rate
 _RATES_SAMPLED = 200
@@ -59,7 +59,7 @@ def check_numbers(settings: LoraTrainingConfig) -> None:
 
     def require(name: str, holds: object, rule: str) -> None:
         if not holds:
-            raise UsageError(f"{flag_of(name)} must be {rule}, not {settings.values[name]}")
+            raise UsageError(f"{to_flag(name)} must be {rule}, not {settings.values[name]}")
 
     values, ranks = settings.values, get_world_size()
     positive = ["batch_size", "max_seq_length", "sample_max_tokens", "sample_rows", "epochs"]
@@ -86,7 +86,7 @@ def check_paths(settings: LoraTrainingConfig) -> None:
         if not is_valid_hub_name(value):
             raise UsageError(f"{flag} {value} does not exist{hint}")
         if near:
-            tell(f"{flag} {value} is no folder, so it is taken for a name on the Hub{hint}")
+            warn(f"{flag} {value} is no folder, so it is taken for a name on the Hub{hint}")
     if not mlx_lm_data.is_local(settings.values) and find_spec("datasets") is None:
         raise UsageError(
             f"--data {data} is not on disk, and Hugging Face data needs: pip install datasets"
@@ -156,7 +156,7 @@ def check_sections(settings: LoraTrainingConfig) -> None:
 
 def check_trainable(training: TrainCall, settings: LoraTrainingConfig) -> None:
     """Raises UsageError where mlx-lm would fail at its first step, with a traceback."""
-    weights = trainable_weights(training.model)
+    weights = get_trainable_weights(training.model)
     if not weights and (keys := _lora_keys(settings)) is not None:
         raise UsageError(_no_such_layers(keys, training))
     if any(mx.issubdtype(array.dtype, mx.integer) for array in weights.values()):
@@ -170,7 +170,7 @@ def find_ineffective_settings(
     training: TrainCall, settings: LoraTrainingConfig, step: int
 ) -> list[Problem]:
     """`step` is where a resume starts."""
-    weights = trainable_weights(training.model)
+    weights = get_trainable_weights(training.model)
     adapted = [f".{name.rpartition('.')[0]}" for name in weights]
     found = find_schedule_problems(settings, step)
     keys = _lora_keys(settings) or []
@@ -210,7 +210,7 @@ def find_schedule_problems(settings: LoraTrainingConfig, step: int = 0) -> list[
     try:
         schedule, warmup = hooks.build_schedule(config), config.get("warmup") or 0
     except (LookupError, TypeError, ValueError) as error:
-        raise UsageError(f"lr_schedule cannot be built: {describe(error)}") from error
+        raise UsageError(f"lr_schedule cannot be built: {describe_error(error)}") from error
 
     def rates(start: int) -> Any:
         updates = np.unique(np.linspace(start, last - 1, _RATES_SAMPLED).astype(int)).tolist()
@@ -224,7 +224,7 @@ def find_schedule_problems(settings: LoraTrainingConfig, step: int = 0) -> list[
         return []
     what = (
         f"the learning rate is near zero for {idle:.0%} of the {last - first:,} updates to come, "
-        f"and ends at {number(ahead[-1])}. Lengthen the schedule in its arguments to "
+        f"and ends at {format_number(ahead[-1])}. Lengthen the schedule in its arguments to "
         f"{last - warmup:,} updates"
     )
     return [Problem("setting", "lr_schedule", [], what)]
@@ -266,4 +266,4 @@ def convert_epochs_to_iters(settings: LoraTrainingConfig) -> LoraTrainingConfig:
         rows = len(mlx_lm_data.load_from_hub(settings.to_mlx_lm_args(), None)["train"].rows)
     # Rounded first, or 0.1 of 30 batches would be 4.
     iters = math.ceil(round(settings.epochs * (rows // settings.batch_size), 6))
-    return settings.changed(iters=iters)
+    return settings.with_changes(iters=iters)

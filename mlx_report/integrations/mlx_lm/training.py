@@ -16,7 +16,7 @@ from mlx_report.integrations.mlx_lm.losses import BatchStats, EncodedRow, padded
 from mlx_report.integrations.mlx_lm.models import TrainableNetwork
 from mlx_report.integrations.patching import LoopEnded, TrainerMismatchError, import_trainer
 from mlx_report.runs.base_model import Base
-from mlx_report.utils.signatures import signature_of
+from mlx_report.utils.signatures import get_signature
 from mlx_report.utils.training_callback import TrainingCallback
 
 trainer = import_trainer("mlx_lm.tuner.trainer", "mlx-lm")
@@ -42,7 +42,7 @@ def sparing_empty_batches(evaluate: Callable[..., Any], named: dict[str, Any]) -
     """Keywords for `evaluate`, with a loss under which a batch with no targets adds nothing."""
     import mlx.core as mx
 
-    if (parameter := signature_of(evaluate).parameters.get("loss")) is None:
+    if (parameter := get_signature(evaluate).parameters.get("loss")) is None:
         return named
     stock_loss = named.get("loss", parameter.default)
 
@@ -120,7 +120,7 @@ class TrainCall(TrainableNetwork):
         """mlx-lm's validation loss over all ranks, from what `score` makes of each batch."""
         import mlx.core as mx
 
-        taken = signature_of(trainer.evaluate).parameters.keys() - PARAMETERS["train"].split()
+        taken = get_signature(trainer.evaluate).parameters.keys() - PARAMETERS["train"].split()
         passed_on = {name: value for name, value in self._arguments.items() if name in taken}
         other_loss = "loss" in passed_on and sparing_empty_batches(trainer.evaluate, passed_on)
 

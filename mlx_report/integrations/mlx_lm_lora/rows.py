@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from mlx_report.integrations.patching import import_trainer
-from mlx_report.utils.metrics import Goal
-from mlx_report.utils.training_config import Recipe
+from mlx_report.utils.metrics import TrainingMode
+from mlx_report.utils.training_config import TrainingConfig
 
 _PAIR = ("prompt", "chosen", "rejected")
 _NO_ANSWER = "-"  # Reward functions may need none.
@@ -31,7 +31,7 @@ class ModeRows:
 
     def __init__(self, records: Any, tokenizer: Any, settings: Mapping[str, Any]) -> None:
         self._records, self._tokenizer, self._settings = records, tokenizer, settings
-        self.goal: Goal | None = Recipe.of(settings).goal
+        self.training_mode: TrainingMode | None = TrainingConfig.from_values(settings).training_mode
 
     def __len__(self) -> int:
         return len(self._records)
@@ -42,7 +42,7 @@ class ModeRows:
     @property
     def are_the_modes(self) -> bool:
         """Whether the first record is of the kind that the way of training takes."""
-        needed = {"pairs": _PAIR, "reward": ("prompt", "answer")}.get(self.goal or "")
+        needed = {"pairs": _PAIR, "reward": ("prompt", "answer")}.get(self.training_mode or "")
         return needed is not None and all(self._key(name) in self[0] for name in needed)
 
     def _key(self, name: str) -> str:
@@ -52,7 +52,7 @@ class ModeRows:
         """A chat, with a pair's `rejected` answer beside it. Raises KeyError."""
         prompt, others = record[self._key("prompt")], {}
         turns = {"system": record[key]} if (key := self._key("system")) in record else {}
-        if self.goal == "reward":
+        if self.training_mode == "reward":
             turns = turns or {"system": _usual_system_prompt()}
             answer = str(record[self._key("answer")]).strip() or _NO_ANSWER
             turns |= {"user": str(prompt), "assistant": answer}

@@ -23,9 +23,9 @@ from mlx_report.integrations.trainer_protocol import (
 )
 from mlx_report.integrations.trainer_reports import ReportCorrector
 from mlx_report.runs.layout import WEIGHTS
-from mlx_report.utils.metrics import DECIDING, VALIDATION_LOSS, Objective
+from mlx_report.utils.metrics import DEFAULT_MONITORS, VALIDATION_LOSS, MonitoredMetric
 from mlx_report.utils.training_callback import TrainingCallback
-from mlx_report.utils.training_config import LmLoraRecipe
+from mlx_report.utils.training_config import LmLoraTrainingConfig
 
 train = import_trainer("mlx_lm_lora.train", "mlx-lm-lora")
 utils = import_trainer("mlx_lm_lora.utils", "mlx-lm-lora")
@@ -50,11 +50,20 @@ def _parse(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:
             if not args.train:  # A test alone gives us nothing to report.
                 stock_run(args, None)
                 return
-            recipe, weights = LmLoraRecipe.of(vars(args)), Path(args.adapter_path, WEIGHTS)
+            training_config, weights = (
+                LmLoraTrainingConfig.from_values(vars(args)),
+                Path(args.adapter_path, WEIGHTS),
+            )
             args.notify = None  # It saves its arguments.
-            deciding = DECIDING.get(recipe.goal) if recipe.goal else None
-            objective = Objective(deciding.key, deciding.mode) if deciding else VALIDATION_LOSS
-            start(TrainingJob(recipe, weights, functools.partial(_load, args), objective))
+            deciding = (
+                DEFAULT_MONITORS.get(training_config.training_mode)
+                if training_config.training_mode
+                else None
+            )
+            objective = (
+                MonitoredMetric(deciding.key, deciding.mode) if deciding else VALIDATION_LOSS
+            )
+            start(TrainingJob(training_config, weights, functools.partial(_load, args), objective))
 
     with patched(train, run=run), _with_or_without_metal():
         train.main(parser.parse_args(argv))
@@ -132,4 +141,4 @@ def _load(args: Any, host: Host) -> None:
         stock_save_config(*call)
 
 
-TRAINER = TrainerIntegration(LmLoraRecipe, FLAGS, _parse)
+TRAINER = TrainerIntegration(LmLoraTrainingConfig, FLAGS, _parse)

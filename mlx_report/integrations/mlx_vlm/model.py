@@ -15,8 +15,8 @@ import mlx.core as mx
 
 from mlx_report.integrations.patching import import_trainer, patched
 from mlx_report.runs.weights import Weights
-from mlx_report.utils.messages import UsageError, describe
-from mlx_report.utils.training_config import Recipe
+from mlx_report.utils.messages import UsageError, describe_error
+from mlx_report.utils.training_config import TrainingConfig
 
 
 def _vlm(module: str) -> Any:
@@ -94,18 +94,18 @@ class VlmModel:
         return list(itertools.takewhile(lambda token: token not in stops, tokens))
 
 
-def _arguments(recipe: Recipe, **changes: Any) -> SimpleNamespace:
+def _arguments(training_config: TrainingConfig, **changes: Any) -> SimpleNamespace:
     defaults = vars(_vlm("train").build_parser("vlm", "sft").parse_args([]))
-    return SimpleNamespace(**(defaults | recipe.values | changes))
+    return SimpleNamespace(**(defaults | training_config.values | changes))
 
 
-def read_splits(recipe: Recipe) -> dict[str, Any]:
+def read_splits(training_config: TrainingConfig) -> dict[str, Any]:
     """Read the splits that have rows, under mlx-lm's names. A single file is the test set."""
-    arguments = _arguments(recipe)
+    arguments = _arguments(training_config)
     try:
         splits = _vlm("train")._load_dataset(arguments)
     except (OSError, ValueError) as error:
-        raise UsageError(f"mlx-vlm cannot load the data: {describe(error)}") from error
+        raise UsageError(f"mlx-vlm cannot load the data: {describe_error(error)}") from error
     if not isinstance(splits, Mapping):
         return {"test": splits}
     renamed = {
@@ -116,22 +116,28 @@ def read_splits(recipe: Recipe) -> dict[str, Any]:
     return {name: rows for name, rows in renamed.items() if rows}
 
 
-def describe_split(recipe: Recipe, split: str) -> str:
+def describe_split(training_config: TrainingConfig, split: str) -> str:
     """Return what to call a split in a message."""
-    file = Path(recipe.data, f"{split}.jsonl")
-    return str(file) if file.is_file() else f"{recipe.dataset or recipe.data} ({split})"
+    file = Path(training_config.data, f"{split}.jsonl")
+    return (
+        str(file)
+        if file.is_file()
+        else f"{training_config.dataset or training_config.data} ({split})"
+    )
 
 
 @contextlib.contextmanager
-def load_vlm(recipe: Recipe, adapter: Weights | None, *, trusted: bool) -> Iterator[VlmModel]:
+def load_vlm(
+    training_config: TrainingConfig, adapter: Weights | None, *, trusted: bool
+) -> Iterator[VlmModel]:
     """Load a model as its training did. Raises UsageError."""
     train = _vlm("train")
     config = _vlm("trainer.vlm.config").SFTTrainConfig
     try:
         with contextlib.ExitStack() as stack, contextlib.redirect_stdout(sys.stderr):
             folder = adapter and stack.enter_context(adapter.as_adapter_folder())
-            arguments = _arguments(recipe, resume_adapter_file=folder, mtp_loss_weight=0.0)
-            network, processor = train._load_model("vlm", recipe.model, trusted)
+            arguments = _arguments(training_config, resume_adapter_file=folder, mtp_loss_weight=0.0)
+            network, processor = train._load_model("vlm", training_config.model, trusted)
             network = train._configure_model(network, arguments).eval()
             mx.eval(network.parameters())
         names = [field.name for field in dataclasses.fields(config)]
@@ -139,7 +145,9 @@ def load_vlm(recipe: Recipe, adapter: Weights | None, *, trusted: bool) -> Itera
         options = {"processing_class": processor, "dataset_config": arguments.dataset_config}
         model = VlmModel(train.Trainer(network, settings, **options))
     except (OSError, RuntimeError, ValueError) as error:
-        raise UsageError(f"mlx-vlm cannot load {recipe.model}: {describe(error)}") from error
+        raise UsageError(
+            f"mlx-vlm cannot load {training_config.model}: {describe_error(error)}"
+        ) from error
     del network
     try:
         yield model

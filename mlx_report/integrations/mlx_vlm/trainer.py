@@ -27,10 +27,10 @@ from mlx_report.integrations.trainer_protocol import (
 from mlx_report.integrations.trainer_reports import ReportCorrector
 from mlx_report.utils.files import atomic_file
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.random_state import randomness_untouched
+from mlx_report.utils.random_state import preserve_random_state
 from mlx_report.utils.ranks import get_world_size
 from mlx_report.utils.training_callback import StopTraining, TrainingCallback
-from mlx_report.utils.training_config import Recipe, VlmRecipe
+from mlx_report.utils.training_config import TrainingConfig, VlmTrainingConfig
 
 train = import_trainer("mlx_vlm.train", "mlx-vlm")
 engine = import_trainer("mlx_vlm.trainer.common.engine", "mlx-vlm")
@@ -54,12 +54,14 @@ def _parse(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:
         return parser
 
     def run(args: argparse.Namespace, settings: Settings) -> None:
-        recipe = replace(VlmRecipe.of(vars(args)), max_minutes=None)
+        training_config = replace(VlmTrainingConfig.from_values(vars(args)), max_minutes=None)
         args.notify = None  # It may save its arguments.
         with patched(train, run=stock_run):
             start(
                 TrainingJob(
-                    recipe, Path(settings.adapter_file), functools.partial(_load, args, settings)
+                    training_config,
+                    Path(settings.adapter_file),
+                    functools.partial(_load, args, settings),
                 )
             )
 
@@ -69,8 +71,8 @@ def _parse(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:
         train.main([*kind, *argv])
 
 
-def _saving_in(recipe: Recipe, folder: Path) -> dict[str, str]:
-    return {"output_path": str(folder / Path(recipe.adapter_file).name)}
+def _saving_in(training_config: TrainingConfig, folder: Path) -> dict[str, str]:
+    return {"output_path": str(folder / Path(training_config.adapter_file).name)}
 
 
 def _relabelled(callback: TrainingCallback) -> ReportCorrector:
@@ -113,7 +115,7 @@ class _VlmTraining(BarTraining):
 
     def resume(self, step: int, state: dict[str, Any]) -> None:
         super().resume(step, state)
-        with randomness_untouched():
+        with preserve_random_state():
             for _ in range(step):
                 next(self._batches)
 
@@ -209,4 +211,4 @@ def _run(args: Any, settings: Settings, callback: ReportCorrector) -> None:
         raise StopTraining("by a usage cap or a stop request")
 
 
-TRAINER = TrainerIntegration(VlmRecipe, FLAGS, _parse, _saving_in)
+TRAINER = TrainerIntegration(VlmTrainingConfig, FLAGS, _parse, _saving_in)

@@ -23,7 +23,7 @@ class RunDestination:
         """Return the name under which a receipt stores it."""
         parts = {name: value for name, value in asdict(self).items() if value}
         if self.server:
-            parts["server"] = Masker().text(self.server)
+            parts["server"] = Masker().mask_text(self.server)
         return urlencode(parts, safe=":/")
 
     @classmethod

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from mlx_report.integrations.trackers.sdk_helpers import SeriesNames, TemporaryFiles, fingerprinted
 from mlx_report.runs.records import Record, RunInfo
-from mlx_report.utils.config import flat_config
+from mlx_report.utils.config import flatten_config
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import Status
@@ -36,7 +36,7 @@ class MlflowTracker:
         import mlflow
 
         self._uri = _resolved(mlflow.get_tracking_uri(), mlflow.is_tracking_uri_set(), earlier)
-        return Masker().text(self._uri)
+        return Masker().mask_text(self._uri)
 
     def start(self, info: RunInfo) -> None:
         import mlflow
@@ -50,7 +50,7 @@ class MlflowTracker:
         self._client.update_run(self._id, "RUNNING", info.name)
         settings = {
             fingerprinted(_clean(name), name): str(value)[:6000]
-            for name, value in flat_config(info.config).items()
+            for name, value in flatten_config(info.config).items()
         }
         # A parameter cannot change, so one that a resume has changed is a tag.
         tags = {f"changed/{k}"[:250]: v for k, v in settings.items() if known.get(k, v) != v}

@@ -9,8 +9,8 @@ from mlx_report.integrations.trackers.swanlab import SwanLabTracker
 from mlx_report.integrations.trackers.tensorboard import TensorBoardTracker
 from mlx_report.integrations.trackers.trackio import TrackioTracker
 from mlx_report.integrations.trackers.wandb import WandBTracker
-from mlx_report.utils.messages import MissingPackage, UsageError
-from mlx_report.utils.system.environment import require
+from mlx_report.utils.messages import MissingPackageError, UsageError
+from mlx_report.utils.system.environment import require_package
 
 ENTRY_POINT_GROUP = "mlx_report.trackers"
 ReportTo = str | Tracker | Iterable[str | Tracker] | None
@@ -81,11 +81,11 @@ def _create(name: str) -> Tracker:
         try:
             published: Tracker = _published()[name].load()()
         except ImportError as error:
-            raise MissingPackage(f"the tracker {name} cannot be imported: {error}") from error
+            raise MissingPackageError(f"the tracker {name} cannot be imported: {error}") from error
         return published
     factory, packages = _BUILT_IN[name]
     for package, least in packages.items():
-        require(package, least, f"reporting to {name}")
+        require_package(package, least, f"reporting to {name}")
     return factory()
 
 

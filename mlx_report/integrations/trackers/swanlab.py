@@ -38,7 +38,7 @@ from mlx_report.integrations.trackers.sdk_helpers import (
 from mlx_report.runs.layout import read_header
 from mlx_report.runs.media import Audio, Media
 from mlx_report.runs.records import Record, RunInfo
-from mlx_report.utils.messages import describe, tell
+from mlx_report.utils.messages import describe_error, warn
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import Status
 
@@ -91,7 +91,7 @@ class Audit:
             try:
                 result = method(*arguments)
             except OSError as error:
-                self._note(describe(error))
+                self._note(describe_error(error))
                 raise
             if inspect is not None:
                 inspect(result, *arguments)
@@ -206,11 +206,11 @@ class SwanLabTracker:
                 return run
             cause = "cannot be reached"
         except (RuntimeError, self._swanlab.exceptions.AuthenticationError) as error:
-            refused = f"could not be used online ({Masker().text(describe(error))})"
+            refused = f"could not be used online ({Masker().mask_text(describe_error(error))})"
             cause = refused if settings.api_key else "is not logged in"
             run = self._init(info, settings, mode="offline")
         upload = f"swanlab login && swanlab sync {shlex.quote(str(run.dir))}"
-        tell(f"swanlab {cause}, so it logs offline. To upload: {upload}")
+        warn(f"swanlab {cause}, so it logs offline. To upload: {upload}")
         return run
 
     def _init(self, info: RunInfo, theirs: Any, **options: Any) -> Any:

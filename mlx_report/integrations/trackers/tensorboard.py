@@ -18,7 +18,7 @@ import msgspec
 from mlx_report.integrations.trackers.sdk_helpers import SeriesNames
 from mlx_report.runs.media import Audio, Histogram, Picture, Table, Text
 from mlx_report.runs.records import Record, RunInfo
-from mlx_report.utils.config import flat_config
+from mlx_report.utils.config import flatten_config
 from mlx_report.utils.training_callback import Status
 
 _MARKDOWN = re.compile(r"[\n\\`*_\[\]<>#|&]|^\W|^\d+\.")
@@ -82,7 +82,7 @@ class TensorBoardTracker:
         data = HParamsPluginData(version=0)
         session = data.session_start_info
         session.group_name, session.start_time_secs = f"{info.name} {info.id[-6:]}", now
-        for name, value in flat_config(info.config).items():
+        for name, value in flatten_config(info.config).items():
             if isinstance(value, bool):
                 session.hparams[name].bool_value = value
             elif isinstance(value, int | float) and abs(value) < 1e300:

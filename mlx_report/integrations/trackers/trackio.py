@@ -49,7 +49,7 @@ class TrackioTracker:
         if space:
             return f"hf://spaces/{space}"
         if server:
-            return Masker().text(utils.parse_trackio_server_url(server)[0])
+            return Masker().mask_text(utils.parse_trackio_server_url(server)[0])
         return f"file://{folder}"
 
     def _stored_name(self) -> str | None:

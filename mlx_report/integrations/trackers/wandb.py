@@ -34,7 +34,7 @@ from mlx_report.integrations.trackers.sdk_helpers import (
 )
 from mlx_report.runs.media import Audio, Image, Media
 from mlx_report.runs.records import Record, RunInfo
-from mlx_report.utils.messages import describe, tell
+from mlx_report.utils.messages import describe_error, warn
 from mlx_report.utils.system.sampler import SAMPLED_KEYS
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import Status
@@ -220,11 +220,11 @@ class WandBTracker:
                 return self._init(info, id=run_id, **options)
             cause = "is not logged in"
         except self._wandb.Error as error:
-            cause = f"could not be used online ({Masker().text(describe(error))})"
+            cause = f"could not be used online ({Masker().mask_text(describe_error(error))})"
             run_id += "-offline"  # The failed attempt keeps its hold on the id.
         run = self._init(info, id=run_id, mode="offline", **options)
         upload = f"wandb login && wandb sync {shlex.quote(str(Path(run.dir).parent))}"
-        tell(f"wandb {cause}, so it logs offline. To upload: {upload}")
+        warn(f"wandb {cause}, so it logs offline. To upload: {upload}")
         return run
 
     def _init(self, info: RunInfo, **options: Any) -> Any:

@@ -12,8 +12,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from mlx_report.utils.messages import tell
-from mlx_report.utils.metrics import Objective, loss_key, split_of
+from mlx_report.utils.messages import warn
+from mlx_report.utils.metrics import MonitoredMetric, find_loss_key, infer_split
 from mlx_report.utils.training_callback import Status
 
 EARLIEST_DATE = 1e9  # A lower time counts from the run's start.
@@ -39,7 +39,7 @@ class ImportedRun:
     config: dict[str, Any] = field(default_factory=dict)
     saved: dict[int, str] = field(default_factory=dict)
     name: str | None = None  # among several of one source
-    objective: Objective | None = None  # where the source says what it went by
+    objective: MonitoredMetric | None = None  # where the source says what it went by
     has_died: bool = False  # The source shows the error, so it has no more to come.
     set_losses: frozenset[str] = frozenset()  # validation losses known to be of separate sets
 
@@ -47,18 +47,20 @@ class ImportedRun:
 def validation_losses(points: list[Point]) -> frozenset[str]:
     """Return the keys of every loss that was measured on validation data."""
     keys = {key for point in points for key in point.values}
-    return frozenset(key for key in keys if key.endswith("loss") and split_of(key) == "validation")
+    return frozenset(
+        key for key in keys if key.endswith("loss") and infer_split(key) == "validation"
+    )
 
 
 def with_mean_of_sets(run: ImportedRun) -> ImportedRun:
     """Add the mean of the sets' losses at each step that has them all, and rank the run by it."""
     losses = validation_losses(run.points)
     keys = {key for point in run.points for key in point.values}
-    if len(losses) < 2 or loss_key(keys, "validation"):
+    if len(losses) < 2 or find_loss_key(keys, "validation"):
         return run
     if len(run.set_losses) < 2:
         if run.objective is None:
-            tell(
+            warn(
                 f"there is no total validation loss, only {', '.join(sorted(losses))}. They are "
                 "not averaged, so the best step is by one metric; choose it with compare --monitor"
             )
@@ -74,4 +76,6 @@ def with_mean_of_sets(run: ImportedRun) -> ImportedRun:
         points.append(point._replace(values=point.values | mean))
     if all(len(step_losses) < len(run.set_losses) for step_losses in by_step.values()):
         return run
-    return replace(run, points=points, objective=run.objective or Objective(MEAN_OF_SETS, "min"))
+    return replace(
+        run, points=points, objective=run.objective or MonitoredMetric(MEAN_OF_SETS, "min")
+    )

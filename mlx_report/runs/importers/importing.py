@@ -8,8 +8,8 @@ from typing import BinaryIO
 from mlx_report.runs.importers import notebook, tensorboard, trainer_state
 from mlx_report.runs.importers.console import runs_in_log
 from mlx_report.runs.importers.imported_run import ImportedRun, with_mean_of_sets
-from mlx_report.utils.messages import UsageError, describe, tell
-from mlx_report.utils.text_files import decode
+from mlx_report.utils.messages import UsageError, describe_error, warn
+from mlx_report.utils.text_files import decode_text
 
 MAX_LOG_BYTES = 2**28
 
@@ -24,7 +24,7 @@ def read_runs(source: Path | BinaryIO, label: str) -> list[ImportedRun]:
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         if isinstance(error, UsageError):
             raise
-        raise UsageError(f"{label} is damaged ({describe(error)})") from error
+        raise UsageError(f"{label} is damaged ({describe_error(error)})") from error
     if not runs:
         raise UsageError(
             f"no training report in {label}; expected a notebook, TensorBoard events, a "
@@ -52,7 +52,7 @@ def _runs_in_file(path: Path) -> Iterator[ImportedRun]:
 def _runs_in(data: bytes, label: str, folder: Path | None = None) -> Iterator[ImportedRun]:
     if tensorboard.is_event_file(data):
         return iter(tensorboard.runs_in_event_files([(label, data)]).values())
-    text = decode(data, errors="replace")  # Only its numbers are taken.
+    text = decode_text(data, errors="replace")  # Only its numbers are taken.
     document = None
     is_named_json = label.endswith((".json", ".ipynb"))
     if is_named_json or text.lstrip().startswith("{"):
@@ -109,7 +109,7 @@ def _fullest_first(states: list[Path]) -> Iterator[tuple[Path, ImportedRun]]:
         except UsageError as error:
             if path == by_size[-1] and not has_any:
                 raise
-            tell(f"{error}. Another state is taken")
+            warn(f"{error}. Another state is taken")
 
 
 def _begins_with(run: ImportedRun, earlier: ImportedRun) -> bool:

@@ -18,11 +18,11 @@ from mlx_report.runs.layout import HEADER, RUNS, Header, journal_path, new_heade
 from mlx_report.runs.run import Run
 from mlx_report.runs.search import open_runs
 from mlx_report.runs.summary import figures_to_store
-from mlx_report.utils.files import remove, write_bytes, write_json
-from mlx_report.utils.formatting import encodable
+from mlx_report.utils.files import remove_path, write_bytes, write_json
+from mlx_report.utils.formatting import escape_surrogates
 from mlx_report.utils.limits import MAX_STEP
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.metrics import usual_mode
+from mlx_report.utils.metrics import infer_mode
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import Status
 
@@ -56,7 +56,7 @@ class Traits:
         results = _results(point[:2] for point in run.points)
         began = run.points[0].time if run.points else None
         # A log states its settings at its start. A Trainer's state has those of its last resume.
-        settings = Masker().settings(run.config) if run.trainer else {}
+        settings = Masker().mask_settings(run.config) if run.trainer else {}
         return cls(results, path, began, settings, run.status, run.has_died)
 
     def twin_among(self, earlier: dict[Run, Self]) -> Run | None:
@@ -84,7 +84,7 @@ def _results(points: Iterable[tuple[int, dict[str, float]]]) -> list[str]:
     """Without speeds and counts, which a longer log corrects, unless there is nothing else."""
     every = [(step, key, float(v)) for step, values in points for key, v in values.items()]
     every = [each for each in every if each[1] != MEAN_OF_SETS]  # Earlier versions did not add it.
-    return list(map(str, [each for each in every if usual_mode(each[1])] or every))
+    return list(map(str, [each for each in every if infer_mode(each[1])] or every))
 
 
 class Stored(NamedTuple):
@@ -100,14 +100,14 @@ def store_runs(runs: list[ImportedRun], source: str, name: str, log_dir: Path) -
         raise UsageError(f"{source} has a step that is not from 0 to {MAX_STEP:,}")
     found = (run for run in open_runs(log_dir / RUNS, Run)[0] if "imported_from" in run.environment)
     earlier = {run: Traits.of_stored(run) for run in found}
-    path = encodable(str(Path(source).resolve())) if Path(source).exists() else None
+    path = escape_surrogates(str(Path(source).resolve())) if Path(source).exists() else None
     stored = []
     for number, imported in enumerate(runs, 1):
         own = Traits.of_imported(imported, path)
         twin = own.twin_among(earlier)
         if twin is None:
             own_name = f"{name}-{imported.name or number}" if runs[1:] else name
-            header = new_header(encodable(own_name), None, {}, {})
+            header = new_header(escape_surrogates(own_name), None, {}, {})
             folder, note = log_dir / RUNS / header.id, ""
         else:
             is_same = earlier.pop(twin).results == own.results
@@ -139,14 +139,14 @@ def _write(
     has_dates = has_times and min(times) > EARLIEST_DATE
     length = max(times) if has_times else 0
     began, origin = (min(times), 0) if has_dates else (now - length, now - length)
-    saved = {str(step): encodable(path) for step, path in sorted(imported.saved.items())}
-    environment = {"imported_from": encodable(source), "has_times": has_times}
+    saved = {str(step): escape_surrogates(path) for step, path in sorted(imported.saved.items())}
+    environment = {"imported_from": escape_surrogates(source), "has_times": has_times}
     environment |= {"trainer": imported.trainer, "saved": saved, "source": path}
     environment |= {"has_died": imported.has_died}
     header = msgspec.structs.replace(
         header,
-        config=masker.settings(imported.config),
-        environment=masker.settings(environment),
+        config=masker.mask_settings(imported.config),
+        environment=masker.mask_settings(environment),
         objective=imported.objective,
     )
     entries: list[Entry] = [Start(time=began, locked=False)]
@@ -154,10 +154,10 @@ def _write(
         Report(step, origin + (at or 0) if has_times else now, values)
         for step, values, at in imported.points
     ]
-    reason = imported.reason and encodable(masker.text(imported.reason))
+    reason = imported.reason and escape_surrogates(masker.mask_text(imported.reason))
     end = End(imported.status, reason, time=entries[-1].time)
     lines, journal = b"".join(map(encode, entries)), journal_path(folder, 0)
-    remove(folder / "delivered")  # Receipts count the bytes of the journal that is replaced.
+    remove_path(folder / "delivered")  # Receipts count the bytes of the journal that is replaced.
     write_bytes(journal, lines + encode(end))
     end.summary = figures_to_store(read_history(journal), header)
     write_bytes(journal, lines + encode(end))

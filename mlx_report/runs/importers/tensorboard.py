@@ -15,9 +15,9 @@ import crc32c
 import numpy as np
 
 from mlx_report.runs.importers.imported_run import ImportedRun, Point, validation_losses
-from mlx_report.utils.formatting import words_in
-from mlx_report.utils.messages import tell
-from mlx_report.utils.metrics import loss_key, split_of, usual_mode
+from mlx_report.utils.formatting import split_words
+from mlx_report.utils.messages import warn
+from mlx_report.utils.metrics import find_loss_key, infer_mode, infer_split
 
 PATTERN = "*tfevents*"
 
@@ -56,13 +56,13 @@ def split_of_folder(folder: Path) -> str | None:
     word = _split_word(folder)
     if word in _ALSO_NAMES_OF_RUNS:
         beside = map(_split_word, folder.parent.iterdir())
-        return word if any(each and split_of(each) == "train" for each in beside) else None
+        return word if any(each and infer_split(each) == "train" for each in beside) else None
     return word
 
 
 def _split_word(folder: Path) -> str | None:
     found = _SPLIT_FOLDER.fullmatch(folder.name.lower())
-    return found[1] if found and split_of(found[1]) else None
+    return found[1] if found and infer_split(found[1]) else None
 
 
 def runs_in_event_files(files: Iterable[tuple[str, bytes]]) -> dict[Path, ImportedRun]:
@@ -177,12 +177,12 @@ def _full_key(curve: _Curve) -> str:
 def _usual_key(curve: _Curve) -> str:
     """Return a key by which a loss or a held-out metric is recognized."""
     full_key = _full_key(curve)
-    split = split_of(curve.name)
-    if split is None or loss_key([full_key], split):
+    split = infer_split(curve.name)
+    if split is None or find_loss_key([full_key], split):
         return full_key
     if not _is_split(curve.name):
-        return curve.name if usual_mode(curve.name) else full_key
-    title = words_in(curve.tag.rpartition("/")[2])
+        return curve.name if infer_mode(curve.name) else full_key
+    title = split_words(curve.tag.rpartition("/")[2])
     subject = [word for word in title if word not in _TITLE_WORDS and not _is_split(word)]
     if subject in (["loss"], ["losses"]):
         return f"{curve.name.lower()}/loss"
@@ -190,7 +190,7 @@ def _usual_key(curve: _Curve) -> str:
 
 
 def _is_split(name: str) -> bool:
-    return name.isalpha() and len(words_in(name)) == 1 and split_of(name) is not None
+    return name.isalpha() and len(split_words(name)) == 1 and infer_split(name) is not None
 
 
 def _name_the_splits(folders: dict[Path, list[_Event]]) -> None:
@@ -201,7 +201,7 @@ def _name_the_splits(folders: dict[Path, list[_Event]]) -> None:
         if split is None:
             continue
         keys = {
-            tag: f"{split}/{tag}" if folders_with[tag] > 1 or not split_of(tag) else tag
+            tag: f"{split}/{tag}" if folders_with[tag] > 1 or not infer_split(tag) else tag
             for tag in _tags(events)
         }
         for event in events:
@@ -229,7 +229,7 @@ def _records(name: str, data: bytes) -> Iterator[bytes]:
         yield record
         at = end + 4
     if at < len(data):
-        tell(f"{name} is cut short or damaged; its last {len(data) - at:,} bytes are left out")
+        warn(f"{name} is cut short or damaged; its last {len(data) - at:,} bytes are left out")
 
 
 def _checksum(data: bytes) -> bytes:

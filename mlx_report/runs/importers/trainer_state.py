@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from mlx_report.runs.importers.imported_run import ImportedRun, Point, validation_losses
-from mlx_report.utils.messages import tell
-from mlx_report.utils.metrics import MODES, Objective, split_of, usual_mode
+from mlx_report.utils.messages import warn
+from mlx_report.utils.metrics import MODES, MonitoredMetric, infer_mode, infer_split
 
 FILE_NAME = "trainer_state.json"
 
@@ -73,23 +73,23 @@ def _of_known_weights(history: list[dict[str, Any]], best: int | None) -> list[d
         if entry["step"] > last or not measured or (is_new and best in (None, last)):
             kept.append(entry)
         elif is_new:
-            tell(f"left out {', '.join(sorted(keys))}, which may be of step {best:,} or {last:,}")
+            warn(f"left out {', '.join(sorted(keys))}, which may be of step {best:,} or {last:,}")
     return kept
 
 
 def _held_out(entry: dict[str, Any]) -> set[str]:
-    return {key for key in entry if split_of(key) in ("validation", "test")}
+    return {key for key in entry if infer_split(key) in ("validation", "test")}
 
 
-def _objective(points: list[Point], best: Any, step: int | None) -> Objective | None:
+def _objective(points: list[Point], best: Any, step: int | None) -> MonitoredMetric | None:
     """The Trainer records the value of its best metric, and not the name."""
     at_best = (point for point in points if step in (None, point.step))
     for key in (key for point in at_best for key, value in point.values.items() if value == best):
         values = [point.values[key] for point in points if key in point.values]
         modes = [mode for mode, end in zip(MODES, (min, max), strict=True) if end(values) == best]
-        mode = modes[0] if len(modes) == 1 else usual_mode(key)
-        if mode and split_of(key) == "validation":
-            return Objective(key, mode)
+        mode = modes[0] if len(modes) == 1 else infer_mode(key)
+        if mode and infer_split(key) == "validation":
+            return MonitoredMetric(key, mode)
     return None
 
 

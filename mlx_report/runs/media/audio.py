@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from mlx_report.runs.media.base import captioned
 from mlx_report.runs.media.encoded import EncodedMedia
 from mlx_report.utils.arrays import to_numpy
-from mlx_report.utils.formatting import data_url
+from mlx_report.utils.formatting import to_data_url
 
 
 class Audio(EncodedMedia):
@@ -39,7 +39,7 @@ class Audio(EncodedMedia):
         super()._keep(data, caption)
 
     def _repr_html_(self) -> str:
-        source = data_url(self.data, "audio/wav")
+        source = to_data_url(self.data, "audio/wav")
         return captioned(f'<audio controls src="{source}"></audio>', self.caption)
 
 

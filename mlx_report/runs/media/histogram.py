@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from mlx_report.runs.media.base import Media, MediaFiles
 from mlx_report.utils.arrays import to_numpy
-from mlx_report.utils.formatting import number
+from mlx_report.utils.formatting import format_number
 
 MAX_BINS = 512  # W&B's and SwanLab's limit
 
@@ -55,13 +55,13 @@ class Histogram(Media):
             f"V{100 - 100 * count / most:.0f}H{right:.0f}"
             for count, right in zip(self.counts, rights, strict=True)
         )
-        ends = f"{number(self.edges[0])} to {number(self.edges[-1])}"
+        ends = f"{format_number(self.edges[0])} to {format_number(self.edges[-1])}"
         return (
             '<div style="width: 320px; max-width: 100%"><svg viewBox="0 0 1000 100" width="100%" '
             'height="90" preserveAspectRatio="none" style="border-bottom: 1px solid">'
             f'<path d="M{left:.0f} 100{bars}V100" fill="#4c82f0" stroke="#4c82f0" '
             'vector-effect="non-scaling-stroke"/></svg><div>'
-            f'<span style="float: right">{number(high)}</span>{number(low)}</div></div>'
+            f'<span style="float: right">{format_number(high)}</span>{format_number(low)}</div></div>'
             f"<div>{sum(self.counts):,} values, {ends}</div>"
         )
 

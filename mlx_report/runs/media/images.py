@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from mlx_report.runs.media.base import Media, captioned
 from mlx_report.runs.media.encoded import EncodedMedia
 from mlx_report.utils.arrays import to_numpy
-from mlx_report.utils.formatting import data_url
+from mlx_report.utils.formatting import to_data_url
 
 _GRID_GAP = 2  # pixels
 _THUMBNAIL_SIZE = (128, 128)
@@ -33,7 +33,7 @@ class Picture(EncodedMedia):
         return self.open().size
 
     def _repr_html_(self) -> str:
-        source = data_url(self.data, f"image/{self.suffix}")
+        source = to_data_url(self.data, f"image/{self.suffix}")
         style = "min-width: 8em; max-width: 100%; image-rendering: pixelated"
         return captioned(f'<img src="{source}" alt="" style="{style}">', self.caption)
 
@@ -87,7 +87,7 @@ def thumbnail_html(image: Image) -> str:
     try:
         thumbnail = image.open()
         thumbnail.thumbnail(_THUMBNAIL_SIZE)
-        source = data_url(_encode(thumbnail, "WEBP"), "image/webp")
+        source = to_data_url(_encode(thumbnail, "WEBP"), "image/webp")
     except (OSError, SyntaxError):  # Pillow raises both for a damaged file.
         return "Its file is damaged."
     return captioned(f'<img src="{source}" alt="">', image.caption)

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from mlx_report.utils.arrays import Floats, to_numpy
-from mlx_report.utils.ranks import Group, collect, get_world_size
+from mlx_report.utils.ranks import Group, all_gather_bytes, get_world_size
 
 MAX_EXAMPLES = 1_000_000
 
@@ -66,7 +66,9 @@ class PerExample(float):
         if get_world_size(group) == 1:
             return self
         columns = [self.ids, self.values.tolist(), self.weights.tolist(), self.targets]
-        by_rank = map(msgspec.msgpack.decode, collect(msgspec.msgpack.encode(columns), group))
+        by_rank = map(
+            msgspec.msgpack.decode, all_gather_bytes(msgspec.msgpack.encode(columns), group)
+        )
         ids, values, weights, targets = (
             None if None in parts else [item for part in parts for item in part]
             for parts in zip(*by_rank, strict=True)

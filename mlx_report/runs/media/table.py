@@ -11,10 +11,10 @@ from mlx_report.runs.media.audio import Audio
 from mlx_report.runs.media.base import Media, MediaFiles
 from mlx_report.runs.media.images import Image, Video, is_picture, thumbnail_html
 from mlx_report.runs.media.text import Text
-from mlx_report.utils.config import json_number
-from mlx_report.utils.formatting import encodable, number
+from mlx_report.utils.config import to_json_number
+from mlx_report.utils.formatting import escape_surrogates, format_number
 from mlx_report.utils.limits import MAX_CELLS, MAX_DEPTH
-from mlx_report.utils.messages import warn
+from mlx_report.utils.messages import warn_caller
 
 PlainCell = str | float | bool | None
 MediaCell = Image | Video | Audio
@@ -44,7 +44,7 @@ class Table(Media):
         if (odd := next((row for row in rows if len(row) != len(names)), None)) is not None:
             raise ValueError(f"a row has {len(odd)} cells, and there are {len(names)} columns")
         self.columns: list[str] = []
-        for name in (encodable(str(name)) for name in names):
+        for name in (escape_surrogates(str(name)) for name in names):
             while name in self.columns:  # Trackers know a column by its name.
                 name += "'"
             self.columns.append(name)
@@ -177,14 +177,14 @@ def _cell(value: Any) -> Cell:
         return Image(value)
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, float):
-        return json_number(value)
+        return to_json_number(value)
     if value is None or (isinstance(value, int) and abs(value) < 2**63):
         return value
     if not _has_text_form(value):
         name = type(value).__name__
-        warn(f"a table's cell cannot hold this {name}, so it has only the name of the type")
+        warn_caller(f"a table's cell cannot hold this {name}, so it has only the name of the type")
         return f"<{name}>"
-    return encodable(str(value))
+    return escape_surrogates(str(value))
 
 
 def _is_list_of_pictures(value: Any) -> bool:
@@ -214,7 +214,7 @@ def _cell_html(cell: Cell, most: float) -> str:
         text = f"{text[:_CHARACTERS_SHOWN]}…" if len(text) > _CHARACTERS_SHOWN else text
         return f"<td>{html.escape(text)}</td>"
     shade = f"; background: rgb(76 130 240 / {0.7 * abs(cell) / most:.2f})" if most else ""
-    shown = cell if isinstance(cell, int) else number(cell)
+    shown = cell if isinstance(cell, int) else format_number(cell)
     return f'<td style="text-align: right{shade}">{shown}</td>'
 
 

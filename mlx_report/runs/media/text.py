@@ -4,7 +4,7 @@ import html
 from typing import Any, Self
 
 from mlx_report.runs.media.base import Media, MediaFiles
-from mlx_report.utils.formatting import encodable
+from mlx_report.utils.formatting import escape_surrogates
 from mlx_report.utils.limits import MAX_TEXT_LENGTH
 
 
@@ -20,7 +20,7 @@ class Text(Media):
             raise ValueError(
                 f"{len(text):,} characters are more than the limit of {MAX_TEXT_LENGTH:,}"
             )
-        self.text = encodable(text)
+        self.text = escape_surrogates(text)
 
     def to_journal(self, files: MediaFiles) -> dict[str, Any]:
         return {"text": self.text}

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from mlx_report.runs.media import Histogram, Media, as_media, of_large_array
 from mlx_report.runs.media.per_example import PerExample
-from mlx_report.utils.arrays import element_count, explain, to_number
-from mlx_report.utils.formatting import encodable
+from mlx_report.utils.arrays import count_elements, explain_read_error, to_number
+from mlx_report.utils.formatting import escape_surrogates
 from mlx_report.utils.limits import MAX_DEPTH, MAX_KEY_LENGTH, MAX_KEYS, SPARE_KEYS
-from mlx_report.utils.messages import warn
+from mlx_report.utils.messages import warn_caller
 
 SHORT_VECTOR = 32  # Up to here each element is a series; beyond, the array is a histogram.
 Leaf = float | Media | PerExample
@@ -66,7 +66,7 @@ class Flattener:
                 raise ValueError(f"a key may have at most {MAX_KEY_LENGTH:,} characters")
             converted = _convert(value)
         except Exception as error:  # `tolist` may be anyone's code.
-            self._warn_once(key[:80], f"cannot log {key[:80]!r}: {explain(error)}")
+            self._warn_once(key[:80], f"cannot log {key[:80]!r}: {explain_read_error(error)}")
             return
         if isinstance(converted, Mapping):
             for name, item in converted.items():
@@ -78,7 +78,7 @@ class Flattener:
             yield key, converted
 
     def _free_key(self, key: str, *taken: Container[str]) -> str:
-        key = spelled = encodable(key)
+        key = spelled = escape_surrogates(key)
         while any(key in each for each in (*taken, self._reserved)):
             key += "'"
         if key != spelled:
@@ -95,7 +95,7 @@ class Flattener:
     def _warn_once(self, subject: str, message: str) -> None:
         if subject not in self._warned and len(self._warned) < MAX_KEYS:
             self._warned.add(subject)
-            warn(message)
+            warn_caller(message)
 
 
 def _convert(value: Any) -> Leaf | Mapping[Any, Any]:
@@ -109,7 +109,7 @@ def _convert(value: Any) -> Leaf | Mapping[Any, Any]:
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
     if hasattr(value, "tolist"):
-        if (element_count(value) or 0) > SHORT_VECTOR:
+        if (count_elements(value) or 0) > SHORT_VECTOR:
             return of_large_array(value)
         value = value.tolist()
     if isinstance(value, list | tuple):
@@ -124,6 +124,6 @@ def _convert_sequence(items: list[Any] | tuple[Any, ...]) -> Leaf | Mapping[Any,
     if len(items) == 1:
         return _convert(items[0])
     first = items[0]
-    if len(items) > SHORT_VECTOR and (isinstance(first, int | float) or element_count(first) == 1):
+    if len(items) > SHORT_VECTOR and (isinstance(first, int | float) or count_elements(first) == 1):
         return Histogram(items)
     return dict(enumerate(items[: MAX_KEYS + 1]))

@@ -26,12 +26,12 @@ from mlx_report.integrations.mlx_lm.losses import EncodedRow
 from mlx_report.integrations.mlx_lm.models import open_model
 from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
-from mlx_report.loop.helpers import parameters
+from mlx_report.loop.model_summary import iter_parameters
 from mlx_report.training.fit.estimates import CostEstimate, Growth, Request
 from mlx_report.training.lora.preflight import MOMENTS
 from mlx_report.training.lora.reports import measuring_grad_norm
 from mlx_report.training.lora.validation import Validator
-from mlx_report.utils.messages import UsageError, describe
+from mlx_report.utils.messages import UsageError, describe_error
 
 _NARROWEST = 9
 _LONGEST_ROWS, _ENOUGH_STEPS = 100, 1000
@@ -42,37 +42,48 @@ def main() -> None:
     request_file, result_file = map(Path, sys.argv[1:])
     request = msgspec.json.decode(request_file.read_bytes(), type=Request)
     try:
-        result = measure(LoraTrainingConfig.of(request.settings), request.limit)
+        result = measure(LoraTrainingConfig.from_values(request.settings), request.limit)
     except (OSError, ValueError) as error:
         result = CostEstimate(
-            error=str(error) if isinstance(error, UsageError) else describe(error)
+            error=str(error) if isinstance(error, UsageError) else describe_error(error)
         )
     result_file.write_bytes(msgspec.json.encode(result))
     os._exit(0)  # Nothing is left to save, and freeing a model takes seconds.
 
 
-def measure(recipe: LoraTrainingConfig, limit: float) -> CostEstimate:
-    with open_model(recipe.model, trusted=recipe.trust_remote_code, lazy=True) as model:
+def measure(training_config: LoraTrainingConfig, limit: float) -> CostEstimate:
+    with open_model(
+        training_config.model, trusted=training_config.trust_remote_code, lazy=True
+    ) as model:
         weights = count_bytes(model)
     if weights > limit:
         return CostEstimate(peak=weights, resident=weights, is_a_lower_bound=True)
     results: list[CostEstimate] = []
     # Two steps to an update need the memory of any number, since only their sum is kept.
-    own = {"grad_accumulation_steps": min(recipe.steps_per_update, 2), "iters": _ENOUGH_STEPS}
-    settings = recipe.to_mlx_lm_args() | own
-    hooks.run(settings, lambda call: results.append(_Probe(call, recipe, limit).run()), print)
+    own = {
+        "grad_accumulation_steps": min(training_config.steps_per_update, 2),
+        "iters": _ENOUGH_STEPS,
+    }
+    settings = training_config.to_mlx_lm_args() | own
+    hooks.run(
+        settings, lambda call: results.append(_Probe(call, training_config, limit).run()), print
+    )
     return results[0]
 
 
 class _Probe:
     """Real steps and validations, the steps on batches of random tokens."""
 
-    def __init__(self, call: TrainCall, recipe: LoraTrainingConfig, limit: float) -> None:
-        self._call, self._recipe, self._limit = call, recipe, limit
-        self._widths, self._rows = _batches_to_come(call, recipe.iters)
-        self._dataset = _dataset_of(call, recipe)
-        trained = sum(each.nbytes for each in parameters(call.model) if each.trainable)
-        copies = 1 + MOMENTS.get(recipe.optimizer.lower(), 2) + (recipe.steps_per_update > 1)
+    def __init__(self, call: TrainCall, training_config: LoraTrainingConfig, limit: float) -> None:
+        self._call, self._training_config, self._limit = call, training_config, limit
+        self._widths, self._rows = _batches_to_come(call, training_config.iters)
+        self._dataset = _dataset_of(call, training_config)
+        trained = sum(each.nbytes for each in iter_parameters(call.model) if each.trainable)
+        copies = (
+            1
+            + MOMENTS.get(training_config.optimizer.lower(), 2)
+            + (training_config.steps_per_update > 1)
+        )
         self._least = mx.get_active_memory() + copies * trained
         self._training, self._validating, self._prompting = (_Costs(self._least) for _ in range(3))
         self._step_seconds = list[float]()
@@ -93,7 +104,11 @@ class _Probe:
                 ends.append((costs, self._climb_through(examples, costs)))
         size, lengths = self._dataset.batch_size, [len(each.tokens) + 1 for each in samples]
         batches = (max(lengths[at : at + size]) for at in range(0, len(lengths), size))
-        validations = 2 + _CONTROLS + self._recipe.iters // max(self._recipe.steps_per_eval, 1)
+        validations = (
+            2
+            + _CONTROLS
+            + self._training_config.iters // max(self._training_config.steps_per_eval, 1)
+        )
         step = statistics.fmean(map(self._training.seconds.at, self._widths))
         return CostEstimate(
             peak=max(costs.peak.at(width) for costs, width in ends),
@@ -102,7 +117,7 @@ class _Probe:
             widest=widest,
             measured_to=self._training.peak.widest,
             seconds_per_step=step,
-            seconds=step * self._recipe.iters
+            seconds=step * self._training_config.iters
             + validations * sum(map(self._validating.seconds.at, batches)),
             longest_rows=sorted(self._rows.items(), key=lambda each: -each[1])[:_LONGEST_ROWS],
             rows=len(self._rows),
@@ -203,10 +218,10 @@ def _batches_to_come(call: TrainCall, iters: int) -> tuple[list[int], dict[int, 
     return widths, rows
 
 
-def _dataset_of(call: TrainCall, recipe: LoraTrainingConfig) -> Dataset:
+def _dataset_of(call: TrainCall, training_config: LoraTrainingConfig) -> Dataset:
     """Return the rows that the run will validate on."""
-    set_answer_separators(call.sources.values(), recipe.answer_after, call.tokenizer)
-    return Validator(call, recipe).dataset(None, [])
+    set_answer_separators(call.sources.values(), training_config.answer_after, call.tokenizer)
+    return Validator(call, training_config).dataset(None, [])
 
 
 if __name__ == "__main__":

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from mlx_report.integrations.mlx_lm.training import TrainCall, has_targets
-from mlx_report.utils.formatting import places
-from mlx_report.utils.messages import UsageError, tell
-from mlx_report.utils.random_state import randomness_untouched
-from mlx_report.utils.ranks import gather, get_rank, get_world_size
+from mlx_report.utils.formatting import format_ranges
+from mlx_report.utils.messages import UsageError, warn
+from mlx_report.utils.random_state import preserve_random_state
+from mlx_report.utils.ranks import all_gather, get_rank, get_world_size
 
 _SECONDS_AHEAD = 30
 
@@ -48,13 +48,13 @@ class Batches:
         for _ in range(2 * self.per_epoch):  # That is sure to hold a whole epoch.
             batch = self._next()
             useful = has_targets(batch)
-            if gather([useful]).all() if self._is_job else useful:
+            if all_gather([useful]).all() if self._is_job else useful:
                 return batch
             if not useful and not self._has_passed_over:
                 self._has_passed_over = True
-                where = f"{self.source.name}, {places(self.source.unit, sorted(self.rows))}"
+                where = f"{self.source.name}, {format_ranges(self.source.unit, sorted(self.rows))}"
                 rank = f" of rank {get_rank()}" if self._is_job else ""
-                tell(
+                warn(
                     f"{where}: the batch{rank} for step {step + 1:,} has no token to learn, and "
                     "would make the weights NaN. It is passed over, as any other such will be"
                 )
@@ -68,7 +68,10 @@ class Batches:
         Looking ahead tokenizes those rows early, and mlx-lm keeps them.
         """
         drawn, deadline = (self._drawn - 1) % self.per_epoch + 1, time.monotonic() + _SECONDS_AHEAD
-        with randomness_untouched(), contextlib.suppress(UsageError):  # A bad row has its own time.
+        with (
+            preserve_random_state(),
+            contextlib.suppress(UsageError),
+        ):  # A bad row has its own time.
             np.random.set_state(self._shuffle)
             epoch = self._training.batches("train", loop=False)
             for later, (tokens, _) in enumerate(itertools.islice(epoch, drawn, drawn + steps), 1):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from mlx_report.loop.progress import ProgressMeter
-from mlx_report.utils.formatting import number, percent, significant
+from mlx_report.utils.formatting import format_number, format_percent, format_significant
 
 LONGEST_SILENCE = 55.0  # seconds, where the output is not a terminal
 
@@ -23,9 +23,9 @@ _FIELDS = {  # a report's key: its label and format
 
 
 _OF_A_VALIDATION: dict[str, Callable[[float], str]] = {
-    "val_answer_loss": lambda loss: f"answer loss {number(loss)}",
-    "val_answer_accuracy": lambda share: f"{percent(share)} right",
-    "val_score": lambda score: f"score {significant(score, 3)}",
+    "val_answer_loss": lambda loss: f"answer loss {format_number(loss)}",
+    "val_answer_accuracy": lambda share: f"{format_percent(share)} right",
+    "val_score": lambda score: f"score {format_significant(score, 3)}",
 }
 
 
@@ -92,11 +92,13 @@ class Display(ProgressMeter):
     ) -> None:
         loss = report["val_loss"]
         self.take(report if best is None else report | {"best_val_loss": best})
-        train = "" if self["loss"].empty else f"train loss {number(self['loss'].compute())}, "
+        train = (
+            "" if self["loss"].empty else f"train loss {format_number(self['loss'].compute())}, "
+        )
         others = [words(report[key]) for key, words in _OF_A_VALIDATION.items() if key in report]
         figures = [
-            f"validation loss {number(loss)}",
-            f"perplexity {number(report['val_perplexity'])}",
+            f"validation loss {format_number(loss)}",
+            f"perplexity {format_number(report['val_perplexity'])}",
         ]
         self.print(f"Step {step}: {train}{', '.join([*figures, *others, *['best'] * is_best])}")
         self.show_samples(report)

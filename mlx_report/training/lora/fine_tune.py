@@ -26,14 +26,14 @@ from mlx_report.training.lora.loop import FineTuneLoop
 from mlx_report.training.lora.reports import has_grad_norm, recurring_keys, test_report
 from mlx_report.training.lora.test_only import test_alone
 from mlx_report.training.steps import check_monitor
-from mlx_report.utils.files import checksum
-from mlx_report.utils.formatting import printable
-from mlx_report.utils.messages import UsageError, describe, say, tell
-from mlx_report.utils.metrics import VAL_ANSWER_LOSS, VAL_SCORE, Objective
+from mlx_report.utils.files import compute_checksum
+from mlx_report.utils.formatting import escape_unprintable
+from mlx_report.utils.messages import UsageError, describe_error, print_line, warn
+from mlx_report.utils.metrics import VAL_ANSWER_LOSS, VAL_SCORE, MonitoredMetric
 from mlx_report.utils.ranks import get_rank
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import StopTraining
-from mlx_report.utils.weights import first_non_finite, load_arrays
+from mlx_report.utils.weights import find_non_finite, load_arrays
 
 Started = TypeVar("Started")
 
@@ -59,7 +59,7 @@ def train(
 ) -> Started:
     """`caller_logs_metrics` says that the caller may log keys of its own into the run."""
     for problem in settings.problems if get_rank() == 0 else ():
-        tell(problem.message)
+        warn(problem.message)
     check_settings(settings)
     monitored = None if caller_logs_metrics else settings
     _check_monitor(monitored, validates=True, has_grad_norm=True)
@@ -70,7 +70,7 @@ def train(
         settings,
         Path(settings.adapter_path, WEIGHTS),
         lambda launch: _FineTune(settings, scoring, launch, monitored).run(),
-        Objective(deciding.key, deciding.mode),
+        MonitoredMetric(deciding.key, deciding.mode),
         callbacks=hooks.registered_callbacks(),
         can_revalidate=True,
     )
@@ -84,7 +84,9 @@ def _with_its_scorers_file(settings: LoraTrainingConfig) -> LoraTrainingConfig:
     if not file:
         return settings
     path = Path(file).expanduser().resolve()
-    return settings.changed(scorer=f"{path}:{function}", scorer_checksum=checksum(path))
+    return settings.with_changes(
+        scorer=f"{path}:{function}", scorer_checksum=compute_checksum(path)
+    )
 
 
 def _check_monitor(monitored: LoraTrainingConfig | None, **reported: bool) -> None:
@@ -114,7 +116,7 @@ class _FineTune:
                 every = abs(settings.save_every)
                 saves = range(every, settings.iters + 1, every)
                 warn_of_overwriting(Path(settings.adapter_path), saves)
-            say(printable(f"Loading {Masker().text(settings.model)}"))
+            print_line(escape_unprintable(f"Loading {Masker().mask_text(settings.model)}"))
         try:
             hooks.run(settings.to_mlx_lm_args(), self._train, self._report_test)
         except TrainerMismatchError as mismatch:
@@ -122,7 +124,7 @@ class _FineTune:
         except (OSError, ValueError) as error:
             if self._step is not None or isinstance(error, UsageError):
                 raise
-            raise UsageError(f"mlx-lm could not start: {describe(error)}") from error
+            raise UsageError(f"mlx-lm could not start: {describe_error(error)}") from error
 
     def _train(self, training: TrainCall) -> None:
         check_split_size("train", len(training.train_set), self._settings)
@@ -160,9 +162,9 @@ class _FineTune:
         callback = ReportCorrector(reports, abs(settings.steps_per_report))
         hooks.run_plain(settings.to_mlx_lm_args(), callback, self._report_test)
         if settings.iters > 0 and not reports.count:
-            tell("this mlx-lm never called its callback, so the run has no reports")
+            warn("this mlx-lm never called its callback, so the run has no reports")
         weights = Path(settings.adapter_path, WEIGHTS)
-        if weights.exists() and (name := first_non_finite(load_arrays(str(weights)))):
+        if weights.exists() and (name := find_non_finite(load_arrays(str(weights)))):
             raise StopTraining(f"the saved weights {name} are not finite", "diverged")
 
 

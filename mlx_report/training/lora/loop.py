@@ -29,10 +29,10 @@ from mlx_report.training.lora.preflight import preflight
 from mlx_report.training.lora.samples import Samples
 from mlx_report.training.lora.validation import Validator
 from mlx_report.training.steps import ProtectedSteps
-from mlx_report.utils.formatting import encodable
-from mlx_report.utils.messages import tell
+from mlx_report.utils.formatting import escape_surrogates
+from mlx_report.utils.messages import warn
 from mlx_report.utils.metrics import SCORE, VAL_SCORE
-from mlx_report.utils.random_state import randomness_untouched
+from mlx_report.utils.random_state import preserve_random_state
 from mlx_report.utils.ranks import broadcast
 from mlx_report.utils.training_callback import StopTraining
 
@@ -109,7 +109,7 @@ class FineTuneLoop(PreparedTraining):
         if not found.sizes["val_examples"] and (
             self._settings.sample_prompt or self._settings.sample_rows
         ):
-            tell("samples are made at validations, and there is no validation set")
+            warn("samples are made at validations, and there is no validation set")
 
     def _remember_rows(self, own: list[RowHashes]) -> list[RowHashes]:
         file, test = self._settings.resume_adapter_file, self._call.sources["test"]
@@ -119,11 +119,11 @@ class FineTuneLoop(PreparedTraining):
             and earlier
             and (leaked := find_leaked_indices(hash_source(test), earlier))
         ):
-            tell(f"--test counts {len(leaked):,} rows that {file} was trained on")
+            warn(f"--test counts {len(leaked):,} rows that {file} was trained on")
         return trained
 
     def _storable(self, text: str) -> str:
-        return encodable(self._run.masker.text(text))
+        return escape_surrogates(self._run.masker.mask_text(text))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -238,7 +238,7 @@ class FineTuneLoop(PreparedTraining):
         if self._window.steps:
             self._report()  # The window stays open, so that a resume reports all of it.
         if self._validated_step != self.step:
-            with randomness_untouched():  # mlx-lm has no such validation, and a test draws next.
+            with preserve_random_state():  # mlx-lm has no such validation, and a test draws next.
                 self._validate(self.step)
         self._steps.finish_evaluating(self._evaluator)
 

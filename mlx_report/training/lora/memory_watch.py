@@ -3,11 +3,11 @@
 import mlx.core as mx
 
 from mlx_report.integrations.mlx_lm.training import TrainCall
-from mlx_report.loop.helpers import parameters
+from mlx_report.loop.model_summary import iter_parameters
 from mlx_report.runs.events import MEMORY_AHEAD, Note
 from mlx_report.training.lora.batches import Batches
-from mlx_report.utils.formatting import pretty_bytes
-from mlx_report.utils.system.memory import memory_limit
+from mlx_report.utils.formatting import format_bytes
+from mlx_report.utils.system.memory import get_memory_limit
 
 _STEPS_TO_SETTLE = 1
 
@@ -46,7 +46,7 @@ class MemoryWatch:
         self._looked_at = self._widest
         self._points = [*(self._points or [(0, self._without_a_batch())]), (self._widest, peak)]
         (narrow, low), (wide, high) = self._points[-2:]
-        slope, limit = (high - low) / (wide - narrow), memory_limit()
+        slope, limit = (high - low) / (wide - narrow), get_memory_limit()
         if (
             slope <= 0
             or (most := wide + (limit.size - high) / slope) >= self._call.args.max_seq_length
@@ -58,8 +58,8 @@ class MemoryWatch:
         self._has_told, (later, width) = True, found
         message = (
             f"The batch of step {step + later:,} has {width:,} tokens, and will need at least "
-            f"{pretty_bytes(high + slope * (width - wide))}, where {limit.source} is "
-            f"{pretty_bytes(limit.size)}."
+            f"{format_bytes(high + slope * (width - wide))}, where {limit.source} is "
+            f"{format_bytes(limit.size)}."
         )
         return Note(
             MEMORY_AHEAD, message, "`mlx_report check --fit` finds settings that fit.", True
@@ -67,5 +67,5 @@ class MemoryWatch:
 
     def _without_a_batch(self) -> float:
         """At most: what stays between steps, with the gradients and their updates."""
-        trained = sum(each.nbytes for each in parameters(self._call.model) if each.trainable)
+        trained = sum(each.nbytes for each in iter_parameters(self._call.model) if each.trainable)
         return float(mx.get_active_memory() + 4 * trained)

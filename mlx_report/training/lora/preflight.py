@@ -15,9 +15,9 @@ from mlx_report.integrations.mlx_lm.data import find_misnamed_files
 from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.settings_checks import find_ineffective_settings
 from mlx_report.integrations.mlx_lm.training import TrainCall
-from mlx_report.loop.helpers import parameters
+from mlx_report.loop.model_summary import iter_parameters
 from mlx_report.runs.events import Note
-from mlx_report.utils.formatting import counted, pretty_bytes, pretty_int
+from mlx_report.utils.formatting import format_bytes, format_count, pretty_int
 
 _SECONDS = {"train": 2.0, "valid": 0.5, "test": 0.5}  # for which each split is tokenized
 _LEAST_ROWS = 100  # Checked whatever the time, so that a busy machine hides nothing in a small set.
@@ -41,7 +41,7 @@ class Preflight:
 
 def preflight(training: TrainCall, settings: LoraTrainingConfig, step: int) -> Preflight:
     """`step` is where a resume starts. Nothing here draws from a global generator."""
-    weights = list(parameters(training.model))
+    weights = list(iter_parameters(training.model))
     trained = [each for each in weights if each.trainable]
     sizes = {
         "trainable_parameters": sum(each.weights for each in trained),
@@ -117,9 +117,9 @@ def _plan(
     lines = [
         f"Training {pretty_int(trainable)} of {pretty_int(sizes['total_parameters'])} parameters "
         f"({trainable / sizes['total_parameters']:.2%}) on {sizes['train_examples']:,} examples",
-        f"Plan: {counted(steps, 'step')}, {epochs:,.3g} epochs, "
-        f"{counted(steps // args.grad_accumulation_steps, 'optimizer update')}; "
-        f"disk up to {pretty_bytes(needed)}, of {pretty_bytes(free)} free",
+        f"Plan: {format_count(steps, 'step')}, {epochs:,.3g} epochs, "
+        f"{format_count(steps // args.grad_accumulation_steps, 'optimizer update')}; "
+        f"disk up to {format_bytes(needed)}, of {format_bytes(free)} free",
     ]
     if needed > free:
         lines.append("! That may not fit. A higher --save-every or --no-checkpoints needs less")

@@ -11,9 +11,9 @@ from mlx.utils import tree_flatten
 
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.integrations.patching import patched
-from mlx_report.loop.helpers import parameters
-from mlx_report.utils.metrics import OF_THE_ANSWERS, VAL_SCORE
-from mlx_report.utils.training_config import Recipe
+from mlx_report.loop.model_summary import iter_parameters
+from mlx_report.utils.metrics import ANSWER_VALIDATION_METRICS, VAL_SCORE
+from mlx_report.utils.training_config import TrainingConfig
 
 GRAD_NORM = "mlx_report_grad_norm"
 _NORM_SHARE = 0.02  # of the model's bytes, that the trained weights may have
@@ -26,14 +26,19 @@ _OF_A_REPORT = """
     """.split()
 
 
-def recurring_keys(recipe: Recipe, *, validates: bool, has_grad_norm: bool) -> list[str]:
+def recurring_keys(
+    training_config: TrainingConfig, *, validates: bool, has_grad_norm: bool
+) -> list[str]:
     """The numbers that a fine-tune reports as it goes, and so can choose its best weights by."""
     keys = [*_OF_A_REPORT, "grad_norm"] if has_grad_norm else _OF_A_REPORT
     if not validates:
         return keys
-    if recipe.sample_prompt or recipe.sample_rows:
+    if training_config.sample_prompt or training_config.sample_rows:
         keys = ["unfinished_samples", *keys]
-    by_example = [each.key for each in (*OF_THE_ANSWERS, *[VAL_SCORE] * bool(recipe.scorer))]
+    by_example = [
+        each.key
+        for each in (*ANSWER_VALIDATION_METRICS, *[VAL_SCORE] * bool(training_config.scorer))
+    ]
     return ["val_loss", "val_perplexity", *by_example, "val_time", *keys]
 
 
@@ -94,7 +99,7 @@ def test_report(loss: float) -> dict[str, float]:
 
 def has_grad_norm(training: TrainCall) -> bool:
     """The norm keeps the gradients alive for longer, so it is left out where they are large."""
-    weights = list(parameters(training.model))
+    weights = list(iter_parameters(training.model))
     trained = sum(each.nbytes for each in weights if each.trainable)
     return trained <= max(_NORM_SHARE * sum(each.nbytes for each in weights), _NEGLIGIBLE_BYTES)
 

@@ -7,7 +7,7 @@ from mlx_report.evaluation.models import TrainingModel
 from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.runs.media import Text
-from mlx_report.utils.messages import describe, tell
+from mlx_report.utils.messages import describe_error, warn
 from mlx_report.utils.ranks import get_rank
 from mlx_report.utils.system.secrets import Masker
 
@@ -28,11 +28,11 @@ class Samples:
             chosen = sorted(held_out.choose_samples(settings.sample_rows), key=lambda each: each.id)
             self._rows = [each for each in chosen if each.has_prompt_and_answer]
             if not self._rows:
-                tell("--sample-rows needs rows with a prompt and an answer, not plain text")
+                warn("--sample-rows needs rows with a prompt and an answer, not plain text")
 
     def _text(self, text: str) -> Text:
         """Rows of data can hold secrets, and a model can repeat them."""
-        return Text(self._masker.text(text))
+        return Text(self._masker.mask_text(text))
 
     def of_the_rows(self) -> dict[str, Text]:
         """What was asked and what is expected, to be reported once."""
@@ -56,7 +56,9 @@ class Samples:
                 prompts, template.stop_tokens, self._limit, batching, "samples"
             )
         except Exception as error:
-            tell(f"cannot generate samples ({describe(error)}); training goes on without them")
+            warn(
+                f"cannot generate samples ({describe_error(error)}); training goes on without them"
+            )
             self._prompts, self._rows = [], []
             return {}
         report: dict[str, Text | float] = {

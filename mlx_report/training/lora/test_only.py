@@ -15,9 +15,9 @@ from mlx_report.runs.layout import WEIGHTS
 from mlx_report.runs.run import Run
 from mlx_report.runs.weights import identify
 from mlx_report.training.lora.reports import test_report
-from mlx_report.utils.files import stamp
-from mlx_report.utils.formatting import printable
-from mlx_report.utils.messages import UsageError, describe, say, tell
+from mlx_report.utils.files import get_file_stamp
+from mlx_report.utils.formatting import escape_unprintable
+from mlx_report.utils.messages import UsageError, describe_error, print_line, warn
 from mlx_report.utils.ranks import get_rank
 
 
@@ -31,20 +31,25 @@ def test_alone(settings: LoraTrainingConfig) -> None:
     except UsageError:
         raise
     except (ImportError, OSError, ValueError) as error:
-        raise UsageError(f"mlx-lm could not test: {describe(error)}") from error
+        raise UsageError(f"mlx-lm could not test: {describe_error(error)}") from error
     if get_rank() != 0 or not losses:
         return
     values = test_report(losses[-1])
-    if tested and tested.run and tested.step is not None and stamp(tested.file) == tested.seen:
+    if (
+        tested
+        and tested.run
+        and tested.step is not None
+        and get_file_stamp(tested.file) == tested.seen
+    ):
         run, step = tested.run, tested.step
         try:
             add_to_ended_run(run.path, [Report(step, time.time(), values)])
         except (OSError, UsageError) as error:
-            tell(f"the result is not kept with {run.path} ({describe(error)})")
+            warn(f"the result is not kept with {run.path} ({describe_error(error)})")
             return
-        say(printable(f"Kept with {run.path}, at step {step:,}"))
+        print_line(escape_unprintable(f"Kept with {run.path}, at step {step:,}"))
         for _, line in sync_run(Run(run.path), trackers, again=False):
-            say(line)
+            print_line(line)
     elif trackers:  # They are fed from a journal, so there has to be one.
         names: dict[str, Any] = {
             "project_name": settings.project_name,
@@ -54,4 +59,6 @@ def test_alone(settings: LoraTrainingConfig) -> None:
             settings.report_to, config=settings.values, distributed=False, **names
         ) as own:
             own.log(values, 0)
-        say(printable(f"No run here made these weights, so the result is in {own.path}"))
+        print_line(
+            escape_unprintable(f"No run here made these weights, so the result is in {own.path}")
+        )

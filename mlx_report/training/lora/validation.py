@@ -24,7 +24,7 @@ from mlx_report.runs.migrations import validation_to_go_on_with
 from mlx_report.runs.results import ExampleLoss
 from mlx_report.training.eval_callback import means_of
 from mlx_report.training.lora.reports import perplexity
-from mlx_report.utils.messages import UsageError, describe, tell
+from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.metrics import (
     VAL_ANSWER_ACCURACY,
     VAL_ANSWER_LOSS,
@@ -32,8 +32,8 @@ from mlx_report.utils.metrics import (
     VAL_TOKEN_ACCURACY,
     Metric,
 )
-from mlx_report.utils.random_state import randomness_untouched
-from mlx_report.utils.ranks import collect, get_rank, get_world_size
+from mlx_report.utils.random_state import preserve_random_state
+from mlx_report.utils.ranks import all_gather_bytes, get_rank, get_world_size
 
 _SHORT_ANSWER = 32  # tokens
 
@@ -53,7 +53,7 @@ class Validator:
         template = ChatTemplate(training.tokenizer) if training.tokenizer else None
         self._rows = HeldOutSplit(training.sources["valid"], training.args.max_seq_length, template)
         self._monitor = settings.monitor
-        self._recipe = settings
+        self._training_config = settings
         self.batch_size = training.args.batch_size // get_world_size()
         self.settings = {
             "val_batches": training.args.val_batches,
@@ -67,7 +67,7 @@ class Validator:
             source=self._rows.source,
             samples=self.chosen,
             template=ChatTemplate(self._training.tokenizer),
-            recipe=self._recipe,
+            training_config=self._training_config,
             batch_size=self.batch_size,
             training=sample_training_rows(self._training.sources["train"], training_rows),
             trained=trained,
@@ -99,7 +99,7 @@ class Validator:
         examples = self._rows.choose_samples(self._examples_seen(**self.settings)[0])
         if (errors := self._rows.unreadable) and get_rank() == 0:
             more = f", and {len(errors) - 1:,} more" if errors[1:] else ""
-            tell(f"{errors[0]}. Validation leaves out this row{more}")
+            warn(f"{errors[0]}. Validation leaves out this row{more}")
         return examples
 
     def measure(self, after_batch: Callable[[], None]) -> Validated | None:
@@ -120,8 +120,8 @@ class Validator:
             if get_world_size() > 1:
                 raise
             if not self._failed:
-                cause = error if isinstance(error, UsageError) else describe(error)
-                tell(f"{cause}. Training goes on without this validation")
+                cause = error if isinstance(error, UsageError) else describe_error(error)
+                warn(f"{cause}. Training goes on without this validation")
             self._failed = True
             return None
         report = {"val_loss": loss, "val_perplexity": perplexity(loss)}
@@ -170,7 +170,7 @@ class Validator:
             next(self._training.batches("valid", loop=False))
         if not self.settings["stock_validation"]:
             return self.chosen[get_rank() :: get_world_size()]
-        with randomness_untouched():
+        with preserve_random_state():
             np.random.seed(self._seed)
             return self._drawn_examples()
 
@@ -189,6 +189,6 @@ class Validator:
 def _of_all_ranks(own: list[ExampleLoss]) -> list[ExampleLoss]:
     """Those that teach a token, in the order of the file."""
     if get_world_size() > 1:
-        parts = collect(msgspec.json.encode(own))
+        parts = all_gather_bytes(msgspec.json.encode(own))
         own = [each for part in parts for each in msgspec.json.decode(part, type=list[ExampleLoss])]
     return sorted((each for each in own if each.tokens), key=lambda each: each.line)

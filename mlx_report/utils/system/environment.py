@@ -19,9 +19,9 @@ from typing import Any
 
 import psutil
 
-from mlx_report.utils.messages import MissingPackage
+from mlx_report.utils.messages import MissingPackageError
 from mlx_report.utils.system.secrets import MASK, Masker
-from mlx_report.utils.system.subprocesses import output_of
+from mlx_report.utils.system.subprocesses import read_output
 
 _PACKAGES = tuple(
     """
@@ -41,7 +41,7 @@ _HARMLESS = set(
 )
 
 
-def machine_id() -> str | None:
+def get_machine_id() -> str | None:
     """Drawn once and kept in the user's state folder. None if that cannot be written."""
     with contextlib.suppress(OSError, RuntimeError):
         state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
@@ -56,19 +56,19 @@ def machine_id() -> str | None:
 
 def is_this_machine(machine: object, host: object) -> bool:
     """By its id, or by its host name where either side has none."""
-    own = machine_id()
+    own = get_machine_id()
     return machine == own if machine and own else host == platform.node()
 
 
-def require(package: str, least: str, purpose: str) -> None:
+def require_package(package: str, least: str, purpose: str) -> None:
     """Raises MissingPackage, with the command that helps, if it is absent or older than `least`."""
     if sys.modules.get(package) is None and not _is_installed(package):
-        raise MissingPackage(
+        raise MissingPackageError(
             f"{purpose} needs the {package} package: pip install {package}", name=package
         )
     with contextlib.suppress(metadata.PackageNotFoundError):
         if _numbers(found := metadata.version(package)) < _numbers(least):
-            raise MissingPackage(
+            raise MissingPackageError(
                 f"{purpose} needs {package} {least} or newer, and this is {found}: "
                 f"pip install --upgrade {package}",
                 name=package,
@@ -91,7 +91,7 @@ def describe_environment() -> dict[str, Any]:
         "command": lambda: sys.argv,
         "directory": lambda: str(Path.cwd()),
         "host": platform.node,
-        "machine": machine_id,
+        "machine": get_machine_id,
         "os": _system,
         "chip": _chip,
         "memory_gb": lambda: psutil.virtual_memory().total / 1e9,
@@ -106,10 +106,10 @@ def describe_environment() -> dict[str, Any]:
     return environment
 
 
-def metadata_is_safe(masker: Masker) -> bool:
+def is_metadata_safe(masker: Masker) -> bool:
     """Whether an SDK may record the command line and git remote, which we cannot mask for it."""
     exposed = [*sys.orig_argv, *sys.argv, _git("config", "--get", "remote.origin.url")]
-    return masker.command(exposed) == exposed
+    return masker.mask_command(exposed) == exposed
 
 
 def _system() -> str:
@@ -120,7 +120,9 @@ def _system() -> str:
 
 
 def _chip() -> str:
-    chip = output_of("sysctl", "-n", "machdep.cpu.brand_string") if sys.platform == "darwin" else ""
+    chip = (
+        read_output("sysctl", "-n", "machdep.cpu.brand_string") if sys.platform == "darwin" else ""
+    )
     return chip or platform.machine()
 
 
@@ -135,9 +137,9 @@ def _git(*arguments: str) -> str:
         in_repository = any((each / ".git").exists() for each in (Path.cwd(), *Path.cwd().parents))
     except OSError:
         return ""
-    if not in_repository or (sys.platform == "darwin" and not output_of("xcode-select", "-p")):
+    if not in_repository or (sys.platform == "darwin" and not read_output("xcode-select", "-p")):
         return ""
-    return output_of("git", *arguments)
+    return read_output("git", *arguments)
 
 
 @functools.cache

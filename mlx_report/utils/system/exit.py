@@ -25,7 +25,7 @@ _IDLE_CPU_SECONDS = 0.005  # Threads that only poll use less while they are watc
 _unjoined: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
-def uncaught_exit() -> SystemExit | None:
+def get_uncaught_exit() -> SystemExit | None:
     """Return the `SystemExit` that ended the program, if one did. Call it from an exit hook.
 
     Python 3.11 shows only those raised by `sys.exit`, `exit` and `quit`.
@@ -124,7 +124,7 @@ class ExitHooks:
 
     def _exiting(self) -> None:
         if self._on_exit is not None:
-            self._on_exit(uncaught_exit())
+            self._on_exit(get_uncaught_exit())
 
     def _uncaught(
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
@@ -137,7 +137,7 @@ class ExitHooks:
             self._previous(kind, error, traceback)
 
 
-def let_settle_at_exit(thread: threading.Thread) -> None:
+def wait_for_idle_at_exit(thread: threading.Thread) -> None:
     """A daemon thread that is busy in a C library, such as OpenSSL, can crash the exit."""
     _unjoined.add(thread)
 

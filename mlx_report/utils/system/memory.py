@@ -17,7 +17,7 @@ class MemoryLimit(NamedTuple):
     source: str
 
 
-def memory_limit() -> MemoryLimit:
+def get_memory_limit() -> MemoryLimit:
     """For all that MLX holds in this process: the lesser of Metal's and of what is free."""
     import mlx.core as mx
 
@@ -28,6 +28,6 @@ def memory_limit() -> MemoryLimit:
     )
 
 
-def is_a_lack_of_memory(error: str) -> bool:
+def is_out_of_memory(error: str) -> bool:
     """By an error's type and message."""
     return bool(_LACK.search(error)) and not TOO_MANY_BUFFERS.search(error)

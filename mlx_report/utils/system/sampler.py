@@ -59,14 +59,14 @@ class SwapGrowth:
         return {"swap_growth": (used - self._first) / 1e9}
 
 
-def default_probes() -> list[Probe]:
+def get_default_probes() -> list[Probe]:
     probes: list[Probe] = [mlx_memory, free_memory, SwapGrowth(), battery]
     if sys.platform == "darwin":
         probes += [mac.gpu, mac.memory_pressure, mac.thermal_pressure, mac.low_power_mode]
     return probes
 
 
-class Sampler:
+class SystemSampler:
     """Calls `record` with the readings, at once and then every `interval` seconds."""
 
     def __init__(

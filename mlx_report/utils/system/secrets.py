@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mlx_report.utils.formatting import words_in
+from mlx_report.utils.formatting import split_words
 
 MASK = "***"
 DESKTOP = "desktop"  # the one target of notices that is no secret
@@ -62,7 +62,7 @@ _ASSIGNMENT = re.compile(
 
 
 def is_secret_name(name: str) -> bool:
-    words = words_in(name)
+    words = split_words(name)
     owners = [None, *words]
     return any(
         word in _SECRET_WORDS
@@ -94,7 +94,7 @@ class Masker:
     def learn(self, config: Mapping[str, Any]) -> None:
         self._known = sorted({*self._known, *_named_secrets(config)}, key=len, reverse=True)
 
-    def text(self, text: str) -> str:
+    def mask_text(self, text: str) -> str:
         if os.path.exists(text):  # noqa: PTH110 - `Path` raises for a long name.
             return text  # A local model or data set, which could not be loaded by another name.
         for secret in self._known:
@@ -105,10 +105,10 @@ class Masker:
                 text = text[: match.start(3)] + MASK + text[match.end(3) :]
         return text
 
-    def settings(self, value: Any, name: str = "") -> Any:
+    def mask_settings(self, value: Any, name: str = "") -> Any:
         """A copy of plain JSON values, masked at any depth."""
         if name == "notify" and isinstance(value, list):
-            return [self.settings(target, name) for target in value]
+            return [self.mask_settings(target, name) for target in value]
         if (
             is_secret_name(name)
             and value not in (None, "", DESKTOP)
@@ -116,16 +116,16 @@ class Masker:
         ):
             return MASK
         if isinstance(value, Mapping):
-            return {key: self.settings(item, key) for key, item in value.items()}
+            return {key: self.mask_settings(item, key) for key, item in value.items()}
         if isinstance(value, list):
-            return self.command(value)
-        return self.text(value) if isinstance(value, str) else value
+            return self.mask_command(value)
+        return self.mask_text(value) if isinstance(value, str) else value
 
-    def command(self, words: Sequence[Any]) -> list[Any]:
+    def mask_command(self, words: Sequence[Any]) -> list[Any]:
         """Mask a list in which a flag such as `--token` may name the word after it."""
         flags = [word if re.fullmatch(r"--?[\w-]+", str(word)) else "" for word in words]
         return [
-            word if flag.startswith("--") else self.settings(word, str(before))
+            word if flag.startswith("--") else self.mask_settings(word, str(before))
             for before, flag, word in zip(["", *flags], map(str, flags), words, strict=False)
         ]
 

@@ -11,7 +11,7 @@ import subprocess
 TIME_LIMIT = 2.0
 
 
-def start(
+def start_process(
     program: str,
     *arguments: str,
     stdout: int,
@@ -34,10 +34,10 @@ def start(
     )
 
 
-def output_of(*command: str) -> str:
+def read_output(*command: str) -> str:
     """The command's output; empty if it is missing, fails or takes too long."""
     try:
-        with start(*command, stdout=subprocess.PIPE) as process:
+        with start_process(*command, stdout=subprocess.PIPE) as process:
             try:
                 output = process.communicate(timeout=TIME_LIMIT)[0]
             finally:

@@ -23,8 +23,8 @@ from mlx_report.callbacks.delivery.live_page import MAX_REFRESH_SECONDS
 from mlx_report.runs.layout import PAGE
 from mlx_report.runs.run import Run
 from mlx_report.runs.weights import best_of
-from mlx_report.utils.config import flat_config
-from mlx_report.utils.files import locked, write_bytes
+from mlx_report.utils.config import flatten_config
+from mlx_report.utils.files import lock_folder, write_bytes
 from mlx_report.views import ranking, verdicts, wording
 from mlx_report.views.columns import build_columns
 from mlx_report.views.groups import result_keys
@@ -56,7 +56,7 @@ def write_page(
     runs, charts = comparison.ranked, collect_charts(comparison)
     names = list(labels(runs).values())
     short, statements = short_names(names), _statements(comparison, share)
-    settings = [without_stand_ins(flat_config(run.config)) for run in runs]
+    settings = [without_stand_ins(flatten_config(run.config)) for run in runs]
     headline = _headline(statements)
     data = {
         "runs": short,
@@ -102,7 +102,7 @@ def write_page(
 
 def write_run_page(run: Path, follow: float | None = None) -> None:
     """Into the run's folder. Of several writers, the last to write has read last."""
-    with locked(run):
+    with lock_folder(run):
         write_page([Run(run)], run / PAGE, follow=follow)
 
 
@@ -175,7 +175,7 @@ def _each_once(found: dict[Run, list[Finding]]) -> list[tuple[Finding, list[int]
 
 
 def _environment(run: Run) -> dict[str, Any]:
-    environment = {"id": run.id, "project": run.project} | flat_config(run.environment)
+    environment = {"id": run.id, "project": run.project} | flatten_config(run.environment)
     if isinstance(command := environment.get("command"), list):
         environment["command"] = shlex.join(map(str, command))
     return environment

@@ -10,9 +10,9 @@ from mlx_report.analysis.findings.curves import training_curve
 from mlx_report.analysis.monitored_metrics import all_keys
 from mlx_report.runs.run import Run
 from mlx_report.utils.arrays import Floats
-from mlx_report.utils.curves import Curve, thin
-from mlx_report.utils.formatting import significant
-from mlx_report.utils.metrics import VAL_ANSWER_LOSS, loss_key, split_of, usual_mode
+from mlx_report.utils.curves import Curve, downsample
+from mlx_report.utils.formatting import format_significant
+from mlx_report.utils.metrics import VAL_ANSWER_LOSS, find_loss_key, infer_mode, infer_split
 from mlx_report.views.columns import build_columns
 from mlx_report.views.groups import group_keys
 from mlx_report.views.wording import setting
@@ -38,7 +38,7 @@ class Charts:
 def collect_charts(comparison: Comparison) -> Charts:
     runs, keys = comparison.ranked, all_keys(comparison.ranked)
     losses = {run.journals.history().loss_key("train") for run in runs}
-    losses.add(loss_key(keys, "validation"))
+    losses.add(find_loss_key(keys, "validation"))
     single = {}
     scales = {key: build_columns(runs, [key]) for key in keys}
     for key in keys:
@@ -86,7 +86,7 @@ def _curves(runs: list[Run], section: str, title: str, keys: list[str], points: 
         "keys": keys,
         "isSampled": any(run.journals.history().is_sample(keys[0]) for run in runs),
         "isLinear": section in ("Speed", "Memory", "Machine") or title == "epoch",
-        "shouldFall": title == "grad_norm" or all(usual_mode(key) == "min" for key in keys),
+        "shouldFall": title == "grad_norm" or all(infer_mode(key) == "min" for key in keys),
         "lines": [
             {"run": index, "key": key} | _line(run, key, points)
             for index, run in enumerate(runs)
@@ -100,8 +100,8 @@ def _line(run: Run, key: str, points: int) -> dict[str, Any]:
     whole, is_timed = run.curve(key), run.has_times
     if run.journals.history().is_sample(key):
         whole = _at_training_steps(whole, training_curve(run))
-    drawn = thin(whole, points)
-    line = _points(drawn, is_timed) | {"isValidation": split_of(key) == "validation"}
+    drawn = downsample(whole, points)
+    line = _points(drawn, is_timed) | {"isValidation": infer_split(key) == "validation"}
     if len(drawn.steps) < len(whole.steps):
         means, counts = _means(whole.finite(), points // 3)
         line |= {"stored": len(whole.steps), "means": _points(means, is_timed) | {"counts": counts}}
@@ -156,4 +156,4 @@ def _results_by_setting(comparison: Comparison) -> list[dict[str, Any]]:
 
 def _short(values: Floats) -> list[float | None]:
     """Six digits are more than a chart shows. None is a gap."""
-    return [float(significant(v, 6)) if abs(v) < np.inf else None for v in values.tolist()]
+    return [float(format_significant(v, 6)) if abs(v) < np.inf else None for v in values.tolist()]

@@ -11,7 +11,7 @@ from mlx_report.runs.media import Audio, Histogram, Image, Media, Text, Video
 from mlx_report.runs.media.base import captioned
 from mlx_report.runs.media.folder import Description
 from mlx_report.runs.run import Run
-from mlx_report.utils.formatting import data_url
+from mlx_report.utils.formatting import to_data_url
 
 _THUMBNAIL = (384, 384)
 _MAX_GIF_BYTES = 2**18
@@ -134,6 +134,6 @@ def _picture(media: Image | Video) -> str:
         data, kind = file.getvalue(), "webp"
         if count > 1:
             note = f"A smaller copy, with {len(kept)} of the video's {count:,} frames."
-    source = data_url(data, f"image/{kind}")
+    source = to_data_url(data, f"image/{kind}")
     markup = f'<img src="{source}" alt="">'
     return captioned(captioned(markup, media.caption and media.caption[:_MAX_TEXT]), note)

@@ -7,8 +7,8 @@ from mlx_report.analysis.findings.comparison import Comparison
 from mlx_report.analysis.intervals import Interval
 from mlx_report.analysis.verdict import Control
 from mlx_report.runs.run import Run
-from mlx_report.utils.formatting import number, percent
-from mlx_report.utils.metrics import Metric, logged_metric, name_of_metric
+from mlx_report.utils.formatting import format_number, format_percent
+from mlx_report.utils.metrics import Metric, get_display_name, make_logged_metric
 from mlx_report.views import verdicts
 from mlx_report.views.ranking import diverged_words, setting_names
 from mlx_report.views.wording import Statement
@@ -41,7 +41,7 @@ class Axis:
     @classmethod
     def of(cls, metric: Metric, points: list[Point]) -> "Axis":
         better = "lower" if metric.mode == "min" else "higher"
-        return cls(f"{metric.heading} ({better} is better)", metric.is_a_share, points)
+        return cls(f"{metric.heading} ({better} is better)", metric.is_percentage, points)
 
 
 def standings(comparison: Comparison, names: list[str], said: Statement | None) -> list[Axis]:
@@ -104,7 +104,7 @@ def _of_rivals(comparison: Comparison, names: list[str]) -> list[Axis]:
             bar = Interval(lead - each.interval.high, lead - each.interval.low)
             figures[each.rival] = (lead - each.value, bar)
     else:
-        metric = logged_metric(name_of_metric(objective.key), objective.mode)
+        metric = make_logged_metric(get_display_name(objective.key), objective.mode)
         figures = {each.runs[0]: (each.mean, None) for each in contest.settings}
         if len(figures) == 1:
             figures = {run: (run.best.value, None) for run in contest.order if run.best}
@@ -128,9 +128,15 @@ def _point(
 ) -> Point:
     if bar is not None and not math.isfinite(bar.high - bar.low):
         bar = None
-    if bar is not None and metric.is_a_share:
+    if bar is not None and metric.is_percentage:
         bar = _between_0_and_1(bar)
-    return Point(name, value, bar, percent(value, 1) if metric.is_a_share else number(value), run)
+    return Point(
+        name,
+        value,
+        bar,
+        format_percent(value, 1) if metric.is_percentage else format_number(value),
+        run,
+    )
 
 
 def _between_0_and_1(bar: Interval) -> Interval:

@@ -25,7 +25,7 @@ from mlx_report.runs.results import (
 )
 from mlx_report.runs.run import Journals, Run
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.public_settings import is_a_word, is_public
+from mlx_report.utils.training_config import is_plain_word, is_public
 
 _OF_THE_MACHINE = ("os", "chip", "versions")
 _OUR_WORDS = ("test.jsonl", "valid.jsonl", "everyday prompts", "line", "row")
@@ -68,7 +68,7 @@ class _StandIns:
         shared: dict[str, Any] = {}
         for name, value in settings.items():
             names = (*section, name)
-            if not is_a_word(name):
+            if not is_plain_word(name):
                 shared[str(self.of(section, name))] = self.of(names, value)
             elif isinstance(value, dict):
                 shared[name] = self.settings(value, names)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from mlx_report import Protector, Reporter, StopTraining, find_runs
-from mlx_report.utils.config import plain_config
+from mlx_report.utils.config import to_json_config
 from tests.support.processes import python
 
 
@@ -152,14 +152,14 @@ def test_functions_and_objects_that_differ_are_stored_differently():
         optim.Adam,
         Holder,
     ]
-    texts = [plain_config({"a": make(value)})["a"] for make in makers for value in (1, 2)]
+    texts = [to_json_config({"a": make(value)})["a"] for make in makers for value in (1, 2)]
     assert len(set(texts)) == len(texts)
 
 
 def test_what_an_object_holds_is_not_stored():
-    assert "hunter2" not in str(plain_config({"client": Holder("hunter2")}))
+    assert "hunter2" not in str(to_json_config({"client": Holder("hunter2")}))
 
 
 def test_text_that_mentions_an_address_is_stored_as_it_is():
     config = {"note": "crashed at 0x7faf81f74220"}
-    assert plain_config(config) == config
+    assert to_json_config(config) == config

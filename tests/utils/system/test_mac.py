@@ -13,7 +13,7 @@ import pytest
 
 from mlx_report import Reporter, find_runs, get_resume_checkpoint
 from mlx_report.utils.system.environment import describe_environment
-from mlx_report.utils.system.mac import staying_awake
+from mlx_report.utils.system.mac import keep_awake
 from tests.support.processes import ROOT, Job, after_step, lora, run, wait_for
 from tests.support.tiny import same_weights
 
@@ -74,7 +74,7 @@ def test_git_is_called_only_where_it_opens_no_dialog(
 def test_caffeinate_keeps_the_mac_awake_for_the_block_and_no_longer(program, monkeypatch):
     program("caffeinate", 'echo $$ "$@" > draft; mv draft asked; exec sleep 999')
     monkeypatch.setattr(sys, "platform", "darwin")
-    with staying_awake():
+    with keep_awake():
         wait_for(Path("asked").exists)
     pid, *arguments = Path("asked").read_text().split()
     assert arguments == ["-i", "-w", str(os.getpid())] and not psutil.pid_exists(int(pid))
@@ -86,7 +86,7 @@ def test_the_launcher_stays_awake_unless_told_not_to(flags, awake, tiny_args):
         import types
         from mlx_report.utils.system import mac as awake, subprocesses
         awake.sys = types.SimpleNamespace(platform="darwin")
-        awake.start = lambda *words, **to: print(words[0]) or subprocesses.start("true", **to)
+        awake.start_process = lambda *words, **to: print(words[0]) or subprocesses.start_process("true", **to)
     """
     assert (
         "caffeinate" in lora(*tiny_args, "--iters", "1", *flags, setup=on_a_mac).output

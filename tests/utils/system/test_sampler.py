@@ -29,14 +29,14 @@ IOREG = """+-o AGXAcceleratorG14X  <class AGXAcceleratorG14X, id 0x100000abc, re
     ],
 )
 def test_a_macs_programs_are_read(monkeypatch, probe, output, readings):
-    monkeypatch.setattr(mac, "output_of", lambda *command: output)
+    monkeypatch.setattr(mac, "read_output", lambda *command: output)
     assert probe() == readings
 
 
 @pytest.mark.parametrize("command", [["no-such-program"], ["false"], ["sleep", "30"]])
 def test_a_program_that_fails_gives_no_answer(monkeypatch, command):
     monkeypatch.setattr(subprocesses, "TIME_LIMIT", 0.1)
-    assert subprocesses.output_of(*command) == ""
+    assert subprocesses.read_output(*command) == ""
 
 
 def test_each_probe_fails_alone_and_a_stuck_one_is_not_asked_again(monkeypatch):
@@ -48,7 +48,7 @@ def test_each_probe_fails_alone_and_a_stuck_one_is_not_asked_again(monkeypatch):
         release.wait()
         return {}
 
-    running = sampler.Sampler(samples.append, 0.01, [lambda: 1 / 0, stuck, lambda: {"x": 1}])
+    running = sampler.SystemSampler(samples.append, 0.01, [lambda: 1 / 0, stuck, lambda: {"x": 1}])
     wait_for(lambda: len(samples) >= 3)
     running.stop()
     release.set()

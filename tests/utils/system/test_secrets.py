@@ -38,7 +38,7 @@ def test_settings_are_masked_by_name_and_by_form_at_any_depth():
         "max_tokens": 5,
         "commit": "0123456789abcdef0123456789abcdef01234567",
     }
-    assert Masker(config).settings(config) == config | {
+    assert Masker(config).mask_settings(config) == config | {
         "hub": {"token": "***", "private": True, "api_key": None},
         "notes": ["use *** here"],
         "data": "https://***@example.com/a?access_token=***&split=train",
@@ -49,14 +49,14 @@ def test_settings_are_masked_by_name_and_by_form_at_any_depth():
     "text", ['{"Authorization": "Basic dXNlcjpwdw=="}', "Authorization: Basic dXNlcjpwdw=="]
 )
 def test_a_header_is_masked_whole(text):
-    assert "dXNl" not in Masker().text(text)
+    assert "dXNl" not in Masker().mask_text(text)
 
 
 def test_a_command_is_masked(monkeypatch):
     monkeypatch.setenv("MY_SERVICE_TOKEN", "from-the-environment")
     words = "--token abc --api-key=def -k from-the-environment --max-tokens 5 --no-auth --train"
     masked = "--token *** --api-key=*** -k *** --max-tokens 5 --no-auth --train"
-    assert Masker().command(words.split()) == masked.split()
+    assert Masker().mask_command(words.split()) == masked.split()
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_command_is_masked(monkeypatch):
     ],
 )
 def test_addresses_that_hold_a_secret(text, masked):
-    assert Masker().text(text) == masked
+    assert Masker().mask_text(text) == masked
 
 
 @pytest.mark.parametrize(
@@ -91,14 +91,14 @@ def test_addresses_that_hold_a_secret(text, masked):
 )
 def test_names_and_paths_are_left_alone(text, monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "postgres")
-    assert Masker().text(text) == text
+    assert Masker().mask_text(text) == text
 
 
 def test_a_password_that_is_a_word_is_masked_where_it_stands_alone(monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "postgres")
     monkeypatch.setenv("PWD", "/home/someone/project")
     assert (
-        Masker().text("tried postgres in /home/someone/project")
+        Masker().mask_text("tried postgres in /home/someone/project")
         == "tried *** in /home/someone/project"
     )
 

@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection, Pipe
 from mlx_report.callbacks.delivery.offsets import sync_command
 from mlx_report.runs.liveness import lock_for_companion
 from mlx_report.runs.records import RunInfo
-from mlx_report.utils.messages import tell
+from mlx_report.utils.messages import warn
 from mlx_report.utils.ranks import JOB_VARIABLES
 from mlx_report.utils.training_callback import Status
 
@@ -130,7 +130,7 @@ class Companion:
                     return
                 try:
                     if start < _MOST_STARTS:
-                        tell("the companion process died, and is started again")
+                        warn("the companion process died, and is started again")
                         self._spawn()
                 except OSError:
                     break
@@ -157,7 +157,7 @@ class Companion:
                 self._echoed += len(line)
                 text = line.decode(errors="replace").rstrip()
                 if text.startswith("mlx-report: "):
-                    tell(text.removeprefix("mlx-report: "))
+                    warn(text.removeprefix("mlx-report: "))
                 elif text:
                     print(text, file=sys.stderr, flush=True)
 
@@ -167,5 +167,5 @@ class Companion:
         advice = f"; to send them later: {command}" if order.trackers else ""
         if order.notify:
             problem += ", so no more notices will come"
-        tell(f"the companion process {problem}. The journal has every report{advice}")
+        warn(f"the companion process {problem}. The journal has every report{advice}")
         self._changed.notify_all()

@@ -35,8 +35,8 @@ from mlx_report.runs.follower import Follower
 from mlx_report.runs.history import read_history
 from mlx_report.runs.layout import journal_path
 from mlx_report.runs.run import Run
-from mlx_report.utils.messages import describe, tell
-from mlx_report.utils.metrics import loss_key
+from mlx_report.utils.messages import describe_error, warn
+from mlx_report.utils.metrics import find_loss_key
 from mlx_report.utils.training_callback import Status
 
 _USUAL_GAPS = 5
@@ -155,7 +155,7 @@ class _Server:
     def _look_for_divergence(self, reports: list[Report]) -> None:
         """A loop without a guard trains on with NaN. A launcher would have ended by now."""
         for report in reports:
-            if key := loss_key(report.values, "train"):
+            if key := find_loss_key(report.values, "train"):
                 self._bad_losses = 0 if math.isfinite(report.values[key]) else self._bad_losses + 1
                 if self._bad_losses == _BAD_LOSSES:
                     body = f"Still running, with a loss that is not finite at step {report.step:,}."
@@ -208,7 +208,7 @@ class _Server:
         try:
             yield
         except Exception as error:
-            tell(f"cannot summarise the run ({describe(error)})")
+            warn(f"cannot summarise the run ({describe_error(error)})")
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[None]:
@@ -262,7 +262,7 @@ def _stall_seconds() -> float:
     try:
         return 60 * float(os.environ.get(STALL_VARIABLE, _STALL_MINUTES))
     except ValueError:
-        tell(f"{STALL_VARIABLE} is no number, so {_STALL_MINUTES:g} is used")
+        warn(f"{STALL_VARIABLE} is no number, so {_STALL_MINUTES:g} is used")
         return 60 * _STALL_MINUTES
 
 

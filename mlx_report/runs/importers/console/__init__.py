@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from mlx_report.runs.importers.console.parser import parse_log
 from mlx_report.runs.importers.imported_run import ImportedRun, Point
-from mlx_report.utils.formatting import counted
-from mlx_report.utils.messages import tell
+from mlx_report.utils.formatting import format_count
+from mlx_report.utils.messages import warn
 
 _SHOWN_LINES = 5
 
@@ -13,11 +13,11 @@ _SHOWN_LINES = 5
 def runs_in_log(text: str, source: str) -> Iterator[ImportedRun]:
     log = parse_log(text)
     if log.unreadable:
-        tell(f"{source}: could not read all of {counted(len(log.unreadable), 'report line')}")
+        warn(f"{source}: could not read all of {format_count(len(log.unreadable), 'report line')}")
         for number, line in log.unreadable[:_SHOWN_LINES]:
-            tell(f"  line {number}: {line[:160]}")
+            warn(f"  line {number}: {line[:160]}")
     for error in log.failures[:_SHOWN_LINES]:
-        tell(f"{source}: left out a command that ended before its first report, with {error}")
+        warn(f"{source}: left out a command that ended before its first report, with {error}")
     for index, run in enumerate(log.runs, 1):
         overwritten = {path for later in log.runs[index:] for path in later.saved}
         # Of two files of one step, the numbered one is the less likely to be overwritten.

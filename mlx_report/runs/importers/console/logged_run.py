@@ -6,7 +6,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlx_report.utils.system.memory import is_a_lack_of_memory
+from mlx_report.utils.system.memory import is_out_of_memory
 from mlx_report.utils.training_callback import Status
 
 _SPEEDS = ("iterations_per_second", "tokens_per_second")
@@ -42,7 +42,7 @@ class LoggedRun:
 
     @property
     def ran_out_of_memory(self) -> bool:
-        return is_a_lack_of_memory((self.ending and self.ending[1]) or "")
+        return is_out_of_memory((self.ending and self.ending[1]) or "")
 
     def records(self) -> list[tuple[int, dict[str, float]]]:
         lead = self._validation_lead()

@@ -5,64 +5,15 @@ Keeping one bad term of a loss from spoiling its value.
 One seed for every random generator in the process.
 """
 
-import hashlib
-import operator
 import os
-import random
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from mlx_report.utils.files import write_bytes
-from mlx_report.utils.formatting import pretty_bytes, pretty_int, printable
-from mlx_report.utils.messages import say, warn
+from mlx_report.utils.formatting import escape_unprintable, format_bytes, pretty_int
+from mlx_report.utils.messages import print_line
 from mlx_report.utils.ranks import get_rank
-
-
-def set_seeds(seed: int, rank: int = 0) -> None:
-    """Seed `random`, NumPy, MLX and, if it is loaded, torch.
-
-    Each (seed, rank) pair gets streams of its own. Leave `rank` at 0 wherever ranks must agree:
-    when they initialise a model, and under mlx-lm's trainer, which shards one shared shuffle.
-    """
-    import mlx.core as mx
-
-    # Hashed, because with `seed + rank` one run's rank 1 would repeat the next run's rank 0.
-    digest = hashlib.sha256(f"{operator.index(seed)}/{operator.index(rank)}".encode()).digest()
-    random.seed(digest)
-    np.random.seed(np.frombuffer(digest[:16], "<u4"))
-    mx.random.seed(int.from_bytes(digest[16:24], "little"))
-    if (torch := sys.modules.get("torch")) is not None:
-        torch.manual_seed(int.from_bytes(digest[24:], "little"))
-
-
-def check_and_fix_inf_nan(
-    array: Any, loss_name: str = "default", hard_max: float | None = 100
-) -> Any:
-    """Zero an MLX array's non-finite entries, and clamp it to ±`hard_max`. None passes through.
-
-    It warns where the values can be read, which waits for them, and is silent under `mx.compile`.
-    Report the original, not the result: a zero would hide the fault. The gradient of what made
-    a non-finite entry can still be NaN.
-    """
-    if array is None:
-        return None
-    if hard_max is not None and not hard_max >= 0:
-        raise ValueError(f"hard_max must be None, or 0 or more; not {hard_max}")
-    import mlx.core as mx
-
-    array = array if isinstance(array, mx.array) else mx.array(array)
-    finite = mx.isfinite(array)
-    try:
-        if not finite.all().item():
-            warn(f"{loss_name} has NaN or infinite values, which were set to 0")
-    except ValueError:  # It is being traced.
-        pass
-    fixed = mx.where(finite, array, mx.zeros_like(array))
-    return fixed if hard_max is None else mx.clip(fixed, -hard_max, hard_max)
 
 
 class Parameter(NamedTuple):
@@ -83,7 +34,7 @@ def model_summary(
     The keys are `total`, `trainable` and `frozen`, and the same with `_bytes`. With `log_file`,
     rank 0 writes the architecture there, and `trainable.txt` and `frozen.txt` beside it.
     """
-    everything = list(parameters(model))
+    everything = list(iter_parameters(model))
     groups = {
         "total": everything,
         "trainable": [each for each in everything if each.trainable],
@@ -93,9 +44,9 @@ def model_summary(
     sizes |= {f"{name}_bytes": sum(each.nbytes for each in group) for name, group in groups.items()}
     if get_rank() != 0:
         return sizes
-    parts = (f"{pretty_int(sizes[n])} {n} ({pretty_bytes(sizes[f'{n}_bytes'])})" for n in groups)
-    line = f"{printable(prefix)}Parameters: {', '.join(parts)}"
-    say(line)
+    parts = (f"{pretty_int(sizes[n])} {n} ({format_bytes(sizes[f'{n}_bytes'])})" for n in groups)
+    line = f"{escape_unprintable(prefix)}Parameters: {', '.join(parts)}"
+    print_line(line)
     if log_file is not None:
         write_bytes(Path(log_file), f"{model}\n\n{line}\n".encode())
         for name in ("trainable", "frozen"):
@@ -104,7 +55,7 @@ def model_summary(
     return sizes
 
 
-def parameters(model: Any) -> Iterator[Parameter]:
+def iter_parameters(model: Any) -> Iterator[Parameter]:
     """Each array once, however many layers share it."""
     from mlx.utils import tree_flatten
 
