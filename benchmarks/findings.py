@@ -18,7 +18,7 @@ from pathlib import Path
 
 from examples.tiny import KINDS, SOUNDS, make_model
 from mlx_report import StopTraining, find_runs, fine_tune
-from mlx_report.analysis.findings.rules import findings
+from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.cli import main as command
 from tests.support.tiny import write_rows
 
@@ -124,7 +124,7 @@ def imported_runs(folder):
 def report(labelled):
     counts = {kind: Counter() for kind in JUDGED}
     for run, kinds, unsure in labelled:
-        found = {finding.kind for finding in findings(run)}
+        found = {finding.kind for finding in diagnose_run(run)}
         for kind in set(JUDGED) - unsure:
             counts[kind][kind in kinds, kind in found] += 1
             if (kind in kinds) != (kind in found):

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from mlx_report import find_runs, get_resume_checkpoint
-from mlx_report.analysis.findings.rules import findings
+from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.cli import main
 from mlx_report.runs.results import Losses, read_results
 from tests.support import readback
@@ -286,4 +286,4 @@ def test_when_a_rank_is_killed_the_other_ends_with_a_whole_journal(tiny_args):
     (survivor,), stored = find_runs("mac0"), copied_together()
     assert survivor.status in ("interrupted", "failed", "crashed")
     assert (stored.status, last_steps(stored)) == ("crashed", [10, 10])
-    assert "crash" in [finding.kind for finding in findings(stored)]
+    assert "crash" in [finding.kind for finding in diagnose_run(stored)]

@@ -20,7 +20,7 @@ _WHERE_IT_WRITES = re.compile(
 )
 
 
-def differences(runs: list[Run]) -> dict[str, list[Any]]:
+def find_config_differences(runs: list[Run]) -> dict[str, list[Any]]:
     """Each setting that is not the same in all, with its values in the order of the runs."""
     configs = [flatten_config(run.config) for run in runs]
     ignored = {*TrainingConfig.names_with_role(Role.LABEL), *RETIRED_SETTINGS}
@@ -40,7 +40,7 @@ def have_different_models(runs: list[Run]) -> bool:
         return True
     if all(run.base.weights for run in runs) or all(run.base.sums for run in runs):
         return False
-    return _differ(model_path(run) for run in runs if run.recipe.model)
+    return _differ(resolve_model_path(run) for run in runs if run.recipe.model)
 
 
 def have_different_data(runs: list[Run]) -> bool:
@@ -99,13 +99,13 @@ def setting_key(run: Run, but: Collection[str] = ()) -> Hashable:
     return frozenset(
         (name, repr(value) if isinstance(value, list) else value)
         for name, value in flatten_config(run.config).items()
-        if not (value is None or is_incidental(name) or name in ("model", "data"))
+        if not (value is None or is_incidental_setting(name) or name in ("model", "data"))
         and name.rpartition(".")[2] not in but
     )
 
 
 @functools.cache
-def is_incidental(setting: str) -> bool:
+def is_incidental_setting(setting: str) -> bool:
     """Whether runs of one setting may differ in it."""
     ours = (
         *TrainingConfig.names_with_role(Role.LABEL),
@@ -117,16 +117,16 @@ def is_incidental(setting: str) -> bool:
 
 def have_one_task(runs: list[Run]) -> bool:
     """The same model and data, wherever those lie."""
-    return differences(runs).keys().isdisjoint(("model", "data")) and not have_different_models(
-        runs
-    )
+    return find_config_differences(runs).keys().isdisjoint(
+        ("model", "data")
+    ) and not have_different_models(runs)
 
 
 def _share_a_model(runs: list[Run]) -> bool:
     return all(run.recipe.model for run in runs) and not have_different_models(runs)
 
 
-def model_path(run: Run) -> str:
+def resolve_model_path(run: Run) -> str:
     name = run.recipe.model
     path = Path(str(run.environment.get("directory") or "."), name)
     return os.path.realpath(path) if os.path.exists(path) else os.path.normpath(name)  # noqa: PTH110
@@ -134,7 +134,10 @@ def model_path(run: Run) -> str:
 
 def _set_apart(runs: list[Run]) -> set[str]:
     """The settings that differ among the runs that have them."""
-    given = {name: [v for v in row if v is not None] for name, row in differences(runs).items()}
+    given = {
+        name: [v for v in row if v is not None]
+        for name, row in find_config_differences(runs).items()
+    }
     return {name for name, values in given.items() if _differ(values)}
 
 

@@ -6,26 +6,28 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from mlx_report.analysis.measurement import on_shared_examples
-from mlx_report.analysis.verdict import Control, Evaluation, Verdict
+from mlx_report.analysis.verdict import BaselineResult, Evaluation, Verdict
 from mlx_report.runs.results import Usage
 from mlx_report.runs.run import Run
 from mlx_report.utils.metrics import SCORE, UNFINISHED
 from mlx_report.utils.training_config import TrainingConfig
 
-ShipmentOutcome = Literal["verified", "falls_short", "no_gain", "unverified"]
-USUAL_KEEP = 0.9
+ExportOutcome = Literal["verified", "falls_short", "no_gain", "unverified"]
+DEFAULT_KEEP = 0.9
 # Rounding can lower a loss by luck. A share of the gain above this is that, and not the adapter.
-MOSTLY_ROUNDING = 1.5
+MAX_PLAUSIBLE_SHARE = 1.5
 
 
-class Kept(NamedTuple):
+class RetainedGain(NamedTuple):
     """The share of an adapter's gain over a control that another form of it has. 1 is all."""
 
     share: float
-    over: Control
+    baseline: BaselineResult
 
 
-def gain_kept(verdict: Verdict | None, adapter: Evaluation, other: Evaluation) -> Kept | None:
+def compute_retained_gain(
+    verdict: Verdict | None, adapter: Evaluation, other: Evaluation
+) -> RetainedGain | None:
     """From the strongest control that the adapter beats. None if the base is not one."""
     if verdict is None or verdict.base.outcome != "better":
         return None
@@ -34,23 +36,21 @@ def gain_kept(verdict: Verdict | None, adapter: Evaluation, other: Evaluation) -
         each for each in verdict.controls if each.metric is metric and each.outcome == "better"
     ]
     strongest = min(beaten, key=lambda each: each.gain)
-    own, theirs = on_shared_examples([adapter.measurement(metric), other.measurement(metric)])
+    own, theirs = on_shared_examples([adapter.measure(metric), other.measure(metric)])
     lost = metric.cost(theirs.weighed_as(own).mean - own.mean)
     share = 1 - lost / strongest.gain if math.isfinite(lost) else 0.0
-    stops = stops_kept(adapter, other) if metric is SCORE else 1
-    return Kept(share if stops >= 1 else min(share, stops), strongest)
+    stops = compute_stop_ratio(adapter, other) if metric is SCORE else 1
+    return RetainedGain(share if stops >= 1 else min(share, stops), strongest)
 
 
-def stops_kept(adapter: Evaluation, other: Evaluation) -> float:
+def compute_stop_ratio(adapter: Evaluation, other: Evaluation) -> float:
     """Return how many answers stop, as a share of the adapter's. A scorer may read only a start."""
-    before, after = on_shared_examples(
-        [adapter.measurement(UNFINISHED), other.measurement(UNFINISHED)]
-    )
+    before, after = on_shared_examples([adapter.measure(UNFINISHED), other.measure(UNFINISHED)])
     return (1 - after.mean) / (1 - before.mean) if before.mean < 1 else 1.0
 
 
 @dataclass(frozen=True)
-class Packaging:
+class ExportAttempt:
     """One way to write the weights, and what was measured after reloading it.
 
     Attributes:
@@ -66,7 +66,7 @@ class Packaging:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shipment:
+class ExportResult:
     """What `ship` made, which is the last of `tried`.
 
     Attributes:
@@ -89,52 +89,52 @@ class Shipment:
     source: Path
     run: Run | None
     training_rows: int | None
-    knows_its_rows: bool
-    chose_the_step: bool
+    has_training_record: bool
+    evaluated_on_validation_set: bool
     adapter: Evaluation
     usage: Usage
     example: list[str]
-    tried: list[Packaging]
+    attempts: list[ExportAttempt]
     keep: float
     is_written: bool = True
     has_lost_vision: bool = False
-    no_modelfile: str | None = None
+    no_modelfile_reason: str | None = None
 
     @property
-    def files(self) -> Packaging:
-        return self.tried[-1]
+    def final_attempt(self) -> ExportAttempt:
+        return self.attempts[-1]
 
     @property
     def is_fused(self) -> bool:
-        return self.files.bits is not None or self.files.gguf is not None
+        return self.final_attempt.bits is not None or self.final_attempt.gguf is not None
 
     @property
     def verdict(self) -> Verdict | None:
         return self.adapter.verdict
 
-    def kept_of_the_task(self, packaging: Packaging) -> Kept | None:
-        verdict = self.adapter.by_task or self.adapter.by_exact_answers
-        return gain_kept(verdict, self.adapter, packaging.reloaded)
+    def retained_task_gain(self, packaging: ExportAttempt) -> RetainedGain | None:
+        verdict = self.adapter.task_verdict or self.adapter.by_exact_answers
+        return compute_retained_gain(verdict, self.adapter, packaging.reloaded)
 
-    def kept_of_the_loss(self, packaging: Packaging) -> Kept | None:
-        return gain_kept(self.adapter.by_loss, self.adapter, packaging.reloaded)
+    def retained_loss_gain(self, packaging: ExportAttempt) -> RetainedGain | None:
+        return compute_retained_gain(self.adapter.loss_verdict, self.adapter, packaging.reloaded)
 
-    def kept(self, packaging: Packaging) -> Kept | None:
+    def retained_gain(self, packaging: ExportAttempt) -> RetainedGain | None:
         """The lesser of the two. None if there is no gain to keep."""
-        both = self.kept_of_the_task(packaging), self.kept_of_the_loss(packaging)
+        both = self.retained_task_gain(packaging), self.retained_loss_gain(packaging)
         return min(filter(None, both), key=lambda each: round(each.share, 3), default=None)
 
     @property
     def is_good_enough(self) -> bool:
         """Whether there is no reason to try a larger form."""
-        kept = self.kept(self.files)
-        return kept is None or self.keep <= kept.share <= MOSTLY_ROUNDING
+        kept = self.retained_gain(self.final_attempt)
+        return kept is None or self.keep <= kept.share <= MAX_PLAUSIBLE_SHARE
 
     @property
-    def outcome(self) -> ShipmentOutcome:
+    def outcome(self) -> ExportOutcome:
         if self.verdict is None:
             return "unverified"
-        kept = self.kept(self.files)
+        kept = self.retained_gain(self.final_attempt)
         if kept is None or not self.verdict.is_worth_shipping:
             return "no_gain"
         return "verified" if kept.share >= self.keep else "falls_short"

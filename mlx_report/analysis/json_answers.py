@@ -13,24 +13,26 @@ _BEFORE_ANOTHER = re.compile(r"[\s,]*(?:or\s+)?(?=[{\[])")
 
 
 def looks_like_json(answer: str) -> bool:
-    return answer.startswith(("{", "[", "```")) and bool(_JSON_START.match(unfenced(answer)))
+    return answer.startswith(("{", "[", "```")) and bool(
+        _JSON_START.match(strip_code_fence(answer))
+    )
 
 
-def parsed(answer: str) -> Any:
+def parse_json_answer(answer: str) -> Any:
     """None if it is not JSON."""
     try:
-        return json.loads(unfenced(answer), strict=False)
+        return json.loads(strip_code_fence(answer), strict=False)
     except (ValueError, RecursionError):
         return None
 
 
-def unfenced(answer: str) -> str:
+def strip_code_fence(answer: str) -> str:
     """Without the marks of a Markdown code block around it."""
     block = _FENCE.fullmatch(answer)
     return block[1] if block else answer
 
 
-def json_in(text: str) -> Any:
+def extract_json(text: str) -> Any:
     """Return the first object or array, or None. Several in a row are returned as a list."""
     start = _JSON_START.search(text)
     if text.startswith(("{", "[")):
@@ -54,13 +56,13 @@ def json_in(text: str) -> Any:
     return values[0] if values else None
 
 
-def fields_in(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+def flatten_json(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
     """Each value that is no object, nor a list of objects, by its path."""
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
     if isinstance(value, dict) and value:
         for key, item in value.items():
-            yield from fields_in(item, f"{name}.{key}" if name else str(key))
+            yield from flatten_json(item, f"{name}.{key}" if name else str(key))
     else:
         yield name or "the value", json.dumps(value, sort_keys=True)
 

@@ -48,7 +48,7 @@ class Measurement:
     basis: Basis | None = None
 
     @classmethod
-    def of(
+    def from_results(
         cls, metric: Metric, results: Losses | TaskScores | Drift | None, side: Side = "tuned"
     ) -> Self:
         """It is empty if there are no results."""

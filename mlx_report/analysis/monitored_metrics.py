@@ -26,7 +26,7 @@ from mlx_report.utils.metrics import (
 _KEYS_LISTED = 60
 
 
-class Extremes(NamedTuple):
+class MetricSummary(NamedTuple):
     """`mode` and the best are None where nothing tells which direction is better."""
 
     last: float
@@ -36,7 +36,7 @@ class Extremes(NamedTuple):
     best_step: int | None
 
 
-def extremes(run: Run, key: str) -> Extremes | None:
+def summarize_metric(run: Run, key: str) -> MetricSummary | None:
     """None for a key that the run has no value of."""
     history = run.journals.history()
     curve = history.curve(key)
@@ -45,29 +45,29 @@ def extremes(run: Run, key: str) -> Extremes | None:
     mode = run.objective.mode if run.objective and run.objective.key == key else infer_mode(key)
     best = history.best(MonitoredMetric(key, mode)) if mode else None
     last, last_step = float(curve.values[-1]), int(curve.steps[-1])
-    return Extremes(last, last_step, mode, best and best.value, best and best.step)
+    return MetricSummary(last, last_step, mode, best and best.value, best and best.step)
 
 
-def all_extremes(run: Run) -> dict[str, Extremes]:
+def summarize_metrics(run: Run) -> dict[str, MetricSummary]:
     """All but the machine's samples."""
     keys = (key for key in run.keys() if not run.journals.history().is_sample(key))
-    return {key: found for key in keys if (found := extremes(run, key))}
+    return {key: found for key in keys if (found := summarize_metric(run, key))}
 
 
-def all_keys(runs: Iterable[Run]) -> list[str]:
+def list_metric_keys(runs: Iterable[Run]) -> list[str]:
     """The keys that any of the runs has, in order of first use."""
     return list(dict.fromkeys(key for run in runs for key in run.keys()))
 
 
-def check_keys(wanted: Iterable[str], runs: Iterable[Run]) -> None:
+def check_metric_keys(wanted: Iterable[str], runs: Iterable[Run]) -> None:
     """Raises UsageError for a key that none of the runs has."""
     for key in wanted:
-        if key not in (keys := all_keys(runs)):
+        if key not in (keys := list_metric_keys(runs)):
             listed = ", ".join(keys[:_KEYS_LISTED])
             raise UsageError(f"no metric is named {key!r}; choose from {listed}")
 
 
-def judged(runs: list[Run], monitor: str | None, mode: Mode | None) -> list[Run]:
+def apply_monitor(runs: list[Run], monitor: str | None, mode: Mode | None) -> list[Run]:
     """The runs under `--monitor` and `--mode`, or as they are if neither was given.
 
     Raises:
@@ -77,19 +77,21 @@ def judged(runs: list[Run], monitor: str | None, mode: Mode | None) -> list[Run]
         return runs
     objectives = [run.objective for run in runs if run.objective]
     if monitor is None:
-        held_out = [key for key in all_keys(runs) if infer_split(key) in ("validation", "test")]
+        held_out = [
+            key for key in list_metric_keys(runs) if infer_split(key) in ("validation", "test")
+        ]
         monitor = next(iter([each.key for each in objectives] or held_out), None)
     if monitor is None:
         raise UsageError("--mode needs --monitor KEY")
     stored = next((each.mode for each in objectives if each.key == monitor), None)
-    check_keys([] if stored else [monitor], runs)
+    check_metric_keys([] if stored else [monitor], runs)
     if (mode := mode or stored or infer_mode(monitor)) is None:
         raise UsageError(f"is a low or a high {monitor!r} better? Give --mode min or --mode max")
     runs = on_shared_sources(runs) if monitor in EVAL_METRICS else runs
     return [_under(MonitoredMetric(monitor, mode), run) for run in runs]
 
 
-def on_one_scale(runs: list[Run], fallback: str | None = None) -> list[Run]:
+def apply_common_monitor(runs: list[Run], fallback: str | None = None) -> list[Run]:
     """The runs under the objective that most of them have.
 
     If none has a best, they go by the key `fallback`, or by a held-out metric reported only once.
@@ -103,7 +105,7 @@ def on_one_scale(runs: list[Run], fallback: str | None = None) -> list[Run]:
     if not own:
         mode = infer_mode(fallback) if fallback else None
         fallbacks = [MonitoredMetric(fallback, mode)] if fallback and mode else []
-        candidates = fallbacks or find_monitor_candidates(all_keys(runs))
+        candidates = fallbacks or find_monitor_candidates(list_metric_keys(runs))
     if not candidates:
         return runs
     return [_under(candidates[0], run) for run in runs]
@@ -121,7 +123,7 @@ def _under(objective: MonitoredMetric, run: Run) -> Run:
     return run.judged_by(key, objective.mode)
 
 
-def cost(run: Run) -> float | None:
+def get_best_cost(run: Run) -> float | None:
     """The run's best value, turned so that lower is better."""
     best = run.best
     return run.objective.cost(best.value) if run.objective and best else None
@@ -131,7 +133,7 @@ def ranked(runs: list[Run]) -> list[Run]:
     """Best first. Runs without a best follow, by their last training loss."""
 
     def standing(run: Run) -> list[float]:
-        figures = (cost(run), run.summary.train_loss)
+        figures = (get_best_cost(run), run.summary.train_loss)
         return [math.inf if f is None or not math.isfinite(f) else f for f in figures]
 
     return sorted(runs, key=standing)

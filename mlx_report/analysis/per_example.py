@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from mlx_report.analysis.measurement import BY_PLACE, Measurement, Part
-from mlx_report.analysis.verdict import Control, Verdict
+from mlx_report.analysis.verdict import BaselineResult, Verdict
 from mlx_report.runs.results import Logged, read_results
 from mlx_report.runs.run import Run
 from mlx_report.utils.metrics import (
@@ -14,12 +14,12 @@ from mlx_report.utils.metrics import (
 )
 
 
-def keys_of(run: Run) -> list[str]:
+def list_keys(run: Run) -> list[str]:
     """Those that it has by example."""
     return list(dict.fromkeys(key for key, _ in run.journals.history().examples))
 
 
-def steps_of(run: Run, key: str) -> list[int]:
+def list_steps(run: Run, key: str) -> list[int]:
     """Those at which it has the key by example."""
     return sorted(step for own, step in run.journals.history().examples if own == key)
 
@@ -60,21 +60,21 @@ def _parts(logged: Logged, rank: int) -> dict[str, Part]:
 
 def verdict(run: Run) -> Verdict | None:
     """Its best report against its first: by its objective, or else by another held-out key."""
-    keys = keys_of(run)
+    keys = list_keys(run)
     own = run.objective
     objective = own if own and own.key in keys else next(iter(find_monitor_candidates(keys)), None)
-    if objective is None or len(steps := steps_of(run, objective.key)) < 2:
+    if objective is None or len(steps := list_steps(run, objective.key)) < 2:
         return None
     first, *later = steps
     step = run.best.step if run.best and run.best.step in later else _best_of(run, objective, later)
     metric = make_logged_metric(objective.key, objective.mode)
     start, tuned = measurement(run, metric, first), measurement(run, metric, step)
     picked_from = run.journals.history().count_candidates(objective.key, after_step=first)
-    base = Control.of("base", start, tuned, picked_from)
+    base = BaselineResult.of("base", start, tuned, picked_from)
     if base is None:
         return None
     majority = measurement(run, metric, step, of_majority=True)
-    blind = Control.of("blind", majority, tuned, picked_from)
+    blind = BaselineResult.of("blind", majority, tuned, picked_from)
     controls = (base, blind) if blind else (base,)
     return Verdict(controls, step=step, picked_from=picked_from, first_step=first)
 

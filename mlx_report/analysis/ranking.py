@@ -36,18 +36,20 @@ class Margin(Generic[Who]):
     """The leader's value minus that of a rival, on the examples that all share."""
 
     metric: Metric
-    rival: Who
+    runner_up: Who
     leader: float
     leader_interval: Interval
     value: float
     interval: Interval
     examples: int
     leaked: int
-    to_settle: int | None  # examples; None if no number of them would do
-    seeds_count: bool  # Some runs were repeated with other seeds, and the interval allows for it.
+    examples_to_settle: int | None  # examples; None if no number of them would do
+    includes_seed_variance: (
+        bool  # Some runs were repeated with other seeds, and the interval allows for it.
+    )
 
     @property
-    def has_too_few(self) -> bool:
+    def has_too_few_examples(self) -> bool:
         return self.examples < MIN_EXAMPLES
 
     @property
@@ -139,7 +141,7 @@ def _margins(entrants: Sequence[Entrant[Who]]) -> list[Margin[Who]]:
                 difference.examples,
                 leader.leaked,
                 difference.examples_to_settle(alpha, picked_from),
-                seeds_count=degrees > 0,
+                includes_seed_variance=degrees > 0,
             )
         )
     return margins

@@ -11,7 +11,7 @@ from mlx_report.utils.config import flatten_config
 from mlx_report.utils.messages import UsageError
 
 
-def setting_named(name: str, runs: Sequence[Run]) -> str:
+def resolve_setting_name(name: str, runs: Sequence[Run]) -> str:
     """A setting's dotted name, from its flag or its last part. Raises UsageError."""
     known = list(dict.fromkeys(key for run in runs for key in flatten_config(run.config)))
     spelled = name.lstrip("-").replace("-", "_")
@@ -22,11 +22,11 @@ def setting_named(name: str, runs: Sequence[Run]) -> str:
     raise UsageError(f"no run has a setting named {name!r}. There is: {', '.join(near) or 'none'}")
 
 
-def setting_of(run: Run, key: str) -> Any:
+def get_setting(run: Run, key: str) -> Any:
     return flatten_config(run.config).get(key)
 
 
-def matches(value: Any, wanted: str) -> bool:
+def matches_filter(value: Any, wanted: str) -> bool:
     """A number must be equal. Text may hold what is wanted, or match it as a pattern."""
     if isinstance(value, int | float) and not isinstance(value, bool):
         with contextlib.suppress(ValueError):

@@ -10,7 +10,7 @@ from mlx_report.runs.run import Run
 _MOST_SETTINGS_IN_A_NAME = 2
 
 
-def labels(runs: list[Run]) -> dict[Run, str]:
+def make_run_labels(runs: list[Run]) -> dict[Run, str]:
     """Names. Runs that share one get the settings that tell them apart, or the end of their id."""
     by_name: dict[str, list[Run]] = defaultdict(list)
     for run in runs:
@@ -21,7 +21,7 @@ def labels(runs: list[Run]) -> dict[Run, str]:
 
 def _told_apart(runs: list[Run]) -> dict[Run, str]:
     names = [run.name for run in runs]
-    differing = comparability.differences(runs) if runs[1:] else {}
+    differing = comparability.find_config_differences(runs) if runs[1:] else {}
     for _ in range(_MOST_SETTINGS_IN_A_NAME):
         longer = (
             [

@@ -33,12 +33,12 @@ from mlx_report.utils.metrics import (
 
 
 @dataclass(frozen=True)
-class Setting:
+class SeedGroup:
     """Runs that differ only in seed, the best first, with each seed's best reported value."""
 
     runs: list[Run]
     values: list[float]
-    lost: list[Run]  # They gave no finite value.
+    failed_runs: list[Run]  # They gave no finite value.
 
     @property
     def mean(self) -> float:
@@ -46,7 +46,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Contest:
+class RunRanking:
     """Of the runs with a best value. The leading setting comes first, and in it the best run.
 
     Attributes:
@@ -59,28 +59,28 @@ class Contest:
 
     outcome: RankingOutcome
     order: list[Run]
-    settings: list[Setting] = field(default_factory=list)
+    seed_groups: list[SeedGroup] = field(default_factory=list)
     margin: Margin[Run] | None = None
     margins: list[Margin[Run]] = field(default_factory=list)
-    unlike: list[str] = field(default_factory=list)
+    mismatches: list[str] = field(default_factory=list)
     unscored: list[Run] = field(default_factory=list)
     overruled: Run | None = None
     weights: Weights | None = None
 
     @property
-    def groups(self) -> list[list[Run]]:
+    def repeated_runs(self) -> list[list[Run]]:
         """The runs that differ only in seed, where there are several."""
-        return [each.runs for each in self.settings if each.runs[1:]]
+        return [each.runs for each in self.seed_groups if each.runs[1:]]
 
     @property
-    def is_of_settings(self) -> bool:
+    def compares_seed_groups(self) -> bool:
         """Several were tried, and at least one of them with several seeds."""
-        return len(self.settings) > 1 and any(
-            each.values[1:] or each.lost for each in self.settings
+        return len(self.seed_groups) > 1 and any(
+            each.values[1:] or each.failed_runs for each in self.seed_groups
         )
 
 
-def contest(ranked: list[Run], *, by_evaluation: bool) -> Contest:
+def rank_runs(ranked: list[Run], *, by_evaluation: bool) -> RunRanking:
     """Rank runs that are under one objective, and are given with the best value first.
 
     Args:
@@ -89,10 +89,12 @@ def contest(ranked: list[Run], *, by_evaluation: bool) -> Contest:
     bests = {run: best for run in ranked if (best := run.best)}
     objective = next((run.objective for run in bests), None)
     if len(bests) < 2 or objective is None:
-        return Contest("unmeasured", list(bests))
+        return RunRanking("unmeasured", list(bests))
     measured = dict.fromkeys(bests, Measurement(VAL_NLL))
     if metric := stored.metric_of(objective, bests):
-        measured = {run: stored.measurement(run, metric, best.step) for run, best in bests.items()}
+        measured = {
+            run: stored.read_measurement(run, metric, best.step) for run, best in bests.items()
+        }
     entrants = {}
     lost: dict[Hashable, list[Run]] = {}
     for number, group in enumerate(comparability.seed_groups(ranked)):
@@ -121,20 +123,20 @@ def contest(ranked: list[Run], *, by_evaluation: bool) -> Contest:
     for run in ranking.order:
         by_recipe.setdefault(entrants[run].training_config, []).append(entrants[run])
     settings = [
-        Setting(
+        SeedGroup(
             runs=[entrant.who for entrant in members],
             values=[bests[entrant.who].value for entrant in seeds_of(members)[0]],
-            lost=lost[training_config],
+            failed_runs=lost[training_config],
         )
         for training_config, members in by_recipe.items()
     ]
-    return Contest(
+    return RunRanking(
         outcome=ranking.outcome,
         order=ranking.order,
-        settings=settings,
+        seed_groups=settings,
         margin=ranking.margin,
         margins=ranking.margins,
-        unlike=unlike,
+        mismatches=unlike,
         unscored=[run for run in measured if not measured[run]],
         overruled=None if ranking.order[0] is given[0].who else given[0].who,
         weights=weights,
@@ -160,14 +162,14 @@ def rank_evaluations(evaluations: Mapping[Weights, Evaluation]) -> Ranking[Weigh
             measurement=Measurement(NLL),
             training_config=recipes[owner] if owner and has_rivals else weights,
             seed=owner,
-            picked_from=stored.times_picked(weights, evaluations[weights])
+            picked_from=stored.count_checkpoint_candidates(weights, evaluations[weights])
             * (saves[owner] if owner and has_rivals else 1),
         )
     # Equal results must not be ranked by the order in which the paths were named.
     ranking = Ranking("unmeasured", sorted(evaluations, key=lambda weights: weights.file.resolve()))
     for metric in (NLL, ANSWER_BITS, PREFERRED, SCORE):
         measured = [
-            replace(entrants[weights], measurement=evaluations[weights].measurement(metric))
+            replace(entrants[weights], measurement=evaluations[weights].measure(metric))
             for weights in ranking.order
         ]
         ranked = rank([entrant for entrant in measured if entrant.measurement])
@@ -185,17 +187,17 @@ def _rank_by_stored_evaluations(
     evaluations = {}
     for run in runs:
         result = result_of(run)
-        if result is None or stored.evaluation(run, result.step) is None:
+        if result is None or stored.read_evaluation(run, result.step) is None:
             return None
-        for weights in (result, *stored.evaluated_saves(result)):
-            if evaluation := stored.evaluation(run, weights.step):
+        for weights in (result, *stored.find_evaluated_checkpoints(result)):
+            if evaluation := stored.read_evaluation(run, weights.step):
                 evaluations[weights] = evaluation
     ranking = rank_evaluations(evaluations)
     if ranking.margin is None:
         return None
     metric = ranking.margin.metric
     run_of = {weights: weights.run for weights in ranking.order if weights.run}
-    measured = {run_of[w]: evaluations[w].measurement(metric) for w in reversed(run_of)}
+    measured = {run_of[w]: evaluations[w].measure(metric) for w in reversed(run_of)}
     if not all(measured.values()) or _unlike(
         measured, MonitoredMetric(SCORE.key, SCORE.mode), metric
     ):
@@ -203,7 +205,7 @@ def _rank_by_stored_evaluations(
     if unlike and metric is not SCORE:
         return None
     margins: list[Any] = ranking.margins
-    margins = [replace(margin, rival=run_of[margin.rival]) for margin in margins]
+    margins = [replace(margin, runner_up=run_of[margin.runner_up]) for margin in margins]
     order = list(dict.fromkeys(run_of.values()))
     return ranking.order[0], Ranking(ranking.outcome, order, margins)
 

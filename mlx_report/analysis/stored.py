@@ -24,42 +24,46 @@ from mlx_report.utils.metrics import (
 _SHAPES: dict[str, Any] = {"loss": Losses, "task": TaskScores, "drift": Drift}
 
 
-def validation(run: Run, step: int) -> Losses | None:
+def read_validation(run: Run, step: int) -> Losses | None:
     return run.journals.results(run.journals.history().validations.get(step), Losses)
 
 
-def measurement(run: Run, metric: Metric, step: int) -> Measurement:
+def read_measurement(run: Run, metric: Metric, step: int) -> Measurement:
     """It is empty if the run does not have the metric by example."""
     if metric.kind == "logged":
         return per_example.measurement(run, metric, step)
     if metric.kind == "validation":
-        return Measurement.of(metric, validation(run, step))
-    return Measurement.of(metric, _results(run, metric.kind, step))
+        return Measurement.from_results(metric, read_validation(run, step))
+    return Measurement.from_results(metric, _results(run, metric.kind, step))
 
 
 def metric_of(objective: MonitoredMetric, runs: Collection[Run]) -> Metric | None:
     """The one that tests an objective, if any of the runs has it by example."""
-    if any(per_example.steps_of(run, objective.key) for run in runs):
+    if any(per_example.list_steps(run, objective.key) for run in runs):
         return make_logged_metric(objective.key, objective.mode)
     metric = find_metric(objective.key)
     return metric and replace(metric, mode=objective.mode)
 
 
-def verdict(run: Run) -> Verdict | None:
+def read_verdict(run: Run) -> Verdict | None:
     """Of its validations, or else of what its loop logged by example.
 
     Where the validations lack controls that `eval` has measured for the same weights, it is that.
     """
     if not run.journals.history().validations:
         return per_example.verdict(run)
-    found = validated(run)
+    found = read_best_validation(run)
     own = found.verdict if found else None
-    if own and (own.setup is None or own.outcome is None) and (later := evaluation(run, own.step)):
+    if (
+        own
+        and (own.setup is None or own.outcome is None)
+        and (later := read_evaluation(run, own.step))
+    ):
         return later.verdict if later.verdict and later.verdict.setup else own
     return own
 
 
-def validated(run: Run) -> Evaluation | None:
+def read_best_validation(run: Run) -> Evaluation | None:
     """The best weights that were kept and validated, or else the step with the best value."""
     history = run.journals.history()
     trained = {step for step in history.validations if step > 0}
@@ -74,12 +78,12 @@ def validated(run: Run) -> Evaluation | None:
         curve = history.comparable(objective.key)
         values = dict(zip(curve.steps.tolist(), curve.values.tolist(), strict=True))
         step = min(sorted(trained), key=lambda candidate: objective.cost(values.get(candidate)))
-    start = validation(run, 0)
-    tuned = validation(run, step)
+    start = read_validation(run, 0)
+    tuned = read_validation(run, step)
     if start is None or tuned is None:
         return None
     losses = structs.replace(start, tuned=tuned.tuned, base=start.tuned, blind=tuned.blind)
-    return Evaluation(step, losses, tuned.task).picked_from(_count_validations(run))
+    return Evaluation(step, losses, tuned.task).as_best_of(_count_validations(run))
 
 
 def _count_validations(run: Run) -> int:
@@ -91,7 +95,7 @@ def is_validation_set(run: Run, evaluated: Evaluation) -> bool:
     losses = evaluated.losses
     if losses is None:
         return False
-    start = validation(run, 0)
+    start = read_validation(run, 0)
     if start is None:
         return Path(losses.file).name == "valid.jsonl"
     validated_ids = {loss.id for loss in start.tuned}
@@ -99,7 +103,7 @@ def is_validation_set(run: Run, evaluated: Evaluation) -> bool:
     return 2 * shared >= min(len(validated_ids), len(losses.tuned))
 
 
-def times_picked(weights: Weights, evaluated: Evaluation) -> int:
+def count_checkpoint_candidates(weights: Weights, evaluated: Evaluation) -> int:
     """Count the checkpoints that some weights were chosen from, by the rows of an evaluation."""
     run = weights.run
     if run and weights.kind == "best" and is_validation_set(run, evaluated):
@@ -107,7 +111,7 @@ def times_picked(weights: Weights, evaluated: Evaluation) -> int:
     return 1
 
 
-def evaluated_saves(adapter: Weights) -> list[Weights]:
+def find_evaluated_checkpoints(adapter: Weights) -> list[Weights]:
     """Return the other weights of an adapter's run that `eval` has results for."""
     run = adapter.run
     if run is None:
@@ -119,17 +123,17 @@ def evaluated_saves(adapter: Weights) -> list[Weights]:
 
 def has_prompts(run: Run) -> bool:
     """Whether its validation rows can be asked and answered, which plain text cannot."""
-    start = validation(run, 0)
+    start = read_validation(run, 0)
     return start is not None and not start.is_plain_text
 
 
-def usage(run: Run) -> Usage:
+def read_usage(run: Run) -> Usage:
     """How its model has to be prompted, as far as that is known."""
-    start = validation(run, 0)
+    start = read_validation(run, 0)
     return start.usage if start and start.usage else Usage()
 
 
-def evaluation(run: Run, step: int | None = None) -> Evaluation | None:
+def read_evaluation(run: Run, step: int | None = None) -> Evaluation | None:
     """By default that of the run's best weights or, if they have had none, of the latest."""
     evaluations = run.journals.history().evaluations
     steps = {each for kind in _SHAPES for each in evaluations.by_step(kind)}
@@ -140,7 +144,7 @@ def evaluation(run: Run, step: int | None = None) -> Evaluation | None:
     return Evaluation(step, *(_results(run, kind, step) for kind in _SHAPES))
 
 
-def evaluations(run: Run, step: int | None = None) -> Iterator[Evaluation]:
+def read_evaluations(run: Run, step: int | None = None) -> Iterator[Evaluation]:
     """One for each kind of result under each scorer and test set, the leading ones first."""
     for source in run.journals.history().evaluations.sources():
         view = run.preferring([source])
@@ -153,11 +157,11 @@ def evaluations(run: Run, step: int | None = None) -> Iterator[Evaluation]:
                 yield Evaluation(at, *results)
 
 
-def with_its_drift(measured: Evaluation, run: Run) -> Evaluation:
+def add_stored_drift(measured: Evaluation, run: Run) -> Evaluation:
     """What was just measured, with the drift that the run has of the same weights and base."""
     basis = measured.losses and measured.losses.basis
     wanted = basis and Basis(basis.weights, basis.base)
-    stored = (each.drift for each in evaluations(run, measured.step) if each.drift)
+    stored = (each.drift for each in read_evaluations(run, measured.step) if each.drift)
     return replace(measured, drift=next((d for d in stored if wanted and d.basis == wanted), None))
 
 

@@ -54,7 +54,7 @@ class Conclusion(StrEnum):
 
 
 @dataclass(frozen=True)
-class Control:
+class BaselineResult:
     """Tuned weights against one rival, on the same examples. `interval` is of `tuned - value`."""
 
     name: ControlName
@@ -64,8 +64,8 @@ class Control:
     interval: Interval
     examples: int
     tuned_interval: Interval
-    margin: float = 0.0  # by which they have to lead
-    rule: str = ""  # for pairs, the answer that the blind control chooses
+    required_margin: float = 0.0  # by which they have to lead
+    length_rule: str = ""  # for pairs, the answer that the blind control chooses
 
     @classmethod
     def of(
@@ -92,21 +92,21 @@ class Control:
     @property
     def outcome(self) -> Outcome:
         costs = [self.metric.cost(end) for end in self.interval]
-        if max(costs) < -self.margin:
+        if max(costs) < -self.required_margin:
             return "better"
         return "worse" if min(costs) > 0 else "tie"
 
     @property
-    def has_too_few(self) -> bool:
+    def has_too_few_examples(self) -> bool:
         return self.examples < MIN_EXAMPLES
 
     @property
-    def is_undecided(self) -> bool:
+    def is_inconclusive(self) -> bool:
         """A tie that says little: of few examples, at full marks, or with some lead."""
         width = self.interval.high - self.interval.low
         has_no_room = self.metric.mode == "max" and self.value == self.tuned == 1
-        has_a_lead = self.gain - self.margin > width / 8
-        return self.outcome == "tie" and (self.has_too_few or has_no_room or has_a_lead)
+        has_a_lead = self.gain - self.required_margin > width / 8
+        return self.outcome == "tie" and (self.has_too_few_examples or has_no_room or has_a_lead)
 
 
 @dataclass(frozen=True)
@@ -120,35 +120,35 @@ class Verdict:
         first_step: For a loop's own examples, that of the report which stands for the base.
     """
 
-    controls: tuple[Control, ...]
+    controls: tuple[BaselineResult, ...]
     leaked: int = 0
     step: int | None = None
     picked_from: int = 1
     setup: Controls | None = None
     first_step: int | None = None
-    has_lowered_both: bool = False  # Both answers of the pairs have become less likely.
+    has_lowered_both_answers: bool = False  # Both answers of the pairs have become less likely.
 
     @property
-    def base(self) -> Control:
+    def base(self) -> BaselineResult:
         """The control that every verdict has: the starting weights."""
         return self.controls[0]
 
     @property
-    def goal(self) -> TrainingMode:
+    def training_mode(self) -> TrainingMode:
         """What the training was for."""
         return self.setup.goal if self.setup else "answers"
 
     @property
     def rests_on_loss(self) -> bool:
         """Whether no answer was generated and scored for it."""
-        return self.base.metric.kind == "loss" and self.goal != "pairs"
+        return self.base.metric.kind == "loss" and self.training_mode != "pairs"
 
-    def control(self, name: ControlName) -> Control | None:
+    def get_baseline(self, name: ControlName) -> BaselineResult | None:
         """None if that one was left out."""
         return next((each for each in self.controls if each.name == name), None)
 
     @property
-    def against(self) -> Control:
+    def against(self) -> BaselineResult:
         """The one with the least favourable outcome."""
         return min(
             self.controls,
@@ -159,10 +159,10 @@ class Verdict:
         )
 
     @property
-    def lacks_the_blind(self) -> bool:
+    def awaits_shuffled_baseline(self) -> bool:
         """It is measured when a training ends, which this one has not."""
         is_wanted = self.setup is not None and "blind" not in self.setup.left_out
-        return is_wanted and self.control("blind") is None
+        return is_wanted and self.get_baseline("blind") is None
 
     @property
     def outcome(self) -> Outcome | None:
@@ -173,15 +173,15 @@ class Verdict:
         if self.conclusion is Conclusion.INPUT_USE_UNTESTED:
             if self.first_step is not None:
                 return "improved"
-            if self.lacks_the_blind:
+            if self.awaits_shuffled_baseline:
                 return None
         return self.against.outcome
 
     @property
     def conclusion(self) -> Conclusion:
         """What the baselines say together."""
-        few_shot = self.control("prompted")
-        blind = self.control("blind")
+        few_shot = self.get_baseline("prompted")
+        blind = self.get_baseline("blind")
         if self.base.outcome == "worse":
             return Conclusion.WORSE_THAN_BASE
         if self.base.outcome == "tie":
@@ -189,15 +189,15 @@ class Verdict:
             return Conclusion.TOO_FEW_EXAMPLES if is_unknown else Conclusion.NO_BETTER_THAN_BASE
         if self.against.outcome != "better" and self.base.gain < 0.02 * abs(self.base.value):
             return Conclusion.BARELY_CHANGED
-        if blind and blind.outcome != "better" and (blind.rule or not blind.is_undecided):
-            return Conclusion.LENGTH_ONLY if blind.rule else Conclusion.FORMAT_ONLY
+        if blind and blind.outcome != "better" and (blind.length_rule or not blind.is_inconclusive):
+            return Conclusion.LENGTH_ONLY if blind.length_rule else Conclusion.FORMAT_ONLY
         if few_shot and few_shot.outcome == "worse":
             return Conclusion.WORSE_THAN_FEW_SHOT
         if few_shot and few_shot.outcome == "tie":
             return Conclusion.NO_BETTER_THAN_FEW_SHOT
         if blind and blind.outcome != "better":
             return Conclusion.INPUT_USE_UNPROVEN
-        if self.lacks_the_blind or (blind is None and self.setup is None):
+        if self.awaits_shuffled_baseline or (blind is None and self.setup is None):
             return Conclusion.INPUT_USE_UNTESTED
         return Conclusion.BETTER
 
@@ -205,7 +205,9 @@ class Verdict:
     def is_worth_shipping(self) -> bool:
         """It beats the base and the blind control, though a prompt may do as well."""
         others = (each for each in self.controls if each.name != "prompted")
-        return all(each.outcome == "better" for each in others) and not self.lacks_the_blind
+        return (
+            all(each.outcome == "better" for each in others) and not self.awaits_shuffled_baseline
+        )
 
 
 @dataclass(frozen=True)
@@ -217,32 +219,32 @@ class Evaluation:
     task: TaskScores | None = None
     drift: Drift | None = None
 
-    def picked_from(self, count: int) -> "Evaluation":
+    def as_best_of(self, count: int) -> "Evaluation":
         """Return the same, with intervals that allow for it being the best of so many."""
         losses = self.losses and structs.replace(self.losses, picked_from=count)
         task = self.task and structs.replace(self.task, picked_from=count)
         return replace(self, losses=losses, task=task)
 
-    def results(self, kind: str) -> Losses | TaskScores | Drift | None:
+    def get_results(self, kind: str) -> Losses | TaskScores | Drift | None:
         by_kind: dict[str, Losses | TaskScores | Drift | None]
         by_kind = {"loss": self.losses, "task": self.task, "drift": self.drift}
         return by_kind[kind]
 
-    def measurement(self, metric: Metric, side: Side = "tuned") -> Measurement:
-        return Measurement.of(metric, self.results(metric.kind), side)
+    def measure(self, metric: Metric, side: Side = "tuned") -> Measurement:
+        return Measurement.from_results(metric, self.get_results(metric.kind), side)
 
-    def figures(self) -> dict[Metric, float]:
+    def metric_means(self) -> dict[Metric, float]:
         """The mean of each metric that was measured."""
-        measurements = map(self.measurement, EVAL_METRICS.values())
+        measurements = map(self.measure, EVAL_METRICS.values())
         return {each.metric: each.mean for each in measurements if each}
 
     @property
     def verdict(self) -> Verdict | None:
         """By the task where it was scored, since that is what counts."""
-        return self.by_task or self.by_loss
+        return self.task_verdict or self.loss_verdict
 
     @property
-    def by_task(self) -> Verdict | None:
+    def task_verdict(self) -> Verdict | None:
         if self.task is None:
             return None
         blind = self._control("blind", SCORE, self.task)
@@ -266,7 +268,7 @@ class Evaluation:
         return self._verdict(ANSWER_ACCURACY, losses, self._against_the_commonest(losses))
 
     @property
-    def by_loss(self) -> Verdict | None:
+    def loss_verdict(self) -> Verdict | None:
         """Under rewards an answer is worked out first, so the loss on the bare one says nothing."""
         if (losses := self.losses) is None or losses.goal == "reward":
             return None
@@ -274,15 +276,15 @@ class Evaluation:
             found = self._verdict(PREFERRED, losses, self._against_length(losses))
             both = (self._control("base", each, losses) for each in (ANSWER_LOSS, REJECTED_LOSS))
             have_fallen = all(each and each.outcome == "worse" for each in both)
-            return found and replace(found, has_lowered_both=have_fallen)
+            return found and replace(found, has_lowered_both_answers=have_fallen)
         metric = self._loss_metric(losses)
         if losses.controls and losses.controls.has_labels:
             return self._verdict(metric, losses, self._against_the_commonest(losses))
         blind = self._control("blind", metric, losses)
-        unread, read = self.measurement(metric, "base_blind"), self.measurement(metric, "base")
-        of_the_base = Control.of("blind", unread, read)
+        unread, read = self.measure(metric, "base_blind"), self.measure(metric, "base")
+        of_the_base = BaselineResult.of("blind", unread, read)
         if blind and of_the_base:
-            blind = replace(blind, margin=_LEFT_BY_A_PLACEBO * max(of_the_base.gain, 0))
+            blind = replace(blind, required_margin=_LEFT_BY_A_PLACEBO * max(of_the_base.gain, 0))
         return self._verdict(metric, losses, blind)
 
     def _loss_metric(self, losses: Losses) -> Metric:
@@ -293,26 +295,28 @@ class Evaluation:
         return ANSWER_BITS if has_answers else BITS_PER_BYTE
 
     def _verdict(
-        self, metric: Metric, results: Losses | TaskScores, blind: Control | None
+        self, metric: Metric, results: Losses | TaskScores, blind: BaselineResult | None
     ) -> Verdict | None:
         if (base := self._control("base", metric, results)) is None:
             return None
         controls = filter(None, (base, self._control("prompted", metric, results), blind))
-        leaked = self.measurement(metric).leaked
+        leaked = self.measure(metric).leaked
         return Verdict(tuple(controls), leaked, self.step, results.picked_from, results.controls)
 
     def _control(
         self, name: ControlName, metric: Metric, results: Losses | TaskScores
-    ) -> Control | None:
+    ) -> BaselineResult | None:
         if isinstance(results, TaskScores):  # A baseline may lack some turns of a row.
             shared = [question for question in results.questions if getattr(question, name)]
             results = structs.replace(results, questions=shared)
-        rival = Measurement.of(metric, results, name)
-        return Control.of(name, rival, Measurement.of(metric, results), results.picked_from)
+        rival = Measurement.from_results(metric, results, name)
+        return BaselineResult.of(
+            name, rival, Measurement.from_results(metric, results), results.picked_from
+        )
 
-    def _against_the_commonest(self, losses: Losses) -> Control | None:
+    def _against_the_commonest(self, losses: Losses) -> BaselineResult | None:
         """No way to ignore the question gets more labels right than the commonest one does."""
-        tuned = self.measurement(ANSWER_ACCURACY)
+        tuned = self.measure(ANSWER_ACCURACY)
         if not tuned or "blind" in (losses.controls or Controls()).left_out:
             return None
         kinds = {each.id: each.answer.kind for each in losses.tuned if each.answer}
@@ -321,11 +325,11 @@ class Evaluation:
             parts = {ids[at]: tuned.parts[ids[at]] for at in group}
             ((commonest, _),) = Counter(part.scored_as for part in parts.values()).most_common(1)
             constant |= {k: p._replace(total=p.scored_as == commonest) for k, p in parts.items()}
-        return Control.of("blind", replace(tuned, parts=constant), tuned, losses.picked_from)
+        return BaselineResult.of("blind", replace(tuned, parts=constant), tuned, losses.picked_from)
 
-    def _against_length(self, losses: Losses) -> Control | None:
+    def _against_length(self, losses: Losses) -> BaselineResult | None:
         """Always the longer answer or, if that does better, always the shorter."""
-        tuned, in_turn = self.measurement(PREFERRED), itertools.cycle((1, -1))
+        tuned, in_turn = self.measure(PREFERRED), itertools.cycle((1, -1))
         pairs = ((each.id, each.answer, each.rejected) for each in losses.tuned)
         leads = {row: a.size - b.size for row, a, b in pairs if a and b and row in tuned.parts}
         is_longer = 2 * sum(lead > 0 for lead in leads.values()) >= sum(map(bool, leads.values()))
@@ -333,5 +337,5 @@ class Evaluation:
             row: part._replace(total=((leads[row] or next(in_turn)) > 0) == is_longer)
             for row, part in tuned.parts.items()
         }
-        found = Control.of("blind", replace(tuned, parts=parts), tuned, losses.picked_from)
-        return found and replace(found, rule="longer" if is_longer else "shorter")
+        found = BaselineResult.of("blind", replace(tuned, parts=parts), tuned, losses.picked_from)
+        return found and replace(found, length_rule="longer" if is_longer else "shorter")

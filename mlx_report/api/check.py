@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlx_report.analysis.findings.data_problems import Problem
+from mlx_report.analysis.findings.data_problems import DataProblem
 from mlx_report.api.results import CommandResult, PathLike
 from mlx_report.data import check as checking
 from mlx_report.data.conversion.clean_copy import resolve_destination
@@ -29,7 +29,7 @@ from mlx_report.views import fit as fit_view
 class Checked(CommandResult):
     """`written` has the rows of each split of the copy. `fit` is None unless it was measured."""
 
-    problems: list[Problem]
+    problems: list[DataProblem]
     written: dict[str, int] | None
     fit: memory_check.FitReport | None
     _found: checking.CheckResult

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlx_report.analysis.clutter import Clutter, ClutterKind, irreplaceable
+from mlx_report.analysis.deletable_files import DeletableFiles, DeletableKind, find_weights_to_keep
 from mlx_report.runs.best import rolled_back_folders
 from mlx_report.runs.layout import CHECKPOINTS, HEADER
 from mlx_report.runs.run import Run
@@ -34,7 +34,7 @@ _OF_A_RUN = re.compile(
 )
 
 
-def what_can_go(runs: list[Run], doomed: list[Run], *, numbered: bool) -> list[Clutter]:
+def what_can_go(runs: list[Run], doomed: list[Run], *, numbered: bool) -> list[DeletableFiles]:
     """All of the `doomed` runs, and what the others can do without.
 
     Raises:
@@ -43,7 +43,10 @@ def what_can_go(runs: list[Run], doomed: list[Run], *, numbered: bool) -> list[C
     if running := [run for run in doomed if run.status == "running"]:
         raise UsageError(f"{running[0].path} is still running")
     whole = {run.path.resolve(): run for run in doomed}
-    items = [Clutter.of("whole run", run, _known_files(run, run.path)) for run in whole.values()]
+    items = [
+        DeletableFiles.from_paths("whole run", run, _known_files(run, run.path))
+        for run in whole.values()
+    ]
     for run in [*whole.values(), *(run for run in runs if run.path.resolve() not in whole)]:
         if run.status == "running":
             continue
@@ -51,11 +54,15 @@ def what_can_go(runs: list[Run], doomed: list[Run], *, numbered: bool) -> list[C
             items += _clutter_of(run, numbered=numbered)
         elif numbered:
             saves = weights_of(run, lambda each: each.kind == "numbered")
-            items.append(Clutter.of("numbered files", run, (each.file for each in saves)))
+            items.append(
+                DeletableFiles.from_paths("numbered files", run, (each.file for each in saves))
+            )
     return [item for item in _without_shared_saves(items, set(whole)) if item.files]
 
 
-def _without_shared_saves(items: list[Clutter], doomed: set[Path]) -> Iterator[Clutter]:
+def _without_shared_saves(
+    items: list[DeletableFiles], doomed: set[Path]
+) -> Iterator[DeletableFiles]:
     """Runs with one seed write the same numbered files, so one's clutter can be another's need."""
     spared: dict[Path, set[Path]] = {}
     for item in items:
@@ -67,14 +74,14 @@ def _without_shared_saves(items: list[Clutter], doomed: set[Path]) -> Iterator[C
             spared[folder] = _needed_in(folder, doomed)
         files = [path for path in item.files if path.resolve() not in spared[folder]]
         spared[folder] |= {path.resolve() for path in files}  # Each is listed once.
-        yield Clutter.of(item.kind, item.run, files)
+        yield DeletableFiles.from_paths(item.kind, item.run, files)
 
 
 def _needed_in(folder: Path, doomed: set[Path]) -> set[Path]:
     """By the runs of an adapter folder that stay, where it has several."""
     runs = runs_in(folder)
     staying = [run for run in runs if run.path.resolve() not in doomed] if runs[1:] else []
-    needed = (each for run in staying for each in irreplaceable(run, list(weights_of(run))))
+    needed = (each for run in staying for each in find_weights_to_keep(run, list(weights_of(run))))
     return {each.file.resolve() for each in needed}
 
 
@@ -86,7 +93,7 @@ def _known_files(run: Run, folder: Path) -> Iterator[Path]:
             yield from (p for p in paths if _OF_A_RUN.fullmatch(p.relative_to(run.path).as_posix()))
 
 
-def _clutter_of(run: Run, *, numbered: bool) -> list[Clutter]:
+def _clutter_of(run: Run, *, numbered: bool) -> list[DeletableFiles]:
     """Only a finished run's checkpoints, since others may be resumed."""
     checkpoints = (
         list(_known_files(run, run.path / CHECKPOINTS)) if run.status == "finished" else []
@@ -96,20 +103,22 @@ def _clutter_of(run: Run, *, numbered: bool) -> list[Clutter]:
     if not (checkpoints or rolled_back or numbered):
         return []
     weights = list(weights_of(run, lambda each: numbered or each.kind != "numbered"))
-    needed = [each.path for each in irreplaceable(run, weights)]
+    needed = [each.path for each in find_weights_to_keep(run, weights)]
     saves = [each.file for each in weights if each.kind == "numbered"]
-    kinds: dict[ClutterKind, list[Path]] = {
+    kinds: dict[DeletableKind, list[Path]] = {
         "checkpoints": checkpoints,
         "rolled-back bests": rolled_back,
         "numbered files": saves,
     }
     return [
-        Clutter.of(kind, run, (p for p in paths if not any(map(p.is_relative_to, needed))))
+        DeletableFiles.from_paths(
+            kind, run, (p for p in paths if not any(map(p.is_relative_to, needed)))
+        )
         for kind, paths in kinds.items()
     ]
 
 
-def delete(items: list[Clutter]) -> list[Clutter]:
+def delete(items: list[DeletableFiles]) -> list[DeletableFiles]:
     """Returns those that went. A folder in which a launcher has started meanwhile is left alone."""
     deleted = []
     for item in items:
@@ -128,7 +137,7 @@ def delete(items: list[Clutter]) -> list[Clutter]:
     return deleted
 
 
-def _delete_files(item: Clutter) -> None:
+def _delete_files(item: DeletableFiles) -> None:
     # `run.json` goes last, so that a run that was cut short is found again.
     for path in sorted(item.files, key=lambda path: path.name == HEADER):
         path.unlink(missing_ok=True)

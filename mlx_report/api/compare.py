@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from mlx_report.analysis.findings import comparison
-from mlx_report.analysis.monitored_metrics import check_keys, judged
+from mlx_report.analysis.monitored_metrics import apply_monitor, check_metric_keys
 from mlx_report.analysis.ranking import RankingOutcome
 from mlx_report.api.results import CommandResult, PathLike, to_path_string
 from mlx_report.api.runs import Run, Runs
@@ -42,10 +42,10 @@ def compare(
     """Rank the runs at or below some folders, as `mlx_report compare` does. Raises UsageError."""
     each = (one for path in paths for one in (path if isinstance(path, list) else [path]))
     names = list(map(to_path_string, each)) or ["."]
-    runs = judged(list(runs_under(names, Run)), monitor or (metric if mode else None), mode)
-    check_keys([metric] if metric else [], runs)
-    found = comparison.compare(runs, metric)
+    runs = apply_monitor(list(runs_under(names, Run)), monitor or (metric if mode else None), mode)
+    check_metric_keys([metric] if metric else [], runs)
+    found = comparison.compare_runs(runs, metric)
     ranked = Runs(cast(list[Run], found.ranked))
     return Compared(
-        found.contest.outcome, ranked[0] if found.winner else None, ranked, found, names, metric
+        found.ranking.outcome, ranked[0] if found.winner else None, ranked, found, names, metric
     )

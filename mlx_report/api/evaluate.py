@@ -98,7 +98,7 @@ def evaluate(
         return Evaluated(None, None, {}, None, results, flags)
     leader = ranking.order[0]
     served = compare_served(server, leader.task, leader.evaluation) if server else None
-    figures = {metric.key: value for metric, value in leader.evaluation.figures().items()}
+    figures = {metric.key: value for metric, value in leader.evaluation.metric_means().items()}
     return Evaluated(leader.path, leader.evaluation.verdict, figures, served, results, flags)
 
 

@@ -20,9 +20,9 @@ class Run(stored.Run):
     @property
     def verdict(self) -> "Verdict | None":
         """Of its validations. None if it has no held-out values by example."""
-        from mlx_report.analysis.stored import verdict
+        from mlx_report.analysis.stored import read_verdict
 
-        return verdict(self)
+        return read_verdict(self)
 
     def table(self) -> list[dict[str, Any]]:
         """Its numbers and texts, a row for each step. `pandas.DataFrame` takes it."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from mlx_report.analysis.exports import USUAL_KEEP, Shipment, ShipmentOutcome
+from mlx_report.analysis.exports import DEFAULT_KEEP, ExportOutcome, ExportResult
 from mlx_report.analysis.verdict import Verdict
 from mlx_report.api.eval_options import Examining, flags_from, options_from
 from mlx_report.api.results import CommandResult, PathLike, to_path_string
@@ -27,12 +27,12 @@ _BITS = (2, 3, 4, 5, 6, 8, 16)
 class Shipped(CommandResult):
     """`score` is that of the files. `path` is None if an earlier, better shipment has stayed."""
 
-    outcome: ShipmentOutcome
+    outcome: ExportOutcome
     path: Path | None
     verdict: Verdict | None
     score: float | None
     adapter_score: float | None
-    _shipment: Shipment
+    _shipment: ExportResult
     _output: str
     _flags: list[str]
 
@@ -53,7 +53,7 @@ def ship(
     dequantize: bool = False,
     gguf: bool | str = False,
     llama_cpp: PathLike | None = None,
-    keep: float = USUAL_KEEP,
+    keep: float = DEFAULT_KEEP,
     **eval_options: Unpack[Examining],
 ) -> Shipped:
     """Write and verify the best weights, as `mlx_report ship` does. Look at the `outcome`.
@@ -91,8 +91,8 @@ def ship(
         made.outcome,
         destination.path if made.is_written else None,
         made.verdict,
-        made.files.reloaded.figures().get(SCORE),
-        made.adapter.figures().get(SCORE),
+        made.final_attempt.reloaded.metric_means().get(SCORE),
+        made.adapter.metric_means().get(SCORE),
         made,
         destination.name,
         flags_from(eval_options),

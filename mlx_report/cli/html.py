@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from mlx_report.analysis.monitored_metrics import judged
+from mlx_report.analysis.monitored_metrics import apply_monitor
 from mlx_report.cli.arguments import output_file, runs_at
 from mlx_report.utils.formatting import escape_unprintable
 from mlx_report.views.page import write_page
@@ -10,7 +10,7 @@ from mlx_report.views.page import write_page
 
 def main(args: Namespace) -> int:
     write_page(
-        judged(runs_at(args.paths), args.monitor, args.mode),
+        apply_monitor(runs_at(args.paths), args.monitor, args.mode),
         output_file(args.output),
         share=args.share,
     )

@@ -4,7 +4,7 @@ from argparse import Namespace
 from fnmatch import fnmatch
 
 from mlx_report.analysis import run_filters
-from mlx_report.analysis.monitored_metrics import judged
+from mlx_report.analysis.monitored_metrics import apply_monitor
 from mlx_report.cli.arguments import runs_at
 from mlx_report.runs.labels import checked_tags
 from mlx_report.utils.messages import UsageError, warn
@@ -16,9 +16,9 @@ def main(args: Namespace) -> int:
     by_metric = args.sort not in listing.ORDERS
     if by_metric and args.monitor not in (None, args.sort):
         raise UsageError(f"--sort {args.sort} and --monitor {args.monitor} name different metrics")
-    found = judged(runs_at(args.paths), args.sort if by_metric else args.monitor, args.mode)
+    found = apply_monitor(runs_at(args.paths), args.sort if by_metric else args.monitor, args.mode)
     asked = [each.partition("=") for each in args.setting or ()]
-    wanted = [(run_filters.setting_named(name, found), value) for name, _, value in asked]
+    wanted = [(run_filters.resolve_setting_name(name, found), value) for name, _, value in asked]
     settings, tags = list(dict(wanted)), set(checked_tags(args.tag))
     chosen = [
         run
@@ -26,7 +26,8 @@ def main(args: Namespace) -> int:
         if (not args.status or run.status in args.status)
         and tags <= set(run.tags)
         and all(
-            run_filters.matches(run_filters.setting_of(run, key), value) for key, value in wanted
+            run_filters.matches_filter(run_filters.get_setting(run, key), value)
+            for key, value in wanted
         )
         and (not args.project or run.project == args.project)
         and (not args.name or args.name in run.name or fnmatch(run.name, args.name))

@@ -2,12 +2,12 @@
 
 from argparse import Namespace
 
-from mlx_report.analysis.monitored_metrics import judged
+from mlx_report.analysis.monitored_metrics import apply_monitor
 from mlx_report.cli.arguments import newest_run
 
 
 def main(args: Namespace) -> int:
-    (run,) = judged([newest_run(args.path)], args.monitor, args.mode)
+    (run,) = apply_monitor([newest_run(args.path)], args.monitor, args.mode)
     if args.json:
         from mlx_report.views import as_json
 

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from mlx_report.analysis.findings.data_problems import KINDS, DataReport, Problem
+from mlx_report.analysis.findings.data_problems import PROBLEM_KINDS, DataProblem, DataReport
 from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.columns import ColumnMapping, Named
 from mlx_report.data.conversion.clean_copy import CleanCopy, check_destination, write_clean_copy
@@ -62,7 +62,7 @@ class CheckResult:
 
     report: DataReport
     copy: CleanCopy | None = None
-    copy_problems: list[Problem] = field(default_factory=list)
+    copy_problems: list[DataProblem] = field(default_factory=list)
     columns: ColumnMapping | None = None
     train_mode: str | None = None
 
@@ -240,7 +240,7 @@ class _Check:
             data = replace(data, answer_after=self._answer_after or None)
         if converts and not is_raw:
             problems = build_report(inspected, 0, []).problems
-            notes += [problem for problem in problems if KINDS[problem.kind].drops]
+            notes += [problem for problem in problems if PROBLEM_KINDS[problem.kind].drops_rows]
         lines = {name: split.lines() for name, split in splits.items()}
         batch_size = self._settings.batch_size
         copy = write_clean_copy(folder, inspected, lines, batch_size, shuffles=is_raw)
@@ -252,12 +252,12 @@ class _Check:
             columns=self._columns if converts else None,
         )
 
-    def _check_copy(self, folder: Path) -> list[Problem]:
+    def _check_copy(self, folder: Path) -> list[DataProblem]:
         settings = self._settings.with_changes(data=str(folder), hf_dataset=None)
         settings = replace(settings, problems=[])  # They are not the copy's.
         return _Check(settings, CheckOptions(), self._tokenizer).run().report.problems
 
-    def _reading_notes(self, splits: dict[str, Split]) -> list[Problem]:
+    def _reading_notes(self, splits: dict[str, Split]) -> list[DataProblem]:
         notes = []
         for split in splits.values():
             notes += split.notes.problems(split.source.name, split.source.unit)
@@ -268,7 +268,7 @@ class _Check:
             notes += unread_files(data, splits.values())
         return notes
 
-    def _metadata_note(self) -> list[Problem]:
+    def _metadata_note(self) -> list[DataProblem]:
         metadata = self._conversion.metadata
         if not metadata:
             return []
@@ -276,9 +276,9 @@ class _Check:
         for key, new_key in metadata.items():
             if new_key != key:
                 what += f". {key!r} is now {new_key!r}"
-        return [Problem("unused_columns", self._training.source.name, [], what)]
+        return [DataProblem("unused_columns", self._training.source.name, [], what)]
 
-    def _beside_the_rows(self) -> list[Problem]:
+    def _beside_the_rows(self) -> list[DataProblem]:
         settings, data = self._settings, Path(self._settings.data)
         problems = list(settings.problems)
         if not self._is_local:
@@ -293,10 +293,10 @@ class _Check:
             problems += find_schedule_problems(convert_epochs_to_iters(settings))
         return problems
 
-    def _needs_conversion(self) -> Problem:
+    def _needs_conversion(self) -> DataProblem:
         name = self._training.source.name
         if self._columns is None:
-            return Problem("needs_conversion", name, [], self._asking_for_columns())
+            return DataProblem("needs_conversion", name, [], self._asking_for_columns())
         what = "mlx-lm reads only a folder of JSON Lines, with chats, completions or text"
         if self._columns.text and self._settings.mask_prompt:
             what = "mlx-lm cannot mask text rows, and these can be written as chats"
@@ -307,7 +307,7 @@ class _Check:
         folders = ("clean" if number == 1 else f"clean-{number}" for number in count(1))
         folder = next(each for each in folders if not Path(each).exists())
         action = Action.from_arguments("To convert", *self._options.command, "--write", folder)
-        return Problem("needs_conversion", name, [], what, action=action)
+        return DataProblem("needs_conversion", name, [], what, action=action)
 
     def _asking_for_columns(self) -> str:
         keys = list(dict.fromkeys(key for record in self._training.first for key in record))
@@ -322,11 +322,11 @@ class _Check:
         return what
 
 
-def _merged(problems: list[Problem], notes: list[Problem]) -> list[Problem]:
+def _merged(problems: list[DataProblem], notes: list[DataProblem]) -> list[DataProblem]:
     """Add the notes, without the lines that a problem of the same kind names already."""
     named: dict[tuple[str, str], set[int]] = {}
 
-    def lines_named_like(problem: Problem) -> set[int]:
+    def lines_named_like(problem: DataProblem) -> set[int]:
         kind = "leak" if problem.kind in _LEAK_KINDS else problem.kind
         return named.setdefault((kind, problem.file), set())
 
@@ -340,5 +340,5 @@ def _merged(problems: list[Problem], notes: list[Problem]) -> list[Problem]:
     return gravest_first(merged)
 
 
-def _without_copy_advice(problems: list[Problem]) -> list[Problem]:
+def _without_copy_advice(problems: list[DataProblem]) -> list[DataProblem]:
     return [replace(problem, offers_copy=False) for problem in problems]

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mlx_report.analysis.findings.data_problems import Preview, SplitFigures
-from mlx_report.analysis.json_answers import looks_like_json, parsed
+from mlx_report.analysis.findings.data_problems import RowPreview, SplitStats
+from mlx_report.analysis.json_answers import looks_like_json, parse_json_answer
 from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.columns import desirability, unread_fields
 from mlx_report.data.labels import LabelCounter
@@ -39,7 +39,7 @@ class SplitInspector:
         self.rows = self.checked = self.valid_json = self.longer_chosen = 0
         self.marked_desirable = 0
         self.training_mode: TrainingMode = "answers"
-        self.example: Preview | None = None
+        self.example: RowPreview | None = None
         self.lacks_template = self.holds_text = self.is_masked = False
         self.faults: dict[Fault, array[int]] = defaultdict(lambda: array("q"))
         self.labels, self._earlier = LabelCounter(), array("q")
@@ -110,7 +110,7 @@ class SplitInspector:
         if row.rejected is None:
             self.labels.add(answer)
         if looks_like_json(answer):
-            if parsed(answer) is None:
+            if parse_json_answer(answer) is None:
                 self._note(index, [Fault("broken_json")])
             else:
                 self.valid_json += 1
@@ -159,7 +159,7 @@ class SplitInspector:
             self._note(index, self._template_faults.of(row, tokens, masked))
         if self.example is None and first < kept and self.training_mode != "reward":
             source, decode = self.source, self._tokenizer.decode
-            self.example = Preview(
+            self.example = RowPreview(
                 source.name,
                 source.row_number(index),
                 source.unit,
@@ -191,7 +191,7 @@ class SplitInspector:
         """What a held-out row may leak from: the rows, and their earlier turns."""
         return np.concatenate([self.identities(), self.earlier_turns()])
 
-    def figures(self) -> SplitFigures:
+    def figures(self) -> SplitStats:
         lengths = np.array(self._lengths)
         percentiles = {
             name: int(np.percentile(lengths, share, method="higher"))
@@ -200,7 +200,7 @@ class SplitInspector:
         share = self._learned_tokens / self._given_tokens if self._given_tokens else None
         truncated = int((lengths > self.limit).sum())
         prompts = self._prompts_text / self._learned_text if self._learned_text else None
-        return SplitFigures(
+        return SplitStats(
             self.source.name, self.rows, self.checked, truncated, percentiles, share, prompts
         )
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlx_report.analysis.findings.data_problems import KINDS, DataReport, Problem
+from mlx_report.analysis.findings.data_problems import PROBLEM_KINDS, DataProblem, DataReport
 from mlx_report.data.inspection import SplitInspector
 from mlx_report.data.leaks import (
     ANSWER,
@@ -24,7 +24,7 @@ _LOPSIDED_SHARE, _NEARLY_ALL = 0.75, 0.85
 
 
 def build_report(
-    splits: dict[str, SplitInspector], batch_size: int, others: list[Problem]
+    splits: dict[str, SplitInspector], batch_size: int, others: list[DataProblem]
 ) -> DataReport:
     problems, tables = list(others), {name: split.identities() for name, split in splits.items()}
     trained = splits["train"].training_hashes() if "train" in splits else None
@@ -36,7 +36,7 @@ def build_report(
         problems += _of_the_file(split)
         if split.rows < batch_size and (split.rows or name == "train"):
             what = f"{format_count(split.rows, 'row')}, fewer than the batch size of {batch_size}"
-            problems.append(Problem("too_few_rows", split.source.name, [], what))
+            problems.append(DataProblem("too_few_rows", split.source.name, [], what))
     if lacking := next((split for split in splits.values() if split.lacks_template), None):
         problems.append(_problem(lacking, Fault("no_chat_template"), []))
     figures = {name: split.figures() for name, split in splits.items()}
@@ -95,46 +95,46 @@ def _of_training(split: SplitInspector, table: RowHashes) -> Faults:
     return faults
 
 
-def _lopsided(training: SplitInspector) -> list[Problem]:
+def _lopsided(training: SplitInspector) -> list[DataProblem]:
     label, count = next(iter(training.labels.counts().items()), ("", 0))
     if not count or (share := count / training.labels.rows) < _LOPSIDED_SHARE:
         return []
     what = f"{format_percent(share)} of the answers are {truncate_middle(label, 40)!r}"
-    return [Problem("lopsided_label", training.source.name, [], what)]
+    return [DataProblem("lopsided_label", training.source.name, [], what)]
 
 
-def _by_length(training: SplitInspector) -> list[Problem]:
+def _by_length(training: SplitInspector) -> list[DataProblem]:
     if training.longer_chosen < max(_NEARLY_ALL * training.rows, 10):
         return []
     share = training.longer_chosen / training.rows
     what = f"the chosen answer is the longer in {format_percent(share)} of the pairs"
-    return [Problem("longer_chosen", training.source.name, [], what)]
+    return [DataProblem("longer_chosen", training.source.name, [], what)]
 
 
-def check_unread_split(valid: SplitSource) -> list[Problem]:
+def check_unread_split(valid: SplitSource) -> list[DataProblem]:
     if not len(valid.unread):
         return []
-    return [Problem("unread_split", valid.name, [], KINDS["unread_split"].what)]
+    return [DataProblem("unread_split", valid.name, [], PROBLEM_KINDS["unread_split"].description)]
 
 
-def _of_the_file(split: SplitInspector) -> list[Problem]:
+def _of_the_file(split: SplitInspector) -> list[DataProblem]:
     file = split.source.file
     if file is None:
         return []
     lines = {"blank_line": file.blank_lines, "encoding": [] if file.encoding == "utf-8" else [1]}
     return [
-        Problem(kind, split.source.name, numbers, KINDS[kind].what)
+        DataProblem(kind, split.source.name, numbers, PROBLEM_KINDS[kind].description)
         for kind, numbers in lines.items()
         if numbers
     ]
 
 
-def _problem(split: SplitInspector, fault: Fault, indices: Sequence[int]) -> Problem:
+def _problem(split: SplitInspector, fault: Fault, indices: Sequence[int]) -> DataProblem:
     source = split.source
-    what = fault.what or KINDS[fault.kind].what.format(limit=split.limit)
+    what = fault.what or PROBLEM_KINDS[fault.kind].description.format(limit=split.limit)
     lines = sorted(set(map(source.row_number, indices)))
-    return Problem(fault.kind, source.name, lines, what, source.unit)
+    return DataProblem(fault.kind, source.name, lines, what, source.unit)
 
 
-def gravest_first(problems: list[Problem]) -> list[Problem]:
-    return sorted(problems, key=lambda problem: list(KINDS).index(problem.kind))
+def gravest_first(problems: list[DataProblem]) -> list[DataProblem]:
+    return sorted(problems, key=lambda problem: list(PROBLEM_KINDS).index(problem.kind))

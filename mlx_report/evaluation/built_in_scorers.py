@@ -12,14 +12,14 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
-from mlx_report.analysis.answers import LABEL_SCORER, NO_LABEL
+from mlx_report.analysis.answers import LABEL_SCORER, NO_LABEL_REASON
 from mlx_report.analysis.json_answers import (
     JSON_SCORER,
-    fields_in,
-    json_in,
+    extract_json,
+    flatten_json,
     looks_like_json,
-    parsed,
-    unfenced,
+    parse_json_answer,
+    strip_code_fence,
 )
 from mlx_report.data.labels import find_labels
 from mlx_report.utils.sequences import common_prefix_length
@@ -397,7 +397,7 @@ def by_label(known: Sequence[str]) -> ScoreFunction:
             return Score(1, expected)
         label = labels.given_in(answer)
         if label is None:
-            return Score(0, _sentences(answer)[0], NO_LABEL)
+            return Score(0, _sentences(answer)[0], NO_LABEL_REASON)
         return _mark(label == labels.spelled(expected), label, "it is another label")
 
     return judge
@@ -581,7 +581,7 @@ def _sql_tokens(sql: str) -> list[str]:
 
 def _is_sql(answer: str) -> bool:
     """Return whether it begins as a statement. English can begin with "Select" too."""
-    text = unfenced(answer.strip())
+    text = strip_code_fence(answer.strip())
     return bool(_SQL_STATEMENT.match(text)) and not _PROSE.match(text)
 
 
@@ -593,15 +593,15 @@ def by_json(known: Sequence[str]) -> ScoreFunction:
     as_text = by_text(known)
 
     def judge(answer: str, expected: str) -> Score:
-        wanted = json_in(expected)
+        wanted = extract_json(expected)
         if wanted is None:
             return as_text(answer, expected)
-        given = json_in(answer)
+        given = extract_json(answer)
         if given is None:
             return Score(0, None, "it has no valid JSON")
         extracted = json.dumps(given, ensure_ascii=False)
-        given_fields = dict(fields_in(given))
-        wanted_fields = dict(fields_in(wanted))
+        given_fields = dict(flatten_json(given))
+        wanted_fields = dict(flatten_json(wanted))
         names = wanted_fields | given_fields
         wrong = [name for name in names if given_fields.get(name) != wanted_fields.get(name)]
         if wrong:
@@ -658,7 +658,10 @@ def choose_scorer(answers: Sequence[str]) -> str:
     def share(fits: Callable[[str], object]) -> float:
         return sum(bool(fits(answer)) for answer in answers) / len(answers)
 
-    if share(lambda answer: looks_like_json(answer) and parsed(answer) is not None) >= _MOST:
+    if (
+        share(lambda answer: looks_like_json(answer) and parse_json_answer(answer) is not None)
+        >= _MOST
+    ):
         return JSON_SCORER
     sql = share(_is_sql)
     if sql >= _MOST:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from mlx_report.analysis.run_names import labels
+from mlx_report.analysis.run_names import make_run_labels
 from mlx_report.runs.layout import (
     ADAPTER_CONFIG,
     BEST,
@@ -74,7 +74,7 @@ def _adapters_at(path: Path) -> Iterator[Weights]:
     elif not (runs := runs_below(path, Run)) and (path / WEIGHTS).exists():
         yield _of_file(path / WEIGHTS)
     else:
-        yield from filter(None, (_of_run(run, name) for run, name in labels(runs).items()))
+        yield from filter(None, (_of_run(run, name) for run, name in make_run_labels(runs).items()))
         for folder in _adapter_folders(path) if not (path / HEADER).exists() else ():
             weights = _of_file(folder / WEIGHTS)
             is_unclaimed = was_saved_by_version_0_1(folder) and runs_in(folder)

@@ -7,7 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mlx_report.analysis.exports import USUAL_KEEP, Kept, gain_kept, stops_kept
+from mlx_report.analysis.exports import (
+    DEFAULT_KEEP,
+    RetainedGain,
+    compute_retained_gain,
+    compute_stop_ratio,
+)
 from mlx_report.analysis.verdict import Evaluation
 from mlx_report.data.chats import parse_if_json
 from mlx_report.data.held_out import TokenizedSample
@@ -144,7 +149,7 @@ class EndpointResult:
 
     name: str
     evaluation: Evaluation
-    kept: Kept | None
+    kept: RetainedGain | None
     same: int
     is_nearer: bool | None
     stops: float
@@ -153,9 +158,9 @@ class EndpointResult:
     @property
     def has_arrived(self) -> bool | None:
         """By the task if the adapter has a gain at it, and otherwise by the answers' likeness."""
-        if self.stops < USUAL_KEEP:
+        if self.stops < DEFAULT_KEEP:
             return False
-        return self.is_nearer if self.kept is None else self.kept.share >= USUAL_KEEP
+        return self.is_nearer if self.kept is None else self.kept.share >= DEFAULT_KEEP
 
 
 def compare_served(model: EndpointModel, task: Task, adapter: Evaluation) -> EndpointResult:
@@ -172,10 +177,10 @@ def compare_served(model: EndpointModel, task: Task, adapter: Evaluation) -> End
     return EndpointResult(
         name=model.endpoint.name,
         evaluation=evaluation,
-        kept=gain_kept(adapter.by_task, adapter, evaluation),
+        kept=compute_retained_gain(adapter.task_verdict, adapter, evaluation),
         same=sum(served.tuned.text == question.tuned.text for served, question in pairs),
         is_nearer=_is_nearer(pairs),
-        stops=stops_kept(adapter, evaluation),
+        stops=compute_stop_ratio(adapter, evaluation),
         other_template=model.other_template,
     )
 

@@ -134,7 +134,7 @@ class Evaluator:
             if self._options.drift_prompts and isinstance(model, LoadedMLXModel):
                 references = drift.references(model, self._options.drift_prompts, task)
         evaluation = score(task, predictions, None, model.basis)
-        loss_scale = (model.basis.base, evaluation.measurement(NLL).scale)
+        loss_scale = (model.basis.base, evaluation.measure(NLL).scale)
         for base in earlier:  # Other settings may come to the same.
             if base.loss_scale == loss_scale and base.losses == predictions.losses:
                 return base
@@ -175,7 +175,9 @@ class Evaluator:
             warn(f"{adapter.name} began from {start}, which has changed, so the bare model is used")
         evaluation = score(task, predictions, base.evaluation, model.basis)
         evaluation = replace(
-            evaluation.picked_from(len(self.recipes) * stored.times_picked(adapter, evaluation)),
+            evaluation.as_best_of(
+                len(self.recipes) * stored.count_checkpoint_candidates(adapter, evaluation)
+            ),
             step=adapter.step,
             drift=storable(Drift(self._options.drift_source, moved, model.basis))
             if moved

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any, NamedTuple, Self
 
-from mlx_report.analysis.json_answers import parsed
+from mlx_report.analysis.json_answers import parse_json_answer
 from mlx_report.data.chat_markers import get_first_turn
 from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.chats import parse_if_json
@@ -70,7 +70,10 @@ def _calls_in(text: str, tokenizer: Any, tools: Any) -> list[ToolCall]:
                 found += read if isinstance(read, list) else [read]
     elif addressed := _ADDRESSED.search(text):
         found = [{"name": addressed[1], "arguments": get_first_turn(addressed[2])}]
-    elif isinstance(bare := parsed(text.strip()), dict) and bare.keys() == {"name", "parameters"}:
+    elif isinstance(bare := parse_json_answer(text.strip()), dict) and bare.keys() == {
+        "name",
+        "parameters",
+    }:
         found = (
             [{"name": bare["name"], "arguments": bare["parameters"]}] if tools else []
         )  # Llama's

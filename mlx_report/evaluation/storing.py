@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from mlx_report.analysis.stored import evaluations
+from mlx_report.analysis.stored import read_evaluations
 from mlx_report.evaluation.evaluator import ModelResult
 from mlx_report.runs.events import Entry, Report
 from mlx_report.runs.journal import add_to_ended_run
@@ -19,7 +19,7 @@ from mlx_report.utils.metrics import DRIFT, NLL, SCORE, ResultKind
 def store_result(result: ModelResult) -> Run | None:
     """The run that now has the result, if there is one."""
     run = result.adapter.run if result.adapter else None
-    evaluation, figures = result.evaluation, result.evaluation.figures()
+    evaluation, figures = result.evaluation, result.evaluation.metric_means()
     if run is None or evaluation.step is None or not math.isfinite(figures[NLL]):
         return None
     if not result.is_as_trained:
@@ -28,12 +28,12 @@ def store_result(result: ModelResult) -> Run | None:
     entries: list[Entry] = []
     files: list[tuple[Path, bytes]] = []
     for metric in (NLL, SCORE, DRIFT):
-        results: Any = evaluation.results(metric.kind)
+        results: Any = evaluation.get_results(metric.kind)
         if results is not None:
             source = _source(result, metric.kind)
             if _first_base(run, metric.kind) not in (None, results.basis.base):
                 source = hash_json([source, results.basis.base])  # It has other stop tokens.
-            ids = sorted(evaluation.measurement(metric).parts)
+            ids = sorted(evaluation.measure(metric).parts)
             about = {"source": source, "basis": hash_json([source, ids]), "examples": len(ids)}
             scored, file = to_store(run.path, evaluation.step, metric.kind, results, **about)
             entries.append(scored)
@@ -61,6 +61,6 @@ def _source(result: ModelResult, kind: ResultKind) -> str:
 
 def _first_base(run: Run, kind: ResultKind) -> str | None:
     """That which the run's earliest results of a kind were measured on."""
-    stored: list[Any] = [each.results(kind) for each in evaluations(run)]
+    stored: list[Any] = [each.get_results(kind) for each in read_evaluations(run)]
     bases = [each.basis.base for each in stored if each and each.basis]
     return bases[-1] if bases else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mlx_report.analysis import stored
-from mlx_report.analysis.exports import USUAL_KEEP, Packaging, Shipment
+from mlx_report.analysis.exports import DEFAULT_KEEP, ExportAttempt, ExportResult
 from mlx_report.analysis.verdict import Evaluation
 from mlx_report.data.splits import NoHeldOutDataError
 from mlx_report.evaluation.evaluator import EvalOptions, Evaluator, ModelResult, resolve_config
@@ -32,7 +32,7 @@ from mlx_report.utils.system.memory import get_memory_limit
 from mlx_report.utils.weights import find_non_finite, load_arrays
 
 # Leaves any pictures in the folder, and returns the card's text. It is given the title.
-WriteCard = Callable[[Shipment, str, Path], str]
+WriteCard = Callable[[ExportResult, str, Path], str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class ExportOptions:
     dequantize: bool = False
     gguf: str | bool = False  # a type, or True for the smallest that passes
     llama_cpp: str | None = None
-    keep: float = USUAL_KEEP
+    keep: float = DEFAULT_KEEP
     eval_options: EvalOptions = field(default_factory=EvalOptions)
 
 
@@ -53,7 +53,7 @@ def export_best_adapter(
     destination: OutputFolder,
     options: ExportOptions,
     write_card: WriteCard,
-) -> Shipment:
+) -> ExportResult:
     """The best of the adapters. Raises UsageError if a model, the weights or room cannot be had."""
     return _Shipping(adapters, destination, options, write_card).run()
 
@@ -80,7 +80,7 @@ class _Shipping:
                 training_config.model, adapter.file, options.eval_options.rows.data
             )
 
-    def run(self) -> Shipment:
+    def run(self) -> ExportResult:
         kind, llama_cpp = self._options.gguf, None
         if kind:
             llama_cpp = LlamaCpp.find(self._options.llama_cpp)
@@ -98,7 +98,7 @@ class _Shipping:
             )
             return self._climb(shipment, [Gguf(conversion, kind, self._task) for kind in kinds])
 
-    def _climb(self, shipment: Shipment, forms: Sequence[ExportFormat]) -> Shipment:
+    def _climb(self, shipment: ExportResult, forms: Sequence[ExportFormat]) -> ExportResult:
         *smaller, largest = forms
         for form in smaller:
             with self._destination.draft() as draft:
@@ -141,7 +141,7 @@ class _Shipping:
             return fusing.estimate_bytes(model, options.bits)
         return fusing.count_bytes(model) if options.fuse else 0
 
-    def _scored(self) -> tuple[ExportSource, Shipment] | None:
+    def _scored(self) -> tuple[ExportSource, ExportResult] | None:
         """None if there are no rows to score on."""
         options = self._options.eval_options
         try:
@@ -157,9 +157,9 @@ class _Shipping:
         self._training_config = self._recipes[result.adapter]
         origin = self._origin(result.adapter)
         shipment = self._with_its_scores(self._shipment(origin), result)
-        return origin, replace(shipment, knows_its_rows=self._evaluator.trained.is_on_record)
+        return origin, replace(shipment, has_training_record=self._evaluator.trained.is_on_record)
 
-    def _unscored(self) -> tuple[ExportSource, Shipment]:
+    def _unscored(self) -> tuple[ExportSource, ExportResult]:
         if not self._destination.takes("unverified"):
             raise UsageError(
                 f"{self._destination.name} holds a verified shipment, and this one cannot be "
@@ -172,10 +172,10 @@ class _Shipping:
         base = self._recipes[adapter].model
         return ExportSource(adapter, base, self._trusted, self._destination.check_room)
 
-    def _shipment(self, origin: ExportSource) -> Shipment:
+    def _shipment(self, origin: ExportSource) -> ExportResult:
         adapter, run = origin.adapter, origin.adapter.run
         counts = run.series("train_examples")[1].tolist() if run else []
-        return Shipment(
+        return ExportResult(
             training_config=adapter.training_config.with_changes(model=origin.base),
             hub_base=find_hub_name(origin.base),
             licence=licence_of(origin.base),
@@ -183,22 +183,22 @@ class _Shipping:
             source=adapter.path,
             run=run,
             training_rows=int(counts[0]) if counts else None,
-            knows_its_rows=False,
-            chose_the_step=False,
+            has_training_record=False,
+            evaluated_on_validation_set=False,
             adapter=Evaluation(adapter.step, None),
             usage=Usage(),
             example=Usage().flags(),
-            tried=[],
+            attempts=[],
             keep=self._options.keep,
         )
 
-    def _with_its_scores(self, shipment: Shipment, result: ModelResult) -> Shipment:
+    def _with_its_scores(self, shipment: ExportResult, result: ModelResult) -> ExportResult:
         run, measured, usage = shipment.run, result.evaluation, result.task.dataset.usage
         return replace(
             shipment,
             is_as_trained=result.is_as_trained,
-            chose_the_step=bool(run and stored.is_validation_set(run, measured)),
-            adapter=stored.with_its_drift(measured, run) if run else measured,
+            evaluated_on_validation_set=bool(run and stored.is_validation_set(run, measured)),
+            adapter=stored.add_stored_drift(measured, run) if run else measured,
             usage=usage,
             example=build_generate_flags(
                 result.task.dataset.samples, result.task.dataset.template, usage
@@ -222,7 +222,7 @@ class _Shipping:
             ladder = [base_bits, *(bits for bits in MORE_BITS if bits > base_bits)]
         return [Fused(origin, bits, base_bits) for bits in ladder]
 
-    def _with_a_try(self, shipment: Shipment, form: ExportFormat, draft: Path) -> Shipment:
+    def _with_a_try(self, shipment: ExportResult, form: ExportFormat, draft: Path) -> ExportResult:
         warn(f"writing {form.name}")
         try:
             form.write(draft)
@@ -231,18 +231,18 @@ class _Shipping:
             raise UsageError(
                 f"cannot write {self._destination.name}: {describe_error(error)}"
             ) from error
-        packaging = Packaging(
+        packaging = ExportAttempt(
             form.name,
             form.bits,
             get_disk_usage(draft),
             self._evaluate(shipment, form, draft),
             form.gguf,
         )
-        shipment = replace(shipment, tried=[*shipment.tried, packaging])
+        shipment = replace(shipment, attempts=[*shipment.attempts, packaging])
         has_lost_vision = self._has_vision and shipment.is_fused and not fusing.has_vision(draft)
         return replace(shipment, has_lost_vision=has_lost_vision)
 
-    def _evaluate(self, shipment: Shipment, form: ExportFormat, draft: Path) -> Evaluation:
+    def _evaluate(self, shipment: ExportResult, form: ExportFormat, draft: Path) -> Evaluation:
         """Reload what was written, and evaluate it as the adapter was."""
         with form.load(draft) as model:
             task = self._task
@@ -254,25 +254,25 @@ class _Shipping:
             predictions = predict(task, model)
         return score(task, predictions, shipment.adapter)
 
-    def _publish(self, shipment: Shipment, draft: Path) -> Shipment:
+    def _publish(self, shipment: ExportResult, draft: Path) -> ExportResult:
         if not (
             self._destination.takes(shipment.outcome) or self._destination.has_the_weights_of(draft)
         ):
             return replace(shipment, is_written=False)
-        if shipment.files.gguf:
+        if shipment.final_attempt.gguf:
             shipment = _with_a_modelfile(shipment, self._task, draft / MODELFILE)
         card = self._write_card(shipment, self._destination.path.name, draft)
         self._destination.publish(draft, card, shipment.outcome)
         return shipment
 
 
-def _with_a_modelfile(shipment: Shipment, task: Task | None, file: Path) -> Shipment:
-    gguf = gguf_file_name(shipment.files.gguf or "")
+def _with_a_modelfile(shipment: ExportResult, task: Task | None, file: Path) -> ExportResult:
+    gguf = gguf_file_name(shipment.final_attempt.gguf or "")
     if task is None:
-        return replace(shipment, no_modelfile="there are no rows to show how it is prompted")
+        return replace(shipment, no_modelfile_reason="there are no rows to show how it is prompted")
     questions = [sample for sample in task.dataset.samples if sample.has_prompt_and_answer]
     try:
         file.write_text(modelfile(gguf, task.dataset.template, shipment.usage, questions), "utf-8")
     except NoModelfile as why:
-        return replace(shipment, no_modelfile=str(why))
+        return replace(shipment, no_modelfile_reason=str(why))
     return shipment

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from mlx_report.analysis.findings.comparison import compare
-from mlx_report.analysis.stored import evaluated_saves
+from mlx_report.analysis.findings.comparison import compare_runs
+from mlx_report.analysis.stored import find_evaluated_checkpoints
 from mlx_report.evaluation.checkpoints import find_adapters
 from mlx_report.evaluation.evaluator import ModelResult, rank_results
 from mlx_report.runs.weights import Weights, best_of
@@ -21,7 +21,9 @@ def find_candidates(path: str) -> list[Weights]:
         Path(path).resolve() == each.path.resolve() != _folder_of_its_run(each) for each in adapters
     ):
         return adapters  # These very weights were named.
-    return [each for adapter in adapters for each in (adapter, *evaluated_saves(adapter))]
+    return [
+        each for adapter in adapters for each in (adapter, *find_evaluated_checkpoints(adapter))
+    ]
 
 
 def _folder_of_its_run(weights: Weights) -> Path | None:
@@ -48,8 +50,8 @@ def leader_by_validation(adapters: list[Weights]) -> Weights:
     bests = {
         a.run: a for a in adapters if a.run and (best := best_of(a.run)) and best.step == a.step
     }
-    comparison = compare(list(bests)) if len(bests) == len(adapters) else None
-    if comparison is None or comparison.winner is None or comparison.contest.unlike:
+    comparison = compare_runs(list(bests)) if len(bests) == len(adapters) else None
+    if comparison is None or comparison.winner is None or comparison.ranking.mismatches:
         raise _cannot_rank(adapters)
     chosen = next(each for run, each in bests.items() if run.path == comparison.winner.path)
     warn(f"of {len(adapters)} runs, {chosen.name} has the best validation")

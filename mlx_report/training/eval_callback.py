@@ -108,7 +108,7 @@ class EvalCallback:
             warn(f"cannot score the task ({error}); training goes on")
             return {key: math.nan}
         if training_mode == "reward" or evaluation.losses is None:
-            return {key: evaluation.measurement(SCORE).mean}
+            return {key: evaluation.measure(SCORE).mean}
         return means_of([VAL_PREFERRED, VAL_ANSWER_LOSS], evaluation.losses.tuned, key)
 
     def needs_shuffled_losses(self) -> bool:
@@ -222,11 +222,11 @@ def means_of(
     means = {}
     include_leaked = Losses("", [structs.replace(loss, leaked=False) for loss in losses])
     for metric in metrics:
-        measured = Measurement.of(metric, Losses("", losses))
+        measured = Measurement.from_results(metric, Losses("", losses))
         if metric.key == monitored:
-            measured = measured or Measurement.of(metric, include_leaked)
+            measured = measured or Measurement.from_results(metric, include_leaked)
             if not measured and metric is VAL_ANSWER_LOSS:  # All the answers are cut off.
-                measured = Measurement.of(VAL_NLL, include_leaked)
+                measured = Measurement.from_results(VAL_NLL, include_leaked)
         if measured or metric.key == monitored:
             means[metric.key] = measured.mean
     return means

@@ -3,7 +3,11 @@
 import shlex
 from pathlib import Path
 
-from mlx_report.analysis.findings.advice import from_the_last_save, resume_action, resuming
+from mlx_report.analysis.findings.advice import (
+    make_resume_action,
+    suggest_restart_from_save,
+    suggest_resume,
+)
 from mlx_report.callbacks.protection.resuming import (
     ResumePoint,
     describe_config_changes,
@@ -76,7 +80,7 @@ def _refusal(changed: str, checkpoint: Path | None) -> UsageError:
 
 def mention_a_run_cut_short(folder: Path) -> None:
     """Whoever repeats a command after a crash has often forgotten `--resume`."""
-    if (runs := runs_in(folder)) and (action := resuming(runs[0])):
+    if (runs := runs_in(folder)) and (action := suggest_resume(runs[0])):
         warn(f"this starts a new run. To continue the one that was cut short: {action.command}")
 
 
@@ -106,7 +110,7 @@ def _owner(weights: Path, runs: list[Run], training_config: TrainingConfig) -> R
 
 def _advice_for(chosen: Run) -> str:
     """`mlx_report resume` cannot start a new run, so its advice is for the launcher."""
-    return str(from_the_last_save(chosen) or "Repeat the command that began it")
+    return str(suggest_restart_from_save(chosen) or "Repeat the command that began it")
 
 
 def _advice(weights: Path) -> str:
@@ -120,7 +124,7 @@ def _advice(weights: Path) -> str:
 
 def _resumable(runs: list[Run], but: Run | None = None) -> str:
     others = [r for r in runs if not (but and r.path == but.path) and checkpoints_of(r.path)]
-    commands = [resume_action(run.path).command for run in others[:_MOST_NAMED]]
+    commands = [make_resume_action(run.path).command for run in others[:_MOST_NAMED]]
     more = f"; and {len(others) - _MOST_NAMED} more" if others[_MOST_NAMED:] else ""
     lead = "To continue another run here" if but else "To go on from a run's own checkpoint"
     return f"{lead}: {'; '.join(commands)}{more}" if others else ""

@@ -4,15 +4,15 @@ import dataclasses
 import json
 from typing import Any
 
-from mlx_report.analysis.findings.advice import nearest_save
+from mlx_report.analysis.findings.advice import find_nearest_save
 from mlx_report.analysis.findings.comparison import Comparison
 from mlx_report.analysis.findings.finding import Finding
-from mlx_report.analysis.findings.machine_rules import rank_figures
-from mlx_report.analysis.findings.rules import findings
-from mlx_report.analysis.monitored_metrics import all_extremes
-from mlx_report.analysis.run_filters import setting_of
-from mlx_report.analysis.stored import evaluation, evaluations, verdict
-from mlx_report.analysis.verdict import Control, Evaluation, Verdict
+from mlx_report.analysis.findings.machine_rules import compute_rank_stats
+from mlx_report.analysis.findings.rules import diagnose_run
+from mlx_report.analysis.monitored_metrics import summarize_metrics
+from mlx_report.analysis.run_filters import get_setting
+from mlx_report.analysis.stored import read_evaluation, read_evaluations, read_verdict
+from mlx_report.analysis.verdict import BaselineResult, Evaluation, Verdict
 from mlx_report.runs.best import Best
 from mlx_report.runs.run import Run
 from mlx_report.utils.config import to_json_config
@@ -41,7 +41,7 @@ def summarize_run(run: Run) -> dict[str, Any]:
 
 
 def list_entry(run: Run, settings: list[str]) -> dict[str, Any]:
-    chosen = {key: setting_of(run, key) for key in settings}
+    chosen = {key: get_setting(run, key) for key in settings}
     return summarize_run(run) | {"bytes": get_disk_usage(run.path), "settings": chosen}
 
 
@@ -52,7 +52,7 @@ def _best(best: Best | None) -> dict[str, Any] | None:
 
 
 def _metrics(run: Run) -> dict[str, Any]:
-    return {"metrics": {key: each._asdict() for key, each in all_extremes(run).items()}}
+    return {"metrics": {key: each._asdict() for key, each in summarize_metrics(run).items()}}
 
 
 def verdict_to_json(found: Verdict | None) -> dict[str, Any] | None:
@@ -73,12 +73,12 @@ def verdict_to_json(found: Verdict | None) -> dict[str, Any] | None:
         "leaked": found.leaked,
         "step": found.step,
         "picked_from": found.picked_from,
-        "lowered_both": found.has_lowered_both,
-        "too_few": base.has_too_few,
+        "lowered_both": found.has_lowered_both_answers,
+        "too_few": base.has_too_few_examples,
     }
 
 
-def _control(control: Control) -> dict[str, Any]:
+def _control(control: BaselineResult) -> dict[str, Any]:
     fields = {
         name: getattr(control, name) for name in ("name", "value", "tuned", "outcome", "examples")
     }
@@ -87,10 +87,10 @@ def _control(control: Control) -> dict[str, Any]:
 
 def _evaluation(evaluated: Evaluation) -> dict[str, Any]:
     verdicts = {
-        "loss": verdict_to_json(evaluated.by_loss),
-        "task": verdict_to_json(evaluated.by_task),
+        "loss": verdict_to_json(evaluated.loss_verdict),
+        "task": verdict_to_json(evaluated.task_verdict),
     }
-    return {"step": evaluated.step, "drift": evaluated.figures().get(DRIFT)} | verdicts
+    return {"step": evaluated.step, "drift": evaluated.metric_means().get(DRIFT)} | verdicts
 
 
 def _finding(found: Finding) -> dict[str, Any]:
@@ -106,18 +106,18 @@ def _one_result(evaluated: Evaluation) -> dict[str, Any]:
 
 
 def run_to_json(run: Run) -> dict[str, Any]:
-    evaluated = evaluation(run)
-    save = nearest_save(run, run.best.step) if run.best and not run.best.path else None
+    evaluated = read_evaluation(run)
+    save = find_nearest_save(run, run.best.step) if run.best and not run.best.path else None
     return (
         summarize_run(run)
         | _metrics(run)
         | {
-            "verdict": verdict_to_json(verdict(run)),
+            "verdict": verdict_to_json(read_verdict(run)),
             "evaluation": evaluated and _evaluation(evaluated),
-            "evaluations": [_one_result(each) for each in evaluations(run)],
+            "evaluations": [_one_result(each) for each in read_evaluations(run)],
             "nearest_save": save._asdict() if save else None,
-            "findings": [_finding(each) for each in findings(run)],
-            "ranks": [figures._asdict() for figures in rank_figures(run)],
+            "findings": [_finding(each) for each in diagnose_run(run)],
+            "ranks": [figures._asdict() for figures in compute_rank_stats(run)],
             "keys": run.keys() + run.media_keys(),
             "config": run.config,
             "environment": run.environment,
@@ -126,17 +126,19 @@ def run_to_json(run: Run) -> dict[str, Any]:
 
 
 def comparison_to_json(comparison: Comparison) -> dict[str, Any]:
-    contest, margin = comparison.contest, comparison.contest.margin
+    contest, margin = comparison.ranking, comparison.ranking.margin
     return {
         "outcome": contest.outcome,
         "interval": margin and list(margin.interval),
         "examples": margin and margin.examples,
-        "rival": margin and margin.rival.id,
-        "examples_to_settle": margin.to_settle if margin and contest.outcome == "tie" else None,
-        "seed_groups": [[run.id for run in group] for group in contest.groups],
+        "rival": margin and margin.runner_up.id,
+        "examples_to_settle": margin.examples_to_settle
+        if margin and contest.outcome == "tie"
+        else None,
+        "seed_groups": [[run.id for run in group] for group in contest.repeated_runs],
         "settings": [
             {"runs": [run.id for run in each.runs], "mean": each.mean, "values": each.values}
-            for each in contest.settings
+            for each in contest.seed_groups
         ],
         "winner": comparison.winner and summarize_run(comparison.winner),
         "runs": [summarize_run(run) | _metrics(run) for run in comparison.ranked],

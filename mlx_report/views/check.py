@@ -7,7 +7,13 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from mlx_report.analysis.findings.data_problems import KINDS, DataReport, Preview, Problem, joined
+from mlx_report.analysis.findings.data_problems import (
+    PROBLEM_KINDS,
+    DataProblem,
+    DataReport,
+    RowPreview,
+    merge_problems,
+)
 from mlx_report.data.check import CheckResult
 from mlx_report.data.columns import ColumnMapping
 from mlx_report.utils.advice import Advice
@@ -37,12 +43,12 @@ def show_check(checked: CheckResult, max_length: int) -> None:
             _print_example(out, report.example)
             _print_answer(out, report)
         out.print()
-    for problem in joined(report.problems):
+    for problem in merge_problems(report.problems):
         # What harms the copy too is repeated below, with its advice.
-        is_settled = is_copied and problem.harms and not KINDS[problem.kind].drops
+        is_settled = is_copied and problem.harms and not PROBLEM_KINDS[problem.kind].drops_rows
         advice = Advice() if is_settled else problem.advice
         print_note(out, problem.message, advice, alarm=problem.harms)
-    harmful = [problem for problem in joined(report.problems) if problem.harms]
+    harmful = [problem for problem in merge_problems(report.problems) if problem.harms]
     if harmful and report.splits:
         subject = "training on the original" if is_copied else "training"
         out.print(f"{format_count(len(harmful), 'problem')} would harm {subject}.")
@@ -73,10 +79,10 @@ def _print_figures(out: Console, report: DataReport, max_length: int) -> None:
     ]
     headers = ["split", "rows", "median tokens", "90%", "99%", "longest", "learned from"]
     out.print(table(headers, rows, numeric=range(1, 7)))
-    if (fit := report.fitting_length) is not None:
+    if (fit := report.max_row_tokens) is not None:
         now = "cuts nothing off" if fit <= max_length else "cuts some off"
         out.print(f"--max-seq-length {fit} would fit every row; {max_length} {now}.")
-    if words := report.mostly_prompt:
+    if words := report.prompt_share_warning:
         out.print(f"{words}.")
 
 
@@ -85,7 +91,7 @@ def _print_answer(out: Console, report: DataReport) -> None:
         answer = report.example and report.example.answer
         of_this_row = f" This row's is: {truncate_middle(answer, 160)}" if answer else ""
         out.print(text(f"Answers begin after {report.answer_after!r}.{of_this_row}"))
-    elif report.are_text:
+    elif report.is_plain_text:
         out.print(
             "No prompts were found in the rows. --answer-after TEXT says where answers begin."
         )
@@ -106,7 +112,7 @@ def show_copy(folder: str, checked: CheckResult, *, is_masked: bool) -> None:
             f"With so few different prompts, the split of {format_count(copy.displaced, 'row')} "
             "may change when rows are added."
         )
-    harmful = [problem for problem in joined(checked.copy_problems) if problem.harms]
+    harmful = [problem for problem in merge_problems(checked.copy_problems) if problem.harms]
     for problem in harmful:
         print_note(out, problem.message, problem.advice, alarm=True)
     if harmful:
@@ -123,7 +129,7 @@ def as_json(checked: CheckResult) -> dict[str, Any]:
     return {
         "problems": list(map(_problem, report.problems)),
         "splits": {name: dataclasses.asdict(each) for name, each in report.splits.items()},
-        "fitting_length": report.fitting_length,
+        "fitting_length": report.max_row_tokens,
         "example": report.example and dataclasses.asdict(report.example),
         "answer_after": report.answer_after,
         "written": copy and copy.written,
@@ -132,14 +138,14 @@ def as_json(checked: CheckResult) -> dict[str, Any]:
     }
 
 
-def _problem(problem: Problem) -> dict[str, Any]:
+def _problem(problem: DataProblem) -> dict[str, Any]:
     fields = ("kind", "file", "lines", "unit", "message", "harms")
     actions = [list(action.arguments) for action in problem.advice.actions]
     advice = {"advice": str(problem.advice), "actions": actions}
     return {name: getattr(problem, name) for name in fields} | advice
 
 
-def _print_example(out: Console, example: Preview) -> None:
+def _print_example(out: Console, example: RowPreview) -> None:
     out.print()
     where = f"{example.file}, {example.unit} {example.line}"
     out.print(

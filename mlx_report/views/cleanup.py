@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from mlx_report.analysis.clutter import Clutter, bytes_freed
+from mlx_report.analysis.deletable_files import DeletableFiles, count_bytes_freed
 from mlx_report.utils.formatting import format_bytes
 from mlx_report.views.terminal import console, short_path, table
 
 
-def show_cleanup(items: list[Clutter], *, deleted: bool) -> None:
+def show_cleanup(items: list[DeletableFiles], *, deleted: bool) -> None:
     out = console()
     if not items:
         out.print("Nothing was deleted." if deleted else "Nothing can go.")
         return
-    freed = bytes_freed(items)
+    freed = count_bytes_freed(items)
     sized = zip(freed, items, strict=True)
     rows = ((format_bytes(size), item.kind, short_path(item.run.path)) for size, item in sized)
     out.print(table(["size", "what", "run"], rows, range(1)))
@@ -26,8 +26,8 @@ def show_cleanup(items: list[Clutter], *, deleted: bool) -> None:
         out.print("A run without checkpoints cannot be resumed to train it further.")
 
 
-def as_json(items: list[Clutter], *, deleted: bool) -> dict[str, Any]:
-    freed = bytes_freed(items)
+def as_json(items: list[DeletableFiles], *, deleted: bool) -> dict[str, Any]:
+    freed = count_bytes_freed(items)
     listed = [
         {"run": item.run.id, "kind": item.kind, "bytes": size, "files": list(item.files)}
         for size, item in zip(freed, items, strict=True)

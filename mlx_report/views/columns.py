@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from mlx_report.analysis import stored
-from mlx_report.analysis.monitored_metrics import Extremes, extremes
+from mlx_report.analysis.monitored_metrics import MetricSummary, summarize_metric
 from mlx_report.runs.results import Drift, TaskScores
 from mlx_report.runs.run import Run
 from mlx_report.utils.formatting import format_count
@@ -23,8 +23,8 @@ class Column(NamedTuple):
     def legend(self) -> str:
         return f"{self.heading} is on {self.about}."
 
-    def cell(self, run: Run) -> Extremes | None:
-        return extremes(run, self.key) if run in self.runs else None
+    def cell(self, run: Run) -> MetricSummary | None:
+        return summarize_metric(run, self.key) if run in self.runs else None
 
 
 def build_columns(runs: list[Run], keys: Iterable[str]) -> list[Column]:
@@ -43,11 +43,14 @@ def _columns_of(runs: list[Run], key: str) -> list[Column]:
 
 
 def _scale_of(run: Run, key: str) -> tuple[Hashable, str]:
-    metric, evaluated = EVAL_METRICS[key], stored.evaluation(run, int(run.curve(key).steps[-1]))
-    results = evaluated.results(metric.kind) if evaluated else None
+    metric, evaluated = (
+        EVAL_METRICS[key],
+        stored.read_evaluation(run, int(run.curve(key).steps[-1])),
+    )
+    results = evaluated.get_results(metric.kind) if evaluated else None
     if evaluated is None or results is None:
         return None, "as logged"
-    measurement = evaluated.measurement(metric)
+    measurement = evaluated.measure(metric)
     if isinstance(results, Drift):
         return measurement.scale, f"{len(measurement):,} {results.source}"
     about = f"{format_count(len(measurement), 'row')} of {results.file}"

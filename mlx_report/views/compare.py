@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from mlx_report.analysis.findings.advice import nearest_save
+from mlx_report.analysis.findings.advice import find_nearest_save
 from mlx_report.analysis.findings.comparison import Comparison
-from mlx_report.analysis.run_names import labels
+from mlx_report.analysis.run_names import make_run_labels
 from mlx_report.analysis.stored import has_prompts
 from mlx_report.runs.weights import best_of
 from mlx_report.utils.advice import Action
@@ -32,7 +32,7 @@ _MOST_COLUMNS = 3  # of settings beside the runs; more go into a table of their 
 
 def show_comparison(comparison: Comparison, paths: list[str], metric: str | None) -> None:
     """`paths` are those that the runs were found under."""
-    runs, names, out = comparison.ranked, labels(comparison.ranked), console()
+    runs, names, out = comparison.ranked, make_run_labels(comparison.ranked), console()
     rows = [
         [
             names[run],
@@ -89,13 +89,13 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
         out.print(text(f"! {warning}", "yellow"), soft_wrap=True)  # It may end in a command.
     print_statement(out, ranking.of_comparison(comparison))
     winner = comparison.winner
-    if winner is None or winner.best is None or comparison.contest.unlike:
+    if winner is None or winner.best is None or comparison.ranking.mismatches:
         return
-    weights = comparison.contest.weights or best_of(winner)
+    weights = comparison.ranking.weights or best_of(winner)
     if saved := weights.path if weights else winner.best.path:
         print_unbroken(out, "Weights:", short_path(saved))
-    elif save := nearest_save(winner, winner.best.step):
-        print_unbroken(out, "Nearest save:", save.near(winner.best.step))
+    elif save := find_nearest_save(winner, winner.best.step):
+        print_unbroken(out, "Nearest save:", save.describe(winner.best.step))
     else:
         print_unbroken(out, "Run:", f"{short_path(winner.path)} (those weights were not kept)")
     is_unscored = winner.best.key not in EVAL_METRICS and SCORE.key not in winner.keys()

@@ -2,8 +2,8 @@
 
 from rich.console import Console
 
-from mlx_report.analysis.findings.rules import findings
-from mlx_report.analysis.stored import verdict
+from mlx_report.analysis.findings.rules import diagnose_run
+from mlx_report.analysis.stored import read_verdict
 from mlx_report.runs.layout import PAGE
 from mlx_report.runs.run import Run
 from mlx_report.runs.search import runs_in
@@ -33,7 +33,7 @@ def show_ending(run: Run) -> None:
     out.print(headline(run))
     for said in statements:  # `eval` has given the details of its own.
         print_statement(
-            out, said if said is statements[0] and verdict(run) else said._replace(details=())
+            out, said if said is statements[0] and read_verdict(run) else said._replace(details=())
         )
     if test := test_words(run):
         print_unbroken(out, "Test:", test)
@@ -49,12 +49,12 @@ def show_ending(run: Run) -> None:
 
 def _print_findings(out: Console, run: Run, folder: str) -> None:
     """Only an alarm gets its advice. What was said at the launch is only counted."""
-    found = findings(run)
+    found = diagnose_run(run)
     for finding in found:
-        if not finding.is_of_the_launch:
+        if not finding.is_from_preflight:
             advice = finding.advice if finding.alarm else Advice()
             print_note(out, finding.message, advice, alarm=finding.alarm)
-    if harmful := sum(each.alarm and each.is_of_the_launch for each in found):
+    if harmful := sum(each.alarm and each.is_from_preflight for each in found):
         message = (
             f"The launch found {format_count(harmful, 'problem')} with the data or the settings."
         )

@@ -6,7 +6,12 @@ from typing import Any
 
 from rich.console import Console
 
-from mlx_report.analysis.answers import Confusion, fields_of, worst_first, wrong_answers
+from mlx_report.analysis.answers import (
+    ConfusionMatrix,
+    compute_field_accuracies,
+    find_wrong_answers,
+    sort_worst_first,
+)
 from mlx_report.analysis.stored import is_validation_set
 from mlx_report.analysis.verdict import Evaluation, Verdict
 from mlx_report.evaluation.evaluator import ModelResult, rank_results
@@ -65,7 +70,7 @@ def show_evaluation(results: Sequence[ModelResult], ship_flags: list[str]) -> No
         and found.is_worth_shipping
         and adapter
         and not adapter.is_whole_model
-        and found.goal != "pictures"
+        and found.training_mode != "pictures"
     ):
         command = ["mlx_report", "ship", leader.path, "-o", "shipped", *ship_flags]
         print_action(out, Action.from_arguments("Next", *command))
@@ -82,7 +87,7 @@ def _print_table(out: Console, tuned: list[ModelResult], found: Verdict | None) 
     caveat = ", which also chose the best weights" if chose else ""
     task = leader.evaluation.task
     out.print(text(f"On {rows}{caveat}{f', scored by {task.scorer}' if task else ''}:"))
-    figures = [each.evaluation.figures() for each in tuned]
+    figures = [each.evaluation.metric_means() for each in tuned]
     metrics = verdicts.table_metrics(leader.evaluation) + [DRIFT] * (DRIFT in figures[0])
     cells = [
         [each.name, *(format_number(own.get(metric)) for metric in metrics), _outcome(each, found)]
@@ -102,7 +107,7 @@ def _outcome(result: ModelResult, leaders: Verdict | None) -> str:
 
 
 def print_wrong_answers(out: Console, task: TaskScores) -> None:
-    wrong = wrong_answers(task)
+    wrong = find_wrong_answers(task)
     if not wrong:
         return
     rows = (
@@ -136,9 +141,13 @@ def as_json(results: Sequence[ModelResult]) -> dict[str, Any]:
 
 def _one_result(result: ModelResult) -> dict[str, Any]:
     evaluation, is_base = result.evaluation, result.adapter is None
-    figures, task, confusion = evaluation.figures(), evaluation.task, Confusion.of(evaluation.task)
+    figures, task, confusion = (
+        evaluation.metric_means(),
+        evaluation.task,
+        ConfusionMatrix.from_task(evaluation.task),
+    )
     found = verdict_to_json(None if is_base else evaluation.verdict) or {}
-    by_loss = verdict_to_json(None if is_base else evaluation.by_loss)
+    by_loss = verdict_to_json(None if is_base else evaluation.loss_verdict)
     answers = answers_as_json(task)
     return {
         "name": result.name,
@@ -161,7 +170,7 @@ def _one_result(result: ModelResult) -> dict[str, Any]:
         "by_loss": by_loss,
         "nll_interval": None if is_base else evaluation.nll_interval,
         "labels": confusion and dataclasses.asdict(confusion),
-        "fields": [each._asdict() for each in fields_of(task)] or None,
+        "fields": [each._asdict() for each in compute_field_accuracies(task)] or None,
         "answers": answers,
     }
 
@@ -171,5 +180,5 @@ def answers_as_json(task: TaskScores | None) -> list[dict[str, Any]]:
         {"line": each.line, "prompt": each.prompt, "expected": each.expected}
         | {"answer": each.tuned.text, "stopped": each.tuned.stopped, "score": each.tuned.score}
         | {"extracted": each.tuned.extracted, "why": each.tuned.why}
-        for each in (worst_first(task) if task else ())
+        for each in (sort_worst_first(task) if task else ())
     ]

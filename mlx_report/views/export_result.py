@@ -6,7 +6,12 @@ from typing import Any
 
 from rich.console import Console
 
-from mlx_report.analysis.exports import MOSTLY_ROUNDING, Kept, Packaging, Shipment
+from mlx_report.analysis.exports import (
+    MAX_PLAUSIBLE_SHARE,
+    ExportAttempt,
+    ExportResult,
+    RetainedGain,
+)
 from mlx_report.analysis.verdict import Evaluation
 from mlx_report.export.gguf import GGUF_TYPES, gguf_file_name
 from mlx_report.export.modelfile import MODELFILE
@@ -19,19 +24,21 @@ from mlx_report.views.terminal import console, print_action, print_statement, pr
 from mlx_report.views.wording import Statement
 
 
-def statement(shipment: Shipment, *, with_private: bool = True) -> Statement:
+def statement(shipment: ExportResult, *, with_private: bool = True) -> Statement:
     """It names nothing of this machine and, unless `with_private`, nothing of the data."""
-    verdict, kept = shipment.verdict, shipment.kept(shipment.files)
+    verdict, kept = shipment.verdict, shipment.retained_gain(shipment.final_attempt)
     if verdict is None:
         return Statement("Unverified:", "it loads, but there were no held-out rows to score it on.")
-    details = verdicts.remarks(verdict, shipment.files.reloaded.task, with_private=with_private)
+    details = verdicts.remarks(
+        verdict, shipment.final_attempt.reloaded.task, with_private=with_private
+    )
     details += _caveats(shipment, kept)
     if kept is None or shipment.outcome == "no_gain":
         return Statement(
             "No gain:", f"{verdicts.describe_verdict(verdict)}.", "bad", tuple(details)
         )
-    over = verdicts.name_of(kept.over, verdict, shipment.adapter.task)
-    gain = f"the adapter's gain in {kept.over.metric.heading} over {over}"
+    over = verdicts.name_of(kept.baseline, verdict, shipment.adapter.task)
+    gain = f"the adapter's gain in {kept.baseline.metric.heading} over {over}"
     words = f"reloaded, it keeps {_share(kept)} of {gain}"
     details.insert(0, f"The adapter is {verdicts.describe_verdict(verdict)}.")
     if shipment.outcome == "falls_short":
@@ -41,27 +48,29 @@ def statement(shipment: Shipment, *, with_private: bool = True) -> Statement:
     return Statement("Verified:", f"{words}.", "good", tuple(details))
 
 
-def _caveats(shipment: Shipment, kept: Kept | None) -> list[str]:
+def _caveats(shipment: ExportResult, kept: RetainedGain | None) -> list[str]:
     said = []
-    if kept and kept.share > MOSTLY_ROUNDING:
+    if kept and kept.share > MAX_PLAUSIBLE_SHARE:
         said.append("More than all of it means that rounding moved it, by luck for the better.")
     if shipment.verdict and shipment.verdict.rests_on_loss:
         said.append("That rests on loss alone.")
-    if not shipment.knows_its_rows:
+    if not shipment.has_training_record:
         said.append("No record shows that these rows were held out when it was trained.")
     if not shipment.is_as_trained:
         said.append("The base model is not quite the one that the adapter was trained on.")
     return said
 
 
-def score_table(shipment: Shipment, tried: list[Packaging]) -> tuple[list[str], list[list[str]]]:
+def score_table(
+    shipment: ExportResult, tried: list[ExportAttempt]
+) -> tuple[list[str], list[list[str]]]:
     """The headings and the rows: forms that were tried, the adapter, and its controls."""
     adapter, verdict = shipment.adapter, shipment.verdict
     metrics = verdicts.table_metrics(adapter) or [ANSWER_LOSS]
 
     def figures(evaluation: Evaluation) -> list[str]:
         """One of fewer rows than the adapter's would not compare with it."""
-        pairs = ((evaluation.measurement(each), adapter.measurement(each)) for each in metrics)
+        pairs = ((evaluation.measure(each), adapter.measure(each)) for each in metrics)
         return [
             format_number(own.mean if own and len(own) >= len(whole) else None)
             for own, whole in pairs
@@ -77,16 +86,16 @@ def score_table(shipment: Shipment, tried: list[Packaging]) -> tuple[list[str], 
     return ["", *(metric.heading for metric in metrics), "the adapter is"], rows
 
 
-def _with_its_size(shipment: Shipment, packaging: Packaging) -> str:
-    kept = shipment.kept(packaging)
+def _with_its_size(shipment: ExportResult, packaging: ExportAttempt) -> str:
+    kept = shipment.retained_gain(packaging)
     keeps = f", keeps {_share(kept)}" if kept else ""
     return f"{packaging.name} ({format_bytes(packaging.size)}{keeps})"
 
 
-def show_shipment(shipment: Shipment, folder: str, eval_flags: list[str]) -> None:
-    out, files = console(), shipment.files
+def show_shipment(shipment: ExportResult, folder: str, eval_flags: list[str]) -> None:
+    out, files = console(), shipment.final_attempt
     if verdict := shipment.verdict:
-        task, (headers, rows) = shipment.adapter.task, score_table(shipment, shipment.tried)
+        task, (headers, rows) = shipment.adapter.task, score_table(shipment, shipment.attempts)
         scored = f", scored by {task.scorer}" if task else ""
         out.print(f"On {format_count(verdict.base.examples, 'held-out row')}{scored}:")
         out.print(table(headers, rows, range(1, len(headers) - 1)), "")
@@ -105,7 +114,7 @@ def show_shipment(shipment: Shipment, folder: str, eval_flags: list[str]) -> Non
         _print_next_steps(out, shipment, folder, eval_flags)
 
 
-def _if_it_falls_short(files: Packaging) -> str:
+def _if_it_falls_short(files: ExportAttempt) -> str:
     if files.gguf is None:
         return "leave out --bits, or ship the adapter alone, without --fuse"
     if files.gguf == GGUF_TYPES[-1]:
@@ -114,14 +123,14 @@ def _if_it_falls_short(files: Packaging) -> str:
 
 
 def _print_how_to_serve(
-    out: Console, shipment: Shipment, folder: str, eval_flags: list[str]
+    out: Console, shipment: ExportResult, folder: str, eval_flags: list[str]
 ) -> None:
-    file = Path(folder, gguf_file_name(shipment.files.gguf or ""))
+    file = Path(folder, gguf_file_name(shipment.final_attempt.gguf or ""))
     test = ["mlx_report", "eval", shipment.source, *eval_flags, "--endpoint"]
     can_be_tested = shipment.adapter.task is not None
     actions = [Action.from_arguments("Serve", "llama-server", "--jinja", "-m", file)]
     actions += [Action.from_arguments("Test", *test, "http://localhost:8080")] * can_be_tested
-    if shipment.no_modelfile is None:
+    if shipment.no_modelfile_reason is None:
         name = re.sub(r"[^a-z0-9]+", "-", Path(folder).resolve().name.lower()).strip("-") or "model"
         actions.append(
             Action.from_arguments(
@@ -133,13 +142,15 @@ def _print_how_to_serve(
         ] * can_be_tested
     for action in actions:
         print_action(out, action)
-    if shipment.no_modelfile:
-        out.print(f"There is no Modelfile for Ollama, since {shipment.no_modelfile}.")
+    if shipment.no_modelfile_reason:
+        out.print(f"There is no Modelfile for Ollama, since {shipment.no_modelfile_reason}.")
     elif shipment.usage.has_system_prompt:
         out.print("The Modelfile leaves out your system prompt. Send it, or add a SYSTEM line.")
 
 
-def _print_next_steps(out: Console, shipment: Shipment, folder: str, eval_flags: list[str]) -> None:
+def _print_next_steps(
+    out: Console, shipment: ExportResult, folder: str, eval_flags: list[str]
+) -> None:
     if shipment.hub_base is None:
         blanks = f"base_model and BASE_MODEL in {folder}/README.md"
         print_unbroken(out, "Fill in:", f"{blanks}, since the base is a local folder")
@@ -148,7 +159,7 @@ def _print_next_steps(out: Console, shipment: Shipment, folder: str, eval_flags:
         if shipment.is_fused
         else [shipment.training_config.model, "--adapter-path", folder]
     )
-    if shipment.files.gguf:
+    if shipment.final_attempt.gguf:
         _print_how_to_serve(out, shipment, folder, eval_flags)
     else:
         print_action(
@@ -159,20 +170,20 @@ def _print_next_steps(out: Console, shipment: Shipment, folder: str, eval_flags:
         print_action(out, Action.from_arguments("Upload", "hf", "upload", "OWNER/NAME", folder))
 
 
-def as_json(shipment: Shipment, folder: str) -> dict[str, Any]:
-    tried = [_one_try(shipment, each) for each in shipment.tried]
+def as_json(shipment: ExportResult, folder: str) -> dict[str, Any]:
+    tried = [_one_try(shipment, each) for each in shipment.attempts]
     adapter, verdict = shipment.adapter, verdict_to_json(shipment.verdict) or {}
     return {
         "path": folder if shipment.is_written else None,
         "outcome": shipment.outcome,
         **tried[-1],
-        "modelfile": bool(shipment.files.gguf) and shipment.no_modelfile is None,
+        "modelfile": bool(shipment.final_attempt.gguf) and shipment.no_modelfile_reason is None,
         "step": adapter.step,
         "scorer": adapter.task and adapter.task.scorer,
-        "adapter_score": adapter.figures().get(SCORE),
+        "adapter_score": adapter.metric_means().get(SCORE),
         "verdict": verdict or None,
-        "base_nll": adapter.measurement(NLL, "base").mean if adapter.losses else None,
-        "adapter_nll": adapter.figures().get(NLL),
+        "base_nll": adapter.measure(NLL, "base").mean if adapter.losses else None,
+        "adapter_nll": adapter.metric_means().get(NLL),
         "interval": adapter.nll_interval,
         "examples": verdict.get("examples", 0),
         "leaked": verdict.get("leaked"),
@@ -180,12 +191,12 @@ def as_json(shipment: Shipment, folder: str) -> dict[str, Any]:
     }
 
 
-def _one_try(shipment: Shipment, packaging: Packaging) -> dict[str, Any]:
-    figures = packaging.reloaded.figures()
+def _one_try(shipment: ExportResult, packaging: ExportAttempt) -> dict[str, Any]:
+    figures = packaging.reloaded.metric_means()
     shares = {
-        "gain_kept": shipment.kept(packaging),
-        "score_kept": shipment.kept_of_the_task(packaging),
-        "loss_kept": shipment.kept_of_the_loss(packaging),
+        "gain_kept": shipment.retained_gain(packaging),
+        "score_kept": shipment.retained_task_gain(packaging),
+        "loss_kept": shipment.retained_loss_gain(packaging),
     }
     return {
         "bits": packaging.bits,
@@ -199,7 +210,7 @@ def _one_try(shipment: Shipment, packaging: Packaging) -> dict[str, Any]:
     }
 
 
-def _share(kept: Kept | None) -> str:
+def _share(kept: RetainedGain | None) -> str:
     if kept is None:
         return "-"
     return "none" if kept.share <= 0 else format_percent(kept.share, 1)

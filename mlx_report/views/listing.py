@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from rich.text import Text
 
-from mlx_report.analysis.monitored_metrics import cost, on_one_scale
-from mlx_report.analysis.run_filters import setting_of
-from mlx_report.analysis.run_names import labels
+from mlx_report.analysis.monitored_metrics import apply_common_monitor, get_best_cost
+from mlx_report.analysis.run_filters import get_setting
+from mlx_report.analysis.run_names import make_run_labels
 from mlx_report.runs.run import Run
 from mlx_report.utils.files import get_disk_usage
 from mlx_report.utils.formatting import (
@@ -22,7 +22,7 @@ from mlx_report.views.wording import best_heading, setting
 
 _ORDERS: dict[str, Callable[[Run], float | None]] = {  # best first
     "age": lambda run: run.started,
-    "best": cost,
+    "best": get_best_cost,
     "steps": lambda run: run.summary.step and -run.summary.step,
     "speed": lambda run: run.summary.tokens_per_second and -run.summary.tokens_per_second,
     "memory": lambda run: run.summary.peak_memory,
@@ -34,7 +34,7 @@ def sort_runs(runs: list[Run], by: str, *, reverse: bool) -> list[Run]:
     """Runs that lack the figure come last, in either direction."""
     if by in ("name", "status"):
         return sorted(runs, key=lambda run: getattr(run, by).casefold(), reverse=reverse)
-    runs = on_one_scale(runs, "loss") if by in ("best", "loss") else runs
+    runs = apply_common_monitor(runs, "loss") if by in ("best", "loss") else runs
     figures = {run: _ORDERS[by](run) for run in runs}
     known = {run: f for run, f in figures.items() if f is not None and not math.isnan(f)}
     return sorted(known, key=known.__getitem__, reverse=reverse) + [
@@ -54,7 +54,7 @@ def _best_cell(run: Run, heading: str) -> str:
 
 
 def show_runs(runs: list[Run], settings: Sequence[str] = ()) -> None:
-    out, names, now, heading = console(), labels(runs), time.time(), best_heading(runs)
+    out, names, now, heading = console(), make_run_labels(runs), time.time(), best_heading(runs)
     numbers: dict[str, Callable[[Run], str]] = {
         "age": lambda run: human_readable_time(now - run.started),
         "steps": lambda run: "-" if run.summary.step is None else f"{run.summary.step:,}",
@@ -67,7 +67,7 @@ def show_runs(runs: list[Run], settings: Sequence[str] = ()) -> None:
         ("run", list(names.values())),
         ("status", [status_text(run.status) for run in runs]),
         *((header, list(map(cell, runs))) for header, cell in numbers.items()),
-        *((key, [setting(setting_of(run, key)) for run in runs]) for key in settings),
+        *((key, [setting(get_setting(run, key)) for run in runs]) for key in settings),
     ]
     if any(run.tags for run in runs):
         columns.append(("tags", [", ".join(run.tags) for run in runs]))

@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from mlx_report.analysis.exports import Shipment
+from mlx_report.analysis.exports import ExportResult
 from mlx_report.export.gguf import gguf_file_name
 from mlx_report.export.modelfile import MODELFILE
 from mlx_report.loop.loss_chart import render_loss_chart
@@ -22,7 +22,7 @@ from mlx_report.views.wording import setting
 CHART = "loss.png"
 
 
-def write_model_card(shipment: Shipment, title: str, folder: Path) -> str:
+def write_model_card(shipment: ExportResult, title: str, folder: Path) -> str:
     """Leave the chart in the folder, and return the card's text."""
     picture, step = None, shipment.adapter.step
     if shipment.run is not None:
@@ -47,15 +47,15 @@ def write_model_card(shipment: Shipment, title: str, folder: Path) -> str:
         title=title,
         chart=picture and CHART,
         statement=words.statement(shipment, with_private=False),
-        scores=words.score_table(shipment, [shipment.files]),
+        scores=words.score_table(shipment, [shipment.final_attempt]),
         scorer=task and (task.scorer if task.has_our_scorer else "the author's own scorer"),
         commands=commands(shipment),
-        drift=shipment.adapter.figures().get(DRIFT),
+        drift=shipment.adapter.metric_means().get(DRIFT),
         settings=_settings(shipment.training_config),
     )
 
 
-def commands(shipment: Shipment) -> list[str]:
+def commands(shipment: ExportResult) -> list[str]:
     """Those that load it, serve it, and ask the server. Capitals stand for what the reader has."""
     usage = shipment.usage
     model = ["--model", "FOLDER"]
@@ -78,7 +78,7 @@ def commands(shipment: Shipment) -> list[str]:
     ask = ["curl", f"http://localhost:8080/v1/{route}", "--json", json.dumps(request)]
     generate = ["mlx_lm.generate", *model, *usage.flags(prompt, system)]
     serve = ["mlx_lm.server", *model]
-    if kind := shipment.files.gguf:
+    if kind := shipment.final_attempt.gguf:
         generate = ["ollama", "create", "NAME", "-f", f"FOLDER/{MODELFILE}"]
         serve = ["llama-server", "--jinja", "-m", f"FOLDER/{gguf_file_name(kind)}"]
     return [escape_unprintable(shlex.join(each)) for each in (generate, serve, ask)]

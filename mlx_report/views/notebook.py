@@ -1,8 +1,8 @@
 """Runs in a notebook's output. It is small and has no script, so it survives saving and sharing."""
 
-from mlx_report.analysis.findings.comparison import compare
-from mlx_report.analysis.findings.rules import findings
-from mlx_report.analysis.run_names import labels
+from mlx_report.analysis.findings.comparison import compare_runs
+from mlx_report.analysis.findings.rules import diagnose_run
+from mlx_report.analysis.run_names import make_run_labels
 from mlx_report.loop.loss_chart import render_loss_chart
 from mlx_report.runs.run import Run
 from mlx_report.utils.formatting import to_data_url
@@ -22,12 +22,12 @@ def run_as_html(run: Run) -> str:
             run=run,
             picture=picture and to_data_url(picture, "image/png"),
             statements=verdicts.of_run(run),
-            findings=findings(run),
+            findings=diagnose_run(run),
         )
     )
 
 
 def runs_as_html(runs: list[Run]) -> str:
-    statement = ranking.of_comparison(compare(runs)) if runs[1:] else None
+    statement = ranking.of_comparison(compare_runs(runs)) if runs[1:] else None
     template = html_templates().get_template("notebook_runs.html")
-    return template.render(names=labels(runs), statement=statement)
+    return template.render(names=make_run_labels(runs), statement=statement)

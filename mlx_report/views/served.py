@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlx_report.analysis.exports import USUAL_KEEP
+from mlx_report.analysis.exports import DEFAULT_KEEP
 from mlx_report.evaluation.endpoint import EndpointResult
 from mlx_report.evaluation.evaluator import ModelResult
 from mlx_report.utils.formatting import format_number, format_percent
@@ -18,10 +18,10 @@ def show_served(served: EndpointResult, adapter: ModelResult) -> None:
     assert task is not None
     print_statement(out, _statement(served, len(task.questions)))
     rows = [
-        [name, format_number(each.figures().get(SCORE)), ""]
+        [name, format_number(each.metric_means().get(SCORE)), ""]
         for name, each in {"served": served.evaluation, adapter.name: own}.items()
     ]
-    rows += verdicts.control_rows(own, own.by_task, [SCORE]) if own.by_task else []
+    rows += verdicts.control_rows(own, own.task_verdict, [SCORE]) if own.task_verdict else []
     out.print()
     out.print(table(["", f"score by {task.scorer}", f"{adapter.name} is"], rows, range(1, 2)))
     if not served.has_arrived:
@@ -37,7 +37,7 @@ def _statement(served: EndpointResult, questions: int) -> Statement:
             f"has {sizes.trained:,} as in training. Give it the model's own chat template; for "
             "Ollama, `mlx_report ship --gguf` writes a Modelfile."
         )
-    if served.stops < USUAL_KEEP:
+    if served.stops < DEFAULT_KEEP:
         words = f"{served.name} does not stop where the adapter does."
         details.append("Give the server the model's own stop tokens and chat template.")
         return Statement("Not arrived:", words, "bad", tuple(details))
@@ -60,7 +60,7 @@ def as_json(served: EndpointResult) -> dict[str, Any]:
     return {
         "url": served.name,
         "arrived": served.has_arrived,
-        "score": served.evaluation.figures().get(SCORE),
+        "score": served.evaluation.metric_means().get(SCORE),
         "gain_kept": served.kept and served.kept.share,
         "same_answers": served.same,
         "other_template": served.other_template and served.other_template._asdict(),

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from mlx_report.analysis.findings.advice import nearest_save
-from mlx_report.analysis.findings.curves import training_key
-from mlx_report.analysis.findings.machine_rules import rank_figures
-from mlx_report.analysis.findings.rules import findings
-from mlx_report.analysis.monitored_metrics import check_keys, extremes
+from mlx_report.analysis.findings.advice import find_nearest_save
+from mlx_report.analysis.findings.curves import get_training_key
+from mlx_report.analysis.findings.machine_rules import compute_rank_stats
+from mlx_report.analysis.findings.rules import diagnose_run
+from mlx_report.analysis.monitored_metrics import check_metric_keys, summarize_metric
 from mlx_report.runs.best import Best
 from mlx_report.runs.run import Run
 from mlx_report.runs.weights import best_of
@@ -56,7 +56,7 @@ def headline(run: Run) -> Text:
 
 
 def show_run(run: Run, metrics: Sequence[str] = ()) -> None:
-    check_keys(metrics, [run])
+    check_metric_keys(metrics, [run])
     out = console()
     out.print(headline(run))
     for label, words in {"Tags:": ", ".join(run.tags), "Note:": run.note}.items():
@@ -98,7 +98,7 @@ def _print_metrics(out: Console, run: Run, keys: Sequence[str]) -> None:
             "-" if m.best_step is None else f"{m.best_step:,}",
         )
         for key in keys[:_MOST_METRICS]
-        if (m := extremes(run, key))
+        if (m := summarize_metric(run, key))
     ]
     if rows:
         out.print()
@@ -108,7 +108,7 @@ def _print_metrics(out: Console, run: Run, keys: Sequence[str]) -> None:
 
 
 def _print_ranks(out: Console, run: Run) -> None:
-    ranks = rank_figures(run)
+    ranks = compute_rank_stats(run)
     rows = [
         (r.rank, status_text(r.status), format_number(r.speed), format_number(r.peak_memory))
         for r in ranks
@@ -120,12 +120,14 @@ def _print_ranks(out: Console, run: Run) -> None:
 
 
 def _print_findings(out: Console, run: Run) -> None:
-    found = findings(run)
+    found = diagnose_run(run)
     out.print()
     for finding in found:
         print_note(out, finding.message, finding.advice, alarm=finding.alarm)
     if not found:
-        is_judged = training_key(run) or find_loss_key(run.keys(), "validation") or not run.keys()
+        is_judged = (
+            get_training_key(run) or find_loss_key(run.keys(), "validation") or not run.keys()
+        )
         unjudged = "No findings, but no metric is named like a loss of training or validation."
         out.print("No findings." if is_judged else unjudged)
     out.print()
@@ -133,14 +135,14 @@ def _print_findings(out: Console, run: Run) -> None:
 
 def _print_best(out: Console, run: Run, best: Best) -> None:
     weights, words = best_of(run), best_words(best)
-    save = None if weights else nearest_save(run, best.step)
+    save = None if weights else find_nearest_save(run, best.step)
     if not best.step:
         words += ", before any training"
     elif not (weights or save):
         words += "; those weights were not kept"
     print_unbroken(out, "Best:", words)
     if save:
-        print_unbroken(out, "Nearest save:", save.near(best.step))
+        print_unbroken(out, "Nearest save:", save.describe(best.step))
     if weights:
         print_unbroken(out, "Weights:", folder := short_path(weights.path))
         if action := trying(run, folder):

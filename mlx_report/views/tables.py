@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TextIO
 
-from mlx_report.analysis.monitored_metrics import all_extremes
-from mlx_report.analysis.run_names import labels
-from mlx_report.analysis.stored import verdict
+from mlx_report.analysis.monitored_metrics import summarize_metrics
+from mlx_report.analysis.run_names import make_run_labels
+from mlx_report.analysis.stored import read_verdict
 from mlx_report.runs.media import Text
 from mlx_report.runs.run import Run
 from mlx_report.utils.config import flatten_config, to_json_number
@@ -33,7 +33,7 @@ def tabulate_steps(
 
     With `named`, each row begins with its run's name and id.
     """
-    names, axis, rows = labels(runs), "seconds" if system else "step", []
+    names, axis, rows = make_run_labels(runs), "seconds" if system else "step", []
     tables = {run: _rows(run, rank, system=system) for run in runs}
     for run, table in tables.items():
         whose = {"run": names[run], "run_id": run.id} if named else {}
@@ -44,9 +44,9 @@ def tabulate_steps(
 
 def tabulate_runs(runs: list[Run]) -> Sheet:
     """How each ended, its settings, and the last value of each of its metrics."""
-    names, rows = labels(runs), []
+    names, rows = make_run_labels(runs), []
     for run in runs:
-        best, found = run.best, verdict(run)
+        best, found = run.best, read_verdict(run)
         ours: list[Any] = [names[run], run.id, run.status, run.summary.step, run.summary.seconds]
         ours += [
             best and best.key,
@@ -58,7 +58,7 @@ def tabulate_runs(runs: list[Run]) -> Sheet:
             k: json.dumps(v) if isinstance(v, list) else v
             for k, v in flatten_config(run.config).items()
         }
-        results = {f"last/{key}": each.last for key, each in all_extremes(run).items()}
+        results = {f"last/{key}": each.last for key, each in summarize_metrics(run).items()}
         rows.append((dict(zip(_OF_A_RUN, ours, strict=True)), settings | results))
     return _sheet(_OF_A_RUN, (key for _, row in rows for key in row), rows)
 

@@ -6,11 +6,17 @@ Verdicts in words, for the terminal and the page.
 import math
 
 from mlx_report.analysis import per_example
-from mlx_report.analysis.answers import NO_LABEL, fields_of
+from mlx_report.analysis.answers import NO_LABEL_REASON, compute_field_accuracies
 from mlx_report.analysis.intervals import Interval
 from mlx_report.analysis.measurement import Measurement
-from mlx_report.analysis.stored import evaluation, evaluations, has_prompts, measurement, verdict
-from mlx_report.analysis.verdict import Conclusion, Control, Evaluation, Verdict
+from mlx_report.analysis.stored import (
+    has_prompts,
+    read_evaluation,
+    read_evaluations,
+    read_measurement,
+    read_verdict,
+)
+from mlx_report.analysis.verdict import BaselineResult, Conclusion, Evaluation, Verdict
 from mlx_report.runs.events import NO_VERDICT
 from mlx_report.runs.results import Drift, TaskScores
 from mlx_report.runs.run import Run
@@ -56,10 +62,10 @@ def of_evaluation(
     evaluated: Evaluation, which: str = "", *, with_private: bool = True
 ) -> list[Statement]:
     statements = []
-    if evaluated.losses and (found := evaluated.by_loss):
-        what = "Pairs" if found.goal == "pairs" else "Loss"
+    if evaluated.losses and (found := evaluated.loss_verdict):
+        what = "Pairs" if found.training_mode == "pairs" else "Loss"
         statements.append(statement(f"{what}{which} on {evaluated.losses.file}:", found, "example"))
-    if evaluated.task and (found := evaluated.by_task):
+    if evaluated.task and (found := evaluated.task_verdict):
         label = f"Task{which} on {evaluated.task.file}:"
         statements.append(statement(label, found, "example", evaluated.task))
     if evaluated.drift:
@@ -73,7 +79,7 @@ def statement(label: str, found: Verdict, unit: str, task: TaskScores | None = N
     base, metric = found.base, found.base.metric
     subject = "Loss without padding" if metric is NLL else metric.heading.capitalize()
     subject = metric.key if metric.kind == "logged" else subject
-    subject = "Reward" if found.goal == "reward" else subject
+    subject = "Reward" if found.training_mode == "reward" else subject
     subject = f"Score by {task.scorer}" if task else subject
     details = [
         f"{subject} {figure(base, base.tuned)}, on {format_count(base.examples, unit)}, against:"
@@ -89,19 +95,19 @@ def statement(label: str, found: Verdict, unit: str, task: TaskScores | None = N
     )
 
 
-def figure(control: Control, value: float) -> str:
+def figure(control: BaselineResult, value: float) -> str:
     return format_percent(value, 1) if control.metric.is_percentage else format_number(value)
 
 
 def table_metrics(evaluation: Evaluation) -> list[Metric]:
     """The figures that a table of weights has columns for."""
-    losses, figures = evaluation.losses, evaluation.figures()
+    losses, figures = evaluation.losses, evaluation.metric_means()
     hidden = ANSWER_LOSS if losses and losses.goal == "reward" else None
     loss = ANSWER_LOSS if ANSWER_LOSS in figures else NLL
     return [each for each in (SCORE, PREFERRED, loss) if each in figures and each is not hidden]
 
 
-def name_of(control: Control, found: Verdict, task: TaskScores | None = None) -> str:
+def name_of(control: BaselineResult, found: Verdict, task: TaskScores | None = None) -> str:
     setup = found.setup
     if found.first_step is not None:
         first_report = f"its first report, of step {found.first_step:,}"
@@ -112,8 +118,8 @@ def name_of(control: Control, found: Verdict, task: TaskScores | None = None) ->
         given = ["your instruction"] if setup.has_instruction else []
         given += [format_count(setup.shots, "example")] if setup.shots else []
         return f"{_base_name(found)} with {' and '.join(given)}"
-    if control.rule:
-        return f"always choosing the {control.rule}"
+    if control.length_rule:
+        return f"always choosing the {control.length_rule}"
     if setup.goal == "pictures" and not (task and task.is_blind_constant):
         return "itself with another row's picture"
     if control.metric is not SCORE:
@@ -123,11 +129,11 @@ def name_of(control: Control, found: Verdict, task: TaskScores | None = None) ->
     return "the commonest answer" if task.is_blind_constant else "its answers to other rows"
 
 
-def outcome_of(control: Control) -> str:
+def outcome_of(control: BaselineResult) -> str:
     form = "+.0%" if control.metric.is_percentage else "+.3g"
     bounds = interval_words(control.interval, form)
     if control.outcome == "tie" and max(map(control.metric.cost, control.interval)) < 0:
-        bounds += f"; a placebo could lead by {control.margin:.3g}"
+        bounds += f"; a placebo could lead by {control.required_margin:.3g}"
     return f"{control.outcome} ({bounds})"
 
 
@@ -139,7 +145,7 @@ def control_rows(evaluation: Evaluation, found: Verdict, metrics: list[Metric]) 
         for metric in metrics:
             # The blind control of a task is another thing than that of the loss.
             is_measured = control.name != "blind" and metric is not DRIFT
-            measured = evaluation.measurement(metric, control.name) if is_measured else None
+            measured = evaluation.measure(metric, control.name) if is_measured else None
             other = measured.mean if measured else None
             cells.append(format_number(control.value if metric is control.metric else other))
         outcome = outcome_of(control)
@@ -152,11 +158,11 @@ def control_rows(evaluation: Evaluation, found: Verdict, metrics: list[Metric]) 
 
 def describe_verdict(found: Verdict) -> str:
     """Put a verdict's conclusion into words."""
-    blind = found.control("blind")
+    blind = found.get_baseline("blind")
     names = {
         "base": _base_name(found),
         "prompted": "prompting it",
-        "blind": _BLIND.get(found.goal, "ignoring the question"),
+        "blind": _BLIND.get(found.training_mode, "ignoring the question"),
     }
     if found.first_step is not None:
         names = {"base": "at its start", "blind": "always predicting the majority class"}
@@ -170,9 +176,13 @@ def describe_verdict(found: Verdict) -> str:
     ):
         return f"better than at its start, but no better than {names['blind']}"
     if found.conclusion in _CONCLUSIONS:
-        uses_input = "sees the picture" if found.goal == "pictures" else "reads the question"
+        uses_input = (
+            "sees the picture" if found.training_mode == "pictures" else "reads the question"
+        )
         template = _CONCLUSIONS[found.conclusion]
-        return template.format(base=names["base"], rule=blind and blind.rule, uses_input=uses_input)
+        return template.format(
+            base=names["base"], rule=blind and blind.length_rule, uses_input=uses_input
+        )
     *others, last = (f"than {names[control.name]}" for control in found.controls)
     return f"better {', '.join(others)} and {last}" if others else f"better {last}"
 
@@ -191,9 +201,9 @@ def remarks(
     """What the figures rest on, and what to do about them. The data's own words are private."""
     picks = f", and allow for picking the best of {found.picked_from:,}" * (found.picked_from > 1)
     said = [f"The ranges are 95% intervals of the difference{picks}."]
-    said += caveats(found.base.has_too_few, found.leaked)
+    said += caveats(found.base.has_too_few_examples, found.leaked)
     if found.first_step is not None:
-        if found.control("blind") is None:
+        if found.get_baseline("blind") is None:
             said.append(
                 "Ignoring the input may beat its start too. For a classifier, "
                 "PerExample(is_right, targets=labels) tests that."
@@ -202,12 +212,12 @@ def remarks(
         said.append("It was not tested against a prompt, or against ignoring the question.")
     else:
         said += [f"No {name} control: {why}." for name, why in found.setup.left_out.items()]
-    if found.has_lowered_both:
+    if found.has_lowered_both_answers:
         said.append(
             "It made both answers less likely, the chosen ones too, so it may give neither. Read "
             "some of its answers; a lower learning rate, or fewer steps, loses less."
         )
-    if found.lacks_the_blind:
+    if found.awaits_shuffled_baseline:
         said.append("Whether it reads the question is tested when a training ends, and by `eval`.")
     said += _on_the_answers(task, with_private) if task else []
     return said + _what_to_do(found)
@@ -232,26 +242,28 @@ def _on_the_answers(task: TaskScores, with_private: bool) -> list[str]:
         )
     if task.scorer in ("text", "exact") and not any(answer.score for answer in answers):
         said.append("None is right. If answers can be worded in several ways, give --scorer chrf.")
-    if blind := [each.name for each in fields_of(task) if each.is_guessed]:
+    if blind := [each.name for each in compute_field_accuracies(task) if each.is_guessed]:
         which = f": {', '.join(blind[:5])}" if with_private else ""
         said.append(
             f"{format_count(len(blind), 'field')} did no better than the commonest value{which}."
         )
-    if invented := sum(answer.why == NO_LABEL for answer in answers):
+    if invented := sum(answer.why == NO_LABEL_REASON for answer in answers):
         said.append(f"{format_count(invented, 'answer')} named none of the labels.")
     return said
 
 
 def _what_to_do(found: Verdict) -> list[str]:
-    blind = found.control("blind")
+    blind = found.get_baseline("blind")
     if found.base.outcome != "better" or found.conclusion is Conclusion.BARELY_CHANGED:
         return []
     if blind and found.conclusion is Conclusion.LENGTH_ONLY:
-        return [f"Hold out, and train on, pairs in which the {blind.rule} answer is rejected too."]
+        return [
+            f"Hold out, and train on, pairs in which the {blind.length_rule} answer is rejected too."
+        ]
     if found.conclusion is Conclusion.FORMAT_ONLY:
         given = "answer belongs to its prompt" if found.setup else "target belongs to its input"
         return [f"See that each {given}. If it does, train longer or on more rows."]
-    if any(control.is_undecided for control in found.controls):
+    if any(control.is_inconclusive for control in found.controls):
         return ["More held-out rows may settle it."]
     if found.conclusion in (Conclusion.WORSE_THAN_FEW_SHOT, Conclusion.NO_BETTER_THAN_FEW_SHOT):
         return ["Use the base with a few examples in its prompt, or train on more rows."]
@@ -261,7 +273,7 @@ def _what_to_do(found: Verdict) -> list[str]:
 def _on_drift(label: str, drift: Drift) -> Statement:
     tokens = sum(each.tokens for each in drift.prompts)
     changed = sum(each.changed for each in drift.prompts) / tokens
-    divergence = Measurement.of(DRIFT, drift).mean
+    divergence = Measurement.from_results(DRIFT, drift).mean
     furthest = max(drift.prompts, key=lambda each: each.divergence / each.tokens)
     details = (
         f"KL divergence {format_number(divergence)} nats per token, on {len(drift.prompts):,} "
@@ -281,10 +293,10 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
         with_private: False leaves out commands and prompts.
     """
     folder = folder or short_path(run.path)
-    statements, evaluated = [], evaluation(run)
+    statements, evaluated = [], read_evaluation(run)
     is_best = bool(evaluated and run.best and run.best.step == evaluated.step)
-    found = verdict(run)
-    if found and (same := evaluation(run, found.step)) and found == same.verdict:
+    found = read_verdict(run)
+    if found and (same := read_evaluation(run, found.step)) and found == same.verdict:
         pass  # It is among those of `eval`, below.
     elif found is not None:
         label = "No verdict yet:" if found.outcome is None else "Verdict:"
@@ -293,7 +305,7 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
         if not (evaluated and evaluated.task and is_best):
             said = _with_next_step(said, found, run, folder if with_private else None)
         statements.append(said)
-    elif (start := measurement(run, VAL_NLL, 0)).leaked and not start:
+    elif (start := read_measurement(run, VAL_NLL, 0)).leaked and not start:
         words = f"all {format_count(start.leaked, 'validation row')} leaked from the training set"
         statements.append(Statement("No verdict:", words, "bad"))
     elif reasons := [
@@ -302,11 +314,12 @@ def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) ->
         statements.append(
             Statement("No verdict:", reasons[0] if with_private else "it cannot be measured")
         )
-    elif (key := run.objective and run.objective.key) and per_example.steps_of(run, key)[1:]:
+    elif (key := run.objective and run.objective.key) and per_example.list_steps(run, key)[1:]:
         words = f"its first and its best report of {key} have no example in common"
         statements.append(Statement("No verdict:", words))
     for each in sorted(
-        _not_outdated(list(evaluations(run))), key=lambda each: (not each.losses, not each.task)
+        _not_outdated(list(read_evaluations(run))),
+        key=lambda each: (not each.losses, not each.task),
     ):
         which = "" if run.best and run.best.step == each.step else f" of step {each.step:,}"
         statements += of_evaluation(each, which, with_private=with_private)

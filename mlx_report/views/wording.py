@@ -5,9 +5,9 @@ import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlx_report.analysis.findings.curves import training_curve
-from mlx_report.analysis.monitored_metrics import Extremes, all_keys
-from mlx_report.analysis.stored import usage
+from mlx_report.analysis.findings.curves import get_training_curve
+from mlx_report.analysis.monitored_metrics import MetricSummary, list_metric_keys
+from mlx_report.analysis.stored import read_usage
 from mlx_report.analysis.verdict import Verdict
 from mlx_report.runs.best import Best
 from mlx_report.runs.layout import ADAPTER_CONFIG
@@ -76,7 +76,7 @@ def outlook(run: Run) -> list[str]:
 
 def _seconds_left(run: Run) -> float | None:
     """At its pace so far, validations included."""
-    steps, _, seconds = training_curve(run)
+    steps, _, seconds = get_training_curve(run)
     if len(steps) < 2 or not steps[0] < steps[-1] <= run.recipe.iters:
         return None
     pace = (seconds[-1] - seconds[0]) / (steps[-1] - steps[0])
@@ -120,7 +120,7 @@ def no_best(runs: list[Run]) -> str:
     named = [run.objective.key for run in runs if run.objective]
     if named and named[0] not in ("val_loss", VAL_ANSWER_LOSS.key):
         return f"no finite {named[0]} was reported."
-    held_out = [key for key in all_keys(runs) if infer_split(key) in ("validation", "test")]
+    held_out = [key for key in list_metric_keys(runs) if infer_split(key) in ("validation", "test")]
     if unclear := [key for key in result_keys(held_out) if infer_mode(key) is None]:
         return (
             f"to rank by {unclear[0]}, give --monitor {shlex.quote(unclear[0])} --mode min or max."
@@ -130,14 +130,14 @@ def no_best(runs: list[Run]) -> str:
 
 def other_results(runs: list[Run], first: str | None = None) -> list[str]:
     """The few metrics that a table of runs has room for, beside the objective and training loss."""
-    keys = all_keys(runs)
+    keys = list_metric_keys(runs)
     shown = {find_loss_key(keys, "train"), *(run.objective.key for run in runs if run.objective)}
     shown.add("val_perplexity")  # It says what `val_loss` does.
     wanted = dict.fromkeys([*([first] if first else []), *result_keys(keys)])
     return [key for key in wanted if key not in shown][:_MOST_RESULTS]
 
 
-def last_and_best(found: Extremes | None) -> str:
+def last_and_best(found: MetricSummary | None) -> str:
     if found is None:
         return "-"
     best = (
@@ -154,7 +154,7 @@ def trying(run: Run, folder: str, *, absolute: bool = False) -> Action | None:
     model = weights.training_config.model
     if absolute and os.path.exists(model):  # noqa: PTH110 - `Path` raises for a long name.
         model = str(Path(model).resolve())
-    flags = ["--model", model, "--adapter-path", folder, *usage(run).flags()]
+    flags = ["--model", model, "--adapter-path", folder, *read_usage(run).flags()]
     return Action.from_arguments("Try", "mlx_lm.generate", *flags)
 
 

@@ -112,11 +112,11 @@ def check_contract(task, predictions, base, *, answers, losses):
 
     evaluation = score(task, predictions, base)
     right = [answers[sample.line] == sample.expected for sample in task.questions]
-    verdict = evaluation.by_task
+    verdict = evaluation.task_verdict
     assert verdict.base.tuned == pytest.approx(sum(right) / len(right))
     assert verdict.base.examples == len(answers)
     assert verdict.base.outcome == "better"
-    assert verdict.control("blind").outcome == "better"
+    assert verdict.get_baseline("blind").outcome == "better"
     return evaluation
 
 
@@ -143,7 +143,7 @@ def test_a_language_model(kind, mode, project, monkeypatch):
     if mode == "dpo" and losses:
         rejected = {loss.line: loss.rejected.nll for loss in predictions.losses}
         assert rejected == pytest.approx(answer_losses("rejected"), rel=0.05)
-        assert evaluation.by_loss.base.tuned == 1
+        assert evaluation.loss_verdict.base.tuned == 1
 
 
 def answer_losses(data):

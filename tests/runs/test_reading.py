@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_report import Reporter, Run, find_runs
-from mlx_report.analysis.findings.rules import findings
+from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.runs.follower import Follower
 from mlx_report.runs.journal import Journal
 from mlx_report.runs.layout import read_header
@@ -100,7 +100,7 @@ def test_no_journal_breaks_the_reader(tmp_path_factory, lines):
         file.write(b"\n".join(lines))
     run = Run(run.path)
     assert next(run.records(), None) is None or run.status
-    findings(run)
+    diagnose_run(run)
     for key in run.media_keys():
         list(run.media(key))
     assert run.series("marker")[1].tolist() in ([7], [])  # A resume can roll it back.

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from mlx_report import find_runs
-from mlx_report.analysis.findings.rules import findings
+from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.training.adapter_folder import make_room_to_start
 from tests.support import processes
 from tests.support.processes import Job, after_step, lora, small_disk, start_lora, stock_lora
@@ -239,7 +239,7 @@ def test_a_nan_loss_with_finite_gradients_is_recorded_and_training_goes_on(tiny_
     (run,) = find_runs()
     assert run.status == "finished" and same_weights("stock", "adapters")
     steps, losses = run.series("train_loss")
-    (note,) = (each for each in findings(run) if each.alarm or each.kind == "non_finite_loss")
+    (note,) = (each for each in diagnose_run(run) if each.alarm or each.kind == "non_finite_loss")
     assert (note.kind, note.step) == ("non_finite_loss", steps[np.isnan(losses)][0])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mlx_report import find_runs
-from mlx_report.analysis.findings.rules import findings
+from mlx_report.analysis.findings.rules import diagnose_run
 from tests.support.processes import Job, after_step, lora, start_lora, stock_lora, wait_for
 from tests.support.tiny import chat, make_model, same_weights, write_rows
 
@@ -22,7 +22,7 @@ SETTINGS = ("setting", "warmup", "unfit_weights")
 
 
 def messages(*kinds):
-    return [each.message for each in findings(find_runs("adapters")[-1]) if each.kind in kinds]
+    return [each.message for each in diagnose_run(find_runs("adapters")[-1]) if each.kind in kinds]
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_pairs_go_from_check_to_ship(mode, tiny):
     assert [verdict.base.value, verdict.base.tuned] == pytest.approx(
         (per_token[0] < per_token[1]).mean(1)
     )
-    assert verdict.control("blind").value == 0.5
+    assert verdict.get_baseline("blind").value == 0.5
     shipped = ship(run, "out", fuse=True)
     assert shipped.outcome == "verified" and shipped.as_json()["preferred"] == verdict.base.tuned
 
@@ -90,8 +90,8 @@ def test_pairs_that_teach_only_length_or_nothing_are_no_gain(tiny):
         each.kind for each in check(model=tiny / "model", data="data").problems
     ]
     lm_lora(tiny / "model", "dpo", "--iters 40 --learning-rate 3e-3")
-    blind = evaluate("adapters").verdict.control("blind")
-    assert (blind.rule, blind.value) == ("longer", 1) and ship(
+    blind = evaluate("adapters").verdict.get_baseline("blind")
+    assert (blind.length_rule, blind.value) == ("longer", 1) and ship(
         "adapters", "out"
     ).outcome == "no_gain"
 
@@ -115,7 +115,7 @@ def test_a_training_that_makes_both_answers_less_likely_is_told():
     rows = [row | {"chosen": f"{shrug}a", "rejected": f"{shrug}b"} for row in rows]
     write_rows(train=rows[:20], valid=rows[20:], test=rows[20:])
     lm_lora("model-float", "dpo", "--iters 20 --learning-rate 1e-2 --adapter-path dpo")
-    assert find_runs("dpo")[0].verdict.has_lowered_both
+    assert find_runs("dpo")[0].verdict.has_lowered_both_answers
 
 
 def test_the_faults_of_pairs(tiny):
@@ -196,7 +196,7 @@ def test_a_vision_verdict_takes_every_class_from_a_sorted_file(tiny):
     flags = "--iters 2 --batch-size 1 --val-batches 25 --output-path out"
     train("vlm", "--model", model, "--data", data, *flags.split())
     (run,) = find_runs()
-    chosen = [loss.line for loss in stored.validation(run, 0).tuned]
+    chosen = [loss.line for loss in stored.read_validation(run, 0).tuned]
     assert len(chosen) == 25
     assert {(line - 1) // 30 for line in chosen} == {0, 1, 2}
 

@@ -21,21 +21,21 @@ class Save(NamedTuple):
         updates = "one update" if gap == 1 else f"{gap:,} updates"
         return f"{updates} {'later' if self.step > step else 'earlier'}"
 
-    def near(self, step: int) -> str:
+    def describe(self, step: int) -> str:
         return self.path if self.step == step else f"{self.path}, {self.distance_from(step)}"
 
 
-def origin(run: Run) -> Origin:
+def get_run_origin(run: Run) -> Origin:
     if "imported_from" in run.environment:
         return "mlx-lm log" if run.environment.get("trainer", "mlx-lm") else "other log"
     return "launcher" if run.launcher else "loop"
 
 
 def has_flags(run: Run) -> bool:
-    return origin(run) in ("launcher", "mlx-lm log")
+    return get_run_origin(run) in ("launcher", "mlx-lm log")
 
 
-def nearest_save(run: Run, step: int) -> Save | None:
+def find_nearest_save(run: Run, step: int) -> Save | None:
     """One that can stand in for the weights of a step: it is nearer to that than to the end."""
     save, to_the_end = _nearest(run, step), (run.summary.step or 0) - step
     return save if save and step and abs(save.step - step) <= max(to_the_end / 2, 1) else None
@@ -57,14 +57,14 @@ def good_weights(run: Run, step: int) -> Advice:
     if (best := best_of(run)) and best.kind == "best":
         return Advice(f"Ship the best weights, of step {best.step:,}, and not the last.")
     not_the_last = "Do not ship the last weights."
-    if save := nearest_save(run, step):
+    if save := find_nearest_save(run, step):
         distance = "" if save.step == step else f" is {save.distance_from(step)}"
         nearest = Action.from_arguments(f"The save nearest to step {step:,}{distance}", save.path)
         return Advice.combine(not_the_last, nearest)
-    if origin(run).endswith("log"):
+    if get_run_origin(run).endswith("log"):
         return Advice.combine(not_the_last, f"The log names no save near step {step:,}.")
     how = "train again"
-    if origin(run) == "loop":
+    if get_run_origin(run) == "loop":
         how = "a Protector keeps them"
     elif run.recipe.no_keep_best:
         how = "leave out --no-keep-best"
@@ -78,19 +78,19 @@ def stop_sooner(run: Run) -> str:
         "mlx-lm log": "use fewer --iters, or mlx_report.lora with --early-stop 2",
         "other log": "stop sooner",
     }
-    return f"Next time {means[origin(run)]}, or more data."
+    return f"Next time {means[get_run_origin(run)]}, or more data."
 
 
-def resume_action(run: object, *flags: str) -> Action:
+def make_resume_action(run: object, *flags: str) -> Action:
     """`run` is its path, or another name that the command takes."""
     return Action.from_arguments("To go on", "mlx_report", "resume", run, *flags)
 
 
-def resuming(run: Run, name: str | None = None) -> Action | None:
+def suggest_resume(run: Run, name: str | None = None) -> Action | None:
     """For a launcher's run that was cut short and has a checkpoint. `name` replaces its path."""
     is_cut_short = run.status in ("crashed", "failed", "interrupted")
-    if is_cut_short and origin(run) == "launcher" and _has_checkpoint(run):
-        return resume_action(name or run.path)
+    if is_cut_short and get_run_origin(run) == "launcher" and _has_checkpoint(run):
+        return make_resume_action(name or run.path)
     return None
 
 
@@ -101,17 +101,17 @@ def _has_checkpoint(run: Run) -> bool:
 def going_on(run: Run, *flags: str) -> Advice:
     """How to continue from what the run has left."""
     if _has_checkpoint(run):
-        if origin(run) == "launcher":
-            return Advice.combine(resume_action(run.path, *flags))
+        if get_run_origin(run) == "launcher":
+            return Advice.combine(make_resume_action(run.path, *flags))
         return Advice("Protector(resume=True) goes on.")
-    return Advice.combine(from_the_last_save(run))
+    return Advice.combine(suggest_restart_from_save(run))
 
 
-def from_the_last_save(run: Run) -> Action | None:
+def suggest_restart_from_save(run: Run) -> Action | None:
     """How to start a new run from the trainer's own files, if it left any."""
     step = run.summary.step or 0
     save = _nearest(run, step)
-    if origin(run) == "launcher" and (last := weights_at(run, step)):
+    if get_run_origin(run) == "launcher" and (last := weights_at(run, step)):
         save = Save(step, str(last.file))
     if save is None or not has_flags(run):
         return None

@@ -5,12 +5,12 @@ from functools import cached_property
 from typing import Any
 
 from mlx_report.analysis import comparability, monitored_metrics, stored
-from mlx_report.analysis.findings.advice import resuming
+from mlx_report.analysis.findings.advice import suggest_resume
 from mlx_report.analysis.findings.finding import Finding
 from mlx_report.analysis.findings.machine_rules import power_state
 from mlx_report.analysis.findings.rules import findings_of
-from mlx_report.analysis.run_names import labels
-from mlx_report.analysis.run_ranking import Contest, Setting, contest
+from mlx_report.analysis.run_names import make_run_labels
+from mlx_report.analysis.run_ranking import RunRanking, SeedGroup, rank_runs
 from mlx_report.runs.run import Run, chosen_objective
 from mlx_report.utils.advice import Action, Advice
 from mlx_report.utils.formatting import format_count
@@ -25,43 +25,43 @@ class Comparison:
     winner: Run | None  # the leader, whatever the contest's outcome
     differences: dict[str, list[Any]]  # each setting's values, in the order of `ranked`
     warnings: list[Advice]
-    contest: Contest
+    ranking: RunRanking
 
     @cached_property
     def findings(self) -> dict[Run, list[Finding]]:
         return findings_of(self.ranked)
 
-    def diverged_in(self, setting: Setting) -> int:
+    def count_diverged(self, setting: SeedGroup) -> int:
         kinds = ({each.kind for each in self.findings[run]} for run in setting.runs)
-        return len(setting.lost) + sum(
+        return len(setting.failed_runs) + sum(
             bool(each & {"divergence", "nan_validation"}) for each in kinds
         )
 
 
-def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
+def compare_runs(runs: list[Run], fallback: str | None = None) -> Comparison:
     """Rank the runs on one scale. `fallback` is the key to go by if no run has a best."""
     begun = [run for run in runs if not _never_began(run)] or runs
     left_out = [run for run in runs if _never_began(run)] if len(begun) < len(runs) else []
     runs = begun
     by_value = monitored_metrics.ranked(
-        monitored_metrics.on_one_scale(stored.on_shared_sources(runs), fallback)
+        monitored_metrics.apply_common_monitor(stored.on_shared_sources(runs), fallback)
     )
     original = comparability.originals(by_value)
     chosen = next(filter(None, map(chosen_objective, runs)), None)
-    tested = contest(
+    tested = rank_runs(
         [run for run in by_value if original[run] is run],
         by_evaluation=chosen is None or chosen == MonitoredMetric(SCORE.key, SCORE.mode),
     )
     places = {run: place for place, run in enumerate(dict.fromkeys(tested.order + by_value))}
     ranked = sorted(by_value, key=lambda run: places[original[run]])
-    winner, names = ranked[0] if ranked[0].best else None, labels(ranked)
+    winner, names = ranked[0] if ranked[0].best else None, make_run_labels(ranked)
     warnings = [
         f"{names[run]} is a copy of {names[original[run]]}, and counts as the same run."
         for run in ranked
         if original[run] is not run
     ]
-    if tested.unlike:
-        what = " and ".join(tested.unlike)
+    if tested.mismatches:
+        what = " and ".join(tested.mismatches)
         warnings.append(f"The losses are not comparable: these runs have different {what}.")
     if tested.margin and tested.overruled:
         warnings.append(
@@ -79,7 +79,7 @@ def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
         )
     said = list(map(Advice, warnings))
     for run in ranked:
-        if len(ranked) > 1 and (action := resuming(run)):
+        if len(ranked) > 1 and (action := suggest_resume(run)):
             said.append(
                 Advice.combine(f"{names[run]} was cut short, and may yet do better.", action)
             )
@@ -89,7 +89,7 @@ def compare(runs: list[Run], fallback: str | None = None) -> Comparison:
             "To delete one", "mlx_report", "clean", "--run", left_out[0].path
         )
         said.append(Advice.combine(words, action))
-    return Comparison(ranked, winner, comparability.differences(ranked), said, tested)
+    return Comparison(ranked, winner, comparability.find_config_differences(ranked), said, tested)
 
 
 def _never_began(run: Run) -> bool:

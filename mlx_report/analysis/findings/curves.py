@@ -70,7 +70,7 @@ class Curves:
     @classmethod
     def of(cls, run: Run) -> Self:
         history, keys, objective = run.journals.history(), run.keys(), run.objective
-        train, validation = training_curve(run).finite(), history.loss("validation").finite()
+        train, validation = get_training_curve(run).finite(), history.loss("validation").finite()
         if _is_policy_gradient(run, train) or np.any(train.values < 0):
             train, validation = train.where(slice(0)), validation.where(slice(0))
         key, held_out, sign = find_loss_key(keys, "validation"), validation, 1
@@ -83,13 +83,13 @@ class Curves:
             held_out = history.comparable(key).finite()
         nll = history.comparable("val_nll").finite()
         has_nll = 0 < len(nll.steps) == len(validation.steps)
-        whole = (training_curve(run), run.curve(key or ""))
+        whole = (get_training_curve(run), run.curve(key or ""))
         return cls(
             train=train,
             validation=_without_twin(validation),
             held_out=_without_twin(held_out),
             unpadded=_without_twin(nll) if has_nll else None,
-            train_name=get_display_name(training_key(run) or ""),
+            train_name=get_display_name(get_training_key(run) or ""),
             held_out_name=get_display_name(key or ""),
             sign=sign,
             # A language model's loss is in nats. Any other may be on any scale.
@@ -98,7 +98,7 @@ class Curves:
         )
 
 
-def training_key(run: Run) -> str | None:
+def get_training_key(run: Run) -> str | None:
     """Its training loss, or else another training metric that should fall, such as `train/mse`."""
     falling = (
         key for key in run.keys() if infer_mode(key) == "min" and infer_split(key) in _TRAINING
@@ -106,8 +106,8 @@ def training_key(run: Run) -> str | None:
     return run.journals.history().loss_key("train") or next(falling, None)
 
 
-def training_curve(run: Run) -> Curve:
-    return run.curve(training_key(run) or "train_loss")
+def get_training_curve(run: Run) -> Curve:
+    return run.curve(get_training_key(run) or "train_loss")
 
 
 def _is_policy_gradient(run: Run, train: Curve) -> bool:

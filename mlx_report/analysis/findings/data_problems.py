@@ -15,19 +15,19 @@ class _Kind(NamedTuple):
     """What all problems of one kind have in common.
 
     Attributes:
-        drops: Whether a copy leaves out the rows that have it.
+        drops_rows: Whether a copy leaves out the rows that have it.
         by_copy: What `--write` would do about it. It is not said once that has been tried.
     """
 
-    what: str
+    description: str
     advice: str
     harms: bool = True
-    drops: bool = False
+    drops_rows: bool = False
     by_copy: str = ""
 
 
 def _bad_rows(what: str) -> _Kind:
-    return _Kind(what, "Fix those rows.", drops=True, by_copy=_DROP)
+    return _Kind(what, "Fix those rows.", drops_rows=True, by_copy=_DROP)
 
 
 def _note(what: str = "", advice: str = "") -> _Kind:
@@ -38,7 +38,7 @@ _COPY = "`mlx_report check --write DIR`"
 _DROP = f"{_COPY} writes a copy without them."
 _CONVERT = f"{_COPY} writes a copy in the form that templates expect."
 _HOLD_OUT = f"{_COPY} does so in a copy."
-KINDS = {  # gravest first
+PROBLEM_KINDS = {  # gravest first
     "needs_conversion": _Kind("", ""),
     "no_chat_template": _Kind(
         "chats and completions need a chat template, and the model's tokenizer has none",
@@ -52,7 +52,7 @@ KINDS = {  # gravest first
     "cut_pair": _Kind(
         "the two answers differ only after the cut to {limit:,} tokens, so it teaches nothing",
         "Raise --max-seq-length.",
-        drops=True,
+        drops_rows=True,
     ),
     "unread_field": _Kind(
         "",
@@ -62,7 +62,7 @@ KINDS = {  # gravest first
     "undesirable": _Kind(
         "its label is false, which marks an unwanted answer, and mlx-lm would learn that answer",
         "Remove those rows, or rename the label if it means something else.",
-        drops=True,
+        drops_rows=True,
         by_copy=_DROP,
     ),
     "maybe_undesirable": _Kind(
@@ -72,7 +72,7 @@ KINDS = {  # gravest first
     "zero_weight": _Kind(
         "an assistant turn has the weight 0, and mlx-lm would learn it all the same",
         "With --mask-prompt, only the last turn of a row is learned.",
-        drops=True,
+        drops_rows=True,
         by_copy=_DROP,
     ),
     "dropped_message": _Kind(
@@ -116,12 +116,12 @@ KINDS = {  # gravest first
     "no_target": _Kind(
         "no token is left to learn after masking and the cut to {limit:,} tokens",
         "Raise --max-seq-length, or shorten those prompts.",
-        drops=True,
+        drops_rows=True,
     ),
     "truncated": _Kind(
         "longer than {limit:,} tokens, so the model never sees how the answer ends",
         "Raise --max-seq-length, or split the long examples.",
-        drops=True,
+        drops_rows=True,
     ),
     "no_eos": _Kind(
         "no end-of-sequence token among those learned, so the model is not taught to stop",
@@ -182,7 +182,7 @@ KINDS = {  # gravest first
         "",
         by_copy=f"If that is not meant, {_COPY} keeps one of each.",
         harms=False,
-        drops=True,
+        drops_rows=True,
     ),
     "placeholder": _note(
         "it seems to have an unfilled placeholder, such as {{name}} or [Your Name]",
@@ -232,7 +232,7 @@ KINDS = {  # gravest first
 
 
 @dataclass(frozen=True)
-class Problem:
+class DataProblem:
     """One kind of trouble in one file.
 
     Args:
@@ -244,18 +244,18 @@ class Problem:
     kind: str
     file: str
     lines: list[int]
-    what: str
+    description: str
     unit: str = "line"
     action: Action | None = None
     offers_copy: bool = True
 
     @property
     def harms(self) -> bool:
-        return KINDS[self.kind].harms
+        return PROBLEM_KINDS[self.kind].harms
 
     @property
     def advice(self) -> Advice:
-        kind = KINDS[self.kind]
+        kind = PROBLEM_KINDS[self.kind]
         return Advice.combine(kind.advice, kind.by_copy if self.offers_copy else None, self.action)
 
     @property
@@ -264,14 +264,14 @@ class Problem:
 
     @property
     def message(self) -> str:
-        return f"{self.where}: {self.what}{'' if self.what.endswith('?') else '.'}"
+        return f"{self.where}: {self.description}{'' if self.description.endswith('?') else '.'}"
 
 
-def joined(problems: Iterable[Problem]) -> list[Problem]:
+def merge_problems(problems: Iterable[DataProblem]) -> list[DataProblem]:
     """One for each thing that is wrong, however many files have it."""
-    alike: dict[tuple[str, str], list[Problem]] = {}
+    alike: dict[tuple[str, str], list[DataProblem]] = {}
     for problem in problems:
-        alike.setdefault((problem.kind, problem.what), []).append(problem)
+        alike.setdefault((problem.kind, problem.description), []).append(problem)
     return [
         replace(same[0], file="; ".join(each.where for each in same), lines=[])
         for same in alike.values()
@@ -279,7 +279,7 @@ def joined(problems: Iterable[Problem]) -> list[Problem]:
 
 
 @dataclass(frozen=True)
-class SplitFigures:
+class SplitStats:
     """Lengths are in tokens, before any are cut off, and over the `checked` rows."""
 
     file: str
@@ -292,7 +292,7 @@ class SplitFigures:
 
 
 @dataclass(frozen=True)
-class Preview:
+class RowPreview:
     """A row as the model sees it, in three parts. `answer` is that of a `text` row."""
 
     file: str
@@ -309,29 +309,29 @@ class DataReport:
     """The splits by name, their problems gravest first, and one training row to look at.
 
     Attributes:
-        answer_after: What the answers follow, if the rows `are_text` and have any.
+        answer_after: What the answers follow, if the rows `is_plain_text` and have any.
     """
 
-    splits: dict[str, SplitFigures]
-    problems: list[Problem]
-    example: Preview | None = None
-    are_text: bool = False
+    splits: dict[str, SplitStats]
+    problems: list[DataProblem]
+    example: RowPreview | None = None
+    is_plain_text: bool = False
     answer_after: str | None = None
 
     @property
-    def fitting_length(self) -> int | None:
+    def max_row_tokens(self) -> int | None:
         """The `--max-seq-length` that would cut nothing off."""
         return max(
             (each.lengths["max"] for each in self.splits.values() if each.lengths), default=None
         )
 
     @property
-    def mostly_prompt(self) -> str | None:
+    def prompt_share_warning(self) -> str | None:
         """Words for a training in which the answers are the lesser part of what is learned."""
         share = self.splits["train"].prompt_share if "train" in self.splits else None
         if share is None or share <= 0.5:
             return None
         way = "--mask-prompt learns the answers alone"
-        if self.are_text:
+        if self.is_plain_text:
             way = "`check --mask-prompt --write DIR` writes chats, whose prompts can be masked"
         return f"The prompts are {format_percent(share)} of the text that is learned. {way}"

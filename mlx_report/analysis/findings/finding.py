@@ -17,7 +17,7 @@ class Finding:
     message: str  # what happened, with the evidence
     advice: Advice
     alarm: bool = True  # False for what is worth knowing about a healthy run
-    is_of_the_launch: bool = False  # The launcher found it in the data or the settings.
+    is_from_preflight: bool = False  # The launcher found it in the data or the settings.
     rate_factor: float | None = None  # by which the learning rate seems to be off
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mlx_report.analysis import comparability
 from mlx_report.analysis.findings import advice
-from mlx_report.analysis.stored import verdict
+from mlx_report.analysis.stored import read_verdict
 from mlx_report.runs.layout import HEADER, RUNS
 from mlx_report.runs.run import Run
 from mlx_report.utils.messages import UsageError
@@ -39,7 +39,7 @@ class Rates:
     def advice_for(self, run: Run, factor: float) -> str:
         """`factor` is how many times as high its rate should be, by the look of its own curves."""
         verb, rate = "Raise" if factor > 1 else "Lower", _rate_of(run)
-        if run.recipe.lr_schedule and advice.origin(run) == "launcher":
+        if run.recipe.lr_schedule and advice.get_run_origin(run) == "launcher":
             return f"{verb} the rates in lr_schedule, about {max(factor, 1 / factor):g} times over."
         if not rate:
             return f"{verb} the learning rate."
@@ -103,7 +103,7 @@ def _rate_of(run: Run) -> float:
 def _has_learned(run: Run) -> bool:
     if run.status not in ("finished", "stopped") or not (run.best and run.best.step):
         return False
-    found = verdict(run)
+    found = read_verdict(run)
     return found is None or found.is_worth_shipping
 
 

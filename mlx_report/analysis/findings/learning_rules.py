@@ -6,7 +6,7 @@ from mlx_report.analysis import stored
 from mlx_report.analysis.findings import advice
 from mlx_report.analysis.findings.curves import Curves, from_to, level, noise, quarters
 from mlx_report.analysis.findings.finding import Finding, rule
-from mlx_report.analysis.verdict import Control
+from mlx_report.analysis.verdict import BaselineResult
 from mlx_report.runs.migrations import draws_at_each_validation
 from mlx_report.runs.run import Run
 from mlx_report.utils.advice import Advice
@@ -57,8 +57,8 @@ def _has_worsened(run: Run, curves: Curves, at: int, scatters: float) -> bool:
         return False
     metric = run.objective and find_metric(run.objective.key)
     if metric and not _draws_anew(run):
-        best, last = (stored.measurement(run, metric, int(val.steps[i])) for i in (at, -1))
-        if (found := Control.of("base", best, last)) and not found.has_too_few:
+        best, last = (stored.read_measurement(run, metric, int(val.steps[i])) for i in (at, -1))
+        if (found := BaselineResult.of("base", best, last)) and not found.has_too_few_examples:
             return found.outcome == "worse"
     return bool(now - costs[at] > scatters * _scatter(run, curves))
 

@@ -173,7 +173,7 @@ def crash(run: Run, curves: Curves) -> Finding | None:
 
 def _after_a_crash(run: Run) -> Advice:
     """A resume cannot change the batch or the length, so advice to lower them is for a new run."""
-    going_on, is_log = advice.going_on(run), advice.origin(run).endswith("log")
+    going_on, is_log = advice.going_on(run), advice.get_run_origin(run).endswith("log")
     if run.reason is None:
         cause = "It was killed, lost power, or Metal aborted it for lack of memory."
     elif TOO_MANY_BUFFERS.search(run.reason):
@@ -210,7 +210,7 @@ class RankFigures(NamedTuple):
     peak_memory: float | None
 
 
-def rank_figures(run: Run) -> list[RankFigures]:
+def compute_rank_stats(run: Run) -> list[RankFigures]:
     """Speed is by the first measure that the ranks have. The local one leaves out waiting."""
     units = {"local_batches_per_second": "validation batches/s"} | _SPEEDS
     key = next((k for k in units if all(k in run.keys(rank) for rank in run.ranks)), "")
@@ -228,7 +228,7 @@ def rank_figures(run: Run) -> list[RankFigures]:
 
 @rule()
 def straggler(run: Run, curves: Curves) -> Finding | None:
-    figures = rank_figures(run) if len(run.ranks) > 1 else []
+    figures = compute_rank_stats(run) if len(run.ranks) > 1 else []
     speeds = sorted((each.speed, each.rank) for each in figures if each.speed is not None)
     if len(speeds) < 2:
         return None

@@ -35,7 +35,7 @@ RULES: tuple[Rule, ...] = (  # gravest first, and so each after those that outra
 )
 
 
-def findings(run: Run) -> list[Finding]:
+def diagnose_run(run: Run) -> list[Finding]:
     """Alarms come first."""
     return findings_of([run])[run]
 
@@ -63,7 +63,7 @@ def _with_a_rate(run: Run, found: list[Finding], rates: Rates) -> list[Finding]:
 def _findings(run: Run) -> list[Finding]:
     noted = [
         Finding(
-            note.kind, None, note.message, Advice(note.advice), note.alarm, is_of_the_launch=True
+            note.kind, None, note.message, Advice(note.advice), note.alarm, is_from_preflight=True
         )
         for note in run.journals.history().notes
     ]

@@ -6,11 +6,11 @@ from mlx_report.analysis.findings import advice
 from mlx_report.analysis.findings.curves import (
     Curves,
     from_to,
+    get_training_curve,
     level,
     noise,
     rolling_level,
     rows_at,
-    training_curve,
 )
 from mlx_report.analysis.findings.finding import Finding, rule
 from mlx_report.analysis.findings.learning_rates import BLEW_UP
@@ -29,7 +29,7 @@ _WERE_CUT_OFF = f"Examples were cut off, and the loss was not rising. {_EMPTY_BA
 
 def _ends_not_finite(run: Run) -> int:
     """How many of the last training losses are NaN or infinite, in a row."""
-    finite = np.isfinite(training_curve(run).values)
+    finite = np.isfinite(get_training_curve(run).values)
     return len(finite) - 1 - int(np.flatnonzero(finite).max(initial=-1))
 
 
@@ -41,7 +41,7 @@ def _is_lost(run: Run) -> bool:
 
 @rule()
 def non_finite_loss(run: Run, curves: Curves) -> Finding | None:
-    curve = training_curve(run)
+    curve = get_training_curve(run)
     steps = curve.steps[~np.isfinite(curve.values)]
     if not len(steps) or _is_lost(run):
         return None
@@ -75,7 +75,7 @@ def nan_validation(run: Run, curves: Curves) -> Finding | None:
         f"{which} gave a loss that is not finite, so nothing shows how good the weights are.",
         Advice(
             _EMPTY_BATCH
-            if advice.origin(run) == "mlx-lm log"
+            if advice.get_run_origin(run) == "mlx-lm log"
             else "Look for validation rows with nothing to score, and for float16 overflows."
         ),
     )
@@ -83,7 +83,7 @@ def nan_validation(run: Run, curves: Curves) -> Finding | None:
 
 @rule()
 def divergence(run: Run, curves: Curves) -> Finding | None:
-    curve = training_curve(run)
+    curve = get_training_curve(run)
     remedy = ""
     if _is_lost(run):
         first = len(curve.values) - _ends_not_finite(run)

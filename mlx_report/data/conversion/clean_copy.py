@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_report.analysis.findings.data_problems import KINDS, Problem
+from mlx_report.analysis.findings.data_problems import PROBLEM_KINDS, DataProblem
 from mlx_report.data.conversion.split_assignment import (
     LEFT_OUT,
     TEST,
@@ -101,7 +101,7 @@ class CleanCopy:
     written: dict[str, int]
     left_out: dict[str, int]
     displaced: int
-    notes: list[Problem]
+    notes: list[DataProblem]
 
 
 def write_clean_copy(
@@ -188,12 +188,12 @@ class _Rows:
     def _dropped(self, split: SplitInspector, table: RowHashes) -> Mask:
         dropped = set[int]()
         for fault, indices in faults_of(split).items():
-            if KINDS[fault.kind].drops:
+            if PROBLEM_KINDS[fault.kind].drops_rows:
                 self.left_out[fault.kind] += len(set(indices) - dropped)
                 dropped.update(indices)
         return np.isin(table[:, INDEX], list(dropped))
 
-    def problems(self, kind: str, chosen: Mask) -> list[Problem]:
+    def problems(self, kind: str, chosen: Mask) -> list[DataProblem]:
         """Name the chosen rows by their files and lines."""
         numbers, sides = np.divmod(self.records[chosen], len(SPLITS))
         problems = []
@@ -201,7 +201,11 @@ class _Rows:
             lines = np.unique(numbers[sides == SPLITS.index(name)]).tolist()
             if lines:
                 source = split.source
-                problems.append(Problem(kind, source.name, lines, KINDS[kind].what, source.unit))
+                problems.append(
+                    DataProblem(
+                        kind, source.name, lines, PROBLEM_KINDS[kind].description, source.unit
+                    )
+                )
         return problems
 
 

@@ -1,6 +1,6 @@
 """What reading or converting a file has skipped or changed, so that it can be reported."""
 
-from mlx_report.analysis.findings.data_problems import KINDS, Problem
+from mlx_report.analysis.findings.data_problems import PROBLEM_KINDS, DataProblem
 
 
 class Notes:
@@ -11,10 +11,10 @@ class Notes:
 
     def add(self, kind: str, *lines: int, what: str = "") -> None:
         """Record a problem. Without `what`, it has the usual wording of its kind."""
-        self._lines.setdefault((kind, what or KINDS[kind].what), set()).update(lines)
+        self._lines.setdefault((kind, what or PROBLEM_KINDS[kind].description), set()).update(lines)
 
-    def problems(self, file: str, unit: str) -> list[Problem]:
+    def problems(self, file: str, unit: str) -> list[DataProblem]:
         return [
-            Problem(kind=kind, file=file, lines=sorted(lines), what=what, unit=unit)
+            DataProblem(kind=kind, file=file, lines=sorted(lines), description=what, unit=unit)
             for (kind, what), lines in self._lines.items()
         ]

@@ -8,7 +8,7 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
-from mlx_report.analysis.findings.data_problems import Preview, Problem
+from mlx_report.analysis.findings.data_problems import DataProblem, RowPreview
 from mlx_report.data.answer_separators import SAMPLE
 from mlx_report.data.columns import Named, with_metadata
 from mlx_report.data.conversion.converters import RowConverter
@@ -104,7 +104,7 @@ class Split:
         source = SplitSource(self.source.name, unit=self.source.unit, unread=self.source.unread)
         return Split(source=source, records=rows)
 
-    def locate(self, problem: Problem) -> list[Problem]:
+    def locate(self, problem: DataProblem) -> list[DataProblem]:
         """Turn a problem of a split with several files into one for each file."""
         if len(self.files) < 2 or problem.file != self.source.name or not problem.lines:
             return [problem]
@@ -114,7 +114,7 @@ class Split:
             located.append(replace(problem, file=self.files[index].name, lines=lines))
         return located
 
-    def locate_preview(self, preview: Preview) -> Preview:
+    def locate_preview(self, preview: RowPreview) -> RowPreview:
         if len(self.files) < 2:
             return preview
         index, line = divmod(preview.line, _FILE_STRIDE)
@@ -210,7 +210,7 @@ def _visible_files(folder: Path) -> list[Path]:
     return files
 
 
-def unread_files(data: Path, splits: Iterable[Split]) -> list[Problem]:
+def unread_files(data: Path, splits: Iterable[Split]) -> list[DataProblem]:
     """Name what a data folder holds besides the files that were read."""
     read = {file.lines.path for split in splits for file in split.files}
     entered = {parent for path in read for parent in path.parents}
@@ -223,7 +223,7 @@ def unread_files(data: Path, splits: Iterable[Split]) -> list[Problem]:
                 yield path
 
     what = "not read, so the copy has nothing from it"
-    return [Problem("unread_file", str(path), [], what) for path in unread_in(data)]
+    return [DataProblem("unread_file", str(path), [], what) for path in unread_in(data)]
 
 
 def _read_as(encoding: str | None, paths: list[Path]) -> dict[Path, TextLines]:

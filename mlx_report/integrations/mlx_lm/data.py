@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlx_report.analysis.findings.data_problems import Problem
+from mlx_report.analysis.findings.data_problems import DataProblem
 from mlx_report.integrations.mlx_lm_lora.rows import ModeRows, is_a_pair
 from mlx_report.integrations.patching import import_trainer, patched
 from mlx_report.utils.messages import UsageError, describe_error
@@ -35,7 +35,7 @@ utils = import_trainer("mlx_lm.utils", "mlx-lm")
 _stock_dataset = datasets.create_dataset
 
 
-def find_misnamed_files(folder: Path) -> dict[str, Problem]:
+def find_misnamed_files(folder: Path) -> dict[str, DataProblem]:
     """By split: a file that was likely meant for it, where the one that mlx-lm reads is missing."""
     files = sorted(path for path in folder.glob("[!.]*") if path.is_file())
     files = [path for path in files if path.suffix.lower() in _DATA_SUFFIXES]
@@ -45,7 +45,7 @@ def find_misnamed_files(folder: Path) -> dict[str, Problem]:
         meant = (path for path in files if path.name.lower().partition(".")[0] in (split, *others))
         if not (folder / f"{split}.jsonl").exists() and (path := next(meant, None)):
             what = f"mlx-lm does not read this file; did you mean {split}.jsonl?"
-            found[split] = Problem("misnamed_file", str(path), [], what)
+            found[split] = DataProblem("misnamed_file", str(path), [], what)
     return found
 
 

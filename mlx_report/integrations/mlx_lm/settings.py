@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 from typing import Any, Self
 
-from mlx_report.analysis.findings.data_problems import Problem
+from mlx_report.analysis.findings.data_problems import DataProblem
 from mlx_report.integrations.flags import (
     SECTIONS,
     add_flags,
@@ -92,7 +92,7 @@ class LoraTrainingConfig(TrainingConfig):
         problems: What in the YAML file will not do what was meant.
     """
 
-    problems: list[Problem] = dataclasses.field(default_factory=list)
+    problems: list[DataProblem] = dataclasses.field(default_factory=list)
 
     @property
     def known_steps(self) -> int:
@@ -156,9 +156,9 @@ def completed(given: dict[str, Any], parser: argparse.ArgumentParser) -> LoraTra
     values |= {name: v for name, v in hooks.defaults().items() if values.get(name) is None}
     for name in [name for name, value in from_file.items() if value is not None]:
         values[name] = _from_yaml(name, values, parser, warnings)
-    problems = [Problem("setting", given["config"], [], warning) for warning in warnings]
+    problems = [DataProblem("setting", given["config"], [], warning) for warning in warnings]
     problems += [
-        Problem("setting", given["config"] or section, [], warning)
+        DataProblem("setting", given["config"] or section, [], warning)
         for section in SECTIONS
         for warning in unknown_in_section(section, values[section])
     ]

@@ -18,7 +18,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_report.analysis.findings.data_problems import Problem
+from mlx_report.analysis.findings.data_problems import DataProblem
 from mlx_report.integrations.base_model import is_valid_hub_name
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
 from mlx_report.integrations.mlx_lm import hooks
@@ -168,7 +168,7 @@ def check_trainable(training: TrainCall, settings: LoraTrainingConfig) -> None:
 
 def find_ineffective_settings(
     training: TrainCall, settings: LoraTrainingConfig, step: int
-) -> list[Problem]:
+) -> list[DataProblem]:
     """`step` is where a resume starts."""
     weights = get_trainable_weights(training.model)
     adapted = [f".{name.rpartition('.')[0]}" for name in weights]
@@ -176,10 +176,10 @@ def find_ineffective_settings(
     keys = _lora_keys(settings) or []
     if unmatched := [key for key in keys if not any(name.endswith(f".{key}") for name in adapted)]:
         where = settings.config or "lora_parameters"
-        found.append(Problem("setting", where, [], _no_such_layers(unmatched, training)))
+        found.append(DataProblem("setting", where, [], _no_such_layers(unmatched, training)))
     if (earlier := settings.resume_adapter_file) and not step:
         mismatches = _earlier_weights(Path(earlier), weights, settings)
-        found += [Problem(kind, earlier, [], what) for kind, what in mismatches]
+        found += [DataProblem(kind, earlier, [], what) for kind, what in mismatches]
     return found
 
 
@@ -197,14 +197,14 @@ def _no_such_layers(keys: list[str], training: TrainCall) -> str:
     return f"no layer matches the LoRA keys [{listed}]; some that would are {layers}"
 
 
-def find_schedule_problems(settings: LoraTrainingConfig, step: int = 0) -> list[Problem]:
+def find_schedule_problems(settings: LoraTrainingConfig, step: int = 0) -> list[DataProblem]:
     """Whether the updates from `step` on are made at all, and at a rate worth having."""
     config = settings.lr_schedule
     accumulation = settings.grad_accumulation_steps
     first, last = step // accumulation, settings.iters // accumulation
     if not last and settings.iters > 0:
         what = f"{settings.iters} steps make no update of {accumulation}, so nothing is learned"
-        return [Problem("setting", "grad_accumulation_steps", [], what)]
+        return [DataProblem("setting", "grad_accumulation_steps", [], what)]
     if not config or last <= first:
         return []
     try:
@@ -218,7 +218,7 @@ def find_schedule_problems(settings: LoraTrainingConfig, step: int = 0) -> list[
 
     if warmup > max(last / 2, first):
         what = f"warm-up takes {warmup:,} optimizer updates, and the whole run has {last:,}"
-        return [Problem("warmup", "lr_schedule", [], what)]
+        return [DataProblem("warmup", "lr_schedule", [], what)]
     ahead = rates(first)
     if (idle := float(np.mean(ahead <= _NEAR_ZERO * rates(0).max()))) <= 0.5:
         return []
@@ -227,7 +227,7 @@ def find_schedule_problems(settings: LoraTrainingConfig, step: int = 0) -> list[
         f"and ends at {format_number(ahead[-1])}. Lengthen the schedule in its arguments to "
         f"{last - warmup:,} updates"
     )
-    return [Problem("setting", "lr_schedule", [], what)]
+    return [DataProblem("setting", "lr_schedule", [], what)]
 
 
 def _earlier_weights(

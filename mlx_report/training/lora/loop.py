@@ -212,7 +212,7 @@ class FineTuneLoop(PreparedTraining):
         with session.without_peer_timeout():
             score = math.nan
             if self._run.info.rank == 0 and measured.examples:
-                score = self._evaluator.evaluate(step, measured.examples).measurement(SCORE).mean
+                score = self._evaluator.evaluate(step, measured.examples).measure(SCORE).mean
             if self._scoring.scorer is not None:
                 report[VAL_SCORE.key] = float(broadcast(repr(score).encode()))
         with self._stopping_cleanly():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_report.analysis.findings.data_problems import DataReport, joined
+from mlx_report.analysis.findings.data_problems import DataReport, merge_problems
 from mlx_report.data.inspection import SplitInspector
 from mlx_report.data.problems import build_report, check_unread_split
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
@@ -54,11 +54,11 @@ def preflight(training: TrainCall, settings: LoraTrainingConfig, step: int) -> P
     inspected = None
     if training.tokenizer is not None:
         data, inspected = _check_data(training, settings)
-        problems, figures = [*joined(data.problems), *problems], data.splits["train"]
+        problems, figures = [*merge_problems(data.problems), *problems], data.splits["train"]
         sizes |= {"checked_examples": figures.checked, "truncated_examples": figures.truncated}
         if data.answer_after:
             lines.append(f"Answers are taken to begin after {data.answer_after!r}")
-        lines += filter(None, [data.mostly_prompt])
+        lines += filter(None, [data.prompt_share_warning])
         if sampled := [each for each in data.splits.values() if each.checked < each.rows]:
             counts = (f"{each.checked:,} of {each.rows:,} rows in {each.file}" for each in sampled)
             lines.append(f"Checked a sample: {', '.join(counts)}. `mlx_report check` takes all")

@@ -13,12 +13,12 @@ from typing import Any
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from mlx_report.analysis.findings.advice import nearest_save
-from mlx_report.analysis.findings.comparison import Comparison, compare
+from mlx_report.analysis.findings.advice import find_nearest_save
+from mlx_report.analysis.findings.comparison import Comparison, compare_runs
 from mlx_report.analysis.findings.finding import Finding
-from mlx_report.analysis.findings.machine_rules import rank_figures
-from mlx_report.analysis.monitored_metrics import all_keys
-from mlx_report.analysis.run_names import labels
+from mlx_report.analysis.findings.machine_rules import compute_rank_stats
+from mlx_report.analysis.monitored_metrics import list_metric_keys
+from mlx_report.analysis.run_names import make_run_labels
 from mlx_report.callbacks.delivery.live_page import MAX_REFRESH_SECONDS
 from mlx_report.runs.layout import PAGE
 from mlx_report.runs.run import Run
@@ -52,9 +52,9 @@ def write_page(
         share: Make it from only what is known to be harmless in the runs.
         follow: The seconds after which it will be written anew, and an open tab should look.
     """
-    comparison = compare(for_sharing(runs) if share else runs)
+    comparison = compare_runs(for_sharing(runs) if share else runs)
     runs, charts = comparison.ranked, collect_charts(comparison)
-    names = list(labels(runs).values())
+    names = list(make_run_labels(runs).values())
     short, statements = short_names(names), _statements(comparison, share)
     settings = [without_stand_ins(flatten_config(run.config)) for run in runs]
     headline = _headline(statements)
@@ -80,13 +80,15 @@ def write_page(
             statements=statements,
             weights=None if share else _weights(comparison),
             differences=comparison.differences,
-            nearest_save=nearest_save,
+            nearest_save=find_nearest_save,
             contests=ranking,
-            results=build_columns(runs, result_keys(all_keys(runs))[:_MOST_RESULTS]),
+            results=build_columns(runs, result_keys(list_metric_keys(runs))[:_MOST_RESULTS]),
             answers=collect_answers(runs),
             findings=_each_once(found),
             alarms=[[each.kind for each in found[run] if _is_an_alarm(each)] for run in runs],
-            ranks={at: rank_figures(run) for at, run in enumerate(runs) if run.world_size > 1},
+            ranks={
+                at: compute_rank_stats(run) for at, run in enumerate(runs) if run.world_size > 1
+            },
             settings=settings,
             environments=[without_stand_ins(_environment(run)) for run in runs],
             charts=charts,
@@ -137,7 +139,7 @@ def _script() -> str:
 def _weights(comparison: Comparison) -> dict[str, Any] | None:
     """Absolute, since a page does not know its reader's working directory."""
     run = comparison.winner
-    weights = best_of(run) if run and not comparison.contest.unlike else None
+    weights = best_of(run) if run and not comparison.ranking.mismatches else None
     if run is None or weights is None:
         return None
     folder = str(weights.path.resolve())
@@ -147,7 +149,7 @@ def _weights(comparison: Comparison) -> dict[str, Any] | None:
 def _statements(comparison: Comparison, share: bool) -> list[Statement]:
     """The leader's verdicts."""
     run = comparison.winner
-    if run is None or comparison.contest.unlike:
+    if run is None or comparison.ranking.mismatches:
         return []
     return verdicts.of_run(run, folder=str(run.path.resolve()), with_private=not share)
 
@@ -162,7 +164,7 @@ def _headline(statements: list[Statement]) -> Statement | None:
 
 
 def _is_an_alarm(finding: Finding) -> bool:
-    return finding.alarm and not finding.is_of_the_launch
+    return finding.alarm and not finding.is_from_preflight
 
 
 def _each_once(found: dict[Run, list[Finding]]) -> list[tuple[Finding, list[int]]]:

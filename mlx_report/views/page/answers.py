@@ -2,8 +2,13 @@
 
 from dataclasses import dataclass
 
-from mlx_report.analysis.answers import Confusion, Field, fields_of, wrong_answers
-from mlx_report.analysis.stored import evaluation, validated
+from mlx_report.analysis.answers import (
+    ConfusionMatrix,
+    FieldAccuracy,
+    compute_field_accuracies,
+    find_wrong_answers,
+)
+from mlx_report.analysis.stored import read_best_validation, read_evaluation
 from mlx_report.analysis.verdict import Verdict
 from mlx_report.runs.results import Question, TaskScores
 from mlx_report.runs.run import Run
@@ -20,24 +25,30 @@ class Answers:
     verdict: Verdict
     wrong: int
     shown: list[Question]
-    confusion: Confusion | None
-    fields: list[Field]
+    confusion: ConfusionMatrix | None
+    fields: list[FieldAccuracy]
 
 
 def collect_answers(runs: list[Run]) -> list[Answers]:
     """By `eval` or, failing that, by a scorer that the training had."""
     found: list[Answers] = []
     for index, run in enumerate(runs):
-        scored = evaluation(run)
+        scored = read_evaluation(run)
         if scored is None or scored.task is None:
-            scored = validated(run)
-        if scored and (task := scored.task) and (verdict := scored.by_task):
+            scored = read_best_validation(run)
+        if scored and (task := scored.task) and (verdict := scored.task_verdict):
             most = max(_WRONG_IN_ALL // len(runs), _FEWEST_WRONG) if found else _WRONG_OF_THE_FIRST
-            wrong = wrong_answers(task)
+            wrong = find_wrong_answers(task)
             shown = wrong[: min(most, _WRONG_OF_THE_FIRST)]
             found.append(
                 Answers(
-                    index, task, verdict, len(wrong), shown, Confusion.of(task), fields_of(task)
+                    index,
+                    task,
+                    verdict,
+                    len(wrong),
+                    shown,
+                    ConfusionMatrix.from_task(task),
+                    compute_field_accuracies(task),
                 )
             )
     return found

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from mlx_report.analysis.findings.comparison import Comparison
-from mlx_report.analysis.findings.curves import training_curve
-from mlx_report.analysis.monitored_metrics import all_keys
+from mlx_report.analysis.findings.curves import get_training_curve
+from mlx_report.analysis.monitored_metrics import list_metric_keys
 from mlx_report.runs.run import Run
 from mlx_report.utils.arrays import Floats
 from mlx_report.utils.curves import Curve, downsample
@@ -36,7 +36,7 @@ class Charts:
 
 
 def collect_charts(comparison: Comparison) -> Charts:
-    runs, keys = comparison.ranked, all_keys(comparison.ranked)
+    runs, keys = comparison.ranked, list_metric_keys(comparison.ranked)
     losses = {run.journals.history().loss_key("train") for run in runs}
     losses.add(find_loss_key(keys, "validation"))
     single = {}
@@ -99,7 +99,7 @@ def _curves(runs: list[Run], section: str, title: str, keys: list[str], points: 
 def _line(run: Run, key: str, points: int) -> dict[str, Any]:
     whole, is_timed = run.curve(key), run.has_times
     if run.journals.history().is_sample(key):
-        whole = _at_training_steps(whole, training_curve(run))
+        whole = _at_training_steps(whole, get_training_curve(run))
     drawn = downsample(whole, points)
     line = _points(drawn, is_timed) | {"isValidation": infer_split(key) == "validation"}
     if len(drawn.steps) < len(whole.steps):
@@ -133,7 +133,7 @@ def _means(curve: Curve, most: int) -> tuple[Curve, list[int]]:
 
 def _results_by_setting(comparison: Comparison) -> list[dict[str, Any]]:
     bests = [run.best for run in comparison.ranked]
-    if sum(map(bool, bests)) < 2 or not bests[0] or comparison.contest.unlike:
+    if sum(map(bool, bests)) < 2 or not bests[0] or comparison.ranking.mismatches:
         return []
     differences = [each for each in comparison.differences.items() if each[0] != "sample_prompt"]
     charts = []

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from mlx_report.analysis.findings.comparison import Comparison
 from mlx_report.analysis.intervals import Interval
-from mlx_report.analysis.verdict import Control
+from mlx_report.analysis.verdict import BaselineResult
 from mlx_report.runs.run import Run
 from mlx_report.utils.formatting import format_number, format_percent
 from mlx_report.utils.metrics import Metric, get_display_name, make_logged_metric
@@ -46,7 +46,7 @@ class Axis:
 
 def standings(comparison: Comparison, names: list[str], said: Statement | None) -> list[Axis]:
     """`said` is the leader's verdict. A control by another metric gets an axis of its own."""
-    if comparison.contest.unlike:
+    if comparison.ranking.mismatches:
         return []
     axes = _of_rivals(comparison, names)
     if said is None or (found := said.verdict) is None:
@@ -71,47 +71,47 @@ def standings(comparison: Comparison, names: list[str], said: Statement | None) 
     return axes
 
 
-def _is_of(axis: Axis, control: Control) -> bool:
+def _is_of(axis: Axis, control: BaselineResult) -> bool:
     has_its_heading = axis.title == Axis.of(control.metric, []).title
     return has_its_heading and math.isclose(axis.points[0].value, control.tuned, rel_tol=1e-6)
 
 
-def _bar(control: Control) -> Interval:
+def _bar(control: BaselineResult) -> Interval:
     """It crosses the tuned value exactly when the outcome is a tie."""
     low, high = control.tuned - control.interval.high, control.tuned - control.interval.low
     if control.outcome == "worse":
         return Interval(low, high)
     if control.metric.mode == "min":
-        return Interval(low - control.margin, high)
-    return Interval(low, high + control.margin)
+        return Interval(low - control.required_margin, high)
+    return Interval(low, high + control.required_margin)
 
 
 def _of_rivals(comparison: Comparison, names: list[str]) -> list[Axis]:
     """A setting with several seeds stands as their mean."""
-    contest, places = comparison.contest, {run: at for at, run in enumerate(comparison.ranked)}
+    contest, places = comparison.ranking, {run: at for at, run in enumerate(comparison.ranked)}
     if len(contest.order) < 2 or (objective := contest.order[0].objective) is None:
         return []
     named = {run: names[at] for run, at in places.items()}
     seeds = {}
-    if contest.is_of_settings:
+    if contest.compares_seed_groups:
         named = setting_names(comparison)
-        seeds = {each.runs[0]: each.values for each in contest.settings if each.values[1:]}
+        seeds = {each.runs[0]: each.values for each in contest.seed_groups if each.values[1:]}
     figures: dict[Run, tuple[float, Interval | None]]
     if contest.margin:
         metric, lead = contest.margin.metric, contest.margin.leader
         figures = {contest.order[0]: (lead, contest.margin.leader_interval)}
         for each in contest.margins:
             bar = Interval(lead - each.interval.high, lead - each.interval.low)
-            figures[each.rival] = (lead - each.value, bar)
+            figures[each.runner_up] = (lead - each.value, bar)
     else:
         metric = make_logged_metric(get_display_name(objective.key), objective.mode)
-        figures = {each.runs[0]: (each.mean, None) for each in contest.settings}
+        figures = {each.runs[0]: (each.mean, None) for each in contest.seed_groups}
         if len(figures) == 1:
             figures = {run: (run.best.value, None) for run in contest.order if run.best}
-    points, of_run = [], {each.runs[0]: each for each in contest.settings}
+    points, of_run = [], {each.runs[0]: each for each in contest.seed_groups}
     for run, (value, interval) in list(figures.items())[: 1 + _MOST_RIVALS]:
         points.append(point := _point(named[run], metric, value, interval, places[run]))
-        if contest.is_of_settings and (diverged := diverged_words(comparison, of_run[run])):
+        if contest.compares_seed_groups and (diverged := diverged_words(comparison, of_run[run])):
             point.words += f", {diverged}"
         elif run in seeds:
             point.words += f", mean of {len(seeds[run])}"

@@ -9,8 +9,8 @@ from collections import defaultdict
 from pathlib import Path, PurePath
 from typing import Any
 
-from mlx_report.analysis.comparability import model_path
-from mlx_report.analysis.findings.data_problems import KINDS
+from mlx_report.analysis.comparability import resolve_model_path
+from mlx_report.analysis.findings.data_problems import PROBLEM_KINDS
 from mlx_report.runs.events import Note, Scored
 from mlx_report.runs.history import History
 from mlx_report.runs.media.folder import Description
@@ -99,7 +99,9 @@ class _SharedRun(Run):
         self.tags = list(filter(_NAME.fullmatch, run.tags))
         self.config = stand_ins.settings(run.config)
         if run.recipe.model:
-            self.config["model"] = run.base.hub_name or stand_ins.of("model", model_path(run))
+            self.config["model"] = run.base.hub_name or stand_ins.of(
+                "model", resolve_model_path(run)
+            )
         self.environment = stand_ins.settings(run.environment, ("environment",))
         self.environment |= {k: v for k, v in run.environment.items() if k in _OF_THE_MACHINE}
         self.journals = _SharedJournals(run.journals, stand_ins)
@@ -185,7 +187,7 @@ def _only(struct: Any, fields: str) -> dict[str, Any]:
 
 
 def _kind_of(note: Note) -> Note:
-    advice = KINDS[note.kind].advice if note.kind in KINDS else ""
+    advice = PROBLEM_KINDS[note.kind].advice if note.kind in PROBLEM_KINDS else ""
     return Note(
         note.kind, f"The launch found a problem of the kind {note.kind}.", advice, note.alarm
     )

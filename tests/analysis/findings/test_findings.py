@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mlx_report import find_runs
-from mlx_report.analysis.findings.rules import findings
+from mlx_report.analysis.findings.rules import diagnose_run
 from tests.support.processes import Job, lora, stock_lora
 from tests.support.runs import store
 from tests.support.tiny import make_data
@@ -19,7 +19,7 @@ FALLING = 1 + 2 * np.exp(-STEPS / 100)
 
 
 def kinds(run):
-    return [finding.kind for finding in findings(run)]
+    return [finding.kind for finding in diagnose_run(run)]
 
 
 def every_tenth(values):
@@ -43,7 +43,7 @@ def test_healthy_noisy_runs_raise_no_alarm(scatter, reports):
             tokens_per_second=400 * draw.lognormal(0, min(scatter, 0.15), reports),
             peak_memory=np.maximum.accumulate(8 + draw.random(reports)),
         )
-        assert [finding for finding in findings(run) if finding.alarm] == []
+        assert [finding for finding in diagnose_run(run) if finding.alarm] == []
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_healthy_noisy_runs_raise_no_alarm(scatter, reports):
     ],
 )
 def test_each_fault_is_found_alone_and_at_its_step(kind, step, run):
-    (finding,) = findings(store(**run))
+    (finding,) = diagnose_run(store(**run))
     assert (finding.kind, finding.step) == (kind, step)
 
 
@@ -107,7 +107,7 @@ def test_each_fault_is_found_alone_and_at_its_step(kind, step, run):
 def test_the_machines_samples_explain_a_slowdown(reading, cause):
     def message(second):
         run = store(tokens_per_second=[400] * 60 + [200] * 40, samples={second: reading})
-        return next(finding.message for finding in findings(run) if finding.kind == "slowdown")
+        return next(finding.message for finding in diagnose_run(run) if finding.kind == "slowdown")
 
     assert cause in message(700) and cause not in message(100)
 
@@ -122,7 +122,9 @@ def test_a_loss_of_almost_nothing_does_not_blow_up():
 
 
 def advice_on(kind, folder="."):
-    return next(str(each.advice) for each in findings(find_runs(folder)[-1]) if each.kind == kind)
+    return next(
+        str(each.advice) for each in diagnose_run(find_runs(folder)[-1]) if each.kind == kind
+    )
 
 
 def test_one_lucky_validation_near_the_end_does_not_hide_overfitting():
@@ -138,7 +140,7 @@ def test_a_blow_up_is_not_hidden_by_the_padding_token():
         val_loss={0: 7.27, 19: 6.63, 39: 4.6, 40: 4.54},
         val_nll={0: 5.95, 19: 4.22, 39: 5.0, 40: 5.37},
     )
-    (found,) = findings(run)
+    (found,) = diagnose_run(run)
     assert found.kind == "relapse" and "without padding from 4.22 to 5.37" in found.message
     assert (
         found.advice.words
@@ -168,13 +170,13 @@ def test_a_wobble_or_a_wreck_is_not_told_to_train_for_longer(series):
 
 
 def test_a_validation_loss_is_not_quoted_as_a_training_loss():
-    (found,) = findings(store(val_loss={0: 2.25, 40: 9}, train_loss=[40, 30, 20, 9]))
+    (found,) = diagnose_run(store(val_loss={0: 2.25, 40: 9}, train_loss=[40, 30, 20, 9]))
     assert found.kind == "divergence" and "validation loss, 2.25" in found.message
 
 
 def test_the_advised_rate_is_one_that_worked_beside_the_run():
     def advised(run):
-        return float(re.search(r"about ([\de.-]*\d)", findings(run)[0].advice.words)[1])
+        return float(re.search(r"about ([\de.-]*\d)", diagnose_run(run)[0].advice.words)[1])
 
     def tried(rate, losses, **config):
         return store(
@@ -189,11 +191,11 @@ def test_the_advised_rate_is_one_that_worked_beside_the_run():
     tried(0.003, [2, 1, 0.5]), tried(0.0001, [2, 1.9, 1.8])
     assert advised(wild) == advised(tried(1e-9, [2.0] * 30)) == 0.003
     flat = store("sweep/flat", config={"lr": 0.003}, train_loss=[2.0] * 30)
-    assert "about" not in findings(flat)[0].advice.words
+    assert "about" not in diagnose_run(flat)[0].advice.words
 
 
 def test_an_objective_that_stays_at_its_ceiling_asks_for_no_lower_rate():
-    (found,) = findings(store(val_acc={0: 0.96, 50: 0.96, 99: 0.96}))
+    (found,) = diagnose_run(store(val_acc={0: 0.96, 50: 0.96, 99: 0.96}))
     assert (found.kind, found.rate_factor) == ("untrained_best", None)
 
 
@@ -237,7 +239,7 @@ def test_a_crash_gives_its_last_readings():
     run = store(
         status="crashed", train_loss=[2.5], peak_memory=[30], samples={5: {"free_memory": 0.2}}
     )
-    assert "loss 2.5, peak memory 30 GB, free memory 0.2 GB" in findings(run)[0].message
+    assert "loss 2.5, peak memory 30 GB, free memory 0.2 GB" in diagnose_run(run)[0].message
 
 
 @pytest.mark.parametrize(

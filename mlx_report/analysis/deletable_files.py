@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from mlx_report.analysis.monitored_metrics import all_extremes
+from mlx_report.analysis.monitored_metrics import summarize_metrics
 from mlx_report.runs.run import Run
 from mlx_report.runs.weights import Weights, nearest_numbered, weights_of
 from mlx_report.utils.metrics import infer_split
 
-ClutterKind = Literal["checkpoints", "rolled-back bests", "numbered files", "whole run"]
+DeletableKind = Literal["checkpoints", "rolled-back bests", "numbered files", "whole run"]
 
 
 class File(NamedTuple):
@@ -23,22 +23,22 @@ class File(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Clutter:
+class DeletableFiles:
     """One kind of one run's files."""
 
-    kind: ClutterKind
+    kind: DeletableKind
     run: Run
     files: dict[Path, File]
 
     @classmethod
-    def of(cls, kind: ClutterKind, run: Run, paths: Iterable[Path]) -> "Clutter":
+    def from_paths(cls, kind: DeletableKind, run: Run, paths: Iterable[Path]) -> "DeletableFiles":
         statuses = {path: path.lstat() for path in paths}
         return cls(
             kind, run, {p: File(s.st_ino, s.st_nlink, s.st_size) for p, s in statuses.items()}
         )
 
 
-def bytes_freed(items: Iterable[Clutter]) -> list[int]:
+def count_bytes_freed(items: Iterable[DeletableFiles]) -> list[int]:
     """By each, in turn. A file frees nothing until its last name goes."""
     gone, freed = Counter[File](), []
     for item in items:
@@ -49,7 +49,7 @@ def bytes_freed(items: Iterable[Clutter]) -> list[int]:
     return freed
 
 
-def irreplaceable(run: Run, weights: list[Weights]) -> list[Weights]:
+def find_weights_to_keep(run: Run, weights: list[Weights]) -> list[Weights]:
     """Those that have to stay, beside the best and the last, which never go.
 
     They are one copy of the final weights, and of each that is best by a held-out metric.
@@ -89,7 +89,7 @@ def _winning_steps(run: Run) -> set[int | None]:
     sources = run.journals.history().evaluations.sources()
     steps: set[int | None] = set()
     for view in [run, *(run.preferring([source]) for source in sources)]:
-        found = all_extremes(view)
+        found = summarize_metrics(view)
         steps |= {
             found[key].best_step for key in found if infer_split(key) in ("validation", "test")
         }
