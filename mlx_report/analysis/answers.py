@@ -13,21 +13,21 @@ import numpy as np
 
 from mlx_report.analysis.intervals import Difference
 from mlx_report.analysis.json_answers import JSON_SCORER, extract_json, flatten_json
-from mlx_report.runs.results import Question, TaskScores
+from mlx_report.runs.results import ScoredSample, TaskScores
 from mlx_report.utils.metrics import MIN_EXAMPLES
 
 LABEL_SCORER, NO_LABEL_REASON = "label", "it is none of the labels"
 
 
-def sort_worst_first(task: TaskScores) -> list[Question]:
+def sort_worst_first(task: TaskScores) -> list[ScoredSample]:
     """Among equally bad answers, those come first that the base model did better."""
     return sorted(task.questions, key=lambda q: (q.tuned.score, -q.base.score, q.line))
 
 
-def find_wrong_answers(task: TaskScores) -> list[Question]:
+def find_wrong_answers(task: TaskScores) -> list[ScoredSample]:
     """The worst first. Under a user's scorer, those below the best score that any answer got."""
     best = max((q.tuned.score for q in task.questions), default=1)
-    full_marks = 1 if task.has_our_scorer or best <= 0 else best
+    full_marks = 1 if task.has_built_in_scorer or best <= 0 else best
     return [
         each for each in sort_worst_first(task) if each.tuned.score < full_marks and not each.leaked
     ]

@@ -8,9 +8,9 @@ from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
-from mlx_report.runs.base_model import what_differs
+from mlx_report.runs.base_model import find_base_differences
 from mlx_report.runs.migrations import RETIRED_SETTINGS
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.config import flatten_config
 from mlx_report.utils.training_config import Role, TrainingConfig
 
@@ -20,7 +20,7 @@ _WHERE_IT_WRITES = re.compile(
 )
 
 
-def find_config_differences(runs: list[Run]) -> dict[str, list[Any]]:
+def find_config_differences(runs: list[StoredRun]) -> dict[str, list[Any]]:
     """Each setting that is not the same in all, with its values in the order of the runs."""
     configs = [flatten_config(run.config) for run in runs]
     ignored = {*TrainingConfig.names_with_role(Role.LABEL), *RETIRED_SETTINGS}
@@ -34,16 +34,16 @@ def find_config_differences(runs: list[Run]) -> dict[str, list[Any]]:
     return {name: values for name, values in settings.items() if _differ(values)}
 
 
-def have_different_models(runs: list[Run]) -> bool:
+def have_different_models(runs: list[StoredRun]) -> bool:
     """Two paths to one model are one model, and one path may have held two."""
-    if what_differs(*(run.base for run in runs), of_the_network=True):
+    if find_base_differences(*(run.base for run in runs), ignore_tokenization=True):
         return True
     if all(run.base.weights for run in runs) or all(run.base.sums for run in runs):
         return False
     return _differ(resolve_model_path(run) for run in runs if run.recipe.model)
 
 
-def have_different_data(runs: list[Run]) -> bool:
+def have_different_data(runs: list[StoredRun]) -> bool:
     """A fingerprint tells a moved file from an edited one, which a path cannot."""
     fingerprints = [(run.recipe.data_fingerprint or {}).get("valid") for run in runs]
     if all(fingerprints):
@@ -51,7 +51,7 @@ def have_different_data(runs: list[Run]) -> bool:
     return any(name.split(".")[0] in ("data", "dataset", "hf_dataset") for name in _set_apart(runs))
 
 
-def token_settings_that_differ(runs: list[Run]) -> list[str]:
+def token_settings_that_differ(runs: list[StoredRun]) -> list[str]:
     """In words, those that decide which tokens a loss is of."""
     apart = _set_apart(runs)
     settings = [
@@ -60,9 +60,9 @@ def token_settings_that_differ(runs: list[Run]) -> list[str]:
     return list(dict.fromkeys(each.tokens for each in settings if each.tokens))
 
 
-def originals(runs: list[Run]) -> dict[Run, Run]:
+def originals(runs: list[StoredRun]) -> dict[StoredRun, StoredRun]:
     """For each run, the first that it is a copy of, or itself. A copy that went on is its own."""
-    first: dict[object, Run] = {}
+    first: dict[object, StoredRun] = {}
     return {
         run: first.setdefault(
             (run.id, run.summary.step, run.best and (run.best.step, run.best.value)), run
@@ -71,10 +71,10 @@ def originals(runs: list[Run]) -> dict[Run, Run]:
     }
 
 
-def seed_groups(runs: list[Run]) -> list[list[Run]]:
+def seed_groups(runs: list[StoredRun]) -> list[list[StoredRun]]:
     """The runs in their order, with those together that differ in nothing but the seed."""
-    groups: list[list[Run]] = []
-    alike: dict[Hashable, list[list[Run]]] = defaultdict(list)
+    groups: list[list[StoredRun]] = []
+    alike: dict[Hashable, list[list[StoredRun]]] = defaultdict(list)
     for run in runs:
         # One that diverged counts, or its setting would be judged by the survivors.
         is_whole = run.config and run.status in ("finished", "stopped", "diverged")
@@ -89,12 +89,12 @@ def seed_groups(runs: list[Run]) -> list[list[Run]]:
     return groups
 
 
-def seeds(run: Run) -> tuple[str, ...]:
+def seeds(run: StoredRun) -> tuple[str, ...]:
     """Under any usual name, such as `random_seed` or `train.seed`."""
     return tuple(str(v) for name, v in flatten_config(run.config).items() if _SEED.search(name))
 
 
-def setting_key(run: Run, but: Collection[str] = ()) -> Hashable:
+def setting_key(run: StoredRun, but: Collection[str] = ()) -> Hashable:
     """Equal for runs that train alike, seed apart. `have_one_task` compares model and data."""
     return frozenset(
         (name, repr(value) if isinstance(value, list) else value)
@@ -115,24 +115,24 @@ def is_incidental_setting(setting: str) -> bool:
     return setting in ours or bool(_SEED.search(setting) or _WHERE_IT_WRITES.search(setting))
 
 
-def have_one_task(runs: list[Run]) -> bool:
+def have_one_task(runs: list[StoredRun]) -> bool:
     """The same model and data, wherever those lie."""
     return find_config_differences(runs).keys().isdisjoint(
         ("model", "data")
     ) and not have_different_models(runs)
 
 
-def _share_a_model(runs: list[Run]) -> bool:
+def _share_a_model(runs: list[StoredRun]) -> bool:
     return all(run.recipe.model for run in runs) and not have_different_models(runs)
 
 
-def resolve_model_path(run: Run) -> str:
+def resolve_model_path(run: StoredRun) -> str:
     name = run.recipe.model
     path = Path(str(run.environment.get("directory") or "."), name)
     return os.path.realpath(path) if os.path.exists(path) else os.path.normpath(name)  # noqa: PTH110
 
 
-def _set_apart(runs: list[Run]) -> set[str]:
+def _set_apart(runs: list[StoredRun]) -> set[str]:
     """The settings that differ among the runs that have them."""
     given = {
         name: [v for v in row if v is not None]

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from mlx_report.analysis.monitored_metrics import summarize_metrics
-from mlx_report.runs.run import Run
-from mlx_report.runs.weights import Weights, nearest_numbered, weights_of
+from mlx_report.runs.run import StoredRun
+from mlx_report.runs.weights import Weights, find_nearest_intermediate, iter_weights
 from mlx_report.utils.metrics import infer_split
 
 DeletableKind = Literal["checkpoints", "rolled-back bests", "numbered files", "whole run"]
@@ -27,11 +27,13 @@ class DeletableFiles:
     """One kind of one run's files."""
 
     kind: DeletableKind
-    run: Run
+    run: StoredRun
     files: dict[Path, File]
 
     @classmethod
-    def from_paths(cls, kind: DeletableKind, run: Run, paths: Iterable[Path]) -> "DeletableFiles":
+    def from_paths(
+        cls, kind: DeletableKind, run: StoredRun, paths: Iterable[Path]
+    ) -> "DeletableFiles":
         statuses = {path: path.lstat() for path in paths}
         return cls(
             kind, run, {p: File(s.st_ino, s.st_nlink, s.st_size) for p, s in statuses.items()}
@@ -49,7 +51,7 @@ def count_bytes_freed(items: Iterable[DeletableFiles]) -> list[int]:
     return freed
 
 
-def find_weights_to_keep(run: Run, weights: list[Weights]) -> list[Weights]:
+def find_weights_to_keep(run: StoredRun, weights: list[Weights]) -> list[Weights]:
     """Those that have to stay, beside the best and the last, which never go.
 
     They are one copy of the final weights, and of each that is best by a held-out metric.
@@ -76,15 +78,15 @@ def find_weights_to_keep(run: Run, weights: list[Weights]) -> list[Weights]:
 
 
 def _checkpoints_after(
-    run: Run, reported: set[int | None], weights: list[Weights]
+    run: StoredRun, reported: set[int | None], weights: list[Weights]
 ) -> list[Weights]:
     """Those that directly follow a report of one of these steps."""
-    before = run.journals.history().reported_before
+    before = run.journals.history().report_step_by_checkpoint
     checkpoints = (each for each in weights if each.kind == "checkpoint")
     return [each for each in checkpoints if before.get(each.step or 0, -1) in reported]
 
 
-def _winning_steps(run: Run) -> set[int | None]:
+def _winning_steps(run: StoredRun) -> set[int | None]:
     """Under each scorer and test set that the run has results of."""
     sources = run.journals.history().evaluations.sources()
     steps: set[int | None] = set()
@@ -94,12 +96,12 @@ def _winning_steps(run: Run) -> set[int | None]:
             found[key].best_step for key in found if infer_split(key) in ("validation", "test")
         }
     if run.best and not run.best.path:
-        save = nearest_numbered(run, run.best.step)
+        save = find_nearest_intermediate(run, run.best.step)
         steps |= {run.best.step, save.step if save else None}
     return steps
 
 
-def _is_beaten(run: Run, rolled_back: Weights) -> bool:
-    kept = next(weights_of(run, lambda each: each.kind == "best"), None)
+def _is_beaten(run: StoredRun, rolled_back: Weights) -> bool:
+    kept = next(iter_weights(run, lambda each: each.kind == "best"), None)
     own, best = rolled_back.score, kept.score if kept else None
     return bool(own and best and own.objective == best.objective and not own.beats(best))

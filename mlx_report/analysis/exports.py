@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from mlx_report.analysis.measurement import on_shared_examples
 from mlx_report.analysis.verdict import BaselineResult, Evaluation, Verdict
-from mlx_report.runs.results import Usage
-from mlx_report.runs.run import Run
+from mlx_report.runs.results import PromptUsage
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.metrics import SCORE, UNFINISHED
 from mlx_report.utils.training_config import TrainingConfig
 
@@ -87,12 +87,12 @@ class ExportResult:
     licence: dict[str, str]
     is_as_trained: bool
     source: Path
-    run: Run | None
+    run: StoredRun | None
     training_rows: int | None
     has_training_record: bool
     evaluated_on_validation_set: bool
     adapter: Evaluation
-    usage: Usage
+    usage: PromptUsage
     example: list[str]
     attempts: list[ExportAttempt]
     keep: float

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from mlx_report.analysis.intervals import Difference, Interval
-from mlx_report.runs.results import Basis, Drift, Losses, TaskScores
+from mlx_report.runs.results import Drift, Losses, ResultFingerprint, TaskScores
 from mlx_report.utils.metrics import Metric
 
 Side = Literal["tuned", "base", "prompted", "blind", "base_blind"]
@@ -45,7 +45,7 @@ class Measurement:
     metric: Metric
     parts: Mapping[str, Part] = field(default_factory=dict)
     leaked: int = 0
-    basis: Basis | None = None
+    basis: ResultFingerprint | None = None
 
     @classmethod
     def from_results(

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from mlx_report.analysis.stored import on_shared_sources
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.metrics import (
     EVAL_METRICS,
@@ -36,7 +36,7 @@ class MetricSummary(NamedTuple):
     best_step: int | None
 
 
-def summarize_metric(run: Run, key: str) -> MetricSummary | None:
+def summarize_metric(run: StoredRun, key: str) -> MetricSummary | None:
     """None for a key that the run has no value of."""
     history = run.journals.history()
     curve = history.curve(key)
@@ -48,18 +48,18 @@ def summarize_metric(run: Run, key: str) -> MetricSummary | None:
     return MetricSummary(last, last_step, mode, best and best.value, best and best.step)
 
 
-def summarize_metrics(run: Run) -> dict[str, MetricSummary]:
+def summarize_metrics(run: StoredRun) -> dict[str, MetricSummary]:
     """All but the machine's samples."""
-    keys = (key for key in run.keys() if not run.journals.history().is_sample(key))
+    keys = (key for key in run.keys() if not run.journals.history().is_system_metric(key))
     return {key: found for key in keys if (found := summarize_metric(run, key))}
 
 
-def list_metric_keys(runs: Iterable[Run]) -> list[str]:
+def list_metric_keys(runs: Iterable[StoredRun]) -> list[str]:
     """The keys that any of the runs has, in order of first use."""
     return list(dict.fromkeys(key for run in runs for key in run.keys()))
 
 
-def check_metric_keys(wanted: Iterable[str], runs: Iterable[Run]) -> None:
+def check_metric_keys(wanted: Iterable[str], runs: Iterable[StoredRun]) -> None:
     """Raises UsageError for a key that none of the runs has."""
     for key in wanted:
         if key not in (keys := list_metric_keys(runs)):
@@ -67,7 +67,7 @@ def check_metric_keys(wanted: Iterable[str], runs: Iterable[Run]) -> None:
             raise UsageError(f"no metric is named {key!r}; choose from {listed}")
 
 
-def apply_monitor(runs: list[Run], monitor: str | None, mode: Mode | None) -> list[Run]:
+def apply_monitor(runs: list[StoredRun], monitor: str | None, mode: Mode | None) -> list[StoredRun]:
     """The runs under `--monitor` and `--mode`, or as they are if neither was given.
 
     Raises:
@@ -91,7 +91,7 @@ def apply_monitor(runs: list[Run], monitor: str | None, mode: Mode | None) -> li
     return [_under(MonitoredMetric(monitor, mode), run) for run in runs]
 
 
-def apply_common_monitor(runs: list[Run], fallback: str | None = None) -> list[Run]:
+def apply_common_monitor(runs: list[StoredRun], fallback: str | None = None) -> list[StoredRun]:
     """The runs under the objective that most of them have.
 
     If none has a best, they go by the key `fallback`, or by a held-out metric reported only once.
@@ -115,7 +115,7 @@ def _is_a_held_out_loss(objective: MonitoredMetric) -> bool:
     return objective.is_validation_loss or objective.key == VAL_ANSWER_LOSS.key
 
 
-def _under(objective: MonitoredMetric, run: Run) -> Run:
+def _under(objective: MonitoredMetric, run: StoredRun) -> StoredRun:
     """The validation loss is one metric, however each run spells it."""
     key = objective.key
     if objective.is_validation_loss and objective != run.objective and key not in run.keys():
@@ -123,16 +123,16 @@ def _under(objective: MonitoredMetric, run: Run) -> Run:
     return run.judged_by(key, objective.mode)
 
 
-def get_best_cost(run: Run) -> float | None:
+def get_best_cost(run: StoredRun) -> float | None:
     """The run's best value, turned so that lower is better."""
     best = run.best
     return run.objective.cost(best.value) if run.objective and best else None
 
 
-def ranked(runs: list[Run]) -> list[Run]:
+def ranked(runs: list[StoredRun]) -> list[StoredRun]:
     """Best first. Runs without a best follow, by their last training loss."""
 
-    def standing(run: Run) -> list[float]:
+    def standing(run: StoredRun) -> list[float]:
         figures = (get_best_cost(run), run.summary.train_loss)
         return [math.inf if f is None or not math.isfinite(f) else f for f in figures]
 

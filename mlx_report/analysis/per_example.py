@@ -4,8 +4,8 @@ from msgspec import structs
 
 from mlx_report.analysis.measurement import BY_PLACE, Measurement, Part
 from mlx_report.analysis.verdict import BaselineResult, Verdict
-from mlx_report.runs.results import Logged, read_results
-from mlx_report.runs.run import Run
+from mlx_report.runs.results import LoggedExamples, read_results
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.metrics import (
     Metric,
     MonitoredMetric,
@@ -14,17 +14,19 @@ from mlx_report.utils.metrics import (
 )
 
 
-def list_keys(run: Run) -> list[str]:
+def list_keys(run: StoredRun) -> list[str]:
     """Those that it has by example."""
     return list(dict.fromkeys(key for key, _ in run.journals.history().examples))
 
 
-def list_steps(run: Run, key: str) -> list[int]:
+def list_steps(run: StoredRun, key: str) -> list[int]:
     """Those at which it has the key by example."""
     return sorted(step for own, step in run.journals.history().examples if own == key)
 
 
-def measurement(run: Run, metric: Metric, step: int, *, of_majority: bool = False) -> Measurement:
+def measurement(
+    run: StoredRun, metric: Metric, step: int, *, of_majority: bool = False
+) -> Measurement:
     """Gather a report's values from all ranks. A rank that only repeats the first adds nothing.
 
     Args:
@@ -35,7 +37,7 @@ def measurement(run: Run, metric: Metric, step: int, *, of_majority: bool = Fals
     for rank in run.ranks:
         if rank == run.ranks[0] or not _files(run, rank, metric.key).items() <= first.items():
             line = run.journals.history(rank).examples.get((metric.key, step))
-            logged = read_results(run.path, line, Logged)
+            logged = read_results(run.path, line, LoggedExamples)
             if logged and of_majority:
                 # Under "min", such as an error rate, a wrong prediction is the one that counts 1.
                 values = [float(right == (metric.mode == "max")) for right in logged.majority or ()]
@@ -45,12 +47,12 @@ def measurement(run: Run, metric: Metric, step: int, *, of_majority: bool = Fals
     return Measurement(metric, parts)
 
 
-def _files(run: Run, rank: int, key: str) -> dict[int, str]:
+def _files(run: StoredRun, rank: int, key: str) -> dict[int, str]:
     lines = run.journals.history(rank).examples.values()
     return {each.step: each.file for each in lines if each.key == key}
 
 
-def _parts(logged: Logged, rank: int) -> dict[str, Part]:
+def _parts(logged: LoggedExamples, rank: int) -> dict[str, Part]:
     """An array of another length is of other examples."""
     count = len(logged.values)
     ids = logged.ids or [f"{BY_PLACE}{rank} {count} {at}" for at in range(count)]
@@ -58,7 +60,7 @@ def _parts(logged: Logged, rank: int) -> dict[str, Part]:
     return {each: Part(value * weight, weight) for each, value, weight in rows if weight}
 
 
-def verdict(run: Run) -> Verdict | None:
+def verdict(run: StoredRun) -> Verdict | None:
     """Its best report against its first: by its objective, or else by another held-out key."""
     keys = list_keys(run)
     own = run.objective
@@ -79,6 +81,6 @@ def verdict(run: Run) -> Verdict | None:
     return Verdict(controls, step=step, picked_from=picked_from, first_step=first)
 
 
-def _best_of(run: Run, objective: MonitoredMetric, steps: list[int]) -> int:
+def _best_of(run: StoredRun, objective: MonitoredMetric, steps: list[int]) -> int:
     values = dict(zip(*(column.tolist() for column in run.series(objective.key)), strict=True))
     return min(steps, key=lambda step: objective.cost(values.get(step)))

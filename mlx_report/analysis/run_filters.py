@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from fnmatch import fnmatch
 from typing import Any
 
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.config import flatten_config
 from mlx_report.utils.messages import UsageError
 
 
-def resolve_setting_name(name: str, runs: Sequence[Run]) -> str:
+def resolve_setting_name(name: str, runs: Sequence[StoredRun]) -> str:
     """A setting's dotted name, from its flag or its last part. Raises UsageError."""
     known = list(dict.fromkeys(key for run in runs for key in flatten_config(run.config)))
     spelled = name.lstrip("-").replace("-", "_")
@@ -22,7 +22,7 @@ def resolve_setting_name(name: str, runs: Sequence[Run]) -> str:
     raise UsageError(f"no run has a setting named {name!r}. There is: {', '.join(near) or 'none'}")
 
 
-def get_setting(run: Run, key: str) -> Any:
+def get_setting(run: StoredRun, key: str) -> Any:
     return flatten_config(run.config).get(key)
 
 

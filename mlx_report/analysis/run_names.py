@@ -5,21 +5,21 @@ from pathlib import PurePath
 from typing import Any
 
 from mlx_report.analysis import comparability
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 
 _MOST_SETTINGS_IN_A_NAME = 2
 
 
-def make_run_labels(runs: list[Run]) -> dict[Run, str]:
+def make_run_labels(runs: list[StoredRun]) -> dict[StoredRun, str]:
     """Names. Runs that share one get the settings that tell them apart, or the end of their id."""
-    by_name: dict[str, list[Run]] = defaultdict(list)
+    by_name: dict[str, list[StoredRun]] = defaultdict(list)
     for run in runs:
         by_name[run.name].append(run)
     told = {run: name for same in by_name.values() for run, name in _told_apart(same).items()}
     return {run: told[run] for run in runs}
 
 
-def _told_apart(runs: list[Run]) -> dict[Run, str]:
+def _told_apart(runs: list[StoredRun]) -> dict[StoredRun, str]:
     names = [run.name for run in runs]
     differing = comparability.find_config_differences(runs) if runs[1:] else {}
     for _ in range(_MOST_SETTINGS_IN_A_NAME):

@@ -18,8 +18,8 @@ from mlx_report.analysis.ranking import (
     seeds_of,
 )
 from mlx_report.analysis.verdict import Evaluation
-from mlx_report.runs.run import Run
-from mlx_report.runs.weights import Weights, result_of
+from mlx_report.runs.run import StoredRun
+from mlx_report.runs.weights import Weights, find_result_weights
 from mlx_report.utils.metrics import (
     ANSWER_BITS,
     EVAL_METRICS,
@@ -36,9 +36,9 @@ from mlx_report.utils.metrics import (
 class SeedGroup:
     """Runs that differ only in seed, the best first, with each seed's best reported value."""
 
-    runs: list[Run]
+    runs: list[StoredRun]
     values: list[float]
-    failed_runs: list[Run]  # They gave no finite value.
+    failed_runs: list[StoredRun]  # They gave no finite value.
 
     @property
     def mean(self) -> float:
@@ -58,17 +58,17 @@ class RunRanking:
     """
 
     outcome: RankingOutcome
-    order: list[Run]
+    order: list[StoredRun]
     seed_groups: list[SeedGroup] = field(default_factory=list)
-    margin: Margin[Run] | None = None
-    margins: list[Margin[Run]] = field(default_factory=list)
+    margin: Margin[StoredRun] | None = None
+    margins: list[Margin[StoredRun]] = field(default_factory=list)
     mismatches: list[str] = field(default_factory=list)
-    unscored: list[Run] = field(default_factory=list)
-    overruled: Run | None = None
+    unscored: list[StoredRun] = field(default_factory=list)
+    overruled: StoredRun | None = None
     weights: Weights | None = None
 
     @property
-    def repeated_runs(self) -> list[list[Run]]:
+    def repeated_runs(self) -> list[list[StoredRun]]:
         """The runs that differ only in seed, where there are several."""
         return [each.runs for each in self.seed_groups if each.runs[1:]]
 
@@ -80,7 +80,7 @@ class RunRanking:
         )
 
 
-def rank_runs(ranked: list[Run], *, by_evaluation: bool) -> RunRanking:
+def rank_runs(ranked: list[StoredRun], *, by_evaluation: bool) -> RunRanking:
     """Rank runs that are under one objective, and are given with the best value first.
 
     Args:
@@ -96,7 +96,7 @@ def rank_runs(ranked: list[Run], *, by_evaluation: bool) -> RunRanking:
             run: stored.read_measurement(run, metric, best.step) for run, best in bests.items()
         }
     entrants = {}
-    lost: dict[Hashable, list[Run]] = {}
+    lost: dict[Hashable, list[StoredRun]] = {}
     for number, group in enumerate(comparability.seed_groups(ranked)):
         lost[number] = [run for run in group if run not in bests]
         for run in filter(bests.__contains__, group):
@@ -119,7 +119,7 @@ def rank_runs(ranked: list[Run], *, by_evaluation: bool) -> RunRanking:
         unlike = []
     elif not unlike:
         ranking = rank(given, keep_order=True)
-    by_recipe: dict[Hashable, list[Entrant[Run]]] = {}
+    by_recipe: dict[Hashable, list[Entrant[StoredRun]]] = {}
     for run in ranking.order:
         by_recipe.setdefault(entrants[run].training_config, []).append(entrants[run])
     settings = [
@@ -179,14 +179,14 @@ def rank_evaluations(evaluations: Mapping[Weights, Evaluation]) -> Ranking[Weigh
 
 
 def _rank_by_stored_evaluations(
-    runs: list[Run], unlike: list[str]
-) -> tuple[Weights, Ranking[Run]] | None:
+    runs: list[StoredRun], unlike: list[str]
+) -> tuple[Weights, Ranking[StoredRun]] | None:
     """Return the leading weights and the runs' ranking, if all have results that compare."""
     if not all(run.journals.history().evaluations.sources("loss") for run in runs):
         return None
     evaluations = {}
     for run in runs:
-        result = result_of(run)
+        result = find_result_weights(run)
         if result is None or stored.read_evaluation(run, result.step) is None:
             return None
         for weights in (result, *stored.find_evaluated_checkpoints(result)):
@@ -211,7 +211,7 @@ def _rank_by_stored_evaluations(
 
 
 def _unlike(
-    measured: Mapping[Run, Measurement], objective: MonitoredMetric, metric: Metric | None
+    measured: Mapping[StoredRun, Measurement], objective: MonitoredMetric, metric: Metric | None
 ) -> list[str]:
     """The examples' own scores decide where there are any, and otherwise the settings."""
     runs, measurements = list(measured), list(measured.values())

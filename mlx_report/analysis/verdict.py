@@ -11,7 +11,7 @@ from msgspec import structs
 
 from mlx_report.analysis.intervals import Interval
 from mlx_report.analysis.measurement import Measurement, Part, Side, on_shared_examples
-from mlx_report.runs.results import Controls, Drift, Losses, TaskScores
+from mlx_report.runs.results import BaselineSetup, Drift, Losses, TaskScores
 from mlx_report.utils.metrics import (
     ANSWER_ACCURACY,
     ANSWER_BITS,
@@ -124,7 +124,7 @@ class Verdict:
     leaked: int = 0
     step: int | None = None
     picked_from: int = 1
-    setup: Controls | None = None
+    setup: BaselineSetup | None = None
     first_step: int | None = None
     has_lowered_both_answers: bool = False  # Both answers of the pairs have become less likely.
 
@@ -262,7 +262,7 @@ class Evaluation:
         if (
             (losses := self.losses) is None
             or losses.goal != "answers"
-            or not losses.share_their_tokens
+            or not losses.has_same_tokenization
         ):
             return None
         return self._verdict(ANSWER_ACCURACY, losses, self._against_the_commonest(losses))
@@ -290,7 +290,7 @@ class Evaluation:
     def _loss_metric(self, losses: Losses) -> Metric:
         """By byte if the two models have different tokens. Older results know no answers."""
         has_answers = any(each.answer for each in losses.base)
-        if losses.share_their_tokens:
+        if losses.has_same_tokenization:
             return ANSWER_LOSS if has_answers else NLL
         return ANSWER_BITS if has_answers else BITS_PER_BYTE
 
@@ -317,7 +317,7 @@ class Evaluation:
     def _against_the_commonest(self, losses: Losses) -> BaselineResult | None:
         """No way to ignore the question gets more labels right than the commonest one does."""
         tuned = self.measure(ANSWER_ACCURACY)
-        if not tuned or "blind" in (losses.controls or Controls()).left_out:
+        if not tuned or "blind" in (losses.controls or BaselineSetup()).left_out:
             return None
         kinds = {each.id: each.answer.kind for each in losses.tuned if each.answer}
         ids, constant = list(tuned.parts), dict[str, Part]()

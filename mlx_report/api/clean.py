@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mlx_report.analysis.deletable_files import DeletableFiles, DeletableKind, find_weights_to_keep
-from mlx_report.runs.best import rolled_back_folders
-from mlx_report.runs.layout import CHECKPOINTS, HEADER
-from mlx_report.runs.run import Run
-from mlx_report.runs.search import runs_in
-from mlx_report.runs.weights import weights_of
+from mlx_report.runs.best import list_rolled_back_folders
+from mlx_report.runs.layout import CHECKPOINTS_DIR, HEADER_FILE
+from mlx_report.runs.run import StoredRun
+from mlx_report.runs.search import list_runs_in_log_dir
+from mlx_report.runs.weights import iter_weights
 from mlx_report.training.adapter_folder import lock_adapter_folder
 from mlx_report.utils.messages import UsageError, warn
 
@@ -34,7 +34,9 @@ _OF_A_RUN = re.compile(
 )
 
 
-def what_can_go(runs: list[Run], doomed: list[Run], *, numbered: bool) -> list[DeletableFiles]:
+def what_can_go(
+    runs: list[StoredRun], doomed: list[StoredRun], *, numbered: bool
+) -> list[DeletableFiles]:
     """All of the `doomed` runs, and what the others can do without.
 
     Raises:
@@ -53,7 +55,7 @@ def what_can_go(runs: list[Run], doomed: list[Run], *, numbered: bool) -> list[D
         if run.path.resolve() not in whole:
             items += _clutter_of(run, numbered=numbered)
         elif numbered:
-            saves = weights_of(run, lambda each: each.kind == "numbered")
+            saves = iter_weights(run, lambda each: each.kind == "numbered")
             items.append(
                 DeletableFiles.from_paths("numbered files", run, (each.file for each in saves))
             )
@@ -79,13 +81,15 @@ def _without_shared_saves(
 
 def _needed_in(folder: Path, doomed: set[Path]) -> set[Path]:
     """By the runs of an adapter folder that stay, where it has several."""
-    runs = runs_in(folder)
+    runs = list_runs_in_log_dir(folder)
     staying = [run for run in runs if run.path.resolve() not in doomed] if runs[1:] else []
-    needed = (each for run in staying for each in find_weights_to_keep(run, list(weights_of(run))))
+    needed = (
+        each for run in staying for each in find_weights_to_keep(run, list(iter_weights(run)))
+    )
     return {each.file.resolve() for each in needed}
 
 
-def _known_files(run: Run, folder: Path) -> Iterator[Path]:
+def _known_files(run: StoredRun, folder: Path) -> Iterator[Path]:
     """Links are not followed."""
     if folder == run.path or folder.resolve() == run.path.resolve() / folder.relative_to(run.path):
         for parent, _, names in os.walk(folder):
@@ -93,16 +97,16 @@ def _known_files(run: Run, folder: Path) -> Iterator[Path]:
             yield from (p for p in paths if _OF_A_RUN.fullmatch(p.relative_to(run.path).as_posix()))
 
 
-def _clutter_of(run: Run, *, numbered: bool) -> list[DeletableFiles]:
+def _clutter_of(run: StoredRun, *, numbered: bool) -> list[DeletableFiles]:
     """Only a finished run's checkpoints, since others may be resumed."""
     checkpoints = (
-        list(_known_files(run, run.path / CHECKPOINTS)) if run.status == "finished" else []
+        list(_known_files(run, run.path / CHECKPOINTS_DIR)) if run.status == "finished" else []
     )
-    folders = rolled_back_folders(run.path)
+    folders = list_rolled_back_folders(run.path)
     rolled_back = [path for folder in folders for path in _known_files(run, folder)]
     if not (checkpoints or rolled_back or numbered):
         return []
-    weights = list(weights_of(run, lambda each: numbered or each.kind != "numbered"))
+    weights = list(iter_weights(run, lambda each: numbered or each.kind != "numbered"))
     needed = [each.path for each in find_weights_to_keep(run, weights)]
     saves = [each.file for each in weights if each.kind == "numbered"]
     kinds: dict[DeletableKind, list[Path]] = {
@@ -127,7 +131,7 @@ def delete(items: list[DeletableFiles]) -> list[DeletableFiles]:
             # A resume holds the folder from before it reads a checkpoint.
             with lock_adapter_folder(run.adapter_folder):
                 run.refresh()
-                if (run.path / HEADER).exists() and run.status == "running":
+                if (run.path / HEADER_FILE).exists() and run.status == "running":
                     raise UsageError("it is running")
                 _delete_files(item)
         except UsageError:
@@ -139,7 +143,7 @@ def delete(items: list[DeletableFiles]) -> list[DeletableFiles]:
 
 def _delete_files(item: DeletableFiles) -> None:
     # `run.json` goes last, so that a run that was cut short is found again.
-    for path in sorted(item.files, key=lambda path: path.name == HEADER):
+    for path in sorted(item.files, key=lambda path: path.name == HEADER_FILE):
         path.unlink(missing_ok=True)
     folders = {folder for path in item.files for folder in path.parents}
     for folder in sorted(folders, reverse=True):

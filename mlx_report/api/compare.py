@@ -8,7 +8,7 @@ from mlx_report.analysis.monitored_metrics import apply_monitor, check_metric_ke
 from mlx_report.analysis.ranking import RankingOutcome
 from mlx_report.api.results import CommandResult, PathLike, to_path_string
 from mlx_report.api.runs import Run, Runs
-from mlx_report.runs.search import runs_under
+from mlx_report.runs.search import collect_runs
 from mlx_report.utils.config import to_json_config
 from mlx_report.utils.metrics import Mode
 from mlx_report.views import as_json
@@ -42,7 +42,9 @@ def compare(
     """Rank the runs at or below some folders, as `mlx_report compare` does. Raises UsageError."""
     each = (one for path in paths for one in (path if isinstance(path, list) else [path]))
     names = list(map(to_path_string, each)) or ["."]
-    runs = apply_monitor(list(runs_under(names, Run)), monitor or (metric if mode else None), mode)
+    runs = apply_monitor(
+        list(collect_runs(names, Run)), monitor or (metric if mode else None), mode
+    )
     check_metric_keys([metric] if metric else [], runs)
     found = comparison.compare_runs(runs, metric)
     ranked = Runs(cast(list[Run], found.ranked))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.messages import warn
 
 
@@ -12,7 +12,7 @@ def write_run_page(run: Path, follow: float | None = None) -> None:
     page.write_run_page(run, follow)
 
 
-def report_ending(run: Run) -> None:
+def report_ending(run: StoredRun) -> None:
     from mlx_report.views.ending import show_ending
 
     try:

@@ -16,7 +16,7 @@ from mlx_report.evaluation.evaluator import Evaluator, ModelResult, rank_results
 from mlx_report.evaluation.storing import store_result
 from mlx_report.integrations.openai_server import API_KEY_VARIABLE, Endpoint, ServerResponseError
 from mlx_report.integrations.trackers.registry import resolve_trackers
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.system.mac import keep_awake
 from mlx_report.views import evaluation as view
@@ -53,7 +53,7 @@ class Evaluated(CommandResult):
 
 @keep_awake()
 def evaluate(
-    *paths: PathLike | Run,
+    *paths: PathLike | StoredRun,
     numbered: bool = False,
     drift: bool | PathLike = False,
     endpoint: str | None = None,
@@ -89,7 +89,7 @@ def evaluate(
             results.append(result)
             if run := store_result(result):
                 runs.add(run.path.resolve())
-    for run in map(Run, sorted(runs)):
+    for run in map(StoredRun, sorted(runs)):
         refresh_page(run.path)
         for line in sync_new_records(run, report_to):
             warn(f"{run.name}: {line}")

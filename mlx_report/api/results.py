@@ -6,13 +6,13 @@ import io
 import os
 from typing import Any
 
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 
 PathLike = str | os.PathLike[str]
 
 
-def to_path_string(place: PathLike | Run) -> str:
-    return os.fspath(place.path if isinstance(place, Run) else place)
+def to_path_string(place: PathLike | StoredRun) -> str:
+    return os.fspath(place.path if isinstance(place, StoredRun) else place)
 
 
 class CommandResult:

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlx_report.runs import run as stored
-from mlx_report.runs.search import runs_below
+from mlx_report.runs.search import search_runs
 
 if TYPE_CHECKING:
     from mlx_report.analysis.verdict import Verdict
 
 
-class Run(stored.Run):
+class Run(stored.StoredRun):
     """A run's folder, whether the run is live, finished or crashed.
 
     Each part is read when first used and then kept. `refresh` brings in later reports.
@@ -61,4 +61,4 @@ def find_runs(path: str | os.PathLike[str] = ".") -> Runs:
     Hidden folders and virtual environments are not searched. A run that cannot be opened is named
     on standard error and left out.
     """
-    return Runs(runs_below(Path(path), Run))
+    return Runs(search_runs(Path(path), Run))

@@ -13,7 +13,7 @@ from mlx_report.evaluation.checkpoints import snapshot_weights
 from mlx_report.export import exporter as shipping
 from mlx_report.export.destination import OutputFolder
 from mlx_report.export.selection import find_candidates
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.metrics import SCORE
 from mlx_report.utils.system.mac import keep_awake
@@ -45,7 +45,7 @@ class Shipped(CommandResult):
 
 @keep_awake()
 def ship(
-    path: PathLike | Run,
+    path: PathLike | StoredRun,
     output: PathLike,
     *,
     fuse: bool = False,

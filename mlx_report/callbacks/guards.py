@@ -22,7 +22,7 @@ from mlx_report.callbacks.protection.best_weights import BestWeights
 from mlx_report.callbacks.protection.divergence import stop_if_not_finite, stop_if_spoiled
 from mlx_report.callbacks.protection.late_scores import LateScores
 from mlx_report.callbacks.protection.monitoring import Patience, Standing
-from mlx_report.runs.best import Score, best_folder
+from mlx_report.runs.best import Score, get_best_folder
 from mlx_report.runs.records import RunInfo
 from mlx_report.utils.arrays import to_number
 from mlx_report.utils.config import flatten_config, to_json_config
@@ -380,7 +380,7 @@ class BestCheckpoint(ObjectiveGuard):
             if self._own_objective is not None:
                 run.propose(self._own_objective, settle=True)
             if self._in_run_folder or self.path is None:
-                self.path = best_folder(run.info.path)
+                self.path = get_best_folder(run.info.path)
             else:
                 run.note_best_folder(self.path)
                 run_id = run.info.id

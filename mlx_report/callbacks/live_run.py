@@ -23,7 +23,7 @@ from mlx_report.runs.media import Media
 from mlx_report.runs.media.folder import MediaFolder
 from mlx_report.runs.media.values import Flattener
 from mlx_report.runs.records import RunInfo
-from mlx_report.runs.results import examples_to_store
+from mlx_report.runs.results import encode_examples
 from mlx_report.utils.formatting import escape_surrogates
 from mlx_report.utils.limits import MAX_STEP
 from mlx_report.utils.messages import UsageError, warn, warn_caller
@@ -189,7 +189,7 @@ class LiveRun:
         for key, each in examples.items():
             # A training batch has other examples each time, so nothing could be set beside them.
             if math.isfinite(values[key]) and not is_training_key(key):
-                self.journal.append(*examples_to_store(self.info.path, step, key, each))
+                self.journal.append(*encode_examples(self.info.path, step, key, each))
         now = time.time()
         if values or media:
             self._append(Report(step, now, values), media)

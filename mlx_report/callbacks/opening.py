@@ -9,8 +9,8 @@ import msgspec
 
 from mlx_report.callbacks.live_run import LiveRun
 from mlx_report.integrations.trackers.protocol import Tracker
-from mlx_report.runs.labels import checked_tags, read_labels
-from mlx_report.runs.layout import RUNS, Header, new_header, read_header
+from mlx_report.runs.labels import parse_tags, read_labels
+from mlx_report.runs.layout import RUNS_DIR, Header, create_header, read_header
 from mlx_report.runs.liveness import wait_for_companion
 from mlx_report.runs.records import RunInfo
 from mlx_report.utils.config import to_json_config
@@ -82,16 +82,18 @@ def open_run(chain: Sequence[ReporterSettings], resume: str | None, step: int | 
     rank, size = (0, 1) if group is None else (get_rank(group), get_world_size(group))
     project = escape_surrogates(str(settings.project)) if settings.project else None
     environment = masker.mask_settings(to_json_config(describe_environment()))
-    header = new_header(settings.run_name, project, masker.mask_settings(config), environment, size)
+    header = create_header(
+        settings.run_name, project, masker.mask_settings(config), environment, size
+    )
     header.objective = given = _objective_of(chain)
-    header.tags = checked_tags(_tags_of(chain, masker))
+    header.tags = parse_tags(_tags_of(chain, masker))
     if resume is not None and rank == 0:
-        wait_for_companion(settings.folder / RUNS / resume, 2 * settings.finish_timeout)
-        header = _resumed(read_header(settings.folder / RUNS / resume), header)
+        wait_for_companion(settings.folder / RUNS_DIR / resume, 2 * settings.finish_timeout)
+        header = _resumed(read_header(settings.folder / RUNS_DIR / resume), header)
     if group is not None:  # Ranks may not share a disk, so they cannot agree through one.
         with warn_if_slow(_WAITING_FOR_RANKS):
             header = msgspec.json.decode(broadcast(msgspec.json.encode(header), group), type=Header)
-    path = settings.folder / RUNS / (resume or header.id)
+    path = settings.folder / RUNS_DIR / (resume or header.id)
     labels = read_labels(path)
     info = RunInfo(
         id=header.id,
@@ -104,7 +106,7 @@ def open_run(chain: Sequence[ReporterSettings], resume: str | None, step: int | 
         world_size=size,
         finish_timeout=settings.finish_timeout,
         collect_metadata=is_metadata_safe(masker),
-        tags=tuple(labels.tags_given(header.tags)),
+        tags=tuple(labels.apply_to_tags(header.tags)),
         note=labels.note,
     )
     run = LiveRun(info, header, masker, objective_is_settled=given is not None)
@@ -121,7 +123,7 @@ def add_settings(run: LiveRun, chain: Sequence[ReporterSettings]) -> None:
     """Those of reporters that come to a run that is open. What the run has been given stays."""
     config, header, masker = merged_config(chain), run.journal.header, run.masker
     masker.learn(_with_secrets(chain, config))
-    tags = checked_tags(header.tags + _tags_of(chain, masker))
+    tags = parse_tags(header.tags + _tags_of(chain, masker))
     run.journal.amend_header(config=masker.mask_settings(config) | header.config, tags=tags)
     if objective := _objective_of(chain):
         run.propose(objective, settle=True)
@@ -148,5 +150,5 @@ def _resumed(stored: Header, fresh: Header) -> Header:
         environment=stored.environment | {"directory": fresh.environment["directory"]},
         objective=fresh.objective or stored.objective,
         resumed=fresh.started,
-        tags=checked_tags(stored.tags + fresh.tags),
+        tags=parse_tags(stored.tags + fresh.tags),
     )

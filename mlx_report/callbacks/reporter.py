@@ -22,8 +22,8 @@ from mlx_report.callbacks.chaining import (
 from mlx_report.callbacks.delivery.notifications import checked_targets
 from mlx_report.callbacks.opening import ReporterSettings
 from mlx_report.integrations.trackers.registry import ReportTo, parse_report_to, resolve_trackers
-from mlx_report.runs.labels import checked_tags
-from mlx_report.runs.media import visuals
+from mlx_report.runs.labels import parse_tags
+from mlx_report.runs.media import convert_visuals
 from mlx_report.utils.arrays import to_number, to_step
 from mlx_report.utils.config import as_mapping
 from mlx_report.utils.messages import UsageError
@@ -109,7 +109,7 @@ class Reporter(TrainingCallback):
             group=group,
             distributed=distributed,
             objective=MonitoredMetric.from_arguments(monitor, mode),
-            tags=checked_tags(tags),
+            tags=parse_tags(tags),
             for_companion=[name for name in wanted if companion and isinstance(name, str)],
             notify=checked_targets(notify),
         )
@@ -163,7 +163,7 @@ class Reporter(TrainingCallback):
 
     def log_visuals(self, name: str, data: Any, step: Any, fps: float = 4) -> None:
         """Report an image, a batch of them as a grid, or a 5-D array as videos."""
-        self.log(visuals(name, data, fps), step)
+        self.log(convert_visuals(name, data, fps), step)
 
     def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
         """Log a trainer's report, then pass it to the wrapped callback."""

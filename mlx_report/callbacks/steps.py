@@ -52,7 +52,7 @@ class StepCounter:
             counter.highest = history.step
         for key in history.keys():
             steps = history.curve(key).steps
-            if len(steps) and not history.is_sample(key):
+            if len(steps) and not history.is_system_metric(key):
                 series = _Series(last_step=int(steps[-1]), is_held_out=_is_held_out(key))
                 if len(steps) > 1:
                     series.second_step = int(steps[1])

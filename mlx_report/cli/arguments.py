@@ -9,24 +9,24 @@ from pathlib import Path
 from typing import Any
 
 from mlx_report.api.results import CommandResult
-from mlx_report.runs.run import Run
-from mlx_report.runs.search import runs_under
+from mlx_report.runs.run import StoredRun
+from mlx_report.runs.search import collect_runs
 from mlx_report.utils.messages import UsageError
 from mlx_report.views.as_json import dumps
 
 _RUNS_LISTED = 5
 
 
-def runs_at(paths: Sequence[str]) -> list[Run]:
-    return runs_under(paths, Run)
+def runs_at(paths: Sequence[str]) -> list[StoredRun]:
+    return collect_runs(paths, StoredRun)
 
 
-def newest_run(path: str) -> Run:
+def newest_run(path: str) -> StoredRun:
     """The run that was last started or resumed."""
     return max(reversed(runs_at([path])), key=lambda run: run.last_started)
 
 
-def only_run(path: str) -> Run:
+def only_run(path: str) -> StoredRun:
     runs = runs_at([path])
     if len(runs) > 1:
         listed = ", ".join(f"{run.path} ({run.status})" for run in runs[-_RUNS_LISTED:])

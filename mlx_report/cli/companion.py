@@ -2,7 +2,7 @@
 
 from mlx_report.api.ending import write_run_page
 from mlx_report.callbacks.delivery.companion.server import serve
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 
 
 class _Views:
@@ -10,12 +10,12 @@ class _Views:
 
     write_page = staticmethod(write_run_page)
 
-    def format_end_notification(self, run: Run) -> tuple[str, str]:
+    def format_end_notification(self, run: StoredRun) -> tuple[str, str]:
         from mlx_report.views import notification
 
         return notification.format_end_notification(run)
 
-    def format_stall_notification(self, run: Run, seconds: float) -> tuple[str, str]:
+    def format_stall_notification(self, run: StoredRun, seconds: float) -> tuple[str, str]:
         from mlx_report.views import notification
 
         return notification.format_stall_notification(run, seconds)

@@ -9,10 +9,10 @@ from mlx_report.api.ending import report_ending, write_run_page
 from mlx_report.callbacks.delivery import notifications
 from mlx_report.cli.parser import LAUNCHERS
 from mlx_report.integrations.trainer_protocol import TrainerIntegration
-from mlx_report.runs.layout import RUNS
+from mlx_report.runs.layout import RUNS_DIR
 from mlx_report.runs.migrations import RETIRED_SETTINGS
-from mlx_report.runs.run import Run
-from mlx_report.runs.weights import found_again
+from mlx_report.runs.run import StoredRun
+from mlx_report.runs.weights import relocate_paths
 from mlx_report.training.launch import Launch, LaunchContext
 from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.system.secrets import MASK
@@ -25,7 +25,7 @@ def launch(launcher: str, argv: list[str]) -> int:
     return _run(launcher, argv, LaunchContext(report_ending, write_run_page, [*command, *argv]), {})
 
 
-def resume(run: Run, argv: list[str]) -> int:
+def resume(run: StoredRun, argv: list[str]) -> int:
     """Continue a run with its stored settings, and the flags in `argv` on top."""
     launcher = run.launcher
     if launcher is None or launcher not in LAUNCHERS:
@@ -34,8 +34,10 @@ def resume(run: Run, argv: list[str]) -> int:
             "Protector(resume=True)"
         )
     path = run.path.resolve()
-    if path.parent.name != RUNS:
-        raise UsageError(f"{run.path} has to be in a folder named {RUNS}, inside an adapter folder")
+    if path.parent.name != RUNS_DIR:
+        raise UsageError(
+            f"{run.path} has to be in a folder named {RUNS_DIR}, inside an adapter folder"
+        )
     stored = {name: value for name, value in run.config.items() if name != "data_fingerprint"}
     if MASK in (targets := stored.get("notify") or []):
         stored["notify"] = [target for target in targets if target != MASK]
@@ -47,7 +49,7 @@ def resume(run: Run, argv: list[str]) -> int:
     if masked := [name for name, value in stored.items() if MASK in str(value)]:
         warn(f"secrets in {', '.join(masked)} were not stored; give them again if they are needed")
     folder, trainer = path.parent.parent, load_trainer(launcher)
-    training_config = found_again(
+    training_config = relocate_paths(
         trainer.training_config.from_values(stored), folder, run.environment.get("directory")
     )
     spent = [*training_config.names_with_role(Role.FIRST_START), *RETIRED_SETTINGS]
@@ -59,7 +61,7 @@ def resume(run: Run, argv: list[str]) -> int:
         launcher,
         argv,
         LaunchContext(
-            report_ending, write_run_page, ["mlx_report", "resume"], chosen_run=Run(path)
+            report_ending, write_run_page, ["mlx_report", "resume"], chosen_run=StoredRun(path)
         ),
         stored,
     )

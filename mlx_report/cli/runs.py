@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 from mlx_report.analysis import run_filters
 from mlx_report.analysis.monitored_metrics import apply_monitor
 from mlx_report.cli.arguments import runs_at
-from mlx_report.runs.labels import checked_tags
+from mlx_report.runs.labels import parse_tags
 from mlx_report.utils.messages import UsageError, warn
 from mlx_report.views import as_json, listing
 from mlx_report.views.columns import build_columns
@@ -19,7 +19,7 @@ def main(args: Namespace) -> int:
     found = apply_monitor(runs_at(args.paths), args.sort if by_metric else args.monitor, args.mode)
     asked = [each.partition("=") for each in args.setting or ()]
     wanted = [(run_filters.resolve_setting_name(name, found), value) for name, _, value in asked]
-    settings, tags = list(dict(wanted)), set(checked_tags(args.tag))
+    settings, tags = list(dict(wanted)), set(parse_tags(args.tag))
     chosen = [
         run
         for run in found

@@ -6,7 +6,7 @@ from argparse import Namespace
 from mlx_report.callbacks.delivery.sync import sync_run
 from mlx_report.cli.arguments import runs_at
 from mlx_report.integrations.trackers.registry import resolve_trackers
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import escape_unprintable
 from mlx_report.utils.messages import UsageError
 
@@ -31,7 +31,7 @@ def main(args: Namespace) -> int:
     return code
 
 
-def _runs_to_send(path: str | None) -> list[Run]:
+def _runs_to_send(path: str | None) -> list[StoredRun]:
     """Return every run under a path. Without one, only the latest: an upload cannot be undone."""
     runs = runs_at([path or "."])
     if path is not None or len(runs) == 1:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from mlx_report.data.rows import TOO_SHORT, Identity, Row
 from mlx_report.integrations.mlx_lm.data import SplitSource
+from mlx_report.runs.migrations import has_only_exact_hashes
 
 RowHashes = NDArray[np.int64]  # for each row that has an answer: its index, then its `Identity`
 Mask = NDArray[np.bool_]
@@ -20,11 +21,6 @@ _SEVERAL = 3
 
 def as_table(numbers: "array[int]") -> RowHashes:
     return np.array(numbers, np.int64).reshape(-1, 1 + len(Identity._fields))
-
-
-def has_only_exact_hashes(table: RowHashes) -> bool:
-    """Return whether the table was stored by 0.3 or earlier, which did not ignore punctuation."""
-    return bool(table.shape[1] <= PROMPT)
 
 
 def hash_source(source: SplitSource, *, with_earlier_turns: bool = False) -> RowHashes:

@@ -5,9 +5,10 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlx_report.data.leaks import RowHashes, has_only_exact_hashes, hash_source
+from mlx_report.data.leaks import RowHashes, hash_source
 from mlx_report.data.splits import NoHeldOutDataError, read_split
-from mlx_report.runs.trained_rows import Trained, read_trained_rows
+from mlx_report.runs.migrations import has_only_exact_hashes
+from mlx_report.runs.trained_rows import TrainedRows, read_trained_rows
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.config import hash_json
 from mlx_report.utils.messages import UsageError
@@ -25,7 +26,7 @@ def compute_data_fingerprint(folder: str) -> dict[str, str]:
     return hashes
 
 
-def load_trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trained:
+def load_trained_rows(adapters: Sequence[Weights], held_out: str | None) -> TrainedRows:
     """Of all the adapters together. `held_out` is the data that the user has named, if any.
 
     Raises:
@@ -34,7 +35,7 @@ def load_trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trai
     tables: dict[int, RowHashes] = {}
     unrecorded, is_on_record = {}, True
     for weights in adapters:
-        recorded = read_trained_rows(weights.run.path) if weights.run else Trained([], False)
+        recorded = read_trained_rows(weights.run.path) if weights.run else TrainedRows([], False)
         tables |= {hash(table.tobytes()): table for table in recorded.tables}
         if recorded.tables:
             is_on_record &= recorded.is_on_record
@@ -58,7 +59,7 @@ def load_trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trai
             if source := read_split(training_config, "train", None):
                 table = hash_source(source, with_earlier_turns=True)
                 tables[hash(table.tobytes())] = table
-    return Trained(list(tables.values()), is_on_record)
+    return TrainedRows(list(tables.values()), is_on_record)
 
 
 def _is_unchanged(training_config: TrainingConfig) -> bool:

@@ -17,7 +17,7 @@ from mlx_report.evaluation.baselines import FewShotPrompt, partners, with_other_
 from mlx_report.evaluation.batching import Batching
 from mlx_report.evaluation.usage import infer_usage
 from mlx_report.integrations.mlx_lm.data import RowFormat, SplitSource
-from mlx_report.runs.results import Controls, Usage
+from mlx_report.runs.results import BaselineSetup, PromptUsage
 from mlx_report.utils.config import hash_json
 from mlx_report.utils.formatting import format_count
 from mlx_report.utils.messages import UsageError, warn
@@ -95,7 +95,7 @@ class Dataset:
         return Batching(self.batch_size, _max_length(self.training_config), longest)
 
     @functools.cached_property
-    def usage(self) -> Usage:
+    def usage(self) -> PromptUsage:
         return infer_usage(self.samples, self.template, self.source.answer_after)
 
     @functools.cached_property
@@ -153,7 +153,7 @@ class Dataset:
     @functools.cached_property
     def shuffled(self) -> list[Any]:
         """Each answer after another sample's prompt, where that baseline applies."""
-        if not self.setup.has_other_prompts:
+        if not self.setup.needs_shuffled_prompts:
             return []
         samples = self._with_prompts
         pairs = zip(samples, partners(samples), strict=False)
@@ -162,7 +162,7 @@ class Dataset:
         )
 
     @functools.cached_property
-    def setup(self) -> Controls:
+    def setup(self) -> BaselineSetup:
         """Which baselines these samples allow, and why any other is left out."""
         left_out = {}
         if not self._with_prompts:
@@ -171,7 +171,7 @@ class Dataset:
             left_out["blind"] = "all the rows have the same prompt"
         if self._with_prompts and not self.few_shot:
             left_out["prompted"] = self._why_no_few_shot()
-        return Controls(
+        return BaselineSetup(
             shots=len(self._few_shot_prompt.shots) if self._few_shot_prompt else 0,
             has_instruction=bool(self.training_config.instruction),
             has_labels=bool(self._labels),

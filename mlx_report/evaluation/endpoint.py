@@ -27,7 +27,7 @@ from mlx_report.evaluation.usage import infer_template_options
 from mlx_report.integrations.llama_cpp import compute_answer_stats
 from mlx_report.integrations.mlx_lm.losses import EncodedRow, RowStats, TokenStats
 from mlx_report.integrations.openai_server import Endpoint, ServerResponseError
-from mlx_report.runs.results import ExampleLoss, Question
+from mlx_report.runs.results import ExampleLoss, ScoredSample
 from mlx_report.utils.config import hash_json
 from mlx_report.utils.formatting import escape_surrogates
 from mlx_report.utils.messages import UsageError
@@ -185,7 +185,7 @@ def compare_served(model: EndpointModel, task: Task, adapter: Evaluation) -> End
     )
 
 
-def _is_nearer(pairs: list[tuple[Question, Question]]) -> bool | None:
+def _is_nearer(pairs: list[tuple[ScoredSample, ScoredSample]]) -> bool | None:
     """Require a good part of the way from the base's answers, as any text has a little of each."""
     likeness = by_chrf([])
     leads = []

@@ -19,7 +19,7 @@ from mlx_report.evaluation.scorers import AUTOMATIC, Scorer
 from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.evaluation.vision import load_vision_model
 from mlx_report.runs.results import Drift, ExampleLoss, Losses
-from mlx_report.runs.weights import Weights, starting_weights
+from mlx_report.runs.weights import Weights, find_starting_weights
 from mlx_report.utils.config import hash_json
 from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.metrics import NLL
@@ -111,7 +111,7 @@ class Evaluator:
 
     def _base_of(self, adapter: Weights) -> ModelResult:
         training_config = self.recipes[adapter]
-        start = starting_weights(adapter)
+        start = find_starting_weights(adapter)
         key = hash_json([training_config.values_with_role(Role.EXAMPLES), start and start.checksum])
         if key not in self._bases:
             training_config = training_config.with_changes(
@@ -164,7 +164,7 @@ class Evaluator:
                 warn(f"the loss of {adapter.name} is not finite: its weights are spoiled")
             elif base.references and isinstance(model, LoadedMLXModel):
                 losses = Losses("", predictions.losses, base.losses)
-                moved = losses.share_their_tokens and drift.by_prompt(model, base.references)
+                moved = losses.has_same_tokenization and drift.by_prompt(model, base.references)
         if model.mismatches:
             parts = " and ".join(model.mismatches)
             trained_on = f"the base that {adapter.name} was trained on"

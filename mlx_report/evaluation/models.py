@@ -21,8 +21,8 @@ from mlx_report.integrations.mlx_lm import models as mlx_lm_models
 from mlx_report.integrations.mlx_lm.generation import GreedyGenerator
 from mlx_report.integrations.mlx_lm.losses import EncodedRow, LossCalculator, RowStats, TokenStats
 from mlx_report.integrations.mlx_lm.models import TrainableNetwork
-from mlx_report.runs.base_model import Base, what_differs
-from mlx_report.runs.results import Basis, ExampleLoss
+from mlx_report.runs.base_model import BaseFingerprint, find_base_differences
+from mlx_report.runs.results import ExampleLoss, ResultFingerprint
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.config import hash_json
 from mlx_report.utils.training_config import TrainingConfig
@@ -168,7 +168,7 @@ class LoadedModel(Model, Protocol):
         mismatches: The parts of its base that differ from those that its adapter was trained on.
     """
 
-    basis: Basis
+    basis: ResultFingerprint
     mismatches: list[str]
 
     def dataset(
@@ -177,7 +177,9 @@ class LoadedModel(Model, Protocol):
         """Read held-out samples in the form that this model takes."""
 
 
-def identify(base: Base, adapter: Weights | None, stops: Collection[int]) -> Basis:
+def identify(
+    base: BaseFingerprint, adapter: Weights | None, stops: Collection[int]
+) -> ResultFingerprint:
     """Return the checksums of a model's weights, and of all else that decides its outputs."""
     weights = ""
     if adapter is not None:
@@ -189,7 +191,7 @@ def identify(base: Base, adapter: Weights | None, stops: Collection[int]) -> Bas
         ]
         weights = hash_json([adapter.checksum, layers])
     parts = [base.weights, base.config, base.template, base.tokenizer, sorted(stops)]
-    return Basis(weights, hash_json(parts))
+    return ResultFingerprint(weights, hash_json(parts))
 
 
 class LoadedMLXModel(MLXModel):
@@ -210,7 +212,7 @@ class LoadedMLXModel(MLXModel):
         if adapter is not None:
             loaded.add_adapter(adapter)
             if adapter.run is not None:
-                self.mismatches = what_differs(adapter.run.base, base)
+                self.mismatches = find_base_differences(adapter.run.base, base)
             if adapter.training_config.quantizes_base_model and "quantization" not in loaded.config:
                 self.mismatches.append("quantization")
         self.basis = identify(base, adapter, loaded.tokenizer.eos_token_ids)

@@ -17,15 +17,15 @@ from mlx_report.evaluation.models import Model
 from mlx_report.evaluation.outputs import ModelOutput
 from mlx_report.evaluation.tasks import Task
 from mlx_report.runs.results import (
-    Answer,
-    Basis,
-    Controls,
+    BaselineSetup,
     ExampleLoss,
     Losses,
-    Question,
-    Results,
+    ResultFingerprint,
+    ResultsT,
+    ScoredOutput,
+    ScoredSample,
     TaskScores,
-    numbered_turns,
+    number_turns,
 )
 from mlx_report.utils.formatting import escape_surrogates, format_count
 from mlx_report.utils.messages import UsageError, warn
@@ -87,7 +87,10 @@ def _finite(losses: list[ExampleLoss]) -> list[ExampleLoss]:
 
 
 def score(
-    task: Task, predictions: Predictions, base: Evaluation | None, basis: Basis | None = None
+    task: Task,
+    predictions: Predictions,
+    base: Evaluation | None,
+    basis: ResultFingerprint | None = None,
 ) -> Evaluation:
     """Score a model's outputs, and set its results beside those of its baselines.
 
@@ -123,7 +126,7 @@ def score(
     return Evaluation(None, storable(losses) if predictions.losses else None, scores)
 
 
-def _setup(task: Task, predictions: Predictions) -> Controls:
+def _setup(task: Task, predictions: Predictions) -> BaselineSetup:
     setup = task.dataset.setup
     if task.dataset.few_shot and not predictions.few_shot_losses:
         left_out = setup.left_out | {"prompted": "it could not be measured"}
@@ -140,7 +143,7 @@ def _score_outputs(
     blind, is_majority = _blind_answers(task, predictions.outputs) if base else ({}, False)
     questions = []
     errors: dict[str, str] = {}
-    for index, key in enumerate(numbered_turns(sample.id for sample in task.questions)):
+    for index, key in enumerate(number_turns(sample.id for sample in task.questions)):
         sample = task.questions[index]
         if base and key not in base_questions:
             continue
@@ -155,7 +158,7 @@ def _score_outputs(
             base_answer = answer
             few_shot = _answer_or_none(task, predictions.few_shot_outputs.get(index), sample)
         questions.append(
-            Question(
+            ScoredSample(
                 id=sample.id,
                 line=sample.line,
                 prompt=sample.prompt,
@@ -190,12 +193,12 @@ def _score_outputs(
     )
 
 
-def _answer_or_none(task: Task, output: ModelOutput | None, sample: Sample) -> Answer | None:
+def _answer_or_none(task: Task, output: ModelOutput | None, sample: Sample) -> ScoredOutput | None:
     answer = None if output is None else task.scorer.score(output, sample)
-    return answer if isinstance(answer, Answer) else None
+    return answer if isinstance(answer, ScoredOutput) else None
 
 
-def _blind_answers(task: Task, outputs: list[ModelOutput]) -> tuple[dict[int, Answer], bool]:
+def _blind_answers(task: Task, outputs: list[ModelOutput]) -> tuple[dict[int, ScoredOutput], bool]:
     """Score what a model could answer without reading the question.
 
     That is its answer to another question, or the majority answer where that scores more.
@@ -212,7 +215,7 @@ def _blind_answers(task: Task, outputs: list[ModelOutput]) -> tuple[dict[int, An
         answers = {i: _answer_or_none(task, out, questions[i]) for i, out in candidates.items()}
         return {index: answer.score for index, answer in answers.items() if answer}
 
-    blind: dict[int, Answer] = {}
+    blind: dict[int, ScoredOutput] = {}
     is_majority = True
     for group in group_indices([question.row.kind() for question in questions]):
         scores = scores_of({index: outputs[others[index]] for index in group})
@@ -221,7 +224,9 @@ def _blind_answers(task: Task, outputs: list[ModelOutput]) -> tuple[dict[int, An
             scores = majority
         else:
             is_majority = False
-        blind |= {index: Answer("", stopped=True, score=value) for index, value in scores.items()}
+        blind |= {
+            index: ScoredOutput("", stopped=True, score=value) for index, value in scores.items()
+        }
     return blind, is_majority
 
 
@@ -236,7 +241,7 @@ def _majority(questions: list[Sample]) -> ModelOutput | None:
     return ModelOutput(text, calls=tuple(get_tool_calls(row.turns[-1]))) if count > 1 else None
 
 
-def storable(results: Results) -> Results:
+def storable(results: ResultsT) -> ResultsT:
     """Return the results with each text free of secrets, and valid as UTF-8."""
     masker = Masker()
 

@@ -25,7 +25,7 @@ from mlx_report.evaluation.built_in_scorers import (
     choose_scorer,
 )
 from mlx_report.evaluation.outputs import ModelOutput
-from mlx_report.runs.results import Answer
+from mlx_report.runs.results import ScoredOutput
 from mlx_report.utils.files import compute_checksum
 from mlx_report.utils.messages import UsageError, describe_error
 from mlx_report.utils.signatures import get_signature
@@ -157,7 +157,7 @@ class Scorer:
 
         return cls(REWARD_SCORER, mark, rewards.version, rewards.max_tokens)
 
-    def score(self, output: ModelOutput, question: Sample) -> Answer | str:
+    def score(self, output: ModelOutput, question: Sample) -> ScoredOutput | str:
         """Return the scored answer, or the error's message if the scorer fails on it."""
         key = self.key(output, question)
         if key not in self._marks:
@@ -171,7 +171,7 @@ class Scorer:
         if isinstance(mark, str):
             return mark
         value, extracted, why = mark
-        return Answer(output.text, output.stopped, float(value), extracted, why)
+        return ScoredOutput(output.text, output.stopped, float(value), extracted, why)
 
 
 def _with_calls(

@@ -9,14 +9,14 @@ from mlx_report.analysis.stored import read_evaluations
 from mlx_report.evaluation.evaluator import ModelResult
 from mlx_report.runs.events import Entry, Report
 from mlx_report.runs.journal import add_to_ended_run
-from mlx_report.runs.results import to_store
-from mlx_report.runs.run import Run
+from mlx_report.runs.results import encode_results
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.config import hash_json
 from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.metrics import DRIFT, NLL, SCORE, ResultKind
 
 
-def store_result(result: ModelResult) -> Run | None:
+def store_result(result: ModelResult) -> StoredRun | None:
     """The run that now has the result, if there is one."""
     run = result.adapter.run if result.adapter else None
     evaluation, figures = result.evaluation, result.evaluation.metric_means()
@@ -35,7 +35,7 @@ def store_result(result: ModelResult) -> Run | None:
                 source = hash_json([source, results.basis.base])  # It has other stop tokens.
             ids = sorted(evaluation.measure(metric).parts)
             about = {"source": source, "basis": hash_json([source, ids]), "examples": len(ids)}
-            scored, file = to_store(run.path, evaluation.step, metric.kind, results, **about)
+            scored, file = encode_results(run.path, evaluation.step, metric.kind, results, **about)
             entries.append(scored)
             files += file
     values = {metric.key: value for metric, value in figures.items()}
@@ -59,7 +59,7 @@ def _source(result: ModelResult, kind: ResultKind) -> str:
     return hash_json([dataset.checksum, dataset.is_masked, dataset.batching.max_length])
 
 
-def _first_base(run: Run, kind: ResultKind) -> str | None:
+def _first_base(run: StoredRun, kind: ResultKind) -> str | None:
     """That which the run's earliest results of a kind were measured on."""
     stored: list[Any] = [each.get_results(kind) for each in read_evaluations(run)]
     bases = [each.basis.base for each in stored if each and each.basis]

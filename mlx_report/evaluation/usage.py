@@ -3,19 +3,19 @@
 from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.held_out import TokenizedSample
 from mlx_report.data.rows import get_message_text
-from mlx_report.runs.results import Usage
+from mlx_report.runs.results import PromptUsage
 
 _THINKING_OFF = {"enable_thinking": False}
 
 
 def infer_usage(
     examples: list[TokenizedSample], template: ChatTemplate, answer_after: str | None
-) -> Usage:
+) -> PromptUsage:
     questions = [each for each in examples if each.has_prompt_and_answer]
     extra_stops = template.stop_tokens - set(template.tokenizer.eos_token_ids)
     is_text = any(each.row.text is not None for each in examples)
     chats = [] if is_text else questions
-    return Usage(
+    return PromptUsage(
         is_text=is_text,
         answer_after=answer_after or None,
         has_system_prompt=any(each.row.turns[0]["role"] == "system" for each in chats),
@@ -37,7 +37,7 @@ def infer_template_options(
 
 
 def build_generate_flags(
-    examples: list[TokenizedSample], template: ChatTemplate, usage: Usage
+    examples: list[TokenizedSample], template: ChatTemplate, usage: PromptUsage
 ) -> list[str]:
     """Those that ask the shortest held-out question."""
     questions = [each for each in examples if each.has_prompt_and_answer]
@@ -57,4 +57,4 @@ def build_generate_flags(
     # No flag gives tools or earlier turns, so the prompt goes as the template wrote it.
     tokenizer = template.tokenizer
     written = tokenizer.decode(question.prompt_tokens[len(tokenizer.encode("")) :])
-    return [*limit, *Usage(is_text=True, extra_stops=usage.extra_stops).flags(written)]
+    return [*limit, *PromptUsage(is_text=True, extra_stops=usage.extra_stops).flags(written)]

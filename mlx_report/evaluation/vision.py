@@ -23,8 +23,8 @@ from mlx_report.evaluation.tasks import Task
 from mlx_report.integrations.base_model import identify_base
 from mlx_report.integrations.mlx_lm.data import SplitSource
 from mlx_report.integrations.mlx_vlm.model import VlmModel, describe_split, load_vlm, read_splits
-from mlx_report.runs.base_model import what_differs
-from mlx_report.runs.results import Basis, Controls, ExampleLoss, Usage
+from mlx_report.runs.base_model import find_base_differences
+from mlx_report.runs.results import BaselineSetup, ExampleLoss, PromptUsage, ResultFingerprint
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.config import hash_json
 from mlx_report.utils.messages import UsageError, warn
@@ -64,8 +64,8 @@ class ImageDataset(Dataset):
         return Batching(1, self.training_config.max_seq_length, self.training_config.max_seq_length)
 
     @functools.cached_property
-    def usage(self) -> Usage:
-        return Usage()
+    def usage(self) -> PromptUsage:
+        return PromptUsage()
 
     @functools.cached_property
     def questions(self) -> list[ImageSample]:
@@ -81,8 +81,8 @@ class ImageDataset(Dataset):
         return [replace(sample, images=self.samples[other].images) for sample, other in pairs]
 
     @functools.cached_property
-    def setup(self) -> Controls:
-        return Controls(
+    def setup(self) -> BaselineSetup:
+        return BaselineSetup(
             left_out={"prompted": "pictures are not put into a prompt as examples"},
             goal=self.training_mode,
             starts_from_adapter=bool(self.training_config.resume_adapter_file),
@@ -99,7 +99,7 @@ class VisionModel:
     def __init__(self, vlm: VlmModel, name: str | None = None) -> None:
         self._vlm = vlm
         self._name = name
-        self.basis = Basis("", "")
+        self.basis = ResultFingerprint("", "")
         self.mismatches: list[str] = []
 
     def dataset(
@@ -202,7 +202,7 @@ def load_vision_model(
         base = identify_base(training_config.model)
         model.basis = identify(base, adapter, vlm.tokenizer.eos_token_ids)
         if adapter is not None and adapter.run is not None:
-            model.mismatches = what_differs(adapter.run.base, base)
+            model.mismatches = find_base_differences(adapter.run.base, base)
         yield model
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import crc32c
 import psutil
 
-from mlx_report.runs.layout import CARD, is_a_shipment
+from mlx_report.runs.layout import MODEL_CARD_FILE, is_export_folder
 from mlx_report.utils.files import compute_checksum, remove_path, sync_folder, sync_to_drive
 from mlx_report.utils.formatting import format_bytes
 from mlx_report.utils.messages import UsageError, warn
@@ -44,7 +44,9 @@ class OutputFolder:
             raise UsageError(f"-o {self.name} is not a folder")
         if not _files_in(self.path):
             return None
-        sealed = is_a_shipment(self.path) and _SEAL.fullmatch((self.path / CARD).read_bytes())
+        sealed = is_export_folder(self.path) and _SEAL.fullmatch(
+            (self.path / MODEL_CARD_FILE).read_bytes()
+        )
         if not sealed or sealed[2] != _seal(self.path, sealed[1]):
             raise UsageError(
                 f"{self.name} holds other files, or a shipment that has been edited. Name a new "
@@ -100,7 +102,7 @@ class OutputFolder:
         """For one that it `takes`, or has the weights of."""
         text = card.encode("utf-8", "backslashreplace")
         seal = b"<!-- mlx-report ship %s %s -->\n" % (_seal(draft, text), outcome.encode())
-        (draft / CARD).write_bytes(text + seal)
+        (draft / MODEL_CARD_FILE).write_bytes(text + seal)
         for path in _files_in(draft):
             with path.open("rb") as file:
                 sync_to_drive(file.fileno())
@@ -124,6 +126,6 @@ def _files_in(folder: Path) -> list[Path]:
 
 def _seal(folder: Path, card: bytes) -> bytes:
     """A checksum of the card and the other files."""
-    others = [path for path in _files_in(folder) if path != folder / CARD]
+    others = [path for path in _files_in(folder) if path != folder / MODEL_CARD_FILE]
     listing = [(str(path.relative_to(folder)), compute_checksum(path)) for path in others]
     return b"%08x" % crc32c.crc32c(card + ascii(listing).encode())

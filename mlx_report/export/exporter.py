@@ -23,7 +23,7 @@ from mlx_report.integrations.base_model import find_hub_name
 from mlx_report.integrations.llama_cpp import LlamaCpp
 from mlx_report.integrations.mlx_lm import fusing
 from mlx_report.integrations.mlx_lm.models import ModelBundle, open_model
-from mlx_report.runs.results import Usage
+from mlx_report.runs.results import PromptUsage
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.files import get_disk_usage
 from mlx_report.utils.formatting import format_bytes
@@ -119,7 +119,7 @@ class _Shipping:
                     f"--gguf takes dense models, and {name} is {kind}. --fuse takes it"
                 )
             self._has_vision = "vision_config" in model.config
-        with adapter.reading() as file:
+        with adapter.checked_file() as file:
             name, file_size = find_non_finite(load_arrays(str(file))), file.stat().st_size
         if name:
             raise UsageError(f"{adapter.file} is spoiled: its {name} is not finite")
@@ -186,8 +186,8 @@ class _Shipping:
             has_training_record=False,
             evaluated_on_validation_set=False,
             adapter=Evaluation(adapter.step, None),
-            usage=Usage(),
-            example=Usage().flags(),
+            usage=PromptUsage(),
+            example=PromptUsage().flags(),
             attempts=[],
             keep=self._options.keep,
         )

@@ -12,7 +12,7 @@ from mlx_report.evaluation.models import Model, load_mlx_model
 from mlx_report.integrations.base_model import find_hub_name
 from mlx_report.integrations.mlx_lm import fusing
 from mlx_report.integrations.mlx_lm.models import open_model
-from mlx_report.runs.layout import ADAPTER_CONFIG, FUSED_RECIPE, WEIGHTS
+from mlx_report.runs.layout import ADAPTER_CONFIG_FILE, TRAINING_CONFIG_FILE, WEIGHTS_FILE
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.files import write_json
 from mlx_report.utils.messages import UsageError
@@ -67,12 +67,17 @@ class AdapterAlone:
     bits = gguf = None
 
     def write(self, folder: Path) -> None:
-        self.origin.write_settings(folder / ADAPTER_CONFIG)
-        with self.origin.adapter.reading() as file:
-            save_arrays(folder / WEIGHTS, load_arrays(str(file)))  # without its metadata
+        self.origin.write_settings(folder / ADAPTER_CONFIG_FILE)
+        with self.origin.adapter.checked_file() as file:
+            save_arrays(folder / WEIGHTS_FILE, load_arrays(str(file)))  # without its metadata
 
     def load(self, folder: Path) -> AbstractContextManager[Model]:
-        return _reload(self.origin, self.name, self.origin.base, Weights.foreign(folder / WEIGHTS))
+        return _reload(
+            self.origin,
+            self.name,
+            self.origin.base,
+            Weights.from_foreign_file(folder / WEIGHTS_FILE),
+        )
 
 
 @dataclass(frozen=True)
@@ -95,7 +100,7 @@ class Fused:
 
     def write(self, folder: Path) -> None:
         origin = self.origin
-        origin.write_settings(folder / FUSED_RECIPE)
+        origin.write_settings(folder / TRAINING_CONFIG_FILE)
         with open_model(origin.base, trusted=origin.trusted, lazy=True) as model:
             model.add_adapter(origin.adapter)
             fusing.fuse(model, self.bits)

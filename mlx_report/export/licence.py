@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from mlx_report.runs.layout import CARD
+from mlx_report.runs.layout import MODEL_CARD_FILE
 
 _FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md")
 _FIELDS = {
@@ -21,7 +21,7 @@ _FIELDS = {
 def licence_of(base: str) -> dict[str, str]:
     """The fields of its card that state it."""
     with contextlib.suppress(AttributeError, IndexError, OSError, ValueError, yaml.YAMLError):
-        card = _files_of(base) / CARD
+        card = _files_of(base) / MODEL_CARD_FILE
         fields = yaml.safe_load(card.read_text("utf-8-sig").split("---")[1])
         stated = ((name, str(fields.get(name) or "")) for name in _FIELDS)
         return {name: value for name, value in stated if re.fullmatch(_FIELDS[name], value)}
@@ -43,6 +43,6 @@ def _files_of(base: str) -> Path:
     if Path(base).is_dir():
         return Path(base)
     try:
-        return Path(snapshot_download(base, allow_patterns=[CARD, *_FILES]))
+        return Path(snapshot_download(base, allow_patterns=[MODEL_CARD_FILE, *_FILES]))
     except Exception as error:  # The Hub's client has errors of many kinds.
         raise FileNotFoundError(base) from error

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.held_out import TokenizedSample
 from mlx_report.data.rows import Message
-from mlx_report.runs.results import Usage
+from mlx_report.runs.results import PromptUsage
 
 MODELFILE = "Modelfile"
 _SYSTEM, _FIRST, _EARLIER, _SECOND = "Sqx", "Uqx", "Aqx", "Vqx"  # in no template
@@ -62,7 +62,7 @@ def _quoted(text: str) -> str:
 
 
 def modelfile(
-    gguf: str, template: ChatTemplate, usage: Usage, questions: list[TokenizedSample]
+    gguf: str, template: ChatTemplate, usage: PromptUsage, questions: list[TokenizedSample]
 ) -> str:
     """Raises NoModelfile unless it gives each of the questions the prompt that training did."""
     tokenizer = template.tokenizer
@@ -79,7 +79,9 @@ def modelfile(
     return "\n".join(lines) + "\n"
 
 
-def _checked(template: ChatTemplate, usage: Usage, questions: list[TokenizedSample]) -> _Pieces:
+def _checked(
+    template: ChatTemplate, usage: PromptUsage, questions: list[TokenizedSample]
+) -> _Pieces:
     tokenizer = template.tokenizer
     try:
         pieces = _pieces_of(template, usage, tokenizer.decode(tokenizer.encode("")))
@@ -96,7 +98,7 @@ def _checked(template: ChatTemplate, usage: Usage, questions: list[TokenizedSamp
     return pieces
 
 
-def _pieces_of(template: ChatTemplate, usage: Usage, start: str) -> _Pieces:
+def _pieces_of(template: ChatTemplate, usage: PromptUsage, start: str) -> _Pieces:
     """`start` is what the tokenizer puts before any text by itself, as Ollama's will."""
 
     def between(*contents: str) -> list[str]:

@@ -6,7 +6,7 @@ from mlx_report.analysis.findings.comparison import compare_runs
 from mlx_report.analysis.stored import find_evaluated_checkpoints
 from mlx_report.evaluation.checkpoints import find_adapters
 from mlx_report.evaluation.evaluator import ModelResult, rank_results
-from mlx_report.runs.weights import Weights, best_of
+from mlx_report.runs.weights import Weights, find_best_weights
 from mlx_report.utils.messages import UsageError, warn
 
 
@@ -48,7 +48,9 @@ def leader_by_validation(adapters: list[Weights]) -> Weights:
     if len(adapters) == 1:
         return adapters[0]
     bests = {
-        a.run: a for a in adapters if a.run and (best := best_of(a.run)) and best.step == a.step
+        a.run: a
+        for a in adapters
+        if a.run and (best := find_best_weights(a.run)) and best.step == a.step
     }
     comparison = compare_runs(list(bests)) if len(bests) == len(adapters) else None
     if comparison is None or comparison.winner is None or comparison.ranking.mismatches:

@@ -7,9 +7,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mlx_report.runs.base_model import Base
-from mlx_report.runs.layout import MODEL_CONFIG
-from mlx_report.runs.migrations import summed_fingerprint
+from mlx_report.runs.base_model import BaseFingerprint
+from mlx_report.runs.layout import MODEL_CONFIG_FILE
+from mlx_report.runs.migrations import compute_version_0_2_fingerprint
 from mlx_report.utils.config import hash_json
 from mlx_report.utils.files import compute_checksum
 from mlx_report.utils.weights import hash_weights
@@ -21,14 +21,17 @@ _OF_GENERATING = ("bos_token_id", "eos_token_id", "pad_token_id", "use_cache")
 _OF_TOKENIZING = ("bos_token", "eos_token", "add_bos_token", "add_eos_token", "add_prefix_space")
 
 
-def identify_base(name: str, network: Any = None) -> Base:
+def identify_base(name: str, network: Any = None) -> BaseFingerprint:
     """Of a model that has been loaded. `network` is as it was before any adapter."""
     parts: dict[str, str | None] = {"hub_name": find_hub_name(name)}
     if network is not None:
-        parts |= {"weights": hash_weights(network), "sums": summed_fingerprint(network)}
+        parts |= {
+            "weights": hash_weights(network),
+            "sums": compute_version_0_2_fingerprint(network),
+        }
     with contextlib.suppress(OSError, ValueError):
         parts |= _checksums_of_files(_folder_of(name))
-    return Base(**parts)
+    return BaseFingerprint(**parts)
 
 
 def is_valid_hub_name(name: str) -> bool:
@@ -50,11 +53,11 @@ def _folder_of(name: str) -> Path:
 
     if Path(name).is_dir():
         return Path(name)
-    return Path(hf_hub_download(name, MODEL_CONFIG, local_files_only=True)).parent
+    return Path(hf_hub_download(name, MODEL_CONFIG_FILE, local_files_only=True)).parent
 
 
 def _checksums_of_files(folder: Path) -> dict[str, str]:
-    config = json.loads((folder / MODEL_CONFIG).read_bytes())
+    config = json.loads((folder / MODEL_CONFIG_FILE).read_bytes())
     settings = {}
     if (folder / _TOKENIZER_CONFIG).exists():
         settings = json.loads((folder / _TOKENIZER_CONFIG).read_bytes())

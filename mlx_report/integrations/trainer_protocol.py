@@ -9,8 +9,8 @@ from mlx_report.integrations.flags import Flags
 from mlx_report.integrations.mlx_lm.data import SplitSource
 from mlx_report.integrations.mlx_lm.models import TrainableNetwork
 from mlx_report.integrations.mlx_vlm.model import VlmModel
-from mlx_report.runs.base_model import Base
-from mlx_report.runs.layout import ADAPTER_CONFIG, WEIGHTS, numbered_name
+from mlx_report.runs.base_model import BaseFingerprint
+from mlx_report.runs.layout import ADAPTER_CONFIG_FILE, WEIGHTS_FILE, format_weights_filename
 from mlx_report.utils.files import write_json
 from mlx_report.utils.metrics import VALIDATION_LOSS, MonitoredMetric
 from mlx_report.utils.training_callback import TrainingCallback
@@ -65,7 +65,7 @@ class PreparedTraining:
     total: int
     save_every: int
     steps_per_update: int
-    base: Base | None = None
+    base: BaseFingerprint | None = None
     scores_its_checkpoints: bool = False
     model_to_evaluate: Callable[[], LanguageModel | VisionLanguageModel] | None = None
 
@@ -84,9 +84,13 @@ class PreparedTraining:
     def write_files(self, folder: Path, numbered: int | None, config: dict[str, Any]) -> None:
         """The files of one save, by default as mlx-lm writes them. `config` has no secrets."""
         weights = get_trainable_weights(self.model)
-        for name in [WEIGHTS] if numbered is None else [WEIGHTS, numbered_name(numbered)]:
+        for name in (
+            [WEIGHTS_FILE]
+            if numbered is None
+            else [WEIGHTS_FILE, format_weights_filename(numbered)]
+        ):
             save_arrays(folder / name, weights)
-        write_json(folder / ADAPTER_CONFIG, config)
+        write_json(folder / ADAPTER_CONFIG_FILE, config)
 
 
 class Host(Protocol):

@@ -11,7 +11,7 @@ _PARTS = {
 }
 
 
-class Base(msgspec.Struct, frozen=True, omit_defaults=True):
+class BaseFingerprint(msgspec.Struct, frozen=True, omit_defaults=True):
     """A checksum of each part. One that was not recorded is None, and differs from none.
 
     Attributes:
@@ -27,8 +27,8 @@ class Base(msgspec.Struct, frozen=True, omit_defaults=True):
     hub_name: str | None = None
 
 
-def what_differs(*bases: Base, of_the_network: bool = False) -> list[str]:
-    """In words. `of_the_network` leaves out the parts that only turn text into tokens."""
-    parts = ("weights", "sums", "config") if of_the_network else _PARTS
+def find_base_differences(*bases: BaseFingerprint, ignore_tokenization: bool = False) -> list[str]:
+    """In words. `ignore_tokenization` leaves out the parts that only turn text into tokens."""
+    parts = ("weights", "sums", "config") if ignore_tokenization else _PARTS
     differing = (part for part in parts if len({getattr(b, part) for b in bases} - {None}) > 1)
     return list(dict.fromkeys(_PARTS[part] for part in differing))

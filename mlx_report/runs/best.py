@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from mlx_report.runs.layout import BEST, ROLLED_BACK, WEIGHTS
+from mlx_report.runs.layout import BEST_DIR, ROLLED_BACK_INFIX, WEIGHTS_FILE
 from mlx_report.utils.metrics import VALIDATION_LOSS, MonitoredMetric
 from mlx_report.utils.safetensors import read_metadata
 
@@ -42,17 +42,17 @@ class Best:
         return cls(score.step, score.objective.key, score.value, val_loss, path)
 
 
-def best_folder(parent: Path) -> Path:
+def get_best_folder(parent: Path) -> Path:
     """A run's own or, in an adapter folder, the copy of its owner's."""
-    return parent / BEST
+    return parent / BEST_DIR
 
 
-def rolled_back_folders(run: Path) -> list[Path]:
+def list_rolled_back_folders(run: Path) -> list[Path]:
     """Best weights from after the checkpoint that a resume went back to."""
-    return sorted(run.glob(f"{BEST}{ROLLED_BACK}*"))
+    return sorted(run.glob(f"{BEST_DIR}{ROLLED_BACK_INFIX}*"))
 
 
-def label(score: Score, run_id: str | None = None) -> dict[str, str]:
+def encode_best_score(score: Score, run_id: str | None = None) -> dict[str, str]:
     """Safetensors metadata. Inside the file, it cannot get out of step with the weights.
 
     Weights outside their run's folder also name the run, since another may replace them.
@@ -64,10 +64,10 @@ def label(score: Score, run_id: str | None = None) -> dict[str, str]:
     return fields | {"key": objective.key, "mode": objective.mode, "value": repr(score.value)}
 
 
-def read_label(folder: Path, run_id: str | None = None) -> Score | None:
+def read_best_score(folder: Path, run_id: str | None = None) -> Score | None:
     """The score of the weights in a folder, if they are labelled, whole, and no other run's."""
     try:
-        fields = read_metadata(folder / WEIGHTS)
+        fields = read_metadata(folder / WEIGHTS_FILE)
         if run_id is not None and fields.get("run", run_id) != run_id:
             return None
         objective = MonitoredMetric.from_arguments(fields.get("key"), fields.get("mode"))

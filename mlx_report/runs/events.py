@@ -91,7 +91,7 @@ class Note(msgspec.Struct):
     alarm: bool
 
 
-class Checked(Event):
+class PreflightNotes(Event, tag="checked"):
     """A launcher's findings before its first step. They replace those of an earlier start."""
 
     notes: list[Note]

@@ -17,7 +17,7 @@ _CHUNK_BYTES = 2**16
 _TAIL_BYTES = 2**16
 
 
-class Follower:
+class JournalFollower:
     """Holds no descriptor between reads, so the file may be replaced by a longer copy."""
 
     def __init__(self, path: Path, offset: int = 0) -> None:
@@ -38,7 +38,7 @@ class Follower:
                 batch = [entry for line in chunk.split(b"\n") for entry in self._decode_any(line)]
             yield batch
 
-    def report_damage(self) -> None:
+    def warn_about_damage(self) -> None:
         if self.damaged:
             warn(f"skipped {format_count(self.damaged, 'damaged line')} in {self.path}")
             self.damaged = 0

@@ -23,13 +23,13 @@ from mlx_report.runs import liveness
 from mlx_report.runs.best import Score
 from mlx_report.runs.events import (
     Batch,
-    Checked,
     Checkpoint,
     End,
     Event,
     Examples,
     Note,
     Pause,
+    PreflightNotes,
     Report,
     Rescore,
     Resume,
@@ -39,9 +39,9 @@ from mlx_report.runs.events import (
     System,
     Values,
 )
-from mlx_report.runs.follower import Follower
+from mlx_report.runs.follower import JournalFollower
 from mlx_report.runs.media import Media
-from mlx_report.runs.media.folder import Description, MediaFolder
+from mlx_report.runs.media.folder import MediaDescription, MediaFolder
 from mlx_report.runs.migrations import kind_of_finding
 from mlx_report.utils.arrays import Floats
 from mlx_report.utils.curves import Curve
@@ -67,7 +67,7 @@ class _Index(NamedTuple):
     places: dict[str, list[tuple[Indices, int]]]  # a key's rows, and its position in them
 
 
-class Columns:
+class MetricColumns:
     """Adding rows takes no Python loop over them, which is what makes long journals quick."""
 
     def __init__(self) -> None:
@@ -183,19 +183,21 @@ class History:
     """One rank's curves, media and outcome. `refresh` reads what is new in its journal."""
 
     def __init__(self, path: Path) -> None:
-        self.follower = Follower(path)
+        self.follower = JournalFollower(path)
         self.rollbacks = Rollbacks()
         self.step: int | None = None  # the highest that training has reached
         self.notes: list[Note] = []
         self.worst_batches: dict[int, Batch] = {}  # by the step of their report
         self.saved: dict[int, int] = {}  # the checksums of the numbered files, by step
         # A loop may count its checkpoints in epochs, and its reports in batches.
-        self.reported_before: dict[int, int] = {}  # the last report's step, by a checkpoint's
+        self.report_step_by_checkpoint: dict[
+            int, int
+        ] = {}  # the last report's step, by a checkpoint's
         self.validations: dict[int, Scored] = {}  # by step
         self.examples: dict[tuple[str, int], Examples] = {}  # by key and step
         self.evaluations = Evaluations()
-        self._rows, self._steps, self._seconds = Columns(), array("q"), array("d")
-        self._media: dict[str, list[tuple[int, int, Description]]] = defaultdict(list)
+        self._rows, self._steps, self._seconds = MetricColumns(), array("q"), array("d")
+        self._media: dict[str, list[tuple[int, int, MediaDescription]]] = defaultdict(list)
         self._sampled_keys: set[str] = set()
         self._curves: dict[str, Curve] = {}
         self._comparable_from = 0  # the first row since validation last changed
@@ -241,7 +243,7 @@ class History:
                 self._start, self.end = event, None
             case Pause(seconds=paused):
                 self._origin += paused
-            case Checked(notes=notes):
+            case PreflightNotes(notes=notes):
                 self.notes = [replace(note, kind=kind_of_finding(note.kind)) for note in notes]
             case Batch(step=step):
                 self.worst_batches[step] = event
@@ -259,7 +261,7 @@ class History:
                 self.end = event
             case Checkpoint(step=step):
                 self.step = max(self.step or 0, step)
-                self.reported_before[step] = self._last_reported
+                self.report_step_by_checkpoint[step] = self._last_reported
             case Resume(step=step):
                 self.rollbacks.add(len(self._rows), step)
                 self.step = step
@@ -293,7 +295,7 @@ class History:
         """The keys that have numbers, in order of first use."""
         return self._rows.keys()
 
-    def is_sample(self, key: str) -> bool:
+    def is_system_metric(self, key: str) -> bool:
         """Whether the key's steps are seconds, as they are for the machine's samples."""
         return key in self._sampled_keys
 
@@ -320,7 +322,7 @@ class History:
             column.flags.writeable = False
         return curve
 
-    def comparable(self, key: str) -> Curve:
+    def comparable_curve(self, key: str) -> Curve:
         """The points of a curve that were all measured in the same way, as the latest were."""
         if self._comparable_from and infer_split(key) == "validation":
             return self._gather(key, self._comparable_from)
@@ -328,7 +330,7 @@ class History:
 
     def best(self, objective: MonitoredMetric) -> Score | None:
         """The objective's best finite value, at the first step that has it."""
-        curve = self.comparable(objective.key).finite()
+        curve = self.comparable_curve(objective.key).finite()
         if not len(curve.values):
             return None
         at = curve.values.argmin() if objective.mode == "min" else curve.values.argmax()
@@ -338,7 +340,7 @@ class History:
         """Count the trained checkpoints that a metric has chosen the best from. At least 1."""
         return max(int((self.curve(key).steps > after_step).sum()), 1)
 
-    def usual_objective(self) -> MonitoredMetric | None:
+    def find_default_objective(self) -> MonitoredMetric | None:
         """The objective of a run that names none. A test made only once is a result, not one."""
         for objective in find_monitor_candidates(self.keys()):
             if infer_split(objective.key) != "test" or len(self.curve(objective.key).steps) > 1:
@@ -347,7 +349,7 @@ class History:
 
     def loss(self, split: Split) -> Curve:
         """A split's loss, under whichever usual name the run gives it."""
-        return self.comparable(self.loss_key(split) or f"{split}_loss")
+        return self.comparable_curve(self.loss_key(split) or f"{split}_loss")
 
     def loss_key(self, split: Split) -> str | None:
         """Return the key of a split's loss curve, preferring a curve to a mean of the whole run."""
@@ -364,7 +366,7 @@ class History:
         is_with_runtime = np.array_equal(steps, self.curve("train_runtime").steps)
         return alternative if is_single_value or is_with_runtime else key
 
-    def media(self) -> dict[str, dict[int, Description]]:
+    def media(self) -> dict[str, dict[int, MediaDescription]]:
         """The values that are not numbers, by key and step."""
         spare = self.rollbacks.spare
         by_key = {
@@ -373,7 +375,7 @@ class History:
         }
         return {key: by_step for key, by_step in by_key.items() if by_step}
 
-    def load(self, key: str, step: int, description: Description) -> Media | None:
+    def load(self, key: str, step: int, description: MediaDescription) -> Media | None:
         """One of the values in `media`. One that cannot be loaded is named, and is None."""
         try:
             return MediaFolder(self.follower.path.parent).load(description)

@@ -19,7 +19,7 @@ import msgspec
 
 from mlx_report.runs.events import End, Entry, Pause, Report, decode, encode, encode_finite_lines
 from mlx_report.runs.history import read_history
-from mlx_report.runs.layout import HEADER, Header, journal_path, read_header
+from mlx_report.runs.layout import HEADER_FILE, Header, journal_path, read_header
 from mlx_report.runs.liveness import WriterLock
 from mlx_report.runs.moved_runs import copy_back, find_moved_run, link_to_moved_run
 from mlx_report.runs.summary import figures_to_store
@@ -52,7 +52,9 @@ class Journal:
             undo.callback(os.close, self._descriptor)
             _mend_last_line(self._descriptor)
             os.write(self._descriptor, encode(self._writer_lock.writer()))
-            write_json(folder / HEADER, header)  # Last, since it is what makes the folder a run.
+            write_json(
+                folder / HEADER_FILE, header
+            )  # Last, since it is what makes the folder a run.
             undo.pop_all()
 
     def append(self, entry: Entry, files: Sequence[tuple[Path, bytes]] = ()) -> None:
@@ -81,7 +83,7 @@ class Journal:
         if amended != self.header:
             self.header = amended
             with contextlib.suppress(OSError):  # A full disk is named at the next report.
-                write_json(self.folder / HEADER, amended)
+                write_json(self.folder / HEADER_FILE, amended)
 
     def repair(self) -> None:
         """Follow a moved folder or bring back a deleted one, and write what has been waiting."""
@@ -185,7 +187,7 @@ class Journal:
         with contextlib.suppress(UsageError):
             self._writer_lock.release()
             self._writer_lock = WriterLock(self.path)
-        write_json(self.folder / HEADER, self.header)
+        write_json(self.folder / HEADER_FILE, self.header)
         warn(f"{self.folder} was removed during the run; its journal has been written again")
 
     def _rescue_backlog(self) -> None:

@@ -8,30 +8,30 @@ from typing import Any
 
 import msgspec
 
-from mlx_report.runs.base_model import Base
+from mlx_report.runs.base_model import BaseFingerprint
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.metrics import MonitoredMetric
 from mlx_report.utils.text_files import decode_text
 
 FORMAT = 1
-RUNS = "runs"
-HEADER = "run.json"
-LABELS = "labels.json"
-TRAINED_ROWS = "trained-rows.npz"
-MEDIA = "media"
-SCORES = "scores"
-BEST = "best"
-STARTING_WEIGHTS = "start.safetensors"
-ROLLED_BACK = "-rolled-back-"  # between the name of a folder of best weights and their step
-CHECKPOINTS = "checkpoints"
-WEIGHTS = "adapters.safetensors"
-ADAPTER_CONFIG = "adapter_config.json"
-MODEL_CONFIG = "config.json"
-FUSED_RECIPE = (
+RUNS_DIR = "runs"
+HEADER_FILE = "run.json"
+LABELS_FILE = "labels.json"
+TRAINED_ROWS_FILE = "trained-rows.npz"
+MEDIA_DIR = "media"
+SCORES_DIR = "scores"
+BEST_DIR = "best"
+STARTING_WEIGHTS_FILE = "start.safetensors"
+ROLLED_BACK_INFIX = "-rolled-back-"  # between the name of a folder of best weights and their step
+CHECKPOINTS_DIR = "checkpoints"
+WEIGHTS_FILE = "adapters.safetensors"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
+MODEL_CONFIG_FILE = "config.json"
+TRAINING_CONFIG_FILE = (
     "fine_tune.json"  # In a fused model, an adapter's file would be taken for an adapter.
 )
-PAGE = "report.html"
-CARD = "README.md"
+REPORT_FILE = "report.html"
+MODEL_CARD_FILE = "README.md"
 
 
 class Header(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -50,7 +50,7 @@ class Header(msgspec.Struct, kw_only=True, omit_defaults=True):
     best_path: str | None = None
     launcher: str | None = None
     model_fingerprint: str | None = None
-    base: Base | None = None
+    base: BaseFingerprint | None = None
     tags: list[str] = []
 
     @property
@@ -59,14 +59,14 @@ class Header(msgspec.Struct, kw_only=True, omit_defaults=True):
         return bool(self.environment.get("has_times", "imported_from" not in self.environment))
 
 
-def numbered_name(step: int) -> str:
-    return f"{step:07}_{WEIGHTS}"
+def format_weights_filename(step: int) -> str:
+    return f"{step:07}_{WEIGHTS_FILE}"
 
 
-def step_in_name(path: Path) -> int | None:
-    """The inverse of `numbered_name`."""
+def parse_weights_step(path: Path) -> int | None:
+    """The inverse of `format_weights_filename`."""
     number, _, rest = path.name.partition("_")
-    return int(number) if number.isdecimal() and rest == WEIGHTS else None
+    return int(number) if number.isdecimal() and rest == WEIGHTS_FILE else None
 
 
 def journal_path(run: Path, rank: int) -> Path:
@@ -78,7 +78,7 @@ def journal_ranks(run: Path) -> list[int]:
     return sorted(int(name[1]) for name in names if name)
 
 
-def new_header(
+def create_header(
     name: str,
     project: str | None,
     config: dict[str, Any],
@@ -102,7 +102,7 @@ def new_header(
 
 def read_header(run: Path) -> Header:
     """Raises UsageError if it is missing, damaged or of a newer format."""
-    path = run / HEADER
+    path = run / HEADER_FILE
     try:
         header = msgspec.json.decode(decode_text(path.read_bytes()))
     except OSError as error:
@@ -122,5 +122,7 @@ def read_header(run: Path) -> Header:
         raise UsageError(f"{path} is damaged: {error}") from error
 
 
-def is_a_shipment(folder: Path) -> bool:
-    return (folder / CARD).is_file() and b"<!-- mlx-report ship " in (folder / CARD).read_bytes()
+def is_export_folder(folder: Path) -> bool:
+    return (folder / MODEL_CARD_FILE).is_file() and b"<!-- mlx-report ship " in (
+        folder / MODEL_CARD_FILE
+    ).read_bytes()

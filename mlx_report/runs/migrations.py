@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from mlx_report.runs.base_model import Base
-from mlx_report.runs.layout import ADAPTER_CONFIG, BEST, RUNS, Header, read_header
+from mlx_report.runs.base_model import BaseFingerprint
+from mlx_report.runs.layout import ADAPTER_CONFIG_FILE, BEST_DIR, RUNS_DIR, Header, read_header
 
 _MARK_OF_A_COPY = ".copied-by-mlx-report"  # in 0.1's `best`, where it could make no link
+_EXACT_HASH_COLUMNS = 6
 _RENAMED_FINDINGS = {"truncation": "truncated"}
 
 # Runs
@@ -31,8 +33,8 @@ def launcher_of(header: Header) -> str | None:
     return "lora" if is_of_version_0_1(header) else header.launcher
 
 
-def base_of(header: Header) -> Base:
-    return header.base or Base(sums=header.model_fingerprint)
+def base_of(header: Header) -> BaseFingerprint:
+    return header.base or BaseFingerprint(sums=header.model_fingerprint)
 
 
 def kind_of_finding(stored: str) -> str:
@@ -47,13 +49,13 @@ def summary_with_its_best(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | {"best": {"key": "val_loss", "mode": "min"} | point}
 
 
-def likely_store(tracker: str, run: Path) -> str | None:
+def guess_tracker_store(tracker: str, run: Path) -> str | None:
     """For a receipt that names none. MLflow's default is in the folder where the run began."""
     began_in = read_header(run).environment.get("directory")
     return f"sqlite:///{began_in}/mlflow.db" if tracker == "mlflow" else None
 
 
-def draws_at_each_validation(config: Mapping[str, Any]) -> bool:
+def resamples_validation_batches(config: Mapping[str, Any]) -> bool:
     """Runs from before `--stock-validation` did, unless they had `--fixed-validation`."""
     is_fixed = config.get("fixed_validation") or config.get("early_stop")
     return bool(config.get("stock_validation", True)) and not is_fixed
@@ -61,23 +63,29 @@ def draws_at_each_validation(config: Mapping[str, Any]) -> bool:
 
 RETIRED_SETTINGS = ("fixed_validation",)
 
+
+def has_only_exact_hashes(table: NDArray[np.int64]) -> bool:
+    """Return whether the table was stored by 0.3 or earlier, which did not ignore punctuation."""
+    return bool(table.shape[1] <= _EXACT_HASH_COLUMNS)
+
+
 # Adapter folders
 
 
 def was_saved_by_version_0_1(folder: Path) -> bool:
     """Whether the weights at its top are, so that no claim says which run made them."""
     with contextlib.suppress(OSError, TypeError, ValueError):
-        return _has_our_settings(json.loads((folder / ADAPTER_CONFIG).read_bytes()))
+        return _has_our_settings(json.loads((folder / ADAPTER_CONFIG_FILE).read_bytes()))
     return False
 
 
 def is_best_folder_of_version_0_1(best: Path) -> bool:
     if best.is_symlink():
-        return best.readlink().parts[-3::2] == (RUNS, BEST)
+        return best.readlink().parts[-3::2] == (RUNS_DIR, BEST_DIR)
     return (best / _MARK_OF_A_COPY).exists()
 
 
-def drop_marks_of_version_0_1(best: Path) -> None:
+def remove_version_0_1_markers(best: Path) -> None:
     """Raises OSError."""
     if best.is_symlink():
         best.unlink()
@@ -91,7 +99,7 @@ def _has_our_settings(settings: Mapping[str, Any]) -> bool:
 # Checkpoints
 
 
-def validation_to_go_on_with(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+def merge_validation_settings(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     """So that it has one curve, a run keeps 0.1's draws, and one fixed draw if it had that."""
     if earlier.get("is_of_version_0_1"):
         now = now | {"stock_validation": True, "is_of_version_0_1": True}
@@ -102,7 +110,7 @@ def is_manifest_of_version_0_1(manifest: bytes) -> bool:
     return "mlx_key" in json.loads(manifest)
 
 
-def from_version_0_1(
+def upgrade_version_0_1_checkpoint(
     optimizer: dict[str, Any], manifest: bytes, adapter_config: bytes
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The optimizer's state and the other parts'. Only `mlx_report.lora` made checkpoints then."""
@@ -130,7 +138,7 @@ def from_version_0_1(
     return {"state": optimizer, "given_rates": rates}, parts
 
 
-def summed_fingerprint(model: Any) -> str:
+def compute_version_0_2_fingerprint(model: Any) -> str:
     """Version 0.2's, which misses weights that have changed places. Its runs have no other."""
     from mlx.utils import tree_flatten
 
@@ -138,7 +146,7 @@ def summed_fingerprint(model: Any) -> str:
     return hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
 
 
-def frozen_checksums(
+def read_frozen_checksums(
     saved: dict[str, Any], arrays: dict[str, Any], checksums: dict[str, int]
 ) -> dict[str, int]:
     """A checkpoint's. Version 0.2 kept sums, so an array with the right sum counts as the same."""

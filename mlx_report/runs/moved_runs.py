@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from mlx_report.runs.layout import HEADER
+from mlx_report.runs.layout import HEADER_FILE
 from mlx_report.utils.files import link_or_copy, remove_path
 
 _TRASH_FOLDERS = {".Trash", ".Trashes", "Trash"}
@@ -17,7 +17,7 @@ def find_moved_run(descriptor: int) -> Path | None:
     with contextlib.suppress(OSError, psutil.Error):
         for file in psutil.Process().open_files():
             folder = Path(file.path).parent
-            if file.fd == descriptor and (folder / HEADER).exists():
+            if file.fd == descriptor and (folder / HEADER_FILE).exists():
                 return folder
     return None
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from mlx_report.runs.layout import RUNS
+from mlx_report.runs.layout import RUNS_DIR
 from mlx_report.utils.files import compute_checksum, write_json
 
 _CLAIMS = "owner.json"
@@ -23,7 +23,7 @@ class Claim(msgspec.Struct, frozen=True):
     checksum: int
 
 
-def owner_of(weights: Path) -> Claim | None:
+def find_owner(weights: Path) -> Claim | None:
     """None if the file is missing, or no run of ours wrote it."""
     with contextlib.suppress(OSError):
         if claims := read_claims(weights.parent):
@@ -34,11 +34,11 @@ def owner_of(weights: Path) -> Claim | None:
 
 def record_claim(folder: Path, new: Claim, present: Claim | None) -> None:
     """Call it before the weights are replaced. Both claims are kept, so a crash loses neither."""
-    write_json(folder / RUNS / _CLAIMS, [claim for claim in (new, present) if claim])
+    write_json(folder / RUNS_DIR / _CLAIMS, [claim for claim in (new, present) if claim])
 
 
 def read_claims(folder: Path) -> list[Claim]:
     try:
-        return msgspec.json.decode((folder / RUNS / _CLAIMS).read_bytes(), type=list[Claim])
+        return msgspec.json.decode((folder / RUNS_DIR / _CLAIMS).read_bytes(), type=list[Claim])
     except (OSError, msgspec.DecodeError):
         return []

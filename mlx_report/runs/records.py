@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mlx_report.runs.events import Report, Resume, System, decode
-from mlx_report.runs.follower import Follower
+from mlx_report.runs.follower import JournalFollower
 from mlx_report.runs.history import Rollbacks
 from mlx_report.runs.layout import journal_path
 from mlx_report.runs.media import Media
@@ -59,7 +59,7 @@ class RecordReader:
     """Streams one rank's records from a byte offset on, holding none of them."""
 
     def __init__(self, run: Path, rank: int, offset: int = 0) -> None:
-        self.follower = Follower(journal_path(run, rank), offset)
+        self.follower = JournalFollower(journal_path(run, rank), offset)
         self._rank, self._files = rank, MediaFolder(run)
         self._rollbacks: Rollbacks | None = None
         self._line = 0
@@ -78,7 +78,9 @@ class RecordReader:
 
     def _look_ahead(self) -> Rollbacks:
         rollbacks = Rollbacks()
-        for line, entry in enumerate(Follower(self.follower.path, self.follower.offset).read(), 1):
+        for line, entry in enumerate(
+            JournalFollower(self.follower.path, self.follower.offset).read(), 1
+        ):
             if isinstance(entry, Resume):
                 rollbacks.add(line, entry.step)
         return rollbacks
@@ -95,7 +97,7 @@ class RecordReader:
         return media
 
 
-def offset_after(journal: Path, offset: int, time: float, step: int | None) -> int:
+def find_offset_after(journal: Path, offset: int, time: float, step: int | None) -> int:
     """The end of the first record from `offset` on with this time and step, or else `offset`."""
     with journal.open("rb") as file:
         end = file.seek(offset)

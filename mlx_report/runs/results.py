@@ -12,16 +12,16 @@ import msgspec
 import numpy as np
 
 from mlx_report.runs.events import Examples, Scored
-from mlx_report.runs.layout import SCORES
+from mlx_report.runs.layout import SCORES_DIR
 from mlx_report.runs.media.per_example import PerExample, is_majority
 from mlx_report.utils.formatting import escape_surrogates
 from mlx_report.utils.messages import warn
 from mlx_report.utils.metrics import ResultKind, TrainingMode
 
-_FILE_NAME = re.compile(rf"{SCORES}/[0-9a-f]+\.json")
+_FILE_NAME = re.compile(rf"{SCORES_DIR}/[0-9a-f]+\.json")
 
 
-class Basis(msgspec.Struct, frozen=True):
+class ResultFingerprint(msgspec.Struct, frozen=True):
     """What results are of: checksums of the weights, their base, and the held-out file's rows."""
 
     weights: str
@@ -61,7 +61,7 @@ class ExampleLoss(msgspec.Struct, array_like=True, frozen=True):
     chat: str | None = None  # the id of a longer row that begins with this one
 
 
-class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
+class ScoredOutput(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a model made of a prompt, what the scorer took from that, and `why` it is wrong."""
 
     text: str
@@ -71,22 +71,22 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
     why: str = ""
 
 
-class Question(msgspec.Struct, frozen=True, omit_defaults=True):
+class ScoredSample(msgspec.Struct, frozen=True, omit_defaults=True):
     """A turn of a held-out row, with the answers of the tuned model and of its controls."""
 
     id: str  # the row's
     line: int
     prompt: str
     expected: str
-    base: Answer
-    tuned: Answer
+    base: ScoredOutput
+    tuned: ScoredOutput
     leaked: bool = False
-    prompted: Answer | None = None
-    blind: Answer | None = None
+    prompted: ScoredOutput | None = None
+    blind: ScoredOutput | None = None
     chat: str | None = None
 
 
-class Controls(msgspec.Struct, frozen=True, omit_defaults=True):
+class BaselineSetup(msgspec.Struct, frozen=True, omit_defaults=True):
     """How the controls were set up.
 
     Attributes:
@@ -103,12 +103,12 @@ class Controls(msgspec.Struct, frozen=True, omit_defaults=True):
     starts_from_adapter: bool = False
 
     @property
-    def has_other_prompts(self) -> bool:
+    def needs_shuffled_prompts(self) -> bool:
         """Whether the blind control takes a pass of its own. For labels it is the commonest."""
         return self.goal in ("answers", "pictures") and not self.has_labels
 
 
-class Usage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class PromptUsage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a model expects to be prompted. It holds nothing of any one row.
 
     Attributes:
@@ -151,27 +151,27 @@ class TaskScores(msgspec.Struct):
     scorer: str
     scorer_version: int
     max_tokens: int
-    questions: list[Question]
+    questions: list[ScoredSample]
     left_out: int = 0
-    basis: Basis | None = None
-    controls: Controls | None = None
+    basis: ResultFingerprint | None = None
+    controls: BaselineSetup | None = None
     has_fitted_limit: bool = False
     is_blind_constant: bool = False
     picked_from: int = 1
     unscored: int = 0
 
-    def by_turn(self) -> dict[tuple[str, int], Question]:
+    def by_turn(self) -> dict[tuple[str, int], ScoredSample]:
         """Return the questions by their row and turn, which match across evaluations."""
-        keys = numbered_turns(question.id for question in self.questions)
+        keys = number_turns(question.id for question in self.questions)
         return dict(zip(keys, self.questions, strict=True))
 
     @property
-    def has_our_scorer(self) -> bool:
+    def has_built_in_scorer(self) -> bool:
         """One of the user's is named for its file, whose checksum is its version."""
         return self.scorer_version <= 0
 
 
-def numbered_turns(ids: Iterable[str]) -> Iterator[tuple[str, int]]:
+def number_turns(ids: Iterable[str]) -> Iterator[tuple[str, int]]:
     """Number the repeats of each id, since the turns of one row all have its id."""
     seen = Counter[str]()
     for row_id in ids:
@@ -195,17 +195,17 @@ class Losses(msgspec.Struct, omit_defaults=True):
     base: list[ExampleLoss] = []
     is_plain_text: bool = False
     left_out: int = 0
-    basis: Basis | None = None
-    controls: Controls | None = None
+    basis: ResultFingerprint | None = None
+    controls: BaselineSetup | None = None
     prompted: list[ExampleLoss] = []
     blind: list[ExampleLoss] = []
     base_blind: list[ExampleLoss] = []
     picked_from: int = 1
     task: TaskScores | None = None
-    usage: Usage | None = None
+    usage: PromptUsage | None = None
 
     @property
-    def share_their_tokens(self) -> bool:
+    def has_same_tokenization(self) -> bool:
         """Whether the base and the tuned model were scored on the same tokens of each row."""
         of_the_base = {each.id: (each.answer or each).tokenization for each in self.base}
         shared = (each for each in self.tuned if each.id in of_the_base)
@@ -234,10 +234,10 @@ class Drift(msgspec.Struct):
 
     source: str
     prompts: list[PromptDrift]
-    basis: Basis | None = None
+    basis: ResultFingerprint | None = None
 
 
-class Logged(msgspec.Struct, omit_defaults=True):
+class LoggedExamples(msgspec.Struct, omit_defaults=True):
     """A loop's own `PerExample`. Without `ids`, the examples go by their places.
 
     Attributes:
@@ -250,36 +250,36 @@ class Logged(msgspec.Struct, omit_defaults=True):
     majority: list[bool] | None = None
 
 
-Results = TypeVar("Results", Losses, TaskScores, Drift, Logged)
+ResultsT = TypeVar("ResultsT", Losses, TaskScores, Drift, LoggedExamples)
 
 
-def to_store(
-    run: Path, step: int, kind: ResultKind, results: Results, **about: Any
+def encode_results(
+    run: Path, step: int, kind: ResultKind, results: ResultsT, **about: Any
 ) -> tuple[Scored, list[tuple[Path, bytes]]]:
     """The arguments of `Journal.append`. `about` are further fields of the event."""
     name, data = _as_a_file(results)
     return Scored(step, kind, name, **about), [(run / name, data)]
 
 
-def examples_to_store(
+def encode_examples(
     run: Path, step: int, key: str, examples: PerExample
 ) -> tuple[Examples, list[tuple[Path, bytes]]]:
     """The arguments of `Journal.append`."""
     weights = None if (examples.weights == 1).all() else examples.weights.tolist()
     values = np.nan_to_num(examples.values).tolist()  # One with no weight may be NaN.
     ids = examples.ids and list(map(escape_surrogates, examples.ids))
-    name, data = _as_a_file(Logged(values, weights, ids, is_majority(examples)))
+    name, data = _as_a_file(LoggedExamples(values, weights, ids, is_majority(examples)))
     return Examples(step, key, name), [(run / name, data)]
 
 
 def _as_a_file(results: msgspec.Struct) -> tuple[str, bytes]:
     data = msgspec.json.encode(results)
-    return f"{SCORES}/{hashlib.sha256(data).hexdigest()[:32]}.json", data
+    return f"{SCORES_DIR}/{hashlib.sha256(data).hexdigest()[:32]}.json", data
 
 
 def read_results(
-    run: Path, scored: Scored | Examples | None, shape: type[Results]
-) -> Results | None:
+    run: Path, scored: Scored | Examples | None, shape: type[ResultsT]
+) -> ResultsT | None:
     """A file that is missing or damaged is named, and is None."""
     if scored is None or not _FILE_NAME.fullmatch(scored.file):
         return None

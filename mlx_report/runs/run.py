@@ -11,14 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_report.runs import migrations
-from mlx_report.runs.best import Best, Score, read_label
+from mlx_report.runs.best import Best, Score, read_best_score
 from mlx_report.runs.events import Scored
 from mlx_report.runs.history import History
 from mlx_report.runs.labels import read_labels
-from mlx_report.runs.layout import BEST, RUNS, Header, journal_path, journal_ranks, read_header
+from mlx_report.runs.layout import (
+    BEST_DIR,
+    RUNS_DIR,
+    Header,
+    journal_path,
+    journal_ranks,
+    read_header,
+)
 from mlx_report.runs.media import Media
 from mlx_report.runs.records import Record, RecordReader
-from mlx_report.runs.results import Results, read_results
+from mlx_report.runs.results import ResultsT, read_results
 from mlx_report.runs.summary import RankState, Summary, current_state, job_state, stored_state
 from mlx_report.utils.arrays import Floats
 from mlx_report.utils.curves import Curve
@@ -54,10 +61,10 @@ class Journals:
         if rank not in self._histories:
             history = self._histories[rank] = History(journal_path(self._run, rank))
             history.refresh()
-            history.follower.report_damage()
+            history.follower.warn_about_damage()
         return self._histories[rank]
 
-    def results(self, scored: Scored | None, shape: type[Results]) -> Results | None:
+    def results(self, scored: Scored | None, shape: type[ResultsT]) -> ResultsT | None:
         """The file that a line names. One that is missing or damaged is named, and is None."""
         return read_results(self._run, scored, shape)
 
@@ -76,15 +83,15 @@ class Journals:
         return self.ranks[0] if rank is None else rank
 
 
-class Run:
-    """A run's folder, read as it is needed. The exported `Run` adds its picture in a notebook."""
+class StoredRun:
+    """A run's folder, read as it is needed. The exported `StoredRun` adds its picture in a notebook."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self._header = header = read_header(self.path)
         labels = read_labels(self.path)
         self.id, self.name, self.project = header.id, labels.name or header.name, header.project
-        self.tags, self.note = labels.tags_given(header.tags), labels.note
+        self.tags, self.note = labels.apply_to_tags(header.tags), labels.note
         self.started, self.last_started = header.started, header.resumed or header.started
         self.world_size, self.launcher = header.world_size, migrations.launcher_of(header)
         self.base = migrations.base_of(header)
@@ -110,7 +117,9 @@ class Run:
     @property
     def adapter_folder(self) -> Path:
         """The folder that holds its `runs`, and where a trainer saves."""
-        return (self.path if self.path.parent.name == RUNS else self.path.resolve()).parent.parent
+        return (
+            self.path if self.path.parent.name == RUNS_DIR else self.path.resolve()
+        ).parent.parent
 
     @property
     def _state(self) -> RankState:
@@ -155,10 +164,10 @@ class Run:
         score = self._state.best
         if self._judge is not None and (score is None or score.objective != self._judge):
             score = self.journals.history().best(self._judge)
-        folder = self.path / BEST
+        folder = self.path / BEST_DIR
         if self._header.best_path is not None:
             folder = Path(os.path.normpath(self.path.resolve() / self._header.best_path))
-        if (saved := read_label(folder, self.id)) is not None:
+        if (saved := read_best_score(folder, self.id)) is not None:
             if saved == score or self._is_ahead(saved, score):
                 return self._as_best(saved, folder)
             if score and saved.step == score.step and saved.objective != score.objective:
@@ -205,9 +214,9 @@ class Run:
         """Every report in the order made, repeats included, without holding them in memory."""
         reader = RecordReader(self.path, self.journals.checked(rank))
         yield from reader.read()
-        reader.follower.report_damage()
+        reader.follower.warn_about_damage()
 
 
-def chosen_objective(run: Run) -> MonitoredMetric | None:
+def get_objective_override(run: StoredRun) -> MonitoredMetric | None:
     """Return the objective that the reader gave in place of the run's own, if any."""
     return run._judge

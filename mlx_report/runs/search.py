@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from mlx_report.runs.layout import HEADER, RUNS
-from mlx_report.runs.run import Run
+from mlx_report.runs.layout import HEADER_FILE, RUNS_DIR
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.messages import UsageError, warn
 
-NOT_SEARCHED = {"__pycache__", "node_modules", "site-packages"}
+SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
 
-AnyRun = TypeVar("AnyRun", bound=Run)
+AnyRun = TypeVar("AnyRun", bound=StoredRun)
 
 
-def runs_below(path: Path, kind: type[AnyRun]) -> list[AnyRun]:
+def search_runs(path: Path, kind: type[AnyRun]) -> list[AnyRun]:
     """Oldest first. A run that cannot be opened is named, and left out."""
     runs, problems = open_runs(path, kind)
     for problem in problems:
@@ -23,16 +23,16 @@ def runs_below(path: Path, kind: type[AnyRun]) -> list[AnyRun]:
     return runs
 
 
-def runs_in(log_dir: Path) -> list[Run]:
+def list_runs_in_log_dir(log_dir: Path) -> list[StoredRun]:
     """The runs that were made in a folder, the one last started or resumed first.
 
     An original comes before its copies, which have its id and another name.
     """
-    runs = open_runs(log_dir / RUNS, Run)[0]
+    runs = open_runs(log_dir / RUNS_DIR, StoredRun)[0]
     return sorted(runs, key=lambda run: (run.last_started, run.path.name == run.id), reverse=True)
 
 
-def locate(name: str) -> Path:
+def resolve_run_path(name: str) -> Path:
     """A path that exists, or the run below the working directory whose id ends with the name.
 
     Raises:
@@ -42,7 +42,9 @@ def locate(name: str) -> Path:
         return path
     could_be_id = re.fullmatch(r"[0-9a-f-]{4,}", name)
     runs = (
-        [run for run in open_runs(Path(), Run)[0] if run.id.endswith(name)] if could_be_id else []
+        [run for run in open_runs(Path(), StoredRun)[0] if run.id.endswith(name)]
+        if could_be_id
+        else []
     )
     if len(runs) > 1:
         listed = ", ".join(str(run.path) for run in runs[:5])
@@ -71,8 +73,8 @@ def run_folders(path: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(path.expanduser(), followlinks=True):
         folder, real = Path(parent), os.path.realpath(parent)
         # Other tools write a run.json too.
-        is_run = HEADER in files and (
-            folder.parent.name == RUNS or any(name.startswith("journal-") for name in files)
+        is_run = HEADER_FILE in files and (
+            folder.parent.name == RUNS_DIR or any(name.startswith("journal-") for name in files)
         )
         if real in seen or (("pyvenv.cfg" in files or "conda-meta" in folders) and seen):
             folders.clear()
@@ -80,13 +82,15 @@ def run_folders(path: Path) -> Iterator[Path]:
             folders.clear()
             yield folder
         seen.add(real)
-        folders[:] = sorted(n for n in folders if not n.startswith(".") and n not in NOT_SEARCHED)
+        folders[:] = sorted(
+            n for n in folders if not n.startswith(".") and n not in SKIPPED_FOLDERS
+        )
 
 
-def runs_under(paths: Sequence[str], kind: type[AnyRun]) -> list[AnyRun]:
+def collect_runs(paths: Sequence[str], kind: type[AnyRun]) -> list[AnyRun]:
     """The runs under the paths, each once, oldest first. Raises UsageError if one has none."""
     found: dict[Path, AnyRun] = {}
-    for path in map(locate, paths):
+    for path in map(resolve_run_path, paths):
         if not path.is_dir():
             raise UsageError(f"{path} is not a folder")
         runs, problems = open_runs(path, kind)

@@ -127,7 +127,7 @@ def _stored_best(stored: dict[str, Any]) -> Score | None:
 
 
 def _figures(history: History, header: Header) -> tuple[Summary, Score | None]:
-    objective = header.objective or history.usual_objective()
+    objective = header.objective or history.find_default_objective()
     best = None if objective is None else history.best(objective)
     summary = Summary.of(history, best)
     return (summary if header.has_times else replace(summary, seconds=None)), best

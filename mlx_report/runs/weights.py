@@ -16,21 +16,21 @@ from typing import Any, Literal, Self, TypeVar
 
 import msgspec
 
-from mlx_report.runs.best import Score, best_folder, read_label, rolled_back_folders
-from mlx_report.runs.checkpoints import checkpoints_of, is_intact
+from mlx_report.runs.best import Score, get_best_folder, list_rolled_back_folders, read_best_score
+from mlx_report.runs.checkpoints import is_file_intact, list_checkpoints
 from mlx_report.runs.layout import (
-    ADAPTER_CONFIG,
-    CHECKPOINTS,
-    FUSED_RECIPE,
-    HEADER,
-    STARTING_WEIGHTS,
-    WEIGHTS,
-    numbered_name,
-    step_in_name,
+    ADAPTER_CONFIG_FILE,
+    CHECKPOINTS_DIR,
+    HEADER_FILE,
+    STARTING_WEIGHTS_FILE,
+    TRAINING_CONFIG_FILE,
+    WEIGHTS_FILE,
+    format_weights_filename,
+    parse_weights_step,
 )
 from mlx_report.runs.ownership import read_claims
-from mlx_report.runs.run import Run
-from mlx_report.runs.search import runs_in
+from mlx_report.runs.run import StoredRun
+from mlx_report.runs.search import list_runs_in_log_dir
 from mlx_report.utils.files import (
     atomic_path,
     deduplicate_file,
@@ -47,7 +47,7 @@ AnyRecipe = TypeVar("AnyRecipe", bound=TrainingConfig)
 WeightsKind = Literal["best", "last", "checkpoint", "numbered", "rolled back", "other"]
 
 
-def found_again(training_config: AnyRecipe, folder: Path, began_in: str | None) -> AnyRecipe:
+def relocate_paths(training_config: AnyRecipe, folder: Path, began_in: str | None) -> AnyRecipe:
     """The recipe with its relative paths as seen from here.
 
     Args:
@@ -73,27 +73,27 @@ class Weights:
 
     Attributes:
         run: The one that made them, if it is one of ours.
-        seen: The stamp that `file` had before its step was read.
+        file_stamp: The stamp that `file` had before its step was read.
         name: What to call them in a table.
         copy: A file with the same bytes, which a live run cannot replace.
         start_of: The weights whose training began from these, and whose settings load them.
     """
 
     file: Path
-    seen: tuple[int, ...]
+    file_stamp: tuple[int, ...]
     kind: WeightsKind = "other"
     step: int | None = None
-    run: Run | None = None
+    run: StoredRun | None = None
     name: str = ""
     copy: Path | None = None
     start_of: "Weights | None" = None
 
     @classmethod
-    def foreign(cls, file: Path) -> Self:
+    def from_foreign_file(cls, file: Path) -> Self:
         """Weights that no run of ours is known to have made."""
-        return cls(file, get_file_stamp(file), step=step_in_name(file))
+        return cls(file, get_file_stamp(file), step=parse_weights_step(file))
 
-    def named(self, name: str) -> Self:
+    def with_name(self, name: str) -> Self:
         return dataclasses.replace(self, name=name)
 
     @property
@@ -103,21 +103,21 @@ class Weights:
     @property
     def path(self) -> Path:
         """What mlx-lm would be given, or else the numbered file."""
-        return self.file.parent if self.file.name == WEIGHTS else self.file
+        return self.file.parent if self.file.name == WEIGHTS_FILE else self.file
 
     @property
     def score(self) -> Score | None:
         """That which made them the best, if they are or were."""
-        return read_label(self.file.parent) if self.file.name == WEIGHTS else None
+        return read_best_score(self.file.parent) if self.file.name == WEIGHTS_FILE else None
 
     @property
-    def handiest_path(self) -> Path:
+    def preferred_path(self) -> Path:
         """A run's best weights have a copy at the top of an adapter folder that it owns."""
-        copy = best_folder(self.run.adapter_folder) if self.run else self.path
-        return copy if self.score is not None and read_label(copy) == self.score else self.path
+        copy = get_best_folder(self.run.adapter_folder) if self.run else self.path
+        return copy if self.score is not None and read_best_score(copy) == self.score else self.path
 
     @property
-    def fits_mlx_lm(self) -> bool:
+    def is_loadable_by_mlx_lm(self) -> bool:
         """Whether their settings name a base, and the layers of it that mlx-lm is to adapt."""
         try:
             training_config = self.training_config
@@ -131,7 +131,7 @@ class Weights:
     @functools.cached_property
     def checksum(self) -> str:
         """Of the arrays alone, so the same in each copy. Raises UsageError."""
-        with self.reading() as file:
+        with self.checked_file() as file:
             try:
                 return hash_arrays([file])
             except ValueError as error:
@@ -143,17 +143,17 @@ class Weights:
         if self.start_of is not None:
             return self.start_of.training_config
         if self.is_whole_model:
-            record = self.file / FUSED_RECIPE
+            record = self.file / TRAINING_CONFIG_FILE
             return _saved_recipe(record) if record.exists() else TrainingConfig.from_values({})
         if self.run is None:
-            return found_again(
-                _saved_recipe(self.file.with_name(ADAPTER_CONFIG)), self.file.parent, None
+            return relocate_paths(
+                _saved_recipe(self.file.with_name(ADAPTER_CONFIG_FILE)), self.file.parent, None
             )
         # The settings at the top of an adapter folder are those of whichever run saved last.
         own = [] if self.kind == "numbered" else [self.file.parent]
-        own += [best_folder(self.run.path), *checkpoints_of(self.run.path)]
-        folder = next((each for each in own if (each / ADAPTER_CONFIG).exists()), None)
-        training_config = _saved_recipe(folder / ADAPTER_CONFIG) if folder else self.run.recipe
+        own += [get_best_folder(self.run.path), *list_checkpoints(self.run.path)]
+        folder = next((each for each in own if (each / ADAPTER_CONFIG_FILE).exists()), None)
+        training_config = _saved_recipe(folder / ADAPTER_CONFIG_FILE) if folder else self.run.recipe
         if self.run.launcher:  # Some trainers save only what it takes to load the file.
             training_config = self.run.recipe.with_changes(
                 **training_config.values_with_role(Role.LOADING)
@@ -161,12 +161,12 @@ class Weights:
             training_config = training_config.with_changes(
                 fine_tune_type=training_config.fine_tune_type or training_config.train_type
             )
-        return found_again(
+        return relocate_paths(
             training_config, self.run.adapter_folder, self.run.environment.get("directory")
         )
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[Path]:
+    def checked_file(self) -> Iterator[Path]:
         """Yields the file. Raises UsageError if it no longer holds the weights of this step."""
         self._check_unchanged()
         yield self.copy or self.file
@@ -175,21 +175,21 @@ class Weights:
     @contextlib.contextmanager
     def as_adapter_folder(self) -> Iterator[Path]:
         """Yield a temporary folder with the weights and their settings, as trainers load them."""
-        with tempfile.TemporaryDirectory() as folder, self.reading() as file:
-            Path(folder, WEIGHTS).symlink_to(file.resolve())
-            Path(folder, ADAPTER_CONFIG).write_text(
+        with tempfile.TemporaryDirectory() as folder, self.checked_file() as file:
+            Path(folder, WEIGHTS_FILE).symlink_to(file.resolve())
+            Path(folder, ADAPTER_CONFIG_FILE).write_text(
                 json.dumps(self.training_config.values_with_role(Role.LOADING))
             )
             yield Path(folder)
 
-    def held(self, copy: Path) -> Self:
+    def snapshot(self, copy: Path) -> Self:
         """The same, safe from a run that goes on. Raises UsageError if that came too late."""
-        with self.reading() as file:
+        with self.checked_file() as file:
             link_or_copy(file, copy)
         return dataclasses.replace(self, copy=copy)
 
     def _check_unchanged(self) -> None:
-        if self.copy is None and get_file_stamp(self.file) != self.seen:
+        if self.copy is None and get_file_stamp(self.file) != self.file_stamp:
             raise UsageError(
                 f"{self.file} has changed since this command began. If it is still being "
                 "trained, name a numbered save, or wait for the end"
@@ -199,49 +199,49 @@ class Weights:
 _Place = tuple[Weights, Callable[[], bool]]
 
 
-def weights_of(run: Run, wanted: Callable[[Weights], bool] = bool) -> Iterator[Weights]:
+def iter_weights(run: StoredRun, wanted: Callable[[Weights], bool] = bool) -> Iterator[Weights]:
     """A run's trained weights that are still as it saved them, the most useful first.
 
     Only those that are `wanted` are read to see that, and each only when it is asked for.
     """
     for weights, is_as_saved in _places(run):
-        if weights.step and weights.seen and wanted(weights) and is_as_saved():
+        if weights.step and weights.file_stamp and wanted(weights) and is_as_saved():
             yield weights
 
 
-def result_of(run: Run) -> Weights | None:
+def find_result_weights(run: StoredRun) -> Weights | None:
     """Its best weights or, if those were not kept or are the untrained ones, its last."""
-    return next(weights_of(run, lambda each: each.kind != "rolled back"), None)
+    return next(iter_weights(run, lambda each: each.kind != "rolled back"), None)
 
 
-def best_of(run: Run) -> Weights | None:
+def find_best_weights(run: StoredRun) -> Weights | None:
     """Those of its best step, wherever they are. None if they were not kept, or are untrained."""
-    return weights_at(run, run.best.step) if run.best else None
+    return find_weights_at_step(run, run.best.step) if run.best else None
 
 
-def weights_at(run: Run, step: int) -> Weights | None:
+def find_weights_at_step(run: StoredRun, step: int) -> Weights | None:
     return next(
-        weights_of(run, lambda each: each.step == step and each.kind != "rolled back"), None
+        iter_weights(run, lambda each: each.step == step and each.kind != "rolled back"), None
     )
 
 
 def keep_starting_weights(run: Path, source: Path) -> None:
     """Copy the weights that a training begins from into its run, since it may overwrite them."""
-    source = source / WEIGHTS if source.is_dir() else source
+    source = source / WEIGHTS_FILE if source.is_dir() else source
     try:
-        with atomic_path(run / STARTING_WEIGHTS) as draft:
+        with atomic_path(run / STARTING_WEIGHTS_FILE) as draft:
             shutil.copyfile(source, draft)
-        deduplicate_file(source, run / STARTING_WEIGHTS)
+        deduplicate_file(source, run / STARTING_WEIGHTS_FILE)
     except OSError as error:
         warn(f"cannot keep a copy of {source} in {run}: {error.strerror}")
 
 
-def starting_weights(weights: Weights) -> Weights | None:
+def find_starting_weights(weights: Weights) -> Weights | None:
     """Find the weights that a training began from. None if it had none, or they are lost."""
     run = weights.run
     named = weights.training_config.resume_adapter_file
-    if run and (run.path / STARTING_WEIGHTS).is_file():
-        file = run.path / STARTING_WEIGHTS
+    if run and (run.path / STARTING_WEIGHTS_FILE).is_file():
+        file = run.path / STARTING_WEIGHTS_FILE
     elif not named:
         return None
     else:
@@ -254,40 +254,42 @@ def starting_weights(weights: Weights) -> Weights | None:
     return Weights(file, get_file_stamp(file), step=0, start_of=weights)
 
 
-def nearest_numbered(run: Run, step: int) -> Weights | None:
+def find_nearest_intermediate(run: StoredRun, step: int) -> Weights | None:
     for near in sorted(run.journals.history().saved, key=lambda saved: abs(saved - step)):
-        file = run.adapter_folder / numbered_name(near)
+        file = run.adapter_folder / format_weights_filename(near)
         if has_checksum(file, run.journals.history().saved[near]):
             return Weights(file, get_file_stamp(file), "numbered", near, run)
     return None
 
 
-def identify(file: Path) -> Weights:
+def identify_weights(file: Path) -> Weights:
     """A file of weights, with the run and the step that it is of, if a run of ours made it."""
     seen, real = get_file_stamp(file), file.resolve()
-    label = read_label(real.parent) if real.name == WEIGHTS else None
+    label = read_best_score(real.parent) if real.name == WEIGHTS_FILE else None
 
     def is_the_file(each: Weights) -> bool:
-        is_its_copy = label is not None and label == read_label(each.file.parent)
+        is_its_copy = label is not None and label == read_best_score(each.file.parent)
         return each.file.resolve() == real or (each.kind == "best" and is_its_copy)
 
     for run in _runs_near(real.parent):
         for weights, is_as_saved in _places(run):
             if is_the_file(weights) and is_as_saved():
-                return dataclasses.replace(weights, file=file, seen=seen)
-    return Weights.foreign(file)
+                return dataclasses.replace(weights, file=file, file_stamp=seen)
+    return Weights.from_foreign_file(file)
 
 
-def _runs_near(folder: Path) -> list[Run]:
+def _runs_near(folder: Path) -> list[StoredRun]:
     """Those that may have weights in a folder."""
-    parent = folder.parent.parent if folder.parent.name == CHECKPOINTS else folder.parent
-    if (parent / HEADER).exists():
+    parent = folder.parent.parent if folder.parent.name == CHECKPOINTS_DIR else folder.parent
+    if (parent / HEADER_FILE).exists():
         with contextlib.suppress(OSError, UsageError):
-            return [Run(parent)]
-    return runs_in(folder) or (runs_in(folder.parent) if read_label(folder) else [])
+            return [StoredRun(parent)]
+    return list_runs_in_log_dir(folder) or (
+        list_runs_in_log_dir(folder.parent) if read_best_score(folder) else []
+    )
 
 
-def _places(run: Run) -> Iterator[_Place]:
+def _places(run: StoredRun) -> Iterator[_Place]:
     """Where the run has saved weights, each with a test of whether they are still there."""
 
     def place(
@@ -296,24 +298,31 @@ def _places(run: Run) -> Iterator[_Place]:
         return Weights(file, get_file_stamp(file), kind, step, run), functools.partial(test, *given)
 
     def is_labelled(folder: Path, step: int) -> bool:
-        label = read_label(folder)
+        label = read_best_score(folder)
         return label is not None and label.step == step
 
     if (best := run.best) and best.path:
-        yield place(best.path / WEIGHTS, "best", best.step, is_labelled, best.path, best.step)
-    top = run.adapter_folder / WEIGHTS
+        yield place(best.path / WEIGHTS_FILE, "best", best.step, is_labelled, best.path, best.step)
+    top = run.adapter_folder / WEIGHTS_FILE
     for claim in read_claims(run.adapter_folder):
         if claim.run == run.id:
             yield place(top, "last", claim.step, has_checksum, top, claim.checksum)
-    for folder in reversed(checkpoints_of(run.path)):
-        yield place(folder / WEIGHTS, "checkpoint", int(folder.name), is_intact, folder, WEIGHTS)
+    for folder in reversed(list_checkpoints(run.path)):
+        yield place(
+            folder / WEIGHTS_FILE,
+            "checkpoint",
+            int(folder.name),
+            is_file_intact,
+            folder,
+            WEIGHTS_FILE,
+        )
     for step, checksum in sorted(run.journals.history().saved.items(), reverse=True):
-        file = run.adapter_folder / numbered_name(step)
+        file = run.adapter_folder / format_weights_filename(step)
         yield place(file, "numbered", step, has_checksum, file, checksum)
-    for folder in rolled_back_folders(run.path):
-        if label := read_label(folder):
+    for folder in list_rolled_back_folders(run.path):
+        if label := read_best_score(folder):
             yield place(
-                folder / WEIGHTS, "rolled back", label.step, is_labelled, folder, label.step
+                folder / WEIGHTS_FILE, "rolled back", label.step, is_labelled, folder, label.step
             )
 
 

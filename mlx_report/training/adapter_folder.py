@@ -19,11 +19,18 @@ from pathlib import Path
 from typing import Literal
 
 from mlx_report.runs import migrations
-from mlx_report.runs.best import best_folder, read_label, rolled_back_folders
-from mlx_report.runs.checkpoints import checkpoints_of
-from mlx_report.runs.layout import ADAPTER_CONFIG, BEST, PAGE, WEIGHTS, numbered_name, step_in_name
-from mlx_report.runs.ownership import Claim, owner_of, record_claim
-from mlx_report.runs.search import runs_in
+from mlx_report.runs.best import get_best_folder, list_rolled_back_folders, read_best_score
+from mlx_report.runs.checkpoints import list_checkpoints
+from mlx_report.runs.layout import (
+    ADAPTER_CONFIG_FILE,
+    BEST_DIR,
+    REPORT_FILE,
+    WEIGHTS_FILE,
+    format_weights_filename,
+    parse_weights_step,
+)
+from mlx_report.runs.ownership import Claim, find_owner, record_claim
+from mlx_report.runs.search import list_runs_in_log_dir
 from mlx_report.utils.files import (
     atomic_file,
     atomic_path,
@@ -50,22 +57,22 @@ class BestFolder:
     """Keeps `<adapter folder>/best` in line with one run's best weights."""
 
     def __init__(self, adapter_folder: Path, run: Path) -> None:
-        self.path, self._source = adapter_folder / BEST, run / BEST
+        self.path, self._source = adapter_folder / BEST_DIR, run / BEST_DIR
         self._shows_this_run = self._complained = False
 
     def is_ours(self) -> bool:
         """Whether mlx-report made it."""
-        is_labelled = not self.path.is_symlink() and read_label(self.path) is not None
+        is_labelled = not self.path.is_symlink() and read_best_score(self.path) is not None
         return is_labelled or migrations.is_best_folder_of_version_0_1(self.path)
 
     def is_free(self) -> bool:
         """Whether it holds no other run's trained weights."""
-        label = read_label(self.path)
-        return label is None or label.step == 0 or label == read_label(self._source)
+        label = read_best_score(self.path)
+        return label is None or label.step == 0 or label == read_best_score(self._source)
 
     def update(self) -> None:
         """Copy the run's best weights here or, if it has none, leave none."""
-        has_best = read_label(self._source) is not None
+        has_best = read_best_score(self._source) is not None
         if (self.path.exists() or self.path.is_symlink()) and not self.is_ours():
             if has_best and not self._complained:
                 warn(f"{self.path} is not ours and is left alone; the best is in {self._source}")
@@ -75,7 +82,7 @@ class BestFolder:
             self._make_way()
             if has_best:
                 self._copy()
-                deduplicate_file(self._source / WEIGHTS, self.path / WEIGHTS)
+                deduplicate_file(self._source / WEIGHTS_FILE, self.path / WEIGHTS_FILE)
             else:
                 self._clear()
         except OSError as error:
@@ -84,11 +91,14 @@ class BestFolder:
 
     def _make_way(self) -> None:
         """Another run's weights may go only if that run still has them."""
-        migrations.drop_marks_of_version_0_1(self.path)
-        label, runs = read_label(self.path), self._source.parent.parent
-        if not self._shows_this_run and label not in (None, *map(read_label, runs.glob("*/best*"))):
+        migrations.remove_version_0_1_markers(self.path)
+        label, runs = read_best_score(self.path), self._source.parent.parent
+        if not self._shows_this_run and label not in (
+            None,
+            *map(read_best_score, runs.glob("*/best*")),
+        ):
             aside = self.path.rename(
-                self.path.with_name(f"{BEST}-before-{self._source.parent.name}")
+                self.path.with_name(f"{BEST_DIR}-before-{self._source.parent.name}")
             )
             warn(f"no run here has the weights that were in {self.path}, so they are in {aside}")
         self._shows_this_run = True
@@ -99,7 +109,7 @@ class BestFolder:
             if self.path.exists()
             else atomic_path(self.path) as folder
         ):
-            for name in (ADAPTER_CONFIG, WEIGHTS):
+            for name in (ADAPTER_CONFIG_FILE, WEIGHTS_FILE):
                 if (self._source / name).exists():
                     with (
                         (self._source / name).open("rb") as source,
@@ -109,7 +119,7 @@ class BestFolder:
 
     def _clear(self) -> None:
         if self._shows_this_run:
-            for name in (WEIGHTS, ADAPTER_CONFIG, ".DS_Store"):
+            for name in (WEIGHTS_FILE, ADAPTER_CONFIG_FILE, ".DS_Store"):
                 remove_path(self.path / name)
             with contextlib.suppress(OSError):
                 self.path.rmdir()
@@ -125,7 +135,7 @@ class AdapterFolder:
     def __init__(self, weights: Path, run: Path, run_id: str, resumed: Resumed) -> None:
         self.path, self._weights, self._run, self._run_id = weights.parent, weights, run, run_id
         self._best = BestFolder(weights.parent, run)
-        self._claim = owner_of(weights)
+        self._claim = find_owner(weights)
         is_free = not weights.exists() and self._best.is_free()
         is_claimed = self._claim is not None and self._claim.run == run_id
         self.is_ours = is_free or is_claimed or (resumed == "owner" and weights.exists())
@@ -179,18 +189,20 @@ class AdapterFolder:
         """The top, a numbered file and a checkpoint of one step hold the same weights."""
         if not self.is_ours:
             return
-        folder, checkpoints = self.path, checkpoints_of(self._run)
-        deduplicate_file(folder / numbered_name(self.saved_step), self._weights)
+        folder, checkpoints = self.path, list_checkpoints(self._run)
+        deduplicate_file(folder / format_weights_filename(self.saved_step), self._weights)
         for each in checkpoints:
             step, is_only_a_spare = int(each.name), each != checkpoints[-1]
-            source = self._weights if step == self.saved_step else folder / numbered_name(step)
+            source = (
+                self._weights if step == self.saved_step else folder / format_weights_filename(step)
+            )
             # mlx-lm, run here later, would spoil a linked checkpoint.
             may_link = is_only_a_spare and source != self._weights
-            deduplicate_file(source, each / WEIGHTS, may_link=may_link)
+            deduplicate_file(source, each / WEIGHTS_FILE, may_link=may_link)
 
     def _set_the_top_aside(self) -> None:
         aside = self._weights.with_name(f"before-{compute_checksum(self._weights):08x}")
-        for name in (ADAPTER_CONFIG, self._weights.name):
+        for name in (ADAPTER_CONFIG_FILE, self._weights.name):
             if self._weights.with_name(name).exists():
                 link_or_copy(self._weights.with_name(name), aside / name)
         warn(f"no run here has the weights in {self._weights}, so they are kept in {aside}")
@@ -208,7 +220,7 @@ class AdapterFolder:
                 claim = Claim(self._run_id, step, written)
                 record_claim(folder, claim, self._claim)
                 self._claim = claim
-            for path in sorted(draft.iterdir(), key=lambda path: path.name == ADAPTER_CONFIG):
+            for path in sorted(draft.iterdir(), key=lambda path: path.name == ADAPTER_CONFIG_FILE):
                 if path.is_dir():
                     remove_path(folder / path.name)
                 if not path.name.startswith("."):
@@ -218,15 +230,15 @@ class AdapterFolder:
 
     def _spare_files(self, needed: int, *, final: bool) -> Iterator[Path]:
         """What may go, the least useful first. Nothing, if all of it would not be enough."""
-        checkpoints = checkpoints_of(self._run)
+        checkpoints = list_checkpoints(self._run)
         paths = [
             *checkpoints[:-1],
             *_dispensable_files(self.path),
             *([self._best.path] if self.is_ours and self._best.is_ours() else []),
-            *rolled_back_folders(self._run),
+            *list_rolled_back_folders(self._run),
             *checkpoints[-1:],
-            best_folder(self._run),
-            *map(best_folder, _ended_runs(self.path)),
+            get_best_folder(self._run),
+            *map(get_best_folder, _ended_runs(self.path)),
             *([self._weights] if final else []),  # The trainer would write over them in place.
         ]
         paths = [path for path in paths if path.exists()]
@@ -258,14 +270,14 @@ def _is_full(folder: Path) -> bool:
 def _dispensable_files(folder: Path) -> list[Path]:
     """The pages of earlier runs, which can be made again, and then their checkpoints."""
     runs = _ended_runs(folder)
-    pages = [run / PAGE for run in runs if (run / PAGE).exists()]
-    older = [each for run in runs for each in checkpoints_of(run)[:-1]]
-    return [*pages, *older, *(each for run in runs for each in checkpoints_of(run)[-1:])]
+    pages = [run / REPORT_FILE for run in runs if (run / REPORT_FILE).exists()]
+    older = [each for run in runs for each in list_checkpoints(run)[:-1]]
+    return [*pages, *older, *(each for run in runs for each in list_checkpoints(run)[-1:])]
 
 
 def _ended_runs(folder: Path) -> list[Path]:
     """Those of the launchers, oldest first. A hand-written loop's checkpoint may be all it has."""
-    ended = (run for run in reversed(runs_in(folder)) if run.status != "running")
+    ended = (run for run in reversed(list_runs_in_log_dir(folder)) if run.status != "running")
     return [run.path for run in ended if run.launcher is not None]
 
 
@@ -286,11 +298,11 @@ def lock_adapter_folder(folder: Path) -> Iterator[None]:
 
 
 def warn_of_overwriting(folder: Path, steps: range) -> None:
-    present = map(step_in_name, folder.glob(f"*_{WEIGHTS}"))
+    present = map(parse_weights_step, folder.glob(f"*_{WEIGHTS_FILE}"))
     doomed = sorted(step for step in present if step is not None and step in steps)
     if doomed:
         warn(
             f"this run counts from step 1 and will overwrite "
-            f"{format_count(len(doomed), 'numbered file')}, from {folder / numbered_name(doomed[0])} "
+            f"{format_count(len(doomed), 'numbered file')}, from {folder / format_weights_filename(doomed[0])} "
             "on. Another --adapter-path keeps them, and --resume continues a run"
         )

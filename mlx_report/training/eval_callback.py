@@ -23,10 +23,10 @@ from mlx_report.evaluation.pipeline import Predictions, predict, score, shuffled
 from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.evaluation.vision import VisionModel
 from mlx_report.integrations.trainer_protocol import LanguageModel, PreparedTraining
-from mlx_report.runs.events import NO_VERDICT, Checked, Note
-from mlx_report.runs.results import ExampleLoss, Losses, read_results, to_store
-from mlx_report.runs.trained_rows import Trained, read_trained_rows, write_trained_rows
-from mlx_report.runs.weights import identify
+from mlx_report.runs.events import NO_VERDICT, Note, PreflightNotes
+from mlx_report.runs.results import ExampleLoss, Losses, encode_results, read_results
+from mlx_report.runs.trained_rows import TrainedRows, read_trained_rows, write_trained_rows
+from mlx_report.runs.weights import identify_weights
 from mlx_report.utils.formatting import escape_surrogates
 from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.metrics import (
@@ -114,7 +114,7 @@ class EvalCallback:
     def needs_shuffled_losses(self) -> bool:
         """Only rank 0 knows this. A run from before there were baselines goes without."""
         start = self._stored(0) if self._run.info.rank == 0 else None
-        return bool(start and start.controls and start.controls.has_other_prompts)
+        return bool(start and start.controls and start.controls.needs_shuffled_prompts)
 
     def on_train_end(self, step: int) -> None:
         """Complete the results of the weights that the verdict is of. The model has them now."""
@@ -139,7 +139,7 @@ class EvalCallback:
 
     def _store(self, step: int, losses: Losses) -> None:
         losses = structs.replace(losses, file=self._run.masker.mask_text(losses.file), base=[])
-        self._run.journal.append(*to_store(self._run.info.path, step, "validation", losses))
+        self._run.journal.append(*encode_results(self._run.info.path, step, "validation", losses))
 
 
 def eval_callback_for(
@@ -158,7 +158,7 @@ def eval_callback_for(
         why = str(error) if isinstance(error, UsageError) else describe_error(error)
     warn(f"this run will have no verdict: {why}")
     run.journal.append(
-        Checked([Note(NO_VERDICT, escape_surrogates(run.masker.mask_text(why)), "", False)])
+        PreflightNotes([Note(NO_VERDICT, escape_surrogates(run.masker.mask_text(why)), "", False)])
     )
     if not training_config.monitor and training_config.training_mode != "reward":
         run.journal.amend_header(objective=VALIDATION_LOSS)
@@ -207,9 +207,13 @@ def remember_rows(
     recorded = read_trained_rows(run.info.path).tables
     if recorded or not tables:
         return recorded, []
-    earlier = Trained([], is_on_record=not starts_from)
+    earlier = TrainedRows([], is_on_record=not starts_from)
     with contextlib.suppress(UsageError):  # Their settings or their rows may be gone.
-        earlier = load_trained_rows([identify(Path(starts_from))], None) if starts_from else earlier
+        earlier = (
+            load_trained_rows([identify_weights(Path(starts_from))], None)
+            if starts_from
+            else earlier
+        )
     if run.info.rank == 0:
         write_trained_rows(run.info.path, earlier._replace(tables=tables + earlier.tables))
     return tables + earlier.tables, earlier.tables

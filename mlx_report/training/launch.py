@@ -25,9 +25,9 @@ from mlx_report.callbacks.registry import build_reporter
 from mlx_report.data.trained_rows import compute_data_fingerprint
 from mlx_report.integrations.base_model import identify_base
 from mlx_report.integrations.trainer_protocol import PreparedTraining, TrainingJob
-from mlx_report.runs.checkpoints import checkpoints_of
-from mlx_report.runs.layout import RUNS
-from mlx_report.runs.run import Run
+from mlx_report.runs.checkpoints import list_checkpoints
+from mlx_report.runs.layout import RUNS_DIR
+from mlx_report.runs.run import StoredRun
 from mlx_report.runs.weights import keep_starting_weights
 from mlx_report.training.adapter_folder import (
     AdapterFolder,
@@ -78,11 +78,11 @@ class LaunchContext:
         chosen_run: The run to resume, in place of the one that owns the adapter folder.
     """
 
-    show_ending: Callable[[Run], None]
+    show_ending: Callable[[StoredRun], None]
     write_page: PageWriter
     command: list[str] | None = None
     callback: TrainingCallback | None = None
-    chosen_run: Run | None = None
+    chosen_run: StoredRun | None = None
 
 
 class Launch:
@@ -131,7 +131,7 @@ class Launch:
         self._page: LivePage | None = None
         self._steps: ProtectedSteps | None = None  # once training is about to begin
 
-    def run(self) -> Run:
+    def run(self) -> StoredRun:
         """Do the job inside the run, and record how it ended. Raises as a `RunSession` does."""
         _count_peak_memory_anew()
         with contextlib.ExitStack() as stack:
@@ -148,7 +148,7 @@ class Launch:
                     print_line(f"Resuming run {self.point.run} from step {self.point.step:,}")
                 self._job.load(self)
         assert self.reporter.path is not None
-        return Run(self.reporter.path)
+        return StoredRun(self.reporter.path)
 
     def _claim_folder(self, stack: contextlib.ExitStack) -> ResumePoint | None:
         job, chosen = self._job, self.caller.chosen_run
@@ -164,10 +164,10 @@ class Launch:
             job.weights, chosen, self._masked_recipe, can_revalidate=job.can_revalidate
         )
         if point is not None and not self.training_config.monitor:
-            self._keep_the_objective_of(Run(job.weights.parent / RUNS / point.run))
+            self._keep_the_objective_of(StoredRun(job.weights.parent / RUNS_DIR / point.run))
         return point
 
-    def _keep_the_objective_of(self, run: Run) -> None:
+    def _keep_the_objective_of(self, run: StoredRun) -> None:
         """A run goes on by the default that it began with, and that chose its best weights."""
         if not run.recipe.monitor and run.objective:
             link = self.reporter.chain_link
@@ -273,13 +273,13 @@ class Launch:
         if get_rank() != 0 or path is None or (status == "failed" and self._steps is None):
             return
         try:
-            self.caller.show_ending(Run(path))
+            self.caller.show_ending(StoredRun(path))
         except BrokenPipeError:  # Nobody is reading.
             return
         except Exception as error:  # The weights are saved, and no view is worth a failed exit.
             warn(f"cannot summarise the run ({describe_error(error)})")
         steps = self._steps
-        if steps and steps.can_go_further and steps.folder and checkpoints_of(path):
+        if steps and steps.can_go_further and steps.folder and list_checkpoints(path):
             self._say_how_to_resume(path, owns_folder=steps.folder.is_ours)
 
     def _say_how_to_resume(self, run: Path, *, owns_folder: bool) -> None:

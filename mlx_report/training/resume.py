@@ -13,13 +13,13 @@ from mlx_report.callbacks.protection.resuming import (
     describe_config_changes,
     get_latest_resume_point,
 )
-from mlx_report.runs.base_model import Base, what_differs
-from mlx_report.runs.checkpoints import checkpoints_of
-from mlx_report.runs.layout import WEIGHTS
+from mlx_report.runs.base_model import BaseFingerprint, find_base_differences
+from mlx_report.runs.checkpoints import list_checkpoints
+from mlx_report.runs.layout import WEIGHTS_FILE
 from mlx_report.runs.migrations import RETIRED_SETTINGS, was_saved_by_version_0_1
-from mlx_report.runs.ownership import owner_of
-from mlx_report.runs.run import Run
-from mlx_report.runs.search import runs_in
+from mlx_report.runs.ownership import find_owner
+from mlx_report.runs.run import StoredRun
+from mlx_report.runs.search import list_runs_in_log_dir
 from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.ranks import get_world_size
 from mlx_report.utils.training_config import Role, TrainingConfig
@@ -28,7 +28,11 @@ _MOST_NAMED = 5
 
 
 def resume_point(
-    weights: Path, chosen: Run | None, training_config: TrainingConfig, *, can_revalidate: bool
+    weights: Path,
+    chosen: StoredRun | None,
+    training_config: TrainingConfig,
+    *,
+    can_revalidate: bool,
 ) -> ResumePoint | None:
     """The checkpoint of the chosen run, or of the one that owns the folder. None starts afresh.
 
@@ -39,7 +43,7 @@ def resume_point(
     Raises:
         UsageError: Resuming is impossible, and starting afresh could cost weights.
     """
-    runs = runs_in(weights.parent)
+    runs = list_runs_in_log_dir(weights.parent)
     run = chosen or _owner(weights, runs, training_config)
     if run is None:
         warn(f"nothing to resume in {weights.parent}; starting afresh")
@@ -65,32 +69,34 @@ def resume_point(
     return point
 
 
-def check_base(checkpoint: Path, base: Base) -> None:
+def check_base(checkpoint: Path, base: BaseFingerprint) -> None:
     """Raises UsageError if the checkpoint's run had another, whose losses would not compare."""
-    if parts := what_differs(Run(checkpoint.parent.parent).base, base):
+    if parts := find_base_differences(StoredRun(checkpoint.parent.parent).base, base):
         raise _refusal(f"{' and '.join(parts)} of the base model", checkpoint)
 
 
 def _refusal(changed: str, checkpoint: Path | None) -> UsageError:
     return UsageError(
         f"cannot resume with changed {changed}. Restore that, or start a new run from these "
-        f"weights with --resume-adapter-file {shlex.quote(f'{checkpoint}/{WEIGHTS}')}"
+        f"weights with --resume-adapter-file {shlex.quote(f'{checkpoint}/{WEIGHTS_FILE}')}"
     )
 
 
 def mention_a_run_cut_short(folder: Path) -> None:
     """Whoever repeats a command after a crash has often forgotten `--resume`."""
-    if (runs := runs_in(folder)) and (action := suggest_resume(runs[0])):
+    if (runs := list_runs_in_log_dir(folder)) and (action := suggest_resume(runs[0])):
         warn(f"this starts a new run. To continue the one that was cut short: {action.command}")
 
 
-def _owner(weights: Path, runs: list[Run], training_config: TrainingConfig) -> Run | None:
+def _owner(
+    weights: Path, runs: list[StoredRun], training_config: TrainingConfig
+) -> StoredRun | None:
     """The run that made the weights or, if there are none yet, the latest with a checkpoint."""
-    claim = owner_of(weights)
+    claim = find_owner(weights)
     if not weights.exists() or (claim is None and was_saved_by_version_0_1(weights.parent)):
         # A later version's run would have recorded its claim.
         likeliest = sorted(runs, key=lambda run: weights.exists() and not run.is_of_version_0_1)
-        run = next((run for run in likeliest if checkpoints_of(run.path)), None)
+        run = next((run for run in likeliest if list_checkpoints(run.path)), None)
         if run is not None or not weights.exists():
             return run
     owners = [run for run in runs if claim and run.id == claim.run]
@@ -103,12 +109,12 @@ def _owner(weights: Path, runs: list[Run], training_config: TrainingConfig) -> R
     run = next((run for run in owners if run.path.name == run.id), owners[0])
     # It died between its first save and its first checkpoint. Starting over makes that save again.
     cut_short = run.status == "crashed" and claim.step <= abs(training_config.steps_between_saves)
-    if cut_short and not checkpoints_of(run.path) and not _changes(run, training_config):
+    if cut_short and not list_checkpoints(run.path) and not _changes(run, training_config):
         return None
     return run
 
 
-def _advice_for(chosen: Run) -> str:
+def _advice_for(chosen: StoredRun) -> str:
     """`mlx_report resume` cannot start a new run, so its advice is for the launcher."""
     return str(suggest_restart_from_save(chosen) or "Repeat the command that began it")
 
@@ -122,15 +128,15 @@ def _advice(weights: Path) -> str:
     )
 
 
-def _resumable(runs: list[Run], but: Run | None = None) -> str:
-    others = [r for r in runs if not (but and r.path == but.path) and checkpoints_of(r.path)]
+def _resumable(runs: list[StoredRun], but: StoredRun | None = None) -> str:
+    others = [r for r in runs if not (but and r.path == but.path) and list_checkpoints(r.path)]
     commands = [make_resume_action(run.path).command for run in others[:_MOST_NAMED]]
     more = f"; and {len(others) - _MOST_NAMED} more" if others[_MOST_NAMED:] else ""
     lead = "To continue another run here" if but else "To go on from a run's own checkpoint"
     return f"{lead}: {'; '.join(commands)}{more}" if others else ""
 
 
-def _changes(run: Run, training_config: TrainingConfig) -> dict[str, str]:
+def _changes(run: StoredRun, training_config: TrainingConfig) -> dict[str, str]:
     ignored = {*training_config.names_with_role(Role.LABEL | Role.FIRST_START), *RETIRED_SETTINGS}
     if run.recipe.data_fingerprint and training_config.data_fingerprint:
         ignored.add("data")  # The files may move, as long as they hold the same.

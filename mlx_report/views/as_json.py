@@ -14,13 +14,13 @@ from mlx_report.analysis.run_filters import get_setting
 from mlx_report.analysis.stored import read_evaluation, read_evaluations, read_verdict
 from mlx_report.analysis.verdict import BaselineResult, Evaluation, Verdict
 from mlx_report.runs.best import Best
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.config import to_json_config
 from mlx_report.utils.files import get_disk_usage
 from mlx_report.utils.metrics import DRIFT
 
 
-def summarize_run(run: Run) -> dict[str, Any]:
+def summarize_run(run: StoredRun) -> dict[str, Any]:
     """What can be said of a finished run without reading its journal."""
     summary = dataclasses.asdict(run.summary)
     del summary["best_step"], summary["best_val_loss"]
@@ -40,7 +40,7 @@ def summarize_run(run: Run) -> dict[str, Any]:
     }
 
 
-def list_entry(run: Run, settings: list[str]) -> dict[str, Any]:
+def list_entry(run: StoredRun, settings: list[str]) -> dict[str, Any]:
     chosen = {key: get_setting(run, key) for key in settings}
     return summarize_run(run) | {"bytes": get_disk_usage(run.path), "settings": chosen}
 
@@ -51,7 +51,7 @@ def _best(best: Best | None) -> dict[str, Any] | None:
     return dataclasses.asdict(best) | {"path": best.path and best.path.absolute()}
 
 
-def _metrics(run: Run) -> dict[str, Any]:
+def _metrics(run: StoredRun) -> dict[str, Any]:
     return {"metrics": {key: each._asdict() for key, each in summarize_metrics(run).items()}}
 
 
@@ -105,7 +105,7 @@ def _one_result(evaluated: Evaluation) -> dict[str, Any]:
     return _evaluation(evaluated) | about
 
 
-def run_to_json(run: Run) -> dict[str, Any]:
+def run_to_json(run: StoredRun) -> dict[str, Any]:
     evaluated = read_evaluation(run)
     save = find_nearest_save(run, run.best.step) if run.best and not run.best.path else None
     return (

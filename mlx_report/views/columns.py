@@ -6,7 +6,7 @@ from typing import NamedTuple
 from mlx_report.analysis import stored
 from mlx_report.analysis.monitored_metrics import MetricSummary, summarize_metric
 from mlx_report.runs.results import Drift, TaskScores
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import format_count
 from mlx_report.utils.metrics import EVAL_METRICS
 
@@ -16,22 +16,22 @@ class Column(NamedTuple):
 
     heading: str
     key: str
-    runs: dict[Run, None]  # an ordered set
+    runs: dict[StoredRun, None]  # an ordered set
     about: str = ""
 
     @property
     def legend(self) -> str:
         return f"{self.heading} is on {self.about}."
 
-    def cell(self, run: Run) -> MetricSummary | None:
+    def cell(self, run: StoredRun) -> MetricSummary | None:
         return summarize_metric(run, self.key) if run in self.runs else None
 
 
-def build_columns(runs: list[Run], keys: Iterable[str]) -> list[Column]:
+def build_columns(runs: list[StoredRun], keys: Iterable[str]) -> list[Column]:
     return [column for key in keys for column in _columns_of(runs, key)]
 
 
-def _columns_of(runs: list[Run], key: str) -> list[Column]:
+def _columns_of(runs: list[StoredRun], key: str) -> list[Column]:
     if key not in EVAL_METRICS or len(runs) < 2:
         return [Column(key, key, dict.fromkeys(runs))]
     by_scale: dict[Hashable, Column] = {}
@@ -42,7 +42,7 @@ def _columns_of(runs: list[Run], key: str) -> list[Column]:
     return list(by_scale.values()) if len(by_scale) > 1 else [Column(key, key, dict.fromkeys(runs))]
 
 
-def _scale_of(run: Run, key: str) -> tuple[Hashable, str]:
+def _scale_of(run: StoredRun, key: str) -> tuple[Hashable, str]:
     metric, evaluated = (
         EVAL_METRICS[key],
         stored.read_evaluation(run, int(run.curve(key).steps[-1])),

@@ -6,7 +6,7 @@ from mlx_report.analysis.findings.advice import find_nearest_save
 from mlx_report.analysis.findings.comparison import Comparison
 from mlx_report.analysis.run_names import make_run_labels
 from mlx_report.analysis.stored import has_prompts
-from mlx_report.runs.weights import best_of
+from mlx_report.runs.weights import find_best_weights
 from mlx_report.utils.advice import Action
 from mlx_report.utils.curves import Curve
 from mlx_report.utils.formatting import format_number
@@ -91,7 +91,7 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
     winner = comparison.winner
     if winner is None or winner.best is None or comparison.ranking.mismatches:
         return
-    weights = comparison.ranking.weights or best_of(winner)
+    weights = comparison.ranking.weights or find_best_weights(winner)
     if saved := weights.path if weights else winner.best.path:
         print_unbroken(out, "Weights:", short_path(saved))
     elif save := find_nearest_save(winner, winner.best.step):

@@ -4,10 +4,10 @@ from rich.console import Console
 
 from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.analysis.stored import read_verdict
-from mlx_report.runs.layout import PAGE
-from mlx_report.runs.run import Run
-from mlx_report.runs.search import runs_in
-from mlx_report.runs.weights import best_of
+from mlx_report.runs.layout import REPORT_FILE
+from mlx_report.runs.run import StoredRun
+from mlx_report.runs.search import list_runs_in_log_dir
+from mlx_report.runs.weights import find_best_weights
 from mlx_report.utils.advice import Action, Advice
 from mlx_report.utils.formatting import format_count
 from mlx_report.views import verdicts
@@ -23,10 +23,12 @@ from mlx_report.views.terminal import (
 from mlx_report.views.wording import best_words, test_words, trying
 
 
-def show_ending(run: Run) -> None:
+def show_ending(run: StoredRun) -> None:
     """How it ended, the verdict, what went wrong, the weights and the next command."""
     out = console()
-    is_alone = [each.path.resolve() for each in runs_in(run.adapter_folder)] == [run.path.resolve()]
+    is_alone = [each.path.resolve() for each in list_runs_in_log_dir(run.adapter_folder)] == [
+        run.path.resolve()
+    ]
     folder = short_path(run.adapter_folder if is_alone else run.path)
     statements = verdicts.of_run(run, folder=folder)
     out.print()
@@ -39,15 +41,15 @@ def show_ending(run: Run) -> None:
         print_unbroken(out, "Test:", test)
     _print_findings(out, run, folder)
     weights = _print_weights(out, run)
-    if (run.path / PAGE).exists():
-        print_unbroken(out, "Page:", short_path(run.path / PAGE))
+    if (run.path / REPORT_FILE).exists():
+        print_unbroken(out, "Page:", short_path(run.path / REPORT_FILE))
     if (action := next_action(run, statements)) or (
         weights and run.status != "interrupted" and (action := trying(run, weights))
     ):
         print_action(out, action)
 
 
-def _print_findings(out: Console, run: Run, folder: str) -> None:
+def _print_findings(out: Console, run: StoredRun, folder: str) -> None:
     """Only an alarm gets its advice. What was said at the launch is only counted."""
     found = diagnose_run(run)
     for finding in found:
@@ -62,14 +64,14 @@ def _print_findings(out: Console, run: Run, folder: str) -> None:
         print_note(out, message, Advice.combine(action), alarm=True)
 
 
-def _print_weights(out: Console, run: Run) -> str | None:
+def _print_weights(out: Console, run: StoredRun) -> str | None:
     """Returns their folder, if trained weights were kept."""
     if (best := run.best) is None or not best.step:
         return None
-    weights = best_of(run)
+    weights = find_best_weights(run)
     if weights is None:
         print_unbroken(out, "Best:", f"{best_words(best)}; those weights were not kept")
         return None
-    folder = short_path(weights.handiest_path)
+    folder = short_path(weights.preferred_path)
     print_unbroken(out, "Weights:", f"{folder} (step {best.step:,})")
     return folder

@@ -9,7 +9,7 @@ from rich.text import Text
 from mlx_report.analysis.monitored_metrics import apply_common_monitor, get_best_cost
 from mlx_report.analysis.run_filters import get_setting
 from mlx_report.analysis.run_names import make_run_labels
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.files import get_disk_usage
 from mlx_report.utils.formatting import (
     escape_unprintable,
@@ -20,7 +20,7 @@ from mlx_report.utils.formatting import (
 from mlx_report.views.terminal import console, short_path, status_text, table
 from mlx_report.views.wording import best_heading, setting
 
-_ORDERS: dict[str, Callable[[Run], float | None]] = {  # best first
+_ORDERS: dict[str, Callable[[StoredRun], float | None]] = {  # best first
     "age": lambda run: run.started,
     "best": get_best_cost,
     "steps": lambda run: run.summary.step and -run.summary.step,
@@ -30,7 +30,7 @@ _ORDERS: dict[str, Callable[[Run], float | None]] = {  # best first
 ORDERS = (*_ORDERS, "name", "status")
 
 
-def sort_runs(runs: list[Run], by: str, *, reverse: bool) -> list[Run]:
+def sort_runs(runs: list[StoredRun], by: str, *, reverse: bool) -> list[StoredRun]:
     """Runs that lack the figure come last, in either direction."""
     if by in ("name", "status"):
         return sorted(runs, key=lambda run: getattr(run, by).casefold(), reverse=reverse)
@@ -42,7 +42,7 @@ def sort_runs(runs: list[Run], by: str, *, reverse: bool) -> list[Run]:
     ]
 
 
-def _best_cell(run: Run, heading: str) -> str:
+def _best_cell(run: StoredRun, heading: str) -> str:
     best = run.best
     if best is None:
         return "-"
@@ -53,9 +53,9 @@ def _best_cell(run: Run, heading: str) -> str:
     )
 
 
-def show_runs(runs: list[Run], settings: Sequence[str] = ()) -> None:
+def show_runs(runs: list[StoredRun], settings: Sequence[str] = ()) -> None:
     out, names, now, heading = console(), make_run_labels(runs), time.time(), best_heading(runs)
-    numbers: dict[str, Callable[[Run], str]] = {
+    numbers: dict[str, Callable[[StoredRun], str]] = {
         "age": lambda run: human_readable_time(now - run.started),
         "steps": lambda run: "-" if run.summary.step is None else f"{run.summary.step:,}",
         heading: lambda run: _best_cell(run, heading),

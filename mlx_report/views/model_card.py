@@ -48,7 +48,7 @@ def write_model_card(shipment: ExportResult, title: str, folder: Path) -> str:
         chart=picture and CHART,
         statement=words.statement(shipment, with_private=False),
         scores=words.score_table(shipment, [shipment.final_attempt]),
-        scorer=task and (task.scorer if task.has_our_scorer else "the author's own scorer"),
+        scorer=task and (task.scorer if task.has_built_in_scorer else "the author's own scorer"),
         commands=commands(shipment),
         drift=shipment.adapter.metric_means().get(DRIFT),
         settings=_settings(shipment.training_config),

@@ -3,13 +3,13 @@
 from mlx_report.analysis.findings.advice import suggest_resume
 from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.analysis.stored import read_verdict
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import escape_unprintable, human_readable_time
 from mlx_report.views.verdicts import describe_verdict, which_weights
 from mlx_report.views.wording import best_words, format_summary
 
 
-def format_end_notification(run: Run) -> tuple[str, str]:
+def format_end_notification(run: StoredRun) -> tuple[str, str]:
     """A title and a body."""
     lines = [_progress(run)]
     if run.reason:  # An error's own words could be anything.
@@ -29,12 +29,12 @@ def format_end_notification(run: Run) -> tuple[str, str]:
     )
 
 
-def format_stall_notification(run: Run, seconds: float) -> tuple[str, str]:
+def format_stall_notification(run: StoredRun, seconds: float) -> tuple[str, str]:
     body = f"Still running, with no report for {human_readable_time(seconds)}.\n{_progress(run)}"
     return escape_unprintable(f"{run.name}: stalled"), body
 
 
-def _progress(run: Run) -> str:
+def _progress(run: StoredRun) -> str:
     if run.summary.step is None:
         return "No reports."
     return " · ".join(format_summary(run.summary, run.recipe.iters))

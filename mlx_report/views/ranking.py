@@ -9,7 +9,7 @@ from mlx_report.analysis.findings.comparison import Comparison
 from mlx_report.analysis.ranking import Margin
 from mlx_report.analysis.run_names import make_run_labels
 from mlx_report.analysis.run_ranking import RunRanking, SeedGroup
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import format_count, format_number
 from mlx_report.utils.metrics import EVAL_METRICS, get_display_name
 from mlx_report.views.verdicts import caveats, interval_words
@@ -83,7 +83,7 @@ def _not_comparable(contest: RunRanking, key: str) -> Statement:
     return Statement("Not comparable:", words, "bad", (advice,))
 
 
-def _why_untested(contest: RunRanking, key: str, names: dict[Run, str]) -> list[str]:
+def _why_untested(contest: RunRanking, key: str, names: dict[StoredRun, str]) -> list[str]:
     lacking, cause = contest.unscored, "the runs share no example"
     if lacking:
         whose = names[lacking[0]] if len(lacking) == 1 else f"{len(lacking):,} runs"
@@ -99,11 +99,13 @@ def _why_untested(contest: RunRanking, key: str, names: dict[Run, str]) -> list[
     return said
 
 
-def _mlx_lm_can_load(run: Run) -> bool:
+def _mlx_lm_can_load(run: StoredRun) -> bool:
     return trying(run, "") is not None
 
 
-def _margin_words(margin: Margin[Run], names: dict[Run, str], contest: RunRanking) -> str:
+def _margin_words(
+    margin: Margin[StoredRun], names: dict[StoredRun, str], contest: RunRanking
+) -> str:
     rivals = format_count(
         len(contest.seed_groups), "setting" if contest.compares_seed_groups else "run"
     )
@@ -119,7 +121,7 @@ def _margin_words(margin: Margin[Run], names: dict[Run, str], contest: RunRankin
     )
 
 
-def setting_names(comparison: Comparison) -> dict[Run, str]:
+def setting_names(comparison: Comparison) -> dict[StoredRun, str]:
     """For each run that has a best, what tells its setting from the others."""
     settings, run_names = comparison.ranking.seed_groups, make_run_labels(comparison.ranked)
     differing = comparability.find_config_differences([each.runs[0] for each in settings])
@@ -171,6 +173,6 @@ def _mean_words(tried: SeedGroup, key: str) -> str:
     return f"{mean}{get_display_name(key)} of {format_number(tried.mean)} over {over}"
 
 
-def _level_with_the_leader(contest: RunRanking) -> Run | None:
+def _level_with_the_leader(contest: RunRanking) -> StoredRun | None:
     means = {each.runs[0]: each.mean for each in contest.seed_groups}
     return next((run for run in list(means)[1:] if means[run] == contest.seed_groups[0].mean), None)

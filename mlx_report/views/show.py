@@ -11,8 +11,8 @@ from mlx_report.analysis.findings.machine_rules import compute_rank_stats
 from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.analysis.monitored_metrics import check_metric_keys, summarize_metric
 from mlx_report.runs.best import Best
-from mlx_report.runs.run import Run
-from mlx_report.runs.weights import best_of
+from mlx_report.runs.run import StoredRun
+from mlx_report.runs.weights import find_best_weights
 from mlx_report.utils.advice import Action
 from mlx_report.utils.formatting import format_number
 from mlx_report.utils.metrics import VAL_ANSWER_LOSS, find_loss_key
@@ -35,7 +35,7 @@ from mlx_report.views.wording import Statement, best_words, no_best, progress, t
 _MOST_METRICS = 12
 
 
-def default_metrics(run: Run) -> list[str]:
+def default_metrics(run: StoredRun) -> list[str]:
     """The objective, or the losses, or else the first metric that the run has."""
     keys, objective = run.keys(), run.objective
     history = run.journals.history()
@@ -46,7 +46,7 @@ def default_metrics(run: Run) -> list[str]:
     return losses or [key for key in others if "loss" in key][:2] or others[:1]
 
 
-def headline(run: Run) -> Text:
+def headline(run: StoredRun) -> Text:
     status, reason = run.status, run.reason
     why = text(
         f" ({reason})" if reason and status in ("finished", "stopped", "interrupted") else ""
@@ -55,7 +55,7 @@ def headline(run: Run) -> Text:
     return Text.assemble(text(run.name, "bold"), "  ", status_text(status), why, "\n", numbers)
 
 
-def show_run(run: Run, metrics: Sequence[str] = ()) -> None:
+def show_run(run: StoredRun, metrics: Sequence[str] = ()) -> None:
     check_metric_keys(metrics, [run])
     out = console()
     out.print(headline(run))
@@ -83,13 +83,13 @@ def show_run(run: Run, metrics: Sequence[str] = ()) -> None:
         print_action(out, action)
 
 
-def next_action(run: Run, statements: Sequence[Statement]) -> Action | None:
+def next_action(run: StoredRun, statements: Sequence[Statement]) -> Action | None:
     """A run that was cut short is to be resumed first."""
     is_over = run.status in ("finished", "stopped")
     return next((each.action for each in statements if each.action and is_over), None)
 
 
-def _print_metrics(out: Console, run: Run, keys: Sequence[str]) -> None:
+def _print_metrics(out: Console, run: StoredRun, keys: Sequence[str]) -> None:
     rows = [
         (
             key,
@@ -107,7 +107,7 @@ def _print_metrics(out: Console, run: Run, keys: Sequence[str]) -> None:
         out.print(f"--json has {len(more):,} more.", style="dim")
 
 
-def _print_ranks(out: Console, run: Run) -> None:
+def _print_ranks(out: Console, run: StoredRun) -> None:
     ranks = compute_rank_stats(run)
     rows = [
         (r.rank, status_text(r.status), format_number(r.speed), format_number(r.peak_memory))
@@ -119,7 +119,7 @@ def _print_ranks(out: Console, run: Run) -> None:
         out.print(f"The journals of {len(ranks)} of {run.world_size} ranks are here.", style="dim")
 
 
-def _print_findings(out: Console, run: Run) -> None:
+def _print_findings(out: Console, run: StoredRun) -> None:
     found = diagnose_run(run)
     out.print()
     for finding in found:
@@ -133,8 +133,8 @@ def _print_findings(out: Console, run: Run) -> None:
     out.print()
 
 
-def _print_best(out: Console, run: Run, best: Best) -> None:
-    weights, words = best_of(run), best_words(best)
+def _print_best(out: Console, run: StoredRun, best: Best) -> None:
+    weights, words = find_best_weights(run), best_words(best)
     save = None if weights else find_nearest_save(run, best.step)
     if not best.step:
         words += ", before any training"

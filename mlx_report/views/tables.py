@@ -11,7 +11,7 @@ from mlx_report.analysis.monitored_metrics import summarize_metrics
 from mlx_report.analysis.run_names import make_run_labels
 from mlx_report.analysis.stored import read_verdict
 from mlx_report.runs.media import Text
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.config import flatten_config, to_json_number
 from mlx_report.utils.formatting import escape_unprintable
 
@@ -27,7 +27,7 @@ class Sheet(NamedTuple):
 
 
 def tabulate_steps(
-    runs: list[Run], rank: int | None = None, *, system: bool = False, named: bool = False
+    runs: list[StoredRun], rank: int | None = None, *, system: bool = False, named: bool = False
 ) -> Sheet:
     """Numbers and texts. With `system`, the machine's samples by `seconds` instead.
 
@@ -42,7 +42,7 @@ def tabulate_steps(
     return _sheet(["run", "run_id", axis] if named else [axis], as_reported, rows)
 
 
-def tabulate_runs(runs: list[Run]) -> Sheet:
+def tabulate_runs(runs: list[StoredRun]) -> Sheet:
     """How each ended, its settings, and the last value of each of its metrics."""
     names, rows = make_run_labels(runs), []
     for run in runs:
@@ -87,7 +87,7 @@ def write_table(sheet: Sheet, file: TextIO, file_format: str) -> None:
         writer.writerow([_cell(row.get(name), on_screen) for name in sheet.columns])
 
 
-def _rows(run: Run, rank: int | None, *, system: bool) -> dict[int, dict[str, Any]]:
+def _rows(run: StoredRun, rank: int | None, *, system: bool) -> dict[int, dict[str, Any]]:
     rows: dict[int, dict[str, Any]] = defaultdict(dict)
     for record in run.records(rank):
         if (record.axis == "seconds") == system:

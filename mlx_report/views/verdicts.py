@@ -19,8 +19,8 @@ from mlx_report.analysis.stored import (
 from mlx_report.analysis.verdict import BaselineResult, Conclusion, Evaluation, Verdict
 from mlx_report.runs.events import NO_VERDICT
 from mlx_report.runs.results import Drift, TaskScores
-from mlx_report.runs.run import Run
-from mlx_report.runs.weights import best_of, weights_at
+from mlx_report.runs.run import StoredRun
+from mlx_report.runs.weights import find_best_weights, find_weights_at_step
 from mlx_report.utils.advice import Action
 from mlx_report.utils.formatting import format_count, format_number, format_percent, shorten_to_line
 from mlx_report.utils.metrics import (
@@ -285,7 +285,9 @@ def _on_drift(label: str, drift: Drift) -> Statement:
     return Statement(label, words, details=details)
 
 
-def of_run(run: Run, *, folder: str | None = None, with_private: bool = True) -> list[Statement]:
+def of_run(
+    run: StoredRun, *, folder: str | None = None, with_private: bool = True
+) -> list[Statement]:
     """The verdict of its validations, and those of `mlx_report eval`.
 
     Args:
@@ -337,9 +339,11 @@ def _not_outdated(stored: list[Evaluation]) -> list[Evaluation]:
     ]
 
 
-def _with_next_step(said: Statement, found: Verdict, run: Run, folder: str | None) -> Statement:
+def _with_next_step(
+    said: Statement, found: Verdict, run: StoredRun, folder: str | None
+) -> Statement:
     """`eval` is worth the wait for weights that beat the base."""
-    can_be_scored = has_prompts(run) and best_of(run) and found.base.outcome != "worse"
+    can_be_scored = has_prompts(run) and find_best_weights(run) and found.base.outcome != "worse"
     flags = ["--scorer", run.recipe.custom_scorer] if run.recipe.custom_scorer else []
     action = (
         Action.from_arguments("Next", "mlx_report", "eval", folder, *flags)
@@ -356,10 +360,10 @@ def _with_next_step(said: Statement, found: Verdict, run: Run, folder: str | Non
     return said._replace(details=(*said.details, caveat), action=action)
 
 
-def which_weights(run: Run, found: Verdict) -> str:
+def which_weights(run: StoredRun, found: Verdict) -> str:
     """Words for after a verdict that is not of the run's best weights, as they are on disk."""
-    if (best := best_of(run)) and best.step == found.step:
+    if (best := find_best_weights(run)) and best.step == found.step:
         return ""
-    if found.step is not None and weights_at(run, found.step):
+    if found.step is not None and find_weights_at_step(run, found.step):
         return f" (the weights of step {found.step:,})"
     return f" (at step {found.step:,}, whose weights were not kept)"

@@ -9,7 +9,7 @@ from rich.console import Console, Group
 from rich.live import Live
 
 from mlx_report.runs.records import RecordReader
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import format_number
 from mlx_report.utils.messages import UsageError
 from mlx_report.views.chart import draw_chart
@@ -23,7 +23,7 @@ _MOST_FIELDS = 8
 _SUMMARY_SECONDS = 60
 
 
-def watch(run: Run, interval: float) -> None:
+def watch(run: StoredRun, interval: float) -> None:
     """Return when the run has ended or died."""
     out = console()
     if out.is_terminal and not out.no_color:
@@ -33,7 +33,7 @@ def watch(run: Run, interval: float) -> None:
     show_ending(run)
 
 
-def _looks(run: Run, interval: float) -> Iterator[None]:
+def _looks(run: StoredRun, interval: float) -> Iterator[None]:
     """Refresh the run until it has ended. Raises UsageError if its folder is removed."""
     while True:
         if not run.path.exists():
@@ -46,7 +46,7 @@ def _looks(run: Run, interval: float) -> Iterator[None]:
         time.sleep(interval)
 
 
-def _draw(out: Console, run: Run, interval: float) -> None:
+def _draw(out: Console, run: StoredRun, interval: float) -> None:
     with Live(console=out, auto_refresh=False) as live:
         for _ in _looks(run, interval):
             picture = draw_chart(out, {key: run.curve(key) for key in default_metrics(run)})
@@ -55,7 +55,7 @@ def _draw(out: Console, run: Run, interval: float) -> None:
             live.update(Group(*(part for part in parts if part is not None)), refresh=True)
 
 
-def _print_lines(out: Console, run: Run, interval: float) -> None:
+def _print_lines(out: Console, run: StoredRun, interval: float) -> None:
     reader, summed_up = RecordReader(run.path, run.ranks[0]), -math.inf
     for look, _ in enumerate(_looks(run, interval)):
         reports = (each for each in reader.read() if each.axis == "iteration" and each.values)

@@ -10,11 +10,11 @@ from mlx_report.analysis.monitored_metrics import MetricSummary, list_metric_key
 from mlx_report.analysis.stored import read_usage
 from mlx_report.analysis.verdict import Verdict
 from mlx_report.runs.best import Best
-from mlx_report.runs.layout import ADAPTER_CONFIG
+from mlx_report.runs.layout import ADAPTER_CONFIG_FILE
 from mlx_report.runs.results import TaskScores
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.runs.summary import Summary
-from mlx_report.runs.weights import best_of
+from mlx_report.runs.weights import find_best_weights
 from mlx_report.utils.advice import Action
 from mlx_report.utils.formatting import format_number, human_readable_time
 from mlx_report.utils.metrics import (
@@ -55,11 +55,11 @@ def format_summary(summary: Summary, total: int = 0) -> list[str]:
     return [words for words, value in known.items() if value is not None]
 
 
-def progress(run: Run) -> list[str]:
+def progress(run: StoredRun) -> list[str]:
     return format_summary(run.summary, run.recipe.iters) + outlook(run)
 
 
-def outlook(run: Run) -> list[str]:
+def outlook(run: StoredRun) -> list[str]:
     """While it runs, the time left and its latest validation."""
     if run.status != "running":
         return []
@@ -74,7 +74,7 @@ def outlook(run: Run) -> list[str]:
     return said
 
 
-def _seconds_left(run: Run) -> float | None:
+def _seconds_left(run: StoredRun) -> float | None:
     """At its pace so far, validations included."""
     steps, _, seconds = get_training_curve(run)
     if len(steps) < 2 or not steps[0] < steps[-1] <= run.recipe.iters:
@@ -87,7 +87,7 @@ def best_words(best: Best) -> str:
     return f"{get_display_name(best.key)} {format_number(best.value)} at step {best.step:,}"
 
 
-def test_words(run: Run) -> str | None:
+def test_words(run: StoredRun) -> str | None:
     """Each test loss, with the weights that it is of."""
     losses: dict[int, float] = {}
     for key in ("best_test_loss", "test_loss"):
@@ -103,7 +103,7 @@ def test_words(run: Run) -> str | None:
     return f"loss {', '.join(said)}" if shown else None
 
 
-def best_heading(runs: list[Run]) -> str:
+def best_heading(runs: list[StoredRun]) -> str:
     """For a column of the runs' best values."""
     bests = [best for run in runs if (best := run.best)]
     if all(MonitoredMetric(best.key, "min").is_validation_loss for best in bests):
@@ -115,7 +115,7 @@ def best_heading(runs: list[Run]) -> str:
     )
 
 
-def no_best(runs: list[Run]) -> str:
+def no_best(runs: list[StoredRun]) -> str:
     """Why none of the runs has a best value, and what would give them one."""
     named = [run.objective.key for run in runs if run.objective]
     if named and named[0] not in ("val_loss", VAL_ANSWER_LOSS.key):
@@ -128,7 +128,7 @@ def no_best(runs: list[Run]) -> str:
     return "no validation loss was reported. --monitor KEY ranks by another metric."
 
 
-def other_results(runs: list[Run], first: str | None = None) -> list[str]:
+def other_results(runs: list[StoredRun], first: str | None = None) -> list[str]:
     """The few metrics that a table of runs has room for, beside the objective and training loss."""
     keys = list_metric_keys(runs)
     shown = {find_loss_key(keys, "train"), *(run.objective.key for run in runs if run.objective)}
@@ -146,10 +146,14 @@ def last_and_best(found: MetricSummary | None) -> str:
     return format_number(found.last) + best
 
 
-def trying(run: Run, folder: str, *, absolute: bool = False) -> Action | None:
+def trying(run: StoredRun, folder: str, *, absolute: bool = False) -> Action | None:
     """The command that generates from a run's best weights, if mlx-lm can load them."""
-    weights = best_of(run)
-    if weights is None or not (weights.path / ADAPTER_CONFIG).exists() or not weights.fits_mlx_lm:
+    weights = find_best_weights(run)
+    if (
+        weights is None
+        or not (weights.path / ADAPTER_CONFIG_FILE).exists()
+        or not weights.is_loadable_by_mlx_lm
+    ):
         return None
     model = weights.training_config.model
     if absolute and os.path.exists(model):  # noqa: PTH110 - `Path` raises for a long name.

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from mlx_report import Reporter, find_runs
-from mlx_report.runs.follower import Follower
+from mlx_report.runs.follower import JournalFollower
 from tests.support import readback
 from tests.support.processes import python, run
 
@@ -76,14 +76,14 @@ def test_a_resumed_run_that_has_nothing_left_to_do_does_not_warn(caplog):
 
 def test_finishing_after_each_epoch_reads_each_report_a_bounded_number_of_times(monkeypatch):
     entries_read = []
-    read_batches = Follower.batches
+    read_batches = JournalFollower.batches
 
     def counted_batches(follower):
         for batch in read_batches(follower):
             entries_read.extend(batch)
             yield batch
 
-    monkeypatch.setattr(Follower, "batches", counted_batches)
+    monkeypatch.setattr(JournalFollower, "batches", counted_batches)
     reporter = Reporter("tensorboard", system_interval=None)
     for step in range(1, 801):
         reporter.log({"loss": step}, step)

@@ -21,7 +21,7 @@ from mlx_report.evaluation.vision import load_vision_model
 from mlx_report.integrations.llama_cpp import LlamaCpp
 from mlx_report.integrations.mlx_lm.models import TrainableNetwork
 from mlx_report.integrations.openai_server import Endpoint
-from mlx_report.runs.weights import result_of
+from mlx_report.runs.weights import find_result_weights
 from mlx_report.utils.training_config import TrainingConfig
 from tests.support import runtimes
 from tests.support.processes import Job, lora
@@ -167,7 +167,7 @@ def test_a_vision_model(tiny):
     arguments = ["vlm", "--model", "model", "--data", data, *flags.split()]
     Job("mlx_report.cli", arguments, MLX_DISABLE_COMPILE="1").wait()
     (run,) = find_runs()
-    weights = result_of(run)
+    weights = find_result_weights(run)
     with load_vision_model("base", weights.training_config, None, trusted=False) as model:
         dataset = model.dataset(weights.training_config, Selection(), [])
         task = Task(dataset, ScoringConfig(scorer="exact", max_tokens=MAX_TOKENS))

@@ -18,7 +18,7 @@ from mlx_report.analysis.stored import read_evaluations
 from mlx_report.cli import main
 from mlx_report.evaluation import models
 from mlx_report.integrations.mlx_lm import models as mlx_lm_models
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from tests.support import readback
 from tests.support.processes import lora, stock_lora
 from tests.support.tiny import change_base, chat, edit_json, one_at_a_time, write_rows
@@ -386,7 +386,7 @@ def test_short_rows_are_scored_in_as_little_memory_as_they_were_trained_in(cli, 
 
 def test_stored_scores_are_ours_but_not_those_of_release_0_3(cli):
     cli("eval", "sweep/ours", "--examples", "4")
-    stored = read_evaluations(Run(find_runs("sweep/ours")[0].path))
+    stored = read_evaluations(StoredRun(find_runs("sweep/ours")[0].path))
     task = next(evaluation.task for evaluation in stored if evaluation.task)
-    assert task.has_our_scorer
+    assert task.has_built_in_scorer
     assert task.scorer_version != 0

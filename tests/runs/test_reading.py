@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mlx_report import Reporter, Run, find_runs
 from mlx_report.analysis.findings.rules import diagnose_run
-from mlx_report.runs.follower import Follower
+from mlx_report.runs.follower import JournalFollower
 from mlx_report.runs.journal import Journal
 from mlx_report.runs.layout import read_header
 from mlx_report.utils.limits import MAX_LINE_BYTES
@@ -39,7 +39,7 @@ def test_a_journal_cut_anywhere_gives_its_whole_lines_without_a_warning(caplog):
 def test_a_follower_yields_each_entry_once_however_the_writes_fall(tmp_path_factory, sizes):
     path = tmp_path_factory.mktemp("follow") / "journal-0.jsonl"
     rest = b"".join(b'{"step":%d,"time":1,"values":{}}\n' % step for step in range(9))
-    follower, seen = Follower(path), []
+    follower, seen = JournalFollower(path), []
     with path.open("ab", buffering=0) as file:
         for size in [*sizes, len(rest)]:
             file.write(rest[:size])
@@ -116,7 +116,7 @@ def test_reopening_cuts_off_a_torn_line():
 
 def test_a_finished_run_is_summarised_without_reading_its_journal(monkeypatch):
     run = store(train_loss=[3, math.nan], val_loss=[2, -math.inf], peak_memory=[5, 4])
-    monkeypatch.setattr(Follower, "batches", lambda self: pytest.fail("it was read"))
+    monkeypatch.setattr(JournalFollower, "batches", lambda self: pytest.fail("it was read"))
     assert (run.status, best_of(run), run.summary.peak_memory) == ("finished", (10, 2, None), 5)
     assert math.isnan(run.summary.train_loss)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from mlx_report import Run, Tracker
 from mlx_report.runs.events import Report, System
 from mlx_report.runs.journal import Journal
-from mlx_report.runs.layout import new_header
-from mlx_report.runs.results import ExampleLoss, Losses, to_store
+from mlx_report.runs.layout import create_header
+from mlx_report.runs.results import ExampleLoss, Losses, encode_results
 
 
 def store(
@@ -17,7 +17,7 @@ def store(
 
     `examples` has each validation's losses, by step.
     """
-    header = new_header(Path(log_dir).name, None, config or {}, {})
+    header = create_header(Path(log_dir).name, None, config or {}, {})
     journal = Journal(Path(log_dir, "runs", header.id), header)
     rows = {}
     for key, values in series.items():
@@ -26,7 +26,7 @@ def store(
         for step, value in values.items():
             rows.setdefault(step, {})[key] = float(value)
     for step, losses in (examples or {}).items():
-        journal.append(*to_store(journal.folder, step, "validation", Losses("valid", losses)))
+        journal.append(*encode_results(journal.folder, step, "validation", Losses("valid", losses)))
         mean = sum(each.nll for each in losses) / sum(each.tokens for each in losses)
         rows.setdefault(step, {}).setdefault("val_loss", mean)
     began = time.time()

@@ -2,9 +2,13 @@
 
 from typing import Literal, NamedTuple
 
-from mlx_report.runs.checkpoints import MANIFEST, checkpoints_of
-from mlx_report.runs.run import Run
-from mlx_report.runs.weights import best_of, nearest_numbered, weights_at
+from mlx_report.runs.checkpoints import MANIFEST_FILE, list_checkpoints
+from mlx_report.runs.run import StoredRun
+from mlx_report.runs.weights import (
+    find_best_weights,
+    find_nearest_intermediate,
+    find_weights_at_step,
+)
 from mlx_report.utils.advice import Action, Advice
 
 Origin = Literal["launcher", "loop", "mlx-lm log", "other log"]
@@ -25,36 +29,36 @@ class Save(NamedTuple):
         return self.path if self.step == step else f"{self.path}, {self.distance_from(step)}"
 
 
-def get_run_origin(run: Run) -> Origin:
+def get_run_origin(run: StoredRun) -> Origin:
     if "imported_from" in run.environment:
         return "mlx-lm log" if run.environment.get("trainer", "mlx-lm") else "other log"
     return "launcher" if run.launcher else "loop"
 
 
-def has_flags(run: Run) -> bool:
+def has_flags(run: StoredRun) -> bool:
     return get_run_origin(run) in ("launcher", "mlx-lm log")
 
 
-def find_nearest_save(run: Run, step: int) -> Save | None:
+def find_nearest_save(run: StoredRun, step: int) -> Save | None:
     """One that can stand in for the weights of a step: it is nearer to that than to the end."""
     save, to_the_end = _nearest(run, step), (run.summary.step or 0) - step
     return save if save and step and abs(save.step - step) <= max(to_the_end / 2, 1) else None
 
 
-def _nearest(run: Run, step: int) -> Save | None:
+def _nearest(run: StoredRun, step: int) -> Save | None:
     """Among the trainer's own files. A log's are as it printed them, and may be gone."""
     if isinstance(logged := run.environment.get("saved"), dict):
         saves = [Save(int(at), str(path)) for at, path in logged.items() if at.isdecimal()]
         return min(saves, key=lambda save: abs(save.step - step), default=None)
-    weights = nearest_numbered(run, step)
+    weights = find_nearest_intermediate(run, step)
     return Save(weights.step or 0, str(weights.file)) if weights else None
 
 
-def good_weights(run: Run, step: int) -> Advice:
+def good_weights(run: StoredRun, step: int) -> Advice:
     """Which weights to use, given that those at `step` were the best."""
     if step == 0:
         return Advice("No trained weights were better than the starting ones, so ship none.")
-    if (best := best_of(run)) and best.kind == "best":
+    if (best := find_best_weights(run)) and best.kind == "best":
         return Advice(f"Ship the best weights, of step {best.step:,}, and not the last.")
     not_the_last = "Do not ship the last weights."
     if save := find_nearest_save(run, step):
@@ -71,7 +75,7 @@ def good_weights(run: Run, step: int) -> Advice:
     return Advice.combine(not_the_last, f"Those of step {step:,} were not kept; {how}.")
 
 
-def stop_sooner(run: Run) -> str:
+def stop_sooner(run: StoredRun) -> str:
     means = {
         "launcher": "use --early-stop 2",
         "loop": "use Protector(early_stop=2)",
@@ -86,7 +90,7 @@ def make_resume_action(run: object, *flags: str) -> Action:
     return Action.from_arguments("To go on", "mlx_report", "resume", run, *flags)
 
 
-def suggest_resume(run: Run, name: str | None = None) -> Action | None:
+def suggest_resume(run: StoredRun, name: str | None = None) -> Action | None:
     """For a launcher's run that was cut short and has a checkpoint. `name` replaces its path."""
     is_cut_short = run.status in ("crashed", "failed", "interrupted")
     if is_cut_short and get_run_origin(run) == "launcher" and _has_checkpoint(run):
@@ -94,11 +98,11 @@ def suggest_resume(run: Run, name: str | None = None) -> Action | None:
     return None
 
 
-def _has_checkpoint(run: Run) -> bool:
-    return any((folder / MANIFEST).exists() for folder in checkpoints_of(run.path))
+def _has_checkpoint(run: StoredRun) -> bool:
+    return any((folder / MANIFEST_FILE).exists() for folder in list_checkpoints(run.path))
 
 
-def going_on(run: Run, *flags: str) -> Advice:
+def going_on(run: StoredRun, *flags: str) -> Advice:
     """How to continue from what the run has left."""
     if _has_checkpoint(run):
         if get_run_origin(run) == "launcher":
@@ -107,11 +111,11 @@ def going_on(run: Run, *flags: str) -> Advice:
     return Advice.combine(suggest_restart_from_save(run))
 
 
-def suggest_restart_from_save(run: Run) -> Action | None:
+def suggest_restart_from_save(run: StoredRun) -> Action | None:
     """How to start a new run from the trainer's own files, if it left any."""
     step = run.summary.step or 0
     save = _nearest(run, step)
-    if get_run_origin(run) == "launcher" and (last := weights_at(run, step)):
+    if get_run_origin(run) == "launcher" and (last := find_weights_at_step(run, step)):
         save = Save(step, str(last.file))
     if save is None or not has_flags(run):
         return None

@@ -11,7 +11,7 @@ from mlx_report.analysis.findings.machine_rules import power_state
 from mlx_report.analysis.findings.rules import findings_of
 from mlx_report.analysis.run_names import make_run_labels
 from mlx_report.analysis.run_ranking import RunRanking, SeedGroup, rank_runs
-from mlx_report.runs.run import Run, chosen_objective
+from mlx_report.runs.run import StoredRun, get_objective_override
 from mlx_report.utils.advice import Action, Advice
 from mlx_report.utils.formatting import format_count
 from mlx_report.utils.metrics import SCORE, MonitoredMetric
@@ -21,14 +21,14 @@ from mlx_report.utils.metrics import SCORE, MonitoredMetric
 class Comparison:
     """All that `compare` and the page say of several runs."""
 
-    ranked: list[Run]
-    winner: Run | None  # the leader, whatever the contest's outcome
+    ranked: list[StoredRun]
+    winner: StoredRun | None  # the leader, whatever the contest's outcome
     differences: dict[str, list[Any]]  # each setting's values, in the order of `ranked`
     warnings: list[Advice]
     ranking: RunRanking
 
     @cached_property
-    def findings(self) -> dict[Run, list[Finding]]:
+    def findings(self) -> dict[StoredRun, list[Finding]]:
         return findings_of(self.ranked)
 
     def count_diverged(self, setting: SeedGroup) -> int:
@@ -38,7 +38,7 @@ class Comparison:
         )
 
 
-def compare_runs(runs: list[Run], fallback: str | None = None) -> Comparison:
+def compare_runs(runs: list[StoredRun], fallback: str | None = None) -> Comparison:
     """Rank the runs on one scale. `fallback` is the key to go by if no run has a best."""
     begun = [run for run in runs if not _never_began(run)] or runs
     left_out = [run for run in runs if _never_began(run)] if len(begun) < len(runs) else []
@@ -47,7 +47,7 @@ def compare_runs(runs: list[Run], fallback: str | None = None) -> Comparison:
         monitored_metrics.apply_common_monitor(stored.on_shared_sources(runs), fallback)
     )
     original = comparability.originals(by_value)
-    chosen = next(filter(None, map(chosen_objective, runs)), None)
+    chosen = next(filter(None, map(get_objective_override, runs)), None)
     tested = rank_runs(
         [run for run in by_value if original[run] is run],
         by_evaluation=chosen is None or chosen == MonitoredMetric(SCORE.key, SCORE.mode),
@@ -92,11 +92,11 @@ def compare_runs(runs: list[Run], fallback: str | None = None) -> Comparison:
     return Comparison(ranked, winner, comparability.find_config_differences(ranked), said, tested)
 
 
-def _never_began(run: Run) -> bool:
+def _never_began(run: StoredRun) -> bool:
     return run.status in ("failed", "crashed", "interrupted") and not run.summary.step
 
 
-def _ranked_otherwise(runs: list[Run], key: str) -> list[str]:
+def _ranked_otherwise(runs: list[StoredRun], key: str) -> list[str]:
     own = {run.objective for run in runs if run.objective and run.best}
     by_loss = MonitoredMetric(key, "min").is_validation_loss
     return sorted({each.key for each in own if not (by_loss and each.is_validation_loss)} - {key})

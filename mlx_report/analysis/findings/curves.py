@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from mlx_report.analysis.findings import advice
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.arrays import Floats
 from mlx_report.utils.curves import Curve
 from mlx_report.utils.formatting import format_number, format_ranges
@@ -68,7 +68,7 @@ class Curves:
     ends_finite: bool
 
     @classmethod
-    def of(cls, run: Run) -> Self:
+    def of(cls, run: StoredRun) -> Self:
         history, keys, objective = run.journals.history(), run.keys(), run.objective
         train, validation = get_training_curve(run).finite(), history.loss("validation").finite()
         if _is_policy_gradient(run, train) or np.any(train.values < 0):
@@ -80,8 +80,8 @@ class Curves:
             and infer_split(objective.key) not in _TRAINING
         ):
             key, sign = objective.key, int(objective.cost(1))
-            held_out = history.comparable(key).finite()
-        nll = history.comparable("val_nll").finite()
+            held_out = history.comparable_curve(key).finite()
+        nll = history.comparable_curve("val_nll").finite()
         has_nll = 0 < len(nll.steps) == len(validation.steps)
         whole = (get_training_curve(run), run.curve(key or ""))
         return cls(
@@ -98,7 +98,7 @@ class Curves:
         )
 
 
-def get_training_key(run: Run) -> str | None:
+def get_training_key(run: StoredRun) -> str | None:
     """Its training loss, or else another training metric that should fall, such as `train/mse`."""
     falling = (
         key for key in run.keys() if infer_mode(key) == "min" and infer_split(key) in _TRAINING
@@ -106,11 +106,11 @@ def get_training_key(run: Run) -> str | None:
     return run.journals.history().loss_key("train") or next(falling, None)
 
 
-def get_training_curve(run: Run) -> Curve:
+def get_training_curve(run: StoredRun) -> Curve:
     return run.curve(get_training_key(run) or "train_loss")
 
 
-def _is_policy_gradient(run: Run, train: Curve) -> bool:
+def _is_policy_gradient(run: StoredRun, train: Curve) -> bool:
     """Such a loss hovers around 0 however training goes."""
     is_rewarded = any("reward" in key and "chosen" not in key for key in run.keys())
     is_preference = any("chosen" in key for key in run.keys())
@@ -128,7 +128,7 @@ def from_to(start: float, end: float) -> str:
     return f"from {format_number(start)} to {format_number(end)}"
 
 
-def rows_at(run: Run, step: int, lead: str) -> str:
+def rows_at(run: StoredRun, step: int, lead: str) -> str:
     """A sentence on the rows behind the report at a step, where a launcher has recorded them."""
     batches = [b for rank in run.ranks if (b := run.journals.history(rank).worst_batches.get(step))]
     if not batches:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mlx_report.analysis.findings.curves import Curves
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.advice import Advice
 
 
@@ -21,7 +21,7 @@ class Finding:
     rate_factor: float | None = None  # by which the learning rate seems to be off
 
 
-Test = Callable[[Run, Curves], Finding | None]
+Test = Callable[[StoredRun, Curves], Finding | None]
 
 
 @dataclass(frozen=True)

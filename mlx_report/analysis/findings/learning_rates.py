@@ -9,8 +9,8 @@ from typing import NamedTuple
 from mlx_report.analysis import comparability
 from mlx_report.analysis.findings import advice
 from mlx_report.analysis.stored import read_verdict
-from mlx_report.runs.layout import HEADER, RUNS
-from mlx_report.runs.run import Run
+from mlx_report.runs.layout import HEADER_FILE, RUNS_DIR
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.messages import UsageError
 
 BLEW_UP = 0.1  # the factor that a divergence asks for
@@ -24,7 +24,7 @@ _LOW, _USUAL, _HIGH = 1e-5, 1e-4, 1e-3
 class _Trial(NamedTuple):
     """`factor` is None if nothing was wrong with its rate."""
 
-    run: Run
+    run: StoredRun
     rate: float
     factor: float | None
 
@@ -32,11 +32,13 @@ class _Trial(NamedTuple):
 class Rates:
     """What some runs show of their rates. A run is read only when a like one needs advice."""
 
-    def __init__(self, runs: Iterable[Run], factor_of: Callable[[Run], float | None]) -> None:
+    def __init__(
+        self, runs: Iterable[StoredRun], factor_of: Callable[[StoredRun], float | None]
+    ) -> None:
         self._runs, self._factor_of = runs, factor_of
         self._trials: dict[Hashable, list[_Trial]] = {}
 
-    def advice_for(self, run: Run, factor: float) -> str:
+    def advice_for(self, run: StoredRun, factor: float) -> str:
         """`factor` is how many times as high its rate should be, by the look of its own curves."""
         verb, rate = "Raise" if factor > 1 else "Lower", _rate_of(run)
         if run.recipe.lr_schedule and advice.get_run_origin(run) == "launcher":
@@ -59,13 +61,13 @@ class Rates:
         return f"{verb} the learning rate, to about {wanted}{why}."
 
     @cached_property
-    def _by_setting(self) -> dict[Hashable, list[Run]]:
+    def _by_setting(self) -> dict[Hashable, list[StoredRun]]:
         groups = defaultdict(list)
         for run in self._runs:
             groups[comparability.setting_key(run, but=_BESIDE_THE_POINT)].append(run)
         return groups
 
-    def _trials_like(self, run: Run) -> list[_Trial]:
+    def _trials_like(self, run: StoredRun) -> list[_Trial]:
         """The best first."""
         key = comparability.setting_key(run, but=_BESIDE_THE_POINT)
         if key not in self._trials:
@@ -75,15 +77,15 @@ class Rates:
         return self._trials[key]
 
 
-def runs_beside(run: Run) -> Iterator[Run]:
+def runs_beside(run: StoredRun) -> Iterator[StoredRun]:
     """Those in its adapter folder, and in the folders next to that."""
     with contextlib.suppress(OSError):
-        for header in run.adapter_folder.resolve().parent.glob(f"*/{RUNS}/*/{HEADER}"):
+        for header in run.adapter_folder.resolve().parent.glob(f"*/{RUNS_DIR}/*/{HEADER_FILE}"):
             with contextlib.suppress(UsageError):
-                yield Run(header.parent)
+                yield StoredRun(header.parent)
 
 
-def _guess(run: Run, rate: float, factor: float, ceiling: float) -> float:
+def _guess(run: StoredRun, rate: float, factor: float, ceiling: float) -> float:
     """Well below the lowest rate that has blown up."""
     wanted = min(rate * factor, ceiling * BLEW_UP if factor < 1 else ceiling / 3, 1)
     if not advice.has_flags(run):
@@ -93,14 +95,14 @@ def _guess(run: Run, rate: float, factor: float, ceiling: float) -> float:
     return max(wanted, _LOW) if factor > 1 else wanted
 
 
-def _rate_of(run: Run) -> float:
+def _rate_of(run: StoredRun) -> float:
     """The highest that it reported, or else was given. It is 0 if it is not known."""
     reported = (float(run.curve(name).finite().values.max(initial=0)) for name in _NAMES)
     given = (value for name in _NAMES if isinstance(value := run.config.get(name), float))
     return float(f"{max(reported) or next(given, 0):.6g}")
 
 
-def _has_learned(run: Run) -> bool:
+def _has_learned(run: StoredRun) -> bool:
     if run.status not in ("finished", "stopped") or not (run.best and run.best.step):
         return False
     found = read_verdict(run)

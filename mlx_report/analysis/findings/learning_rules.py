@@ -7,8 +7,8 @@ from mlx_report.analysis.findings import advice
 from mlx_report.analysis.findings.curves import Curves, from_to, level, noise, quarters
 from mlx_report.analysis.findings.finding import Finding, rule
 from mlx_report.analysis.verdict import BaselineResult
-from mlx_report.runs.migrations import draws_at_each_validation
-from mlx_report.runs.run import Run
+from mlx_report.runs.migrations import resamples_validation_batches
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.advice import Advice
 from mlx_report.utils.formatting import format_number
 from mlx_report.utils.metrics import find_metric
@@ -19,7 +19,7 @@ _LONG_ENOUGH_SAMPLE = 50  # tokens
 
 
 @rule(outranked_by=("divergence", "relapse"))
-def overfitting(run: Run, curves: Curves) -> Finding | None:
+def overfitting(run: StoredRun, curves: Curves) -> Finding | None:
     val, train, sign = curves.held_out, curves.train, curves.sign
     if len(val.values) < 2:
         return None
@@ -47,7 +47,7 @@ def overfitting(run: Run, curves: Curves) -> Finding | None:
     )
 
 
-def _has_worsened(run: Run, curves: Curves, at: int, scatters: float) -> bool:
+def _has_worsened(run: StoredRun, curves: Curves, at: int, scatters: float) -> bool:
     """Whether the last held-out value is worse than the one `at` the best, beyond luck."""
     val = curves.held_out
     costs = curves.sign * val.values
@@ -63,7 +63,7 @@ def _has_worsened(run: Run, curves: Curves, at: int, scatters: float) -> bool:
     return bool(now - costs[at] > scatters * _scatter(run, curves))
 
 
-def _scatter(run: Run, curves: Curves) -> float:
+def _scatter(run: StoredRun, curves: Curves) -> float:
     """Of the held-out values. A few cannot show it, but the training reports' batches can."""
     val, train = curves.held_out, curves.train
     if len(val.values) >= 8 or curves.sign < 0 or not advice.has_flags(run):
@@ -75,7 +75,7 @@ def _scatter(run: Run, curves: Curves) -> float:
 
 
 @rule(outranked_by=("divergence", "relapse"))
-def no_learning(run: Run, curves: Curves) -> Finding | None:
+def no_learning(run: StoredRun, curves: Curves) -> Finding | None:
     train, val = curves.train, curves.held_out
     costs = curves.sign * val.values
     has_validations = len(costs) > 1 and val.steps[-1] >= _FEWEST_STEPS
@@ -102,12 +102,12 @@ def no_learning(run: Run, curves: Curves) -> Finding | None:
     )
 
 
-def _draws_anew(run: Run) -> bool:
-    return advice.has_flags(run) and draws_at_each_validation(run.config)
+def _draws_anew(run: StoredRun) -> bool:
+    return advice.has_flags(run) and resamples_validation_batches(run.config)
 
 
 @rule(outranked_by=("divergence", "no_learning"))
-def untrained_best(run: Run, curves: Curves) -> Finding | None:
+def untrained_best(run: StoredRun, curves: Curves) -> Finding | None:
     val = curves.held_out
     if len(val.values) < 2 or val.steps[0] != 0 or (curves.sign * val.values).argmin() != 0:
         return None
@@ -130,7 +130,7 @@ def untrained_best(run: Run, curves: Curves) -> Finding | None:
 
 
 @rule(outranked_by=("divergence", "relapse"))
-def endless_samples(run: Run, curves: Curves) -> Finding | None:
+def endless_samples(run: StoredRun, curves: Curves) -> Finding | None:
     curve = run.curve("unfinished_samples").finite()
     if not len(curve.values) or curve.steps[-1] == 0 or curve.values[-1] < 1:
         return None
@@ -148,7 +148,7 @@ def endless_samples(run: Run, curves: Curves) -> Finding | None:
 
 
 @rule(outranked_by=("divergence", "relapse", "nan_validation", "no_learning", "overfitting"))
-def still_improving(run: Run, curves: Curves) -> Finding | None:
+def still_improving(run: StoredRun, curves: Curves) -> Finding | None:
     val, costs = curves.held_out, curves.sign * curves.held_out.values
     if run.status not in ("finished", "stopped") or len(costs) < 3 or costs[-1] > costs.min():
         return None

@@ -11,7 +11,7 @@ import numpy as np
 from mlx_report.analysis.findings import advice
 from mlx_report.analysis.findings.curves import Curves, level, quarters
 from mlx_report.analysis.findings.finding import Finding, rule
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.advice import Advice
 from mlx_report.utils.formatting import format_number
 from mlx_report.utils.system.memory import TOO_MANY_BUFFERS, is_out_of_memory
@@ -23,12 +23,12 @@ _OUT_OF_TIME = re.compile(r"Impacting ?Interactivity|GPU Timeout")
 _SHORTEST_SECONDS = 30  # Over less, any other program's burst of work looks like a slowdown.
 
 
-def _highest(run: Run, key: str, since: float = -math.inf) -> float:
+def _highest(run: StoredRun, key: str, since: float = -math.inf) -> float:
     curve = run.curve(key).finite()
     return float(curve.values[curve.seconds >= since].max(initial=-math.inf))
 
 
-def power_state(run: Run) -> str | None:
+def power_state(run: StoredRun) -> str | None:
     """The state that most of the run was made in, where it was sampled."""
     usual = {
         name: level(values)
@@ -42,7 +42,7 @@ def power_state(run: Run) -> str | None:
 
 
 @rule()
-def slowdown(run: Run, curves: Curves) -> Finding | None:
+def slowdown(run: StoredRun, curves: Curves) -> Finding | None:
     key = next((key for key in _SPEEDS if key in run.keys()), None)
     speed = run.curve(key or "").finite().where(slice(1, None))  # The first includes compiling.
     summary = run.summary
@@ -66,7 +66,7 @@ def slowdown(run: Run, curves: Curves) -> Finding | None:
     )
 
 
-def _causes(run: Run, since: float) -> dict[str, str]:
+def _causes(run: StoredRun, since: float) -> dict[str, str]:
     """What the machine's samples show from a moment on, each with its remedy."""
     swap = _highest(run, "system/swap_growth", since)
     shown = {
@@ -89,7 +89,7 @@ def _causes(run: Run, since: float) -> dict[str, str]:
 
 
 @rule()
-def memory_growth(run: Run, curves: Curves) -> Finding | None:
+def memory_growth(run: StoredRun, curves: Curves) -> Finding | None:
     for key in ("active_memory", "peak_memory", "cache_memory", "system/active_memory"):
         curve = run.curve(key).finite()
         if len(curve.values) < 8:
@@ -113,7 +113,7 @@ def memory_growth(run: Run, curves: Curves) -> Finding | None:
 
 
 @rule()
-def swapping(run: Run, curves: Curves) -> Finding | None:
+def swapping(run: StoredRun, curves: Curves) -> Finding | None:
     swap = _highest(run, "system/swap_growth")
     if swap < _SWAP_GB:
         return None
@@ -127,7 +127,7 @@ def swapping(run: Run, curves: Curves) -> Finding | None:
 
 
 @rule()
-def large_cache(run: Run, curves: Curves) -> Finding | None:
+def large_cache(run: StoredRun, curves: Curves) -> Finding | None:
     for prefix in ("", "system/"):
         cache, active = (_highest(run, f"{prefix}{kind}_memory") for kind in ("cache", "active"))
         if active > 0 and cache > max(3 * active, _LARGE_CACHE_GB):
@@ -146,7 +146,7 @@ def large_cache(run: Run, curves: Curves) -> Finding | None:
 
 
 @rule()
-def crash(run: Run, curves: Curves) -> Finding | None:
+def crash(run: StoredRun, curves: Curves) -> Finding | None:
     if run.status not in ("crashed", "failed"):
         return None
     readings = [
@@ -171,7 +171,7 @@ def crash(run: Run, curves: Curves) -> Finding | None:
     return Finding("crash", step, f"{message}.{last}", _after_a_crash(run))
 
 
-def _after_a_crash(run: Run) -> Advice:
+def _after_a_crash(run: StoredRun) -> Advice:
     """A resume cannot change the batch or the length, so advice to lower them is for a new run."""
     going_on, is_log = advice.going_on(run), advice.get_run_origin(run).endswith("log")
     if run.reason is None:
@@ -210,7 +210,7 @@ class RankFigures(NamedTuple):
     peak_memory: float | None
 
 
-def compute_rank_stats(run: Run) -> list[RankFigures]:
+def compute_rank_stats(run: StoredRun) -> list[RankFigures]:
     """Speed is by the first measure that the ranks have. The local one leaves out waiting."""
     units = {"local_batches_per_second": "validation batches/s"} | _SPEEDS
     key = next((k for k in units if all(k in run.keys(rank) for rank in run.ranks)), "")
@@ -227,7 +227,7 @@ def compute_rank_stats(run: Run) -> list[RankFigures]:
 
 
 @rule()
-def straggler(run: Run, curves: Curves) -> Finding | None:
+def straggler(run: StoredRun, curves: Curves) -> Finding | None:
     figures = compute_rank_stats(run) if len(run.ranks) > 1 else []
     speeds = sorted((each.speed, each.rank) for each in figures if each.speed is not None)
     if len(speeds) < 2:

@@ -9,7 +9,7 @@ from mlx_report.analysis.findings import learning_rules, machine_rules, setup_ru
 from mlx_report.analysis.findings.curves import Curves
 from mlx_report.analysis.findings.finding import Finding, Rule
 from mlx_report.analysis.findings.learning_rates import Rates, runs_beside
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.advice import Advice
 
 RULES: tuple[Rule, ...] = (  # gravest first, and so each after those that outrank it
@@ -35,23 +35,23 @@ RULES: tuple[Rule, ...] = (  # gravest first, and so each after those that outra
 )
 
 
-def diagnose_run(run: Run) -> list[Finding]:
+def diagnose_run(run: StoredRun) -> list[Finding]:
     """Alarms come first."""
     return findings_of([run])[run]
 
 
-def findings_of(runs: list[Run]) -> dict[Run, list[Finding]]:
+def findings_of(runs: list[StoredRun]) -> dict[StoredRun, list[Finding]]:
     """Advice on a rate draws on the other runs or, for a single one, on those beside it."""
     found = functools.cache(_findings)
 
-    def factor_of(run: Run) -> float | None:
+    def factor_of(run: StoredRun) -> float | None:
         return next((each.rate_factor for each in found(run) if each.rate_factor), None)
 
     rates = Rates(runs if runs[1:] else runs_beside(runs[0]), factor_of)
     return {run: _with_a_rate(run, found(run), rates) for run in runs}
 
 
-def _with_a_rate(run: Run, found: list[Finding], rates: Rates) -> list[Finding]:
+def _with_a_rate(run: StoredRun, found: list[Finding], rates: Rates) -> list[Finding]:
     """Only the gravest finding speaks of the rate, so that no two can disagree."""
     for at, each in enumerate(found):
         if each.rate_factor:
@@ -60,7 +60,7 @@ def _with_a_rate(run: Run, found: list[Finding], rates: Rates) -> list[Finding]:
     return found
 
 
-def _findings(run: Run) -> list[Finding]:
+def _findings(run: StoredRun) -> list[Finding]:
     noted = [
         Finding(
             note.kind, None, note.message, Advice(note.advice), note.alarm, is_from_preflight=True

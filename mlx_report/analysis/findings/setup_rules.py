@@ -4,25 +4,25 @@ import numpy as np
 
 from mlx_report.analysis.findings.curves import Curves
 from mlx_report.analysis.findings.finding import Finding, rule
-from mlx_report.runs.migrations import draws_at_each_validation
-from mlx_report.runs.run import Run
+from mlx_report.runs.migrations import resamples_validation_batches
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.advice import Advice
 from mlx_report.utils.formatting import format_number, format_percent
 
 
-def _last(run: Run, key: str) -> int | None:
+def _last(run: StoredRun, key: str) -> int | None:
     values = run.curve(key).finite().values
     return int(values[-1]) if len(values) else None
 
 
 @rule()
-def validation_subsets(run: Run, curves: Curves) -> Finding | None:
+def validation_subsets(run: StoredRun, curves: Curves) -> Finding | None:
     training_config = run.recipe
     drawn = max(training_config.val_batches, 0) * max(training_config.batch_size, 0)
     examples = _last(run, "val_examples") or 0
     val = curves.validation
     whole = examples < drawn + training_config.batch_size
-    if not drawn or whole or not draws_at_each_validation(run.config) or len(val.values) < 3:
+    if not drawn or whole or not resamples_validation_batches(run.config) or len(val.values) < 3:
         return None
     first, second = np.argsort(val.values)[:2]
     margin = val.values[second] - val.values[first]
@@ -43,7 +43,7 @@ def validation_subsets(run: Run, curves: Curves) -> Finding | None:
 
 
 @rule(outranked_by=("no_target",))
-def truncated(run: Run, curves: Curves) -> Finding | None:
+def truncated(run: StoredRun, curves: Curves) -> Finding | None:
     limit = run.recipe.max_seq_length or "the maximum number of"
     if examples := _last(run, "truncated_examples"):
         checked = max(_last(run, "checked_examples") or 0, examples)
@@ -63,7 +63,7 @@ def truncated(run: Run, curves: Curves) -> Finding | None:
 
 
 @rule()
-def warmup(run: Run, curves: Curves) -> Finding | None:
+def warmup(run: StoredRun, curves: Curves) -> Finding | None:
     rate, schedule = run.curve("learning_rate").finite(), run.recipe.lr_schedule or {}
     if run.status not in ("finished", "stopped") or not len(rate.values):
         return None

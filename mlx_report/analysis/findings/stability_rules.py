@@ -14,7 +14,7 @@ from mlx_report.analysis.findings.curves import (
 )
 from mlx_report.analysis.findings.finding import Finding, rule
 from mlx_report.analysis.findings.learning_rates import BLEW_UP
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.advice import Advice
 from mlx_report.utils.formatting import format_count, format_number
 
@@ -27,20 +27,20 @@ _EMPTY_BATCH = (
 _WERE_CUT_OFF = f"Examples were cut off, and the loss was not rising. {_EMPTY_BATCH}"
 
 
-def _ends_not_finite(run: Run) -> int:
+def _ends_not_finite(run: StoredRun) -> int:
     """How many of the last training losses are NaN or infinite, in a row."""
     finite = np.isfinite(get_training_curve(run).values)
     return len(finite) - 1 - int(np.flatnonzero(finite).max(initial=-1))
 
 
-def _is_lost(run: Run) -> bool:
+def _is_lost(run: StoredRun) -> bool:
     """A launcher checks the weights before it saves them, so its `finished` is to be believed."""
     checked = run.launcher is not None and run.status in ("finished", "stopped", "interrupted")
     return bool(_ends_not_finite(run)) and not checked
 
 
 @rule()
-def non_finite_loss(run: Run, curves: Curves) -> Finding | None:
+def non_finite_loss(run: StoredRun, curves: Curves) -> Finding | None:
     curve = get_training_curve(run)
     steps = curve.steps[~np.isfinite(curve.values)]
     if not len(steps) or _is_lost(run):
@@ -63,7 +63,7 @@ def non_finite_loss(run: Run, curves: Curves) -> Finding | None:
 
 
 @rule(outranked_by=("divergence",))
-def nan_validation(run: Run, curves: Curves) -> Finding | None:
+def nan_validation(run: StoredRun, curves: Curves) -> Finding | None:
     curve = run.journals.history().loss("validation")
     if not len(curve.values) or np.isfinite(curve.values[-1]):
         return None
@@ -82,7 +82,7 @@ def nan_validation(run: Run, curves: Curves) -> Finding | None:
 
 
 @rule()
-def divergence(run: Run, curves: Curves) -> Finding | None:
+def divergence(run: StoredRun, curves: Curves) -> Finding | None:
     curve = get_training_curve(run)
     remedy = ""
     if _is_lost(run):
@@ -105,14 +105,14 @@ def divergence(run: Run, curves: Curves) -> Finding | None:
     return Finding("divergence", step, message, Advice.combine(remedy, weights), rate_factor=factor)
 
 
-def _validation_lost_at(run: Run, curves: Curves) -> int | None:
+def _validation_lost_at(run: StoredRun, curves: Curves) -> int | None:
     """Where it had been finite, and no training loss shows that the weights are still sound."""
     steps, finite = run.journals.history().loss("validation").steps, curves.validation.steps
     lost = steps[steps > finite[-1]] if len(finite) else finite
     return int(lost[0]) if len(lost) and not np.any(curves.train.steps > finite[-1] + 1) else None
 
 
-def _remedy_for_nan(run: Run, curves: Curves) -> str:
+def _remedy_for_nan(run: StoredRun, curves: Curves) -> str:
     values = curves.train.values
     if len(values) > 2 and values[-1] > 1.5 * level(values[-6:-1]):
         return "The loss was rising before."
@@ -151,7 +151,7 @@ def _blow_up(curves: Curves) -> tuple[int, str] | None:
 
 
 @rule(outranked_by=("divergence",))
-def relapse(run: Run, curves: Curves) -> Finding | None:
+def relapse(run: StoredRun, curves: Curves) -> Finding | None:
     train, val = curves.train, curves.unpadded or curves.validation
     if len(train.values) < 8:
         return None
@@ -187,7 +187,7 @@ def relapse(run: Run, curves: Curves) -> Finding | None:
 
 
 @rule(outranked_by=("divergence", "relapse"))
-def loss_spike(run: Run, curves: Curves) -> Finding | None:
+def loss_spike(run: StoredRun, curves: Curves) -> Finding | None:
     train = curves.train
     values, count = train.values, len(train.values)
     width = min(20, max(4, count // 8))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from mlx_report.runs.layout import PAGE, journal_path
+from mlx_report.runs.layout import REPORT_FILE, journal_path
 from mlx_report.utils.messages import describe_error, warn
 
 MIN_REFRESH_SECONDS, MAX_REFRESH_SECONDS = 10.0, 60.0
@@ -45,7 +45,7 @@ class LivePage:
                 wait = max(wait, _REST_PER_WORK * (time.thread_time() - work))
 
     def _write_if_behind(self, follow: float | None) -> None:
-        page = self._run / PAGE
+        page = self._run / REPORT_FILE
         try:
             reported = journal_path(self._run, 0).stat().st_mtime
             if follow is None or not page.exists() or page.stat().st_mtime <= reported:

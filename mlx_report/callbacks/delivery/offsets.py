@@ -16,8 +16,8 @@ import msgspec
 
 from mlx_report.integrations.trackers.protocol import Tracker
 from mlx_report.integrations.trackers.registry import is_registered
-from mlx_report.runs.layout import LABELS, journal_path
-from mlx_report.runs.migrations import likely_store
+from mlx_report.runs.layout import LABELS_FILE, journal_path
+from mlx_report.runs.migrations import guess_tracker_store
 from mlx_report.runs.records import RunInfo
 from mlx_report.utils.files import lock_folder, write_bytes
 
@@ -36,7 +36,7 @@ class Receipt(msgspec.Struct, frozen=True):
 
     def covers(self, info: RunInfo) -> bool:
         has_labels = self.labels == labels_checksum(info)
-        has_labels |= self.labels is None and not (info.path / LABELS).exists()
+        has_labels |= self.labels is None and not (info.path / LABELS_FILE).exists()
         return has_labels and self.offset >= journal_path(info.path, info.rank).stat().st_size
 
 
@@ -67,7 +67,7 @@ def _receipt_of_store(name: str, tracker: Tracker, info: RunInfo) -> tuple[Path,
         return path, None
     first = read_receipt(path)
     store = tracker.choose_store(
-        first.store or (likely_store(name, info.path) if first.offset else None)
+        first.store or (guess_tracker_store(name, info.path) if first.offset else None)
     )
     if first.store in (None, store):
         return path, store

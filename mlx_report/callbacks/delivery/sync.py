@@ -13,27 +13,31 @@ from mlx_report.callbacks.delivery.offsets import (
 from mlx_report.callbacks.delivery.workers import Relay
 from mlx_report.integrations.trackers.protocol import Tracker
 from mlx_report.integrations.trackers.registry import resolve_trackers
-from mlx_report.runs.layout import RUNS
+from mlx_report.runs.layout import RUNS_DIR
 from mlx_report.runs.liveness import wait_for_companion
 from mlx_report.runs.records import RunInfo
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import format_count
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.system.environment import is_metadata_safe, is_this_machine
 from mlx_report.utils.system.secrets import Masker
 
 
-def sync_run(run: Run, trackers: dict[str, Tracker], *, again: bool) -> Iterator[tuple[bool, str]]:
+def sync_run(
+    run: StoredRun, trackers: dict[str, Tracker], *, again: bool
+) -> Iterator[tuple[bool, str]]:
     """For each tracker, yield whether it now has the run, and a line that says so."""
     if not trackers:
         return
     if run.status != "running":
         wait_for_companion(run.path)
     with sole_sender(run.path):
-        yield from _send(Run(run.path), trackers, again=again)
+        yield from _send(StoredRun(run.path), trackers, again=again)
 
 
-def _send(run: Run, trackers: dict[str, Tracker], *, again: bool) -> Iterator[tuple[bool, str]]:
+def _send(
+    run: StoredRun, trackers: dict[str, Tracker], *, again: bool
+) -> Iterator[tuple[bool, str]]:
     for name, tracker in trackers.items():
         all_ranks = getattr(tracker, "all_ranks", False)
         for rank in run.ranks if all_ranks else run.ranks[:1]:
@@ -70,7 +74,7 @@ def _outcome(label: str, relay: Relay, *, wants_online: bool) -> tuple[bool, str
     return True, f"{label} got {what}{', offline' if relay.is_offline else ''}"
 
 
-def sync_new_records(run: Run, report_to: str | None = None) -> Iterator[str]:
+def sync_new_records(run: StoredRun, report_to: str | None = None) -> Iterator[str]:
     """Send what is new of a run, and yield a line for each tracker.
 
     By default they are those that the run reported to, unless it is from another machine.
@@ -89,7 +93,7 @@ def sync_new_records(run: Run, report_to: str | None = None) -> Iterator[str]:
         yield line
 
 
-def _info(run: Run, rank: int) -> RunInfo:
+def _info(run: StoredRun, rank: int) -> RunInfo:
     path = run.path.resolve()
     return RunInfo(
         id=run.id,
@@ -97,7 +101,7 @@ def _info(run: Run, rank: int) -> RunInfo:
         project=run.project,
         config=run.config,
         path=path,
-        log_dir=path.parent.parent if path.parent.name == RUNS else path,
+        log_dir=path.parent.parent if path.parent.name == RUNS_DIR else path,
         rank=rank,
         world_size=run.world_size,
         collect_metadata=is_metadata_safe(Masker()),

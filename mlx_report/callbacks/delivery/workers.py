@@ -32,7 +32,7 @@ from mlx_report.integrations.trackers.protocol import RecordsLost, Tracker
 from mlx_report.integrations.trackers.registry import is_registered, make_unique_name
 from mlx_report.integrations.trackers.sdk_helpers import sync_worker_thread
 from mlx_report.runs.layout import journal_path
-from mlx_report.runs.records import RecordReader, RunInfo, offset_after
+from mlx_report.runs.records import RecordReader, RunInfo, find_offset_after
 from mlx_report.utils.messages import describe_error, warn
 from mlx_report.utils.system.exit import wait_for_idle_at_exit
 from mlx_report.utils.system.secrets import Masker
@@ -154,7 +154,7 @@ class Relay:
         offset = 0 if self._receipt.offline and not self.is_offline else self._receipt.offset
         last = None if self._afresh else getattr(self.tracker, "last_record", None)
         journal = journal_path(self.info.path, self.info.rank)
-        return offset if last is None else offset_after(journal, offset, *last)
+        return offset if last is None else find_offset_after(journal, offset, *last)
 
     @property
     def is_offline(self) -> bool:
@@ -192,7 +192,7 @@ class Relay:
                 if getattr(self.tracker, "flush_is_durable", False):
                     self._note_delivered(reader)
             if status is not None:
-                reader.follower.report_damage()
+                reader.follower.warn_about_damage()
                 return status
 
     def _call(self, method: Callable[..., object], *arguments: Any) -> bool:

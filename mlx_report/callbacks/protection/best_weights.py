@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mlx_report.runs.best import Score, label, read_label
-from mlx_report.runs.layout import ADAPTER_CONFIG, ROLLED_BACK, WEIGHTS
+from mlx_report.runs.best import Score, encode_best_score, read_best_score
+from mlx_report.runs.layout import ADAPTER_CONFIG_FILE, ROLLED_BACK_INFIX, WEIGHTS_FILE
 from mlx_report.utils.files import link_or_copy, remove_path, write_json
 from mlx_report.utils.messages import warn
 from mlx_report.utils.metrics import MonitoredMetric
@@ -47,8 +47,10 @@ class BestWeights:
         try:
             if self._writes:
                 if config := self._config():
-                    write_json(self.folder / ADAPTER_CONFIG, config)
-                save_arrays(self.folder / WEIGHTS, arrays, label(score, self._run_id))
+                    write_json(self.folder / ADAPTER_CONFIG_FILE, config)
+                save_arrays(
+                    self.folder / WEIGHTS_FILE, arrays, encode_best_score(score, self._run_id)
+                )
         except SAVE_ERRORS as error:
             where = f"of step {score.step} in {self.folder}"
             warn(f"cannot save the best weights {where}: {describe_save_error(error)}")
@@ -58,7 +60,7 @@ class BestWeights:
 
     def resume(self, objective: MonitoredMetric | None, last_step: int) -> None:
         """Go on from the folder's weights, unless they are of a later step or another objective."""
-        saved = read_label(self.folder)
+        saved = read_best_score(self.folder)
         if saved is None or (saved.step <= last_step and objective in (None, saved.objective)):
             self.score = saved
         else:
@@ -68,15 +70,15 @@ class BestWeights:
         """Delete weights that have turned out not to be those of their score."""
         self.score = None
         if self._writes:
-            remove_path(self.folder / WEIGHTS)
+            remove_path(self.folder / WEIGHTS_FILE)
 
     def set_aside(self) -> None:
         """Start afresh. The weights move to a folder beside this one: none may be as good again."""
         self.score = None
-        if self._writes and (saved := read_label(self.folder)) is not None:
+        if self._writes and (saved := read_best_score(self.folder)) is not None:
             aside = self.folder.resolve()
-            aside = aside.with_name(f"{aside.name}{ROLLED_BACK}{saved.step}")
-            for name in (ADAPTER_CONFIG, WEIGHTS):
+            aside = aside.with_name(f"{aside.name}{ROLLED_BACK_INFIX}{saved.step}")
+            for name in (ADAPTER_CONFIG_FILE, WEIGHTS_FILE):
                 if (self.folder / name).exists():
                     link_or_copy(self.folder / name, aside / name)
-            remove_path(self.folder / WEIGHTS)
+            remove_path(self.folder / WEIGHTS_FILE)

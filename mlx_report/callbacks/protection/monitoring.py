@@ -151,6 +151,6 @@ class Standing:
             self.patience.load_state_dict(patience)
         elif math.isfinite(self.patience.patience):
             history = run.history()
-            if objective := objective or history.usual_objective():
+            if objective := objective or history.find_default_objective():
                 for value in history.curve(objective.key).values.tolist():
                     self.patience.count(objective, value)

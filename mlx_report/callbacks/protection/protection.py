@@ -27,9 +27,9 @@ from mlx_report.callbacks.protection.stop_conditions import Stops
 from mlx_report.callbacks.protection.training_state import OptimizerState
 from mlx_report.callbacks.reporter import Reporter
 from mlx_report.runs import events
-from mlx_report.runs.best import Score, best_folder
-from mlx_report.runs.checkpoints import Trial, checkpoint_folder, checkpoints_of
-from mlx_report.runs.migrations import frozen_checksums
+from mlx_report.runs.best import Score, get_best_folder
+from mlx_report.runs.checkpoints import Trial, get_checkpoint_folder, list_checkpoints
+from mlx_report.runs.migrations import read_frozen_checksums
 from mlx_report.utils.files import remove_path
 from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.metrics import MonitoredMetric, is_training_key
@@ -128,7 +128,7 @@ class Protection:
 
     def _restore(self, state: TrainingState) -> None:
         own = state.parts["protector"]
-        base = frozen_checksums(own, self._weights.frozen(), self._weights.base)
+        base = read_frozen_checksums(own, self._weights.frozen(), self._weights.base)
         if problem := self._weights.find_mismatch(state.weights, base):
             raise UsageError(f"cannot resume from step {state.step:,}: {problem}")
         self._model.load_weights(list(state.weights.items()), strict=False)
@@ -146,7 +146,7 @@ class Protection:
         run = self.run
         self._best = BestWeights(
             self._weights,
-            best_folder(run.info.path),
+            get_best_folder(run.info.path),
             lambda: self.config,
             writes=run.info.rank == 0,
         )
@@ -315,9 +315,9 @@ class Protection:
         Raises:
             StopTraining: The weights are not finite.
         """
-        checkpoints = checkpoints_of(self.run.info.path)
+        checkpoints = list_checkpoints(self.run.info.path)
         if not self._has_step_changed_weights():
-            is_saved = checkpoint_folder(self.run.info.path, self.step) in checkpoints
+            is_saved = get_checkpoint_folder(self.run.info.path, self.step) in checkpoints
             if self.step > self.first_step and not is_saved:
                 self._write_checkpoint()
         elif checkpoints:  # An exact resume is worth more than part of a step.

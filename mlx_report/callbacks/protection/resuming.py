@@ -10,14 +10,14 @@ from typing import Any
 from mlx_report.callbacks.opening import ReporterSettings
 from mlx_report.runs.checkpoints import (
     Trial,
-    checkpoints_of,
-    newest_whole,
+    find_latest_intact_checkpoint,
+    list_checkpoints,
     read_manifest,
     read_trial,
 )
 from mlx_report.runs.layout import read_header
-from mlx_report.runs.run import Run
-from mlx_report.runs.search import runs_in
+from mlx_report.runs.run import StoredRun
+from mlx_report.runs.search import list_runs_in_log_dir
 from mlx_report.utils.config import flatten_config
 from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.ranks import Group, broadcast, get_rank
@@ -54,7 +54,9 @@ def decide_on_rank_zero(
     return point or (where and ResumePoint(where[0], where[1], None))
 
 
-def get_latest_resume_point(run: Run, world_size: int, advice: Callable[[], str]) -> ResumePoint:
+def get_latest_resume_point(
+    run: StoredRun, world_size: int, advice: Callable[[], str]
+) -> ResumePoint:
     """A run's newest whole checkpoint. `advice` gives the advice if there is none.
 
     Raises:
@@ -64,7 +66,7 @@ def get_latest_resume_point(run: Run, world_size: int, advice: Callable[[], str]
         raise UsageError(f"cannot resume {run.path}: it is still running")
     if run.world_size != world_size:
         raise UsageError(f"cannot resume with changed ranks ({run.world_size} -> {world_size})")
-    checkpoints, folder = checkpoints_of(run.path), newest_whole(run.path)
+    checkpoints, folder = list_checkpoints(run.path), find_latest_intact_checkpoint(run.path)
     if folder is None:
         problem = "every checkpoint is damaged" if checkpoints else "it has no checkpoint"
         raise UsageError(f"cannot resume {run.path}: {problem}. {advice()}")
@@ -99,7 +101,7 @@ def own_loop_point(
     Raises:
         UsageError: No run has that id, or the run cannot be resumed.
     """
-    runs = runs_in(settings.folder)
+    runs = list_runs_in_log_dir(settings.folder)
     if isinstance(wanted, str):
         run = next((run for run in runs if wanted in (run.id, run.path.name)), None)
         if run is None:
@@ -118,12 +120,12 @@ def own_loop_point(
 
 
 def _find_run_of_trial(
-    runs: list[Run], settings: ReporterSettings, trial: Trial, *, has_schedule: bool
-) -> Run | None:
+    runs: list[StoredRun], settings: ReporterSettings, trial: Trial, *, has_schedule: bool
+) -> StoredRun | None:
     """Find the latest run with the trial's name and config, or else one that it only lengthens."""
     candidates = []
     for run in runs:
-        if checkpoints_of(run.path):
+        if list_checkpoints(run.path):
             stored = _stored_trial(run)
             if _has_name(run, stored, trial.name):
                 candidates.append((run, stored))
@@ -146,15 +148,15 @@ def _find_run_of_trial(
     return None
 
 
-def _stored_trial(run: Run) -> Trial:
-    for folder in reversed(checkpoints_of(run.path)):
+def _stored_trial(run: StoredRun) -> Trial:
+    for folder in reversed(list_checkpoints(run.path)):
         trial = read_trial(folder)
         if trial is not None:
             return trial
     return Trial(name=None, config=run.config)
 
 
-def _has_name(run: Run, stored: Trial, name: str | None) -> bool:
+def _has_name(run: StoredRun, stored: Trial, name: str | None) -> bool:
     if name is None:  # The default name is the folder's, which changes when the folder is moved.
         return stored.name is None or stored.name == run.adapter_folder.name
     return name in (run.name, read_header(run.path).name)

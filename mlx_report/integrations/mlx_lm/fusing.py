@@ -16,7 +16,7 @@ from mlx_report.integrations.mlx_lm.model_files import finish_folder
 from mlx_report.integrations.mlx_lm.models import ModelBundle, utils
 from mlx_report.integrations.mlx_lm.prompt_cache import caches
 from mlx_report.loop.model_summary import iter_parameters
-from mlx_report.runs.layout import MODEL_CONFIG
+from mlx_report.runs.layout import MODEL_CONFIG_FILE
 from mlx_report.utils.files import write_json
 
 UNQUANTIZED = 16  # in place of a number of bits
@@ -90,7 +90,7 @@ def add_legacy_tokenizer_files(base: str, folder: Path, *, trusted: bool) -> Non
 
 
 def has_vision(folder: Path) -> bool:
-    config = folder / MODEL_CONFIG
+    config = folder / MODEL_CONFIG_FILE
     return config.exists() and "vision_config" in json.loads(config.read_bytes())
 
 
@@ -130,6 +130,6 @@ def save(model: ModelBundle, folder: Path, *, with_code: bool) -> None:
         else {}
     )
     utils.save_model(folder, model.network, donate_model=True)
-    utils.save_config(model.config, folder / MODEL_CONFIG, **vision)
+    utils.save_config(model.config, folder / MODEL_CONFIG_FILE, **vision)
     model.tokenizer.save_pretrained(folder)
     finish_folder(model, utils._download(model.source), folder, with_code=with_code)

@@ -19,7 +19,7 @@ from mlx_report.integrations.mlx_lm.training import (
     sparing_empty_batches,
 )
 from mlx_report.integrations.patching import TrainerMismatchError, aliases, import_trainer, patched
-from mlx_report.runs.layout import WEIGHTS
+from mlx_report.runs.layout import WEIGHTS_FILE
 from mlx_report.utils.messages import print_line
 from mlx_report.utils.ranks import get_rank
 from mlx_report.utils.signatures import get_signature
@@ -158,8 +158,8 @@ def _check_call(arguments: dict[str, Any], tripwire: _Tripwire, adapter_path: Pa
         raise TrainerMismatchError("its lora has batches of its own")
     if arguments.get("training_callback") not in (None, tripwire):
         raise TrainerMismatchError("its lora has a callback of its own")
-    if Path(arguments["args"].adapter_file) != adapter_path / WEIGHTS:
-        raise TrainerMismatchError(f"its lora does not save to {WEIGHTS}")
+    if Path(arguments["args"].adapter_file) != adapter_path / WEIGHTS_FILE:
+        raise TrainerMismatchError(f"its lora does not save to {WEIGHTS_FILE}")
 
 
 def run_plain(settings: dict[str, Any], callback: TrainingCallback | None, on_test: OnTest) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_report.integrations.mlx_lm.models import ModelBundle
-from mlx_report.runs.layout import MODEL_CONFIG
+from mlx_report.runs.layout import MODEL_CONFIG_FILE
 from mlx_report.utils.system.secrets import is_secret_name
 from mlx_report.utils.training_config import is_plain_word
 
@@ -54,7 +54,9 @@ def finish_folder(model: ModelBundle, origin: Path, folder: Path, *, with_code: 
     def is_of_generating(names: Names, text: str) -> bool:
         return names[0] == "stop_strings" or _is_listed(_OF_GENERATING, names, text)
 
-    config = _keep_only(folder / MODEL_CONFIG, lambda names, text: _is_listed(known, names, text))
+    config = _keep_only(
+        folder / MODEL_CONFIG_FILE, lambda names, text: _is_listed(known, names, text)
+    )
     of_the_tokenizer = _keep_only(folder / "tokenizer_config.json", is_of_the_tokenizer)
     _keep_only(folder / _GENERATION_CONFIG, is_of_generating)
     for path in _code_named_by([config, of_the_tokenizer], origin) if with_code else ():

@@ -17,7 +17,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlx_report.integrations.patching import import_trainer, patched
-from mlx_report.runs.layout import WEIGHTS
+from mlx_report.runs.layout import WEIGHTS_FILE
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.messages import UsageError, describe_error
 
@@ -48,7 +48,7 @@ class ModelBundle:
                 raise UsageError(f"mlx-lm cannot load {weights.file}: {cause}") from error
             # Loading is lazy. Starting weights may have layers that this adapter does not.
             adapted = dict(tree_flatten(self.network.parameters()))
-            mx.eval([adapted.get(name) for name in mx.load(str(folder / WEIGHTS))])
+            mx.eval([adapted.get(name) for name in mx.load(str(folder / WEIGHTS_FILE))])
 
     def log_probabilities(self, prompt: list[int], answer: list[int]) -> mx.array:
         """Of every token, at each place in the answer and at its end."""

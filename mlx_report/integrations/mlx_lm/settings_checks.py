@@ -25,7 +25,7 @@ from mlx_report.integrations.mlx_lm import hooks
 from mlx_report.integrations.mlx_lm.data import find_misnamed_files
 from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
-from mlx_report.runs.layout import ADAPTER_CONFIG
+from mlx_report.runs.layout import ADAPTER_CONFIG_FILE
 from mlx_report.utils.formatting import format_number
 from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.ranks import get_world_size
@@ -248,7 +248,9 @@ def _earlier_weights(
         what = f"its rank is {min(ranks)}, and lora_parameters has {lora['rank']}"
         yield "unfit_weights", f"{what}, so the new adapter would not load. Set rank: {min(ranks)}"
     with contextlib.suppress(KeyError, OSError, TypeError, ValueError):
-        scale = json.loads(path.with_name(ADAPTER_CONFIG).read_bytes())["lora_parameters"]["scale"]
+        scale = json.loads(path.with_name(ADAPTER_CONFIG_FILE).read_bytes())["lora_parameters"][
+            "scale"
+        ]
         if scale != lora["scale"]:
             what = f"it was trained with scale {scale}, and lora_parameters has {lora['scale']}"
             yield "setting", what

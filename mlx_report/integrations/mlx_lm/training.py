@@ -15,7 +15,7 @@ from mlx_report.integrations.mlx_lm import data as mlx_lm_data
 from mlx_report.integrations.mlx_lm.losses import BatchStats, EncodedRow, padded
 from mlx_report.integrations.mlx_lm.models import TrainableNetwork
 from mlx_report.integrations.patching import LoopEnded, TrainerMismatchError, import_trainer
-from mlx_report.runs.base_model import Base
+from mlx_report.runs.base_model import BaseFingerprint
 from mlx_report.utils.signatures import get_signature
 from mlx_report.utils.training_callback import TrainingCallback
 
@@ -57,7 +57,7 @@ class Loaded(NamedTuple):
     """What mlx-lm loaded beside the model. It is empty if our hook was passed by."""
 
     tokenizer: Any = None
-    base: Base | None = None
+    base: BaseFingerprint | None = None
 
 
 class TrainCall(TrainableNetwork):

@@ -22,7 +22,7 @@ from mlx_report.integrations.trainer_protocol import (
     TrainingJob,
 )
 from mlx_report.integrations.trainer_reports import ReportCorrector
-from mlx_report.runs.layout import WEIGHTS
+from mlx_report.runs.layout import WEIGHTS_FILE
 from mlx_report.utils.metrics import DEFAULT_MONITORS, VALIDATION_LOSS, MonitoredMetric
 from mlx_report.utils.training_callback import TrainingCallback
 from mlx_report.utils.training_config import LmLoraTrainingConfig
@@ -52,7 +52,7 @@ def _parse(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:
                 return
             training_config, weights = (
                 LmLoraTrainingConfig.from_values(vars(args)),
-                Path(args.adapter_path, WEIGHTS),
+                Path(args.adapter_path, WEIGHTS_FILE),
             )
             args.notify = None  # It saves its arguments.
             deciding = (

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from mlx_report.runs.media import Audio, Histogram, Media, Picture, Table, Text
+from mlx_report.runs.media import Audio, EncodedImage, Histogram, Media, Table, Text
 
 
 def fingerprinted(name: str, original: str) -> str:
@@ -68,7 +68,7 @@ class TemporaryFiles:
 
 
 def _contents(media: Media) -> tuple[bytes, str]:
-    if isinstance(media, Picture | Audio):
+    if isinstance(media, EncodedImage | Audio):
         return media.data, media.suffix
     if isinstance(media, Text):
         return media.text.encode(), "txt"

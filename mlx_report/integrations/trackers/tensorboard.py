@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from mlx_report.integrations.trackers.sdk_helpers import SeriesNames
-from mlx_report.runs.media import Audio, Histogram, Picture, Table, Text
+from mlx_report.runs.media import Audio, EncodedImage, Histogram, Table, Text
 from mlx_report.runs.records import Record, RunInfo
 from mlx_report.utils.config import flatten_config
 from mlx_report.utils.training_callback import Status
@@ -158,7 +158,7 @@ def _fill_histogram(value: Any, media: Histogram) -> None:
     histogram.bucket.extend(media.counts)
 
 
-def _fill_picture(value: Any, media: Picture) -> None:
+def _fill_picture(value: Any, media: EncodedImage) -> None:
     value.image.width, value.image.height = media.size
     value.image.encoded_image_string = media.data
 

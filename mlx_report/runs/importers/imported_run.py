@@ -20,7 +20,7 @@ EARLIEST_DATE = 1e9  # A lower time counts from the run's start.
 MEAN_OF_SETS = "val_mean_loss"
 
 
-class Point(NamedTuple):
+class ImportedReport(NamedTuple):
     """The numbers of one report."""
 
     step: int
@@ -33,7 +33,7 @@ class ImportedRun:
     """`saved` has the paths of the weights that the trainer wrote, by step, as it printed them."""
 
     trainer: str  # whose flags any advice is in: mlx-lm, or "" if that is unknown
-    points: list[Point]
+    points: list[ImportedReport]
     status: Status
     reason: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class ImportedRun:
     set_losses: frozenset[str] = frozenset()  # validation losses known to be of separate sets
 
 
-def validation_losses(points: list[Point]) -> frozenset[str]:
+def validation_losses(points: list[ImportedReport]) -> frozenset[str]:
     """Return the keys of every loss that was measured on validation data."""
     keys = {key for point in points for key in point.values}
     return frozenset(

@@ -14,8 +14,15 @@ import msgspec
 from mlx_report.runs.events import End, Entry, Report, Start, encode
 from mlx_report.runs.history import read_history
 from mlx_report.runs.importers.imported_run import EARLIEST_DATE, MEAN_OF_SETS, ImportedRun
-from mlx_report.runs.layout import HEADER, RUNS, Header, journal_path, new_header, read_header
-from mlx_report.runs.run import Run
+from mlx_report.runs.layout import (
+    HEADER_FILE,
+    RUNS_DIR,
+    Header,
+    create_header,
+    journal_path,
+    read_header,
+)
+from mlx_report.runs.run import StoredRun
 from mlx_report.runs.search import open_runs
 from mlx_report.runs.summary import figures_to_store
 from mlx_report.utils.files import remove_path, write_bytes, write_json
@@ -45,7 +52,7 @@ class Traits:
     has_died: bool
 
     @classmethod
-    def of_stored(cls, run: Run) -> Self:
+    def of_stored(cls, run: StoredRun) -> Self:
         results = _results((each.step, each.values) for each in run.records())
         began, facts = next((each.time for each in run.records()), None), run.environment
         has_died = bool(facts.get("has_died"))
@@ -59,8 +66,8 @@ class Traits:
         settings = Masker().mask_settings(run.config) if run.trainer else {}
         return cls(results, path, began, settings, run.status, run.has_died)
 
-    def twin_among(self, earlier: dict[Run, Self]) -> Run | None:
-        def closeness(run: Run) -> tuple[bool, int]:
+    def twin_among(self, earlier: dict[StoredRun, Self]) -> StoredRun | None:
+        def closeness(run: StoredRun) -> tuple[bool, int]:
             return earlier[run].results == self.results, len(earlier[run].results)
 
         alike = (run for run, traits in earlier.items() if self._could_be(traits))
@@ -90,7 +97,7 @@ def _results(points: Iterable[tuple[int, dict[str, float]]]) -> list[str]:
 class Stored(NamedTuple):
     """The run that an import has made or found."""
 
-    run: Run
+    run: StoredRun
     note: str  # if an earlier import had made it
 
 
@@ -98,7 +105,11 @@ def store_runs(runs: list[ImportedRun], source: str, name: str, log_dir: Path) -
     """A run that is there already is left alone or, if its source has grown, brought up to date."""
     if not all(0 <= point.step <= MAX_STEP for run in runs for point in run.points):
         raise UsageError(f"{source} has a step that is not from 0 to {MAX_STEP:,}")
-    found = (run for run in open_runs(log_dir / RUNS, Run)[0] if "imported_from" in run.environment)
+    found = (
+        run
+        for run in open_runs(log_dir / RUNS_DIR, StoredRun)[0]
+        if "imported_from" in run.environment
+    )
     earlier = {run: Traits.of_stored(run) for run in found}
     path = escape_surrogates(str(Path(source).resolve())) if Path(source).exists() else None
     stored = []
@@ -107,8 +118,8 @@ def store_runs(runs: list[ImportedRun], source: str, name: str, log_dir: Path) -
         twin = own.twin_among(earlier)
         if twin is None:
             own_name = f"{name}-{imported.name or number}" if runs[1:] else name
-            header = new_header(escape_surrogates(own_name), None, {}, {})
-            folder, note = log_dir / RUNS / header.id, ""
+            header = create_header(escape_surrogates(own_name), None, {}, {})
+            folder, note = log_dir / RUNS_DIR / header.id, ""
         else:
             is_same = earlier.pop(twin).results == own.results
             if is_same and _says_all(twin, imported):
@@ -120,7 +131,7 @@ def store_runs(runs: list[ImportedRun], source: str, name: str, log_dir: Path) -
     return stored
 
 
-def _says_all(run: Run, imported: ImportedRun) -> bool:
+def _says_all(run: StoredRun, imported: ImportedRun) -> bool:
     has_the_saves = len(run.environment.get("saved", ())) >= len(imported.saved)
     has_the_objective = imported.objective in (None, run.objective)
     if run.objective is not None and run.objective.key == MEAN_OF_SETS:
@@ -130,7 +141,7 @@ def _says_all(run: Run, imported: ImportedRun) -> bool:
 
 def _write(
     imported: ImportedRun, source: str, path: str | None, folder: Path, header: Header
-) -> Run:
+) -> StoredRun:
     masker, now = Masker(), time.time()
     times = [
         point.time for point in imported.points if point.time is not None and 0 <= point.time < 1e11
@@ -161,5 +172,5 @@ def _write(
     write_bytes(journal, lines + encode(end))
     end.summary = figures_to_store(read_history(journal), header)
     write_bytes(journal, lines + encode(end))
-    write_json(folder / HEADER, header)
-    return Run(folder)
+    write_json(folder / HEADER_FILE, header)
+    return StoredRun(folder)

@@ -14,7 +14,7 @@ from typing import Any
 import crc32c
 import numpy as np
 
-from mlx_report.runs.importers.imported_run import ImportedRun, Point, validation_losses
+from mlx_report.runs.importers.imported_run import ImportedReport, ImportedRun, validation_losses
 from mlx_report.utils.formatting import split_words
 from mlx_report.utils.messages import warn
 from mlx_report.utils.metrics import find_loss_key, infer_mode, infer_split
@@ -102,7 +102,7 @@ def _read_event(message: Any) -> _Event:
     )
 
 
-def _points(events: list[_Event]) -> list[Point]:
+def _points(events: list[_Event]) -> list[ImportedReport]:
     """Join the events of each step, since a writer makes an event of each value."""
     points = []
     in_order = sorted(events, key=attrgetter("time"))
@@ -110,11 +110,11 @@ def _points(events: list[_Event]) -> list[Point]:
         same_step = list(group)
         values = {tag: number for event in same_step for tag, number in event.values.items()}
         if values:
-            points.append(Point(step=step, values=values, time=same_step[-1].time))
+            points.append(ImportedReport(step=step, values=values, time=same_step[-1].time))
     return points
 
 
-def _set_losses(points: list[Point]) -> frozenset[str]:
+def _set_losses(points: list[ImportedReport]) -> frozenset[str]:
     """Return the losses of separate evaluation sets, each of which Transformers times."""
     keys = {key for point in points for key in point.values}
     losses = validation_losses(points)

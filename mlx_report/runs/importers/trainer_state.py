@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlx_report.runs.importers.imported_run import ImportedRun, Point, validation_losses
+from mlx_report.runs.importers.imported_run import ImportedReport, ImportedRun, validation_losses
 from mlx_report.utils.messages import warn
 from mlx_report.utils.metrics import MODES, MonitoredMetric, infer_mode, infer_split
 
@@ -39,7 +39,9 @@ def runs_in_trainer_state(state: dict[str, Any], folder: Path | None) -> Iterato
     totals = [entry for entry in state["log_history"] if "train_runtime" in entry]
     pace = totals[-1]["train_runtime"] / max(totals[-1]["step"], 1) if totals else None
     points = [
-        Point(int(e["step"]), _values(e), pace and e.get("train_runtime", pace * e["step"]))
+        ImportedReport(
+            int(e["step"]), _values(e), pace and e.get("train_runtime", pace * e["step"])
+        )
         for e in entries
     ]
     config = {ours: state[theirs] for theirs, ours in _SETTINGS.items() if state.get(theirs)}
@@ -81,7 +83,7 @@ def _held_out(entry: dict[str, Any]) -> set[str]:
     return {key for key in entry if infer_split(key) in ("validation", "test")}
 
 
-def _objective(points: list[Point], best: Any, step: int | None) -> MonitoredMetric | None:
+def _objective(points: list[ImportedReport], best: Any, step: int | None) -> MonitoredMetric | None:
     """The Trainer records the value of its best metric, and not the name."""
     at_best = (point for point in points if step in (None, point.step))
     for key in (key for point in at_best for key, value in point.values.items() if value == best):

@@ -3,21 +3,30 @@
 from typing import Any
 
 from mlx_report.runs.media.audio import Audio
-from mlx_report.runs.media.base import Media
+from mlx_report.runs.media.base import Media, Text
 from mlx_report.runs.media.histogram import Histogram
 from mlx_report.runs.media.images import (
+    EncodedImage,
     Image,
-    Picture,
     Video,
+    convert_visuals,
     is_batch_of_images,
     is_picture,
-    visuals,
 )
 from mlx_report.runs.media.table import Table, is_data_frame
-from mlx_report.runs.media.text import Text
 from mlx_report.utils.arrays import to_numpy
 
-__all__ = ["Audio", "Histogram", "Image", "Media", "Picture", "Table", "Text", "Video", "visuals"]
+__all__ = [
+    "Audio",
+    "Histogram",
+    "Image",
+    "Media",
+    "EncodedImage",
+    "Table",
+    "Text",
+    "Video",
+    "convert_visuals",
+]
 
 KINDS: dict[str, type[Media]] = {
     each.kind: each for each in (Text, Histogram, Image, Video, Table, Audio)

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_report.runs.media.base import captioned
-from mlx_report.runs.media.encoded import EncodedMedia
+from mlx_report.runs.media.base import EncodedMedia, add_caption
 from mlx_report.utils.arrays import to_numpy
 from mlx_report.utils.formatting import to_data_url
 
@@ -40,7 +39,7 @@ class Audio(EncodedMedia):
 
     def _repr_html_(self) -> str:
         source = to_data_url(self.data, "audio/wav")
-        return captioned(f'<audio controls src="{source}"></audio>', self.caption)
+        return add_caption(f'<audio controls src="{source}"></audio>', self.caption)
 
 
 def _encode(data: Any, sample_rate: int | None) -> bytes:

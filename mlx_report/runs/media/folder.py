@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mlx_report.runs.layout import MEDIA
+from mlx_report.runs.layout import MEDIA_DIR
 from mlx_report.runs.media import KINDS, Media
 
-Description = dict[str, Any]
+MediaDescription = dict[str, Any]
 
-_FILE_NAME = re.compile(rf"{MEDIA}/[0-9a-f]+\.[a-z0-9]+")
+_FILE_NAME = re.compile(rf"{MEDIA_DIR}/[0-9a-f]+\.[a-z0-9]+")
 
 
 class MediaFolder:
@@ -20,10 +20,10 @@ class MediaFolder:
         self._run = run
         self.added: list[tuple[Path, bytes]] = []
 
-    def describe(self, media: Media) -> Description:
+    def describe(self, media: Media) -> MediaDescription:
         return {"kind": media.kind, **media.to_journal(self)}
 
-    def load(self, description: Description) -> Media:
+    def load(self, description: MediaDescription) -> Media:
         """The inverse of `describe`.
 
         Raises:
@@ -41,7 +41,7 @@ class MediaFolder:
 
     def add(self, data: bytes, suffix: str) -> str:
         # Named by content, so that no key ever becomes part of a path.
-        name = f"{MEDIA}/{hashlib.sha256(data).hexdigest()[:32]}.{suffix}"
+        name = f"{MEDIA_DIR}/{hashlib.sha256(data).hexdigest()[:32]}.{suffix}"
         self.added.append((self._run / name, data))
         return name
 

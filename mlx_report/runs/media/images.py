@@ -10,8 +10,7 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from mlx_report.runs.media.base import Media, captioned
-from mlx_report.runs.media.encoded import EncodedMedia
+from mlx_report.runs.media.base import EncodedMedia, Media, add_caption
 from mlx_report.utils.arrays import to_numpy
 from mlx_report.utils.formatting import to_data_url
 
@@ -20,7 +19,7 @@ _THUMBNAIL_SIZE = (128, 128)
 _LEAST_SIDE = 8  # of what is taken for an image without being called one
 
 
-class Picture(EncodedMedia):
+class EncodedImage(EncodedMedia):
     """An encoded image file: `data` holds its bytes, and `size` its width and height."""
 
     def open(self) -> PIL.Image.Image:
@@ -35,10 +34,10 @@ class Picture(EncodedMedia):
     def _repr_html_(self) -> str:
         source = to_data_url(self.data, f"image/{self.suffix}")
         style = "min-width: 8em; max-width: 100%; image-rendering: pixelated"
-        return captioned(f'<img src="{source}" alt="" style="{style}">', self.caption)
+        return add_caption(f'<img src="{source}" alt="" style="{style}">', self.caption)
 
 
-class Image(Picture):
+class Image(EncodedImage):
     """A PNG, from a file, a Pillow image, a matplotlib figure or an array (HW, HWC or CHW).
 
     An array has floats or bytes. A batch of arrays, or a list of Pillow images, becomes a grid.
@@ -50,7 +49,7 @@ class Image(Picture):
         self._keep(_encode(_grid(_as_frames(data)), "PNG"), caption)
 
 
-class Video(Picture):
+class Video(EncodedImage):
     """A GIF, from an array of frames (THW, THWC or TCHW; floats or bytes)."""
 
     kind, suffix = "video", "gif"
@@ -66,7 +65,7 @@ class Video(Picture):
         self._keep(gif, caption)
 
 
-def visuals(name: str, data: Any, fps: float) -> dict[str, Media]:
+def convert_visuals(name: str, data: Any, fps: float) -> dict[str, Media]:
     """An image, a batch of images as a grid, or a 5-D array as a batch of videos."""
     if is_picture(data) or (isinstance(data, list | tuple) and any(map(is_picture, data))):
         return {name: Image(data)}
@@ -90,7 +89,7 @@ def thumbnail_html(image: Image) -> str:
         source = to_data_url(_encode(thumbnail, "WEBP"), "image/webp")
     except (OSError, SyntaxError):  # Pillow raises both for a damaged file.
         return "Its file is damaged."
-    return captioned(f'<img src="{source}" alt="">', image.caption)
+    return add_caption(f'<img src="{source}" alt="">', image.caption)
 
 
 def is_picture(value: Any) -> bool:

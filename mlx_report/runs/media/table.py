@@ -8,9 +8,8 @@ from typing import Any, Self
 import msgspec
 
 from mlx_report.runs.media.audio import Audio
-from mlx_report.runs.media.base import Media, MediaFiles
+from mlx_report.runs.media.base import Media, MediaFiles, Text
 from mlx_report.runs.media.images import Image, Video, is_picture, thumbnail_html
-from mlx_report.runs.media.text import Text
 from mlx_report.utils.config import to_json_number
 from mlx_report.utils.formatting import escape_surrogates, format_number
 from mlx_report.utils.limits import MAX_CELLS, MAX_DEPTH

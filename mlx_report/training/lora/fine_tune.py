@@ -19,7 +19,7 @@ from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.integrations.patching import TrainerMismatchError
 from mlx_report.integrations.trainer_protocol import StartJob, TrainerIntegration, TrainingJob
 from mlx_report.integrations.trainer_reports import ReportCorrector
-from mlx_report.runs.layout import WEIGHTS
+from mlx_report.runs.layout import WEIGHTS_FILE
 from mlx_report.training.adapter_folder import warn_of_overwriting
 from mlx_report.training.launch import Launch
 from mlx_report.training.lora.loop import FineTuneLoop
@@ -68,7 +68,7 @@ def train(
     deciding = VAL_SCORE if settings.scorer else VAL_ANSWER_LOSS
     job = TrainingJob[Launch](
         settings,
-        Path(settings.adapter_path, WEIGHTS),
+        Path(settings.adapter_path, WEIGHTS_FILE),
         lambda launch: _FineTune(settings, scoring, launch, monitored).run(),
         MonitoredMetric(deciding.key, deciding.mode),
         callbacks=hooks.registered_callbacks(),
@@ -163,7 +163,7 @@ class _FineTune:
         hooks.run_plain(settings.to_mlx_lm_args(), callback, self._report_test)
         if settings.iters > 0 and not reports.count:
             warn("this mlx-lm never called its callback, so the run has no reports")
-        weights = Path(settings.adapter_path, WEIGHTS)
+        weights = Path(settings.adapter_path, WEIGHTS_FILE)
         if weights.exists() and (name := find_non_finite(load_arrays(str(weights)))):
             raise StopTraining(f"the saved weights {name} are not finite", "diverged")
 

@@ -19,7 +19,7 @@ from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.integrations.trainer_protocol import PreparedTraining
-from mlx_report.runs.events import Batch, Checked
+from mlx_report.runs.events import Batch, PreflightNotes
 from mlx_report.training.eval_callback import EvalCallback, remember_rows
 from mlx_report.training.lora import reports
 from mlx_report.training.lora.batches import Batches
@@ -101,7 +101,7 @@ class FineTuneLoop(PreparedTraining):
             self._run,
         )
         self._notes = [replace(note, message=self._storable(note.message)) for note in found.notes]
-        self._run.journal.append(Checked(self._notes))
+        self._run.journal.append(PreflightNotes(self._notes))
         for line in found.lines:
             self._display.print(line)
         self._reporter.log(asked := self._samples.of_the_rows(), self.step)
@@ -175,7 +175,7 @@ class FineTuneLoop(PreparedTraining):
             self._close_window()
         self._display.advance(self.step)
         if note := self._memory.after_step(self.step, self._batch[0].shape[1]):
-            self._run.journal.append(Checked([*self._notes, note]))
+            self._run.journal.append(PreflightNotes([*self._notes, note]))
             self._display.print(f"! {note.message} {note.advice}")
 
     def _close_window(self) -> None:

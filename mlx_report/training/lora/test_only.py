@@ -11,9 +11,9 @@ from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.trackers.registry import resolve_trackers
 from mlx_report.runs.events import Report
 from mlx_report.runs.journal import add_to_ended_run
-from mlx_report.runs.layout import WEIGHTS
-from mlx_report.runs.run import Run
-from mlx_report.runs.weights import identify
+from mlx_report.runs.layout import WEIGHTS_FILE
+from mlx_report.runs.run import StoredRun
+from mlx_report.runs.weights import identify_weights
 from mlx_report.training.lora.reports import test_report
 from mlx_report.utils.files import get_file_stamp
 from mlx_report.utils.formatting import escape_unprintable
@@ -24,7 +24,11 @@ from mlx_report.utils.ranks import get_rank
 def test_alone(settings: LoraTrainingConfig) -> None:
     """Raises UsageError if a tracker, the model, the data or the adapter cannot be loaded."""
     losses: list[float] = []
-    tested = identify(Path(settings.adapter_path, WEIGHTS)) if settings.adapter_path else None
+    tested = (
+        identify_weights(Path(settings.adapter_path, WEIGHTS_FILE))
+        if settings.adapter_path
+        else None
+    )
     try:
         trackers = resolve_trackers(settings.report_to)
         hooks.run_plain(settings.to_mlx_lm_args(), None, lambda loss, _: losses.append(loss))
@@ -39,7 +43,7 @@ def test_alone(settings: LoraTrainingConfig) -> None:
         tested
         and tested.run
         and tested.step is not None
-        and get_file_stamp(tested.file) == tested.seen
+        and get_file_stamp(tested.file) == tested.file_stamp
     ):
         run, step = tested.run, tested.step
         try:
@@ -48,7 +52,7 @@ def test_alone(settings: LoraTrainingConfig) -> None:
             warn(f"the result is not kept with {run.path} ({describe_error(error)})")
             return
         print_line(escape_unprintable(f"Kept with {run.path}, at step {step:,}"))
-        for _, line in sync_run(Run(run.path), trackers, again=False):
+        for _, line in sync_run(StoredRun(run.path), trackers, again=False):
             print_line(line)
     elif trackers:  # They are fed from a journal, so there has to be one.
         names: dict[str, Any] = {

@@ -20,7 +20,7 @@ from mlx_report.evaluation.models import sample_losses
 from mlx_report.integrations.mlx_lm.losses import BatchStats, EncodedRow, LossCalculator, RowStats
 from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
-from mlx_report.runs.migrations import validation_to_go_on_with
+from mlx_report.runs.migrations import merge_validation_settings
 from mlx_report.runs.results import ExampleLoss
 from mlx_report.training.eval_callback import means_of
 from mlx_report.training.lora.reports import perplexity
@@ -78,7 +78,7 @@ class Validator:
         self._rows.leaked = find_leaked_indices(hash_source(self._rows.source), tables)
 
     def resume(self, earlier: dict[str, Any]) -> None:
-        self.settings = validation_to_go_on_with(earlier, self.settings)
+        self.settings = merge_validation_settings(earlier, self.settings)
 
     def measures_the_same_as(self, earlier: dict[str, Any]) -> bool:
         return self._examples_seen(**earlier) == self._examples_seen(**self.settings)

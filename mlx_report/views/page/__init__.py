@@ -20,9 +20,9 @@ from mlx_report.analysis.findings.machine_rules import compute_rank_stats
 from mlx_report.analysis.monitored_metrics import list_metric_keys
 from mlx_report.analysis.run_names import make_run_labels
 from mlx_report.callbacks.delivery.live_page import MAX_REFRESH_SECONDS
-from mlx_report.runs.layout import PAGE
-from mlx_report.runs.run import Run
-from mlx_report.runs.weights import best_of
+from mlx_report.runs.layout import REPORT_FILE
+from mlx_report.runs.run import StoredRun
+from mlx_report.runs.weights import find_best_weights
 from mlx_report.utils.config import flatten_config
 from mlx_report.utils.files import lock_folder, write_bytes
 from mlx_report.views import ranking, verdicts, wording
@@ -44,7 +44,7 @@ _PLOTLYS_PLACE = b"<script>/* Plotly */</script>"
 
 
 def write_page(
-    runs: list[Run], path: Path, *, share: bool = False, follow: float | None = None
+    runs: list[StoredRun], path: Path, *, share: bool = False, follow: float | None = None
 ) -> None:
     """Write it to `path`, in one piece.
 
@@ -105,12 +105,12 @@ def write_page(
 def write_run_page(run: Path, follow: float | None = None) -> None:
     """Into the run's folder. Of several writers, the last to write has read last."""
     with lock_folder(run):
-        write_page([Run(run)], run / PAGE, follow=follow)
+        write_page([StoredRun(run)], run / REPORT_FILE, follow=follow)
 
 
 def refresh_page(run: Path) -> None:
     """Write a run's own page anew, if it has one and can."""
-    if (run / PAGE).exists():
+    if (run / REPORT_FILE).exists():
         with contextlib.suppress(OSError):
             write_run_page(run, follow=MAX_REFRESH_SECONDS)
 
@@ -139,7 +139,7 @@ def _script() -> str:
 def _weights(comparison: Comparison) -> dict[str, Any] | None:
     """Absolute, since a page does not know its reader's working directory."""
     run = comparison.winner
-    weights = best_of(run) if run and not comparison.ranking.mismatches else None
+    weights = find_best_weights(run) if run and not comparison.ranking.mismatches else None
     if run is None or weights is None:
         return None
     folder = str(weights.path.resolve())
@@ -167,7 +167,7 @@ def _is_an_alarm(finding: Finding) -> bool:
     return finding.alarm and not finding.is_from_preflight
 
 
-def _each_once(found: dict[Run, list[Finding]]) -> list[tuple[Finding, list[int]]]:
+def _each_once(found: dict[StoredRun, list[Finding]]) -> list[tuple[Finding, list[int]]]:
     """With the indices of the runs that have it."""
     runs_of: dict[Finding, list[int]] = {}
     for index, findings in enumerate(found.values()):
@@ -176,7 +176,7 @@ def _each_once(found: dict[Run, list[Finding]]) -> list[tuple[Finding, list[int]
     return list(runs_of.items())
 
 
-def _environment(run: Run) -> dict[str, Any]:
+def _environment(run: StoredRun) -> dict[str, Any]:
     environment = {"id": run.id, "project": run.project} | flatten_config(run.environment)
     if isinstance(command := environment.get("command"), list):
         environment["command"] = shlex.join(map(str, command))

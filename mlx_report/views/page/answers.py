@@ -10,8 +10,8 @@ from mlx_report.analysis.answers import (
 )
 from mlx_report.analysis.stored import read_best_validation, read_evaluation
 from mlx_report.analysis.verdict import Verdict
-from mlx_report.runs.results import Question, TaskScores
-from mlx_report.runs.run import Run
+from mlx_report.runs.results import ScoredSample, TaskScores
+from mlx_report.runs.run import StoredRun
 
 _WRONG_OF_THE_FIRST, _WRONG_IN_ALL, _FEWEST_WRONG = 30, 120, 3
 
@@ -24,12 +24,12 @@ class Answers:
     task: TaskScores
     verdict: Verdict
     wrong: int
-    shown: list[Question]
+    shown: list[ScoredSample]
     confusion: ConfusionMatrix | None
     fields: list[FieldAccuracy]
 
 
-def collect_answers(runs: list[Run]) -> list[Answers]:
+def collect_answers(runs: list[StoredRun]) -> list[Answers]:
     """By `eval` or, failing that, by a scorer that the training had."""
     found: list[Answers] = []
     for index, run in enumerate(runs):

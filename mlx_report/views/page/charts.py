@@ -8,7 +8,7 @@ import numpy as np
 from mlx_report.analysis.findings.comparison import Comparison
 from mlx_report.analysis.findings.curves import get_training_curve
 from mlx_report.analysis.monitored_metrics import list_metric_keys
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.arrays import Floats
 from mlx_report.utils.curves import Curve, downsample
 from mlx_report.utils.formatting import format_significant
@@ -79,12 +79,12 @@ def _with_the_main_ones_first(
     return [("", *each[1:]) for each in main] + [each for each in planned if each not in main]
 
 
-def _curves(runs: list[Run], section: str, title: str, keys: list[str], points: int) -> Any:
+def _curves(runs: list[StoredRun], section: str, title: str, keys: list[str], points: int) -> Any:
     return {
         "section": section,
         "title": title,
         "keys": keys,
-        "isSampled": any(run.journals.history().is_sample(keys[0]) for run in runs),
+        "isSampled": any(run.journals.history().is_system_metric(keys[0]) for run in runs),
         "isLinear": section in ("Speed", "Memory", "Machine") or title == "epoch",
         "shouldFall": title == "grad_norm" or all(infer_mode(key) == "min" for key in keys),
         "lines": [
@@ -96,9 +96,9 @@ def _curves(runs: list[Run], section: str, title: str, keys: list[str], points: 
     }
 
 
-def _line(run: Run, key: str, points: int) -> dict[str, Any]:
+def _line(run: StoredRun, key: str, points: int) -> dict[str, Any]:
     whole, is_timed = run.curve(key), run.has_times
-    if run.journals.history().is_sample(key):
+    if run.journals.history().is_system_metric(key):
         whole = _at_training_steps(whole, get_training_curve(run))
     drawn = downsample(whole, points)
     line = _points(drawn, is_timed) | {"isValidation": infer_split(key) == "validation"}

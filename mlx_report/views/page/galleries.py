@@ -8,9 +8,9 @@ import PIL.ImageSequence
 from markupsafe import Markup
 
 from mlx_report.runs.media import Audio, Histogram, Image, Media, Text, Video
-from mlx_report.runs.media.base import captioned
-from mlx_report.runs.media.folder import Description
-from mlx_report.runs.run import Run
+from mlx_report.runs.media.base import add_caption
+from mlx_report.runs.media.folder import MediaDescription
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import to_data_url
 
 _THUMBNAIL = (384, 384)
@@ -50,7 +50,7 @@ class Gallery:
         return sum(len(strip.steps) - len(strip.items) for strip in self.strips)
 
 
-def collect_galleries(runs: list[Run], budget: int) -> list[Gallery]:
+def collect_galleries(runs: list[StoredRun], budget: int) -> list[Gallery]:
     """Within `budget` bytes. Each strip gets its best, first and last step before any gets more."""
     galleries: dict[str, Gallery] = {}
     queue, stored = [], [run.journals.history().media() for run in runs]
@@ -81,18 +81,18 @@ def _by_interest(strip: Strip) -> list[int]:
     return list(dict.fromkeys([*best, steps[0], steps[-1], *(steps[at] for at in between)]))
 
 
-def _prompt(run: Run, key: str) -> str | None:
+def _prompt(run: StoredRun, key: str) -> str | None:
     numbered = enumerate(run.recipe.sample_prompt or [], 1)
     given = (prompt for number, prompt in numbered if key == f"samples/{number}")
     return next(given, None) or _latest_text(run, f"{key}/prompt")
 
 
-def _latest_text(run: Run, key: str) -> str | None:
+def _latest_text(run: StoredRun, key: str) -> str | None:
     found = run.media(key) if _OF_A_SAMPLE.fullmatch(key) else ()
     return next(reversed([each.text for _, each in found if isinstance(each, Text)]), None)
 
 
-def _axis(stored: list[dict[str, dict[int, Description]]], key: str) -> tuple[float, float]:
+def _axis(stored: list[dict[str, dict[int, MediaDescription]]], key: str) -> tuple[float, float]:
     """One for all of a key's histograms, so that a drift shows as one."""
     described = (each for media in stored for each in media.get(key, {}).values())
     edges = (each["edges"] for each in described if isinstance(each.get("edges"), list))
@@ -136,4 +136,4 @@ def _picture(media: Image | Video) -> str:
             note = f"A smaller copy, with {len(kept)} of the video's {count:,} frames."
     source = to_data_url(data, f"image/{kind}")
     markup = f'<img src="{source}" alt="">'
-    return captioned(captioned(markup, media.caption and media.caption[:_MAX_TEXT]), note)
+    return add_caption(add_caption(markup, media.caption and media.caption[:_MAX_TEXT]), note)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from mlx_report.analysis.findings.comparison import Comparison
 from mlx_report.analysis.intervals import Interval
 from mlx_report.analysis.verdict import BaselineResult
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import format_number, format_percent
 from mlx_report.utils.metrics import Metric, get_display_name, make_logged_metric
 from mlx_report.views import verdicts
@@ -64,7 +64,7 @@ def standings(comparison: Comparison, names: list[str], said: Statement | None) 
             control.value,
             _bar(control),
         )
-        if point.interval and said.task and said.task.has_our_scorer:
+        if point.interval and said.task and said.task.has_built_in_scorer:
             point.interval = _between_0_and_1(point.interval)
         point.words += _BESIDE[control.outcome]
         axis.points.append(point)
@@ -96,7 +96,7 @@ def _of_rivals(comparison: Comparison, names: list[str]) -> list[Axis]:
     if contest.compares_seed_groups:
         named = setting_names(comparison)
         seeds = {each.runs[0]: each.values for each in contest.seed_groups if each.values[1:]}
-    figures: dict[Run, tuple[float, Interval | None]]
+    figures: dict[StoredRun, tuple[float, Interval | None]]
     if contest.margin:
         metric, lead = contest.margin.metric, contest.margin.leader
         figures = {contest.order[0]: (lead, contest.margin.leader_interval)}

@@ -13,17 +13,17 @@ from mlx_report.analysis.comparability import resolve_model_path
 from mlx_report.analysis.findings.data_problems import PROBLEM_KINDS
 from mlx_report.runs.events import Note, Scored
 from mlx_report.runs.history import History
-from mlx_report.runs.media.folder import Description
+from mlx_report.runs.media.folder import MediaDescription
 from mlx_report.runs.results import (
-    Answer,
     Drift,
     Losses,
     PromptDrift,
-    Question,
-    Results,
+    ResultsT,
+    ScoredOutput,
+    ScoredSample,
     TaskScores,
 )
-from mlx_report.runs.run import Journals, Run
+from mlx_report.runs.run import Journals, StoredRun
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.training_config import is_plain_word, is_public
 
@@ -44,7 +44,7 @@ class StandIn(str):
     """In place of a text that is not known to be harmless."""
 
 
-def for_sharing(runs: list[Run]) -> list[Run]:
+def for_sharing(runs: list[StoredRun]) -> list[StoredRun]:
     """Raises UsageError if the name of a run's objective cannot be shown."""
     stand_ins = _StandIns()
     return [_SharedRun(run, stand_ins) for run in runs]
@@ -82,10 +82,10 @@ class _StandIns:
         return name if name in _OUR_WORDS else f"{noun} {self.of(noun, text)}"
 
 
-class _SharedRun(Run):
+class _SharedRun(StoredRun):
     """It takes over no attribute that is not listed here. Its `path` is only to be read from."""
 
-    def __init__(self, run: Run, stand_ins: _StandIns) -> None:
+    def __init__(self, run: StoredRun, stand_ins: _StandIns) -> None:
         if run.objective and not _METRIC.fullmatch(run.objective.key):
             raise UsageError(f"{run.objective.key!r} may hold a path. --monitor names another")
         self.path, self._header, self._judge = run.path, run._header, run._judge
@@ -119,7 +119,7 @@ class _SharedJournals(Journals):
         self._histories = {rank: _SharedHistory(journals.history(rank)) for rank in self.ranks}
         self._stand_ins = stand_ins
 
-    def results(self, scored: Scored | None, shape: type[Results]) -> Results | None:
+    def results(self, scored: Scored | None, shape: type[ResultsT]) -> ResultsT | None:
         found = super().results(scored, shape)
         if isinstance(found, Losses):
             file = self._stand_ins.label("file", found.file)
@@ -132,12 +132,12 @@ class _SharedJournals(Journals):
         return None
 
     def _task(self, task: TaskScores) -> TaskScores:
-        def without_text(question: Question) -> Question:
+        def without_text(question: ScoredSample) -> ScoredSample:
             answers = _only(question, "base tuned prompted blind")
             scores: Any = {
-                side: a and Answer("", a.stopped, a.score) for side, a in answers.items()
+                side: a and ScoredOutput("", a.stopped, a.score) for side, a in answers.items()
             }
-            return Question(
+            return ScoredSample(
                 prompt="", expected="", **scores, **_only(question, "id line leaked chat")
             )
 
@@ -145,7 +145,7 @@ class _SharedJournals(Journals):
         return TaskScores(
             file=label("file", task.file),
             unit=label("unit", task.unit),
-            scorer=task.scorer if task.has_our_scorer else label("scorer", task.scorer),
+            scorer=task.scorer if task.has_built_in_scorer else label("scorer", task.scorer),
             questions=[without_text(question) for question in task.questions],
             **_only(task, _SHARED_OF_SCORES),
         )
@@ -172,7 +172,7 @@ class _SharedHistory(History):
     def keys(self) -> list[str]:
         return list(filter(_METRIC.fullmatch, super().keys()))
 
-    def media(self) -> dict[str, dict[int, Description]]:
+    def media(self) -> dict[str, dict[int, MediaDescription]]:
         return {
             key: by_step
             for key, by_step in super().media().items()

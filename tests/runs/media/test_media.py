@@ -11,7 +11,7 @@ import torch
 from matplotlib.figure import Figure
 
 from mlx_report import Audio, Histogram, Image, Reporter, Run, Table, Text, Video, find_runs
-from mlx_report.runs.media import visuals
+from mlx_report.runs.media import convert_visuals
 from tests.support import readback
 from tests.support.processes import python
 
@@ -47,7 +47,7 @@ def test_an_image_can_come_from_a_file(tmp_path):
 
 @pytest.mark.parametrize("shape", [(2, 4, 3, 8, 6), (2, 4, 8, 6, 3), (2, 4, 1, 8, 6)])
 def test_five_dimensions_are_a_batch_of_gifs(shape):
-    videos = visuals("clip", mx.random.uniform(shape=shape), fps=5)
+    videos = convert_visuals("clip", mx.random.uniform(shape=shape), fps=5)
     assert list(videos) == ["clip/0", "clip/1"]
     gif = videos["clip/1"].open()
     assert (gif.format, gif.size, gif.n_frames, gif.info["duration"]) == ("GIF", (6, 8), 4, 200)
@@ -56,7 +56,7 @@ def test_five_dimensions_are_a_batch_of_gifs(shape):
 @pytest.mark.parametrize("shape", [(4,), (1, 1, 1, 3, 4, 4)])
 def test_other_shapes_are_refused(shape):
     with pytest.raises(ValueError, match="dimensions"):
-        visuals("x", np.zeros(shape), fps=4)
+        convert_visuals("x", np.zeros(shape), fps=4)
 
 
 def test_a_bad_rate_is_refused():
@@ -77,7 +77,9 @@ def test_pictures_and_batches_are_logged_as_they_are():
     grid = logged(mx.random.uniform(shape=(5, 3, 10, 8)))
     assert grid.size == (3 * 8 + 4, 2 * 10 + 2)
     assert isinstance(logged(mx.random.normal((16, 3, 3, 3))), Histogram)  # a convolution
-    (picture,) = visuals("x", [PIL.Image.new("L", (2, 2), shade) for shade in (7, 9)], 4).values()
+    (picture,) = convert_visuals(
+        "x", [PIL.Image.new("L", (2, 2), shade) for shade in (7, 9)], 4
+    ).values()
     assert [picture.open().getpixel((x, 0))[0] for x in (0, 4)] == [7, 9]
 
 

@@ -30,11 +30,11 @@ from mlx_report.callbacks.delivery.live_page import LivePage
 from mlx_report.callbacks.delivery.workers import Relays
 from mlx_report.integrations.trackers.registry import resolve_trackers
 from mlx_report.integrations.trackers.tensorboard import import_without_torch
-from mlx_report.runs.events import MEMORY_AHEAD, Checked, Entry, Report, Resume, Start
-from mlx_report.runs.follower import Follower
+from mlx_report.runs.events import MEMORY_AHEAD, Entry, PreflightNotes, Report, Resume, Start
+from mlx_report.runs.follower import JournalFollower
 from mlx_report.runs.history import read_history
 from mlx_report.runs.layout import journal_path
-from mlx_report.runs.run import Run
+from mlx_report.runs.run import StoredRun
 from mlx_report.utils.messages import describe_error, warn
 from mlx_report.utils.metrics import find_loss_key
 from mlx_report.utils.training_callback import Status
@@ -81,9 +81,9 @@ class Views(Protocol):
 
     def write_page(self, run: Path, follow: float | None, /) -> None: ...
 
-    def format_end_notification(self, run: Run) -> tuple[str, str]: ...
+    def format_end_notification(self, run: StoredRun) -> tuple[str, str]: ...
 
-    def format_stall_notification(self, run: Run, seconds: float) -> tuple[str, str]: ...
+    def format_stall_notification(self, run: StoredRun, seconds: float) -> tuple[str, str]: ...
 
 
 def serve(views: Views) -> None:
@@ -131,7 +131,10 @@ class _Server:
 
     def _follow(self) -> Status:
         """Until the trainer asks for the finish."""
-        follower, stalls = Follower(self._journal), StallWatch(_stall_seconds(), time.monotonic)
+        follower, stalls = (
+            JournalFollower(self._journal),
+            StallWatch(_stall_seconds(), time.monotonic),
+        )
         while True:
             if self._trainer.poll(1):
                 status: Status | None = self._trainer.recv()
@@ -163,7 +166,7 @@ class _Server:
 
     def _look_for_a_lack_of_memory(self, entries: list[Entry]) -> None:
         for entry in entries:
-            if isinstance(entry, Checked):
+            if isinstance(entry, PreflightNotes):
                 for note in (note for note in entry.notes if note.kind == MEMORY_AHEAD):
                     self._send(
                         f"{self._info.name}: will run out of memory", note.message, "warning"
@@ -174,7 +177,7 @@ class _Server:
         end = read_history(self._journal).end
         with self._viewing():
             deadline = time.monotonic() + 2  # Its lock can fall free a moment after its connection.
-            while Run(self._info.path).status == "running" and time.monotonic() < deadline:
+            while StoredRun(self._info.path).status == "running" and time.monotonic() < deadline:
                 time.sleep(0.05)
             self._views.write_page(self._info.path, None)
         return end.status if end else "crashed"
@@ -183,7 +186,7 @@ class _Server:
         if self._targets:
             words = f"{self._info.name}: {status}", "The run's folder cannot be read."
             with self._viewing():
-                words = self._views.format_end_notification(Run(self._info.path))
+                words = self._views.format_end_notification(StoredRun(self._info.path))
             self._send(*words, _SEVERITIES.get(status, "info"))
 
     def _confirm_the_notices(self) -> None:
@@ -195,7 +198,8 @@ class _Server:
     def _tell_of_stall(self, seconds: float) -> None:
         with self._viewing():
             self._send(
-                *self._views.format_stall_notification(Run(self._info.path), seconds), "warning"
+                *self._views.format_stall_notification(StoredRun(self._info.path), seconds),
+                "warning",
             )
 
     def _send(self, title: str, body: str, severity: notifications.Severity) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from mlx_report.runs.importers.console.parser import parse_log
-from mlx_report.runs.importers.imported_run import ImportedRun, Point
+from mlx_report.runs.importers.imported_run import ImportedReport, ImportedRun
 from mlx_report.utils.formatting import format_count
 from mlx_report.utils.messages import warn
 
@@ -23,6 +23,6 @@ def runs_in_log(text: str, source: str) -> Iterator[ImportedRun]:
         # Of two files of one step, the numbered one is the less likely to be overwritten.
         by_length = sorted(run.saved.items(), key=lambda each: len(each[0]))
         saved = {step: path for path, step in by_length if path not in overwritten}
-        points = [Point(*record) for record in run.records()]
+        points = [ImportedReport(*record) for record in run.records()]
         has_died = run.ending is not None and run.ending[0] != "finished"
         yield ImportedRun("mlx-lm", points, *run.outcome(), run.config, saved, has_died=has_died)
