@@ -1,1 +1,1 @@
-"""Parts for a training loop, each usable without a `Reporter`."""
+"""Helpers for a custom training loop. Each can be used without a `Reporter`."""

@@ -1,12 +1,9 @@
-"""Meters for a training loop.
+"""Meters that accumulate values in a training loop.
 
 - They take Python numbers and MLX, NumPy or torch scalars.
-- `update` does not wait for the device. Reading does.
+- `update` does not wait for the device to compute a value. Reading a meter does.
 - Sums are in double precision, and an empty meter reads NaN.
-- `reduce` is a collective: every rank must call it. It leaves the meter as it is.
-
-
-Numbers that a device may still be computing.
+- `reduce` is a collective: every rank must call it. It does not change the meter.
 """
 
 import copy
@@ -21,47 +18,60 @@ from mlx_report.utils.arrays import count_elements, is_mlx, is_torch, to_number
 from mlx_report.utils.formatting import format_number, human_readable_time
 from mlx_report.utils.ranks import Group, all_gather
 
-_MOST_PENDING = 64
+_MAX_PENDING = 64
 Clock = Callable[[], float]
 
 
-class Pending:
-    """Hands `(value, weight)` pairs to `settle` in order, each once it is free to read."""
+class _PendingValues:
+    """A queue of `(value, weight)` pairs that the device may still be computing.
 
-    def __init__(self, settle: Callable[[float, float], None]) -> None:
-        self._settle = settle
+    Reading them is put off, so that adding one does not wait for the device.
+
+    Args:
+        consume: Called with each pair, as Python numbers and in order, once it is read.
+
+    Attributes:
+        total_added: The number of pairs that were ever added.
+    """
+
+    def __init__(self, consume: Callable[[float, float], None]) -> None:
+        self._consume = consume
         self._queue: deque[tuple[Any, Any]] = deque()
-        self.added = 0
+        self.total_added = 0
 
     def add(self, value: Any, weight: Any = 1) -> None:
-        weight = _hold(weight)
+        """Queue a pair. If the queue is full, read the oldest, which has long been computed."""
+        weight = _snapshot(weight)
         if type(weight) in (int, float):
-            _checked(weight)
-        self._queue.append((_hold(value), weight))
-        self.added += 1
-        if len(self._queue) > _MOST_PENDING:  # The device has long been done with the oldest.
-            self._settle_oldest()
+            _check_weight(weight)
+        self._queue.append((_snapshot(value), weight))
+        self.total_added += 1
+        if len(self._queue) > _MAX_PENDING:
+            self._read_oldest()
 
     def drain(self) -> None:
+        """Read all the queued pairs, waiting for the device if necessary."""
         while self._queue:
-            self._settle_oldest()
+            self._read_oldest()
 
     def clear(self) -> None:
+        """Discard the queued pairs without reading them."""
         self._queue.clear()
 
-    def _settle_oldest(self) -> None:
+    def _read_oldest(self) -> None:
         value, weight = self._queue.popleft()
-        self._settle(to_number(value), _checked(to_number(weight)))
+        self._consume(to_number(value), _check_weight(to_number(weight)))
 
 
-def _checked(weight: float) -> float:
+def _check_weight(weight: float) -> float:
+    """Return the weight, or raise ValueError if it is negative or NaN."""
     if not weight >= 0:
         raise ValueError(f"n must be 0 or more, not {weight}")
     return weight
 
 
-def _hold(value: Any) -> Any:
-    """A snapshot that holds no graph, made without waiting."""
+def _snapshot(value: Any) -> Any:
+    """Copy a scalar without waiting for the device, and without keeping its graph alive."""
     if type(value) in (float, int):
         return value
     if is_mlx(value) and value.size == 1:
@@ -76,7 +86,7 @@ def _hold(value: Any) -> Any:
 
 
 class Meter(Protocol):
-    """All that `ProgressMeter` needs. A mapping from `compute` shows as `name/key`."""
+    """What `ProgressMeter` needs of a meter. A mapping from `compute` is shown as `name/key`."""
 
     def update(self, value: Any, /) -> None: ...
     def compute(self) -> Any: ...
@@ -84,24 +94,28 @@ class Meter(Protocol):
 
 
 class NamedMeter:
-    """Prints as `name: reading`."""
+    """The base class of the built-in meters, which print as `name: value`."""
 
     name: str
 
-    def _reading(self) -> str:
+    def _format_value(self) -> str:
         raise NotImplementedError
 
     def __str__(self) -> str:
-        return f"{self.name}: {self._reading()}" if self.name else self._reading()
+        if not self.name:
+            return self._format_value()
+        return f"{self.name}: {self._format_value()}"
 
 
-def updates_of(meter: Meter) -> int | None:
-    """How many values a meter of means has been given since it was made. None for other kinds."""
-    return meter._pending.added if isinstance(meter, AverageMeter | RunningMeter) else None
+def count_updates(meter: Meter) -> int | None:
+    """Return how often an `AverageMeter` or `RunningMeter` was ever updated, or else None."""
+    if isinstance(meter, AverageMeter | RunningMeter):
+        return meter._pending.total_added
+    return None
 
 
-def latest_of(meter: Meter) -> float:
-    """Return the latest value that a meter of means was given, and NaN for other kinds."""
+def get_latest_value(meter: Meter) -> float:
+    """Return the latest value of an `AverageMeter` or `RunningMeter`, or NaN for other meters."""
     if isinstance(meter, AverageMeter):
         return meter.value
     if isinstance(meter, RunningMeter) and not meter.empty:
@@ -109,41 +123,51 @@ def latest_of(meter: Meter) -> float:
     return math.nan
 
 
-def formatted(value: float, fmt: str) -> str:
+def apply_format(value: float, fmt: str) -> str:
     """Apply a format that is spelled `.3f`, `:.3f` or `{:.3f} GB`."""
     try:
-        return fmt.format(value) if "{" in fmt else format(value, fmt.removeprefix(":"))
+        if "{" in fmt:
+            return fmt.format(value)
+        return format(value, fmt.removeprefix(":"))
     except ValueError:
         if isinstance(value, int):
             raise
-        return format_number(value)  # A whole-number format has met a mean, or NaN.
+        return format_number(value)  # An integer format cannot show a mean, or NaN.
 
 
-def _ratio(numerator: float, denominator: float) -> float:
+def _divide_or_nan(numerator: float, denominator: float) -> float:
     return float(numerator / denominator) if denominator > 0 else math.nan
 
 
+def _gather_known(value: float, group: Group | None) -> list[float]:
+    """Return the values of all ranks, except those that are NaN. It is a collective."""
+    values = all_gather([value], group)[:, 0].tolist()
+    return [rank_value for rank_value in values if not math.isnan(rank_value)]
+
+
 class AverageMeter(NamedMeter):
-    """The latest value and the weighted mean. Prints as `loss: 0.52 (0.61)`."""
+    """Tracks the latest value and the weighted mean. Prints as `loss: 0.52 (0.61)`."""
 
     def __init__(self, name: str = "", fmt: str = ":f") -> None:
-        formatted(0, fmt)  # A bad format fails here, and not at the first display.
-        self.name, self.fmt = name, fmt
-        self._pending = Pending(self._settle)
+        apply_format(0, fmt)  # A bad format fails here, and not at the first display.
+        self.name = name
+        self.fmt = fmt
+        self._pending = _PendingValues(self._accumulate)
         self.reset()
 
     def reset(self) -> None:
         """Forget all updates."""
         self._pending.clear()
-        self._value, self._sum = math.nan, 0.0
+        self._value = math.nan
+        self._sum = 0.0
         self._count: float = 0
 
     def update(self, value: Any, n: Any = 1) -> None:
         """Add a mean of `n` items. An `n` that is a lazy array is checked when it is read."""
         self._pending.add(value, n)
 
-    def _settle(self, value: float, n: float) -> None:
-        if n:  # The mean of an empty batch is NaN, and must not spoil the rest.
+    def _accumulate(self, value: float, n: float) -> None:
+        if n:  # The mean of an empty batch is NaN, and must not affect the rest.
             self._value = value
             self._sum += value * n
             self._count += n
@@ -156,7 +180,7 @@ class AverageMeter(NamedMeter):
 
     @property
     def sum(self) -> float:
-        """Of the values, each times its weight."""
+        """The sum of the values, each multiplied by its weight."""
         self._pending.drain()
         return self._sum
 
@@ -169,9 +193,11 @@ class AverageMeter(NamedMeter):
     @property
     def average(self) -> float:
         """The weighted mean, or NaN if there is none."""
-        return _ratio(self.sum, self.count)
+        return _divide_or_nan(self.sum, self.count)
 
-    val, avg = value, average
+    # The names that PyTorch training scripts use.
+    val = value
+    avg = average
 
     @property
     def empty(self) -> bool:
@@ -179,27 +205,29 @@ class AverageMeter(NamedMeter):
         return not self.count
 
     def compute(self) -> float:
-        """The same as `average`."""
+        """Return the weighted mean, as `average` does."""
         return self.average
 
     def reduce(self, group: Group | None = None) -> float:
-        """The mean over all ranks, each weighted by its count."""
-        return _ratio(*all_gather([self.sum, self.count], group).sum(axis=0))
+        """Return the mean over all ranks, each weighted by its count."""
+        total, count = all_gather([self.sum, self.count], group).sum(axis=0)
+        return _divide_or_nan(total, count)
 
-    def _reading(self) -> str:
-        return f"{formatted(self.value, self.fmt)} ({formatted(self.average, self.fmt)})"
+    def _format_value(self) -> str:
+        return f"{apply_format(self.value, self.fmt)} ({apply_format(self.average, self.fmt)})"
 
 
 class RunningMeter(NamedMeter):
-    """The mean of the last `window` values."""
+    """Tracks the mean of the last `window` values."""
 
     def __init__(self, name: str = "", window: int = 100, fmt: str = ":f") -> None:
         if window < 1:
             raise ValueError(f"window must be at least 1, not {window}")
-        formatted(0, fmt)
-        self.name, self.fmt = name, fmt
+        apply_format(0, fmt)
+        self.name = name
+        self.fmt = fmt
         self._values: deque[float] = deque(maxlen=window)
-        self._pending = Pending(self._settle)
+        self._pending = _PendingValues(self._accumulate)
 
     def reset(self) -> None:
         """Forget all updates."""
@@ -210,40 +238,43 @@ class RunningMeter(NamedMeter):
         """Add a value, and drop the oldest beyond the window."""
         self._pending.add(value)
 
-    def _settle(self, value: float, _: float) -> None:
+    def _accumulate(self, value: float, _: float) -> None:
         self._values.append(value)
 
-    def _totals(self) -> tuple[float, int]:
+    def _get_sum_and_count(self) -> tuple[float, int]:
         self._pending.drain()
         return sum(self._values), len(self._values)
 
     @property
     def empty(self) -> bool:
         """Whether there has been no update since the last reset."""
-        return not self._totals()[1]
+        _, count = self._get_sum_and_count()
+        return count == 0
 
     def compute(self) -> float:
-        """The mean of the window."""
-        return _ratio(*self._totals())
+        """Return the mean of the window."""
+        return _divide_or_nan(*self._get_sum_and_count())
 
     def reduce(self, group: Group | None = None) -> float:
-        """The mean of the values in all ranks' windows."""
-        return _ratio(*all_gather(self._totals(), group).sum(axis=0))
+        """Return the mean of the values in all ranks' windows."""
+        total, count = all_gather(self._get_sum_and_count(), group).sum(axis=0)
+        return _divide_or_nan(total, count)
 
-    def _reading(self) -> str:
-        return formatted(self.compute(), self.fmt)
+    def _format_value(self) -> str:
+        return apply_format(self.compute(), self.fmt)
 
 
 class DurationMeter(NamedMeter):
-    """Seconds. `update` sets them; `add`, or a `with` block, adds to them.
+    """Tracks a duration in seconds. `update` sets it; `add`, or a `with` block, adds to it.
 
     MLX is lazy, so a block measures an array's computation only if it evaluates the array.
     """
 
     def __init__(self, name: str = "", *, clock: Clock = time.perf_counter) -> None:
-        self.name, self._clock = name, clock
+        self.name = name
+        self._clock = clock
         self._seconds = AverageMeter()
-        self._entered: list[float] = []
+        self._start_times: list[float] = []
 
     def reset(self) -> None:
         """Forget all updates."""
@@ -255,17 +286,17 @@ class DurationMeter(NamedMeter):
         self.add(seconds)
 
     def add(self, seconds: Any) -> None:
-        """Lengthen the duration."""
+        """Add to the duration."""
         self._seconds.update(seconds)
 
     def __enter__(self) -> Self:
-        self._entered.append(self._clock())
+        self._start_times.append(self._clock())
         return self
 
     def __exit__(self, *exception: object) -> None:
-        began = self._entered.pop()
-        if not self._entered:  # An inner block's time is part of the outer one's.
-            self.add(self._clock() - began)
+        start_time = self._start_times.pop()
+        if not self._start_times:  # An inner block's time is part of the outer one's.
+            self.add(self._clock() - start_time)
 
     @property
     def empty(self) -> bool:
@@ -273,24 +304,26 @@ class DurationMeter(NamedMeter):
         return self._seconds.empty
 
     def compute(self) -> float:
-        """In seconds."""
+        """Return the duration in seconds."""
         return math.nan if self.empty else self._seconds.sum
 
     def reduce(self, group: Group | None = None) -> float:
-        """The longest of the ranks' durations, which is what the job waited for."""
-        durations = all_gather([self.compute()], group)[:, 0].tolist()
-        return float(max((d for d in durations if not math.isnan(d)), default=math.nan))
+        """Return the longest of the ranks' durations, which is what the job waited for."""
+        return float(max(_gather_known(self.compute(), group), default=math.nan))
 
-    def _reading(self) -> str:
+    def _format_value(self) -> str:
         seconds = self.compute()
-        return f"{seconds:.3g}s" if seconds < 60 else human_readable_time(seconds)
+        if seconds < 60:
+            return f"{seconds:.3g}s"
+        return human_readable_time(seconds)
 
 
 class IterationMeter(NamedMeter):
-    """The current iteration, out of an optional total. Prints as `epoch: 3/10`."""
+    """Tracks the current iteration, out of an optional total. Prints as `epoch: 3/10`."""
 
     def __init__(self, name: str = "", total: int | None = None) -> None:
-        self.name, self.total = name, total
+        self.name = name
+        self.total = total
         self._current = AverageMeter()
 
     def reset(self) -> None:
@@ -298,13 +331,14 @@ class IterationMeter(NamedMeter):
         self._current.reset()
 
     def update(self, current: Any, total: int | None = None) -> None:
-        """Set the count and, if it is given, the total."""
+        """Set the current iteration and, if it is given, the total."""
         self._current.update(current)
-        self.total = self.total if total is None else total
+        if total is not None:
+            self.total = total
 
     @property
     def current(self) -> float:
-        """The count."""
+        """The current iteration."""
         return self._current.value
 
     @property
@@ -313,30 +347,32 @@ class IterationMeter(NamedMeter):
         return self._current.empty
 
     def compute(self) -> float:
-        """The same as `current`."""
+        """Return the current iteration."""
         return self.current
 
-    def _reading(self) -> str:
+    def _format_value(self) -> str:
         current = f"{self.current:.15g}"
         return current if self.total is None else f"{current}/{self.total}"
 
 
 class ThroughputMeter(NamedMeter):
-    """Items per second since it was made or last reset. Reading does not move the window."""
+    """Tracks items per second since it was created or last reset. Reading does not reset it."""
 
     def __init__(self, name: str = "", fmt: str = ":.1f", *, clock: Clock = time.perf_counter):
-        formatted(0, fmt)
-        self.name, self.fmt, self._clock = name, fmt, clock
+        apply_format(0, fmt)
+        self.name = name
+        self.fmt = fmt
+        self._clock = clock
         self._items = AverageMeter()
         self.reset()
 
     def reset(self, now: float | None = None) -> None:
-        """Start counting anew, from `now` or from the clock's time."""
+        """Restart the count, from the time `now` or else from the clock's time."""
         self._items.reset()
-        self._since = self._clock() if now is None else now
+        self._start_time = self._clock() if now is None else now
 
     def update(self, items: Any = 1) -> None:
-        """Count so many more items."""
+        """Add to the number of items."""
         self._items.update(items)
 
     @property
@@ -345,16 +381,23 @@ class ThroughputMeter(NamedMeter):
         return math.isnan(self.compute())
 
     def compute(self, now: float | None = None) -> float:
-        """`now` is the time of the reading, on this meter's clock. No time elapsed reads NaN."""
-        if self._items.empty:  # Read first: the items count as done only once they can be read.
+        """Return the items per second, or NaN if there are no items or no time has elapsed.
+
+        Args:
+            now: The time of the reading on this meter's clock. By default, the current time.
+        """
+        # Read the items before the clock: they count as done only once the device has finished.
+        if self._items.empty:
             return math.nan
-        return _ratio(self._items.sum, (self._clock() if now is None else now) - self._since)
+        items = self._items.sum
+        if now is None:
+            now = self._clock()
+        return _divide_or_nan(items, now - self._start_time)
 
     def reduce(self, group: Group | None = None) -> float:
-        """The whole job's rate: the sum of the ranks' rates."""
-        rates = all_gather([self.compute()], group)[:, 0].tolist()
-        known = [rate for rate in rates if not math.isnan(rate)]
-        return float(sum(known)) if known else math.nan
+        """Return the whole job's rate, which is the sum of the ranks' rates."""
+        rates = _gather_known(self.compute(), group)
+        return float(sum(rates)) if rates else math.nan
 
-    def _reading(self) -> str:
-        return formatted(self.compute(), self.fmt)
+    def _format_value(self) -> str:
+        return apply_format(self.compute(), self.fmt)

@@ -1,4 +1,4 @@
-"""Describe this module."""
+"""Keep one non-finite term of a loss from making the whole loss non-finite."""
 
 from typing import Any
 
@@ -10,9 +10,9 @@ def check_and_fix_inf_nan(
 ) -> Any:
     """Zero an MLX array's non-finite entries, and clamp it to ±`hard_max`. None passes through.
 
-    It warns where the values can be read, which waits for them, and is silent under `mx.compile`.
-    Report the original, not the result: a zero would hide the fault. The gradient of what made
-    a non-finite entry can still be NaN.
+    It warns about non-finite entries, which waits for the array to be computed. Under `mx.compile`
+    the values cannot be read, so it is silent. Report the original and not the result, because a
+    zero would hide the fault. The gradient of whatever made a non-finite entry can still be NaN.
     """
     if array is None:
         return None
@@ -20,12 +20,15 @@ def check_and_fix_inf_nan(
         raise ValueError(f"hard_max must be None, or 0 or more; not {hard_max}")
     import mlx.core as mx
 
-    array = array if isinstance(array, mx.array) else mx.array(array)
+    if not isinstance(array, mx.array):
+        array = mx.array(array)
     finite = mx.isfinite(array)
     try:
         if not finite.all().item():
             warn_caller(f"{loss_name} has NaN or infinite values, which were set to 0")
-    except ValueError:  # It is being traced.
+    except ValueError:  # The array is being traced, and has no values yet.
         pass
     fixed = mx.where(finite, array, mx.zeros_like(array))
-    return fixed if hard_max is None else mx.clip(fixed, -hard_max, hard_max)
+    if hard_max is None:
+        return fixed
+    return mx.clip(fixed, -hard_max, hard_max)

@@ -1,4 +1,4 @@
-"""`ProgressMeter`: named meters, shown to a person and passed to a reporter."""
+"""`ProgressMeter`, which displays named meters and logs their values to a reporter."""
 
 import math
 import time
@@ -6,7 +6,14 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TextIO
 
-from mlx_report.loop.meters import Clock, Meter, NamedMeter, formatted, latest_of, updates_of
+from mlx_report.loop.meters import (
+    Clock,
+    Meter,
+    NamedMeter,
+    apply_format,
+    count_updates,
+    get_latest_value,
+)
 from mlx_report.loop.screens import NotebookScreen, Screen, is_in_notebook
 from mlx_report.utils.arrays import to_number, to_step
 from mlx_report.utils.config import flatten_config
@@ -17,35 +24,55 @@ from mlx_report.utils.ranks import get_rank
 _REDRAW_SECONDS = 0.2
 
 
-class _Logs(Protocol):
-    """All that is needed of a `Reporter`, which lies in a higher layer."""
+class _MetricLogger(Protocol):
+    """The part of `Reporter` that is used here. This layer may not import that class."""
 
     def log(self, values: Mapping[str, Any], step: int) -> None: ...
 
 
 @dataclass
-class _Shown:
-    """A meter, and how it is displayed."""
+class _MeterEntry:
+    """A registered meter, with its display options and what was last logged from it."""
 
     meter: Meter
     fmt: str | None
     reset_after_display: bool
-    reported: tuple[int | None, str] | None = None
+    last_state: tuple[int | None, str] | None = None  # the number of updates, and the values
     is_finite: bool = True
     has_warned: bool = False
 
-    def has_news(self, values: dict[str, Any]) -> bool:
-        """A validation that merely stands would count as one more with no improvement."""
-        before, self.reported = self.reported, (updates_of(self.meter), repr(values))
+    def should_log(self, values: dict[str, Any]) -> bool:
+        """Return whether the meter's values are new since the last display, and remember them.
+
+        Logging an old validation result again would count as one more without improvement.
+        """
+        previous_state = self.last_state
+        self.last_state = (count_updates(self.meter), repr(values))
         if self.reset_after_display:
             return True
-        return before != self.reported and not self._repeats_an_old_nan(values)
+        return previous_state != self.last_state and not self._repeats_old_nan(values)
 
-    def _repeats_an_old_nan(self, values: dict[str, Any]) -> bool:
-        """A mean stays NaN after one bad value. Reporting it again would look like divergence."""
+    def format_value(self, value: Any) -> str:
+        """Format one of the meter's values for display."""
+        if self.fmt is None and isinstance(self.meter, NamedMeter):
+            return str(self.meter).removeprefix(f"{self.meter.name}: ")
+        try:
+            number = to_number(value)
+        except (TypeError, ValueError):
+            return str(value)
+        if self.fmt is None:
+            return format_number(number)
+        return apply_format(number, self.fmt)
+
+    def _repeats_old_nan(self, values: dict[str, Any]) -> bool:
+        """Return whether a mean is non-finite only because of an earlier value, and warn once.
+
+        A mean stays NaN after one bad value. Logging it again would look like divergence.
+        """
         was_finite = self.is_finite
-        self.is_finite = all(math.isfinite(v) for v in values.values() if isinstance(v, float))
-        if was_finite or self.is_finite or not math.isfinite(latest_of(self.meter)):
+        floats = [value for value in values.values() if isinstance(value, float)]
+        self.is_finite = all(map(math.isfinite, floats))
+        if was_finite or self.is_finite or not math.isfinite(get_latest_value(self.meter)):
             return False
         if not self.has_warned:
             self.has_warned = True
@@ -57,7 +84,7 @@ class _Shown:
 
 
 class ProgressMeter:
-    """Shows `prefix[ 12/500] loss: ... | tok/s: ... | eta ...`.
+    """Displays meters as `prefix[ 12/500] loss: ... | tok/s: ... | eta ...`.
 
     Args:
         total: The last step, if it is known.
@@ -81,93 +108,99 @@ class ProgressMeter:
         *,
         formats: Mapping[str, str] | None = None,
         reset_after_display: Collection[str] = (),
-        reporter: _Logs | None = None,
+        reporter: _MetricLogger | None = None,
         ranks: Collection[int] | None = (0,),
         first_step: int = 0,
         file: TextIO | None = None,
         clock: Clock = time.monotonic,
     ) -> None:
-        more, self.prefix = (more, prefix) if isinstance(more, Mapping) else ({}, more or prefix)
+        if not isinstance(more, Mapping):
+            prefix = more or prefix
+            more = {}
+        self.prefix = prefix
         self.total = total
-        self._reporter, self._ranks, self._clock = reporter, ranks, clock
+        self._reporter = reporter
+        self._ranks = ranks
+        self._clock = clock
         self._screen = NotebookScreen() if file is None and is_in_notebook() else Screen(file)
-        self._shown: dict[str, _Shown] = {}
+        self._entries: dict[str, _MeterEntry] = {}
         self._fields: list[str] = []
-        self._origin = (first_step, clock())
-        self._step = self._first_step = first_step
-        self._drawn_at = -math.inf
+        self._first_step = first_step
+        self._step = first_step
+        self._eta_origin = (first_step, clock())  # the step and the time to measure speed from
+        self._last_draw_time = -math.inf
+
         formats = formats or {}
-        given: Any = meters
-        named = given.items() if isinstance(meters, Mapping) else [(m.name, m) for m in given]
-        for name, meter in [*named, *more.items()]:
+        for name, meter in [*_pair_with_names(meters), *more.items()]:
             self.register(name, meter, formats.get(name), name in reset_after_display)
-        if unknown := {*formats, *reset_after_display} - self._shown.keys():
-            raise KeyError(f"no meter is named {min(unknown)!r}; there are {list(self._shown)}")
+        unknown = {*formats, *reset_after_display} - self._entries.keys()
+        if unknown:
+            raise KeyError(f"no meter is named {min(unknown)!r}; there are {list(self._entries)}")
 
     def register(
-        self, name: str, meter: Meter, fmt: str | None = None, reset_after_display: bool = False
+        self,
+        name: str,
+        meter: Meter,
+        fmt: str | None = None,
+        reset_after_display: bool = False,  # noqa: FBT001, FBT002 - The signature is public.
     ) -> None:
-        """Add a meter, which `progress[name]` gives back."""
-        if name in self._shown:
+        """Add a meter, which is then available as `progress[name]`."""
+        if name in self._entries:
             raise ValueError(f"there already is a meter named {name!r}")
         if fmt is not None:
-            formatted(0, fmt)
-        self._shown[name] = _Shown(meter, fmt, reset_after_display)
+            apply_format(0, fmt)  # A bad format fails here, and not at the first display.
+        self._entries[name] = _MeterEntry(meter, fmt, reset_after_display)
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._shown:
-            raise KeyError(f"no meter is named {name!r}; there are {list(self._shown)}")
-        return self._shown[name].meter
+        if name not in self._entries:
+            raise KeyError(f"no meter is named {name!r}; there are {list(self._entries)}")
+        return self._entries[name].meter
 
     def update(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        """Feed meters by name. A tuple is a meter's arguments, as in `loss=(loss, n)`."""
+        """Update meters by name. A tuple holds a meter's arguments, as in `loss=(loss, n)`."""
         for name, value in {**(values or {}), **named}.items():
-            self[name].update(*(value if type(value) is tuple else (value,)))
-            self._shown[name].reported = None
+            arguments = value if type(value) is tuple else (value,)
+            self[name].update(*arguments)
+            self._entries[name].last_state = None
 
     def display(self, step: Any) -> str:
         """Read the meters; show, report and reset them; and return the line."""
         step = to_step(step)
-        readings: dict[str, Any] = {}
-        self._fields = []
-        for name, shown in self._shown.items():
-            if not getattr(shown.meter, "empty", False):  # What was not measured is absent.
-                values = flatten_config({name: shown.meter.compute()}, separator="/")
-                if shown.has_news(values):
-                    readings.update(values)
-                self._fields += [
-                    escape_unprintable(f"{key}: {_text(shown, value)}")
-                    for key, value in values.items()
-                ]
-            if shown.reset_after_display:
-                shown.meter.reset()
+        readings = self._read_meters()
         if self._reporter is not None and readings:
             self._reporter.log(readings, step)
         self._move_to(step)
-        self._screen.note(step, readings)
-        line = f"{self._head()} {' | '.join([*self._fields, *self._eta()])}".rstrip()
-        if self._prints() and self._screen.is_live:
-            self._draw()
-        elif self._prints():
-            self._screen.line(line)
+        self._screen.record(step, readings)
+        parts = list(self._fields)
+        eta = self._format_eta()
+        if eta:
+            parts.append(eta)
+        line = f"{self._format_head()} {' | '.join(parts)}".rstrip()
+        if self._is_printing_rank():
+            if self._screen.is_live:
+                self._draw()
+            else:
+                self._screen.print_line(line)
         return line
 
     def advance(self, step: int) -> None:
-        """Move a live bar without reading any meter. Cheap enough for every step."""
-        if self._step == self._origin[0] == self._first_step == step - 1:
-            self._origin = (step, self._clock())  # The first step compiles, and predicts nothing.
+        """Move a live bar without reading any meter. It is cheap enough to call at every step."""
+        origin_step, _ = self._eta_origin
+        if self._step == origin_step == self._first_step == step - 1:
+            # The first step includes compilation, so exclude it from the ETA.
+            self._eta_origin = (step, self._clock())
         self._move_to(step)
-        due = self._clock() - self._drawn_at >= _REDRAW_SECONDS
-        if due and self._screen.is_live and self._prints():
+        is_due = self._clock() - self._last_draw_time >= _REDRAW_SECONDS
+        if is_due and self._screen.is_live and self._is_printing_rank():
             self._draw()
 
     def print(self, text: str) -> None:
-        """Write a line that stays: above the bar, or with a timestamp."""
-        if self._prints():
-            self._screen.line(escape_unprintable(text))
+        """Print a permanent line: above the live bar, or else with a timestamp."""
+        if self._is_printing_rank():
+            self._screen.print_line(escape_unprintable(text))
 
     def close(self) -> None:
-        """Leave the bar as it stands, and give the terminal back."""
+        """Draw the bar one last time, and release the terminal."""
         if self._screen.has_bar:
             self._draw()
         self._screen.close()
@@ -178,39 +211,65 @@ class ProgressMeter:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prints(self) -> bool:
+    def _is_printing_rank(self) -> bool:
         return self._ranks is None or get_rank() in self._ranks
 
+    def _read_meters(self) -> dict[str, Any]:
+        """Format each meter for display, reset those that ask for it, and return the new values."""
+        readings: dict[str, Any] = {}
+        self._fields = []
+        for name, entry in self._entries.items():
+            if not getattr(entry.meter, "empty", False):
+                values = flatten_config({name: entry.meter.compute()}, separator="/")
+                if entry.should_log(values):
+                    readings.update(values)
+                for key, value in values.items():
+                    self._fields.append(escape_unprintable(f"{key}: {entry.format_value(value)}"))
+            if entry.reset_after_display:
+                entry.meter.reset()
+        return readings
+
     def _move_to(self, step: int) -> None:
-        if step < self._step:  # The next epoch has begun counting again.
-            self._origin = (step, self._clock())
+        if step < self._step:  # A new epoch has restarted the count.
+            self._eta_origin = (step, self._clock())
         self._step = step
 
-    def _head(self) -> str:
+    def _format_head(self) -> str:
+        """Return the prefix and the step counter, such as `Train[ 12/500]`."""
+        prefix = escape_unprintable(self.prefix)
         if self.total is None:
-            return f"{escape_unprintable(self.prefix)}[{self._step}]"
-        return (
-            f"{escape_unprintable(self.prefix)}[{self._step:>{len(str(self.total))}}/{self.total}]"
-        )
+            return f"{prefix}[{self._step}]"
+        width = len(str(self.total))
+        return f"{prefix}[{self._step:>{width}}/{self.total}]"
 
-    def _eta(self) -> list[str]:
+    def _format_eta(self) -> str:
+        """Return the estimated time left, such as `eta 3m 05s`, or "" if the total is unknown."""
         if self.total is None:
-            return []
-        first, began = self._origin
-        done, left = self._step - first, max(self.total - self._step, 0)
-        seconds = (self._clock() - began) / done * left if done else None if left else 0
-        return [f"eta {human_readable_time(seconds)}"]
+            return ""
+        origin_step, origin_time = self._eta_origin
+        steps_done = self._step - origin_step
+        steps_left = max(self.total - self._step, 0)
+        if steps_done:
+            seconds = (self._clock() - origin_time) / steps_done * steps_left
+        elif steps_left:
+            seconds = None
+        else:
+            seconds = 0
+        return f"eta {human_readable_time(seconds)}"
 
     def _draw(self) -> None:
-        self._drawn_at = self._clock()
-        self._screen.bar(self._head(), self._step, self.total, "".join(self._eta()), self._fields)
+        self._last_draw_time = self._clock()
+        self._screen.draw_bar(
+            head=self._format_head(),
+            step=self._step,
+            total=self.total,
+            tail=self._format_eta(),
+            fields=self._fields,
+        )
 
 
-def _text(shown: _Shown, value: Any) -> str:
-    if shown.fmt is None and isinstance(shown.meter, NamedMeter):
-        return str(shown.meter).removeprefix(f"{shown.meter.name}: ")
-    try:
-        plain = to_number(value)
-    except (TypeError, ValueError):
-        return str(value)
-    return format_number(plain) if shown.fmt is None else formatted(plain, shown.fmt)
+def _pair_with_names(meters: Iterable[Any]) -> list[tuple[str, Meter]]:
+    """Return `(name, meter)` pairs from a mapping, or from meters that have a `name`."""
+    if isinstance(meters, Mapping):
+        return list(meters.items())
+    return [(meter.name, meter) for meter in meters]

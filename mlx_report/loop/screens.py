@@ -1,7 +1,4 @@
-"""Progress in a notebook: a bar and a chart of the losses, which are updated in place.
-
-Where progress goes: a live bar on a terminal, and plain lines everywhere else.
-"""
+"""Show progress as a live bar in a terminal or a notebook, and as plain lines elsewhere."""
 
 import atexit
 import contextlib
@@ -17,8 +14,8 @@ import numpy as np
 
 from mlx_report.utils.metrics import infer_mode
 
-_CHART_SECONDS = 2.0
-_MOST_POINTS = 20_000
+_CHART_INTERVAL_SECONDS = 2.0
+_MAX_CHART_POINTS = 20_000
 
 
 if TYPE_CHECKING:
@@ -27,9 +24,10 @@ if TYPE_CHECKING:
 
 
 class Screen:
-    """A file or standard output, with a live bar if that is a terminal."""
+    """Writes progress to a file or standard output, with a live bar if that is a terminal."""
 
-    _owner: ClassVar["Screen | None"] = None  # A terminal has room for one live display.
+    # A terminal can show only one live display at a time.
+    _terminal_owner: ClassVar["Screen | None"] = None
 
     def __init__(self, file: TextIO | None) -> None:
         self._file = file
@@ -37,57 +35,66 @@ class Screen:
 
     @property
     def _stream(self) -> TextIO:
-        # While a bar is live, rich stands in for standard output.
+        # While a bar is live, rich replaces standard output with a proxy.
         return self._file or getattr(sys.stdout, "rich_proxied_file", sys.stdout)
 
     @property
     def is_live(self) -> bool:
-        plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+        """Whether the output can show a bar that is updated in place."""
+        if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+            return False
         try:
-            return not plain and "ipykernel" not in sys.modules and self._stream.isatty()
+            return "ipykernel" not in sys.modules and self._stream.isatty()
         except (AttributeError, ValueError):
             return False
 
     @property
     def has_bar(self) -> bool:
+        """Whether a bar is being shown."""
         return self._live is not None
 
-    def note(self, step: int, readings: Mapping[str, Any]) -> None:
-        """For a screen that can chart them."""
+    def record(self, step: int, readings: Mapping[str, Any]) -> None:
+        """Keep a step's readings for a chart. Only a notebook has one, so this does nothing."""
 
-    def line(self, text: str) -> None:
-        """A line that stays."""
+    def print_line(self, text: str) -> None:
+        """Print a permanent line: above the live bar, or else with a timestamp."""
         if not self.is_live:
             text = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}"
-        # Training outlives a closed terminal or pipe.
+        # Training must continue if the terminal or pipe is closed.
         with contextlib.suppress(OSError, ValueError):
             if self._live is not None:
                 self._live.console.out(text, highlight=False)
             else:
                 print(text, file=self._file, flush=True)
 
-    def bar(self, head: str, step: int, total: int | None, tail: str, fields: list[str]) -> None:
+    def draw_bar(
+        self, head: str, step: int, total: int | None, tail: str, fields: list[str]
+    ) -> None:
         """Draw the bar between `head` and `tail`, with the fields below it."""
         with contextlib.suppress(OSError, ValueError):
-            live = self._live or self._take_terminal()
-            live.update(_frame(head, step, total, tail, fields, live.console.width), refresh=True)
+            live = self._live or self._start_live_display()
+            bar = _render_bar(head, step, total, tail, fields, live.console.width)
+            live.update(bar, refresh=True)
 
     def close(self) -> None:
-        live, self._live = self._live, None
+        """Stop updating the bar, and release the terminal."""
+        live = self._live
+        self._live = None
         if live is not None:
             atexit.unregister(self.close)
-            Screen._owner = None
+            Screen._terminal_owner = None
             with contextlib.suppress(OSError, ValueError):
                 live.stop()
 
-    def _take_terminal(self) -> "Live":
+    def _start_live_display(self) -> "Live":
+        """Take over the terminal, closing any other screen's bar first."""
         from rich.console import Console
         from rich.live import Live
 
-        if Screen._owner is not None:
-            Screen._owner.close()
-        Screen._owner = self
-        # No refresh thread: it would take turns with the training thread for the GIL.
+        if Screen._terminal_owner is not None:
+            Screen._terminal_owner.close()
+        Screen._terminal_owner = self
+        # No refresh thread: it would compete with the training thread for the GIL.
         self._live = Live(
             console=Console(file=self._stream),
             auto_refresh=False,
@@ -95,44 +102,46 @@ class Screen:
             redirect_stderr=sys.stderr.isatty(),
         )
         self._live.start()
-        self._live.console.show_cursor()  # A killed process could not bring it back.
+        self._live.console.show_cursor()  # A killed process could not restore a hidden cursor.
         atexit.register(self.close)
         return self._live
 
 
-def _frame(
+def _render_bar(
     head: str, step: int, total: int | None, tail: str, fields: list[str], width: int
 ) -> "RenderableType":
+    """Lay out the bar, and below it the fields, wrapped to `width` columns."""
     from rich.console import Group
     from rich.progress_bar import ProgressBar
     from rich.table import Table
     from rich.text import Text
 
-    top = Table.grid(padding=(0, 1))
+    header = Table.grid(padding=(0, 1))
     bar = ProgressBar(total, step, width=max(5, min(50, width - len(head) - 18)))
-    top.add_row(Text(head, "bold"), bar, Text(tail))
+    header.add_row(Text(head, "bold"), bar, Text(tail))
     lines: list[str] = []
     for field in fields:  # Break between fields, never inside one.
         if lines and len(lines[-1]) + len(field) + 3 <= width:
             lines[-1] += f" | {field}"
         else:
             lines.append(field)
-    return Group(top, *map(Text, lines))
+    return Group(header, *map(Text, lines))
 
 
 def is_in_notebook() -> bool:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return hasattr(shell, "kernel")
+    """Return whether the program runs in a Jupyter kernel."""
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get_ipython is not None and hasattr(get_ipython(), "kernel")
 
 
 class NotebookScreen(Screen):
-    """Draws into a cell's output, in place of a terminal."""
+    """Shows a bar and a chart of the losses in a notebook cell, and updates them in place."""
 
     def __init__(self) -> None:
         super().__init__(None)
         self._outputs: dict[str, Any] = {}
         self._points: dict[str, dict[int, float]] = defaultdict(dict)
-        self._charted_at = 0.0
+        self._last_chart_time = 0.0
 
     @property
     def is_live(self) -> bool:
@@ -142,49 +151,58 @@ class NotebookScreen(Screen):
     def has_bar(self) -> bool:
         return bool(self._outputs)
 
-    def note(self, step: int, readings: Mapping[str, Any]) -> None:
-        """The first two losses are charted. The launcher's bar calls one of them `val`."""
+    def record(self, step: int, readings: Mapping[str, Any]) -> None:
+        """Keep the values of the first two losses for the chart."""
         for name, value in readings.items():
+            # The launcher's bar calls the validation loss `val`.
             is_loss = infer_mode(name) == "min" or name == "val"
-            if (
-                is_loss
-                and isinstance(value, float)
-                and (name in self._points or len(self._points) < 2)
-            ):
-                points = self._points[name]
-                points[step] = value
-                if len(points) > _MOST_POINTS:
-                    self._points[name] = dict(list(points.items())[::2])
+            has_room = name in self._points or len(self._points) < 2
+            if not (is_loss and has_room and isinstance(value, float)):
+                continue
+            points = self._points[name]
+            points[step] = value
+            if len(points) > _MAX_CHART_POINTS:
+                self._points[name] = dict(list(points.items())[::2])
 
-    def bar(self, head: str, step: int, total: int | None, tail: str, fields: list[str]) -> None:
-        extent = f' value="{step}" max="{total}"' if total else ""
-        words = map(html.escape, (head, tail, " | ".join(fields)))
-        self._show("bar", "{} <progress{extent}></progress> {}<br>{}".format(*words, extent=extent))
-        if time.monotonic() > self._charted_at + _CHART_SECONDS:
-            self._chart()
+    def draw_bar(
+        self, head: str, step: int, total: int | None, tail: str, fields: list[str]
+    ) -> None:
+        """Draw the bar as HTML, and redraw the chart if that is due."""
+        attributes = f' value="{step}" max="{total}"' if total else ""
+        bar = f"{html.escape(head)} <progress{attributes}></progress> {html.escape(tail)}"
+        details = html.escape(" | ".join(fields))
+        self._show_html("bar", f"{bar}<br>{details}")
+        if time.monotonic() > self._last_chart_time + _CHART_INTERVAL_SECONDS:
+            self._draw_chart()
 
     def close(self) -> None:
-        self._chart()
+        """Draw the final chart, and stop updating the cell's outputs."""
+        self._draw_chart()
         self._outputs = {}
 
-    def _chart(self) -> None:
+    def _draw_chart(self) -> None:
         from mlx_report.loop.loss_chart import render_loss_chart
         from mlx_report.utils.curves import Curve
         from mlx_report.utils.formatting import to_data_url
 
-        curves = {
-            name: Curve(np.array(list(points)), *[np.array(list(points.values()))] * 2)
-            for name, points in self._points.items()
-        }
-        if self._outputs and (picture := render_loss_chart(curves)):
-            self._charted_at = time.monotonic()
-            source = to_data_url(picture, "image/png")
-            self._show("chart", f'<img src="{source}" alt="The losses" width="640">')
+        if not self._outputs:
+            return
+        curves = {}
+        for name, points in self._points.items():
+            values = np.array(list(points.values()))
+            # The chart does not use `seconds`, so any array of the right length will do.
+            curves[name] = Curve(steps=np.array(list(points)), values=values, seconds=values)
+        image = render_loss_chart(curves)
+        if image:
+            self._last_chart_time = time.monotonic()
+            source = to_data_url(image, "image/png")
+            self._show_html("chart", f'<img src="{source}" alt="The losses" width="640">')
 
-    def _show(self, part: str, markup: str) -> None:
+    def _show_html(self, part: str, markup: str) -> None:
+        """Create or update the cell output that is named `part`."""
         from IPython.display import display
 
-        with contextlib.suppress(Exception):  # Training outlives its audience.
+        with contextlib.suppress(Exception):  # Training must continue if the notebook is gone.
             if part in self._outputs:
                 self._outputs[part].update({"text/html": markup}, raw=True)
             else:

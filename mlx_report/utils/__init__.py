@@ -1,1 +1,1 @@
-"""The vocabulary that every other layer shares."""
+"""Utilities and basic types that every other layer uses."""

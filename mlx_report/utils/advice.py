@@ -1,4 +1,7 @@
-"""Advice, with its commands as data. Paths of this machine go only into those."""
+"""Advice for the user, with its suggested commands kept apart from its text.
+
+Local paths may appear only in the commands, so that the text is safe to share.
+"""
 
 import shlex
 from dataclasses import dataclass
@@ -7,17 +10,24 @@ from typing import Self
 
 @dataclass(frozen=True)
 class Action:
-    """Something to type, and the words that lead up to it."""
+    """A command that the user can run.
+
+    Attributes:
+        lead: The phrase that introduces the command.
+        arguments: The command line, one word in each item.
+    """
 
     lead: str
     arguments: tuple[str, ...]
 
     @classmethod
     def from_arguments(cls, lead: str, *arguments: object) -> Self:
+        """Create an action, converting each argument to a string."""
         return cls(lead, tuple(map(str, arguments)))
 
     @property
     def command(self) -> str:
+        """The command line, quoted for a shell."""
         return shlex.join(self.arguments)
 
     def __str__(self) -> str:
@@ -26,27 +36,35 @@ class Action:
 
 @dataclass(frozen=True)
 class Advice:
-    """`words` make sense without the actions, which a shared page leaves out."""
+    """A recommendation, and the commands that carry it out.
+
+    Attributes:
+        words: The text. It must make sense without the actions, which a shared page omits.
+        actions: The suggested commands.
+    """
 
     words: str = ""
     actions: tuple[Action, ...] = ()
 
     @classmethod
     def combine(cls, *parts: "str | Action | Advice | None") -> Self:
-        words: list[str] = []
+        """Merge sentences, actions and other advice in order, skipping empty parts."""
+        sentences: list[str] = []
         actions: list[Action] = []
-        for part in filter(None, parts):
+        for part in parts:
             if isinstance(part, Advice):
-                words.append(part.words)
+                sentences.append(part.words)
                 actions += part.actions
             elif isinstance(part, Action):
                 actions.append(part)
-            else:
-                words.append(part)
-        return cls(" ".join(filter(None, words)), tuple(actions))
+            elif part:
+                sentences.append(part)
+        text = " ".join(sentence for sentence in sentences if sentence)
+        return cls(text, tuple(actions))
 
     def __bool__(self) -> bool:
         return bool(self.words or self.actions)
 
     def __str__(self) -> str:
-        return " ".join(filter(None, [self.words, *map(str, self.actions)]))
+        parts = [self.words, *map(str, self.actions)]
+        return " ".join(part for part in parts if part)

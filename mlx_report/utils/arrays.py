@@ -1,4 +1,4 @@
-"""MLX, NumPy and torch arrays, read without importing MLX or torch."""
+"""Convert MLX, NumPy and torch arrays, without importing MLX or torch."""
 
 import math
 import sys
@@ -13,23 +13,30 @@ Floats = NDArray[np.float64]
 
 
 def is_mlx(value: object) -> bool:
+    """Return whether a value is an MLX array."""
     mx = sys.modules.get("mlx.core")
     return mx is not None and isinstance(value, mx.array)
 
 
 def is_torch(value: object) -> bool:
+    """Return whether a value is a torch tensor."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
 def count_elements(array: Any) -> int | None:
-    """How many elements an array has, if it can tell without being evaluated."""
+    """Return an array's number of elements without evaluating it, or None if it has no shape."""
     shape = getattr(array, "shape", None)
     return None if shape is None else math.prod(shape)
 
 
 def to_number(value: Any) -> float:
-    """The Python int or float in a number or a one-element array."""
+    """Convert a number or a one-element array to a Python int or float.
+
+    Raises:
+        ValueError: The array does not have exactly one element, or cannot be read.
+        TypeError: The value is not a real number.
+    """
     if hasattr(value, "tolist"):
         if count_elements(value) not in (1, None):
             raise ValueError(f"expected one number, not an array of shape {tuple(value.shape)}")
@@ -47,17 +54,27 @@ def to_number(value: Any) -> float:
 
 
 def to_numpy(data: Any) -> NDArray[Any]:
-    """A large array's real numbers. `tolist` would spend 32 bytes and 30 ns on each."""
+    """Convert an array, or a list of arrays or numbers, to a NumPy array of real numbers.
+
+    Use this for large arrays, where `tolist` would spend 32 bytes and 30 ns on each element.
+
+    Raises:
+        ValueError: There are more than `MAX_ELEMENTS` elements.
+        TypeError: The elements are not real numbers.
+    """
     count = count_elements(data)
     if count is not None and count > MAX_ELEMENTS:
         raise ValueError(f"{count:,} elements are more than the limit of {MAX_ELEMENTS:,}")
     if is_mlx(data):
         mx = sys.modules["mlx.core"]
-        data = data.astype(mx.float32) if data.dtype == mx.bfloat16 else data
+        if data.dtype == mx.bfloat16:
+            data = data.astype(mx.float32)
         mx.eval(data)  # NumPy would swallow MLX's error.
     elif is_torch(data):
         data = data.detach().cpu()
-        data = (data.float() if data.is_floating_point() and data.itemsize < 4 else data).numpy()
+        if data.is_floating_point() and data.itemsize < 4:
+            data = data.float()
+        data = data.numpy()
     elif isinstance(data, list | tuple) and data and hasattr(data[0], "tolist"):
         data = [to_numpy(item) for item in data]
     elif hasattr(data, "tolist") and not hasattr(data, "__array__"):
@@ -69,20 +86,25 @@ def to_numpy(data: Any) -> NDArray[Any]:
 
 
 def explain_read_error(error: Exception) -> str:
-    """Why an array could not be read and, for MLX's two traps, what to do instead."""
-    text = str(error)
-    if "transformation" in text or "without a primitive" in text:
+    """Return why an array could not be read, with a remedy for MLX's two common errors."""
+    message = str(error)
+    if "transformation" in message or "without a primitive" in message:
         return (
             "it has no value inside mx.compile or mx.vmap. Return it from the compiled function "
             "and report it outside"
         )
-    if "current thread" in text:
+    if "current thread" in message:
         return "it is a lazy array of another thread. Call mx.eval on it there first"
-    return text
+    return message
 
 
 def to_step(step: Any) -> int:
-    """A step as a Python int, from any whole number or one-element array."""
+    """Convert a whole number or a one-element array to a step number.
+
+    Raises:
+        TypeError: It is not a number.
+        ValueError: It is not a whole number from 0 to `MAX_STEP`.
+    """
     try:
         number = to_number(step)
     except TypeError as error:

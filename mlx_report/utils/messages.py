@@ -1,4 +1,4 @@
-"""How the package speaks up without ever raising into a training loop."""
+"""Errors for the user, and warnings and output that never raise into a training loop."""
 
 import contextlib
 import inspect
@@ -13,21 +13,22 @@ _logger = logging.getLogger("mlx_report")
 
 
 class UsageError(ValueError):
-    """The user can put this right, so a command shows it as one line with no traceback."""
+    """An error that the user can fix. Commands show it as one line, with no traceback."""
 
 
 class MissingPackageError(ImportError):
-    """An optional package is missing or too old. A command shows it as it does a `UsageError`."""
+    """An optional package is missing or too old. Commands show it like a `UsageError`."""
 
 
 def warn(message: str) -> None:
-    """Tell the person running the job about a disk, a tracker or a file, in one line."""
-    # Logging, because scripts often filter all warnings, and these must not vanish.
+    """Log a one-line warning for the person who runs the job, such as about a disk or a tracker."""
+    # Scripts often filter out everything from the `warnings` module, so use logging.
     _logger.warning("mlx-report: %s", escape_unprintable(message))
 
 
 @contextlib.contextmanager
 def warn_if_slow(message: str, seconds: float = 20) -> Iterator[None]:
+    """Log a warning if the block is still running after `seconds`."""
     timer = threading.Timer(seconds, warn, [message])
     timer.start()
     try:
@@ -37,22 +38,25 @@ def warn_if_slow(message: str, seconds: float = 20) -> Iterator[None]:
 
 
 def warn_caller(message: str) -> None:
-    """Tell the programmer about a value, pointing at the line that passed it."""
-    level, frame = 1, inspect.currentframe()
+    """Issue a `RuntimeWarning` about a bad value, pointing at the user's line that passed it."""
+    stack_level = 1
+    frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").startswith("mlx_report."):
-        level, frame = level + 1, frame.f_back
+        stack_level += 1
+        frame = frame.f_back
     try:
-        warnings.warn(f"mlx-report: {message}", RuntimeWarning, stacklevel=level)
-    except RuntimeWarning:  # Not even `-W error` may end the training.
+        warnings.warn(f"mlx-report: {message}", RuntimeWarning, stacklevel=stack_level)
+    except RuntimeWarning:  # Training must continue even under `-W error`.
         warn(message)
 
 
 def print_line(line: str) -> None:
-    """Print a line, unless the terminal or pipe is gone: training outlives its audience."""
+    """Print and flush a line. Ignore a closed terminal or pipe, so that training continues."""
     with contextlib.suppress(OSError, ValueError):
         print(line, flush=True)
 
 
 def describe_error(error: BaseException) -> str:
-    """An exception as one short line."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".removesuffix(": ")
+    """Return an exception's type and message as one short line."""
+    message = " ".join(str(error).split())[:300]
+    return f"{type(error).__name__}: {message}".removesuffix(": ")

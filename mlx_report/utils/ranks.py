@@ -1,4 +1,7 @@
-"""Where this process stands in an `mx.distributed` job, and the few collectives that we need."""
+"""The rank of this process in an `mx.distributed` job, and a few collective operations.
+
+Every rank must call a collective operation, or the others wait forever.
+"""
 
 import os
 from collections.abc import Sequence
@@ -8,7 +11,7 @@ import numpy as np
 
 from mlx_report.utils.arrays import Floats
 
-Group = Any  # mx.distributed.Group; MLX is imported only inside a job.
+Group = Any  # mx.distributed.Group; MLX is imported only inside a distributed job.
 
 # `mlx.launch` sets the first, and MPI launchers one of the others.
 JOB_VARIABLES = ("MLX_RANK", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK")
@@ -16,7 +19,7 @@ _CHUNK_BYTES = 2**26
 
 
 def find_group(group: Group | None = None) -> Group | None:
-    """The given group, or else the job's. Outside a job there is none."""
+    """Return `group` if it is given, else the distributed job's group, or None outside a job."""
     if group is not None or not any(name in os.environ for name in JOB_VARIABLES):
         return group
     import mlx.core as mx
@@ -25,49 +28,50 @@ def find_group(group: Group | None = None) -> Group | None:
 
 
 def get_rank(group: Group | None = None) -> int:
-    """This process's rank; 0 outside a job."""
+    """Return the rank of this process, or 0 outside a distributed job."""
     group = find_group(group)
     return 0 if group is None else int(group.rank())
 
 
 def get_world_size(group: Group | None = None) -> int:
-    """The number of ranks; 1 outside a job."""
+    """Return the number of ranks, or 1 outside a distributed job."""
     group = find_group(group)
     return 1 if group is None else int(group.size())
 
 
 def all_gather(values: Sequence[float], group: Group | None = None) -> Floats:
-    """Every rank's values, a row for each rank, in double precision. A collective."""
+    """Return the values of all ranks in double precision, one row per rank. It is a collective."""
     table = np.zeros((get_world_size(group), len(values)))
     table[get_rank(group)] = values
     if len(table) == 1:
         return table
-    return np.frombuffer(_overlay(table.tobytes(), group)).reshape(table.shape)
+    return np.frombuffer(_merge_buffers(table.tobytes(), group)).reshape(table.shape)
 
 
 def broadcast(data: bytes, group: Group | None = None, source: int = 0) -> bytes:
-    """One rank's bytes, on every rank. A collective."""
+    """Return the bytes of rank `source` on every rank. It is a collective."""
     if get_world_size(group) == 1:
         return data
     size = int(all_gather([len(data)], group)[source, 0])
-    data = data if get_rank(group) == source else bytes(size)
+    if get_rank(group) != source:
+        data = bytes(size)
     starts = range(0, size, _CHUNK_BYTES)
-    return b"".join(_overlay(data[start : start + _CHUNK_BYTES], group) for start in starts)
+    return b"".join(_merge_buffers(data[start : start + _CHUNK_BYTES], group) for start in starts)
 
 
 def all_gather_bytes(data: bytes, group: Group | None = None) -> list[bytes]:
-    """Every rank's bytes, on every rank. A collective."""
+    """Return the bytes of all ranks on every rank. It is a collective."""
     return [broadcast(data, group, source) for source in range(get_world_size(group))]
 
 
-def _overlay(data: bytes, group: Group | None) -> bytes:
-    """Merge buffers in which each byte is set by one rank at most.
+def _merge_buffers(data: bytes, group: Group | None) -> bytes:
+    """Merge the buffers of all ranks, where each byte is nonzero on at most one rank.
 
-    A sum of bytes is exact, and it is the one operation that every back end has.
+    It uses a sum, which is exact for bytes and is the only operation that every backend has.
     """
     import mlx.core as mx
 
-    mine = mx.array(np.frombuffer(data, np.uint8))
-    merged = mx.distributed.all_sum(mine, group=find_group(group), stream=mx.cpu)
+    local = mx.array(np.frombuffer(data, np.uint8))
+    merged = mx.distributed.all_sum(local, group=find_group(group), stream=mx.cpu)
     mx.eval(merged)
     return np.asarray(merged).tobytes()

@@ -1,13 +1,13 @@
-"""What texts, lists of tokens or rows have in common."""
+"""Compare and group sequences, such as texts, lists of tokens or rows."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
-_FEWEST_OF_A_KIND = 8
+_MIN_GROUP_SIZE = 8
 
 
 def common_prefix_length(*sequences: Sequence[object]) -> int:
-    """Of the start that all of them have."""
+    """Return the length of the longest prefix that all the sequences share."""
     for length, items in enumerate(zip(*sequences, strict=False)):
         if items.count(items[0]) < len(items):
             return length
@@ -15,8 +15,10 @@ def common_prefix_length(*sequences: Sequence[object]) -> int:
 
 
 def group_indices(kinds: Sequence[Hashable]) -> list[list[int]]:
-    """The places of each kind. Those of rare kinds go together."""
-    counts, groups = Counter(kinds), defaultdict(list)
-    for at, kind in enumerate(kinds):
-        groups[kind if counts[kind] >= _FEWEST_OF_A_KIND else None].append(at)
+    """Group the indices of equal values. All rare values go into a single group."""
+    counts = Counter(kinds)
+    groups = defaultdict(list)
+    for index, kind in enumerate(kinds):
+        group_key = kind if counts[kind] >= _MIN_GROUP_SIZE else None
+        groups[group_key].append(index)
     return list(groups.values())

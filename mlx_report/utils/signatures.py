@@ -1,4 +1,4 @@
-"""What other people's functions take."""
+"""Inspect the signatures of third-party functions on every supported version of Python."""
 
 import inspect
 import sys
@@ -7,7 +7,10 @@ from typing import Any
 
 
 def get_signature(function: Callable[..., Any]) -> inspect.Signature:
-    """From Python 3.14 on, a working function may have annotations that cannot be evaluated."""
+    """Return a function's signature, even if its annotations cannot be evaluated.
+
+    From Python 3.14 on, a working function may have such annotations.
+    """
     if sys.version_info >= (3, 14):
         from annotationlib import Format
 

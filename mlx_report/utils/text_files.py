@@ -1,12 +1,11 @@
-"""Text files in UTF-8, UTF-16 or UTF-32, with or without a byte order mark.
+"""Read text files in UTF-8, UTF-16 or UTF-32, with or without a byte order mark.
 
-Any other encoding is refused unless the user names it, since a wrong guess reads as sound text.
+Any other encoding is rejected unless the user names it, because a wrong guess would go unnoticed.
 """
 
 import contextlib
 import json
 import re
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -17,76 +16,90 @@ PADDING = "\ufeff\x1a\0"  # a byte order mark, and what old programs leave at th
 
 
 class TextDecodeError(UsageError):
-    """A file has bytes that are no text in its encoding."""
+    """A file has bytes that are not valid in its encoding."""
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
-    """Raises UnicodeDecodeError if the bytes are not Unicode text."""
+    """Decode bytes as UTF-8, UTF-16 or UTF-32, according to how they start.
+
+    Raises:
+        UnicodeDecodeError: The bytes are not Unicode text.
+    """
     return data.decode(json.detect_encoding(data), errors)
 
 
 def find_error_line(error: UnicodeDecodeError) -> int:
-    """The line of the first bad byte, where a whole file was decoded at once."""
-    before = error.object[: error.start].decode(error.encoding, "replace")
-    return len(re.split(r"\r\n|\r|\n", before))
+    """Return the line number of the first bad byte, for an error from decoding a whole file."""
+    valid_text = error.object[: error.start].decode(error.encoding, "replace")
+    return len(re.split(r"\r\n|\r|\n", valid_text))
 
 
 class TextLines:
-    """The lines of a file that hold something, with their numbers from 1. Any line ends will do.
+    """An iterable over a file's non-blank lines, as pairs of line number (from 1) and text.
 
-    Iterating raises `TextDecodeError`, with the line and the way on.
+    It accepts any line endings. For bad bytes, iterating raises a `TextDecodeError` that names the
+    line and the remedy.
 
     Attributes:
-        blank: The numbers of the other lines, once the file has been read.
+        blank_lines: The numbers of the blank lines, once the file has been read.
     """
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
-        self.path, self._named_encoding = path, encoding
+        self.path = path
+        self._explicit_encoding = encoding
         self.blank_lines: list[int] = []
 
     @property
     def encoding(self) -> str:
+        """The encoding that the user named, or else the one that the first bytes indicate."""
         with self.path.open("rb") as file:
-            return self._named_encoding or json.detect_encoding(file.read(4))
+            return self._explicit_encoding or json.detect_encoding(file.read(4))
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
         self.blank_lines = []
-        with self.open() as text:
-            for number, line in enumerate(text, 1):
-                # Files that were joined have a byte order mark wherever one began.
-                if line := line.strip().strip(PADDING).strip():
+        with self.open() as stream:
+            for number, raw_line in enumerate(stream, 1):
+                # Concatenated files have a byte order mark wherever one of them began.
+                line = raw_line.strip().strip(PADDING).strip()
+                if line:
                     yield number, line
                 else:
                     self.blank_lines.append(number)
 
     @contextlib.contextmanager
     def open(self, newline: str | None = None) -> Iterator[TextIO]:
-        """Open the whole text as a stream. `newline` is as for `open`."""
+        """Open the whole text as a stream. `newline` is as for the built-in `open`."""
         try:
-            with self.path.open(encoding=self.encoding, newline=newline) as text:
-                yield text
+            with self.path.open(encoding=self.encoding, newline=newline) as stream:
+                yield stream
         except UnicodeError as error:
-            raise TextDecodeError(f"{self._place_of_bad_bytes()}: {self._advice()}") from error
+            message = f"{self._locate_bad_bytes()}: {self._describe_remedy()}"
+            raise TextDecodeError(message) from error
 
     def can_be_decoded(self) -> bool:
+        """Read the whole file, and return whether it is valid in its encoding."""
         try:
-            deque(self, maxlen=0)
+            for _ in self:
+                pass
         except TextDecodeError:
             return False
         return True
 
-    def _place_of_bad_bytes(self) -> str:
-        """A stream decodes ahead of the line that it is at, so its error cannot tell."""
+    def _locate_bad_bytes(self) -> str:
+        """Return the path and the line of the first bad byte.
+
+        It decodes the file again. A stream decodes ahead, so its error does not show the line.
+        """
         try:
             self.path.read_bytes().decode(self.encoding)
         except UnicodeDecodeError as error:
-            error.encoding = self.encoding.removesuffix("-sig")  # Code pages say "charmap".
+            error.encoding = self.encoding.removesuffix("-sig")  # Code pages report "charmap".
             return f"{self.path}, line {find_error_line(error)}"
         return str(self.path)
 
-    def _advice(self) -> str:
-        if self._named_encoding:
-            return f"this is not {self._named_encoding} text. Name another --encoding"
+    def _describe_remedy(self) -> str:
+        if self._explicit_encoding:
+            return f"this is not {self._explicit_encoding} text. Name another --encoding"
         return (
             "this is not Unicode text. Save the file as UTF-8. For data, "
             "`mlx_report check --encoding NAME --write DIR` does that, given a name such as "

@@ -1,25 +1,19 @@
-"""The interface between a training loop and whatever watches it.
-
-How a run stands.
-"""
+"""The callback interface between a training loop and its observers, and the status of a run."""
 
 from collections.abc import Iterator
 from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
+# Ordered worst first. A distributed job has the first of these that any of its ranks has.
 Status = Literal["running", "crashed", "failed", "diverged", "interrupted", "stopped", "finished"]
-
-
-"""How a run stands, worst first. A job has the first of these that any of its ranks has."""
-
 STATUSES: tuple[Status, ...] = get_args(Status)
 
 
 @runtime_checkable
 class TrainingCallback(Protocol):
-    """mlx-lm's two hooks. A subclass may override either and leave the other."""
+    """The two hooks that mlx-lm's trainer calls. A subclass may override either or both."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # A protocol without one cannot be instantiated, and mlx-lm's class can.
+        # mlx-lm's class can be instantiated, and a protocol needs an `__init__` for that.
         super().__init__(*args, **kwargs)
 
     def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
@@ -31,10 +25,11 @@ class TrainingCallback(Protocol):
         return
 
 
-class StopTraining(Exception):  # Raising is the only way for a callback to end a trainer's loop.
-    """A guard ends the run as `stopped` or `diverged`.
+class StopTraining(Exception):  # noqa: N818 - The name is public, and a stop is not an error.
+    """Raised by a guard to end the run with the status `stopped` or `diverged`.
 
-    A `with Reporter(...)` block records the status. It absorbs `stopped`, which is no error.
+    Raising is the only way for a callback to end a trainer's loop. A `with Reporter(...)` block
+    records the status, and suppresses the exception if that is `stopped`, which is not an error.
     """
 
     def __init__(self, reason: str, status: Status = "stopped") -> None:
@@ -44,21 +39,21 @@ class StopTraining(Exception):  # Raising is the only way for a callback to end 
 
 def iter_callbacks(callback: object) -> Iterator[Any]:
     """Yield a callback and all that it wraps through `wrapped_callback`, outermost first."""
-    seen = set()
-    while callback is not None and id(callback) not in seen:
-        seen.add(id(callback))
+    seen_ids = set()
+    while callback is not None and id(callback) not in seen_ids:
+        seen_ids.add(id(callback))
         yield callback
         callback = getattr(callback, "__dict__", {}).get("wrapped_callback")
 
 
 def get_exit_status(error: BaseException | None) -> tuple[Status, str | None]:
-    """The status, and the reason for it, of a run that was left with this exception."""
+    """Return the status of a run that ended with this exception (or none), and the reason."""
     match error:
         case None | SystemExit(code=None | 0):
             return "finished", None
         case StopTraining():
             return error.status, str(error)
-        case KeyboardInterrupt() | SystemExit(code=129 | 130 | 143):
+        case KeyboardInterrupt() | SystemExit(code=129 | 130 | 143):  # SIGHUP, SIGINT, SIGTERM
             return "interrupted", None
         case _:
             return "failed", f"{type(error).__name__}: {error}"

@@ -1,9 +1,12 @@
-"""The settings that only one trainer has. Runs are read by them without that trainer installed.
+"""The typed settings of a training job.
 
-A job's settings. Each is declared here once; `trainer_recipes` has those of one trainer.
-
-How a setting is declared: as a field of a recipe, with its flag, its help and its roles.
+Each setting is declared once, as a field of `TrainingConfig`, with its flag, help text and roles.
+Subclasses add the settings that only one trainer has. They are here so that a run can be read
+without that trainer installed.
 """
+
+# A boolean that is passed to `setting` is a default value, and not a switch.
+# ruff: noqa: FBT003
 
 import contextlib
 import dataclasses
@@ -22,29 +25,45 @@ from mlx_report.utils.metrics import Mode, TrainingMode
 
 
 class Role(enum.Flag):
-    """What a setting means for the commands that read a run."""
+    """How the commands that read a run treat a setting."""
 
     NONE = 0
-    LABEL = enum.auto()  # It names or places a run, and is no difference between two.
-    MONITORING = enum.auto()  # It changes what is seen and kept of a training, and not the weights.
-    FIXED = enum.auto()  # With another value, a checkpoint would mean something else.
-    VALIDATION = enum.auto()  # Fixed too, unless the trainer can score its best weights again.
-    FIRST_START = enum.auto()  # A resume has no use for it.
-    EXAMPLES = enum.auto()  # It decides the held-out rows or their tokens.
-    PATH = enum.auto()  # It may be relative to the folder where the run began.
-    LOADING = enum.auto()  # A shipped adapter needs it, to be loaded or to be scored.
-    PUBLIC = enum.auto()  # It goes on a model card, and its words on a shared page.
-    PROTECTION = enum.auto()  # A trainer that runs on its own cannot honour it.
+    # It names or locates a run, and does not count as a difference between two runs.
+    LABEL = enum.auto()
+    # It changes what is reported and saved, but not the trained weights.
+    MONITORING = enum.auto()
+    # It must not change on resume, because a checkpoint would then mean something else.
+    FIXED = enum.auto()
+    # It must not change on resume, unless the trainer can score its best weights again.
+    VALIDATION = enum.auto()
+    # It applies only to the first start, and a resume ignores it.
+    FIRST_START = enum.auto()
+    # It determines the held-out rows or their tokens.
+    EXAMPLES = enum.auto()
+    # It is a path, which may be relative to the folder where the run began.
+    PATH = enum.auto()
+    # An exported adapter needs it in order to be loaded or scored.
+    LOADING = enum.auto()
+    # It goes on a model card, and its text values may appear on a shared page.
+    PUBLIC = enum.auto()
+    # It needs our control of the training loop, so a trainer that runs on its own cannot honour it.
+    PROTECTION = enum.auto()
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class SettingSpec:
-    """One field of a recipe. Only those with `help` are flags of ours; the rest are a trainer's.
+    """The declaration of one field of a `TrainingConfig`.
 
     Attributes:
-        launcher: The only one that has the flag, if not all do.
-        keys: Those that a section of settings may have.
-        tokens: If it decides which tokens a loss is of, what two runs then have different.
+        roles: How commands treat the setting.
+        help: The help text of the flag that we add. Settings without it belong to a trainer.
+        metavar: The placeholder for the value in the help text.
+        launcher: The only launcher that has the flag, or None if all do.
+        keys: The keys that are allowed, if the setting is a nested section.
+        tokens: Set if the setting determines which tokens a loss is computed on. It is the phrase
+            for what differs between two runs that disagree on it, such as "maximum lengths".
+        name: The name of the field.
+        type: The type annotation of the field.
     """
 
     roles: Role = Role.NONE
@@ -61,69 +80,90 @@ class SettingSpec:
         return to_flag(self.name)
 
     def argparse_kwargs(self) -> dict[str, Any]:
-        """The keywords of `add_argument`, by the field's type."""
-        kind = self.type
-        if typing.get_origin(kind) in (types.UnionType, typing.Union):
-            kind = typing.get_args(kind)[0]
-        if kind is bool:
+        """Return the keyword arguments for `add_argument`, according to the field's type."""
+        value_type = self.type
+        if typing.get_origin(value_type) in (types.UnionType, typing.Union):
+            value_type = typing.get_args(value_type)[0]
+        if value_type is bool:
             return {"action": "store_true", "help": self.help}
-        keywords: dict[str, Any] = {"metavar": self.metavar, "help": self.help}
-        if typing.get_origin(kind) is list:
-            keywords["action"] = "append"
-        elif typing.get_origin(kind) is typing.Literal:
-            keywords["choices"] = typing.get_args(kind)
-        elif kind in (int, float):
-            keywords["type"] = kind
-        return keywords
+        kwargs: dict[str, Any] = {"metavar": self.metavar, "help": self.help}
+        if typing.get_origin(value_type) is list:
+            kwargs["action"] = "append"
+        elif typing.get_origin(value_type) is typing.Literal:
+            kwargs["choices"] = typing.get_args(value_type)
+        elif value_type in (int, float):
+            kwargs["type"] = value_type
+        return kwargs
 
 
-def setting(default: Any, roles: Role = Role.NONE, **declared: Any) -> Any:
-    """A field of a recipe. `default` stands for a setting that was not given."""
-    return dataclasses.field(default=default, metadata={"setting": SettingSpec(roles, **declared)})
+def setting(default: Any, roles: Role = Role.NONE, **spec: Any) -> Any:
+    """Declare a field of a `TrainingConfig`.
+
+    Args:
+        default: The value of the field when the setting was not given.
+        roles: How commands treat the setting.
+        **spec: Other attributes of its `SettingSpec`.
+    """
+    return dataclasses.field(default=default, metadata={"setting": SettingSpec(roles, **spec)})
 
 
 def to_flag(name: str) -> str:
+    """Convert a setting's name to its flag: `batch_size` becomes `--batch-size`."""
     return f"--{name.replace('_', '-')}"
 
 
-def to_cli_args(values: Mapping[str, Any]) -> list[str]:
-    """The words of a command line that gives these. A list repeats its flag."""
-    words: list[str] = []
-    for name, value in values.items():
-        for each in value if isinstance(value, list) else [value]:
-            if each is not None and each is not False:
-                words += [to_flag(name)] if each is True else [to_flag(name), str(each)]
-    return words
-
-
 def to_setting_name(flag: str) -> str:
+    """Convert a flag to its setting's name: `--batch-size` becomes `batch_size`."""
     return flag.removeprefix("--").replace("-", "_")
 
 
-_DATA = Role.FIXED | Role.EXAMPLES
-_ADAPTER = Role.FIXED | Role.LOADING | Role.PUBLIC
-_TOKENS = _DATA | Role.LOADING | Role.PUBLIC
-_SAMPLES = Role.MONITORING | Role.PROTECTION
+def to_cli_args(values: Mapping[str, Any]) -> list[str]:
+    """Convert settings to command-line arguments.
 
-Section = dict[str, Any] | None
+    A list repeats its flag, True gives a flag without a value, and None and False are omitted.
+    """
+    arguments: list[str] = []
+    for name, value in values.items():
+        items = value if isinstance(value, list) else [value]
+        for item in items:
+            if item is True:
+                arguments.append(to_flag(name))
+            elif item is not None and item is not False:
+                arguments += [to_flag(name), str(item)]
+    return arguments
+
+
+_DATA_ROLES = Role.FIXED | Role.EXAMPLES
+_ADAPTER_ROLES = Role.FIXED | Role.LOADING | Role.PUBLIC
+_TOKEN_ROLES = _DATA_ROLES | Role.LOADING | Role.PUBLIC
+_SAMPLE_ROLES = Role.MONITORING | Role.PROTECTION
+
+Section = dict[str, Any] | None  # nested settings, such as `lora_parameters`
 REWARD_SCORER = "reward"
-_GOALS: dict[str | None, TrainingMode] = {
+# By the value of the trainer's `--train-mode`.
+_TRAINING_MODES: dict[str | None, TrainingMode] = {
     **dict.fromkeys((None, "sft"), "answers"),
     **dict.fromkeys(("dpo", "orpo", "cpo", "dsla"), "pairs"),
     **dict.fromkeys(("grpo", "klpo"), "reward"),
 }
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainingConfig:
-    """The settings that we read, typed. `values` has every setting, as it was given."""
+    """The settings of a training job, with a typed field for each one that this package reads.
+
+    Attributes:
+        output_flag: The trainer's flag for the output folder.
+        saves_for_mlx_lm: Whether mlx-lm can load the adapters that the trainer saves.
+        values: Every setting as it was given, including those that have no field.
+    """
 
     output_flag: ClassVar[str] = "--adapter-path"
     saves_for_mlx_lm: ClassVar[bool] = True
 
     values: dict[str, Any]
 
-    # Our flags
+    # The flags that we add
 
     report_to: Any = setting(
         None,
@@ -200,7 +240,7 @@ class TrainingConfig:
         help="Score the task at each validation, and choose the best by that: auto, label, number, "
         "json, tools, sql, text, chrf, exact, or FILE.py:FUNCTION.",
     )
-    scorer_checksum: int | None = setting(None, Role.FIXED)  # of its file
+    scorer_checksum: int | None = setting(None, Role.FIXED)  # of the scorer's file
     shots: int | None = setting(
         None,
         Role.MONITORING,
@@ -224,14 +264,14 @@ class TrainingConfig:
     )
     sample_prompt: list[str] | None = setting(
         None,
-        _SAMPLES,
+        _SAMPLE_ROLES,
         launcher="lora",
         metavar="TEXT",
         help="Log a generation from this prompt at each validation. Repeatable.",
     )
     sample_rows: int | None = setting(
         None,
-        _SAMPLES,
+        _SAMPLE_ROLES,
         launcher="lora",
         metavar="N",
         help="Log generations for N validation rows too, with their expected answers.",
@@ -246,25 +286,27 @@ class TrainingConfig:
 
     # The model and the data
 
-    model: str = setting("", _DATA | Role.PATH)
-    data: str = setting("", _DATA | Role.PATH)
+    model: str = setting("", _DATA_ROLES | Role.PATH)
+    data: str = setting("", _DATA_ROLES | Role.PATH)
     dataset: Any = setting(None, Role.FIXED)
-    hf_dataset: Any = setting(None, _DATA)
+    hf_dataset: Any = setting(None, _DATA_ROLES)
     data_fingerprint: dict[str, str] | None = setting(None, Role.FIXED)
-    prompt_feature: str | None = setting(None, _DATA)
-    completion_feature: str | None = setting(None, _DATA)
-    text_feature: str | None = setting(None, _DATA)
-    chat_feature: str | None = setting(None, _DATA)
+    prompt_feature: str | None = setting(None, _DATA_ROLES)
+    completion_feature: str | None = setting(None, _DATA_ROLES)
+    text_feature: str | None = setting(None, _DATA_ROLES)
+    chat_feature: str | None = setting(None, _DATA_ROLES)
     trust_remote_code: bool = setting(False)
 
     # The training
 
-    fine_tune_type: str | None = setting(None, _ADAPTER)
+    fine_tune_type: str | None = setting(None, _ADAPTER_ROLES)
     train_type: str | None = setting(None, Role.FIXED | Role.PUBLIC)
     train_mode: str | None = setting(None, Role.FIXED | Role.PUBLIC, tokens="objectives")
     algorithm: str | None = setting(None, Role.FIXED | Role.PUBLIC, tokens="objectives")
-    num_layers: int | None = setting(None, _ADAPTER)
-    lora_parameters: Section = setting(None, _ADAPTER, keys=("rank", "scale", "dropout", "keys"))
+    num_layers: int | None = setting(None, _ADAPTER_ROLES)
+    lora_parameters: Section = setting(
+        None, _ADAPTER_ROLES, keys=("rank", "scale", "dropout", "keys")
+    )
     iters: int = setting(0, Role.PUBLIC)
     batch_size: int = setting(0, Role.FIXED | Role.PUBLIC)
     grad_accumulation_steps: int = setting(1, Role.FIXED | Role.PUBLIC)
@@ -274,14 +316,14 @@ class TrainingConfig:
     )
     optimizer: str = setting("", Role.FIXED | Role.PUBLIC)
     optimizer_config: Section = setting(None, Role.PUBLIC)
-    max_seq_length: int = setting(0, _TOKENS, tokens="maximum lengths")
-    mask_prompt: bool | None = setting(None, _TOKENS, tokens="prompt masking")
+    max_seq_length: int = setting(0, _TOKEN_ROLES, tokens="maximum lengths")
+    mask_prompt: bool | None = setting(None, _TOKEN_ROLES, tokens="prompt masking")
     train_on_completions: bool = setting(False, Role.FIXED, tokens="prompt masking")
     seed: int | None = setting(None, Role.FIXED | Role.PUBLIC)
     resume_adapter_file: str | None = setting(None, Role.FIRST_START)
     grad_checkpoint: bool = setting(False, Role.MONITORING)
 
-    # The trainer's timetable and files
+    # The trainer's schedule and files
 
     train: bool = setting(False)
     test: bool = setting(False, Role.MONITORING)
@@ -297,18 +339,23 @@ class TrainingConfig:
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
-        """A stored config can hold anything, so a value of another type counts as not given."""
-        typed = {}
-        for name, declared in cls.get_specs().items():
+        """Create a config from settings by name.
+
+        A stored config can hold anything, so a value of the wrong type counts as not given.
+        """
+        typed_values = {}
+        for name, spec in cls.get_specs().items():
             if values.get(name) is not None:
                 with contextlib.suppress(msgspec.ValidationError):
-                    typed[name] = msgspec.convert(values[name], declared.type)
-        return cls(values=dict(values), **typed)
+                    typed_values[name] = msgspec.convert(values[name], spec.type)
+        return cls(values=dict(values), **typed_values)
 
     @property
     def known_steps(self) -> int | None:
-        """None where the trainer works them out only once the data have loaded."""
-        return None if self.values.get("iters") is None or self.epochs else self.iters
+        """The number of steps, or None if the trainer computes it only after loading the data."""
+        if self.values.get("iters") is None or self.epochs:
+            return None
+        return self.iters
 
     @property
     def steps_between_saves(self) -> int:
@@ -316,57 +363,63 @@ class TrainingConfig:
 
     @property
     def steps_per_update(self) -> int:
+        """The number of gradient accumulation steps in each optimizer update."""
         return self.grad_accumulation_steps
 
     @property
     def training_mode(self) -> TrainingMode | None:
-        """None for a way of training whose rows tell nothing of how well it did."""
-        return _GOALS.get(self.train_mode)
+        """What the model is trained on, or None if the method's rows cannot evaluate it."""
+        return _TRAINING_MODES.get(self.train_mode)
 
     @property
     def custom_scorer(self) -> str | None:
-        """What `--scorer` has to be given to run the file that the training was judged by."""
+        """The `--scorer` value that runs the user's scorer or reward file, if training used one."""
         if self.training_mode == "reward" and self.values.get("reward_functions_file"):
             return REWARD_SCORER
-        return self.scorer if ":" in (self.scorer or "") else None
+        if self.scorer and ":" in self.scorer:
+            return self.scorer
+        return None
 
     @property
     def quantizes_base_model(self) -> bool:
-        """As it loads it, so that the weights that it trains on are not those on disk."""
+        """Whether the base model is quantized on loading, and so differs from that on disk."""
         return False
 
     def with_changes(self, **changes: Any) -> Self:
+        """Return a copy with some settings replaced."""
         return self.from_values(self.values | changes)
 
     @classmethod
     @functools.cache
     def get_specs(cls) -> dict[str, SettingSpec]:
-        return {
-            field.name: dataclasses.replace(declared, name=field.name, type=field.type)
-            for field in dataclasses.fields(cls)
-            if (declared := field.metadata.get("setting"))
-        }
-
-    @classmethod
-    def names_with_role(cls, roles: Role) -> list[str]:
-        """Of the settings that have any of the roles."""
-        return [name for name, declared in cls.get_specs().items() if declared.roles & roles]
+        """Return the declaration of every setting, by name."""
+        specs = {}
+        for field in dataclasses.fields(cls):
+            spec = field.metadata.get("setting")
+            if spec is not None:
+                specs[field.name] = dataclasses.replace(spec, name=field.name, type=field.type)
+        return specs
 
     @classmethod
     def get_flag_specs(cls, launcher: str) -> list[SettingSpec]:
-        """Those that we add to a launcher's trainer."""
-        ours = (declared for declared in cls.get_specs().values() if declared.help)
-        return [declared for declared in ours if declared.launcher in (None, launcher)]
+        """Return the declarations of the flags that we add to a launcher's trainer."""
+        specs = cls.get_specs().values()
+        return [spec for spec in specs if spec.help and spec.launcher in (None, launcher)]
+
+    @classmethod
+    def names_with_role(cls, roles: Role) -> list[str]:
+        """Return the names of the settings that have any of the roles."""
+        return [name for name, spec in cls.get_specs().items() if spec.roles & roles]
 
     def values_with_role(self, roles: Role) -> dict[str, Any]:
-        """The values of the settings that have any of the roles."""
+        """Return the settings that were given and have any of the roles."""
         names = self.names_with_role(roles)
         return {name: self.values[name] for name in names if self.values.get(name) is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
 class LmLoraTrainingConfig(TrainingConfig):
-    """mlx-lm-lora's."""
+    """The training config of mlx-lm-lora."""
 
     gradient_accumulation_steps: int = setting(1, Role.FIXED)
     beta: float | None = setting(None, Role.VALIDATION, tokens="objectives")
@@ -391,7 +444,7 @@ class LmLoraTrainingConfig(TrainingConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class VlmTrainingConfig(TrainingConfig):
-    """mlx-vlm's."""
+    """The training config of mlx-vlm."""
 
     output_flag = "--output-path"
     saves_for_mlx_lm = False
@@ -409,7 +462,9 @@ class VlmTrainingConfig(TrainingConfig):
 
     @property
     def training_mode(self) -> TrainingMode | None:
-        return "pictures" if (self.task, self.algorithm) == ("vlm", "sft") else None
+        if self.task == "vlm" and self.algorithm == "sft":
+            return "pictures"
+        return None
 
     @property
     def steps_between_saves(self) -> int:
@@ -420,46 +475,58 @@ class VlmTrainingConfig(TrainingConfig):
         return self.gradient_accumulation_steps
 
 
-_BY_LAUNCHER: dict[str | None, type[TrainingConfig]] = {
+_CONFIG_CLASSES: dict[str | None, type[TrainingConfig]] = {
     "lm-lora": LmLoraTrainingConfig,
     "vlm": VlmTrainingConfig,
 }
 
 
 def make_training_config(launcher: str | None, values: dict[str, Any]) -> TrainingConfig:
-    return _BY_LAUNCHER.get(launcher, TrainingConfig).from_values(values)
+    """Create a config of the class that belongs to a launcher's trainer."""
+    return _CONFIG_CLASSES.get(launcher, TrainingConfig).from_values(values)
 
 
-_WORD = re.compile(r"[\w.+-]{0,100}")
+_PLAIN_WORD = re.compile(r"[\w.+-]{0,100}")
 
 
 def is_plain_word(text: str) -> bool:
-    """It has no room for a path, an address or a sentence."""
-    return bool(_WORD.fullmatch(text))
+    """Return whether text is one short word, and so cannot be a path, a URL or a sentence."""
+    return bool(_PLAIN_WORD.fullmatch(text))
 
 
 def is_public(names: tuple[str, ...], value: Any) -> bool:
-    """Numbers are, and the words of the settings that are declared so.
+    """Return whether a setting's value may appear on a shared page or a model card.
+
+    Numbers may. Text may only if it is a plain word, and the setting has the role `PUBLIC`.
 
     Args:
-        names: The setting's, after those of the sections that it is in.
+        names: The names of the sections that contain the setting, followed by its own name.
+        value: The value of the setting.
     """
     if isinstance(value, list):
         return all(is_public(names, item) for item in value)
     if isinstance(value, str):
-        declared = TrainingConfig.get_specs().get(names[0])
-        if declared is None or Role.PUBLIC not in declared.roles:
+        spec = TrainingConfig.get_specs().get(names[0])
+        if spec is None or Role.PUBLIC not in spec.roles:
             return False
-        return is_plain_word(value) and all(name in declared.keys for name in names[1:])
+        return is_plain_word(value) and all(name in spec.keys for name in names[1:])
     return not isinstance(value, dict)
 
 
 def filter_public_settings(
     settings: dict[str, Any], section: tuple[str, ...] = ()
 ) -> dict[str, Any]:
+    """Return only the settings that may be published, at any depth.
+
+    Args:
+        settings: The settings by name.
+        section: The names of the sections that contain them.
+    """
     public = {}
-    for name in filter(is_plain_word, settings):
-        names, value = (*section, name), settings[name]
+    for name, value in settings.items():
+        if not is_plain_word(name):
+            continue
+        names = (*section, name)
         if isinstance(value, dict):
             public[name] = filter_public_settings(value, names)
         elif is_public(names, value):

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from mlx_report import copy_data_to_device
 from tests.support.processes import python
 
-Single = namedtuple("Single", "item")
+SingleItemTuple = namedtuple("SingleItemTuple", "item")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Frozen:
+class FrozenDataclass:
     item: object
     derived: object = dataclasses.field(init=False)
 
@@ -25,31 +25,40 @@ class Frozen:
         object.__setattr__(self, "derived", self.item)
 
 
-BOXES = [  # how to put an item in, and how to take it out
-    (lambda x: [x], lambda box: box[0]),
-    (lambda x: (x,), lambda box: box[0]),
-    (Single, lambda box: box.item),
-    (Frozen, lambda box: box.item),
-    (Frozen, lambda box: box.derived),
-    (lambda x: defaultdict(list, k=x), lambda box: box.default_factory() or box["k"]),
+CONTAINERS = [  # pairs of functions that wrap an item and unwrap it
+    (lambda x: [x], lambda container: container[0]),
+    (lambda x: (x,), lambda container: container[0]),
+    (SingleItemTuple, lambda container: container.item),
+    (FrozenDataclass, lambda container: container.item),
+    (FrozenDataclass, lambda container: container.derived),
+    (
+        lambda x: defaultdict(list, k=x),
+        lambda container: container.default_factory() or container["k"],
+    ),
     *[
-        (lambda x, kind=kind: kind({"k": x}), lambda box: box["k"])
+        (lambda x, kind=kind: kind({"k": x}), lambda container: container["k"])
         for kind in (dict, OrderedDict, UserDict, MappingProxyType)
     ],
 ]
 
 
-@given(st.lists(st.sampled_from(BOXES), max_size=4), st.booleans())
-def test_containers_keep_their_types_and_the_original_is_untouched(boxes, to_mlx):
-    data = tensor = torch.tensor([1.0, 2.0])
-    for put, _ in boxes:
-        data = put(data)
-    moved = copy_data_to_device(data, *([mx.cpu] if to_mlx else ["cpu", torch.float16]))
-    for _, take in reversed(boxes):
+@given(st.lists(st.sampled_from(CONTAINERS), max_size=4), st.booleans())
+def test_containers_keep_their_types_and_the_original_is_untouched(containers, to_mlx):
+    tensor = torch.tensor([1.0, 2.0])
+    data = tensor
+    for wrap, _ in containers:
+        data = wrap(data)
+    if to_mlx:
+        moved = copy_data_to_device(data, mx.cpu)
+    else:
+        moved = copy_data_to_device(data, "cpu", torch.float16)
+    for _, unwrap in reversed(containers):
         assert type(moved) is type(data)
-        moved, data = take(moved), take(data)
+        moved = unwrap(moved)
+        data = unwrap(data)
     assert data is tensor
-    assert (moved.dtype, moved.tolist()) == (mx.float32 if to_mlx else torch.float16, [1, 2])
+    assert moved.dtype == (mx.float32 if to_mlx else torch.float16)
+    assert moved.tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -63,16 +72,24 @@ def test_containers_keep_their_types_and_the_original_is_untouched(boxes, to_mlx
 )
 def test_arrays_become_mlx_arrays(leaf, dtype):
     moved = copy_data_to_device(leaf, mx.default_device())
-    assert (moved.dtype, moved.tolist()) == (dtype, [1, 2])
+    assert moved.dtype == dtype
+    assert moved.tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("device", [mx.cpu, "cpu", torch.device("cpu")], ids=repr)
 def test_other_leaves_pass_through(device):
-    for leaf in [mx.ones(2), nn.Linear(1, 1), torch.nn.Linear(1, 1), np.array(["a"]), "s", Frozen]:
+    for leaf in [
+        mx.ones(2),
+        nn.Linear(1, 1),
+        torch.nn.Linear(1, 1),
+        np.array(["a"]),
+        "s",
+        FrozenDataclass,
+    ]:
         assert copy_data_to_device([leaf], device)[0] is leaf
 
 
-def test_without_torch():
+def test_copying_works_without_torch():
     python("""
         import mlx.core as mx, numpy as np
         from mlx_report import copy_data_to_device

@@ -10,54 +10,55 @@ from hypothesis import strategies as st
 
 from mlx_report import AverageMeter, DurationMeter, IterationMeter, RunningMeter, ThroughputMeter
 
-KINDS = st.sampled_from([float, np.float32, mx.array, torch.tensor, lambda x: mx.array([x]) * 1])
+SCALAR_TYPES = st.sampled_from(
+    [float, np.float32, mx.array, torch.tensor, lambda x: mx.array([x]) * 1]
+)
 VALUES = st.floats(-1e6, 1e6, width=32, allow_subnormal=False)
 METERS = [AverageMeter, RunningMeter, DurationMeter, IterationMeter, ThroughputMeter]
 
 
-class Clock:
+class FakeClock:
     now = 100.0
 
     def __call__(self):
         return self.now
 
 
-@given(st.lists(st.tuples(VALUES, st.integers(1, 999), KINDS), min_size=1, max_size=150))
+@given(st.lists(st.tuples(VALUES, st.integers(1, 999), SCALAR_TYPES), min_size=1, max_size=150))
 def test_the_average_is_the_weighted_mean(updates):
     meter = AverageMeter("x")
-    for value, n, kind in updates:
-        meter.update(kind(value), kind(float(n)))
+    for value, n, to_scalar in updates:
+        meter.update(to_scalar(value), to_scalar(float(n)))
     values, weights, _ = zip(*updates, strict=True)
-    assert (
-        meter.avg == meter.compute() == pytest.approx(np.average(values, weights=weights), abs=1e-6)
-    )
-    assert (meter.val, meter.count) == (values[-1], sum(weights))
+    assert meter.avg == meter.compute()
+    assert meter.avg == pytest.approx(np.average(values, weights=weights), abs=1e-6)
+    assert meter.val == values[-1]
+    assert meter.count == sum(weights)
 
 
-@given(st.lists(VALUES, min_size=1, max_size=150), st.integers(1, 100), KINDS)
-def test_the_running_mean_is_of_the_last_values(values, window, kind):
+@given(st.lists(VALUES, min_size=1, max_size=150), st.integers(1, 100), SCALAR_TYPES)
+def test_the_running_mean_is_of_the_last_values(values, window, to_scalar):
     meter = RunningMeter("x", window)
     for value in values:
-        meter.update(kind(value))
+        meter.update(to_scalar(value))
     assert meter.compute() == pytest.approx(np.mean(values[-window:]), abs=1e-6)
 
 
-@pytest.mark.parametrize("kind", METERS)
-def test_an_empty_meter_reads_nan(kind):
-    meter = kind("x")
-    assert math.isnan(meter.compute()) and str(meter).startswith("x: ")
+@pytest.mark.parametrize("meter_class", METERS)
+def test_an_empty_meter_reads_nan(meter_class):
+    meter = meter_class("x")
+    assert math.isnan(meter.compute())
+    assert str(meter).startswith("x: ")
     meter.update(mx.array(2))
     assert meter.compute() > 0
     meter.reset()
     assert math.isnan(meter.compute())
 
 
-def test_how_meters_print():
-    loss, epoch, time = (
-        AverageMeter("loss", ":.2f"),
-        IterationMeter("epoch", 10),
-        DurationMeter("t"),
-    )
+def test_meters_print_their_name_and_value():
+    loss = AverageMeter("loss", ":.2f")
+    epoch = IterationMeter("epoch", 10)
+    time = DurationMeter("t")
     loss.update(0.7)
     loss.update(0.52)
     epoch.update(mx.array(3))
@@ -66,18 +67,21 @@ def test_how_meters_print():
 
 
 def test_sums_are_in_double_precision_and_memory_stays_flat():
-    meter, two = AverageMeter("x"), mx.array(2.0, mx.bfloat16)
+    meter = AverageMeter("x")
+    two = mx.array(2.0, mx.bfloat16)
     tracemalloc.start()
     for _ in range(100_000):
         meter.update(two)
-    held = tracemalloc.get_traced_memory()[0]
+    allocated_bytes = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert (meter.avg, meter.sum) == (2.0, 200_000.0)
-    assert held < 100_000
+    assert meter.avg == 2.0
+    assert meter.sum == 200_000.0
+    assert allocated_bytes < 100_000
 
 
-def test_a_pending_value_does_not_pin_its_graph():
-    meter, before = AverageMeter("x"), mx.get_active_memory()
+def test_a_pending_value_does_not_keep_its_graph_alive():
+    meter = AverageMeter("x")
+    before = mx.get_active_memory()
     for _ in range(50):
         megabyte = mx.ones(2**18) * 2
         mx.eval(megabyte)
@@ -87,16 +91,18 @@ def test_a_pending_value_does_not_pin_its_graph():
 
 
 def test_update_does_not_read_and_takes_a_snapshot():
-    class Unready(mx.array):
+    class UnreadableArray(mx.array):
         def tolist(self):
             pytest.fail("it waited for the device")
 
         item = __float__ = tolist
 
-    meter, value = AverageMeter("x"), Unready(mx.array(1.0) * 1)
-    meter.update(value, Unready(mx.array(2) + 1))
+    meter = AverageMeter("x")
+    value = UnreadableArray(mx.array(1.0) * 1)
+    meter.update(value, UnreadableArray(mx.array(2) + 1))
     value += 10
-    assert (meter.avg, meter.count) == (1.0, 3)
+    assert meter.avg == 1.0
+    assert meter.count == 3
 
 
 def test_bad_updates_are_refused_and_an_empty_batch_is_ignored():
@@ -109,7 +115,7 @@ def test_bad_updates_are_refused_and_an_empty_batch_is_ignored():
     assert meter.avg == 3
 
 
-def test_inside_a_transformation():
+def test_update_works_under_grad_and_explains_the_error_under_compile():
     meter = AverageMeter("x")
 
     def loss(x):
@@ -122,8 +128,8 @@ def test_inside_a_transformation():
         mx.compile(loss)(mx.array(2.0))
 
 
-def test_durations_set_add_and_time():
-    clock = Clock()
+def test_a_duration_can_be_set_added_to_and_timed():
+    clock = FakeClock()
     meter = DurationMeter("t", clock=clock)
     meter.update(9)
     meter.update(1)
@@ -134,7 +140,7 @@ def test_durations_set_add_and_time():
 
 
 def test_throughput_is_since_the_last_reset():
-    clock = Clock()
+    clock = FakeClock()
     meter = ThroughputMeter("tok/s", clock=clock)
     meter.update(mx.array(30))
     assert math.isnan(meter.compute())
@@ -143,4 +149,5 @@ def test_throughput_is_since_the_last_reset():
     meter.reset()
     meter.update(5)
     clock.now += 1
-    assert meter.compute() == meter.reduce() == 5
+    assert meter.compute() == 5
+    assert meter.reduce() == 5

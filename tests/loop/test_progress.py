@@ -9,7 +9,7 @@ import pytest
 from mlx_report import AverageMeter, ProgressMeter, Reporter, find_runs
 
 
-class Terminal(io.StringIO):
+class FakeTerminal(io.StringIO):
     def isatty(self):
         return True
 
@@ -26,25 +26,25 @@ class Accuracy:
 
 
 @pytest.fixture(autouse=True)
-def _a_capable_terminal(monkeypatch):
+def _enable_live_bars(monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
     monkeypatch.setenv("TERM", "xterm")
 
 
-def test_a_mapping_in_the_third_place_holds_more_meters():
+def test_a_mapping_as_the_third_argument_adds_meters():
     progress = ProgressMeter(9, [AverageMeter("loss", ":.1f")], {"acc": Accuracy()})
     progress.update(loss=2, acc=0.5)
     assert progress.display(9) == "[9/9] loss: 2.0 (2.0) | acc/top1: 0.5 | acc/top5: 1 | eta 0s"
 
 
-def test_more_meters_go_with_a_prefix(capsys):
+def test_extra_meters_can_be_combined_with_a_prefix(capsys):
     loss = AverageMeter("loss")
     loss.update(2)
     ProgressMeter(5, [], {"more": loss}, prefix="Epoch 1 ").display(1)
     assert "Epoch 1 [1/5] more: 2" in capsys.readouterr().out
 
 
-def test_the_line_the_report_and_the_reset(capsys):
+def test_display_prints_logs_and_resets_the_meters(capsys):
     clock = iter([0, 24]).__next__
     with Reporter() as reporter:
         meters = [AverageMeter("loss", ":.2f"), AverageMeter("unused")]
@@ -56,9 +56,11 @@ def test_the_line_the_report_and_the_reset(capsys):
     assert re.fullmatch(
         rf"\d{{4}}-\d\d-\d\d [\d:]{{8}} {re.escape(line)}\n", capsys.readouterr().out
     )
-    (record,) = (r for r in find_runs()[0].records() if r.axis == "iteration")
-    assert (record.step, record.values) == (12, {"loss": 0.5, "acc/top1": 0.25, "acc/top5": 1})
-    assert (progress["acc"].value, progress["loss"].count) == (0, 4)
+    (record,) = (record for record in find_runs()[0].records() if record.axis == "iteration")
+    assert record.step == 12
+    assert record.values == {"loss": 0.5, "acc/top1": 0.25, "acc/top5": 1}
+    assert progress["acc"].value == 0
+    assert progress["loss"].count == 4
 
 
 def test_a_real_nan_is_shown_and_an_unknown_total_has_no_eta():
@@ -71,12 +73,13 @@ def test_other_ranks_reset_without_printing(capsys):
     progress = ProgressMeter(5, [AverageMeter("x")], ranks=[1], reset_after_display=["x"])
     progress.update(x=1)
     progress.display(1)
-    assert (capsys.readouterr().out, progress["x"].count) == ("", 0)
+    assert capsys.readouterr().out == ""
+    assert progress["x"].count == 0
 
 
 @pytest.mark.parametrize("total", [10, None])
-def test_a_terminal_gets_a_live_bar_and_names_stay_text(total):
-    screen = Terminal()
+def test_a_terminal_gets_a_live_bar_and_names_are_not_read_as_markup(total):
+    screen = FakeTerminal()
     with ProgressMeter(total, [AverageMeter("[red]x")], file=screen) as progress:
         for step in (1, 2):
             progress.update({"[red]x": step})
@@ -85,8 +88,8 @@ def test_a_terminal_gets_a_live_bar_and_names_stay_text(total):
     assert "[red]x: 2.000000" in screen.getvalue()
 
 
-def test_two_bars_take_turns():
-    screen = Terminal()
+def test_two_bars_can_share_a_terminal():
+    screen = FakeTerminal()
     with (
         ProgressMeter(9, prefix="a", file=screen) as a,
         ProgressMeter(9, prefix="b", file=screen) as b,
@@ -96,18 +99,18 @@ def test_two_bars_take_turns():
     assert re.search(r"a\[0/9\].*b\[1/9\].*a\[2/9\]", screen.getvalue(), re.DOTALL)
 
 
-@pytest.mark.parametrize("where", ["NO_COLOR", "Jupyter"])
-def test_plain_lines_where_a_bar_is_not_wanted(where, monkeypatch):
-    if where == "Jupyter":
+@pytest.mark.parametrize("reason", ["NO_COLOR", "Jupyter"])
+def test_plain_lines_replace_the_bar_with_no_color_or_in_jupyter(reason, monkeypatch):
+    if reason == "Jupyter":
         monkeypatch.setitem(sys.modules, "ipykernel", object())
     else:
         monkeypatch.setenv("NO_COLOR", "1")
-    screen = Terminal()
+    screen = FakeTerminal()
     ProgressMeter(2, file=screen).display(2)
     assert screen.getvalue()[20:] == "[2/2] eta 0s\n"
 
 
-def test_a_wrong_name_lists_the_right_ones():
+def test_an_unknown_meter_name_raises_an_error_that_lists_the_known_names():
     with pytest.raises(KeyError, match=r"'los'.*\['loss'\]"):
         ProgressMeter(1, [AverageMeter("loss")]).update(los=1)
 

@@ -1,1 +1,1 @@
-"""What can be learned about the process and the machine."""
+"""Information about the process and the machine."""

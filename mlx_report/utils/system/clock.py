@@ -1,4 +1,4 @@
-"""Time spent training, as opposed to time that has passed."""
+"""A clock that measures training time, and excludes sleep and suspension."""
 
 import contextlib
 import threading
@@ -6,48 +6,56 @@ import time
 from collections.abc import Callable
 
 _TICK_SECONDS = 0.25
-_LONGEST_DELAY = 1.5  # A tick that is later than this, with no work done, was suspended.
-_LEAST_PAUSE = 1.0
+_MAX_IDLE_SECONDS = 1.5  # A longer gap between ticks, with no CPU work done, is a suspension.
+_MIN_PAUSE_SECONDS = 1.0
 
 
 class TrainingClock:
-    """Stands still while the machine sleeps or the process is suspended, as by Ctrl-Z.
+    """A clock that stands still while the machine sleeps or the process is suspended (Ctrl-Z).
 
-    `time.monotonic` leaves out sleep, and changes of the clock. Only a thread that fails to tick
-    can tell of a suspension.
+    `time.monotonic` already excludes sleep and changes of the system time. A suspension can be
+    detected only by a background thread that misses its ticks.
 
     Args:
-        on_pause: Gets the seconds by which the wall clock has run ahead of this one.
+        on_pause: Called with the seconds by which the wall clock has run ahead of this clock.
+
+    Attributes:
+        suspended: The total seconds for which the process was suspended.
     """
 
     def __init__(self, on_pause: Callable[[float], None]) -> None:
         self.suspended = 0.0
         self._on_pause = on_pause
-        self._last = _readings()
-        self._lock, self._stopped = threading.RLock(), threading.Event()
+        self._last_times = _read_clocks()
+        self._lock = threading.RLock()
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._tick, name="mlx-report clock", daemon=True)
         with contextlib.suppress(RuntimeError):  # No thread can start while Python shuts down.
             self._thread.start()
 
     def now(self) -> float:
-        """Seconds since an arbitrary moment."""
-        # In a forked child the thread is gone, and the lock may be held for good.
+        """Return the seconds since an arbitrary moment, and report any pause to `on_pause`."""
+        # In a forked child the thread is gone, and the lock may be held forever.
         if not self._thread.is_alive():
             return time.monotonic() - self.suspended
         with self._lock:
-            before, self._last = self._last, _readings()
-            wall, steady, worked = (
-                now - then for now, then in zip(self._last, before, strict=True)
-            )
-            if (idle := steady - worked) > _LONGEST_DELAY:
-                self.suspended += idle - _TICK_SECONDS
-                steady -= idle - _TICK_SECONDS
-            now = self._last[1] - self.suspended
-        if abs(wall - steady) > _LEAST_PAUSE:
-            self._on_pause(wall - steady)
+            last_wall, last_monotonic, last_cpu = self._last_times
+            self._last_times = _read_clocks()
+            wall, monotonic, cpu = self._last_times
+            elapsed = monotonic - last_monotonic
+            idle = elapsed - (cpu - last_cpu)
+            if idle > _MAX_IDLE_SECONDS:
+                suspension = idle - _TICK_SECONDS
+                self.suspended += suspension
+                elapsed -= suspension
+            now = monotonic - self.suspended
+        pause = wall - last_wall - elapsed
+        if abs(pause) > _MIN_PAUSE_SECONDS:
+            self._on_pause(pause)
         return now
 
     def stop(self) -> None:
+        """Report any last pause, and end the background thread."""
         self.now()
         self._stopped.set()
         if self._thread.is_alive():
@@ -58,5 +66,6 @@ class TrainingClock:
             self.now()
 
 
-def _readings() -> tuple[float, float, float]:
+def _read_clocks() -> tuple[float, float, float]:
+    """Return the wall time, the monotonic time and the CPU time of this process."""
     return time.time(), time.monotonic(), time.process_time()

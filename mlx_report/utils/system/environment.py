@@ -1,9 +1,4 @@
-"""What it would take to run this again: command, versions, machine and code.
-
-Optional packages, checked without the cost of importing them.
-
-Knowing this machine again. A Mac's host name changes with the network, so it gets an id.
-"""
+"""Describe the environment of a run, identify this machine, and check for optional packages."""
 
 import contextlib
 import functools
@@ -23,14 +18,14 @@ from mlx_report.utils.messages import MissingPackageError
 from mlx_report.utils.system.secrets import MASK, Masker
 from mlx_report.utils.system.subprocesses import read_output
 
-_PACKAGES = tuple(
+_RECORDED_PACKAGES = tuple(
     """
     mlx-report mlx mlx-lm mlx-vlm mlx-lm-lora numpy transformers wandb swanlab tensorboardX
     """.split()
 )
-_PREFIXES = ("MLX_", "MTL_", "METAL_", "HF_", "TOKENIZERS_", "WANDB_", "SWANLAB_", "OMP_")
-# Only these have their values stored. Any other of those prefixes could hold a credential.
-_HARMLESS = set(
+_VARIABLE_PREFIXES = ("MLX_", "MTL_", "METAL_", "HF_", "TOKENIZERS_", "WANDB_", "SWANLAB_", "OMP_")
+# Only these have their values stored. Any other with those prefixes could hold a credential.
+_HARMLESS_VARIABLES = set(
     """
     MLX_RANK MLX_WORLD_SIZE MLX_DISABLE_COMPILE MLX_ENABLE_TF32 MLX_METAL_FAST_SYNCH
     MLX_MAX_OPS_PER_BUFFER MLX_MAX_MB_PER_BUFFER MTL_CAPTURE_ENABLED MTL_DEBUG_LAYER
@@ -42,12 +37,16 @@ _HARMLESS = set(
 
 
 def get_machine_id() -> str | None:
-    """Drawn once and kept in the user's state folder. None if that cannot be written."""
+    """Return a random id for this machine, or None if it cannot be stored.
+
+    A Mac's host name changes with the network, so it cannot identify the machine. The id is created
+    once, and kept in the user's state folder.
+    """
     with contextlib.suppress(OSError, RuntimeError):
-        state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
-        link = Path(state, "mlx-report", "machine")
+        state_folder = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
+        link = Path(state_folder, "mlx-report", "machine")
         link.parent.mkdir(parents=True, exist_ok=True)
-        # A link appears whole or not at all, so processes that start together agree.
+        # A symlink is created atomically, so processes that start together agree.
         with contextlib.suppress(FileExistsError):
             link.symlink_to(secrets.token_hex(8))
         return link.readlink().name
@@ -55,24 +54,38 @@ def get_machine_id() -> str | None:
 
 
 def is_this_machine(machine: object, host: object) -> bool:
-    """By its id, or by its host name where either side has none."""
-    own = get_machine_id()
-    return machine == own if machine and own else host == platform.node()
+    """Return whether a recorded machine is this one: by id, or by host name without an id."""
+    local_id = get_machine_id()
+    if machine and local_id:
+        return machine == local_id
+    return host == platform.node()
 
 
-def require_package(package: str, least: str, purpose: str) -> None:
-    """Raises MissingPackage, with the command that helps, if it is absent or older than `least`."""
+def require_package(package: str, min_version: str, purpose: str) -> None:
+    """Check that an optional package is installed and recent enough, without importing it.
+
+    Args:
+        package: The name of the package.
+        min_version: The oldest version that works. Only major and minor numbers are compared.
+        purpose: What needs the package, for the error message.
+
+    Raises:
+        MissingPackageError: It is missing or too old. The message has the pip command to run.
+    """
     if sys.modules.get(package) is None and not _is_installed(package):
         raise MissingPackageError(
             f"{purpose} needs the {package} package: pip install {package}", name=package
         )
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        if _numbers(found := metadata.version(package)) < _numbers(least):
-            raise MissingPackageError(
-                f"{purpose} needs {package} {least} or newer, and this is {found}: "
-                f"pip install --upgrade {package}",
-                name=package,
-            )
+    try:
+        version = metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return
+    if _parse_major_minor(version) < _parse_major_minor(min_version):
+        raise MissingPackageError(
+            f"{purpose} needs {package} {min_version} or newer, and this is {version}: "
+            f"pip install --upgrade {package}",
+            name=package,
+        )
 
 
 def _is_installed(package: str) -> bool:
@@ -81,71 +94,82 @@ def _is_installed(package: str) -> bool:
     return spec is not None and spec.origin is not None
 
 
-def _numbers(version: str) -> list[int]:
+def _parse_major_minor(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 def describe_environment() -> dict[str, Any]:
-    """Plain values, with the command not yet masked. A field that cannot be read is None."""
-    fields: dict[str, Callable[[], Any]] = {
+    """Return what is needed to reproduce a run: command, machine, commit, versions and variables.
+
+    Secrets in the command are not yet masked. A field that cannot be read is None.
+    """
+    readers: dict[str, Callable[[], Any]] = {
         "command": lambda: sys.argv,
         "directory": lambda: str(Path.cwd()),
         "host": platform.node,
         "machine": get_machine_id,
-        "os": _system,
-        "chip": _chip,
+        "os": _describe_os,
+        "chip": _describe_chip,
         "memory_gb": lambda: psutil.virtual_memory().total / 1e9,
-        "git_commit": lambda: _git("rev-parse", "HEAD") or None,
-        "versions": lambda: {"python": platform.python_version(), **_versions()},
-        "variables": _variables,
+        "git_commit": lambda: _run_git("rev-parse", "HEAD") or None,
+        "versions": lambda: {"python": platform.python_version(), **_get_package_versions()},
+        "variables": _get_masked_variables,
     }
-    environment = dict.fromkeys(fields)
-    for name, read in fields.items():
-        with contextlib.suppress(Exception):  # psutil, for one, now and then fails on a new macOS.
+    environment = dict.fromkeys(readers)
+    for name, read in readers.items():
+        with contextlib.suppress(Exception):  # psutil, for example, can fail on a new macOS.
             environment[name] = read()
     return environment
 
 
 def is_metadata_safe(masker: Masker) -> bool:
-    """Whether an SDK may record the command line and git remote, which we cannot mask for it."""
-    exposed = [*sys.orig_argv, *sys.argv, _git("config", "--get", "remote.origin.url")]
+    """Return whether the command line and the git remote are free of secrets.
+
+    Only then may a tracker SDK record them, because we cannot mask them for it.
+    """
+    exposed = [*sys.orig_argv, *sys.argv, _run_git("config", "--get", "remote.origin.url")]
     return masker.mask_command(exposed) == exposed
 
 
-def _system() -> str:
-    """`platform.platform` would fork, to ask other programs."""
-    mac = platform.mac_ver()[0]
-    system = f"macOS-{mac}" if mac else f"{platform.system()}-{platform.release()}"
-    return f"{system}-{platform.machine()}"
+def _describe_os() -> str:
+    """Return the system's name, version and architecture. `platform.platform` would fork."""
+    mac_version = platform.mac_ver()[0]
+    if mac_version:
+        return f"macOS-{mac_version}-{platform.machine()}"
+    return f"{platform.system()}-{platform.release()}-{platform.machine()}"
 
 
-def _chip() -> str:
-    chip = (
-        read_output("sysctl", "-n", "machdep.cpu.brand_string") if sys.platform == "darwin" else ""
-    )
-    return chip or platform.machine()
+def _describe_chip() -> str:
+    if sys.platform == "darwin":
+        return read_output("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
+    return platform.machine()
 
 
-def _variables() -> dict[str, str]:
-    names = sorted(name for name in os.environ if name.startswith(_PREFIXES))
-    return {name: os.environ[name] if name in _HARMLESS else MASK for name in names}
+def _get_masked_variables() -> dict[str, str]:
+    """Return the relevant environment variables, with all but the harmless values masked."""
+    names = sorted(name for name in os.environ if name.startswith(_VARIABLE_PREFIXES))
+    return {name: os.environ[name] if name in _HARMLESS_VARIABLES else MASK for name in names}
 
 
-def _git(*arguments: str) -> str:
-    """On a Mac without the developer tools, `git` would open a dialog that offers them."""
+def _run_git(*arguments: str) -> str:
+    """Return the output of a git command, or "" outside a repository or without git."""
     try:
-        in_repository = any((each / ".git").exists() for each in (Path.cwd(), *Path.cwd().parents))
+        folders = (Path.cwd(), *Path.cwd().parents)
+        in_repository = any((folder / ".git").exists() for folder in folders)
     except OSError:
         return ""
-    if not in_repository or (sys.platform == "darwin" and not read_output("xcode-select", "-p")):
+    if not in_repository:
+        return ""
+    # On a Mac without the developer tools, `git` would open a dialog that offers to install them.
+    if sys.platform == "darwin" and not read_output("xcode-select", "-p"):
         return ""
     return read_output("git", *arguments)
 
 
 @functools.cache
-def _versions() -> dict[str, str]:
+def _get_package_versions() -> dict[str, str]:
     versions = {}
-    for package in _PACKAGES:
+    for package in _RECORDED_PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions

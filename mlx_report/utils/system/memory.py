@@ -1,24 +1,25 @@
-"""How much memory a job may take, and what it looks like to run out."""
+"""The memory that is available to a job, and recognizing out-of-memory errors."""
 
 import re
 from typing import NamedTuple
 
 import psutil
 
-# Metal's limit on the number of buffers comes from the same allocator, and is no lack of bytes.
+# Metal's limit on the number of buffers. The error comes from the same allocator as an
+# out-of-memory error, but it does not mean that memory ran out.
 TOO_MANY_BUFFERS = re.compile(r"Resource limit \(\d+\) exceeded")
-_LACK = re.compile(r"Insufficient Memory|OutOfMemory|malloc\]|bad_alloc|MemoryError")
+_OUT_OF_MEMORY = re.compile(r"Insufficient Memory|OutOfMemory|malloc\]|bad_alloc|MemoryError")
 
 
 class MemoryLimit(NamedTuple):
-    """In bytes, with words for what sets it."""
+    """A limit in bytes, with a phrase that says what imposes it."""
 
     size: float
     source: str
 
 
 def get_memory_limit() -> MemoryLimit:
-    """For all that MLX holds in this process: the lesser of Metal's and of what is free."""
+    """Return the limit on MLX's memory: Metal's working set or the free memory, if that is less."""
     import mlx.core as mx
 
     free = psutil.virtual_memory().available + mx.get_active_memory() + mx.get_cache_memory()
@@ -29,5 +30,5 @@ def get_memory_limit() -> MemoryLimit:
 
 
 def is_out_of_memory(error: str) -> bool:
-    """By an error's type and message."""
-    return bool(_LACK.search(error)) and not TOO_MANY_BUFFERS.search(error)
+    """Return whether an error, given as its type and message, means that memory ran out."""
+    return bool(_OUT_OF_MEMORY.search(error)) and not TOO_MANY_BUFFERS.search(error)

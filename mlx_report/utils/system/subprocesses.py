@@ -1,6 +1,6 @@
-"""Running other programs without forking.
+"""Run other programs without forking.
 
-With Apple's frameworks loaded, a fork can crash or spin before it gets to `exec`.
+With Apple's frameworks loaded, a forked child can crash or hang before it reaches `exec`.
 """
 
 import errno
@@ -8,7 +8,7 @@ import os
 import shutil
 import subprocess
 
-TIME_LIMIT = 2.0
+TIME_LIMIT = 2.0  # seconds
 
 
 def start_process(
@@ -18,14 +18,18 @@ def start_process(
     stderr: int = subprocess.DEVNULL,
     env: dict[str, str] | None = None,
 ) -> "subprocess.Popen[bytes]":
-    """Raises OSError if the program is missing or cannot be run."""
+    """Start a program with `posix_spawn`, with no standard input.
+
+    Raises:
+        OSError: The program is missing or cannot be run.
+    """
     # A job that launchd or cron started has no /usr/sbin in its path.
     path = shutil.which(program) or shutil.which(program, path="/usr/bin:/usr/sbin")
     if path is None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), program)
     # A directory in the path and `close_fds=False` are what make `subprocess` use `posix_spawn`.
     return subprocess.Popen(
-        [os.path.abspath(path), *arguments],  # noqa: PTH100 - A link may be chosen by its name.
+        [os.path.abspath(path), *arguments],  # noqa: PTH100 - A symlink must keep its name.
         stdin=subprocess.DEVNULL,
         stdout=stdout,
         stderr=stderr,
@@ -35,7 +39,7 @@ def start_process(
 
 
 def read_output(*command: str) -> str:
-    """The command's output; empty if it is missing, fails or takes too long."""
+    """Run a command and return its output, or "" if it is missing, fails or takes too long."""
     try:
         with start_process(*command, stdout=subprocess.PIPE) as process:
             try:
@@ -44,4 +48,6 @@ def read_output(*command: str) -> str:
                 process.kill()
     except (OSError, subprocess.SubprocessError):
         return ""
-    return output.decode(errors="replace").strip() if process.returncode == 0 else ""
+    if process.returncode != 0:
+        return ""
+    return output.decode(errors="replace").strip()

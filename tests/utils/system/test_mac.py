@@ -19,19 +19,19 @@ from tests.support.tiny import same_weights
 
 
 @pytest.fixture
-def program(monkeypatch):
-    """Puts a shell script first on the path."""
+def fake_program(monkeypatch):
+    """Return a function that installs a shell script first on the path."""
     Path("bin").mkdir()
     monkeypatch.setenv("PATH", f"{Path('bin').resolve()}:{os.environ['PATH']}")
 
-    def make(name, script):
+    def install(name, script):
         Path("bin", name).write_text(f"#!/bin/sh\n{script}\n")
         Path("bin", name).chmod(0o755)
 
-    return make
+    return install
 
 
-def test_no_probe_can_end_a_run(monkeypatch):
+def test_failing_system_probes_do_not_end_a_run(monkeypatch):
     def broken(*arguments):
         raise RuntimeError("host_statistics64 failed")
 
@@ -40,7 +40,8 @@ def test_no_probe_can_end_a_run(monkeypatch):
     with Reporter() as reporter:
         reporter.log({"loss": 1}, 1)
         assert find_runs()[0].status == "running"
-    assert (find_runs()[0].status, find_runs()[0].environment["memory_gb"]) == ("finished", None)
+    assert find_runs()[0].status == "finished"
+    assert find_runs()[0].environment["memory_gb"] is None
 
 
 def test_nothing_forks_the_training_process(tiny_args):
@@ -61,36 +62,41 @@ def test_nothing_forks_the_training_process(tiny_args):
     [(False, True, False), (True, False, False), (True, True, True)],
 )
 def test_git_is_called_only_where_it_opens_no_dialog(
-    in_repository, has_tools, called, program, monkeypatch
+    in_repository, has_tools, called, fake_program, monkeypatch
 ):
-    program("git", "touch called; echo abc")
-    program("xcode-select", "echo /Library/Developer" if has_tools else "exit 2")
+    fake_program("git", "touch called; echo abc")
+    fake_program("xcode-select", "echo /Library/Developer" if has_tools else "exit 2")
     if in_repository:
         Path(".git").mkdir()
     monkeypatch.setattr(sys, "platform", "darwin")
-    assert (describe_environment()["git_commit"] == "abc") == Path("called").exists() == called
+    has_commit = describe_environment()["git_commit"] == "abc"
+    assert has_commit == called
+    assert Path("called").exists() == called
 
 
-def test_caffeinate_keeps_the_mac_awake_for_the_block_and_no_longer(program, monkeypatch):
-    program("caffeinate", 'echo $$ "$@" > draft; mv draft asked; exec sleep 999')
+def test_caffeinate_keeps_the_mac_awake_for_the_block_and_no_longer(fake_program, monkeypatch):
+    fake_program("caffeinate", 'echo $$ "$@" > draft; mv draft asked; exec sleep 999')
     monkeypatch.setattr(sys, "platform", "darwin")
     with keep_awake():
         wait_for(Path("asked").exists)
     pid, *arguments = Path("asked").read_text().split()
-    assert arguments == ["-i", "-w", str(os.getpid())] and not psutil.pid_exists(int(pid))
+    assert arguments == ["-i", "-w", str(os.getpid())]
+    assert not psutil.pid_exists(int(pid))
 
 
 @pytest.mark.parametrize(("flags", "awake"), [([], True), (["--allow-sleep"], False)])
-def test_the_launcher_stays_awake_unless_told_not_to(flags, awake, tiny_args):
+def test_the_launcher_keeps_the_mac_awake_unless_sleep_is_allowed(flags, awake, tiny_args):
     on_a_mac = """
         import types
-        from mlx_report.utils.system import mac as awake, subprocesses
-        awake.sys = types.SimpleNamespace(platform="darwin")
-        awake.start_process = lambda *words, **to: print(words[0]) or subprocesses.start_process("true", **to)
+        from mlx_report.utils.system import mac, subprocesses
+        def start_process(program, *arguments, **options):
+            print(program)
+            return subprocesses.start_process("true", **options)
+        mac.sys = types.SimpleNamespace(platform="darwin")
+        mac.start_process = start_process
     """
-    assert (
-        "caffeinate" in lora(*tiny_args, "--iters", "1", *flags, setup=on_a_mac).output
-    ) == awake
+    output = lora(*tiny_args, "--iters", "1", *flags, setup=on_a_mac).output
+    assert ("caffeinate" in output) == awake
 
 
 @pytest.mark.parametrize("supported", [True, False])
@@ -110,15 +116,15 @@ def test_a_flush_reaches_the_drive_or_falls_back(supported, monkeypatch):
         assert calls == ([51] if supported else [51, "fsync"])
 
 
-def test_finders_files_come_and_go(tiny_args):
+def test_resume_works_when_finder_adds_and_removes_hidden_files(tiny_args):
     finder = """
         from pathlib import Path
         from mlx_report.callbacks.protection import checkpoints
-        stock = checkpoints.write_manifest
+        original = checkpoints.write_manifest
         def write_manifest(folder, step):
             for name in (".DS_Store", "._adapters.safetensors"):
                 (folder / name).write_text("Finder")
-            stock(folder, step)
+            original(folder, step)
         checkpoints.write_manifest = write_manifest
     """
     lora(*tiny_args, "--iters", "10", setup=finder)
@@ -129,16 +135,16 @@ def test_finders_files_come_and_go(tiny_args):
             path.with_name(f"._{path.name}").write_text("Finder")
     assert get_resume_checkpoint("adapters").name == "0000010"
     assert "from step 10" in lora(*tiny_args, "--resume").output
-    assert [each.status for each in find_runs()] == ["finished"]
+    assert [stored_run.status for stored_run in find_runs()] == ["finished"]
 
 
-def test_a_live_journal_is_not_itself_locked_so_that_a_share_lets_others_read_it():
+def test_a_live_journal_is_not_locked_so_it_can_be_read_on_a_network_share():
     with Reporter() as reporter, (reporter.path / "journal-0.jsonl").open() as journal:
         fcntl.flock(journal, fcntl.LOCK_SH | fcntl.LOCK_NB)
         assert find_runs()[0].status == "running"
 
 
-def test_a_writer_of_version_0_1_is_still_seen_and_respected():
+def test_a_journal_locked_by_version_0_1_counts_as_running_and_blocks_resume():
     with Reporter() as reporter:
         pass
     with (reporter.path / "journal-0.jsonl").open("a") as journal:
@@ -157,23 +163,25 @@ def test_the_advice_after_metal_runs_out_of_memory_can_be_followed(tiny_args):
     assert advice[-1] == "--grad-checkpoint"
     Job("mlx_report.cli", advice[1:]).wait()
     lora(*tiny_args, "--adapter-path", "whole", "--grad-checkpoint")
-    assert find_runs("adapters")[0].status == "finished" and same_weights("whole", "adapters")
+    assert find_runs("adapters")[0].status == "finished"
+    assert same_weights("whole", "adapters")
 
 
 def make_venv(*pythons):
     return run("sh", ROOT / ".ci/make-venv", "env", *pythons, check=False)
 
 
-def test_without_a_fit_python_make_says_what_to_install_and_leaves_nothing(program):
-    program("python3.9", "exit 1")
+def test_make_without_a_suitable_python_says_what_to_install_and_leaves_nothing(fake_program):
+    fake_program("python3.9", "exit 1")
     result = make_venv("python3.9")
-    assert result.returncode == 1 and "brew install python" in result.stderr
+    assert result.returncode == 1
+    assert "brew install python" in result.stderr
     assert not Path("env").exists()
 
 
-def test_make_passes_over_an_old_python_and_replaces_a_broken_environment(program):
-    program("python3", "exit 1")
-    program("python3.13", f'exec {shlex.quote(sys.executable)} "$@"')
+def test_make_skips_an_old_python_and_replaces_a_broken_environment(fake_program):
+    fake_program("python3", "exit 1")
+    fake_program("python3.13", f'exec {shlex.quote(sys.executable)} "$@"')
     Path("env/bin").mkdir(parents=True)
     Path("env/pyvenv.cfg").touch()
     shutil.copy("bin/python3", "env/bin/python")

@@ -8,7 +8,7 @@ from mlx_report import Reporter, find_runs
 from mlx_report.utils.system.secrets import Masker, is_secret_name
 from tests.support.processes import lora
 
-HF = "hf_" + "a1B2" * 9
+FAKE_HF_TOKEN = "hf_" + "a1B2" * 9
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ HF = "hf_" + "a1B2" * 9
     "client_secret AWS_SECRET_ACCESS_KEY Authorization use_auth_token wandb_key "
     "WANDB_API_KEY_OLD HF_TOKEN_RW gemini_key mysql_pass WANDB__EXTRA_HTTP_HEADERS ".split(),
 )
-def test_secret_names(name):
+def test_secret_names_are_recognized(name):
     assert is_secret_name(name)
 
 
@@ -26,14 +26,14 @@ def test_secret_names(name):
     "max_tokens tokenizer eos_token pad_token_id trained_tokens keys prompt_key text_key "
     "author forward_pass TOKENIZERS_PARALLELISM num_key_value_heads ".split(),
 )
-def test_ordinary_names(name):
+def test_ordinary_names_are_not_secret(name):
     assert not is_secret_name(name)
 
 
 def test_settings_are_masked_by_name_and_by_form_at_any_depth():
     config = {
         "hub": {"token": "plain words", "private": True, "api_key": None},
-        "notes": [f"use {HF} here"],
+        "notes": [f"use {FAKE_HF_TOKEN} here"],
         "data": "https://me:pw@example.com/a?access_token=abc&split=train",
         "max_tokens": 5,
         "commit": "0123456789abcdef0123456789abcdef01234567",
@@ -75,7 +75,7 @@ def test_a_command_is_masked(monkeypatch):
         ("sk-proj-" + "a1B2" * 9, "***"),
     ],
 )
-def test_addresses_that_hold_a_secret(text, masked):
+def test_secrets_in_urls_and_keys_are_masked(text, masked):
     assert Masker().mask_text(text) == masked
 
 
@@ -83,9 +83,16 @@ def test_addresses_that_hold_a_secret(text, masked):
     "text",
     [
         pytest.param("a" * 10**6, id="a long word"),
-        *("llama-sk-instruct-4bit-2025-v2", "org/sk-instruct-4bit-2025-v2", "data/postgres-sql"),
-        *("data/postgres", "postgres.yaml", "git@example.com:org/repo", "me@example.com"),
-        *("https://example.com:8080/model@main", "hf://datasets/org/name@main", "a:b@sha256:ff"),
+        "llama-sk-instruct-4bit-2025-v2",
+        "org/sk-instruct-4bit-2025-v2",
+        "data/postgres-sql",
+        "data/postgres",
+        "postgres.yaml",
+        "git@example.com:org/repo",
+        "me@example.com",
+        "https://example.com:8080/model@main",
+        "hf://datasets/org/name@main",
+        "a:b@sha256:ff",
         "https://example.com/datasets/webhooks-qa?split=train",
     ],
 )
@@ -97,10 +104,8 @@ def test_names_and_paths_are_left_alone(text, monkeypatch):
 def test_a_password_that_is_a_word_is_masked_where_it_stands_alone(monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "postgres")
     monkeypatch.setenv("PWD", "/home/someone/project")
-    assert (
-        Masker().mask_text("tried postgres in /home/someone/project")
-        == "tried *** in /home/someone/project"
-    )
+    masked = Masker().mask_text("tried postgres in /home/someone/project")
+    assert masked == "tried *** in /home/someone/project"
 
 
 def test_only_harmless_variables_have_their_values_stored(monkeypatch):
@@ -112,15 +117,21 @@ def test_only_harmless_variables_have_their_values_stored(monkeypatch):
     assert find_runs()[0].environment["variables"]["WANDB_MODE"] == "offline"
 
 
-def test_the_adapter_config_is_stocks_but_for_its_secrets(tiny, tiny_args):
+def test_the_adapter_config_keeps_paths_and_masks_secrets(tiny, tiny_args):
     model = shutil.copytree(tiny / "model", "llama-sk-instruct:4bit@2025-v2")
     data = shutil.copytree(tiny / "data", "data/postgres-sql")
-    Path("c.yaml").write_text(f"hf_token: {HF}")
+    Path("c.yaml").write_text(f"hf_token: {FAKE_HF_TOKEN}")
     flags = ["--model", model, "--data", data, "-c", "c.yaml", "--max-minutes", "1e-9"]
     flags += ["--sample-prompt", "private", "--run-name", "private", "--sample-max-tokens", "1"]
     output = lora(*tiny_args, *flags, DB_PASSWORD="postgres").output
-    assert "***" not in output and f"--model {model} --data {data}" in output
-    for path in Path("adapters").rglob("adapter_config.json"):
+    assert "***" not in output
+    assert f"--model {model} --data {data}" in output
+    paths = list(Path("adapters").rglob("adapter_config.json"))
+    assert paths
+    for path in paths:
         config = json.loads(path.read_text())
-        assert (config["model"], config["data"], config["hf_token"]) == (model, data, "***")
-        assert "private" not in str(config) and "data_fingerprint" not in config
+        assert config["model"] == model
+        assert config["data"] == data
+        assert config["hf_token"] == "***"
+        assert "private" not in str(config)
+        assert "data_fingerprint" not in config
