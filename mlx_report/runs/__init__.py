@@ -1,1 +1,1 @@
-"""Runs on disk: where the writing side and the reading side meet."""
+"""The on-disk format of a run, and the code that writes and reads it."""

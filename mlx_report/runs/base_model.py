@@ -1,22 +1,23 @@
-"""What a base model is, whatever its path."""
+"""Identify a base model by its contents, wherever it is stored."""
 
 import msgspec
 
-_PARTS = {
+_PART_NAMES = {
     "weights": "weights",
     "sums": "weights",
     "config": "configuration",
     "template": "chat template",
     "tokenizer": "tokenizer",
 }
+_NETWORK_PARTS = ("weights", "sums", "config")
 
 
 class BaseFingerprint(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A checksum of each part. One that was not recorded is None, and differs from none.
+    """A checksum of each part of a base model. A part that was not recorded is None.
 
     Attributes:
-        sums: The weaker checksum of the weights that is all that version 0.2 recorded.
-        hub_name: Its name on the Hub, if it came from there.
+        sums: A weaker checksum of the weights, and the only one that version 0.2 recorded.
+        hub_name: The model's name on the Hugging Face Hub, if it came from there.
     """
 
     weights: str | None = None
@@ -28,7 +29,17 @@ class BaseFingerprint(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def find_base_differences(*bases: BaseFingerprint, ignore_tokenization: bool = False) -> list[str]:
-    """In words. `ignore_tokenization` leaves out the parts that only turn text into tokens."""
-    parts = ("weights", "sums", "config") if ignore_tokenization else _PARTS
-    differing = (part for part in parts if len({getattr(b, part) for b in bases} - {None}) > 1)
-    return list(dict.fromkeys(_PARTS[part] for part in differing))
+    """Return the readable names of the parts in which base models differ.
+
+    A part that was not recorded never counts as different.
+
+    Args:
+        ignore_tokenization: Skip the tokenizer and the chat template.
+    """
+    parts = _NETWORK_PARTS if ignore_tokenization else _PART_NAMES
+    differences = []
+    for part in parts:
+        checksums = {getattr(base, part) for base in bases} - {None}
+        if len(checksums) > 1 and _PART_NAMES[part] not in differences:
+            differences.append(_PART_NAMES[part])
+    return differences

@@ -1,4 +1,4 @@
-"""A run's best point, and the label by which a weights file says that it holds it."""
+"""A run's best score, and the metadata that records it inside the best weights file."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +10,16 @@ from mlx_report.utils.safetensors import read_metadata
 
 
 class Score(NamedTuple):
-    """An objective's value at a step."""
+    """The value of a monitored metric (`objective`) at a step."""
 
     objective: MonitoredMetric
     step: int
     value: float
 
     def beats(self, other: "Score | None") -> bool:
-        return self.objective.improves(self.value, other and other.value)
+        """Return whether this score improves on another, which is None if there is none yet."""
+        previous = None if other is None else other.value
+        return self.objective.improves(self.value, previous)
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,8 @@ class Best:
     """The best finite `value` of the metric `key`.
 
     Attributes:
-        val_loss: That of the step, if the metric is the validation loss or one that
-            `mlx_report.lora` measures with it, and otherwise None.
+        val_loss: The validation loss at that step, if `key` is the validation loss or a metric
+            that `mlx_report.lora` measures with it. Otherwise None.
         path: The folder with exactly those weights, if they were kept.
     """
 
@@ -37,41 +39,63 @@ class Best:
     path: Path | None
 
     @classmethod
-    def of(cls, score: Score, path: Path | None, val_loss: float | None) -> Self:
-        val_loss = score.value if score.objective.is_validation_loss else val_loss
-        return cls(score.step, score.objective.key, score.value, val_loss, path)
+    def from_score(cls, score: Score, path: Path | None, val_loss: float | None) -> Self:
+        """Build it from a score. `val_loss` is used only if the score is of another metric."""
+        if score.objective.is_validation_loss:
+            val_loss = score.value
+        return cls(
+            step=score.step,
+            key=score.objective.key,
+            value=score.value,
+            val_loss=val_loss,
+            path=path,
+        )
 
 
 def get_best_folder(parent: Path) -> Path:
-    """A run's own or, in an adapter folder, the copy of its owner's."""
+    """Return the folder of best weights inside a run folder or an adapter folder.
+
+    In an adapter folder, it holds a copy from the run that owns that folder.
+    """
     return parent / BEST_DIR
 
 
 def list_rolled_back_folders(run: Path) -> list[Path]:
-    """Best weights from after the checkpoint that a resume went back to."""
+    """List the folders of best weights from steps that a resume later rolled back."""
     return sorted(run.glob(f"{BEST_DIR}{ROLLED_BACK_INFIX}*"))
 
 
 def encode_best_score(score: Score, run_id: str | None = None) -> dict[str, str]:
-    """Safetensors metadata. Inside the file, it cannot get out of step with the weights.
+    """Encode a score as safetensors metadata, where it cannot get out of step with the weights.
 
-    Weights outside their run's folder also name the run, since another may replace them.
+    Args:
+        run_id: Needed for weights outside their run's folder, which another run may replace.
     """
-    fields = {"step": str(score.step)} | ({"run": run_id} if run_id else {})
+    metadata = {"step": str(score.step)}
+    if run_id:
+        metadata["run"] = run_id
     if score.objective == VALIDATION_LOSS:
-        return fields | {"val_loss": repr(score.value)}
-    objective = score.objective
-    return fields | {"key": objective.key, "mode": objective.mode, "value": repr(score.value)}
+        metadata["val_loss"] = repr(score.value)
+    else:
+        metadata["key"] = score.objective.key
+        metadata["mode"] = score.objective.mode
+        metadata["value"] = repr(score.value)
+    return metadata
 
 
 def read_best_score(folder: Path, run_id: str | None = None) -> Score | None:
-    """The score of the weights in a folder, if they are labelled, whole, and no other run's."""
+    """Read the score from the metadata of the weights in a folder.
+
+    Returns:
+        None if the weights are missing or damaged, have no score, or name a run other than
+        `run_id`.
+    """
     try:
-        fields = read_metadata(folder / WEIGHTS_FILE)
-        if run_id is not None and fields.get("run", run_id) != run_id:
+        metadata = read_metadata(folder / WEIGHTS_FILE)
+        if run_id is not None and metadata.get("run", run_id) != run_id:
             return None
-        objective = MonitoredMetric.from_arguments(fields.get("key"), fields.get("mode"))
-        value = fields["value" if objective else "val_loss"]
-        return Score(objective or VALIDATION_LOSS, int(fields["step"]), float(value))
+        objective = MonitoredMetric.from_arguments(metadata.get("key"), metadata.get("mode"))
+        value = metadata["value" if objective else "val_loss"]
+        return Score(objective or VALIDATION_LOSS, int(metadata["step"]), float(value))
     except (LookupError, OSError, ValueError):
         return None

@@ -1,4 +1,4 @@
-"""The folders `<run>/checkpoints/<step>/`: finding them, and telling whether they are whole."""
+"""Find the checkpoints in `<run>/checkpoints/<step>/`, and verify their files."""
 
 import os
 from pathlib import Path
@@ -38,64 +38,69 @@ def read_trial(folder: Path) -> Trial | None:
 
 
 def get_resume_checkpoint(directory: str | os.PathLike[str]) -> Path | None:
-    """The folder of the newest whole checkpoint under an adapter path or a run's folder."""
+    """Return the newest intact checkpoint under an adapter path or a run's folder, if any."""
     root = Path(directory).expanduser()
-    runs = (
-        [root]
-        if (root / HEADER_FILE).exists()
-        else sorted((root / RUNS_DIR).glob("*"), reverse=True)
-    )
-    return next(filter(None, map(find_latest_intact_checkpoint, runs)), None)
+    if (root / HEADER_FILE).exists():
+        return find_latest_intact_checkpoint(root)
+    for run in sorted((root / RUNS_DIR).glob("*"), reverse=True):
+        checkpoint = find_latest_intact_checkpoint(run)
+        if checkpoint is not None:
+            return checkpoint
+    return None
 
 
 def get_checkpoint_folder(run: Path, step: int) -> Path:
+    """Return the path of a run's checkpoint at a step, whether or not it exists."""
     return run / CHECKPOINTS_DIR / f"{step:07}"
 
 
 def list_checkpoints(run: Path) -> list[Path]:
-    """Oldest first, damaged ones included."""
-    numbered = (path for path in (run / CHECKPOINTS_DIR).glob("*") if path.name.isdecimal())
-    return sorted(numbered, key=lambda path: int(path.name))
+    """List a run's checkpoint folders, oldest first, including damaged ones."""
+    folders = (path for path in (run / CHECKPOINTS_DIR).glob("*") if path.name.isdecimal())
+    return sorted(folders, key=lambda path: int(path.name))
 
 
 def find_latest_intact_checkpoint(run: Path) -> Path | None:
-    return next(filter(_is_whole, reversed(list_checkpoints(run))), None)
+    """Return a run's newest checkpoint that training can resume from, if any."""
+    return next(filter(_is_resumable, reversed(list_checkpoints(run))), None)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """Read a checkpoint's step, and the sizes and checksums of its files."""
     return msgspec.json.decode((folder / MANIFEST_FILE).read_bytes(), type=dict[str, Any])
 
 
 def write_manifest(folder: Path, step: int) -> None:
-    """List the files that are in a checkpoint's folder."""
-    files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if _is_ours(path)}
+    """Record the step, and the size and checksum of each file in a checkpoint's folder."""
+    paths = filter(_is_visible_file, folder.rglob("*"))
+    files = {str(path.relative_to(folder)): path for path in paths}
     sizes = {name: path.stat().st_size for name, path in files.items()}
     checksums = {name: compute_checksum(path) for name, path in files.items()}
     write_json(folder / MANIFEST_FILE, {"step": step, "files": sizes, "checksums": checksums})
 
 
 def is_file_intact(folder: Path, name: str) -> bool:
-    """Whether one of a checkpoint's files is as it was saved. Version 0.1 stored only sizes."""
+    """Return whether a checkpoint's file has the size and checksum in the manifest."""
     try:
         manifest = read_manifest(folder)
-        expected = manifest.get("checksums", {}).get(name)
-        has_its_size = (folder / name).stat().st_size == manifest["files"][name]
-        return has_its_size and (expected is None or expected == compute_checksum(folder / name))
+        checksum = manifest.get("checksums", {}).get(name)  # Version 0.1 stored only sizes.
+        if (folder / name).stat().st_size != manifest["files"][name]:
+            return False
+        return checksum is None or checksum == compute_checksum(folder / name)
     except (AttributeError, KeyError, OSError, TypeError, ValueError):
         return False
 
 
-def _is_whole(folder: Path) -> bool:
-    """Training can go on without the best weights, so their copy does not count."""
+def _is_resumable(folder: Path) -> bool:
+    """Return whether all files are intact, except the best weights, which a resume can lack."""
     try:
         names = {WEIGHTS_FILE, *read_manifest(folder)["files"]} - {BEST_WEIGHTS_FILE}
     except (KeyError, OSError, TypeError, ValueError):
         return False
-    return all(
-        is_file_intact(folder, name) for name in names if not Path(name).name.startswith(".")
-    )
+    visible_names = (name for name in names if not Path(name).name.startswith("."))
+    return all(is_file_intact(folder, name) for name in visible_names)
 
 
-def _is_ours(path: Path) -> bool:
-    """Finder adds `.DS_Store`, and exFAT and network shares add `._*`. Both come and go."""
+def _is_visible_file(path: Path) -> bool:
+    # Finder adds `.DS_Store`, and exFAT and network shares add `._*`. Both come and go.
     return path.is_file() and not path.name.startswith(".")

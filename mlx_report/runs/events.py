@@ -1,4 +1,8 @@
-"""What each journal line means, and its bytes. docs/run-format.md is the specification."""
+"""The kinds of line in a journal, and how they are encoded as JSON.
+
+docs/run-format.md is the specification. The field names are stored keys, and so is each event's
+class name in lower case, unless the class sets its own `tag`.
+"""
 
 import time
 from typing import Annotated, Any
@@ -26,24 +30,30 @@ class Report(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Event(msgspec.Struct, tag_field="event", tag=str.lower, kw_only=True):
-    """Any other line. One that a newer version wrote reads as this class itself."""
+    """Any line that is not a report. An event from a newer version decodes as this base class."""
 
     time: float = msgspec.field(default_factory=lambda: time.time())
 
 
 class Start(Event):
-    """A writer opened the journal. The fields find its process where a lock cannot tell."""
+    """A writer opened the journal. The fields identify its process where no lock can be used.
+
+    Attributes:
+        born: When the process was created.
+        locked: The writer holds a lock on the journal itself.
+        lock_file: The writer holds a lock on the file beside the journal.
+    """
 
     host: str | None = None
     pid: int | None = None
     born: float | None = None
-    locked: bool = True  # It holds a lock on the journal itself.
-    lock_file: bool = False  # It holds one on the file beside the journal.
+    locked: bool = True
+    lock_file: bool = False
     machine: str | None = None
 
 
 class System(Event):
-    """A sample of the machine."""
+    """System metrics, such as memory use, sampled `seconds` after the run began."""
 
     seconds: Step
     values: Values
@@ -56,7 +66,7 @@ class Checkpoint(Event):
 
 
 class Saved(Event):
-    """The trainer's numbered file of this step was written, with this CRC-32C."""
+    """The trainer wrote the intermediate checkpoint of this step, with this CRC-32C."""
 
     step: Step
     checksum: int
@@ -69,7 +79,7 @@ class Resume(Event):
 
 
 class Pause(Event):
-    """The wall clock has moved on by this much with no training. It is negative if set back."""
+    """The wall clock advanced by `seconds` with no training. Negative if the clock was set back."""
 
     seconds: float
 
@@ -78,12 +88,12 @@ class Rescore(Event):
     """Validation has changed. Its earlier values cannot be compared with later ones."""
 
 
-MEMORY_AHEAD = "memory_ahead"  # the kind of note that is worth a notice
-NO_VERDICT = "no_verdict"  # the kind that says why a trainer's run can have none
+MEMORY_AHEAD = "memory_ahead"  # the kind of note that triggers a notification
+NO_VERDICT = "no_verdict"  # the kind of note that says why a run can have no verdict
 
 
 class Note(msgspec.Struct):
-    """A finding that a launcher made of the data or the settings, which no curve would show."""
+    """A launcher's finding about the data or the settings, which no curve would show."""
 
     kind: str
     message: str
@@ -107,11 +117,12 @@ class Batch(Event):
 
 
 class Scored(Event):
-    """Names the file with each example's part in the next report.
+    """Names the file with the per-example results behind the next report.
 
     Attributes:
-        source: A checksum of the file of rows, and of how they were scored.
-        basis: The same for the `examples` of them that were taken.
+        source: A checksum of the data file and of how its rows were scored.
+        basis: The same checksum, over only the rows that were evaluated.
+        examples: The number of those rows.
     """
 
     step: Step
@@ -123,7 +134,7 @@ class Scored(Event):
 
 
 class Examples(Event):
-    """Names the file with each example's part in a key of the next report."""
+    """Names the file with the per-example values behind one key of the next report."""
 
     step: Step
     key: str
@@ -140,19 +151,23 @@ class End(Event, omit_defaults=True):
 
 Entry = Report | Event
 
-_EVENTS = {kind.__struct_config__.tag: kind for kind in Event.__subclasses__()}
+_EVENT_CLASSES = {kind.__struct_config__.tag: kind for kind in Event.__subclasses__()}
 
-# For the usual line, a report of finite numbers. Each is a single call into C.
+# The fast path, for reports of finite numbers. Each of these is a single call into C.
 encode_finite_lines = msgspec.json.Encoder().encode_lines
 decode_finite_lines = msgspec.json.Decoder(Report).decode_lines
 _decode_finite = msgspec.json.Decoder(Report).decode
 
 
 def encode(entry: Entry) -> bytes:
-    """A line, with its newline. One past the length limit is a ValueError."""
+    """Encode an entry as a line of JSON, with its newline.
+
+    Raises:
+        ValueError: The line is longer than the limit.
+    """
     if isinstance(entry, Report | System):
-        words: Any = {key: to_json_number(value) for key, value in entry.values.items()}
-        entry = msgspec.structs.replace(entry, values=words)
+        json_values: Any = {key: to_json_number(value) for key, value in entry.values.items()}
+        entry = msgspec.structs.replace(entry, values=json_values)
     line = encode_finite_lines((entry,))
     if len(line) > MAX_LINE_BYTES:
         raise ValueError(f"{len(line):,} bytes are more than a line's limit of {MAX_LINE_BYTES:,}")
@@ -160,7 +175,11 @@ def encode(entry: Entry) -> bytes:
 
 
 def decode(line: bytes) -> Entry:
-    """The inverse of `encode`. A damaged line is a ValueError."""
+    """Decode one line of a journal.
+
+    Raises:
+        ValueError: The line is damaged.
+    """
     try:
         return _decode_finite(line)
     except (msgspec.ValidationError, RecursionError):
@@ -168,16 +187,21 @@ def decode(line: bytes) -> Entry:
     try:
         fields = msgspec.json.decode(line)
         if "values" in fields:
-            fields["values"] = {key: _number(value) for key, value in fields["values"].items()}
+            fields["values"] = {
+                key: _decode_number(value) for key, value in fields["values"].items()
+            }
         if "event" not in fields:
             return msgspec.convert(fields, Report)
-        if fields["event"] not in _EVENTS:
+        if fields["event"] not in _EVENT_CLASSES:
             return Event(time=float(fields["time"]))
-        return msgspec.convert({"time": None, "reason": None} | fields, _EVENTS[fields["event"]])
+        return msgspec.convert(
+            {"time": None, "reason": None} | fields, _EVENT_CLASSES[fields["event"]]
+        )
     except (AttributeError, KeyError, OverflowError, RecursionError, TypeError) as error:
         raise ValueError("not a journal entry") from error
 
 
-def _number(value: Any) -> Any:
+def _decode_number(value: Any) -> Any:
+    """Convert the name of a non-finite number, or an integer too large for int64, to a float."""
     too_large = type(value) is int and abs(value) >= 2**63
     return float(value) if too_large or value in _NON_FINITE else value

@@ -1,11 +1,4 @@
-"""All that one journal says, in memory, as columns.
-
-Where a journal has `eval`'s results. All are kept, and a curve has those of one basis.
-
-Which reports a resume has taken back.
-
-Rows of named numbers, stored flat, and read back one key at a time.
-"""
+"""Load one journal into memory, and query its curves, media and evaluations."""
 
 import copy
 from array import array
@@ -42,7 +35,7 @@ from mlx_report.runs.events import (
 from mlx_report.runs.follower import JournalFollower
 from mlx_report.runs.media import Media
 from mlx_report.runs.media.folder import MediaDescription, MediaFolder
-from mlx_report.runs.migrations import kind_of_finding
+from mlx_report.runs.migrations import count_scored_examples, upgrade_finding_kind
 from mlx_report.utils.arrays import Floats
 from mlx_report.utils.curves import Curve
 from mlx_report.utils.messages import warn
@@ -57,58 +50,65 @@ from mlx_report.utils.metrics import (
 )
 
 Indices = NDArray[np.intp]
-_CURVES_KEPT = 4  # The findings ask for the losses again and again.
+_CACHED_CURVES = 4  # The findings ask for the same few losses many times.
 
 
-class _Index(NamedTuple):
-    """Where to find each key's numbers."""
+class _ColumnIndex(NamedTuple):
+    """Where to find each key's numbers in the flat array."""
 
-    starts: Indices  # where each row's numbers begin
-    places: dict[str, list[tuple[Indices, int]]]  # a key's rows, and its position in them
+    row_starts: Indices  # where each row's numbers begin
+    locations: dict[str, list[tuple[Indices, int]]]  # a key's rows, and its position in them
 
 
 class MetricColumns:
-    """Adding rows takes no Python loop over them, which is what makes long journals quick."""
+    """Rows of named numbers, stored in one flat array and read back one key at a time.
+
+    Rows with the same keys in the same order share a layout. Adding rows needs no Python loop
+    over them, which keeps long journals fast to load.
+    """
 
     def __init__(self) -> None:
-        self._layouts: dict[tuple[str, ...], int] = defaultdict(count().__next__)
-        self._layout_of_row, self._numbers = array("q"), array("d")
-        self._index: _Index | None = None
+        self._layout_ids: dict[tuple[str, ...], int] = defaultdict(count().__next__)
+        self._row_layouts = array("q")
+        self._numbers = array("d")
+        self._index: _ColumnIndex | None = None
 
     def __len__(self) -> int:
-        return len(self._layout_of_row)
+        return len(self._row_layouts)
 
     def extend(self, rows: list[Values]) -> None:
-        self._layout_of_row.fromlist(list(map(self._layouts.__getitem__, map(tuple, rows))))
+        """Append rows."""
+        self._row_layouts.fromlist(list(map(self._layout_ids.__getitem__, map(tuple, rows))))
         self._numbers.fromlist(list(chain.from_iterable(map(dict.values, rows))))
         self._index = None
 
     def keys(self) -> list[str]:
-        """In order of first use."""
-        return list(self._indexed().places)
+        """Return the keys in order of first use."""
+        return list(self._get_index().locations)
 
     def column(self, key: str) -> tuple[Indices, Floats]:
-        """The rows that have a key, counted from 0 but not in order, and their values."""
-        starts, places = self._indexed()
-        found = places.get(key, [(np.empty(0, np.intp), 0)])
-        at = np.concatenate([starts[rows] + position for rows, position in found])
-        return np.concatenate([rows for rows, _ in found]), np.frombuffer(self._numbers)[at]
+        """Return the indices of the rows that have a key, unsorted, and the key's values."""
+        row_starts, locations_by_key = self._get_index()
+        locations = locations_by_key.get(key, [(np.empty(0, np.intp), 0)])
+        row_indices = np.concatenate([rows for rows, _ in locations])
+        offsets = np.concatenate([row_starts[rows] + position for rows, position in locations])
+        return row_indices, np.frombuffer(self._numbers)[offsets]
 
-    def _indexed(self) -> _Index:
+    def _get_index(self) -> _ColumnIndex:
         if self._index is None:
-            layouts = np.array(self._layout_of_row, np.intp)
-            widths = np.array([len(keys) for keys in self._layouts], np.intp)[layouts]
-            groups = np.split(layouts.argsort(kind="stable"), np.bincount(layouts).cumsum())
-            places = defaultdict(list)
-            for keys, rows in zip(self._layouts, groups, strict=False):
+            layouts = np.array(self._row_layouts, np.intp)
+            widths = np.array([len(keys) for keys in self._layout_ids], np.intp)[layouts]
+            rows_by_layout = np.split(layouts.argsort(kind="stable"), np.bincount(layouts).cumsum())
+            locations = defaultdict(list)
+            for keys, rows in zip(self._layout_ids, rows_by_layout, strict=False):
                 for position, key in enumerate(keys):
-                    places[key].append((rows, position))
-            self._index = _Index(widths.cumsum() - widths, dict(places))
+                    locations[key].append((rows, position))
+            self._index = _ColumnIndex(widths.cumsum() - widths, dict(locations))
         return self._index
 
 
 class Rollbacks:
-    """A journal's resumes. Each takes back the reports above its step that came before it."""
+    """A journal's resumes. Each one discards the earlier reports that have a higher step."""
 
     def __init__(self) -> None:
         self._resumes: list[tuple[int, int]] = []
@@ -117,97 +117,116 @@ class Rollbacks:
         return bool(self._resumes)
 
     def add(self, position: int, last_step_kept: int) -> None:
-        """`position` is that of the first entry that the resume does not reach."""
+        """Record a resume. Entries from `position` on are not affected by it."""
         self._resumes.append((position, last_step_kept))
 
-    def spare(self, position: Any, step: Any) -> Any:
-        """Whether a report still counts. It takes numbers, or arrays of them."""
-        spared = True
+    def is_kept(self, position: Any, step: Any) -> Any:
+        """Return whether a report survives every resume. Takes numbers, or arrays of them."""
+        kept = True
         for resumed_at, last_step_kept in self._resumes:
-            spared &= (position >= resumed_at) | (step <= last_step_kept)
-        return spared
+            kept &= (position >= resumed_at) | (step <= last_step_kept)
+        return kept
 
 
 class Evaluations:
-    """Each kind of result has a leading basis: of its first source, the one with most examples."""
+    """The results that `eval` has added to a journal.
+
+    All results are kept, but a curve may only join results on the same examples. So each kind of
+    result has a primary set: the largest set of examples from the top-ranked data source.
+    """
 
     def __init__(self) -> None:
-        self._pairs: list[tuple[int, Scored]] = []  # each with the row of the report that follows
+        self._entries: list[tuple[int, Scored]] = []  # each with the row of its report
         self._preferred: frozenset[str | None] = frozenset()
 
     def add(self, row: int, scored: Scored) -> None:
-        self._pairs.append((row, scored))
+        """Record a result, whose metrics are in the report at `row`."""
+        self._entries.append((row, scored))
 
     def roll_back(self, step: int) -> None:
-        self._pairs = [pair for pair in self._pairs if pair[1].step <= step]
+        """Discard the results from after a step."""
+        self._entries = [(row, scored) for row, scored in self._entries if scored.step <= step]
 
     def preferring(self, sources: Iterable[str | None]) -> Self:
-        """The same, with these sources ahead of later ones."""
+        """Return a copy that ranks these data sources ahead of all others."""
         view = copy.copy(self)
         view._preferred = frozenset(sources)
         return view
 
     def sources(self, kind: str | None = None) -> list[str | None]:
-        """The latest first, among those with enough examples to judge by."""
+        """Rank the data sources: preferred first, then those with enough examples, then newest."""
         sizes: dict[str | None, int] = {}
-        for _, scored in reversed(self._pairs):
+        for _, scored in reversed(self._entries):
             if kind in (None, scored.kind):
-                size = min(_examples(scored), MIN_EXAMPLES)
-                sizes[_source(scored)] = max(sizes.get(_source(scored), 0), size)
+                source = _get_source(scored)
+                size = min(count_scored_examples(scored), MIN_EXAMPLES)
+                sizes[source] = max(sizes.get(source, 0), size)
         return sorted(sizes, key=lambda source: (source not in self._preferred, -sizes[source]))
 
     def by_step(self, kind: str) -> dict[int, Scored]:
-        """Those of the leading basis."""
-        return {scored.step: scored for _, scored in self._leading(kind)}
+        """Return the results on the primary set of examples, by step."""
+        return {scored.step: scored for _, scored in self._select_primary(kind)}
 
     def rows(self, kind: str) -> list[int]:
-        """The reports of the leading basis."""
-        return [row for row, _ in self._leading(kind)]
+        """Return the rows of the reports on the primary set of examples."""
+        return [row for row, _ in self._select_primary(kind)]
 
-    def _leading(self, kind: str) -> list[tuple[int, Scored]]:
-        source = self.sources(kind)[:1]
-        own = [pair for pair in self._pairs if pair[1].kind == kind and _source(pair[1]) in source]
-        fullest = max((scored for _, scored in reversed(own)), key=_examples, default=None)
-        return [pair for pair in own if fullest and pair[1].basis == fullest.basis]
+    def _select_primary(self, kind: str) -> list[tuple[int, Scored]]:
+        sources = self.sources(kind)
+        if not sources:
+            return []
+        entries = [
+            (row, scored)
+            for row, scored in self._entries
+            if scored.kind == kind and _get_source(scored) == sources[0]
+        ]
+        largest = max((scored for _, scored in reversed(entries)), key=count_scored_examples)
+        return [(row, scored) for row, scored in entries if scored.basis == largest.basis]
 
 
-def _source(scored: Scored) -> str | None:
+def _get_source(scored: Scored) -> str | None:
     return scored.source or scored.basis
 
 
-def _examples(scored: Scored) -> int:
-    return scored.examples or MIN_EXAMPLES  # Version 0.2 did not count them.
-
-
 class History:
-    """One rank's curves, media and outcome. `refresh` reads what is new in its journal."""
+    """One rank's curves, media and outcome. `refresh` reads what is new in its journal.
+
+    Attributes:
+        step: The highest step that training has reached.
+        worst_batches: The batch with the highest loss in each report, by the report's step.
+        saved: The checksums of the intermediate checkpoints, by step.
+        report_step_by_checkpoint: The step of the last report before each checkpoint. A loop may
+            count its checkpoints in epochs, and its reports in batches.
+        validations: The events that name each validation's results, by step.
+        examples: The events that name logged per-example values, by key and step.
+    """
 
     def __init__(self, path: Path) -> None:
         self.follower = JournalFollower(path)
         self.rollbacks = Rollbacks()
-        self.step: int | None = None  # the highest that training has reached
+        self.step: int | None = None
         self.notes: list[Note] = []
-        self.worst_batches: dict[int, Batch] = {}  # by the step of their report
-        self.saved: dict[int, int] = {}  # the checksums of the numbered files, by step
-        # A loop may count its checkpoints in epochs, and its reports in batches.
-        self.report_step_by_checkpoint: dict[
-            int, int
-        ] = {}  # the last report's step, by a checkpoint's
-        self.validations: dict[int, Scored] = {}  # by step
-        self.examples: dict[tuple[str, int], Examples] = {}  # by key and step
+        self.worst_batches: dict[int, Batch] = {}
+        self.saved: dict[int, int] = {}
+        self.report_step_by_checkpoint: dict[int, int] = {}
+        self.validations: dict[int, Scored] = {}
+        self.examples: dict[tuple[str, int], Examples] = {}
         self.evaluations = Evaluations()
-        self._rows, self._steps, self._seconds = MetricColumns(), array("q"), array("d")
-        self._media: dict[str, list[tuple[int, int, MediaDescription]]] = defaultdict(list)
-        self._sampled_keys: set[str] = set()
-        self._curves: dict[str, Curve] = {}
-        self._comparable_from = 0  # the first row since validation last changed
-        self._start: Start | None = None
         self.end: End | None = None
         self.last_time = 0.0
-        self._last_reported = 0
+        self._rows = MetricColumns()
+        self._steps = array("q")
+        self._seconds = array("d")
+        self._media: dict[str, list[tuple[int, int, MediaDescription]]] = defaultdict(list)
+        self._system_keys: set[str] = set()
+        self._curves: dict[str, Curve] = {}  # a cache, least recently used first
+        self._comparable_from = 0  # the first row since validation last changed
+        self._start: Start | None = None
+        self._last_report_step = 0
         self._origin = 0.0  # when the run would have begun, had it never paused
 
     def refresh(self) -> None:
+        """Read the entries that were added to the journal since the last call."""
         self._curves = {}
         for batch in self.follower.batches():
             entries: Any
@@ -228,23 +247,40 @@ class History:
         self._steps.fromlist(steps)
         origin = self._origin
         self._seconds.fromlist([report.time - origin for report in reports])
-        self.step, self.last_time = max(self.step or 0, max(steps)), reports[-1].time
-        self._last_reported = steps[-1]
+        self.step = max(self.step or 0, max(steps))
+        self.last_time = reports[-1].time
+        self._last_report_step = steps[-1]
 
     def _add_event(self, event: Event) -> None:
+        """Apply an event to the run's state and its clock."""
         match event:
             case System(seconds=seconds, values=values):
-                self._sampled_keys.update(values)
+                self._system_keys.update(values)
                 self._rows.extend([values])
                 self._steps.append(seconds)
                 self._seconds.append(event.time - self._origin)
             case Start():
                 self._origin = event.time - (self.seconds or 0.0)
-                self._start, self.end = event, None
+                self._start = event
+                self.end = None
             case Pause(seconds=paused):
                 self._origin += paused
+            case End():
+                self.end = event
+            case Checkpoint(step=step):
+                self.step = max(self.step or 0, step)
+                self.report_step_by_checkpoint[step] = self._last_report_step
+            case Resume(step=step):
+                self._roll_back(step)
+            case _:
+                self._add_result_event(event)
+        self.last_time = event.time
+
+    def _add_result_event(self, event: Event) -> None:
+        """Record an event about findings, saved weights or scores. Ignore unknown events."""
+        match event:
             case PreflightNotes(notes=notes):
-                self.notes = [replace(note, kind=kind_of_finding(note.kind)) for note in notes]
+                self.notes = [replace(note, kind=upgrade_finding_kind(note.kind)) for note in notes]
             case Batch(step=step):
                 self.worst_batches[step] = event
             case Saved(step=step):
@@ -257,23 +293,24 @@ class History:
                 self.examples[key, step] = event
             case Rescore():
                 self._comparable_from = len(self._rows)
-            case End():
-                self.end = event
-            case Checkpoint(step=step):
-                self.step = max(self.step or 0, step)
-                self.report_step_by_checkpoint[step] = self._last_reported
-            case Resume(step=step):
-                self.rollbacks.add(len(self._rows), step)
-                self.step = step
-                self.validations = {at: each for at, each in self.validations.items() if at <= step}
-                self.examples = {at: each for at, each in self.examples.items() if at[1] <= step}
-                self.evaluations.roll_back(step)
-        self.last_time = event.time
+
+    def _roll_back(self, last_step: int) -> None:
+        """Discard everything from after the step that training resumed from."""
+        self.rollbacks.add(len(self._rows), last_step)
+        self.step = last_step
+        self.validations = {
+            step: scored for step, scored in self.validations.items() if step <= last_step
+        }
+        self.examples = {
+            (key, step): event for (key, step), event in self.examples.items() if step <= last_step
+        }
+        self.evaluations.roll_back(last_step)
 
     def preferring(self, sources: Iterable[str | None]) -> Self:
-        """The journal as it is now, with `eval`'s curves from these sources where it has them."""
+        """Return a copy whose `eval` curves come from these data sources, where it has them."""
         view = copy.copy(self)
-        view.evaluations, view._curves = self.evaluations.preferring(sources), {}
+        view.evaluations = self.evaluations.preferring(sources)
+        view._curves = {}
         return view
 
     @property
@@ -284,71 +321,81 @@ class History:
         return max(self.last_time - self._origin, 0.0)
 
     def outcome(self) -> End:
-        """How the run ended, or else that it is `running` or has `crashed`."""
+        """Return the journal's end event, or a made-up one that says `running` or `crashed`."""
         if self.end is None:
             if liveness.has_writer(self.follower.path, self._start or Start()):
                 return End("running", None)
-            self.refresh()  # The writer may have ended since the last look.
+            self.refresh()  # The writer may have ended since the last read.
         return self.end or End("crashed", None)
 
     def keys(self) -> list[str]:
-        """The keys that have numbers, in order of first use."""
+        """Return the keys that have numbers, in order of first use."""
         return self._rows.keys()
 
     def is_system_metric(self, key: str) -> bool:
-        """Whether the key's steps are seconds, as they are for the machine's samples."""
-        return key in self._sampled_keys
+        """Return whether a key is a system metric, whose steps are seconds."""
+        return key in self._system_keys
 
     def curve(self, key: str) -> Curve:
-        """Where a step was reported twice, the later value counts."""
-        curve = self._curves.pop(key, None) or self._gather(key)
-        self._curves = dict([*self._curves.items(), (key, curve)][-_CURVES_KEPT:])
+        """Return a key's curve. Where a step was reported twice, the later value counts."""
+        curve = self._curves.pop(key, None) or self._build_curve(key)
+        self._curves = dict([*self._curves.items(), (key, curve)][-_CACHED_CURVES:])
         return curve
 
-    def _gather(self, key: str, first_row: int = 0) -> Curve:
+    def _build_curve(self, key: str, first_row: int = 0) -> Curve:
+        """Build a read-only curve, sorted by step, from the rows that still count."""
         rows, values = self._rows.column(key)
-        if key in EVAL_METRICS and (leading := self.evaluations.rows(EVAL_METRICS[key].kind)):
-            is_leading = np.isin(rows, leading)
-            rows, values = rows[is_leading], values[is_leading]
+        if key in EVAL_METRICS:
+            primary_rows = self.evaluations.rows(EVAL_METRICS[key].kind)
+            if primary_rows:
+                is_primary = np.isin(rows, primary_rows)
+                rows = rows[is_primary]
+                values = values[is_primary]
         steps = np.frombuffer(self._steps, np.int64)[rows]
-        if (self.rollbacks or first_row) and key not in self._sampled_keys:
-            spared = self.rollbacks.spare(rows, steps) & (rows >= first_row)
-            rows, steps, values = rows[spared], steps[spared], values[spared]
+        if (self.rollbacks or first_row) and key not in self._system_keys:
+            is_kept = self.rollbacks.is_kept(rows, steps) & (rows >= first_row)
+            rows = rows[is_kept]
+            steps = steps[is_kept]
+            values = values[is_kept]
         curve = Curve(steps, values, np.frombuffer(self._seconds)[rows])
         if np.any(steps[1:] <= steps[:-1]):
             curve = curve.where(np.lexsort((rows, steps)))
-            curve = curve.where(np.append(curve.steps[1:] != curve.steps[:-1], True))
+            is_last_of_step = np.append(curve.steps[1:] != curve.steps[:-1], values=True)
+            curve = curve.where(is_last_of_step)
         for column in curve:
             column.flags.writeable = False
         return curve
 
     def comparable_curve(self, key: str) -> Curve:
-        """The points of a curve that were all measured in the same way, as the latest were."""
+        """Return a key's curve, without validations from before their settings last changed."""
         if self._comparable_from and infer_split(key) == "validation":
-            return self._gather(key, self._comparable_from)
+            return self._build_curve(key, self._comparable_from)
         return self.curve(key)
 
     def best(self, objective: MonitoredMetric) -> Score | None:
-        """The objective's best finite value, at the first step that has it."""
+        """Return a metric's best finite value, at the first step that has it."""
         curve = self.comparable_curve(objective.key).finite()
         if not len(curve.values):
             return None
-        at = curve.values.argmin() if objective.mode == "min" else curve.values.argmax()
-        return Score(objective, int(curve.steps[at]), float(curve.values[at]))
+        index = curve.values.argmin() if objective.mode == "min" else curve.values.argmax()
+        return Score(objective, int(curve.steps[index]), float(curve.values[index]))
 
     def count_candidates(self, key: str, after_step: int = 0) -> int:
         """Count the trained checkpoints that a metric has chosen the best from. At least 1."""
         return max(int((self.curve(key).steps > after_step).sum()), 1)
 
     def find_default_objective(self) -> MonitoredMetric | None:
-        """The objective of a run that names none. A test made only once is a result, not one."""
+        """Choose the metric to monitor for a run that names none.
+
+        A test metric with a single value is skipped, since it is a final result.
+        """
         for objective in find_monitor_candidates(self.keys()):
             if infer_split(objective.key) != "test" or len(self.curve(objective.key).steps) > 1:
                 return objective
         return None
 
     def loss(self, split: Split) -> Curve:
-        """A split's loss, under whichever usual name the run gives it."""
+        """Return a split's loss curve, under whichever common name the run logs it."""
         return self.comparable_curve(self.loss_key(split) or f"{split}_loss")
 
     def loss_key(self, split: Split) -> str | None:
@@ -361,22 +408,22 @@ class History:
         if alternative is None:
             return key
         steps = self.curve(key).steps
-        is_single_value = len(steps) == 1 < len(self.curve(alternative).steps)
+        is_single_value = len(steps) == 1 and len(self.curve(alternative).steps) > 1
         # Transformers logs this mean with the runtime, at the end of each training.
         is_with_runtime = np.array_equal(steps, self.curve("train_runtime").steps)
         return alternative if is_single_value or is_with_runtime else key
 
     def media(self) -> dict[str, dict[int, MediaDescription]]:
-        """The values that are not numbers, by key and step."""
-        spare = self.rollbacks.spare
+        """Return the descriptions of the logged media, by key and step."""
+        is_kept = self.rollbacks.is_kept
         by_key = {
-            key: {step: description for row, step, description in items if spare(row, step)}
+            key: {step: description for row, step, description in items if is_kept(row, step)}
             for key, items in self._media.items()
         }
         return {key: by_step for key, by_step in by_key.items() if by_step}
 
     def load(self, key: str, step: int, description: MediaDescription) -> Media | None:
-        """One of the values in `media`. One that cannot be loaded is named, and is None."""
+        """Load one of the values that `media` describes. If that fails, warn and return None."""
         try:
             return MediaFolder(self.follower.path.parent).load(description)
         except ValueError as error:
@@ -385,6 +432,7 @@ class History:
 
 
 def read_history(path: Path) -> History:
+    """Read a whole journal into memory."""
     history = History(path)
     history.refresh()
     return history

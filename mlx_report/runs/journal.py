@@ -1,9 +1,9 @@
-"""The writer of one rank's journal.
+"""Write one rank's journal: the append-only JSON Lines file of a run.
 
-- An entry is with the operating system when `append` returns, so killing the process loses none.
-- Once open, it never raises for the disk's sake. What cannot be written waits in memory, in order.
-- A folder that is deleted under it is made again, with the whole journal.
-- A folder that is moved is followed, through a link at its old path.
+- An entry has reached the operating system when `append` returns, so a killed process loses none.
+- Once open, a journal never raises for a disk error. Unwritten entries wait in memory, in order.
+- If the run's folder is deleted, it is created again with the whole journal.
+- If the folder is moved, writing continues there, through a link at the old path.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from mlx_report.runs.history import read_history
 from mlx_report.runs.layout import HEADER_FILE, Header, journal_path, read_header
 from mlx_report.runs.liveness import WriterLock
 from mlx_report.runs.moved_runs import copy_back, find_moved_run, link_to_moved_run
-from mlx_report.runs.summary import figures_to_store
+from mlx_report.runs.summary import compute_stored_summary
 from mlx_report.utils.files import atomic_file, lock_folder, sync_to_drive, write_bytes, write_json
 from mlx_report.utils.limits import MAX_LINE_BYTES
 from mlx_report.utils.messages import UsageError, warn
@@ -30,42 +30,48 @@ from mlx_report.utils.training_callback import Status
 
 MAX_BACKLOG_BYTES = 2**28
 _SUMMARY_READS = 3  # In all, summaries may cost about this many reads of the whole journal.
-_APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT
+_APPEND_FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT
 
 
 class Journal:
     """Appends to one rank's journal, and holds its lock until `end`."""
 
     def __init__(self, folder: Path, header: Header, rank: int = 0) -> None:
-        self.folder, self.path = folder, journal_path(folder, rank)
+        self.folder = folder
+        self.path = journal_path(folder, rank)
         self.header = header
         self._lock = threading.RLock()  # Re-entrant, for a report from a signal handler.
         self._backlog: deque[tuple[Path | None, bytes]] = deque()  # media files, and lines
-        self._backlog_bytes = self._dropped = 0
-        self._complained = False
+        self._backlog_bytes = 0
+        self._dropped = 0
+        self._has_warned = False
         self._bytes_summarized = 0
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as undo:
             self._writer_lock = WriterLock(self.path)
             undo.callback(self._writer_lock.release)
-            self._descriptor: int | None = os.open(self.path, _APPEND, 0o666)
+            self._descriptor: int | None = os.open(self.path, _APPEND_FLAGS, 0o666)
             undo.callback(os.close, self._descriptor)
-            _mend_last_line(self._descriptor)
-            os.write(self._descriptor, encode(self._writer_lock.writer()))
+            _repair_last_line(self._descriptor)
+            os.write(self._descriptor, encode(self._writer_lock.make_start_event()))
             write_json(
                 folder / HEADER_FILE, header
             )  # Last, since it is what makes the folder a run.
             undo.pop_all()
 
     def append(self, entry: Entry, files: Sequence[tuple[Path, bytes]] = ()) -> None:
-        """Write an entry, after the media files that it names. One too long is a ValueError."""
+        """Write an entry, after the files that it refers to.
+
+        Raises:
+            ValueError: The entry is too long for a line.
+        """
         line = encode(entry)
         with self._lock:
-            self._queue([*files, (None, line)])
-            self._drain()
+            self._enqueue([*files, (None, line)])
+            self._write_backlog()
 
     def append_finite(self, report: Report) -> None:
-        """The short way, for a report of finite numbers."""
+        """Write a report that has only finite numbers. This is faster than `append`."""
         line = encode_finite_lines((report,))
         with self._lock:
             if self._descriptor is not None and not self._backlog:
@@ -74,33 +80,33 @@ class Journal:
                 except OSError:
                     pass
             if line:
-                self._queue([(None, line)])
-                self._drain()
+                self._enqueue([(None, line)])
+                self._write_backlog()
 
     def amend_header(self, **fields: Any) -> None:
         """Change fields of `run.json`."""
         amended = msgspec.structs.replace(self.header, **fields)
         if amended != self.header:
             self.header = amended
-            with contextlib.suppress(OSError):  # A full disk is named at the next report.
+            with contextlib.suppress(OSError):  # The next report warns of a full disk.
                 write_json(self.folder / HEADER_FILE, amended)
 
     def repair(self) -> None:
-        """Follow a moved folder or bring back a deleted one, and write what has been waiting."""
+        """Follow a moved folder or recreate a deleted one, and write any waiting entries."""
         with self._lock, contextlib.suppress(OSError):
-            if self._descriptor is not None and not _is_at(self._descriptor, self.path):
+            if self._descriptor is not None and not _is_open_file_at(self._descriptor, self.path):
                 self._recover(self._descriptor)
-            self._drain()
+            self._write_backlog()
 
     def sync(self) -> None:
-        """Make what has been written survive a power cut too."""
+        """Flush the journal to the drive, so that it also survives a power cut."""
         with self._lock, contextlib.suppress(OSError):
             self.repair()
             if self._descriptor is not None:
                 sync_to_drive(self._descriptor)
 
     def end(self, status: Status, reason: str | None) -> None:
-        """Record the outcome and free the lock. Later entries each open the file anew."""
+        """Record the outcome and release the lock. Each later entry reopens the file."""
         with self._lock:
             self.repair()
             end = End(status, reason)
@@ -109,7 +115,7 @@ class Journal:
                 # The summary is optional, and a loop may end its run after every epoch.
                 if not self._backlog and self._bytes_summarized < _SUMMARY_READS * size:
                     self._bytes_summarized += size
-                    end.summary = figures_to_store(read_history(self.path), self.header)
+                    end.summary = compute_stored_summary(read_history(self.path), self.header)
             self.append(end)
             self.sync()
             if self._backlog or self._dropped:
@@ -117,10 +123,11 @@ class Journal:
             self._close()
 
     def leave_to_parent(self) -> None:
-        """In a forked child: let go of the lock, or a dead parent would read as running."""
+        """Close the journal in a forked child, or a dead parent would seem to be running."""
         self._lock = threading.RLock()
         self._backlog.clear()
-        self._backlog_bytes = self._dropped = 0
+        self._backlog_bytes = 0
+        self._dropped = 0
         self._close()
 
     def _close(self) -> None:
@@ -129,7 +136,8 @@ class Journal:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def _queue(self, items: list[tuple[Path | None, bytes]]) -> None:
+    def _enqueue(self, items: list[tuple[Path | None, bytes]]) -> None:
+        """Add one entry and its files to the backlog, or drop them if the backlog is full."""
         size = sum(len(data) for _, data in items)
         if self._backlog and self._backlog_bytes + size > MAX_BACKLOG_BYTES:
             self._dropped += 1
@@ -137,7 +145,8 @@ class Journal:
             self._backlog.extend(items)
             self._backlog_bytes += size
 
-    def _drain(self) -> None:
+    def _write_backlog(self) -> None:
+        """Write the backlog in order, and stop at the first disk error, warning only once."""
         try:
             while self._backlog:
                 file, data = self._backlog[0]
@@ -152,8 +161,8 @@ class Journal:
                 else:
                     self._backlog.popleft()
         except OSError as error:
-            if not self._complained:
-                self._complained = True
+            if not self._has_warned:
+                self._has_warned = True
                 warn(
                     f"cannot write to {self.folder}: {error.strerror}. Training goes on, and "
                     "reports wait in memory until they can be written"
@@ -166,6 +175,7 @@ class Journal:
             return file.write(data)
 
     def _recover(self, descriptor: int) -> None:
+        """Continue the run after its open journal has disappeared from its path."""
         moved = find_moved_run(descriptor)
         if moved is not None and moved == self.folder.resolve():  # Only the journal was renamed.
             moved = None
@@ -174,15 +184,16 @@ class Journal:
             return
         if self.folder.is_symlink() and not self.folder.exists():
             self.folder.unlink()
-        self._restore(descriptor)
+        self._recreate_journal(descriptor)
         if moved is not None:
             copy_back(self.folder, moved)
 
-    def _restore(self, old: int) -> None:
+    def _recreate_journal(self, old: int) -> None:
+        """Copy the journal back to its path from the descriptor `old`, which is still open."""
         with atomic_file(self.path) as file:
             while chunk := os.pread(old, 2**20, file.tell()):
                 file.write(chunk)
-        self._descriptor = os.open(self.path, _APPEND)
+        self._descriptor = os.open(self.path, _APPEND_FLAGS)
         os.close(old)
         with contextlib.suppress(UsageError):
             self._writer_lock.release()
@@ -191,25 +202,27 @@ class Journal:
         warn(f"{self.folder} was removed during the run; its journal has been written again")
 
     def _rescue_backlog(self) -> None:
+        """Save the unwritten lines to a temporary file if possible, and warn of what is lost."""
         lines = b"".join(data for file, data in self._backlog if file is None)
-        unwritten, fate = lines.count(b"\n"), "are lost"
-        with contextlib.suppress(OSError):
-            if lines:
-                with tempfile.NamedTemporaryFile(suffix=".jsonl", delete=False) as spare:
-                    spare.write(lines)
-                fate = f"are in {spare.name}; append that file to {self.path}"
         if lines:
-            warn(f"the last {unwritten:,} journal lines could not be written, and {fate}")
+            line_count = lines.count(b"\n")
+            fate = "are lost"
+            with contextlib.suppress(OSError):
+                with tempfile.NamedTemporaryFile(suffix=".jsonl", delete=False) as rescue_file:
+                    rescue_file.write(lines)
+                fate = f"are in {rescue_file.name}; append that file to {self.path}"
+            warn(f"the last {line_count:,} journal lines could not be written, and {fate}")
         if self._dropped:
             warn(f"{self._dropped:,} reports found no room on disk or in memory, and are lost")
         self._backlog.clear()
-        self._backlog_bytes = self._dropped = 0
+        self._backlog_bytes = 0
+        self._dropped = 0
 
 
 def add_to_ended_run(
     run: Path, entries: Sequence[Entry], files: Sequence[tuple[Path, bytes]] = ()
 ) -> None:
-    """Give a run later results. Its outcome and its training time stay as they were.
+    """Append entries to a run that has ended, without changing its status or training time.
 
     Raises:
         OSError: The journal cannot be written.
@@ -218,29 +231,31 @@ def add_to_ended_run(
     path = journal_path(run, 0)
     with contextlib.ExitStack() as stack:
         stack.enter_context(lock_folder(run))
-        stack.callback(os.close, descriptor := os.open(path, _APPEND))
+        descriptor = os.open(path, _APPEND_FLAGS)
+        stack.callback(os.close, descriptor)
         stack.callback(WriterLock(path).release)
-        _mend_last_line(descriptor)
+        _repair_last_line(descriptor)
         history = read_history(path)
         for file, data in files:
             write_bytes(file, data)
         pause = Pause(entries[0].time - history.last_time, time=entries[0].time)
         os.write(descriptor, b"".join(map(encode, [pause, *entries])))
-        if (end := history.end) is not None:
+        end = history.end
+        if end is not None:
             history.refresh()
-            summary = figures_to_store(history, read_header(run))
+            summary = compute_stored_summary(history, read_header(run))
             os.write(descriptor, encode(End(end.status, end.reason, summary)))
 
 
-def _is_at(descriptor: int, path: Path) -> bool:
+def _is_open_file_at(descriptor: int, path: Path) -> bool:
     try:
         return os.path.samestat(os.fstat(descriptor), path.stat())
     except FileNotFoundError:
         return False
 
 
-def _mend_last_line(descriptor: int) -> None:
-    """Cut off a line that a crash tore, so that the file stays strict JSON Lines."""
+def _repair_last_line(descriptor: int) -> None:
+    """Remove a partly written last line, or add its missing newline, to keep the JSON valid."""
     size = os.fstat(descriptor).st_size
     if not size or os.pread(descriptor, 1, size - 1) == b"\n":
         return

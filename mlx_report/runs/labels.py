@@ -1,4 +1,7 @@
-"""What people call a run. It has a file to itself, since a live run rewrites its `run.json`."""
+"""The name, note and tags that a user gives a run after it has started.
+
+They have their own file, because a live run rewrites its `run.json`.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,42 +18,68 @@ MAX_TAG_LENGTH = 64  # W&B's limit
 
 
 class RunLabels(msgspec.Struct, omit_defaults=True):
-    """`tags` are added to those that the run was started with, and `untagged` taken from them."""
+    """The contents of a run's `labels.json`.
+
+    Attributes:
+        tags: Tags to add to those that the run was started with.
+        untagged: Tags to remove from them.
+    """
 
     name: str | None = None
     note: str | None = None
     tags: list[str] = []
     untagged: list[str] = []
 
-    def apply_to_tags(self, at_launch: Iterable[str]) -> list[str]:
-        return [tag for tag in dict.fromkeys([*at_launch, *self.tags]) if tag not in self.untagged]
+    def apply_to_tags(self, launch_tags: Iterable[str]) -> list[str]:
+        """Return a run's current tags, given those that it was started with."""
+        tags = dict.fromkeys([*launch_tags, *self.tags])
+        return [tag for tag in tags if tag not in self.untagged]
 
-    def changed(
+    def with_changes(
         self, name: str | None, note: str | None, added: list[str], removed: list[str]
     ) -> "RunLabels":
-        """A name or a note of None stays, and an empty one goes."""
+        """Return an edited copy. For the name and the note, None keeps it and "" removes it."""
+        if name is None:
+            name = self.name
+        elif not name:
+            name = None
+        if note is None:
+            note = self.note
+        elif not note:
+            note = None
         tags = [tag for tag in self.tags if tag not in removed]
         untagged = [tag for tag in self.untagged if tag not in added]
         return RunLabels(
-            self.name if name is None else name or None,
-            self.note if note is None else note or None,
-            parse_tags(tags + added),
-            parse_tags(untagged + removed),
+            name=name,
+            note=note,
+            tags=parse_tags(tags + added),
+            untagged=parse_tags(untagged + removed),
         )
 
 
 def parse_tags(tags: str | Iterable[object] | None) -> list[str]:
-    """Each once. Commas part them too. Raises UsageError for one that is too long."""
-    given = [tags] if isinstance(tags, str) else tags or ()
-    parts = [escape_surrogates(part.strip()) for each in given for part in str(each).split(",")]
-    if too_long := [part for part in parts if len(part) > MAX_TAG_LENGTH]:
-        raise UsageError(
-            f"a tag has at most {MAX_TAG_LENGTH} characters, unlike {too_long[0]!r:.90}"
-        )
-    return list(dict.fromkeys(filter(None, parts)))
+    """Split tags at commas, and drop empty and repeated ones.
+
+    Raises:
+        UsageError: A tag is too long.
+    """
+    if isinstance(tags, str):
+        tags = [tags]
+    parsed = []
+    for item in tags or ():
+        for part in str(item).split(","):
+            tag = escape_surrogates(part.strip())
+            if len(tag) > MAX_TAG_LENGTH:
+                raise UsageError(
+                    f"a tag has at most {MAX_TAG_LENGTH} characters, unlike {tag!r:.90}"
+                )
+            if tag:
+                parsed.append(tag)
+    return list(dict.fromkeys(parsed))
 
 
 def read_labels(run: Path) -> RunLabels:
+    """Read a run's labels. They are empty if the file is missing or, with a warning, damaged."""
     try:
         return msgspec.json.decode(decode_text((run / LABELS_FILE).read_bytes()), type=RunLabels)
     except FileNotFoundError:
@@ -63,10 +92,13 @@ def read_labels(run: Path) -> RunLabels:
 def update_labels(
     run: Path, name: str | None, note: str | None, added: list[str], removed: list[str]
 ) -> bool:
-    """Returns whether they differ now. Calls from several processes take turns."""
+    """Edit a run's labels under a lock, and return whether they changed.
+
+    For the name and the note, None keeps it and "" removes it. `added` and `removed` are tags.
+    """
     with lock_folder(run):
         before = read_labels(run)
-        after = before.changed(name, note, added, removed)
+        after = before.with_changes(name, note, added, removed)
         if after != before:
             write_json(run / LABELS_FILE, after)
     return after != before

@@ -1,4 +1,4 @@
-"""The names inside a run's folder, and its `run.json`."""
+"""The file names in run and adapter folders, and a run's header (`run.json`)."""
 
 import re
 import secrets
@@ -13,7 +13,7 @@ from mlx_report.utils.messages import UsageError
 from mlx_report.utils.metrics import MonitoredMetric
 from mlx_report.utils.text_files import decode_text
 
-FORMAT = 1
+FORMAT_VERSION = 1
 RUNS_DIR = "runs"
 HEADER_FILE = "run.json"
 LABELS_FILE = "labels.json"
@@ -27,9 +27,8 @@ CHECKPOINTS_DIR = "checkpoints"
 WEIGHTS_FILE = "adapters.safetensors"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 MODEL_CONFIG_FILE = "config.json"
-TRAINING_CONFIG_FILE = (
-    "fine_tune.json"  # In a fused model, an adapter's file would be taken for an adapter.
-)
+# A fused model's training config. With an `adapter_config.json`, it would be taken for an adapter.
+TRAINING_CONFIG_FILE = "fine_tune.json"
 REPORT_FILE = "report.html"
 MODEL_CARD_FILE = "README.md"
 
@@ -55,27 +54,30 @@ class Header(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     @property
     def has_times(self) -> bool:
-        """The lines of a run from a console log bear the time of the import."""
+        """Whether report times are real. An imported console log has only the import's time."""
         return bool(self.environment.get("has_times", "imported_from" not in self.environment))
 
 
 def format_weights_filename(step: int) -> str:
+    """Return the file name that mlx-lm gives the intermediate checkpoint of a step."""
     return f"{step:07}_{WEIGHTS_FILE}"
 
 
 def parse_weights_step(path: Path) -> int | None:
-    """The inverse of `format_weights_filename`."""
+    """Return the step in the name of an intermediate checkpoint, or None for any other file."""
     number, _, rest = path.name.partition("_")
     return int(number) if number.isdecimal() and rest == WEIGHTS_FILE else None
 
 
 def journal_path(run: Path, rank: int) -> Path:
+    """Return the path of one rank's journal in a run's folder."""
     return run / f"journal-{rank}.jsonl"
 
 
-def journal_ranks(run: Path) -> list[int]:
-    names = (re.fullmatch(r"journal-(0|[1-9]\d*)\.jsonl", path.name) for path in run.iterdir())
-    return sorted(int(name[1]) for name in names if name)
+def list_journal_ranks(run: Path) -> list[int]:
+    """List the ranks that have a journal in a run's folder, in order."""
+    matches = (re.fullmatch(r"journal-(0|[1-9]\d*)\.jsonl", path.name) for path in run.iterdir())
+    return sorted(int(match[1]) for match in matches if match)
 
 
 def create_header(
@@ -85,12 +87,13 @@ def create_header(
     environment: dict[str, Any],
     world_size: int = 1,
 ) -> Header:
+    """Create the header of a run that starts now, with a new id."""
     seconds, microseconds = divmod(time.time_ns() // 1000, 10**6)
     # In UTC, so that ids still sort by start time after a flight or a change of the clocks.
-    moment = time.strftime("%Y%m%d-%H%M%S", time.gmtime(seconds))
+    timestamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(seconds))
     return Header(
-        format=FORMAT,
-        id=f"{moment}-{microseconds:06}{secrets.token_hex(2)}",
+        format=FORMAT_VERSION,
+        id=f"{timestamp}-{microseconds:06}{secrets.token_hex(2)}",
         name=name,
         project=project,
         started=seconds + microseconds / 1e6,
@@ -101,7 +104,11 @@ def create_header(
 
 
 def read_header(run: Path) -> Header:
-    """Raises UsageError if it is missing, damaged or of a newer format."""
+    """Read a run's `run.json`.
+
+    Raises:
+        UsageError: It is missing, damaged or of a newer format.
+    """
     path = run / HEADER_FILE
     try:
         header = msgspec.json.decode(decode_text(path.read_bytes()))
@@ -111,10 +118,10 @@ def read_header(run: Path) -> Header:
         raise UsageError(f"{path} is damaged: {error}") from error
     if not isinstance(header, dict) or not isinstance(header.get("format"), int):
         raise UsageError(f"{path} is damaged: it names no format version")
-    if header["format"] > FORMAT:
+    if header["format"] > FORMAT_VERSION:
         raise UsageError(
-            f"{run} has run format {header['format']}, newer than the format {FORMAT} that this "
-            "version reads. Upgrade mlx-report"
+            f"{run} has run format {header['format']}, newer than the format {FORMAT_VERSION} "
+            "that this version reads. Upgrade mlx-report"
         )
     try:
         return msgspec.convert({"project": None} | header, Header)
@@ -123,6 +130,6 @@ def read_header(run: Path) -> Header:
 
 
 def is_export_folder(folder: Path) -> bool:
-    return (folder / MODEL_CARD_FILE).is_file() and b"<!-- mlx-report ship " in (
-        folder / MODEL_CARD_FILE
-    ).read_bytes()
+    """Return whether `ship` wrote this folder, judging by the marker in its model card."""
+    card = folder / MODEL_CARD_FILE
+    return card.is_file() and b"<!-- mlx-report ship " in card.read_bytes()

@@ -1,7 +1,8 @@
-"""Whether a journal still has a writer. The kernel frees a `flock` however a process dies.
+"""Lock a journal for its writer, and detect whether that writer is still alive.
 
-The lock is on a file beside the journal: on an SMB share, a locked file cannot be read from another
-machine. Version 0.1 locked the journal itself.
+The kernel releases a `flock` however a process dies. The lock is on a file beside the journal,
+because on an SMB share a locked file cannot be read from another machine. Version 0.1 locked the
+journal itself.
 """
 
 import contextlib
@@ -18,7 +19,8 @@ from mlx_report.utils.messages import UsageError, warn_if_slow
 from mlx_report.utils.system.environment import get_machine_id, is_this_machine
 
 _COMPANION_LOCK = "companion.lock"
-_SILENCE = 600.0  # Without locks, how long another machine's writer may be quiet.
+# Without locks, a writer on another machine counts as dead after this long with no new line.
+_MAX_SILENT_SECONDS = 600.0
 
 
 class WriterLock:
@@ -30,7 +32,9 @@ class WriterLock:
     """
 
     def __init__(self, journal: Path) -> None:
-        self._descriptor: int | None = os.open(_lock_file(journal), os.O_RDWR | os.O_CREAT, 0o666)
+        self._descriptor: int | None = os.open(
+            _get_lock_path(journal), os.O_RDWR | os.O_CREAT, 0o666
+        )
         self._is_held = False
         for _ in range(50):  # A reader holds the lock for an instant when it looks for a writer.
             try:
@@ -47,22 +51,33 @@ class WriterLock:
         self.release()
         raise UsageError(f"another process is still writing the run in {journal.parent}")
 
-    def writer(self) -> Start:
-        """This process, for the readers."""
-        start = Start(platform.node(), os.getpid(), locked=False, lock_file=self._is_held)
-        start.machine = get_machine_id()
-        with contextlib.suppress(Exception):  # No probe may end a run.
+    def make_start_event(self) -> Start:
+        """Describe this process, so that readers can check whether it is still alive."""
+        start = Start(
+            host=platform.node(),
+            pid=os.getpid(),
+            locked=False,
+            lock_file=self._is_held,
+            machine=get_machine_id(),
+        )
+        with contextlib.suppress(Exception):  # A failed probe must not end the run.
             start.born = psutil.Process().create_time()
         return start
 
     def release(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
+        """Release the lock. A second call does nothing."""
+        descriptor = self._descriptor
+        self._descriptor = None
         if descriptor is not None:
             os.close(descriptor)
 
 
 def lock_for_companion(run: Path) -> int:
-    """A descriptor for the companion to hold as long as it lives. Raises OSError."""
+    """Take the lock that the companion process holds while it lives, and return its descriptor.
+
+    Raises:
+        OSError: The run's folder cannot be written.
+    """
     descriptor = os.open(run / _COMPANION_LOCK, os.O_RDWR | os.O_CREAT, 0o666)
     with contextlib.suppress(OSError):  # The file system may have no locks.
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -70,7 +85,7 @@ def lock_for_companion(run: Path) -> int:
 
 
 def wait_for_companion(run: Path, seconds: float = 60) -> None:
-    """That of a trainer which has died is still closing the run's trackers."""
+    """Wait until the companion process of a dead trainer has closed the run's trackers."""
     if not _is_locked(run / _COMPANION_LOCK):
         return
     deadline = time.monotonic() + seconds
@@ -79,12 +94,12 @@ def wait_for_companion(run: Path, seconds: float = 60) -> None:
             time.sleep(0.05)
 
 
-def _lock_file(journal: Path) -> Path:
+def _get_lock_path(journal: Path) -> Path:
     return journal.with_suffix(".lock")
 
 
 def _is_locked(path: Path) -> bool | None:
-    """None where the file is missing, or the file system cannot say."""
+    """Return whether a file is locked, or None if it is missing or the drive has no locks."""
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -96,15 +111,22 @@ def _is_locked(path: Path) -> bool | None:
 
 
 def has_writer(path: Path, writer: Start) -> bool:
-    """`writer` is the journal's last `start` line."""
-    locked = _is_locked(_lock_file(path)) or _is_locked(path)
-    if locked or (locked is False and (writer.locked or writer.lock_file)):
-        return locked
+    """Return whether a journal's writer is alive, by its lock or else by its process.
+
+    Args:
+        writer: The journal's last `start` event.
+    """
+    locked = _is_locked(_get_lock_path(path)) or _is_locked(path)
+    if locked:
+        return True
+    if locked is False and (writer.locked or writer.lock_file):
+        return False
     try:
         if not is_this_machine(writer.machine, writer.host):
-            return time.time() - path.stat().st_mtime < _SILENCE
+            return time.time() - path.stat().st_mtime < _MAX_SILENT_SECONDS
         process = psutil.Process(writer.pid)
-        same = writer.born is None or abs(process.create_time() - writer.born) < 2  # Ids recur.
-        return bool(same and process.status() != psutil.STATUS_ZOMBIE)
+        # Process ids are reused.
+        is_same_process = writer.born is None or abs(process.create_time() - writer.born) < 2
+        return bool(is_same_process and process.status() != psutil.STATUS_ZOMBIE)
     except (OSError, OverflowError, RuntimeError, ValueError, psutil.Error):
         return False

@@ -1,4 +1,4 @@
-"""Following a run whose folder is moved or renamed while it is being written."""
+"""Follow a run whose folder is moved or renamed while it is being written."""
 
 import contextlib
 import os
@@ -44,7 +44,7 @@ def link_to_moved_run(old: Path, new: Path) -> bool:
 
 
 def copy_back(old: Path, new: Path) -> None:
-    """Give a run's old folder the weights and media that were moved away with it."""
+    """Copy the weights and media of a moved run back into its old folder."""
     _copy_files(new, old, replace=False)
 
 

@@ -1,9 +1,5 @@
-"""A journal as `Record`s, without the steps that a resume rolled back.
+"""Stream a journal as the `Record`s that trackers receive, without rolled-back steps."""
 
-What a tracker is handed.
-"""
-
-import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,8 +19,8 @@ from mlx_report.utils.messages import warn
 class Record:
     """One report, as plain values.
 
-    `step` counts training iterations. The machine's samples keep off that axis: their `axis` is
-    "seconds", and their `step` is the time since the run began.
+    `step` counts training iterations, except for system metrics: their `axis` is "seconds", and
+    their `step` is the time since the run began.
     """
 
     step: int
@@ -52,60 +48,84 @@ class RunInfo:
     collect_metadata: bool = True
     tags: tuple[str, ...] = ()
     note: str | None = None
-    trainer: int | None = None  # its process id, where the tracker runs in another
+    trainer: int | None = None  # the trainer's process id, if the tracker runs in another process
 
 
 class RecordReader:
-    """Streams one rank's records from a byte offset on, holding none of them."""
+    """Streams one rank's records from a byte offset on, without keeping them in memory."""
 
     def __init__(self, run: Path, rank: int, offset: int = 0) -> None:
         self.follower = JournalFollower(journal_path(run, rank), offset)
-        self._rank, self._files = rank, MediaFolder(run)
+        self._rank = rank
+        self._media_folder = MediaFolder(run)
         self._rollbacks: Rollbacks | None = None
         self._line = 0
-        self._missing: set[str] = set()
+        self._warned_keys: set[str] = set()
 
     def read(self) -> Iterator[Record]:
-        """The records that are new since the last call."""
+        """Yield the records that are new since the last call."""
         if self._rollbacks is None:
-            self._rollbacks = self._look_ahead()
+            self._rollbacks = self._scan_for_rollbacks()
         for entry in self.follower.read():
             self._line += 1
-            if isinstance(entry, Report) and self._rollbacks.spare(self._line, entry.step):
-                yield Record(entry.step, entry.time, entry.values, self._media(entry), self._rank)
+            if isinstance(entry, Report) and self._rollbacks.is_kept(self._line, entry.step):
+                yield Record(
+                    step=entry.step,
+                    time=entry.time,
+                    values=entry.values,
+                    media=self._load_media(entry),
+                    rank=self._rank,
+                )
             elif isinstance(entry, System):
-                yield Record(entry.seconds, entry.time, entry.values, {}, self._rank, "seconds")
+                yield Record(
+                    step=entry.seconds,
+                    time=entry.time,
+                    values=entry.values,
+                    rank=self._rank,
+                    axis="seconds",
+                )
 
-    def _look_ahead(self) -> Rollbacks:
+    def _scan_for_rollbacks(self) -> Rollbacks:
+        """Read ahead for resumes, since each one discards reports that come before it."""
         rollbacks = Rollbacks()
-        for line, entry in enumerate(
-            JournalFollower(self.follower.path, self.follower.offset).read(), 1
-        ):
+        scanner = JournalFollower(self.follower.path, self.follower.offset)
+        for line, entry in enumerate(scanner.read(), 1):
             if isinstance(entry, Resume):
                 rollbacks.add(line, entry.step)
         return rollbacks
 
-    def _media(self, report: Report) -> dict[str, Media]:
+    def _load_media(self, report: Report) -> dict[str, Media]:
+        """Load a report's media. Skip any that fail to load, with one warning for each key."""
         media = {}
         for key, description in (report.media or {}).items():
             try:
-                media[key] = self._files.load(description)
+                media[key] = self._media_folder.load(description)
             except ValueError as error:
-                if key not in self._missing:
-                    self._missing.add(key)
+                if key not in self._warned_keys:
+                    self._warned_keys.add(key)
                     warn(f"skipped {key!r} at step {report.step}: {error}")
         return media
 
 
 def find_offset_after(journal: Path, offset: int, time: float, step: int | None) -> int:
-    """The end of the first record from `offset` on with this time and step, or else `offset`."""
+    """Return the byte offset just past the first record with this time and step.
+
+    Args:
+        offset: Where the search starts. It is returned if there is no such record.
+        step: None matches any step. System metrics are matched by time alone.
+    """
     with journal.open("rb") as file:
         end = file.seek(offset)
         while line := file.readline(MAX_LINE_BYTES):
             end += len(line)
-            with contextlib.suppress(ValueError):
+            try:
                 entry = decode(line)
-                at = entry.step if isinstance(entry, Report) else step
-                if isinstance(entry, Report | System) and entry.time == time and step in (None, at):
-                    return end
+            except ValueError:
+                continue
+            if entry.time != time:
+                continue
+            if isinstance(entry, System):
+                return end
+            if isinstance(entry, Report) and step in (None, entry.step):
+                return end
     return offset

@@ -1,4 +1,9 @@
-"""What a model scored on each held-out example. A `Scored` line in the journal names the file."""
+"""The per-example results of validations and evaluations, and the files that store them.
+
+A `Scored` or `Examples` event in the journal names each file. The field names are stored keys, so
+some keep older terms: a "control" is a baseline, "prompted" is the few-shot baseline, and "blind"
+is the majority-class or shuffled-prompt baseline.
+"""
 
 import hashlib
 import json
@@ -13,7 +18,7 @@ import numpy as np
 
 from mlx_report.runs.events import Examples, Scored
 from mlx_report.runs.layout import SCORES_DIR
-from mlx_report.runs.media.per_example import PerExample, is_majority
+from mlx_report.runs.media.per_example import PerExample, mark_majority_targets
 from mlx_report.utils.formatting import escape_surrogates
 from mlx_report.utils.messages import warn
 from mlx_report.utils.metrics import ResultKind, TrainingMode
@@ -22,7 +27,7 @@ _FILE_NAME = re.compile(rf"{SCORES_DIR}/[0-9a-f]+\.json")
 
 
 class ResultFingerprint(msgspec.Struct, frozen=True):
-    """What results are of: checksums of the weights, their base, and the held-out file's rows."""
+    """Checksums of what was evaluated: the weights, their base model and the held-out rows."""
 
     weights: str
     base: str
@@ -30,39 +35,64 @@ class ResultFingerprint(msgspec.Struct, frozen=True):
 
 
 class AnswerLoss(msgspec.Struct, array_like=True, frozen=True):
-    """Sums over the tokens of an example's answer, with its end token."""
+    """Sums over the tokens of an example's answer, including its end token.
 
-    tokenization: int  # a checksum of those tokens alone
+    Attributes:
+        tokenization: A checksum of those tokens alone.
+        correct: How many of them the model ranks first.
+        size: The length of their text in bytes.
+        is_whole: The length limit has cut nothing off.
+        kind: A hash of the row's system prompt and its number of turns.
+    """
+
+    tokenization: int
     nll: float
     tokens: int
     correct: int
     size: int
-    is_whole: bool  # The length limit has cut nothing off.
-    kind: int = 0  # of its row
+    is_whole: bool
+    kind: int = 0
 
     @property
     def per_token(self) -> float:
+        """The mean negative log-likelihood of a token."""
         return self.nll / self.tokens
 
 
 class ExampleLoss(msgspec.Struct, array_like=True, frozen=True):
-    """Sums over the tokens that an example teaches. Padding is none of them."""
+    """Sums over the tokens of an example that count towards the loss, which excludes padding.
 
-    id: str  # a hash of the row's content
-    tokenization: int  # a checksum of its tokens and mask; only equal ones compare
+    Attributes:
+        id: A hash of the row's content.
+        tokenization: A checksum of its tokens and mask. Losses compare only if this is equal.
+        correct: How many of the tokens the model ranks first.
+        size: The length of the tokens' text in bytes.
+        leaked: The row is also in the training data.
+        rejected: The loss of the rejected answer, if the row is a preference pair.
+        chat: The id of a longer row that begins with this one.
+    """
+
+    id: str
+    tokenization: int
     line: int
     nll: float
     tokens: int
     correct: int
-    size: int  # the bytes of the text behind those tokens
+    size: int
     leaked: bool = False
     answer: AnswerLoss | None = None
-    rejected: AnswerLoss | None = None  # of a pair
-    chat: str | None = None  # the id of a longer row that begins with this one
+    rejected: AnswerLoss | None = None
+    chat: str | None = None
 
 
 class ScoredOutput(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a model made of a prompt, what the scorer took from that, and `why` it is wrong."""
+    """A model's output for one prompt, and its score.
+
+    Attributes:
+        stopped: The model ended the output itself, before the token limit.
+        extracted: The part of the text that the scorer took as the answer.
+        why: The scorer's explanation of why the output is wrong.
+    """
 
     text: str
     stopped: bool
@@ -72,9 +102,16 @@ class ScoredOutput(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class ScoredSample(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A turn of a held-out row, with the answers of the tuned model and of its controls."""
+    """One turn of a held-out row, with the outputs of the fine-tuned model and of the baselines.
 
-    id: str  # the row's
+    Attributes:
+        id: The row's id, which all of its turns share.
+        prompted: The output of the few-shot baseline.
+        blind: The output of the majority-class or shuffled-prompt baseline.
+        chat: The id of a longer row that begins with this one.
+    """
+
+    id: str
     line: int
     prompt: str
     expected: str
@@ -87,12 +124,14 @@ class ScoredSample(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class BaselineSetup(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How the controls were set up.
+    """How the baselines were set up.
 
     Attributes:
-        has_labels: The answers are drawn from a few.
-        left_out: Why a control makes no sense for these rows, by its name.
-        starts_from_adapter: The base has the adapter that the training began from.
+        shots: The number of examples in the few-shot prompt.
+        has_labels: The answers are class labels, drawn from a small set.
+        left_out: Why a baseline was skipped for these rows, by the baseline's name.
+        goal: The training mode.
+        starts_from_adapter: The base model includes the adapter that training began from.
     """
 
     shots: int = 0
@@ -104,17 +143,17 @@ class BaselineSetup(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def needs_shuffled_prompts(self) -> bool:
-        """Whether the blind control takes a pass of its own. For labels it is the commonest."""
+        """Whether to run the shuffled-prompt baseline. Class labels use the majority class."""
         return self.goal in ("answers", "pictures") and not self.has_labels
 
 
 class PromptUsage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How a model expects to be prompted. It holds nothing of any one row.
+    """How a model expects to be prompted. It holds no content from any single row.
 
     Attributes:
-        is_text: It continues text, and knows no chat template.
-        answer_after: What its prompts end with, if they are text.
-        template_options: Those that make the chat template prompt as in training.
+        is_text: The model continues plain text, with no chat template.
+        answer_after: The text that its prompts end with, if they are plain text.
+        template_options: The options that make the chat template prompt as in training.
         extra_stops: The tokens that end its answers, and that its configuration does not name.
     """
 
@@ -126,24 +165,31 @@ class PromptUsage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     extra_stops: tuple[str, ...] = ()
 
     def flags(self, prompt: str | None = None, system: str | None = None) -> list[str]:
-        """Those of `mlx_lm.generate`."""
-        flags = ["--ignore-chat-template"] if self.is_text else []
-        flags += ["--system-prompt", system] if system else []
+        """Return the `mlx_lm.generate` flags that prompt the model as it was trained."""
+        flags = []
+        if self.is_text:
+            flags.append("--ignore-chat-template")
+        if system:
+            flags += ["--system-prompt", system]
         if self.template_options:
             flags += ["--chat-template-config", json.dumps(self.template_options)]
-        flags += ["--extra-eos-token", *self.extra_stops] if self.extra_stops else []
+        if self.extra_stops:
+            flags += ["--extra-eos-token", *self.extra_stops]
         prompt = prompt or f"Hello{self.answer_after or ''}".rstrip(" ")
-        return [*flags, "--prompt", prompt.replace("\n", "\\n")]  # It reads the escape.
+        return [*flags, "--prompt", prompt.replace("\n", "\\n")]  # mlx-lm undoes this escape.
 
 
 class TaskScores(msgspec.Struct):
-    """Generated answers, scored.
+    """The scored outputs of one evaluation.
 
     Attributes:
-        has_fitted_limit: `max_tokens` followed from the expected answers.
-        is_blind_constant: The blind control gives the commonest answer, and not another row's.
-        picked_from: The number of weights that were scored on these rows, to choose among.
-        unscored: How many rows are left out because the scorer failed on them.
+        questions: The samples, each with its outputs.
+        basis: The fingerprint of what was evaluated.
+        controls: How the baselines were set up.
+        has_fitted_limit: `max_tokens` was derived from the expected answers.
+        is_blind_constant: The `blind` outputs are the majority class, not another row's output.
+        picked_from: The number of checkpoints that were scored on these rows, to choose among.
+        unscored: How many rows were excluded because the scorer failed on them.
     """
 
     file: str
@@ -161,18 +207,18 @@ class TaskScores(msgspec.Struct):
     unscored: int = 0
 
     def by_turn(self) -> dict[tuple[str, int], ScoredSample]:
-        """Return the questions by their row and turn, which match across evaluations."""
-        keys = number_turns(question.id for question in self.questions)
+        """Return the samples by their row and turn, which match across evaluations."""
+        keys = number_turns(sample.id for sample in self.questions)
         return dict(zip(keys, self.questions, strict=True))
 
     @property
     def has_built_in_scorer(self) -> bool:
-        """One of the user's is named for its file, whose checksum is its version."""
+        """Whether the scorer is built in. A user's has its file's checksum, above 0, as version."""
         return self.scorer_version <= 0
 
 
 def number_turns(ids: Iterable[str]) -> Iterator[tuple[str, int]]:
-    """Number the repeats of each id, since the turns of one row all have its id."""
+    """Yield each id with its turn number, from 1. The turns of one row all have its id."""
     seen = Counter[str]()
     for row_id in ids:
         seen[row_id] += 1
@@ -180,14 +226,17 @@ def number_turns(ids: Iterable[str]) -> Iterator[tuple[str, int]]:
 
 
 class Losses(msgspec.Struct, omit_defaults=True):
-    """A validation, or an evaluation with the base model's losses on the same examples.
+    """The losses of a validation, or of an evaluation with the base model's on the same examples.
 
     Attributes:
         left_out: How many rows were not scored, because they were trained on.
-        prompted: The base's losses, after examples of the task.
-        blind: The tuned model's, after another row's prompt. `base_blind` are the base's.
-        picked_from: The number of weights that were scored on these rows, to choose among.
-        task: A validation's, under `--scorer`.
+        basis: The fingerprint of what was evaluated.
+        controls: How the baselines were set up.
+        prompted: The base model's losses with a few-shot prompt.
+        blind: The fine-tuned model's losses with shuffled prompts.
+        base_blind: The base model's losses with shuffled prompts.
+        picked_from: The number of checkpoints that were scored on these rows, to choose among.
+        task: The scored outputs of a validation with `--scorer`.
     """
 
     file: str
@@ -206,31 +255,32 @@ class Losses(msgspec.Struct, omit_defaults=True):
 
     @property
     def has_same_tokenization(self) -> bool:
-        """Whether the base and the tuned model were scored on the same tokens of each row."""
-        of_the_base = {each.id: (each.answer or each).tokenization for each in self.base}
-        shared = (each for each in self.tuned if each.id in of_the_base)
-        has_answers = any(each.answer for each in self.base)
-        return all(
-            ((each.answer or each) if has_answers else each).tokenization == of_the_base[each.id]
-            for each in shared
-        )
+        """Whether the base and the fine-tuned model were scored on the same tokens of each row."""
+        base_checksums = {loss.id: (loss.answer or loss).tokenization for loss in self.base}
+        base_has_answers = any(loss.answer for loss in self.base)
+        for loss in self.tuned:
+            compared = loss.answer if base_has_answers and loss.answer else loss
+            if loss.id in base_checksums and compared.tokenization != base_checksums[loss.id]:
+                return False
+        return True
 
     @property
     def goal(self) -> TrainingMode:
+        """The training mode."""
         return self.controls.goal if self.controls else "answers"
 
 
 class PromptDrift(msgspec.Struct, frozen=True):
-    """How differently a tuned model would give the base model's answer to a prompt."""
+    """How far a fine-tuned model's predictions have moved on the base model's answer."""
 
     prompt: str
     divergence: float  # in nats, summed over the answer's tokens
     tokens: int
-    changed: int  # tokens where it prefers another
+    changed: int  # the number of positions where its top token is a different one
 
 
 class Drift(msgspec.Struct):
-    """`source` says where the prompts came from."""
+    """The drift on a set of prompts. `source` says where the prompts came from."""
 
     source: str
     prompts: list[PromptDrift]
@@ -238,7 +288,7 @@ class Drift(msgspec.Struct):
 
 
 class LoggedExamples(msgspec.Struct, omit_defaults=True):
-    """A loop's own `PerExample`. Without `ids`, the examples go by their places.
+    """A `PerExample` that a training loop logged. Without `ids`, examples match by position.
 
     Attributes:
         majority: Whether each example's target is the most common one, if targets were given.
@@ -254,37 +304,43 @@ ResultsT = TypeVar("ResultsT", Losses, TaskScores, Drift, LoggedExamples)
 
 
 def encode_results(
-    run: Path, step: int, kind: ResultKind, results: ResultsT, **about: Any
+    run: Path, step: int, kind: ResultKind, results: ResultsT, **event_fields: Any
 ) -> tuple[Scored, list[tuple[Path, bytes]]]:
-    """The arguments of `Journal.append`. `about` are further fields of the event."""
-    name, data = _as_a_file(results)
-    return Scored(step, kind, name, **about), [(run / name, data)]
+    """Encode results as an event and the file that it names, to pass to `Journal.append`."""
+    name, data = _encode_file(results)
+    return Scored(step, kind, name, **event_fields), [(run / name, data)]
 
 
 def encode_examples(
     run: Path, step: int, key: str, examples: PerExample
 ) -> tuple[Examples, list[tuple[Path, bytes]]]:
-    """The arguments of `Journal.append`."""
-    weights = None if (examples.weights == 1).all() else examples.weights.tolist()
-    values = np.nan_to_num(examples.values).tolist()  # One with no weight may be NaN.
-    ids = examples.ids and list(map(escape_surrogates, examples.ids))
-    name, data = _as_a_file(LoggedExamples(values, weights, ids, is_majority(examples)))
+    """Encode a `PerExample` as an event and the file that it names, for `Journal.append`."""
+    logged = LoggedExamples(
+        values=np.nan_to_num(examples.values).tolist(),  # An example with no weight may be NaN.
+        majority=mark_majority_targets(examples),
+    )
+    if (examples.weights != 1).any():
+        logged.weights = examples.weights.tolist()
+    if examples.ids is not None:
+        logged.ids = list(map(escape_surrogates, examples.ids))
+    name, data = _encode_file(logged)
     return Examples(step, key, name), [(run / name, data)]
 
 
-def _as_a_file(results: msgspec.Struct) -> tuple[str, bytes]:
+def _encode_file(results: msgspec.Struct) -> tuple[str, bytes]:
+    """Return a file name derived from the content, and the content as JSON."""
     data = msgspec.json.encode(results)
     return f"{SCORES_DIR}/{hashlib.sha256(data).hexdigest()[:32]}.json", data
 
 
 def read_results(
-    run: Path, scored: Scored | Examples | None, shape: type[ResultsT]
+    run: Path, scored: Scored | Examples | None, result_type: type[ResultsT]
 ) -> ResultsT | None:
-    """A file that is missing or damaged is named, and is None."""
+    """Read the file that an event names. If it is missing or damaged, warn and return None."""
     if scored is None or not _FILE_NAME.fullmatch(scored.file):
         return None
     try:
-        return msgspec.json.decode((run / scored.file).read_bytes(), type=shape)
+        return msgspec.json.decode((run / scored.file).read_bytes(), type=result_type)
     except (OSError, msgspec.DecodeError):
         warn(f"the scores of step {scored.step:,} are missing or damaged: {run / scored.file}")
         return None

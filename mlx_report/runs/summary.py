@@ -1,6 +1,6 @@
-"""A journal's headline figures.
+"""Compute a journal's status and main figures.
 
-The writer stores them in its last line, which lets a finished run be listed without reading it.
+The writer stores them in the last line, so that a finished run can be listed without reading it.
 """
 
 import contextlib
@@ -15,19 +15,22 @@ import numpy as np
 from mlx_report.runs import migrations
 from mlx_report.runs.best import Score
 from mlx_report.runs.events import End
-from mlx_report.runs.follower import last_entry
+from mlx_report.runs.follower import read_last_entry
 from mlx_report.runs.history import History
 from mlx_report.runs.layout import Header
 from mlx_report.utils.config import to_json_number
 from mlx_report.utils.metrics import VALIDATION_METRICS, MonitoredMetric, find_loss_key
 from mlx_report.utils.training_callback import STATUSES, Status
 
-_RECENT = 100
+_RECENT_REPORTS = 100
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Speeds are medians of the last hundred reports. A figure never reported is None."""
+    """A run's main figures. One that was never reported is None.
+
+    The speeds are medians of the last hundred reports.
+    """
 
     step: int | None = None
     seconds: float | None = None  # without the pauses before resumes
@@ -39,49 +42,64 @@ class Summary:
     peak_memory: float | None = None
 
     @classmethod
-    def of(cls, history: History, best: Score | None = None) -> Self:
-        """Its best step is that of the lowest validation loss, or a launcher's `best`."""
+    def from_history(cls, history: History, best: Score | None = None) -> Self:
+        """Summarize a journal.
 
-        def recent_median(key: str) -> float | None:
-            values = history.curve(key).where(slice(-_RECENT, None)).finite().values
-            with np.errstate(over="ignore"):
-                return float(np.median(values)) if len(values) else None
-
-        losses, peaks = history.loss("train").values, history.curve("peak_memory").finite()
-        lowest = history.best(
-            MonitoredMetric(find_loss_key(history.keys(), "validation") or "val_loss", "min")
-        )
-        if lowest and best and best.objective.key in VALIDATION_METRICS:
-            curve = history.curve(lowest.objective.key)
-            for value in curve.values[curve.steps == best.step].tolist():
-                lowest = Score(lowest.objective, best.step, value)
+        Args:
+            best: The run's best score. If it is of a launcher's validation metric, its step is
+                the best step. Otherwise that is the step of the lowest validation loss.
+        """
+        losses = history.loss("train").values
+        peaks = history.curve("peak_memory").finite().values
+        best_loss = _find_best_val_loss(history, best)
         return cls(
             step=history.step,
             seconds=history.seconds,
             train_loss=float(losses[-1]) if len(losses) else None,
-            best_step=lowest and lowest.step,
-            best_val_loss=lowest and lowest.value,
-            tokens_per_second=recent_median("tokens_per_second"),
-            iterations_per_second=recent_median("iterations_per_second"),
-            peak_memory=float(peaks.values.max()) if len(peaks.values) else None,
+            best_step=None if best_loss is None else best_loss.step,
+            best_val_loss=None if best_loss is None else best_loss.value,
+            tokens_per_second=_compute_recent_median(history, "tokens_per_second"),
+            iterations_per_second=_compute_recent_median(history, "iterations_per_second"),
+            peak_memory=float(peaks.max()) if len(peaks) else None,
         )
 
-    def stored(self) -> dict[str, Any]:
-        return {name: to_json_number(v) for name, v in asdict(self).items() if v is not None}
+    def to_stored(self) -> dict[str, Any]:
+        """Return the figures that are known, as JSON values."""
+        figures = asdict(self)
+        return {name: to_json_number(value) for name, value in figures.items() if value is not None}
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
-        figures: dict[str, Any] = {
-            field.name: (int if field.name.endswith("step") else float)(stored[field.name])
-            for field in fields(cls)
-            if field.name in stored
-        }
+        """Rebuild a summary from the result of `to_stored`."""
+        figures: dict[str, Any] = {}
+        for field in fields(cls):
+            if field.name in stored:
+                convert = int if field.name.endswith("step") else float
+                figures[field.name] = convert(stored[field.name])
         return cls(**figures)
 
 
-@dataclass(frozen=True)
+def _compute_recent_median(history: History, key: str) -> float | None:
+    values = history.curve(key).where(slice(-_RECENT_REPORTS, None)).finite().values
+    with np.errstate(over="ignore"):
+        return float(np.median(values)) if len(values) else None
+
+
+def _find_best_val_loss(history: History, best: Score | None) -> Score | None:
+    """Return the validation loss at the step of a launcher's `best`, or else the lowest one."""
+    key = find_loss_key(history.keys(), "validation") or "val_loss"
+    lowest = history.best(MonitoredMetric(key, "min"))
+    if lowest and best and best.objective.key in VALIDATION_METRICS:
+        curve = history.curve(key)
+        losses = curve.values[curve.steps == best.step]
+        if len(losses):
+            return Score(lowest.objective, best.step, float(losses[-1]))
+    return lowest
+
+
+@dataclass(frozen=True, kw_only=True)
 class RankState:
-    """How one rank's journal stands. `best` is by the run's own objective."""
+    """The status and figures of one rank's journal. `best` is by the run's monitored metric."""
 
     status: Status
     reason: str | None
@@ -89,45 +107,56 @@ class RankState:
     best: Score | None
 
 
-def job_state(ranks: Sequence[RankState]) -> RankState:
-    """A job has its worst rank's status, and its first rank's figures."""
-    worst = min(ranks, key=lambda state: STATUSES.index(state.status))
-    return replace(ranks[0], status=worst.status, reason=worst.reason)
+def combine_rank_states(states: Sequence[RankState]) -> RankState:
+    """Return a distributed run's state: its worst rank's status, with its first rank's figures."""
+    worst = min(states, key=lambda state: STATUSES.index(state.status))
+    return replace(states[0], status=worst.status, reason=worst.reason)
 
 
-def current_state(history: History, header: Header) -> RankState:
+def compute_rank_state(history: History, header: Header) -> RankState:
+    """Compute a rank's state from its whole journal."""
     end = history.outcome()
-    return RankState(end.status, end.reason, *_figures(history, header))
+    summary, best = _summarize(history, header)
+    return RankState(status=end.status, reason=end.reason, summary=summary, best=best)
 
 
-def figures_to_store(history: History, header: Header) -> dict[str, Any]:
-    """The `summary` of an `end` line."""
-    summary, best = _figures(history, header)
-    if best is None:
-        return summary.stored() | {"best": None}
-    point = {"step": best.step, "value": best.value}
-    return summary.stored() | {"best": asdict(best.objective) | point}
+def compute_stored_summary(history: History, header: Header) -> dict[str, Any]:
+    """Compute the `summary` field of an `end` event."""
+    summary, best = _summarize(history, header)
+    stored_best = None
+    if best is not None:
+        stored_best = asdict(best.objective) | {"step": best.step, "value": best.value}
+    return summary.to_stored() | {"best": stored_best}
 
 
-def stored_state(path: Path) -> RankState | None:
-    """How a journal ended, if its last line says all of it."""
-    if isinstance(end := last_entry(path), End):
-        with contextlib.suppress(KeyError, OverflowError, TypeError, ValueError):
-            summary = Summary.from_stored(end.summary)
-            return RankState(end.status, end.reason, summary, _stored_best(end.summary))
+def read_final_state(path: Path) -> RankState | None:
+    """Read a rank's state from its journal's last line. None if that has no complete summary."""
+    end = read_last_entry(path)
+    if not isinstance(end, End):
+        return None
+    with contextlib.suppress(KeyError, OverflowError, TypeError, ValueError):
+        return RankState(
+            status=end.status,
+            reason=end.reason,
+            summary=Summary.from_stored(end.summary),
+            best=_parse_stored_best(end.summary),
+        )
     return None
 
 
-def _stored_best(stored: dict[str, Any]) -> Score | None:
-    """Raises KeyError if only the journal can tell."""
-    best = migrations.summary_with_its_best(stored)["best"]
+def _parse_stored_best(stored: dict[str, Any]) -> Score | None:
+    """Return a stored summary's best score, or raise KeyError if the summary does not say."""
+    best = migrations.upgrade_summary(stored)["best"]
     if best is None:
         return None
     return Score(msgspec.convert(best, MonitoredMetric), int(best["step"]), float(best["value"]))
 
 
-def _figures(history: History, header: Header) -> tuple[Summary, Score | None]:
+def _summarize(history: History, header: Header) -> tuple[Summary, Score | None]:
+    """Return a journal's summary, and its best score by the monitored metric."""
     objective = header.objective or history.find_default_objective()
     best = None if objective is None else history.best(objective)
-    summary = Summary.of(history, best)
-    return (summary if header.has_times else replace(summary, seconds=None)), best
+    summary = Summary.from_history(history, best)
+    if not header.has_times:
+        summary = replace(summary, seconds=None)
+    return summary, best

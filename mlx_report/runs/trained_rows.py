@@ -1,4 +1,4 @@
-"""The hashes of the rows that a run trained on. The data's files may change after it."""
+"""Store the hashes of the rows that a run trained on, since the data files may change later."""
 
 import contextlib
 from pathlib import Path
@@ -14,14 +14,20 @@ from mlx_report.utils.messages import warn
 
 
 class TrainedRows(NamedTuple):
-    """The rows that weights were trained on. Without a whole record, today's files stand in."""
+    """The hashes of the rows that a set of weights was trained on.
+
+    Attributes:
+        tables: One table for the run's training set, and one for each set that its starting
+            weights were trained on.
+        is_on_record: All were recorded at training time. If not, today's files stand in for some.
+    """
 
     tables: list[NDArray[np.int64]]
     is_on_record: bool
 
 
 def write_trained_rows(run: Path, trained: TrainedRows) -> None:
-    """A table for its own training set, and one for each that its starting weights had."""
+    """Save the hashes in a run's folder, or warn if that fails."""
     try:
         with atomic_file(run / TRAINED_ROWS_FILE) as file:
             np.savez(file, *trained.tables, is_on_record=trained.is_on_record)
@@ -30,12 +36,12 @@ def write_trained_rows(run: Path, trained: TrainedRows) -> None:
 
 
 def read_trained_rows(run: Path) -> TrainedRows:
-    """It has no tables if the run has no record of them."""
+    """Read a run's hashes. The result has no tables if the file is missing or damaged."""
     with (
         contextlib.suppress(BadZipFile, EOFError, OSError, ValueError),
         np.load(run / TRAINED_ROWS_FILE) as tables,
     ):
-        named = dict(tables)
-        is_on_record = bool(named.pop("is_on_record", False))
-        return TrainedRows(list(named.values()), is_on_record)
+        arrays = dict(tables)
+        is_on_record = bool(arrays.pop("is_on_record", False))
+        return TrainedRows(list(arrays.values()), is_on_record)
     return TrainedRows([], is_on_record=False)

@@ -1,7 +1,4 @@
-"""Which weights, of which step, on which base: the one place that answers it.
-
-Finding the model and the data that stored settings name, from wherever we are now.
-"""
+"""Find a run's weights, and identify the run, step and training config of a weights file."""
 
 import contextlib
 import dataclasses
@@ -12,7 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import msgspec
 
@@ -43,28 +40,37 @@ from mlx_report.utils.safetensors import hash_arrays
 from mlx_report.utils.text_files import decode_text
 from mlx_report.utils.training_config import Role, TrainingConfig
 
-AnyRecipe = TypeVar("AnyRecipe", bound=TrainingConfig)
+AnyConfig = TypeVar("AnyConfig", bound=TrainingConfig)
 WeightsKind = Literal["best", "last", "checkpoint", "numbered", "rolled back", "other"]
 
 
-def relocate_paths(training_config: AnyRecipe, folder: Path, began_in: str | None) -> AnyRecipe:
-    """The recipe with its relative paths as seen from here.
+def relocate_paths(config: AnyConfig, folder: Path, training_dir: str | None) -> AnyConfig:
+    """Return a training config with its relative paths adjusted to the current directory.
 
     Args:
         folder: Where the adapter folder is now. Its whole project may have moved.
-        began_in: The working directory of the training, if it is known.
+        training_dir: The working directory of the training, if it is known.
     """
-    folder = folder.resolve()
-    was = Path(training_config.adapter_path or Path(training_config.adapter_file).parent)
-    moved_with_it = was.parts and folder.parts[-len(was.parts) :] == was.parts != folder.parts
-    roots = [folder.parents[len(was.parts) - 1]] if moved_with_it else []
-    roots += [Path(began_in)] if began_in else []
-    found = {}
-    for name, path in training_config.values_with_role(Role.PATH).items():
+    roots = []
+    project_root = _find_project_root(config, folder.resolve())
+    if project_root is not None:
+        roots.append(project_root)
+    if training_dir:
+        roots.append(Path(training_dir))
+    paths = {}
+    for name, path in config.values_with_role(Role.PATH).items():
         if isinstance(path, str) and not Path(path).is_absolute():
             root = next((root for root in roots if (root / path).exists()), Path.cwd())
-            found[name] = path if root == Path.cwd() else os.path.relpath(root / path)
-    return training_config.with_changes(**found)
+            paths[name] = path if root == Path.cwd() else os.path.relpath(root / path)
+    return config.with_changes(**paths)
+
+
+def _find_project_root(config: TrainingConfig, folder: Path) -> Path | None:
+    """Return the directory from which the config's adapter path leads to `folder`, if any."""
+    parts = Path(config.adapter_path or Path(config.adapter_file).parent).parts
+    if parts and parts != folder.parts and folder.parts[-len(parts) :] == parts:
+        return folder.parents[len(parts) - 1]
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,11 +78,13 @@ class Weights:
     """A file of trained weights, or a whole model's folder.
 
     Attributes:
-        run: The one that made them, if it is one of ours.
-        file_stamp: The stamp that `file` had before its step was read.
+        file_stamp: The stamp that `file` had before its step was read, to detect later changes.
+        kind: How the run saved them. "numbered" is an intermediate checkpoint of the trainer.
+        run: The run that made them, if it is known.
         name: What to call them in a table.
         copy: A file with the same bytes, which a live run cannot replace.
-        start_of: The weights whose training began from these, and whose settings load them.
+        start_of: For starting weights, the weights that were trained from them. The config of
+            those loads these too.
     """
 
     file: Path
@@ -90,10 +98,11 @@ class Weights:
 
     @classmethod
     def from_foreign_file(cls, file: Path) -> Self:
-        """Weights that no run of ours is known to have made."""
+        """Describe a weights file that no known run has made."""
         return cls(file, get_file_stamp(file), step=parse_weights_step(file))
 
     def with_name(self, name: str) -> Self:
+        """Return a copy with another display name."""
         return dataclasses.replace(self, name=name)
 
     @property
@@ -102,35 +111,42 @@ class Weights:
 
     @property
     def path(self) -> Path:
-        """What mlx-lm would be given, or else the numbered file."""
+        """The folder to give to mlx-lm, or the file itself if mlx-lm would not find it by name."""
         return self.file.parent if self.file.name == WEIGHTS_FILE else self.file
 
     @property
     def score(self) -> Score | None:
-        """That which made them the best, if they are or were."""
+        """The score that made these the best weights, if they are or were."""
         return read_best_score(self.file.parent) if self.file.name == WEIGHTS_FILE else None
 
     @property
     def preferred_path(self) -> Path:
-        """A run's best weights have a copy at the top of an adapter folder that it owns."""
-        copy = get_best_folder(self.run.adapter_folder) if self.run else self.path
-        return copy if self.score is not None and read_best_score(copy) == self.score else self.path
+        """The path to show to users: the adapter folder's `best` if it is a copy, else `path`."""
+        if self.run is None:
+            return self.path
+        best_copy = get_best_folder(self.run.adapter_folder)
+        score = self.score
+        if score is not None and read_best_score(best_copy) == score:
+            return best_copy
+        return self.path
 
     @property
     def is_loadable_by_mlx_lm(self) -> bool:
-        """Whether their settings name a base, and the layers of it that mlx-lm is to adapt."""
+        """Whether their config names a base model, and the layers that mlx-lm is to adapt."""
         try:
-            training_config = self.training_config
+            config = self.training_config
         except UsageError:
             return False
-        has_layers = (
-            training_config.num_layers is not None or training_config.fine_tune_type == "full"
-        )
-        return bool(training_config.model and has_layers and training_config.saves_for_mlx_lm)
+        has_layers = config.num_layers is not None or config.fine_tune_type == "full"
+        return bool(config.model and has_layers and config.saves_for_mlx_lm)
 
     @functools.cached_property
     def checksum(self) -> str:
-        """Of the arrays alone, so the same in each copy. Raises UsageError."""
+        """A hash of the arrays without the metadata, so it is the same for every copy.
+
+        Raises:
+            UsageError: The file is damaged or has changed.
+        """
         with self.checked_file() as file:
             try:
                 return hash_arrays([file])
@@ -139,35 +155,44 @@ class Weights:
 
     @functools.cached_property
     def training_config(self) -> TrainingConfig:
-        """The settings of their training, with paths as seen from here. Raises UsageError."""
+        """The config that they were trained with, its paths adjusted to the current directory.
+
+        Raises:
+            UsageError: The saved config is missing or damaged.
+        """
         if self.start_of is not None:
             return self.start_of.training_config
         if self.is_whole_model:
-            record = self.file / TRAINING_CONFIG_FILE
-            return _saved_recipe(record) if record.exists() else TrainingConfig.from_values({})
+            path = self.file / TRAINING_CONFIG_FILE
+            return _read_config(path) if path.exists() else TrainingConfig.from_values({})
         if self.run is None:
-            return relocate_paths(
-                _saved_recipe(self.file.with_name(ADAPTER_CONFIG_FILE)), self.file.parent, None
-            )
-        # The settings at the top of an adapter folder are those of whichever run saved last.
-        own = [] if self.kind == "numbered" else [self.file.parent]
-        own += [get_best_folder(self.run.path), *list_checkpoints(self.run.path)]
-        folder = next((each for each in own if (each / ADAPTER_CONFIG_FILE).exists()), None)
-        training_config = _saved_recipe(folder / ADAPTER_CONFIG_FILE) if folder else self.run.recipe
+            config = _read_config(self.file.with_name(ADAPTER_CONFIG_FILE))
+            return relocate_paths(config, self.file.parent, None)
+        config = self._read_run_config(self.run)
         if self.run.launcher:  # Some trainers save only what it takes to load the file.
-            training_config = self.run.recipe.with_changes(
-                **training_config.values_with_role(Role.LOADING)
-            )
-            training_config = training_config.with_changes(
-                fine_tune_type=training_config.fine_tune_type or training_config.train_type
-            )
-        return relocate_paths(
-            training_config, self.run.adapter_folder, self.run.environment.get("directory")
-        )
+            config = self.run.recipe.with_changes(**config.values_with_role(Role.LOADING))
+            config = config.with_changes(fine_tune_type=config.fine_tune_type or config.train_type)
+        training_dir = self.run.environment.get("directory")
+        return relocate_paths(config, self.run.adapter_folder, training_dir)
+
+    def _read_run_config(self, run: StoredRun) -> TrainingConfig:
+        """Read an adapter config that the run saved, or else return the config in its header."""
+        folders = [get_best_folder(run.path), *list_checkpoints(run.path)]
+        # The config beside an intermediate checkpoint is that of whichever run saved last.
+        if self.kind != "numbered":
+            folders.insert(0, self.file.parent)
+        for folder in folders:
+            if (folder / ADAPTER_CONFIG_FILE).exists():
+                return _read_config(folder / ADAPTER_CONFIG_FILE)
+        return run.recipe
 
     @contextlib.contextmanager
     def checked_file(self) -> Iterator[Path]:
-        """Yields the file. Raises UsageError if it no longer holds the weights of this step."""
+        """Yield the file to read, and check before and after that it has not been replaced.
+
+        Raises:
+            UsageError: The file no longer holds the weights of this step.
+        """
         self._check_unchanged()
         yield self.copy or self.file
         self._check_unchanged()
@@ -177,13 +202,16 @@ class Weights:
         """Yield a temporary folder with the weights and their settings, as trainers load them."""
         with tempfile.TemporaryDirectory() as folder, self.checked_file() as file:
             Path(folder, WEIGHTS_FILE).symlink_to(file.resolve())
-            Path(folder, ADAPTER_CONFIG_FILE).write_text(
-                json.dumps(self.training_config.values_with_role(Role.LOADING))
-            )
+            settings = self.training_config.values_with_role(Role.LOADING)
+            Path(folder, ADAPTER_CONFIG_FILE).write_text(json.dumps(settings))
             yield Path(folder)
 
     def snapshot(self, copy: Path) -> Self:
-        """The same, safe from a run that goes on. Raises UsageError if that came too late."""
+        """Link or copy the file to `copy`, and return weights that a live run cannot replace.
+
+        Raises:
+            UsageError: The file has already been replaced.
+        """
         with self.checked_file() as file:
             link_or_copy(file, copy)
         return dataclasses.replace(self, copy=copy)
@@ -196,33 +224,47 @@ class Weights:
             )
 
 
-_Place = tuple[Weights, Callable[[], bool]]
+class _Candidate(NamedTuple):
+    """Weights that a run once saved, with a check of whether their file still holds them."""
+
+    weights: Weights
+    is_unchanged: Callable[[], bool]
 
 
-def iter_weights(run: StoredRun, wanted: Callable[[Weights], bool] = bool) -> Iterator[Weights]:
-    """A run's trained weights that are still as it saved them, the most useful first.
+def iter_weights(
+    run: StoredRun, predicate: Callable[[Weights], bool] | None = None
+) -> Iterator[Weights]:
+    """Yield a run's trained weights that are still as it saved them, the most useful first.
 
-    Only those that are `wanted` are read to see that, and each only when it is asked for.
+    The order is best, last, checkpoints, intermediate checkpoints, and rolled-back best weights.
+
+    Args:
+        predicate: Selects the weights. Only those are read to verify them, and only on demand.
     """
-    for weights, is_as_saved in _places(run):
-        if weights.step and weights.file_stamp and wanted(weights) and is_as_saved():
+    for weights, is_unchanged in _iter_candidates(run):
+        if not weights.step or not weights.file_stamp:  # They are untrained, or missing.
+            continue
+        if (predicate is None or predicate(weights)) and is_unchanged():
             yield weights
 
 
 def find_result_weights(run: StoredRun) -> Weights | None:
-    """Its best weights or, if those were not kept or are the untrained ones, its last."""
-    return next(iter_weights(run, lambda each: each.kind != "rolled back"), None)
+    """Return a run's best weights or, if those were not kept or are untrained, its last."""
+    return next(iter_weights(run, lambda weights: weights.kind != "rolled back"), None)
 
 
 def find_best_weights(run: StoredRun) -> Weights | None:
-    """Those of its best step, wherever they are. None if they were not kept, or are untrained."""
+    """Return the weights of a run's best step. None if they were not kept, or are untrained."""
     return find_weights_at_step(run, run.best.step) if run.best else None
 
 
 def find_weights_at_step(run: StoredRun, step: int) -> Weights | None:
-    return next(
-        iter_weights(run, lambda each: each.step == step and each.kind != "rolled back"), None
-    )
+    """Return the weights that a run saved at a step, unless they are gone or were rolled back."""
+
+    def is_at_step(weights: Weights) -> bool:
+        return weights.step == step and weights.kind != "rolled back"
+
+    return next(iter_weights(run, is_at_step), None)
 
 
 def keep_starting_weights(run: Path, source: Path) -> None:
@@ -238,99 +280,115 @@ def keep_starting_weights(run: Path, source: Path) -> None:
 
 def find_starting_weights(weights: Weights) -> Weights | None:
     """Find the weights that a training began from. None if it had none, or they are lost."""
-    run = weights.run
-    named = weights.training_config.resume_adapter_file
-    if run and (run.path / STARTING_WEIGHTS_FILE).is_file():
-        file = run.path / STARTING_WEIGHTS_FILE
-    elif not named:
+    file = _find_starting_file(weights)
+    if file is None:
         return None
-    else:
-        # With no copy, the named file will do if nothing has been written to it since.
-        file = Path(run.environment.get("directory", ".") if run else ".", named)
-        file = file if file.is_file() else Path(named)
-        began = run.started if run else weights.file.stat().st_mtime
-        if not file.is_file() or file.stat().st_mtime >= began:
-            return None
     return Weights(file, get_file_stamp(file), step=0, start_of=weights)
 
 
+def _find_starting_file(weights: Weights) -> Path | None:
+    """Return the run's copy of its starting weights, or else the original if it is unchanged."""
+    run = weights.run
+    resume_file = weights.training_config.resume_adapter_file
+    if run and (run.path / STARTING_WEIGHTS_FILE).is_file():
+        return run.path / STARTING_WEIGHTS_FILE
+    if not resume_file:
+        return None
+    training_dir = run.environment.get("directory", ".") if run else "."
+    file = Path(training_dir, resume_file)
+    if not file.is_file():
+        file = Path(resume_file)
+    started = run.started if run else weights.file.stat().st_mtime
+    if not file.is_file() or file.stat().st_mtime >= started:
+        return None
+    return file
+
+
 def find_nearest_intermediate(run: StoredRun, step: int) -> Weights | None:
-    for near in sorted(run.journals.history().saved, key=lambda saved: abs(saved - step)):
-        file = run.adapter_folder / format_weights_filename(near)
-        if has_checksum(file, run.journals.history().saved[near]):
-            return Weights(file, get_file_stamp(file), "numbered", near, run)
+    """Return the run's unchanged intermediate checkpoint that is closest to a step, if any."""
+    checksums = run.journals.history().saved
+    for saved_step in sorted(checksums, key=lambda other: abs(other - step)):
+        file = run.adapter_folder / format_weights_filename(saved_step)
+        if has_checksum(file, checksums[saved_step]):
+            return Weights(file, get_file_stamp(file), kind="numbered", step=saved_step, run=run)
     return None
 
 
 def identify_weights(file: Path) -> Weights:
-    """A file of weights, with the run and the step that it is of, if a run of ours made it."""
-    seen, real = get_file_stamp(file), file.resolve()
-    label = read_best_score(real.parent) if real.name == WEIGHTS_FILE else None
+    """Describe a weights file, with the run and the step that made it if they can be found."""
+    file_stamp = get_file_stamp(file)
+    real_path = file.resolve()
+    score = read_best_score(real_path.parent) if real_path.name == WEIGHTS_FILE else None
 
-    def is_the_file(each: Weights) -> bool:
-        is_its_copy = label is not None and label == read_best_score(each.file.parent)
-        return each.file.resolve() == real or (each.kind == "best" and is_its_copy)
+    def is_same_or_copy(weights: Weights) -> bool:
+        has_same_score = score is not None and score == read_best_score(weights.file.parent)
+        return weights.file.resolve() == real_path or (weights.kind == "best" and has_same_score)
 
-    for run in _runs_near(real.parent):
-        for weights, is_as_saved in _places(run):
-            if is_the_file(weights) and is_as_saved():
-                return dataclasses.replace(weights, file=file, file_stamp=seen)
+    for run in _find_nearby_runs(real_path.parent):
+        for weights, is_unchanged in _iter_candidates(run):
+            if is_same_or_copy(weights) and is_unchanged():
+                return dataclasses.replace(weights, file=file, file_stamp=file_stamp)
     return Weights.from_foreign_file(file)
 
 
-def _runs_near(folder: Path) -> list[StoredRun]:
-    """Those that may have weights in a folder."""
+def _find_nearby_runs(folder: Path) -> list[StoredRun]:
+    """Return the runs that may have saved weights in a folder."""
     parent = folder.parent.parent if folder.parent.name == CHECKPOINTS_DIR else folder.parent
     if (parent / HEADER_FILE).exists():
         with contextlib.suppress(OSError, UsageError):
             return [StoredRun(parent)]
-    return list_runs_in_log_dir(folder) or (
-        list_runs_in_log_dir(folder.parent) if read_best_score(folder) else []
-    )
+    runs = list_runs_in_log_dir(folder)
+    if not runs and read_best_score(folder):  # It may be an adapter folder's `best`.
+        return list_runs_in_log_dir(folder.parent)
+    return runs
 
 
-def _places(run: StoredRun) -> Iterator[_Place]:
-    """Where the run has saved weights, each with a test of whether they are still there."""
+def _iter_candidates(run: StoredRun) -> Iterator[_Candidate]:
+    """Yield every place where a run has saved weights, the most useful first."""
 
-    def place(
-        file: Path, kind: WeightsKind, step: int, test: Callable[..., bool], *given: Any
-    ) -> _Place:
-        return Weights(file, get_file_stamp(file), kind, step, run), functools.partial(test, *given)
+    def make_candidate(
+        file: Path, kind: WeightsKind, step: int, is_unchanged: Callable[[], bool]
+    ) -> _Candidate:
+        weights = Weights(file, get_file_stamp(file), kind=kind, step=step, run=run)
+        return _Candidate(weights, is_unchanged)
 
-    def is_labelled(folder: Path, step: int) -> bool:
-        label = read_best_score(folder)
-        return label is not None and label.step == step
+    best = run.best
+    if best and best.path:
+        check = functools.partial(_has_best_score_at, best.path, best.step)
+        yield make_candidate(best.path / WEIGHTS_FILE, "best", best.step, check)
 
-    if (best := run.best) and best.path:
-        yield place(best.path / WEIGHTS_FILE, "best", best.step, is_labelled, best.path, best.step)
-    top = run.adapter_folder / WEIGHTS_FILE
+    last_file = run.adapter_folder / WEIGHTS_FILE
     for claim in read_claims(run.adapter_folder):
         if claim.run == run.id:
-            yield place(top, "last", claim.step, has_checksum, top, claim.checksum)
+            check = functools.partial(has_checksum, last_file, claim.checksum)
+            yield make_candidate(last_file, "last", claim.step, check)
+
     for folder in reversed(list_checkpoints(run.path)):
-        yield place(
-            folder / WEIGHTS_FILE,
-            "checkpoint",
-            int(folder.name),
-            is_file_intact,
-            folder,
-            WEIGHTS_FILE,
-        )
+        check = functools.partial(is_file_intact, folder, WEIGHTS_FILE)
+        yield make_candidate(folder / WEIGHTS_FILE, "checkpoint", int(folder.name), check)
+
     for step, checksum in sorted(run.journals.history().saved.items(), reverse=True):
         file = run.adapter_folder / format_weights_filename(step)
-        yield place(file, "numbered", step, has_checksum, file, checksum)
+        check = functools.partial(has_checksum, file, checksum)
+        yield make_candidate(file, "numbered", step, check)
+
     for folder in list_rolled_back_folders(run.path):
-        if label := read_best_score(folder):
-            yield place(
-                folder / WEIGHTS_FILE, "rolled back", label.step, is_labelled, folder, label.step
-            )
+        score = read_best_score(folder)
+        if score is not None:
+            check = functools.partial(_has_best_score_at, folder, score.step)
+            yield make_candidate(folder / WEIGHTS_FILE, "rolled back", score.step, check)
 
 
-def _saved_recipe(path: Path) -> TrainingConfig:
+def _has_best_score_at(folder: Path, step: int) -> bool:
+    score = read_best_score(folder)
+    return score is not None and score.step == step
+
+
+def _read_config(path: Path) -> TrainingConfig:
+    """Read a training config from a JSON file, or raise UsageError."""
     try:
-        return TrainingConfig.from_values(
-            msgspec.json.decode(decode_text(path.read_bytes()), type=dict[str, Any])
-        )
+        values = msgspec.json.decode(decode_text(path.read_bytes()), type=dict[str, Any])
+        return TrainingConfig.from_values(values)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except (msgspec.DecodeError, UnicodeError) as error:

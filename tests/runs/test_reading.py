@@ -1,3 +1,5 @@
+"""Reading and finding stored runs, also when they are damaged or still being written."""
+
 import json
 import math
 import shutil
@@ -13,67 +15,77 @@ from mlx_report.runs.follower import JournalFollower
 from mlx_report.runs.journal import Journal
 from mlx_report.runs.layout import read_header
 from mlx_report.utils.limits import MAX_LINE_BYTES
+from mlx_report.utils.training_callback import STATUSES
 from tests.support.runs import best_of, store
 
 
-def journal_of(run):
+def get_journal(run):
     return run.path / "journal-0.jsonl"
 
 
-def losses(run):
+def read_losses(run):
     return Run(run.path).series("train_loss")[1].tolist()
 
 
 def test_a_journal_cut_anywhere_gives_its_whole_lines_without_a_warning(caplog):
     run = store(train_loss=[3, 2, 1])
-    whole = journal_of(run).read_bytes()
+    whole = get_journal(run).read_bytes()
     for cut in range(len(whole)):
-        journal_of(run).write_bytes(whole[:cut])
+        get_journal(run).write_bytes(whole[:cut])
         complete = whole[: cut + 1].count(b"\n")
-        assert losses(run) == [3, 2, 1][: max(complete - 1, 0)]
+        assert read_losses(run) == [3, 2, 1][: max(complete - 1, 0)]
         assert Run(run.path).status == ("finished" if complete == 5 else "crashed")
     assert caplog.text == ""
 
 
 @given(st.lists(st.integers(1, 60), max_size=12))
-def test_a_follower_yields_each_entry_once_however_the_writes_fall(tmp_path_factory, sizes):
+def test_a_follower_yields_each_entry_once_however_the_writes_are_split(tmp_path_factory, sizes):
     path = tmp_path_factory.mktemp("follow") / "journal-0.jsonl"
     rest = b"".join(b'{"step":%d,"time":1,"values":{}}\n' % step for step in range(9))
-    follower, seen = JournalFollower(path), []
+    follower = JournalFollower(path)
+    steps_read = []
     with path.open("ab", buffering=0) as file:
         for size in [*sizes, len(rest)]:
             file.write(rest[:size])
             rest = rest[size:]
-            seen += [entry.step for entry in follower.read()]
-    assert (seen, follower.damaged) == (list(range(9)), 0)
+            steps_read += [entry.step for entry in follower.read()]
+    assert steps_read == list(range(9))
+    assert follower.damaged == 0
 
 
 @pytest.mark.parametrize(
     "damage",
     [
-        *(b"garbage", b"[]", b'"event"', b"\xff\xfe", b'{"step": 1}', b'{"event": "resume"}'),
+        b"garbage",
+        b"[]",
+        b'"event"',
+        b"\xff\xfe",
+        b'{"step": 1}',
+        b'{"event": "resume"}',
         b'{"step": 1.5, "time": 1, "values": {}}',
         b'{"step": 1, "time": 1, "values": {"train_loss": null}}',
         b"x" * (3 * MAX_LINE_BYTES),
     ],
     ids=lambda damage: repr(damage[:30]),
 )
-def test_a_damaged_line_costs_that_line_only(damage, caplog):
+def test_only_the_damaged_line_is_skipped(damage, caplog):
     run = store(train_loss=[3, 2, 1])
-    lines = journal_of(run).read_bytes().splitlines()
-    journal_of(run).write_bytes(b"\n".join([*lines[:2], damage, *lines[3:]]))
-    assert losses(run) == [3, 1]
+    lines = get_journal(run).read_bytes().splitlines()
+    get_journal(run).write_bytes(b"\n".join([*lines[:2], damage, *lines[3:]]))
+    assert read_losses(run) == [3, 1]
     assert "skipped 1 damaged line" in caplog.text
 
 
 def test_files_that_an_editor_saved_read_like_clean_ones(caplog):
     run = store(train_loss=[3, 2])
-    for path in (journal_of(run), run.path / "run.json"):
+    for path in (get_journal(run), run.path / "run.json"):
         path.write_bytes(path.read_text().replace("\n", "\r\n\r\n").strip().encode("utf-8-sig"))
-    assert (losses(run), Run(run.path).status, caplog.text) == ([3, 2], "finished", "")
+    assert read_losses(run) == [3, 2]
+    assert Run(run.path).status == "finished"
+    assert caplog.text == ""
 
 
-JSON = st.recursive(
+JSON_VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["NaN", "end", ""]),
     lambda inner: (
         st.lists(inner, max_size=2)
@@ -82,42 +94,45 @@ JSON = st.recursive(
     max_leaves=6,
 )
 FIELDS = ["step", "time", "values", "media", "event", "status", "summary", "seconds", "reason"]
-BASES = [{"step": 5, "time": 1, "values": {}}] + [
+VALID_ENTRIES = [{"step": 5, "time": 1, "values": {}}] + [
     {"event": event, "time": 1, "step": 1, "seconds": 1, "values": {}, "status": "failed"}
     for event in ("start", "resume", "system", "end")
 ]
 ENTRIES = st.builds(
     lambda base, changes: json.dumps(base | changes).encode(),
-    st.sampled_from(BASES),
-    st.dictionaries(st.sampled_from(FIELDS), JSON, max_size=2),
+    st.sampled_from(VALID_ENTRIES),
+    st.dictionaries(st.sampled_from(FIELDS), JSON_VALUES, max_size=2),
 )
 
 
 @given(st.lists(ENTRIES | st.binary(max_size=30), max_size=8))
 def test_no_journal_breaks_the_reader(tmp_path_factory, lines):
     run = store(tmp_path_factory.mktemp("fuzz"), marker={1: 7})
-    with journal_of(run).open("ab") as file:
+    with get_journal(run).open("ab") as file:
         file.write(b"\n".join(lines))
     run = Run(run.path)
-    assert next(run.records(), None) is None or run.status
+    list(run.records())
+    assert run.status in STATUSES
     diagnose_run(run)
     for key in run.media_keys():
         list(run.media(key))
     assert run.series("marker")[1].tolist() in ([7], [])  # A resume can roll it back.
 
 
-def test_reopening_cuts_off_a_torn_line():
+def test_reopening_removes_a_partly_written_line():
     run = store(train_loss=[3])
-    with journal_of(run).open("ab") as file:
+    with get_journal(run).open("ab") as file:
         file.write(b'{"step": 20, "ti')
     Journal(run.path, read_header(run.path)).end("finished", None)
-    assert len([json.loads(line) for line in journal_of(run).read_text().splitlines()]) == 5
+    assert len([json.loads(line) for line in get_journal(run).read_text().splitlines()]) == 5
 
 
 def test_a_finished_run_is_summarised_without_reading_its_journal(monkeypatch):
     run = store(train_loss=[3, math.nan], val_loss=[2, -math.inf], peak_memory=[5, 4])
     monkeypatch.setattr(JournalFollower, "batches", lambda self: pytest.fail("it was read"))
-    assert (run.status, best_of(run), run.summary.peak_memory) == ("finished", (10, 2, None), 5)
+    assert run.status == "finished"
+    assert best_of(run) == (10, 2, None)
+    assert run.summary.peak_memory == 5
     assert math.isnan(run.summary.train_loss)
 
 
@@ -125,21 +140,23 @@ def test_media_cannot_name_a_file_outside_the_run(caplog):
     run = store(train_loss=[1])
     Path("private.png").write_bytes(b"private")
     media = {"x": {"kind": "image", "file": "../../../private.png", "caption": None}}
-    with journal_of(run).open("a") as file:
+    with get_journal(run).open("a") as file:
         print(json.dumps({"step": 1, "time": 1, "values": {}, "media": media}), file=file)
-    assert list(run.media("x")) == [] and "skipped 'x'" in caplog.text
+    assert list(run.media("x")) == []
+    assert "skipped 'x'" in caplog.text
 
 
 def test_an_unknown_kind_of_media_reads_as_newer_and_not_as_damaged(caplog):
     run = store(train_loss=[1])
     media = {"x": {"kind": "hologram"}, "note": {"kind": "text", "text": "kept"}}
-    with journal_of(run).open("a") as file:
+    with get_journal(run).open("a") as file:
         print(json.dumps({"step": 1, "time": 1, "values": {}, "media": media}), file=file)
     assert list(list(run.records())[-1].media) == ["note"]
-    assert "'hologram', is newer" in caplog.text and "damaged" not in caplog.text
+    assert "'hologram', is newer" in caplog.text
+    assert "damaged" not in caplog.text
 
 
-def test_the_search_is_oldest_first_and_skips_what_is_not_ours(caplog):
+def test_the_search_is_oldest_first_and_skips_unrelated_folders(caplog):
     kept = [store(name).path for name in ("z", "sweep/a", "m")]
     for hidden in (".cache", "env/lib", "node_modules/x"):
         store(hidden)
@@ -147,7 +164,8 @@ def test_the_search_is_oldest_first_and_skips_what_is_not_ours(caplog):
     Path("other").mkdir()
     Path("other/run.json").write_text("{}")
     Path("sweep/loop").symlink_to("..")
-    assert ([run.path for run in find_runs()], caplog.text) == (kept, "")
+    assert [run.path for run in find_runs()] == kept
+    assert caplog.text == ""
     assert [run.path for run in find_runs(kept[0])] == kept[:1]
 
 
@@ -160,32 +178,37 @@ def test_the_search_is_oldest_first_and_skips_what_is_not_ours(caplog):
     ],
 )
 def test_a_run_that_cannot_be_opened_does_not_hide_the_others(header, message, caplog):
-    sound, broken = store("a"), store("b")
+    intact = store("a")
+    broken = store("b")
     (broken.path / "run.json").write_text(header)
-    assert [run.id for run in find_runs()] == [sound.id]
+    assert [run.id for run in find_runs()] == [intact.id]
     assert message in caplog.text
 
 
-def test_a_refresh_brings_in_what_is_new():
+def test_refresh_reads_new_reports():
     with Reporter() as reporter:
         reporter.log({"train_loss": 3}, 1)
         run = Run(reporter.path)
-        assert (run.status, run.summary.train_loss) == ("running", 3)
+        assert run.status == "running"
+        assert run.summary.train_loss == 3
         reporter.log({"train_loss": 2, "new": 1}, 2)
-    assert (run.status, run.series("train_loss")[1].tolist()) == ("running", [3])
+    assert run.status == "running"
+    assert run.series("train_loss")[1].tolist() == [3]
     run.refresh()
-    assert (run.status, run.series("train_loss")[1].tolist()) == ("finished", [3, 2])
+    assert run.status == "finished"
+    assert run.series("train_loss")[1].tolist() == [3, 2]
     assert run.series("new")[0].tolist() == [2]
 
 
-def test_what_a_newer_version_added_is_passed_over(caplog):
+def test_events_and_fields_from_a_newer_version_are_ignored(caplog):
     run = store(train_loss=[3])
-    with journal_of(run).open("a") as file:
+    with get_journal(run).open("a") as file:
         print('{"event": "eclipse", "time": 1, "step": "none"}', file=file)
         print('{"step": 20, "time": 1, "values": {"train_loss": "NaN"}, "mood": 1}', file=file)
-    assert (str(losses(run)), caplog.text) == ("[3.0, nan]", "")
+    assert str(read_losses(run)) == "[3.0, nan]"
+    assert caplog.text == ""
 
 
 def test_a_run_can_be_moved():
     shutil.move(store(train_loss=[1]).path, "renamed")
-    assert losses(find_runs()[0]) == [1]
+    assert read_losses(find_runs()[0]) == [1]

@@ -1,1 +1,1 @@
-"""Runs made from what other programs wrote."""
+"""Import runs from the logs and files that other training programs wrote."""

@@ -1,11 +1,4 @@
-"""The objective of an imported run that has several validation losses and no total.
-
-Losses of separate evaluation sets are averaged. Others may be the terms of one loss, whose weights
-are unknown, so their mean would mean nothing.
-
-
-What every importer yields.
-"""
+"""The form in which every importer returns a run, and the mean loss over its evaluation sets."""
 
 import statistics
 from collections import defaultdict
@@ -16,8 +9,8 @@ from mlx_report.utils.messages import warn
 from mlx_report.utils.metrics import MonitoredMetric, find_loss_key, infer_split
 from mlx_report.utils.training_callback import Status
 
-EARLIEST_DATE = 1e9  # A lower time counts from the run's start.
-MEAN_OF_SETS = "val_mean_loss"
+MIN_UNIX_TIME = 1e9  # A lower time counts from the run's start.
+MEAN_LOSS_KEY = "val_mean_loss"
 
 
 class ImportedReport(NamedTuple):
@@ -28,35 +21,50 @@ class ImportedReport(NamedTuple):
     time: float | None = None  # Unix time or, where the source has no date, seconds from 0
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ImportedRun:
-    """`saved` has the paths of the weights that the trainer wrote, by step, as it printed them."""
+    """A run that was read from another program's output, and is not stored yet.
 
-    trainer: str  # whose flags any advice is in: mlx-lm, or "" if that is unknown
-    points: list[ImportedReport]
+    Attributes:
+        trainer: The trainer whose flags any advice should use: "mlx-lm", or "" if unknown.
+        saved: The paths of the weights that the trainer wrote, by step, as it printed them.
+        name: Tells the run apart from others of the same source.
+        objective: The metric that the trainer monitored, if the source says.
+        has_died: The source shows the error that ended the run, so no more reports can follow.
+        set_losses: The validation losses that are known to be of separate evaluation sets.
+    """
+
+    trainer: str
+    reports: list[ImportedReport]
     status: Status
     reason: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
     saved: dict[int, str] = field(default_factory=dict)
-    name: str | None = None  # among several of one source
-    objective: MonitoredMetric | None = None  # where the source says what it went by
-    has_died: bool = False  # The source shows the error, so it has no more to come.
-    set_losses: frozenset[str] = frozenset()  # validation losses known to be of separate sets
+    name: str | None = None
+    objective: MonitoredMetric | None = None
+    has_died: bool = False
+    set_losses: frozenset[str] = frozenset()
 
 
-def validation_losses(points: list[ImportedReport]) -> frozenset[str]:
+def collect_keys(reports: list[ImportedReport]) -> set[str]:
+    """Return every key that has a value in any of the reports."""
+    return {key for report in reports for key in report.values}
+
+
+def find_validation_losses(reports: list[ImportedReport]) -> frozenset[str]:
     """Return the keys of every loss that was measured on validation data."""
-    keys = {key for point in points for key in point.values}
-    return frozenset(
-        key for key in keys if key.endswith("loss") and infer_split(key) == "validation"
-    )
+    losses = (key for key in collect_keys(reports) if key.endswith("loss"))
+    return frozenset(key for key in losses if infer_split(key) == "validation")
 
 
-def with_mean_of_sets(run: ImportedRun) -> ImportedRun:
-    """Add the mean of the sets' losses at each step that has them all, and rank the run by it."""
-    losses = validation_losses(run.points)
-    keys = {key for point in run.points for key in point.values}
-    if len(losses) < 2 or find_loss_key(keys, "validation"):
+def with_mean_validation_loss(run: ImportedRun) -> ImportedRun:
+    """Give a run with several evaluation sets and no total loss their mean, and rank it by that.
+
+    The mean is added at each step that has the losses of all sets. Other validation losses are
+    not averaged: they may be the terms of one loss, whose weights are unknown.
+    """
+    losses = find_validation_losses(run.reports)
+    if len(losses) < 2 or find_loss_key(collect_keys(run.reports), "validation"):
         return run
     if len(run.set_losses) < 2:
         if run.objective is None:
@@ -66,16 +74,15 @@ def with_mean_of_sets(run: ImportedRun) -> ImportedRun:
             )
         return run
     by_step: dict[int, dict[str, float]] = defaultdict(dict)
-    points = []
-    for point in run.points:
-        new_losses = {key: value for key, value in point.values.items() if key in run.set_losses}
-        by_step[point.step] |= new_losses
+    reports = []
+    for report in run.reports:
+        new_losses = {key: value for key, value in report.values.items() if key in run.set_losses}
+        by_step[report.step] |= new_losses
         mean = {}
-        if new_losses and len(by_step[point.step]) == len(run.set_losses):
-            mean[MEAN_OF_SETS] = statistics.fmean(by_step[point.step].values())
-        points.append(point._replace(values=point.values | mean))
+        if new_losses and len(by_step[report.step]) == len(run.set_losses):
+            mean[MEAN_LOSS_KEY] = statistics.fmean(by_step[report.step].values())
+        reports.append(report._replace(values=report.values | mean))
     if all(len(step_losses) < len(run.set_losses) for step_losses in by_step.values()):
         return run
-    return replace(
-        run, points=points, objective=run.objective or MonitoredMetric(MEAN_OF_SETS, "min")
-    )
+    objective = run.objective or MonitoredMetric(MEAN_LOSS_KEY, "min")
+    return replace(run, reports=reports, objective=objective)

@@ -1,7 +1,4 @@
-"""Imported runs into a folder, each once.
-
-Whether a run that is being imported is one that was imported before.
-"""
+"""Store imported runs in a log folder, and recognize those that were imported before."""
 
 import time
 from collections.abc import Iterable
@@ -13,7 +10,12 @@ import msgspec
 
 from mlx_report.runs.events import End, Entry, Report, Start, encode
 from mlx_report.runs.history import read_history
-from mlx_report.runs.importers.imported_run import EARLIEST_DATE, MEAN_OF_SETS, ImportedRun
+from mlx_report.runs.importers.imported_run import (
+    MEAN_LOSS_KEY,
+    MIN_UNIX_TIME,
+    ImportedReport,
+    ImportedRun,
+)
 from mlx_report.runs.layout import (
     HEADER_FILE,
     RUNS_DIR,
@@ -22,9 +24,10 @@ from mlx_report.runs.layout import (
     journal_path,
     read_header,
 )
+from mlx_report.runs.records import Record
 from mlx_report.runs.run import StoredRun
 from mlx_report.runs.search import open_runs
-from mlx_report.runs.summary import figures_to_store
+from mlx_report.runs.summary import compute_stored_summary
 from mlx_report.utils.files import remove_path, write_bytes, write_json
 from mlx_report.utils.formatting import escape_surrogates
 from mlx_report.utils.limits import MAX_STEP
@@ -33,144 +36,216 @@ from mlx_report.utils.metrics import infer_mode
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import Status
 
+_MAX_UNIX_TIME = 1e11
 
-@dataclass(frozen=True)
-class Traits:
-    """What tells runs apart. A rerun with the same seed begins with the same results.
+
+@dataclass(frozen=True, kw_only=True)
+class _RunSignature:
+    """The facts that tell imported runs apart.
+
+    Results alone are not enough, since a rerun with the same seed begins with the same ones.
 
     Attributes:
-        path: Of the source, unless that was a stream.
-        began: The time of the first report.
-        settings: Those that cannot change as the source grows.
+        results: The run's steps, keys and values, as text.
+        path: The path of the source, unless that was a stream.
+        first_time: The time of the first report.
+        settings: The settings that cannot change as the source grows.
     """
 
     results: list[str]
     path: str | None
-    began: float | None
+    first_time: float | None
     settings: dict[str, Any]
     status: Status
     has_died: bool
 
     @classmethod
-    def of_stored(cls, run: StoredRun) -> Self:
-        results = _results((each.step, each.values) for each in run.records())
-        began, facts = next((each.time for each in run.records()), None), run.environment
-        has_died = bool(facts.get("has_died"))
-        return cls(results, facts.get("source"), began, run.config, run.status, has_died)
+    def from_stored(cls, run: StoredRun) -> Self:
+        """Build the signature of a run that an earlier import stored."""
+        return cls(
+            results=_list_results(run.records()),
+            path=run.environment.get("source"),
+            first_time=next((record.time for record in run.records()), None),
+            settings=run.config,
+            status=run.status,
+            has_died=bool(run.environment.get("has_died")),
+        )
 
     @classmethod
-    def of_imported(cls, run: ImportedRun, path: str | None) -> Self:
-        results = _results(point[:2] for point in run.points)
-        began = run.points[0].time if run.points else None
+    def from_imported(cls, run: ImportedRun, path: str | None) -> Self:
+        """Build the signature of a run that has just been read from `path`."""
         # A log states its settings at its start. A Trainer's state has those of its last resume.
         settings = Masker().mask_settings(run.config) if run.trainer else {}
-        return cls(results, path, began, settings, run.status, run.has_died)
+        return cls(
+            results=_list_results(run.reports),
+            path=path,
+            first_time=run.reports[0].time if run.reports else None,
+            settings=settings,
+            status=run.status,
+            has_died=run.has_died,
+        )
 
-    def twin_among(self, earlier: dict[StoredRun, Self]) -> StoredRun | None:
+    def find_match(self, signatures: dict[StoredRun, Self]) -> StoredRun | None:
+        """Return the earlier import of this run: one with equal results, or else the longest."""
+
         def closeness(run: StoredRun) -> tuple[bool, int]:
-            return earlier[run].results == self.results, len(earlier[run].results)
+            results = signatures[run].results
+            return results == self.results, len(results)
 
-        alike = (run for run, traits in earlier.items() if self._could_be(traits))
-        return max(alike, key=closeness, default=None)
+        matches = (run for run, signature in signatures.items() if self._matches(signature))
+        return max(matches, key=closeness, default=None)
 
-    def _could_be(self, known: Self) -> bool:
-        if any(known.settings.get(name, value) != value for name, value in self.settings.items()):
+    def _matches(self, stored: Self) -> bool:
+        """Return whether this could be the stored run, unchanged or continued."""
+        if any(stored.settings.get(name, value) != value for name, value in self.settings.items()):
             return False
-        if known.path != self.path:  # Only a copy can be the same run.
-            return (
-                bool(self.results) and known.results == self.results and known.status == self.status
-            )
-        if (self.began or 0) > EARLIEST_DATE:  # A restart may have taken back later results.
-            return known.began == self.began and known.results[:1] == self.results[:1]
-        if self.path is None or known.has_died:
-            return known.results == self.results
-        return known.results == self.results[: len(known.results)]
+        has_same_results = stored.results == self.results
+        if stored.path != self.path:  # Only an exact copy can be the same run.
+            return bool(self.results) and has_same_results and stored.status == self.status
+        if (self.first_time or 0) > MIN_UNIX_TIME:  # A restart may have discarded later results.
+            return stored.first_time == self.first_time and stored.results[:1] == self.results[:1]
+        if self.path is None or stored.has_died:
+            return has_same_results
+        return stored.results == self.results[: len(stored.results)]
 
 
-def _results(points: Iterable[tuple[int, dict[str, float]]]) -> list[str]:
-    """Without speeds and counts, which a longer log corrects, unless there is nothing else."""
-    every = [(step, key, float(v)) for step, values in points for key, v in values.items()]
-    every = [each for each in every if each[1] != MEAN_OF_SETS]  # Earlier versions did not add it.
-    return list(map(str, [each for each in every if infer_mode(each[1])] or every))
+def _list_results(reports: Iterable[Record | ImportedReport]) -> list[str]:
+    """List the steps, keys and values of a run's quality metrics, such as losses, as text.
+
+    Speeds and counts are used only if there is nothing else, since a longer log corrects them.
+    """
+    results = [
+        (report.step, key, float(value))
+        for report in reports
+        for key, value in report.values.items()
+        if key != MEAN_LOSS_KEY  # Earlier versions did not add it.
+    ]
+    quality_results = [(step, key, value) for step, key, value in results if infer_mode(key)]
+    return [str(result) for result in quality_results or results]
 
 
-class Stored(NamedTuple):
-    """The run that an import has made or found."""
+class ImportResult(NamedTuple):
+    """The run that an import has stored or found."""
 
     run: StoredRun
-    note: str  # if an earlier import had made it
+    note: str  # "imported before", "updated" or "extended", and empty for a new run
 
 
-def store_runs(runs: list[ImportedRun], source: str, name: str, log_dir: Path) -> list[Stored]:
-    """A run that is there already is left alone or, if its source has grown, brought up to date."""
-    if not all(0 <= point.step <= MAX_STEP for run in runs for point in run.points):
+def store_runs(
+    runs: list[ImportedRun], source: str, name: str, log_dir: Path
+) -> list[ImportResult]:
+    """Store imported runs. One that was imported before is kept, or updated if it has changed.
+
+    Args:
+        source: The path or the label of what the runs were read from.
+        name: The name for a new run. With several runs, each gets a suffix.
+
+    Raises:
+        UsageError: A step is out of range.
+    """
+    if not all(0 <= report.step <= MAX_STEP for run in runs for report in run.reports):
         raise UsageError(f"{source} has a step that is not from 0 to {MAX_STEP:,}")
-    found = (
-        run
-        for run in open_runs(log_dir / RUNS_DIR, StoredRun)[0]
+    stored_runs, _ = open_runs(log_dir / RUNS_DIR, StoredRun)
+    unmatched = {
+        run: _RunSignature.from_stored(run)
+        for run in stored_runs
         if "imported_from" in run.environment
-    )
-    earlier = {run: Traits.of_stored(run) for run in found}
+    }
     path = escape_surrogates(str(Path(source).resolve())) if Path(source).exists() else None
-    stored = []
+    results = []
     for number, imported in enumerate(runs, 1):
-        own = Traits.of_imported(imported, path)
-        twin = own.twin_among(earlier)
-        if twin is None:
-            own_name = f"{name}-{imported.name or number}" if runs[1:] else name
-            header = create_header(escape_surrogates(own_name), None, {}, {})
-            folder, note = log_dir / RUNS_DIR / header.id, ""
+        signature = _RunSignature.from_imported(imported, path)
+        match = signature.find_match(unmatched)
+        if match is None:
+            run_name = f"{name}-{imported.name or number}" if len(runs) > 1 else name
+            header = create_header(escape_surrogates(run_name), None, config={}, environment={})
+            folder = log_dir / RUNS_DIR / header.id
+            note = ""
         else:
-            is_same = earlier.pop(twin).results == own.results
-            if is_same and _says_all(twin, imported):
-                stored.append(Stored(twin, "imported before"))
+            has_same_results = unmatched.pop(match).results == signature.results
+            if has_same_results and _is_up_to_date(match, imported):
+                results.append(ImportResult(match, "imported before"))
                 continue
-            header = read_header(twin.path)
-            folder, note = twin.path, "updated" if is_same else "extended"
-        stored.append(Stored(_write(imported, source, path, folder, header), note))
-    return stored
+            header = read_header(match.path)
+            folder = match.path
+            note = "updated" if has_same_results else "extended"
+        run = _write_run(imported, source=source, source_path=path, folder=folder, header=header)
+        results.append(ImportResult(run, note))
+    return results
 
 
-def _says_all(run: StoredRun, imported: ImportedRun) -> bool:
-    has_the_saves = len(run.environment.get("saved", ())) >= len(imported.saved)
-    has_the_objective = imported.objective in (None, run.objective)
-    if run.objective is not None and run.objective.key == MEAN_OF_SETS:
-        has_the_objective = imported.objective == run.objective  # 0.3 averaged any losses.
-    return run.status == imported.status and has_the_saves and has_the_objective
+def _is_up_to_date(run: StoredRun, imported: ImportedRun) -> bool:
+    """Return whether a stored run has the source's status, saved weights and monitored metric."""
+    has_all_saves = len(run.environment.get("saved", ())) >= len(imported.saved)
+    if run.objective is not None and run.objective.key == MEAN_LOSS_KEY:
+        has_objective = imported.objective == run.objective  # Version 0.3 averaged any losses.
+    else:
+        has_objective = imported.objective in (None, run.objective)
+    return run.status == imported.status and has_all_saves and has_objective
 
 
-def _write(
-    imported: ImportedRun, source: str, path: str | None, folder: Path, header: Header
+def _write_run(
+    imported: ImportedRun, *, source: str, source_path: str | None, folder: Path, header: Header
 ) -> StoredRun:
-    masker, now = Masker(), time.time()
-    times = [
-        point.time for point in imported.points if point.time is not None and 0 <= point.time < 1e11
-    ]
-    has_times = bool(times) and len(times) == len(imported.points)
-    has_dates = has_times and min(times) > EARLIEST_DATE
-    length = max(times) if has_times else 0
-    began, origin = (min(times), 0) if has_dates else (now - length, now - length)
+    """Write an imported run's journal and header, replacing any that are in the folder."""
+    masker = Masker()
+    times = _get_report_times(imported.reports)
     saved = {str(step): escape_surrogates(path) for step, path in sorted(imported.saved.items())}
-    environment = {"imported_from": escape_surrogates(source), "has_times": has_times}
-    environment |= {"trainer": imported.trainer, "saved": saved, "source": path}
-    environment |= {"has_died": imported.has_died}
+    environment = {
+        "imported_from": escape_surrogates(source),
+        "has_times": bool(times),
+        "trainer": imported.trainer,
+        "saved": saved,
+        "source": source_path,
+        "has_died": imported.has_died,
+    }
     header = msgspec.structs.replace(
         header,
         config=masker.mask_settings(imported.config),
         environment=masker.mask_settings(environment),
         objective=imported.objective,
     )
-    entries: list[Entry] = [Start(time=began, locked=False)]
-    entries += [
-        Report(step, origin + (at or 0) if has_times else now, values)
-        for step, values, at in imported.points
-    ]
-    reason = imported.reason and escape_surrogates(masker.mask_text(imported.reason))
+    entries = _make_entries(imported.reports, times)
+    reason = imported.reason
+    if reason:
+        reason = escape_surrogates(masker.mask_text(reason))
     end = End(imported.status, reason, time=entries[-1].time)
-    lines, journal = b"".join(map(encode, entries)), journal_path(folder, 0)
-    remove_path(folder / "delivered")  # Receipts count the bytes of the journal that is replaced.
+    lines = b"".join(map(encode, entries))
+    journal = journal_path(folder, 0)
+    remove_path(folder / "delivered")  # Its sync offsets point into the journal that is replaced.
     write_bytes(journal, lines + encode(end))
-    end.summary = figures_to_store(read_history(journal), header)
+    # The summary is computed from the journal, which is then written again with it.
+    end.summary = compute_stored_summary(read_history(journal), header)
     write_bytes(journal, lines + encode(end))
     write_json(folder / HEADER_FILE, header)
     return StoredRun(folder)
+
+
+def _get_report_times(reports: list[ImportedReport]) -> list[float]:
+    """Return the time of each report, or an empty list unless all have a plausible one."""
+    times = []
+    for report in reports:
+        if report.time is None or not 0 <= report.time < _MAX_UNIX_TIME:
+            return []
+        times.append(report.time)
+    return times
+
+
+def _make_entries(reports: list[ImportedReport], times: list[float]) -> list[Entry]:
+    """Build a journal's start event and its reports, with Unix times.
+
+    Times that count from the run's start are shifted to end now. With no times, all are now.
+    """
+    now = time.time()
+    if not times:
+        start_time = now
+        times = [now] * len(reports)
+    elif min(times) > MIN_UNIX_TIME:
+        start_time = min(times)
+    else:
+        start_time = now - max(times)
+        times = [start_time + seconds for seconds in times]
+    entries: list[Entry] = [Start(time=start_time, locked=False)]
+    for report, report_time in zip(reports, times, strict=True):
+        entries.append(Report(report.step, report_time, report.values))
+    return entries

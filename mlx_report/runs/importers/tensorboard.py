@@ -1,4 +1,4 @@
-"""Runs from TensorBoard event files. Only their scalars are read."""
+"""Import runs from TensorBoard event files. Only their scalars are read."""
 
 import itertools
 import math
@@ -14,16 +14,21 @@ from typing import Any
 import crc32c
 import numpy as np
 
-from mlx_report.runs.importers.imported_run import ImportedReport, ImportedRun, validation_losses
+from mlx_report.runs.importers.imported_run import (
+    ImportedReport,
+    ImportedRun,
+    collect_keys,
+    find_validation_losses,
+)
 from mlx_report.utils.formatting import split_words
 from mlx_report.utils.messages import warn
 from mlx_report.utils.metrics import find_loss_key, infer_mode, infer_split
 
-PATTERN = "*tfevents*"
+FILE_PATTERN = "*tfevents*"
 
 _SPLIT_FOLDER = re.compile(r"(?:\w*(?:loss|acc|accuracy)_)?([a-z]+)")
-_ALSO_NAMES_OF_RUNS = ("test", "dev")
-_FLOAT_TYPES = {1: "<f4", 2: "<f8"}  # by TensorFlow's numbers
+_AMBIGUOUS_SPLITS = ("test", "dev")  # People also give these names to whole runs.
+_FLOAT_TYPES = {1: "<f4", 2: "<f8"}  # by TensorFlow's dtype codes
 _TITLE_WORDS = ("and", "both", "versus", "vs")  # as in "Training vs. Validation Loss"
 
 
@@ -38,7 +43,7 @@ class _Event:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Curve:
+class _ScalarsCurve:
     """What `add_scalars(tag, {name: value})` of the writer in `writer` put into `folder`."""
 
     folder: Path
@@ -48,52 +53,60 @@ class _Curve:
 
 
 def is_event_file(data: bytes) -> bool:
-    return len(data) >= 12 and _checksum(data[:8]) == data[8:12]
+    """Return whether the data begin with a valid record header: a length and its checksum."""
+    return len(data) >= 12 and _compute_masked_crc(data[:8]) == data[8:12]
 
 
-def split_of_folder(folder: Path) -> str | None:
-    """Keras keeps one run's splits in folders, under the same tags."""
-    word = _split_word(folder)
-    if word in _ALSO_NAMES_OF_RUNS:
-        beside = map(_split_word, folder.parent.iterdir())
-        return word if any(each and infer_split(each) == "train" for each in beside) else None
-    return word
+def _infer_folder_split(folder: Path) -> str | None:
+    """Return the split that a folder is named for. Keras keeps a run's splits in such folders."""
+    word = _find_split_word(folder)
+    if word not in _AMBIGUOUS_SPLITS:
+        return word
+    sibling_words = map(_find_split_word, folder.parent.iterdir())
+    has_train_sibling = any(other and infer_split(other) == "train" for other in sibling_words)
+    return word if has_train_sibling else None
 
 
-def _split_word(folder: Path) -> str | None:
-    found = _SPLIT_FOLDER.fullmatch(folder.name.lower())
-    return found[1] if found and infer_split(found[1]) else None
+def _find_split_word(folder: Path) -> str | None:
+    """Return the split word in a folder name such as `train` or `loss_val`, if it has one."""
+    match = _SPLIT_FOLDER.fullmatch(folder.name.lower())
+    return match[1] if match and infer_split(match[1]) else None
 
 
-def runs_in_event_files(files: Iterable[tuple[str, bytes]]) -> dict[Path, ImportedRun]:
-    """Return the runs in event files, which are given by path, each under its own folder."""
+def parse_event_files(files: Iterable[tuple[str, bytes]]) -> dict[Path, ImportedRun]:
+    """Return the runs in event files, by each run's folder.
+
+    Args:
+        files: The path and the contents of each file.
+    """
     from tensorboardX.proto.event_pb2 import Event
 
     folders: dict[Path, list[_Event]] = defaultdict(list)
     for name, data in files:
-        messages = map(Event.FromString, _records(name, data))
+        messages = map(Event.FromString, _iter_records(name, data))
         folders[Path(name).parent].extend(map(_read_event, messages))
     groups: dict[Path, dict[Path, list[_Event]]] = defaultdict(dict)
     for folder, events in _merge_add_scalars(folders).items():
-        run_folder = folder.parent if split_of_folder(folder) else folder
+        run_folder = folder.parent if _infer_folder_split(folder) else folder
         groups[run_folder][folder] = events
     runs = {}
     for run_folder, group in sorted(groups.items()):
-        _name_the_splits(group)
-        points = _points([event for events in group.values() for event in _not_taken_back(events)])
-        if points:
+        _prefix_tags_with_splits(group)
+        kept = [event for events in group.values() for event in _drop_purged_events(events)]
+        reports = _join_into_reports(kept)
+        if reports:
             runs[run_folder] = ImportedRun(
                 trainer="",
-                points=points,
+                reports=reports,
                 status="finished",
                 reason="as far as its events say",
-                set_losses=_set_losses(points),
+                set_losses=_find_set_losses(reports),
             )
     return runs
 
 
 def _read_event(message: Any) -> _Event:
-    scalars = {value.tag: _scalar(value) for value in message.summary.value}
+    scalars = {value.tag: _read_scalar(value) for value in message.summary.value}
     return _Event(
         step=message.step,
         time=message.wall_time,
@@ -102,43 +115,44 @@ def _read_event(message: Any) -> _Event:
     )
 
 
-def _points(events: list[_Event]) -> list[ImportedReport]:
+def _join_into_reports(events: list[_Event]) -> list[ImportedReport]:
     """Join the events of each step, since a writer makes an event of each value."""
-    points = []
+    reports = []
     in_order = sorted(events, key=attrgetter("time"))
     for step, group in itertools.groupby(in_order, attrgetter("step")):
         same_step = list(group)
         values = {tag: number for event in same_step for tag, number in event.values.items()}
         if values:
-            points.append(ImportedReport(step=step, values=values, time=same_step[-1].time))
-    return points
+            reports.append(ImportedReport(step=step, values=values, time=same_step[-1].time))
+    return reports
 
 
-def _set_losses(points: list[ImportedReport]) -> frozenset[str]:
+def _find_set_losses(reports: list[ImportedReport]) -> frozenset[str]:
     """Return the losses of separate evaluation sets, each of which Transformers times."""
-    keys = {key for point in points for key in point.values}
-    losses = validation_losses(points)
+    keys = collect_keys(reports)
+    losses = find_validation_losses(reports)
     return frozenset(key for key in losses if f"{key.removesuffix('loss')}runtime" in keys)
 
 
-def _tags(events: list[_Event]) -> set[str]:
+def _collect_tags(events: list[_Event]) -> set[str]:
     return {tag for event in events for tag in event.values}
 
 
 def _merge_add_scalars(folders: dict[Path, list[_Event]]) -> dict[Path, list[_Event]]:
     """Move the curves that `add_scalars` wrote to subfolders into their writer's folder."""
-    curves_by_writer: dict[Path, list[_Curve]] = defaultdict(list)
+    curves_by_writer: dict[Path, list[_ScalarsCurve]] = defaultdict(list)
     for folder in folders:
-        if (curve := _add_scalars_curve(folder, folders)) is not None:
+        curve = _recognize_add_scalars(folder, folders)
+        if curve is not None:
             curves_by_writer[curve.writer].append(curve)
     merged = dict(folders)
     for writer, curves in curves_by_writer.items():
         events = list(folders[writer])
-        uses = Counter([*_tags(events), *map(_usual_key, curves)])
+        uses = Counter([*_collect_tags(events), *map(_make_preferred_key, curves)])
         for curve in curves:
-            key = _usual_key(curve)
+            key = _make_preferred_key(curve)
             if uses[key] > 1:
-                key = _full_key(curve)
+                key = _make_full_key(curve)
             for event in merged.pop(curve.folder):
                 if event.values:
                     events.append(replace(event, values={key: event.values[curve.tag]}))
@@ -146,9 +160,9 @@ def _merge_add_scalars(folders: dict[Path, list[_Event]]) -> dict[Path, list[_Ev
     return merged
 
 
-def _add_scalars_curve(folder: Path, folders: dict[Path, list[_Event]]) -> _Curve | None:
+def _recognize_add_scalars(folder: Path, folders: dict[Path, list[_Event]]) -> _ScalarsCurve | None:
     """Recognize a folder of `add_scalars`: it has one tag, and is named after that tag."""
-    tags = _tags(folders[folder])
+    tags = _collect_tags(folders[folder])
     if len(tags) != 1:
         return None
     (tag,) = tags
@@ -158,59 +172,63 @@ def _add_scalars_curve(folder: Path, folders: dict[Path, list[_Event]]) -> _Curv
             continue
         path = folder.relative_to(writer).as_posix()
         for prefix in prefixes:
-            if _as_tag(path).startswith(_as_tag(prefix)):
-                return _Curve(folder=folder, writer=writer, tag=tag, name=path[len(prefix) :])
+            if _sanitize_tag(path).startswith(_sanitize_tag(prefix)):
+                return _ScalarsCurve(
+                    folder=folder, writer=writer, tag=tag, name=path[len(prefix) :]
+                )
     return None
 
 
-def _as_tag(text: str) -> str:
+def _sanitize_tag(text: str) -> str:
     """Replace the characters that tensorboardX replaces in a tag, but not in a folder's name."""
     return re.sub(r"[^-/\w.]", "_", text)
 
 
-def _full_key(curve: _Curve) -> str:
-    if _is_split(curve.name):
+def _make_full_key(curve: _ScalarsCurve) -> str:
+    """Return a key with both the curve's tag and its name."""
+    if _is_split_name(curve.name):
         return f"{curve.name.lower()}/{curve.tag}"
     return f"{curve.tag}/{curve.name}"
 
 
-def _usual_key(curve: _Curve) -> str:
-    """Return a key by which a loss or a held-out metric is recognized."""
-    full_key = _full_key(curve)
+def _make_preferred_key(curve: _ScalarsCurve) -> str:
+    """Return a key by which the curve is recognized, if it is a loss or a held-out metric."""
+    full_key = _make_full_key(curve)
     split = infer_split(curve.name)
     if split is None or find_loss_key([full_key], split):
         return full_key
-    if not _is_split(curve.name):
+    if not _is_split_name(curve.name):
         return curve.name if infer_mode(curve.name) else full_key
     title = split_words(curve.tag.rpartition("/")[2])
-    subject = [word for word in title if word not in _TITLE_WORDS and not _is_split(word)]
+    subject = [word for word in title if word not in _TITLE_WORDS and not _is_split_name(word)]
     if subject in (["loss"], ["losses"]):
         return f"{curve.name.lower()}/loss"
     return full_key
 
 
-def _is_split(name: str) -> bool:
+def _is_split_name(name: str) -> bool:
     return name.isalpha() and len(split_words(name)) == 1 and infer_split(name) is not None
 
 
-def _name_the_splits(folders: dict[Path, list[_Event]]) -> None:
+def _prefix_tags_with_splits(folders: dict[Path, list[_Event]]) -> None:
     """Prefix each tag with its folder's split, unless it names one and no other folder has it."""
-    folders_with = Counter(tag for events in folders.values() for tag in _tags(events))
+    folder_counts = Counter(tag for events in folders.values() for tag in _collect_tags(events))
     for folder, events in folders.items():
-        split = split_of_folder(folder)
+        split = _infer_folder_split(folder)
         if split is None:
             continue
         keys = {
-            tag: f"{split}/{tag}" if folders_with[tag] > 1 or not infer_split(tag) else tag
-            for tag in _tags(events)
+            tag: f"{split}/{tag}" if folder_counts[tag] > 1 or not infer_split(tag) else tag
+            for tag in _collect_tags(events)
         }
         for event in events:
             event.values = {keys[tag]: number for tag, number in event.values.items()}
 
 
-def _not_taken_back(events: list[_Event]) -> list[_Event]:
-    """A writer's `purge_step` takes back what was written before it, from that step on."""
-    kept, purged_from = [], math.inf
+def _drop_purged_events(events: list[_Event]) -> list[_Event]:
+    """Drop the events that a later writer's `purge_step` discards: those from that step on."""
+    kept = []
+    purged_from = math.inf
     for event in reversed(events):
         if event.is_purge:
             purged_from = min(purged_from, event.step)
@@ -219,25 +237,32 @@ def _not_taken_back(events: list[_Event]) -> list[_Event]:
     return kept[::-1]
 
 
-def _records(name: str, data: bytes) -> Iterator[bytes]:
-    """Each is a length, its checksum, the bytes and their checksum."""
-    at = 0
-    while is_event_file(data[at : at + 12]):
-        end = at + 12 + int.from_bytes(data[at : at + 8], "little")
-        if _checksum(record := data[at + 12 : end]) != data[end : end + 4]:
+def _iter_records(name: str, data: bytes) -> Iterator[bytes]:
+    """Yield the payloads of a TFRecord file. At a damaged record, warn and stop.
+
+    Each record is an 8-byte length, its 4-byte checksum, the payload and the payload's checksum.
+    """
+    offset = 0
+    while is_event_file(data[offset : offset + 12]):
+        start = offset + 12
+        end = start + int.from_bytes(data[offset : offset + 8], "little")
+        payload = data[start:end]
+        if _compute_masked_crc(payload) != data[end : end + 4]:
             break
-        yield record
-        at = end + 4
-    if at < len(data):
-        warn(f"{name} is cut short or damaged; its last {len(data) - at:,} bytes are left out")
+        yield payload
+        offset = end + 4
+    if offset < len(data):
+        warn(f"{name} is cut short or damaged; its last {len(data) - offset:,} bytes are left out")
 
 
-def _checksum(data: bytes) -> bytes:
+def _compute_masked_crc(data: bytes) -> bytes:
+    """Return the checksum that TFRecord files use: a rotated and shifted CRC-32C."""
     crc = crc32c.crc32c(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def _scalar(value: Any) -> float | None:
+def _read_scalar(value: Any) -> float | None:
+    """Return the number in a summary value, or None if it is not a scalar float."""
     if value.HasField("simple_value"):
         return float(value.simple_value)
     tensor = value.tensor

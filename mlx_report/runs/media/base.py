@@ -1,11 +1,4 @@
-"""What images, videos and sounds have in common.
-
-Plain text.
-
-What images, videos and sounds have in common.
-
-What all values that are not numbers have in common.
-"""
+"""The base classes of all media, and `Text`, which also validates the others' captions."""
 
 import html
 from typing import Any, ClassVar, Protocol, Self
@@ -15,36 +8,36 @@ from mlx_report.utils.limits import MAX_TEXT_LENGTH
 
 
 class MediaFiles(Protocol):
-    """Where a value puts what is too large for a journal line."""
+    """Storage for the parts of a value that are too large for a journal line."""
 
     def add(self, data: bytes, suffix: str) -> str:
-        """Keep a file, and return its name."""
+        """Store a file, and return its name."""
 
     def read(self, name: str) -> bytes:
-        """The contents of a file that `add` has named."""
+        """Return the contents of a file, by the name that `add` gave it."""
 
 
 class Media:
-    """A value that is not a number. Each kind says how a journal holds it."""
+    """A logged value that is not a number. Each subclass defines how a journal stores it."""
 
     kind: ClassVar[str]
 
     def to_journal(self, files: MediaFiles) -> dict[str, Any]:
-        """The value's fields, as plain JSON values."""
+        """Return the value's fields as plain JSON values, and add its large parts to `files`."""
         raise NotImplementedError
 
     @classmethod
     def from_journal(cls, fields: dict[str, Any], files: MediaFiles) -> Self:
-        """The inverse of `to_journal`. Bad fields raise KeyError, TypeError or ValueError."""
+        """Rebuild a value from the result of `to_journal`.
+
+        Raises:
+            KeyError, TypeError, ValueError: The fields are damaged.
+        """
         raise NotImplementedError
 
     def _repr_html_(self) -> str:
-        """For a notebook. It has no script, and any text in it is escaped."""
+        """Return HTML for a notebook. It has no script, and any text in it is escaped."""
         raise NotImplementedError
-
-
-def add_caption(markup: str, caption: str | None) -> str:
-    return markup if caption is None else f"{markup}<div>{html.escape(caption)}</div>"
 
 
 class Text(Media):
@@ -73,13 +66,13 @@ class Text(Media):
 
 
 class EncodedMedia(Media):
-    """A file with a caption. The journal names the file, and `data` holds its bytes."""
+    """An image, video or audio file with a caption. `data` holds the file's bytes."""
 
     suffix: ClassVar[str]
     data: bytes
     caption: str | None
 
-    def _keep(self, data: bytes, caption: str | None) -> None:
+    def _set_contents(self, data: bytes, caption: str | None) -> None:
         self.data = data
         self.caption = None if caption is None else Text(caption).text
 
@@ -89,5 +82,10 @@ class EncodedMedia(Media):
     @classmethod
     def from_journal(cls, fields: dict[str, Any], files: MediaFiles) -> Self:
         media = cls.__new__(cls)
-        media._keep(files.read(fields["file"]), fields["caption"])
+        media._set_contents(files.read(fields["file"]), fields["caption"])
         return media
+
+
+def add_caption(markup: str, caption: str | None) -> str:
+    """Append an escaped caption to HTML, unless the caption is None."""
+    return markup if caption is None else f"{markup}<div>{html.escape(caption)}</div>"

@@ -1,4 +1,4 @@
-"""A run's media: described in its journal, with the large parts in files."""
+"""Save and load a run's media: a description goes in the journal, and large parts in files."""
 
 import hashlib
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_report.runs.layout import MEDIA_DIR
-from mlx_report.runs.media import KINDS, Media
+from mlx_report.runs.media import MEDIA_CLASSES, Media
 
 MediaDescription = dict[str, Any]
 
@@ -21,31 +21,34 @@ class MediaFolder:
         self.added: list[tuple[Path, bytes]] = []
 
     def describe(self, media: Media) -> MediaDescription:
+        """Return the journal's description of a value, and queue its files in `added`."""
         return {"kind": media.kind, **media.to_journal(self)}
 
     def load(self, description: MediaDescription) -> Media:
-        """The inverse of `describe`.
+        """Rebuild a value from its description and its files.
 
         Raises:
             ValueError: The value is damaged, its file is missing, or its kind is unknown.
         """
         try:
             kind = description["kind"]
-            if isinstance(kind, str) and kind not in KINDS:
+            if isinstance(kind, str) and kind not in MEDIA_CLASSES:
                 raise ValueError(f"its kind, {kind!r}, is newer than this mlx-report. Upgrade it")
-            return KINDS[kind].from_journal(description, self)
+            return MEDIA_CLASSES[kind].from_journal(description, self)
         except (KeyError, TypeError) as error:
             raise ValueError("its description is damaged") from error
         except OSError as error:
             raise ValueError(str(error)) from error
 
     def add(self, data: bytes, suffix: str) -> str:
+        """Queue a file in `added`, and return its name relative to the run's folder."""
         # Named by content, so that no key ever becomes part of a path.
         name = f"{MEDIA_DIR}/{hashlib.sha256(data).hexdigest()[:32]}.{suffix}"
         self.added.append((self._run / name, data))
         return name
 
     def read(self, name: str) -> bytes:
+        """Read a media file, or raise ValueError if the name points anywhere else."""
         if not _FILE_NAME.fullmatch(name):
             raise ValueError("it names a file outside the run's media")
         return (self._run / name).read_bytes()

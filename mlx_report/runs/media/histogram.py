@@ -1,4 +1,4 @@
-"""Distributions."""
+"""Histograms of arrays."""
 
 import math
 from typing import Any, Self
@@ -29,7 +29,7 @@ class Histogram(Media):
         self.counts: list[int] = []
         self.edges: list[float] = []
         if finite.size:
-            self.counts, self.edges = _bin(finite, bins)
+            self.counts, self.edges = _compute_bins(finite, bins)
 
     def to_journal(self, files: MediaFiles) -> dict[str, Any]:
         return {"non_finite": self.non_finite, "counts": self.counts, "edges": self.edges}
@@ -48,27 +48,33 @@ class Histogram(Media):
         return self.as_html(self.edges[0], self.edges[-1]) if self.counts else "No finite value."
 
     def as_html(self, low: float, high: float) -> str:
-        """On an axis from `low` to `high`, which others may share. For the package's own use."""
-        most, span = max(self.counts) or 1, high / 2 - low / 2 or 1  # Halves do not overflow.
-        left, *rights = (1000 * ((edge / 2 - low / 2) / span) for edge in self.edges)
+        """Draw it on an axis from `low` to `high`, which others may share. For internal use."""
+        max_count = max(self.counts) or 1
+        half_span = (high / 2 - low / 2) or 1  # Halves do not overflow.
+        left, *rights = (1000 * ((edge / 2 - low / 2) / half_span) for edge in self.edges)
         bars = "".join(
-            f"V{100 - 100 * count / most:.0f}H{right:.0f}"
+            f"V{100 - 100 * count / max_count:.0f}H{right:.0f}"
             for count, right in zip(self.counts, rights, strict=True)
         )
-        ends = f"{format_number(self.edges[0])} to {format_number(self.edges[-1])}"
+        value_range = f"{format_number(self.edges[0])} to {format_number(self.edges[-1])}"
         return (
             '<div style="width: 320px; max-width: 100%"><svg viewBox="0 0 1000 100" width="100%" '
             'height="90" preserveAspectRatio="none" style="border-bottom: 1px solid">'
             f'<path d="M{left:.0f} 100{bars}V100" fill="#4c82f0" stroke="#4c82f0" '
             'vector-effect="non-scaling-stroke"/></svg><div>'
-            f'<span style="float: right">{format_number(high)}</span>{format_number(low)}</div></div>'
-            f"<div>{sum(self.counts):,} values, {ends}</div>"
+            f'<span style="float: right">{format_number(high)}</span>'
+            f"{format_number(low)}</div></div>"
+            f"<div>{sum(self.counts):,} values, {value_range}</div>"
         )
 
 
-def _bin(finite: NDArray[Any], bins: int) -> tuple[list[int], list[float]]:
-    low, high = float(finite.min()), float(finite.max())
-    if low == high or not math.isfinite(high - low):
-        return [finite.size], [low, high if high > low else math.nextafter(high, math.inf)]
+def _compute_bins(finite: NDArray[Any], bins: int) -> tuple[list[int], list[float]]:
+    """Return the counts and the edges. A range that is empty or overflows gets a single bin."""
+    low = float(finite.min())
+    high = float(finite.max())
+    if low == high:
+        return [finite.size], [low, math.nextafter(high, math.inf)]
+    if not math.isfinite(high - low):
+        return [finite.size], [low, high]
     edges = np.unique(np.linspace(low, high, bins + 1))
     return np.histogram(finite, edges)[0].tolist(), edges.tolist()

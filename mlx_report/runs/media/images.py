@@ -1,4 +1,4 @@
-"""Images and videos."""
+"""Images and videos, from arrays, files, Pillow images or matplotlib figures."""
 
 import io
 import math
@@ -16,14 +16,16 @@ from mlx_report.utils.formatting import to_data_url
 
 _GRID_GAP = 2  # pixels
 _THUMBNAIL_SIZE = (128, 128)
-_LEAST_SIDE = 8  # of what is taken for an image without being called one
+_MIN_SIDE = 8  # pixels, for a plain array to be recognized as a batch of images
+_CHANNEL_COUNTS = (3, 1, 4)  # the most common first
+_RANGE_SLACK = 0.05  # A decoder's output overshoots its range a little.
 
 
 class EncodedImage(EncodedMedia):
     """An encoded image file: `data` holds its bytes, and `size` its width and height."""
 
     def open(self) -> PIL.Image.Image:
-        """As a Pillow image."""
+        """Decode it as a Pillow image."""
         return PIL.Image.open(io.BytesIO(self.data))
 
     @property
@@ -43,16 +45,18 @@ class Image(EncodedImage):
     An array has floats or bytes. A batch of arrays, or a list of Pillow images, becomes a grid.
     """
 
-    kind, suffix = "image", "png"
+    kind = "image"
+    suffix = "png"
 
     def __init__(self, data: Any, caption: str | None = None) -> None:
-        self._keep(_encode(_grid(_as_frames(data)), "PNG"), caption)
+        self._set_contents(_encode_image(_make_grid(_to_frames(data)), "PNG"), caption)
 
 
 class Video(EncodedImage):
     """A GIF, from an array of frames (THW, THWC or TCHW; floats or bytes)."""
 
-    kind, suffix = "video", "gif"
+    kind = "video"
+    suffix = "gif"
 
     def __init__(self, data: Any, fps: float = 4, caption: str | None = None) -> None:
         if not 0.01 <= fps <= 100:  # A GIF counts time in hundredths of a second, in 16 bits.
@@ -60,14 +64,21 @@ class Video(EncodedImage):
         pixels = to_numpy(data)
         if pixels.ndim not in (3, 4):
             raise ValueError(f"a video has 3 or 4 dimensions, not shape {pixels.shape}")
-        first, *rest = _frames(pixels)
-        gif = _encode(first, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
-        self._keep(gif, caption)
+        first, *rest = _array_to_frames(pixels)
+        gif = _encode_image(
+            first, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0
+        )
+        self._set_contents(gif, caption)
 
 
 def convert_visuals(name: str, data: Any, fps: float) -> dict[str, Media]:
-    """An image, a batch of images as a grid, or a 5-D array as a batch of videos."""
-    if is_picture(data) or (isinstance(data, list | tuple) and any(map(is_picture, data))):
+    """Convert an image, a batch of images or a 5-D batch of videos to media, by key.
+
+    A batch of images becomes one grid. Several videos get the keys `name/0`, `name/1` and so on.
+    """
+    if is_image_object(data) or (
+        isinstance(data, list | tuple) and any(map(is_image_object, data))
+    ):
         return {name: Image(data)}
     pixels = to_numpy(data)
     if pixels.ndim in (2, 3, 4):
@@ -81,44 +92,45 @@ def convert_visuals(name: str, data: Any, fps: float) -> dict[str, Media]:
     return {f"{name}/{index}": Video(clip, fps) for index, clip in enumerate(pixels)}
 
 
-def thumbnail_html(image: Image) -> str:
-    """Return the markup of a small copy, for a table's cell."""
+def render_thumbnail(image: Image) -> str:
+    """Return the HTML of a small copy of an image, for a table's cell."""
     try:
         thumbnail = image.open()
         thumbnail.thumbnail(_THUMBNAIL_SIZE)
-        source = to_data_url(_encode(thumbnail, "WEBP"), "image/webp")
+        source = to_data_url(_encode_image(thumbnail, "WEBP"), "image/webp")
     except (OSError, SyntaxError):  # Pillow raises both for a damaged file.
         return "Its file is damaged."
     return add_caption(f'<img src="{source}" alt="">', image.caption)
 
 
-def is_picture(value: Any) -> bool:
-    """A Pillow image, or a matplotlib figure or its axes."""
-    return isinstance(value, PIL.Image.Image) or hasattr(getattr(value, "figure", 0), "savefig")
+def is_image_object(value: Any) -> bool:
+    """Return whether a value is a Pillow image, or a matplotlib figure or its axes."""
+    figure = getattr(value, "figure", None)
+    return isinstance(value, PIL.Image.Image) or hasattr(figure, "savefig")
 
 
 def is_batch_of_images(pixels: NDArray[Any]) -> bool:
-    """A convolution's weights have four dimensions too, but small kernels and negative values."""
+    """Return whether a 4-D array has the shape and the value range of a batch of images.
+
+    A convolution's weights have four dimensions too, but small kernels and negative values.
+    """
     if pixels.ndim != 4 or not pixels.size:
         return False
-    _, first, height, last = pixels.shape
-    ends = ((first, last), (last, first))
-    fits = any(count in (1, 3, 4) and min(side, height) >= _LEAST_SIDE for count, side in ends)
-    return fits and (pixels.dtype == np.uint8 or bool(0 <= pixels.min() <= pixels.max() <= 1))
+    _, first, middle, last = pixels.shape
+    has_channels_first = first in _CHANNEL_COUNTS and min(middle, last) >= _MIN_SIDE
+    has_channels_last = last in _CHANNEL_COUNTS and min(first, middle) >= _MIN_SIDE
+    if not has_channels_first and not has_channels_last:
+        return False
+    return pixels.dtype == np.uint8 or bool(0 <= pixels.min() <= pixels.max() <= 1)
 
 
-def _as_frames(data: Any) -> list[PIL.Image.Image]:
+def _to_frames(data: Any) -> list[PIL.Image.Image]:
+    """Convert anything that `Image` accepts to a list of Pillow images."""
     if isinstance(data, Image):
         return [data.open()]
-    if isinstance(data, list | tuple) and any(
-        isinstance(e, Image) or is_picture(e) or getattr(e, "ndim", 0) > 1 for e in data
-    ):
-        return [frame for each in data for frame in _as_frames(each)]
-    if isinstance(data, str | os.PathLike):
-        data = PIL.Image.open(io.BytesIO(Path(data).read_bytes()))
-    elif is_picture(data) and not isinstance(data, PIL.Image.Image):
-        data.figure.savefig(file := io.BytesIO(), format="png")
-        data = PIL.Image.open(file)
+    if isinstance(data, list | tuple) and any(map(_is_whole_image, data)):
+        return [frame for item in data for frame in _to_frames(item)]
+    data = _load_file_or_figure(data)
     if isinstance(data, PIL.Image.Image):
         if data.mode in ("L", "RGB", "RGBA"):
             return [data]
@@ -127,52 +139,86 @@ def _as_frames(data: Any) -> list[PIL.Image.Image]:
     pixels = to_numpy(data)
     if pixels.ndim not in (2, 3, 4):
         raise ValueError(f"an image has 2 or 3 dimensions and a batch 4, not shape {pixels.shape}")
-    is_grey_batch = pixels.ndim == 3 and not {pixels.shape[0], pixels.shape[2]} & {1, 3, 4}
-    return _frames(pixels if pixels.ndim == 4 or is_grey_batch else pixels[None])
+    has_channels = pixels.shape[0] in _CHANNEL_COUNTS or pixels.shape[-1] in _CHANNEL_COUNTS
+    is_single_image = pixels.ndim == 2 or (pixels.ndim == 3 and has_channels)
+    return _array_to_frames(pixels[None] if is_single_image else pixels)
 
 
-def _grid(frames: list[PIL.Image.Image]) -> PIL.Image.Image:
+def _is_whole_image(item: Any) -> bool:
+    """Return whether an item of a list is an image itself, and not a row of pixels."""
+    return isinstance(item, Image) or is_image_object(item) or getattr(item, "ndim", 0) > 1
+
+
+def _load_file_or_figure(data: Any) -> Any:
+    """Convert a path or a matplotlib figure to a Pillow image. Return anything else unchanged."""
+    if isinstance(data, str | os.PathLike):
+        return PIL.Image.open(io.BytesIO(Path(data).read_bytes()))
+    if is_image_object(data) and not isinstance(data, PIL.Image.Image):
+        buffer = io.BytesIO()
+        data.figure.savefig(buffer, format="png")
+        return PIL.Image.open(buffer)
+    return data
+
+
+def _make_grid(frames: list[PIL.Image.Image]) -> PIL.Image.Image:
+    """Tile images into a roughly square grid."""
     if len(frames) == 1:
         return frames[0]
-    across = math.ceil(math.sqrt(len(frames)))
-    width, height = (max(frame.size[axis] for frame in frames) + _GRID_GAP for axis in (0, 1))
-    size = across * width - _GRID_GAP, math.ceil(len(frames) / across) * height - _GRID_GAP
-    grid = PIL.Image.new("RGBA", size)
+    columns = math.ceil(math.sqrt(len(frames)))
+    rows = math.ceil(len(frames) / columns)
+    cell_width = max(frame.width for frame in frames) + _GRID_GAP
+    cell_height = max(frame.height for frame in frames) + _GRID_GAP
+    grid = PIL.Image.new("RGBA", (columns * cell_width - _GRID_GAP, rows * cell_height - _GRID_GAP))
     for index, frame in enumerate(frames):
-        grid.paste(frame, (index % across * width, index // across * height))
+        row, column = divmod(index, columns)
+        grid.paste(frame, (column * cell_width, row * cell_height))
     return grid
 
 
-def _frames(pixels: NDArray[Any]) -> list[PIL.Image.Image]:
+def _array_to_frames(pixels: NDArray[Any]) -> list[PIL.Image.Image]:
+    """Convert a batch (NHW, NHWC or NCHW) to Pillow images."""
     if not pixels.size:
         raise ValueError(f"no pixels in shape {pixels.shape[1:]}")
     if pixels.ndim == 4:
-        first, last = pixels.shape[1], pixels.shape[3]
-        # Where both ends could be the channels, three is the likeliest count and four the least.
-        likely = [count for count in (3, 1, 4) if count in (first, last)]
-        if not likely:
+        _, first, _, last = pixels.shape
+        # Where both ends could be the channels, the more common count wins.
+        channels = next((count for count in _CHANNEL_COUNTS if count in (first, last)), None)
+        if channels is None:
             raise ValueError(f"expected 1, 3 or 4 channels, first or last, in {pixels.shape[1:]}")
-        pixels = pixels if last == likely[0] else np.moveaxis(pixels, 1, 3)
-        pixels = pixels[..., 0] if likely[0] == 1 else pixels
-    return [PIL.Image.fromarray(frame) for frame in np.ascontiguousarray(_to_bytes(pixels))]
+        if last != channels:
+            pixels = np.moveaxis(pixels, 1, 3)
+        if channels == 1:
+            pixels = pixels[..., 0]
+    return [PIL.Image.fromarray(frame) for frame in np.ascontiguousarray(_to_uint8(pixels))]
 
 
-def _to_bytes(pixels: NDArray[Any]) -> NDArray[Any]:
-    """Scale by the first usual range that holds the values, or else by their own."""
+def _to_uint8(pixels: NDArray[Any]) -> NDArray[Any]:
+    """Scale pixel values to the range from 0 to 255. NaN becomes black."""
     if pixels.dtype == np.uint8:
         return pixels
     floats = pixels.astype(np.float32)
-    finite = floats[np.isfinite(floats)]
-    least, most = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
-    ranges = [(0, 1), (-1, 1), *([(0, 255)] if most > 4 else [])]  # Less would be all black.
-    slack = 0.05  # A decoder's output overshoots its range a little.
-    fitting = (r for r in ranges if r[0] - slack <= least and most <= r[1] + slack)
-    low, high = next(fitting, (least, most))
+    low, high = _infer_value_range(floats)
     scaled = np.nan_to_num((floats - low) / ((high - low) or 1)).clip(0, 1)
     return np.asarray(np.rint(scaled * 255), dtype=np.uint8)
 
 
-def _encode(frame: PIL.Image.Image, file_format: str, **options: Any) -> bytes:
+def _infer_value_range(floats: NDArray[Any]) -> tuple[float, float]:
+    """Return the first common pixel range that holds the finite values, or else their own."""
+    finite = floats[np.isfinite(floats)]
+    if not finite.size:
+        return 0, 1
+    minimum = float(finite.min())
+    maximum = float(finite.max())
+    ranges = [(0, 1), (-1, 1)]
+    if maximum > 4:  # Smaller values would all look black.
+        ranges.append((0, 255))
+    for low, high in ranges:
+        if low - _RANGE_SLACK <= minimum and maximum <= high + _RANGE_SLACK:
+            return low, high
+    return minimum, maximum
+
+
+def _encode_image(frame: PIL.Image.Image, file_format: str, **options: Any) -> bytes:
     buffer = io.BytesIO()
     frame.save(buffer, file_format, **options)
     return buffer.getvalue()

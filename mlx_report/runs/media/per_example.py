@@ -1,8 +1,8 @@
-"""A value for each held-out example, which is what a verdict is made from."""
+"""A metric with one value for each held-out example, from which a verdict can be computed."""
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import msgspec
@@ -15,7 +15,9 @@ MAX_EXAMPLES = 1_000_000
 
 
 class PerExample(float):
-    """Log it in place of its mean. To trackers, guards and arithmetic, it is that mean.
+    """A metric's value for each example, to log in place of their mean.
+
+    To trackers, guards and arithmetic, it is a float equal to that mean.
 
     Example:
         reporter.log({"val_acc": PerExample(predictions == labels, targets=labels)}, step)
@@ -40,68 +42,86 @@ class PerExample(float):
         ids = None
         if isinstance(values, Mapping):
             if isinstance(weights, Mapping):
-                weights = [weights.get(each, math.nan) for each in values]
+                weights = [weights.get(key, math.nan) for key in values]
             if isinstance(targets, Mapping):
-                targets = [targets[each] for each in values if each in targets]
-            ids = [str(each.tolist() if hasattr(each, "tolist") else each) for each in values]
-            if len(set(ids)) < len(ids):
-                raise ValueError("two examples have the same id")
+                targets = [targets[key] for key in values if key in targets]
+            ids = _to_ids(values)
             values = list(values.values())
-        values = _one_each(values)
-        weights = np.ones(len(values)) if weights is None else _one_each(weights)
+        values = _to_vector(values)
+        weights = np.ones(len(values)) if weights is None else _to_vector(weights)
         if len(weights) != len(values) or not (np.isfinite(weights) & (weights >= 0)).all():
             raise ValueError("each example needs one weight, which is finite and not below 0")
-        with np.errstate(all="ignore"):  # The mean of none is NaN.
-            self = super().__new__(cls, values[weights > 0] @ weights[weights > 0] / weights.sum())
-        self.ids, self.values, self.weights = ids, values, weights
-        self.targets = None if targets is None else _classes(targets)
-        if self.targets is not None and len(self.targets) != len(values):
-            raise ValueError("each example needs one target")
-        if self.targets is not None and not np.isin(values[weights > 0], (0, 1)).all():
-            raise ValueError("targets are for values that are right or wrong, 1 or 0")
+        is_counted = weights > 0
+        with np.errstate(all="ignore"):  # The mean of no examples is NaN.
+            mean = values[is_counted] @ weights[is_counted] / weights.sum()
+        self = super().__new__(cls, mean)
+        self.ids = ids
+        self.values = values
+        self.weights = weights
+        self.targets = None
+        if targets is not None:
+            self.targets = _flatten_targets(targets)
+            if len(self.targets) != len(values):
+                raise ValueError("each example needs one target")
+            if not np.isin(values[is_counted], (0, 1)).all():
+                raise ValueError("targets are for values that are right or wrong, 1 or 0")
         return self
 
     def reduce(self, group: Group | None = None) -> "PerExample":
-        """The examples of all the ranks together. Every rank must call it."""
+        """Gather the examples of all ranks into one `PerExample`. Every rank must call it."""
         if get_world_size(group) == 1:
             return self
         columns = [self.ids, self.values.tolist(), self.weights.tolist(), self.targets]
-        by_rank = map(
-            msgspec.msgpack.decode, all_gather_bytes(msgspec.msgpack.encode(columns), group)
-        )
-        ids, values, weights, targets = (
-            None if None in parts else [item for part in parts for item in part]
-            for parts in zip(*by_rank, strict=True)
-        )
-        if ids is None:
-            return PerExample(values, weights, targets=targets)
-        by_id = (column and dict(zip(ids, column, strict=True)) for column in (values, weights))
-        return PerExample(*by_id, targets=targets and dict(zip(ids, targets, strict=True)))
+        messages = all_gather_bytes(msgspec.msgpack.encode(columns), group)
+        columns_by_rank = map(msgspec.msgpack.decode, messages)
+        ids, values, weights, targets = map(_concatenate, zip(*columns_by_rank, strict=True))
+        if ids:
+            values = dict(zip(ids, values, strict=True))
+            weights = dict(zip(ids, weights, strict=True))
+            if targets:
+                targets = dict(zip(ids, targets, strict=True))
+        return PerExample(values, weights, targets=targets)
 
 
-def is_majority(examples: PerExample) -> list[bool] | None:
+def mark_majority_targets(examples: PerExample) -> list[bool] | None:
     """Return whether each example's target is the most common one. None without targets."""
     if not examples.targets:
         return None
     totals = Counter[Any]()
     for target, weight in zip(examples.targets, examples.weights.tolist(), strict=True):
         totals[target] += weight
-    ((majority, _),) = totals.most_common(1)
+    majority, _ = totals.most_common(1)[0]
     return [target == majority for target in examples.targets]
 
 
-def _classes(targets: Any) -> list[Any]:
+def _concatenate(parts: tuple[Any, ...]) -> Any:
+    """Join the ranks' lists into one, or return None if any rank has none."""
+    if None in parts:
+        return None
+    return [item for part in parts for item in part]
+
+
+def _to_ids(keys: Iterable[Any]) -> list[str]:
+    """Convert the examples' keys to strings, or raise ValueError if two are then the same."""
+    ids = [str(key.tolist() if hasattr(key, "tolist") else key) for key in keys]
+    if len(set(ids)) < len(ids):
+        raise ValueError("two examples have the same id")
+    return ids
+
+
+def _flatten_targets(targets: Any) -> list[Any]:
     """Flatten an array, a list of names or numbers, or a list of batches."""
-    targets = targets.tolist() if hasattr(targets, "tolist") else targets
+    if hasattr(targets, "tolist"):
+        targets = targets.tolist()
     if isinstance(targets, list | tuple):
-        return [target for part in targets for target in _classes(part)]
+        return [target for part in targets for target in _flatten_targets(part)]
     if not isinstance(targets, str | int | float):
         raise TypeError(f"a target is a number or a name, not {type(targets).__name__}")
     return [targets]
 
 
-def _one_each(numbers: Any) -> Floats:
-    """A list of batches counts as one array."""
+def _to_vector(numbers: Any) -> Floats:
+    """Convert an array, a list or a list of batches to one float for each example."""
     if isinstance(numbers, list | tuple) and numbers and hasattr(numbers[0], "tolist"):
         numbers = np.concatenate([np.atleast_1d(to_numpy(batch)) for batch in numbers])
     array = np.atleast_1d(to_numpy(numbers))

@@ -1,29 +1,29 @@
-"""From whatever a loop reports to flat keys with plain numbers and media."""
+"""Flatten whatever a training loop logs into keys with plain numbers or media."""
 
 import dataclasses
 import re
 from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from mlx_report.runs.media import Histogram, Media, as_media, of_large_array
+from mlx_report.runs.media import Histogram, Media, convert_large_array, infer_media
 from mlx_report.runs.media.per_example import PerExample
 from mlx_report.utils.arrays import count_elements, explain_read_error, to_number
 from mlx_report.utils.formatting import escape_surrogates
 from mlx_report.utils.limits import MAX_DEPTH, MAX_KEY_LENGTH, MAX_KEYS, SPARE_KEYS
 from mlx_report.utils.messages import warn_caller
 
-SHORT_VECTOR = 32  # Up to here each element is a series; beyond, the array is a histogram.
+MAX_VECTOR_LENGTH = 32  # Up to here each element gets a key; longer arrays become media.
 Leaf = float | Media | PerExample
-_PLAIN = {float, int}
-_TOO_MANY = f"a run may have at most {MAX_KEYS:,} keys"
+_NUMBER_TYPES = {float, int}
+_TOO_MANY_KEYS = f"a run may have at most {MAX_KEYS:,} keys"
 
 
-class _PastLimit(ValueError):
-    """Nothing more under this top-level key is worth walking."""
+class _LimitError(ValueError):
+    """A value has exceeded a limit, so the rest of its top-level key is skipped."""
 
 
-class Flat(NamedTuple):
-    """A report by key. The means of its `examples` are among its `values`."""
+class FlatReport(NamedTuple):
+    """A report's contents by flat key. The means of its `examples` are among its `values`."""
 
     values: dict[str, float]
     media: dict[str, Media]
@@ -31,36 +31,37 @@ class Flat(NamedTuple):
 
 
 class Flattener:
-    """Converts one run's reports. It remembers their keys, to bound them and to warn only once."""
+    """Flattens one run's reports. It remembers their keys, to limit them and to warn only once."""
 
     def __init__(self, reserved: Container[str] = ()) -> None:
         self._reserved = reserved
         self.keys: set[str] = set()
         self._warned: set[str] = set()
 
-    def flatten(self, report: Mapping[Any, Any]) -> Flat:
+    def flatten(self, report: Mapping[Any, Any]) -> FlatReport:
         """Split a report into numbers and media, leaving out what cannot be logged."""
         flat: dict[str, Any] = {}
         for name, value in report.items():
             leaves: dict[str, Any] = {}
             try:
-                for key, leaf in self._leaves(str(name), value, depth=0):
+                for key, leaf in self._iter_leaves(str(name), value, depth=0):
                     if len(leaves) > MAX_KEYS:
-                        raise _PastLimit(_TOO_MANY)
-                    leaves[self._free_key(key, flat, leaves)] = leaf
-                self._admit(leaves.keys() - self.keys)
-            except _PastLimit as limit:
+                        raise _LimitError(_TOO_MANY_KEYS)
+                    leaves[self._make_unique_key(key, flat, leaves)] = leaf
+                self._register_keys(leaves.keys() - self.keys)
+            except _LimitError as limit:
                 self._warn_once(str(limit), f"cannot log {str(name)[:80]!r}: {limit}")
                 leaves = {key: leaf for key, leaf in leaves.items() if key in self.keys}
             flat |= leaves
-        examples = {key: each for key, each in flat.items() if isinstance(each, PerExample)}
-        flat |= {key: float(each) for key, each in examples.items()}
-        media = {key: flat.pop(key) for key in list(flat) if type(flat[key]) not in _PLAIN}
-        return Flat(flat, media, examples)
+        examples = {key: leaf for key, leaf in flat.items() if isinstance(leaf, PerExample)}
+        flat |= {key: float(leaf) for key, leaf in examples.items()}
+        media = {key: flat.pop(key) for key in list(flat) if type(flat[key]) not in _NUMBER_TYPES}
+        return FlatReport(flat, media, examples)
 
-    def _leaves(self, key: str, value: Any, depth: int) -> Iterator[tuple[str, Leaf]]:
+    def _iter_leaves(self, key: str, value: Any, depth: int) -> Iterator[tuple[str, Leaf]]:
+        """Yield the numbers and media in a value, with nested names joined by slashes."""
         if depth > MAX_DEPTH:
-            raise _PastLimit(f"values may nest at most {MAX_DEPTH} deep")
+            raise _LimitError(f"values may nest at most {MAX_DEPTH} deep")
         try:
             if len(key) > MAX_KEY_LENGTH:
                 raise ValueError(f"a key may have at most {MAX_KEY_LENGTH:,} characters")
@@ -70,26 +71,32 @@ class Flattener:
             return
         if isinstance(converted, Mapping):
             for name, item in converted.items():
-                yield from self._leaves(f"{key}/{name}", item, depth + 1)
+                yield from self._iter_leaves(f"{key}/{name}", item, depth + 1)
             return
         if isinstance(converted, Histogram) and converted.non_finite:
             yield f"{key}/non_finite", converted.non_finite
         if not isinstance(converted, Histogram) or converted.counts:
             yield key, converted
 
-    def _free_key(self, key: str, *taken: Container[str]) -> str:
-        key = spelled = escape_surrogates(key)
-        while any(key in each for each in (*taken, self._reserved)):
+    def _make_unique_key(self, key: str, *taken: Container[str]) -> str:
+        """Add apostrophes to a key until it is neither taken nor reserved, and warn if so."""
+        original = escape_surrogates(key)
+        key = original
+        while any(key in keys for keys in (*taken, self._reserved)):
             key += "'"
-        if key != spelled:
-            self._warn_once(key, f"two values are named {spelled!r}; one is {key!r}")
+        if key != original:
+            self._warn_once(key, f"two values are named {original!r}; one is {key!r}")
         return key
 
-    def _admit(self, new_keys: set[str]) -> None:
-        """All of a value's keys or none. Numbered keys are what fills a run, so they stop first."""
-        numbered = any(re.search(r"\d\d", key) for key in new_keys)
-        if new_keys and len(self.keys) + len(new_keys) > MAX_KEYS + (0 if numbered else SPARE_KEYS):
-            raise _PastLimit(_TOO_MANY)
+    def _register_keys(self, new_keys: set[str]) -> None:
+        """Accept all of a value's new keys, or none if the run would then have too many."""
+        if not new_keys:
+            return
+        # Numbered keys are what usually fills a run, so the spare room is kept for the others.
+        is_numbered = any(re.search(r"\d\d", key) for key in new_keys)
+        limit = MAX_KEYS if is_numbered else MAX_KEYS + SPARE_KEYS
+        if len(self.keys) + len(new_keys) > limit:
+            raise _LimitError(_TOO_MANY_KEYS)
         self.keys |= new_keys
 
     def _warn_once(self, subject: str, message: str) -> None:
@@ -99,18 +106,19 @@ class Flattener:
 
 
 def _convert(value: Any) -> Leaf | Mapping[Any, Any]:
-    """A leaf, or the children of a container by name."""
+    """Convert a value to a number or media or, if it is a container, to its children by name."""
     if isinstance(value, Mapping | Media | PerExample):
         return value
-    if (media := as_media(value)) is not None:
+    media = infer_media(value)
+    if media is not None:
         return media
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
     if hasattr(value, "tolist"):
-        if (count_elements(value) or 0) > SHORT_VECTOR:
-            return of_large_array(value)
+        if (count_elements(value) or 0) > MAX_VECTOR_LENGTH:
+            return convert_large_array(value)
         value = value.tolist()
     if isinstance(value, list | tuple):
         return _convert_sequence(value)
@@ -119,11 +127,14 @@ def _convert(value: Any) -> Leaf | Mapping[Any, Any]:
 
 
 def _convert_sequence(items: list[Any] | tuple[Any, ...]) -> Leaf | Mapping[Any, Any]:
+    """Convert a list to its only item, to a histogram if it is long, or to its items by index."""
     if not items:
         raise ValueError("it is empty")
     if len(items) == 1:
         return _convert(items[0])
     first = items[0]
-    if len(items) > SHORT_VECTOR and (isinstance(first, int | float) or count_elements(first) == 1):
+    if len(items) > MAX_VECTOR_LENGTH and (
+        isinstance(first, int | float) or count_elements(first) == 1
+    ):
         return Histogram(items)
     return dict(enumerate(items[: MAX_KEYS + 1]))

@@ -1,4 +1,4 @@
-"""The logs here are written for the tests, in the forms that the trainers print."""
+"""Importing console logs. These are written for the tests, in the trainers' formats."""
 
 import io
 import json
@@ -13,20 +13,21 @@ from mlx_report import find_runs
 from mlx_report.cli import main
 from mlx_report.runs.importers import importing
 from mlx_report.runs.importers.console.parser import parse_log
+from mlx_report.utils.training_callback import STATUSES
 from tests.support import readback
 from tests.support.processes import lora, stock_lora
 
-REST = (
+TRAIN_FIELDS = (
     "Learning Rate 1.000e-05, It/sec {}, Tokens/sec 300.500, Trained Tokens {}, Peak mem 4.250 GB"
 )
 LOG = f"""Loading pretrained model
 Starting training..., iters: 25
 Iter 1: Val loss 3.125, Val took 2.000s
-Iter 10: Train loss 2.750, {REST.format("0.500", 6000)}
+Iter 10: Train loss 2.750, {TRAIN_FIELDS.format("0.500", 6000)}
 Iter 20: Val loss 2.250, Val took 2.100s
-Iter 20: Train loss 2.375, {REST.format("0.500", 12000)}
+Iter 20: Train loss 2.375, {TRAIN_FIELDS.format("0.500", 12000)}
 Iter 20: Saved adapter weights to a/adapters.safetensors and a/0000020_adapters.safetensors.
-Iter 25: Train loss 2.125, {REST.format("1.000", 15000)}
+Iter 25: Train loss 2.125, {TRAIN_FIELDS.format("1.000", 15000)}
 Saved final weights to a/adapters.safetensors.
 Test loss 2.200, Test ppl 9.025.
 """
@@ -44,43 +45,46 @@ EXPECTED = {
 }
 
 
-def imported(log):
+def import_log(log):
     Path("train.log").write_bytes(log if isinstance(log, bytes) else log.encode())
     assert main(["import", "train.log", "--log-dir", "out"]) == 0
     return find_runs("out")
 
 
-def each_line(pattern):
+def format_lines(pattern):
     return "".join(pattern.format(line) for line in LOG.splitlines())
 
 
-KEPT = {
+LOG_VARIANTS = {
     "clean": LOG,
-    "colours": each_line("\x1b[92m{}\x1b[0m\n").replace("loss 2", "loss \x1b[1m2"),
-    "carriage returns": each_line("{}\r"),
-    "CRLF and BOM": each_line("{}\r\n").encode("utf-8-sig"),
+    "colours": format_lines("\x1b[92m{}\x1b[0m\n").replace("loss 2", "loss \x1b[1m2"),
+    "carriage returns": format_lines("{}\r"),
+    "CRLF and BOM": format_lines("{}\r\n").encode("utf-8-sig"),
     "UTF-16": LOG.encode("utf-16"),
     "UTF-16 without a mark": LOG.encode("utf-16-be"),
     "Shift-JIS": f"学習を開始\n{LOG}".encode("shift_jis"),
-    "timestamps": each_line("2026-01-02 03:04:05,678 [INFO] {}\n"),
-    "indented": each_line("\xa0   > {}  \n\n"),
-    "glued": each_line("\rCalculating loss...:  40%|████  | 2/5 [00:01<00:02]{}\n"),
+    "timestamps": format_lines("2026-01-02 03:04:05,678 [INFO] {}\n"),
+    "indented": format_lines("\xa0   > {}  \n\n"),
+    "glued": format_lines("\rCalculating loss...:  40%|████  | 2/5 [00:01<00:02]{}\n"),
     "redrawn": LOG.replace("Iter 1:", "Iter 1: Val loss 3.125, Val took 2.000s\nIter 1:"),
     "no last newline": LOG.strip(),
 }
 
 
-@pytest.mark.parametrize("form", KEPT)
-def test_a_log_as_people_keep_it(form, caplog):
-    (run,) = imported(KEPT[form])
-    assert (readback.journal(run), run.status, caplog.text) == (EXPECTED, "finished", "")
-    assert (run.name, run.summary.seconds) == ("train", None)
+@pytest.mark.parametrize("variant", LOG_VARIANTS)
+def test_a_log_is_read_in_any_encoding_and_with_any_decoration(variant, caplog):
+    (run,) = import_log(LOG_VARIANTS[variant])
+    assert readback.journal(run) == EXPECTED
+    assert run.status == "finished"
+    assert caplog.text == ""
+    assert run.name == "train"
+    assert run.summary.seconds is None
 
 
 def test_a_log_cut_anywhere_yields_no_false_number():
     for cut in range(len(LOG)):
         for run in parse_log(LOG[:cut]).runs:
-            for step, values in run.records():
+            for step, values in run.build_records():
                 for key, value in values.items():
                     assert (step, value) in EXPECTED[key], LOG[:cut]
 
@@ -94,7 +98,7 @@ def test_a_log_cut_anywhere_yields_no_false_number():
             {1: {"val_loss": 3, "val_time": 1}},
         ),
         (
-            f"Iter 10: Train loss 2.000, {REST.format('1.000', '34211.0')}\n"
+            f"Iter 10: Train loss 2.000, {TRAIN_FIELDS.format('1.000', '34211.0')}\n"
             "Iter 10: Val loss 3.000, Val took 1.000s\n",
             {10: {"val_loss": 3, "trained_tokens": 34211}},
         ),
@@ -150,26 +154,28 @@ def test_a_log_cut_anywhere_yields_no_false_number():
         "klpo",
     ],
 )
-def test_every_era(log, expected, caplog):
-    (run,) = imported(log)
+def test_every_trainers_log_format_is_read(log, expected, caplog):
+    (run,) = import_log(log)
     for step, values in expected.items():
         assert {key: dict(readback.journal(run)[key]).get(step) for key in values} == values
     assert caplog.text == ""
 
 
-def test_the_installed_mlx_lms_own_output(tiny_args):
+def test_the_output_of_the_installed_mlx_lm_is_read(tiny_args):
     lora(*tiny_args)
-    (run,), (ours,) = imported(stock_lora(*tiny_args).output), find_runs("adapters")
-    assert (run.status, run.config["iters"]) == ("finished", 20)
+    (run,) = import_log(stock_lora(*tiny_args).output)
+    (ours,) = find_runs("adapters")
+    assert run.status == "finished"
+    assert run.config["iters"] == 20
     assert run.series("val_loss")[0].tolist() == [0, 9, 19]
     assert run.series("train_loss")[1] == pytest.approx(ours.series("train_loss")[1], abs=5e-4)
 
 
-def test_several_runs_and_how_each_ended():
+def test_each_run_in_a_log_gets_its_own_status():
     head = LOG.partition("Iter 20")[0]
     metal = "libc++abi: terminating due to uncaught exception: [METAL] Insufficient Memory\n"
     bare = head.partition("25\n")[2]
-    runs = imported(
+    runs = import_log(
         LOG + head + metal + head + "KeyboardInterrupt\n" + bare.replace("2.750", "nan") + head
     )
     assert [run.status for run in runs] == [
@@ -184,12 +190,13 @@ def test_several_runs_and_how_each_ended():
 
 
 def test_unreadable_reports_are_counted_and_shown(caplog):
-    (run,) = imported(LOG.replace("2.750", "2,750").replace("2.375", "?"))
+    (run,) = import_log(LOG.replace("2.750", "2,750").replace("2.375", "?"))
     assert run.series("train_loss")[0].tolist() == [25]
-    assert "2 report lines" in caplog.text and "line 4: Iter 10: Train loss 2,750" in caplog.text
+    assert "2 report lines" in caplog.text
+    assert "line 4: Iter 10: Train loss 2,750" in caplog.text
 
 
-def test_standard_input(monkeypatch):
+def test_a_log_is_read_from_standard_input(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(LOG.encode())))
     assert main(["import", "-", "--log-dir", "out"]) == 0
     assert readback.journal(find_runs()[0]) == EXPECTED
@@ -200,7 +207,8 @@ def test_a_file_that_cannot_be_imported_leaves_nothing(text, cause, capsys, monk
     monkeypatch.setattr(importing, "MAX_LOG_BYTES", 100)
     Path("x.log").write_text(text)
     assert main(["import", "x.log"]) == 2
-    assert cause in capsys.readouterr().err and find_runs() == []
+    assert cause in capsys.readouterr().err
+    assert find_runs() == []
 
 
 PIECES = [
@@ -218,22 +226,33 @@ PIECES = [
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=4), max_size=40))
 def test_no_log_breaks_the_parser(pieces):
     for run in parse_log(LOG.partition("Iter 20")[0] + " ".join(pieces)).runs:
-        assert run.outcome()[0] and all(step >= 0 for step, _ in run.records())
+        assert run.infer_outcome()[0] in STATUSES
+        assert all(step >= 0 for step, _ in run.build_records())
 
 
 @pytest.mark.parametrize(
-    ("reports", "error", "cause"),
+    ("has_report", "error", "cause"),
     [
-        (0, "[METAL] Command buffer execution failed: Insufficient Memory", "ran out of memory"),
-        (0, "RuntimeError: [metal::malloc] Attempting to allocate 9 bytes", "ran out of memory"),
-        (1, "RuntimeError: [metal::malloc] Resource limit (499000) exceeded.", "out of buffers"),
+        (
+            False,
+            "[METAL] Command buffer execution failed: Insufficient Memory",
+            "ran out of memory",
+        ),
+        (
+            False,
+            "RuntimeError: [metal::malloc] Attempting to allocate 9 bytes",
+            "ran out of memory",
+        ),
+        (True, "RuntimeError: [metal::malloc] Resource limit (499000) exceeded.", "out of buffers"),
     ],
 )
-def test_what_metal_ran_out_of(reports, error, cause, cli):
-    lines = ["Starting training..., iters: 500", *["Iter 10: Train loss 1.8"] * reports, error]
+def test_a_metal_error_gets_advice_on_what_ran_out(has_report, error, cause, cli):
+    lines = ["Starting training..., iters: 500"]
+    if has_report:
+        lines.append("Iter 10: Train loss 1.8")
+    lines.append(error)
     Path("train.log").write_text("\n".join(lines) + "\n")
     cli("import", "train.log")
     (finding,) = json.loads(cli("show", "--json"))["findings"]
-    assert (
-        cause in finding["advice"] and ("before its first report" in finding["message"]) != reports
-    )
+    assert cause in finding["advice"]
+    assert ("before its first report" in finding["message"]) != has_report

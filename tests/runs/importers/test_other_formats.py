@@ -1,4 +1,4 @@
-"""Notebooks, TensorBoard events and `trainer_state.json`, and importing twice."""
+"""Importing notebooks, TensorBoard events and `trainer_state.json`, and importing twice."""
 
 import json
 import time
@@ -25,20 +25,22 @@ Test loss 1.200, Test ppl 3.320.
 """
 
 
-def points(run, key):
+def read_series(run, key):
     return dict(zip(*(column.tolist() for column in run.series(key)), strict=True))
 
 
 @pytest.mark.parametrize("name", ["a.log", "a.ipynb"])
-def test_a_log_or_a_notebook_with_its_saves_and_its_test(name, cli, caplog):
+def test_a_log_or_a_notebook_keeps_its_saves_and_test_result(name, cli, caplog):
     pieces = [LOG[:70], LOG[70:].splitlines(keepends=True)]  # A stream can break anywhere.
     outputs = [{"output_type": "stream", "text": piece} for piece in pieces]
     cells = [{"source": ["Iter 5: Train loss 9.000"]}, {"source": [], "outputs": outputs}]
     Path(name).write_text(json.dumps({"cells": cells}) if name == "a.ipynb" else LOG)
     cli("import", name)
     (run,) = find_runs()
-    assert (run.status, points(run, "test_loss"), caplog.text) == ("finished", {40: 1.2}, "")
-    assert points(run, "tokens_per_second") == {10: 90, 30: 90, 40: 99}
+    assert run.status == "finished"
+    assert read_series(run, "test_loss") == {40: 1.2}
+    assert caplog.text == ""
+    assert read_series(run, "tokens_per_second") == {10: 90, 30: 90, 40: 99}
     assert "Nearest save: o t/0000020_adapters.safetensors, one update later" in cli("show")
 
 
@@ -48,9 +50,12 @@ def test_importing_again_doubles_nothing_and_a_grown_log_extends_its_run(cli):
     cli("label", ".", "--tag", "mine")
     for name in ("a.log", "copy.log"):
         Path(name).write_text(LOG)
-    assert "extended" in cli("import", "a.log") and "imported before" in cli("import", "copy.log")
+    assert "extended" in cli("import", "a.log")
+    assert "imported before" in cli("import", "copy.log")
     (run,) = find_runs()
-    assert (run.status, run.summary.step, run.tags) == ("finished", 40, ["mine"])
+    assert run.status == "finished"
+    assert run.summary.step == 40
+    assert run.tags == ["mine"]
     Path("twice.log").write_text(LOG * 2)
     cli("import", "twice.log")
     assert len(find_runs()) == 2
@@ -69,7 +74,8 @@ def test_folders_for_train_and_validation_are_one_run(held_out, cli):
             writer.add_scalar("epoch_loss", loss, 1)
     cli("import", "keras")
     (run,) = find_runs()
-    assert (run.summary.train_loss, run.best.value) == (1, 2)
+    assert run.summary.train_loss == 1
+    assert run.best.value == 2
 
 
 @pytest.mark.parametrize("folder", ["train", "test"])
@@ -81,10 +87,12 @@ def test_a_runs_folder_may_have_the_name_of_a_split(folder, cli):
         writer.add_scalar("loss", 1, 1)
     cli("import", "logs")
     (run,) = find_runs()
-    assert (run.summary.train_loss, run.best.key, run.best.value) == (1, "val_loss", 2)
+    assert run.summary.train_loss == 1
+    assert run.best.key == "val_loss"
+    assert run.best.value == 2
 
 
-def test_tensorboard_events_with_their_times(cli, caplog):
+def test_tensorboard_events_keep_their_times(cli, caplog):
     from torch.utils.tensorboard import SummaryWriter
 
     for name, new_style in {"first": False, "second": True}.items():
@@ -93,17 +101,21 @@ def test_tensorboard_events_with_their_times(cli, caplog):
             for step in (1, 2, 3):
                 for tag, value in {"train/loss": 8 / step, "eval/loss": step + new_style}.items():
                     writer.add_scalar(tag, value, step, 1.7e9 + 60 * step, new_style=new_style)
-    with (events := next(Path("cuda/second").iterdir())).open("ab") as file:
+    events = next(Path("cuda/second").iterdir())
+    with events.open("ab") as file:
         file.write(b"torn")
     cli("import", "cuda")
     first, second = find_runs()
-    assert (first.name, points(second, "eval/loss")) == ("cuda-first", {1: 2, 2: 3, 3: 4})
-    assert first.curve("train/loss").seconds.tolist() == [0, 60, 120] and first.best.value == 1
-    assert next(first.records()).time == 1.7e9 + 60 and "last 4 bytes" in caplog.text
+    assert first.name == "cuda-first"
+    assert read_series(second, "eval/loss") == {1: 2, 2: 3, 3: 4}
+    assert first.curve("train/loss").seconds.tolist() == [0, 60, 120]
+    assert first.best.value == 1
+    assert next(first.records()).time == 1.7e9 + 60
+    assert "last 4 bytes" in caplog.text
     assert "imported before" in cli("import", events)
 
 
-def test_a_trainer_state_stands_beside_a_mac_run(cli):
+def test_a_trainer_state_can_be_compared_with_an_mlx_lm_log(cli):
     from transformers import TrainerState
 
     history = [
@@ -118,15 +130,17 @@ def test_a_trainer_state_stands_beside_a_mac_run(cli):
     TrainerState(log_history=history, **steps).save_to_json("out/checkpoint-20/trainer_state.json")
     cli("import", "out")
     (run,) = find_runs()
-    assert (points(run, "train_loss"), run.summary.seconds) == ({10: 2, 20: 1}, pytest.approx(100))
+    assert read_series(run, "train_loss") == {10: 2, 20: 1}
+    assert run.summary.seconds == pytest.approx(100)
     Path("mac.log").write_text(LOG)
     cli("import", "mac.log")
     shown = cli("compare")
-    assert "Winner: out, validation loss 0.5" in shown and "save: out/checkpoint-10" in shown
+    assert "Winner: out, validation loss 0.5" in shown
+    assert "save: out/checkpoint-10" in shown
 
 
-def imported_state(cli, evaluations, **state):
-    history = [{"step": 100 * at, **each} for at, each in enumerate(evaluations)]
+def import_trainer_state(cli, evaluations, **state):
+    history = [{"step": 100 * index, **entry} for index, entry in enumerate(evaluations)]
     last = history[-1]["step"]
     state |= {"log_history": history, "global_step": last, "max_steps": last}
     Path("trainer_state.json").write_text(json.dumps(state))
@@ -135,30 +149,33 @@ def imported_state(cli, evaluations, **state):
 
 
 @pytest.mark.parametrize(("name", "sign"), [("wer", 1), ("own", 1), ("own", -1)])
-def test_a_trainers_own_best_is_the_best(name, sign, cli):
+def test_the_trainers_best_metric_chooses_the_best_step(name, sign, cli):
     scores = enumerate([36, 34, 31.5, 31.7], 1)
     evaluations = [{"eval_loss": loss, f"eval_{name}": sign * score} for loss, score in scores]
-    imported_state(cli, evaluations)
+    import_trainer_state(cli, evaluations)
     best = {"best_metric": sign * 31.5, "best_model_checkpoint": "out/checkpoint-200"}
-    shown = imported_state(cli, evaluations, **best)
-    assert (shown["best"]["key"], shown["best"]["step"]) == (f"val_{name}", 200)
-    assert shown["nearest_save"]["path"] == "out/checkpoint-200" and len(find_runs()) == 1
+    shown = import_trainer_state(cli, evaluations, **best)
+    assert shown["best"]["key"] == f"val_{name}"
+    assert shown["best"]["step"] == 200
+    assert shown["nearest_save"]["path"] == "out/checkpoint-200"
+    assert len(find_runs()) == 1
 
 
-def test_several_sets_all_count(cli):
+def test_the_losses_of_several_evaluation_sets_are_averaged(cli):
     losses = [(1, 6, 8), (2, 3, 4), (3, 1, 2)]
-    shown = imported_state(
+    shown = import_trainer_state(
         cli, [{f"eval_{s}_loss": v for s, v in zip("abc", row, strict=True)} for row in losses]
     )
-    assert (shown["best"]["step"], shown["best"]["value"]) == (200, 2)
-    assert not any(each["alarm"] for each in shown["findings"])
+    assert shown["best"]["step"] == 200
+    assert shown["best"]["value"] == 2
+    assert not any(finding["alarm"] for finding in shown["findings"])
 
 
 def test_weights_beside_the_state_are_of_its_last_step(cli):
     evaluations = [{"eval_loss": loss} for loss in (3, 2, 1)]
-    assert imported_state(cli, evaluations)["nearest_save"] is None
+    assert import_trainer_state(cli, evaluations)["nearest_save"] is None
     Path("adapter_model.safetensors").touch()
-    assert imported_state(cli, evaluations)["nearest_save"] == {"step": 200, "path": "."}
+    assert import_trainer_state(cli, evaluations)["nearest_save"] == {"step": 200, "path": "."}
 
 
 @pytest.mark.parametrize(
@@ -170,11 +187,12 @@ def test_weights_beside_the_state_are_of_its_last_step(cli):
     ],
 )
 def test_a_test_is_not_given_to_a_training_across_a_failure(between, expected, cli, caplog):
-    start, training = "Loading pretrained model\n", LOG[: LOG.index("Test loss")]
+    start = "Loading pretrained model\n"
+    training = LOG[: LOG.index("Test loss")]
     Path("a.log").write_text(f"{training}{start}{between}{start}Test loss 1.400, Test ppl 4.055.")
     cli("import", "a.log")
-    found = [(run.status, *points(run, "test_loss").values()) for run in find_runs()]
-    assert found == expected
+    outcomes = [(run.status, *read_series(run, "test_loss").values()) for run in find_runs()]
+    assert outcomes == expected
     assert ("ValueError: no" in caplog.text) == ("ValueError" in between)
 
 
@@ -190,7 +208,8 @@ def test_a_test_is_not_given_to_a_training_across_a_failure(between, expected, c
 )
 def test_a_bad_file_is_named_and_leaves_nothing(text, cause, capsys):
     Path("a.json").write_text(text)
-    assert main(["import", "a.json"]) == 2 and cause in capsys.readouterr().err
+    assert main(["import", "a.json"]) == 2
+    assert cause in capsys.readouterr().err
     assert not Path("runs").exists()
 
 
@@ -224,10 +243,11 @@ def test_another_job_that_begins_the_same_is_another_run(first, second, name, cl
     Path(name).write_text(second)
     for _ in range(2):
         cli("import", name)
-        assert len(find_runs()) == 2 and journal.read_bytes() == before
+        assert len(find_runs()) == 2
+        assert journal.read_bytes() == before
 
 
-def test_events_that_a_restart_took_back_do_not_count(cli):
+def test_purged_events_are_dropped(cli):
     from torch.utils.tensorboard import SummaryWriter
 
     with SummaryWriter("logs") as writer:
@@ -238,20 +258,21 @@ def test_events_that_a_restart_took_back_do_not_count(cli):
     with SummaryWriter("logs", purge_step=11) as writer:
         writer.add_scalar("val_loss", 2.5, 20)
     cli("import", "logs")
-    assert [points(run, "val_loss") for run in find_runs()] == [{10: 3, 20: 2.5}]
+    assert [read_series(run, "val_loss") for run in find_runs()] == [{10: 3, 20: 2.5}]
 
 
 @pytest.mark.parametrize(("best", "tested"), [(None, True), (30, True), (10, False)])
 def test_what_a_trainer_measures_after_its_end_replaces_nothing(best, tested, cli, caplog):
     history = [{"step": 10 * n, f"eval_{name}_loss": n} for n in (1, 2, 3) for name in "ab"]
     late = [{"train_loss": 1}, {"eval_a_loss": 1}, {"eval_b_loss": 1}, {"test_loss": 4}]
-    state = {"log_history": history + [{"step": 30, **each} for each in late]}
-    state["best_model_checkpoint"] = best and f"out/checkpoint-{best}"
+    state = {"log_history": history + [{"step": 30, **entry} for entry in late]}
+    state["best_model_checkpoint"] = f"out/checkpoint-{best}" if best else None
     Path("trainer_state.json").write_text(json.dumps(state))
     cli("import", "trainer_state.json")
     (run,) = find_runs()
-    assert points(run, "val_mean_loss") == {10: 1, 20: 2, 30: 3}
-    assert ("test_loss" in list(run.keys()), "test_loss" in caplog.text) == (tested, not tested)
+    assert read_series(run, "val_mean_loss") == {10: 1, 20: 2, 30: 3}
+    assert ("test_loss" in list(run.keys())) == tested
+    assert ("test_loss" in caplog.text) == (not tested)
 
 
 def test_a_trainers_folder_that_was_used_twice_has_two_runs(cli):
@@ -262,8 +283,10 @@ def test_a_trainers_folder_that_was_used_twice_has_two_runs(cli):
     Path("out/model.safetensors").touch()  # Either run may have written it.
     Path("out/checkpoint-5").mkdir()
     cli("import", "out")
-    found = {(r.summary.step, r.summary.train_loss, *r.environment["saved"]) for r in find_runs()}
-    assert found == {(500, 9, "20", "500"), (30, 1)}
+    outcomes = {
+        (r.summary.step, r.summary.train_loss, *r.environment["saved"]) for r in find_runs()
+    }
+    assert outcomes == {(500, 9, "20", "500"), (30, 1)}
 
 
 def test_a_tag_that_two_splits_share_is_two_curves(cli):
@@ -273,7 +296,8 @@ def test_a_tag_that_two_splits_share_is_two_curves(cli):
         writer.add_scalars("train_val_loss", {"train": 1, "val": 2}, 1)
     cli("import", "logs")
     (run,) = find_runs()
-    assert (run.summary.train_loss, run.best.value) == (1, 2)
+    assert run.summary.train_loss == 1
+    assert run.best.value == 2
 
 
 def test_a_longer_run_beside_one_that_was_imported_does_not_replace_it(cli):
@@ -289,7 +313,7 @@ def test_a_longer_run_beside_one_that_was_imported_does_not_replace_it(cli):
 
 def test_a_trainer_that_is_resumed_for_more_steps_stays_one_run(cli):
     for count in (2, 4):
-        imported_state(cli, [{"eval_loss": 9 - at} for at in range(count)])
+        import_trainer_state(cli, [{"eval_loss": 9 - index} for index in range(count)])
     assert [run.summary.step for run in find_runs()] == [300]
 
 
@@ -316,7 +340,7 @@ def test_add_scalars_belongs_to_its_writers_run(package, tag, train, validation,
     runs = {run.name: run for run in find_runs()}
     assert {name: run.best.value for name, run in runs.items()} == {"logs-1": 2, "logs-2": 4}
     assert runs["logs-2"].summary.train_loss == 2
-    assert points(runs["logs-2"], "norms/decoder") == {0: 6, 1: 6, 2: 6}
+    assert read_series(runs["logs-2"], "norms/decoder") == {0: 6, 1: 6, 2: 6}
     assert len(runs["logs-2"].keys()) == 5
 
 
@@ -329,7 +353,7 @@ def test_add_scalars_curves_with_one_name_stay_apart(cli):
     with SummaryWriter("logs/another_run") as writer:
         writer.add_scalar("loss", 3, 1)
     cli("import", "logs")
-    values = [{key: points(run, key)[1] for key in run.keys()} for run in find_runs()]
+    values = [{key: read_series(run, key)[1] for key in run.keys()} for run in find_runs()]
     assert sorted(values, key=len) == [
         {"loss": 3},
         {"train/generator/loss": 1, "train/critic/loss": 2},
@@ -348,14 +372,14 @@ def test_only_losses_of_separate_sets_are_averaged(are_sets, cli, caplog):
                     writer.add_scalar(f"eval/{name}_runtime", 1, step)
     cli("import", "logs")
     (run,) = find_runs()
-    assert points(run, "val_mean_loss") == ({0: 5, 1: 3.5, 2: 8} if are_sets else {})
+    assert read_series(run, "val_mean_loss") == ({0: 5, 1: 3.5, 2: 8} if are_sets else {})
     assert run.best.step == (1 if are_sets else 2)
     assert ("eval/b_loss" in caplog.text) is not are_sets
 
 
-def test_a_trainers_losses_of_one_set_are_not_averaged_and_a_stale_mean_goes(cli):
+def test_losses_of_one_set_are_not_averaged_and_a_stale_mean_is_removed(cli):
     evaluations = [{"eval_recon_loss": 2, "eval_kl_loss": 4}]
-    assert imported_state(cli, evaluations)["best"]["key"] == "val_mean_loss"
+    assert import_trainer_state(cli, evaluations)["best"]["key"] == "val_mean_loss"
     evaluations[0]["eval_runtime"] = 1
-    assert imported_state(cli, evaluations)["best"]["key"] == "val_recon_loss"
+    assert import_trainer_state(cli, evaluations)["best"]["key"] == "val_recon_loss"
     assert len(find_runs()) == 1

@@ -1,3 +1,5 @@
+"""Images, videos, audio and tables: what they accept, and how they read back from a run."""
+
 import io
 from pathlib import Path
 
@@ -31,7 +33,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (5, 7, 3), dtype=np.uint8)
     ],
     ids=["bytes", "channels first", "ints", "0 to 255", "-1 to 1", "mlx", "torch"],
 )
-def test_every_layout_and_range_gives_the_same_picture(data):
+def test_every_layout_and_range_gives_the_same_image(data):
     assert np.array_equal(Image(data).open(), PIXELS)
 
 
@@ -50,7 +52,10 @@ def test_five_dimensions_are_a_batch_of_gifs(shape):
     videos = convert_visuals("clip", mx.random.uniform(shape=shape), fps=5)
     assert list(videos) == ["clip/0", "clip/1"]
     gif = videos["clip/1"].open()
-    assert (gif.format, gif.size, gif.n_frames, gif.info["duration"]) == ("GIF", (6, 8), 4, 200)
+    assert gif.format == "GIF"
+    assert gif.size == (6, 8)
+    assert gif.n_frames == 4
+    assert gif.info["duration"] == 200
 
 
 @pytest.mark.parametrize("shape", [(4,), (1, 1, 1, 3, 4, 4)])
@@ -59,28 +64,29 @@ def test_other_shapes_are_refused(shape):
         convert_visuals("x", np.zeros(shape), fps=4)
 
 
-def test_a_bad_rate_is_refused():
+def test_a_frame_rate_of_zero_is_refused():
     with pytest.raises(ValueError, match="fps"):
         Video(np.zeros((2, 4, 4)), fps=0)
 
 
-def logged(value):
+def log_and_read_back(value):
     with Reporter() as reporter:
         reporter.log({"x": value}, 1)
     return next(Run(reporter.path).media("x"))[1]
 
 
-def test_pictures_and_batches_are_logged_as_they_are():
+def test_figures_images_and_batches_need_no_wrapper():
     figure = Figure(figsize=(2, 1), dpi=50)
-    assert logged(figure).size == logged(figure.subplots()).size == (100, 50)
-    assert logged(PIL.Image.new("P", (3, 2))).size == (3, 2)
-    grid = logged(mx.random.uniform(shape=(5, 3, 10, 8)))
+    assert log_and_read_back(figure).size == log_and_read_back(figure.subplots()).size == (100, 50)
+    assert log_and_read_back(PIL.Image.new("P", (3, 2))).size == (3, 2)
+    grid = log_and_read_back(mx.random.uniform(shape=(5, 3, 10, 8)))
     assert grid.size == (3 * 8 + 4, 2 * 10 + 2)
-    assert isinstance(logged(mx.random.normal((16, 3, 3, 3))), Histogram)  # a convolution
-    (picture,) = convert_visuals(
-        "x", [PIL.Image.new("L", (2, 2), shade) for shade in (7, 9)], 4
-    ).values()
-    assert [picture.open().getpixel((x, 0))[0] for x in (0, 4)] == [7, 9]
+    assert isinstance(
+        log_and_read_back(mx.random.normal((16, 3, 3, 3))), Histogram
+    )  # a convolution
+    tiles = [PIL.Image.new("L", (2, 2), shade) for shade in (7, 9)]
+    (image,) = convert_visuals("x", tiles, fps=4).values()
+    assert [image.open().getpixel((x, 0))[0] for x in (0, 4)] == [7, 9]
 
 
 @pytest.mark.parametrize(
@@ -93,28 +99,33 @@ def test_pictures_and_batches_are_logged_as_they_are():
         pandas.DataFrame({"name": ["cat", "dog"], "n": [1, None]}).set_index("name"),
     ],
 )
-def test_a_table_from_whatever_holds_rows(table):
-    stored = logged(table)
-    assert (stored.columns, stored.rows) == (["name", "n"], [["cat", 1], ["dog", "NaN"]])
+def test_a_table_accepts_rows_dicts_columns_and_data_frames(table):
+    stored = log_and_read_back(table)
+    assert stored.columns == ["name", "n"]
+    assert stored.rows == [["cat", 1], ["dog", "NaN"]]
 
 
 def test_a_confusion_matrix_counts_by_actual_class():
-    stored = logged(Table.confusion_matrix(mx.array([0, 0, 1]), [0, 1, 1], ["cat", "dog", "owl"]))
-    assert stored.rows == [["cat", 1, 1, 0], ["dog", 0, 1, 0], ["owl", 0, 0, 0]] and stored.heat_map
+    stored = log_and_read_back(
+        Table.confusion_matrix(mx.array([0, 0, 1]), [0, 1, 1], ["cat", "dog", "owl"])
+    )
+    assert stored.rows == [["cat", 1, 1, 0], ["dog", 0, 1, 0], ["owl", 0, 0, 0]]
+    assert stored.heat_map
     assert Table.confusion_matrix(["b", "a"], ["a", "a"]).rows == [["a", 1, 0], ["b", 1, 0]]
 
 
 def test_audio_reads_back_as_a_wav_file():
     stereo = mx.array([[0, 0.5, -1], [1, 0, 0]])
-    stored = logged(Audio(stereo, 24000, "two"))
+    stored = log_and_read_back(Audio(stereo, 24000, "two"))
     samples, rate = soundfile.read(io.BytesIO(stored.data))
-    assert (rate, stored.caption) == (24000, "two")
+    assert rate == 24000
+    assert stored.caption == "two"
     np.testing.assert_allclose(samples.T, stereo, atol=1e-4)
     with pytest.raises(ValueError, match="sample_rate"):
         Audio(stereo)
 
 
-def test_inputs_that_could_be_misread():
+def test_ambiguous_table_and_image_inputs_are_read_correctly():
     assert Table(pandas.DataFrame([[1, 2]], columns=["a", "a"])).rows == [[1, 2]]
     assert Table({"prompt": "abc", "score": 1}).rows == [["abc", 1]]
     matrix = Table.confusion_matrix(np.array([[1], [1], [0]]), [1, 1, 1], labels=[1, 0])
@@ -122,23 +133,22 @@ def test_inputs_that_could_be_misread():
     with pytest.raises(ValueError, match="no column named 'A'"):
         Table([{"a": 1}], ["A"])
     assert np.asarray(Image(np.eye(2, dtype=int)).open()).max() == 255
-    assert (
-        Image([np.zeros((5, 5))] * 3).size == (12, 12) and Image(np.zeros((9, 5, 5))).size[0] == 19
-    )
+    assert Image([np.zeros((5, 5))] * 3).size == (12, 12)
+    assert Image(np.zeros((9, 5, 5))).size[0] == 19
 
 
 @pytest.mark.parametrize(
     "cell", [Image(PIXELS), PIL.Image.fromarray(PIXELS), [Image(PIXELS)]], ids=type
 )
 def test_a_table_keeps_its_images(cell):
-    stored = logged(Table([["cat", cell]], columns=["label", "image"]))
+    stored = log_and_read_back(Table([["cat", cell]], columns=["label", "image"]))
     assert np.array_equal(stored.rows[0][1].open(), PIXELS)
     assert stored._repr_html_().count("<img") == 1
 
 
 def test_a_table_keeps_text_and_sound():
     sound = Audio(np.zeros(80), 8000, "silence")
-    ((text, stored),) = logged(Table([[Text("hi"), sound]])).rows
+    ((text, stored),) = log_and_read_back(Table([[Text("hi"), sound]])).rows
     assert text == "hi"
     assert stored.data == sound.data
 

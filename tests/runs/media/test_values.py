@@ -1,3 +1,5 @@
+"""Flattening logged values into keys with numbers or media."""
+
 import dataclasses
 import math
 import threading
@@ -18,6 +20,7 @@ from mlx_report.utils.limits import MAX_KEYS
 
 
 def flatten(report):
+    """Return a report's numbers and its media."""
     return Flattener().flatten(report)[:2]
 
 
@@ -59,13 +62,15 @@ def test_containers_nest_with_slashes():
 )
 def test_a_large_array_is_a_histogram(array):
     histogram = flatten({"x": array})[1]["x"]
-    assert (sum(histogram.counts), histogram.edges[0], histogram.edges[-1]) == (100, 0, 99)
+    assert sum(histogram.counts) == 100
+    assert histogram.edges[0] == 0
+    assert histogram.edges[-1] == 99
 
 
 def test_a_histogram_counts_what_it_cannot_bin():
     values, media = flatten({"some": [1.0] * 40 + [math.nan, math.inf], "all": [math.nan] * 40})
     assert values == {"some/non_finite": 2, "all/non_finite": 40}
-    assert {key: each.counts for key, each in media.items()} == {"some": [40]}
+    assert {key: histogram.counts for key, histogram in media.items()} == {"some": [40]}
 
 
 @given(st.lists(st.floats(), min_size=1, max_size=50))
@@ -75,15 +80,15 @@ def test_any_floats_make_a_histogram(numbers):
     assert histogram.edges == sorted(set(histogram.edges))
 
 
-leaves = st.floats(width=32, allow_nan=False).flatmap(
+LEAVES = st.floats(width=32, allow_nan=False).flatmap(
     lambda x: st.sampled_from([float, mx.array, np.float32, torch.tensor]).map(lambda f: (x, f(x)))
 )
-trees = st.recursive(
-    leaves, lambda inner: st.dictionaries(st.sampled_from("abc"), inner, min_size=1), max_leaves=8
+TREES = st.recursive(
+    LEAVES, lambda inner: st.dictionaries(st.sampled_from("abc"), inner, min_size=1), max_leaves=8
 )
 
 
-@given(trees)
+@given(TREES)
 def test_any_tree_of_any_arrays_keeps_its_numbers(tree):
     expected = {}
 
@@ -106,7 +111,7 @@ def test_a_bad_value_warns_once_and_the_rest_is_kept(bad):
     assert caught[0].filename == __file__
 
 
-def test_warnings_made_errors_do_not_raise(caplog):
+def test_a_warning_filter_of_error_does_not_raise(caplog):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert flatten({"odd": None, "loss": 1.0})[0] == {"loss": 1.0}
@@ -137,13 +142,13 @@ def test_colliding_keys_are_kept_apart_and_named():
         assert flatten({"a/b": 1, "a": {"b": 2}})[0] == {"a/b": 1, "a/b'": 2}
 
 
-def _cycle():
+def make_dict_cycle():
     loop = {}
     loop.update(left=loop, right=loop)
     return loop
 
 
-def _list_cycle():
+def make_list_cycle():
     loop = []
     loop.append(loop)
     return loop
@@ -152,8 +157,8 @@ def _list_cycle():
 @pytest.mark.parametrize(
     ("report", "limit"),
     [
-        ({"x": _cycle()}, "nest at most"),
-        ({"x": _list_cycle()}, "recursion"),
+        ({"x": make_dict_cycle()}, "nest at most"),
+        ({"x": make_list_cycle()}, "recursion"),
         ({"x" * 2000: 1}, "1,000 characters"),
         ({"x": "y" * 2_000_000}, "limit of 1,000,000"),
         ({"x": mx.zeros((2**15, 2**15))}, "elements are more than the limit"),
@@ -165,11 +170,12 @@ def test_past_a_limit_the_value_is_refused(report, limit):
         assert flatten(report | {"loss": 1.0}) == ({"loss": 1.0}, {})
 
 
-def test_the_number_of_keys_is_bounded_but_known_keys_go_on():
+def test_the_number_of_keys_is_limited_but_known_keys_are_still_logged():
     flattener = Flattener()
     with pytest.warns(RuntimeWarning, match="at most 10,000 keys") as caught:
         values, _, _ = flattener.flatten({f"k{i}": i for i in range(MAX_KEYS + 50)})
-    assert (len(values), len(caught)) == (MAX_KEYS, 1)
+    assert len(values) == MAX_KEYS
+    assert len(caught) == 1
     assert flattener.flatten({"new10": 1, "k0": 2})[0] == {"k0": 2}
 
 
@@ -177,7 +183,7 @@ def test_a_string_is_text():
     assert isinstance(flatten({"x": "NaN"})[1]["x"], Text)
 
 
-def test_steps():
+def test_a_step_must_be_a_whole_number_in_range():
     assert [to_step(s) for s in (mx.array(3), np.int64(3), 3.0, torch.tensor(3))] == [3] * 4
     for bad in (-1, 1.5, math.nan, 2**48, "3"):
         with pytest.raises((TypeError, ValueError), match="step must be"):

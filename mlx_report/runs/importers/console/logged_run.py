@@ -1,40 +1,59 @@
-"""One run as a log shows it, and what it takes to make its numbers mean what ours mean."""
+"""One run as a console log shows it, and the corrections that its steps and speeds need."""
 
 import itertools
 import math
 import statistics
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlx_report.utils.system.memory import is_out_of_memory
 from mlx_report.utils.training_callback import Status
 
-_SPEEDS = ("iterations_per_second", "tokens_per_second")
+_SPEED_KEYS = ("iterations_per_second", "tokens_per_second")
+_OVERSTATED_SPEED_RATIO = 1.8  # to the median speed
 
 
 @dataclass
 class LoggedReport:
-    """The numbers of one line, or of one block of lines."""
+    """The numbers of one line, or of one block of lines.
 
-    step: int  # as printed
+    Attributes:
+        step: The step as it was printed.
+        validates_after_step: The format is of a trainer that validates after a step's update.
+    """
+
+    step: int
     values: dict[str, float]
-    validates_after_step: bool = False  # known from the format
+    validates_after_step: bool = False
 
     @property
     def is_validation(self) -> bool:
         return "val_loss" in self.values
 
 
+class LoggedEnding(NamedTuple):
+    """How a log says that a run ended."""
+
+    status: Status
+    reason: str | None
+
+
 @dataclass
 class LoggedRun:
-    """`facts` are counts that belong to no step, and `ending` is how the log says it ended."""
+    """Everything that a console log says about one run.
+
+    Attributes:
+        counts: Figures that belong to no step, such as the number of truncated batches.
+        test: The results on the test set.
+        saved: The step at which each weights file was last written, by its path.
+    """
 
     reports: list[LoggedReport] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)
-    facts: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)
     test: dict[str, float] = field(default_factory=dict)
-    saved: dict[str, int] = field(default_factory=dict)  # the step that each file was last given
-    ending: tuple[Status, str | None] | None = None
+    saved: dict[str, int] = field(default_factory=dict)
+    ending: LoggedEnding | None = None
 
     @property
     def has_reports(self) -> bool:
@@ -42,73 +61,94 @@ class LoggedRun:
 
     @property
     def ran_out_of_memory(self) -> bool:
-        return is_out_of_memory((self.ending and self.ending[1]) or "")
+        return self.ending is not None and is_out_of_memory(self.ending.reason or "")
 
-    def records(self) -> list[tuple[int, dict[str, float]]]:
-        lead = self._validation_lead()
+    def build_records(self) -> list[tuple[int, dict[str, float]]]:
+        """Correct the reports' speeds in place, and return their true steps and their values."""
+        validation_offset = 1 if self._validates_before_step() else 0
         self._correct_last_speed()
         self._drop_overstated_speeds()
-        records = [
-            (max(r.step - lead, 0) if r.is_validation else r.step, r.values) for r in self.reports
-        ]
-        last = max((step for step, _ in records), default=0)
-        return [entry for entry in [(0, self.facts), *records, (last, self.test)] if entry[1]]
+        records = [(0, self.counts)]
+        for report in self.reports:
+            offset = validation_offset if report.is_validation else 0
+            records.append((max(report.step - offset, 0), report.values))
+        last_step = max(step for step, _ in records)
+        records.append((last_step, self.test))
+        return [(step, values) for step, values in records if values]
 
-    def outcome(self) -> tuple[Status, str | None]:
-        training = self._training()
+    def infer_outcome(self) -> tuple[Status, str | None]:
+        """Return the run's status and the reason for it."""
+        training = self._get_training_reports()
         if training and not math.isfinite(training[-1].values["train_loss"]):
             return "diverged", "the training loss is not finite"
         if self.ending is not None:
             return self.ending
-        last, total = training[-1].step if training else 0, self.config.get("iters")
-        if total is None:
-            return "finished", None if self.test else "as far as the log says"
-        if last < total:
-            return "crashed", f"the log ends at step {last:,} of {total:,}"
+        last_step = training[-1].step if training else 0
+        total = self.config.get("iters")
+        if total is None and not self.test:
+            return "finished", "as far as the log says"
+        if total is not None and last_step < total:
+            return "crashed", f"the log ends at step {last_step:,} of {total:,}"
         return "finished", None
 
-    def _training(self) -> list[LoggedReport]:
+    def _get_training_reports(self) -> list[LoggedReport]:
         return [report for report in self.reports if not report.is_validation]
 
-    def _validation_lead(self) -> int:
-        """1 if `Iter N: Val` came before step N, as it has since mid-2024; 0 if after."""
-        for first, second in zip(self.reports, self.reports[1:], strict=False):
+    def _validates_before_step(self) -> bool:
+        """Return whether `Iter N: Val` was measured before step N, as it is since mid-2024."""
+        for first, second in itertools.pairwise(self.reports):
             if first.step == second.step and first.is_validation != second.is_validation:
-                return int(first.is_validation)
+                return first.is_validation
         if any(report.validates_after_step for report in self.reports):
-            return 0
-        # Validation moved months after lines with it/s had gained a rate and the peak memory.
-        timed = [r.values for r in self._training() if "iterations_per_second" in r.values]
+            return False
+        # The order changed months after lines with it/s had gained a learning rate and peak memory.
+        training = (report.values for report in self._get_training_reports())
+        timed = [values for values in training if "iterations_per_second" in values]
         if not timed or any("peak_memory" in values for values in timed):
-            return 1
-        return int(len(timed) == 1 and "learning_rate" in timed[0])  # One line may be cut off.
+            return True
+        return len(timed) == 1 and "learning_rate" in timed[0]  # A single line may be cut off.
 
     def _drop_overstated_speeds(self) -> None:
-        """Some versions restart their clock at a validation, and still count the whole window."""
-        follows = {id(b) for a, b in itertools.pairwise(self.reports) if a.is_validation}
-        for key in _SPEEDS:
-            timed = [report for report in self._training() if key in report.values]
-            usual = [
-                each.values[key] for each in timed if id(each) not in follows or each is timed[0]
-            ]
-            for report in timed[1:]:
-                if id(report) in follows and report.values[key] > 1.8 * statistics.median(usual):
-                    report.values = {k: v for k, v in report.values.items() if k not in _SPEEDS}
+        """Remove speeds that are far too high in the report after a validation.
+
+        Some versions restart their clock at a validation, and still count all the window's steps.
+        """
+        pairs = itertools.pairwise(self.reports)
+        after_validation = {id(report) for previous, report in pairs if previous.is_validation}
+        for key in _SPEED_KEYS:
+            timed = [report for report in self._get_training_reports() if key in report.values]
+            suspects = [report for report in timed[1:] if id(report) in after_validation]
+            if not suspects:
+                continue
+            reliable = [report for report in timed[1:] if id(report) not in after_validation]
+            median = statistics.median(report.values[key] for report in [timed[0], *reliable])
+            for report in suspects:
+                if report.values[key] > _OVERSTATED_SPEED_RATIO * median:
+                    values = report.values.items()
+                    report.values = {
+                        name: value for name, value in values if name not in _SPEED_KEYS
+                    }
 
     def _correct_last_speed(self) -> None:
-        training = self._training()
+        """Correct the last report's it/s, if it covers fewer steps than a full window.
+
+        The trainers divide a full window's steps by the short last window's time.
+        """
+        training = self._get_training_reports()
         if not training or training[-1].validates_after_step:
             return
-        steps = [0, *(report.step for report in training)]
-        last = training[-1].values
-        # The trainers divide a full window's steps by a short last window's time.
-        window, rate = steps[-1] - steps[-2], last.get("iterations_per_second")
-        if rate is None or "train_clip_ratio_total" in last:
+        values = training[-1].values
+        speed = values.get("iterations_per_second")
+        if speed is None or "train_clip_ratio_total" in values:
             return
-        if len(training) > 1 and window < steps[-2] - steps[-3]:
-            last["iterations_per_second"] = rate * window / (steps[-2] - steps[-3])
-        elif (
-            len(training) == 1 and window == self.config.get("iters") and last.get("trained_tokens")
-        ):
-            by_tokens = window * last.get("tokens_per_second", math.inf) / last["trained_tokens"]
-            last["iterations_per_second"] = by_tokens if rate > 1.05 * by_tokens else rate
+        steps = [0, *(report.step for report in training)]
+        window = steps[-1] - steps[-2]
+        if len(training) > 1:
+            full_window = steps[-2] - steps[-3]
+            if window < full_window:
+                values["iterations_per_second"] = speed * window / full_window
+        elif window == self.config.get("iters") and values.get("trained_tokens"):
+            tokens_per_second = values.get("tokens_per_second", math.inf)
+            speed_by_tokens = window * tokens_per_second / values["trained_tokens"]
+            if speed > 1.05 * speed_by_tokens:
+                values["iterations_per_second"] = speed_by_tokens
