@@ -1,1 +1,1 @@
-"""Training data, seen as mlx-lm will see it."""
+"""Training data as mlx-lm sees it: rows, chat templates, held-out samples, leaks and checks."""

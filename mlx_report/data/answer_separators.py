@@ -1,4 +1,4 @@
-"""Where the answer begins in `text` rows, which hold a prompt and an answer in one string."""
+"""Find where the answer begins in `text` rows, which hold a prompt and an answer in one string."""
 
 import contextlib
 import re
@@ -6,19 +6,34 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from mlx_report.data.chat_markers import answer_markers, get_first_turn
+from mlx_report.data.chat_markers import find_answer_markers, get_first_turn
 from mlx_report.data.chat_template import ChatTemplate
-from mlx_report.data.rows import prompt_end
+from mlx_report.data.rows import find_prompt_end
 from mlx_report.integrations.mlx_lm.data import RowFormat, SplitSource
 from mlx_report.utils.messages import UsageError
 
-SAMPLE = 200
-_ROWS_WITH_CANDIDATES, _LEAST_ROWS, _SHARE = 10, 3, 0.9
-_NAMES = ("response", "assistant", "answer", "output", "completion", "label", "bot", "ai", "a")
+NUM_SAMPLED_ROWS = 200
+_NUM_CANDIDATE_ROWS = 10  # Candidate separators are collected from this many rows.
+_MIN_ROWS = 3
+_MIN_MATCHING_SHARE = 0.9
+# The most likely label comes first.
+_ANSWER_LABELS = (
+    "response",
+    "assistant",
+    "answer",
+    "output",
+    "completion",
+    "label",
+    "bot",
+    "ai",
+    "a",
+)
 _COLON = "[:\uff1a]"
 _NEW_LINE = r"(?:\n|\\n)"
-_NAMED = re.compile(rf"(?:#+ ?|{_NEW_LINE}| )\**({'|'.join(_NAMES)})\** ?{_COLON}\**", re.I)
-_ANY_OTHER = re.compile(
+_ANSWER_LABEL = re.compile(
+    rf"(?:#+ ?|{_NEW_LINE}| )\**({'|'.join(_ANSWER_LABELS)})\** ?{_COLON}\**", re.I
+)
+_OTHER_SEPARATOR = re.compile(
     rf"(?:#+ ?|{_NEW_LINE})[^\W\da-z_][\w ]{{0,30}}{_COLON}"
     r"| [A-Z][A-Za-z]+:"
     r"|=>| -> |\u2192|\t|\|\|\||\n###\n|\[SEP\]|<sep>"
@@ -26,82 +41,113 @@ _ANY_OTHER = re.compile(
 
 
 def set_answer_separators(
-    sources: Iterable[SplitSource], given: str | None, tokenizer: Any
+    sources: Iterable[SplitSource], separator: str | None, tokenizer: Any
 ) -> None:
-    """Set each source's `answer_after`, by the rows of the first that has text.
+    """Set `answer_after` on every source, as detected in the first source that has `text` rows.
+
+    Args:
+        separator: The value of `--answer-after`, if the user gave one.
 
     Raises:
-        UsageError: None of them has the `given` text.
+        UsageError: None of the sampled rows has the user's separator.
     """
     sources = list(sources)
-    texts = next(filter(None, map(_first_texts, sources)), [])
-    found = separator_of(texts, given, ChatTemplate(tokenizer) if texts and tokenizer else None)
+    texts: list[str] = []
     for source in sources:
-        source.answer_after = found
+        texts = _read_first_texts(source)
+        if texts:
+            break
+    template = ChatTemplate(tokenizer) if texts and tokenizer else None
+    answer_after = detect_separator(texts, separator, template)
+    for source in sources:
+        source.answer_after = answer_after
 
 
-def separator_of(
-    texts: Sequence[str], given: str | None, template: ChatTemplate | None
+def detect_separator(
+    texts: Sequence[str], separator: str | None, template: ChatTemplate | None
 ) -> str | None:
-    """The text that their answers follow. None if they share none; empty if `given` is."""
-    if not texts or given == "":
-        return given
-    if given is not None:
-        return _as_the_rows_have_it(given, texts)
-    if len(texts) < _LEAST_ROWS:
+    """Return the string that precedes the answer in most texts, or None if there is none.
+
+    Args:
+        separator: The value of `--answer-after`, which replaces detection. An empty string
+            means that the texts hold no prompts, and is returned as it is.
+
+    Raises:
+        UsageError: None of the texts has the user's separator.
+    """
+    if not texts or separator == "":
+        return separator
+    if separator is not None:
+        return _resolve_user_separator(separator, texts)
+    if len(texts) < _MIN_ROWS:
         return None
-    first = texts[:_ROWS_WITH_CANDIDATES]
-    markers = [marker for text in first for marker in answer_markers(text)]
-    markers += [template.answer_marker] if template and template.answer_marker else []
-    named = (found for text in first for found in _NAMED.finditer(text))
-    by_name = sorted(filter(_is_a_label, named), key=_unlikeliness)
-    for candidate in dict.fromkeys([*markers, *(found[0] for found in by_name)]):
-        if _most(_divides(text, candidate) for text in texts):
+    first_texts = texts[:_NUM_CANDIDATE_ROWS]
+    for candidate in _find_known_separators(first_texts, template):
+        if _is_mostly_true(_splits_text(text, candidate) for text in texts):
             return candidate
-    # An unknown label has to be there exactly once, and the last such is the answer's.
-    for candidate in dict.fromkeys(
-        each for text in first for each in _ANY_OTHER.findall(text)[::-1]
-    ):
-        if _most(text.count(candidate) == 1 and _divides(text, candidate) for text in texts):
-            return str(candidate)
+    # An unknown separator must occur exactly once. Of several, the last precedes the answer.
+    unknown: list[str] = [
+        match for text in first_texts for match in reversed(_OTHER_SEPARATOR.findall(text))
+    ]
+    for candidate in dict.fromkeys(unknown):
+        if _is_mostly_true(
+            text.count(candidate) == 1 and _splits_text(text, candidate) for text in texts
+        ):
+            return candidate
     return None
 
 
-def _is_a_label(found: re.Match[str]) -> bool:
-    """And not a word in a sentence, nor the first of some choices."""
-    is_a_choice = found[1] == "A" and found[0].replace("A", "B") in found.string[found.end() :]
-    return not is_a_choice and not (found[0].startswith(" ") and found[1].islower())
+def _find_known_separators(texts: Sequence[str], template: ChatTemplate | None) -> list[str]:
+    """List chat markers, and then labels such as "Answer:", with the most likely first."""
+    separators = [marker for text in texts for marker in find_answer_markers(text)]
+    if template and template.answer_marker:
+        separators.append(template.answer_marker)
+    labels = [match for text in texts for match in _ANSWER_LABEL.finditer(text) if _is_label(match)]
+    separators += [match[0] for match in sorted(labels, key=_rank_label)]
+    return list(dict.fromkeys(separators))
 
 
-def _unlikeliness(found: re.Match[str]) -> tuple[bool, int]:
-    return found[0].startswith(" "), _NAMES.index(found[1].lower())
+def _is_label(match: re.Match[str]) -> bool:
+    """Return whether a match is a label, and not a word in a sentence or option A of a list."""
+    is_option = match[1] == "A" and match[0].replace("A", "B") in match.string[match.end() :]
+    is_in_sentence = match[0].startswith(" ") and match[1].islower()
+    return not is_option and not is_in_sentence
 
 
-def holds_text(source: SplitSource) -> bool:
-    return bool(_first_texts(source))
+def _rank_label(match: re.Match[str]) -> tuple[bool, int]:
+    """Return a sort key that puts headings and line starts before labels within a line."""
+    return match[0].startswith(" "), _ANSWER_LABELS.index(match[1].lower())
 
 
-def _first_texts(source: SplitSource) -> list[str]:
-    texts, row_format = [], RowFormat(source.rows)
-    for index in islice(range(len(source.rows)), SAMPLE):
+def has_text_rows(source: SplitSource) -> bool:
+    """Return whether any of a split's first rows is a `text` row."""
+    return bool(_read_first_texts(source))
+
+
+def _read_first_texts(source: SplitSource) -> list[str]:
+    texts = []
+    row_format = RowFormat(source.rows)
+    for index in islice(range(len(source.rows)), NUM_SAMPLED_ROWS):
         with contextlib.suppress(KeyError, TypeError):
             texts.append(row_format.standardize(source.rows[index])["text"])
     return [text for text in texts if isinstance(text, str)]
 
 
-def _as_the_rows_have_it(given: str, texts: Sequence[str]) -> str:
-    """A newline or a tab is hard to type, so its escape will do."""
-    for separator in (given.replace("\\n", "\n").replace("\\t", "\t"), given):
-        if any(prompt_end(text, separator) for text in texts):
-            return separator
-    raise UsageError(f"--answer-after {given!r} follows a prompt in none of the first rows")
+def _resolve_user_separator(separator: str, texts: Sequence[str]) -> str:
+    """Return the spelling that the texts use. A newline or a tab may be typed as its escape."""
+    unescaped = separator.replace("\\n", "\n").replace("\\t", "\t")
+    for spelling in (unescaped, separator):
+        if any(find_prompt_end(text, spelling) for text in texts):
+            return spelling
+    raise UsageError(f"--answer-after {separator!r} follows a prompt in none of the first rows")
 
 
-def _divides(text: str, separator: str) -> bool:
-    end = prompt_end(text, separator)
+def _splits_text(text: str, separator: str) -> bool:
+    """Return whether the separator has a prompt before it and an answer after it."""
+    end = find_prompt_end(text, separator)
     return bool(end and get_first_turn(text[end:]))
 
 
-def _most(of_each_row: Iterator[bool]) -> bool:
-    holds = list(of_each_row)
-    return sum(holds) >= _SHARE * len(holds)
+def _is_mostly_true(row_matches: Iterator[bool]) -> bool:
+    matches = list(row_matches)
+    return sum(matches) >= _MIN_MATCHING_SHARE * len(matches)

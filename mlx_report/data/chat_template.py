@@ -1,4 +1,4 @@
-"""A chat template: its markers, and where it puts a row's answer."""
+"""Apply a tokenizer's chat template, and find its markers and the tokens of a row's answer."""
 
 import contextlib
 import functools
@@ -8,17 +8,19 @@ from typing import Any, NamedTuple
 from mlx_report.data.chat_markers import (
     is_templated,
     split_turns,
-    without_answer_marker,
-    without_end_tokens,
+    strip_answer_marker,
+    strip_end_tokens,
 )
-from mlx_report.data.rows import Message, Row, exchange, get_message_text, get_tool_calls
+from mlx_report.data.rows import Message, Row, get_message_text, get_tool_calls, make_exchange
 from mlx_report.utils.sequences import common_prefix_length
 
-_PROMPT, _ANSWER = "Zqx", "Xqz"  # No template has these words.
+# No template contains these words.
+_DUMMY_PROMPT = "Zqx"
+_DUMMY_ANSWER = "Xqz"
 
 
-class Frame(NamedTuple):
-    """A template's own text: before a prompt, between that and its answer, and after."""
+class TemplateFrame(NamedTuple):
+    """The text that a template adds before a prompt, between it and its answer, and after."""
 
     before: str = ""
     between: str = ""
@@ -32,55 +34,62 @@ class ChatTemplate:
         self.tokenizer = tokenizer
 
     def render(self, turns: list[Message], tools: Any = None, **options: Any) -> str:
+        """Apply the template to a chat and return the text."""
         return str(
             self.tokenizer.apply_chat_template(turns, tools=tools, tokenize=False, **options)
         )
 
     @functools.cached_property
-    def frame(self) -> Frame:
+    def frame(self) -> TemplateFrame:
+        """The text that the template adds around one exchange, or nothing if it fails."""
         try:
-            before, _, rest = self.render(exchange(_PROMPT, _ANSWER)).partition(_PROMPT)
+            before, _, rest = self.render(make_exchange(_DUMMY_PROMPT, _DUMMY_ANSWER)).partition(
+                _DUMMY_PROMPT
+            )
         except Exception:  # There is no template, or it wants other turns.
-            return Frame()
-        return Frame(before, *rest.partition(_ANSWER)[::2])
+            return TemplateFrame()
+        between, _, after = rest.partition(_DUMMY_ANSWER)
+        return TemplateFrame(before, between, after)
 
     @functools.cached_property
     def markers(self) -> list[str]:
-        """The special tokens that it puts around turns. Those of thinking belong in an answer."""
+        """The special tokens around turns, without the thinking tokens, which are in answers."""
         thinking = (self.tokenizer.think_start, self.tokenizer.think_end)
         text = "".join(self.frame)
         return [
-            t
-            for t in self.tokenizer.get_added_vocab()
-            if t in text and t.strip() and t not in thinking
+            token
+            for token in self.tokenizer.get_added_vocab()
+            if token in text and token.strip() and token not in thinking
         ]
 
     @functools.cached_property
     def answer_marker(self) -> str | None:
-        """What opens an answer, if that has a special token."""
-        if not self.frame.between:
-            return None
-        asking = self.render(exchange(_PROMPT, _ANSWER)[:1], add_generation_prompt=True)
+        """The text that opens an assistant turn, or None unless it has a special token."""
         between = self.frame.between
-        shared = between[: common_prefix_length(asking.partition(_PROMPT)[2], between)].strip()
-        return shared if any(marker in shared for marker in self.markers) else None
+        if not between:
+            return None
+        user_turn = make_exchange(_DUMMY_PROMPT, _DUMMY_ANSWER)[:1]
+        prompt = self.render(user_turn, add_generation_prompt=True)
+        generation_prompt = prompt.partition(_DUMMY_PROMPT)[2]
+        opening = between[: common_prefix_length(generation_prompt, between)].strip()
+        return opening if any(marker in opening for marker in self.markers) else None
 
     @functools.cached_property
     def _marker_pattern(self) -> re.Pattern[str]:
-        return _any_of([*self.markers, self.tokenizer.eos_token])
+        return _compile_alternatives([*self.markers, self.tokenizer.eos_token])
 
     @functools.cached_property
     def _special_pattern(self) -> re.Pattern[str]:
         thinking = (self.tokenizer.think_start, self.tokenizer.think_end)
         added = self.tokenizer.added_tokens_decoder.values()
         special = [token.content for token in added if token.special]
-        return _any_of([token for token in special if token not in thinking])
+        return _compile_alternatives([token for token in special if token not in thinking])
 
     def has_special_token(self, text: str) -> bool:
-        """Tell whether a text has a token that starts or ends this model's turns."""
+        """Return whether a text has a token that starts or ends this model's turns."""
         return bool(self._marker_pattern.search(text))
 
-    def untemplated(self, turn: Message) -> list[Message]:
+    def strip_template(self, turn: Message) -> list[Message]:
         """Remove the chat markers that enclose a message. Markers within its text stay.
 
         A prompt that is a whole templated chat becomes that chat's turns.
@@ -89,15 +98,15 @@ class ChatTemplate:
         if not isinstance(content, str):
             return [turn]
         if turn["role"] == "assistant":
-            answer = self.without_end_tokens(without_answer_marker(content))
+            answer = self.strip_end_tokens(strip_answer_marker(content))
             return [{**turn, "content": answer}] if answer.strip() else [turn]
         if is_templated(content):
             return [*split_turns(content, turn["role"])] or [turn]
         if turn["role"] == "user":
-            return [{**turn, "content": self.without_frame(content)}]
+            return [{**turn, "content": self.strip_frame(content)}]
         return [turn]
 
-    def without_frame(self, prompt: str) -> str:
+    def strip_frame(self, prompt: str) -> str:
         """Remove this template's own text from around a prompt."""
         before = self.frame.before.strip()
         between = self.frame.between.strip()
@@ -105,15 +114,15 @@ class ChatTemplate:
             return prompt.rstrip().removeprefix(before).removesuffix(between).strip()
         return prompt
 
-    def without_end_tokens(self, answer: str) -> str:
+    def strip_end_tokens(self, answer: str) -> str:
         """Remove the end tokens after an answer, whichever model they belong to."""
         while True:
-            shorter = self._without_last_token(without_end_tokens(answer))
+            shorter = self._strip_last_token(strip_end_tokens(answer))
             if shorter == answer:
                 return answer
             answer = shorter.rstrip()
 
-    def _without_last_token(self, answer: str) -> str:
+    def _strip_last_token(self, answer: str) -> str:
         trimmed = answer.rstrip()
         markers = list(self._marker_pattern.finditer(trimmed))
         if markers and markers[-1].end() == len(trimmed):
@@ -126,58 +135,70 @@ class ChatTemplate:
 
     @functools.cached_property
     def stop_tokens(self) -> frozenset[int]:
-        """The end tokens, and that of the template's turns, which some models leave out."""
-        special, after = self.tokenizer.get_added_vocab(), self.frame.after.lstrip()
-        own = [special[marker] for marker in self.markers if after.startswith(marker)]
-        return frozenset([*self.tokenizer.eos_token_ids, *own])
+        """The ids of the EOS tokens and of the end-of-turn token, which some models omit."""
+        token_ids = self.tokenizer.get_added_vocab()
+        after_answer = self.frame.after.lstrip()
+        end_of_turn = [
+            token_ids[marker] for marker in self.markers if after_answer.startswith(marker)
+        ]
+        return frozenset([*self.tokenizer.eos_token_ids, *end_of_turn])
 
-    def tokens(self, row: Row) -> list[int]:
-        """As mlx-lm makes them."""
+    def tokenize(self, row: Row) -> list[int]:
+        """Tokenize a row as mlx-lm does for training."""
         if row.text is None:
             return list(self.tokenizer.apply_chat_template(row.turns, tools=row.tools))
-        tokens, end = list(self.tokenizer.encode(row.text)), self.tokenizer.eos_token_id
-        return tokens if tokens[-1] == end else [*tokens, end]
+        tokens = list(self.tokenizer.encode(row.text))
+        if tokens[-1] != self.tokenizer.eos_token_id:
+            tokens.append(self.tokenizer.eos_token_id)
+        return tokens
 
     def encode_prompt(self, turns: list[Message], tools: Any = None, **options: Any) -> list[int]:
-        """A chat, ready to be answered. With no template, its last turn is text to continue."""
+        """Tokenize a chat for generation. With no template, the last turn is text to continue."""
         if not self.tokenizer.has_chat_template:
             return list(self.tokenizer.encode(turns[-1]["content"]))
         options |= {"tools": tools, "add_generation_prompt": True}
         return list(self.tokenizer.apply_chat_template(turns, **options))
 
     def answer_range(self, row: Row, tokens: list[int]) -> tuple[int, int]:
-        """Where among its tokens a question's answer is, with any reasoning and the end token.
+        """Return the start and end of the answer in a row's tokens, with reasoning and end token.
 
-        It starts where the row would differ if it had another answer. So an empty thinking block
-        or a channel's header belongs to the prompt, as they do to each row of the training.
+        The answer starts where the tokens would differ if the row had another answer. So an empty
+        thinking block or a channel header, which every training row has, belongs to the prompt.
         """
         if row.text is None:
-            others = self._with_other_answers(row)
+            others = self._tokenize_with_other_answers(row)
         else:
             others = [self.tokenizer.encode(row.prompt_turns[0]["content"].rstrip(" "))]
         start = max(min(common_prefix_length(tokens, other) for other in others), 1)
-        ends = (at + 1 for at in range(start, len(tokens)) if tokens[at] in self.stop_tokens)
+        ends = (
+            index + 1 for index in range(start, len(tokens)) if tokens[index] in self.stop_tokens
+        )
         return start, next(ends, len(tokens))
 
-    def _with_other_answers(self, row: Row) -> list[list[int]]:
-        def tokens_with(answer: Message) -> list[int]:
-            return self.tokens(
+    def _tokenize_with_other_answers(self, row: Row) -> list[list[int]]:
+        """Tokenize the row's prompt with dummy answers that start differently from its own."""
+
+        def tokenize_with(answer: Message) -> list[int]:
+            return self.tokenize(
                 row._replace(turns=[*row.prompt_turns, {"role": "assistant", **answer}])
             )
 
-        words = (
-            _PROMPT if get_message_text(row.turns[-1]).lstrip().startswith(_ANSWER[0]) else _ANSWER
+        dummy_text = (
+            _DUMMY_PROMPT
+            if get_message_text(row.turns[-1]).lstrip().startswith(_DUMMY_ANSWER[0])
+            else _DUMMY_ANSWER
         )
-        others = [tokens_with({"content": words})]
+        others = [tokenize_with({"content": dummy_text})]
         if row.tools and not get_tool_calls(
             row.turns[-1]
         ):  # Whether to call one is part of the answer.
-            call = {"type": "function", "function": {"name": words, "arguments": {}}}
+            call = {"type": "function", "function": {"name": dummy_text, "arguments": {}}}
             with contextlib.suppress(Exception):  # A chat template can raise anything.
-                others.append(tokens_with({"content": "", "tool_calls": [call]}))
+                others.append(tokenize_with({"content": "", "tool_calls": [call]}))
         return others
 
 
-def _any_of(tokens: list[str]) -> re.Pattern[str]:
-    longest_first = sorted(filter(None, tokens), key=len, reverse=True)
+def _compile_alternatives(tokens: list[str]) -> re.Pattern[str]:
+    """Compile a pattern that matches any of the tokens, or nothing if there are none."""
+    longest_first = sorted((token for token in tokens if token), key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

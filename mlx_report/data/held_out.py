@@ -1,7 +1,8 @@
-"""Held-out examples, chosen by their content.
+"""Choose and tokenize held-out samples.
 
-The choice does not depend on seeds, batches, ranks or the order of rows, and a smaller one lies
-within a larger. That is what lets two models be compared example by example.
+Samples are chosen by their content. The choice does not depend on seeds, batches, ranks or the
+order of rows, and a smaller choice is a subset of a larger one. So two models can be compared
+sample by sample.
 """
 
 import functools
@@ -15,7 +16,7 @@ import crc32c
 from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.rows import Row, get_message_text
 from mlx_report.integrations.mlx_lm.data import RowFormat, SplitSource, make_row_error
-from mlx_report.integrations.mlx_lm.losses import EncodedRow, RowStats
+from mlx_report.integrations.mlx_lm.losses import EncodedRow, RowStats, TokenStats
 from mlx_report.runs.results import AnswerLoss, ExampleLoss
 from mlx_report.utils.messages import UsageError
 
@@ -26,9 +27,10 @@ class Sample:
 
     Attributes:
         id: A hash of its content.
-        place: Its file and line, in words.
-        record: As the file has it.
-        leaked: It was trained on.
+        line: Its line or row number in the file.
+        place: Its file and line, formatted for messages.
+        record: The raw record from the file.
+        leaked: Whether it was trained on.
         chat: The id of a longer row that begins with this one. The two are not independent.
     """
 
@@ -42,6 +44,7 @@ class Sample:
 
     @property
     def chat_id(self) -> str:
+        """An id that all the samples of one conversation share."""
         return self.chat or self.id
 
     @functools.cached_property
@@ -51,42 +54,53 @@ class Sample:
 
     @property
     def has_prompt_and_answer(self) -> bool:
+        """Whether the row has a prompt to generate from and an answer to compare with."""
         return self.row.has_prompt_and_answer
 
     @property
     def prompt(self) -> str:
-        """The turn that is to be answered."""
+        """The text of the last turn before the answer."""
         return get_message_text(self.row.prompt_turns[-1])
 
     @property
     def expected(self) -> str:
+        """The reference answer."""
         return self.row.answer
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizedSample(Sample):
-    """A sample as a language model sees it. A row with no prompt is all answer.
+    """A sample with its tokens. A row with no prompt counts as all answer.
 
     Attributes:
-        whole: Its tokens, of which the first `masked` are not learned, and `limit` are kept.
-        answer_range: Where among them the answer is.
+        all_tokens: The tokens before truncation.
+        num_masked: How many tokens at the start are not learned.
+        answer_range: The start and end of the answer in `all_tokens`.
+        limit: The maximum sequence length.
+        rejected: The same prompt with the rejected answer, for a preference pair.
     """
 
     all_tokens: list[int]
     num_masked: int
     answer_range: tuple[int, int]
     limit: int
-    rejected: "TokenizedSample | None" = None  # with the rejected answer of a pair
+    rejected: "TokenizedSample | None" = None
 
     @property
     def tokens(self) -> list[int]:
+        """The tokens after truncation to the limit."""
         return self.all_tokens[: self.limit]
 
     @property
     def encoded(self) -> EncodedRow:
+        """The truncated tokens, the mask and the answer's range, for computing the loss."""
         tokens = self.tokens
+        start, end = self.answer_range
         return EncodedRow(
-            tokens, self.num_masked, *(min(at, len(tokens)) for at in self.answer_range)
+            tokens=tokens,
+            masked=self.num_masked,
+            answer_start=min(start, len(tokens)),
+            answer_end=min(end, len(tokens)),
         )
 
     @property
@@ -96,71 +110,98 @@ class TokenizedSample(Sample):
 
     @property
     def prompt_tokens(self) -> list[int]:
-        """As in training."""
+        """The tokens before the answer, exactly as in training."""
         return self.all_tokens[: self.answer_range[0]]
 
     @property
     def answer_tokens(self) -> list[int]:
+        """The tokens of the answer, before truncation."""
         return self.all_tokens[slice(*self.answer_range)]
 
     def with_row(self, row: Row, template: ChatTemplate) -> "TokenizedSample | None":
-        """Another row in its place, with only the answer learned. None if the template refuses."""
+        """Return a copy that holds another row, with its prompt masked.
+
+        Returns None if the chat template rejects the row.
+        """
         try:
-            tokens = template.tokens(row)
+            tokens = template.tokenize(row)
             start, end = template.answer_range(row, tokens)
         except Exception:  # A chat template can raise anything.
             return None
-        asked = replace(
+        sample = replace(
             self, row=row, all_tokens=tokens[:end], num_masked=start, answer_range=(start, end)
         )
-        return asked.with_its_rival(template)
+        return sample.with_rejected(template)
 
-    def with_its_rival(self, template: ChatTemplate | None) -> "TokenizedSample":
-        rival = self.row.rival
-        return replace(
-            self, rejected=self.with_row(rival, template) if rival and template else None
-        )
+    def with_rejected(self, template: ChatTemplate | None) -> "TokenizedSample":
+        """Return a copy whose `rejected` is tokenized from the row, if it is a preference pair."""
+        rejected_row = self.row.rejected_row
+        if not (rejected_row and template):
+            return replace(self, rejected=None)
+        return replace(self, rejected=self.with_row(rejected_row, template))
 
     def to_loss(self, row_stats: RowStats) -> ExampleLoss:
-        learned, of_the_answer = row_stats
-        is_masked = self.num_masked > 0
-        size = _size(
-            self.row,
-            is_masked,
-            learned.tokens / max(len(self.all_tokens) - max(self.num_masked, 1), 1),
+        """Build the loss record that a run stores, from the sums over this sample's tokens."""
+        learned = row_stats.learned
+        num_learnable = max(len(self.all_tokens) - max(self.num_masked, 1), 1)
+        size = _count_bytes(
+            self.row, learned.tokens / num_learnable, answer_only=self.num_masked > 0
         )
-        answer = None
-        if of_the_answer.tokens:
-            scored = self.answer_tokens[: of_the_answer.tokens]
-            own_size = _size(self.row, True, len(scored) / len(self.answer_tokens))
-            answer = AnswerLoss(
-                _checksum(scored), *of_the_answer, own_size, self.has_full_answer, self.row.kind()
-            )
-        tokenization = _checksum([self.num_masked, *self.tokens])
         return ExampleLoss(
-            self.id, tokenization, self.line, *learned, size, self.leaked, answer, chat=self.chat
+            id=self.id,
+            tokenization=_checksum([self.num_masked, *self.tokens]),
+            line=self.line,
+            nll=learned.nll,
+            tokens=learned.tokens,
+            correct=learned.correct,
+            size=size,
+            leaked=self.leaked,
+            answer=self._to_answer_loss(row_stats.answer),
+            chat=self.chat,
+        )
+
+    def _to_answer_loss(self, stats: TokenStats) -> AnswerLoss | None:
+        if not stats.tokens:
+            return None
+        scored_tokens = self.answer_tokens[: stats.tokens]
+        scored_share = len(scored_tokens) / len(self.answer_tokens)
+        return AnswerLoss(
+            tokenization=_checksum(scored_tokens),
+            nll=stats.nll,
+            tokens=stats.tokens,
+            correct=stats.correct,
+            size=_count_bytes(self.row, scored_share, answer_only=True),
+            is_whole=self.has_full_answer,
+            kind=self.row.kind(),
         )
 
 
 class HeldOutSplit:
-    """A split that is held out.
+    """A validation or test split, from which samples are chosen.
+
+    Args:
+        limit: The maximum sequence length.
 
     Attributes:
         leaked: The indices of the rows that were trained on.
-        unreadable: The errors of rows that were passed over.
+        unreadable: The errors of the rows that were skipped.
     """
 
     def __init__(self, source: SplitSource, limit: int, template: ChatTemplate | None) -> None:
+        self.source = source
+        self.leaked: set[int] = set()
+        self.unreadable: list[UsageError] = []
         self._template = template
-        self.source, self.leaked, self.unreadable = source, set[int](), list[UsageError]()
-        self._rows, self._format, self._limit = source.rows, RowFormat(source.rows), limit
+        self._rows = source.rows
+        self._format = RowFormat(source.rows)
+        self._limit = limit
 
     def __len__(self) -> int:
         return len(self._rows)
 
     @functools.cached_property
     def ids(self) -> dict[int, str]:
-        """By index, of the rows that can be read."""
+        """The content id of each readable row, by its index."""
         ids = {}
         for index in range(len(self._rows)):
             try:
@@ -170,19 +211,19 @@ class HeldOutSplit:
         return ids
 
     @functools.cached_property
-    def _chats(self) -> dict[str, str]:
+    def _longest_chat_ids(self) -> dict[str, str]:
         """For each row that a longer one begins with, the id of the longest."""
         rows = ((Row.from_source(self.source, index), row_id) for index, row_id in self.ids.items())
         long_rows = [(row, row_id) for row, row_id in rows if len(row.turns) > 3]
         chats: dict[str, str] = {}
         for row, row_id in sorted(long_rows, key=lambda item: (-len(item[0].turns), item[1])):
             if row_id not in chats:
-                for beginning in row.split_at_answers()[:-1]:
-                    chats.setdefault(beginning.content_id(), row_id)
+                for prefix in row.split_at_answers()[:-1]:
+                    chats.setdefault(prefix.content_id(), row_id)
         return chats
 
     def choose_samples(self, count: int, *, include_leaked: bool = True) -> list[TokenizedSample]:
-        """So many examples, shortest first. A count of -1 takes all."""
+        """Return the `count` samples with the lowest ids, shortest first. -1 takes all."""
         chosen: list[TokenizedSample] = []
         for index in sorted(self.ids, key=self.ids.__getitem__):
             if len(chosen) == count:
@@ -192,12 +233,13 @@ class HeldOutSplit:
                     chosen.append(self.get_sample(index))
                 except UsageError as error:
                     self.unreadable.append(error)
-        return sorted(chosen, key=lambda example: len(example.tokens))
+        return sorted(chosen, key=lambda sample: len(sample.tokens))
 
     def get_sample(self, index: int) -> TokenizedSample:
-        """Raises UsageError if the row cannot be tokenized."""
+        """Tokenize the row at an index. Raises UsageError if that fails."""
         try:
-            row, record = Row.from_source(self.source, index), self._rows[index]
+            row = Row.from_source(self.source, index)
+            record = self._rows[index]
             tokens, masked = self._format.tokenize(record)
             answer_range = max(masked, 1), len(tokens)
             if row.has_prompt_and_answer and self._template is not None:
@@ -210,12 +252,12 @@ class HeldOutSplit:
                 record=record,
                 row=row,
                 leaked=index in self.leaked,
-                chat=self._chats.get(row_id),
+                chat=self._longest_chat_ids.get(row_id),
                 all_tokens=tokens,
                 num_masked=masked,
                 answer_range=answer_range,
                 limit=self._limit,
-            ).with_its_rival(self._template)
+            ).with_rejected(self._template)
         except Exception as error:  # A chat template can raise anything.
             raise make_row_error(self.source, index, error) from error
 
@@ -224,9 +266,12 @@ def _checksum(tokens: list[int]) -> int:
     return crc32c.crc32c(array("q", tokens))
 
 
-def _size(row: Row, of_the_answer: bool, share: float) -> int:
-    """The bytes of a share of its text, without the template's, which differs between models."""
-    texts = [get_message_text(each) for each in (row.turns[-1:] if of_the_answer else row.turns)]
-    if row.text is not None and not of_the_answer:
+def _count_bytes(row: Row, share: float, *, answer_only: bool) -> int:
+    """Return a share of a row's size in bytes, without the template's text, which varies."""
+    if answer_only:
+        texts = [get_message_text(row.turns[-1])]
+    elif row.text is not None:
         texts = [row.text]
+    else:
+        texts = [get_message_text(turn) for turn in row.turns]
     return math.ceil(share * sum(len(text.encode(errors="replace")) for text in texts))

@@ -1,4 +1,4 @@
-"""Going through a split's rows, keeping only a few numbers of each."""
+"""Inspect a split's rows one at a time, keeping only their faults, lengths and hashes."""
 
 import re
 from array import array
@@ -11,200 +11,257 @@ import numpy as np
 from mlx_report.analysis.findings.data_problems import RowPreview, SplitStats
 from mlx_report.analysis.json_answers import looks_like_json, parse_json_answer
 from mlx_report.data.chat_template import ChatTemplate
-from mlx_report.data.columns import desirability, unread_fields
+from mlx_report.data.columns import find_unread_fields, get_desirability
 from mlx_report.data.labels import LabelCounter
-from mlx_report.data.leaks import INDEX, RowHashes, as_table
+from mlx_report.data.leaks import INDEX, RowHashes, to_hash_table
 from mlx_report.data.placeholders import has_placeholder
 from mlx_report.data.rows import Row, get_message_text
-from mlx_report.data.template_faults import Fault, TemplateFaults
+from mlx_report.data.template_faults import RowFault, TemplateChecker
 from mlx_report.integrations.mlx_lm.data import RowFormat, SplitSource, describe_row_error
 from mlx_report.utils.metrics import TrainingMode
 
 _PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "max": 100}
-_ESCAPE = re.compile(r"\\n(?!(?:eq?|u|abla|ot|otin|i|leq|geq|mid|ewline)\b)")  # and no LaTeX
-_MOST_WORDINGS = 5  # of one kind of fault
+# A literal backslash and n, unless it starts a LaTeX command such as \neq.
+_ESCAPED_NEWLINE = re.compile(r"\\n(?!(?:eq?|u|abla|ot|otin|i|leq|geq|mid|ewline)\b)")
+_MAX_DESCRIPTIONS = 5  # different descriptions for each kind of fault
 
 
 class SplitInspector:
-    """One split. Give it rows in any order.
+    """Collects the faults, statistics and hashes of a split's rows, which may come in any order.
 
     Attributes:
-        faults: The indices of the rows that have each. Some count only if few rows, or most, do.
-        valid_json: How many answers are.
+        rows: How many rows have been added.
+        checked: How many of them were tokenized, or were unreadable.
+        faults: The row indices for each fault. Some count only if few rows have them, or most.
+        valid_json: How many answers are valid JSON.
+        longer_chosen: How many preference pairs have a longer chosen than rejected answer.
         marked_desirable: How many rows have a label of true or 1 beside their answer.
+        example: The first row that has tokens to learn, as the model sees it.
     """
 
     def __init__(self, source: SplitSource, tokenizer: Any, max_length: int) -> None:
-        self.source, self._tokenizer, self.limit = source, tokenizer, max_length
-        self.rows = self.checked = self.valid_json = self.longer_chosen = 0
+        self.source = source
+        self.limit = max_length
+        self.rows = 0
+        self.checked = 0
+        self.valid_json = 0
+        self.longer_chosen = 0
         self.marked_desirable = 0
         self.training_mode: TrainingMode = "answers"
         self.example: RowPreview | None = None
-        self.lacks_template = self.holds_text = self.is_masked = False
-        self.faults: dict[Fault, array[int]] = defaultdict(lambda: array("q"))
-        self.labels, self._earlier = LabelCounter(), array("q")
+        self.lacks_template = False
+        self.has_text_rows = False
+        self.is_masked = False
+        self.faults: dict[RowFault, array[int]] = defaultdict(lambda: array("q"))
+        self.labels = LabelCounter()
+
+        self._tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer)
-        self._template_faults = TemplateFaults(self._template)
-        self._ends = {*getattr(tokenizer, "eos_token_ids", ()), tokenizer.eos_token_id}
-        self._start = tokenizer.bos_token_id
-        self._identities, self._lengths = array("q"), array("i")
-        self._contents = array("Q")  # each row's index, and then a hash of its exact content
-        self._given_tokens = self._learned_tokens = self._learned_text = self._prompts_text = 0
+        self._template_checker = TemplateChecker(self._template)
+        self._eos_ids = {*getattr(tokenizer, "eos_token_ids", ()), tokenizer.eos_token_id}
+        self._bos_id = tokenizer.bos_token_id
+        self._identities = array("q")
+        self._earlier_hashes = array("q")
+        self._content_ids = array("Q")  # each row's index, and then a hash of its exact content
+        self._lengths = array("i")
+        self._num_input_tokens = 0
+        self._num_learned_tokens = 0
+        self._learned_chars = 0
+        self._prompt_chars = 0
 
     def add(self, index: int, record: Any, row_format: RowFormat, *, tokenize: bool = True) -> None:
-        """Without `tokenize`, only what the text itself shows is found."""
+        """Inspect one record. Without `tokenize`, only faults that show in its text are found."""
         try:
-            fields, self.training_mode = row_format.standardize(record), row_format.training_mode
-            row = Row.from_fields(fields, self.source.answer_after)
-            if not row.has_answer:
-                self._note(index, [Fault("empty_answer")])
-            elif row.has_null_prompt:
-                self._note(index, [Fault("null_prompt")])
-            elif row.text is None and not self._tokenizer.has_chat_template:
-                self.lacks_template = True
-            else:
-                if tokenize:
-                    self._add_tokens(index, row, *row_format.tokenize(record))
-                if row.rival is not None:
-                    self._add_pair(index, row, row.rival)
-                self._add_text(index, row, is_masked=row_format.masks_prompt(record))
-                if len(record) > len(fields) and self.source.answer_after != "":
-                    self._add_other_fields(index, record, row)
-                self._identities.extend((index, *row.identity()))
-                self._contents.extend((index, int(row.content_id(), 16)))
-                for earlier in row.earlier_identities():
-                    self._earlier.extend((index, *earlier))
+            self._inspect(index, record, row_format, tokenize=tokenize)
         except Exception as error:  # A chat template can raise anything.
             self.add_unreadable(index, error)
-        else:
-            self.rows, self.checked = self.rows + 1, self.checked + tokenize
+            return
+        self.rows += 1
+        if tokenize:
+            self.checked += 1
+
+    def _inspect(self, index: int, record: Any, row_format: RowFormat, *, tokenize: bool) -> None:
+        fields = row_format.standardize(record)
+        self.training_mode = row_format.training_mode
+        row = Row.from_fields(fields, self.source.answer_after)
+        if not row.has_answer:
+            self._add_faults(index, [RowFault("empty_answer")])
+            return
+        if row.has_null_prompt:
+            self._add_faults(index, [RowFault("null_prompt")])
+            return
+        if row.text is None and not self._tokenizer.has_chat_template:
+            self.lacks_template = True
+            return
+        if tokenize:
+            tokens, num_masked = row_format.tokenize(record)
+            self._check_tokens(index, row, tokens, num_masked)
+        if row.rejected_row is not None:
+            self._check_pair(index, row, row.rejected_row)
+        self._check_text(index, row, is_masked=row_format.masks_prompt(record))
+        if len(record) > len(fields) and self.source.answer_after != "":
+            self._check_other_fields(index, record, row)
+        self._add_hashes(index, row)
+
+    def _add_hashes(self, index: int, row: Row) -> None:
+        self._identities.extend((index, *row.identity()))
+        self._content_ids.extend((index, int(row.content_id(), 16)))
+        for identity in row.earlier_identities():
+            self._earlier_hashes.extend((index, *identity))
 
     def add_unreadable(self, index: int, error: Exception) -> None:
-        self._note(index, [Fault("unreadable", describe_row_error(error))])
-        self.rows, self.checked = self.rows + 1, self.checked + 1
+        """Record a row that could not be read or tokenized."""
+        self._add_faults(index, [RowFault("unreadable", describe_row_error(error))])
+        self.rows += 1
+        self.checked += 1
 
-    def _note(self, index: int, faults: Iterable[Fault]) -> None:
+    def _add_faults(self, index: int, faults: Iterable[RowFault]) -> None:
         for fault in faults:
-            if fault not in self.faults and self._has_many_wordings(fault.kind):
-                fault = Fault(fault.kind, "the like, for other causes")
+            if fault not in self.faults and self._has_many_descriptions(fault.kind):
+                fault = RowFault(fault.kind, "the like, for other causes")
             self.faults[fault].append(index)
 
-    def _has_many_wordings(self, kind: str) -> bool:
-        return sum(each.kind == kind for each in self.faults) >= _MOST_WORDINGS
+    def _has_many_descriptions(self, kind: str) -> bool:
+        return sum(fault.kind == kind for fault in self.faults) >= _MAX_DESCRIPTIONS
 
-    def _add_text(self, index: int, row: Row, *, is_masked: bool) -> None:
-        self.holds_text |= row.text is not None
+    def _check_text(self, index: int, row: Row, *, is_masked: bool) -> None:
+        """Check what shows without tokenizing, and count the characters that are learned."""
+        self.has_text_rows |= row.text is not None
         texts = [get_message_text(turn) for turn in row.turns]
-        if any(map(_has_an_escape, texts)) and not any("\n" in text for text in texts):
-            self._note(index, [Fault("escaped_newlines")])
+        if any(map(_has_escaped_newline, texts)) and not any("\n" in text for text in texts):
+            self._add_faults(index, [RowFault("escaped_newlines")])
         if any(map(has_placeholder, texts)):
-            self._note(index, [Fault("placeholder")])
+            self._add_faults(index, [RowFault("placeholder")])
         if not row.has_prompt_and_answer:
-            if separator := self.source.answer_after:
-                self._note(index, [Fault("no_separator", f"no prompt ends with {separator!r}")])
+            separator = self.source.answer_after
+            if separator:
+                fault = RowFault("no_separator", f"no prompt ends with {separator!r}")
+                self._add_faults(index, [fault])
             return
-        learned = row.turns[-1:] if is_masked else row.turns
-        if any(turn["role"] == "assistant" and turn.get("weight") == 0 for turn in learned):
-            self._note(index, [Fault("zero_weight")])
-        answer = row.answer
-        if row.rejected is None:
-            self.labels.add(answer)
-        if looks_like_json(answer):
-            if parse_json_answer(answer) is None:
-                self._note(index, [Fault("broken_json")])
-            else:
-                self.valid_json += 1
+        learned_turns = row.turns[-1:] if is_masked else row.turns
+        if any(turn["role"] == "assistant" and turn.get("weight") == 0 for turn in learned_turns):
+            self._add_faults(index, [RowFault("zero_weight")])
+        self._check_answer(index, row)
         self.is_masked |= is_masked
         if not is_masked:
             for turn, text in zip(row.turns, texts, strict=True):
-                self._learned_text += len(text)
-                self._prompts_text += len(text) if turn["role"] != "assistant" else 0
+                self._learned_chars += len(text)
+                if turn["role"] != "assistant":
+                    self._prompt_chars += len(text)
 
-    def _add_pair(self, index: int, chosen: Row, rejected: Row) -> None:
-        own, other = self._template.tokens(chosen), self._template.tokens(rejected)
-        self.longer_chosen += len(own) > len(other)
-        self._lengths[-1] = max(len(own), len(other))
-        if chosen.turns == rejected.turns or own == other:
-            self._note(index, [Fault("same_pair")])
-        elif own[: self.limit] == other[: self.limit]:
-            self._note(index, [Fault("cut_pair")])
+    def _check_answer(self, index: int, row: Row) -> None:
+        """Count the answer as a possible label, and parse it if it looks like JSON."""
+        answer = row.answer
+        if row.rejected is None:
+            self.labels.add(answer)
+        if not looks_like_json(answer):
+            return
+        if parse_json_answer(answer) is None:
+            self._add_faults(index, [RowFault("broken_json")])
+        else:
+            self.valid_json += 1
 
-    def _add_other_fields(self, index: int, record: Any, row: Row) -> None:
-        if unread := unread_fields(record, row):
-            what = f"mlx-lm does not read {' and '.join(map(repr, unread))}"
-            self._note(index, [Fault("unread_field", what)])
+    def _check_pair(self, index: int, chosen: Row, rejected: Row) -> None:
+        """Check that the answers of a preference pair differ, also after truncation."""
+        chosen_tokens = self._template.tokenize(chosen)
+        rejected_tokens = self._template.tokenize(rejected)
+        if len(chosen_tokens) > len(rejected_tokens):
+            self.longer_chosen += 1
+        self._lengths[-1] = max(len(chosen_tokens), len(rejected_tokens))
+        if chosen.turns == rejected.turns or chosen_tokens == rejected_tokens:
+            self._add_faults(index, [RowFault("same_pair")])
+        elif chosen_tokens[: self.limit] == rejected_tokens[: self.limit]:
+            self._add_faults(index, [RowFault("cut_pair")])
+
+    def _check_other_fields(self, index: int, record: Any, row: Row) -> None:
+        """Check the fields that mlx-lm ignores, for parts of the task and for KTO labels."""
+        unread = find_unread_fields(record, row)
+        if unread:
+            description = f"mlx-lm does not read {' and '.join(map(repr, unread))}"
+            self._add_faults(index, [RowFault("unread_field", description)])
         if row.text is None and self.training_mode == "answers":
-            mark = desirability(record)
-            if mark is False:
-                self._note(index, [Fault("undesirable")])
-            elif mark in (0, -1):
-                self._note(index, [Fault("maybe_undesirable")])
-            elif mark == 1:
+            desirability = get_desirability(record)
+            if desirability is False:
+                self._add_faults(index, [RowFault("undesirable")])
+            elif desirability in (0, -1):
+                self._add_faults(index, [RowFault("maybe_undesirable")])
+            elif desirability == 1:
                 self.marked_desirable += 1
 
-    def _add_tokens(self, index: int, row: Row, tokens: list[int], masked: int) -> None:
-        first, kept = max(masked, 1), min(len(tokens), self.limit)  # Nothing predicts token 0.
+    def _check_tokens(self, index: int, row: Row, tokens: list[int], num_masked: int) -> None:
+        """Check a row's length, its special tokens and what the chat template made of it."""
+        start = max(num_masked, 1)  # Nothing predicts token 0.
+        end = min(len(tokens), self.limit)
         self._lengths.append(len(tokens))
-        self._given_tokens += kept
-        self._learned_tokens += max(kept - first, 0)
-        if first >= kept:
-            self._note(index, [Fault("no_target")])
-        elif kept < len(tokens):
-            self._note(index, [Fault("truncated")])
-        elif self._ends.isdisjoint(reversed(tokens[first:])):
-            self._note(index, [Fault("no_eos")])
-        if tokens[:2] == [self._start] * 2:
-            self._note(index, [Fault("double_bos")])
+        self._num_input_tokens += end
+        self._num_learned_tokens += max(end - start, 0)
+        if start >= end:
+            self._add_faults(index, [RowFault("no_target")])
+        elif end < len(tokens):
+            self._add_faults(index, [RowFault("truncated")])
+        elif self._eos_ids.isdisjoint(reversed(tokens[start:])):
+            self._add_faults(index, [RowFault("no_eos")])
+        if tokens[:2] == [self._bos_id, self._bos_id]:
+            self._add_faults(index, [RowFault("double_bos")])
         if row.text is None:
-            self._note(index, self._template_faults.of(row, tokens, masked))
-        if self.example is None and first < kept and self.training_mode != "reward":
-            source, decode = self.source, self._tokenizer.decode
+            self._add_faults(index, self._template_checker.find_faults(row, tokens, num_masked))
+        if self.example is None and start < end and self.training_mode != "reward":
+            decode = self._tokenizer.decode
             self.example = RowPreview(
-                source.name,
-                source.row_number(index),
-                source.unit,
-                decode(tokens[:first]),
-                decode(tokens[first:kept]),
-                decode(tokens[kept:]),
-                row.answer if row.text is not None and row.has_prompt_and_answer else None,
+                file=self.source.name,
+                line=self.source.row_number(index),
+                unit=self.source.unit,
+                given=decode(tokens[:start]),
+                learned=decode(tokens[start:end]),
+                cut_off=decode(tokens[end:]),
+                answer=row.answer if row.text is not None and row.has_prompt_and_answer else None,
             )
 
     def identities(self) -> RowHashes:
-        table = as_table(self._identities)
+        """Return the hashes of the usable rows, ordered by index."""
+        table = to_hash_table(self._identities)
         return table[table[:, INDEX].argsort()]
 
-    def duplicates(self) -> list[int]:
+    def find_duplicates(self) -> list[int]:
         """Return the indices of the rows that repeat an earlier one exactly.
 
         Case and spacing count, since they can be what a row teaches, as in code.
         """
-        pairs = np.array(self._contents, np.uint64).reshape(-1, 2)
+        pairs = np.array(self._content_ids, np.uint64).reshape(-1, 2)
         indices, contents = pairs[pairs[:, 0].argsort()].T
-        firsts = np.unique(contents, return_index=True)[1]
-        return list(np.delete(indices, firsts).tolist())
+        first_indices = np.unique(contents, return_index=True)[1]
+        return list(np.delete(indices, first_indices).tolist())
 
-    def earlier_turns(self) -> RowHashes:
-        """Of each chat up to each answer but its last."""
-        return as_table(self._earlier)
+    def earlier_turn_hashes(self) -> RowHashes:
+        """Return the hashes of each chat up to each of its answers but the last."""
+        return to_hash_table(self._earlier_hashes)
 
     def training_hashes(self) -> RowHashes:
-        """What a held-out row may leak from: the rows, and their earlier turns."""
-        return np.concatenate([self.identities(), self.earlier_turns()])
+        """Return all that a held-out row may leak from: the rows and their earlier turns."""
+        return np.concatenate([self.identities(), self.earlier_turn_hashes()])
 
-    def figures(self) -> SplitStats:
+    def compute_stats(self) -> SplitStats:
+        """Compute the row counts, the length percentiles and the shares that are learned."""
         lengths = np.array(self._lengths)
-        percentiles = {
-            name: int(np.percentile(lengths, share, method="higher"))
-            for name, share in (_PERCENTILES.items() if len(lengths) else ())
-        }
-        share = self._learned_tokens / self._given_tokens if self._given_tokens else None
-        truncated = int((lengths > self.limit).sum())
-        prompts = self._prompts_text / self._learned_text if self._learned_text else None
+        percentiles = {}
+        if len(lengths):
+            for name, percent in _PERCENTILES.items():
+                percentiles[name] = int(np.percentile(lengths, percent, method="higher"))
         return SplitStats(
-            self.source.name, self.rows, self.checked, truncated, percentiles, share, prompts
+            file=self.source.name,
+            rows=self.rows,
+            checked=self.checked,
+            truncated=int((lengths > self.limit).sum()),
+            lengths=percentiles,
+            learned_share=_divide(self._num_learned_tokens, self._num_input_tokens),
+            prompt_share=_divide(self._prompt_chars, self._learned_chars),
         )
 
 
-def _has_an_escape(text: str) -> bool:
-    """In JSON it belongs."""
-    return "\\n" in text and bool(_ESCAPE.search(text)) and not looks_like_json(text)
+def _has_escaped_newline(text: str) -> bool:
+    """Return whether a text has a newline written as an escape, other than in JSON."""
+    return "\\n" in text and bool(_ESCAPED_NEWLINE.search(text)) and not looks_like_json(text)
+
+
+def _divide(part: int, total: int) -> float | None:
+    return part / total if total else None

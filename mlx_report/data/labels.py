@@ -1,36 +1,40 @@
-"""What sort of answers a split has, from a tally that stays small."""
+"""Detect whether a split's answers are class labels, in bounded memory."""
 
 from collections import Counter
 from collections.abc import Iterable
 
-_MOST_LABELS, _LONGEST_LABEL = 1000, 80
-_ROWS_A_LABEL, _MOST_STRAYS = 4, 0.1  # A stray is an answer that is no label, or comes once.
+_MAX_LABELS = 1000
+_MAX_LABEL_LENGTH = 80
+_MIN_ROWS_PER_LABEL = 4
+_MAX_STRAY_SHARE = 0.1  # A stray is an answer that is no label, or comes once.
 
 
 class LabelCounter:
-    """Counts short answers, to tell whether they are drawn from a few."""
+    """Counts short answers, to detect whether they come from a small set of labels."""
 
     def __init__(self) -> None:
-        self._counts, self.rows = Counter[str](), 0
+        self._counts = Counter[str]()
+        self.rows = 0
 
     def add(self, answer: str) -> None:
+        """Count one row's answer."""
         self.rows += 1
-        has_room = answer in self._counts or len(self._counts) <= _MOST_LABELS
-        if has_room and len(answer) <= _LONGEST_LABEL:
+        has_room = answer in self._counts or len(self._counts) <= _MAX_LABELS
+        if has_room and len(answer) <= _MAX_LABEL_LENGTH:
             self._counts[answer] += 1
 
     def counts(self) -> dict[str, int]:
-        """The commonest first. It is empty if the answers are not labels."""
+        """Return each label's count, most common first, or {} if the answers are not labels."""
         repeated = sum(count for count in self._counts.values() if count > 1)
-        is_few = 1 < len(self._counts) <= min(self.rows / _ROWS_A_LABEL, _MOST_LABELS)
-        if is_few and repeated >= (1 - _MOST_STRAYS) * self.rows:
+        has_few_labels = 1 < len(self._counts) <= min(self.rows / _MIN_ROWS_PER_LABEL, _MAX_LABELS)
+        if has_few_labels and repeated >= (1 - _MAX_STRAY_SHARE) * self.rows:
             return dict(self._counts.most_common())
         return {}
 
 
 def find_labels(answers: Iterable[str]) -> list[str]:
-    """The commonest first. It is empty if they are not labels."""
-    labels = LabelCounter()
+    """Return the distinct answers, most common first, or [] if they are not class labels."""
+    counter = LabelCounter()
     for answer in answers:
-        labels.add(answer)
-    return list(labels.counts())
+        counter.add(answer)
+    return list(counter.counts())

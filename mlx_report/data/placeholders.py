@@ -1,4 +1,4 @@
-"""Finding placeholders that a template or a form letter left unfilled."""
+"""Find placeholders that a template or a form letter left unfilled."""
 
 import re
 
@@ -10,9 +10,9 @@ _IN_PROSE = re.compile(
     r"|\b__[A-Z][A-Z_]{2,40}__|[\[<][A-Z]{2,20}(?:_[A-Z]{2,20})+[\]>]"
 )
 _CODE = re.compile(r"[`=\\]|</|\bf[\"']|\w\([\"']|\b(?:echo|import|return) ")
-# Brackets have many other uses, so they count only around the usual words.
+# Brackets have many other uses, so they count only around typical placeholder words.
 _BRACKETED = re.compile(rf"[\[<]({_NAME})[\]>](?!\()")
-_USUAL_WORDS = re.compile(
+_PLACEHOLDER_WORDS = re.compile(
     r"^(?:your|insert|enter) |(?:^|[ _])(?:name|company|date|address|email|phone|number|recipient"
     r"|customer|product|city|url|link|placeholder|here)$",
     re.IGNORECASE,
@@ -21,7 +21,7 @@ _OPENER = re.compile(r"[{\[<%]|__")
 
 
 def has_placeholder(text: str) -> bool:
-    """Look for `{{name}}`, `{name}`, `${name}`, `%NAME%`, `[Your Name]`, `<NAME>` and the like."""
+    """Return whether a text has `{{name}}`, `${name}`, `%NAME%`, `[Your Name]` or the like."""
     if not _OPENER.search(text):
         return False
     if "```" not in text and _ANYWHERE.search(text):
@@ -30,4 +30,4 @@ def has_placeholder(text: str) -> bool:
         return False
     if _IN_PROSE.search(text):
         return True
-    return any(_USUAL_WORDS.search(name) for name in _BRACKETED.findall(text))
+    return any(_PLACEHOLDER_WORDS.search(name) for name in _BRACKETED.findall(text))

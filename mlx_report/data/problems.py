@@ -1,4 +1,4 @@
-"""From inspected splits to their problems, with those that only whole splits show."""
+"""Turn inspected splits into a report, adding the problems that only a whole split shows."""
 
 from collections.abc import Sequence
 
@@ -12,129 +12,189 @@ from mlx_report.data.leaks import (
     INDEX,
     WHOLE,
     RowHashes,
-    leaks,
-    seen_in_validation,
+    find_leaks,
+    find_validation_overlap,
 )
-from mlx_report.data.template_faults import Fault
+from mlx_report.data.template_faults import RowFault
 from mlx_report.integrations.mlx_lm.data import SplitSource
 from mlx_report.utils.formatting import format_count, format_percent, truncate_middle
 
-Faults = dict[Fault, Sequence[int]]  # the indices of the rows that have each
-_LOPSIDED_SHARE, _NEARLY_ALL = 0.75, 0.85
+FaultIndices = dict[RowFault, Sequence[int]]  # the indices of the rows that have each fault
+_IMBALANCED_SHARE = 0.75
+_NEARLY_ALL = 0.85
 
 
 def build_report(
-    splits: dict[str, SplitInspector], batch_size: int, others: list[DataProblem]
+    splits: dict[str, SplitInspector], batch_size: int, other_problems: list[DataProblem]
 ) -> DataReport:
-    problems, tables = list(others), {name: split.identities() for name, split in splits.items()}
-    trained = splits["train"].training_hashes() if "train" in splits else None
+    """Gather the statistics and the problems of all splits, most severe first.
+
+    Args:
+        batch_size: A split with fewer rows is reported. 0 turns that check off.
+        other_problems: Problems that were found elsewhere, to include in the report.
+    """
+    problems = list(other_problems)
+    tables = {name: split.identities() for name, split in splits.items()}
+    training = splits.get("train")
+    training_hashes = None if training is None else training.training_hashes()
     for name, split in splits.items():
-        faults = faults_of(split) | _between_splits(name, tables, trained)
+        faults = collect_row_faults(split) | _find_overlaps(name, tables, training_hashes)
         if name == "train":
-            faults |= _of_training(split, tables[name])
-        problems += [_problem(split, *each) for each in faults.items() if len(each[1])]
-        problems += _of_the_file(split)
+            faults |= _find_training_faults(split, tables[name])
+        problems += [
+            _make_problem(split, fault, indices)
+            for fault, indices in faults.items()
+            if len(indices)
+        ]
+        problems += _check_file(split)
         if split.rows < batch_size and (split.rows or name == "train"):
-            what = f"{format_count(split.rows, 'row')}, fewer than the batch size of {batch_size}"
-            problems.append(DataProblem("too_few_rows", split.source.name, [], what))
-    if lacking := next((split for split in splits.values() if split.lacks_template), None):
-        problems.append(_problem(lacking, Fault("no_chat_template"), []))
-    figures = {name: split.figures() for name, split in splits.items()}
-    if (training := splits.get("train")) is None:
-        return DataReport(figures, gravest_first(problems))
-    problems = gravest_first([*problems, *_lopsided(training), *_by_length(training)])
-    answer_after = (training.source.answer_after or None) if training.holds_text else None
-    return DataReport(figures, problems, training.example, training.holds_text, answer_after)
+            rows = format_count(split.rows, "row")
+            description = f"{rows}, fewer than the batch size of {batch_size}"
+            problems.append(make_file_problem("too_few_rows", split.source.name, description))
+    without_template = [split for split in splits.values() if split.lacks_template]
+    if without_template:
+        problems.append(_make_problem(without_template[0], RowFault("no_chat_template"), []))
+
+    stats = {name: split.compute_stats() for name, split in splits.items()}
+    if training is None:
+        return DataReport(stats, sort_by_severity(problems))
+    problems += _check_label_balance(training)
+    problems += _check_length_bias(training)
+    answer_after = None
+    if training.has_text_rows:
+        answer_after = training.source.answer_after or None
+    return DataReport(
+        splits=stats,
+        problems=sort_by_severity(problems),
+        example=training.example,
+        is_plain_text=training.has_text_rows,
+        answer_after=answer_after,
+    )
 
 
-def faults_of(split: SplitInspector) -> Faults:
-    """Those of its own rows, whatever the other splits hold."""
-    faults: Faults = dict(split.faults)
-    faults[Fault("duplicate")] = split.duplicates()
-    if 2 * len(faults.get(Fault("escaped_newlines"), ())) <= split.rows:  # It is LaTeX, or code.
-        faults.pop(Fault("escaped_newlines"), None)
-    broken = faults.pop(Fault("broken_json"), ())
+def collect_row_faults(split: SplitInspector) -> FaultIndices:
+    """Return the faults of a split's own rows, whatever the other splits hold."""
+    faults: FaultIndices = dict(split.faults)
+    faults[RowFault("duplicate")] = split.find_duplicates()
+    # Escapes in no more than half of the rows are LaTeX or code.
+    if 2 * len(faults.get(RowFault("escaped_newlines"), ())) <= split.rows:
+        faults.pop(RowFault("escaped_newlines"), None)
+    # Invalid JSON matters only if most answers look like JSON.
+    broken = faults.pop(RowFault("broken_json"), ())
     if 2 * (len(broken) + split.valid_json) > split.rows:
-        faults[Fault("broken_json" if split.valid_json > len(broken) else "not_json")] = broken
+        kind = "broken_json" if split.valid_json > len(broken) else "not_json"
+        faults[RowFault(kind)] = broken
     _resolve_undesirable(split, faults)
     return faults
 
 
-def _resolve_undesirable(split: SplitInspector, faults: Faults) -> None:
-    """Tell a label that marks unwanted answers from one that is the class of its row."""
-    zeros = faults.pop(Fault("maybe_undesirable"), [])
+def _resolve_undesirable(split: SplitInspector, faults: FaultIndices) -> None:
+    """Update the faults by whether a label column marks unwanted answers or is a class."""
+    zeros = faults.pop(RowFault("maybe_undesirable"), [])
     if split.labels.counts():
-        faults[Fault("maybe_undesirable")] = faults.pop(Fault("undesirable"), [])
+        faults[RowFault("maybe_undesirable")] = faults.pop(RowFault("undesirable"), [])
     elif split.marked_desirable and len(zeros) + split.marked_desirable > _NEARLY_ALL * split.rows:
-        faults[Fault("maybe_undesirable")] = zeros
+        faults[RowFault("maybe_undesirable")] = zeros
 
 
-def _between_splits(name: str, tables: dict[str, RowHashes], training: RowHashes | None) -> Faults:
+def _find_overlaps(
+    name: str, tables: dict[str, RowHashes], training: RowHashes | None
+) -> FaultIndices:
+    """Find the rows of a held-out split that are in training or, for test, in validation."""
     if name == "train" or training is None:
         return {}
     table = tables[name]
-    faults: Faults = {Fault("leak"): table[leaks(table, training), INDEX].tolist()}
+    faults: FaultIndices = {RowFault("leak"): table[find_leaks(table, training), INDEX].tolist()}
     if name == "test" and "valid" in tables:
-        seen = seen_in_validation(table, tables["valid"], training)
-        faults[Fault("test_is_validation")] = table[seen, INDEX].tolist()
+        seen = find_validation_overlap(table, tables["valid"], training)
+        faults[RowFault("test_is_validation")] = table[seen, INDEX].tolist()
     return faults
 
 
-def _of_training(split: SplitInspector, table: RowHashes) -> Faults:
-    earlier = split.earlier_turns()
-    unlearned = earlier[~np.isin(earlier[:, WHOLE], table[:, WHOLE]), INDEX].tolist()
-    turns = f"{len(unlearned):,} of {len(unlearned) + len(table):,} assistant turns"
-    what = f"--mask-prompt learns only a row's last turn, so {turns} are never learned"
-    faults: Faults = {Fault("unlearned_turns", what): unlearned if split.is_masked else []}
+def _find_training_faults(split: SplitInspector, table: RowHashes) -> FaultIndices:
+    """Find assistant turns that the mask hides, and prompts that have conflicting labels."""
+    faults: FaultIndices = {}
+    if split.is_masked:
+        earlier = split.earlier_turn_hashes()
+        unlearned = earlier[~np.isin(earlier[:, WHOLE], table[:, WHOLE]), INDEX].tolist()
+        turns = f"{len(unlearned):,} of {len(unlearned) + len(table):,} assistant turns"
+        description = f"--mask-prompt learns only a row's last turn, so {turns} are never learned"
+        faults[RowFault("unlearned_turns", description)] = unlearned
     if split.labels.counts():
         pairs = np.unique(table[:, [EXACT_PROMPT, ANSWER]], axis=0)
-        prompts, labels = np.unique(pairs[:, 0], return_counts=True)
+        prompts, label_counts = np.unique(pairs[:, 0], return_counts=True)
         if len(prompts) > 1:
-            conflicts = np.isin(table[:, EXACT_PROMPT], prompts[labels > 1])
-            faults[Fault("conflicting_labels")] = table[conflicts, INDEX].tolist()
+            conflicts = np.isin(table[:, EXACT_PROMPT], prompts[label_counts > 1])
+            faults[RowFault("conflicting_labels")] = table[conflicts, INDEX].tolist()
     return faults
 
 
-def _lopsided(training: SplitInspector) -> list[DataProblem]:
-    label, count = next(iter(training.labels.counts().items()), ("", 0))
-    if not count or (share := count / training.labels.rows) < _LOPSIDED_SHARE:
+def _check_label_balance(training: SplitInspector) -> list[DataProblem]:
+    """Report a label that most of the training rows have."""
+    counts = training.labels.counts()
+    if not counts:
         return []
-    what = f"{format_percent(share)} of the answers are {truncate_middle(label, 40)!r}"
-    return [DataProblem("lopsided_label", training.source.name, [], what)]
+    label, count = next(iter(counts.items()))
+    share = count / training.labels.rows
+    if share < _IMBALANCED_SHARE:
+        return []
+    description = f"{format_percent(share)} of the answers are {truncate_middle(label, 40)!r}"
+    return [make_file_problem("lopsided_label", training.source.name, description)]
 
 
-def _by_length(training: SplitInspector) -> list[DataProblem]:
+def _check_length_bias(training: SplitInspector) -> list[DataProblem]:
+    """Report preference pairs whose chosen answer is nearly always the longer one."""
     if training.longer_chosen < max(_NEARLY_ALL * training.rows, 10):
         return []
     share = training.longer_chosen / training.rows
-    what = f"the chosen answer is the longer in {format_percent(share)} of the pairs"
-    return [DataProblem("longer_chosen", training.source.name, [], what)]
+    description = f"the chosen answer is the longer in {format_percent(share)} of the pairs"
+    return [make_file_problem("longer_chosen", training.source.name, description)]
 
 
 def check_unread_split(valid: SplitSource) -> list[DataProblem]:
+    """Report a validation split on the Hub that mlx-lm skips because of its name."""
     if not len(valid.unread):
         return []
-    return [DataProblem("unread_split", valid.name, [], PROBLEM_KINDS["unread_split"].description)]
+    description = PROBLEM_KINDS["unread_split"].description
+    return [make_file_problem("unread_split", valid.name, description)]
 
 
-def _of_the_file(split: SplitInspector) -> list[DataProblem]:
+def _check_file(split: SplitInspector) -> list[DataProblem]:
+    """Report blank lines and an encoding other than UTF-8."""
     file = split.source.file
     if file is None:
         return []
-    lines = {"blank_line": file.blank_lines, "encoding": [] if file.encoding == "utf-8" else [1]}
+    lines_by_kind = {"blank_line": file.blank_lines}
+    if file.encoding != "utf-8":
+        lines_by_kind["encoding"] = [1]
     return [
-        DataProblem(kind, split.source.name, numbers, PROBLEM_KINDS[kind].description)
-        for kind, numbers in lines.items()
-        if numbers
+        DataProblem(
+            kind=kind,
+            file=split.source.name,
+            lines=lines,
+            description=PROBLEM_KINDS[kind].description,
+        )
+        for kind, lines in lines_by_kind.items()
+        if lines
     ]
 
 
-def _problem(split: SplitInspector, fault: Fault, indices: Sequence[int]) -> DataProblem:
+def _make_problem(split: SplitInspector, fault: RowFault, indices: Sequence[int]) -> DataProblem:
     source = split.source
-    what = fault.what or PROBLEM_KINDS[fault.kind].description.format(limit=split.limit)
+    description = fault.description or PROBLEM_KINDS[fault.kind].description.format(
+        limit=split.limit
+    )
     lines = sorted(set(map(source.row_number, indices)))
-    return DataProblem(fault.kind, source.name, lines, what, source.unit)
+    return DataProblem(
+        kind=fault.kind, file=source.name, lines=lines, description=description, unit=source.unit
+    )
 
 
-def gravest_first(problems: list[DataProblem]) -> list[DataProblem]:
+def make_file_problem(kind: str, file: str, description: str) -> DataProblem:
+    """Build a problem that concerns a whole file, and so has no line numbers."""
+    return DataProblem(kind=kind, file=file, lines=[], description=description)
+
+
+def sort_by_severity(problems: list[DataProblem]) -> list[DataProblem]:
+    """Return the problems with the most severe kind first."""
     return sorted(problems, key=lambda problem: list(PROBLEM_KINDS).index(problem.kind))

@@ -44,7 +44,7 @@ _PROSE_MARK = re.compile(
 )
 
 
-def without_punctuation(text: str) -> str:
+def strip_punctuation(text: str) -> str:
     """Return the text without the marks that only punctuate it. Spacing is not preserved.
 
     A line of code or a formula loses only the hyphens in its words and its final mark, and a
@@ -60,6 +60,7 @@ def without_punctuation(text: str) -> str:
 
 
 def _strip_line(line: str) -> str:
+    """Remove the punctuation of one line, more cautiously if it looks like code."""
     line = _HYPHEN.sub(" ", " ".join(line.split()))
     line = _EMPHASIS.sub(r"\2", line)
     if _CODE.search(line):

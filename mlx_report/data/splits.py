@@ -1,4 +1,4 @@
-"""The splits of a training's data, read again after it."""
+"""Load a split of a run's data again, for evaluation after training."""
 
 import contextlib
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mlx_report.data.answer_separators import holds_text, set_answer_separators
+from mlx_report.data.answer_separators import has_text_rows, set_answer_separators
 from mlx_report.data.leaks import INDEX, WHOLE, RowHashes, hash_source
 from mlx_report.data.rows import Row
 from mlx_report.integrations.base_model import is_valid_hub_name
@@ -15,60 +15,70 @@ from mlx_report.integrations.mlx_lm.data import SplitSource
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.training_config import TrainingConfig
 
-_SAMPLED_ROWS = 5000
+_MAX_SAMPLED_ROWS = 5000
 
 
 class NoHeldOutDataError(UsageError):
-    """There is nothing to score on, as opposed to something that cannot be read."""
+    """There are no rows to evaluate on. Rows that cannot be read raise a plain UsageError."""
 
 
 def read_split(training_config: TrainingConfig, split: str, tokenizer: Any) -> SplitSource | None:
-    """None if there is no such split. Raises UsageError if it cannot be read."""
-    source = _read(training_config, split, tokenizer)
-    if source is not None:
-        training = (
-            _training_rows(training_config) if split != "train" and holds_text(source) else []
-        )
-        set_answer_separators([*training, source], training_config.answer_after, tokenizer)
+    """Load a split and detect the answer separator of its `text` rows.
+
+    Returns:
+        The split, or None if it is missing or empty.
+
+    Raises:
+        UsageError: The split cannot be read.
+    """
+    source = _load_split(training_config, split, tokenizer)
+    if source is None:
+        return None
+    sources = [source]
+    if split != "train" and has_text_rows(source):
+        # The training rows decide on the separator, if they can still be read.
+        with contextlib.suppress(UsageError):
+            training = _load_split(training_config, "train", None)
+            if training:
+                sources = [training, source]
+    set_answer_separators(sources, training_config.answer_after, tokenizer)
     return source
 
 
-def _training_rows(training_config: TrainingConfig) -> list[SplitSource]:
-    with contextlib.suppress(UsageError):
-        return list(filter(None, [_read(training_config, "train", None)]))
-    return []
-
-
-def _read(training_config: TrainingConfig, split: str, tokenizer: Any) -> SplitSource | None:
+def _load_split(training_config: TrainingConfig, split: str, tokenizer: Any) -> SplitSource | None:
+    """Load a split from disk or from the Hub, or return None if it is missing or empty."""
     settings = {name: value for name, value in training_config.values.items() if value is not None}
-    if not (training_config.hf_dataset or training_config.data):
+    data = training_config.data
+    if not (training_config.hf_dataset or data):
         return None
     if mlx_lm_data.is_local(settings):
-        path = Path(training_config.data)
-        path = path / f"{split}.jsonl" if path.is_dir() else path
-        source = mlx_lm_data.read_file(path, tokenizer, settings) if path.is_file() else None
-        return source if source and source.rows else None
-    if not (
-        training_config.hf_dataset
-        or ("/" in training_config.data and is_valid_hub_name(training_config.data))
-    ):
+        path = Path(data)
+        if path.is_dir():
+            path /= f"{split}.jsonl"
+        if not path.is_file():
+            return None
+        source = mlx_lm_data.read_file(path, tokenizer, settings)
+        return source if source.rows else None
+    is_on_hub = training_config.hf_dataset or ("/" in data and is_valid_hub_name(data))
+    if not is_on_hub:
         return None
     try:
         source = mlx_lm_data.load_from_hub(settings, tokenizer)[split]
     except (ImportError, UsageError) as error:
-        raise NoHeldOutDataError(
-            f"{training_config.data} is not on disk, and {error}. Give --data"
-        ) from error
+        raise NoHeldOutDataError(f"{data} is not on disk, and {error}. Give --data") from error
     return source if len(source.rows) else None
 
 
 def sample_training_rows(training: SplitSource, table: RowHashes | None = None) -> list[Row]:
-    """Its rows with a prompt and an answer, in an order that follows from their content.
+    """Return a bounded sample of distinct rows that have a prompt and an answer.
+
+    The choice and its order depend only on the rows' content.
 
     Args:
-        table: The hashes of its rows, one for each, if they are at hand.
+        table: The hashes of the rows, one for each, if they are already computed.
     """
-    table = hash_source(training) if table is None else table
-    firsts = np.unique(table[:, WHOLE], return_index=True)[1][:_SAMPLED_ROWS]
-    rows = (Row.from_source(training, index) for index in table[firsts, INDEX].tolist())
+    if table is None:
+        table = hash_source(training)
+    first_indices = np.unique(table[:, WHOLE], return_index=True)[1][:_MAX_SAMPLED_ROWS]
+    rows = (Row.from_source(training, index) for index in table[first_indices, INDEX].tolist())
     return [row for row in rows if row.has_prompt_and_answer and not row.has_null_prompt]

@@ -1,4 +1,4 @@
-"""Which rows some weights were trained on, though the files may have changed since."""
+"""Recover the rows that adapters were trained on, even if the data files have changed since."""
 
 import contextlib
 import hashlib
@@ -16,9 +16,11 @@ from mlx_report.utils.training_config import Role, TrainingConfig
 
 
 def compute_data_fingerprint(folder: str) -> dict[str, str]:
-    """Hashes of local data for the run's config, which tell edited files from moved ones."""
+    """Hash a folder's train and valid files, so that edited files can be told from moved ones."""
+    if not folder:
+        return {}
     hashes = {}
-    for split in ("train", "valid") if folder else ():
+    for split in ("train", "valid"):
         path = Path(folder, f"{split}.jsonl")
         if path.is_file():
             with path.open("rb") as file:
@@ -27,60 +29,64 @@ def compute_data_fingerprint(folder: str) -> dict[str, str]:
 
 
 def load_trained_rows(adapters: Sequence[Weights], held_out: str | None) -> TrainedRows:
-    """Of all the adapters together. `held_out` is the data that the user has named, if any.
+    """Load the hashes of all the rows that any of the adapters was trained on.
+
+    They come from each run's record, or else from its training file as it is now.
+
+    Args:
+        held_out: The data that the user has named for evaluation, if any.
 
     Raises:
-        NoHeldOutData: A run has no record of its rows, and its files have changed.
+        NoHeldOutDataError: A run has no record of its rows, and its files have changed.
     """
     tables: dict[int, RowHashes] = {}
-    unrecorded, is_on_record = {}, True
+    configs_to_read = {}
+    is_on_record = True
     for weights in adapters:
-        recorded = read_trained_rows(weights.run.path) if weights.run else TrainedRows([], False)
-        tables |= {hash(table.tobytes()): table for table in recorded.tables}
-        if recorded.tables:
+        config = weights.training_config
+        recorded = read_trained_rows(weights.run.path) if weights.run else None
+        if recorded is not None and recorded.tables:
+            tables |= {hash(table.tobytes()): table for table in recorded.tables}
             is_on_record &= recorded.is_on_record
             # An older record finds fewer leaks than the file that it was made from.
-            if has_only_exact_hashes(recorded.tables[0]) and _is_unchanged(weights.training_config):
-                unrecorded[hash_json(weights.training_config.values_with_role(Role.EXAMPLES))] = (
-                    weights.training_config
-                )
+            should_read_file = has_only_exact_hashes(
+                recorded.tables[0]
+            ) and _is_training_file_unchanged(config)
         else:
-            is_on_record &= _has_its_training_file(weights, held_out)
-            training_config = weights.training_config
-            if (
-                not (training_config.hf_dataset or training_config.data)
-                and held_out
-                and Path(held_out).is_dir()
-            ):
-                training_config = training_config.with_changes(data=held_out)
-            unrecorded[hash_json(training_config.values_with_role(Role.EXAMPLES))] = training_config
-    for training_config in unrecorded.values():
-        with contextlib.suppress(UsageError):  # They may be of another kind, or gone.
-            if source := read_split(training_config, "train", None):
+            is_on_record &= _verify_training_file(weights, held_out)
+            should_read_file = True
+            if not (config.hf_dataset or config.data) and held_out and Path(held_out).is_dir():
+                config = config.with_changes(data=held_out)
+        if should_read_file:
+            configs_to_read[hash_json(config.values_with_role(Role.EXAMPLES))] = config
+    for config in configs_to_read.values():
+        with contextlib.suppress(UsageError):  # The file may be gone, or hold other kinds of rows.
+            source = read_split(config, "train", None)
+            if source:
                 table = hash_source(source, with_earlier_turns=True)
                 tables[hash(table.tobytes())] = table
     return TrainedRows(list(tables.values()), is_on_record)
 
 
-def _is_unchanged(training_config: TrainingConfig) -> bool:
-    recorded = (training_config.data_fingerprint or {}).get("train")
-    return recorded is not None and recorded == compute_data_fingerprint(training_config.data).get(
-        "train"
-    )
+def _is_training_file_unchanged(config: TrainingConfig) -> bool:
+    recorded = (config.data_fingerprint or {}).get("train")
+    return recorded is not None and recorded == compute_data_fingerprint(config.data).get("train")
 
 
-def _has_its_training_file(weights: Weights, held_out: str | None) -> bool:
-    training_config = weights.training_config
-    then = (training_config.data_fingerprint or {}).get("train")
-    now = compute_data_fingerprint(training_config.data).get("train") if then else None
-    is_beside_it = (
-        Path(held_out or training_config.data)
-        .resolve()
-        .is_relative_to(Path(training_config.data).resolve())
-    )
-    if now and now != then and is_beside_it:
+def _verify_training_file(weights: Weights, held_out: str | None) -> bool:
+    """Return whether the training file still has the hash that the run recorded.
+
+    Raises:
+        NoHeldOutDataError: It has changed, and the held-out rows come from the same folder.
+    """
+    config = weights.training_config
+    recorded = (config.data_fingerprint or {}).get("train")
+    current = compute_data_fingerprint(config.data).get("train") if recorded else None
+    held_out_path = Path(held_out or config.data).resolve()
+    is_in_data_folder = held_out_path.is_relative_to(Path(config.data).resolve())
+    if current and current != recorded and is_in_data_folder:
         raise NoHeldOutDataError(
-            f"{training_config.data}/train.jsonl has changed since {weights.name} was trained, and that run "
+            f"{config.data}/train.jsonl has changed since {weights.name} was trained, and that run "
             "has no record of its rows. Restore the file, or name other rows with --data"
         )
-    return now is not None and now == then
+    return current is not None and current == recorded

@@ -7,7 +7,7 @@ Each function returns no turns if the text is not marked in its way.
 import re
 from collections.abc import Callable
 
-from mlx_report.data.chat_markers import ROLES, has_markers, split_turns
+from mlx_report.data.chat_markers import ROLES, has_chat_markers, split_turns
 
 Turn = dict[str, str]
 
@@ -28,28 +28,28 @@ _CLOSING_WORDS = frozenset({"end", "eos", "eot", "endoftext", "stop"})
 _HTML = re.compile(r"html|head|title|body|div|span|h[1-6]|p|br|ul|ol|li|table|tr|td|em|strong|b|i")
 
 
-def turns_by_role_tags(text: str) -> list[Turn]:
+def split_at_role_tags(text: str) -> list[Turn]:
     """Split at a model family's chat markers, or at tags that name the user and the assistant."""
-    if has_markers(text):
-        turns = _up_to_last_answer(split_turns(text, "user"))
+    if has_chat_markers(text):
+        turns = _cut_after_last_answer(split_turns(text, "user"))
         if turns:
             return turns
-    roles = {_role_named(tag["name"]) for tag in _TAG.finditer(text)}
+    roles = {_get_tag_role(tag["name"]) for tag in _TAG.finditer(text)}
     if not {"user", "assistant"} <= roles:
         return []
-    return _up_to_last_answer(_split(text, _role_named, first_role="system"))
+    return _cut_after_last_answer(_split_at_tags(text, _get_tag_role, first_role="system"))
 
 
-def turns_by_any_tags(text: str) -> list[Turn]:
+def split_at_any_tags(text: str) -> list[Turn]:
     """Split at tags of any name. The last one that has text after it opens the answer."""
     names = [tag["name"] for tag in _TAG.finditer(text)]
     if not names or any(_HTML.fullmatch(name) for name in names):
         return []
     # A bracketed word in the middle of a document, such as "[sic]", marks no turn.
-    names_an_answer = any(_role_named(name) == "assistant" for name in names)
+    names_an_answer = any(_get_tag_role(name) == "assistant" for name in names)
     if not (_TAG.match(text.lstrip()) or names_an_answer or "<|" in text):
         return []
-    turns = _split(text, str.casefold, first_role="")
+    turns = _split_at_tags(text, str.casefold, first_role="")
     if len({turn["role"] for turn in turns}) < 2:
         return []
     answer_tag = turns[-1]["role"]
@@ -58,7 +58,7 @@ def turns_by_any_tags(text: str) -> list[Turn]:
     return turns
 
 
-def turns_by_label(prompt: str) -> list[Turn]:
+def split_at_role_labels(prompt: str) -> list[Turn]:
     """Split a prompt at labels such as "User:" and "### Assistant:"."""
     preamble, *parts = _LABEL.split(prompt)
     if not parts:
@@ -69,13 +69,15 @@ def turns_by_label(prompt: str) -> list[Turn]:
     return [turn for turn in turns if turn["content"].strip()]
 
 
-def _split(text: str, role_of: Callable[[str], str | None], *, first_role: str) -> list[Turn]:
+def _split_at_tags(
+    text: str, get_role: Callable[[str], str | None], *, first_role: str
+) -> list[Turn]:
     """Start a turn at each opening tag that has a role. Other opening tags stay in the text."""
     sections: list[tuple[str, list[str]]] = [(first_role, [])]
     start = 0
     for tag in _TAG.finditer(text):
-        closes = tag["slash"] or _CLOSING_WORDS.intersection(_words(tag["name"]))
-        role = role_of(tag["name"])
+        closes = tag["slash"] or _CLOSING_WORDS.intersection(_split_tag_name(tag["name"]))
+        role = get_role(tag["name"])
         if closes or role:
             sections[-1][1].append(text[start : tag.start()])
             start = tag.end()
@@ -86,15 +88,16 @@ def _split(text: str, role_of: Callable[[str], str | None], *, first_role: str) 
     return [turn for turn in turns if turn["content"].strip()]
 
 
-def _role_named(tag_name: str) -> str | None:
-    return next((_ROLES[word] for word in _words(tag_name) if word in _ROLES), None)
+def _get_tag_role(tag_name: str) -> str | None:
+    return next((_ROLES[word] for word in _split_tag_name(tag_name) if word in _ROLES), None)
 
 
-def _words(tag_name: str) -> list[str]:
+def _split_tag_name(tag_name: str) -> list[str]:
     return re.findall(r"[^\W_]+", tag_name.casefold())
 
 
-def _up_to_last_answer(turns: list[Turn]) -> list[Turn]:
+def _cut_after_last_answer(turns: list[Turn]) -> list[Turn]:
+    """Drop the turns after the last answer. Return no turns unless a prompt precedes it."""
     while turns and turns[-1]["role"] != "assistant":
         turns.pop()
     return turns if len(turns) > 1 else []

@@ -77,7 +77,7 @@ FILES = {
 
 @pytest.mark.parametrize("name", FILES)
 def test_one_message_gives_the_command_that_works(name, check, monkeypatch):
-    monkeypatch.setattr(records, "_CHUNK", 50)
+    monkeypatch.setattr(records, "_CHUNK_SIZE", 50)
     Path(name).write_bytes(FILES[name])
     code, result = check(data=name)
     (problem,) = result["problems"]

@@ -1,4 +1,4 @@
-"""Parquet and xlsx files, which need the `data` extra."""
+"""Read Parquet and xlsx files, which need the `data` extra."""
 
 import contextlib
 import datetime
@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlx_report.data.columns import Named
-from mlx_report.data.conversion.notes import Notes
-from mlx_report.data.conversion.tables import Cells, has_known_header
+from mlx_report.data.columns import ColumnOptions
+from mlx_report.data.conversion.notes import ConversionNotes
+from mlx_report.data.conversion.tables import NumberedRow, has_known_header
 from mlx_report.data.rows import is_null
 from mlx_report.utils.formatting import format_names
 from mlx_report.utils.messages import UsageError, describe_error
@@ -18,44 +18,48 @@ from mlx_report.utils.messages import UsageError, describe_error
 _ROWS_PER_BATCH = 1024
 
 
-def read_parquet(path: Path, notes: Notes) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_parquet(path: Path, notes: ConversionNotes) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield each row's number and its values as JSON types."""
-    parquet = _import("pyarrow.parquet", path)
+    parquet = _import_optional("pyarrow.parquet", path)
     number = 0
-    with _naming_the_file(path), parquet.ParquetFile(path) as file:
+    with _wrap_read_errors(path), parquet.ParquetFile(path) as file:
         for batch in file.iter_batches(batch_size=_ROWS_PER_BATCH):
             for row in batch.to_pylist():
                 number += 1
                 record = {}
                 for name, value in row.items():
                     try:
-                        record[name] = _as_json(value)
+                        record[name] = _to_json_value(value)
                     except UnicodeDecodeError:
                         record[name] = None
-                        what = f"{name!r} holds binary data, which the copy replaces with null"
-                        notes.add("binary_cell", number, what=what)
+                        description = (
+                            f"{name!r} holds binary data, which the copy replaces with null"
+                        )
+                        notes.add("binary_cell", number, description=description)
                 yield number, record
 
 
-def _as_json(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
     """Convert dates, decimals and the like to text. Raises UnicodeDecodeError for binary data."""
     if is_null(value):
         return None
     if isinstance(value, str | int | float):
         return value
     if isinstance(value, dict):
-        return {key: _as_json(item) for key, item in value.items()}
+        return {key: _to_json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_json(item) for item in value]
+        return [_to_json_value(item) for item in value]
     if isinstance(value, bytes):
         return value.decode()
     return str(value)
 
 
-def read_xlsx(path: Path, named: Named, notes: Notes) -> list[Cells]:
+def read_xlsx(
+    path: Path, column_options: ColumnOptions, notes: ConversionNotes
+) -> list[NumberedRow]:
     """Read the first visible sheet that has a known header, or else the first with any cells."""
-    openpyxl = _import("openpyxl", path)
-    with _naming_the_file(path), warnings.catch_warnings(), contextlib.ExitStack() as stack:
+    openpyxl = _import_optional("openpyxl", path)
+    with _wrap_read_errors(path), warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.simplefilter("ignore")  # They are about styles and other things that go unread.
         # A workbook gives either the results of its formulas or the formulas, and not both.
         values = openpyxl.load_workbook(path, read_only=True, data_only=True)
@@ -63,25 +67,30 @@ def read_xlsx(path: Path, named: Named, notes: Notes) -> list[Cells]:
         formulas = openpyxl.load_workbook(path, read_only=True)
         stack.callback(formulas.close)
 
-        def rows_of(title: str, sheet_notes: Notes) -> Iterator[Cells]:
-            return _sheet_rows(values[title], formulas[title], sheet_notes)
+        def read_rows(title: str, sheet_notes: ConversionNotes) -> Iterator[NumberedRow]:
+            return _read_sheet(values[title], formulas[title], sheet_notes)
 
-        def preference(title: str) -> tuple[bool, bool]:
+        def rank_sheet(title: str) -> tuple[bool, bool]:
             is_visible = values[title].sheet_state == "visible"
-            return is_visible, has_known_header(rows_of(title, Notes()), named)
+            return is_visible, has_known_header(read_rows(title, ConversionNotes()), column_options)
 
-        titles = [sheet.title for sheet in values.worksheets if any(rows_of(sheet.title, Notes()))]
+        titles = [
+            sheet.title
+            for sheet in values.worksheets
+            if any(read_rows(sheet.title, ConversionNotes()))
+        ]
         if not titles:
             return []
-        chosen = max(titles, key=preference)
+        chosen = max(titles, key=rank_sheet)
         titles.remove(chosen)
         if titles:
-            what = f"the copy has only the sheet {chosen!r}, and not {format_names(titles)}"
-            notes.add("unread_part", what=what)
-        return list(rows_of(chosen, notes))
+            description = f"the copy has only the sheet {chosen!r}, and not {format_names(titles)}"
+            notes.add("unread_part", description=description)
+        return list(read_rows(chosen, notes))
 
 
-def _sheet_rows(values: Any, formulas: Any, notes: Notes) -> Iterator[Cells]:
+def _read_sheet(values: Any, formulas: Any, notes: ConversionNotes) -> Iterator[NumberedRow]:
+    """Yield the rows of a sheet that are not empty, and note formulas that have no result."""
     # Some programs store a wrong size, which would hide rows.
     values.reset_dimensions()
     formulas.reset_dimensions()
@@ -96,16 +105,17 @@ def _sheet_rows(values: Any, formulas: Any, notes: Notes) -> Iterator[Cells]:
                 continue
             if cell.value is not None and _is_formatted(cell):
                 notes.add("formatted_cell", number)
-            cells.append(_cell_text(cell.value))
+            cells.append(_format_cell(cell.value))
         if any(cell.strip() for cell in cells):
             yield number, cells
 
 
 def _is_formatted(cell: Any) -> bool:
+    """Return whether a spreadsheet may show the cell differently from its stored value."""
     return not isinstance(cell.value, str) and cell.number_format not in ("General", "@")
 
 
-def _cell_text(value: Any) -> str:
+def _format_cell(value: Any) -> str:
     if value is None:
         return ""
     if isinstance(value, bool):
@@ -117,7 +127,8 @@ def _cell_text(value: Any) -> str:
     return str(value).replace("_x000D_", "\r")  # openpyxl does not decode this escape.
 
 
-def _import(module: str, path: Path) -> Any:
+def _import_optional(module: str, path: Path) -> Any:
+    """Import a module of the `data` extra, or raise UsageError with how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -128,7 +139,8 @@ def _import(module: str, path: Path) -> Any:
 
 
 @contextlib.contextmanager
-def _naming_the_file(path: Path) -> Iterator[None]:
+def _wrap_read_errors(path: Path) -> Iterator[None]:
+    """Turn any error into a UsageError that names the file."""
     try:
         yield
     except Exception as error:  # A damaged file raises zip, XML, Arrow and key errors alike.

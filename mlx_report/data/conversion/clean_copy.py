@@ -1,6 +1,6 @@
-"""`check --write`: a folder that trains, without the bad rows and with rows held out.
+"""Write the copy of `check --write`: train, valid and test files without the faulty rows.
 
-The folder of `check --write`, in which nothing is ever overwritten.
+Nothing is ever overwritten.
 """
 
 import contextlib
@@ -14,31 +14,33 @@ import numpy as np
 
 from mlx_report.analysis.findings.data_problems import PROBLEM_KINDS, DataProblem
 from mlx_report.data.conversion.split_assignment import (
-    LEFT_OUT,
+    DROPPED,
     TEST,
     TRAIN,
     VALID,
-    Numbers,
-    share_out,
+    IntArray,
+    assign_splits,
 )
 from mlx_report.data.inspection import SplitInspector
 from mlx_report.data.leaks import ANSWER, INDEX, Mask, RowHashes
-from mlx_report.data.problems import faults_of
+from mlx_report.data.problems import collect_row_faults
 from mlx_report.integrations.mlx_lm.data import SPLITS
 from mlx_report.utils.files import remove_path, temporary_path
 from mlx_report.utils.messages import UsageError, warn
 
 
 def resolve_destination(folder: Path) -> Path:
-    """Resolve any `..`, which means another folder once the missing ones before it are made."""
+    """Resolve a path that has `..`, whose meaning would change once missing folders are created."""
     return folder.resolve() if ".." in folder.parts else folder
 
 
 def check_destination(folder: Path) -> None:
     """Raise UsageError unless the folder is new or empty."""
     folder = resolve_destination(folder)
-    if folder.exists() and not (folder.is_dir() and not any(folder.glob("[!.]*"))):
-        raise _not_empty(folder)
+    if not folder.exists():
+        return
+    if not folder.is_dir() or any(folder.glob("[!.]*")):
+        raise _make_not_empty_error(folder)
 
 
 @contextlib.contextmanager
@@ -65,12 +67,13 @@ def all_or_nothing(folder: Path) -> Iterator[Path]:
 
 
 def _publish(draft: Path, folder: Path) -> None:
+    """Move the finished files from the draft folder into place, or leave none of them there."""
     check_destination(folder)
     training = folder / "train.jsonl"
     try:
         training.touch(exist_ok=False)  # Of two writers, only one can create it.
     except FileExistsError:
-        raise _not_empty(folder) from None
+        raise _make_not_empty_error(folder) from None
     published = [training]
     try:
         # The training file is last, so that a copy which is cut short does not train.
@@ -83,13 +86,13 @@ def _publish(draft: Path, folder: Path) -> None:
         raise
 
 
-def _not_empty(folder: Path) -> UsageError:
+def _make_not_empty_error(folder: Path) -> UsageError:
     return UsageError(f"--write {folder} is not an empty folder; give a new name")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CleanCopy:
-    """What was written.
+    """A summary of the copy that was written.
 
     Attributes:
         written: The number of rows in each file.
@@ -110,49 +113,53 @@ def write_clean_copy(
     lines: dict[str, Iterable[str]],
     batch_size: int,
     *,
-    shuffles: bool,
+    shuffle: bool,
 ) -> CleanCopy | None:
     """Write the rows that have no fault, or return None if too few would be left.
 
     Args:
         lines: The inspected rows as JSON, in order.
+        shuffle: Whether to shuffle the training rows.
     """
-    rows = _Rows(splits)
-    shared = share_out(rows.table, rows.earlier, rows.homes, rows.records, batch_size)
-    sides = shared.of_rows
-    training_rows = int((sides == TRAIN).sum())
-    if training_rows < batch_size:
-        warn(f"only {training_rows} training rows would be left, so no copy was written")
+    rows = _CombinedRows(splits)
+    assignment = assign_splits(
+        rows.table, rows.earlier, rows.original_splits, rows.record_ids, batch_size
+    )
+    assigned = assignment.by_row
+    num_training_rows = int((assigned == TRAIN).sum())
+    if num_training_rows < batch_size:
+        warn(f"only {num_training_rows} training rows would be left, so no copy was written")
         return None
-    if not (sides == VALID).any():
+    if not (assigned == VALID).any():
         warn("the copy has no validation set: there are too few rows, or too few different prompts")
-    side_of_line = np.full(sum(split.rows for split in splits.values()), LEFT_OUT)
-    side_of_line[rows.line_indices] = sides
+    split_of_line = np.full(sum(split.rows for split in splits.values()), DROPPED)
+    split_of_line[rows.line_indices] = assigned
     all_lines = (line for name in splits for line in lines[name])
     with all_or_nothing(folder) as draft:
-        written = _write_rows(draft, zip(side_of_line.tolist(), all_lines, strict=True))
-        if shuffles:
+        written = _write_rows(draft, zip(split_of_line.tolist(), all_lines, strict=True))
+        if shuffle:
             _shuffle(draft / "train.jsonl")
-    overlaps = (sides == LEFT_OUT) & (rows.homes != LEFT_OUT)
-    notes = rows.problems("held_out_overlap", overlaps)
-    notes += rows.problems("moved_to_validation", (sides == VALID) & (rows.homes == TEST))
+    overlaps = (assigned == DROPPED) & (rows.original_splits != DROPPED)
+    notes = rows.make_problems("held_out_overlap", overlaps)
+    moved = (assigned == VALID) & (rows.original_splits == TEST)
+    notes += rows.make_problems("moved_to_validation", moved)
     if splits["train"].labels.counts():
-        is_learned = np.isin(rows.table[:, ANSWER], rows.table[sides == TRAIN, ANSWER])
-        notes += rows.problems("untrained_label", (sides != LEFT_OUT) & ~is_learned)
+        is_learned = np.isin(rows.table[:, ANSWER], rows.table[assigned == TRAIN, ANSWER])
+        notes += rows.make_problems("untrained_label", (assigned != DROPPED) & ~is_learned)
     left_out = rows.left_out + Counter(leak=int(overlaps.sum()))
     return CleanCopy(
-        written=written, left_out=dict(left_out), displaced=shared.displaced, notes=notes
+        written=written, left_out=dict(left_out), displaced=assignment.displaced, notes=notes
     )
 
 
-class _Rows:
+class _CombinedRows:
     """The readable rows of all the splits, one after another.
 
     Attributes:
         table: Their hashes, with an `INDEX` that counts them from 0.
         earlier: The hashes of their earlier turns, with the same index.
-        homes: Each row's split, or `LEFT_OUT` if it has a fault that drops it.
-        records: A number for the record that each row came from.
+        original_splits: Each row's split, or `DROPPED` if it has a fault that drops it.
+        record_ids: A number for the record that each row came from.
         line_indices: Each row's place among all rows, the unreadable ones included.
         left_out: The number of dropped rows for each kind of problem.
     """
@@ -162,16 +169,17 @@ class _Rows:
         self.left_out = Counter[str]()
         tables = []
         earlier = []
-        homes = []
-        records = []
+        original_splits = []
+        record_ids = []
         start = 0
         for name, split in splits.items():
             table = split.identities()
-            side = SPLITS.index(name)
+            split_id = SPLITS.index(name)
             numbers = [split.source.row_number(index) for index in table[:, INDEX].tolist()]
-            records.append(np.array(numbers, np.int64) * len(SPLITS) + side)
-            homes.append(np.where(self._dropped(split, table), LEFT_OUT, side))
-            turns = split.earlier_turns()
+            record_ids.append(np.array(numbers, np.int64) * len(SPLITS) + split_id)
+            is_faulty = self._drop_faulty_rows(split, table)
+            original_splits.append(np.where(is_faulty, DROPPED, split_id))
+            turns = split.earlier_turn_hashes()
             turns[:, INDEX] += start
             earlier.append(turns)
             table[:, INDEX] += start
@@ -179,52 +187,63 @@ class _Rows:
             start += split.rows
         self.table: RowHashes = np.concatenate(tables)
         self.earlier: RowHashes = np.concatenate(earlier)
-        self.homes: Numbers = np.concatenate(homes)
-        self.records: Numbers = np.concatenate(records)
+        self.original_splits: IntArray = np.concatenate(original_splits)
+        self.record_ids: IntArray = np.concatenate(record_ids)
         self.line_indices = self.table[:, INDEX].copy()
         self.table[:, INDEX] = np.arange(len(self.table))
         self.earlier[:, INDEX] = np.searchsorted(self.line_indices, self.earlier[:, INDEX])
 
-    def _dropped(self, split: SplitInspector, table: RowHashes) -> Mask:
+    def _drop_faulty_rows(self, split: SplitInspector, table: RowHashes) -> Mask:
+        """Return a mask of the rows that a fault excludes, and count them in `left_out`."""
         dropped = set[int]()
-        for fault, indices in faults_of(split).items():
+        for fault, indices in collect_row_faults(split).items():
             if PROBLEM_KINDS[fault.kind].drops_rows:
                 self.left_out[fault.kind] += len(set(indices) - dropped)
                 dropped.update(indices)
         return np.isin(table[:, INDEX], list(dropped))
 
-    def problems(self, kind: str, chosen: Mask) -> list[DataProblem]:
-        """Name the chosen rows by their files and lines."""
-        numbers, sides = np.divmod(self.records[chosen], len(SPLITS))
+    def make_problems(self, kind: str, selected: Mask) -> list[DataProblem]:
+        """Report the selected rows as one problem for each file, with their original lines."""
+        numbers, split_ids = np.divmod(self.record_ids[selected], len(SPLITS))
+        description = PROBLEM_KINDS[kind].description
         problems = []
         for name, split in self._splits.items():
-            lines = np.unique(numbers[sides == SPLITS.index(name)]).tolist()
+            lines = np.unique(numbers[split_ids == SPLITS.index(name)]).tolist()
             if lines:
                 source = split.source
                 problems.append(
                     DataProblem(
-                        kind, source.name, lines, PROBLEM_KINDS[kind].description, source.unit
+                        kind=kind,
+                        file=source.name,
+                        lines=lines,
+                        description=description,
+                        unit=source.unit,
                     )
                 )
         return problems
 
 
 def _write_rows(folder: Path, rows: Iterable[tuple[int, str]]) -> dict[str, int]:
-    counts, files = Counter[int](), {}
+    """Write each line to its split's file, and return the number of rows in each split."""
+    counts = Counter[int]()
+    files = {}
     with contextlib.ExitStack() as stack:
-        for side, line in rows:
-            if side == LEFT_OUT:
+        for split_id, line in rows:
+            if split_id == DROPPED:
                 continue
-            if side not in files:
-                path = folder / f"{SPLITS[side]}.jsonl"
-                files[side] = stack.enter_context(path.open("w", encoding="utf-8"))
-            files[side].write(f"{line}\n")
-            counts[side] += 1
-    return {SPLITS[side]: counts[side] for side in sorted(counts)}
+            if split_id not in files:
+                path = folder / f"{SPLITS[split_id]}.jsonl"
+                files[split_id] = stack.enter_context(path.open("w", encoding="utf-8"))
+            files[split_id].write(f"{line}\n")
+            counts[split_id] += 1
+    return {SPLITS[split_id]: counts[split_id] for split_id in sorted(counts)}
 
 
 def _shuffle(path: Path) -> None:
-    """mlx-lm's batches are of neighbouring rows, and tables tend to be sorted by their labels."""
+    """Shuffle a file's lines with a fixed seed, without holding them in memory.
+
+    mlx-lm batches neighbouring rows, and tables tend to be sorted by their labels.
+    """
     in_order = path.replace(path.with_suffix(".in-order"))
     with in_order.open("rb") as rows, path.open("wb") as shuffled:
         starts = array("q", [0])

@@ -1,4 +1,4 @@
-"""Splitting plain text and Markdown into rows that fit the length limit.
+"""Split plain text and Markdown into rows that fit the length limit.
 
 The pieces of a text, joined, are always the whole text.
 """
@@ -13,7 +13,7 @@ _FENCE = re.compile(r" {0,3}(`{3,}(?!.*`)|~{3,})")
 _HEADING = re.compile(r"#{1,6} ")
 _LINE_END = re.compile(r"\n\s*\n|\n")
 _SENTENCE_END = re.compile(r"[.!?][\"')\u201d]?\s+|[\u3002\uff01\uff1f]")
-_MOST_SPECIAL_TOKENS = 8
+_MAX_SPECIAL_TOKENS = 8
 
 
 class TextSplitter:
@@ -27,23 +27,24 @@ class TextSplitter:
         """Split a text only if it is too long, into rows that are as long as possible."""
         if self._fits(text):
             return [text]
-        return self._pack(_paragraphs(text), math.inf)
+        return self._pack(_split_paragraphs(text), math.inf)
 
     def split_document(self, text: str, min_rows: int) -> list[str]:
         """Split a file's text. A short one gets shorter rows, so that some can be held out."""
-        blocks = _paragraphs(text)
+        blocks = _split_paragraphs(text)
         if len(blocks) < min_rows / 3:
             blocks = _split_after(_LINE_END, text)
         return self._pack(blocks, len(text) / min_rows)
 
     def _pack(self, blocks: list[str], max_characters: float) -> list[str]:
-        overhead = self._length("")
+        """Pack consecutive blocks into rows within the token limit and `max_characters`."""
+        overhead = self._count_tokens("")
         rows: list[str] = []
         pieces: list[str] = []
         tokens = overhead
         characters = 0
         for block in blocks:
-            for piece, length in self._fitting_pieces(block):
+            for piece, length in self._split_to_fit(block):
                 tokens += length - overhead
                 characters += len(piece)
                 if pieces and (tokens > self._limit or characters > max_characters):
@@ -52,7 +53,9 @@ class TextSplitter:
                     tokens = length
                     characters = len(piece)
                 pieces.append(piece)
-        return rows + self._join(pieces) if pieces else rows
+        if pieces:
+            rows += self._join(pieces)
+        return rows
 
     def _join(self, pieces: list[str]) -> list[str]:
         """Join pieces into one row, or more if they take more tokens together than apart."""
@@ -62,8 +65,9 @@ class TextSplitter:
         middle = len(pieces) // 2
         return self._join(pieces[:middle]) + self._join(pieces[middle:])
 
-    def _fitting_pieces(self, text: str) -> Iterator[tuple[str, int]]:
-        length = self._length(text)
+    def _split_to_fit(self, text: str) -> Iterator[tuple[str, int]]:
+        """Yield pieces of a text that each fit the limit, with their lengths in tokens."""
+        length = self._count_tokens(text)
         if length <= self._limit or len(text) == 1:
             yield text, length
             return
@@ -73,19 +77,19 @@ class TextSplitter:
         if len(parts) == 1:
             parts = _split_evenly(text, math.ceil(1.1 * length / self._limit))
         for part in parts:
-            yield from self._fitting_pieces(part)
+            yield from self._split_to_fit(part)
 
     def _fits(self, text: str) -> bool:
         # A token has at least one byte, so short texts need no tokenizing.
         size = len(text.encode(errors="replace"))
-        return size + _MOST_SPECIAL_TOKENS <= self._limit or self._length(text) <= self._limit
+        return size + _MAX_SPECIAL_TOKENS <= self._limit or self._count_tokens(text) <= self._limit
 
-    def _length(self, text: str) -> int:
+    def _count_tokens(self, text: str) -> int:
         """Count the tokens of a row, with the end token that mlx-lm appends."""
         return len(self._tokenizer.encode(text)) + 1
 
 
-def _paragraphs(text: str) -> list[str]:
+def _split_paragraphs(text: str) -> list[str]:
     """Split at blank lines. Fenced code stays whole, and a heading stays with what follows."""
     paragraphs = []
     lines: list[str] = []
@@ -123,7 +127,8 @@ def _split_evenly(text: str, count: int) -> list[str]:
     parts = []
     start = 0
     while len(text) - start > size:
-        end = text.rfind(" ", start + size // 2, start + size) + 1 or start + size
+        space = text.rfind(" ", start + size // 2, start + size)
+        end = space + 1 if space >= 0 else start + size
         parts.append(text[start:end])
         start = end
     return [*parts, text[start:]]

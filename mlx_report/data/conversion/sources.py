@@ -1,4 +1,4 @@
-"""The splits that `check` was pointed to, as they are stored or as they would be converted."""
+"""Load the splits that `check` inspects, from local files or from the Hub."""
 
 import json
 import re
@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from mlx_report.analysis.findings.data_problems import DataProblem, RowPreview
-from mlx_report.data.answer_separators import SAMPLE
-from mlx_report.data.columns import Named, with_metadata
+from mlx_report.data.answer_separators import NUM_SAMPLED_ROWS
+from mlx_report.data.columns import ColumnOptions, add_metadata
 from mlx_report.data.conversion.converters import RowConverter
 from mlx_report.data.conversion.data_file import BINARY_SUFFIXES, DOCUMENT_SUFFIXES, DataFile
-from mlx_report.data.conversion.notes import Notes
+from mlx_report.data.conversion.notes import ConversionNotes
+from mlx_report.data.problems import make_file_problem
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
 from mlx_report.integrations.mlx_lm.data import (
     SPLIT_ALIASES,
@@ -25,7 +26,7 @@ from mlx_report.integrations.mlx_lm.data import (
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.text_files import TextLines
 
-Records = Iterator[tuple[int, Any]]  # each with its number; one that cannot be read is its error
+Records = Iterator[tuple[int, Any]]  # a number and a record, or the error from reading it
 
 # In a split of several files, a record's number is its line plus this much for each earlier file.
 _FILE_STRIDE = 2**32
@@ -33,39 +34,42 @@ _SHARD = re.compile(r"([a-z]+)-\d+-of-\d+(?:-\w+)?(\.\w+)")
 
 
 @dataclass
-class Split:
-    """Records that can be iterated more than once.
+class SplitRecords:
+    """The records of one split, which can be iterated more than once.
 
     Attributes:
+        records: Returns a new iterator over the records.
         files: Where the records are, unless they come from the Hub.
         row_format: Set if mlx-lm has already decided on it.
         notes: What converting the records has changed.
+        first_records: The readable records at the start, from which formats are detected.
     """
 
     source: SplitSource
     records: Callable[[], Records]
     files: list[DataFile] = field(default_factory=list)
     row_format: RowFormat | None = None
-    notes: Notes = field(default_factory=Notes)
-    first: list[Any] = field(init=False)
+    notes: ConversionNotes = field(default_factory=ConversionNotes)
+    first_records: list[Any] = field(init=False)
 
     def __post_init__(self) -> None:
-        first = (record for _, record in islice(self.records(), SAMPLE))
-        self.first = [record for record in first if isinstance(record, dict)]
+        first = (record for _, record in islice(self.records(), NUM_SAMPLED_ROWS))
+        self.first_records = [record for record in first if isinstance(record, dict)]
 
     @property
     def needs_conversion(self) -> bool:
         """Whether it is stored as anything but one file of JSON Lines."""
-        return len(self.files) > 1 or any(file.form != "lines" for file in self.files)
+        return len(self.files) > 1 or any(file.format != "lines" for file in self.files)
 
-    def lines(self) -> Iterable[str]:
-        """Give each record as JSON. A file of JSON Lines keeps its own text."""
+    def json_lines(self) -> Iterable[str]:
+        """Return each record as a line of JSON. A file of JSON Lines keeps its own text."""
         if self.source.file is not None:
             return (line for _, line in self.source.file)
-        return (as_line(record) for _, record in self.records())
+        return (_to_json_line(record) for _, record in self.records())
 
-    def converted(self, conversion: RowConverter) -> "Split":
-        notes = Notes()
+    def convert(self, converter: RowConverter) -> "SplitRecords":
+        """Return a split that converts these records as they are read."""
+        notes = ConversionNotes()
 
         def rows() -> Records:
             for number, record in self.records():
@@ -73,20 +77,20 @@ class Split:
                     yield number, record
                     continue
                 try:
-                    converted = conversion.convert(record)
+                    converted = converter.convert(record)
                 except (TypeError, RecursionError) as error:
                     yield number, error
                     continue
                 for change in converted.changes:
-                    notes.add(change.kind, number, what=change.what)
+                    notes.add(change.kind, number, description=change.description)
                 for row in converted.rows:
                     yield number, row
 
         source = SplitSource(self.source.name, unit=self.source.unit)
-        return Split(source=source, records=rows, files=self.files, notes=notes)
+        return SplitRecords(source=source, records=rows, files=self.files, notes=notes)
 
-    def as_local(self, named: Named) -> "Split":
-        """Give rows from the Hub the keys that mlx-lm reads in a local file."""
+    def with_local_keys(self, column_options: ColumnOptions) -> "SplitRecords":
+        """Return a split whose Hub rows have the keys that mlx-lm reads in a local file."""
         row_format = self.row_format
         if row_format is None or row_format.training_mode != "answers":
             return self
@@ -94,42 +98,46 @@ class Split:
         def rows() -> Records:
             for number, record in self.records():
                 keys = row_format.keys(record)
-                row = {named.feature(name): record.get(key) for name, key in keys.items()}
+                row = {column_options.get_key(name): record.get(key) for name, key in keys.items()}
                 if "tools" in record:
                     row["tools"] = record["tools"]
-                used = {*keys.values(), "tools", "_dataset"}
-                others = {key: value for key, value in record.items() if key not in used}
-                yield number, with_metadata(row, others, named.trainer_keys.__contains__)
+                used_keys = {*keys.values(), "tools", "_dataset"}
+                others = {key: value for key, value in record.items() if key not in used_keys}
+                yield number, add_metadata(row, others, column_options.trainer_keys.__contains__)
 
         source = SplitSource(self.source.name, unit=self.source.unit, unread=self.source.unread)
-        return Split(source=source, records=rows)
+        return SplitRecords(source=source, records=rows)
 
     def locate(self, problem: DataProblem) -> list[DataProblem]:
         """Turn a problem of a split with several files into one for each file."""
         if len(self.files) < 2 or problem.file != self.source.name or not problem.lines:
             return [problem]
-        located = []
+        problems = []
         for index, numbers in groupby(problem.lines, lambda number: number // _FILE_STRIDE):
             lines = [number % _FILE_STRIDE for number in numbers]
-            located.append(replace(problem, file=self.files[index].name, lines=lines))
-        return located
+            problems.append(replace(problem, file=self.files[index].name, lines=lines))
+        return problems
 
     def locate_preview(self, preview: RowPreview) -> RowPreview:
+        """Return the preview with its real file and line, if the split has several files."""
         if len(self.files) < 2:
             return preview
         index, line = divmod(preview.line, _FILE_STRIDE)
         return replace(preview, file=self.files[index].name, line=line)
 
 
-def as_line(row: Any) -> str:
-    """A lone surrogate fits only into an escape."""
+def _to_json_line(row: Any) -> str:
+    """Serialize a row as JSON, escaping any lone surrogate, which UTF-8 cannot hold."""
     line = json.dumps(row, ensure_ascii=False, default=str)
     return line.encode(errors="backslashreplace").decode()
 
 
-def in_files(
-    data: Path, named: Named, encoding: str | None, split_document: Callable[[str, int], list[str]]
-) -> dict[str, Split]:
+def read_local_splits(
+    data: Path,
+    column_options: ColumnOptions,
+    encoding: str | None,
+    split_document: Callable[[str, int], list[str]],
+) -> dict[str, SplitRecords]:
     """Read a folder, or one file of training rows.
 
     Args:
@@ -138,25 +146,27 @@ def in_files(
     Raises:
         UsageError: There is no training file.
     """
-    paths = {"train": [data]} if data.is_file() else _paths_in(data)
+    paths = {"train": [data]} if data.is_file() else _find_split_files(data)
     if "train" not in paths:
         raise UsageError(
             f"--data {data} has no train.jsonl, train.json, train.csv, train.parquet or "
             "train.xlsx. It also takes one file, or a folder with only .txt and .md files"
         )
-    texts = _read_as(encoding, [path for split in paths.values() for path in split])
+    texts = _open_with_encoding(encoding, [path for split in paths.values() for path in split])
     splits = {}
     for name, split_paths in paths.items():
 
-        def rows_of(text: str, count: int = len(split_paths)) -> list[str]:
+        def split_into_rows(text: str, count: int = len(split_paths)) -> list[str]:
             return split_document(text, count)
 
-        files = [DataFile(texts[path], named, rows_of) for path in split_paths]
-        splits[name] = _split_of(files, f"{data} ({name})")
+        files = [DataFile(texts[path], column_options, split_into_rows) for path in split_paths]
+        splits[name] = _join_files(files, f"{data} ({name})")
     return splits
 
 
-def _split_of(files: list[DataFile], name: str) -> Split:
+def _join_files(files: list[DataFile], name: str) -> SplitRecords:
+    """Chain files into one split. A single file keeps its own name."""
+
     def records() -> Records:
         for index, file in enumerate(files):
             for number, record in file:
@@ -166,22 +176,22 @@ def _split_of(files: list[DataFile], name: str) -> Split:
     source = SplitSource(name, unit=first.unit)
     if len(files) == 1:
         source.name = first.name
-        source.file = first.lines if first.form == "lines" else None
-    return Split(source=source, records=records, files=files)
+        source.file = first.lines if first.format == "lines" else None
+    return SplitRecords(source=source, records=records, files=files)
 
 
-def _paths_in(folder: Path) -> dict[str, list[Path]]:
+def _find_split_files(folder: Path) -> dict[str, list[Path]]:
     """Find each split's file or shards. A folder with only documents is all training text."""
     misnamed = find_misnamed_files(folder)
     paths = {}
     for name in SPLITS:
         path = Path(misnamed[name].file) if name in misnamed else folder / f"{name}.jsonl"
-        files = [path] if path.is_file() else _shards(folder, name)
+        files = [path] if path.is_file() else _find_shards(folder, name)
         if files:
             paths[name] = files
     if paths:
         return paths
-    files = _visible_files(folder)
+    files = _list_visible_files(folder)
     documents = [path for path in files if path.suffix.lower() in DOCUMENT_SUFFIXES]
     # A README beside tables is no training text.
     data_suffixes = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *BINARY_SUFFIXES)
@@ -190,7 +200,7 @@ def _paths_in(folder: Path) -> dict[str, list[Path]]:
     return {}
 
 
-def _shards(folder: Path, split: str) -> list[Path]:
+def _find_shards(folder: Path, split: str) -> list[Path]:
     """Find the files that are named as on the Hub, such as train-00000-of-00002.parquet."""
     shards: dict[tuple[str, ...], list[Path]] = {}
     for path in sorted(folder.iterdir()):
@@ -200,58 +210,59 @@ def _shards(folder: Path, split: str) -> list[Path]:
     return next(iter(shards.values()), [])
 
 
-def _visible_files(folder: Path) -> list[Path]:
+def _list_visible_files(folder: Path) -> list[Path]:
     files = []
     for path in sorted(folder.glob("[!.]*")):
         if path.is_file():
             files.append(path)
         elif path.is_dir() and not path.is_symlink():
-            files += _visible_files(path)
+            files += _list_visible_files(path)
     return files
 
 
-def unread_files(data: Path, splits: Iterable[Split]) -> list[DataProblem]:
-    """Name what a data folder holds besides the files that were read."""
-    read = {file.lines.path for split in splits for file in split.files}
-    entered = {parent for path in read for parent in path.parents}
+def find_unread_files(data: Path, splits: Iterable[SplitRecords]) -> list[DataProblem]:
+    """Report the files and folders in a data folder that were not read."""
+    read_paths = {file.lines.path for split in splits for file in split.files}
+    read_folders = {parent for path in read_paths for parent in path.parents}
 
-    def unread_in(folder: Path) -> Iterator[Path]:
+    def find_unread(folder: Path) -> Iterator[Path]:
         for path in sorted(folder.glob("[!.]*")):
-            if path in entered:
-                yield from unread_in(path)
-            elif path not in read and (path.is_file() or any(path.glob("[!.]*"))):
+            if path in read_folders:
+                yield from find_unread(path)
+            elif path not in read_paths and (path.is_file() or any(path.glob("[!.]*"))):
                 yield path
 
-    what = "not read, so the copy has nothing from it"
-    return [DataProblem("unread_file", str(path), [], what) for path in unread_in(data)]
+    description = "not read, so the copy has nothing from it"
+    return [make_file_problem("unread_file", str(path), description) for path in find_unread(data)]
 
 
-def _read_as(encoding: str | None, paths: list[Path]) -> dict[Path, TextLines]:
-    """A folder can mix encodings, and most of them would read UTF-8 as garbage with no error."""
+def _open_with_encoding(encoding: str | None, paths: list[Path]) -> dict[Path, TextLines]:
+    """Apply the user's encoding to the text files that are not Unicode, or else to all of them.
+
+    A folder can mix encodings, and most encodings would read UTF-8 as garbage with no error.
+    """
     files = {path: TextLines(path) for path in paths}
     if encoding is None:
         return files
     texts = [path for path in paths if path.suffix.lower() not in BINARY_SUFFIXES]
-    meant = [path for path in texts if not files[path].can_be_decoded()] or texts
-    return files | {path: TextLines(path, encoding) for path in meant}
+    to_decode = [path for path in texts if not files[path].can_be_decoded()] or texts
+    return files | {path: TextLines(path, encoding) for path in to_decode}
 
 
-def on_the_hub(settings: dict[str, Any], tokenizer: Any) -> dict[str, Split]:
-    """As mlx-lm chooses them, and a validation split that it would pass over."""
+def read_hub_splits(settings: dict[str, Any], tokenizer: Any) -> dict[str, SplitRecords]:
+    """Load the Hub splits that mlx-lm would use, and a validation split that it would skip."""
     sources = mlx_lm_data.load_from_hub(settings, tokenizer)
-    return {
-        name: _on_the_hub(
-            source, RowFormat(source.rows if len(source.rows) else sources["train"].rows)
-        )
-        for name, source in sources.items()
-        if len(source.rows) or len(source.unread)
-    }
+    splits = {}
+    for name, source in sources.items():
+        if len(source.rows):
+            splits[name] = _wrap_hub_split(source, source.rows, RowFormat(source.rows))
+        elif len(source.unread):
+            splits[name] = _wrap_hub_split(source, source.unread, RowFormat(sources["train"].rows))
+    return splits
 
 
-def _on_the_hub(source: SplitSource, row_format: RowFormat) -> Split:
-    rows = source.rows if len(source.rows) else source.unread
-
+def _wrap_hub_split(source: SplitSource, rows: Any, row_format: RowFormat) -> SplitRecords:
     def records() -> Records:
         return ((index + 1, rows[index]) for index in range(len(rows)))
 
-    return Split(source, records, row_format=row_format)
+    return SplitRecords(source=source, records=records, row_format=row_format)
