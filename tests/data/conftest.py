@@ -1,17 +1,23 @@
 import json
+from typing import NamedTuple
 
 import pytest
 
 from mlx_report.cli import main
 
 
+class CheckOutput(NamedTuple):
+    exit_code: int
+    report: dict
+
+
 @pytest.fixture
 def check(tiny, capsys):
-    """Returns the exit code and the JSON."""
+    """Return a function that runs `check --json`, and returns its exit code and report."""
 
-    def call(*flags, data="data", model=tiny / "model"):
+    def run_check(*flags, data="data", model=tiny / "model"):
         capsys.readouterr()
         code = main(["check", "--model", str(model), "--data", str(data), "--json", *flags])
-        return code, json.loads(capsys.readouterr().out)
+        return CheckOutput(code, json.loads(capsys.readouterr().out))
 
-    return call
+    return run_check

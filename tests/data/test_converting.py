@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mlx_report.cli import main
-from mlx_report.data.conversion import data_file as records
+from mlx_report.data.conversion import data_file
 from tests.support.checking import exchanges, found, kinds, written
 from tests.support.processes import lora
 from tests.support.tiny import chat, write_rows
@@ -17,52 +17,54 @@ from tests.support.tiny import chat, write_rows
 PAIRS = [(f'Is "{n}", or;\t{n}\ncafé?', f"00{n}") for n in range(20)]
 
 
-def table(rows, delimiter=",", header=("Question", "Answer")):
+def to_csv(rows, delimiter=",", header=("Question", "Answer")):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter).writerows([header, *rows] if header else rows)
     return text.getvalue()
 
 
-def lines(rows):
+def to_jsonl(rows):
     return "".join(f"{json.dumps(row)}\n" for row in rows)
 
 
-def each_pair(make):
+def map_pairs(make):
     return [make(*pair) for pair in PAIRS]
 
 
-def sharegpt(q, a):
+def make_sharegpt_row(q, a):
     return {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]}
 
 
-def in_parts(q, a):
+def make_row_with_parts(q, a):
     turns = {"Human": q, "model": a}
     parts = [{"role": r, "content": [{"type": "text", "text": t}]} for r, t in turns.items()]
     return {"messages": parts}
 
 
-ALPACA = each_pair(lambda q, a: {"instruction": q, "input": "", "output": a})
+ALPACA = map_pairs(lambda q, a: {"instruction": q, "input": "", "output": a})
 FILES = {
-    "plain.csv": table(PAIRS).encode(),
-    "excel.csv": table(PAIRS, ";").encode("utf-8-sig"),
-    "hint.csv": ("sep=;\r\n" + table(PAIRS, ";")).encode(),
-    "unicode.txt": table(PAIRS, "\t").encode("utf-16"),
-    "old-mac.tsv": table(PAIRS, "\t").replace("\r\n", "\r").encode(),
-    "padded.csv": table([("", "", ""), *((*p, "") for p in PAIRS)], ",", (" Q ", "A", "")).encode(),
-    "joined.csv": (table(PAIRS[:9]) + "\ufeff" + table(PAIRS[9:])).encode(),
+    "plain.csv": to_csv(PAIRS).encode(),
+    "excel.csv": to_csv(PAIRS, ";").encode("utf-8-sig"),
+    "hint.csv": ("sep=;\r\n" + to_csv(PAIRS, ";")).encode(),
+    "unicode.txt": to_csv(PAIRS, "\t").encode("utf-16"),
+    "old-mac.tsv": to_csv(PAIRS, "\t").replace("\r\n", "\r").encode(),
+    "padded.csv": to_csv(
+        [("", "", ""), *((*p, "") for p in PAIRS)], ",", (" Q ", "A", "")
+    ).encode(),
+    "joined.csv": (to_csv(PAIRS[:9]) + "\ufeff" + to_csv(PAIRS[9:])).encode(),
     "array.json": json.dumps(ALPACA, indent=2).encode(),
     "wrapped.json": json.dumps({"version": 1, "data": ALPACA}).encode(),
     "array.jsonl": json.dumps(ALPACA).encode(),
-    "commas.jsonl": lines(ALPACA).replace("}\n", "},\n").encode(),
-    "lines.json": lines(ALPACA).encode(),
-    "alpaca.jsonl": lines(ALPACA).encode(),
-    "sharegpt.jsonl": lines(each_pair(sharegpt)).encode(),
+    "commas.jsonl": to_jsonl(ALPACA).replace("}\n", "},\n").encode(),
+    "lines.json": to_jsonl(ALPACA).encode(),
+    "alpaca.jsonl": to_jsonl(ALPACA).encode(),
+    "sharegpt.jsonl": to_jsonl(map_pairs(make_sharegpt_row)).encode(),
     "pandas.json": json.dumps(
-        {k: {n: p[at] for n, p in enumerate(PAIRS)} for at, k in enumerate("qa")}
+        {key: {n: pair[index] for n, pair in enumerate(PAIRS)} for index, key in enumerate("qa")}
     ).encode(),
-    "chats.jsonl": lines(each_pair(lambda q, a: chat(q, a)["messages"])).encode(),
-    "gemini.jsonl": lines(
-        each_pair(
+    "chats.jsonl": to_jsonl(map_pairs(lambda q, a: chat(q, a)["messages"])).encode(),
+    "gemini.jsonl": to_jsonl(
+        map_pairs(
             lambda q, a: {
                 "contents": [
                     {"role": "user", "parts": [q]},
@@ -71,24 +73,26 @@ FILES = {
             }
         )
     ).encode(),
-    "parts.json": json.dumps(each_pair(in_parts)).encode(),
+    "parts.json": json.dumps(map_pairs(make_row_with_parts)).encode(),
 }
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_one_message_gives_the_command_that_works(name, check, monkeypatch):
-    monkeypatch.setattr(records, "_CHUNK_SIZE", 50)
+def test_the_suggested_command_converts_each_format(name, check, monkeypatch):
+    monkeypatch.setattr(data_file, "_CHUNK_SIZE", 50)
     Path(name).write_bytes(FILES[name])
     code, result = check(data=name)
     (problem,) = result["problems"]
-    assert (code, problem["kind"]) == (1, "needs_conversion")
+    assert code == 1
+    assert problem["kind"] == "needs_conversion"
     assert main(problem["actions"][0][1:]) == 0
-    assert exchanges() == sorted(PAIRS) and written().keys() == {"train", "valid", "test"}
+    assert exchanges() == sorted(PAIRS)
+    assert written().keys() == {"train", "valid", "test"}
     assert found(check(data="clean")) == []
 
 
 def test_the_copy_trains_and_the_launcher_converts_nothing(check, tiny_args):
-    Path("rows.csv").write_text(table(PAIRS))
+    Path("rows.csv").write_text(to_csv(PAIRS))
     assert "check --write DIR" in lora(*tiny_args, "--data", "rows.csv", code=2).output
     check("--write", "clean", data="rows.csv")
     assert "Verdict" in lora(*tiny_args, "--data", "clean").output
@@ -120,10 +124,10 @@ def test_the_copy_trains_and_the_launcher_converts_nothing(check, tiny_args):
     ],
 )
 def test_every_part_of_a_record_reaches_its_row(record, contents, check):
-    def numbered(n):
+    def make_record(n):
         return {k: v.format(n) if isinstance(v, str) else v for k, v in record.items()}
 
-    write_rows(train=map(numbered, range(10)))
+    write_rows(train=map(make_record, range(10)))
     assert "unused_columns" not in kinds(check("--write", "clean"))
     assert exchanges()[0] == contents
 
@@ -132,23 +136,26 @@ def test_a_feature_name_in_the_yaml_does_not_lose_the_input(check):
     Path("c.yaml").write_text("prompt_feature: instruction\ncompletion_feature: output")
     write_rows(train=[{"instruction": "Cut", "input": f"{n}", "output": "x"} for n in range(12)])
     assert "unread_field" in kinds(check("-c", "c.yaml", "--write", "clean"))
-    assert exchanges()[0] == ("Cut\n\n0", "x") and len(exchanges()) == 12
+    assert exchanges()[0] == ("Cut\n\n0", "x")
+    assert len(exchanges()) == 12
     assert found(check("-c", "c.yaml", data="clean")) == []
 
 
-def test_unusual_columns_are_listed_and_one_that_is_left_out_is_named(tiny, check, capsys):
+def test_unknown_columns_are_listed_and_an_unused_one_is_reported(tiny, check, capsys):
     rows = [(n, f"land {n}", "east", f"L{n}") for n in range(12)]
     Path("codes.csv").write_text(
-        "Codes of 2020,,,\n" + table(rows, ",", "id name side code".split())
+        "Codes of 2020,,,\n" + to_csv(rows, ",", "id name side code".split())
     )
-    (problem,) = check(data="codes.csv")[1]["problems"]
+    (problem,) = check(data="codes.csv").report["problems"]
     assert "'id', 'name', 'side', 'code'" in problem["message"]
     command = ["check", "--model", str(tiny / "model"), "--data", "codes.csv", "--write", "clean"]
     for flags in ([], ["--prompt-column", "nam", "--answer-column", "code"]):
-        assert main([*command, *flags]) == 2 and "'side'" in capsys.readouterr().err
+        assert main([*command, *flags]) == 2
+        assert "'side'" in capsys.readouterr().err
     flags = "--prompt-column name --prompt-column Side --answer-column code --write clean".split()
-    unused, title = check(*flags, data="codes.csv")[1]["problems"]
-    assert unused["message"].endswith("'id'.") and "line 1," in title["message"]
+    unused, title = check(*flags, data="codes.csv").report["problems"]
+    assert unused["message"].endswith("'id'.")
+    assert "line 1," in title["message"]
     assert exchanges()[0] == ("land 0\n\neast", "L0")
 
 
@@ -159,12 +166,12 @@ def test_a_table_with_no_header_and_stray_quotes_loses_no_row(check):
     assert exchanges() == sorted((text, str(n)) for n, text in enumerate(texts))
 
 
-def test_bad_rows_are_named_by_the_files_own_lines(check):
-    Path("rows.csv").write_text(table([*PAIRS, ("a", "b", "c"), ("why", ""), ("", "so")]))
+def test_bad_rows_are_reported_with_their_lines_in_the_original_file(check):
+    Path("rows.csv").write_text(to_csv([*PAIRS, ("a", "b", "c"), ("why", ""), ("", "so")]))
     result = check("--write", "clean", data="rows.csv")
     kinds_by_line = {"unreadable": 42, "empty_answer": 43, "null_prompt": 44}
     assert found(result) == [(kind, "rows", [line]) for kind, line in kinds_by_line.items()]
-    assert result[1]["left_out"] == dict.fromkeys(kinds_by_line, 1)
+    assert result.report["left_out"] == dict.fromkeys(kinds_by_line, 1)
 
 
 @pytest.mark.parametrize(
@@ -177,55 +184,64 @@ def test_bad_rows_are_named_by_the_files_own_lines(check):
         ("a.csv", "", "no rows"),
     ],
 )
-def test_a_damaged_file_is_refused_by_its_cause(name, text, cause, tiny, capsys):
+def test_a_damaged_file_is_refused_with_the_cause(name, text, cause, tiny, capsys):
     Path(name).write_text(text)
     assert main(["check", "--model", str(tiny / "model"), "--data", name, "--write", "clean"]) == 2
-    assert cause in capsys.readouterr().err and not Path("clean").exists()
+    assert cause in capsys.readouterr().err
+    assert not Path("clean").exists()
 
 
-def test_a_folders_own_test_rows_stay_and_a_sorted_table_is_shuffled(check):
+def test_an_existing_test_file_is_kept_and_a_sorted_table_is_shuffled(check):
     sizes = {"common": 150, "usual": 40, "rare": 3}
     rows = [(f"{label} {n}", label) for label, size in sizes.items() for n in range(size)]
     Path("data").mkdir()
-    Path("data/train.csv").write_text(table(rows, header=("text", "category")))
+    Path("data/train.csv").write_text(to_csv(rows, header=("text", "category")))
     check("--write", "one", data="data/train.csv")
     labels = {k: [r["messages"][1]["content"] for r in v] for k, v in written("one").items()}
     assert {*labels["train"]} == {*sizes}
     assert 10 <= len(labels["valid"]) <= 29
     assert 10 <= len(labels["test"]) <= 29
     assert labels["train"] != sorted(labels["train"], key=list(sizes).index)
-    Path("data/test.csv").write_text(table(PAIRS, header=("text", "category")))
+    Path("data/test.csv").write_text(to_csv(PAIRS, header=("text", "category")))
     check("--write", "two")
     assert written("two")["test"] == [chat(*pair) for pair in PAIRS]
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_however_prompts_repeat_the_copy_passes_and_keeps_most_for_training(seed, check):
-    draw = random.Random(seed)
-    count, prompts = draw.choice([60, 120]), draw.choice([1, 2, 4, 6, 10, 30, 500])
-    systems = draw.choice([[None], ["Be brief.", "Be kind."]])
+def test_repeated_prompts_give_a_copy_without_leaks_that_is_mostly_training_rows(seed, check):
+    rng = random.Random(seed)
+    count = rng.choice([60, 120])
+    prompts = rng.choice([1, 2, 4, 6, 10, 30, 500])
+    systems = rng.choice([[None], ["Be brief.", "Be kind."]])
     rows = [
-        chat(f"ask {draw.randrange(prompts)}", f"say {draw.randrange(99)}", draw.choice(systems))
+        chat(f"ask {rng.randrange(prompts)}", f"say {rng.randrange(99)}", rng.choice(systems))
         for _ in range(count)
     ]
     write_rows(train=rows)
-    sizes = check("--write", "clean")[1]["written"]
+    sizes = check("--write", "clean").report["written"]
     assert found(check(data="clean")) == []
     assert sum(sizes.values()) == len({json.dumps(row) for row in rows})
-    assert sizes["train"] >= 0.6 * sum(sizes.values()) and sizes["valid"] and sizes["test"]
+    assert sizes["train"] >= 0.6 * sum(sizes.values())
+    assert sizes["valid"]
+    assert sizes["test"]
     if prompts >= 30:
-        asked = [{str(row["messages"][:-1]) for row in split} for split in written().values()]
-        assert sum(map(len, asked)) == len(set().union(*asked))
+        prompts_by_split = [
+            {str(row["messages"][:-1]) for row in split} for split in written().values()
+        ]
+        assert sum(map(len, prompts_by_split)) == len(set().union(*prompts_by_split))
 
 
-def test_chats_that_begin_alike_stay_on_one_side(check):
+def test_chats_with_the_same_opening_stay_in_one_split(check):
     openings = [chat(f"Hello {n % 20}", "Hi")["messages"] for n in range(60)]
     write_rows(
         train=[{"messages": o + chat(f"{n}", f"b{n}")["messages"]} for n, o in enumerate(openings)]
     )
     check("--mask-prompt", "--write", "clean")
-    begun = [{row["messages"][0]["content"] for row in split} for split in written().values()]
-    assert sum(map(len, begun)) == 20 and found(check("--mask-prompt", data="clean")) == []
+    openings_by_split = [
+        {row["messages"][0]["content"] for row in split} for split in written().values()
+    ]
+    assert sum(map(len, openings_by_split)) == 20
+    assert found(check("--mask-prompt", data="clean")) == []
 
 
 @pytest.mark.parametrize(
@@ -238,7 +254,7 @@ def test_chats_that_begin_alike_stay_on_one_side(check):
         ("a.tsv", '0{0}\t"Hello\n1{0}\t6 foot 2"', ("00", '"Hello')),
     ],
 )
-def test_a_cell_is_what_its_writer_meant(name, line, pair, check):
+def test_delimiters_and_quotes_in_cells_are_read_correctly(name, line, pair, check):
     Path(name).write_text("".join(f"{line.format(n)}\n" for n in range(10)))
     check("--prompt-column", "1", "--answer-column", "2", "--write", "clean", data=name)
     assert exchanges()[0] == pair
@@ -247,20 +263,22 @@ def test_a_cell_is_what_its_writer_meant(name, line, pair, check):
 @pytest.mark.parametrize(
     ("header", "taken"), [("question,A,B,correct", None), ("user,text,id,label", ("1", "3"))]
 )
-def test_a_name_that_could_be_anything_is_not_taken(header, taken, check):
+def test_an_ambiguous_column_name_is_not_chosen(header, taken, check):
     Path("a.csv").write_text(f"{header}\n" + "".join(f"0{n},1{n},2{n},3{n}\n" for n in range(10)))
-    if not check(data="a.csv")[1]["problems"][0]["actions"]:
-        assert taken is None
+    actions = check(data="a.csv").report["problems"][0]["actions"]
+    if taken is None:
+        assert not actions
         return
+    assert actions
     check("--write", "clean", data="a.csv")
     assert tuple(text[0] for text in exchanges()[0]) == taken
 
 
-def test_a_calls_arguments_under_another_name_are_kept(check):
+def test_tool_call_arguments_under_another_key_are_kept(check):
     calls = [{"name": "stock", "args": {"item": n}} for n in range(10)]
     turns = [{"role": "assistant", "tool_calls": [call]} for call in calls]
     write_rows(
-        train=[{"conversations": [{"role": "user", "content": "a"}, each]} for each in turns]
+        train=[{"conversations": [{"role": "user", "content": "a"}, turn]} for turn in turns]
     )
     check("--write", "clean")
     assert all("item" in json.dumps(row) for row in written()["train"])
@@ -269,7 +287,7 @@ def test_a_calls_arguments_under_another_name_are_kept(check):
 def test_chats_that_all_open_with_one_greeting_are_held_out_too(check):
     opening = chat("hi", "Hello!")["messages"]
     write_rows(train=[{"messages": opening + chat(f"{n}", f"b{n}")["messages"]} for n in range(60)])
-    assert check("--mask-prompt", "--write", "clean")[1]["written"] == {
+    assert check("--mask-prompt", "--write", "clean").report["written"] == {
         "train": 53,
         "valid": 4,
         "test": 4,

@@ -19,21 +19,21 @@ WORDS = {
 }
 
 
-def lines(word, numbers):
+def make_jsonl(word, numbers):
     return "".join(json.dumps(chat(f"{word} {n}", "a"), ensure_ascii=False) + "\n" for n in numbers)
 
 
 def write_data(encoding, word):
-    """Only the last lines show the encoding, and the validation file is UTF-8."""
+    """Write a training file whose last lines are in the encoding, and a UTF-8 validation file."""
     Path("data").mkdir()
-    splits = {"train": lines("cat", range(200)) + lines(word, range(4))}
-    splits["valid"] = lines(word, range(4, 8))
+    splits = {"train": make_jsonl("cat", range(200)) + make_jsonl(word, range(4))}
+    splits["valid"] = make_jsonl(word, range(4, 8))
     Path("data/train.jsonl").write_bytes(splits["train"].encode(encoding))
     Path("data/valid.jsonl").write_bytes(splits["valid"].encode())
     return splits
 
 
-def copied():
+def read_copied_lines():
     return sorted("".join(f.read_bytes().decode() for f in Path("clean").iterdir()).splitlines())
 
 
@@ -43,23 +43,25 @@ def check(tiny):
 
 
 @pytest.mark.parametrize("encoding", WORDS)
-def test_it_is_refused_by_line_and_the_way_on_gives_the_true_text(encoding, check, capsys):
+def test_a_legacy_encoding_is_refused_and_the_suggested_flag_converts_it(encoding, check, capsys):
     splits = write_data(encoding, WORDS[encoding])
-    assert check("--write", "clean") == 2 and not Path("clean").exists()
-    said = capsys.readouterr().err
-    assert "data/train.jsonl, line 201: " in said and "check --encoding NAME --write DIR" in said
+    assert check("--write", "clean") == 2
+    assert not Path("clean").exists()
+    error = capsys.readouterr().err
+    assert "data/train.jsonl, line 201: " in error
+    assert "check --encoding NAME --write DIR" in error
     assert check("--encoding", encoding, "--write", "clean") == 0
-    assert copied() == sorted("".join(splits.values()).splitlines())
+    assert read_copied_lines() == sorted("".join(splits.values()).splitlines())
 
 
 def test_an_encoding_of_seven_bits_is_not_taken_for_unicode(check):
     splits = write_data("iso2022_jp", "猫の声")
     Path("data/valid.jsonl").write_bytes(splits["valid"].encode("iso2022_jp"))
     assert check("--encoding", "iso2022_jp", "--write", "clean") == 0
-    assert copied() == sorted("".join(splits.values()).splitlines())
+    assert read_copied_lines() == sorted("".join(splits.values()).splitlines())
 
 
-def test_nothing_is_trained_on_it(tiny_args):
+def test_training_refuses_a_legacy_encoding(tiny_args):
     write_data("cp1251", "кошка")
     output = lora(*tiny_args, "--data", "data", code=2).output
     assert output.splitlines()[-1].startswith("mlx_report: data/train.jsonl, line 201: this is")
@@ -75,15 +77,16 @@ def test_nothing_is_trained_on_it(tiny_args):
         ("--encoding ascii --write clean", "line 201: this is not ascii"),
     ],
 )
-def test_a_name_that_cannot_be_used(flags, cause, check, capsys):
+def test_an_unusable_encoding_flag_is_refused(flags, cause, check, capsys):
     write_data("gbk", "猫")
-    assert check(*flags.split()) == 2 and cause in capsys.readouterr().err
+    assert check(*flags.split()) == 2
+    assert cause in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     "data", [b"a\rb\r\nc\xff", b"\xef\xbb\xbfa\nb\n\xff", "a\nb\nc".encode("utf-16")[:-1]]
 )
-def test_damage_is_named_by_its_line(data):
+def test_undecodable_bytes_are_reported_with_their_line(data):
     Path("file").write_bytes(data)
     with pytest.raises(TextDecodeError, match="file, line 3: "):
         list(TextLines(Path("file")))

@@ -1,4 +1,4 @@
-"""`check --write` copies every row and cell unchanged, or names it."""
+"""`check --write` copies every row and cell unchanged, or reports it."""
 
 import csv
 import json
@@ -71,7 +71,7 @@ def test_rows_that_differ_in_case_or_indentation_are_all_kept(check):
     write_table("a.csv", HEADER, *rows, rows[0])
     result = check("--mask-prompt", *WRITE, data="a.csv")
     assert exchanges() == sorted(rows)
-    assert result[1]["left_out"] == {"duplicate": 1}
+    assert result.report["left_out"] == {"duplicate": 1}
 
 
 def test_a_context_follows_the_text_and_does_not_replace_it(check):
@@ -113,11 +113,11 @@ def test_an_answer_of_objects_with_the_type_text_stays_json(check):
 
 @pytest.mark.parametrize("delimiter", ",;\t")
 def test_random_cells_survive(delimiter, check):
-    draw = random.Random(0)
+    rng = random.Random(0)
     parts = [" ", "  ", "\n", '"', ",", ";", "\t", "é", "[INST]", "<|user|>", "A:", "0", "null"]
 
     def cell(n):
-        before, after = ("".join(draw.choices(parts, k=3)) for _ in range(2))
+        before, after = ("".join(rng.choices(parts, k=3)) for _ in range(2))
         return f"{before}w{n}{after}"
 
     rows = [(cell(n), cell(n)) for n in range(100)]
@@ -127,7 +127,7 @@ def test_random_cells_survive(delimiter, check):
     assert exchanges() == sorted(rows)
 
 
-def test_removed_markers_are_named_and_indentation_stays(check):
+def test_removed_markers_are_reported_and_indentation_stays(check):
     write_table("a.csv", HEADER, *PLAIN, ("[INST] Go on [/INST]", "    pass</s>"))
     result = check(*WRITE, data="a.csv")
     assert found(result) == [("already_templated", "a", [22]), ("outer_spaces", "a", [22])]
@@ -137,7 +137,7 @@ def test_removed_markers_are_named_and_indentation_stays(check):
 def test_a_text_row_that_becomes_a_chat_keeps_its_whole_answer(check):
     answer = "    x = '[INST]'\n    return x"
     write_rows(train=[{"text": f"Task {n}\n### Response:\n{answer}"} for n in range(12)])
-    assert check("--mask-prompt", *WRITE)[1]["answer_after"] == "### Response:"
+    assert check("--mask-prompt", *WRITE).report["answer_after"] == "### Response:"
     assert {row[1] for row in exchanges()} == {answer}
 
 
@@ -149,7 +149,7 @@ def test_a_templated_text_is_not_cut_at_markers_that_it_quotes(check):
     assert exchanges() == sorted(pairs)
 
 
-def test_a_text_that_words_its_answer_column_stays_text(check):
+def test_a_text_that_contains_its_answer_column_stays_text(check):
     rows = [{"text": f"Q: {n} + 1?\nA: It is {n + 1}.", "answer": n + 1} for n in range(12)]
     write_rows(train=rows)
     assert found(check(*WRITE)) == []
@@ -157,7 +157,7 @@ def test_a_text_that_words_its_answer_column_stays_text(check):
 
 
 @pytest.mark.parametrize("token", ["<|endoftext|>", "<|fin|>"])
-def test_another_end_token_is_named_and_removed(token, tiny, check):
+def test_another_end_token_is_reported_and_removed(token, tiny, check):
     from tokenizers import Tokenizer
 
     shutil.copytree(tiny / "model", "model")
@@ -194,7 +194,7 @@ def test_other_columns_are_metadata_that_plain_mlx_lm_ignores(tiny, check):
     write_table("a.csv", header, *((q, a, q[-2].strip("3"), "p", "c", "x", "o") for q, a in PLAIN))
     result = check("--prompt-column", "ask", "--answer-column", "say", *WRITE, data="a.csv")
     assert kinds(result) == {"unused_columns"}
-    assert result[1]["copy_problems"] == []
+    assert result.report["copy_problems"] == []
     row = next(row for row in all_rows() if row["messages"] == chat(*PLAIN[3])["messages"])
     assert row == chat(*PLAIN[3]) | {
         "topic": None,
@@ -217,7 +217,7 @@ def test_rows_from_the_hub_keep_their_other_columns(check, monkeypatch, tmp_path
     assert {"prompt": "question 0?", "completion": "answer 0", "answer": "other"} in all_rows()
 
 
-def test_each_file_is_read_or_named(check):
+def test_each_file_is_read_or_reported(check):
     for name in ("train", "train2", "dev", "val", "more/train"):
         write_table(f"raw/{name}.csv", HEADER, *((f"{name} {q}", a) for q, a in PLAIN))
     result = check(*WRITE, data="raw")
@@ -225,7 +225,7 @@ def test_each_file_is_read_or_named(check):
     assert found(result) == [("unread_file", name, []) for name in ("more", "train2", "val")]
 
 
-def test_lines_that_a_stray_quote_joins_are_named(check):
+def test_lines_that_a_stray_quote_joins_are_reported(check):
     rows = [HEADER, *PLAIN[:5], ('"Open', "x"), *PLAIN[5:9], ('a disk of 5"', "y"), *PLAIN[9:]]
     Path("a.csv").write_text("".join(f"{q},{a}\n" for q, a in rows))
     assert found(check(*WRITE, data="a.csv")) == [("merged_lines", "a", list(range(7, 13)))]
@@ -239,11 +239,12 @@ def test_lines_that_a_stray_quote_joins_are_named(check):
         ('"two\r\nlines",b,', "line_endings", ("two\nlines", "b")),
     ],
 )
-def test_what_reading_a_table_changes_is_named(line, kind, pair, check):
+def test_changes_made_while_reading_a_table_are_reported(line, kind, pair, check):
     text = "question,answer,id\n" + "".join(f"{q},{a},\n" for q, a in PLAIN) + line
     Path("a.csv").write_bytes(text.encode())
     assert found(check(*WRITE, data="a.csv")) == [(kind, "a", [22])]
-    assert exchanges() == sorted(filter(None, [*PLAIN, pair]))
+    expected = [*PLAIN, pair] if pair else PLAIN
+    assert exchanges() == sorted(expected)
 
 
 def test_spaces_after_each_comma_belong_to_the_delimiter(check):
@@ -252,7 +253,7 @@ def test_spaces_after_each_comma_belong_to_the_delimiter(check):
     assert exchanges() == sorted(PLAIN)
 
 
-def test_a_row_that_only_its_conversion_makes_too_long_is_named(check):
+def test_a_row_that_becomes_too_long_when_converted_is_reported(check):
     rows = [{"prompt": q, "completion": a, "input": "!"} for q, a in PLAIN]
     write_rows(train=[*rows, {"prompt": "p", "completion": "c", "input": "long " * 20}])
     assert ("no_target", "train", [21]) in found(
@@ -264,7 +265,7 @@ def test_a_row_that_only_its_conversion_makes_too_long_is_named(check):
     ("key", "good", "bad"),
     [("label", True, False), ("label", "TRUE", "False"), ("kto_tag", 1, False)],
 )
-def test_answers_marked_undesirable_are_named_and_left_out(key, good, bad, check):
+def test_answers_marked_undesirable_are_reported_and_dropped(key, good, bad, check):
     rows = [chat(*pair) | {key: good} for pair in PLAIN]
     write_rows(train=[*rows, chat("Hi", "Go away.") | {key: bad}])
     assert found(check(*WRITE)) == [("undesirable", "train", [21])]
@@ -295,7 +296,7 @@ def test_a_turn_of_weight_zero_is_never_learned(check):
     assert found(check("--mask-prompt", "--write", "masked")) == []
 
 
-def said(role, text):
+def make_message(role, text):
     return {"from": role, "value": text}
 
 
@@ -304,9 +305,9 @@ def said(role, text):
     "pair",
     [
         lambda q, a: {
-            "conversations": [said("human", q)],
-            "chosen": said("gpt", a),
-            "rejected": said("gpt", "no, not at all"),
+            "conversations": [make_message("human", q)],
+            "chosen": make_message("gpt", a),
+            "rejected": make_message("gpt", "no, not at all"),
         },
         lambda q, a: {"question": q, "chosen": a, "rejected": "no, not at all"},
         lambda q, a: {
@@ -315,9 +316,9 @@ def said(role, text):
         },
     ],
 )
-def test_pairs_in_other_forms_become_pairs(pair, flags, check):
+def test_preference_pairs_in_other_formats_are_converted(pair, flags, check):
     write_rows(train=[pair(q, a) | {"id": q} for q, a in PLAIN])
-    assert check(*flags, *WRITE)[0] == 0
+    assert check(*flags, *WRITE).exit_code == 0
     expected = [{"prompt": q, "chosen": a, "rejected": "no, not at all", "id": q} for q, a in PLAIN]
     assert sorted(all_rows(), key=str) == sorted(expected, key=str)
 
@@ -325,17 +326,18 @@ def test_pairs_in_other_forms_become_pairs(pair, flags, check):
 def test_pairs_of_several_turns_are_refused_and_not_cut(check):
     start = chat("Hi", "Hello")["messages"]
     rows = [
-        {"conversations": [*start, said("human", q)], "chosen": a, "rejected": "no"}
+        {"conversations": [*start, make_message("human", q)], "chosen": a, "rejected": "no"}
         for q, a in PLAIN
     ]
     write_rows(train=rows)
     code, result = check(*WRITE)
-    assert (code, result["written"]) == (1, None)
+    assert code == 1
+    assert result["written"] is None
     assert any("several turns" in problem["message"] for problem in result["problems"])
     assert "--write" not in json.dumps(result)
 
 
-def test_what_is_said_of_the_copy_is_what_a_check_of_it_finds(tiny, check, capsys):
+def test_the_problems_reported_for_the_copy_match_a_check_of_it(tiny, check, capsys):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "tide", "arguments": {}}}]}
     rows = [{"messages": [{"role": "user", "content": q}, call]} for q, _ in PLAIN]
     write_rows(train=[row | {"tools": json.dumps([{"name": "tide"}])} for row in rows])
@@ -344,15 +346,24 @@ def test_what_is_said_of_the_copy_is_what_a_check_of_it_finds(tiny, check, capsy
     assert "copy: 1 problem would harm" in capsys.readouterr().out
     copy = check(data="clean")
     assert kinds(copy) == {"dropped_tool_call"}
-    assert checked.as_json()["copy_problems"] == copy[1]["problems"]
+    assert checked.as_json()["copy_problems"] == copy.report["problems"]
 
 
 @pytest.mark.parametrize(
     "text",
-    "I am {{bot_name}}.|Hi {{ Order Number }}|Dear {name},|Hi ${USER}|Dear [Your Name],|"
-    "From <COMPANY_NAME>|Hi %FIRST_NAME%|Hi %(name)s|See [insert link]|Hi <<name>>|Hi [NAME]".split(
-        "|"
-    ),
+    [
+        "I am {{bot_name}}.",
+        "Hi {{ Order Number }}",
+        "Dear {name},",
+        "Hi ${USER}",
+        "Dear [Your Name],",
+        "From <COMPANY_NAME>",
+        "Hi %FIRST_NAME%",
+        "Hi %(name)s",
+        "See [insert link]",
+        "Hi <<name>>",
+        "Hi [NAME]",
+    ],
 )
 def test_a_placeholder_is_found(text):
     assert has_placeholder(text)
@@ -360,14 +371,23 @@ def test_a_placeholder_is_found(text):
 
 @pytest.mark.parametrize(
     "text",
-    r'{"name": {"a": 1}}|print(f"{name}")|\frac{abc}{2}|See [1] and [link](a)|<name>Bo</name>|'
-    r"[ERROR] disk|the set {a, b}|def __init__|5% of 20%".split("|"),
+    [
+        '{"name": {"a": 1}}',
+        'print(f"{name}")',
+        r"\frac{abc}{2}",
+        "See [1] and [link](a)",
+        "<name>Bo</name>",
+        "[ERROR] disk",
+        "the set {a, b}",
+        "def __init__",
+        "5% of 20%",
+    ],
 )
 def test_code_and_citations_are_no_placeholders(text):
     assert not has_placeholder(text)
 
 
-def test_rows_with_placeholders_are_named_and_kept(check):
+def test_rows_with_placeholders_are_reported_and_kept(check):
     write_rows(train=[*(chat(*pair) for pair in PLAIN), chat("Who?", "I am {{bot}}.")])
     assert found(check(*WRITE)) == [("placeholder", "train", [21])]
     assert len(all_rows()) == 21
@@ -394,7 +414,7 @@ def test_the_later_of_two_writers_is_refused_and_removes_nothing():
     }
 
 
-def splits_by_opening(folder):
+def map_openings_to_splits(folder):
     return {
         json.dumps(row["messages"][:2] if "system" in str(row) else row["messages"][0]): name
         for name, rows in written(folder).items()
@@ -414,20 +434,20 @@ def splits_by_opening(folder):
     ],
 )
 def test_a_prompt_stays_in_its_split(row, flags, check):
-    draw = random.Random(0)
-    write_rows("v1", train=[row(n, draw.choice("abc")) for n in range(150)])
-    later = [row(n, draw.choice(["a", "b", "d", f"rare {n}"])) for n in range(20, 260)]
-    write_rows("v2", train=draw.sample(later, len(later)))
+    rng = random.Random(0)
+    write_rows("v1", train=[row(n, rng.choice("abc")) for n in range(150)])
+    later = [row(n, rng.choice(["a", "b", "d", f"rare {n}"])) for n in range(20, 260)]
+    write_rows("v2", train=rng.sample(later, len(later)))
     for version in ("v1", "v2"):
         check(*flags, "--write", f"{version}-copy", data=version)
-    before = splits_by_opening("v1-copy")
-    after = splits_by_opening("v2-copy")
+    before = map_openings_to_splits("v1-copy")
+    after = map_openings_to_splits("v2-copy")
     shared = before.keys() & after.keys()
     assert {before[prompt] for prompt in shared} == {"train", "valid", "test"}
     assert [prompt for prompt in shared if before[prompt] != after[prompt]] == []
 
 
-def test_a_label_that_is_only_held_out_is_named(check):
+def test_a_label_that_is_only_held_out_is_reported(check):
     rows = [chat(f"case {n}", "ab"[n % 2]) for n in range(100)]
     write_rows(train=rows)
     check("--write", "first")
@@ -437,13 +457,16 @@ def test_a_label_that_is_only_held_out_is_named(check):
     assert found(check(*WRITE)) == [("untrained_label", "train", [line])]
 
 
-def test_chats_with_one_last_exchange_stay_on_one_side(check):
+def test_chats_with_the_same_last_exchange_stay_in_one_split(check):
     endings = [chat(f"What does plan {n} cost?", f"It costs {n} dollars.") for n in range(50)]
     openings = [chat(f"Hello from {n}", "Hi") for n in range(100)]
     chats = [
         opening["messages"] + endings[n // 2]["messages"] for n, opening in enumerate(openings)
     ]
     write_rows(train=[{"messages": turns} for turns in chats])
-    assert check(*WRITE)[1]["copy_problems"] == []
-    asked = [{row["messages"][2]["content"] for row in rows} for rows in written().values()]
-    assert (len(asked), sum(map(len, asked))) == (3, 50)
+    assert check(*WRITE).report["copy_problems"] == []
+    prompts_by_split = [
+        {row["messages"][2]["content"] for row in rows} for rows in written().values()
+    ]
+    assert len(prompts_by_split) == 3
+    assert sum(map(len, prompts_by_split)) == 50

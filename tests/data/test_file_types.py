@@ -45,7 +45,7 @@ def test_parquet_keeps_chats_and_typed_metadata(check):
     assert chat(*PAIRS[0]) | {"day": "2020-01-02", "cost": "1.10", "png": None} in all_rows()
 
 
-def test_every_shard_is_read_and_a_bad_row_is_named_in_its_own(check):
+def test_every_shard_is_read_and_a_bad_row_is_reported_with_its_shard(check):
     rows = [{"question": q, "answer": a} for q, a in PAIRS]
     write_parquet("data/train-00000-of-00002.parquet", rows[:8])
     write_parquet("data/train-00001-of-00002.parquet", [*rows[8:16], {"question": "why"}])
@@ -55,7 +55,7 @@ def test_every_shard_is_read_and_a_bad_row_is_named_in_its_own(check):
     assert written()["valid"] == [chat(*pair) for pair in PAIRS[16:]]
 
 
-def test_xlsx_is_read_from_the_sheet_with_the_rows_and_the_rest_is_named(check):
+def test_xlsx_is_read_from_the_sheet_with_the_rows_and_the_rest_is_reported(check):
     odd = [("sum", 3), ("day", datetime.date(2020, 1, 2)), ("calc", "=1+1"), ("bad", "#N/A")]
     rows = [("Our rows",), (), ("Question", "Answer"), *PAIRS, *odd]
     write_xlsx("a.xlsx", About=[("Made by", "us")], Rows=rows)
@@ -73,7 +73,7 @@ def test_xlsx_is_read_from_the_sheet_with_the_rows_and_the_rest_is_named(check):
 @pytest.mark.parametrize(
     ("name", "module"), [("a.xlsx", "openpyxl"), ("a.parquet", "pyarrow.parquet")]
 )
-def test_a_damaged_file_or_a_missing_library_is_named(name, module, tiny, monkeypatch):
+def test_a_damaged_file_or_a_missing_library_is_reported(name, module, tiny, monkeypatch):
     Path(name).write_text("PK")
     with pytest.raises(UsageError, match=f"cannot read {name}"):
         mlx_report.check(model=tiny / "model", data=name, write="clean")
@@ -82,7 +82,7 @@ def test_a_damaged_file_or_a_missing_library_is_named(name, module, tiny, monkey
         mlx_report.check(model=tiny / "model", data=name, write="clean")
 
 
-def in_order(text):
+def join_copied_rows(text):
     """Join the copy's rows in the order that they have in the text."""
     return "".join(sorted((row["text"] for row in all_rows()), key=text.index))
 
@@ -101,8 +101,9 @@ def test_prose_becomes_text_rows_and_none_is_lost(name, paragraph, check):
     text = "".join(paragraph.format(n) for n in range(30))
     Path(name).write_text(text)
     result = check("--max-seq-length", "128", *WRITE, data=name)
-    assert (result[0], result[1]["copy_problems"]) == (0, [])
-    assert in_order(text) == text
+    assert result.exit_code == 0
+    assert result.report["copy_problems"] == []
+    assert join_copied_rows(text) == text
     assert written().keys() == {"train", "valid", "test"}
 
 
@@ -127,7 +128,8 @@ def test_long_text_rows_are_split_and_keep_their_metadata(check):
     write_rows(train=[{"text": text, "book": book} for book, text in enumerate(texts)])
     result = check("--max-seq-length", "64", *WRITE)
     assert ("split_text", "train", [1, 2]) in found(result)
-    assert (result[1]["left_out"], result[1]["copy_problems"]) == ({}, [])
+    assert result.report["left_out"] == {}
+    assert result.report["copy_problems"] == []
     for book, text in enumerate(texts):
         pieces = [row["text"] for row in all_rows() if row["book"] == book]
         assert "".join(sorted(pieces, key=text.index)) == text
@@ -136,7 +138,7 @@ def test_long_text_rows_are_split_and_keep_their_metadata(check):
 
 def test_any_text_splits_into_pieces_that_fit_and_join_up_again(tiny):
     tokenizer = load_tokenizer(str(tiny / "model"), trust_remote_code=False)
-    draw = random.Random(0)
+    rng = random.Random(0)
     parts = [
         "word ",
         "end. ",
@@ -150,8 +152,8 @@ def test_any_text_splits_into_pieces_that_fit_and_join_up_again(tiny):
         "。",
     ]
     for _ in range(100):
-        text = "".join(draw.choices(parts, k=draw.randrange(1, 60)))
-        limit = draw.randrange(8, 100)
+        text = "".join(rng.choices(parts, k=rng.randrange(1, 60)))
+        limit = rng.randrange(8, 100)
         splitter = TextSplitter(tokenizer, limit)
         for pieces in (splitter.split(text), splitter.split_document(text, 10)):
             assert "".join(pieces) == text

@@ -19,15 +19,17 @@ def chat(*texts):
     return {"messages": [{"role": roles[n], "content": text} for n, text in enumerate(texts)]}
 
 
-def table(records, answer_after=None):
+def hash_records(records, answer_after=None):
     return hash_rows(Row.from_fields(record, answer_after) for record in records)
 
 
-def leaked(held_out, training, answer_after=None):
-    return find_leaked_indices(table(held_out, answer_after), [table(training, answer_after)])
+def find_leaked(held_out, training, answer_after=None):
+    return find_leaked_indices(
+        hash_records(held_out, answer_after), [hash_records(training, answer_after)]
+    )
 
 
-def ferry(number, *opening):
+def make_ferry_chat(number, *opening):
     question = f"When does ferry {number} leave the north pier?"
     return chat(*opening, question, f"Ferry {number} leaves at {number + 5}:15.")
 
@@ -54,7 +56,7 @@ def ferry(number, *opening):
     ],
 )
 def test_punctuation_does_not_hide_a_leak(trained, held_out):
-    assert leaked([chat(held_out, "new")], [chat(trained, "old")]) == {0}
+    assert find_leaked([chat(held_out, "new")], [chat(trained, "old")]) == {0}
 
 
 @pytest.mark.parametrize(
@@ -76,10 +78,10 @@ def test_punctuation_does_not_hide_a_leak(trained, held_out):
         ["2²", "22"],
     ],
 )
-def test_marks_that_carry_meaning_make_another_prompt(prompts):
+def test_prompts_that_differ_in_meaningful_punctuation_are_not_leaked(prompts):
     rows = [chat(prompt, "same") for prompt in prompts]
     for index, row in enumerate(rows):
-        assert leaked(rows, [row]) == {index}
+        assert find_leaked(rows, [row]) == {index}
 
 
 def test_rows_that_differ_in_punctuation_are_not_duplicates():
@@ -90,9 +92,15 @@ def test_rows_that_differ_in_punctuation_are_not_duplicates():
 
 @pytest.mark.parametrize("openings", [1, 5])
 def test_a_last_exchange_is_leaked_after_any_opening(openings):
-    training = [ferry(n, f"Hello {k}", "Hello.") for n in range(16) for k in range(openings)]
-    held_out = [ferry(0, "Good day.", "And to you."), ferry(1), ferry(99, "Hello 0", "Hello.")]
-    assert leaked(held_out, training) == {0, 1}
+    training = [
+        make_ferry_chat(n, f"Hello {k}", "Hello.") for n in range(16) for k in range(openings)
+    ]
+    held_out = [
+        make_ferry_chat(0, "Good day.", "And to you."),
+        make_ferry_chat(1),
+        make_ferry_chat(99, "Hello 0", "Hello."),
+    ]
+    assert find_leaked(held_out, training) == {0, 1}
 
 
 @pytest.mark.parametrize(
@@ -106,8 +114,8 @@ def test_a_last_exchange_is_leaked_after_any_opening(openings):
 )
 def test_an_ending_that_any_chat_can_have_is_not_leaked(ending, chats):
     training = [chat(f"Question {n}", f"Answer {n}", *ending) for n in range(chats)]
-    training += [ferry(n) for n in range(200)]
-    assert leaked([chat("Something new", "Indeed", *ending)], training) == set()
+    training += [make_ferry_chat(n) for n in range(200)]
+    assert find_leaked([chat("Something new", "Indeed", *ending)], training) == set()
 
 
 def test_the_same_questions_about_another_document_are_not_leaked():
@@ -118,7 +126,7 @@ def test_the_same_questions_about_another_document_are_not_leaked():
             for k in range(10)
         ]
 
-    assert leaked(rows([20, 21]), rows(range(15))) == set()
+    assert find_leaked(rows([20, 21]), rows(range(15))) == set()
 
 
 TAGGED = [
@@ -153,7 +161,7 @@ def test_text_rows_with_their_own_tags_leak_by_the_prompt(form, check):
 )
 def test_every_exchange_of_a_text_row_counts(form, check):
     def row(number, before, after=""):
-        exchange = form.format(*(turn["content"] for turn in ferry(number)["messages"]))
+        exchange = form.format(*(turn["content"] for turn in make_ferry_chat(number)["messages"]))
         return {"text": form.format(before, "Hello.") + exchange + after}
 
     write_rows(
@@ -167,7 +175,7 @@ def test_every_exchange_of_a_text_row_counts(form, check):
     "form", ["<h1>News</h1><p>Story {}</p>", "He said [sic] that {}", "[INFO] up [INFO] job {}"]
 )
 def test_documents_that_begin_alike_are_not_leaked(form):
-    assert leaked([{"text": form.format(1)}], [{"text": form.format(2)}]) == set()
+    assert find_leaked([{"text": form.format(1)}], [{"text": form.format(2)}]) == set()
 
 
 def test_ids_and_stored_hashes_are_those_of_release_0_3():
@@ -183,9 +191,13 @@ def test_ids_and_stored_hashes_are_those_of_release_0_3():
 
 
 def test_check_training_and_eval_agree_and_an_older_record_still_works(tiny_args, check):
-    training = [ferry(n, "Hello.", "Hi.") for n in range(4)]
+    training = [make_ferry_chat(n, "Hello.", "Hi.") for n in range(4)]
     training += [chat(f"Who is in guest room {n}?", f"guest {n}") for n in range(8)]
-    valid = [training[4], ferry(0, "Good day.", "Yes?"), chat("Who is in guest-room 1", "nobody")]
+    valid = [
+        training[4],
+        make_ferry_chat(0, "Good day.", "Yes?"),
+        chat("Who is in guest-room 1", "nobody"),
+    ]
     valid += [chat(f"Who is in guest room {n}?", f"guest {n}") for n in range(8, 12)]
     write_rows(train=training, valid=valid)
 

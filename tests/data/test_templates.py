@@ -14,14 +14,14 @@ def models(tmp_path_factory):
     return {family: model_of(family, tmp_path_factory.mktemp("model")) for family in FAMILIES}
 
 
-def tool_loop(n):
+def make_tool_chat(n):
     turns = [turn("user", f"Count {n}."), call(n), turn("tool", '"5"\nleft')]
     return {"messages": [*turns, turn("assistant", "There are 5.")], "tools": [STOCK]}
 
 
-def rows_of(*turns):
-    """Twelve chats. A turn is a function of the row's number."""
-    return [{"messages": [each(n) for each in turns]} for n in range(12)]
+def make_chats(*turns):
+    """Return twelve chats. Each argument makes a turn from the row's number."""
+    return [{"messages": [make_turn(n) for make_turn in turns]} for n in range(12)]
 
 
 def user(n):
@@ -34,13 +34,16 @@ def assistant(n):
 
 @pytest.mark.parametrize("flags", [MASKED, MASKED[1:]])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_clean_rows_are_quiet(family, flags, models, check):
+def test_clean_rows_have_no_problems(family, flags, models, check):
     awkward = [" padded \n", 'a "quote" \\ <b> [1]', "猫 e\u0301 🙂", "5", "one\n\ntwo", "<s>"]
     rows = [chat(f"{text} {n}?", text) for n, text in enumerate(awkward)]
     rows += [chat("Why?", "Because.", system="Be brief."), chat("Hi", "Hello")]
     rows.append({"messages": [*rows[-1]["messages"], user(1), assistant(1)]})
     if family in WITH_TOOLS:
-        rows += [tool_loop(1), tool_loop(1) | {"messages": tool_loop(1)["messages"][:2]}]
+        rows += [
+            make_tool_chat(1),
+            make_tool_chat(1) | {"messages": make_tool_chat(1)["messages"][:2]},
+        ]
     if family != "gpt-oss":
         rows.append(chat("Think", "<think>\nhmm\n</think>\n\nDone"))
     write_rows(train=rows)
@@ -52,46 +55,50 @@ def test_clean_rows_are_quiet(family, flags, models, check):
     [
         (
             "Qwen2.5",
-            rows_of(lambda n: turn("human", f"Where is {n}?"), assistant),
+            make_chats(lambda n: turn("human", f"Where is {n}?"), assistant),
             "dropped_message",
         ),
         (
             "Qwen3",
-            rows_of(lambda n: turn("user", [{"type": "text", "text": f"Why {n}?"}]), assistant),
+            make_chats(lambda n: turn("user", [{"type": "text", "text": f"Why {n}?"}]), assistant),
             "dropped_message",
         ),
-        ("Qwen3", rows_of(user, lambda n: turn("assistant", {"shelf": n})), "dropped_message"),
-        ("Llama 3.2", rows_of(user, lambda n: turn("assistant", {"shelf": n})), "unreadable"),
+        ("Qwen3", make_chats(user, lambda n: turn("assistant", {"shelf": n})), "dropped_message"),
+        ("Llama 3.2", make_chats(user, lambda n: turn("assistant", {"shelf": n})), "unreadable"),
         *[
-            (family, rows_of(user, lambda n: call(n, f'{{"item": {n}}}')), "quoted_twice")
+            (family, make_chats(user, lambda n: call(n, f'{{"item": {n}}}')), "quoted_twice")
             for family in ("Qwen2.5", "Llama 3.2", "gpt-oss")
         ],
         *[
             (
                 family,
-                rows_of(lambda n: turn("user", f"[INST] Where is {n}? [/INST]"), assistant),
+                make_chats(lambda n: turn("user", f"[INST] Where is {n}? [/INST]"), assistant),
                 "already_templated",
             )
             for family in FAMILIES
         ],
         (
             "Gemma 3",
-            rows_of(user, lambda n: turn("assistant", f"At {n}<end_of_turn>")),
+            make_chats(user, lambda n: turn("assistant", f"At {n}<end_of_turn>")),
             "already_templated",
         ),
     ],
 )
-def test_what_a_template_spoils_is_found_and_the_copy_mends_it(family, rows, kind, models, check):
+def test_rows_that_a_template_garbles_are_reported_and_fixed_in_the_copy(
+    family, rows, kind, models, check
+):
     write_rows(train=rows)
     result = check(*MASKED, "--write", "clean", model=models[family])
-    assert result[0] == 1 and found(result)[0][1:] == ("train", list(range(1, 13)))
-    assert kinds(result) == {kind} or kind == "unreadable"
+    assert result.exit_code == 1
+    assert found(result)[0][1:] == ("train", list(range(1, 13)))
+    if kind != "unreadable":
+        assert kinds(result) == {kind}
     assert found(check(*MASKED, data="clean", model=models[family])) == []
     assert len(exchanges()) == 12
 
 
 def test_a_template_with_no_tools_drops_calls_in_any_turn(models, check):
-    write_rows(train=[tool_loop(n) for n in range(4)])
+    write_rows(train=[make_tool_chat(n) for n in range(4)])
     assert kinds(check(model=models["Phi-3.5"])) == {"dropped_tool_call", "dropped_message"}
 
 
@@ -103,13 +110,13 @@ def test_a_template_with_no_tools_drops_calls_in_any_turn(models, check):
         ("Gemma 3", "reasoning_content", False),
     ],
 )
-def test_reasoning_under_a_key_that_the_template_does_not_know(family, key, is_kept, models, check):
-    write_rows(train=rows_of(user, lambda n: assistant(n) | {key: "Let me look."}))
+def test_reasoning_is_reported_if_the_template_ignores_its_key(family, key, is_kept, models, check):
+    write_rows(train=make_chats(user, lambda n: assistant(n) | {key: "Let me look."}))
     expected = set() if is_kept else {"dropped_reasoning"}
     assert kinds(check(*MASKED, model=models[family])) == expected
 
 
-def test_a_prompt_that_is_not_the_start_of_its_row(tiny, check):
+def test_a_generation_prompt_that_differs_from_the_row_is_reported(tiny, check):
     template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content.split('</think>')[-1] }}<eos>"
         "{% endfor %}{% if add_generation_prompt %}assistant: <think>{% endif %}"
@@ -130,19 +137,21 @@ def test_a_prompt_that_is_not_the_start_of_its_row(tiny, check):
         ),
     ],
 )
-def test_completions_that_are_not_plain_words(row, kind, check):
+def test_completions_with_messages_or_markers_are_reported_and_converted(row, kind, check):
     write_rows(train=map(row, range(12)))
     assert kinds(check("--write", "clean")) == {kind}
     assert exchanges() == sorted((f"Where is {n}?", f"On shelf {n}.") for n in range(12))
 
 
 def test_turns_that_a_mask_hides_are_counted_and_each_gets_a_row(models, check):
-    write_rows(train=[tool_loop(n) for n in range(20)])
+    write_rows(train=[make_tool_chat(n) for n in range(20)])
     result = check(*MASKED, "--write", "clean", model=models["Qwen2.5"])
-    (problem,) = result[1]["problems"]
-    assert problem["kind"] == "unlearned_turns" and "20 of 40 " in problem["message"]
+    (problem,) = result.report["problems"]
+    assert problem["kind"] == "unlearned_turns"
+    assert "20 of 40 " in problem["message"]
     assert found(check(*MASKED, data="clean", model=models["Qwen2.5"])) == []
     for rows in written().values():
         by_length = [[r["messages"][0] for r in rows if len(r["messages"]) == n] for n in (2, 4)]
-        assert by_length[0] == by_length[1] != []
+        assert by_length[0] == by_length[1]
+        assert by_length[0] != []
     assert found(check(*MASKED[1:], model=models["Qwen2.5"])) == []

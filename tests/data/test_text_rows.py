@@ -30,33 +30,38 @@ FORMS = {  # a row, and what its answer follows
 }
 
 
-def texts(form, numbers, answer="shelf {}"):
+def make_text_rows(form, numbers, answer="shelf {}"):
     return [{"text": form.format(q=f"Where is {n}?", a=answer.format(n))} for n in numbers]
 
 
 @pytest.mark.parametrize(("form", "separator"), FORMS.items())
-def test_the_answer_is_found_and_leaks_go_by_the_prompt(form, separator, check):
-    write_rows(train=texts(form, range(12)), valid=texts(form, range(10, 14), "row {}"))
+def test_the_separator_is_detected_and_leaks_are_found_by_the_prompt(form, separator, check):
+    write_rows(
+        train=make_text_rows(form, range(12)), valid=make_text_rows(form, range(10, 14), "row {}")
+    )
     result = check()
-    assert (result[1]["answer_after"], result[1]["example"]["answer"]) == (separator, "shelf 0")
+    assert result.report["answer_after"] == separator
+    assert result.report["example"]["answer"] == "shelf 0"
     assert ("leak", "valid", [1, 2]) in found(result)
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_the_advised_command_writes_a_form_that_can_be_masked(form, check, capsys):
-    write_rows(train=texts(form, range(12)))
-    (problem,) = check("--mask-prompt")[1]["problems"]
+def test_the_suggested_command_writes_rows_that_can_be_masked(form, check, capsys):
+    write_rows(train=make_text_rows(form, range(12)))
+    (problem,) = check("--mask-prompt").report["problems"]
     assert main(problem["actions"][0][1:]) == 0
     assert found(check("--mask-prompt", data="clean")) == []
     prompt, answer = exchanges()[0]
-    assert "Where is 0?" in prompt and not {*"<["} & {*prompt} and answer == "shelf 0"
+    assert "Where is 0?" in prompt
+    assert not {*"<["} & {*prompt}
+    assert answer == "shelf 0"
 
 
-def test_the_models_own_markers_are_known(tiny, check):
+def test_the_markers_of_the_models_template_are_recognized(tiny, check):
     template = "{% for m in messages %}@{{ m.role[0] }}@{{ m.content }}<eos>{% endfor %}"
     model = with_template(tiny / "model", template + "{{ '@a@' if add_generation_prompt }}")
-    write_rows(train=texts("@u@{q}<eos>@a@{a}<eos>", range(12)))
-    assert check("--mask-prompt", "--write", "clean", model=model)[1]["problems"] == []
+    write_rows(train=make_text_rows("@u@{q}<eos>@a@{a}<eos>", range(12)))
+    assert check("--mask-prompt", "--write", "clean", model=model).report["problems"] == []
     assert exchanges()[0] == ("Where is 0?", "shelf 0")
 
 
@@ -68,31 +73,37 @@ def test_the_models_own_markers_are_known(tiny, check):
         ["Ann: hello\n", "Bob: well\n", "Ann: so\n", "Cy: no\n"],
     ],
 )
-def test_none_is_claimed_where_there_is_none(words, check):
-    draw = random.Random(0)
-    write_rows(train=[{"text": f"{n} " + " ".join(draw.choices(words, k=7))} for n in range(40)])
-    assert check()[1]["answer_after"] is None
+def test_no_separator_is_detected_in_plain_text(words, check):
+    rng = random.Random(0)
+    write_rows(train=[{"text": f"{n} " + " ".join(rng.choices(words, k=7))} for n in range(40)])
+    assert check().report["answer_after"] is None
 
 
-def test_the_user_can_say_where_it_begins_or_that_there_is_none(tiny, check):
-    write_rows(train=[*texts("{q}\n{a}", range(12)), {"text": "alone"}])
-    assert check()[1]["answer_after"] is None
+def test_answer_after_sets_the_separator_or_turns_detection_off(tiny, check):
+    write_rows(train=[*make_text_rows("{q}\n{a}", range(12)), {"text": "alone"}])
+    assert check().report["answer_after"] is None
     result = check("--answer-after", "?\\n")
-    assert result[1]["example"]["answer"] == "shelf 0"
+    assert result.report["example"]["answer"] == "shelf 0"
     assert found(result) == [("no_separator", "train", [13])]
     model = str(tiny / "model")
     assert main(["check", "--model", model, "--data", "data", "--answer-after", "=>"]) == 2
-    write_rows(train=texts("{q} => {a}", range(12)), valid=texts("{q} => {a}", range(4), "x {}"))
-    assert (kinds(check()), kinds(check("--answer-after", ""))) == ({"leak"}, set())
+    write_rows(
+        train=make_text_rows("{q} => {a}", range(12)),
+        valid=make_text_rows("{q} => {a}", range(4), "x {}"),
+    )
+    assert kinds(check()) == {"leak"}
+    assert kinds(check("--answer-after", "")) == set()
 
 
-def test_a_launch_and_eval_leave_out_rows_whose_prompt_was_trained_on(tiny_args, cli):
+def test_training_and_eval_exclude_rows_whose_prompt_was_trained_on(tiny_args, cli):
     form = "{q} | {a}"
-    write_rows(train=texts(form, range(12)), valid=texts(form, range(9, 17), "row {}"))
+    write_rows(
+        train=make_text_rows(form, range(12)), valid=make_text_rows(form, range(9, 17), "row {}")
+    )
     lora(*tiny_args, "--data", "data", "--answer-after", " | ")
     assert json.loads(cli("show", "--json"))["verdict"]["leaked"] == 3
     result = json.loads(cli("eval", find_runs()[0].path, "--generate", "--json"))["results"][-1]
-    assert sorted(each["expected"] for each in result["answers"]) == [
+    assert sorted(answer["expected"] for answer in result["answers"]) == [
         f"row {n}" for n in range(12, 17)
     ]
 
@@ -105,7 +116,8 @@ def test_a_launch_and_eval_leave_out_rows_whose_prompt_was_trained_on(tiny_args,
         ("### Human: {q}### Assistant: {a}### Human: And?### Assistant: no", "shelf 0"),
     ],
 )
-def test_all_of_each_answer_is_learned_from_the_copy(form, first, check):
-    write_rows(train=texts(form, range(12)))
+def test_the_copy_keeps_each_answer_whole(form, first, check):
+    write_rows(train=make_text_rows(form, range(12)))
     check("--mask-prompt", "--write", "clean")
-    assert exchanges()[0][1] == first and "Where is 0?" in exchanges()[0][0]
+    assert exchanges()[0][1] == first
+    assert "Where is 0?" in exchanges()[0][0]
