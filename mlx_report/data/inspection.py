@@ -14,7 +14,6 @@ from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.columns import find_unread_fields, get_desirability
 from mlx_report.data.labels import LabelCounter
 from mlx_report.data.leaks import INDEX, RowHashes, to_hash_table
-from mlx_report.data.placeholders import has_placeholder
 from mlx_report.data.rows import Row, get_message_text
 from mlx_report.data.template_faults import RowFault, TemplateChecker
 from mlx_report.integrations.mlx_lm.data import RowFormat, SplitSource, describe_row_error
@@ -24,6 +23,25 @@ _PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "max": 100}
 # A literal backslash and n, unless it starts a LaTeX command such as \neq.
 _ESCAPED_NEWLINE = re.compile(r"\\n(?!(?:eq?|u|abla|ot|otin|i|leq|geq|mid|ewline)\b)")
 _MAX_DESCRIPTIONS = 5  # different descriptions for each kind of fault
+
+# Placeholders that a template or a form letter left unfilled.
+_PLACEHOLDER_NAME = r"[A-Za-z][\w .-]{0,40}"
+_DOUBLE_BRACES = re.compile(rf"\{{\{{ ?{_PLACEHOLDER_NAME}\}}\}}")
+# These are ordinary syntax in code and LaTeX.
+_PROSE_PLACEHOLDER = re.compile(
+    rf"(?<![\w}}^/])\$?\{{[A-Za-z]\w{{2,40}}\}}|%\(\w+\)s|%[A-Z][A-Z_]{{2,40}}%"
+    rf"|<<(?!SYS){_PLACEHOLDER_NAME}>>"
+    r"|\b__[A-Z][A-Z_]{2,40}__|[\[<][A-Z]{2,20}(?:_[A-Z]{2,20})+[\]>]"
+)
+_CODE = re.compile(r"[`=\\]|</|\bf[\"']|\w\([\"']|\b(?:echo|import|return) ")
+# Brackets have many other uses, so they count only around typical placeholder words.
+_BRACKETED = re.compile(rf"[\[<]({_PLACEHOLDER_NAME})[\]>](?!\()")
+_PLACEHOLDER_WORDS = re.compile(
+    r"^(?:your|insert|enter) |(?:^|[ _])(?:name|company|date|address|email|phone|number|recipient"
+    r"|customer|product|city|url|link|placeholder|here)$",
+    re.IGNORECASE,
+)
+_PLACEHOLDER_OPENER = re.compile(r"[{\[<%]|__")
 
 
 class SplitInspector:
@@ -256,6 +274,19 @@ class SplitInspector:
             learned_share=_divide(self._num_learned_tokens, self._num_input_tokens),
             prompt_share=_divide(self._prompt_chars, self._learned_chars),
         )
+
+
+def has_placeholder(text: str) -> bool:
+    """Return whether a text has `{{name}}`, `${name}`, `%NAME%`, `[Your Name]` or the like."""
+    if not _PLACEHOLDER_OPENER.search(text):
+        return False
+    if "```" not in text and _DOUBLE_BRACES.search(text):
+        return True
+    if _CODE.search(text):
+        return False
+    if _PROSE_PLACEHOLDER.search(text):
+        return True
+    return any(_PLACEHOLDER_WORDS.search(name) for name in _BRACKETED.findall(text))
 
 
 def _has_escaped_newline(text: str) -> bool:

@@ -11,7 +11,7 @@ import pytest
 
 import mlx_report
 from mlx_report.data.conversion.clean_copy import all_or_nothing
-from mlx_report.data.placeholders import has_placeholder
+from mlx_report.data.inspection import has_placeholder
 from mlx_report.utils.messages import UsageError
 from tests.support.checking import all_rows, exchanges, found, kinds, write_table, written
 from tests.support.tiny import chat, write_rows
