@@ -1,1 +1,7 @@
-"""The writing side: `Reporter`, its presets, chains of reporters, and the live run."""
+"""The callbacks that record and protect a training run.
+
+Start with `reporter.py`. A `Reporter` writes each report to the run's journal, an append-only file
+(`live_run.py`). From there, `delivery/` sends it to trackers such as W&B. `guards.py` has the
+callbacks for early stopping, divergence and best weights, and `protection/` has `Protector`, which
+adds checkpoints and signal handling.
+"""

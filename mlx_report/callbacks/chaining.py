@@ -1,7 +1,8 @@
-"""How reporters that wrap one another come to share one run.
+"""Sharing one run among reporters that wrap one another.
 
-A chain may hold other people's callbacks between the reporters, and those may hide what they wrap.
-So a reporter also finds the run through the report that its thread is passing down.
+A chain is a callback together with all that it wraps through `wrapped_callback`. It may hold
+third-party callbacks between the reporters, and those may hide what they wrap. So a reporter also
+finds the run through the report that its thread is forwarding down the chain.
 """
 
 import contextlib
@@ -11,9 +12,10 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from mlx_report.callbacks import unused
+from mlx_report.callbacks import unused_warning
+from mlx_report.callbacks.delivery.workers import TrackerFeed
 from mlx_report.callbacks.live_run import LiveRun
-from mlx_report.callbacks.opening import ReporterSettings, add_settings, open_run
+from mlx_report.callbacks.run_setup import ReporterSettings, add_settings, open_run
 from mlx_report.runs.records import RunInfo
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.signatures import get_signature
@@ -21,50 +23,62 @@ from mlx_report.utils.system.exit import ExitHooks
 from mlx_report.utils.training_callback import Status, get_exit_status, iter_callbacks
 
 
-class _Passing(threading.local):
-    """The report that this thread is passing down a chain, and the run that already has it."""
+class _ForwardingState(threading.local):
+    """The report that the current thread is forwarding down a chain.
+
+    Attributes:
+        run: The run whose journal already has the report. None if nothing is being forwarded.
+        keys: The report's keys.
+        is_repeating: An inner reporter's `log` is being called with the same report.
+    """
 
     run: LiveRun | None = None
     keys: frozenset[str] = frozenset()
-    repeating = False  # An inner reporter's `log` is being shown that report.
+    is_repeating = False
 
 
-passing = _Passing()
+forwarding = _ForwardingState()
 
 
-class Link:
-    """One reporter's place in its chain, and the run that it is on.
+class ChainLink:
+    """Connects one reporter to the run that its chain shares, and to the callbacks that it wraps.
 
     Args:
-        only_journals: The reporter does nothing with a report but journal it and pass it on, so
-            the chain can go past it once the run has the report.
+        reporter: The `Reporter` that owns this link.
+        settings: The reporter's arguments.
+        is_pass_through: The reporter only logs a report and forwards it, so it can be skipped once
+            the run has the report.
     """
 
-    def __init__(self, reporter: Any, settings: ReporterSettings, *, only_journals: bool) -> None:
-        self.settings, self.only_journals = settings, only_journals
+    def __init__(self, reporter: Any, settings: ReporterSettings, *, is_pass_through: bool) -> None:
+        self.settings = settings
+        self.is_pass_through = is_pass_through
         self.run: LiveRun | None = None
         self._reporter = reporter
-        self._listeners: list[weakref.WeakMethod[Callable[[RunInfo], None]]] = []
-        self._hooks: ExitHooks | None = None
-        self._finished = False
-        self._starting = threading.RLock()
-        unused.note_reporter()
+        self._start_listeners: list[weakref.WeakMethod[Callable[[RunInfo], None]]] = []
+        self._exit_hooks: ExitHooks | None = None
+        self._is_finished = False
+        self._start_lock = threading.RLock()
+        unused_warning.record_reporter_created()
 
-    def tell_of_runs(self, listener: Callable[[RunInfo], None]) -> None:
-        """Call a method at each start, and now if a run is open. For what wraps the reporter."""
-        self._listeners.append(weakref.WeakMethod(listener))
-        if self.run is not None and not self.run.finished:
+    def add_start_listener(self, listener: Callable[[RunInfo], None]) -> None:
+        """Call a bound method whenever a run starts, and now if one is open.
+
+        This is for callbacks that wrap the reporter, which it cannot find by itself.
+        """
+        self._start_listeners.append(weakref.WeakMethod(listener))
+        if self.run is not None and not self.run.is_finished:
             listener(self.run.info)
 
     def start(self, resume: str | None, step: int | None) -> None:
-        """Open a run or join the chain's, and move it to `step`.
+        """Open a run or join the chain's open run, and move it to `step`.
 
         Raises:
-            UsageError: The reporter is on another run than `resume`, or is already past `step`.
+            UsageError: The reporter is on a run other than `resume`, or is already past `step`.
         """
-        unused.note_accounted_for()
-        with self._starting:
-            run = self._open_run_in_chain()
+        unused_warning.disable_exit_warning()
+        with self._start_lock:
+            run = self._find_open_run()
             if run is not None and resume not in (None, run.info.id, run.info.path.name):
                 raise UsageError(
                     f"cannot resume run {resume}: this reporter is already on run {run.info.id}. "
@@ -72,126 +86,160 @@ class Link:
                 )
             settings = [link.settings for link in find_chain_links(self._reporter)]
             if run is None:
-                self._join(open_run(settings, resume, step))
+                self._join_run(open_run(settings, resume, step))
                 return
             if step is not None and resume is not None:
                 run.resume_at(step)
             elif step is not None:
                 run.skip_to(step)
             if run is not self.run:
-                run.shared = True
+                run.is_shared = True
                 add_settings(run, settings)
-                self._join(run)
+                self._join_run(run)
 
     def ensure_started(self) -> LiveRun:
-        """The run, which is opened if there has been none."""
-        with self._starting:
+        """Return the reporter's run, starting the reporter first if it has never had one."""
+        with self._start_lock:
             if self.run is None:
                 self._reporter.start()
             assert self.run is not None
             return self.run
 
     def flush(self) -> None:
+        """Flush the run, and then the wrapped callbacks."""
         if self.run is not None:
             self.run.flush()
-        if (below := self._next_with("flush")) is not None:
-            below.flush()
+        wrapped = self._find_wrapped_with_method("flush")
+        if wrapped is not None:
+            wrapped.flush()
 
     def finish(self, status: Status, reason: str | None) -> None:
+        """Finish the run, and then the wrapped callbacks. Repeat this only after new reports."""
         run = self.run
-        if (self._finished and not (run and run.has_late_reports)) or (run and run.forked):
+        if run is not None and run.is_forked:
             return
-        self._finished = True
-        if self._hooks is not None:
-            self._hooks.remove()
+        has_late_reports = run is not None and run.has_late_reports
+        if self._is_finished and not has_late_reports:
+            return
+        self._is_finished = True
+        if self._exit_hooks is not None:
+            self._exit_hooks.remove()
         if run is not None:
             run.finish(status, reason)
         elif status == "finished" and not find_chain_links(self._reporter.wrapped_callback):
-            unused.warn_never_started()
-        if (below := self._next_with("finish")) is not None:
-            accepted = get_signature(below.finish).parameters
-            known = {"status": status, "reason": reason}
-            below.finish(**{name: value for name, value in known.items() if name in accepted})
+            unused_warning.warn_never_started()
+        wrapped = self._find_wrapped_with_method("finish")
+        if wrapped is not None:
+            accepted = get_signature(wrapped.finish).parameters
+            arguments = {"status": status, "reason": reason}
+            wrapped.finish(**{name: value for name, value in arguments.items() if name in accepted})
 
-    def _next_with(self, method: str) -> Any:
-        """The nearest wrapped callback that has a method. Passing it further is that one's job."""
-        below = iter_callbacks(self._reporter.wrapped_callback)
-        return next((each for each in below if callable(getattr(each, method, None))), None)
+    def _find_wrapped_with_method(self, method: str) -> Any:
+        """Return the nearest wrapped callback that has `method`. That one passes the call on."""
+        for callback in iter_callbacks(self._reporter.wrapped_callback):
+            if callable(getattr(callback, method, None)):
+                return callback
+        return None
 
-    def _open_run_in_chain(self) -> LiveRun | None:
-        """This reporter's own, that of one that wraps it, or that of one that it wraps."""
-        outer = passing.run
-        if outer is not None and outer.info.log_dir != self.settings.folder:
-            outer = None
-        runs = [self.run, outer, *(link.run for link in find_chain_links(self._reporter))]
-        return next((run for run in runs if run is not None and not run.finished), None)
+    def _find_open_run(self) -> LiveRun | None:
+        """Return the unfinished run of this reporter, of an outer one, or of an inner one."""
+        outer_run = forwarding.run
+        if outer_run is not None and outer_run.info.log_dir != self.settings.folder:
+            outer_run = None
+        runs = [self.run, outer_run, *(link.run for link in find_chain_links(self._reporter))]
+        return next((run for run in runs if run is not None and not run.is_finished), None)
 
-    def _join(self, run: LiveRun) -> None:
-        """Put this reporter, and those that it wraps, on the run."""
-        trackers, apart, notices, listeners = [], [], [], []
+    def _join_run(self, run: LiveRun) -> None:
+        """Attach this reporter and those that it wraps to a run, and start their trackers."""
+        feeds: list[TrackerFeed] = []
+        companion_feeds: list[TrackerFeed] = []
+        notify: list[str] = []
+        listeners = []
         for callback in iter_callbacks(self._reporter):
-            if (link := _link_of(callback)) is None:
+            link = _get_chain_link(callback)
+            if link is None:
                 listeners.append(getattr(callback, "on_run_start", None))
-            elif link.run is None or link.run.finished:
-                link.run, link._finished = run, False
-                run.shared = run.shared or link is not self
-                project = link.settings.project or run.info.project
-                config = run.journal.header.config
-                info = dataclasses.replace(run.info, project=project, config=config)
-                feeds = [(*named, info) for named in link.settings.trackers.items()]
-                trackers += feeds
-                apart += [feed for feed in feeds if feed[0] in link.settings.for_companion]
-                notices += link.settings.notify
-                listeners += [reference() for reference in link._listeners]
-        for listener in dict.fromkeys(filter(None, listeners)):
+            elif link.run is None or link.run.is_finished:
+                link.run = run
+                link._is_finished = False
+                if link is not self:
+                    run.is_shared = True
+                for feed in _build_feeds(link.settings, run):
+                    feeds.append(feed)
+                    if feed.name in link.settings.companion_trackers:
+                        companion_feeds.append(feed)
+                notify += link.settings.notify
+                listeners += [reference() for reference in link._start_listeners]
+        for listener in dict.fromkeys(listener for listener in listeners if listener):
             listener(run.info)
         try:
-            run.relays.hand_over(apart[0][2] if apart else run.info, apart, notices)
-            run.relays.add(trackers)
+            companion_info = companion_feeds[0].info if companion_feeds else run.info
+            run.sync_workers.start_companion(companion_info, companion_feeds, notify)
+            run.sync_workers.start_and_wait(feeds)
         finally:
-            self._hooks = ExitHooks(
-                lambda error: self._reporter.finish(*get_exit_status(error)), run.note_dying_thread
-            )
+            self._exit_hooks = ExitHooks(self._finish_at_exit, run.on_thread_failure)
+
+    def _finish_at_exit(self, error: BaseException | None) -> None:
+        self._reporter.finish(*get_exit_status(error))
 
 
-def find_chain_links(callback: object) -> list[Link]:
-    """Those of the reporters in a chain, outermost first."""
-    return [link for each in iter_callbacks(callback) if (link := _link_of(each)) is not None]
+def _build_feeds(settings: ReporterSettings, run: LiveRun) -> list[TrackerFeed]:
+    """Pair each of a reporter's trackers with the run's info, under that reporter's project."""
+    info = dataclasses.replace(
+        run.info, project=settings.project or run.info.project, config=run.journal.header.config
+    )
+    return [TrackerFeed(name, tracker, info) for name, tracker in settings.trackers.items()]
 
 
-def _link_of(callback: object) -> Link | None:
+def find_chain_links(callback: object) -> list[ChainLink]:
+    """Return the links of the reporters among a callback and all it wraps, outermost first."""
+    links = map(_get_chain_link, iter_callbacks(callback))
+    return [link for link in links if link is not None]
+
+
+def _get_chain_link(callback: object) -> ChainLink | None:
     link = getattr(callback, "chain_link", None)
-    return link if isinstance(link, Link) else None
+    return link if isinstance(link, ChainLink) else None
 
 
-def pass_down(below: Any, hook: str, report: dict[str, Any], run: LiveRun) -> None:
-    """Give a report that the run has to the next callback that does something with it."""
-    while type(link := getattr(below, "chain_link", None)) is Link:
-        if not (link.only_journals and link.run is run):
+def forward_report(callback: Any, hook: str, report: dict[str, Any], run: LiveRun) -> None:
+    """Pass a report that `run` already has to the method `hook` of a wrapped callback.
+
+    Reporters that would only log it to the same run again are skipped.
+    """
+    while type(link := getattr(callback, "chain_link", None)) is ChainLink:
+        if not (link.is_pass_through and link.run is run):
             break
-        below = below.wrapped_callback
-    if below is not None:
-        outer = passing.run, passing.keys
-        passing.run, passing.keys = run, frozenset(report)
-        try:
-            getattr(below, hook)(report)
-        finally:
-            passing.run, passing.keys = outer
+        callback = callback.wrapped_callback
+    if callback is None:
+        return
+    keys = frozenset(report)
+    outer_run = forwarding.run
+    outer_keys = forwarding.keys
+    forwarding.run = run
+    forwarding.keys = keys
+    try:
+        getattr(callback, hook)(report)
+    finally:
+        forwarding.run = outer_run
+        forwarding.keys = outer_keys
 
 
 @contextlib.contextmanager
 def repeating_report() -> Iterator[None]:
-    """Within this, `log` gets the report that is being passed down once more."""
-    passing.repeating = True
+    """Mark the `log` calls in the block as repeats of the report that is being forwarded."""
+    forwarding.is_repeating = True
     try:
         yield
     finally:
-        passing.repeating = False
+        forwarding.is_repeating = False
 
 
-def without_repeats(run: LiveRun, values: Mapping[Any, Any], step: Any) -> tuple[Any, Any]:
-    """Of a repeated report, only what a callback higher up has added to it, with its step."""
-    if passing.run is not run:
+def drop_repeated_values(run: LiveRun, values: Mapping[Any, Any], step: Any) -> tuple[Any, Any]:
+    """Return only the values that callbacks have added to a forwarded report, and its step."""
+    if forwarding.run is not run:
         return values, step
-    added = {key: value for key, value in values.items() if key not in passing.keys}
-    return added, values.get("iteration", run.last_step) if step is None else step
+    added = {key: value for key, value in values.items() if key not in forwarding.keys}
+    if step is None:
+        step = values.get("iteration", run.last_step)
+    return added, step

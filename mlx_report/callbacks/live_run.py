@@ -1,4 +1,4 @@
-"""A run that is being written: its journal, and the threads behind it."""
+"""`LiveRun`: a run that this process is writing, with its journal and background threads."""
 
 import contextlib
 import math
@@ -12,9 +12,9 @@ from typing import Any
 
 import msgspec
 
-from mlx_report.callbacks.delivery.workers import Relays
+from mlx_report.callbacks.delivery.workers import SyncWorkerPool
 from mlx_report.callbacks.steps import StepCounter
-from mlx_report.callbacks.unused import warn_nothing_logged
+from mlx_report.callbacks.unused_warning import warn_nothing_logged
 from mlx_report.runs.events import End, Pause, Report, Resume, System
 from mlx_report.runs.history import History, read_history
 from mlx_report.runs.journal import Journal
@@ -34,84 +34,118 @@ from mlx_report.utils.system.sampler import SAMPLED_KEYS, SystemSampler, get_def
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import STATUSES, Status, get_exit_status
 
+# Called with a report's step and its numbers.
 Observer = Callable[[int, dict[str, float]], None]
 
-_CHECK_SECONDS = 1.0
-_MAX_REASON = 2000
+_HEALTH_CHECK_SECONDS = 1.0
+_MAX_REASON_LENGTH = 2000
 
 _open_runs: set["LiveRun"] = set()
 
 
 class LiveRun:
-    """Shared by all the reporters of one chain.
+    """A run that this process is writing. All the reporters of one chain share it.
 
-    `observers` get each report's step and numbers just before the journal does, on the reporting
-    thread. `closers` are called when the run finishes.
+    A "late report" is one that comes after `finish`, such as a test score. It still belongs to the
+    run, which is then finished again.
+
+    Args:
+        info: What trackers are told about the run.
+        header: The contents of `run.json`.
+        masker: Hides secrets in the text that is stored.
+        is_metric_final: The user chose the monitored metric, so no proposal can replace it.
+
+    Attributes:
+        observers: Called on the reporting thread, just before a report is written to the journal.
+        finish_callbacks: Called when the run finishes.
+        is_forked: This process is a forked child of the one that opened the run.
+        is_shared: More than one reporter writes to the run.
+        last_step: The step of the latest report, or -1 before the first.
+        guard_outcome: The status and reason that replace a plain `finished`, in case the trainer
+            has caught a guard's `StopTraining`.
     """
 
     def __init__(
-        self, info: RunInfo, header: Header, masker: Masker, *, objective_is_settled: bool
+        self, info: RunInfo, header: Header, masker: Masker, *, is_metric_final: bool
     ) -> None:
-        self.info, self.masker = info, masker
+        self.info = info
+        self.masker = masker
         self.journal = Journal(info.path, header, info.rank)
         self.observers: list[Observer] = []
-        self.closers: list[Callable[[], None]] = []
-        self.finished = self.forked = self.shared = self.resumed = self.has_late_reports = False
+        self.finish_callbacks: list[Callable[[], None]] = []
+        self.is_finished = False
+        self.is_forked = False
+        self.is_shared = False
+        self.is_resumed = False
+        self.has_late_reports = False
         self.last_step = -1
-        # Replaces a plain `finished`, if the trainer has caught a guard's `StopTraining`.
         self.guard_outcome: tuple[Status, str | None] | None = None
         self.steps = StepCounter()
-        self._has_trained_late = False
-        self._objective_is_settled = objective_is_settled
+        self.sync_workers = SyncWorkerPool(info.finish_timeout)
+        self._is_metric_final = is_metric_final
         self._flattener = Flattener(reserved=SAMPLED_KEYS)
-        self.relays = Relays(info.finish_timeout)
         self._sampler: SystemSampler | None = None
-        self._last_second = -1
-        self._next_check = self._idle_since = 0.0
+        self._last_sample_second = -1
+        self._next_health_check = 0.0
+
         self._end = End("finished", None)
-        self._late_hooks: ExitHooks | None = None
-        self._this_thread = threading.local()
-        self._this_thread.trains, self._last_thread = True, get_ident()
+        self._idle_since = 0.0
+        self._has_trained_late = False
+        self._late_exit_hooks: ExitHooks | None = None
+
+        self._thread_state = threading.local()
+        self._thread_state.is_training = True
+        self._last_reporting_thread = get_ident()
         self._thread_failure: tuple[int, BaseException] | None = None
-        self.clock = TrainingClock(self._note_pause)
+
+        self.clock = TrainingClock(self._record_pause)
         _open_runs.add(self)
 
     @property
     def objective(self) -> MonitoredMetric | None:
+        """The monitored metric, which decides which weights are best."""
         return self.journal.header.objective
 
-    def propose(
-        self, objective: MonitoredMetric, *, replace: bool = False, settle: bool = False
+    def propose_metric(
+        self, metric: MonitoredMetric, *, replace: bool = False, final: bool = False
     ) -> None:
-        """Give the run an objective if it has none.
+        """Set the run's monitored metric if it has none.
 
-        `replace` also replaces one that was merely proposed, and `settle` does so for good.
+        Args:
+            metric: The metric to monitor.
+            replace: Also replace an earlier proposal, unless that was final.
+            final: Like `replace`, and no later proposal can change the metric.
         """
-        if not self._objective_is_settled and (settle or replace or self.objective is None):
-            self._objective_is_settled = settle
-            self.journal.amend_header(objective=objective)
+        if self._is_metric_final:
+            return
+        if final or replace or self.objective is None:
+            self._is_metric_final = final
+            self.journal.amend_header(objective=metric)
 
-    def note_best_folder(self, folder: Path) -> None:
-        """Tell readers of best weights outside the run. Within `log_dir`, they move with it."""
+    def record_best_folder(self, folder: Path) -> None:
+        """Store the path of best weights that are kept outside the run's folder.
+
+        A path inside `log_dir` is stored as a relative one, so that `log_dir` can be moved.
+        """
         folder = folder.resolve()
-        inside = folder.is_relative_to(self.info.log_dir)
-        path = os.path.relpath(folder, self.info.path) if inside else str(folder)
+        is_in_log_dir = folder.is_relative_to(self.info.log_dir)
+        path = os.path.relpath(folder, self.info.path) if is_in_log_dir else str(folder)
         self.journal.amend_header(best_path=escape_surrogates(path))
 
     def keys(self) -> list[str]:
-        """Those that this process has reported."""
+        """Return the sorted names of the metrics that this process has reported."""
         return sorted(self._flattener.keys)
 
     def history(self) -> History:
-        """All that this rank's journal says so far."""
+        """Read everything that this rank's journal holds so far."""
         return read_history(self.journal.path)
 
     def resume_at(self, step: int | None) -> None:
-        """Take back the reports after a step or, without one, go on after the last."""
-        self.resumed = True
+        """Roll back the reports after `step`. With None, continue after the last report."""
+        self.is_resumed = True
         if step is not None:
             self.journal.append(Resume(step))
-        self.steps = StepCounter.resumed(self.history())
+        self.steps = StepCounter.from_history(self.history())
         self.last_step = self.steps.highest
 
     def skip_to(self, step: int) -> None:
@@ -127,49 +161,55 @@ class LiveRun:
             )
         self.steps.highest = step
 
-    def sample_machine(self, interval: float) -> None:
+    def start_system_sampler(self, interval: float) -> None:
+        """Log system metrics every `interval` seconds, unless no thread can be started."""
         with contextlib.suppress(RuntimeError):
-            self._sampler = SystemSampler(self._write_sample, interval, get_default_probes())
+            self._sampler = SystemSampler(
+                self._write_system_metrics, interval, get_default_probes()
+            )
 
-    def _note_pause(self, seconds: float) -> None:
-        self._next_check = 0.0  # With the clock set back, it would be far off.
+    def _record_pause(self, seconds: float) -> None:
+        """Record time that does not count as training, such as while the machine slept."""
+        self._next_health_check = 0.0  # If the clock was set back, the check would be far off.
         self.journal.append(Pause(seconds))
 
-    def _write_sample(self, readings: dict[str, float]) -> None:
+    def _write_system_metrics(self, readings: dict[str, float]) -> None:
+        """Write a sample of system metrics, at most one for each second of the run."""
         second = int(time.time() - self.journal.header.started)
-        if second > self._last_second and not self.finished:
-            self._last_second = second
+        if second > self._last_sample_second and not self.is_finished:
+            self._last_sample_second = second
             self.journal.append(System(second, readings))
 
-    def write_plain(self, report: Mapping[Any, Any], step: Any) -> bool:
-        """Write the usual report: finite Python numbers under known keys. Decline any other.
+    def try_write_fast(self, report: Mapping[Any, Any], step: Any) -> bool:
+        """Write a report of finite Python numbers under known keys, or else return False.
 
-        Between two training steps the CPU's caches are cold, and each call or builtin costs
-        microseconds. Hence one loop, here, which halves the cost of a report.
+        This is the hot path. Between two training steps the CPU's caches are cold, and each call or
+        builtin costs microseconds. Doing the checks in one inline loop halves the cost of a report.
         """
         values = {**report}
         if step is None:
             step = values.pop("iteration", None)
         elif "iteration" in values:
             return False
-        known = self._flattener.keys
+        known_keys = self._flattener.keys
         for key in values:
             value = values[key]
             if type(value) is float:
-                if not (key in known and -1e308 < value < 1e308):  # NaN fails too.
+                if not (key in known_keys and -1e308 < value < 1e308):  # NaN fails too.
                     return False
-            elif not (type(value) is int and key in known and 0 <= value <= MAX_STEP):
+            elif not (type(value) is int and key in known_keys and 0 <= value <= MAX_STEP):
                 return False
         now = time.time()
         if (
             type(step) is not int
             or not 0 <= step <= MAX_STEP
-            or now >= self._next_check
+            or now >= self._next_health_check
             or not values
-            or not self.steps.record_if_later(values, step)
+            or not self.steps.try_record_fast(values, step)
         ):
             return False
-        self.last_step, self._last_thread = step, get_ident()
+        self.last_step = step
+        self._last_reporting_thread = get_ident()
         if self.observers:
             for observer in self.observers:
                 observer(step, values)
@@ -177,54 +217,60 @@ class LiveRun:
         return True
 
     def write(self, report: Mapping[Any, Any], step: int | None) -> None:
-        """Write any report. Without a step, it follows the highest so far."""
+        """Write any report to the journal. Without a step, it follows the highest so far."""
         values, media, examples = self._flattener.flatten(report)
         step = self.steps.record({**values, **dict.fromkeys(media)}, step)
-        self.last_step, self._this_thread.trains, self._last_thread = step, True, get_ident()
+        self.last_step = step
+        self._thread_state.is_training = True
+        self._last_reporting_thread = get_ident()
         for observer in self.observers:
             observer(step, values)
-        self.clock.now()  # After a sleep, the pause goes into the journal before this report.
-        if self.finished and not (self.has_late_reports and any(map(is_training_key, values))):
-            self._note_pause(time.time() - self._idle_since)
-        for key, each in examples.items():
-            # A training batch has other examples each time, so nothing could be set beside them.
+        self.clock.now()  # After a sleep, this puts the pause in the journal before the report.
+        if self.is_finished:
+            is_still_training = self.has_late_reports and any(map(is_training_key, values))
+            if not is_still_training:
+                self._record_pause(time.time() - self._idle_since)
+        for key, per_example in examples.items():
+            # Each training batch has different examples, so they could never be compared.
             if math.isfinite(values[key]) and not is_training_key(key):
-                self.journal.append(*encode_examples(self.info.path, step, key, each))
+                self.journal.append(*encode_examples(self.info.path, step, key, per_example))
         now = time.time()
         if values or media:
-            self._append(Report(step, now, values), media)
-        if self.finished:
+            self._append_report(Report(step, now, values), media)
+        if self.is_finished:
             self._has_trained_late |= any(map(is_training_key, values))
-            self._note_late_report()
-        elif now >= self._next_check:
-            self._next_check = now + _CHECK_SECONDS
+            self._record_late_report()
+        elif now >= self._next_health_check:
+            self._next_health_check = now + _HEALTH_CHECK_SECONDS
             self.journal.repair()
-            self.relays.name_the_stuck()
+            self.sync_workers.warn_if_stuck()
 
-    def _append(self, report: Report, media: dict[str, Media]) -> None:
-        """If the media make the line too long, each gets a line to itself."""
-        files = MediaFolder(self.info.path)
-        described = {key: files.describe(value) for key, value in media.items()}
+    def _append_report(self, report: Report, media: dict[str, Media]) -> None:
+        """Append a report. If its line would be too long, give each media value its own line."""
+        media_folder = MediaFolder(self.info.path)
+        descriptions = {key: media_folder.describe(value) for key, value in media.items()}
         try:
-            self.journal.append(
-                msgspec.structs.replace(report, media=described or None), files.added
-            )
+            entry = msgspec.structs.replace(report, media=descriptions or None)
+            self.journal.append(entry, media_folder.added)
         except ValueError as error:
-            if len(media) + bool(report.values) == 1:
-                warn_caller(f"cannot log {next(iter(media or report.values))[:80]!r}: {error}")
+            line_count = len(media) + (1 if report.values else 0)
+            if line_count == 1:  # It cannot be split further.
+                first_key = next(iter(media or report.values))
+                warn_caller(f"cannot log {first_key[:80]!r}: {error}")
                 return
             if report.values:
-                self._append(report, {})
+                self._append_report(report, {})
             for key, value in media.items():
-                self._append(Report(report.step, report.time, {}), {key: value})
+                self._append_report(Report(report.step, report.time, {}), {key: value})
 
-    def _note_late_report(self) -> None:
+    def _record_late_report(self) -> None:
+        """Arrange for a report that came after `finish` to reach the trackers at exit."""
         self._idle_since = time.time()
         if self.has_late_reports:
             return
         self.has_late_reports = True
         if threading.main_thread().is_alive():
-            self._late_hooks = ExitHooks(self._finish_at_exit, self.note_dying_thread)
+            self._late_exit_hooks = ExitHooks(self._finish_at_exit, self.on_thread_failure)
         else:  # Python is shutting down.
             warn(
                 "a report came after finish(). It is in the journal, and `mlx_report sync` sends "
@@ -235,83 +281,105 @@ class LiveRun:
         """Send the late reports. An error fails the run only if training had continued."""
         self.finish(*get_exit_status(error if self._has_trained_late else None))
 
-    def note_dying_thread(self, error: BaseException) -> None:
-        """Called on a thread that is dying. If it was reporting, the run may have died with it."""
-        if getattr(self._this_thread, "trains", False) or self._last_thread == get_ident():
-            self._thread_failure = self.last_step, error
+    def on_thread_failure(self, error: BaseException) -> None:
+        """Remember the calling thread's uncaught error, if this thread was reporting.
+
+        The run then ends with that error, unless another thread continues the training.
+        """
+        is_training = getattr(self._thread_state, "is_training", False)
+        if is_training or self._last_reporting_thread == get_ident():
+            self._thread_failure = (self.last_step, error)
 
     def flush(self) -> None:
-        if self.finished:
+        """Wait until the disk and the trackers have every report so far."""
+        if self.is_finished:
             self.finish(self._end.status, self._end.reason)
         else:
             self.journal.sync()
-            self.relays.wait(None)
+            self.sync_workers.wait(None)
 
     def finish(self, status: Status, reason: str | None) -> None:
         """End the run. After late reports, end it again, with the worse of the two outcomes."""
-        if self.forked or (self.finished and not self.has_late_reports):
+        if self.is_forked or (self.is_finished and not self.has_late_reports):
             return
-        if status == "finished" and self._thread_failure is not None:
-            step, error = self._thread_failure
-            if self.last_step <= step:  # Otherwise another thread has trained on.
-                status, reason = get_exit_status(error)
-        if (status, reason) == ("finished", None) and self.guard_outcome is not None:
-            status, reason = self.guard_outcome
-        if STATUSES.index(status) < STATUSES.index(self._end.status) or not self.finished:
-            self._end = End(
-                status, reason and escape_surrogates(self.masker.mask_text(reason)[:_MAX_REASON])
-            )
-        again = self.finished
-        if again:
-            self._note_pause(time.time() - self._idle_since)
+        status, reason = self._resolve_outcome(status, reason)
+        was_finished = self.is_finished
+        is_worse = STATUSES.index(status) < STATUSES.index(self._end.status)
+        if is_worse or not was_finished:
+            if reason:
+                reason = escape_surrogates(self.masker.mask_text(reason)[:_MAX_REASON_LENGTH])
+            self._end = End(status, reason)
+        if was_finished:
+            self._record_pause(time.time() - self._idle_since)
         elif status == "finished" and self._is_empty():
             warn_nothing_logged()
-        self._stop_watching()
+        self._mark_finished()
         self._idle_since = time.time()
         self.journal.end(self._end.status, self._end.reason)
-        if again:
-            self.relays.restart()
-        self.relays.wait(self._end.status)
+        if was_finished:
+            self.sync_workers.restart()
+        self.sync_workers.wait(self._end.status)
+
+    def _resolve_outcome(self, status: Status, reason: str | None) -> tuple[Status, str | None]:
+        """Replace `finished` if the training thread died, or if a guard's stop was caught."""
+        if status == "finished" and self._thread_failure is not None:
+            failed_step, error = self._thread_failure
+            if self.last_step <= failed_step:  # Otherwise another thread continued the training.
+                status, reason = get_exit_status(error)
+        if status == "finished" and reason is None and self.guard_outcome is not None:
+            return self.guard_outcome
+        return status, reason
 
     def _is_empty(self) -> bool:
+        """Return whether this is rank 0 and nothing has been logged."""
         if self.info.rank != 0 or self.last_step >= 0:  # A trainer may call only rank 0.
             return False
         return self.history().step is None  # A forked child may have logged.
 
-    def _stop_watching(self) -> None:
+    def _mark_finished(self) -> None:
+        """Stop the clock and the sampler, drop the observers, and call the finish callbacks."""
         self._has_trained_late = False
         self.clock.stop()
         if self._sampler is not None:
             self._sampler.stop()
-        if self._late_hooks is not None:
-            self._late_hooks.remove()
-        self.finished, self.has_late_reports, self._next_check = True, False, 0.0
+        if self._late_exit_hooks is not None:
+            self._late_exit_hooks.remove()
+        self.is_finished = True
+        self.has_late_reports = False
+        self._next_health_check = 0.0  # This keeps a late report off the fast path.
         _open_runs.discard(self)
-        closers, self.closers, self.observers = self.closers, [], []
-        for closer in closers:
-            closer()
+        callbacks = self.finish_callbacks
+        self.finish_callbacks = []
+        self.observers = []
+        for callback in callbacks:
+            callback()
 
     def abort(self) -> None:
-        """The process is about to exit, without waiting for any tracker."""
-        if not self.finished:
+        """Mark the run as interrupted without waiting for trackers, just before a forced exit."""
+        if not self.is_finished:
             self.journal.append(End("interrupted", "without saving"))
 
-    def leave_to_parent(self) -> None:
-        """A forked child may append to the journal. The parent's relays deliver its reports."""
-        self.forked = True
-        self.relays.leave_to_parent()
-        self.relays, self._sampler, self.observers = Relays(self.info.finish_timeout), None, []
+    def detach_after_fork(self) -> None:
+        """Leave the background work to the parent process. Call this in a forked child.
+
+        The child may still append to the journal. The parent's sync workers deliver its reports.
+        """
+        self.is_forked = True
+        self.sync_workers.detach_after_fork()
+        self.sync_workers = SyncWorkerPool(self.info.finish_timeout)
+        self._sampler = None
+        self.observers = []
         self.journal.leave_to_parent()
 
 
-def open_run_at(path: Path) -> LiveRun | None:
-    """The run that this process is writing in a folder."""
+def find_open_run(path: Path) -> LiveRun | None:
+    """Return the run that this process is writing in the folder `path`, if there is one."""
     return next((run for run in list(_open_runs) if run.info.path == path), None)
 
 
-def _after_fork() -> None:
+def _detach_runs_after_fork() -> None:
     while _open_runs:
-        _open_runs.pop().leave_to_parent()
+        _open_runs.pop().detach_after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_detach_runs_after_fork)

@@ -1,7 +1,4 @@
-"""Our callbacks in mlx-lm's own table.
-
-The interface of `mlx_lm.tuner.callbacks`, as presets of `Reporter`.
-"""
+"""Building callbacks from the names in `--report-to`, as `mlx_lm.tuner.callbacks` does."""
 
 import dataclasses
 import os
@@ -11,7 +8,7 @@ from typing import Any
 from mlx_report.callbacks.reporter import Reporter
 from mlx_report.callbacks.swanlab import SwanLabCallback
 from mlx_report.callbacks.tensorboard import TensorBoardCallback
-from mlx_report.callbacks.unused import note_accounted_for
+from mlx_report.callbacks.unused_warning import disable_exit_warning
 from mlx_report.callbacks.wandb import WandBCallback
 from mlx_report.integrations.trackers.registry import (
     ReportTo,
@@ -20,8 +17,9 @@ from mlx_report.integrations.trackers.registry import (
     resolve_trackers,
 )
 
-_PRESETS = (WandBCallback, SwanLabCallback, TensorBoardCallback)
+_BUILT_IN_CALLBACKS = (WandBCallback, SwanLabCallback, TensorBoardCallback)
 
+# Callback factories by name, as in mlx-lm's table of the same name. Users may add to it.
 SUPPORT_CALLBACK: dict[str, Callable[..., Any]] = {
     "wandb": WandBCallback,
     "swanlab": SwanLabCallback,
@@ -32,26 +30,35 @@ SUPPORT_CALLBACK: dict[str, Callable[..., Any]] = {
 def build_reporter(
     report_to: ReportTo, others: Mapping[str, Callable[..., Any]], **options: Any
 ) -> Reporter:
-    """A reporter for names of trackers, and of callbacks that were added to a table.
+    """Build a launcher's reporter, which wraps any third-party callbacks that are named.
 
     Args:
-        others: A trainer's own table. Ours comes first, and so do the names of our trackers.
-        options: `Reporter`'s keywords. Those that a callback takes are passed to it too.
+        report_to: Trackers, and the names of trackers or of registered callbacks.
+        others: The trainer's own callback factories, by name. `SUPPORT_CALLBACK` takes precedence.
+        **options: Keywords for `Reporter`. The callbacks get those that mlx-lm would pass them.
     """
-    table = {**others, **SUPPORT_CALLBACK}
-    makers = {name.lower(): maker for name, maker in table.items() if maker not in _PRESETS}
-    wanted = parse_report_to(report_to)
-    check_tracker_names((name for name in wanted if isinstance(name, str)), makers)
-    callbacks = [makers[name] for name in wanted if isinstance(name, str) and name in makers]
-    trackers = [name for name in wanted if not (isinstance(name, str) and name in makers)]
+    factories = {
+        name.lower(): factory
+        for name, factory in {**others, **SUPPORT_CALLBACK}.items()
+        if factory not in _BUILT_IN_CALLBACKS
+    }
+    requested = parse_report_to(report_to)
+    check_tracker_names((name for name in requested if isinstance(name, str)), factories)
+    callback_factories = []
+    trackers = []
+    for name in requested:
+        if isinstance(name, str) and name in factories:
+            callback_factories.append(factories[name])
+        else:
+            trackers.append(name)
     # A callback may log to an SDK's run, which then has to be in this process.
-    is_alone = not callbacks and options.get("wrapped_callback") is None
-    reporter = Reporter(trackers, **options, companion=is_alone)
+    has_callbacks = bool(callback_factories) or options.get("wrapped_callback") is not None
+    reporter = Reporter(trackers, **options, companion=not has_callbacks)
     link = reporter.chain_link
     link.settings = dataclasses.replace(link.settings, config_is_final=True)
-    note_accounted_for()  # A launcher says for itself why it does not train.
-    for maker in callbacks:
-        reporter.wrapped_callback = maker(
+    disable_exit_warning()  # A launcher that does not train explains why by itself.
+    for factory in callback_factories:
+        reporter.wrapped_callback = factory(
             project_name=options["project_name"],
             log_dir=os.fspath(options["log_dir"]),
             config=options["config"],
@@ -66,26 +73,30 @@ def get_reporting_callbacks(
     log_dir: str | os.PathLike[str] | None = None,
     config: Any = None,
 ) -> Any:
-    """A chain of the named callbacks with the last outermost, or None if none is named.
+    """Return a chain of the named callbacks, the last outermost, or None if there are none.
 
     Raises:
         ValueError: A name is unknown.
         ImportError: A tracker's SDK is not installed.
     """
-    wanted = parse_report_to(report_to)
-    check_tracker_names((name for name in wanted if isinstance(name, str)), SUPPORT_CALLBACK)
-    # Other people's callbacks may start in their constructors, so ours are all checked first.
-    makers = [SUPPORT_CALLBACK.get(name) if isinstance(name, str) else None for name in wanted]
+    requested = parse_report_to(report_to)
+    check_tracker_names((name for name in requested if isinstance(name, str)), SUPPORT_CALLBACK)
+    factories = [
+        SUPPORT_CALLBACK.get(name) if isinstance(name, str) else None for name in requested
+    ]
+    # Third-party callbacks may start in their constructors, so our trackers are all checked first.
     resolve_trackers(
-        name for name, maker in zip(wanted, makers, strict=True) if maker in (None, *_PRESETS)
+        name
+        for name, factory in zip(requested, factories, strict=True)
+        if factory is None or factory in _BUILT_IN_CALLBACKS
     )
     callback = None
-    for name, maker in zip(wanted, makers, strict=True):
+    for name, factory in zip(requested, factories, strict=True):
         options = {"project_name": project_name, "log_dir": log_dir, "config": config}
-        if maker is None:
+        if factory is None:
             callback = Reporter(name, **options, wrapped_callback=callback)
         else:
-            callback = maker(**options, wrapped_callback=callback)
+            callback = factory(**options, wrapped_callback=callback)
     return callback
 
 

@@ -1,6 +1,8 @@
-"""`Reporter`: the one way in.
+"""`Reporter`, the callback that records a run and sends it to trackers.
 
-- A report is in the journal when the call returns.
+It guarantees that:
+
+- A report is in the run's journal, an append-only file, when the call returns.
 - Reporting never changes, stalls or ends training. Only a wrapped callback can.
 - Reporters that wrap one another share one run, and each tracker gets each record once.
 """
@@ -13,14 +15,14 @@ from types import TracebackType
 from typing import Any, Self
 
 from mlx_report.callbacks.chaining import (
-    Link,
-    pass_down,
-    passing,
+    ChainLink,
+    drop_repeated_values,
+    forward_report,
+    forwarding,
     repeating_report,
-    without_repeats,
 )
-from mlx_report.callbacks.delivery.notifications import checked_targets
-from mlx_report.callbacks.opening import ReporterSettings
+from mlx_report.callbacks.delivery.notifications import parse_targets
+from mlx_report.callbacks.run_setup import ReporterSettings
 from mlx_report.integrations.trackers.registry import ReportTo, parse_report_to, resolve_trackers
 from mlx_report.runs.labels import parse_tags
 from mlx_report.runs.media import convert_visuals
@@ -37,7 +39,7 @@ from mlx_report.utils.training_callback import (
     get_exit_status,
 )
 
-_RECEIVERS = ("log", "on_train_loss_report", "on_val_loss_report")
+_REPORTING_METHODS = ("log", "on_train_loss_report", "on_val_loss_report")
 _CALLBACK_METHODS = (
     "on_train_loss_report",
     "on_val_loss_report",
@@ -48,25 +50,25 @@ _CALLBACK_METHODS = (
 
 
 class Reporter(TrainingCallback):
-    """Keeps a run's journal under `<log_dir>/runs/`, and feeds trackers from it.
+    """Records a run in a journal under `<log_dir>/runs/`, and sends it on to trackers.
 
     Args:
         report_to: Tracker names, as a comma list or a sequence, and `Tracker` objects.
-        project_name: The project, in the trackers that have them.
-        log_dir: By default, the working directory.
+        project_name: The project name, for trackers that have projects.
+        log_dir: The folder for the runs. By default, the working directory.
         config: A dict, dataclass or Namespace, read when the run starts.
-        name: By default, the last part of `log_dir`.
-        wrapped_callback: Gets each hook's dict after it is journalled.
+        name: The run's name. By default, the last part of `log_dir`.
+        wrapped_callback: A callback that gets each hook's dict after it is in the journal.
         finish_timeout: Seconds without progress after which a tracker is no longer waited for.
-        system_interval: Seconds between samples of the machine. None turns them off.
+        system_interval: Seconds between samples of system metrics. None turns them off.
         group: The `mx.distributed` group that shares the run. By default, the whole job.
-        distributed: False for a reporter that only one rank of a job makes.
+        distributed: False if only one rank of a distributed job creates this reporter.
         monitor: The metric that decides which weights are best, and ranks the run. By default, the
-            validation loss or another held-out metric with a usual name.
-        mode: "min" or "max". It is needed only where the metric's name does not tell.
+            validation loss or another held-out metric with a common name.
+        mode: "min" or "max". Needed only if it cannot be inferred from the metric's name.
         tags: Words to find the run by, here and in the trackers.
-        companion: Feed the named trackers from a process of their own, which outlives a crash.
-        notify: `desktop` or apprise URLs, to be told when the run ends, dies or stalls.
+        companion: Run the named trackers in a separate process, which outlives a crash.
+        notify: `desktop` or apprise URLs, to be notified when the run ends, dies or stalls.
     """
 
     def __init__(
@@ -93,13 +95,14 @@ class Reporter(TrainingCallback):
         if system_interval is not None and not system_interval >= 1:
             raise ValueError(f"system_interval must be None or at least 1, not {system_interval}")
         _check_group(group)
-        _check_callback(wrapped_callback)
+        _check_wrapped_callback(wrapped_callback)
         _check_mode(mode)
-        as_mapping(config)  # Refuses a wrong type now, and not at the first report.
+        as_mapping(config)  # Reject a wrong type now, not at the first report.
         self.wrapped_callback = wrapped_callback
-        wanted = parse_report_to(report_to)
+        requested = parse_report_to(report_to)
+        tracker_names = [tracker for tracker in requested if isinstance(tracker, str)]
         settings = ReporterSettings(
-            trackers=resolve_trackers(wanted),
+            trackers=resolve_trackers(requested),
             project=project_name,
             log_dir=Path(log_dir or "."),
             config=config,
@@ -110,24 +113,28 @@ class Reporter(TrainingCallback):
             distributed=distributed,
             objective=MonitoredMetric.from_arguments(monitor, mode),
             tags=parse_tags(tags),
-            for_companion=[name for name in wanted if companion and isinstance(name, str)],
-            notify=checked_targets(notify),
+            companion_trackers=tracker_names if companion else [],
+            notify=parse_targets(notify),
         )
-        as_is = all(getattr(type(self), each) is getattr(Reporter, each) for each in _RECEIVERS)
-        # For the package's own use; it may change.
-        self.chain_link = Link(self, settings, only_journals=as_is)
+        overrides_reporting = any(
+            getattr(type(self), method) is not getattr(Reporter, method)
+            for method in _REPORTING_METHODS
+        )
+        # Internal to this package: it may change in any release.
+        self.chain_link = ChainLink(self, settings, is_pass_through=not overrides_reporting)
 
     @property
     def path(self) -> Path | None:
-        """The run's folder, once it has started."""
+        """The run's folder, or None before the run has started."""
         run = self.chain_link.run
         return None if run is None else run.info.path
 
     def start(self, *, resume: str | None = None, step: int | None = None) -> Self:
-        """Open the run; after `finish`, open a new one. In a job, every rank must get here.
+        """Open the run or, after `finish`, a new one. Every rank of a job must call this.
 
         Args:
-            resume: The id of a run in `log_dir` to continue. It keeps its config, under this one's.
+            resume: The id of a run in `log_dir` to continue. It keeps its config, updated with
+                this reporter's.
             step: The number of steps already done. A report without a step follows it. With
                 `resume`, reports after it are rolled back; by default all are kept.
 
@@ -146,16 +153,19 @@ class Reporter(TrainingCallback):
     def log(self, values: Mapping[Any, Any], step: Any = None) -> None:
         """Report numbers, arrays, text and media, nested to any depth.
 
-        `step` is the number of training iterations behind the weights that were measured. Without
-        one it is `values["iteration"]`, or else one more than the highest so far. Steps that
-        restart in each epoch are continued, so that no epoch overwrites another.
+        Args:
+            values: The values by name.
+            step: The number of training iterations behind the weights that were measured. By
+                default, `values["iteration"]`, or else one more than the highest step so far.
+                Steps that restart in each epoch are continued, so that no epoch overwrites another.
         """
         if type(values) is not dict and not isinstance(values, Mapping):
             raise TypeError(f"log takes a mapping of names to values, not {type(values).__name__}")
-        if (run := self.chain_link.run) is not None:
-            if run.shared and passing.repeating:
-                values, step = without_repeats(run, values, step)
-            if run.write_plain(values, step):
+        run = self.chain_link.run
+        if run is not None:
+            if run.is_shared and forwarding.is_repeating:
+                values, step = drop_repeated_values(run, values, step)
+            if run.try_write_fast(values, step):
                 return
         values, step = _split_step(values, step)
         run = run or self.chain_link.ensure_started()
@@ -168,25 +178,26 @@ class Reporter(TrainingCallback):
     def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
         """Log a trainer's report, then pass it to the wrapped callback."""
         run = self.chain_link.run
-        if run is None or (run.shared and passing.run is run):
-            self._report(train_info, "on_train_loss_report")
+        if run is None or (run.is_shared and forwarding.run is run):
+            self._log_and_forward(train_info, "on_train_loss_report")
             return
-        self.log(train_info)  # The same as `_report` in one call fewer, for the usual report.
+        # The common case is `_log_and_forward` inlined, which saves a call at every step.
+        self.log(train_info)
         if self.wrapped_callback is not None:
-            pass_down(self.wrapped_callback, "on_train_loss_report", train_info, run)
+            forward_report(self.wrapped_callback, "on_train_loss_report", train_info, run)
 
     def on_val_loss_report(self, val_info: dict[str, Any]) -> None:
         """Log a trainer's validation, then pass it to the wrapped callback."""
-        self._report(val_info, "on_val_loss_report")
+        self._log_and_forward(val_info, "on_val_loss_report")
 
     def flush(self) -> None:
         """Wait until the trackers have every report so far. The reporter stays usable."""
         self.chain_link.flush()
 
     def finish(self, status: Status = "finished", reason: str | None = None) -> None:
-        """End the run. Exit does so if the program does not.
+        """End the run. If the program does not call this, it is called at exit.
 
-        Reports made afterwards, such as a test's, belong to the same run, and another `finish`
+        Reports made afterwards, such as test scores, belong to the same run, and another `finish`
         sends them to the trackers. Without such reports, only the first call counts.
         """
         if status not in STATUSES[1:]:
@@ -198,22 +209,23 @@ class Reporter(TrainingCallback):
 
     def __exit__(
         self,
-        kind: type[BaseException] | None,
+        error_type: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
         self.finish(*get_exit_status(error))
         return isinstance(error, StopTraining) and error.status == "stopped"
 
-    def _report(self, info: dict[str, Any], hook: str) -> None:
+    def _log_and_forward(self, info: dict[str, Any], hook: str) -> None:
+        """Log a trainer's report, then pass it to the same hook of the wrapped callback."""
         run = self.chain_link.run or self.chain_link.ensure_started()
-        if run.shared and passing.run is run:
-            with repeating_report():
+        if run.is_shared and forwarding.run is run:
+            with repeating_report():  # An outer reporter has already logged it.
                 self.log(info)
         else:
             self.log(info)
         if self.wrapped_callback is not None:
-            pass_down(self.wrapped_callback, hook, info, run)
+            forward_report(self.wrapped_callback, hook, info, run)
 
 
 def _check_group(group: Any) -> None:
@@ -224,7 +236,7 @@ def _check_group(group: Any) -> None:
         )
 
 
-def _check_callback(callback: Any) -> None:
+def _check_wrapped_callback(callback: Any) -> None:
     if callback is None:
         return
     if isinstance(callback, type) or not any(hasattr(callback, name) for name in _CALLBACK_METHODS):
@@ -243,14 +255,20 @@ def _check_mode(mode: Any) -> None:
 
 
 def _split_step(values: Mapping[Any, Any], step: Any) -> tuple[Mapping[Any, Any], int | None]:
-    """An `iteration` that says the same as the step is the axis, and not one more series."""
-    step = None if step is None else to_step(step)
+    """Return a report's metrics and its step.
+
+    The key `iteration` is the step, and is removed from the metrics. It stays a metric only if it
+    differs from an explicit `step`.
+    """
+    if step is not None:
+        step = to_step(step)
     if "iteration" not in values:
         return values, step
-    others = {key: value for key, value in values.items() if key != "iteration"}
+    iteration = values["iteration"]
+    metrics = {key: value for key, value in values.items() if key != "iteration"}
     if step is None:
-        return others, None if values["iteration"] is None else to_step(values["iteration"])
+        return metrics, None if iteration is None else to_step(iteration)
     with contextlib.suppress(TypeError, ValueError):
-        if to_number(values["iteration"]) == step:
-            return others, step
+        if to_number(iteration) == step:
+            return metrics, step
     return values, step

@@ -4,6 +4,6 @@ from mlx_report.callbacks.tracker_callback import TrackerCallback
 
 
 class SwanLabCallback(TrackerCallback):
-    """Reports to SwanLab. Its run opens at the start, not in the constructor."""
+    """Reports to SwanLab. The SwanLab run opens with ours, not in the constructor."""
 
     _tracker = "swanlab"

@@ -10,7 +10,7 @@ from mlx_report.utils.ranks import get_rank
 
 
 class TensorBoardLogger:
-    """Logs on rank 0 alone, to a run under `path`. `tensorboard --logdir PATH` shows it.
+    """Logs to a run under `path`, on rank 0 only. `tensorboard --logdir PATH` shows it.
 
     Example:
         with TensorBoardLogger("out") as logger:
@@ -20,11 +20,11 @@ class TensorBoardLogger:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.fspath(path)
         self._reporter = Reporter("tensorboard", log_dir=path, distributed=False)
-        self._logs = get_rank() == 0
+        self._is_rank_zero = get_rank() == 0
 
     @property
     def path(self) -> str:
-        """The folder that was given."""
+        """The folder that was passed to the constructor."""
         return self._path
 
     def log(self, name: str, data: Any, step: Any) -> None:
@@ -33,12 +33,12 @@ class TensorBoardLogger:
 
     def log_dict(self, payload: Mapping[str, Any], step: Any) -> None:
         """Report several values."""
-        if self._logs:
+        if self._is_rank_zero:
             self._reporter.log(payload, step)
 
     def log_visuals(self, name: str, data: Any, step: Any, fps: float = 4) -> None:
         """Report a 3-D array as an image, or a 5-D one as videos."""
-        if self._logs:
+        if self._is_rank_zero:
             self._reporter.log_visuals(name, data, step, fps)
 
     def flush(self) -> None:
@@ -46,7 +46,7 @@ class TensorBoardLogger:
         self._reporter.flush()
 
     def close(self) -> None:
-        """End the run. Exit does so if the program does not."""
+        """End the run. If the program does not call this, it is called at exit."""
         self._reporter.finish()
 
     def __enter__(self) -> Self:

@@ -9,25 +9,30 @@ from mlx_report.callbacks.reporter import Reporter
 from mlx_report.utils.training_callback import TrainingCallback
 
 
-def _once_started(hook: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(hook)
-    def started_first(self: Reporter, *given: Any, **named: Any) -> None:
-        self.chain_link.ensure_started()
-        hook(self, *given, **named)
+def _start_run_before(hook: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a hook so that the run is open before the hook is called."""
 
-    return started_first
+    @functools.wraps(hook)
+    def wrapper(self: Reporter, *args: Any, **kwargs: Any) -> None:
+        self.chain_link.ensure_started()
+        hook(self, *args, **kwargs)
+
+    return wrapper
 
 
 class TrackerCallback(Reporter):
-    """A reporter to one tracker, with the constructor of mlx-lm's callbacks."""
+    """A reporter for one tracker, with the constructor of mlx-lm's callbacks.
+
+    A subclass sets `_tracker` to the tracker's name.
+    """
 
     _tracker: str
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        """A subclass may use the SDK before it calls ours, so its hooks find the run open."""
-        super().__init_subclass__(**options)
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Open the run before a subclass's hooks, which may use the SDK before calling `super`."""
+        super().__init_subclass__(**kwargs)
         for name in vars(cls).keys() & {"on_train_loss_report", "on_val_loss_report"}:
-            setattr(cls, name, _once_started(vars(cls)[name]))
+            setattr(cls, name, _start_run_before(vars(cls)[name]))
 
     def __init__(
         self,

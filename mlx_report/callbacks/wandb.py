@@ -4,6 +4,6 @@ from mlx_report.callbacks.tracker_callback import TrackerCallback
 
 
 class WandBCallback(TrackerCallback):
-    """Reports to Weights & Biases. Its run opens at the start, not in the constructor."""
+    """Reports to Weights & Biases. The W&B run opens with ours, not in the constructor."""
 
     _tracker = "wandb"

@@ -1,1 +1,1 @@
-"""Getting a journal to the trackers, during the run or after it."""
+"""Sending a run's journal to trackers, during the run or after it, and sending notifications."""

@@ -1,4 +1,4 @@
-"""Keeping a live run's page current, on a thread of its own."""
+"""Keeping a run's HTML report up to date during training, on a background thread."""
 
 import contextlib
 import threading
@@ -9,50 +9,62 @@ from pathlib import Path
 from mlx_report.runs.layout import REPORT_FILE, journal_path
 from mlx_report.utils.messages import describe_error, warn
 
-MIN_REFRESH_SECONDS, MAX_REFRESH_SECONDS = 10.0, 60.0
-_REST_PER_WORK = 100  # It takes a hundredth of a core at most, however long the run's journal.
+MIN_REFRESH_SECONDS = 10.0
+MAX_REFRESH_SECONDS = 60.0
+# Seconds of rest per second of work, so that the page takes at most 1% of a core on any run.
+_REST_PER_WORK = 100
 
-PageWriter = Callable[[Path, float | None], None]  # of a run, and the seconds until the next
+# Takes a run's folder, and the seconds until the next refresh or None for the final page.
+PageWriter = Callable[[Path, float | None], None]
 
 
 class LivePage:
-    """Writes it often while the run is young, and only when the journal has grown."""
+    """Rewrites a run's HTML report whenever its journal has grown, less often as the run ages."""
 
-    def __init__(self, run: Path, write: PageWriter) -> None:
-        self._run, self._write, self._closed = run, write, threading.Event()
+    def __init__(self, run_folder: Path, write_page: PageWriter) -> None:
+        self._run_folder = run_folder
+        self._write_page = write_page
+        self._closed = threading.Event()
         self._has_written = False
-        self._thread = threading.Thread(target=self._keep, name="mlx-report page", daemon=True)
+        self._thread = threading.Thread(
+            target=self._refresh_until_closed, name="mlx-report page", daemon=True
+        )
         with contextlib.suppress(RuntimeError):  # No thread can start while Python shuts down.
             self._thread.start()
 
     def close(self) -> None:
-        """Once the run has ended, so that no page is left saying that it goes on."""
+        """Stop refreshing. Call this after the run has ended.
+
+        A page that was written is written once more, so that it does not show the run as running.
+        """
         self._closed.set()
         if self._thread.is_alive():
             self._thread.join()
         if self._has_written:
-            self._write_if_behind(None)
+            self._write_if_stale(None)
 
-    def _keep(self) -> None:
-        began, wait = time.monotonic(), MIN_REFRESH_SECONDS
-        while not self._closed.wait(wait):
-            wait = min(
-                max((time.monotonic() - began) / 20, MIN_REFRESH_SECONDS), MAX_REFRESH_SECONDS
-            )
-            work, is_warm = time.thread_time(), self._has_written
-            self._write_if_behind(wait)
-            if is_warm:  # The first time loads the views.
-                wait = max(wait, _REST_PER_WORK * (time.thread_time() - work))
+    def _refresh_until_closed(self) -> None:
+        started_at = time.monotonic()
+        interval = MIN_REFRESH_SECONDS
+        while not self._closed.wait(interval):
+            age = time.monotonic() - started_at
+            interval = min(max(age / 20, MIN_REFRESH_SECONDS), MAX_REFRESH_SECONDS)
+            cpu_time_before = time.thread_time()
+            is_first_write = not self._has_written
+            self._write_if_stale(interval)
+            if not is_first_write:  # The first write is slow only because it imports the views.
+                interval = max(interval, _REST_PER_WORK * (time.thread_time() - cpu_time_before))
 
-    def _write_if_behind(self, follow: float | None) -> None:
-        page = self._run / REPORT_FILE
+    def _write_if_stale(self, refresh_seconds: float | None) -> None:
+        """Write the page if it is older than the journal. With None, always write it."""
+        page = self._run_folder / REPORT_FILE
         try:
-            reported = journal_path(self._run, 0).stat().st_mtime
-            if follow is None or not page.exists() or page.stat().st_mtime <= reported:
+            reported_at = journal_path(self._run_folder, 0).stat().st_mtime
+            if refresh_seconds is None or not page.exists() or page.stat().st_mtime <= reported_at:
                 self._has_written = True
-                self._write(self._run, follow)
-        except OSError:  # A full disk is the journal's to report.
+                self._write_page(self._run_folder, refresh_seconds)
+        except OSError:  # The journal already warns of a full disk.
             pass
-        except Exception as error:  # No view is worth disturbing the training.
+        except Exception as error:  # A broken page must not disturb the training.
             warn(f"the page is no longer kept current ({describe_error(error)})")
             self._closed.set()

@@ -1,4 +1,8 @@
-"""Telling someone who is not at the terminal."""
+"""Sending notifications about a run.
+
+A target is `desktop`, or an apprise URL for a service such as Slack. The URLs are secrets, so no
+message ever repeats one.
+"""
 
 import logging
 import subprocess
@@ -16,70 +20,90 @@ TARGETS_VARIABLE = "MLX_REPORT_NOTIFY"
 # apprise's names. Services such as Slack and Discord colour a message by them.
 Severity = Literal["info", "warning", "failure"]
 
-_SECONDS = 10
-# The words are arguments, and so never part of the script.
+_DESKTOP_TIMEOUT_SECONDS = 10
+# The title and the body are passed as arguments, so they can never run as part of the script.
 _APPLESCRIPT = "on run {heading, body}\ndisplay notification body with title heading\nend run"
 
 
-def checked_targets(targets: str | Iterable[str] | None) -> list[str]:
-    """Each once. Errors never repeat a target, which is a secret.
+def parse_targets(targets: str | Iterable[str] | None) -> list[str]:
+    """Return the distinct targets in an iterable or a space-separated string.
 
     Raises:
-        UsageError: One is neither `desktop` nor a URL.
-        ImportError: A URL needs apprise.
+        UsageError: A target is neither `desktop` nor a URL.
+        ImportError: There is a URL, and apprise is not installed.
     """
-    given = targets.split() if isinstance(targets, str) else map(str, targets or ())
-    if MASK in (checked := list(dict.fromkeys(given))):
-        checked.remove(MASK)
+    if isinstance(targets, str):
+        targets = targets.split()
+    distinct = list(dict.fromkeys(str(target) for target in targets or ()))
+    if MASK in distinct:  # It came from a stored config.
+        distinct.remove(MASK)
         warn(
-            f"a notice's URL is never stored or shown. Give it again, or keep it in {TARGETS_VARIABLE}"
+            "a notice's URL is never stored or shown. Give it again, or keep it in "
+            f"{TARGETS_VARIABLE}"
         )
-    if urls := [target for target in checked if target != DESKTOP]:
+    urls = [target for target in distinct if target != DESKTOP]
+    if urls:
         if not all("://" in url for url in urls):
             raise UsageError("a notice goes to desktop, or to an apprise URL such as ntfy://TOPIC")
         require_package("apprise", "1.9", "a notice to a URL")
-    return checked
+    return distinct
 
 
-def usable_targets(targets: list[str]) -> list[str]:
-    """Name those that apprise does not understand, while someone may still be watching."""
-    usable = [target for target in targets if target == DESKTOP or _service(target)]
+def filter_usable_targets(targets: list[str]) -> list[str]:
+    """Return the targets that can be notified, and warn about URLs that apprise rejects.
+
+    Call this when the run starts, while someone may still be watching the terminal.
+    """
+    usable = [target for target in targets if target == DESKTOP or _create_service(target)]
     for target in targets:
         if target not in usable:
-            warn(f"apprise does not understand the {_scheme(target)} URL, which gets no notices")
+            warn(
+                f"apprise does not understand the {_get_scheme(target)} URL, which gets no notices"
+            )
     return usable
 
 
-def send(target: str, title: str, body: str, severity: Severity) -> None:
-    """A failure is named, and costs nothing."""
+def send_notification(target: str, title: str, body: str, severity: Severity) -> None:
+    """Send a notification to one target. A failure only gives a warning."""
     try:
-        is_sent = _show(title, body) if target == DESKTOP else _post(target, title, body, severity)
+        if target == DESKTOP:
+            is_sent = _show_on_desktop(title, body)
+        else:
+            is_sent = _post_to_url(target, title, body, severity)
     except Exception:  # Its text could hold the URL.
         is_sent = False
     if not is_sent:
-        warn(f"the notice to {_scheme(target)} could not be sent")
+        warn(f"the notice to {_get_scheme(target)} could not be sent")
 
 
-def _show(title: str, body: str) -> bool:
-    """macOS may still hide it, if notifications from Script Editor are not allowed."""
+def _show_on_desktop(title: str, body: str) -> bool:
+    """Show a desktop notification, and return whether the command succeeded.
+
+    macOS may still hide it, if notifications from Script Editor are not allowed.
+    """
     command = ["osascript", "-e", _APPLESCRIPT] if sys.platform == "darwin" else ["notify-send"]
     with subprocesses.start_process(
         *command, "--", title, body, stdout=subprocess.DEVNULL
     ) as process:
         try:
-            return process.wait(_SECONDS) == 0
+            return process.wait(_DESKTOP_TIMEOUT_SECONDS) == 0
         finally:
             process.kill()
 
 
-def _post(url: str, title: str, body: str, severity: Severity) -> bool:
+def _post_to_url(url: str, title: str, body: str, severity: Severity) -> bool:
+    """Send a notification through apprise, and return whether that succeeded."""
     import apprise
 
-    service, text = _service(url), apprise.NotifyFormat.TEXT
-    return bool(service and service.notify(body, title, notify_type=severity, body_format=text))
+    service = _create_service(url)
+    if not service:
+        return False
+    text_format = apprise.NotifyFormat.TEXT
+    return bool(service.notify(body, title, notify_type=severity, body_format=text_format))
 
 
-def _service(url: str) -> Any:
+def _create_service(url: str) -> Any:
+    """Return an apprise client for a URL, or None if apprise does not understand it."""
     import apprise
 
     logging.getLogger("apprise").disabled = True  # Its messages can hold the URL.
@@ -87,5 +111,6 @@ def _service(url: str) -> Any:
     return service if service.add(url) else None
 
 
-def _scheme(target: str) -> str:
+def _get_scheme(target: str) -> str:
+    """Return the part of a target that is safe to print, such as `slack`."""
     return target.partition("://")[0][:20]

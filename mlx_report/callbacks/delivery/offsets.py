@@ -1,8 +1,11 @@
-"""How much of a journal each destination of a tracker is known to have.
+"""Sync offsets: how much of a run's journal each tracker is known to have.
 
-Only a clean finish counts, unless a tracker's flush is durable: most SDKs lose their buffer when
-the process is killed. Up to version 0.3, the receipts of W&B and SwanLab named no destination.
-Such a receipt counts for the next one that is used, so that nothing is sent twice.
+There is one file for each tracker, rank and destination (such as a W&B project). An offset advances
+only at a clean finish, unless the tracker's flush is durable: most SDKs lose their buffer when the
+process is killed.
+
+Up to version 0.3, the offsets of W&B and SwanLab named no destination. Such an offset counts for
+the next destination that is used, so that nothing is sent twice.
 """
 
 import contextlib
@@ -21,87 +24,114 @@ from mlx_report.runs.migrations import guess_tracker_store
 from mlx_report.runs.records import RunInfo
 from mlx_report.utils.files import lock_folder, write_bytes
 
-_RECEIPTS = "delivered"
+_OFFSETS_DIR = "delivered"
 
 
-class Receipt(msgspec.Struct, frozen=True):
-    """How far into the journal one tracker is."""
+class SyncOffset(msgspec.Struct, frozen=True):
+    """How far one tracker has got in a journal. The field names are stored as JSON keys.
+
+    Attributes:
+        offset: The number of the journal's bytes that the tracker has received.
+        open: A sync worker has started, and has not ended.
+        labels: A checksum of the name, tags and note that the tracker was given.
+        offline: The records are in the SDK's local files, and not on its server.
+        store: The destination, for a tracker that has a choice of them.
+        has_gap: A record after `offset` was lost, and later ones may have arrived.
+    """
 
     offset: int = 0
-    open: bool = False  # A relay began, and has not ended.
-    labels: int | None = None  # a checksum of the name, tags and note that the tracker was given
-    offline: bool = False  # The records are in the SDK's local files, and not with its service.
-    store: str | None = None  # for a tracker that has a choice of them
-    has_gap: bool = False  # A record after `offset` was lost, and later ones may have arrived.
+    open: bool = False
+    labels: int | None = None
+    offline: bool = False
+    store: str | None = None
+    has_gap: bool = False
 
-    def covers(self, info: RunInfo) -> bool:
-        has_labels = self.labels == labels_checksum(info)
-        has_labels |= self.labels is None and not (info.path / LABELS_FILE).exists()
+    def is_up_to_date(self, info: RunInfo) -> bool:
+        """Return whether the tracker has the whole journal, and the run's current labels."""
+        if self.labels is None:
+            has_labels = not (info.path / LABELS_FILE).exists()
+        else:
+            has_labels = self.labels == compute_labels_checksum(info)
         return has_labels and self.offset >= journal_path(info.path, info.rank).stat().st_size
 
 
-def labels_checksum(info: RunInfo) -> int:
+def compute_labels_checksum(info: RunInfo) -> int:
+    """Compute a checksum of a run's name, tags and note."""
     return zlib.crc32(ascii((info.name, info.tags, info.note)).encode())
 
 
-def receipt_path(run: Path, tracker: str, rank: int) -> Path:
-    return run / _RECEIPTS / f"{quote(tracker, safe='')}-{rank}.json"
+def get_offset_path(run_folder: Path, tracker_name: str, rank: int) -> Path:
+    """Return the path of the file that holds a tracker's sync offset for one rank."""
+    return run_folder / _OFFSETS_DIR / f"{quote(tracker_name, safe='')}-{rank}.json"
 
 
-def receipt_for(name: str, tracker: Tracker, info: RunInfo) -> tuple[Path | None, str | None]:
-    """Configure a tracker, and return the path of its destination's receipt and that destination.
+def configure_destination(
+    name: str, tracker: Tracker, info: RunInfo
+) -> tuple[Path | None, str | None]:
+    """Configure a tracker for a run, and let it choose its destination.
 
-    A tracker that is disabled has no receipt.
+    Returns:
+        The path of that destination's sync offset, and the destination if the tracker has a choice
+        of them. Both are None if the tracker is disabled.
     """
     if hasattr(tracker, "configure"):
         tracker.configure(info)
-    path, store = _receipt_of_store(name, tracker, info)
+    path, destination = _choose_destination(name, tracker, info)
     if getattr(tracker, "is_disabled", False):
         return None, None
-    return path, store
+    return path, destination
 
 
-def _receipt_of_store(name: str, tracker: Tracker, info: RunInfo) -> tuple[Path, str | None]:
-    path = receipt_path(info.path, name, info.rank)
+def _choose_destination(name: str, tracker: Tracker, info: RunInfo) -> tuple[Path, str | None]:
+    """Return the path of a sync offset, and the destination that the tracker chooses.
+
+    The first destination's file is named after the tracker. Those of others add a checksum.
+    """
+    path = get_offset_path(info.path, name, info.rank)
     if not hasattr(tracker, "choose_store"):
         return path, None
-    first = read_receipt(path)
-    store = tracker.choose_store(
-        first.store or (guess_tracker_store(name, info.path) if first.offset else None)
-    )
-    if first.store in (None, store):
-        return path, store
-    return receipt_path(info.path, f"{name}@{zlib.crc32(ascii(store).encode())}", info.rank), store
+    first = read_sync_offset(path)
+    previous_destination = first.store or None
+    if previous_destination is None and first.offset:
+        previous_destination = guess_tracker_store(name, info.path)
+    destination = tracker.choose_store(previous_destination)
+    if first.store in (None, destination):
+        return path, destination
+    checksum = zlib.crc32(ascii(destination).encode())
+    return get_offset_path(info.path, f"{name}@{checksum}", info.rank), destination
 
 
 @contextlib.contextmanager
-def sole_sender(run: Path) -> Iterator[None]:
-    """Two commands that read one receipt would both send what it lacks."""
+def lock_offsets(run_folder: Path) -> Iterator[None]:
+    """Lock a run's sync offsets, so that two commands cannot both send the same records."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # A run that cannot be written has no receipts.
-            (run / _RECEIPTS).mkdir(exist_ok=True)
-            stack.enter_context(lock_folder(run / _RECEIPTS))
+        with contextlib.suppress(OSError):  # A run that cannot be written has no offsets.
+            (run_folder / _OFFSETS_DIR).mkdir(exist_ok=True)
+            stack.enter_context(lock_folder(run_folder / _OFFSETS_DIR))
         yield
 
 
-def trackers_served(run: Path) -> list[str]:
-    """Those that the run has reported to, and that can be had again by name."""
-    paths = sorted((run / _RECEIPTS).glob("[!.]*-0.json"))
-    return list(filter(is_registered, (unquote(p.name.removesuffix("-0.json")) for p in paths)))
+def list_used_trackers(run_folder: Path) -> list[str]:
+    """Return the trackers that a run has reported to, if they can be created again by name."""
+    paths = sorted((run_folder / _OFFSETS_DIR).glob("[!.]*-0.json"))
+    names = [unquote(path.name.removesuffix("-0.json")) for path in paths]
+    return [name for name in names if is_registered(name)]
 
 
-def sync_command(run: Path, trackers: list[str]) -> str:
-    """The command that sends the trackers what they lack."""
-    return shlex.join(["mlx_report", "sync", str(run), "--report-to", ",".join(trackers)])
+def format_sync_command(run_folder: Path, trackers: list[str]) -> str:
+    """Return the shell command that sends the trackers what they lack of a run."""
+    return shlex.join(["mlx_report", "sync", str(run_folder), "--report-to", ",".join(trackers)])
 
 
-def read_receipt(path: Path) -> Receipt:
+def read_sync_offset(path: Path) -> SyncOffset:
+    """Read a sync offset. A missing or damaged file means that nothing has been sent."""
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Receipt)
+        return msgspec.json.decode(path.read_bytes(), type=SyncOffset)
     except (OSError, msgspec.DecodeError):
-        return Receipt()
+        return SyncOffset()
 
 
-def write_receipt(path: Path, receipt: Receipt) -> None:
-    with contextlib.suppress(OSError):  # At worst a later sync sends some records again.
-        write_bytes(path, msgspec.json.encode(receipt), durable=False)
+def write_sync_offset(path: Path, sync_offset: SyncOffset) -> None:
+    """Write a sync offset, ignoring errors: at worst, a later sync sends some records again."""
+    with contextlib.suppress(OSError):
+        write_bytes(path, msgspec.json.encode(sync_offset), durable=False)

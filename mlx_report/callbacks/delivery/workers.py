@@ -1,10 +1,8 @@
-"""The relays of a live run, one for each tracker.
-
-A thread that follows the journal and feeds one tracker.
+"""Sync workers: threads that each follow a run's journal and send its records to one tracker.
 
 - The tracker gets each record once, in journal order.
-- One that is slow or stuck costs no memory and no data, because its queue is the journal.
-- One that raises or hangs is named once. It touches neither the training nor other trackers.
+- A slow or stuck tracker costs no memory and loses no data, because its queue is the journal.
+- A tracker that raises or hangs gets one warning. It affects neither training nor other trackers.
 """
 
 import dataclasses
@@ -14,19 +12,19 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from mlx_report.callbacks.delivery.companion.client import Companion, Order
+from mlx_report.callbacks.delivery.companion.client import Companion, CompanionTask
 from mlx_report.callbacks.delivery.offsets import (
-    Receipt,
-    labels_checksum,
-    read_receipt,
-    receipt_for,
-    receipt_path,
-    sync_command,
-    write_receipt,
+    SyncOffset,
+    compute_labels_checksum,
+    configure_destination,
+    format_sync_command,
+    get_offset_path,
+    read_sync_offset,
+    write_sync_offset,
 )
 from mlx_report.integrations.trackers.protocol import RecordsLost, Tracker
 from mlx_report.integrations.trackers.registry import is_registered, make_unique_name
@@ -38,265 +36,348 @@ from mlx_report.utils.system.exit import wait_for_idle_at_exit
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import Status
 
-# Batches are several times cheaper than single records, whose SDK code has gone cold.
+# Batches are several times cheaper than single records, for which the SDK's code is not in cache.
 BATCH_SECONDS = 1.0
-# Between records. Unless the relay lets go of the GIL, the training thread waits 5 ms for it.
+# Between records. Unless a worker releases the GIL, the training thread waits 5 ms for it.
 _PAUSE_SECONDS = 0.0005
-Feed = tuple[str, Tracker, RunInfo]
+# The bounds on how long the start of a run waits for its trackers.
+_MIN_START_SECONDS = 5.0
+_MAX_START_SECONDS = 15.0
 
-_START_SECONDS = (5.0, 15.0)  # the least and the most that starting waits for trackers
+
+class TrackerFeed(NamedTuple):
+    """A tracker, with its name and the run to send to it."""
+
+    name: str
+    tracker: Tracker
+    info: RunInfo
 
 
-class Relay:
-    """A cursor on one rank's journal, with the thread that hands its records to one tracker."""
+class SyncWorker:
+    """A thread that sends one rank's journal to one tracker. It starts on construction.
+
+    Args:
+        name: The tracker's name, for warnings and for its sync offset.
+        tracker: The tracker. Its methods are called on the worker's thread.
+        info: The run and the rank.
+        again: Send everything, and not only what the tracker lacks.
+
+    Attributes:
+        sent_count: The number of records that the tracker has accepted from this worker.
+        is_complete: The worker has ended, and no call to the tracker failed.
+    """
 
     def __init__(self, name: str, tracker: Tracker, info: RunInfo, *, again: bool = False) -> None:
-        """Start delivering what the tracker lacks or, with `again`, everything."""
-        self.name, self.tracker = name, tracker
-        self.delivered = 0
-        self.complete = False
+        self.name = name
+        self.tracker = tracker
         self.info = info
-        self._receipt_path: Path | None = None
-        self._afresh = again or getattr(tracker, "starts_afresh", False)
-        self._receipt = Receipt()
+        self.sent_count = 0
+        self.is_complete = False
+        self._sends_everything = again or getattr(tracker, "starts_afresh", False)
+        self._offset_path: Path | None = None
+        self._sync_offset = SyncOffset()
+
         self._wake = threading.Event()
-        self._changed = threading.Condition()
-        self._requested = 0
-        self._served = -1  # 0 once started, then the number of the last request served
+        self._state_changed = threading.Condition()
+        self._last_request = 0  # Requests are numbered from 1.
+        self._last_served = -1  # 0 once the tracker has started
         self._requested_at = time.monotonic()
-        self._status: Status | None = None
-        self._busy_since: float | None = None
-        self._given_up_on: float | None = None
-        self._module_count, self._imported_at = len(sys.modules), 0.0
-        self._failed = self._named = self._ended = False
+        self._final_status: Status | None = None
+
+        self._call_started_at: float | None = None  # of the tracker call in progress
+        self._stuck_call_started_at: float | None = None
+        self._module_count = len(sys.modules)
+        self._imported_at = 0.0
+        self._has_failed = False
+        self._has_warned = False
+        self._has_ended = False
+
         self._thread = threading.Thread(target=self._run, name=f"mlx-report {name}", daemon=True)
         self._thread.start()
         wait_for_idle_at_exit(self._thread)
 
+    @property
+    def is_offline(self) -> bool:
+        """Whether the tracker writes to its local files, and not to its server."""
+        return bool(getattr(self.tracker, "is_offline", False))
+
     def wait_started(self, deadline: float) -> None:
-        with self._changed:
-            self._changed.wait_for(self._is_served, deadline - time.monotonic())
+        """Wait until the tracker has started, or `time.monotonic()` reaches `deadline`."""
+        with self._state_changed:
+            self._state_changed.wait_for(self._is_idle, deadline - time.monotonic())
 
     def request(self, status: Status | None = None) -> None:
-        """Ask for a flush or, with a status, for the finish. Then call `wait`."""
-        with self._changed:
-            self._status = self._status or status
-            self._requested += 1
+        """Ask the worker to flush or, given a status, to finish. Then call `wait`."""
+        with self._state_changed:
+            self._final_status = self._final_status or status
+            self._last_request += 1
             self._requested_at = time.monotonic()
         self._wake.set()
 
     def wait(self) -> None:
-        """Wait for the request as long as the tracker makes progress."""
-        with self._changed:
-            while not self._changed.wait_for(self._is_served, 0.05):
-                if self.is_stuck(since=self._requested_at):
+        """Wait until the latest request is served, for as long as the tracker makes progress."""
+        with self._state_changed:
+            while not self._state_changed.wait_for(self._is_idle, 0.05):
+                if self.check_stuck(since=self._requested_at):
                     return
-        if self._ended:
+        if self._has_ended:
             self._thread.join()
 
     def _catch_up(self) -> None:
+        """Flush and wait, unless this is the worker's own thread or the worker has ended."""
         if threading.current_thread() is not self._thread and self._thread.is_alive():
             self.request()
             self.wait()
 
-    def is_stuck(self, since: float = 0.0) -> bool:
-        """Whether one call has lasted past the time limit. If so, say it once."""
-        began, limit = self._busy_since, self.info.finish_timeout
-        if began is None:
-            return False
-        since = max(since, self._last_import())
-        if began != self._given_up_on and time.monotonic() - max(began, since) > limit:
-            self._given_up_on = began
-            self._name_once(f"has made no progress for {limit:g} s")
-        return began == self._given_up_on
+    def check_stuck(self, since: float = 0.0) -> bool:
+        """Return whether a call to the tracker has outlasted the time limit, and warn once if so.
 
-    def _last_import(self) -> float:
-        """On a busy machine, importing an SDK can outlast the limit, and yet it is progress."""
-        is_starting = self._served < 0
+        Args:
+            since: Time before this `time.monotonic()` does not count toward the limit.
+        """
+        started_at = self._call_started_at
+        if started_at is None:
+            return False
+        limit = self.info.finish_timeout
+        last_progress = max(started_at, since, self._poll_last_import_time())
+        if started_at != self._stuck_call_started_at and time.monotonic() - last_progress > limit:
+            self._stuck_call_started_at = started_at
+            self._warn_once(f"has made no progress for {limit:g} s")
+        return started_at == self._stuck_call_started_at
+
+    def _poll_last_import_time(self) -> float:
+        """Return when a new module was last noticed while the tracker was starting.
+
+        On a busy machine, importing an SDK can outlast the time limit, and yet it is progress.
+        """
+        is_starting = self._last_served < 0
         if is_starting and len(sys.modules) != self._module_count:
-            self._module_count, self._imported_at = len(sys.modules), time.monotonic()
+            self._imported_at = time.monotonic()
+            self._module_count = len(sys.modules)
         return self._imported_at
 
-    def _is_served(self) -> bool:
-        return self._ended or self._served == self._requested
+    def _is_idle(self) -> bool:
+        """Return whether the worker has ended, or has started and served every request."""
+        return self._has_ended or self._last_served == self._last_request
 
     def _run(self) -> None:
+        """Start the tracker, send it records until the finish is requested, and finish it."""
         sync_worker_thread.catch_up = self._catch_up
         try:
-            if self._call(self._open_receipt) and self._call(self.tracker.start, self.info):
-                self._prepare_refill()
-                reader = RecordReader(self.info.path, self.info.rank, self._first_offset())
-                status = self._follow(reader)
-                self._call(self.tracker.finish, status)
-                self._note_delivered(reader)
-            self.complete = not self._failed
+            if self._try_call(self._open_offset) and self._try_call(self.tracker.start, self.info):
+                self._prepare_resend()
+                reader = RecordReader(self.info.path, self.info.rank, self._find_start_offset())
+                status = self._send_until_finish(reader)
+                self._try_call(self.tracker.finish, status)
+                self._advance_offset(reader)
+            self.is_complete = not self._has_failed
         except OSError as error:
-            self._name_once(f"cannot be fed ({describe_error(error)})")
+            self._warn_once(f"cannot be fed ({describe_error(error)})")
         finally:
-            self._note(open=False)
-            with self._changed:
-                self._ended = True
-                self._changed.notify_all()
+            self._update_offset(open=False)
+            with self._state_changed:
+                self._has_ended = True
+                self._state_changed.notify_all()
 
-    def _open_receipt(self) -> None:
-        self._receipt_path, store = receipt_for(self.name, self.tracker, self.info)
-        if self._receipt_path is not None and not self._afresh:
-            self._receipt = read_receipt(self._receipt_path)
-        # The store is noted now, so that a `sync` after a failure goes to the same one.
-        self._note(open=True, store=store)
+    def _open_offset(self) -> None:
+        """Configure the tracker, read its sync offset, and mark that as in use."""
+        self._offset_path, destination = configure_destination(self.name, self.tracker, self.info)
+        if self._offset_path is not None and not self._sends_everything:
+            self._sync_offset = read_sync_offset(self._offset_path)
+        # The destination is stored now, so that a `sync` after a failure goes to the same one.
+        self._update_offset(open=True, store=destination)
 
-    def _prepare_refill(self) -> None:
-        if (self._afresh or self._receipt.has_gap) and hasattr(self.tracker, "refill"):
-            self._call(self.tracker.refill)
+    def _prepare_resend(self) -> None:
+        """Tell the tracker if it is about to get records that it may already have."""
+        may_repeat = self._sends_everything or self._sync_offset.has_gap
+        if may_repeat and hasattr(self.tracker, "refill"):
+            self._try_call(self.tracker.refill)
 
-    def _first_offset(self) -> int:
-        """Start over if earlier records only went offline; skip those that the service has."""
-        offset = 0 if self._receipt.offline and not self.is_offline else self._receipt.offset
-        last = None if self._afresh else getattr(self.tracker, "last_record", None)
-        journal = journal_path(self.info.path, self.info.rank)
-        return offset if last is None else find_offset_after(journal, offset, *last)
+    def _find_start_offset(self) -> int:
+        """Return the position in the journal of the first record that the tracker lacks."""
+        offset = self._sync_offset.offset
+        if self._sync_offset.offline and not self.is_offline:
+            offset = 0  # The earlier records never reached the server.
+        if self._sends_everything:
+            return offset
+        last_record = getattr(self.tracker, "last_record", None)  # the last on the server
+        if last_record is None:
+            return offset
+        return find_offset_after(journal_path(self.info.path, self.info.rank), offset, *last_record)
 
-    @property
-    def is_offline(self) -> bool:
-        return bool(getattr(self.tracker, "is_offline", False))
+    def _advance_offset(self, reader: RecordReader) -> None:
+        """Store that the tracker has all that was read, unless a call to it has failed."""
+        if not self._has_failed:
+            self._update_offset(
+                offset=reader.follower.offset,
+                labels=compute_labels_checksum(self.info),
+                offline=self.is_offline,
+                has_gap=False,
+            )
 
-    def _note_delivered(self, reader: RecordReader) -> None:
-        if not self._failed:
-            offset, labels = reader.follower.offset, labels_checksum(self.info)
-            self._note(offset=offset, labels=labels, offline=self.is_offline, has_gap=False)
+    def _update_offset(self, **changes: Any) -> None:
+        """Change fields of the sync offset, and write it."""
+        self._sync_offset = msgspec.structs.replace(self._sync_offset, **changes)
+        if self._offset_path is not None:
+            write_sync_offset(self._offset_path, self._sync_offset)
 
-    def _note(self, **changes: Any) -> None:
-        self._receipt = msgspec.structs.replace(self._receipt, **changes)
-        if self._receipt_path is not None:
-            write_receipt(self._receipt_path, self._receipt)
-
-    def _follow(self, reader: RecordReader) -> Status:
-        wants_samples = getattr(self.tracker, "system_samples", False)
-        requested = 0
+    def _send_until_finish(self, reader: RecordReader) -> Status:
+        """Send new records in batches until the finish is requested, and return its status."""
+        wants_system_metrics = getattr(self.tracker, "system_samples", False)
+        request = 0
         while True:
-            with self._changed:
-                self._served = requested
-                self._changed.notify_all()
+            with self._state_changed:
+                self._last_served = request
+                self._state_changed.notify_all()
             self._wake.wait(BATCH_SECONDS)
             self._wake.clear()
-            with self._changed:
-                requested, status = self._requested, self._status
-            before = self.delivered
+            with self._state_changed:
+                request = self._last_request
+                status = self._final_status
+            sent_before = self.sent_count
             for record in reader.read():
-                if wants_samples or record.axis == "iteration":
-                    self.delivered += self._call(self.tracker.write, record)
-                    if self._requested == self._served:  # Nobody waits, so training goes on.
+                if wants_system_metrics or record.axis == "iteration":
+                    if self._try_call(self.tracker.write, record):
+                        self.sent_count += 1
+                    if self._last_request == self._last_served:  # Nobody waits: training is on.
                         time.sleep(_PAUSE_SECONDS)
-            if self.delivered > before or requested > self._served:
-                self._call(self.tracker.flush)
+            if self.sent_count > sent_before or request > self._last_served:
+                self._try_call(self.tracker.flush)
                 if getattr(self.tracker, "flush_is_durable", False):
-                    self._note_delivered(reader)
+                    self._advance_offset(reader)
             if status is not None:
                 reader.follower.warn_about_damage()
                 return status
 
-    def _call(self, method: Callable[..., object], *arguments: Any) -> bool:
-        self._busy_since = time.monotonic()
+    def _try_call(self, method: Callable[..., object], *arguments: Any) -> bool:
+        """Call into the tracker, and return whether that succeeded. An error becomes a warning."""
+        self._call_started_at = time.monotonic()
         try:
             method(*arguments)
         except BaseException as error:  # SDKs call sys.exit, too.
-            self._failed = True
-            is_lost = method == self.tracker.write or isinstance(error, RecordsLost)
-            if is_lost and not self._receipt.has_gap:
-                self._note(has_gap=True)
-            self._name_once(f"failed ({Masker().mask_text(describe_error(error))})")
+            self._has_failed = True
+            has_lost_records = method == self.tracker.write or isinstance(error, RecordsLost)
+            if has_lost_records and not self._sync_offset.has_gap:
+                self._update_offset(has_gap=True)
+            self._warn_once(f"failed ({Masker().mask_text(describe_error(error))})")
             return False
         finally:
-            self._busy_since = None
+            self._call_started_at = None
         return True
 
-    def _name_once(self, problem: str) -> None:
-        if self._named:
+    def _warn_once(self, problem: str) -> None:
+        if self._has_warned:
             return
-        self._named = True
-        command = sync_command(self.info.path, [self.name])
+        self._has_warned = True
+        command = format_sync_command(self.info.path, [self.name])
         advice = f"; to send them later: {command}" if is_registered(self.name) else ""
         warn(f"{self.name} {problem}. The journal has every report{advice}")
 
 
-class Relays:
-    """Starts relays and waits for them, side by side."""
+class SyncWorkerPool:
+    """A run's sync workers and its companion process, which are started and awaited together."""
 
     def __init__(self, finish_timeout: float) -> None:
         self._finish_timeout = finish_timeout
-        self._relays: dict[str, Relay] = {}
+        self._workers: dict[str, SyncWorker] = {}
         self._companion: Companion | None = None
-        self._handed_over: list[Feed] = []  # the companion's
+        self._companion_feeds: list[TrackerFeed] = []
 
-    def add(self, feeds: list[Feed]) -> None:
-        """Start relays, and wait a bounded time for their SDKs, which the program may use next."""
-        least, most = _START_SECONDS
-        deadline = time.monotonic() + min(max(self._finish_timeout, least), most)
-        for relay in self.start(feeds):
-            relay.wait_started(deadline)
-
-    def hand_over(self, info: RunInfo, feeds: list[Feed], notices: list[str]) -> None:
-        """Start a companion for named trackers and notices. `add` takes any that it leaves."""
-        if info.rank == 0 and self._companion is None and (feeds or notices):
-            self._handed_over = [feed for feed in feeds if not _needs_this_process(feed[1])]
-            names = [name for name, _, _ in self._handed_over]
-            try:
-                if names or notices:
-                    info = dataclasses.replace(info, trainer=os.getpid())
-                    self._companion = Companion(Order(info, names, notices, sys.argv))
-            except (OSError, RuntimeError, TypeError) as error:
-                self._handed_over = []
-                lost = ", so there will be no notices" if notices else ""
-                warn(f"the companion process cannot start ({describe_error(error)}){lost}")
-
-    def start(self, feeds: list[Feed]) -> list[Relay]:
-        """A relay for each tracker that has none."""
+    def start(self, feeds: list[TrackerFeed]) -> list[SyncWorker]:
+        """Start a worker for each tracker that is not yet being fed, and return the new workers."""
         started = []
         for name, tracker, info in feeds:
-            if self._is_fed(name, tracker) or (info.rank and not getattr(tracker, "all_ranks", 0)):
+            if self._is_already_fed(name, tracker):
                 continue
-            name = make_unique_name(name, self._relays)
+            if info.rank != 0 and not getattr(tracker, "all_ranks", False):
+                continue
+            unique_name = make_unique_name(name, self._workers)
             try:
-                self._relays[name] = Relay(name, tracker, info)
+                self._workers[unique_name] = SyncWorker(unique_name, tracker, info)
             except RuntimeError as error:  # No thread can start while Python shuts down.
-                warn(f"{name} cannot start ({describe_error(error)}). The journal has every report")
+                cause = describe_error(error)
+                warn(f"{unique_name} cannot start ({cause}). The journal has every report")
             else:
-                started.append(self._relays[name])
+                started.append(self._workers[unique_name])
         return started
 
-    def _is_fed(self, name: str, tracker: Tracker) -> bool:
-        apart = [name for name, _, _ in self._handed_over]
-        by_name = name != type(tracker).__name__ and name in [*self._relays, *apart]
-        return by_name or any(relay.tracker is tracker for relay in self._relays.values())
+    def start_and_wait(self, feeds: list[TrackerFeed]) -> None:
+        """Start workers, and wait a bounded time for their SDKs, which the program may use next."""
+        timeout = min(max(self._finish_timeout, _MIN_START_SECONDS), _MAX_START_SECONDS)
+        deadline = time.monotonic() + timeout
+        for worker in self.start(feeds):
+            worker.wait_started(deadline)
+
+    def start_companion(self, info: RunInfo, feeds: list[TrackerFeed], notify: list[str]) -> None:
+        """Start the companion process on rank 0, if it has trackers to feed or targets to notify.
+
+        Trackers that it cannot take are left for a later call of `start`.
+        """
+        if info.rank != 0 or self._companion is not None:
+            return
+        self._companion_feeds = [feed for feed in feeds if not _needs_this_process(feed.tracker)]
+        names = [feed.name for feed in self._companion_feeds]
+        if not names and not notify:
+            return
+        try:
+            info = dataclasses.replace(info, trainer=os.getpid())
+            task = CompanionTask(info=info, trackers=names, notify=notify, argv=sys.argv)
+            self._companion = Companion(task)
+        except (OSError, RuntimeError, TypeError) as error:
+            self._companion_feeds = []
+            consequence = ", so there will be no notices" if notify else ""
+            warn(f"the companion process cannot start ({describe_error(error)}){consequence}")
+
+    def _is_already_fed(self, name: str, tracker: Tracker) -> bool:
+        """Return whether a worker or the companion has this tracker, or one of the same name."""
+        # A tracker that was passed as an object is named after its class, which others may share.
+        if name != type(tracker).__name__:
+            companion_names = [feed.name for feed in self._companion_feeds]
+            if name in self._workers or name in companion_names:
+                return True
+        return any(worker.tracker is tracker for worker in self._workers.values())
 
     def restart(self) -> None:
-        """After a finish, reopen the trackers that took all of the run, for what came since."""
-        done = [relay for relay in self._relays.values() if relay.complete]
-        apart = [
-            f for f in self._handed_over if read_receipt(receipt_path(f[2].path, f[0], 0)).offset
+        """Reopen the trackers that received the whole run, for reports made after its finish."""
+        completed = [
+            TrackerFeed(worker.name, worker.tracker, worker.info)
+            for worker in self._workers.values()
+            if worker.is_complete
         ]
-        for relay in done:
-            if hasattr(relay.tracker, "keep_records"):
-                relay.tracker.keep_records()
-        self._relays, self._companion, self._handed_over = {}, None, []
-        self.add([*((relay.name, relay.tracker, relay.info) for relay in done), *apart])
+        completed_by_companion = [
+            feed
+            for feed in self._companion_feeds
+            if read_sync_offset(get_offset_path(feed.info.path, feed.name, 0)).offset
+        ]
+        for feed in completed:
+            if hasattr(feed.tracker, "keep_records"):
+                feed.tracker.keep_records()
+        self._workers = {}
+        self._companion = None
+        self._companion_feeds = []
+        self.start_and_wait(completed + completed_by_companion)
 
-    def leave_to_parent(self) -> None:
+    def detach_after_fork(self) -> None:
+        """Close a forked child's copy of the connection to the companion."""
         if self._companion is not None:
-            self._companion.leave_to_parent()
+            self._companion.detach_after_fork()
 
-    def name_the_stuck(self) -> None:
-        for relay in list(self._relays.values()):
-            relay.is_stuck()
+    def warn_if_stuck(self) -> None:
+        """Warn once about each tracker whose current call has outlasted the time limit."""
+        for worker in list(self._workers.values()):
+            worker.check_stuck()
 
     def wait(self, status: Status | None) -> None:
         """Wait until the trackers have everything and, given a status, have finished."""
-        relays: list[Relay | Companion] = [*self._relays.values(), *filter(None, [self._companion])]
-        for relay in relays:  # All are asked first, so that their time limits run side by side.
-            relay.request(status)
-        for relay in relays:
-            relay.wait()
+        workers: list[SyncWorker | Companion] = list(self._workers.values())
+        if self._companion is not None:
+            workers.append(self._companion)
+        for worker in workers:  # All are asked first, so that their time limits run concurrently.
+            worker.request(status)
+        for worker in workers:
+            worker.wait()
 
 
 def _needs_this_process(tracker: Tracker) -> bool:
+    """Return whether a tracker has to run in the training process, and not in the companion."""
     return bool(getattr(tracker, "needs_this_process", lambda: False)())

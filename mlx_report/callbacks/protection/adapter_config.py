@@ -1,4 +1,4 @@
-"""The `adapter_config.json` with which mlx-lm loads saved weights, read from the model itself."""
+"""Deriving from a model the `adapter_config.json` that mlx-lm needs to load its weights."""
 
 from typing import Any
 
@@ -24,21 +24,21 @@ def derive_adapter_config(weights: TrainedWeights) -> dict[str, Any]:
     }
     if not adapters:
         return {"fine_tune_type": "full"}
-    problem = _why_unloadable(weights, adapters)
+    problem = _explain_if_unloadable(weights, adapters)
     if problem:
         warn(
             f"mlx_lm.load cannot load the saved weights, because {problem}. Build the model as you "
             "do now, and call model.load_weights(path, strict=False)"
         )
         return {}
-    first = next(iter(adapters.values()))
+    adapter = next(iter(adapters.values()))
     return {
-        "fine_tune_type": "dora" if _is_dora(first) else "lora",
+        "fine_tune_type": "dora" if _is_dora(adapter) else "lora",
         "num_layers": sum(map(_has_adapter, model.layers)),
         "lora_parameters": {
-            "rank": _rank(first),
-            "scale": float(first.scale),
-            "dropout": round(1 - first.dropout._p_1, 12),
+            "rank": _get_lora_rank(adapter),
+            "scale": float(adapter.scale),
+            "dropout": round(1 - adapter.dropout._p_1, 12),
             # mlx-lm also takes full paths, which describe any choice of layers exactly.
             "keys": sorted(adapters),
         },
@@ -49,10 +49,14 @@ def _is_mlx_lm_model(model: Any) -> bool:
     return any(base.__module__.startswith("mlx_lm.models.") for base in type(model).__mro__)
 
 
-def _why_unloadable(weights: TrainedWeights, adapters: dict[str, Any]) -> str | None:
+def _explain_if_unloadable(weights: TrainedWeights, adapters: dict[str, Any]) -> str | None:
+    """Return the reason why mlx-lm cannot rebuild these adapters, or None if it can."""
     if not all(type(module).__module__.startswith("mlx_lm.") for module in adapters.values()):
         return "the adapters are not mlx-lm's"
-    kinds = {(_is_dora(module), _rank(module), float(module.scale)) for module in adapters.values()}
+    kinds = {
+        (_is_dora(module), _get_lora_rank(module), float(module.scale))
+        for module in adapters.values()
+    }
     if len(kinds) > 1:
         return "the adapters differ in type, rank or scale"
     for name in weights.get_arrays():
@@ -69,6 +73,6 @@ def _is_dora(adapter: Any) -> bool:
     return "m" in adapter
 
 
-def _rank(adapter: Any) -> int:
+def _get_lora_rank(adapter: Any) -> int:
     # A mixture of experts has (experts, rank, inputs), and other layers have (inputs, rank).
     return int(adapter.lora_a.shape[1])

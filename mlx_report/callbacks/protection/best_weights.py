@@ -1,4 +1,4 @@
-"""Keeping the weights that scored best."""
+"""Saving the weights that have the best validation score so far."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -22,63 +22,86 @@ class BestWeights:
     """A folder that holds the weights with the best score so far.
 
     Args:
-        config: Gives what is saved beside the weights, for mlx-lm to load them with.
-        writes: False on the ranks that only keep count.
-        run_id: For a folder outside the run's own, which later runs may take over.
+        weights: The model's weights to save.
+        folder: Where to save them.
+        get_config: Returns the `adapter_config.json` that mlx-lm needs to load them.
+        is_writer: False on the ranks that only track the best score, and write no files.
+        run_id: Stored with weights outside the run's own folder, which a later run may overwrite.
+
+    Attributes:
+        score: The score of the saved weights, or None if there are none.
     """
 
     def __init__(
         self,
+        *,
         weights: TrainedWeights,
         folder: Path,
-        config: Callable[[], dict[str, Any]],
-        *,
-        writes: bool,
+        get_config: Callable[[], dict[str, Any]],
+        is_writer: bool,
         run_id: str | None = None,
     ) -> None:
         self.folder = folder
         self.score: Score | None = None
-        self._weights, self._config, self._writes, self._run_id = weights, config, writes, run_id
+        self._weights = weights
+        self._get_config = get_config
+        self._is_writer = is_writer
+        self._run_id = run_id
 
-    def offer(self, score: Score) -> bool:
-        """Keep the model's present weights if the score is the best yet, and say whether it did."""
-        if not score.beats(self.score) or find_non_finite(arrays := self._weights.get_arrays()):
-            return False
+    def save_if_best(self, score: Score) -> None:
+        """Save the model's current weights if they are finite and `score` is the best yet.
+
+        A failed save gives a warning, and leaves the best score as it was.
+        """
+        if not score.beats(self.score):
+            return
+        arrays = self._weights.get_arrays()
+        if find_non_finite(arrays):
+            return
         try:
-            if self._writes:
-                if config := self._config():
+            if self._is_writer:
+                config = self._get_config()
+                if config:
                     write_json(self.folder / ADAPTER_CONFIG_FILE, config)
-                save_arrays(
-                    self.folder / WEIGHTS_FILE, arrays, encode_best_score(score, self._run_id)
-                )
+                metadata = encode_best_score(score, self._run_id)
+                save_arrays(self.folder / WEIGHTS_FILE, arrays, metadata)
         except SAVE_ERRORS as error:
-            where = f"of step {score.step} in {self.folder}"
-            warn(f"cannot save the best weights {where}: {describe_save_error(error)}")
-            return False
+            cause = describe_save_error(error)
+            warn(f"cannot save the best weights of step {score.step} in {self.folder}: {cause}")
+            return
         self.score = score
-        return True
 
-    def resume(self, objective: MonitoredMetric | None, last_step: int) -> None:
-        """Go on from the folder's weights, unless they are of a later step or another objective."""
+    def resume(self, metric: MonitoredMetric | None, last_step: int) -> None:
+        """Take the best score from the saved weights.
+
+        Weights from after `last_step`, or chosen by a different metric, are moved aside instead.
+        """
         saved = read_best_score(self.folder)
-        if saved is None or (saved.step <= last_step and objective in (None, saved.objective)):
+        if saved is None or (saved.step <= last_step and metric in (None, saved.objective)):
             self.score = saved
         else:
-            self.set_aside()
+            self.move_aside()
 
-    def discard(self) -> None:
-        """Delete weights that have turned out not to be those of their score."""
+    def delete(self) -> None:
+        """Delete the saved weights, and forget their score."""
         self.score = None
-        if self._writes:
+        if self._is_writer:
             remove_path(self.folder / WEIGHTS_FILE)
 
-    def set_aside(self) -> None:
-        """Start afresh. The weights move to a folder beside this one: none may be as good again."""
+    def move_aside(self) -> None:
+        """Move the saved weights to a sibling folder, and forget their score.
+
+        They are not deleted, since training may never reach as good a score again.
+        """
         self.score = None
-        if self._writes and (saved := read_best_score(self.folder)) is not None:
-            aside = self.folder.resolve()
-            aside = aside.with_name(f"{aside.name}{ROLLED_BACK_INFIX}{saved.step}")
-            for name in (ADAPTER_CONFIG_FILE, WEIGHTS_FILE):
-                if (self.folder / name).exists():
-                    link_or_copy(self.folder / name, aside / name)
-            remove_path(self.folder / WEIGHTS_FILE)
+        if not self._is_writer:
+            return
+        saved = read_best_score(self.folder)
+        if saved is None:
+            return
+        folder = self.folder.resolve()
+        backup = folder.with_name(f"{folder.name}{ROLLED_BACK_INFIX}{saved.step}")
+        for name in (ADAPTER_CONFIG_FILE, WEIGHTS_FILE):
+            if (self.folder / name).exists():
+                link_or_copy(self.folder / name, backup / name)
+        remove_path(self.folder / WEIGHTS_FILE)

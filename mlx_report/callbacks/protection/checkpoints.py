@@ -1,4 +1,4 @@
-"""Saving and loading all that it takes to continue a run exactly."""
+"""Saving and loading checkpoints, which hold all that it takes to resume a run exactly."""
 
 import contextlib
 import io
@@ -35,92 +35,123 @@ from mlx_report.utils.messages import warn
 from mlx_report.utils.ranks import Group, all_gather, all_gather_bytes, broadcast, get_rank
 from mlx_report.utils.weights import Arrays, load_arrays, save_arrays
 
-_OPTIMIZER = "optimizer.safetensors"
+_OPTIMIZER_FILE = "optimizer.safetensors"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainingState:
-    """All ranks share the weights and the optimizer. `parts` are one rank's own, by name."""
+    """The contents of a checkpoint.
+
+    Attributes:
+        step: The number of steps done.
+        weights: The trained weights, which are the same on all ranks.
+        optimizer: The optimizer's state, which is the same on all ranks.
+        parts: This rank's own state by name, such as that of its random generators.
+        has_best_weights: `weights` are the run's best weights, so their file can be shared.
+        trial: The name and config by which a `Protector` finds the run again.
+    """
 
     step: int
     weights: Arrays
     optimizer: dict[str, Any]
     parts: dict[str, Any]
-    has_the_best_weights: bool = False
+    has_best_weights: bool = False
     trial: Trial | None = None
 
 
 def save_checkpoint(
-    run: Path, checkpoint: TrainingState, config: dict[str, Any] | None, job: Group | None
+    run_folder: Path, state: TrainingState, config: dict[str, Any] | None, group: Group | None
 ) -> None:
-    """Add a checkpoint on rank 0's disk, with the best weights as they stand. A collective."""
-    write_tree(own_parts := io.BytesIO(), checkpoint.parts)
-    every_ranks_parts = (
-        all_gather_bytes(own_parts.getvalue(), job) if job else [own_parts.getvalue()]
-    )
-    if job and get_rank(job) != 0:
+    """Write a checkpoint atomically on rank 0's disk. Every rank must call this.
+
+    It includes the best weights so far, and `config` as `adapter_config.json`. Of the older
+    checkpoints, only the newest is kept.
+    """
+    buffer = io.BytesIO()
+    write_tree(buffer, state.parts)
+    parts_by_rank = all_gather_bytes(buffer.getvalue(), group) if group else [buffer.getvalue()]
+    if group and get_rank(group) != 0:
         return
-    folder = get_checkpoint_folder(run, checkpoint.step)
-    # One stays, to stand in if the new one is damaged. The others go first, to leave room.
-    for older in [each for each in list_checkpoints(run) if each != folder][:-1]:
+    folder = get_checkpoint_folder(run_folder, state.step)
+    # One stays, in case the new one is damaged. The others are deleted first, to make room.
+    older_folders = [path for path in list_checkpoints(run_folder) if path != folder]
+    for older in older_folders[:-1]:
         remove_path(older)
+    best_file = run_folder / BEST_WEIGHTS_FILE
     with atomic_path(folder) as draft:
-        if checkpoint.has_the_best_weights and (run / BEST_WEIGHTS_FILE).exists():
-            link_or_copy(run / BEST_WEIGHTS_FILE, draft / WEIGHTS_FILE)
+        if state.has_best_weights and best_file.exists():
+            link_or_copy(best_file, draft / WEIGHTS_FILE)
         else:
-            save_arrays(draft / WEIGHTS_FILE, checkpoint.weights)
-        with atomic_file(draft / _OPTIMIZER) as file:
-            write_tree(file, checkpoint.optimizer)
-        for rank, parts in enumerate(every_ranks_parts):
-            write_bytes(draft / _parts_file(rank), parts)
-        if checkpoint.trial is not None:
-            write_json(draft / TRIAL_FILE, checkpoint.trial)
+            save_arrays(draft / WEIGHTS_FILE, state.weights)
+        with atomic_file(draft / _OPTIMIZER_FILE) as file:
+            write_tree(file, state.optimizer)
+        for rank, parts in enumerate(parts_by_rank):
+            write_bytes(draft / _format_parts_file_name(rank), parts)
+        if state.trial is not None:
+            write_json(draft / TRIAL_FILE, state.trial)
         if config:
             write_json(draft / ADAPTER_CONFIG_FILE, config)
-        if (run / BEST_WEIGHTS_FILE).exists():
-            link_or_copy(run / BEST_WEIGHTS_FILE, draft / BEST_WEIGHTS_FILE)
-        write_manifest(draft, checkpoint.step)
+        if best_file.exists():
+            link_or_copy(best_file, draft / BEST_WEIGHTS_FILE)
+        write_manifest(draft, state.step)
         remove_path(folder)
     sync_folder(folder.parent)
 
 
-def load_checkpoint(folder: Path | None, step: int, job: Group | None) -> TrainingState:
-    """Rank 0 gives the folder. The others, which may not have its disk, give None."""
+def load_checkpoint(folder: Path | None, step: int, group: Group | None) -> TrainingState:
+    """Read a checkpoint on rank 0, and send it to the other ranks. Every rank must call this.
 
-    def contents(name: str) -> bytes:
+    Args:
+        folder: The checkpoint's folder. None on the other ranks, which may not share the disk.
+        step: The checkpoint's step.
+        group: The ranks, or None for a single process.
+    """
+
+    def read_bytes(name: str) -> bytes:
         data = (folder / name).read_bytes() if folder else b""
-        return broadcast(data, job) if job else data
+        return broadcast(data, group) if group else data
 
-    def source(name: str) -> Any:
-        return str(folder / name) if folder and not job else io.BytesIO(contents(name))
+    def get_source(name: str) -> Any:
+        """Return a file's path in a single process, and otherwise a buffer with its contents."""
+        if folder and not group:
+            return str(folder / name)
+        return io.BytesIO(read_bytes(name))
 
-    weights, optimizer = load_arrays(source(WEIGHTS_FILE)), read_tree(source(_OPTIMIZER))
-    if is_manifest_of_version_0_1(manifest := contents(MANIFEST_FILE)):
-        return TrainingState(
-            step,
-            weights,
-            *upgrade_version_0_1_checkpoint(optimizer, manifest, contents(ADAPTER_CONFIG_FILE)),
-        )
-    sources = [source(_parts_file(rank)) for rank in range(job.size() if job else 1)]
-    return TrainingState(step, weights, optimizer, read_tree(sources[get_rank(job) if job else 0]))
+    weights = load_arrays(get_source(WEIGHTS_FILE))
+    optimizer = read_tree(get_source(_OPTIMIZER_FILE))
+    manifest = read_bytes(MANIFEST_FILE)
+    if is_manifest_of_version_0_1(manifest):
+        adapter_config = read_bytes(ADAPTER_CONFIG_FILE)
+        optimizer, parts = upgrade_version_0_1_checkpoint(optimizer, manifest, adapter_config)
+    else:
+        # Each rank needs only its own file, but has to take part in every broadcast.
+        world_size = group.size() if group else 1
+        sources = [get_source(_format_parts_file_name(rank)) for rank in range(world_size)]
+        parts = read_tree(sources[get_rank(group) if group else 0])
+    return TrainingState(step=step, weights=weights, optimizer=optimizer, parts=parts)
 
 
 @contextlib.contextmanager
-def best_in_place(model: Any, folder: Path, job: Group | None) -> Iterator[int | None]:
-    """Within this, the model has the best weights from rank 0's disk. A collective.
+def swap_in_best_weights(model: Any, folder: Path, group: Group | None) -> Iterator[int | None]:
+    """Load the best weights from rank 0's `folder` for the block. Every rank must call this.
 
-    Yields their step, or None if they were not kept.
+    Yields:
+        Their step, or None if there are none, in which case the model is unchanged.
     """
     from mlx.utils import tree_flatten
 
-    saved = read_best_score(folder) if job is None or get_rank(job) == 0 else None
-    step = -1 if saved is None else saved.step
-    if (step := int(all_gather([step], job)[0, 0]) if job else step) < 0:
+    is_rank_zero = group is None or get_rank(group) == 0
+    best_score = read_best_score(folder) if is_rank_zero else None
+    step = -1 if best_score is None else best_score.step
+    if group:
+        step = int(all_gather([step], group)[0, 0])
+    if step < 0:
         yield None
         return
     source: Any = str(folder / WEIGHTS_FILE)
-    if job:
-        source = io.BytesIO(broadcast((folder / WEIGHTS_FILE).read_bytes() if saved else b"", job))
+    if group:
+        data = (folder / WEIGHTS_FILE).read_bytes() if best_score else b""
+        source = io.BytesIO(broadcast(data, group))
     best = load_arrays(source)
     latest = [(name, array) for name, array in tree_flatten(model.parameters()) if name in best]
     model.load_weights(list(best.items()), strict=False)
@@ -130,22 +161,27 @@ def best_in_place(model: Any, folder: Path, job: Group | None) -> Iterator[int |
         model.load_weights(latest, strict=False)
 
 
-def roll_back_to(folder: Path, best: BestWeights) -> None:
-    """Put the run's files as they were at a checkpoint."""
-    run, checkpoints = folder.parent.parent, list_checkpoints(folder.parent.parent)
-    for leftover in [*run.rglob(".*.partial"), *checkpoints[checkpoints.index(folder) + 1 :]]:
+def roll_back_files(checkpoint: Path, best_weights: BestWeights) -> None:
+    """Delete later checkpoints and partial files, and restore the checkpoint's best weights."""
+    run_folder = checkpoint.parent.parent
+    checkpoints = list_checkpoints(run_folder)
+    later_checkpoints = checkpoints[checkpoints.index(checkpoint) + 1 :]
+    for leftover in [*run_folder.rglob(".*.partial"), *later_checkpoints]:
         remove_path(leftover)
-    now, then = read_best_score(best.folder), read_best_score(folder / BEST_DIR)
-    if (folder / BEST_WEIGHTS_FILE).exists() and not is_file_intact(folder, BEST_WEIGHTS_FILE):
-        warn(f"the best weights in {folder} are damaged; the next validation replaces them")
-        if now == then:
-            remove_path(best.folder / WEIGHTS_FILE)
-        then = None
-    if now != then:
-        best.set_aside()
-    if then is not None:
-        link_or_copy(folder / BEST_WEIGHTS_FILE, best.folder / WEIGHTS_FILE)
+
+    current_best = read_best_score(best_weights.folder)
+    checkpoint_best = read_best_score(checkpoint / BEST_DIR)
+    best_file = checkpoint / BEST_WEIGHTS_FILE
+    if best_file.exists() and not is_file_intact(checkpoint, BEST_WEIGHTS_FILE):
+        warn(f"the best weights in {checkpoint} are damaged; the next validation replaces them")
+        if current_best == checkpoint_best:
+            remove_path(best_weights.folder / WEIGHTS_FILE)
+        checkpoint_best = None
+    if current_best != checkpoint_best:
+        best_weights.move_aside()
+    if checkpoint_best is not None:
+        link_or_copy(best_file, best_weights.folder / WEIGHTS_FILE)
 
 
-def _parts_file(rank: int) -> str:
+def _format_parts_file_name(rank: int) -> str:
     return f"parts-{rank}.safetensors"

@@ -1,8 +1,6 @@
-"""Where a training stands by its objective. A `Protector`, a launcher and the guards share it.
+"""Following the monitored metric: reading its scores, counting patience and keeping the best.
 
-Counting the validations since the last improvement.
-
-Picking the objective's values out of a run's reports.
+`Protector`, the launchers and the guards all use these classes.
 """
 
 import math
@@ -16,62 +14,88 @@ from mlx_report.utils.messages import warn
 from mlx_report.utils.metrics import MonitoredMetric, find_monitor_candidates, infer_split
 from mlx_report.utils.training_callback import StopTraining
 
+_MAX_KEYS_IN_WARNING = 30
 
-class ObjectiveReader:
-    """A run with no objective gets the likeliest that it has reported, as a reader would choose."""
+
+class ScoreReader:
+    """Picks the monitored metric's scores out of a run's reports.
+
+    If the run has no monitored metric, it gets the best candidate among the keys reported so far,
+    which is the one that a reader of the stored run would choose.
+
+    Attributes:
+        has_metric_changed: The latest report replaced the monitored metric with another.
+    """
 
     def __init__(self, run: LiveRun) -> None:
-        self.changed_objective = False  # The last score is of another metric than those before.
-        self._run, self._guessing = run, run.objective is None
-        self._explained = run.info.rank != 0
-        self._validated_at: set[int] = set()
+        self.has_metric_changed = False
+        self._run = run
+        self._infers_metric = run.objective is None
+        self._may_warn = run.info.rank == 0  # until there has been a score or a warning
+        self._validation_steps: set[int] = set()
 
-    def of(self, step: int, values: dict[str, float]) -> Score | None:
-        """The objective's value in a report, if it has one."""
-        before = self._run.objective
-        if self._guessing and (
-            usual := find_monitor_candidates([*([before.key] if before else []), *values])
-        ):
-            self._run.propose(usual[0], replace=True)
-        objective = self._run.objective
-        self.changed_objective = before not in (None, objective)
-        if objective is not None and objective.key in values:
-            self._explained = True
-            return Score(objective, step, values[objective.key])
-        if not self._explained and any(infer_split(key) == "validation" for key in values):
-            self._validated_at.add(step)
-            if len(self._validated_at) > 1:  # A whole validation has gone by without it.
-                self.complain_if_none()
+    def read_score(self, step: int, values: dict[str, float]) -> Score | None:
+        """Return the monitored metric's score in a report, or None if the report lacks it."""
+        previous_metric = self._run.objective
+        if self._infers_metric:
+            keys = [previous_metric.key, *values] if previous_metric else list(values)
+            candidates = find_monitor_candidates(keys)
+            if candidates:
+                self._run.propose_metric(candidates[0], replace=True)
+        metric = self._run.objective
+        self.has_metric_changed = previous_metric not in (None, metric)
+        if metric is not None and metric.key in values:
+            self._may_warn = False
+            return Score(metric, step, values[metric.key])
+        if self._may_warn and any(infer_split(key) == "validation" for key in values):
+            self._validation_steps.add(step)
+            if len(self._validation_steps) > 1:  # A whole validation has gone by without a score.
+                self.warn_if_never_scored()
         return None
 
-    def complain_if_none(self) -> None:
-        """Say once that there has been no score, and what there is to choose from."""
-        if not self._explained:
-            self._explained, objective = True, self._run.objective
-            warn(
-                f"{repr(objective.key) if objective else 'a usual validation metric'} has not been "
-                "logged, so there is no best to keep or to stop by. monitor takes any of: "
-                f"{', '.join(self._run.keys()[:30])}"
-            )
+    def warn_if_never_scored(self) -> None:
+        """Warn once if the monitored metric was never logged, and list the keys that were."""
+        if not self._may_warn:
+            return
+        self._may_warn = False
+        metric = self._run.objective
+        name = repr(metric.key) if metric else "a usual validation metric"
+        keys = ", ".join(self._run.keys()[:_MAX_KEYS_IN_WARNING])
+        warn(
+            f"{name} has not been logged, so there is no best to keep or to stop by. "
+            f"monitor takes any of: {keys}"
+        )
 
 
 class Patience:
-    """Runs out after `patience` validations in a row that do not beat `best` by `min_delta`."""
+    """Counts the validations since the last improvement, for early stopping.
+
+    Args:
+        patience: The number of validations in a row without improvement that exhausts it.
+        min_delta: How much a score must beat the best by to count as an improvement.
+
+    Attributes:
+        best: The score of the last improvement.
+        waited: The number of validations since then.
+    """
 
     def __init__(self, patience: float, min_delta: float = 0.0) -> None:
         if not (patience >= 1 and min_delta >= 0):
             raise ValueError("patience must be at least 1, and min_delta at least 0")
-        self.patience, self.min_delta = patience, min_delta
+        self.patience = patience
+        self.min_delta = min_delta
         self.reset()
 
     def reset(self) -> None:
         """Forget all validations."""
-        self.best, self.waited = math.inf, 0  # Not finite, so any value improves on it.
+        self.best = math.inf  # Any finite score improves on a non-finite one, in either mode.
+        self.waited = 0
 
-    def count(self, objective: MonitoredMetric, value: float) -> None:
-        """Take a validation's result."""
-        if objective.improves(value, self.best, self.min_delta):
-            self.best, self.waited = value, 0
+    def update(self, metric: MonitoredMetric, value: float) -> None:
+        """Count one validation, or restart the count if its score is an improvement."""
+        if metric.improves(value, self.best, self.min_delta):
+            self.best = value
+            self.waited = 0
         else:
             self.waited += 1
 
@@ -85,46 +109,60 @@ class Patience:
             raise StopTraining(f"no improvement in {format_count(self.waited, 'validation')}")
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint has to keep."""
+        """Return the best score and the count, for a checkpoint."""
         return {"best": self.best, "waited": self.waited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The inverse of `state_dict`."""
-        self.best, self.waited = state["best"], state["waited"]
+        """Restore what `state_dict` returned."""
+        self.best = state["best"]
+        self.waited = state["waited"]
 
 
-class Standing:
-    """The best weights, if they are kept, and the validations since the last improvement."""
+class MetricMonitor:
+    """Uses each validation score to save the best weights and to count patience.
 
-    def __init__(self, best: BestWeights | None = None, patience: Patience | None = None) -> None:
-        self.best = best
+    Args:
+        best_weights: Where to save the best weights. With None, none are saved.
+        patience: The counter for early stopping. By default, one that never runs out.
+    """
+
+    def __init__(
+        self, best_weights: BestWeights | None = None, patience: Patience | None = None
+    ) -> None:
+        self.best_weights = best_weights
         self.patience = patience or Patience(math.inf)
         self._has_warned_of_late_score = False
 
     @property
     def best_score(self) -> Score | None:
-        return self.best.score if self.best else None
+        """The score of the saved best weights, if there are any."""
+        return self.best_weights.score if self.best_weights else None
 
-    def take(self, score: Score, *, counts: bool = True) -> None:
-        """A score of the model's present weights. Patience goes only by those that count."""
-        if counts:
-            self.patience.count(score.objective, score.value)
-        if self.best is not None:
-            self.best.offer(score)
+    def record_score(self, score: Score, *, counts_for_patience: bool = True) -> None:
+        """Record a score of the model's current weights, and save them if they are the best."""
+        if counts_for_patience:
+            self.patience.update(score.objective, score.value)
+        if self.best_weights is not None:
+            self.best_weights.save_if_best(score)
 
-    def take_late(self, score: Score, *, counts: bool = True, doubted_step: int | None) -> None:
-        """Take a score of weights that the model no longer has. Nothing is saved.
+    def record_late_score(
+        self, score: Score, *, counts_for_patience: bool = True, suspect_step: int | None
+    ) -> None:
+        """Record a score of weights that the model no longer has, so that nothing can be saved.
 
         Args:
-            doubted_step: Weights that were saved for this step are discarded.
+            score: The late score.
+            counts_for_patience: Whether early stopping counts this validation.
+            suspect_step: The step of an earlier score that now seems to have been late too. Best
+                weights that were saved for it are deleted.
         """
-        if counts:
-            self.patience.count(score.objective, score.value)
-        if self.best is None:
+        if counts_for_patience:
+            self.patience.update(score.objective, score.value)
+        if self.best_weights is None:
             return
-        if self.best.score is not None and self.best.score.step == doubted_step:
-            self.best.discard()
-        if score.beats(self.best.score) and not self._has_warned_of_late_score:
+        if self.best_score is not None and self.best_score.step == suspect_step:
+            self.best_weights.delete()
+        if score.beats(self.best_score) and not self._has_warned_of_late_score:
             self._has_warned_of_late_score = True
             warn(
                 f"{score.objective.key} of step {score.step:,} was logged after training had moved "
@@ -132,25 +170,29 @@ class Standing:
                 "loop, with the current step"
             )
 
-    def forget_the_scores(self) -> None:
-        """Those to come cannot be compared with them."""
+    def reset(self) -> None:
+        """Forget the scores so far, for when later scores cannot be compared with them."""
         self.patience.reset()
-        if self.best is not None:
-            self.best.score = None
+        if self.best_weights is not None:
+            self.best_weights.score = None
 
     def resume(
         self,
         run: LiveRun,
-        objective: MonitoredMetric | None,
-        patience: dict[str, Any] | None = None,
+        metric: MonitoredMetric | None,
+        patience_state: dict[str, Any] | None = None,
     ) -> None:
-        """Go on from a run's last step. Without a saved `patience`, its journal is counted anew."""
-        if self.best is not None:
-            self.best.resume(objective, run.last_step)
-        if patience is not None:
-            self.patience.load_state_dict(patience)
+        """Restore the best score and the patience as of a resumed run's last step.
+
+        Without `patience_state`, the patience is counted again from the run's journal.
+        """
+        if self.best_weights is not None:
+            self.best_weights.resume(metric, run.last_step)
+        if patience_state is not None:
+            self.patience.load_state_dict(patience_state)
         elif math.isfinite(self.patience.patience):
             history = run.history()
-            if objective := objective or history.find_default_objective():
-                for value in history.curve(objective.key).values.tolist():
-                    self.patience.count(objective, value)
+            metric = metric or history.find_default_objective()
+            if metric is not None:
+                for value in history.curve(metric.key).values.tolist():
+                    self.patience.update(metric, value)

@@ -10,16 +10,16 @@ from types import TracebackType
 from typing import Any, Self
 
 from mlx_report.callbacks.chaining import find_chain_links
-from mlx_report.callbacks.opening import merged_config
 from mlx_report.callbacks.protection.protection import Protection, ProtectionPolicy
 from mlx_report.callbacks.protection.resuming import (
     ResumePoint,
     decide_on_rank_zero,
-    own_loop_point,
+    find_protector_resume_point,
 )
 from mlx_report.callbacks.protection.session import RunSession
 from mlx_report.callbacks.protection.training_state import OptimizerState, UserState
 from mlx_report.callbacks.reporter import Reporter
+from mlx_report.callbacks.run_setup import collect_secret_sources, merge_configs
 from mlx_report.runs.checkpoints import Trial
 from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.ranks import Group
@@ -31,7 +31,7 @@ from mlx_report.utils.weights import as_module
 class Protector:
     """Starts and finishes a reporter, sees what it logs, and protects the training meanwhile.
 
-    It keeps the best weights by the reporter's objective, and checkpoints from which a later
+    It keeps the best weights by the reporter's monitored metric, and checkpoints from which a later
     process continues exactly. At Ctrl-C, SIGTERM or SIGHUP it finishes the step, saves, and raises
     what the signal would have. Non-finite weights raise `StopTraining`, and are never saved.
 
@@ -45,15 +45,15 @@ class Protector:
     Args:
         model: An `mlx.nn.Module`, or a dict or list of them.
         optimizer: An MLX optimizer, or a dict or list of them.
+        reporter: The `Reporter` that the loop logs to.
         resume: True continues the latest run with the reporter's name and config, if there is
             one. A run's id continues that run, whatever its config.
         save_every: Steps between checkpoints. Long steps, such as epochs, are saved sooner: after
             five minutes, or after that many reports. With None, there is a checkpoint only at a
             stop or the end.
-        early_stop: Stop after this many values of the objective without improvement.
-        max_minutes: Stop after this much training. Each resume gets it anew.
+        early_stop: Stop after this many validations in a row without improvement.
+        max_minutes: Stop after this much training. The time starts again at each resume.
         keep_best: False keeps no best weights.
-
     """
 
     def __init__(
@@ -85,13 +85,14 @@ class Protector:
             early_stop=early_stop,
             max_minutes=max_minutes,
             keep_best=keep_best,
-            is_own_loop=True,
+            is_user_loop=True,
         )
-        self._resume, self._user = resume, UserState()
+        self._resume = resume
+        self._user_state = UserState()
         self._protection: Protection | None = None
         self._is_entered = False
         self._has_loop_ended = False
-        self._yielded: int | None = None
+        self._last_yielded_step: int | None = None
 
     @property
     def step(self) -> int:
@@ -101,11 +102,11 @@ class Protector:
     @property
     def state(self) -> dict[Any, Any]:
         """Your own dict, saved with each checkpoint and restored on entering the block."""
-        return self._user.values
+        return self._user_state.values
 
     @state.setter
     def state(self, values: dict[Any, Any]) -> None:
-        self._user.values = values
+        self._user_state.values = values
 
     @property
     def is_out_of_patience(self) -> bool:
@@ -113,46 +114,54 @@ class Protector:
         return self._protection is not None and self._protection.monitor.patience.is_exhausted
 
     def __enter__(self) -> Self:
-        """Raises UsageError if the checkpoint to resume from is damaged or of another model."""
+        """Start the reporter, and restore the checkpoint if there is one to resume from.
+
+        Raises:
+            UsageError: The checkpoint is damaged, or is of another model.
+        """
         with contextlib.ExitStack() as stack:
             session = stack.enter_context(RunSession(self._reporter))
             self._session = session
-            trial = self._describe_trial()
-            self._protection = protection = Protection(
-                self._model,
-                self._optimizer,
-                self._reporter,
-                session,
-                self._policy,
-                self._resume_point(trial, session.group),
-                lambda: {"user": self._user.state_dict()},
+            trial = self._build_trial()
+            protection = Protection(
+                model=self._model,
+                optimizer=self._optimizer,
+                reporter=self._reporter,
+                session=session,
+                policy=self._policy,
+                point=self._find_resume_point(trial, session.group),
+                loop_state=lambda: {"user": self._user_state.state_dict()},
             )
+            self._protection = protection
             stack.callback(protection.close)
             protection.trial = trial
             if "user" in protection.restored_state:
-                self._user.load_state_dict(protection.restored_state["user"])
-            self._leave, self._is_entered, self._yielded = stack.pop_all(), True, None
+                self._user_state.load_state_dict(protection.restored_state["user"])
+            self._exit_stack = stack.pop_all()
+            self._is_entered = True
+            self._last_yielded_step = None
         return self
 
     def __exit__(
         self,
-        kind: type[BaseException] | None,
+        error_type: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool | None:
-        protection = self._entered()
+        """Save if a signal cut a step short, and then finish the reporter."""
+        protection = self._require_entered()
         try:
             if self._is_step_abandoned(error):
-                error = self._save_abandoned(protection, error)
+                error = self._save_after_abandoned_step(protection, error)
             elif error is None:
-                self._say_what_was_unprotected(protection)
+                self._warn_if_unprotected(protection)
         except BaseException as later_error:  # such as one more Ctrl-C. The run still has to end.
             error = later_error
-            self._leave.__exit__(type(error), error, error.__traceback__)
+            self._exit_stack.__exit__(type(error), error, error.__traceback__)
             raise
         finally:
             self._is_entered = False
-        return self._leave.__exit__(type(error) if error else None, error, traceback)
+        return self._exit_stack.__exit__(type(error) if error else None, error, traceback)
 
     def _is_step_abandoned(self, error: BaseException | None) -> bool:
         """Return whether a signal was waiting for a step that then did not finish.
@@ -164,96 +173,103 @@ class Protector:
         if self._has_loop_ended:  # Any signal came in the last step, and all is saved.
             return False
         has_diverged = isinstance(error, StopTraining) and error.status == "diverged"
-        return self._session.has_deferred_a_signal and not has_diverged
+        return self._session.has_deferred_signal and not has_diverged
 
-    def _save_abandoned(self, protection: Protection, error: BaseException | None) -> StopTraining:
+    def _save_after_abandoned_step(
+        self, protection: Protection, error: BaseException | None
+    ) -> StopTraining:
         """Save the steps that were done, and return the ending to record."""
         reason = f"by a signal at step {self.step:,}"
         if isinstance(error, Exception) and not isinstance(error, StopTraining):
             reason += f", after which the loop raised {describe_error(error)}"
-            self._tell(f"interrupted {reason}")
+            self._warn_on_rank_zero(f"interrupted {reason}")
         protection.save_after_abandoned_step()
         return StopTraining(reason, "interrupted")
 
     def steps(self, total: int) -> Generator[int, None, None]:
-        """The steps up to `total`, from 1 or from the checkpoint on. It ends early at a stop."""
-        protection = self._entered()
+        """Yield the step numbers up to `total`, from 1 or from after the checkpoint.
+
+        Checkpoints are saved between the steps. The loop ends early if there is a reason to stop.
+        """
+        protection = self._require_entered()
         if not hasattr(total, "__float__"):
             raise UsageError(f"steps() takes the number of steps, not a {type(total).__name__}")
         if protection.trial is not None and math.isfinite(total):
             protection.trial.total = int(total)
         with protection.training_loop() as is_resuming:
             self._has_loop_ended = False
-            self._yielded = self.step
+            self._last_yielded_step = self.step
             if is_resuming and self.step >= total:
-                self._tell(f"the run has done its {self.step:,} steps")
+                self._warn_on_rank_zero(f"the run has done its {self.step:,} steps")
             try:
                 while True:
                     protection.stop_if_due(total)
                     protection.save_checkpoint_if_due(total)
-                    self._yielded = self.step + 1
+                    self._last_yielded_step = self.step + 1
                     protection.begin_step()
-                    yield self._yielded
+                    yield self._last_yielded_step
                     protection.end_step()
             except StopTraining as ending:
                 protection.end_training(ending)
                 protection.save_checkpoint()
                 if ending.status != "finished":
-                    self._tell(f"{ending.status} after step {self.step:,}: {ending}")
+                    self._warn_on_rank_zero(f"{ending.status} after step {self.step:,}: {ending}")
                 if ending.status == "interrupted":
                     raise
                 self._has_loop_ended = True
 
     def stop(self, reason: str = "by request") -> None:
-        """End `steps` once the present step is done, with a checkpoint. Any rank may call it."""
+        """End `steps` once the current step is done, with a checkpoint. Any rank may call it."""
         if self._protection is not None:
             self._protection.stop_conditions.request(StopTraining(reason))
 
-    def _entered(self) -> Protection:
+    def _require_entered(self) -> Protection:
+        """Return the `Protection`, or raise `UsageError` outside the `with` block."""
         if self._protection is None or not self._is_entered:
             raise UsageError("enter the protector first: `with Protector(...) as protector`")
         return self._protection
 
-    def _describe_trial(self) -> Trial:
+    def _build_trial(self) -> Trial:
+        """Return the name and the masked config by which a later process finds this run."""
         chain = [link.settings for link in find_chain_links(self._reporter)]
-        config = merged_config(chain)
-        # A notification URL is a secret too, wherever in the config it appears.
-        targets = [target for settings in chain for target in settings.notify]
-        masker = Masker({"config": config, "notify": targets})
+        config = merge_configs(chain)
+        masker = Masker(collect_secret_sources(chain, config))
         name = chain[0].run_name if chain[0].name else None
         return Trial(name=name, config=masker.mask_settings(config))
 
-    def _resume_point(self, trial: Trial, job: Group | None) -> ResumePoint | None:
+    def _find_resume_point(self, trial: Trial, group: Group | None) -> ResumePoint | None:
+        """Return the checkpoint that all ranks resume from, or None for a new run."""
         if not self._resume:
             return None
         link = self._reporter.chain_link
-        if link.run and not (link.run.finished or link.run.resumed):
+        if link.run and not (link.run.is_finished or link.run.is_resumed):
             warn("a reporter that has already started cannot resume; let the Protector start it")
         find_point = functools.partial(
-            own_loop_point,
+            find_protector_resume_point,
             link.settings,
-            self._resume,
             trial,
-            world_size=job.size() if job else 1,
+            resume=self._resume,
+            world_size=group.size() if group else 1,
             has_schedule=self._has_schedule,
         )
-        return decide_on_rank_zero(find_point, job)
+        return decide_on_rank_zero(find_point, group)
 
-    def _say_what_was_unprotected(self, protection: Protection) -> None:
-        if self._yielded is None:
-            self._tell(
+    def _warn_if_unprotected(self, protection: Protection) -> None:
+        """Warn if `steps` was never used or was left early, or if no score was ever logged."""
+        if self._last_yielded_step is None:
+            self._warn_on_rank_zero(
                 "protector.steps() was never looped over, so nothing was checkpointed or stopped"
             )
-        elif self._yielded > self.step:
-            self._tell(
-                f"the loop was left during step {self._yielded:,}, so no checkpoint was saved at "
-                "its end. protector.stop() saves one; in a zip, put protector.steps() first"
+        elif self._last_yielded_step > self.step:
+            self._warn_on_rank_zero(
+                f"the loop was left during step {self._last_yielded_step:,}, so no checkpoint was "
+                "saved at its end. protector.stop() saves one; in a zip, put protector.steps() "
+                "first"
             )
-        if self.step > protection.first_step and (
-            self._policy.keep_best or self._policy.early_stop
-        ):
-            protection.scores.complain_if_none()
+        needs_scores = self._policy.keep_best or self._policy.early_stop
+        if needs_scores and self.step > protection.first_step:
+            protection.score_reader.warn_if_never_scored()
 
-    def _tell(self, message: str) -> None:
-        if self._entered().run.info.rank == 0:
+    def _warn_on_rank_zero(self, message: str) -> None:
+        if self._require_entered().run.info.rank == 0:
             warn(message)

@@ -1,4 +1,4 @@
-"""Choosing the checkpoint that a resume goes on from."""
+"""Choosing the run and the checkpoint to resume from."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlx_report.callbacks.opening import ReporterSettings
+from mlx_report.callbacks.run_setup import ReporterSettings
 from mlx_report.runs.checkpoints import (
     Trial,
     find_latest_intact_checkpoint,
@@ -22,62 +22,88 @@ from mlx_report.utils.config import flatten_config
 from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.ranks import Group, broadcast, get_rank
 
-# Top-level settings only: `warmup.steps` and `sampler.steps` are hyperparameters.
-_LENGTH = re.compile(r"((num|n|max|total)_)?(steps|iters|iterations|epochs)")
+# The settings that give a run's length.
+# Top-level ones only: `warmup.steps` and `sampler.steps` are hyperparameters.
+_LENGTH_SETTING = re.compile(r"((num|n|max|total)_)?(steps|iters|iterations|epochs)")
 
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """A checkpoint. `run` is the name of its run's folder."""
+    """The checkpoint to resume from.
+
+    Attributes:
+        run: The name of the run's folder.
+        step: The checkpoint's step.
+        folder: The checkpoint's folder. Only rank 0 has it.
+    """
 
     run: str
     step: int
-    folder: Path | None  # known to rank 0 alone
+    folder: Path | None
 
 
 def decide_on_rank_zero(
-    decide: Callable[[], ResumePoint | None], job: Group | None
+    decide: Callable[[], ResumePoint | None], group: Group | None
 ) -> ResumePoint | None:
-    """Rank 0 decides, since only its disk has the checkpoints. All ranks return or raise alike."""
-    if job is None:
+    """Call `decide` on rank 0, whose disk has the checkpoints, and share the result.
+
+    Every rank must call this. All return the same run and step, or raise the same `UsageError`.
+    """
+    if group is None:
         return decide()
-    point, refusal = None, None
-    if get_rank(job) == 0:
+    point = None
+    error_message = None
+    if get_rank(group) == 0:
         try:
             point = decide()
         except UsageError as error:
-            refusal = str(error)
-    shared = json.dumps([refusal, point and [point.run, point.step]]).encode()
-    refusal, where = json.loads(broadcast(shared, job))
-    if refusal:
-        raise UsageError(refusal)
-    return point or (where and ResumePoint(where[0], where[1], None))
+            error_message = str(error)
+    run_and_step = None if point is None else [point.run, point.step]
+    message = json.dumps([error_message, run_and_step]).encode()
+    error_message, run_and_step = json.loads(broadcast(message, group))
+    if error_message:
+        raise UsageError(error_message)
+    if point is not None or run_and_step is None:
+        return point
+    run, step = run_and_step
+    return ResumePoint(run=run, step=step, folder=None)
 
 
 def get_latest_resume_point(
     run: StoredRun, world_size: int, advice: Callable[[], str]
 ) -> ResumePoint:
-    """A run's newest whole checkpoint. `advice` gives the advice if there is none.
+    """Return a run's newest undamaged checkpoint.
+
+    Args:
+        run: The run to resume.
+        world_size: The number of ranks now.
+        advice: Returns the advice for the error message, if there is no such checkpoint.
 
     Raises:
-        UsageError: The run is live, had other ranks, or has no whole checkpoint.
+        UsageError: The run is still running, had another number of ranks, or has no undamaged
+            checkpoint.
     """
     if run.status == "running":
         raise UsageError(f"cannot resume {run.path}: it is still running")
     if run.world_size != world_size:
         raise UsageError(f"cannot resume with changed ranks ({run.world_size} -> {world_size})")
-    checkpoints, folder = list_checkpoints(run.path), find_latest_intact_checkpoint(run.path)
+    checkpoints = list_checkpoints(run.path)
+    folder = find_latest_intact_checkpoint(run.path)
     if folder is None:
         problem = "every checkpoint is damaged" if checkpoints else "it has no checkpoint"
         raise UsageError(f"cannot resume {run.path}: {problem}. {advice()}")
     if folder != checkpoints[-1]:
         warn(f"{checkpoints[-1]} is damaged, so the checkpoint before it is used")
-    return ResumePoint(run.path.name, read_manifest(folder)["step"], folder)
+    return ResumePoint(run=run.path.name, step=read_manifest(folder)["step"], folder=folder)
 
 
 def describe_config_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """Each setting that differs, in words, by its dotted name. One that was unset is no change."""
-    before, now = flatten_config(before), flatten_config(now)
+    """Return a text such as "lr (1 -> 2)" for each setting that differs, by its dotted name.
+
+    A missing setting is the same as one that is None.
+    """
+    before = flatten_config(before)
+    now = flatten_config(now)
     return {
         name: f"{name} ({before.get(name)} -> {now.get(name)})"
         for name in sorted(before.keys() | now.keys())
@@ -85,62 +111,64 @@ def describe_config_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -
     }
 
 
-def own_loop_point(
+def find_protector_resume_point(
     settings: ReporterSettings,
-    wanted: bool | str,
     trial: Trial,
     *,
+    resume: bool | str,
     world_size: int,
     has_schedule: bool,
 ) -> ResumePoint | None:
-    """Find the checkpoint of the run with the id `wanted` or, given True, of the same trial.
+    """Find the checkpoint that a `Protector` resumes from, or None to start a new run.
 
     Args:
+        settings: The reporter's settings, which say where the runs are.
+        trial: The name and config of the training that is starting.
+        resume: A run's id, or True for the latest run that matches `trial`.
+        world_size: The number of ranks now.
         has_schedule: The optimizer follows a schedule, whose shape may depend on the run's length.
 
     Raises:
         UsageError: No run has that id, or the run cannot be resumed.
     """
     runs = list_runs_in_log_dir(settings.folder)
-    if isinstance(wanted, str):
-        run = next((run for run in runs if wanted in (run.id, run.path.name)), None)
+    if isinstance(resume, str):
+        run = next((run for run in runs if resume in (run.id, run.path.name)), None)
         if run is None:
-            raise UsageError(f"cannot resume: {settings.log_dir} has no run {wanted!r}")
+            raise UsageError(f"cannot resume: {settings.log_dir} has no run {resume!r}")
     else:
-        run = _find_run_of_trial(runs, settings, trial, has_schedule=has_schedule)
+        run = _find_matching_run(runs, settings, trial, has_schedule=has_schedule)
         if run is None:
             return None
     point = get_latest_resume_point(run, world_size, lambda: "resume=False starts a new run")
     message = f"resuming run {point.run} from step {point.step:,}"
-    changes = _trial_changes(_stored_trial(run), trial)
+    changes = _describe_trial_changes(_read_stored_trial(run), trial)
     if changes:
         message += f", with changed {', '.join(changes.values())}"
     warn(message)
     return point
 
 
-def _find_run_of_trial(
+def _find_matching_run(
     runs: list[StoredRun], settings: ReporterSettings, trial: Trial, *, has_schedule: bool
 ) -> StoredRun | None:
-    """Find the latest run with the trial's name and config, or else one that it only lengthens."""
-    candidates = []
-    for run in runs:
-        if list_checkpoints(run.path):
-            stored = _stored_trial(run)
-            if _has_name(run, stored, trial.name):
-                candidates.append((run, stored))
+    """Find the latest run with the trial's name and config.
+
+    Failing that, and without a schedule, find one whose config differs only in being shorter.
+    """
+    candidates = _list_resumable_runs(runs, trial.name)
     if not candidates:
         warn(f"nothing to resume in {settings.log_dir}; starting a new run")
         return None
     for run, stored in candidates:
-        if not _trial_changes(stored, trial):
+        if not _describe_trial_changes(stored, trial):
             return run
     if not has_schedule:
         for run, stored in candidates:
-            if run.status != "running" and _only_lengthens(stored, trial):
+            if run.status != "running" and _only_trains_longer(stored, trial):
                 return run
     latest, stored = candidates[0]
-    changes = ", ".join(_trial_changes(stored, trial).values())
+    changes = ", ".join(_describe_trial_changes(stored, trial).values())
     message = f"starting a new run, since no run has this config. The latest differs in {changes}"
     if latest.status != "running":
         message += f". To continue that one, pass resume={latest.id!r}"
@@ -148,7 +176,19 @@ def _find_run_of_trial(
     return None
 
 
-def _stored_trial(run: StoredRun) -> Trial:
+def _list_resumable_runs(runs: list[StoredRun], name: str | None) -> list[tuple[StoredRun, Trial]]:
+    """Return the runs that have this name and a checkpoint, each with its stored trial."""
+    resumable = []
+    for run in runs:
+        if list_checkpoints(run.path):
+            stored = _read_stored_trial(run)
+            if _has_name(run, stored, name):
+                resumable.append((run, stored))
+    return resumable
+
+
+def _read_stored_trial(run: StoredRun) -> Trial:
+    """Return the name and config in a run's newest checkpoint, or else the run's own config."""
     for folder in reversed(list_checkpoints(run.path)):
         trial = read_trial(folder)
         if trial is not None:
@@ -157,23 +197,26 @@ def _stored_trial(run: StoredRun) -> Trial:
 
 
 def _has_name(run: StoredRun, stored: Trial, name: str | None) -> bool:
+    """Return whether a run has this name or, given None, has the default name."""
     if name is None:  # The default name is the folder's, which changes when the folder is moved.
         return stored.name is None or stored.name == run.adapter_folder.name
     return name in (run.name, read_header(run.path).name)
 
 
-def _trial_changes(stored: Trial, trial: Trial) -> dict[str, str]:
+def _describe_trial_changes(stored: Trial, trial: Trial) -> dict[str, str]:
     changes = describe_config_changes(stored.config, trial.config)
-    changes.pop("resume", None)  # the program's own flag, as in `config=args`
+    changes.pop("resume", None)  # The program's own flag, which `config=args` includes.
     return changes
 
 
-def _only_lengthens(stored: Trial, trial: Trial) -> bool:
+def _only_trains_longer(stored: Trial, trial: Trial) -> bool:
     """Return whether the only change is a larger number of training steps or epochs."""
-    for name in _trial_changes(stored, trial):
+    for name in _describe_trial_changes(stored, trial):
         before = stored.config.get(name)
         now = trial.config.get(name)
-        if not (_LENGTH.fullmatch(name) and isinstance(before, int) and isinstance(now, int)):
+        if not (
+            _LENGTH_SETTING.fullmatch(name) and isinstance(before, int) and isinstance(now, int)
+        ):
             return False
         # `num_steps` may also count something else, such as a diffusion model's timesteps.
         is_length = name.endswith("epochs") or stored.total in (None, before)

@@ -1,6 +1,7 @@
-"""Nested state as one safetensors file: the arrays as tensors, and the rest as metadata.
+"""Storing nested state in one safetensors file.
 
-Unlike a pickle, such a file runs no code when it is loaded.
+The arrays become tensors, and the rest becomes JSON in the metadata. Unlike a pickle, such a file
+runs no code when it is loaded.
 """
 
 import io
@@ -13,12 +14,16 @@ import numpy as np
 from mlx_report.utils.arrays import is_mlx
 from mlx_report.utils.weights import Arrays
 
-_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, Counter, OrderedDict)}
-_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}
+_MAPPING_TYPES: dict[str, Any] = {kind.__name__: kind for kind in (dict, Counter, OrderedDict)}
+_DEFAULT_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}
 
 
 def write_tree(file: BinaryIO, tree: Any) -> None:
-    """Raises TypeError for a value that `check_tree` would refuse."""
+    """Write nested containers of arrays and plain values as a safetensors file.
+
+    Raises:
+        TypeError: The tree holds a value that cannot be saved.
+    """
     import mlx.core as mx
 
     arrays: Arrays = {}
@@ -26,13 +31,16 @@ def write_tree(file: BinaryIO, tree: Any) -> None:
     mx.save_safetensors(file, arrays, {"tree": skeleton})
 
 
-def check_tree(tree: Any) -> None:
-    """Raises TypeError if the tree holds what cannot be saved."""
+def check_serializable(tree: Any) -> None:
+    """Raise `TypeError` if the tree holds a value that `write_tree` cannot save."""
     _pack(tree, {})
 
 
 def read_tree(source: str | BinaryIO) -> Any:
-    """The inverse of `write_tree`. A file with no skeleton gives the tree of its dotted names."""
+    """Read a tree that `write_tree` wrote.
+
+    For a plain safetensors file, return its arrays, nested by their dotted names.
+    """
     import mlx.core as mx
     from mlx.utils import tree_unflatten
 
@@ -44,42 +52,55 @@ def read_tree(source: str | BinaryIO) -> Any:
 
 
 def _pack(value: Any, arrays: Arrays) -> Any:
-    """Plain values and lists stand for themselves, and anything else is `{kind: contents}`."""
+    """Convert a value to JSON data, and move its arrays into `arrays`.
+
+    Plain values and lists stand for themselves. Anything else becomes `{kind: contents}`.
+    """
     import mlx.core as mx
 
-    def tensor(array: Any) -> str:
-        arrays[name := str(len(arrays))] = array
-        return name
-
     if is_mlx(value) and value.dtype != mx.float64:
-        return {"mlx": tensor(value)}
+        return {"mlx": _add_array(value, arrays)}
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        np.save(npy := io.BytesIO(), value)  # Safetensors lacks most of NumPy's types.
+        buffer = io.BytesIO()
+        np.save(buffer, value)  # Stored as bytes, since safetensors lacks most of NumPy's types.
+        data = mx.array(np.frombuffer(buffer.getvalue(), np.uint8))
         kind = "numpy" if isinstance(value, np.ndarray) else "scalar"
-        return {kind: tensor(mx.array(np.frombuffer(npy.getvalue(), np.uint8)))}
+        return {kind: _add_array(data, arrays)}
     if isinstance(value, np.random.Generator):
         return {"generator": _pack(value.bit_generator.state, arrays)}
-    # Exact types only: a subclass would come back as its base, and fail after the resume.
-    if (
-        type(value) is defaultdict
-        and (factory := value.default_factory)
-        and factory in _FACTORIES.values()
-    ):
-        return {"defaultdict": _pack(dict(value), arrays), "of": factory.__name__}
-    if type(value) in _MAPPINGS.values():
-        pairs = [[_pack(k, arrays), _pack(v, arrays)] for k, v in value.items()]
-        return {"pairs": pairs, "type": type(value).__name__}
-    if type(value) in (list, tuple, set, deque):
-        items = [_pack(item, arrays) for item in value]
-        if type(value) is deque:
-            return {"deque": items, "maxlen": value.maxlen}
-        return items if type(value) is list else {type(value).__name__: items}
     if value is None or isinstance(value, str | int | float):
         return value
-    raise TypeError(f"a checkpoint cannot hold this {type(value).__name__}")
+    return _pack_container(value, arrays)
+
+
+def _pack_container(value: Any, arrays: Arrays) -> Any:
+    """Convert a built-in container to JSON data, or raise `TypeError` for any other value."""
+    # Exact types only: a subclass would come back as its base, and fail after the resume.
+    kind = type(value)
+    if kind is defaultdict and value.default_factory in _DEFAULT_FACTORIES.values():
+        return {"defaultdict": _pack(dict(value), arrays), "of": value.default_factory.__name__}
+    if kind in _MAPPING_TYPES.values():
+        pairs = [[_pack(key, arrays), _pack(item, arrays)] for key, item in value.items()]
+        return {"pairs": pairs, "type": kind.__name__}
+    if kind not in (list, tuple, set, deque):
+        raise TypeError(f"a checkpoint cannot hold this {kind.__name__}")
+    items = [_pack(item, arrays) for item in value]
+    if kind is list:
+        return items
+    if kind is deque:
+        return {"deque": items, "maxlen": value.maxlen}
+    return {kind.__name__: items}
+
+
+def _add_array(array: Any, arrays: Arrays) -> str:
+    """Add an array under a new name, and return that name."""
+    name = str(len(arrays))
+    arrays[name] = array
+    return name
 
 
 def _unpack(packed: Any, arrays: Arrays) -> Any:
+    """Rebuild the value that `_pack` converted."""
     match packed:
         case list():
             return [_unpack(item, arrays) for item in packed]
@@ -89,17 +110,22 @@ def _unpack(packed: Any, arrays: Arrays) -> Any:
             array = np.load(io.BytesIO(np.asarray(arrays[name]).tobytes()), allow_pickle=False)
             return array if "numpy" in packed else array[()]
         case {"generator": contents}:
-            state = _unpack(contents, arrays)
-            kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
-            bits = kinds[state["bit_generator"]]()
-            bits.state = state
-            return np.random.Generator(bits)
+            return _restore_generator(_unpack(contents, arrays))
         case {"pairs": pairs, "type": name}:
-            return _MAPPINGS[name](dict(_unpack(pairs, arrays)))
+            return _MAPPING_TYPES[name](dict(_unpack(pairs, arrays)))
         case {"defaultdict": contents, "of": name}:
-            return defaultdict(_FACTORIES[name], _unpack(contents, arrays))
+            return defaultdict(_DEFAULT_FACTORIES[name], _unpack(contents, arrays))
         case {"deque": items, "maxlen": length}:
             return deque(_unpack(items, arrays), length)
-        case {"tuple": items} | {"set": items}:
-            return (tuple if "tuple" in packed else set)(_unpack(items, arrays))
+        case {"tuple": items}:
+            return tuple(_unpack(items, arrays))
+        case {"set": items}:
+            return set(_unpack(items, arrays))
     return packed
+
+
+def _restore_generator(state: dict[str, Any]) -> "np.random.Generator":
+    classes = {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}
+    bit_generator = classes[state["bit_generator"]]()
+    bit_generator.state = state
+    return np.random.Generator(bit_generator)

@@ -1,4 +1,4 @@
-"""A run from its start to its true outcome, whatever ends it."""
+"""`RunSession`: handling stop signals during a run, and recording how the run ended."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,18 +10,22 @@ from mlx_report.callbacks.reporter import Reporter
 from mlx_report.utils.ranks import all_gather
 from mlx_report.utils.training_callback import Status, StopTraining, get_exit_status
 
-_ELSEWHERE = "as another rank found"
+_STOPPED_BY_ANOTHER_RANK = "as another rank found"
 
 
 class RunSession:
-    """Owns the stop signals and the ending for a `with` block, and then finishes the reporter.
+    """A context manager that handles stop signals, and finishes the reporter when it exits.
 
-    A stop by a guard is absorbed. After a signal, the block raises what the signal would have:
-    `KeyboardInterrupt`, or `SystemExit`. Divergence and errors pass through.
+    A guard's early stop is suppressed. After a signal, the block raises what the signal would have:
+    `KeyboardInterrupt` or `SystemExit`. Divergence and errors propagate.
 
     Args:
-        owns_process: A second Ctrl-C may end the process, as it may in a command.
-        after_finish: Called with the outcome, while signals still wait.
+        reporter: The reporter to finish.
+        owns_process: A second Ctrl-C may end the process, as is right for a command.
+        after_finish: Called with the run's status, while signals are still deferred.
+
+    Attributes:
+        group: The ranks that share the run, or None for a single process.
     """
 
     def __init__(
@@ -31,11 +35,13 @@ class RunSession:
         owns_process: bool = False,
         after_finish: Callable[[Status], None] | None = None,
     ) -> None:
-        self._reporter, self._after_finish = reporter, after_finish
-        self.group = reporter.chain_link.settings.job()
-        may_exit = owns_process or self.group is not None  # A dead peer leaves no other way out.
+        self._reporter = reporter
+        self._after_finish = after_finish
+        self.group = reporter.chain_link.settings.find_distributed_group()
+        is_distributed = self.group is not None
+        may_exit = owns_process or is_distributed  # A dead peer leaves no other way out.
         self._signals = StopSignals(
-            self._abort if may_exit else None, in_job=self.group is not None
+            self._abort_run if may_exit else None, is_distributed=is_distributed
         )
         self._ending: StopTraining | None = None  # Set when all ranks have stopped together.
 
@@ -45,14 +51,14 @@ class RunSession:
 
     def __exit__(
         self,
-        kind: type[BaseException] | None,
+        error_type: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
         status, reason = get_exit_status(error or self._ending)
         try:
-            with self._signals.deferred():
-                with self._signals.waiting_for_no_peer():
+            with self._signals.deferring():
+                with self._signals.without_peer_timeout():
                     self._reporter.finish(status, reason or None)
                     if self._after_finish is not None:
                         self._after_finish(status)
@@ -62,59 +68,76 @@ class RunSession:
         finally:
             self._signals.__exit__()
         if self._signals.received and status not in ("failed", "diverged"):
-            raise self._signals.as_exception() from None
+            raise self._signals.to_exception() from None
         return isinstance(error, StopTraining) and status == "stopped"
 
     def deferring_signals(self) -> AbstractContextManager[None]:
-        """Within this, a signal is only noted, for `vote`."""
-        return self._signals.deferred()
+        """Return a context in which a signal is only recorded, for `vote` to act on."""
+        return self._signals.deferring()
 
     def without_peer_timeout(self) -> AbstractContextManager[None]:
-        """For work that involves no other rank, and so may take as long as it needs."""
-        return self._signals.waiting_for_no_peer()
+        """Return a context for work that waits for no other rank, and may take any time."""
+        return self._signals.without_peer_timeout()
 
     def record_progress(self) -> None:
-        """The main thread is not stuck."""
+        """Record that the main thread is not stuck waiting for another rank."""
         self._signals.record_progress()
 
     @property
-    def has_deferred_a_signal(self) -> bool:
+    def has_deferred_signal(self) -> bool:
         """Whether a stop signal came during the steps."""
         return self._signals.was_deferred
 
-    def vote(self, step: int, own: StopTraining | None = None, *, wants_save: bool = False) -> bool:
-        """Raise `StopTraining` on every rank if any has a signal or a reason of its own.
+    def vote(
+        self, step: int, local_stop: StopTraining | None = None, *, wants_save: bool = False
+    ) -> bool:
+        """Agree with the other ranks on whether to stop or to save. Every rank must call this.
 
-        Returns whether any rank wants a checkpoint, since all have to write it together.
+        Args:
+            step: The number of steps done.
+            local_stop: This rank's reason to stop, if it has one.
+            wants_save: Whether this rank wants a checkpoint.
+
+        Returns:
+            Whether any rank wants a checkpoint, since all have to write it together.
+
+        Raises:
+            StopTraining: On every rank, if any rank has had a signal or has a reason to stop.
         """
-        diverged = own is not None and own.status == "diverged"
-        signal = self._signals.received
-        stopped = own is not None
+        diverged = local_stop is not None and local_stop.status == "diverged"
+        signal_number = self._signals.received
+        stopped = local_stop is not None
         if self.group is not None:
-            votes = all_gather([diverged, signal, stopped, wants_save], self.group)
-            diverged, signal, stopped, wants_save = votes.max(axis=0)
+            votes = all_gather([diverged, signal_number, stopped, wants_save], self.group)
+            diverged, signal_number, stopped, wants_save = votes.max(axis=0)
         if diverged:
-            raise own if own and own.status == "diverged" else StopTraining(_ELSEWHERE, "diverged")
-        if signal:
-            self._signals.received = int(signal)
+            if local_stop is not None and local_stop.status == "diverged":
+                raise local_stop
+            raise StopTraining(_STOPPED_BY_ANOTHER_RANK, "diverged")
+        if signal_number:
+            self._signals.received = int(signal_number)
             raise StopTraining(f"by a signal at step {step:,}", "interrupted")
         if stopped:
-            raise own or StopTraining(_ELSEWHERE)
+            raise local_stop or StopTraining(_STOPPED_BY_ANOTHER_RANK)
         return bool(wants_save)
 
-    def end(self, ending: StopTraining) -> None:
-        """All ranks have stopped training together, and only saving is left."""
-        self._signals.heeded = bool(self._signals.received)
+    def record_ending(self, ending: StopTraining) -> None:
+        """Record that all ranks have stopped training together, and that only saving is left."""
+        self._signals.is_stopping = bool(self._signals.received)
         self._ending = ending
 
     def stop_if_signalled(self, step: int) -> None:
-        """Before work that follows the training. Raises `StopTraining` on every rank."""
+        """Raise `StopTraining` on every rank if any has had a signal.
+
+        Every rank must call this, before work that follows the training.
+        """
         try:
             self.vote(step)
         except StopTraining as ending:
-            self.end(ending)
+            self.record_ending(ending)
             raise
 
-    def _abort(self) -> None:
-        if (run := self._reporter.chain_link.run) is not None:
+    def _abort_run(self) -> None:
+        run = self._reporter.chain_link.run
+        if run is not None:
             run.abort()

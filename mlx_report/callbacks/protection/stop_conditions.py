@@ -1,4 +1,4 @@
-"""One rank's reasons to stop training early."""
+"""The conditions under which one rank wants to stop training early."""
 
 import math
 from collections.abc import Callable
@@ -10,35 +10,48 @@ from mlx_report.utils.metrics import find_loss_key
 from mlx_report.utils.training_callback import StopTraining
 
 
-class Stops:
-    """Divergence, a request, patience and the time limit, in that order."""
+class StopConditions:
+    """Checks for divergence, a requested stop, exhausted patience and the time limit.
+
+    If several apply, the first in that order is the reason for the stop.
+    """
 
     def __init__(self, model: Any, patience: Patience, max_minutes: float | None) -> None:
-        self._losses, self._patience = DivergenceDetector(model), patience
+        self._divergence = DivergenceDetector(model)
+        self._patience = patience
         self._max_minutes = max_minutes or math.inf
-        self._requested: StopTraining | None = None
-        self._first: tuple[int, float] | None = None  # the step and the time at which it began
+        self._requested_stop: StopTraining | None = None
+        self._timer_start: tuple[int, float] | None = None  # a step and its time
 
-    def begin(self, step: int, clock: Callable[[], float]) -> None:
+    def start_timer(self, step: int, clock: Callable[[], float]) -> None:
+        """Start counting toward the time limit, unless that has already begun."""
         self._clock = clock
-        self._first = self._first or (step, clock())
+        if self._timer_start is None:
+            self._timer_start = (step, clock())
 
     def request(self, stop: StopTraining) -> None:
-        self._requested = self._requested or stop
+        """Ask for training to stop. Only the first request counts."""
+        if self._requested_stop is None:
+            self._requested_stop = stop
 
-    def note_losses(self, step: int, values: dict[str, float]) -> None:
-        if (key := find_loss_key(values, "train")) is not None:
-            self._losses.record_loss(step, values[key])
+    def record_report(self, step: int, values: dict[str, float]) -> None:
+        """Give a report's training loss, if it has one, to the divergence detector."""
+        key = find_loss_key(values, "train")
+        if key is not None:
+            self._divergence.record_loss(step, values[key])
 
-    def reason(self, step: int) -> StopTraining | None:
+    def check(self, step: int) -> StopTraining | None:
+        """Return the exception to stop with after `step`, or None if training should continue."""
         try:
-            self._losses.stop_if_diverged(step)
-            if self._requested is not None:
-                return self._requested
+            self._divergence.stop_if_diverged(step)
+            if self._requested_stop is not None:
+                return self._requested_stop
             self._patience.stop_if_exhausted()
         except StopTraining as stop:
             return stop
-        first_step, began = self._first or (step, math.inf)
-        if step > first_step and self._clock() - began >= 60 * self._max_minutes:
+        if self._timer_start is None:
+            return None
+        first_step, started_at = self._timer_start
+        if step > first_step and self._clock() - started_at >= 60 * self._max_minutes:
             return StopTraining(f"the time limit of {self._max_minutes:g} minutes was reached")
         return None

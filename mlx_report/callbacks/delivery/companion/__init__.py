@@ -1,1 +1,4 @@
-"""A second process that feeds trackers and sends notices, and outlives its trainer."""
+"""The companion: a second process that feeds trackers and sends notifications.
+
+It outlives the training process, so it can still deliver the last reports and announce a crash.
+"""

@@ -1,6 +1,7 @@
-"""The companion process: `sync` that follows a live run, and outlives its trainer.
+"""The companion process itself.
 
-Telling a run that is stuck from one that is slow.
+It sends a live run to trackers, keeps its HTML report up to date, and sends notifications when the
+run ends, stalls or diverges. If the trainer dies, it still finishes the trackers.
 """
 
 import contextlib
@@ -19,15 +20,15 @@ import psutil
 
 from mlx_report.callbacks.delivery import notifications
 from mlx_report.callbacks.delivery.companion.client import (
-    HELD_SIGNALS,
+    BLOCKED_SIGNALS,
     LOCK_DESCRIPTOR,
+    NOTIFIED,
     SERVED,
-    TOLD,
     WORKING,
-    Order,
+    CompanionTask,
 )
 from mlx_report.callbacks.delivery.live_page import LivePage
-from mlx_report.callbacks.delivery.workers import Relays
+from mlx_report.callbacks.delivery.workers import SyncWorkerPool, TrackerFeed
 from mlx_report.integrations.trackers.registry import resolve_trackers
 from mlx_report.integrations.trackers.tensorboard import import_without_torch
 from mlx_report.runs.events import MEMORY_AHEAD, Entry, PreflightNotes, Report, Resume, Start
@@ -39,13 +40,13 @@ from mlx_report.utils.messages import describe_error, warn
 from mlx_report.utils.metrics import find_loss_key
 from mlx_report.utils.training_callback import Status
 
-_USUAL_GAPS = 5
-_STARTING = 3  # A model may have to be downloaded first.
 STALL_VARIABLE = "MLX_REPORT_STALL_MINUTES"
 
-_STALL_MINUTES = 10.0
+_DEFAULT_STALL_MINUTES = 10.0
+_STALL_GAP_FACTOR = 5  # A stall is this many times the longest gap between reports so far.
+_STARTUP_FACTOR = 3  # The first report gets more time, since a model may have to be downloaded.
 _EXIT_SECONDS = 8
-_BAD_LOSSES = 20
+_DIVERGING_LOSS_COUNT = 20  # non-finite losses in a row
 _SEVERITIES: dict[Status, notifications.Severity] = {
     "crashed": "failure",
     "failed": "failure",
@@ -54,187 +55,229 @@ _SEVERITIES: dict[Status, notifications.Severity] = {
 }
 
 
-class StallWatch:
-    """A stall is a silence of `least` seconds, and five times the longest that has ended."""
+class StallDetector:
+    """Distinguishes a run that is stuck from one that is slow.
 
-    def __init__(self, least: float, clock: Callable[[], float]) -> None:
-        self._least, self._clock, self._heard_at = least, clock, clock()
-        self._longest: float | None = None
-        self._is_told = False
+    A stall is a silence longer than both `min_seconds` and five times the longest earlier gap
+    between reports.
+    """
 
-    def note_report(self) -> None:
-        gap = 0.0 if self._longest is None else self._clock() - self._heard_at
-        self._longest = max(self._longest or 0.0, gap)
-        self._heard_at, self._is_told = self._clock(), False
+    def __init__(self, min_seconds: float, clock: Callable[[], float]) -> None:
+        self._min_seconds = min_seconds
+        self._clock = clock
+        self._last_report_at = clock()
+        self._longest_gap: float | None = None  # None before the first report
+        self._is_stall_reported = False
 
-    def new_stall(self) -> float | None:
-        """The length of the silence, once for each stall."""
-        usual = _STARTING * self._least if self._longest is None else _USUAL_GAPS * self._longest
-        if self._is_told or (silence := self._clock() - self._heard_at) <= max(self._least, usual):
+    def record_report(self) -> None:
+        """Record that a report has just arrived."""
+        now = self._clock()
+        if self._longest_gap is None:
+            self._longest_gap = 0.0
+        else:
+            self._longest_gap = max(self._longest_gap, now - self._last_report_at)
+        self._last_report_at = now
+        self._is_stall_reported = False
+
+    def detect_new_stall(self) -> float | None:
+        """Return the seconds since the last report, once for each stall, and otherwise None."""
+        if self._is_stall_reported:
             return None
-        self._is_told = True
+        if self._longest_gap is None:
+            limit = _STARTUP_FACTOR * self._min_seconds
+        else:
+            limit = _STALL_GAP_FACTOR * self._longest_gap
+        silence = self._clock() - self._last_report_at
+        if silence <= max(self._min_seconds, limit):
+            return None
+        self._is_stall_reported = True
         return silence
 
 
-class Views(Protocol):
-    """How a run is shown. A notice is a title and a body."""
+class CompanionViews(Protocol):
+    """What the companion needs from `views`, a higher layer that it cannot import."""
 
-    def write_page(self, run: Path, follow: float | None, /) -> None: ...
+    def write_page(self, run_folder: Path, refresh_seconds: float | None, /) -> None:
+        """Write a run's HTML report. `refresh_seconds` is None for the final one."""
 
-    def format_end_notification(self, run: StoredRun) -> tuple[str, str]: ...
+    def format_end_notification(self, run: StoredRun) -> tuple[str, str]:
+        """Return the title and the body of the notification that a run has ended."""
 
-    def format_stall_notification(self, run: StoredRun, seconds: float) -> tuple[str, str]: ...
+    def format_stall_notification(self, run: StoredRun, seconds: float) -> tuple[str, str]:
+        """Return the title and the body of the notification that a run has stalled."""
 
 
-def serve(views: Views) -> None:
-    """The whole life of the process."""
+def serve(views: CompanionViews) -> None:
+    """Run the companion process until its run has ended. The trainer's connection is stdin."""
     os.closerange(LOCK_DESCRIPTOR + 1, 1024)  # A job's peers must see its sockets close.
-    os.set_inheritable(LOCK_DESCRIPTOR, False)
+    os.set_inheritable(LOCK_DESCRIPTOR, False)  # noqa: FBT003 (it takes no keywords)
     trainer = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     with contextlib.suppress(EOFError, OSError):
-        _Server(trainer, trainer.recv(), views).run()
+        _CompanionServer(trainer, trainer.recv(), views).run()
     signal.alarm(_EXIT_SECONDS)  # An SDK can hang in its exit hook.
 
 
-class _Server:
-    """Serves one start of one trainer, to its end or its death."""
+class _CompanionServer:
+    """Serves one training process, until that finishes its run or dies."""
 
-    def __init__(self, trainer: Connection, order: Order, views: Views) -> None:
-        self._trainer, self._info, self._views = trainer, order.info, views
-        self._journal = journal_path(order.info.path, order.info.rank)
-        _stand_in_for_the_trainer(order)
-        if "tensorboard" in order.trackers:
-            with contextlib.suppress(Exception):  # Its relay will name the fault.
+    def __init__(self, trainer: Connection, task: CompanionTask, views: CompanionViews) -> None:
+        self._trainer = trainer
+        self._info = task.info
+        self._views = views
+        self._journal_path = journal_path(task.info.path, task.info.rank)
+        _stand_in_for_trainer(task)
+        if "tensorboard" in task.trackers:
+            with contextlib.suppress(Exception):  # Its sync worker will report the error.
                 import_without_torch()
-        self._relays = Relays(order.info.finish_timeout)
-        trackers = resolve_trackers(order.trackers).items()
-        self._relays.start([(name, tracker, order.info) for name, tracker in trackers])
-        self._targets = notifications.usable_targets(order.notify)
-        self._senders: list[threading.Thread] = []
-        self._bad_losses = 0  # in a row
+        self._sync_workers = SyncWorkerPool(task.info.finish_timeout)
+        trackers = resolve_trackers(task.trackers)
+        feeds = [TrackerFeed(name, tracker, task.info) for name, tracker in trackers.items()]
+        self._sync_workers.start(feeds)
+        self._targets = notifications.filter_usable_targets(task.notify)
+        self._sender_threads: list[threading.Thread] = []
+        self._non_finite_count = 0  # losses in a row
 
     def run(self) -> None:
+        """Follow the run to its end, then send the notifications and finish the trackers."""
         page = LivePage(self._info.path, self._views.write_page)
         try:
-            status = self._follow()
+            status = self._follow_until_finish()
         except (EOFError, OSError):  # The trainer has died.
-            status = self._last_status()
-        with self._serving():
-            self._tell(status)
-            _in_background(self._confirm_the_notices)
+            status = self._handle_trainer_death()
+        with self._serving_request():
+            self._notify_of_end(status)
+            _start_thread(self._confirm_notifications)
             page.close()
-            self._relays.wait(status)
+            self._sync_workers.wait(status)
             deadline = time.monotonic() + self._info.finish_timeout
-            for sender in self._senders:
-                sender.join(deadline - time.monotonic())
+            for thread in self._sender_threads:
+                thread.join(deadline - time.monotonic())
 
-    def _follow(self) -> Status:
-        """Until the trainer asks for the finish."""
-        follower, stalls = (
-            JournalFollower(self._journal),
-            StallWatch(_stall_seconds(), time.monotonic),
-        )
+    def _follow_until_finish(self) -> Status:
+        """Serve flushes and watch the journal. Return the status that the trainer finishes with."""
+        follower = JournalFollower(self._journal_path)
+        stalls = StallDetector(_read_stall_seconds(), time.monotonic)
         while True:
             if self._trainer.poll(1):
                 status: Status | None = self._trainer.recv()
                 if status is not None:
                     return status
-                with self._serving():
-                    self._relays.wait(None)
-            self._relays.name_the_stuck()
+                with self._serving_request():
+                    self._sync_workers.wait(None)
+            self._sync_workers.warn_if_stuck()
             if self._targets:
-                entries = []
-                with contextlib.suppress(OSError):  # A share that hiccups is no dead trainer.
-                    entries = _of_this_start(follower.read())
-                self._look_for_a_lack_of_memory(entries)
-                reports = [entry for entry in entries if isinstance(entry, Report)]
-                if reports:
-                    stalls.note_report()
-                    self._look_for_divergence(reports)
-                if (seconds := stalls.new_stall()) is not None:
-                    self._tell_of_stall(seconds)
+                self._notify_of_problems(follower, stalls)
 
-    def _look_for_divergence(self, reports: list[Report]) -> None:
-        """A loop without a guard trains on with NaN. A launcher would have ended by now."""
+    def _notify_of_problems(self, follower: JournalFollower, stalls: StallDetector) -> None:
+        """Read the new journal entries, and notify of low memory, divergence or a stall."""
+        entries = []
+        with contextlib.suppress(OSError):  # A network drive's hiccup is not the trainer's death.
+            entries = _drop_outdated_entries(follower.read())
+        self._notify_if_memory_is_short(entries)
+        reports = [entry for entry in entries if isinstance(entry, Report)]
+        if reports:
+            stalls.record_report()
+            self._notify_if_diverging(reports)
+        stalled_seconds = stalls.detect_new_stall()
+        if stalled_seconds is not None:
+            self._notify_of_stall(stalled_seconds)
+
+    def _notify_if_diverging(self, reports: list[Report]) -> None:
+        """Notify of a long series of non-finite losses.
+
+        A launcher would have stopped by then, but a loop without a guard keeps training.
+        """
         for report in reports:
-            if key := find_loss_key(report.values, "train"):
-                self._bad_losses = 0 if math.isfinite(report.values[key]) else self._bad_losses + 1
-                if self._bad_losses == _BAD_LOSSES:
-                    body = f"Still running, with a loss that is not finite at step {report.step:,}."
-                    self._send(f"{self._info.name}: diverging", body, "warning")
+            key = find_loss_key(report.values, "train")
+            if not key:
+                continue
+            if math.isfinite(report.values[key]):
+                self._non_finite_count = 0
+            else:
+                self._non_finite_count += 1
+            if self._non_finite_count == _DIVERGING_LOSS_COUNT:
+                body = f"Still running, with a loss that is not finite at step {report.step:,}."
+                self._notify(f"{self._info.name}: diverging", body, "warning")
 
-    def _look_for_a_lack_of_memory(self, entries: list[Entry]) -> None:
+    def _notify_if_memory_is_short(self, entries: list[Entry]) -> None:
+        """Pass on the trainer's predictions that it will run out of memory."""
         for entry in entries:
-            if isinstance(entry, PreflightNotes):
-                for note in (note for note in entry.notes if note.kind == MEMORY_AHEAD):
-                    self._send(
-                        f"{self._info.name}: will run out of memory", note.message, "warning"
-                    )
+            if not isinstance(entry, PreflightNotes):
+                continue
+            for note in entry.notes:
+                if note.kind == MEMORY_AHEAD:
+                    title = f"{self._info.name}: will run out of memory"
+                    self._notify(title, note.message, "warning")
 
-    def _last_status(self) -> Status:
-        """Nobody else will write the page."""
-        end = read_history(self._journal).end
-        with self._viewing():
-            deadline = time.monotonic() + 2  # Its lock can fall free a moment after its connection.
+    def _handle_trainer_death(self) -> Status:
+        """Write the final page, which nobody else will, and return the run's status."""
+        end = read_history(self._journal_path).end
+        with _warn_on_view_error():
+            # The trainer's lock can be released a moment after its connection closes.
+            deadline = time.monotonic() + 2
             while StoredRun(self._info.path).status == "running" and time.monotonic() < deadline:
                 time.sleep(0.05)
             self._views.write_page(self._info.path, None)
         return end.status if end else "crashed"
 
-    def _tell(self, status: Status) -> None:
-        if self._targets:
-            words = f"{self._info.name}: {status}", "The run's folder cannot be read."
-            with self._viewing():
-                words = self._views.format_end_notification(StoredRun(self._info.path))
-            self._send(*words, _SEVERITIES.get(status, "info"))
+    def _notify_of_end(self, status: Status) -> None:
+        if not self._targets:
+            return
+        title = f"{self._info.name}: {status}"
+        body = "The run's folder cannot be read."
+        with _warn_on_view_error():
+            title, body = self._views.format_end_notification(StoredRun(self._info.path))
+        self._notify(title, body, _SEVERITIES.get(status, "info"))
 
-    def _confirm_the_notices(self) -> None:
-        for sender in self._senders:
-            sender.join()
+    def _confirm_notifications(self) -> None:
+        """Wait until the notifications have been sent, and then tell the trainer."""
+        for thread in self._sender_threads:
+            thread.join()
         with contextlib.suppress(OSError):
-            self._trainer.send(TOLD)
+            self._trainer.send(NOTIFIED)
 
-    def _tell_of_stall(self, seconds: float) -> None:
-        with self._viewing():
-            self._send(
-                *self._views.format_stall_notification(StoredRun(self._info.path), seconds),
-                "warning",
-            )
+    def _notify_of_stall(self, seconds: float) -> None:
+        with _warn_on_view_error():
+            title, body = self._views.format_stall_notification(StoredRun(self._info.path), seconds)
+            self._notify(title, body, "warning")
 
-    def _send(self, title: str, body: str, severity: notifications.Severity) -> None:
+    def _notify(self, title: str, body: str, severity: notifications.Severity) -> None:
+        """Send a notification to every target, each on its own thread."""
         for target in self._targets:
-            self._senders.append(_in_background(notifications.send, target, title, body, severity))
+            thread = _start_thread(notifications.send_notification, target, title, body, severity)
+            self._sender_threads.append(thread)
 
     @contextlib.contextmanager
-    def _viewing(self) -> Iterator[None]:
-        """No view is worth leaving the trackers open."""
-        try:
-            yield
-        except Exception as error:
-            warn(f"cannot summarise the run ({describe_error(error)})")
-
-    @contextlib.contextmanager
-    def _serving(self) -> Iterator[None]:
-        """Show the trainer, if it is there, that its request is being worked on."""
+    def _serving_request(self) -> Iterator[None]:
+        """Send the trainer `WORKING` each second during the block, and `SERVED` after it."""
         done = threading.Event()
 
-        def answer() -> None:
-            with contextlib.suppress(OSError):
+        def send_answers() -> None:
+            with contextlib.suppress(OSError):  # The trainer may have died.
                 while not done.wait(1):
                     self._trainer.send(WORKING)
                 self._trainer.send(SERVED)
 
-        answering = _in_background(answer)
+        thread = _start_thread(send_answers)
         try:
             yield
         finally:
             done.set()
-            answering.join()
+            thread.join()
 
 
-def _of_this_start(entries: Iterable[Entry]) -> list[Entry]:
-    """Drop what came before the last start or rollback, which says nothing of the run now."""
+@contextlib.contextmanager
+def _warn_on_view_error() -> Iterator[None]:
+    """Turn an error in a page or a summary into a warning, so that the trackers still finish."""
+    try:
+        yield
+    except Exception as error:
+        warn(f"cannot summarise the run ({describe_error(error)})")
+
+
+def _drop_outdated_entries(entries: Iterable[Entry]) -> list[Entry]:
+    """Drop the entries before the last start, and the reports before the last rollback."""
     current: list[Entry] = []
     for entry in entries:
         if isinstance(entry, Start):
@@ -245,32 +288,33 @@ def _of_this_start(entries: Iterable[Entry]) -> list[Entry]:
     return current
 
 
-def _stand_in_for_the_trainer(order: Order) -> None:
-    """What the SDKs record of their process, and do to it, is meant for the trainer."""
-    trainer = order.info.trainer
-    sys.argv = order.argv
-    psutil.Process.__init__.__defaults__ = (trainer,)  # SwanLab samples `psutil.Process()`.
+def _stand_in_for_trainer(task: CompanionTask) -> None:
+    """Make the SDKs record the trainer's command and process, and pass their SIGINT on to it."""
+    trainer_pid = task.info.trainer
+    sys.argv = task.argv
+    psutil.Process.__init__.__defaults__ = (trainer_pid,)  # SwanLab samples `psutil.Process()`.
 
-    def pass_on(number: int, _: object) -> None:
-        """W&B's Stop button interrupts its own process. Only the trainer's end ends this one."""
-        if number == signal.SIGINT and os.getppid() == trainer:
-            os.kill(trainer, signal.SIGINT)
+    def forward_interrupt(number: int, _: object) -> None:
+        # W&B's Stop button interrupts its own process. This one ends only when the trainer does.
+        if number == signal.SIGINT and os.getppid() == trainer_pid:
+            os.kill(trainer_pid, signal.SIGINT)
 
-    for number in HELD_SIGNALS:
+    for number in BLOCKED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # This drops one that came during the start.
-        signal.signal(number, pass_on)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, HELD_SIGNALS)
+        signal.signal(number, forward_interrupt)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, BLOCKED_SIGNALS)
 
 
-def _stall_seconds() -> float:
+def _read_stall_seconds() -> float:
+    """Return the shortest silence that counts as a stall, from the environment or the default."""
     try:
-        return 60 * float(os.environ.get(STALL_VARIABLE, _STALL_MINUTES))
+        return 60 * float(os.environ.get(STALL_VARIABLE, _DEFAULT_STALL_MINUTES))
     except ValueError:
-        warn(f"{STALL_VARIABLE} is no number, so {_STALL_MINUTES:g} is used")
-        return 60 * _STALL_MINUTES
+        warn(f"{STALL_VARIABLE} is no number, so {_DEFAULT_STALL_MINUTES:g} is used")
+        return 60 * _DEFAULT_STALL_MINUTES
 
 
-def _in_background(work: Callable[..., None], *arguments: str) -> threading.Thread:
-    thread = threading.Thread(target=work, args=arguments, daemon=True)
+def _start_thread(function: Callable[..., None], *arguments: str) -> threading.Thread:
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
     thread.start()
     return thread

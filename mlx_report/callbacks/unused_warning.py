@@ -10,13 +10,13 @@ from mlx_report.utils.system.exit import get_uncaught_exit
 from mlx_report.utils.training_callback import get_exit_status
 
 _has_reporter = False
-_is_accounted_for = False  # A run has started, or the user has been warned.
+_is_exit_warning_disabled = False  # A run has started, or the user has been warned.
 _pid = os.getpid()
 
 
 def warn_nothing_logged() -> None:
     """Warn that a reporter was never called, and name the usual cause."""
-    note_accounted_for()
+    disable_exit_warning()
     warn(
         "nothing was logged: the reporter was never called. If you passed it to "
         "mlx_lm.lora.run(), which ignores training_callback, use mlx_report.fine_tune() or pass "
@@ -25,26 +25,30 @@ def warn_nothing_logged() -> None:
 
 
 def warn_never_started() -> None:
-    """Warn of a reporter that has no run, except in a job, where most ranks may log nothing."""
+    """Warn that a reporter never started a run.
+
+    There is no warning in a distributed job, where most ranks may log nothing.
+    """
     if not any(name in os.environ for name in JOB_VARIABLES):
         warn_nothing_logged()
 
 
-def note_reporter() -> None:
-    """Record that a reporter exists, so that the exit warns if no run ever starts."""
+def record_reporter_created() -> None:
+    """Record that a reporter exists, so that there is a warning at exit if no run ever starts."""
     global _has_reporter
     _has_reporter = True
 
 
-def note_accounted_for() -> None:
+def disable_exit_warning() -> None:
     """Turn off the warning at exit."""
-    global _is_accounted_for
-    _is_accounted_for = True
+    global _is_exit_warning_disabled
+    _is_exit_warning_disabled = True
 
 
 @atexit.register
 def _warn_at_exit() -> None:
-    if not _has_reporter or _is_accounted_for or os.getpid() != _pid:
+    """Warn if the program created a reporter, never started it, and ended normally."""
+    if not _has_reporter or _is_exit_warning_disabled or os.getpid() != _pid:
         return
     status, _ = get_exit_status(getattr(sys, "last_value", None) or get_uncaught_exit())
     if status == "finished":  # Otherwise the error already says why nothing was logged.
