@@ -1,3 +1,5 @@
+"""`Reporter`: what it stores, how it resumes, and which arguments it refuses."""
+
 import argparse
 import dataclasses
 import json
@@ -34,7 +36,9 @@ def test_a_report_is_in_the_journal_when_the_call_returns():
     reporter.log({"loss": loss}, step=10)
     loss += 1
     (run,) = find_runs("adapters")
-    assert (run.status, run.name, run.path.resolve()) == ("running", "adapters", reporter.path)
+    assert run.status == "running"
+    assert run.name == "adapters"
+    assert run.path.resolve() == reporter.path
     assert [a.tolist() for a in run.series("loss")] == [[10], [1.0]]
     reporter.finish()
 
@@ -60,7 +64,7 @@ def test_at_a_repeated_step_readers_take_the_later_and_the_journal_keeps_both():
     assert [r.values["a"] for r in run.records() if r.axis == "iteration"] == [1, 2, 3]
 
 
-def test_iteration_is_the_axis_and_no_series():
+def test_iteration_is_the_step_and_not_a_metric():
     info = {"iteration": 1000, "loss": 1.0}
     with Reporter(system_interval=None) as reporter:
         for step in (info["iteration"], int("1000"), mx.array(1000)):
@@ -77,7 +81,9 @@ def test_media_reach_the_journal():
         reporter.log_visuals("v", mx.random.uniform(shape=(1, 2, 3, 8, 8)), 1)
     (run,) = find_runs()
     media = {key: dict(run.media(key))[1] for key in run.media_keys()}
-    assert (media["t"].text, media["h"].counts, media["i"].caption) == ("hi", [1, 2], "c")
+    assert media["t"].text == "hi"
+    assert media["h"].counts == [1, 2]
+    assert media["i"].caption == "c"
     assert np.array_equal(media["i"].open(), pixels)
     assert isinstance(media["v"], Video)
 
@@ -86,17 +92,19 @@ def test_a_report_too_long_for_one_line_is_kept_whole():
     with Reporter() as reporter:
         reporter.log({"loss": 1.0} | {f"t{i}": "x" * 10**6 for i in range(20)}, 1)
     (run,) = find_runs()
-    assert (run.series("loss")[1].tolist(), len(run.media_keys())) == ([1.0], 20)
+    assert run.series("loss")[1].tolist() == [1.0]
+    assert len(run.media_keys()) == 20
 
 
 @pytest.mark.parametrize("texts", [9_999, 20_000])
 @pytest.mark.filterwarnings("ignore:mlx-report")
-def test_one_large_list_does_not_cost_the_other_keys(texts):
+def test_one_large_list_does_not_drop_the_other_keys(texts):
     with Reporter() as reporter:
         reporter.log({"answers": ["a"] * texts, "lr": 1, "x" * 2000: 1, "top5": 1}, 1)
         reporter.log({"val_loss": 2}, 2)
     (run,) = find_runs()
-    assert (run.best.val_loss, len(run.media_keys())) == (2, texts if texts < 10_000 else 0)
+    assert run.best.val_loss == 2
+    assert len(run.media_keys()) == (texts if texts < 10_000 else 0)
     assert {"lr", "top5"} < {*run.keys()}
 
 
@@ -109,7 +117,8 @@ def test_stages_can_follow_each_other_after_a_flush():
         reporter.log({"test_loss": 3.0}, 1)
     reporter.finish("failed")
     assert tracker.points == [(1, {"train_loss": 2.0}), (1, {"test_loss": 3.0})]
-    assert ([i.config for i in tracker.infos], tracker.statuses) == ([{"lr": 1}], ["finished"])
+    assert [i.config for i in tracker.infos] == [{"lr": 1}]
+    assert tracker.statuses == ["finished"]
 
 
 @pytest.mark.parametrize(
@@ -122,11 +131,12 @@ def test_stages_can_follow_each_other_after_a_flush():
         (StopTraining("nan", "diverged"), "diverged"),
     ],
 )
-def test_the_outcome_is_true_and_the_exception_goes_on(error, status):
+def test_an_exception_sets_the_status_and_propagates(error, status):
     tracker = Recording()
     with pytest.raises(type(error)), Reporter(tracker):
         raise error
-    assert (find_runs()[0].status, tracker.statuses) == (status, [status])
+    assert find_runs()[0].status == status
+    assert tracker.statuses == [status]
 
 
 @pytest.mark.parametrize(
@@ -172,19 +182,23 @@ def test_a_resumed_run_is_one_curve_without_the_rolled_back_steps():
         resumed.log({"loss": -5})
     (run,) = find_runs()
     assert [a.tolist() for a in run.series("loss")] == [[1, 2, 3, 4, 5], [1, 2, 3, 4, -5]]
-    assert (run.name, run.summary.step, (run.best.step, run.best.val_loss)) == ("first", 5, (4, 6))
+    assert run.name == "first"
+    assert run.summary.step == 5
+    assert (run.best.step, run.best.val_loss) == (4, 6)
     assert [step for step, _ in run.media("note")] == [1, 2, 3, 4]
     assert [record.step for record in tracker.records] == [1, 2, 3, 4, 5]
 
 
-def test_a_resume_without_a_step_appends_and_keeps_the_config_and_the_objective():
+def test_a_resume_without_a_step_appends_and_keeps_the_config_and_the_monitor():
     with Reporter(config={"lr": 1, "seed": 0}, monitor="score", mode="max") as reporter:
         reporter.log({"score": 5}, 8)
     with Reporter(config={"lr": 2}).start(resume=reporter.path.name) as resumed:
         resumed.log({"score": 3})
     (run,) = find_runs()
     assert [a.tolist() for a in run.series("score")] == [[8, 9], [5, 3]]
-    assert (run.config, run.best.key, run.best.value) == ({"lr": 2, "seed": 0}, "score", 5)
+    assert run.config == {"lr": 2, "seed": 0}
+    assert run.best.key == "score"
+    assert run.best.value == 5
 
 
 def test_a_reporter_on_one_run_cannot_resume_another():
@@ -196,18 +210,20 @@ def test_a_reporter_on_one_run_cannot_resume_another():
             reporter.start(resume=earlier.path.name)
 
 
-def test_the_objective_is_kept_in_run_json_and_decides_the_best():
+def test_the_monitored_metric_is_stored_in_run_json_and_decides_the_best():
     with Reporter(monitor="val_acc") as reporter:
         for step, (loss, accuracy) in enumerate([(1, 0.5), (2, 0.75), (3, 0.25)]):
             reporter.log({"val_loss": loss, "val_acc": accuracy}, step)
     stored = json.loads((reporter.path / "run.json").read_text())
     assert stored["objective"] == {"key": "val_acc", "mode": "max"}
     (run,) = find_runs()
-    assert (best_of(run), run.best.value, run.summary.best_val_loss) == ((1, None, None), 0.75, 1)
+    assert best_of(run) == (1, None, None)
+    assert run.best.value == 0.75
+    assert run.summary.best_val_loss == 1
 
 
 @pytest.mark.parametrize("again", ["reporter.finish()", "pass"])
-def test_a_test_after_the_finish_reaches_the_trackers_in_the_same_run(again):
+def test_a_report_after_the_finish_reaches_the_trackers_in_the_same_run(again):
     result = python(f"""
         from mlx_report import Reporter
         reporter = Reporter("tensorboard,wandb,swanlab")
@@ -218,7 +234,9 @@ def test_a_test_after_the_finish_reaches_the_trackers_in_the_same_run(again):
     """)
     (run,) = find_runs()
     assert readback.journal(run) == {"loss": [(1, 2)], "test_acc": [(1, 0.5)]}
-    assert (run.status, run.reason) == ("stopped", "enough") and "mlx-report" not in result.stderr
+    assert run.status == "stopped"
+    assert run.reason == "enough"
+    assert "mlx-report" not in result.stderr
     readback.assert_trackers_match(run, ".")
 
 
@@ -246,10 +264,8 @@ def test_a_run_fails_with_its_training_thread(work, afterwards, status):
         {afterwards}
     """)
     (run,) = find_runs()
-    assert (run.status, run.reason) == (
-        status,
-        "MemoryError: no room" if status == "failed" else None,
-    )
+    assert run.status == status
+    assert run.reason == ("MemoryError: no room" if status == "failed" else None)
     assert "MemoryError: no room" in result.stderr
 
 
@@ -277,14 +293,15 @@ def test_misuse_is_refused_before_a_run_starts(call):
 
 
 def test_the_wait_around_a_report_after_the_finish_is_not_training(monkeypatch):
-    real, ahead = time.time, [0]
-    monkeypatch.setattr(time, "time", lambda: real() + ahead[0])
+    real_time = time.time
+    clock_offset = [0]
+    monkeypatch.setattr(time, "time", lambda: real_time() + clock_offset[0])
     with Reporter(log_dir="out") as reporter:
         reporter.log({"train_loss": 1.0}, 1)
     for hours, key in {1: "train_loss", 2: "train_loss", 4: "test_loss", 6: "test_acc"}.items():
-        ahead[0] = hours * 3600
+        clock_offset[0] = hours * 3600
         reporter.log({key: 0.9})
-    ahead[0] = 9 * 3600
+    clock_offset[0] = 9 * 3600
     reporter.finish()
     assert find_runs()[0].summary.seconds == pytest.approx(3600, abs=600)
 

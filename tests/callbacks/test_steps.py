@@ -1,3 +1,5 @@
+"""The steps at which reports are stored, when a loop restarts or repeats its count."""
+
 import warnings
 
 import mlx.nn as nn
@@ -8,10 +10,11 @@ from mlx_report import BestCheckpoint, PerExample, Protector, Reporter, Run, Usa
 from tests.support.runs import Recording
 
 VAL_LOSSES = [0.9, 0.3, 0.8]
-restarts = pytest.mark.filterwarnings("ignore:mlx-report. the step of")
+ignore_restart_warning = pytest.mark.filterwarnings("ignore:mlx-report. the step of")
 
 
-def points(reporter, key):
+def read_points(reporter, key):
+    """Return a metric's stored values by step."""
     steps, values = Run(reporter.path).series(key)
     return dict(zip(steps.tolist(), values.tolist(), strict=True))
 
@@ -28,38 +31,38 @@ def test_steps_that_restart_keep_every_epoch(first, validated_by):
             step = {"batch": batch, "epoch": epoch, "global step": 10 * epoch + batch}[validated_by]
             reporter.log({"val_loss": val_loss}, step)
     val_steps = [0, 1, 2] if validated_by == "epoch" else [first + 9, first + 19, first + 29]
-    assert points(reporter, "loss") == {step: step for step in range(first, first + 30)}
-    assert list(points(reporter, "lr")) == list(range(first, first + 30))
-    assert points(reporter, "val_loss") == dict(zip(val_steps, VAL_LOSSES, strict=True))
+    assert read_points(reporter, "loss") == {step: step for step in range(first, first + 30)}
+    assert list(read_points(reporter, "lr")) == list(range(first, first + 30))
+    assert read_points(reporter, "val_loss") == dict(zip(val_steps, VAL_LOSSES, strict=True))
     assert [step for step, values in tracker.points if "val_loss" in values] == val_steps
     assert Run(reporter.path).best.value == 0.3
     assert len(caught) == 1
 
 
-@restarts
+@ignore_restart_warning
 def test_a_restart_is_seen_when_epochs_are_first_logged_at_different_batches():
     with Reporter() as reporter:
         for global_step in range(0, 40, 4):
             reporter.log({"loss": global_step}, global_step % 10)
-    assert list(points(reporter, "loss").values()) == list(range(0, 40, 4))
+    assert list(read_points(reporter, "loss").values()) == list(range(0, 40, 4))
 
 
-@restarts
+@ignore_restart_warning
 def test_media_examples_and_new_keys_follow_the_restarted_steps():
     with Reporter() as reporter:
-        for right in (10, 40, 20):
+        for correct in (10, 40, 20):
             for batch in range(1, 6):
                 reporter.log({"loss": 1.0}, batch)
-            reporter.log({"sample": str(right)}, batch)
-            reporter.log({"val_acc": PerExample([1] * right + [0] * (40 - right))}, batch)
+            reporter.log({"sample": str(correct)}, batch)
+            reporter.log({"val_acc": PerExample([1] * correct + [0] * (40 - correct))}, batch)
         reporter.log({"test_acc": 0.5}, batch)
     run = Run(reporter.path)
     assert [step for step, _ in run.media("sample")] == [5, 10, 15]
-    assert points(reporter, "test_acc") == {15: 0.5}
+    assert read_points(reporter, "test_acc") == {15: 0.5}
     assert run.verdict.outcome == "improved"
 
 
-@restarts
+@ignore_restart_warning
 @pytest.mark.parametrize("guard_is_outermost", [False, True])
 def test_a_second_training_with_the_same_callback_follows_the_first(guard_is_outermost):
     if guard_is_outermost:
@@ -74,8 +77,8 @@ def test_a_second_training_with_the_same_callback_follows_the_first(guard_is_out
             callback.on_val_loss_report({"iteration": 19, "val_loss": after})
             callback.on_train_loss_report({"iteration": 20, "train_loss": after})
     best = Run(reporter.path).best
-    assert points(reporter, "val_loss") == {0: 4, 19: 3, 20: 2, 39: 1}
-    assert points(reporter, "train_loss") == {10: 4, 20: 3, 30: 2, 40: 1}
+    assert read_points(reporter, "val_loss") == {0: 4, 19: 3, 20: 2, 39: 1}
+    assert read_points(reporter, "train_loss") == {10: 4, 20: 3, 30: 2, 40: 1}
     assert best.step == 39
     assert best.path == reporter.path / "best"
 
@@ -88,11 +91,11 @@ def test_an_epochs_summary_with_a_training_key_is_no_restart(first):
             for step in range(10 * epoch + 1, 10 * epoch + 11):
                 reporter.log({"loss": 1.0}, step)
             reporter.log({"loss": 1.0, "val_loss": val_loss}, first + epoch)
-    assert points(reporter, "val_loss") == dict(enumerate(VAL_LOSSES, start=first))
-    assert max(points(reporter, "loss")) == 30
+    assert read_points(reporter, "val_loss") == dict(enumerate(VAL_LOSSES, start=first))
+    assert max(read_points(reporter, "loss")) == 30
 
 
-@restarts
+@ignore_restart_warning
 def test_validation_batches_that_restart_leave_the_other_keys_steps():
     with Reporter() as reporter:
         for step in range(1, 31):
@@ -103,12 +106,12 @@ def test_validation_batches_that_restart_leave_the_other_keys_steps():
                     reporter.log({"val/batch_acc": 1.0}, batch)
                 reporter.log({"loss": 2.0}, step)
         reporter.log({"test_acc": 0.5}, 30)
-    assert list(points(reporter, "loss")) == list(range(1, 31))
-    assert points(reporter, "test_acc") == {30: 0.5}
-    assert len(points(reporter, "val/batch_acc")) == 9
+    assert list(read_points(reporter, "loss")) == list(range(1, 31))
+    assert read_points(reporter, "test_acc") == {30: 0.5}
+    assert len(read_points(reporter, "val/batch_acc")) == 9
 
 
-@restarts
+@ignore_restart_warning
 def test_restarting_steps_continue_after_a_resume():
     run_id = None
     for val_loss in VAL_LOSSES:
@@ -117,10 +120,10 @@ def test_restarting_steps_continue_after_a_resume():
                 reporter.log({"loss": 1.0}, batch)
             reporter.log({"val_loss": val_loss}, batch)
         run_id = reporter.path.name
-    assert points(reporter, "val_loss") == {10: 0.9, 20: 0.3, 30: 0.8}
+    assert read_points(reporter, "val_loss") == {10: 0.9, 20: 0.3, 30: 0.8}
 
 
-@restarts
+@ignore_restart_warning
 @pytest.mark.parametrize("stopped_after", [5, 11, 20, 25])
 def test_a_protector_resumes_restarting_steps_within_an_epoch(stopped_after):
     for total in (stopped_after, 40):
@@ -131,8 +134,8 @@ def test_a_protector_resumes_restarting_steps_within_an_epoch(stopped_after):
                 reporter.log({"loss": step}, batch)
                 if batch == 10:
                     reporter.log({"val_loss": abs(step - 30)}, batch)
-    assert points(reporter, "loss") == {step: step for step in range(1, 41)}
-    assert points(reporter, "val_loss") == {10: 20, 20: 10, 30: 0, 40: 10}
+    assert read_points(reporter, "loss") == {step: step for step in range(1, 41)}
+    assert read_points(reporter, "val_loss") == {10: 20, 20: 10, 30: 0, 40: 10}
     assert Run(reporter.path).best.path == reporter.path / "best"
 
 
@@ -149,7 +152,7 @@ def test_other_repeated_steps_overwrite_with_one_warning(key, steps, expected):
     with pytest.warns(RuntimeWarning, match=key) as caught, Reporter() as reporter:
         for value, step in enumerate(steps):
             reporter.log({key: value}, step)
-    assert points(reporter, key) == expected
+    assert read_points(reporter, key) == expected
     assert len(caught) == 1
 
 
@@ -160,7 +163,7 @@ def test_harmless_repeats_do_not_warn():
             reporter.log({"loss": micro_batch}, micro_batch // 2)
         for _ in range(2):
             reporter.log({"val_loss": 1.0}, 3)
-    assert points(reporter, "loss") == {0: 1, 1: 3, 2: 5, 3: 7}
+    assert read_points(reporter, "loss") == {0: 1, 1: 3, 2: 5, 3: 7}
     assert caught == []
 
 
@@ -170,7 +173,7 @@ def test_a_report_without_a_step_follows_the_highest_step():
             for batch in range(3):
                 reporter.log({"loss": 3 * epoch + batch})
             reporter.log({"val_loss": 1.0}, epoch)
-    assert points(reporter, "loss") == {step: step for step in range(6)}
+    assert read_points(reporter, "loss") == {step: step for step in range(6)}
 
 
 @pytest.mark.parametrize("is_open", [False, True])
@@ -180,7 +183,7 @@ def test_a_new_run_can_start_at_a_step(is_open):
         reporter.start()
     with reporter.start(step=500):
         reporter.log({"loss": 1.0})
-    assert points(reporter, "loss") == {501: 1}
+    assert read_points(reporter, "loss") == {501: 1}
 
 
 def test_an_open_run_is_rolled_back_only_with_its_id():
@@ -191,4 +194,4 @@ def test_an_open_run_is_rolled_back_only_with_its_id():
             reporter.start(step=2)
         reporter.start(resume=reporter.path.name, step=2)
         reporter.log({"loss": 2.0})
-    assert points(reporter, "loss") == {1: 1, 2: 1, 3: 2}
+    assert read_points(reporter, "loss") == {1: 1, 2: 1, 3: 2}

@@ -1,10 +1,12 @@
+"""`TensorBoardLogger`."""
+
 import mlx.core as mx
 
 from mlx_report import TensorBoardLogger, find_runs
 from tests.support import readback
 
 
-def test_it_writes_events_and_a_run():
+def test_the_logger_writes_tensorboard_events_and_a_run():
     logger = TensorBoardLogger("out")
     logger.log("loss", mx.array(0.5), 1)
     logger.log_dict({"loss": 0.25, "lr": 1}, 2)

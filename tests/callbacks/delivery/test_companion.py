@@ -1,4 +1,4 @@
-"""The companion process, and its notices, which go to a server on loopback."""
+"""The companion process and its notifications, which go to a server on loopback."""
 
 import os
 import re
@@ -9,15 +9,15 @@ import psutil
 import pytest
 
 from mlx_report import Reporter, UsageError, find_runs
-from mlx_report.callbacks.delivery.companion.server import StallWatch
+from mlx_report.callbacks.delivery.companion.server import StallDetector
 from mlx_report.runs.liveness import wait_for_companion
 from mlx_report.views.verdicts import describe_verdict
 from tests.support import readback
 from tests.support.processes import after_step, lora, python, start_lora, wait_for
 
 
-def companions():
-    """Those that work in this test's folder."""
+def find_companions():
+    """Return the companion processes that run in this test's folder."""
     return [
         process
         for process in psutil.process_iter(["cmdline", "cwd"])
@@ -26,17 +26,21 @@ def companions():
     ]
 
 
-def test_the_end_is_told_with_its_verdict_and_the_url_is_kept_nowhere(tiny_args, inbox):
+def test_the_end_notification_has_the_verdict_and_its_url_is_never_stored(tiny_args, inbox):
     flags = ["--notify", inbox.target, "--report-to", "wandb,swanlab", "--max-minutes", "1e-9"]
     output = lora(*tiny_args, *flags).output
-    ((_, notice),) = inbox.bodies
-    assert notice["title"] == "adapters: stopped" and "Best: answer loss" in notice["message"]
+    ((_, notification),) = inbox.bodies
+    assert notification["title"] == "adapters: stopped"
+    assert "Best: answer loss" in notification["message"]
     Path("../notify.yaml").write_text(f"notify: [{inbox.target!r}]\ntag: night")
     lora(*tiny_args, "--resume", "-c", "../notify.yaml", MLX_REPORT_NOTIFY=inbox.target)
     output += lora(*tiny_args, "--notify", "desktop", inbox.target, code=2).output
-    assert find_runs()[0].tags == ["night"] and len(inbox.bodies) == 2
+    assert find_runs()[0].tags == ["night"]
+    assert len(inbox.bodies) == 2
     assert f"Verdict: {describe_verdict(find_runs()[0].verdict)}" in inbox.bodies[1][1]["message"]
-    assert "Resume with" in output and "private-topic" not in output and not companions()
+    assert "Resume with" in output
+    assert "private-topic" not in output
+    assert not find_companions()
     files = (path for path in Path().rglob("*") if path.is_file())
     assert [path for path in files if b"private-topic" in path.read_bytes()] == []
 
@@ -51,16 +55,19 @@ def test_the_end_is_told_with_its_verdict_and_the_url_is_kept_nowhere(tiny_args,
     ],
     ids=["a kill", "Ctrl-C", "a closed terminal", "divergence"],
 )
-def test_a_bad_end_is_told_once_and_the_tracker_is_whole(flags, action, status, tiny_args, inbox):
+def test_a_bad_end_is_notified_once_and_the_tracker_has_every_report(
+    flags, action, status, tiny_args, inbox
+):
     setup = after_step(11, action) + "    os.setpgid(0, 0)"
-    words = [*tiny_args, *flags, "--notify", inbox.target, "--report-to", "wandb"]
-    lora(*words, setup=setup, code=None)
+    arguments = [*tiny_args, *flags, "--notify", inbox.target, "--report-to", "wandb"]
+    lora(*arguments, setup=setup, code=None)
     (run,) = find_runs()
     wait_for_companion(run.path, 300)
-    assert inbox.titles() == [f"adapters: {status}"] and (run.path / "report.html").exists()
+    assert inbox.titles() == [f"adapters: {status}"]
+    assert (run.path / "report.html").exists()
     assert inbox.severities() == ["warning" if status == "interrupted" else "failure"]
     assert readback.wandb(".")["epoch"] == readback.journal(run)["epoch"]
-    wait_for(lambda: not companions())
+    wait_for(lambda: not find_companions())
 
 
 def test_a_quick_resume_waits_for_the_last_companion(inbox):
@@ -72,7 +79,8 @@ def test_a_quick_resume_waits_for_the_last_companion(inbox):
         reporter.start(resume=earlier[0].id if earlier else None)
         reporter.log({{"loss": 1.0}}, len(earlier))
         assert "wandb" not in sys.modules
-        earlier or os._exit(0)
+        if not earlier:
+            os._exit(0)
     """
     python(code)
     python(code)
@@ -80,17 +88,18 @@ def test_a_quick_resume_waits_for_the_last_companion(inbox):
     assert [title.rpartition(" ")[2] for title in inbox.titles()] == ["crashed", "finished"]
 
 
-def test_one_that_dies_is_replaced_and_has_low_priority_and_neither_mlx_nor_torch(caplog):
+def test_a_companion_is_replaced_if_it_dies_and_has_low_priority_and_no_mlx_or_torch(caplog):
     with Reporter("tensorboard", companion=True) as reporter:
         reporter.log({"loss": 2.0}, 1)
         reporter.flush()
         assert readback.tensorboard(".") == {"loss": [(1, 2)]}
-        (first,) = companions()
+        (first,) = find_companions()
         assert first.nice() > psutil.Process().nice()
-        assert not [each for each in first.memory_maps() if re.search("libmlx|libtorch", each.path)]
+        assert not any(re.search("libmlx|libtorch", region.path) for region in first.memory_maps())
         first.kill()
         reporter.log({"loss": 1.0}, 2)
-    assert readback.tensorboard(".") == {"loss": [(1, 2), (2, 1)]} and not companions()
+    assert readback.tensorboard(".") == {"loss": [(1, 2), (2, 1)]}
+    assert not find_companions()
     assert "is started again" in caplog.text
     reporter.log({"test_loss": 3.0}, 2)
     reporter.finish()
@@ -101,7 +110,7 @@ def test_wandbs_stop_button_stops_the_trainer(tiny_args):
     job = start_lora(*tiny_args, "--iters", "100000", "--report-to", "wandb")
     job.wait_for("[     5/")
     wait_for(lambda: list(Path("adapters").glob("wandb/*/*.wandb")))
-    (companion,) = companions()
+    (companion,) = find_companions()
     os.kill(companion.pid, signal.SIGINT)  # as W&B does
     job.wait(130)
     assert find_runs()[0].status == "interrupted"
@@ -118,16 +127,16 @@ def test_wandbs_process_metrics_are_the_trainers():
         with Reporter("wandb", companion=True, finish_timeout=250) as reporter:
             def has_samples():  # Its offline file is written a block at a time.
                 reporter.log({"padding": list(range(30))})
-                return any(each.item for each in readback.wandb_records(".", "stats"))
+                return any(record.item for record in readback.wandb_records(".", "stats"))
             processes.wait_for(has_samples)
         """,
         WANDB_X_STATS_SAMPLING_INTERVAL="0.2",
     )
-    items = (item for each in readback.wandb_records(".", "stats") for item in each.item)
+    items = (item for record in readback.wandb_records(".", "stats") for item in record.item)
     assert max(float(item.value_json) for item in items if "threads" in item.key) >= 77
 
 
-def test_a_stall_is_told_and_a_failed_notice_costs_nothing(inbox, monkeypatch, caplog):
+def test_a_stall_is_notified_and_a_failed_notification_only_warns(inbox, monkeypatch, caplog):
     monkeypatch.setenv("MLX_REPORT_STALL_MINUTES", "0.01")
     with Reporter(notify=[inbox.target, "nosuch://secret"], name="slow") as reporter:
         reporter.log({"loss": 1.0}, 1)
@@ -135,13 +144,15 @@ def test_a_stall_is_told_and_a_failed_notice_costs_nothing(inbox, monkeypatch, c
         inbox.mode = "rejects"
     assert inbox.titles() == ["slow: stalled", "slow: finished"]
     assert inbox.severities() == ["warning", "info"]
-    assert "notice to json could not be sent" in caplog.text and "nosuch URL" in caplog.text
-    assert "secret" not in caplog.text and find_runs()[0].status == "finished"
+    assert "notice to json could not be sent" in caplog.text
+    assert "nosuch URL" in caplog.text
+    assert "secret" not in caplog.text
+    assert find_runs()[0].status == "finished"
     with pytest.raises(UsageError, match="desktop, or to an apprise URL"):
         Reporter(notify="me@example.org")
 
 
-def test_a_loop_that_trains_on_with_nan_is_told_of_and_its_error_is_masked(inbox):
+def test_a_lasting_nan_loss_is_notified_and_the_url_is_masked_in_errors(inbox):
     with (
         pytest.raises(OSError, match="private"),
         Reporter(notify=inbox.target, name="x") as reporter,
@@ -150,12 +161,11 @@ def test_a_loop_that_trains_on_with_nan_is_told_of_and_its_error_is_masked(inbox
             reporter.log({"loss": float("nan")}, step)
         wait_for(inbox.titles)
         raise OSError(inbox.target)
-    assert (
-        inbox.titles() == ["x: diverging", "x: failed"] and find_runs()[0].reason == "OSError: ***"
-    )
+    assert inbox.titles() == ["x: diverging", "x: failed"]
+    assert find_runs()[0].reason == "OSError: ***"
 
 
-def test_a_desktop_notice_has_its_words_as_arguments(monkeypatch):
+def test_a_desktop_notification_passes_its_text_as_arguments(monkeypatch):
     for name in ("osascript", "notify-send"):
         Path(name).write_text('#!/bin/sh\nprintf "%s\\n" "$@" > shown\n')
         Path(name).chmod(0o755)
@@ -164,30 +174,32 @@ def test_a_desktop_notice_has_its_words_as_arguments(monkeypatch):
     assert '--\n-e "$(x)": finished\n' in Path("shown").read_text()
 
 
-def test_a_slow_run_is_no_stall():
+def test_a_slow_run_is_not_a_stall():
     now = [0.0]
-    watch = StallWatch(600, lambda: now[0])
+    detector = StallDetector(600, lambda: now[0])
 
-    def after(seconds):
+    def detect_after(seconds):
         now[0] += seconds
-        return watch.new_stall()
+        return detector.detect_new_stall()
 
-    assert after(1500) is None  # The model is downloading.
-    watch.note_report()
-    assert after(500) is None
-    watch.note_report()
-    assert [after(2000), after(1000), after(9000)] == [None, 3000, None]
+    assert detect_after(1500) is None  # The model is downloading.
+    detector.record_report()
+    assert detect_after(500) is None
+    detector.record_report()
+    assert [detect_after(2000), detect_after(1000), detect_after(9000)] == [None, 3000, None]
 
 
 def test_a_validation_before_ctrl_c_is_not_sent_again(tiny_args):
     setup = """
         import os, signal
         from mlx_report.training.lora.validation import Validator
-        stock, calls = Validator.measure, []
+        original_measure = Validator.measure
+        calls = []
         def measure(self, after_batch):
             calls.append(1)
-            len(calls) == 2 and os.kill(os.getpid(), signal.SIGINT)
-            return stock(self, after_batch)
+            if len(calls) == 2:
+                os.kill(os.getpid(), signal.SIGINT)
+            return original_measure(self, after_batch)
         Validator.measure = measure
     """
     lora(*tiny_args, "--report-to", "wandb", setup=setup, code=130)
@@ -196,7 +208,7 @@ def test_a_validation_before_ctrl_c_is_not_sent_again(tiny_args):
 
 
 @pytest.mark.parametrize("step", [5, None], ids=["rolled back", "kept"])
-def test_losses_of_an_earlier_start_give_no_notice(step, inbox, monkeypatch):
+def test_losses_from_before_a_resume_cause_no_notification(step, inbox, monkeypatch):
     with Reporter(name="x") as first:
         for number in range(40):
             first.log({"loss": 1.0 if number <= 5 else float("nan")}, number)

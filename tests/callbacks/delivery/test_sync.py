@@ -1,4 +1,4 @@
-"""What counts as delivered, and to where."""
+"""`mlx_report sync`: which records count as delivered, and to which destination."""
 
 import json
 import sqlite3
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mlx_report import Reporter, UsageError, find_runs
-from mlx_report.callbacks.delivery.sync import _info
+from mlx_report.callbacks.delivery.sync import _build_run_info
 from mlx_report.cli import main
 from mlx_report.integrations.trackers.destinations import (
     RunDestination,
@@ -31,12 +31,12 @@ def service():
     server.close()
 
 
-def sync(name, *flags, code=0, **variables):
-    """Run it in a new process, since W&B reads its variables only once."""
+def run_sync(name, *flags, code=0, **variables):
+    """Run `mlx_report sync` in a new process, since W&B reads its variables only once."""
     Job("mlx_report.cli", ["sync", "--report-to", name, *flags], **variables).wait(code)
 
 
-def projects(name):
+def read_projects(name):
     """Return the project of each offline start."""
     kind = "run" if name == "wandb" else "start"
     records = getattr(readback, f"{name}_records")
@@ -53,30 +53,30 @@ def log_more(run):
 def test_each_project_gets_the_run_once(name):
     store(loss=[3, 2, 1])
     for project in ("a", "b", "a"):
-        sync(name, **{PROJECT_VARIABLES[name]: project})
-    assert projects(name) == ["a", "b"]
+        run_sync(name, **{PROJECT_VARIABLES[name]: project})
+    assert read_projects(name) == ["a", "b"]
     assert sorted(getattr(readback, name)(".")["loss"]) == sorted(POINTS["loss"] * 2)
 
 
 @pytest.mark.parametrize("name", HOSTED)
 def test_later_records_follow_the_first_without_the_variable(name):
     run = store(loss=[3, 2, 1])
-    sync(name, **{PROJECT_VARIABLES[name]: "a"})
+    run_sync(name, **{PROJECT_VARIABLES[name]: "a"})
     log_more(run)
-    sync(name)
-    assert projects(name) == ["a", "a"]
+    run_sync(name)
+    assert read_projects(name) == ["a", "a"]
     assert sorted(getattr(readback, name)(".")["loss"]) == [*POINTS["loss"], (40, 0.5)]
 
 
 @pytest.mark.parametrize("name", HOSTED)
-def test_a_receipt_of_version_0_3_prevents_duplicates(name):
+def test_a_sync_offset_of_version_0_3_prevents_duplicates(name):
     run = store(loss=[3, 2, 1])
     size = (run.path / "journal-0.jsonl").stat().st_size
-    receipt = {"offset": size, "open": False, "labels": None, "offline": True, "store": None}
+    sync_offset = {"offset": size, "open": False, "labels": None, "offline": True, "store": None}
     (run.path / "delivered").mkdir()
-    (run.path / f"delivered/{name}-0.json").write_text(json.dumps(receipt))
+    (run.path / f"delivered/{name}-0.json").write_text(json.dumps(sync_offset))
     log_more(run)
-    sync(name, **{PROJECT_VARIABLES[name]: "a"})
+    run_sync(name, **{PROJECT_VARIABLES[name]: "a"})
     assert getattr(readback, name)(".") == {"loss": [(40, 0.5)]}
 
 
@@ -89,13 +89,13 @@ def test_a_run_that_the_user_opened_is_not_copied_to_another_project():
         with Reporter("wandb,swanlab", project_name="ours") as reporter:
             reporter.log({"loss": 1.0}, 1)
     """)
-    sync("wandb,swanlab")
-    assert projects("wandb") == ["theirs"]
-    assert projects("swanlab") == ["theirs"]
+    run_sync("wandb,swanlab")
+    assert read_projects("wandb") == ["theirs"]
+    assert read_projects("swanlab") == ["theirs"]
 
 
 def test_a_private_server_is_not_replaced_by_the_default_one():
-    info = _info(store(loss=[1]), 0)
+    info = _build_run_info(store(loss=[1]), 0)
     first = RunDestination(server="http://private", project="p", run_id="r")
     default = RunDestination(server="http://public")
     chosen = choose_destination(info, RunDestination(), default, first.encode())
@@ -112,8 +112,8 @@ def test_nothing_counts_as_sent_while_disabled():
             reporter.log({"loss": 1.0}, 1)
     """
     assert "mlx-report:" not in forked(code, **disabled)
-    sync("wandb,swanlab", code=1, **disabled)
-    sync("wandb,swanlab")
+    run_sync("wandb,swanlab", code=1, **disabled)
+    run_sync("wandb,swanlab")
     assert readback.wandb(".") == {"loss": [(1, 1)]}
     assert readback.swanlab(".") == {"loss": [(1, 1)]}
 
@@ -146,7 +146,7 @@ def test_sync_fills_what_a_full_disk_lost(name, limit):
     expected = [(step, step) for step in range(1, 301)]
     read = getattr(readback, name)
     assert len(read(".").get("a", [])) < len(expected)
-    sync(name)
+    run_sync(name)
     points = read(".")["a"]
     if name in HOSTED:  # The incomplete offline folder is still there.
         points = set(points)
@@ -158,9 +158,9 @@ def test_sync_sends_what_the_servers_refused(service, tmp_path):
     variables = service.variables(tmp_path)
     service.refused_paths = ("file_stream", "/metrics")
     for name in HOSTED:
-        sync(name, code=1, **variables)
+        run_sync(name, code=1, **variables)
     service.refused_paths = ()
-    sync("wandb,swanlab", **variables)
+    run_sync("wandb,swanlab", **variables)
     assert [(row["iteration"], row["loss"]) for row in service.wandb_rows()] == POINTS["loss"]
     batches = [body["metrics"] for path, body in service.bodies if path.endswith("/metrics")]
     losses = [point for batch in batches for point in batch if point.get("key") == "loss"]
@@ -174,9 +174,9 @@ def test_a_row_that_wandb_lost_is_sent_although_it_has_later_ones(service, tmp_p
         log = wandb.Run.log
         wandb.Run.log = lambda run, row, *rest: 1 / 0 if row["loss"] == 2 else log(run, row, *rest)
     """
-    sync("wandb", code=1, setup=lose_a_row, **service.variables(tmp_path))
+    run_sync("wandb", code=1, setup=lose_a_row, **service.variables(tmp_path))
     service.earlier_summary = {"_timestamp": last.time, "_step": 1, "iteration": 30}
-    sync("wandb", **service.variables(tmp_path))
+    run_sync("wandb", **service.variables(tmp_path))
     assert {row["iteration"] for row in service.wandb_rows()} == {10, 20, 30}
 
 
@@ -189,41 +189,43 @@ def test_an_image_that_swanlab_could_not_write_is_sent_later():
             reporter.log({"image": Image(numpy.ones((2, 2)))}, 1)
     """)
     assert readback.swanlab_records(".", "media") == []
-    sync("swanlab")
+    run_sync("swanlab")
     assert [record.key for record in readback.swanlab_records(".", "media")] == ["image"]
 
 
-def test_a_trackio_server_that_is_down_has_nothing(service):
+def test_nothing_counts_as_sent_to_a_trackio_server_that_is_down(service):
     store(loss=[3, 2, 1])
-    sync("trackio")
+    run_sync("trackio")
     service.mode = "rejects"
-    sync("trackio", code=1, TRACKIO_SERVER_URL=f"{service.url}?write_token=CANARY")
-    receipts = [json.loads(path.read_text()) for path in Path().rglob("trackio%40*.json")]
-    assert [(receipt["store"], receipt["offset"]) for receipt in receipts] == [(service.url, 0)]
+    run_sync("trackio", code=1, TRACKIO_SERVER_URL=f"{service.url}?write_token=CANARY")
+    sync_offsets = [json.loads(path.read_text()) for path in Path().rglob("trackio%40*.json")]
+    assert [(sync_offset["store"], sync_offset["offset"]) for sync_offset in sync_offsets] == [
+        (service.url, 0)
+    ]
 
 
 @pytest.mark.parametrize("remote", [False, True], ids=["folder", "server"])
-def test_a_trackio_receipt_of_version_0_3_prevents_duplicates(remote, service):
+def test_a_trackio_sync_offset_of_version_0_3_prevents_duplicates(remote, service):
     run = store(loss=[3, 2, 1])
     size = (run.path / "journal-0.jsonl").stat().st_size
-    receipt = {"offset": size, "store": str(Path("trackio-store").resolve())}
+    sync_offset = {"offset": size, "store": str(Path("trackio-store").resolve())}
     (run.path / "delivered").mkdir()
-    (run.path / "delivered/trackio-0.json").write_text(json.dumps(receipt))
-    sync("trackio", TRACKIO_SERVER_URL=f"{service.url}?write_token=t" if remote else None)
+    (run.path / "delivered/trackio-0.json").write_text(json.dumps(sync_offset))
+    run_sync("trackio", TRACKIO_SERVER_URL=f"{service.url}?write_token=t" if remote else None)
     assert service.bodies == []
     assert list(Path().rglob("*.db")) == []
 
 
 def test_trackio_gets_no_row_twice():
     store(loss=[3, 2, 1])
-    sync("trackio")
-    sync("trackio", "--again")
+    run_sync("trackio")
+    run_sync("trackio", "--again")
     assert readback.trackio(".")["loss"] == POINTS["loss"]
     (path,) = Path("trackio-store").glob("*.db")
     assert sqlite3.connect(path).execute("select count(*) from configs").fetchone() == (1,)
 
 
-def runs_with_events():
+def list_runs_with_events():
     return [run.name for run in find_runs() if (run.path / "tensorboard").exists()]
 
 
@@ -231,9 +233,9 @@ def test_a_folder_sends_all_its_runs_and_no_path_only_the_latest(cli):
     for name in "abc":
         store(f"sweep/{name}", loss=[1])
     cli("sync", "--report-to", "tensorboard")
-    assert runs_with_events() == ["c"]
+    assert list_runs_with_events() == ["c"]
     cli("sync", "sweep", "--report-to", "tensorboard")
-    assert runs_with_events() == ["a", "b", "c"]
+    assert list_runs_with_events() == ["a", "b", "c"]
 
 
 def test_several_runs_are_not_merged_under_one_id(monkeypatch):

@@ -16,7 +16,7 @@ LORA = {"rank": 3, "scale": 7.0, "dropout": 0.1}
 TOKENS = mx.array([[1, 2, 3]])
 
 
-def only_the_first_layer(model):
+def add_adapter_to_first_layer(model):
     attention = model.freeze().layers[0].self_attn
     attention.v_proj = LoRALinear.from_base(attention.v_proj, r=2)
 
@@ -27,7 +27,7 @@ PREPARATIONS = {
     "embedding": lambda model: linear_to_lora_layers(
         model.freeze(), 1, LORA | {"keys": ["mlp.up_proj", "model.embed_tokens"]}
     ),
-    "first layer": only_the_first_layer,
+    "first layer": add_adapter_to_first_layer,
     "full": lambda model: None,
 }
 
@@ -37,7 +37,7 @@ def perturb(model):
     model.update(tree_map(lambda array: array + 0.1 * mx.random.normal(array.shape), weights))
 
 
-def loads_the_same(tiny, model, folder):
+def reloads_to_same_outputs(tiny, model, folder):
     loaded, _ = load(str(tiny / "model"), adapter_path=str(folder))
     return mx.array_equal(loaded(TOKENS), model.eval()(TOKENS))
 
@@ -49,7 +49,7 @@ def test_mlx_lm_loads_a_guards_best_weights(kind, tiny):
     perturb(model)
     with Reporter(config={"num_layers": "all"}, wrapped_callback=BestCheckpoint(model)) as reporter:
         reporter.on_val_loss_report({"iteration": 1, "val_loss": 1.0})
-    assert loads_the_same(tiny, model, reporter.path / "best")
+    assert reloads_to_same_outputs(tiny, model, reporter.path / "best")
 
 
 def test_adapters_may_be_added_after_the_run_has_started(tiny):
@@ -58,7 +58,7 @@ def test_adapters_may_be_added_after_the_run_has_started(tiny):
         PREPARATIONS["lora"](model)
         perturb(model)
         reporter.on_val_loss_report({"iteration": 1, "val_loss": 1.0})
-    assert loads_the_same(tiny, model, reporter.path / "best")
+    assert reloads_to_same_outputs(tiny, model, reporter.path / "best")
 
 
 def test_mlx_lm_loads_a_protectors_best_weights_and_checkpoint(tiny):
@@ -69,11 +69,11 @@ def test_mlx_lm_loads_a_protectors_best_weights_and_checkpoint(tiny):
         for step in protector.steps(1):
             perturb(model)
             reporter.log({"val_loss": 1.0}, step)
-    assert loads_the_same(tiny, model, reporter.path / "best")
-    assert loads_the_same(tiny, model, get_resume_checkpoint(reporter.path))
+    assert reloads_to_same_outputs(tiny, model, reporter.path / "best")
+    assert reloads_to_same_outputs(tiny, model, get_resume_checkpoint(reporter.path))
 
 
-def test_the_rank_of_a_mixture_of_experts_is_read_rightly():
+def test_the_lora_rank_of_a_mixture_of_experts_is_read_correctly():
     from mlx_lm.models import mixtral
 
     sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 9}
@@ -86,10 +86,12 @@ def test_the_rank_of_a_mixture_of_experts_is_read_rightly():
 
 @pytest.mark.parametrize(
     "change",
-    [only_the_first_layer, lambda model: model.model.norm.unfreeze()],
+    [add_adapter_to_first_layer, lambda model: model.model.norm.unfreeze()],
     ids=["rank", "norm"],
 )
-def test_adapters_that_mlx_lm_cannot_rebuild_are_named_and_the_advice_works(change, tiny, caplog):
+def test_adapters_that_mlx_lm_cannot_rebuild_give_a_warning_whose_advice_works(
+    change, tiny, caplog
+):
     def build():
         model, _ = load(str(tiny / "model"))
         PREPARATIONS["lora"](model)

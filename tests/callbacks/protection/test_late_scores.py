@@ -1,4 +1,4 @@
-"""The best weights are those of their score's step, or there are none."""
+"""Best weights are saved only for a score that is logged before training moves on."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +11,7 @@ from mlx_report import BestCheckpoint, Protector, Reporter, find_runs
 
 
 def train(report, total=40):
-    """The weight is the number of steps done. `report(log, step)` is called after each."""
+    """Set the weight to the step number, and call `report(log, step)`, at each step."""
     model = nn.Linear(1, 1, bias=False)
     reporter = Reporter(system_interval=None)
     with Protector(model, optim.SGD(0.1), reporter, resume=True) as protector:
@@ -20,12 +20,12 @@ def train(report, total=40):
             report(reporter.log, step)
 
 
-def kept_weight():
+def read_best_weight():
     path = find_runs()[0].path / "best/adapters.safetensors"
     return mx.load(str(path))["weight"].item() if path.exists() else None
 
 
-def on_another_thread(function, *arguments):
+def call_on_another_thread(function, *arguments):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(function, *arguments).result()
 
@@ -39,16 +39,16 @@ def test_a_late_score_saves_no_weights(delay, train_every, threaded, first, capl
     def report(log, step):
         if step % train_every == 0:
             log({"loss": 1.0}, step)
-        scored = step - delay
-        if scored >= first and scored % 10 == 0:
-            values = {"val_loss": abs(scored - first)}
+        scored_step = step - delay
+        if scored_step >= first and scored_step % 10 == 0:
+            values = {"val_loss": abs(scored_step - first)}
             if threaded:
-                on_another_thread(log, values, scored)
+                call_on_another_thread(log, values, scored_step)
             else:
-                log(values, scored)
+                log(values, scored_step)
 
     train(report)
-    assert kept_weight() is None
+    assert read_best_weight() is None
     assert find_runs()[0].best.step == first
     assert caplog.text.count("no best weights are saved") == 1
 
@@ -61,7 +61,7 @@ def test_a_late_score_leaves_the_weights_of_a_timely_one():
             log({"val_loss": 0.0}, 25)
 
     train(report)
-    assert kept_weight() == 20
+    assert read_best_weight() == 20
     assert find_runs()[0].best.path is None
 
 
@@ -86,7 +86,7 @@ def test_a_timely_score_is_saved_however_steps_are_counted(train_step, val_step,
             log({"val_loss": abs(step - best)}, val_step(step))
 
     train(report)
-    assert kept_weight() == best
+    assert read_best_weight() == best
     assert "no best weights" not in caplog.text
 
 
@@ -107,7 +107,7 @@ def test_short_epochs_and_rare_validations_are_timely(length, every, first, best
             log({"val_loss": abs(step - best * interval)}, step // length - 1 + first)
 
     train(report, total=4 * interval)
-    assert kept_weight() == best * interval
+    assert read_best_weight() == best * interval
     assert "no best weights" not in caplog.text
 
 
@@ -120,17 +120,17 @@ def test_a_guard_saves_short_epochs_and_rare_validations(length, every, first):
             model.weight = mx.array([[float(epoch)]])
             if epoch % every == 0:
                 reporter.on_val_loss_report({"iteration": epoch - 1 + first, "val_loss": epoch})
-    assert kept_weight() == every
+    assert read_best_weight() == every
 
 
-def test_scores_that_are_each_one_validation_late_save_no_weights():
+def test_scores_that_are_one_validation_late_save_no_weights():
     def report(log, step):
         log({"loss": 1.0}, step)
         if step % 10 == 0 and step > 10:
             log({"val_loss": step}, step - 10)
 
     train(report)
-    assert kept_weight() is None
+    assert read_best_weight() is None
 
 
 def test_validation_by_epoch_is_still_timely_after_a_resume():
@@ -141,7 +141,7 @@ def test_validation_by_epoch_is_still_timely_after_a_resume():
 
     train(report, total=20)
     train(report, total=40)
-    assert kept_weight() == 30
+    assert read_best_weight() == 30
 
 
 @pytest.mark.parametrize("delay", [1, 2])
@@ -152,12 +152,12 @@ def test_a_late_score_in_a_loop_over_epochs_saves_no_weights(delay):
             log({"val_loss": epoch}, epoch - delay)
 
     train(report, total=8)
-    assert kept_weight() is None
+    assert read_best_weight() is None
 
 
 def test_a_thread_that_the_step_waits_for_is_not_late():
-    train(lambda log, step: on_another_thread(log, {"val_loss": abs(step - 3)}, step), total=5)
-    assert kept_weight() == 3
+    train(lambda log, step: call_on_another_thread(log, {"val_loss": abs(step - 3)}, step), total=5)
+    assert read_best_weight() == 3
 
 
 @pytest.mark.parametrize(("delay", "kept"), [(0, 20), (7, None)])
@@ -167,10 +167,12 @@ def test_a_guard_saves_no_weights_for_a_late_score_either(delay, kept):
         for step in range(1, 40):
             model.weight = mx.array([[float(step)]])
             reporter.on_train_loss_report({"iteration": step, "train_loss": 1.0})
-            scored = step - delay
-            if scored in (10, 20, 30):
-                reporter.on_val_loss_report({"iteration": scored, "val_loss": abs(scored - 20)})
-    assert kept_weight() == kept
+            scored_step = step - delay
+            if scored_step in (10, 20, 30):
+                reporter.on_val_loss_report(
+                    {"iteration": scored_step, "val_loss": abs(scored_step - 20)}
+                )
+    assert read_best_weight() == kept
 
 
 @pytest.mark.filterwarnings("ignore:mlx-report")
@@ -182,4 +184,4 @@ def test_a_guard_saves_by_epoch_when_the_batches_are_counted_anew_in_each():
                 reporter.on_train_loss_report({"iteration": batch, "train_loss": 1.0})
             model.weight = mx.array([[float(epoch)]])
             reporter.on_val_loss_report({"iteration": epoch, "val_loss": abs(epoch - 3)})
-    assert kept_weight() == 3
+    assert read_best_weight() == 3

@@ -36,20 +36,20 @@ class Crash(Exception):
     pass
 
 
-def crash_at(when):
-    def between(step, protector):
-        if step == when:
+def crash_at(crash_step):
+    def after_step(step, protector):
+        if step == crash_step:
             raise Crash
 
-    return between
+    return after_step
 
 
 def adam():
     return optim.Adam(1e-2)
 
 
-def train(log_dir="out", total=12, between=None, optimizer=adam, seed=0, config=None, **options):
-    """A compiled loop that draws from every generator, and halves its own learning rate."""
+def train(log_dir="out", total=12, after_step=None, optimizer=adam, seed=0, config=None, **options):
+    """Run a compiled loop that uses every random generator and halves its learning rate."""
     set_seeds(seed)
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm(4), nn.Dropout(0.3), nn.Linear(4, 1))
     model.layers[0].freeze()
@@ -66,15 +66,15 @@ def train(log_dir="out", total=12, between=None, optimizer=adam, seed=0, config=
     reporter = Reporter(log_dir=log_dir, config=config, system_interval=None)
     options = {"resume": True, "save_every": 4} | options
     with Protector(model, optimizer, reporter, **options) as protector:
-        own = protector.state.setdefault("generator", np.random.default_rng(1))
+        generator = protector.state.setdefault("generator", np.random.default_rng(1))
         for step in protector.steps(total):
-            x = np.random.rand(8, 3) * random.random() + own.random((8, 3))
+            x = np.random.rand(8, 3) * random.random() + generator.random((8, 3))
             reporter.log({"loss": update(mx.array(x, mx.float32))}, step)
             if step % 3 == 0:
                 optimizer.learning_rate = optimizer.learning_rate / 2
                 reporter.log({"val/loss": abs(step - 6)}, step)
-            if between is not None:
-                between(step, protector)
+            if after_step is not None:
+                after_step(step, protector)
     return {name: array.tolist() for name, array in tree_flatten(model.parameters())}
 
 
@@ -84,13 +84,14 @@ def several_optimizers():
 
 @pytest.mark.parametrize("optimizer", [adam, several_optimizers])
 def test_a_compiled_loop_resumes_exactly(optimizer):
-    whole = train("whole", optimizer=optimizer)
+    uninterrupted = train("whole", optimizer=optimizer)
     with pytest.raises(Crash):
-        train(between=crash_at(7), optimizer=optimizer)
-    assert train(optimizer=optimizer) == whole
+        train(after_step=crash_at(7), optimizer=optimizer)
+    assert train(optimizer=optimizer) == uninterrupted
     (run,) = find_runs("out")
     assert readback.journal(run) == readback.journal(find_runs("whole")[0])
-    assert (run.status, best_of(run)) == ("finished", (6, 0, run.path / "best"))
+    assert run.status == "finished"
+    assert best_of(run) == (6, 0, run.path / "best")
     assert "layers.0.weight" not in mx.load(str(run.best.path / "adapters.safetensors"))
 
 
@@ -98,9 +99,10 @@ def test_a_compiled_loop_resumes_exactly(optimizer):
 def test_a_signal_finishes_the_step_saves_and_then_has_its_usual_effect(number, raised):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(raised):
-        train(between=lambda step, _: step == 5 and os.kill(os.getpid(), number))
+        train(after_step=lambda step, _: step == 5 and os.kill(os.getpid(), number))
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
-    assert (find_runs()[0].status, get_resume_checkpoint("out").name) == ("interrupted", "0000005")
+    assert find_runs()[0].status == "interrupted"
+    assert get_resume_checkpoint("out").name == "0000005"
     assert train() == train("whole")
 
 
@@ -108,29 +110,33 @@ def test_an_early_stop_stays_stopped_until_it_is_given_more_patience():
     for _ in range(2):
         train(total=99, early_stop=2)
         (run,) = find_runs()
-        assert (run.status, run.summary.step) == ("stopped", 12)
+        assert run.status == "stopped"
+        assert run.summary.step == 12
     train(total=99, early_stop=3)
     assert find_runs()[0].summary.step == 15
 
 
 def test_a_time_limit_and_a_request_stop_after_the_step():
     train(max_minutes=1e-9)
-    assert (find_runs()[0].status, get_resume_checkpoint("out").name) == ("stopped", "0000001")
-    train(between=lambda step, protector: step == 3 and protector.stop("enough"))
-    assert (find_runs()[0].reason, get_resume_checkpoint("out").name) == ("enough", "0000003")
+    assert find_runs()[0].status == "stopped"
+    assert get_resume_checkpoint("out").name == "0000001"
+    train(after_step=lambda step, protector: step == 3 and protector.stop("enough"))
+    assert find_runs()[0].reason == "enough"
+    assert get_resume_checkpoint("out").name == "0000003"
 
 
-def loop(losses, spoil_at=None):
-    model, reporter = nn.Linear(1, 1), Reporter()
+def train_with_losses(losses, nan_weights_at=None):
+    model = nn.Linear(1, 1)
+    reporter = Reporter()
     with Protector(model, optim.SGD(0.1), reporter, save_every=2) as protector:
         for step in protector.steps(len(losses)):
-            if step == spoil_at:
+            if step == nan_weights_at:
                 model.bias = mx.array([math.nan])
             reporter.log({"train/loss": losses[step - 1], "val_acc": step}, step)
 
 
 @pytest.mark.parametrize(
-    ("losses", "spoil_at", "cause", "last_saved"),
+    ("losses", "nan_weights_at", "cause", "last_saved"),
     [
         ([1, 1, math.nan, 1, 1], 3, "bias are not finite at step 3", 2),
         ([1] * 5, 3, "bias are not finite at step 4", 2),
@@ -138,34 +144,40 @@ def loop(losses, spoil_at=None):
     ],
     ids=["with a NaN loss", "found before a save", "a loss that stays"],
 )
-def test_divergence_is_raised_and_nothing_spoiled_is_saved(losses, spoil_at, cause, last_saved):
+def test_divergence_is_raised_and_no_non_finite_weights_are_saved(
+    losses, nan_weights_at, cause, last_saved
+):
     with pytest.raises(StopTraining, match=cause):
-        loop(losses, spoil_at)
+        train_with_losses(losses, nan_weights_at)
     (run,) = find_runs()
-    assert (run.status, int(get_resume_checkpoint(".").name)) == ("diverged", last_saved)
+    assert run.status == "diverged"
+    assert int(get_resume_checkpoint(".").name) == last_saved
     for path in run.path.rglob("adapters.safetensors"):
         assert mx.isfinite(mx.load(str(path))["bias"])
 
 
-def test_a_passing_nan_is_recorded_and_training_goes_on():
-    loop([1, math.nan, 1] * 12)
+def test_an_occasional_nan_loss_is_recorded_and_training_continues():
+    train_with_losses([1, math.nan, 1] * 12)
     (run,) = find_runs()
-    assert (run.status, np.isnan(run.series("train/loss")[1]).sum()) == ("finished", 12)
+    assert run.status == "finished"
+    assert np.isnan(run.series("train/loss")[1]).sum() == 12
 
 
-def test_the_users_state_comes_back_as_it_was_and_an_odd_entry_costs_only_itself(caplog):
+def test_user_state_is_restored_and_only_an_unsavable_entry_is_skipped(caplog):
     kept = {
         "plain": {1: (2**100, math.inf, None, "猫"), "set": {1, 2}},
         "collections": [defaultdict(list, a=[1]), Counter("aab"), deque([1], 3)],
         "numpy": [np.arange(3.0), np.float16(0.5)],
     }
     extra = {"mlx": mx.ones(2, mx.bfloat16), "odd": object()}
-    train(total=4, between=lambda _, protector: protector.state.update(kept | extra))
+    train(total=4, after_step=lambda _, protector: protector.state.update(kept | extra))
     restored = {}
-    train(total=5, between=lambda _, protector: restored.update(protector.state))
+    train(total=5, after_step=lambda _, protector: restored.update(protector.state))
     assert repr({key: restored[key] for key in kept}) == repr(kept)
-    assert (restored["mlx"].dtype, "odd" in restored) == (mx.bfloat16, False)
-    assert "state['odd'] is left out" in caplog.text and "may not be exact" in caplog.text
+    assert restored["mlx"].dtype == mx.bfloat16
+    assert "odd" not in restored
+    assert "state['odd'] is left out" in caplog.text
+    assert "may not be exact" in caplog.text
 
 
 def test_another_frozen_base_is_refused_and_the_run_is_untouched():
@@ -176,7 +188,7 @@ def test_another_frozen_base_is_refused_and_the_run_is_untouched():
     assert (find_runs()[0].path / "journal-0.jsonl").read_bytes() == before
 
 
-def test_a_new_learning_rate_counts_after_a_resume():
+def test_a_new_learning_rate_applies_after_a_resume():
     before = train(total=4)
     after = train(total=5, optimizer=lambda: optim.Adam(0.0))
     assert after["layers.3.weight"] == before["layers.3.weight"]
@@ -192,34 +204,36 @@ def test_runs_that_share_a_folder_each_resume_their_own(caplog):
     assert "with changed lr (2 -> 3)" in caplog.text
 
 
-def test_zeroed_bytes_give_way_to_the_older_checkpoint_and_then_to_a_refusal(caplog):
-    def zero(folder):
+def test_a_damaged_checkpoint_falls_back_to_the_older_one_and_then_to_an_error(caplog):
+    def corrupt(folder):
         path = folder / "optimizer.safetensors"
         path.write_bytes(path.read_bytes()[:-8] + bytes(8))
 
     train(total=8)
-    zero(get_resume_checkpoint("out"))
-    assert train() == train("whole") and "0000008 is damaged" in caplog.text
+    corrupt(get_resume_checkpoint("out"))
+    assert train() == train("whole")
+    assert "0000008 is damaged" in caplog.text
     for folder in find_runs("out")[0].path.glob("checkpoints/*"):
-        zero(folder)
+        corrupt(folder)
     with pytest.raises(UsageError, match="every checkpoint is damaged"):
         train()
 
 
-def test_a_monitored_key_that_never_comes_is_named(caplog):
+def test_a_monitored_key_that_is_never_logged_gives_a_warning(caplog):
     reporter = Reporter(monitor="val_acc")
     with Protector(nn.Linear(1, 1), adam(), reporter) as protector:
         for step in protector.steps(2):
             reporter.log({"accuracy": 1}, step)
-    assert "'val_acc' has not been logged" in caplog.text and "any of: accuracy" in caplog.text
+    assert "'val_acc' has not been logged" in caplog.text
+    assert "any of: accuracy" in caplog.text
 
 
-def test_it_works_off_the_main_thread():
+def test_a_protector_works_off_the_main_thread():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(train).result() == train("whole")
 
 
-def test_misuse_is_named():
+def test_misuse_raises_a_clear_error():
     parts = (nn.Linear(1, 1), adam(), Reporter())
     with pytest.raises(UsageError, match="save_every must be"):
         Protector(*parts, save_every=0)
@@ -230,7 +244,8 @@ def test_misuse_is_named():
 def test_a_folder_that_was_renamed_resumes():
     train(total=4)
     Path("out").rename("elsewhere")
-    assert train("elsewhere") == train("whole") and len(find_runs("elsewhere")) == 1
+    assert train("elsewhere") == train("whole")
+    assert len(find_runs("elsewhere")) == 1
 
 
 def test_another_kind_of_optimizer_is_refused():
@@ -246,13 +261,11 @@ def test_a_loop_over_epochs_keeps_the_reports_of_its_batches():
             for epoch in protector.steps(epochs):
                 reporter.log({"val_loss": epoch}, 10 * epoch)
     (run,) = find_runs()
-    assert (run.series("val_loss")[0].tolist(), best_of(run)) == (
-        [10, 20, 30],
-        (10, 1, run.path / "best"),
-    )
+    assert run.series("val_loss")[0].tolist() == [10, 20, 30]
+    assert best_of(run) == (10, 1, run.path / "best")
 
 
-def test_without_a_monitor_the_likeliest_metric_takes_over():
+def test_without_a_monitor_the_best_candidate_metric_takes_over():
     reporter = Reporter()
     with Protector(nn.Linear(1, 1), adam(), reporter, early_stop=2) as protector:
         reporter.log({"test_acc": 0.5}, 0)
@@ -260,25 +273,23 @@ def test_without_a_monitor_the_likeliest_metric_takes_over():
             reporter.log({"val_acc": step}, step)
             reporter.log({"val_loss": step}, step)
     (run,) = find_runs()
-    assert (run.summary.step, run.best.key, best_of(run)) == (
-        3,
-        "val_loss",
-        (1, 1, run.path / "best"),
-    )
+    assert run.summary.step == 3
+    assert run.best.key == "val_loss"
+    assert best_of(run) == (1, 1, run.path / "best")
 
 
 @pytest.mark.parametrize(
-    ("steps", "words"),
+    ("steps", "warning"),
     [
         (lambda protector: range(2), "never looped over"),
         (lambda protector: zip(range(2), protector.steps(2), strict=False), "left during step 2"),
         (lambda protector: protector.steps(2), "no best to keep"),
     ],
 )
-def test_a_loop_that_goes_unprotected_is_told_so(steps, words, caplog):
+def test_an_unprotected_loop_gives_a_warning(steps, warning, caplog):
     with Protector(nn.Linear(1, 1), adam(), Reporter()) as protector:
         list(steps(protector))
-    assert words in caplog.text
+    assert warning in caplog.text
 
 
 def test_a_frozen_array_whose_rows_change_places_is_saved():
@@ -324,7 +335,7 @@ def test_several_models_and_optimizers_resume_exactly(group):
         ("resume", Path("out")),
     ],
 )
-def test_an_argument_of_the_wrong_kind_is_named(argument, value):
+def test_an_argument_of_the_wrong_type_is_refused_by_name(argument, value):
     arguments = {"model": nn.Linear(1, 1), "optimizer": adam(), "reporter": Reporter()}
     with pytest.raises(UsageError, match=argument):
         Protector(**arguments | {argument: value})
@@ -336,8 +347,8 @@ def test_steps_refuses_a_loader():
         next(protector.steps(["batch"]))
 
 
-def checkpoints_seen(total, reports_in_step=1, **options):
-    """The steps at which a kill would have left a checkpoint."""
+def list_checkpoints_seen(total, reports_in_step=1, **options):
+    """Return the steps at which a kill would have left a checkpoint."""
     reporter = Reporter()
     seen = set()
     with Protector(nn.Linear(1, 1), adam(), reporter, **options) as protector:
@@ -350,13 +361,13 @@ def checkpoints_seen(total, reports_in_step=1, **options):
 
 @pytest.mark.parametrize(("reports", "expected"), [(200, [1, 2, 3, 4]), (50, [2, 4]), (3, [])])
 def test_a_loop_over_epochs_is_saved_by_its_reports(reports, expected):
-    assert checkpoints_seen(5, reports) == expected
+    assert list_checkpoints_seen(5, reports) == expected
 
 
 @pytest.mark.parametrize(("save_every", "expected"), [(100, [1, 2]), (None, [])])
 def test_slow_steps_are_saved_by_time(save_every, expected, monkeypatch):
     monkeypatch.setattr("mlx_report.callbacks.protection.protection.SAVE_SECONDS", 0)
-    assert checkpoints_seen(3, save_every=save_every) == expected
+    assert list_checkpoints_seen(3, save_every=save_every) == expected
 
 
 @pytest.mark.parametrize("meter", [AverageMeter, RunningMeter])

@@ -23,7 +23,7 @@ def default_ctrl_c():
 
 
 def train(log_dir="out", fails_at=None, after_update=False, error=RuntimeError, compiled=False):
-    """In step `fails_at`, a Ctrl-C comes and the loader raises. Returns the weights."""
+    """Train, and return the weights. In step `fails_at`, Ctrl-C comes and the loader raises."""
     mx.random.seed(0)
     model = nn.Linear(2, 1)
     optimizer = optim.Adam(0.1)
@@ -48,7 +48,7 @@ def train(log_dir="out", fails_at=None, after_update=False, error=RuntimeError, 
 
 
 @pytest.mark.parametrize("error", [RuntimeError, EOFError, KeyboardInterrupt])
-def test_a_loader_that_fails_at_ctrl_c_costs_no_finished_step(error):
+def test_a_loader_that_fails_at_ctrl_c_loses_no_finished_step(error):
     with pytest.raises(KeyboardInterrupt):
         train(fails_at=7, error=error)
     assert find_runs()[0].status == "interrupted"
@@ -121,9 +121,9 @@ def test_forked_workers_end_at_sigterm_and_leave_the_parent_alone(owns_process):
     program = f"""
         import multiprocessing, time
         from mlx_report import Reporter
-        from mlx_report.callbacks.protection.session import Session
+        from mlx_report.callbacks.protection.session import RunSession
         codes = set()
-        with Session(Reporter().start(), owns_process={owns_process}) as session:
+        with RunSession(Reporter().start(), owns_process={owns_process}) as session:
             with session.deferring_signals():
                 for delay in [0] * 20 + [0.1]:
                     worker = multiprocessing.get_context("fork").Process(
@@ -169,7 +169,7 @@ def test_a_signal_in_the_last_step_leaves_a_finished_run():
 
 
 def test_workers_that_die_during_the_save_do_not_break_it(monkeypatch):
-    def as_torch_does(number, frame):
+    def raise_like_torch(number, frame):
         raise RuntimeError("DataLoader worker is killed by signal")
 
     def fsync(descriptor):
@@ -177,7 +177,7 @@ def test_workers_that_die_during_the_save_do_not_break_it(monkeypatch):
             signal.raise_signal(signal.SIGCHLD)
 
     monkeypatch.setattr("mlx_report.utils.files.sync_to_drive", fsync)
-    before = signal.signal(signal.SIGCHLD, as_torch_does)
+    before = signal.signal(signal.SIGCHLD, raise_like_torch)
     protector = Protector(nn.Linear(1, 1), optim.SGD(0.1), Reporter())
     try:
         with pytest.raises(KeyboardInterrupt), protector:
@@ -187,4 +187,4 @@ def test_workers_that_die_during_the_save_do_not_break_it(monkeypatch):
     finally:
         restored = signal.signal(signal.SIGCHLD, before)
     assert get_resume_checkpoint(".").name == "0000001"
-    assert restored is as_torch_does
+    assert restored is raise_like_torch

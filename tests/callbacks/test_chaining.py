@@ -1,3 +1,5 @@
+"""Chains of callbacks, and building them from names."""
+
 import itertools
 import sys
 import threading
@@ -21,9 +23,10 @@ from tests.support.processes import forked
 from tests.support.runs import Recording
 
 
-class Mine(TrainingCallback):
+class SpyCallback(TrainingCallback):
     def __init__(self):
-        self.seen, self.calls = [], []
+        self.seen = []
+        self.calls = []
 
     def on_train_loss_report(self, train_info):
         self.seen.append((train_info, threading.current_thread()))
@@ -35,7 +38,7 @@ class Mine(TrainingCallback):
         self.calls.append("finish")
 
 
-def test_the_protocol_is_structural():
+def test_any_object_with_the_hooks_is_a_training_callback():
     from mlx_lm.tuner import callbacks
 
     assert isinstance(callbacks.TrainingCallback(), TrainingCallback)
@@ -49,7 +52,8 @@ def test_the_base_class_can_be_instantiated_and_mixed_in():
 
     with Reporter(wrapped_callback=TrainingCallback()) as reporter:
         reporter.on_train_loss_report({"iteration": 1, "train_loss": 2})
-    assert (find_runs()[0].status, Counts(a=1)) == ("finished", {"a": 1})
+    assert find_runs()[0].status == "finished"
+    assert Counts(a=1) == {"a": 1}
 
 
 ORDERS = list(itertools.permutations([WandBCallback, SwanLabCallback, TensorBoardCallback]))
@@ -57,9 +61,9 @@ ORDERS = list(itertools.permutations([WandBCallback, SwanLabCallback, TensorBoar
 
 @pytest.mark.parametrize("order", ORDERS[::2])
 def test_a_chain_makes_one_run_and_each_tracker_gets_each_record_once(order):
-    callback = mine = Mine()
-    for preset in order:
-        callback = preset("demo", "adapters", {"lr": 1}, callback)
+    callback = spy = SpyCallback()
+    for callback_class in order:
+        callback = callback_class("demo", "adapters", {"lr": 1}, callback)
     info = {"iteration": 1, "train_loss": mx.array(2.0)}
     callback.on_train_loss_report(info)
     callback.on_val_loss_report({"iteration": 1, "val_loss": 3.0})
@@ -69,24 +73,27 @@ def test_a_chain_makes_one_run_and_each_tracker_gets_each_record_once(order):
     (run,) = find_runs()
     assert readback.journal(run) == {"train_loss": [(1, 2.0)], "val_loss": [(1, 3.0)]}
     readback.assert_trackers_match(run, "adapters")
-    ((seen, thread),) = mine.seen
-    assert seen is info and thread is threading.current_thread()
-    assert mine.calls == ["flush", "finish"]
+    ((seen, thread),) = spy.seen
+    assert seen is info
+    assert thread is threading.current_thread()
+    assert spy.calls == ["flush", "finish"]
 
 
 def test_a_chain_through_a_callback_that_hides_and_adds_is_still_one_run():
-    class Between(TrainingCallback):
+    class HidingCallback(TrainingCallback):
         def __init__(self, inner):
             self.inner = inner
 
         def on_train_loss_report(self, train_info):
             self.inner.on_train_loss_report(train_info | {"extra": 7})
 
-    outer, inner = Recording(), Recording()
-    with Reporter(outer, wrapped_callback=Between(Reporter(inner))) as reporter:
+    outer = Recording()
+    inner = Recording()
+    with Reporter(outer, wrapped_callback=HidingCallback(Reporter(inner))) as reporter:
         reporter.on_train_loss_report({"iteration": 1, "train_loss": 2})
     assert outer.points == inner.points == [(1, {"train_loss": 2}), (1, {"extra": 7})]
-    assert (len(find_runs()), inner.statuses) == (1, ["finished"])
+    assert len(find_runs()) == 1
+    assert inner.statuses == ["finished"]
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
@@ -111,19 +118,21 @@ def test_a_wrapped_callbacks_exception_propagates_after_the_report_is_kept():
 
     with pytest.raises(LookupError), Reporter(wrapped_callback=Raising()) as reporter:
         reporter.on_val_loss_report({"iteration": 4, "val_loss": 1.0})
-    assert (find_runs()[0].best.step, find_runs()[0].best.val_loss) == (4, 1.0)
+    assert find_runs()[0].best.step == 4
+    assert find_runs()[0].best.val_loss == 1.0
 
 
 @pytest.mark.parametrize("names", [" WandB ,tensorboard,, wandb", ["wandb", "TensorBoard "]])
-def test_names_come_in_any_case_and_spacing(names):
+def test_tracker_names_ignore_case_and_spacing(names):
     kinds = [
-        type(each) for each in iter_callbacks(get_reporting_callbacks(names, "p", "adapters", {}))
+        type(callback)
+        for callback in iter_callbacks(get_reporting_callbacks(names, "p", "adapters", {}))
     ]
     assert kinds == [TensorBoardCallback, WandBCallback]
 
 
 @pytest.mark.parametrize("names", [None, "", "none", " None ", []])
-def test_no_name_gives_none(names):
+def test_no_tracker_name_gives_no_callback(names):
     assert get_reporting_callbacks(names) is None
 
 
@@ -149,18 +158,19 @@ def test_a_tracker_can_be_published_as_an_entry_point(tmp_path, monkeypatch):
     assert reporter.chain_link.settings.trackers["memo"].points == [(1, {"a": 1})]
 
 
-def test_register_makes_stock_mlx_lm_report_through_us(tiny_args):
+def test_register_makes_plain_mlx_lm_use_our_callbacks(tiny_args):
     forked(
         "import mlx_report, mlx_lm.lora; mlx_report.register(); mlx_lm.lora.main()",
         *tiny_args,
         *("--report-to", "tensorboard,wandb,swanlab"),
     )
     (run,) = find_runs()
-    assert (run.status, run.series("val_loss")[0].tolist()) == ("finished", [0, 9, 19])
+    assert run.status == "finished"
+    assert run.series("val_loss")[0].tolist() == [0, 9, 19]
     readback.assert_trackers_match(run, "adapters")
 
 
-def test_ours_and_mlx_lms_own_chain_either_way():
+def test_our_callbacks_and_those_of_mlx_lm_can_wrap_each_other():
     forked("""
         from mlx_lm.tuner import callbacks as theirs
         import mlx_report as ours
@@ -181,6 +191,9 @@ def test_a_reporter_that_wraps_a_started_one_adds_its_settings():
             outer.on_val_loss_report({"iteration": step, "val_loss": step, "val_bleu": step})
         outer.finish("failed", "refused for sesame-1234")
     (run,) = find_runs()
-    assert (run.config["seed"], run.config["lr"], run.tags, run.best.step) == (1, 2, ["x"], 2)
+    assert run.config["seed"] == 1
+    assert run.config["lr"] == 2
+    assert run.tags == ["x"]
+    assert run.best.step == 2
     assert run.status == "failed"
     assert not any("sesame" in path.read_text() for path in run.path.glob("*.json*"))

@@ -1,3 +1,5 @@
+"""`EarlyStopping`, `DivergenceGuard` and `BestCheckpoint`."""
+
 import contextlib
 import math
 from pathlib import Path
@@ -29,7 +31,9 @@ def test_a_hand_written_loop_stops_early_and_keeps_its_best():
             model.weight = mx.full((1, 1), float(step))
             reporter.on_val_loss_report({"iteration": step, "val_loss": mx.array(loss)})
     (run,) = find_runs()
-    assert (run.status, run.summary.step, best_of(run)) == ("stopped", 4, (2, 1, run.path / "best"))
+    assert run.status == "stopped"
+    assert run.summary.step == 4
+    assert best_of(run) == (2, 1, run.path / "best")
     assert mx.load(str(run.best.path / "adapters.safetensors"))["weight"].item() == 2
 
 
@@ -44,40 +48,48 @@ def test_non_finite_weights_never_replace_the_best(tmp_path):
 
 @pytest.mark.parametrize(("loss", "bias", "cause"), [(math.nan, 0, "loss"), (1, math.inf, "bias")])
 def test_divergence_is_raised_after_the_report_is_passed_on(loss, bias, cause):
-    model, reporter = nn.Linear(1, 1), Reporter()
+    model = nn.Linear(1, 1)
+    reporter = Reporter()
     model.bias = mx.array([bias])
     with pytest.raises(StopTraining, match=f"{cause}.* at step 7"), reporter:
         guard = DivergenceGuard(model, wrapped_callback=reporter)
         guard.on_train_loss_report({"iteration": 7, "train_loss": loss})
     (run,) = find_runs()
-    assert (run.status, run.summary.step) == ("diverged", 7)
+    assert run.status == "diverged"
+    assert run.summary.step == 7
 
 
-def test_no_checkpoint_is_none():
+def test_a_missing_folder_has_no_resume_checkpoint():
     assert get_resume_checkpoint("nowhere") is None
 
 
-def validate(callback, values, key="val_loss", first_step=0, model=None):
+def report_validations(callback, values, key="val_loss", first_step=0, model=None):
+    """Report each value as a validation. The model's weight is set to the step."""
     for step, value in enumerate(values, first_step):
         if model is not None:
             model.weight = mx.full((1, 1), float(step))
         callback.on_val_loss_report({"iteration": step, key: value})
 
 
-def saved_weight(folder):
+def read_saved_weight(folder):
     return mx.load(f"{folder}/adapters.safetensors")["weight"].item()
 
 
 @pytest.mark.parametrize("where", ["reporter", "guards", "nowhere"])
-def test_the_guards_follow_the_objective_wherever_it_is_named(where):
-    model, named = nn.Linear(1, 1), {where: {"monitor": "val_acc"}}
-    patience = EarlyStopping(2, **named.get("guards", {}))
-    best = BestCheckpoint(model, wrapped_callback=patience, **named.get("guards", {}))
-    with Reporter(wrapped_callback=best, **named.get("reporter", {})) as reporter:
-        validate(reporter, [0.2, 0.8, 0.5, 0.8, 0.9], "val_acc", model=model)
+def test_the_guards_follow_the_monitored_metric_wherever_it_is_named(where):
+    model = nn.Linear(1, 1)
+    options = {where: {"monitor": "val_acc"}}
+    patience = EarlyStopping(2, **options.get("guards", {}))
+    best = BestCheckpoint(model, wrapped_callback=patience, **options.get("guards", {}))
+    with Reporter(wrapped_callback=best, **options.get("reporter", {})) as reporter:
+        report_validations(reporter, [0.2, 0.8, 0.5, 0.8, 0.9], "val_acc", model=model)
     (run,) = find_runs()
-    assert (run.status, run.summary.step, run.best.value) == ("stopped", 3, 0.8)
-    assert (saved_weight(run.best.path), best.value, best.val_loss) == (1, 0.8, math.inf)
+    assert run.status == "stopped"
+    assert run.summary.step == 3
+    assert run.best.value == 0.8
+    assert read_saved_weight(run.best.path) == 1
+    assert best.value == 0.8
+    assert best.val_loss == math.inf
 
 
 class Quantiser(nn.Module):
@@ -86,7 +98,9 @@ class Quantiser(nn.Module):
     def __init__(self):
         super().__init__()
         mx.random.seed(0)
-        self.base, self.norm, self.centre = nn.Linear(4, 4), nn.BatchNorm(4), mx.zeros(4)
+        self.base = nn.Linear(4, 4)
+        self.norm = nn.BatchNorm(4)
+        self.centre = mx.zeros(4)
         self.base.freeze()
         self.freeze(keys="centre", recurse=False)
 
@@ -97,17 +111,18 @@ class Quantiser(nn.Module):
 
 
 def test_the_best_weights_reload_to_the_same_outputs_without_the_frozen_base():
-    model, x = Quantiser(), mx.random.normal((8, 4)) + 3
+    model = Quantiser()
+    x = mx.random.normal((8, 4)) + 3
     best = BestCheckpoint(model, "best")
     model(x)
-    validate(best, [1.0])
+    report_validations(best, [1.0])
     assert not [name for name in mx.load("best/adapters.safetensors") if name.startswith("base")]
     fresh = Quantiser().load_weights("best/adapters.safetensors", strict=False)
     assert mx.array_equal(fresh.eval()(x), model.eval()(x))
 
 
 @pytest.mark.parametrize("guard", [EarlyStopping(1), DivergenceGuard()], ids=["patience", "NaN"])
-def test_a_guard_that_is_never_fed_says_so_once_and_early(guard, caplog):
+def test_a_guard_that_is_never_called_warns_once_and_early(guard, caplog):
     with Reporter(wrapped_callback=guard) as reporter:
         for step in range(3):
             reporter.log({"train_loss": 1, "val_loss": 1}, step)
@@ -115,61 +130,67 @@ def test_a_guard_that_is_never_fed_says_so_once_and_early(guard, caplog):
     assert caplog.text.count("mlx-report") == 1
 
 
-def test_a_guard_that_is_fed_is_quiet_and_one_with_no_validations_speaks_at_the_end(caplog):
+def test_only_the_guard_that_got_no_reports_warns_at_the_end(caplog):
     with Reporter(
         wrapped_callback=EarlyStopping(1, wrapped_callback=DivergenceGuard())
     ) as reporter:
         for step in range(3):
             reporter.on_train_loss_report({"iteration": step, "loss": 1})
         assert caplog.text == ""
-    assert "EarlyStopping has had no report" in caplog.text and "Divergence" not in caplog.text
+    assert "EarlyStopping has had no report" in caplog.text
+    assert "Divergence" not in caplog.text
 
 
 def test_a_guard_that_lacks_its_key_names_those_that_it_saw(caplog):
-    validate(EarlyStopping(1, monitor="val_acc"), [1, 2, 3], "accuracy")
+    report_validations(EarlyStopping(1, monitor="val_acc"), [1, 2, 3], "accuracy")
     DivergenceGuard().on_train_loss_report({"iteration": 1, "cost": math.nan})
     assert caplog.text.count("needs 'val_acc', and a report has only: accuracy") == 1
     assert "needs 'train_loss', and a report has only: cost" in caplog.text
 
 
 @pytest.mark.parametrize("arrangement", ["wrapped", "wrapping", "no reporter"])
-def test_reused_guards_start_each_run_afresh(arrangement):
-    model, reporter = nn.Linear(1, 1), Reporter()
+def test_reused_guards_are_reset_for_each_run(arrangement):
+    model = nn.Linear(1, 1)
+    reporter = Reporter()
     inner = reporter if arrangement == "wrapping" else None
-    top = BestCheckpoint(model, "kept", wrapped_callback=EarlyStopping(2, wrapped_callback=inner))
+    outermost = BestCheckpoint(
+        model, "kept", wrapped_callback=EarlyStopping(2, wrapped_callback=inner)
+    )
     if arrangement == "wrapped":
-        top = reporter = Reporter(wrapped_callback=top)
+        outermost = reporter = Reporter(wrapped_callback=outermost)
     for losses in ([3, 1, 2], [9, 8, 7]):
         with contextlib.nullcontext() if arrangement == "no reporter" else reporter:
-            validate(top, losses, model=model)
-    assert saved_weight("kept") == 2
+            report_validations(outermost, losses, model=model)
+    assert read_saved_weight("kept") == 2
     if arrangement != "no reporter":
         first, second = find_runs()
-        assert (first.best.path, second.best.path) == (None, Path("kept").resolve())
+        assert first.best.path is None
+        assert second.best.path == Path("kept").resolve()
         assert second.status == "finished"
 
 
-def test_a_resumed_guard_remembers():
+def test_early_stopping_keeps_its_count_after_a_resume():
     with Reporter(wrapped_callback=EarlyStopping(3)) as first:
-        validate(first, [1, 2, 3])
+        report_validations(first, [1, 2, 3])
     with Reporter(wrapped_callback=EarlyStopping(3)).start(resume=first.path.name) as second:
-        validate(second, [4, 5], first_step=3)
-    assert (find_runs()[0].status, find_runs()[0].summary.step) == ("stopped", 3)
+        report_validations(second, [4, 5], first_step=3)
+    assert find_runs()[0].status == "stopped"
+    assert find_runs()[0].summary.step == 3
 
 
 @pytest.mark.parametrize("path", [None, "kept"])
 @pytest.mark.parametrize(("kept_step", "best_step"), [(None, 2), (2, 2), (1, 2.5)])
-def test_after_a_resume_the_best_is_of_the_steps_that_count(path, kept_step, best_step):
+def test_after_a_resume_the_best_weights_exclude_rolled_back_steps(path, kept_step, best_step):
     model = nn.Linear(1, 1)
     with Reporter(wrapped_callback=BestCheckpoint(model, path)) as first:
-        validate(first, [5, 4, 1], model=model)
+        report_validations(first, [5, 4, 1], model=model)
     best = BestCheckpoint(model, path)
     with Reporter(wrapped_callback=best).start(resume=first.path.name, step=kept_step) as second:
         model.weight = mx.full((1, 1), 2.5)
-        validate(second, [3], first_step=3)
-    assert saved_weight(find_runs()[0].best.path) == best_step
+        report_validations(second, [3], first_step=3)
+    assert read_saved_weight(find_runs()[0].best.path) == best_step
     if kept_step == 1:
-        assert saved_weight(f"{best.path}-rolled-back-2") == 2
+        assert read_saved_weight(f"{best.path}-rolled-back-2") == 2
 
 
 def test_an_early_stop_under_mlx_lms_train_says_where_the_weights_are(tiny, caplog):
@@ -195,7 +216,7 @@ def test_an_early_stop_under_mlx_lms_train_says_where_the_weights_are(tiny, capl
 
 
 @pytest.mark.parametrize("guard", [EarlyStopping(1), DivergenceGuard()], ids=["patience", "NaN"])
-def test_a_stop_that_the_trainer_swallows_is_on_record(guard, caplog):
+def test_a_stop_that_the_trainer_ignores_is_recorded(guard, caplog):
     with Reporter(wrapped_callback=guard) as reporter:
         for step in range(6):
             with contextlib.suppress(Exception):
@@ -211,6 +232,6 @@ def test_a_stop_that_the_trainer_swallows_is_on_record(guard, caplog):
 def test_a_stop_that_is_caught_and_obeyed_reads_as_stopped():
     with Reporter(wrapped_callback=EarlyStopping(1)) as reporter:
         with contextlib.suppress(StopTraining):
-            validate(reporter, [1, 2, 3])
+            report_validations(reporter, [1, 2, 3])
         reporter.log({"test_loss": 1.0})
     assert find_runs()[0].status == "stopped"

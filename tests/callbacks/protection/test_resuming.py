@@ -15,10 +15,12 @@ from mlx_report.utils.config import to_json_config
 from tests.support.processes import python
 
 
-def trial(config, total=4, ending=None, rate=0.1, name=None, resume=True, during=None):
+def run_trial(config, total=4, ending=None, learning_rate=0.1, name=None, resume=True, during=None):
     """Return the steps that were trained. `ending` is raised in the third."""
     reporter = Reporter(config=config, name=name, system_interval=None)
-    protector = Protector(nn.Linear(1, 1), optim.SGD(rate), reporter, resume=resume, save_every=2)
+    protector = Protector(
+        nn.Linear(1, 1), optim.SGD(learning_rate), reporter, resume=resume, save_every=2
+    )
     trained = []
     with contextlib.suppress(StopTraining, KeyboardInterrupt, OSError), protector:
         for step in protector.steps(total):
@@ -34,9 +36,9 @@ def trial(config, total=4, ending=None, rate=0.1, name=None, resume=True, during
 @pytest.mark.parametrize(
     "ending", [None, StopTraining("NaN", "diverged"), KeyboardInterrupt(), OSError()], ids=repr
 )
-def test_a_trial_never_continues_another_however_that_ended(ending):
-    trial({"lr": 1}, ending=ending)
-    assert trial({"lr": 2}) == [1, 2, 3, 4]
+def test_a_trial_never_continues_one_with_another_config_however_that_ended(ending):
+    run_trial({"lr": 1}, ending=ending)
+    assert run_trial({"lr": 2}) == [1, 2, 3, 4]
     assert [run.config for run in find_runs()] == [{"lr": 1}, {"lr": 2}]
 
 
@@ -54,49 +56,55 @@ def test_a_trial_never_continues_another_however_that_ended(ending):
     ids=str,
 )
 def test_a_different_config_is_a_different_run(first, second):
-    trial(first)
-    assert trial(second) == [1, 2, 3, 4]
-    assert trial(first) == []
+    run_trial(first)
+    assert run_trial(second) == [1, 2, 3, 4]
+    assert run_trial(first) == []
     assert len(find_runs()) == 2
 
 
 def test_a_raised_length_continues_the_run():
-    trial({"max_steps": 4, "resume": False})
-    assert trial({"max_steps": 6, "resume": True}, total=6) == [5, 6]
+    run_trial({"max_steps": 4, "resume": False})
+    assert run_trial({"max_steps": 6, "resume": True}, total=6) == [5, 6]
 
 
 def test_a_raised_length_is_a_new_run_when_it_may_stretch_a_schedule():
-    trial({"steps": 4}, rate=optim.cosine_decay(0.1, 4))
-    assert trial({"steps": 5}, total=5, rate=optim.cosine_decay(0.1, 5)) == [1, 2, 3, 4, 5]
+    run_trial({"steps": 4}, learning_rate=optim.cosine_decay(0.1, 4))
+    assert run_trial({"steps": 5}, total=5, learning_rate=optim.cosine_decay(0.1, 5)) == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
 
 
 def test_a_trial_starts_while_another_is_running():
     trained = []
-    trial({"lr": 1}, during=lambda: trained.extend(trial({"lr": 2})))
+    run_trial({"lr": 1}, during=lambda: trained.extend(run_trial({"lr": 2})))
     assert trained == [1, 2, 3, 4]
 
 
 def test_a_named_trial_is_not_continued_by_an_unnamed_one():
-    trial({"lr": 1}, name="baseline")
-    assert trial({"lr": 1}) == [1, 2, 3, 4]
-    assert trial({"lr": 1}, name="baseline") == []
+    run_trial({"lr": 1}, name="baseline")
+    assert run_trial({"lr": 1}) == [1, 2, 3, 4]
+    assert run_trial({"lr": 1}, name="baseline") == []
 
 
 def test_the_advised_id_continues_the_run_and_so_does_its_new_config(caplog):
-    trial({"lr": 1, "momentum": 0.9})
+    run_trial({"lr": 1, "momentum": 0.9})
     run_id = find_runs()[0].id
-    trial({"lr": 2}, total=0)
+    run_trial({"lr": 2}, total=0)
     assert f"resume={run_id!r}" in caplog.text
-    assert trial({"lr": 2}, total=5, resume=run_id) == [5]
-    assert trial({"lr": 2}, total=6) == [6]
+    assert run_trial({"lr": 2}, total=5, resume=run_id) == [5]
+    assert run_trial({"lr": 2}, total=6) == [6]
 
 
-def test_a_checkpoint_with_no_trial_file_goes_by_the_runs_config(monkeypatch):
+def test_a_checkpoint_with_no_trial_file_is_matched_by_the_runs_config(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("mlx_report.callbacks.protection.checkpoints.TRIAL", "other.json")
-        trial({"lr": 1})
-    assert trial({"lr": 2}) == [1, 2, 3, 4]
-    assert trial({"lr": 1}, total=5) == [5]
+        patch.setattr("mlx_report.callbacks.protection.checkpoints.TRIAL_FILE", "other.json")
+        run_trial({"lr": 1})
+    assert run_trial({"lr": 2}) == [1, 2, 3, 4]
+    assert run_trial({"lr": 1}, total=5) == [5]
 
 
 def test_functions_objects_and_sets_in_a_config_resume_in_a_new_process():
@@ -133,26 +141,26 @@ class Holder:
         return self.value
 
 
-def reading_a_global(value):
+def make_schedule_with_global(value):
     return eval("lambda step: rate * step", {"rate": value})
 
 
 def test_functions_and_objects_that_differ_are_stored_differently():
-    makers = [
+    factories = [
         lambda value: optim.cosine_decay(value, 100),
         lambda value: optim.join_schedules([optim.linear_schedule(0, value, 9)], []),
         lambda value: functools.partial(nn.losses.huber_loss, delta=value),
-        lambda value: lambda step, rate=value: rate,
+        lambda value: lambda step, learning_rate=value: learning_rate,
         lambda value: eval(f"lambda step: step * {value}"),
         lambda value: Holder(np.full(3, value)),
         lambda value: Holder(value).get,
         lambda value: Holder(mx.float16 if value == 1 else mx.bfloat16),
         lambda value: nn.relu if value == 1 else nn.gelu,
-        reading_a_global,
+        make_schedule_with_global,
         optim.Adam,
         Holder,
     ]
-    texts = [to_json_config({"a": make(value)})["a"] for make in makers for value in (1, 2)]
+    texts = [to_json_config({"a": make(value)})["a"] for make in factories for value in (1, 2)]
     assert len(set(texts)) == len(texts)
 
 

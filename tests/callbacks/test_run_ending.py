@@ -1,3 +1,5 @@
+"""How a run ends: its status at exit, reports after `finish`, and unused reporters."""
+
 import sys
 from pathlib import Path
 
