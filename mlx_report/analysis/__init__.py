@@ -1,1 +1,1 @@
-"""Measurements, and the verdicts and rankings that follow from them."""
+"""Statistics on stored results: confidence intervals, verdicts, rankings and diagnoses."""

@@ -1,9 +1,4 @@
-"""How often each field of a JSON answer is right.
-
-Where a classifier goes wrong.
-
-The answers of a task that fell short.
-"""
+"""Error analysis of scored outputs: wrong answers, confusion matrices and JSON field accuracy."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -16,29 +11,44 @@ from mlx_report.analysis.json_answers import JSON_SCORER, extract_json, flatten_
 from mlx_report.runs.results import ScoredSample, TaskScores
 from mlx_report.utils.metrics import MIN_EXAMPLES
 
-LABEL_SCORER, NO_LABEL_REASON = "label", "it is none of the labels"
+LABEL_SCORER = "label"
+NO_LABEL_REASON = "it is none of the labels"
 
 
 def sort_worst_first(task: TaskScores) -> list[ScoredSample]:
-    """Among equally bad answers, those come first that the base model did better."""
-    return sorted(task.questions, key=lambda q: (q.tuned.score, -q.base.score, q.line))
+    """Sort a task's samples by the fine-tuned model's score, lowest first.
+
+    Among equal scores, the samples on which the base model did better come first.
+    """
+    return sorted(
+        task.questions, key=lambda sample: (sample.tuned.score, -sample.base.score, sample.line)
+    )
 
 
 def find_wrong_answers(task: TaskScores) -> list[ScoredSample]:
-    """The worst first. Under a user's scorer, those below the best score that any answer got."""
-    best = max((q.tuned.score for q in task.questions), default=1)
-    full_marks = 1 if task.has_built_in_scorer or best <= 0 else best
+    """Return the samples that scored below full marks, worst first, without leaked ones.
+
+    A user's scorer has no known maximum, so the best score of any answer counts as full marks.
+    """
+    best_score = max((sample.tuned.score for sample in task.questions), default=1)
+    full_marks = 1 if task.has_built_in_scorer or best_score <= 0 else best_score
     return [
-        each for each in sort_worst_first(task) if each.tuned.score < full_marks and not each.leaked
+        sample
+        for sample in sort_worst_first(task)
+        if sample.tuned.score < full_marks and not sample.leaked
     ]
 
 
 @dataclass(frozen=True)
 class ConfusionMatrix:
-    """`table` has how often each label was answered, by the expected one.
+    """The predicted labels of a classification task against the expected ones.
+
+    The field names are JSON keys.
 
     Attributes:
-        invented: How often each answer came that is no label.
+        table: For each expected label, how often each answer was predicted.
+        recall: For each expected label, the share of its samples that were predicted correctly.
+        invented: How often each answer that is not a valid label was predicted.
     """
 
     table: dict[str, dict[str, int]]
@@ -47,47 +57,76 @@ class ConfusionMatrix:
 
     @classmethod
     def from_task(cls, task: TaskScores | None) -> Self | None:
-        """None unless it was scored by label, and has its texts."""
+        """Build the matrix. Return None unless the task was scored by label and has its texts."""
         if task is None or task.scorer != LABEL_SCORER:
             return None
-        questions = [each for each in task.questions if each.expected and not each.leaked]
+        samples = [sample for sample in task.questions if sample.expected and not sample.leaked]
+        if not samples:
+            return None
         table: dict[str, Counter[str]] = {}
         invented = Counter[str]()
-        for each in sorted(questions, key=lambda each: each.expected):
-            answered = each.expected if each.tuned.score else each.tuned.extracted or ""
-            table.setdefault(each.expected, Counter())[answered] += 1
-            invented[answered] += each.tuned.why == NO_LABEL_REASON
-        recall = {label: row[label] / row.total() for label, row in table.items()}
-        rows = {label: dict(row.most_common()) for label, row in table.items()}
-        return cls(rows, recall, dict((+invented).most_common())) if table else None
+        for sample in sorted(samples, key=lambda sample: sample.expected):
+            output = sample.tuned
+            predicted = sample.expected if output.score else (output.extracted or "")
+            table.setdefault(sample.expected, Counter())[predicted] += 1
+            invented[predicted] += int(output.why == NO_LABEL_REASON)
+        return cls(
+            table={label: dict(row.most_common()) for label, row in table.items()},
+            recall={label: row[label] / row.total() for label, row in table.items()},
+            invented={answer: count for answer, count in invented.most_common() if count},
+        )
 
 
 class FieldAccuracy(NamedTuple):
-    """`right` and `commonest` are shares of the `answers` that expect it."""
+    """How often one field of a JSON answer is correct. The attribute names are JSON keys.
+
+    Attributes:
+        name: The field's dotted path.
+        answers: The number of samples whose expected answer has the field.
+        right: The model's accuracy on those samples.
+        commonest: The accuracy of always giving the field's most common value.
+        is_guessed: The field varies, and the model is not shown to beat its most common value.
+    """
 
     name: str
     answers: int
     right: float
     commonest: float
-    is_guessed: bool  # It varies, and the model is not shown to do better than that value.
+    is_guessed: bool
 
 
 def compute_field_accuracies(task: TaskScores | None) -> list[FieldAccuracy]:
-    """The worst first. It is empty unless the task was scored as JSON, and has its texts."""
-    pairs: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
-    for each in task.questions if task and task.scorer == JSON_SCORER else ():
-        if not each.leaked and (expected := extract_json(each.expected)) is not None:
-            given = dict(flatten_json(extract_json(each.tuned.text)))
-            for name, value in flatten_json(expected):
-                pairs[name].append((value, given.get(name)))
-    return sorted((_field(*each) for each in pairs.items()), key=lambda each: each.right)
+    """Return the accuracy of each field of the JSON answers, lowest first.
+
+    The list is empty unless the task was scored as JSON and has its texts.
+    """
+    if task is None or task.scorer != JSON_SCORER:
+        return []
+    pairs_by_field: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
+    for sample in task.questions:
+        if sample.leaked:
+            continue
+        expected = extract_json(sample.expected)
+        if expected is None:
+            continue
+        predicted = dict(flatten_json(extract_json(sample.tuned.text)))
+        for name, value in flatten_json(expected):
+            pairs_by_field[name].append((value, predicted.get(name)))
+    accuracies = [_score_field(name, pairs) for name, pairs in pairs_by_field.items()]
+    return sorted(accuracies, key=lambda accuracy: accuracy.right)
 
 
-def _field(name: str, pairs: list[tuple[str, str | None]]) -> FieldAccuracy:
-    ((commonest, _),) = Counter(expected for expected, _ in pairs).most_common(1)
-    right, constant = np.array([(e == given, e == commonest) for e, given in pairs], float).T
-    lead = Difference.of_right_or_wrong(right - constant).interval()
-    is_guessed = len(pairs) >= MIN_EXAMPLES and lead.low <= 0 and right.mean() < 1
+def _score_field(name: str, pairs: list[tuple[str, str | None]]) -> FieldAccuracy:
+    """Compute one field's accuracy from its (expected, predicted) values."""
+    majority_value = Counter(expected for expected, _ in pairs).most_common(1)[0][0]
+    model_scores = np.array([expected == predicted for expected, predicted in pairs], float)
+    majority_scores = np.array([expected == majority_value for expected, _ in pairs], float)
+    lead = Difference.from_binary(model_scores - majority_scores).interval()
+    is_guessed = len(pairs) >= MIN_EXAMPLES and lead.low <= 0 and model_scores.mean() < 1
     return FieldAccuracy(
-        name, len(pairs), float(right.mean()), float(constant.mean()), bool(is_guessed)
+        name=name,
+        answers=len(pairs),
+        right=float(model_scores.mean()),
+        commonest=float(majority_scores.mean()),
+        is_guessed=bool(is_guessed),
     )

@@ -1,4 +1,4 @@
-"""Which runs measure the same thing, and which are one recipe with different seeds."""
+"""Which runs can be compared, and which are repeats of one training config with other seeds."""
 
 import functools
 import os
@@ -14,133 +14,162 @@ from mlx_report.runs.run import StoredRun
 from mlx_report.utils.config import flatten_config
 from mlx_report.utils.training_config import Role, TrainingConfig
 
-_SEED = re.compile(r"(^|[._-])seed$|random_state$", re.IGNORECASE)
-_WHERE_IT_WRITES = re.compile(
+_SEED_SETTING = re.compile(r"(^|[._-])seed$|random_state$", re.IGNORECASE)
+_OUTPUT_SETTING = re.compile(
     r"(^|\.)(save|out|output|log|checkpoint|ckpt|run|results?)_?(dir|path|folder|name|id)$"
 )
 
 
 def find_config_differences(runs: list[StoredRun]) -> dict[str, list[Any]]:
-    """Each setting that is not the same in all, with its values in the order of the runs."""
+    """Return each setting that differs between the runs, with its values in the runs' order."""
     configs = [flatten_config(run.config) for run in runs]
     ignored = {*TrainingConfig.names_with_role(Role.LABEL), *RETIRED_SETTINGS}
-    if _share_a_model(runs):
+    if all(run.recipe.model for run in runs) and not have_different_models(runs):
         ignored.add("model")
     fingerprints = [run.recipe.data_fingerprint for run in runs]
-    if all(fingerprints) and not _differ(fingerprints):  # the same files, whatever their path
+    if all(fingerprints) and not _any_differ(fingerprints):  # The same files, whatever their path.
         ignored.add("data")
     names = dict.fromkeys(name for config in configs for name in config if name not in ignored)
     settings = {name: [config.get(name) for config in configs] for name in names}
-    return {name: values for name, values in settings.items() if _differ(values)}
+    return {name: values for name, values in settings.items() if _any_differ(values)}
 
 
 def have_different_models(runs: list[StoredRun]) -> bool:
-    """Two paths to one model are one model, and one path may have held two."""
+    """Return whether the runs were trained on different base models.
+
+    Checksums decide where the runs have them, because two paths may lead to one model, and one
+    path may have held two.
+    """
     if find_base_differences(*(run.base for run in runs), ignore_tokenization=True):
         return True
     if all(run.base.weights for run in runs) or all(run.base.sums for run in runs):
         return False
-    return _differ(resolve_model_path(run) for run in runs if run.recipe.model)
+    return _any_differ(resolve_model_path(run) for run in runs if run.recipe.model)
 
 
 def have_different_data(runs: list[StoredRun]) -> bool:
-    """A fingerprint tells a moved file from an edited one, which a path cannot."""
+    """Return whether the runs were validated on different data.
+
+    Fingerprints decide where the runs have them, because a path cannot tell a moved file from an
+    edited one.
+    """
     fingerprints = [(run.recipe.data_fingerprint or {}).get("valid") for run in runs]
     if all(fingerprints):
-        return _differ(fingerprints)
-    return any(name.split(".")[0] in ("data", "dataset", "hf_dataset") for name in _set_apart(runs))
+        return _any_differ(fingerprints)
+    conflicting = _find_conflicting_settings(runs)
+    return any(name.split(".")[0] in ("data", "dataset", "hf_dataset") for name in conflicting)
 
 
-def token_settings_that_differ(runs: list[StoredRun]) -> list[str]:
-    """In words, those that decide which tokens a loss is of."""
-    apart = _set_apart(runs)
-    settings = [
-        each for run in runs for each in run.recipe.get_specs().values() if each.name in apart
-    ]
-    return list(dict.fromkeys(each.tokens for each in settings if each.tokens))
+def have_same_model_and_data(runs: list[StoredRun]) -> bool:
+    """Return whether the runs share their base model and data, wherever those are stored."""
+    differences = find_config_differences(runs)
+    if "model" in differences or "data" in differences:
+        return False
+    return not have_different_models(runs)
 
 
-def originals(runs: list[StoredRun]) -> dict[StoredRun, StoredRun]:
-    """For each run, the first that it is a copy of, or itself. A copy that went on is its own."""
-    first: dict[object, StoredRun] = {}
-    return {
-        run: first.setdefault(
-            (run.id, run.summary.step, run.best and (run.best.step, run.best.value)), run
-        )
+def describe_token_mismatches(runs: list[StoredRun]) -> list[str]:
+    """Describe the differing settings that decide which tokens count in the loss, like masking."""
+    conflicting = _find_conflicting_settings(runs)
+    descriptions = [
+        spec.tokens
         for run in runs
-    }
+        for spec in run.recipe.get_specs().values()
+        if spec.name in conflicting and spec.tokens
+    ]
+    return list(dict.fromkeys(descriptions))
 
 
-def seed_groups(runs: list[StoredRun]) -> list[list[StoredRun]]:
-    """The runs in their order, with those together that differ in nothing but the seed."""
-    groups: list[list[StoredRun]] = []
-    alike: dict[Hashable, list[list[StoredRun]]] = defaultdict(list)
+def map_copies_to_originals(runs: list[StoredRun]) -> dict[StoredRun, StoredRun]:
+    """Map each run to the first run that it is a copy of, or else to itself.
+
+    A copy that was trained further counts as a separate run.
+    """
+    first_by_identity: dict[Hashable, StoredRun] = {}
+    originals = {}
     for run in runs:
-        # One that diverged counts, or its setting would be judged by the survivors.
-        is_whole = run.config and run.status in ("finished", "stopped", "diverged")
-        candidates = alike[setting_key(run)] if is_whole else []
-        group = next((each for each in candidates if have_one_task([each[0], run])), None)
-        if group is None:
-            candidates.append(group := [])
-            groups.append(group)
-        group.append(run)
-    if len(groups) == 1 and not seeds(runs[0]):  # What differs may not be in their settings.
+        best = (run.best.step, run.best.value) if run.best else None
+        originals[run] = first_by_identity.setdefault((run.id, run.summary.step, best), run)
+    return originals
+
+
+def group_by_config(runs: list[StoredRun]) -> list[list[StoredRun]]:
+    """Group the runs that differ only in their seed, keeping their order."""
+    groups: list[list[StoredRun]] = []
+    groups_by_key: dict[Hashable, list[list[StoredRun]]] = defaultdict(list)
+    for run in runs:
+        # A diverged run counts, or its config would be judged by the surviving seeds alone.
+        is_complete = run.config and run.status in ("finished", "stopped", "diverged")
+        candidates = groups_by_key[make_config_key(run)] if is_complete else []
+        for group in candidates:
+            if have_same_model_and_data([group[0], run]):
+                group.append(run)
+                break
+        else:
+            new_group = [run]
+            candidates.append(new_group)
+            groups.append(new_group)
+    if len(groups) == 1 and not get_seeds(runs[0]):
+        # The runs may differ in something that their configs do not record.
         return [[run] for run in runs]
     return groups
 
 
-def seeds(run: StoredRun) -> tuple[str, ...]:
-    """Under any usual name, such as `random_seed` or `train.seed`."""
-    return tuple(str(v) for name, v in flatten_config(run.config).items() if _SEED.search(name))
+def get_seeds(run: StoredRun) -> tuple[str, ...]:
+    """Return the run's seeds, under any common name such as `random_seed` or `train.seed`."""
+    config = flatten_config(run.config)
+    return tuple(str(value) for name, value in config.items() if _SEED_SETTING.search(name))
 
 
-def setting_key(run: StoredRun, but: Collection[str] = ()) -> Hashable:
-    """Equal for runs that train alike, seed apart. `have_one_task` compares model and data."""
-    return frozenset(
-        (name, repr(value) if isinstance(value, list) else value)
-        for name, value in flatten_config(run.config).items()
-        if not (value is None or is_incidental_setting(name) or name in ("model", "data"))
-        and name.rpartition(".")[2] not in but
-    )
+def make_config_key(run: StoredRun, ignore: Collection[str] = ()) -> Hashable:
+    """Return a key that is equal for runs with the same hyperparameters, apart from the seed.
+
+    The model and the data are not part of it: `have_same_model_and_data` compares those.
+
+    Args:
+        run: The run whose config is read.
+        ignore: Further settings to exclude, by the last part of their dotted name.
+    """
+    settings = []
+    for name, value in flatten_config(run.config).items():
+        if value is None or is_incidental_setting(name) or name in ("model", "data"):
+            continue
+        if name.rpartition(".")[2] not in ignore:
+            settings.append((name, repr(value) if isinstance(value, list) else value))
+    return frozenset(settings)
 
 
 @functools.cache
 def is_incidental_setting(setting: str) -> bool:
-    """Whether runs of one setting may differ in it."""
-    ours = (
+    """Return whether repeats of one config may differ in a setting, like a seed or output path."""
+    incidental_names = (
         *TrainingConfig.names_with_role(Role.LABEL),
         *TrainingConfig.names_with_role(Role.MONITORING),
         *RETIRED_SETTINGS,
     )
-    return setting in ours or bool(_SEED.search(setting) or _WHERE_IT_WRITES.search(setting))
-
-
-def have_one_task(runs: list[StoredRun]) -> bool:
-    """The same model and data, wherever those lie."""
-    return find_config_differences(runs).keys().isdisjoint(
-        ("model", "data")
-    ) and not have_different_models(runs)
-
-
-def _share_a_model(runs: list[StoredRun]) -> bool:
-    return all(run.recipe.model for run in runs) and not have_different_models(runs)
+    if setting in incidental_names:
+        return True
+    return bool(_SEED_SETTING.search(setting) or _OUTPUT_SETTING.search(setting))
 
 
 def resolve_model_path(run: StoredRun) -> str:
+    """Return the real path of the run's base model, or its name if there is no such path."""
     name = run.recipe.model
     path = Path(str(run.environment.get("directory") or "."), name)
-    return os.path.realpath(path) if os.path.exists(path) else os.path.normpath(name)  # noqa: PTH110
+    if os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a path that cannot be read.
+        return os.path.realpath(path)
+    return os.path.normpath(name)
 
 
-def _set_apart(runs: list[StoredRun]) -> set[str]:
-    """The settings that differ among the runs that have them."""
-    given = {
-        name: [v for v in row if v is not None]
-        for name, row in find_config_differences(runs).items()
+def _find_conflicting_settings(runs: list[StoredRun]) -> set[str]:
+    """Return the settings whose values differ among the runs that have a value for them."""
+    return {
+        name
+        for name, values in find_config_differences(runs).items()
+        if _any_differ(value for value in values if value is not None)
     }
-    return {name for name, values in given.items() if _differ(values)}
 
 
-def _differ(values: Iterable[Any]) -> bool:
-    listed = list(values)
-    return any(value != listed[0] for value in listed)
+def _any_differ(values: Iterable[Any]) -> bool:
+    value_list = list(values)
+    return any(value != value_list[0] for value in value_list)

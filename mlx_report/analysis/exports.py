@@ -1,11 +1,11 @@
-"""What was shipped, and how much of the fine-tune is in it."""
+"""The result of `ship`: what was exported, and how much of the fine-tuning gain it retains."""
 
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from mlx_report.analysis.measurement import on_shared_examples
+from mlx_report.analysis.measurement import restrict_to_shared_examples
 from mlx_report.analysis.verdict import BaselineResult, Evaluation, Verdict
 from mlx_report.runs.results import PromptUsage
 from mlx_report.runs.run import StoredRun
@@ -14,48 +14,71 @@ from mlx_report.utils.training_config import TrainingConfig
 
 ExportOutcome = Literal["verified", "falls_short", "no_gain", "unverified"]
 DEFAULT_KEEP = 0.9
-# Rounding can lower a loss by luck. A share of the gain above this is that, and not the adapter.
+# Quantization can lower a loss by luck. A share of the gain above this comes from that rounding,
+# and not from the adapter.
 MAX_PLAUSIBLE_SHARE = 1.5
 
 
 class RetainedGain(NamedTuple):
-    """The share of an adapter's gain over a control that another form of it has. 1 is all."""
+    """The share of an adapter's gain over a baseline that an exported model retains. 1 is all."""
 
     share: float
     baseline: BaselineResult
 
 
 def compute_retained_gain(
-    verdict: Verdict | None, adapter: Evaluation, other: Evaluation
+    verdict: Verdict | None, adapter: Evaluation, exported: Evaluation
 ) -> RetainedGain | None:
-    """From the strongest control that the adapter beats. None if the base is not one."""
+    """Compute how much of an adapter's gain remains in an exported or served model.
+
+    The gain is measured from the strongest baseline that the adapter beats.
+
+    Args:
+        verdict: The adapter's verdict, whose metric and baselines are used.
+        adapter: The evaluation of the adapter.
+        exported: The evaluation of the model that was made from it.
+
+    Returns:
+        None if the adapter does not beat the base model.
+    """
     if verdict is None or verdict.base.outcome != "better":
         return None
     metric = verdict.base.metric
     beaten = [
-        each for each in verdict.controls if each.metric is metric and each.outcome == "better"
+        baseline
+        for baseline in verdict.controls
+        if baseline.metric is metric and baseline.outcome == "better"
     ]
-    strongest = min(beaten, key=lambda each: each.gain)
-    own, theirs = on_shared_examples([adapter.measure(metric), other.measure(metric)])
-    lost = metric.cost(theirs.weighed_as(own).mean - own.mean)
-    share = 1 - lost / strongest.gain if math.isfinite(lost) else 0.0
-    stops = compute_stop_ratio(adapter, other) if metric is SCORE else 1
-    return RetainedGain(share if stops >= 1 else min(share, stops), strongest)
+    strongest = min(beaten, key=lambda baseline: baseline.gain)
+    before, after = restrict_to_shared_examples([adapter.measure(metric), exported.measure(metric)])
+    lost_gain = metric.cost(after.with_weights_from(before).mean - before.mean)
+    share = 1 - lost_gain / strongest.gain if math.isfinite(lost_gain) else 0.0
+    if metric is SCORE:
+        # A scorer may read only the start of an answer, and so miss that it never stops.
+        stop_ratio = compute_stop_ratio(adapter, exported)
+        if stop_ratio < 1:
+            share = min(share, stop_ratio)
+    return RetainedGain(share, strongest)
 
 
-def compute_stop_ratio(adapter: Evaluation, other: Evaluation) -> float:
-    """Return how many answers stop, as a share of the adapter's. A scorer may read only a start."""
-    before, after = on_shared_examples([adapter.measure(UNFINISHED), other.measure(UNFINISHED)])
+def compute_stop_ratio(adapter: Evaluation, exported: Evaluation) -> float:
+    """Return how many of an exported model's answers stop, relative to the adapter's."""
+    before, after = restrict_to_shared_examples(
+        [adapter.measure(UNFINISHED), exported.measure(UNFINISHED)]
+    )
     return (1 - after.mean) / (1 - before.mean) if before.mean < 1 else 1.0
 
 
 @dataclass(frozen=True)
 class ExportAttempt:
-    """One way to write the weights, and what was measured after reloading it.
+    """The weights written in one export format, and their evaluation after reloading.
 
     Attributes:
-        bits: Those of the adapted layers. None for the adapter alone, and for a GGUF.
-        gguf: Its type, if it is one.
+        name: A description of the format, for the user.
+        bits: The precision of the adapted layers. None for an unfused adapter, and for a GGUF.
+        size: The size on disk, in bytes.
+        reloaded: The evaluation of the written files.
+        gguf: The GGUF type, if the format is GGUF.
     """
 
     name: str
@@ -67,19 +90,22 @@ class ExportAttempt:
 
 @dataclass(frozen=True, kw_only=True)
 class ExportResult:
-    """What `ship` made, which is the last of `tried`.
+    """Everything that `ship` tried and measured. The last of `attempts` is the export itself.
 
     Attributes:
         hub_base: The base model's name on the Hub, if that is known.
-        licence: The fields of the base model's card that state it.
-        is_as_trained: False if the adapter is known to have been trained on another base.
-        source: Where the adapter is.
-        knows_its_rows: There is a record of the rows that it was trained on.
-        chose_the_step: The held-out rows are those that the run validated on.
-        adapter: What was measured of it, and the drift that `eval` found on the same basis.
+        licence: The fields of the base model's card that state its licence.
+        is_as_trained: False if the adapter is known to have been trained on another base model.
+        source: The adapter's path.
+        has_training_record: There is a record of the rows that the adapter was trained on.
+        evaluated_on_validation_set: The held-out rows are the ones that chose the run's best step.
+        adapter: The adapter's evaluation, with any drift that `eval` measured for the same
+            weights and base model.
+        usage: How the model has to be prompted.
         example: The flags of `mlx_lm.generate` that ask a held-out question. They are private.
-        is_written: False if an earlier shipment has stayed in its place.
-        no_modelfile: Why a GGUF has none.
+        keep: The share of the adapter's gain that the export has to retain.
+        is_written: False if an earlier export was left in place of this one.
+        no_modelfile_reason: Why a GGUF has no Modelfile for Ollama.
     """
 
     training_config: TrainingConfig
@@ -102,39 +128,46 @@ class ExportResult:
 
     @property
     def final_attempt(self) -> ExportAttempt:
+        """The attempt whose files are the export."""
         return self.attempts[-1]
 
     @property
     def is_fused(self) -> bool:
+        """Whether the adapter was merged into the base model's weights."""
         return self.final_attempt.bits is not None or self.final_attempt.gguf is not None
 
     @property
     def verdict(self) -> Verdict | None:
+        """The verdict on the adapter, before it was exported."""
         return self.adapter.verdict
 
-    def retained_task_gain(self, packaging: ExportAttempt) -> RetainedGain | None:
-        verdict = self.adapter.task_verdict or self.adapter.by_exact_answers
-        return compute_retained_gain(verdict, self.adapter, packaging.reloaded)
+    def retained_task_gain(self, attempt: ExportAttempt) -> RetainedGain | None:
+        """Return how much an attempt retains of the gain in task score, or else in exact match."""
+        verdict = self.adapter.task_verdict or self.adapter.exact_match_verdict
+        return compute_retained_gain(verdict, self.adapter, attempt.reloaded)
 
-    def retained_loss_gain(self, packaging: ExportAttempt) -> RetainedGain | None:
-        return compute_retained_gain(self.adapter.loss_verdict, self.adapter, packaging.reloaded)
+    def retained_loss_gain(self, attempt: ExportAttempt) -> RetainedGain | None:
+        """Return how much an attempt retains of the gain in held-out loss."""
+        return compute_retained_gain(self.adapter.loss_verdict, self.adapter, attempt.reloaded)
 
-    def retained_gain(self, packaging: ExportAttempt) -> RetainedGain | None:
-        """The lesser of the two. None if there is no gain to keep."""
-        both = self.retained_task_gain(packaging), self.retained_loss_gain(packaging)
-        return min(filter(None, both), key=lambda each: round(each.share, 3), default=None)
+    def retained_gain(self, attempt: ExportAttempt) -> RetainedGain | None:
+        """Return the lower of the retained task and loss gains, or None if there was no gain."""
+        gains = [self.retained_task_gain(attempt), self.retained_loss_gain(attempt)]
+        measured = [gain for gain in gains if gain is not None]
+        return min(measured, key=lambda gain: round(gain.share, 3), default=None)
 
     @property
     def is_good_enough(self) -> bool:
-        """Whether there is no reason to try a larger form."""
-        kept = self.retained_gain(self.final_attempt)
-        return kept is None or self.keep <= kept.share <= MAX_PLAUSIBLE_SHARE
+        """Whether there is no reason to try a larger export format."""
+        gain = self.retained_gain(self.final_attempt)
+        return gain is None or self.keep <= gain.share <= MAX_PLAUSIBLE_SHARE
 
     @property
     def outcome(self) -> ExportOutcome:
+        """Whether the export was shown to retain enough of a real gain."""
         if self.verdict is None:
             return "unverified"
-        kept = self.retained_gain(self.final_attempt)
-        if kept is None or not self.verdict.is_worth_shipping:
+        gain = self.retained_gain(self.final_attempt)
+        if gain is None or not self.verdict.is_worth_shipping:
             return "no_gain"
-        return "verified" if kept.share >= self.keep else "falls_short"
+        return "verified" if gain.share >= self.keep else "falls_short"

@@ -1,4 +1,4 @@
-"""How sure a difference between two models is, given their scores on the same examples."""
+"""Confidence intervals for the difference between two models' scores on the same examples."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,11 +10,12 @@ from mlx_report.utils.arrays import Floats
 from mlx_report.utils.metrics import MIN_EXAMPLES
 
 ALPHA = 0.05
+_Z_80_PERCENT_POWER = 0.84
 _MAX_PICKED_FROM = 10**9  # Smaller probabilities would be lost to rounding.
 
 
 class Interval(NamedTuple):
-    """The range that a true difference is likely to be in."""
+    """A confidence interval."""
 
     low: float
     high: float
@@ -22,11 +23,14 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Difference:
-    """A difference of means, with the variance that the choice of examples gives it.
+    """An estimate of the difference between two models' means, with its uncertainty.
 
     Attributes:
+        variance: The variance that comes from the choice of examples.
         degrees: The degrees of freedom of `variance`.
-        seed_variance: The variance that the luck of training adds.
+        skew: The skewness of the examples' differences.
+        seed_variance: The variance that comes from the training seed.
+        seed_degrees: The degrees of freedom of `seed_variance`.
         limit: The largest difference that is possible, in either direction.
     """
 
@@ -40,8 +44,8 @@ class Difference:
     limit: float = math.inf
 
     @classmethod
-    def of(cls, differences: Floats, weights: Floats, scale: float = 1.0) -> Self:
-        """Estimate the weighted mean difference.
+    def from_sums(cls, differences: Floats, weights: Floats, scale: float = 1.0) -> Self:
+        """Estimate the weighted mean difference from each example's sums.
 
         Args:
             differences: Each example's summed difference.
@@ -70,8 +74,8 @@ class Difference:
         )
 
     @classmethod
-    def of_right_or_wrong(cls, differences: Floats) -> Self:
-        """Estimate the mean of differences that are each -1, 0 or 1."""
+    def from_binary(cls, differences: Floats) -> Self:
+        """Estimate a difference in accuracy, from per-example differences of -1, 0 or 1."""
         count = len(differences)
         gained = int((differences > 0).sum())
         lost = int((differences < 0).sum())
@@ -83,8 +87,8 @@ class Difference:
             limit=1,
         )
 
-    def with_seeds(self, variance: float, degrees: int) -> Self:
-        """Add the variance between seeds."""
+    def with_seed_variance(self, variance: float, degrees: int) -> Self:
+        """Return a copy that also allows for the variance between training seeds."""
         if not variance or math.isinf(self.variance):
             return self
         return replace(self, seed_variance=variance, seed_degrees=degrees)
@@ -103,14 +107,14 @@ class Difference:
         quantile = t_quantile(1 - alpha / 2, self._joint_degrees())
         if picked_from > 1:
             strict_alpha = alpha / min(picked_from, _MAX_PICKED_FROM)
-            strict = t_quantile(1 - strict_alpha / 2, self.degrees)
-            plain = t_quantile(1 - alpha / 2, self.degrees)
-            quantile += (strict - plain) * math.sqrt(self.variance) / error
+            corrected = t_quantile(1 - strict_alpha / 2, self.degrees)
+            uncorrected = t_quantile(1 - alpha / 2, self.degrees)
+            quantile += (corrected - uncorrected) * math.sqrt(self.variance) / error
         # A small sample tends to miss the long tail, so that side gets twice Johnson's correction.
-        lean = self.skew * (2 * quantile**2 + 1) / (3 * math.sqrt(self.examples))
+        skew_shift = self.skew * (2 * quantile**2 + 1) / (3 * math.sqrt(self.examples))
         return Interval(
-            max(self.value - error * (quantile + max(-lean, 0)), -self.limit),
-            min(self.value + error * (quantile + max(lean, 0)), self.limit),
+            max(self.value - error * (quantile + max(-skew_shift, 0)), -self.limit),
+            min(self.value + error * (quantile + max(skew_shift, 0)), self.limit),
         )
 
     def _joint_degrees(self) -> float:
@@ -121,18 +125,20 @@ class Difference:
         return (self.variance + self.seed_variance) ** 2 / spread
 
     def examples_to_settle(self, alpha: float = ALPHA, picked_from: int = 1) -> int | None:
-        """Count the examples that would show a difference this large four times in five.
+        """Return the sample size that would detect a difference this large with 80% power.
 
-        Returns None if no number can.
+        The result is None if no number of examples would be enough.
         """
         strict_alpha = alpha / min(picked_from, _MAX_PICKED_FROM)
-        errors_needed = t_quantile(1 - strict_alpha / 2, 1000) + 0.84
-        allowed = (self.value / errors_needed) ** 2 - self.seed_variance
-        if allowed <= 0:
+        errors_needed = t_quantile(1 - strict_alpha / 2, 1000) + _Z_80_PERCENT_POWER
+        allowed_variance = (self.value / errors_needed) ** 2 - self.seed_variance
+        if allowed_variance <= 0:
             return None
-        needed = self.examples * self.variance / allowed if math.isfinite(self.variance) else 0
+        needed = 0.0
+        if math.isfinite(self.variance):
+            needed = self.examples * self.variance / allowed_variance
         needed = max(needed, 1.5 * self.examples, MIN_EXAMPLES)
-        count = int(float(f"{needed:.2g}"))
+        count = int(float(f"{needed:.2g}"))  # Two significant digits.
         if not self.seed_variance:
             return count
         # A few seeds keep the interval wide, however many examples there are.
@@ -148,7 +154,7 @@ def _agresti_min_variance(gained: int, lost: int, count: int) -> float:
 
 
 def t_quantile(probability: float, degrees: float) -> float:
-    """Of Student's distribution, above the median."""
+    """Return a quantile of Student's t distribution, for a probability above 0.5."""
     # With t = sqrt(degrees) * tan(angle), the density is a power of the angle's cosine.
     angles = np.linspace(0, min(math.pi / 2, 12 / math.sqrt(degrees)), 4001)
     density = np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1)

@@ -1,4 +1,4 @@
-"""A metric's value for each example, so that two models can be set side by side on each."""
+"""Per-example values of a metric, so that two models can be compared on the same examples."""
 
 import math
 from collections import defaultdict
@@ -12,24 +12,34 @@ from mlx_report.analysis.intervals import Difference, Interval
 from mlx_report.runs.results import Drift, Losses, ResultFingerprint, TaskScores
 from mlx_report.utils.metrics import Metric
 
-Side = Literal["tuned", "base", "prompted", "blind", "base_blind"]
+# Whose results to read, by the name of the stored field: the fine-tuned model, the base model,
+# the few-shot baseline, the baseline that ignores the input, or the base on shuffled prompts.
+ModelVariant = Literal["tuned", "base", "prompted", "blind", "base_blind"]
+
+# Begins the id of an example that is known only by its position in an array.
+POSITIONAL_ID_PREFIX = "\0"
 
 
-BY_PLACE = "\0"  # begins the id of an example that is known only by its place in an array
+class ExampleScore(NamedTuple):
+    """One example's contribution to a metric. All copies or turns of a row are one example.
 
-
-class Part(NamedTuple):
-    """An example's part in a metric. A row with two copies, or two turns, is one example."""
+    Attributes:
+        total: Its part of the metric's numerator, such as its summed loss.
+        weight: Its part of the denominator, such as its number of tokens.
+        scored_as: Identifies the tokens or the scorer. Two scores compare only if it is equal.
+        copies: The number of copies or turns that `total` is the mean of.
+        chat: The id of its conversation. Examples from one conversation are not independent.
+    """
 
     total: float
     weight: float
-    scored_as: Hashable = None  # Two parts measure the same thing only if this is equal.
+    scored_as: Hashable = None
     copies: int = 1
-    chat: str | None = None  # Parts of one chat are not independent.
+    chat: str | None = None
 
 
-class _Row(NamedTuple):
-    """A stored result, in the terms that all kinds share."""
+class _ResultRow(NamedTuple):
+    """One stored loss, score or drift, with the fields that all three kinds share."""
 
     id: str
     result: Any
@@ -40,128 +50,192 @@ class _Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Measurement:
-    """`parts` are by example id. Rows that were trained on have none, and `leaked` counts them."""
+    """One model's value of a metric on each example. It is falsy if it has no examples.
+
+    Attributes:
+        parts: The scores by example id, without the rows that were trained on.
+        leaked: The number of rows that are excluded because they were trained on.
+        fingerprint: Identifies the weights and the data that were measured.
+    """
 
     metric: Metric
-    parts: Mapping[str, Part] = field(default_factory=dict)
+    parts: Mapping[str, ExampleScore] = field(default_factory=dict)
     leaked: int = 0
-    basis: ResultFingerprint | None = None
+    fingerprint: ResultFingerprint | None = None
 
     @classmethod
     def from_results(
-        cls, metric: Metric, results: Losses | TaskScores | Drift | None, side: Side = "tuned"
+        cls,
+        metric: Metric,
+        results: Losses | TaskScores | Drift | None,
+        variant: ModelVariant = "tuned",
     ) -> Self:
-        """It is empty if there are no results."""
+        """Compute a metric for each example of some results. No results give an empty one."""
         if results is None:
             return cls(metric)
-        rows = _rows(metric, results, side)
-        copies: dict[str, list[Part]] = defaultdict(list)
+        rows = _list_rows(metric, results, variant)
+        scores_by_id: dict[str, list[ExampleScore]] = defaultdict(list)
         for row in rows:
-            if metric.weight(row.result) and not row.leaked:
-                total, weight = metric.total(row.result), metric.weight(row.result)
-                copies[row.id].append(Part(total, weight, row.scored_as, chat=row.chat))
+            weight = metric.weight(row.result)
+            if weight and not row.leaked:
+                score = ExampleScore(
+                    total=metric.total(row.result),
+                    weight=weight,
+                    scored_as=row.scored_as,
+                    chat=row.chat,
+                )
+                scores_by_id[row.id].append(score)
         parts = {
-            each: same[0]._replace(total=_mean_total(same), copies=len(same))
-            for each, same in copies.items()
+            example_id: scores[0]._replace(total=_average_total(scores), copies=len(scores))
+            for example_id, scores in scores_by_id.items()
         }
-        left_out = 0 if isinstance(results, Drift) else results.left_out
-        return cls(metric, parts, left_out + sum(row.leaked for row in rows), results.basis)
+        never_scored = 0 if isinstance(results, Drift) else results.left_out
+        leaked = never_scored + sum(row.leaked for row in rows)
+        return cls(metric=metric, parts=parts, leaked=leaked, fingerprint=results.basis)
 
     def __len__(self) -> int:
         return len(self.parts)
 
     @property
     def examples(self) -> int:
-        """The number of independent examples. The rows of one chat are one."""
-        return len({part.chat or key for key, part in self.parts.items()})
+        """The number of independent examples. The rows of one conversation count once."""
+        return len({score.chat or example_id for example_id, score in self.parts.items()})
 
     @property
     def mean(self) -> float:
-        """NaN if it is empty."""
-        weight = sum(part.weight * part.copies for part in self.parts.values())
-        total = sum(part.total * part.copies for part in self.parts.values())
+        """The weighted mean over the examples, or NaN if there are none."""
+        weight = sum(score.weight * score.copies for score in self.parts.values())
+        total = sum(score.total * score.copies for score in self.parts.values())
         return total / weight if weight else math.nan
 
     @property
     def scale(self) -> Hashable:
-        """Two means can stand in one column only if this is equal."""
-        return frozenset((each, part.scored_as) for each, part in self.parts.items())
+        """A key for the examples and how they were scored. Two means compare if it is equal."""
+        return frozenset((example_id, score.scored_as) for example_id, score in self.parts.items())
 
     @property
-    def goes_by_place(self) -> bool:
-        """Then nothing shows that another model's examples are the same ones."""
-        return any(each.startswith(BY_PLACE) for each in self.parts)
+    def has_positional_ids(self) -> bool:
+        """Whether examples are known only by position, so another model's may not be the same."""
+        return any(example_id.startswith(POSITIONAL_ID_PREFIX) for example_id in self.parts)
 
-    def weighed_as(self, other: "Measurement") -> Self:
-        """The same answers may have other tokens after another prompt."""
-        parts = self.parts.items()
-        return replace(self, parts={k: p._replace(weight=other.parts[k].weight) for k, p in parts})
+    def with_weights_from(self, other: "Measurement") -> Self:
+        """Return a copy in which each example has the weight that it has in `other`.
+
+        The same answer may be split into another number of tokens after another prompt.
+        """
+        parts = {
+            example_id: score._replace(weight=other.parts[example_id].weight)
+            for example_id, score in self.parts.items()
+        }
+        return replace(self, parts=parts)
 
     def interval(self) -> Interval:
-        """Of its own mean. It says less than that of a difference, since examples vary so much."""
+        """Return the confidence interval of the mean.
+
+        It says less than the interval of a paired difference, because examples vary so much.
+        """
         if not math.isfinite(self.mean):
             return Interval(self.mean, self.mean)
-        nothing = {each: part._replace(total=0) for each, part in self.parts.items()}
-        return self.minus(replace(self, parts=nothing)).interval()
+        zeros = {example_id: score._replace(total=0) for example_id, score in self.parts.items()}
+        return self.subtract(replace(self, parts=zeros)).interval()
 
-    def minus(self, other: "Measurement") -> Difference:
-        """Return the paired difference. The two have the same examples, and a chat counts once."""
+    def subtract(self, other: "Measurement") -> Difference:
+        """Return the paired difference from a measurement that has the same examples.
+
+        The examples of one conversation are summed, and count once.
+        """
         table = [
-            (part.total, other.parts[key].total, part.weight, part.copies)
-            for key, part in self.parts.items()
+            (score.total, other.parts[example_id].total, score.weight, score.copies)
+            for example_id, score in self.parts.items()
         ]
         totals, other_totals, weights, copies = np.array(table, float).T
-        numbers: dict[str, int] = {}
-        chats = [numbers.setdefault(p.chat or key, len(numbers)) for key, p in self.parts.items()]
-        differences = np.bincount(chats, (totals - other_totals) * copies).astype(float)
-        chat_weights = np.bincount(chats, weights * copies).astype(float)
-        is_right_or_wrong = np.isin([totals, other_totals], (0, 1)).all() and (weights == 1).all()
-        if is_right_or_wrong and (chat_weights == 1).all():
-            return Difference.of_right_or_wrong(differences)
-        difference = Difference.of(differences, chat_weights, scale=abs(self.mean) or 1.0)
-        return replace(difference, limit=1) if is_right_or_wrong else difference
+        index_by_chat: dict[str, int] = {}
+        chat_indices = [
+            index_by_chat.setdefault(score.chat or example_id, len(index_by_chat))
+            for example_id, score in self.parts.items()
+        ]
+        differences = np.bincount(chat_indices, (totals - other_totals) * copies).astype(float)
+        chat_weights = np.bincount(chat_indices, weights * copies).astype(float)
+        is_binary = np.isin([totals, other_totals], (0, 1)).all() and (weights == 1).all()
+        if is_binary and (chat_weights == 1).all():
+            return Difference.from_binary(differences)
+        difference = Difference.from_sums(differences, chat_weights, scale=abs(self.mean) or 1.0)
+        return replace(difference, limit=1) if is_binary else difference
 
 
-def on_shared_examples(measurements: Sequence[Measurement]) -> list[Measurement]:
-    """Each on the examples that all of them have."""
+def restrict_to_shared_examples(measurements: Sequence[Measurement]) -> list[Measurement]:
+    """Return each measurement with only the examples, and copies, that all of them have."""
     first, *others = measurements
-    ids = [each for each in first.parts if all(each in other.parts for other in others)]
-    copies = {each: min(one.parts[each].copies for one in measurements) for each in ids}
-    return [
-        replace(one, parts={each: one.parts[each]._replace(copies=copies[each]) for each in ids})
-        for one in measurements
-    ]
-
-
-def averaged(measurements: Sequence[Measurement]) -> Measurement:
-    """The mean of models that have the same examples."""
-    parts = {
-        each: part._replace(total=_mean_total([one.parts[each] for one in measurements]))
-        for each, part in measurements[0].parts.items()
+    shared_copies = {
+        example_id: min(measurement.parts[example_id].copies for measurement in measurements)
+        for example_id in first.parts
+        if all(example_id in other.parts for other in others)
     }
+    restricted = []
+    for measurement in measurements:
+        parts = {
+            example_id: measurement.parts[example_id]._replace(copies=copies)
+            for example_id, copies in shared_copies.items()
+        }
+        restricted.append(replace(measurement, parts=parts))
+    return restricted
+
+
+def average_measurements(measurements: Sequence[Measurement]) -> Measurement:
+    """Average the scores of several models on the same examples, example by example."""
+    parts = {}
+    for example_id, score in measurements[0].parts.items():
+        scores = [measurement.parts[example_id] for measurement in measurements]
+        parts[example_id] = score._replace(total=_average_total(scores))
     return replace(measurements[0], parts=parts)
 
 
-def _mean_total(parts: Sequence[Part]) -> float:
-    return sum(part.total for part in parts) / len(parts)
+def _average_total(scores: Sequence[ExampleScore]) -> float:
+    return sum(score.total for score in scores) / len(scores)
 
 
-def _rows(metric: Metric, results: Losses | TaskScores | Drift, side: Side) -> list[_Row]:
+def _list_rows(
+    metric: Metric, results: Losses | TaskScores | Drift, variant: ModelVariant
+) -> list[_ResultRow]:
+    """List the per-example results that a metric is computed from."""
     if isinstance(results, Drift):
-        return [_Row(each.prompt, each, each.tokens) for each in results.prompts]
+        return [_ResultRow(drift.prompt, drift, drift.tokens) for drift in results.prompts]
     if isinstance(results, TaskScores):
-        limit = None if results.has_fitted_limit else results.max_tokens
-        how = results.scorer, results.scorer_version, limit
-        rows = [
-            _Row(each.id, getattr(each, side), how, each.leaked, each.chat)
-            for each in results.questions
-        ]
-        return [row for row in rows if row.result is not None]
+        return _list_task_rows(results, variant)
     if metric.part == "reply":
-        return _rows(metric, results.task, side) if results.task else []
+        return _list_task_rows(results.task, variant) if results.task else []
+    return _list_loss_rows(metric, results, variant)
+
+
+def _list_task_rows(task: TaskScores, variant: ModelVariant) -> list[_ResultRow]:
+    token_limit = None if task.has_fitted_limit else task.max_tokens
+    scored_as = (task.scorer, task.scorer_version, token_limit)
+    rows = [
+        _ResultRow(
+            id=sample.id,
+            result=getattr(sample, variant),
+            scored_as=scored_as,
+            leaked=sample.leaked,
+            chat=sample.chat,
+        )
+        for sample in task.questions
+    ]
+    return [row for row in rows if row.result is not None]
+
+
+def _list_loss_rows(metric: Metric, losses: Losses, variant: ModelVariant) -> list[_ResultRow]:
     rows = []
-    for each in getattr(results, side):
-        if part := each if metric.part == "learned" else getattr(each, metric.part):
-            scored_as = part.tokenization if metric.depends_on_tokenizer else part.size
-            rows.append(_Row(each.id, part, scored_as, each.leaked, each.chat))
+    for example in getattr(losses, variant):
+        loss = example if metric.part == "learned" else getattr(example, metric.part)
+        if loss is None:
+            continue
+        rows.append(
+            _ResultRow(
+                id=example.id,
+                result=loss,
+                scored_as=loss.tokenization if metric.depends_on_tokenizer else loss.size,
+                leaked=example.leaked,
+                chat=example.chat,
+            )
+        )
     return rows

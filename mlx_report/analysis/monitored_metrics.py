@@ -1,14 +1,11 @@
-"""Choosing the objective that several runs are ranked by, and ranking them.
-
-The last and the best value of each of a run's metrics.
-"""
+"""The last and best values of a run's metrics, and choosing the metric that ranks several runs."""
 
 import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mlx_report.analysis.stored import on_shared_sources
+from mlx_report.analysis.stored import prefer_shared_sources
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.metrics import (
@@ -23,11 +20,14 @@ from mlx_report.utils.metrics import (
     infer_split,
 )
 
-_KEYS_LISTED = 60
+_MAX_KEYS_IN_ERROR = 60
 
 
 class MetricSummary(NamedTuple):
-    """`mode` and the best are None where nothing tells which direction is better."""
+    """The last and the best value of one metric of a run. The field names are JSON keys.
+
+    `mode`, `best` and `best_step` are None if it is unknown whether lower or higher is better.
+    """
 
     last: float
     last_step: int
@@ -37,103 +37,133 @@ class MetricSummary(NamedTuple):
 
 
 def summarize_metric(run: StoredRun, key: str) -> MetricSummary | None:
-    """None for a key that the run has no value of."""
+    """Return a metric's last and best value, or None if the run has no value for it."""
     history = run.journals.history()
     curve = history.curve(key)
     if not len(curve.steps):
         return None
     mode = run.objective.mode if run.objective and run.objective.key == key else infer_mode(key)
     best = history.best(MonitoredMetric(key, mode)) if mode else None
-    last, last_step = float(curve.values[-1]), int(curve.steps[-1])
-    return MetricSummary(last, last_step, mode, best and best.value, best and best.step)
+    return MetricSummary(
+        last=float(curve.values[-1]),
+        last_step=int(curve.steps[-1]),
+        mode=mode,
+        best=best.value if best else None,
+        best_step=best.step if best else None,
+    )
 
 
 def summarize_metrics(run: StoredRun) -> dict[str, MetricSummary]:
-    """All but the machine's samples."""
-    keys = (key for key in run.keys() if not run.journals.history().is_system_metric(key))
-    return {key: found for key in keys if (found := summarize_metric(run, key))}
+    """Return the last and best value of each of a run's metrics, except the system metrics."""
+    summaries = {}
+    for key in run.keys():
+        if run.journals.history().is_system_metric(key):
+            continue
+        summary = summarize_metric(run, key)
+        if summary is not None:
+            summaries[key] = summary
+    return summaries
 
 
 def list_metric_keys(runs: Iterable[StoredRun]) -> list[str]:
-    """The keys that any of the runs has, in order of first use."""
+    """Return the metric keys that any of the runs has, in order of first use."""
     return list(dict.fromkeys(key for run in runs for key in run.keys()))
 
 
-def check_metric_keys(wanted: Iterable[str], runs: Iterable[StoredRun]) -> None:
-    """Raises UsageError for a key that none of the runs has."""
-    for key in wanted:
-        if key not in (keys := list_metric_keys(runs)):
-            listed = ", ".join(keys[:_KEYS_LISTED])
-            raise UsageError(f"no metric is named {key!r}; choose from {listed}")
+def check_metric_keys(keys: Iterable[str], runs: Iterable[StoredRun]) -> None:
+    """Raise UsageError if one of the keys is not a metric of any of the runs."""
+    for key in keys:
+        known_keys = list_metric_keys(runs)
+        if key not in known_keys:
+            choices = ", ".join(known_keys[:_MAX_KEYS_IN_ERROR])
+            raise UsageError(f"no metric is named {key!r}; choose from {choices}")
 
 
 def apply_monitor(runs: list[StoredRun], monitor: str | None, mode: Mode | None) -> list[StoredRun]:
-    """The runs under `--monitor` and `--mode`, or as they are if neither was given.
+    """Return views of the runs whose best step is chosen by `--monitor` and `--mode`.
+
+    The runs are returned unchanged if both are None.
 
     Raises:
-        UsageError: No run has the metric, or its direction is unclear.
+        UsageError: No run has the metric, or it is unclear whether lower or higher is better.
     """
     if monitor is None and mode is None:
         return runs
-    objectives = [run.objective for run in runs if run.objective]
+    monitored = [run.objective for run in runs if run.objective]
     if monitor is None:
-        held_out = [
-            key for key in list_metric_keys(runs) if infer_split(key) in ("validation", "test")
-        ]
-        monitor = next(iter([each.key for each in objectives] or held_out), None)
+        monitor = monitored[0].key if monitored else _find_held_out_key(runs)
     if monitor is None:
         raise UsageError("--mode needs --monitor KEY")
-    stored = next((each.mode for each in objectives if each.key == monitor), None)
-    check_metric_keys([] if stored else [monitor], runs)
-    if (mode := mode or stored or infer_mode(monitor)) is None:
+    stored_mode = next((metric.mode for metric in monitored if metric.key == monitor), None)
+    if stored_mode is None:
+        check_metric_keys([monitor], runs)
+    mode = mode or stored_mode or infer_mode(monitor)
+    if mode is None:
         raise UsageError(f"is a low or a high {monitor!r} better? Give --mode min or --mode max")
-    runs = on_shared_sources(runs) if monitor in EVAL_METRICS else runs
-    return [_under(MonitoredMetric(monitor, mode), run) for run in runs]
+    if monitor in EVAL_METRICS:
+        runs = prefer_shared_sources(runs)
+    return [_with_monitor(run, MonitoredMetric(monitor, mode)) for run in runs]
+
+
+def _find_held_out_key(runs: list[StoredRun]) -> str | None:
+    """Return the first validation or test metric that any of the runs has."""
+    keys = list_metric_keys(runs)
+    return next((key for key in keys if infer_split(key) in ("validation", "test")), None)
 
 
 def apply_common_monitor(runs: list[StoredRun], fallback: str | None = None) -> list[StoredRun]:
-    """The runs under the objective that most of them have.
+    """Return views of the runs that all monitor one metric: the one that most of them monitor.
 
-    If none has a best, they go by the key `fallback`, or by a held-out metric reported only once.
+    Args:
+        runs: The runs to be ranked together.
+        fallback: The metric to use if no run has a best value. Without it, a held-out metric
+            that was reported only once is used.
     """
-    own = [run.objective for run in runs if run.objective and run.best]
-    if own and all(each.is_validation_loss for each in own):
+    monitored = [run.objective for run in runs if run.objective and run.best]
+    if monitored and all(metric.is_validation_loss for metric in monitored):
         return runs
-    candidates = [each for each, _ in Counter(own).most_common()]
-    if any(each.is_validation_loss for each in own) and all(map(_is_a_held_out_loss, own)):
-        candidates = [VALIDATION_LOSS]  # Only `mlx_report.lora` has the answers' loss too.
-    if not own:
-        mode = infer_mode(fallback) if fallback else None
-        fallbacks = [MonitoredMetric(fallback, mode)] if fallback and mode else []
-        candidates = fallbacks or find_monitor_candidates(list_metric_keys(runs))
-    if not candidates:
+    common = _pick_common_monitor(monitored) if monitored else _pick_fallback(runs, fallback)
+    if common is None:
         return runs
-    return [_under(candidates[0], run) for run in runs]
+    return [_with_monitor(run, common) for run in runs]
 
 
-def _is_a_held_out_loss(objective: MonitoredMetric) -> bool:
-    return objective.is_validation_loss or objective.key == VAL_ANSWER_LOSS.key
+def _pick_common_monitor(monitored: list[MonitoredMetric]) -> MonitoredMetric:
+    """Return the most common metric, or the validation loss if it is mixed with the answer loss."""
+    others = [metric for metric in monitored if not metric.is_validation_loss]
+    has_validation_loss = len(others) < len(monitored)
+    if has_validation_loss and all(metric.key == VAL_ANSWER_LOSS.key for metric in others):
+        return VALIDATION_LOSS  # Only `mlx_report.lora` has the answer loss too.
+    return Counter(monitored).most_common(1)[0][0]
 
 
-def _under(objective: MonitoredMetric, run: StoredRun) -> StoredRun:
-    """The validation loss is one metric, however each run spells it."""
-    key = objective.key
-    if objective.is_validation_loss and objective != run.objective and key not in run.keys():
+def _pick_fallback(runs: list[StoredRun], fallback: str | None) -> MonitoredMetric | None:
+    """Return the fallback metric if its direction is known, or else a held-out metric."""
+    if fallback and (mode := infer_mode(fallback)):
+        return MonitoredMetric(fallback, mode)
+    candidates = find_monitor_candidates(list_metric_keys(runs))
+    return candidates[0] if candidates else None
+
+
+def _with_monitor(run: StoredRun, monitor: MonitoredMetric) -> StoredRun:
+    """Return a view of a run that monitors a metric. Any spelling of validation loss matches."""
+    key = monitor.key
+    if monitor.is_validation_loss and monitor != run.objective and key not in run.keys():
         key = find_loss_key(run.keys(), "validation") or key
-    return run.judged_by(key, objective.mode)
+    return run.judged_by(key, monitor.mode)
 
 
 def get_best_cost(run: StoredRun) -> float | None:
-    """The run's best value, turned so that lower is better."""
+    """Return the run's best monitored value, negated if necessary so that lower is better."""
     best = run.best
     return run.objective.cost(best.value) if run.objective and best else None
 
 
-def ranked(runs: list[StoredRun]) -> list[StoredRun]:
-    """Best first. Runs without a best follow, by their last training loss."""
+def sort_best_first(runs: list[StoredRun]) -> list[StoredRun]:
+    """Sort runs by their best value. Runs without one follow, by their last training loss."""
 
-    def standing(run: StoredRun) -> list[float]:
-        figures = (get_best_cost(run), run.summary.train_loss)
-        return [math.inf if f is None or not math.isfinite(f) else f for f in figures]
+    def sort_key(run: StoredRun) -> list[float]:
+        costs = (get_best_cost(run), run.summary.train_loss)
+        return [math.inf if cost is None or not math.isfinite(cost) else cost for cost in costs]
 
-    return sorted(runs, key=standing)
+    return sorted(runs, key=sort_key)

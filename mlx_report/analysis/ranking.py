@@ -1,4 +1,4 @@
-"""Which of several models leads, and whether it really does: a pure function of measurements."""
+"""Ranking models by their per-example scores, and testing whether the lead is significant."""
 
 import math
 import statistics
@@ -7,146 +7,202 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, Literal, TypeVar
 
 from mlx_report.analysis.intervals import ALPHA, Interval
-from mlx_report.analysis.measurement import Measurement, averaged, on_shared_examples
+from mlx_report.analysis.measurement import (
+    Measurement,
+    average_measurements,
+    restrict_to_shared_examples,
+)
 from mlx_report.utils.metrics import MIN_EXAMPLES, Metric
 
 RankingOutcome = Literal["win", "tie", "not_comparable", "unmeasured"]
-Who = TypeVar("Who")
+ModelT = TypeVar("ModelT")
 
 
 @dataclass(frozen=True)
-class Entrant(Generic[Who]):
-    """Those with one `training_config` differ in nothing but the `seed`.
+class RankingEntry(Generic[ModelT]):
+    """One model to be ranked, with its scores.
 
     Attributes:
-        has_lost_seeds: A run of its recipe gave no result, which is worse than any.
+        model: What is being ranked, such as a run or a set of weights.
+        config_key: Equal for entries that differ only in `seed`. By default it is unique.
+        has_failed_seeds: A run of the same config gave no result, which is worse than any result.
         picked_from: The number of checkpoints that it was the best of, on these examples.
     """
 
-    who: Who
+    model: ModelT
     measurement: Measurement
-    training_config: Hashable = field(default_factory=object)
+    config_key: Hashable = field(default_factory=object)
     seed: Hashable = None
-    has_lost_seeds: bool = False
+    has_failed_seeds: bool = False
     picked_from: int = 1
 
 
 @dataclass(frozen=True)
-class Margin(Generic[Who]):
-    """The leader's value minus that of a rival, on the examples that all share."""
+class Margin(Generic[ModelT]):
+    """The leader's lead over one runner-up, on the examples that all the models share.
+
+    Attributes:
+        leader: The leader's mean.
+        leader_interval: The confidence interval of that mean.
+        value: The leader's mean minus the runner-up's.
+        interval: The confidence interval of `value`.
+        leaked: The number of rows that are excluded because they were trained on.
+        examples_to_settle: How many examples would break a tie, or None if no number would.
+        includes_seed_variance: Some runs were repeated with other seeds, and `interval` allows
+            for the variance between them.
+    """
 
     metric: Metric
-    runner_up: Who
+    runner_up: ModelT
     leader: float
     leader_interval: Interval
     value: float
     interval: Interval
     examples: int
     leaked: int
-    examples_to_settle: int | None  # examples; None if no number of them would do
-    includes_seed_variance: (
-        bool  # Some runs were repeated with other seeds, and the interval allows for it.
-    )
+    examples_to_settle: int | None
+    includes_seed_variance: bool
 
     @property
     def has_too_few_examples(self) -> bool:
+        """Whether there are too few examples for the interval to be trusted."""
         return self.examples < MIN_EXAMPLES
 
     @property
-    def costs(self) -> list[float]:
-        """The interval's ends, turned so that lower is better for the leader."""
+    def cost_bounds(self) -> list[float]:
+        """The ends of the interval, signed so that a negative value favours the leader."""
         return [self.metric.cost(end) for end in self.interval]
 
 
 @dataclass(frozen=True)
-class Ranking(Generic[Who]):
-    """`order` has the leader first. There is a margin for each rival recipe."""
+class Ranking(Generic[ModelT]):
+    """Models in order, best first, with the leader's margin over each other config."""
 
     outcome: RankingOutcome
-    order: list[Who]
-    margins: list[Margin[Who]] = field(default_factory=list)
+    order: list[ModelT]
+    margins: list[Margin[ModelT]] = field(default_factory=list)
 
     @property
-    def margin(self) -> Margin[Who] | None:
-        return _closest(self.margins) if self.margins else None
+    def margin(self) -> Margin[ModelT] | None:
+        """The margin over the closest runner-up."""
+        return _find_closest(self.margins) if self.margins else None
 
 
-def rank(entrants: Sequence[Entrant[Who]], *, keep_order: bool = False) -> Ranking[Who]:
-    """By their means on the examples that all share, which must be scored alike.
+def rank_entries(
+    entries: Sequence[RankingEntry[ModelT]], *, keep_order: bool = False
+) -> Ranking[ModelT]:
+    """Rank models by their means on the examples that all share, and test the leader's lead.
 
-    With `keep_order`, the order given stands unless the examples speak against it.
+    Args:
+        entries: The models, whose examples must have been scored in the same way.
+        keep_order: Keep the order of `entries`, unless the examples contradict it.
     """
-    given = [each.who for each in entrants]
-    shared = on_shared_examples([each.measurement for each in entrants]) if entrants[1:] else []
+    shared = []
+    if len(entries) > 1:
+        shared = restrict_to_shared_examples([entry.measurement for entry in entries])
     if not any(shared):
-        return Ranking("unmeasured", given)
-    is_narrowed = any(len(each.measurement) > len(shared[0]) for each in entrants)
-    entrants = [replace(each, measurement=one) for each, one in zip(entrants, shared, strict=True)]
-    if not keep_order or is_narrowed or min(_closest(_margins(entrants)).costs) > 0:
-        entrants = by_setting(entrants, _cost)
-    margins = _margins(entrants)
-    wins = max(_closest(margins).costs) < 0 and len({each.training_config for each in entrants}) > 1
-    return Ranking("win" if wins else "tie", [each.who for each in entrants], margins)
+        return Ranking("unmeasured", [entry.model for entry in entries])
+    has_dropped_examples = any(len(entry.measurement) > len(shared[0]) for entry in entries)
+    entries = [
+        replace(entry, measurement=measurement)
+        for entry, measurement in zip(entries, shared, strict=True)
+    ]
+    if not keep_order or has_dropped_examples or _is_first_entry_beaten(entries):
+        entries = sort_by_config_mean(entries, _get_mean_cost)
+    margins = _compute_margins(entries)
+    is_significant = max(_find_closest(margins).cost_bounds) < 0
+    has_several_configs = len({entry.config_key for entry in entries}) > 1
+    return Ranking(
+        outcome="win" if is_significant and has_several_configs else "tie",
+        order=[entry.model for entry in entries],
+        margins=margins,
+    )
 
 
-def by_setting(
-    entrants: Sequence[Entrant[Who]], cost: Callable[[Entrant[Who]], float]
-) -> list[Entrant[Who]]:
-    """The best recipe first, by the mean over its seeds, and within it the best entrant."""
-    by_own = sorted(entrants, key=cost)
-    groups = sorted(seeds_of(by_own), key=lambda group: statistics.fmean(map(cost, group)))
-    groups.sort(key=lambda group: group[0].has_lost_seeds)
-    places = {group[0].training_config: place for place, group in enumerate(groups)}
-    return sorted(by_own, key=lambda each: places[each.training_config])
+def sort_by_config_mean(
+    entries: Sequence[RankingEntry[ModelT]], cost: Callable[[RankingEntry[ModelT]], float]
+) -> list[RankingEntry[ModelT]]:
+    """Sort entries by their config's mean cost over its seeds, and then by their own cost.
+
+    A config with a failed seed comes after all configs without one.
+    """
+    by_cost = sorted(entries, key=cost)
+    groups = sorted(group_seeds(by_cost), key=lambda group: statistics.fmean(map(cost, group)))
+    groups.sort(key=lambda group: group[0].has_failed_seeds)
+    positions = {group[0].config_key: position for position, group in enumerate(groups)}
+    return sorted(by_cost, key=lambda entry: positions[entry.config_key])
 
 
-def seeds_of(entrants: Sequence[Entrant[Who]]) -> list[list[Entrant[Who]]]:
-    """Each recipe's. A repeat with the same seed says nothing of luck, and is left out."""
-    groups: dict[Hashable, dict[Hashable, Entrant[Who]]] = {}
-    for each in entrants:
-        groups.setdefault(each.training_config, {}).setdefault(each.seed, each)
+def group_seeds(entries: Sequence[RankingEntry[ModelT]]) -> list[list[RankingEntry[ModelT]]]:
+    """Group entries by their config, keeping the first entry of each seed.
+
+    A repeat with the same seed says nothing about the variance between seeds.
+    """
+    groups: dict[Hashable, dict[Hashable, RankingEntry[ModelT]]] = {}
+    for entry in entries:
+        groups.setdefault(entry.config_key, {}).setdefault(entry.seed, entry)
     return [list(by_seed.values()) for by_seed in groups.values()]
 
 
-def _cost(entrant: Entrant[Who]) -> float:
-    return entrant.measurement.metric.cost(entrant.measurement.mean)
+def _get_mean_cost(entry: RankingEntry[ModelT]) -> float:
+    """Return the entry's mean, negated if necessary so that lower is better."""
+    return entry.measurement.metric.cost(entry.measurement.mean)
 
 
-def _margins(entrants: Sequence[Entrant[Who]]) -> list[Margin[Who]]:
-    """Each group of seeds stands as its mean. Bonferroni's rule allows for the number of rivals."""
-    groups = seeds_of(entrants)
+def _is_first_entry_beaten(entries: Sequence[RankingEntry[ModelT]]) -> bool:
+    """Return whether another config is significantly better than that of the first entry."""
+    return min(_find_closest(_compute_margins(entries)).cost_bounds) > 0
+
+
+def _compute_margins(entries: Sequence[RankingEntry[ModelT]]) -> list[Margin[ModelT]]:
+    """Compare the first entry's config with each other config, by their means over seeds.
+
+    The intervals have a Bonferroni correction for the number of comparisons.
+    """
+    groups = group_seeds(entries)
     if len(groups) == 1:
-        groups = [[each] for each in entrants]
-    degrees = sum(len(group) - 1 for group in groups)
-    squares = sum(
-        len(group) * statistics.pvariance([each.measurement.mean for each in group])
-        for group in groups
-        if len(group) > 1
-    )
-    leader, *rivals = (averaged([each.measurement for each in group]) for group in groups)
-    alpha, margins = ALPHA / len(rivals), []
-    mean, own_interval = leader.mean, leader.interval()
-    picked_from = math.prod(entrant.picked_from for entrant in groups[0])
-    for group, rival in zip(groups[1:], rivals, strict=True):
-        seed_variance = squares / max(degrees, 1) * (1 / len(groups[0]) + 1 / len(group))
-        difference = leader.minus(rival).with_seeds(seed_variance, degrees)
+        groups = [[entry] for entry in entries]
+    seed_variance, seed_degrees = _pool_seed_variance(groups)
+    leader_group, *other_groups = groups
+    leader = average_measurements([entry.measurement for entry in leader_group])
+    leader_mean = leader.mean
+    leader_interval = leader.interval()
+    alpha = ALPHA / len(other_groups)
+    picked_from = math.prod(entry.picked_from for entry in leader_group)
+    margins = []
+    for group in other_groups:
+        runner_up = average_measurements([entry.measurement for entry in group])
+        variance = seed_variance * (1 / len(leader_group) + 1 / len(group))
+        difference = leader.subtract(runner_up).with_seed_variance(variance, seed_degrees)
         margins.append(
             Margin(
-                leader.metric,
-                group[0].who,
-                mean,
-                own_interval,
-                difference.value,
-                difference.interval(alpha, picked_from),
-                difference.examples,
-                leader.leaked,
-                difference.examples_to_settle(alpha, picked_from),
-                includes_seed_variance=degrees > 0,
+                metric=leader.metric,
+                runner_up=group[0].model,
+                leader=leader_mean,
+                leader_interval=leader_interval,
+                value=difference.value,
+                interval=difference.interval(alpha, picked_from),
+                examples=difference.examples,
+                leaked=leader.leaked,
+                examples_to_settle=difference.examples_to_settle(alpha, picked_from),
+                includes_seed_variance=seed_degrees > 0,
             )
         )
     return margins
 
 
-def _closest(margins: list[Margin[Who]]) -> Margin[Who]:
-    beaten_by = [each for each in margins if min(each.costs) > 0]
-    return max(beaten_by or margins, key=lambda each: max(each.costs))
+def _pool_seed_variance(groups: list[list[RankingEntry[ModelT]]]) -> tuple[float, int]:
+    """Return the pooled variance between the seeds of a config, and its degrees of freedom."""
+    degrees = sum(len(group) - 1 for group in groups)
+    sum_of_squares = sum(
+        len(group) * statistics.pvariance([entry.measurement.mean for entry in group])
+        for group in groups
+        if len(group) > 1
+    )
+    return sum_of_squares / max(degrees, 1), degrees
+
+
+def _find_closest(margins: list[Margin[ModelT]]) -> Margin[ModelT]:
+    """Return the margin that is least favourable to the leader. A significant defeat goes first."""
+    defeats = [margin for margin in margins if min(margin.cost_bounds) > 0]
+    return max(defeats or margins, key=lambda margin: max(margin.cost_bounds))

@@ -1,4 +1,4 @@
-"""The ranking of stored runs, and in words what keeps them from having one."""
+"""Ranking stored runs and evaluated weights, and explaining why some cannot be compared."""
 
 import statistics
 from collections import Counter
@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlx_report.analysis import comparability, stored
-from mlx_report.analysis.measurement import Measurement, on_shared_examples
+from mlx_report.analysis.measurement import Measurement, restrict_to_shared_examples
 from mlx_report.analysis.ranking import (
-    Entrant,
     Margin,
     Ranking,
+    RankingEntry,
     RankingOutcome,
-    by_setting,
-    rank,
-    seeds_of,
+    group_seeds,
+    rank_entries,
+    sort_by_config_mean,
 )
 from mlx_report.analysis.verdict import Evaluation
 from mlx_report.runs.run import StoredRun
@@ -34,27 +34,37 @@ from mlx_report.utils.metrics import (
 
 @dataclass(frozen=True)
 class SeedGroup:
-    """Runs that differ only in seed, the best first, with each seed's best reported value."""
+    """Runs that differ only in their seed.
+
+    Attributes:
+        runs: The runs that have a best value, best first.
+        values: The best reported value of each seed.
+        failed_runs: The runs that gave no finite value.
+    """
 
     runs: list[StoredRun]
     values: list[float]
-    failed_runs: list[StoredRun]  # They gave no finite value.
+    failed_runs: list[StoredRun]
 
     @property
     def mean(self) -> float:
+        """The mean of the seeds' best values."""
         return statistics.fmean(self.values)
 
 
 @dataclass(frozen=True)
 class RunRanking:
-    """Of the runs with a best value. The leading setting comes first, and in it the best run.
+    """The ranking of the runs that have a best value.
 
     Attributes:
-        margin: Of the `margins`, that to the closest rival.
-        unlike: What makes the runs not comparable.
-        unscored: The runs that have no scores by example.
-        overruled: The leader by reported values, if the shared examples speak against it.
-        weights: The leading weights, if the runs are ranked by `eval`'s results.
+        order: The runs, with the best config first, and within a config the best run first.
+        seed_groups: The runs of each config, in the same order.
+        margin: The leader's margin over the closest runner-up.
+        margins: Its margin over each other config.
+        mismatches: The differences that make the runs not comparable, such as "models".
+        unscored: The runs that have no per-example scores.
+        overruled: The run with the best reported value, if the shared examples favour another.
+        weights: The leading weights, if the runs are ranked by the results of `eval`.
     """
 
     outcome: RankingOutcome
@@ -69,171 +79,254 @@ class RunRanking:
 
     @property
     def repeated_runs(self) -> list[list[StoredRun]]:
-        """The runs that differ only in seed, where there are several."""
-        return [each.runs for each in self.seed_groups if each.runs[1:]]
+        """The runs of each config that was run more than once."""
+        return [group.runs for group in self.seed_groups if len(group.runs) > 1]
 
     @property
     def compares_seed_groups(self) -> bool:
-        """Several were tried, and at least one of them with several seeds."""
-        return len(self.seed_groups) > 1 and any(
-            each.values[1:] or each.failed_runs for each in self.seed_groups
-        )
+        """Whether several configs were tried, and at least one of them with several seeds."""
+        if len(self.seed_groups) < 2:
+            return False
+        return any(len(group.values) > 1 or group.failed_runs for group in self.seed_groups)
 
 
-def rank_runs(ranked: list[StoredRun], *, by_evaluation: bool) -> RunRanking:
-    """Rank runs that are under one objective, and are given with the best value first.
+def rank_runs(runs: list[StoredRun], *, by_evaluation: bool) -> RunRanking:
+    """Rank runs by their best step, and test whether the leader's lead is significant.
 
     Args:
-        by_evaluation: If `eval` has scored all on the same rows, rank them as it does.
+        runs: Runs that monitor the same metric, sorted with the best reported value first.
+        by_evaluation: If `eval` has scored all the runs on the same rows, rank them as it does.
     """
-    bests = {run: best for run in ranked if (best := run.best)}
-    objective = next((run.objective for run in bests), None)
-    if len(bests) < 2 or objective is None:
-        return RunRanking("unmeasured", list(bests))
-    measured = dict.fromkeys(bests, Measurement(VAL_NLL))
-    if metric := stored.metric_of(objective, bests):
-        measured = {
-            run: stored.read_measurement(run, metric, best.step) for run, best in bests.items()
-        }
-    entrants = {}
-    lost: dict[Hashable, list[StoredRun]] = {}
-    for number, group in enumerate(comparability.seed_groups(ranked)):
-        lost[number] = [run for run in group if run not in bests]
-        for run in filter(bests.__contains__, group):
-            entrants[run] = Entrant(
-                who=run,
-                measurement=measured[run],
-                training_config=number,
-                # A run that has another's seed and came out otherwise is no mere repeat.
-                seed=(comparability.seeds(run), f"{bests[run].value:.3g}"),
-                has_lost_seeds=bool(lost[number]),
-                picked_from=run.journals.history().count_candidates(objective.key),
-            )
-    given = by_setting(list(entrants.values()), lambda each: objective.cost(bests[each.who].value))
-    unlike = _unlike(measured, objective, metric)
-    ranking = Ranking("not_comparable", [entrant.who for entrant in given])
+    best_values = {run: run.best.value for run in runs if run.best}
+    monitor = next((run.objective for run in best_values), None)
+    if len(best_values) < 2 or monitor is None:
+        return RunRanking("unmeasured", list(best_values))
+    metric = stored.find_per_example_metric(monitor, best_values)
+    measurements = {run: _measure_best_step(run, metric) for run in best_values}
+    entries, failed_runs = _make_run_entries(runs, measurements, best_values, monitor)
+    by_reported_value = sort_by_config_mean(
+        list(entries.values()), lambda entry: monitor.cost(best_values[entry.model])
+    )
+    mismatches = _find_mismatches(measurements, monitor, metric)
+
+    evaluated = None
+    if by_evaluation:
+        evaluated = _rank_by_stored_evaluations(list(best_values), mismatches)
     weights = None
-    evaluated = _rank_by_stored_evaluations(list(bests), unlike) if by_evaluation else None
     if evaluated is not None:
         weights, ranking = evaluated
-        unlike = []
-    elif not unlike:
-        ranking = rank(given, keep_order=True)
-    by_recipe: dict[Hashable, list[Entrant[StoredRun]]] = {}
-    for run in ranking.order:
-        by_recipe.setdefault(entrants[run].training_config, []).append(entrants[run])
-    settings = [
-        SeedGroup(
-            runs=[entrant.who for entrant in members],
-            values=[bests[entrant.who].value for entrant in seeds_of(members)[0]],
-            failed_runs=lost[training_config],
-        )
-        for training_config, members in by_recipe.items()
-    ]
+        mismatches = []
+    elif mismatches:
+        ranking = Ranking("not_comparable", [entry.model for entry in by_reported_value])
+    else:
+        ranking = rank_entries(by_reported_value, keep_order=True)
+
+    reported_leader = by_reported_value[0].model
+    ranked_entries = [entries[run] for run in ranking.order]
     return RunRanking(
         outcome=ranking.outcome,
         order=ranking.order,
-        seed_groups=settings,
+        seed_groups=_make_seed_groups(ranked_entries, best_values, failed_runs),
         margin=ranking.margin,
         margins=ranking.margins,
-        mismatches=unlike,
-        unscored=[run for run in measured if not measured[run]],
-        overruled=None if ranking.order[0] is given[0].who else given[0].who,
+        mismatches=mismatches,
+        unscored=[run for run, measurement in measurements.items() if not measurement],
+        overruled=None if ranking.order[0] is reported_leader else reported_leader,
         weights=weights,
     )
+
+
+def _measure_best_step(run: StoredRun, metric: Metric | None) -> Measurement:
+    """Read the per-example scores of the run's best step. They are empty without a metric."""
+    if metric is None or run.best is None:
+        return Measurement(VAL_NLL)
+    return stored.read_measurement(run, metric, run.best.step)
+
+
+def _make_run_entries(
+    runs: list[StoredRun],
+    measurements: Mapping[StoredRun, Measurement],
+    best_values: Mapping[StoredRun, float],
+    monitor: MonitoredMetric,
+) -> tuple[dict[StoredRun, RankingEntry[StoredRun]], dict[Hashable, list[StoredRun]]]:
+    """Return an entry for each run that has a best value, and the other runs by config key."""
+    entries = {}
+    failed_runs: dict[Hashable, list[StoredRun]] = {}
+    for config_key, group in enumerate(comparability.group_by_config(runs)):
+        failed_runs[config_key] = [run for run in group if run not in best_values]
+        for run in group:
+            if run not in best_values:
+                continue
+            entries[run] = RankingEntry(
+                model=run,
+                measurement=measurements[run],
+                config_key=config_key,
+                # A run with another run's seed but a different result is not a mere repeat.
+                seed=(comparability.get_seeds(run), f"{best_values[run]:.3g}"),
+                has_failed_seeds=bool(failed_runs[config_key]),
+                picked_from=run.journals.history().count_candidates(monitor.key),
+            )
+    return entries, failed_runs
+
+
+def _make_seed_groups(
+    entries: list[RankingEntry[StoredRun]],
+    best_values: Mapping[StoredRun, float],
+    failed_runs: Mapping[Hashable, list[StoredRun]],
+) -> list[SeedGroup]:
+    """Group ranked entries by their config, keeping their order."""
+    entries_by_config: dict[Hashable, list[RankingEntry[StoredRun]]] = {}
+    for entry in entries:
+        entries_by_config.setdefault(entry.config_key, []).append(entry)
+    return [
+        SeedGroup(
+            runs=[entry.model for entry in members],
+            values=[best_values[entry.model] for entry in group_seeds(members)[0]],
+            failed_runs=failed_runs[config_key],
+        )
+        for config_key, members in entries_by_config.items()
+    ]
 
 
 def rank_evaluations(evaluations: Mapping[Weights, Evaluation]) -> Ranking[Weights]:
     """Rank evaluated weights, for `eval`, `ship` and `compare` alike.
 
-    The task's score decides, and among equals the loss. Runs that differ only in their seed are
-    ranked by their mean, and each run stands as the best of its weights.
+    The task's score decides, and the loss breaks ties. Runs that differ only in their seed are
+    ranked by their mean, and each run is represented by its best weights.
     """
-    owners = {weights: weights.run and weights.run.path.resolve() for weights in evaluations}
-    runs = {owners[weights]: weights.run for weights in evaluations if weights.run}
-    saves = Counter(owners.values())
-    groups = comparability.seed_groups(list(runs.values()))
-    recipes = {run.path.resolve(): number for number, group in enumerate(groups) for run in group}
-    has_rivals = len(saves) > 1 or None in saves
-    entrants = {}
-    for weights, owner in owners.items():
-        entrants[weights] = Entrant(
-            who=weights,
-            measurement=Measurement(NLL),
-            training_config=recipes[owner] if owner and has_rivals else weights,
-            seed=owner,
-            picked_from=stored.count_checkpoint_candidates(weights, evaluations[weights])
-            * (saves[owner] if owner and has_rivals else 1),
-        )
+    entries = _make_weights_entries(evaluations)
     # Equal results must not be ranked by the order in which the paths were named.
     ranking = Ranking("unmeasured", sorted(evaluations, key=lambda weights: weights.file.resolve()))
+    # The sort is stable, so the last metric decides and the earlier ones break its ties.
     for metric in (NLL, ANSWER_BITS, PREFERRED, SCORE):
         measured = [
-            replace(entrants[weights], measurement=evaluations[weights].measure(metric))
+            replace(entries[weights], measurement=evaluations[weights].measure(metric))
             for weights in ranking.order
         ]
-        ranked = rank([entrant for entrant in measured if entrant.measurement])
-        if ranked.order:
-            ranking = replace(ranked, order=list(dict.fromkeys(ranked.order + ranking.order)))
+        by_metric = rank_entries([entry for entry in measured if entry.measurement])
+        if by_metric.order:
+            order = list(dict.fromkeys(by_metric.order + ranking.order))
+            ranking = replace(by_metric, order=order)
     return ranking
 
 
+def _make_weights_entries(
+    evaluations: Mapping[Weights, Evaluation],
+) -> dict[Weights, RankingEntry[Weights]]:
+    """Return a ranking entry for each set of weights, with its measurement still empty.
+
+    If all the weights are from one run, they compete with each other. Otherwise each run is one
+    seed of its config, and its weights are the checkpoints that its best was picked from.
+    """
+    run_paths = {
+        weights: weights.run.path.resolve() if weights.run else None for weights in evaluations
+    }
+    runs = {run_paths[weights]: weights.run for weights in evaluations if weights.run}
+    weights_per_run = Counter(run_paths.values())
+    groups = comparability.group_by_config(list(runs.values()))
+    config_keys = {run.path.resolve(): key for key, group in enumerate(groups) for run in group}
+    entries = {}
+    for weights, run_path in run_paths.items():
+        config_key: Hashable = weights
+        picked_from = stored.count_checkpoint_candidates(weights, evaluations[weights])
+        if run_path is not None and len(weights_per_run) > 1:
+            config_key = config_keys[run_path]
+            picked_from *= weights_per_run[run_path]
+        entries[weights] = RankingEntry(
+            model=weights,
+            measurement=Measurement(NLL),
+            config_key=config_key,
+            seed=run_path,
+            picked_from=picked_from,
+        )
+    return entries
+
+
 def _rank_by_stored_evaluations(
-    runs: list[StoredRun], unlike: list[str]
+    runs: list[StoredRun], validation_mismatches: list[str]
 ) -> tuple[Weights, Ranking[StoredRun]] | None:
-    """Return the leading weights and the runs' ranking, if all have results that compare."""
-    if not all(run.journals.history().evaluations.sources("loss") for run in runs):
+    """Rank runs by the stored results of `eval`, and return the leading weights too.
+
+    Returns:
+        None unless all the runs have results that can be compared.
+    """
+    evaluations = _read_all_evaluations(runs)
+    if evaluations is None:
         return None
-    evaluations = {}
-    for run in runs:
-        result = find_result_weights(run)
-        if result is None or stored.read_evaluation(run, result.step) is None:
-            return None
-        for weights in (result, *stored.find_evaluated_checkpoints(result)):
-            if evaluation := stored.read_evaluation(run, weights.step):
-                evaluations[weights] = evaluation
     ranking = rank_evaluations(evaluations)
     if ranking.margin is None:
         return None
     metric = ranking.margin.metric
-    run_of = {weights: weights.run for weights in ranking.order if weights.run}
-    measured = {run_of[w]: evaluations[w].measure(metric) for w in reversed(run_of)}
-    if not all(measured.values()) or _unlike(
-        measured, MonitoredMetric(SCORE.key, SCORE.mode), metric
-    ):
+    run_by_weights = {weights: weights.run for weights in ranking.order if weights.run}
+    # In reverse, so that each run ends up with the measurement of its best weights.
+    measurements = {
+        run: evaluations[weights].measure(metric)
+        for weights, run in reversed(run_by_weights.items())
+    }
+    if not all(measurements.values()):
         return None
-    if unlike and metric is not SCORE:
+    if _find_mismatches(measurements, MonitoredMetric(SCORE.key, SCORE.mode), metric):
+        return None
+    if validation_mismatches and metric is not SCORE:
         return None
     margins: list[Any] = ranking.margins
-    margins = [replace(margin, runner_up=run_of[margin.runner_up]) for margin in margins]
-    order = list(dict.fromkeys(run_of.values()))
+    margins = [replace(margin, runner_up=run_by_weights[margin.runner_up]) for margin in margins]
+    order = list(dict.fromkeys(run_by_weights.values()))
     return ranking.order[0], Ranking(ranking.outcome, order, margins)
 
 
-def _unlike(
-    measured: Mapping[StoredRun, Measurement], objective: MonitoredMetric, metric: Metric | None
+def _read_all_evaluations(runs: list[StoredRun]) -> dict[Weights, Evaluation] | None:
+    """Read the `eval` results of the runs' weights, or None if a run's main weights have none."""
+    if not all(run.journals.history().evaluations.sources("loss") for run in runs):
+        return None
+    evaluations = {}
+    for run in runs:
+        main_weights = find_result_weights(run)
+        if main_weights is None or stored.read_evaluation(run, main_weights.step) is None:
+            return None
+        for weights in (main_weights, *stored.find_evaluated_checkpoints(main_weights)):
+            if evaluation := stored.read_evaluation(run, weights.step):
+                evaluations[weights] = evaluation
+    return evaluations
+
+
+def _find_mismatches(
+    measurements_by_run: Mapping[StoredRun, Measurement],
+    monitor: MonitoredMetric,
+    metric: Metric | None,
 ) -> list[str]:
-    """The examples' own scores decide where there are any, and otherwise the settings."""
-    runs, measurements = list(measured), list(measured.values())
-    shared = on_shared_examples(measurements)
-    is_scored, is_evaluated = all(measurements), objective.key in EVAL_METRICS
+    """Name the differences that make the runs' values not comparable, such as "models".
+
+    The per-example scores decide where there are any, and otherwise the settings do.
+    """
+    runs = list(measurements_by_run)
+    measurements = list(measurements_by_run.values())
+    shared = restrict_to_shared_examples(measurements)
+    all_scored = all(measurements)
+    is_eval_metric = monitor.key in EVAL_METRICS
     depends_on_tokenizer = (metric is None or metric.depends_on_tokenizer) and (
-        is_scored or objective.mode == "min"
+        all_scored or monitor.mode == "min"
     )
-    unlike = []
-    share_little = not is_scored or 2 * len(shared[0]) < min(map(len, measurements))
-    may_differ = share_little or any(each.goes_by_place for each in measurements)
-    if may_differ and ((is_scored and is_evaluated) or comparability.have_different_data(runs)):
-        unlike.append("held-out data" if is_evaluated else "validation data")
+    mismatches = []
+    may_differ = _may_have_different_examples(measurements, shared_count=len(shared[0]))
+    if may_differ and ((all_scored and is_eval_metric) or comparability.have_different_data(runs)):
+        mismatches.append("held-out data" if is_eval_metric else "validation data")
     if depends_on_tokenizer and comparability.have_different_models(runs):
-        unlike.append("models")
-    settings = comparability.token_settings_that_differ(runs)
+        mismatches.append("models")
+    token_mismatches = comparability.describe_token_mismatches(runs)
     if not shared[0]:
-        return unlike + (settings if depends_on_tokenizer else [])
-    if len({each.scale for each in shared}) == 1:
-        return unlike
+        return mismatches + token_mismatches if depends_on_tokenizer else mismatches
+    if len({measurement.scale for measurement in shared}) == 1:
+        return mismatches
     if metric is not None and metric.part == "reply":
-        return [*unlike, "scorers or --max-tokens"]
-    if not settings and "models" not in unlike:
-        return [*unlike, "tokens for the same rows"]
-    return unlike + settings
+        return [*mismatches, "scorers or --max-tokens"]
+    if not token_mismatches and "models" not in mismatches:
+        return [*mismatches, "tokens for the same rows"]
+    return mismatches + token_mismatches
+
+
+def _may_have_different_examples(measurements: list[Measurement], shared_count: int) -> bool:
+    """Return True unless real ids show that half or more of the smallest measurement is shared."""
+    if not all(measurements) or 2 * shared_count < min(map(len, measurements)):
+        return True
+    return any(measurement.has_positional_ids for measurement in measurements)

@@ -1,4 +1,8 @@
-"""The measurements that a run has stored, and the verdicts that they give."""
+"""Reading a run's stored validations and evaluations, and the verdicts that follow from them.
+
+A "source" is the scorer and test set that some results of `eval` came from. A run may have
+results from several sources for the same step.
+"""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -21,63 +25,58 @@ from mlx_report.utils.metrics import (
     make_logged_metric,
 )
 
-_SHAPES: dict[str, Any] = {"loss": Losses, "task": TaskScores, "drift": Drift}
+_RESULT_TYPES: dict[str, Any] = {"loss": Losses, "task": TaskScores, "drift": Drift}
 
 
 def read_validation(run: StoredRun, step: int) -> Losses | None:
+    """Read the per-example losses of the validation at a step, or None if there are none."""
     return run.journals.results(run.journals.history().validations.get(step), Losses)
 
 
 def read_measurement(run: StoredRun, metric: Metric, step: int) -> Measurement:
-    """It is empty if the run does not have the metric by example."""
+    """Read a metric's per-example values at a step. The result is empty if there are none."""
     if metric.kind == "logged":
-        return per_example.measurement(run, metric, step)
+        return per_example.read_measurement(run, metric, step)
     if metric.kind == "validation":
         return Measurement.from_results(metric, read_validation(run, step))
-    return Measurement.from_results(metric, _results(run, metric.kind, step))
+    return Measurement.from_results(metric, _read_eval_results(run, metric.kind, step))
 
 
-def metric_of(objective: MonitoredMetric, runs: Collection[StoredRun]) -> Metric | None:
-    """The one that tests an objective, if any of the runs has it by example."""
-    if any(per_example.list_steps(run, objective.key) for run in runs):
-        return make_logged_metric(objective.key, objective.mode)
-    metric = find_metric(objective.key)
-    return metric and replace(metric, mode=objective.mode)
+def find_per_example_metric(monitor: MonitoredMetric, runs: Collection[StoredRun]) -> Metric | None:
+    """Return the per-example metric with which differences in a monitored metric are tested.
+
+    Values that a loop logged under the monitored key are preferred to a built-in metric.
+    """
+    if any(per_example.list_steps(run, monitor.key) for run in runs):
+        return make_logged_metric(monitor.key, monitor.mode)
+    metric = find_metric(monitor.key)
+    return replace(metric, mode=monitor.mode) if metric else None
 
 
 def read_verdict(run: StoredRun) -> Verdict | None:
-    """Of its validations, or else of what its loop logged by example.
+    """Return the verdict from a run's validations, or else from its logged per-example values.
 
-    Where the validations lack controls that `eval` has measured for the same weights, it is that.
+    If the validations lack baselines that `eval` has measured for the same weights, the verdict
+    of `eval` is returned instead.
     """
     if not run.journals.history().validations:
-        return per_example.verdict(run)
-    found = read_best_validation(run)
-    own = found.verdict if found else None
-    if (
-        own
-        and (own.setup is None or own.outcome is None)
-        and (later := read_evaluation(run, own.step))
-    ):
-        return later.verdict if later.verdict and later.verdict.setup else own
-    return own
+        return per_example.read_verdict(run)
+    validation = read_best_validation(run)
+    verdict = validation.verdict if validation else None
+    if verdict is None:
+        return None
+    if verdict.setup is not None and verdict.outcome is not None:
+        return verdict
+    evaluation = read_evaluation(run, verdict.step)
+    eval_verdict = evaluation.verdict if evaluation else None
+    return eval_verdict if eval_verdict and eval_verdict.setup else verdict
 
 
 def read_best_validation(run: StoredRun) -> Evaluation | None:
-    """The best weights that were kept and validated, or else the step with the best value."""
-    history = run.journals.history()
-    trained = {step for step in history.validations if step > 0}
-    if not trained:
-        return None
-    kept = iter_weights(
-        run, lambda weights: weights.step in trained and weights.kind != "rolled back"
-    )
-    step = next((weights.step for weights in kept), None)
+    """Read the validation of the run's best step, with that of step 0 as the base model's."""
+    step = _pick_best_validated_step(run)
     if step is None:
-        objective = run.objective or VALIDATION_LOSS
-        curve = history.comparable_curve(objective.key)
-        values = dict(zip(curve.steps.tolist(), curve.values.tolist(), strict=True))
-        step = min(sorted(trained), key=lambda candidate: objective.cost(values.get(candidate)))
+        return None
     start = read_validation(run, 0)
     tuned = read_validation(run, step)
     if start is None or tuned is None:
@@ -86,27 +85,48 @@ def read_best_validation(run: StoredRun) -> Evaluation | None:
     return Evaluation(step, losses, tuned.task).as_best_of(_count_validations(run))
 
 
+def _pick_best_validated_step(run: StoredRun) -> int | None:
+    """Return the step of the best weights that were kept and validated, or of the best value."""
+    history = run.journals.history()
+    steps = {step for step in history.validations if step > 0}
+    if not steps:
+        return None
+    kept = iter_weights(
+        run, lambda weights: weights.step in steps and weights.kind != "rolled back"
+    )
+    best_kept = next(kept, None)
+    if best_kept is not None:
+        return best_kept.step
+    monitor = run.objective or VALIDATION_LOSS
+    curve = history.comparable_curve(monitor.key)
+    value_by_step = dict(zip(curve.steps.tolist(), curve.values.tolist(), strict=True))
+    return min(sorted(steps), key=lambda step: monitor.cost(value_by_step.get(step)))
+
+
 def _count_validations(run: StoredRun) -> int:
     return run.journals.history().count_candidates(VALIDATION_LOSS.key)
 
 
-def is_validation_set(run: StoredRun, evaluated: Evaluation) -> bool:
-    """Return whether a run chose its best weights by these rows. Older runs leave only the name."""
-    losses = evaluated.losses
+def is_validation_set(run: StoredRun, evaluation: Evaluation) -> bool:
+    """Return whether an evaluation's rows are the ones by which a run chose its best weights."""
+    losses = evaluation.losses
     if losses is None:
         return False
     start = read_validation(run, 0)
-    if start is None:
+    if start is None:  # Older runs have no per-example losses, which leaves only the file name.
         return Path(losses.file).name == "valid.jsonl"
     validated_ids = {loss.id for loss in start.tuned}
     shared = sum(loss.id in validated_ids for loss in losses.tuned)
     return 2 * shared >= min(len(validated_ids), len(losses.tuned))
 
 
-def count_checkpoint_candidates(weights: Weights, evaluated: Evaluation) -> int:
-    """Count the checkpoints that some weights were chosen from, by the rows of an evaluation."""
+def count_checkpoint_candidates(weights: Weights, evaluation: Evaluation) -> int:
+    """Count the checkpoints that some weights were picked from, using an evaluation's rows.
+
+    The count is 1 unless they are a run's best weights and the rows are its validation set.
+    """
     run = weights.run
-    if run and weights.kind == "best" and is_validation_set(run, evaluated):
+    if run and weights.kind == "best" and is_validation_set(run, evaluation):
         return _count_validations(run)
     return 1
 
@@ -117,69 +137,98 @@ def find_evaluated_checkpoints(adapter: Weights) -> list[Weights]:
     if run is None:
         return []
     steps = run.journals.history().evaluations.by_step("loss").keys() - {adapter.step}
-    saves = filter(None, (find_weights_at_step(run, step) for step in sorted(steps)))
-    return [save.with_name(f"{adapter.name} @{save.step}") for save in saves]
+    checkpoints = []
+    for step in sorted(steps):
+        if weights := find_weights_at_step(run, step):
+            checkpoints.append(weights.with_name(f"{adapter.name} @{weights.step}"))
+    return checkpoints
 
 
 def has_prompts(run: StoredRun) -> bool:
-    """Whether its validation rows can be asked and answered, which plain text cannot."""
+    """Return whether the run's validation rows are prompts with answers, and not plain text."""
     start = read_validation(run, 0)
     return start is not None and not start.is_plain_text
 
 
 def read_usage(run: StoredRun) -> PromptUsage:
-    """How its model has to be prompted, as far as that is known."""
+    """Return how the run's model has to be prompted, or the defaults if that was not stored."""
     start = read_validation(run, 0)
     return start.usage if start and start.usage else PromptUsage()
 
 
 def read_evaluation(run: StoredRun, step: int | None = None) -> Evaluation | None:
-    """By default that of the run's best weights or, if they have had none, of the latest."""
-    evaluations = run.journals.history().evaluations
-    steps = {each for kind in _SHAPES for each in evaluations.by_step(kind)}
-    if step is None and steps:
-        step = _foremost(run, steps)
-    if step is None or step not in steps:
+    """Read the results that `eval` stored for a step, or None if there are none.
+
+    The default step is the run's best if that was evaluated, and otherwise the latest that was.
+    """
+    index = run.journals.history().evaluations
+    evaluated_steps: set[int] = set()
+    for kind in _RESULT_TYPES:
+        evaluated_steps.update(index.by_step(kind))
+    if step is None and evaluated_steps:
+        step = _pick_best_or_latest(run, evaluated_steps)
+    if step is None or step not in evaluated_steps:
         return None
-    return Evaluation(step, *(_results(run, kind, step) for kind in _SHAPES))
+    return _read_evaluation_kinds(run, step, _RESULT_TYPES)
 
 
 def read_evaluations(run: StoredRun, step: int | None = None) -> Iterator[Evaluation]:
-    """One for each kind of result under each scorer and test set, the leading ones first."""
+    """Yield a separate evaluation for each source and kind of result, preferred sources first.
+
+    The default step is chosen as in `read_evaluation`, for each of them.
+    """
     for source in run.journals.history().evaluations.sources():
         view = run.preferring([source])
-        own = view.journals.history().evaluations
-        for kind in (kind for kind in _SHAPES if source in own.sources(kind)):
-            steps = own.by_step(kind)
-            at = step or _foremost(run, steps)
-            if at in steps:
-                results = [_results(view, kind, at) if each == kind else None for each in _SHAPES]
-                yield Evaluation(at, *results)
+        index = view.journals.history().evaluations
+        for kind in _RESULT_TYPES:
+            if source not in index.sources(kind):
+                continue
+            evaluated_steps = index.by_step(kind)
+            chosen_step = step or _pick_best_or_latest(run, evaluated_steps)
+            if chosen_step in evaluated_steps:
+                yield _read_evaluation_kinds(view, chosen_step, [kind])
 
 
-def add_stored_drift(measured: Evaluation, run: StoredRun) -> Evaluation:
-    """What was just measured, with the drift that the run has of the same weights and base."""
-    basis = measured.losses and measured.losses.basis
-    wanted = basis and ResultFingerprint(basis.weights, basis.base)
-    stored = (each.drift for each in read_evaluations(run, measured.step) if each.drift)
-    return replace(measured, drift=next((d for d in stored if wanted and d.basis == wanted), None))
+def add_stored_drift(evaluation: Evaluation, run: StoredRun) -> Evaluation:
+    """Return an evaluation with the drift that the run has stored for the same weights and base."""
+    fingerprint = evaluation.losses.basis if evaluation.losses else None
+    for stored in read_evaluations(run, evaluation.step):
+        if stored.drift is None or fingerprint is None:
+            continue
+        if stored.drift.basis == ResultFingerprint(fingerprint.weights, fingerprint.base):
+            return replace(evaluation, drift=stored.drift)
+    return replace(evaluation, drift=None)
 
 
-def on_shared_sources(runs: list[StoredRun]) -> list[StoredRun]:
-    """The runs, with each kind of `eval`'s results from the latest source that all of them have."""
+def prefer_shared_sources(runs: list[StoredRun]) -> list[StoredRun]:
+    """Return views of the runs that read `eval` results from the latest source that all share."""
     preferred = []
-    for kind in _SHAPES:
-        sources = [run.journals.history().evaluations.sources(kind) for run in runs]
-        sources = [each for each in sources if each]
-        if len({each[0] for each in sources}) > 1:
-            preferred += [one for one in sources[0] if all(one in each for each in sources)][:1]
+    for kind in _RESULT_TYPES:
+        sources_by_run = [run.journals.history().evaluations.sources(kind) for run in runs]
+        sources_by_run = [sources for sources in sources_by_run if sources]
+        if len({sources[0] for sources in sources_by_run}) <= 1:
+            continue
+        for source in sources_by_run[0]:
+            if all(source in sources for sources in sources_by_run):
+                preferred.append(source)
+                break
     return [run.preferring(preferred) for run in runs] if preferred else runs
 
 
-def _results(run: StoredRun, kind: str, step: int) -> Any:
-    scored = run.journals.history().evaluations.by_step(kind).get(step)
-    return run.journals.results(scored, _SHAPES[kind])
+def _read_evaluation_kinds(run: StoredRun, step: int, kinds: Collection[str]) -> Evaluation:
+    """Read an evaluation that has only some kinds of result."""
+    results = {kind: _read_eval_results(run, kind, step) for kind in kinds}
+    return Evaluation(
+        step=step, losses=results.get("loss"), task=results.get("task"), drift=results.get("drift")
+    )
 
 
-def _foremost(run: StoredRun, steps: Collection[int]) -> int:
+def _read_eval_results(run: StoredRun, kind: str, step: int) -> Any:
+    """Read the losses, task scores or drift that `eval` stored for a step, or None."""
+    event = run.journals.history().evaluations.by_step(kind).get(step)
+    return run.journals.results(event, _RESULT_TYPES[kind])
+
+
+def _pick_best_or_latest(run: StoredRun, steps: Collection[int]) -> int:
+    """Return the run's best step if it is one of `steps`, or else the latest of them."""
     return run.best.step if run.best and run.best.step in steps else max(steps)

@@ -1,4 +1,12 @@
-"""Whether training made a model better than its controls: pure functions of measurements."""
+"""Deciding whether fine-tuning made a model better than its baselines.
+
+There are three baselines, whose names are stored and documented:
+
+- "base": the weights that training started from.
+- "prompted": the base model with few-shot examples or an instruction.
+- "blind": a baseline that ignores the input. It is the majority class for labels, a choice by
+  length for preference pairs, and otherwise the fine-tuned model on shuffled prompts.
+"""
 
 import itertools
 import math
@@ -10,7 +18,7 @@ from typing import Literal, Self
 from msgspec import structs
 
 from mlx_report.analysis.intervals import Interval
-from mlx_report.analysis.measurement import Measurement, Part, Side, on_shared_examples
+from mlx_report.analysis.measurement import Measurement, ModelVariant, restrict_to_shared_examples
 from mlx_report.runs.results import BaselineSetup, Drift, Losses, TaskScores
 from mlx_report.utils.metrics import (
     ANSWER_ACCURACY,
@@ -29,16 +37,18 @@ from mlx_report.utils.metrics import (
 from mlx_report.utils.sequences import group_indices
 
 Outcome = Literal["better", "improved", "tie", "worse"]
-ControlName = Literal["base", "prompted", "blind"]
-_LEAST_FAVOURABLE_FIRST = ("worse", "tie", "better")
-_MOST_TELLING_FIRST = ("base", "blind", "prompted")
-# A base's own knowledge ties answers to their prompts, and a little of that outlasts a training on
-# shuffled answers. So the tuned model has to keep more than this share of it.
-_LEFT_BY_A_PLACEBO = 0.2
+BaselineName = Literal["base", "prompted", "blind"]
+
+_OUTCOMES_WORST_FIRST = ("worse", "tie", "better")
+_BASELINES_BY_IMPORTANCE = ("base", "blind", "prompted")
+# A base model already predicts an answer better after its own prompt than after another, and a
+# little of that lead survives training on shuffled labels. So the fine-tuned model has to keep
+# more than this share of the base model's lead.
+_SHUFFLED_LABEL_RESIDUE = 0.2
 
 
 class Conclusion(StrEnum):
-    """What a verdict means. The first of these that applies is the one."""
+    """What a verdict means. The first member that applies is used."""
 
     TOO_FEW_EXAMPLES = "too_few_examples"
     WORSE_THAN_BASE = "worse_than_base"
@@ -55,42 +65,66 @@ class Conclusion(StrEnum):
 
 @dataclass(frozen=True)
 class BaselineResult:
-    """Tuned weights against one rival, on the same examples. `interval` is of `tuned - value`."""
+    """The comparison of the fine-tuned model with one baseline, on the same examples.
 
-    name: ControlName
+    Attributes:
+        value: The baseline's mean.
+        tuned: The fine-tuned model's mean.
+        interval: The confidence interval of `tuned - value`.
+        examples: The number of independent examples.
+        tuned_interval: The confidence interval of `tuned`.
+        required_margin: The lead that the fine-tuned model needs in order to count as better.
+        length_rule: For preference pairs, the answer that the baseline always chooses: "longer"
+            or "shorter".
+    """
+
+    name: BaselineName
     metric: Metric
     value: float
     tuned: float
     interval: Interval
     examples: int
     tuned_interval: Interval
-    required_margin: float = 0.0  # by which they have to lead
-    length_rule: str = ""  # for pairs, the answer that the blind control chooses
+    required_margin: float = 0.0
+    length_rule: str = ""
 
     @classmethod
-    def of(
-        cls, name: ControlName, rival: Measurement, tuned: Measurement, picked_from: int = 1
+    def from_measurements(
+        cls, name: BaselineName, baseline: Measurement, tuned: Measurement, picked_from: int = 1
     ) -> Self | None:
-        """None if the two have no example in common."""
-        rival, tuned = on_shared_examples([rival, tuned])
-        if not rival:
+        """Compare two measurements on their shared examples. Return None if they share none.
+
+        Args:
+            picked_from: The number of checkpoints that `tuned` was the best of.
+        """
+        baseline, tuned = restrict_to_shared_examples([baseline, tuned])
+        if not baseline:
             return None
-        rival = rival.weighed_as(tuned)
-        change = tuned.mean - rival.mean
-        # Spoiled weights have an infinite loss and no spread, so their interval is a point.
-        interval = Interval(change, change)
+        baseline = baseline.with_weights_from(tuned)
+        change = tuned.mean - baseline.mean
         if math.isfinite(change):
-            interval = tuned.minus(rival).interval(picked_from=picked_from)
-        own = tuned.interval()
-        return cls(name, tuned.metric, rival.mean, tuned.mean, interval, tuned.examples, own)
+            interval = tuned.subtract(baseline).interval(picked_from=picked_from)
+        else:
+            # Non-finite weights have an infinite loss and no spread, so the interval is a point.
+            interval = Interval(change, change)
+        return cls(
+            name=name,
+            metric=tuned.metric,
+            value=baseline.mean,
+            tuned=tuned.mean,
+            interval=interval,
+            examples=tuned.examples,
+            tuned_interval=tuned.interval(),
+        )
 
     @property
     def gain(self) -> float:
-        """Above 0 where the tuned weights are ahead."""
+        """The improvement on the baseline. It is positive if the fine-tuned model is ahead."""
         return -self.metric.cost(self.tuned - self.value)
 
     @property
     def outcome(self) -> Outcome:
+        """Whether the fine-tuned model is significantly better, significantly worse, or tied."""
         costs = [self.metric.cost(end) for end in self.interval]
         if max(costs) < -self.required_margin:
             return "better"
@@ -98,26 +132,36 @@ class BaselineResult:
 
     @property
     def has_too_few_examples(self) -> bool:
+        """Whether there are too few examples for the interval to be trusted."""
         return self.examples < MIN_EXAMPLES
 
     @property
     def is_inconclusive(self) -> bool:
-        """A tie that says little: of few examples, at full marks, or with some lead."""
+        """Whether it is a tie that says little: on few examples, at full marks, or with a lead."""
+        if self.outcome != "tie":
+            return False
         width = self.interval.high - self.interval.low
-        has_no_room = self.metric.mode == "max" and self.value == self.tuned == 1
-        has_a_lead = self.gain - self.required_margin > width / 8
-        return self.outcome == "tie" and (self.has_too_few_examples or has_no_room or has_a_lead)
+        is_at_ceiling = self.metric.mode == "max" and self.value == self.tuned == 1
+        has_some_lead = self.gain - self.required_margin > width / 8
+        return self.has_too_few_examples or is_at_ceiling or has_some_lead
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """Tuned weights against each of their controls, the base first.
+    """The comparison of a fine-tuned model with each of its baselines.
 
     Attributes:
-        leaked: How many rows are left out, because they were trained on.
-        picked_from: The number of weights that these were the best of. The intervals allow for it.
-        setup: None for results from before there were other controls than the base.
-        first_step: For a loop's own examples, that of the report which stands for the base.
+        controls: The result against each baseline, with the base model first.
+        leaked: The number of rows that are excluded because they were trained on.
+        step: The training step of the weights.
+        picked_from: The number of checkpoints that they were the best of. The intervals allow
+            for that choice.
+        setup: How the baselines were set up. None for a loop's per-example values, and for old
+            results, whose only baseline was the base model.
+        first_step: For a loop's per-example values, the step of the report that stands in for
+            the base model.
+        has_lowered_both_answers: For preference pairs, both the chosen and the rejected answers
+            have become less likely.
     """
 
     controls: tuple[BaselineResult, ...]
@@ -126,43 +170,43 @@ class Verdict:
     picked_from: int = 1
     setup: BaselineSetup | None = None
     first_step: int | None = None
-    has_lowered_both_answers: bool = False  # Both answers of the pairs have become less likely.
+    has_lowered_both_answers: bool = False
 
     @property
     def base(self) -> BaselineResult:
-        """The control that every verdict has: the starting weights."""
+        """The result against the starting weights, which every verdict has."""
         return self.controls[0]
 
     @property
     def training_mode(self) -> TrainingMode:
-        """What the training was for."""
+        """What the model was trained on: answers, preference pairs, rewards or images."""
         return self.setup.goal if self.setup else "answers"
 
     @property
     def rests_on_loss(self) -> bool:
-        """Whether no answer was generated and scored for it."""
+        """Whether the verdict comes from the loss alone, with no generated answer scored."""
         return self.base.metric.kind == "loss" and self.training_mode != "pairs"
 
-    def get_baseline(self, name: ControlName) -> BaselineResult | None:
-        """None if that one was left out."""
-        return next((each for each in self.controls if each.name == name), None)
+    def get_baseline(self, name: BaselineName) -> BaselineResult | None:
+        """Return the result against a baseline, or None if that baseline was not measured."""
+        return next((baseline for baseline in self.controls if baseline.name == name), None)
 
     @property
     def against(self) -> BaselineResult:
-        """The one with the least favourable outcome."""
+        """The result that is least favourable to the fine-tuned model."""
         return min(
             self.controls,
-            key=lambda each: (
-                _LEAST_FAVOURABLE_FIRST.index(each.outcome),
-                _MOST_TELLING_FIRST.index(each.name),
+            key=lambda baseline: (
+                _OUTCOMES_WORST_FIRST.index(baseline.outcome),
+                _BASELINES_BY_IMPORTANCE.index(baseline.name),
             ),
         )
 
     @property
     def awaits_shuffled_baseline(self) -> bool:
-        """It is measured when a training ends, which this one has not."""
-        is_wanted = self.setup is not None and "blind" not in self.setup.left_out
-        return is_wanted and self.get_baseline("blind") is None
+        """Whether the baseline that ignores the input is missing until training has ended."""
+        is_planned = self.setup is not None and "blind" not in self.setup.left_out
+        return is_planned and self.get_baseline("blind") is None
 
     @property
     def outcome(self) -> Outcome | None:
@@ -179,163 +223,240 @@ class Verdict:
 
     @property
     def conclusion(self) -> Conclusion:
-        """What the baselines say together."""
-        few_shot = self.get_baseline("prompted")
-        blind = self.get_baseline("blind")
+        """What the results against all the baselines mean together."""
         if self.base.outcome == "worse":
             return Conclusion.WORSE_THAN_BASE
         if self.base.outcome == "tie":
-            is_unknown = math.isinf(self.base.interval.high)
-            return Conclusion.TOO_FEW_EXAMPLES if is_unknown else Conclusion.NO_BETTER_THAN_BASE
+            is_unbounded = math.isinf(self.base.interval.high)
+            return Conclusion.TOO_FEW_EXAMPLES if is_unbounded else Conclusion.NO_BETTER_THAN_BASE
         if self.against.outcome != "better" and self.base.gain < 0.02 * abs(self.base.value):
             return Conclusion.BARELY_CHANGED
-        if blind and blind.outcome != "better" and (blind.length_rule or not blind.is_inconclusive):
-            return Conclusion.LENGTH_ONLY if blind.length_rule else Conclusion.FORMAT_ONLY
+        return self._conclude_from_other_baselines()
+
+    def _conclude_from_other_baselines(self) -> Conclusion:
+        """Return the conclusion for a model that is better than the base model."""
+        few_shot = self.get_baseline("prompted")
+        no_input = self.get_baseline("blind")
+        if no_input and no_input.outcome != "better":
+            if no_input.length_rule:
+                return Conclusion.LENGTH_ONLY
+            if not no_input.is_inconclusive:
+                return Conclusion.FORMAT_ONLY
         if few_shot and few_shot.outcome == "worse":
             return Conclusion.WORSE_THAN_FEW_SHOT
         if few_shot and few_shot.outcome == "tie":
             return Conclusion.NO_BETTER_THAN_FEW_SHOT
-        if blind and blind.outcome != "better":
+        if no_input and no_input.outcome != "better":
             return Conclusion.INPUT_USE_UNPROVEN
-        if self.awaits_shuffled_baseline or (blind is None and self.setup is None):
+        if self.awaits_shuffled_baseline or (no_input is None and self.setup is None):
             return Conclusion.INPUT_USE_UNTESTED
         return Conclusion.BETTER
 
     @property
     def is_worth_shipping(self) -> bool:
-        """It beats the base and the blind control, though a prompt may do as well."""
-        others = (each for each in self.controls if each.name != "prompted")
-        return (
-            all(each.outcome == "better" for each in others) and not self.awaits_shuffled_baseline
-        )
+        """Whether the model beats every baseline except few-shot prompting, which it need not."""
+        if self.awaits_shuffled_baseline:
+            return False
+        required = [baseline for baseline in self.controls if baseline.name != "prompted"]
+        return all(baseline.outcome == "better" for baseline in required)
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What was measured of one set of weights, and of their controls."""
+    """The per-example results of one set of weights, and of their baselines.
+
+    Attributes:
+        step: The training step of the weights, if it is known.
+        losses: The losses on the held-out rows.
+        task: The generated answers and their scores.
+        drift: How far the model has moved from the base model on other prompts.
+    """
 
     step: int | None
     losses: Losses | None
     task: TaskScores | None = None
     drift: Drift | None = None
 
-    def as_best_of(self, count: int) -> "Evaluation":
-        """Return the same, with intervals that allow for it being the best of so many."""
-        losses = self.losses and structs.replace(self.losses, picked_from=count)
-        task = self.task and structs.replace(self.task, picked_from=count)
+    def as_best_of(self, count: int) -> Self:
+        """Return a copy whose intervals allow for picking the best of `count` checkpoints."""
+        losses = structs.replace(self.losses, picked_from=count) if self.losses else None
+        task = structs.replace(self.task, picked_from=count) if self.task else None
         return replace(self, losses=losses, task=task)
 
     def get_results(self, kind: str) -> Losses | TaskScores | Drift | None:
-        by_kind: dict[str, Losses | TaskScores | Drift | None]
-        by_kind = {"loss": self.losses, "task": self.task, "drift": self.drift}
-        return by_kind[kind]
+        """Return the results of one kind: "loss", "task" or "drift"."""
+        results_by_kind: dict[str, Losses | TaskScores | Drift | None] = {
+            "loss": self.losses,
+            "task": self.task,
+            "drift": self.drift,
+        }
+        return results_by_kind[kind]
 
-    def measure(self, metric: Metric, side: Side = "tuned") -> Measurement:
-        return Measurement.from_results(metric, self.get_results(metric.kind), side)
+    def measure(self, metric: Metric, variant: ModelVariant = "tuned") -> Measurement:
+        """Return a metric's per-example values, for the fine-tuned model or for a baseline."""
+        return Measurement.from_results(metric, self.get_results(metric.kind), variant)
 
     def metric_means(self) -> dict[Metric, float]:
-        """The mean of each metric that was measured."""
-        measurements = map(self.measure, EVAL_METRICS.values())
-        return {each.metric: each.mean for each in measurements if each}
+        """Return the fine-tuned model's mean of each metric that was measured."""
+        measurements = [self.measure(metric) for metric in EVAL_METRICS.values()]
+        return {measurement.metric: measurement.mean for measurement in measurements if measurement}
 
     @property
     def verdict(self) -> Verdict | None:
-        """By the task where it was scored, since that is what counts."""
+        """The verdict by task score if answers were scored, which matters most, or else by loss."""
         return self.task_verdict or self.loss_verdict
 
     @property
     def task_verdict(self) -> Verdict | None:
+        """The verdict by the scores of generated answers."""
         if self.task is None:
             return None
-        blind = self._control("blind", SCORE, self.task)
-        return self._verdict(SCORE, self.task, blind)
+        no_input = _compare_with_baseline("blind", SCORE, self.task)
+        return self._make_verdict(SCORE, self.task, no_input)
 
     @property
     def nll_interval(self) -> Interval | None:
-        """Of the tuned weights' loss on all that is learned, minus the base's."""
-        found = self._control("base", NLL, self.losses) if self.losses else None
-        return found.interval if found else None
+        """The interval of the fine-tuned loss minus the base model's, on all trained tokens."""
+        if self.losses is None:
+            return None
+        result = _compare_with_baseline("base", NLL, self.losses)
+        return result.interval if result else None
 
     @property
-    def by_exact_answers(self) -> Verdict | None:
-        """By the answers that would be right to the letter, which the losses tell."""
-        if (
-            (losses := self.losses) is None
-            or losses.goal != "answers"
-            or not losses.has_same_tokenization
-        ):
+    def exact_match_verdict(self) -> Verdict | None:
+        """The verdict by how many greedy answers would match exactly, which the losses record."""
+        losses = self.losses
+        if losses is None or losses.goal != "answers" or not losses.has_same_tokenization:
             return None
-        return self._verdict(ANSWER_ACCURACY, losses, self._against_the_commonest(losses))
+        return self._make_verdict(ANSWER_ACCURACY, losses, _compare_with_majority_class(losses))
 
     @property
     def loss_verdict(self) -> Verdict | None:
-        """Under rewards an answer is worked out first, so the loss on the bare one says nothing."""
-        if (losses := self.losses) is None or losses.goal == "reward":
+        """The verdict by held-out loss or, for preference pairs, by preference accuracy.
+
+        It is None for training with rewards. Such a model reasons before it answers, so the loss
+        on the bare answer says nothing.
+        """
+        losses = self.losses
+        if losses is None or losses.goal == "reward":
             return None
         if losses.goal == "pairs":
-            found = self._verdict(PREFERRED, losses, self._against_length(losses))
-            both = (self._control("base", each, losses) for each in (ANSWER_LOSS, REJECTED_LOSS))
-            have_fallen = all(each and each.outcome == "worse" for each in both)
-            return found and replace(found, has_lowered_both_answers=have_fallen)
-        metric = self._loss_metric(losses)
+            return self._make_preference_verdict(losses)
+        metric = _pick_loss_metric(losses)
         if losses.controls and losses.controls.has_labels:
-            return self._verdict(metric, losses, self._against_the_commonest(losses))
-        blind = self._control("blind", metric, losses)
-        unread, read = self.measure(metric, "base_blind"), self.measure(metric, "base")
-        of_the_base = BaselineResult.of("blind", unread, read)
-        if blind and of_the_base:
-            blind = replace(blind, required_margin=_LEFT_BY_A_PLACEBO * max(of_the_base.gain, 0))
-        return self._verdict(metric, losses, blind)
+            no_input = _compare_with_majority_class(losses)
+        else:
+            no_input = _compare_with_shuffled_prompts(metric, losses)
+        return self._make_verdict(metric, losses, no_input)
 
-    def _loss_metric(self, losses: Losses) -> Metric:
-        """By byte if the two models have different tokens. Older results know no answers."""
-        has_answers = any(each.answer for each in losses.base)
-        if losses.has_same_tokenization:
-            return ANSWER_LOSS if has_answers else NLL
-        return ANSWER_BITS if has_answers else BITS_PER_BYTE
-
-    def _verdict(
-        self, metric: Metric, results: Losses | TaskScores, blind: BaselineResult | None
-    ) -> Verdict | None:
-        if (base := self._control("base", metric, results)) is None:
+    def _make_preference_verdict(self, losses: Losses) -> Verdict | None:
+        """Judge by how often the chosen answer is preferred, and note if both got less likely."""
+        verdict = self._make_verdict(PREFERRED, losses, _compare_with_length_rule(losses))
+        if verdict is None:
             return None
-        controls = filter(None, (base, self._control("prompted", metric, results), blind))
-        leaked = self.measure(metric).leaked
-        return Verdict(tuple(controls), leaked, self.step, results.picked_from, results.controls)
+        results = (
+            _compare_with_baseline("base", metric, losses)
+            for metric in (ANSWER_LOSS, REJECTED_LOSS)
+        )
+        are_both_worse = all(result and result.outcome == "worse" for result in results)
+        return replace(verdict, has_lowered_both_answers=are_both_worse)
 
-    def _control(
-        self, name: ControlName, metric: Metric, results: Losses | TaskScores
-    ) -> BaselineResult | None:
-        if isinstance(results, TaskScores):  # A baseline may lack some turns of a row.
-            shared = [question for question in results.questions if getattr(question, name)]
-            results = structs.replace(results, questions=shared)
-        rival = Measurement.from_results(metric, results, name)
-        return BaselineResult.of(
-            name, rival, Measurement.from_results(metric, results), results.picked_from
+    def _make_verdict(
+        self, metric: Metric, results: Losses | TaskScores, no_input: BaselineResult | None
+    ) -> Verdict | None:
+        """Combine the base, few-shot and `no_input` results. Return None without the base's."""
+        base = _compare_with_baseline("base", metric, results)
+        if base is None:
+            return None
+        few_shot = _compare_with_baseline("prompted", metric, results)
+        return Verdict(
+            controls=tuple(result for result in (base, few_shot, no_input) if result is not None),
+            leaked=self.measure(metric).leaked,
+            step=self.step,
+            picked_from=results.picked_from,
+            setup=results.controls,
         )
 
-    def _against_the_commonest(self, losses: Losses) -> BaselineResult | None:
-        """No way to ignore the question gets more labels right than the commonest one does."""
-        tuned = self.measure(ANSWER_ACCURACY)
-        if not tuned or "blind" in (losses.controls or BaselineSetup()).left_out:
-            return None
-        kinds = {each.id: each.answer.kind for each in losses.tuned if each.answer}
-        ids, constant = list(tuned.parts), dict[str, Part]()
-        for group in group_indices([kinds[each] for each in ids]):
-            parts = {ids[at]: tuned.parts[ids[at]] for at in group}
-            ((commonest, _),) = Counter(part.scored_as for part in parts.values()).most_common(1)
-            constant |= {k: p._replace(total=p.scored_as == commonest) for k, p in parts.items()}
-        return BaselineResult.of("blind", replace(tuned, parts=constant), tuned, losses.picked_from)
 
-    def _against_length(self, losses: Losses) -> BaselineResult | None:
-        """Always the longer answer or, if that does better, always the shorter."""
-        tuned, in_turn = self.measure(PREFERRED), itertools.cycle((1, -1))
-        pairs = ((each.id, each.answer, each.rejected) for each in losses.tuned)
-        leads = {row: a.size - b.size for row, a, b in pairs if a and b and row in tuned.parts}
-        is_longer = 2 * sum(lead > 0 for lead in leads.values()) >= sum(map(bool, leads.values()))
-        parts = {
-            row: part._replace(total=((leads[row] or next(in_turn)) > 0) == is_longer)
-            for row, part in tuned.parts.items()
-        }
-        found = BaselineResult.of("blind", replace(tuned, parts=parts), tuned, losses.picked_from)
-        return found and replace(found, length_rule="longer" if is_longer else "shorter")
+def _pick_loss_metric(losses: Losses) -> Metric:
+    """Return the loss to judge by: per token, or per byte if the models' tokens differ.
+
+    It is the loss on the answers, except for results that do not record which tokens those are.
+    """
+    has_answers = any(loss.answer for loss in losses.base)
+    if losses.has_same_tokenization:
+        return ANSWER_LOSS if has_answers else NLL
+    return ANSWER_BITS if has_answers else BITS_PER_BYTE
+
+
+def _compare_with_baseline(
+    name: BaselineName, metric: Metric, results: Losses | TaskScores
+) -> BaselineResult | None:
+    """Compare the fine-tuned model with a baseline whose results are stored with its own."""
+    if isinstance(results, TaskScores):  # A baseline may lack some turns of a row.
+        shared = [sample for sample in results.questions if getattr(sample, name)]
+        results = structs.replace(results, questions=shared)
+    baseline = Measurement.from_results(metric, results, name)
+    tuned = Measurement.from_results(metric, results)
+    return BaselineResult.from_measurements(name, baseline, tuned, results.picked_from)
+
+
+def _compare_with_shuffled_prompts(metric: Metric, losses: Losses) -> BaselineResult | None:
+    """Compare the model's loss after the right prompts with its loss after other rows' prompts."""
+    result = _compare_with_baseline("blind", metric, losses)
+    base_result = BaselineResult.from_measurements(
+        "blind",
+        baseline=Measurement.from_results(metric, losses, "base_blind"),
+        tuned=Measurement.from_results(metric, losses, "base"),
+    )
+    if result is None or base_result is None:
+        return result
+    return replace(result, required_margin=_SHUFFLED_LABEL_RESIDUE * max(base_result.gain, 0))
+
+
+def _compare_with_majority_class(losses: Losses) -> BaselineResult | None:
+    """Compare the model's accuracy with always giving the most common label of each kind of row.
+
+    No other way of ignoring the input gets more labels right.
+    """
+    tuned = Measurement.from_results(ANSWER_ACCURACY, losses)
+    if not tuned or (losses.controls and "blind" in losses.controls.left_out):
+        return None
+    row_kinds = {loss.id: loss.answer.kind for loss in losses.tuned if loss.answer}
+    ids = list(tuned.parts)
+    majority_scores = {}
+    for indices in group_indices([row_kinds[example_id] for example_id in ids]):
+        scores = {ids[index]: tuned.parts[ids[index]] for index in indices}
+        # `scored_as` is a checksum of the answer's tokens, so it identifies the label.
+        majority_label = Counter(score.scored_as for score in scores.values()).most_common(1)[0][0]
+        for example_id, score in scores.items():
+            majority_scores[example_id] = score._replace(total=score.scored_as == majority_label)
+    majority = replace(tuned, parts=majority_scores)
+    return BaselineResult.from_measurements("blind", majority, tuned, losses.picked_from)
+
+
+def _compare_with_length_rule(losses: Losses) -> BaselineResult | None:
+    """Compare the model's preferences with always choosing the longer, or the shorter, answer.
+
+    Of those two rules, the one that is right more often is used.
+    """
+    tuned = Measurement.from_results(PREFERRED, losses)
+    length_gaps = {
+        pair.id: pair.answer.size - pair.rejected.size
+        for pair in losses.tuned
+        if pair.answer and pair.rejected and pair.id in tuned.parts
+    }
+    longer_count = sum(gap > 0 for gap in length_gaps.values())
+    shorter_count = sum(gap < 0 for gap in length_gaps.values())
+    prefers_longer = longer_count >= shorter_count
+    # Where both answers have the same length, the rule is right every other time.
+    tie_breaks = itertools.cycle((1, -1))
+    rule_scores = {}
+    for example_id, score in tuned.parts.items():
+        is_chosen_longer = (length_gaps[example_id] or next(tie_breaks)) > 0
+        rule_scores[example_id] = score._replace(total=is_chosen_longer == prefers_longer)
+    rule = replace(tuned, parts=rule_scores)
+    result = BaselineResult.from_measurements("blind", rule, tuned, losses.picked_from)
+    if result is None:
+        return None
+    return replace(result, length_rule="longer" if prefers_longer else "shorter")

@@ -1,1 +1,1 @@
-"""What went wrong in a run or a sweep, and what to do about it."""
+"""Diagnosing what went wrong in a run, a sweep or a data set, and advising what to do."""

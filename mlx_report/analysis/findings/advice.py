@@ -1,4 +1,4 @@
-"""Next steps that fit a run: the launcher's flags, a loop's classes, or a log's own trainer."""
+"""Advice on which weights to use and how to continue, in terms of the tool that made the run."""
 
 from typing import Literal, NamedTuple
 
@@ -11,89 +11,119 @@ from mlx_report.runs.weights import (
 )
 from mlx_report.utils.advice import Action, Advice
 
-Origin = Literal["launcher", "loop", "mlx-lm log", "other log"]
+RunOrigin = Literal["launcher", "loop", "mlx-lm log", "other log"]
 
 
-class Save(NamedTuple):
-    """A file of weights that the trainer wrote."""
+class TrainerSave(NamedTuple):
+    """A file of weights that the trainer itself wrote. The field names are JSON keys."""
 
     step: int
     path: str
 
-    def distance_from(self, step: int) -> str:
+    def describe_distance(self, step: int) -> str:
+        """Return how far the save is from a step, such as "10 updates later"."""
         gap = abs(self.step - step)
         updates = "one update" if gap == 1 else f"{gap:,} updates"
-        return f"{updates} {'later' if self.step > step else 'earlier'}"
+        direction = "later" if self.step > step else "earlier"
+        return f"{updates} {direction}"
 
     def describe(self, step: int) -> str:
-        return self.path if self.step == step else f"{self.path}, {self.distance_from(step)}"
+        """Return the save's path, with its distance from a step unless it is at that step."""
+        if self.step == step:
+            return self.path
+        return f"{self.path}, {self.describe_distance(step)}"
 
 
-def get_run_origin(run: StoredRun) -> Origin:
+def get_run_origin(run: StoredRun) -> RunOrigin:
+    """Return what made a run: one of our launchers, a custom loop, or an imported log."""
     if "imported_from" in run.environment:
         return "mlx-lm log" if run.environment.get("trainer", "mlx-lm") else "other log"
     return "launcher" if run.launcher else "loop"
 
 
-def has_flags(run: StoredRun) -> bool:
+def uses_mlx_lm_flags(run: StoredRun) -> bool:
+    """Return whether the run was configured with mlx-lm's flags, so advice can name them."""
     return get_run_origin(run) in ("launcher", "mlx-lm log")
 
 
-def find_nearest_save(run: StoredRun, step: int) -> Save | None:
-    """One that can stand in for the weights of a step: it is nearer to that than to the end."""
-    save, to_the_end = _nearest(run, step), (run.summary.step or 0) - step
-    return save if save and step and abs(save.step - step) <= max(to_the_end / 2, 1) else None
+def is_imported_log(run: StoredRun) -> bool:
+    """Return whether the run was imported from another trainer's log."""
+    return get_run_origin(run).endswith("log")
 
 
-def _nearest(run: StoredRun, step: int) -> Save | None:
-    """Among the trainer's own files. A log's are as it printed them, and may be gone."""
-    if isinstance(logged := run.environment.get("saved"), dict):
-        saves = [Save(int(at), str(path)) for at, path in logged.items() if at.isdecimal()]
+def find_nearest_save(run: StoredRun, step: int) -> TrainerSave | None:
+    """Return the trainer's save nearest to a step, if it can stand in for that step's weights.
+
+    It can if it is nearer to that step than to the end of the run.
+    """
+    save = _find_save_at_any_distance(run, step)
+    if save is None or not step:
+        return None
+    steps_to_end = (run.summary.step or 0) - step
+    return save if abs(save.step - step) <= max(steps_to_end / 2, 1) else None
+
+
+def _find_save_at_any_distance(run: StoredRun, step: int) -> TrainerSave | None:
+    """Return the trainer's save nearest to a step. A path from an imported log may be gone."""
+    logged_paths = run.environment.get("saved")
+    if isinstance(logged_paths, dict):
+        saves = [
+            TrainerSave(int(saved_step), str(path))
+            for saved_step, path in logged_paths.items()
+            if saved_step.isdecimal()
+        ]
         return min(saves, key=lambda save: abs(save.step - step), default=None)
     weights = find_nearest_intermediate(run, step)
-    return Save(weights.step or 0, str(weights.file)) if weights else None
+    return TrainerSave(weights.step or 0, str(weights.file)) if weights else None
 
 
-def good_weights(run: StoredRun, step: int) -> Advice:
-    """Which weights to use, given that those at `step` were the best."""
+def suggest_weights(run: StoredRun, step: int) -> Advice:
+    """Advise which saved weights to use, given that those at `step` were the best."""
     if step == 0:
         return Advice("No trained weights were better than the starting ones, so ship none.")
-    if (best := find_best_weights(run)) and best.kind == "best":
+    best = find_best_weights(run)
+    if best and best.kind == "best":
         return Advice(f"Ship the best weights, of step {best.step:,}, and not the last.")
-    not_the_last = "Do not ship the last weights."
+    warning = "Do not ship the last weights."
     if save := find_nearest_save(run, step):
-        distance = "" if save.step == step else f" is {save.distance_from(step)}"
+        distance = "" if save.step == step else f" is {save.describe_distance(step)}"
         nearest = Action.from_arguments(f"The save nearest to step {step:,}{distance}", save.path)
-        return Advice.combine(not_the_last, nearest)
-    if get_run_origin(run).endswith("log"):
-        return Advice.combine(not_the_last, f"The log names no save near step {step:,}.")
-    how = "train again"
+        return Advice.combine(warning, nearest)
+    if is_imported_log(run):
+        return Advice.combine(warning, f"The log names no save near step {step:,}.")
     if get_run_origin(run) == "loop":
-        how = "a Protector keeps them"
+        remedy = "a Protector keeps them"
     elif run.recipe.no_keep_best:
-        how = "leave out --no-keep-best"
-    return Advice.combine(not_the_last, f"Those of step {step:,} were not kept; {how}.")
+        remedy = "leave out --no-keep-best"
+    else:
+        remedy = "train again"
+    return Advice.combine(warning, f"Those of step {step:,} were not kept; {remedy}.")
 
 
-def stop_sooner(run: StoredRun) -> str:
-    means = {
+def suggest_early_stopping(run: StoredRun) -> str:
+    """Return a sentence on how to stop the next run before it overfits."""
+    remedies = {
         "launcher": "use --early-stop 2",
         "loop": "use Protector(early_stop=2)",
         "mlx-lm log": "use fewer --iters, or mlx_report.lora with --early-stop 2",
         "other log": "stop sooner",
     }
-    return f"Next time {means[get_run_origin(run)]}, or more data."
+    return f"Next time {remedies[get_run_origin(run)]}, or more data."
 
 
 def make_resume_action(run: object, *flags: str) -> Action:
-    """`run` is its path, or another name that the command takes."""
+    """Return the `mlx_report resume` command for a run, given its path or another name for it."""
     return Action.from_arguments("To go on", "mlx_report", "resume", run, *flags)
 
 
 def suggest_resume(run: StoredRun, name: str | None = None) -> Action | None:
-    """For a launcher's run that was cut short and has a checkpoint. `name` replaces its path."""
-    is_cut_short = run.status in ("crashed", "failed", "interrupted")
-    if is_cut_short and get_run_origin(run) == "launcher" and _has_checkpoint(run):
+    """Return the resume command for a launcher's run that ended early and has a checkpoint.
+
+    Args:
+        name: What the command calls the run, in place of its path.
+    """
+    has_ended_early = run.status in ("crashed", "failed", "interrupted")
+    if has_ended_early and get_run_origin(run) == "launcher" and _has_checkpoint(run):
         return make_resume_action(name or run.path)
     return None
 
@@ -102,22 +132,26 @@ def _has_checkpoint(run: StoredRun) -> bool:
     return any((folder / MANIFEST_FILE).exists() for folder in list_checkpoints(run.path))
 
 
-def going_on(run: StoredRun, *flags: str) -> Advice:
-    """How to continue from what the run has left."""
-    if _has_checkpoint(run):
-        if get_run_origin(run) == "launcher":
-            return Advice.combine(make_resume_action(run.path, *flags))
-        return Advice("Protector(resume=True) goes on.")
-    return Advice.combine(suggest_restart_from_save(run))
+def suggest_continuing(run: StoredRun, *flags: str) -> Advice:
+    """Advise how to continue training: from a checkpoint, or else from the last saved weights.
+
+    Args:
+        flags: Flags to add to the resume command.
+    """
+    if not _has_checkpoint(run):
+        return Advice.combine(suggest_restart_from_save(run))
+    if get_run_origin(run) == "launcher":
+        return Advice.combine(make_resume_action(run.path, *flags))
+    return Advice("Protector(resume=True) goes on.")
 
 
 def suggest_restart_from_save(run: StoredRun) -> Action | None:
-    """How to start a new run from the trainer's own files, if it left any."""
+    """Return the flags that start a new run from the trainer's last save, if it left one."""
     step = run.summary.step or 0
-    save = _nearest(run, step)
-    if get_run_origin(run) == "launcher" and (last := find_weights_at_step(run, step)):
-        save = Save(step, str(last.file))
-    if save is None or not has_flags(run):
+    save = _find_save_at_any_distance(run, step)
+    if get_run_origin(run) == "launcher" and (last_weights := find_weights_at_step(run, step)):
+        save = TrainerSave(step, str(last_weights.file))
+    if save is None or not uses_mlx_lm_flags(run):
         return None
     lead = (
         f"To train on from step {save.step:,} and count the steps anew, give the command that "

@@ -1,4 +1,4 @@
-"""Several runs side by side: their order, what differs, and what to beware of."""
+"""Comparing several runs: their ranking, the settings that differ, and warnings about both."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,8 +7,8 @@ from typing import Any
 from mlx_report.analysis import comparability, monitored_metrics, stored
 from mlx_report.analysis.findings.advice import suggest_resume
 from mlx_report.analysis.findings.finding import Finding
-from mlx_report.analysis.findings.machine_rules import power_state
-from mlx_report.analysis.findings.rules import findings_of
+from mlx_report.analysis.findings.machine_rules import describe_power_state
+from mlx_report.analysis.findings.rules import diagnose_runs
 from mlx_report.analysis.run_names import make_run_labels
 from mlx_report.analysis.run_ranking import RunRanking, SeedGroup, rank_runs
 from mlx_report.runs.run import StoredRun, get_objective_override
@@ -19,84 +19,159 @@ from mlx_report.utils.metrics import SCORE, MonitoredMetric
 
 @dataclass(frozen=True)
 class Comparison:
-    """All that `compare` and the page say of several runs."""
+    """Everything that `compare` and the HTML report say about several runs.
+
+    Attributes:
+        ranked: The runs, best first, including copies and runs without a best value.
+        winner: The leading run, whether or not its lead is significant.
+        differences: The values of each setting that differs, in the order of `ranked`.
+        ranking: The statistical test of the lead.
+    """
 
     ranked: list[StoredRun]
-    winner: StoredRun | None  # the leader, whatever the contest's outcome
-    differences: dict[str, list[Any]]  # each setting's values, in the order of `ranked`
+    winner: StoredRun | None
+    differences: dict[str, list[Any]]
     warnings: list[Advice]
     ranking: RunRanking
 
     @cached_property
     def findings(self) -> dict[StoredRun, list[Finding]]:
-        return findings_of(self.ranked)
+        """The findings about each run."""
+        return diagnose_runs(self.ranked)
 
-    def count_diverged(self, setting: SeedGroup) -> int:
-        kinds = ({each.kind for each in self.findings[run]} for run in setting.runs)
-        return len(setting.failed_runs) + sum(
-            bool(each & {"divergence", "nan_validation"}) for each in kinds
-        )
+    def count_diverged(self, group: SeedGroup) -> int:
+        """Count the runs of a seed group that diverged or gave no finite validation loss."""
+        count = len(group.failed_runs)
+        for run in group.runs:
+            kinds = {finding.kind for finding in self.findings[run]}
+            if kinds & {"divergence", "nan_validation"}:
+                count += 1
+        return count
 
 
 def compare_runs(runs: list[StoredRun], fallback: str | None = None) -> Comparison:
-    """Rank the runs on one scale. `fallback` is the key to go by if no run has a best."""
-    begun = [run for run in runs if not _never_began(run)] or runs
-    left_out = [run for run in runs if _never_began(run)] if len(begun) < len(runs) else []
-    runs = begun
-    by_value = monitored_metrics.ranked(
-        monitored_metrics.apply_common_monitor(stored.on_shared_sources(runs), fallback)
+    """Rank runs by one metric, and collect their differences and any warnings.
+
+    Runs that ended before their first step are excluded, unless all of them did.
+
+    Args:
+        fallback: The metric to rank by if no run has a best value.
+    """
+    unstarted = [run for run in runs if _ended_before_first_step(run)]
+    if len(unstarted) == len(runs):
+        unstarted = []
+    else:
+        runs = [run for run in runs if not _ended_before_first_step(run)]
+    views = monitored_metrics.apply_common_monitor(stored.prefer_shared_sources(runs), fallback)
+    by_value = monitored_metrics.sort_best_first(views)
+    originals = comparability.map_copies_to_originals(by_value)
+    ranking = rank_runs(
+        [run for run in by_value if originals[run] is run],
+        by_evaluation=_may_rank_by_evaluation(runs),
     )
-    original = comparability.originals(by_value)
-    chosen = next(filter(None, map(get_objective_override, runs)), None)
-    tested = rank_runs(
-        [run for run in by_value if original[run] is run],
-        by_evaluation=chosen is None or chosen == MonitoredMetric(SCORE.key, SCORE.mode),
-    )
-    places = {run: place for place, run in enumerate(dict.fromkeys(tested.order + by_value))}
-    ranked = sorted(by_value, key=lambda run: places[original[run]])
-    winner, names = ranked[0] if ranked[0].best else None, make_run_labels(ranked)
+    # A copy follows its original, and runs without a best value come last.
+    order = dict.fromkeys(ranking.order + by_value)
+    positions = {run: position for position, run in enumerate(order)}
+    ranked = sorted(by_value, key=lambda run: positions[originals[run]])
+    winner = ranked[0] if ranked[0].best else None
+    labels = make_run_labels(ranked)
     warnings = [
-        f"{names[run]} is a copy of {names[original[run]]}, and counts as the same run."
-        for run in ranked
-        if original[run] is not run
+        *_warn_about_copies(labels, originals),
+        *_warn_about_ranking(ranking, labels, leader=ranked[0]),
+        *_warn_about_power_states(labels),
+        *_warn_about_other_monitors(runs, winner),
+        *_warn_about_interrupted_runs(labels),
+        *_warn_about_unstarted_runs(unstarted),
     ]
-    if tested.mismatches:
-        what = " and ".join(tested.mismatches)
-        warnings.append(f"The losses are not comparable: these runs have different {what}.")
-    if tested.margin and tested.overruled:
-        warnings.append(
-            f"{names[tested.overruled]} has the best reported value, but {names[ranked[0]]} has "
-            f"the best {tested.margin.metric.key} on the examples that all the runs share."
-        )
-    states = {run: state for run in ranked if (state := power_state(run))}
-    if len(set(states.values())) > 1:
-        each = "; ".join(f"{names[run]} {state}" for run, state in states.items())
-        warnings.append(f"The speeds are not comparable, since power states differ: {each}.")
-    if winner and winner.best and (others := _ranked_otherwise(runs, winner.best.key)):
-        warnings.append(
-            f"All are ranked by {winner.best.key}, though some runs' own objective is "
-            f"{' or '.join(others)}. --monitor chooses."
-        )
-    said = list(map(Advice, warnings))
-    for run in ranked:
-        if len(ranked) > 1 and (action := suggest_resume(run)):
-            said.append(
-                Advice.combine(f"{names[run]} was cut short, and may yet do better.", action)
-            )
-    if left_out:
-        words = f"Left out: {format_count(len(left_out), 'run')} that ended before a first step."
-        action = Action.from_arguments(
-            "To delete one", "mlx_report", "clean", "--run", left_out[0].path
-        )
-        said.append(Advice.combine(words, action))
-    return Comparison(ranked, winner, comparability.find_config_differences(ranked), said, tested)
+    return Comparison(
+        ranked=ranked,
+        winner=winner,
+        differences=comparability.find_config_differences(ranked),
+        warnings=warnings,
+        ranking=ranking,
+    )
 
 
-def _never_began(run: StoredRun) -> bool:
+def _ended_before_first_step(run: StoredRun) -> bool:
     return run.status in ("failed", "crashed", "interrupted") and not run.summary.step
 
 
-def _ranked_otherwise(runs: list[StoredRun], key: str) -> list[str]:
-    own = {run.objective for run in runs if run.objective and run.best}
-    by_loss = MonitoredMetric(key, "min").is_validation_loss
-    return sorted({each.key for each in own if not (by_loss and each.is_validation_loss)} - {key})
+def _may_rank_by_evaluation(runs: list[StoredRun]) -> bool:
+    """Return True unless the user asked to rank by a metric other than the score of `eval`."""
+    for run in runs:
+        if override := get_objective_override(run):
+            return override == MonitoredMetric(SCORE.key, SCORE.mode)
+    return True
+
+
+def _warn_about_copies(
+    labels: dict[StoredRun, str], originals: dict[StoredRun, StoredRun]
+) -> list[Advice]:
+    return [
+        Advice(f"{label} is a copy of {labels[originals[run]]}, and counts as the same run.")
+        for run, label in labels.items()
+        if originals[run] is not run
+    ]
+
+
+def _warn_about_ranking(
+    ranking: RunRanking, labels: dict[StoredRun, str], leader: StoredRun
+) -> list[Advice]:
+    """Warn if the runs are not comparable, or if the leader lacks the best reported value."""
+    messages = []
+    if ranking.mismatches:
+        mismatches = " and ".join(ranking.mismatches)
+        messages.append(f"The losses are not comparable: these runs have different {mismatches}.")
+    if ranking.margin and ranking.overruled:
+        messages.append(
+            f"{labels[ranking.overruled]} has the best reported value, but {labels[leader]} has "
+            f"the best {ranking.margin.metric.key} on the examples that all the runs share."
+        )
+    return [Advice(message) for message in messages]
+
+
+def _warn_about_power_states(labels: dict[StoredRun, str]) -> list[Advice]:
+    """Warn if the speeds are not comparable, such as when only some runs were on battery."""
+    states = {run: state for run in labels if (state := describe_power_state(run))}
+    if len(set(states.values())) < 2:
+        return []
+    details = "; ".join(f"{labels[run]} {state}" for run, state in states.items())
+    return [Advice(f"The speeds are not comparable, since power states differ: {details}.")]
+
+
+def _warn_about_other_monitors(runs: list[StoredRun], winner: StoredRun | None) -> list[Advice]:
+    """Warn if some runs monitored another metric than the one that they are ranked by."""
+    if winner is None or winner.best is None:
+        return []
+    key = winner.best.key
+    monitors = {run.objective for run in runs if run.objective and run.best}
+    if MonitoredMetric(key, "min").is_validation_loss:
+        monitors = {monitor for monitor in monitors if not monitor.is_validation_loss}
+    other_keys = sorted({monitor.key for monitor in monitors} - {key})
+    if not other_keys:
+        return []
+    message = (
+        f"All are ranked by {key}, though some runs' own objective is "
+        f"{' or '.join(other_keys)}. --monitor chooses."
+    )
+    return [Advice(message)]
+
+
+def _warn_about_interrupted_runs(labels: dict[StoredRun, str]) -> list[Advice]:
+    """Name the runs that can be resumed, and so might still overtake the others."""
+    if len(labels) < 2:
+        return []
+    warnings = []
+    for run, label in labels.items():
+        if action := suggest_resume(run):
+            message = f"{label} was cut short, and may yet do better."
+            warnings.append(Advice.combine(message, action))
+    return warnings
+
+
+def _warn_about_unstarted_runs(runs: list[StoredRun]) -> list[Advice]:
+    if not runs:
+        return []
+    message = f"Left out: {format_count(len(runs), 'run')} that ended before a first step."
+    action = Action.from_arguments("To delete one", "mlx_report", "clean", "--run", runs[0].path)
+    return [Advice.combine(message, action)]

@@ -1,6 +1,6 @@
-"""The two curves that a run is judged by, under its own names.
+"""The training and held-out curves that the rules inspect, and robust statistics on curves.
 
-Level and noise of a curve, by medians, so that one outlier does not move them.
+The statistics use medians, so that one outlier does not move them.
 """
 
 from dataclasses import dataclass
@@ -16,45 +16,55 @@ from mlx_report.utils.formatting import format_number, format_ranges
 from mlx_report.utils.metrics import find_loss_key, get_display_name, infer_mode, infer_split
 
 _MAD_TO_SIGMA = 1.4826
-_POLICY_LOSS = 0.25  # It starts nearer to 0 than this.
-_TRAINING = (None, "train")
+_MAX_INITIAL_POLICY_LOSS = 0.25  # A policy gradient loss starts nearer to 0 than this.
+_TRAINING_SPLITS = (None, "train")
 
 
-def level(values: Floats) -> float:
+def median(values: Floats) -> float:
+    """Return the median as a Python float."""
     return float(np.median(values))
 
 
-def rolling_level(values: Floats, width: int) -> Floats:
-    """Of each stretch of so many points. Of a long curve, a few hundred stretches stand for all."""
-    stretches = np.lib.stride_tricks.sliding_window_view(values, width)
-    stride = len(stretches) // 200 + 1
-    levels = np.median(
-        stretches[(len(stretches) - 1) % stride :: stride, :: width // 500 + 1], axis=1
-    )
-    return np.repeat(levels, stride)[-len(stretches) :]
+def compute_rolling_median(values: Floats, width: int) -> Floats:
+    """Return the median of each window of `width` points.
+
+    For a long curve, a few hundred windows are computed, and stand in for their neighbours.
+    """
+    windows = np.lib.stride_tricks.sliding_window_view(values, width)
+    window_stride = len(windows) // 200 + 1
+    point_stride = width // 500 + 1
+    first_window = (len(windows) - 1) % window_stride  # So that the last window is computed.
+    medians = np.median(windows[first_window::window_stride, ::point_stride], axis=1)
+    return np.repeat(medians, window_stride)[-len(windows) :]
 
 
-def noise(values: Floats) -> float:
-    """The scatter of points around a smooth trend. With too few points to tell, 0."""
+def estimate_noise(values: Floats) -> float:
+    """Estimate the standard deviation of points around a smooth trend, or 0 from too few."""
     if len(values) < 5:
         return 0.0
     # Second differences cancel a slope, and have six times the variance of the points.
-    return _MAD_TO_SIGMA * level(np.abs(np.diff(values, 2))) / 6**0.5
+    return _MAD_TO_SIGMA * median(np.abs(np.diff(values, 2))) / 6**0.5
 
 
-def quarters(values: Floats) -> list[Floats]:
+def split_quarters(values: Floats) -> list[Floats]:
+    """Split values into four consecutive parts of nearly equal length."""
     return np.array_split(values, 4)
 
 
 @dataclass(frozen=True)
-class Curves:
-    """Finite points. `held_out` is the objective if that is held out, or the validation loss.
+class RunCurves:
+    """The finite points of the curves that a run is diagnosed by.
 
     Attributes:
-        unpadded: `val_nll`, if the run has it at each validation.
-        sign: 1 if a lower `held_out` is better, and -1 if a higher.
-        floor: A change of the loss below this means nothing.
-        ends_finite: Whether the last reports of both were finite.
+        train: The training loss. It is empty if its shape says nothing, as for a policy gradient.
+        validation: The validation loss. It is empty in the same case.
+        held_out: The monitored metric if that is held out, or else the validation loss.
+        unpadded: The validation loss without padding (`val_nll`), if every validation has it.
+        train_name: What messages call `train`.
+        held_out_name: What messages call `held_out`.
+        sign: 1 if a lower `held_out` is better, and -1 if a higher one is.
+        min_change: A change of the loss below this means nothing.
+        ends_finite: Whether the last training and held-out reports were both finite.
     """
 
     train: Curve
@@ -64,73 +74,97 @@ class Curves:
     train_name: str
     held_out_name: str
     sign: int
-    floor: float
+    min_change: float
     ends_finite: bool
 
     @classmethod
-    def of(cls, run: StoredRun) -> Self:
-        history, keys, objective = run.journals.history(), run.keys(), run.objective
-        train, validation = get_training_curve(run).finite(), history.loss("validation").finite()
+    def from_run(cls, run: StoredRun) -> Self:
+        """Read the curves from a run, whatever it named its metrics."""
+        history = run.journals.history()
+        raw_train = get_training_curve(run)
+        train = raw_train.finite()
+        validation = history.loss("validation").finite()
         if _is_policy_gradient(run, train) or np.any(train.values < 0):
-            train, validation = train.where(slice(0)), validation.where(slice(0))
-        key, held_out, sign = find_loss_key(keys, "validation"), validation, 1
-        if (
-            objective
-            and not objective.is_validation_loss
-            and infer_split(objective.key) not in _TRAINING
-        ):
-            key, sign = objective.key, int(objective.cost(1))
-            held_out = history.comparable_curve(key).finite()
-        nll = history.comparable_curve("val_nll").finite()
-        has_nll = 0 < len(nll.steps) == len(validation.steps)
-        whole = (get_training_curve(run), run.curve(key or ""))
+            train = train.where(slice(0))
+            validation = validation.where(slice(0))
+
+        held_out_key = find_loss_key(run.keys(), "validation")
+        held_out = validation
+        sign = 1
+        monitor = run.objective
+        if monitor and not monitor.is_validation_loss and not _is_training_split(monitor.key):
+            held_out_key = monitor.key
+            held_out = history.comparable_curve(held_out_key).finite()
+            sign = int(monitor.cost(1))
+
+        unpadded = history.comparable_curve("val_nll").finite()
+        has_unpadded = 0 < len(unpadded.steps) == len(validation.steps)
+        raw_curves = (raw_train, run.curve(held_out_key or ""))
         return cls(
             train=train,
-            validation=_without_twin(validation),
-            held_out=_without_twin(held_out),
-            unpadded=_without_twin(nll) if has_nll else None,
+            validation=_drop_repeated_validation(validation),
+            held_out=_drop_repeated_validation(held_out),
+            unpadded=_drop_repeated_validation(unpadded) if has_unpadded else None,
             train_name=get_display_name(get_training_key(run) or ""),
-            held_out_name=get_display_name(key or ""),
+            held_out_name=get_display_name(held_out_key or ""),
             sign=sign,
             # A language model's loss is in nats. Any other may be on any scale.
-            floor=0.02 if advice.has_flags(run) else 0.0,
-            ends_finite=all(np.isfinite(each.values[-1:]).all() for each in whole),
+            min_change=0.02 if advice.uses_mlx_lm_flags(run) else 0.0,
+            ends_finite=all(np.isfinite(curve.values[-1:]).all() for curve in raw_curves),
         )
+
+    @property
+    def held_out_costs(self) -> Floats:
+        """The held-out values, negated if necessary so that lower is better."""
+        return self.sign * self.held_out.values
 
 
 def get_training_key(run: StoredRun) -> str | None:
-    """Its training loss, or else another training metric that should fall, such as `train/mse`."""
-    falling = (
-        key for key in run.keys() if infer_mode(key) == "min" and infer_split(key) in _TRAINING
-    )
-    return run.journals.history().loss_key("train") or next(falling, None)
+    """Return the key of the training loss, or else of a training metric such as `train/mse`."""
+    minimized = (key for key in run.keys() if infer_mode(key) == "min" and _is_training_split(key))
+    return run.journals.history().loss_key("train") or next(minimized, None)
 
 
 def get_training_curve(run: StoredRun) -> Curve:
+    """Return the curve of the training loss, or of the training metric that stands in for it."""
     return run.curve(get_training_key(run) or "train_loss")
 
 
+def _is_training_split(key: str) -> bool:
+    """Return whether a metric's name says that it is of the training data, or names no data."""
+    return infer_split(key) in _TRAINING_SPLITS
+
+
 def _is_policy_gradient(run: StoredRun, train: Curve) -> bool:
-    """Such a loss hovers around 0 however training goes."""
-    is_rewarded = any("reward" in key and "chosen" not in key for key in run.keys())
-    is_preference = any("chosen" in key for key in run.keys())
-    return is_rewarded and not is_preference and bool(np.all(train.values[:1] < _POLICY_LOSS))
+    """Return whether the loss is a policy gradient's, which stays near 0 however training goes."""
+    has_rewards = any("reward" in key and "chosen" not in key for key in run.keys())
+    has_preferences = any("chosen" in key for key in run.keys())
+    starts_near_zero = bool(np.all(train.values[:1] < _MAX_INITIAL_POLICY_LOSS))
+    return has_rewards and not has_preferences and starts_near_zero
 
 
-def _without_twin(curve: Curve) -> Curve:
-    """A launcher's last two validations are one update apart, and count as one."""
+def _drop_repeated_validation(curve: Curve) -> Curve:
+    """Drop the last point but one if it is only one update before the last, as a launcher's is."""
     steps = curve.steps
-    is_twin = len(steps) > 2 and steps[-1] - steps[-2] == 1 < steps[-2] - steps[-3]
-    return curve.where(np.delete(np.arange(len(steps)), -2)) if is_twin else curve
+    if len(steps) > 2 and steps[-1] - steps[-2] == 1 and steps[-2] - steps[-3] > 1:
+        return curve.where(np.delete(np.arange(len(steps)), -2))
+    return curve
 
 
-def from_to(start: float, end: float) -> str:
+def format_change(start: float, end: float) -> str:
+    """Return a phrase such as "from 2.5 to 1.2"."""
     return f"from {format_number(start)} to {format_number(end)}"
 
 
-def rows_at(run: StoredRun, step: int, lead: str) -> str:
-    """A sentence on the rows behind the report at a step, where a launcher has recorded them."""
-    batches = [b for rank in run.ranks if (b := run.journals.history(rank).worst_batches.get(step))]
+def describe_batch_rows(run: StoredRun, step: int, lead: str) -> str:
+    """Return a sentence that names the data rows of the worst batch of the report at a step.
+
+    It begins with a space and `lead`. It is empty unless a launcher recorded the rows.
+    """
+    batches = []
+    for rank in run.ranks:
+        if batch := run.journals.history(rank).worst_batches.get(step):
+            batches.append(batch)
     if not batches:
         return ""
     rows = sorted({row for batch in batches for row in batch.rows})

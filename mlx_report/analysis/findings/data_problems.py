@@ -1,7 +1,4 @@
-"""What a check of the training data has found.
-
-The kinds of problem that a check of the data finds.
-"""
+"""The kinds of problem that a check of the training data can find, and the check's report."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,234 +8,250 @@ from mlx_report.utils.advice import Action, Advice
 from mlx_report.utils.formatting import format_percent, format_ranges
 
 
-class _Kind(NamedTuple):
-    """What all problems of one kind have in common.
+class ProblemKind(NamedTuple):
+    """What all data problems of one kind have in common.
 
     Attributes:
-        drops_rows: Whether a copy leaves out the rows that have it.
-        by_copy: What `--write` would do about it. It is not said once that has been tried.
+        description: What is wrong. It is empty if each problem has its own description.
+        advice: What the user can do about it.
+        harms: Whether it damages training. If not, it is only worth knowing.
+        drops_rows: Whether the copy that `check --write` makes excludes the affected rows.
+        copy_advice: What `check --write` would do about it. It is not shown once that was tried.
     """
 
-    description: str
-    advice: str
+    description: str = ""
+    advice: str = ""
     harms: bool = True
     drops_rows: bool = False
-    by_copy: str = ""
+    copy_advice: str = ""
 
 
-def _bad_rows(what: str) -> _Kind:
-    return _Kind(what, "Fix those rows.", drops_rows=True, by_copy=_DROP)
+def _make_bad_row_kind(description: str) -> ProblemKind:
+    """Return a kind of problem that makes a row unusable, so that a copy drops the row."""
+    return ProblemKind(
+        description, "Fix those rows.", drops_rows=True, copy_advice=_COPY_DROPS_ROWS
+    )
 
 
-def _note(what: str = "", advice: str = "") -> _Kind:
-    return _Kind(what, advice, harms=False)
+def _make_harmless_kind(description: str = "", advice: str = "") -> ProblemKind:
+    return ProblemKind(description, advice, harms=False)
 
 
-_COPY = "`mlx_report check --write DIR`"
-_DROP = f"{_COPY} writes a copy without them."
-_CONVERT = f"{_COPY} writes a copy in the form that templates expect."
-_HOLD_OUT = f"{_COPY} does so in a copy."
-PROBLEM_KINDS = {  # gravest first
-    "needs_conversion": _Kind("", ""),
-    "no_chat_template": _Kind(
+_WRITE_COMMAND = "`mlx_report check --write DIR`"
+_COPY_DROPS_ROWS = f"{_WRITE_COMMAND} writes a copy without them."
+_COPY_CONVERTS_ROWS = f"{_WRITE_COMMAND} writes a copy in the form that templates expect."
+_COPY_HOLDS_OUT_ROWS = f"{_WRITE_COMMAND} does so in a copy."
+# The most serious come first.
+PROBLEM_KINDS = {
+    "needs_conversion": ProblemKind(),
+    "no_chat_template": ProblemKind(
         "chats and completions need a chat template, and the model's tokenizer has none",
         'Use an instruct model, or rows of the form {"text": ...}.',
     ),
-    "too_few_rows": _Kind("", "Add rows, or lower --batch-size."),
-    "unreadable": _bad_rows(""),
-    "empty_answer": _bad_rows("no answer, or an empty or null one"),
-    "null_prompt": _bad_rows("the prompt is null"),
-    "same_pair": _bad_rows("the chosen answer is the rejected one, so it teaches nothing"),
-    "cut_pair": _Kind(
+    "too_few_rows": ProblemKind(advice="Add rows, or lower --batch-size."),
+    "unreadable": _make_bad_row_kind(""),
+    "empty_answer": _make_bad_row_kind("no answer, or an empty or null one"),
+    "null_prompt": _make_bad_row_kind("the prompt is null"),
+    "same_pair": _make_bad_row_kind("the chosen answer is the rejected one, so it teaches nothing"),
+    "cut_pair": ProblemKind(
         "the two answers differ only after the cut to {limit:,} tokens, so it teaches nothing",
         "Raise --max-seq-length.",
         drops_rows=True,
     ),
-    "unread_field": _Kind(
-        "",
-        "Put it into the row, or rename it if it is only metadata.",
-        by_copy=f"Unless the rows are chats, {_COPY} puts it in.",
+    "unread_field": ProblemKind(
+        advice="Put it into the row, or rename it if it is only metadata.",
+        copy_advice=f"Unless the rows are chats, {_WRITE_COMMAND} puts it in.",
     ),
-    "undesirable": _Kind(
+    "undesirable": ProblemKind(
         "its label is false, which marks an unwanted answer, and mlx-lm would learn that answer",
         "Remove those rows, or rename the label if it means something else.",
         drops_rows=True,
-        by_copy=_DROP,
+        copy_advice=_COPY_DROPS_ROWS,
     ),
-    "maybe_undesirable": _Kind(
+    "maybe_undesirable": ProblemKind(
         "its label may mark an unwanted answer, and mlx-lm would learn that answer",
         "Remove those rows, or rename the label if it means something else.",
     ),
-    "zero_weight": _Kind(
+    "zero_weight": ProblemKind(
         "an assistant turn has the weight 0, and mlx-lm would learn it all the same",
         "With --mask-prompt, only the last turn of a row is learned.",
         drops_rows=True,
-        by_copy=_DROP,
+        copy_advice=_COPY_DROPS_ROWS,
     ),
-    "dropped_message": _Kind(
-        "", "A role that the template lacks, such as 'tool', needs another model.", by_copy=_CONVERT
+    "dropped_message": ProblemKind(
+        advice="A role that the template lacks, such as 'tool', needs another model.",
+        copy_advice=_COPY_CONVERTS_ROWS,
     ),
-    "python_text": _Kind(
+    "python_text": ProblemKind(
         "a list or an object stands in place of a string, and is learned as Python text",
-        "",
-        by_copy=_CONVERT,
+        copy_advice=_COPY_CONVERTS_ROWS,
     ),
-    "dropped_tool_call": _Kind(
+    "dropped_tool_call": ProblemKind(
         "the chat template leaves out a tool call", "Use a model whose chat template has tools."
     ),
-    "quoted_twice": _Kind(
+    "quoted_twice": ProblemKind(
         "a call's arguments are a string, which the chat template quotes again",
-        "",
-        by_copy=_CONVERT,
+        copy_advice=_COPY_CONVERTS_ROWS,
     ),
-    "already_templated": _Kind(
+    "already_templated": ProblemKind(
         "it has chat markers or an end token already, and the template adds its own",
-        "",
-        by_copy=_CONVERT,
+        copy_advice=_COPY_CONVERTS_ROWS,
     ),
-    "special_token": _Kind(
+    "special_token": ProblemKind(
         "the text has one of the model's special tokens in it, which starts or ends a turn there",
         "Remove it, or spell it another way.",
     ),
-    "dropped_reasoning": _Kind(
+    "dropped_reasoning": ProblemKind(
         "the chat template leaves out the answer's reasoning, so that is not learned",
         "Use a model whose template keeps it, or take it out of the rows.",
     ),
-    "hidden_answer": _Kind(
+    "hidden_answer": ProblemKind(
         "the mask covers the start of the answer, since the template's prompt is longer than the "
         "row's",
         "Leave out --mask-prompt, or use a template whose rows begin with their prompt.",
     ),
-    "other_prompt": _Kind(
+    "other_prompt": ProblemKind(
         "the chat template will prompt the model with other text than these rows have",
         "Use a template whose rows begin with their prompt.",
     ),
-    "no_target": _Kind(
+    "no_target": ProblemKind(
         "no token is left to learn after masking and the cut to {limit:,} tokens",
         "Raise --max-seq-length, or shorten those prompts.",
         drops_rows=True,
     ),
-    "truncated": _Kind(
+    "truncated": ProblemKind(
         "longer than {limit:,} tokens, so the model never sees how the answer ends",
         "Raise --max-seq-length, or split the long examples.",
         drops_rows=True,
     ),
-    "no_eos": _Kind(
+    "no_eos": ProblemKind(
         "no end-of-sequence token among those learned, so the model is not taught to stop",
         "Have the chat template end each answer with the tokenizer's eos_token.",
     ),
-    "double_bos": _Kind(
+    "double_bos": ProblemKind(
         "the start token comes twice",
         "Take the start token out of the text; the tokenizer adds one.",
     ),
-    "broken_json": _bad_rows("the answer is not valid JSON, as the others are"),
-    "leak": _Kind(
+    "broken_json": _make_bad_row_kind("the answer is not valid JSON, as the others are"),
+    "leak": ProblemKind(
         "also in the training set, so the scores on it will flatter the model",
         "Hold out other rows.",
-        by_copy=_HOLD_OUT,
+        copy_advice=_COPY_HOLDS_OUT_ROWS,
     ),
-    "test_is_validation": _Kind(
+    "test_is_validation": ProblemKind(
         "these test rows are validation rows, which choose the weights that they would test",
         "Hold out other rows.",
-        by_copy=_HOLD_OUT,
+        copy_advice=_COPY_HOLDS_OUT_ROWS,
     ),
-    "misnamed_file": _Kind("", "Rename it."),
-    "unread_split": _Kind(
+    "misnamed_file": ProblemKind(advice="Rename it."),
+    "unread_split": ProblemKind(
         "mlx-lm reads only a split named 'valid', so this one goes unused",
         "Give valid_split under hf_dataset in a --config file.",
-        by_copy=f"{_COPY} writes a copy that uses it.",
+        copy_advice=f"{_WRITE_COMMAND} writes a copy that uses it.",
     ),
-    "unfit_weights": _Kind("", ""),
-    "warmup": _Kind("", "Shorten it."),
-    "unlearned_turns": _Kind(
-        "", "", harms=False, by_copy=f"With --mask-prompt, {_COPY} gives each turn a row."
+    "unfit_weights": ProblemKind(),
+    "warmup": ProblemKind(advice="Shorten it."),
+    "unlearned_turns": ProblemKind(
+        harms=False, copy_advice=f"With --mask-prompt, {_WRITE_COMMAND} gives each turn a row."
     ),
-    "conflicting_labels": _Kind(
+    "conflicting_labels": ProblemKind(
         "one prompt has different labels", "If only one is right, mend the others.", harms=False
     ),
-    "lopsided_label": _Kind(
-        "", "A model that always says it will look good; add rows of the others.", harms=False
+    "lopsided_label": ProblemKind(
+        advice="A model that always says it will look good; add rows of the others.", harms=False
     ),
-    "longer_chosen": _Kind(
-        "",
-        "A model can learn length alone; add pairs whose chosen answer is the shorter.",
+    "longer_chosen": ProblemKind(
+        advice="A model can learn length alone; add pairs whose chosen answer is the shorter.",
         harms=False,
     ),
-    "not_json": _Kind(
+    "not_json": ProblemKind(
         "the answers look like JSON, and most do not parse",
         "If they are meant to be JSON, write them with json.dumps.",
         harms=False,
     ),
-    "escaped_newlines": _Kind(
+    "escaped_newlines": ProblemKind(
         "a backslash and an n, and no newline, so the model learns those two characters",
         "If newlines are meant, they were escaped twice.",
         harms=False,
     ),
-    "no_separator": _Kind(
-        "", "They count as text with no prompt; --answer-after TEXT names another.", harms=False
+    "no_separator": ProblemKind(
+        advice="They count as text with no prompt; --answer-after TEXT names another.", harms=False
     ),
-    "duplicate": _Kind(
+    "duplicate": ProblemKind(
         "the same as an earlier row",
-        "",
-        by_copy=f"If that is not meant, {_COPY} keeps one of each.",
+        copy_advice=f"If that is not meant, {_WRITE_COMMAND} keeps one of each.",
         harms=False,
         drops_rows=True,
     ),
-    "placeholder": _note(
+    "placeholder": _make_harmless_kind(
         "it seems to have an unfilled placeholder, such as {{name}} or [Your Name]",
         "Fill it in, unless the model should learn to write it.",
     ),
-    "untrained_label": _note(
+    "untrained_label": _make_harmless_kind(
         "this answer is in no training row of the copy, so the model cannot learn it",
         "Add rows with that label.",
     ),
     # What a copy skips or changes.
-    "unread_file": _note(advice="To use its rows, add them to the training file."),
-    "unread_part": _note(),
-    "merged_lines": _note(
+    "unread_file": _make_harmless_kind(advice="To use its rows, add them to the training file."),
+    "unread_part": _make_harmless_kind(),
+    "merged_lines": _make_harmless_kind(
         "a quoted cell spans these lines, which look like rows of their own",
         "If they are, a quote was left open. Enclose that cell in quotes, and double its own.",
     ),
-    "unused_columns": _note(advice="To put one into the prompt, give --prompt-column for each."),
-    "held_out_overlap": _note("left out of the copy, because another split has the same prompt"),
-    "moved_to_validation": _note("moved to the validation set, as they are less than a batch"),
-    "split_text": _note("split into several rows that fit --max-seq-length"),
-    "title": _note(),
-    "repeated_header": _note("the header again, which the copy skips"),
-    "short_row": _note("fewer cells than the header has, so the last columns are taken as empty"),
-    "spaced_delimiter": _note(),
-    "outer_spaces": _note("a cell begins or ends with whitespace, which the copy keeps"),
-    "line_endings": _note("a cell has carriage returns, which the copy writes as plain newlines"),
-    "formula_cell": _note(
+    "unused_columns": _make_harmless_kind(
+        advice="To put one into the prompt, give --prompt-column for each."
+    ),
+    "held_out_overlap": _make_harmless_kind(
+        "left out of the copy, because another split has the same prompt"
+    ),
+    "moved_to_validation": _make_harmless_kind(
+        "moved to the validation set, as they are less than a batch"
+    ),
+    "split_text": _make_harmless_kind("split into several rows that fit --max-seq-length"),
+    "title": _make_harmless_kind(),
+    "repeated_header": _make_harmless_kind("the header again, which the copy skips"),
+    "short_row": _make_harmless_kind(
+        "fewer cells than the header has, so the last columns are taken as empty"
+    ),
+    "spaced_delimiter": _make_harmless_kind(),
+    "outer_spaces": _make_harmless_kind(
+        "a cell begins or ends with whitespace, which the copy keeps"
+    ),
+    "line_endings": _make_harmless_kind(
+        "a cell has carriage returns, which the copy writes as plain newlines"
+    ),
+    "formula_cell": _make_harmless_kind(
         "a cell has an error, or a formula with no saved result, and is taken as empty",
         "Recalculate the workbook in a spreadsheet program, and save it.",
     ),
-    "formatted_cell": _note(
+    "formatted_cell": _make_harmless_kind(
         "a number or a date is copied as its value, without the cell's display format",
         "To copy what the sheet shows, save it as CSV.",
     ),
-    "binary_cell": _note(),
-    "blank_line": _Kind(
+    "binary_cell": _make_harmless_kind(),
+    "blank_line": ProblemKind(
         "blank, which stock mlx-lm cannot read", "mlx-report passes over them.", harms=False
     ),
-    "encoding": _Kind(
+    "encoding": ProblemKind(
         "not plain UTF-8, which stock mlx-lm cannot read",
         "Unicode is read all the same.",
-        by_copy=f"{_COPY} writes UTF-8.",
+        copy_advice=f"{_WRITE_COMMAND} writes UTF-8.",
         harms=False,
     ),
-    "setting": _Kind("", "", harms=False),
+    "setting": ProblemKind(harms=False),
 }
 
 
 @dataclass(frozen=True)
 class DataProblem:
-    """One kind of trouble in one file.
+    """One kind of problem in one data file, with the lines that have it.
 
-    Args:
+    Attributes:
+        kind: A key of `PROBLEM_KINDS`.
         file: A path, or a Hugging Face data set's name and split.
-        lines: From 1. For a Hugging Face data set they are rows, as `unit` says.
-        offers_copy: Whether its advice may mention `--write`.
+        lines: Counted from 1. For a Hugging Face data set they are rows, as `unit` says.
+        action: A command that fixes the problem.
+        offers_copy: Whether its advice may mention `check --write`.
     """
 
     kind: str
@@ -251,49 +264,72 @@ class DataProblem:
 
     @property
     def harms(self) -> bool:
+        """Whether the problem damages training."""
         return PROBLEM_KINDS[self.kind].harms
 
     @property
     def advice(self) -> Advice:
+        """What the user can do about the problem."""
         kind = PROBLEM_KINDS[self.kind]
-        return Advice.combine(kind.advice, kind.by_copy if self.offers_copy else None, self.action)
+        copy_advice = kind.copy_advice if self.offers_copy else None
+        return Advice.combine(kind.advice, copy_advice, self.action)
 
     @property
-    def where(self) -> str:
-        return f"{self.file}, {format_ranges(self.unit, self.lines)}" if self.lines else self.file
+    def location(self) -> str:
+        """The file and the affected lines, as text."""
+        if not self.lines:
+            return self.file
+        return f"{self.file}, {format_ranges(self.unit, self.lines)}"
 
     @property
     def message(self) -> str:
-        return f"{self.where}: {self.description}{'' if self.description.endswith('?') else '.'}"
+        """The location and the description, as a sentence."""
+        full_stop = "" if self.description.endswith("?") else "."
+        return f"{self.location}: {self.description}{full_stop}"
 
 
 def merge_problems(problems: Iterable[DataProblem]) -> list[DataProblem]:
-    """One for each thing that is wrong, however many files have it."""
-    alike: dict[tuple[str, str], list[DataProblem]] = {}
+    """Merge the problems that differ only in their location into one that lists all locations."""
+    groups: dict[tuple[str, str], list[DataProblem]] = {}
     for problem in problems:
-        alike.setdefault((problem.kind, problem.description), []).append(problem)
+        groups.setdefault((problem.kind, problem.description), []).append(problem)
     return [
-        replace(same[0], file="; ".join(each.where for each in same), lines=[])
-        for same in alike.values()
+        replace(group[0], file="; ".join(problem.location for problem in group), lines=[])
+        for group in groups.values()
     ]
 
 
 @dataclass(frozen=True)
 class SplitStats:
-    """Lengths are in tokens, before any are cut off, and over the `checked` rows."""
+    """Row counts and token lengths of one data split. The field names are JSON keys.
+
+    Attributes:
+        checked: The number of rows that were inspected, which the other statistics cover.
+        truncated: The number of rows that are longer than the maximum sequence length.
+        lengths: Percentiles of the rows' lengths by name, in tokens and before truncation.
+        learned_share: The share of the model's input tokens that count in the loss.
+        prompt_share: The share of the trained text that is prompt rather than answer.
+    """
 
     file: str
     rows: int
     checked: int
     truncated: int
-    lengths: dict[str, int]  # percentiles, by name
-    learned_share: float | None  # of the tokens that the model is given
-    prompt_share: float | None  # of the text that it learns
+    lengths: dict[str, int]
+    learned_share: float | None
+    prompt_share: float | None
 
 
 @dataclass(frozen=True)
 class RowPreview:
-    """A row as the model sees it, in three parts. `answer` is that of a `text` row."""
+    """One training row as the model sees it, in three parts. The field names are JSON keys.
+
+    Attributes:
+        given: The text that the model reads but is not trained on.
+        learned: The text that counts in the loss.
+        cut_off: The text beyond the maximum sequence length.
+        answer: For a `text` row, the part that is taken as its answer.
+    """
 
     file: str
     line: int
@@ -306,10 +342,14 @@ class RowPreview:
 
 @dataclass(frozen=True)
 class DataReport:
-    """The splits by name, their problems gravest first, and one training row to look at.
+    """The result of checking a data set.
 
     Attributes:
-        answer_after: What the answers follow, if the rows `is_plain_text` and have any.
+        splits: The statistics of each split, by its name.
+        problems: The problems, with the most serious first.
+        example: One training row to look at.
+        is_plain_text: Whether the rows are `text` rows rather than chats or completions.
+        answer_after: The separator that the answers follow, if `text` rows have answers.
     """
 
     splits: dict[str, SplitStats]
@@ -320,18 +360,18 @@ class DataReport:
 
     @property
     def max_row_tokens(self) -> int | None:
-        """The `--max-seq-length` that would cut nothing off."""
-        return max(
-            (each.lengths["max"] for each in self.splits.values() if each.lengths), default=None
-        )
+        """The length of the longest row, which is the `--max-seq-length` that cuts nothing off."""
+        lengths = [split.lengths["max"] for split in self.splits.values() if split.lengths]
+        return max(lengths, default=None)
 
     @property
     def prompt_share_warning(self) -> str | None:
-        """Words for a training in which the answers are the lesser part of what is learned."""
+        """A warning if more than half of the trained text is prompts rather than answers."""
         share = self.splits["train"].prompt_share if "train" in self.splits else None
         if share is None or share <= 0.5:
             return None
-        way = "--mask-prompt learns the answers alone"
         if self.is_plain_text:
-            way = "`check --mask-prompt --write DIR` writes chats, whose prompts can be masked"
-        return f"The prompts are {format_percent(share)} of the text that is learned. {way}"
+            remedy = "`check --mask-prompt --write DIR` writes chats, whose prompts can be masked"
+        else:
+            remedy = "--mask-prompt learns the answers alone"
+        return f"The prompts are {format_percent(share)} of the text that is learned. {remedy}"

@@ -1,38 +1,51 @@
-"""What a rule says about a run."""
+"""The `Finding` type, and the `@rule` decorator for the functions that detect findings.
+
+They are kept apart from `rules.py`, which imports every module that defines a rule.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mlx_report.analysis.findings.curves import Curves
+from mlx_report.analysis.findings.curves import RunCurves
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.advice import Advice
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Finding:
-    """Something that happened in a run, and what to do about it."""
+    """Something that happened in a run, and what to do about it.
+
+    Attributes:
+        message: What happened, with the evidence.
+        alarm: False for something that is worth knowing about a healthy run.
+        is_from_preflight: The launcher found it in the data or the settings.
+        learning_rate_factor: What the learning rate should be multiplied by, if it seems wrong.
+    """
 
     kind: str
     step: int | None
-    message: str  # what happened, with the evidence
+    message: str
     advice: Advice
-    alarm: bool = True  # False for what is worth knowing about a healthy run
-    is_from_preflight: bool = False  # The launcher found it in the data or the settings.
-    rate_factor: float | None = None  # by which the learning rate seems to be off
+    alarm: bool = True
+    is_from_preflight: bool = False
+    learning_rate_factor: float | None = None
 
 
-Test = Callable[[StoredRun, Curves], Finding | None]
+Detector = Callable[[StoredRun, RunCurves], Finding | None]
 
 
 @dataclass(frozen=True)
 class Rule:
-    """It is not asked once there is a finding of its own kind, or of one that outranks it."""
+    """A detector of one kind of finding.
+
+    It is skipped if the run already has a finding of that kind, or of a kind in `outranked_by`.
+    """
 
     kind: str
-    test: Test
+    detect: Detector
     outranked_by: tuple[str, ...]
 
 
-def rule(*, outranked_by: tuple[str, ...] = ()) -> Callable[[Test], Rule]:
-    """Make a rule of a function that is named for its kind of finding."""
-    return lambda test: Rule(test.__name__, test, outranked_by)
+def rule(kind: str, *, outranked_by: tuple[str, ...] = ()) -> Callable[[Detector], Rule]:
+    """Return a decorator that makes a function the rule for one kind of finding."""
+    return lambda detect: Rule(kind, detect, outranked_by)

@@ -1,4 +1,4 @@
-"""Which learning rate to advise: one that has worked beside the run, or else a guess."""
+"""Suggesting a learning rate: one that worked in a similar run, or else an estimate."""
 
 import contextlib
 from collections import defaultdict
@@ -8,107 +8,150 @@ from typing import NamedTuple
 
 from mlx_report.analysis import comparability
 from mlx_report.analysis.findings import advice
+from mlx_report.analysis.monitored_metrics import get_best_cost
 from mlx_report.analysis.stored import read_verdict
 from mlx_report.runs.layout import HEADER_FILE, RUNS_DIR
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.messages import UsageError
 
-BLEW_UP = 0.1  # the factor that a divergence asks for
+DIVERGENCE_FACTOR = 0.1  # What to multiply the learning rate by after a divergence.
 
-_NAMES = ("learning_rate", "lr")
-_BESIDE_THE_POINT = (*_NAMES, "iters", "epochs")
-# For a language model under mlx-lm, whose own default is the lowest of these.
-_LOW, _USUAL, _HIGH = 1e-5, 1e-4, 1e-3
+_LEARNING_RATE_KEYS = ("learning_rate", "lr")
+# Runs count as similar even if they differ in these settings.
+_IGNORED_SETTINGS = (*_LEARNING_RATE_KEYS, "iters", "epochs")
+# Learning rates for a language model under mlx-lm, whose default is the lowest of these.
+_LOW_RATE = 1e-5
+_TYPICAL_RATE = 1e-4
+_HIGH_RATE = 1e-3
 
 
-class _Trial(NamedTuple):
-    """`factor` is None if nothing was wrong with its rate."""
+class _RateTrial(NamedTuple):
+    """A run's learning rate, and the factor by which it was off, or None if it worked."""
 
     run: StoredRun
     rate: float
     factor: float | None
 
 
-class Rates:
-    """What some runs show of their rates. A run is read only when a like one needs advice."""
+class LearningRateAdvisor:
+    """Suggests a learning rate for a run, from what happened in similar runs.
+
+    A run's curves are read only when a similar run needs advice.
+
+    Args:
+        runs: The runs to learn from.
+        get_factor: Returns what a run's learning rate should be multiplied by, or None if
+            nothing was wrong with it.
+    """
 
     def __init__(
-        self, runs: Iterable[StoredRun], factor_of: Callable[[StoredRun], float | None]
+        self, runs: Iterable[StoredRun], get_factor: Callable[[StoredRun], float | None]
     ) -> None:
-        self._runs, self._factor_of = runs, factor_of
-        self._trials: dict[Hashable, list[_Trial]] = {}
+        self._runs = runs
+        self._get_factor = get_factor
+        self._trials_by_config: dict[Hashable, list[_RateTrial]] = {}
 
-    def advice_for(self, run: StoredRun, factor: float) -> str:
-        """`factor` is how many times as high its rate should be, by the look of its own curves."""
-        verb, rate = "Raise" if factor > 1 else "Lower", _rate_of(run)
+    def suggest(self, run: StoredRun, factor: float) -> str:
+        """Return a sentence on which learning rate to try next.
+
+        Args:
+            run: The run whose learning rate seems wrong.
+            factor: What its own curves suggest that the learning rate be multiplied by.
+        """
+        verb = "Raise" if factor > 1 else "Lower"
         if run.recipe.lr_schedule and advice.get_run_origin(run) == "launcher":
             return f"{verb} the rates in lr_schedule, about {max(factor, 1 / factor):g} times over."
+        rate = _get_learning_rate(run)
         if not rate:
             return f"{verb} the learning rate."
-        trials = self._trials_like(run)
-        ceiling = min((each.rate for each in trials if each.factor == BLEW_UP), default=rate * 100)
-        same = (each.run for each in trials if each.factor is None and each.rate == rate)
-        if factor > 1 and any(comparability.have_one_task([run, each]) for each in same):
+
+        trials = self._find_similar_trials(run)
+        diverged_rates = [trial.rate for trial in trials if trial.factor == DIVERGENCE_FACTOR]
+        ceiling = min(diverged_rates, default=rate * 100)
+        successes = [trial for trial in trials if trial.factor is None]
+        same_rate = [trial for trial in successes if trial.rate == rate]
+        if factor > 1 and _find_trial_of_same_task(run, same_rate):
             return "This rate worked in a run beside it, so look at the data."
-        worked = (each for each in trials if each.factor is None and rate != each.rate < ceiling)
-        if trial := next((t for t in worked if comparability.have_one_task([run, t.run])), None):
-            wanted, why = f"{trial.rate:g}", ", which worked in a run beside it"
+
+        other_rates = [trial for trial in successes if trial.rate != rate and trial.rate < ceiling]
+        if success := _find_trial_of_same_task(run, other_rates):
+            suggested = f"{success.rate:g}"
+            reason = ", which worked in a run beside it"
         else:
-            wanted, why = f"{_guess(run, rate, factor, ceiling):.1g}", ""
-        if advice.has_flags(run):
-            return f"Train again with --learning-rate {wanted}{why}."
-        verb = "Raise" if float(wanted) > rate else "Lower"
-        return f"{verb} the learning rate, to about {wanted}{why}."
+            suggested = f"{_estimate_better_rate(run, rate, factor, ceiling):.1g}"
+            reason = ""
+        if advice.uses_mlx_lm_flags(run):
+            return f"Train again with --learning-rate {suggested}{reason}."
+        verb = "Raise" if float(suggested) > rate else "Lower"
+        return f"{verb} the learning rate, to about {suggested}{reason}."
 
     @cached_property
-    def _by_setting(self) -> dict[Hashable, list[StoredRun]]:
+    def _runs_by_config(self) -> dict[Hashable, list[StoredRun]]:
         groups = defaultdict(list)
         for run in self._runs:
-            groups[comparability.setting_key(run, but=_BESIDE_THE_POINT)].append(run)
+            groups[comparability.make_config_key(run, ignore=_IGNORED_SETTINGS)].append(run)
         return groups
 
-    def _trials_like(self, run: StoredRun) -> list[_Trial]:
-        """The best first."""
-        key = comparability.setting_key(run, but=_BESIDE_THE_POINT)
-        if key not in self._trials:
-            trials = (_Trial(r, _rate_of(r), self._factor_of(r)) for r in self._by_setting[key])
-            telling = [t for t in trials if t.rate and (t.factor or _has_learned(t.run))]
-            self._trials[key] = sorted(telling, key=_cost)
-        return self._trials[key]
+    def _find_similar_trials(self, run: StoredRun) -> list[_RateTrial]:
+        """Return the similar runs whose learning rate clearly worked or failed, best first."""
+        key = comparability.make_config_key(run, ignore=_IGNORED_SETTINGS)
+        if key not in self._trials_by_config:
+            trials = []
+            for similar in self._runs_by_config[key]:
+                trial = _RateTrial(similar, _get_learning_rate(similar), self._get_factor(similar))
+                if trial.rate and (trial.factor or _has_learned(similar)):
+                    trials.append(trial)
+            self._trials_by_config[key] = sorted(trials, key=_get_trial_cost)
+        return self._trials_by_config[key]
 
 
-def runs_beside(run: StoredRun) -> Iterator[StoredRun]:
-    """Those in its adapter folder, and in the folders next to that."""
+def find_sibling_runs(run: StoredRun) -> Iterator[StoredRun]:
+    """Yield the runs in a run's adapter folder, and in the folders next to that one."""
     with contextlib.suppress(OSError):
         for header in run.adapter_folder.resolve().parent.glob(f"*/{RUNS_DIR}/*/{HEADER_FILE}"):
             with contextlib.suppress(UsageError):
                 yield StoredRun(header.parent)
 
 
-def _guess(run: StoredRun, rate: float, factor: float, ceiling: float) -> float:
-    """Well below the lowest rate that has blown up."""
-    wanted = min(rate * factor, ceiling * BLEW_UP if factor < 1 else ceiling / 3, 1)
-    if not advice.has_flags(run):
-        return wanted
-    if factor == BLEW_UP or (factor > 1 and rate >= _HIGH):  # Too high a rate learns nothing too.
-        return min(wanted, _USUAL)
-    return max(wanted, _LOW) if factor > 1 else wanted
+def _find_trial_of_same_task(run: StoredRun, trials: list[_RateTrial]) -> _RateTrial | None:
+    """Return the first trial that has the run's base model and data."""
+    for trial in trials:
+        if comparability.have_same_model_and_data([run, trial.run]):
+            return trial
+    return None
 
 
-def _rate_of(run: StoredRun) -> float:
-    """The highest that it reported, or else was given. It is 0 if it is not known."""
-    reported = (float(run.curve(name).finite().values.max(initial=0)) for name in _NAMES)
-    given = (value for name in _NAMES if isinstance(value := run.config.get(name), float))
-    return float(f"{max(reported) or next(given, 0):.6g}")
+def _estimate_better_rate(run: StoredRun, rate: float, factor: float, ceiling: float) -> float:
+    """Scale a learning rate by `factor`, but stay well below `ceiling`, which has diverged."""
+    safe_limit = ceiling * DIVERGENCE_FACTOR if factor < 1 else ceiling / 3
+    estimate = min(rate * factor, safe_limit, 1)
+    if not advice.uses_mlx_lm_flags(run):
+        return estimate
+    # A run can also fail to learn because its learning rate is too high.
+    if factor == DIVERGENCE_FACTOR or (factor > 1 and rate >= _HIGH_RATE):
+        return min(estimate, _TYPICAL_RATE)
+    return max(estimate, _LOW_RATE) if factor > 1 else estimate
+
+
+def _get_learning_rate(run: StoredRun) -> float:
+    """Return the highest learning rate that a run reported, or else the configured one, or 0."""
+    curves = [run.curve(key).finite() for key in _LEARNING_RATE_KEYS]
+    rate = max(float(curve.values.max(initial=0)) for curve in curves)
+    if not rate:
+        configured = (run.config.get(key) for key in _LEARNING_RATE_KEYS)
+        rate = next((value for value in configured if isinstance(value, float)), 0)
+    return float(f"{rate:.6g}")
 
 
 def _has_learned(run: StoredRun) -> bool:
+    """Return whether a run ended normally, improved on step 0, and has no verdict against it."""
     if run.status not in ("finished", "stopped") or not (run.best and run.best.step):
         return False
-    found = read_verdict(run)
-    return found is None or found.is_worth_shipping
+    verdict = read_verdict(run)
+    return verdict is None or verdict.is_worth_shipping
 
 
-def _cost(trial: _Trial) -> float:
-    objective, best = trial.run.objective, trial.run.best
-    return objective.cost(best.value) if objective and best else float("inf")
+def _get_trial_cost(trial: _RateTrial) -> float:
+    """Return the trial's best value, signed so that lower is better, or infinity without one."""
+    cost = get_best_cost(trial.run)
+    return float("inf") if cost is None else cost

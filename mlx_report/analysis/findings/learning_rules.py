@@ -1,178 +1,263 @@
-"""Findings about what the model has learned."""
+"""Rules about what the model has learned: overfitting, no progress, or more progress to come."""
 
 import numpy as np
 
 from mlx_report.analysis import stored
 from mlx_report.analysis.findings import advice
-from mlx_report.analysis.findings.curves import Curves, from_to, level, noise, quarters
+from mlx_report.analysis.findings.curves import (
+    RunCurves,
+    estimate_noise,
+    format_change,
+    median,
+    split_quarters,
+)
 from mlx_report.analysis.findings.finding import Finding, rule
 from mlx_report.analysis.verdict import BaselineResult
 from mlx_report.runs.migrations import resamples_validation_batches
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.advice import Advice
+from mlx_report.utils.arrays import Floats
 from mlx_report.utils.formatting import format_number
 from mlx_report.utils.metrics import find_metric
 
-_USUAL_VALIDATION_BATCHES = 25
-_FEWEST_STEPS = 20  # Nothing is expected to show sooner.
-_LONG_ENOUGH_SAMPLE = 50  # tokens
+_DEFAULT_VALIDATION_BATCHES = 25
+_MIN_STEPS_TO_LEARN = 20  # No progress is expected to show sooner.
+_MIN_SAMPLE_TOKENS_FOR_ALARM = 50  # A shorter limit cuts off healthy answers too.
 
 
-@rule(outranked_by=("divergence", "relapse"))
-def overfitting(run: StoredRun, curves: Curves) -> Finding | None:
-    val, train, sign = curves.held_out, curves.train, curves.sign
-    if len(val.values) < 2:
+@rule("overfitting", outranked_by=("divergence", "relapse"))
+def detect_overfitting(run: StoredRun, curves: RunCurves) -> Finding | None:
+    """Report a held-out metric that got worse while the training loss fell or stayed far lower."""
+    held_out = curves.held_out
+    train = curves.train
+    if len(held_out.values) < 2:
         return None
-    at = int((sign * val.values).argmin())
-    step, best = int(val.steps[at]), val.values[at]
-    earlier, later = train.values[train.steps <= step + 1], train.values[train.steps > step + 1]
-    if not len(later):
+    best_index = int(curves.held_out_costs.argmin())
+    best_step = int(held_out.steps[best_index])
+    best_value = held_out.values[best_index]
+    earlier_losses = train.values[train.steps <= best_step + 1]
+    later_losses = train.values[train.steps > best_step + 1]
+    if not len(later_losses):
         return None
-    then = level(earlier[-max(3, len(earlier) // 4) :]) if len(earlier) else later[0]
-    since = level(later[-max(3, len(later) // 4) :])
-    is_far_lower = len(curves.validation.values) and since < 0.6 * curves.validation.values[-1]
-    if at == 0 and sign > 0 and since > best:  # It has not even learned the training set.
+    loss_at_best = (
+        _median_of_last_quarter(earlier_losses) if len(earlier_losses) else later_losses[0]
+    )
+    final_loss = _median_of_last_quarter(later_losses)
+    if best_index == 0 and curves.sign > 0 and final_loss > best_value:
+        return None  # It has not even learned the training set.
+
+    # A wide gap between the two losses is evidence in itself, so a smaller rise is enough.
+    validation_losses = curves.validation.values
+    has_wide_gap = len(validation_losses) > 0 and final_loss < 0.6 * validation_losses[-1]
+    if not _has_worsened(run, curves, best_index, sigmas=1.5 if has_wide_gap else 3):
         return None
-    # A wide gap between the two losses is evidence in itself, so less is asked of the rise.
-    has_worsened = _has_worsened(run, curves, at, scatters=1.5 if is_far_lower else 3)
-    if not has_worsened or (since >= 0.95 * then and not is_far_lower):
+    if final_loss >= 0.95 * loss_at_best and not has_wide_gap:
         return None
-    trend = f"fell {from_to(then, since)}" if since < then else f"stayed at {format_number(since)}"
+
+    if final_loss < loss_at_best:
+        train_trend = f"fell {format_change(loss_at_best, final_loss)}"
+    else:
+        train_trend = f"stayed at {format_number(final_loss)}"
+    direction = "rose" if curves.sign > 0 else "fell"
+    change = format_change(best_value, held_out.values[-1])
     return Finding(
-        "overfitting",
-        step,
-        f"After step {step:,} the {curves.held_out_name} {'rose' if sign > 0 else 'fell'} "
-        f"{from_to(best, val.values[-1])}, while the {curves.train_name} {trend}.",
-        Advice.combine(advice.good_weights(run, step), advice.stop_sooner(run)),
+        kind="overfitting",
+        step=best_step,
+        message=(
+            f"After step {best_step:,} the {curves.held_out_name} {direction} "
+            f"{change}, while the {curves.train_name} {train_trend}."
+        ),
+        advice=Advice.combine(
+            advice.suggest_weights(run, best_step), advice.suggest_early_stopping(run)
+        ),
     )
 
 
-def _has_worsened(run: StoredRun, curves: Curves, at: int, scatters: float) -> bool:
-    """Whether the last held-out value is worse than the one `at` the best, beyond luck."""
-    val = curves.held_out
-    costs = curves.sign * val.values
-    # With several points since the best, one of the two before the last must be worse too.
-    now = min(costs[-1], level(costs[-3:])) if len(costs) - at > 3 else costs[-1]
-    if now - costs[at] <= max(0.05 * abs(costs[at]), curves.floor):
+def _median_of_last_quarter(values: Floats) -> float:
+    """Return the median of the last quarter of the values, or of the last three if that is more."""
+    return median(values[-max(3, len(values) // 4) :])
+
+
+def _has_worsened(run: StoredRun, curves: RunCurves, best_index: int, sigmas: float) -> bool:
+    """Return whether the last held-out value is significantly worse than the best one.
+
+    A paired test decides if there are enough per-example scores. Otherwise the change has to
+    exceed `sigmas` times the noise.
+    """
+    costs = curves.held_out_costs
+    best_cost = costs[best_index]
+    final_cost = costs[-1]
+    if len(costs) - best_index > 3:
+        # With several points since the best, one of the two before the last must be worse too.
+        final_cost = min(final_cost, median(costs[-3:]))
+    if final_cost - best_cost <= max(0.05 * abs(best_cost), curves.min_change):
         return False
-    metric = run.objective and find_metric(run.objective.key)
-    if metric and not _draws_anew(run):
-        best, last = (stored.read_measurement(run, metric, int(val.steps[i])) for i in (at, -1))
-        if (found := BaselineResult.of("base", best, last)) and not found.has_too_few_examples:
-            return found.outcome == "worse"
-    return bool(now - costs[at] > scatters * _scatter(run, curves))
+    metric = find_metric(run.objective.key) if run.objective else None
+    if metric and not _resamples_validation(run):
+        steps = curves.held_out.steps
+        best = stored.read_measurement(run, metric, int(steps[best_index]))
+        last = stored.read_measurement(run, metric, int(steps[-1]))
+        result = BaselineResult.from_measurements("base", best, last)
+        if result and not result.has_too_few_examples:
+            return result.outcome == "worse"
+    return bool(final_cost - best_cost > sigmas * _estimate_held_out_noise(run, curves))
 
 
-def _scatter(run: StoredRun, curves: Curves) -> float:
-    """Of the held-out values. A few cannot show it, but the training reports' batches can."""
-    val, train = curves.held_out, curves.train
-    if len(val.values) >= 8 or curves.sign < 0 or not advice.has_flags(run):
-        return noise(val.values[1:])
-    batches = run.recipe.val_batches if run.recipe.val_batches > 0 else _USUAL_VALIDATION_BATCHES
-    per_report = level(np.diff(train.steps, prepend=0).astype(float))
-    settled = train.values[len(train.values) // 3 :]  # The first fall is no noise.
-    return float(noise(settled) * (per_report / batches) ** 0.5)
+def _estimate_held_out_noise(run: StoredRun, curves: RunCurves) -> float:
+    """Estimate the standard deviation of a held-out value.
+
+    A few validations cannot show it. For an mlx-lm run, the noise of the training loss is then
+    scaled to the number of batches in a validation.
+    """
+    held_out = curves.held_out
+    train = curves.train
+    if len(held_out.values) >= 8 or curves.sign < 0 or not advice.uses_mlx_lm_flags(run):
+        return estimate_noise(held_out.values[1:])
+    validation_batches = run.recipe.val_batches
+    if validation_batches <= 0:
+        validation_batches = _DEFAULT_VALIDATION_BATCHES
+    batches_per_report = median(np.diff(train.steps, prepend=0).astype(float))
+    settled_losses = train.values[len(train.values) // 3 :]  # The initial fall is not noise.
+    return float(estimate_noise(settled_losses) * (batches_per_report / validation_batches) ** 0.5)
 
 
-@rule(outranked_by=("divergence", "relapse"))
-def no_learning(run: StoredRun, curves: Curves) -> Finding | None:
-    train, val = curves.train, curves.held_out
-    costs = curves.sign * val.values
-    has_validations = len(costs) > 1 and val.steps[-1] >= _FEWEST_STEPS
-    if len(train.values) < (4 if has_validations else 8):
+def _resamples_validation(run: StoredRun) -> bool:
+    """Return whether each validation drew new random batches, as plain mlx-lm does."""
+    return advice.uses_mlx_lm_flags(run) and resamples_validation_batches(run.config)
+
+
+@rule("no_learning", outranked_by=("divergence", "relapse"))
+def detect_no_learning(run: StoredRun, curves: RunCurves) -> Finding | None:
+    """Report a run in which neither the training loss nor the held-out metric clearly improved."""
+    train = curves.train
+    held_out = curves.held_out
+    has_validations = len(held_out.values) > 1 and held_out.steps[-1] >= _MIN_STEPS_TO_LEARN
+    min_reports = 4 if has_validations else 8
+    if len(train.values) < min_reports:
         return None
-    first, *_, last = quarters(train.values)
-    start, end, scatter = float(first.mean()), float(last.mean()), noise(train.values)
-    chance = 2.5 * scatter * (2 / len(last)) ** 0.5
-    has_fallen = start - end > min(max(0.02 * start, chance), 0.12 * start)
-    if has_fallen or first[0] - end > 0.05 * end + 3 * scatter or end <= curves.floor:
+    first_quarter, *_, last_quarter = split_quarters(train.values)
+    start = float(first_quarter.mean())
+    end = float(last_quarter.mean())
+    noise = estimate_noise(train.values)
+    fall_by_chance = 2.5 * noise * (2 / len(last_quarter)) ** 0.5
+    has_fallen = start - end > min(max(0.02 * start, fall_by_chance), 0.12 * start)
+    has_fallen_early = first_quarter[0] - end > 0.05 * end + 3 * noise
+    if has_fallen or has_fallen_early or end <= curves.min_change:
         return None
-    if len(costs) > 1:
-        gain = costs[0] - level(costs[1:])
-        is_luck = gain < 2 * _scatter(run, curves) and _draws_anew(run)
-        if gain > 0.03 * abs(costs[0]) and not is_luck:
-            return None
+    if _has_held_out_improved(run, curves):
+        return None
     return Finding(
-        "no_learning",
-        int(train.steps[-1]),
-        f"The {curves.train_name} did not clearly fall: {format_number(start)} in the first quarter, and "
-        f"{format_number(end)} in the last.",
-        Advice("Check too that the schedule and the trained layers are as meant."),
-        rate_factor=10,
+        kind="no_learning",
+        step=int(train.steps[-1]),
+        message=(
+            f"The {curves.train_name} did not clearly fall: {format_number(start)} in the first "
+            f"quarter, and {format_number(end)} in the last."
+        ),
+        advice=Advice("Check too that the schedule and the trained layers are as meant."),
+        learning_rate_factor=10,
     )
 
 
-def _draws_anew(run: StoredRun) -> bool:
-    return advice.has_flags(run) and resamples_validation_batches(run.config)
+def _has_held_out_improved(run: StoredRun, curves: RunCurves) -> bool:
+    """Return whether the held-out metric is typically 3% better than at first, beyond chance."""
+    costs = curves.held_out_costs
+    if len(costs) < 2:
+        return False
+    gain = costs[0] - median(costs[1:])
+    is_chance = gain < 2 * _estimate_held_out_noise(run, curves) and _resamples_validation(run)
+    return bool(gain > 0.03 * abs(costs[0]) and not is_chance)
 
 
-@rule(outranked_by=("divergence", "no_learning"))
-def untrained_best(run: StoredRun, curves: Curves) -> Finding | None:
-    val = curves.held_out
-    if len(val.values) < 2 or val.steps[0] != 0 or (curves.sign * val.values).argmin() != 0:
+@rule("untrained_best", outranked_by=("divergence", "no_learning"))
+def detect_untrained_best(run: StoredRun, curves: RunCurves) -> Finding | None:
+    """Report a run that has ended with its best held-out value at step 0, before any training."""
+    held_out = curves.held_out
+    if len(held_out.values) < 2 or held_out.steps[0] != 0 or curves.held_out_costs.argmin() != 0:
         return None
     if run.status == "running" or not (run.best and run.best.step == 0):
         return None
-    if val.values[0] <= curves.floor:
+    start = held_out.values[0]
+    if start <= curves.min_change:
         return None
-    has_worsened = curves.sign * (val.values[-1] - val.values[0]) > 0.03 * abs(val.values[0])
-    said = "Check too that the two sets are alike."
-    if not has_worsened:
-        said = "It got no worse either. If the base already does this well, hold out harder rows."
+    has_worsened = curves.sign * (held_out.values[-1] - start) > 0.03 * abs(start)
+    if has_worsened:
+        remedy = "Check too that the two sets are alike."
+    else:
+        remedy = "It got no worse either. If the base already does this well, hold out harder rows."
     return Finding(
-        "untrained_best",
-        0,
-        f"The best weights are the untrained ones: the {curves.held_out_name} never beat its "
-        f"starting {format_number(val.values[0])}.",
-        Advice(said),
-        rate_factor=0.3 if has_worsened else None,
+        kind="untrained_best",
+        step=0,
+        message=(
+            f"The best weights are the untrained ones: the {curves.held_out_name} never beat its "
+            f"starting {format_number(start)}."
+        ),
+        advice=Advice(remedy),
+        learning_rate_factor=0.3 if has_worsened else None,
     )
 
 
-@rule(outranked_by=("divergence", "relapse"))
-def endless_samples(run: StoredRun, curves: Curves) -> Finding | None:
-    curve = run.curve("unfinished_samples").finite()
-    if not len(curve.values) or curve.steps[-1] == 0 or curve.values[-1] < 1:
+@rule("endless_samples", outranked_by=("divergence", "relapse"))
+def detect_endless_samples(run: StoredRun, curves: RunCurves) -> Finding | None:
+    """Report a run whose latest generated samples all reached the token limit without stopping."""
+    unfinished = run.curve("unfinished_samples").finite()
+    if not len(unfinished.values) or unfinished.steps[-1] == 0 or unfinished.values[-1] < 1:
         return None
+    step = int(unfinished.steps[-1])
     limit = run.recipe.sample_max_tokens
     return Finding(
-        "endless_samples",
-        int(curve.steps[-1]),
-        f"At step {curve.steps[-1]:,}, no sample had stopped after {limit} tokens.",
-        Advice(
+        kind="endless_samples",
+        step=step,
+        message=f"At step {step:,}, no sample had stopped after {limit} tokens.",
+        advice=Advice(
             "If answers are that long, raise --sample-max-tokens. If not, the model has not "
             "learned to stop: see that `mlx_report check` finds no row without an end."
         ),
-        alarm=limit >= _LONG_ENOUGH_SAMPLE,
+        alarm=limit >= _MIN_SAMPLE_TOKENS_FOR_ALARM,
     )
 
 
-@rule(outranked_by=("divergence", "relapse", "nan_validation", "no_learning", "overfitting"))
-def still_improving(run: StoredRun, curves: Curves) -> Finding | None:
-    val, costs = curves.held_out, curves.sign * curves.held_out.values
+@rule(
+    "still_improving",
+    outranked_by=("divergence", "relapse", "nan_validation", "no_learning", "overfitting"),
+)
+def detect_still_improving(run: StoredRun, curves: RunCurves) -> Finding | None:
+    """Report a finished run whose held-out metric still improved clearly in the last quarter."""
+    held_out = curves.held_out
+    costs = curves.held_out_costs
     if run.status not in ("finished", "stopped") or len(costs) < 3 or costs[-1] > costs.min():
         return None
-    if not curves.ends_finite:
+    if not curves.ends_finite or _is_only_padding_improving(run, curves):
         return None
-    is_padded = run.objective and run.objective.key in ("val_loss", "val_perplexity")
-    if is_padded and (nll := curves.unpadded) and nll.values[-1] > nll.values.min():
-        return None  # Only the padding is still being learned.
-    end = int(val.steps[-1])
-    since = int(np.flatnonzero(val.steps <= max(0.75 * end, val.steps[0]))[-1])
-    # The first validation is of untrained weights, so a fall from there says nothing of the end.
-    gain = costs[: since + 1].min() - costs[-1]  # Coming back from a wobble is no progress.
-    if not since or gain <= max(
-        0.05 * abs(costs[-1]), 4 * noise(costs[len(costs) // 2 :]), curves.floor
-    ):
+    last_step = int(held_out.steps[-1])
+    reference_step = max(0.75 * last_step, held_out.steps[0])
+    reference = int(np.flatnonzero(held_out.steps <= reference_step)[-1])
+    if reference == 0:
+        return None  # The first validation is of untrained weights, so it says nothing of the end.
+    # Measure from the best value so far, because recovering from a setback is not progress.
+    gain = costs[: reference + 1].min() - costs[-1]
+    noise = estimate_noise(costs[len(costs) // 2 :])
+    if gain <= max(0.05 * abs(costs[-1]), 4 * noise, curves.min_change):
         return None
-    schedule = "Its lr_schedule has to be as long." if run.recipe.lr_schedule else ""
-    longer = advice.going_on(run, "--iters", str(2 * (run.summary.step or end)))
+    direction = "falling" if curves.sign > 0 else "rising"
+    schedule_note = "Its lr_schedule has to be as long." if run.recipe.lr_schedule else ""
+    doubled_steps = 2 * (run.summary.step or last_step)
+    continuation = advice.suggest_continuing(run, "--iters", str(doubled_steps))
     return Finding(
-        "still_improving",
-        end,
-        f"The {curves.held_out_name} was still {'falling' if curves.sign > 0 else 'rising'} at the "
-        f"end: from {format_number(val.values[since])} at step {val.steps[since]:,} to "
-        f"{format_number(val.values[-1])}.",
-        Advice.combine("Train for longer.", schedule, longer),
+        kind="still_improving",
+        step=last_step,
+        message=(
+            f"The {curves.held_out_name} was still {direction} at the end: from "
+            f"{format_number(held_out.values[reference])} at step {held_out.steps[reference]:,} to "
+            f"{format_number(held_out.values[-1])}."
+        ),
+        advice=Advice.combine("Train for longer.", schedule_note, continuation),
         alarm=False,
     )
+
+
+def _is_only_padding_improving(run: StoredRun, curves: RunCurves) -> bool:
+    """Return whether the monitored loss counts padding, and the loss without it has turned up."""
+    counts_padding = run.objective and run.objective.key in ("val_loss", "val_perplexity")
+    if not counts_padding or curves.unpadded is None:
+        return False
+    return bool(curves.unpadded.values[-1] > curves.unpadded.values.min())

@@ -1,4 +1,4 @@
-"""What went wrong in a run. Every rule is a pure function of the stored run."""
+"""Diagnosing a run by applying every rule to it. Each rule is a pure function of the stored run."""
 
 import functools
 from dataclasses import replace
@@ -6,74 +6,94 @@ from dataclasses import replace
 import numpy as np
 
 from mlx_report.analysis.findings import learning_rules, machine_rules, setup_rules, stability_rules
-from mlx_report.analysis.findings.curves import Curves
+from mlx_report.analysis.findings.curves import RunCurves
 from mlx_report.analysis.findings.finding import Finding, Rule
-from mlx_report.analysis.findings.learning_rates import Rates, runs_beside
+from mlx_report.analysis.findings.learning_rates import LearningRateAdvisor, find_sibling_runs
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.advice import Advice
 
-RULES: tuple[Rule, ...] = (  # gravest first, and so each after those that outrank it
-    stability_rules.divergence,
-    machine_rules.crash,
-    stability_rules.relapse,
-    stability_rules.nan_validation,
-    learning_rules.no_learning,
-    learning_rules.overfitting,
-    learning_rules.untrained_best,
-    learning_rules.endless_samples,
-    stability_rules.loss_spike,
-    stability_rules.non_finite_loss,
-    setup_rules.truncated,
-    setup_rules.warmup,
-    machine_rules.swapping,
-    machine_rules.memory_growth,
-    machine_rules.large_cache,
-    machine_rules.slowdown,
-    machine_rules.straggler,
-    setup_rules.validation_subsets,
-    learning_rules.still_improving,
+# The most serious come first, so each rule comes after those that outrank it.
+RULES: tuple[Rule, ...] = (
+    stability_rules.detect_divergence,
+    machine_rules.detect_crash,
+    stability_rules.detect_relapse,
+    stability_rules.detect_nan_validation,
+    learning_rules.detect_no_learning,
+    learning_rules.detect_overfitting,
+    learning_rules.detect_untrained_best,
+    learning_rules.detect_endless_samples,
+    stability_rules.detect_loss_spike,
+    stability_rules.detect_non_finite_loss,
+    setup_rules.detect_truncation,
+    setup_rules.detect_unfinished_warmup,
+    machine_rules.detect_swapping,
+    machine_rules.detect_memory_growth,
+    machine_rules.detect_large_cache,
+    machine_rules.detect_slowdown,
+    machine_rules.detect_straggler,
+    setup_rules.detect_validation_subsets,
+    learning_rules.detect_still_improving,
 )
 
 
 def diagnose_run(run: StoredRun) -> list[Finding]:
-    """Alarms come first."""
-    return findings_of([run])[run]
+    """Return the findings about a run, with the alarms first."""
+    return diagnose_runs([run])[run]
 
 
-def findings_of(runs: list[StoredRun]) -> dict[StoredRun, list[Finding]]:
-    """Advice on a rate draws on the other runs or, for a single one, on those beside it."""
-    found = functools.cache(_findings)
+def diagnose_runs(runs: list[StoredRun]) -> dict[StoredRun, list[Finding]]:
+    """Return the findings about each run, with the alarms first.
 
-    def factor_of(run: StoredRun) -> float | None:
-        return next((each.rate_factor for each in found(run) if each.rate_factor), None)
+    Advice on the learning rate draws on the other runs or, for a single run, on the runs in the
+    folders next to it.
+    """
+    apply_rules = functools.cache(_apply_rules)
 
-    rates = Rates(runs if runs[1:] else runs_beside(runs[0]), factor_of)
-    return {run: _with_a_rate(run, found(run), rates) for run in runs}
+    def get_factor(run: StoredRun) -> float | None:
+        factors = (finding.learning_rate_factor for finding in apply_rules(run))
+        return next((factor for factor in factors if factor), None)
 
-
-def _with_a_rate(run: StoredRun, found: list[Finding], rates: Rates) -> list[Finding]:
-    """Only the gravest finding speaks of the rate, so that no two can disagree."""
-    for at, each in enumerate(found):
-        if each.rate_factor:
-            advice = Advice.combine(rates.advice_for(run, each.rate_factor), each.advice)
-            return [*found[:at], replace(each, advice=advice), *found[at + 1 :]]
-    return found
+    related_runs = runs if len(runs) > 1 else find_sibling_runs(runs[0])
+    advisor = LearningRateAdvisor(related_runs, get_factor)
+    return {run: _add_learning_rate_advice(run, apply_rules(run), advisor) for run in runs}
 
 
-def _findings(run: StoredRun) -> list[Finding]:
-    noted = [
+def _add_learning_rate_advice(
+    run: StoredRun, findings: list[Finding], advisor: LearningRateAdvisor
+) -> list[Finding]:
+    """Add advice on the learning rate to the first finding that needs it, so none can disagree."""
+    advised = list(findings)
+    for index, finding in enumerate(findings):
+        if finding.learning_rate_factor:
+            suggestion = advisor.suggest(run, finding.learning_rate_factor)
+            advised[index] = replace(finding, advice=Advice.combine(suggestion, finding.advice))
+            break
+    return advised
+
+
+def _apply_rules(run: StoredRun) -> list[Finding]:
+    """Return the findings of the rules and the launcher's stored notes, with the alarms first."""
+    notes = [
         Finding(
-            note.kind, None, note.message, Advice(note.advice), note.alarm, is_from_preflight=True
+            kind=note.kind,
+            step=None,
+            message=note.message,
+            advice=Advice(note.advice),
+            alarm=note.alarm,
+            is_from_preflight=True,
         )
         for note in run.journals.history().notes
     ]
     # A note names the rows, so it says more than a rule's finding of the same kind.
-    found, kinds = [], {each.kind for each in noted}
-    with np.errstate(all="ignore"):  # Values near the float limit overflow to no finding.
-        curves = Curves.of(run)
+    kinds = {note.kind for note in notes}
+    findings = []
+    with np.errstate(all="ignore"):  # Values near the float limit overflow, and give no finding.
+        curves = RunCurves.from_run(run)
         for rule in RULES:
-            is_asked = kinds.isdisjoint([rule.kind, *rule.outranked_by])
-            if is_asked and (finding := rule.test(run, curves)):
-                found.append(finding)
+            if not kinds.isdisjoint([rule.kind, *rule.outranked_by]):
+                continue
+            finding = rule.detect(run, curves)
+            if finding is not None:
+                findings.append(finding)
                 kinds.add(rule.kind)
-    return sorted([*found, *noted], key=lambda finding: not finding.alarm)
+    return sorted([*findings, *notes], key=lambda finding: not finding.alarm)

@@ -1,8 +1,8 @@
-"""Findings about how a run was set up."""
+"""Rules about how a run was configured: validation batches, sequence length and warm-up."""
 
 import numpy as np
 
-from mlx_report.analysis.findings.curves import Curves
+from mlx_report.analysis.findings.curves import RunCurves
 from mlx_report.analysis.findings.finding import Finding, rule
 from mlx_report.runs.migrations import resamples_validation_batches
 from mlx_report.runs.run import StoredRun
@@ -10,75 +10,88 @@ from mlx_report.utils.advice import Advice
 from mlx_report.utils.formatting import format_number, format_percent
 
 
-def _last(run: StoredRun, key: str) -> int | None:
+def _get_last_count(run: StoredRun, key: str) -> int:
+    """Return the last value of a metric that counts something, or 0 if it was not logged."""
     values = run.curve(key).finite().values
-    return int(values[-1]) if len(values) else None
+    return int(values[-1]) if len(values) else 0
 
 
-@rule()
-def validation_subsets(run: StoredRun, curves: Curves) -> Finding | None:
-    training_config = run.recipe
-    drawn = max(training_config.val_batches, 0) * max(training_config.batch_size, 0)
-    examples = _last(run, "val_examples") or 0
-    val = curves.validation
-    whole = examples < drawn + training_config.batch_size
-    if not drawn or whole or not resamples_validation_batches(run.config) or len(val.values) < 3:
+@rule("validation_subsets")
+def detect_validation_subsets(run: StoredRun, curves: RunCurves) -> Finding | None:
+    """Report a best step that may be luck, because each validation drew other examples."""
+    config = run.recipe
+    sampled = max(config.val_batches, 0) * max(config.batch_size, 0)
+    available = _get_last_count(run, "val_examples")
+    validation = curves.validation
+    uses_all_examples = available < sampled + config.batch_size
+    if not sampled or uses_all_examples or not resamples_validation_batches(run.config):
         return None
-    first, second = np.argsort(val.values)[:2]
-    margin = val.values[second] - val.values[first]
-    if abs(val.steps[first] - val.steps[second]) <= 1 or margin > 0.05 * abs(val.values[first]):
+    if len(validation.values) < 3:
         return None
+    best, runner_up = np.argsort(validation.values)[:2]
+    margin = validation.values[runner_up] - validation.values[best]
+    are_adjacent = abs(validation.steps[best] - validation.steps[runner_up]) <= 1
+    if are_adjacent or margin > 0.05 * abs(validation.values[best]):
+        return None
+    if config.stock_validation:
+        remedy = "Leave out --stock-validation."
+    else:
+        remedy = "mlx_report.lora validates on the same examples each time."
     return Finding(
-        "validation_subsets",
-        int(val.steps[first]),
-        f"Each validation drew a different {drawn:,} of {examples:,} examples, and the best leads "
-        f"step {val.steps[second]:,} by only {format_number(margin)}, which may be luck.",
-        Advice(
-            "Leave out --stock-validation."
-            if training_config.stock_validation
-            else "mlx_report.lora validates on the same examples each time."
+        kind="validation_subsets",
+        step=int(validation.steps[best]),
+        message=(
+            f"Each validation drew a different {sampled:,} of {available:,} examples, and the best "
+            f"leads step {validation.steps[runner_up]:,} by only {format_number(margin)}, which "
+            "may be luck."
         ),
+        advice=Advice(remedy),
         alarm=False,
     )
 
 
-@rule(outranked_by=("no_target",))
-def truncated(run: StoredRun, curves: Curves) -> Finding | None:
-    limit = run.recipe.max_seq_length or "the maximum number of"
-    if examples := _last(run, "truncated_examples"):
-        checked = max(_last(run, "checked_examples") or 0, examples)
-        message = (
-            f"{examples:,} of {checked:,} examples ({format_percent(examples / checked)}) were cut"
-        )
-    elif batches := _last(run, "truncated_batches"):
-        message = f"Examples in {batches:,} of the batches were cut"
+@rule("truncated", outranked_by=("no_target",))
+def detect_truncation(run: StoredRun, curves: RunCurves) -> Finding | None:
+    """Report training examples that were cut off at the maximum sequence length."""
+    if examples := _get_last_count(run, "truncated_examples"):
+        checked = max(_get_last_count(run, "checked_examples"), examples)
+        share = format_percent(examples / checked)
+        evidence = f"{examples:,} of {checked:,} examples ({share}) were cut"
+    elif batches := _get_last_count(run, "truncated_batches"):
+        evidence = f"Examples in {batches:,} of the batches were cut"
     else:
         return None
+    limit = run.recipe.max_seq_length or "the maximum number of"
     return Finding(
-        "truncated",
-        None,
-        f"{message} to {limit} tokens, so the model never saw how they end.",
-        Advice("Raise --max-seq-length, or split the long examples."),
+        kind="truncated",
+        step=None,
+        message=f"{evidence} to {limit} tokens, so the model never saw how they end.",
+        advice=Advice("Raise --max-seq-length, or split the long examples."),
     )
 
 
-@rule()
-def warmup(run: StoredRun, curves: Curves) -> Finding | None:
-    rate, schedule = run.curve("learning_rate").finite(), run.recipe.lr_schedule or {}
-    if run.status not in ("finished", "stopped") or not len(rate.values):
+@rule("warmup")
+def detect_unfinished_warmup(run: StoredRun, curves: RunCurves) -> Finding | None:
+    """Report a run that finished before its learning rate had warmed up."""
+    rates = run.curve("learning_rate").finite()
+    if run.status not in ("finished", "stopped") or not len(rates.values):
         return None
-    step = int(rate.steps[-1])
-    length = schedule["warmup"] if isinstance(schedule.get("warmup"), int) else 0
+    step = int(rates.steps[-1])
+    schedule = run.recipe.lr_schedule or {}
+    warmup = schedule["warmup"] if isinstance(schedule.get("warmup"), int) else 0
     updates = step // max(run.recipe.steps_per_update, 1)
-    if length and length >= updates:
-        evidence = f"Warm-up lasts {length:,} optimizer updates, and the run made {updates:,}"
-    elif not length and len(rate.values) >= 4 and np.all(np.diff(rate.values) > 0):
+    if warmup and warmup >= updates:
+        evidence = f"Warm-up lasts {warmup:,} optimizer updates, and the run made {updates:,}"
+    elif not warmup and len(rates.values) >= 4 and np.all(np.diff(rates.values) > 0):
         evidence = "The learning rate rose at every report"
     else:
         return None
+    final_rate = format_number(rates.values[-1])
     return Finding(
-        "warmup",
-        step,
-        f"{evidence}: it never left warm-up, and ended at a rate of {format_number(rate.values[-1])}.",
-        Advice("Shorten the warm-up. It counts optimizer updates, so accumulation stretches it."),
+        kind="warmup",
+        step=step,
+        message=f"{evidence}: it never left warm-up, and ended at a rate of {final_rate}.",
+        advice=Advice(
+            "Shorten the warm-up. It counts optimizer updates, so accumulation stretches it."
+        ),
     )
