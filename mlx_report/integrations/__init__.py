@@ -1,1 +1,1 @@
-"""All that knows the insides of mlx-lm, mlx-vlm and mlx-lm-lora."""
+"""Code that depends on the internals of other packages: trainers, servers and tracker SDKs."""

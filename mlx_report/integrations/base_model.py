@@ -1,4 +1,4 @@
-"""Telling base models apart, by all that decides what one makes of a row."""
+"""Fingerprint a base model by everything that affects its results, and find its Hub name."""
 
 import contextlib
 import json
@@ -15,40 +15,54 @@ from mlx_report.utils.files import compute_checksum
 from mlx_report.utils.weights import hash_weights
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tiktoken.model")
-# People mend these after a training, and none of them reaches a loss.
-_OF_GENERATING = ("bos_token_id", "eos_token_id", "pad_token_id", "use_cache")
-_OF_TOKENIZING = ("bos_token", "eos_token", "add_bos_token", "add_eos_token", "add_prefix_space")
+_VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "tiktoken.model",
+)
+# People often fix these after training, and none of them affects a loss.
+_GENERATION_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "use_cache")
+_TOKENIZER_KEYS = ("bos_token", "eos_token", "add_bos_token", "add_eos_token", "add_prefix_space")
 
 
 def identify_base(name: str, network: Any = None) -> BaseFingerprint:
-    """Of a model that has been loaded. `network` is as it was before any adapter."""
-    parts: dict[str, str | None] = {"hub_name": find_hub_name(name)}
+    """Compute the fingerprint of a base model that has already been loaded.
+
+    Args:
+        name: The model's folder, or its name on the Hub.
+        network: The model before any adapter was added. Without it, the weights are not hashed.
+    """
+    fields: dict[str, str | None] = {"hub_name": find_hub_name(name)}
     if network is not None:
-        parts |= {
-            "weights": hash_weights(network),
-            "sums": compute_version_0_2_fingerprint(network),
-        }
+        fields["weights"] = hash_weights(network)
+        fields["sums"] = compute_version_0_2_fingerprint(network)
     with contextlib.suppress(OSError, ValueError):
-        parts |= _checksums_of_files(_folder_of(name))
-    return BaseFingerprint(**parts)
+        fields |= _hash_model_files(_find_model_folder(name))
+    return BaseFingerprint(**fields)
 
 
 def is_valid_hub_name(name: str) -> bool:
-    """What is not on disk is taken for a Hugging Face name, which has the form owner/name."""
+    """Return whether `name` has the form of a Hugging Face name, such as owner/name."""
     return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name))
 
 
 def find_hub_name(name: str) -> str | None:
-    """Of a model that has been loaded, so that a name that is no folder was found there."""
-    cached = re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/", os.path.realpath(name))
-    if cached:
-        return f"{cached[1]}/{cached[2]}"
-    return name if is_valid_hub_name(name) and not Path(name).exists() else None
+    """Return the Hub name of a model, or None for a local folder outside the Hub's cache.
+
+    The model must have been loaded already: a name that is not on disk is assumed to be on the Hub.
+    """
+    match = re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/", os.path.realpath(name))
+    if match:
+        return f"{match[1]}/{match[2]}"
+    if is_valid_hub_name(name) and not Path(name).exists():
+        return name
+    return None
 
 
-def _folder_of(name: str) -> Path:
-    """Raises OSError or ValueError if it is neither on disk nor in the Hub's cache."""
+def _find_model_folder(name: str) -> Path:
+    """Return the model's folder on disk or in the Hub's cache, or raise OSError or ValueError."""
     from huggingface_hub import hf_hub_download
 
     if Path(name).is_dir():
@@ -56,26 +70,28 @@ def _folder_of(name: str) -> Path:
     return Path(hf_hub_download(name, MODEL_CONFIG_FILE, local_files_only=True)).parent
 
 
-def _checksums_of_files(folder: Path) -> dict[str, str]:
+def _hash_model_files(folder: Path) -> dict[str, str]:
+    """Return hashes of the model's config, chat template and tokenizer."""
     config = json.loads((folder / MODEL_CONFIG_FILE).read_bytes())
-    settings = {}
+    tokenizer_config = {}
     if (folder / _TOKENIZER_CONFIG).exists():
-        settings = json.loads((folder / _TOKENIZER_CONFIG).read_bytes())
+        tokenizer_config = json.loads((folder / _TOKENIZER_CONFIG).read_bytes())
     templates = [path.read_text("utf-8") for path in sorted(folder.glob("chat_template.j*"))]
-    vocabularies = [
-        compute_checksum(folder / name) for name in _VOCABULARIES if (folder / name).exists()
-    ]
+    vocabulary_paths = [folder / name for name in _VOCABULARY_FILES]
+    vocabulary_checksums = [compute_checksum(path) for path in vocabulary_paths if path.exists()]
+    tokenizer_settings = [tokenizer_config.get(key) for key in _TOKENIZER_KEYS]
     return {
-        "config": hash_json(_without_notes(config)),
-        "template": hash_json(templates or [settings.get("chat_template")]),
-        "tokenizer": hash_json([vocabularies, [settings.get(key) for key in _OF_TOKENIZING]]),
+        "config": hash_json(_drop_irrelevant_keys(config)),
+        "template": hash_json(templates or [tokenizer_config.get("chat_template")]),
+        "tokenizer": hash_json([vocabulary_checksums, tokenizer_settings]),
     }
 
 
-def _without_notes(config: dict[str, Any]) -> dict[str, Any]:
-    """Converters note their version, and where they found the model."""
-    return {
-        key: _without_notes(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not (key.startswith("_") or key.endswith(("_version", "_path")) or key in _OF_GENERATING)
-    }
+def _drop_irrelevant_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a config without generation settings, and the versions and paths of converters."""
+    relevant = {}
+    for key, value in config.items():
+        if key.startswith("_") or key.endswith(("_version", "_path")) or key in _GENERATION_KEYS:
+            continue
+        relevant[key] = _drop_irrelevant_keys(value) if isinstance(value, dict) else value
+    return relevant

@@ -1,7 +1,4 @@
-"""Our flags on a trainer's parser.
-
-Names that mlx-lm passes over in silence, and the ones that were probably meant.
-"""
+"""Add our flags to a trainer's parser, and suggest corrections for unknown flags and settings."""
 
 import argparse
 import difflib
@@ -13,12 +10,10 @@ from mlx_report.utils.messages import UsageError
 from mlx_report.utils.system.secrets import MASK
 from mlx_report.utils.training_config import Section, TrainingConfig, to_flag, to_setting_name
 
-SECTIONS = [
-    name for name, declared in TrainingConfig.get_specs().items() if declared.type == Section
-]
+SECTIONS = [name for name, spec in TrainingConfig.get_specs().items() if spec.type == Section]
 
-# mlx-lm's own old names, and those of transformers, PEFT and the other MLX trainers.
-_OTHER_NAMES = {
+# What each setting is called in older mlx-lm, Transformers, PEFT and the other MLX trainers.
+_ALIASES = {
     "num_layers": "lora_layers layers",
     "iters": "iterations steps max_steps num_steps num_iters max_iters",
     "epochs": "num_epochs num_train_epochs n_epochs",
@@ -44,76 +39,84 @@ _OTHER_NAMES = {
     "lr_schedule.name": "lr_scheduler_type lr_scheduler",
     "optimizer_config.adamw.weight_decay": "weight_decay",
 }
-MEANT = {other: name for name, others in _OTHER_NAMES.items() for other in others.split()}
-Flags = dict[str, dict[str, Any]]  # `add_argument`'s keywords, by flag
+_SETTING_BY_ALIAS = {alias: name for name, aliases in _ALIASES.items() for alias in aliases.split()}
+
+Flags = dict[str, dict[str, Any]]  # the keywords for `add_argument`, by flag
 
 
-def unknown_name(name: str, known: Sequence[str]) -> str:
-    plain = name.lower().replace("-", "_")
-    meant = MEANT.get(plain) or next(iter(difflib.get_close_matches(plain, known, 1, 0.75)), None)
+def describe_unknown_setting(name: str, known_names: Sequence[str]) -> str:
+    """Return a warning that `name` is not a setting, with a suggestion if there is one."""
     problem = f"{name!r} is not a setting, and has no effect"
-    if meant is None:
-        return problem
-    *sections, leaf = meant.split(".")
-    under = f" under {'.'.join(sections)}" if sections else ""
-    return f"{problem}; did you mean {leaf!r}{under}?"
+    normalized = name.lower().replace("-", "_")
+    suggestion = _SETTING_BY_ALIAS.get(normalized)
+    if suggestion is None:
+        matches = difflib.get_close_matches(normalized, known_names, n=1, cutoff=0.75)
+        if not matches:
+            return problem
+        suggestion = matches[0]
+    *sections, leaf = suggestion.split(".")
+    location = f" under {'.'.join(sections)}" if sections else ""
+    return f"{problem}; did you mean {leaf!r}{location}?"
 
 
-def unknown_in_section(section: str, values: Any) -> Iterator[str]:
-    known = TrainingConfig.get_specs()[section].keys
-    if not known or not isinstance(values, dict):
+def describe_unknown_section_keys(section: str, values: Any) -> Iterator[str]:
+    """Yield a warning for each key that mlx-lm ignores in a section such as `lora_parameters`."""
+    known_names = TrainingConfig.get_specs()[section].keys
+    if not known_names or not isinstance(values, dict):
         return
-    for name in (str(name) for name in values if name not in known):
+    unknown_names = [str(name) for name in values if name not in known_names]
+    for name in unknown_names:
         if "alpha" in name and section == "lora_parameters":
             yield (
                 f"{name} has no effect: mlx-lm ignores it, and uses scale ({values.get('scale')}) "
                 "where others use alpha / rank"
             )
         else:
-            yield f"in {section}, {unknown_name(name, known)}"
+            yield f"in {section}, {describe_unknown_setting(name, known_names)}"
 
 
-def flags_of(launcher: str) -> Flags:
-    return {
-        declared.flag: declared.argparse_kwargs()
-        for declared in TrainingConfig.get_flag_specs(launcher)
-    }
+def get_launcher_flags(launcher: str) -> Flags:
+    """Return the flags that we add to a launcher command, such as "lora" or "vlm"."""
+    return {spec.flag: spec.argparse_kwargs() for spec in TrainingConfig.get_flag_specs(launcher)}
 
 
-def _hint(unknown: str, flags: Collection[str], other_names: Mapping[str, str]) -> str:
-    meant = other_names.get(to_setting_name(unknown), "")
-    section, _, leaf = meant.rpartition(".")
+def _suggest_flag(unknown_flag: str, flags: Collection[str], aliases: Mapping[str, str]) -> str:
+    """Return a "did you mean" suffix for an error message, or "" if no flag is similar."""
+    name = to_setting_name(unknown_flag)
+    setting = aliases.get(name, "")
+    section, _, leaf = setting.rpartition(".")
     if section:
         return f"; did you mean {leaf!r} under {section}, in a --config file?"
-    if to_flag(meant) in flags:
-        return f"; did you mean {to_flag(meant)}?"
-    # Without the dashes, which would make any two short flags alike.
-    near = difflib.get_close_matches(
-        to_setting_name(unknown), [to_setting_name(flag) for flag in flags], 1
-    )
-    return f"; did you mean {to_flag(near[0])}?" if near else ""
+    if to_flag(setting) in flags:
+        return f"; did you mean {to_flag(setting)}?"
+    # Compare without the dashes, which would make any two short flags look similar.
+    matches = difflib.get_close_matches(name, [to_setting_name(flag) for flag in flags], n=1)
+    return f"; did you mean {to_flag(matches[0])}?" if matches else ""
 
 
 def add_flags(
     parser: argparse.ArgumentParser,
     flags: Flags,
     example: str,
-    other_names: Mapping[str, str] = MEANT,
+    aliases: Mapping[str, str] = _SETTING_BY_ALIAS,
 ) -> None:
-    """Make a trainer's parser ours: our flags, our name, and errors of one line.
+    """Add our flags to a trainer's parser, and make it raise one-line `UsageError`s.
 
-    `other_names` has the trainer's settings by what people call them elsewhere.
+    Args:
+        example: A command line for the help text. Its first words become the program's name.
+        aliases: Maps the names that other tools use to this trainer's settings, for suggestions.
     """
 
-    def fail(message: str) -> NoReturn:
-        # A second URL after --notify is no flag's value, and yet a secret.
+    def raise_usage_error(message: str) -> NoReturn:
+        # A second URL after --notify is not the value of any flag, but it is still a secret.
         message = re.sub(r"(?<=://)\S+", MASK, message)
-        if unknown := re.match(r"unrecognized arguments: (--[\w-]+)", message):
-            known = [flag for flag in parser._option_string_actions if flag.startswith("--")]
-            message += _hint(unknown[1], known, other_names)
+        match = re.match(r"unrecognized arguments: (--[\w-]+)", message)
+        if match:
+            known_flags = [flag for flag in parser._option_string_actions if flag.startswith("--")]
+            message += _suggest_flag(match[1], known_flags, aliases)
         raise UsageError(message)
 
-    parser.error = fail  # type: ignore[method-assign]
+    parser.error = raise_usage_error  # type: ignore[method-assign]
     parser.prog = example.partition(" --")[0]
     parser.epilog = f"example:\n  {example}"
     parser.formatter_class = argparse.RawDescriptionHelpFormatter

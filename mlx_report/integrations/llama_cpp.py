@@ -1,4 +1,4 @@
-"""All that we assume of llama.cpp: its converter, `llama-quantize` and `llama-server`."""
+"""Run llama.cpp's GGUF converter, `llama-quantize` and `llama-server`."""
 
 import contextlib
 import http.client
@@ -20,14 +20,19 @@ from mlx_report.integrations.openai_server import Endpoint
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.system.subprocesses import start_process
 
-_CONVERTER, _QUANTIZER, _SERVER = "convert_hf_to_gguf.py", "llama-quantize", "llama-server"
-_SECONDS_TO_LOAD = 600
-_CERTAINTY = 1000  # a bias that makes a token the one that is sampled
+_CONVERTER = "convert_hf_to_gguf.py"
+_QUANTIZER = "llama-quantize"
+_SERVER = "llama-server"
+_LOAD_TIMEOUT = 600  # seconds
+_FORCING_BIAS = 1000  # a logit bias so large that its token is always sampled
 
 
 @dataclass(frozen=True)
 class LlamaCpp:
-    """The user's own. Each method raises UsageError with what the program said."""
+    """The user's installation of llama.cpp.
+
+    When a program fails, the methods raise UsageError with that program's own message.
+    """
 
     converter: Path
     quantizer: Path
@@ -35,119 +40,146 @@ class LlamaCpp:
 
     @classmethod
     def find(cls, folder: str | None) -> Self:
-        """In a checkout or an installation, and otherwise on the path."""
-        root = Path(folder).expanduser() if folder else None
-        places = [root / each for each in (".", "bin", "build/bin")] if root else []
-        places += map(Path, os.get_exec_path())
-        paths = {
-            name: next((each / name for each in places if (each / name).is_file()), None)
-            for name in (_CONVERTER, _QUANTIZER, _SERVER)
-        }
-        if lacking := [name for name, path in paths.items() if path is None]:
+        """Find the programs in `folder` (a checkout or an installation), or else on the PATH."""
+        directories = []
+        if folder:
+            root = Path(folder).expanduser()
+            directories = [root / subfolder for subfolder in (".", "bin", "build/bin")]
+        directories += map(Path, os.get_exec_path())
+        paths = {}
+        missing = []
+        for name in (_CONVERTER, _QUANTIZER, _SERVER):
+            for directory in directories:
+                if (directory / name).is_file():
+                    paths[name] = (directory / name).absolute()
+                    break
+            else:
+                missing.append(name)
+        if missing:
             raise UsageError(
-                f"--gguf needs llama.cpp's {' and '.join(lacking)}. `brew install llama.cpp` gives "
+                f"--gguf needs llama.cpp's {' and '.join(missing)}. `brew install llama.cpp` gives "
                 "its programs. Its converter is in a clone of github.com/ggml-org/llama.cpp, which "
                 "--llama-cpp DIR names, and needs `pip install torch sentencepiece`"
             )
-        return cls(*(path.absolute() for path in paths.values() if path))
+        return cls(converter=paths[_CONVERTER], quantizer=paths[_QUANTIZER], server=paths[_SERVER])
 
-    def check(self, kind: str | None) -> None:
-        """That the converter starts, and that the quantizer knows the type."""
-        _run(sys.executable, self.converter, "--help")
+    def check(self, quantization: str | None) -> None:
+        """Check that the converter starts, and that the quantizer knows the quantization type."""
+        _run_program(sys.executable, self.converter, "--help")
         with tempfile.TemporaryFile() as log:
-            start_process(
-                str(self.quantizer), "--help", stdout=log.fileno(), stderr=log.fileno()
-            ).wait()
-            if kind is not None and f" {kind} " not in _text_of(log):
+            output = log.fileno()
+            start_process(str(self.quantizer), "--help", stdout=output, stderr=output).wait()
+            if quantization is not None and f" {quantization} " not in _read_log(log):
                 raise UsageError(
-                    f"llama-quantize has no type {kind}. Some are Q4_K_M, Q8_0 and F16"
+                    f"llama-quantize has no type {quantization}. Some are Q4_K_M, Q8_0 and F16"
                 )
 
     def convert(self, model: Path, file: Path, name: str) -> None:
-        _run(sys.executable, self.converter, model, "--outfile", file, f"--model-name={name}")
+        """Convert a model's folder to a GGUF file, which stores `name` as the model's name."""
+        command = [sys.executable, self.converter, model, "--outfile", file, f"--model-name={name}"]
+        _run_program(*command)
 
-    def quantize(self, whole: Path, file: Path, kind: str) -> None:
-        _run(self.quantizer, whole, file, kind)
+    def quantize(self, source: Path, target: Path, quantization: str) -> None:
+        """Write a quantized copy of a GGUF file, with a type such as Q4_K_M."""
+        _run_program(self.quantizer, source, target, quantization)
 
     @contextlib.contextmanager
-    def serve(self, file: Path, context: int) -> Iterator[Endpoint]:
-        """On loopback, and with a key, so that no other program can use it."""
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            port = free.getsockname()[1]
+    def serve(self, file: Path, context_size: int) -> Iterator[Endpoint]:
+        """Run `llama-server` on a GGUF file for a `with` block, and yield a client for it.
+
+        The server listens on loopback and needs a random key, so no other program can use it.
+        """
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
         key = secrets.token_hex(16)
         endpoint = Endpoint(f"http://127.0.0.1:{port}", key, is_managed=True)
-        flags = (
-            f"--host 127.0.0.1 --port {port} --offline --jinja --parallel 1 -c {context}".split()
-        )
-        with _running(self.server, "-m", file, *flags, LLAMA_API_KEY=key) as (process, log):
-            deadline = time.monotonic() + _SECONDS_TO_LOAD
+        flags = f"--host 127.0.0.1 --port {port} --offline --jinja --parallel 1 -c {context_size}"
+        command = [self.server, "-m", file, *flags.split()]
+        with _start_program(*command, LLAMA_API_KEY=key) as (process, log):
+            deadline = time.monotonic() + _LOAD_TIMEOUT
             while not _is_ready(endpoint):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    raise UsageError(f"llama-server cannot load the file: {_last_words(log)}")
+                    raise UsageError(f"llama-server cannot load the file: {_read_last_error(log)}")
                 time.sleep(0.05)
             yield endpoint
 
 
 def compute_answer_stats(server: Endpoint, row: EncodedRow) -> TokenStats:
-    """It gives no losses of a prompt, so it is made to sample each token of the answer in turn."""
-    nll, correct = 0.0, 0
-    for at in range(row.answer_start, row.answer_end):
-        token = row.tokens[at]
-        request = {"prompt": row.tokens[:at], "n_predict": 1, "n_probs": 1, "temperature": 0}
-        response = server.request_json(
-            "/completion", request | {"logit_bias": [[token, _CERTAINTY]]}
-        )
+    """Compute the loss and token accuracy of a row's answer with a running `llama-server`.
+
+    The server returns no losses for a prompt, so it is forced to sample each answer token in turn.
+    """
+    nll = 0.0
+    correct = 0
+    for position in range(row.answer_start, row.answer_end):
+        token = row.tokens[position]
+        request = {
+            "prompt": row.tokens[:position],
+            "n_predict": 1,
+            "n_probs": 1,
+            "temperature": 0,
+            "logit_bias": [[token, _FORCING_BIAS]],
+        }
+        response = server.request_json("/completion", request)
         try:
             (sampled,) = response["completion_probabilities"]
             log_probability = sampled["logprob"]
             correct += sampled["top_logprobs"][0]["id"] == token
         except (LookupError, TypeError, ValueError):
             raise UsageError("this llama-server gives no probabilities. Update llama.cpp") from None
-        nll -= -math.inf if log_probability is None else log_probability
-    return TokenStats(nll, row.answer_end - row.answer_start, correct)
+        nll += math.inf if log_probability is None else -log_probability
+    return TokenStats(nll=nll, tokens=row.answer_end - row.answer_start, correct=correct)
 
 
 def _is_ready(endpoint: Endpoint) -> bool:
-    with contextlib.suppress(OSError, http.client.HTTPException):
-        return endpoint.request("/health")[0] == 200
-    return False
+    try:
+        status, _ = endpoint.request("/health")
+    except (OSError, http.client.HTTPException):
+        return False
+    return status == 200
 
 
 @contextlib.contextmanager
-def _running(
+def _start_program(
     *command: object, **variables: str
 ) -> Iterator[tuple["subprocess.Popen[bytes]", IO[bytes]]]:
-    """It ends with the block. The user's own settings for a server would change what is tested."""
-    usual = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_ARG_")}
-    environment = usual | {"HF_HUB_OFFLINE": "1"} | variables
+    """Start a program, yield its process and its output file, and kill it on exit."""
+    # The user's own settings for llama-server would change what is tested.
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")
+    }
+    env = inherited | {"HF_HUB_OFFLINE": "1"} | variables
     with tempfile.TemporaryFile() as log:
         program, *arguments = map(str, command)
         output = log.fileno()
-        with start_process(
-            program, *arguments, stdout=output, stderr=output, env=environment
-        ) as process:
+        with start_process(program, *arguments, stdout=output, stderr=output, env=env) as process:
             try:
                 yield process, log
             finally:
                 process.kill()
 
 
-def _run(*command: object) -> None:
-    with _running(*command) as (process, log):
-        if process.wait():
-            name = Path(str(command[1] if command[0] == sys.executable else command[0])).name
-            said = _last_words(log)
-            hint = ". It needs `pip install torch sentencepiece`" if "No module" in said else ""
-            raise UsageError(f"llama.cpp's {name} failed: {said}{hint}")
+def _run_program(*command: object) -> None:
+    """Run a program to its end, and raise UsageError with its last error if it fails."""
+    with _start_program(*command) as (process, log):
+        if process.wait() == 0:
+            return
+        program = command[1] if command[0] == sys.executable else command[0]
+        message = _read_last_error(log)
+        hint = ". It needs `pip install torch sentencepiece`" if "No module" in message else ""
+        raise UsageError(f"llama.cpp's {Path(str(program)).name} failed: {message}{hint}")
 
 
-def _text_of(log: IO[bytes]) -> str:
+def _read_log(log: IO[bytes]) -> str:
     log.seek(0)
     return log.read().decode(errors="replace")
 
 
-def _last_words(log: IO[bytes]) -> str:
-    lines = _text_of(log).strip().splitlines()
+def _read_last_error(log: IO[bytes]) -> str:
+    """Return the log's last line that mentions an error, or else its last line."""
+    lines = _read_log(log).strip().splitlines()
+    if not lines:
+        return "it said nothing"
     errors = [line for line in lines if "error" in line.lower()]
-    return (errors or lines or ["it said nothing"])[-1].strip()[:400]
+    return (errors or lines)[-1].strip()[:400]

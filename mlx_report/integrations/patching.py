@@ -1,4 +1,4 @@
-"""Standing in for part of another package, for a while."""
+"""Import a trainer's modules, and patch their attributes temporarily."""
 
 import contextlib
 import importlib
@@ -13,7 +13,7 @@ _ABSENT = object()
 
 @contextlib.contextmanager
 def patched(owner: Any, **replacements: Any) -> Iterator[None]:
-    """Set attributes of a module or an instance, and undo it on the way out."""
+    """Replace attributes of a module, class or instance, and restore them on exit."""
     originals = {name: vars(owner).get(name, _ABSENT) for name in replacements}
     try:
         for name, replacement in replacements.items():
@@ -27,13 +27,17 @@ def patched(owner: Any, **replacements: Any) -> Iterator[None]:
                 setattr(owner, name, original)
 
 
-def aliases(module: ModuleType, function: object, replacement: object) -> dict[str, object]:
-    """For `patched`: every name under which a module has imported a function."""
+def map_aliases(module: ModuleType, function: object, replacement: object) -> dict[str, object]:
+    """Map every name that `module` has for `function` to `replacement`, as `patched` takes it."""
     return {name: replacement for name, value in vars(module).items() if value is function}
 
 
 def import_trainer(module: str, requirement: str) -> Any:
-    """Raises UsageError, with what to install, if the module is missing."""
+    """Import a module of an optional package.
+
+    Raises:
+        UsageError: The import failed. The message says to install `requirement`.
+    """
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -41,8 +45,8 @@ def import_trainer(module: str, requirement: str) -> Any:
 
 
 class TrainerMismatchError(Exception):
-    """A trainer did not do what its adapter assumes. The message says what."""
+    """The installed trainer does not behave as our integration assumes. The message says how."""
 
 
-class LoopEnded(Exception):
-    """Leaves a trainer's loop from inside, so that it does not go on to save."""
+class LoopEnded(Exception):  # noqa: N818 (control flow, not an error)
+    """Raised inside a trainer's loop to leave it, so that the trainer skips its final save."""

@@ -1,4 +1,8 @@
-"""What a launcher needs of a trainer, and what it offers one."""
+"""The interface between a launcher (a command such as `mlx_report lora`) and a trainer.
+
+A `TrainerIntegration` parses the command line into a `TrainingJob`. The job loads the model and
+the data, and hands a `PreparedTraining` to the launcher, which is the `TrainingHost`.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,30 +22,31 @@ from mlx_report.utils.training_config import TrainingConfig
 from mlx_report.utils.weights import get_trainable_weights, save_arrays
 
 
-class Steps(Protocol):
-    """The numbers of the steps to take. They end at a stop, once all is saved."""
+class StepIterator(Protocol):
+    """Yields the numbers of the steps to run. After a stop, it saves everything and then ends."""
 
     @property
-    def done(self) -> int: ...
+    def done(self) -> int:
+        """The number of completed steps, including those before a resume."""
 
     def __iter__(self) -> Iterator[int]: ...
 
     def stop(self, reason: str) -> None:
-        """End them once the present one is done."""
+        """End the iteration after the current step."""
 
     def measure(self, step: int) -> dict[str, float]:
-        """What to add to a validation of the trainer's own, of the weights as they are."""
+        """Evaluate the current weights, and return metrics to add to the trainer's validation."""
 
 
 class LanguageModel(NamedTuple):
-    """One that can be put to the held-out rows that the settings name."""
+    """A language model in training, to evaluate on the held-out data that the settings name."""
 
     network: TrainableNetwork
     tokenizer: Any
 
 
 class VisionLanguageModel(NamedTuple):
-    """One of mlx-vlm's, with the rows that its trainer has read."""
+    """An mlx-vlm model in training, with the validation and training rows that its trainer read."""
 
     vlm: VlmModel
     valid: SplitSource
@@ -50,13 +55,15 @@ class VisionLanguageModel(NamedTuple):
 
 @dataclass(kw_only=True)
 class PreparedTraining:
-    """A trainer that has loaded all that it needs, and is about to take its first step.
+    """A trainer that has loaded its model and data, and is about to run its first step.
 
     Attributes:
-        base: For a trainer that has seen it before its adapter was added.
-        scores_its_checkpoints: A step's score is of the very weights of that step's checkpoint.
-        model_to_evaluate: For a trainer that validates by itself. It raises UsageError if no
-            verdict can be had.
+        total: The number of steps in the whole run.
+        base: The base model's fingerprint, if the trainer took it before adding the adapter.
+        scores_its_checkpoints: A step's validation score is of exactly the weights in that step's
+            checkpoint.
+        model_to_evaluate: Returns the model, for a trainer that runs its own validation. It raises
+            UsageError if the run cannot get a verdict.
     """
 
     model: Any
@@ -70,64 +77,70 @@ class PreparedTraining:
     model_to_evaluate: Callable[[], LanguageModel | VisionLanguageModel] | None = None
 
     def train(self, steps: Any) -> None:
-        """Take the `Steps`, and report to the host's reporter."""
+        """Run the steps of a `StepIterator`, and report to the host's reporter."""
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resume needs beside the weights, the optimizer and the random states."""
+        """Return the state that a resume needs besides weights, optimizer and random states."""
         raise NotImplementedError
 
     def resume(self, step: int, state: dict[str, Any]) -> None:
-        """Called just before the first step of a resume, with all else restored."""
+        """Restore the result of `state_dict`.
+
+        This is called just before the first step of a resumed run, when all else has been restored.
+        """
         raise NotImplementedError
 
     def write_files(self, folder: Path, numbered: int | None, config: dict[str, Any]) -> None:
-        """The files of one save, by default as mlx-lm writes them. `config` has no secrets."""
+        """Write the weights and the adapter config to `folder`, by default as mlx-lm does.
+
+        Args:
+            numbered: If given, also write an intermediate checkpoint with this step number.
+            config: The adapter config, with its secrets already removed.
+        """
         weights = get_trainable_weights(self.model)
-        for name in (
-            [WEIGHTS_FILE]
-            if numbered is None
-            else [WEIGHTS_FILE, format_weights_filename(numbered)]
-        ):
-            save_arrays(folder / name, weights)
+        save_arrays(folder / WEIGHTS_FILE, weights)
+        if numbered is not None:
+            save_arrays(folder / format_weights_filename(numbered), weights)
         write_json(folder / ADAPTER_CONFIG_FILE, config)
 
 
-class Host(Protocol):
-    """A launcher's run, as its trainer sees it."""
+class TrainingHost(Protocol):
+    """The services that a launcher offers to the trainer that it runs."""
 
     @property
     def reporter(self) -> TrainingCallback: ...
 
     def protect(self, training: PreparedTraining) -> None:
-        """Have it train, with best weights, checkpoints and clean stops."""
+        """Run the training with best-weight tracking, checkpoints and clean stops."""
 
     def fall_back(self, problem: str) -> TrainingCallback:
-        """Say that the trainer has to run on its own, and get the callback for that.
+        """Warn that the trainer must run unprotected, and return the callback to report to.
 
         Raises:
-            UsageError: More than plain reporting was asked for.
+            UsageError: The user asked for more than plain reporting.
         """
 
 
-AnyHost = TypeVar("AnyHost", contravariant=True)
+HostT = TypeVar("HostT", contravariant=True)
 
 
 @dataclass(frozen=True)
-class TrainingJob(Generic[AnyHost]):
-    """What a trainer is about to do.
+class TrainingJob(Generic[HostT]):
+    """A parsed training command, before its model and data are loaded.
 
     Attributes:
-        weights: The file that it saves, at the top of the adapter folder.
-        load: Loads the model and the data, and hands the host a `PreparedTraining`.
-        objective: What decides the best weights, unless the user names another metric.
-        callbacks: The trainer's own table of what `--report-to` can name.
-        rescores: It can validate its best weights again, so a resume may change the validation.
+        weights: The file that the trainer saves, at the top of the adapter folder.
+        load: Loads the model and the data, and hands a `PreparedTraining` to the host.
+        objective: The metric that selects the best weights, unless the user names another.
+        callbacks: The trainer's own callbacks for `--report-to`, by name.
+        can_revalidate: The trainer can validate its best weights again, so a resume may change
+            the validation settings.
     """
 
     training_config: TrainingConfig
     weights: Path
-    load: Callable[[AnyHost], None]
+    load: Callable[[HostT], None]
     objective: MonitoredMetric = VALIDATION_LOSS
     callbacks: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     can_revalidate: bool = False
@@ -136,20 +149,25 @@ class TrainingJob(Generic[AnyHost]):
 StartJob = Callable[[TrainingJob[Any]], object]
 
 
-def _by_adapter_path(training_config: TrainingConfig, folder: Path) -> dict[str, str]:
+def _get_adapter_path_setting(training_config: TrainingConfig, folder: Path) -> dict[str, str]:
     return {"adapter_path": str(folder)}
 
 
 @dataclass(frozen=True)
 class TrainerIntegration:
-    """A trainer's module has one as `TRAINER`, and `cli/parser.py` lists the module.
+    """The entry point of a supported trainer.
+
+    A trainer's module defines one as `TRAINER`, and `cli/parser.py` lists the module.
 
     Attributes:
-        parse: Reads a command line, on top of a resumed run's settings, and starts the job.
-        saving_in: The settings that make a run save in a folder.
+        flags: The flags that we add to the trainer's own.
+        parse: Parses a command line, on top of a resumed run's settings, and starts the job.
+        get_output_settings: Returns the settings that make a run save in the given folder.
     """
 
     training_config: type[TrainingConfig]
     flags: Flags
     parse: Callable[[list[str], dict[str, Any], StartJob], None]
-    get_output_settings: Callable[[TrainingConfig, Path], dict[str, str]] = _by_adapter_path
+    get_output_settings: Callable[[TrainingConfig, Path], dict[str, str]] = (
+        _get_adapter_path_setting
+    )

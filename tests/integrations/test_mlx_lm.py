@@ -1,4 +1,4 @@
-"""The contract with mlx-lm."""
+"""Our hooks fit the installed mlx-lm, and fall back safely if its internals change."""
 
 import shutil
 import signal
@@ -12,23 +12,23 @@ from mlx_report.cli import main
 from tests.support.processes import Job, lora
 from tests.support.tiny import same_weights
 
-DIFFERENT = "import mlx_lm.tuner.trainer as t; del t.TrainingArgs"
+REMOVE_TRAINING_ARGS = "import mlx_lm.tuner.trainer as t; del t.TrainingArgs"
 
 
-def test_the_installed_mlx_lm_has_all_that_we_stand_on():
-    from mlx_report.integrations.mlx_lm import hooks as stock
+def test_installed_mlx_lm_is_compatible():
+    from mlx_report.integrations.mlx_lm import hooks
 
-    assert stock.check_compatibility() is None
+    assert hooks.check_compatibility() is None
 
 
-def test_every_flag_of_mlx_lm_is_taken():
+def test_every_mlx_lm_flag_is_accepted():
     from mlx_lm.lora import build_parser
 
     from mlx_report.integrations.mlx_lm import settings
 
-    assert {*build_parser()._option_string_actions} < {
-        *settings.build_parser()._option_string_actions
-    }
+    mlx_lm_flags = set(build_parser()._option_string_actions)
+    our_flags = set(settings.build_parser()._option_string_actions)
+    assert mlx_lm_flags < our_flags
 
 
 def test_every_patch_is_undone(tiny_args):
@@ -42,28 +42,29 @@ def test_every_patch_is_undone(tiny_args):
     assert snapshot() == before
 
 
-def test_an_mlx_lm_with_other_insides_still_reports(tiny_args):
-    output = lora(*tiny_args, "--iters", "6", "--test", setup=DIFFERENT).output
+def test_incompatible_mlx_lm_still_reports(tiny_args):
+    output = lora(*tiny_args, "--iters", "6", "--test", setup=REMOVE_TRAINING_ARGS).output
     (run,) = find_runs()
     assert "best weights, atomic saves, clean stops, --resume and samples are unavailable" in output
-    assert (run.status, run.series("train_loss")[0].tolist()) == ("finished", [5, 6])
+    assert run.status == "finished"
+    assert run.series("train_loss")[0].tolist() == [5, 6]
     assert run.series("test_loss")[0].tolist() == [6]
-    refused = lora(*tiny_args, "--early-stop", "2", setup=DIFFERENT, code=2).output
+    refused = lora(*tiny_args, "--early-stop", "2", setup=REMOVE_TRAINING_ARGS, code=2).output
     assert "--early-stop is unavailable" in refused
 
 
 IMPORT = "from .tuner.trainer import TrainingArgs, TrainingCallback, evaluate, train\n"
-WITH_MODULE = ("lora.py", IMPORT, IMPORT + "from .tuner import trainer\n")
+IMPORT_TRAINER_MODULE = ("lora.py", IMPORT, IMPORT + "from .tuner import trainer\n")
 CALL = "    train(\n        model=model,\n"
-DOUBLED = "loss=lambda *a: (lambda ce, n: (ce * ce, n))(*trainer.default_loss(*a)),"
+SQUARED_LOSS = "loss=lambda *a: (lambda ce, n: (ce * ce, n))(*trainer.default_loss(*a)),"
 TRAINER = "tuner/trainer.py"
 # Each is a list of (file, old text, new text), and whether the protections should survive it.
 EDITS = {
     "called through its module": (
-        [WITH_MODULE, ("lora.py", CALL, "    trainer.train(model,\n")],
+        [IMPORT_TRAINER_MODULE, ("lora.py", CALL, "    trainer.train(model,\n")],
         True,
     ),
-    "a new keyword": ([WITH_MODULE, ("lora.py", CALL, CALL + DOUBLED)], True),
+    "a new keyword": ([IMPORT_TRAINER_MODULE, ("lora.py", CALL, CALL + SQUARED_LOSS)], True),
     "bound at import": (
         [("lora.py", IMPORT, IMPORT + "FIT = [train]\n"), ("lora.py", CALL, "    FIT[0](model,\n")],
         False,
@@ -80,8 +81,8 @@ EDITS = {
 }
 
 
-def with_edited_mlx_lm(edits):
-    """Setup code that puts an edited copy in place of the installed mlx-lm."""
+def make_edited_mlx_lm(edits):
+    """Make an edited copy of mlx-lm, and return setup code that imports it instead."""
     copy = shutil.copytree(Path(find_spec("mlx_lm").origin).parent, Path("edited/mlx_lm"))
     for file, old, new in edits:
         text = (copy / file).read_text()
@@ -96,16 +97,20 @@ def with_edited_mlx_lm(edits):
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_a_changed_mlx_lm_gives_its_own_weights_and_is_reported(edit, tiny_args):
+def test_edited_mlx_lm_trains_the_same_weights_and_is_reported(edit, tiny_args):
     edits, stays_protected = EDITS[edit]
-    options = {"setup": with_edited_mlx_lm(edits), "MLX_DISABLE_COMPILE": "1"}
+    options = {"setup": make_edited_mlx_lm(edits), "MLX_DISABLE_COMPILE": "1"}
     arguments = [*tiny_args, "--iters", "10", "--test"]
-    stock = Job("mlx_lm.lora", [*arguments, "--adapter-path", "stock"], **options).wait().output
+    plain_job = Job("mlx_lm.lora", [*arguments, "--adapter-path", "stock"], **options)
+    plain_output = plain_job.wait().output
     output = lora(*arguments, "--stock-validation", **options).output
     (run,) = find_runs()
-    assert same_weights("stock", "adapters") and Path("adapters/adapter_config.json").exists()
-    assert (run.status, run.series("train_loss")[0].tolist()) == ("finished", [5, 10])
-    assert f"{run.series('val_loss')[1][1]:.3f}" in stock
-    assert f"Test loss {run.series('test_loss')[1][0]:.3f}" in stock
+    assert same_weights("stock", "adapters")
+    assert Path("adapters/adapter_config.json").exists()
+    assert run.status == "finished"
+    assert run.series("train_loss")[0].tolist() == [5, 10]
+    assert f"{run.series('val_loss')[1][1]:.3f}" in plain_output
+    assert f"Test loss {run.series('test_loss')[1][0]:.3f}" in plain_output
     assert ("differs from the supported" not in output) == stays_protected
-    assert Path("adapters/best").exists() == (run.best.path is not None) == stays_protected
+    assert Path("adapters/best").exists() == stays_protected
+    assert (run.best.path is not None) == stays_protected

@@ -1,1 +1,1 @@
-"""All that we assume of mlx-lm."""
+"""The mlx-lm integration: its settings, data, models and training loop."""

@@ -1,4 +1,4 @@
-"""mlx-lm's loss, kept apart by example, with logits only where they are scored."""
+"""Compute mlx-lm's loss for each row separately, with logits only for the tokens that count."""
 
 import functools
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_report.integrations.mlx_lm.prompt_cache import (
-    LEAST_TOKENS,
+    MIN_PREFILL_TOKENS,
     PREFILL_STEP_SIZE,
     Cache,
-    for_rows,
-    new_cache,
-    settle,
-    take_in,
+    make_copyable_cache,
+    materialize_cache,
+    prefill,
+    repeat_cache,
 )
 from mlx_report.integrations.patching import import_trainer
 from mlx_report.utils.sequences import common_prefix_length
@@ -24,7 +24,13 @@ trainer = import_trainer("mlx_lm.tuner.trainer", "mlx-lm")
 
 
 class EncodedRow(NamedTuple):
-    """A row's tokens. Those after the first `masked` are learned, and a range is the answer."""
+    """A tokenized row.
+
+    Attributes:
+        masked: The number of leading tokens that the training loss excludes.
+        answer_start: The index of the answer's first token.
+        answer_end: The index after the answer's last token.
+    """
 
     tokens: list[int]
     masked: int
@@ -33,11 +39,12 @@ class EncodedRow(NamedTuple):
 
     @property
     def first_scored(self) -> int:
+        """The index of the first token whose loss is needed."""
         return max(min(self.masked, self.answer_start), 1)  # Nothing predicts token 0.
 
 
 class TokenStats(NamedTuple):
-    """Sums over some of a row's tokens."""
+    """The summed loss of some tokens, their count, and how many of them were the argmax."""
 
     nll: float
     tokens: int
@@ -45,22 +52,25 @@ class TokenStats(NamedTuple):
 
 
 class RowStats(NamedTuple):
-    """One row's."""
+    """A row's statistics over the tokens that training learns, and over its answer alone."""
 
     learned: TokenStats
     answer: TokenStats
 
 
 class BatchStats(NamedTuple):
-    """`loss` and `tokens` are mlx-lm's, which take in a padding token after each example."""
+    """The statistics of each row in a batch, with the batch's mean loss and token count.
+
+    `loss` and `tokens` are as mlx-lm computes them, with one padding token after each row.
+    """
 
     row_stats: list[RowStats]
     loss: float
     tokens: int
 
 
-class _Start(NamedTuple):
-    """What the first `length` tokens of every row come to. `scores` are as `_scores` gives them."""
+class _SharedPrefix(NamedTuple):
+    """The cache and the `_score_tokens` result for the first `length` tokens of every row."""
 
     cache: Cache
     length: int
@@ -68,99 +78,122 @@ class _Start(NamedTuple):
 
 
 class LossCalculator:
-    """Scores batches of these rows, while the network's weights stay as they are.
+    """Computes per-row losses in batches. The network's weights must not change meanwhile.
 
     Args:
-        limit: The length limit, past which mlx-lm adds no padding.
-        at_once: How many tokens before the answer go through the network in one pass.
-        single_pass: In one pass over mlx-lm's own batch, which gives its very roundings.
+        rows: All the rows that will be scored, from which the shared prefix is found.
+        max_length: The length limit, past which mlx-lm adds no padding.
+        prefill_step: How many tokens before the answer go through the network in one pass.
+        single_pass: Run one pass over a batch padded by mlx-lm, which gives exactly its rounding.
     """
 
     def __init__(
         self,
         network: Any,
         rows: Sequence[EncodedRow],
-        limit: int,
-        at_once: int = PREFILL_STEP_SIZE,
+        max_length: int,
+        prefill_step: int = PREFILL_STEP_SIZE,
         *,
         single_pass: bool = False,
     ) -> None:
-        self._network, self._rows, self._limit, self._single_pass = (
-            network,
-            rows,
-            limit,
-            single_pass,
-        )
-        self._at_once = at_once
+        self._network = network
+        self._rows = rows
+        self._max_length = max_length
+        self._prefill_step = prefill_step
+        self._single_pass = single_pass
 
     @functools.cached_property
-    def _start(self) -> _Start | None:
-        """None if the rows have to be scored the plain way."""
-        rows = self._rows
-        if self._single_pass or (cache := new_cache(self._network)) is None:
+    def _shared_prefix(self) -> _SharedPrefix | None:
+        """The prefix that all rows share, run once. None if no cache can be used."""
+        if self._single_pass:
             return None
-        length = min(
-            common_prefix_length(*(row.tokens for row in rows)), *(r.answer_start for r in rows)
-        )
-        length = length - 1 if length > LEAST_TOKENS else 0  # Its last target is shared too.
-        tokens, scores = mx.array([rows[0].tokens[: length + 1]]), np.zeros((2, 1, length))
-        if min(row.first_scored for row in rows) > length:
-            take_in(self._network, tokens[:, :-1], cache, self._at_once)
-            return _Start(cache, length, scores)
-        for at in range(0, length, self._at_once):
-            part = tokens[:, at : at + self._at_once + 1]
-            scores[..., at : at + self._at_once] = _scores(self._network, part, cache=cache)
-            settle(cache)
-        return _Start(cache, length, scores)
+        cache = make_copyable_cache(self._network)
+        if cache is None:
+            return None
+        rows = self._rows
+        step = self._prefill_step
+        shared_length = common_prefix_length(*(row.tokens for row in rows))
+        shared_length = min(shared_length, *(row.answer_start for row in rows))
+        # One token less, so that the prefix's last target is shared too.
+        length = shared_length - 1 if shared_length > MIN_PREFILL_TOKENS else 0
+        tokens = mx.array([rows[0].tokens[: length + 1]])
+        scores = np.zeros((2, 1, length))
+        if min(row.first_scored for row in rows) > length:  # No row needs the prefix's losses.
+            prefill(self._network, tokens[:, :-1], cache, step)
+        else:
+            for start in range(0, length, step):
+                chunk = tokens[:, start : start + step + 1]
+                scores[..., start : start + step] = _score_tokens(self._network, chunk, cache=cache)
+                materialize_cache(cache)
+        return _SharedPrefix(cache=cache, length=length, scores=scores)
 
     def run_batch(self, rows: Sequence[EncodedRow]) -> BatchStats:
-        tokens = self._tokens_of(rows)
-        scores = np.zeros((2, len(rows), tokens.shape[1]))  # by the place of the token predicted
-        start, skipped = self._start, min(row.first_scored for row in rows) - 1
-        if start is None or max(start.length, skipped) < LEAST_TOKENS:
-            scores[..., 1:] = _scores(self._network, tokens)
-        else:
-            cache, skipped = for_rows(start.cache, len(rows)), max(skipped, start.length)
-            take_in(self._network, tokens[:, start.length : skipped], cache, self._at_once)
-            scores[..., 1 : start.length + 1] = start.scores
-            if skipped + 1 < tokens.shape[1]:
-                scores[..., skipped + 1 :] = _scores(
-                    self._network, tokens[:, skipped:], cache=cache
-                )
-        row_stats, with_padding = [], []
-        for own, row in zip(scores.swapaxes(0, 1), rows, strict=True):
-            first, length = max(row.masked, 1), len(row.tokens)
-            answer = _tally(own[:, row.answer_start : row.answer_end])
-            row_stats.append(RowStats(_tally(own[:, first:length]), answer))
-            with_padding.append(_tally(own[:, first : length + 1]))
-        count = sum(each.tokens for each in with_padding)
-        return BatchStats(row_stats, sum(each.nll for each in with_padding) / max(count, 1), count)
+        """Compute the loss and token accuracy of each row, and the batch's mean loss."""
+        row_stats = []
+        padded_stats = []
+        for scores, row in zip(self._score_batch(rows).swapaxes(0, 1), rows, strict=True):
+            first = max(row.masked, 1)
+            length = len(row.tokens)
+            learned = _sum_scores(scores[:, first:length])
+            answer = _sum_scores(scores[:, row.answer_start : row.answer_end])
+            row_stats.append(RowStats(learned=learned, answer=answer))
+            padded_stats.append(_sum_scores(scores[:, first : length + 1]))
+        token_count = sum(stats.tokens for stats in padded_stats)
+        mean_loss = sum(stats.nll for stats in padded_stats) / max(token_count, 1)
+        return BatchStats(row_stats=row_stats, loss=mean_loss, tokens=token_count)
 
-    def _tokens_of(self, rows: Sequence[EncodedRow]) -> mx.array:
+    def _score_batch(self, rows: Sequence[EncodedRow]) -> Any:
+        """Return scores as `_score_tokens` does, but indexed by the predicted token's position.
+
+        Positions that no row needs may be left at 0.
+        """
+        tokens = self._pad_tokens(rows)
+        scores = np.zeros((2, len(rows), tokens.shape[1]))
+        prefix = self._shared_prefix
+        skipped = min(row.first_scored for row in rows) - 1
+        if prefix is None or max(prefix.length, skipped) < MIN_PREFILL_TOKENS:
+            scores[..., 1:] = _score_tokens(self._network, tokens)
+            return scores
+        cache = repeat_cache(prefix.cache, len(rows))
+        skipped = max(skipped, prefix.length)
+        prefill(self._network, tokens[:, prefix.length : skipped], cache, self._prefill_step)
+        scores[..., 1 : prefix.length + 1] = prefix.scores
+        if skipped + 1 < tokens.shape[1]:
+            remaining = tokens[:, skipped:]
+            scores[..., skipped + 1 :] = _score_tokens(self._network, remaining, cache=cache)
+        return scores
+
+    def _pad_tokens(self, rows: Sequence[EncodedRow]) -> mx.array:
         if self._single_pass:
-            return padded(rows, self._limit)[0]
-        width = min(max(len(row.tokens) for row in rows) + 1, self._limit)
+            return pad_batch(rows, self._max_length)[0]
+        width = min(max(len(row.tokens) for row in rows) + 1, self._max_length)
         return mx.array([row.tokens + [0] * (width - len(row.tokens)) for row in rows])
 
 
-def _scores(network: Any, tokens: mx.array, **options: Any) -> Any:
-    """For each token but the first: its loss, and whether it was the likeliest."""
-    logits, targets = network(tokens[:, :-1], **options), tokens[:, 1:]
+def _score_tokens(network: Any, tokens: mx.array, **options: Any) -> Any:
+    """Return the loss of each token after the first, and whether it was the argmax.
+
+    Returns:
+        A NumPy array of shape (2, rows, length - 1): first the losses, then the argmax flags.
+    """
+    logits = network(tokens[:, :-1], **options)
+    targets = tokens[:, 1:]
     is_correct = logits.argmax(axis=-1) == targets
-    mx.eval(is_correct)  # First, so that the loss can have the logits' memory.
+    mx.eval(is_correct)  # This comes first, so that the loss can reuse the logits' memory.
     losses = nn.losses.cross_entropy(logits, targets).astype(mx.float32)
     del logits
     return np.array([np.array(losses), np.array(is_correct)])
 
 
-def _tally(scores: Any) -> TokenStats:
+def _sum_scores(scores: Any) -> TokenStats:
+    """Add up a slice of one row's losses and argmax flags."""
     losses, is_correct = scores
-    return TokenStats(float(losses.sum()), len(losses), int(is_correct.sum()))
+    return TokenStats(nll=float(losses.sum()), tokens=len(losses), correct=int(is_correct.sum()))
 
 
-def padded(rows: Sequence[EncodedRow], limit: int) -> tuple[mx.array, mx.array]:
-    """One batch, as mlx-lm pads it. The rows must come shortest first, and fit the limit."""
+def pad_batch(rows: Sequence[EncodedRow], max_length: int) -> tuple[mx.array, mx.array]:
+    """Pad rows into one batch as mlx-lm does. They must come shortest first, and fit the limit."""
     # A single batch needs no shuffle, so this draws nothing from NumPy's generator.
     pairs = [(row.tokens, row.masked) for row in rows]
-    batch: tuple[mx.array, mx.array] = next(trainer.iterate_batches(pairs, len(pairs), limit))
+    batch: tuple[mx.array, mx.array] = next(trainer.iterate_batches(pairs, len(pairs), max_length))
     return batch

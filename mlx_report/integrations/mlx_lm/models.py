@@ -1,7 +1,4 @@
-"""A language model that a trainer is about to train.
-
-Loading and running models, all through mlx-lm.
-"""
+"""Load models with mlx-lm, and switch a model that is in training to evaluation."""
 
 import contextlib
 import datetime
@@ -24,22 +21,21 @@ from mlx_report.utils.messages import UsageError, describe_error
 utils = import_trainer("mlx_lm.utils", "mlx-lm")
 tuner = import_trainer("mlx_lm.tuner.utils", "mlx-lm")
 
-_TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
-_ONE_DAY = datetime.datetime(2026, 1, 1)
+_STRFTIME_NOW_CALL = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
+_FIXED_DATE = datetime.datetime(2026, 1, 1)
 
 
 @dataclass
 class ModelBundle:
-    """A model in memory. `source` is its folder, or its name on the Hub."""
+    """A loaded model with its tokenizer and config. `source` is its folder or its Hub name."""
 
     source: str
-
     network: Any
     tokenizer: Any
     config: dict[str, Any]
 
     def add_adapter(self, weights: Weights) -> None:
-        """Raises UsageError."""
+        """Load an adapter into the network, or raise UsageError if mlx-lm cannot."""
         with weights.as_adapter_folder() as folder:
             try:
                 tuner.load_adapters(self.network, str(folder)).eval()
@@ -51,61 +47,76 @@ class ModelBundle:
             mx.eval([adapted.get(name) for name in mx.load(str(folder / WEIGHTS_FILE))])
 
     def log_probabilities(self, prompt: list[int], answer: list[int]) -> mx.array:
-        """Of every token, at each place in the answer and at its end."""
+        """Return log-probabilities over the vocabulary, at each answer token and after the last."""
         logits = self.network(mx.array([prompt + answer]))[0, len(prompt) - 1 :].astype(mx.float32)
         return logits - mx.logsumexp(logits, axis=-1, keepdims=True)
 
 
 @contextlib.contextmanager
 def open_model(name: str, *, trusted: bool, lazy: bool = False) -> Iterator[ModelBundle]:
-    """A folder or a Hugging Face name. Its memory is freed afterwards. Raises UsageError."""
+    """Load a model from a folder or the Hub for a `with` block, and free its memory on exit.
+
+    Args:
+        trusted: Allow the model's own code to run.
+        lazy: Read the weights only when they are used.
+
+    Raises:
+        UsageError: mlx-lm cannot load the model.
+    """
     try:
-        model = ModelBundle(
+        network, tokenizer, config = utils.load(
             name,
-            *utils.load(
-                name,
-                tokenizer_config={"trust_remote_code": trusted},
-                lazy=lazy,
-                return_config=True,
-                trust_remote_code=trusted,
-            ),
+            tokenizer_config={"trust_remote_code": trusted},
+            lazy=lazy,
+            return_config=True,
+            trust_remote_code=trusted,
         )
     except (OSError, RuntimeError, ValueError) as error:
         raise UsageError(f"mlx-lm cannot load {name}: {describe_error(error)}") from error
-    _stop_the_calendar(model.tokenizer)
-    wired = utils.maybe_set_recommended_wired_limit()  # or macOS would page the weights out
+    model = ModelBundle(source=name, network=network, tokenizer=tokenizer, config=config)
+    del network  # A second reference would keep the weights in memory.
+    _freeze_template_date(tokenizer)
+    # Without a wired limit, macOS would page the weights out.
+    previous_wired_limit = utils.maybe_set_recommended_wired_limit()
     try:
         yield model
     finally:
-        if wired is not None:
-            mx.set_wired_limit(wired)
+        if previous_wired_limit is not None:
+            mx.set_wired_limit(previous_wired_limit)
         model.network = None
         gc.collect()
         mx.clear_cache()
 
 
-def _stop_the_calendar(tokenizer: Any) -> None:
-    """Some templates print the date, and scores of different days are to be of the same tokens."""
+def _freeze_template_date(tokenizer: Any) -> None:
+    """Make a chat template that prints the date use a fixed one, so scores compare across days."""
     template = tokenizer.chat_template
-    if isinstance(template, str) and _TODAY.search(template):
-        dated = _TODAY.sub(lambda call: json.dumps(_ONE_DAY.strftime(call[2])), template)
+    if isinstance(template, str) and _STRFTIME_NOW_CALL.search(template):
+        dated = _STRFTIME_NOW_CALL.sub(
+            lambda call: json.dumps(_FIXED_DATE.strftime(call[2])), template
+        )
         render = tokenizer.apply_chat_template
         tokenizer.apply_chat_template = functools.partial(render, chat_template=dated)
 
 
 class TrainableNetwork:
-    """Make it before gradient checkpointing is turned on, which changes the layers' class."""
+    """A language model in training, which can be switched to evaluation temporarily.
+
+    Create it before gradient checkpointing is turned on, since that patches the layers' class.
+    """
 
     def __init__(self, model: Any) -> None:
-        self.model, self._layer = model, type(model.layers[0])
-        self._plain_call = self._layer.__call__
+        self.model = model
+        self._layer_class = type(model.layers[0])
+        self._original_call = self._layer_class.__call__
 
     def without_checkpointing(self) -> contextlib.AbstractContextManager[None]:
-        return patched(self._layer, __call__=self._plain_call)
+        """Remove mlx-lm's gradient checkpointing from the layers, for a `with` block."""
+        return patched(self._layer_class, __call__=self._original_call)
 
     @contextlib.contextmanager
     def eval_mode(self) -> Iterator[None]:
-        """Without dropout, and without gradient checkpointing, which no cache gets through."""
+        """Turn off dropout and gradient checkpointing, which breaks caches, for a `with` block."""
         was_training = self.model.training
         self.model.eval()
         try:

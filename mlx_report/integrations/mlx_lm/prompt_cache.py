@@ -1,4 +1,4 @@
-"""Tokens that many rows begin with, run through a model once."""
+"""Fill and copy mlx-lm's prompt caches, so that a prefix that many rows share is run only once."""
 
 import copy
 from typing import Any
@@ -10,32 +10,35 @@ from mlx_report.integrations.patching import import_trainer
 
 caches = import_trainer("mlx_lm.models.cache", "mlx-lm")
 
-Cache = list[Any]  # one of mlx-lm's for each layer
-LEAST_TOKENS = 8  # that are worth a pass of their own
-PREFILL_STEP_SIZE = 256  # tokens of a row in one pass
+Cache = list[Any]  # one of mlx-lm's cache objects for each layer
+MIN_PREFILL_TOKENS = 8  # A shorter prefix is not worth a forward pass of its own.
+PREFILL_STEP_SIZE = 256  # the most tokens of a row in one forward pass
 
 
-def new_cache(network: Any) -> Cache | None:
-    """None unless all its layers keep caches of which we know that they can be copied."""
+def make_copyable_cache(network: Any) -> Cache | None:
+    """Return an empty cache, or None if a layer's cache is not of a type that we can copy."""
     cache: Cache = caches.make_prompt_cache(network)
     return cache if all(map(_can_be_copied, cache)) else None
 
 
-def take_in(network: Any, tokens: mx.array, cache: Cache, at_once: int = PREFILL_STEP_SIZE) -> None:
-    """Add them to the cache. MLX is lazy, so the logits that nobody asks for are never computed."""
-    for start in range(0, tokens.shape[1], at_once):
-        network(tokens[:, start : start + at_once], cache=cache)
-        settle(cache)
+def prefill(
+    network: Any, tokens: mx.array, cache: Cache, step_size: int = PREFILL_STEP_SIZE
+) -> None:
+    """Add tokens to the cache. MLX is lazy, so their unused logits are never computed."""
+    for start in range(0, tokens.shape[1], step_size):
+        network(tokens[:, start : start + step_size], cache=cache)
+        materialize_cache(cache)
 
 
-def settle(cache: Cache) -> None:
+def materialize_cache(cache: Cache) -> None:
+    """Make MLX compute the cache's lazy arrays now."""
     states = tree_flatten([layer.state for layer in cache])
     mx.eval([value for _, value in states if isinstance(value, mx.array)])
 
 
-def for_rows(cache: Cache, rows: int) -> Cache:
-    """A copy of one row's cache, for a batch."""
-    return [_repeated(layer, rows) for layer in cache]
+def repeat_cache(cache: Cache, batch_size: int) -> Cache:
+    """Return a copy of a one-row cache, repeated for each row of a batch."""
+    return [_repeat_layer_cache(layer, batch_size) for layer in cache]
 
 
 def _can_be_copied(layer: Any) -> bool:
@@ -44,13 +47,13 @@ def _can_be_copied(layer: Any) -> bool:
     return type(layer) in (caches.KVCache, caches.RotatingKVCache, caches.ArraysCache)
 
 
-def _repeated(layer: Any, rows: int) -> Any:
+def _repeat_layer_cache(layer: Any, batch_size: int) -> Any:
     if type(layer) is caches.CacheList:
-        return caches.CacheList(*for_rows(layer.caches, rows))
+        return caches.CacheList(*repeat_cache(layer.caches, batch_size))
 
-    def repeated(value: Any) -> Any:
-        return mx.repeat(value, rows, axis=0) if isinstance(value, mx.array) else value
+    def repeat(value: Any) -> Any:
+        return mx.repeat(value, batch_size, axis=0) if isinstance(value, mx.array) else value
 
-    twin = copy.copy(layer)
-    twin.state = tree_map(repeated, layer.state)
-    return twin
+    repeated = copy.copy(layer)
+    repeated.state = tree_map(repeat, layer.state)
+    return repeated

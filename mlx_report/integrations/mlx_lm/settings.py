@@ -1,6 +1,6 @@
-"""A fine-tune's settings: flags or keywords, then YAML, then mlx-lm's defaults.
+"""Build an mlx-lm fine-tune's config from flags or keywords, then YAML, then mlx-lm's defaults.
 
-Settings in a YAML file, as people really save them.
+YAML files are accepted as people really save them: with a BOM, in UTF-16, or with quoted numbers.
 """
 
 import argparse
@@ -14,9 +14,9 @@ from mlx_report.analysis.findings.data_problems import DataProblem
 from mlx_report.integrations.flags import (
     SECTIONS,
     add_flags,
-    flags_of,
-    unknown_in_section,
-    unknown_name,
+    describe_unknown_section_keys,
+    describe_unknown_setting,
+    get_launcher_flags,
 )
 from mlx_report.integrations.mlx_lm import hooks
 from mlx_report.utils.messages import UsageError
@@ -25,18 +25,93 @@ from mlx_report.utils.training_config import Role, TrainingConfig, to_setting_na
 
 EXAMPLE = "mlx_report.lora --model MODEL --train --data DIR --report-to tensorboard --early-stop 3"
 
-FLAGS = flags_of("lora")
+FLAGS = get_launcher_flags("lora")
 
-_OURS = {to_setting_name(flag) for flag in FLAGS} - {"report_to", "project_name"}
+# The settings that we add to mlx-lm's. It has the other two flags itself.
+_ADDED_SETTINGS = {to_setting_name(flag) for flag in FLAGS} - {"report_to", "project_name"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoraTrainingConfig(TrainingConfig):
+    """The config of an mlx-lm fine-tune, with mlx-lm's defaults filled in.
+
+    Attributes:
+        problems: Warnings about settings in the YAML file that will not have the intended effect.
+    """
+
+    problems: list[DataProblem] = dataclasses.field(default_factory=list)
+
+    @property
+    def known_steps(self) -> int:
+        return self.iters
+
+    def with_changes(self, **changes: Any) -> Self:
+        """Return a copy with some settings changed, and the same problems."""
+        return dataclasses.replace(super().with_changes(**changes), problems=self.problems)
+
+    def to_mlx_lm_args(self) -> dict[str, Any]:
+        """Return only mlx-lm's own settings, since it saves them all in `adapter_config.json`."""
+        args = {name: value for name, value in self.values.items() if name not in _ADDED_SETTINGS}
+        if isinstance(self.report_to, list | tuple):
+            args["report_to"] = ",".join(name for name in self.report_to if isinstance(name, str))
+        elif not isinstance(self.report_to, str):
+            args["report_to"] = None
+        return args
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """Return the parser of `mlx_lm.lora`, with our flags added."""
+    parser = hooks.build_parser()
+    add_flags(parser, FLAGS, EXAMPLE)
+    return parser
+
+
+def config_from_flags(argv: list[str], stored: dict[str, Any] | None = None) -> LoraTrainingConfig:
+    """Build the config from a command line.
+
+    Args:
+        stored: The settings of a run that is being resumed. Flags override them.
+    """
+    parser = build_parser()
+    # Either --iters or --epochs overrides both of the stored values.
+    defaults = (stored or {}) | {"iters": None, "epochs": None}
+    parser.set_defaults(**defaults)
+    arguments = vars(parser.parse_args(argv))
+    if stored and arguments["iters"] is None and arguments["epochs"] is None:
+        arguments["iters"] = stored["iters"]
+    return _complete_config(arguments, parser)
+
+
+def config_from_keywords(keywords: dict[str, Any]) -> LoraTrainingConfig:
+    """Build the config from the keyword arguments of `fine_tune`. `train` defaults to True."""
+    parser = build_parser()
+    arguments = vars(parser.parse_args([]))
+    actions = _get_actions(parser)
+    known_names = _list_known_settings(parser)
+    for name, value in keywords.items():
+        if name not in known_names:
+            raise UsageError(describe_unknown_setting(name, known_names))
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if name in actions and name != "report_to" and value is not None:
+            value = _convert_like_flag(actions[name], value)
+        arguments[name] = value
+    if arguments["train"] is None:
+        arguments["train"] = True
+    return _complete_config(arguments, parser)
 
 
 def read_yaml(name: str) -> dict[str, Any]:
-    """Raises UsageError if the file cannot be read, or holds no mapping."""
+    """Read the settings in a YAML file.
+
+    Raises:
+        UsageError: The file cannot be read, or does not hold a mapping.
+    """
     import yaml
 
     try:
         text = decode_text(Path(name).read_bytes()).replace("\xa0", " ").rstrip("\x1a\0")
-        settings = yaml.load(text, hooks.yaml_loader()) or {}
+        settings = yaml.load(text, hooks.get_yaml_loader()) or {}
     except OSError as error:
         raise UsageError(f"cannot read {name}: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -50,164 +125,135 @@ def read_yaml(name: str) -> dict[str, Any]:
     return settings
 
 
-def with_numbers(value: Any) -> Any:
-    """Read numbers that were saved in quotes."""
-    if isinstance(value, dict):
-        return {key: with_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [with_numbers(item) for item in value]
-    if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d*)?([eE][-+]?\d+)?", value):
-        return int(value) if value.isdecimal() else float(value)
-    return value
+def _complete_config(
+    arguments: dict[str, Any], parser: argparse.ArgumentParser
+) -> LoraTrainingConfig:
+    """Fill in the arguments that are None from the YAML file, and then from mlx-lm's defaults.
 
-
-def as_flag_would(action: argparse.Action, value: Any) -> Any:
-    """Give a value the type that its flag would. Raises UsageError if the flag would refuse it."""
-    if isinstance(action, argparse._AppendAction) or action.dest == "report_to":
-        items = value if isinstance(value, list | tuple) else [value]
-        return [str(item) for item in items if item is not False]
-    problem = UsageError(f"{action.dest} cannot be {value!r}")
-    if action.nargs == 0:
-        if str(value).lower() not in ("true", "false", "1", "0"):
-            raise problem
-        return str(value).lower() in ("true", "1")
-    if isinstance(value, dict | list | bool):
-        raise problem
-    if action.type is int and isinstance(value, float) and value.is_integer():
-        value = int(value)
-    try:
-        value = action.type(str(value)) if callable(action.type) else str(value)
-    except (ValueError, argparse.ArgumentTypeError) as error:
-        raise problem from error
-    if action.choices and str(value).lower() not in action.choices:
-        raise UsageError(f"{problem}; choose from {', '.join(action.choices)}")
-    return value.lower() if action.choices else value
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LoraTrainingConfig(TrainingConfig):
-    """With mlx-lm's defaults filled in.
-
-    Attributes:
-        problems: What in the YAML file will not do what was meant.
+    Raises:
+        UsageError: A value cannot be used.
     """
-
-    problems: list[DataProblem] = dataclasses.field(default_factory=list)
-
-    @property
-    def known_steps(self) -> int:
-        return self.iters
-
-    def with_changes(self, **changes: Any) -> Self:
-        return dataclasses.replace(super().with_changes(**changes), problems=self.problems)
-
-    def to_mlx_lm_args(self) -> dict[str, Any]:
-        """Without ours, since mlx-lm writes all that it is given into `adapter_config.json`."""
-        theirs = {name: value for name, value in self.values.items() if name not in _OURS}
-        if isinstance(self.report_to, list | tuple):
-            theirs["report_to"] = ",".join(n for n in self.report_to if isinstance(n, str))
-        elif not isinstance(self.report_to, str):
-            theirs["report_to"] = None
-        return theirs
-
-
-def build_parser() -> argparse.ArgumentParser:
-    parser = hooks.build_parser()
-    add_flags(parser, FLAGS, EXAMPLE)
-    return parser
-
-
-def config_from_flags(argv: list[str], stored: dict[str, Any] | None = None) -> LoraTrainingConfig:
-    """`stored` are the settings of a run that is being resumed, which flags override."""
-    parser = build_parser()
-    lengths = {"iters": None, "epochs": None}  # Either flag overrides both of the stored ones.
-    parser.set_defaults(**(stored or {}) | lengths)
-    given = vars(parser.parse_args(argv))
-    if stored and given["iters"] is None and given["epochs"] is None:
-        given["iters"] = stored["iters"]
-    return completed(given, parser)
-
-
-def config_from_keywords(keywords: dict[str, Any]) -> LoraTrainingConfig:
-    """As `fine_tune` takes them. It trains unless it is told only to test."""
-    parser = build_parser()
-    values, actions = vars(parser.parse_args([])), _actions(parser)
-    for name, value in keywords.items():
-        if name not in _known(parser):
-            raise UsageError(unknown_name(name, _known(parser)))
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        is_plain = name in actions and name != "report_to" and value is not None
-        values[name] = as_flag_would(actions[name], value) if is_plain else value
-    if values["train"] is None:
-        values["train"] = True
-    return completed(values, parser)
-
-
-def completed(given: dict[str, Any], parser: argparse.ArgumentParser) -> LoraTrainingConfig:
-    """Fill in what was not given. Raises UsageError for a value that cannot be used."""
-    if given["iters"] is not None and given["epochs"] is not None:
+    if arguments["iters"] is not None and arguments["epochs"] is not None:
         raise UsageError("give --iters or --epochs, not both")
-    from_file = read_yaml(given["config"]) if given["config"] else {}
-    from_file = {name: value for name, value in from_file.items() if given.get(name) is None}
-    values, warnings = given | from_file, []
-    if from_file.get("epochs") and values["iters"] is not None:
-        values["epochs"] = from_file["epochs"] = None
+    yaml_file = arguments["config"]
+    yaml_values = read_yaml(yaml_file) if yaml_file else {}
+    yaml_values = {key: value for key, value in yaml_values.items() if arguments.get(key) is None}
+    values = arguments | yaml_values
+    warnings = []
+    if yaml_values.get("epochs") and values["iters"] is not None:
+        values["epochs"] = None
+        yaml_values["epochs"] = None
         warnings.append("epochs has no effect, since iters is set")
-    values |= {name: v for name, v in hooks.defaults().items() if values.get(name) is None}
-    for name in [name for name, value in from_file.items() if value is not None]:
-        values[name] = _from_yaml(name, values, parser, warnings)
-    problems = [DataProblem("setting", given["config"], [], warning) for warning in warnings]
-    problems += [
-        DataProblem("setting", given["config"] or section, [], warning)
-        for section in SECTIONS
-        for warning in unknown_in_section(section, values[section])
-    ]
-    if values["adapter_path"].startswith("~"):  # No shell has seen it, if it came from YAML.
+    for name, default in hooks.get_defaults().items():
+        if values.get(name) is None:
+            values[name] = default
+    for name, value in yaml_values.items():
+        if value is not None:
+            values[name] = _convert_yaml_setting(name, values, parser, warnings)
+
+    problems = [make_setting_problem(yaml_file, warning) for warning in warnings]
+    for section in SECTIONS:
+        for warning in describe_unknown_section_keys(section, values[section]):
+            problems.append(make_setting_problem(yaml_file or section, warning))
+    if values["adapter_path"].startswith("~"):  # No shell has expanded it, if it came from YAML.
         values["adapter_path"] = str(Path(values["adapter_path"]).expanduser())
     return dataclasses.replace(LoraTrainingConfig.from_values(values), problems=problems)
 
 
-def _from_yaml(
+def make_setting_problem(origin: str, message: str, kind: str = "setting") -> DataProblem:
+    """Return a warning about a setting. `origin` is its file, or else its name."""
+    return DataProblem(kind=kind, file=origin, lines=[], description=message)
+
+
+def _convert_yaml_setting(
     name: str, values: dict[str, Any], parser: argparse.ArgumentParser, warnings: list[str]
 ) -> Any:
-    """Whatever mlx-lm would pass over costs a warning at most."""
-    value, action = values[name], _actions(parser).get(name)
-    if name not in _known(parser):
-        warnings.append(unknown_name(name, _known(parser)))
+    """Return a YAML setting's value with the right type, and append to `warnings` if it is odd.
+
+    A value that mlx-lm would ignore causes only a warning. Other bad values raise UsageError.
+    """
+    value = values[name]
+    known_names = _list_known_settings(parser)
+    if name not in known_names:
+        warnings.append(describe_unknown_setting(name, known_names))
+    action = _get_actions(parser).get(name)
     if action is None:
-        return with_numbers(value) if name in SECTIONS else value
-    if action.nargs == 0 and name not in _OURS:
+        return _parse_quoted_numbers(value) if name in SECTIONS else value
+    if action.nargs == 0 and name not in _ADDED_SETTINGS:
         if value and str(value).lower() in ("false", "no", "off", "0", "none"):
             warnings.append(
                 f'stock mlx-lm reads {name}: "{value}" as true, since it is in quotes, and so does '
                 "this run. Remove the quotes to turn it off"
             )
         return bool(value)
-    if name in _OURS and not value:
+    if name in _ADDED_SETTINGS and not value:
         return None
     try:
-        return as_flag_would(action, value)
+        return _convert_like_flag(action, value)
     except UsageError as error:
-        if name not in _OURS and _is_used(name, values):
+        if name not in _ADDED_SETTINGS and _is_used_by_mlx_lm(name, values):
             raise UsageError(f"{values['config']}: {error}") from error
         warnings.append(f"{error}, so it has no effect")
-        return hooks.defaults().get(name)
+        return hooks.get_defaults().get(name)
 
 
-def _is_used(name: str, values: dict[str, Any]) -> bool:
-    used = {
+def _parse_quoted_numbers(value: Any) -> Any:
+    """Convert the strings that hold numbers, anywhere in nested lists and dicts, to numbers."""
+    if isinstance(value, dict):
+        return {key: _parse_quoted_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_parse_quoted_numbers(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d*)?([eE][-+]?\d+)?", value):
+        return int(value) if value.isdecimal() else float(value)
+    return value
+
+
+def _convert_like_flag(action: argparse.Action, value: Any) -> Any:
+    """Convert a value as its flag would, or raise UsageError if the flag would reject it."""
+    if isinstance(action, argparse._AppendAction) or action.dest == "report_to":
+        items = value if isinstance(value, list | tuple) else [value]
+        return [str(item) for item in items if item is not False]
+    problem = f"{action.dest} cannot be {value!r}"
+    if action.nargs == 0:
+        if str(value).lower() not in ("true", "false", "1", "0"):
+            raise UsageError(problem)
+        return str(value).lower() in ("true", "1")
+    if isinstance(value, dict | list | bool):
+        raise UsageError(problem)
+    if action.type is int and isinstance(value, float) and value.is_integer():
+        value = int(value)
+    try:
+        value = action.type(str(value)) if callable(action.type) else str(value)
+    except (ValueError, argparse.ArgumentTypeError) as error:
+        raise UsageError(problem) from error
+    if not action.choices:
+        return value
+    if str(value).lower() not in action.choices:
+        raise UsageError(f"{problem}; choose from {', '.join(action.choices)}")
+    return value.lower()
+
+
+def _is_used_by_mlx_lm(name: str, values: dict[str, Any]) -> bool:
+    """Return whether mlx-lm would use a setting, given the other settings."""
+    conditions = {
         "test_batches": values["test"],
         "data": not values.get("hf_dataset"),
         "learning_rate": not values["lr_schedule"],
         "project_name": values["report_to"],
         "clear_cache_threshold": False,
     }
-    return bool(used.get(name, True))
+    return bool(conditions.get(name, True))
 
 
-def _actions(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
+def _get_actions(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
+    """Return the parser's actions by setting name."""
     return {action.dest: action for action in parser._actions if action.dest != "help"}
 
 
-def _known(parser: argparse.ArgumentParser) -> list[str]:
-    return [*_actions(parser), *hooks.defaults(), *TrainingConfig.names_with_role(Role.EXAMPLES)]
+def _list_known_settings(parser: argparse.ArgumentParser) -> list[str]:
+    """Return the names of all settings, including those that have no flag."""
+    return [
+        *_get_actions(parser),
+        *hooks.get_defaults(),
+        *TrainingConfig.names_with_role(Role.EXAMPLES),
+    ]

@@ -1,8 +1,8 @@
-"""mlx-lm's `train`, made to take its steps one at a time.
+"""Drive mlx-lm's `train` function one step at a time.
 
-It does the steps and nothing else: it is told to report each one, and never to validate or save.
-Its iteration counter cannot start anywhere but 1, so whatever depends on the count happens between
-steps, in the iterator that feeds it batches.
+`train` only runs the steps: it is told to report each one, and never to validate or save. Its
+iteration counter always starts at 1, so whatever depends on the count happens between steps, in the
+iterator that feeds it batches.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
-from mlx_report.integrations.mlx_lm.losses import BatchStats, EncodedRow, padded
+from mlx_report.integrations.mlx_lm.losses import BatchStats, EncodedRow, pad_batch
 from mlx_report.integrations.mlx_lm.models import TrainableNetwork
 from mlx_report.integrations.patching import LoopEnded, TrainerMismatchError, import_trainer
 from mlx_report.runs.base_model import BaseFingerprint
@@ -21,7 +21,8 @@ from mlx_report.utils.training_callback import TrainingCallback
 
 trainer = import_trainer("mlx_lm.tuner.trainer", "mlx-lm")
 
-PARAMETERS = {
+# The names that we use in `mlx_lm.tuner.trainer`, each with the parameters that we rely on.
+EXPECTED_PARAMETERS = {
     "train": "model optimizer train_dataset val_dataset args iterate_batches training_callback",
     "evaluate": "model dataset batch_size num_batches max_seq_length loss iterate_batches",
     "iterate_batches": "dataset batch_size max_seq_length loop comm_group",
@@ -29,72 +30,83 @@ PARAMETERS = {
     "TrainUI": "",
     "rprint": "",
 }
-_STEP_KEYS = {"train_loss", "trained_tokens", "iterations_per_second"}
+_REQUIRED_REPORT_KEYS = {"train_loss", "trained_tokens", "iterations_per_second"}
 
 
 def has_targets(batch: Any) -> bool:
-    """Whether its loss counts any token of a batch. Each row has the range that counts."""
+    """Return whether any token counts for the loss, in a batch of tokens and per-row ranges."""
     tokens, ranges = batch
     return any(max(first, 1) <= min(last, tokens.shape[1] - 1) for first, last in ranges.tolist())
 
 
-def sparing_empty_batches(evaluate: Callable[..., Any], named: dict[str, Any]) -> dict[str, Any]:
-    """Keywords for `evaluate`, with a loss under which a batch with no targets adds nothing."""
+def with_empty_batch_guard(evaluate: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the keywords for `evaluate`, with a loss that is 0 for a batch without targets."""
     import mlx.core as mx
 
-    if (parameter := get_signature(evaluate).parameters.get("loss")) is None:
-        return named
-    stock_loss = named.get("loss", parameter.default)
+    parameter = get_signature(evaluate).parameters.get("loss")
+    if parameter is None:
+        return kwargs
+    original_loss = kwargs.get("loss", parameter.default)
 
     def loss(*batch: Any) -> tuple[Any, Any]:
-        mean, count = stock_loss(*batch)
+        mean, count = original_loss(*batch)
         return mx.where(count > 0, mean, 0), count
 
-    return named | {"loss": loss}
+    return kwargs | {"loss": loss}
 
 
-class Loaded(NamedTuple):
-    """What mlx-lm loaded beside the model. It is empty if our hook was passed by."""
+class LoadResult(NamedTuple):
+    """The tokenizer and base fingerprint from mlx-lm's `load`. Both are None if our hook missed."""
 
     tokenizer: Any = None
     base: BaseFingerprint | None = None
 
 
 class TrainCall(TrainableNetwork):
-    """The call to `train` that mlx-lm was about to make.
+    """An intercepted call to mlx-lm's `train`, with its model, optimizer, data and arguments.
 
-    Arguments that we do not know, such as `loss`, go on to `train`, and to `evaluate` if it has
-    them too.
+    Arguments that we do not know, such as `loss`, are passed on to `train`, and also to `evaluate`
+    if it takes them.
     """
 
     def __init__(
         self,
         train: Callable[..., None],
         arguments: dict[str, Any],
-        loaded: Loaded,
+        load_result: LoadResult,
         adapter_config: dict[str, Any],
         sources: dict[str, mlx_lm_data.SplitSource],
     ) -> None:
-        self.sources = sources
-        self.tokenizer, self.base = loaded
-        self.adapter_config = adapter_config
         super().__init__(arguments["model"])
+        self.sources = sources
+        self.tokenizer = load_result.tokenizer
+        self.base = load_result.base
+        self.adapter_config = adapter_config
         self.optimizer = arguments["optimizer"]
-        self.train_set, self.val_set = arguments["train_dataset"], arguments.get("val_dataset", ())
+        self.train_set = arguments["train_dataset"]
+        self.val_set = arguments.get("val_dataset", ())
         self.args = arguments["args"]
-        self._train, self._arguments = train, arguments
+        self._train = train
+        self._arguments = arguments
         sources["train"].rows = mlx_lm_data.unwrap_dataset(self.train_set)
         sources["valid"].rows = mlx_lm_data.unwrap_dataset(self.val_set)
 
     def batches(self, split: str, *, loop: bool, drawn: list[int] | None = None) -> Iterator[Any]:
-        """Each pass draws one permutation from NumPy's global generator, at its first batch.
+        """Return mlx-lm's batch iterator for the "train" or the "valid" split.
 
-        The numbers of the rows in each batch are added to `drawn`.
+        Each epoch draws one permutation from NumPy's global generator, at its first batch.
+
+        Args:
+            loop: Repeat the split forever.
+            drawn: A list to which the numbers of each batch's rows are appended.
         """
         import mlx.core as mx
 
+        if drawn is None:
+            drawn = []
+        dataset = self.train_set if split == "train" else self.val_set
         batches: Iterator[Any] = trainer.iterate_batches(
-            dataset=self._watched(split, [] if drawn is None else drawn),
+            dataset=mlx_lm_data.track_row_access(dataset, self.sources[split], drawn),
             batch_size=self.args.batch_size,
             max_seq_length=self.args.max_seq_length,
             loop=loop,
@@ -102,37 +114,45 @@ class TrainCall(TrainableNetwork):
         )
         return batches
 
-    def _watched(self, split: str, drawn: list[int]) -> Any:
-        dataset = self.train_set if split == "train" else self.val_set
-        return mlx_lm_data.watched(dataset, self.sources[split], drawn)
-
-    def adaptable_layers(self) -> list[str]:
-        """The names, within a block, that LoRA's `keys` can have."""
+    def list_adaptable_layers(self) -> list[str]:
+        """Return the layer names, within a block, that are valid as LoRA `keys`."""
         import mlx.nn as nn
 
-        kinds = (nn.Linear, nn.QuantizedLinear)
-        modules = self.model.layers[-1].named_modules()
-        return sorted({n.removesuffix(".linear") for n, each in modules if isinstance(each, kinds)})
+        names = {
+            name.removesuffix(".linear")
+            for name, module in self.model.layers[-1].named_modules()
+            if isinstance(module, nn.Linear | nn.QuantizedLinear)
+        }
+        return sorted(names)
 
     def validate(
         self, batches: list[list[EncodedRow]], score: Callable[[list[EncodedRow]], BatchStats]
     ) -> float:
-        """mlx-lm's validation loss over all ranks, from what `score` makes of each batch."""
+        """Return the validation loss over all ranks, as mlx-lm's `evaluate` averages it.
+
+        Args:
+            score: Computes a batch's loss. If `train` was given a custom loss, `score` is still
+                called, but the custom loss is the one that is averaged.
+        """
         import mlx.core as mx
 
-        taken = get_signature(trainer.evaluate).parameters.keys() - PARAMETERS["train"].split()
-        passed_on = {name: value for name, value in self._arguments.items() if name in taken}
-        other_loss = "loss" in passed_on and sparing_empty_batches(trainer.evaluate, passed_on)
+        evaluate_parameters = get_signature(trainer.evaluate).parameters.keys()
+        extra_names = evaluate_parameters - EXPECTED_PARAMETERS["train"].split()
+        extra = {name: value for name, value in self._arguments.items() if name in extra_names}
+        custom_loss = None
+        if "loss" in extra:
+            custom_loss = with_empty_batch_guard(trainer.evaluate, extra)["loss"]
 
         def loss(model: Any, rows: list[EncodedRow]) -> Any:
-            scores = score(rows)
-            if other_loss:
-                return other_loss["loss"](model, *padded(rows, self.args.max_seq_length))
-            return mx.array(scores.loss), mx.array(scores.tokens)
+            stats = score(rows)
+            if custom_loss is not None:
+                return custom_loss(model, *pad_batch(rows, self.args.max_seq_length))
+            return mx.array(stats.loss), mx.array(stats.tokens)
 
+        overrides = {"loss": loss, "iterate_batches": lambda **_: zip(batches)}
         with self.eval_mode():
             mean: float = trainer.evaluate(
-                **passed_on | {"loss": loss, "iterate_batches": lambda **_: zip(batches)},
+                **(extra | overrides),
                 model=self.model,
                 dataset=self.val_set,
                 batch_size=self.args.batch_size,
@@ -144,45 +164,53 @@ class TrainCall(TrainableNetwork):
     def train_on_batches(
         self, batches: Iterator[Any], after_step: Callable[[dict[str, Any]], None]
     ) -> None:
-        """Train on each of the batches, with a report after each.
+        """Train one step on each batch, and call `after_step` with mlx-lm's report of it.
 
         Raises:
-            Mismatch: `train` did not take a batch and report on it, in turns.
+            TrainerMismatchError: `train` did not alternate between taking a batch and reporting.
         """
-        turns = _Turns(batches, after_step, self.args)
+        feeder = _BatchFeeder(batches, after_step, self.args)
         args = dataclasses.replace(
             self.args, iters=self.args.iters + 1, steps_per_report=1, steps_per_save=sys.maxsize
         )
-        ours = {"args": args, "iterate_batches": turns.feed, "training_callback": turns}
+        overrides = {
+            "args": args,
+            "iterate_batches": feeder.iterate_batches,
+            "training_callback": feeder,
+            "val_dataset": None,
+        }
         # Gradient checkpointing changes the layers' class, which a later run would inherit.
         with self.without_checkpointing(), contextlib.suppress(LoopEnded):
-            self._train(**self._arguments | ours | {"val_dataset": None})
+            self._train(**(self._arguments | overrides))
             raise TrainerMismatchError("its train ended before its batches did")
 
 
-class _Turns(TrainingCallback):
-    """Feeds `train` and takes its reports, and sees that the two alternate."""
+class _BatchFeeder(TrainingCallback):
+    """Feeds batches to `train`, receives its reports, and checks that the two alternate."""
 
     def __init__(
         self, batches: Iterator[Any], after_step: Callable[[dict[str, Any]], None], args: Any
     ) -> None:
-        self._batches, self._after_step, self._args = batches, after_step, args
-        self._report_is_due = False
+        self._batches = batches
+        self._after_step = after_step
+        self._args = args
+        self._is_report_due = False
 
-    def feed(self, *positional: Any, **asked: Any) -> Iterator[Any]:
+    def iterate_batches(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """Yield our batches in place of mlx-lm's, and then raise LoopEnded."""
         sizes = {name: getattr(self._args, name) for name in ("batch_size", "max_seq_length")}
-        known = asked.keys() == set(PARAMETERS["iterate_batches"].split())
-        if positional or not known or not sizes.items() <= asked.items():
+        has_expected_names = kwargs.keys() == set(EXPECTED_PARAMETERS["iterate_batches"].split())
+        if args or not has_expected_names or not sizes.items() <= kwargs.items():
             raise TrainerMismatchError("its train asks for batches in another way")
         for batch in self._batches:
-            self._report_is_due = True
+            self._is_report_due = True
             yield batch
-            if self._report_is_due:
+            if self._is_report_due:
                 raise TrainerMismatchError("its train does not report each step")
         raise LoopEnded
 
     def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
-        if not (self._report_is_due and train_info.keys() >= _STEP_KEYS):
+        if not (self._is_report_due and train_info.keys() >= _REQUIRED_REPORT_KEYS):
             raise TrainerMismatchError("its train reports steps in another way")
-        self._report_is_due = False
+        self._is_report_due = False
         self._after_step(train_info)

@@ -1,1 +1,1 @@
-"""All that we assume of mlx-lm-lora."""
+"""The mlx-lm-lora integration: its trainer, data rows and reward functions."""

@@ -1,4 +1,4 @@
-"""The reward functions of a training of mlx-lm-lora's, for one answer at a time."""
+"""Score single answers with the reward functions of an mlx-lm-lora run."""
 
 import contextlib
 import io
@@ -14,58 +14,65 @@ from mlx_report.utils.training_config import LmLoraTrainingConfig, TrainingConfi
 train = import_trainer("mlx_lm_lora.train", "mlx-lm-lora")
 grpo = import_trainer("mlx_lm_lora.trainer.grpo_trainer", "mlx-lm-lora")
 
-_END = "</answer>"  # It stops generating there.
+_END_TAG = "</answer>"  # mlx-lm-lora stops generating here.
 
 
 class RewardFunctions:
-    """It runs the file of functions, if the settings name one. Raises UsageError.
+    """The reward functions and weights that a run was trained with.
+
+    Creating this executes the file of reward functions, if the settings name one.
 
     Attributes:
-        version: It changes with the functions, their weights and their file.
+        max_tokens: The run's limit on the length of a completion.
+        version: A hash that changes with the functions' names, their weights and their file.
+
+    Raises:
+        UsageError: The run was not trained on rewards, or its functions cannot be loaded.
     """
 
     def __init__(self, settings: TrainingConfig) -> None:
-        training_config = LmLoraTrainingConfig.from_values(settings.values)
-        if training_config.training_mode != "reward":
+        config = LmLoraTrainingConfig.from_values(settings.values)
+        if config.training_mode != "reward":
             raise UsageError("--scorer reward needs a run that was trained on rewards")
-        file, self.max_tokens = (
-            training_config.reward_functions_file,
-            training_config.max_completion_length,
-        )
-        with contextlib.redirect_stdout(io.StringIO()) as said:
-            if file and not train.load_reward_functions_from_file(file):
-                cause = "".join(said.getvalue().splitlines()[1:]) or "it is not there"
-                raise UsageError(f"cannot run the reward functions in {file}: {cause}")
-        names = [
-            name.strip() for name in (training_config.reward_functions or "").split(",") if name
-        ]
-        weights = [
-            each for each in (training_config.reward_weights or "").strip("[]").split(",") if each
-        ]
+        self.max_tokens = config.max_completion_length
+        file = config.reward_functions_file
+        if file:
+            _load_reward_file(file)
+        names = [name.strip() for name in (config.reward_functions or "").split(",") if name]
+        weights = (config.reward_weights or "").strip("[]").split(",")
         try:
-            self._functions = (
-                list(map(train.get_reward_function, names)) or train.get_default_reward_functions()
-            )
-            self._weights = list(map(float, weights)) or None
+            functions = [train.get_reward_function(name) for name in names]
+            self._functions = functions or train.get_default_reward_functions()
+            self._weights = [float(weight) for weight in weights if weight] or None
         except (KeyError, ValueError) as error:
             raise UsageError(
                 f"the run's reward functions cannot be had: {describe_error(error)}"
             ) from error
-        self.version = int(
-            hash_json([names, self._weights, file and compute_checksum(Path(file))])[:8], 16
-        )
+        file_checksum = compute_checksum(Path(file)) if file else file
+        self.version = int(hash_json([names, self._weights, file_checksum])[:8], 16)
 
     def compute(self, output: str, prompt: str, expected: str, record: Any) -> float:
-        """Return the functions' weighted sum."""
-        text, answer = "".join(output.partition(_END)[:2]), str(record.get("answer", expected))
-        _, figures = grpo.calculate_rewards_and_advantages(
+        """Return the weighted sum of the rewards for one model output."""
+        text, end_tag, _ = output.partition(_END_TAG)
+        answer = str(record.get("answer", expected))
+        _, metrics = grpo.calculate_rewards_and_advantages(
             self._functions,
             [prompt],
-            [text],
+            [text + end_tag],
             [answer],
             [record.get("type")],
             [0],
             [0],
             self._weights,
         )
-        return float(figures["total_rewards_mean"].item())
+        return float(metrics["total_rewards_mean"].item())
+
+
+def _load_reward_file(file: str) -> None:
+    """Execute a file that registers reward functions, or raise UsageError with the cause."""
+    # mlx-lm-lora prints the cause, and does not raise it.
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        is_loaded = train.load_reward_functions_from_file(file)
+    if not is_loaded:
+        cause = "".join(output.getvalue().splitlines()[1:]) or "it is not there"
+        raise UsageError(f"cannot run the reward functions in {file}: {cause}")

@@ -1,1 +1,1 @@
-"""All that we assume of mlx-vlm."""
+"""The mlx-vlm integration: running its trainer, and evaluating its models."""

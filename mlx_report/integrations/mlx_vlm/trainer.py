@@ -1,4 +1,4 @@
-"""All that we assume of mlx-vlm. Every patch is undone on the way out."""
+"""Run mlx-vlm's trainer under our launcher. Every patch is undone on exit."""
 
 import argparse
 import contextlib
@@ -11,16 +11,16 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_report.integrations.flags import add_flags, flags_of
+from mlx_report.integrations.flags import add_flags, get_launcher_flags
 from mlx_report.integrations.mlx_lm.data import SplitSource
 from mlx_report.integrations.mlx_vlm.model import VlmModel
 from mlx_report.integrations.patching import import_trainer, patched
-from mlx_report.integrations.step_bar import BarTraining, StepBar
+from mlx_report.integrations.tqdm_hook import TqdmHook, TqdmTraining
 from mlx_report.integrations.trainer_protocol import (
-    Host,
     StartJob,
-    Steps,
+    StepIterator,
     TrainerIntegration,
+    TrainingHost,
     TrainingJob,
     VisionLanguageModel,
 )
@@ -35,180 +35,208 @@ from mlx_report.utils.training_config import TrainingConfig, VlmTrainingConfig
 train = import_trainer("mlx_vlm.train", "mlx-vlm")
 engine = import_trainer("mlx_vlm.trainer.common.engine", "mlx-vlm")
 
-Settings = Any  # one of its dataclasses, which depends on the task and the algorithm
+_original_train = train.Trainer.train
 
+Settings = Any  # one of mlx-vlm's dataclasses; which one depends on the task and the algorithm
 
 EXAMPLE = "mlx_report vlm --model MODEL --data DIR --output-path adapters --report-to tensorboard"
-# It has a time limit of its own, under the same flag.
-FLAGS = {flag: each for flag, each in flags_of("vlm").items() if flag != "--max-minutes"}
+# mlx-vlm has its own time limit under the same flag.
+FLAGS = {
+    flag: keywords
+    for flag, keywords in get_launcher_flags("vlm").items()
+    if flag != "--max-minutes"
+}
 
 
-def _parse(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:
-    stock_parser, stock_run = train.build_parser, train.run
+def _parse_and_start(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:
+    """Let mlx-vlm parse the command line, on top of the stored settings, and start the job."""
+    original_build_parser = train.build_parser
+    original_run = train.run
 
     def build_parser(*args: Any, **kwargs: Any) -> Any:
-        parser = stock_parser(*args, **kwargs)
-        # Not mlx-lm's other names: here `--adapter-path` loads weights, and YAML has no sections.
-        add_flags(parser, FLAGS, EXAMPLE, {"lr": "learning_rate", "rank": "lora_rank"})
+        parser = original_build_parser(*args, **kwargs)
+        # mlx-lm's aliases do not apply: here `--adapter-path` loads weights, and YAML is flat.
+        add_flags(parser, FLAGS, EXAMPLE, aliases={"lr": "learning_rate", "rank": "lora_rank"})
         parser.set_defaults(**stored)
         return parser
 
     def run(args: argparse.Namespace, settings: Settings) -> None:
         training_config = replace(VlmTrainingConfig.from_values(vars(args)), max_minutes=None)
-        args.notify = None  # It may save its arguments.
-        with patched(train, run=stock_run):
-            start(
-                TrainingJob(
-                    training_config,
-                    Path(settings.adapter_file),
-                    functools.partial(_load, args, settings),
-                )
-            )
+        args.notify = None  # mlx-vlm may save its arguments, and this one is a secret.
+        job = TrainingJob(
+            training_config=training_config,
+            weights=Path(settings.adapter_file),
+            load=functools.partial(_load_and_train, args, settings),
+        )
+        with patched(train, run=original_run):
+            start(job)
 
-    # These two choose which flags there are, before any default is looked at.
-    kind = [f"--{name}={stored[name]}" for name in ("task", "algorithm") if stored.get(name)]
+    # These two decide which flags exist, before the parser looks at any default.
+    mode_flags = [f"--{name}={stored[name]}" for name in ("task", "algorithm") if stored.get(name)]
     with patched(train, build_parser=build_parser, run=run):
-        train.main([*kind, *argv])
+        train.main([*mode_flags, *argv])
 
 
-def _saving_in(training_config: TrainingConfig, folder: Path) -> dict[str, str]:
+def _get_output_settings(training_config: TrainingConfig, folder: Path) -> dict[str, str]:
+    """Return the settings that make mlx-vlm save its weights in `folder`."""
     return {"output_path": str(folder / Path(training_config.adapter_file).name)}
 
 
-def _relabelled(callback: TrainingCallback) -> ReportCorrector:
-    corrected = ReportCorrector(callback, assumed_window=None)
-    corrected.train_report_on_all_ranks = True  # type: ignore[attr-defined]
-    return corrected
+def _make_corrector(callback: TrainingCallback) -> ReportCorrector:
+    """Wrap a callback, so that it gets mlx-vlm's reports corrected and on every rank."""
+    corrector = ReportCorrector(callback, assumed_window=None)
+    corrector.train_report_on_all_ranks = True  # type: ignore[attr-defined]
+    return corrector
 
 
-class _VlmTraining(BarTraining):
-    """A `TrainerIntegration` whose `train` was about to be called."""
+class _VlmTraining(TqdmTraining):
+    """An mlx-vlm `Trainer`, intercepted just before its `train` method runs.
 
-    def __init__(self, trainer: Any, reports: ReportCorrector, host: Host, algorithm: str) -> None:
+    Attributes:
+        deferred_stop: The exception for one of mlx-vlm's own stops, to raise after we have saved.
+    """
+
+    def __init__(
+        self, trainer: Any, corrector: ReportCorrector, host: TrainingHost, algorithm: str
+    ) -> None:
         super().__init__(
             model=trainer.model,
             optimizer=trainer.optimizer,
-            adapter_config=_adapter_config(trainer.model),
+            adapter_config=_get_adapter_config(trainer.model),
             total=trainer.args.iters,
             save_every=trainer.args.steps_per_save,
             steps_per_update=trainer.args.gradient_accumulation_steps,
             package="mlx-vlm",
-            bar=StepBar(engine, trainer.args),
-            reports=reports,
+            hook=TqdmHook(engine, trainer.args),
+            corrector=corrector,
             host=host,
-            # The online algorithms keep rollouts, which no checkpoint of ours holds.
+            # The online algorithms keep rollouts, which our checkpoints do not hold.
             resumes_exactly=algorithm not in ("grpo", "ppo"),
-            model_to_evaluate=lambda: _model_to_evaluate(trainer, algorithm),
-            start=self._run_its_loop,
+            model_to_evaluate=lambda: _get_model_to_evaluate(trainer, algorithm),
+            start=self._run_trainer_loop,
         )
-        self.cap: Exception | None = None  # one of its own reasons to stop, put off until we save
+        self.deferred_stop: Exception | None = None
         self._trainer = trainer
         self._batches: Iterator[Any] = iter(())
 
     def write_files(self, folder: Path, numbered: int | None, config: dict[str, Any]) -> None:
-        """Write its files, with its own saver."""
+        """Write the adapter's files with mlx-vlm's own save function."""
         save = self._trainer.task.save_weights or engine.save_trainable_weights
         path = folder / Path(self._trainer.args.adapter_file).name
         # Its output would name the staging folder.
-        with contextlib.redirect_stdout(io.StringIO()), _saving_through_python():
+        with contextlib.redirect_stdout(io.StringIO()), _save_through_python_files():
             save(self.model, path, iteration=numbered)
 
     def resume(self, step: int, state: dict[str, Any]) -> None:
+        """Restore the running totals, and skip the batches that were already trained on."""
         super().resume(step, state)
         with preserve_random_state():
             for _ in range(step):
                 next(self._batches)
 
-    def _run_its_loop(self, steps: Steps) -> None:
-        """A usage cap or a stop file waits for our checkpoint."""
-        trainer, stock_batches = self._trainer, self._trainer.task.batches
+    def _run_trainer_loop(self, steps: StepIterator) -> None:
+        """Run mlx-vlm's loop, and defer a usage cap or a stop file until we have saved."""
+        trainer = self._trainer
         callback = trainer.training_callback
-        stock_report = callback.on_train_loss_report
+        original_batches = trainer.task.batches
+        original_report = callback.on_train_loss_report
 
         def batches(*args: Any, **kwargs: Any) -> Iterator[Any]:
-            iterator: Iterator[Any] = iter(stock_batches(*args, **kwargs))
+            iterator: Iterator[Any] = iter(original_batches(*args, **kwargs))
             if kwargs.get("train"):
                 self._batches = iterator
             return iterator
 
         def report(info: dict[str, Any]) -> None:
             try:
-                stock_report(info)
-            except (train.UsageCapReached, train.StopRequested) as cap:
-                if trainer.accumulation.microsteps or not self.bar.is_ours:
-                    raise  # Only its own state holds pending gradients.
-                self.cap = cap
-                steps.stop(str(cap))
+                original_report(info)
+            except (train.UsageCapReached, train.StopRequested) as stop:
+                if trainer.accumulation.microsteps or not self.hook.is_active:
+                    raise  # Only mlx-vlm's own saved state holds pending gradients.
+                self.deferred_stop = stop
+                steps.stop(str(stop))
 
         with patched(trainer.task, batches=batches), patched(callback, on_train_loss_report=report):
-            _stock_train(trainer)
+            _original_train(trainer)
 
 
-def _saving_through_python() -> contextlib.AbstractContextManager[Any]:
+def _save_through_python_files() -> contextlib.AbstractContextManager[Any]:
     """Make `mx.save_safetensors` write through a Python file, so that disk errors are `OSError`s.
 
     Given a path, MLX raises the same `RuntimeError` for a full disk as for any other failure.
     """
-    stock_save = mx.save_safetensors
+    original_save = mx.save_safetensors
 
     def save(file: str | Path, arrays: Any, metadata: dict[str, str] | None = None) -> None:
         name = str(file).removesuffix(".safetensors") + ".safetensors"  # as MLX names it
-        with atomic_file(Path(name)) as opened:
-            stock_save(opened, arrays, metadata)
+        with atomic_file(Path(name)) as stream:
+            original_save(stream, arrays, metadata)
 
     return patched(mx, save_safetensors=save)
 
 
-def _model_to_evaluate(trainer: Any, algorithm: str) -> VisionLanguageModel:
+def _get_model_to_evaluate(trainer: Any, algorithm: str) -> VisionLanguageModel:
+    """Return the trainer's model and data, or raise UsageError if the run can get no verdict."""
     if algorithm != "sft" or get_world_size() > 1:
         raise UsageError("mlx-vlm's runs have one only for SFT on one machine")
     if not trainer.eval_dataset:
         raise UsageError("there is no validation set")
     valid = SplitSource("the validation set", unit="row", rows=trainer.eval_dataset._data.dataset)
-    return VisionLanguageModel(VlmModel(trainer), valid, trainer.train_dataset._data.dataset)
+    return VisionLanguageModel(
+        vlm=VlmModel(trainer), valid=valid, train=trainer.train_dataset._data.dataset
+    )
 
 
-def _adapter_config(model: Any) -> dict[str, Any]:
+def _get_adapter_config(model: Any) -> dict[str, Any]:
+    """Return the LoRA settings that mlx-vlm has stored on the model or in its config."""
     config = getattr(model, "config", None)
-    in_config = config.get("lora") if isinstance(config, dict) else getattr(config, "lora", None)
-    return dict(getattr(model, "_vlm_adapter_config", None) or in_config or {})
+    lora = config.get("lora") if isinstance(config, dict) else getattr(config, "lora", None)
+    return dict(getattr(model, "_vlm_adapter_config", None) or lora or {})
 
 
-_stock_train = train.Trainer.train
-
-
-def _load(args: Any, settings: Settings, host: Host) -> None:
-    """Let it load and prepare, and hand its training to the host."""
+def _load_and_train(args: Any, settings: Settings, host: TrainingHost) -> None:
+    """Let mlx-vlm load the model and the data, and hand its training to the host."""
     if args.resume_state:
         problem = "--resume-state is mlx-vlm's own resume, which counts its steps anew"
-        _run(args, settings, _relabelled(host.fall_back(problem)))
+        _run_mlx_vlm(args, settings, _make_corrector(host.fall_back(problem)))
         return
-    reports = _relabelled(host.reporter)
-    reports.before_first_report = lambda: host.fall_back("this mlx-vlm trains in another way")
+    corrector = _make_corrector(host.reporter)
+    corrector.before_first_report = lambda: host.fall_back("this mlx-vlm trains in another way")
 
-    def intercepted(trainer: Any) -> dict[str, Any]:
-        training = _VlmTraining(trainer, reports, host, args.algorithm)
+    def train_protected(trainer: Any) -> dict[str, Any]:
+        training = _VlmTraining(trainer, corrector, host, algorithm=args.algorithm)
         host.protect(training)
-        if training.cap is not None:
-            raise training.cap
-        return dict(trainer.log_history[-1] if trainer.log_history else {}, progress=1)
+        if training.deferred_stop is not None:
+            raise training.deferred_stop
+        last_report = trainer.log_history[-1] if trainer.log_history else {}
+        return dict(last_report, progress=1)
 
-    with patched(train.Trainer, train=intercepted):
-        _run(args, settings, reports)
+    with patched(train.Trainer, train=train_protected):
+        _run_mlx_vlm(args, settings, corrector)
 
 
-def _run(args: Any, settings: Settings, callback: ReportCorrector) -> None:
-    """Its own run, with its own resume. Raises `StopTraining` after one of its own stops."""
-    stock_restore = train.restore_trainer_state
+def _run_mlx_vlm(args: Any, settings: Settings, corrector: ReportCorrector) -> None:
+    """Call mlx-vlm's `run`, and offset the reported steps if it restores its own state.
 
-    def restore(*given: Any) -> Any:
-        callback.offset, total = stock_restore(*given)
-        return callback.offset, total
+    Raises:
+        StopTraining: mlx-vlm stopped at a usage cap or a stop file.
+    """
+    original_restore = train.restore_trainer_state
+
+    def restore(*restore_args: Any) -> Any:
+        steps_done, total = original_restore(*restore_args)
+        corrector.offset = steps_done
+        return steps_done, total
 
     with patched(train, restore_trainer_state=restore):
-        last = train.run(args, settings, callback)
-    if last.get("progress", 1) < 1:  # It returns quietly from a usage cap or a stop file.
+        last_report = train.run(args, settings, corrector)
+    if last_report.get("progress", 1) < 1:  # After such a stop, it returns without an error.
         raise StopTraining("by a usage cap or a stop request")
 
 
-TRAINER = TrainerIntegration(VlmTrainingConfig, FLAGS, _parse, _saving_in)
+TRAINER = TrainerIntegration(
+    training_config=VlmTrainingConfig,
+    flags=FLAGS,
+    parse=_parse_and_start,
+    get_output_settings=_get_output_settings,
+)

@@ -1,1 +1,1 @@
-"""The tracker protocol, and a file for each SDK."""
+"""Experiment trackers: the `Tracker` protocol, and one implementation for each SDK."""

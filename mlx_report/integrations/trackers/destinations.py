@@ -1,4 +1,4 @@
-"""Where on a hosted service a run goes."""
+"""Choose the server, workspace, project and run id that a run is sent to on a hosted service."""
 
 from dataclasses import asdict, dataclass
 from typing import Self
@@ -20,7 +20,7 @@ class RunDestination:
     run_id: str | None = None
 
     def encode(self) -> str:
-        """Return the name under which a receipt stores it."""
+        """Return the destination as the string that is stored with a sync offset."""
         parts = {name: value for name, value in asdict(self).items() if value}
         if self.server:
             parts["server"] = Masker().mask_text(self.server)
@@ -28,6 +28,7 @@ class RunDestination:
 
     @classmethod
     def decode(cls, name: str) -> Self:
+        """Parse the result of `encode`."""
         return cls(**dict(parse_qsl(name)))
 
 
@@ -55,8 +56,10 @@ def choose_destination(
     else:  # A resumed or chained reporter names another one.
         project = default.project
     run_id = configured.run_id
-    place = RunDestination(server=server, workspace=workspace, project=project, run_id=first.run_id)
-    if run_id is None and place.encode() == earlier:
+    first_run_here = RunDestination(
+        server=server, workspace=workspace, project=project, run_id=first.run_id
+    )
+    if run_id is None and first_run_here.encode() == earlier:
         run_id = first.run_id
     return RunDestination(
         server=server, workspace=workspace, project=project, run_id=run_id or info.id

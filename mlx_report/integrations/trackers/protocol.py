@@ -1,4 +1,4 @@
-"""The one extension point."""
+"""The `Tracker` protocol, which a class implements to send runs to another service."""
 
 from typing import Protocol, runtime_checkable
 
@@ -6,13 +6,13 @@ from mlx_report.runs.records import Record, RunInfo
 from mlx_report.utils.training_callback import Status
 
 
-class RecordsLost(OSError):
+class RecordsLost(OSError):  # noqa: N818 (warnings print this name)
     """An SDK has dropped records that it had accepted, though it may have kept later ones."""
 
 
 @runtime_checkable
 class Tracker(Protocol):
-    """Hands records to one service.
+    """Sends a run's records to one service.
 
     All four methods are called on one background thread, in journal order, and may block or raise
     without touching the training. Import the SDK in `start`, not in the constructor.
@@ -33,9 +33,9 @@ class Tracker(Protocol):
     - `refill()`: after `start`, accept records that are older than the service's last one.
     - `config_overrides()`: settings that the service has chosen for this run, as in a sweep.
     - `is_set_offline()`: the user has chosen offline logging, so `sync` expects no more.
-    - `needs_this_process()`: it must not move to the companion.
+    - `needs_this_process()`: whether it must stay here, and not move to the companion process.
     - `choose_store(earlier)`: before `start`, name the store that the records will go to, with no
-      secret. `earlier` is the one that the run first went to. Each store has a receipt of its own.
+      secret. `earlier` is the one that the run first went to. Each store has its own sync offset.
     """
 
     def start(self, info: RunInfo) -> None:
@@ -47,7 +47,7 @@ class Tracker(Protocol):
         return
 
     def flush(self) -> None:
-        """Hand on whatever is buffered. Called after each batch of records."""
+        """Send whatever is buffered. This is called after each batch of records."""
         return
 
     def finish(self, status: Status) -> None:

@@ -1,9 +1,4 @@
-"""Programs end with `wandb.finish()` or `swanlab.finish()`, while the relay is a second behind.
-
-Media as plain files, for the SDKs that take those.
-
-Keys as an SDK will accept them.
-"""
+"""Helpers that the trackers share: series names, media files, and flushing before a finish."""
 
 import tempfile
 import threading
@@ -17,57 +12,74 @@ import msgspec
 from mlx_report.runs.media import Audio, EncodedImage, Histogram, Media, Table, Text
 
 
-def fingerprinted(name: str, original: str) -> str:
-    """Mark a changed name with a hash of the original, so that two originals stay two."""
-    return name if name == original else f"{name}-{zlib.crc32(original.encode()):08x}"
+def add_hash_if_changed(name: str, original: str) -> str:
+    """Append a hash of the original to a changed name, so that different originals stay apart."""
+    if name == original:
+        return name
+    return f"{name}-{zlib.crc32(original.encode()):08x}"
 
 
 class SeriesNames:
-    """A stable name for each key and kind of value, since an SDK's series holds only one kind."""
+    """Gives each key and kind of value a stable name, since an SDK's series holds only one kind.
+
+    Args:
+        sanitize: Turns a key into a name that the SDK accepts.
+        on_new: Called once with each new name.
+        suffix_format: Formats the kind of value into a suffix for a name that is already taken.
+    """
 
     def __init__(
         self,
-        clean: Callable[[str], str],
+        sanitize: Callable[[str], str],
         on_new: Callable[[str], None] | None = None,
-        mark: str = " ({})",
+        suffix_format: str = " ({})",
     ) -> None:
-        self._clean, self._on_new, self._mark = clean, on_new, mark
+        self._sanitize = sanitize
+        self._on_new = on_new
+        self._suffix_format = suffix_format
         self._names: dict[tuple[str, str], str] = {}
         self._taken: set[str] = set()
 
     def get(self, key: str, kind: str = "number") -> str:
+        """Return the series name for a key and kind of value, and assign one on first use."""
         name = self._names.get((key, kind))
-        if name is None:
-            name = fingerprinted(self._clean(key), key)
-            while name in self._taken:
-                name += self._mark.format(kind)
-            self._names[key, kind] = name
-            self._taken.add(name)
-            if self._on_new is not None:
-                self._on_new(name)
+        if name is not None:
+            return name
+        name = add_hash_if_changed(self._sanitize(key), key)
+        while name in self._taken:
+            name += self._suffix_format.format(kind)
+        self._names[key, kind] = name
+        self._taken.add(name)
+        if self._on_new is not None:
+            self._on_new(name)
         return name
 
 
 class TemporaryFiles:
-    """Files that last until `clear`."""
+    """Writes media to temporary files, for the SDKs that take paths."""
 
     def __init__(self) -> None:
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     def write(self, media: Media, stem: str = "media") -> str:
-        self._folder = self._folder or tempfile.TemporaryDirectory()
-        data, suffix = _contents(media)
+        """Write the media to a new file that lasts until `clear`, and return its path."""
+        if self._folder is None:
+            self._folder = tempfile.TemporaryDirectory()
+        data, suffix = _serialize_media(media)
         path = Path(tempfile.mkdtemp(dir=self._folder.name), f"{stem}.{suffix}")
         path.write_bytes(data)
         return str(path)
 
     def clear(self) -> None:
-        folder, self._folder = self._folder, None
+        """Delete all the files that were written so far."""
+        folder = self._folder
+        self._folder = None
         if folder is not None:
             folder.cleanup()
 
 
-def _contents(media: Media) -> tuple[bytes, str]:
+def _serialize_media(media: Media) -> tuple[bytes, str]:
+    """Return the bytes and the suffix of a file that holds the media."""
     if isinstance(media, EncodedImage | Audio):
         return media.data, media.suffix
     if isinstance(media, Text):
@@ -78,30 +90,43 @@ def _contents(media: Media) -> tuple[bytes, str]:
     return msgspec.json.encode({"counts": media.counts, "edges": media.edges}), "json"
 
 
-class _RelayThread(threading.local):
-    """A relay sets `catch_up` on its own thread, which is where its tracker's methods run."""
+class _SyncWorkerThread(threading.local):
+    """Holds the function that waits until this thread's sync worker has delivered every record.
+
+    A sync worker sets `catch_up` on its own thread, which is where its tracker's methods run.
+    """
 
     catch_up: Callable[[], None] | None = None
 
 
-sync_worker_thread = _RelayThread()
+sync_worker_thread = _SyncWorkerThread()
 
 
 class DeliverBeforeClosing:
-    """Makes an SDK run's closing method wait for the relay on whose thread this is made."""
+    """Patches the method that closes an SDK's run, so that it first waits for pending records.
+
+    Programs often end with `wandb.finish()` or `swanlab.finish()` while the sync worker is still a
+    second behind. Create this on that worker's thread.
+
+    Attributes:
+        closed: The program has closed the run itself.
+    """
 
     def __init__(self, run: Any, method: str) -> None:
         self.closed = False
-        self._run, self._method = run, method
-        self._stock, self._catch_up = getattr(run, method), sync_worker_thread.catch_up
+        self._run = run
+        self._method = method
+        self._original_close = getattr(run, method)
+        self._catch_up = sync_worker_thread.catch_up
         setattr(run, method, self._close)
 
     def remove(self) -> None:
+        """Restore the original method, unless other code has patched it since."""
         if getattr(self._run, self._method) == self._close:
-            setattr(self._run, self._method, self._stock)
+            setattr(self._run, self._method, self._original_close)
 
     def _close(self, *args: Any, **kwargs: Any) -> Any:
         if self._catch_up is not None:
             self._catch_up()
         self.closed = True
-        return self._stock(*args, **kwargs)
+        return self._original_close(*args, **kwargs)

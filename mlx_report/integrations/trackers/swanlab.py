@@ -1,14 +1,8 @@
-"""SwanLab.
+"""Send runs to SwanLab.
 
-SwanLab keeps only the first value of a key at a step. So a step's values are held until the step
-changes, the latest goes to the key's own series, and any other to `key (repeat N)`. Past
+SwanLab keeps only the first value of a key at a step. So a step's values are buffered until the
+step changes. The latest goes to the key's own series, and any other to `key (repeat N)`. Past
 `MAX_REPEATS` they share one series, whose step is the milliseconds since the run began.
-
-
-Noticing the values that SwanLab loses.
-
-It converts, stores and uploads on its own threads, and only prints what goes wrong there. It has
-no public way to ask, so this watches the methods of the run's core.
 """
 
 import io
@@ -33,7 +27,7 @@ from mlx_report.integrations.trackers.sdk_helpers import (
     DeliverBeforeClosing,
     SeriesNames,
     TemporaryFiles,
-    fingerprinted,
+    add_hash_if_changed,
 )
 from mlx_report.runs.layout import read_header
 from mlx_report.runs.media import Audio, Media
@@ -44,8 +38,13 @@ from mlx_report.utils.training_callback import Status
 
 _METRIC_KINDS = ("scalar", "media", "histogram")
 MAX_REPEATS = 20
-_MAX_HELD = 1000
-_STATES = {"running": "success", "finished": "success", "stopped": "success"}
+_MAX_BUFFERED_ROWS = 1000
+_STATES = {
+    "running": "success",
+    "finished": "success",
+    "stopped": "success",
+    "interrupted": "aborted",
+}
 _CONVERTERS: dict[str, Callable[[Any, Any], Any]] = {
     "text": lambda sdk, text: sdk.Text(text.text),
     "histogram": lambda sdk, bins: sdk.Histogram(np_histogram=(bins.counts, bins.edges)),
@@ -57,8 +56,15 @@ _CONVERTERS: dict[str, Callable[[Any, Any], Any]] = {
 _our_runs: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class Audit:
-    """Follows the values of our series through one SwanLab run."""
+class DeliveryMonitor:
+    """Detects values that a SwanLab run loses.
+
+    SwanLab converts, stores and uploads on its own threads, and only prints what goes wrong there.
+    It has no public way to ask, so this wraps the methods of the run's core.
+
+    Args:
+        series: The names of our series. Values that the user logs to others are not counted.
+    """
 
     def __init__(self, run: Any, series: Container[str]) -> None:
         self.values_logged = 0
@@ -67,11 +73,11 @@ class Audit:
         self._problem: str | None = None
         core = run._core
         for method in ("upsert_scalars", "upsert_media", "upsert_histograms"):
-            self._watch(core, method, self._count)
-        self._watch(core, "_store_records")
-        self._watch(core, "deliver_run_finish", self._check_response)
-        self._watch(core, "confirm_run_finish", self._check_response)
-        self._watch(getattr(core, "_transport", None), "_dispatcher", self._check_upload)
+            self._wrap_method(core, method, self._count_converted)
+        self._wrap_method(core, "_store_records")
+        self._wrap_method(core, "deliver_run_finish", self._check_response)
+        self._wrap_method(core, "confirm_run_finish", self._check_response)
+        self._wrap_method(getattr(core, "_transport", None), "_dispatcher", self._check_upload)
 
     def check(self, *, finished: bool) -> None:
         """Raise RecordsLost if a value was lost. Until the run has finished, some may be queued."""
@@ -81,88 +87,99 @@ class Audit:
         if finished and missing > 0:
             raise RecordsLost(f"it dropped {missing:,} of {self.values_logged:,} values")
 
-    def _watch(self, owner: Any, name: str, inspect: Callable[..., None] | None = None) -> None:
-        """Note a method's errors, and show its result and arguments to `inspect`."""
+    def _wrap_method(
+        self, owner: Any, name: str, inspect: Callable[..., None] | None = None
+    ) -> None:
+        """Wrap a method, to record its OSErrors and pass its result and arguments to `inspect`."""
         method = getattr(owner, name, None)
         if method is None:  # An offline run has no transport.
             return
 
-        def watched(*arguments: Any) -> Any:
+        def wrapper(*arguments: Any) -> Any:
             try:
                 result = method(*arguments)
             except OSError as error:
-                self._note(describe_error(error))
+                self._record_problem(describe_error(error))
                 raise
             if inspect is not None:
                 inspect(result, *arguments)
             return result
 
-        setattr(owner, name, watched)
+        setattr(owner, name, wrapper)
 
-    def _count(self, _result: None, values: list[Any]) -> None:
+    def _count_converted(self, _result: None, values: list[Any]) -> None:
+        """Count our values among those that SwanLab has converted."""
         self._values_converted += sum(value.key in self._series for value in values)
 
     def _check_response(self, response: Any, *_request: Any) -> None:
+        """Record the message of a response that reports a failure."""
         if not response.success:
-            self._note(response.message)
+            self._record_problem(response.message)
 
     def _check_upload(self, result: Any, _records: list[Any]) -> None:
-        """Note a failure whose values SwanLab will not try again."""
+        """Record a failed upload whose values SwanLab will not retry."""
         to_retry = {id(record) for record in result.remaining_records}
         for failure in result.failures:
             dropped = (record for record in failure.records if id(record) not in to_retry)
             if any(record.WhichOneof("record_type") in _METRIC_KINDS for record in dropped):
-                self._note(failure.message)
+                self._record_problem(failure.message)
 
-    def _note(self, problem: str) -> None:
+    def _record_problem(self, problem: str) -> None:
+        """Remember a problem, if it is the first."""
         self._problem = self._problem or problem
 
 
 class SwanLabTracker:
-    """Logs to the user's open run, or else to one of its own, offline if need be."""
+    """Logs to the user's open SwanLab run, or else opens a run, offline if it cannot be online."""
 
     system_samples = True
 
     @staticmethod
     def is_set_offline() -> bool:
-        return bool(_current_settings().mode != "online")
+        """Return whether the user has chosen a SwanLab mode that does not upload."""
+        return bool(_read_current_settings().mode != "online")
 
     @staticmethod
     def needs_this_process() -> bool:
-        """Whether the program has opened a run, logged in or merged settings of its own."""
-        swanlab = sys.modules.get("swanlab")
+        """Return whether the program has opened a run, logged in or merged its own settings."""
+        swanlab: Any = sys.modules.get("swanlab")
         if not hasattr(swanlab, "has_run"):
             return False
         from swanlab.sdk.internal.settings.global_settings import get_global_settings
 
-        return bool(swanlab and swanlab.has_run()) or get_global_settings() is not None
+        return bool(swanlab.has_run()) or get_global_settings() is not None
 
     def configure(self, info: RunInfo) -> None:
+        """Read SwanLab's settings, from the user's open run if there is one."""
         import swanlab
 
         self._swanlab: Any = swanlab
         self._info = info
-        self._borrowed = swanlab.has_run() and swanlab.get_run() not in _our_runs
-        if self._borrowed:
+        self._is_users_run = swanlab.has_run() and swanlab.get_run() not in _our_runs
+        if self._is_users_run:
             self._settings = self._swanlab.get_run()._ctx.config.settings
         else:
-            self._settings = _current_settings()
+            self._settings = _read_current_settings()
         self.is_disabled = self._settings.mode == "disabled"
 
     def choose_store(self, earlier: str | None) -> str:
-        """Name the server, workspace, project and run. Raises UsageError for a server not set."""
+        """Choose the server, workspace, project and run id, and return them encoded.
+
+        Raises:
+            UsageError: The run went to another server than the one that is configured now.
+        """
         settings = self._settings
-        is_host_set = self._borrowed or "api_host" in settings.model_fields_set
+        is_host_set = self._is_users_run or "api_host" in settings.model_fields_set
         configured = RunDestination(
             server=settings.api_host if is_host_set else None,
             workspace=settings.project.workspace,
             project=settings.project.name,
             run_id=settings.run.id,
         )
-        if self._borrowed:
+        if self._is_users_run:
             self._destination = configured
             return configured.encode()
-        project = _project(self._info.project or Path.cwd().name)
+        project = _sanitize_project(self._info.project or Path.cwd().name)
         default = RunDestination(server=settings.api_host, project=project)
         self._destination = choose_destination(self._info, configured, default, earlier)
         if settings.mode == "online":
@@ -174,66 +191,72 @@ class SwanLabTracker:
 
         swanlab = self._swanlab
         self._files = TemporaryFiles()
-        if self._borrowed:
+        if self._is_users_run:
             self._run = swanlab.get_run()
-            known = dict(self._run.config)
-            self._run.config.update({k: v for k, v in info.config.items() if k not in known})
+            existing = dict(self._run.config)
+            additions = {key: value for key, value in info.config.items() if key not in existing}
+            self._run.config.update(additions)
         else:
-            self._run = self._open(info)
+            self._run = self._open_run(info)
             _our_runs.add(self._run)
         self.is_offline = self._run.mode != "online"
-        self._closing = DeliverBeforeClosing(self._run, "finish")
-        self._names = SeriesNames(_clean)
-        self._sent: dict[str, Any] = defaultdict(BitMap64)  # the steps that each series has
+        self._close_hook = DeliverBeforeClosing(self._run, "finish")
+        self._names = SeriesNames(_sanitize_key)
+        self._used_steps: dict[str, Any] = defaultdict(BitMap64)  # the steps that each series has
         self._step = 0
-        self._held: list[tuple[float, dict[str, Any]]] = []  # rows, with their times
+        self._buffer: list[tuple[float, dict[str, Any]]] = []  # rows, with their times
         self._started = read_header(info.path).started
-        self._last_overflow = -1
-        self._audit = Audit(self._run, self._sent)
+        self._last_overflow_step = -1
+        self._monitor = DeliveryMonitor(self._run, self._used_steps)
 
     def refill(self) -> None:
         """Stop a resumed run from dropping the steps below the highest that the server has."""
-        if not (self._borrowed or self.is_offline):
+        if not (self._is_users_run or self.is_offline):
             self._run._core._metrics.allow_replay()
 
-    def _open(self, info: RunInfo) -> Any:
+    def _open_run(self, info: RunInfo) -> Any:
+        """Open the run in the configured mode, and fall back to offline with a warning."""
         settings = self._settings
         if settings.mode != "online":
-            return self._init(info, settings)
+            return self._init_run(info, settings)
         try:
-            run = self._init(info, settings, resume="allow")
+            run = self._init_run(info, settings, resume="allow")
             if run.mode != "offline":
                 return run
             cause = "cannot be reached"
         except (RuntimeError, self._swanlab.exceptions.AuthenticationError) as error:
             refused = f"could not be used online ({Masker().mask_text(describe_error(error))})"
             cause = refused if settings.api_key else "is not logged in"
-            run = self._init(info, settings, mode="offline")
+            run = self._init_run(info, settings, mode="offline")
         upload = f"swanlab login && swanlab sync {shlex.quote(str(run.dir))}"
         warn(f"swanlab {cause}, so it logs offline. To upload: {upload}")
         return run
 
-    def _init(self, info: RunInfo, theirs: Any, **options: Any) -> Any:
+    def _init_run(self, info: RunInfo, user_settings: Any, **options: Any) -> Any:
+        """Call `swanlab.init` with our defaults, the run's labels and `options`."""
         settings: dict[str, Any] = {"interactive": False}
         if "SWANLAB_TERMINAL_PROXY_TYPE" not in os.environ:
             settings["terminal"] = {"proxy_type": "none"}  # Printed text can hold secrets.
         if not info.collect_metadata:
             settings["probe"] = {"runtime": False, "git": False}
         # A run that the user had opened already has a name.
-        is_inherited = self._destination.run_id not in (info.id, theirs.run.id)
-        unnamed = info.name == info.log_dir.name and (theirs.experiment.name or is_inherited)
+        continues_users_run = self._destination.run_id not in (info.id, user_settings.run.id)
+        keep_existing_name = info.name == info.log_dir.name and (
+            user_settings.experiment.name or continues_users_run
+        )
         has_folder = "SWANLAB_LOG_DIR" in os.environ or "SWANLAB_LOGDIR" in os.environ
+        # Left to choose a colour, SwanLab would draw from the training's `random`.
+        default_color = f"#{zlib.crc32(info.id.encode()) & 0xBFBFBF:06x}"
         return self._swanlab.init(
             workspace=self._destination.workspace,
             project=self._destination.project,
-            name=None if unnamed else info.name[:512],
-            # Left to choose a colour, SwanLab would draw from the training's `random`.
-            color=theirs.experiment.color or f"#{zlib.crc32(info.id.encode()) & 0xBFBFBF:06x}",
+            name=None if keep_existing_name else info.name[:512],
+            color=user_settings.experiment.color or default_color,
             id=self._destination.run_id,
             log_dir=None if has_folder else str(info.log_dir / "swanlog"),
             config=info.config,
-            tags=[*theirs.experiment.tags, *info.tags] or None,
-            description=info.note and info.note[:1024],
+            tags=[*user_settings.experiment.tags, *info.tags] or None,
+            description=None if info.note is None else info.note[:1024],
             reinit=True,  # There is one run in a process, so an earlier reporter's has to end.
             # A `Settings` object would put the variables back above the program's own settings.
             settings=settings,
@@ -241,38 +264,40 @@ class SwanLabTracker:
         )
 
     def write(self, record: Record) -> None:
-        if record.axis == "seconds" and self._closing.closed:
+        if record.axis == "seconds" and self._close_hook.closed:
             return
-        if record.step != self._step or len(self._held) >= _MAX_HELD:
-            self._log_held()
+        if record.step != self._step or len(self._buffer) >= _MAX_BUFFERED_ROWS:
+            self._log_buffered_rows()
         row: dict[str, Any] = {self._names.get(key): value for key, value in record.values.items()}
         for key, media in record.media.items():
-            row[self._names.get(key, media.kind)] = self._converted(media)
+            row[self._names.get(key, media.kind)] = self._convert_media(media)
         self._step = record.step
-        self._held.append((record.time, row))
+        self._buffer.append((record.time, row))
 
-    def _converted(self, media: Media) -> Any:
+    def _convert_media(self, media: Media) -> Any:
         if not isinstance(media, Audio):
             return _CONVERTERS[media.kind](self._swanlab, media)
         try:
             return self._swanlab.Audio(self._files.write(media), caption=media.caption)
-        except ImportError:  # It must not cost the numbers in the same record.
+        except ImportError:  # The numbers in the same record must still arrive.
             return self._swanlab.Text("SwanLab needs a package for audio: pip install soundfile")
         finally:
             self._files.clear()
 
     def flush(self) -> None:
-        self._log_held()
-        self._audit.check(finished=False)
+        self._log_buffered_rows()
+        self._monitor.check(finished=False)
 
-    def _log_held(self) -> None:
-        held, self._held = self._held, []
+    def _log_buffered_rows(self) -> None:
+        """Log the current step's rows, with each repeated key in a series of its own."""
+        buffered = self._buffer
+        self._buffer = []
         row = {}
         overflows = []
-        for time, values in reversed(held):
+        for time, values in reversed(buffered):  # The latest value gets the key's own series.
             overflow = {}
             for name, value in values.items():
-                series = self._free_series(name)
+                series = self._claim_series(name)
                 if series is None:
                     overflow[f"{name} (more repeats, by ms)"] = value
                 else:
@@ -284,44 +309,47 @@ class SwanLabTracker:
         for time, overflow in reversed(overflows):
             # A counter would start again after a resume, and SwanLab would drop those steps.
             milliseconds = int((time - self._started) * 1000)
-            self._last_overflow = max(self._last_overflow + 1, milliseconds)
+            self._last_overflow_step = max(self._last_overflow_step + 1, milliseconds)
             for series in overflow:
-                self._sent[series].add(self._last_overflow)
-            self._log(overflow, self._last_overflow)
+                self._used_steps[series].add(self._last_overflow_step)
+            self._log(overflow, self._last_overflow_step)
 
     def _log(self, row: dict[str, Any], step: int) -> None:
-        self._audit.values_logged += len(row)
+        self._monitor.values_logged += len(row)
         self._run.log(row, step=step)
 
-    def _free_series(self, name: str) -> str | None:
+    def _claim_series(self, name: str) -> str | None:
+        """Reserve a series for `name` that has no value at this step, or return None if all do."""
         for repeat in range(MAX_REPEATS):
             series = f"{name} (repeat {repeat})" if repeat else name
-            if self._step not in self._sent[series]:
-                self._sent[series].add(self._step)
+            if self._step not in self._used_steps[series]:
+                self._used_steps[series].add(self._step)
                 return series
         return None
 
     def finish(self, status: Status) -> None:
-        self._closing.remove()
-        if not self._borrowed and self._run.alive:
-            state = _STATES.get(status, "aborted" if status == "interrupted" else "crashed")
+        self._close_hook.remove()
+        if not self._is_users_run and self._run.alive:
+            state = _STATES.get(status, "crashed")
             self._run.finish(state=state, error=None if state == "success" else status)
         if not self.is_disabled:
-            self._audit.check(finished=not self._run.alive)
+            self._monitor.check(finished=not self._run.alive)
 
 
-def _current_settings() -> Any:
+def _read_current_settings() -> Any:
     """Return what `swanlab.init` would use. `Settings()` lacks those that the program has set."""
     from swanlab.sdk.internal.settings import create_settings
 
     return create_settings()
 
 
-def _project(name: str) -> str:
-    simple = re.sub(r"[^0-9A-Za-z_+.-]+", "-", name).strip("-")[:90] or "project"
-    return simple if name.isascii() else fingerprinted(simple, name)
+def _sanitize_project(name: str) -> str:
+    """Return a project name that SwanLab accepts. One that is not ASCII also gets a hash."""
+    sanitized = re.sub(r"[^0-9A-Za-z_+.-]+", "-", name).strip("-")[:90] or "project"
+    return sanitized if name.isascii() else add_hash_if_changed(sanitized, name)
 
 
-def _clean(key: str) -> str:
+def _sanitize_key(key: str) -> str:
+    """Return a key that SwanLab accepts: short, with no control character or reserved prefix."""
     name = re.sub(r"[\x00-\x1f\x7f]|^__swanlab__", "_", key[:450])
     return name.strip(" ./") or "_"

@@ -1,4 +1,4 @@
-"""TensorBoard event files, in the run's folder.
+"""Write TensorBoard event files into the run's folder.
 
 Events go straight to tensorboardX's record writer. Its `SummaryWriter` would merge keys such as
 `a b` and `a:b`, does not drain its queue on a flush, and blocks for good on a full disk.
@@ -21,13 +21,13 @@ from mlx_report.runs.records import Record, RunInfo
 from mlx_report.utils.config import flatten_config
 from mlx_report.utils.training_callback import Status
 
-_MARKDOWN = re.compile(r"[\n\\`*_\[\]<>#|&]|^\W|^\d+\.")
+_MARKDOWN_SYNTAX = re.compile(r"[\n\\`*_\[\]<>#|&]|^\W|^\d+\.")
 
 
 def import_without_torch() -> None:
-    """tensorboardX imports torch if it can, which costs seconds and hundreds of megabytes.
+    """Import tensorboardX without letting it import torch, which costs seconds and hundreds of MB.
 
-    Only for a process in which no other thread is importing yet.
+    Call this only in a process in which no other thread is importing yet.
     """
     if "torch" not in sys.modules:
         sys.modules["torch"] = None  # type: ignore[assignment]
@@ -38,10 +38,11 @@ def import_without_torch() -> None:
 
 
 class TensorBoardTracker:
-    """Writes the events anew at each start. Reports made after a finish get a further file."""
+    """Rewrites the event file at each start. Reports made after a finish go to an extra file."""
 
     system_samples = True
-    starts_afresh = True  # The one way to take back rolled-back steps that every viewer honours.
+    # Rewriting is the only way to remove rolled-back steps that works in every viewer.
+    starts_afresh = True
 
     def keep_records(self) -> None:
         """Make the next start add to the events, unless they have been removed or replaced."""
@@ -60,28 +61,39 @@ class TensorBoardTracker:
                 earlier.unlink()
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.mlx-report"
         self._writer = RecordWriter(str(self._path))
-        self._event = Event
+        self._event_class = Event
         now = time.time()
-        self._emit(Event(wall_time=now, file_version="brain.Event:2"))
+        self._write_event(Event(wall_time=now, file_version="brain.Event:2"))
         if is_continuing:
             return
         self._names = SeriesNames(lambda key: key or "_")
         # A viewer that is already open forgets the earlier file's points when it meets this.
-        self._emit(Event(wall_time=now, step=0, session_log=SessionLog(status=SessionLog.START)))
+        self._write_event(
+            Event(wall_time=now, step=0, session_log=SessionLog(status=SessionLog.START))
+        )
         labels = {"name": info.name, "tags": ", ".join(info.tags), "note": info.note}
-        self.write(Record(0, now, {}, {f"run/{k}": Text(v) for k, v in labels.items() if v}))
+        self._write_texts({f"run/{name}": text for name, text in labels.items() if text}, now)
         if info.config:
             self._write_hyperparameters(info, now)
             settings = msgspec.json.format(msgspec.json.encode(info.config)).decode()
-            self.write(Record(0, now, {}, {"config": Text(settings[:100_000])}))
+            self._write_texts({"config": settings[:100_000]}, now)
+
+    def _write_texts(self, texts: dict[str, str], now: float) -> None:
+        """Write texts by key, at step 0."""
+        self.write(
+            Record(
+                step=0, time=now, values={}, media={key: Text(text) for key, text in texts.items()}
+            )
+        )
 
     def _write_hyperparameters(self, info: RunInfo, now: float) -> None:
-        """For the HParams tab, which takes the run's scalars as its metrics."""
+        """Write the config for the HParams tab, which shows the run's scalars as its metrics."""
         from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
 
         data = HParamsPluginData(version=0)
         session = data.session_start_info
-        session.group_name, session.start_time_secs = f"{info.name} {info.id[-6:]}", now
+        session.group_name = f"{info.name} {info.id[-6:]}"
+        session.start_time_secs = now
         for name, value in flatten_config(info.config).items():
             if isinstance(value, bool):
                 session.hparams[name].bool_value = value
@@ -89,19 +101,21 @@ class TensorBoardTracker:
                 session.hparams[name].number_value = value
             elif value is not None:
                 session.hparams[name].string_value = str(value)[:200]
-        event = self._event(wall_time=now)
+        event = self._event_class(wall_time=now)
         plugin = event.summary.value.add(tag="_hparams_/session_start_info").metadata.plugin_data
-        plugin.plugin_name, plugin.content = "hparams", data.SerializeToString()
-        self._emit(event)
+        plugin.plugin_name = "hparams"
+        plugin.content = data.SerializeToString()
+        self._write_event(event)
 
     def write(self, record: Record) -> None:
-        event = self._event(wall_time=record.time, step=record.step)
-        add = event.summary.value.add
+        event = self._event_class(wall_time=record.time, step=record.step)
+        add_value = event.summary.value.add
         for key, number in record.values.items():
-            add(tag=self._names.get(key), simple_value=number)
+            add_value(tag=self._names.get(key), simple_value=number)
         for key, media in record.media.items():
-            _FILLERS[media.kind](add(tag=self._names.get(key, media.kind)), media)
-        self._emit(event)
+            value = add_value(tag=self._names.get(key, media.kind))
+            _FILLERS[media.kind](value, media)
+        self._write_event(event)
 
     def flush(self) -> None:
         self._writer.flush()
@@ -111,35 +125,45 @@ class TensorBoardTracker:
         if not self._path.exists():
             raise FileNotFoundError("its event file was removed during the run")
 
-    def _emit(self, event: Any) -> None:
+    def _write_event(self, event: Any) -> None:
         self._writer.write(event.SerializeToString())
 
 
 def _fill_text(value: Any, media: Text) -> None:
-    # TensorBoard renders Markdown, in which only a code block is left as it is.
-    text = textwrap.indent(media.text, "    ") if _MARKDOWN.search(media.text) else media.text
+    """Put text into a summary value, as a code block if it would be rendered as Markdown."""
+    text = media.text
+    if _MARKDOWN_SYNTAX.search(text):
+        text = textwrap.indent(text, "    ")
     _fill_markdown(value, text)
 
 
 def _fill_table(value: Any, media: Table) -> None:
-    def line(cells: list[Any]) -> str:
-        texts = ("" if cell is None else str(cell) for cell in cells)
-        inert = (re.sub(r"[^\w .,-]|_", lambda mark: f"&#{ord(mark[0])};", text) for text in texts)
-        return f"| {' | '.join(inert)} |"
-
+    """Put a table's first rows into a summary value, as a Markdown table."""
     rows: list[list[Any]] = [media.columns, ["---"] * len(media.columns)]
     rows += media.plain_rows()[:1000]
-    _fill_markdown(value, "\n".join(map(line, rows)))
+    lines = [f"| {' | '.join(map(_escape_cell, row))} |" for row in rows]
+    _fill_markdown(value, "\n".join(lines))
+
+
+def _escape_cell(cell: Any) -> str:
+    """Return a cell's text, with HTML entities for the characters that Markdown could interpret."""
+    if cell is None:
+        return ""
+    return re.sub(r"[^\w .,-]|_", lambda match: f"&#{ord(match[0])};", str(cell))
 
 
 def _fill_audio(value: Any, media: Audio) -> None:
+    """Put a WAV clip into a summary value."""
     audio = value.audio
-    audio.sample_rate, audio.num_channels = media.sample_rate, media.channels
+    audio.sample_rate = media.sample_rate
+    audio.num_channels = media.channels
     audio.length_frames = round(media.seconds * media.sample_rate)
-    audio.encoded_audio_string, audio.content_type = media.data, "audio/wav"
+    audio.encoded_audio_string = media.data
+    audio.content_type = "audio/wav"
 
 
 def _fill_markdown(value: Any, text: str) -> None:
+    """Put Markdown into a summary value, for the Text tab."""
     value.metadata.plugin_data.plugin_name = "text"
     value.tensor.dtype = "DT_STRING"
     value.tensor.tensor_shape.dim.add(size=1)
@@ -147,10 +171,12 @@ def _fill_markdown(value: Any, text: str) -> None:
 
 
 def _fill_histogram(value: Any, media: Histogram) -> None:
+    """Put a histogram into a summary value. Its sums are estimated from the bins' midpoints."""
     middles = [low / 2 + high / 2 for low, high in itertools.pairwise(media.edges)]
     bins = list(zip(media.counts, middles, strict=True))
     histogram = value.histo
-    histogram.min, histogram.max = media.edges[0], media.edges[-1]
+    histogram.min = media.edges[0]
+    histogram.max = media.edges[-1]
     histogram.num = sum(media.counts)
     histogram.sum = sum(count * middle for count, middle in bins)
     histogram.sum_squares = sum(count * middle * middle for count, middle in bins)
@@ -158,16 +184,18 @@ def _fill_histogram(value: Any, media: Histogram) -> None:
     histogram.bucket.extend(media.counts)
 
 
-def _fill_picture(value: Any, media: EncodedImage) -> None:
+def _fill_image(value: Any, media: EncodedImage) -> None:
+    """Put an image or a GIF into a summary value."""
     value.image.width, value.image.height = media.size
     value.image.encoded_image_string = media.data
 
 
+# For each kind of media, the function that puts it into a `Summary.Value` message.
 _FILLERS: dict[str, Callable[[Any, Any], None]] = {
     "text": _fill_text,
     "histogram": _fill_histogram,
-    "image": _fill_picture,
-    "video": _fill_picture,
+    "image": _fill_image,
+    "video": _fill_image,
     "table": _fill_table,
     "audio": _fill_audio,
 }

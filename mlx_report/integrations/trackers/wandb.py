@@ -1,12 +1,7 @@
-"""Weights & Biases.
+"""Send runs to Weights & Biases.
 
 W&B drops a row whose `step=` is not the highest so far. So rows carry `iteration` as a value, and
 each key is charted against it.
-
-
-Checking a finished W&B run by its local files.
-
-`log` and `finish` succeed although the disk is full, or the server has refused the rows.
 """
 
 import html
@@ -39,17 +34,17 @@ from mlx_report.utils.system.sampler import SAMPLED_KEYS
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import Status
 
-_HEADER = struct.Struct("<IHB")  # a chunk's checksum, length and kind
+_CHUNK_HEADER = struct.Struct("<IHB")  # a chunk's checksum, length and kind
 _FILE_HEADER_BYTES = 7
 _BLOCK_BYTES = 32768
-_WHOLE, _LAST = 1, 4  # the kinds of chunk that complete a record
+_FINAL_CHUNK_KINDS = (1, 4)  # "full" and "last", the kinds of chunk that complete a record
 _AXES = {"iteration": "iteration", "seconds": "machine/seconds"}
-# W&B hides what is under `system/`, which it takes for its own.
+# W&B hides the keys under `system/`, which it reserves for its own metrics.
 _SAMPLE_NAMES = {key.replace("system/", "machine/") for key in SAMPLED_KEYS}
-_RESERVED = {"", "_step", "_runtime", "_timestamp", "_wandb", *_AXES.values(), *_SAMPLE_NAMES}
+_RESERVED_KEYS = {"", "_step", "_runtime", "_timestamp", "_wandb", *_AXES.values(), *_SAMPLE_NAMES}
 _EXIT_CODES = {"running": 0, "finished": 0, "stopped": 0, "interrupted": 255}
-_CONNECT_SECONDS = 10.0
-_ONLINE = ("online", "shared", "run")
+_CONNECT_TIMEOUT = 10.0
+_ONLINE_MODES = ("online", "shared", "run")
 _PREFORMATTED = '<pre style="white-space: pre-wrap">{}</pre>'  # A bare string gets no panel.
 _CONVERTERS: dict[str, Callable[[Any, Any], Any]] = {
     "text": lambda sdk, text: sdk.Html(_PREFORMATTED.format(html.escape(text.text))),
@@ -61,7 +56,13 @@ _CONVERTERS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def check_finished_run(settings: Any, rows_logged: int) -> None:
-    """Raise OSError if W&B has lost rows of the run that has these settings."""
+    """Raise OSError if the local files of a finished W&B run show that rows were lost.
+
+    W&B's `log` and `finish` succeed even if the disk is full, or the server has rejected the rows.
+
+    Args:
+        settings: The run's W&B settings, which name its files.
+    """
     internal_log = Path(settings.log_internal)
     if internal_log.exists():
         with internal_log.open("rb") as lines:
@@ -74,7 +75,7 @@ def check_finished_run(settings: Any, rows_logged: int) -> None:
 
     rows_stored = 0
     has_exit = False
-    for payload in _payloads(Path(settings.sync_file)):
+    for payload in _read_log_records(Path(settings.sync_file)):
         kind = Record.FromString(payload).WhichOneof("record_type")
         rows_stored += kind == "history"
         has_exit |= kind == "exit"
@@ -82,21 +83,21 @@ def check_finished_run(settings: Any, rows_logged: int) -> None:
         raise OSError(f"{settings.sync_file} was not written completely")
 
 
-def _payloads(path: Path) -> Iterator[bytes]:
+def _read_log_records(path: Path) -> Iterator[bytes]:
     """Yield the records of a LevelDB log, up to the first damaged one."""
     payload = b""
     with path.open("rb") as file:
         position = _FILE_HEADER_BYTES
         while block := file.read(_BLOCK_BYTES):
-            while position + _HEADER.size <= len(block):
-                checksum, length, kind = _HEADER.unpack_from(block, position)
-                start = position + _HEADER.size
+            while position + _CHUNK_HEADER.size <= len(block):
+                checksum, length, kind = _CHUNK_HEADER.unpack_from(block, position)
+                start = position + _CHUNK_HEADER.size
                 position = start + length
                 chunk = block[start:position]
                 if zlib.crc32(bytes([kind]) + chunk) != checksum:
                     return
                 payload += chunk
-                if kind in (_WHOLE, _LAST):
+                if kind in _FINAL_CHUNK_KINDS:
                     yield payload
                     payload = b""
             position = 0
@@ -116,7 +117,7 @@ _our_runs: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class WandBTracker:
-    """Logs to the user's open run, or else to one of its own, offline if need be."""
+    """Logs to the user's open W&B run, or else opens a run, offline if it cannot be online."""
 
     system_samples = True
 
@@ -126,13 +127,14 @@ class WandBTracker:
 
     @staticmethod
     def is_set_offline() -> bool:
+        """Return whether the user has chosen a W&B mode that does not upload."""
         import wandb
 
-        return wandb.setup().settings.mode not in _ONLINE
+        return wandb.setup().settings.mode not in _ONLINE_MODES
 
     @staticmethod
     def needs_this_process() -> bool:
-        """Whether the program has set W&B up, or a sweep's agent watches this process.
+        """Return whether the program has set W&B up, or a sweep's agent watches this process.
 
         A run, a login or settings from `wandb.setup` would not reach another process.
         """
@@ -149,18 +151,23 @@ class WandBTracker:
         return dict_from_config_file(path) or {}
 
     def configure(self, info: RunInfo) -> None:
+        """Read W&B's settings, from the user's open run if there is one."""
         import wandb
 
         self._wandb: Any = wandb
         self._info = info
-        self._borrowed = wandb.run is not None and wandb.run not in _our_runs
-        self._settings = self._wandb.run.settings if self._borrowed else wandb.setup().settings
+        self._is_users_run = wandb.run is not None and wandb.run not in _our_runs
+        self._settings = self._wandb.run.settings if self._is_users_run else wandb.setup().settings
         self.is_disabled = self._settings.mode == "disabled"
 
     def choose_store(self, earlier: str | None) -> str:
-        """Name the server, entity, project and run. Raises UsageError for a server not set now."""
+        """Choose the server, entity, project and run id, and return them encoded.
+
+        Raises:
+            UsageError: The run went to another server than the one that is configured now.
+        """
         settings = self._settings
-        if self._borrowed:
+        if self._is_users_run:
             run = self._wandb.run
             self._destination = RunDestination(
                 server=settings.base_url, workspace=run.entity, project=run.project, run_id=run.id
@@ -175,79 +182,90 @@ class WandBTracker:
         project = re.sub(r"[/\\#?%:]", "-", self._info.project or "")[:128]
         default = RunDestination(server=settings.base_url, project=project or None)
         self._destination = choose_destination(self._info, configured, default, earlier)
-        if settings.mode in _ONLINE:
+        if settings.mode in _ONLINE_MODES:
             check_server(self._destination, settings.base_url, "WANDB_BASE_URL")
         return self._destination.encode()
 
     def start(self, info: RunInfo) -> None:
-        wandb = self._wandb
         self._files = TemporaryFiles()
         self._rows_logged = 0
-        if self._borrowed:
-            self._run = wandb.run
-            known = self._run.config.keys()
-            self._run.config.update({k: v for k, v in info.config.items() if k not in known})
+        if self._is_users_run:
+            self._run = self._wandb.run
+            existing_keys = self._run.config.keys()
+            additions = {
+                key: value for key, value in info.config.items() if key not in existing_keys
+            }
+            self._run.config.update(additions)
         else:
-            self._run = self._open(info)
+            self._run = self._open_run(info)
             _our_runs.add(self._run)
-        # A `with` block goes to the private method, past the public one.
+        # The end of a `with` block calls the private method, and bypasses the public one.
         method = "_finish" if hasattr(self._run, "_finish") else "finish"
-        self._closing = DeliverBeforeClosing(self._run, method)
+        self._close_hook = DeliverBeforeClosing(self._run, method)
         self._run_settings = self._run.settings
-        self.is_offline, self.last_record = self._run.offline, None
-        if not (self._borrowed or self.is_offline) and self._run.resumed:
+        self.is_offline = self._run.offline
+        self.last_record = None
+        if not (self._is_users_run or self.is_offline) and self._run.resumed:
             summary = self._run.summary
-            self.last_record = summary.get("_timestamp"), summary.get(_AXES["iteration"])
-        self._theirs = _OwnSteps(wandb, self._run)
-        self._names = {axis: self._series_along(key) for axis, key in _AXES.items()}
+            self.last_record = (summary.get("_timestamp"), summary.get(_AXES["iteration"]))
+        self._user_step_hook = _UserStepHook(self._wandb, self._run)
+        self._names = {axis: self._make_series_names(key) for axis, key in _AXES.items()}
 
     def refill(self) -> None:
+        """Accept records that are older than the last one on the server."""
         self.last_record = None
 
-    def _series_along(self, axis: str) -> SeriesNames:
-        clean = _clean if axis == _AXES["iteration"] else str
-        return SeriesNames(clean, lambda name: self._run.define_metric(name, step_metric=axis))
+    def _make_series_names(self, axis: str) -> SeriesNames:
+        """Return a namer that tells W&B to chart each new series against `axis`."""
+        sanitize = _sanitize_key if axis == _AXES["iteration"] else str
+        return SeriesNames(sanitize, lambda name: self._run.define_metric(name, step_metric=axis))
 
-    def _open(self, info: RunInfo) -> Any:
+    def _open_run(self, info: RunInfo) -> Any:
+        """Open the run in the configured mode, and fall back to offline with a warning."""
         settings = self._settings
         run_id = self._destination.run_id or info.id
         # Without `resume`, each offline folder of a run would be uploaded from step 0.
         options = {"resume": settings.resume or "allow"}
         if self.is_set_offline():
-            return self._init(info, id=run_id, **options)
+            return self._init_run(info, id=run_id, **options)
         try:
             if settings.api_key or self._wandb.login(prompt=False, verify=False):
-                return self._init(info, id=run_id, **options)
+                return self._init_run(info, id=run_id, **options)
             cause = "is not logged in"
         except self._wandb.Error as error:
             cause = f"could not be used online ({Masker().mask_text(describe_error(error))})"
             run_id += "-offline"  # The failed attempt keeps its hold on the id.
-        run = self._init(info, id=run_id, mode="offline", **options)
+        run = self._init_run(info, id=run_id, mode="offline", **options)
         upload = f"wandb login && wandb sync {shlex.quote(str(Path(run.dir).parent))}"
         warn(f"wandb {cause}, so it logs offline. To upload: {upload}")
         return run
 
-    def _init(self, info: RunInfo, **options: Any) -> Any:
-        # Each of these gives way to W&B's own variable.
+    def _init_run(self, info: RunInfo, **options: Any) -> Any:
+        """Call `wandb.init` with our defaults, the run's labels and `options`."""
+        # W&B's own environment variables override these.
         defaults = {
             "console": "off",  # Printed text can hold secrets, and a live bar is noise.
             "quiet": True,  # Its closing summary would push ours off the screen.
-            "init_timeout": _CONNECT_SECONDS,
-            # Just inside ours, since a run that is left uploading blocks Python's exit.
+            "init_timeout": _CONNECT_TIMEOUT,
+            # Shorter than ours, since a run that is left uploading blocks Python's exit.
             "finish_timeout": info.finish_timeout * 0.8,
         }
-        settings = {k: v for k, v in defaults.items() if f"WANDB_{k.upper()}" not in os.environ}
+        settings = {
+            name: value
+            for name, value in defaults.items()
+            if f"WANDB_{name.upper()}" not in os.environ
+        }
         if info.trainer is not None:
             settings.update(x_stats_pid=info.trainer, program=sys.argv[0])
         if not info.collect_metadata:
             settings.update(x_disable_meta=True, disable_git=True)
         # A run that the user had opened, or a sweep's, already has a name.
-        has_name = "WANDB_NAME" in os.environ or self._is_inherited(info)
-        unnamed = info.name == info.log_dir.name and has_name
+        has_name = "WANDB_NAME" in os.environ or self._continues_users_run(info)
+        keep_existing_name = info.name == info.log_dir.name and has_name
         return self._wandb.init(
             entity=self._destination.workspace,
             project=self._destination.project,
-            name=None if unnamed else info.name,
+            name=None if keep_existing_name else info.name,
             dir=os.environ.get("WANDB_DIR") or info.log_dir,
             config=info.config,
             tags=[*(self._wandb.setup().settings.run_tags or ()), *info.tags] or None,
@@ -258,84 +276,100 @@ class WandBTracker:
             **options,
         )
 
-    def _is_inherited(self, info: RunInfo) -> bool:
+    def _continues_users_run(self, info: RunInfo) -> bool:
+        """Return whether the run's id is that of a run which the user, or a sweep, had opened."""
         return self._destination.run_id not in (info.id, os.environ.get("WANDB_RUN_ID"))
 
     def write(self, record: Record) -> None:
         # Each row advances W&B's own step, which a run of the user's may rely on.
-        if record.axis == "seconds" and (self._borrowed or self._closing.closed):
+        if record.axis == "seconds" and (self._is_users_run or self._close_hook.closed):
             return
         names = self._names[record.axis]
         row: dict[str, Any] = {}
         for key, value in record.values.items():
-            name = _shown(key) if record.axis == "seconds" else key
+            name = _rename_system_key(key) if record.axis == "seconds" else key
             row[names.get(name)] = value
         for key, media in record.media.items():
-            row[names.get(key, media.kind)] = self._converted(media)
+            row[names.get(key, media.kind)] = self._convert_media(media)
         row[_AXES[record.axis]] = record.step
         row["_timestamp"] = record.time
         self._run.log(row)
         self._rows_logged += 1
         self._files.clear()
 
-    def _converted(self, media: Media) -> Any:
+    def _convert_media(self, media: Media) -> Any:
         if isinstance(media, Audio):
             return self._wandb.Audio(self._files.write(media), media.sample_rate, media.caption)
         return _CONVERTERS[media.kind](self._wandb, media)
 
     def flush(self) -> None:
-        """W&B has no flush: each row is with its service process when `log` returns."""
+        """Do nothing, since W&B's service process has each row as soon as `log` returns."""
 
     def finish(self, status: Status) -> None:
-        self._closing.remove()
-        self._theirs.remove()
-        if not self._closing.closed:
-            if self._borrowed:
+        self._close_hook.remove()
+        self._user_step_hook.remove()
+        if not self._close_hook.closed:
+            if self._is_users_run:
                 return
             self._run.finish(exit_code=_EXIT_CODES.get(status, 1))
         if not self.is_disabled:
             check_finished_run(self._run_settings, self._rows_logged)
 
 
-class _OwnSteps:
-    """Puts the rows that the user logs with `step=` on our axis, since ours outrun W&B's step."""
+class _UserStepHook:
+    """Patches `log`, so that rows that the user logs with `step=` are charted on our axis.
+
+    W&B would drop those rows, since our own rows advance its step past the user's.
+    """
 
     def __init__(self, sdk: Any, run: Any) -> None:
-        self._run, self._stock, self._charted = run, run.log, set[str]()
+        self._run = run
+        self._original_log = run.log
+        self._charted_keys: set[str] = set()
         self._owners = [run, sdk] if sdk.run is run else [run]
         for owner in self._owners:
             owner.log = self._log
 
     def remove(self) -> None:
+        """Restore the original `log`, unless other code has patched it since."""
         for owner in self._owners:
             if owner.log == self._log:
-                owner.log = self._stock
+                owner.log = self._original_log
 
-    def _log(self, data: Any, step: int | None = None, commit: bool | None = None) -> None:
+    def _log(
+        self,
+        data: Any,
+        step: int | None = None,
+        commit: bool | None = None,  # noqa: FBT001 (the signature of `wandb.log`)
+    ) -> None:
         if step is None or not isinstance(data, dict):
-            self._stock(data, step, commit)
+            self._original_log(data, step, commit)
             return
         axis = _AXES["iteration"]
-        for key in data.keys() - self._charted - {axis}:
-            self._charted.add(key)
+        for key in data.keys() - self._charted_keys - {axis}:
+            self._charted_keys.add(key)
             if isinstance(key, str) and "*" not in key:
                 self._run.define_metric(key, step_metric=axis)
-        self._stock({axis: step} | data)
+        self._original_log({axis: step} | data)
 
 
 def _is_set_up() -> bool:
-    """Whether W&B has read its settings in this process. It is not imported to find out."""
+    """Return whether W&B has read its settings in this process, without importing it."""
     setup = getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_singleton", None)
     return setup is not None and setup.settings_if_loaded is not None
 
 
-def _shown(key: str) -> str:
+def _rename_system_key(key: str) -> str:
+    """Move a key from `system/`, where W&B would hide it, to `machine/`."""
     return re.sub("^system/", "machine/", key)
 
 
-def _clean(key: str) -> str:
-    """W&B makes file paths of media keys, takes `*` for a pattern, and has keys of its own."""
-    if key in _RESERVED:
+def _sanitize_key(key: str) -> str:
+    """Return a key that is safe for W&B.
+
+    W&B makes file paths from media keys, treats `*` as a pattern, and reserves some keys.
+    """
+    if key in _RESERVED_KEYS:
         return f"{key}_"
-    name = re.sub(r"[*\\\x00-\x1f]|\.(?=\.)|^/", "_", _shown(key))
+    name = re.sub(r"[*\\\x00-\x1f]|\.(?=\.)|^/", "_", _rename_system_key(key))
     return name.encode()[:200].decode(errors="ignore")

@@ -10,14 +10,14 @@ from mlx_report.runs.liveness import wait_for_companion
 from tests.support import readback
 from tests.support.processes import python
 
-ALL = "tensorboard,wandb,swanlab,mlflow,trackio"
-TRAINING = f"""
+ALL_TRACKERS = "tensorboard,wandb,swanlab,mlflow,trackio"
+TRAINING_SCRIPT = f"""
     import os
     import numpy as np
     from mlx_report import Audio, Histogram, Image, Reporter, Table, Video, find_runs
     earlier = find_runs()
     options = {{"companion": sys.argv[1] == "True", "finish_timeout": 120}}
-    reporter = Reporter("{ALL}", config={{"_start": len(earlier)}}, **options)
+    reporter = Reporter("{ALL_TRACKERS}", config={{"_start": len(earlier)}}, **options)
     reporter.start(resume=earlier[0].id if earlier else None)
     for step in range(4, 7) if earlier else range(1, 4):
         reporter.log({{"loss": step / 8, "val/acc": -step}}, step)
@@ -32,36 +32,36 @@ TRAINING = f"""
             reporter.flush()
         os.kill(os.getpid(), signal.SIGKILL)
 """
-MEDIA = {"i", "v", "h", "t", "a", "rows"}
+MEDIA_KEYS = {"i", "v", "h", "t", "a", "rows"}
 
 
-def numbers(points):
-    """An SDK that lost its buffer in the kill is sent those records again."""
+def deduplicate(points):
+    """Drop repeated points, since an SDK that lost its buffer in the kill is sent them again."""
     return {key: sorted(set(points[key])) for key in ("loss", "val/acc")}
 
 
-def assert_all_have_the_numbers(*, exactly_once):
+def assert_trackers_match_journal(*, exactly_once):
     expected = readback.journal(*find_runs())
-    for name in ALL.split(","):
+    for name in ALL_TRACKERS.split(","):
         points = getattr(readback, name)(".")
-        assert numbers(points) == expected, name
+        assert deduplicate(points) == expected, name
         if exactly_once or name not in ("wandb", "swanlab"):
             assert points["loss"] == expected["loss"], name
 
 
 @pytest.mark.parametrize("companion", [False, True], ids=["threads", "companion"])
-def test_numbers_media_and_outcome(companion):
-    assert python(TRAINING, companion, check=False).returncode == -signal.SIGKILL
+def test_every_tracker_gets_the_numbers_media_and_outcome_across_a_kill(companion):
+    assert python(TRAINING_SCRIPT, companion, check=False).returncode == -signal.SIGKILL
     (run,) = find_runs()
     if companion:
         wait_for_companion(run.path, 300)
-        assert_all_have_the_numbers(exactly_once=True)
+        assert_trackers_match_journal(exactly_once=True)
         crashed = {"wandb": 1, "swanlab": "CRASHED", "mlflow": "FAILED", "trackio": "crashed"}
         assert readback.last_outcomes(".") == crashed
         assert 'class="status crashed' in (run.path / "report.html").read_text()
 
-    assert "mlx-report:" not in python(TRAINING, companion).stderr
-    assert_all_have_the_numbers(exactly_once=companion)
+    assert "mlx-report:" not in python(TRAINING_SCRIPT, companion).stderr
+    assert_trackers_match_journal(exactly_once=companion)
     ended = {"wandb": 0, "swanlab": "FINISHED", "mlflow": "FINISHED", "trackio": "finished"}
     assert readback.last_outcomes(".") == ended
     tags = readback.tensorboard_events(".").Tags()
@@ -73,4 +73,4 @@ def test_numbers_media_and_outcome(companion):
         "mlflow": {path.parent.name for path in Path("mlruns").rglob("0000006.*")},
         "trackio": set(readback.trackio(".")),
     }
-    assert {name: MEDIA - keys for name, keys in received.items() if MEDIA - keys} == {}
+    assert {name: MEDIA_KEYS - keys for name, keys in received.items() if MEDIA_KEYS - keys} == {}

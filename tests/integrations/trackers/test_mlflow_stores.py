@@ -11,29 +11,32 @@ from mlx_report.cli import main
 from tests.support import readback
 
 
-def reported():
+def report_one_step():
     with Reporter("mlflow", log_dir="out", finish_timeout=120) as reporter:
         reporter.log({"loss": 1.0}, 1)
     return reporter.path
 
 
-def log_more(run):
+def log_second_step(run):
     with Reporter(log_dir=run.parent.parent).start(resume=run.name) as reporter:
         reporter.log({"loss": 0.5}, 2)
 
 
-def edit_receipt(run, **fields):
+def edit_sync_offset(run, **fields):
     path = run / "delivered/mlflow-0.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-@pytest.mark.parametrize("how", ["default", "relative", "of version 0.2"])
-def test_another_working_directory_starts_no_second_store(how, cli, monkeypatch, tmp_path):
-    if how == "relative":
+@pytest.mark.parametrize("store_setting", ["default", "relative", "of version 0.2"])
+def test_another_working_directory_starts_no_second_store(
+    store_setting, cli, monkeypatch, tmp_path
+):
+    if store_setting == "relative":
         monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///mlflow.db")
-    log_more(run := reported())
-    if how == "of version 0.2":
-        edit_receipt(run, store=None)
+    run = report_one_step()
+    log_second_step(run)
+    if store_setting == "of version 0.2":
+        edit_sync_offset(run, store=None)
     monkeypatch.chdir("out")
     cli("label", ".", "--tag", "a")
     assert list(tmp_path.rglob("mlflow.db")) == [tmp_path / "mlflow.db"]
@@ -41,7 +44,7 @@ def test_another_working_directory_starts_no_second_store(how, cli, monkeypatch,
 
 
 def test_each_store_gets_all_that_it_lacks(cli, monkeypatch):
-    log_more(reported())
+    log_second_step(report_one_step())
     Path("other").mkdir()
     with monkeypatch.context() as patch:
         patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path.cwd()}/other/mlflow.db")
@@ -50,21 +53,24 @@ def test_each_store_gets_all_that_it_lacks(cli, monkeypatch):
     assert readback.mlflow(".") == readback.mlflow("other") == {"loss": [(1, 1.0), (2, 0.5)]}
 
 
-def test_a_server_has_to_be_named_again(capsys):
-    log_more(run := reported())
-    edit_receipt(run, store="http://127.0.0.1:1")
+def test_sync_to_a_server_needs_the_tracking_uri_again(capsys):
+    run = report_one_step()
+    log_second_step(run)
+    edit_sync_offset(run, store="http://127.0.0.1:1")
     assert main(["sync", "--report-to", "mlflow"]) == 1
     assert "MLFLOW_TRACKING_URI" in capsys.readouterr().out
     assert readback.mlflow(".") == {"loss": [(1, 1.0)]}
 
 
-def test_the_experiment_by_its_id_and_later_without_it(cli, monkeypatch):
+def test_a_run_stays_in_its_experiment_after_the_variable_is_unset(cli, monkeypatch):
     import mlflow
 
     experiment = mlflow.MlflowClient().create_experiment("mine")
     with monkeypatch.context() as patch:
         patch.setenv("MLFLOW_EXPERIMENT_ID", experiment)
-        reported()
+        report_one_step()
     cli("label", "out", "--tag", "a")
-    found = sqlite3.connect("mlflow.db").execute("select experiment_id from runs").fetchall()
-    assert found == [(int(experiment),)]
+    experiment_ids = (
+        sqlite3.connect("mlflow.db").execute("select experiment_id from runs").fetchall()
+    )
+    assert experiment_ids == [(int(experiment),)]

@@ -14,15 +14,15 @@ from tests.support import readback
 from tests.support.processes import forked, lora, python, run
 from tests.support.runs import store
 
-ALL = "tensorboard,wandb,swanlab"
+TRACKERS = "tensorboard,wandb,swanlab"
 
 
 def test_a_repeated_or_lower_step_loses_nothing():
-    with Reporter(ALL) as reporter:
+    with Reporter(TRACKERS) as reporter:
         for step, values in [(5, {"a": 1}), (5, {"b": 2}), (3, {"a": 3}), (5, {"a": 4})]:
             reporter.log(values, step)
-    everything = {"a": [(5, 1), (3, 3), (5, 4)], "b": [(5, 2)]}
-    assert readback.wandb(".") == readback.tensorboard(".") == everything
+    expected = {"a": [(5, 1), (3, 3), (5, 4)], "b": [(5, 2)]}
+    assert readback.wandb(".") == readback.tensorboard(".") == expected
     assert readback.swanlab(".") == {"a": [(5, 1), (3, 3)], "b": [(5, 2)], "a (repeat 1)": [(5, 4)]}
     axes = {metric.name: metric.step_metric for metric in readback.wandb_records(".", "metric")}
     assert axes["a"] == axes["b"] == "iteration"
@@ -37,16 +37,17 @@ def test_swanlab_shows_a_correction_in_the_keys_own_series():
 
 
 def test_non_finite_numbers_arrive():
-    with Reporter(ALL) as reporter:
+    with Reporter(TRACKERS) as reporter:
         reporter.log({"nan": math.nan, "inf": -math.inf}, 1)
     for points in (readback.wandb("."), readback.swanlab("."), readback.tensorboard(".")):
-        assert math.isnan(points["nan"][0][1]) and points["inf"] == [(1, -math.inf)]
+        assert math.isnan(points["nan"][0][1])
+        assert points["inf"] == [(1, -math.inf)]
 
 
-def test_media_reach_all_three():
+def test_media_reach_tensorboard_wandb_and_swanlab():
     frames = np.random.default_rng(0).random((3, 8, 6, 3))
     video = Video(frames)
-    with Reporter(ALL) as reporter:
+    with Reporter(TRACKERS) as reporter:
         media = {
             "i": Image(frames[0]),
             "v": video,
@@ -64,9 +65,11 @@ def test_media_reach_all_three():
     assert events.Tensors("markup")[0].tensor_proto.string_val == [b"    <b>*x*</b>"]
 
     points = readback.wandb(".")
-    assert (points["t._type"], points["h.values"]) == ([(7, "html-file")], [(7, [1, 2])])
+    assert points["t._type"] == [(7, "html-file")]
+    assert points["h.values"] == [(7, [1, 2])]
     assert any("&lt;b&gt;*x*" in path.read_text() for path in Path("wandb").rglob("*.html"))
-    assert (points["i._type"], points["v._type"]) == ([(7, "image-file")], [(7, "video-file")])
+    assert points["i._type"] == [(7, "image-file")]
+    assert points["v._type"] == [(7, "video-file")]
     assert next(Path("wandb").rglob("*.gif")).read_bytes() == video.data
 
     sent = {(record.key, record.step) for record in readback.swanlab_records(".", "media")}
@@ -74,26 +77,41 @@ def test_media_reach_all_three():
     assert [record.key for record in readback.swanlab_records(".", "histogram")] == ["h"]
 
 
-KEYS = ["a b", "a:b", "a", "/a", "a/", ".a", "../../x", "l\nm", "l_m", "", "🙂", "<i>", "猫", "a*"]
-KEYS += ["_step", "_timestamp", "iteration", "k" * 600, "k" * 601, "__swanlab__.x"]
+ODD_KEYS = [
+    "a b",
+    "a:b",
+    "a",
+    "/a",
+    "a/",
+    ".a",
+    "../../x",
+    "l\nm",
+    "l_m",
+    "",
+    "🙂",
+    "<i>",
+    "猫",
+    "a*",
+]
+ODD_KEYS += ["_step", "_timestamp", "iteration", "k" * 600, "k" * 601, "__swanlab__.x"]
 
 
 def test_odd_keys_stay_apart_and_inside_the_folder(tmp_path):
-    with Reporter(ALL, log_dir="a/b/c/d/e/f", name="../x\n") as reporter:
-        reporter.log({key: number for number, key in enumerate(KEYS)}, 1)
-        reporter.log({key: Image(np.ones((2, 2))) for key in [*KEYS, "../" * 9 + "x"]}, 2)
-    expected = [[(1, number)] for number in range(len(KEYS))]
+    with Reporter(TRACKERS, log_dir="a/b/c/d/e/f", name="../x\n") as reporter:
+        reporter.log({key: number for number, key in enumerate(ODD_KEYS)}, 1)
+        reporter.log({key: Image(np.ones((2, 2))) for key in [*ODD_KEYS, "../" * 9 + "x"]}, 2)
+    expected = [[(1, number)] for number in range(len(ODD_KEYS))]
     for points in (readback.swanlab("."), readback.tensorboard("."), readback.wandb(".")):
-        assert sorted(each for each in points.values() if each[0][0] == 1) == expected
-    assert len(readback.swanlab_records(".", "media")) == len(KEYS) + 1
-    assert len([key for key in readback.wandb(".") if key.endswith("._type")]) == len(KEYS) + 1
+        assert sorted(series for series in points.values() if series[0][0] == 1) == expected
+    assert len(readback.swanlab_records(".", "media")) == len(ODD_KEYS) + 1
+    assert len([key for key in readback.wandb(".") if key.endswith("._type")]) == len(ODD_KEYS) + 1
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert all(path.is_relative_to(tmp_path / "a/b/c/d/e/f") for path in files)
 
 
 @pytest.mark.parametrize("project", [None, "my project", "微调", "a/b"])
-def test_ordinary_names_work(project, caplog):
-    with Reporter(ALL, project_name=project, log_dir="my adapters/") as reporter:
+def test_project_and_run_names_may_have_spaces_slashes_and_unicode(project, caplog):
+    with Reporter(TRACKERS, project_name=project, log_dir="my adapters/") as reporter:
         reporter.log({"loss": 1.0}, 1)
     readback.assert_trackers_match(find_runs()[0], ".")
     assert readback.wandb_records(".", "run")[0].display_name == "my adapters"
@@ -103,7 +121,7 @@ def test_ordinary_names_work(project, caplog):
 
 def test_the_sdks_leave_the_global_random_state_alone():
     before = random.getstate(), np.random.get_state()[1].tolist()
-    with Reporter(ALL) as reporter:
+    with Reporter(TRACKERS) as reporter:
         reporter.log({"loss": 1.0, "image": Image(np.ones((2, 2)))})
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before
 
@@ -124,10 +142,11 @@ def test_a_subclass_that_logs_with_steps_of_its_own_loses_nothing():
             callback.on_train_loss_report({"iteration": step, "train_loss": 4})
     """)
     values = {"before": 1, "after": 2, "val_loss": 3, "train_loss": 4}
-    assert readback.wandb(".") == {k: [(s, v) for s in range(1, 13)] for k, v in values.items()}
+    expected = {key: [(step, value) for step in range(1, 13)] for key, value in values.items()}
+    assert readback.wandb(".") == expected
 
 
-def test_what_the_dashboards_need(cli):
+def test_dashboards_get_machine_samples_hparams_and_a_resumable_run(cli):
     from tensorboard.plugins.hparams import metadata
 
     run = store(config={"lr": 0.5, "lora": {"keys": ["q"]}}, samples={1: {"swap": 2}}, loss=[1])
@@ -135,7 +154,8 @@ def test_what_the_dashboards_need(cli):
     assert [row.get("machine/swap") for row in readback.wandb_rows(".")] == [None, 2]
     (content,) = readback.tensorboard_events(".").PluginTagToContent("hparams").values()
     session = metadata.parse_session_start_info_plugin_data(content)
-    assert session.hparams["lr"].number_value == 0.5 and run.name in session.group_name
+    assert session.hparams["lr"].number_value == 0.5
+    assert run.name in session.group_name
     assert readback.wandb_records(".", "run")[0].resume  # so that it uploads after earlier ones
 
 
@@ -152,7 +172,8 @@ def test_a_run_that_the_user_opened_is_used_and_left_open():
         theirs = wandb.init(config={"lr": 1}), swanlab.init(project="p")
         with Reporter("wandb,swanlab", config={"lr": 2, "rank": 8}) as reporter:
             reporter.log({"loss": 1.0}, 1)
-        assert dict(wandb.run.config) == {"lr": 1, "rank": 8} and swanlab.config["rank"] == 8
+        assert dict(wandb.run.config) == {"lr": 1, "rank": 8}
+        assert swanlab.config["rank"] == 8
         wandb.log({"mine": 2, "iteration": 2})
         swanlab.log({"mine": 2}, step=2)
     """)
@@ -175,7 +196,7 @@ def test_the_sdks_own_finish_waits_for_the_last_reports(opening):
     assert "mlx-report" not in output
 
 
-def test_the_global_runs_and_the_variables_work_as_ever():
+def test_the_sdks_global_runs_and_environment_variables_still_work():
     forked(
         """
         import swanlab, wandb
@@ -203,7 +224,7 @@ def test_the_global_runs_and_the_variables_work_as_ever():
     [("pass", 0, "FINISHED"), ("1 / 0", 1, "CRASHED"), ("raise KeyboardInterrupt", 255, "ABORTED")],
 )
 def test_at_exit_the_sdks_get_the_last_report_and_the_true_outcome(ending, exit_code, state):
-    code = f"from mlx_report import Reporter\nReporter({ALL!r}).log({{'a': 1}}, 1)\n{ending}"
+    code = f"from mlx_report import Reporter\nReporter({TRACKERS!r}).log({{'a': 1}}, 1)\n{ending}"
     python(code, check=False)
     readback.assert_trackers_match(find_runs()[0], ".")
     assert [record.exit_code for record in readback.wandb_records(".", "exit")] == [exit_code]
@@ -217,7 +238,8 @@ def test_no_secret_is_stored_or_handed_to_an_sdk(tmp_path):
         f"""
         import os
         from mlx_report import Reporter
-        with Reporter({ALL!r}, log_dir="out", config={{"api_key": sys.argv[2], "max_tokens": 77}}):
+        config = {{"api_key": sys.argv[2], "max_tokens": 77}}
+        with Reporter({TRACKERS!r}, log_dir="out", config=config):
             print(sys.argv)
             raise ValueError(os.environ["HF_TOKEN"])
         """,
@@ -228,20 +250,19 @@ def test_no_secret_is_stored_or_handed_to_an_sdk(tmp_path):
     files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
     assert [path.name for path in files if b"SECRET" in path.read_bytes()] == []
     config = readback.wandb_records(".", "run")[0].config.update
-    assert {i.key: json.loads(i.value_json) for i in config}["max_tokens"] == 77
+    assert {item.key: json.loads(item.value_json) for item in config}["max_tokens"] == 77
 
 
 def test_sync_replays_a_run_with_its_times_and_only_once(capsys):
     stored = store(train_loss=[3, 2, 1], val_loss={0: 4, 30: 2})
     for _ in range(2):
-        assert main(["sync", "adapters", "--report-to", ALL]) == 0
+        assert main(["sync", "adapters", "--report-to", TRACKERS]) == 0
     assert capsys.readouterr().out.count("already has this run") == 3
     readback.assert_trackers_match(stored, "adapters")
     times = [record.time for record in stored.records()]
     assert [row["_timestamp"] for row in readback.wandb_rows(".")] == times
-    assert [e.wall_time for e in readback.tensorboard_events(".").Scalars("train_loss")] == times[
-        1:
-    ]
+    events = readback.tensorboard_events(".").Scalars("train_loss")
+    assert [event.wall_time for event in events] == times[1:]
 
 
 def test_sync_leaves_a_live_tracker_alone_and_catches_up_on_others(capsys):
@@ -250,9 +271,8 @@ def test_sync_leaves_a_live_tracker_alone_and_catches_up_on_others(capsys):
             reporter.log({"loss": step}, step)
             assert main(["sync", "--report-to", "tensorboard,wandb"]) == 0
     assert capsys.readouterr().out.count("tensorboard is being fed by the run itself") == 2
-    assert (
-        sorted(readback.wandb(".")["loss"]) == readback.tensorboard(".")["loss"] == [(1, 1), (2, 2)]
-    )
+    assert sorted(readback.wandb(".")["loss"]) == [(1, 1), (2, 2)]
+    assert readback.tensorboard(".")["loss"] == [(1, 1), (2, 2)]
 
 
 def test_swanlab_keeps_any_number_of_values_at_one_step():
@@ -273,9 +293,10 @@ def test_wandb_keeps_system_and_machine_keys_apart():
     assert "machine/active_memory" not in points  # That is the name of a sample.
 
 
-def sweep_trial(**settings):
+def make_sweep_trial(**settings):
     """Return the variables that W&B's agent sets for a trial."""
-    Path("trial.yaml").write_text(json.dumps({k: {"value": v} for k, v in settings.items()}))
+    parameters = {name: {"value": value} for name, value in settings.items()}
+    Path("trial.yaml").write_text(json.dumps(parameters))
     return {"WANDB_SWEEP_ID": "s", "WANDB_RUN_ID": "r", "WANDB_SWEEP_PARAM_PATH": "trial.yaml"}
 
 
@@ -284,10 +305,10 @@ def test_the_settings_of_a_sweeps_trial_are_the_runs_config():
         from mlx_report import Reporter
         Reporter("wandb", config={"lr": 0.1, "seed": 3}).log({"loss": 1.0}, 1)
     """
-    forked(code, **sweep_trial(lr=0.5, depth=2))
+    forked(code, **make_sweep_trial(lr=0.5, depth=2))
     assert find_runs()[0].config == {"lr": 0.5, "seed": 3, "depth": 2}
 
 
 def test_a_launcher_in_a_sweep_records_what_it_trains_with(tiny_args):
-    lora(*tiny_args, "--iters", "1", "--report-to", "wandb", **sweep_trial(learning_rate=0.5))
+    lora(*tiny_args, "--iters", "1", "--report-to", "wandb", **make_sweep_trial(learning_rate=0.5))
     assert find_runs()[0].config["learning_rate"] == 1e-3
