@@ -14,7 +14,7 @@ from mlx_report.data.trained_rows import load_trained_rows
 from mlx_report.evaluation import drift
 from mlx_report.evaluation.datasets import Selection
 from mlx_report.evaluation.models import LoadedMLXModel, LoadedModel, load_mlx_model
-from mlx_report.evaluation.pipeline import predict, score, storable
+from mlx_report.evaluation.pipeline import ScorerError, predict, score, storable
 from mlx_report.evaluation.scorers import AUTOMATIC, Scorer
 from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.evaluation.vision import load_vision_model
@@ -89,7 +89,15 @@ class Evaluator:
         """Yield the base models' results, and then each adapter's as soon as it is complete."""
         bases = [self._base_of(adapter) for adapter in self.recipes]
         yield from {base.name: base for base in bases}.values()
-        yield from map(self._evaluate_adapter, self.recipes, bases)
+        failures = 0
+        for adapter, base in zip(self.recipes, bases, strict=True):
+            try:
+                yield self._evaluate_adapter(adapter, base)
+            except ScorerError as error:
+                failures += 1
+                if failures == len(bases):
+                    raise
+                warn(f"{adapter.name} is not ranked: {error}")
 
     def task_for(self, model: LoadedModel, training_config: TrainingConfig) -> Task:
         """Read the held-out rows in the form that a model takes."""
@@ -133,7 +141,7 @@ class Evaluator:
             predictions = predict(task, model, "few_shot", "shuffled")
             if self._options.drift_prompts and isinstance(model, LoadedMLXModel):
                 references = drift.references(model, self._options.drift_prompts, task)
-        evaluation = score(task, predictions, None, model.basis)
+        evaluation = score(task, predictions, None, model.basis, name=name)
         loss_scale = (model.basis.base, evaluation.measure(NLL).scale)
         for base in earlier:  # Other settings may come to the same.
             if base.loss_scale == loss_scale and base.losses == predictions.losses:
@@ -173,7 +181,7 @@ class Evaluator:
         has_lost_start = bool(start) and not base.task.dataset.setup.starts_from_adapter
         if has_lost_start:
             warn(f"{adapter.name} began from {start}, which has changed, so the bare model is used")
-        evaluation = score(task, predictions, base.evaluation, model.basis)
+        evaluation = score(task, predictions, base.evaluation, model.basis, name=adapter.name)
         evaluation = replace(
             evaluation.as_best_of(
                 len(self.recipes) * stored.count_checkpoint_candidates(adapter, evaluation)

@@ -35,6 +35,10 @@ from mlx_report.utils.system.secrets import Masker
 Baseline = Literal["few_shot", "shuffled"]
 
 
+class ScorerError(UsageError):
+    """The scorer failed on most of a model's answers, so the others are no fair sample."""
+
+
 @dataclass(kw_only=True)
 class Predictions:
     """All that one model made of a task. The outputs are in the order of the task's questions."""
@@ -91,15 +95,18 @@ def score(
     predictions: Predictions,
     base: Evaluation | None,
     basis: ResultFingerprint | None = None,
+    *,
+    name: str = "the model",
 ) -> Evaluation:
     """Score a model's outputs, and set its results beside those of its baselines.
 
     Args:
         base: An evaluation that has the base model's results. None if this is the base model.
         basis: Identifies the model.
+        name: What to call the model in a warning.
 
     Raises:
-        UsageError: The scorer failed on every answer.
+        ScorerError: The scorer failed on most rows.
     """
     dataset = task.dataset
     basis = basis and structs.replace(basis, rows=dataset.checksum)
@@ -122,7 +129,8 @@ def score(
     losses = structs.replace(losses, basis=basis, task=None)
     scores = None
     if predictions.outputs and (base is None or base.task is not None):
-        scores = storable(_score_outputs(task, predictions, base.task if base else None, losses))
+        base_scores = base.task if base else None
+        scores = storable(_score_outputs(task, predictions, base_scores, losses, name))
     return Evaluation(None, storable(losses) if predictions.losses else None, scores)
 
 
@@ -135,7 +143,7 @@ def _setup(task: Task, predictions: Predictions) -> BaselineSetup:
 
 
 def _score_outputs(
-    task: Task, predictions: Predictions, base: TaskScores | None, losses: Losses
+    task: Task, predictions: Predictions, base: TaskScores | None, losses: Losses, name: str
 ) -> TaskScores:
     """Score each question. A row is left out if the scorer fails on the model's or the base's."""
     scorer = task.scorer
@@ -174,9 +182,10 @@ def _score_outputs(
     questions = [question for question in questions if question.id not in errors]
     if errors:
         first_error = next(iter(errors.values()))
-        if not questions:
-            raise UsageError(first_error)
-        warn(f"{first_error}. Left out: {format_count(len(errors), 'row')} in all")
+        failures = f"{format_count(len(errors), 'row')} of {name}"
+        if len(errors) > len({question.id for question in questions}):
+            raise ScorerError(f"{first_error}. It failed on {failures}, which is most of them")
+        warn(f"{first_error}. Left out: {failures}")
     return TaskScores(
         file=task.dataset.source.name,
         unit=task.dataset.source.unit,
@@ -186,7 +195,7 @@ def _score_outputs(
         questions=questions,
         left_out=losses.left_out,
         basis=losses.basis,
-        controls=losses.controls,
+        controls=base.controls if base else losses.controls,
         has_fitted_limit=task.scoring.max_tokens is None,
         is_blind_constant=is_majority,
         unscored=len(errors) + (base.unscored if base else 0),

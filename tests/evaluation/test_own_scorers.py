@@ -8,12 +8,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from mlx_report import UsageError, evaluate
+from mlx_report import UsageError, evaluate, find_runs
 from mlx_report.evaluation.scorers import Scorer
 from mlx_report.integrations.mlx_lm import models
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, lora
 
 pytestmark = pytest.mark.usefixtures("_in_a_learned_project")
+
+FLAGS = "--model model --data data --train --num-layers 2 --mask-prompt".split()
 
 
 def test_each_distinct_answer_is_scored_once_with_no_model_in_memory(monkeypatch):
@@ -57,6 +59,28 @@ def test_a_failed_score_is_counted_and_left_out_on_both_sides(fails_on_the_base)
 def test_a_scorer_that_always_fails_is_an_error():
     with pytest.raises(UsageError, match="no number"):
         evaluate("adapters", scorer=lambda answer: None)
+
+
+def test_an_adapter_whose_answers_mostly_fail_the_scorer_is_not_ranked(capsys):
+    lora(*FLAGS, "--iters", "1", "--learning-rate", "1e-9", "--adapter-path", "untrained")
+
+    def fails_on_trained_answers(prompt, answer, expected):
+        if answer.startswith("It says") and "cow" not in prompt:
+            raise KeyError(answer)
+        return answer == expected
+
+    evaluated = evaluate("adapters", "untrained", scorer=fails_on_trained_answers)
+    assert [result["name"] for result in evaluated.as_json()["results"]] == ["base", "untrained"]
+    assert "adapters" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="KeyError"):
+        evaluate("adapters", scorer=fails_on_trained_answers)
+
+
+def test_a_training_with_a_scorer_keeps_the_setup_of_its_baselines():
+    lora(*FLAGS, "--iters", "2", "--scorer", "exact", "--shots", "2", "--adapter-path", "scored")
+    (run,) = find_runs("scored")
+    assert run.verdict.base.metric.kind != "loss"
+    assert run.verdict.setup.shots == 2
 
 
 def longer_than(limit):
