@@ -46,7 +46,7 @@ def options_from(eval_options: Examining) -> EvalOptions:
         settings={name: value for name, value in given.items() if name in _SETTINGS},
         rows=Selection(data=given.get("data"), split=given.get("split"), examples=examples),
         generates=given.get("generate"),
-        scorer=Scorer.of_function(scorer) if callable(scorer) else scorer,
+        scorer=Scorer.from_function(scorer) if callable(scorer) else scorer,
         max_tokens=given.get("max_tokens"),
         trust_remote_code=given.get("trust_remote_code", False),
     )

@@ -2,6 +2,8 @@
 
 A scorer is built from the answers that a task is known to have. It accepts a right answer inside
 a sentence or in another notation. If it cannot tell what an answer says, the answer is wrong.
+
+To add one, write a `make_*_scorer` function and list it in `BUILT_IN`.
 """
 
 import json
@@ -40,7 +42,7 @@ class Score(NamedTuple):
 ScoreFunction = Callable[[str, str], Score]  # takes an answer and the expected answer
 
 
-def _mark(is_right: bool, extracted: str, why: str = "it differs") -> Score:
+def _right_or_wrong(extracted: str, *, is_right: bool, why: str = "it differs") -> Score:
     return Score(1, extracted) if is_right else Score(0, extracted, why)
 
 
@@ -77,7 +79,7 @@ _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
 _FINAL_ANSWER = re.compile(r"<answer>\s*([^<]*?)\s*</answer>|(?<!#)####(?!#) *(.+)\s*\Z")
 
 
-class _Frame:
+class _CommonAffixes:
     """The words that all known answers begin and end with, such as "Code:" or "kg"."""
 
     def __init__(self, known: Sequence[str]) -> None:
@@ -96,6 +98,7 @@ class _Frame:
         self._suffix = re.compile(rf"(?:\s|(?<=\d)){suffix}\.?\Z")
 
     def strip(self, text: str) -> str:
+        """Remove the common prefix and suffix from a text that has them."""
         text = text.strip()
         if self.prefix:
             text = self._prefix.sub("", text)
@@ -104,7 +107,7 @@ class _Frame:
         return text.strip()
 
 
-def _unwrap(text: str) -> str:
+def _strip_quotes_and_period(text: str) -> str:
     """Remove a final period, and any quotes or emphasis around the text."""
     inner = " ".join(text.split()).rstrip(_FINAL_MARKS)
     while len(inner) > 2 and inner[0] in _QUOTES and inner[-1] in _QUOTES:
@@ -112,15 +115,16 @@ def _unwrap(text: str) -> str:
     return inner or text.strip()
 
 
-def _sentences(text: str) -> list[str]:
+def _split_sentences(text: str) -> list[str]:
     return [sentence for sentence in _SENTENCE_END.split(text.strip()) if sentence] or [""]
 
 
 def _is_retracted(later_sentences: Sequence[str]) -> bool:
+    """Return whether a later sentence takes the answer back, as "No, wait" does."""
     return any(map(_RETRACTION.match, later_sentences))
 
 
-def _after_lead_in(sentence: str) -> str | None:
+def _strip_lead_in(sentence: str) -> str | None:
     """Return the "Paris" of "The capital is Paris", unless the sentence denies or lists."""
     lead_ins = list(_LEAD_IN.finditer(sentence))
     if not lead_ins or _NEGATION.search(sentence, 0, lead_ins[-1].start()):
@@ -131,26 +135,28 @@ def _after_lead_in(sentence: str) -> str | None:
     return sentence[lead_ins[-1].end() :]
 
 
-def _marked_answer(text: str) -> str | None:
+def _find_marked_answer(text: str) -> str | None:
     r"""Return what the text marks as its final answer with `\boxed`, `####` or `<answer>`."""
-    if boxed := _BOXED.findall(text):
+    boxed = _BOXED.findall(text)
+    if boxed:
         return ", ".join(dict.fromkeys(boxed)) or None
-    if marked := _FINAL_ANSWER.findall(text):
+    marked = _FINAL_ANSWER.findall(text)
+    if marked:
         return "".join(marked[-1]).strip() or None
     return None
 
 
-def _spelling(answer: str) -> str:
+def _normalize_spelling(answer: str) -> str:
     """Return the answer without what varies by accident: a final period or a capitalized word."""
-    answer = _unwrap(answer)
+    answer = _strip_quotes_and_period(answer)
     return answer.lower() if len(answer) > 3 and answer[1:].islower() else answer
 
 
-def _ambiguous_keys(known: Iterable[str], key: Callable[[str], object]) -> set[object]:
+def _find_ambiguous_keys(known: Iterable[str], key: Callable[[str], object]) -> set[object]:
     """Return the keys that several known answers share, as "mW" and "MW" do without case."""
     spellings = defaultdict(set)
     for answer in known:
-        spellings[key(answer)].add(_spelling(answer))
+        spellings[key(answer)].add(_normalize_spelling(answer))
     return {shared for shared, variants in spellings.items() if len(variants) > 1}
 
 
@@ -163,58 +169,63 @@ _COMMAND = re.compile(r"(?:^|\s)(?:--?[A-Za-z]|[.~]*/[\w.]|\*\.\w|\.\.?`?$)")
 _EMPHASIZED_SUBJECT = re.compile(r"(\*\*.+?\*\*|`.+?`|\".+?\") (?:is|are|was) ")
 
 
-def by_text(known: Sequence[str]) -> ScoreFunction:
-    """Compare words and marks, ignoring case and the spacing around marks.
+def make_text_scorer(known: Sequence[str]) -> ScoreFunction:
+    """Make a scorer that compares words and marks, ignoring case and the spacing around marks.
 
     The answer may be given in a sentence, unless the known answers are such sentences themselves.
     """
-    frame = _Frame(known)
-    cores = {frame.strip(answer) for answer in known}
-    ambiguous = _ambiguous_keys(cores, _text_key)
-    allows_explanation = all(len(_sentences(core)) == 1 for core in cores)
+    affixes = _CommonAffixes(known)
+    cores = {affixes.strip(answer) for answer in known}
+    ambiguous = _find_ambiguous_keys(cores, _normalize_text)
+    allows_explanation = all(len(_split_sentences(core)) == 1 for core in cores)
     allows_lead_in = not any(map(_LEAD_IN.search, cores))
 
-    def readings(answer: str) -> list[str]:
-        first, *later = _sentences(answer)
-        announced = [sentence for sentence in later if _ANSWER_IS.search(sentence)]
-        if announced and allows_lead_in:
-            return [answer, _after_lead_in(announced[-1]) or answer]
-        if later:
-            is_explanation = len(later[0].split()) > 2 and not _is_retracted(later)
-            if not (allows_explanation and is_explanation):
-                return [answer]
-        parts = [answer, first]
-        if allows_lead_in:
-            subject = _EMPHASIZED_SUBJECT.match(first)
-            if subject and not _NEGATION.search(first, subject.end()):
-                parts.append(subject[1])
-            parts.append(_after_lead_in(first) or first)
-        return parts
+    def is_same(part: str, target: str) -> bool:
+        if _COMMAND.search(target) or _COMMAND.search(part):
+            return part.strip("`").split() == target.strip("`").split()
+        if _normalize_text(target) in ambiguous:
+            return _normalize_spelling(part) == _normalize_spelling(target)
+        return _normalize_text(part) == _normalize_text(target)
 
-    def is_same(part: str, wanted: str) -> bool:
-        if _COMMAND.search(wanted) or _COMMAND.search(part):
-            return part.strip("`").split() == wanted.strip("`").split()
-        if _text_key(wanted) in ambiguous:
-            return _spelling(part) == _spelling(wanted)
-        return _text_key(part) == _text_key(wanted)
-
-    def judge(answer: str, expected: str) -> Score:
-        wanted = _marked_answer(expected)
-        if wanted is None:
-            wanted = frame.strip(expected)
+    def score(answer: str, expected: str) -> Score:
+        target = _find_marked_answer(expected)
+        if target is None:
+            target = affixes.strip(expected)
         else:
-            answer = _marked_answer(answer) or answer
-        parts = readings(answer)
+            answer = _find_marked_answer(answer) or answer
+        parts = _list_readings(
+            answer, allows_explanation=allows_explanation, allows_lead_in=allows_lead_in
+        )
         for part in parts:
-            if is_same(frame.strip(part), wanted):
+            if is_same(affixes.strip(part), target):
                 return Score(1, part.strip())
-        return _mark(False, parts[-1].strip())
+        return _right_or_wrong(parts[-1].strip(), is_right=False)
 
-    return judge
+    return score
 
 
-def _text_key(text: str) -> tuple[str, ...]:
-    tokens = _TEXT_TOKEN.findall(_unwrap(text))
+def _list_readings(answer: str, *, allows_explanation: bool, allows_lead_in: bool) -> list[str]:
+    """Return the whole answer, and each part of it that could be the answer proper."""
+    first, *later = _split_sentences(answer)
+    announced = [sentence for sentence in later if _ANSWER_IS.search(sentence)]
+    if announced and allows_lead_in:
+        return [answer, _strip_lead_in(announced[-1]) or answer]
+    if later:
+        is_explanation = len(later[0].split()) > 2 and not _is_retracted(later)
+        if not (allows_explanation and is_explanation):
+            return [answer]
+    parts = [answer, first]
+    if allows_lead_in:
+        subject = _EMPHASIZED_SUBJECT.match(first)
+        if subject and not _NEGATION.search(first, subject.end()):
+            parts.append(subject[1])
+        parts.append(_strip_lead_in(first) or first)
+    return parts
+
+
+def _normalize_text(text: str) -> tuple[str, ...]:
+    """Split a text into words and marks, in lower case unless a word has an inner capital."""
+    tokens = _TEXT_TOKEN.findall(_strip_quotes_and_period(text))
     return tuple(token if _INNER_CAPITAL.search(token) else token.casefold() for token in tokens)
 
 
@@ -269,47 +280,47 @@ class _Quantity(NamedTuple):
     unit: str  # a currency, a percent sign or nothing
 
 
-def by_number(known: Sequence[str]) -> ScoreFunction:
-    """Compare the value of the final answer. One that is not a number is compared as text."""
-    frame = _Frame(known)
-    as_text = by_text(known)
+def make_number_scorer(known: Sequence[str]) -> ScoreFunction:
+    """Make a scorer that compares the final answer by value, or as text if it is no number."""
+    affixes = _CommonAffixes(known)
+    as_text = make_text_scorer(known)
 
-    def judge(answer: str, expected: str) -> Score:
-        wanted = _expected_number(expected, frame)
-        if wanted is None:
+    def score(answer: str, expected: str) -> Score:
+        target = _find_expected_number(expected, affixes)
+        if target is None:
             return as_text(answer, expected)
-        stated = _stated_number(answer, frame)
+        stated = _find_stated_number(answer, affixes)
         if stated is None:
             return Score(0, None, "it has no number")
-        return _mark(_is_same_number(stated, wanted), stated)
+        return _right_or_wrong(stated, is_right=_is_same_number(stated, target))
 
-    return judge
+    return score
 
 
-def _expected_number(expected: str, frame: _Frame) -> str | None:
+def _find_expected_number(expected: str, affixes: _CommonAffixes) -> str | None:
     """Return the final answer, if it is marked as such or is all that the text comes to."""
-    marked = _marked_answer(expected)
+    marked = _find_marked_answer(expected)
     if marked is not None:
         return marked
-    candidates = [frame.strip(expected), _ANSWER_IS.split(expected)[-1]]
-    last_sentence = _sentences(expected)[-1]
+    candidates = [affixes.strip(expected), _ANSWER_IS.split(expected)[-1]]
+    last_sentence = _split_sentences(expected)[-1]
     result = _RESULT.search(last_sentence)
     if result and not re.search(r"=.*(?:, |;|\band\b|\bor\b).*=", last_sentence):
         candidates.append(result[1])
     for candidate in candidates:
         is_a_code = re.match(r"0\d|\+|\d+ \d{3}|\d+[eE]\d", candidate)
-        if _quantity(candidate) and not is_a_code:
+        if _parse_quantity(candidate) and not is_a_code:
             return candidate
     return None
 
 
-def _stated_number(answer: str, frame: _Frame) -> str | None:
+def _find_stated_number(answer: str, affixes: _CommonAffixes) -> str | None:
     """Return the expression that is marked as the answer, or else the last that is not denied."""
-    marked = _marked_answer(answer)
+    marked = _find_marked_answer(answer)
     if marked is not None and (_BOXED.search(answer) or not re.match(r"\S*\d \w{3}", marked)):
         return marked
-    text = frame.strip(marked or answer).translate(_NUMBER_CHARACTERS)
-    text = _without_latex(text)
+    text = affixes.strip(marked or answer).translate(_NUMBER_CHARACTERS)
+    text = _strip_latex(text)
     first_line, _, rest = text.partition("\n")
     # A model that does not stop may go on to ask and answer further questions.
     if _NUMBER.fullmatch(first_line.strip()) and "?" in rest:
@@ -322,15 +333,15 @@ def _stated_number(answer: str, frame: _Frame) -> str | None:
     for match in expressions:
         if match.start() in announced and not text[match.end() :].lstrip().startswith("="):
             chosen = match
-    if _is_retracted(_sentences(text[chosen.start() :])[1:]):
+    if _is_retracted(_split_sentences(text[chosen.start() :])[1:]):
         if chosen is expressions[-1]:
             return None
         chosen = expressions[-1]
-    if not frame.suffix:
+    if not affixes.suffix:
         return _JOINED_UNIT.sub("", chosen[0])
     # All answers have one unit, so the same number in another unit is wrong.
     unit = re.match(r" ?(?:[^\W\d]|[°/])+", text[chosen.end() :])
-    if unit and unit[0].strip() != _unwrap(frame.suffix[0]):
+    if unit and unit[0].strip() != _strip_quotes_and_period(affixes.suffix[0]):
         return chosen[0] + unit[0]
     return chosen[0]
 
@@ -345,7 +356,7 @@ def _is_qualified(number: re.Match[str]) -> bool:
     )
 
 
-def _without_latex(text: str) -> str:
+def _strip_latex(text: str) -> str:
     text = re.sub(r"\\(?:left|right|[,!; ])|\\(?=[$%])", "", text).replace("{,}", ",")
     text = re.sub(r"\\[dt]frac", r"\\frac", text)
     text = re.sub(r"(?<=\d)(?=\\frac)", " ", text)
@@ -354,9 +365,9 @@ def _without_latex(text: str) -> str:
     return re.sub(r"\\text\{([^{}]*)\}", r"\1", text)
 
 
-def _quantity(text: str) -> _Quantity | None:
+def _parse_quantity(text: str) -> _Quantity | None:
     """Parse a text that is one number, in any common notation."""
-    text = _without_latex(text.translate(_NUMBER_CHARACTERS)).strip().removesuffix(".")
+    text = _strip_latex(text.translate(_NUMBER_CHARACTERS)).strip().removesuffix(".")
     text = text.strip("*")
     if text.startswith("$") and text.endswith("$"):
         text = text.strip("$")
@@ -372,12 +383,12 @@ def _quantity(text: str) -> _Quantity | None:
     return _Quantity(value, number["percent"] or number["currency"] or number["currency2"] or "")
 
 
-def _is_same_number(stated: str, wanted: str) -> bool:
-    first = _quantity(stated)
-    second = _quantity(wanted)
+def _is_same_number(stated: str, target: str) -> bool:
+    first = _parse_quantity(stated)
+    second = _parse_quantity(target)
     if first is None or second is None:
-        stated_tokens = _TEXT_TOKEN.findall(_without_latex(_unwrap(stated)))
-        return stated_tokens == _TEXT_TOKEN.findall(_without_latex(_unwrap(wanted)))
+        stated_tokens = _TEXT_TOKEN.findall(_strip_latex(_strip_quotes_and_period(stated)))
+        return stated_tokens == _TEXT_TOKEN.findall(_strip_latex(_strip_quotes_and_period(target)))
     units_differ = first.unit and second.unit and first.unit != second.unit
     return first.value == second.value and not units_differ
 
@@ -388,65 +399,71 @@ _LIST_SEPARATOR = re.compile(r"\s*(?:[,;|\uff0c\u3001]\s*(?:and )?| and )\s*")
 _FILLER = re.compile(r"sure|ok|okay|well|so|yes|no|hmm|never|always|indeed|\w+ly", re.I)
 
 
-def by_label(known: Sequence[str]) -> ScoreFunction:
-    """Compare the one label that an answer gives. A label that it denies is not given."""
-    labels = _Labels(known)
+def make_label_scorer(known: Sequence[str]) -> ScoreFunction:
+    """Make a scorer that compares the one label an answer gives. A denied label is not given."""
+    labels = _LabelMatcher(known)
 
-    def judge(answer: str, expected: str) -> Score:
+    def score(answer: str, expected: str) -> Score:
         if answer.strip() == expected.strip():
             return Score(1, expected)
-        label = labels.given_in(answer)
+        label = labels.find_in(answer)
         if label is None:
-            return Score(0, _sentences(answer)[0], NO_LABEL_REASON)
-        return _mark(label == labels.spelled(expected), label, "it is another label")
+            return Score(0, _split_sentences(answer)[0], NO_LABEL_REASON)
+        is_right = label == labels.match_exactly(expected)
+        return _right_or_wrong(label, is_right=is_right, why="it is another label")
 
-    return judge
+    return score
 
 
-class _Labels:
+class _LabelMatcher:
     """A task's labels, and the ways in which an answer can give one."""
 
     def __init__(self, known: Sequence[str]) -> None:
-        self._frame = _Frame(known)
-        labels = {self._frame.strip(label): label for label in dict.fromkeys(known)}
+        self._affixes = _CommonAffixes(known)
+        labels = {self._affixes.strip(label): label for label in dict.fromkeys(known)}
         items = [item for core in labels for item in set(_LIST_SEPARATOR.split(core))]
         self._are_lists = len(set(items)) < len(items)
-        self._are_numbers = all(map(_quantity, labels))
-        ambiguous = _ambiguous_keys(labels, self._key)
-        self._by_spelling = {_spelling(core): label for core, label in labels.items()}
+        self._are_numbers = all(map(_parse_quantity, labels))
+        ambiguous = _find_ambiguous_keys(labels, self._key)
+        self._by_spelling = {_normalize_spelling(core): label for core, label in labels.items()}
         self._by_key = {
             self._key(core): label
             for core, label in labels.items()
             if self._key(core) not in ambiguous
         }
-        longest_first = sorted(filter(None, map(_unwrap, labels)), key=len, reverse=True)
-        choices = "|".join(map(_label_pattern, longest_first)) or "(?!)"
+        longest_first = sorted(
+            filter(None, map(_strip_quotes_and_period, labels)), key=len, reverse=True
+        )
+        choices = "|".join(map(_build_label_pattern, longest_first)) or "(?!)"
         edge = rf"{_WORD_CHARACTER}|[-+#/]"
         self._mention = re.compile(rf"(?<!{edge})(?<!\d\.)(?:{choices})(?!{edge}|\.\d)", re.I)
 
-    def spelled(self, text: str) -> str | None:
+    def match_exactly(self, text: str) -> str | None:
         """Return the label that is all of the text."""
-        core = self._frame.strip(text)
-        return self._by_key.get(self._key(core)) or self._by_spelling.get(_spelling(core))
+        core = self._affixes.strip(text)
+        return self._by_key.get(self._key(core)) or self._by_spelling.get(_normalize_spelling(core))
 
-    def given_in(self, answer: str) -> str | None:
+    def find_in(self, answer: str) -> str | None:
         """Return the label that the answer gives, or None if it gives none or several."""
-        if label := self.spelled(answer):
+        label = self.match_exactly(answer)
+        if label:
             return label
         if self._are_numbers:
-            return self.spelled(_stated_number(answer, self._frame) or "")
-        sentences = _sentences(self._frame.strip(answer))
+            return self.match_exactly(_find_stated_number(answer, self._affixes) or "")
+        sentences = _split_sentences(self._affixes.strip(answer))
         if self._are_lists:
             if _is_retracted(sentences[1:]):
                 return None
-            return self.spelled(sentences[0]) or self.spelled(_after_lead_in(sentences[0]) or "")
+            return self.match_exactly(sentences[0]) or self.match_exactly(
+                _strip_lead_in(sentences[0]) or ""
+            )
         denied: set[str] = set()
         for index, sentence in enumerate(sentences):
             if sentence.endswith(("?", "\uff1f")):
                 continue
-            affirmed, newly_denied = self._mentions(sentence)
+            affirmed, newly_denied = self._find_mentions(sentence)
             denied |= newly_denied
-            affirmed |= set(filter(None, map(self._opposite, newly_denied)))
+            affirmed |= set(filter(None, map(self._find_opposite, newly_denied)))
             if affirmed:
                 later = sentences[index + 1 :]
                 if len(affirmed) > 1 or affirmed & denied or self._is_undecided(sentence, later):
@@ -455,10 +472,10 @@ class _Labels:
         return None
 
     def _key(self, core: str) -> tuple[str, ...]:
-        text = re.sub(r"_|(?<=\w)-(?=\w)", " ", _unwrap(core).casefold())
+        text = re.sub(r"_|(?<=\w)-(?=\w)", " ", _strip_quotes_and_period(core).casefold())
         return tuple(sorted(_LIST_SEPARATOR.split(text))) if self._are_lists else (text,)
 
-    def _mentions(self, sentence: str) -> tuple[set[str], set[str]]:
+    def _find_mentions(self, sentence: str) -> tuple[set[str], set[str]]:
         """Return the labels that the sentence affirms, and those that it denies."""
         affirmed: set[str] = set()
         denied: set[str] = set()
@@ -468,7 +485,7 @@ class _Labels:
             clauses = _CLAUSE_END.split(sentence[start : mention.start()])
             is_negated = (is_negated and len(clauses) == 1) or bool(_NEGATION.search(clauses[-1]))
             start = mention.end()
-            label = self.spelled(mention[0])
+            label = self.match_exactly(mention[0])
             if label is None:
                 continue
             is_a_reply = mention[0].casefold() in ("yes", "no")  # as in "No it is not"
@@ -478,28 +495,31 @@ class _Labels:
                 affirmed.add(label)
         return affirmed, denied
 
-    def _opposite(self, label: str) -> str | None:
-        core = self._frame.strip(label)
-        return self.spelled(f"not {core}") or self.spelled(f"non {core}")
+    def _find_opposite(self, label: str) -> str | None:
+        """Return the label "not X" or "non X" for the label "X", if the task has one."""
+        core = self._affixes.strip(label)
+        return self.match_exactly(f"not {core}") or self.match_exactly(f"non {core}")
 
     def _is_undecided(self, sentence: str, later: Sequence[str]) -> bool:
         """Return whether the label is one of a list, or a later sentence takes it back."""
         if _is_retracted(later):
             return True
-        if any(self.spelled(other) not in (None, self.spelled(sentence)) for other in later):
+        if any(
+            self.match_exactly(other) not in (None, self.match_exactly(sentence)) for other in later
+        ):
             return True
-        stated_later = {self.spelled(_after_lead_in(other) or "") for other in later}
-        if stated_later - {None} - self._mentions(sentence)[0]:
+        stated_later = {self.match_exactly(_strip_lead_in(other) or "") for other in later}
+        if stated_later - {None} - self._find_mentions(sentence)[0]:
             return True
         masked = self._mention.sub("\0", sentence)
         if re.search(r"\0\W* or\b|\bor \W*\0", masked):
             return True
-        items = _LIST_SEPARATOR.split(_unwrap(_after_lead_in(masked) or masked))
+        items = _LIST_SEPARATOR.split(_strip_quotes_and_period(_strip_lead_in(masked) or masked))
         others = [item for item in items if item != "\0" and not _FILLER.fullmatch(item)]
         return "\0" in items and any(len(item.split()) == 1 for item in others)
 
 
-def _label_pattern(label: str) -> str:
+def _build_label_pattern(label: str) -> str:
     pattern = "[ _-]".join(map(re.escape, re.split(r"[ _]|(?<=\w)-(?=\w)", label)))
     if len(label) == 1 and re.match(f"[{_UNSPACED}]", label):
         return rf"(?<!\w){pattern}(?=的?(?!\w))"
@@ -542,20 +562,22 @@ _PROSE = re.compile(
 _CODE_BLOCK = re.compile(r"```(?:\w*\n|sql )?(.*?)(?:```|\Z)", re.S)
 
 
-def by_sql(_: Sequence[str]) -> ScoreFunction:
-    """Compare all statements, ignoring comments, and case and spacing outside literals."""
+def make_sql_scorer(_: Sequence[str]) -> ScoreFunction:
+    """Make a scorer that compares SQL, ignoring comments, and case and spacing outside literals."""
 
-    def judge(answer: str, expected: str) -> Score:
-        sql = _sql_in(answer)
-        return _mark(_sql_tokens(sql) == _sql_tokens(_sql_in(expected)), sql)
+    def score(answer: str, expected: str) -> Score:
+        sql = _extract_sql(answer)
+        is_right = _tokenize_sql(sql) == _tokenize_sql(_extract_sql(expected))
+        return _right_or_wrong(sql, is_right=is_right)
 
-    return judge
+    return score
 
 
-def _sql_in(text: str) -> str:
+def _extract_sql(text: str) -> str:
     """Return the SQL without the prose before and after it."""
     blocks = [block.strip() for block in _CODE_BLOCK.findall(text)]
-    if statements := [block for block in blocks if _SQL_START.search(block)]:
+    statements = [block for block in blocks if _SQL_START.search(block)]
+    if statements:
         return "\n".join(dict.fromkeys(statements))
     for start in _SQL_START.finditer(text):
         rest = text[start.end() :]
@@ -569,7 +591,7 @@ def _sql_in(text: str) -> str:
     return text.strip()
 
 
-def _sql_tokens(sql: str) -> list[str]:
+def _tokenize_sql(sql: str) -> list[str]:
     tokens = []
     for token in _SQL_TOKEN.finditer(sql):
         if token["literal"]:
@@ -588,58 +610,58 @@ def _is_sql(answer: str) -> bool:
 # JSON, free text and exact match
 
 
-def by_json(known: Sequence[str]) -> ScoreFunction:
-    """Score the share of the fields that are right, among those that either side has."""
-    as_text = by_text(known)
+def make_json_scorer(known: Sequence[str]) -> ScoreFunction:
+    """Make a scorer that gives the share of right fields, among those that either side has."""
+    as_text = make_text_scorer(known)
 
-    def judge(answer: str, expected: str) -> Score:
-        wanted = extract_json(expected)
-        if wanted is None:
+    def score(answer: str, expected: str) -> Score:
+        target = extract_json(expected)
+        if target is None:
             return as_text(answer, expected)
-        given = extract_json(answer)
-        if given is None:
+        parsed = extract_json(answer)
+        if parsed is None:
             return Score(0, None, "it has no valid JSON")
-        extracted = json.dumps(given, ensure_ascii=False)
-        given_fields = dict(flatten_json(given))
-        wanted_fields = dict(flatten_json(wanted))
-        names = wanted_fields | given_fields
-        wrong = [name for name in names if given_fields.get(name) != wanted_fields.get(name)]
+        extracted = json.dumps(parsed, ensure_ascii=False)
+        answer_fields = dict(flatten_json(parsed))
+        expected_fields = dict(flatten_json(target))
+        names = expected_fields | answer_fields
+        wrong = [name for name in names if answer_fields.get(name) != expected_fields.get(name)]
         if wrong:
             return Score(
                 1 - len(wrong) / len(names), extracted, f"wrong fields: {', '.join(wrong)}"
             )
         # {"a.b": 1} has the same fields as {"a": {"b": 1}}.
-        is_same = json.dumps(given, sort_keys=True) == json.dumps(wanted, sort_keys=True)
-        return _mark(is_same, extracted, "it is nested differently")
+        is_same = json.dumps(parsed, sort_keys=True) == json.dumps(target, sort_keys=True)
+        return _right_or_wrong(extracted, is_right=is_same, why="it is nested differently")
 
-    return judge
+    return score
 
 
-def by_chrf(_: Sequence[str]) -> ScoreFunction:
-    """Score the overlap of character n-grams, from 0 to 1."""
+def make_chrf_scorer(_: Sequence[str]) -> ScoreFunction:
+    """Make a scorer that gives chrF, the overlap of character n-grams, from 0 to 1."""
     from sacrebleu.metrics.chrf import CHRF
 
     chrf = CHRF()
     return lambda answer, expected: Score(chrf.sentence_score(answer, [expected]).score / 100)
 
 
-def by_equality(_: Sequence[str]) -> ScoreFunction:
-    """Compare character by character."""
-    return lambda answer, expected: _mark(answer == expected, answer)
+def make_exact_scorer(_: Sequence[str]) -> ScoreFunction:
+    """Make a scorer that requires the very same characters."""
+    return lambda answer, expected: _right_or_wrong(answer, is_right=answer == expected)
 
 
 # Choosing a scorer
 
 BUILT_IN: dict[str, Callable[[Sequence[str]], ScoreFunction]] = {
-    LABEL_SCORER: by_label,
-    "number": by_number,
-    JSON_SCORER: by_json,
-    "sql": by_sql,
-    "text": by_text,
-    "chrf": by_chrf,
-    "exact": by_equality,
+    LABEL_SCORER: make_label_scorer,
+    "number": make_number_scorer,
+    JSON_SCORER: make_json_scorer,
+    "sql": make_sql_scorer,
+    "text": make_text_scorer,
+    "chrf": make_chrf_scorer,
+    "exact": make_exact_scorer,
 }
-_MOST = 0.8
+_MIN_SHARE = 0.8
 _SHORT_WORDS = 5  # A longer answer can be worded in many ways.
 _SHORT_CHARACTERS = 40
 _CHARACTERS_PER_WORD = {_HAN: 2, _KANA: 3, _SOUTHEAST_ASIAN: 4}
@@ -653,25 +675,28 @@ def choose_scorer(answers: Sequence[str]) -> str:
     """
     if not answers:
         return "chrf"
-    frame = _Frame(answers)
+    affixes = _CommonAffixes(answers)
 
     def share(fits: Callable[[str], object]) -> float:
         return sum(bool(fits(answer)) for answer in answers) / len(answers)
 
-    if (
-        share(lambda answer: looks_like_json(answer) and parse_json_answer(answer) is not None)
-        >= _MOST
-    ):
+    if share(_is_json) >= _MIN_SHARE:
         return JSON_SCORER
     sql = share(_is_sql)
-    if sql >= _MOST:
+    if sql >= _MIN_SHARE:
         return "sql" if sql == 1 else "exact"
     if find_labels(answers):
         return LABEL_SCORER
-    numbers = share(lambda answer: _expected_number(answer, frame))
-    if numbers >= _MOST:
+    numbers = share(lambda answer: _find_expected_number(answer, affixes))
+    if numbers >= _MIN_SHARE:
         return "number" if numbers == 1 else "text"
-    return "text" if share(lambda answer: _is_short(frame.strip(answer))) >= _MOST else "chrf"
+    if share(lambda answer: _is_short(affixes.strip(answer))) >= _MIN_SHARE:
+        return "text"
+    return "chrf"
+
+
+def _is_json(answer: str) -> bool:
+    return looks_like_json(answer) and parse_json_answer(answer) is not None
 
 
 def _is_short(text: str) -> bool:

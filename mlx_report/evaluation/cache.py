@@ -1,6 +1,6 @@
-"""Results that are already worked out, so that an interrupted evaluation loses one batch at most.
+"""A cache of model outputs, so that an interrupted evaluation loses one batch at most.
 
-They are in the user's cache folder: the base model has no run to keep them with, and the weights'
+It is in the user's cache folder: the base model has no run to keep them with, and the weights'
 folder is not ours to write in.
 """
 
@@ -17,7 +17,7 @@ from mlx_report.evaluation.batching import BatchSize, Work, run_batches, with_pr
 from mlx_report.utils.config import hash_json, to_json_config
 from mlx_report.utils.files import remove_path
 
-_KEPT_SECONDS = 7 * 24 * 3600
+_MAX_AGE_SECONDS = 7 * 24 * 3600
 
 
 class ResultCache:
@@ -30,18 +30,20 @@ class ResultCache:
         with contextlib.suppress(OSError):
             cache.mkdir(0o700, parents=True, exist_ok=True)
             for path in cache.glob("*.jsonl"):
-                if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                if path.stat().st_mtime < time.time() - _MAX_AGE_SECONDS:
                     remove_path(path)
             for line in self._path.read_bytes().splitlines():
                 with contextlib.suppress(msgspec.DecodeError):  # A kill may have torn it.
                     self.results |= msgspec.json.decode(line, type=dict[str, Any])
 
-    def keep(self, results: dict[str, Any]) -> None:
+    def add(self, results: dict[str, Any]) -> None:
+        """Add results, and append them to the cache file if it can be written."""
         self.results |= results
         with contextlib.suppress(OSError), self._path.open("ab") as file:
             file.write(b"\n" + msgspec.json.encode(results))
 
     def discard(self) -> None:
+        """Forget all results, and delete the cache file."""
         self.results = {}
         remove_path(self._path)
 
@@ -55,5 +57,5 @@ class ResultCache:
             batches = run_batches([input_of[key] for key in missing], batch_size, work)
             unfilled = iter(missing)
             for batch in with_progress(batches, label, len(input_of), len(input_of) - len(missing)):
-                self.keep({next(unfilled): result for result in batch})
+                self.add({next(unfilled): result for result in batch})
         return [self.results[key] for key in keys]

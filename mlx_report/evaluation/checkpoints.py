@@ -1,4 +1,4 @@
-"""From the paths that people give, to the weights that they mean."""
+"""Finding the weights to evaluate, from the paths that a user gives."""
 
 import contextlib
 import os
@@ -29,77 +29,105 @@ from mlx_report.runs.search import (
 from mlx_report.runs.weights import Weights, find_result_weights, identify_weights, iter_weights
 from mlx_report.utils.messages import UsageError, warn
 
-_TRIES = 5
+_SNAPSHOT_ATTEMPTS = 5
 
 
 def find_adapters(paths: Sequence[str], *, numbered: bool = False) -> list[Weights]:
-    """Each run's best weights, and the adapters that no run made. Raises UsageError for none."""
-    found: dict[Path, Weights] = {}
+    """Find each run's best weights under the paths, and any adapters that no run made.
+
+    Args:
+        numbered: Also return their intermediate checkpoints.
+
+    Raises:
+        UsageError: A path has no weights.
+    """
+    by_file: dict[Path, Weights] = {}
     for path in map(resolve_run_path, paths):
-        adapters = list(_adapters_at(path))
+        adapters = list(_find_under(path))
         if not adapters:
             raise UsageError(f"{path} has no trained weights that mlx-lm can load")
         for adapter in adapters:
-            for each in [adapter, *(_numbered(adapter) if numbered else ())]:
-                found.setdefault(each.file.resolve(), each)
-    uses = Counter(each.name for each in found.values())
+            by_file.setdefault(adapter.file.resolve(), adapter)
+            if numbered:
+                for checkpoint in _find_intermediate_checkpoints(adapter):
+                    by_file.setdefault(checkpoint.file.resolve(), checkpoint)
+
+    name_counts = Counter(weights.name for weights in by_file.values())
     return [
-        each.with_name(str(each.path)) if uses[each.name] > 1 else each for each in found.values()
+        weights if name_counts[weights.name] == 1 else weights.with_name(str(weights.path))
+        for weights in by_file.values()
     ]
 
 
 @contextlib.contextmanager
 def snapshot_weights(find: Callable[[], list[Weights]]) -> Iterator[list[Weights]]:
-    """What `find` gives. Within this, a run that is still training cannot replace its files."""
+    """Yield the weights that `find` returns, safe from being overwritten by a live run."""
     with tempfile.TemporaryDirectory() as folder:
-        for tries_left in reversed(range(_TRIES)):
-            found = find()
+        for attempts_left in reversed(range(_SNAPSHOT_ATTEMPTS)):
+            adapters = find()
             try:
-                held = [
-                    _held(each, Path(folder, f"{n}.safetensors")) for n, each in enumerate(found)
+                snapshots = [
+                    _snapshot_if_training(weights, Path(folder, f"{index}.safetensors"))
+                    for index, weights in enumerate(adapters)
                 ]
                 break
-            except (FileNotFoundError, UsageError):  # It has saved in this very moment.
-                if not tries_left:
+            except (FileNotFoundError, UsageError):  # The run has just saved new weights.
+                if not attempts_left:
                     raise
-        yield held
+        yield snapshots
 
 
-def _held(weights: Weights, copy: Path) -> Weights:
+def _snapshot_if_training(weights: Weights, copy: Path) -> Weights:
     if weights.run is None or weights.run.status != "running":
         return weights
-    held = weights.snapshot(copy)
+    snapshot = weights.snapshot(copy)
     warn(f"{weights.run.name} is still training. Its weights of step {weights.step:,} are taken")
-    return held
+    return snapshot
 
 
-def _adapters_at(path: Path) -> Iterator[Weights]:
+def _find_under(path: Path) -> Iterator[Weights]:
+    """Yield the weights that a path names: a file, a whole model, or the runs below a folder."""
     if path.is_file():
-        yield _of_file(path)
-    elif (path / MODEL_CONFIG_FILE).exists() and not (path / ADAPTER_CONFIG_FILE).exists():
+        yield _load_named_file(path)
+        return
+    if (path / MODEL_CONFIG_FILE).exists() and not (path / ADAPTER_CONFIG_FILE).exists():
         yield Weights.from_foreign_file(path).with_name(path.resolve().name)
-    elif not (runs := search_runs(path, StoredRun)) and (path / WEIGHTS_FILE).exists():
-        yield _of_file(path / WEIGHTS_FILE)
-    else:
-        yield from filter(None, (_of_run(run, name) for run, name in make_run_labels(runs).items()))
-        for folder in _adapter_folders(path) if not (path / HEADER_FILE).exists() else ():
-            weights = _of_file(folder / WEIGHTS_FILE)
-            is_unclaimed = was_saved_by_version_0_1(folder) and list_runs_in_log_dir(folder)
-            if weights.run is None and not is_unclaimed:
-                yield weights
+        return
+    runs = search_runs(path, StoredRun)
+    if not runs and (path / WEIGHTS_FILE).exists():
+        yield _load_named_file(path / WEIGHTS_FILE)
+        return
+
+    for run, name in make_run_labels(runs).items():
+        weights = _find_run_weights(run, name)
+        if weights is not None:
+            yield weights
+    if not (path / HEADER_FILE).exists():
+        yield from _find_adapters_without_runs(path)
 
 
-def _adapter_folders(path: Path) -> Iterator[Path]:
+def _find_adapters_without_runs(path: Path) -> Iterator[Weights]:
+    """Yield the adapters below a folder that were trained without mlx-report."""
+    for folder in _walk_adapter_folders(path):
+        weights = _load_named_file(folder / WEIGHTS_FILE)
+        # Version 0.1 did not record which run saved a folder's weights.
+        is_from_an_old_run = was_saved_by_version_0_1(folder) and list_runs_in_log_dir(folder)
+        if weights.run is None and not is_from_an_old_run:
+            yield weights
+
+
+def _walk_adapter_folders(path: Path) -> Iterator[Path]:
+    skipped = {RUNS_DIR, BEST_DIR, *SKIPPED_FOLDERS}
     for parent, folders, files in os.walk(path):
-        if {WEIGHTS_FILE, ADAPTER_CONFIG_FILE} <= set(files):
+        if WEIGHTS_FILE in files and ADAPTER_CONFIG_FILE in files:
             folders.clear()
             if not is_export_folder(Path(parent)):
                 yield Path(parent)
-        skipped = {RUNS_DIR, BEST_DIR, *SKIPPED_FOLDERS}
         folders[:] = sorted(name for name in folders if name[0] != "." and name not in skipped)
 
 
-def _of_run(run: StoredRun, name: str) -> Weights | None:
+def _find_run_weights(run: StoredRun, name: str) -> Weights | None:
+    """Return a run's best weights, or its last. Warn if it has none that can be evaluated."""
     weights = find_result_weights(run)
     if weights is None:
         if run.summary.step and run.launcher:
@@ -110,34 +138,35 @@ def _of_run(run: StoredRun, name: str) -> Weights | None:
             warn(f"{name} is left out: of mlx-vlm's weights, eval takes only those of SFT")
         return None
     if run.best and weights.kind != "best" and weights.step != run.best.step:
-        why = "are the untrained ones" if run.best.path else "were not kept"
-        warn(f"the best weights of {name} {why}, so those of step {weights.step:,} stand in")
+        reason = "are the untrained ones" if run.best.path else "were not kept"
+        warn(f"the best weights of {name} {reason}, so those of step {weights.step:,} stand in")
     return weights.with_name(name)
 
 
-def _of_file(file: Path) -> Weights:
+def _load_named_file(file: Path) -> Weights:
+    """Identify a weights file, and name it after its run or its folder."""
     if file.suffix != ".safetensors":
         raise UsageError(f"{file} is neither a folder nor a .safetensors file")
     weights = identify_weights(file)
     name = weights.run.name if weights.run else file.resolve().parent.name
     if weights.step is not None and weights.kind != "best":
-        return weights.with_name(f"{name} @{weights.step}")
-    return weights.with_name(name if file.name == WEIGHTS_FILE else f"{name} {file.stem}")
+        name = f"{name} @{weights.step}"
+    elif file.name != WEIGHTS_FILE:
+        name = f"{name} {file.stem}"
+    return weights.with_name(name)
 
 
-def _numbered(adapter: Weights) -> Iterator[Weights]:
-    """The saves along the way: those that its run has recorded, or else all in its folder."""
+def _find_intermediate_checkpoints(adapter: Weights) -> Iterator[Weights]:
+    """Yield the checkpoints that the adapter's run recorded, or else all those in its folder."""
     run = adapter.run
+    if adapter.is_whole_model:
+        return
     if run is not None and run.journals.history().saved:
-        saves = list(iter_weights(run, lambda each: each.kind == "numbered"))
+        checkpoints = list(iter_weights(run, lambda weights: weights.kind == "numbered"))
     else:
         folder = run.adapter_folder if run else adapter.file.parent
-        files = (
-            []
-            if adapter.is_whole_model
-            else filter(parse_weights_step, folder.glob(f"*_{WEIGHTS_FILE}"))
-        )
-        saves = [each for each in map(identify_weights, files) if each.run is None]
-    for save in sorted(saves, key=lambda each: each.step or 0):
-        if save.step != adapter.step:
-            yield save.with_name(f"{adapter.name} @{save.step}")
+        files = [file for file in folder.glob(f"*_{WEIGHTS_FILE}") if parse_weights_step(file)]
+        checkpoints = [weights for weights in map(identify_weights, files) if weights.run is None]
+    for checkpoint in sorted(checkpoints, key=lambda weights: weights.step or 0):
+        if checkpoint.step != adapter.step:
+            yield checkpoint.with_name(f"{adapter.name} @{checkpoint.step}")

@@ -13,7 +13,7 @@ from mlx_report.data.labels import find_labels
 from mlx_report.data.leaks import RowHashes, find_leaked_indices, hash_rows, hash_source
 from mlx_report.data.rows import Row
 from mlx_report.data.splits import NoHeldOutDataError, read_split, sample_training_rows
-from mlx_report.evaluation.baselines import FewShotPrompt, partners, with_other_prompt
+from mlx_report.evaluation.baselines import FewShotPrompt, find_shuffle_partners, with_other_prompt
 from mlx_report.evaluation.batching import Batching
 from mlx_report.evaluation.usage import infer_usage
 from mlx_report.integrations.mlx_lm.data import RowFormat, SplitSource
@@ -43,20 +43,20 @@ class Selection:
     examples: int = 500
 
     def read(
-        self, training_config: TrainingConfig, read_one: Callable[[str], Split | None]
+        self, training_config: TrainingConfig, read_split_named: Callable[[str], Split | None]
     ) -> Split:
-        """Read the selected split. Raises NoHeldOutData if there is none."""
+        """Read the selected split. Raises NoHeldOutDataError if there is none."""
         for name in [self.split] if self.split else ["test", "valid"]:
-            split = read_one(name)
+            split = read_split_named(name)
             if split is not None:
                 return split
-        what = f"{self.split}.jsonl" if self.split else "test.jsonl or valid.jsonl"
-        where = (
-            f"{training_config.data} has no {what}"
-            if training_config.data
-            else "no data are recorded"
+        files = f"{self.split}.jsonl" if self.split else "test.jsonl or valid.jsonl"
+        problem = "no data are recorded"
+        if training_config.data:
+            problem = f"{training_config.data} has no {files}"
+        raise NoHeldOutDataError(
+            f"{problem}. --data takes a folder with {files}, or a file of rows"
         )
-        raise NoHeldOutDataError(f"{where}. --data takes a folder with {what}, or a file of rows")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,15 +87,17 @@ class Dataset:
 
     @property
     def is_masked(self) -> bool:
+        """Whether prompts are excluded from the loss."""
         return any(sample.num_masked for sample in self.samples)
 
     @functools.cached_property
     def batching(self) -> Batching:
         longest = max((len(sample.tokens) for sample in self.samples), default=1)
-        return Batching(self.batch_size, _max_length(self.training_config), longest)
+        return Batching(self.batch_size, _get_max_length(self.training_config), longest)
 
     @functools.cached_property
     def usage(self) -> PromptUsage:
+        """How a model that was trained on such samples has to be prompted."""
         return infer_usage(self.samples, self.template, self.source.answer_after)
 
     @functools.cached_property
@@ -115,7 +117,10 @@ class Dataset:
         earlier = []
         for sample in samples:
             for row in sample.row.split_at_answers()[:-1]:
-                if row.content_id() not in known and (turn := sample.with_row(row, self.template)):
+                if row.content_id() in known:
+                    continue
+                turn = sample.with_row(row, self.template)
+                if turn:
                     known.add(row.content_id())
                     earlier.append(turn)
         leaked = find_leaked_indices(hash_rows(turn.row for turn in earlier), self.trained)
@@ -156,7 +161,7 @@ class Dataset:
         if not self.setup.needs_shuffled_prompts:
             return []
         samples = self._with_prompts
-        pairs = zip(samples, partners(samples), strict=False)
+        pairs = zip(samples, find_shuffle_partners(samples), strict=False)
         return _shortest_first(
             [with_other_prompt(sample, samples[other], self.template) for sample, other in pairs]
         )
@@ -167,10 +172,10 @@ class Dataset:
         left_out = {}
         if not self._with_prompts:
             left_out = dict.fromkeys(("prompted", "blind"), "the rows have no prompts")
-        elif self.training_mode != "pairs" and not partners(self._with_prompts):
+        elif self.training_mode != "pairs" and not find_shuffle_partners(self._with_prompts):
             left_out["blind"] = "all the rows have the same prompt"
         if self._with_prompts and not self.few_shot:
-            left_out["prompted"] = self._why_no_few_shot()
+            left_out["prompted"] = self._explain_missing_few_shot()
         return BaselineSetup(
             shots=len(self._few_shot_prompt.shots) if self._few_shot_prompt else 0,
             has_instruction=bool(self.training_config.instruction),
@@ -180,7 +185,7 @@ class Dataset:
             starts_from_adapter=bool(self.training_config.resume_adapter_file),
         )
 
-    def _why_no_few_shot(self) -> str:
+    def _explain_missing_few_shot(self) -> str:
         if self.training_config.shots == 0:
             return "--shots is 0"
         if not self.training:
@@ -194,7 +199,7 @@ def load_dataset(
     """Choose held-out samples by their content, without the rows that were `trained` on.
 
     Raises:
-        NoHeldOutData: There are no rows, or all were trained on.
+        NoHeldOutDataError: There are no rows, or all were trained on.
         UsageError: The rows cannot be read.
     """
     as_trained = training_config
@@ -202,8 +207,8 @@ def load_dataset(
         training_config = training_config.with_changes(data=selection.data, hf_dataset=None)
     elif training_config.training_mode is None:
         raise NoHeldOutDataError(
-            f"the rows of a {training_config.train_mode} run have no one answer to score. --data takes a "
-            "folder or a file of chats or completions"
+            f"the rows of a {training_config.train_mode} run have no one answer to score. "
+            "--data takes a folder or a file of chats or completions"
         )
     if training_config.mask_prompt is None and Path(training_config.data).exists():
         # The answers are learned however a model was trained, and the prompts may not be.
@@ -212,12 +217,12 @@ def load_dataset(
         training_config, lambda split: read_split(training_config, split, tokenizer)
     )
     template = ChatTemplate(tokenizer)
-    rows = HeldOutSplit(source, _max_length(training_config), template)
+    rows = HeldOutSplit(source, _get_max_length(training_config), template)
     rows.leaked = find_leaked_indices(hash_source(source), trained)
     chosen = rows.choose_samples(selection.examples, include_leaked=False)
     samples = [sample for sample in chosen if max(sample.num_masked, 1) < len(sample.tokens)]
     if rows.leaked and not chosen:
-        raise all_leaked(source.name, len(rows.leaked))
+        raise make_all_leaked_error(source.name, len(rows.leaked))
     if not samples:
         cause = rows.unreadable[0] if rows.unreadable else f"{source.name} has no token to score"
         raise UsageError(str(cause))
@@ -229,33 +234,36 @@ def load_dataset(
         template=template,
         training_config=training_config,
         batch_size=max(training_config.batch_size or _DEFAULT_BATCH_SIZE, 1),
-        training=_training_rows(tokenizer, training_config, as_trained),
+        training=_sample_training_rows(tokenizer, training_config, as_trained),
         trained=trained,
         left_out=len(rows.leaked),
         checksum=hash_json(sorted(rows.ids.values())),
     )
 
 
-def all_leaked(name: str, count: int) -> NoHeldOutDataError:
+def make_all_leaked_error(name: str, count: int) -> NoHeldOutDataError:
     """Return the error for a split whose every row was trained on."""
     return NoHeldOutDataError(
-        f"all {format_count(count, 'row')} of {name} were trained on. --split or --data names others"
+        f"all {format_count(count, 'row')} of {name} were trained on. "
+        "--split or --data names others"
     )
 
 
-def _training_rows(tokenizer: Any, *recipes: TrainingConfig) -> list[Row]:
+def _sample_training_rows(tokenizer: Any, *configs: TrainingConfig) -> list[Row]:
     """Sample the first training set that can be read. A single file is the held-out one."""
-    for training_config in recipes:
+    for training_config in configs:
         if training_config.hf_dataset or not Path(training_config.data).is_file():
             with contextlib.suppress(UsageError):  # They may be of another kind, or gone.
-                if training := read_split(training_config, "train", tokenizer):
+                training = read_split(training_config, "train", tokenizer)
+                if training:
                     return sample_training_rows(training)
     return []
 
 
-def _max_length(training_config: TrainingConfig) -> int:
+def _get_max_length(training_config: TrainingConfig) -> int:
     return training_config.max_seq_length or _DEFAULT_MAX_LENGTH
 
 
 def _shortest_first(samples: Sequence[TokenizedSample | None]) -> list[TokenizedSample]:
-    return sorted(filter(None, samples), key=lambda sample: len(sample.all_tokens))
+    present = [sample for sample in samples if sample]
+    return sorted(present, key=lambda sample: len(sample.all_tokens))

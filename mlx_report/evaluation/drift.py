@@ -1,7 +1,7 @@
 """How far a tuned model has moved from its base, on prompts that it was not trained for.
 
 The base answers each prompt. At each token of that answer, the two models' next-token
-distributions are compared, over the base's likeliest tokens and all others taken as one. That is a
+distributions are compared, over the base's top-k tokens and all others taken as one. That is a
 lower bound of their KL divergence, and needs only one model in memory at a time.
 """
 
@@ -21,33 +21,41 @@ from mlx_report.runs.results import PromptDrift
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.text_files import TextLines
 
-MOST_PROMPTS = 1000
+MAX_PROMPTS = 1000
 _ANSWER_TOKENS = 48
-_LIKELIEST = 20
+_TOP_K = 20
 
 
-@dataclass(frozen=True)
-class Reference:
-    """The base model's answer to a prompt, and its likeliest tokens at each place, best first."""
+@dataclass(frozen=True, kw_only=True)
+class DriftReference:
+    """The base model's answer to a prompt.
+
+    Attributes:
+        top_tokens: For each position in the answer, the top-k tokens, most probable first.
+        log_probabilities: Those of `top_tokens`.
+    """
 
     prompt: str
-    asked: list[int]
-    answer: list[int]
-    tokens: list[list[int]]
+    prompt_tokens: list[int]
+    answer_tokens: list[int]
+    top_tokens: list[list[int]]
     log_probabilities: list[list[float]]
 
 
 def read_prompts(file: str | None) -> list[str]:
-    """One on each line, as text or as a row of training data. Raises UsageError."""
+    """Read one prompt per line, as plain text or as a training row. None reads the built-in set.
+
+    Raises:
+        UsageError: The file has no prompts, too many, or a row without one.
+    """
     if file is None:
         return resources.files(__package__).joinpath("everyday.txt").read_text("utf-8").splitlines()
     prompts: list[str] = []
     for number, line in TextLines(Path(file).expanduser()):
-        if len(prompts) == MOST_PROMPTS:
-            raise UsageError(
-                f"{file} has more than the {MOST_PROMPTS:,} prompts that --drift takes"
-            )
-        if not isinstance(prompt := _prompt_in(line), str) or not prompt:
+        if len(prompts) == MAX_PROMPTS:
+            raise UsageError(f"{file} has more than the {MAX_PROMPTS:,} prompts that --drift takes")
+        prompt = _parse_prompt(line)
+        if not isinstance(prompt, str) or not prompt:
             raise UsageError(f"{file}, line {number}: it has no 'prompt', 'text' or user's message")
         prompts.append(prompt)
     if not prompts:
@@ -55,57 +63,72 @@ def read_prompts(file: str | None) -> list[str]:
     return prompts
 
 
-def _prompt_in(line: str) -> Any:
+def _parse_prompt(line: str) -> Any:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
         return line
+    if isinstance(row, str):
+        return row
     if not isinstance(row, dict):
-        return row if isinstance(row, str) else line
+        return line
     with contextlib.suppress(KeyError, StopIteration, TypeError):
-        return next(each["content"] for each in row["messages"] if each["role"] == "user")
+        return next(turn["content"] for turn in row["messages"] if turn["role"] == "user")
     return row.get("prompt") or row.get("text")
 
 
-def references(base: LoadedMLXModel, prompts: list[str], task: Task) -> list[Reference]:
-    def likeliest(batch: list[Any]) -> list[Any]:
-        table = base.loaded.log_probabilities(*batch[0])
-        tokens = mx.argsort(-table, axis=-1)[:, :_LIKELIEST]
-        return [[tokens.tolist(), mx.take_along_axis(table, tokens, axis=-1).tolist()]]
+def record_references(base: LoadedMLXModel, prompts: list[str], task: Task) -> list[DriftReference]:
+    """Have the base model answer each prompt, and record its top-k tokens along the answer."""
 
-    chats = ([{"role": "user", "content": prompt}] for prompt in prompts)
+    def find_top_k(batch: list[Any]) -> list[Any]:
+        log_probabilities = base.loaded.log_probabilities(*batch[0])
+        tokens = mx.argsort(-log_probabilities, axis=-1)[:, :_TOP_K]
+        values = mx.take_along_axis(log_probabilities, tokens, axis=-1)
+        return [[tokens.tolist(), values.tolist()]]
+
     template = task.dataset.template
-    asked = [template.encode_prompt([*chat]) for chat in chats]
+    encoded = [template.encode_prompt([{"role": "user", "content": text}]) for text in prompts]
     answers = base.complete(
-        asked, template.stop_tokens, _ANSWER_TOKENS, task.dataset.batching, "answers"
+        encoded, template.stop_tokens, _ANSWER_TOKENS, task.dataset.batching, "answers"
     )
-    exchanges = list(zip(asked, answers, strict=True))
-    tables = base.map("likeliest tokens", exchanges, lambda _: 1, likeliest, "likeliest tokens")
+    exchanges = list(zip(encoded, answers, strict=True))
+    top_k = base.map("likeliest tokens", exchanges, lambda _: 1, find_top_k, "likeliest tokens")
     return [
-        Reference(prompt, *exchange, *table)
-        for prompt, exchange, table in zip(prompts, exchanges, tables, strict=True)
+        DriftReference(
+            prompt=prompt,
+            prompt_tokens=prompt_tokens,
+            answer_tokens=answer_tokens,
+            top_tokens=tokens,
+            log_probabilities=values,
+        )
+        for prompt, (prompt_tokens, answer_tokens), (tokens, values) in zip(
+            prompts, exchanges, top_k, strict=True
+        )
     ]
 
 
-def by_prompt(tuned: LoadedMLXModel, from_base: list[Reference]) -> list[PromptDrift]:
-    def compare(batch: list[Any]) -> list[Any]:
+def measure_drift(tuned: LoadedMLXModel, references: list[DriftReference]) -> list[PromptDrift]:
+    """Compute each prompt's KL divergence from the base, and how many argmax tokens changed."""
+
+    def compare(batch: list[DriftReference]) -> list[Any]:
         (base,) = batch
-        table = tuned.loaded.log_probabilities(base.asked, base.answer)
-        tokens = mx.array(base.tokens)
-        own = mx.take_along_axis(table, tokens, axis=-1)
-        changed = (own[:, 0] < table.max(axis=-1)).sum().item()
-        before, after = (_with_the_rest(each) for each in (base.log_probabilities, own.tolist()))
-        return [[max(float(np.sum(before * np.log(before / after))), 0.0), changed]]
+        all_values = tuned.loaded.log_probabilities(base.prompt_tokens, base.answer_tokens)
+        top_values = mx.take_along_axis(all_values, mx.array(base.top_tokens), axis=-1)
+        changed = (top_values[:, 0] < all_values.max(axis=-1)).sum().item()
+        before = _to_distribution(base.log_probabilities)
+        after = _to_distribution(top_values.tolist())
+        divergence = float(np.sum(before * np.log(before / after)))
+        return [[max(divergence, 0.0), changed]]
 
-    results = tuned.map("drift", from_base, lambda _: 1, compare, "drift")
+    results = tuned.map("drift", references, lambda _: 1, compare, "drift")
     return [
-        PromptDrift(base.prompt, divergence, len(base.tokens), changed)
-        for base, (divergence, changed) in zip(from_base, results, strict=True)
+        PromptDrift(base.prompt, divergence, len(base.top_tokens), changed)
+        for base, (divergence, changed) in zip(references, results, strict=True)
     ]
 
 
-def _with_the_rest(log_probabilities: Any) -> Any:
-    """Probabilities above 0, with a last column for all other tokens."""
+def _to_distribution(log_probabilities: Any) -> Any:
+    """Return positive probabilities, with a last column for all tokens outside the top k."""
     listed = np.exp(np.array(log_probabilities, np.float64))
     rest = (1 - listed.sum(axis=1, keepdims=True)).clip(min=1e-6)
     return np.hstack([listed.clip(min=1e-300), rest])

@@ -1,4 +1,4 @@
-"""A model behind a server, and whether what it answers is the fine-tune."""
+"""Evaluating a model behind an OpenAI-compatible server, and checking that it is the fine-tune."""
 
 import contextlib
 import itertools
@@ -17,7 +17,7 @@ from mlx_report.analysis.verdict import Evaluation
 from mlx_report.data.chats import parse_if_json
 from mlx_report.data.held_out import TokenizedSample
 from mlx_report.data.rows import ToolCall, get_tool_calls
-from mlx_report.evaluation.built_in_scorers import by_chrf
+from mlx_report.evaluation.built_in_scorers import make_chrf_scorer
 from mlx_report.evaluation.cache import ResultCache
 from mlx_report.evaluation.models import sample_losses
 from mlx_report.evaluation.outputs import ModelOutput, parse_output
@@ -32,8 +32,8 @@ from mlx_report.utils.config import hash_json
 from mlx_report.utils.formatting import escape_surrogates
 from mlx_report.utils.messages import UsageError
 
-_PART_OF_THE_WAY = 0.25
-_LOSS_TOKENS = 5000  # A loss takes a request for each token, so only some rows are scored.
+_MIN_PROGRESS = 0.25  # of the way from the base's answers to the adapter's
+_MAX_LOSS_TOKENS = 5000  # A loss takes a request for each token, so only some rows are scored.
 _MIN_LOSS_ROWS = 8
 
 
@@ -62,42 +62,41 @@ class EndpointModel:
     def generate(
         self, samples: Sequence[TokenizedSample], task: Task, label: str
     ) -> list[ModelOutput]:
-        responses = self._ask_all([_request(sample, task) for sample in samples], label)
+        responses = self._send_all([_build_request(sample, task) for sample in samples], label)
         answered = list(zip(samples, responses, strict=True))
         sizes = [
-            PromptSizes(response["tokens"], len(_prompt_as_trained(sample, task)))
+            PromptSizes(response["tokens"], len(_encode_prompt_as_trained(sample, task)))
             for sample, response in answered
             if response["tokens"]
         ]
         differing = [size for size in sizes if size.served != size.trained]
         self.other_template = differing[0] if 2 * len(differing) > len(sizes) else None
-        return [_output(sample, response, task) for sample, response in answered]
+        return [_parse_response(sample, response, task) for sample, response in answered]
 
-    def _ask_all(self, requests: list[dict[str, Any]], label: str) -> list[Any]:
-        """Keep responses only until all are in, since a server may have changed by tomorrow."""
+    def _send_all(self, requests: list[dict[str, Any]], label: str) -> list[Any]:
+        """Send each request. Responses are cached only until all are in, as a server can change."""
         cache = ResultCache([self.endpoint.name, self._served_name])
         keys = [hash_json(request) for request in requests]
         cached = [pair for pair in zip(keys, requests, strict=True) if pair[0] in cache.results]
-        if any(self._ask(request) != cache.results[key] for key, request in cached[-2:]):
+        if any(self._send(request) != cache.results[key] for key, request in cached[-2:]):
             cache.discard()
         responses = cache.map(
-            keys, requests, lambda _: 1, lambda batch: [self._ask(*batch)], f"served: {label}"
+            keys, requests, lambda _: 1, lambda batch: [self._send(*batch)], f"served: {label}"
         )
         cache.discard()
         return responses
 
-    def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
-        """Return the `text`, the `calls`, whether it `stopped`, and the prompt's `tokens`."""
+    def _send(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Send a request. Return the `text`, the `calls`, `stopped` and the prompt's `tokens`."""
         route = "chat/completions" if "messages" in request else "completions"
         named = {"model": self._served_name} if self._served_name else {}
         try:
             response = self.endpoint.request_json(f"{self.endpoint.root}/{route}", request | named)
         except ServerResponseError as error:
-            if (
-                self.endpoint.is_managed and error.status == 500
-            ):  # It cannot parse what was written.
+            # llama-server answers 500 when it cannot parse what its model wrote.
+            if self.endpoint.is_managed and error.status == 500:
                 return {"text": "", "calls": [], "stopped": False, "tokens": 0}
-            raise UsageError(f"{error}{self._models_to_name()}") from None
+            raise UsageError(f"{error}{self._list_served_models()}") from None
         try:
             choice = response["choices"][0]
             message = choice.get("message") or {"content": choice["text"]}
@@ -112,7 +111,8 @@ class EndpointModel:
                 f"{self.endpoint.name} does not answer as OpenAI's interface does"
             ) from None
 
-    def _models_to_name(self) -> str:
+    def _list_served_models(self) -> str:
+        """Return a hint that names the server's models, or "" if the given name is one of them."""
         with contextlib.suppress(LookupError, TypeError, UsageError):
             models = self.endpoint.request_json(f"{self.endpoint.root}/models")["data"]
             names = [str(model["id"]) for model in models]
@@ -133,7 +133,7 @@ class LlamaCppModel(EndpointModel):
 
         by_content = sorted(samples, key=lambda sample: sample.id)
         totals = itertools.accumulate(len(sample.answer_tokens) for sample in by_content)
-        count = max(sum(total <= _LOSS_TOKENS for total in totals), _MIN_LOSS_ROWS)
+        count = max(sum(total <= _MAX_LOSS_TOKENS for total in totals), _MIN_LOSS_ROWS)
         return sample_losses(by_content[:count], tally)
 
 
@@ -142,6 +142,7 @@ class EndpointResult:
     """A server's answers to the questions that an adapter was asked.
 
     Attributes:
+        kept: The share of the adapter's gain over the base that they retain.
         same: How many of them are the adapter's.
         is_nearer: They are more like the adapter's than like the base's. None if those agree.
         stops: How many of them stopped, as a share of the adapter's that did.
@@ -157,20 +158,29 @@ class EndpointResult:
 
     @property
     def has_arrived(self) -> bool | None:
-        """By the task if the adapter has a gain at it, and otherwise by the answers' likeness."""
+        """Whether the server serves the fine-tune. None if that cannot be told.
+
+        It has to keep the adapter's gain in score or, without a gain, answer as the adapter does.
+        """
         if self.stops < DEFAULT_KEEP:
             return False
-        return self.is_nearer if self.kept is None else self.kept.share >= DEFAULT_KEEP
+        if self.kept is None:
+            return self.is_nearer
+        return self.kept.share >= DEFAULT_KEEP
 
 
 def compare_served(model: EndpointModel, task: Task, adapter: Evaluation) -> EndpointResult:
-    """Ask a server the task's questions. Raises UsageError if it fails."""
+    """Score a server's answers to a task, and compare them with the adapter's.
+
+    Raises:
+        UsageError: The task has no text prompts, or the server fails.
+    """
     if adapter.task is None:
         name = task.dataset.source.name
         raise UsageError(f"--endpoint needs prompts and answers, and {name} has none")
     if task.dataset.training_mode == "pictures":
         raise UsageError("--endpoint sends no images, so it cannot test a vision adapter")
-    evaluation = score(task, predict(task, model), adapter)
+    evaluation = score(task, predict(task, model), adapter, name=model.endpoint.name)
     assert evaluation.task is not None
     expected = adapter.task.by_turn()
     pairs = [(served, expected[key]) for key, served in evaluation.task.by_turn().items()]
@@ -179,63 +189,67 @@ def compare_served(model: EndpointModel, task: Task, adapter: Evaluation) -> End
         evaluation=evaluation,
         kept=compute_retained_gain(adapter.task_verdict, adapter, evaluation),
         same=sum(served.tuned.text == question.tuned.text for served, question in pairs),
-        is_nearer=_is_nearer(pairs),
+        is_nearer=_is_nearer_to_adapter(pairs),
         stops=compute_stop_ratio(adapter, evaluation),
         other_template=model.other_template,
     )
 
 
-def _is_nearer(pairs: list[tuple[ScoredSample, ScoredSample]]) -> bool | None:
-    """Require a good part of the way from the base's answers, as any text has a little of each."""
-    likeness = by_chrf([])
-    leads = []
+def _is_nearer_to_adapter(pairs: list[tuple[ScoredSample, ScoredSample]]) -> bool | None:
+    """Return whether the served answers have moved from the base's toward the adapter's.
+
+    Any text has a little of each, so they have to move a good part of the way. Returns None if the
+    adapter answers as the base does.
+    """
+    chrf = make_chrf_scorer([])
+    gains = []
     distances = []
     for served, adapter in pairs:
         if adapter.tuned.text != adapter.base.text:
-            of_the_base = likeness(adapter.base.text, adapter.tuned.text).value
-            leads.append(likeness(served.tuned.text, adapter.tuned.text).value - of_the_base)
-            distances.append(1 - of_the_base)
-    return sum(leads) > _PART_OF_THE_WAY * sum(distances) if leads else None
+            base_similarity = chrf(adapter.base.text, adapter.tuned.text).value
+            gains.append(chrf(served.tuned.text, adapter.tuned.text).value - base_similarity)
+            distances.append(1 - base_similarity)
+    return sum(gains) > _MIN_PROGRESS * sum(distances) if gains else None
 
 
-def _template_options(sample: TokenizedSample, task: Task) -> dict[str, Any]:
+def _get_template_options(sample: TokenizedSample, task: Task) -> dict[str, Any]:
     if task.scoring.template_options is not None:
         return task.scoring.template_options
     return infer_template_options(sample, task.dataset.template) or {}
 
 
-def _request(sample: TokenizedSample, task: Task) -> dict[str, Any]:
+def _build_request(sample: TokenizedSample, task: Task) -> dict[str, Any]:
     row = sample.row
     request: dict[str, Any] = {"temperature": 0, "max_tokens": task.max_tokens}
     if row.text is None:
-        request |= {"messages": list(map(_for_a_server, row.prompt_turns)), "tools": row.tools}
-        request["chat_template_kwargs"] = _template_options(sample, task)
+        request |= {"messages": list(map(_to_openai_message, row.prompt_turns)), "tools": row.tools}
+        request["chat_template_kwargs"] = _get_template_options(sample, task)
     else:
         request["prompt"] = sample.prompt.rstrip(" ")
     request["stop"] = task.dataset.usage.extra_stops
     return {name: value for name, value in request.items() if value or value == 0}
 
 
-def _prompt_as_trained(sample: TokenizedSample, task: Task) -> list[int]:
+def _encode_prompt_as_trained(sample: TokenizedSample, task: Task) -> list[int]:
     row = sample.row
     if row.text is not None:
         return sample.prompt_tokens
     return task.dataset.template.encode_prompt(
-        row.prompt_turns, row.tools, **_template_options(sample, task)
+        row.prompt_turns, row.tools, **_get_template_options(sample, task)
     )
 
 
-def _output(sample: TokenizedSample, response: dict[str, Any], task: Task) -> ModelOutput:
+def _parse_response(sample: TokenizedSample, response: dict[str, Any], task: Task) -> ModelOutput:
     stopped = response["stopped"]
     if response["calls"]:
         calls = [ToolCall(name, parse_if_json(arguments)) for name, arguments in response["calls"]]
-        return ModelOutput.of_calls(calls, stopped=stopped)
+        return ModelOutput.from_calls(calls, stopped=stopped)
     template = task.dataset.template
     return parse_output(response["text"], template, stopped=stopped, tools=sample.row.tools)
 
 
-def _for_a_server(turn: Any) -> Any:
-    """The interface has a call's arguments as a string."""
+def _to_openai_message(turn: Any) -> Any:
+    """Convert a turn to OpenAI's format, in which a tool call's arguments are a string."""
     calls = [
         {
             "id": f"call{number}",

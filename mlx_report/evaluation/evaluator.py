@@ -1,4 +1,4 @@
-"""The order of an evaluation: each base model, and then its adapters, one in memory at a time."""
+"""Running an evaluation: each base model, and then its adapters, one in memory at a time."""
 
 import contextlib
 import shlex
@@ -31,8 +31,8 @@ class EvalOptions:
     """The flags of `mlx_report eval`.
 
     Attributes:
-        settings: Those of the launcher's that replace the recorded ones, unless they are None.
-        generates: None answers the prompts if there are any.
+        settings: Training settings that override the recorded ones, unless they are None.
+        generates: Whether to generate and score answers. With None, do so if rows have prompts.
     """
 
     settings: dict[str, Any] = field(default_factory=dict)
@@ -64,7 +64,7 @@ class ModelResult:
     loss_scale: Hashable
     adapter: Weights | None = None
     is_as_trained: bool = True
-    references: list[drift.Reference] = field(default_factory=list)
+    references: list[drift.DriftReference] = field(default_factory=list)
 
     @property
     def losses(self) -> list[ExampleLoss]:
@@ -80,17 +80,17 @@ class Evaluator:
 
     def __init__(self, adapters: list[Weights], options: EvalOptions) -> None:
         self._options = options
-        self.recipes = {adapter: resolve_config(adapter, adapters, options) for adapter in adapters}
-        self._scoring = _scoring_for(list(self.recipes.values()), options)
+        self.configs = {adapter: resolve_config(adapter, adapters, options) for adapter in adapters}
+        self._scoring = _resolve_scoring(list(self.configs.values()), options)
         self.trained = load_trained_rows(adapters, options.rows.data)
         self._bases: dict[str, ModelResult] = {}  # by their settings and starting weights
 
     def results(self) -> Iterator[ModelResult]:
         """Yield the base models' results, and then each adapter's as soon as it is complete."""
-        bases = [self._base_of(adapter) for adapter in self.recipes]
+        bases = [self._get_base_result(adapter) for adapter in self.configs]
         yield from {base.name: base for base in bases}.values()
         failures = 0
-        for adapter, base in zip(self.recipes, bases, strict=True):
+        for adapter, base in zip(self.configs, bases, strict=True):
             try:
                 yield self._evaluate_adapter(adapter, base)
             except ScorerError as error:
@@ -117,14 +117,15 @@ class Evaluator:
             return load_mlx_model(name, str(weights.file), None, trusted=trusted)
         return load_mlx_model(name, training_config.model, weights, trusted=trusted)
 
-    def _base_of(self, adapter: Weights) -> ModelResult:
-        training_config = self.recipes[adapter]
+    def _get_base_result(self, adapter: Weights) -> ModelResult:
+        """Evaluate the model that an adapter's training began from, unless that is done."""
+        training_config = self.configs[adapter]
         start = find_starting_weights(adapter)
-        key = hash_json([training_config.values_with_role(Role.EXAMPLES), start and start.checksum])
+        start_checksum = start.checksum if start else None
+        key = hash_json([training_config.values_with_role(Role.EXAMPLES), start_checksum])
         if key not in self._bases:
-            training_config = training_config.with_changes(
-                resume_adapter_file=start and str(start.file)
-            )
+            start_file = str(start.file) if start else None
+            training_config = training_config.with_changes(resume_adapter_file=start_file)
             self._bases[key] = self._evaluate_base(training_config, start)
         return self._bases[key]
 
@@ -140,31 +141,29 @@ class Evaluator:
                 _check_questions(task, self._options)
             predictions = predict(task, model, "few_shot", "shuffled")
             if self._options.drift_prompts and isinstance(model, LoadedMLXModel):
-                references = drift.references(model, self._options.drift_prompts, task)
+                references = drift.record_references(model, self._options.drift_prompts, task)
         evaluation = score(task, predictions, None, model.basis, name=name)
         loss_scale = (model.basis.base, evaluation.measure(NLL).scale)
         for base in earlier:  # Other settings may come to the same.
             if base.loss_scale == loss_scale and base.losses == predictions.losses:
                 return base
-        about = (
-            f"{training_config.model} with {training_config.resume_adapter_file}"
-            if start
-            else training_config.model
-        )
+        description = training_config.model
+        if start:
+            description += f" with {training_config.resume_adapter_file}"
         masking = "prompts masked" if task.dataset.is_masked else "prompts included"
         return ModelResult(
             name=name,
             path=training_config.model,
             task=task,
             evaluation=evaluation,
-            base=f"{about}, {masking}, up to {task.dataset.batching.max_length:,} tokens",
+            base=f"{description}, {masking}, up to {task.dataset.batching.max_length:,} tokens",
             loss_scale=loss_scale,
             references=references,
         )
 
     def _evaluate_adapter(self, adapter: Weights, base: ModelResult) -> ModelResult:
-        training_config = self.recipes[adapter]
-        moved = None
+        training_config = self.configs[adapter]
+        prompt_drifts = []
         with self._load(adapter.name, training_config, adapter) as model:
             task = self.task_for(model, training_config) if adapter.is_whole_model else base.task
             predictions = predict(task, model, "shuffled")
@@ -172,7 +171,8 @@ class Evaluator:
                 warn(f"the loss of {adapter.name} is not finite: its weights are spoiled")
             elif base.references and isinstance(model, LoadedMLXModel):
                 losses = Losses("", predictions.losses, base.losses)
-                moved = losses.has_same_tokenization and drift.by_prompt(model, base.references)
+                if losses.has_same_tokenization:
+                    prompt_drifts = drift.measure_drift(model, base.references)
         if model.mismatches:
             parts = " and ".join(model.mismatches)
             trained_on = f"the base that {adapter.name} was trained on"
@@ -182,15 +182,11 @@ class Evaluator:
         if has_lost_start:
             warn(f"{adapter.name} began from {start}, which has changed, so the bare model is used")
         evaluation = score(task, predictions, base.evaluation, model.basis, name=adapter.name)
-        evaluation = replace(
-            evaluation.as_best_of(
-                len(self.recipes) * stored.count_checkpoint_candidates(adapter, evaluation)
-            ),
-            step=adapter.step,
-            drift=storable(Drift(self._options.drift_source, moved, model.basis))
-            if moved
-            else None,
-        )
+        candidates = len(self.configs) * stored.count_checkpoint_candidates(adapter, evaluation)
+        evaluation = replace(evaluation.as_best_of(candidates), step=adapter.step)
+        if prompt_drifts:
+            measured_drift = Drift(self._options.drift_source, prompt_drifts, model.basis)
+            evaluation = replace(evaluation, drift=storable(measured_drift))
         return ModelResult(
             name=adapter.name,
             path=str(adapter.path),
@@ -217,8 +213,8 @@ def resolve_config(
     adapter: Weights, adapters: list[Weights], options: EvalOptions
 ) -> TrainingConfig:
     """Return an adapter's settings. A whole model borrows what it lacks from the other adapters."""
-    given = {name: value for name, value in options.settings.items() if value is not None}
-    values = adapter.training_config.values | given
+    overrides = {name: value for name, value in options.settings.items() if value is not None}
+    values = adapter.training_config.values | overrides
     others = [
         other.training_config.values | values for other in adapters if not other.is_whole_model
     ]
@@ -235,20 +231,24 @@ def resolve_config(
     return training_config
 
 
-def _scoring_for(recipes: list[TrainingConfig], options: EvalOptions) -> ScoringConfig:
-    """Go by the flags, and by what all the runs agree on. No stored setting makes us run a file."""
+def _resolve_scoring(configs: list[TrainingConfig], options: EvalOptions) -> ScoringConfig:
+    """Choose the scoring settings from the flags, and from those that all the runs share.
+
+    A stored setting never causes a Python file to be run: the user has to name it again.
+    """
     shared = {
         name: value
-        for name, value in recipes[0].values.items()
-        if all(training_config.values.get(name) == value for training_config in recipes)
+        for name, value in configs[0].values.items()
+        if all(training_config.values.get(name) == value for training_config in configs)
     }
     training_config = TrainingConfig.from_values(shared)
     if options.generates is False:
         return ScoringConfig.of(training_config, None)
     if options.scorer is None and training_config.custom_scorer:
+        scorer = shlex.quote(training_config.custom_scorer)
         raise UsageError(
             "the training was judged by a scorer of its own, and a file is run only if you name "
-            f"it. Give --scorer {shlex.quote(training_config.custom_scorer)}, or --scorer auto for ours"
+            f"it. Give --scorer {scorer}, or --scorer auto for ours"
         )
     default = REWARD_SCORER if training_config.training_mode == "reward" else AUTOMATIC
     return ScoringConfig.of(
@@ -257,6 +257,7 @@ def _scoring_for(recipes: list[TrainingConfig], options: EvalOptions) -> Scoring
 
 
 def _check_questions(task: Task, options: EvalOptions) -> None:
+    """Refuse to score rows that have no prompts, and warn if answers exceed the token limit."""
     if not task.questions and (options.generates or options.scorer):
         if task.dataset.training_mode == "pairs":
             raise UsageError(

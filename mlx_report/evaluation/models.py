@@ -59,12 +59,16 @@ class MLXModel:
 
     @property
     def network(self) -> Any:
+        """The `mlx.nn.Module` to run."""
         raise NotImplementedError
 
     def map(
         self, kind: Any, inputs: Sequence[Any], batch_size: BatchSize, work: Work, label: str
     ) -> list[Any]:
-        """Return a result for each input. `kind`, the inputs and the results must fit in JSON."""
+        """Run `work` on the inputs in batches, and return a result for each input.
+
+        `kind` names the work in a cache key. It, the inputs and the results must fit in JSON.
+        """
         raise NotImplementedError
 
     def loss(self, samples: Sequence[TokenizedSample], task: Task, label: str) -> list[ExampleLoss]:
@@ -95,12 +99,12 @@ class MLXModel:
         ]
 
     def tally(self, rows: Sequence[EncodedRow], batching: Batching, label: str) -> list[RowStats]:
-        """Sum each row's losses, over the tokens that it teaches and over its answer."""
-        scoring = LossCalculator(self.network, rows, batching.max_length, batching.prefill_step)
+        """Sum each row's token losses, over its unmasked tokens and over its answer alone."""
+        calculator = LossCalculator(self.network, rows, batching.max_length, batching.prefill_step)
         size = batching.rows_at_once(max((len(row.tokens) for row in rows), default=1))
 
         def work(batch: list[EncodedRow]) -> list[Any]:
-            row_stats = scoring.run_batch(batch).row_stats
+            row_stats = calculator.run_batch(batch).row_stats
             return [[(str(nll), *counts) for nll, *counts in sums] for sums in row_stats]
 
         def parse(nll: str, tokens: int, correct: int) -> TokenStats:  # JSON has no infinity.
@@ -177,7 +181,7 @@ class LoadedModel(Model, Protocol):
         """Read held-out samples in the form that this model takes."""
 
 
-def identify(
+def compute_fingerprint(
     base: BaseFingerprint, adapter: Weights | None, stops: Collection[int]
 ) -> ResultFingerprint:
     """Return the checksums of a model's weights, and of all else that decides its outputs."""
@@ -215,7 +219,7 @@ class LoadedMLXModel(MLXModel):
                 self.mismatches = find_base_differences(adapter.run.base, base)
             if adapter.training_config.quantizes_base_model and "quantization" not in loaded.config:
                 self.mismatches.append("quantization")
-        self.basis = identify(base, adapter, loaded.tokenizer.eos_token_ids)
+        self.basis = compute_fingerprint(base, adapter, loaded.tokenizer.eos_token_ids)
         versions = [metadata.version(package) for package in ("mlx", "mlx-lm")]
         self._cache = ResultCache([base.weights, self.basis.weights, loaded.config, versions])
         if not use_cache:

@@ -1,4 +1,4 @@
-"""What a model's output says, apart from its thinking and its template's markers."""
+"""Parsing a model's raw output into its answer or tool calls, without reasoning or markers."""
 
 import contextlib
 import json
@@ -12,8 +12,9 @@ from mlx_report.data.chats import parse_if_json
 from mlx_report.data.rows import ToolCall
 
 # gpt-oss writes to channels, and calls a tool by addressing it.
-_FINAL_CHANNEL, _OTHER_CHANNEL = "<|channel|>final<|message|>", "<|channel|>"
-_ADDRESSED = re.compile(r"to=functions\.([\w.-]+).*?<\|message\|>(.*)", re.S)
+_FINAL_CHANNEL = "<|channel|>final<|message|>"
+_ANY_CHANNEL = "<|channel|>"
+_GPT_OSS_CALL = re.compile(r"to=functions\.([\w.-]+).*?<\|message\|>(.*)", re.S)
 
 
 class ModelOutput(NamedTuple):
@@ -21,6 +22,7 @@ class ModelOutput(NamedTuple):
 
     Attributes:
         text: The answer without reasoning and template markers. Tool calls are given as JSON.
+        stopped: Whether the model stopped by itself, before the token limit.
         raw: All that the model wrote.
     """
 
@@ -30,7 +32,7 @@ class ModelOutput(NamedTuple):
     raw: str = ""
 
     @classmethod
-    def of_calls(cls, calls: list[ToolCall], *, stopped: bool = True, raw: str = "") -> Self:
+    def from_calls(cls, calls: list[ToolCall], *, stopped: bool = True, raw: str = "") -> Self:
         """Make the output of a model that calls tools."""
         text = json.dumps([call._asdict() for call in calls], ensure_ascii=False, default=str)
         return cls(text, stopped, tuple(calls), raw)
@@ -46,13 +48,15 @@ def parse_output(
         tools: The tools that the row offers.
     """
     tokenizer = template.tokenizer
-    opening, closing = tokenizer.think_start or "<think>", tokenizer.think_end or "</think>"
+    opening = tokenizer.think_start or "<think>"
+    closing = tokenizer.think_end or "</think>"
     _, has_thought, text = raw.rpartition(closing)
     if not has_thought and (prompt_end.rstrip().endswith(opening) or opening in raw):
         return ModelOutput("", stopped, raw=raw)  # It never got to its answer.
-    if calls := _calls_in(text, tokenizer, tools):
-        return ModelOutput.of_calls(calls, stopped=stopped, raw=raw)
-    if _OTHER_CHANNEL in text:
+    calls = _parse_tool_calls(text, tokenizer, tools)
+    if calls:
+        return ModelOutput.from_calls(calls, stopped=stopped, raw=raw)
+    if _ANY_CHANNEL in text:
         text = text.partition(_FINAL_CHANNEL)[2]
     text = get_first_turn(text)
     for marker in template.markers:
@@ -60,25 +64,28 @@ def parse_output(
     return ModelOutput(text.strip(), stopped, raw=raw)
 
 
-def _calls_in(text: str, tokenizer: Any, tools: Any) -> list[ToolCall]:
-    found: list[Any] = []
+def _parse_tool_calls(text: str, tokenizer: Any, tools: Any) -> list[ToolCall]:
+    """Parse tool calls with mlx-lm's parser, or else in the syntax of gpt-oss or Llama."""
     if tokenizer.has_tool_calling:
-        for part in text.split(tokenizer.tool_call_start)[1:]:
-            call = part.partition(tokenizer.tool_call_end or "\0")[0]
-            with contextlib.suppress(Exception):  # Each family's parser fails in its own way.
-                read = tokenizer.tool_parser(call.strip(), tools)
-                found += read if isinstance(read, list) else [read]
-    elif addressed := _ADDRESSED.search(text):
-        found = [{"name": addressed[1], "arguments": get_first_turn(addressed[2])}]
-    elif isinstance(bare := parse_json_answer(text.strip()), dict) and bare.keys() == {
-        "name",
-        "parameters",
-    }:
-        found = (
-            [{"name": bare["name"], "arguments": bare["parameters"]}] if tools else []
-        )  # Llama's
+        return _parse_with_tokenizer(text, tokenizer, tools)
+    match = _GPT_OSS_CALL.search(text)
+    if match:
+        return [ToolCall(match[1], parse_if_json(get_first_turn(match[2])))]
+    call = parse_json_answer(text.strip())
+    if tools and isinstance(call, dict) and call.keys() == {"name", "parameters"}:
+        return [ToolCall(str(call["name"]), parse_if_json(call["parameters"]))]
+    return []
+
+
+def _parse_with_tokenizer(text: str, tokenizer: Any, tools: Any) -> list[ToolCall]:
+    calls: list[Any] = []
+    for block in text.split(tokenizer.tool_call_start)[1:]:
+        body = block.partition(tokenizer.tool_call_end or "\0")[0]
+        with contextlib.suppress(Exception):  # Each family's parser fails in its own way.
+            parsed = tokenizer.tool_parser(body.strip(), tools)
+            calls += parsed if isinstance(parsed, list) else [parsed]
     return [
-        ToolCall(str(each["name"]), parse_if_json(each.get("arguments")))
-        for each in found
-        if isinstance(each, dict) and "name" in each
+        ToolCall(str(call["name"]), parse_if_json(call.get("arguments")))
+        for call in calls
+        if isinstance(call, dict) and "name" in call
     ]

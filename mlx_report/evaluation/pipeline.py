@@ -12,7 +12,7 @@ from msgspec import structs
 from mlx_report.analysis.verdict import Evaluation
 from mlx_report.data.held_out import Sample
 from mlx_report.data.rows import get_tool_calls
-from mlx_report.evaluation.baselines import partners
+from mlx_report.evaluation.baselines import find_shuffle_partners
 from mlx_report.evaluation.models import Model
 from mlx_report.evaluation.outputs import ModelOutput
 from mlx_report.evaluation.tasks import Task
@@ -41,7 +41,7 @@ class ScorerError(UsageError):
 
 @dataclass(kw_only=True)
 class Predictions:
-    """All that one model made of a task. The outputs are in the order of the task's questions."""
+    """One model's losses and outputs on a task. The outputs follow the order of its questions."""
 
     losses: list[ExampleLoss]
     outputs: list[ModelOutput] = field(default_factory=list)
@@ -73,7 +73,9 @@ def predict(
     if "shuffled" in baselines:
         predictions.shuffled_losses = shuffled_losses(task, model)
     if "few_shot" in baselines and dataset.few_shot:
-        predictions.few_shot_losses = _finite(model.loss(dataset.few_shot, task, "few-shot loss"))
+        predictions.few_shot_losses = _keep_finite(
+            model.loss(dataset.few_shot, task, "few-shot loss")
+        )
         prompted = enumerate(map(dataset.with_few_shot, task.questions))
         fitting = {index: sample for index, sample in prompted if sample}
         outputs = model.generate(list(fitting.values()), task, "few-shot answers")
@@ -83,10 +85,10 @@ def predict(
 
 def shuffled_losses(task: Task, model: Model) -> list[ExampleLoss]:
     """Compute the loss of each answer after another sample's input."""
-    return _finite(model.loss(task.dataset.shuffled, task, "shuffled-prompt loss"))
+    return _keep_finite(model.loss(task.dataset.shuffled, task, "shuffled-prompt loss"))
 
 
-def _finite(losses: list[ExampleLoss]) -> list[ExampleLoss]:
+def _keep_finite(losses: list[ExampleLoss]) -> list[ExampleLoss]:
     return [loss for loss in losses if math.isfinite(loss.nll)]
 
 
@@ -109,7 +111,8 @@ def score(
         ScorerError: The scorer failed on most rows.
     """
     dataset = task.dataset
-    basis = basis and structs.replace(basis, rows=dataset.checksum)
+    if basis is not None:
+        basis = structs.replace(basis, rows=dataset.checksum)
     if base is None or base.losses is None:
         losses = Losses(
             file=dataset.source.name,
@@ -117,7 +120,7 @@ def score(
             base=predictions.losses,
             is_plain_text=not any(sample.has_prompt_and_answer for sample in dataset.samples),
             left_out=dataset.left_out,
-            controls=_setup(task, predictions),
+            controls=_get_baseline_setup(task, predictions),
             prompted=predictions.few_shot_losses,
             base_blind=predictions.shuffled_losses,
             usage=dataset.usage,
@@ -134,7 +137,7 @@ def score(
     return Evaluation(None, storable(losses) if predictions.losses else None, scores)
 
 
-def _setup(task: Task, predictions: Predictions) -> BaselineSetup:
+def _get_baseline_setup(task: Task, predictions: Predictions) -> BaselineSetup:
     setup = task.dataset.setup
     if task.dataset.few_shot and not predictions.few_shot_losses:
         left_out = setup.left_out | {"prompted": "it could not be measured"}
@@ -145,10 +148,13 @@ def _setup(task: Task, predictions: Predictions) -> BaselineSetup:
 def _score_outputs(
     task: Task, predictions: Predictions, base: TaskScores | None, losses: Losses, name: str
 ) -> TaskScores:
-    """Score each question. A row is left out if the scorer fails on the model's or the base's."""
+    """Score each output. Exclude a row if the scorer fails on the model's or the base's answer."""
     scorer = task.scorer
     base_questions = base.by_turn() if base else {}
-    blind, is_majority = _blind_answers(task, predictions.outputs) if base else ({}, False)
+    blind: dict[int, ScoredOutput] = {}
+    is_majority = False
+    if base:
+        blind, is_majority = _score_input_free_baseline(task, predictions.outputs)
     questions = []
     errors: dict[str, str] = {}
     for index, key in enumerate(number_turns(sample.id for sample in task.questions)):
@@ -164,7 +170,7 @@ def _score_outputs(
             few_shot = base_questions[key].prompted
         else:
             base_answer = answer
-            few_shot = _answer_or_none(task, predictions.few_shot_outputs.get(index), sample)
+            few_shot = _score_or_none(task, predictions.few_shot_outputs.get(index), sample)
         questions.append(
             ScoredSample(
                 id=sample.id,
@@ -202,12 +208,14 @@ def _score_outputs(
     )
 
 
-def _answer_or_none(task: Task, output: ModelOutput | None, sample: Sample) -> ScoredOutput | None:
+def _score_or_none(task: Task, output: ModelOutput | None, sample: Sample) -> ScoredOutput | None:
     answer = None if output is None else task.scorer.score(output, sample)
     return answer if isinstance(answer, ScoredOutput) else None
 
 
-def _blind_answers(task: Task, outputs: list[ModelOutput]) -> tuple[dict[int, ScoredOutput], bool]:
+def _score_input_free_baseline(
+    task: Task, outputs: list[ModelOutput]
+) -> tuple[dict[int, ScoredOutput], bool]:
     """Score what a model could answer without reading the question.
 
     That is its answer to another question, or the majority answer where that scores more.
@@ -216,19 +224,21 @@ def _blind_answers(task: Task, outputs: list[ModelOutput]) -> tuple[dict[int, Sc
         The scores by the question's index, and whether all are of the majority answer.
     """
     questions = task.questions
-    others = partners(questions)
+    others = find_shuffle_partners(questions)
     if not others or "blind" in task.dataset.setup.left_out:
         return {}, False
 
-    def scores_of(candidates: dict[int, ModelOutput | None]) -> dict[int, float]:
-        answers = {i: _answer_or_none(task, out, questions[i]) for i, out in candidates.items()}
+    def score_all(candidates: dict[int, ModelOutput | None]) -> dict[int, float]:
+        answers = {i: _score_or_none(task, out, questions[i]) for i, out in candidates.items()}
         return {index: answer.score for index, answer in answers.items() if answer}
 
     blind: dict[int, ScoredOutput] = {}
     is_majority = True
     for group in group_indices([question.row.kind() for question in questions]):
-        scores = scores_of({index: outputs[others[index]] for index in group})
-        majority = scores_of(dict.fromkeys(group, _majority([questions[i] for i in group])))
+        scores = score_all({index: outputs[others[index]] for index in group})
+        majority = score_all(
+            dict.fromkeys(group, _find_majority_answer([questions[i] for i in group]))
+        )
         if majority and (not scores or _mean(majority) >= _mean(scores)):
             scores = majority
         else:
@@ -243,7 +253,7 @@ def _mean(scores: dict[int, float]) -> float:
     return statistics.fmean(scores.values())
 
 
-def _majority(questions: list[Sample]) -> ModelOutput | None:
+def _find_majority_answer(questions: list[Sample]) -> ModelOutput | None:
     """Return the most common expected answer, or None if no two are the same."""
     ((text, count),) = Counter(question.expected for question in questions).most_common(1)
     row = next(question.row for question in questions if question.expected == text)

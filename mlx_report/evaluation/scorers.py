@@ -1,4 +1,7 @@
-"""How good an output is: by one of our scorers, or by the user's own function."""
+"""Scoring a model's outputs, with a built-in scorer or the user's own function.
+
+To add a built-in scorer, see `built_in_scorers.py`.
+"""
 
 import contextlib
 import functools
@@ -31,58 +34,71 @@ from mlx_report.utils.messages import UsageError, describe_error
 from mlx_report.utils.signatures import get_signature
 from mlx_report.utils.training_config import REWARD_SCORER, TrainingConfig
 
-AUTOMATIC, _TOOLS = "auto", "tools"
-NAMES = (AUTOMATIC, *BUILT_IN, _TOOLS)
-_TAGGED = re.compile(r"<answer>\s*(.*?)\s*</answer>", re.S)  # as reward training asks for it
+AUTOMATIC = "auto"
+_TOOLS = "tools"
+SCORER_NAMES = (AUTOMATIC, *BUILT_IN, _TOOLS)
+_ANSWER_TAG = re.compile(r"<answer>\s*(.*?)\s*</answer>", re.S)  # as reward training asks for it
 _ARGUMENTS = ("answer", "expected", "prompt", "row")
 _MAX_DEPTH = 4  # of functions within functions, which may also be recursive
 
 
-def _turn_and_output(output: ModelOutput, question: Sample) -> Hashable:
-    return question.id, question.line, len(question.row.turns), output.text, output.raw
+def _default_cache_key(output: ModelOutput, sample: Sample) -> Hashable:
+    return sample.id, sample.line, len(sample.row.turns), output.text, output.raw
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scorer:
-    """Scores a model's output to a question. It is asked once for each distinct answer.
+    """Scores a model's output for a sample. Each distinct answer is scored once.
 
     Attributes:
+        function: Computes one score.
         version: Changes whenever the scorer would give other scores.
         max_tokens: A limit for generating, where the expected answers do not give one.
-        key: Returns all that a score depends on.
+        cache_key: Returns all that a score depends on.
     """
 
     name: str
-    mark: Callable[[ModelOutput, Any], Score]
+    function: Callable[[ModelOutput, Any], Score]
     version: int = 0
     max_tokens: int | None = None
-    key: Callable[[ModelOutput, Sample], Hashable] = _turn_and_output
-    _marks: dict[Hashable, Score | str] = field(default_factory=dict, repr=False)
+    cache_key: Callable[[ModelOutput, Sample], Hashable] = _default_cache_key
+    _results: dict[Hashable, Score | str] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def ours(
+    def from_built_in(
         cls, name: str, training: Sequence[Row], held_out: Sequence[Row], decode: Callable[..., str]
     ) -> Self:
-        """`auto` goes by the training rows' answers or, with none at hand, by those held out."""
+        """Set up the built-in scorer of this name from a task's known answers.
+
+        `auto` chooses one by the training rows' answers or, without any, by the held-out ones.
+        """
         rows = training or held_out
-        texts = [row.answer for row in rows if not get_tool_calls(row.turns[-1])]
-        for_texts = choose_scorer(texts) if name in (AUTOMATIC, _TOOLS) else name
-        known = [row.answer for row in (*training, *held_out) if not get_tool_calls(row.turns[-1])]
-        judge = BUILT_IN[for_texts](known)
+        text_answers = _get_text_answers(rows)
+        text_scorer = choose_scorer(text_answers) if name in (AUTOMATIC, _TOOLS) else name
+        score_text = BUILT_IN[text_scorer](_get_text_answers([*training, *held_out]))
         if name == AUTOMATIC:
-            name = _TOOLS if len(texts) < 0.9 * len(rows) else for_texts
-        return cls(
-            name, lambda output, question: _with_calls(judge, output, question, decode), VERSION
-        )
+            name = _TOOLS if len(text_answers) < 0.9 * len(rows) else text_scorer
+
+        def score(output: ModelOutput, sample: TokenizedSample) -> Score:
+            if get_tool_calls(sample.row.turns[-1]):
+                return _score_tool_calls(output, sample, decode)
+            return _score_text_answer(output, sample.expected, score_text)
+
+        return cls(name=name, function=score, version=VERSION)
 
     @classmethod
-    def in_file(cls, target: str) -> Self:
-        """`file.py:function`. Raises UsageError."""
+    def from_file(cls, target: str) -> Self:
+        """Load a user's scorer that is named as `file.py:function`.
+
+        Raises:
+            UsageError: The file cannot be run, or has no suitable function of that name.
+        """
         file, _, name = target.rpartition(":")
-        if not file or not (path := Path(file).expanduser()).is_file():
+        path = Path(file).expanduser()
+        if not file or not path.is_file():
             raise UsageError(
-                f"--scorer takes {', '.join(NAMES)} or FILE.py:FUNCTION, and {file or name} is "
-                "none of them"
+                f"--scorer takes {', '.join(SCORER_NAMES)} or FILE.py:FUNCTION, and {file or name} "
+                "is none of them"
             )
         sys.path.insert(0, str(path.parent))  # for the files beside it, as in a script
         try:
@@ -91,115 +107,141 @@ class Scorer:
             raise UsageError(f"{file} cannot be run: {describe_error(error)}") from error
         if not callable(function):
             raise UsageError(f"{file} has no function named {name!r}")
-        return cls._of_user(f"{path.name}:{name}", function, compute_checksum(path))
+        return cls._wrap_user_function(f"{path.name}:{name}", function, compute_checksum(path))
 
     @classmethod
-    def of_function(cls, function: Callable[..., Any]) -> Self:
+    def from_function(cls, function: Callable[..., Any]) -> Self:
         """Wrap a user's function. Raises UsageError if it takes the wrong arguments."""
+        name = getattr(function, "__name__", "your scorer")
         version = crc32c.crc32c(_describe_function(function).encode(errors="replace"))
-        return cls._of_user(getattr(function, "__name__", "your scorer"), function, version)
+        return cls._wrap_user_function(name, function, version)
 
     @classmethod
-    def _of_user(cls, name: str, function: Callable[..., Any], version: int) -> Self:
-        """The function takes (answer, expected), or any of our arguments by their names."""
-        signature = get_signature(function)
-        required = {
-            parameter.name
-            for parameter in signature.parameters.values()
-            if parameter.default is parameter.empty
-            and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        }
-        names = []
-        if required and required <= set(_ARGUMENTS):
-            names = [name for name in signature.parameters if name in _ARGUMENTS]
-        try:
-            signature.bind(**dict.fromkeys(names)) if names else signature.bind("", "")
-        except TypeError as error:
-            raise UsageError(
-                f"{name} must take (answer, expected), or any of {', '.join(_ARGUMENTS)} by those "
-                "names"
-            ) from error
+    def _wrap_user_function(cls, name: str, function: Callable[..., Any], version: int) -> Self:
+        keywords = _find_scorer_keywords(name, function)
 
-        def mark(output: ModelOutput, question: Sample) -> Score:
-            values = (output.text, question.expected, question.prompt, question.record)
-            arguments = dict(zip(_ARGUMENTS, values, strict=True))
-            result = (
-                function(**{n: arguments[n] for n in names}) if names else function(*values[:2])
-            )
+        def score(output: ModelOutput, sample: Sample) -> Score:
+            if keywords:
+                values = (output.text, sample.expected, sample.prompt, sample.record)
+                arguments = dict(zip(_ARGUMENTS, values, strict=True))
+                result = function(**{keyword: arguments[keyword] for keyword in keywords})
+            else:
+                result = function(output.text, sample.expected)
             if not hasattr(result, "__float__") or not math.isfinite(result):
                 raise UsageError(f"it gave {result!r:.60}, which is no number")
             return Score(float(result))
 
-        def key(output: ModelOutput, question: Sample) -> Hashable:
-            prompt = question.prompt if "prompt" in names else None
-            return (
-                output.text,
-                question.expected,
-                prompt,
-                question.place if "row" in names else None,
-            )
+        def cache_key(output: ModelOutput, sample: Sample) -> Hashable:
+            prompt = sample.prompt if "prompt" in keywords else None
+            row = sample.place if "row" in keywords else None
+            return output.text, sample.expected, prompt, row
 
-        return cls(name, mark, version, key=key)
+        return cls(name=name, function=score, version=version, cache_key=cache_key)
 
     @classmethod
-    def by_rewards(cls, training_config: TrainingConfig) -> Self:
-        """A training's own reward functions. Raises UsageError."""
+    def from_rewards(cls, training_config: TrainingConfig) -> Self:
+        """Score with a GRPO training's reward functions. Raises UsageError if they cannot load."""
         from mlx_report.integrations.mlx_lm_lora.rewards import RewardFunctions
 
         rewards = RewardFunctions(training_config)
 
-        def mark(output: ModelOutput, question: Sample) -> Score:
-            return Score(
-                rewards.compute(
-                    output.raw or output.text, question.prompt, question.expected, question.record
-                )
-            )
+        def score(output: ModelOutput, sample: Sample) -> Score:
+            completion = output.raw or output.text
+            return Score(rewards.compute(completion, sample.prompt, sample.expected, sample.record))
 
-        return cls(REWARD_SCORER, mark, rewards.version, rewards.max_tokens)
+        return cls(
+            name=REWARD_SCORER,
+            function=score,
+            version=rewards.version,
+            max_tokens=rewards.max_tokens,
+        )
 
-    def score(self, output: ModelOutput, question: Sample) -> ScoredOutput | str:
-        """Return the scored answer, or the error's message if the scorer fails on it."""
-        key = self.key(output, question)
-        if key not in self._marks:
+    def score(self, output: ModelOutput, sample: Sample) -> ScoredOutput | str:
+        """Return the scored output, or the error's message if the scorer fails on it."""
+        key = self.cache_key(output, sample)
+        if key not in self._results:
             try:
-                self._marks[key] = self.mark(output, question)
+                self._results[key] = self.function(output, sample)
+            except UsageError as error:
+                self._results[key] = str(error)
             except Exception as error:  # The user's own code can raise anything.
-                self._marks[key] = (
-                    str(error) if isinstance(error, UsageError) else describe_error(error)
-                )
-        mark = self._marks[key]
-        if isinstance(mark, str):
-            return mark
-        value, extracted, why = mark
-        return ScoredOutput(output.text, output.stopped, float(value), extracted, why)
+                self._results[key] = describe_error(error)
+        result = self._results[key]
+        if isinstance(result, str):
+            return result
+        return ScoredOutput(
+            text=output.text,
+            stopped=output.stopped,
+            score=float(result.value),
+            extracted=result.extracted,
+            why=result.why,
+        )
 
 
-def _with_calls(
-    judge: ScoreFunction, output: ModelOutput, question: TokenizedSample, decode: Callable[..., str]
+def _find_scorer_keywords(name: str, function: Callable[..., Any]) -> list[str]:
+    """Return the arguments that a scorer takes by name. With none, it takes (answer, expected).
+
+    Raises:
+        UsageError: The function cannot be called in either way.
+    """
+    signature = get_signature(function)
+    required = {
+        parameter.name
+        for parameter in signature.parameters.values()
+        if parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    }
+    keywords = []
+    if required and required <= set(_ARGUMENTS):
+        keywords = [keyword for keyword in signature.parameters if keyword in _ARGUMENTS]
+    try:
+        if keywords:
+            signature.bind(**dict.fromkeys(keywords))
+        else:
+            signature.bind("", "")
+    except TypeError as error:
+        raise UsageError(
+            f"{name} must take (answer, expected), or any of {', '.join(_ARGUMENTS)} by those names"
+        ) from error
+    return keywords
+
+
+def _get_text_answers(rows: Sequence[Row]) -> list[str]:
+    """Return the answers of the rows that do not end in a tool call."""
+    return [row.answer for row in rows if not get_tool_calls(row.turns[-1])]
+
+
+def _score_text_answer(output: ModelOutput, expected: str, score_text: ScoreFunction) -> Score:
+    """Score an output for a sample that expects words. A tool call is then wrong."""
+    if output.calls:
+        return Score(0, output.text, "it calls a tool")
+    tag = _ANSWER_TAG.search(output.text)
+    if tag and not _ANSWER_TAG.search(expected):
+        return score_text(tag[1], expected)
+    return score_text(output.text, expected)
+
+
+def _score_tool_calls(
+    output: ModelOutput, sample: TokenizedSample, decode: Callable[..., str]
 ) -> Score:
-    wanted = get_tool_calls(question.row.turns[-1])
-    if not wanted:
-        if output.calls:
-            return Score(0, output.text, "it calls a tool")
-        tagged = None if _TAGGED.search(question.expected) else _TAGGED.search(output.text)
-        return judge(tagged[1] if tagged else output.text, question.expected)
+    """Score 1 if the output has the expected calls with the expected arguments, in any order."""
     if not output.calls:  # A template may have a syntax that no parser knows.
-        is_as_trained = output.raw.split() == decode(question.answer_tokens[:-1]).split()
-        return Score(1, output.text) if is_as_trained else Score(0, None, "it has no valid call")
-    found, right = (sorted(map(_plain_call, each), key=_name) for each in (output.calls, wanted))
-    if list(map(_name, found)) != list(map(_name, right)):
+        if output.raw.split() == decode(sample.answer_tokens[:-1]).split():
+            return Score(1, output.text)
+        return Score(0, None, "it has no valid call")
+    actual = _normalize_calls(output.calls)
+    expected = _normalize_calls(get_tool_calls(sample.row.turns[-1]))
+    if [call.name for call in actual] != [call.name for call in expected]:
         return Score(0, output.text, "it calls another tool")
-    if any(found.count(call) != right.count(call) for call in right):
+    if any(actual.count(call) != expected.count(call) for call in expected):
         return Score(0, output.text, "its arguments differ")
     return Score(1, output.text)
 
 
-def _plain_call(call: ToolCall) -> ToolCall:
-    return ToolCall(call.name, parse_if_json(call.arguments) or {})
-
-
-def _name(call: ToolCall) -> str:
-    return call.name
+def _normalize_calls(calls: Sequence[ToolCall]) -> list[ToolCall]:
+    """Parse each call's arguments, and sort the calls by name."""
+    parsed = [ToolCall(call.name, parse_if_json(call.arguments) or {}) for call in calls]
+    return sorted(parsed, key=lambda call: call.name)
 
 
 def _describe_function(value: Any, depth: int = 0) -> str:

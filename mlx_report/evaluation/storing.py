@@ -1,4 +1,4 @@
-"""An evaluation's results go to the run that made the weights, and on to its trackers."""
+"""Storing an evaluation's results with the run that trained the weights."""
 
 import math
 import time
@@ -17,50 +17,68 @@ from mlx_report.utils.metrics import DRIFT, NLL, SCORE, ResultKind
 
 
 def store_result(result: ModelResult) -> StoredRun | None:
-    """The run that now has the result, if there is one."""
+    """Append a result to its run's journal, and return the run.
+
+    Returns None if the weights have no run, have a non-finite loss, were evaluated on another base
+    model than they were trained on, or if the run cannot be written.
+    """
     run = result.adapter.run if result.adapter else None
-    evaluation, figures = result.evaluation, result.evaluation.metric_means()
-    if run is None or evaluation.step is None or not math.isfinite(figures[NLL]):
+    evaluation = result.evaluation
+    means = evaluation.metric_means()
+    if run is None or evaluation.step is None or not math.isfinite(means[NLL]):
         return None
     if not result.is_as_trained:
         warn(f"the result is not kept with {run.path}, since it is on another base model")
         return None
+
     entries: list[Entry] = []
     files: list[tuple[Path, bytes]] = []
     for metric in (NLL, SCORE, DRIFT):
         results: Any = evaluation.get_results(metric.kind)
-        if results is not None:
-            source = _source(result, metric.kind)
-            if _first_base(run, metric.kind) not in (None, results.basis.base):
-                source = hash_json([source, results.basis.base])  # It has other stop tokens.
-            ids = sorted(evaluation.measure(metric).parts)
-            about = {"source": source, "basis": hash_json([source, ids]), "examples": len(ids)}
-            scored, file = encode_results(run.path, evaluation.step, metric.kind, results, **about)
-            entries.append(scored)
-            files += file
-    values = {metric.key: value for metric, value in figures.items()}
+        if results is None:
+            continue
+        source = _hash_setup(result, metric.kind)
+        if _read_first_base_fingerprint(run, metric.kind) not in (None, results.basis.base):
+            source = hash_json([source, results.basis.base])  # The base has other stop tokens.
+        ids = sorted(evaluation.measure(metric).parts)
+        entry, entry_files = encode_results(
+            run.path,
+            evaluation.step,
+            metric.kind,
+            results,
+            source=source,
+            basis=hash_json([source, ids]),
+            examples=len(ids),
+        )
+        entries.append(entry)
+        files += entry_files
+
+    values = {metric.key: value for metric, value in means.items()}
+    entries.append(Report(evaluation.step, time.time(), values))
     try:
-        add_to_ended_run(run.path, [*entries, Report(evaluation.step, time.time(), values)], files)
+        add_to_ended_run(run.path, entries, files)
     except (OSError, UsageError) as error:
         warn(f"the result is not kept with {run.path} ({describe_error(error)})")
         return None
     return run
 
 
-def _source(result: ModelResult, kind: ResultKind) -> str:
-    """The file of rows and the way of scoring, however many of the rows were taken."""
-    dataset, scoring = result.task.dataset, result.task.scoring
-    task, drift = result.evaluation.task, result.evaluation.drift
+def _hash_setup(result: ModelResult, kind: ResultKind) -> str:
+    """Hash the data and the scoring settings. The number of rows taken does not change it."""
+    dataset = result.task.dataset
+    scoring = result.task.scoring
+    scores = result.evaluation.task
+    drift = result.evaluation.drift
     if kind == "drift" and drift:
-        return hash_json([each.prompt for each in drift.prompts])
-    if kind == "task" and task:
-        how = [task.scorer, task.scorer_version, scoring.max_tokens]
-        return hash_json([dataset.checksum, *how, scoring.template_options])
+        return hash_json([item.prompt for item in drift.prompts])
+    if kind == "task" and scores:
+        scorer = [scores.scorer, scores.scorer_version]
+        return hash_json([dataset.checksum, *scorer, scoring.max_tokens, scoring.template_options])
     return hash_json([dataset.checksum, dataset.is_masked, dataset.batching.max_length])
 
 
-def _first_base(run: StoredRun, kind: ResultKind) -> str | None:
-    """That which the run's earliest results of a kind were measured on."""
-    stored: list[Any] = [each.get_results(kind) for each in read_evaluations(run)]
-    bases = [each.basis.base for each in stored if each and each.basis]
+def _read_first_base_fingerprint(run: StoredRun, kind: ResultKind) -> str | None:
+    """Return the fingerprint of the base model in the run's earliest results of this kind."""
+    stored: list[Any] = [evaluation.get_results(kind) for evaluation in read_evaluations(run)]
+    bases = [results.basis.base for results in stored if results and results.basis]
     return bases[-1] if bases else None

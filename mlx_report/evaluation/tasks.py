@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from mlx_report.evaluation.datasets import Dataset
-from mlx_report.evaluation.scorers import AUTOMATIC, NAMES, Scorer
+from mlx_report.evaluation.scorers import AUTOMATIC, SCORER_NAMES, Scorer
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.training_config import REWARD_SCORER, TrainingConfig
 
@@ -40,11 +40,11 @@ class ScoringConfig:
         if max_tokens is not None and max_tokens < 1:
             raise UsageError(f"--max-tokens must be above 0, not {max_tokens}")
         if scorer == REWARD_SCORER:
-            scorer = Scorer.by_rewards(training_config)
+            scorer = Scorer.from_rewards(training_config)
             max_tokens = max_tokens or scorer.max_tokens
-        elif isinstance(scorer, str) and scorer not in NAMES:
-            scorer = Scorer.in_file(scorer)
-        options = _parse_options(training_config.chat_template_config)
+        elif isinstance(scorer, str) and scorer not in SCORER_NAMES:
+            scorer = Scorer.from_file(scorer)
+        options = _parse_template_options(training_config.chat_template_config)
         return cls(scorer=scorer, max_tokens=max_tokens, template_options=options)
 
 
@@ -65,12 +65,13 @@ class Task:
 
     @functools.cached_property
     def scorer(self) -> Scorer:
+        """The user's scorer, or a built-in one that is set up from the dataset's answers."""
         if isinstance(self.scoring.scorer, Scorer):
             return self.scoring.scorer
         training = [turn for row in self.dataset.training for turn in row.split_at_answers()]
         held_out = [question.row for question in self.questions]
         decode = self.dataset.template.tokenizer.decode
-        return Scorer.ours(self.scoring.scorer or "", training, held_out, decode)
+        return Scorer.from_built_in(self.scoring.scorer or "", training, held_out, decode)
 
     @property
     def longest_answer(self) -> int:
@@ -79,11 +80,12 @@ class Task:
 
     @functools.cached_property
     def max_tokens(self) -> int:
+        """The limit for a generated answer: the user's, or one that fits the expected answers."""
         fitted = self.longest_answer * 3 // 2 + _SPARE_TOKENS
         return self.scoring.max_tokens or min(fitted, self.dataset.batching.max_length)
 
 
-def _parse_options(config: str | None) -> dict[str, Any] | None:
+def _parse_template_options(config: str | None) -> dict[str, Any] | None:
     if config is None:
         return None
     try:

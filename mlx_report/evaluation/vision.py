@@ -14,10 +14,10 @@ from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.held_out import Sample
 from mlx_report.data.leaks import RowHashes
 from mlx_report.data.rows import Row
-from mlx_report.evaluation.baselines import partners
+from mlx_report.evaluation.baselines import find_shuffle_partners
 from mlx_report.evaluation.batching import Batching, Work, run_batches, with_progress
-from mlx_report.evaluation.datasets import Dataset, Selection, all_leaked
-from mlx_report.evaluation.models import identify
+from mlx_report.evaluation.datasets import Dataset, Selection, make_all_leaked_error
+from mlx_report.evaluation.models import compute_fingerprint
 from mlx_report.evaluation.outputs import ModelOutput, parse_output
 from mlx_report.evaluation.tasks import Task
 from mlx_report.integrations.base_model import identify_base
@@ -44,7 +44,7 @@ class ImageSample(Sample):
 
     @functools.cached_property
     def prompt_hash(self) -> str:
-        return _content_id(self.images)
+        return _hash_row(self.images)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,7 @@ class ImageDataset(Dataset):
 
     @functools.cached_property
     def shuffled(self) -> list[ImageSample]:
-        pairs = zip(self.samples, partners(self.samples), strict=True)
+        pairs = zip(self.samples, find_shuffle_partners(self.samples), strict=True)
         return [replace(sample, images=self.samples[other].images) for sample, other in pairs]
 
     @functools.cached_property
@@ -120,13 +120,15 @@ class VisionModel:
         vlm = self._vlm
         vlm.select_split(source.rows)
         rows = (source.rows[index] for index in range(len(source.rows)))
-        indices = {_content_id(row): i for i, row in enumerate(rows) if vlm.get_images(row)}
-        leaked = _leaked(indices.keys(), training)
+        indices = {_hash_row(row): i for i, row in enumerate(rows) if vlm.get_images(row)}
+        leaked = _find_leaked_ids(indices.keys(), training)
         if leaked and len(leaked) == len(indices):
-            raise all_leaked(source.name, len(leaked))
-        chosen = sorted(indices.keys() - leaked)[: None if count < 0 else count]
-        samples = [self._sample(source, indices[name], name) for name in chosen]
-        if not partners(samples):
+            raise make_all_leaked_error(source.name, len(leaked))
+        chosen = sorted(indices.keys() - leaked)
+        if count >= 0:
+            chosen = chosen[:count]
+        samples = [self._make_sample(source, indices[name], name) for name in chosen]
+        if not find_shuffle_partners(samples):
             raise UsageError("that needs held-out rows with different pictures")
         spaced = range(0, len(training), max(len(training) // _SAMPLED_ROWS, 1))
         chats = (Row(vlm.get_messages(training[index])) for index in spaced)
@@ -142,7 +144,7 @@ class VisionModel:
             checksum=hash_json(sorted(indices)),
         )
 
-    def _sample(self, source: SplitSource, index: int, content_id: str) -> ImageSample:
+    def _make_sample(self, source: SplitSource, index: int, content_id: str) -> ImageSample:
         record = source.rows[index]
         row = Row(self._vlm.get_messages(record))
         return ImageSample(
@@ -200,27 +202,29 @@ def load_vision_model(
     with load_vlm(training_config, adapter, trusted=trusted) as vlm:
         model = VisionModel(vlm, name)
         base = identify_base(training_config.model)
-        model.basis = identify(base, adapter, vlm.tokenizer.eos_token_ids)
+        model.basis = compute_fingerprint(base, adapter, vlm.tokenizer.eos_token_ids)
         if adapter is not None and adapter.run is not None:
             model.mismatches = find_base_differences(adapter.run.base, base)
         yield model
 
 
-def _leaked(held_out: Any, training: Sequence[Any]) -> set[str]:
+def _find_leaked_ids(held_out: Any, training: Sequence[Any]) -> set[str]:
     """Return the ids that are in the training set too. Decoding all its images can take hours."""
     deadline = time.monotonic() + _SECONDS_FOR_LEAKS
     leaked: set[str] = set()
     for index in range(len(training)):
-        leaked |= held_out & {_content_id(training[index])}
+        leaked |= held_out & {_hash_row(training[index])}
         if time.monotonic() > deadline:
             warn(f"only the first {index + 1:,} training rows were looked at for leaks")
             break
     return leaked
 
 
-def _content_id(row: Any) -> str:
-    def pixels(image: Any) -> str:
+def _hash_row(row: Any) -> str:
+    """Hash a row's content, with its images' pixels."""
+
+    def hash_image(image: Any) -> str:
         return hashlib.blake2b(image if isinstance(image, bytes) else image.tobytes()).hexdigest()
 
-    text = json.dumps(row, sort_keys=True, default=pixels)
+    text = json.dumps(row, sort_keys=True, default=hash_image)
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()

@@ -117,7 +117,7 @@ class LongerThan:
     ],
 )
 def test_scorers_that_differ_only_in_what_they_are_bound_to_have_other_versions(make):
-    first, same, other = (Scorer.of_function(make(limit)).version for limit in (1, 1, 2))
+    first, same, other = (Scorer.from_function(make(limit)).version for limit in (1, 1, 2))
     assert first == same
     assert first != other
 
