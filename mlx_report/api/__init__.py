@@ -1,1 +1,1 @@
-"""The exported names that both do a job and show its result."""
+"""The Python API: one function for each command, which returns a result that can be shown."""

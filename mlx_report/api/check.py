@@ -1,4 +1,4 @@
-"""`check`: the rows as the model will see them, and whether the run will fit."""
+"""`check()`: find problems in training data, and measure whether a run fits in memory."""
 
 import math
 import os
@@ -27,20 +27,25 @@ from mlx_report.views import fit as fit_view
 
 @dataclass(frozen=True, repr=False)
 class Checked(CommandResult):
-    """`written` has the rows of each split of the copy. `fit` is None unless it was measured."""
+    """The result of `check()`.
+
+    Attributes:
+        written: The number of rows in each split of the clean copy, if one was written.
+        fit: The memory and time of real steps, if they were measured.
+    """
 
     problems: list[DataProblem]
     written: dict[str, int] | None
     fit: memory_check.FitReport | None
-    _found: checking.CheckResult
+    _result: checking.CheckResult
     _settings: LoraTrainingConfig
-    _write: Path | None
+    _destination: Path | None
 
     @property
     def ok(self) -> bool:
         """Whether nothing would harm training, any copy was written, and it fits."""
-        is_written = self._write is None or self.written is not None
-        problems = [*self.problems, *self._found.copy_problems]
+        is_written = self._destination is None or self.written is not None
+        problems = [*self.problems, *self._result.copy_problems]
         return (
             is_written
             and not any(problem.harms for problem in problems)
@@ -48,15 +53,16 @@ class Checked(CommandResult):
         )
 
     def show(self) -> None:
-        found, settings = self._found, self._settings
-        view.show_check(found, settings.max_seq_length)
-        if found.copy is not None:
-            view.show_copy(str(self._write), found, is_masked=bool(settings.mask_prompt))
+        view.show_check(self._result, self._settings.max_seq_length)
+        if self._result.copy is not None:
+            is_masked = bool(self._settings.mask_prompt)
+            view.show_copy(str(self._destination), self._result, is_masked=is_masked)
         if self.fit:
             fit_view.show_fit(self.fit)
 
     def as_json(self) -> dict[str, Any]:
-        return view.as_json(self._found) | {"fit": self.fit and fit_view.as_json(self.fit)}
+        fit = fit_view.as_json(self.fit) if self.fit else None
+        return view.as_json(self._result) | {"fit": fit}
 
 
 def check(
@@ -81,9 +87,8 @@ def check(
     if memory_limit is not None and not (fit and 0 < memory_limit < math.inf):
         raise UsageError("--memory-limit takes a number of GB above 0, and needs --fit")
     training_config = config_from_keywords(settings | {"train": True, "test": False})
-    training_config = (
-        training_config.with_changes(train_mode=train_mode) if train_mode else training_config
-    )
+    if train_mode:
+        training_config = training_config.with_changes(train_mode=train_mode)
     columns = [prompt_column] if isinstance(prompt_column, str) else list(prompt_column)
     named = {"prompt_column": columns, "answer_column": answer_column, "train_mode": train_mode}
     command = ["mlx_report", "check", *to_cli_args(settings | named)]
@@ -94,22 +99,37 @@ def check(
         answer_column=answer_column,
         command=Masker(settings).mask_command(command),
     )
-    found, measured = checking.check_data(training_config, options), None
-    can_train = (
-        found.copy if write else all(p.kind != "needs_conversion" for p in found.report.problems)
+    result = checking.check_data(training_config, options)
+    fit_report = None
+    if fit:
+        fit_report = _measure_fit(result, training_config, options.write, memory_limit)
+    return Checked(
+        problems=result.report.problems,
+        written=result.copy.written if result.copy else None,
+        fit=fit_report,
+        _result=result,
+        _settings=training_config,
+        _destination=options.write,
     )
-    if fit and can_train:
-        if found.train_mode not in (None, "sft"):
-            raise UsageError(f"--fit measures mlx-lm's steps, and not those of {found.train_mode}")
-        trained = (
-            training_config.with_changes(data=str(options.write), hf_dataset=None)
-            if write
-            else training_config
-        )
-        with keep_awake():
-            measured = memory_check.estimate_fit(trained, memory_limit)
-    written = found.copy.written if found.copy else None
-    return Checked(found.report.problems, written, measured, found, training_config, options.write)
+
+
+def _measure_fit(
+    result: checking.CheckResult,
+    training_config: LoraTrainingConfig,
+    copy_folder: Path | None,
+    memory_limit: float | None,
+) -> memory_check.FitReport | None:
+    """Measure steps on the clean copy, or else on the data. Return None if neither can train."""
+    if copy_folder:
+        if not result.copy:
+            return None
+        training_config = training_config.with_changes(data=str(copy_folder), hf_dataset=None)
+    elif any(problem.kind == "needs_conversion" for problem in result.report.problems):
+        return None
+    if result.train_mode not in (None, "sft"):
+        raise UsageError(f"--fit measures mlx-lm's steps, and not those of {result.train_mode}")
+    with keep_awake():
+        return memory_check.estimate_fit(training_config, memory_limit)
 
 
 def _check_encoding(name: str, write_to: PathLike | None) -> None:
@@ -123,9 +143,9 @@ def _check_encoding(name: str, write_to: PathLike | None) -> None:
         raise UsageError("--encoding needs --write DIR, since training reads only Unicode files")
 
 
-def _require_model_and_data(given: dict[str, Any]) -> None:
-    """mlx-lm's defaults for both are on the Hub, and are nobody's own."""
-    from_file = read_yaml(os.fspath(given["config"])) if given.get("config") else {}
-    named = {name for source in (given, from_file) for name, value in source.items() if value}
+def _require_model_and_data(settings: dict[str, Any]) -> None:
+    """Refuse to fall back on mlx-lm's default model and data, which are samples on the Hub."""
+    from_file = read_yaml(os.fspath(settings["config"])) if settings.get("config") else {}
+    named = {name for source in (settings, from_file) for name, value in source.items() if value}
     if "model" not in named or not named & {"data", "hf_dataset"}:
         raise UsageError("check needs --model and --data, or a --config that names them")

@@ -1,4 +1,4 @@
-"""`compare`: several runs, best first."""
+"""`compare()`: rank several runs."""
 
 from dataclasses import dataclass
 from typing import Any, cast
@@ -17,20 +17,26 @@ from mlx_report.views.compare import show_comparison
 
 @dataclass(frozen=True, repr=False)
 class Compared(CommandResult):
-    """`runs` are best first. `winner` is the leader, and `outcome` says whether it really leads."""
+    """The result of `compare()`.
+
+    Attributes:
+        outcome: Whether the winner's lead is significant.
+        winner: The leading run, if the runs can be ranked.
+        runs: All the runs, best first.
+    """
 
     outcome: RankingOutcome
     winner: Run | None
     runs: Runs
-    _found: comparison.Comparison
+    _comparison: comparison.Comparison
     _paths: list[str]
     _metric: str | None
 
     def show(self) -> None:
-        show_comparison(self._found, self._paths, self._metric)
+        show_comparison(self._comparison, self._paths, self._metric)
 
     def as_json(self) -> dict[str, Any]:
-        return to_json_config(as_json.comparison_to_json(self._found))
+        return to_json_config(as_json.comparison_to_json(self._comparison))
 
 
 def compare(
@@ -40,14 +46,21 @@ def compare(
     metric: str | None = None,
 ) -> Compared:
     """Rank the runs at or below some folders, as `mlx_report compare` does. Raises UsageError."""
-    each = (one for path in paths for one in (path if isinstance(path, list) else [path]))
-    names = list(map(to_path_string, each)) or ["."]
-    runs = apply_monitor(
-        list(collect_runs(names, Run)), monitor or (metric if mode else None), mode
-    )
+    names: list[str] = []
+    for path in paths:
+        names += map(to_path_string, path if isinstance(path, list) else [path])
+    names = names or ["."]
+    if mode and not monitor:
+        monitor = metric
+    runs = apply_monitor(list(collect_runs(names, Run)), monitor, mode)
     check_metric_keys([metric] if metric else [], runs)
-    found = comparison.compare_runs(runs, metric)
-    ranked = Runs(cast(list[Run], found.ranked))
+    result = comparison.compare_runs(runs, metric)
+    ranked = Runs(cast(list[Run], result.ranked))
     return Compared(
-        found.ranking.outcome, ranked[0] if found.winner else None, ranked, found, names, metric
+        outcome=result.ranking.outcome,
+        winner=ranked[0] if result.winner else None,
+        runs=ranked,
+        _comparison=result,
+        _paths=names,
+        _metric=metric,
     )

@@ -1,4 +1,4 @@
-"""What a launcher leaves behind, and prints. The views load late, so no first step waits."""
+"""A launcher's page and final summary. Views are imported late, so training starts sooner."""
 
 from pathlib import Path
 
@@ -7,12 +7,14 @@ from mlx_report.utils.messages import warn
 
 
 def write_run_page(run: Path, follow: float | None = None) -> None:
+    """Write a run's HTML report. With `follow`, a browser reloads it after that many seconds."""
     from mlx_report.views import page
 
     page.write_run_page(run, follow)
 
 
 def report_ending(run: StoredRun) -> None:
+    """Write the HTML report of a run that has ended, and print its summary."""
     from mlx_report.views.ending import show_ending
 
     try:

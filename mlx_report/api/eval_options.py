@@ -1,71 +1,65 @@
-"""The keywords that `evaluate` and `ship` share."""
+"""Converting the keywords of `evaluate()` and `ship()` to options, and back to flags."""
 
 import json
 import os
-from collections.abc import Callable
-from typing import Any, Literal, TypedDict
+from typing import Any
 
-from mlx_report.api.results import PathLike
+from mlx_report.api.eval_flags import EVAL_FLAGS, EvalKeywords
 from mlx_report.evaluation.datasets import Selection
 from mlx_report.evaluation.evaluator import EvalOptions
 from mlx_report.evaluation.scorers import Scorer
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.training_config import to_cli_args
 
-_SETTINGS = ("model", "mask_prompt", "answer_after", "shots", "instruction", "chat_template_config")
-_FLAGS = ("data", "split", "scorer", "max_tokens", *(n for n in _SETTINGS if n != "mask_prompt"))
 
+def parse_eval_options(keywords: EvalKeywords) -> EvalOptions:
+    """Check the keywords before any model loads, and return them as options.
 
-class Examining(TypedDict, total=False):
-    """Each is the flag of the same name. A `scorer` may also be a function."""
-
-    model: PathLike
-    data: PathLike
-    split: Literal["valid", "test"]
-    examples: int
-    generate: bool
-    scorer: str | Callable[..., float]
-    max_tokens: int
-    shots: int
-    instruction: str
-    chat_template_config: str | dict[str, Any]
-    answer_after: str
-    mask_prompt: bool
-    trust_remote_code: bool
-
-
-def options_from(eval_options: Examining) -> EvalOptions:
-    """Raises UsageError for what cannot be used, before any model loads."""
-    given = _plain(eval_options)
-    scorer, examples = given.get("scorer"), given.get("examples", Selection.examples)
-    if scorer and given.get("generate") is False:
+    Raises:
+        TypeError: A keyword is unknown.
+        UsageError: A value cannot be used.
+    """
+    values = _normalize(keywords)
+    scorer = values.get("scorer")
+    examples = values.get("examples", Selection.examples)
+    if scorer and values.get("generate") is False:
         raise UsageError("--scorer scores answers, and --no-generate asks for none")
     if examples < 1 and examples != -1:
         raise UsageError(f"--examples must be above 0, or -1 for all; not {examples}")
     return EvalOptions(
-        settings={name: value for name, value in given.items() if name in _SETTINGS},
-        rows=Selection(data=given.get("data"), split=given.get("split"), examples=examples),
-        generates=given.get("generate"),
+        settings={name: values[name] for name in values if EVAL_FLAGS[name].overrides_training},
+        rows=Selection(data=values.get("data"), split=values.get("split"), examples=examples),
+        generates=values.get("generate"),
         scorer=Scorer.from_function(scorer) if callable(scorer) else scorer,
-        max_tokens=given.get("max_tokens"),
-        trust_remote_code=given.get("trust_remote_code", False),
+        max_tokens=values.get("max_tokens"),
+        trust_remote_code=values.get("trust_remote_code", False),
     )
 
 
-def flags_from(eval_options: Examining) -> list[str]:
-    """Those that make a command score in the same way."""
-    given = _plain(eval_options)
-    if callable(function := given.get("scorer")):
-        given["scorer"] = f"FILE.py:{getattr(function, '__name__', 'FUNCTION')}"
-    flags = to_cli_args({name: given.get(name) for name in (*_FLAGS, "trust_remote_code")})
-    return [*flags, "--no-generate"] if given.get("generate") is False else flags
+def format_eval_flags(keywords: EvalKeywords) -> list[str]:
+    """Return the command-line flags that make a follow-up command score in the same way."""
+    values = _normalize(keywords)
+    scorer = values.get("scorer")
+    if callable(scorer):
+        values["scorer"] = f"FILE.py:{getattr(scorer, '__name__', 'FUNCTION')}"
+    flags = to_cli_args(
+        {name: values.get(name) for name, flag in EVAL_FLAGS.items() if flag.is_repeated}
+    )
+    if values.get("generate") is False:
+        flags.append("--no-generate")
+    return flags
 
 
-def _plain(eval_options: Examining) -> dict[str, Any]:
-    if unknown := eval_options.keys() - Examining.__annotations__.keys():
-        raise TypeError(f"unexpected keyword {unknown.pop()!r}")
-    given: dict[str, Any] = {
-        name: value for name, value in eval_options.items() if value is not None
-    }
-    given |= {k: os.fspath(value) for k, value in given.items() if isinstance(value, os.PathLike)}
-    return given | {k: json.dumps(value) for k, value in given.items() if isinstance(value, dict)}
+def _normalize(keywords: EvalKeywords) -> dict[str, Any]:
+    """Drop the keywords that are None, and write paths and dicts as a command line has them."""
+    values: dict[str, Any] = {}
+    for name, value in keywords.items():
+        if name not in EVAL_FLAGS:
+            raise TypeError(f"unexpected keyword {name!r}")
+        if isinstance(value, os.PathLike):
+            values[name] = os.fspath(value)
+        elif isinstance(value, dict):
+            values[name] = json.dumps(value)
+        elif value is not None:
+            values[name] = value
+    return values

@@ -1,4 +1,4 @@
-"""The launcher, from Python."""
+"""`fine_tune()`: `mlx_report.lora` as a Python function."""
 
 from typing import Any
 
@@ -30,14 +30,14 @@ def fine_tune(*, callback: TrainingCallback | None = None, **settings: Any) -> R
         StopTraining: Training diverged.
         KeyboardInterrupt: After Ctrl-C, once the run is saved.
     """
-    parsed = config_from_keywords(settings)
-    if not parsed.train:
+    training_config = config_from_keywords(settings)
+    if not training_config.train:
         raise UsageError("fine_tune trains; for a test alone, use mlx_report.lora --test")
-    caller = LaunchContext(report_ending, write_run_page, callback=callback)
+    context = LaunchContext(report_ending, write_run_page, callback=callback)
     # A callback that is a reporter joins the run, and so can log any key into it.
     run = train(
-        parsed,
-        lambda job: Launch("lora", job, caller).run(),
+        training_config,
+        lambda job: Launch("lora", job, context).run(),
         caller_logs_metrics=bool(find_chain_links(callback)),
     )
     return Run(run.path)

@@ -11,8 +11,11 @@ from mlx_report.runs.run import StoredRun
 PathLike = str | os.PathLike[str]
 
 
-def to_path_string(place: PathLike | StoredRun) -> str:
-    return os.fspath(place.path if isinstance(place, StoredRun) else place)
+def to_path_string(path_or_run: PathLike | StoredRun) -> str:
+    """Return a path, or a run's folder, as a string."""
+    if isinstance(path_or_run, StoredRun):
+        return os.fspath(path_or_run.path)
+    return os.fspath(path_or_run)
 
 
 class CommandResult:
@@ -23,7 +26,7 @@ class CommandResult:
         raise NotImplementedError
 
     def as_json(self) -> dict[str, Any]:
-        """What the command's `--json` has."""
+        """Return what the command prints with `--json`."""
         raise NotImplementedError
 
     def __repr__(self) -> str:

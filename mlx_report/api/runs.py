@@ -19,13 +19,13 @@ class Run(stored.StoredRun):
 
     @property
     def verdict(self) -> "Verdict | None":
-        """Of its validations. None if it has no held-out values by example."""
+        """The verdict from its validations, or None if it has no per-example results."""
         from mlx_report.analysis.stored import read_verdict
 
         return read_verdict(self)
 
     def table(self) -> list[dict[str, Any]]:
-        """Its numbers and texts, a row for each step. `pandas.DataFrame` takes it."""
+        """Return its logged values as one row per step, which `pandas.DataFrame` accepts."""
         from mlx_report.views.tables import tabulate_steps
 
         return tabulate_steps([self]).rows
@@ -39,12 +39,12 @@ class Run(stored.StoredRun):
 class Runs(list[Run]):
     """A list that a notebook shows as a table."""
 
-    def __getitem__(self, at: Any) -> Any:
-        found = super().__getitem__(at)
-        return Runs(found) if isinstance(at, slice) else found
+    def __getitem__(self, index: Any) -> Any:
+        selected = super().__getitem__(index)
+        return Runs(selected) if isinstance(index, slice) else selected
 
     def table(self) -> list[dict[str, Any]]:
-        """A row for each run, with its settings and results. `pandas.DataFrame` takes it."""
+        """Return one row of settings and results per run, which `pandas.DataFrame` accepts."""
         from mlx_report.views.tables import tabulate_runs
 
         return tabulate_runs(list(self)).rows
@@ -56,7 +56,7 @@ class Runs(list[Run]):
 
 
 def find_runs(path: str | os.PathLike[str] = ".") -> Runs:
-    """The runs at or below a folder, oldest first.
+    """Find the runs at or below a folder, oldest first.
 
     Hidden folders and virtual environments are not searched. A run that cannot be opened is named
     on standard error and left out.

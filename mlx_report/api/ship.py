@@ -1,4 +1,4 @@
-"""`ship`: a folder to hand on, verified."""
+"""`ship()`: export the best weights, and verify the exported files."""
 
 import os
 from dataclasses import dataclass
@@ -7,10 +7,11 @@ from typing import Any, Unpack
 
 from mlx_report.analysis.exports import DEFAULT_KEEP, ExportOutcome, ExportResult
 from mlx_report.analysis.verdict import Verdict
-from mlx_report.api.eval_options import Examining, flags_from, options_from
+from mlx_report.api.eval_flags import EvalKeywords
+from mlx_report.api.eval_options import format_eval_flags, parse_eval_options
 from mlx_report.api.results import CommandResult, PathLike, to_path_string
 from mlx_report.evaluation.checkpoints import snapshot_weights
-from mlx_report.export import exporter as shipping
+from mlx_report.export import exporter
 from mlx_report.export.destination import OutputFolder
 from mlx_report.export.selection import find_candidates
 from mlx_report.runs.run import StoredRun
@@ -25,22 +26,29 @@ _BITS = (2, 3, 4, 5, 6, 8, 16)
 
 @dataclass(frozen=True, repr=False)
 class Shipped(CommandResult):
-    """`score` is that of the files. `path` is None if an earlier, better shipment has stayed."""
+    """The result of `ship()`.
+
+    Attributes:
+        path: The exported folder, or None if an earlier, better export was kept in its place.
+        verdict: How the adapter compares with its baselines.
+        score: The task score of the exported files, after reloading them.
+        adapter_score: The task score of the adapter that they were made from.
+    """
 
     outcome: ExportOutcome
     path: Path | None
     verdict: Verdict | None
     score: float | None
     adapter_score: float | None
-    _shipment: ExportResult
+    _export: ExportResult
     _output: str
     _flags: list[str]
 
     def show(self) -> None:
-        view.show_shipment(self._shipment, self._output, self._flags)
+        view.show_shipment(self._export, self._output, self._flags)
 
     def as_json(self) -> dict[str, Any]:
-        return view.as_json(self._shipment, str(self.path))
+        return view.as_json(self._export, str(self.path))
 
 
 @keep_awake()
@@ -54,12 +62,12 @@ def ship(
     gguf: bool | str = False,
     llama_cpp: PathLike | None = None,
     keep: float = DEFAULT_KEEP,
-    **eval_options: Unpack[Examining],
+    **eval_options: Unpack[EvalKeywords],
 ) -> Shipped:
     """Write and verify the best weights, as `mlx_report ship` does. Look at the `outcome`.
 
     Raises:
-        UsageError: A setting, a model, the weights or the room cannot be had.
+        UsageError: A setting, a model or the weights cannot be used, or the disk is too full.
     """
     if not 0 < keep <= 1:
         raise UsageError(f"--keep is a share, above 0 and at most 1, such as 0.95; not {keep}")
@@ -73,27 +81,27 @@ def ship(
         )
     if llama_cpp and not gguf:
         raise UsageError("--llama-cpp needs --gguf")
-    options = shipping.ExportOptions(
+    options = exporter.ExportOptions(
         fuse=fuse or dequantize or bits is not None,
         bits=bits,
         dequantize=dequantize,
         gguf=gguf.upper() if isinstance(gguf, str) else gguf,
         llama_cpp=os.fspath(llama_cpp) if llama_cpp else None,
         keep=keep,
-        eval_options=options_from(eval_options),
+        eval_options=parse_eval_options(eval_options),
     )
     destination = OutputFolder(os.fspath(output))
     with snapshot_weights(lambda: find_candidates(to_path_string(path))) as adapters:
-        made = shipping.export_best_adapter(
+        result = exporter.export_best_adapter(
             adapters, destination, options, model_card.write_model_card
         )
     return Shipped(
-        made.outcome,
-        destination.path if made.is_written else None,
-        made.verdict,
-        made.final_attempt.reloaded.metric_means().get(SCORE),
-        made.adapter.metric_means().get(SCORE),
-        made,
-        destination.name,
-        flags_from(eval_options),
+        outcome=result.outcome,
+        path=destination.path if result.is_written else None,
+        verdict=result.verdict,
+        score=result.final_attempt.reloaded.metric_means().get(SCORE),
+        adapter_score=result.adapter.metric_means().get(SCORE),
+        _export=result,
+        _output=destination.name,
+        _flags=format_eval_flags(eval_options),
     )

@@ -1,4 +1,4 @@
-"""The command line: from its words to an exit code. A command is imported only when it runs."""
+"""The command line. Each command has a module, which is imported only when the command runs."""
 
 import errno
 import io
@@ -16,6 +16,7 @@ _MODULES = {"eval": "evaluate", "import": "import_"}  # The others have their co
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run `mlx_report` with these arguments, and return its exit code."""
     _open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -39,18 +40,22 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def lora() -> int:
+    """Run the `mlx_report.lora` command, and return its exit code."""
     return main(["lora", *sys.argv[1:]])
 
 
 def _open_closed_streams() -> None:
-    """After a shell's `>&-`, the next file to be opened would get what libraries print."""
+    """Point closed standard streams at /dev/null.
+
+    After a shell's `>&-`, the next file to be opened would otherwise get what libraries print.
+    """
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, Path(os.devnull).open("r+"))  # noqa: SIM115 - for the process's life
 
 
 def _flush_or_discard_output() -> None:
-    """Otherwise Python would try a broken stream again at exit, and exit with 120."""
+    """Flush the output. Discard a broken stream's, or Python would retry it and exit with 120."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

@@ -1,7 +1,4 @@
-"""From a command's flags to a function's keywords, and from its result to the screen.
-
-From the paths on a command line to runs and files.
-"""
+"""Helpers that the commands share: resolving paths to runs, and printing results."""
 
 from argparse import Namespace
 from collections.abc import Sequence
@@ -17,38 +14,45 @@ from mlx_report.views.as_json import dumps
 _RUNS_LISTED = 5
 
 
-def runs_at(paths: Sequence[str]) -> list[StoredRun]:
+def load_runs(paths: Sequence[str]) -> list[StoredRun]:
+    """Load the runs at or below the paths. Raises UsageError if there are none."""
     return collect_runs(paths, StoredRun)
 
 
-def newest_run(path: str) -> StoredRun:
-    """The run that was last started or resumed."""
-    return max(reversed(runs_at([path])), key=lambda run: run.last_started)
+def load_newest_run(path: str) -> StoredRun:
+    """Load the run under a path that was last started or resumed."""
+    return max(reversed(load_runs([path])), key=lambda run: run.last_started)
 
 
-def only_run(path: str) -> StoredRun:
-    runs = runs_at([path])
+def load_single_run(path: str) -> StoredRun:
+    """Load the run under a path. Raises UsageError unless there is exactly one."""
+    runs = load_runs([path])
     if len(runs) > 1:
         listed = ", ".join(f"{run.path} ({run.status})" for run in runs[-_RUNS_LISTED:])
         raise UsageError(f"{path} has {len(runs)} runs; name one, such as: {listed}")
     return runs[0]
 
 
-def output_file(name: str) -> Path:
-    """An atomic write replaces what has the name, which must not be a folder, device or link."""
+def resolve_output_file(name: str) -> Path:
+    """Resolve an output path. Refuse a folder or device, which an atomic write would replace."""
     path = Path(name).resolve()
     if path.exists() and not path.is_file():
         raise UsageError(f"cannot write to {name}: it is not a regular file")
     return path
 
 
-def keywords(args: Namespace, *others: str) -> dict[str, Any]:
-    """The flags that were given, but for `--json` and the `others`."""
-    skipped = {"command", "json", *others}
-    return {k: value for k, value in vars(args).items() if k not in skipped and value is not None}
+def to_keywords(args: Namespace, *excluded: str) -> dict[str, Any]:
+    """Return the flags that were given as keywords, without `--json` and the `excluded` ones."""
+    skipped = {"command", "json", *excluded}
+    return {
+        name: value
+        for name, value in vars(args).items()
+        if name not in skipped and value is not None
+    }
 
 
-def print_result(result: CommandResult, as_json: bool) -> None:
+def print_result(result: CommandResult, *, as_json: bool) -> None:
+    """Print a command's result, as text or as JSON."""
     if as_json:
         print(dumps(result.as_json()))
     else:

@@ -3,7 +3,7 @@
 import argparse
 
 from mlx_report.api.check import check
-from mlx_report.cli.arguments import keywords, print_result
+from mlx_report.cli.arguments import print_result, to_keywords
 from mlx_report.integrations.flags import Flags, add_flags
 from mlx_report.integrations.mlx_lm import settings as lora_settings
 
@@ -38,21 +38,35 @@ FLAGS: Flags = {
     },
     "--json": {"action": "store_true", "help": "Print JSON."},
 }
-_IN_HELP = {"help", "model", "data", "mask_prompt", "max_seq_length", "batch_size", "config"}
-_IN_HELP |= {"answer_after"}
+# The launcher's flags that `check --help` lists. The others are accepted too.
+_LISTED_FLAGS = {
+    "answer_after",
+    "batch_size",
+    "config",
+    "data",
+    "help",
+    "mask_prompt",
+    "max_seq_length",
+    "model",
+}
 
 
 def main(argv: list[str]) -> int:
-    """Exits with 1 if something would harm training, or it does not fit."""
+    """Check the data. Return 1 if something would harm training, or the run does not fit."""
     parser = lora_settings.build_parser()
     for action in parser._actions:
-        action.help = action.help if action.dest in _IN_HELP else argparse.SUPPRESS
+        if action.dest not in _LISTED_FLAGS:
+            action.help = argparse.SUPPRESS
     add_flags(parser, FLAGS, EXAMPLE)
     parser.description = (
         "Check training data, in a folder or one file. It takes all the flags of mlx_report.lora."
     )
     args = parser.parse_args(argv)
-    given = {k: v for k, v in keywords(args).items() if v != parser.get_default(k)}
-    result = check(**given)
-    print_result(result, args.json)
-    return int(not result.ok)
+    changed = {
+        name: value
+        for name, value in to_keywords(args).items()
+        if value != parser.get_default(name)
+    }
+    result = check(**changed)
+    print_result(result, as_json=args.json)
+    return 0 if result.ok else 1

@@ -1,4 +1,4 @@
-"""The program that a trainer starts as its companion."""
+"""The entry point of the companion: a process beside a training that syncs and notifies."""
 
 from mlx_report.api.ending import write_run_page
 from mlx_report.callbacks.delivery.companion.server import serve
@@ -6,7 +6,7 @@ from mlx_report.runs.run import StoredRun
 
 
 class _Views:
-    """Each loads when it is needed, since most companions need none."""
+    """The views that a companion may use. They are imported on demand, as most need none."""
 
     write_page = staticmethod(write_run_page)
 
@@ -22,4 +22,5 @@ class _Views:
 
 
 def main() -> None:
+    """Serve the training process that started this one, until its run has ended."""
     serve(_Views())

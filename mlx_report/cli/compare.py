@@ -7,7 +7,7 @@ from mlx_report.cli.arguments import print_result
 
 
 def main(args: Namespace) -> int:
-    print_result(
-        compare(*args.paths, monitor=args.monitor, mode=args.mode, metric=args.metric), args.json
-    )
+    """Rank the runs, and show how they differ."""
+    result = compare(*args.paths, monitor=args.monitor, mode=args.mode, metric=args.metric)
+    print_result(result, as_json=args.json)
     return 0

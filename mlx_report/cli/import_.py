@@ -11,15 +11,25 @@ from mlx_report.views.wording import format_summary
 
 
 def main(args: Namespace) -> int:
-    path = Path(args.log)
+    """Store the trainings in another program's log as runs, and print a line for each."""
     if args.log == "-":
-        source, name = "standard input", "imported"
+        source = "standard input"
+        default_name = "imported"
         runs = read_runs(sys.stdin.buffer, source)
     else:
-        has_a_stock_name = path.name == "trainer_state.json" or "tfevents" in path.name
-        name = path.resolve().parent.name if has_a_stock_name else path.resolve().stem
-        source, runs = args.log, read_runs(path, args.log)
-    for run, note in store_runs(runs, source, args.name or name, Path(args.log_dir)):
-        words = [run.status, *format_summary(run.summary)[:2], *filter(None, [note])]
-        print(escape_unprintable(f"{run.path}: {', '.join(words)}"))
+        source = args.log
+        default_name = _infer_name(Path(source))
+        runs = read_runs(Path(source), source)
+    for run, note in store_runs(runs, source, args.name or default_name, Path(args.log_dir)):
+        details = [run.status, *format_summary(run.summary)[:2]]
+        if note:
+            details.append(note)
+        print(escape_unprintable(f"{run.path}: {', '.join(details)}"))
     return 0
+
+
+def _infer_name(log: Path) -> str:
+    """Name a run after its log file or, if all such logs have one name, after the log's folder."""
+    if log.name == "trainer_state.json" or "tfevents" in log.name:
+        return log.resolve().parent.name
+    return log.resolve().stem

@@ -1,4 +1,4 @@
-"""The commands that train: from a job's ending to an exit code."""
+"""The commands that train: `lora`, `vlm`, `lm-lora` and `resume`."""
 
 import os
 from importlib import import_module
@@ -21,8 +21,10 @@ from mlx_report.utils.training_config import Role
 
 
 def launch(launcher: str, argv: list[str]) -> int:
+    """Train with one of the `LAUNCHERS`, and return the exit code."""
     command = ["mlx_report.lora"] if launcher == "lora" else ["mlx_report", launcher]
-    return _run(launcher, argv, LaunchContext(report_ending, write_run_page, [*command, *argv]), {})
+    context = LaunchContext(report_ending, write_run_page, [*command, *argv])
+    return _train(launcher, argv, context, {})
 
 
 def resume(run: StoredRun, argv: list[str]) -> int:
@@ -38,44 +40,55 @@ def resume(run: StoredRun, argv: list[str]) -> int:
         raise UsageError(
             f"{run.path} has to be in a folder named {RUNS_DIR}, inside an adapter folder"
         )
-    stored = {name: value for name, value in run.config.items() if name != "data_fingerprint"}
-    if MASK in (targets := stored.get("notify") or []):
-        stored["notify"] = [target for target in targets if target != MASK]
+    trainer = load_trainer(launcher)
+    adapter_folder = path.parent.parent
+    training_config = relocate_paths(
+        trainer.training_config.from_values(_read_stored_settings(run, argv)),
+        adapter_folder,
+        run.environment.get("directory"),
+    )
+    not_for_resuming = [*training_config.names_with_role(Role.FIRST_START), *RETIRED_SETTINGS]
+    settings = {
+        name: value
+        for name, value in training_config.values.items()
+        if name not in not_for_resuming
+    }
+    settings |= trainer.get_output_settings(training_config, Path(os.path.relpath(adapter_folder)))
+    settings["resume"] = True
+    context = LaunchContext(
+        report_ending, write_run_page, ["mlx_report", "resume"], chosen_run=StoredRun(path)
+    )
+    return _train(launcher, argv, context, settings)
+
+
+def _read_stored_settings(run: StoredRun, argv: list[str]) -> dict[str, Any]:
+    """Return a run's settings, and warn about secrets that were masked when they were stored."""
+    settings = {name: value for name, value in run.config.items() if name != "data_fingerprint"}
+    targets = settings.get("notify") or []
+    if MASK in targets:
+        settings["notify"] = [target for target in targets if target != MASK]
         if notifications.TARGETS_VARIABLE not in os.environ and "--notify" not in " ".join(argv):
             warn(
                 "a notice's URL is not stored. Give --notify again, or set "
                 f"{notifications.TARGETS_VARIABLE}"
             )
-    if masked := [name for name, value in stored.items() if MASK in str(value)]:
+    masked = [name for name, value in settings.items() if MASK in str(value)]
+    if masked:
         warn(f"secrets in {', '.join(masked)} were not stored; give them again if they are needed")
-    folder, trainer = path.parent.parent, load_trainer(launcher)
-    training_config = relocate_paths(
-        trainer.training_config.from_values(stored), folder, run.environment.get("directory")
-    )
-    spent = [*training_config.names_with_role(Role.FIRST_START), *RETIRED_SETTINGS]
-    stored = {name: value for name, value in training_config.values.items() if name not in spent}
-    stored |= trainer.get_output_settings(training_config, Path(os.path.relpath(folder))) | {
-        "resume": True
-    }
-    return _run(
-        launcher,
-        argv,
-        LaunchContext(
-            report_ending, write_run_page, ["mlx_report", "resume"], chosen_run=StoredRun(path)
-        ),
-        stored,
-    )
+    return settings
 
 
-def _run(launcher: str, argv: list[str], caller: LaunchContext, stored: dict[str, Any]) -> int:
+def _train(launcher: str, argv: list[str], context: LaunchContext, settings: dict[str, Any]) -> int:
+    """Parse `argv` over the stored `settings`, and train. Return 1 if training diverges."""
+    trainer = load_trainer(launcher)
     try:
-        load_trainer(launcher).parse(argv, stored, lambda job: Launch(launcher, job, caller).run())
+        trainer.parse(argv, settings, lambda job: Launch(launcher, job, context).run())
     except StopTraining:  # Only a divergence gets this far, and the summary has named it.
         return 1
     return 0
 
 
 def load_trainer(launcher: str) -> TrainerIntegration:
-    """Raises UsageError if its package is not installed."""
+    """Import a launcher's trainer. Raises UsageError if its package is not installed."""
     trainer: TrainerIntegration = import_module(LAUNCHERS[launcher].module).TRAINER
     return trainer

@@ -3,8 +3,9 @@
 from argparse import Namespace
 
 from mlx_report.cli import launchers
-from mlx_report.cli.arguments import only_run
+from mlx_report.cli.arguments import load_single_run
 
 
 def main(args: Namespace) -> int:
-    return launchers.resume(only_run(args.path), args.flags)
+    """Continue a run with its stored settings."""
+    return launchers.resume(load_single_run(args.path), args.flags)

@@ -5,15 +5,15 @@ import sys
 from argparse import Namespace
 
 from mlx_report.api.ship import ship
-from mlx_report.cli.arguments import keywords, print_result
+from mlx_report.cli.arguments import print_result, to_keywords
 
 
 def main(args: Namespace) -> int:
-    """Exits with 1 if the adapter has no gain, or the files keep too little of it."""
-    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    """Export the weights. Return 1 if the adapter has no gain, or the export loses too much."""
+    previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:  # An exit, unlike the signal, removes the draft.
-        result = ship(**keywords(args))
+        result = ship(**to_keywords(args))
     finally:
-        signal.signal(signal.SIGTERM, usual)
-    print_result(result, args.json)
-    return int(result.outcome in ("no_gain", "falls_short"))
+        signal.signal(signal.SIGTERM, previous_handler)
+    print_result(result, as_json=args.json)
+    return 1 if result.outcome in ("no_gain", "falls_short") else 0

@@ -3,11 +3,12 @@
 from argparse import Namespace
 
 from mlx_report.analysis.monitored_metrics import apply_monitor
-from mlx_report.cli.arguments import newest_run
+from mlx_report.cli.arguments import load_newest_run
 
 
 def main(args: Namespace) -> int:
-    (run,) = apply_monitor([newest_run(args.path)], args.monitor, args.mode)
+    """Print the summary of the newest run under a path."""
+    (run,) = apply_monitor([load_newest_run(args.path)], args.monitor, args.mode)
     if args.json:
         from mlx_report.views import as_json
 

@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 
 from mlx_report.callbacks.delivery.sync import sync_run
-from mlx_report.cli.arguments import runs_at
+from mlx_report.cli.arguments import load_runs
 from mlx_report.integrations.trackers.registry import resolve_trackers
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import escape_unprintable
@@ -14,6 +14,7 @@ _RUN_ID_VARIABLES = {"wandb": "WANDB_RUN_ID", "swanlab": "SWANLAB_RUN_ID"}
 
 
 def main(args: Namespace) -> int:
+    """Send stored runs to trackers. Return 1 if any upload is incomplete."""
     names = list(resolve_trackers(args.report_to))
     if not names:
         raise UsageError("--report-to names no tracker")
@@ -33,7 +34,7 @@ def main(args: Namespace) -> int:
 
 def _runs_to_send(path: str | None) -> list[StoredRun]:
     """Return every run under a path. Without one, only the latest: an upload cannot be undone."""
-    runs = runs_at([path or "."])
+    runs = load_runs([path or "."])
     if path is not None or len(runs) == 1:
         return runs
     latest = max(reversed(runs), key=lambda run: run.last_started)
@@ -43,6 +44,7 @@ def _runs_to_send(path: str | None) -> list[StoredRun]:
 
 
 def _check_run_ids(names: list[str], run_count: int) -> None:
+    """Refuse to send several runs while an environment variable gives them all one id."""
     for name, variable in _RUN_ID_VARIABLES.items():
         if name in names and os.environ.get(variable):
             raise UsageError(
