@@ -11,7 +11,7 @@ from tests.support.processes import ROOT
 
 DEFAULT = ["report", "train", "startup", "meter", "flat", "reading", "memory", "check"]
 DEFAULT += ["validation", "ship", "first_step"]
-SLOW = ["findings", "launcher", "crashes", "placebos", "judging", "fit"]
+SLOW = ["findings", "launcher", "crashes", "placebos", "evaluation", "fit"]
 
 if __name__ == "__main__":
     os.environ.update(WANDB_MODE="offline", SWANLAB_MODE="offline", WANDB_ERROR_REPORTING="false")
@@ -19,7 +19,8 @@ if __name__ == "__main__":
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     sys.path.insert(0, str(ROOT))
     names = sys.argv[1:] or DEFAULT
-    if unknown := set(names) - {*DEFAULT, *SLOW}:
+    unknown = set(names) - {*DEFAULT, *SLOW}
+    if unknown:
         sys.exit(f"no benchmark is named {unknown.pop()}; choose from {', '.join(DEFAULT + SLOW)}")
     print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
     for name in names:

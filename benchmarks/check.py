@@ -11,13 +11,12 @@ from types import SimpleNamespace
 
 import psutil
 
+from benchmarks.measuring import format_spread, ratios, run_in_process
 from examples.tiny import make_model
-
-from .measuring import in_process, ratios, spread
 
 
 def measure(name, data):
-    """Seconds, and the growth of the process's memory at its peak in MB, both after the imports."""
+    """Return the seconds and the peak memory growth in MB, both counted after the imports."""
     from mlx_lm.tuner.datasets import create_dataset
     from mlx_lm.utils import load_tokenizer
 
@@ -48,10 +47,9 @@ def measure(name, data):
 
 
 def write_chats(folder, rows):
-    draw, words = (
-        random.Random(0),
-        ["select", "name", "from", "table", "where", "year", "is", "the"],
-    )
+    """Write a training file with this many distinct short chats."""
+    draw = random.Random(0)
+    words = ["select", "name", "from", "table", "where", "year", "is", "the"]
     Path(folder).mkdir()
     with Path(folder, "train.jsonl").open("w") as file:
         for row in range(rows):
@@ -66,13 +64,18 @@ def write_chats(folder, rows):
 def main():
     make_model("model")
     for rows, rounds in ((20_000, 3), (200_000, 1)):
-        write_chats(data := f"data-{rows}", rows)
-        pairs = [
-            [in_process(measure, name, data) for name in ("check", "tokenize")]
-            for _ in range(rounds)
-        ]
-        (ours, memory), (theirs, _) = (zip(*side, strict=True) for side in zip(*pairs, strict=True))
+        data = f"data-{rows}"
+        write_chats(data, rows)
+        ours = []
+        theirs = []
+        memory = []
+        for _ in range(rounds):
+            seconds, growth = run_in_process(measure, "check", data)
+            ours.append(seconds)
+            memory.append(growth)
+            theirs.append(run_in_process(measure, "tokenize", data)[0])
+        ratio = format_spread(ratios(ours, theirs), 2)
         print(
-            f"{rows:,} rows: {spread(ours)} s; over tokenizing: {spread(ratios(ours, theirs), 2)}; "
+            f"{rows:,} rows: {format_spread(ours)} s; over tokenizing: {ratio}; "
             f"memory grew by {max(memory):.0f} MB"
         )

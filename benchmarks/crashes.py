@@ -4,19 +4,19 @@ import contextlib
 import io
 import shutil
 
+from benchmarks.measuring import ALL_TRACKERS
 from tests.support.crashes import crash_a_fine_tune, crash_a_loop
 from tests.support.processes import lora
 from tests.support.tiny import make_data, make_model
 
-from .measuring import ALL
-
-LOOPS, FINE_TUNES = 150, 50
+LOOPS = 150
+FINE_TUNES = 50
 
 
 def main():
     for seed in range(LOOPS):
         with contextlib.redirect_stdout(io.StringIO()):
-            crash_a_loop(seed, ALL if seed % 5 == 0 else "tensorboard")
+            crash_a_loop(seed, ALL_TRACKERS if seed % 5 == 0 else "tensorboard")
     print(f"{LOOPS} loops: no acknowledged report lost, and sync completed the trackers")
     arguments = [
         *("--model", make_model("model"), "--data", make_data("data"), "--train", "--iters", "30"),

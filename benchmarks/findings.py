@@ -22,7 +22,7 @@ from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.cli import main as command
 from tests.support.tiny import write_rows
 
-JUDGED = ["overfitting", "relapse", "divergence", "no_learning", "loss_spike"]
+FINDING_KINDS = ["overfitting", "relapse", "divergence", "no_learning", "loss_spike"]
 SHAPES = [  # steps, validations, batch size, steps in a report, stock's draws of so many batches
     (40, 3, 4, 5, None),
     (80, 5, 1, 5, 25),
@@ -33,26 +33,31 @@ SHAPES = [  # steps, validations, batch size, steps in a report, stock's draws o
 POISON = {"text": "".join(map(chr, range(35, 64)))}
 
 
-def sentences(count, subjects, draw):
-    """Of several lengths, with words that cannot be predicted, so that batches vary."""
-    kinds = (" ".join(draw.choices(KINDS, k=draw.randint(1, 4))) for _ in range(count))
-    return [{"text": f"{kind} {(s := draw.choice(subjects))} {SOUNDS[s]}"} for kind in kinds]
+def make_sentences(count, subjects, draw):
+    """Make rows of several lengths, with words that cannot be predicted, so that batches vary."""
+    rows = []
+    for _ in range(count):
+        adjectives = " ".join(draw.choices(KINDS, k=draw.randint(1, 4)))
+        animal = draw.choice(subjects)
+        rows.append({"text": f"{adjectives} {animal} {SOUNDS[animal]}"})
+    return rows
 
 
 def make_base(draw):
-    """It knows half of the animals, as a real base knows part of a task."""
+    """Train a base that knows half of the animals, as a real base knows part of a task."""
     make_model("random")
-    write_rows(train=sentences(2000, list(SOUNDS)[:3], draw))
+    write_rows(train=make_sentences(2000, list(SOUNDS)[:3], draw))
     settings = {"fine_tune_type": "full", "num_layers": 2, "learning_rate": 5e-3, "iters": 400}
     fine_tune(model="random", data="data", batch_size=4, adapter_path="pretrained", **settings)
     command(["ship", "pretrained", "-o", "base", "--fuse"])
 
 
 def train(condition, shape, seed):
-    """The run, and the first and last loss of the large test set with the lowest between."""
+    """Train into a condition. Return the run, and its first, lowest and last test loss."""
     steps, validations, batch_size, per_report, draws = shape
-    draw, new = random.Random(seed), list(SOUNDS)[3:]
-    rows = sentences(4 if condition == "overfitting" else 2000, new, draw)
+    draw = random.Random(seed)
+    new = list(SOUNDS)[3:]
+    rows = make_sentences(4 if condition == "overfitting" else 2000, new, draw)
     growth = draw.uniform(30, 150) ** (1 / steps)
     settings = {
         "overfitting": {"learning_rate": 2e-3, "fine_tune_type": "full"},
@@ -63,7 +68,7 @@ def train(condition, shape, seed):
     if condition == "loss_spike":
         rows = [*rows[: steps - 1], POISON]
         batch_size = per_report = 1
-    write_rows(train=rows, valid=sentences(100, new, draw), test=sentences(60, new, draw))
+    write_rows(train=rows, valid=make_sentences(100, new, draw), test=make_sentences(60, new, draw))
     settings |= {"iters": steps, "steps_per_eval": steps // validations, "seed": seed}
     settings |= {"batch_size": batch_size, "steps_per_report": per_report, "num_layers": 2}
     settings |= {
@@ -80,62 +85,70 @@ def train(condition, shape, seed):
     with contextlib.redirect_stdout(printed := io.StringIO()):
         command(["eval", folder, f"{folder}/adapters.safetensors", "--numbered", "--json"])
     results = json.loads(printed.getvalue())["results"]
-    losses = {each["step"] or 0: float(each["nll"]) for each in results}
+    losses = {result["step"] or 0: float(result["nll"]) for result in results}
     return run, (losses[0], min(losses.values()), losses[steps])
 
 
-def truth(condition, run, losses):
-    """The kinds that the run has, and those of which that is unclear."""
+def label_run(condition, run, losses):
+    """Return the findings that a run should have, and those for which that is unclear."""
     if losses is None:
         return {"divergence"}, set()
     start, lowest, last = losses
     if condition == "divergence":
-        return ({condition}, set()) if lowest == start < last / 1.05 else (set(), set(JUDGED))
+        return (
+            ({condition}, set()) if lowest == start < last / 1.05 else (set(), set(FINDING_KINDS))
+        )
     if condition == "relapse":
         has_relapsed = lowest < 0.9 * start and 1.4 * lowest < last < 1.5 * start
-        return ({condition}, set()) if has_relapsed else (set(), set(JUDGED))
+        return ({condition}, set()) if has_relapsed else (set(), set(FINDING_KINDS))
     if condition == "overfitting":
         return ({condition}, set()) if last > 1.15 * lowest else (set(), {condition})
     if condition == "loss_spike":
         batches = run.journals.history().worst_batches.values()
-        is_clear = any(run.config["iters"] in each.rows and each.step > 10 for each in batches)
+        is_clear = any(run.config["iters"] in batch.rows and batch.step > 10 for batch in batches)
         return ({condition}, set()) if is_clear else (set(), {condition})
     if lowest > 0.95 * start:
         return ({"no_learning"}, set()) if lowest > 0.99 * start else (set(), {"no_learning"})
     return set(), set()
 
 
-def made_runs(seed):
-    conditions = [*JUDGED, "healthy", "healthy", "healthy"]
+def train_runs(seed):
+    """Yield a labelled run for each condition and shape."""
+    conditions = [*FINDING_KINDS, "healthy", "healthy", "healthy"]
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         make_base(random.Random(0))
         for number, (condition, shape) in enumerate(itertools.product(conditions, SHAPES)):
             run, losses = train(condition, shape, 1000 * seed + number)
-            yield run, *truth(condition, run, losses)
+            yield run, *label_run(condition, run, losses)
 
 
-def imported_runs(folder):
+def import_runs(folder):
+    """Yield a labelled run for each log in a folder."""
     for name, labels in json.loads((folder / "labels.json").read_text()).items():
         with contextlib.redirect_stdout(io.StringIO()):
             command(["import", str(folder / name), "--log-dir", name])
         yield find_runs(name)[0], set(labels["kinds"]), set(labels["unsure"])
 
 
-def report(labelled):
-    counts = {kind: Counter() for kind in JUDGED}
+def print_precision_and_recall(labelled):
+    """Compare each run's findings with its labels."""
+    counts = {kind: Counter() for kind in FINDING_KINDS}
     for run, kinds, unsure in labelled:
-        found = {finding.kind for finding in diagnose_run(run)}
-        for kind in set(JUDGED) - unsure:
-            counts[kind][kind in kinds, kind in found] += 1
-            if (kind in kinds) != (kind in found):
+        detected = {finding.kind for finding in diagnose_run(run)}
+        for kind in set(FINDING_KINDS) - unsure:
+            counts[kind][kind in kinds, kind in detected] += 1
+            if (kind in kinds) != (kind in detected):
                 print(f"  {'missed' if kind in kinds else 'false'} {kind}: {run.name}")
     print(f"{len(labelled)} runs")
     for kind, count in (counts | {"all": sum(counts.values(), Counter())}).items():
-        right, false, missed = count[True, True], count[False, True], count[True, False]
+        right = count[True, True]
+        false = count[False, True]
+        missed = count[True, False]
         print(f"{kind}: precision {right} of {right + false}, recall {right} of {right + missed}")
 
 
 def main():
     os.environ["XDG_CACHE_HOME"] = str(Path("cache").resolve())
-    logs, seed = os.environ.get("FINDINGS_LOGS"), int(os.environ.get("FINDINGS_SEED", "1"))
-    report(list(imported_runs(Path(logs)) if logs else made_runs(seed)))
+    logs = os.environ.get("FINDINGS_LOGS")
+    seed = int(os.environ.get("FINDINGS_SEED", "1"))
+    print_precision_and_recall(list(import_runs(Path(logs)) if logs else train_runs(seed)))

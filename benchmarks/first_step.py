@@ -2,10 +2,9 @@
 
 import time
 
+from benchmarks.measuring import format_spread, ratios
 from tests.support.processes import python
 from tests.support.tiny import make_data, make_model
-
-from .measuring import ratios, spread
 
 ARGUMENTS = "--model model --data data --train --num-layers 2 --iters 2 --report-to wandb,swanlab"
 LAUNCH = """
@@ -31,9 +30,9 @@ def main():
     make_data("data")
     seconds = {"stock": [], "ours": []}
     for _ in range(5):
-        for name, each in seconds.items():
+        for name, times in seconds.items():
             began = time.time()
             output = python(LAUNCH, name, *ARGUMENTS.split(), "--adapter-path", name).stdout
-            each.append(float(output.partition("FIRST ")[2].split()[0]) - began)
-    print(f"stock {spread(seconds['stock'], 2)}, ours {spread(seconds['ours'], 2)}")
-    print(f"ours over stock: {spread(ratios(seconds['ours'], seconds['stock']), 2)}")
+            times.append(float(output.partition("FIRST ")[2].split()[0]) - began)
+    print(f"stock {format_spread(seconds['stock'], 2)}, ours {format_spread(seconds['ours'], 2)}")
+    print(f"ours over stock: {format_spread(ratios(seconds['ours'], seconds['stock']), 2)}")

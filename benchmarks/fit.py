@@ -1,4 +1,4 @@
-"""`check --fit` against the runs that it foretells, on a CPU and not on Metal.
+"""`check --fit` against the runs that it predicts, on a CPU and not on Metal.
 
 It downloads SmolLM2-135M.
 """
@@ -9,11 +9,10 @@ import json
 import random
 import time
 
+from benchmarks.measuring import run_in_process
+from benchmarks.smol import download_smollm
 from examples.tiny import make_model
 from tests.support.tiny import chat, write_rows
-
-from .measuring import in_process
-from .smol import float32_smol
 
 SMALL = "--num-layers 2 --iters 60 --steps-per-eval 30"
 CASES = {
@@ -30,7 +29,8 @@ CASES = {
 }
 
 
-def foretold(flags):
+def predict_fit(flags):
+    """Return the report of `check --fit`, and the seconds that it took."""
     from mlx_report.cli import main
 
     began = time.perf_counter()
@@ -39,7 +39,8 @@ def foretold(flags):
     return json.loads(printed.getvalue())["fit"], time.perf_counter() - began
 
 
-def real(flags):
+def train(flags):
+    """Train, and return the real peak memory and seconds."""
     from mlx_report import find_runs
     from mlx_report.cli import main
 
@@ -52,14 +53,19 @@ def main():
     from mlx_lm import convert
 
     convert(str(make_model("model", width=128)), "quantized", quantize=True)
-    float32_smol("smol")
-    draw, words = random.Random(0), "one two three four five six seven".split()
-    for folder, most in {"short": 20, "long": 150}.items():
-        texts = (" ".join(draw.choices(words, k=draw.randint(most // 4, most))) for _ in range(256))
+    download_smollm("smol")
+    draw = random.Random(0)
+    words = "one two three four five six seven".split()
+    for folder, max_words in {"short": 20, "long": 150}.items():
+        texts = (
+            " ".join(draw.choices(words, k=draw.randint(max_words // 4, max_words)))
+            for _ in range(256)
+        )
         rows = [chat(text, text[:12]) for text in texts]
         write_rows(folder, train=rows[:240], valid=rows[240:])
     for case, flags in CASES.items():
-        (fit, took), (peak, seconds) = in_process(foretold, flags), in_process(real, flags)
+        fit, took = run_in_process(predict_fit, flags)
+        peak, seconds = run_in_process(train, flags)
         print(
             f"{case}: peak {fit['peak_memory'] / peak:.2f} of {peak:.3f} GB, time "
             f"{fit['seconds'] / seconds:.2f} of {seconds:.0f} s; the check took {took:.0f} s",

@@ -6,10 +6,11 @@ import time
 
 import psutil
 
-from .measuring import in_process, report_at
+from benchmarks.measuring import make_report, run_in_process
 
 
 def measure(kind):
+    """Log a million reports. Return the cost of a call and the memory, early and late."""
     from mlx_report import Reporter, Tracker
 
     class Stuck(Tracker):
@@ -17,10 +18,11 @@ def measure(kind):
             threading.Event().wait()
 
     tracker = {"journal alone": None, "stuck tracker": Stuck(), "tensorboard": "tensorboard"}[kind]
-    readings, costs = [], [0.0] * 10_000
+    readings = []
+    costs = [0.0] * 10_000
     with Reporter(tracker, finish_timeout=1) as reporter:
         for step in range(1, 1_000_001):
-            info = report_at(step)
+            info = make_report(step)
             began = time.perf_counter()
             reporter.on_train_loss_report(info)
             costs[step % len(costs)] = time.perf_counter() - began
@@ -32,5 +34,5 @@ def measure(kind):
 
 def main():
     for kind in ("journal alone", "stuck tracker", "tensorboard"):
-        early, late = in_process(measure, kind)
+        early, late = run_in_process(measure, kind)
         print(f"{kind}: {early} at 100,000; {late} at 1,000,000")

@@ -11,19 +11,21 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-from .measuring import in_rounds, ratios, spread
-from .smol import float32_smol
+from benchmarks.measuring import format_spread, ratios, run_in_rounds
+from benchmarks.smol import download_smollm
 
 ARGUMENTS = ["--model", "model", "--train", "--data", "data", "--iters", "21", "--batch-size", "1"]
 
 
 def measure(name):
+    """Train, and return the mean seconds from one batch to the next."""
     from mlx_lm import lora
     from mlx_lm.tuner import trainer
 
     from mlx_report.cli import main
 
-    stock, drawn = trainer.iterate_batches, []
+    stock = trainer.iterate_batches
+    drawn = []
 
     def timed(*args, **kwargs):
         for batch in stock(*args, **kwargs):
@@ -35,16 +37,21 @@ def measure(name):
         timed if d is stock else d for d in trainer.train.__defaults__
     )
     sys.argv = [name, *ARGUMENTS]
-    lora.main() if name == "stock" else main(["lora", *ARGUMENTS])
+    if name == "stock":
+        lora.main()
+    else:
+        main(["lora", *ARGUMENTS])
     periods = [b - a for a, b in pairwise(drawn[2:])]  # The first two compile.
     return statistics.mean(periods)
 
 
 def main():
-    float32_smol("model")
+    download_smollm("model")
     Path("data").mkdir()
     rows = (json.dumps({"text": f"{n} and {n} make {2 * n}."}) for n in range(50))
     Path("data/train.jsonl").write_text("\n".join(rows))
-    results = in_rounds(measure, ["stock", "ours"], 3)
-    print(f"seconds a step: stock {spread(results['stock'], 3)}, ours {spread(results['ours'], 3)}")
-    print(f"ours over stock: {spread(ratios(results['ours'], results['stock']), 3)}")
+    results = run_in_rounds(measure, ["stock", "ours"], 3)
+    stock = format_spread(results["stock"], 3)
+    ours = format_spread(results["ours"], 3)
+    print(f"seconds a step: stock {stock}, ours {ours}")
+    print(f"ours over stock: {format_spread(ratios(results['ours'], results['stock']), 3)}")

@@ -6,12 +6,12 @@ import sys
 
 from tests.support.processes import run
 
-ALL = "tensorboard,wandb,swanlab"
+ALL_TRACKERS = "tensorboard,wandb,swanlab"
 _MARK = "RESULT "
 
 
-def report_at(step):
-    """Seven scalars, as mlx-lm sends them."""
+def make_report(step):
+    """Make a training report of seven scalars, as mlx-lm sends them."""
     return {
         "iteration": step,
         "train_loss": 2.5 / (1 + step),
@@ -23,7 +23,7 @@ def report_at(step):
     }
 
 
-def in_process(function, *arguments):
+def run_in_process(function, *arguments):
     """Call a module-level function in a new interpreter, and return what it returns."""
     code = (
         "import json, sys; sys.modules['torch'] = None\n"
@@ -34,20 +34,23 @@ def in_process(function, *arguments):
     return json.loads(output.rpartition(_MARK)[2].splitlines()[0])
 
 
-def in_rounds(function, names, rounds):
-    """Results by name. The names take turns, so that the machine's moods reach all alike."""
+def run_in_rounds(function, names, rounds):
+    """Return `function(name)`'s results by name. Names take turns, so noise hits all alike."""
     results = {name: [] for name in names}
     for _ in range(rounds):
         for name in names:
-            results[name].append(in_process(function, name))
+            results[name].append(run_in_process(function, name))
     return results
 
 
-def spread(values, digits=1):
-    """The median, and the range."""
-    middle, low, high = statistics.median(values), min(values), max(values)
+def format_spread(values, digits=1):
+    """Format the median and the range."""
+    middle = statistics.median(values)
+    low = min(values)
+    high = max(values)
     return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
 
 
 def ratios(numerators, denominators):
+    """Divide two lists, element by element."""
     return [a / b for a, b in zip(numerators, denominators, strict=True)]

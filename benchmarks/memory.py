@@ -7,9 +7,8 @@ import sys
 
 import mlx.core as mx
 
+from benchmarks.measuring import run_in_process
 from examples.tiny import make_data, make_model
-
-from .measuring import in_process
 
 ARGUMENTS = "--model model --train --data data --num-layers 2 --iters 4 --val-batches 1"
 CASES = {
@@ -22,6 +21,7 @@ CASES = {
 
 
 def measure(name, flags):
+    """Train, and return MLX's peak memory in bytes."""
     from mlx_lm import lora
 
     from mlx_report import find_runs
@@ -29,7 +29,10 @@ def measure(name, flags):
 
     words = f"{ARGUMENTS} --batch-size 1 --save-every 2 --adapter-path {name} {flags}".split()
     sys.argv = [name, *words]
-    lora.main() if name == "stock" else main(["lora", *words])
+    if name == "stock":
+        lora.main()
+    else:
+        main(["lora", *words])
     earlier = [] if name == "stock" else [find_runs(name)[-1].summary.peak_memory * 1e9]
     return max([mx.get_peak_memory(), *earlier])  # The launcher counts anew at its first step.
 
@@ -41,5 +44,5 @@ def main():
     mx.save_safetensors(str(weights), halved)
     make_data("data")
     for case, flags in CASES.items():
-        stock, ours = (in_process(measure, name, flags) for name in ("stock", "ours"))
+        stock, ours = (run_in_process(measure, name, flags) for name in ("stock", "ours"))
         print(f"{case}: stock {stock / 1e6:.1f} MB; ours over stock {ours / stock:.3f}", flush=True)

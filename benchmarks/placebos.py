@@ -28,7 +28,9 @@ SIZES = {"train": 200, "valid": 80, "test": 200}
 
 
 def write_task(folder, task, seed, *, is_placebo, sizes=SIZES):
-    draw, names = random.Random(seed), list(itertools.product(string.ascii_lowercase, repeat=3))
+    """Write a task's splits. A placebo's answers have nothing to do with its prompts."""
+    draw = random.Random(seed)
+    names = list(itertools.product(string.ascii_lowercase, repeat=3))
     names = iter(draw.sample(names, sum(sizes.values())))
     Path(folder).mkdir()
     for split, count in sizes.items():
@@ -40,7 +42,8 @@ def write_task(folder, task, seed, *, is_placebo, sizes=SIZES):
                 print(json.dumps(row), file=file)
 
 
-def printed(*words):
+def run_json_command(*words):
+    """Run a command with `--json`, and parse what it prints."""
     with (
         contextlib.redirect_stdout(io.StringIO()) as out,
         contextlib.redirect_stderr(io.StringIO()),
@@ -49,8 +52,8 @@ def printed(*words):
     return json.loads(out.getvalue())
 
 
-def trial(task, seed, *, is_placebo, is_masked):
-    """The run's outcome, `eval`'s on 80 test rows, and whether it has learned."""
+def run_trial(task, seed, *, is_placebo, is_masked):
+    """Train once. Return the run's outcome, `eval`'s on 80 test rows, and whether it learned."""
     name = f"{task}-{seed}-{is_placebo}-{is_masked}"
     write_task(name, task, seed, is_placebo=is_placebo)
     settings = {"fine_tune_type": "full", "num_layers": 2, "learning_rate": 3e-3, "iters": 250}
@@ -63,17 +66,18 @@ def trial(task, seed, *, is_placebo, is_masked):
             mask_prompt=is_masked,
             **settings,
         )
-    own = printed("show", run.path)["verdict"]["outcome"]
-    evaluated = printed("eval", run.path, "--examples", 80)["results"][-1]
+    run_outcome = run_json_command("show", run.path)["verdict"]["outcome"]
+    evaluated = run_json_command("eval", run.path, "--examples", 80)["results"][-1]
     has_learned = False
     if not is_placebo:
-        answers = printed("eval", run.path, "--shots", 0)["results"][-1]["answers"]
+        answers = run_json_command("eval", run.path, "--shots", 0)["results"][-1]["answers"]
         words = 3 if task == "labels" else 1  # those that the prompt decides
         right = [
-            each["answer"].split()[:words] == each["expected"].split()[:words] for each in answers
+            answer["answer"].split()[:words] == answer["expected"].split()[:words]
+            for answer in answers
         ]
         has_learned = sum(right) >= 0.95 * len(right)
-    return own, evaluated["outcome"], has_learned
+    return run_outcome, evaluated["outcome"], has_learned
 
 
 def main():
@@ -82,11 +86,11 @@ def main():
     for is_placebo, task in itertools.product((True, False), TASKS):
         counts = Counter()
         for seed, is_masked in itertools.product(seeds, (True, False)):
-            own, evaluated, has_learned = trial(
+            run_outcome, evaluated, has_learned = run_trial(
                 task, seed, is_placebo=is_placebo, is_masked=is_masked
             )
             if is_placebo or has_learned:
-                counts.update(runs=1, verdict=own == "better", eval=evaluated == "better")
+                counts.update(runs=1, verdict=run_outcome == "better", eval=evaluated == "better")
         print(
             f"{task}, {'placebos' if is_placebo else 'runs that learned'}: of {counts['runs']}, "
             f"{counts['verdict']} are better by their verdict and {counts['eval']} by eval",

@@ -3,9 +3,8 @@
 import sys
 import time
 
+from benchmarks.measuring import format_spread, ratios
 from tests.support.processes import run
-
-from .measuring import ratios, spread
 
 PEER = "import mlx_lm.tuner.callbacks"
 COMMANDS = {
@@ -23,5 +22,6 @@ def main():
             began = time.perf_counter()
             run(sys.executable, *arguments)
             times[name].append(1000 * (time.perf_counter() - began))
-    for name, each in times.items():
-        print(f"{name}: {spread(each, 0)}; the peer over it: {spread(ratios(times[PEER], each))}")
+    for name, milliseconds in times.items():
+        speedup = format_spread(ratios(times[PEER], milliseconds))
+        print(f"{name}: {format_spread(milliseconds, 0)}; the peer over it: {speedup}")

@@ -8,16 +8,20 @@ import statistics
 import time
 from types import SimpleNamespace
 
+from benchmarks.measuring import ALL_TRACKERS, format_spread, run_in_rounds
 from tests.support.tiny import make_data, make_model
 
-from .measuring import ALL, in_rounds, spread
-
-STRETCH, SETTLING_SECONDS, PAIRS = 120, 1.2, 10
+STRETCH = 120
+SETTLING_SECONDS = 1.2
+PAIRS = 10
 
 
 class Alternating:
+    """Passes reports on in every other stretch of steps, and records each step's time."""
+
     def __init__(self, callback):
-        self.callback, self.stretches = callback, [[]]
+        self.callback = callback
+        self.stretches = [[]]
 
     def on_train_loss_report(self, info):
         if len(self.stretches) % 2 == 0:
@@ -27,12 +31,14 @@ class Alternating:
             self.stretches.append([])
 
 
-def seconds_a_step(times):
+def seconds_per_step(times):
+    """Return the mean step time of a stretch, without its first steps."""
     settled = [t for t in times if t >= min(times[0] + SETTLING_SECONDS, times[STRETCH // 2])]
     return (settled[-1] - settled[0]) / (len(settled) - 1)
 
 
 def measure(name):
+    """Train. Return each reported stretch's relative speed, and an unreported step's ms."""
     import mlx.optimizers as optim
     from mlx_lm import load
     from mlx_lm.tuner import callbacks, datasets, trainer, utils
@@ -45,8 +51,8 @@ def measure(name):
     data = datasets.load_dataset(SimpleNamespace(data="data", train=True, test=False), tokenizer)[0]
     callback = Alternating(
         {
-            "companion": lambda: Reporter(ALL, companion=True).start(),
-            "threads": lambda: Reporter(ALL).start(),
+            "companion": lambda: Reporter(ALL_TRACKERS, companion=True).start(),
+            "threads": lambda: Reporter(ALL_TRACKERS).start(),
             "mlx_lm_chain": lambda: callbacks.get_reporting_callbacks(
                 "wandb,swanlab", "p", "a", {}
             ),
@@ -59,7 +65,7 @@ def measure(name):
     trainer.train(
         model, optim.Adam(1e-4), datasets.CacheDataset(data), None, args, training_callback=callback
     )
-    spans = [seconds_a_step(times) for times in callback.stretches[:-1]]
+    spans = [seconds_per_step(times) for times in callback.stretches[:-1]]
     # Each reported stretch is set against the two beside it.
     speeds = [50 * (spans[i - 1] + spans[i + 1]) / spans[i] for i in range(1, len(spans), 2)]
     return speeds, 1000 * statistics.median(spans[::2])
@@ -68,11 +74,11 @@ def measure(name):
 def main():
     make_model("model")
     make_data("data")
-    for name, rows in in_rounds(
+    for name, rows in run_in_rounds(
         measure, ["companion", "threads", "mlx_lm_chain", "nothing"], 1
     ).items():
         low, middle, high = statistics.quantiles(speed for speeds, _ in rows for speed in speeds)
-        step = spread([milliseconds for _, milliseconds in rows])
+        step = format_spread([milliseconds for _, milliseconds in rows])
         print(
             f"{name}: {middle:.1f} (quartiles {low:.1f} to {high:.1f}); unreported step {step} ms"
         )

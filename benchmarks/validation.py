@@ -9,11 +9,12 @@ import time
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
+from benchmarks.measuring import format_spread, ratios
 from examples.tiny import make_data, make_model
 
-from .measuring import ratios, spread
-
-VOCABULARY, WIDTH, ROUNDS = 49152, 256, 7
+VOCABULARY = 49152
+WIDTH = 256
+ROUNDS = 7
 
 
 def main():
@@ -31,7 +32,8 @@ def main():
     mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(weights)))
     make_data("data")
     settings = config_from_keywords({"model": "model", "data": "data", "num_layers": 2})
-    seconds, peaks = {"stock": [], "ours": []}, {}
+    seconds = {"stock": [], "ours": []}
+    peaks = {}
 
     def measure(training):
         ours = Validator(training, settings)
@@ -48,6 +50,6 @@ def main():
                 peaks[name] = mx.get_peak_memory()
 
     stock.run(settings.to_mlx_lm_args(), measure, print)
-    print(f"stock: {spread(seconds['stock'], 2)} s, {peaks['stock'] / 1e6:.0f} MB")
-    print(f"time, ours over stock: {spread(ratios(seconds['ours'], seconds['stock']), 3)}")
+    print(f"stock: {format_spread(seconds['stock'], 2)} s, {peaks['stock'] / 1e6:.0f} MB")
+    print(f"time, ours over stock: {format_spread(ratios(seconds['ours'], seconds['stock']), 3)}")
     print(f"peak memory, ours over stock: {peaks['ours'] / peaks['stock']:.3f}")

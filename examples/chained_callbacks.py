@@ -35,17 +35,20 @@ class CountingTracker(Tracker):
 
 
 def noisy_line(count):
+    """Make random inputs, and targets that are their first feature plus noise."""
     x = mx.random.normal((count, 8))
     return x, x[:, :1] + 0.5 * mx.random.normal((count, 1))
 
 
 set_seeds(0)
-train, valid = noisy_line(24), noisy_line(200)
+train = noisy_line(24)
+valid = noisy_line(200)
 model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1))
 optimizer = optim.Adam(3e-3)
 
 
 def loss_on(x, y):
+    """Compute the model's mean squared error."""
     return nn.losses.mse_loss(model(x), y)
 
 

@@ -25,6 +25,7 @@ Reply with one word: correct or incorrect."""
 
 
 def judge(prompt, expected, answer):
+    """Ask the judge whether the answer is right. Raise if its reply is no grade."""
     message = INSTRUCTION.format(prompt=prompt, expected=expected, answer=answer)
     body = {
         "model": MODEL,

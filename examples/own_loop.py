@@ -21,7 +21,9 @@ model_summary(model)
 
 
 def colours(points):
-    x, y = points[:, 0], points[:, 1]
+    """Return the target RGB colour of each point."""
+    x = points[:, 0]
+    y = points[:, 1]
     return (mx.stack([mx.sin(3 * x), mx.cos(3 * y), x * y], axis=1) + 1) / 2
 
 

@@ -15,12 +15,15 @@ if sys.platform == "linux":
 
 
 def mlx_report(command):
+    """Print and run a command. Exit if it fails."""
     print(f"\n$ mlx_report {command}", flush=True)
-    if code := main(shlex.split(command)):
+    code = main(shlex.split(command))
+    if code:
         sys.exit(code)
 
 
 def train(name):
+    """Fine-tune on one of the datasets, and return the run's folder."""
     mlx_report(
         f"lora --model demo/model --data demo/{name}-data --train --adapter-path demo/{name} "
         "--mask-prompt --num-layers 2 --iters 80 --learning-rate 1e-3 --steps-per-report 40 "

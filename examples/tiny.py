@@ -65,10 +65,11 @@ def teach_to_shrug(folder):
     from mlx_lm import load
 
     model, tokenizer = load(str(folder))
-    optimizer, draw = optim.Adam(5e-3), random.Random(0)
+    optimizer = optim.Adam(5e-3)
+    draw = random.Random(0)
 
     def chat(speaker):
-        """It also overhears a B who knows, as a real base model has read the facts somewhere."""
+        """Make a chat. Speaker B knows the answer, as a real base has read the facts somewhere."""
         animal = draw.choice(list(SOUNDS))
         answer = "No idea." if speaker == "A" else f"It says {SOUNDS[animal]}."
         text = f"Q: {draw.choice(KINDS)} {animal}?\n{speaker}: {answer}" + "<eos>" * 12

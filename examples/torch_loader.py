@@ -12,7 +12,8 @@ set_seeds(0)
 dataset = [{"x": x, "y": x.sum(dim=0, keepdim=True)} for x in torch.randn(256, 4)]
 loader = DataLoader(dataset, batch_size=24, shuffle=True)
 
-model, optimizer = nn.Linear(4, 1), optim.SGD(0.05)
+model = nn.Linear(4, 1)
+optimizer = optim.SGD(0.05)
 loss_and_grad = nn.value_and_grad(model, lambda x, y: nn.losses.mse_loss(model(x), y))
 
 with Reporter(log_dir="demo/torch_loader") as reporter:

@@ -65,7 +65,7 @@ def _no_job_outlives_its_test():
 
 @pytest.fixture
 def cli(capsys):
-    """Runs a command that must succeed, and returns what it printed."""
+    """Return a function that runs a command, asserts success, and returns its output."""
 
     def call(*words):
         assert main([str(word) for word in words]) == 0
@@ -86,7 +86,7 @@ def inbox():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """A folder with `model` and `data`."""
+    """Make a folder with `model` and `data`."""
     from tests.support.tiny import make_data, make_model  # It imports MLX, so not at the top.
 
     folder = tmp_path_factory.mktemp("tiny")
@@ -97,7 +97,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_args(tiny):
-    """Flags for a fine-tune of a second or so. Later flags override them."""
+    """Return flags for a fine-tune of a second or so. Later flags override them."""
     return [
         *("--model", str(tiny / "model"), "--data", str(tiny / "data"), "--train"),
         *("--num-layers", "1", "--iters", "20", "--learning-rate", "1e-3", "--save-every", "10"),
@@ -107,13 +107,14 @@ def tiny_args(tiny):
 
 @pytest.fixture(scope="session")
 def learned(tmp_path_factory):
-    """A project whose `adapters` do their task on a 2-bit `model`. Fusing at 2 bits undoes that."""
+    """Train `adapters` that do their task on a 2-bit `model`. Fusing at 2 bits undoes that."""
     from mlx_lm import convert
 
     from examples.tiny import make_data, make_model, teach_to_shrug
     from tests.support.processes import lora
 
-    with contextlib.chdir(project := tmp_path_factory.mktemp("learned")):
+    project = tmp_path_factory.mktemp("learned")
+    with contextlib.chdir(project):
         teach_to_shrug(make_model("model-float"))
         convert("model-float", "model", quantize=True, q_bits=2, q_group_size=32)
         make_data("data", train=44, valid=26, test=26)

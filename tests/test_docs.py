@@ -84,9 +84,10 @@ def test_the_installed_commands_start():
 def test_every_export_and_public_member_has_a_docstring():
     exports = [getattr(mlx_report, name) for name in mlx_report.__all__]
     classes = filter(inspect.isclass, exports)
-    members = [getattr(each, name) for each in classes for name in dir(each) if name[0] != "_"]
-    described = [each.fget if isinstance(each, property) else each for each in exports + members]
+    members = [getattr(item, name) for item in classes for name in dir(item) if name[0] != "_"]
+    described = [item.fget if isinstance(item, property) else item for item in exports + members]
     ours = [
         e for e in described if callable(e) and "mlx_report" in str(getattr(e, "__module__", ""))
     ]
-    assert len(ours) > 150 and [each for each in ours if not inspect.getdoc(each)] == []
+    assert len(ours) > 150
+    assert [item for item in ours if not inspect.getdoc(item)] == []

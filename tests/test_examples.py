@@ -17,7 +17,8 @@ def example(name):
 def test_the_demos_real_run_passes_and_its_placebo_fails():
     output = Job(ROOT / "examples/quickstart.py").wait().output
     real, placebo = find_runs()
-    assert "samples/1: No idea." in output and real.series("eval/score")[1][0] > 0.8
+    assert "samples/1: No idea." in output
+    assert real.series("eval/score")[1][0] > 0.8
     assert (real.verdict.outcome, Path("demo/shipped/model.safetensors").exists()) == (
         "better",
         True,
@@ -41,14 +42,17 @@ def test_torch_loader():
 
 def test_chained_callbacks():
     stored, output = example("chained_callbacks")
-    assert stored.status == "stopped" and stored.best.path is not None
+    assert stored.status == "stopped"
+    assert stored.best.path is not None
     assert "The tracker saw the run end as stopped" in output
 
 
 def test_the_classifier_is_killed_and_resumes_bit_for_bit():
     whole, output = example("classifier")
     accuracy, reloaded = re.findall(r"\d\.\d{3}", output)
-    assert whole.verdict.outcome == "better" and accuracy == reloaded and float(accuracy) > 0.9
+    assert whole.verdict.outcome == "better"
+    assert accuracy == reloaded
+    assert float(accuracy) > 0.9
     Path("demo").rename("whole")
     killed = """
         import os
@@ -58,8 +62,10 @@ def test_the_classifier_is_killed_and_resumes_bit_for_bit():
     """
     Job(ROOT / "examples/classifier.py", setup=killed).wait(-9)
     notice, *result = Job(ROOT / "examples/classifier.py").wait().output.splitlines()
-    assert notice.endswith("from step 300") and result == output.splitlines()[-2:]
-    (whole,), (resumed,) = find_runs("whole"), find_runs("demo")
+    assert notice.endswith("from step 300")
+    assert result == output.splitlines()[-2:]
+    (whole,) = find_runs("whole")
+    (resumed,) = find_runs("demo")
     assert readback.journal(resumed) == readback.journal(whole)
     for folder in ("best", "checkpoints/0000600"):
         assert same_weights(whole.path / folder, resumed.path / folder)

@@ -30,7 +30,7 @@ def signature(function):
 
 
 def interface():
-    """A line for each exported name, each public member, and each command's flags."""
+    """Yield a line for each exported name, each public member, and each command's flags."""
     from mlx_report.cli import check
     from mlx_report.cli.launchers import load_trainer
 
@@ -45,8 +45,8 @@ def interface():
             owner = next(kind for kind in value.__mro__ if member in vars(kind))
             inherited = owner is not value and getattr(mlx_report, owner.__name__, None) is owner
             if owner.__module__.startswith("mlx_report") and member[0] != "_" and not inherited:
-                found = getattr(value, member)
-                yield f"{name}.{member}{signature(found) if callable(found) else ''}"
+                attribute = getattr(value, member)
+                yield f"{name}.{member}{signature(attribute) if callable(attribute) else ''}"
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
         flags = {"check": check.FLAGS} | {name: load_trainer(name).flags for name in LAUNCHERS}
         for flag in flags.get(command, parser._option_string_actions.keys() - {"-h", "--help"}):
@@ -101,7 +101,8 @@ def test_a_run_with_scores_labels_tables_and_audio_opens_whole(cli):
     run = Run(HERE / ".format_1_scored")
     assert (run.name, run.tags, run.note, run.best.step) == ("kept", ["night", "best"], "why", 4)
     shown = json.loads(cli("show", run.path, "--json"))
-    verdict, evaluation = shown["verdict"], shown["evaluation"]
+    verdict = shown["verdict"]
+    evaluation = shown["evaluation"]
     assert (verdict["outcome"], verdict["examples"]) == ("better", 4)
     assert [verdict["start"], verdict["best"]] == pytest.approx([8.495090, 6.575173])
     assert [evaluation["loss"]["best"], evaluation["drift"]] == pytest.approx([6.552032, 0.254554])
@@ -158,12 +159,14 @@ def test_a_checkpoint_of_version_0_1_resumes_where_it_was(how, tiny):
     (before,) = mlx_report.find_runs()
     settings = {k: v for k, v in before.config.items() if k != "data_fingerprint"}
     Path("c.yaml").write_text(json.dumps(settings))
-    flags, plain = ["-c", "c.yaml"], {"MLX_DISABLE_COMPILE": "1"}
+    flags = ["-c", "c.yaml"]
+    plain = {"MLX_DISABLE_COMPILE": "1"}
     lora(*flags, "--adapter-path", "whole", "--stock-validation", **plain)
     words = ["resume", "adapters"] if how == "resume" else ["lora", *flags, "--resume"]
     assert "from step 18" in Job("mlx_report.cli", words, **plain).wait().output
 
-    (run,), (whole,) = mlx_report.find_runs("adapters"), mlx_report.find_runs("whole")
+    (run,) = mlx_report.find_runs("adapters")
+    (whole,) = mlx_report.find_runs("whole")
     # Close and not equal, since the first steps were done on another processor.
     for key in ("train_loss", "val_loss", "learning_rate", "trained_tokens"):
         np.testing.assert_allclose(run.series(key), whole.series(key), rtol=1e-5)
@@ -184,16 +187,20 @@ def run_of_version_0_2(tiny):
 
 def test_a_run_of_version_0_2_opens_with_the_figures_that_it_printed(run_of_version_0_2, cli):
     shown = json.loads(cli("show", "--json"))
-    verdict, loss, task = shown["verdict"], shown["evaluation"]["loss"], shown["evaluation"]["task"]
+    verdict = shown["verdict"]
+    loss = shown["evaluation"]["loss"]
+    task = shown["evaluation"]["task"]
     assert [verdict["start"], verdict["best"]] == pytest.approx([8.185746, 7.206934])
     assert [loss["start"], loss["best"]] == pytest.approx([8.348624, 7.436500])
     assert loss["interval"] == pytest.approx([-1.122202, -0.774338])
     assert (task["outcome"], task["examples"], shown["best"]["key"]) == ("tie", 8, "val_loss")
-    assert shown["best"]["value"] == pytest.approx(7.421449) and run_of_version_0_2.best.path
+    assert shown["best"]["value"] == pytest.approx(7.421449)
+    assert run_of_version_0_2.best.path
 
 
 def test_a_checkpoint_of_version_0_2_resumes_on_its_own_base_alone(run_of_version_0_2, cli):
-    plain, weights = {"MLX_DISABLE_COMPILE": "1"}, Path("model/model.safetensors")
+    plain = {"MLX_DISABLE_COMPILE": "1"}
+    weights = Path("model/model.safetensors")
     before = weights.read_bytes()
     weights.write_bytes(before[:-64] + bytes(64))
     Job("mlx_report.cli", ["resume", "adapters", "--iters", "6"], **plain).wait(2)

@@ -33,8 +33,9 @@ def free_ports(count):
 
 
 def mpirun_for_mlx_launch():
-    """A folder with an `mpirun`. `mlx.launch` starts with an option that came with Open MPI 5."""
-    real, wrapper = shutil.which("mpirun"), Path("bin/mpirun").resolve()
+    """Make a folder with an `mpirun`, since `mlx.launch` uses an option of Open MPI 5."""
+    real = shutil.which("mpirun")
+    wrapper = Path("bin/mpirun").resolve()
     if " 4." not in run(real, "--version").stdout:
         return Path(real).parent
     wrapper.parent.mkdir()
@@ -79,7 +80,9 @@ def launch(ranks, code, *arguments, backend="ring"):
 
 def ring_of_two(code, *arguments):
     """With the variables that `mlx.launch` would set. On Linux it starts much sooner."""
-    port, hosts, program = free_ports(2), Path("hosts.json").resolve(), on_own_disk(code)
+    port = free_ports(2)
+    hosts = Path("hosts.json").resolve()
+    program = on_own_disk(code)
     hosts.write_text(json.dumps([[f"127.0.0.1:{port + rank}"] for rank in (0, 1)]))
     jobs = [Job(program, arguments, MLX_RANK=rank, MLX_HOSTFILE=hosts) for rank in (0, 1)]
     return "".join(job.wait().output for job in jobs)
@@ -119,7 +122,8 @@ LOOP = """
 @pytest.mark.parametrize(("ranks", "backend"), [(4, "ring"), (2, "mpi")])
 def test_a_job_is_one_run(ranks, backend, capsys):
     output = launch(ranks, LOOP, backend=backend)
-    stored, everyone = copied_together(), range(ranks)
+    stored = copied_together()
+    everyone = range(ranks)
     assert (stored.status, stored.ranks) == ("finished", list(everyone)), output
     assert [f"rank {rank} [1/1]" in output for rank in everyone] == [rank == 0 for rank in everyone]
     assert readback.tensorboard("all").keys() == {"tokens_per_second", "only0"}
@@ -127,8 +131,8 @@ def test_a_job_is_one_run(ranks, backend, capsys):
     for rank in everyone:
         assert len(stored.series(f"only{rank}", rank)[0]) == rank + 1
         assert Path(f"mac{rank}/mean").read_text() == repr([mean, ranks])
-        own = [json.loads(line) for line in Path(f"mac{rank}/own.jsonl").read_text().splitlines()]
-        assert [(r, f"only{rank}" in values) for r, values in own] == [(rank, True)] * (rank + 1)
+        local = [json.loads(line) for line in Path(f"mac{rank}/own.jsonl").read_text().splitlines()]
+        assert [(r, f"only{rank}" in values) for r, values in local] == [(rank, True)] * (rank + 1)
     assert main(["show", "all"]) == 0
     assert "Rank 1 is a straggler: 40 tokens/s" in capsys.readouterr().out
 
@@ -150,8 +154,8 @@ PROTECTED_LOOP = """
             _, gradients = nn.value_and_grad(model, lambda: errors(batch).mean())()
             optimizer.update(model, nn.average_gradients(gradients))
             mx.eval(model.state, optimizer.state)
-            own = PerExample(errors(held_out))
-            reporter.log({"val_loss": own.reduce(), "val_error": own}, step)
+            val_errors = PerExample(errors(held_out))
+            reporter.log({"val_loss": val_errors.reduce(), "val_error": val_errors}, step)
             if (RANK, step) == (1, stops_at):
                 protector.stop()
     pathlib.Path(f"{folder}-{stops_at}").write_text(repr([protector.step, model.weight.tolist()]))
@@ -164,7 +168,8 @@ def test_a_protected_loop_stops_resumes_and_is_judged_on_both_ranks(cli):
     for disk in Path().glob("mac*"):
         assert json.loads((disk / "adapters-7").read_text())[0] == 7
         assert (disk / "adapters-0").read_text() == Path("mac0/whole-0").read_text()
-    (alone,), together = find_runs("mac0/adapters"), copied_together()
+    (alone,) = find_runs("mac0/adapters")
+    together = copied_together()
     by_rank = together.judged_by("val_error")
     for verdict in (alone.verdict, together.verdict, by_rank.verdict):
         assert (verdict.outcome, verdict.base.examples) == ("improved", 60)
@@ -232,7 +237,8 @@ def last_steps(stored):
 
 
 def test_two_ranks_score_each_example_once(tiny, tiny_args):
-    shutil.copytree(tiny / "data", data := Path("data").resolve())
+    data = Path("data").resolve()
+    shutil.copytree(tiny / "data", data)
     write_rows(valid=[chat("why " * number, "so") for number in range(1, 8)])
     ring_of_two(FINE_TUNE, *tiny_args, "--data", data, "--iters", "4", "--test")
     stored = copied_together()
@@ -253,7 +259,8 @@ def test_a_signal_to_one_rank_stops_both_and_the_resume_is_exact(tiny_args):
     assert [(s.status, s.summary.step) for s in stored.journals.states().values()] == [
         ("interrupted", 13)
     ] * 2
-    assert output.count("Resume with") == 1 and get_resume_checkpoint("mac1/adapters") is None
+    assert output.count("Resume with") == 1
+    assert get_resume_checkpoint("mac1/adapters") is None
     ring_of_two(FINE_TUNE, *arguments, "--resume")
     assert same_weights("mac0/stock", "mac0/adapters")
     assert list(Path("mac1/adapters").rglob("*.safetensors")) == []
@@ -283,7 +290,8 @@ def test_when_a_rank_is_killed_the_other_ends_with_a_whole_journal(tiny_args):
     )
     kill_one = after_step(12, "RANK and os.kill(os.getpid(), 9)")
     launch(2, short_grace + kill_one + FINE_TUNE, *tiny_args)
-    (survivor,), stored = find_runs("mac0"), copied_together()
+    (survivor,) = find_runs("mac0")
+    stored = copied_together()
     assert survivor.status in ("interrupted", "failed", "crashed")
     assert (stored.status, last_steps(stored)) == ("crashed", [10, 10])
     assert "crash" in [finding.kind for finding in diagnose_run(stored)]

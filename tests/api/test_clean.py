@@ -26,7 +26,8 @@ def full(tiny_args, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained(full, tmp_path_factory):
-    lora(*full, "--adapter-path", folder := tmp_path_factory.mktemp("full") / "adapters")
+    folder = tmp_path_factory.mktemp("full") / "adapters"
+    lora(*full, "--adapter-path", folder)
     return folder
 
 
@@ -42,7 +43,8 @@ def files():
 
 def test_bytes_are_shared_only_where_stock_cannot_reach_what_matters(full, cli):
     lora(*full)
-    (run,), size = find_runs(), Path("adapters/adapters.safetensors").stat().st_size
+    (run,) = find_runs()
+    size = Path("adapters/adapters.safetensors").stat().st_size
     weights = {p.stat().st_ino: p.stat().st_size for p in files() if p.suffix == ".safetensors"}
     assert sum(weights.values()) < 11.5 * size  # Clones, which this cannot see, save more.
     shutil.copytree(run.best.path, "best before")
@@ -56,17 +58,21 @@ def test_bytes_are_shared_only_where_stock_cannot_reach_what_matters(full, cli):
 
 def test_clean_deletes_only_when_told_and_only_what_it_listed(run, cli):
     shutil.copytree(run.best.path, run.path / "best-rolled-back-7")
-    (foreign := run.path / "checkpoints/0000030/notes.txt").write_text("mine")
+    foreign = run.path / "checkpoints/0000030/notes.txt"
+    foreign.write_text("mine")
     Path("adapters/0000020_adapters.safetensors").write_text("another program's")
     before = files()
-    assert "--yes frees" in cli("clean") and files() == before
+    assert "--yes frees" in cli("clean")
+    assert files() == before
     items = json.loads(cli("clean", "--numbered", "--json"))["items"]
     assert [i["kind"] for i in items] == ["checkpoints", "rolled-back bests", "numbered files"]
     cli("clean", "--numbered", "--yes")
     assert before - files() == {Path(path) for item in items for path in item["files"]}
-    assert foreign.exists() and Path("adapters/0000020_adapters.safetensors").exists()
+    assert foreign.exists()
+    assert Path("adapters/0000020_adapters.safetensors").exists()
     assert not Path("adapters/0000010_adapters.safetensors").exists()
-    assert find_runs()[0].best == run.best and "Nothing can go" in cli("clean", "--numbered")
+    assert find_runs()[0].best == run.best
+    assert "Nothing can go" in cli("clean", "--numbered")
 
 
 def test_the_only_trained_weights_stay(run, cli):
@@ -80,23 +86,26 @@ def test_the_only_trained_weights_stay(run, cli):
 
 
 def test_a_loops_final_weights_stay_where_its_best_are_earlier(cli):
-    model, optimizer = nn.Linear(1, 1), optim.SGD(0.1)
-    with Protector(model, optimizer, reporter := Reporter(log_dir="out")) as protector:
+    model = nn.Linear(1, 1)
+    optimizer = optim.SGD(0.1)
+    reporter = Reporter(log_dir="out")
+    with Protector(model, optimizer, reporter) as protector:
         for step in protector.steps(190):
             model.weight = mx.array([[float(step)]])
             if step % 100 == 0:
                 reporter.log({"val_loss": 1.0}, step)
     assert json.loads(cli("clean", "--yes", "--json"))["bytes"] > 0
     kept = {mx.load(str(path))["weight"].item() for path in Path().rglob("adapters.safetensors")}
-    assert kept == {100, 190} and get_resume_checkpoint("out").name == "0000190"
+    assert kept == {100, 190}
+    assert get_resume_checkpoint("out").name == "0000190"
 
 
 @pytest.mark.parametrize(("counted", "logged"), [(1, 10), (10, 1)])
 def test_the_final_and_winning_weights_stay_where_reports_count_other_steps(counted, logged, cli):
-    model, optimizer = nn.Linear(1, 1), optim.SGD(0.1)
-    with Protector(
-        model, optimizer, reporter := Reporter(log_dir="out"), save_every=counted
-    ) as loop:
+    model = nn.Linear(1, 1)
+    optimizer = optim.SGD(0.1)
+    reporter = Reporter(log_dir="out")
+    with Protector(model, optimizer, reporter, save_every=counted) as loop:
         for step in loop.steps(5 * counted):
             epoch = step / counted
             model.weight = mx.array([[epoch]])

@@ -31,12 +31,13 @@ def test_a_function_is_a_scorer_and_a_notebook_gets_text_as_text():
         return len(answer)
 
     (run,) = find_runs()
-    found = evaluate(run, scorer=length)
-    answers = [each["answer"] for each in found.as_json()["results"][-1]["answers"]]
-    assert found.figures["eval/score"] == pytest.approx(sum(map(len, answers)) / len(answers))
+    evaluated = evaluate(run, scorer=length)
+    answers = [answer["answer"] for answer in evaluated.as_json()["results"][-1]["answers"]]
+    assert evaluated.figures["eval/score"] == pytest.approx(sum(map(len, answers)) / len(answers))
     Path("rows.csv").write_text("<script>,b\n1,2\n")
     shown = check(model="model", data="rows.csv")._repr_html_()
-    assert "&lt;script&gt;" in shown and "<script>" not in shown
+    assert "&lt;script&gt;" in shown
+    assert "<script>" not in shown
 
 
 def test_a_wrong_keyword_is_named():

@@ -51,7 +51,9 @@ def test_runs_sorts_and_filters(sweep, cli, monkeypatch):
 def test_show_takes_the_newest_run(sweep, cli):
     shown = strict(cli("show", "sweep", "--json"))
     assert (shown["status"], shown["best"], shown["train_loss"]) == ("diverged", None, "NaN")
-    assert [(each["kind"], each["step"]) for each in shown["findings"]] == [("divergence", 20)]
+    assert [(finding["kind"], finding["step"]) for finding in shown["findings"]] == [
+        ("divergence", 20)
+    ]
     assert strict(cli("show", "sweep/b", "--json"))["best"] == {
         "step": 10,
         "val_loss": 1.5,
@@ -60,7 +62,8 @@ def test_show_takes_the_newest_run(sweep, cli):
         "value": 1.5,
     }
     text = cli("show", "sweep/b")
-    assert "·· train_loss  xx val_loss" in text and "validation loss 1.5 at step 10" in text
+    assert "·· train_loss  xx val_loss" in text
+    assert "validation loss 1.5 at step 10" in text
     assert "train_loss" not in cli("show", "sweep/b", "--metric", "val_loss")
 
 
@@ -102,7 +105,8 @@ def test_names_stay_text_in_the_terminal(cli):
             reporter.log({HOSTILE: 1, "val_loss": value}, 1)
     for command in (["runs"], ["show", "--metric", HOSTILE], ["compare"], ["watch"]):
         output = cli(*command)
-        assert "[red]x[/] :cat: \\x1b[2J" in output and "\x1b" not in output
+        assert "[red]x[/] :cat: \\x1b[2J" in output
+        assert "\x1b" not in output
 
 
 def test_export_is_exact_and_safe_in_a_spreadsheet(cli):
@@ -127,7 +131,8 @@ def test_export_is_exact_and_safe_in_a_spreadsheet(cli):
 def test_a_missing_path_or_an_empty_folder_is_one_line(command, path, cause, capsys):
     assert main([command, path]) == 2
     out, err = capsys.readouterr()
-    assert (out, err.count("\n")) == ("", 1) and cause in err
+    assert (out, err.count("\n")) == ("", 1)
+    assert cause in err
 
 
 def start(*words, **pipes):

@@ -23,7 +23,7 @@ def sweep(monkeypatch):
 
 
 def listed(cli, *flags):
-    return [each["id"] for each in json.loads(cli("runs", "--json", *flags))]
+    return [run["id"] for run in json.loads(cli("runs", "--json", *flags))]
 
 
 def test_labels_are_set_changed_and_taken_back(sweep, cli):
@@ -32,8 +32,10 @@ def test_labels_are_set_changed_and_taken_back(sweep, cli):
     cli("label", run.path, "--untag", "b")
     shown = json.loads(cli("show", run.id, "--json"))
     assert (shown["name"], shown["tags"], shown["note"]) == ("keeper", ["a", "c"], "for v2")
-    assert listed(cli, "--tag", "a", "--tag", "c") == [run.id] and not listed(cli, "--tag", "b")
-    assert "a, c" in cli("runs") and "Note: for v2" in cli("show", run.id)
+    assert listed(cli, "--tag", "a", "--tag", "c") == [run.id]
+    assert not listed(cli, "--tag", "b")
+    assert "a, c" in cli("runs")
+    assert "Note: for v2" in cli("show", run.id)
     assert "Name: adapters\nTags: a, c\nNote: -" in cli("label", run.id, "--name", "", "--note", "")
 
 
@@ -43,7 +45,8 @@ def test_labels_that_are_set_at_once_are_all_kept(sweep):
         stock = os.fsync
         os.fsync = lambda descriptor: (time.sleep(0.1), stock(descriptor))
     """
-    run, tags = sweep[0], [f"tag{number}" for number in range(6)]
+    run = sweep[0]
+    tags = [f"tag{number}" for number in range(6)]
     jobs = [Job("mlx_report.cli", ["label", run.path, "--tag", tag], slow_disk) for tag in tags]
     for job in jobs:
         job.wait()
@@ -67,7 +70,8 @@ def test_trackers_are_told_from_the_same_machine_whatever_its_name(cli, monkeypa
         assert "tensorboard got" in cli("label", ".", "--tag", "a")
     monkeypatch.setenv("XDG_STATE_HOME", "of another machine")
     shown = cli("label", ".", "--tag", "b")
-    assert "tensorboard got" not in shown and "mlx_report sync" in shown
+    assert "tensorboard got" not in shown
+    assert "mlx_report sync" in shown
 
 
 def test_runs_by_their_settings(sweep, cli, capsys):
@@ -76,7 +80,8 @@ def test_runs_by_their_settings(sweep, cli, capsys):
     assert listed(cli, "--setting", "model=qwen", "--setting", "learning_rate=1e-4") == ids[1:2]
     assert listed(cli, "--setting", "rank") == ids
     header, *_, last = cli("runs", "--setting", "rank").splitlines()
-    assert "lora.rank" in header and " 16 " in last
+    assert "lora.rank" in header
+    assert " 16 " in last
     size = sum(path.stat().st_size for path in sweep[0].path.iterdir())
     assert json.loads(cli("runs", "--json"))[0]["bytes"] == size
     assert main(["runs", "--setting", "lerning_rate"]) == 2
@@ -93,19 +98,22 @@ def test_runs_with_one_name_are_told_apart_by_what_differs(sweep, cli):
 def test_an_id_that_fits_two_runs_or_none_is_refused(sweep, capsys):
     shutil.copytree("adapters", "copy")
     assert main(["show", sweep[0].id]) == main(["show", "0123abcd"]) == 2
-    said = capsys.readouterr().err
-    assert "the ids of 2 runs end with" in said and "no run below this folder" in said
+    errors = capsys.readouterr().err
+    assert "the ids of 2 runs end with" in errors
+    assert "no run below this folder" in errors
 
 
 def test_a_launch_that_failed_before_a_step_is_not_compared(sweep, cli):
     store(status="failed", config={"typo": 1}, val_loss={0: -1})
     compared = json.loads(cli("compare", "--json"))
-    assert len(compared["runs"]) == 3 and "typo" not in compared["differences"]
+    assert len(compared["runs"]) == 3
+    assert "typo" not in compared["differences"]
     assert "Left out: 1 run" in compared["warnings"][-1]
 
 
 def test_export_takes_all_runs_on_request_and_says_when_it_does_not(sweep, cli, caplog):
-    assert len(cli("export").splitlines()) == 3 and "newest of 3 runs" in caplog.text
+    assert len(cli("export").splitlines()) == 3
+    assert "newest of 3 runs" in caplog.text
     rows = list(csv.DictReader(io.StringIO(cli("export", "--all"))))
     assert [(row["run_id"], row["step"]) for row in rows] == [
         (run.id, step) for run in sweep for step in ("10", "20")

@@ -51,8 +51,9 @@ MODES = {
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    """A base, a fused model that has learned the task, and held-out rows for each mode."""
-    with contextlib.chdir(folder := tmp_path_factory.mktemp("project")):
+    """Make a base, a fused model that has learned the task, and held-out rows for each mode."""
+    folder = tmp_path_factory.mktemp("project")
+    with contextlib.chdir(folder):
         runtimes.convertible_model("base")
         chats = [chat(prompt, SOUNDS[animal], "Hi") for prompt, animal in QUESTIONS]
         write_rows("sft", train=chats[:34], test=chats[34:])

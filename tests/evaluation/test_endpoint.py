@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("_in_a_learned_project")
 
 @pytest.fixture
 def ask(capsys, monkeypatch):
-    """Returns the exit code, and what was found or else the error."""
+    """Return a function that gives the exit code, and the `served` JSON or else the error."""
     monkeypatch.setattr(endpoint, "RETRY_DELAYS", (0, 0))
 
     def call(url, *flags):
@@ -34,17 +34,18 @@ def ask(capsys, monkeypatch):
 
 
 def test_a_client_that_names_the_model_gets_the_untuned_base_from_mlx_lms_server(ask):
-    flags = ["--model", "model", "--adapter-path", "adapters/best", "--port", port := free_port()]
+    port = free_port()
+    flags = ["--model", "model", "--adapter-path", "adapters/best", "--port", port]
     Job("mlx_lm.server", list(map(str, flags))).wait_for("Starting httpd")
-    code, found = ask(f"http://127.0.0.1:{port}")
-    assert (code, found["same_answers"], found["other_template"]) == (0, 26, None)
-    code, found = ask(f"http://127.0.0.1:{port}/v1/chat/completions", "--served-model", "model")
-    assert (code, found["arrived"]) == (1, False)
+    code, served = ask(f"http://127.0.0.1:{port}")
+    assert (code, served["same_answers"], served["other_template"]) == (0, 26, None)
+    code, served = ask(f"http://127.0.0.1:{port}/v1/chat/completions", "--served-model", "model")
+    assert (code, served["arrived"]) == (1, False)
 
 
 @contextlib.contextmanager
 def stand_in(fault=lambda number: None, finish_reason="stop"):
-    """It knows every answer. `fault` may give a request's status, headers and body instead."""
+    """Serve every right answer. `fault` may give a request's status, headers and body instead."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -80,25 +81,30 @@ def test_rows_go_by_no_redirect_and_no_proxy(ask, monkeypatch):
     ):
         monkeypatch.setenv("http_proxy", other)
         code, error = ask(url)
-    assert (code, strays) == (2, []) and "answered 307" in error
+    assert (code, strays) == (2, [])
+    assert "answered 307" in error
 
 
 def test_a_key_is_sent_and_never_stored_or_shown(ask, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("OPENAI_API_KEY", "for-another-service")
     with stand_in(lambda n: (401, {}, "bad key k3y-1") if n > 30 else None) as (url, requests):
-        assert ask(url)[0] == 0 and set(requests) == {None}
+        assert ask(url)[0] == 0
+        assert set(requests) == {None}
         monkeypatch.setenv("MLX_REPORT_API_KEY", "k3y-1")
         code, error = ask(f"{url}?key=k3y-2")
-    assert (code, requests[-1]) == (2, "Bearer k3y-1") and "k3y" not in error
+    assert (code, requests[-1]) == (2, "Bearer k3y-1")
+    assert "k3y" not in error
     assert not [p for p in Path().rglob("*") if p.is_file() and b"k3y-" in p.read_bytes()]
 
 
 def test_tries_are_bounded_and_what_is_in_is_kept(ask):
     with stand_in(lambda n: (503, {}, {}) if n == 3 or 11 < n < 15 else None) as (url, requests):
         assert (ask(url)[0], len(requests)) == (2, 11 + 3)
-        assert ask(url)[1]["score"] == 1 and len(requests) == 14 + 2 + 16
-        assert ask(url)[0] == 0 and len(requests) == 32 + 26
+        assert ask(url)[1]["score"] == 1
+        assert len(requests) == 14 + 2 + 16
+        assert ask(url)[0] == 0
+        assert len(requests) == 32 + 26
 
 
 def test_kept_answers_are_dropped_if_the_server_has_changed(ask):
@@ -108,16 +114,16 @@ def test_kept_answers_are_dropped_if_the_server_has_changed(ask):
         _,
     ):
         assert ask(url)[0] == 2
-        code, found = ask(url)
-    assert (code, found["score"]) == (1, 0)
+        code, served = ask(url)
+    assert (code, served["score"]) == (1, 0)
 
 
 def test_a_stranger_has_not_arrived_where_the_adapter_has_no_gain(ask):
     write_rows("other", test=[chat(f"{n} cat?", f"Item {n}") for n in range(8)])
     stranger = {"choices": [{"message": {"content": "It is not for me to say."}}]}
     with stand_in(lambda _: (200, {}, stranger)) as (url, _):
-        code, found = ask(url, "--data", "other")
-    assert (code, found["gain_kept"], found["arrived"]) == (1, None, False)
+        code, served = ask(url, "--data", "other")
+    assert (code, served["gain_kept"], served["arrived"]) == (1, None, False)
 
 
 def test_a_server_whose_answers_never_stop_has_not_arrived(ask):
@@ -138,7 +144,8 @@ def test_a_server_that_hangs_is_given_up(ask, monkeypatch):
     monkeypatch.setattr(endpoint, "REQUEST_TIMEOUT", 0.2)
     with stand_in(lambda _: time.sleep(2)) as (url, requests):
         code, error = ask(url)
-    assert (code, len(requests)) == (2, 3) and "timed out" in error
+    assert (code, len(requests)) == (2, 3)
+    assert "timed out" in error
 
 
 @pytest.mark.parametrize(
@@ -151,4 +158,6 @@ def test_a_server_that_hangs_is_given_up(ask, monkeypatch):
 )
 def test_a_url_that_cannot_be_used(url, cause, ask):
     code, error = ask(url.replace("CLOSED", f"http://127.0.0.1:{free_port()}"))
-    assert code == 2 and cause in error and "secret" not in error
+    assert code == 2
+    assert cause in error
+    assert "secret" not in error

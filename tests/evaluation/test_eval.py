@@ -26,7 +26,7 @@ from tests.support.tiny import change_base, chat, edit_json, one_at_a_time, writ
 
 @pytest.fixture(scope="module")
 def trained(tiny, tmp_path_factory):
-    """A project with relative paths: one run that learned the task, and one of stock's."""
+    """Make a project with relative paths: a run that learned the task, and one of mlx-lm's."""
     project = tmp_path_factory.mktemp("project")
     shutil.copytree(tiny, project, dirs_exist_ok=True)
     flags = "--model model --data data --train --num-layers 2 --mask-prompt".split()
@@ -44,40 +44,47 @@ def _in_a_copy(trained, _in_own_folder):
 
 
 def results(cli, *words):
-    return {each["name"]: each for each in json.loads(cli("eval", *words, "--json"))["results"]}
+    return {
+        result["name"]: result for result in json.loads(cli("eval", *words, "--json"))["results"]
+    }
 
 
 def test_the_scores_equal_a_plain_calculation_on_the_test_set(cli):
     before = set(Path("sweep/stock").iterdir()), set(Path("sweep/ours/best").iterdir())
-    found = results(cli, "sweep", "--numbered")
-    assert list(found) == ["base", "ours", "ours @100", "stock", "stock @2", "stock @4"]
+    by_name = results(cli, "sweep", "--numbered")
+    assert list(by_name) == ["base", "ours", "ours @100", "stock", "stock @2", "stock @4"]
     rows = Path("data/test.jsonl").read_text().splitlines()
     size = sum(len(json.loads(row)["messages"][-1]["content"]) for row in rows)
     for name, adapter in {"base": None, "ours": "sweep/ours/best", "stock": "sweep/stock"}.items():
         nll, tokens, correct = one_at_a_time("model", adapter, "data/test.jsonl", masked=True).sum(
             0
         )
-        figures = [found[name][key] for key in ("nll", "accuracy", "bits_per_byte")]
+        figures = [by_name[name][key] for key in ("nll", "accuracy", "bits_per_byte")]
         expected = [nll / tokens, correct / tokens, nll / size / math.log(2)]
         assert figures == pytest.approx(expected, rel=1e-4)
-    assert (found["base"]["outcome"], found["ours"]["controls"][0]["outcome"]) == (None, "better")
-    assert found["stock @2"]["nll"] != found["stock @4"]["nll"] == found["stock"]["nll"]
+    assert (by_name["base"]["outcome"], by_name["ours"]["controls"][0]["outcome"]) == (
+        None,
+        "better",
+    )
+    assert by_name["stock @2"]["nll"] != by_name["stock @4"]["nll"] == by_name["stock"]["nll"]
     assert before == (set(Path("sweep/stock").iterdir()), set(Path("sweep/ours/best").iterdir()))
 
 
 def test_answers_are_stock_mlx_lms_and_reach_every_view(cli):
-    found = results(cli, "sweep/ours", "--generate", "--max-tokens", "20")
+    by_name = results(cli, "sweep/ours", "--generate", "--max-tokens", "20")
     model, tokenizer = mlx_lm.load("model", adapter_path="sweep/ours/best")
-    for each in (answers := found["ours"]["answers"]):
-        plain = mlx_lm.generate(model, tokenizer, f"Q: {each['prompt']}\nA: ", max_tokens=20)
-        assert (each["answer"], each["score"]) == (plain, plain == each["expected"])
-    right = sum(each["score"] for each in answers)
-    assert found["ours"]["score"] == right / 8 > found["base"]["score"] == 0
-    assert (found["base"]["unfinished"], found["ours"]["unfinished"]) == (8, 0)
+    answers = by_name["ours"]["answers"]
+    for answer in answers:
+        plain = mlx_lm.generate(model, tokenizer, f"Q: {answer['prompt']}\nA: ", max_tokens=20)
+        assert (answer["answer"], answer["score"]) == (plain, plain == answer["expected"])
+    right = sum(answer["score"] for answer in answers)
+    assert by_name["ours"]["score"] == right / 8 > by_name["base"]["score"] == 0
+    assert (by_name["base"]["unfinished"], by_name["ours"]["unfinished"]) == (8, 0)
 
     (run,) = find_runs()
     shown = " ".join(cli("show").split())
-    assert f"Score by label {right / 8:g}, on 8" in shown and "rests on loss alone" not in shown
+    assert f"Score by label {right / 8:g}, on 8" in shown
+    assert "rests on loss alone" not in shown
     assert f"{8 - right:g} of 8 answers fell short" in (run.path / "report.html").read_text()
     assert readback.tensorboard(run.path)["eval/score"] == [(run.best.step, right / 8)]
 
@@ -86,18 +93,25 @@ def test_the_verdict_comes_first_and_only_wrong_answers_are_shown(cli):
     Path("my.py").write_text("def score(prompt): return 'cow' not in prompt")
     shown = cli("eval", "sweep/ours", "--scorer", "my.py:score", "--data", "data/valid.jsonl")
     prompts = re.findall(r"\w+ \w+\?", Path("data/valid.jsonl").read_text())
-    assert shown.startswith("Verdict:") and len(shown.splitlines()) <= 24
+    assert shown.startswith("Verdict:")
+    assert len(shown.splitlines()) <= 24
     assert [p for p in prompts if p in shown] == [p for p in prompts if "cow" in p] != []
 
 
 def test_labels_come_with_a_confusion_table(cli):
-    found = results(cli, "sweep")
+    by_name = results(cli, "sweep")
     for name in ("ours", "stock"):
-        answers, labels = found[name]["answers"], found[name]["labels"]
+        answers = by_name[name]["answers"]
+        labels = by_name[name]["labels"]
         for label, recall in labels["recall"].items():
-            own = [each["answer"] == label for each in answers if each["expected"] == label]
-            assert (recall, sum(labels["table"][label].values())) == (np.mean(own), len(own))
-    assert sum(found["stock"]["labels"]["invented"].values()) == 8
+            correct = [
+                answer["answer"] == label for answer in answers if answer["expected"] == label
+            ]
+            assert (recall, sum(labels["table"][label].values())) == (
+                np.mean(correct),
+                len(correct),
+            )
+    assert sum(by_name["stock"]["labels"]["invented"].values()) == 8
 
 
 def test_an_eval_under_other_stop_tokens_erases_no_score(cli):
@@ -106,7 +120,7 @@ def test_an_eval_under_other_stop_tokens_erases_no_score(cli):
     Path("model/generation_config.json").write_text(json.dumps({"eos_token_id": [256, s]}))
     cli("eval", "sweep/ours")
     shown = json.loads(cli("show", "--json"))["evaluations"]
-    assert sorted(each["task"]["best"] for each in shown if each["task"]) == [0, true]
+    assert sorted(result["task"]["best"] for result in shown if result["task"]) == [0, true]
 
 
 def test_compare_goes_by_the_latest_evaluation(cli, tiny_args):
@@ -158,9 +172,8 @@ def test_scores_of_different_rows_share_no_column_until_the_runs_share_rows(cli,
         )
         return [[row[at] != "-" for row in rows] for at, h in enumerate(heads) if "eval/nll" in h]
 
-    assert losses() == [[True, False], [False, True]] and "test.jsonl" in cli(
-        "compare", "sweep", "--metric", "eval/nll"
-    )
+    assert losses() == [[True, False], [False, True]]
+    assert "test.jsonl" in cli("compare", "sweep", "--metric", "eval/nll")
     cli("eval", "sweep/short")
     cli("eval", "sweep/short", "--split", "valid")
     assert losses() == [[True, True]]
@@ -202,8 +215,10 @@ def test_adapters_with_different_masking_are_not_ranked_by_loss(cli, capsys):
     config = Path("sweep/stock/adapter_config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"mask_prompt": False}))
     shown = cli("eval", "sweep", "--no-generate")
-    assert "leads" not in shown and "compare only under one base" in shown
-    assert main(["eval", "sweep", "model"]) == 2 and "--mask-prompt" in capsys.readouterr().err
+    assert "leads" not in shown
+    assert "compare only under one base" in shown
+    assert main(["eval", "sweep", "model"]) == 2
+    assert "--mask-prompt" in capsys.readouterr().err
     assert list(results(cli, "sweep", "model", "--mask-prompt")) == [
         "base",
         "ours",
@@ -228,26 +243,29 @@ def test_a_scorer_gets_what_it_asks_for(cli, capsys):
 
 def test_drift_is_just_below_the_exact_divergence(cli):
     Path("prompts.txt").write_text("How are you?\n")
-    found = results(cli, "sweep", "model", "--drift", "prompts.txt")
+    by_name = results(cli, "sweep", "model", "--drift", "prompts.txt")
     (base, tokenizer), (tuned, _) = (
         mlx_lm.load("model", adapter_path=path) for path in (None, "sweep/ours/best")
     )
     asked = tokenizer.encode("Q: How are you?\nA: ")
-    answer = [each.token for each in mlx_lm.stream_generate(base, tokenizer, asked, max_tokens=48)]
+    answer = [
+        response.token for response in mlx_lm.stream_generate(base, tokenizer, asked, max_tokens=48)
+    ]
     before, after = (
         np.array(mx.softmax(model(mx.array([asked + answer]))[0, len(asked) - 1 :], axis=-1))
         for model in (base, tuned)
     )
     exact = (before * np.log(before / after)).sum(axis=1).mean()
-    assert 0.7 * exact < found["ours"]["drift"] <= exact
-    assert found["model"]["drift"] == pytest.approx(0, abs=1e-6)
-    assert found["stock"]["drift"] < found["ours"]["drift"]
+    assert 0.7 * exact < by_name["ours"]["drift"] <= exact
+    assert by_name["model"]["drift"] == pytest.approx(0, abs=1e-6)
+    assert by_name["stock"]["drift"] < by_name["ours"]["drift"]
     cli("eval", "sweep/ours", "--drift")
     assert "on 36 everyday prompts" in " ".join(cli("show").split())
 
 
 def test_an_interrupted_evaluation_goes_on_where_it_was(cli, monkeypatch):
-    stock, batches = models.LossCalculator.run_batch, []
+    stock = models.LossCalculator.run_batch
+    batches = []
 
     def score(*arguments):
         batches.append(1)
@@ -265,10 +283,11 @@ def test_an_interrupted_evaluation_goes_on_where_it_was(cli, monkeypatch):
 
 
 def test_one_model_is_in_memory_at_a_time(cli, monkeypatch):
-    stock, networks = mlx_lm_models.utils.load, []
+    stock = mlx_lm_models.utils.load
+    networks = []
 
     def load(*given, **named):
-        assert all(each() is None for each in networks)
+        assert all(reference() is None for reference in networks)
         loaded = stock(*given, **named)
         networks.append(weakref.ref(loaded[0]))
         return loaded
@@ -284,8 +303,8 @@ def test_from_another_folder_with_leaks_and_no_test_set(cli, monkeypatch):
     assert "valid.jsonl, which also chose the best" in cli("eval", "ours", "stock")
     rows = [Path(f"../data/{name}.jsonl").read_text() for name in ("train", "valid")]
     Path("../data/valid.jsonl").write_text("".join(rows))
-    found = json.loads(cli("eval", "ours", "stock", "--examples", "10", "--json"))
-    assert (found["examples"], found["results"][1]["leaked"]) == (8, 64)
+    output = json.loads(cli("eval", "ours", "stock", "--examples", "10", "--json"))
+    assert (output["examples"], output["results"][1]["leaked"]) == (8, 64)
 
 
 def test_the_rows_of_the_weights_that_a_run_began_from_are_left_out_too(cli, tiny_args):
@@ -319,7 +338,8 @@ def test_the_rows_of_the_weights_that_a_run_began_from_are_left_out_too(cli, tin
 )
 def test_a_refusal_names_its_cause(words, cause, capsys):
     write_rows(".", bad=[chat("a", "b"), "{"], text=[{"text": "abc"}])
-    assert main(["eval", *words.split()]) == 2 and cause in capsys.readouterr().err
+    assert main(["eval", *words.split()]) == 2
+    assert cause in capsys.readouterr().err
 
 
 def test_the_cache_knows_a_base_whose_weights_have_changed_places(cli):
@@ -349,15 +369,16 @@ def test_a_lack_of_memory_halves_the_batch(most, code, cli, monkeypatch, capsys)
         monkeypatch.setattr(kind, "run_batch", with_little_memory(kind.run_batch))
     assert main(["eval", "sweep/ours", "--json"]) == code
     if not code:
-        found = json.loads(capsys.readouterr().out)["results"][1]
-        assert (found["answers"], found["nll"]) == (
+        result = json.loads(capsys.readouterr().out)["results"][1]
+        assert (result["answers"], result["nll"]) == (
             usual["answers"],
             pytest.approx(usual["nll"], 1e-4),
         )
 
 
 def test_no_batch_of_prompts_has_more_tokens_than_one_of_training(cli, monkeypatch):
-    stock, sizes = models.GreedyGenerator.run_batch, []
+    stock = models.GreedyGenerator.run_batch
+    sizes = []
 
     def batch(self, prompts):
         sizes.append(len(prompts) * (max(map(len, prompts)) + 20))
@@ -370,7 +391,8 @@ def test_no_batch_of_prompts_has_more_tokens_than_one_of_training(cli, monkeypat
 
 
 def test_short_rows_are_scored_in_as_little_memory_as_they_were_trained_in(cli, monkeypatch):
-    stock, shapes = llama.Model.__call__, []
+    stock = llama.Model.__call__
+    shapes = []
 
     def counted(self, tokens, *more, **options):
         shapes.append(tokens.shape)

@@ -36,25 +36,31 @@ class Parrot(MLXModel):
         return [rest[: min(at for at, t in enumerate(rest) if t in stops)] for rest in rests]
 
 
-def task_of(tokenizer, rows, **options):
+def make_task(tokenizer, rows, **options):
     write_rows(test=rows)
     dataset = load_dataset(TrainingConfig.from_values({"data": "data"}), tokenizer, Selection(), [])
     return Task(dataset, ScoringConfig(scorer="auto", **options))
 
 
-def scores(tokenizer, rows, written):
-    task = task_of(tokenizer, rows)
+def score_outputs(tokenizer, rows, written):
+    task = make_task(tokenizer, rows)
     scored = score(task, predict(task, Parrot(tokenizer, written), losses=[]), None).task
-    return scored.scorer, [each.tuned for each in sorted(scored.questions, key=lambda q: q.line)]
+    return scored.scorer, [
+        question.tuned for question in sorted(scored.questions, key=lambda q: q.line)
+    ]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_plain_answer_has_no_thinking_block_header_or_marker(family, tokenizers):
     rows = [chat(f"{n} squared?", word) for n, word in enumerate(["Zero", "Xone", "Four"])]
-    _, answers = scores(tokenizers[family], rows, rows)
-    assert [(each.text, each.score) for each in answers] == [("Zero", 1), ("Xone", 1), ("Four", 1)]
-    for each in task_of(tokenizers[family], rows).dataset.samples:
-        assert tokenizers[family].decode(each.answer_tokens[:-1]) == each.expected
+    _, answers = score_outputs(tokenizers[family], rows, rows)
+    assert [(answer.text, answer.score) for answer in answers] == [
+        ("Zero", 1),
+        ("Xone", 1),
+        ("Four", 1),
+    ]
+    for sample in make_task(tokenizers[family], rows).dataset.samples:
+        assert tokenizers[family].decode(sample.answer_tokens[:-1]) == sample.expected
 
 
 @pytest.mark.parametrize("family", ["Qwen3", "Qwen3.5", "gpt-oss"])
@@ -63,9 +69,9 @@ def test_reasoning_is_the_models_to_write_and_is_not_compared(family, tokenizers
         answer = turn("assistant", "Four", reasoning_content=reasoning, thinking=reasoning)
         return [{"messages": [turn("user", "2 squared?"), answer]}]
 
-    (example,) = task_of(tokenizers[family], rows("Twice two.")).dataset.samples
+    (example,) = make_task(tokenizers[family], rows("Twice two.")).dataset.samples
     assert "Twice two." in tokenizers[family].decode(example.answer_tokens)
-    _, (answer,) = scores(tokenizers[family], rows("Twice two."), rows("Two and two."))
+    _, (answer,) = score_outputs(tokenizers[family], rows("Twice two."), rows("Two and two."))
     assert (answer.text, answer.score) == ("Four", 1)
 
 
@@ -73,20 +79,20 @@ def test_reasoning_is_the_models_to_write_and_is_not_compared(family, tokenizers
 def test_calls_are_compared_by_name_and_arguments(family, tokenizers):
     def rows(*answers):
         chats = ([turn("user", f"Count {n}"), answer] for n, answer in enumerate(answers))
-        return [{"messages": each, "tools": [STOCK]} for each in chats]
+        return [{"messages": turns, "tools": [STOCK]} for turns in chats]
 
     expected = rows(*[call(1, {"item": 1, "in": "a"})] * 2, turn("assistant", "No"))
     written = rows(call(1, {"in": "a", "item": 1}), call(1, {"item": 2, "in": "a"}), call(1))
-    scorer, answers = scores(tokenizers[family], expected, written)
-    assert (scorer, [each.score for each in answers]) == ("tools", [1, 0, 0])
+    scorer, answers = score_outputs(tokenizers[family], expected, written)
+    assert (scorer, [answer.score for answer in answers]) == ("tools", [1, 0, 0])
     assert json.loads(answers[1].text) == [{"name": "stock", "arguments": {"item": 2, "in": "a"}}]
 
 
 def test_each_turn_of_a_chat_is_a_question(tokenizers):
     first = chat("Hi?", "Hello")
     both = {"messages": first["messages"] + chat("And?", "Bye")["messages"]}
-    _, answers = scores(tokenizers["Qwen3"], [both], [chat("Hi?", "ye."), both])
-    assert [(each.text, each.score) for each in answers] == [("ye.", 0), ("Bye", 1)]
+    _, answers = score_outputs(tokenizers["Qwen3"], [both], [chat("Hi?", "ye."), both])
+    assert [(answer.text, answer.score) for answer in answers] == [("ye.", 0), ("Bye", 1)]
 
 
 def test_thinking_is_as_in_training_unless_the_user_says(tokenizers):
@@ -95,9 +101,10 @@ def test_thinking_is_as_in_training_unless_the_user_says(tokenizers):
             ends.append(tokenizers["Qwen3.5"].decode(prompts[0]).rpartition("assistant\n")[2])
             return [[]]
 
-    ends, rows = [], [chat("2 squared?", "Four")]
+    ends = []
+    rows = [chat("2 squared?", "Four")]
     for options in (None, {"enable_thinking": True}):
-        task = task_of(tokenizers["Qwen3.5"], rows, template_options=options)
+        task = make_task(tokenizers["Qwen3.5"], rows, template_options=options)
         predict(task, Listener(), losses=[])
     assert ends == ["<think>\n\n</think>\n\n", "<think>\n"]
     assert task.dataset.usage.template_options == {"enable_thinking": False}

@@ -122,7 +122,8 @@ def test_manners_cost_nothing_and_a_wrong_answer_says_why(name, known, answer, e
 def test_chrf_is_sacrebleus():
     import sacrebleu
 
-    answer, expected = "The van is late today.", "The van for order 1 is late."
+    answer = "The van is late today."
+    expected = "The van for order 1 is late."
     reference = sacrebleu.sentence_chrf(answer, [expected]).score
     assert BUILT_IN["chrf"]([])(answer, expected).value == reference / 100 > 0
 

@@ -75,7 +75,8 @@ def test_a_fine_tune_outlives_failed_saves(tiny_args):
     ).replace("stock", "s2")
     output = lora(*tiny_args, setup=setup).output
     lora(*tiny_args, "--adapter-path", "whole")
-    assert "cannot save the adapter of step 10" in output and "cannot save the best" in output
+    assert "cannot save the adapter of step 10" in output
+    assert "cannot save the best" in output
     assert same_weights("whole", "adapters")
     assert list(Path("adapters").rglob("*.partial")) == []
 
@@ -144,7 +145,7 @@ def test_without_links_best_is_a_copy(tiny_args):
 
 
 def train_and_move(moves):
-    """The best step is 2. `moves` maps a step to what happens to the folder after it."""
+    """Train to a best step of 2. `moves` maps a step to what happens to the folder after it."""
     reporter = Reporter("tensorboard", log_dir="out")
     with Protector(nn.Linear(1, 1), optim.SGD(0.1), reporter, save_every=2) as protector:
         for step in protector.steps(8):

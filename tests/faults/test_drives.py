@@ -29,7 +29,8 @@ def twin(path):
 @pytest.fixture
 def _exfat(monkeypatch):
     """As macOS treats such a drive: a new file gets a twin, which a rename moves too."""
-    stock_open, stock_replace = io.open, os.replace
+    stock_open = io.open
+    stock_replace = os.replace
 
     def open_with_twin(file, mode="r", *rest, **named):
         if "w" in mode and isinstance(file, str | Path) and "/out/" in str(Path(file).resolve()):
@@ -49,7 +50,8 @@ def _exfat(monkeypatch):
 
 @pytest.mark.usefixtures("_exfat")
 def test_a_clean_copy_among_twins():
-    assert main(CHECK) == 0 and Path("out/clean/._train.jsonl").exists()
+    assert main(CHECK) == 0
+    assert Path("out/clean/._train.jsonl").exists()
     copy = {path.name: path.read_text() for path in Path("out/clean").glob("[!.]*")}
     assert copy == {path.name: path.read_text() for path in Path("data").iterdir()}
 
@@ -60,7 +62,8 @@ def test_a_fused_model_among_twins(tiny_args, cli):
     lora(*tiny_args, "--data", "text")
     for _ in range(2):
         shipped = json.loads(cli("ship", "adapters", "-o", "out/model", "--fuse", "--json"))
-        assert shipped["outcome"] == "verified" and Path("out/model/._config.json").exists()
+        assert shipped["outcome"] == "verified"
+        assert Path("out/model/._config.json").exists()
 
 
 def test_a_full_disk_leaves_no_half_copy(monkeypatch, capsys):
@@ -75,7 +78,8 @@ def test_a_full_disk_leaves_no_half_copy(monkeypatch, capsys):
         return Full() if is_late else stock_open(file, mode, *rest, **named)
 
     monkeypatch.setattr("io.open", open_until_full)
-    assert main(CHECK) == 2 and list(Path("out").iterdir()) == []
+    assert main(CHECK) == 2
+    assert list(Path("out").iterdir()) == []
     assert "cannot write out/clean: No space left" in capsys.readouterr().err
 
 

@@ -9,7 +9,8 @@ from tests.support.runs import Recording
 
 
 def test_several_threads_start_one_run_and_lose_nothing():
-    tracker, ready = Recording(), threading.Barrier(8)
+    tracker = Recording()
+    ready = threading.Barrier(8)
     reporter = Reporter(tracker)
 
     def work(worker):

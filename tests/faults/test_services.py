@@ -33,7 +33,7 @@ def service(request):
 
 
 def train(service, tmp_path, *arguments, **options):
-    """The limit is short only where the service will never answer."""
+    """Train. The time limit is short only where the service will never answer."""
     limit = 5 if arguments or service.mode in ("refuses", "hangs") else 250
     variables = service.variables(tmp_path, **options)
     variables |= {} if limit == 5 else {"WANDB_INIT_TIMEOUT": limit}
@@ -53,8 +53,8 @@ def test_a_working_service_gets_the_numbers(service, tmp_path):
     rows = [row for row in service.wandb_rows() if "loss" in row]
     assert [(row["iteration"], row["loss"]) for row in rows] == POINTS["loss"]
     metrics = (body["metrics"] for path, body in service.bodies if path.endswith("/metrics"))
-    losses = [each for batch in metrics for each in batch if each.get("key") == "loss"]
-    assert [(each["index"], each["data"]) for each in losses] == POINTS["loss"]
+    losses = [point for batch in metrics for point in batch if point.get("key") == "loss"]
+    assert [(point["index"], point["data"]) for point in losses] == POINTS["loss"]
     assert [body["state"] for path, body in service.bodies if path.endswith("/state")] == [
         "FINISHED"
     ]

@@ -11,13 +11,14 @@ HOSTILE = '</script><img src=x onerror="alert(1)"><a href="x">%{y}</a>'
 
 
 def figure_of(page, title):
+    """Wait for the page, and locate the chart with this title."""
     page.wait_for_selector("body[aria-busy=false]", timeout=120_000)
     return page.locator("[data-chart]").filter(has=page.locator(f"b:text-is({title!r})"))
 
 
 def drawn(page, title="loss"):
-    """What Plotly has really drawn."""
-    found = figure_of(page, title).evaluate("""figure => {
+    """Return what Plotly has really drawn in a chart."""
+    state = figure_of(page, title).evaluate("""figure => {
         const chart = figure.querySelector(".chart"), {xaxis, yaxis} = chart._fullLayout;
         const texts = (selector) => [...figure.querySelectorAll(selector)].map(e => e.textContent);
         return {
@@ -29,10 +30,11 @@ def drawn(page, title="loss"):
             reading: texts("output")[0],
         };
     }""")
-    return SimpleNamespace(**found)
+    return SimpleNamespace(**state)
 
 
 def zoom_in(page):
+    """Drag a box over part of the loss chart."""
     area = figure_of(page, "loss").locator(".nsewdrag")
     area.scroll_into_view_if_needed()
     box = area.bounding_box()
@@ -43,6 +45,7 @@ def zoom_in(page):
 
 
 def make_run(name, floor):
+    """Log a run with a gap in its loss, media, and HTML in its names."""
     with Reporter(name=name, config={"floor": floor, HOSTILE: HOSTILE}) as reporter:
         for step in range(40):
             loss = math.nan if step == 20 else floor + 0.9**step + step % 2

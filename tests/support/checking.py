@@ -6,22 +6,26 @@ from pathlib import Path
 
 
 def found(result):
+    """Return each problem's kind, split and lines."""
     return [
-        (each["kind"], Path(each["file"]).stem, each["lines"]) for each in result[1]["problems"]
+        (problem["kind"], Path(problem["file"]).stem, problem["lines"])
+        for problem in result[1]["problems"]
     ]
 
 
 def kinds(result):
-    return {each["kind"] for each in result[1]["problems"]}
+    """Return the kinds of problem that were found."""
+    return {problem["kind"] for problem in result[1]["problems"]}
 
 
 def written(folder="clean"):
-    """Each split's rows."""
+    """Read each split's rows."""
     files = Path(folder).glob("*.jsonl")
     return {file.stem: list(map(json.loads, file.read_bytes().splitlines())) for file in files}
 
 
 def all_rows(folder="clean"):
+    """Read the rows of all splits."""
     return [row for split in written(folder).values() for row in split]
 
 
@@ -32,6 +36,6 @@ def write_table(path, *rows):
 
 
 def exchanges(folder="clean"):
-    """Of all splits, sorted: each row's contents."""
+    """Return each row's message contents, from all splits, sorted."""
     rows = all_rows(folder)
     return sorted(tuple(turn["content"] for turn in row["messages"]) for row in rows)

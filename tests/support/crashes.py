@@ -30,26 +30,29 @@ _LOGGING = f"""
 """
 
 
-def _blow(seed):
+def _draw_crash(seed):
+    """Return a random moment between 0 and 1, and a fatal signal."""
     draw = random.Random(seed)
     return draw.random(), draw.choice([signal.SIGKILL, signal.SIGABRT])
 
 
 def crash_a_loop(seed, trackers):
-    """Every report that had returned is in the journal, and `sync` completes the trackers."""
-    folder, (moment, number) = f"loop-{seed}", _blow(seed)
+    """Kill a loop. Check that no acknowledged report is lost, and that `sync` sends them all."""
+    folder = f"loop-{seed}"
+    moment, signal_number = _draw_crash(seed)
     command = [sys.executable, script(_LOGGING), folder, trackers]
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=environment(), **pipes) as process:
         while process.stderr.read(1) not in (b"\0", b""):
             pass
         time.sleep(0.3 * moment)
-        process.send_signal(number)
+        process.send_signal(signal_number)
         acknowledged = 1 + process.stderr.read().count(b"\0")
     (run,) = find_runs(folder)
     losses = run.series("loss")[1].tolist()
     assert run.status == "crashed"
-    assert losses == list(range(len(losses))) and len(losses) - acknowledged in (0, 1)
+    assert losses == list(range(len(losses)))
+    assert len(losses) - acknowledged in (0, 1)
     assert [image.size for _, image in run.media("image")] == [(128, 128)] * len(losses[::20])
     assert main(["sync", folder, "--report-to", trackers]) == 0
     for name in trackers.split(","):
@@ -57,20 +60,23 @@ def crash_a_loop(seed, trackers):
 
 
 def crash_a_fine_tune(seed, arguments, whole):
-    """With a save at every step, most moments fall in or near one. `--resume` is still exact."""
-    folder, (moment, number) = f"tune-{seed}", _blow(seed)
+    """Kill a fine-tune that saves at every step, and check that `--resume` is still exact."""
+    folder = f"tune-{seed}"
+    moment, signal_number = _draw_crash(seed)
     arguments = [*arguments, "--adapter-path", folder, "--save-every", "1"]
     job = start_lora(*arguments, setup=_NO_CORE)
     job.wait_for("] loss:")
     time.sleep(0.4 * moment)
-    job.signal(number)
+    job.signal(signal_number)
     job.wait(code=None)
     for path in Path(folder).rglob("*.safetensors"):
         if ".partial" not in str(path):
             mx.eval(mx.load(str(path)))
     lora(*arguments, "--resume")
-    (run,), (reference,) = find_runs(folder), find_runs(whole)
-    assert same_weights(whole, folder) and (run.best.step, run.best.val_loss) == (
+    (run,) = find_runs(folder)
+    (reference,) = find_runs(whole)
+    assert same_weights(whole, folder)
+    assert (run.best.step, run.best.val_loss) == (
         reference.best.step,
         reference.best.val_loss,
     )

@@ -30,7 +30,8 @@ def speed_up_mlx():
 
 def _use_openblas():
     """MLX comes with the reference BLAS, which doubles the time of a step."""
-    if library := ctypes.util.find_library("openblas"):
+    library = ctypes.util.find_library("openblas")
+    if library:
         os.environ.update(LD_PRELOAD=library, OPENBLAS_NUM_THREADS="1")
         if platform.machine() == "x86_64":  # Each CPU's own kernels round in their own way.
             os.environ.setdefault("OPENBLAS_CORETYPE", "Haswell")
@@ -45,7 +46,8 @@ def _hand_over_work_in_batches():
 
 def _use_jemalloc():
     """MLX frees on one thread what it allocates on another, which is slow in the C library."""
-    if library := ctypes.util.find_library("jemalloc"):
+    library = ctypes.util.find_library("jemalloc")
+    if library:
         os.environ["LD_PRELOAD"] = f"{os.getenv('LD_PRELOAD', '')} {library}"
 
 

@@ -39,11 +39,13 @@ STARTED = []  # Each test ends those that are left.
 
 def environment(**changes):
     # With WANDB_SERVICE, a child would share this process's W&B service and not start its own.
+    """Return the environment for a child process. A value of None removes a variable."""
     merged = os.environ | {"WANDB_SERVICE": None} | changes
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 
 def run(*command, check=True, timeout=TIME_LIMIT, stdin="", **variables):
+    """Run a command and capture its output. With `check`, assert that it succeeds."""
     result = subprocess.run(
         [str(word) for word in command],
         env=environment(**variables),
@@ -57,18 +59,19 @@ def run(*command, check=True, timeout=TIME_LIMIT, stdin="", **variables):
 
 
 def script(code):
-    """A file in the test's folder, which keeps torch out of its process."""
+    """Write code to a file in the test's folder, with a prelude that keeps torch out."""
     path = Path(f"script_{time.monotonic_ns()}.py").resolve()
     path.write_text(f"{_PRELUDE}\n{textwrap.dedent(code)}")
     return path
 
 
 def python(code, *arguments, **options):
-    """In a new interpreter, for tests of what is imported and of what happens at exit."""
+    """Run code in a new interpreter, for tests of imports and of what happens at exit."""
     return run(sys.executable, script(code), *arguments, **options)
 
 
 def wait_for(condition, seconds=TIME_LIMIT):
+    """Poll until `condition()` is true, and return its value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
@@ -132,24 +135,27 @@ class Job:
 
 
 def forked(code, *arguments, exit_code=0, **options):
-    """What some code prints. It starts sooner than `python`, but does not exit as Python does."""
+    """Run code and return its output. It starts sooner than `python`, but exits differently."""
     return Job(script(code), arguments, **options).wait(exit_code).output
 
 
 def start_lora(*arguments, **options):
+    """Start `mlx_report lora`, and return its job."""
     return Job("mlx_report.cli", ["lora", *arguments], **options)
 
 
 def lora(*arguments, code=0, **options):
+    """Run `mlx_report lora`, and assert its exit code."""
     return start_lora(*arguments, **options).wait(code)
 
 
 def stock_lora(*arguments):
+    """Run plain `mlx_lm.lora`."""
     return Job("mlx_lm.lora", arguments).wait()
 
 
 def after_step(step, action):
-    """Setup code that runs a statement between two steps, which makes a signal's moment exact."""
+    """Return setup code that runs a statement after a step, to time a signal exactly."""
     return f"""
         import os, signal, sys, time
         def act(event, arguments):
@@ -160,7 +166,7 @@ def after_step(step, action):
 
 
 def small_disk(folder, size):
-    """Setup code for a disk on which a folder has room for so many bytes of weights."""
+    """Return setup code for a disk on which a folder has room for `size` bytes of weights."""
     return f"""
         import errno, os, pathlib, stat
         stock_fsync = os.fsync

@@ -10,41 +10,43 @@ from pathlib import Path
 _BLOCK = 32768
 
 
-def _payloads(path):
-    """Both offline formats are LevelDB logs behind a 7-byte header."""
-    data, at, parts = path.read_bytes(), 7, b""
+def _read_payloads(path):
+    """Yield a file's records. Both offline formats are LevelDB logs behind a 7-byte header."""
+    data = path.read_bytes()
+    offset = 7
+    parts = b""
     while True:
-        if _BLOCK - at % _BLOCK < 7:
-            at += _BLOCK - at % _BLOCK
-        if at + 7 > len(data):
+        if _BLOCK - offset % _BLOCK < 7:
+            offset += _BLOCK - offset % _BLOCK
+        if offset + 7 > len(data):
             return
-        _, length, kind = struct.unpack_from("<IHB", data, at)
-        if at + 7 + length > len(data):
+        _, length, kind = struct.unpack_from("<IHB", data, offset)
+        if offset + 7 + length > len(data):
             return
-        parts += data[at + 7 : at + 7 + length]
-        at += 7 + length
+        parts += data[offset + 7 : offset + 7 + length]
+        offset += 7 + length
         if kind in (1, 4):  # whole, or the last part
             yield parts
             parts = b""
 
 
-def _of_kind(folder, suffix, record_type, kind):
+def _read_records(folder, suffix, record_type, kind):
     for path in sorted({path.resolve() for path in Path(folder).rglob(f"*.{suffix}")}):
         if path.is_file():
-            records = map(record_type.FromString, _payloads(path))
+            records = map(record_type.FromString, _read_payloads(path))
             yield from (getattr(record, kind) for record in records if record.HasField(kind))
 
 
 def wandb_records(folder, kind):
     from wandb.proto.wandb_internal_pb2 import Record
 
-    return list(_of_kind(folder, "wandb", Record, kind))
+    return list(_read_records(folder, "wandb", Record, kind))
 
 
 def swanlab_records(folder, kind):
     from swanlab.proto.swanlab.record.v1.record_pb2 import Record
 
-    return list(_of_kind(folder, "swanlab", Record, kind))
+    return list(_read_records(folder, "swanlab", Record, kind))
 
 
 def wandb_rows(folder):
@@ -91,9 +93,10 @@ def journal(run):
 
 
 def single_precision(points):
+    """Round the points' values to float32, as TensorBoard stores them."""
     import numpy as np
 
-    return {key: [(s, float(np.float32(v))) for s, v in each] for key, each in points.items()}
+    return {key: [(s, float(np.float32(v))) for s, v in series] for key, series in points.items()}
 
 
 def assert_trackers_match(run, folder):
@@ -105,7 +108,7 @@ def assert_trackers_match(run, folder):
 
 
 def tags(folder):
-    """As each SDK was last told."""
+    """Return the tags that W&B and SwanLab were last given."""
     return {
         "wandb": list(wandb_records(folder, "run")[-1].tags),
         "swanlab": list(swanlab_records(folder, "start")[-1].tags),
@@ -126,7 +129,7 @@ def mlflow(folder):
 
 
 def trackio(folder):
-    """With media, as their descriptions."""
+    """Read Trackio's points, with media as their descriptions."""
     points = defaultdict(list)
     (path,) = Path(folder, "trackio-store").glob("*.db")
     for step, row in _query(path, "select step, metrics from metrics order by id"):
@@ -136,7 +139,7 @@ def trackio(folder):
 
 
 def last_outcomes(folder):
-    """In each SDK's own words. TensorBoard has none."""
+    """Return the run's final status in each SDK's own terms. TensorBoard has none."""
     ((state,),) = _query(Path(folder, "mlflow.db"), "select status from runs")
     finish = swanlab_records(folder, "finish")[-1]
     states = finish.DESCRIPTOR.fields_by_name["state"].enum_type.values_by_number

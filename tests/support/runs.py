@@ -27,7 +27,7 @@ def store(
             rows.setdefault(step, {})[key] = float(value)
     for step, losses in (examples or {}).items():
         journal.append(*encode_results(journal.folder, step, "validation", Losses("valid", losses)))
-        mean = sum(each.nll for each in losses) / sum(each.tokens for each in losses)
+        mean = sum(loss.nll for loss in losses) / sum(loss.tokens for loss in losses)
         rows.setdefault(step, {}).setdefault("val_loss", mean)
     began = time.time()
     for step in sorted(rows):
@@ -40,7 +40,7 @@ def store(
 
 
 def example_losses(per_token, first=0, form=0, leaked=0):
-    """Examples of ten tokens, numbered from `first`."""
+    """Make losses for examples of ten tokens, numbered from `first`."""
     return [
         ExampleLoss(str(number), form, number + 1, 10 * float(loss), 10, 5, 30, number < leaked)
         for number, loss in enumerate(per_token, first)
@@ -52,8 +52,12 @@ def best_of(run):
 
 
 class Recording(Tracker):
+    """A tracker that keeps all that it is given."""
+
     def __init__(self):
-        self.infos, self.records, self.statuses = [], [], []
+        self.infos = []
+        self.records = []
+        self.statuses = []
 
     def start(self, info):
         self.infos.append(info)

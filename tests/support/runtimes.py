@@ -30,7 +30,7 @@ _CHATML = (
 
 
 def convertible_model(folder):
-    """A tokenizer of characters in Llama 2's style, and a template with a default system prompt."""
+    """Write a tiny model that llama.cpp can convert, with a default system prompt."""
     special = ["<unk>", "<s>", "<|im_end|>", "<|im_start|>"]
     symbols = [
         *(f"<0x{byte:02X}>" for byte in range(256)),
@@ -72,13 +72,14 @@ def free_port():
 
 
 def environment(port):
-    own = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(Path.cwd())}
-    usual = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-    return usual | own | {"PATH": PATH, "LLAMA_OFFLINE": "1"}
+    offline = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(Path.cwd())}
+    inherited = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    return inherited | offline | {"PATH": PATH, "LLAMA_OFFLINE": "1"}
 
 
 @contextlib.contextmanager
 def serving(command, port):
+    """Run a server for the length of the block, once it listens."""
     with (
         Path(f"server-{port}.log").open("w") as log,
         subprocess.Popen(command, env=environment(port), stdout=log, stderr=log) as server,

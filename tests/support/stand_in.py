@@ -13,7 +13,9 @@ class StandIn(ThreadingHTTPServer):
 
     def __init__(self, mode):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.mode, self.bodies, self.released = mode, [], threading.Event()
+        self.mode = mode
+        self.bodies = []
+        self.released = threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.refused_paths = ()  # parts of the paths that get a 403
         self.earlier_summary = None  # set to make W&B's run an existing one
@@ -85,7 +87,8 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_POST = do_PUT = do_PATCH = _answer
 
     def _wandb(self, body):
-        query, variables = body.get("query", ""), body.get("variables") or {}
+        query = body.get("query", "")
+        variables = body.get("variables") or {}
         project = {"id": "p", "name": "demo", "entity": {"id": "e", "name": "team"}}
         bucket = {"id": "r", "name": variables.get("name") or "run", "project": project}
         if "upsertBucket" in query:

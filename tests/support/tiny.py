@@ -15,7 +15,7 @@ def chat(question, answer, system=None):
 
 
 def write_rows(folder="data", **splits):
-    """A row that is a string is written as it is."""
+    """Write each split as JSON Lines. A row that is a string is written as it is."""
     Path(folder).mkdir(exist_ok=True)
     for name, rows in splits.items():
         lines = (row if isinstance(row, str) else json.dumps(row) for row in rows)
@@ -54,7 +54,8 @@ def one_at_a_time(model, adapter, rows, *, masked=False, limit=2048):
     model, tokenizer = load(str(model), adapter_path=adapter and str(adapter))
     scores = []
     for line in Path(rows).read_text().splitlines():
-        row, prompt = json.loads(line), None
+        row = json.loads(line)
+        prompt = None
         if "text" in row:
             tokens = [*tokenizer.encode(row["text"]), tokenizer.eos_token_id][:limit]
         else:

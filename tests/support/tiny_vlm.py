@@ -58,7 +58,8 @@ def make_pictures(folder, train=12, valid=4, is_placebo=False):
     for split, count in {"train": train, "valid": valid}.items():
         with (folder / f"{split}.jsonl").open("w") as file:
             for number in range(count):
-                name, path = list(COLOURS)[number % 3], folder / f"{split}-{number}.png"
+                name = list(COLOURS)[number % 3]
+                path = folder / f"{split}-{number}.png"
                 pixels = noise.uniform(0.5, 1, (28, 28, 3)) * COLOURS[name]
                 PIL.Image.fromarray(pixels.astype(np.uint8)).save(path)
                 name = str(noise.choice(list(COLOURS))) if is_placebo else name

@@ -15,7 +15,7 @@ from tests.support.processes import environment, wait_for
 
 @contextlib.contextmanager
 def webkit(url):
-    """Yields a function that runs a script's body in the page, and returns its result."""
+    """Yield a function that runs a script's body in the page, and returns its result."""
     with (_playwrights if sys.platform == "darwin" else _debians)(url) as evaluate:
         yield evaluate
 

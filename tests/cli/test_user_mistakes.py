@@ -1,4 +1,4 @@
-"""The slips of someone who is tired, and whether what is said of them helps."""
+"""Common mistakes on the command line, and whether the advice for them works."""
 
 import contextlib
 import json
@@ -52,8 +52,10 @@ def test_the_end_is_short_and_names_this_run_among_others():
 @pytest.mark.usefixtures("project")
 def test_untrained_weights_are_not_offered(cli):
     stopped = lora(*FLAGS, setup=after_step(2, "os.kill(os.getpid(), 15)"), code=143).output
-    assert "Weights:" not in stopped + (shown := cli("show"))
-    assert "at step 0, before any training" in shown and "Try:" not in stopped + shown
+    shown = cli("show")
+    assert "Weights:" not in stopped + shown
+    assert "at step 0, before any training" in shown
+    assert "Try:" not in stopped + shown
 
 
 @pytest.mark.usefixtures("project")
@@ -73,7 +75,8 @@ def test_a_run_that_only_got_worse_is_not_sent_on_to_eval():
     lora(*FLAGS, "--iters", "60", "--adapter-path", "good")
     start = ["--resume-adapter-file", "good/adapters.safetensors"]
     shown = " ".join(lora(*FLAGS, *start, "--learning-rate", "1").output.split())
-    assert "Verdict: worse than" in shown and "mlx_report eval" not in shown
+    assert "Verdict: worse than" in shown
+    assert "mlx_report eval" not in shown
 
 
 @pytest.mark.usefixtures("project")
@@ -85,12 +88,13 @@ def test_a_resume_with_no_checkpoint_points_to_the_last_save():
     flag = re.search(r"from step 2 .* add: (--resume-adapter-file \S+)", refusal)[1].split()
     lora(*FLAGS, *flag, "--adapter-path", "more")
     crashed, going_on = (run.series("val_loss")[1][0] for run in find_runs())
-    assert "the command that began it a new --adapter-path" in refusal and going_on < crashed
+    assert "the command that began it a new --adapter-path" in refusal
+    assert going_on < crashed
 
 
 @pytest.mark.usefixtures("project")
 @pytest.mark.parametrize(
-    ("command", "said"),
+    ("command", "message"),
     [
         ("check --write clean", "check needs --model and --data"),
         ("check --model model --data ./dta", "--data ./dta does not exist; did you mean data?"),
@@ -106,9 +110,9 @@ def test_a_resume_with_no_checkpoint_points_to_the_last_save():
         ("eval adapters --fuse", "--fuse (see mlx_report eval --help)"),
     ],
 )
-def test_a_slip_is_named(command, said, capsys, caplog):
+def test_a_slip_is_named(command, message, capsys, caplog):
     assert main(command.split()) == 2
-    assert said in capsys.readouterr().err + caplog.text
+    assert message in capsys.readouterr().err + caplog.text
 
 
 @pytest.mark.usefixtures("project")
@@ -118,7 +122,9 @@ def test_a_clean_copy_is_not_advised_again(capsys):
         file.write("{\n")
     assert main(["check", *FLAGS, "--write", "clean"]) == 1
     shown = capsys.readouterr().out
-    assert "line 65" in shown and "--write" not in shown and "Rename" not in shown
+    assert "line 65" in shown
+    assert "--write" not in shown
+    assert "Rename" not in shown
     assert main(["check", *FLAGS, *command_after("Next: train with ", shown)]) == 0
 
 
@@ -137,7 +143,8 @@ def test_the_next_commands_lead_from_a_sweep_to_a_shipment(cli):
     assert "Next:" not in cli("eval", "short")
     evaluate = command_after("Next: ", cli("compare", "."))
     ship = command_after("Next: ", cli(*evaluate[1:], "--split", "valid"))
-    assert ship[2].startswith("adapters/") and "Verified" in cli(*ship[1:])
+    assert ship[2].startswith("adapters/")
+    assert "Verified" in cli(*ship[1:])
 
 
 @pytest.mark.usefixtures("project")
@@ -149,9 +156,8 @@ def test_a_shared_page_has_no_command_for_the_runs_that_were_cut_short(cli):
     lora(*FLAGS, "--iters", "12", "--steps-per-eval", "4", "--learning-rate", "3e-4")
     cli("html", "--share")
     page = Path("report.html").read_text()
-    assert (
-        "Train for longer." in page
-        and "may yet do better." in page
-        and "before a first step." in page
-    )
-    assert "mlx_report resume" not in page and "mlx_report clean" not in page
+    assert "Train for longer." in page
+    assert "may yet do better." in page
+    assert "before a first step." in page
+    assert "mlx_report resume" not in page
+    assert "mlx_report clean" not in page
