@@ -45,6 +45,9 @@ _BASELINES_BY_IMPORTANCE = ("base", "blind", "prompted")
 # little of that lead survives training on shuffled labels. So the fine-tuned model has to keep
 # more than this share of the base model's lead.
 _SHUFFLED_LABEL_RESIDUE = 0.2
+# Two almost equal models differ in the same direction on every example, which is significant
+# however small it is. A difference within this share of the means is a tie.
+_NEGLIGIBLE_SHARE = 0.001
 
 
 class Conclusion(StrEnum):
@@ -126,9 +129,10 @@ class BaselineResult:
     def outcome(self) -> Outcome:
         """Whether the fine-tuned model is significantly better, significantly worse, or tied."""
         costs = [self.metric.cost(end) for end in self.interval]
-        if max(costs) < -self.required_margin:
+        negligible = _NEGLIGIBLE_SHARE * min(abs(self.value), abs(self.tuned))
+        if max(costs) < -max(self.required_margin, negligible):
             return "better"
-        return "worse" if min(costs) > 0 else "tie"
+        return "worse" if min(costs) > negligible else "tie"
 
     @property
     def has_too_few_examples(self) -> bool:
@@ -162,6 +166,7 @@ class Verdict:
             the base model.
         has_lowered_both_answers: For preference pairs, both the chosen and the rejected answers
             have become less likely.
+        unscored: The number of rows that are excluded because the scorer failed on them.
     """
 
     controls: tuple[BaselineResult, ...]
@@ -171,6 +176,7 @@ class Verdict:
     setup: BaselineSetup | None = None
     first_step: int | None = None
     has_lowered_both_answers: bool = False
+    unscored: int = 0
 
     @property
     def base(self) -> BaselineResult:
@@ -375,6 +381,7 @@ class Evaluation:
             step=self.step,
             picked_from=results.picked_from,
             setup=results.controls,
+            unscored=results.unscored if isinstance(results, TaskScores) else 0,
         )
 
 

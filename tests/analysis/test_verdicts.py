@@ -54,6 +54,14 @@ def test_verdict_compares_a_run_with_its_starting_weights(cli, change, outcome, 
     assert f"{phrase} the base" in Path("report.html").read_text()
 
 
+@pytest.mark.parametrize(
+    ("factor", "outcome"), [(0.99, "better"), (0.999999, "tie"), (1.000001, "tie"), (1.01, "worse")]
+)
+def test_a_negligible_change_on_every_example_is_a_tie(factor, outcome):
+    run = store_trained_run("a", (BASE_LOSSES + 1) * factor)
+    assert run.verdict.base.outcome == outcome
+
+
 def test_leaked_examples_are_excluded_and_counted(cli):
     losses = np.append([0.0] * 50, BASE_LOSSES[50:] + 1.5)  # It is better only at what it has seen.
     store_trained_run("a", losses, leaked=50)
