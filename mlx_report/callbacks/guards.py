@@ -218,7 +218,8 @@ class MetricGuard(Guard):
         Returns None if the validation lacks the monitored metric.
         """
         metric = self._read_metric(val_info)
-        step = int(to_number(val_info.get("iteration", 0)))
+        iteration = val_info.get("iteration")
+        step = 0 if iteration is None else int(to_number(iteration))
         is_new_training = self._detect_new_training(step)
         if is_new_training:
             self._late_scores = LateScoreDetector()
@@ -229,7 +230,7 @@ class MetricGuard(Guard):
         key, value = metric
         step = self._get_stored_step([key], step)
         score = Score(self.objective, step, value)
-        if "iteration" in val_info and self._is_late(step):
+        if iteration is not None and self._is_late(step):
             self._metric_monitor.record_late_score(
                 score, suspect_step=self._late_scores.assumed_step
             )

@@ -37,6 +37,13 @@ def test_a_hand_written_loop_stops_early_and_keeps_its_best():
     assert mx.load(str(run.best.path / "adapters.safetensors"))["weight"].item() == 2
 
 
+def test_an_iteration_of_none_counts_as_missing():
+    guard = EarlyStopping(1)
+    guard.on_val_loss_report({"iteration": None, "val_loss": 1.0})
+    with pytest.raises(StopTraining):
+        guard.on_val_loss_report({"iteration": None, "val_loss": 2.0})
+
+
 def test_non_finite_weights_never_replace_the_best(tmp_path):
     model = nn.Linear(1, 1)
     best = BestCheckpoint(model, tmp_path)

@@ -36,6 +36,15 @@ def test_a_second_stage_that_learned_nothing_has_no_gain(overwrites_its_start):
     assert ship("second", "out").outcome == "no_gain"
 
 
+@pytest.mark.parametrize("change", ["--num-layers 1", "--num-layers 1 --fine-tune-type dora"])
+def test_a_second_stage_with_other_layers_is_compared_with_what_it_began_from(change):
+    start = ["--resume-adapter-file", "adapters/adapters.safetensors"]
+    lora(*FLAGS, *start, *change.split(), "--iters", "2", "--adapter-path", "second")
+    (run,) = find_runs("second")
+    verdict = evaluate("second", split="valid", generate=False).verdict
+    assert verdict.base.value == pytest.approx(run.verdict.base.value, rel=1e-4)
+
+
 def test_without_a_copy_the_named_file_is_the_start_until_it_changes():
     start = Path("adapters/adapters.safetensors")
     first = evaluate(start).figures

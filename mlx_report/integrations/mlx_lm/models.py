@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -17,6 +18,7 @@ from mlx_report.integrations.patching import import_trainer, patched
 from mlx_report.runs.layout import WEIGHTS_FILE
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.messages import UsageError, describe_error
+from mlx_report.utils.training_config import TrainingConfig
 
 utils = import_trainer("mlx_lm.utils", "mlx-lm")
 tuner = import_trainer("mlx_lm.tuner.utils", "mlx-lm")
@@ -38,13 +40,26 @@ class ModelBundle:
         """Load an adapter into the network, or raise UsageError if mlx-lm cannot."""
         with weights.as_adapter_folder() as folder:
             try:
-                tuner.load_adapters(self.network, str(folder)).eval()
+                if weights.start_of is None:
+                    tuner.load_adapters(self.network, str(folder))
+                else:
+                    self._load_starting_weights(folder / WEIGHTS_FILE, weights.training_config)
             except (AttributeError, KeyError, OSError, RuntimeError, ValueError) as error:
                 cause = describe_error(error).replace(str(folder), str(weights.file.parent))
                 raise UsageError(f"mlx-lm cannot load {weights.file}: {cause}") from error
+            self.network.eval()
             # Loading is lazy. Starting weights may have layers that this adapter does not.
             adapted = dict(tree_flatten(self.network.parameters()))
             mx.eval([adapted.get(name) for name in mx.load(str(folder / WEIGHTS_FILE))])
+
+    def _load_starting_weights(self, file: Path, config: TrainingConfig) -> None:
+        """Load a `--resume-adapter-file` as training did, which skips layers that it lacks."""
+        if config.fine_tune_type != "full":
+            use_dora = config.fine_tune_type == "dora"
+            tuner.linear_to_lora_layers(
+                self.network, config.num_layers, config.lora_parameters, use_dora=use_dora
+            )
+        self.network.load_weights(str(file), strict=False)
 
     def log_probabilities(self, prompt: list[int], answer: list[int]) -> mx.array:
         """Return log-probabilities over the vocabulary, at each answer token and after the last."""
