@@ -1,1 +1,1 @@
-"""`mlx_report eval`: the base model and its adapters, on the same held-out examples."""
+"""Evaluating models on held-out data: datasets, models, baselines and scorers."""
