@@ -1,1 +1,1 @@
-"""`mlx_report ship`: a folder to hand on, which has been reloaded and scored."""
+"""`mlx_report ship`: export trained weights to a folder, and verify them by reloading."""

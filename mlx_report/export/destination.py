@@ -1,4 +1,4 @@
-"""The folder that is shipped. It appears whole, and replaces only a shipment that is no better."""
+"""The output folder of an export. It is replaced atomically, and never by a worse export."""
 
 import contextlib
 import os
@@ -15,82 +15,101 @@ from mlx_report.utils.files import compute_checksum, remove_path, sync_folder, s
 from mlx_report.utils.formatting import format_bytes
 from mlx_report.utils.messages import UsageError, warn
 
-_SPARE_BYTES = 2**26  # for the tokenizer's files
-_SEAL = re.compile(rb"(.*)<!-- mlx-report ship ([0-9a-f]{8})(?: (\w+))? -->\n", re.DOTALL)
-_WEIGHTS = (".safetensors", ".gguf")
-_STANDING = {"verified": 2, "unverified": 1}  # One that has failed has 0.
+_TOKENIZER_BYTES = 2**26  # Disk space to allow for the tokenizer's files.
+_WEIGHTS_SUFFIXES = (".safetensors", ".gguf")
+
+# A model card ends with a comment that has the folder's checksum and the export's outcome.
+_SIGNED_CARD = re.compile(rb"(.*)<!-- mlx-report ship ([0-9a-f]{8})(?: (\w+))? -->\n", re.DOTALL)
+
+_OUTCOME_RANKS = {"verified": 2, "unverified": 1}  # A failed export has rank 0.
 
 
 class OutputFolder:
-    """Where a shipment goes. Raises UsageError if it holds anything but an unedited one."""
+    """The folder that an export is written to.
+
+    Attributes:
+        name: The path as the user gave it.
+        path: The resolved path.
+
+    Raises:
+        UsageError: The folder cannot be replaced, or holds anything but an unedited export.
+    """
 
     def __init__(self, name: str) -> None:
-        self.name, self.path = name, Path(name).expanduser().resolve()
+        self.name = name
+        self.path = Path(name).expanduser().resolve()
         if Path.cwd().is_relative_to(self.path):
             raise UsageError(f"-o {name} would replace the working directory. Name a new folder")
-        if os.path.ismount(self.path):  # It cannot be renamed, and so not replaced whole.
+        if os.path.ismount(self.path):  # It cannot be renamed, so it cannot be replaced atomically.
             raise UsageError(
                 f"-o {name} is a whole drive. Name a folder on it, such as {Path(name, 'model')}"
             )
-        parent = next(each for each in self.path.parents if each.exists())
+        parent = self._find_existing_parent()
         if not (parent.is_dir() and os.access(parent, os.W_OK)):
             raise UsageError(f"cannot write {name}: {parent} is not a folder that you may write to")
-        if self._earlier_outcome():
+        if self._read_previous_outcome():
             warn(f"this replaces the earlier shipment in {name}, if it comes out no worse")
 
-    def _earlier_outcome(self) -> str | None:
-        """None if the folder is free. A seal of version 0.2 has none, and counts as verified."""
+    def _find_existing_parent(self) -> Path:
+        return next(parent for parent in self.path.parents if parent.exists())
+
+    def _read_previous_outcome(self) -> str | None:
+        """Return the outcome of the export in the folder, or None if the folder is empty.
+
+        Raises:
+            UsageError: The path is not a folder, or holds anything but an unedited export.
+        """
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"-o {self.name} is not a folder")
-        if not _files_in(self.path):
+        if not _list_files(self.path):
             return None
-        sealed = is_export_folder(self.path) and _SEAL.fullmatch(
-            (self.path / MODEL_CARD_FILE).read_bytes()
+        match = None
+        if is_export_folder(self.path):
+            match = _SIGNED_CARD.fullmatch((self.path / MODEL_CARD_FILE).read_bytes())
+        if match:
+            card, checksum, outcome = match.groups()
+            if checksum == _compute_folder_checksum(self.path, card):
+                # Version 0.2 recorded no outcome, and its exports count as verified.
+                return outcome.decode() if outcome else "verified"
+        raise UsageError(
+            f"{self.name} holds other files, or a shipment that has been edited. Name a new folder"
         )
-        if not sealed or sealed[2] != _seal(self.path, sealed[1]):
+
+    def accepts(self, outcome: str) -> bool:
+        """Return whether an export with this outcome is no worse than any that it would replace."""
+        previous_outcome = self._read_previous_outcome() or ""
+        return _OUTCOME_RANKS.get(outcome, 0) >= _OUTCOME_RANKS.get(previous_outcome, 0)
+
+    def has_same_weights(self, staging: Path) -> bool:
+        """Return whether the staged weights equal those here, so only the card would change."""
+        return _list_weights_checksums(self.path) == _list_weights_checksums(staging)
+
+    def check_contains_none_of(self, *inputs: object) -> None:
+        """Raise UsageError if replacing the folder would delete one of the export's input paths."""
+        for path in inputs:
+            if path and Path(str(path)).resolve().is_relative_to(self.path):
+                raise UsageError(f"-o {self.name} holds {path}, which is needed. Name a new folder")
+
+    def check_disk_space(self, weights_bytes: int) -> None:
+        """Raise UsageError if weights of this size would not fit on the folder's disk."""
+        free_bytes = shutil.disk_usage(self._find_existing_parent()).free
+        needed_bytes = weights_bytes + min(weights_bytes, _TOKENIZER_BYTES)
+        if free_bytes < needed_bytes:
             raise UsageError(
-                f"{self.name} holds other files, or a shipment that has been edited. Name a new "
-                "folder"
-            )
-        return sealed[3].decode() if sealed[3] else "verified"
-
-    def takes(self, outcome: str) -> bool:
-        """Whether a shipment may go here. None replaces one that came out better."""
-        return _STANDING.get(outcome, 0) >= _STANDING.get(self._earlier_outcome() or "", 0)
-
-    def has_the_weights_of(self, draft: Path) -> bool:
-        """Then only the card would change, to say what is now known of them."""
-        own, new = (
-            [compute_checksum(path) for path in _files_in(each) if path.suffix in _WEIGHTS]
-            for each in (self.path, draft)
-        )
-        return own == new
-
-    def check_holds_none_of(self, *sources: object) -> None:
-        """Raises UsageError if shipping would replace what it is made from."""
-        for source in filter(None, sources):
-            if Path(str(source)).resolve().is_relative_to(self.path):
-                raise UsageError(
-                    f"-o {self.name} holds {source}, which is needed. Name a new folder"
-                )
-
-    def check_room(self, size: int) -> None:
-        """Raises UsageError if weights of this size would not fit."""
-        free = shutil.disk_usage(next(p for p in self.path.parents if p.exists())).free
-        if free < (needed := size + min(size, _SPARE_BYTES)):
-            raise UsageError(
-                f"{self.name} needs about {format_bytes(needed)}, and its disk has "
-                f"{format_bytes(free)} free. `mlx_report clean` lists what can go"
+                f"{self.name} needs about {format_bytes(needed_bytes)}, and its disk has "
+                f"{format_bytes(free_bytes)} free. `mlx_report clean` lists what can go"
             )
 
     @contextlib.contextmanager
-    def draft(self, purpose: str = "") -> Iterator[Path]:
-        """An empty hidden folder, which is removed unless it is published."""
-        for path in self.path.parent.glob(".ship-*.partial"):  # left by a process that was killed
-            writer = path.stem.removeprefix(".ship-").partition("-")[0]
-            if writer.isdecimal() and not psutil.pid_exists(int(writer)):
-                remove_path(path)
-        folder = self.path.with_name(f".ship-{os.getpid()}{purpose and f'-{purpose}'}.partial")
+    def staging_folder(self, purpose: str = "") -> Iterator[Path]:
+        """Create an empty hidden folder beside the output, and remove it unless it is published.
+
+        Args:
+            purpose: Goes into the folder's name, so that two can exist at once.
+        """
+        self._remove_abandoned_staging_folders()
+        suffix = f"-{purpose}" if purpose else ""
+        folder = self.path.with_name(f".ship-{os.getpid()}{suffix}.partial")
         remove_path(folder)
         folder.mkdir(parents=True)
         try:
@@ -98,34 +117,54 @@ class OutputFolder:
         finally:
             remove_path(folder)
 
-    def publish(self, draft: Path, card: str, outcome: str) -> None:
-        """For one that it `takes`, or has the weights of."""
-        text = card.encode("utf-8", "backslashreplace")
-        seal = b"<!-- mlx-report ship %s %s -->\n" % (_seal(draft, text), outcome.encode())
-        (draft / MODEL_CARD_FILE).write_bytes(text + seal)
-        for path in _files_in(draft):
+    def _remove_abandoned_staging_folders(self) -> None:
+        """Remove the staging folders of processes that were killed."""
+        for path in self.path.parent.glob(".ship-*.partial"):
+            pid = path.stem.removeprefix(".ship-").partition("-")[0]
+            if pid.isdecimal() and not psutil.pid_exists(int(pid)):
+                remove_path(path)
+
+    def publish(self, staging: Path, card: str, outcome: str) -> None:
+        """Add the model card to a staging folder, and move that in place of the output folder.
+
+        Call it only if `accepts` or `has_same_weights` is true.
+        """
+        card_bytes = card.encode("utf-8", "backslashreplace")
+        checksum = _compute_folder_checksum(staging, card_bytes)
+        signature = b"<!-- mlx-report ship %s %s -->\n" % (checksum, outcome.encode())
+        (staging / MODEL_CARD_FILE).write_bytes(card_bytes + signature)
+        for path in _list_files(staging):
             with path.open("rb") as file:
                 sync_to_drive(file.fileno())
-        earlier = draft.with_suffix(".earlier")
+        backup = staging.with_suffix(".earlier")
         try:
             if self.path.exists():
-                self.path.rename(earlier)
-            draft.rename(self.path)
+                self.path.rename(backup)
+            staging.rename(self.path)
         finally:
-            if earlier.exists() and not self.path.exists():
-                earlier.rename(self.path)
+            if backup.exists() and not self.path.exists():
+                backup.rename(self.path)
         sync_folder(self.path.parent)
-        remove_path(earlier)
+        remove_path(backup)
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """All files below it, but for `.DS_Store` and `._*`."""
-    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    return sorted(p for p in paths if p.name != ".DS_Store" and not p.name.startswith("._"))
+def _list_files(folder: Path) -> list[Path]:
+    """List all files and symlinks below a folder, except macOS's `.DS_Store` and `._*`."""
+    files = []
+    for path in folder.rglob("*"):
+        is_macos_metadata = path.name == ".DS_Store" or path.name.startswith("._")
+        if (path.is_symlink() or not path.is_dir()) and not is_macos_metadata:
+            files.append(path)
+    return sorted(files)
 
 
-def _seal(folder: Path, card: bytes) -> bytes:
-    """A checksum of the card and the other files."""
-    others = [path for path in _files_in(folder) if path != folder / MODEL_CARD_FILE]
-    listing = [(str(path.relative_to(folder)), compute_checksum(path)) for path in others]
+def _list_weights_checksums(folder: Path) -> list[int]:
+    files = _list_files(folder)
+    return [compute_checksum(path) for path in files if path.suffix in _WEIGHTS_SUFFIXES]
+
+
+def _compute_folder_checksum(folder: Path, card: bytes) -> bytes:
+    """Return a hexadecimal checksum of the card's text and of the folder's other files."""
+    other_files = [path for path in _list_files(folder) if path != folder / MODEL_CARD_FILE]
+    listing = [(str(path.relative_to(folder)), compute_checksum(path)) for path in other_files]
     return b"%08x" % crc32c.crc32c(card + ascii(listing).encode())

@@ -1,4 +1,4 @@
-"""Write a form of the weights, reload it, score it, and try a larger one if need be."""
+"""Export the best adapter: write it, reload and score it, and try a larger format if it fails."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,11 +14,17 @@ from mlx_report.evaluation.pipeline import predict, score
 from mlx_report.evaluation.tasks import Task
 from mlx_report.evaluation.usage import build_generate_flags
 from mlx_report.export.destination import OutputFolder
-from mlx_report.export.formats import MORE_BITS, AdapterAlone, ExportFormat, ExportSource, Fused
-from mlx_report.export.gguf import GGUF_TYPES, Gguf, GgufConversion, gguf_file_name
-from mlx_report.export.licence import copy_licence, licence_of
-from mlx_report.export.modelfile import MODELFILE, NoModelfile, modelfile
-from mlx_report.export.selection import leader_by_validation, leader_of
+from mlx_report.export.formats import (
+    FALLBACK_BITS,
+    AdapterFormat,
+    ExportFormat,
+    ExportSource,
+    FusedFormat,
+)
+from mlx_report.export.gguf import GGUF_TYPES, GgufConversion, GgufFormat, gguf_file_name
+from mlx_report.export.licence import copy_licence_files, read_licence
+from mlx_report.export.modelfile import MODELFILE, ModelfileError, render_modelfile
+from mlx_report.export.selection import select_best_by_validation, select_best_result
 from mlx_report.integrations.base_model import find_hub_name
 from mlx_report.integrations.llama_cpp import LlamaCpp
 from mlx_report.integrations.mlx_lm import fusing
@@ -31,18 +37,24 @@ from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.system.memory import get_memory_limit
 from mlx_report.utils.weights import find_non_finite, load_arrays
 
-# Leaves any pictures in the folder, and returns the card's text. It is given the title.
+# Given the result, a title and the export's folder, it writes any images into the folder and
+# returns the model card's text.
 WriteCard = Callable[[ExportResult, str, Path], str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions:
-    """The flags of `mlx_report ship`."""
+    """The flags of `mlx_report ship`.
+
+    Attributes:
+        gguf: A GGUF quantization type, or True for the smallest type that passes verification.
+        keep: The fraction of the adapter's gain over the base model that the export must retain.
+    """
 
     fuse: bool = False
     bits: int | None = None
     dequantize: bool = False
-    gguf: str | bool = False  # a type, or True for the smallest that passes
+    gguf: str | bool = False
     llama_cpp: str | None = None
     keep: float = DEFAULT_KEEP
     eval_options: EvalOptions = field(default_factory=EvalOptions)
@@ -54,86 +66,112 @@ def export_best_adapter(
     options: ExportOptions,
     write_card: WriteCard,
 ) -> ExportResult:
-    """The best of the adapters. Raises UsageError if a model, the weights or room cannot be had."""
-    return _Shipping(adapters, destination, options, write_card).run()
+    """Select the best of the adapters, export it to `destination`, and verify the written files.
+
+    Raises:
+        UsageError: A model or the weights cannot be used, or disk space or memory is short.
+    """
+    exporter = _Exporter(
+        adapters=adapters, destination=destination, options=options, write_card=write_card
+    )
+    return exporter.run()
 
 
-class _Shipping:
-    """One shipment, from the base model's scores to the published folder."""
+@dataclass(frozen=True)
+class _BaseInfo:
+    """The base model's bits per weight, and whether it is a vision-language model."""
+
+    bits: int
+    has_vision: bool
+
+
+class _Exporter:
+    """Carries out one export, from scoring the adapters to publishing the folder."""
 
     def __init__(
         self,
+        *,
         adapters: list[Weights],
         destination: OutputFolder,
         options: ExportOptions,
         write_card: WriteCard,
     ) -> None:
-        self._adapters, self._destination, self._options = adapters, destination, options
-        self._write_card, self._trusted = write_card, options.eval_options.trust_remote_code
-        self._recipes = {
-            each: resolve_config(each, adapters, options.eval_options) for each in adapters
+        self._adapters = adapters
+        self._destination = destination
+        self._options = options
+        self._write_card = write_card
+        self._trust_remote_code = options.eval_options.trust_remote_code
+        self._configs = {
+            adapter: resolve_config(adapter, adapters, options.eval_options) for adapter in adapters
         }
         self._evaluator: Evaluator | None = None
-        self._task: Task | None = None  # None if there are no rows to score on
-        for adapter, training_config in self._recipes.items():
-            destination.check_holds_none_of(
-                training_config.model, adapter.file, options.eval_options.rows.data
-            )
+        self._task: Task | None = None  # It stays None if there are no held-out rows.
+        data_path = options.eval_options.rows.data
+        for adapter, config in self._configs.items():
+            destination.check_contains_none_of(config.model, adapter.file, data_path)
 
     def run(self) -> ExportResult:
-        kind, llama_cpp = self._options.gguf, None
-        if kind:
+        """Select an adapter, and export it in the smallest requested format that is good enough."""
+        gguf = self._options.gguf
+        llama_cpp = None
+        if gguf:
             llama_cpp = LlamaCpp.find(self._options.llama_cpp)
-            llama_cpp.check(kind if isinstance(kind, str) else None)
-        if len(self._adapters) == 1:  # What can be refused is, before the long scoring.
-            self._look_at(self._adapters[0])
-        origin, shipment = self._scored() or self._unscored()
-        base_bits = self._look_at(origin.adapter)
+            llama_cpp.check(gguf if isinstance(gguf, str) else None)
+        if len(self._adapters) == 1:  # Fail before the slow evaluation, if possible.
+            self._check_exportable(self._adapters[0])
+        source, result = self._select_by_evaluation() or self._select_without_evaluation()
+        self._selected_config = self._configs[source.adapter]
+        base = self._check_exportable(source.adapter)
+
         if llama_cpp is None:
-            return self._climb(shipment, self._forms(origin, base_bits))
-        kinds = [kind] if isinstance(kind, str) else GGUF_TYPES[0 if self._task else -1 :]
-        with self._destination.draft("conversion") as scratch:
+            formats = self._list_mlx_formats(source, base.bits)
+            return self._export_first_good_format(result, formats, base)
+        with self._destination.staging_folder("conversion") as work_folder:
             conversion = GgufConversion(
-                origin, llama_cpp, scratch, self._destination.path.name, base_bits
+                source=source,
+                llama_cpp=llama_cpp,
+                work_folder=work_folder,
+                title=self._destination.path.name,
+                base_bits=base.bits,
             )
-            return self._climb(shipment, [Gguf(conversion, kind, self._task) for kind in kinds])
+            return self._export_first_good_format(result, self._list_gguf_formats(conversion), base)
 
-    def _climb(self, shipment: ExportResult, forms: Sequence[ExportFormat]) -> ExportResult:
-        *smaller, largest = forms
-        for form in smaller:
-            with self._destination.draft() as draft:
-                shipment = self._with_a_try(shipment, form, draft)
-                if shipment.is_good_enough:
-                    return self._publish(shipment, draft)
-        with self._destination.draft() as draft:
-            return self._publish(self._with_a_try(shipment, largest, draft), draft)
+    def _check_exportable(self, adapter: Weights) -> _BaseInfo:
+        """Check that an adapter can be exported as requested, and describe its base model.
 
-    def _look_at(self, adapter: Weights) -> int:
-        """Returns the bits of its base. Raises UsageError if it cannot be shipped."""
-        with open_model(self._recipes[adapter].model, trusted=self._trusted, lazy=True) as model:
+        Raises:
+            UsageError: The model does not suit the format, the weights are not finite, or disk
+                space or memory is short.
+        """
+        base_model = self._configs[adapter].model
+        with open_model(base_model, trusted=self._trust_remote_code, lazy=True) as model:
             model.add_adapter(adapter)
-            bits, size = fusing.get_base_bits(model), self._least_size_of(model)
-            if self._options.gguf and (kind := fusing.describe_non_dense_architecture(model)):
-                name = model.config.get("model_type")
-                raise UsageError(
-                    f"--gguf takes dense models, and {name} is {kind}. --fuse takes it"
-                )
-            self._has_vision = "vision_config" in model.config
+            base = _BaseInfo(
+                bits=fusing.get_base_bits(model), has_vision="vision_config" in model.config
+            )
+            fused_bytes = self._estimate_fused_bytes(model)
+            if self._options.gguf:
+                _check_dense(model)
+
         with adapter.checked_file() as file:
-            name, file_size = find_non_finite(load_arrays(str(file))), file.stat().st_size
-        if name:
-            raise UsageError(f"{adapter.file} is spoiled: its {name} is not finite")
-        self._destination.check_room(size * (2 if self._options.gguf else 1) or file_size)
-        if size > (limit := get_memory_limit()).size:
+            non_finite = find_non_finite(load_arrays(str(file)))
+            adapter_bytes = file.stat().st_size
+        if non_finite:
+            raise UsageError(f"{adapter.file} is spoiled: its {non_finite} is not finite")
+
+        copies = 2 if self._options.gguf else 1  # A GGUF is converted from a fused copy.
+        self._destination.check_disk_space(fused_bytes * copies or adapter_bytes)
+        limit = get_memory_limit()
+        if fused_bytes > limit.size:
             raise UsageError(
-                f"the fused model would take {format_bytes(size)}, and {limit.source} is "
+                f"the fused model would take {format_bytes(fused_bytes)}, and {limit.source} is "
                 f"{format_bytes(limit.size)}, so it cannot be made. Close other programs, "
                 "or ship with fewer --bits or the adapter alone"
             )
-        return bits
+        return base
 
-    def _least_size_of(self, model: ModelBundle) -> int:
-        """Of the whole model that is to be written. 0 if none is."""
+    def _estimate_fused_bytes(self, model: ModelBundle) -> int:
+        """Return the minimum size of the fused model, or 0 if only the adapter is exported."""
         options = self._options
         if options.dequantize or options.gguf:
             return fusing.estimate_bytes(model, fusing.UNQUANTIZED)
@@ -141,48 +179,54 @@ class _Shipping:
             return fusing.estimate_bytes(model, options.bits)
         return fusing.count_bytes(model) if options.fuse else 0
 
-    def _scored(self) -> tuple[ExportSource, ExportResult] | None:
-        """None if there are no rows to score on."""
+    def _select_by_evaluation(self) -> tuple[ExportSource, ExportResult] | None:
+        """Evaluate the adapters and select the best. Return None if there are no held-out rows."""
         options = self._options.eval_options
         try:
             self._evaluator = Evaluator(self._adapters, options)
-            result = leader_of(list(self._evaluator.results()))
+            best = select_best_result(list(self._evaluator.results()))
         except NoHeldOutDataError as error:
             if options.rows.data or options.rows.split:
                 raise
             warn(str(error))
             return None
-        assert result.adapter is not None
-        self._task = result.task
-        self._training_config = self._recipes[result.adapter]
-        origin = self._origin(result.adapter)
-        shipment = self._with_its_scores(self._shipment(origin), result)
-        return origin, replace(shipment, has_training_record=self._evaluator.trained.is_on_record)
+        assert best.adapter is not None
+        self._task = best.task
+        source = self._make_source(best.adapter)
+        result = _add_adapter_scores(self._make_initial_result(source), best)
+        return source, replace(result, has_training_record=self._evaluator.trained.is_on_record)
 
-    def _unscored(self) -> tuple[ExportSource, ExportResult]:
-        if not self._destination.takes("unverified"):
+    def _select_without_evaluation(self) -> tuple[ExportSource, ExportResult]:
+        """Select an adapter by its run's validation results, for an unverified export."""
+        if not self._destination.accepts("unverified"):
             raise UsageError(
                 f"{self._destination.name} holds a verified shipment, and this one cannot be "
                 "verified. Name a new folder"
             )
-        origin = self._origin(leader_by_validation(self._adapters))
-        return origin, self._shipment(origin)
+        source = self._make_source(select_best_by_validation(self._adapters))
+        return source, self._make_initial_result(source)
 
-    def _origin(self, adapter: Weights) -> ExportSource:
-        base = self._recipes[adapter].model
-        return ExportSource(adapter, base, self._trusted, self._destination.check_room)
+    def _make_source(self, adapter: Weights) -> ExportSource:
+        return ExportSource(
+            adapter=adapter,
+            base_model=self._configs[adapter].model,
+            trust_remote_code=self._trust_remote_code,
+            check_disk_space=self._destination.check_disk_space,
+        )
 
-    def _shipment(self, origin: ExportSource) -> ExportResult:
-        adapter, run = origin.adapter, origin.adapter.run
-        counts = run.series("train_examples")[1].tolist() if run else []
+    def _make_initial_result(self, source: ExportSource) -> ExportResult:
+        """Return a result that describes the adapter, with no scores or attempts yet."""
+        adapter = source.adapter
+        run = adapter.run
+        row_counts = run.series("train_examples")[1].tolist() if run else []
         return ExportResult(
-            training_config=adapter.training_config.with_changes(model=origin.base),
-            hub_base=find_hub_name(origin.base),
-            licence=licence_of(origin.base),
+            training_config=adapter.training_config.with_changes(model=source.base_model),
+            hub_base=find_hub_name(source.base_model),
+            licence=read_licence(source.base_model),
             is_as_trained=True,
             source=adapter.path,
             run=run,
-            training_rows=int(counts[0]) if counts else None,
+            training_rows=int(row_counts[0]) if row_counts else None,
             has_training_record=False,
             evaluated_on_validation_set=False,
             adapter=Evaluation(adapter.step, None),
@@ -192,87 +236,132 @@ class _Shipping:
             keep=self._options.keep,
         )
 
-    def _with_its_scores(self, shipment: ExportResult, result: ModelResult) -> ExportResult:
-        run, measured, usage = shipment.run, result.evaluation, result.task.dataset.usage
-        return replace(
-            shipment,
-            is_as_trained=result.is_as_trained,
-            evaluated_on_validation_set=bool(run and stored.is_validation_set(run, measured)),
-            adapter=stored.add_stored_drift(measured, run) if run else measured,
-            usage=usage,
-            example=build_generate_flags(
-                result.task.dataset.samples, result.task.dataset.template, usage
-            ),
-        )
-
-    def _forms(self, origin: ExportSource, base_bits: int) -> Sequence[ExportFormat]:
-        """Smallest first. With nothing to score on, only the form that rounds least is safe."""
+    def _list_mlx_formats(self, source: ExportSource, base_bits: int) -> Sequence[ExportFormat]:
+        """List the MLX formats to try, smallest first."""
         options = self._options
         if options.dequantize:
-            return [Fused(origin, fusing.UNQUANTIZED, base_bits, dequantizes=True)]
+            return [
+                FusedFormat(source, bits=fusing.UNQUANTIZED, base_bits=base_bits, dequantize=True)
+            ]
         if not options.fuse:
-            return [AdapterAlone(origin)]
+            return [AdapterFormat(source)]
         if options.bits is not None:
-            ladder = [options.bits]
-        elif origin.adapter.training_config.fine_tune_type == "full":
-            ladder = [base_bits]
-        elif self._task is None:
-            ladder = [fusing.UNQUANTIZED]
+            bit_widths = [options.bits]
+        elif source.adapter.training_config.fine_tune_type == "full":
+            bit_widths = [base_bits]
+        elif self._task is None:  # With nothing to verify on, only the least rounding is safe.
+            bit_widths = [fusing.UNQUANTIZED]
         else:
-            ladder = [base_bits, *(bits for bits in MORE_BITS if bits > base_bits)]
-        return [Fused(origin, bits, base_bits) for bits in ladder]
+            bit_widths = [base_bits, *(bits for bits in FALLBACK_BITS if bits > base_bits)]
+        return [FusedFormat(source, bits=bits, base_bits=base_bits) for bits in bit_widths]
 
-    def _with_a_try(self, shipment: ExportResult, form: ExportFormat, draft: Path) -> ExportResult:
-        warn(f"writing {form.name}")
+    def _list_gguf_formats(self, conversion: GgufConversion) -> Sequence[ExportFormat]:
+        """List the GGUF formats to try, smallest first."""
+        if isinstance(self._options.gguf, str):
+            gguf_types = [self._options.gguf]
+        elif self._task is None:  # With nothing to verify on, only the least rounding is safe.
+            gguf_types = [GGUF_TYPES[-1]]
+        else:
+            gguf_types = list(GGUF_TYPES)
+        return [GgufFormat(conversion, gguf_type, self._task) for gguf_type in gguf_types]
+
+    def _export_first_good_format(
+        self, result: ExportResult, formats: Sequence[ExportFormat], base: _BaseInfo
+    ) -> ExportResult:
+        """Try the formats in order, and publish the first that is good enough, or else the last."""
+        *smaller_formats, largest_format = formats
+        for export_format in smaller_formats:
+            with self._destination.staging_folder() as staging:
+                result = self._try_format(result, export_format, staging, base)
+                if result.is_good_enough:
+                    return self._publish(result, staging)
+        with self._destination.staging_folder() as staging:
+            result = self._try_format(result, largest_format, staging, base)
+            return self._publish(result, staging)
+
+    def _try_format(
+        self, result: ExportResult, export_format: ExportFormat, staging: Path, base: _BaseInfo
+    ) -> ExportResult:
+        """Write and evaluate one format, and return the result with that attempt added."""
+        warn(f"writing {export_format.name}")
         try:
-            form.write(draft)
-            copy_licence(shipment.training_config.model, draft)
-        except (OSError, RuntimeError) as error:  # MLX gives no error number.
+            export_format.write(staging)
+            copy_licence_files(result.training_config.model, staging)
+        except (OSError, RuntimeError) as error:  # MLX raises RuntimeError, with no errno.
             raise UsageError(
                 f"cannot write {self._destination.name}: {describe_error(error)}"
             ) from error
-        packaging = ExportAttempt(
-            form.name,
-            form.bits,
-            get_disk_usage(draft),
-            self._evaluate(shipment, form, draft),
-            form.gguf,
+        attempt = ExportAttempt(
+            name=export_format.name,
+            bits=export_format.bits,
+            size=get_disk_usage(staging),
+            reloaded=self._reload_and_evaluate(result, export_format, staging),
+            gguf=export_format.gguf_type,
         )
-        shipment = replace(shipment, attempts=[*shipment.attempts, packaging])
-        has_lost_vision = self._has_vision and shipment.is_fused and not fusing.has_vision(draft)
-        return replace(shipment, has_lost_vision=has_lost_vision)
+        result = replace(result, attempts=[*result.attempts, attempt])
+        has_lost_vision = base.has_vision and result.is_fused and not fusing.has_vision(staging)
+        return replace(result, has_lost_vision=has_lost_vision)
 
-    def _evaluate(self, shipment: ExportResult, form: ExportFormat, draft: Path) -> Evaluation:
-        """Reload what was written, and evaluate it as the adapter was."""
-        with form.load(draft) as model:
+    def _reload_and_evaluate(
+        self, result: ExportResult, export_format: ExportFormat, staging: Path
+    ) -> Evaluation:
+        """Load the written files, and evaluate them on the same task as the adapter."""
+        with export_format.load(staging) as model:
             task = self._task
             if task is None or self._evaluator is None:
                 return Evaluation(None, None)
-            if isinstance(model, LoadedMLXModel) and form.bits is not None:
-                # A whole model's tokenizer and chat template are tested too.
-                task = self._evaluator.task_for(model, self._training_config)
+            if isinstance(model, LoadedMLXModel) and export_format.bits is not None:
+                # Use the fused model's own tokenizer and chat template, to test those too.
+                task = self._evaluator.task_for(model, self._selected_config)
             predictions = predict(task, model)
-        return score(task, predictions, shipment.adapter)
+        return score(task, predictions, result.adapter)
 
-    def _publish(self, shipment: ExportResult, draft: Path) -> ExportResult:
-        if not (
-            self._destination.takes(shipment.outcome) or self._destination.has_the_weights_of(draft)
-        ):
-            return replace(shipment, is_written=False)
-        if shipment.final_attempt.gguf:
-            shipment = _with_a_modelfile(shipment, self._task, draft / MODELFILE)
-        card = self._write_card(shipment, self._destination.path.name, draft)
-        self._destination.publish(draft, card, shipment.outcome)
-        return shipment
+    def _publish(self, result: ExportResult, staging: Path) -> ExportResult:
+        """Add the model card and publish the files, unless they would replace a better export."""
+        destination = self._destination
+        if not (destination.accepts(result.outcome) or destination.has_same_weights(staging)):
+            return replace(result, is_written=False)
+        if result.final_attempt.gguf:
+            result = _write_modelfile(result, self._task, staging / MODELFILE)
+        card = self._write_card(result, destination.path.name, staging)
+        destination.publish(staging, card, result.outcome)
+        return result
 
 
-def _with_a_modelfile(shipment: ExportResult, task: Task | None, file: Path) -> ExportResult:
-    gguf = gguf_file_name(shipment.final_attempt.gguf or "")
+def _check_dense(model: ModelBundle) -> None:
+    """Raise UsageError unless the model has a dense architecture, which `--gguf` requires."""
+    architecture = fusing.describe_non_dense_architecture(model)
+    if architecture:
+        model_type = model.config.get("model_type")
+        raise UsageError(
+            f"--gguf takes dense models, and {model_type} is {architecture}. --fuse takes it"
+        )
+
+
+def _add_adapter_scores(result: ExportResult, evaluated: ModelResult) -> ExportResult:
+    """Return the result with the adapter's evaluation, and with how the model is prompted."""
+    run = result.run
+    evaluation = evaluated.evaluation
+    dataset = evaluated.task.dataset
+    return replace(
+        result,
+        is_as_trained=evaluated.is_as_trained,
+        evaluated_on_validation_set=bool(run and stored.is_validation_set(run, evaluation)),
+        adapter=stored.add_stored_drift(evaluation, run) if run else evaluation,
+        usage=dataset.usage,
+        example=build_generate_flags(dataset.samples, dataset.template, dataset.usage),
+    )
+
+
+def _write_modelfile(result: ExportResult, task: Task | None, file: Path) -> ExportResult:
+    """Write an Ollama Modelfile, or return the result with the reason why there is none."""
     if task is None:
-        return replace(shipment, no_modelfile_reason="there are no rows to show how it is prompted")
-    questions = [sample for sample in task.dataset.samples if sample.has_prompt_and_answer]
+        return replace(result, no_modelfile_reason="there are no rows to show how it is prompted")
+    gguf_file = gguf_file_name(result.final_attempt.gguf or "")
+    samples = [sample for sample in task.dataset.samples if sample.has_prompt_and_answer]
     try:
-        file.write_text(modelfile(gguf, task.dataset.template, shipment.usage, questions), "utf-8")
-    except NoModelfile as why:
-        return replace(shipment, no_modelfile_reason=str(why))
-    return shipment
+        text = render_modelfile(gguf_file, task.dataset.template, result.usage, samples)
+    except ModelfileError as error:
+        return replace(result, no_modelfile_reason=str(error))
+    file.write_text(text, "utf-8")
+    return result

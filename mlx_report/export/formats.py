@@ -1,4 +1,4 @@
-"""The forms that weights are shipped in for MLX: the adapter alone, or fused into its base."""
+"""The export formats for MLX: the adapter alone, or the adapter fused into its base model."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -19,106 +19,131 @@ from mlx_report.utils.messages import UsageError
 from mlx_report.utils.training_config import Role, filter_public_settings
 from mlx_report.utils.weights import load_arrays, save_arrays
 
-MORE_BITS = (5, 6, 8, fusing.UNQUANTIZED)
+# The bit widths to try in turn if fusing at the base model's own width loses too much quality.
+FALLBACK_BITS = (5, 6, 8, fusing.UNQUANTIZED)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ExportSource:
-    """What a shipment is made from.
+    """The adapter and the base model that an export is made from.
 
     Attributes:
-        check_room: Raises UsageError unless so many bytes fit on the disk.
+        base_model: Its local path or its name on the Hugging Face Hub.
+        check_disk_space: Raises UsageError unless so many bytes fit on the output disk.
     """
 
     adapter: Weights
-    base: str
-    trusted: bool
-    check_room: Callable[[int], None]
+    base_model: str
+    trust_remote_code: bool
+    check_disk_space: Callable[[int], None]
 
     def write_settings(self, file: Path) -> None:
-        settings = filter_public_settings(
-            self.adapter.training_config.values_with_role(Role.LOADING)
-        )
-        if hub_base := find_hub_name(self.base):
-            settings["model"] = hub_base
+        """Write the public settings that loading the weights needs, as JSON."""
+        loading_settings = self.adapter.training_config.values_with_role(Role.LOADING)
+        settings = filter_public_settings(loading_settings)
+        hub_name = find_hub_name(self.base_model)
+        if hub_name:
+            settings["model"] = hub_name
         write_json(file, settings)
 
 
 class ExportFormat(Protocol):
-    """One way to write the weights."""
+    """One way to write the weights to a folder, and to load them again."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """A description for messages, such as "a fused 4-bit model"."""
+
     @property
-    def bits(self) -> int | None: ...
+    def bits(self) -> int | None:
+        """The bits per weight of the adapted layers, for a fused MLX model only."""
+
     @property
-    def gguf(self) -> str | None: ...
-    def write(self, folder: Path) -> None: ...
+    def gguf_type(self) -> str | None:
+        """The quantization type, for a GGUF file only."""
+
+    def write(self, folder: Path) -> None:
+        """Write the files into an empty folder."""
+
     def load(self, folder: Path) -> AbstractContextManager[Model]:
-        """Load what was written, as its users will. Raises UsageError if that fails."""
+        """Load the written files as their users will, and raise UsageError if that fails."""
 
 
 @dataclass(frozen=True)
-class AdapterAlone:
-    """Its weights, and the settings that load them."""
+class AdapterFormat:
+    """Exports only the adapter's weights, and the settings that load them."""
 
-    origin: ExportSource
+    source: ExportSource
     name = "the adapter"
-    bits = gguf = None
+    bits = None
+    gguf_type = None
 
     def write(self, folder: Path) -> None:
-        self.origin.write_settings(folder / ADAPTER_CONFIG_FILE)
-        with self.origin.adapter.checked_file() as file:
-            save_arrays(folder / WEIGHTS_FILE, load_arrays(str(file)))  # without its metadata
+        """Write the adapter's config, and its weights without their metadata."""
+        self.source.write_settings(folder / ADAPTER_CONFIG_FILE)
+        with self.source.adapter.checked_file() as file:
+            save_arrays(folder / WEIGHTS_FILE, load_arrays(str(file)))
 
     def load(self, folder: Path) -> AbstractContextManager[Model]:
-        return _reload(
-            self.origin,
-            self.name,
-            self.origin.base,
+        """Load the base model with the written adapter."""
+        return _load_and_check(
+            self.source.base_model,
             Weights.from_foreign_file(folder / WEIGHTS_FILE),
+            format_name=self.name,
+            trusted=self.source.trust_remote_code,
         )
 
 
 @dataclass(frozen=True)
-class Fused:
-    """A whole model. With `dequantizes`, no layer of it is quantized."""
+class FusedFormat:
+    """Exports a complete MLX model, with the adapter merged into the base model's weights.
 
-    origin: ExportSource
+    Attributes:
+        bits: The bits per weight of the adapted layers.
+        base_bits: The bits per weight of the base model.
+        dequantize: Whether to leave no layer quantized.
+    """
+
+    source: ExportSource
     bits: int
     base_bits: int
-    dequantizes: bool = False
-    gguf = None
+    dequantize: bool = False
+    gguf_type = None
 
     @property
     def name(self) -> str:
-        bits, is_unquantized = self.bits, self.bits == fusing.UNQUANTIZED
-        if self.dequantizes or self.base_bits in (bits, fusing.UNQUANTIZED):
-            return f"a fused {'unquantized' if is_unquantized else f'{bits}-bit'} model"
-        layers = "unquantized" if is_unquantized else f"at {bits} bits"
-        return f"a fused {self.base_bits}-bit model with the adapted layers {layers}"
+        is_unquantized = self.bits == fusing.UNQUANTIZED
+        if self.dequantize or self.base_bits in (self.bits, fusing.UNQUANTIZED):
+            precision = "unquantized" if is_unquantized else f"{self.bits}-bit"
+            return f"a fused {precision} model"
+        precision = "unquantized" if is_unquantized else f"at {self.bits} bits"
+        return f"a fused {self.base_bits}-bit model with the adapted layers {precision}"
 
     def write(self, folder: Path) -> None:
-        origin = self.origin
-        origin.write_settings(folder / TRAINING_CONFIG_FILE)
-        with open_model(origin.base, trusted=origin.trusted, lazy=True) as model:
-            model.add_adapter(origin.adapter)
+        """Fuse the adapter into the base model, and save the model."""
+        source = self.source
+        source.write_settings(folder / TRAINING_CONFIG_FILE)
+        with open_model(source.base_model, trusted=source.trust_remote_code, lazy=True) as model:
+            model.add_adapter(source.adapter)
             fusing.fuse(model, self.bits)
-            if self.dequantizes:
+            if self.dequantize:
                 fusing.dequantize(model)
-            origin.check_room(fusing.count_bytes(model))
-            fusing.save(model, folder, with_code=origin.trusted)
+            source.check_disk_space(fusing.count_bytes(model))
+            fusing.save(model, folder, with_code=source.trust_remote_code)
 
     def load(self, folder: Path) -> AbstractContextManager[Model]:
-        return _reload(self.origin, self.name, str(folder), None)
+        """Load the written model."""
+        return _load_and_check(
+            str(folder), None, format_name=self.name, trusted=self.source.trust_remote_code
+        )
 
 
 @contextmanager
-def _reload(
-    origin: ExportSource, name: str, source: str, adapter: Weights | None
+def _load_and_check(
+    model_path: str, adapter: Weights | None, *, format_name: str, trusted: bool
 ) -> Iterator[Model]:
-    trusted = origin.trusted
-    with load_mlx_model("reloaded", source, adapter, trusted=trusted, use_cache=False) as model:
+    """Load a model without the result cache, and raise UsageError if no output is finite."""
+    with load_mlx_model("reloaded", model_path, adapter, trusted=trusted, use_cache=False) as model:
         if not mx.isfinite(model.loaded.log_probabilities([0], [])).any():
-            raise UsageError(f"{name} gives no finite output, so nothing was shipped")
+            raise UsageError(f"{format_name} gives no finite output, so nothing was shipped")
         yield model

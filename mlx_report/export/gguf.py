@@ -1,4 +1,4 @@
-"""The weights as one GGUF file, made and run by the user's llama.cpp."""
+"""Export a model as one GGUF file, which the user's llama.cpp converts, quantizes and serves."""
 
 import contextlib
 import functools
@@ -9,74 +9,100 @@ from pathlib import Path
 from mlx_report.evaluation.endpoint import LlamaCppModel
 from mlx_report.evaluation.models import Model
 from mlx_report.evaluation.tasks import Task
-from mlx_report.export.formats import ExportSource, Fused
+from mlx_report.export.formats import ExportSource, FusedFormat
 from mlx_report.integrations.llama_cpp import LlamaCpp
 from mlx_report.integrations.mlx_lm import fusing
 from mlx_report.utils.files import get_disk_usage, remove_path
 from mlx_report.utils.messages import warn
 
-GGUF_TYPES = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16")
-_SPARE_CONTEXT = 512
+GGUF_TYPES = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16")  # Smallest first.
+_CONTEXT_MARGIN_TOKENS = 512
 
 
-def gguf_file_name(kind: str) -> str:
-    return f"model-{kind}.gguf"
+def gguf_file_name(gguf_type: str) -> str:
+    """Return the name of the exported file for a quantization type."""
+    return f"model-{gguf_type}.gguf"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GgufConversion:
-    """The unquantized file that each type is made from, in a folder that is not shipped."""
+    """Converts the fused model to an unquantized GGUF once, for every type to be quantized from.
 
-    origin: ExportSource
+    Attributes:
+        work_folder: Holds the intermediate files, and is not part of the export.
+        title: The model's name in the GGUF file.
+    """
+
+    source: ExportSource
     llama_cpp: LlamaCpp
-    scratch: Path
+    work_folder: Path
     title: str
     base_bits: int
 
     @functools.cached_property
-    def whole(self) -> Path:
-        folder, file = self.scratch / "fused", self.scratch / "whole.gguf"
-        folder.mkdir()
-        Fused(self.origin, fusing.UNQUANTIZED, self.base_bits, dequantizes=True).write(folder)
-        fusing.add_legacy_tokenizer_files(self.origin.base, folder, trusted=self.origin.trusted)
-        self.origin.check_room(get_disk_usage(folder))
-        self.llama_cpp.convert(folder, file, self.title)
-        remove_path(folder)
-        return file
+    def unquantized_file(self) -> Path:
+        """The unquantized GGUF file, which is created on first use."""
+        source = self.source
+        fused_folder = self.work_folder / "fused"
+        gguf_file = self.work_folder / "whole.gguf"
+        fused_folder.mkdir()
+        fused = FusedFormat(
+            source, bits=fusing.UNQUANTIZED, base_bits=self.base_bits, dequantize=True
+        )
+        fused.write(fused_folder)
+        fusing.add_legacy_tokenizer_files(
+            source.base_model, fused_folder, trusted=source.trust_remote_code
+        )
+        source.check_disk_space(get_disk_usage(fused_folder))
+        self.llama_cpp.convert(fused_folder, gguf_file, self.title)
+        remove_path(fused_folder)
+        return gguf_file
 
 
 @dataclass(frozen=True)
-class Gguf:
-    """One type of file. Its server gets a context that fits the `task`."""
+class GgufFormat:
+    """Exports a GGUF file of one quantization type.
+
+    Attributes:
+        task: What the file will be evaluated on, which decides the server's context size.
+    """
 
     conversion: GgufConversion
-    gguf: str
+    gguf_type: str
     task: Task | None
     bits = None
 
     @property
     def name(self) -> str:
-        return f"a GGUF of type {self.gguf}"
+        return f"a GGUF of type {self.gguf_type}"
 
     def write(self, folder: Path) -> None:
-        conversion = self.conversion
-        conversion.llama_cpp.quantize(
-            conversion.whole, folder / gguf_file_name(self.gguf), self.gguf
-        )
+        """Quantize the converted model into the folder."""
+        file = folder / gguf_file_name(self.gguf_type)
+        self.conversion.llama_cpp.quantize(self.conversion.unquantized_file, file, self.gguf_type)
 
     @contextlib.contextmanager
     def load(self, folder: Path) -> Iterator[Model]:
-        """The questions go as chats, so that the file's tokenizer and template are tested too."""
-        context = _SPARE_CONTEXT
-        if self.task is not None:
-            samples = self.task.dataset.samples
-            rows = [*samples, *(sample.rejected for sample in samples if sample.rejected)]
-            context += max(len(row.all_tokens) for row in rows) + self.task.max_tokens
-        with self.conversion.llama_cpp.serve(folder / gguf_file_name(self.gguf), context) as server:
+        """Serve the file with llama.cpp, and warn afterwards if it tokenized prompts differently.
+
+        Prompts are sent as chat messages, so the file's tokenizer and template are tested too.
+        """
+        file = folder / gguf_file_name(self.gguf_type)
+        with self.conversion.llama_cpp.serve(file, self._compute_context_size()) as server:
             model = LlamaCppModel(server)
             yield model
-        if sizes := model.other_template:
+        sizes = model.other_template
+        if sizes:
             warn(
                 f"llama.cpp's template or tokenizer differs: it makes {sizes.served:,} tokens of "
                 f"a prompt that has {sizes.trained:,} as in training"
             )
+
+    def _compute_context_size(self) -> int:
+        """Return a context size that holds the task's longest sample and a generated answer."""
+        if self.task is None:
+            return _CONTEXT_MARGIN_TOKENS
+        samples = self.task.dataset.samples
+        rejected = [sample.rejected for sample in samples if sample.rejected]
+        longest = max(len(sample.all_tokens) for sample in [*samples, *rejected])
+        return longest + self.task.max_tokens + _CONTEXT_MARGIN_TOKENS

@@ -1,4 +1,4 @@
-"""A Modelfile, with which Ollama prompts a model as it was trained, and not as it guesses."""
+"""Generate an Ollama Modelfile, so that Ollama prompts the model as in training, not by a guess."""
 
 import json
 import re
@@ -10,106 +10,149 @@ from mlx_report.data.rows import Message
 from mlx_report.runs.results import PromptUsage
 
 MODELFILE = "Modelfile"
-_SYSTEM, _FIRST, _EARLIER, _SECOND = "Sqx", "Uqx", "Aqx", "Vqx"  # in no template
+
+# Placeholders for the messages of a chat. They occur in no chat template.
+_SYSTEM = "Sqx"
+_FIRST_PROMPT = "Uqx"
+_FIRST_ANSWER = "Aqx"
+_SECOND_PROMPT = "Vqx"
+_PLACEHOLDER_ROLES = {
+    _SYSTEM: "system",
+    _FIRST_PROMPT: "user",
+    _FIRST_ANSWER: "assistant",
+    _SECOND_PROMPT: "user",
+}
 
 
-class NoModelfile(Exception):
-    """Its message says why none can be written."""
+class ModelfileError(Exception):
+    """No Modelfile can reproduce the model's prompts. The message says why."""
 
 
-class _Pieces(NamedTuple):
-    """A chat template's own text, by what it comes between."""
+class _TemplateParts(NamedTuple):
+    """The fixed text that a chat template puts around the messages.
+
+    Attributes:
+        without_system: What precedes the first prompt if there is no system message.
+        before_final_answer: What follows the last prompt, and so starts the generation.
+    """
 
     before_system: str
     after_system: str
-    without_system: str  # before the first prompt
-    before_an_earlier_answer: str
-    after_an_earlier_answer: str
-    before_the_answer: str
+    without_system: str
+    before_earlier_answer: str
+    after_earlier_answer: str
+    before_final_answer: str
 
-    def prompt(self, turns: list[Message]) -> str:
-        """What Ollama makes of `as_go`."""
-        system = "\n\n".join(each["content"] for each in turns if each["role"] == "system")
+    def render(self, messages: list[Message]) -> str:
+        """Return the prompt that Ollama would build for these messages from `to_go_template`."""
+        system = "\n\n".join(
+            message["content"] for message in messages if message["role"] == "system"
+        )
         text = self.before_system + system + self.after_system if system else self.without_system
-        for at, turn in enumerate(turns, 1):
-            if turn["role"] == "user":
-                last = at == len(turns)
-                text += turn["content"] + (
-                    self.before_the_answer if last else self.before_an_earlier_answer
-                )
-            elif turn["role"] == "assistant":
-                text += turn["content"] + self.after_an_earlier_answer
+        for position, message in enumerate(messages, 1):
+            if message["role"] == "user":
+                is_last = position == len(messages)
+                suffix = self.before_final_answer if is_last else self.before_earlier_answer
+                text += message["content"] + suffix
+            elif message["role"] == "assistant":
+                text += message["content"] + self.after_earlier_answer
         return text
 
-    def as_go(self) -> str:
-        own = _Pieces(*map(_quoted, self))
+    def to_go_template(self) -> str:
+        """Return the chat template in Go's template syntax, which Ollama uses."""
+        quoted = _TemplateParts(*map(_quote_for_go_template, self))
         return (
-            f"{{{{ if .System }}}}{own.before_system}{{{{ .System }}}}{own.after_system}"
-            f"{{{{ else }}}}{own.without_system}{{{{ end }}}}\n"
+            f"{{{{ if .System }}}}{quoted.before_system}{{{{ .System }}}}{quoted.after_system}"
+            f"{{{{ else }}}}{quoted.without_system}{{{{ end }}}}\n"
             "{{- range $at, $turn := .Messages }}\n"
             '{{- if eq .Role "user" }}{{ .Content }}\n'
-            f"{{{{- if eq (len (slice $.Messages $at)) 1 }}}}{own.before_the_answer}"
-            f"{{{{ else }}}}{own.before_an_earlier_answer}{{{{ end }}}}\n"
+            f"{{{{- if eq (len (slice $.Messages $at)) 1 }}}}{quoted.before_final_answer}"
+            f"{{{{ else }}}}{quoted.before_earlier_answer}{{{{ end }}}}\n"
             '{{- else if eq .Role "assistant" }}{{ .Content }}'
-            f"{own.after_an_earlier_answer}\n"
+            f"{quoted.after_earlier_answer}\n"
             "{{- end }}{{ end }}"
         )
 
 
-def _quoted(text: str) -> str:
-    """So that nothing in it is taken for the syntax of a template, or of the Modelfile."""
-    return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if text else ""
+def _quote_for_go_template(text: str) -> str:
+    """Quote text, so that none of it is read as template or Modelfile syntax."""
+    if not text:
+        return ""
+    return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}"
 
 
-def modelfile(
-    gguf: str, template: ChatTemplate, usage: PromptUsage, questions: list[TokenizedSample]
+def render_modelfile(
+    gguf_file: str, template: ChatTemplate, usage: PromptUsage, samples: list[TokenizedSample]
 ) -> str:
-    """Raises NoModelfile unless it gives each of the questions the prompt that training did."""
+    """Return the text of a Modelfile for a GGUF file, with the model's template and stop tokens.
+
+    Raises:
+        ModelfileError: Ollama would not give each of the samples the prompt that training did.
+    """
     tokenizer = template.tokenizer
     if usage.has_tools:
-        raise NoModelfile("its prompts have tools")
-    is_text = usage.is_text or not tokenizer.has_chat_template
-    text = "{{ .Prompt }}" if is_text else _checked(template, usage, questions).as_go()
-    stops = [tokenizer.decode([token]) for token in sorted(template.stop_tokens)]
-    lines = [f"FROM ./{gguf}", f'TEMPLATE """{text}"""']
-    lines += [
-        f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop
-    ]
-    lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]  # as it was scored
+        raise ModelfileError("its prompts have tools")
+    if usage.is_text or not tokenizer.has_chat_template:
+        go_template = "{{ .Prompt }}"
+    else:
+        go_template = _convert_chat_template(template, usage, samples)
+    lines = [f"FROM ./{gguf_file}", f'TEMPLATE """{go_template}"""']
+    for token in sorted(template.stop_tokens):
+        stop = tokenizer.decode([token])
+        if stop.isprintable() and '"' not in stop:
+            lines.append(f'PARAMETER stop "{stop}"')
+    lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]  # As in the evaluation.
     return "\n".join(lines) + "\n"
 
 
-def _checked(
-    template: ChatTemplate, usage: PromptUsage, questions: list[TokenizedSample]
-) -> _Pieces:
+def _convert_chat_template(
+    template: ChatTemplate, usage: PromptUsage, samples: list[TokenizedSample]
+) -> str:
+    """Convert a chat template to Go's syntax, and check that the samples' prompts stay the same."""
     tokenizer = template.tokenizer
     try:
-        pieces = _pieces_of(template, usage, tokenizer.decode(tokenizer.encode("")))
+        parts = _split_chat_template(template, usage)
     except Exception as error:  # A chat template can raise anything.
-        raise NoModelfile("its chat template does not take a plain chat") from error
-    for question in questions:
-        # Most templates trim a turn, and Ollama's cannot.
-        asked = [
-            {**turn, "content": str(turn["content"]).strip()} for turn in question.row.prompt_turns
+        raise ModelfileError("its chat template does not take a plain chat") from error
+    for sample in samples:
+        # Most templates trim each message, and Ollama's cannot.
+        messages: list[Message] = [
+            {**message, "content": str(message["content"]).strip()}
+            for message in sample.row.prompt_turns
         ]
-        as_trained = template.encode_prompt([*asked], **usage.template_options or {})
-        if tokenizer.encode(pieces.prompt([*asked])) != as_trained:
-            raise NoModelfile("its chat template does more than put text around each turn")
-    return pieces
+        training_tokens = template.encode_prompt(messages, **usage.template_options or {})
+        if tokenizer.encode(parts.render(messages)) != training_tokens:
+            raise ModelfileError("its chat template does more than put text around each turn")
+    return parts.to_go_template()
 
 
-def _pieces_of(template: ChatTemplate, usage: PromptUsage, start: str) -> _Pieces:
-    """`start` is what the tokenizer puts before any text by itself, as Ollama's will."""
+def _split_chat_template(template: ChatTemplate, usage: PromptUsage) -> _TemplateParts:
+    """Find a chat template's fixed text, by rendering chats of placeholders."""
+    # The tokenizer puts this before any text by itself, and so will Ollama's.
+    automatic_prefix = template.tokenizer.decode(template.tokenizer.encode(""))
+    options = usage.template_options or {}
 
-    def between(*contents: str) -> list[str]:
-        roles = {_SYSTEM: "system", _EARLIER: "assistant"}
-        turns: list[Message] = [{"role": roles.get(c, "user"), "content": c} for c in contents]
-        text = template.render(turns, add_generation_prompt=True, **usage.template_options or {})
-        return re.split("|".join(contents), text.removeprefix(start))
+    def split_around(*placeholders: str) -> list[str]:
+        messages: list[Message] = [
+            {"role": _PLACEHOLDER_ROLES[placeholder], "content": placeholder}
+            for placeholder in placeholders
+        ]
+        text = template.render(messages, add_generation_prompt=True, **options)
+        return re.split("|".join(placeholders), text.removeprefix(automatic_prefix))
 
-    opening, before_earlier, after_earlier, asking = between(_FIRST, _EARLIER, _SECOND)
+    opening, before_earlier_answer, after_earlier_answer, before_final_answer = split_around(
+        _FIRST_PROMPT, _FIRST_ANSWER, _SECOND_PROMPT
+    )
     try:
-        before_system, after_system, _ = between(_SYSTEM, _FIRST)
-    except Exception:  # It has no such role, so a system prompt leads the first turn.
-        before_system, after_system = opening, "\n\n"
-    return _Pieces(before_system, after_system, opening, before_earlier, after_earlier, asking)
+        before_system, after_system, _ = split_around(_SYSTEM, _FIRST_PROMPT)
+    except Exception:  # The template has no system role, so that text starts the first prompt.
+        before_system = opening
+        after_system = "\n\n"
+    return _TemplateParts(
+        before_system=before_system,
+        after_system=after_system,
+        without_system=opening,
+        before_earlier_answer=before_earlier_answer,
+        after_earlier_answer=after_earlier_answer,
+        before_final_answer=before_final_answer,
+    )

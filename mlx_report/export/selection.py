@@ -1,4 +1,4 @@
-"""Which weights at a path may be the ones to ship."""
+"""Find the adapters at a path that could be exported, and select the best of them."""
 
 from pathlib import Path
 
@@ -9,59 +9,84 @@ from mlx_report.evaluation.evaluator import ModelResult, rank_results
 from mlx_report.runs.weights import Weights, find_best_weights
 from mlx_report.utils.messages import UsageError, warn
 
+_MAX_LISTED_ADAPTERS = 5
+
 
 def find_candidates(path: str) -> list[Weights]:
-    """Each run's result, and any other of its saves that `eval` has scored. Raises UsageError."""
+    """Return each run's main weights at a path, and its other checkpoints that `eval` has scored.
+
+    If the path names specific weights, only those are returned.
+
+    Raises:
+        UsageError: The path has no adapters, or has weights that cannot be exported.
+    """
     adapters = find_adapters([path])
     if adapters[0].is_whole_model:
         raise UsageError(f"{path} is a whole model, and ship takes a run or an adapter folder")
     if any(adapter.training_config.training_mode == "pictures" for adapter in adapters):
         raise UsageError("ship does not take mlx-vlm's weights. `mlx_report eval` scores them")
-    if any(
-        Path(path).resolve() == each.path.resolve() != _folder_of_its_run(each) for each in adapters
-    ):
-        return adapters  # These very weights were named.
-    return [
-        each for adapter in adapters for each in (adapter, *find_evaluated_checkpoints(adapter))
-    ]
+    if any(_names_specific_weights(path, adapter) for adapter in adapters):
+        return adapters
+    candidates = []
+    for adapter in adapters:
+        candidates.append(adapter)
+        candidates.extend(find_evaluated_checkpoints(adapter))
+    return candidates
 
 
-def _folder_of_its_run(weights: Weights) -> Path | None:
-    return weights.run.adapter_folder.resolve() if weights.run else None
+def _names_specific_weights(path: str, weights: Weights) -> bool:
+    """Return whether a path points at these weights, other than as their run's adapter folder."""
+    resolved = Path(path).resolve()
+    if resolved != weights.path.resolve():
+        return False
+    return weights.run is None or resolved != weights.run.adapter_folder.resolve()
 
 
-def leader_of(results: list[ModelResult]) -> ModelResult:
-    """By the task where it was scored. Raises UsageError if they do not compare."""
+def select_best_result(results: list[ModelResult]) -> ModelResult:
+    """Return the result with the best task score or, if the task was not scored, the best loss.
+
+    Raises:
+        UsageError: The results are not comparable.
+    """
     ranking = rank_results(results)
     if ranking.outcome == "not_comparable":
-        raise _cannot_rank([each.adapter for each in results if each.adapter])
-    leader = ranking.order[0]
+        raise _make_ranking_error([result.adapter for result in results if result.adapter])
+    best = ranking.order[0]
     if len(ranking.order) > 1:
-        by = "score at the task" if leader.evaluation.task else "loss"
-        clearly = "" if ranking.outcome == "win" else ", though not clearly"
-        warn(f"of {len(ranking.order)} adapters, {leader.name} has the best {by}{clearly}")
-    return leader
+        criterion = "score at the task" if best.evaluation.task else "loss"
+        caveat = "" if ranking.outcome == "win" else ", though not clearly"
+        warn(f"of {len(ranking.order)} adapters, {best.name} has the best {criterion}{caveat}")
+    return best
 
 
-def leader_by_validation(adapters: list[Weights]) -> Weights:
-    """For want of rows to score them on. Raises UsageError unless their runs can tell."""
+def select_best_by_validation(adapters: list[Weights]) -> Weights:
+    """Return the adapter whose run validated best, for when there are no rows to evaluate on.
+
+    Raises:
+        UsageError: The adapters are not the best weights of distinct, comparable runs.
+    """
     if len(adapters) == 1:
         return adapters[0]
-    bests = {
-        a.run: a
-        for a in adapters
-        if a.run and (best := find_best_weights(a.run)) and best.step == a.step
-    }
-    comparison = compare_runs(list(bests)) if len(bests) == len(adapters) else None
-    if comparison is None or comparison.winner is None or comparison.ranking.mismatches:
-        raise _cannot_rank(adapters)
-    chosen = next(each for run, each in bests.items() if run.path == comparison.winner.path)
-    warn(f"of {len(adapters)} runs, {chosen.name} has the best validation")
-    return chosen
+    adapters_by_run = {}
+    for adapter in adapters:
+        if adapter.run:
+            best_weights = find_best_weights(adapter.run)
+            if best_weights and best_weights.step == adapter.step:
+                adapters_by_run[adapter.run] = adapter
+    if len(adapters_by_run) != len(adapters):
+        raise _make_ranking_error(adapters)
+    comparison = compare_runs(list(adapters_by_run))
+    winner = comparison.winner
+    if winner is None or comparison.ranking.mismatches:
+        raise _make_ranking_error(adapters)
+    best = next(adapter for run, adapter in adapters_by_run.items() if run.path == winner.path)
+    warn(f"of {len(adapters)} runs, {best.name} has the best validation")
+    return best
 
 
-def _cannot_rank(adapters: list[Weights]) -> UsageError:
-    listed = ", ".join(str(each.file) for each in adapters[:5])
+def _make_ranking_error(adapters: list[Weights]) -> UsageError:
+    """Return the error that asks the user to name one of several adapters."""
+    examples = ", ".join(str(adapter.file) for adapter in adapters[:_MAX_LISTED_ADAPTERS])
     return UsageError(
-        f"these {len(adapters)} adapters cannot be ranked. Name one, such as: {listed}"
+        f"these {len(adapters)} adapters cannot be ranked. Name one, such as: {examples}"
     )

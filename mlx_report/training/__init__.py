@@ -1,1 +1,1 @@
-"""A launcher's run, from its adapter folder to its end."""
+"""Run a trainer for a launcher command: saves, evaluation, resuming and the LoRA loop."""

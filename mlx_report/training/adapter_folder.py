@@ -1,12 +1,7 @@
-"""The files at the top of an adapter folder: those that the trainer would write, and `best`.
+"""Manage the top-level files of an adapter folder: the trainer's usual files, and `best/`.
 
-They all belong to one run, and change hands no earlier than they would under the trainer alone.
-
-
-`best` at the top of an adapter folder: a copy of the owning run's best weights.
-
-It is a real folder, so that `tar`, `cp -r` and an upload get the weights. It is a copy or a
-clone. With a hard link, mlx-lm would reach the run's own, since it writes in place.
+Several runs can share an adapter folder, but its top-level files all belong to one of them, the
+owner. A new run replaces them no earlier than the trainer would if it ran without mlx-report.
 """
 
 import contextlib
@@ -46,244 +41,303 @@ from mlx_report.utils.files import (
 from mlx_report.utils.formatting import format_count
 from mlx_report.utils.messages import UsageError, warn
 
-Writer = Callable[[Path], None]  # writes a save's files into the folder that it is given
-Resumed = Literal["owner", "chosen"] | None
+# Writes the files of one save into the folder that it is given.
+SaveWriter = Callable[[Path], None]
 
-_ROOM_TO_START = 2**16  # bytes, for a run's first files
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+# How a resumed run was selected: as the folder's owner, or chosen by the user. None for a new run.
+ResumeKind = Literal["owner", "chosen"] | None
+
+_STARTUP_BYTES = 2**16  # Enough for a run's first files.
+_COPY_BUFFER_BYTES = 2**22
+_DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT)
 
 
 class BestFolder:
-    """Keeps `<adapter folder>/best` in line with one run's best weights."""
+    """Keeps `<adapter folder>/best` in sync with one run's best weights.
 
-    def __init__(self, adapter_folder: Path, run: Path) -> None:
-        self.path, self._source = adapter_folder / BEST_DIR, run / BEST_DIR
-        self._shows_this_run = self._complained = False
+    It is a real folder rather than a symlink, so that `tar`, `cp -r` and uploads get the weights.
+    Its files are copies or clones. mlx-lm writes files in place, so through a hard link it could
+    overwrite the run's own best weights.
+    """
 
-    def is_ours(self) -> bool:
-        """Whether mlx-report made it."""
-        is_labelled = not self.path.is_symlink() and read_best_score(self.path) is not None
-        return is_labelled or migrations.is_best_folder_of_version_0_1(self.path)
+    def __init__(self, adapter_folder: Path, run_folder: Path) -> None:
+        self.path = adapter_folder / BEST_DIR
+        self._source = run_folder / BEST_DIR
+        self._has_taken_over = False
+        self._has_warned = False
+
+    def is_managed(self) -> bool:
+        """Return whether mlx-report created the folder, rather than the user or another tool."""
+        has_score = not self.path.is_symlink() and read_best_score(self.path) is not None
+        return has_score or migrations.is_best_folder_of_version_0_1(self.path)
 
     def is_free(self) -> bool:
-        """Whether it holds no other run's trained weights."""
-        label = read_best_score(self.path)
-        return label is None or label.step == 0 or label == read_best_score(self._source)
+        """Return whether the folder holds no trained weights of another run."""
+        score = read_best_score(self.path)
+        return score is None or score.step == 0 or score == read_best_score(self._source)
 
     def update(self) -> None:
-        """Copy the run's best weights here or, if it has none, leave none."""
+        """Copy the run's best weights into the folder, or clear it if the run has none."""
         has_best = read_best_score(self._source) is not None
-        if (self.path.exists() or self.path.is_symlink()) and not self.is_ours():
-            if has_best and not self._complained:
+        if (self.path.exists() or self.path.is_symlink()) and not self.is_managed():
+            if has_best and not self._has_warned:
                 warn(f"{self.path} is not ours and is left alone; the best is in {self._source}")
-                self._complained = True
+                self._has_warned = True
             return
         try:
-            self._make_way()
+            self._take_over()
             if has_best:
-                self._copy()
+                self._copy_from_run()
                 deduplicate_file(self._source / WEIGHTS_FILE, self.path / WEIGHTS_FILE)
             else:
                 self._clear()
         except OSError as error:
-            self._clear()  # Older weights must not pass for the best.
+            self._clear()  # Older weights must not be mistaken for the best.
             warn(f"cannot copy the best weights to {self.path}: {error.strerror}")
 
-    def _make_way(self) -> None:
-        """Another run's weights may go only if that run still has them."""
+    def _take_over(self) -> None:
+        """Claim the folder for this run, first renaming it if its weights exist nowhere else."""
         migrations.remove_version_0_1_markers(self.path)
-        label, runs = read_best_score(self.path), self._source.parent.parent
-        if not self._shows_this_run and label not in (
-            None,
-            *map(read_best_score, runs.glob("*/best*")),
-        ):
-            aside = self.path.rename(
-                self.path.with_name(f"{BEST_DIR}-before-{self._source.parent.name}")
-            )
-            warn(f"no run here has the weights that were in {self.path}, so they are in {aside}")
-        self._shows_this_run = True
+        score = read_best_score(self.path)
+        if not self._has_taken_over:
+            run_folder = self._source.parent
+            run_scores = [read_best_score(best) for best in run_folder.parent.glob("*/best*")]
+            if score is not None and score not in run_scores:
+                backup = self.path.with_name(f"{BEST_DIR}-before-{run_folder.name}")
+                self.path.rename(backup)
+                warn(
+                    f"no run here has the weights that were in {self.path}, so they are in {backup}"
+                )
+        self._has_taken_over = True
 
-    def _copy(self) -> None:
-        with (
-            contextlib.nullcontext(self.path)
-            if self.path.exists()
-            else atomic_path(self.path) as folder
-        ):
-            for name in (ADAPTER_CONFIG_FILE, WEIGHTS_FILE):
-                if (self._source / name).exists():
-                    with (
-                        (self._source / name).open("rb") as source,
-                        atomic_file(folder / name) as to,
-                    ):
-                        shutil.copyfileobj(source, to, 2**22)
+    def _copy_from_run(self) -> None:
+        if self.path.exists():
+            self._copy_files_into(self.path)
+        else:
+            with atomic_path(self.path) as new_folder:
+                self._copy_files_into(new_folder)
+
+    def _copy_files_into(self, folder: Path) -> None:
+        for name in (ADAPTER_CONFIG_FILE, WEIGHTS_FILE):
+            path = self._source / name
+            if path.exists():
+                with path.open("rb") as source, atomic_file(folder / name) as target:
+                    shutil.copyfileobj(source, target, _COPY_BUFFER_BYTES)
 
     def _clear(self) -> None:
-        if self._shows_this_run:
-            for name in (WEIGHTS_FILE, ADAPTER_CONFIG_FILE, ".DS_Store"):
-                remove_path(self.path / name)
-            with contextlib.suppress(OSError):
-                self.path.rmdir()
+        """Remove the folder's weights and config, but only once this run has taken it over."""
+        if not self._has_taken_over:
+            return
+        for name in (WEIGHTS_FILE, ADAPTER_CONFIG_FILE, ".DS_Store"):
+            remove_path(self.path / name)
+        with contextlib.suppress(OSError):
+            self.path.rmdir()
 
 
 class AdapterFolder:
-    """One run's dealings with the top of its adapter folder. Only rank 0 has one.
+    """Writes one run's saves to the top level of its adapter folder. Only rank 0 has one.
 
     Args:
-        resumed: How the run came to be continued, if it was: as the folder's `owner`, or `chosen`.
+        weights_file: The top-level weights file, which need not exist yet.
+        resumed_as: How the run was selected for resuming, or None if it is new.
+
+    Attributes:
+        is_owner: Whether the top-level files belong to this run.
     """
 
-    def __init__(self, weights: Path, run: Path, run_id: str, resumed: Resumed) -> None:
-        self.path, self._weights, self._run, self._run_id = weights.parent, weights, run, run_id
-        self._best = BestFolder(weights.parent, run)
-        self._claim = find_owner(weights)
-        is_free = not weights.exists() and self._best.is_free()
+    def __init__(
+        self, *, weights_file: Path, run_folder: Path, run_id: str, resumed_as: ResumeKind
+    ) -> None:
+        self.path = weights_file.parent
+        self._weights_file = weights_file
+        self._run_folder = run_folder
+        self._run_id = run_id
+        self._best = BestFolder(self.path, run_folder)
+        self._claim = find_owner(weights_file)
+
+        has_weights = weights_file.exists()
+        is_free = not has_weights and self._best.is_free()
         is_claimed = self._claim is not None and self._claim.run == run_id
-        self.is_ours = is_free or is_claimed or (resumed == "owner" and weights.exists())
-        # A new run overwrites as the trainer would. Nobody expects that of a resume.
-        self._keeps_foreign_weights = (
-            resumed == "chosen" and self._claim is None and weights.exists()
-        )
+        self.is_owner = is_free or is_claimed or (resumed_as == "owner" and has_weights)
+        # A new run overwrites unknown weights, as the trainer would. Nobody expects a resume to.
+        self._needs_backup = resumed_as == "chosen" and self._claim is None and has_weights
 
     @property
     def saved_step(self) -> int:
-        """The step of this run's weights at the top, or 0."""
-        return self._claim.step if self._claim and self._claim.run == self._run_id else 0
+        """The step of the top-level weights if they are this run's, and otherwise 0."""
+        if self._claim is None or self._claim.run != self._run_id:
+            return 0
+        return self._claim.step
 
-    def would_only_gain(self, step: int) -> bool:
-        """Whether a save of this step would replace no weights but earlier ones of this run."""
-        return self.is_ours and step > self.saved_step
+    def can_save_without_loss(self, step: int) -> bool:
+        """Return whether saving `step` would replace only earlier weights of this same run."""
+        return self.is_owner and step > self.saved_step
 
-    def show_best(self) -> None:
-        """Bring `best` in line with the run's own, unless the folder is still another run's."""
-        if self.is_ours:
+    def sync_best(self) -> None:
+        """Update `best/` from this run, unless the adapter folder still belongs to another."""
+        if self.is_owner:
             self._best.update()
 
-    def save(self, write: Writer, step: int, size: int, *, final: bool) -> int:
-        """Put a save's files in place, giving up our own if need be. Returns the weights' checksum.
+    def save(self, write: SaveWriter, step: int, size: int, *, final: bool) -> int:
+        """Write a save to the top level, deleting mlx-report's own files if the disk is full.
 
         Args:
-            size: About how many bytes the weights take.
-            final: They are the result, and not one of the saves along the way.
+            size: The approximate size of the weights, in bytes.
+            final: Whether these are the final weights, rather than an intermediate save.
+
+        Returns:
+            The checksum of the weights file.
 
         Raises:
-            OSError: They cannot be written even so.
+            OSError: The files cannot be written, even after freeing space.
         """
-        if self._keeps_foreign_weights:
-            self._set_the_top_aside()
-        spare = self._spare_files(size if final else 2 * size, final=final)
+        if self._needs_backup:
+            self._back_up_unknown_weights()
+        needed_bytes = size if final else 2 * size
+        deletable = self._iter_deletable_paths(needed_bytes, final=final)
         while True:
             try:
-                written = self._put_in_place(write, step, final=final)
+                checksum = self._write_and_move(write, step, final=final)
                 break
             except OSError as error:
-                if error.errno not in _NO_ROOM or (path := next(spare, None)) is None:
+                if error.errno not in _DISK_FULL_ERRNOS:
+                    raise
+                path = next(deletable, None)
+                if path is None:
                     raise
                 warn(f"the disk is full, so {path} makes way for the weights of step {step:,}")
                 remove_path(path)
-        if not self.is_ours:
-            self.is_ours = True
+        if not self.is_owner:
+            self.is_owner = True
             self._best.update()
-        return written
+        return checksum
 
-    def share_bytes(self) -> None:
-        """The top, a numbered file and a checkpoint of one step hold the same weights."""
-        if not self.is_ours:
+    def deduplicate_weights(self) -> None:
+        """Make the top-level, numbered and checkpoint weights of one step share disk space."""
+        if not self.is_owner:
             return
-        folder, checkpoints = self.path, list_checkpoints(self._run)
-        deduplicate_file(folder / format_weights_filename(self.saved_step), self._weights)
-        for each in checkpoints:
-            step, is_only_a_spare = int(each.name), each != checkpoints[-1]
-            source = (
-                self._weights if step == self.saved_step else folder / format_weights_filename(step)
-            )
-            # mlx-lm, run here later, would spoil a linked checkpoint.
-            may_link = is_only_a_spare and source != self._weights
-            deduplicate_file(source, each / WEIGHTS_FILE, may_link=may_link)
-
-    def _set_the_top_aside(self) -> None:
-        aside = self._weights.with_name(f"before-{compute_checksum(self._weights):08x}")
-        for name in (ADAPTER_CONFIG_FILE, self._weights.name):
-            if self._weights.with_name(name).exists():
-                link_or_copy(self._weights.with_name(name), aside / name)
-        warn(f"no run here has the weights in {self._weights}, so they are kept in {aside}")
-        self._keeps_foreign_weights = False
-
-    def _put_in_place(self, write: Writer, step: int, *, final: bool) -> int:
-        folder, name = self.path, self._weights.name
-        with temporary_path(folder) as draft:
-            draft.mkdir()
-            write(draft)
-            written = compute_checksum(draft / name)
-            if step < self.saved_step and not final:  # A resume is catching up with the top.
-                remove_path(draft / name)
+        checkpoints = list_checkpoints(self._run_folder)
+        deduplicate_file(self.path / format_weights_filename(self.saved_step), self._weights_file)
+        for checkpoint in checkpoints:
+            step = int(checkpoint.name)
+            if step == self.saved_step:
+                source = self._weights_file
             else:
-                claim = Claim(self._run_id, step, written)
-                record_claim(folder, claim, self._claim)
-                self._claim = claim
-            for path in sorted(draft.iterdir(), key=lambda path: path.name == ADAPTER_CONFIG_FILE):
-                if path.is_dir():
-                    remove_path(folder / path.name)
-                if not path.name.startswith("."):
-                    path.replace(folder / path.name)
-        sync_folder(folder)
-        return written
+                source = self.path / format_weights_filename(step)
+            # If mlx-lm is run in this folder later, it would corrupt a hard-linked checkpoint.
+            may_link = checkpoint != checkpoints[-1] and source != self._weights_file
+            deduplicate_file(source, checkpoint / WEIGHTS_FILE, may_link=may_link)
 
-    def _spare_files(self, needed: int, *, final: bool) -> Iterator[Path]:
-        """What may go, the least useful first. Nothing, if all of it would not be enough."""
-        checkpoints = list_checkpoints(self._run)
-        paths = [
-            *checkpoints[:-1],
-            *_dispensable_files(self.path),
-            *([self._best.path] if self.is_ours and self._best.is_ours() else []),
-            *list_rolled_back_folders(self._run),
-            *checkpoints[-1:],
-            get_best_folder(self._run),
-            *map(get_best_folder, _ended_runs(self.path)),
-            *([self._weights] if final else []),  # The trainer would write over them in place.
-        ]
+    def _back_up_unknown_weights(self) -> None:
+        """Keep top-level weights that no run here saved in a `before-<checksum>` folder."""
+        backup = self.path / f"before-{compute_checksum(self._weights_file):08x}"
+        for name in (ADAPTER_CONFIG_FILE, self._weights_file.name):
+            if (self.path / name).exists():
+                link_or_copy(self.path / name, backup / name)
+        warn(f"no run here has the weights in {self._weights_file}, so they are kept in {backup}")
+        self._needs_backup = False
+
+    def _write_and_move(self, write: SaveWriter, step: int, *, final: bool) -> int:
+        """Stage a save in a temporary folder, move it into place, and return its checksum."""
+        with temporary_path(self.path) as staging:
+            staging.mkdir()
+            write(staging)
+            staged_weights = staging / self._weights_file.name
+            checksum = compute_checksum(staged_weights)
+            if step < self.saved_step and not final:
+                # A resumed run is repeating steps, so the top-level weights are still newer.
+                remove_path(staged_weights)
+            else:
+                claim = Claim(run=self._run_id, step=step, checksum=checksum)
+                record_claim(self.path, claim, self._claim)
+                self._claim = claim
+            config_last = sorted(
+                staging.iterdir(), key=lambda path: path.name == ADAPTER_CONFIG_FILE
+            )
+            for path in config_last:
+                if path.is_dir():
+                    remove_path(self.path / path.name)
+                if not path.name.startswith("."):
+                    path.replace(self.path / path.name)
+        sync_folder(self.path)
+        return checksum
+
+    def _iter_deletable_paths(self, needed_bytes: int, *, final: bool) -> Iterator[Path]:
+        """Yield the paths that may be deleted to make room for a save, least useful first.
+
+        Nothing is yielded if deleting all of them would still not free enough space.
+        """
+        checkpoints = list_checkpoints(self._run_folder)
+        paths = [*checkpoints[:-1], *_list_deletable_files_of_ended_runs(self.path)]
+        if self.is_owner and self._best.is_managed():
+            paths.append(self._best.path)
+        paths.extend(list_rolled_back_folders(self._run_folder))
+        paths.extend(checkpoints[-1:])
+        paths.append(get_best_folder(self._run_folder))
+        paths.extend(get_best_folder(run) for run in _list_ended_runs(self.path))
+        if final:
+            paths.append(self._weights_file)  # The trainer would overwrite them in place.
+
         paths = [path for path in paths if path.exists()]
-        if shutil.disk_usage(self._run.parent).free + sum(map(get_disk_usage, paths)) >= needed:
+        free_bytes = shutil.disk_usage(self._run_folder.parent).free
+        if free_bytes + sum(map(get_disk_usage, paths)) >= needed_bytes:
             yield from paths
 
 
 def make_room_to_start(folder: Path) -> None:
-    """Earlier runs' files must not keep a run from starting where the trainer alone could."""
-    if not _is_full(folder):
+    """If the disk is full, delete earlier runs' reports and checkpoints until a run can start.
+
+    Our own files must not block a run that the trainer alone could have started.
+    """
+    if not _is_disk_full(folder):
         return
-    for path in _dispensable_files(folder):
+    for path in _list_deletable_files_of_ended_runs(folder):
         warn(f"the disk is full, so {path} makes way for a new run")
         remove_path(path)
-        if not _is_full(folder):
+        if not _is_disk_full(folder):
             return
 
 
-def _is_full(folder: Path) -> bool:
-    """Try a small write. Some network drives report no free space however much they have."""
+def _is_disk_full(folder: Path) -> bool:
+    """Test for a full disk with a small write, since some network drives always report 0 free."""
     try:
         with temporary_path(folder) as probe:
-            probe.write_bytes(os.urandom(_ROOM_TO_START))  # Zeros might be compressed away.
+            probe.write_bytes(os.urandom(_STARTUP_BYTES))  # Zeros might be compressed away.
     except OSError as error:
-        return error.errno in _NO_ROOM
+        return error.errno in _DISK_FULL_ERRNOS
     return False
 
 
-def _dispensable_files(folder: Path) -> list[Path]:
-    """The pages of earlier runs, which can be made again, and then their checkpoints."""
-    runs = _ended_runs(folder)
-    pages = [run / REPORT_FILE for run in runs if (run / REPORT_FILE).exists()]
-    older = [each for run in runs for each in list_checkpoints(run)[:-1]]
-    return [*pages, *older, *(each for run in runs for each in list_checkpoints(run)[-1:])]
+def _list_deletable_files_of_ended_runs(folder: Path) -> list[Path]:
+    """List ended runs' HTML reports, which can be regenerated, and then their checkpoints."""
+    reports = []
+    older_checkpoints = []
+    latest_checkpoints = []
+    for run in _list_ended_runs(folder):
+        if (run / REPORT_FILE).exists():
+            reports.append(run / REPORT_FILE)
+        checkpoints = list_checkpoints(run)
+        older_checkpoints.extend(checkpoints[:-1])
+        latest_checkpoints.extend(checkpoints[-1:])
+    return [*reports, *older_checkpoints, *latest_checkpoints]
 
 
-def _ended_runs(folder: Path) -> list[Path]:
-    """Those of the launchers, oldest first. A hand-written loop's checkpoint may be all it has."""
-    ended = (run for run in reversed(list_runs_in_log_dir(folder)) if run.status != "running")
-    return [run.path for run in ended if run.launcher is not None]
+def _list_ended_runs(folder: Path) -> list[Path]:
+    """List the folders of the ended runs that a launcher made, oldest first.
+
+    Runs of hand-written loops are excluded, because a checkpoint may be their only weights.
+    """
+    runs = reversed(list_runs_in_log_dir(folder))
+    return [run.path for run in runs if run.status != "running" and run.launcher is not None]
 
 
 @contextlib.contextmanager
 def lock_adapter_folder(folder: Path) -> Iterator[None]:
-    """Hold an adapter folder. Raises UsageError if another launcher does."""
+    """Create an adapter folder if needed, and hold an exclusive lock on it.
+
+    Raises:
+        UsageError: Another launcher holds the lock.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         try:
@@ -297,12 +351,14 @@ def lock_adapter_folder(folder: Path) -> Iterator[None]:
         yield
 
 
-def warn_of_overwriting(folder: Path, steps: range) -> None:
-    present = map(parse_weights_step, folder.glob(f"*_{WEIGHTS_FILE}"))
-    doomed = sorted(step for step in present if step is not None and step in steps)
-    if doomed:
+def warn_about_overwritten_saves(folder: Path, save_steps: range) -> None:
+    """Warn if saving at `save_steps` will overwrite numbered weights files in the folder."""
+    existing_steps = map(parse_weights_step, folder.glob(f"*_{WEIGHTS_FILE}"))
+    overwritten = sorted(step for step in existing_steps if step is not None and step in save_steps)
+    if overwritten:
+        first_file = folder / format_weights_filename(overwritten[0])
         warn(
             f"this run counts from step 1 and will overwrite "
-            f"{format_count(len(doomed), 'numbered file')}, from {folder / format_weights_filename(doomed[0])} "
+            f"{format_count(len(overwritten), 'numbered file')}, from {first_file} "
             "on. Another --adapter-path keeps them, and --resume continues a run"
         )

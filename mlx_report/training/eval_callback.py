@@ -1,6 +1,6 @@
-"""Evaluation during any training: the baselines at the start, and each validation's samples.
+"""Evaluate a model during training: the baselines at the start, and samples at each validation.
 
-Only rank 0 evaluates. Nothing that goes wrong here ends a training that has begun.
+Only rank 0 evaluates. Once training has begun, a failed evaluation warns and never stops it.
 """
 
 import contextlib
@@ -55,16 +55,20 @@ class EvalCallback:
 
     @functools.cached_property
     def task(self) -> Task:
+        """The held-out samples, and how to score them."""
         return self._make_task()
 
     def evaluate(self, step: int, losses: list[ExampleLoss] | None = None) -> Evaluation:
-        """Evaluate the present weights. The result is empty if that fails, or they have diverged.
+        """Evaluate the current weights, and store the results under `step`.
 
         Args:
             losses: The samples' losses, if the trainer's validation has already computed them.
 
+        Returns:
+            The evaluation, which is empty if it failed or the weights have diverged.
+
         Raises:
-            UsageError: Before the first step, the task cannot be scored at all.
+            UsageError: The task cannot be scored at all, which shows before the first step.
         """
         predictions = self._predict(step, losses)
         if predictions is None or not predictions.losses or predictions.has_diverged:
@@ -73,17 +77,16 @@ class EvalCallback:
         if task.scoring.scorer and not task.questions:
             name = task.dataset.source.name
             raise UsageError(f"--scorer needs prompts and answers, and {name} has none")
-        base = self._base() if step else None
-        evaluation = None
-        with _warn_on_error("score the task") if step else contextlib.nullcontext():
-            evaluation = score(task, predictions, base)
-        evaluation = evaluation or score(task, Predictions(losses=predictions.losses), base)
+        evaluation = self._score(step, predictions)
         assert evaluation.losses is not None
-        self._store(step, structs.replace(evaluation.losses, task=evaluation.task))
+        self._store_results(step, structs.replace(evaluation.losses, task=evaluation.task))
         return evaluation
 
     def _predict(self, step: int, losses: list[ExampleLoss] | None) -> Predictions | None:
-        """Predict as much as can be: with the baselines at step 0, without, or only the losses."""
+        """Run the model on the task, and on the baselines too at step 0.
+
+        If that fails, retry without the baselines, and finally fall back to `losses` alone.
+        """
         if step == 0:
             with _warn_on_error("measure the baselines"):
                 return predict(self.task, self._model, "few_shot", "shuffled", losses=losses)
@@ -91,8 +94,17 @@ class EvalCallback:
             return predict(self.task, self._model, losses=losses)
         return Predictions(losses=losses) if losses else None
 
+    def _score(self, step: int, predictions: Predictions) -> Evaluation:
+        """Score predictions. After step 0, a failing scorer only warns, and the losses are kept."""
+        if step == 0:
+            return score(self.task, predictions, None)
+        base = self._read_base_evaluation()
+        with _warn_on_error("score the task"):
+            return score(self.task, predictions, base)
+        return score(self.task, Predictions(losses=predictions.losses), base)
+
     def on_train_begin(self) -> None:
-        """Evaluate the starting weights, if no validation of ours is going to."""
+        """Evaluate the initial weights, unless `on_validation` is going to."""
         if self.task.dataset.training_mode not in DEFAULT_MONITORS:
             self.evaluate(0)
 
@@ -109,137 +121,156 @@ class EvalCallback:
             return {key: math.nan}
         if training_mode == "reward" or evaluation.losses is None:
             return {key: evaluation.measure(SCORE).mean}
-        return means_of([VAL_PREFERRED, VAL_ANSWER_LOSS], evaluation.losses.tuned, key)
+        return compute_metric_means([VAL_PREFERRED, VAL_ANSWER_LOSS], evaluation.losses.tuned, key)
 
     def needs_shuffled_losses(self) -> bool:
-        """Only rank 0 knows this. A run from before there were baselines goes without."""
-        start = self._stored(0) if self._run.info.rank == 0 else None
-        return bool(start and start.controls and start.controls.needs_shuffled_prompts)
+        """Return whether the verdict needs the shuffled-prompt baseline of the trained weights.
+
+        This is False on every rank but 0, and for a run stored before baselines existed.
+        """
+        if self._run.info.rank != 0:
+            return False
+        initial = self._read_results(0)
+        return bool(initial and initial.controls and initial.controls.needs_shuffled_prompts)
 
     def on_train_end(self, step: int) -> None:
-        """Complete the results of the weights that the verdict is of. The model has them now."""
-        if not step or self._run.info.rank != 0 or self._stored(0) is None:
+        """Compute the results that the verdict lacks. The model must hold `step`'s weights."""
+        if not step or self._run.info.rank != 0 or self._read_results(0) is None:
             return
-        if self._stored(step) is None:
+        if self._read_results(step) is None:
             self.evaluate(step)
-        losses = self._stored(step)
+        losses = self._read_results(step)
         if losses is not None and not losses.blind and self.needs_shuffled_losses():
             with _warn_on_error("measure the shuffled-prompt baseline"):
-                blind = shuffled_losses(self.task, self._model)
-                self._store(step, structs.replace(losses, blind=blind))
+                shuffled = shuffled_losses(self.task, self._model)
+                self._store_results(step, structs.replace(losses, blind=shuffled))
 
-    def _base(self) -> Evaluation:
-        """Read the base's answers from the run. Its losses are stored at step 0 alone."""
-        start = self._stored(0)
-        losses = Losses(self.task.dataset.source.name, [], left_out=self.task.dataset.left_out)
-        return Evaluation(0, losses, start.task if start else None)
+    def _read_base_evaluation(self) -> Evaluation:
+        """Read the base model's task scores from the run, without its losses.
 
-    def _stored(self, step: int) -> Losses | None:
+        Those losses are stored at step 0 only, and are not repeated at later steps.
+        """
+        initial = self._read_results(0)
+        dataset = self.task.dataset
+        losses = Losses(dataset.source.name, [], left_out=dataset.left_out)
+        return Evaluation(0, losses, initial.task if initial else None)
+
+    def _read_results(self, step: int) -> Losses | None:
         return read_results(self._run.info.path, self._run.history().validations.get(step), Losses)
 
-    def _store(self, step: int, losses: Losses) -> None:
+    def _store_results(self, step: int, losses: Losses) -> None:
         losses = structs.replace(losses, file=self._run.masker.mask_text(losses.file), base=[])
         self._run.journal.append(*encode_results(self._run.info.path, step, "validation", losses))
 
 
-def eval_callback_for(
-    training: PreparedTraining, training_config: TrainingConfig, run: LiveRun
+def create_eval_callback(
+    training: PreparedTraining, config: TrainingConfig, run: LiveRun
 ) -> EvalCallback | None:
-    """Make the callback for a trainer that validates by itself.
+    """Create the callback for a trainer that runs its own validation, on rank 0 only.
 
-    If there can be no verdict, the run says why, and goes by the trainer's own loss.
+    If the model cannot be evaluated, record why in the run and return None. The trainer's own
+    validation loss then selects the best weights.
     """
     if training.model_to_evaluate is None or run.info.rank != 0:
         return None
     try:
-        task, model = _task_and_model(training, training_config, run)
+        task, model = _build_task_and_model(training, config, run)
         return EvalCallback(lambda: task, model, run)
-    except Exception as error:  # The trainer's own insides may have changed.
-        why = str(error) if isinstance(error, UsageError) else describe_error(error)
-    warn(f"this run will have no verdict: {why}")
-    run.journal.append(
-        PreflightNotes([Note(NO_VERDICT, escape_surrogates(run.masker.mask_text(why)), "", False)])
-    )
-    if not training_config.monitor and training_config.training_mode != "reward":
+    except Exception as error:  # The trainer's internals may have changed.
+        reason = describe_failure(error)
+    warn(f"this run will have no verdict: {reason}")
+    message = escape_surrogates(run.masker.mask_text(reason))
+    note = Note(kind=NO_VERDICT, message=message, advice="", alarm=False)
+    run.journal.append(PreflightNotes([note]))
+    if not config.monitor and config.training_mode != "reward":
         run.journal.amend_header(objective=VALIDATION_LOSS)
     return None
 
 
-def _task_and_model(
-    training: PreparedTraining, training_config: TrainingConfig, run: LiveRun
+def _build_task_and_model(
+    training: PreparedTraining, config: TrainingConfig, run: LiveRun
 ) -> tuple[Task, Model]:
-    """Take as many held-out rows as the trainer validates on."""
+    """Build a task with as many held-out rows as the trainer validates on, and wrap its model."""
     assert training.model_to_evaluate is not None
-    trained_model = training.model_to_evaluate()
-    if not training_config.val_batches:
+    trainer_model = training.model_to_evaluate()
+    if not config.val_batches:
         raise UsageError("--val-batches is 0")
-    count = (
-        -1
-        if training_config.val_batches < 0
-        else training_config.val_batches * training_config.batch_size
-    )
-    if not isinstance(trained_model, LanguageModel):
-        model = VisionModel(trained_model.vlm)
-        return Task(
-            model.choose(training_config, trained_model.valid, trained_model.train, count)
-        ), model
-    if training_config.training_mode is None:
-        raise UsageError(f"the rows of {training_config.train_mode} have no answer to go by")
-    source = read_split(training_config, "train", trained_model.tokenizer)
-    tables = [hash_source(source, with_earlier_turns=True)] if source else []
-    trained, _ = remember_rows(run, tables, training_config.resume_adapter_file)
-    selection = Selection(split="valid", examples=count)
-    dataset = load_dataset(training_config, trained_model.tokenizer, selection, trained)
-    scoring = ScoringConfig.of(
-        training_config, REWARD_SCORER if training_config.training_mode == "reward" else None
-    )
-    return Task(dataset, scoring), TrainingModel(trained_model.network, dataset.batch_size)
+    sample_count = -1 if config.val_batches < 0 else config.val_batches * config.batch_size
+
+    if not isinstance(trainer_model, LanguageModel):
+        model = VisionModel(trainer_model.vlm)
+        images = model.choose(config, trainer_model.valid, trainer_model.train, sample_count)
+        return Task(images), model
+
+    if config.training_mode is None:
+        raise UsageError(f"the rows of {config.train_mode} have no answer to go by")
+    source = read_split(config, "train", trainer_model.tokenizer)
+    hashes = [hash_source(source, with_earlier_turns=True)] if source else []
+    trained_hashes, _ = record_trained_rows(run, hashes, config.resume_adapter_file)
+    selection = Selection(split="valid", examples=sample_count)
+    dataset = load_dataset(config, trainer_model.tokenizer, selection, trained_hashes)
+    scorer = REWARD_SCORER if config.training_mode == "reward" else None
+    task = Task(dataset, ScoringConfig.of(config, scorer))
+    return task, TrainingModel(trainer_model.network, dataset.batch_size)
 
 
-def remember_rows(
-    run: LiveRun, tables: list[RowHashes], starts_from: str | None
+def record_trained_rows(
+    run: LiveRun, hashes: list[RowHashes], initial_weights: str | None
 ) -> tuple[list[RowHashes], list[RowHashes]]:
-    """Record the hashes of the training rows in a new run.
+    """Store the hashes of a new run's training rows, so that leaks can be detected later.
+
+    Args:
+        hashes: The hashes of this run's training rows.
+        initial_weights: The `--resume-adapter-file`, whose training rows are stored too.
 
     Returns:
-        All that the weights were trained on and, in a new run, those of `starts_from` alone.
+        The hashes of all rows that the weights were trained on, and those inherited from
+        `initial_weights` alone. The second list is empty if the run already has a record.
     """
     recorded = read_trained_rows(run.info.path).tables
-    if recorded or not tables:
+    if recorded or not hashes:
         return recorded, []
-    earlier = TrainedRows([], is_on_record=not starts_from)
-    with contextlib.suppress(UsageError):  # Their settings or their rows may be gone.
-        earlier = (
-            load_trained_rows([identify_weights(Path(starts_from))], None)
-            if starts_from
-            else earlier
-        )
+    inherited = TrainedRows([], is_on_record=not initial_weights)
+    if initial_weights:
+        with contextlib.suppress(UsageError):  # Their settings or their rows may be gone.
+            inherited = load_trained_rows([identify_weights(Path(initial_weights))], None)
+    all_hashes = hashes + inherited.tables
     if run.info.rank == 0:
-        write_trained_rows(run.info.path, earlier._replace(tables=tables + earlier.tables))
-    return tables + earlier.tables, earlier.tables
+        write_trained_rows(run.info.path, inherited._replace(tables=all_hashes))
+    return all_hashes, inherited.tables
 
 
-def means_of(
-    metrics: Sequence[Metric], losses: list[ExampleLoss], monitored: str
+def compute_metric_means(
+    metrics: Sequence[Metric], losses: list[ExampleLoss], monitored_key: str
 ) -> dict[str, float]:
-    """Average without the leaked rows. If there are no others, those still choose the best."""
+    """Return each metric's mean over the samples that did not leak from the training set.
+
+    A metric that cannot be measured is omitted, except for the monitored one, which selects the
+    best weights. If all samples leaked, that one is measured on the leaked samples.
+    """
     means = {}
-    include_leaked = Losses("", [structs.replace(loss, leaked=False) for loss in losses])
+    including_leaked = Losses("", [structs.replace(loss, leaked=False) for loss in losses])
     for metric in metrics:
-        measured = Measurement.from_results(metric, Losses("", losses))
-        if metric.key == monitored:
-            measured = measured or Measurement.from_results(metric, include_leaked)
-            if not measured and metric is VAL_ANSWER_LOSS:  # All the answers are cut off.
-                measured = Measurement.from_results(VAL_NLL, include_leaked)
-        if measured or metric.key == monitored:
-            means[metric.key] = measured.mean
+        is_monitored = metric.key == monitored_key
+        measurement = Measurement.from_results(metric, Losses("", losses))
+        if is_monitored and not measurement:
+            measurement = Measurement.from_results(metric, including_leaked)
+            if not measurement and metric is VAL_ANSWER_LOSS:  # Every answer is truncated.
+                measurement = Measurement.from_results(VAL_NLL, including_leaked)
+        if measurement or is_monitored:
+            means[metric.key] = measurement.mean
     return means
 
 
+def describe_failure(error: Exception) -> str:
+    """Return a UsageError's own message, or a one-line description of any other error."""
+    return str(error) if isinstance(error, UsageError) else describe_error(error)
+
+
 @contextlib.contextmanager
-def _warn_on_error(job: str) -> Iterator[None]:
+def _warn_on_error(action: str) -> Iterator[None]:
+    """Turn any exception in the block into a warning that `action` failed."""
     try:
         yield
     except Exception as error:
-        cause = error if isinstance(error, UsageError) else describe_error(error)
-        warn(f"cannot {job} ({cause}); training goes on")
+        warn(f"cannot {action} ({describe_failure(error)}); training goes on")

@@ -1,7 +1,4 @@
-"""What every launcher does around its trainer: one run, in one adapter folder, to its end.
-
-Reporting for a trainer that has to run on its own.
-"""
+"""Run a training job for a launcher command, from locking its adapter folder to its summary."""
 
 import contextlib
 import gc
@@ -22,6 +19,7 @@ from mlx_report.callbacks.protection.protection import Protection, ProtectionPol
 from mlx_report.callbacks.protection.resuming import ResumePoint, decide_on_rank_zero
 from mlx_report.callbacks.protection.session import RunSession
 from mlx_report.callbacks.registry import build_reporter
+from mlx_report.callbacks.reporter import Reporter
 from mlx_report.data.trained_rows import compute_data_fingerprint
 from mlx_report.integrations.base_model import identify_base
 from mlx_report.integrations.trainer_protocol import PreparedTraining, TrainingJob
@@ -31,12 +29,16 @@ from mlx_report.runs.run import StoredRun
 from mlx_report.runs.weights import keep_starting_weights
 from mlx_report.training.adapter_folder import (
     AdapterFolder,
-    Resumed,
+    ResumeKind,
     lock_adapter_folder,
     make_room_to_start,
 )
-from mlx_report.training.eval_callback import eval_callback_for
-from mlx_report.training.resume import check_base, mention_a_run_cut_short, resume_point
+from mlx_report.training.eval_callback import create_eval_callback
+from mlx_report.training.resume import (
+    check_base_model,
+    find_resume_point,
+    warn_about_interrupted_run,
+)
 from mlx_report.training.steps import ProtectedSteps
 from mlx_report.utils.config import to_json_config
 from mlx_report.utils.formatting import escape_unprintable
@@ -49,18 +51,24 @@ from mlx_report.utils.training_callback import Status, TrainingCallback
 from mlx_report.utils.training_config import Role, TrainingConfig, to_flag
 
 
-class PlainReports(TrainingCallback):
-    """Passes reports on, and ends a loss that stays NaN."""
+class FallbackCallback(TrainingCallback):
+    """Forwards the reports of a trainer that runs unprotected, and stops it if its loss stays NaN.
+
+    Attributes:
+        train_report_count: How many training reports have arrived.
+    """
 
     def __init__(self, reporter: TrainingCallback) -> None:
-        self._reporter, self._losses = reporter, DivergenceDetector(None)
-        self.count = 0
+        self._reporter = reporter
+        self._divergence = DivergenceDetector(None)
+        self.train_report_count = 0
 
     def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
-        self.count += 1
+        self.train_report_count += 1
         self._reporter.on_train_loss_report(train_info)
-        self._losses.record_loss(train_info["iteration"], float(train_info.get("train_loss", 0)))
-        self._losses.stop_if_diverged(train_info["iteration"])
+        step = train_info["iteration"]
+        self._divergence.record_loss(step, float(train_info.get("train_loss", 0)))
+        self._divergence.stop_if_diverged(step)
 
     def on_val_loss_report(self, val_info: dict[str, Any]) -> None:
         self._reporter.on_val_loss_report(val_info)
@@ -68,14 +76,15 @@ class PlainReports(TrainingCallback):
 
 @dataclass(frozen=True)
 class LaunchContext:
-    """Who asked for a job.
+    """What the command line or the Python API passes to a `Launch`, besides the job itself.
 
-    Args:
-        show_ending: Presents the run, on rank 0, once it has ended.
-        write_page: Writes its page, while it runs.
-        command: The command line, if it was one. Only then may a second Ctrl-C end the process.
-        callback: Gets each report after the journal does.
-        chosen_run: The run to resume, in place of the one that owns the adapter folder.
+    Attributes:
+        show_ending: Prints the run's summary on rank 0, once it has ended.
+        write_page: Writes the run's HTML report while it trains.
+        command: The command line, or None if called from Python. A second Ctrl-C may end the
+            process only for a command line.
+        callback: The user's callback, which gets each report after the journal does.
+        chosen_run: The run to resume, instead of the one that owns the adapter folder.
     """
 
     show_ending: Callable[[StoredRun], None]
@@ -86,239 +95,283 @@ class LaunchContext:
 
 
 class Launch:
-    """A job's run. It is the `Host` of its trainer.
+    """Runs one training job as a new or resumed run. It implements `Host` for the job's trainer.
 
     Args:
-        launcher: Its name as a command.
+        launcher: The name of the launcher command, such as "lora".
+
+    Attributes:
+        resume_point: The checkpoint to resume from, or None for a new run. It is set by `run`.
+
+    Raises:
+        UsageError: A limit or a reporting setting is invalid.
     """
 
-    def __init__(self, launcher: str, job: "TrainingJob[Launch]", caller: LaunchContext) -> None:
-        self._launcher, self._job, self.caller = launcher, job, caller
-        self.training_config = training_config = _with_data_fingerprint(job.training_config)
-        config = to_json_config(training_config.values)
-        for flag, limit in {
-            "--early-stop": training_config.early_stop,
-            "--max-minutes": training_config.max_minutes,
-        }.items():
-            if limit is not None and not limit > 0:
-                raise UsageError(f"{flag} must be above 0, not {limit}")
-        self._masked_recipe = training_config.from_values(Masker(config).mask_settings(config))
+    def __init__(self, launcher: str, job: "TrainingJob[Launch]", context: LaunchContext) -> None:
+        self._launcher = launcher
+        self._job = job
+        self._context = context
+        self._adapter_path = job.weights.parent
+        self._config = _add_data_fingerprint(job.training_config)
+        json_config = to_json_config(self._config.values)
+        _check_positive("--early-stop", self._config.early_stop)
+        _check_positive("--max-minutes", self._config.max_minutes)
+        masked_values = Masker(json_config).mask_settings(json_config)
+        self._masked_config = self._config.from_values(masked_values)
         try:
-            self.reporter = build_reporter(
-                training_config.report_to,
-                job.callbacks,
-                project_name=training_config.project_name,
-                name=training_config.run_name,
-                log_dir=job.weights.parent,
-                config=config,
-                wrapped_callback=caller.callback,
-                monitor=training_config.monitor or job.objective.key,
-                mode=training_config.mode
-                or (None if training_config.monitor else job.objective.mode),
-                tags=training_config.tag,
-                notify=[
-                    *(training_config.notify or ()),
-                    *os.environ.get(notifications.TARGETS_VARIABLE, "").split(),
-                ],
-                **({"system_interval": None} if training_config.no_system_metrics else {}),
-            )
+            self.reporter = self._build_reporter(json_config)
         except (ImportError, TypeError) as error:
             raise UsageError(str(error)) from error
         self.session = RunSession(
-            self.reporter, owns_process=caller.command is not None, after_finish=self._close
+            self.reporter, owns_process=context.command is not None, after_finish=self._on_finish
         )
-        self.point: ResumePoint | None = None
-        self._page: LivePage | None = None
-        self._steps: ProtectedSteps | None = None  # once training is about to begin
+        self.resume_point: ResumePoint | None = None
+        self._live_page: LivePage | None = None
+        self._steps: ProtectedSteps | None = None  # Set when training is about to begin.
+
+    def _build_reporter(self, json_config: dict[str, Any]) -> Reporter:
+        config = self._config
+        default_monitor = self._job.objective
+        default_mode = None if config.monitor else default_monitor.mode
+        targets_from_environment = os.environ.get(notifications.TARGETS_VARIABLE, "").split()
+        system_options = {"system_interval": None} if config.no_system_metrics else {}
+        return build_reporter(
+            config.report_to,
+            self._job.callbacks,
+            project_name=config.project_name,
+            name=config.run_name,
+            log_dir=self._adapter_path,
+            config=json_config,
+            wrapped_callback=self._context.callback,
+            monitor=config.monitor or default_monitor.key,
+            mode=config.mode or default_mode,
+            tags=config.tag,
+            notify=[*(config.notify or ()), *targets_from_environment],
+            **system_options,
+        )
 
     def run(self) -> StoredRun:
-        """Do the job inside the run, and record how it ended. Raises as a `RunSession` does."""
-        _count_peak_memory_anew()
+        """Run the job, record how it ended, and return the stored run.
+
+        Exceptions propagate as they do from a `RunSession`.
+        """
+        _reset_peak_memory()
         with contextlib.ExitStack() as stack:
-            self.point = decide_on_rank_zero(lambda: self._claim_folder(stack), self.session.group)
-            if not self.training_config.allow_sleep:
+            self.resume_point = decide_on_rank_zero(
+                lambda: self._lock_folder_and_find_resume_point(stack), self.session.group
+            )
+            if not self._config.allow_sleep:
                 stack.enter_context(keep_awake())
             with self.session:
+                point = self.resume_point
                 # A run that is being resumed stays untouched until the model has loaded.
-                if self.point is None:
-                    with _naming_the_path(self._job.weights.parent):
+                if point is None:
+                    with _explain_write_errors(self._adapter_path):
                         self.reporter.start()
-                    self._sign()
+                    self._start_run()
                 elif get_rank() == 0:
-                    print_line(f"Resuming run {self.point.run} from step {self.point.step:,}")
+                    print_line(f"Resuming run {point.run} from step {point.step:,}")
                 self._job.load(self)
         assert self.reporter.path is not None
         return StoredRun(self.reporter.path)
 
-    def _claim_folder(self, stack: contextlib.ExitStack) -> ResumePoint | None:
-        job, chosen = self._job, self.caller.chosen_run
-        if chosen and chosen.path.resolve().parent.parent != job.weights.parent.resolve():
+    def _lock_folder_and_find_resume_point(self, stack: contextlib.ExitStack) -> ResumePoint | None:
+        """Lock the adapter folder until `stack` closes, and return where to resume, if at all."""
+        folder = self._adapter_path
+        chosen_run = self._context.chosen_run
+        if chosen_run and chosen_run.path.resolve().parent.parent != folder.resolve():
             raise UsageError("a run resumes in its own adapter folder; copy that to use another")
-        with _naming_the_path(job.weights.parent):
-            stack.enter_context(lock_adapter_folder(job.weights.parent))
-        if not (self.training_config.resume or chosen):
-            make_room_to_start(job.weights.parent)
-            mention_a_run_cut_short(job.weights.parent)
+        with _explain_write_errors(folder):
+            stack.enter_context(lock_adapter_folder(folder))
+        if not (self._config.resume or chosen_run):
+            make_room_to_start(folder)
+            warn_about_interrupted_run(folder)
             return None
-        point = resume_point(
-            job.weights, chosen, self._masked_recipe, can_revalidate=job.can_revalidate
+        point = find_resume_point(
+            self._job.weights,
+            chosen_run,
+            self._masked_config,
+            can_revalidate=self._job.can_revalidate,
         )
-        if point is not None and not self.training_config.monitor:
-            self._keep_the_objective_of(StoredRun(job.weights.parent / RUNS_DIR / point.run))
+        if point is not None and not self._config.monitor:
+            self._restore_default_monitor(StoredRun(folder / RUNS_DIR / point.run))
         return point
 
-    def _keep_the_objective_of(self, run: StoredRun) -> None:
-        """A run goes on by the default that it began with, and that chose its best weights."""
+    def _restore_default_monitor(self, run: StoredRun) -> None:
+        """Keep monitoring the default metric that selected a resumed run's best weights so far."""
         if not run.recipe.monitor and run.objective:
             link = self.reporter.chain_link
             link.settings = replace(link.settings, objective=run.objective)
 
     def protect(self, training: PreparedTraining) -> None:
-        """Raises UsageError, with the run untouched, if its checkpoint is of another model."""
-        base, training_config = (
-            training.base or identify_base(self.training_config.model),
-            self.training_config,
-        )
-        if self.point is not None:
-            checkpoint = self.point.folder
+        """Run the training with best weights, checkpoints and clean stops.
+
+        Raises:
+            UsageError: The checkpoint to resume is of another model. The run is left untouched.
+        """
+        config = self._config
+        base = training.base or identify_base(config.model)
+        if self.resume_point is not None:
+            checkpoint = self.resume_point.folder
             decide_on_rank_zero(
-                lambda: check_base(checkpoint, base) if checkpoint else None, self.session.group
+                lambda: check_base_model(checkpoint, base) if checkpoint else None,
+                self.session.group,
             )
-        config = to_json_config(training.adapter_config)
-        policy = ProtectionPolicy(
-            save_every=abs(training.save_every),
-            early_stop=training_config.early_stop,
-            max_minutes=training_config.max_minutes,
-            keep_best=not training_config.no_keep_best,
-            keeps_checkpoints=not training_config.no_checkpoints,
-            steps_per_update=training.steps_per_update,
-            frozen_weights_can_change=False,
-            scores_its_checkpoints=training.scores_its_checkpoints,
-            adapter_config=Masker(config).mask_settings(config),
-        )
         protection = Protection(
-            training.model,
-            training.optimizer,
-            self.reporter,
-            self.session,
-            policy,
-            self.point,
-            lambda: {"loop": training.state_dict()},
+            model=training.model,
+            optimizer=training.optimizer,
+            reporter=self.reporter,
+            session=self.session,
+            policy=_build_policy(training, config),
+            point=self.resume_point,
+            loop_state=lambda: {"loop": training.state_dict()},
         )
         with contextlib.closing(protection):
-            run = self._sign()
+            run = self._start_run()
             run.journal.amend_header(base=base)
-            if training_config.resume_adapter_file and self.point is None and run.info.rank == 0:
-                keep_starting_weights(run.info.path, Path(training_config.resume_adapter_file))
+            if config.resume_adapter_file and self.resume_point is None and run.info.rank == 0:
+                keep_starting_weights(run.info.path, Path(config.resume_adapter_file))
             self._steps = ProtectedSteps(
-                training,
-                training_config,
-                protection,
-                self.session,
-                self._folder(run),
-                eval_callback_for(training, training_config, run),
+                training=training,
+                config=config,
+                protection=protection,
+                session=self.session,
+                folder=self._open_adapter_folder(run),
+                eval_callback=create_eval_callback(training, config, run),
             )
             training.train(self._steps)
 
-    def _folder(self, run: LiveRun) -> AdapterFolder | None:
+    def _open_adapter_folder(self, run: LiveRun) -> AdapterFolder | None:
+        """Return the writer of the run's saves on rank 0, and None on the other ranks."""
         if run.info.rank != 0:
             return None
-        how: Resumed = None
-        if self.point is not None:
-            how = "chosen" if self.caller.chosen_run else "owner"
-        return AdapterFolder(self._job.weights, run.info.path, run.info.id, how)
+        resumed_as: ResumeKind = None
+        if self.resume_point is not None:
+            resumed_as = "chosen" if self._context.chosen_run else "owner"
+        return AdapterFolder(
+            weights_file=self._job.weights,
+            run_folder=run.info.path,
+            run_id=run.info.id,
+            resumed_as=resumed_as,
+        )
 
-    def start_over(self) -> None:
-        """Take back all that the run has reported and kept."""
+    def discard_progress(self) -> None:
+        """Roll the run back to step 0, and delete its best weights."""
         run = self.reporter.chain_link.ensure_started()
         if run.last_step >= 0:
             run.resume_at(0)
         if self._steps is not None:
             self._steps.protection.delete_best_weights()
             if self._steps.folder is not None:
-                self._steps.folder.show_best()
+                self._steps.folder.sync_best()
 
-    def _sign(self) -> LiveRun:
+    def _start_run(self) -> LiveRun:
+        """Start the run and its live HTML report if needed, and record the launcher's name."""
         run = self.reporter.chain_link.ensure_started()
         run.journal.amend_header(launcher=self._launcher)
-        if run.info.rank == 0 and self._page is None:
-            self._page = LivePage(run.info.path, self.caller.write_page)
+        if run.info.rank == 0 and self._live_page is None:
+            self._live_page = LivePage(run.info.path, self._context.write_page)
         return run
 
-    def fall_back(self, problem: str) -> PlainReports:
-        """Say that only plain reporting is possible. Raises UsageError if more was asked for."""
-        asked = [
-            name
-            for name in self.training_config.names_with_role(Role.PROTECTION)
-            if getattr(self.training_config, name)
-        ]
-        asked = ["resume"] if self.point else asked
-        if asked:
-            raise UsageError(f"{problem}, so {to_flag(asked[0])} is unavailable")
+    def fall_back(self, problem: str) -> FallbackCallback:
+        """Warn that the trainer has to run unprotected, and return a callback that only reports.
+
+        Raises:
+            UsageError: A setting asks for protection, such as `--resume` or `--early-stop`.
+        """
+        config = self._config
+        if self.resume_point:
+            requested = ["resume"]
+        else:
+            names = config.names_with_role(Role.PROTECTION)
+            requested = [name for name in names if getattr(config, name)]
+        if requested:
+            raise UsageError(f"{problem}, so {to_flag(requested[0])} is unavailable")
         if get_rank() == 0:
             warn(
                 f"{problem}. Reports still go out; best weights, atomic saves, clean stops, "
                 "--resume and samples are unavailable"
             )
-        if not self.training_config.monitor:  # The trainer alone measures no other.
-            self.reporter.chain_link.ensure_started().journal.amend_header(
-                objective=VALIDATION_LOSS
-            )
-        return PlainReports(self.reporter)
+        if not config.monitor:  # On its own, the trainer measures no other validation metric.
+            run = self.reporter.chain_link.ensure_started()
+            run.journal.amend_header(objective=VALIDATION_LOSS)
+        return FallbackCallback(self.reporter)
 
-    def _close(self, status: Status) -> None:
-        path = self.reporter.path
-        if self._page is not None:
-            self._page.close()
-        if get_rank() != 0 or path is None or (status == "failed" and self._steps is None):
+    def _on_finish(self, status: Status) -> None:
+        """Close the live report, and print the run's summary and how to resume it."""
+        run_folder = self.reporter.path
+        if self._live_page is not None:
+            self._live_page.close()
+        failed_before_training = status == "failed" and self._steps is None
+        if get_rank() != 0 or run_folder is None or failed_before_training:
             return
         try:
-            self.caller.show_ending(StoredRun(path))
+            self._context.show_ending(StoredRun(run_folder))
         except BrokenPipeError:  # Nobody is reading.
             return
-        except Exception as error:  # The weights are saved, and no view is worth a failed exit.
+        except Exception as error:  # The weights are saved, so this must not fail the command.
             warn(f"cannot summarise the run ({describe_error(error)})")
         steps = self._steps
-        if steps and steps.can_go_further and steps.folder and list_checkpoints(path):
-            self._say_how_to_resume(path, owns_folder=steps.folder.is_ours)
+        if steps and steps.is_resumable and steps.folder and list_checkpoints(run_folder):
+            self._print_resume_command(run_folder, owns_folder=steps.folder.is_owner)
 
-    def _say_how_to_resume(self, run: Path, *, owns_folder: bool) -> None:
-        command = self.caller.command
+    def _print_resume_command(self, run_folder: Path, *, owns_folder: bool) -> None:
         if not owns_folder:
-            print_line(
-                escape_unprintable(
-                    f"The files at the top of {self._job.weights.parent} are as they were."
-                )
-            )
-        if command is None or not owns_folder or self.caller.chosen_run is not None:
-            command = [
-                "mlx_report",
-                "resume",
-                str(self._job.weights.parent / run.parent.name / run.name),
-            ]
-        elif not self.training_config.resume:
+            message = f"The files at the top of {self._adapter_path} are as they were."
+            print_line(escape_unprintable(message))
+        command = self._context.command
+        if command is None or not owns_folder or self._context.chosen_run is not None:
+            path = self._adapter_path / run_folder.parent.name / run_folder.name
+            command = ["mlx_report", "resume", str(path)]
+        elif not self._config.resume:
             command = [*command, "--resume"]
-        masked = Masker({"notify": self.training_config.notify}).mask_command(command)
-        print_line(escape_unprintable(f"Resume with: {shlex.join(masked)}"))
+        masked_command = Masker({"notify": self._config.notify}).mask_command(command)
+        print_line(escape_unprintable(f"Resume with: {shlex.join(masked_command)}"))
+
+
+def _check_positive(flag: str, limit: float | None) -> None:
+    """Raise UsageError if a limit is set and is not above 0, which includes NaN."""
+    if limit is not None and not limit > 0:
+        raise UsageError(f"{flag} must be above 0, not {limit}")
+
+
+def _build_policy(training: PreparedTraining, config: TrainingConfig) -> ProtectionPolicy:
+    """Collect the settings that decide when to save and when to stop."""
+    adapter_config = to_json_config(training.adapter_config)
+    return ProtectionPolicy(
+        save_every=abs(training.save_every),
+        early_stop=config.early_stop,
+        max_minutes=config.max_minutes,
+        keep_best=not config.no_keep_best,
+        keeps_checkpoints=not config.no_checkpoints,
+        steps_per_update=training.steps_per_update,
+        frozen_weights_can_change=False,
+        scores_its_checkpoints=training.scores_its_checkpoints,
+        adapter_config=Masker(adapter_config).mask_settings(adapter_config),
+    )
 
 
 @contextlib.contextmanager
-def _naming_the_path(folder: Path) -> Iterator[None]:
+def _explain_write_errors(folder: Path) -> Iterator[None]:
+    """Turn an OSError into a UsageError that names the path that could not be written."""
     try:
         yield
     except OSError as error:
         raise UsageError(f"cannot write to {error.filename or folder}: {error.strerror}") from error
 
 
-def _count_peak_memory_anew() -> None:
-    """MLX's peak is the process's, in which an earlier fine-tune may have left its model too."""
+def _reset_peak_memory() -> None:
+    """Reset MLX's process-wide peak, after freeing any model that an earlier fine-tune left."""
     gc.collect()
     mx.reset_peak_memory()
 
 
-def _with_data_fingerprint(training_config: TrainingConfig) -> TrainingConfig:
-    hashes = {} if training_config.hf_dataset else compute_data_fingerprint(training_config.data)
+def _add_data_fingerprint(config: TrainingConfig) -> TrainingConfig:
+    """Return the config with the hashes of its data files, if they are local."""
+    if config.hf_dataset:
+        return config
+    hashes = compute_data_fingerprint(config.data)
     if not hashes:
-        return training_config
-    values = training_config.values | {"data_fingerprint": hashes}
-    return replace(training_config, data_fingerprint=hashes, values=values)
+        return config
+    values = config.values | {"data_fingerprint": hashes}
+    return replace(config, data_fingerprint=hashes, values=values)

@@ -1,4 +1,4 @@
-"""Deciding whether, and from where, a launcher's `--resume` continues."""
+"""Decide whether a launcher's `--resume` can continue, and from which checkpoint."""
 
 import shlex
 from pathlib import Path
@@ -24,44 +24,53 @@ from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.ranks import get_world_size
 from mlx_report.utils.training_config import Role, TrainingConfig
 
-_MOST_NAMED = 5
+_MAX_LISTED_RUNS = 5
 
 
-def resume_point(
-    weights: Path,
-    chosen: StoredRun | None,
-    training_config: TrainingConfig,
+def find_resume_point(
+    weights_file: Path,
+    chosen_run: StoredRun | None,
+    config: TrainingConfig,
     *,
     can_revalidate: bool,
 ) -> ResumePoint | None:
-    """The checkpoint of the chosen run, or of the one that owns the folder. None starts afresh.
+    """Return the latest checkpoint of the chosen run, or else of the run that owns the folder.
 
     Args:
-        weights: The weights file at the top of the adapter folder, which need not exist.
-        rescores: The trainer can validate the best weights again.
+        weights_file: The weights file at the top of the adapter folder, which need not exist.
+        can_revalidate: Whether the trainer can validate the best weights again. If it can, the
+            validation settings may change.
+
+    Returns:
+        None if there is nothing to resume, and a new run should start.
 
     Raises:
-        UsageError: Resuming is impossible, and starting afresh could cost weights.
+        UsageError: Resuming is impossible, and starting a new run could overwrite weights.
     """
-    runs = list_runs_in_log_dir(weights.parent)
-    run = chosen or _owner(weights, runs, training_config)
+    folder = weights_file.parent
+    runs = list_runs_in_log_dir(folder)
+    run = chosen_run or _find_run_to_resume(weights_file, runs, config)
     if run is None:
-        warn(f"nothing to resume in {weights.parent}; starting afresh")
+        warn(f"nothing to resume in {folder}; starting afresh")
         return None
     point = get_latest_resume_point(
-        run, get_world_size(), lambda: _advice_for(chosen) if chosen else _advice(weights)
+        run, get_world_size(), lambda: _suggest_new_run(weights_file, chosen_run)
     )
-    changes = _changes(run, training_config)
-    fixed = training_config.names_with_role(
-        Role.FIXED if can_revalidate else Role.FIXED | Role.VALIDATION
-    )
-    if fatal := [text for name, text in changes.items() if name.partition(".")[0] in fixed]:
-        raise _refusal(", ".join(fatal), point.folder)
-    iters = training_config.known_steps
+
+    changes = _describe_relevant_changes(run, config)
+    fixed_roles = Role.FIXED if can_revalidate else Role.FIXED | Role.VALIDATION
+    fixed_names = config.names_with_role(fixed_roles)
+    forbidden = [text for name, text in changes.items() if name.partition(".")[0] in fixed_names]
+    if forbidden:
+        raise _make_change_error(", ".join(forbidden), point.folder)
+    iters = config.known_steps
     if iters is not None and iters < point.step:
         raise UsageError(f"cannot resume: --iters {iters} is before step {point.step}")
-    if chosen is None and (others := _resumable(runs, but=run)):
-        warn(f"resuming the run that made the weights in {weights.parent}. {others}")
+
+    if chosen_run is None:
+        alternatives = _format_resume_commands(runs, exclude=run)
+        if alternatives:
+            warn(f"resuming the run that made the weights in {folder}. {alternatives}")
     if changes:
         warn(f"resuming with changed {', '.join(changes.values())}")
     if iters == point.step:
@@ -69,81 +78,120 @@ def resume_point(
     return point
 
 
-def check_base(checkpoint: Path, base: BaseFingerprint) -> None:
-    """Raises UsageError if the checkpoint's run had another, whose losses would not compare."""
-    if parts := find_base_differences(StoredRun(checkpoint.parent.parent).base, base):
-        raise _refusal(f"{' and '.join(parts)} of the base model", checkpoint)
+def check_base_model(checkpoint: Path, base: BaseFingerprint) -> None:
+    """Raise UsageError if a checkpoint's run had another base model, whose losses differ."""
+    differences = find_base_differences(StoredRun(checkpoint.parent.parent).base, base)
+    if differences:
+        raise _make_change_error(f"{' and '.join(differences)} of the base model", checkpoint)
 
 
-def _refusal(changed: str, checkpoint: Path | None) -> UsageError:
-    return UsageError(
-        f"cannot resume with changed {changed}. Restore that, or start a new run from these "
-        f"weights with --resume-adapter-file {shlex.quote(f'{checkpoint}/{WEIGHTS_FILE}')}"
-    )
+def warn_about_interrupted_run(folder: Path) -> None:
+    """Print how to resume the folder's latest run, if that run was interrupted.
 
-
-def mention_a_run_cut_short(folder: Path) -> None:
-    """Whoever repeats a command after a crash has often forgotten `--resume`."""
-    if (runs := list_runs_in_log_dir(folder)) and (action := suggest_resume(runs[0])):
+    People who repeat a command after a crash often forget `--resume`.
+    """
+    runs = list_runs_in_log_dir(folder)
+    if not runs:
+        return
+    action = suggest_resume(runs[0])
+    if action:
         warn(f"this starts a new run. To continue the one that was cut short: {action.command}")
 
 
-def _owner(
-    weights: Path, runs: list[StoredRun], training_config: TrainingConfig
-) -> StoredRun | None:
-    """The run that made the weights or, if there are none yet, the latest with a checkpoint."""
-    claim = find_owner(weights)
-    if not weights.exists() or (claim is None and was_saved_by_version_0_1(weights.parent)):
-        # A later version's run would have recorded its claim.
-        likeliest = sorted(runs, key=lambda run: weights.exists() and not run.is_of_version_0_1)
-        run = next((run for run in likeliest if list_checkpoints(run.path)), None)
-        if run is not None or not weights.exists():
-            return run
-    owners = [run for run in runs if claim and run.id == claim.run]
-    if claim is None or not owners:
-        raise UsageError(
-            f"cannot resume: no run in this folder saved {weights} as it is now, and starting "
-            f"afresh would overwrite it. It is another program's, or damaged. {_advice(weights)}. "
-            f"{_resumable(runs)}".strip()
-        )
-    run = next((run for run in owners if run.path.name == run.id), owners[0])
-    # It died between its first save and its first checkpoint. Starting over makes that save again.
-    cut_short = run.status == "crashed" and claim.step <= abs(training_config.steps_between_saves)
-    if cut_short and not list_checkpoints(run.path) and not _changes(run, training_config):
-        return None
-    return run
-
-
-def _advice_for(chosen: StoredRun) -> str:
-    """`mlx_report resume` cannot start a new run, so its advice is for the launcher."""
-    return str(suggest_restart_from_save(chosen) or "Repeat the command that began it")
-
-
-def _advice(weights: Path) -> str:
-    if not weights.exists():
-        return "Leave out --resume to start a new run"
-    return (
-        f"To train on from those weights, put --resume-adapter-file {shlex.quote(str(weights))} in "
-        "place of --resume"
+def _make_change_error(changed: str, checkpoint: Path | None) -> UsageError:
+    """Return the error for something that must not change when a run is resumed."""
+    weights_file = shlex.quote(f"{checkpoint}/{WEIGHTS_FILE}")
+    return UsageError(
+        f"cannot resume with changed {changed}. Restore that, or start a new run from these "
+        f"weights with --resume-adapter-file {weights_file}"
     )
 
 
-def _resumable(runs: list[StoredRun], but: StoredRun | None = None) -> str:
-    others = [r for r in runs if not (but and r.path == but.path) and list_checkpoints(r.path)]
-    commands = [make_resume_action(run.path).command for run in others[:_MOST_NAMED]]
-    more = f"; and {len(others) - _MOST_NAMED} more" if others[_MOST_NAMED:] else ""
-    lead = "To continue another run here" if but else "To go on from a run's own checkpoint"
-    return f"{lead}: {'; '.join(commands)}{more}" if others else ""
+def _find_run_to_resume(
+    weights_file: Path, runs: list[StoredRun], config: TrainingConfig
+) -> StoredRun | None:
+    """Return the run that saved the weights or, without weights, the latest with a checkpoint.
+
+    Returns:
+        None if starting a new run would lose nothing.
+
+    Raises:
+        UsageError: The weights exist, but none of the runs saved them.
+    """
+    claim = find_owner(weights_file)
+    if not weights_file.exists():
+        return _find_first_with_checkpoint(runs)
+    if claim is None and was_saved_by_version_0_1(weights_file.parent):
+        # A run of a later version would have recorded its claim, so try those of 0.1 first.
+        old_runs_first = sorted(runs, key=lambda run: not run.is_of_version_0_1)
+        run = _find_first_with_checkpoint(old_runs_first)
+        if run is not None:
+            return run
+
+    owners = [run for run in runs if claim and run.id == claim.run]
+    if claim is None or not owners:
+        raise UsageError(
+            f"cannot resume: no run in this folder saved {weights_file} as it is now, and starting "
+            "afresh would overwrite it. It is another program's, or damaged. "
+            f"{_suggest_new_run(weights_file)}. {_format_resume_commands(runs)}".strip()
+        )
+    # Copies of a run share its id. Prefer the one whose folder is still named after it.
+    owner = next((run for run in owners if run.path.name == run.id), owners[0])
+
+    # If it crashed between its first save and its first checkpoint, a new run repeats that save.
+    crashed_early = owner.status == "crashed" and claim.step <= abs(config.steps_between_saves)
+    if (
+        crashed_early
+        and not list_checkpoints(owner.path)
+        and not _describe_relevant_changes(owner, config)
+    ):
+        return None
+    return owner
 
 
-def _changes(run: StoredRun, training_config: TrainingConfig) -> dict[str, str]:
-    ignored = {*training_config.names_with_role(Role.LABEL | Role.FIRST_START), *RETIRED_SETTINGS}
-    if run.recipe.data_fingerprint and training_config.data_fingerprint:
-        ignored.add("data")  # The files may move, as long as they hold the same.
+def _find_first_with_checkpoint(runs: list[StoredRun]) -> StoredRun | None:
+    return next((run for run in runs if list_checkpoints(run.path)), None)
+
+
+def _suggest_new_run(weights_file: Path, chosen_run: StoredRun | None = None) -> str:
+    """Return advice on how to start a new run, for when resuming is impossible."""
+    if chosen_run:
+        # `mlx_report resume` cannot start a new run, so the advice is about the launcher.
+        return str(suggest_restart_from_save(chosen_run) or "Repeat the command that began it")
+    if not weights_file.exists():
+        return "Leave out --resume to start a new run"
+    return (
+        "To train on from those weights, put --resume-adapter-file "
+        f"{shlex.quote(str(weights_file))} in place of --resume"
+    )
+
+
+def _format_resume_commands(runs: list[StoredRun], exclude: StoredRun | None = None) -> str:
+    """Return a sentence with the commands to resume the runs that have a checkpoint, or ""."""
+    if exclude:
+        runs = [run for run in runs if run.path != exclude.path]
+        lead = "To continue another run here"
+    else:
+        lead = "To go on from a run's own checkpoint"
+    resumable = [run for run in runs if list_checkpoints(run.path)]
+    if not resumable:
+        return ""
+    commands = [make_resume_action(run.path).command for run in resumable[:_MAX_LISTED_RUNS]]
+    sentence = f"{lead}: {'; '.join(commands)}"
+    if len(resumable) > _MAX_LISTED_RUNS:
+        sentence += f"; and {len(resumable) - _MAX_LISTED_RUNS} more"
+    return sentence
+
+
+def _describe_relevant_changes(run: StoredRun, config: TrainingConfig) -> dict[str, str]:
+    """Describe each setting that differs from the run's and matters to a resume, by its name."""
+    ignored = {*config.names_with_role(Role.LABEL | Role.FIRST_START), *RETIRED_SETTINGS}
+    if run.recipe.data_fingerprint and config.data_fingerprint:
+        ignored.add("data")  # The files may move, as long as their contents stay the same.
     earlier_model = Path(run.environment.get("directory") or ".", run.recipe.model)
-    # A local model may move too, where the run has its checksums.
-    is_checked = not run.is_of_version_0_1 and Path(training_config.model).is_dir()
-    if is_checked or earlier_model.resolve() == Path(training_config.model).resolve():
+    # A local model may move too, if the run has its checksums.
+    has_checksums = not run.is_of_version_0_1 and Path(config.model).is_dir()
+    if has_checksums or earlier_model.resolve() == Path(config.model).resolve():
         ignored.add("model")
-    changes = describe_config_changes(run.config, training_config.values)
+    changes = describe_config_changes(run.config, config.values)
     return {name: text for name, text in changes.items() if name not in ignored}

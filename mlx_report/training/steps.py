@@ -1,7 +1,4 @@
-"""A trainer's steps under protection, with its saves going to the adapter folder.
-
-The metric that is to choose a training's best weights.
-"""
+"""The step loop that every launcher shares, with saves, checkpoints and stops between steps."""
 
 import contextlib
 import functools
@@ -21,95 +18,116 @@ from mlx_report.utils.training_config import TrainingConfig
 from mlx_report.utils.weights import SAVE_ERRORS, describe_save_error, get_trainable_weights
 
 
-def check_monitor(training_config: TrainingConfig, keys: Sequence[str]) -> None:
-    """Raises UsageError unless `--monitor` is among them. It would keep no best, all night."""
-    if training_config.monitor and training_config.monitor not in keys:
-        has_validation = any(infer_split(key) == "validation" for key in keys)
-        why = "" if has_validation else ", which has no validation"
-        raise UsageError(
-            f"--monitor {training_config.monitor} is not reported by this training{why}. Choose from "
-            f"{', '.join(keys)}"
-        )
+def check_monitor(config: TrainingConfig, reported_keys: Sequence[str]) -> None:
+    """Raise UsageError if `--monitor` names a metric that the training does not report.
+
+    Otherwise a long run could finish without having kept any best weights.
+    """
+    if not config.monitor or config.monitor in reported_keys:
+        return
+    has_validation = any(infer_split(key) == "validation" for key in reported_keys)
+    detail = "" if has_validation else ", which has no validation"
+    raise UsageError(
+        f"--monitor {config.monitor} is not reported by this training{detail}. Choose from "
+        f"{', '.join(reported_keys)}"
+    )
 
 
 class ProtectedSteps:
-    """Only rank 0 has a `folder`.
+    """Yields a trainer's step numbers, and saves, checkpoints or stops between them.
+
+    It implements the `Steps` protocol. A trainer that runs its own validation iterates over it,
+    and a loop that we validate for calls `iterate_with_hooks`.
 
     Attributes:
-        can_go_further: They have ended short of the total, and a resume would go on.
+        folder: Writes saves to the adapter folder. It is None on every rank but 0.
+        is_resumable: Whether training ended before its last step, and a resume would continue it.
     """
 
     def __init__(
         self,
+        *,
         training: PreparedTraining,
-        training_config: TrainingConfig,
+        config: TrainingConfig,
         protection: Protection,
         session: RunSession,
         folder: AdapterFolder | None,
-        evaluator: EvalCallback | None,
+        eval_callback: EvalCallback | None,
     ) -> None:
-        self.protection, self.session, self.folder = protection, session, folder
-        self._training, self._training_config, self._evaluator = (
-            training,
-            training_config,
-            evaluator,
-        )
-        self._shown = protection.monitor.best_score
-        self._knows_the_keys = self.can_go_further = False
+        self.protection = protection
+        self.session = session
+        self.folder = folder
+        self.is_resumable = False
+        self._training = training
+        self._config = config
+        self._eval_callback = eval_callback
+        self._synced_best = protection.monitor.best_score
+        self._has_checked_monitor = False
         if folder is not None:
-            folder.show_best()
-            protection.run.observers.append(self._show_a_new_best)
+            folder.sync_best()
+            protection.run.observers.append(self._sync_best_if_changed)
 
     @property
     def done(self) -> int:
+        """The number of completed steps."""
         return self.protection.step
 
     def stop(self, reason: str) -> None:
+        """Request a clean stop after the current step."""
         self.protection.stop_conditions.request(StopTraining(reason))
 
     def measure(self, step: int) -> dict[str, float]:
+        """Evaluate the current weights, and return metrics to add to the trainer's validation."""
         with self.session.without_peer_timeout(), preserve_random_state():
-            return self._evaluator.on_validation(step) if self._evaluator else {}
+            return self._eval_callback.on_validation(step) if self._eval_callback else {}
 
     def __iter__(self) -> Iterator[int]:
-        return self.around(self._before_a_trainers_step, self._evaluate_at_the_end)
+        return self.iterate_with_hooks(self._before_trainer_step, self._after_trainer_ends)
 
-    def _before_a_trainers_step(self, step: int) -> bool:
-        if step == 1 and self._evaluator:
+    def _before_trainer_step(self, step: int) -> bool:
+        """Evaluate the initial weights and check `--monitor`. Return False: it never validates."""
+        if step == 1 and self._eval_callback:
             with self.session.without_peer_timeout(), preserve_random_state():
-                self._evaluator.on_train_begin()
-        self._check_the_monitor()
+                self._eval_callback.on_train_begin()
+        self._check_monitor_once()
         return False
 
-    def _evaluate_at_the_end(self) -> None:
-        if not self.session.group and self._evaluator:
+    def _after_trainer_ends(self) -> None:
+        """Run the final evaluation, unless the training is distributed."""
+        if not self.session.group and self._eval_callback:
             with preserve_random_state():
-                self.finish_evaluating(self._evaluator)
+                self.run_final_evaluation(self._eval_callback)
 
-    def finish_evaluating(self, evaluator: EvalCallback) -> None:
-        """Evaluate the weights that the verdict will be of: the best validated, or the last.
+    def run_final_evaluation(self, eval_callback: EvalCallback) -> None:
+        """Evaluate the weights that the verdict is about: the best validated ones, or the last.
 
-        Every rank has to call it, though only rank 0 evaluates.
+        Every rank must call this, although only rank 0 evaluates.
         """
         best = self.protection.monitor.best_score
-        validated = self.protection.run.history().loss("validation").steps
-        if best is None or best.step in (0, self.done) or best.step not in validated:
+        validated_steps = self.protection.run.history().loss("validation").steps
+        if best is None or best.step in (0, self.done) or best.step not in validated_steps:
             with self.session.without_peer_timeout():
-                evaluator.on_train_end(self.done)
-        elif self.session.group or evaluator.needs_shuffled_losses():
+                eval_callback.on_train_end(self.done)
+        elif self.session.group or eval_callback.needs_shuffled_losses():
             with self.protection.use_best_weights() as step, self.session.without_peer_timeout():
-                evaluator.on_train_end(step or 0)
+                eval_callback.on_train_end(step or 0)
 
-    def around(
-        self, before_step: Callable[[int], bool], at_the_end: Callable[[], None]
+    def iterate_with_hooks(
+        self, before_step: Callable[[int], bool], on_end: Callable[[], None]
     ) -> Generator[int, None, None]:
-        """For a trainer whose validating we do.
+        """Yield the number of each step to take, and save the result when training ends.
 
         Args:
-            before_step: Returns True if it validated, after which training may stop.
-            at_the_end: Called between the final save and the last checkpoint, unless a signal came.
+            before_step: Called with the next step's number. It returns True if it ran a
+                validation, after which training may stop early.
+            on_end: Called between the final save and the last checkpoint, unless a signal
+                interrupted the training.
+
+        Raises:
+            StopTraining: A signal interrupted the training, or it diverged.
         """
-        protection, total = self.protection, self._training.total
+        protection = self.protection
+        total = self._training.total
         with protection.training_loop() as is_resuming:
             if is_resuming:
                 self._training.resume(self.done, protection.restored_state["loop"])
@@ -117,76 +135,85 @@ class ProtectedSteps:
                 while True:
                     protection.stop_if_due(total)
                     if protection.save_checkpoint_if_due(total):
-                        self._share_bytes()
+                        self._deduplicate_weights()
                     if before_step(self.done + 1):
                         protection.stop_if_due(total)
                     yield self.done + 1
-                    if protection.end_step():
+                    is_save_due = protection.end_step()
+                    if is_save_due:
                         with protection.warn_on_save_error("the adapter"):
-                            self._save(final=False)
-            except StopTraining as ending:
-                protection.end_training(ending)
-                self._wrap_up(ending.status == "interrupted", at_the_end)
-                if ending.status == "interrupted":
+                            self._save_weights(final=False)
+            except StopTraining as stop:
+                protection.end_training(stop)
+                is_interrupted = stop.status == "interrupted"
+                self._finish(on_end, is_interrupted=is_interrupted)
+                if is_interrupted:
                     raise
 
-    def _wrap_up(self, is_interrupted: bool, at_the_end: Callable[[], None]) -> None:
+    def _finish(self, on_end: Callable[[], None], *, is_interrupted: bool) -> None:
+        """Save the final weights, call `on_end` unless interrupted, and save a last checkpoint."""
         is_out_of_patience = self.protection.monitor.patience.is_exhausted
-        self.can_go_further = self.done < self._training.total and not is_out_of_patience
+        self.is_resumable = self.done < self._training.total and not is_out_of_patience
         with contextlib.ExitStack() as stack:
-            # These follow even if rank 0 cannot save, since the other ranks wait for it in both.
-            stack.callback(self._last_checkpoint)
+            # Both callbacks run even if rank 0 cannot save, since the other ranks wait in them.
+            stack.callback(self._save_last_checkpoint)
             if not is_interrupted:
-                stack.callback(at_the_end)
-            self._save_the_result(is_interrupted)
+                stack.callback(on_end)
+            self._save_final_weights(is_interrupted=is_interrupted)
 
-    def _save_the_result(self, is_interrupted: bool) -> None:
-        """Raises UsageError if the final weights cannot be saved."""
+    def _save_final_weights(self, *, is_interrupted: bool) -> None:
+        """Save the final weights on rank 0, and raise UsageError if that fails."""
         folder = self.folder
-        # At a signal the trainer alone would save nothing, so that save must replace nothing.
-        if folder is None or (is_interrupted and not folder.would_only_gain(self.done)):
+        if folder is None:
+            return
+        # After a signal the trainer alone would save nothing, so this save must lose nothing.
+        if is_interrupted and not folder.can_save_without_loss(self.done):
             return
         try:
             with self.session.without_peer_timeout():
-                self._save(final=True)
+                self._save_weights(final=True)
         except SAVE_ERRORS as error:
             raise UsageError(
                 f"cannot save the final weights in {folder.path}: {describe_save_error(error)}"
             ) from error
 
-    def _last_checkpoint(self) -> None:
+    def _save_last_checkpoint(self) -> None:
         if self.protection.save_checkpoint():
-            self._share_bytes()
+            self._deduplicate_weights()
 
-    def _save(self, *, final: bool) -> None:
+    def _save_weights(self, *, final: bool) -> None:
+        """Write the trainer's files to the adapter folder, and log an intermediate save."""
         if self.folder is None:
             return
-        step, training = self.done, self._training
-        size = sum(array.nbytes for array in get_trainable_weights(training.model).values())
+        step = self.done
+        weights = get_trainable_weights(self._training.model)
+        size = sum(array.nbytes for array in weights.values())
         write = functools.partial(
-            training.write_files, numbered=None if final else step, config=self.protection.config
+            self._training.write_files,
+            numbered=None if final else step,
+            config=self.protection.config,
         )
         checksum = self.folder.save(write, step, size, final=final)
         if not final:
             self.protection.run.journal.append(Saved(step, checksum))
 
-    def _share_bytes(self) -> None:
+    def _deduplicate_weights(self) -> None:
         if self.folder is not None:
-            self.folder.share_bytes()
+            self.folder.deduplicate_weights()
 
-    def _show_a_new_best(self, step: int, values: dict[str, float]) -> None:
+    def _sync_best_if_changed(self, step: int, values: dict[str, float]) -> None:
+        """After each report, copy any new best weights to the adapter folder's `best/`."""
         best = self.protection.monitor.best_score
-        if self.folder is not None and best is not None and best is not self._shown:
-            self._shown = best
+        if self.folder is not None and best is not None and best is not self._synced_best:
+            self._synced_best = best
             with self.session.without_peer_timeout():
-                self.folder.show_best()
+                self.folder.sync_best()
 
-    def _check_the_monitor(self) -> None:
-        """Only its first reports show which keys a trainer has."""
-        if not self._knows_the_keys:
-            keys = self.protection.run.keys()
-            self._knows_the_keys = bool(
-                find_loss_key(keys, "train") and find_loss_key(keys, "validation")
-            )
-            if self._knows_the_keys:
-                check_monitor(self._training_config, keys)
+    def _check_monitor_once(self) -> None:
+        """Check `--monitor` as soon as a training and a validation report have shown the keys."""
+        if self._has_checked_monitor:
+            return
+        keys = self.protection.run.keys()
+        if find_loss_key(keys, "train") and find_loss_key(keys, "validation"):
+            self._has_checked_monitor = True
+            check_monitor(self._config, keys)

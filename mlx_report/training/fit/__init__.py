@@ -1,1 +1,1 @@
-"""Whether a fine-tune fits the memory, and how long it takes, by measuring real steps."""
+"""Estimate the memory and time that a fine-tune needs, by measuring real training steps."""

@@ -1,6 +1,6 @@
-"""What passes between `check --fit` and the process that measures for it.
+"""The messages between `check --fit` and its probe process, and the extrapolation of costs.
 
-How a cost grows with the width of a batch, from the widths that were measured.
+A batch's width is its padded sequence length, in tokens.
 """
 
 import itertools
@@ -12,58 +12,79 @@ import numpy as np
 
 
 @dataclass
-class Growth:
-    """`points` are in order of width. `floor` is the cost of a batch of no width, or less."""
+class CostCurve:
+    """A cost, such as memory or time, as a function of batch width.
+
+    Attributes:
+        floor: A lower bound on the cost of a batch of width 0.
+        points: The measured pairs of width and cost, in order of width.
+    """
 
     floor: float = 0.0
     points: list[tuple[int, float]] = field(default_factory=list)
 
     @property
-    def widest(self) -> int:
+    def max_width(self) -> int:
+        """The greatest width measured so far, or 0."""
         return self.points[-1][0] if self.points else 0
 
-    def at(self, width: int) -> float:
-        """Past the last point, by a parabola, since attention is one.
+    def estimate(self, width: int) -> float:
+        """Interpolate the cost at a width, or extrapolate it with a parabola, as attention grows.
 
-        A peak varies by a percent or two between trials, which a far extrapolation would take for a
-        steep curve. So it is the flattest through the last point and two of the three before it.
+        A memory peak varies by a percent or two between trials, which a far extrapolation would
+        mistake for a steep curve. So this uses the flattest parabola through the last point and
+        any two of the three before it.
         """
-        points = self.points if len(self.points) > 1 else [(0, self.floor), *self.points]
+        points = self.points
+        if len(points) <= 1:
+            points = [(0, self.floor), *points]
         *earlier, last = points[-4:]
-        if width <= last[0]:
+        last_width, last_cost = last
+        if width <= last_width:
             widths, costs = zip(*points, strict=True)
             return float(np.interp(width, widths, costs))
-        line = _through([earlier[-1], last], width) if earlier else 0
-        parabolas = (_through([*pair, last], width) for pair in itertools.combinations(earlier, 2))
-        return max(last[1], line, min(parabolas, default=0))
+        linear = _extrapolate([earlier[-1], last], width) if earlier else 0
+        quadratics = [
+            _extrapolate([*pair, last], width) for pair in itertools.combinations(earlier, 2)
+        ]
+        return max(last_cost, linear, min(quadratics, default=0))
 
-    def at_most(self, width: int) -> float:
-        """As if all that has grown so far grew with the square of the width."""
-        (narrow, low), (wide, high) = [(0, self.floor), *self.points][-2:]
-        return high + max(high - low, 0) * (width**2 - wide**2) / (wide**2 - narrow**2)
+    def upper_bound(self, width: int) -> float:
+        """Return the cost at a width if all the latest growth were quadratic in the width."""
+        previous, last = [(0, self.floor), *self.points][-2:]
+        previous_width, previous_cost = previous
+        last_width, last_cost = last
+        growth = max(last_cost - previous_cost, 0)
+        return last_cost + growth * (width**2 - last_width**2) / (last_width**2 - previous_width**2)
 
 
-def _through(points: list[tuple[int, float]], width: int) -> float:
+def _extrapolate(points: list[tuple[int, float]], width: int) -> float:
+    """Evaluate the polynomial through all the points at `width`."""
     widths, costs = zip(*points, strict=True)
     return float(np.polyval(np.polyfit(widths, costs, len(points) - 1), width))
 
 
-class Request(msgspec.Struct):
-    """`limit` is in bytes."""
+class ProbeRequest(msgspec.Struct):
+    """The training settings for the probe process to measure, and its memory limit in bytes."""
 
     settings: dict[str, Any]
     limit: float
 
 
 class CostEstimate(msgspec.Struct, kw_only=True):
-    """Memory is in bytes, and widths are in tokens.
+    """The memory, in bytes, and the time that a fine-tune needs with one set of settings.
 
     Attributes:
-        with_cache: The peak, with the freed buffers that MLX keeps within a step.
-        resident: What the weights, their gradients and the optimizer take.
-        is_a_lower_bound: That alone is past the limit, so no step was taken.
-        measured_to: The widest batch that was tried. Past it, the figures are extrapolated.
-        longest_rows: Their numbers and tokens, the longest first, among the `rows` to be drawn.
+        peak: MLX's peak memory.
+        with_cache: The peak, including the freed buffers that MLX caches within a step.
+        resident: The memory of the weights, their gradients and the optimizer state.
+        is_a_lower_bound: `resident` alone exceeds the limit, so no step was taken.
+        widest: The width of the run's widest batch.
+        measured_to: The widest batch that was tried. Beyond it, the figures are extrapolated.
+        seconds: The duration of the whole run, including its validations.
+        longest_rows: The line numbers and token counts of the longest rows, longest first.
+        rows: How many training rows will be drawn. `longest_rows` are among those.
+        error: Why mlx-lm cannot train with these settings, if it cannot.
     """
 
     peak: float = 0
@@ -80,4 +101,5 @@ class CostEstimate(msgspec.Struct, kw_only=True):
 
     @property
     def required_memory(self) -> float:
+        """The memory that has to be available, including MLX's cache."""
         return max(self.peak, self.with_cache)

@@ -1,4 +1,4 @@
-"""`check --fit`: a fine-tune's cost and, if it does not fit, the least harmful settings that do."""
+"""`check --fit`: measure whether a fine-tune fits in memory, and find settings that do if not."""
 
 import subprocess
 import sys
@@ -12,19 +12,24 @@ import msgspec
 
 from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.settings_checks import convert_epochs_to_iters
-from mlx_report.training.fit.estimates import CostEstimate, Request
+from mlx_report.training.fit.estimates import CostEstimate, ProbeRequest
 from mlx_report.utils.config import to_json_config
 from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.system.memory import MemoryLimit, get_memory_limit
 from mlx_report.utils.system.subprocesses import start_process
 from mlx_report.utils.training_config import to_cli_args
 
-_FEW_ROWS = 0.02  # of those drawn
+_MAX_DROPPED_FRACTION = 0.02  # Of the training rows that will be drawn.
 
 
 @dataclass(frozen=True)
 class SuggestedSettings:
-    """Settings that fit. `dropped` are the training rows that their length limit leaves out."""
+    """Changes to the settings that make a fine-tune fit in memory.
+
+    Attributes:
+        measured: The cost with these changes.
+        dropped_lines: The line numbers of the training rows that exceed the new length limit.
+    """
 
     changes: dict[str, Any]
     measured: CostEstimate
@@ -32,107 +37,155 @@ class SuggestedSettings:
 
     @property
     def flags(self) -> list[str]:
+        """The changes as command-line arguments."""
         return to_cli_args(self.changes)
 
 
 @dataclass(frozen=True)
 class FitReport:
-    """`remedy` is None if the settings fit as they are, or if none that were tried do."""
+    """The cost of a fine-tune, compared with the memory limit.
+
+    Attributes:
+        generates_text: The run will also generate answers, which the figures do not include.
+        remedy: Settings that fit. None if the given ones do, or if none that were tried do.
+    """
 
     measured: CostEstimate
     limit: MemoryLimit
-    generates_text: bool  # The run will also generate answers, which the figures leave out.
+    generates_text: bool
     remedy: SuggestedSettings | None = None
 
     @property
     def fits(self) -> bool:
+        """Whether the given settings fit in memory."""
         return self.measured.required_memory <= self.limit.size
 
 
-def estimate_fit(training_config: LoraTrainingConfig, gigabytes: float | None) -> FitReport:
-    """Raises UsageError if mlx-lm cannot train with these settings."""
-    limit = (
-        get_memory_limit() if gigabytes is None else MemoryLimit(gigabytes * 1e9, "--memory-limit")
+def estimate_fit(config: LoraTrainingConfig, gigabytes: float | None) -> FitReport:
+    """Measure a fine-tune's cost and, if it does not fit, find the least harmful change that does.
+
+    Args:
+        gigabytes: The memory limit, or None for this machine's.
+
+    Raises:
+        UsageError: mlx-lm cannot train with these settings.
+    """
+    if gigabytes is None:
+        limit = get_memory_limit()
+    else:
+        limit = MemoryLimit(gigabytes * 1e9, "--memory-limit")
+    report = FitReport(
+        measured=_run_probe(config, limit),
+        limit=limit,
+        generates_text=bool(config.scorer or config.sample_prompt or config.sample_rows),
     )
-    generates = bool(
-        training_config.scorer or training_config.sample_prompt or training_config.sample_rows
-    )
-    found = FitReport(_measure(training_config, limit), limit, generates)
-    if found.fits:
-        return found
-    for changes in _ever_more_harmful(training_config, found.measured, limit):
+    if report.fits:
+        return report
+    for changes in _iter_candidate_changes(config, report.measured, limit):
         warn(f"trying {' '.join(to_cli_args(changes))}")
-        latest = _measure(training_config.with_changes(**changes), limit)
-        if latest.required_memory <= limit.size:
-            most = changes.get("max_seq_length", training_config.max_seq_length)
-            dropped = [number for number, tokens in found.measured.longest_rows if tokens > most]
-            return replace(found, remedy=SuggestedSettings(changes, latest, sorted(dropped)))
-    return found
+        cost = _run_probe(config.with_changes(**changes), limit)
+        if cost.required_memory <= limit.size:
+            max_length = changes.get("max_seq_length", config.max_seq_length)
+            dropped = [line for line, tokens in report.measured.longest_rows if tokens > max_length]
+            remedy = SuggestedSettings(
+                changes=changes, measured=cost, dropped_lines=sorted(dropped)
+            )
+            return replace(report, remedy=remedy)
+    return report
 
 
-def _ever_more_harmful(
-    training_config: LoraTrainingConfig, measured: CostEstimate, limit: MemoryLimit
+def _iter_candidate_changes(
+    config: LoraTrainingConfig, cost: CostEstimate, limit: MemoryLimit
 ) -> Iterator[dict[str, Any]]:
-    """The first two cost only time. Dropping a few rows costs less than training fewer layers."""
+    """Yield changes to the settings that save memory, from the least to the most harmful.
+
+    Smaller batches and gradient checkpointing cost only time. After those, dropping a few long
+    rows does less harm than training fewer layers.
+    """
+    if cost.is_a_lower_bound and config.fine_tune_type != "full":
+        return  # The base model alone is too large.
     changes: dict[str, Any] = {}
-    if not measured.is_a_lower_bound:
-        room = (limit.size - measured.resident) / (measured.required_memory - measured.resident)
-        for parts in (
-            n
-            for n in range(2, training_config.batch_size + 1)
-            if training_config.batch_size % n == 0
-        ):
-            changes = _in_parts(training_config, parts)
-            if parts * room >= 1 or parts == training_config.batch_size:  # Fewer have no hope.
-                yield changes
-    elif training_config.fine_tune_type != "full":  # The base alone is too large.
-        return
-    if not training_config.grad_checkpoint and not measured.is_a_lower_bound:
-        yield (changes := changes | {"grad_checkpoint": True})
-    for length in _shorter_limits(measured):
+    if not cost.is_a_lower_bound:
+        for factor in _list_split_factors(config.batch_size, cost, limit):
+            changes = _split_batches(config, factor)
+            yield changes
+        if not config.grad_checkpoint:
+            changes = changes | {"grad_checkpoint": True}
+            yield changes
+    for length in _list_shorter_length_limits(cost):
         yield changes | {"max_seq_length": length}
-    layers = training_config.num_layers or 0
-    while (layers := layers // 2) > 0:
+    layers = (config.num_layers or 0) // 2
+    while layers > 0:
         yield changes | {"num_layers": layers}
+        layers //= 2
 
 
-def _in_parts(training_config: LoraTrainingConfig, parts: int) -> dict[str, Any]:
-    """The same rows in each update, and the same timetable in updates."""
-    counts = ["grad_accumulation_steps", "steps_per_eval", "save_every"]
-    counts += ["iters"] if training_config.epochs is None else []
-    counts += ["val_batches"] if training_config.val_batches > 0 else []
-    longer = {name: getattr(training_config, name) * parts for name in counts}
-    return {"batch_size": training_config.batch_size // parts} | longer
+def _list_split_factors(batch_size: int, cost: CostEstimate, limit: MemoryLimit) -> list[int]:
+    """List the divisors of the batch size that could shrink a batch enough, and always the last."""
+    fraction_that_fits = (limit.size - cost.resident) / (cost.required_memory - cost.resident)
+    divisors = [factor for factor in range(2, batch_size + 1) if batch_size % factor == 0]
+    return [
+        factor for factor in divisors if factor * fraction_that_fits >= 1 or factor == batch_size
+    ]
 
 
-def _shorter_limits(measured: CostEstimate) -> list[int]:
-    """Those that leave out a few rows at most, and each a quarter shorter than the one before."""
-    limits, few = [measured.widest], max(int(_FEW_ROWS * measured.rows), 1)
-    for _, tokens in measured.longest_rows[1 : few + 1]:
-        if tokens <= 0.75 * limits[-1]:
+def _split_batches(config: LoraTrainingConfig, factor: int) -> dict[str, Any]:
+    """Return settings that divide the batch size by `factor`, and accumulate gradients instead.
+
+    Each optimizer update gets as many rows as before, and validations and saves come after the
+    same numbers of updates.
+    """
+    scaled_names = ["grad_accumulation_steps", "steps_per_eval", "save_every"]
+    if config.epochs is None:
+        scaled_names.append("iters")
+    if config.val_batches > 0:
+        scaled_names.append("val_batches")
+    scaled = {name: getattr(config, name) * factor for name in scaled_names}
+    return {"batch_size": config.batch_size // factor} | scaled
+
+
+def _list_shorter_length_limits(cost: CostEstimate) -> list[int]:
+    """List length limits that drop only a few rows, each at least a quarter below the last."""
+    max_dropped = max(int(_MAX_DROPPED_FRACTION * cost.rows), 1)
+    limits = []
+    previous = cost.widest
+    for _, tokens in cost.longest_rows[1 : max_dropped + 1]:
+        if tokens <= 0.75 * previous:
             limits.append(tokens)
-    return limits[1:]
+            previous = tokens
+    return limits
 
 
-def _measure(training_config: LoraTrainingConfig, limit: MemoryLimit) -> CostEstimate:
+def _run_probe(config: LoraTrainingConfig, limit: MemoryLimit) -> CostEstimate:
+    """Measure the cost of one set of settings in a child process.
+
+    Raises:
+        UsageError: The process failed, or mlx-lm cannot train with these settings.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        request, result, log = (Path(folder, name) for name in ("request", "result", "log"))
-        own = {"adapter_path": folder, "report_to": None, "notify": None, "test": False}
-        settings = to_json_config(convert_epochs_to_iters(training_config).values | own)
-        request.write_bytes(msgspec.json.encode(Request(settings, limit.size)))
-        command = [sys.executable, "-P", "-m", f"{__package__}.probe", str(request), str(result)]
+        request_file = Path(folder, "request")
+        result_file = Path(folder, "result")
+        log_file = Path(folder, "log")
+        overrides = {"adapter_path": folder, "report_to": None, "notify": None, "test": False}
+        settings = to_json_config(convert_epochs_to_iters(config).values | overrides)
+        request_file.write_bytes(msgspec.json.encode(ProbeRequest(settings, limit.size)))
+
+        module = f"{__package__}.probe"
+        command = [sys.executable, "-P", "-m", module, str(request_file), str(result_file)]
         with (
-            log.open("wb") as errors,
-            start_process(*command, stdout=subprocess.DEVNULL, stderr=errors.fileno()) as child,
+            log_file.open("wb") as log,
+            start_process(*command, stdout=subprocess.DEVNULL, stderr=log.fileno()) as child,
         ):
             try:
                 child.wait()
             finally:
                 child.kill()
-        if not result.exists():
-            said = log.read_text(errors="replace").strip().splitlines() or ["it was killed"]
-            raise UsageError(f"the trial of the training failed: {said[-1]}")
-        measured = msgspec.json.decode(result.read_bytes(), type=CostEstimate)
-    if measured.error is not None:
-        raise UsageError(f"mlx-lm cannot train with these settings: {measured.error}")
-    return measured
+
+        if not result_file.exists():
+            log_lines = log_file.read_text(errors="replace").strip().splitlines()
+            reason = log_lines[-1] if log_lines else "it was killed"
+            raise UsageError(f"the trial of the training failed: {reason}")
+        cost = msgspec.json.decode(result_file.read_bytes(), type=CostEstimate)
+    if cost.error is not None:
+        raise UsageError(f"mlx-lm cannot train with these settings: {cost.error}")
+    return cost

@@ -1,6 +1,8 @@
-"""The child process that measures one set of settings, so that its memory is given back whole.
+"""The child process that measures the memory and time of one set of training settings.
 
-It climbs from narrow batches to the run's widest, and stops before one could pass the limit.
+It is a separate process so that all of its memory is released afterwards. It tries wider and
+wider batches, up to the run's widest, and stops before one could exceed the memory limit. A
+batch's width is its padded sequence length.
 """
 
 import itertools
@@ -11,7 +13,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import mlx.core as mx
 import msgspec
@@ -26,202 +28,238 @@ from mlx_report.integrations.mlx_lm.losses import EncodedRow
 from mlx_report.integrations.mlx_lm.models import open_model
 from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
-from mlx_report.loop.model_summary import iter_parameters
-from mlx_report.training.fit.estimates import CostEstimate, Growth, Request
-from mlx_report.training.lora.preflight import MOMENTS
-from mlx_report.training.lora.reports import measuring_grad_norm
+from mlx_report.training.eval_callback import describe_failure
+from mlx_report.training.fit.estimates import CostCurve, CostEstimate, ProbeRequest
+from mlx_report.training.lora.preflight import count_optimizer_arrays
+from mlx_report.training.lora.reports import count_trainable_bytes, record_grad_norm
 from mlx_report.training.lora.validation import Validator
-from mlx_report.utils.messages import UsageError, describe_error
 
-_NARROWEST = 9
-_LONGEST_ROWS, _ENOUGH_STEPS = 100, 1000
-_CONTROLS = 3  # validations' worth
+_MIN_WIDTH = 9
+_MAX_REPORTED_ROWS = 100
+_PROBE_ITERS = 1000  # More steps than the probe ever takes.
+_BASELINE_VALIDATIONS = 3  # Evaluating the baselines takes about as long as this many validations.
 
 
 def main() -> None:
+    """Read a request from the first path on the command line, and write its cost to the second."""
     request_file, result_file = map(Path, sys.argv[1:])
-    request = msgspec.json.decode(request_file.read_bytes(), type=Request)
+    request = msgspec.json.decode(request_file.read_bytes(), type=ProbeRequest)
     try:
-        result = measure(LoraTrainingConfig.from_values(request.settings), request.limit)
+        cost = measure_cost(LoraTrainingConfig.from_values(request.settings), request.limit)
     except (OSError, ValueError) as error:
-        result = CostEstimate(
-            error=str(error) if isinstance(error, UsageError) else describe_error(error)
-        )
-    result_file.write_bytes(msgspec.json.encode(result))
+        cost = CostEstimate(error=describe_failure(error))
+    result_file.write_bytes(msgspec.json.encode(cost))
     os._exit(0)  # Nothing is left to save, and freeing a model takes seconds.
 
 
-def measure(training_config: LoraTrainingConfig, limit: float) -> CostEstimate:
-    with open_model(
-        training_config.model, trusted=training_config.trust_remote_code, lazy=True
-    ) as model:
-        weights = count_bytes(model)
-    if weights > limit:
-        return CostEstimate(peak=weights, resident=weights, is_a_lower_bound=True)
-    results: list[CostEstimate] = []
-    # Two steps to an update need the memory of any number, since only their sum is kept.
-    own = {
-        "grad_accumulation_steps": min(training_config.steps_per_update, 2),
-        "iters": _ENOUGH_STEPS,
+def measure_cost(config: LoraTrainingConfig, limit: float) -> CostEstimate:
+    """Load the model with mlx-lm and measure real steps, staying within `limit` bytes."""
+    with open_model(config.model, trusted=config.trust_remote_code, lazy=True) as model:
+        model_bytes = count_bytes(model)
+    if model_bytes > limit:
+        return CostEstimate(peak=model_bytes, resident=model_bytes, is_a_lower_bound=True)
+
+    costs: list[CostEstimate] = []
+
+    def probe(call: TrainCall) -> None:
+        costs.append(_Probe(call, config, limit).run())
+
+    overrides = {
+        # Accumulating two steps needs as much memory as any number, since only the sum is kept.
+        "grad_accumulation_steps": min(config.steps_per_update, 2),
+        "iters": _PROBE_ITERS,
     }
-    settings = training_config.to_mlx_lm_args() | own
-    hooks.run(
-        settings, lambda call: results.append(_Probe(call, training_config, limit).run()), print
-    )
-    return results[0]
+    hooks.run(config.to_mlx_lm_args() | overrides, probe, print)
+    return costs[0]
 
 
-class _Probe:
-    """Real steps and validations, the steps on batches of random tokens."""
+class _MemorySampler:
+    """Samples MLX's memory during a block, including the cached buffers that its peak omits.
 
-    def __init__(self, call: TrainCall, training_config: LoraTrainingConfig, limit: float) -> None:
-        self._call, self._training_config, self._limit = call, training_config, limit
-        self._widths, self._rows = _batches_to_come(call, training_config.iters)
-        self._dataset = _dataset_of(call, training_config)
-        trained = sum(each.nbytes for each in iter_parameters(call.model) if each.trainable)
-        copies = (
-            1
-            + MOMENTS.get(training_config.optimizer.lower(), 2)
-            + (training_config.steps_per_update > 1)
-        )
-        self._least = mx.get_active_memory() + copies * trained
-        self._training, self._validating, self._prompting = (_Costs(self._least) for _ in range(3))
-        self._step_seconds = list[float]()
+    Attributes:
+        peak_with_cache: The most memory that MLX held, in bytes.
+    """
 
-    def run(self) -> CostEstimate:
-        if self._least > self._limit:
-            return CostEstimate(peak=self._least, resident=self._least, is_a_lower_bound=True)
-        widest = max(self._widths)
-        samples = self._dataset.samples
-        with measuring_grad_norm(self._call):
-            self._call.train_on_batches(self._batches(widest), self._after_step)
-        ends = [(self._training, widest)]
-        for costs, examples in (
-            (self._validating, samples),
-            (self._prompting, self._dataset.few_shot),
-        ):
-            if examples:
-                ends.append((costs, self._climb_through(examples, costs)))
-        size, lengths = self._dataset.batch_size, [len(each.tokens) + 1 for each in samples]
-        batches = (max(lengths[at : at + size]) for at in range(0, len(lengths), size))
-        validations = (
-            2
-            + _CONTROLS
-            + self._training_config.iters // max(self._training_config.steps_per_eval, 1)
-        )
-        step = statistics.fmean(map(self._training.seconds.at, self._widths))
-        return CostEstimate(
-            peak=max(costs.peak.at(width) for costs, width in ends),
-            with_cache=max(costs.held.at(width) for costs, width in ends),
-            resident=self._least,
-            widest=widest,
-            measured_to=self._training.peak.widest,
-            seconds_per_step=step,
-            seconds=step * self._training_config.iters
-            + validations * sum(map(self._validating.seconds.at, batches)),
-            longest_rows=sorted(self._rows.items(), key=lambda each: -each[1])[:_LONGEST_ROWS],
-            rows=len(self._rows),
-        )
-
-    def _rungs(self, widest: int, held: Growth) -> Iterator[int]:
-        """Each twice the last at most, or less where only that is sure to fit."""
-        width = min(_NARROWEST, widest)
-        while width > held.widest:
-            yield width
-            width = min(2 * width - 1, widest)
-            while width > held.widest and held.at_most(width) > self._limit:
-                width -= max((width - held.widest) // 4, 1)
-            if width < min(1.2 * held.widest, widest):  # So small a rung would tell nothing.
-                return
-
-    def _batches(self, widest: int) -> Iterator[Any]:
-        size, accumulation = self._call.args.batch_size, self._call.args.grad_accumulation_steps
-        for width in self._rungs(widest, self._training.held):
-            tokens = mx.random.randint(1, 100, (size, width))
-            batch = tokens, mx.array([[0, width - 1]] * size)
-            with _Watch() as watch:
-                # The first round at a width compiles, and the very first has no optimizer state.
-                for _ in range(2):
-                    self._step_seconds.clear()
-                    yield from [batch] * accumulation
-            self._training.add(width, watch, statistics.fmean(self._step_seconds))
-
-    def _after_step(self, train_info: dict[str, Any]) -> None:
-        self._step_seconds.append(1 / train_info["iterations_per_second"])
-
-    def _climb_through(self, examples: list[TokenizedSample], costs: "_Costs") -> int:
-        """On the ends of the longest of them, ever longer. Returns their whole width."""
-        batching = self._dataset.batching
-        widest = len(examples[-1].tokens) + 1
-        size = batching.rows_at_once(widest - 1)
-        for width in self._rungs(widest, costs.held):
-            cut = widest - width
-            rows = [_without_its_start(each.encoded, cut) for each in examples[-max(size, 2) :]]
-            with _Watch() as watch:
-                began = time.perf_counter()
-                TrainingModel(self._call, size).tally(
-                    [each for each in rows if each.tokens[1:]], batching, ""
-                )
-                seconds = (time.perf_counter() - began) * min(size / len(rows), 1)
-            costs.add(width, watch, seconds)
-        return widest
-
-
-class _Costs:
-    """Of one kind of batch, by its width."""
-
-    def __init__(self, least: float) -> None:
-        self.peak, self.held, self.seconds = Growth(least), Growth(least), Growth()
-
-    def add(self, width: int, watch: "_Watch", seconds: float) -> None:
-        self.peak.points.append((width, mx.get_peak_memory()))
-        self.held.points.append((width, watch.highest))
-        self.seconds.points.append((width, seconds))
-
-
-def _without_its_start(row: EncodedRow, cut: int) -> EncodedRow:
-    return EncodedRow(row.tokens[cut:], *(max(place - cut, 1) for place in row[1:]))
-
-
-class _Watch:
-    """The most that MLX holds, with the freed buffers that its own peak leaves out."""
-
-    def __enter__(self) -> "_Watch":
+    def __enter__(self) -> Self:
         mx.clear_cache()
         mx.reset_peak_memory()
-        self.highest, self._done = 0, threading.Event()
+        self.peak_with_cache = 0
+        self._done = threading.Event()
         self._thread = threading.Thread(target=self._sample, daemon=True)
         self._thread.start()
         return self
 
     def _sample(self) -> None:
         while not self._done.wait(0.002):
-            self.highest = max(self.highest, mx.get_active_memory() + mx.get_cache_memory())
+            memory = mx.get_active_memory() + mx.get_cache_memory()
+            self.peak_with_cache = max(self.peak_with_cache, memory)
 
     def __exit__(self, *_: object) -> None:
         self._done.set()
         self._thread.join()
-        self.highest = max(self.highest, mx.get_peak_memory())
+        self.peak_with_cache = max(self.peak_with_cache, mx.get_peak_memory())
 
 
-def _batches_to_come(call: TrainCall, iters: int) -> tuple[list[int], dict[int, int]]:
-    """The width of each in the first epoch, and the tokens of each of their rows, by number."""
-    numbers, widths, rows = list[int](), [], dict[int, int]()
-    for tokens, ranges in itertools.islice(
-        call.batches("train", loop=False, drawn=numbers), max(iters, 1)
-    ):
+class _BatchCosts:
+    """The memory and time of one kind of batch, such as a training batch, by its width."""
+
+    def __init__(self, resident_bytes: float) -> None:
+        self.peak = CostCurve(resident_bytes)
+        self.with_cache = CostCurve(resident_bytes)
+        self.seconds = CostCurve()
+
+    def record(self, width: int, sampler: _MemorySampler, seconds: float) -> None:
+        """Add the costs of the batch that has just been run."""
+        self.peak.points.append((width, mx.get_peak_memory()))
+        self.with_cache.points.append((width, sampler.peak_with_cache))
+        self.seconds.points.append((width, seconds))
+
+
+class _Probe:
+    """Measures real training steps on random tokens, and real validations on held-out rows."""
+
+    def __init__(self, call: TrainCall, config: LoraTrainingConfig, limit: float) -> None:
+        self._call = call
+        self._config = config
+        self._limit = limit
+        self._batch_widths, self._row_lengths = _preview_first_epoch(call, config.iters)
+        self._dataset = _build_validation_dataset(call, config)
+
+        trainable_bytes = count_trainable_bytes(call.model)
+        copies = 1 + count_optimizer_arrays(config.optimizer)  # The 1 is the gradient.
+        if config.steps_per_update > 1:
+            copies += 1  # The accumulated gradient.
+        self._resident_bytes = mx.get_active_memory() + copies * trainable_bytes
+        self._train_costs = _BatchCosts(self._resident_bytes)
+        self._validation_costs = _BatchCosts(self._resident_bytes)
+        self._few_shot_costs = _BatchCosts(self._resident_bytes)
+        self._step_seconds: list[float] = []
+
+    def run(self) -> CostEstimate:
+        """Measure training, validation and few-shot batches, and estimate the whole run's cost."""
+        resident = self._resident_bytes
+        if resident > self._limit:
+            return CostEstimate(peak=resident, resident=resident, is_a_lower_bound=True)
+
+        max_width = max(self._batch_widths)
+        with record_grad_norm(self._call):
+            self._call.train_on_batches(self._iter_train_batches(max_width), self._record_step_time)
+        widest_batches = [(self._train_costs, max_width)]
+        for costs, samples in (
+            (self._validation_costs, self._dataset.samples),
+            (self._few_shot_costs, self._dataset.few_shot),
+        ):
+            if samples:
+                full_width = self._measure_forward_passes(samples, costs)
+                widest_batches.append((costs, full_width))
+
+        step_seconds = statistics.fmean(map(self._train_costs.seconds.estimate, self._batch_widths))
+        longest_first = sorted(self._row_lengths.items(), key=lambda row: -row[1])
+        return CostEstimate(
+            peak=max(costs.peak.estimate(width) for costs, width in widest_batches),
+            with_cache=max(costs.with_cache.estimate(width) for costs, width in widest_batches),
+            resident=resident,
+            widest=max_width,
+            measured_to=self._train_costs.peak.max_width,
+            seconds_per_step=step_seconds,
+            seconds=step_seconds * self._config.iters + self._estimate_validation_seconds(),
+            longest_rows=longest_first[:_MAX_REPORTED_ROWS],
+            rows=len(self._row_lengths),
+        )
+
+    def _estimate_validation_seconds(self) -> float:
+        """Estimate the total time of the run's validations and baselines."""
+        batch_size = self._dataset.batch_size
+        lengths = [len(sample.tokens) + 1 for sample in self._dataset.samples]
+        starts = range(0, len(lengths), batch_size)
+        widths = [max(lengths[start : start + batch_size]) for start in starts]
+        periodic = self._config.iters // max(self._config.steps_per_eval, 1)
+        validations = 2 + periodic + _BASELINE_VALIDATIONS  # The 2 are the first and the last.
+        return validations * sum(map(self._validation_costs.seconds.estimate, widths))
+
+    def _iter_trial_widths(self, max_width: int, memory: CostCurve) -> Iterator[int]:
+        """Yield growing widths to try: at most double the last, and less if that might not fit.
+
+        The caller must add each width's measurement to `memory` before it asks for the next.
+        """
+        width = min(_MIN_WIDTH, max_width)
+        while width > memory.max_width:
+            yield width
+            width = min(2 * width - 1, max_width)
+            while width > memory.max_width and memory.upper_bound(width) > self._limit:
+                width -= max((width - memory.max_width) // 4, 1)
+            if width < min(1.2 * memory.max_width, max_width):
+                return  # So small an increase would show nothing new.
+
+    def _iter_train_batches(self, max_width: int) -> Iterator[Any]:
+        """Yield wider and wider random batches for mlx-lm to train on, and record their costs."""
+        batch_size = self._call.args.batch_size
+        steps_per_update = self._call.args.grad_accumulation_steps
+        for width in self._iter_trial_widths(max_width, self._train_costs.with_cache):
+            tokens = mx.random.randint(1, 100, (batch_size, width))
+            batch = (tokens, mx.array([[0, width - 1]] * batch_size))
+            with _MemorySampler() as sampler:
+                # The first update at a width compiles, and the very first has no optimizer state.
+                for _ in range(2):
+                    self._step_seconds.clear()
+                    yield from [batch] * steps_per_update
+            self._train_costs.record(width, sampler, statistics.fmean(self._step_seconds))
+
+    def _record_step_time(self, train_info: dict[str, Any]) -> None:
+        self._step_seconds.append(1 / train_info["iterations_per_second"])
+
+    def _measure_forward_passes(self, samples: list[TokenizedSample], costs: _BatchCosts) -> int:
+        """Record the cost of the loss on longer and longer suffixes of the longest samples.
+
+        Args:
+            samples: Sorted by length.
+
+        Returns:
+            The width of the longest sample as a whole.
+        """
+        batching = self._dataset.batching
+        full_width = len(samples[-1].tokens) + 1
+        batch_size = batching.rows_at_once(full_width - 1)
+        longest_samples = samples[-max(batch_size, 2) :]
+        for width in self._iter_trial_widths(full_width, costs.with_cache):
+            rows = [_drop_prefix(sample.encoded, full_width - width) for sample in longest_samples]
+            with _MemorySampler() as sampler:
+                start_time = time.perf_counter()
+                rows_with_targets = [row for row in rows if len(row.tokens) > 1]
+                TrainingModel(self._call, batch_size).tally(rows_with_targets, batching, "")
+                seconds = (time.perf_counter() - start_time) * min(batch_size / len(rows), 1)
+            costs.record(width, sampler, seconds)
+        return full_width
+
+
+def _drop_prefix(row: EncodedRow, count: int) -> EncodedRow:
+    """Remove a row's first `count` tokens, and shift its positions to match."""
+    return EncodedRow(
+        tokens=row.tokens[count:],
+        masked=max(row.masked - count, 1),
+        answer_start=max(row.answer_start - count, 1),
+        answer_end=max(row.answer_end - count, 1),
+    )
+
+
+def _preview_first_epoch(call: TrainCall, iters: int) -> tuple[list[int], dict[int, int]]:
+    """Return the widths of the first epoch's batches, and their rows' lengths by line number."""
+    widths = []
+    row_lengths = {}
+    lines: list[int] = []  # The iterator appends each batch's line numbers to this.
+    batches = call.batches("train", loop=False, drawn=lines)
+    for tokens, ranges in itertools.islice(batches, max(iters, 1)):
         widths.append(tokens.shape[1])
-        rows |= {
-            number: length for number, (_, length) in zip(numbers, ranges.tolist(), strict=True)
-        }
-        numbers.clear()
-    return widths, rows
+        for line, (_, length) in zip(lines, ranges.tolist(), strict=True):
+            row_lengths[line] = length
+        lines.clear()
+    return widths, row_lengths
 
 
-def _dataset_of(call: TrainCall, training_config: LoraTrainingConfig) -> Dataset:
-    """Return the rows that the run will validate on."""
-    set_answer_separators(call.sources.values(), training_config.answer_after, call.tokenizer)
-    return Validator(call, training_config).dataset(None, [])
+def _build_validation_dataset(call: TrainCall, config: LoraTrainingConfig) -> Dataset:
+    """Return the samples that the run will validate on."""
+    set_answer_separators(call.sources.values(), config.answer_after, call.tokenizer)
+    return Validator(call, config).build_dataset(None, [])
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The protected fine-tune with mlx-lm."""
+"""Fine-tuning with mlx-lm, with checkpoints, best weights, validation and reporting."""

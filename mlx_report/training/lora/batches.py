@@ -1,4 +1,4 @@
-"""mlx-lm's batch order, with a place in it that can be saved and found again."""
+"""Draw training batches in mlx-lm's order, from a position that can be saved and restored."""
 
 import contextlib
 import itertools
@@ -13,94 +13,122 @@ from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.random_state import preserve_random_state
 from mlx_report.utils.ranks import all_gather, get_rank, get_world_size
 
-_SECONDS_AHEAD = 30
+_MAX_LOOKAHEAD_SECONDS = 30
 
 
-class Batches:
-    """The shuffle and the validation subsets all draw from NumPy's one global generator.
+class BatchLoader:
+    """Wraps mlx-lm's batch iterator, so that a resumed run gets the same batches.
+
+    mlx-lm shuffles each epoch and picks its validation batches with NumPy's global generator, so
+    the saved position includes that generator's state.
 
     Attributes:
-        rows: The numbers of this rank's rows in the latest batch.
+        batch_lines: The line numbers of this rank's rows in the latest batch.
+        source: The training split.
     """
 
-    def __init__(self, training: TrainCall) -> None:
-        self.per_epoch = max(len(training.train_set) // training.args.batch_size, 1)
-        self.rows: list[int] = []
-        self.source, self._training = training.sources["train"], training
-        self._stock = training.batches("train", loop=True, drawn=self.rows)
-        self._drawn, self._shuffle = 0, np.random.get_state()
-        self._place_of_step: tuple[int, dict[str, Any]] | None = None
-        self._is_job, self._has_passed_over = get_world_size() > 1, False
+    def __init__(self, call: TrainCall) -> None:
+        self.batch_lines: list[int] = []
+        self.source = call.sources["train"]
+        self._call = call
+        self._batches_per_epoch = max(len(call.train_set) // call.args.batch_size, 1)
+        self._iterator = call.batches("train", loop=True, drawn=self.batch_lines)
+        self._batches_drawn = 0
+        self._epoch_random_state = np.random.get_state()  # As it was before the epoch's shuffle.
+        self._state_before_draw: tuple[int, dict[str, Any]] | None = None
+        self._is_distributed = get_world_size() > 1
+        self._has_warned = False
 
     @property
     def epochs(self) -> float:
-        return self._drawn / self.per_epoch
+        """The number of epochs drawn so far, with a fraction for the current one."""
+        return self._batches_drawn / self._batches_per_epoch
 
     def draw(self, step: int) -> Any:
-        """The batch that follows `step` iterations.
+        """Return the next batch, after `step` completed steps.
 
-        One with nothing to learn is passed over, since its loss of 0/0 would spoil the weights.
+        A batch with no target tokens is skipped on all ranks, since its loss of 0/0 would make
+        the weights NaN.
 
         Raises:
-            UsageError: A row cannot be tokenized, or no batch has anything to learn.
+            UsageError: A row cannot be tokenized, or no batch has any target tokens.
         """
-        self._place_of_step = step, self._place()
-        for _ in range(2 * self.per_epoch):  # That is sure to hold a whole epoch.
-            batch = self._next()
-            useful = has_targets(batch)
-            if all_gather([useful]).all() if self._is_job else useful:
+        self._state_before_draw = (step, self._get_current_state())
+        for _ in range(2 * self._batches_per_epoch):  # That is sure to include a whole epoch.
+            batch = self._next_batch()
+            is_usable = has_targets(batch)
+            is_usable_on_all_ranks = is_usable
+            if self._is_distributed:
+                is_usable_on_all_ranks = bool(all_gather([is_usable]).all())
+            if is_usable_on_all_ranks:
                 return batch
-            if not useful and not self._has_passed_over:
-                self._has_passed_over = True
-                where = f"{self.source.name}, {format_ranges(self.source.unit, sorted(self.rows))}"
-                rank = f" of rank {get_rank()}" if self._is_job else ""
-                warn(
-                    f"{where}: the batch{rank} for step {step + 1:,} has no token to learn, and "
-                    "would make the weights NaN. It is passed over, as any other such will be"
-                )
+            if not is_usable and not self._has_warned:
+                self._has_warned = True
+                self._warn_about_skipped_batch(step + 1)
         raise UsageError(
             f"{self.source.name}: no batch has a token left to learn. Raise --max-seq-length"
         )
 
-    def first_wider_than(self, width: float, steps: int) -> tuple[int, int] | None:
-        """In how many steps of this epoch such a batch comes, and its width.
+    def _warn_about_skipped_batch(self, step: int) -> None:
+        lines = format_ranges(self.source.unit, sorted(self.batch_lines))
+        location = f"{self.source.name}, {lines}"
+        rank = f" of rank {get_rank()}" if self._is_distributed else ""
+        warn(
+            f"{location}: the batch{rank} for step {step:,} has no token to learn, and "
+            "would make the weights NaN. It is passed over, as any other such will be"
+        )
 
-        Looking ahead tokenizes those rows early, and mlx-lm keeps them.
+    def find_wider_batch(self, width: float, max_steps: int) -> tuple[int, int] | None:
+        """Look ahead in this epoch for the first batch that is more than `width` tokens wide.
+
+        Looking ahead tokenizes rows early, but mlx-lm caches them, so the work is not wasted.
+
+        Returns:
+            How many steps ahead the batch is, and its width. None if there is none within
+            `max_steps`, or if the search takes too long.
         """
-        drawn, deadline = (self._drawn - 1) % self.per_epoch + 1, time.monotonic() + _SECONDS_AHEAD
-        with (
-            preserve_random_state(),
-            contextlib.suppress(UsageError),
-        ):  # A bad row has its own time.
-            np.random.set_state(self._shuffle)
-            epoch = self._training.batches("train", loop=False)
-            for later, (tokens, _) in enumerate(itertools.islice(epoch, drawn, drawn + steps), 1):
+        position = (self._batches_drawn - 1) % self._batches_per_epoch + 1
+        deadline = time.monotonic() + _MAX_LOOKAHEAD_SECONDS
+        # A row that cannot be tokenized is reported when training reaches it.
+        with preserve_random_state(), contextlib.suppress(UsageError):
+            np.random.set_state(self._epoch_random_state)
+            epoch = self._call.batches("train", loop=False)
+            upcoming = itertools.islice(epoch, position, position + max_steps)
+            for steps_ahead, (tokens, _) in enumerate(upcoming, 1):
                 if tokens.shape[1] > width:
-                    return later, tokens.shape[1]
+                    return steps_ahead, tokens.shape[1]
                 if time.monotonic() > deadline:
                     break
         return None
 
-    def _next(self) -> Any:
-        if self._drawn % self.per_epoch == 0:
-            self._shuffle = np.random.get_state()
-        self._drawn += 1
-        self.rows.clear()
-        return next(self._stock)
+    def _next_batch(self) -> Any:
+        if self._batches_drawn % self._batches_per_epoch == 0:
+            self._epoch_random_state = np.random.get_state()
+        self._batches_drawn += 1
+        self.batch_lines.clear()
+        return next(self._iterator)
 
-    def _place(self) -> dict[str, Any]:
-        return {"drawn": self._drawn, "shuffle": self._shuffle, "now": np.random.get_state()}
+    def _get_current_state(self) -> dict[str, Any]:
+        return {
+            "drawn": self._batches_drawn,
+            "shuffle": self._epoch_random_state,
+            "now": np.random.get_state(),
+        }
 
-    def place(self, step: int) -> dict[str, Any]:
-        """The place after `step` iterations, even if the next batch has been drawn."""
-        if self._place_of_step is not None and self._place_of_step[0] == step:
-            return self._place_of_step[1]
-        return self._place()
+    def state_dict(self, step: int) -> dict[str, Any]:
+        """Return the position after `step` steps, even if the next batch has been drawn since."""
+        if self._state_before_draw is not None:
+            saved_step, state = self._state_before_draw
+            if saved_step == step:
+                return state
+        return self._get_current_state()
 
-    def seek(self, place: dict[str, Any]) -> None:
-        np.random.set_state(place["shuffle"])
-        into_epoch = place["drawn"] % self.per_epoch
-        self._drawn, self._shuffle = place["drawn"] - into_epoch, place["shuffle"]
-        for _ in range(into_epoch):
-            self._next()
-        np.random.set_state(place["now"])
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore a position by repeating its epoch's shuffle and skipping the batches done."""
+        np.random.set_state(state["shuffle"])
+        batches_into_epoch = state["drawn"] % self._batches_per_epoch
+        self._batches_drawn = state["drawn"] - batches_into_epoch
+        self._epoch_random_state = state["shuffle"]
+        for _ in range(batches_into_epoch):
+            self._next_batch()
+        np.random.set_state(state["now"])

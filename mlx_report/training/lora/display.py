@@ -1,4 +1,4 @@
-"""What a fine-tune prints while it runs."""
+"""The progress bar and the validation lines that a fine-tune prints while it runs."""
 
 import threading
 import time
@@ -8,9 +8,11 @@ from typing import Any, Self
 from mlx_report.loop.progress import ProgressMeter
 from mlx_report.utils.formatting import format_number, format_percent, format_significant
 
-LONGEST_SILENCE = 55.0  # seconds, where the output is not a terminal
+MAX_SILENCE_SECONDS = 55.0  # Between two lines, when the output is not a terminal.
+_MAX_SAMPLE_CHARS = 66
 
-_FIELDS = {  # a report's key: its label and format
+# The label and the format in the progress bar of each reported metric.
+_BAR_FIELDS = {
     "train_loss": ("loss", "#.4g"),
     "val_loss": ("val", "#.4g"),
     "val_answer_loss": ("answer", "#.4g"),
@@ -21,22 +23,23 @@ _FIELDS = {  # a report's key: its label and format
     "peak_memory": ("mem", "{:.3g} GB"),
 }
 
-
-_OF_A_VALIDATION: dict[str, Callable[[float], str]] = {
+# The metrics that a validation's line shows if they were measured.
+_OPTIONAL_METRIC_FORMATTERS: dict[str, Callable[[float], str]] = {
     "val_answer_loss": lambda loss: f"answer loss {format_number(loss)}",
-    "val_answer_accuracy": lambda share: f"{format_percent(share)} right",
+    "val_answer_accuracy": lambda accuracy: f"{format_percent(accuracy)} right",
     "val_score": lambda score: f"score {format_significant(score, 3)}",
 }
 
 
-class _Latest:
-    """A meter that reads the last value that it was given."""
+class _LastValueMeter:
+    """A meter whose reading is the last value that it was given."""
 
     def __init__(self) -> None:
         self.reset()
 
     def update(self, value: float) -> None:
-        self._value, self.empty = value, False
+        self._value = value
+        self.empty = False
 
     def compute(self) -> float:
         return self._value
@@ -45,68 +48,91 @@ class _Latest:
         self.empty = True
 
 
-class Display(ProgressMeter):
-    """The bar with the latest figures, and a line for each validation."""
+class TrainingDisplay(ProgressMeter):
+    """Shows a progress bar with the latest metrics, and prints a line for each validation."""
 
     def __init__(self, total: int, first_step: int, clock: Callable[[], float]) -> None:
         super().__init__(total, first_step=first_step, clock=clock)
-        for label, fmt in _FIELDS.values():
-            self.register(label, _Latest(), fmt)
-        self._latest_step, self._shown_at = first_step, time.monotonic()
-        self._showing, self._closed = threading.RLock(), threading.Event()
-        self._reminder = threading.Thread(target=self._remind, name="mlx-report log", daemon=True)
+        for label, fmt in _BAR_FIELDS.values():
+            self.register(label, _LastValueMeter(), fmt)
+        self._heartbeat_step = first_step
+        self._last_line_time = time.monotonic()
+        self._display_lock = threading.RLock()
+        self._stop_heartbeat = threading.Event()
+        self._heartbeat = threading.Thread(
+            target=self._run_heartbeat, name="mlx-report log", daemon=True
+        )
 
-    def take(self, report: dict[str, Any]) -> None:
-        self.update({_FIELDS[key][0]: value for key, value in report.items() if key in _FIELDS})
+    def update_from_report(self, report: dict[str, Any]) -> None:
+        """Update the bar's fields from a report, ignoring the metrics that it does not show."""
+        self.update(
+            {_BAR_FIELDS[key][0]: value for key, value in report.items() if key in _BAR_FIELDS}
+        )
 
     def display(self, step: Any) -> str:
-        with self._showing:
-            self._shown_at = time.monotonic()
+        """Show the latest metrics at a step, and return the line."""
+        with self._display_lock:
+            self._last_line_time = time.monotonic()
             return super().display(step)
 
     def advance(self, step: int) -> None:
-        with self._showing:
-            self._latest_step = step
+        """Move the bar to a step."""
+        with self._display_lock:
+            self._heartbeat_step = step
             super().advance(step)
 
     def __enter__(self) -> Self:
         if not self._screen.is_live:
-            self._reminder.start()
+            self._heartbeat.start()
         return self
 
     def close(self) -> None:
-        self._closed.set()
-        if self._reminder.is_alive():
-            self._reminder.join()
+        """Stop the heartbeat thread, and close the bar."""
+        self._stop_heartbeat.set()
+        if self._heartbeat.is_alive():
+            self._heartbeat.join()
         super().close()
 
-    def _remind(self) -> None:
-        """A log must not fall silent, however long a step or a validation takes."""
-        while not self._closed.wait(self._shown_at + LONGEST_SILENCE - time.monotonic()):
-            with self._showing:
-                if time.monotonic() >= self._shown_at + LONGEST_SILENCE:
-                    self.display(self._latest_step)
+    def _run_heartbeat(self) -> None:
+        """Repeat the progress line, so that a log stays alive during a long step or validation."""
+        while not self._stop_heartbeat.wait(self._seconds_until_heartbeat()):
+            with self._display_lock:
+                if self._seconds_until_heartbeat() <= 0:
+                    self.display(self._heartbeat_step)
+
+    def _seconds_until_heartbeat(self) -> float:
+        return self._last_line_time + MAX_SILENCE_SECONDS - time.monotonic()
 
     def show_validation(
         self, step: int, report: dict[str, Any], best: float | None, *, is_best: bool
     ) -> None:
-        loss = report["val_loss"]
-        self.take(report if best is None else report | {"best_val_loss": best})
-        train = (
-            "" if self["loss"].empty else f"train loss {format_number(self['loss'].compute())}, "
-        )
-        others = [words(report[key]) for key, words in _OF_A_VALIDATION.items() if key in report]
-        figures = [
-            f"validation loss {format_number(loss)}",
-            f"perplexity {format_number(report['val_perplexity'])}",
-        ]
-        self.print(f"Step {step}: {train}{', '.join([*figures, *others, *['best'] * is_best])}")
+        """Print a validation's metrics and samples, and update the bar.
+
+        Args:
+            best: The best value of the monitored metric so far.
+            is_best: Whether this validation achieved it.
+        """
+        self.update_from_report(report if best is None else report | {"best_val_loss": best})
+        parts = []
+        if not self["loss"].empty:
+            parts.append(f"train loss {format_number(self['loss'].compute())}")
+        parts.append(f"validation loss {format_number(report['val_loss'])}")
+        parts.append(f"perplexity {format_number(report['val_perplexity'])}")
+        for key, format_metric in _OPTIONAL_METRIC_FORMATTERS.items():
+            if key in report:
+                parts.append(format_metric(report[key]))
+        if is_best:
+            parts.append("best")
+        self.print(f"Step {step}: {', '.join(parts)}")
         self.show_samples(report)
-        if self._screen.is_live:  # A log has the line above; a bar would lag without this.
+        if self._screen.is_live:  # A log already has the line above, but a bar would be stale.
             self.display(step)
 
     def show_samples(self, report: dict[str, Any]) -> None:
-        for key in report:
+        """Print each text sample in a report, shortened to one line."""
+        for key, sample in report.items():
             if key.startswith("samples/"):
-                text = " ".join(report[key].text.split())
-                self.print(f"  {key}: {text if len(text) <= 66 else text[:63] + '...'}")
+                text = " ".join(sample.text.split())
+                if len(text) > _MAX_SAMPLE_CHARS:
+                    text = text[: _MAX_SAMPLE_CHARS - 3] + "..."
+                self.print(f"  {key}: {text}")

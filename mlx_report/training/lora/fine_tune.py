@@ -1,4 +1,4 @@
-"""mlx-lm's fine-tune, from its settings to its `Run`."""
+"""The `lora` launcher: check the settings, and run mlx-lm's fine-tune as a training job."""
 
 import os
 import threading
@@ -20,11 +20,15 @@ from mlx_report.integrations.patching import TrainerMismatchError
 from mlx_report.integrations.trainer_protocol import StartJob, TrainerIntegration, TrainingJob
 from mlx_report.integrations.trainer_reports import ReportCorrector
 from mlx_report.runs.layout import WEIGHTS_FILE
-from mlx_report.training.adapter_folder import warn_of_overwriting
+from mlx_report.training.adapter_folder import warn_about_overwritten_saves
 from mlx_report.training.launch import Launch
 from mlx_report.training.lora.loop import FineTuneLoop
-from mlx_report.training.lora.reports import has_grad_norm, recurring_keys, test_report
-from mlx_report.training.lora.test_only import test_alone
+from mlx_report.training.lora.reports import (
+    build_test_report,
+    can_measure_grad_norm,
+    list_monitorable_keys,
+)
+from mlx_report.training.lora.test_only import run_test_only
 from mlx_report.training.steps import check_monitor
 from mlx_report.utils.files import compute_checksum
 from mlx_report.utils.formatting import escape_unprintable
@@ -35,137 +39,175 @@ from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import StopTraining
 from mlx_report.utils.weights import find_non_finite, load_arrays
 
-Started = TypeVar("Started")
+LaunchResult = TypeVar("LaunchResult")
 
-# mlx-lm is patched for the whole process, and shuffles with NumPy's one global generator.
-_one_at_a_time = threading.RLock()
+# Only one fine-tune can run at a time, because mlx-lm is patched for the whole process, and it
+# shuffles with NumPy's global generator.
+_fine_tune_lock = threading.RLock()
 
 
-def _parse(argv: list[str], stored: dict[str, Any], start: StartJob) -> None:
-    settings = config_from_flags(argv, stored)
-    os.environ["TOKENIZERS_PARALLELISM"] = "true"  # as in mlx_lm.lora
-    if settings.train:
-        train(settings, start)
+def _run_command_line(argv: list[str], stored_settings: dict[str, Any], start: StartJob) -> None:
+    """Parse the flags, on top of a resumed run's stored settings, and train or only test."""
+    config = config_from_flags(argv, stored_settings)
+    os.environ["TOKENIZERS_PARALLELISM"] = "true"  # As in mlx_lm.lora.
+    if config.train:
+        train(config, start)
     else:
-        check_settings(settings)
-        test_alone(settings)
+        check_settings(config)
+        run_test_only(config)
 
 
 def train(
-    settings: LoraTrainingConfig,
-    start: Callable[[TrainingJob[Launch]], Started],
+    config: LoraTrainingConfig,
+    start: Callable[[TrainingJob[Launch]], LaunchResult],
     *,
     caller_logs_metrics: bool = False,
-) -> Started:
-    """`caller_logs_metrics` says that the caller may log keys of its own into the run."""
-    for problem in settings.problems if get_rank() == 0 else ():
-        warn(problem.message)
-    check_settings(settings)
-    monitored = None if caller_logs_metrics else settings
-    _check_monitor(monitored, validates=True, has_grad_norm=True)
-    scoring = ScoringConfig.of(settings, settings.scorer)
-    settings = _with_its_scorers_file(convert_epochs_to_iters(settings))
-    deciding = VAL_SCORE if settings.scorer else VAL_ANSWER_LOSS
+) -> LaunchResult:
+    """Check the settings, build the fine-tuning job, and return the result of `start(job)`.
+
+    Args:
+        caller_logs_metrics: The caller may log its own metrics into the run, so `--monitor` is
+            allowed to name any metric.
+
+    Raises:
+        UsageError: The settings, the model or the data cannot be used.
+    """
+    if get_rank() == 0:
+        for problem in config.problems:
+            warn(problem.message)
+    check_settings(config)
+    if not caller_logs_metrics:
+        # Fail before the model loads. The check is repeated once the data and model are known.
+        keys = list_monitorable_keys(config, has_validation=True, has_grad_norm=True)
+        check_monitor(config, keys)
+    scoring = ScoringConfig.of(config, config.scorer)
+    config = _resolve_scorer_file(convert_epochs_to_iters(config))
+    default_monitor = VAL_SCORE if config.scorer else VAL_ANSWER_LOSS
+
+    def load_and_train(launch: Launch) -> None:
+        _FineTune(config, scoring, launch, checks_monitor=not caller_logs_metrics).run()
+
     job = TrainingJob[Launch](
-        settings,
-        Path(settings.adapter_path, WEIGHTS_FILE),
-        lambda launch: _FineTune(settings, scoring, launch, monitored).run(),
-        MonitoredMetric(deciding.key, deciding.mode),
+        training_config=config,
+        weights=Path(config.adapter_path, WEIGHTS_FILE),
+        load=load_and_train,
+        objective=MonitoredMetric(default_monitor.key, default_monitor.mode),
         callbacks=hooks.registered_callbacks(),
         can_revalidate=True,
     )
-    with _one_at_a_time:
+    with _fine_tune_lock:
         return start(job)
 
 
-def _with_its_scorers_file(settings: LoraTrainingConfig) -> LoraTrainingConfig:
-    """So that a resume finds the file from anywhere, and sees if it has changed."""
-    file, _, function = (settings.scorer or "").rpartition(":")
+def _resolve_scorer_file(config: LoraTrainingConfig) -> LoraTrainingConfig:
+    """Give a custom scorer's file an absolute path and a checksum in the config.
+
+    A resume can then find the file from any directory, and detect that it has changed.
+    """
+    file, _, function = (config.scorer or "").rpartition(":")
     if not file:
-        return settings
+        return config
     path = Path(file).expanduser().resolve()
-    return settings.with_changes(
-        scorer=f"{path}:{function}", scorer_checksum=compute_checksum(path)
-    )
-
-
-def _check_monitor(monitored: LoraTrainingConfig | None, **reported: bool) -> None:
-    if monitored is not None:
-        check_monitor(monitored, recurring_keys(monitored, **reported))
+    return config.with_changes(scorer=f"{path}:{function}", scorer_checksum=compute_checksum(path))
 
 
 class _FineTune:
-    """The protected run and, if this mlx-lm rules that out, the plain one in its place."""
+    """Runs mlx-lm with our training loop, or unmodified if its version is incompatible."""
 
     def __init__(
         self,
-        settings: LoraTrainingConfig,
+        config: LoraTrainingConfig,
         scoring: ScoringConfig,
         launch: Launch,
-        monitored: LoraTrainingConfig | None,
+        *,
+        checks_monitor: bool,
     ) -> None:
-        self._settings, self._launch, self._monitored = settings, launch, monitored
+        self._config = config
         self._scoring = scoring
-        self._step: int | None = None  # None until training begins
-        self._loop: FineTuneLoop | None = None  # after a protected training
+        self._launch = launch
+        self._checks_monitor = checks_monitor
+        self._step: int | None = None  # None until training begins.
+        self._loop: FineTuneLoop | None = None  # Set after our own loop has finished.
 
     def run(self) -> None:
-        settings = self._settings
+        """Have mlx-lm load the model and the data, train, and test if `--test` is set."""
+        config = self._config
         if get_rank() == 0:
-            if self._launch.point is None:
-                every = abs(settings.save_every)
-                saves = range(every, settings.iters + 1, every)
-                warn_of_overwriting(Path(settings.adapter_path), saves)
-            print_line(escape_unprintable(f"Loading {Masker().mask_text(settings.model)}"))
+            if self._launch.resume_point is None:
+                interval = abs(config.save_every)
+                save_steps = range(interval, config.iters + 1, interval)
+                warn_about_overwritten_saves(Path(config.adapter_path), save_steps)
+            print_line(escape_unprintable(f"Loading {Masker().mask_text(config.model)}"))
         try:
-            hooks.run(settings.to_mlx_lm_args(), self._train, self._report_test)
+            hooks.run(config.to_mlx_lm_args(), self._train, self._report_test_loss)
         except TrainerMismatchError as mismatch:
-            self._run_plain(mismatch)
+            self._run_unprotected(mismatch)
         except (OSError, ValueError) as error:
             if self._step is not None or isinstance(error, UsageError):
                 raise
             raise UsageError(f"mlx-lm could not start: {describe_error(error)}") from error
 
-    def _train(self, training: TrainCall) -> None:
-        check_split_size("train", len(training.train_set), self._settings)
-        check_split_size("valid", len(training.val_set), self._settings)
-        check_trainable(training, self._settings)
-        validates = bool(len(training.val_set) and self._settings.val_batches)
-        if self._settings.scorer and not validates:
+    def _train(self, call: TrainCall) -> None:
+        """Check the loaded model and data, and run our loop in place of mlx-lm's `train`."""
+        config = self._config
+        check_split_size("train", len(call.train_set), config)
+        check_split_size("valid", len(call.val_set), config)
+        check_trainable(call, config)
+        has_validation = bool(len(call.val_set) and config.val_batches)
+        if config.scorer and not has_validation:
             raise UsageError("--scorer needs a validation set")
-        _check_monitor(self._monitored, validates=validates, has_grad_norm=has_grad_norm(training))
+        if self._checks_monitor:
+            keys = list_monitorable_keys(
+                config, has_validation=has_validation, has_grad_norm=can_measure_grad_norm(call)
+            )
+            check_monitor(config, keys)
         self._step = 0
-        loop = FineTuneLoop(training, self._settings, self._scoring, self._launch.reporter)
+        loop = FineTuneLoop(
+            call=call, config=config, scoring=self._scoring, reporter=self._launch.reporter
+        )
         self._launch.protect(loop)
-        self._step, self._loop = loop.step, loop
-        if self._settings.test:
+        self._step = loop.step
+        self._loop = loop
+        if config.test:
             self._launch.session.stop_if_signalled(self._step)
 
-    def _report_test(self, loss: float, measure_again: Callable[[], float]) -> None:
-        """mlx-lm tests the last weights. The best, which people go on to use, get the same test."""
+    def _report_test_loss(self, loss: float, run_test_again: Callable[[], float]) -> None:
+        """Log mlx-lm's test loss of the last weights, and test the best weights too.
+
+        The best weights are the ones that people go on to use.
+        """
         reporter = self._launch.reporter
-        reporter.log(test_report(loss), self._step or 0)
-        if self._loop is not None:
-            with self._loop.best_in_place() as step:
-                if step is not None:
-                    best_loss = loss if step == self._step else measure_again()
-                    reporter.log({"best_test_loss": best_loss}, step)
+        reporter.log(build_test_report(loss), self._step or 0)
+        if self._loop is None:
+            return
+        with self._loop.use_best_weights() as best_step:
+            if best_step is not None:
+                best_loss = loss if best_step == self._step else run_test_again()
+                reporter.log({"best_test_loss": best_loss}, best_step)
 
-    def _run_plain(self, mismatch: TrainerMismatchError) -> None:
-        """From the start, so that nothing that we did before the mismatch reaches the weights."""
-        launch, settings = self._launch, self._settings
-        reports = launch.fall_back(
-            f"mlx-lm {hooks.installed_version()} differs from the supported {hooks.SUPPORTED_VERSION} ({mismatch})"
+    def _run_unprotected(self, mismatch: TrainerMismatchError) -> None:
+        """Train with plain mlx-lm, and only forward its reports.
+
+        It starts from step 0, so that nothing done before the mismatch affects the weights.
+        """
+        config = self._config
+        fallback = self._launch.fall_back(
+            f"mlx-lm {hooks.installed_version()} differs from the supported "
+            f"{hooks.SUPPORTED_VERSION} ({mismatch})"
         )
-        launch.start_over()
-        self._step = max(settings.iters, 0)
-        callback = ReportCorrector(reports, abs(settings.steps_per_report))
-        hooks.run_plain(settings.to_mlx_lm_args(), callback, self._report_test)
-        if settings.iters > 0 and not reports.count:
+        self._launch.discard_progress()
+        self._step = max(config.iters, 0)
+        callback = ReportCorrector(fallback, abs(config.steps_per_report))
+        hooks.run_plain(config.to_mlx_lm_args(), callback, self._report_test_loss)
+        if config.iters > 0 and not fallback.train_report_count:
             warn("this mlx-lm never called its callback, so the run has no reports")
-        weights = Path(settings.adapter_path, WEIGHTS_FILE)
-        if weights.exists() and (name := find_non_finite(load_arrays(str(weights)))):
-            raise StopTraining(f"the saved weights {name} are not finite", "diverged")
+        weights_file = Path(config.adapter_path, WEIGHTS_FILE)
+        if weights_file.exists():
+            non_finite = find_non_finite(load_arrays(str(weights_file)))
+            if non_finite:
+                raise StopTraining(f"the saved weights {non_finite} are not finite", "diverged")
 
 
-TRAINER = TrainerIntegration(LoraTrainingConfig, FLAGS, _parse)
+TRAINER = TrainerIntegration(
+    training_config=LoraTrainingConfig, flags=FLAGS, parse=_run_command_line
+)

@@ -1,6 +1,7 @@
-"""All that happens between two of mlx-lm's steps: reports, validation and the next batch.
+"""Everything that happens between two of mlx-lm's steps: reports, validation and the next batch.
 
-It keeps mlx-lm's timetable, so that the weights are the same bit for bit.
+The loop keeps mlx-lm's order of random draws and distributed collectives, so that the trained
+weights are the same as plain mlx-lm's, bit for bit.
 """
 
 import contextlib
@@ -20,14 +21,14 @@ from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.integrations.trainer_protocol import PreparedTraining
 from mlx_report.runs.events import Batch, PreflightNotes
-from mlx_report.training.eval_callback import EvalCallback, remember_rows
+from mlx_report.training.eval_callback import EvalCallback, record_trained_rows
 from mlx_report.training.lora import reports
-from mlx_report.training.lora.batches import Batches
-from mlx_report.training.lora.display import Display
-from mlx_report.training.lora.memory_watch import MemoryWatch
-from mlx_report.training.lora.preflight import preflight
-from mlx_report.training.lora.samples import Samples
-from mlx_report.training.lora.validation import Validator
+from mlx_report.training.lora.batches import BatchLoader
+from mlx_report.training.lora.display import TrainingDisplay
+from mlx_report.training.lora.memory_watch import MemoryForecaster
+from mlx_report.training.lora.preflight import run_preflight
+from mlx_report.training.lora.samples import SampleGenerator
+from mlx_report.training.lora.validation import ValidationResult, Validator
 from mlx_report.training.steps import ProtectedSteps
 from mlx_report.utils.formatting import escape_surrogates
 from mlx_report.utils.messages import warn
@@ -38,12 +39,17 @@ from mlx_report.utils.training_callback import StopTraining
 
 
 class FineTuneLoop(PreparedTraining):
-    """Feeds mlx-lm one batch at a time, and does its validating and reporting for it."""
+    """Feeds mlx-lm's trainer one batch at a time, and validates and reports in its place.
+
+    Attributes:
+        step: The number of completed steps.
+    """
 
     def __init__(
         self,
+        *,
         call: TrainCall,
-        settings: LoraTrainingConfig,
+        config: LoraTrainingConfig,
         scoring: ScoringConfig,
         reporter: Reporter,
     ) -> None:
@@ -57,194 +63,252 @@ class FineTuneLoop(PreparedTraining):
             base=call.base,
             scores_its_checkpoints=True,
         )
-        self._call, self._settings, self._reporter = call, settings, reporter
+        self._call = call
+        self._config = config
         self._scoring = scoring
-        set_answer_separators(call.sources.values(), settings.answer_after, call.tokenizer)
-        self._batches = Batches(call)
-        self._memory = MemoryWatch(call, self._batches)
-        self._validation = Validator(call, settings)
-        self._samples = Samples(call, settings)
-        self._window = reports.Window()
-        self._batch: Any = None
-        self._step_began = self._epochs = 0.0
+        self._reporter = reporter
+        set_answer_separators(call.sources.values(), config.answer_after, call.tokenizer)
+        self._loader = BatchLoader(call)
+        self._memory = MemoryForecaster(call, self._loader)
+        self._validator = Validator(call, config)
+        self._sample_generator = SampleGenerator(call, config)
+        self._window = reports.ReportWindow()
         self.step = 0
-        self._trained_tokens = self._tokens_before_resume = 0
-        self._best: float | None = None
-        self._validated_step = -1
+        self._batch: Any = None
+        self._step_start_time = 0.0
+        self._epochs = 0.0
+        self._trained_tokens = 0
+        self._tokens_before_resume = 0
+        self._best_value: float | None = None  # Of the monitored metric.
+        self._last_validated_step = -1
 
     def train(self, steps: ProtectedSteps) -> None:
-        self._steps, self._run, self.step = steps, steps.protection.run, steps.done
+        """Run the preflight checks, and then train until `steps` ends."""
+        self._steps = steps
+        self._run = steps.protection.run
         self._clock = self._run.clock
-        with (
-            Display(self.total, self.step, self._clock.now) as self._display,
-            reports.measuring_grad_norm(self._call),
-        ):
-            self._preflight()
-            with contextlib.closing(steps.around(self._before_step, self._report_the_end)) as each:
-                self._call.train_on_batches((self._batch for _ in each), self._after_step)
+        self.step = steps.done
+        self._display = TrainingDisplay(self.total, self.step, self._clock.now)
+        with self._display, reports.record_grad_norm(self._call):
+            self._prepare()
+            step_numbers = steps.iterate_with_hooks(self._before_step, self._on_train_end)
+            with contextlib.closing(step_numbers):
+                # Advancing `step_numbers` calls `_before_step`, which draws the batch.
+                batches = (self._batch for _ in step_numbers)
+                self._call.train_on_batches(batches, self._after_step)
 
-    def best_in_place(self) -> contextlib.AbstractContextManager[int | None]:
+    def use_best_weights(self) -> contextlib.AbstractContextManager[int | None]:
+        """Return a context in which the model has its best weights. It gives their step, if any."""
         return self._steps.protection.use_best_weights()
 
-    def _preflight(self) -> None:
-        found = preflight(self._call, self._settings, self.step)
+    def _prepare(self) -> None:
+        """Check the data and settings, set up evaluation, and print the training plan."""
+        preflight = run_preflight(self._call, self._config, self.step)
         if self.step == 0:
-            self._reporter.log(found.sizes, 0)
-        own = found.training.identities() if found.training else None
-        trained = self._remember_rows([found.training.training_hashes()] if found.training else [])
-        self._validation.note_trained_rows(trained)
-        self._evaluator = EvalCallback(
-            lambda: Task(self._validation.dataset(own, trained), self._scoring),
-            TrainingModel(
-                self._call, self._validation.batch_size, self._steps.session.record_progress
-            ),
-            self._run,
+            self._reporter.log(preflight.sizes, 0)
+
+        train_split = preflight.train_split
+        row_identities = train_split.identities() if train_split else None
+        run_hashes = [train_split.training_hashes()] if train_split else []
+        trained_hashes = self._record_trained_rows(run_hashes)
+        self._validator.mark_leaked_rows(trained_hashes)
+
+        def make_task() -> Task:
+            dataset = self._validator.build_dataset(row_identities, trained_hashes)
+            return Task(dataset, self._scoring)
+
+        model = TrainingModel(
+            self._call, self._validator.batch_size, self._steps.session.record_progress
         )
-        self._notes = [replace(note, message=self._storable(note.message)) for note in found.notes]
+        self._eval_callback = EvalCallback(make_task, model, self._run)
+
+        self._notes = [
+            replace(note, message=self._sanitize(note.message)) for note in preflight.notes
+        ]
         self._run.journal.append(PreflightNotes(self._notes))
-        for line in found.lines:
+        for line in preflight.lines:
             self._display.print(line)
-        self._reporter.log(asked := self._samples.of_the_rows(), self.step)
-        self._display.show_samples(asked)
-        if not found.sizes["val_examples"] and (
-            self._settings.sample_prompt or self._settings.sample_rows
-        ):
+
+        references = self._sample_generator.get_prompts_and_references()
+        self._reporter.log(references, self.step)
+        self._display.show_samples(references)
+        wants_samples = self._config.sample_prompt or self._config.sample_rows
+        if wants_samples and not preflight.sizes["val_examples"]:
             warn("samples are made at validations, and there is no validation set")
 
-    def _remember_rows(self, own: list[RowHashes]) -> list[RowHashes]:
-        file, test = self._settings.resume_adapter_file, self._call.sources["test"]
-        trained, earlier = remember_rows(self._run, own, file)
-        if (
-            self._settings.test
-            and earlier
-            and (leaked := find_leaked_indices(hash_source(test), earlier))
-        ):
-            warn(f"--test counts {len(leaked):,} rows that {file} was trained on")
+    def _record_trained_rows(self, run_hashes: list[RowHashes]) -> list[RowHashes]:
+        """Store and return the hashes of all rows trained on, and warn if test rows leaked."""
+        initial_weights = self._config.resume_adapter_file
+        trained, inherited = record_trained_rows(self._run, run_hashes, initial_weights)
+        if self._config.test and inherited:
+            leaked = find_leaked_indices(hash_source(self._call.sources["test"]), inherited)
+            if leaked:
+                warn(f"--test counts {len(leaked):,} rows that {initial_weights} was trained on")
         return trained
 
-    def _storable(self, text: str) -> str:
+    def _sanitize(self, text: str) -> str:
+        """Mask secrets and escape invalid Unicode, so that the text can be stored."""
         return escape_surrogates(self._run.masker.mask_text(text))
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the loop's state for a checkpoint."""
         return {
-            "batches": self._batches.place(self.step),
+            "batches": self._loader.state_dict(self.step),
             "window": dataclasses.asdict(self._window),
             "trained_tokens": self._trained_tokens,
-            "lowest": self._best,
-            "validated_step": self._validated_step,
-            "validation": self._validation.settings,
+            "lowest": self._best_value,
+            "validated_step": self._last_validated_step,
+            "validation": self._validator.settings,
         }
 
     def resume(self, step: int, state: dict[str, Any]) -> None:
-        self._validation.resume(state["validation"])
-        self._batches.seek(state["batches"])
-        self._epochs = self._batches.epochs
-        self._window = reports.Window(**state["window"])
-        self._trained_tokens = self._tokens_before_resume = state["trained_tokens"]
-        if not self._validation.measures_the_same_as(state["validation"]):
+        """Restore a `state_dict`, and revalidate the best weights if the validation has changed."""
+        self._validator.resume(state["validation"])
+        self._loader.load_state_dict(state["batches"])
+        self._epochs = self._loader.epochs
+        self._window = reports.ReportWindow(**state["window"])
+        self._trained_tokens = state["trained_tokens"]
+        self._tokens_before_resume = state["trained_tokens"]
+        if not self._validator.uses_same_samples_as(state["validation"]):
             self._steps.protection.rescore_best_weights(self._validate)
             return
-        self._best, self._validated_step = state["lowest"], state.get("validated_step", -1)
-        if self._best is not None:
-            self._display.take({"best_val_loss": self._best})
+        self._best_value = state["lowest"]
+        self._last_validated_step = state.get("validated_step", -1)
+        if self._best_value is not None:
+            self._display.update_from_report({"best_val_loss": self._best_value})
 
     def _before_step(self, step: int) -> bool:
-        self._batch = self._batches.draw(self.step)
-        every = self._call.args.steps_per_eval
-        if is_due := step in (1, self.total) or bool(every and step % every == 0):
+        """Draw the batch for `step`, and then validate if that is due. Return whether it was."""
+        # mlx-lm draws the batch before it validates, and both use NumPy's global generator.
+        self._batch = self._loader.draw(self.step)
+        interval = self._call.args.steps_per_eval
+        is_validation_due = step in (1, self.total) or bool(interval and step % interval == 0)
+        if is_validation_due:
             self._validate(self.step)
         self._memory.before_step()
-        self._step_began = self._clock.now()
-        return is_due
+        self._step_start_time = self._clock.now()
+        return is_validation_due
 
     def _after_step(self, train_info: dict[str, Any]) -> None:
-        if not math.isfinite(loss := train_info["train_loss"]) and self._window.steps:
-            self._close_window()  # The bad step gets a report to itself.
-        self.step, self._epochs = self.step + 1, self._batches.epochs
+        """Add mlx-lm's figures for one step to the window, and report them if that is due."""
+        loss = train_info["train_loss"]
+        is_finite = math.isfinite(loss)
+        if not is_finite and self._window.steps:
+            self._flush_window()  # A non-finite step gets a report of its own.
+        self.step += 1
+        self._epochs = self._loader.epochs
+
+        # mlx-lm's count of tokens restarts from 0 after a resume.
         tokens = self._tokens_before_resume + train_info["trained_tokens"] - self._trained_tokens
         self._trained_tokens += tokens
-        norm = self._call.optimizer.state.get(reports.GRAD_NORM)
-        updated = norm is not None and self.step % self.steps_per_update == 0
-        # mlx-lm's own figure, unless the process was suspended during the step.
-        seconds = min(1 / train_info["iterations_per_second"], self._clock.now() - self._step_began)
-        self._window.add(
-            loss, tokens, seconds, norm.item() if updated else None, self._batches.rows
+        grad_norm = self._call.optimizer.state.get(reports.GRAD_NORM_KEY)
+        has_new_norm = grad_norm is not None and self.step % self.steps_per_update == 0
+        # Use mlx-lm's own timing, unless the process was suspended during the step.
+        elapsed = self._clock.now() - self._step_start_time
+        seconds = min(1 / train_info["iterations_per_second"], elapsed)
+        self._window.add_step(
+            loss=loss,
+            tokens=tokens,
+            seconds=seconds,
+            grad_norm=grad_norm.item() if has_new_norm else None,
+            lines=self._loader.batch_lines,
         )
-        on_time = self.step % self._call.args.steps_per_report == 0 or self.step == self.total
-        if on_time or not math.isfinite(loss):
-            self._close_window()
+
+        is_report_due = self.step % self._call.args.steps_per_report == 0 or self.step == self.total
+        if is_report_due or not is_finite:
+            self._flush_window()
         self._display.advance(self.step)
-        if note := self._memory.after_step(self.step, self._batch[0].shape[1]):
-            self._run.journal.append(PreflightNotes([*self._notes, note]))
-            self._display.print(f"! {note.message} {note.advice}")
+        memory_warning = self._memory.after_step(self.step, width=self._batch[0].shape[1])
+        if memory_warning:
+            self._run.journal.append(PreflightNotes([*self._notes, memory_warning]))
+            self._display.print(f"! {memory_warning.message} {memory_warning.advice}")
 
-    def _close_window(self) -> None:
-        self._report()
-        self._window = reports.Window()
+    def _flush_window(self) -> None:
+        """Report the steps since the last report, and start a new window."""
+        self._report_window()
+        self._window = reports.ReportWindow()
 
-    def _report(self) -> None:
+    def _report_window(self) -> None:
+        """Log and display the window's metrics, and record the rows of its worst batch."""
         report = {
             "iteration": self.step,
-            **self._window.report(),
+            **self._window.compute_metrics(),
             "learning_rate": self._call.optimizer.learning_rate.item(),
             "trained_tokens": self._trained_tokens,
             "epoch": self._epochs,
-            **reports.memory(self._memory.peak),
+            **reports.build_memory_report(self._memory.peak),
         }
-        if rows := list(self._window.its_rows):
-            source = self._batches.source
-            self._run.journal.append(
-                Batch(self.step, self._storable(source.name), source.unit, rows)
+        if self._window.its_rows:
+            source = self._loader.source
+            worst_batch = Batch(
+                step=self.step,
+                file=self._sanitize(source.name),
+                unit=source.unit,
+                rows=list(self._window.its_rows),
             )
-        with self._stopping_cleanly():
+            self._run.journal.append(worst_batch)
+        with self._defer_stop():
             self._reporter.on_train_loss_report(report)
-        self._display.take(report)
+        self._display.update_from_report(report)
         self._display.display(self.step)
 
     def _validate(self, step: int) -> None:
+        """Validate the current weights, generate samples, and report both under `step`."""
         session = self._steps.session
-        if (measured := self._validation.measure(session.record_progress)) is None:
+        result = self._validator.measure(session.record_progress)
+        if result is None:
             return
-        if step == self._validated_step:  # It was reported before a resume, and only had to draw.
-            return
-        report, samples = measured.report, {}
-        self._validated_step, loss = step, report["val_loss"]
-        with session.without_peer_timeout():
-            score = math.nan
-            if self._run.info.rank == 0 and measured.examples:
-                score = self._evaluator.evaluate(step, measured.examples).measure(SCORE).mean
-            if self._scoring.scorer is not None:
-                report[VAL_SCORE.key] = float(broadcast(repr(score).encode()))
-        with self._stopping_cleanly():
+        if step == self._last_validated_step:
+            return  # It was reported before a resume, and ran again only for its random draws.
+        self._last_validated_step = step
+        report = result.report | self._evaluate_task(step, result)
+        with self._defer_stop():
             self._reporter.on_val_loss_report({"iteration": step, **report})
-        is_best = self._note_if_best(report)
-        if math.isfinite(loss):
+        is_best = self._update_best_value(report)
+        samples = {}
+        if math.isfinite(report["val_loss"]):
             with session.without_peer_timeout():
-                samples = self._samples.generate()
+                samples = self._sample_generator.generate()
             self._reporter.log(samples, step)
-        self._display.show_validation(step, report | samples, self._best, is_best=is_best)
+        self._display.show_validation(step, report | samples, self._best_value, is_best=is_best)
 
-    def _note_if_best(self, report: dict[str, Any]) -> bool:
-        """For the display, which has a best even where no weights are kept."""
-        objective = self._run.objective
-        if objective is None or not objective.improves(
-            report.get(objective.key, math.nan), self._best
-        ):
+    def _evaluate_task(self, step: int, result: ValidationResult) -> dict[str, float]:
+        """Evaluate the samples on rank 0, and return the scorer's result, if any, on all ranks."""
+        with self._steps.session.without_peer_timeout():
+            score = math.nan
+            if self._run.info.rank == 0 and result.sample_losses:
+                evaluation = self._eval_callback.evaluate(step, result.sample_losses)
+                score = evaluation.measure(SCORE).mean
+            if self._scoring.scorer is None:
+                return {}
+            return {VAL_SCORE.key: float(broadcast(repr(score).encode()))}
+
+    def _update_best_value(self, report: dict[str, Any]) -> bool:
+        """Track the monitored metric's best value, and return whether this report improved it.
+
+        The display needs this even if no best weights are kept.
+        """
+        monitored = self._run.objective
+        if monitored is None:
             return False
-        self._best = report[objective.key]
+        if not monitored.improves(report.get(monitored.key, math.nan), self._best_value):
+            return False
+        self._best_value = report[monitored.key]
         return True
 
-    def _report_the_end(self) -> None:
+    def _on_train_end(self) -> None:
+        """Report the remaining steps, validate the last weights, and run the final evaluation."""
         if self._window.steps:
-            self._report()  # The window stays open, so that a resume reports all of it.
-        if self._validated_step != self.step:
-            with preserve_random_state():  # mlx-lm has no such validation, and a test draws next.
+            self._report_window()  # The window stays open, so that a resume reports all of it.
+        if self._last_validated_step != self.step:
+            # mlx-lm has no such validation, and `--test` draws its batches next.
+            with preserve_random_state():
                 self._validate(self.step)
-        self._steps.finish_evaluating(self._evaluator)
+        self._steps.run_final_evaluation(self._eval_callback)
 
     @contextlib.contextmanager
-    def _stopping_cleanly(self) -> Iterator[None]:
-        """A stop that the user's callback raises waits until the weights can be saved."""
+    def _defer_stop(self) -> Iterator[None]:
+        """Delay a StopTraining from the user's callback until the weights can be saved."""
         try:
             yield
         except StopTraining as stop:

@@ -1,71 +1,94 @@
-"""Seeing from a training's first steps that a later batch will not fit the memory."""
+"""Predict from a training's first steps that a later, wider batch will not fit in memory."""
 
 import mlx.core as mx
 
 from mlx_report.integrations.mlx_lm.training import TrainCall
-from mlx_report.loop.model_summary import iter_parameters
 from mlx_report.runs.events import MEMORY_AHEAD, Note
-from mlx_report.training.lora.batches import Batches
+from mlx_report.training.lora.batches import BatchLoader
+from mlx_report.training.lora.reports import count_trainable_bytes
 from mlx_report.utils.formatting import format_bytes
 from mlx_report.utils.system.memory import get_memory_limit
 
-_STEPS_TO_SETTLE = 1
+_WARMUP_STEPS = 1  # After the first optimizer update, until the peak is representative.
 
 
-class MemoryWatch:
-    """It draws a line through two peaks. Memory grows faster, so it errs on the low side."""
+class MemoryForecaster:
+    """Extrapolates peak memory from batch width, and warns once about a batch that will not fit.
 
-    def __init__(self, call: TrainCall, batches: Batches) -> None:
-        self._call, self._batches = call, batches
-        self._steps = self._widest = self._looked_at = self._earlier_peak = 0
-        self._points: list[tuple[int, float]] = []
-        self._peak_before, self._is_of_a_step, self._has_told = 0, False, False
+    It fits a line through the last two peaks. Memory grows faster than linearly with the width,
+    so the forecast errs on the low side.
+    """
 
-    def before_step(self) -> None:
-        if not self._steps:  # The first validation's peak would hide that of the steps.
-            self._earlier_peak = mx.get_peak_memory()
-            mx.reset_peak_memory()
-        self._peak_before = mx.get_peak_memory()
+    def __init__(self, call: TrainCall, loader: BatchLoader) -> None:
+        self._call = call
+        self._loader = loader
+        self._steps_seen = 0
+        self._max_width = 0
+        self._last_checked_width = 0
+        self._last_point: tuple[int, float] | None = None  # A width, and the peak at that width.
+        self._peak_before_training = 0
+        self._peak_before_step = 0
+        self._has_step_raised_peak = False
+        self._has_warned = False
 
     @property
     def peak(self) -> int:
-        return max(self._earlier_peak, mx.get_peak_memory())
+        """The peak memory in bytes, including the time before the first step."""
+        return max(self._peak_before_training, mx.get_peak_memory())
+
+    def before_step(self) -> None:
+        """Record the peak so far, in order to tell a step's peak from a validation's."""
+        if not self._steps_seen:  # The first validation's peak would hide that of the steps.
+            self._peak_before_training = mx.get_peak_memory()
+            mx.reset_peak_memory()
+        self._peak_before_step = mx.get_peak_memory()
 
     def after_step(self, step: int, width: int) -> Note | None:
-        """Once at most, a warning of a batch that is still to come."""
+        """Record a step's batch width, and return a warning if a later batch will not fit."""
         peak = mx.get_peak_memory()
-        self._steps, self._widest = self._steps + 1, max(self._widest, width)
-        self._is_of_a_step |= peak > self._peak_before  # and not of a validation
-        has_settled = self._steps > self._call.args.grad_accumulation_steps + _STEPS_TO_SETTLE
-        if (
-            self._has_told
-            or not (has_settled and self._is_of_a_step)
-            or self._widest == self._looked_at
-        ):
+        self._steps_seen += 1
+        self._max_width = max(self._max_width, width)
+        if peak > self._peak_before_step:
+            self._has_step_raised_peak = True
+        is_warmed_up = self._steps_seen > self._call.args.grad_accumulation_steps + _WARMUP_STEPS
+        if self._has_warned or not is_warmed_up or not self._has_step_raised_peak:
             return None
-        self._looked_at = self._widest
-        self._points = [*(self._points or [(0, self._without_a_batch())]), (self._widest, peak)]
-        (narrow, low), (wide, high) = self._points[-2:]
-        slope, limit = (high - low) / (wide - narrow), get_memory_limit()
-        if (
-            slope <= 0
-            or (most := wide + (limit.size - high) / slope) >= self._call.args.max_seq_length
-        ):
+        if self._max_width == self._last_checked_width:
             return None
-        found = self._batches.first_wider_than(max(most, wide), self._call.args.iters - step)
-        if found is None:
+        self._last_checked_width = self._max_width
+        return self._forecast(step, self._max_width, peak)
+
+    def _forecast(self, step: int, width: int, peak: int) -> Note | None:
+        """Extrapolate from a new widest batch, and look ahead for one that exceeds the limit."""
+        previous_width, previous_peak = self._last_point or (0, self._estimate_fixed_memory())
+        self._last_point = (width, peak)
+        bytes_per_token = (peak - previous_peak) / (width - previous_width)
+        limit = get_memory_limit()
+        if bytes_per_token <= 0:
             return None
-        self._has_told, (later, width) = True, found
+        width_at_limit = width + (limit.size - peak) / bytes_per_token
+        if width_at_limit >= self._call.args.max_seq_length:
+            return None
+        remaining_steps = self._call.args.iters - step
+        wider_batch = self._loader.find_wider_batch(max(width_at_limit, width), remaining_steps)
+        if wider_batch is None:
+            return None
+
+        self._has_warned = True
+        steps_ahead, later_width = wider_batch
+        needed_bytes = peak + bytes_per_token * (later_width - width)
         message = (
-            f"The batch of step {step + later:,} has {width:,} tokens, and will need at least "
-            f"{format_bytes(high + slope * (width - wide))}, where {limit.source} is "
+            f"The batch of step {step + steps_ahead:,} has {later_width:,} tokens, and will need "
+            f"at least {format_bytes(needed_bytes)}, where {limit.source} is "
             f"{format_bytes(limit.size)}."
         )
-        return Note(
-            MEMORY_AHEAD, message, "`mlx_report check --fit` finds settings that fit.", True
-        )
+        advice = "`mlx_report check --fit` finds settings that fit."
+        return Note(kind=MEMORY_AHEAD, message=message, advice=advice, alarm=True)
 
-    def _without_a_batch(self) -> float:
-        """At most: what stays between steps, with the gradients and their updates."""
-        trained = sum(each.nbytes for each in iter_parameters(self._call.model) if each.trainable)
-        return float(mx.get_active_memory() + 4 * trained)
+    def _estimate_fixed_memory(self) -> float:
+        """Return an upper bound on a step's memory without its batch.
+
+        That is what stays allocated between steps, plus the gradients and their updates.
+        """
+        trainable_bytes = count_trainable_bytes(self._call.model)
+        return float(mx.get_active_memory() + 4 * trainable_bytes)

@@ -1,9 +1,10 @@
-"""What a fine-tune says before its first step: the plan, and what will not do what was meant."""
+"""The checks before a fine-tune's first step: its plan, and problems in its data or settings."""
 
 import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,108 +20,165 @@ from mlx_report.loop.model_summary import iter_parameters
 from mlx_report.runs.events import Note
 from mlx_report.utils.formatting import format_bytes, format_count, pretty_int
 
-_SECONDS = {"train": 2.0, "valid": 0.5, "test": 0.5}  # for which each split is tokenized
-_LEAST_ROWS = 100  # Checked whatever the time, so that a busy machine hides nothing in a small set.
-MOMENTS = {"adam": 2, "adamw": 2, "muon": 1, "sgd": 1, "adafactor": 0}  # arrays per weight
-_PAGE_BYTES = 5_000_000
-_MOST_LINES = 6
+# How long each split is tokenized for. The first rows are tokenized however long that takes, so
+# that a busy machine hides no problem in a small dataset.
+_TOKENIZE_SECONDS = {"train": 2.0, "valid": 0.5, "test": 0.5}
+_MIN_TOKENIZED_ROWS = 100
+
+_OPTIMIZER_ARRAYS = {"adam": 2, "adamw": 2, "muon": 1, "sgd": 1, "adafactor": 0}
+_HTML_REPORT_BYTES = 5_000_000
+_MAX_PRINTED_PROBLEMS = 6
 
 
-@dataclass(frozen=True)
-class Preflight:
-    """`sizes` are reported at step 0, `lines` are printed, and `notes` are kept as findings.
+@dataclass(frozen=True, kw_only=True)
+class PreflightResult:
+    """What the checks before the first step found.
 
-    `training` is the whole training set, if it could be looked at.
+    Attributes:
+        sizes: The counts of parameters and examples, to report at step 0.
+        lines: The text to print.
+        notes: The problems, to store in the run as findings.
+        train_split: The inspection of the whole training set. None without a tokenizer.
     """
 
     sizes: dict[str, int]
     lines: list[str]
     notes: list[Note]
-    training: SplitInspector | None
+    train_split: SplitInspector | None
 
 
-def preflight(training: TrainCall, settings: LoraTrainingConfig, step: int) -> Preflight:
-    """`step` is where a resume starts. Nothing here draws from a global generator."""
-    weights = list(iter_parameters(training.model))
-    trained = [each for each in weights if each.trainable]
+def count_optimizer_arrays(optimizer: str) -> int:
+    """Return how many state arrays an optimizer keeps per weight. An unknown one counts as Adam."""
+    return _OPTIMIZER_ARRAYS.get(optimizer.lower(), 2)
+
+
+def run_preflight(call: TrainCall, config: LoraTrainingConfig, step: int) -> PreflightResult:
+    """Describe the training plan, and check the data and the settings for problems.
+
+    Nothing here draws from a global random generator, so training is unaffected.
+
+    Args:
+        step: The step that the run starts from, which is 0 unless it is resumed.
+    """
+    parameters = list(iter_parameters(call.model))
+    trainable = [parameter for parameter in parameters if parameter.trainable]
     sizes = {
-        "trainable_parameters": sum(each.weights for each in trained),
-        "total_parameters": sum(each.weights for each in weights),
-        "train_examples": len(training.train_set),
-        "val_examples": len(training.val_set),
+        "trainable_parameters": sum(parameter.weights for parameter in trainable),
+        "total_parameters": sum(parameter.weights for parameter in parameters),
+        "train_examples": len(call.train_set),
+        "val_examples": len(call.val_set),
     }
-    lines = _plan(sizes, sum(each.nbytes for each in trained), training, settings, step)
-    problems = find_ineffective_settings(training, settings, step)
-    inspected = None
-    if training.tokenizer is not None:
-        data, inspected = _check_data(training, settings)
-        problems, figures = [*merge_problems(data.problems), *problems], data.splits["train"]
-        sizes |= {"checked_examples": figures.checked, "truncated_examples": figures.truncated}
-        if data.answer_after:
-            lines.append(f"Answers are taken to begin after {data.answer_after!r}")
-        lines += filter(None, [data.prompt_share_warning])
-        if sampled := [each for each in data.splits.values() if each.checked < each.rows]:
-            counts = (f"{each.checked:,} of {each.rows:,} rows in {each.file}" for each in sampled)
-            lines.append(f"Checked a sample: {', '.join(counts)}. `mlx_report check` takes all")
-    lines += [f"{'!' if each.harms else 'i'} {each.message}" for each in problems[:_MOST_LINES]]
-    if problems[_MOST_LINES:]:
-        lines.append(f"`mlx_report show` has {len(problems) - _MOST_LINES} more")
+    trainable_bytes = sum(parameter.nbytes for parameter in trainable)
+    disk_bytes = _estimate_disk_usage(call, config, step, trainable_bytes)
+    lines = _describe_plan(call, config, sizes, disk_bytes)
+    problems = find_ineffective_settings(call, config, step)
+
+    train_split = None
+    if call.tokenizer is not None:
+        data_report, train_split = _check_data(call, config)
+        problems = [*merge_problems(data_report.problems), *problems]
+        sizes["checked_examples"] = data_report.splits["train"].checked
+        sizes["truncated_examples"] = data_report.splits["train"].truncated
+        lines += _describe_data(data_report)
+
+    for problem in problems[:_MAX_PRINTED_PROBLEMS]:
+        marker = "!" if problem.harms else "i"
+        lines.append(f"{marker} {problem.message}")
+    if len(problems) > _MAX_PRINTED_PROBLEMS:
+        lines.append(f"`mlx_report show` has {len(problems) - _MAX_PRINTED_PROBLEMS} more")
     notes = [
-        Note(p.kind, p.message, str(p.advice), p.harms) for p in [*problems, *settings.problems]
-    ]
-    return Preflight(sizes, lines, notes, inspected)
-
-
-def _check_data(
-    training: TrainCall, settings: LoraTrainingConfig
-) -> tuple[DataReport, SplitInspector]:
-    """Every row is looked at, since a leak can be anywhere. Tokenizing takes a sample."""
-    splits = {}
-    test_set = training.sources["test"].rows if settings.test else ()
-    datasets = {"train": training.train_set, "valid": training.val_set, "test": test_set}
-    for name, cached in datasets.items():
-        rows, source = mlx_lm_data.unwrap_dataset(cached), training.sources[name]
-        if not len(rows):
-            continue
-        split = splits[name] = SplitInspector(
-            source, training.tokenizer, training.args.max_seq_length
+        Note(
+            kind=problem.kind,
+            message=problem.message,
+            advice=str(problem.advice),
+            alarm=problem.harms,
         )
-        row_format, deadline = mlx_lm_data.RowFormat(rows), time.monotonic() + _SECONDS[name]
-        for done, index in enumerate(np.random.default_rng(0).permutation(len(rows)).tolist()):
-            tokenize = done < _LEAST_ROWS or time.monotonic() < deadline
-            split.add(index, rows[index], row_format, tokenize=tokenize)
-    is_local = mlx_lm_data.is_local(settings.values)
-    misnamed = find_misnamed_files(Path(settings.data)) if is_local else {}
-    unread = [misnamed["valid"]] if "valid" in misnamed else []
-    found = build_report(splits, 0, [*unread, *check_unread_split(training.sources["valid"])])
-    return found, splits["train"]
+        for problem in [*problems, *config.problems]
+    ]
+    return PreflightResult(sizes=sizes, lines=lines, notes=notes, train_split=train_split)
 
 
-def _plan(
-    sizes: dict[str, int],
-    weight_bytes: int,
-    training: TrainCall,
-    settings: LoraTrainingConfig,
-    step: int,
+def _check_data(call: TrainCall, config: LoraTrainingConfig) -> tuple[DataReport, SplitInspector]:
+    """Inspect every split, and return the report and the training split's inspection."""
+    datasets = {"train": call.train_set, "valid": call.val_set}
+    if config.test:
+        datasets["test"] = call.sources["test"].rows
+    splits = {}
+    for name, dataset in datasets.items():
+        rows = mlx_lm_data.unwrap_dataset(dataset)
+        if len(rows):
+            splits[name] = _inspect_split(call, name, rows)
+
+    file_problems = []
+    if mlx_lm_data.is_local(config.values):
+        misnamed = find_misnamed_files(Path(config.data))
+        if "valid" in misnamed:
+            file_problems.append(misnamed["valid"])
+    file_problems.extend(check_unread_split(call.sources["valid"]))
+    return build_report(splits, 0, file_problems), splits["train"]
+
+
+def _inspect_split(call: TrainCall, name: str, rows: Any) -> SplitInspector:
+    """Inspect every row, since a leak can be anywhere, but tokenize only a random sample."""
+    inspector = SplitInspector(call.sources[name], call.tokenizer, call.args.max_seq_length)
+    row_format = mlx_lm_data.RowFormat(rows)
+    deadline = time.monotonic() + _TOKENIZE_SECONDS[name]
+    shuffled_indices = np.random.default_rng(0).permutation(len(rows)).tolist()
+    for rows_done, index in enumerate(shuffled_indices):
+        tokenize = rows_done < _MIN_TOKENIZED_ROWS or time.monotonic() < deadline
+        inspector.add(index, rows[index], row_format, tokenize=tokenize)
+    return inspector
+
+
+def _describe_data(report: DataReport) -> list[str]:
+    """Return lines on where answers begin, on long prompts, and on splits checked only in part."""
+    lines = []
+    if report.answer_after:
+        lines.append(f"Answers are taken to begin after {report.answer_after!r}")
+    if report.prompt_share_warning:
+        lines.append(report.prompt_share_warning)
+    partial_counts = [
+        f"{split.checked:,} of {split.rows:,} rows in {split.file}"
+        for split in report.splits.values()
+        if split.checked < split.rows
+    ]
+    if partial_counts:
+        lines.append(f"Checked a sample: {', '.join(partial_counts)}. `mlx_report check` takes all")
+    return lines
+
+
+def _estimate_disk_usage(
+    call: TrainCall, config: LoraTrainingConfig, step: int, trainable_bytes: int
+) -> int:
+    """Return the most bytes that the run will write from `step` on."""
+    total_steps = max(call.args.iters, 0)
+    interval = abs(call.args.steps_per_save)
+    numbered_saves: int = total_steps // interval - step // interval
+    copies = numbered_saves + 2  # The top-level weights, and a save in progress.
+    if len(call.val_set) and not config.no_keep_best:
+        copies += 2  # The best weights, in the run and at the top level.
+    if not config.no_checkpoints:
+        copies += 2 * (2 + count_optimizer_arrays(config.optimizer))  # Two checkpoints.
+    return copies * trainable_bytes + _HTML_REPORT_BYTES
+
+
+def _describe_plan(
+    call: TrainCall, config: LoraTrainingConfig, sizes: dict[str, int], disk_bytes: int
 ) -> list[str]:
-    args, trainable = training.args, sizes["trainable_parameters"]
-    steps, every = max(args.iters, 0), abs(args.steps_per_save)
+    """Return lines on what will be trained, for how long, and how much disk space that takes."""
+    args = call.args
+    trainable = sizes["trainable_parameters"]
+    total = sizes["total_parameters"]
+    steps = max(args.iters, 0)
     epochs = steps / max(sizes["train_examples"] // args.batch_size, 1)
-    # mlx-lm's files, and the new one of a save in progress; the best, twice; two checkpoints.
-    copies = steps // every - step // every + 2
-    if sizes["val_examples"] and not settings.no_keep_best:
-        copies += 2
-    if not settings.no_checkpoints:
-        copies += 2 * (2 + MOMENTS.get(settings.optimizer.lower(), 2))
-    needed = copies * weight_bytes + _PAGE_BYTES
-    free = shutil.disk_usage(settings.adapter_path).free
+    free_bytes = shutil.disk_usage(config.adapter_path).free
     lines = [
-        f"Training {pretty_int(trainable)} of {pretty_int(sizes['total_parameters'])} parameters "
-        f"({trainable / sizes['total_parameters']:.2%}) on {sizes['train_examples']:,} examples",
+        f"Training {pretty_int(trainable)} of {pretty_int(total)} parameters "
+        f"({trainable / total:.2%}) on {sizes['train_examples']:,} examples",
         f"Plan: {format_count(steps, 'step')}, {epochs:,.3g} epochs, "
         f"{format_count(steps // args.grad_accumulation_steps, 'optimizer update')}; "
-        f"disk up to {format_bytes(needed)}, of {format_bytes(free)} free",
+        f"disk up to {format_bytes(disk_bytes)}, of {format_bytes(free_bytes)} free",
     ]
-    if needed > free:
+    if disk_bytes > free_bytes:
         lines.append("! That may not fit. A higher --save-every or --no-checkpoints needs less")
     return lines

@@ -1,4 +1,4 @@
-"""The numbers that the launcher reports about training."""
+"""Compute the metrics that a fine-tune reports: loss, throughput, memory and gradient norm."""
 
 import contextlib
 import math
@@ -15,36 +15,47 @@ from mlx_report.loop.model_summary import iter_parameters
 from mlx_report.utils.metrics import ANSWER_VALIDATION_METRICS, VAL_SCORE
 from mlx_report.utils.training_config import TrainingConfig
 
-GRAD_NORM = "mlx_report_grad_norm"
-_NORM_SHARE = 0.02  # of the model's bytes, that the trained weights may have
-_NEGLIGIBLE_BYTES = 2**20
+GRAD_NORM_KEY = "mlx_report_grad_norm"  # In the optimizer's state.
 
+# The gradient norm is measured if the trainable weights are within either of these limits.
+_GRAD_NORM_MAX_FRACTION = 0.02  # Of the model's bytes.
+_GRAD_NORM_MAX_BYTES = 2**20
 
-_OF_A_REPORT = """
+_TRAIN_KEYS = """
     train_loss learning_rate epoch trained_tokens iterations_per_second tokens_per_second
     peak_memory active_memory cache_memory
     """.split()
 
 
-def recurring_keys(
-    training_config: TrainingConfig, *, validates: bool, has_grad_norm: bool
+def list_monitorable_keys(
+    config: TrainingConfig, *, has_validation: bool, has_grad_norm: bool
 ) -> list[str]:
-    """The numbers that a fine-tune reports as it goes, and so can choose its best weights by."""
-    keys = [*_OF_A_REPORT, "grad_norm"] if has_grad_norm else _OF_A_REPORT
-    if not validates:
-        return keys
-    if training_config.sample_prompt or training_config.sample_rows:
-        keys = ["unfinished_samples", *keys]
-    by_example = [
-        each.key
-        for each in (*ANSWER_VALIDATION_METRICS, *[VAL_SCORE] * bool(training_config.scorer))
-    ]
-    return ["val_loss", "val_perplexity", *by_example, "val_time", *keys]
+    """List the metrics that a fine-tune reports repeatedly, which `--monitor` may name."""
+    keys = []
+    if has_validation:
+        keys += ["val_loss", "val_perplexity"]
+        keys += [metric.key for metric in ANSWER_VALIDATION_METRICS]
+        if config.scorer:
+            keys.append(VAL_SCORE.key)
+        keys.append("val_time")
+        if config.sample_prompt or config.sample_rows:
+            keys.append("unfinished_samples")
+    keys += _TRAIN_KEYS
+    if has_grad_norm:
+        keys.append("grad_norm")
+    return keys
 
 
 @dataclass
-class Window:
-    """The steps since the last report."""
+class ReportWindow:
+    """Running totals over the steps since the last training report.
+
+    The field names are keys in stored checkpoints.
+
+    Attributes:
+        updates: The number of optimizer updates whose norms are summed in `grad_norm`.
+        its_rows: The line numbers of the rows in the batch that had the `highest_loss`.
+    """
 
     steps: int = 0
     loss: float = 0.0
@@ -55,13 +66,15 @@ class Window:
     highest_loss: float = -math.inf
     its_rows: tuple[int, ...] = ()
 
-    def add(
-        self, loss: float, tokens: int, seconds: float, grad_norm: float | None, rows: list[int]
+    def add_step(
+        self, *, loss: float, tokens: int, seconds: float, grad_norm: float | None, lines: list[int]
     ) -> None:
+        """Add one step to the totals. `lines` are the line numbers of its batch's rows."""
         self.steps += 1
-        if not loss <= self.highest_loss:  # A NaN is the highest.
-            self.highest_loss, self.its_rows = loss, tuple(sorted(rows))
-        with np.errstate(all="ignore"):  # In single precision, to give mlx-lm's very number.
+        if not loss <= self.highest_loss:  # Written this way so that NaN counts as the highest.
+            self.highest_loss = loss
+            self.its_rows = tuple(sorted(lines))
+        with np.errstate(all="ignore"):  # Sum in single precision, to match mlx-lm exactly.
             self.loss = float(np.float32(self.loss) + np.float32(loss))
         self.tokens += tokens
         self.seconds += seconds
@@ -69,51 +82,69 @@ class Window:
             self.updates += 1
             self.grad_norm += grad_norm
 
-    def report(self) -> dict[str, float]:
-        return {
+    def compute_metrics(self) -> dict[str, float]:
+        """Return the window's mean loss, throughput and, if it was measured, gradient norm."""
+        metrics = {
             "train_loss": self.loss / self.steps,
             "iterations_per_second": self.steps / self.seconds,
             "tokens_per_second": self.tokens / self.seconds,
-            **({"grad_norm": self.grad_norm / self.updates} if self.updates else {}),
         }
+        if self.updates:
+            metrics["grad_norm"] = self.grad_norm / self.updates
+        return metrics
 
 
-def memory(peak: int) -> dict[str, float]:
+def build_memory_report(peak_bytes: int) -> dict[str, float]:
+    """Return the given peak memory, and MLX's current active and cached memory, all in GB."""
     return {
-        "peak_memory": peak / 1e9,
+        "peak_memory": peak_bytes / 1e9,
         "active_memory": mx.get_active_memory() / 1e9,
         "cache_memory": mx.get_cache_memory() / 1e9,
     }
 
 
-def perplexity(loss: float) -> float:
+def compute_perplexity(loss: float) -> float:
+    """Return exp(loss), or infinity if that overflows."""
     try:
         return math.exp(loss)
     except OverflowError:
         return math.inf
 
 
-def test_report(loss: float) -> dict[str, float]:
-    return {"test_loss": loss, "test_perplexity": perplexity(loss)}
+def build_test_report(loss: float) -> dict[str, float]:
+    """Return the metrics to log for a test loss."""
+    return {"test_loss": loss, "test_perplexity": compute_perplexity(loss)}
 
 
-def has_grad_norm(training: TrainCall) -> bool:
-    """The norm keeps the gradients alive for longer, so it is left out where they are large."""
-    weights = list(iter_parameters(training.model))
-    trained = sum(each.nbytes for each in weights if each.trainable)
-    return trained <= max(_NORM_SHARE * sum(each.nbytes for each in weights), _NEGLIGIBLE_BYTES)
+def count_trainable_bytes(model: Any) -> int:
+    """Return the size of a model's trainable parameters."""
+    return sum(parameter.nbytes for parameter in iter_parameters(model) if parameter.trainable)
 
 
-def measuring_grad_norm(training: TrainCall) -> contextlib.AbstractContextManager[None]:
-    """Leave each update's norm in the optimizer's state, the one way out of the compiled step."""
-    optimizer, stock_update = training.optimizer, training.optimizer.update
-    if not has_grad_norm(training):
-        optimizer.state.pop(GRAD_NORM, None)  # A checkpoint may have brought one.
+def can_measure_grad_norm(call: TrainCall) -> bool:
+    """Return whether the gradients are small enough to measure their norm.
+
+    Measuring it keeps the gradients in memory for longer.
+    """
+    model_bytes = sum(parameter.nbytes for parameter in iter_parameters(call.model))
+    max_bytes = max(_GRAD_NORM_MAX_FRACTION * model_bytes, _GRAD_NORM_MAX_BYTES)
+    return count_trainable_bytes(call.model) <= max_bytes
+
+
+def record_grad_norm(call: TrainCall) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which each optimizer update stores its gradient norm, if affordable.
+
+    The norm goes into the optimizer's state, which is the only way out of mlx-lm's compiled step.
+    """
+    optimizer = call.optimizer
+    original_update = optimizer.update
+    if not can_measure_grad_norm(call):
+        optimizer.state.pop(GRAD_NORM_KEY, None)  # A checkpoint may have restored one.
         return contextlib.nullcontext()
 
     def update(model: Any, gradients: Any) -> None:
-        stock_update(model, gradients)
-        squares = [g.astype(mx.float32).square().sum() for _, g in tree_flatten(gradients)]
-        optimizer.state[GRAD_NORM] = mx.stack(squares).sum().sqrt()
+        original_update(model, gradients)
+        squares = [grad.astype(mx.float32).square().sum() for _, grad in tree_flatten(gradients)]
+        optimizer.state[GRAD_NORM_KEY] = mx.stack(squares).sum().sqrt()
 
     return patched(optimizer, update=update)

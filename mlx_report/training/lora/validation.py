@@ -1,4 +1,4 @@
-"""One validation: mlx-lm's loss, and each example's part in it."""
+"""Validate during a fine-tune: compute mlx-lm's validation loss, and the loss of each sample."""
 
 import contextlib
 import functools
@@ -22,9 +22,9 @@ from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.runs.migrations import merge_validation_settings
 from mlx_report.runs.results import ExampleLoss
-from mlx_report.training.eval_callback import means_of
-from mlx_report.training.lora.reports import perplexity
-from mlx_report.utils.messages import UsageError, describe_error, warn
+from mlx_report.training.eval_callback import compute_metric_means, describe_failure
+from mlx_report.training.lora.reports import compute_perplexity
+from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.metrics import (
     VAL_ANSWER_ACCURACY,
     VAL_ANSWER_LOSS,
@@ -35,160 +35,223 @@ from mlx_report.utils.metrics import (
 from mlx_report.utils.random_state import preserve_random_state
 from mlx_report.utils.ranks import all_gather_bytes, get_rank, get_world_size
 
-_SHORT_ANSWER = 32  # tokens
+_SHORT_ANSWER_TOKENS = 32
 
 
-class Validated(NamedTuple):
-    """`examples` is empty if a loss is not finite."""
+class ValidationResult(NamedTuple):
+    """The outcome of one validation.
+
+    Attributes:
+        report: The metrics to log.
+        sample_losses: The losses from all ranks. It is empty if the validation loss is not finite.
+    """
 
     report: dict[str, Any]
-    examples: list[ExampleLoss]
+    sample_losses: list[ExampleLoss]
 
 
 class Validator:
-    """Scores the model on the same examples each time, or on those that mlx-lm would draw."""
+    """Validates on a fixed set of samples or, with `--stock-validation`, on those mlx-lm draws.
 
-    def __init__(self, training: TrainCall, settings: LoraTrainingConfig) -> None:
-        self._training, self._seed, self._failed = training, settings.seed, False
-        template = ChatTemplate(training.tokenizer) if training.tokenizer else None
-        self._rows = HeldOutSplit(training.sources["valid"], training.args.max_seq_length, template)
-        self._monitor = settings.monitor
-        self._training_config = settings
-        self.batch_size = training.args.batch_size // get_world_size()
+    Attributes:
+        batch_size: The batch size on this rank.
+        settings: What decides the choice of samples. It is stored in checkpoints.
+    """
+
+    def __init__(self, call: TrainCall, config: LoraTrainingConfig) -> None:
+        self._call = call
+        self._config = config
+        self._has_warned = False
+        template = ChatTemplate(call.tokenizer) if call.tokenizer else None
+        self._split = HeldOutSplit(call.sources["valid"], call.args.max_seq_length, template)
+        self.batch_size = call.args.batch_size // get_world_size()
         self.settings = {
-            "val_batches": training.args.val_batches,
-            "fixed_validation": bool(settings.early_stop),  # Patience needs one draw.
-            "stock_validation": settings.stock_validation,
+            "val_batches": call.args.val_batches,
+            "fixed_validation": bool(config.early_stop),  # Early stopping needs the same samples.
+            "stock_validation": config.stock_validation,
         }
 
-    def dataset(self, training_rows: RowHashes | None, trained: list[RowHashes]) -> Dataset:
-        """Return the chosen examples. `training_rows` are the hashes of this run's own rows."""
+    def build_dataset(
+        self, run_hashes: RowHashes | None, trained_hashes: list[RowHashes]
+    ) -> Dataset:
+        """Return the fixed samples as a dataset for the evaluation pipeline.
+
+        Args:
+            run_hashes: The hashes of this run's own training rows.
+            trained_hashes: The hashes of all rows that the weights were trained on.
+        """
         return Dataset(
-            source=self._rows.source,
-            samples=self.chosen,
-            template=ChatTemplate(self._training.tokenizer),
-            training_config=self._training_config,
+            source=self._split.source,
+            samples=self._fixed_samples,
+            template=ChatTemplate(self._call.tokenizer),
+            training_config=self._config,
             batch_size=self.batch_size,
-            training=sample_training_rows(self._training.sources["train"], training_rows),
-            trained=trained,
+            training=sample_training_rows(self._call.sources["train"], run_hashes),
+            trained=trained_hashes,
         )
 
-    def note_trained_rows(self, tables: list[RowHashes]) -> None:
-        """Call it before the first validation."""
-        self._rows.leaked = find_leaked_indices(hash_source(self._rows.source), tables)
+    def mark_leaked_rows(self, trained_hashes: list[RowHashes]) -> None:
+        """Mark the validation rows that were also trained on. Call it before any validation."""
+        self._split.leaked = find_leaked_indices(hash_source(self._split.source), trained_hashes)
 
-    def resume(self, earlier: dict[str, Any]) -> None:
-        self.settings = merge_validation_settings(earlier, self.settings)
+    def resume(self, saved_settings: dict[str, Any]) -> None:
+        """Merge a checkpoint's validation settings into the current ones."""
+        self.settings = merge_validation_settings(saved_settings, self.settings)
 
-    def measures_the_same_as(self, earlier: dict[str, Any]) -> bool:
-        return self._examples_seen(**earlier) == self._examples_seen(**self.settings)
+    def uses_same_samples_as(self, saved_settings: dict[str, Any]) -> bool:
+        """Return whether a checkpoint's settings select the samples in the same way as now."""
+        return self._describe_selection(saved_settings) == self._describe_selection(self.settings)
 
-    def _examples_seen(
-        self, val_batches: int, fixed_validation: bool, stock_validation: bool, **_: Any
-    ) -> tuple[int, str]:
-        """How many examples, and how they are chosen."""
-        rows, size = len(self._rows), self._training.args.batch_size
-        most = rows - rows % size if stock_validation else rows
-        count = most if val_batches == -1 else max(min(val_batches * size, most), 0)
-        if count == rows or not stock_validation:
+    def _count_samples(self, settings: dict[str, Any]) -> int:
+        """Return how many samples a validation with these settings uses."""
+        available = self._count_available_samples(settings)
+        if settings["val_batches"] == -1:
+            return available
+        requested: int = settings["val_batches"] * self._call.args.batch_size
+        return max(min(requested, available), 0)
+
+    def _count_available_samples(self, settings: dict[str, Any]) -> int:
+        rows = len(self._split)
+        if settings["stock_validation"]:
+            rows -= rows % self._call.args.batch_size  # mlx-lm drops an incomplete batch.
+        return rows
+
+    def _describe_selection(self, settings: dict[str, Any]) -> tuple[int, str]:
+        """Return how many samples these settings select, and by which method."""
+        count = self._count_samples(settings)
+        if count == len(self._split) or not settings["stock_validation"]:
             return count, "by content"
-        return count, "one draw" if fixed_validation or count == most else "fresh draws"
+        if settings["fixed_validation"] or count == self._count_available_samples(settings):
+            return count, "one draw"
+        return count, "fresh draws"
 
     @functools.cached_property
-    def chosen(self) -> list[TokenizedSample]:
-        examples = self._rows.choose_samples(self._examples_seen(**self.settings)[0])
-        if (errors := self._rows.unreadable) and get_rank() == 0:
-            more = f", and {len(errors) - 1:,} more" if errors[1:] else ""
+    def _fixed_samples(self) -> list[TokenizedSample]:
+        """The samples chosen by their content. Unreadable rows are skipped with a warning."""
+        samples = self._split.choose_samples(self._count_samples(self.settings))
+        errors = self._split.unreadable
+        if errors and get_rank() == 0:
+            more = f", and {len(errors) - 1:,} more" if len(errors) > 1 else ""
             warn(f"{errors[0]}. Validation leaves out this row{more}")
-        return examples
+        return samples
 
-    def measure(self, after_batch: Callable[[], None]) -> Validated | None:
-        """Draws from NumPy exactly as mlx-lm's validation does, so training stays the same."""
-        if not self._examples_seen(**self.settings)[0]:
+    def measure(self, after_batch: Callable[[], None]) -> ValidationResult | None:
+        """Run one validation, on every rank.
+
+        It draws from NumPy's generator exactly as mlx-lm's does, so training is unaffected.
+
+        Returns:
+            None if there are no samples, or if a bad row made the validation fail.
+        """
+        if not self._count_samples(self.settings):
             return None
-        began, done_at = time.perf_counter(), []
+        start_time = time.perf_counter()
+        batch_end_times = []
 
-        def note_batch() -> None:
-            done_at.append(time.perf_counter())
+        def on_batch_end() -> None:
+            batch_end_times.append(time.perf_counter())
             after_batch()
 
         try:
-            examples, loss = self._losses(self._own_examples(), note_batch)
+            local_losses, loss = self._compute_losses(self._select_local_samples(), on_batch_end)
         except (MemoryError, RuntimeError):
             raise
-        except Exception as error:  # mlx-lm alone might never have drawn the row at fault.
+        except Exception as error:  # Plain mlx-lm might never have drawn the bad row.
             if get_world_size() > 1:
                 raise
-            if not self._failed:
-                cause = error if isinstance(error, UsageError) else describe_error(error)
-                warn(f"{cause}. Training goes on without this validation")
-            self._failed = True
+            if not self._has_warned:
+                warn(f"{describe_failure(error)}. Training goes on without this validation")
+            self._has_warned = True
             return None
-        report = {"val_loss": loss, "val_perplexity": perplexity(loss)}
-        examples = _of_all_ranks(examples) if math.isfinite(loss) else []
-        report |= means_of(self.metrics, examples, self._monitor or VAL_ANSWER_LOSS.key)
-        report["val_time"] = time.perf_counter() - began
-        if get_world_size() > 1 and done_at:
-            # Ranks wait for each other in every training step, so only here does a slow one show.
-            report["local_batches_per_second"] = len(done_at) / (done_at[-1] - began)
-        return Validated(report, examples)
 
-    def _losses(
-        self, examples: list[TokenizedSample], after_batch: Callable[[], None]
+        report = {"val_loss": loss, "val_perplexity": compute_perplexity(loss)}
+        losses = _gather_sample_losses(local_losses) if math.isfinite(loss) else []
+        monitored_key = self._config.monitor or VAL_ANSWER_LOSS.key
+        report |= compute_metric_means(self._metrics, losses, monitored_key)
+        report["val_time"] = time.perf_counter() - start_time
+        if get_world_size() > 1 and batch_end_times:
+            # Ranks wait for each other in every training step, so a slow one shows only here.
+            local_seconds = batch_end_times[-1] - start_time
+            report["local_batches_per_second"] = len(batch_end_times) / local_seconds
+        return ValidationResult(report, losses)
+
+    def _compute_losses(
+        self, samples: list[TokenizedSample], after_batch: Callable[[], None]
     ) -> tuple[list[ExampleLoss], float]:
-        """Return each example's loss, and from the same pass mlx-lm's own, over all ranks."""
-        rows = [example.encoded for example in examples]
-        limit = self._training.args.max_seq_length
-        plainly = bool(self.settings["stock_validation"])
-        scoring = LossCalculator(self._training.model, rows, limit, single_pass=plainly)
+        """Return each sample's loss and, from the same pass, mlx-lm's loss over all ranks."""
+        rows = [sample.encoded for sample in samples]
+        calculator = LossCalculator(
+            self._call.model,
+            rows,
+            self._call.args.max_seq_length,
+            single_pass=bool(self.settings["stock_validation"]),
+        )
         row_stats: list[RowStats] = []
 
-        def score(batch: list[EncodedRow]) -> BatchStats:
-            scores = scoring.run_batch(batch)
-            row_stats.extend(scores.row_stats)
+        def run_batch(batch: list[EncodedRow]) -> BatchStats:
+            stats = calculator.run_batch(batch)
+            row_stats.extend(stats.row_stats)
             after_batch()
-            return scores
+            return stats
 
         starts = range(0, len(rows), self.batch_size)
-        loss = self._training.validate([rows[i : i + self.batch_size] for i in starts], score)
-        return sample_losses(examples, lambda _: row_stats), loss
+        batches = [rows[start : start + self.batch_size] for start in starts]
+        loss = self._call.validate(batches, run_batch)
+        return sample_losses(samples, lambda _: row_stats), loss
 
     @functools.cached_property
-    def metrics(self) -> list[Metric]:
-        """Whether a long answer is right to the letter says little."""
-        lengths = [len(each.answer_tokens) for each in self.chosen if each.has_prompt_and_answer]
-        are_short = bool(lengths and np.percentile(lengths, 90) <= _SHORT_ANSWER)
-        is_wanted = are_short or self._monitor == VAL_ANSWER_ACCURACY.key
-        return [VAL_ANSWER_LOSS, *[VAL_ANSWER_ACCURACY] * is_wanted, VAL_NLL, VAL_TOKEN_ACCURACY]
+    def _metrics(self) -> list[Metric]:
+        """The per-sample metrics to report.
 
-    def _own_examples(self) -> list[TokenizedSample]:
-        """This rank's, in the order of their batches."""
+        Exact-match accuracy says little about long answers, so it is reported only if the answers
+        are short or it is monitored.
+        """
+        answer_lengths = [
+            len(sample.answer_tokens)
+            for sample in self._fixed_samples
+            if sample.has_prompt_and_answer
+        ]
+        has_short_answers = bool(
+            answer_lengths and np.percentile(answer_lengths, 90) <= _SHORT_ANSWER_TOKENS
+        )
+        metrics = [VAL_ANSWER_LOSS]
+        if has_short_answers or self._config.monitor == VAL_ANSWER_ACCURACY.key:
+            metrics.append(VAL_ANSWER_ACCURACY)
+        return [*metrics, VAL_NLL, VAL_TOKEN_ACCURACY]
+
+    def _select_local_samples(self) -> list[TokenizedSample]:
+        """Return this rank's samples for one validation, in batch order."""
         if self.settings["stock_validation"] and not self.settings["fixed_validation"]:
-            return self._drawn_examples()
-        # mlx-lm shuffles before its first batch. Drawing one keeps training's random state stock's.
+            return self._draw_samples_like_mlx_lm()
+        # mlx-lm shuffles before its first validation batch. Draw one and discard it, so that the
+        # random state stays the same as in plain mlx-lm.
         with contextlib.suppress(UsageError):
-            next(self._training.batches("valid", loop=False))
+            next(self._call.batches("valid", loop=False))
         if not self.settings["stock_validation"]:
-            return self.chosen[get_rank() :: get_world_size()]
+            return self._fixed_samples[get_rank() :: get_world_size()]
         with preserve_random_state():
-            np.random.seed(self._seed)
-            return self._drawn_examples()
+            np.random.seed(self._config.seed)
+            return self._draw_samples_like_mlx_lm()
 
-    def _drawn_examples(self) -> list[TokenizedSample]:
-        numbers, examples = list[int](), list[TokenizedSample]()
-        count = self._examples_seen(**self.settings)[0] // self._training.args.batch_size
-        for _ in itertools.islice(
-            self._training.batches("valid", loop=False, drawn=numbers), count
-        ):
-            batch = (self._rows.get_sample(self._rows.source.row_index(each)) for each in numbers)
-            examples += sorted(batch, key=lambda each: len(each.tokens))
-            numbers.clear()
-        return examples
+    def _draw_samples_like_mlx_lm(self) -> list[TokenizedSample]:
+        """Draw validation batches with mlx-lm's iterator, and return this rank's samples."""
+        split = self._split
+        batch_count = self._count_samples(self.settings) // self._call.args.batch_size
+        samples = []
+        lines: list[int] = []  # The iterator appends each batch's line numbers to this.
+        batches = self._call.batches("valid", loop=False, drawn=lines)
+        for _ in itertools.islice(batches, batch_count):
+            batch = [split.get_sample(split.source.row_index(line)) for line in lines]
+            samples += sorted(batch, key=lambda sample: len(sample.tokens))
+            lines.clear()
+        return samples
 
 
-def _of_all_ranks(own: list[ExampleLoss]) -> list[ExampleLoss]:
-    """Those that teach a token, in the order of the file."""
+def _gather_sample_losses(local_losses: list[ExampleLoss]) -> list[ExampleLoss]:
+    """Collect all ranks' losses in file order, without the samples that have no target tokens."""
+    losses = local_losses
     if get_world_size() > 1:
-        parts = all_gather_bytes(msgspec.json.encode(own))
-        own = [each for part in parts for each in msgspec.json.decode(part, type=list[ExampleLoss])]
-    return sorted((each for each in own if each.tokens), key=lambda each: each.line)
+        losses = []
+        for encoded in all_gather_bytes(msgspec.json.encode(local_losses)):
+            losses += msgspec.json.decode(encoded, type=list[ExampleLoss])
+    return sorted((loss for loss in losses if loss.tokens), key=lambda loss: loss.line)
