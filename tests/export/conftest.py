@@ -1,3 +1,5 @@
+"""Fixtures for the export tests."""
+
 import json
 
 import pytest
@@ -7,9 +9,11 @@ from mlx_report.cli import main
 
 @pytest.fixture
 def ship(capsys):
-    def call(*words, code=0):
+    """Return a function that runs `mlx_report ship`, checks its exit code and parses its JSON."""
+
+    def call(*args, code=0):
         capsys.readouterr()
-        assert main(["ship", *words, "--json"]) == code, capsys.readouterr()
+        assert main(["ship", *args, "--json"]) == code, capsys.readouterr()
         return json.loads(capsys.readouterr().out)
 
     return call

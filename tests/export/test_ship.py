@@ -1,4 +1,4 @@
-"""`mlx_report ship`. What it says is checked against stock mlx-lm, one example at a time."""
+"""`mlx_report ship`. Its results are checked against plain mlx-lm, one sample at a time."""
 
 import json
 import platform
@@ -33,46 +33,52 @@ from tests.support.tiny import (
 FLAGS = ["--num-layers", "2", "--train", "--model", "model", "--data", "data", "--iters", "6"]
 
 
-def loss(model, adapter=None, **options):
+def compute_test_loss(model, adapter=None, **options):
     nll, tokens, _ = one_at_a_time(model, adapter, "data/test.jsonl", **options).sum(axis=0)
     return nll / tokens
 
 
-def right(model, adapter=None):
+def compute_accuracy(model, adapter=None):
     scores = one_at_a_time(model, adapter, "data/test.jsonl", masked=True)
     return (scores[:, 1] == scores[:, 2]).mean()
 
 
-def share_kept(folder, adapter="adapters/best", **options):
-    base, tuned = loss("model", **options), loss("model", adapter, **options)
-    return (base - loss(folder, **options)) / (base - tuned)
+def compute_retained_gain(folder, adapter="adapters/best", **options):
+    base = compute_test_loss("model", **options)
+    tuned = compute_test_loss("model", adapter, **options)
+    return (base - compute_test_loss(folder, **options)) / (base - tuned)
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
-def test_the_smallest_form_that_keeps_the_gain_over_the_strongest_control(ship):
-    found = ship("adapters", "-o", "out", "--fuse")
-    scores = right("out"), right("model", "adapters/best")
-    assert (found["score"], found["adapter_score"]) == pytest.approx(scores)
-    strongest = max(each["value"] for each in found["verdict"]["controls"])
-    assert found["score_kept"] == pytest.approx((scores[0] - strongest) / (scores[1] - strongest))
-    assert found["loss_kept"] == pytest.approx(share_kept("out", masked=True), abs=0.005)
-    *smaller, chosen = found["tried"]
-    assert smaller[0]["bits"] == 2 and all(each["gain_kept"] < 0.9 for each in smaller)
-    assert chosen["gain_kept"] >= 0.9 and chosen["bytes"] > smaller[-1]["bytes"]
+def test_picks_the_smallest_format_that_keeps_the_gain_over_the_best_baseline(ship):
+    result = ship("adapters", "-o", "out", "--fuse")
+    scores = compute_accuracy("out"), compute_accuracy("model", "adapters/best")
+    assert (result["score"], result["adapter_score"]) == pytest.approx(scores)
+    strongest = max(baseline["value"] for baseline in result["verdict"]["controls"])
+    assert result["score_kept"] == pytest.approx((scores[0] - strongest) / (scores[1] - strongest))
+    assert result["loss_kept"] == pytest.approx(
+        compute_retained_gain("out", masked=True), abs=0.005
+    )
+    *smaller, chosen = result["tried"]
+    assert smaller[0]["bits"] == 2
+    assert all(attempt["gain_kept"] < 0.9 for attempt in smaller)
+    assert chosen["gain_kept"] >= 0.9
+    assert chosen["bytes"] > smaller[-1]["bytes"]
     assert ship("adapters", "-o", "out", "--bits", "16")["gain_kept"] == pytest.approx(1, abs=0.005)
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_files_that_keep_the_loss_and_not_the_task_fall_short(ship):
     for flags in ([], ["--no-generate"]):
-        words = "adapters", "-o", "out", "--bits", "2", *flags
-        keep = 0.9 * ship(*words, code=1)["loss_kept"]  # which varies with a machine's rounding
-        found = ship(*words, "--keep", str(keep), code=1)
-        assert found["score_kept"] < keep < found["loss_kept"] and found["outcome"] == "falls_short"
+        args = "adapters", "-o", "out", "--bits", "2", *flags
+        keep = 0.9 * ship(*args, code=1)["loss_kept"]  # which varies with a machine's rounding
+        result = ship(*args, "--keep", str(keep), code=1)
+        assert result["score_kept"] < keep < result["loss_kept"]
+        assert result["outcome"] == "falls_short"
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
-def test_the_card_of_the_same_weights_says_what_is_now_known(ship):
+def test_reexporting_the_same_weights_updates_the_card_with_a_worse_outcome(ship):
     ship("adapters", "-o", "out")
     write_rows("other", test=[chat(f"{n}?", "Who knows") for n in range(30)])
     assert ship("adapters", "-o", "out", "--data", "other", code=1)["path"]
@@ -80,12 +86,13 @@ def test_the_card_of_the_same_weights_says_what_is_now_known(ship):
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
-def test_the_bases_own_bits_are_stocks_fuse_and_fall_short(ship):
+def test_fusing_at_the_base_bits_equals_mlx_lm_fuse_and_falls_short(ship):
     assert ship("adapters", "-o", "out", "--bits", "2", code=1)["outcome"] == "falls_short"
     assert "Falls short" in Path("out/README.md").read_text()
     Job("mlx_lm.fuse", ["--model", "model", "--adapter-path", "adapters/best"]).wait()
     ours, theirs = (mx.load(f"{name}/model.safetensors") for name in ("out", "fused_model"))
-    assert ours.keys() == theirs.keys() and all(mx.array_equal(ours[k], theirs[k]) for k in ours)
+    assert ours.keys() == theirs.keys()
+    assert all(mx.array_equal(ours[name], theirs[name]) for name in ours)
 
 
 @pytest.mark.parametrize(
@@ -100,14 +107,18 @@ def test_the_bases_own_bits_are_stocks_fuse_and_fall_short(ship):
     ],
     ids=["float", "full", "full, quantized now", "DoRA on 4 bits", "8 bits", "experts"],
 )
-def test_stock_adapters_of_each_kind(make, kind, flags, ship):
+def test_exports_each_kind_of_plain_mlx_lm_adapter(make, kind, flags, ship):
     write_plain_text()
     make("model")
     stock_lora(*FLAGS, "--learning-rate", "3e-4", "--fine-tune-type", kind)
-    found = ship("adapters", "-o", "out", *flags.split())
-    assert 0.9 <= found["gain_kept"] == pytest.approx(share_kept("out", "adapters"), abs=0.005)
+    result = ship("adapters", "-o", "out", *flags.split())
+    assert (
+        0.9
+        <= result["gain_kept"]
+        == pytest.approx(compute_retained_gain("out", "adapters"), abs=0.005)
+    )
     assert ship("adapters", "-o", "adapter")["gain_kept"] == 1
-    assert loss("model", "adapter") == loss("model", "adapters")
+    assert compute_test_loss("model", "adapter") == compute_test_loss("model", "adapters")
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
@@ -119,7 +130,9 @@ def test_nothing_private_is_shipped(flags, cli):
     shown = cli("ship", Path("adapters").resolve(), "-o", "out", *flags)
     assert "Fill in: base_model" in shown
     for path in Path("out").iterdir():
-        assert path.is_file() and not path.is_symlink() and path.stat().st_nlink == 1
+        assert path.is_file()
+        assert not path.is_symlink()
+        assert path.stat().st_nlink == 1
         for private in (
             str(Path.cwd().parent),
             platform.node(),
@@ -127,38 +140,41 @@ def test_nothing_private_is_shipped(flags, cli):
             "It says",
             "optimizer.",
         ):
-            assert len(private) < 4 or private.encode() not in path.read_bytes(), (path, private)
+            if len(private) >= 4:  # A very short host name could occur by chance.
+                assert private.encode() not in path.read_bytes(), (path, private)
     card = Path("out/README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["library_name"] == "mlx"
-    assert (
-        "on 44 examples" in card
-        and "| the commonest answer |" in card
-        and Path("out/loss.png").exists()
-    )
+    assert "on 44 examples" in card
+    assert "| the commonest answer |" in card
+    assert Path("out/loss.png").exists()
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_a_base_from_the_hub_is_named_and_a_title_stays_text(ship):
-    shutil.copytree("model", cached := "hub/models--some--model/snapshots/1")
+    cached = "hub/models--some--model/snapshots/1"
+    shutil.copytree("model", cached)
     title = "<img src=x> [a](b) **c** `d` _e_ | f"
     ship("adapters", "-o", title, "--model", cached)
     _, metadata, text = Path(title, "README.md").read_text().split("---\n", 2)
     assert yaml.safe_load(metadata)["base_model"] == "some/model"
     heading = MarkdownIt().parse(text)[1].children
-    assert [(each.type, each.content) for each in heading] == [("text", title)]
+    assert [(token.type, token.content) for token in heading] == [("text", title)]
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_no_gain_fails_and_no_data_is_unverified(ship):
     lora(*FLAGS, "--learning-rate", "0", "--adapter-path", "frozen")
-    found = ship("frozen", "-o", "out", "--fuse", code=1)
-    assert (found["outcome"], found["gain_kept"]) == ("no_gain", None)
+    result = ship("frozen", "-o", "out", "--fuse", code=1)
+    assert result["outcome"] == "no_gain"
+    assert result["gain_kept"] is None
     assert ship(".", "-o", "out")["outcome"] == "verified"  # the better of the two
     for split in ("test", "valid"):
         Path(f"data/{split}.jsonl").unlink()
     assert main(["ship", "adapters", "-o", "out"]) == 2  # It would replace the verified one.
-    found = ship("adapters", "-o", "new", "--fuse")
-    assert (found["outcome"], found["gain_kept"], found["bits"]) == ("unverified", None, 16)
+    result = ship("adapters", "-o", "new", "--fuse")
+    assert result["outcome"] == "unverified"
+    assert result["gain_kept"] is None
+    assert result["bits"] == 16
     assert "Unverified" in Path("new/README.md").read_text()
     assert ship("adapters", "-o", "new")["path"]
 
@@ -178,7 +194,8 @@ def test_the_folder_is_never_left_partial_and_nothing_is_overwritten(ship, monke
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
         assert main(["ship", "adapters", "-o", "out"]) == 2
-    assert "needs about" in capsys.readouterr().err and contents() == before
+    assert "needs about" in capsys.readouterr().err
+    assert contents() == before
     Path("out/README.md").write_text(Path("out/README.md").read_text().replace("BASE_", "MY_"))
     for folder in ("out", "data"):
         assert main(["ship", "adapters", "-o", folder]) == 2
@@ -186,11 +203,12 @@ def test_the_folder_is_never_left_partial_and_nothing_is_overwritten(ship, monke
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
-def test_a_second_shipment_never_replaces_what_it_is_made_from(ship, capsys):
+def test_export_never_replaces_its_own_inputs(ship, capsys):
     ship(".", "-o", "adapter")
-    ship(".", "-o", "fused", "--bits", "8")  # The first shipment is no rival of the run.
-    for words in ("adapters -o fused --model fused", "adapter -o adapter --fuse --model model"):
-        assert main(["ship", *words.split()]) == 2 and "which is needed" in capsys.readouterr().err
+    ship(".", "-o", "fused", "--bits", "8")  # The first export is not a candidate.
+    for args in ("adapters -o fused --model fused", "adapter -o adapter --fuse --model model"):
+        assert main(["ship", *args.split()]) == 2
+        assert "which is needed" in capsys.readouterr().err
 
 
 def test_a_run_that_goes_on_training_is_shipped_as_it_was_at_one_step(ship, tiny_args, monkeypatch):
@@ -200,36 +218,38 @@ def test_a_run_that_goes_on_training_is_shipped_as_it_was_at_one_step(ship, tiny
     job = start_lora(*tiny_args, "--data", "data", "--iters", "40", setup=after_step(12, pause))
     job.wait_for("paused")
     shutil.copytree("adapters/best", "then")
-    stock = mlx_lm_models.utils.load
+    original_load = mlx_lm_models.utils.load
 
-    def load_as_the_training_ends(*given, **named):
+    def load_as_the_training_ends(*args, **kwargs):
         Path("go").touch()
         job.wait()
-        return stock(*given, **named)
+        return original_load(*args, **kwargs)
 
     monkeypatch.setattr(mlx_lm_models.utils, "load", load_as_the_training_ends)
     ship("adapters", "-o", "out")
-    shipped, then = (mx.load(f"{name}/adapters.safetensors") for name in ("out", "then"))
-    assert all(mx.array_equal(shipped[name], then[name]) for name in then)
-    assert "at step 9." in Path("out/README.md").read_text() and find_runs()[0].best.step > 9
+    shipped, snapshot = (mx.load(f"{name}/adapters.safetensors") for name in ("out", "then"))
+    assert all(mx.array_equal(shipped[name], snapshot[name]) for name in snapshot)
+    assert "at step 9." in Path("out/README.md").read_text()
+    assert find_runs()[0].best.step > 9
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_a_file_that_another_program_rewrites_meanwhile_is_refused(monkeypatch, capsys):
-    stock = mlx_lm_models.utils.load
+    original_load = mlx_lm_models.utils.load
 
-    def load_as_it_saves(*given, **named):
+    def load_as_it_saves(*args, **kwargs):
         shutil.copyfile("adapters/adapters.safetensors", "plain/adapters.safetensors")
-        return stock(*given, **named)
+        return original_load(*args, **kwargs)
 
     shutil.copytree("adapters/best", "plain")
     monkeypatch.setattr(mlx_lm_models.utils, "load", load_as_it_saves)
-    assert main(["ship", "plain", "-o", "out"]) == 2 and not Path("out").exists()
+    assert main(["ship", "plain", "-o", "out"]) == 2
+    assert not Path("out").exists()
     assert "has changed since" in capsys.readouterr().err
 
 
-def split_anew():
-    """The test set gets 26 of the training rows, and training the rows that it had."""
+def resplit_data():
+    """Swap 26 training rows with the test set, and return the former test rows."""
     train, test = (
         Path(f"data/{name}.jsonl").read_text().splitlines() for name in ("train", "test")
     )
@@ -238,14 +258,16 @@ def split_anew():
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
-def test_rows_that_were_trained_on_verify_nothing_wherever_they_are_now(ship):
-    whole, held_out = ship("adapters", "-o", "before"), split_anew()
+def test_trained_rows_moved_to_the_test_set_do_not_verify_an_export(ship):
+    original = ship("adapters", "-o", "before")
+    held_out = resplit_data()
     assert ship("adapters", "-o", "out")["outcome"] == "unverified"
     assert main(["eval", "adapters"]) == 2
     write_rows(test=Path("data/test.jsonl").read_text().splitlines() + held_out)
-    found = ship("adapters", "-o", "out")
-    assert (found["examples"], found["leaked"]) == (26, 26)
-    assert found["adapter_nll"] == whole["adapter_nll"]
+    result = ship("adapters", "-o", "out")
+    assert result["examples"] == 26
+    assert result["leaked"] == 26
+    assert result["adapter_nll"] == original["adapter_nll"]
     assert "26 rows that leaked" in Path("out/README.md").read_text()
 
 
@@ -254,34 +276,35 @@ def test_a_run_with_no_record_of_its_rows_is_not_verified_on_changed_files(ship)
     next(Path().rglob("trained-rows.npz")).unlink()
     shutil.copytree("data", "kept")
     assert ship("adapters", "-o", "before")["outcome"] == "verified"
-    split_anew()
+    resplit_data()
     assert ship("adapters", "-o", "out")["outcome"] == "unverified"
     assert main(["ship", "adapters", "-o", "out", "--data", "data/test.jsonl"]) == 2
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
 @pytest.mark.parametrize("change", ["chat template", "configuration", "nothing"])
-def test_the_card_has_no_figure_from_another_basis(change, cli, capsys, monkeypatch):
+def test_card_omits_stored_results_after_the_base_model_changes(change, cli, capsys, monkeypatch):
     Path("prompts.txt").write_text("Hello")
     cli("eval", "adapters", "--drift", "prompts.txt")
     if change != "nothing":
         change_base(change)
     main(["ship", "adapters", "-o", "out", "--json"])
-    score, exact = json.loads(capsys.readouterr().out)["score"], right("model", "out")
+    score = json.loads(capsys.readouterr().out)["score"]
+    exact = compute_accuracy("model", "out")
     assert exact <= score + 1e-9 < exact + 0.3  # The scorer also finds a label among other words.
     assert ("KL divergence" in Path("out/README.md").read_text()) == (change == "nothing")
     monkeypatch.setenv("XDG_CACHE_HOME", "empty")
-    afresh = json.loads(cli("eval", "out", "--model", "model", "--data", "data", "--json"))
-    assert score == afresh["results"][-1]["score"]
+    uncached = json.loads(cli("eval", "out", "--model", "model", "--data", "data", "--json"))
+    assert score == uncached["results"][-1]["score"]
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
-@pytest.mark.parametrize("words", ["frozen", "adapters --bits 2"])
-def test_one_that_fails_does_not_replace_a_verified_one(words, ship):
+@pytest.mark.parametrize("args", ["frozen", "adapters --bits 2"])
+def test_failed_export_does_not_replace_a_verified_one(args, ship):
     lora(*FLAGS, "--learning-rate", "0", "--adapter-path", "frozen")
     ship("adapters", "-o", "out")
     before = {path: path.read_bytes() for path in Path().glob("[.o]*/*")}
-    assert ship(*words.split(), "-o", "out", code=1)["path"] is None
+    assert ship(*args.split(), "-o", "out", code=1)["path"] is None
     assert {path: path.read_bytes() for path in Path().glob("[.o]*/*")} == before
 
 
@@ -323,18 +346,18 @@ def test_the_card_does_not_name_a_scorers_file(ship):
 
 
 @pytest.mark.parametrize("masking", [[], ["--mask-prompt"]])
-def test_eval_scores_a_shipment_as_ship_did(masking, ship, cli, tiny):
+def test_eval_scores_an_export_as_ship_did(masking, ship, cli, tiny):
     shutil.copytree(tiny, ".", dirs_exist_ok=True)
     lora(*FLAGS, *masking, "--learning-rate", "1e-3", "--max-seq-length", "24")
     for flags in ([], ["--fuse"]):
         shipped = ship("adapters", "-o", "out", *flags, code=1)
-        found = json.loads(cli("eval", "out", "--model", "model", "--data", "data", "--json"))
-        base, ours = found["results"]
+        result = json.loads(cli("eval", "out", "--model", "model", "--data", "data", "--json"))
+        base, ours = result["results"]
         assert [base["nll"], ours["nll"]] == pytest.approx([shipped["base_nll"], shipped["nll"]])
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
-def test_weights_that_began_from_others_inherit_what_is_known_of_their_rows(ship):
+def test_continued_training_inherits_the_record_of_trained_rows(ship):
     ship("adapters", "-o", "first")
     next(Path().rglob("trained-rows.npz")).unlink()  # as in a run of version 0.2
     rows = {name: Path(f"data/{name}.jsonl").read_text().splitlines() for name in ("train", "test")}
@@ -348,7 +371,7 @@ def test_weights_that_began_from_others_inherit_what_is_known_of_their_rows(ship
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
-def test_the_winner_by_the_task_is_taken_from_scored_saves(cli):
+def test_best_task_score_is_chosen_among_evaluated_checkpoints(cli):
     def step_shipped(weights, folder):
         return mlx_report.ship(weights, folder).as_json()["step"]
 
@@ -356,17 +379,17 @@ def test_the_winner_by_the_task_is_taken_from_scored_saves(cli):
     lora(*flags, "--iters", "200", "--steps-per-eval", "10", "--monitor", "epoch", "--mode", "min")
     assert step_shipped("odd", "early") == 10
     cli("eval", "odd", "--numbered")
-    assert step_shipped("odd", "late") in (100, 200) and step_shipped("odd/best", "named") == 10
+    assert step_shipped("odd", "late") in (100, 200)
+    assert step_shipped("odd/best", "named") == 10
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_a_fused_model_that_would_not_fit_the_memory_is_refused_at_once(ship, monkeypatch, capsys):
     size = Path("model-float/model.safetensors").stat().st_size
     monkeypatch.setattr(
-        "mlx_report.export.exporter.memory_limit", lambda: MemoryLimit(0.9 * size, "ours")
+        "mlx_report.export.exporter.get_memory_limit", lambda: MemoryLimit(0.9 * size, "ours")
     )
     assert main(["ship", "adapters", "-o", "out", "--dequantize"]) == 2
     (refusal,) = capsys.readouterr().err.splitlines()
-    assert (
-        "would take" in refusal and ship("adapters", "-o", "out", "--fuse")["outcome"] == "verified"
-    )
+    assert "would take" in refusal
+    assert ship("adapters", "-o", "out", "--fuse")["outcome"] == "verified"

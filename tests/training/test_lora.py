@@ -1,4 +1,4 @@
-"""`mlx_report.lora` against stock `mlx_lm.lora`, and what it adds."""
+"""`mlx_report.lora` compared with plain `mlx_lm.lora`, and the features that it adds."""
 
 import json
 import math
@@ -18,7 +18,7 @@ DROPOUT = "lora_parameters: {rank: 4, scale: 10.0, dropout: 0.2}\n"
 
 
 @pytest.mark.parametrize("kind", ["lora", "dora", "full", "quantized"])
-def test_the_weights_are_stock_mlx_lms_bit_for_bit(kind, tiny_args, tmp_path):
+def test_weights_equal_plain_mlx_lm_bit_for_bit(kind, tiny_args, tmp_path):
     Path("c.yaml").write_text(DROPOUT)
     arguments = [*tiny_args, "-c", "c.yaml", "--val-batches", "1", "--test", "--test-batches", "1"]
     arguments += ["--num-layers", "2"]
@@ -28,7 +28,7 @@ def test_the_weights_are_stock_mlx_lms_bit_for_bit(kind, tiny_args, tmp_path):
         arguments += ["--model", "q", "--iters", "10"]
     else:
         arguments += ["--fine-tune-type", kind]
-    stock = stock_lora(*arguments, "--adapter-path", "stock").output
+    mlx_lm_output = stock_lora(*arguments, "--adapter-path", "stock").output
     extras = ["--sample-prompt", "old cow?", "--sample-max-tokens", "5"]
     validation = {
         "dora": ["--stock-validation", "--early-stop", "9"],
@@ -38,36 +38,42 @@ def test_the_weights_are_stock_mlx_lms_bit_for_bit(kind, tiny_args, tmp_path):
 
     assert same_weights("stock", "adapters")
     assert same_weights("stock", "adapters", "0000010_adapters.safetensors")
-    theirs, ours = (
-        json.loads(Path(d, "adapter_config.json").read_text()) for d in ("stock", "adapters")
+    mlx_lm_config, our_config = (
+        json.loads(Path(folder, "adapter_config.json").read_text())
+        for folder in ("stock", "adapters")
     )
-    assert theirs.keys() == ours.keys()
-    assert {key for key in theirs if theirs[key] != ours[key]} == {"adapter_path"}
+    assert mlx_lm_config.keys() == our_config.keys()
+    assert {key for key in mlx_lm_config if mlx_lm_config[key] != our_config[key]} == {
+        "adapter_path"
+    }
     (run,) = find_runs()
-    assert f"Test loss {run.series('test_loss')[1][0]:.3f}" in stock
+    assert f"Test loss {run.series('test_loss')[1][0]:.3f}" in mlx_lm_output
     if kind == "full":
-        assert all(f"{loss:.3f}" in stock for loss in run.series("val_loss")[1][:-1])
-    printed = re.findall(r"(\d\.\d{3}) [▼▲]", stock)
+        assert all(f"{loss:.3f}" in mlx_lm_output for loss in run.series("val_loss")[1][:-1])
+    printed = re.findall(r"(\d\.\d{3}) [▼▲]", mlx_lm_output)
     assert printed == [f"{loss:.3f}" for loss in run.series("train_loss")[1]]
     assert [step for step, _ in run.media("samples/1")] == run.series("val_loss")[0].tolist()
 
 
-def test_every_tracker_gets_true_and_fuller_numbers(tiny_args):
+def test_every_tracker_gets_correct_and_additional_metrics(tiny_args):
     Path("c.yaml").write_text("report_to: [TensorBoard, wandb, swanlab]\nrun_name: first try\n")
     arguments = ["-c", "c.yaml", "--iters", "21", "--max-seq-length", "28", "--test"]
     output = lora(*tiny_args, *arguments).output
     (run,) = find_runs()
     readback.assert_trackers_match(run, "adapters")
     last = {key: points[-1][1] for key, points in readback.journal(run).items()}
-    assert (run.status, run.name) == ("finished", "first try")
+    assert run.status == "finished"
+    assert run.name == "first try"
     assert run.series("train_loss")[0].tolist() == [5, 10, 15, 20, 21]
     assert run.series("val_loss")[0].tolist() == [0, 9, 19, 20, 21]
     assert last["epoch"] == 21 / 16
     assert last["val_perplexity"] == math.exp(last["val_loss"])
     assert last["test_perplexity"] == math.exp(last["test_loss"])
-    assert (last["trainable_parameters"], last["total_parameters"]) == (4352, 41440)
+    assert last["trainable_parameters"] == 4352
+    assert last["total_parameters"] == 41440
     assert 0 < last["truncated_examples"] < last["checked_examples"] == 64
-    assert 0 < last["active_memory"] <= last["peak_memory"] and "cache_memory" in last
+    assert 0 < last["active_memory"] <= last["peak_memory"]
+    assert "cache_memory" in last
     # Both speeds divide by one time, so their ratio is the tokens in the window's one step.
     tokens = run.series("trained_tokens")[1]
     assert last["tokens_per_second"] / last["iterations_per_second"] == pytest.approx(
@@ -76,18 +82,20 @@ def test_every_tracker_gets_true_and_fuller_numbers(tiny_args):
     assert re.search(
         r"\[21/21\] loss: .* val: .* best: .* epoch: .* lr: .* tok/s: .* mem: .* eta", output
     )
-    assert (
-        output.endswith("Next: mlx_report eval adapters\n") and (run.path / "report.html").exists()
-    )
+    assert output.endswith("Next: mlx_report eval adapters\n")
+    assert (run.path / "report.html").exists()
 
 
 def test_the_gradient_norm_is_the_length_of_an_sgd_step(tiny_args):
     every_step = ["--steps-per-report", "1", "--save-every", "1", "--iters", "2"]
     output = lora(*tiny_args, *every_step, "--optimizer", "sgd", "--learning-rate", "0.01").output
     first, second = (mx.load(f"adapters/{step:07}_adapters.safetensors") for step in (1, 2))
-    moved = math.sqrt(sum((first[name] - second[name]).square().sum().item() for name in first))
-    assert find_runs()[0].series("grad_norm")[1][1] == pytest.approx(moved / 0.01, rel=1e-3)
-    assert "\x1b" not in output and "\r" not in output
+    step_length = math.sqrt(
+        sum((first[name] - second[name]).square().sum().item() for name in first)
+    )
+    assert find_runs()[0].series("grad_norm")[1][1] == pytest.approx(step_length / 0.01, rel=1e-3)
+    assert "\x1b" not in output
+    assert "\r" not in output
 
 
 def test_the_best_folder_reproduces_its_loss_and_outlives_the_next_run(tiny, tiny_args):
@@ -99,15 +107,14 @@ def test_the_best_folder_reproduces_its_loss_and_outlives_the_next_run(tiny, tin
     for run in (first, second):
         assert run.best.value == run.series("val_answer_loss")[1].min()
         assert validation_loss(tiny, run.best.path) == pytest.approx(run.best.val_loss, rel=1e-6)
-    assert (
-        same_weights("adapters/best", second.best.path) and not Path("adapters/best").is_symlink()
-    )
+    assert same_weights("adapters/best", second.best.path)
+    assert not Path("adapters/best").is_symlink()
     model = ["--model", tiny / "model", "--adapter-path", "adapters/best"]
     Job("mlx_lm.fuse", [*model, "--save-path", "fused"]).wait()
     Job("mlx_lm.generate", [*model, "--prompt", "old cow?", "--max-tokens", "3"]).wait()
 
 
-def test_no_keep_best_and_a_folder_named_best_that_is_not_ours(tiny_args):
+def test_no_keep_best_keeps_none_and_a_users_best_folder_is_left_alone(tiny_args):
     Path("adapters/best").mkdir(parents=True)
     lora(*tiny_args, "--no-keep-best", "--iters", "2")
     assert lora(*tiny_args, "--iters", "2").output.count("is not ours") == 1
@@ -118,15 +125,17 @@ def test_no_keep_best_and_a_folder_named_best_that_is_not_ours(tiny_args):
 def test_a_diverged_run_fails_and_overwrites_nothing(tiny_args):
     lora(*tiny_args)
     paths = [*Path("adapters").glob("*.*"), *Path("adapters").glob("best/*")]
-    good = {path: path.read_bytes() for path in paths}
-    assert Path("adapters/best/adapters.safetensors") in good
+    files_before = {path: path.read_bytes() for path in paths}
+    assert Path("adapters/best/adapters.safetensors") in files_before
     output = lora(*tiny_args, "--learning-rate", "1e38", "--fine-tune-type", "full", code=1).output
     run = find_runs()[-1]
     assert run.status == "diverged"
-    assert {path: path.read_bytes() for path in paths} == good
+    assert {path: path.read_bytes() for path in paths} == files_before
     words = " ".join(output.split())
-    assert f"at step {run.summary.step}" in words and "Train again with --learning-rate" in words
-    assert run.best.step == 0 and "Weights:" not in words
+    assert f"at step {run.summary.step}" in words
+    assert "Train again with --learning-rate" in words
+    assert run.best.step == 0
+    assert "Weights:" not in words
     for path in Path("adapters").rglob("*.safetensors"):
         assert all(mx.isfinite(array).all() for array in mx.load(str(path)).values())
 
@@ -136,7 +145,9 @@ def test_early_stop_validates_on_one_subset(tiny_args):
     lora(*tiny_args, *flags, "--stock-validation")
     (run,) = find_runs()
     steps, losses = run.series("val_loss")
-    assert (run.status, steps.tolist(), len(set(losses))) == ("stopped", [0, 9, 19], 1)
+    assert run.status == "stopped"
+    assert steps.tolist() == [0, 9, 19]
+    assert len(set(losses)) == 1
     assert run.series("train_loss")[0][-1] == 19
 
 
@@ -144,17 +155,20 @@ def test_the_time_limit_saves_validated_weights(tiny, tiny_args):
     output = lora(*tiny_args, "--iters", "100000", "--max-minutes", "0.01").output
     (run,) = find_runs()
     steps, losses = run.series("val_loss")
-    assert (run.status, steps[-1]) == ("stopped", run.summary.step)
+    assert run.status == "stopped"
+    assert steps[-1] == run.summary.step
     assert validation_loss(tiny, "adapters") == pytest.approx(losses[-1], rel=1e-6)
     assert "--resume" in output.splitlines()[-1]
 
 
-def test_testing_alone_and_training_without_validation(tiny, tiny_args):
+def test_run_without_validation_has_no_best_and_can_be_tested_later(tiny, tiny_args):
     (make_data("data") / "valid.jsonl").unlink()
     lora(*tiny_args, "--data", "data", "--iters", "2")
     lora("--model", tiny / "model", "--data", "data", "--test")
     (run,) = find_runs()
-    assert (run.status, run.best, run.series("test_loss")[0].tolist()) == ("finished", None, [2])
+    assert run.status == "finished"
+    assert run.best is None
+    assert run.series("test_loss")[0].tolist() == [2]
 
 
 def test_samples_work_with_gradient_checkpointing(tiny_args):
@@ -167,5 +181,6 @@ def test_samples_work_with_gradient_checkpointing(tiny_args):
 def test_data_that_mlx_lm_rejects_fails_the_run_in_one_line(tiny_args):
     (make_data("data") / "train.jsonl").write_text('{"question": 1}\n' * 4)
     output = lora(*tiny_args, "--data", "data", code=2).output
-    assert "Unsupported data format" in output and "Traceback" not in output
+    assert "Unsupported data format" in output
+    assert "Traceback" not in output
     assert find_runs()[0].status == "failed"

@@ -1,4 +1,4 @@
-"""The real mlx-lm-lora and mlx-vlm, on tiny models."""
+"""Reporting from the real mlx-lm-lora and mlx-vlm trainers, on tiny models."""
 
 import json
 import re
@@ -22,7 +22,7 @@ ROWS = {
     "orpo": PREFERENCE,
     "grpo": {"prompt": "cat?", "answer": "meow", "system": "Say it."},
 }
-TIMETABLE = [
+SCHEDULE_FLAGS = [
     "--iters",
     "5",
     "--steps-per-report",
@@ -35,18 +35,19 @@ TIMETABLE = [
 
 
 def write_data(row):
+    """Write splits that repeat one row, and return the flags that select them."""
     Path("data").mkdir()
     for split in ("train", "valid"):
         Path(f"data/{split}.jsonl").write_text(f"{json.dumps(row)}\n" * 4)
     return ["--data", "data"]
 
 
-def launcher(*arguments, code=0):
+def run_launcher(*arguments, code=0):
     job = Job("mlx_report.cli", arguments, MLX_DISABLE_COMPILE="1")
     return job.wait(code).output
 
 
-def assert_its_log_imports_alike(run, output):
+def assert_imported_log_matches_run(run, output):
     Path("console.log").write_text(output)
     assert main(["import", "console.log", "--log-dir", "imported"]) == 0
     (imported,) = find_runs("imported")
@@ -58,57 +59,71 @@ def assert_its_log_imports_alike(run, output):
 
 
 @pytest.mark.parametrize("mode", ROWS)
-def test_lm_lora(mode, tiny):
+def test_lm_lora_reports_each_training_mode(mode, tiny):
     trackers = "tensorboard,wandb,swanlab" if mode == "grpo" else "none"  # It has the most keys.
-    output = launcher(
-        *("lm-lora", "--model", tiny / "model", "--train", "--train-mode", mode, *TIMETABLE),
+    output = run_launcher(
+        *("lm-lora", "--model", tiny / "model", "--train", "--train-mode", mode, *SCHEDULE_FLAGS),
         *(*write_data(ROWS[mode]), "--group-size", "2", "--max-completion-length", "4"),
         *("--run-name", mode, "--report-to", trackers),
     )
     (run,) = find_runs()
-    assert (run.status, run.name, run.config["train_mode"]) == ("finished", mode, mode)
+    assert run.status == "finished"
+    assert run.name == mode
+    assert run.config["train_mode"] == mode
     assert run.series("train_loss")[0].tolist() == [2, 4, 5]
     assert run.series("val_loss")[0].tolist() == [0, 3, 4]
     if trackers != "none":
         readback.assert_trackers_match(run, "adapters")
-    speed = run.series("tokens_per_second")[1] / run.series("iterations_per_second")[1]
-    assert mode == "grpo" or speed[-1] == pytest.approx(speed[0])  # Every step has as many tokens.
+    tokens_per_step = run.series("tokens_per_second")[1] / run.series("iterations_per_second")[1]
+    if mode != "grpo":  # Every step has the same number of tokens.
+        assert tokens_per_step[-1] == pytest.approx(tokens_per_step[0])
     assert run.series("tokens_per_second")[0].tolist() == ([2, 4, 5] if mode == "sft" else [2, 5])
     sections = group_keys(run.keys())
     if mode == "grpo":
         assert {"Rewards", "Policy", "Generation"} < sections.keys()
     elif mode != "sft":
         assert len(sections["Preferences"]["chosen and rejected_reward"]) == 4
-    assert_its_log_imports_alike(run, output)
+    assert_imported_log_matches_run(run, output)
 
 
 def test_lm_lora_stops_when_it_diverges(tiny):
-    arguments = ["--model", tiny / "model", "--train", *TIMETABLE, *write_data(ROWS["sft"])]
-    launcher("lm-lora", *arguments, "--learning-rate", "1e38", code=1)
+    arguments = ["--model", tiny / "model", "--train", *SCHEDULE_FLAGS, *write_data(ROWS["sft"])]
+    run_launcher("lm-lora", *arguments, "--learning-rate", "1e38", code=1)
     assert find_runs()[0].status == "diverged"
     assert not Path("adapters/adapters.safetensors").exists()
 
 
 @pytest.fixture
-def vlm(tiny):
+def vlm_args(tiny):
     model = shutil.copytree(tiny / "model", "model")
-    return ["vlm", "--model", model, *write_data(ROWS["sft"]), *TIMETABLE, "--output-path", "out"]
+    return [
+        "vlm",
+        "--model",
+        model,
+        *write_data(ROWS["sft"]),
+        *SCHEDULE_FLAGS,
+        "--output-path",
+        "out",
+    ]
 
 
-def test_vlm(vlm):
-    output = launcher(*vlm, "--report-to", "tensorboard", "--project-name", "p")
+def test_vlm_reports_to_the_journal_and_tensorboard(vlm_args):
+    output = run_launcher(*vlm_args, "--report-to", "tensorboard", "--project-name", "p")
     (run,) = find_runs("out")
-    assert (run.status, run.project) == ("finished", "p")
+    assert run.status == "finished"
+    assert run.project == "p"
     assert run.series("train_loss")[0].tolist() == [2, 4, 5]
     assert run.series("val_loss")[0].tolist() == [4, 5]
     assert readback.tensorboard("out") == readback.single_precision(readback.journal(run))
-    assert_its_log_imports_alike(run, output)
+    assert_imported_log_matches_run(run, output)
 
 
-def test_vlms_own_time_limit_and_resume(vlm):
-    launcher(*vlm, "--max-minutes", "1e-9")
+def test_mlx_vlm_time_limit_and_resume_state_give_two_runs(vlm_args):
+    run_launcher(*vlm_args, "--max-minutes", "1e-9")
     state = ["--resume-state", "out/trainer_state.safetensors"]
-    launcher(*vlm, *state, "--resume-adapter-file", "out/adapters.safetensors")
+    run_launcher(*vlm_args, *state, "--resume-adapter-file", "out/adapters.safetensors")
     stopped, resumed = find_runs("out")
-    assert (stopped.status, stopped.series("train_loss")[0].tolist()) == ("stopped", [2])
-    assert (resumed.status, resumed.series("train_loss")[0].tolist()) == ("finished", [4, 5])
+    assert stopped.status == "stopped"
+    assert stopped.series("train_loss")[0].tolist() == [2]
+    assert resumed.status == "finished"
+    assert resumed.series("train_loss")[0].tolist() == [4, 5]

@@ -1,4 +1,4 @@
-"""Real signals, and runs that continue as if nothing had happened."""
+"""Interrupt runs with real signals, and check that resuming gives exactly the same run."""
 
 import shlex
 import shutil
@@ -12,7 +12,7 @@ from tests.support import readback
 from tests.support.processes import after_step, lora, start_lora
 from tests.support.tiny import change_base, edit_json, same_weights
 
-HARD_CASE = """
+DEMANDING_CONFIG = """
 lora_parameters: {rank: 4, scale: 10.0, dropout: 0.2}
 lr_schedule: {name: cosine_decay, arguments: [1e-3, 20], warmup: 3}
 grad_accumulation_steps: 3
@@ -20,13 +20,20 @@ val_batches: 1
 iters: 41
 steps_per_eval: 7
 """
-REPEATABLE = ("train_loss", "val_loss", "grad_norm", "learning_rate", "trained_tokens", "epoch")
+REPEATABLE_KEYS = (
+    "train_loss",
+    "val_loss",
+    "grad_norm",
+    "learning_rate",
+    "trained_tokens",
+    "epoch",
+)
 
 
 @pytest.fixture(scope="module")
 def arguments(tiny, tmp_path_factory):
     config = tmp_path_factory.mktemp("config") / "c.yaml"
-    config.write_text(HARD_CASE)
+    config.write_text(DEMANDING_CONFIG)
     paths = ["--model", tiny / "model", "--data", tiny / "data", "-c", config]
     return [*paths, "--train", "--num-layers", "1", "--steps-per-report", "5", "--save-every", "10"]
 
@@ -39,29 +46,34 @@ def uninterrupted(arguments, tmp_path_factory):
 
 
 def assert_same_run(uninterrupted):
-    (whole,), (run,) = find_runs(uninterrupted), find_runs("adapters")
-    assert (run.status, (run.best.step, run.best.val_loss)) == (
-        "finished",
-        (whole.best.step, whole.best.val_loss),
-    )
+    (expected,) = find_runs(uninterrupted)
+    (run,) = find_runs("adapters")
+    assert run.status == "finished"
+    assert run.best.step == expected.best.step
+    assert run.best.val_loss == expected.best.val_loss
     assert same_weights(uninterrupted, "adapters")
     assert same_weights(uninterrupted, "adapters", "0000030_adapters.safetensors")
-    ours, theirs = readback.journal(run), readback.journal(whole)
-    assert {key: ours[key] for key in REPEATABLE} == {key: theirs[key] for key in REPEATABLE}
+    curves = readback.journal(run)
+    expected_curves = readback.journal(expected)
+    assert {key: curves[key] for key in REPEATABLE_KEYS} == {
+        key: expected_curves[key] for key in REPEATABLE_KEYS
+    }
     return run
 
 
-def send(number):
+def signal_code(number):
+    """Return code that sends a signal to its own process."""
     return f"os.kill(os.getpid(), {int(number)})"
 
 
 @pytest.mark.parametrize(("number", "step", "saved"), [(2, 17, 18), (15, 32, 33), (1, 6, 6)])
-def test_a_signal_saves_and_the_named_command_resumes(
+def test_signal_saves_a_checkpoint_and_the_printed_command_resumes(
     number, step, saved, arguments, uninterrupted
 ):
-    stopped = lora(*arguments, setup=after_step(step, send(number)), code=128 + number)
+    stopped = lora(*arguments, setup=after_step(step, signal_code(number)), code=128 + number)
     (run,) = find_runs()
-    assert (run.status, run.summary.step) == ("interrupted", saved)
+    assert run.status == "interrupted"
+    assert run.summary.step == saved
     assert same_weights(get_resume_checkpoint("adapters"), "adapters")
     command = shlex.split(stopped.output.partition("Resume with: ")[2])
     assert command[0] == "mlx_report.lora"
@@ -71,16 +83,17 @@ def test_a_signal_saves_and_the_named_command_resumes(
 
 def test_after_kill_9_the_journal_and_the_trackers_have_one_curve(arguments, uninterrupted):
     arguments = [*arguments, "--report-to", "tensorboard", "--resume"]
-    first = lora(*arguments, setup=after_step(28, send(signal.SIGKILL)), code=-9)
+    first = lora(*arguments, setup=after_step(28, signal_code(signal.SIGKILL)), code=-9)
     (run,) = find_runs()
     assert "nothing to resume" in first.output
-    assert (run.status, run.series("train_loss")[0][-1]) == ("crashed", 25)
+    assert run.status == "crashed"
+    assert run.series("train_loss")[0][-1] == 25
     assert "from step 21" in lora(*arguments, "--report-to", "tensorboard,wandb,swanlab").output
     readback.assert_trackers_match(assert_same_run(uninterrupted), "adapters")
 
 
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(arguments, uninterrupted):
-    lora(*arguments, setup=after_step(35, send(signal.SIGKILL)), code=-9)
+def test_damaged_checkpoint_falls_back_to_the_previous_one(arguments, uninterrupted):
+    lora(*arguments, setup=after_step(35, signal_code(signal.SIGKILL)), code=-9)
     (get_resume_checkpoint("adapters") / "optimizer.safetensors").write_bytes(b"torn")
     assert get_resume_checkpoint("adapters").name == "0000021"
     lora(*arguments, "--resume")
@@ -88,7 +101,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(arguments, uninterrupt
 
 
 def test_a_resume_never_loses_weights_that_it_rolls_back(arguments):
-    lora(*arguments, setup=after_step(29, send(signal.SIGKILL)), code=-9)
+    lora(*arguments, setup=after_step(29, signal_code(signal.SIGKILL)), code=-9)
     before = {path: path.read_bytes() for path in Path("adapters").rglob("*.*") if path.is_file()}
     best = find_runs()[0].best
     unloadable = "import mlx_lm.lora; mlx_lm.lora.load = lambda *a, **k: open('gone')"
@@ -100,7 +113,7 @@ def test_a_resume_never_loses_weights_that_it_rolls_back(arguments):
 
 
 def test_a_signal_in_the_last_step_skips_the_test_set(tiny_args):
-    lora(*tiny_args, "--iters", "2", "--test", setup=after_step(2, send(15)), code=143)
+    lora(*tiny_args, "--iters", "2", "--test", setup=after_step(2, signal_code(15)), code=143)
     assert find_runs()[0].series("test_loss")[1].tolist() == []
     assert Path("adapters/adapters.safetensors").exists()
 
@@ -145,10 +158,11 @@ def test_changed_settings_are_named_or_refused(tiny, tiny_args):
 @pytest.mark.parametrize("optimizer", ["adamw", "muon", "sgd", "adafactor"])
 def test_every_optimizer_resumes_exactly(optimizer, tiny_args):
     # Uncompiled, since each optimizer's kernels would take g++ a quarter of a minute.
-    arguments, plain = [*tiny_args, "--optimizer", optimizer], {"MLX_DISABLE_COMPILE": "1"}
-    lora(*arguments, "--iters", "6", "--adapter-path", "whole", **plain)
-    lora(*arguments, "--iters", "6", setup=after_step(3, send(15)), code=143, **plain)
-    lora(*arguments, "--iters", "6", "--resume", **plain)
+    arguments = [*tiny_args, "--optimizer", optimizer]
+    uncompiled = {"MLX_DISABLE_COMPILE": "1"}
+    lora(*arguments, "--iters", "6", "--adapter-path", "whole", **uncompiled)
+    lora(*arguments, "--iters", "6", setup=after_step(3, signal_code(15)), code=143, **uncompiled)
+    lora(*arguments, "--iters", "6", "--resume", **uncompiled)
     assert same_weights("whole", "adapters")
 
 

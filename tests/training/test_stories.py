@@ -1,7 +1,7 @@
-"""Seeded stories of runs, reruns and mishaps, in which no good weights may be lost.
+"""Seeded random sequences of runs, reruns and accidents, in which no good weights may be lost.
 
-Training is repeatable, so stock's files at every step are known beforehand. After each event the
-folder must hold what stock's would, or a later step of the same training.
+Training is repeatable, so plain mlx-lm's files at every step are known beforehand. After each event
+the folder must hold what it would under mlx-lm, or a later step of the same training.
 """
 
 import os
@@ -14,8 +14,9 @@ import pytest
 from mlx_report import find_runs
 from tests.support.processes import after_step, lora, small_disk, stock_lora
 
-RATES = ("1e-3", "3e-3")
-ITERS, SAVE_EVERY = 12, 4
+LEARNING_RATES = ("1e-3", "3e-3")
+ITERS = 12
+SAVE_EVERY = 4
 WEIGHTS = "adapters.safetensors"
 SIGNALS = {"stop": 2, "kill": 9}
 
@@ -26,97 +27,126 @@ def flags(tiny_args):
 
 
 @pytest.fixture(scope="module")
-def stocks(flags, tmp_path_factory):
-    """The (rate, step) of each weights file that stock can write, by its contents."""
+def known_weights(flags, tmp_path_factory):
+    """Map the contents of each weights file that mlx-lm can write to its learning rate and step."""
     known = {}
-    for rate in RATES:
+    for learning_rate in LEARNING_RATES:
         folder = tmp_path_factory.mktemp("stock")
-        stock_lora(*flags, "--learning-rate", rate, "--save-every", "1", "--adapter-path", folder)
+        stock_lora(
+            *flags, "--learning-rate", learning_rate, "--save-every", "1", "--adapter-path", folder
+        )
         for path in folder.glob(f"0*_{WEIGHTS}"):
-            known[path.read_bytes()] = rate, int(path.name[:7])
+            known[path.read_bytes()] = learning_rate, int(path.name[:7])
     return known
 
 
 class Story:
-    def __init__(self, seed, flags, stocks):
-        self.draw, self.flags, self.stocks = random.Random(seed), flags, stocks
-        self.folder, self.told = Path("adapters"), []
+    """Applies events to an adapter folder. Each event is a method, which checks its own result."""
+
+    def __init__(self, seed, flags, known_weights):
+        self.rng = random.Random(seed)
+        self.flags = flags
+        self.known_weights = known_weights
+        self.folder = Path("adapters")
+        self.history = []
 
     @property
-    def top(self):
-        """A KeyError is a file that stock would never have written."""
+    def top_weights(self):
+        """The top-level weights' learning rate and step. A KeyError means unknown weights."""
         path = self.folder / WEIGHTS
-        return self.stocks[path.read_bytes()] if path.exists() else None
+        return self.known_weights[path.read_bytes()] if path.exists() else None
 
-    def launch(self, rate, *more, **options):
-        arguments = [*self.flags, "--learning-rate", rate, "--adapter-path", self.folder, *more]
+    def launch(self, learning_rate, *more, **options):
+        arguments = [
+            *self.flags,
+            "--learning-rate",
+            learning_rate,
+            "--adapter-path",
+            self.folder,
+            *more,
+        ]
         return lora(*arguments, **options).output
 
     def run(self, disk=""):
-        rate = self.draw.choice(RATES)
-        self.launch(rate, setup=disk)
-        assert self.top == (rate, ITERS)
+        learning_rate = self.rng.choice(LEARNING_RATES)
+        self.launch(learning_rate, setup=disk)
+        assert self.top_weights == (learning_rate, ITERS)
 
     def fill_the_disk(self):
-        """There is room for the files that are there, for stock's, and for little else."""
-        one = len(next(iter(self.stocks)))
+        """Train on a disk with room for the existing files, for mlx-lm's, and for little else."""
+        weights_bytes = len(next(iter(self.known_weights)))
         sizes = {
             path.stat().st_ino: path.stat().st_size for path in self.folder.rglob("*.safetensors")
         }
-        self.run(small_disk(str(self.folder), sum(sizes.values()) + self.draw.randint(6, 9) * one))
+        capacity = sum(sizes.values()) + self.rng.randint(6, 9) * weights_bytes
+        self.run(small_disk(str(self.folder), capacity))
 
-    def cut_short(self, how):
-        rate, step, before = self.draw.choice(RATES), self.draw.randint(1, ITERS - 1), self.top
-        number = SIGNALS[how]
-        mishap = after_step(step, f"os.kill(os.getpid(), {number})")
-        self.launch(rate, setup=mishap, code=130 if how == "stop" else -number)
-        saved = (step - (how == "kill")) // SAVE_EVERY * SAVE_EVERY
+    def interrupt(self, event):
+        learning_rate = self.rng.choice(LEARNING_RATES)
+        step = self.rng.randint(1, ITERS - 1)
+        before = self.top_weights
+        signal_number = SIGNALS[event]
+        send_signal = after_step(step, f"os.kill(os.getpid(), {signal_number})")
+        self.launch(
+            learning_rate, setup=send_signal, code=130 if event == "stop" else -signal_number
+        )
+        last_savable_step = step - 1 if event == "kill" else step
+        saved = last_savable_step // SAVE_EVERY * SAVE_EVERY
         if saved:
-            assert self.top == (rate, step if how == "stop" else saved)
-        else:  # Stock would not have touched the folder yet.
-            assert self.top == before or (before is None and self.top == (rate, step))
+            assert self.top_weights == (learning_rate, step if event == "stop" else saved)
+        else:  # mlx-lm would not have touched the folder yet.
+            assert self.top_weights == before or (
+                before is None and self.top_weights == (learning_rate, step)
+            )
 
     def stop(self):
-        self.cut_short("stop")
+        self.interrupt("stop")
 
     def kill(self):
-        self.cut_short("kill")
+        self.interrupt("kill")
 
     def diverge(self):
-        before = self.top
+        before = self.top_weights
         self.launch("1e38", code=1)
-        assert self.top == before
+        assert self.top_weights == before
 
     def resume(self):
-        if (before := self.top) is not None:
+        before = self.top_weights
+        if before is not None:
             refused = "cannot resume" in self.launch(before[0], "--resume", code=None)
-            assert self.top == (before if refused else (before[0], ITERS))
-            assert not refused or {"stock", "fill_the_disk"} & {*self.told}
+            assert self.top_weights == (before if refused else (before[0], ITERS))
+            if refused:
+                assert {"stock", "fill_the_disk"} & {*self.history}
 
     def stock(self):
-        rate = self.draw.choice(RATES)
-        stock_lora(*self.flags, "--learning-rate", rate, "--adapter-path", self.folder)
+        learning_rate = self.rng.choice(LEARNING_RATES)
+        stock_lora(*self.flags, "--learning-rate", learning_rate, "--adapter-path", self.folder)
 
     def test(self):
-        if (before := self.top) is not None:
+        before = self.top_weights
+        if before is not None:
             count = len(find_runs(self.folder))
             lora(
-                *(f for f in self.flags if f != "--train"), "--test", "--adapter-path", self.folder
+                *(flag for flag in self.flags if flag != "--train"),
+                "--test",
+                "--adapter-path",
+                self.folder,
             )
-            assert (self.top, len(find_runs(self.folder))) == (before, count)
+            assert self.top_weights == before
+            assert len(find_runs(self.folder)) == count
 
     def copy(self):
         if self.folder.exists():
-            self.folder = shutil.copytree(self.folder, Path(f"copy-{len(self.told)}"))
+            self.folder = shutil.copytree(self.folder, Path(f"copy-{len(self.history)}"))
 
-    def tell(self, event):
-        self.told.append(event)
+    def play(self, event):
+        self.history.append(event)
         kept = {run.id: (run.best.path / WEIGHTS).read_bytes() for run in self.finished_runs()}
         getattr(self, event)()
         now = {run.id: (run.best.path / WEIGHTS).read_bytes() for run in self.finished_runs()}
         assert kept.items() <= now.items(), "a finished run's best weights are gone"
-        configs = [self.folder / each / "adapter_config.json" for each in (".", "best")]
-        if all(map(Path.exists, configs)) and "stock" not in self.told:
+        configs = [self.folder / subfolder / "adapter_config.json" for subfolder in (".", "best")]
+        if all(map(Path.exists, configs)) and "stock" not in self.history:
             assert configs[0].read_text() == configs[1].read_text(), "best is another run's"
 
     def finished_runs(self):
@@ -130,8 +160,8 @@ EVENTS = (
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("STORIES", "4"))))
-def test_no_story_loses_good_weights(seed, flags, stocks):
-    story = Story(seed, flags, stocks)
-    for event in story.draw.choices(EVENTS, k=7):
+def test_no_story_loses_good_weights(seed, flags, known_weights):
+    story = Story(seed, flags, known_weights)
+    for event in story.rng.choices(EVENTS, k=7):
         print(event)
-        story.tell(event)
+        story.play(event)

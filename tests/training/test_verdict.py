@@ -1,4 +1,4 @@
-"""The verdict of real fine-tunes and of their placebos. A benchmark has the rates."""
+"""Verdicts on real fine-tunes and on shuffled-label runs. A benchmark measures the error rates."""
 
 import json
 import random
@@ -15,101 +15,123 @@ from tests.support.processes import after_step, lora
 from tests.support.tiny import chat, one_at_a_time, write_rows
 
 SIZES = {"train": 120, "valid": 80, "test": 80}
-LEARN = "--fine-tune-type full --num-layers 2 --learning-rate 3e-3 --iters 200 --steps-per-eval 50"
+LEARNING_FLAGS = (
+    "--fine-tune-type full --num-layers 2 --learning-rate 3e-3 --iters 200 --steps-per-eval 50"
+)
 
 
 @pytest.fixture
 def train(tiny_args):
-    flags = [*tiny_args, *LEARN.split(), "--data", "data", "--save-every", "100"]
+    flags = [*tiny_args, *LEARNING_FLAGS.split(), "--data", "data", "--save-every", "100"]
     return lambda *more, **options: lora(*flags, "--steps-per-report", "100", *more, **options)
 
 
-def verdict(cli, *words):
+def read_verdict(cli, *words):
     return json.loads(cli("show", *words, "--json"))["verdict"]
 
 
-def outcomes(found):
-    return {each["name"]: each["outcome"] for each in found["controls"]}
+def run_eval(cli):
+    """Evaluate `adapters`, and return the adapter's result."""
+    return json.loads(cli("eval", "adapters", "--json"))["results"][-1]
+
+
+def get_baseline_outcomes(verdict):
+    return {baseline["name"]: baseline["outcome"] for baseline in verdict["controls"]}
 
 
 @pytest.mark.parametrize("masking", [[], ["--mask-prompt"]])
 @pytest.mark.parametrize("task", TASKS)
-def test_a_placebo_beats_the_base_and_is_not_better_nor_shipped(task, masking, train, cli):
+def test_shuffled_label_run_beats_the_base_but_is_not_better_and_fails_to_ship(
+    task, masking, train, cli
+):
     write_task("data", task, 0, is_placebo=True, sizes=SIZES)
     output = train(*masking, "--iters", "100").output
-    for found in (verdict(cli), json.loads(cli("eval", "adapters", "--json"))["results"][-1]):
-        assert found["outcome"] != "better" and found["against"] == "blind"
-        assert outcomes(found)["base"] == "better"
+    for verdict in (read_verdict(cli), run_eval(cli)):
+        assert verdict["outcome"] != "better"
+        assert verdict["against"] == "blind"
+        assert get_baseline_outcomes(verdict)["base"] == "better"
     assert "what answers look like" in output or "cannot show that it reads" in output
     assert main(["ship", "adapters", "-o", "out"]) == 1
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_a_run_that_learns_beats_all_three(task, train, cli):
+def test_run_that_learns_beats_all_three_baselines(task, train, cli):
     write_task("data", task, 0, is_placebo=False, sizes=SIZES)
     train("--mask-prompt")
     all_three = dict.fromkeys(("base", "prompted", "blind"), "better")
-    assert outcomes(found := verdict(cli)) == all_three and found["picked_from"] == 5
-    assert outcomes(json.loads(cli("eval", "adapters", "--json"))["results"][-1]) == all_three
+    verdict = read_verdict(cli)
+    assert get_baseline_outcomes(verdict) == all_three
+    assert verdict["picked_from"] == 5
+    assert get_baseline_outcomes(run_eval(cli)) == all_three
 
 
 @pytest.mark.parametrize("row", ["greeted", "two_jobs"])
-def test_what_a_turn_or_a_system_prompt_gives_away_is_no_gain(row, train, cli):
-    draw = random.Random(0).choice
+def test_answers_given_away_by_an_earlier_turn_or_system_prompt_are_no_gain(row, train, cli):
+    choose = random.Random(0).choice
 
     def greeted(n):
-        turns = chat(f"Hi {n}", "Hello"), chat(f"{n}?", draw(["spam", "ham"]))
-        return {"messages": [turn for each in turns for turn in each["messages"]]}
+        turns = chat(f"Hi {n}", "Hello"), chat(f"{n}?", choose(["spam", "ham"]))
+        return {"messages": [turn for exchange in turns for turn in exchange["messages"]]}
 
     def two_jobs(n):
         system, labels = [("Pet?", ["yes", "no"]), ("Colour:", ["red", "blue"])][n % 2]
-        return chat(f"{n}?", draw(labels), system)
+        return chat(f"{n}?", choose(labels), system)
 
-    rows = list(map(locals()[row], range(360)))
+    make_row = {"greeted": greeted, "two_jobs": two_jobs}[row]
+    rows = [make_row(n) for n in range(360)]
     write_rows(train=rows[:120], valid=rows[120:240], test=rows[240:])
     train()
-    for found in (verdict(cli), json.loads(cli("eval", "adapters", "--json"))["results"][-1]):
-        assert (outcomes(found)["base"], outcomes(found)["blind"] != "better") == ("better", True)
+    for verdict in (read_verdict(cli), run_eval(cli)):
+        assert get_baseline_outcomes(verdict)["base"] == "better"
+        assert get_baseline_outcomes(verdict)["blind"] != "better"
 
 
 def test_a_field_that_is_guessed_is_named(train, cli):
-    draw = random.Random(0).choice
-    pets = [draw(["cat", "dog"]) for _ in range(240)]
-    rows = [chat(f"{n} {p}", json.dumps({"p": p, "s": draw([0, 1])})) for n, p in enumerate(pets)]
+    choose = random.Random(0).choice
+    pets = [choose(["cat", "dog"]) for _ in range(240)]
+    rows = [
+        chat(f"{n} {pet}", json.dumps({"p": pet, "s": choose([0, 1])}))
+        for n, pet in enumerate(pets)
+    ]
     write_rows(train=rows[:160], valid=rows[160:200], test=rows[200:])
     train("--mask-prompt")
-    found = json.loads(cli("eval", "adapters", "--json"))["results"][-1]
-    assert {each["name"]: each["is_guessed"] for each in found["fields"]} == {"s": True, "p": False}
-    assert sum(each["right"] for each in found["fields"]) / 2 == pytest.approx(found["score"])
+    result = run_eval(cli)
+    assert {field["name"]: field["is_guessed"] for field in result["fields"]} == {
+        "s": True,
+        "p": False,
+    }
+    assert sum(field["right"] for field in result["fields"]) / 2 == pytest.approx(result["score"])
 
 
-def test_the_line_to_try_asks_as_the_rows_do(tiny_args, cli):
+def test_suggested_generate_command_formats_the_prompt_like_the_rows(tiny_args, cli):
     rows = [{"text": f"q{n} => a{n}"} for n in range(16)]
     write_rows(train=rows[:8], valid=rows[8:])
     lora(*tiny_args, "--data", "data")
     assert "--ignore-chat-template --prompt 'Hello=>'" in cli("show")
 
 
-def test_the_best_goes_by_the_answers_alone_and_masking_is_no_bar_to_comparing(
-    tiny, tiny_args, cli
-):
+def test_best_is_chosen_by_answer_loss_and_masked_runs_compare_with_unmasked(tiny, tiny_args, cli):
     for name, masking in {"whole": [], "masked": ["--mask-prompt"]}.items():
         lora(*tiny_args, *masking, "--adapter-path", name)
         (run,) = find_runs(name)
-        plain = one_at_a_time(tiny / "model", run.best.path, tiny / "data/valid.jsonl", masked=True)
-        assert run.best.value == pytest.approx(plain[:, 0].sum() / plain[:, 1].sum(), rel=1e-4)
+        reference = one_at_a_time(
+            tiny / "model", run.best.path, tiny / "data/valid.jsonl", masked=True
+        )
+        assert run.best.value == pytest.approx(
+            reference[:, 0].sum() / reference[:, 1].sum(), rel=1e-4
+        )
         assert run.best.val_loss == dict(zip(*run.series("val_loss"), strict=True))[run.best.step]
     assert json.loads(cli("compare", "--json"))["examples"] == 8
 
 
-def test_the_prompted_control_equals_a_plain_calculation(tiny, tiny_args, cli):
+def test_few_shot_baseline_matches_an_unbatched_calculation(tiny, tiny_args, cli):
     rows = [chat(f"q{n}", f"a{n}") for n in range(8)]
     write_rows(train=rows[:1] * 4, valid=rows[4:])
     lora(*tiny_args, "--data", "data", "--iters", "1", "--instruction", "Count.")
     shot = chat("Count.\n\nq0", "a0")["messages"]
     write_rows("plain", valid=[{"messages": shot + row["messages"]} for row in rows[4:]])
     nll, tokens, _ = one_at_a_time(tiny / "model", None, "plain/valid.jsonl", masked=True).sum(0)
-    assert verdict(cli)["controls"][1]["value"] == pytest.approx(nll / tokens, rel=1e-4)
+    assert read_verdict(cli)["controls"][1]["value"] == pytest.approx(nll / tokens, rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -122,33 +144,36 @@ def test_the_prompted_control_equals_a_plain_calculation(tiny, tiny_args, cli):
         (lambda n: {"text": f"q{n} => a{n}"}, [], set()),
     ],
 )
-def test_a_control_that_makes_no_sense_is_left_out_and_named(row, flags, left_out, tiny_args, cli):
+def test_inapplicable_baseline_is_skipped_and_named(row, flags, left_out, tiny_args, cli):
     write_rows(train=map(row, range(8)), valid=map(row, range(8, 16)))
     output = lora(*tiny_args, "--data", "data", *flags).output
-    found = verdict(cli)
+    verdict = read_verdict(cli)
     assert (
-        found["left_out"].keys() == left_out == {"base", "prompted", "blind"} - {*outcomes(found)}
+        verdict["left_out"].keys()
+        == left_out
+        == {"base", "prompted", "blind"} - {*get_baseline_outcomes(verdict)}
     )
     assert all(f"No {name} control" in output for name in left_out)
 
 
-def test_a_run_that_is_cut_short_is_not_better_until_the_blind_control_is_in(train, cli):
+def test_killed_run_has_no_outcome_until_the_shuffled_baseline_is_measured(train, cli):
     write_task("data", "free text", 0, is_placebo=False, sizes=SIZES)
     train(setup=after_step(160, "os.kill(os.getpid(), 9)"), code=-9)
-    assert (found := verdict(cli))["outcome"] is None and set(outcomes(found).values()) == {
-        "better"
-    }
+    verdict = read_verdict(cli)
+    assert verdict["outcome"] is None
+    assert set(get_baseline_outcomes(verdict).values()) == {"better"}
     shutil.copytree("adapters", "cut-short")
     cli("eval", "cut-short", "--no-generate")
-    assert verdict(cli, "cut-short")["outcome"] == "better"
+    assert read_verdict(cli, "cut-short")["outcome"] == "better"
     train("--resume")
-    assert verdict(cli, "adapters")["outcome"] == "better"
+    assert read_verdict(cli, "adapters")["outcome"] == "better"
 
 
 def test_a_best_step_that_was_not_validated_still_leaves_a_whole_verdict(tiny_args, cli):
     write_task("data", "free text", 0, is_placebo=False, sizes={"train": 16, "valid": 8})
     lora(*tiny_args, "--data", "data", "--monitor", "train_loss", "--mode", "max")
-    assert find_runs()[0].best.step == 5 and "blind" in outcomes(verdict(cli))
+    assert find_runs()[0].best.step == 5
+    assert "blind" in get_baseline_outcomes(read_verdict(cli))
 
 
 def test_a_scorer_chooses_the_best_and_changes_no_weights(train, cli):
@@ -160,21 +185,24 @@ def test_a_scorer_chooses_the_best_and_changes_no_weights(train, cli):
     train(*flags, "--scorer", "my.py:score", "--resume")
     (run,) = find_runs("adapters")
     steps, scores = run.series("val_score")
-    assert (run.best.key, run.best.step) == ("val_score", steps[scores.argmax()])
-    assert scores.tolist() == run.series("val_answer_accuracy")[1].tolist() and scores.max() > 0.9
+    assert run.best.key == "val_score"
+    assert run.best.step == steps[scores.argmax()]
+    assert scores.tolist() == run.series("val_answer_accuracy")[1].tolist()
+    assert scores.max() > 0.9
     assert (
         Path("plain/adapters.safetensors").read_bytes()
         == Path("adapters/adapters.safetensors").read_bytes()
     )
-    found = verdict(cli, "adapters")
-    assert (found["outcome"], found["best"]) == ("better", scores.max())
+    verdict = read_verdict(cli, "adapters")
+    assert verdict["outcome"] == "better"
+    assert verdict["best"] == scores.max()
     assert main(["ship", "adapters", "-o", "out"]) == 2  # No other scorer stands in for it.
     assert main(shlex.split(cli("show", "adapters").rpartition("Next: mlx_report")[2])) == 0
     Path("my.py").write_text("def score(answer, expected): return -len(answer)")
     train(*flags, "--scorer", "my.py:score", "--resume", "--iters", "210", code=2)
 
 
-def test_a_scorer_that_fails_is_refused_at_the_start_and_later_ends_nothing(tiny_args):
+def test_failing_scorer_is_refused_at_the_start_but_only_warns_later(tiny_args):
     Path("my.py").write_text("import os\ndef score(answer): return 1 / (not os.path.exists('bad'))")
     flags = [*tiny_args, "--scorer", "my.py:score"]
     assert "training goes on" in lora(*flags, setup=after_step(12, "open('bad', 'w')")).output

@@ -19,58 +19,69 @@ from tests.support.tiny import chat, edit_json, make_model, write_plain_text, wr
 
 WORDS = {"cat": "meow", "dog": "woof"}
 FLAGS = ["--model", "model", "--data", "data", "--train", "--num-layers", "2"]
-FORMS = {  # a row, and the family of the chat template
-    "text": (lambda q, a: {"text": f"{q}\nAnswer: {a}"}, None),
-    "thinking off": (lambda q, a: chat(q, a, system="Be an animal."), "Qwen3.5"),
+ROW_FORMATS = {  # How to make a row, and the family of the chat template.
+    "text": (lambda question, answer: {"text": f"{question}\nAnswer: {answer}"}, None),
+    "thinking off": (
+        lambda question, answer: chat(question, answer, system="Be an animal."),
+        "Qwen3.5",
+    ),
     "no stop token": (chat, "Phi-3.5"),
 }
 
 
-def command_after(label, text):
+def parse_command_after(label, text):
     return shlex.split(text.partition(label)[2].splitlines()[0])
 
 
-def filled_in(line):
-    blanks = {"BASE_MODEL": "model", "FOLDER": "out", "SYSTEM_PROMPT": "Be an animal."}
-    blanks["PROMPT"] = "77 dog?"
-    return [re.sub("|".join(blanks), lambda m: blanks[m[0]], word) for word in shlex.split(line)]
+def fill_placeholders(line):
+    placeholders = {"BASE_MODEL": "model", "FOLDER": "out", "SYSTEM_PROMPT": "Be an animal."}
+    placeholders["PROMPT"] = "77 dog?"
+    return [
+        re.sub("|".join(placeholders), lambda match: placeholders[match[0]], word)
+        for word in shlex.split(line)
+    ]
 
 
-def generated(command):
+def run_generate(command):
     return Job(command[0], command[1:]).wait().output.split("==========")[1].strip()
 
 
-def served(serve, ask):
+def query_server(serve, ask):
     port = str(free_port())
     Job(serve[0], [*serve[1:], "--port", port]).wait_for("Starting httpd")
     curl = [word.replace("8080", port) for word in ask]
-    (choice,) = json.loads(run(*curl, "-s", "--retry", "5", "--retry-connrefused").stdout)[
-        "choices"
-    ]
+    response = run(*curl, "-s", "--retry", "5", "--retry-connrefused").stdout
+    (choice,) = json.loads(response)["choices"]
     return (choice.get("text") or choice["message"]["content"]).strip()
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_the_commands_give_the_tuned_answer(form, cli):
-    row, family = FORMS[form]
-    model_of(family) if family else make_model("model")
+@pytest.mark.parametrize("row_format", ROW_FORMATS)
+def test_the_commands_give_the_tuned_answer(row_format, cli):
+    row, family = ROW_FORMATS[row_format]
+    if family:
+        model_of(family)
+    else:
+        make_model("model")
     rows = [row(f"{n} {animal}?", word) for n in range(10, 50) for animal, word in WORDS.items()]
     write_rows(train=rows[:50], test=rows[50:])
-    learn = "--fine-tune-type full --learning-rate 3e-3 --iters 300 --save-every 300"
-    lora(*FLAGS, *learn.split(), *["--mask-prompt"] * bool(family))
+    learning_flags = "--fine-tune-type full --learning-rate 3e-3 --iters 300 --save-every 300"
+    masking = ["--mask-prompt"] if family else []
+    lora(*FLAGS, *learning_flags.split(), *masking)
     for flags in ([], ["--fuse"]):
-        command = command_after("Try: ", cli("ship", "adapters", "-o", "out", *flags))
-        assert generated(command) == WORDS[re.search(r"(\w+)\?", command[-1])[1]]
+        command = parse_command_after("Try: ", cli("ship", "adapters", "-o", "out", *flags))
+        assert run_generate(command) == WORDS[re.search(r"(\w+)\?", command[-1])[1]]
         card = Path("out/README.md").read_text()
-        assert "animal" not in card and "cat" not in card.replace("indicat", "")
-        generate, serve, ask = map(filled_in, re.findall(r"^(?:mlx_lm|curl).*", card, re.M))
-        assert generated(generate) == served(serve, ask) == "woof"
+        assert "animal" not in card
+        assert "cat" not in card.replace("indicat", "")
+        generate, serve, ask = map(fill_placeholders, re.findall(r"^(?:mlx_lm|curl).*", card, re.M))
+        assert run_generate(generate) == query_server(serve, ask) == "woof"
 
 
-def fused(*flags, ship):
+def train_and_fuse(ship, ship_flags, *train_flags):
+    """Train an adapter, ship it with the flags, and return the exported weights."""
     write_plain_text()
-    lora(*FLAGS, "--iters", "6", "--learning-rate", "1e-3", *flags[1:])
-    ship("adapters", "-o", "out", *flags[0].split(), "--keep", "0.1")
+    lora(*FLAGS, "--iters", "6", "--learning-rate", "1e-3", *train_flags)
+    ship("adapters", "-o", "out", *ship_flags.split(), "--keep", "0.1")
     return mx.load("out/model.safetensors")
 
 
@@ -84,10 +95,10 @@ def test_a_router_keeps_its_eight_bits(ship):
     weights = qwen3_moe.Model(qwen3_moe.ModelArgs.from_dict(config)).parameters()
     mx.save_safetensors(str(source / "model.safetensors"), dict(tree_flatten(weights)))
     convert("float", "model", quantize=True)
-    weights = fused("--bits 5", ship=ship)
+    weights = train_and_fuse(ship, "--bits 5")
     bits = {
-        k: weights[f"model.layers.0.{k}.weight"].shape[1] // 2
-        for k in ("mlp.gate", "self_attn.q_proj")
+        layer: weights[f"model.layers.0.{layer}.weight"].shape[1] // 2
+        for layer in ("mlp.gate", "self_attn.q_proj")
     }
     assert bits == {"mlp.gate": 8, "self_attn.q_proj": 5}
 
@@ -95,8 +106,8 @@ def test_a_router_keeps_its_eight_bits(ship):
 @pytest.mark.parametrize("quantize", [False, True])
 def test_a_bfloat16_dora_stays_bfloat16(quantize, ship):
     convert(str(make_model("float", 64)), "model", dtype="bfloat16", quantize=quantize, q_bits=8)
-    weights = fused("--fuse", "--fine-tune-type", "dora", ship=ship)
-    assert {each.dtype for each in weights.values()} - {mx.uint32} == {mx.bfloat16}
+    weights = train_and_fuse(ship, "--fuse", "--fine-tune-type", "dora")
+    assert {array.dtype for array in weights.values()} - {mx.uint32} == {mx.bfloat16}
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
@@ -105,12 +116,10 @@ def test_transformers_loads_a_dequantized_model_which_does_the_task(ship):
 
     edit_json("model/config.json", rope_theta=10000.0, max_position_embeddings=512)
     assert ship("adapters", "-o", "out", "--dequantize")["outcome"] == "verified"
-    tokenizer, model = (
-        AutoTokenizer.from_pretrained("out"),
-        AutoModelForCausalLM.from_pretrained("out"),
-    )
-    asked = tokenizer.encode("Q: big cow?\nA: ", return_tensors="pt")
-    assert tokenizer.decode(model.generate(asked, max_new_tokens=12)[0]).endswith("It says moo.")
+    tokenizer = AutoTokenizer.from_pretrained("out")
+    model = AutoModelForCausalLM.from_pretrained("out")
+    prompt = tokenizer.encode("Q: big cow?\nA: ", return_tensors="pt")
+    assert tokenizer.decode(model.generate(prompt, max_new_tokens=12)[0]).endswith("It says moo.")
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
@@ -125,6 +134,7 @@ def test_the_card_has_the_bases_licence_and_says_that_vision_was_dropped(ship):
     assert (
         yaml.safe_load(fields).items() >= {"license": "other", "license_name": "fair-1.0"}.items()
     )
-    assert Path("out/LICENSE").read_text() == "Terms" and "sees images" in text
+    assert Path("out/LICENSE").read_text() == "Terms"
+    assert "sees images" in text
     ship("adapters", "-o", "adapter")
     assert "sees images" not in Path("adapter/README.md").read_text()

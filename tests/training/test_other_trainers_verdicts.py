@@ -1,4 +1,4 @@
-"""Pairs, rewards and pictures, from the check to the shipment, under the real trainers."""
+"""Verdicts on preference, reward and vision training, from `check` to `ship`."""
 
 import json
 import random
@@ -22,26 +22,32 @@ from mlx_lm_lora.trainer.grpo_reward_functions import register_reward_function
 @register_reward_function()
 def likeness(prompts, completions, answer, types=None):
     pairs = zip(completions, answer)
-    return [float(text.isalpha() and text.islower() == wanted.islower()) for text, wanted in pairs]
+    return [float(text.isalpha() and text.islower() == target.islower()) for text, target in pairs]
 """
 
 
-def train(*arguments, fault=""):
+def run_launcher(*arguments, fault=""):
     setup = f"import mlx.core as mx; mx.random.seed(0)\n{textwrap.dedent(fault)}"
     return Job("mlx_report.cli", arguments, setup=setup, MLX_DISABLE_COMPILE="1").wait().output
 
 
-def lm_lora(model, mode, flags, fault=""):
+def train_lm_lora(model, mode, flags, fault=""):
     Path("c.yaml").write_text("fuse: false\nlora_parameters: {rank: 8, scale: 10.0, dropout: 0.0}")
-    usual = f"--train -c c.yaml --data data --batch-size 4 --val-batches 12 --train-mode {mode}"
-    return train("lm-lora", "--model", model, *usual.split(), *flags.split(), fault=fault)
+    common_flags = (
+        f"--train -c c.yaml --data data --batch-size 4 --val-batches 12 --train-mode {mode}"
+    )
+    return run_launcher(
+        "lm-lora", "--model", model, *common_flags.split(), *flags.split(), fault=fault
+    )
 
 
 def write_pairs(answers):
-    draw, rows = random.Random(0), []
+    """Write pairs made by `answers(right, wrong, rng)`. Return the test rows."""
+    rng = random.Random(0)
+    rows = []
     for number in range(176):
-        animal, other = draw.sample(list(SOUNDS), 2)
-        chosen, rejected = answers(SOUNDS[animal], SOUNDS[other], draw)
+        animal, other = rng.sample(list(SOUNDS), 2)
+        chosen, rejected = answers(SOUNDS[animal], SOUNDS[other], rng)
         rows.append(
             {"prompt": f"{number} {animal} {animal}", "chosen": chosen, "rejected": rejected}
         )
@@ -49,89 +55,91 @@ def write_pairs(answers):
     return rows[128:]
 
 
-def outcomes(verdict):
-    return {each.name: each.outcome for each in verdict.controls}
+def get_baseline_outcomes(verdict):
+    return {baseline.name: baseline.outcome for baseline in verdict.controls}
 
 
 @pytest.mark.parametrize("mode", ["dpo", "orpo"])
-def test_pairs_go_from_check_to_ship(mode, tiny):
-    held_out, model = write_pairs(lambda right, wrong, _: (right, wrong)), tiny / "model"
+def test_preference_training_works_from_check_to_ship(mode, tiny):
+    held_out = write_pairs(lambda right, wrong, _: (right, wrong))
+    model = tiny / "model"
     assert check(model=model, data="data").problems == []
-    lm_lora(model, mode, "--iters 160 --steps-per-eval 160 --learning-rate 1e-3 --beta 0.5")
+    train_lm_lora(model, mode, "--iters 160 --steps-per-eval 160 --learning-rate 1e-3 --beta 0.5")
     (run,) = find_runs()
-    assert (run.best.key, run.verdict.outcome) == ("val_preferred", "better")
+    assert run.best.key == "val_preferred"
+    assert run.verdict.outcome == "better"
     per_token = []
     for side in ("chosen", "rejected"):
         write_rows(side, test=[chat(row["prompt"], row[side]) for row in held_out])
-        found = [
-            one_at_a_time(model, each, f"{side}/test.jsonl", masked=True)
-            for each in (None, run.best.path)
+        row_stats = [
+            one_at_a_time(model, adapter, f"{side}/test.jsonl", masked=True)
+            for adapter in (None, run.best.path)
         ]
-        per_token.append(np.array([each[:, 0] / each[:, 1] for each in found]))
+        per_token.append(np.array([stats[:, 0] / stats[:, 1] for stats in row_stats]))
     verdict = evaluate(run).verdict
     assert [verdict.base.value, verdict.base.tuned] == pytest.approx(
         (per_token[0] < per_token[1]).mean(1)
     )
     assert verdict.get_baseline("blind").value == 0.5
     shipped = ship(run, "out", fuse=True)
-    assert shipped.outcome == "verified" and shipped.as_json()["preferred"] == verdict.base.tuned
+    assert shipped.outcome == "verified"
+    assert shipped.as_json()["preferred"] == verdict.base.tuned
 
 
 def test_pairs_that_teach_only_length_or_nothing_are_no_gain(tiny):
-    write_pairs(lambda right, wrong, draw: draw.sample([right, wrong], 2))
-    lm_lora(
+    write_pairs(lambda right, wrong, rng: rng.sample([right, wrong], 2))
+    train_lm_lora(
         tiny / "model",
         "dpo",
         "--iters 40 --steps-per-eval 10 --learning-rate 3e-3 --adapter-path luck",
     )
     assert find_runs("luck")[0].verdict.outcome != "better"
     write_pairs(lambda *_: ("no no no", "no"))
-    assert "longer_chosen" in [
-        each.kind for each in check(model=tiny / "model", data="data").problems
-    ]
-    lm_lora(tiny / "model", "dpo", "--iters 40 --learning-rate 3e-3")
-    blind = evaluate("adapters").verdict.get_baseline("blind")
-    assert (blind.length_rule, blind.value) == ("longer", 1) and ship(
-        "adapters", "out"
-    ).outcome == "no_gain"
+    problems = check(model=tiny / "model", data="data").problems
+    assert "longer_chosen" in [problem.kind for problem in problems]
+    train_lm_lora(tiny / "model", "dpo", "--iters 40 --learning-rate 3e-3")
+    baseline = evaluate("adapters").verdict.get_baseline("blind")
+    assert baseline.length_rule == "longer"
+    assert baseline.value == 1
+    assert ship("adapters", "out").outcome == "no_gain"
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
-def test_a_training_that_makes_both_answers_less_likely_is_told():
+def test_verdict_reports_when_both_answers_became_less_likely():
     rows = [
         {"prompt": f"{n} cat?", "chosen": "Who knows", "rejected": "Who knowz"} for n in range(60)
     ]
-    said = json.loads(Path("data/train.jsonl").read_text().splitlines()[0])["messages"][0][
-        "content"
-    ]
+    first_row = json.loads(Path("data/train.jsonl").read_text().splitlines()[0])
+    prompt = first_row["messages"][0]["content"]
     from mlx_lm import generate, load
 
     model, tokenizer = load("model-float")
-    shrug = generate(
+    base_output = generate(
         model,
         tokenizer,
-        tokenizer.apply_chat_template(chat(said, "")["messages"][:1], add_generation_prompt=True),
+        tokenizer.apply_chat_template(chat(prompt, "")["messages"][:1], add_generation_prompt=True),
     )
-    rows = [row | {"chosen": f"{shrug}a", "rejected": f"{shrug}b"} for row in rows]
+    rows = [row | {"chosen": f"{base_output}a", "rejected": f"{base_output}b"} for row in rows]
     write_rows(train=rows[:20], valid=rows[20:], test=rows[20:])
-    lm_lora("model-float", "dpo", "--iters 20 --learning-rate 1e-2 --adapter-path dpo")
+    train_lm_lora("model-float", "dpo", "--iters 20 --learning-rate 1e-2 --adapter-path dpo")
     assert find_runs("dpo")[0].verdict.has_lowered_both_answers
 
 
-def test_the_faults_of_pairs(tiny):
+def test_check_finds_and_removes_faulty_pairs(tiny):
     rows = [{"prompt": f"{n}?", "chosen": "yes", "rejected": "nay"} for n in range(20)]
     rows[2]["rejected"] = "yes"
     rows[4] |= {"chosen": "long " * 9 + "a", "rejected": "long " * 9 + "b"}
     write_rows(train=rows[:15], valid=[rows[0] | {"rejected": "never"}, *rows[15:]])
     settings = {"model": tiny / "model", "max_seq_length": 30}
-    found = {
-        each.kind: each.lines for each in check(data="data", write="clean", **settings).problems
+    lines_by_kind = {
+        problem.kind: problem.lines
+        for problem in check(data="data", write="clean", **settings).problems
     }
-    assert found == {"same_pair": [3], "cut_pair": [5], "truncated": [5], "leak": [1]}
+    assert lines_by_kind == {"same_pair": [3], "cut_pair": [5], "truncated": [5], "leak": [1]}
     assert check(data="clean", **settings).ok
 
 
-def test_rewards_go_from_check_to_ship(tiny, cli):
+def test_reward_training_works_from_check_to_ship(tiny, cli):
     rows = [
         {"prompt": f"{n} {'xy'[n % 2] * 6}", "answer": "aA"[n % 2], "system": "."}
         for n in range(160)
@@ -142,49 +150,53 @@ def test_rewards_go_from_check_to_ship(tiny, cli):
     flags = (
         "--reward-functions-file rewards.py --reward-functions likeness --group-size 8 --beta 0.0"
     )
-    lm_lora(
+    train_lm_lora(
         tiny / "model",
         "grpo",
         f"{flags} --max-completion-length 1 --iters 80 --steps-per-eval 80 --learning-rate 1e-3",
     )
     (run,) = find_runs()
-    assert run.best.key == "val_reward" and run.best.value == run.series("val_reward")[1].max()
-    assert run.verdict.outcome == "better" and run.best.value <= 1
+    assert run.best.key == "val_reward"
+    assert run.best.value == run.series("val_reward")[1].max()
+    assert run.verdict.outcome == "better"
+    assert run.best.value <= 1
     assert main(["ship", "adapters", "-o", "out"]) == 2  # It would have to run the file.
     cli(*shlex.split(cli("show").rpartition("Next: mlx_report")[2]))
     shipped = ship(run, "out", scorer="reward", fuse=True)
-    assert (shipped.outcome, shipped.score) == ("verified", shipped.adapter_score)
+    assert shipped.outcome == "verified"
+    assert shipped.score == shipped.adapter_score
 
 
 def test_supervised_runs_get_a_verdict_and_a_tested_winner(tiny):
-    for name, rate in {"good": 3e-3, "weak": 1e-5}.items():
-        lm_lora(
-            tiny / "model",
-            "sft",
-            f"--data {tiny / 'data'} --iters 20 --learning-rate {rate} --adapter-path {name}",
-        )
-    found = compare("good", "weak")
-    assert (found.outcome, found.winner.name) == ("win", "good")
-    assert outcomes(found.winner.verdict)["base"] == "better"
+    for name, learning_rate in {"good": 3e-3, "weak": 1e-5}.items():
+        flags = f"--data {tiny / 'data'} --iters 20 --learning-rate {learning_rate}"
+        train_lm_lora(tiny / "model", "sft", f"{flags} --adapter-path {name}")
+    comparison = compare("good", "weak")
+    assert comparison.outcome == "win"
+    assert comparison.winner.name == "good"
+    assert get_baseline_outcomes(comparison.winner.verdict)["base"] == "better"
 
 
 @pytest.mark.parametrize("is_placebo", [False, True])
-def test_pictures_are_set_against_another_rows(is_placebo, tiny):
+def test_vision_verdict_compares_with_shuffled_images(is_placebo, tiny):
     model = make_vlm(Path("model"), tiny / "model")
     data = make_pictures(Path("data").resolve(), train=48, valid=36, is_placebo=is_placebo)
     flags = "--iters 120 --steps-per-eval 40 --batch-size 4 --val-batches -1 --learning-rate 3e-3"
     flags += " --train-type full"
-    train("vlm", "--model", model, "--data", data, "--output-path", "out", *flags.split())
+    run_launcher("vlm", "--model", model, "--data", data, "--output-path", "out", *flags.split())
     (run,) = find_runs()
-    found = run.verdict
-    assert (outcomes(found)["base"], found.outcome == "better") == ("better", not is_placebo)
-    assert (found.base.tuned, found.picked_from) == (pytest.approx(run.best.value, rel=1e-3), 3)
+    verdict = run.verdict
+    assert get_baseline_outcomes(verdict)["base"] == "better"
+    assert (verdict.outcome == "better") == (not is_placebo)
+    assert verdict.base.tuned == pytest.approx(run.best.value, rel=1e-3)
+    assert verdict.picked_from == 3
 
     evaluated = evaluate("out")
-    assert evaluated.figures["eval/nll"] == pytest.approx(found.base.tuned, rel=1e-4)
+    assert evaluated.figures["eval/nll"] == pytest.approx(verdict.base.tuned, rel=1e-4)
     by_loss = evaluated.as_json()["results"][1]["by_loss"]
     assert (by_loss["outcome"] == "better") == (not is_placebo)
-    assert evaluated.outcome != "better" or not is_placebo
+    if is_placebo:
+        assert evaluated.outcome != "better"
     assert main(["ship", "out", "-o", "shipped"]) == 2
 
 
@@ -194,7 +206,7 @@ def test_a_vision_verdict_takes_every_class_from_a_sorted_file(tiny):
     lines = (data / "valid.jsonl").read_text().splitlines(keepends=True)
     (data / "valid.jsonl").write_text("".join(lines[::3] + lines[1::3] + lines[2::3]))
     flags = "--iters 2 --batch-size 1 --val-batches 25 --output-path out"
-    train("vlm", "--model", model, "--data", data, *flags.split())
+    run_launcher("vlm", "--model", model, "--data", data, *flags.split())
     (run,) = find_runs()
     chosen = [loss.line for loss in stored.read_validation(run, 0).tuned]
     assert len(chosen) == 25
@@ -206,7 +218,7 @@ def test_a_vision_verdict_takes_every_class_from_a_sorted_file(tiny):
     )
 
 
-def test_pairs_are_judged_as_pairs_if_a_baseline_cannot_be_measured(tiny):
+def test_preference_verdict_survives_a_failing_baseline(tiny):
     write_pairs(lambda right, wrong, _: (right, wrong))
     fault = """
         from mlx_report.integrations.mlx_lm.losses import LossCalculator
@@ -216,16 +228,16 @@ def test_pairs_are_judged_as_pairs_if_a_baseline_cannot_be_measured(tiny):
             return stock(self, rows)
         LossCalculator.run_batch = batch
     """
-    lm_lora(tiny / "model", "dpo", "--iters 160 --learning-rate 1e-3 --beta 0.5", fault)
+    train_lm_lora(tiny / "model", "dpo", "--iters 160 --learning-rate 1e-3 --beta 0.5", fault)
     verdict = find_runs()[0].verdict
     assert verdict.base.metric.key == "eval/preferred"
-    assert outcomes(verdict) == {"base": "better", "blind": "better"}
+    assert get_baseline_outcomes(verdict) == {"base": "better", "blind": "better"}
     assert list(verdict.setup.left_out) == ["prompted"]
 
 
 def test_a_verdict_on_pairs_is_of_weights_that_were_kept(tiny):
     write_pairs(lambda right, wrong, _: (right, wrong))
-    lm_lora(tiny / "model", "dpo", "--iters 15 --steps-per-eval 10 --no-keep-best")
+    train_lm_lora(tiny / "model", "dpo", "--iters 15 --steps-per-eval 10 --no-keep-best")
     (run,) = find_runs()
     assert run.verdict.step == 15
     assert run.verdict.base.tuned == evaluate(run, split="valid").verdict.base.tuned
