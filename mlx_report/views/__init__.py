@@ -1,1 +1,1 @@
-"""Stored runs, shown to people and handed to other programs."""
+"""Presentation of runs and results: terminal output, HTML, model cards, JSON and CSV."""

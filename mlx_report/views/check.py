@@ -1,7 +1,8 @@
-"""`check`: the state of the training data."""
+"""The output of `check`: statistics and problems of the training data."""
 
 import dataclasses
 import shlex
+from collections.abc import Iterable
 from typing import Any
 
 from rich.console import Console
@@ -23,141 +24,179 @@ from mlx_report.utils.formatting import (
     format_percent,
     truncate_middle,
 )
-from mlx_report.views.terminal import console, print_note, print_unbroken, table, text
+from mlx_report.views.as_json import advice_to_json
+from mlx_report.views.terminal import (
+    escape_text,
+    make_console,
+    make_table,
+    print_field,
+    print_finding,
+)
 
-_LONGEST_PART = 400
+_MAX_PREVIEW_LENGTH = 400
 
 
-def show_check(checked: CheckResult, max_length: int) -> None:
-    """Print the figures and problems of the data that was given."""
-    out, report, is_copied = console(), checked.report, checked.copy is not None
-    if checked.columns is not None:
-        _print_columns(out, checked.columns)
-    if checked.train_mode not in (None, "sft"):
-        out.print(f"As rows for `mlx_report lm-lora --train-mode {checked.train_mode}`:")
+def show_check(result: CheckResult, max_length: int) -> None:
+    """Print the statistics, an example row and the problems of the checked data.
+
+    Args:
+        max_length: The value of `--max-seq-length`.
+    """
+    console = make_console()
+    report = result.report
+    has_copy = result.copy is not None
+    if result.columns is not None:
+        _print_column_mapping(console, result.columns)
+    if result.train_mode not in (None, "sft"):
+        console.print(f"As rows for `mlx_report lm-lora --train-mode {result.train_mode}`:")
     if report.splits:
-        _print_figures(out, report, max_length)
-        if "valid" not in report.splits and not is_copied:
-            out.print("There is no validation set, and so no best weights. --write DIR makes one.")
+        _print_split_statistics(console, report, max_length)
+        if "valid" not in report.splits and not has_copy:
+            console.print(
+                "There is no validation set, and so no best weights. --write DIR makes one."
+            )
         if report.example is not None:
-            _print_example(out, report.example)
-            _print_answer(out, report)
-        out.print()
-    for problem in merge_problems(report.problems):
-        # What harms the copy too is repeated below, with its advice.
-        is_settled = is_copied and problem.harms and not PROBLEM_KINDS[problem.kind].drops_rows
-        advice = Advice() if is_settled else problem.advice
-        print_note(out, problem.message, advice, alarm=problem.harms)
-    harmful = [problem for problem in merge_problems(report.problems) if problem.harms]
-    if harmful and report.splits:
-        subject = "training on the original" if is_copied else "training"
-        out.print(f"{format_count(len(harmful), 'problem')} would harm {subject}.")
-    elif not report.problems:
-        out.print("No problems.")
+            _print_example(console, report.example)
+            _print_answer_start(console, report)
+        console.print()
+    _print_problems(console, report, has_copy=has_copy)
 
 
-def _print_columns(out: Console, columns: ColumnMapping) -> None:
+def _print_column_mapping(console: Console, columns: ColumnMapping) -> None:
     if columns.answer:
         prompt = " and ".join(map(repr, columns.prompt))
-        out.print(text(f"The prompt is {prompt}, and the answer is {columns.answer!r}."))
+        console.print(escape_text(f"The prompt is {prompt}, and the answer is {columns.answer!r}."))
     elif columns.text:
-        out.print(text(f"The rows are text, under the key {columns.text!r}."))
+        console.print(escape_text(f"The rows are text, under the key {columns.text!r}."))
 
 
-def _print_figures(out: Console, report: DataReport, max_length: int) -> None:
-    rows = [
-        [
-            split,
-            f"{each.rows:,}",
-            *(
-                f"{each.lengths[name]:,}" if each.lengths else "-"
-                for name in ("median", "p90", "p99", "max")
-            ),
-            "-" if each.learned_share is None else format_percent(each.learned_share),
+def _print_split_statistics(console: Console, report: DataReport, max_length: int) -> None:
+    rows = []
+    for split, stats in report.splits.items():
+        lengths = [
+            f"{stats.lengths[name]:,}" if stats.lengths else "-"
+            for name in ("median", "p90", "p99", "max")
         ]
-        for split, each in report.splits.items()
-    ]
+        learned = "-" if stats.learned_share is None else format_percent(stats.learned_share)
+        rows.append([split, f"{stats.rows:,}", *lengths, learned])
     headers = ["split", "rows", "median tokens", "90%", "99%", "longest", "learned from"]
-    out.print(table(headers, rows, numeric=range(1, 7)))
-    if (fit := report.max_row_tokens) is not None:
-        now = "cuts nothing off" if fit <= max_length else "cuts some off"
-        out.print(f"--max-seq-length {fit} would fit every row; {max_length} {now}.")
-    if words := report.prompt_share_warning:
-        out.print(f"{words}.")
+    console.print(make_table(headers, rows, numeric=range(1, 7)))
+    longest = report.max_row_tokens
+    if longest is not None:
+        effect = "cuts nothing off" if longest <= max_length else "cuts some off"
+        console.print(f"--max-seq-length {longest} would fit every row; {max_length} {effect}.")
+    if report.prompt_share_warning:
+        console.print(f"{report.prompt_share_warning}.")
 
 
-def _print_answer(out: Console, report: DataReport) -> None:
+def _print_example(console: Console, example: RowPreview) -> None:
+    """Print a row as the model sees it, marking the part that counts toward the loss."""
+    console.print()
+    location = f"{example.file}, {example.unit} {example.line}"
+    heading = f"{location}, as the model sees it. It learns ⟦what is in these⟧:"
+    console.print(escape_text(heading, "dim"))
+    learned = f"⟦{_format_preview(example.learned)}⟧"
+    cut_off = f"  (cut off: {_format_preview(example.cut_off, 80)})" if example.cut_off else ""
+    console.print(
+        Text.assemble(_format_preview(example.given), (learned, "bold green"), (cut_off, "red"))
+    )
+
+
+def _format_preview(text: str, max_length: int = _MAX_PREVIEW_LENGTH) -> str:
+    """Truncate text in the middle, and escape unprintable characters other than newlines."""
+    lines = truncate_middle(text, max_length).split("\n")
+    return "\n".join(map(escape_unprintable, lines))
+
+
+def _print_answer_start(console: Console, report: DataReport) -> None:
+    """Print where answers begin in plain-text rows, or how to specify that."""
     if report.answer_after is not None:
-        answer = report.example and report.example.answer
-        of_this_row = f" This row's is: {truncate_middle(answer, 160)}" if answer else ""
-        out.print(text(f"Answers begin after {report.answer_after!r}.{of_this_row}"))
+        message = f"Answers begin after {report.answer_after!r}."
+        if report.example and report.example.answer:
+            message += f" This row's is: {truncate_middle(report.example.answer, 160)}"
+        console.print(escape_text(message))
     elif report.is_plain_text:
-        out.print(
+        console.print(
             "No prompts were found in the rows. --answer-after TEXT says where answers begin."
         )
 
 
-def show_copy(folder: str, checked: CheckResult, *, is_masked: bool) -> None:
-    """Print what was written, and what a check of it has found."""
-    out = console()
-    copy = checked.copy
+def _print_problems(console: Console, report: DataReport, *, has_copy: bool) -> None:
+    problems = merge_problems(report.problems)
+    for problem in problems:
+        # If such a problem harms the copy too, `show_copy` repeats it with its advice.
+        omit_advice = has_copy and problem.harms and not PROBLEM_KINDS[problem.kind].drops_rows
+        advice = Advice() if omit_advice else problem.advice
+        print_finding(console, problem.message, advice, alarm=problem.harms)
+    harmful = [problem for problem in problems if problem.harms]
+    if harmful and report.splits:
+        subject = "training on the original" if has_copy else "training"
+        console.print(f"{format_count(len(harmful), 'problem')} would harm {subject}.")
+    elif not report.problems:
+        console.print("No problems.")
+
+
+def show_copy(folder: str, result: CheckResult, *, is_masked: bool) -> None:
+    """Print what `check --write` wrote, the copy's remaining problems, and how to train on it.
+
+    Args:
+        is_masked: Whether the suggested training flags include `--mask-prompt`.
+    """
+    console = make_console()
+    copy = result.copy
     assert copy is not None
     if copy.left_out:
         kinds = ", ".join(f"{rows:,} {kind}" for kind, rows in copy.left_out.items())
-        print_unbroken(out, "Left out:", kinds)
-    files = (f"{format_count(rows, 'row')} in {name}.jsonl" for name, rows in copy.written.items())
-    print_unbroken(out, "Wrote", f"{folder}: {', '.join(files)}")
+        print_field(console, "Left out:", kinds)
+    files = [f"{format_count(rows, 'row')} in {name}.jsonl" for name, rows in copy.written.items()]
+    print_field(console, "Wrote", f"{folder}: {', '.join(files)}")
     if copy.displaced:
-        out.print(
+        console.print(
             f"With so few different prompts, the split of {format_count(copy.displaced, 'row')} "
             "may change when rows are added."
         )
-    harmful = [problem for problem in merge_problems(checked.copy_problems) if problem.harms]
+    harmful = [problem for problem in merge_problems(result.copy_problems) if problem.harms]
     for problem in harmful:
-        print_note(out, problem.message, problem.advice, alarm=True)
+        print_finding(console, problem.message, problem.advice, alarm=True)
     if harmful:
-        out.print(f"Checked the copy: {format_count(len(harmful), 'problem')} would harm training.")
+        count = format_count(len(harmful), "problem")
+        console.print(f"Checked the copy: {count} would harm training.")
     else:
-        out.print("Checked the copy: nothing would harm training.")
-    flags = ["--data", folder, *(["--mask-prompt"] if is_masked else [])]
-    flags += ["--train-mode", checked.train_mode] if checked.train_mode else []
-    print_unbroken(out, "Next:", f"train with {shlex.join(flags)}")
+        console.print("Checked the copy: nothing would harm training.")
+    flags = ["--data", folder]
+    if is_masked:
+        flags.append("--mask-prompt")
+    if result.train_mode:
+        flags += ["--train-mode", result.train_mode]
+    print_field(console, "Next:", f"train with {shlex.join(flags)}")
 
 
-def as_json(checked: CheckResult) -> dict[str, Any]:
-    report, copy = checked.report, checked.copy
+def as_json(result: CheckResult) -> dict[str, Any]:
+    """Return the output of `check --json`, apart from its `fit` key."""
+    report = result.report
+    copy = result.copy
     return {
-        "problems": list(map(_problem, report.problems)),
-        "splits": {name: dataclasses.asdict(each) for name, each in report.splits.items()},
+        "problems": _problems_to_json(report.problems),
+        "splits": {name: dataclasses.asdict(stats) for name, stats in report.splits.items()},
         "fitting_length": report.max_row_tokens,
-        "example": report.example and dataclasses.asdict(report.example),
+        "example": dataclasses.asdict(report.example) if report.example else None,
         "answer_after": report.answer_after,
-        "written": copy and copy.written,
-        "left_out": copy and copy.left_out,
-        "copy_problems": copy and list(map(_problem, checked.copy_problems)),
+        "written": copy.written if copy else None,
+        "left_out": copy.left_out if copy else None,
+        "copy_problems": _problems_to_json(result.copy_problems) if copy else None,
     }
 
 
-def _problem(problem: DataProblem) -> dict[str, Any]:
-    fields = ("kind", "file", "lines", "unit", "message", "harms")
-    actions = [list(action.arguments) for action in problem.advice.actions]
-    advice = {"advice": str(problem.advice), "actions": actions}
-    return {name: getattr(problem, name) for name in fields} | advice
-
-
-def _print_example(out: Console, example: RowPreview) -> None:
-    out.print()
-    where = f"{example.file}, {example.unit} {example.line}"
-    out.print(
-        Text(
-            escape_unprintable(f"{where}, as the model sees it. It learns ⟦what is in these⟧:"),
-            "dim",
-        )
-    )
-    cut_off = f"  (cut off: {_shortened(example.cut_off, 80)})" if example.cut_off else ""
-    parts = [_shortened(example.given), (f"⟦{_shortened(example.learned)}⟧", "bold green")]
-    out.print(Text.assemble(*parts, (cut_off, "red")))  # type: ignore[arg-type]
-
-
-def _shortened(words: str, most: int = _LONGEST_PART) -> str:
-    return "\n".join(map(escape_unprintable, truncate_middle(words, most).split("\n")))
+def _problems_to_json(problems: Iterable[DataProblem]) -> list[dict[str, Any]]:
+    return [
+        {
+            "kind": problem.kind,
+            "file": problem.file,
+            "lines": problem.lines,
+            "unit": problem.unit,
+            "message": problem.message,
+            "harms": problem.harms,
+            **advice_to_json(problem.advice),
+        }
+        for problem in problems
+    ]

@@ -1,35 +1,43 @@
-"""`clean`: what can go, or has gone."""
+"""The output of `clean`: the files that can be deleted, or were deleted."""
 
 from typing import Any
 
 from mlx_report.analysis.deletable_files import DeletableFiles, count_bytes_freed
 from mlx_report.utils.formatting import format_bytes
-from mlx_report.views.terminal import console, short_path, table
+from mlx_report.views.terminal import make_console, make_table, shorten_path
 
 
 def show_cleanup(items: list[DeletableFiles], *, deleted: bool) -> None:
-    out = console()
+    """Print a table of deletable files and the space that deleting them frees.
+
+    Args:
+        deleted: Whether the files have been deleted. False for a dry run.
+    """
+    console = make_console()
     if not items:
-        out.print("Nothing was deleted." if deleted else "Nothing can go.")
+        console.print("Nothing was deleted." if deleted else "Nothing can go.")
         return
-    freed = count_bytes_freed(items)
-    sized = zip(freed, items, strict=True)
-    rows = ((format_bytes(size), item.kind, short_path(item.run.path)) for size, item in sized)
-    out.print(table(["size", "what", "run"], rows, range(1)))
-    # Clones share their bytes with files that stay, and no size shows that.
-    total = f"up to {format_bytes(sum(freed))}"
+    sizes = count_bytes_freed(items)
+    rows = [
+        (format_bytes(size), item.kind, shorten_path(item.run.path))
+        for size, item in zip(sizes, items, strict=True)
+    ]
+    console.print(make_table(["size", "what", "run"], rows, numeric=range(1)))
+    # A copy-on-write clone shares its bytes with a file that stays, and no size shows that.
+    total = f"up to {format_bytes(sum(sizes))}"
     if deleted:
-        out.print(f"Deleted, which freed {total}.")
+        console.print(f"Deleted, which freed {total}.")
         return
-    out.print(f"Nothing was deleted. --yes frees {total}.")
+    console.print(f"Nothing was deleted. --yes frees {total}.")
     if any(item.kind == "checkpoints" for item in items):
-        out.print("A run without checkpoints cannot be resumed to train it further.")
+        console.print("A run without checkpoints cannot be resumed to train it further.")
 
 
 def as_json(items: list[DeletableFiles], *, deleted: bool) -> dict[str, Any]:
-    freed = count_bytes_freed(items)
-    listed = [
+    """Return the output of `clean --json`."""
+    sizes = count_bytes_freed(items)
+    entries = [
         {"run": item.run.id, "kind": item.kind, "bytes": size, "files": list(item.files)}
-        for size, item in zip(freed, items, strict=True)
+        for size, item in zip(sizes, items, strict=True)
     ]
-    return {"deleted": deleted, "bytes": sum(freed), "items": listed}
+    return {"deleted": deleted, "bytes": sum(sizes), "items": entries}

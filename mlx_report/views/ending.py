@@ -1,4 +1,4 @@
-"""The end of a run, to be read in five seconds. `show` has the rest."""
+"""The short summary that is printed when a run ends. `show` prints the full report."""
 
 from rich.console import Console
 
@@ -10,68 +10,77 @@ from mlx_report.runs.search import list_runs_in_log_dir
 from mlx_report.runs.weights import find_best_weights
 from mlx_report.utils.advice import Action, Advice
 from mlx_report.utils.formatting import format_count
-from mlx_report.views import verdicts
-from mlx_report.views.show import headline, next_action
+from mlx_report.views.show import find_next_action, format_headline
 from mlx_report.views.terminal import (
-    console,
+    make_console,
     print_action,
-    print_note,
+    print_field,
+    print_finding,
     print_statement,
-    print_unbroken,
-    short_path,
+    shorten_path,
 )
-from mlx_report.views.wording import best_words, test_words, trying
+from mlx_report.views.verdicts import describe_run
+from mlx_report.views.wording import format_best, format_test_losses, suggest_generate
 
 
 def show_ending(run: StoredRun) -> None:
-    """How it ended, the verdict, what went wrong, the weights and the next command."""
-    out = console()
-    is_alone = [each.path.resolve() for each in list_runs_in_log_dir(run.adapter_folder)] == [
-        run.path.resolve()
-    ]
-    folder = short_path(run.adapter_folder if is_alone else run.path)
-    statements = verdicts.of_run(run, folder=folder)
-    out.print()
-    out.print(headline(run))
-    for said in statements:  # `eval` has given the details of its own.
-        print_statement(
-            out, said if said is statements[0] and read_verdict(run) else said._replace(details=())
-        )
-    if test := test_words(run):
-        print_unbroken(out, "Test:", test)
-    _print_findings(out, run, folder)
-    weights = _print_weights(out, run)
+    """Print a run's final status, verdict, findings, best weights and next command."""
+    console = make_console()
+    folder = _choose_run_argument(run)
+    statements = describe_run(run, folder=folder)
+    console.print()
+    console.print(format_headline(run))
+    for index, statement in enumerate(statements):
+        # Only the training's verdict keeps its details. `eval` has printed those of the others.
+        if index == 0 and read_verdict(run):
+            print_statement(console, statement)
+        else:
+            print_statement(console, statement._replace(details=()))
+    test_losses = format_test_losses(run)
+    if test_losses:
+        print_field(console, "Test:", test_losses)
+    _print_findings(console, run, folder)
+    weights_folder = _print_weights(console, run)
     if (run.path / REPORT_FILE).exists():
-        print_unbroken(out, "Page:", short_path(run.path / REPORT_FILE))
-    if (action := next_action(run, statements)) or (
-        weights and run.status != "interrupted" and (action := trying(run, weights))
-    ):
-        print_action(out, action)
+        print_field(console, "Page:", shorten_path(run.path / REPORT_FILE))
+    action = find_next_action(run, statements)
+    if action is None and weights_folder and run.status != "interrupted":
+        action = suggest_generate(run, weights_folder)
+    if action:
+        print_action(console, action)
 
 
-def _print_findings(out: Console, run: StoredRun, folder: str) -> None:
-    """Only an alarm gets its advice. What was said at the launch is only counted."""
-    found = diagnose_run(run)
-    for finding in found:
+def _choose_run_argument(run: StoredRun) -> str:
+    """Return the path that names a run in a command: its adapter folder, if no other is in it."""
+    run_paths = [other.path.resolve() for other in list_runs_in_log_dir(run.adapter_folder)]
+    is_only_run = run_paths == [run.path.resolve()]
+    return shorten_path(run.adapter_folder if is_only_run else run.path)
+
+
+def _print_findings(console: Console, run: StoredRun, folder: str) -> None:
+    """Print the findings, with advice only for alarms. Preflight alarms are only counted."""
+    findings = diagnose_run(run)
+    for finding in findings:
         if not finding.is_from_preflight:
             advice = finding.advice if finding.alarm else Advice()
-            print_note(out, finding.message, advice, alarm=finding.alarm)
-    if harmful := sum(each.alarm and each.is_from_preflight for each in found):
-        message = (
-            f"The launch found {format_count(harmful, 'problem')} with the data or the settings."
-        )
+            print_finding(console, finding.message, advice, alarm=finding.alarm)
+    preflight_alarms = sum(finding.alarm and finding.is_from_preflight for finding in findings)
+    if preflight_alarms:
+        problems = format_count(preflight_alarms, "problem")
+        message = f"The launch found {problems} with the data or the settings."
         action = Action.from_arguments("To see", "mlx_report", "show", folder)
-        print_note(out, message, Advice.combine(action), alarm=True)
+        print_finding(console, message, Advice.combine(action), alarm=True)
 
 
-def _print_weights(out: Console, run: StoredRun) -> str | None:
-    """Returns their folder, if trained weights were kept."""
-    if (best := run.best) is None or not best.step:
+def _print_weights(console: Console, run: StoredRun) -> str | None:
+    """Print where the best weights are, and return that folder if trained weights were kept."""
+    best = run.best
+    if best is None or not best.step:
         return None
     weights = find_best_weights(run)
     if weights is None:
-        print_unbroken(out, "Best:", f"{best_words(best)}; those weights were not kept")
+        print_field(console, "Best:", f"{format_best(best)}; those weights were not kept")
         return None
-    folder = short_path(weights.preferred_path)
-    print_unbroken(out, "Weights:", f"{folder} (step {best.step:,})")
+    folder = shorten_path(weights.preferred_path)
+    print_field(console, "Weights:", f"{folder} (step {best.step:,})")
     return folder

@@ -1,4 +1,4 @@
-"""`check --fit`: the memory and the time that a fine-tune will take."""
+"""The output of `check --fit`: the memory and the time that a fine-tune will take."""
 
 import shlex
 from typing import Any
@@ -12,80 +12,91 @@ from mlx_report.utils.formatting import (
     format_ranges,
     human_readable_time,
 )
-from mlx_report.views.terminal import console, print_statement, print_unbroken
+from mlx_report.views.terminal import make_console, print_field, print_statement
 from mlx_report.views.wording import Statement
 
 
-def show_fit(fit: FitReport) -> None:
-    out, measured, limit = console(), fit.measured, fit.limit
-    room = f"{limit.source} is {format_bytes(limit.size)}."
-    label, tone = ("It fits:", "good") if fit.fits else ("It does not fit:", "bad")
-    out.print()
-    print_statement(
-        out, Statement(label, f"{_memory(measured)}, and {room}", tone, _details(measured))
+def show_fit(report: FitReport) -> None:
+    """Print whether the training fits in memory, its duration, and settings that would fit."""
+    console = make_console()
+    limit = f"{report.limit.source} is {format_bytes(report.limit.size)}."
+    statement = Statement(
+        label="It fits:" if report.fits else "It does not fit:",
+        text=f"{_describe_memory(report.measured)}, and {limit}",
+        tone="good" if report.fits else "bad",
+        details=_describe_measurement(report.measured),
     )
-    if fit.generates_text:
-        out.print("  That leaves out generating for --scorer or samples, at each validation.")
-    if fit.remedy is not None:
-        print_unbroken(out, "These fit:", shlex.join(fit.remedy.flags))
-        for line in _about(fit.remedy):
-            out.print(f"  {line}")
-    elif not fit.fits:
-        out.print(
+    console.print()
+    print_statement(console, statement)
+    if report.generates_text:
+        console.print("  That leaves out generating for --scorer or samples, at each validation.")
+    if report.remedy is not None:
+        print_field(console, "These fit:", shlex.join(report.remedy.flags))
+        for line in _describe_suggestion(report.remedy):
+            console.print(f"  {line}")
+    elif not report.fits:
+        console.print(
             "No smaller batch, nor fewer layers, will do. Take a smaller or a quantized model."
         )
 
 
-def _memory(measured: CostEstimate) -> str:
-    peak = format_bytes(measured.peak)
-    if measured.is_a_lower_bound:
+def _describe_memory(estimate: CostEstimate) -> str:
+    peak = format_bytes(estimate.peak)
+    if estimate.is_a_lower_bound:
         return f"it needs {peak} before any batch"
-    return f"the peak is {peak}, or {format_bytes(measured.required_memory)} with MLX's cache"
+    return f"the peak is {peak}, or {format_bytes(estimate.required_memory)} with MLX's cache"
 
 
-def _details(measured: CostEstimate) -> tuple[str, ...]:
-    if measured.seconds_per_step is None:
+def _describe_measurement(estimate: CostEstimate) -> tuple[str, ...]:
+    """Say which batch was measured and how long training takes, if a step could be timed."""
+    if estimate.seconds_per_step is None:
         return ()
-    how = f"Measured on the run's widest batch, of {measured.widest:,} tokens."
-    if measured.measured_to < measured.widest:
-        how = (
-            f"Measured up to {measured.measured_to:,} tokens, and extrapolated to the run's widest "
-            f"batch, of {measured.widest:,}."
+    if estimate.measured_to < estimate.widest:
+        method = (
+            f"Measured up to {estimate.measured_to:,} tokens, and extrapolated to the run's widest "
+            f"batch, of {estimate.widest:,}."
         )
-    whole = human_readable_time(measured.seconds)
-    return (
-        how,
-        f"A step takes {format_number(measured.seconds_per_step)} s, and the run about {whole}.",
-    )
+    else:
+        method = f"Measured on the run's widest batch, of {estimate.widest:,} tokens."
+    step_time = format_number(estimate.seconds_per_step)
+    total_time = human_readable_time(estimate.seconds)
+    return method, f"A step takes {step_time} s, and the run about {total_time}."
 
 
-def _about(remedy: SuggestedSettings) -> list[str]:
-    said = [f"With them {_memory(remedy.measured)}.", *_details(remedy.measured)]
-    if remedy.dropped_lines:
-        rows = f"{format_count(len(remedy.dropped_lines), 'training row')} ({format_ranges('line', remedy.dropped_lines)})"
-        said.append(f"That length would cut {rows}. Add --write DIR for a copy without them.")
-    return said
+def _describe_suggestion(suggestion: SuggestedSettings) -> list[str]:
+    """Describe the cost of the suggested settings, and the rows that they would truncate."""
+    lines = [f"With them {_describe_memory(suggestion.measured)}."]
+    lines += _describe_measurement(suggestion.measured)
+    if suggestion.dropped_lines:
+        count = format_count(len(suggestion.dropped_lines), "training row")
+        rows = f"{count} ({format_ranges('line', suggestion.dropped_lines)})"
+        lines.append(f"That length would cut {rows}. Add --write DIR for a copy without them.")
+    return lines
 
 
-def as_json(fit: FitReport) -> dict[str, Any]:
-    remedy = fit.remedy
-    about = remedy and _figures(remedy.measured) | {
-        "flags": remedy.flags,
-        "lines": remedy.dropped_lines,
-    }
-    return _figures(fit.measured) | {
-        "fits": fit.fits,
-        "limit": fit.limit.size / 1e9,
-        "remedy": about,
-    }
-
-
-def _figures(measured: CostEstimate) -> dict[str, Any]:
+def as_json(report: FitReport) -> dict[str, Any]:
+    """Return the `fit` key of `check --fit --json`. Memory is in GB."""
+    suggestion = None
+    if report.remedy is not None:
+        suggestion = {
+            **_estimate_to_json(report.remedy.measured),
+            "flags": report.remedy.flags,
+            "lines": report.remedy.dropped_lines,
+        }
     return {
-        "peak_memory": measured.peak / 1e9,
-        "with_cache": measured.required_memory / 1e9,
-        "seconds_per_step": measured.seconds_per_step,
-        "seconds": measured.seconds,
-        "widest_batch": measured.widest,
-        "measured_to": measured.measured_to,
+        **_estimate_to_json(report.measured),
+        "fits": report.fits,
+        "limit": report.limit.size / 1e9,
+        "remedy": suggestion,
+    }
+
+
+def _estimate_to_json(estimate: CostEstimate) -> dict[str, Any]:
+    return {
+        "peak_memory": estimate.peak / 1e9,
+        "with_cache": estimate.required_memory / 1e9,
+        "seconds_per_step": estimate.seconds_per_step,
+        "seconds": estimate.seconds,
+        "widest_batch": estimate.widest,
+        "measured_to": estimate.measured_to,
     }

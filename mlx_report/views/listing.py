@@ -1,4 +1,4 @@
-"""`runs`: a row for each run."""
+"""The output of `runs`: a table with a row for each run."""
 
 import math
 import time
@@ -17,77 +17,99 @@ from mlx_report.utils.formatting import (
     format_number,
     human_readable_time,
 )
-from mlx_report.views.terminal import console, short_path, status_text, table
-from mlx_report.views.wording import best_heading, setting
+from mlx_report.views.terminal import format_status, make_console, make_table, shorten_path
+from mlx_report.views.wording import format_best_heading, format_setting
 
-_ORDERS: dict[str, Callable[[StoredRun], float | None]] = {  # best first
+_Column = tuple[str, list[str] | list[Text]]  # A header and its cells.
+
+# The lowest value sorts first, so a value is negated where more is better.
+_NUMERIC_SORT_KEYS: dict[str, Callable[[StoredRun], float | None]] = {
     "age": lambda run: run.started,
     "best": get_best_cost,
-    "steps": lambda run: run.summary.step and -run.summary.step,
-    "speed": lambda run: run.summary.tokens_per_second and -run.summary.tokens_per_second,
+    "steps": lambda run: _negate(run.summary.step),
+    "speed": lambda run: _negate(run.summary.tokens_per_second),
     "memory": lambda run: run.summary.peak_memory,
 }
-ORDERS = (*_ORDERS, "name", "status")
+ORDERS = (*_NUMERIC_SORT_KEYS, "name", "status")
+
+
+def _negate(value: float | None) -> float | None:
+    return None if value is None else -value
 
 
 def sort_runs(runs: list[StoredRun], by: str, *, reverse: bool) -> list[StoredRun]:
-    """Runs that lack the figure come last, in either direction."""
+    """Sort runs by one of `ORDERS`. Runs that lack the value come last, in either direction."""
     if by in ("name", "status"):
         return sorted(runs, key=lambda run: getattr(run, by).casefold(), reverse=reverse)
-    runs = apply_common_monitor(runs, "loss") if by in ("best", "loss") else runs
-    figures = {run: _ORDERS[by](run) for run in runs}
-    known = {run: f for run, f in figures.items() if f is not None and not math.isnan(f)}
-    return sorted(known, key=known.__getitem__, reverse=reverse) + [
-        r for r in runs if r not in known
-    ]
-
-
-def _best_cell(run: StoredRun, heading: str) -> str:
-    best = run.best
-    if best is None:
-        return "-"
-    return (
-        f"{best.key} {format_number(best.value)}"
-        if heading == "best"
-        else format_number(best.value)
-    )
+    if by == "best":
+        runs = apply_common_monitor(runs, "loss")
+    values = {}
+    for run in runs:
+        value = _NUMERIC_SORT_KEYS[by](run)
+        if value is not None and not math.isnan(value):
+            values[run] = value
+    runs_without_value = [run for run in runs if run not in values]
+    return sorted(values, key=lambda run: values[run], reverse=reverse) + runs_without_value
 
 
 def show_runs(runs: list[StoredRun], settings: Sequence[str] = ()) -> None:
-    out, names, now, heading = console(), make_run_labels(runs), time.time(), best_heading(runs)
-    numbers: dict[str, Callable[[StoredRun], str]] = {
-        "age": lambda run: human_readable_time(now - run.started),
-        "steps": lambda run: "-" if run.summary.step is None else f"{run.summary.step:,}",
-        heading: lambda run: _best_cell(run, heading),
-        "tok/s": lambda run: format_number(run.summary.tokens_per_second),
-        "peak GB": lambda run: format_number(run.summary.peak_memory),
-        "size": lambda run: format_bytes(get_disk_usage(run.path)),
-    }
-    columns: list[tuple[str, list[str] | list[Text]]] = [
-        ("run", list(names.values())),
-        ("status", [status_text(run.status) for run in runs]),
-        *((header, list(map(cell, runs))) for header, cell in numbers.items()),
-        *((key, [setting(get_setting(run, key)) for run in runs]) for key in settings),
+    """Print a table of runs, dropping the least important columns if the terminal is narrow.
+
+    Args:
+        settings: Config keys that get a column each.
+    """
+    console = make_console()
+    numeric_columns = _format_numeric_columns(runs)
+    columns: list[_Column] = [
+        ("run", list(make_run_labels(runs).values())),
+        ("status", [format_status(run.status) for run in runs]),
+        *numeric_columns.items(),
     ]
+    for key in settings:
+        columns.append((key, [format_setting(get_setting(run, key)) for run in runs]))
     if any(run.tags for run in runs):
         columns.append(("tags", [", ".join(run.tags) for run in runs]))
-    paths = ("path", [short_path(run.path) for run in runs])
-    # A path is no use in pieces, and any command takes the end of an id.
-    fits = _width([*columns, paths]) <= out.width
-    columns.append(paths if fits else ("id", [run.id[-6:] for run in runs]))
-    for spare in ("peak GB", "tok/s"):
-        if _width(columns) > out.width:
-            columns = [column for column in columns if column[0] != spare]
-            del numbers[spare]
-    headers, cells = zip(*columns, strict=True)
-    out.print(table(headers, zip(*cells, strict=True), numeric=range(2, 2 + len(numbers))))
+    columns.append(("path", [shorten_path(run.path) for run in runs]))
+    if _measure_width(columns) > console.width:
+        # A wrapped path cannot be copied, and every command accepts the end of an id.
+        columns[-1] = ("id", [run.id[-6:] for run in runs])
+    for optional_header in ("peak GB", "tok/s"):
+        if _measure_width(columns) > console.width:
+            columns = [(header, cells) for header, cells in columns if header != optional_header]
+            del numeric_columns[optional_header]
+    headers = [header for header, _ in columns]
+    rows = zip(*(cells for _, cells in columns), strict=True)
+    console.print(make_table(headers, rows, numeric=range(2, 2 + len(numeric_columns))))
 
 
-def _width(columns: Sequence[tuple[str, list[str] | list[Text]]]) -> int:
-    return (
-        sum(
-            max(len(header), *(len(escape_unprintable(c)) for c in cells)) + 2
-            for header, cells in columns
-        )
-        - 2
-    )
+def _format_numeric_columns(runs: list[StoredRun]) -> dict[str, list[str]]:
+    """Return the cells of the right-aligned columns, by header."""
+    now = time.time()
+    best_heading = format_best_heading(runs)
+    return {
+        "age": [human_readable_time(now - run.started) for run in runs],
+        "steps": ["-" if run.summary.step is None else f"{run.summary.step:,}" for run in runs],
+        best_heading: [_format_best_cell(run, best_heading) for run in runs],
+        "tok/s": [format_number(run.summary.tokens_per_second) for run in runs],
+        "peak GB": [format_number(run.summary.peak_memory) for run in runs],
+        "size": [format_bytes(get_disk_usage(run.path)) for run in runs],
+    }
+
+
+def _format_best_cell(run: StoredRun, heading: str) -> str:
+    """Format a run's best value, with its metric's key if the heading does not name one."""
+    best = run.best
+    if best is None:
+        return "-"
+    if heading == "best":
+        return f"{best.key} {format_number(best.value)}"
+    return format_number(best.value)
+
+
+def _measure_width(columns: Sequence[_Column]) -> int:
+    """Return the width of the unwrapped table, with two spaces between columns."""
+    widths = [
+        max(len(header), *(len(escape_unprintable(cell)) for cell in cells))
+        for header, cells in columns
+    ]
+    return sum(widths) + 2 * (len(widths) - 1)

@@ -1,40 +1,48 @@
-"""What a notice says. It has no path, prompt or row of data, since it leaves the machine."""
+"""The text of notifications. They leave the machine, so they have no path, prompt or data row."""
 
 from mlx_report.analysis.findings.advice import suggest_resume
 from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.analysis.stored import read_verdict
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import escape_unprintable, human_readable_time
-from mlx_report.views.verdicts import describe_verdict, which_weights
-from mlx_report.views.wording import best_words, format_summary
+from mlx_report.views.verdicts import describe_verdict, format_weights_suffix
+from mlx_report.views.wording import format_best, format_summary
 
 
 def format_end_notification(run: StoredRun) -> tuple[str, str]:
-    """A title and a body."""
-    lines = [_progress(run)]
-    if run.reason:  # An error's own words could be anything.
+    """Return the title and the body of the notification for a run that has ended."""
+    lines = [_format_progress(run)]
+    if run.reason:
+        # An error's message could contain anything, so only its type is sent.
         lines.append(run.reason.partition(":")[0] if run.status == "failed" else run.reason)
-    if (found := read_verdict(run)) is not None:
-        label = "Verdict:" if found.outcome else "No verdict yet:"
-        lines.append(f"{label} {describe_verdict(found)}{which_weights(run, found)}.")
+    verdict = read_verdict(run)
+    if verdict is not None:
+        label = "Verdict:" if verdict.outcome else "No verdict yet:"
+        lines.append(f"{label} {describe_verdict(verdict)}{format_weights_suffix(run, verdict)}.")
     if run.best is not None:
-        lines.append(f"Best: {best_words(run.best)}")
-    if alarms := dict.fromkeys(finding.kind for finding in diagnose_run(run) if finding.alarm):
-        lines.append(f"Alarms: {', '.join(alarms)}")
-    lines.append(f"mlx_report show {run.id[-6:]}")
-    if action := suggest_resume(run, run.id[-6:]):
-        lines.append(action.command)
-    return escape_unprintable(f"{run.name}: {run.status}"), "\n".join(
-        map(escape_unprintable, lines)
-    )
+        lines.append(f"Best: {format_best(run.best)}")
+    alarm_kinds = dict.fromkeys(finding.kind for finding in diagnose_run(run) if finding.alarm)
+    if alarm_kinds:
+        lines.append(f"Alarms: {', '.join(alarm_kinds)}")
+    short_id = run.id[-6:]
+    lines.append(f"mlx_report show {short_id}")
+    resume = suggest_resume(run, short_id)
+    if resume:
+        lines.append(resume.command)
+    title = escape_unprintable(f"{run.name}: {run.status}")
+    body = "\n".join(map(escape_unprintable, lines))
+    return title, body
 
 
 def format_stall_notification(run: StoredRun, seconds: float) -> tuple[str, str]:
-    body = f"Still running, with no report for {human_readable_time(seconds)}.\n{_progress(run)}"
-    return escape_unprintable(f"{run.name}: stalled"), body
+    """Return the title and the body of the notification for a run that has stopped logging."""
+    silence = human_readable_time(seconds)
+    title = escape_unprintable(f"{run.name}: stalled")
+    body = f"Still running, with no report for {silence}.\n{_format_progress(run)}"
+    return title, body
 
 
-def _progress(run: StoredRun) -> str:
+def _format_progress(run: StoredRun) -> str:
     if run.summary.step is None:
         return "No reports."
     return " · ".join(format_summary(run.summary, run.recipe.iters))

@@ -1,4 +1,4 @@
-"""A sweep's outcome in words, for the terminal and the page."""
+"""The outcome of a comparison of runs as text, for the terminal and the HTML page."""
 
 import shlex
 from collections import Counter
@@ -12,167 +12,235 @@ from mlx_report.analysis.run_ranking import RunRanking, SeedGroup
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import format_count, format_number
 from mlx_report.utils.metrics import EVAL_METRICS, get_display_name
-from mlx_report.views.verdicts import caveats, interval_words
-from mlx_report.views.wording import Statement, best_words, no_best, setting, trying
+from mlx_report.views.verdicts import format_interval, list_sample_caveats
+from mlx_report.views.wording import (
+    Statement,
+    explain_missing_best,
+    format_best,
+    format_setting,
+    suggest_generate,
+)
 
-SETTING_HEADINGS = ["setting", "seeds", "mean", "spread", "best run"]
-_LONGEST_NAME = 80
+SEED_GROUP_HEADINGS = ["setting", "seeds", "mean", "spread", "best run"]
+_MAX_LABEL_LENGTH = 80
 
 
-def of_comparison(comparison: Comparison) -> Statement:
-    """Only a win, or a lead that cannot be tested, is called one."""
-    leader, contest, names = (
-        comparison.winner,
-        comparison.ranking,
-        make_run_labels(comparison.ranked),
-    )
+def describe_comparison(comparison: Comparison) -> Statement:
+    """State which run won, or why none did.
+
+    The leader is called the winner only if its lead is significant or cannot be tested.
+    """
+    leader = comparison.winner
+    ranking = comparison.ranking
     if leader is None or leader.best is None:
-        return Statement("No winner:", no_best(comparison.ranked))
-    if contest.outcome == "not_comparable":
-        return _not_comparable(contest, leader.best.key)
-    figure, details = best_words(leader.best), []
-    best_run = f"{names[leader]}, with {figure}"
-    if len(contest.seed_groups) == 1:
-        words = "no setting but the seed differs, so any lead is the luck of training."
-        (only,) = contest.seed_groups
-        spread = f"They have {_mean_words(only, leader.best.key)}, {spread_of(only)}."
-        details = [spread] if only.values[1:] else []
-        return Statement("Tie:", words, details=(*details, f"The best is {best_run}."))
-    rivals = names
-    if contest.compares_seed_groups:
-        rivals = setting_names(comparison)
-        figure = _mean_words(contest.seed_groups[0], leader.best.key)
-        if diverged := diverged_words(comparison, contest.seed_groups[0]):
-            figure += f" ({diverged})"
+        return Statement("No winner:", explain_missing_best(comparison.ranked))
+    key = leader.best.key
+    if ranking.outcome == "not_comparable":
+        return _describe_mismatches(ranking, key)
+    labels = make_run_labels(comparison.ranked)
+    result = format_best(leader.best)
+    best_run = f"{labels[leader]}, with {result}"
+    if len(ranking.seed_groups) == 1:
+        return _describe_seed_only_tie(ranking.seed_groups[0], key, best_run)
+    details = []
+    if ranking.compares_seed_groups:
+        labels = make_seed_group_labels(comparison)
+        result = _format_mean(ranking.seed_groups[0], key)
+        diverged = format_diverged_count(comparison, ranking.seed_groups[0])
+        if diverged:
+            result += f" ({diverged})"
         details.append(f"Its best run is {best_run}.")
-        if any(each.failed_runs for each in contest.seed_groups):
+        if any(group.failed_runs for group in ranking.seed_groups):
             details.append("A setting with a run that gave no result is ranked after the others.")
-    words = f"{rivals[leader]}, {figure}"
-    if (margin := contest.margin) is None:
-        if rival := _level_with_the_leader(contest):
-            return Statement("Tie:", f"{words}, is level with {rivals[rival]}.")
-        if contest.order[1:]:
-            words += ", though that may be luck"
-            details += _why_untested(contest, leader.best.key, names)
-        return Statement("Winner:", words, details=tuple(details))
-    details += [
-        _margin_words(margin, rivals, contest),
-        *caveats(margin.has_too_few_examples, margin.leaked),
-    ]
-    if contest.outcome == "win":
-        return Statement("Winner:", words, "good", tuple(details))
+
+    summary = f"{labels[leader]}, {result}"
+    margin = ranking.margin
+    if margin is None:
+        tied_run = _find_run_tied_with_leader(ranking)
+        if tied_run:
+            return Statement("Tie:", f"{summary}, is level with {labels[tied_run]}.")
+        if len(ranking.order) > 1:
+            summary += ", though that may be luck"
+            details += _explain_untested_lead(comparison, key)
+        return Statement("Winner:", summary, details=tuple(details))
+    statement = _describe_tested_lead(ranking, margin, labels, leader=leader, result=result)
+    return statement._replace(details=(*details, *statement.details))
+
+
+def _describe_mismatches(ranking: RunRanking, key: str) -> Statement:
+    """State why the runs cannot be compared and, if `eval` can fix that, how."""
+    text = f"these runs have different {' and '.join(ranking.mismatches)}."
+    if key in EVAL_METRICS or not all(run.launcher for run in ranking.order):
+        return Statement("Not comparable:", text, tone="bad")
+    advice = (
+        "Score their answers to the same rows, with `mlx_report eval PATH... --data DIR`, "
+        "and then compare with --monitor eval/score."
+    )
+    return Statement("Not comparable:", text, tone="bad", details=(advice,))
+
+
+def _describe_seed_only_tie(group: SeedGroup, key: str, best_run: str) -> Statement:
+    """State that runs which differ only in their seed are tied."""
+    details = []
+    if len(group.values) > 1:
+        details.append(f"They have {_format_mean(group, key)}, {_format_range(group)}.")
+    details.append(f"The best is {best_run}.")
+    text = "no setting but the seed differs, so any lead is the luck of training."
+    return Statement("Tie:", text, details=tuple(details))
+
+
+def _describe_tested_lead(
+    ranking: RunRanking,
+    margin: Margin[StoredRun],
+    labels: dict[StoredRun, str],
+    *,
+    leader: StoredRun,
+    result: str,
+) -> Statement:
+    """State a win or a tie, for a lead that has a confidence interval.
+
+    Args:
+        result: The leader's value, already formatted.
+    """
+    summary = f"{labels[leader]}, {result}"
+    details = [_format_margin(ranking, margin, labels)]
+    details += list_sample_caveats(has_too_few=margin.has_too_few_examples, leaked=margin.leaked)
+    if ranking.outcome == "win":
+        return Statement("Winner:", summary, tone="good", details=tuple(details))
     if margin.examples_to_settle is not None:
         details.append(f"About {margin.examples_to_settle:,} held-out examples would settle it.")
     elif margin.value:
         details.append("More seeds might settle it.")
     if margin.value:
-        words = f"{rivals[leader]} leads, with {figure}, but not clearly."
+        text = f"{labels[leader]} leads, with {result}, but not clearly."
     else:
-        words = f"{words}, is level with {rivals[margin.runner_up]}."
-    return Statement("Tie:", words, details=tuple(details))
+        text = f"{summary}, is level with {labels[margin.runner_up]}."
+    return Statement("Tie:", text, details=tuple(details))
 
 
-def _not_comparable(contest: RunRanking, key: str) -> Statement:
-    words = f"these runs have different {' and '.join(contest.mismatches)}."
-    if key in EVAL_METRICS or not all(run.launcher for run in contest.order):
-        return Statement("Not comparable:", words, "bad")
-    advice = (
-        "Score their answers to the same rows, with `mlx_report eval PATH... --data DIR`, "
-        "and then compare with --monitor eval/score."
-    )
-    return Statement("Not comparable:", words, "bad", (advice,))
-
-
-def _why_untested(contest: RunRanking, key: str, names: dict[StoredRun, str]) -> list[str]:
-    lacking, cause = contest.unscored, "the runs share no example"
-    if lacking:
-        whose = names[lacking[0]] if len(lacking) == 1 else f"{len(lacking):,} runs"
-        cause = f"there are no scores by example for {whose}"
-    said = [f"The lead is untested, since {cause}."]
-    others = [per_example.list_keys(run) for run in contest.order]
-    if shared := [each for each in others[0] if each != key and all(each in own for own in others)]:
-        return [f"The lead in {key} is untested. --monitor {shlex.quote(shared[0])} has a test."]
-    if key == "val_loss" and all(map(_mlx_lm_can_load, contest.order)):
-        said.append("`mlx_report eval`, and then --monitor eval/nll, would test it.")
-    elif all(get_run_origin(run) == "loop" for run in lacking or contest.order):
-        said.append(f"Log {key} as PerExample(values) to have it tested.")
-    return said
-
-
-def _mlx_lm_can_load(run: StoredRun) -> bool:
-    return trying(run, "") is not None
-
-
-def _margin_words(
-    margin: Margin[StoredRun], names: dict[StoredRun, str], contest: RunRanking
+def _format_margin(
+    ranking: RunRanking, margin: Margin[StoredRun], labels: dict[StoredRun, str]
 ) -> str:
-    rivals = format_count(
-        len(contest.seed_groups), "setting" if contest.compares_seed_groups else "run"
-    )
-    allowances = [rivals] if len(contest.seed_groups) > 2 else []
+    """Describe the gap to the runner-up, with its interval and what that is corrected for."""
+    corrections = []
+    if len(ranking.seed_groups) > 2:
+        noun = "setting" if ranking.compares_seed_groups else "run"
+        corrections.append(format_count(len(ranking.seed_groups), noun))
     if margin.includes_seed_variance:
-        allowances.append("their seeds")
-    measure = margin.metric.heading if margin.metric.kind == "validation" else margin.metric.key
-    allowing = f", allowing for {' and '.join(allowances)}" if allowances else ""
+        corrections.append("their seeds")
+    allowing_for = f", allowing for {' and '.join(corrections)}" if corrections else ""
+    metric = margin.metric.heading if margin.metric.kind == "validation" else margin.metric.key
     return (
-        f"Against its closest rival, {names[margin.runner_up]}, its {measure} differs by "
-        f"{margin.value:+.3g} (95% interval {interval_words(margin.interval)}{allowing}), on "
+        f"Against its closest rival, {labels[margin.runner_up]}, its {metric} differs by "
+        f"{margin.value:+.3g} (95% interval {format_interval(margin.interval)}{allowing_for}), on "
         f"{format_count(margin.examples, 'shared example')}."
     )
 
 
-def setting_names(comparison: Comparison) -> dict[StoredRun, str]:
-    """For each run that has a best, what tells its setting from the others."""
-    settings, run_names = comparison.ranking.seed_groups, make_run_labels(comparison.ranked)
-    differing = comparability.find_config_differences([each.runs[0] for each in settings])
-    shown = [name for name in differing if not comparability.is_incidental_setting(name)]
-    names = [
-        " ".join(f"{name.rpartition('.')[2]}={setting(differing[name][at])}" for name in shown)
-        for at in range(len(settings))
-    ]
-    uses = Counter(names)
-    return {
-        run: name
-        if uses[name] == 1 and len(name) <= _LONGEST_NAME
-        else f"the setting of {run_names[each.runs[0]]}"
-        for each, name in zip(settings, names, strict=True)
-        for run in each.runs
-    }
+def _find_run_tied_with_leader(ranking: RunRanking) -> StoredRun | None:
+    """Return the best run of the first other seed group whose mean equals the leader's."""
+    groups = ranking.seed_groups
+    for group in groups[1:]:
+        if group.mean == groups[0].mean:
+            return group.runs[0]
+    return None
 
 
-def setting_rows(comparison: Comparison) -> list[list[str]]:
-    """Under `SETTING_HEADINGS`. There are none unless settings were tried with several seeds."""
-    if not comparison.ranking.compares_seed_groups or comparison.ranking.mismatches:
-        return []
-    names, run_names = setting_names(comparison), make_run_labels(comparison.ranked)
-    return [
-        [
-            names[each.runs[0]],
-            f"{len(each.values):,}",
-            format_number(each.mean),
-            ", ".join(filter(None, [spread_of(each), diverged_words(comparison, each)])),
-            run_names[each.runs[0]],
+def _explain_untested_lead(comparison: Comparison, key: str) -> list[str]:
+    """Explain why the lead in a metric has no significance test, and how to get one."""
+    runs = comparison.ranking.order
+    keys_by_run = [per_example.list_keys(run) for run in runs]
+    for other_key in keys_by_run[0]:
+        if other_key != key and all(other_key in keys for keys in keys_by_run):
+            flag = f"--monitor {shlex.quote(other_key)}"
+            return [f"The lead in {key} is untested. {flag} has a test."]
+    unscored = comparison.ranking.unscored
+    if not unscored:
+        cause = "the runs share no example"
+    elif len(unscored) == 1:
+        label = make_run_labels(comparison.ranked)[unscored[0]]
+        cause = f"there are no scores by example for {label}"
+    else:
+        cause = f"there are no scores by example for {len(unscored):,} runs"
+    sentences = [f"The lead is untested, since {cause}."]
+    if key == "val_loss" and all(map(_is_loadable_by_mlx_lm, runs)):
+        sentences.append("`mlx_report eval`, and then --monitor eval/nll, would test it.")
+    elif all(get_run_origin(run) == "loop" for run in unscored or runs):
+        sentences.append(f"Log {key} as PerExample(values) to have it tested.")
+    return sentences
+
+
+def _is_loadable_by_mlx_lm(run: StoredRun) -> bool:
+    return suggest_generate(run, "") is not None
+
+
+def make_seed_group_labels(comparison: Comparison) -> dict[StoredRun, str]:
+    """Label each run that has a best value with the settings that set its seed group apart.
+
+    If that label would be long or ambiguous, the group is named after its best run.
+    """
+    groups = comparison.ranking.seed_groups
+    differences = comparability.find_config_differences([group.runs[0] for group in groups])
+    names = [name for name in differences if not comparability.is_incidental_setting(name)]
+    candidates = []
+    for index in range(len(groups)):
+        assignments = [
+            f"{name.rpartition('.')[2]}={format_setting(differences[name][index])}"
+            for name in names
         ]
-        for each in comparison.ranking.seed_groups
-    ]
+        candidates.append(" ".join(assignments))
+    counts = Counter(candidates)
+    run_labels = make_run_labels(comparison.ranked)
+    labels: dict[StoredRun, str] = {}
+    for group, candidate in zip(groups, candidates, strict=True):
+        is_usable = counts[candidate] == 1 and len(candidate) <= _MAX_LABEL_LENGTH
+        label = candidate if is_usable else f"the setting of {run_labels[group.runs[0]]}"
+        labels.update(dict.fromkeys(group.runs, label))
+    return labels
 
 
-def diverged_words(comparison: Comparison, tried: SeedGroup) -> str:
-    diverged = comparison.count_diverged(tried)
-    return f"{diverged} of {len(tried.runs) + len(tried.failed_runs)} diverged" if diverged else ""
+def format_seed_groups(comparison: Comparison) -> list[list[str]]:
+    """Return a table row for each seed group, to go under `SEED_GROUP_HEADINGS`.
+
+    There are no rows unless the runs are comparable and configs were repeated with several seeds.
+    """
+    ranking = comparison.ranking
+    if not ranking.compares_seed_groups or ranking.mismatches:
+        return []
+    group_labels = make_seed_group_labels(comparison)
+    run_labels = make_run_labels(comparison.ranked)
+    rows = []
+    for group in ranking.seed_groups:
+        best_run = group.runs[0]
+        spread = [_format_range(group), format_diverged_count(comparison, group)]
+        rows.append(
+            [
+                group_labels[best_run],
+                f"{len(group.values):,}",
+                format_number(group.mean),
+                ", ".join(part for part in spread if part),
+                run_labels[best_run],
+            ]
+        )
+    return rows
 
 
-def spread_of(tried: SeedGroup) -> str:
-    low, high = min(tried.values), max(tried.values)
-    return f"from {format_number(low)} to {format_number(high)}" if tried.values[1:] else ""
+def format_diverged_count(comparison: Comparison, group: SeedGroup) -> str:
+    """Say how many runs of a seed group diverged, or return "" if none did."""
+    diverged = comparison.count_diverged(group)
+    if not diverged:
+        return ""
+    return f"{diverged} of {len(group.runs) + len(group.failed_runs)} diverged"
 
 
-def _mean_words(tried: SeedGroup, key: str) -> str:
-    mean = "a mean " if tried.values[1:] else ""
-    over = format_count(len(tried.values), "seed")
-    return f"{mean}{get_display_name(key)} of {format_number(tried.mean)} over {over}"
+def _format_range(group: SeedGroup) -> str:
+    """Format a seed group's lowest and highest values, or return "" if it has only one."""
+    if len(group.values) < 2:
+        return ""
+    return f"from {format_number(min(group.values))} to {format_number(max(group.values))}"
 
 
-def _level_with_the_leader(contest: RunRanking) -> StoredRun | None:
-    means = {each.runs[0]: each.mean for each in contest.seed_groups}
-    return next((run for run in list(means)[1:] if means[run] == contest.seed_groups[0].mean), None)
+def _format_mean(group: SeedGroup, key: str) -> str:
+    prefix = "a mean " if len(group.values) > 1 else ""
+    seeds = format_count(len(group.values), "seed")
+    return f"{prefix}{get_display_name(key)} of {format_number(group.mean)} over {seeds}"

@@ -1,4 +1,4 @@
-"""`eval --endpoint`: whether the fine-tune has arrived at a server."""
+"""The output of `eval --endpoint`: whether a server's model behaves like the fine-tuned one."""
 
 from typing import Any
 
@@ -7,29 +7,36 @@ from mlx_report.evaluation.endpoint import EndpointResult
 from mlx_report.evaluation.evaluator import ModelResult
 from mlx_report.utils.formatting import format_number, format_percent
 from mlx_report.utils.metrics import SCORE
-from mlx_report.views import verdicts
-from mlx_report.views.evaluation import answers_as_json, print_wrong_answers
-from mlx_report.views.terminal import console, print_statement, table
+from mlx_report.views.evaluation import answers_to_json, print_wrong_answers
+from mlx_report.views.terminal import make_console, make_table, print_statement
+from mlx_report.views.verdicts import format_baseline_rows
 from mlx_report.views.wording import Statement
 
 
 def show_served(served: EndpointResult, adapter: ModelResult) -> None:
-    out, own, task = console(), adapter.evaluation, served.evaluation.task
+    """Print how a served model compares with the adapter, and its worst answers if it differs."""
+    console = make_console()
+    task = served.evaluation.task
     assert task is not None
-    print_statement(out, _statement(served, len(task.questions)))
+    print_statement(console, _describe_endpoint(served, len(task.questions)))
+    evaluations = {"served": served.evaluation, adapter.name: adapter.evaluation}
     rows = [
-        [name, format_number(each.metric_means().get(SCORE)), ""]
-        for name, each in {"served": served.evaluation, adapter.name: own}.items()
+        [name, format_number(evaluation.metric_means().get(SCORE)), ""]
+        for name, evaluation in evaluations.items()
     ]
-    rows += verdicts.control_rows(own, own.task_verdict, [SCORE]) if own.task_verdict else []
-    out.print()
-    out.print(table(["", f"score by {task.scorer}", f"{adapter.name} is"], rows, range(1, 2)))
+    verdict = adapter.evaluation.task_verdict
+    if verdict:
+        rows += format_baseline_rows(adapter.evaluation, verdict, [SCORE])
+    headers = ["", f"score by {task.scorer}", f"{adapter.name} is"]
+    console.print()
+    console.print(make_table(headers, rows, numeric=range(1, 2)))
     if not served.has_arrived:
-        print_wrong_answers(out, task)
+        print_wrong_answers(console, task)
 
 
-def _statement(served: EndpointResult, questions: int) -> Statement:
-    details = [f"{served.same:,} of its {questions:,} answers are the adapter's."]
+def _describe_endpoint(served: EndpointResult, sample_count: int) -> Statement:
+    """State whether the served model matches the adapter, and the likely cause if it does not."""
+    details = [f"{served.same:,} of its {sample_count:,} answers are the adapter's."]
     if served.other_template:
         sizes = served.other_template
         details.append(
@@ -38,31 +45,32 @@ def _statement(served: EndpointResult, questions: int) -> Statement:
             "Ollama, `mlx_report ship --gguf` writes a Modelfile."
         )
     if served.stops < DEFAULT_KEEP:
-        words = f"{served.name} does not stop where the adapter does."
+        text = f"{served.name} does not stop where the adapter does."
         details.append("Give the server the model's own stop tokens and chat template.")
-        return Statement("Not arrived:", words, "bad", tuple(details))
+        return Statement("Not arrived:", text, tone="bad", details=tuple(details))
     if served.has_arrived is None:
-        words = "the adapter answers these questions as its base does."
-        return Statement("Cannot tell:", words, details=tuple(details))
+        text = "the adapter answers these questions as its base does."
+        return Statement("Cannot tell:", text, details=tuple(details))
     if served.kept is not None:
-        words = f"{served.name} keeps {format_percent(max(served.kept.share, 0))} of the adapter's gain."
+        share = format_percent(max(served.kept.share, 0))
+        text = f"{served.name} keeps {share} of the adapter's gain."
+    elif served.is_nearer:
+        text = f"{served.name} answers more like the adapter than like its base."
     else:
-        nearer = (
-            "the adapter than like its base" if served.is_nearer else "the base, or like neither"
-        )
-        words = f"{served.name} answers more like {nearer}."
+        text = f"{served.name} answers more like the base, or like neither."
     if served.has_arrived:
-        return Statement("Arrived:", words, "good", tuple(details))
-    return Statement("Not arrived:", words, "bad", tuple(details))
+        return Statement("Arrived:", text, tone="good", details=tuple(details))
+    return Statement("Not arrived:", text, tone="bad", details=tuple(details))
 
 
 def as_json(served: EndpointResult) -> dict[str, Any]:
+    """Return the `served` key of `eval --endpoint --json`."""
     return {
         "url": served.name,
         "arrived": served.has_arrived,
         "score": served.evaluation.metric_means().get(SCORE),
-        "gain_kept": served.kept and served.kept.share,
+        "gain_kept": served.kept.share if served.kept else None,
         "same_answers": served.same,
-        "other_template": served.other_template and served.other_template._asdict(),
-        "answers": answers_as_json(served.evaluation.task),
+        "other_template": served.other_template._asdict() if served.other_template else None,
+        "answers": answers_to_json(served.evaluation.task),
     }

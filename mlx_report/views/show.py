@@ -1,4 +1,4 @@
-"""`show`: one run, in full."""
+"""The output of `show`: the full report of one run."""
 
 from collections.abc import Sequence
 
@@ -16,134 +16,183 @@ from mlx_report.runs.weights import find_best_weights
 from mlx_report.utils.advice import Action
 from mlx_report.utils.formatting import format_number
 from mlx_report.utils.metrics import VAL_ANSWER_LOSS, find_loss_key
-from mlx_report.views import verdicts
 from mlx_report.views.chart import draw_chart
-from mlx_report.views.groups import result_keys
+from mlx_report.views.groups import select_quality_keys
 from mlx_report.views.terminal import (
-    console,
+    escape_text,
+    format_status,
+    make_console,
+    make_table,
     print_action,
-    print_note,
+    print_field,
+    print_finding,
     print_statement,
-    print_unbroken,
-    short_path,
-    status_text,
-    table,
-    text,
+    shorten_path,
 )
-from mlx_report.views.wording import Statement, best_words, no_best, progress, test_words, trying
+from mlx_report.views.verdicts import describe_run
+from mlx_report.views.wording import (
+    Statement,
+    explain_missing_best,
+    format_best,
+    format_live_progress,
+    format_summary,
+    format_test_losses,
+    suggest_generate,
+)
 
-_MOST_METRICS = 12
-
-
-def default_metrics(run: StoredRun) -> list[str]:
-    """The objective, or the losses, or else the first metric that the run has."""
-    keys, objective = run.keys(), run.objective
-    history = run.journals.history()
-    losses = [key for key in (history.loss_key("train"), history.loss_key("validation")) if key]
-    if objective and objective.key in keys and not objective.is_validation_loss:
-        return [*losses, objective.key] if objective.key == VAL_ANSWER_LOSS.key else [objective.key]
-    others = [key for key in keys if not key.startswith("system/")]
-    return losses or [key for key in others if "loss" in key][:2] or others[:1]
-
-
-def headline(run: StoredRun) -> Text:
-    status, reason = run.status, run.reason
-    why = text(
-        f" ({reason})" if reason and status in ("finished", "stopped", "interrupted") else ""
-    )
-    numbers = " · ".join(progress(run)) or "no reports"
-    return Text.assemble(text(run.name, "bold"), "  ", status_text(status), why, "\n", numbers)
+_MAX_METRICS = 12
 
 
 def show_run(run: StoredRun, metrics: Sequence[str] = ()) -> None:
+    """Print a run's status, chart, metrics, findings, verdicts and best weights.
+
+    Args:
+        metrics: The metrics to chart and list, instead of the default ones.
+
+    Raises:
+        UsageError: The run does not have one of the metrics.
+    """
     check_metric_keys(metrics, [run])
-    out = console()
-    out.print(headline(run))
-    for label, words in {"Tags:": ", ".join(run.tags), "Note:": run.note}.items():
-        if words:
-            print_unbroken(out, label, words)
+    console = make_console()
+    console.print(format_headline(run))
+    _print_tags_and_note(console, run)
     curves = {key: run.curve(key) for key in metrics or default_metrics(run)}
-    if picture := draw_chart(out, curves):
-        out.print(picture)
-    _print_metrics(out, run, metrics or result_keys(run.keys()))
+    chart = draw_chart(console, curves)
+    if chart:
+        console.print(chart)
+    _print_metrics(console, run, metrics or select_quality_keys(run.keys()))
     if run.world_size > 1:
-        _print_ranks(out, run)
-    _print_findings(out, run)
-    statements = verdicts.of_run(run)
+        _print_ranks(console, run)
+    _print_findings(console, run)
+    statements = describe_run(run)
     for statement in statements:
-        print_statement(out, statement)
-    if test := test_words(run):
-        print_unbroken(out, "Test:", test)
+        print_statement(console, statement)
+    test_losses = format_test_losses(run)
+    if test_losses:
+        print_field(console, "Test:", test_losses)
     if run.best is None:
-        print_unbroken(out, "No best:", no_best([run]))
+        print_field(console, "No best:", explain_missing_best([run]))
     else:
-        _print_best(out, run, run.best)
-    print_unbroken(out, "Run:", short_path(run.path))
-    if action := next_action(run, statements):
-        print_action(out, action)
+        _print_best(console, run, run.best)
+    print_field(console, "Run:", shorten_path(run.path))
+    action = find_next_action(run, statements)
+    if action:
+        print_action(console, action)
 
 
-def next_action(run: StoredRun, statements: Sequence[Statement]) -> Action | None:
-    """A run that was cut short is to be resumed first."""
-    is_over = run.status in ("finished", "stopped")
-    return next((each.action for each in statements if each.action and is_over), None)
+def default_metrics(run: StoredRun) -> list[str]:
+    """Return the keys to chart by default: the monitored metric, the losses, or the first key."""
+    keys = run.keys()
+    monitored = run.objective
+    history = run.journals.history()
+    losses = [key for key in (history.loss_key("train"), history.loss_key("validation")) if key]
+    if monitored and monitored.key in keys and not monitored.is_validation_loss:
+        if monitored.key == VAL_ANSWER_LOSS.key:
+            return [*losses, monitored.key]
+        return [monitored.key]
+    if losses:
+        return losses
+    logged_keys = [key for key in keys if not key.startswith("system/")]
+    loss_like_keys = [key for key in logged_keys if "loss" in key]
+    return loss_like_keys[:2] or logged_keys[:1]
 
 
-def _print_metrics(out: Console, run: StoredRun, keys: Sequence[str]) -> None:
-    rows = [
-        (
-            key,
-            format_number(m.last),
-            format_number(m.best),
-            "-" if m.best_step is None else f"{m.best_step:,}",
-        )
-        for key in keys[:_MOST_METRICS]
-        if (m := summarize_metric(run, key))
-    ]
+def format_headline(run: StoredRun) -> Text:
+    """Return two lines: the run's name and status, then its progress."""
+    reason = ""
+    if run.reason and run.status in ("finished", "stopped", "interrupted"):
+        reason = f" ({run.reason})"
+    progress = format_summary(run.summary, run.recipe.iters) + format_live_progress(run)
+    return Text.assemble(
+        escape_text(run.name, "bold"),
+        "  ",
+        format_status(run.status),
+        escape_text(reason),
+        "\n",
+        " · ".join(progress) or "no reports",
+    )
+
+
+def find_next_action(run: StoredRun, statements: Sequence[Statement]) -> Action | None:
+    """Return the first command that the statements suggest, if the run has completed.
+
+    A run that was cut short gets none, because it should be resumed first.
+    """
+    if run.status not in ("finished", "stopped"):
+        return None
+    return next((statement.action for statement in statements if statement.action), None)
+
+
+def _print_tags_and_note(console: Console, run: StoredRun) -> None:
+    tags = ", ".join(run.tags)
+    if tags:
+        print_field(console, "Tags:", tags)
+    if run.note:
+        print_field(console, "Note:", run.note)
+
+
+def _print_metrics(console: Console, run: StoredRun, keys: Sequence[str]) -> None:
+    rows = []
+    for key in keys[:_MAX_METRICS]:
+        summary = summarize_metric(run, key)
+        if summary:
+            best_step = "-" if summary.best_step is None else f"{summary.best_step:,}"
+            rows.append((key, format_number(summary.last), format_number(summary.best), best_step))
     if rows:
-        out.print()
-        out.print(table(["metric", "last", "best", "at step"], rows, range(1, 4)))
-    if more := keys[_MOST_METRICS:]:
-        out.print(f"--json has {len(more):,} more.", style="dim")
+        console.print()
+        console.print(make_table(["metric", "last", "best", "at step"], rows, numeric=range(1, 4)))
+    if len(keys) > _MAX_METRICS:
+        console.print(f"--json has {len(keys) - _MAX_METRICS:,} more.", style="dim")
 
 
-def _print_ranks(out: Console, run: StoredRun) -> None:
+def _print_ranks(console: Console, run: StoredRun) -> None:
+    """Print the status, speed and peak memory of each process of a distributed run."""
     ranks = compute_rank_stats(run)
     rows = [
-        (r.rank, status_text(r.status), format_number(r.speed), format_number(r.peak_memory))
-        for r in ranks
-    ]
-    out.print()
-    out.print(table(["rank", "status", ranks[0].unit or "speed", "peak GB"], rows, range(2, 4)))
-    if len(ranks) < run.world_size:
-        out.print(f"The journals of {len(ranks)} of {run.world_size} ranks are here.", style="dim")
-
-
-def _print_findings(out: Console, run: StoredRun) -> None:
-    found = diagnose_run(run)
-    out.print()
-    for finding in found:
-        print_note(out, finding.message, finding.advice, alarm=finding.alarm)
-    if not found:
-        is_judged = (
-            get_training_key(run) or find_loss_key(run.keys(), "validation") or not run.keys()
+        (
+            stats.rank,
+            format_status(stats.status),
+            format_number(stats.speed),
+            format_number(stats.peak_memory),
         )
-        unjudged = "No findings, but no metric is named like a loss of training or validation."
-        out.print("No findings." if is_judged else unjudged)
-    out.print()
+        for stats in ranks
+    ]
+    headers = ["rank", "status", ranks[0].unit or "speed", "peak GB"]
+    console.print()
+    console.print(make_table(headers, rows, numeric=range(2, 4)))
+    if len(ranks) < run.world_size:
+        message = f"The journals of {len(ranks)} of {run.world_size} ranks are here."
+        console.print(message, style="dim")
 
 
-def _print_best(out: Console, run: StoredRun, best: Best) -> None:
-    weights, words = find_best_weights(run), best_words(best)
-    save = None if weights else find_nearest_save(run, best.step)
+def _print_findings(console: Console, run: StoredRun) -> None:
+    findings = diagnose_run(run)
+    console.print()
+    if findings:
+        for finding in findings:
+            print_finding(console, finding.message, finding.advice, alarm=finding.alarm)
+    elif get_training_key(run) or find_loss_key(run.keys(), "validation") or not run.keys():
+        console.print("No findings.")
+    else:
+        console.print("No findings, but no metric is named like a loss of training or validation.")
+    console.print()
+
+
+def _print_best(console: Console, run: StoredRun, best: Best) -> None:
+    """Print the best value, and where its weights or the nearest saved weights are."""
+    weights = find_best_weights(run)
+    nearest_save = None if weights else find_nearest_save(run, best.step)
+    description = format_best(best)
     if not best.step:
-        words += ", before any training"
-    elif not (weights or save):
-        words += "; those weights were not kept"
-    print_unbroken(out, "Best:", words)
-    if save:
-        print_unbroken(out, "Nearest save:", save.describe(best.step))
+        description += ", before any training"
+    elif not weights and not nearest_save:
+        description += "; those weights were not kept"
+    print_field(console, "Best:", description)
+    if nearest_save:
+        print_field(console, "Nearest save:", nearest_save.describe(best.step))
     if weights:
-        print_unbroken(out, "Weights:", folder := short_path(weights.path))
-        if action := trying(run, folder):
-            print_action(out, action)
+        folder = shorten_path(weights.path)
+        print_field(console, "Weights:", folder)
+        action = suggest_generate(run, folder)
+        if action:
+            print_action(console, action)

@@ -1,4 +1,4 @@
-"""The HTML templates, in which every value is escaped."""
+"""The Jinja environment for the HTML page and the notebook views."""
 
 import functools
 import time
@@ -16,7 +16,10 @@ from mlx_report.views import verdicts, wording
 
 @functools.cache
 def html_templates() -> jinja2.Environment:
-    """Compiling them takes longer than a page."""
+    """Return the Jinja environment for HTML, which escapes every value.
+
+    It is cached, because compiling the templates takes longer than rendering a page.
+    """
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or ""),
         autoescape=True,
@@ -25,12 +28,12 @@ def html_templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    templates.globals.update(wording=wording, verdicts=verdicts, shortened=shorten_to_line)
+    templates.globals.update(wording=wording, verdicts=verdicts, shorten=shorten_to_line)
     templates.filters.update(
         number=format_number,
         percent=format_percent,
         duration=human_readable_time,
-        setting=wording.setting,
+        setting=wording.format_setting,
         date=lambda seconds: time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)),
     )
     return templates

@@ -1,4 +1,4 @@
-"""Printing in which other people's text is never markup, an emoji code or an escape sequence."""
+"""Terminal printing that never treats user text as markup, emoji codes or escape sequences."""
 
 import os
 import sys
@@ -14,94 +14,118 @@ from mlx_report.utils.advice import Action, Advice
 from mlx_report.utils.formatting import escape_unprintable
 from mlx_report.views.wording import Statement
 
-STATUS_STYLES = {
+_STATUS_STYLES = {
     "running": "cyan",
     "finished": "green",
     "stopped": "green",
     "interrupted": "yellow",
 }
+_TONE_STYLES = {"good": "green", "bad": "red"}
 _PIPE_WIDTH = 200
 
 
 class _Console(Console):
-    """A console that leaves a closed pipe to the command."""
+    """A console that raises BrokenPipeError, so that the command can handle a closed pipe."""
 
     def on_broken_pipe(self) -> None:
-        raise BrokenPipeError  # rich would exit with 1, whatever the program's own outcome.
+        raise BrokenPipeError  # rich would exit with 1, whatever the command's outcome.
 
 
-def console() -> Console:
-    fixed = (sys.stdout is not None and sys.stdout.isatty()) or "COLUMNS" in os.environ
+def make_console() -> Console:
+    """Create a console for stdout, with markup, emoji codes and highlighting turned off."""
+    is_terminal = sys.stdout is not None and sys.stdout.isatty()
+    has_known_width = is_terminal or "COLUMNS" in os.environ
     return _Console(
         markup=False,
         emoji=False,
         highlight=False,
         force_jupyter=False,
-        width=None if fixed else _PIPE_WIDTH,
+        width=None if has_known_width else _PIPE_WIDTH,
     )
 
 
-def text(value: object, style: str = "") -> Text:
-    return value if isinstance(value, Text) else Text(escape_unprintable(value), style)
+def escape_text(value: object, style: str = "") -> Text:
+    """Convert a value to rich text with its unprintable characters escaped.
+
+    A value that is already rich text is returned unchanged.
+    """
+    if isinstance(value, Text):
+        return value
+    return Text(escape_unprintable(value), style)
 
 
-def status_text(status: str) -> Text:
-    return Text(status, STATUS_STYLES.get(status, "red"))
+def format_status(status: str) -> Text:
+    """Return a run's status as colored text."""
+    return Text(status, _STATUS_STYLES.get(status, "red"))
 
 
-def short_path(path: Path) -> str:
-    """Relative where that is shorter to read and to type."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+def shorten_path(path: Path) -> str:
+    """Return the path relative to the working directory if it is inside it, else unchanged."""
+    if path.is_relative_to(Path.cwd()):
+        return str(path.relative_to(Path.cwd()))
+    return str(path)
 
 
-def print_unbroken(out: Console, label: str, value: object) -> None:
-    """A path or a command, left for the terminal to wrap so that it can be copied whole."""
-    out.print(Text.assemble((label, "bold"), " ", text(value)), soft_wrap=True)
+def print_field(console: Console, label: str, value: object) -> None:
+    """Print a bold label and a value with no line breaks, so that a path can be copied whole."""
+    console.print(Text.assemble((label, "bold"), " ", escape_text(value)), soft_wrap=True)
 
 
-def print_action(out: Console, action: Action) -> None:
-    print_unbroken(out, f"{action.lead}:", action.command)
+def print_action(console: Console, action: Action) -> None:
+    """Print a suggested command after its label, on one line."""
+    print_field(console, f"{action.lead}:", action.command)
 
 
-def print_note(out: Console, message: str, advice: Advice, *, alarm: bool) -> None:
-    """A finding or a problem. Each command has a line to itself, and stays in one piece."""
-    mark = Text("! ", "bold red") if alarm else Text("i ", "bold cyan")
-    for line in _wrapped(out, escape_unprintable(message)):
-        out.print(Text.assemble(mark, line), soft_wrap=True)
-        mark = Text("  ")
-    words = advice.words
+def print_finding(console: Console, message: str, advice: Advice, *, alarm: bool) -> None:
+    """Print a finding or a data problem, then its advice, with each command on its own line."""
+    prefix = Text("! ", "bold red") if alarm else Text("i ", "bold cyan")
+    for line in _wrap(console, message):
+        console.print(Text.assemble(prefix, line), soft_wrap=True)
+        prefix = Text("  ")
+    explanation = advice.words
     for action in advice.actions:
-        _print_dim(out, f"{words} {action.lead}:".strip())
-        out.print(text(f"  {action.command}"), soft_wrap=True)
-        words = ""
-    _print_dim(out, words)
+        _print_dim(console, f"{explanation} {action.lead}:".strip())
+        console.print(escape_text(f"  {action.command}"), soft_wrap=True)
+        explanation = ""
+    _print_dim(console, explanation)
 
 
-def _print_dim(out: Console, words: str) -> None:
-    for line in _wrapped(out, escape_unprintable(words)):
-        out.print(Text.assemble("  ", (line, "dim")), soft_wrap=True)
+def _print_dim(console: Console, text: str) -> None:
+    for line in _wrap(console, text):
+        console.print(Text.assemble("  ", (line, "dim")), soft_wrap=True)
 
 
-def print_statement(out: Console, said: Statement) -> None:
-    style = {"good": "green", "bad": "red"}.get(said.tone, "")
-    out.print(Text.assemble((said.label, "bold"), " ", text(said.words, style)), soft_wrap=True)
-    for detail in said.details:
-        for line in _wrapped(out, escape_unprintable(detail)):
-            out.print(Text(f"  {line}"), soft_wrap=True)
+def print_statement(console: Console, statement: Statement) -> None:
+    """Print a statement's label and colored text, then its details, indented."""
+    text = escape_text(statement.text, _TONE_STYLES.get(statement.tone, ""))
+    console.print(Text.assemble((statement.label, "bold"), " ", text), soft_wrap=True)
+    for detail in statement.details:
+        for line in _wrap(console, detail):
+            console.print(Text(f"  {line}"), soft_wrap=True)
 
 
-def _wrapped(out: Console, words: str) -> list[str]:
-    width = max(min(out.width, 100), 20) - 2
-    return textwrap.wrap(words, width, break_on_hyphens=False, break_long_words=False)
+def _wrap(console: Console, text: str) -> list[str]:
+    """Escape text and wrap it at spaces, leaving room for an indent of two columns."""
+    width = max(min(console.width, 100), 20) - 2
+    escaped = escape_unprintable(text)
+    return textwrap.wrap(escaped, width, break_on_hyphens=False, break_long_words=False)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: range) -> Table:
-    grid = Table(box=None, pad_edge=False, header_style="bold dim")
+def make_table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: range) -> Table:
+    """Build a borderless table with escaped cells.
+
+    Args:
+        numeric: The indices of the columns that are right-aligned and never wrapped.
+    """
+    table = Table(box=None, pad_edge=False, header_style="bold dim")
     for index, header in enumerate(headers):
-        right = index in numeric
-        grid.add_column(
-            text(header), justify="right" if right else "left", no_wrap=right, overflow="fold"
+        is_numeric = index in numeric
+        table.add_column(
+            escape_text(header),
+            justify="right" if is_numeric else "left",
+            no_wrap=is_numeric,
+            overflow="fold",
         )
     for row in rows:
-        grid.add_row(*map(text, row))
-    return grid
+        table.add_row(*map(escape_text, row))
+    return table

@@ -1,11 +1,11 @@
-"""`watch`: a run as it goes. Each look reads only what is new."""
+"""The output of `watch`: a live view of a run. Each poll reads only the new records."""
 
 import math
 import time
 from collections import deque
 from collections.abc import Iterator
 
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 
 from mlx_report.runs.records import RecordReader
@@ -14,55 +14,75 @@ from mlx_report.utils.formatting import format_number
 from mlx_report.utils.messages import UsageError
 from mlx_report.views.chart import draw_chart
 from mlx_report.views.ending import show_ending
-from mlx_report.views.show import default_metrics, headline
-from mlx_report.views.terminal import console, text
-from mlx_report.views.wording import outlook
+from mlx_report.views.show import default_metrics, format_headline
+from mlx_report.views.terminal import escape_text, make_console
+from mlx_report.views.wording import format_live_progress
 
-_EARLIER_REPORTS = 10
-_MOST_FIELDS = 8
-_SUMMARY_SECONDS = 60
+_MAX_PAST_RECORDS = 10
+_MAX_FIELDS = 8
+_PROGRESS_INTERVAL_SECONDS = 60
 
 
 def watch(run: StoredRun, interval: float) -> None:
-    """Return when the run has ended or died."""
-    out = console()
-    if out.is_terminal and not out.no_color:
-        _draw(out, run, interval)
+    """Follow a run until it ends or dies, then print its closing summary.
+
+    A color terminal gets a live chart. Any other output gets a line for each record.
+
+    Args:
+        interval: The seconds between polls.
+
+    Raises:
+        UsageError: The run's folder was removed.
+    """
+    console = make_console()
+    if console.is_terminal and not console.no_color:
+        _show_live_chart(console, run, interval)
     else:
-        _print_lines(out, run, interval)
+        _print_records(console, run, interval)
     show_ending(run)
 
 
-def _looks(run: StoredRun, interval: float) -> Iterator[None]:
-    """Refresh the run until it has ended. Raises UsageError if its folder is removed."""
+def _poll(run: StoredRun, interval: float) -> Iterator[None]:
+    """Refresh the run and yield, repeatedly. The last yield comes after the run has ended."""
     while True:
         if not run.path.exists():
             raise UsageError(f"{run.path} has been removed")
         run.refresh()
-        running = run.status == "running"
+        is_running = run.status == "running"
         yield
-        if not running:
+        if not is_running:
             return
         time.sleep(interval)
 
 
-def _draw(out: Console, run: StoredRun, interval: float) -> None:
-    with Live(console=out, auto_refresh=False) as live:
-        for _ in _looks(run, interval):
-            picture = draw_chart(out, {key: run.curve(key) for key in default_metrics(run)})
-            # At the end, the closing summary has the headline.
-            parts = [headline(run) if run.status == "running" else None, picture]
-            live.update(Group(*(part for part in parts if part is not None)), refresh=True)
+def _show_live_chart(console: Console, run: StoredRun, interval: float) -> None:
+    with Live(console=console, auto_refresh=False) as live:
+        for _ in _poll(run, interval):
+            chart = draw_chart(console, {key: run.curve(key) for key in default_metrics(run)})
+            parts: list[RenderableType] = []
+            if run.status == "running":  # Afterward, the closing summary has the headline.
+                parts.append(format_headline(run))
+            if chart is not None:
+                parts.append(chart)
+            live.update(Group(*parts), refresh=True)
 
 
-def _print_lines(out: Console, run: StoredRun, interval: float) -> None:
-    reader, summed_up = RecordReader(run.path, run.ranks[0]), -math.inf
-    for look, _ in enumerate(_looks(run, interval)):
-        reports = (each for each in reader.read() if each.axis == "iteration" and each.values)
-        for report in deque(reports, None if look else _EARLIER_REPORTS):
-            values = list(report.values.items())[:_MOST_FIELDS]
+def _print_records(console: Console, run: StoredRun, interval: float) -> None:
+    """Print the last few records, then each new one, and the time left once a minute."""
+    reader = RecordReader(run.path, run.ranks[0])
+    last_progress_time = -math.inf
+    max_records: int | None = _MAX_PAST_RECORDS
+    for _ in _poll(run, interval):
+        records = (
+            record for record in reader.read() if record.axis == "iteration" and record.values
+        )
+        for record in deque(records, maxlen=max_records):
+            values = list(record.values.items())[:_MAX_FIELDS]
             fields = " | ".join(f"{key}: {format_number(value)}" for key, value in values)
-            out.print(text(f"[{report.step}] {fields}"), soft_wrap=True)
-        if time.monotonic() >= summed_up + _SUMMARY_SECONDS and (said := outlook(run)):
-            summed_up = time.monotonic()
-            out.print(text(" · ".join(said)), soft_wrap=True)
+            console.print(escape_text(f"[{record.step}] {fields}"), soft_wrap=True)
+        max_records = None
+        if time.monotonic() >= last_progress_time + _PROGRESS_INTERVAL_SECONDS:
+            progress = format_live_progress(run)
+            if progress:
+                last_progress_time = time.monotonic()
+                console.print(escape_text(" · ".join(progress)), soft_wrap=True)

@@ -1,4 +1,4 @@
-"""What the terminal and the page both say of a run."""
+"""Text about a run that the terminal, the HTML page and the notebook views share."""
 
 import os
 import shlex
@@ -25,129 +25,165 @@ from mlx_report.utils.metrics import (
     infer_mode,
     infer_split,
 )
-from mlx_report.views.groups import result_keys
+from mlx_report.views.groups import select_quality_keys
 
-_MOST_RESULTS = 4
+_MAX_EXTRA_METRICS = 4
 
 
 class Statement(NamedTuple):
-    """`tone` is good, bad or plain. `action` is what to run next, if anything."""
+    """A labeled conclusion, ready to be printed or rendered as HTML.
+
+    Attributes:
+        label: The bold prefix, such as "Verdict:".
+        text: The conclusion itself.
+        tone: "good", "bad" or "plain". It sets the color of the text.
+        details: Supporting lines, shown below the text.
+        action: The command to run next, if there is one.
+        verdict: The verdict that the statement describes, if any.
+        task: The task scores behind that verdict, if any.
+    """
 
     label: str
-    words: str
+    text: str
     tone: str = "plain"
     details: tuple[str, ...] = ()
     action: Action | None = None
-    verdict: Verdict | None = None  # the one that it puts into words
+    verdict: Verdict | None = None
     task: TaskScores | None = None
 
 
-def format_summary(summary: Summary, total: int = 0) -> list[str]:
-    """The headline figures that the run has."""
-    of_total = f" of {total:,}" if total and total != summary.step else ""
-    known = {
-        f"step {summary.step or 0:,}{of_total}": summary.step,
-        human_readable_time(summary.seconds): summary.seconds,
-        f"train loss {format_number(summary.train_loss)}": summary.train_loss,
-        f"{format_number(summary.tokens_per_second)} tok/s": summary.tokens_per_second,
-        f"{format_number(summary.peak_memory)} GB peak": summary.peak_memory,
-    }
-    return [words for words, value in known.items() if value is not None]
+def format_summary(summary: Summary, total_steps: int = 0) -> list[str]:
+    """Format a run's step, duration, training loss, speed and peak memory, where known."""
+    parts = []
+    if summary.step is not None:
+        step = f"step {summary.step:,}"
+        if total_steps and total_steps != summary.step:
+            step += f" of {total_steps:,}"
+        parts.append(step)
+    if summary.seconds is not None:
+        parts.append(human_readable_time(summary.seconds))
+    if summary.train_loss is not None:
+        parts.append(f"train loss {format_number(summary.train_loss)}")
+    if summary.tokens_per_second is not None:
+        parts.append(f"{format_number(summary.tokens_per_second)} tok/s")
+    if summary.peak_memory is not None:
+        parts.append(f"{format_number(summary.peak_memory)} GB peak")
+    return parts
 
 
-def progress(run: StoredRun) -> list[str]:
-    return format_summary(run.summary, run.recipe.iters) + outlook(run)
-
-
-def outlook(run: StoredRun) -> list[str]:
-    """While it runs, the time left and its latest validation."""
+def format_live_progress(run: StoredRun) -> list[str]:
+    """Format a running run's time left and latest validation. Other runs give an empty list."""
     if run.status != "running":
         return []
-    said = []
-    if (seconds := _seconds_left(run)) is not None:
-        said.append(f"about {human_readable_time(seconds)} left")
-    if run.objective and len((curve := run.curve(run.objective.key)).steps):
+    parts = []
+    seconds_left = _estimate_seconds_left(run)
+    if seconds_left is not None:
+        parts.append(f"about {human_readable_time(seconds_left)} left")
+    if run.objective is None:
+        return parts
+    curve = run.curve(run.objective.key)
+    if len(curve.steps):
         latest = f"{format_number(curve.values[-1])} at step {curve.steps[-1]:,}"
-        is_known = run.best and run.best.step <= curve.steps[-1]  # Weights are saved first.
-        best = f" (best {format_number(run.best.value)})" if run.best and is_known else ""
-        said.append(f"{get_display_name(run.objective.key)} {latest}{best}")
-    return said
+        # The best weights are saved before their value is logged, so they can be ahead of it.
+        if run.best and run.best.step <= curve.steps[-1]:
+            latest += f" (best {format_number(run.best.value)})"
+        parts.append(f"{get_display_name(run.objective.key)} {latest}")
+    return parts
 
 
-def _seconds_left(run: StoredRun) -> float | None:
-    """At its pace so far, validations included."""
+def _estimate_seconds_left(run: StoredRun) -> float | None:
+    """Extrapolate from the average time per step so far, which includes validations."""
     steps, _, seconds = get_training_curve(run)
     if len(steps) < 2 or not steps[0] < steps[-1] <= run.recipe.iters:
         return None
-    pace = (seconds[-1] - seconds[0]) / (steps[-1] - steps[0])
-    return float(pace * (run.recipe.iters - steps[-1]))
+    seconds_per_step = (seconds[-1] - seconds[0]) / (steps[-1] - steps[0])
+    return float(seconds_per_step * (run.recipe.iters - steps[-1]))
 
 
-def best_words(best: Best) -> str:
+def format_best(best: Best) -> str:
+    """Format a best value, as in "validation loss 1.2 at step 300"."""
     return f"{get_display_name(best.key)} {format_number(best.value)} at step {best.step:,}"
 
 
-def test_words(run: StoredRun) -> str | None:
-    """Each test loss, with the weights that it is of."""
+def format_test_losses(run: StoredRun) -> str | None:
+    """Format the test losses of the best and the last weights, or else the latest test loss.
+
+    Returns:
+        None if the run has no test loss.
+    """
     losses: dict[int, float] = {}
     for key in ("best_test_loss", "test_loss"):
-        losses |= zip(*(column.tolist() for column in run.series(key)), strict=True)
-    names = {run.summary.step: "the last weights"}
-    names |= {run.best.step: "the best weights"} if run.best else {}
-    shown = [step for step in losses if step in names] or list(losses)[-1:]
-    said = (
-        f"{format_number(losses[step])} for "
-        + (f"{names[step]} (step {step:,})" if step in names else f"step {step:,}")
-        for step in shown
-    )
-    return f"loss {', '.join(said)}" if shown else None
+        steps, values = run.series(key)
+        losses.update(zip(steps.tolist(), values.tolist(), strict=True))
+    if not losses:
+        return None
+    weight_names = {run.summary.step: "the last weights"}
+    if run.best:
+        weight_names[run.best.step] = "the best weights"
+    named_steps = [step for step in losses if step in weight_names]
+    parts = []
+    for step in named_steps or list(losses)[-1:]:
+        weights = f"step {step:,}"
+        if step in weight_names:
+            weights = f"{weight_names[step]} ({weights})"
+        parts.append(f"{format_number(losses[step])} for {weights}")
+    return f"loss {', '.join(parts)}"
 
 
-def best_heading(runs: list[StoredRun]) -> str:
-    """For a column of the runs' best values."""
-    bests = [best for run in runs if (best := run.best)]
-    if all(MonitoredMetric(best.key, "min").is_validation_loss for best in bests):
+def format_best_heading(runs: list[StoredRun]) -> str:
+    """Return the heading for a table column that holds each run's best value."""
+    keys = {run.best.key for run in runs if run.best}
+    if all(MonitoredMetric(key, "min").is_validation_loss for key in keys):
         return "best val"
-    return (
-        f"best {get_display_name(bests[0].key)}"
-        if len({best.key for best in bests}) == 1
-        else "best"
-    )
+    if len(keys) == 1:
+        return f"best {get_display_name(keys.pop())}"
+    return "best"
 
 
-def no_best(runs: list[StoredRun]) -> str:
-    """Why none of the runs has a best value, and what would give them one."""
-    named = [run.objective.key for run in runs if run.objective]
-    if named and named[0] not in ("val_loss", VAL_ANSWER_LOSS.key):
-        return f"no finite {named[0]} was reported."
+def explain_missing_best(runs: list[StoredRun]) -> str:
+    """Explain why none of the runs has a best value, and how to get one."""
+    monitored_keys = [run.objective.key for run in runs if run.objective]
+    if monitored_keys and monitored_keys[0] not in ("val_loss", VAL_ANSWER_LOSS.key):
+        return f"no finite {monitored_keys[0]} was reported."
     held_out = [key for key in list_metric_keys(runs) if infer_split(key) in ("validation", "test")]
-    if unclear := [key for key in result_keys(held_out) if infer_mode(key) is None]:
-        return (
-            f"to rank by {unclear[0]}, give --monitor {shlex.quote(unclear[0])} --mode min or max."
-        )
+    for key in select_quality_keys(held_out):
+        if infer_mode(key) is None:
+            return f"to rank by {key}, give --monitor {shlex.quote(key)} --mode min or max."
     return "no validation loss was reported. --monitor KEY ranks by another metric."
 
 
-def other_results(runs: list[StoredRun], first: str | None = None) -> list[str]:
-    """The few metrics that a table of runs has room for, beside the objective and training loss."""
+def select_extra_metrics(runs: list[StoredRun], first: str | None = None) -> list[str]:
+    """Select a few metrics for a table of runs, besides the monitored one and the training loss.
+
+    Args:
+        first: A metric to put before the others.
+    """
     keys = list_metric_keys(runs)
-    shown = {find_loss_key(keys, "train"), *(run.objective.key for run in runs if run.objective)}
-    shown.add("val_perplexity")  # It says what `val_loss` does.
-    wanted = dict.fromkeys([*([first] if first else []), *result_keys(keys)])
-    return [key for key in wanted if key not in shown][:_MOST_RESULTS]
+    excluded = {find_loss_key(keys, "train")}
+    excluded.update(run.objective.key for run in runs if run.objective)
+    excluded.add("val_perplexity")  # It carries the same information as `val_loss`.
+    candidates = select_quality_keys(keys)
+    if first:
+        candidates.insert(0, first)
+    return [key for key in dict.fromkeys(candidates) if key not in excluded][:_MAX_EXTRA_METRICS]
 
 
-def last_and_best(found: MetricSummary | None) -> str:
-    if found is None:
+def format_last_and_best(summary: MetricSummary | None) -> str:
+    """Format a metric's last value, followed by its best in parentheses if that differs."""
+    if summary is None:
         return "-"
-    best = (
-        "" if found.best is None or found.best == found.last else f" ({format_number(found.best)})"
-    )
-    return format_number(found.last) + best
+    if summary.best is None or summary.best == summary.last:
+        return format_number(summary.last)
+    return f"{format_number(summary.last)} ({format_number(summary.best)})"
 
 
-def trying(run: StoredRun, folder: str, *, absolute: bool = False) -> Action | None:
-    """The command that generates from a run's best weights, if mlx-lm can load them."""
+def suggest_generate(run: StoredRun, folder: str, *, absolute: bool = False) -> Action | None:
+    """Build the `mlx_lm.generate` command for a run's best weights, if mlx-lm can load them.
+
+    Args:
+        folder: The path of the weights, as the command should spell it.
+        absolute: Whether to give a local base model by its absolute path.
+    """
     weights = find_best_weights(run)
     if (
         weights is None
@@ -162,9 +198,12 @@ def trying(run: StoredRun, folder: str, *, absolute: bool = False) -> Action | N
     return Action.from_arguments("Try", "mlx_lm.generate", *flags)
 
 
-def setting(value: Any) -> str:
+def format_setting(value: Any) -> str:
+    """Format a config value for a table cell. None becomes "-"."""
+    if value is None:
+        return "-"
     if isinstance(value, list):
-        return ", ".join(map(setting, value))
+        return ", ".join(map(format_setting, value))
     if isinstance(value, float):
-        value = float(f"{value:.14g}")  # 3 * 1e-4 is not quite 0.0003.
-    return "-" if value is None else str(value)
+        value = float(f"{value:.14g}")  # Hide rounding error: 3 * 1e-4 is not quite 0.0003.
+    return str(value)

@@ -1,8 +1,9 @@
-"""`html`: one self-contained page for a run or a sweep."""
+"""The output of `html`: one self-contained page for a run or a sweep."""
 
 import contextlib
 import functools
 import json
+import re
 import shlex
 import time
 from dataclasses import asdict
@@ -25,159 +26,204 @@ from mlx_report.runs.run import StoredRun
 from mlx_report.runs.weights import find_best_weights
 from mlx_report.utils.config import flatten_config
 from mlx_report.utils.files import lock_folder, write_bytes
-from mlx_report.views import ranking, verdicts, wording
+from mlx_report.views import ranking
 from mlx_report.views.columns import build_columns
-from mlx_report.views.groups import result_keys
+from mlx_report.views.groups import select_quality_keys
 from mlx_report.views.page.answers import collect_answers
 from mlx_report.views.page.charts import collect_charts
 from mlx_report.views.page.galleries import collect_galleries
-from mlx_report.views.page.leaderboard import standings
-from mlx_report.views.page.names import short_names
-from mlx_report.views.page.sharing import for_sharing, without_stand_ins
+from mlx_report.views.page.leaderboard import build_leaderboard
+from mlx_report.views.page.sharing import drop_placeholders, redact_runs
 from mlx_report.views.templating import html_templates
-from mlx_report.views.wording import Statement
+from mlx_report.views.verdicts import describe_run
+from mlx_report.views.wording import Statement, suggest_generate
 
-_PAGE_BYTES = 7_500_000  # Mail servers commonly take 10 MB.
-_LEAST_MEDIA_BYTES = 500_000
-_MOST_RESULTS = 12
-_PLOTLYS_PLACE = b"<script>/* Plotly */</script>"
+_MAX_PAGE_BYTES = 7_500_000  # Mail servers commonly accept 10 MB.
+_MIN_MEDIA_BYTES = 500_000
+_MAX_METRIC_COLUMNS = 12
+_MAX_LABEL_LENGTH = 24  # What fits in a table on a phone.
+_PLOTLY_PLACEHOLDER = b"<script>/* Plotly */</script>"
+# These are concatenated into one script, so a file's top level can use only the files before it.
+_SCRIPT_FILES = (
+    "state.js",
+    "smoothing.js",
+    "zoom.js",
+    "charts.js",
+    "leaderboard.js",
+    "keyboard_and_touch.js",
+    "runs.js",
+    "controls.js",
+    "auto_reload.js",
+)
 
 
 def write_page(
     runs: list[StoredRun], path: Path, *, share: bool = False, follow: float | None = None
 ) -> None:
-    """Write it to `path`, in one piece.
+    """Write the HTML page for the runs to `path`, atomically.
 
     Args:
-        share: Make it from only what is known to be harmless in the runs.
-        follow: The seconds after which it will be written anew, and an open tab should look.
+        share: Build the page only from the parts of the runs that are known to be safe to publish.
+        follow: While the run is live, the seconds after which an open tab should reload the page.
     """
-    comparison = compare_runs(for_sharing(runs) if share else runs)
-    runs, charts = comparison.ranked, collect_charts(comparison)
-    names = list(make_run_labels(runs).values())
-    short, statements = short_names(names), _statements(comparison, share)
-    settings = [without_stand_ins(flatten_config(run.config)) for run in runs]
-    headline = _headline(statements)
-    data = {
-        "runs": short,
-        "charts": charts.charts,
-        "standings": [asdict(each) for each in standings(comparison, short, headline)],
-        "follow": follow if runs[0].status == "running" else None,
-        "written": time.time(),
-    }
-    room = max(_PAGE_BYTES - len(plotly_element()) - len(json.dumps(data)), _LEAST_MEDIA_BYTES)
-    found = comparison.findings
-    page = (
-        html_templates()
-        .get_template("page/page.html")
-        .render(
-            share=share,
-            comparison=comparison,
-            runs=runs,
-            names=names,
-            short=short,
-            headline=headline,
-            statements=statements,
-            weights=None if share else _weights(comparison),
-            differences=comparison.differences,
-            nearest_save=find_nearest_save,
-            contests=ranking,
-            results=build_columns(runs, result_keys(list_metric_keys(runs))[:_MOST_RESULTS]),
-            answers=collect_answers(runs),
-            findings=_each_once(found),
-            alarms=[[each.kind for each in found[run] if _is_an_alarm(each)] for run in runs],
-            ranks={
-                at: compute_rank_stats(run) for at, run in enumerate(runs) if run.world_size > 1
-            },
-            settings=settings,
-            environments=[without_stand_ins(_environment(run)) for run in runs],
-            charts=charts,
-            galleries=collect_galleries(runs, room),
-            data=data,
-            script=Markup(_script()),
-        )
-    )
+    comparison = compare_runs(redact_runs(runs) if share else runs)
+    html = _render_page(comparison, share=share, follow=follow)
     # Plotly goes in last, since the template would copy its megabytes several times over.
-    encoded = page.encode("utf-8", "backslashreplace")
-    write_bytes(path, encoded.replace(_PLOTLYS_PLACE, plotly_element()), durable=False)
+    encoded = html.encode("utf-8", "backslashreplace")
+    write_bytes(path, encoded.replace(_PLOTLY_PLACEHOLDER, plotly_element()), durable=False)
 
 
-def write_run_page(run: Path, follow: float | None = None) -> None:
-    """Into the run's folder. Of several writers, the last to write has read last."""
-    with lock_folder(run):
-        write_page([StoredRun(run)], run / REPORT_FILE, follow=follow)
+def write_run_page(run_path: Path, follow: float | None = None) -> None:
+    """Write a run's page into the run's folder.
+
+    The run is read under a lock, so that of several writers the last one has the newest data.
+    """
+    with lock_folder(run_path):
+        write_page([StoredRun(run_path)], run_path / REPORT_FILE, follow=follow)
 
 
-def refresh_page(run: Path) -> None:
-    """Write a run's own page anew, if it has one and can."""
-    if (run / REPORT_FILE).exists():
+def refresh_page(run_path: Path) -> None:
+    """Rewrite a run's page if it has one. A failure to write it is ignored."""
+    if (run_path / REPORT_FILE).exists():
         with contextlib.suppress(OSError):
-            write_run_page(run, follow=MAX_REFRESH_SECONDS)
+            write_run_page(run_path, follow=MAX_REFRESH_SECONDS)
 
 
 @functools.cache
 def plotly_element() -> bytes:
+    """Return a `<script>` element that contains the whole Plotly library."""
     return f"<script>{get_plotlyjs()}</script>".encode()
 
 
-def _script() -> str:
-    folder = resources.files("mlx_report.views") / "templates" / "page"
-    parts = (
-        "state",
-        "smoothing",
-        "zoom",
-        "charts",
-        "standings",
-        "hands",
-        "runs",
-        "controls",
-        "follow",
+def _render_page(comparison: Comparison, *, share: bool, follow: float | None) -> str:
+    """Render the page, with a placeholder where Plotly goes."""
+    runs = comparison.ranked
+    charts = collect_charts(comparison)
+    labels = list(make_run_labels(runs).values())
+    short_labels = _shorten_labels(labels)
+    statements = _describe_winner(comparison, share=share)
+    headline = _choose_headline(statements)
+    leaderboard = build_leaderboard(comparison, short_labels, headline)
+    script_data = {
+        "runs": short_labels,
+        "charts": charts.charts,
+        "standings": [asdict(axis) for axis in leaderboard],
+        "follow": follow if runs[0].status == "running" else None,
+        "written": time.time(),
+    }
+    free_bytes = _MAX_PAGE_BYTES - len(plotly_element()) - len(json.dumps(script_data))
+    metric_keys = select_quality_keys(list_metric_keys(runs))[:_MAX_METRIC_COLUMNS]
+    template = html_templates().get_template("page/page.html")
+    return template.render(
+        share=share,
+        comparison=comparison,
+        runs=runs,
+        labels=labels,
+        short_labels=short_labels,
+        headline=headline,
+        statements=statements,
+        weights=None if share else _locate_winner_weights(comparison),
+        differences=comparison.differences,
+        find_nearest_save=find_nearest_save,
+        ranking=ranking,
+        metric_columns=build_columns(runs, metric_keys),
+        answers=collect_answers(runs),
+        findings=_merge_findings(comparison.findings),
+        alarms=[_list_alarm_kinds(comparison.findings[run]) for run in runs],
+        ranks={
+            index: compute_rank_stats(run) for index, run in enumerate(runs) if run.world_size > 1
+        },
+        settings=[drop_placeholders(flatten_config(run.config)) for run in runs],
+        environments=[drop_placeholders(_flatten_environment(run)) for run in runs],
+        charts=charts,
+        galleries=collect_galleries(runs, max(free_bytes, _MIN_MEDIA_BYTES)),
+        data=script_data,
+        script=Markup(_read_script()),
     )
-    return "\n".join((folder / f"{part}.js").read_text("utf-8") for part in parts)
 
 
-def _weights(comparison: Comparison) -> dict[str, Any] | None:
-    """Absolute, since a page does not know its reader's working directory."""
-    run = comparison.winner
-    weights = find_best_weights(run) if run and not comparison.ranking.mismatches else None
-    if run is None or weights is None:
+def _read_script() -> str:
+    folder = resources.files("mlx_report.views") / "templates" / "page"
+    return "\n".join((folder / name).read_text("utf-8") for name in _SCRIPT_FILES)
+
+
+def _shorten_labels(labels: list[str]) -> list[str]:
+    """Replace the leading and trailing words that all labels share with "…", if any is long."""
+    if len(set(labels)) < 2 or max(map(len, labels)) <= _MAX_LABEL_LENGTH:
+        return labels
+    word_lists = [re.findall(r"[^-_/ ]+[-_/ ]*|[-_/ ]+", label) for label in labels]
+    max_dropped = min(map(len, word_lists)) - 1  # Every label keeps at least one word.
+    leading = min(_count_common_prefix(word_lists), max_dropped)
+    reversed_lists = [words[::-1] for words in word_lists]
+    trailing = min(_count_common_prefix(reversed_lists), max_dropped - leading)
+    prefix = "…" if leading else ""
+    suffix = "…" if trailing else ""
+    middles = ["".join(words[leading : len(words) - trailing]) for words in word_lists]
+    return [prefix + middle.rstrip("-_/ ") + suffix for middle in middles]
+
+
+def _count_common_prefix(word_lists: list[list[str]]) -> int:
+    count = 0
+    for words in zip(*word_lists, strict=False):
+        if len(set(words)) > 1:
+            break
+        count += 1
+    return count
+
+
+def _locate_winner_weights(comparison: Comparison) -> dict[str, Any] | None:
+    """Return the folder of the winner's best weights, and the command that generates from them.
+
+    The paths are absolute, since a page does not know its reader's working directory.
+    """
+    winner = comparison.winner
+    if winner is None or comparison.ranking.mismatches:
+        return None
+    weights = find_best_weights(winner)
+    if weights is None:
         return None
     folder = str(weights.path.resolve())
-    return {"folder": folder, "action": wording.trying(run, folder, absolute=True)}
+    return {"folder": folder, "action": suggest_generate(winner, folder, absolute=True)}
 
 
-def _statements(comparison: Comparison, share: bool) -> list[Statement]:
-    """The leader's verdicts."""
-    run = comparison.winner
-    if run is None or comparison.ranking.mismatches:
+def _describe_winner(comparison: Comparison, *, share: bool) -> list[Statement]:
+    """Describe the winner's verdicts. There are none if the runs are not comparable."""
+    winner = comparison.winner
+    if winner is None or comparison.ranking.mismatches:
         return []
-    return verdicts.of_run(run, folder=str(run.path.resolve()), with_private=not share)
+    return describe_run(winner, folder=str(winner.path.resolve()), with_private=not share)
 
 
-def _headline(statements: list[Statement]) -> Statement | None:
-    """The task's verdict where those same weights have one, since that is what counts."""
-    steps = [each.verdict.step for each in statements if each.verdict]
-    by_task = (
-        each for each in statements if each.task and each.verdict and each.verdict.step == steps[0]
-    )
-    return next(by_task, statements[0] if statements else None)
+def _choose_headline(statements: list[Statement]) -> Statement | None:
+    """Choose the first statement or, since it matters more, the task verdict of the same step."""
+    if not statements:
+        return None
+    steps = [statement.verdict.step for statement in statements if statement.verdict]
+    for statement in statements:
+        if statement.task and statement.verdict and statement.verdict.step == steps[0]:
+            return statement
+    return statements[0]
 
 
-def _is_an_alarm(finding: Finding) -> bool:
-    return finding.alarm and not finding.is_from_preflight
+def _list_alarm_kinds(findings: list[Finding]) -> list[str]:
+    """List the kinds of the alarms that were raised during training, as opposed to before it."""
+    return [finding.kind for finding in findings if finding.alarm and not finding.is_from_preflight]
 
 
-def _each_once(found: dict[StoredRun, list[Finding]]) -> list[tuple[Finding, list[int]]]:
-    """With the indices of the runs that have it."""
-    runs_of: dict[Finding, list[int]] = {}
-    for index, findings in enumerate(found.values()):
+def _merge_findings(
+    findings_by_run: dict[StoredRun, list[Finding]],
+) -> list[tuple[Finding, list[int]]]:
+    """List each distinct finding once, with the indices of the runs that have it."""
+    run_indices: dict[Finding, list[int]] = {}
+    for index, findings in enumerate(findings_by_run.values()):
         for finding in findings:
-            runs_of.setdefault(finding, []).append(index)
-    return list(runs_of.items())
+            run_indices.setdefault(finding, []).append(index)
+    return list(run_indices.items())
 
 
-def _environment(run: StoredRun) -> dict[str, Any]:
+def _flatten_environment(run: StoredRun) -> dict[str, Any]:
     environment = {"id": run.id, "project": run.project} | flatten_config(run.environment)
-    if isinstance(command := environment.get("command"), list):
+    command = environment.get("command")
+    if isinstance(command, list):
         environment["command"] = shlex.join(map(str, command))
     return environment

@@ -1,4 +1,4 @@
-"""What the page shows of each run's answers."""
+"""The task section of the HTML page: each run's score and its worst answers."""
 
 from dataclasses import dataclass
 
@@ -13,42 +13,57 @@ from mlx_report.analysis.verdict import Verdict
 from mlx_report.runs.results import ScoredSample, TaskScores
 from mlx_report.runs.run import StoredRun
 
-_WRONG_OF_THE_FIRST, _WRONG_IN_ALL, _FEWEST_WRONG = 30, 120, 3
+# The first run shows the maximum number of wrong answers. The others share a budget.
+_MAX_WRONG_PER_RUN = 30
+_MIN_WRONG_PER_RUN = 3
+_WRONG_ANSWER_BUDGET = 120
 
 
-@dataclass(frozen=True)
-class Answers:
-    """`run` is an index among the ranked runs. `shown` are the worst of the `wrong`."""
+@dataclass(frozen=True, kw_only=True)
+class AnswerSummary:
+    """One run's results on its task.
 
-    run: int
+    Attributes:
+        run_index: The run's position among the ranked runs.
+        wrong_count: The number of answers that did not get a full score.
+        worst: The lowest-scoring of those answers, which the page shows.
+    """
+
+    run_index: int
     task: TaskScores
     verdict: Verdict
-    wrong: int
-    shown: list[ScoredSample]
+    wrong_count: int
+    worst: list[ScoredSample]
     confusion: ConfusionMatrix | None
     fields: list[FieldAccuracy]
 
 
-def collect_answers(runs: list[StoredRun]) -> list[Answers]:
-    """By `eval` or, failing that, by a scorer that the training had."""
-    found: list[Answers] = []
+def collect_answers(runs: list[StoredRun]) -> list[AnswerSummary]:
+    """Summarize each run's scored answers, from `eval` or else from its best validation."""
+    summaries: list[AnswerSummary] = []
     for index, run in enumerate(runs):
-        scored = read_evaluation(run)
-        if scored is None or scored.task is None:
-            scored = read_best_validation(run)
-        if scored and (task := scored.task) and (verdict := scored.task_verdict):
-            most = max(_WRONG_IN_ALL // len(runs), _FEWEST_WRONG) if found else _WRONG_OF_THE_FIRST
-            wrong = find_wrong_answers(task)
-            shown = wrong[: min(most, _WRONG_OF_THE_FIRST)]
-            found.append(
-                Answers(
-                    index,
-                    task,
-                    verdict,
-                    len(wrong),
-                    shown,
-                    ConfusionMatrix.from_task(task),
-                    compute_field_accuracies(task),
-                )
+        evaluation = read_evaluation(run)
+        if evaluation is None or evaluation.task is None:
+            evaluation = read_best_validation(run)
+        if evaluation is None or evaluation.task is None:
+            continue
+        verdict = evaluation.task_verdict
+        if verdict is None:
+            continue
+        limit = _MAX_WRONG_PER_RUN
+        if summaries:
+            limit = min(limit, max(_WRONG_ANSWER_BUDGET // len(runs), _MIN_WRONG_PER_RUN))
+        task = evaluation.task
+        wrong = find_wrong_answers(task)
+        summaries.append(
+            AnswerSummary(
+                run_index=index,
+                task=task,
+                verdict=verdict,
+                wrong_count=len(wrong),
+                worst=wrong[:limit],
+                confusion=ConfusionMatrix.from_task(task),
+                fields=compute_field_accuracies(task),
             )
-    return found
+        )
+    return summaries

@@ -1,7 +1,7 @@
-"""Runs as a shared page sees them: numbers, and the few texts that are listed here.
+"""Redacted views of runs for `html --share`: numbers, and only the texts that are allowed here.
 
-Any other text is replaced by a stand-in such as `#2`, which is equal where the texts were. So the
-runs compare as they really do, and no view can show what they do not have.
+Any other text is replaced by a placeholder such as `#2`, and equal texts get equal placeholders.
+So the runs compare as they really do, and no template can show private text by accident.
 """
 
 import re
@@ -27,167 +27,216 @@ from mlx_report.runs.run import Journals, StoredRun
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.training_config import is_plain_word, is_public
 
-_OF_THE_MACHINE = ("os", "chip", "versions")
-_OUR_WORDS = ("test.jsonl", "valid.jsonl", "everyday prompts", "line", "row")
-_SHARED_OF_LOSSES = (
+_PUBLIC_ENVIRONMENT_KEYS = ("os", "chip", "versions")
+_BUILT_IN_LABELS = ("test.jsonl", "valid.jsonl", "everyday prompts", "line", "row")
+# Only the fields in these lists are copied, so a new field stays private until it is listed.
+_PUBLIC_LOSS_FIELDS = (
     "tuned base prompted blind base_blind is_plain_text left_out basis controls picked_from"
-)
-_SHARED_OF_SCORES = (
+).split()
+_PUBLIC_TASK_FIELDS = (
     "scorer_version max_tokens left_out controls has_fitted_limit is_blind_constant picked_from "
     "unscored"
-)
-_NAME = re.compile(r"\w[\w .,=+()-]{0,99}")
-_METRIC = re.compile(r"[\w .,@:%=+()-]+(/(?!Users/|home/|Volumes/)[\w .,@%=+()-]+)*")
+).split()
+_PUBLIC_SAMPLE_FIELDS = "id line leaked chat".split()
+_SAMPLE_OUTPUT_FIELDS = "base tuned prompted blind".split()
+_SAFE_NAME = re.compile(r"\w[\w .,=+()-]{0,99}")
+_SAFE_METRIC_KEY = re.compile(r"[\w .,@:%=+()-]+(/(?!Users/|home/|Volumes/)[\w .,@%=+()-]+)*")
 
 
-class StandIn(str):
-    """In place of a text that is not known to be harmless."""
+class Placeholder(str):
+    """A string such as `#2` that replaces a text which may be private."""
 
 
-def for_sharing(runs: list[StoredRun]) -> list[StoredRun]:
-    """Raises UsageError if the name of a run's objective cannot be shown."""
-    stand_ins = _StandIns()
-    return [_SharedRun(run, stand_ins) for run in runs]
+def redact_runs(runs: list[StoredRun]) -> list[StoredRun]:
+    """Return views of the runs that contain only what is safe to publish.
+
+    Raises:
+        UsageError: The key of a run's monitored metric may contain a path.
+    """
+    redactor = _Redactor()
+    return [_RedactedRun(run, redactor) for run in runs]
 
 
-def without_stand_ins(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if not isinstance(value, StandIn)}
+def drop_placeholders(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings whose values were not redacted."""
+    return {name: value for name, value in settings.items() if not isinstance(value, Placeholder)}
 
 
-class _StandIns:
-    """They are numbered within each topic."""
+class _Redactor:
+    """Replaces private values with placeholders, which are numbered separately in each topic."""
 
     def __init__(self) -> None:
         self._numbers: dict[object, dict[str, int]] = defaultdict(dict)
 
-    def of(self, topic: object, value: Any) -> StandIn:
+    def redact(self, topic: object, value: Any) -> Placeholder:
+        """Return the value's placeholder, which is the same every time within a topic."""
         numbers = self._numbers[topic]
-        return StandIn(f"#{numbers.setdefault(repr(value), len(numbers) + 1)}")
+        number = numbers.setdefault(repr(value), len(numbers) + 1)
+        return Placeholder(f"#{number}")
 
-    def settings(self, settings: dict[str, Any], section: tuple[str, ...] = ()) -> dict[str, Any]:
-        shared: dict[str, Any] = {}
+    def redact_settings(
+        self, settings: dict[str, Any], section: tuple[str, ...] = ()
+    ) -> dict[str, Any]:
+        """Copy nested settings, replacing each name and value that is not known to be public."""
+        redacted: dict[str, Any] = {}
         for name, value in settings.items():
-            names = (*section, name)
+            path = (*section, name)
             if not is_plain_word(name):
-                shared[str(self.of(section, name))] = self.of(names, value)
+                redacted[str(self.redact(section, name))] = self.redact(path, value)
             elif isinstance(value, dict):
-                shared[name] = self.settings(value, names)
+                redacted[name] = self.redact_settings(value, path)
+            elif is_public(path, value):
+                redacted[name] = value
             else:
-                shared[name] = value if is_public(names, value) else self.of(names, value)
-        return shared
+                redacted[name] = self.redact(path, value)
+        return redacted
 
-    def label(self, noun: str, text: str) -> str:
-        """Ours stand for themselves."""
+    def redact_label(self, noun: str, text: str) -> str:
+        """Return a label such as "file #1", unless the text is one of the built-in names."""
         name = PurePath(text).name
-        return name if name in _OUR_WORDS else f"{noun} {self.of(noun, text)}"
+        if name in _BUILT_IN_LABELS:
+            return name
+        return f"{noun} {self.redact(noun, text)}"
 
 
-class _SharedRun(StoredRun):
-    """It takes over no attribute that is not listed here. Its `path` is only to be read from."""
+class _RedactedRun(StoredRun):
+    """A run without private text. It has only the attributes that are copied here.
 
-    def __init__(self, run: StoredRun, stand_ins: _StandIns) -> None:
-        if run.objective and not _METRIC.fullmatch(run.objective.key):
+    Its `path` is the real one. That is for reading files, and must not be shown.
+    """
+
+    def __init__(self, run: StoredRun, redactor: _Redactor) -> None:
+        if run.objective and not _SAFE_METRIC_KEY.fullmatch(run.objective.key):
             raise UsageError(f"{run.objective.key!r} may hold a path. --monitor names another")
-        self.path, self._header, self._judge = run.path, run._header, run._judge
-        self.id, self.started, self.last_started = run.id, run.started, run.last_started
-        self.world_size, self.ranks, self.has_times = run.world_size, run.ranks, run.has_times
-        self.launcher, self.base = run.launcher, run.base
-        self.project = self.note = None
-        self.place = f"folder {stand_ins.of('place', run.place)}"
-        is_of_the_home_folder = run.name == Path.home().name
-        self.name = run.name if _NAME.fullmatch(run.name) and not is_of_the_home_folder else "run"
-        self.tags = list(filter(_NAME.fullmatch, run.tags))
-        self.config = stand_ins.settings(run.config)
+        self.path = run.path
+        self._header = run._header
+        self._judge = run._judge
+        self.id = run.id
+        self.started = run.started
+        self.last_started = run.last_started
+        self.world_size = run.world_size
+        self.ranks = run.ranks
+        self.has_times = run.has_times
+        self.launcher = run.launcher
+        self.base = run.base
+        self.project = None
+        self.note = None
+        self.place = f"folder {redactor.redact('place', run.place)}"
+        # A run that is named after the home folder would reveal the user name.
+        has_safe_name = _SAFE_NAME.fullmatch(run.name) and run.name != Path.home().name
+        self.name = run.name if has_safe_name else "run"
+        self.tags = [tag for tag in run.tags if _SAFE_NAME.fullmatch(tag)]
+        self.config = redactor.redact_settings(run.config)
         if run.recipe.model:
-            self.config["model"] = run.base.hub_name or stand_ins.of(
-                "model", resolve_model_path(run)
-            )
-        self.environment = stand_ins.settings(run.environment, ("environment",))
-        self.environment |= {k: v for k, v in run.environment.items() if k in _OF_THE_MACHINE}
-        self.journals = _SharedJournals(run.journals, stand_ins)
+            model = run.base.hub_name or redactor.redact("model", resolve_model_path(run))
+            self.config["model"] = model
+        self.environment = redactor.redact_settings(run.environment, ("environment",))
+        for key, value in run.environment.items():
+            if key in _PUBLIC_ENVIRONMENT_KEYS:
+                self.environment[key] = value
+        self.journals = _RedactedJournals(run.journals, redactor)
 
     @property
     def reason(self) -> str | None:
-        return super().reason and "the error is not shown here"
+        """A fixed sentence in place of the reason why the run ended, if there is one."""
+        reason = super().reason
+        return "the error is not shown here" if reason else reason
 
 
-class _SharedJournals(Journals):
-    """With the scores of each example, and none of its text."""
+class _RedactedJournals(Journals):
+    """A run's journals, with the scores of each sample but none of its text."""
 
-    def __init__(self, journals: Journals, stand_ins: _StandIns) -> None:
+    def __init__(self, journals: Journals, redactor: _Redactor) -> None:
         vars(self).update(vars(journals))
-        self._histories = {rank: _SharedHistory(journals.history(rank)) for rank in self.ranks}
-        self._stand_ins = stand_ins
+        self._histories = {rank: _RedactedHistory(journals.history(rank)) for rank in self.ranks}
+        self._redactor = redactor
 
     def results(self, scored: Scored | None, shape: type[ResultsT]) -> ResultsT | None:
-        found = super().results(scored, shape)
-        if isinstance(found, Losses):
-            file = self._stand_ins.label("file", found.file)
-            task = found.task and self._task(found.task)
-            return Losses(file=file, task=task, **_only(found, _SHARED_OF_LOSSES))
-        if isinstance(found, TaskScores):
-            return self._task(found)
-        if isinstance(found, Drift):
-            return self._drift(found)
+        """Read stored results and redact them. Results of any other type are withheld."""
+        results = super().results(scored, shape)
+        if isinstance(results, Losses):
+            return Losses(
+                file=self._redactor.redact_label("file", results.file),
+                task=self._redact_task(results.task) if results.task else None,
+                **_get_fields(results, _PUBLIC_LOSS_FIELDS),
+            )
+        if isinstance(results, TaskScores):
+            return self._redact_task(results)
+        if isinstance(results, Drift):
+            return self._redact_drift(results)
         return None
 
-    def _task(self, task: TaskScores) -> TaskScores:
-        def without_text(question: ScoredSample) -> ScoredSample:
-            answers = _only(question, "base tuned prompted blind")
-            scores: Any = {
-                side: a and ScoredOutput("", a.stopped, a.score) for side, a in answers.items()
-            }
-            return ScoredSample(
-                prompt="", expected="", **scores, **_only(question, "id line leaked chat")
-            )
-
-        label = self._stand_ins.label
+    def _redact_task(self, task: TaskScores) -> TaskScores:
+        redact_label = self._redactor.redact_label
         return TaskScores(
-            file=label("file", task.file),
-            unit=label("unit", task.unit),
-            scorer=task.scorer if task.has_built_in_scorer else label("scorer", task.scorer),
-            questions=[without_text(question) for question in task.questions],
-            **_only(task, _SHARED_OF_SCORES),
+            file=redact_label("file", task.file),
+            unit=redact_label("unit", task.unit),
+            scorer=task.scorer if task.has_built_in_scorer else redact_label("scorer", task.scorer),
+            questions=[_redact_sample(sample) for sample in task.questions],
+            **_get_fields(task, _PUBLIC_TASK_FIELDS),
         )
 
-    def _drift(self, drift: Drift) -> Drift:
+    def _redact_drift(self, drift: Drift) -> Drift:
         prompts = [
-            PromptDrift(self._stand_ins.of("prompt", m.prompt), m.divergence, m.tokens, m.changed)
-            for m in drift.prompts
+            PromptDrift(
+                prompt=self._redactor.redact("prompt", result.prompt),
+                divergence=result.divergence,
+                tokens=result.tokens,
+                changed=result.changed,
+            )
+            for result in drift.prompts
         ]
-        return Drift(self._stand_ins.label("prompts of file", drift.source), prompts)
+        return Drift(self._redactor.redact_label("prompts of file", drift.source), prompts)
 
 
-class _SharedHistory(History):
-    """With the numbers and the histograms, and the kinds of what the launch found."""
+class _RedactedHistory(History):
+    """A history with only numbers, histograms and the kinds of the preflight findings."""
 
     def __init__(self, history: History) -> None:
         vars(self).update(vars(history))
-        self.notes = list({note.kind: _kind_of(note) for note in history.notes}.values())
+        notes_by_kind = {note.kind: _redact_note(note) for note in history.notes}
+        self.notes = list(notes_by_kind.values())
         self.worst_batches = {}
         self.examples = {
-            at: each for at, each in history.examples.items() if _METRIC.fullmatch(at[0])
+            (key, step): examples
+            for (key, step), examples in history.examples.items()
+            if _SAFE_METRIC_KEY.fullmatch(key)
         }
 
     def keys(self) -> list[str]:
-        return list(filter(_METRIC.fullmatch, super().keys()))
+        """Return the metric keys that do not look like private paths."""
+        return [key for key in super().keys() if _SAFE_METRIC_KEY.fullmatch(key)]
 
     def media(self) -> dict[str, dict[int, MediaDescription]]:
+        """Return the media that have a safe key and are histograms at every step."""
         return {
-            key: by_step
-            for key, by_step in super().media().items()
-            if _METRIC.fullmatch(key)
-            and all(m.get("kind") == "histogram" for m in by_step.values())
+            key: descriptions
+            for key, descriptions in super().media().items()
+            if _SAFE_METRIC_KEY.fullmatch(key)
+            and all(description.get("kind") == "histogram" for description in descriptions.values())
         }
 
 
-def _only(struct: Any, fields: str) -> dict[str, Any]:
-    """Return the listed fields. A field that is added later stays private until it is listed."""
-    return {name: getattr(struct, name) for name in fields.split()}
+def _get_fields(struct: Any, names: list[str]) -> dict[str, Any]:
+    return {name: getattr(struct, name) for name in names}
 
 
-def _kind_of(note: Note) -> Note:
-    advice = PROBLEM_KINDS[note.kind].advice if note.kind in PROBLEM_KINDS else ""
+def _redact_sample(sample: ScoredSample) -> ScoredSample:
+    """Copy a sample with its scores, and with empty text for its prompt, answer and outputs."""
+    outputs: dict[str, Any] = {
+        name: ScoredOutput(text="", stopped=output.stopped, score=output.score) if output else None
+        for name, output in _get_fields(sample, _SAMPLE_OUTPUT_FIELDS).items()
+    }
+    return ScoredSample(
+        prompt="", expected="", **outputs, **_get_fields(sample, _PUBLIC_SAMPLE_FIELDS)
+    )
+
+
+def _redact_note(note: Note) -> Note:
+    """Replace a preflight finding's message and advice with the generic ones for its kind."""
     return Note(
-        note.kind, f"The launch found a problem of the kind {note.kind}.", advice, note.alarm
+        kind=note.kind,
+        message=f"The launch found a problem of the kind {note.kind}.",
+        advice=PROBLEM_KINDS[note.kind].advice if note.kind in PROBLEM_KINDS else "",
+        alarm=note.alarm,
     )
