@@ -1,3 +1,5 @@
+"""Fixtures that open the HTML page in a real Chromium."""
+
 import os
 import shutil
 from pathlib import Path
@@ -8,16 +10,16 @@ from playwright.sync_api import sync_playwright
 from mlx_report.cli import main
 from tests.support.processes import environment
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+OFFLINE_FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
 @pytest.fixture(scope="module")
-def window():
-    """The `chromium` on the path, the one that CHROMIUM names, or else Playwright's own."""
+def browser_context():
+    """Launch the browser that CHROMIUM names, else `chromium` on the path, else Playwright's."""
     with sync_playwright() as playwright:
         path = os.environ.get("CHROMIUM") or shutil.which("chromium")
-        plain = environment(LD_PRELOAD=None)  # A browser has its own allocator.
-        browser = playwright.chromium.launch(executable_path=path, args=QUIET, env=plain)
+        env = environment(LD_PRELOAD=None)  # A browser has its own allocator.
+        browser = playwright.chromium.launch(executable_path=path, args=OFFLINE_FLAGS, env=env)
         # Each test opens a tab in this one window, since a new window takes seconds.
         clipboard = ["clipboard-read", "clipboard-write"]
         context = browser.new_context(permissions=clipboard, has_touch=True)
@@ -26,23 +28,40 @@ def window():
 
 
 @pytest.fixture
-def open_page(window):
-    problems, pages = [], []
+def open_page(browser_context):
+    """Provide a function that runs `html` with flags, or takes a `path`, and opens the page.
 
-    def open_it(*flags, width=1280, color_scheme="light", path=None):
-        assert path or main(["html", "-o", "page.html", *flags]) == 0
-        page, url = window.new_page(), Path(path or "page.html").resolve().as_uri()
+    The test fails on any console error, script error, dialog or request for another URL.
+    """
+    problems = []
+    pages = []
+
+    def record_console_error(message):
+        if message.type == "error":
+            problems.append(message.text)
+
+    def open_in_new_tab(*flags, width=1280, color_scheme="light", path=None):
+        if path is None:
+            path = "page.html"
+            assert main(["html", "-o", path, *flags]) == 0
+        url = Path(path).resolve().as_uri()
+
+        def record_other_request(request):
+            if request.url != url:
+                problems.append(request.url)
+
+        page = browser_context.new_page()
         page.set_viewport_size({"width": width, "height": 720})
         page.emulate_media(color_scheme=color_scheme)
         pages.append(page)
-        page.on("console", lambda line: line.type == "error" and problems.append(line.text))
+        page.on("console", record_console_error)
         page.on("pageerror", problems.append)
         page.on("dialog", problems.append)
-        page.on("request", lambda request: request.url != url and problems.append(request.url))
+        page.on("request", record_other_request)
         page.goto(url)
         return page
 
-    yield open_it
+    yield open_in_new_tab
     for page in pages:
         page.close()
     assert problems == []

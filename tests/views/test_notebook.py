@@ -10,8 +10,8 @@ from tests.support.processes import environment
 
 
 @pytest.fixture
-def cell():
-    """Runs code, and returns the messages that have HTML."""
+def run_cell():
+    """Provide a function that runs code, and returns the type and HTML of message HTML output."""
     from jupyter_client.manager import start_new_kernel
 
     manager, client = start_new_kernel(cwd=str(Path.cwd()), env=environment())
@@ -20,9 +20,13 @@ def cell():
         messages = []
         reply = client.execute_interactive(code, output_hook=messages.append, timeout=300)
         assert reply["content"]["status"] == "ok", reply["content"]
-        assert not [each for each in messages if each["msg_type"] == "error"]
-        shown = (each for each in messages if "text/html" in each["content"].get("data", {}))
-        return [(each["msg_type"], each["content"]["data"]["text/html"]) for each in shown]
+        assert not [message for message in messages if message["msg_type"] == "error"]
+        outputs = (
+            message for message in messages if "text/html" in message["content"].get("data", {})
+        )
+        return [
+            (message["msg_type"], message["content"]["data"]["text/html"]) for message in outputs
+        ]
 
     execute("import sys; sys.modules.update(torch=None, wandb=None, swanlab=None)")
     execute("from mlx_report import *; import numpy as np")
@@ -32,23 +36,28 @@ def cell():
     sys.modules.pop("ipykernel", None)  # Later tests would take this process for a notebook.
 
 
-def test_training_runs_and_media_display_themselves(cell, tiny):
+def test_training_progress_runs_and_media_are_displayed_as_html(run_cell, tiny):
     paths = {"model": str(tiny / "model"), "data": str(tiny / "data")}
-    *live, (_, result) = cell(
+    *live, (_, result) = run_cell(
         f"fine_tune(**{paths}, num_layers=2, iters=20, learning_rate=1e-3, run_name='<b>x')"
     )
-    assert [kind for kind, _ in live].count("display_data") == 2  # a bar and a chart, in place
-    bars, charts = ([html for _, html in live if tag in html] for tag in ("<progress", "<img"))
-    assert 'value="20" max="20"' in bars[-1] and "loss: " in bars[-1] and charts[0] != charts[-1]
-    assert "Verdict:" in result and "data:image/png" in result
-    assert "&lt;b&gt;x" in result and "<script" not in result
+    assert [kind for kind, _ in live].count("display_data") == 2  # A bar and a chart, then updates.
+    bars = [html for _, html in live if "<progress" in html]
+    charts = [html for _, html in live if "<img" in html]
+    assert 'value="20" max="20"' in bars[-1]
+    assert "loss: " in bars[-1]
+    assert charts[0] != charts[-1]
+    assert "Verdict:" in result
+    assert "data:image/png" in result
+    assert "&lt;b&gt;x" in result
+    assert "<script" not in result
 
-    ((_, table),) = cell("find_runs()[-1:]")
+    ((_, table),) = run_cell("find_runs()[-1:]")
     assert re.search("&lt;b&gt;x</td><td>finished", table)
-    shown = cell("""
+    outputs = run_cell("""
         display(Text("<i>"), Histogram([1, 2]), Image(np.eye(4)), Video(np.ones((2, 4, 4))))
         display(Table([{"a": "<i>"}]), Audio(np.zeros(8), 8000))
     """)
-    tags = [re.match(r"<(\w+)", html)[1] for _, html in shown]
+    tags = [re.match(r"<(\w+)", html)[1] for _, html in outputs]
     assert tags == ["pre", "div", "img", "img", "table", "audio"]
-    assert not [html for _, html in shown if "<i>" in html]
+    assert not [html for _, html in outputs if "<i>" in html]

@@ -1,4 +1,4 @@
-"""The page, in a real Chromium and a real WebKit."""
+"""The HTML page's charts, runs table and galleries, in a real Chromium."""
 
 import platform
 import shutil
@@ -15,7 +15,7 @@ from tests.support.processes import lora
 from tests.support.runs import store
 
 
-def test_no_control_undoes_another_and_back_brings_all_of_them_back(open_page):
+def test_controls_are_independent_and_survive_back_navigation(open_page):
     make_run("one", 1)
     page = open_page()
     first = drawn(page)
@@ -32,87 +32,103 @@ def test_no_control_undoes_another_and_back_brings_all_of_them_back(open_page):
     page.click("#theme")
     page.goto("about:blank")
     page.go_back()
-    now = drawn(page)
-    assert (list(now.traces), now.scale) == (["train_loss", "train_loss, smoothed"], "log")
-    assert now.x == pytest.approx(zoomed.x) and now.y == pytest.approx(zoomed.y)
-    assert page.is_checked("#log") and page.input_value("#smoothing") == "0.9"
+    restored = drawn(page)
+    assert (list(restored.traces), restored.scale) == (
+        ["train_loss", "train_loss, smoothed"],
+        "log",
+    )
+    assert restored.x == pytest.approx(zoomed.x)
+    assert restored.y == pytest.approx(zoomed.y)
+    assert page.is_checked("#log")
+    assert page.input_value("#smoothing") == "0.9"
     figure_of(page, "loss").locator(".nsewdrag").dblclick()
     assert drawn(page).x[1] > 38
     page.select_option("#axis", "minutes")
-    assert drawn(page).axis == "minutes" and drawn(page).x[1] < 5
+    assert drawn(page).axis == "minutes"
+    assert drawn(page).x[1] < 5
 
 
-def test_smoothing_is_of_the_stored_values_and_both_are_labelled(open_page):
+def test_smoothing_averages_the_stored_values_and_labels_both_lines(open_page):
     store(train_loss={step: 1 + 10 * (step % 50 == 0) for step in range(50_000)})
     page = open_page()
     page.fill("#smoothing", "0.5")
     chart = drawn(page)
     assert chart.traces["train_loss, smoothed"] == pytest.approx([1.2] * 981, abs=0.011)
-    assert max(chart.traces["train_loss"]) == 11 and "of 50,000 reports" in chart.remarks
+    assert max(chart.traces["train_loss"]) == 11
+    assert "of 50,000 reports" in chart.remarks
     assert "20,000" in chart.x_labels
-    for curve, words in enumerate(["as stored", "the mean of"]):
+    for curve, label in enumerate(["as stored", "the mean of"]):
         page.evaluate(
             f"Plotly.Fx.hover(all('.chart')[0], [{{curveNumber: {curve}, pointNumber: 9}}])"
         )
-        page.wait_for_selector(f".hovertext:has-text('{words}')", state="attached")
+        page.wait_for_selector(f".hovertext:has-text('{label}')", state="attached")
 
 
-def test_odd_values_leave_the_charts_readable_and_are_named(open_page):
+def test_outliers_zeros_and_missing_times_are_handled_with_a_remark(open_page):
     store("calm", train_loss=[2, 1, 0.5, 0], learning_rate=[1e-5] * 4)
     store("wild", train_loss=[2, 3, 1e9, 1e19])
     Path("old.log").write_text("Iter 10: Train loss 2.000\nIter 20: Train loss 1.000\n")
     assert main(["import", "old.log"]) == 0
     page = open_page()
-    assert drawn(page).y[1] < 4 and "1.00e+19 are above the chart" in drawn(page).remarks
+    assert drawn(page).y[1] < 4
+    assert "1.00e+19 are above the chart" in drawn(page).remarks
     assert drawn(page, "learning_rate").y == pytest.approx([0.5e-5, 1.5e-5])
     page.check("#log")
     page.click(".whole:visible")
     chart = drawn(page)
-    assert chart.scale == "log" and chart.y[1] > 1e19 and len(chart.y_labels) < 9
+    assert chart.scale == "log"
+    assert chart.y[1] > 1e19
+    assert len(chart.y_labels) < 9
     assert "0 or less" in chart.remarks
     page.select_option("#axis", "minutes")
-    assert len(drawn(page).traces) == 2 and "without times are left out" in drawn(page).remarks
+    assert len(drawn(page).traces) == 2
+    assert "without times are left out" in drawn(page).remarks
     page.click("#choose-none")
-    assert drawn(page).empty and not drawn(page).traces
+    assert drawn(page).empty
+    assert not drawn(page).traces
     page.fill("#filter", "old")
     page.click("#choose-all")
     assert (drawn(page).axis, list(drawn(page).traces)) == ("steps", ["old train_loss"])
 
 
-def test_the_table_is_the_legend_of_a_hundred_runs(open_page):
+def test_runs_table_filters_sorts_and_selects_among_a_hundred_runs(open_page):
     for number in range(100):
         config = {"rate": 10.0 ** -(number % 5), "kind": "ab"[number % 2]}
         store(f"a-very-long-common-name-{number}-final", config=config, val_loss=[200, number])
     page = open_page()
 
-    def runs():
+    def drawn_runs():
         return sorted(name.split()[0] for name in drawn(page).traces if name != "best")
 
-    assert runs() == [f"…{number}…" for number in range(0, 80, 10)]  # of the leading setting
+    assert drawn_runs() == [f"…{number}…" for number in range(0, 80, 10)]  # The best config's.
     page.click("#choose-all")
     assert len(set(drawn(page).colours)) == 100
     page.click("#choose-none")
     page.fill("#filter", "kind=b rate=1e-4")
-    assert runs() == []
+    assert drawn_runs() == []
     page.click(".sort:text('Best val')")
     page.click(".sort:text('Best val')")
     page.locator("#runs tbody tr:visible input").first.check()
-    assert runs() == ["…99…"] and page.locator("#runs tbody tr:visible").count() == 10
+    assert drawn_runs() == ["…99…"]
+    assert page.locator("#runs tbody tr:visible").count() == 10
     page.fill("#filter", "name-91-")
     page.locator("#runs tbody tr:visible input").check()
     page.fill("#filter", "")
-    assert runs() == ["…91…", "…99…"] == sorted(page.locator("#legend .run").all_inner_texts())
+    assert (
+        drawn_runs() == ["…91…", "…99…"] == sorted(page.locator("#legend .run").all_inner_texts())
+    )
     assert set(drawn(page).colours) == {"rgb(37, 99, 235)", "rgb(224, 114, 11)"}
     (results,) = drawn(page, "best val_loss by rate").traces.values()
     assert sorted(results) == list(range(100))
 
 
-def test_a_sweep_on_a_dark_phone_with_text_that_stays_text(open_page):
+def test_sweep_fits_a_dark_phone_screen_and_escapes_hostile_text(open_page):
     make_run("loser", 2)
     make_run(HOSTILE, 1)
     page = open_page(width=375, color_scheme="dark")
     assert f"Winner: {HOSTILE}" in page.inner_text(".lead")
-    assert HOSTILE in page.inner_text("#samples") and len(drawn(page).colours) >= 4
+    assert HOSTILE in page.inner_text("#samples")
+    assert len(drawn(page).colours) >= 4
     page.evaluate("Plotly.Fx.hover(all('.chart')[0], [{curveNumber: 1, pointNumber: 1}])")
     assert HOSTILE in page.locator(".hovertext").first.text_content()
     assert page.locator("img[src=x], .chart a[*|href]").count() == 0
@@ -123,7 +139,7 @@ def test_a_sweep_on_a_dark_phone_with_text_that_stays_text(open_page):
     assert page.evaluate(background) == "rgb(246, 247, 249)"
 
 
-def test_media_are_stepped_through_beside_the_first_and_the_best(open_page):
+def test_gallery_slider_keeps_the_first_and_best_steps_visible(open_page):
     make_run("one", 1)
     page = open_page()
     page.click("summary:text-is('h')")
@@ -135,20 +151,22 @@ def test_media_are_stepped_through_beside_the_first_and_the_best(open_page):
     assert page.evaluate("document.querySelector('.gallery img').naturalWidth") == 8
 
 
-def test_much_media_keeps_the_first_and_the_best_in_a_small_page():
-    draw = np.random.default_rng(0)
+def test_large_media_is_limited_but_keeps_the_first_best_and_last_steps():
+    rng = np.random.default_rng(0)
     with Reporter() as reporter:
         for step in range(200):
-            media = {"noise": Image(draw.random((128, 128, 3))), "text": "<" * 9000}
+            media = {"noise": Image(rng.random((128, 128, 3))), "text": "<" * 9000}
             reporter.log({"val_loss": abs(step - 77), **media}, step)
     assert main(["html"]) == 0
     page = Path("report.html").read_text()
-    assert 7e6 < len(page) < 8e6 and "more are in the run" in page
+    assert 7e6 < len(page) < 8e6
+    assert "more are in the run" in page
     assert all(page.count(f'data-step="{step}"') == 2 for step in (0, 77, 199))
 
 
-def test_the_weights_can_be_copied_anywhere_and_a_shared_page_is_bare(open_page, tiny, tiny_args):
-    shutil.copytree(tiny / "data", data := Path("my data").resolve())
+def test_weights_path_is_absolute_and_a_shared_page_has_no_private_text(open_page, tiny, tiny_args):
+    data = Path("my data").resolve()
+    shutil.copytree(tiny / "data", data)
     shutil.copy(data / "train.jsonl", data / "valid.jsonl")
     flags = ["--data", data, "--iters", "2", "--sample-rows", "1", "--sample-prompt", "private"]
     lora(*tiny_args, *flags, "--val-batches", "1", "--sample-max-tokens", "2")
@@ -160,14 +178,16 @@ def test_the_weights_can_be_copied_anywhere_and_a_shared_page_is_bare(open_page,
     page.keyboard.press("Enter")
     page.wait_for_selector(".copy:text('Copied')")
     copied = Path(page.evaluate("navigator.clipboard.readText()"))
-    assert copied.is_absolute() and (copied / "adapters.safetensors").exists()
+    assert copied.is_absolute()
+    assert (copied / "adapters.safetensors").exists()
 
-    def private_parts():
+    def find_private_texts():
         text = Path("page.html").read_text().replace(get_plotlyjs(), "")
         parts = (str(tiny.parent), "It says", "private", f">{platform.node()}<")
         return [part in text for part in parts]
 
-    assert all(private_parts())
+    assert all(find_private_texts())
     shared = open_page("--share")
-    assert not any(private_parts()) and "Task on " in shared.inner_text("#verdict")
+    assert not any(find_private_texts())
+    assert "Task on " in shared.inner_text("#verdict")
     assert "val_loss" in drawn(shared).traces

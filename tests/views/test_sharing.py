@@ -1,4 +1,4 @@
-"""A shared page, of runs in which every text holds the same private word."""
+"""`html --share`, on runs in which every text contains the same private word."""
 
 import json
 import shutil
@@ -12,70 +12,117 @@ from mlx_report import Histogram, Image, Reporter, Table, find_runs
 from tests.support.processes import after_step, lora
 from tests.support.tiny import chat, write_rows
 
-WORD = "alicia"
+PRIVATE_WORD = "alicia"
 
 
 @pytest.fixture
-def pages(cli, monkeypatch):
-    """Returns the shared one, having seen that the usual one has the word."""
-    Path(WORD).mkdir()
-    monkeypatch.chdir(WORD)
+def render_shared_page(cli, monkeypatch):
+    """Provide a function that returns the shared page's HTML.
 
-    def page(*flags):
+    It first checks that the private word is in the normal page, and not in the shared one.
+    """
+    Path(PRIVATE_WORD).mkdir()
+    monkeypatch.chdir(PRIVATE_WORD)
+
+    def render(*flags):
         cli("html", *flags)
         return Path("report.html").read_text().replace(get_plotlyjs(), "")
 
-    def make(*flags):
-        own, shared = page(*flags), page(*flags, "--share")
-        assert WORD in own
-        assert [line[:300] for line in shared.splitlines() if WORD in line] == []
+    def render_and_check(*flags):
+        private = render(*flags)
+        shared = render(*flags, "--share")
+        assert PRIVATE_WORD in private
+        assert [line[:300] for line in shared.splitlines() if PRIVATE_WORD in line] == []
         return shared
 
-    return make
+    return render_and_check
 
 
-def test_a_sweep_of_the_launchers(pages, cli, tiny, tiny_args):
-    shutil.copytree(tiny / "model", f"{WORD}-model")
-    rows = [chat(f"{WORD} {n}?", f"{WORD} {n}") for n in range(24)]
-    write_rows(WORD, train=[*rows[:12], chat(WORD, "")], valid=rows[11:20], test=rows[20:])
-    flags = [*tiny_args, "--model", f"{WORD}-model", "--iters", "4", "--sample-max-tokens", "2"]
-    flags += ["--adapter-path", f"of {WORD}/sweep", "--project-name", WORD, "--sample-rows", "1"]
-    lora(*flags, "--data", WORD, "--sample-prompt", f"{WORD} one")
-    lora(*flags, "--data", Path(WORD).resolve(), "--sample-prompt", f"{WORD} two", "--no-keep-best")
-    error = after_step(3, f"int({WORD!r})")
-    lora(*flags, "--data", WORD, "--save-every", "1", setup=error, code=1)
-    Path(f"{WORD}.py").write_text(f"def {WORD}(answer): return 1")
-    Path(f"{WORD}.txt").write_text(f"Who is {WORD}?")
-    first, scorer = find_runs()[0].path, f"{WORD}.py:{WORD}"
-    cli("eval", first, "--scorer", scorer, "--drift", f"{WORD}.txt", "--max-tokens", "2")
-    cli("label", first, "--note", WORD, "--tag", f"~/{WORD}", "--tag", "keep")
-    assert "Task on test.jsonl" in pages(first)
-    shutil.copytree(f"of {WORD}", f"copy of {WORD}")
-    shared = pages()
-    assert "sample_prompt=#1" in shared and "keep" in shared and "adam" in shared
-    assert "Not comparable" not in shared and "empty_answer" in shared
+def test_shared_page_of_a_launcher_sweep_has_no_private_text(
+    render_shared_page, cli, tiny, tiny_args
+):
+    shutil.copytree(tiny / "model", f"{PRIVATE_WORD}-model")
+    rows = [chat(f"{PRIVATE_WORD} {n}?", f"{PRIVATE_WORD} {n}") for n in range(24)]
+    write_rows(
+        PRIVATE_WORD, train=[*rows[:12], chat(PRIVATE_WORD, "")], valid=rows[11:20], test=rows[20:]
+    )
+    flags = [
+        *tiny_args,
+        "--model",
+        f"{PRIVATE_WORD}-model",
+        "--iters",
+        "4",
+        "--sample-max-tokens",
+        "2",
+    ]
+    flags += [
+        "--adapter-path",
+        f"of {PRIVATE_WORD}/sweep",
+        "--project-name",
+        PRIVATE_WORD,
+        "--sample-rows",
+        "1",
+    ]
+    lora(*flags, "--data", PRIVATE_WORD, "--sample-prompt", f"{PRIVATE_WORD} one")
+    lora(
+        *flags,
+        "--data",
+        Path(PRIVATE_WORD).resolve(),
+        "--sample-prompt",
+        f"{PRIVATE_WORD} two",
+        "--no-keep-best",
+    )
+    error = after_step(3, f"int({PRIVATE_WORD!r})")
+    lora(*flags, "--data", PRIVATE_WORD, "--save-every", "1", setup=error, code=1)
+    Path(f"{PRIVATE_WORD}.py").write_text(f"def {PRIVATE_WORD}(answer): return 1")
+    Path(f"{PRIVATE_WORD}.txt").write_text(f"Who is {PRIVATE_WORD}?")
+    first = find_runs()[0].path
+    scorer = f"{PRIVATE_WORD}.py:{PRIVATE_WORD}"
+    cli("eval", first, "--scorer", scorer, "--drift", f"{PRIVATE_WORD}.txt", "--max-tokens", "2")
+    cli("label", first, "--note", PRIVATE_WORD, "--tag", f"~/{PRIVATE_WORD}", "--tag", "keep")
+    assert "Task on test.jsonl" in render_shared_page(first)
+    shutil.copytree(f"of {PRIVATE_WORD}", f"copy of {PRIVATE_WORD}")
+    shared = render_shared_page()
+    assert "sample_prompt=#1" in shared
+    assert "keep" in shared
+    assert "adam" in shared
+    assert "Not comparable" not in shared
+    assert "empty_answer" in shared
 
 
-def test_a_loop_of_ones_own(pages):
-    config = {"who": WORD, "mix": {f"data/{WORD}": 0.5}, "optimizer": f"by {WORD}", "width": 384}
-    config |= {"lr_schedule": {"name": "cosine", "by": WORD}, "stages": [{"by": WORD}]}
-    media = {"text": WORD, "table": Table([[WORD]]), "i": Image(np.zeros((2, 2)), WORD)}
-    media |= {f"loss_/Users/{WORD}/a": 1.0, f"~/{WORD}": Histogram([1, 2])}
+def test_shared_page_of_a_custom_loop_has_no_private_text(render_shared_page):
+    config = {
+        "who": PRIVATE_WORD,
+        "mix": {f"data/{PRIVATE_WORD}": 0.5},
+        "optimizer": f"by {PRIVATE_WORD}",
+        "width": 384,
+    }
+    config |= {
+        "lr_schedule": {"name": "cosine", "by": PRIVATE_WORD},
+        "stages": [{"by": PRIVATE_WORD}],
+    }
+    media = {
+        "text": PRIVATE_WORD,
+        "table": Table([[PRIVATE_WORD]]),
+        "i": Image(np.zeros((2, 2)), PRIVATE_WORD),
+    }
+    media |= {f"loss_/Users/{PRIVATE_WORD}/a": 1.0, f"~/{PRIVATE_WORD}": Histogram([1, 2])}
     with Reporter(log_dir="out", config=config) as reporter:
         for step in range(3):
             reporter.log(media | {"val/loss": 3 - step}, step)
-    shared = pages()
-    assert all(words in shared for words in ("val/loss", "384", "cosine"))
+    shared = render_shared_page()
+    for text in ("val/loss", "384", "cosine"):
+        assert text in shared
 
 
-def test_an_imported_log(pages, cli):
-    Path(f"{WORD}.log").write_text(
+def test_shared_page_of_an_imported_log_has_no_private_text(render_shared_page, cli):
+    Path(f"{PRIVATE_WORD}.log").write_text(
         "Iter 1: Val loss 3.000, Val took 1.0s\n"
         "Iter 10: Val loss 1.000, Val took 1.0s\n"
-        f"Iter 10: Saved adapter weights to {WORD}/adapters.safetensors and "
-        f"{WORD}/0000010_adapters.safetensors.\n"
+        f"Iter 10: Saved adapter weights to {PRIVATE_WORD}/adapters.safetensors and "
+        f"{PRIVATE_WORD}/0000010_adapters.safetensors.\n"
         "Iter 90: Val loss 2.000, Val took 1.0s\n"
     )
-    cli("import", f"{WORD}.log", "--name", "old")
-    assert WORD in json.loads(cli("show", "--json"))["nearest_save"]["path"]
-    assert "validation loss 1 at step 9" in pages()
+    cli("import", f"{PRIVATE_WORD}.log", "--name", "old")
+    assert PRIVATE_WORD in json.loads(cli("show", "--json"))["nearest_save"]["path"]
+    assert "validation loss 1 at step 9" in render_shared_page()

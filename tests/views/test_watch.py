@@ -5,14 +5,17 @@ from mlx_report.runs.events import Report
 from tests.support.processes import Job
 
 
-def test_it_has_the_time_left_and_the_validation():
+def test_watch_prints_the_time_left_and_the_latest_validation():
     with Reporter(config={"iters": 400}) as reporter:
         reporter.log({"val_loss": 0.5}, 0)
         journal = reporter.chain_link.run.journal
-        began = next(find_runs()[0].records()).time
+        start_time = next(find_runs()[0].records()).time
         for step in (10, 100):  # two seconds a step
-            journal.append(Report(step, began + 2 * step, {"train_loss": 1.0, "val_loss": step}))
+            journal.append(
+                Report(step, start_time + 2 * step, {"train_loss": 1.0, "val_loss": step})
+            )
         job = Job("mlx_report.cli", ["watch", "--interval", "0.1"])
         job.wait_for("left")
-    said = job.wait().output
-    assert "about 10m 00s left" in said and "validation loss 100 at step 100 (best 0.5)" in said
+    output = job.wait().output
+    assert "about 10m 00s left" in output
+    assert "validation loss 100 at step 100 (best 0.5)" in output

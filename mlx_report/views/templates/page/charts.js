@@ -1,86 +1,90 @@
-// From the state to Plotly's traces and layouts.
+// Builds Plotly traces and layouts from the chart data and the state, and draws them.
 
-const STROKES = ["solid", "dot", "dash", "dashdot"];
-const OUTLIER = 5; // times the highest start of a curve that should fall
+const DASH_STYLES = ["solid", "dot", "dash", "dashdot"];
+const OUTLIER_FACTOR = 5; // A curve that should fall is clipped at this many times the highest first value.
 
-// Plotly reads a few HTML tags in names, and fills in templates that start with a percent sign.
-const plain = (text) => text.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
+// Escapes text, since Plotly reads some HTML tags in names and expands templates that start with %.
+const escapeForPlotly = (text) => text.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
 
-// A value just short of 1 gets more digits, or it would pass for a perfect score.
-function figureOf(value, digits) {
+// Formats a number. A value just below 1 gets more digits, or it would look like a perfect score.
+function formatValue(value, digits) {
   while (Number(value.toPrecision(digits)) === 1 && value < 1) digits += 1;
   const rounded = Number(value.toPrecision(digits));
   return Math.abs(rounded) >= 1e9 ? rounded.toExponential() : String(rounded);
 }
 
-// In a sweep, colour tells the runs apart and the stroke the keys. Otherwise colour does the keys.
-function styleOf(chart, key, run) {
-  const place = chart.keys.indexOf(key);
-  const stroke = isSweep ? (chart.keys.length - 1 - place) % STROKES.length : 0;
-  return { color: isSweep ? runColour(run) : seriesColour(place), dash: STROKES[stroke], width: stroke ? 1.2 : 2 };
+// Returns a line's style. In a sweep, color shows the run and dashes the key. Otherwise color shows the key.
+function getLineStyle(chart, key, run) {
+  const position = chart.keys.indexOf(key);
+  const stroke = isSweep ? (chart.keys.length - 1 - position) % DASH_STYLES.length : 0;
+  return { color: isSweep ? runColor(run) : seriesColor(position), dash: DASH_STYLES[stroke], width: stroke ? 1.2 : 2 };
 }
 
-// Each point's `text` is what a hover, a tap or a key shows of it.
-function traceOf(name, points, axis, describe) {
-  const text = points.values.map((value, at) => {
-    const minutes = axis === "minutes" ? `, ${points.minutes[at].toFixed(2)} min` : "";
-    return value === null ? "" : `${name}<br>${describe(`step ${grouped(Math.round(points.steps[at]))}${minutes}`, value, at)}`;
+// Builds a trace. Each point's `text` is shown on hover, on a tap, or when the keyboard selects it.
+function buildTrace(name, points, axis, describe) {
+  const text = points.values.map((value, index) => {
+    const minutes = axis === "minutes" ? `, ${points.minutes[index].toFixed(2)} min` : "";
+    return value === null ? "" : `${name}<br>${describe(`step ${formatInteger(Math.round(points.steps[index]))}${minutes}`, value, index)}`;
   });
   return { name, x: points[axis], y: points.values, text, hoverinfo: "text" };
 }
 
-function lineTraces(chart, line, axis) {
-  const style = styleOf(chart, line.key, line.run);
-  const name = plain(isSweep ? `${data.runs[line.run]} ${line.key}` : line.key);
+// Builds a line's traces: its stored values, their moving average, and a star at its best point.
+function buildLineTraces(chart, line, axis) {
+  const style = getLineStyle(chart, line.key, line.run);
+  const name = escapeForPlotly(isSweep ? `${data.runs[line.run]} ${line.key}` : line.key);
   const isSparse = line.values.length < (line.isValidation ? 60 : 3);
   const isSmoothed = state.smoothing > 0 && !isSparse;
   const traces = [{
-    ...traceOf(name, line, axis, (place, value) => `${place}: ${figureOf(value, 6)}, as stored`),
+    ...buildTrace(name, line, axis, (position, value) => `${position}: ${formatValue(value, 6)}, as stored`),
     mode: isSparse ? "lines+markers" : "lines",
     line: isSmoothed ? { ...style, width: 1 } : style,
     marker: { color: style.color, size: 5 },
     opacity: isSmoothed ? 0.2 : 1,
   }];
   if (isSmoothed) {
-    const means = smoothed(line, state.smoothing);
-    const describe = (place, value, at) => `around ${place}: ${figureOf(value, 4)}, the mean of ${grouped(means.counts[at])} reports`;
-    traces.push({ ...traceOf(name, means, axis, describe), name: `${name}, smoothed`, mode: "lines", line: style });
+    const means = smoothLine(line, state.smoothing);
+    const describe = (position, value, index) => `around ${position}: ${formatValue(value, 4)}, the mean of ${formatInteger(means.counts[index])} reports`;
+    traces.push({ ...buildTrace(name, means, axis, describe), name: `${name}, smoothed`, mode: "lines", line: style });
   }
   if (line.best) {
     traces.push({
-      ...traceOf(name, line.best, axis, (place, value) => `${place}: ${figureOf(value, 6)}, the best`),
+      ...buildTrace(name, line.best, axis, (position, value) => `${position}: ${formatValue(value, 6)}, the best`),
       name: "best",
       mode: "markers",
-      marker: { color: style.color, size: 15, symbol: "star", line: { color: themeColour("card"), width: 1 } },
+      marker: { color: style.color, size: 15, symbol: "star", line: { color: themeColor("card"), width: 1 } },
     });
   }
   return traces;
 }
 
-function whyEmpty(chart, lines, values) {
+// Returns the reason why a chart has nothing to show, or "" if it has values.
+function explainEmptyChart(chart, lines, values) {
   if (values.length) return "";
   if (!state.chosen.some(Boolean)) return "No run is ticked.";
   if (lines.length) return "None of its values is finite.";
   return chart.lines.some((line) => isShown(line.run)) ? "Its lines are switched off, above." : "None of the ticked runs has this.";
 }
 
-// Each of the next three adds to `remarks` whatever it leaves out.
+// The next three functions add a sentence to `remarks` for whatever they leave out.
 
-function linesToDraw(chart, remarks) {
-  const wanted = chart.lines.filter((line) => isShown(line.run) && !state.hiddenKeys.includes(line.key));
-  const timed = wanted.filter((line) => line.minutes);
+// Returns the lines to draw, in drawing order, and the x axis to use.
+function selectLines(chart, remarks) {
+  const selected = chart.lines.filter((line) => isShown(line.run) && !state.hiddenKeys.includes(line.key));
+  const timed = selected.filter((line) => line.minutes);
   const wantsMinutes = chart.isSampled || state.axis === "minutes";
   const axis = wantsMinutes && timed.length ? "minutes" : "steps";
-  const lines = axis === "minutes" ? timed : wanted;
-  if (wantsMinutes && timed.length < wanted.length) {
+  const lines = axis === "minutes" ? timed : selected;
+  if (wantsMinutes && timed.length < selected.length) {
     remarks.push(timed.length ? "Runs without times are left out." : "There are no times, so this is by step.");
   }
   const thinned = lines.find((line) => line.stored);
-  if (thinned) remarks.push(`Thinned to the lows and highs of ${grouped(thinned.stored)} reports.`);
-  // Validations lie on top, and of each kind the leader's.
+  if (thinned) remarks.push(`Thinned to the lows and highs of ${formatInteger(thinned.stored)} reports.`);
+  // Validation lines are drawn on top, and within each kind the leading run's.
   return { lines: lines.sort((a, b) => a.isValidation - b.isValidation || b.run - a.run), axis };
 }
 
+// Returns "log" if the user asked for it and the chart allows it, and otherwise "linear".
 function chooseScale(chart, values, remarks) {
   if (!state.log || chart.isLinear || !values.length) return "linear";
   const positive = values.filter((value) => value > 0).length;
@@ -89,23 +93,26 @@ function chooseScale(chart, values, remarks) {
   return positive ? "log" : "linear";
 }
 
-function usualRange(chart, lines, values, remarks) {
-  const [low, high] = [lowest(values), highest(values)];
+// Returns a y range for a flat curve or one with outliers, or null to let Plotly choose.
+function computeDefaultYRange(chart, lines, values, remarks) {
+  const low = minOf(values);
+  const high = maxOf(values);
   if (low === high && low) return [0.5 * low, 1.5 * low].sort((a, b) => a - b);
   const starts = lines.map((line) => line.values.find((value) => value > 0)).filter(Boolean);
-  const start = highest(starts.filter((each) => each <= 100 * lowest(starts)));
-  if (!chart.shouldFall || !(high > OUTLIER * start && start > 0) || state.unclipped.includes(chart.title)) return null;
-  const top = 1.1 * highest(values.filter((value) => value <= OUTLIER * start));
+  const start = maxOf(starts.filter((value) => value <= 100 * minOf(starts)));
+  if (!chart.shouldFall || !(high > OUTLIER_FACTOR * start && start > 0) || state.unclipped.includes(chart.title)) return null;
+  const top = 1.1 * maxOf(values.filter((value) => value <= OUTLIER_FACTOR * start));
   remarks.push(`Values up to ${high.toPrecision(3)} are above the chart.`);
   remarks.isClipped = true;
   return [low > 0 ? 0.8 * low : low, top];
 }
 
-function axisLayout(scale, range, values) {
+// Builds the Plotly layout of an axis. `range` is in data units, also on a log scale.
+function buildAxisLayout(scale, range, values) {
   const isLog = scale === "log";
   const fits = range && !(isLog && range[1] <= 0);
-  const [low, high] = fits ? range : [lowest(values), highest(values)];
-  const bounds = [isLog && low <= 0 ? lowest(values) : low, high];
+  const [low, high] = fits ? range : [minOf(values), maxOf(values)];
+  const bounds = [isLog && low <= 0 ? minOf(values) : low, high];
   const decades = Math.log10(bounds[1] / bounds[0]);
   return {
     type: scale,
@@ -113,116 +120,125 @@ function axisLayout(scale, range, values) {
     // Plotly would label every digit of a decade, on top of each other.
     ...(isLog && decades > 0.6 ? { dtick: decades < 2.5 ? "D2" : Math.ceil(decades / 6) } : { nticks: 6 }),
     tickformat: isLog || high >= 1e9 || high < 1e-3 ? ".4~g" : ",.6~r",
-    gridcolor: themeColour("line"),
+    gridcolor: themeColor("line"),
     zeroline: false,
     automargin: true,
   };
 }
 
-const padded = (values, share) => {
-  const margin = share * (highest(values) - lowest(values)) || 0.5;
-  return [lowest(values) - margin, highest(values) + margin];
+// Returns the range of the values, widened at each end by a share of its length.
+const paddedRange = (values, share) => {
+  const margin = share * (maxOf(values) - minOf(values)) || 0.5;
+  return [minOf(values) - margin, maxOf(values) + margin];
 };
 
-// Those in a stretch, and the two beyond its ends, to which the line leads.
-function valuesWithin(stretch, line, axis) {
-  const isNear = (at) => !stretch || ((line[axis][at + 1] ?? line[axis][at]) >= stretch[0] && (line[axis][at - 1] ?? line[axis][at]) <= stretch[1]);
-  return line.values.filter((value, at) => value !== null && isNear(at));
+// Returns a line's values within an x range, and the neighbor beyond each end that the line leads to.
+function valuesWithin(xRange, line, axis) {
+  const isNear = (index) => !xRange || ((line[axis][index + 1] ?? line[axis][index]) >= xRange[0] && (line[axis][index - 1] ?? line[axis][index]) <= xRange[1]);
+  return line.values.filter((value, index) => value !== null && isNear(index));
 }
 
-function curvePlot(chart, zoom, remarks) {
-  const { lines, axis } = linesToDraw(chart, remarks);
-  const stretch = stretchOn(axis, zoom, lines);
-  const stored = lines.flatMap((line) => valuesWithin(stretch, line, axis));
+// Builds the traces and axes of a chart of metrics over steps or minutes.
+function buildLinePlot(chart, zoom, remarks) {
+  const { lines, axis } = selectLines(chart, remarks);
+  const xRange = getZoomRange(axis, zoom, lines);
+  const stored = lines.flatMap((line) => valuesWithin(xRange, line, axis));
   const scale = chooseScale(chart, stored, remarks);
   const values = scale === "log" ? stored.filter((value) => value > 0) : stored;
-  const places = lines.flatMap((line) => line[axis]);
-  const wholeRange = places.length ? padded(places, 0.02) : [0, 1];
-  const isShort = axis === "steps" && highest(stretch ?? places) - lowest(stretch ?? places) < 6;
-  const isMissed = !stored.length || (zoom?.y && (highest(values) < zoom.y[0] || lowest(values) > zoom.y[1]));
-  const fitted = lowest(values) < highest(values) ? [lowest(values), highest(values)] : null;
-  const inSight = stretch && fitted && (scale === "log" ? [fitted[0] / 1.05, fitted[1] * 1.05] : padded(fitted, 0.06));
-  const empty = whyEmpty(chart, lines, lines.flatMap((line) => valuesWithin(null, line, axis)));
+  const xValues = lines.flatMap((line) => line[axis]);
+  const wholeRange = xValues.length ? paddedRange(xValues, 0.02) : [0, 1];
+  const isShort = axis === "steps" && maxOf(xRange ?? xValues) - minOf(xRange ?? xValues) < 6;
+  const isOutOfView = !stored.length || (zoom?.y && (maxOf(values) < zoom.y[0] || minOf(values) > zoom.y[1]));
+  const fitted = minOf(values) < maxOf(values) ? [minOf(values), maxOf(values)] : null;
+  const visibleRange = xRange && fitted && (scale === "log" ? [fitted[0] / 1.05, fitted[1] * 1.05] : paddedRange(fitted, 0.06));
+  const empty = explainEmptyChart(chart, lines, lines.flatMap((line) => valuesWithin(null, line, axis)));
   return {
     axis,
     wholeRange,
-    empty: empty || (isMissed ? "Nothing is in this stretch. Reset the zoom." : ""),
-    traces: lines.flatMap((line) => lineTraces(chart, line, axis)),
-    xaxis: { ...axisLayout("linear", stretch ?? wholeRange, places), ...(isShort && { dtick: 1 }), tickformat: ",.9~r", title: { text: axis, standoff: 4 } },
-    yaxis: axisLayout(scale, zoom?.y ?? usualRange(chart, lines, values, remarks) ?? inSight, values),
+    empty: empty || (isOutOfView ? "Nothing is in this stretch. Reset the zoom." : ""),
+    traces: lines.flatMap((line) => buildLineTraces(chart, line, axis)),
+    xaxis: { ...buildAxisLayout("linear", xRange ?? wholeRange, xValues), ...(isShort && { dtick: 1 }), tickformat: ",.9~r", title: { text: axis, standoff: 4 } },
+    yaxis: buildAxisLayout(scale, zoom?.y ?? computeDefaultYRange(chart, lines, values, remarks) ?? visibleRange, values),
   };
 }
 
-function resultPlot(chart, zoom, remarks) {
+// Builds the traces and axes of a chart of each run's best value against a setting.
+function buildScatterPlot(chart, zoom, remarks) {
   const results = [...chart.results].sort((a, b) => isShown(a.run) - isShown(b.run) || b.run - a.run);
-  const isNumeric = results.every((each) => typeof each.x === "number");
-  const x = results.map((each) => (isNumeric ? each.x : plain(each.x)));
-  const y = results.map((each) => each.y);
-  const isWide = isNumeric && lowest(x) > 0 && highest(x) >= 10 * lowest(x);
+  const isNumeric = results.every((result) => typeof result.x === "number");
+  const x = results.map((result) => (isNumeric ? result.x : escapeForPlotly(result.x)));
+  const y = results.map((result) => result.y);
+  const isWide = isNumeric && minOf(x) > 0 && maxOf(x) >= 10 * minOf(x);
   const scale = chooseScale(chart, y, remarks);
-  const wholeRange = isNumeric ? padded(isWide ? x.map(Math.log10) : x, 0.08) : [0, 1];
+  const wholeRange = isNumeric ? paddedRange(isWide ? x.map(Math.log10) : x, 0.08) : [0, 1];
   const range = zoom?.x ?? wholeRange.map((end) => (isWide ? 10 ** end : end));
-  const numeric = () => ({ ...axisLayout(isWide ? "log" : "linear", range, x), ...(isWide && { dtick: 1 }) });
+  const buildNumericAxis = () => ({ ...buildAxisLayout(isWide ? "log" : "linear", range, x), ...(isWide && { dtick: 1 }) });
   const trace = {
     x,
     y,
     mode: "markers",
-    marker: { size: results.map((each) => (isShown(each.run) ? 10 : 6)), color: results.map((each) => runColour(each.run)), line: { width: 0 } },
-    text: results.map((each, at) => `${plain(data.runs[each.run])}<br>${x[at]}: ${figureOf(each.y, 6)}, at step ${grouped(each.step)}`),
+    marker: { size: results.map((result) => (isShown(result.run) ? 10 : 6)), color: results.map((result) => runColor(result.run)), line: { width: 0 } },
+    text: results.map((result, index) => `${escapeForPlotly(data.runs[result.run])}<br>${x[index]}: ${formatValue(result.y, 6)}, at step ${formatInteger(result.step)}`),
     hoverinfo: "text",
   };
   return {
     axis: "setting",
     wholeRange,
-    empty: results.some((each) => isWithin(zoom?.x, each.x) && isWithin(zoom?.y, each.y)) ? "" : "Nothing is in this stretch. Reset the zoom.",
+    empty: results.some((result) => isWithin(zoom?.x, result.x) && isWithin(zoom?.y, result.y)) ? "" : "Nothing is in this stretch. Reset the zoom.",
     traces: [trace],
-    xaxis: isNumeric ? numeric() : { type: "category", automargin: true, fixedrange: true },
-    yaxis: axisLayout(scale, zoom?.y, y.filter((value) => scale !== "log" || value > 0)),
+    xaxis: isNumeric ? buildNumericAxis() : { type: "category", automargin: true, fixedrange: true },
+    yaxis: buildAxisLayout(scale, zoom?.y, y.filter((value) => scale !== "log" || value > 0)),
   };
 }
 
-const plainLayout = () => ({
+const baseLayout = () => ({
   paper_bgcolor: "rgba(0,0,0,0)",
   plot_bgcolor: "rgba(0,0,0,0)",
-  font: { color: themeColour("muted"), size: 11, family: "-apple-system, system-ui, sans-serif" },
+  font: { color: themeColor("muted"), size: 11, family: "-apple-system, system-ui, sans-serif" },
   margin: { l: 10, r: 16, t: 10, b: 10 },
   showlegend: false,
 });
 
+// Draws one chart, and updates its remarks and legend.
 function drawChart(figure) {
-  const [chart, zoom, element, remarks] = [chartOf(figure), zoomOf(figure), figure.querySelector(".chart"), []];
-  const { axis, wholeRange, empty, traces, xaxis, yaxis } = (chart.results ? resultPlot : curvePlot)(chart, zoom, remarks);
+  const chart = getChart(figure);
+  const zoom = getZoom(figure);
+  const element = figure.querySelector(".chart");
+  const remarks = [];
+  const buildPlot = chart.results ? buildScatterPlot : buildLinePlot;
+  const { axis, wholeRange, empty, traces, xaxis, yaxis } = buildPlot(chart, zoom, remarks);
   const isNew = !element.data;
   element.dataset.axis = axis;
   element.wholeRange = wholeRange;
-  const layout = { ...plainLayout(), xaxis, yaxis, hovermode: "closest", dragmode: "zoom" };
+  const layout = { ...baseLayout(), xaxis, yaxis, hovermode: "closest", dragmode: "zoom" };
   Plotly.react(element, traces, layout, { responsive: true, displayModeBar: false, doubleClick: false, showTips: false });
-  if (isNew) followDrags(figure, element);
+  if (isNew) listenForDrags(figure, element);
   figure.classList.toggle("zoomed", Boolean(zoom));
   figure.querySelector(".empty").textContent = empty;
   figure.querySelector(".remarks span").textContent = remarks.join(" ");
   figure.querySelector(".whole").hidden = !remarks.isClipped;
   for (const button of all(".key", figure)) {
-    const { color, dash } = styleOf(chart, button.dataset.key, 0);
+    const { color, dash } = getLineStyle(chart, button.dataset.key, 0);
     button.setAttribute("aria-pressed", !state.hiddenKeys.includes(button.dataset.key));
     button.firstChild.style.borderTop = `2px ${{ solid: "solid", dot: "dotted" }[dash] ?? "dashed"} ${isSweep ? "" : color}`;
   }
 }
 
-// With many runs, drawing takes seconds. Those in sight go first, and the page stays responsive.
+// With many runs, drawing takes seconds. Charts are drawn in batches, so the page stays responsive.
 const DRAWING_MILLISECONDS = 300;
 let nextBatch = null;
 let queue = [];
 
+// Queues charts for drawing, those nearest to the viewport first.
 function drawCharts(figures) {
   const distance = (figure) => Math.abs(figure.getBoundingClientRect().top - innerHeight / 3);
   queue = [...new Set([...queue, ...figures])].sort((a, b) => distance(a) - distance(b));
-  const drawSome = () => {
+  const drawBatch = () => {
     const deadline = performance.now() + DRAWING_MILLISECONDS;
     while (queue.length && performance.now() < deadline) drawChart(queue.shift());
     document.body.setAttribute("aria-busy", queue.length > 0);
-    if (queue.length) nextBatch = setTimeout(drawSome);
+    if (queue.length) nextBatch = setTimeout(drawBatch);
   };
   clearTimeout(nextBatch);
-  drawSome();
+  drawBatch();
 }

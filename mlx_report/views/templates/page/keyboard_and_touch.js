@@ -1,9 +1,9 @@
-// Zooming and reading points without a mouse: by buttons, keys and fingers.
+// Zooming and selecting points without a mouse: by buttons, keyboard and touch.
 
 const ZOOM_STEP = 2;
 
 const ACTIONS = {
-  "+": (figure) => zoomBy(figure, ZOOM_STEP, placeOfTheReading(figure)),
+  "+": (figure) => zoomBy(figure, ZOOM_STEP, getSelectedPointPosition(figure)),
   "-": (figure) => zoomBy(figure, 1 / ZOOM_STEP),
   left: (figure) => panBy(figure, -0.5),
   right: (figure) => panBy(figure, 0.5),
@@ -13,58 +13,65 @@ const KEYS = {
   ...ACTIONS,
   "=": ACTIONS["+"],
   Escape: resetZoom,
-  ArrowRight: (figure) => readOn(figure, 1),
-  ArrowLeft: (figure) => readOn(figure, -1),
-  ArrowUp: (figure) => readAnotherLine(figure, 1),
-  ArrowDown: (figure) => readAnotherLine(figure, -1),
+  ArrowRight: (figure) => selectNextPoint(figure, 1),
+  ArrowLeft: (figure) => selectNextPoint(figure, -1),
+  ArrowUp: (figure) => selectNextLine(figure, 1),
+  ArrowDown: (figure) => selectNextLine(figure, -1),
 };
 
-// Every point that is drawn, with its place in pixels.
-function pointsOf(figure) {
+// Lists every drawn point, with its position in pixels.
+function listPoints(figure) {
   const element = figure.querySelector(".chart");
   const { xaxis, yaxis } = element._fullLayout;
   return element.data.flatMap((trace, curveNumber) => {
     const points = trace.y.map((y, pointNumber) => ({ curveNumber, pointNumber, x: trace.x[pointNumber], y }));
-    const placed = points.filter(({ y }) => y !== null).map((each) => ({ ...each, left: xaxis.d2p(each.x), top: yaxis.d2p(each.y) }));
-    return placed.map((each) => ({ ...each, isInSight: isWithin([-0.5, xaxis._length + 0.5], each.left) }));
+    const placed = points.filter(({ y }) => y !== null).map((point) => ({ ...point, left: xaxis.d2p(point.x), top: yaxis.d2p(point.y) }));
+    return placed.map((point) => ({ ...point, isVisible: isWithin([-0.5, xaxis._length + 0.5], point.left) }));
   });
 }
 
 const nearest = (points, distance) => points.reduce((a, b) => (distance(b) < distance(a) ? b : a), points[0]);
 const isSamePoint = (a, b) => a.curveNumber === b?.curveNumber && a.pointNumber === b?.pointNumber;
-const readingOf = (figure) => pointsOf(figure).find((point) => isSamePoint(point, figure.reading) && point.isInSight);
+const getSelectedPoint = (figure) => listPoints(figure).find((point) => isSamePoint(point, figure.selectedPoint) && point.isVisible);
 
-function placeOfTheReading(figure) {
-  const point = readingOf(figure);
+// Returns the selected point's position, from 0 at the left edge to 1 at the right, or else 0.5.
+function getSelectedPointPosition(figure) {
+  const point = getSelectedPoint(figure);
   return point ? point.left / figure.querySelector(".chart")._fullLayout.xaxis._length : 0.5;
 }
 
-function read(figure, point) {
+// Selects a point, pans to it if it is out of view, and shows its value.
+function selectPoint(figure, point) {
   if (!point) return;
   const element = figure.querySelector(".chart");
-  if (!point.isInSight) panBy(figure, point.left / element._fullLayout.xaxis._length - 0.5);
-  const { curveNumber, pointNumber } = (figure.reading = point);
-  const words = element.data[curveNumber].text[pointNumber];
-  figure.querySelector("output").innerHTML = words.replace("<br>", ", "); // It is escaped, as for Plotly.
+  if (!point.isVisible) panBy(figure, point.left / element._fullLayout.xaxis._length - 0.5);
+  figure.selectedPoint = point;
+  const { curveNumber, pointNumber } = point;
+  const label = element.data[curveNumber].text[pointNumber];
+  figure.querySelector("output").innerHTML = label.replace("<br>", ", "); // The text was escaped for Plotly.
   Plotly.Fx.hover(element, [{ curveNumber, pointNumber }]);
 }
 
-function readOn(figure, direction) {
-  const [points, now] = [pointsOf(figure), readingOf(figure)];
-  const ofItsLine = points.filter((point) => point.curveNumber === now?.curveNumber);
-  const next = ofItsLine[ofItsLine.findIndex((point) => isSamePoint(point, now)) + direction];
-  read(figure, now ? next : points.find((point) => point.isInSight));
+// Moves the selection one point along its line, or selects the first visible point.
+function selectNextPoint(figure, direction) {
+  const points = listPoints(figure);
+  const selected = getSelectedPoint(figure);
+  const linePoints = points.filter((point) => point.curveNumber === selected?.curveNumber);
+  const next = linePoints[linePoints.findIndex((point) => isSamePoint(point, selected)) + direction];
+  selectPoint(figure, selected ? next : points.find((point) => point.isVisible));
 }
 
-function readAnotherLine(figure, direction) {
-  const [points, now] = [pointsOf(figure).filter((point) => point.isInSight), readingOf(figure)];
+// Moves the selection to the nearest point of the next or the previous line.
+function selectNextLine(figure, direction) {
+  const points = listPoints(figure).filter((point) => point.isVisible);
+  const selected = getSelectedPoint(figure);
   const lines = [...new Set(points.map((point) => point.curveNumber))];
-  const line = lines.at((lines.indexOf(now?.curveNumber) + direction) % lines.length);
-  read(figure, nearest(points.filter((point) => point.curveNumber === line), (point) => Math.abs(point.left - (now?.left ?? 0))));
+  const line = lines.at((lines.indexOf(selected?.curveNumber) + direction) % lines.length);
+  selectPoint(figure, nearest(points.filter((point) => point.curveNumber === line), (point) => Math.abs(point.left - (selected?.left ?? 0))));
 }
 
-// One finger scrolls the page, a tap reads the nearest point, and two fingers zoom.
-function followFingers(figure, element) {
+// Handles touch: one finger scrolls the page, a tap selects the nearest point, and a pinch zooms.
+function listenForTouch(figure, element) {
   const area = () => element.querySelector(".nsewdrag").getBoundingClientRect();
   const spread = ([a, b]) => Math.hypot(a.clientX - b.clientX, a.clientY - b.clientY);
   let pinch = null;
@@ -89,10 +96,11 @@ function followFingers(figure, element) {
   listen("touchend", (event) => {
     pinch = null;
     if (!tap) return;
-    event.preventDefault(); // No mouse events are to follow.
-    const [x, y] = [tap.x - area().left, tap.y - area().top];
-    const inSight = pointsOf(figure).filter((point) => point.isInSight);
-    read(figure, nearest(inSight, (point) => Math.hypot(point.left - x, point.top - y)));
+    event.preventDefault(); // Suppress the mouse events that would follow.
+    const x = tap.x - area().left;
+    const y = tap.y - area().top;
+    const visiblePoints = listPoints(figure).filter((point) => point.isVisible);
+    selectPoint(figure, nearest(visiblePoints, (point) => Math.hypot(point.left - x, point.top - y)));
   });
 }
 
@@ -106,5 +114,5 @@ for (const figure of all("[data-chart]")) {
     event.preventDefault();
     KEYS[event.key](figure);
   });
-  followFingers(figure, element);
+  listenForTouch(figure, element);
 }

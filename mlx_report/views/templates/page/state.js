@@ -1,13 +1,14 @@
-// The one state from which everything is drawn. Controls change it, and never each other.
+// The page's state, from which everything is drawn, and shared helpers.
+// Controls change the state, and never each other.
 
 const data = JSON.parse(document.getElementById("data").textContent);
 const isSweep = data.runs.length > 1;
-const PALETTE = 8;
-// Nothing is kept by its place, since a page that is written anew may have more charts.
+const PALETTE_SIZE = 8;
+// The state refers to things by name, not by position, since a rewritten page may have more charts.
 const pageIdentity = JSON.stringify([...data.runs].sort());
 
 const state = {
-  chosen: data.runs.slice(0, PALETTE), // Each name's place is its colour. A null keeps one free.
+  chosen: data.runs.slice(0, PALETTE_SIZE), // The selected runs. A name's position sets its color, and null is a free color.
   filter: "",
   sort: null, // { column, direction }
   hiddenKeys: [],
@@ -17,54 +18,58 @@ const state = {
   log: false,
   axis: "steps",
   dark: null, // null follows the system
-  galleryPlaces: {},
-  open: {}, // by the id of a folding part
-  // Back and reload bring it back, unless the page has been written anew with other runs.
+  galleryPlaces: {}, // by gallery id: the selected step, or null for the latest
+  open: {}, // by the id of a <details> element
+  // Back and reload restore the state, unless the page has been rewritten with other runs.
   ...(history.state?.pageIdentity === pageIdentity ? history.state.state : {}),
 };
 
-function remember(changes) {
+// Applies changes to the state and saves it in the browser's history, without redrawing.
+function saveState(changes) {
   Object.assign(state, changes);
   try {
     history.replaceState({ pageIdentity, state }, "");
   } catch {
-    // Safari limits how often, and a sandboxed frame forbids it.
+    // Safari rate-limits replaceState, and a sandboxed frame forbids it.
   }
 }
 
+// Applies changes to the state and redraws the page.
 function update(changes) {
-  remember(changes);
+  saveState(changes);
   render();
 }
 
+// On an event of any matching element, updates the state with what `changes(element, index)` returns.
 function on(selector, event, changes) {
   all(selector).forEach((element, index) => element.addEventListener(event, () => update(changes(element, index))));
 }
 
 const all = (selector, parent = document) => [...parent.querySelectorAll(selector)];
 const byId = (id) => document.getElementById(id);
-const toggled = (list, item) => (list.includes(item) ? list.filter((each) => each !== item) : [...list, item]);
-const grouped = (number) => number.toLocaleString("en");
-const lowest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
-const highest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
+const toggleItem = (list, item) => (list.includes(item) ? list.filter((other) => other !== item) : [...list, item]);
+const formatInteger = (number) => number.toLocaleString("en");
+const minOf = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
+const maxOf = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 
 const darkSystem = matchMedia("(prefers-color-scheme: dark)");
 const isDark = () => state.dark ?? darkSystem.matches;
 const isShown = (run) => state.chosen.includes(data.runs[run]);
 
-const themeColour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const themeColor = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
-// Past the palette, the golden angle keeps neighbours apart and never repeats.
-function seriesColour(index) {
+// Returns the color of a series. Past the palette, the golden angle keeps hues apart and never repeats.
+function seriesColor(index) {
   const lightness = (isDark() ? 58 : 36) + 7 * (index % 3);
-  return index < PALETTE ? themeColour(`c${index}`) : `hsl(${((index * 137.508) % 360).toFixed(1)}, 65%, ${lightness}%)`;
+  return index < PALETTE_SIZE ? themeColor(`c${index}`) : `hsl(${((index * 137.508) % 360).toFixed(1)}, 65%, ${lightness}%)`;
 }
 
-const runColour = (run) => (isShown(run) ? seriesColour(state.chosen.indexOf(data.runs[run])) : themeColour("faint"));
+const runColor = (run) => (isShown(run) ? seriesColor(state.chosen.indexOf(data.runs[run])) : themeColor("faint"));
 
-// A run keeps a colour of the palette while it is chosen. The others take the first that are free.
-function choosing(names) {
-  const kept = state.chosen.slice(0, PALETTE).map((name) => (names.includes(name) ? name : null));
-  const waiting = [...new Set([...state.chosen, ...names])].filter((name) => names.includes(name) && !kept.includes(name));
-  return { chosen: [...kept.map((name) => name ?? waiting.shift() ?? null), ...waiting] };
+// Returns the state change that selects these runs. A run that stays selected keeps its palette
+// color, and the others take the first free ones.
+function selectRuns(names) {
+  const kept = state.chosen.slice(0, PALETTE_SIZE).map((name) => (names.includes(name) ? name : null));
+  const unassigned = [...new Set([...state.chosen, ...names])].filter((name) => names.includes(name) && !kept.includes(name));
+  return { chosen: [...kept.map((name) => name ?? unassigned.shift() ?? null), ...unassigned] };
 }

@@ -1,4 +1,4 @@
-"""The reading commands on runs that name their metrics in their own way."""
+"""`show`, `compare`, `runs` and `html` on runs with custom metric names."""
 
 import json
 import math
@@ -17,12 +17,12 @@ def classifiers():
     store("b", loss=[2, 1.5], test_acc=[0.5, 0.9], sharpness=[5, 2])
 
 
-def as_json(cli, *words):
-    return json.loads(cli(*words, "--json"))
+def run_json(cli, *arguments):
+    return json.loads(cli(*arguments, "--json"))
 
 
-def test_a_usual_metric_ranks_runs_that_named_none(classifiers, cli):
-    best = as_json(cli, "compare")["winner"]["best"]
+def test_standard_metric_ranks_runs_that_monitored_none(classifiers, cli):
+    best = run_json(cli, "compare")["winner"]["best"]
     assert best == {"key": "test_acc", "value": 0.9, "step": 20, "val_loss": None, "path": None}
     assert "Winner: b, test_acc 0.9 at step 20" in cli("compare", "--metric", "test_acc")
     assert "best test_acc" in cli("runs")
@@ -31,74 +31,76 @@ def test_a_usual_metric_ranks_runs_that_named_none(classifiers, cli):
 @pytest.mark.parametrize(("mode", "winner", "value"), [("max", "b", 5), ("min", "a", 1)])
 def test_monitor_and_mode_rank_by_any_key(mode, winner, value, classifiers, cli):
     flags = ["--monitor", "sharpness", "--mode", mode]
-    assert as_json(cli, "compare", *flags)["winner"]["name"] == winner
-    assert as_json(cli, "show", winner, *flags)["best"]["value"] == value
+    assert run_json(cli, "compare", *flags)["winner"]["name"] == winner
+    assert run_json(cli, "show", winner, *flags)["best"]["value"] == value
     cli("html", *flags)
     assert f">{winner}, sharpness {value} at step" in Path("report.html").read_text()
 
 
-def test_runs_sorts_by_any_key(classifiers, cli):
-    def names(*flags):
-        return [run["name"] for run in as_json(cli, "runs", "--sort", *flags)]
+def test_runs_command_sorts_by_any_key(classifiers, cli):
+    def sorted_names(*flags):
+        return [run["name"] for run in run_json(cli, "runs", "--sort", *flags)]
 
-    assert names("test_acc") == names("best") == ["b", "a"]
-    assert names("sharpness", "--mode", "max") == ["b", "a"]
-    assert names("sharpness", "--mode", "min") == ["a", "b"]
+    assert sorted_names("test_acc") == sorted_names("best") == ["b", "a"]
+    assert sorted_names("sharpness", "--mode", "max") == ["b", "a"]
+    assert sorted_names("sharpness", "--mode", "min") == ["a", "b"]
 
 
 @pytest.mark.parametrize(
-    ("words", "cause"),
+    ("arguments", "cause"),
     [
         ("compare --monitor sharpness", "Give --mode min or --mode max"),
         ("runs --sort sharpness", "Give --mode min or --mode max"),
         ("show --monitor tset_acc", "choose from loss, test_acc"),
     ],
 )
-def test_an_unclear_or_unknown_metric_is_one_line(words, cause, classifiers, capsys):
-    assert main(words.split()) == 2
+def test_unknown_metric_or_direction_is_a_usage_error(arguments, cause, classifiers, capsys):
+    assert main(arguments.split()) == 2
     assert cause in capsys.readouterr().err
 
 
-def test_the_advice_for_an_unclear_direction_gives_a_winner(cli):
+def test_following_the_advice_for_an_unknown_direction_gives_a_winner(cli):
     store("a", **{"val/score": [1, 2]})
     assert "give --monitor val/score --mode min or max" in cli("compare")
     assert "val/score 2 at step 20" in cli("compare", "--monitor", "val/score", "--mode", "max")
 
 
-def test_the_last_and_best_of_other_keys_are_shown(classifiers, cli):
+def test_last_and_best_values_of_other_metrics_are_shown(classifiers, cli):
     expected = {"last": 0.6, "last_step": 20, "mode": "max", "best": 0.7, "best_step": 10}
-    assert as_json(cli, "show", "a")["metrics"]["test_acc"] == expected
+    assert run_json(cli, "show", "a")["metrics"]["test_acc"] == expected
     rows = [line.split() for line in cli("show", "a").splitlines()]
-    assert ["test_acc", "0.6", "0.7", "10"] in rows and ["sharpness", "1", "-", "-"] in rows
+    assert ["test_acc", "0.6", "0.7", "10"] in rows
+    assert ["sharpness", "1", "-", "-"] in rows
     assert "0.6 (0.7)" in cli("compare", "--monitor", "loss")
     cli("html")
     assert "0.6 (0.7)" in Path("report.html").read_text()
 
 
-def test_the_findings_know_the_losses_by_other_names(cli):
+def test_findings_recognize_other_names_for_the_losses(cli):
     store(**{"train/loss": [2, math.nan], "eval/loss": [1.5, 2]})
-    shown = as_json(cli, "show")
-    assert [finding["kind"] for finding in shown["findings"]] == ["divergence"]
-    assert (shown["train_loss"], shown["best"]["val_loss"]) == ("NaN", 1.5)
+    report = run_json(cli, "show")
+    assert [finding["kind"] for finding in report["findings"]] == ["divergence"]
+    assert (report["train_loss"], report["best"]["val_loss"]) == ("NaN", 1.5)
 
 
-def test_runs_with_different_objectives_are_put_on_one_scale(cli):
+def test_runs_that_monitored_different_metrics_are_ranked_by_one(cli):
     store("a", val_loss=[2], val_acc=[0.1])
     store("b", val_loss=[1])
     store("c", val_acc=[0.5])
-    result = as_json(cli, "compare")
-    assert [run["best"] and run["best"]["value"] for run in result["runs"]] == [1, 2, None]
+    result = run_json(cli, "compare")
+    assert [run["best"]["value"] for run in result["runs"][:2]] == [1, 2]
+    assert [run["best"] for run in result["runs"][2:]] == [None]
     assert "own objective is val_acc" in result["warnings"][0]
     assert "val_acc 0.5" in cli("runs")
 
 
-def test_a_single_test_is_no_best_of_its_run_but_ranks_runs(cli):
+def test_single_test_result_is_not_a_best_value_but_ranks_runs(cli):
     assert store("a", test_acc=[0.1]).best is None
     store("b", test_acc=[0.2])
-    assert as_json(cli, "compare")["winner"]["name"] == "b"
+    assert run_json(cli, "compare")["winner"]["name"] == "b"
 
 
-def test_a_summary_of_version_0_1_does_not_hide_other_names():
+def test_summary_stored_by_version_0_1_does_not_hide_custom_metric_names():
     journal = store(loss=[2, 1], val_acc=[0.5, 0.25]).path / "journal-0.jsonl"
     *lines, end = journal.read_text().splitlines()
     end = json.dumps(json.loads(end) | {"summary": {"step": 20, "seconds": 1.0}})
@@ -108,13 +110,13 @@ def test_a_summary_of_version_0_1_does_not_hide_other_names():
 
 
 @pytest.mark.parametrize("flags", [[], ["--monitor", "val_loss"]])
-def test_the_validation_loss_is_one_metric_however_it_is_spelt(flags, cli):
+def test_validation_loss_is_one_metric_under_any_spelling(flags, cli):
     store("a", **{"eval/loss": [2]})
     store("b", val_loss=[3])
     with Reporter(log_dir="c", monitor="val_acc") as reporter:
         reporter.log({"val_loss": 1, "val_acc": 1})
-    assert [run["best"]["value"] for run in as_json(cli, "compare", *flags)["runs"]] == [1, 2, 3]
+    assert [run["best"]["value"] for run in run_json(cli, "compare", *flags)["runs"]] == [1, 2, 3]
 
 
-def test_a_mode_without_a_monitor_is_for_the_metric_that_is_charted(classifiers, cli):
+def test_mode_without_monitor_applies_to_the_charted_metric(classifiers, cli):
     assert "Winner: a, sharpness 1" in cli("compare", "--metric", "sharpness", "--mode", "min")

@@ -1,4 +1,4 @@
-"""Zooming, reading and following the page by touch and keyboard, in Chromium and in WebKit."""
+"""Keyboard, touch and automatic reloading of the HTML page, in Chromium and in WebKit."""
 
 import re
 import signal
@@ -16,31 +16,37 @@ from tests.support.runs import store
 from tests.support.webkit import webkit
 
 
-def width(chart):
+def x_span(chart):
     return chart.x[1] - chart.x[0]
 
 
-def test_keys_zoom_and_read_points(open_page):
+def test_keyboard_zooms_and_selects_points(open_page):
     store(train_loss={step: 100 - step for step in range(1, 81)}, val_loss={1: 7, 80: 5})
     page = open_page()
-    whole, chart = drawn(page), figure_of(page, "loss").locator(".chart")
+    unzoomed = drawn(page)
+    chart = figure_of(page, "loss").locator(".chart")
     for key in ["ArrowRight"] * 3 + ["+", "+"]:
         chart.press(key)
     zoomed = drawn(page)
-    assert "step 3: 97" in zoomed.reading and width(zoomed) == pytest.approx(width(whole) / 4)
+    assert "step 3: 97" in zoomed.reading
+    assert x_span(zoomed) == pytest.approx(x_span(unzoomed) / 4)
     for _ in range(30):
         chart.press("ArrowRight")
-    assert "step 33: 67" in drawn(page).reading and drawn(page).x[1] > 33
+    assert "step 33: 67" in drawn(page).reading
+    assert drawn(page).x[1] > 33
     chart.press("0")
     chart.press("ArrowUp")
-    assert drawn(page).x == whole.x and "val_loss, step 1: 7" in drawn(page).reading
+    assert drawn(page).x == unzoomed.x
+    assert "val_loss, step 1: 7" in drawn(page).reading
 
 
-def test_fingers_zoom_and_read_points_on_a_phone(open_page):
+def test_touch_zooms_and_selects_points_on_a_phone(open_page):
     store(train_loss={step: 100 - step for step in range(1, 10)})
     page = open_page(width=375)
-    whole, box = drawn(page), figure_of(page, "loss").locator(".nsewdrag").bounding_box()
-    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    unzoomed = drawn(page)
+    box = figure_of(page, "loss").locator(".nsewdrag").bounding_box()
+    x = box["x"] + box["width"] / 2
+    y = box["y"] + box["height"] / 2
     page.touchscreen.tap(x, y)
     assert "step 5: 95" in drawn(page).reading
     screen = page.context.new_cdp_session(page)
@@ -48,14 +54,14 @@ def test_fingers_zoom_and_read_points_on_a_phone(open_page):
         fingers = [{"x": x + gap, "y": y} for gap in gaps]
         screen.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": fingers})
     pinched = drawn(page)
-    assert width(pinched) == pytest.approx(width(whole) / 4, rel=0.02)
+    assert x_span(pinched) == pytest.approx(x_span(unzoomed) / 4, rel=0.02)
     page.tap("[data-action=right]")
-    assert drawn(page).x[0] == pytest.approx(pinched.x[0] + width(pinched) / 2)
+    assert drawn(page).x[0] == pytest.approx(pinched.x[0] + x_span(pinched) / 2)
     page.tap("[data-action='0']")
-    assert drawn(page).x == whole.x
+    assert drawn(page).x == unzoomed.x
 
 
-def test_a_change_of_axis_keeps_the_stretch_and_a_hover_keeps_the_step(open_page):
+def test_switching_to_minutes_keeps_the_zoom_and_the_step_in_hover_text(open_page):
     samples = {second: {"free_memory": 1 + second} for second in (0, 300)}
     store(train_loss={step: 700 - step for step in range(601)}, samples=samples)  # one a second
     page = open_page()
@@ -75,7 +81,7 @@ def test_a_change_of_axis_keeps_the_stretch_and_a_hover_keeps_the_step(open_page
 
 
 @pytest.mark.parametrize("screen", [1280, 375])
-def test_the_focus_is_never_under_a_bar(open_page, screen):
+def test_focused_element_is_never_under_a_sticky_bar(open_page, screen):
     for number in range(14):
         store(f"run{number}", train_loss=[2, 1], val_loss=[3, number], a=[1, 2], b=[1, 2])
     page = open_page(width=screen)
@@ -94,7 +100,7 @@ def test_the_focus_is_never_under_a_bar(open_page, screen):
         assert hidden is None
 
 
-def test_an_open_tab_follows_a_live_run_and_keeps_its_choices(open_page):
+def test_open_tab_reloads_a_live_run_and_keeps_its_state(open_page):
     with Reporter(config={"iters": 200}) as reporter:
         for step in range(50):
             reporter.log({"train_loss": 100 - step}, step)
@@ -103,7 +109,8 @@ def test_an_open_tab_follows_a_live_run_and_keeps_its_choices(open_page):
         zoom_in(page)
         page.check("#log")
         page.click("#settings summary")
-        before, top = drawn(page), page.evaluate("scrollY")
+        before = drawn(page)
+        top = page.evaluate("scrollY")
         reporter.log({"train_loss": 1, "val_acc": 0.1}, 50)
         reporter.log({"val_acc": 0.5}, 51)
         write_run_page(reporter.path, follow=1)
@@ -116,7 +123,7 @@ def test_an_open_tab_follows_a_live_run_and_keeps_its_choices(open_page):
     assert page.evaluate("data.follow") is None
 
 
-def test_the_page_of_a_run_that_fell_silent_stops_saying_that_it_runs(open_page):
+def test_stale_page_stops_showing_the_run_as_running(open_page):
     with Reporter(config={"iters": 200}) as reporter:
         for step in (1, 2):
             reporter.log({"train_loss": 1}, step)
@@ -128,42 +135,47 @@ def test_the_page_of_a_run_that_fell_silent_stops_saying_that_it_runs(open_page)
     assert "left" not in page.inner_text("#overview")
 
 
-def says(path):
-    found = path.exists() and re.search(r'class="status (\w+)', path.read_text())
-    return found and found[1]
+def read_status(path):
+    """Return the run status that a page shows, or None if there is no page yet."""
+    if not path.exists():
+        return None
+    match = re.search(r'class="status (\w+)', path.read_text())
+    return match[1] if match else None
 
 
-def test_a_launcher_keeps_its_page_current(tiny_args):
+def test_launcher_keeps_its_page_up_to_date(tiny_args):
     setup = f"import {live_page.__name__} as live; live.MIN_REFRESH_SECONDS = 0.2"
     job = start_lora(*tiny_args, "--iters", "100000", setup=setup)
-    wait_for(lambda: [each for each in Path().rglob("report.html") if says(each) == "running"])
+    wait_for(lambda: any(read_status(path) == "running" for path in Path().rglob("report.html")))
     job.signal(signal.SIGTERM)
     job.wait(None)
-    assert says(find_runs()[0].path / "report.html") == "interrupted"
+    assert read_status(find_runs()[0].path / "report.html") == "interrupted"
 
 
-def test_a_companion_keeps_the_page_current(inbox):
+def test_companion_process_keeps_the_page_up_to_date(inbox):
     with Reporter(notify=inbox.target) as reporter:
         reporter.log({"train_loss": 1}, 1)
-        wait_for(lambda: says(reporter.path / "report.html") == "running")
-    assert says(reporter.path / "report.html") == "finished"
+        wait_for(lambda: read_status(reporter.path / "report.html") == "running")
+    assert read_status(reporter.path / "report.html") == "finished"
 
 
-def test_a_worker_that_is_forked_while_the_page_is_written_does_not_hold_it():
+def test_forked_worker_does_not_inherit_the_folder_lock():
     code = """
         import os, pathlib
-        from mlx_report.utils.files import locked
-        ended, ending = os.pipe()
-        with locked(pathlib.Path()):
+        from mlx_report.utils.files import lock_folder
+        read_end, write_end = os.pipe()
+        with lock_folder(pathlib.Path()):
             if not os.fork():
-                os.close(ending), os.read(ended, 1), os._exit(0)
-        with locked(pathlib.Path(), wait=False):
+                os.close(write_end)
+                os.read(read_end, 1)  # Wait for the parent to exit.
+                os._exit(0)
+        with lock_folder(pathlib.Path(), wait=False):
             print("free")
     """
     assert python(code).stdout == "free\n"
 
 
-def test_in_webkit():
+def test_controls_keyboard_and_touch_work_in_webkit():
     make_run("one", 1)
     make_run("two", 2)
     assert main(["html"]) == 0
@@ -197,21 +209,22 @@ def test_in_webkit():
             const points = document.querySelectorAll(".axis .point").length;
             return [widths, document.querySelector(".zoom output").textContent, points];
         """)
-        assert [each / widths[0] for each in widths] == pytest.approx([1, 0.5, 1])
-        assert "step 30: 22" in reading and points == 2
+        assert [width / widths[0] for width in widths] == pytest.approx([1, 0.5, 1])
+        assert "step 30: 22" in reading
+        assert points == 2
 
 
-def test_an_open_tab_follows_in_webkit_too():
+def test_open_tab_reloads_a_live_run_in_webkit():
     with Reporter() as reporter:
         for step in range(9):
             reporter.log({"train_loss": 9 - step}, step)
         write_run_page(reporter.path, follow=2)
-        look = "const chart = document.querySelector('.chart');"
-        look += "return [chart?.data?.[0].x.length, chart?.layout?.xaxis.range]"
+        read_chart = "const chart = document.querySelector('.chart');"
+        read_chart += "return [chart?.data?.[0].x.length, chart?.layout?.xaxis.range]"
         with webkit((reporter.path / "report.html").resolve().as_uri()) as evaluate:
             evaluate("document.querySelector('[data-action=\"+\"]').click()")
-            _, zoomed = evaluate(look)
+            _, zoomed = evaluate(read_chart)
             reporter.log({"train_loss": 0}, 9)
             write_run_page(reporter.path)
-            wait_for(lambda: evaluate(look) == [10, zoomed])
+            wait_for(lambda: evaluate(read_chart) == [10, zoomed])
             assert zoomed[0] > 1

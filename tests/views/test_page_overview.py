@@ -1,4 +1,4 @@
-"""What the page shows first: the verdict's picture, alarms and the task."""
+"""The HTML page's leaderboard plot, alarms, task section and media."""
 
 import math
 
@@ -10,8 +10,8 @@ from tests.support.browsing import drawn
 from tests.support.runs import example_losses, store
 
 
-def standings(page):
-    """For each axis, its points' values and the ends of its bars, as they are drawn."""
+def read_leaderboard(page):
+    """Return, for each axis, the drawn values of its points and the ends of its error bars."""
     drawn(page, page.locator("[data-chart] b").first.inner_text())
     return page.evaluate("""all(".axis").map(axis => ({
         points: axis._fullData.filter(t => t.marker?.size === 11).map(t => t.x[0]),
@@ -25,45 +25,51 @@ def is_on_the_first_screen(page, selector):
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
-def test_the_first_screen_has_the_tasks_verdict_as_a_picture(open_page):
+def test_first_screen_plots_the_task_verdict(open_page):
     verdict = evaluate("adapters").verdict
     page = open_page()
-    (axis,) = standings(page)
+    (axis,) = read_leaderboard(page)
     tuned = verdict.base.tuned
-    assert axis["points"] == pytest.approx([tuned, *(each.value for each in verdict.controls)])
-    for control, (low, high) in zip(verdict.controls, axis["bars"][1:], strict=True):
-        assert (low <= tuned <= high) == (control.outcome == "tie")
-    assert all(is_on_the_first_screen(page, each) for each in (".lead", "#standings", ".chart"))
+    assert axis["points"] == pytest.approx(
+        [tuned, *(baseline.value for baseline in verdict.controls)]
+    )
+    for baseline, (low, high) in zip(verdict.controls, axis["bars"][1:], strict=True):
+        assert (low <= tuned <= high) == (baseline.outcome == "tie")
+    for selector in (".lead", "#standings", ".chart"):
+        assert is_on_the_first_screen(page, selector)
     assert "val_answer_loss" in drawn(page).traces
     wrong = round((1 - tuned) * verdict.base.examples)
     assert page.inner_text(".wrong-count").startswith(f"{wrong} of {verdict.base.examples} ")
 
 
-def test_a_sweeps_picture_has_each_settings_mean(open_page):
+def test_sweep_leaderboard_plots_the_mean_of_each_seed_group(open_page):
     for rate, values in {1: [0.005, 0.04, 0.042], 2: [0.018, 0.016, 0.017]}.items():
         for seed, value in enumerate(values):
-            config, examples = {"rate": rate, "seed": seed}, {10: example_losses([value] * 40)}
+            config = {"rate": rate, "seed": seed}
+            examples = {10: example_losses([value] * 40)}
             store(f"r{rate}s{seed}", config=config, examples=examples)
     page = open_page()
-    (axis,) = standings(page)
+    (axis,) = read_leaderboard(page)
     assert axis["points"] == pytest.approx([0.017, 0.029])
-    assert axis["bars"][1][0] < 0.017 and "rate=2" in page.inner_text(".lead")
+    assert axis["bars"][1][0] < 0.017
+    assert "rate=2" in page.inner_text(".lead")
 
 
-def test_the_objective_is_the_first_chart_and_nearly_one_is_not_one(open_page):
+def test_monitored_metric_is_charted_first_and_is_not_rounded_up_to_one(open_page):
     with Reporter(monitor="val_acc") as reporter:
         for step, wrong in enumerate([9000, 1]):
             is_right = np.arange(25_000) >= wrong
             reporter.log({"train_loss": 1, "val_acc": PerExample(is_right)}, step)
     page = open_page()
     assert page.locator("[data-chart] b").all_inner_texts()[:2] == ["acc", "loss"]
-    assert standings(page)[0]["points"] == pytest.approx([0.99996, 0.64])
-    assert "0.99996" in page.text_content(".axis") and "0.99996" in page.inner_text("#metrics")
+    assert read_leaderboard(page)[0]["points"] == pytest.approx([0.99996, 0.64])
+    assert "0.99996" in page.text_content(".axis")
+    assert "0.99996" in page.inner_text("#metrics")
 
 
-def test_the_table_marks_a_blow_up_has_every_setting_and_says_that_it_scrolls(open_page):
+def test_runs_table_marks_divergence_lists_every_setting_and_hints_at_scrolling(open_page):
     for name, last in {"calm": 0.5, "wild": 1e6}.items():
-        config = {f"a_long_setting_{at}": f"{name}{at}" for at in range(12)}
+        config = {f"a_long_setting_{index}": f"{name}{index}" for index in range(12)}
         store(name, config=config, train_loss=[2, 1, 0.8, last], val_loss=[2, 1, last])
     page = open_page()
     rows = page.locator("#runs tbody tr")
@@ -75,7 +81,7 @@ def test_the_table_marks_a_blow_up_has_every_setting_and_says_that_it_scrolls(op
     page.wait_for_selector("#runs .more:not(:has-text('→'))")
 
 
-def test_an_empty_chart_says_why(open_page):
+def test_empty_chart_explains_why_it_is_empty(open_page):
     store("one", train_loss=[2, 1], val_loss=[2, 1], odd=[math.nan] * 2)
     store("two", train_loss=[2, 1], val_loss=[3, 2], own=[1, 2])
     page = open_page()
@@ -97,8 +103,10 @@ def test_histograms_share_an_axis(open_page):
     assert ends == [[0, 250], [750, 1000]]
 
 
-@pytest.mark.parametrize("hiding", [".gallery summary", ".gallery input"])
-def test_audio_stops_when_its_player_is_hidden(open_page, hiding):
+@pytest.mark.parametrize(
+    ("control", "key"), [(".gallery summary", "Enter"), (".gallery input", "ArrowLeft")]
+)
+def test_audio_stops_when_its_player_is_hidden(open_page, control, key):
     with Reporter() as reporter:
         for step in range(3):
             reporter.log({"heard": Audio(np.zeros(160_000), 8000)}, step)
@@ -106,5 +114,5 @@ def test_audio_stops_when_its_player_is_hidden(open_page, hiding):
     page.click("h1")
     page.evaluate("all('audio').at(-1).play()")
     assert not page.evaluate("all('audio').at(-1).paused")
-    page.locator(hiding).press("Enter" if "summary" in hiding else "ArrowLeft")
+    page.locator(control).press(key)
     page.wait_for_function("() => all('audio').at(-1).paused")
