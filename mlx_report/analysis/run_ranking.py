@@ -191,8 +191,9 @@ def _make_seed_groups(
 def rank_evaluations(evaluations: Mapping[Weights, Evaluation]) -> Ranking[Weights]:
     """Rank evaluated weights, for `eval`, `ship` and `compare` alike.
 
-    The task's score decides, and the loss breaks ties. Runs that differ only in their seed are
-    ranked by their mean, and each run is represented by its best weights.
+    The task's score decides. Ties go by preference accuracy, then answer loss, then total loss.
+    Runs that differ only in their seed are ranked by their mean, and each run is represented by
+    its best weights.
     """
     entries = _make_weights_entries(evaluations)
     # Equal results must not be ranked by the order in which the paths were named.

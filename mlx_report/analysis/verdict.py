@@ -48,10 +48,12 @@ _SHUFFLED_LABEL_RESIDUE = 0.2
 # Two almost equal models differ in the same direction on every example, which is significant
 # however small it is. A difference within this share of the means is a tie.
 _NEGLIGIBLE_SHARE = 0.001
+_SMALL_GAIN = 0.02  # as a share of the base model's mean
+_INCONCLUSIVE_LEAD = 0.125  # as a share of the interval's width
 
 
 class Conclusion(StrEnum):
-    """What a verdict means. The first member that applies is used."""
+    """What a verdict means. Where several apply, it is the one that is listed first."""
 
     TOO_FEW_EXAMPLES = "too_few_examples"
     WORSE_THAN_BASE = "worse_than_base"
@@ -141,12 +143,12 @@ class BaselineResult:
 
     @property
     def is_inconclusive(self) -> bool:
-        """Whether it is a tie that says little: on few examples, at full marks, or with a lead."""
+        """Whether a tie may hide a gain: few examples, both perfect, or an insignificant lead."""
         if self.outcome != "tie":
             return False
         width = self.interval.high - self.interval.low
         is_at_ceiling = self.metric.mode == "max" and self.value == self.tuned == 1
-        has_some_lead = self.gain - self.required_margin > width / 8
+        has_some_lead = self.gain - self.required_margin > _INCONCLUSIVE_LEAD * width
         return self.has_too_few_examples or is_at_ceiling or has_some_lead
 
 
@@ -216,9 +218,10 @@ class Verdict:
 
     @property
     def outcome(self) -> Outcome | None:
-        """The least favourable outcome, if no baseline that could deny `better` is missing.
+        """The worst outcome against any baseline.
 
-        It is None while that is still to be measured, and `improved` for a loop that has none.
+        `better` needs the baseline that ignores the input. While that is still to be measured, this
+        is None instead. For a custom loop that logs no targets, it is `improved`.
         """
         if self.conclusion is Conclusion.INPUT_USE_UNTESTED:
             if self.first_step is not None:
@@ -235,7 +238,8 @@ class Verdict:
         if self.base.outcome == "tie":
             is_unbounded = math.isinf(self.base.interval.high)
             return Conclusion.TOO_FEW_EXAMPLES if is_unbounded else Conclusion.NO_BETTER_THAN_BASE
-        if self.against.outcome != "better" and self.base.gain < 0.02 * abs(self.base.value):
+        is_small_gain = self.base.gain < _SMALL_GAIN * abs(self.base.value)
+        if self.against.outcome != "better" and is_small_gain:
             return Conclusion.BARELY_CHANGED
         return self._conclude_from_other_baselines()
 

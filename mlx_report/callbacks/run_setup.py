@@ -107,6 +107,9 @@ def collect_secret_sources(
 def open_run(chain: Sequence[ReporterSettings], resume: str | None, step: int | None) -> LiveRun:
     """Open a new run or resume a stored one. Every rank must call this.
 
+    A resume waits until the earlier process has finished sending to its trackers. The sampling of
+    system metrics starts here.
+
     Args:
         chain: The settings of the reporters that share the run, outermost first.
         resume: The id of the run to resume.

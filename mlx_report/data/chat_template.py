@@ -75,11 +75,11 @@ class ChatTemplate:
         return opening if any(marker in opening for marker in self.markers) else None
 
     @functools.cached_property
-    def _marker_pattern(self) -> re.Pattern[str]:
+    def _marker_or_eos_pattern(self) -> re.Pattern[str]:
         return _compile_alternatives([*self.markers, self.tokenizer.eos_token])
 
     @functools.cached_property
-    def _special_pattern(self) -> re.Pattern[str]:
+    def _non_thinking_special_pattern(self) -> re.Pattern[str]:
         thinking = (self.tokenizer.think_start, self.tokenizer.think_end)
         added = self.tokenizer.added_tokens_decoder.values()
         special = [token.content for token in added if token.special]
@@ -87,7 +87,7 @@ class ChatTemplate:
 
     def has_special_token(self, text: str) -> bool:
         """Return whether a text has a token that starts or ends this model's turns."""
-        return bool(self._marker_pattern.search(text))
+        return bool(self._marker_or_eos_pattern.search(text))
 
     def strip_template(self, turn: Message) -> list[Message]:
         """Remove the chat markers that enclose a message. Markers within its text stay.
@@ -124,11 +124,11 @@ class ChatTemplate:
 
     def _strip_last_token(self, answer: str) -> str:
         trimmed = answer.rstrip()
-        markers = list(self._marker_pattern.finditer(trimmed))
+        markers = list(self._marker_or_eos_pattern.finditer(trimmed))
         if markers and markers[-1].end() == len(trimmed):
             return trimmed[: markers[-1].start()]
         # After other special tokens it is part of a syntax, as in <|box_start|>...<|box_end|>.
-        special = self._special_pattern.search(trimmed)
+        special = self._non_thinking_special_pattern.search(trimmed)
         if special and special.end() == len(trimmed):
             return trimmed[: special.start()]
         return answer

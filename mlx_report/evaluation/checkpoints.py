@@ -33,7 +33,7 @@ _SNAPSHOT_ATTEMPTS = 5
 
 
 def find_adapters(paths: Sequence[str], *, numbered: bool = False) -> list[Weights]:
-    """Find each run's best weights under the paths, and any adapters that no run made.
+    """Find each run's best weights under the paths, and any other adapters or whole models.
 
     Args:
         numbered: Also return their intermediate checkpoints.
@@ -117,6 +117,7 @@ def _find_adapters_without_runs(path: Path) -> Iterator[Weights]:
 
 
 def _walk_adapter_folders(path: Path) -> Iterator[Path]:
+    """Yield the adapter folders below a path, except exports and those inside a run."""
     skipped = {RUNS_DIR, BEST_DIR, *SKIPPED_FOLDERS}
     for parent, folders, files in os.walk(path):
         if WEIGHTS_FILE in files and ADAPTER_CONFIG_FILE in files:

@@ -36,6 +36,8 @@ def find_resume_point(
 ) -> ResumePoint | None:
     """Return the latest checkpoint of the chosen run, or else of the run that owns the folder.
 
+    Also check the settings against the run's: refuse a forbidden change, and warn about others.
+
     Args:
         weights_file: The weights file at the top of the adapter folder, which need not exist.
         can_revalidate: Whether the trainer can validate the best weights again. If it can, the
@@ -45,7 +47,8 @@ def find_resume_point(
         None if there is nothing to resume, and a new run should start.
 
     Raises:
-        UsageError: Resuming is impossible, and starting a new run could overwrite weights.
+        UsageError: A setting may not change, or there is no checkpoint and a new run could
+            overwrite weights.
     """
     folder = weights_file.parent
     runs = list_runs_in_log_dir(folder)

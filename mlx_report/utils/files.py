@@ -24,7 +24,7 @@ _FICLONE = 0x40049409  # Linux's ioctl that clones a file
 
 @contextlib.contextmanager
 def temporary_path(folder: Path) -> Iterator[Path]:
-    """Yield an unused hidden path in a folder, and afterwards remove whatever is left there."""
+    """Create a folder, yield an unused hidden path in it, and afterwards remove that path."""
     folder.mkdir(parents=True, exist_ok=True)
     temporary = folder / f".{secrets.token_hex(6)}.partial"
     try:
@@ -88,7 +88,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """Hard-link `target` to `source`, or copy the file where that is not possible.
+    """Atomically replace `target` with a hard link to `source`, or else with a copy.
 
     A link is safe because this package replaces its files, and never changes them in place.
     """
@@ -189,6 +189,8 @@ def _clone_file(source: Path, target: Path) -> None:
 @contextlib.contextmanager
 def lock_folder(folder: Path, *, wait: bool = True) -> Iterator[None]:
     """Hold an exclusive lock on a folder. The kernel releases it however the process dies.
+
+    On a file system without locks, the block runs unlocked.
 
     Raises:
         BlockingIOError: Another process holds the lock, and `wait` is false.

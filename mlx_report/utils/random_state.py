@@ -16,6 +16,7 @@ def set_seeds(seed: int, rank: int = 0) -> None:
 
     Each (seed, rank) pair gets its own random streams. Leave `rank` at 0 wherever ranks must agree:
     when they initialise a model, and under mlx-lm's trainer, which shards one shared shuffle.
+    The seed is hashed, so the streams differ from those of `mx.random.seed(seed)`.
     """
     import mlx.core as mx
 

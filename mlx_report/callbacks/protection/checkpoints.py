@@ -101,6 +101,8 @@ def save_checkpoint(
 def load_checkpoint(folder: Path | None, step: int, group: Group | None) -> TrainingState:
     """Read a checkpoint on rank 0, and send it to the other ranks. Every rank must call this.
 
+    Only the step, the weights, the optimizer and `parts` are loaded.
+
     Args:
         folder: The checkpoint's folder. None on the other ranks, which may not share the disk.
         step: The checkpoint's step.
@@ -162,7 +164,10 @@ def swap_in_best_weights(model: Any, folder: Path, group: Group | None) -> Itera
 
 
 def roll_back_files(checkpoint: Path, best_weights: BestWeights) -> None:
-    """Delete later checkpoints and partial files, and restore the checkpoint's best weights."""
+    """Delete later checkpoints and partial files, and restore the checkpoint's best weights.
+
+    Best weights from after the checkpoint are moved aside, and damaged ones are deleted.
+    """
     run_folder = checkpoint.parent.parent
     checkpoints = list_checkpoints(run_folder)
     later_checkpoints = checkpoints[checkpoints.index(checkpoint) + 1 :]

@@ -29,12 +29,12 @@ class TextSplitter:
             return [text]
         return self._pack(_split_paragraphs(text), math.inf)
 
-    def split_document(self, text: str, min_rows: int) -> list[str]:
-        """Split a file's text. A short one gets shorter rows, so that some can be held out."""
+    def split_document(self, text: str, target_rows: int) -> list[str]:
+        """Split a file's text into rows. A short one gets shorter rows, aiming at `target_rows`."""
         blocks = _split_paragraphs(text)
-        if len(blocks) < min_rows / 3:
+        if len(blocks) < target_rows / 3:
             blocks = _split_after(_LINE_END, text)
-        return self._pack(blocks, len(text) / min_rows)
+        return self._pack(blocks, len(text) / target_rows)
 
     def _pack(self, blocks: list[str], max_characters: float) -> list[str]:
         """Pack consecutive blocks into rows within the token limit and `max_characters`."""

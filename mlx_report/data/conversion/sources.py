@@ -103,7 +103,10 @@ class SplitRecords:
                     row["tools"] = record["tools"]
                 used_keys = {*keys.values(), "tools", "_dataset"}
                 others = {key: value for key, value in record.items() if key not in used_keys}
-                yield number, add_metadata(row, others, column_options.trainer_keys.__contains__)
+                yield (
+                    number,
+                    add_metadata(row, others, lambda key: key in column_options.trainer_keys),
+                )
 
         source = SplitSource(self.source.name, unit=self.source.unit, unread=self.source.unread)
         return SplitRecords(source=source, records=rows)
@@ -191,7 +194,7 @@ def _find_split_files(folder: Path) -> dict[str, list[Path]]:
             paths[name] = files
     if paths:
         return paths
-    files = _list_visible_files(folder)
+    files = _walk_visible_files(folder)
     documents = [path for path in files if path.suffix.lower() in DOCUMENT_SUFFIXES]
     # A README beside tables is no training text.
     data_suffixes = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *BINARY_SUFFIXES)
@@ -201,7 +204,7 @@ def _find_split_files(folder: Path) -> dict[str, list[Path]]:
 
 
 def _find_shards(folder: Path, split: str) -> list[Path]:
-    """Find the files that are named as on the Hub, such as train-00000-of-00002.parquet."""
+    """Return the first set of shards with Hub names, such as train-00000-of-00002.parquet."""
     shards: dict[tuple[str, ...], list[Path]] = {}
     for path in sorted(folder.iterdir()):
         match = _SHARD.fullmatch(path.name)
@@ -210,13 +213,13 @@ def _find_shards(folder: Path, split: str) -> list[Path]:
     return next(iter(shards.values()), [])
 
 
-def _list_visible_files(folder: Path) -> list[Path]:
+def _walk_visible_files(folder: Path) -> list[Path]:
     files = []
     for path in sorted(folder.glob("[!.]*")):
         if path.is_file():
             files.append(path)
         elif path.is_dir() and not path.is_symlink():
-            files += _list_visible_files(path)
+            files += _walk_visible_files(path)
     return files
 
 
@@ -237,7 +240,7 @@ def find_unread_files(data: Path, splits: Iterable[SplitRecords]) -> list[DataPr
 
 
 def _open_with_encoding(encoding: str | None, paths: list[Path]) -> dict[Path, TextLines]:
-    """Apply the user's encoding to the text files that are not Unicode, or else to all of them.
+    """Open the files, using `encoding` for those that are not Unicode, or for all if all are.
 
     A folder can mix encodings, and most encodings would read UTF-8 as garbage with no error.
     """

@@ -54,6 +54,7 @@ class GreedyGenerator:
             return [self._generate_unbatched(prompt) for prompt in prompts]
         answers: list[list[int]] = generation.batch_generate(
             self._network,
+            # In place of a tokenizer: only the stop tokens are needed, and no text.
             types.SimpleNamespace(eos_token_ids=self._stops, decode=lambda _: ""),
             [prompt[prefix_length:] for prompt in prompts],
             prompt_caches=[repeat_cache(cache, 1) for _ in prompts] if prefix_length else None,

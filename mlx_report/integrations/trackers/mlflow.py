@@ -36,6 +36,7 @@ class MlflowTracker:
     flush_is_durable = True
 
     def __init__(self) -> None:
+        """Turn off MLflow's telemetry for this process, unless the user has configured it."""
         self._uri: str | None = None
         # MLflow reads this at its import and at each call, and would send usage data.
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -139,6 +140,7 @@ class MlflowTracker:
             self._client.log_batch(self._run_id, metrics=metrics, synchronous=True)
 
     def finish(self, status: Status) -> None:
+        """Set the run's final status. Pending records are sent by `flush`, which comes first."""
         state = _STATES.get(status, "FAILED")
         self._client.set_tag(self._run_id, "outcome", status, synchronous=True)
         self._client.set_terminated(self._run_id, state)

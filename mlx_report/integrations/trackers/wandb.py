@@ -1,4 +1,4 @@
-"""Send runs to Weights & Biases.
+"""Send runs to Weights & Biases. `WandBCallback`, in `callbacks/wandb.py`, uses this tracker.
 
 W&B drops a row whose `step=` is not the highest so far. So rows carry `iteration` as a value, and
 each key is charted against it.

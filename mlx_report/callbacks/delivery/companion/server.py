@@ -108,7 +108,11 @@ class CompanionViews(Protocol):
 
 
 def serve(views: CompanionViews) -> None:
-    """Run the companion process until its run has ended. The trainer's connection is stdin."""
+    """Run the companion process until its run has ended. The trainer's connection is stdin.
+
+    It first closes the descriptors that it inherited. On return an alarm is set, which kills the
+    process if an SDK keeps it from exiting.
+    """
     os.closerange(LOCK_DESCRIPTOR + 1, 1024)  # A job's peers must see its sockets close.
     os.set_inheritable(LOCK_DESCRIPTOR, False)  # noqa: FBT003 (it takes no keywords)
     trainer = Connection(os.dup(0))
@@ -122,6 +126,7 @@ class _CompanionServer:
     """Serves one training process, until that finishes its run or dies."""
 
     def __init__(self, trainer: Connection, task: CompanionTask, views: CompanionViews) -> None:
+        """Take over the trainer's `argv` and signals, and start a sync worker for each tracker."""
         self._trainer = trainer
         self._info = task.info
         self._views = views
