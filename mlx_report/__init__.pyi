@@ -25,7 +25,6 @@ from .callbacks.tensorboard import TensorBoardCallback as TensorBoardCallback
 from .callbacks.tensorboard import TensorBoardLogger as TensorBoardLogger
 from .callbacks.wandb import WandBCallback as WandBCallback
 from .integrations.trackers.protocol import Tracker as Tracker
-from .loop.device import copy_data_to_device as copy_data_to_device
 from .loop.meters import AverageMeter as AverageMeter
 from .loop.meters import DurationMeter as DurationMeter
 from .loop.meters import IterationMeter as IterationMeter
@@ -33,7 +32,7 @@ from .loop.meters import RunningMeter as RunningMeter
 from .loop.meters import ThroughputMeter as ThroughputMeter
 from .loop.model_summary import model_summary as model_summary
 from .loop.non_finite import check_and_fix_inf_nan as check_and_fix_inf_nan
-from .loop.progress import ProgressMeter as ProgressMeter
+from .loop.progress.progress_meter import ProgressMeter as ProgressMeter
 from .runs.checkpoints import get_resume_checkpoint as get_resume_checkpoint
 from .runs.media import Audio as Audio
 from .runs.media import Histogram as Histogram
@@ -44,6 +43,7 @@ from .runs.media import Video as Video
 from .runs.media.per_example import PerExample as PerExample
 from .runs.records import Record as Record
 from .runs.records import RunInfo as RunInfo
+from .utils.device import copy_data_to_device as copy_data_to_device
 from .utils.formatting import human_readable_time as human_readable_time
 from .utils.formatting import pretty_int as pretty_int
 from .utils.messages import UsageError as UsageError

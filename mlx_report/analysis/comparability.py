@@ -24,9 +24,9 @@ def find_config_differences(runs: list[StoredRun]) -> dict[str, list[Any]]:
     """Return each setting that differs between the runs, with its values in the runs' order."""
     configs = [flatten_config(run.config) for run in runs]
     ignored = {*TrainingConfig.names_with_role(Role.LABEL), *RETIRED_SETTINGS}
-    if all(run.recipe.model for run in runs) and not have_different_models(runs):
+    if all(run.training_config.model for run in runs) and not have_different_models(runs):
         ignored.add("model")
-    fingerprints = [run.recipe.data_fingerprint for run in runs]
+    fingerprints = [run.training_config.data_fingerprint for run in runs]
     if all(fingerprints) and not _any_differ(fingerprints):  # The same files, whatever their path.
         ignored.add("data")
     names = dict.fromkeys(name for config in configs for name in config if name not in ignored)
@@ -44,7 +44,7 @@ def have_different_models(runs: list[StoredRun]) -> bool:
         return True
     if all(run.base.weights for run in runs) or all(run.base.sums for run in runs):
         return False
-    return _any_differ(resolve_model_path(run) for run in runs if run.recipe.model)
+    return _any_differ(resolve_model_path(run) for run in runs if run.training_config.model)
 
 
 def have_different_data(runs: list[StoredRun]) -> bool:
@@ -53,7 +53,7 @@ def have_different_data(runs: list[StoredRun]) -> bool:
     Fingerprints decide where the runs have them, because a path cannot tell a moved file from an
     edited one.
     """
-    fingerprints = [(run.recipe.data_fingerprint or {}).get("valid") for run in runs]
+    fingerprints = [(run.training_config.data_fingerprint or {}).get("valid") for run in runs]
     if all(fingerprints):
         return _any_differ(fingerprints)
     conflicting = _find_conflicting_settings(runs)
@@ -74,7 +74,7 @@ def describe_token_mismatches(runs: list[StoredRun]) -> list[str]:
     descriptions = [
         spec.tokens
         for run in runs
-        for spec in run.recipe.get_specs().values()
+        for spec in run.training_config.get_specs().values()
         if spec.name in conflicting and spec.tokens
     ]
     return list(dict.fromkeys(descriptions))
@@ -154,7 +154,7 @@ def is_incidental_setting(setting: str) -> bool:
 
 def resolve_model_path(run: StoredRun) -> str:
     """Return the real path of the run's base model, or its name if there is no such path."""
-    name = run.recipe.model
+    name = run.training_config.model
     path = Path(str(run.environment.get("directory") or "."), name)
     if os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a path that cannot be read.
         return os.path.realpath(path)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mlx_report.analysis.stored import prefer_shared_sources
+from mlx_report.analysis.stored_results import prefer_shared_sources
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.metrics import (

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mlx_report.analysis import comparability, stored
+from mlx_report.analysis import comparability, stored_results
 from mlx_report.analysis.measurement import Measurement, restrict_to_shared_examples
 from mlx_report.analysis.ranking import (
     Margin,
@@ -101,7 +101,7 @@ def rank_runs(runs: list[StoredRun], *, by_evaluation: bool) -> RunRanking:
     monitor = next((run.objective for run in best_values), None)
     if len(best_values) < 2 or monitor is None:
         return RunRanking("unmeasured", list(best_values))
-    metric = stored.find_per_example_metric(monitor, best_values)
+    metric = stored_results.find_per_example_metric(monitor, best_values)
     measurements = {run: _measure_best_step(run, metric) for run in best_values}
     entries, failed_runs = _make_run_entries(runs, measurements, best_values, monitor)
     by_reported_value = sort_by_config_mean(
@@ -140,7 +140,7 @@ def _measure_best_step(run: StoredRun, metric: Metric | None) -> Measurement:
     """Read the per-example scores of the run's best step. They are empty without a metric."""
     if metric is None or run.best is None:
         return Measurement(VAL_NLL)
-    return stored.read_measurement(run, metric, run.best.step)
+    return stored_results.read_measurement(run, metric, run.best.step)
 
 
 def _make_run_entries(
@@ -229,7 +229,7 @@ def _make_weights_entries(
     entries = {}
     for weights, run_path in run_paths.items():
         config_key: Hashable = weights
-        picked_from = stored.count_checkpoint_candidates(weights, evaluations[weights])
+        picked_from = stored_results.count_checkpoint_candidates(weights, evaluations[weights])
         if run_path is not None and len(weights_per_run) > 1:
             config_key = config_keys[run_path]
             picked_from *= weights_per_run[run_path]
@@ -283,10 +283,10 @@ def _read_all_evaluations(runs: list[StoredRun]) -> dict[Weights, Evaluation] | 
     evaluations = {}
     for run in runs:
         main_weights = find_result_weights(run)
-        if main_weights is None or stored.read_evaluation(run, main_weights.step) is None:
+        if main_weights is None or stored_results.read_evaluation(run, main_weights.step) is None:
             return None
-        for weights in (main_weights, *stored.find_evaluated_checkpoints(main_weights)):
-            if evaluation := stored.read_evaluation(run, weights.step):
+        for weights in (main_weights, *stored_results.find_evaluated_checkpoints(main_weights)):
+            if evaluation := stored_results.read_evaluation(run, weights.step):
                 evaluations[weights] = evaluation
     return evaluations
 

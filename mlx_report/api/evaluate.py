@@ -10,7 +10,7 @@ from mlx_report.api.eval_flags import EvalKeywords
 from mlx_report.api.eval_options import format_eval_flags, parse_eval_options
 from mlx_report.api.results import CommandResult, PathLike, to_path_string
 from mlx_report.callbacks.delivery.sync import sync_new_records
-from mlx_report.evaluation.checkpoints import find_adapters, snapshot_weights
+from mlx_report.evaluation.checkpoints import find_weights_to_evaluate, snapshot_weights
 from mlx_report.evaluation.drift import read_prompts
 from mlx_report.evaluation.endpoint import EndpointModel, EndpointResult, compare_served
 from mlx_report.evaluation.evaluator import EvalOptions, Evaluator, ModelResult, rank_results
@@ -21,8 +21,8 @@ from mlx_report.runs.run import StoredRun
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.system.mac import keep_awake
+from mlx_report.views import endpoint as served_view
 from mlx_report.views import evaluation as view
-from mlx_report.views import served as served_view
 from mlx_report.views.page import refresh_page
 
 
@@ -83,7 +83,7 @@ def evaluate(
         options = replace(options, drift_prompts=read_prompts(file), drift_source=source)
     server = _connect(endpoint, served_model, options)
     names = [to_path_string(path) for path in paths] or ["."]
-    with snapshot_weights(lambda: find_adapters(names, numbered=numbered)) as adapters:
+    with snapshot_weights(lambda: find_weights_to_evaluate(names, numbered=numbered)) as adapters:
         if server and len(adapters) > 1:
             raise UsageError(f"--endpoint is compared with one adapter, and not {len(adapters)}")
         results = _evaluate_and_store(adapters, options, report_to)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlx_report.api.ending import report_ending, write_run_page
+from mlx_report.api.run_end import report_run_end, write_run_page
 from mlx_report.api.runs import Run
 from mlx_report.callbacks.chaining import find_chain_links
 from mlx_report.integrations.mlx_lm.settings import config_from_keywords
@@ -33,7 +33,7 @@ def fine_tune(*, callback: TrainingCallback | None = None, **settings: Any) -> R
     training_config = config_from_keywords(settings)
     if not training_config.train:
         raise UsageError("fine_tune trains; for a test alone, use mlx_report.lora --test")
-    context = LaunchContext(report_ending, write_run_page, callback=callback)
+    context = LaunchContext(report_run_end, write_run_page, callback=callback)
     # A callback that is a reporter joins the run, and so can log any key into it.
     run = train(
         training_config,

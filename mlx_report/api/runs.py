@@ -20,7 +20,7 @@ class Run(stored.StoredRun):
     @property
     def verdict(self) -> "Verdict | None":
         """The verdict from its validations, or None if it has no per-example results."""
-        from mlx_report.analysis.stored import read_verdict
+        from mlx_report.analysis.stored_results import read_verdict
 
         return read_verdict(self)
 
@@ -31,9 +31,9 @@ class Run(stored.StoredRun):
         return tabulate_steps([self]).rows
 
     def _repr_html_(self) -> str:
-        from mlx_report.views.notebook import run_as_html
+        from mlx_report.views.notebook import render_run_html
 
-        return run_as_html(self)
+        return render_run_html(self)
 
 
 class Runs(list[Run]):
@@ -50,9 +50,9 @@ class Runs(list[Run]):
         return tabulate_runs(list(self)).rows
 
     def _repr_html_(self) -> str | None:
-        from mlx_report.views.notebook import runs_as_html
+        from mlx_report.views.notebook import render_runs_html
 
-        return runs_as_html(list(self)) if self else None
+        return render_runs_html(list(self)) if self else None
 
 
 def find_runs(path: str | os.PathLike[str] = ".") -> Runs:

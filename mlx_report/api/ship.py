@@ -45,7 +45,7 @@ class Shipped(CommandResult):
     _flags: list[str]
 
     def show(self) -> None:
-        view.show_shipment(self._export, self._output, self._flags)
+        view.show_export(self._export, self._output, self._flags)
 
     def as_json(self) -> dict[str, Any]:
         return view.as_json(self._export, str(self.path))

@@ -23,7 +23,7 @@ from mlx_report.callbacks.protection.divergence import (
 )
 from mlx_report.callbacks.protection.late_scores import LateScoreDetector
 from mlx_report.callbacks.protection.monitoring import MetricMonitor, Patience
-from mlx_report.runs.best import Score, get_best_folder
+from mlx_report.runs.best import MonitoredScore, get_best_folder
 from mlx_report.runs.records import RunInfo
 from mlx_report.utils.arrays import to_number
 from mlx_report.utils.config import flatten_config, to_json_config
@@ -229,7 +229,7 @@ class MetricGuard(Guard):
             return None
         key, value = metric
         step = self._get_stored_step([key], step)
-        score = Score(self.objective, step, value)
+        score = MonitoredScore(self.objective, step, value)
         if iteration is not None and self._is_late(step):
             self._metric_monitor.record_late_score(
                 score, suspect_step=self._late_scores.assumed_step
@@ -427,7 +427,7 @@ class BestCheckpoint(MetricGuard):
         return self.value if is_loss and self.value is not None else math.inf
 
     @property
-    def _best_score(self) -> Score | None:
+    def _best_score(self) -> MonitoredScore | None:
         return self._metric_monitor.best_score if self._metric_monitor else None
 
     def _create_monitor(self, run: LiveRun | None) -> MetricMonitor:

@@ -369,7 +369,7 @@ class LiveRun:
         self.sync_workers = SyncWorkerPool(self.info.finish_timeout)
         self._sampler = None
         self.observers = []
-        self.journal.leave_to_parent()
+        self.journal.detach_after_fork()
 
 
 def find_open_run(path: Path) -> LiveRun | None:

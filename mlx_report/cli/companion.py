@@ -1,6 +1,6 @@
 """The entry point of the companion: a process beside a training that syncs and notifies."""
 
-from mlx_report.api.ending import write_run_page
+from mlx_report.api.run_end import write_run_page
 from mlx_report.callbacks.delivery.companion.server import serve
 from mlx_report.runs.run import StoredRun
 

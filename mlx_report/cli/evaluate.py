@@ -15,6 +15,6 @@ def main(args: Namespace) -> int:
         warn("interrupted. The same command goes on from here")
         raise
     print_result(result, as_json=args.json)
-    if result.served is not None and result.served.has_arrived is False:
+    if result.served is not None and result.served.serves_fine_tune is False:
         return 1
     return 0

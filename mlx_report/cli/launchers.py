@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from mlx_report.api.ending import report_ending, write_run_page
+from mlx_report.api.run_end import report_run_end, write_run_page
 from mlx_report.callbacks.delivery import notifications
 from mlx_report.cli.parser import LAUNCHERS
 from mlx_report.integrations.trainer_protocol import TrainerIntegration
@@ -23,7 +23,7 @@ from mlx_report.utils.training_config import Role
 def launch(launcher: str, argv: list[str]) -> int:
     """Train with one of the `LAUNCHERS`, and return the exit code."""
     command = ["mlx_report.lora"] if launcher == "lora" else ["mlx_report", launcher]
-    context = LaunchContext(report_ending, write_run_page, [*command, *argv])
+    context = LaunchContext(report_run_end, write_run_page, [*command, *argv])
     return _train(launcher, argv, context, {})
 
 
@@ -56,7 +56,7 @@ def resume(run: StoredRun, argv: list[str]) -> int:
     settings |= trainer.get_output_settings(training_config, Path(os.path.relpath(adapter_folder)))
     settings["resume"] = True
     context = LaunchContext(
-        report_ending, write_run_page, ["mlx_report", "resume"], chosen_run=StoredRun(path)
+        report_run_end, write_run_page, ["mlx_report", "resume"], chosen_run=StoredRun(path)
     )
     return _train(launcher, argv, context, settings)
 

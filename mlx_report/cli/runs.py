@@ -15,7 +15,7 @@ from mlx_report.views.columns import build_columns
 
 def main(args: Namespace) -> int:
     """List the runs that match the filters."""
-    by_metric = args.sort not in listing.ORDERS
+    by_metric = args.sort not in listing.SORT_KEYS
     if by_metric and args.monitor not in (None, args.sort):
         raise UsageError(f"--sort {args.sort} and --monitor {args.monitor} name different metrics")
     runs = apply_monitor(load_runs(args.paths), args.sort if by_metric else args.monitor, args.mode)
@@ -34,7 +34,7 @@ def main(args: Namespace) -> int:
     runs = listing.sort_runs(runs, "best" if by_metric else args.sort, reverse=args.reverse)
     settings = list(dict(setting_filters))
     if args.json:
-        print(as_json.dumps([as_json.list_entry(run, settings) for run in runs]))
+        print(as_json.dumps([as_json.run_entry_to_json(run, settings) for run in runs]))
     elif runs:
         listing.show_runs(runs, settings)
     else:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mlx_report.integrations.mlx_lm.prompt_cache import PREFILL_STEP_SIZE
-from mlx_report.loop.progress import ProgressMeter
+from mlx_report.loop.progress.progress_meter import ProgressMeter
 from mlx_report.utils.formatting import format_count
 from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.system.memory import is_out_of_memory

@@ -32,7 +32,7 @@ from mlx_report.utils.messages import UsageError, warn
 _SNAPSHOT_ATTEMPTS = 5
 
 
-def find_adapters(paths: Sequence[str], *, numbered: bool = False) -> list[Weights]:
+def find_weights_to_evaluate(paths: Sequence[str], *, numbered: bool = False) -> list[Weights]:
     """Find each run's best weights under the paths, and any other adapters or whole models.
 
     Args:
@@ -134,7 +134,7 @@ def _find_run_weights(run: StoredRun, name: str) -> Weights | None:
         if run.summary.step and run.launcher:
             warn(f"{run.path} has no trained weights, and is left out")
         return None
-    if not weights.is_loadable_by_mlx_lm and run.recipe.training_mode != "pictures":
+    if not weights.is_loadable_by_mlx_lm and run.training_config.training_mode != "pictures":
         if run.launcher:
             warn(f"{name} is left out: of mlx-vlm's weights, eval takes only those of SFT")
         return None

@@ -19,7 +19,7 @@ from mlx_report.data.held_out import TokenizedSample
 from mlx_report.data.rows import ToolCall, get_tool_calls
 from mlx_report.evaluation.built_in_scorers import make_chrf_scorer
 from mlx_report.evaluation.cache import ResultCache
-from mlx_report.evaluation.models import sample_losses
+from mlx_report.evaluation.models import compute_sample_losses
 from mlx_report.evaluation.outputs import ModelOutput, parse_output
 from mlx_report.evaluation.pipeline import predict, score
 from mlx_report.evaluation.tasks import Task
@@ -134,7 +134,7 @@ class LlamaCppModel(EndpointModel):
         by_content = sorted(samples, key=lambda sample: sample.id)
         totals = itertools.accumulate(len(sample.answer_tokens) for sample in by_content)
         count = max(sum(total <= _MAX_LOSS_TOKENS for total in totals), _MIN_LOSS_ROWS)
-        return sample_losses(by_content[:count], tally)
+        return compute_sample_losses(by_content[:count], tally)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,7 +157,7 @@ class EndpointResult:
     other_template: PromptSizes | None
 
     @property
-    def has_arrived(self) -> bool | None:
+    def serves_fine_tune(self) -> bool | None:
         """Whether the server serves the fine-tune. None if that cannot be told.
 
         It has to keep the adapter's gain in score or, without a gain, answer as the adapter does.

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mlx_report.analysis import stored
+from mlx_report.analysis import stored_results
 from mlx_report.analysis.ranking import Ranking
 from mlx_report.analysis.run_ranking import rank_evaluations
 from mlx_report.analysis.verdict import Evaluation
@@ -14,7 +14,7 @@ from mlx_report.data.trained_rows import load_trained_rows
 from mlx_report.evaluation import drift
 from mlx_report.evaluation.datasets import Selection
 from mlx_report.evaluation.models import LoadedMLXModel, LoadedModel, load_mlx_model
-from mlx_report.evaluation.pipeline import ScorerError, predict, score, storable
+from mlx_report.evaluation.pipeline import ScorerError, make_storable, predict, score
 from mlx_report.evaluation.scorers import AUTOMATIC, Scorer
 from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.evaluation.vision import load_vision_model
@@ -182,11 +182,13 @@ class Evaluator:
         if has_lost_start:
             warn(f"{adapter.name} began from {start}, which has changed, so the bare model is used")
         evaluation = score(task, predictions, base.evaluation, model.basis, name=adapter.name)
-        candidates = len(self.configs) * stored.count_checkpoint_candidates(adapter, evaluation)
+        candidates = len(self.configs) * stored_results.count_checkpoint_candidates(
+            adapter, evaluation
+        )
         evaluation = replace(evaluation.as_best_of(candidates), step=adapter.step)
         if prompt_drifts:
             measured_drift = Drift(self._options.drift_source, prompt_drifts, model.basis)
-            evaluation = replace(evaluation, drift=storable(measured_drift))
+            evaluation = replace(evaluation, drift=make_storable(measured_drift))
         return ModelResult(
             name=adapter.name,
             path=str(adapter.path),
@@ -243,7 +245,7 @@ def _resolve_scoring(configs: list[TrainingConfig], options: EvalOptions) -> Sco
     }
     training_config = TrainingConfig.from_values(shared)
     if options.generates is False:
-        return ScoringConfig.of(training_config, None)
+        return ScoringConfig.from_training_config(training_config, None)
     if options.scorer is None and training_config.custom_scorer:
         scorer = shlex.quote(training_config.custom_scorer)
         raise UsageError(
@@ -251,7 +253,7 @@ def _resolve_scoring(configs: list[TrainingConfig], options: EvalOptions) -> Sco
             f"it. Give --scorer {scorer}, or --scorer auto for ours"
         )
     default = REWARD_SCORER if training_config.training_mode == "reward" else AUTOMATIC
-    return ScoringConfig.of(
+    return ScoringConfig.from_training_config(
         training_config, options.scorer or training_config.scorer or default, options.max_tokens
     )
 

@@ -40,7 +40,7 @@ class Model(Protocol):
         """Answer each sample's prompt, greedily."""
 
 
-def sample_losses(
+def compute_sample_losses(
     samples: Sequence[TokenizedSample], tally: Callable[[list[EncodedRow]], list[RowStats]]
 ) -> list[ExampleLoss]:
     """Compute each sample's loss with `tally`, and that of its rejected answer if it has one."""
@@ -72,7 +72,9 @@ class MLXModel:
         raise NotImplementedError
 
     def loss(self, samples: Sequence[TokenizedSample], task: Task, label: str) -> list[ExampleLoss]:
-        return sample_losses(samples, lambda rows: self.tally(rows, task.dataset.batching, label))
+        return compute_sample_losses(
+            samples, lambda rows: self.tally(rows, task.dataset.batching, label)
+        )
 
     def generate(
         self, samples: Sequence[TokenizedSample], task: Task, label: str

@@ -133,8 +133,8 @@ def score(
     scores = None
     if predictions.outputs and (base is None or base.task is not None):
         base_scores = base.task if base else None
-        scores = storable(_score_outputs(task, predictions, base_scores, losses, name))
-    return Evaluation(None, storable(losses) if predictions.losses else None, scores)
+        scores = make_storable(_score_outputs(task, predictions, base_scores, losses, name))
+    return Evaluation(None, make_storable(losses) if predictions.losses else None, scores)
 
 
 def _get_baseline_setup(task: Task, predictions: Predictions) -> BaselineSetup:
@@ -260,7 +260,7 @@ def _find_majority_answer(questions: list[Sample]) -> ModelOutput | None:
     return ModelOutput(text, calls=tuple(get_tool_calls(row.turns[-1]))) if count > 1 else None
 
 
-def storable(results: ResultsT) -> ResultsT:
+def make_storable(results: ResultsT) -> ResultsT:
     """Return the results with each text free of secrets, and valid as UTF-8."""
     masker = Masker()
 

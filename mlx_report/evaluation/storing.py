@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from mlx_report.analysis.stored import read_evaluations
+from mlx_report.analysis.stored_results import read_evaluations
 from mlx_report.evaluation.evaluator import ModelResult
 from mlx_report.runs.events import Entry, Report
 from mlx_report.runs.journal import add_to_ended_run

@@ -28,7 +28,7 @@ class ScoringConfig:
     template_options: dict[str, Any] | None = None
 
     @classmethod
-    def of(
+    def from_training_config(
         cls,
         training_config: TrainingConfig,
         scorer: str | Scorer | None,

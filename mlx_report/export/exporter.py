@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mlx_report.analysis import stored
+from mlx_report.analysis import stored_results
 from mlx_report.analysis.exports import DEFAULT_KEEP, ExportAttempt, ExportResult
 from mlx_report.analysis.verdict import Evaluation
 from mlx_report.data.splits import NoHeldOutDataError
@@ -346,8 +346,8 @@ def _add_adapter_scores(result: ExportResult, evaluated: ModelResult) -> ExportR
     return replace(
         result,
         is_as_trained=evaluated.is_as_trained,
-        evaluated_on_validation_set=bool(run and stored.is_validation_set(run, evaluation)),
-        adapter=stored.add_stored_drift(evaluation, run) if run else evaluation,
+        evaluated_on_validation_set=bool(run and stored_results.is_validation_set(run, evaluation)),
+        adapter=stored_results.add_stored_drift(evaluation, run) if run else evaluation,
         usage=dataset.usage,
         example=build_generate_flags(dataset.samples, dataset.template, dataset.usage),
     )

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from mlx_report.analysis.findings.comparison import compare_runs
-from mlx_report.analysis.stored import find_evaluated_checkpoints
-from mlx_report.evaluation.checkpoints import find_adapters
+from mlx_report.analysis.stored_results import find_evaluated_checkpoints
+from mlx_report.evaluation.checkpoints import find_weights_to_evaluate
 from mlx_report.evaluation.evaluator import ModelResult, rank_results
 from mlx_report.runs.weights import Weights, find_best_weights
 from mlx_report.utils.messages import UsageError, warn
@@ -20,7 +20,7 @@ def find_candidates(path: str) -> list[Weights]:
     Raises:
         UsageError: The path has no adapters, or has weights that cannot be exported.
     """
-    adapters = find_adapters([path])
+    adapters = find_weights_to_evaluate([path])
     if adapters[0].is_whole_model:
         raise UsageError(f"{path} is a whole model, and ship takes a run or an adapter folder")
     if any(adapter.training_config.training_mode == "pictures" for adapter in adapters):

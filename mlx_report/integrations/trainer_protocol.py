@@ -73,7 +73,7 @@ class PreparedTraining:
     save_every: int
     steps_per_update: int
     base: BaseFingerprint | None = None
-    scores_its_checkpoints: bool = False
+    validates_saved_weights: bool = False
     model_to_evaluate: Callable[[], LanguageModel | VisionLanguageModel] | None = None
 
     def train(self, steps: Any) -> None:

@@ -9,14 +9,14 @@ from mlx_report.utils.metrics import VALIDATION_LOSS, MonitoredMetric
 from mlx_report.utils.safetensors import read_metadata
 
 
-class Score(NamedTuple):
+class MonitoredScore(NamedTuple):
     """The value of a monitored metric (`objective`) at a step."""
 
     objective: MonitoredMetric
     step: int
     value: float
 
-    def beats(self, other: "Score | None") -> bool:
+    def beats(self, other: "MonitoredScore | None") -> bool:
         """Return whether this score improves on another, which is None if there is none yet."""
         previous = None if other is None else other.value
         return self.objective.improves(self.value, previous)
@@ -39,7 +39,7 @@ class Best:
     path: Path | None
 
     @classmethod
-    def from_score(cls, score: Score, path: Path | None, val_loss: float | None) -> Self:
+    def from_score(cls, score: MonitoredScore, path: Path | None, val_loss: float | None) -> Self:
         """Build it from a score. `val_loss` is used only if the score is of another metric."""
         if score.objective.is_validation_loss:
             val_loss = score.value
@@ -65,7 +65,7 @@ def list_rolled_back_folders(run: Path) -> list[Path]:
     return sorted(run.glob(f"{BEST_DIR}{ROLLED_BACK_INFIX}*"))
 
 
-def encode_best_score(score: Score, run_id: str | None = None) -> dict[str, str]:
+def encode_best_score(score: MonitoredScore, run_id: str | None = None) -> dict[str, str]:
     """Encode a score as safetensors metadata, where it cannot get out of step with the weights.
 
     Args:
@@ -83,7 +83,7 @@ def encode_best_score(score: Score, run_id: str | None = None) -> dict[str, str]
     return metadata
 
 
-def read_best_score(folder: Path, run_id: str | None = None) -> Score | None:
+def read_best_score(folder: Path, run_id: str | None = None) -> MonitoredScore | None:
     """Read the score from the metadata of the weights in a folder.
 
     Returns:
@@ -96,6 +96,6 @@ def read_best_score(folder: Path, run_id: str | None = None) -> Score | None:
             return None
         objective = MonitoredMetric.from_arguments(metadata.get("key"), metadata.get("mode"))
         value = metadata["value" if objective else "val_loss"]
-        return Score(objective or VALIDATION_LOSS, int(metadata["step"]), float(value))
+        return MonitoredScore(objective or VALIDATION_LOSS, int(metadata["step"]), float(value))
     except (LookupError, OSError, ValueError):
         return None

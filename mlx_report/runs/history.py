@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from mlx_report.runs import liveness
-from mlx_report.runs.best import Score
+from mlx_report.runs.best import MonitoredScore
 from mlx_report.runs.events import (
     Batch,
     Checkpoint,
@@ -372,13 +372,13 @@ class History:
             return self._build_curve(key, self._comparable_from)
         return self.curve(key)
 
-    def best(self, objective: MonitoredMetric) -> Score | None:
+    def best(self, objective: MonitoredMetric) -> MonitoredScore | None:
         """Return a metric's best finite value, at the first step that has it."""
         curve = self.comparable_curve(objective.key).finite()
         if not len(curve.values):
             return None
         index = curve.values.argmin() if objective.mode == "min" else curve.values.argmax()
-        return Score(objective, int(curve.steps[index]), float(curve.values[index]))
+        return MonitoredScore(objective, int(curve.steps[index]), float(curve.values[index]))
 
     def count_candidates(self, key: str, after_step: int = 0) -> int:
         """Count the trained checkpoints that a metric has chosen the best from. At least 1."""

@@ -19,7 +19,7 @@ import msgspec
 
 from mlx_report.runs.events import End, Entry, Pause, Report, decode, encode, encode_finite_lines
 from mlx_report.runs.history import read_history
-from mlx_report.runs.layout import HEADER_FILE, Header, journal_path, read_header
+from mlx_report.runs.layout import HEADER_FILE, Header, get_journal_path, read_header
 from mlx_report.runs.liveness import WriterLock
 from mlx_report.runs.moved_runs import copy_back, find_moved_run, link_to_moved_run
 from mlx_report.runs.summary import compute_stored_summary
@@ -38,7 +38,7 @@ class Journal:
 
     def __init__(self, folder: Path, header: Header, rank: int = 0) -> None:
         self.folder = folder
-        self.path = journal_path(folder, rank)
+        self.path = get_journal_path(folder, rank)
         self.header = header
         self._lock = threading.RLock()  # Re-entrant, for a report from a signal handler.
         self._backlog: deque[tuple[Path | None, bytes]] = deque()  # media files, and lines
@@ -122,7 +122,7 @@ class Journal:
                 self._rescue_backlog()
             self._close()
 
-    def leave_to_parent(self) -> None:
+    def detach_after_fork(self) -> None:
         """Close the journal in a forked child, or a dead parent would seem to be running."""
         self._lock = threading.RLock()
         self._backlog.clear()
@@ -228,7 +228,7 @@ def add_to_ended_run(
         OSError: The journal cannot be written.
         UsageError: The run is still being written.
     """
-    path = journal_path(run, 0)
+    path = get_journal_path(run, 0)
     with contextlib.ExitStack() as stack:
         stack.enter_context(lock_folder(run))
         descriptor = os.open(path, _APPEND_FLAGS)

@@ -69,7 +69,7 @@ def parse_weights_step(path: Path) -> int | None:
     return int(number) if number.isdecimal() and rest == WEIGHTS_FILE else None
 
 
-def journal_path(run: Path, rank: int) -> Path:
+def get_journal_path(run: Path, rank: int) -> Path:
     """Return the path of one rank's journal in a run's folder."""
     return run / f"journal-{rank}.jsonl"
 

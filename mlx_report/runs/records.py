@@ -8,7 +8,7 @@ from typing import Any, Literal
 from mlx_report.runs.events import Report, Resume, System, decode
 from mlx_report.runs.follower import JournalFollower
 from mlx_report.runs.history import Rollbacks
-from mlx_report.runs.layout import journal_path
+from mlx_report.runs.layout import get_journal_path
 from mlx_report.runs.media import Media
 from mlx_report.runs.media.folder import MediaFolder
 from mlx_report.utils.limits import MAX_LINE_BYTES
@@ -55,7 +55,7 @@ class RecordReader:
     """Streams one rank's records from a byte offset on, without keeping them in memory."""
 
     def __init__(self, run: Path, rank: int, offset: int = 0) -> None:
-        self.follower = JournalFollower(journal_path(run, rank), offset)
+        self.follower = JournalFollower(get_journal_path(run, rank), offset)
         self._rank = rank
         self._media_folder = MediaFolder(run)
         self._rollbacks: Rollbacks | None = None

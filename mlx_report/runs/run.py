@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_report.runs import migrations
-from mlx_report.runs.best import Best, Score, read_best_score
+from mlx_report.runs.best import Best, MonitoredScore, read_best_score
 from mlx_report.runs.events import Scored
 from mlx_report.runs.history import History
 from mlx_report.runs.labels import read_labels
@@ -19,7 +19,7 @@ from mlx_report.runs.layout import (
     BEST_DIR,
     RUNS_DIR,
     Header,
-    journal_path,
+    get_journal_path,
     list_journal_ranks,
     read_header,
 )
@@ -73,7 +73,7 @@ class Journals:
         """
         rank = self.resolve_rank(rank)
         if rank not in self._histories:
-            history = History(journal_path(self._run, rank))
+            history = History(get_journal_path(self._run, rank))
             self._histories[rank] = history
             history.refresh()
             history.follower.warn_about_damage()
@@ -91,7 +91,7 @@ class Journals:
 
     def _read_state(self, rank: int) -> RankState:
         """Read a rank's state from its journal's last line, or else from the whole journal."""
-        state = read_final_state(journal_path(self._run, rank))
+        state = read_final_state(get_journal_path(self._run, rank))
         return state or compute_rank_state(self.history(rank), self._header)
 
     def resolve_rank(self, rank: int | None) -> int:
@@ -136,13 +136,15 @@ class StoredRun:
         self.journals = Journals(self.path, header)  # For the package's own use; it may change.
         self.ranks = self.journals.ranks
         self._header = header
-        self._judge: MonitoredMetric | None = None  # the metric that `judged_by` has set
+        self._objective_override: MonitoredMetric | None = (
+            None  # the metric that `judged_by` has set
+        )
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
     @functools.cached_property
-    def recipe(self) -> TrainingConfig:
+    def training_config(self) -> TrainingConfig:
         """The run's `config` as a `TrainingConfig`. For the package's own use; it may change."""
         return make_training_config(self.launcher, self.config)
 
@@ -180,7 +182,7 @@ class StoredRun:
         """The `key` and `mode` that rank the run: those it was given, or else a default metric."""
         best = self._state.best
         default = None if best is None else best.objective
-        return self._judge or self._header.objective or default
+        return self._objective_override or self._header.objective or default
 
     def judged_by(self, monitor: str, mode: str | None = None) -> Self:
         """Return a copy of the run whose `best` is chosen by another metric.
@@ -189,7 +191,7 @@ class StoredRun:
             ValueError: `mode` is missing, and cannot be inferred from the metric's name.
         """
         judged = copy.copy(self)
-        judged._judge = MonitoredMetric.from_arguments(monitor, mode)
+        judged._objective_override = MonitoredMetric.from_arguments(monitor, mode)
         return judged
 
     def preferring(self, sources: Collection[str | None]) -> Self:
@@ -202,8 +204,10 @@ class StoredRun:
     def best(self) -> Best | None:
         """The objective's best finite value, its step, and where those weights are."""
         score = self._state.best
-        if self._judge is not None and (score is None or score.objective != self._judge):
-            score = self.journals.history().best(self._judge)
+        if self._objective_override is not None and (
+            score is None or score.objective != self._objective_override
+        ):
+            score = self.journals.history().best(self._objective_override)
         folder = self.path / BEST_DIR
         if self._header.best_path is not None:
             folder = Path(os.path.normpath(self.path.resolve() / self._header.best_path))
@@ -215,12 +219,14 @@ class StoredRun:
                 return self._make_best(score, folder)
         return None if score is None else self._make_best(score, None)
 
-    def _make_best(self, score: Score, path: Path | None) -> Best:
+    def _make_best(self, score: MonitoredScore, path: Path | None) -> Best:
         summary = self.summary
         has_val_loss = score.objective.key in VALIDATION_METRICS and summary.best_step == score.step
         return Best.from_score(score, path, summary.best_val_loss if has_val_loss else None)
 
-    def _is_newer_than_journal(self, saved: Score, reported: Score | None) -> bool:
+    def _is_newer_than_journal(
+        self, saved: MonitoredScore, reported: MonitoredScore | None
+    ) -> bool:
         """Return whether the saved weights hold a better score that never reached the journal.
 
         Weights are saved before their score is reported, so a crash can come in between.
@@ -268,4 +274,4 @@ class StoredRun:
 
 def get_objective_override(run: StoredRun) -> MonitoredMetric | None:
     """Return the metric that `judged_by` has set in place of the run's own, if any."""
-    return run._judge
+    return run._objective_override

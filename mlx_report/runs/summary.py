@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from mlx_report.runs import migrations
-from mlx_report.runs.best import Score
+from mlx_report.runs.best import MonitoredScore
 from mlx_report.runs.events import End
 from mlx_report.runs.follower import read_last_entry
 from mlx_report.runs.history import History
@@ -42,7 +42,7 @@ class Summary:
     peak_memory: float | None = None
 
     @classmethod
-    def from_history(cls, history: History, best: Score | None = None) -> Self:
+    def from_history(cls, history: History, best: MonitoredScore | None = None) -> Self:
         """Summarize a journal.
 
         Args:
@@ -85,7 +85,7 @@ def _compute_recent_median(history: History, key: str) -> float | None:
         return float(np.median(values)) if len(values) else None
 
 
-def _find_best_val_loss(history: History, best: Score | None) -> Score | None:
+def _find_best_val_loss(history: History, best: MonitoredScore | None) -> MonitoredScore | None:
     """Return the validation loss at the step of a launcher's `best`, or else the lowest one."""
     key = find_loss_key(history.keys(), "validation") or "val_loss"
     lowest = history.best(MonitoredMetric(key, "min"))
@@ -93,7 +93,7 @@ def _find_best_val_loss(history: History, best: Score | None) -> Score | None:
         curve = history.curve(key)
         losses = curve.values[curve.steps == best.step]
         if len(losses):
-            return Score(lowest.objective, best.step, float(losses[-1]))
+            return MonitoredScore(lowest.objective, best.step, float(losses[-1]))
     return lowest
 
 
@@ -104,7 +104,7 @@ class RankState:
     status: Status
     reason: str | None
     summary: Summary
-    best: Score | None
+    best: MonitoredScore | None
 
 
 def combine_rank_states(states: Sequence[RankState]) -> RankState:
@@ -144,15 +144,17 @@ def read_final_state(path: Path) -> RankState | None:
     return None
 
 
-def _parse_stored_best(stored: dict[str, Any]) -> Score | None:
+def _parse_stored_best(stored: dict[str, Any]) -> MonitoredScore | None:
     """Return a stored summary's best score, or raise KeyError if the summary does not say."""
     best = migrations.upgrade_summary(stored)["best"]
     if best is None:
         return None
-    return Score(msgspec.convert(best, MonitoredMetric), int(best["step"]), float(best["value"]))
+    return MonitoredScore(
+        msgspec.convert(best, MonitoredMetric), int(best["step"]), float(best["value"])
+    )
 
 
-def _summarize(history: History, header: Header) -> tuple[Summary, Score | None]:
+def _summarize(history: History, header: Header) -> tuple[Summary, MonitoredScore | None]:
     """Return a journal's summary, and its best score by the monitored metric."""
     objective = header.objective or history.find_default_objective()
     best = None if objective is None else history.best(objective)

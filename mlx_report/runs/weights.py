@@ -13,7 +13,12 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import msgspec
 
-from mlx_report.runs.best import Score, get_best_folder, list_rolled_back_folders, read_best_score
+from mlx_report.runs.best import (
+    MonitoredScore,
+    get_best_folder,
+    list_rolled_back_folders,
+    read_best_score,
+)
 from mlx_report.runs.checkpoints import is_file_intact, list_checkpoints
 from mlx_report.runs.layout import (
     ADAPTER_CONFIG_FILE,
@@ -94,7 +99,7 @@ class Weights:
     run: StoredRun | None = None
     name: str = ""
     copy: Path | None = None
-    start_of: "Weights | None" = None
+    trained_weights: "Weights | None" = None
 
     @classmethod
     def from_foreign_file(cls, file: Path) -> Self:
@@ -115,7 +120,7 @@ class Weights:
         return self.file.parent if self.file.name == WEIGHTS_FILE else self.file
 
     @property
-    def score(self) -> Score | None:
+    def score(self) -> MonitoredScore | None:
         """The score that made these the best weights, if they are or were."""
         return read_best_score(self.file.parent) if self.file.name == WEIGHTS_FILE else None
 
@@ -160,8 +165,8 @@ class Weights:
         Raises:
             UsageError: The saved config is missing or damaged.
         """
-        if self.start_of is not None:
-            return self.start_of.training_config
+        if self.trained_weights is not None:
+            return self.trained_weights.training_config
         if self.is_whole_model:
             path = self.file / TRAINING_CONFIG_FILE
             return _read_config(path) if path.exists() else TrainingConfig.from_values({})
@@ -170,7 +175,7 @@ class Weights:
             return relocate_paths(config, self.file.parent, None)
         config = self._read_run_config(self.run)
         if self.run.launcher:  # Some trainers save only what it takes to load the file.
-            config = self.run.recipe.with_changes(**config.values_with_role(Role.LOADING))
+            config = self.run.training_config.with_changes(**config.values_with_role(Role.LOADING))
             config = config.with_changes(fine_tune_type=config.fine_tune_type or config.train_type)
         training_dir = self.run.environment.get("directory")
         return relocate_paths(config, self.run.adapter_folder, training_dir)
@@ -184,7 +189,7 @@ class Weights:
         for folder in folders:
             if (folder / ADAPTER_CONFIG_FILE).exists():
                 return _read_config(folder / ADAPTER_CONFIG_FILE)
-        return run.recipe
+        return run.training_config
 
     @contextlib.contextmanager
     def checked_file(self) -> Iterator[Path]:
@@ -283,7 +288,7 @@ def find_starting_weights(weights: Weights) -> Weights | None:
     file = _find_starting_file(weights)
     if file is None:
         return None
-    return Weights(file, get_file_stamp(file), step=0, start_of=weights)
+    return Weights(file, get_file_stamp(file), step=0, trained_weights=weights)
 
 
 def _find_starting_file(weights: Weights) -> Path | None:

@@ -210,7 +210,7 @@ def _build_task_and_model(
     selection = Selection(split="valid", examples=sample_count)
     dataset = load_dataset(config, trainer_model.tokenizer, selection, trained_hashes)
     scorer = REWARD_SCORER if config.training_mode == "reward" else None
-    task = Task(dataset, ScoringConfig.of(config, scorer))
+    task = Task(dataset, ScoringConfig.from_training_config(config, scorer))
     return task, TrainingModel(trainer_model.network, dataset.batch_size)
 
 

@@ -87,7 +87,7 @@ class LaunchContext:
         chosen_run: The run to resume, instead of the one that owns the adapter folder.
     """
 
-    show_ending: Callable[[StoredRun], None]
+    show_run_summary: Callable[[StoredRun], None]
     write_page: PageWriter
     command: list[str] | None = None
     callback: TrainingCallback | None = None
@@ -199,7 +199,7 @@ class Launch:
 
     def _restore_default_monitor(self, run: StoredRun) -> None:
         """Keep monitoring the default metric that selected a resumed run's best weights so far."""
-        if not run.recipe.monitor and run.objective:
+        if not run.training_config.monitor and run.objective:
             link = self.reporter.chain_link
             link.settings = replace(link.settings, objective=run.objective)
 
@@ -306,7 +306,7 @@ class Launch:
         if get_rank() != 0 or run_folder is None or failed_before_training:
             return
         try:
-            self._context.show_ending(StoredRun(run_folder))
+            self._context.show_run_summary(StoredRun(run_folder))
         except BrokenPipeError:  # Nobody is reading.
             return
         except Exception as error:  # The weights are saved, so this must not fail the command.
@@ -346,7 +346,7 @@ def _build_policy(training: PreparedTraining, config: TrainingConfig) -> Protect
         keeps_checkpoints=not config.no_checkpoints,
         steps_per_update=training.steps_per_update,
         frozen_weights_can_change=False,
-        scores_its_checkpoints=training.scores_its_checkpoints,
+        validates_saved_weights=training.validates_saved_weights,
         adapter_config=Masker(adapter_config).mask_settings(adapter_config),
     )
 

@@ -189,9 +189,9 @@ def _format_resume_commands(runs: list[StoredRun], exclude: StoredRun | None = N
 def _describe_relevant_changes(run: StoredRun, config: TrainingConfig) -> dict[str, str]:
     """Describe each setting that differs from the run's and matters to a resume, by its name."""
     ignored = {*config.names_with_role(Role.LABEL | Role.FIRST_START), *RETIRED_SETTINGS}
-    if run.recipe.data_fingerprint and config.data_fingerprint:
+    if run.training_config.data_fingerprint and config.data_fingerprint:
         ignored.add("data")  # The files may move, as long as their contents stay the same.
-    earlier_model = Path(run.environment.get("directory") or ".", run.recipe.model)
+    earlier_model = Path(run.environment.get("directory") or ".", run.training_config.model)
     # A local model may move too, if the run has its checksums.
     has_checksums = not run.is_of_version_0_1 and Path(config.model).is_dir()
     if has_checksums or earlier_model.resolve() == Path(config.model).resolve():

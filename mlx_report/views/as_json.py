@@ -11,7 +11,7 @@ from mlx_report.analysis.findings.machine_rules import compute_rank_stats
 from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.analysis.monitored_metrics import summarize_metrics
 from mlx_report.analysis.run_filters import get_setting
-from mlx_report.analysis.stored import read_evaluation, read_evaluations, read_verdict
+from mlx_report.analysis.stored_results import read_evaluation, read_evaluations, read_verdict
 from mlx_report.analysis.verdict import BaselineResult, Evaluation, Verdict
 from mlx_report.runs.best import Best
 from mlx_report.runs.run import StoredRun
@@ -26,7 +26,7 @@ def dumps(value: Any) -> str:
     return json.dumps(to_json_config({"value": value})["value"], indent=2)
 
 
-def list_entry(run: StoredRun, settings: list[str]) -> dict[str, Any]:
+def run_entry_to_json(run: StoredRun, settings: list[str]) -> dict[str, Any]:
     """Return a run's entry in `runs --json`: its summary, disk usage and the listed settings."""
     values = {key: get_setting(run, key) for key in settings}
     return {**_summary_to_json(run), "bytes": get_disk_usage(run.path), "settings": values}
@@ -97,6 +97,7 @@ def verdict_to_json(verdict: Verdict | None) -> dict[str, Any] | None:
         "best": base.tuned,
         "interval": list(base.interval),
         "leaked": verdict.leaked,
+        "unscored": verdict.unscored,
         "step": verdict.step,
         "picked_from": verdict.picked_from,
         "lowered_both": verdict.has_lowered_both_answers,

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from mlx_report.analysis.monitored_metrics import MetricSummary, summarize_metric
-from mlx_report.analysis.stored import read_evaluation
+from mlx_report.analysis.stored_results import read_evaluation
 from mlx_report.runs.results import Drift, TaskScores
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import format_count

@@ -7,7 +7,7 @@ from rich.console import Console
 from mlx_report.analysis.findings.advice import find_nearest_save
 from mlx_report.analysis.findings.comparison import Comparison
 from mlx_report.analysis.run_names import make_run_labels
-from mlx_report.analysis.stored import has_prompts
+from mlx_report.analysis.stored_results import has_prompts
 from mlx_report.runs.run import StoredRun
 from mlx_report.runs.weights import find_best_weights
 from mlx_report.utils.advice import Action
@@ -17,7 +17,7 @@ from mlx_report.utils.metrics import EVAL_METRICS, SCORE, infer_mode
 from mlx_report.views.chart import COLORS, draw_chart
 from mlx_report.views.columns import build_columns
 from mlx_report.views.ranking import SEED_GROUP_HEADINGS, describe_comparison, format_seed_groups
-from mlx_report.views.show import default_metrics
+from mlx_report.views.show import select_default_metrics
 from mlx_report.views.terminal import (
     escape_text,
     format_status,
@@ -109,7 +109,7 @@ def _print_extra_metrics(
 def _print_chart(console: Console, labels: dict[StoredRun, str], metric: str | None) -> None:
     """Chart one metric for the best runs, as many as there are colors."""
     runs = list(labels)
-    keys = [metric] if metric else default_metrics(runs[0])
+    keys = [metric] if metric else select_default_metrics(runs[0])
     if not keys:
         return
     key = keys[-1]

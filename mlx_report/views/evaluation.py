@@ -12,7 +12,7 @@ from mlx_report.analysis.answers import (
     find_wrong_answers,
     sort_worst_first,
 )
-from mlx_report.analysis.stored import is_validation_set
+from mlx_report.analysis.stored_results import is_validation_set
 from mlx_report.analysis.verdict import Verdict
 from mlx_report.evaluation.evaluator import ModelResult, rank_results
 from mlx_report.runs.results import TaskScores
@@ -148,6 +148,10 @@ def _format_verdict_cell(result: ModelResult, leader_verdict: Verdict | None) ->
     if verdict is None or verdict == leader_verdict:
         return ""
     description = verdicts.describe_verdict(verdict)
+    if verdict.unscored:
+        description += (
+            f", without {format_count(verdict.unscored, 'row')} that the scorer failed on"
+        )
     if leader_verdict:
         return f"(its own verdict: {description})"
     return f"{description} ({result.base})"
@@ -166,7 +170,8 @@ def print_wrong_answers(console: Console, task: TaskScores) -> None:
         reason = shorten_to_line(output.why, _MAX_CELL_LENGTH) or format_number(output.score)
         rows.append([sample.line, *cells, reason])
     if all(sample.tuned.score in (0, 1) for sample in task.questions):
-        title = f"{len(wrong):,} of {format_count(len(task.questions), 'answer')} are wrong"
+        total = sum(not sample.leaked for sample in task.questions)
+        title = f"{len(wrong):,} of {format_count(total, 'answer')} are wrong"
     else:
         title = "The lowest scores"
     console.print()

@@ -30,7 +30,7 @@ from mlx_report.views.terminal import (
 from mlx_report.views.wording import Statement
 
 
-def show_shipment(export: ExportResult, folder: str, eval_flags: list[str]) -> None:
+def show_export(export: ExportResult, folder: str, eval_flags: list[str]) -> None:
     """Print an export's scores, where it was written, whether it was verified, and next steps.
 
     Args:

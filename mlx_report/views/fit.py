@@ -42,7 +42,7 @@ def show_fit(report: FitReport) -> None:
 
 def _describe_memory(estimate: CostEstimate) -> str:
     peak = format_bytes(estimate.peak)
-    if estimate.is_a_lower_bound:
+    if estimate.is_lower_bound:
         return f"it needs {peak} before any batch"
     return f"the peak is {peak}, or {format_bytes(estimate.required_memory)} with MLX's cache"
 

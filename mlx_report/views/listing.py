@@ -30,7 +30,7 @@ _NUMERIC_SORT_KEYS: dict[str, Callable[[StoredRun], float | None]] = {
     "speed": lambda run: _negate(run.summary.tokens_per_second),
     "memory": lambda run: run.summary.peak_memory,
 }
-ORDERS = (*_NUMERIC_SORT_KEYS, "name", "status")
+SORT_KEYS = (*_NUMERIC_SORT_KEYS, "name", "status")
 
 
 def _negate(value: float | None) -> float | None:
@@ -38,7 +38,7 @@ def _negate(value: float | None) -> float | None:
 
 
 def sort_runs(runs: list[StoredRun], by: str, *, reverse: bool) -> list[StoredRun]:
-    """Sort runs by one of `ORDERS`. Runs that lack the value come last, in either direction."""
+    """Sort runs by one of `SORT_KEYS`. Runs that lack the value come last, in either direction."""
     if by in ("name", "status"):
         return sorted(runs, key=lambda run: getattr(run, by).casefold(), reverse=reverse)
     if by == "best":

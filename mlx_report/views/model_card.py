@@ -11,7 +11,7 @@ import jinja2
 from mlx_report.analysis.exports import ExportResult
 from mlx_report.export.gguf import gguf_file_name
 from mlx_report.export.modelfile import MODELFILE
-from mlx_report.loop.loss_chart import render_loss_chart
+from mlx_report.loop.progress.loss_chart import render_loss_chart
 from mlx_report.utils.config import flatten_config
 from mlx_report.utils.formatting import escape_unprintable, format_number
 from mlx_report.utils.metrics import DRIFT

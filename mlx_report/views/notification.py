@@ -2,7 +2,7 @@
 
 from mlx_report.analysis.findings.advice import suggest_resume
 from mlx_report.analysis.findings.rules import diagnose_run
-from mlx_report.analysis.stored import read_verdict
+from mlx_report.analysis.stored_results import read_verdict
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import escape_unprintable, human_readable_time
 from mlx_report.views.verdicts import describe_verdict, format_weights_suffix
@@ -45,4 +45,4 @@ def format_stall_notification(run: StoredRun, seconds: float) -> tuple[str, str]
 def _format_progress(run: StoredRun) -> str:
     if run.summary.step is None:
         return "No reports."
-    return " · ".join(format_summary(run.summary, run.recipe.iters))
+    return " · ".join(format_summary(run.summary, run.training_config.iters))

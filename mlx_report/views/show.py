@@ -17,7 +17,7 @@ from mlx_report.utils.advice import Action
 from mlx_report.utils.formatting import format_number
 from mlx_report.utils.metrics import VAL_ANSWER_LOSS, find_loss_key
 from mlx_report.views.chart import draw_chart
-from mlx_report.views.groups import select_quality_keys
+from mlx_report.views.metric_groups import select_quality_keys
 from mlx_report.views.terminal import (
     escape_text,
     format_status,
@@ -56,7 +56,7 @@ def show_run(run: StoredRun, metrics: Sequence[str] = ()) -> None:
     console = make_console()
     console.print(format_headline(run))
     _print_tags_and_note(console, run)
-    curves = {key: run.curve(key) for key in metrics or default_metrics(run)}
+    curves = {key: run.curve(key) for key in metrics or select_default_metrics(run)}
     chart = draw_chart(console, curves)
     if chart:
         console.print(chart)
@@ -80,7 +80,7 @@ def show_run(run: StoredRun, metrics: Sequence[str] = ()) -> None:
         print_action(console, action)
 
 
-def default_metrics(run: StoredRun) -> list[str]:
+def select_default_metrics(run: StoredRun) -> list[str]:
     """Return the keys to chart by default: the monitored metric, the losses, or the first key."""
     keys = run.keys()
     monitored = run.objective
@@ -102,7 +102,7 @@ def format_headline(run: StoredRun) -> Text:
     reason = ""
     if run.reason and run.status in ("finished", "stopped", "interrupted"):
         reason = f" ({run.reason})"
-    progress = format_summary(run.summary, run.recipe.iters) + format_live_progress(run)
+    progress = format_summary(run.summary, run.training_config.iters) + format_live_progress(run)
     return Text.assemble(
         escape_text(run.name, "bold"),
         "  ",

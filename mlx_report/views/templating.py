@@ -15,7 +15,7 @@ from mlx_report.views import verdicts, wording
 
 
 @functools.cache
-def html_templates() -> jinja2.Environment:
+def get_html_environment() -> jinja2.Environment:
     """Return the Jinja environment for HTML, which escapes every value.
 
     It is cached, because compiling the templates takes longer than rendering a page.

@@ -6,7 +6,7 @@ from mlx_report.analysis import per_example
 from mlx_report.analysis.answers import NO_LABEL_REASON, compute_field_accuracies
 from mlx_report.analysis.intervals import Interval
 from mlx_report.analysis.measurement import Measurement
-from mlx_report.analysis.stored import (
+from mlx_report.analysis.stored_results import (
     has_prompts,
     read_evaluation,
     read_evaluations,
@@ -127,7 +127,9 @@ def _suggest_eval(run: StoredRun, verdict: Verdict, folder: str) -> Action | Non
     """Build the `eval` command, if the best weights can be scored and are not worse than base."""
     if not has_prompts(run) or not find_best_weights(run) or verdict.base.outcome == "worse":
         return None
-    flags = ["--scorer", run.recipe.custom_scorer] if run.recipe.custom_scorer else []
+    flags = (
+        ["--scorer", run.training_config.custom_scorer] if run.training_config.custom_scorer else []
+    )
     return Action.from_arguments("Next", "mlx_report", "eval", folder, *flags)
 
 
@@ -396,6 +398,9 @@ def list_remarks(
     remarks += list_sample_caveats(
         has_too_few=verdict.base.has_too_few_examples, leaked=verdict.leaked
     )
+    if verdict.unscored:
+        rows = format_count(verdict.unscored, "row")
+        remarks.append(f"Left out: {rows} on which the scorer failed.")
     remarks += _list_missing_baselines(verdict)
     if verdict.has_lowered_both_answers:
         remarks.append(
@@ -440,12 +445,9 @@ def _list_missing_baselines(verdict: Verdict) -> list[str]:
 
 
 def _list_output_remarks(task: TaskScores, *, with_private: bool) -> list[str]:
-    """List what is notable in the generated outputs, such as unscored or unfinished ones."""
+    """List what is notable in the generated outputs, such as unfinished ones."""
     outputs = [sample.tuned for sample in task.questions if not sample.leaked]
     remarks = []
-    if task.unscored:
-        rows = format_count(task.unscored, "row")
-        remarks.append(f"Left out: {rows} on which the scorer failed.")
     unfinished = sum(not output.stopped for output in outputs)
     if unfinished:
         answers = format_count(unfinished, "answer")

@@ -13,8 +13,8 @@ from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import format_number
 from mlx_report.utils.messages import UsageError
 from mlx_report.views.chart import draw_chart
-from mlx_report.views.ending import show_ending
-from mlx_report.views.show import default_metrics, format_headline
+from mlx_report.views.run_summary import show_run_summary
+from mlx_report.views.show import format_headline, select_default_metrics
 from mlx_report.views.terminal import escape_text, make_console
 from mlx_report.views.wording import format_live_progress
 
@@ -39,7 +39,7 @@ def watch(run: StoredRun, interval: float) -> None:
         _show_live_chart(console, run, interval)
     else:
         _print_records(console, run, interval)
-    show_ending(run)
+    show_run_summary(run)
 
 
 def _poll(run: StoredRun, interval: float) -> Iterator[None]:
@@ -58,7 +58,9 @@ def _poll(run: StoredRun, interval: float) -> Iterator[None]:
 def _show_live_chart(console: Console, run: StoredRun, interval: float) -> None:
     with Live(console=console, auto_refresh=False) as live:
         for _ in _poll(run, interval):
-            chart = draw_chart(console, {key: run.curve(key) for key in default_metrics(run)})
+            chart = draw_chart(
+                console, {key: run.curve(key) for key in select_default_metrics(run)}
+            )
             parts: list[RenderableType] = []
             if run.status == "running":  # Afterward, the closing summary has the headline.
                 parts.append(format_headline(run))

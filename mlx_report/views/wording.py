@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from mlx_report.analysis.findings.curves import get_training_curve
 from mlx_report.analysis.monitored_metrics import MetricSummary, list_metric_keys
-from mlx_report.analysis.stored import read_usage
+from mlx_report.analysis.stored_results import read_usage
 from mlx_report.analysis.verdict import Verdict
 from mlx_report.runs.best import Best
 from mlx_report.runs.layout import ADAPTER_CONFIG_FILE
@@ -25,7 +25,7 @@ from mlx_report.utils.metrics import (
     infer_mode,
     infer_split,
 )
-from mlx_report.views.groups import select_quality_keys
+from mlx_report.views.metric_groups import select_quality_keys
 
 _MAX_EXTRA_METRICS = 4
 
@@ -94,10 +94,10 @@ def format_live_progress(run: StoredRun) -> list[str]:
 def _estimate_seconds_left(run: StoredRun) -> float | None:
     """Extrapolate from the average time per step so far, which includes validations."""
     steps, _, seconds = get_training_curve(run)
-    if len(steps) < 2 or not steps[0] < steps[-1] <= run.recipe.iters:
+    if len(steps) < 2 or not steps[0] < steps[-1] <= run.training_config.iters:
         return None
     seconds_per_step = (seconds[-1] - seconds[0]) / (steps[-1] - steps[0])
-    return float(seconds_per_step * (run.recipe.iters - steps[-1]))
+    return float(seconds_per_step * (run.training_config.iters - steps[-1]))
 
 
 def format_best(best: Best) -> str:

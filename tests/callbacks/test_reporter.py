@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from mlx_report import Histogram, Image, Reporter, StopTraining, Text, UsageError, Video, find_runs
-from mlx_report.views.show import default_metrics
+from mlx_report.views.show import select_default_metrics
 from tests.support import readback
 from tests.support.processes import python
 from tests.support.runs import Recording, best_of
@@ -341,7 +341,7 @@ def test_a_mean_of_the_whole_run_is_not_taken_for_the_loss_curve(trainings, extr
                 reporter.log({"train_loss": 0.29, **extra}, step)
     (run,) = find_runs()
     assert run.summary.train_loss == 0.1
-    assert default_metrics(run) == ["loss"]
+    assert select_default_metrics(run) == ["loss"]
 
 
 def test_a_train_loss_curve_is_preferred_to_a_bare_loss():

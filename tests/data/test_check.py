@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mlx_report.cli import main
-from tests.support.checking import found, kinds, written
+from tests.support.checking import list_problems, problem_kinds, read_splits
 from tests.support.tiny import chat, write_rows
 
 VALID_ROWS = [chat(f"{n} plus 1", f"is {n + 1}") for n in range(12)]
@@ -53,7 +53,7 @@ def test_the_learned_tokens_are_coloured_on_a_terminal(tiny, cli, monkeypatch):
 def test_a_bad_row_is_reported_with_its_line_number(row, kind, check):
     write_rows(train=[*VALID_ROWS[:6], row, *VALID_ROWS[6:]], valid=HELD_OUT)
     result = check("--mask-prompt", "--max-seq-length", "48")
-    assert found(result) == [(kind, "train", [7])]
+    assert list_problems(result) == [(kind, "train", [7])]
     assert result.exit_code == int(kind != "duplicate")
 
 
@@ -61,10 +61,10 @@ def test_a_tool_call_is_an_answer_if_the_template_shows_it(tiny, check):
     call = chat("weather?", None)
     call["messages"][1]["tool_calls"] = [{"function": {"name": "look", "arguments": "{}"}}]
     write_rows(train=[*VALID_ROWS, call | {"tools": [{"name": "look"}]}])
-    assert found(check()) == [("dropped_tool_call", "train", [13])]
+    assert list_problems(check()) == [("dropped_tool_call", "train", [13])]
     config = shutil.copytree(tiny / "model", Path("model")) / "tokenizer_config.json"
     config.write_text(config.read_text().replace("m.content", "m.content or m.tool_calls"))
-    assert found(check(model="model")) == []
+    assert list_problems(check(model="model")) == []
 
 
 def test_a_new_system_prompt_is_no_leak_but_a_trained_prompt_with_a_new_answer_is(check):
@@ -74,7 +74,7 @@ def test_a_new_system_prompt_is_no_leak_but_a_trained_prompt_with_a_new_answer_i
     write_rows(
         train=[*odd[4:], *phrasings[1:], numbers[0]], valid=[*odd[:4], phrasings[0], numbers[1]]
     )
-    assert found(check()) == [("leak", "valid", [5])]
+    assert list_problems(check()) == [("leak", "valid", [5])]
 
 
 def test_a_copy_that_would_be_empty_still_gives_the_reason(check, caplog):
@@ -95,7 +95,7 @@ def test_a_leak_is_the_same_prompt_and_not_a_shared_template(check):
         valid=[poems[4], briefed[1], in_system[1], chat(" 3 Plus\t1", "four"), poems[0]],
         test=[*HELD_OUT, VALID_ROWS[0]],
     )
-    assert found(check()) == [("leak", "valid", [4, 5]), ("leak", "test", [5])]
+    assert list_problems(check()) == [("leak", "valid", [4, 5]), ("leak", "test", [5])]
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_a_missing_template_or_end_token_is_reported(change, kind, lines, tiny, 
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     Path("model/model.safetensors").unlink()  # No weights are needed.
     write_rows(train=VALID_ROWS[:4])
-    assert found(check(model="model")) == [(kind, "train", lines)]
+    assert list_problems(check(model="model")) == [(kind, "train", lines)]
 
 
 def test_a_doubled_start_token_is_reported(tiny, check):
@@ -127,13 +127,16 @@ def test_a_doubled_start_token_is_reported(tiny, check):
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 257)])
     tokenizer.save("model/tokenizer.json")
     write_rows(train=[{"text": text} for text in ("one", "<s>two", "three", "four")])
-    assert found(check(model="model")) == [("double_bos", "train", [2])]
+    assert list_problems(check(model="model")) == [("double_bos", "train", [2])]
 
 
 def test_feature_names_are_read_from_the_yaml_and_unused_keys_are_reported(check):
     Path("c.yaml").write_text("prompt_feature: q\ncompletion_feature: a\nlr: 1")
     write_rows(train=[{"q": str(n), "a": "yes" if n != 2 else None} for n in range(5)])
-    assert found(check("-c", "c.yaml")) == [("empty_answer", "train", [3]), ("setting", "c", [])]
+    assert list_problems(check("-c", "c.yaml")) == [
+        ("empty_answer", "train", [3]),
+        ("setting", "c", []),
+    ]
 
 
 def test_hugging_face_data_is_reported_by_row_and_can_be_copied(check, monkeypatch, tmp_path):
@@ -220,14 +223,18 @@ def make_json_rows(count, start=0):
 )
 def test_problems_that_depend_on_the_whole_file_are_reported(rows, problem, check):
     write_rows(train=rows)
-    assert [(kind, lines) for kind, _, lines in found(check())] == ([problem] if problem else [])
+    assert [(kind, lines) for kind, _, lines in list_problems(check())] == (
+        [problem] if problem else []
+    )
 
 
 def test_test_rows_that_repeat_validation_rows_are_reported_and_replaced(check):
     write_rows(train=VALID_ROWS, valid=HELD_OUT, test=HELD_OUT)
-    assert found(check("--write", "clean")) == [("test_is_validation", "test", [1, 2, 3, 4])]
+    assert list_problems(check("--write", "clean")) == [
+        ("test_is_validation", "test", [1, 2, 3, 4])
+    ]
     result = check(data="clean")
-    assert found(result) == []
+    assert list_problems(result) == []
     assert len(result.report["splits"]) == 3
 
 
@@ -252,5 +259,5 @@ def test_a_hub_validation_split_that_mlx_lm_skips_is_reported_and_copied(check, 
     monkeypatch.setattr("datasets.load_dataset", lambda name: DatasetDict(splits))
     result = check("--write", "clean", data="owner/sums")
     assert result.exit_code == 1
-    assert kinds(result) == {"unread_split"}
-    assert written()["valid"] == HELD_OUT
+    assert problem_kinds(result) == {"unread_split"}
+    assert read_splits()["valid"] == HELD_OUT

@@ -10,7 +10,7 @@ import pytest
 
 from mlx_report.cli import main
 from mlx_report.data.conversion import data_file
-from tests.support.checking import exchanges, found, kinds, written
+from tests.support.checking import exchanges, list_problems, problem_kinds, read_splits
 from tests.support.processes import lora
 from tests.support.tiny import chat, write_rows
 
@@ -87,8 +87,8 @@ def test_the_suggested_command_converts_each_format(name, check, monkeypatch):
     assert problem["kind"] == "needs_conversion"
     assert main(problem["actions"][0][1:]) == 0
     assert exchanges() == sorted(PAIRS)
-    assert written().keys() == {"train", "valid", "test"}
-    assert found(check(data="clean")) == []
+    assert read_splits().keys() == {"train", "valid", "test"}
+    assert list_problems(check(data="clean")) == []
 
 
 def test_the_copy_trains_and_the_launcher_converts_nothing(check, tiny_args):
@@ -128,17 +128,17 @@ def test_every_part_of_a_record_reaches_its_row(record, contents, check):
         return {k: v.format(n) if isinstance(v, str) else v for k, v in record.items()}
 
     write_rows(train=map(make_record, range(10)))
-    assert "unused_columns" not in kinds(check("--write", "clean"))
+    assert "unused_columns" not in problem_kinds(check("--write", "clean"))
     assert exchanges()[0] == contents
 
 
 def test_a_feature_name_in_the_yaml_does_not_lose_the_input(check):
     Path("c.yaml").write_text("prompt_feature: instruction\ncompletion_feature: output")
     write_rows(train=[{"instruction": "Cut", "input": f"{n}", "output": "x"} for n in range(12)])
-    assert "unread_field" in kinds(check("-c", "c.yaml", "--write", "clean"))
+    assert "unread_field" in problem_kinds(check("-c", "c.yaml", "--write", "clean"))
     assert exchanges()[0] == ("Cut\n\n0", "x")
     assert len(exchanges()) == 12
-    assert found(check("-c", "c.yaml", data="clean")) == []
+    assert list_problems(check("-c", "c.yaml", data="clean")) == []
 
 
 def test_unknown_columns_are_listed_and_an_unused_one_is_reported(tiny, check, capsys):
@@ -170,7 +170,7 @@ def test_bad_rows_are_reported_with_their_lines_in_the_original_file(check):
     Path("rows.csv").write_text(to_csv([*PAIRS, ("a", "b", "c"), ("why", ""), ("", "so")]))
     result = check("--write", "clean", data="rows.csv")
     kinds_by_line = {"unreadable": 42, "empty_answer": 43, "null_prompt": 44}
-    assert found(result) == [(kind, "rows", [line]) for kind, line in kinds_by_line.items()]
+    assert list_problems(result) == [(kind, "rows", [line]) for kind, line in kinds_by_line.items()]
     assert result.report["left_out"] == dict.fromkeys(kinds_by_line, 1)
 
 
@@ -197,14 +197,14 @@ def test_an_existing_test_file_is_kept_and_a_sorted_table_is_shuffled(check):
     Path("data").mkdir()
     Path("data/train.csv").write_text(to_csv(rows, header=("text", "category")))
     check("--write", "one", data="data/train.csv")
-    labels = {k: [r["messages"][1]["content"] for r in v] for k, v in written("one").items()}
+    labels = {k: [r["messages"][1]["content"] for r in v] for k, v in read_splits("one").items()}
     assert {*labels["train"]} == {*sizes}
     assert 10 <= len(labels["valid"]) <= 29
     assert 10 <= len(labels["test"]) <= 29
     assert labels["train"] != sorted(labels["train"], key=list(sizes).index)
     Path("data/test.csv").write_text(to_csv(PAIRS, header=("text", "category")))
     check("--write", "two")
-    assert written("two")["test"] == [chat(*pair) for pair in PAIRS]
+    assert read_splits("two")["test"] == [chat(*pair) for pair in PAIRS]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -219,14 +219,14 @@ def test_repeated_prompts_give_a_copy_without_leaks_that_is_mostly_training_rows
     ]
     write_rows(train=rows)
     sizes = check("--write", "clean").report["written"]
-    assert found(check(data="clean")) == []
+    assert list_problems(check(data="clean")) == []
     assert sum(sizes.values()) == len({json.dumps(row) for row in rows})
     assert sizes["train"] >= 0.6 * sum(sizes.values())
     assert sizes["valid"]
     assert sizes["test"]
     if prompts >= 30:
         prompts_by_split = [
-            {str(row["messages"][:-1]) for row in split} for split in written().values()
+            {str(row["messages"][:-1]) for row in split} for split in read_splits().values()
         ]
         assert sum(map(len, prompts_by_split)) == len(set().union(*prompts_by_split))
 
@@ -238,10 +238,10 @@ def test_chats_with_the_same_opening_stay_in_one_split(check):
     )
     check("--mask-prompt", "--write", "clean")
     openings_by_split = [
-        {row["messages"][0]["content"] for row in split} for split in written().values()
+        {row["messages"][0]["content"] for row in split} for split in read_splits().values()
     ]
     assert sum(map(len, openings_by_split)) == 20
-    assert found(check("--mask-prompt", data="clean")) == []
+    assert list_problems(check("--mask-prompt", data="clean")) == []
 
 
 @pytest.mark.parametrize(
@@ -281,7 +281,7 @@ def test_tool_call_arguments_under_another_key_are_kept(check):
         train=[{"conversations": [{"role": "user", "content": "a"}, turn]} for turn in turns]
     )
     check("--write", "clean")
-    assert all("item" in json.dumps(row) for row in written()["train"])
+    assert all("item" in json.dumps(row) for row in read_splits()["train"])
 
 
 def test_chats_that_all_open_with_one_greeting_are_held_out_too(check):
@@ -292,4 +292,4 @@ def test_chats_that_all_open_with_one_greeting_are_held_out_too(check):
         "valid": 4,
         "test": 4,
     }
-    assert found(check("--mask-prompt", data="clean")) == []
+    assert list_problems(check("--mask-prompt", data="clean")) == []

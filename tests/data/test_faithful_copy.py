@@ -13,7 +13,14 @@ import mlx_report
 from mlx_report.data.conversion.clean_copy import all_or_nothing
 from mlx_report.data.inspection import has_placeholder
 from mlx_report.utils.messages import UsageError
-from tests.support.checking import all_rows, exchanges, found, kinds, write_table, written
+from tests.support.checking import (
+    all_rows,
+    exchanges,
+    list_problems,
+    problem_kinds,
+    read_splits,
+    write_table,
+)
 from tests.support.tiny import chat, write_rows
 
 PLAIN = [(f"question {n}?", f"answer {n}") for n in range(20)]
@@ -35,7 +42,7 @@ def test_a_label_column_is_the_answer_whatever_headings_the_text_has(text, flags
 def test_a_formatted_example_keeps_its_category_as_metadata(check):
     rows = [{"text": f"Say {n}\n### Response:\n{n}!", "category": "qa"} for n in range(12)]
     write_rows(train=rows)
-    assert found(check(*WRITE)) == []
+    assert list_problems(check(*WRITE)) == []
     assert sorted(all_rows(), key=str) == sorted(rows, key=str)
 
 
@@ -57,7 +64,7 @@ def test_a_cell_is_copied_as_it_is(pair, kind, check):
     write_table("a.csv", HEADER, *PLAIN, pair)
     result = check("--mask-prompt", *WRITE, data="a.csv")
     assert exchanges() == sorted([*PLAIN, pair])
-    assert found(result) == ([(kind, "a", [22])] if kind else [])
+    assert list_problems(result) == ([(kind, "a", [22])] if kind else [])
 
 
 def test_rows_that_differ_in_case_or_indentation_are_all_kept(check):
@@ -130,7 +137,7 @@ def test_random_cells_survive(delimiter, check):
 def test_removed_markers_are_reported_and_indentation_stays(check):
     write_table("a.csv", HEADER, *PLAIN, ("[INST] Go on [/INST]", "    pass</s>"))
     result = check(*WRITE, data="a.csv")
-    assert found(result) == [("already_templated", "a", [22]), ("outer_spaces", "a", [22])]
+    assert list_problems(result) == [("already_templated", "a", [22]), ("outer_spaces", "a", [22])]
     assert ("Go on", "    pass") in exchanges()
 
 
@@ -152,7 +159,7 @@ def test_a_templated_text_is_not_cut_at_markers_that_it_quotes(check):
 def test_a_text_that_contains_its_answer_column_stays_text(check):
     rows = [{"text": f"Q: {n} + 1?\nA: It is {n + 1}.", "answer": n + 1} for n in range(12)]
     write_rows(train=rows)
-    assert found(check(*WRITE)) == []
+    assert list_problems(check(*WRITE)) == []
     assert sorted(all_rows(), key=str) == sorted(rows, key=str)
 
 
@@ -165,7 +172,7 @@ def test_another_end_token_is_reported_and_removed(token, tiny, check):
     tokenizer.add_special_tokens([token])
     tokenizer.save("model/tokenizer.json")
     write_rows(train=[{"prompt": q, "completion": a + token} for q, a in PLAIN])
-    assert kinds(check(*WRITE, model="model")) == {"already_templated"}
+    assert problem_kinds(check(*WRITE, model="model")) == {"already_templated"}
     assert exchanges() == sorted(PLAIN)
 
 
@@ -193,7 +200,7 @@ def test_other_columns_are_metadata_that_plain_mlx_lm_ignores(tiny, check):
     header = ("ask", "say", "topic", "prompt", "completion", "context", "original_prompt")
     write_table("a.csv", header, *((q, a, q[-2].strip("3"), "p", "c", "x", "o") for q, a in PLAIN))
     result = check("--prompt-column", "ask", "--answer-column", "say", *WRITE, data="a.csv")
-    assert kinds(result) == {"unused_columns"}
+    assert problem_kinds(result) == {"unused_columns"}
     assert result.report["copy_problems"] == []
     row = next(row for row in all_rows() if row["messages"] == chat(*PLAIN[3])["messages"])
     assert row == chat(*PLAIN[3]) | {
@@ -222,13 +229,15 @@ def test_each_file_is_read_or_reported(check):
         write_table(f"raw/{name}.csv", HEADER, *((f"{name} {q}", a) for q, a in PLAIN))
     result = check(*WRITE, data="raw")
     assert {row[0].split()[0] for row in exchanges()} == {"train", "dev"}
-    assert found(result) == [("unread_file", name, []) for name in ("more", "train2", "val")]
+    assert list_problems(result) == [
+        ("unread_file", name, []) for name in ("more", "train2", "val")
+    ]
 
 
 def test_lines_that_a_stray_quote_joins_are_reported(check):
     rows = [HEADER, *PLAIN[:5], ('"Open', "x"), *PLAIN[5:9], ('a disk of 5"', "y"), *PLAIN[9:]]
     Path("a.csv").write_text("".join(f"{q},{a}\n" for q, a in rows))
-    assert found(check(*WRITE, data="a.csv")) == [("merged_lines", "a", list(range(7, 13)))]
+    assert list_problems(check(*WRITE, data="a.csv")) == [("merged_lines", "a", list(range(7, 13)))]
 
 
 @pytest.mark.parametrize(
@@ -242,21 +251,21 @@ def test_lines_that_a_stray_quote_joins_are_reported(check):
 def test_changes_made_while_reading_a_table_are_reported(line, kind, pair, check):
     text = "question,answer,id\n" + "".join(f"{q},{a},\n" for q, a in PLAIN) + line
     Path("a.csv").write_bytes(text.encode())
-    assert found(check(*WRITE, data="a.csv")) == [(kind, "a", [22])]
+    assert list_problems(check(*WRITE, data="a.csv")) == [(kind, "a", [22])]
     expected = [*PLAIN, pair] if pair else PLAIN
     assert exchanges() == sorted(expected)
 
 
 def test_spaces_after_each_comma_belong_to_the_delimiter(check):
     Path("a.csv").write_text("".join(f'{q}, "{a}"\n' for q, a in [HEADER, *PLAIN]))
-    assert kinds(check(*WRITE, data="a.csv")) == {"spaced_delimiter"}
+    assert problem_kinds(check(*WRITE, data="a.csv")) == {"spaced_delimiter"}
     assert exchanges() == sorted(PLAIN)
 
 
 def test_a_row_that_becomes_too_long_when_converted_is_reported(check):
     rows = [{"prompt": q, "completion": a, "input": "!"} for q, a in PLAIN]
     write_rows(train=[*rows, {"prompt": "p", "completion": "c", "input": "long " * 20}])
-    assert ("no_target", "train", [21]) in found(
+    assert ("no_target", "train", [21]) in list_problems(
         check("--mask-prompt", "--max-seq-length", "48", *WRITE)
     )
 
@@ -268,7 +277,7 @@ def test_a_row_that_becomes_too_long_when_converted_is_reported(check):
 def test_answers_marked_undesirable_are_reported_and_dropped(key, good, bad, check):
     rows = [chat(*pair) | {key: good} for pair in PLAIN]
     write_rows(train=[*rows, chat("Hi", "Go away.") | {key: bad}])
-    assert found(check(*WRITE)) == [("undesirable", "train", [21])]
+    assert list_problems(check(*WRITE)) == [("undesirable", "train", [21])]
     assert exchanges() == sorted(PLAIN)
 
 
@@ -283,7 +292,7 @@ def test_answers_marked_undesirable_are_reported_and_dropped(key, good, bad, che
 )
 def test_a_label_that_may_be_a_class_drops_no_row(answer, label, expected, check):
     write_rows(train=[chat(f"case {n}", answer(n)) | {"label": label(n)} for n in range(20)])
-    assert kinds(check(*WRITE)) == expected
+    assert problem_kinds(check(*WRITE)) == expected
     assert len(all_rows()) == 20
 
 
@@ -291,9 +300,9 @@ def test_a_turn_of_weight_zero_is_never_learned(check):
     turns = [*chat("Hi", "Go away.")["messages"], *chat("Please", "Sorry.")["messages"]]
     turns[1]["weight"] = 0
     write_rows(train=[*(chat(*pair) for pair in PLAIN), {"messages": turns}])
-    assert found(check(*WRITE)) == [("zero_weight", "train", [21])]
+    assert list_problems(check(*WRITE)) == [("zero_weight", "train", [21])]
     assert exchanges() == sorted(PLAIN)
-    assert found(check("--mask-prompt", "--write", "masked")) == []
+    assert list_problems(check("--mask-prompt", "--write", "masked")) == []
 
 
 def make_message(role, text):
@@ -345,7 +354,7 @@ def test_the_problems_reported_for_the_copy_match_a_check_of_it(tiny, check, cap
     checked.show()
     assert "copy: 1 problem would harm" in capsys.readouterr().out
     copy = check(data="clean")
-    assert kinds(copy) == {"dropped_tool_call"}
+    assert problem_kinds(copy) == {"dropped_tool_call"}
     assert checked.as_json()["copy_problems"] == copy.report["problems"]
 
 
@@ -389,7 +398,7 @@ def test_code_and_citations_are_no_placeholders(text):
 
 def test_rows_with_placeholders_are_reported_and_kept(check):
     write_rows(train=[*(chat(*pair) for pair in PLAIN), chat("Who?", "I am {{bot}}.")])
-    assert found(check(*WRITE)) == [("placeholder", "train", [21])]
+    assert list_problems(check(*WRITE)) == [("placeholder", "train", [21])]
     assert len(all_rows()) == 21
 
 
@@ -400,7 +409,7 @@ def test_a_path_through_a_missing_folder_overwrites_nothing(tiny):
         mlx_report.check(model=tiny / "model", data="data", write="missing/../keep")
     assert Path("keep/train.jsonl").read_text() == "precious\n"
     assert mlx_report.check(model=tiny / "model", data="data", write="missing/../clean").ok
-    assert written()["train"]
+    assert read_splits()["train"]
     assert not Path("missing").exists()
 
 
@@ -417,7 +426,7 @@ def test_the_later_of_two_writers_is_refused_and_removes_nothing():
 def map_openings_to_splits(folder):
     return {
         json.dumps(row["messages"][:2] if "system" in str(row) else row["messages"][0]): name
-        for name, rows in written(folder).items()
+        for name, rows in read_splits(folder).items()
         for row in rows
     }
 
@@ -451,10 +460,10 @@ def test_a_label_that_is_only_held_out_is_reported(check):
     rows = [chat(f"case {n}", "ab"[n % 2]) for n in range(100)]
     write_rows(train=rows)
     check("--write", "first")
-    line = rows.index(written("first")["test"][0]) + 1
+    line = rows.index(read_splits("first")["test"][0]) + 1
     rows[line - 1]["messages"][1]["content"] = "rare"
     write_rows(train=rows)
-    assert found(check(*WRITE)) == [("untrained_label", "train", [line])]
+    assert list_problems(check(*WRITE)) == [("untrained_label", "train", [line])]
 
 
 def test_chats_with_the_same_last_exchange_stay_in_one_split(check):
@@ -466,7 +475,7 @@ def test_chats_with_the_same_last_exchange_stay_in_one_split(check):
     write_rows(train=[{"messages": turns} for turns in chats])
     assert check(*WRITE).report["copy_problems"] == []
     prompts_by_split = [
-        {row["messages"][2]["content"] for row in rows} for rows in written().values()
+        {row["messages"][2]["content"] for row in rows} for rows in read_splits().values()
     ]
     assert len(prompts_by_split) == 3
     assert sum(map(len, prompts_by_split)) == 50

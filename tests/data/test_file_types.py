@@ -15,7 +15,7 @@ import mlx_report
 from mlx_report.data.conversion.documents import TextSplitter
 from mlx_report.integrations.mlx_lm.data import load_tokenizer
 from mlx_report.utils.messages import UsageError
-from tests.support.checking import all_rows, exchanges, found, kinds, written
+from tests.support.checking import all_rows, exchanges, list_problems, problem_kinds, read_splits
 from tests.support.tiny import chat, write_rows
 
 PAIRS = [(f"question {n}?", f"00{n}") for n in range(20)]
@@ -39,8 +39,8 @@ def write_xlsx(path, **sheets):
 def test_parquet_keeps_chats_and_typed_metadata(check):
     others = {"day": datetime.date(2020, 1, 2), "cost": decimal.Decimal("1.10"), "png": b"\x89"}
     write_parquet("a.parquet", [chat(*pair) | others for pair in PAIRS])
-    assert kinds(check(data="a.parquet")) == {"needs_conversion"}
-    assert kinds(check(*WRITE, data="a.parquet")) == {"unused_columns", "binary_cell"}
+    assert problem_kinds(check(data="a.parquet")) == {"needs_conversion"}
+    assert problem_kinds(check(*WRITE, data="a.parquet")) == {"unused_columns", "binary_cell"}
     assert exchanges() == sorted(PAIRS)
     assert chat(*PAIRS[0]) | {"day": "2020-01-02", "cost": "1.10", "png": None} in all_rows()
 
@@ -50,9 +50,9 @@ def test_every_shard_is_read_and_a_bad_row_is_reported_with_its_shard(check):
     write_parquet("data/train-00000-of-00002.parquet", rows[:8])
     write_parquet("data/train-00001-of-00002.parquet", [*rows[8:16], {"question": "why"}])
     write_parquet("data/validation-00000-of-00001.parquet", rows[16:])
-    assert found(check(*WRITE)) == [("empty_answer", "train-00001-of-00002", [9])]
+    assert list_problems(check(*WRITE)) == [("empty_answer", "train-00001-of-00002", [9])]
     assert exchanges() == sorted(PAIRS)
-    assert written()["valid"] == [chat(*pair) for pair in PAIRS[16:]]
+    assert read_splits()["valid"] == [chat(*pair) for pair in PAIRS[16:]]
 
 
 def test_xlsx_is_read_from_the_sheet_with_the_rows_and_the_rest_is_reported(check):
@@ -61,7 +61,7 @@ def test_xlsx_is_read_from_the_sheet_with_the_rows_and_the_rest_is_reported(chec
     write_xlsx("a.xlsx", About=[("Made by", "us")], Rows=rows)
     result = check(*WRITE, data="a.xlsx")
     assert exchanges() == sorted([*PAIRS, ("sum", "3"), ("day", "2020-01-02")])
-    assert {kind: lines for kind, _, lines in found(result)} == {
+    assert {kind: lines for kind, _, lines in list_problems(result)} == {
         "empty_answer": [26, 27],
         "formula_cell": [26, 27],
         "formatted_cell": [25],
@@ -104,7 +104,7 @@ def test_prose_becomes_text_rows_and_none_is_lost(name, paragraph, check):
     assert result.exit_code == 0
     assert result.report["copy_problems"] == []
     assert join_copied_rows(text) == text
-    assert written().keys() == {"train", "valid", "test"}
+    assert read_splits().keys() == {"train", "valid", "test"}
 
 
 def test_markdown_keeps_code_whole_and_headings_with_their_text(check):
@@ -113,7 +113,7 @@ def test_markdown_keeps_code_whole_and_headings_with_their_text(check):
     Path("docs/one.md").write_text("".join(sections[:10]))
     Path("docs/more/two.md").write_text("".join(sections[10:]))
     Path("docs/logo.png").write_bytes(b"\x89")
-    assert found(check(*WRITE, data="docs")) == [("unread_file", "logo", [])]
+    assert list_problems(check(*WRITE, data="docs")) == [("unread_file", "logo", [])]
     assert sorted(row["text"] for row in all_rows()) == sorted(sections)
 
 
@@ -127,13 +127,13 @@ def test_long_text_rows_are_split_and_keep_their_metadata(check):
     texts = ["".join(f"Line {n} of book {book}. " for n in range(60)) for book in range(2)]
     write_rows(train=[{"text": text, "book": book} for book, text in enumerate(texts)])
     result = check("--max-seq-length", "64", *WRITE)
-    assert ("split_text", "train", [1, 2]) in found(result)
+    assert ("split_text", "train", [1, 2]) in list_problems(result)
     assert result.report["left_out"] == {}
     assert result.report["copy_problems"] == []
     for book, text in enumerate(texts):
         pieces = [row["text"] for row in all_rows() if row["book"] == book]
         assert "".join(sorted(pieces, key=text.index)) == text
-    assert written().keys() == {"train", "valid", "test"}
+    assert read_splits().keys() == {"train", "valid", "test"}
 
 
 def test_any_text_splits_into_pieces_that_fit_and_join_up_again(tiny):

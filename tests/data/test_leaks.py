@@ -9,7 +9,7 @@ import pytest
 from mlx_report import evaluate, find_runs
 from mlx_report.data.leaks import find_leaked_indices, hash_rows
 from mlx_report.data.rows import Row
-from tests.support.checking import found
+from tests.support.checking import list_problems
 from tests.support.processes import lora
 from tests.support.tiny import write_rows
 
@@ -146,8 +146,8 @@ def test_text_rows_with_their_own_tags_leak_by_the_prompt(form, check):
         train=[{"text": form.format(q=f"Where is {n}?", a=f"shelf {n}")} for n in range(12)],
         valid=[{"text": form.format(q=f"Where is {n}", a=f"row {n}")} for n in range(10, 14)],
     )
-    assert ("leak", "valid", [1, 2]) in found(check())
-    assert ("leak", "valid", [1, 2]) not in found(check("--answer-after", ""))
+    assert ("leak", "valid", [1, 2]) in list_problems(check())
+    assert ("leak", "valid", [1, 2]) not in list_problems(check("--answer-after", ""))
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_every_exchange_of_a_text_row_counts(form, check):
         train=[row(n, "Hi.", form.format("Thanks", "Bye")) for n in range(12)],
         valid=[row(n, "Good day.") for n in range(10, 14)],
     )
-    assert ("leak", "valid", [1, 2]) in found(check())
+    assert ("leak", "valid", [1, 2]) in list_problems(check())
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_check_training_and_eval_agree_and_an_older_record_still_works(tiny_args
     def leaked_in_eval():
         return evaluate("adapters", generate=False).as_json()["results"][-1]["leaked"]
 
-    assert found(check()) == [("leak", "valid", [1, 2, 3])]
+    assert list_problems(check()) == [("leak", "valid", [1, 2, 3])]
     lora(*tiny_args, "--data", "data", "--iters", "2")
     run = find_runs()[0]
     assert run.verdict.leaked == 3

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.checking import exchanges, found, kinds, written
+from tests.support.checking import exchanges, list_problems, problem_kinds, read_splits
 from tests.support.templates import FAMILIES, STOCK, WITH_TOOLS, call, model_of, turn, with_template
 from tests.support.tiny import chat, write_rows
 
@@ -47,7 +47,7 @@ def test_clean_rows_have_no_problems(family, flags, models, check):
     if family != "gpt-oss":
         rows.append(chat("Think", "<think>\nhmm\n</think>\n\nDone"))
     write_rows(train=rows)
-    assert found(check(*flags, model=models[family])) == []
+    assert list_problems(check(*flags, model=models[family])) == []
 
 
 @pytest.mark.parametrize(
@@ -90,16 +90,16 @@ def test_rows_that_a_template_garbles_are_reported_and_fixed_in_the_copy(
     write_rows(train=rows)
     result = check(*MASKED, "--write", "clean", model=models[family])
     assert result.exit_code == 1
-    assert found(result)[0][1:] == ("train", list(range(1, 13)))
+    assert list_problems(result)[0][1:] == ("train", list(range(1, 13)))
     if kind != "unreadable":
-        assert kinds(result) == {kind}
-    assert found(check(*MASKED, data="clean", model=models[family])) == []
+        assert problem_kinds(result) == {kind}
+    assert list_problems(check(*MASKED, data="clean", model=models[family])) == []
     assert len(exchanges()) == 12
 
 
 def test_a_template_with_no_tools_drops_calls_in_any_turn(models, check):
     write_rows(train=[make_tool_chat(n) for n in range(4)])
-    assert kinds(check(model=models["Phi-3.5"])) == {"dropped_tool_call", "dropped_message"}
+    assert problem_kinds(check(model=models["Phi-3.5"])) == {"dropped_tool_call", "dropped_message"}
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_a_template_with_no_tools_drops_calls_in_any_turn(models, check):
 def test_reasoning_is_reported_if_the_template_ignores_its_key(family, key, is_kept, models, check):
     write_rows(train=make_chats(user, lambda n: assistant(n) | {key: "Let me look."}))
     expected = set() if is_kept else {"dropped_reasoning"}
-    assert kinds(check(*MASKED, model=models[family])) == expected
+    assert problem_kinds(check(*MASKED, model=models[family])) == expected
 
 
 def test_a_generation_prompt_that_differs_from_the_row_is_reported(tiny, check):
@@ -123,8 +123,11 @@ def test_a_generation_prompt_that_differs_from_the_row_is_reported(tiny, check):
     )
     model = with_template(tiny / "model", template)
     write_rows(train=[chat(f"Double {n}?", f"<think>add</think>It is {2 * n}.") for n in range(4)])
-    assert kinds(check("--mask-prompt", model=model)) == {"dropped_reasoning", "hidden_answer"}
-    assert kinds(check(model=model)) == {"dropped_reasoning", "other_prompt"}
+    assert problem_kinds(check("--mask-prompt", model=model)) == {
+        "dropped_reasoning",
+        "hidden_answer",
+    }
+    assert problem_kinds(check(model=model)) == {"dropped_reasoning", "other_prompt"}
 
 
 @pytest.mark.parametrize(
@@ -139,7 +142,7 @@ def test_a_generation_prompt_that_differs_from_the_row_is_reported(tiny, check):
 )
 def test_completions_with_messages_or_markers_are_reported_and_converted(row, kind, check):
     write_rows(train=map(row, range(12)))
-    assert kinds(check("--write", "clean")) == {kind}
+    assert problem_kinds(check("--write", "clean")) == {kind}
     assert exchanges() == sorted((f"Where is {n}?", f"On shelf {n}.") for n in range(12))
 
 
@@ -149,9 +152,9 @@ def test_turns_that_a_mask_hides_are_counted_and_each_gets_a_row(models, check):
     (problem,) = result.report["problems"]
     assert problem["kind"] == "unlearned_turns"
     assert "20 of 40 " in problem["message"]
-    assert found(check(*MASKED, data="clean", model=models["Qwen2.5"])) == []
-    for rows in written().values():
+    assert list_problems(check(*MASKED, data="clean", model=models["Qwen2.5"])) == []
+    for rows in read_splits().values():
         by_length = [[r["messages"][0] for r in rows if len(r["messages"]) == n] for n in (2, 4)]
         assert by_length[0] == by_length[1]
         assert by_length[0] != []
-    assert found(check(*MASKED[1:], model=models["Qwen2.5"])) == []
+    assert list_problems(check(*MASKED[1:], model=models["Qwen2.5"])) == []

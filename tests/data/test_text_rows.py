@@ -7,7 +7,7 @@ import pytest
 
 from mlx_report import find_runs
 from mlx_report.cli import main
-from tests.support.checking import exchanges, found, kinds
+from tests.support.checking import exchanges, list_problems, problem_kinds
 from tests.support.processes import lora
 from tests.support.templates import with_template
 from tests.support.tiny import write_rows
@@ -42,7 +42,7 @@ def test_the_separator_is_detected_and_leaks_are_found_by_the_prompt(form, separ
     result = check()
     assert result.report["answer_after"] == separator
     assert result.report["example"]["answer"] == "shelf 0"
-    assert ("leak", "valid", [1, 2]) in found(result)
+    assert ("leak", "valid", [1, 2]) in list_problems(result)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -50,7 +50,7 @@ def test_the_suggested_command_writes_rows_that_can_be_masked(form, check, capsy
     write_rows(train=make_text_rows(form, range(12)))
     (problem,) = check("--mask-prompt").report["problems"]
     assert main(problem["actions"][0][1:]) == 0
-    assert found(check("--mask-prompt", data="clean")) == []
+    assert list_problems(check("--mask-prompt", data="clean")) == []
     prompt, answer = exchanges()[0]
     assert "Where is 0?" in prompt
     assert not {*"<["} & {*prompt}
@@ -84,15 +84,15 @@ def test_answer_after_sets_the_separator_or_turns_detection_off(tiny, check):
     assert check().report["answer_after"] is None
     result = check("--answer-after", "?\\n")
     assert result.report["example"]["answer"] == "shelf 0"
-    assert found(result) == [("no_separator", "train", [13])]
+    assert list_problems(result) == [("no_separator", "train", [13])]
     model = str(tiny / "model")
     assert main(["check", "--model", model, "--data", "data", "--answer-after", "=>"]) == 2
     write_rows(
         train=make_text_rows("{q} => {a}", range(12)),
         valid=make_text_rows("{q} => {a}", range(4), "x {}"),
     )
-    assert kinds(check()) == {"leak"}
-    assert kinds(check("--answer-after", "")) == set()
+    assert problem_kinds(check()) == {"leak"}
+    assert problem_kinds(check("--answer-after", "")) == set()
 
 
 def test_training_and_eval_exclude_rows_whose_prompt_was_trained_on(tiny_args, cli):

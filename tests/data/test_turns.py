@@ -1,7 +1,7 @@
 """Chats of several turns: `check`, a launch and `eval` agree on them."""
 
 from mlx_report import check, evaluate, find_runs
-from tests.support.checking import written
+from tests.support.checking import read_splits
 from tests.support.processes import lora
 from tests.support.tiny import write_rows
 
@@ -22,7 +22,7 @@ def test_a_first_turn_that_was_trained_on_is_a_leak_and_the_copy_drops_it(tiny):
     write_rows(train=[make_chat(n, 3) for n in range(20)], valid=held_out, test=test)
     problems = check(model=tiny / "model", data="data", write="clean").problems
     assert [(problem.kind, problem.lines) for problem in problems] == [("leak", [1, 2])]
-    assert written()["valid"] == held_out[2:]
+    assert read_splits()["valid"] == held_out[2:]
 
 
 def test_turns_are_not_taken_for_labels_and_each_is_evaluated_once(tiny_args):

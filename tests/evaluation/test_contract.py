@@ -126,7 +126,9 @@ def check_contract(task, predictions, base, *, answers, losses):
 def test_a_language_model(kind, mode, project, monkeypatch):
     monkeypatch.chdir(project)
     training_config = TrainingConfig.from_values({"data": mode, "mask_prompt": True, **MODES[mode]})
-    scoring = ScoringConfig.of(training_config, "reward" if mode == "grpo" else "exact", MAX_TOKENS)
+    scoring = ScoringConfig.from_training_config(
+        training_config, "reward" if mode == "grpo" else "exact", MAX_TOKENS
+    )
     with load_mlx_model("base", "base", None, trusted=False) as model:
         task = Task(model.dataset(training_config, Selection(), []), scoring)
         base = score(task, predict(task, model), None)

@@ -14,7 +14,7 @@ import pytest
 from mlx_lm.models import llama
 
 from mlx_report import find_runs
-from mlx_report.analysis.stored import read_evaluations
+from mlx_report.analysis.stored_results import read_evaluations
 from mlx_report.cli import main
 from mlx_report.evaluation import models
 from mlx_report.integrations.mlx_lm import models as mlx_lm_models

@@ -5,6 +5,7 @@ import json
 import threading
 import weakref
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -76,11 +77,17 @@ def test_an_adapter_whose_answers_mostly_fail_the_scorer_is_not_ranked(capsys):
         evaluate("adapters", scorer=fails_on_trained_answers)
 
 
-def test_a_training_with_a_scorer_keeps_the_setup_of_its_baselines():
-    lora(*FLAGS, "--iters", "2", "--scorer", "exact", "--shots", "2", "--adapter-path", "scored")
+def test_a_training_with_a_scorer_reports_its_baselines_and_unscored_rows(cli):
+    Path("my.py").write_text(
+        "def score(prompt, answer): return len(answer) / ('cow' not in prompt)"
+    )
+    scoring = ["--scorer", "my.py:score", "--shots", "2"]
+    lora(*FLAGS, *scoring, "--iters", "2", "--adapter-path", "scored")
     (run,) = find_runs("scored")
     assert run.verdict.base.metric.kind != "loss"
     assert run.verdict.setup.shots == 2
+    rows_with_cows = Path("data/valid.jsonl").read_text().count("cow")
+    assert json.loads(cli("show", "scored", "--json"))["verdict"]["unscored"] == rows_with_cows > 0
 
 
 def longer_than(limit):

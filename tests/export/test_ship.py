@@ -189,7 +189,7 @@ def test_the_folder_is_never_left_partial_and_nothing_is_overwritten(ship, monke
 
     ship("adapters", "-o", "out")
     before = contents()
-    monkeypatch.setattr(mlx_lm_fusing, "finish_folder", interrupt)
+    monkeypatch.setattr(mlx_lm_fusing, "sanitize_exported_files", interrupt)
     assert main(["ship", "adapters", "-o", "out", "--fuse"]) == 130
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))

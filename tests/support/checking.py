@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 
-def found(result):
+def list_problems(result):
     """Return each problem's kind, split and lines."""
     return [
         (problem["kind"], Path(problem["file"]).stem, problem["lines"])
@@ -13,12 +13,12 @@ def found(result):
     ]
 
 
-def kinds(result):
+def problem_kinds(result):
     """Return the kinds of problem that were found."""
     return {problem["kind"] for problem in result[1]["problems"]}
 
 
-def written(folder="clean"):
+def read_splits(folder="clean"):
     """Read each split's rows."""
     files = Path(folder).glob("*.jsonl")
     return {file.stem: list(map(json.loads, file.read_bytes().splitlines())) for file in files}
@@ -26,7 +26,7 @@ def written(folder="clean"):
 
 def all_rows(folder="clean"):
     """Read the rows of all splits."""
-    return [row for split in written(folder).values() for row in split]
+    return [row for split in read_splits(folder).values() for row in split]
 
 
 def write_table(path, *rows):

@@ -9,8 +9,8 @@ sys.modules["torch"] = None  # transformers would import it, and users need not 
 
 import mlx_report  # noqa: E402
 from mlx_report.utils.system.environment import describe_environment  # noqa: E402
-from mlx_report.views.page import plotly_element  # noqa: E402
-from mlx_report.views.templating import html_templates  # noqa: E402
+from mlx_report.views.page import get_plotly_script  # noqa: E402
+from mlx_report.views.templating import get_html_environment  # noqa: E402
 
 for name in ("mlx_lm.lora", "mlx_lm.models.llama", "numpy.ma"):
     importlib.import_module(name)
@@ -19,8 +19,8 @@ for module in pkgutil.walk_packages(mlx_report.__path__, "mlx_report."):
         importlib.import_module(module.name)
 
 # These fill caches that the launched processes inherit.
-for name in html_templates().list_templates(["html"]):
-    html_templates().get_template(name)
+for name in get_html_environment().list_templates(["html"]):
+    get_html_environment().get_template(name)
 describe_environment()
-plotly_element()
+get_plotly_script()
 gc.freeze()

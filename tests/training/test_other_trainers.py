@@ -9,7 +9,7 @@ import pytest
 
 from mlx_report import find_runs
 from mlx_report.cli import main
-from mlx_report.views.groups import group_keys
+from mlx_report.views.metric_groups import group_keys
 from tests.support import readback
 from tests.support.processes import Job
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from mlx_report import check, compare, evaluate, find_runs, ship
-from mlx_report.analysis import stored
+from mlx_report.analysis import stored_results as stored
 from mlx_report.cli import main
 from tests.support.processes import Job
 from tests.support.tiny import chat, one_at_a_time, write_rows

@@ -93,7 +93,7 @@ def suggest_weights(run: StoredRun, step: int) -> Advice:
         return Advice.combine(warning, f"The log names no save near step {step:,}.")
     if get_run_origin(run) == "loop":
         remedy = "a Protector keeps them"
-    elif run.recipe.no_keep_best:
+    elif run.training_config.no_keep_best:
         remedy = "leave out --no-keep-best"
     else:
         remedy = "train again"
@@ -155,6 +155,6 @@ def suggest_restart_from_save(run: StoredRun) -> Action | None:
         return None
     lead = (
         f"To train on from step {save.step:,} and count the steps anew, give the command that "
-        f"began it a new {run.recipe.output_flag}, and add"
+        f"began it a new {run.training_config.output_flag}, and add"
     )
     return Action.from_arguments(lead, "--resume-adapter-file", save.path)

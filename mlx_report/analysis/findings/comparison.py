@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from mlx_report.analysis import comparability, monitored_metrics, stored
+from mlx_report.analysis import comparability, monitored_metrics, stored_results
 from mlx_report.analysis.findings.advice import suggest_resume
 from mlx_report.analysis.findings.finding import Finding
 from mlx_report.analysis.findings.machine_rules import describe_power_state
@@ -62,7 +62,9 @@ def compare_runs(runs: list[StoredRun], fallback: str | None = None) -> Comparis
         unstarted = []
     else:
         runs = [run for run in runs if not _ended_before_first_step(run)]
-    views = monitored_metrics.apply_common_monitor(stored.prefer_shared_sources(runs), fallback)
+    views = monitored_metrics.apply_common_monitor(
+        stored_results.prefer_shared_sources(runs), fallback
+    )
     by_value = monitored_metrics.sort_best_first(views)
     originals = comparability.map_copies_to_originals(by_value)
     ranking = rank_runs(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mlx_report.analysis import comparability
 from mlx_report.analysis.findings import advice
 from mlx_report.analysis.monitored_metrics import get_best_cost
-from mlx_report.analysis.stored import read_verdict
+from mlx_report.analysis.stored_results import read_verdict
 from mlx_report.runs.layout import HEADER_FILE, RUNS_DIR
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.messages import UsageError
@@ -59,7 +59,7 @@ class LearningRateAdvisor:
             factor: What its own curves suggest that the learning rate be multiplied by.
         """
         verb = "Raise" if factor > 1 else "Lower"
-        if run.recipe.lr_schedule and advice.get_run_origin(run) == "launcher":
+        if run.training_config.lr_schedule and advice.get_run_origin(run) == "launcher":
             return f"{verb} the rates in lr_schedule, about {max(factor, 1 / factor):g} times over."
         rate = _get_learning_rate(run)
         if not rate:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlx_report.analysis import stored
+from mlx_report.analysis import stored_results
 from mlx_report.analysis.findings import advice
 from mlx_report.analysis.findings.curves import (
     RunCurves,
@@ -95,8 +95,8 @@ def _has_worsened(run: StoredRun, curves: RunCurves, best_index: int, sigmas: fl
     metric = find_metric(run.objective.key) if run.objective else None
     if metric and not _resamples_validation(run):
         steps = curves.held_out.steps
-        best = stored.read_measurement(run, metric, int(steps[best_index]))
-        last = stored.read_measurement(run, metric, int(steps[-1]))
+        best = stored_results.read_measurement(run, metric, int(steps[best_index]))
+        last = stored_results.read_measurement(run, metric, int(steps[-1]))
         result = BaselineResult.from_measurements("base", best, last)
         if result and not result.has_too_few_examples:
             return result.outcome == "worse"
@@ -113,7 +113,7 @@ def _estimate_held_out_noise(run: StoredRun, curves: RunCurves) -> float:
     train = curves.train
     if len(held_out.values) >= 8 or curves.sign < 0 or not advice.uses_mlx_lm_flags(run):
         return estimate_noise(held_out.values[1:])
-    validation_batches = run.recipe.val_batches
+    validation_batches = run.training_config.val_batches
     if validation_batches <= 0:
         validation_batches = _DEFAULT_VALIDATION_BATCHES
     batches_per_report = median(np.diff(train.steps, prepend=0).astype(float))
@@ -203,7 +203,7 @@ def detect_endless_samples(run: StoredRun, curves: RunCurves) -> Finding | None:
     if not len(unfinished.values) or unfinished.steps[-1] == 0 or unfinished.values[-1] < 1:
         return None
     step = int(unfinished.steps[-1])
-    limit = run.recipe.sample_max_tokens
+    limit = run.training_config.sample_max_tokens
     return Finding(
         kind="endless_samples",
         step=step,
@@ -239,7 +239,7 @@ def detect_still_improving(run: StoredRun, curves: RunCurves) -> Finding | None:
     if gain <= max(0.05 * abs(costs[-1]), 4 * noise, curves.min_change):
         return None
     direction = "falling" if curves.sign > 0 else "rising"
-    schedule_note = "Its lr_schedule has to be as long." if run.recipe.lr_schedule else ""
+    schedule_note = "Its lr_schedule has to be as long." if run.training_config.lr_schedule else ""
     doubled_steps = 2 * (run.summary.step or last_step)
     continuation = advice.suggest_continuing(run, "--iters", str(doubled_steps))
     return Finding(

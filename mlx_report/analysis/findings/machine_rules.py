@@ -236,7 +236,7 @@ def _suggest_memory_remedy(run: StoredRun, cause: str, continuation: Advice) -> 
     if run.reason is None and continuation:
         return Advice.combine(cause, continuation)
     new_run = "start a new run with the flags that `mlx_report check --fit` finds"
-    if run.recipe.grad_checkpoint:
+    if run.training_config.grad_checkpoint:
         return Advice.combine(cause, f"Close other programs, or {new_run}.")
     remedy = f"--grad-checkpoint needs less memory; if that is not enough, {new_run}."
     return Advice.combine(cause, remedy, advice.suggest_continuing(run, "--grad-checkpoint"))

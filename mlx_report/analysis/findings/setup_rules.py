@@ -19,7 +19,7 @@ def _get_last_count(run: StoredRun, key: str) -> int:
 @rule("validation_subsets")
 def detect_validation_subsets(run: StoredRun, curves: RunCurves) -> Finding | None:
     """Report a best step that may be luck, because each validation drew other examples."""
-    config = run.recipe
+    config = run.training_config
     sampled = max(config.val_batches, 0) * max(config.batch_size, 0)
     available = _get_last_count(run, "val_examples")
     validation = curves.validation
@@ -61,7 +61,7 @@ def detect_truncation(run: StoredRun, curves: RunCurves) -> Finding | None:
         evidence = f"Examples in {batches:,} of the batches were cut"
     else:
         return None
-    limit = run.recipe.max_seq_length or "the maximum number of"
+    limit = run.training_config.max_seq_length or "the maximum number of"
     return Finding(
         kind="truncated",
         step=None,
@@ -77,9 +77,9 @@ def detect_unfinished_warmup(run: StoredRun, curves: RunCurves) -> Finding | Non
     if run.status not in ("finished", "stopped") or not len(rates.values):
         return None
     step = int(rates.steps[-1])
-    schedule = run.recipe.lr_schedule or {}
+    schedule = run.training_config.lr_schedule or {}
     warmup = schedule["warmup"] if isinstance(schedule.get("warmup"), int) else 0
-    updates = step // max(run.recipe.steps_per_update, 1)
+    updates = step // max(run.training_config.steps_per_update, 1)
     if warmup and warmup >= updates:
         evidence = f"Warm-up lasts {warmup:,} optimizer updates, and the run made {updates:,}"
     elif not warmup and len(rates.values) >= 4 and np.all(np.diff(rates.values) > 0):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from mlx_report.runs.layout import REPORT_FILE, journal_path
+from mlx_report.runs.layout import REPORT_FILE, get_journal_path
 from mlx_report.utils.messages import describe_error, warn
 
 MIN_REFRESH_SECONDS = 10.0
@@ -59,7 +59,7 @@ class LivePage:
         """Write the page if it is older than the journal. With None, always write it."""
         page = self._run_folder / REPORT_FILE
         try:
-            reported_at = journal_path(self._run_folder, 0).stat().st_mtime
+            reported_at = get_journal_path(self._run_folder, 0).stat().st_mtime
             if refresh_seconds is None or not page.exists() or page.stat().st_mtime <= reported_at:
                 self._has_written = True
                 self._write_page(self._run_folder, refresh_seconds)

@@ -19,7 +19,7 @@ import msgspec
 
 from mlx_report.integrations.trackers.protocol import Tracker
 from mlx_report.integrations.trackers.registry import is_registered
-from mlx_report.runs.layout import LABELS_FILE, journal_path
+from mlx_report.runs.layout import LABELS_FILE, get_journal_path
 from mlx_report.runs.migrations import guess_tracker_store
 from mlx_report.runs.records import RunInfo
 from mlx_report.utils.files import lock_folder, write_bytes
@@ -52,7 +52,7 @@ class SyncOffset(msgspec.Struct, frozen=True):
             has_labels = not (info.path / LABELS_FILE).exists()
         else:
             has_labels = self.labels == compute_labels_checksum(info)
-        return has_labels and self.offset >= journal_path(info.path, info.rank).stat().st_size
+        return has_labels and self.offset >= get_journal_path(info.path, info.rank).stat().st_size
 
 
 def compute_labels_checksum(info: RunInfo) -> int:

@@ -29,7 +29,7 @@ from mlx_report.callbacks.delivery.offsets import (
 from mlx_report.integrations.trackers.protocol import RecordsLost, Tracker
 from mlx_report.integrations.trackers.registry import is_registered, make_unique_name
 from mlx_report.integrations.trackers.sdk_helpers import sync_worker_thread
-from mlx_report.runs.layout import journal_path
+from mlx_report.runs.layout import get_journal_path
 from mlx_report.runs.records import RecordReader, RunInfo, find_offset_after
 from mlx_report.utils.messages import describe_error, warn
 from mlx_report.utils.system.exit import wait_for_idle_at_exit
@@ -203,7 +203,9 @@ class SyncWorker:
         last_record = getattr(self.tracker, "last_record", None)  # the last on the server
         if last_record is None:
             return offset
-        return find_offset_after(journal_path(self.info.path, self.info.rank), offset, *last_record)
+        return find_offset_after(
+            get_journal_path(self.info.path, self.info.rank), offset, *last_record
+        )
 
     def _advance_offset(self, reader: RecordReader) -> None:
         """Store that the tracker has all that was read, unless a call to it has failed."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mlx_report.runs.best import Score, encode_best_score, read_best_score
+from mlx_report.runs.best import MonitoredScore, encode_best_score, read_best_score
 from mlx_report.runs.layout import ADAPTER_CONFIG_FILE, ROLLED_BACK_INFIX, WEIGHTS_FILE
 from mlx_report.utils.files import link_or_copy, remove_path, write_json
 from mlx_report.utils.messages import warn
@@ -42,13 +42,13 @@ class BestWeights:
         run_id: str | None = None,
     ) -> None:
         self.folder = folder
-        self.score: Score | None = None
+        self.score: MonitoredScore | None = None
         self._weights = weights
         self._get_config = get_config
         self._is_writer = is_writer
         self._run_id = run_id
 
-    def save_if_best(self, score: Score) -> None:
+    def save_if_best(self, score: MonitoredScore) -> None:
         """Save the model's current weights if they are finite and `score` is the best yet.
 
         A failed save gives a warning, and leaves the best score as it was.

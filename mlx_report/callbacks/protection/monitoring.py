@@ -8,7 +8,7 @@ from typing import Any
 
 from mlx_report.callbacks.live_run import LiveRun
 from mlx_report.callbacks.protection.best_weights import BestWeights
-from mlx_report.runs.best import Score
+from mlx_report.runs.best import MonitoredScore
 from mlx_report.utils.formatting import format_count
 from mlx_report.utils.messages import warn
 from mlx_report.utils.metrics import MonitoredMetric, find_monitor_candidates, infer_split
@@ -34,7 +34,7 @@ class ScoreReader:
         self._may_warn = run.info.rank == 0  # until there has been a score or a warning
         self._validation_steps: set[int] = set()
 
-    def read_score(self, step: int, values: dict[str, float]) -> Score | None:
+    def read_score(self, step: int, values: dict[str, float]) -> MonitoredScore | None:
         """Return the monitored metric's score in a report, or None if the report lacks it."""
         previous_metric = self._run.objective
         if self._infers_metric:
@@ -46,7 +46,7 @@ class ScoreReader:
         self.has_metric_changed = previous_metric not in (None, metric)
         if metric is not None and metric.key in values:
             self._may_warn = False
-            return Score(metric, step, values[metric.key])
+            return MonitoredScore(metric, step, values[metric.key])
         if self._may_warn and any(infer_split(key) == "validation" for key in values):
             self._validation_steps.add(step)
             if len(self._validation_steps) > 1:  # A whole validation has gone by without a score.
@@ -134,11 +134,11 @@ class MetricMonitor:
         self._has_warned_of_late_score = False
 
     @property
-    def best_score(self) -> Score | None:
+    def best_score(self) -> MonitoredScore | None:
         """The score of the saved best weights, if there are any."""
         return self.best_weights.score if self.best_weights else None
 
-    def record_score(self, score: Score, *, counts_for_patience: bool = True) -> None:
+    def record_score(self, score: MonitoredScore, *, counts_for_patience: bool = True) -> None:
         """Record a score of the model's current weights, and save them if they are the best."""
         if counts_for_patience:
             self.patience.update(score.objective, score.value)
@@ -146,7 +146,7 @@ class MetricMonitor:
             self.best_weights.save_if_best(score)
 
     def record_late_score(
-        self, score: Score, *, counts_for_patience: bool = True, suspect_step: int | None
+        self, score: MonitoredScore, *, counts_for_patience: bool = True, suspect_step: int | None
     ) -> None:
         """Record a score of weights that the model no longer has, so that nothing can be saved.
 

@@ -30,7 +30,7 @@ from mlx_report.callbacks.protection.stop_conditions import StopConditions
 from mlx_report.callbacks.protection.training_state import OptimizerState
 from mlx_report.callbacks.reporter import Reporter
 from mlx_report.runs import events
-from mlx_report.runs.best import Score, get_best_folder
+from mlx_report.runs.best import MonitoredScore, get_best_folder
 from mlx_report.runs.checkpoints import Trial, get_checkpoint_folder, list_checkpoints
 from mlx_report.runs.migrations import read_frozen_checksums
 from mlx_report.utils.files import remove_path
@@ -78,7 +78,7 @@ class ProtectionPolicy:
     keeps_checkpoints: bool = True
     steps_per_update: int = 1
     frozen_weights_can_change: bool = True
-    scores_its_checkpoints: bool = False
+    validates_saved_weights: bool = False
     adapter_config: dict[str, Any] | None = None
 
 
@@ -230,7 +230,7 @@ class Protection:
             steps_done = self._position
         return self._late_scores.check_late(step, position=self._position, steps_done=steps_done)
 
-    def _record_score(self, score: Score, *, is_late: bool) -> None:
+    def _record_score(self, score: MonitoredScore, *, is_late: bool) -> None:
         """Count a score toward patience, and save the weights if they are the best."""
         if self.score_reader.has_metric_changed:
             self.monitor.reset()
@@ -438,7 +438,7 @@ class Protection:
                 "has_partial_step": has_partial_step,
             },
         }
-        best = self.monitor.best_score if self._policy.scores_its_checkpoints else None
+        best = self.monitor.best_score if self._policy.validates_saved_weights else None
         state = TrainingState(
             step=self.step,
             weights=self._weights.get_arrays(),

@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_report.integrations.mlx_lm.data import load_tokenizer
-from mlx_report.integrations.mlx_lm.model_files import finish_folder
+from mlx_report.integrations.mlx_lm.model_files import sanitize_exported_files
 from mlx_report.integrations.mlx_lm.models import ModelBundle, utils
 from mlx_report.integrations.mlx_lm.prompt_cache import caches
 from mlx_report.loop.model_summary import iter_parameters
@@ -151,4 +151,4 @@ def save(model: ModelBundle, folder: Path, *, with_code: bool) -> None:
     utils.save_model(folder, model.network, donate_model=True)
     utils.save_config(model.config, folder / MODEL_CONFIG_FILE, **options)
     model.tokenizer.save_pretrained(folder)
-    finish_folder(model, utils._download(model.source), folder, with_code=with_code)
+    sanitize_exported_files(model, utils._download(model.source), folder, with_code=with_code)

@@ -41,7 +41,7 @@ OnTest = Callable[[float, Callable[[], float]], None]
 _PRINT_FUNCTIONS = ("print_lora_run_header", "print_trainable_parameters", "rprint")
 
 
-def installed_version() -> str:
+def get_installed_version() -> str:
     """Return the version of the installed mlx-lm."""
     return metadata.version("mlx-lm")
 
@@ -72,7 +72,7 @@ def get_yaml_loader() -> Any:
     return lora.yaml_loader
 
 
-def registered_callbacks() -> Mapping[str, Callable[..., Any]]:
+def get_registered_callbacks() -> Mapping[str, Callable[..., Any]]:
     """Return the callbacks that mlx-lm's own `--report-to` accepts, by name."""
     from mlx_lm.tuner import callbacks
 

@@ -40,7 +40,9 @@ _IDENTIFIER = re.compile(r"([\w.-]+/[\w.-]+--)?[\w.+*-]*")
 _DROPPED = object()
 
 
-def finish_folder(model: ModelBundle, origin: Path, folder: Path, *, with_code: bool) -> None:
+def sanitize_exported_files(
+    model: ModelBundle, origin: Path, folder: Path, *, with_code: bool
+) -> None:
     """Copy the base's generation config to an export, and strip private text from its configs.
 
     Args:

@@ -40,7 +40,7 @@ class ModelBundle:
         """Load an adapter into the network, or raise UsageError if mlx-lm cannot."""
         with weights.as_adapter_folder() as folder:
             try:
-                if weights.start_of is None:
+                if weights.trained_weights is None:
                     tuner.load_adapters(self.network, str(folder))
                 else:
                     self._load_starting_weights(folder / WEIGHTS_FILE, weights.training_config)

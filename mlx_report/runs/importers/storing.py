@@ -21,7 +21,7 @@ from mlx_report.runs.layout import (
     RUNS_DIR,
     Header,
     create_header,
-    journal_path,
+    get_journal_path,
     read_header,
 )
 from mlx_report.runs.records import Record
@@ -211,7 +211,7 @@ def _write_run(
         reason = escape_surrogates(masker.mask_text(reason))
     end = End(imported.status, reason, time=entries[-1].time)
     lines = b"".join(map(encode, entries))
-    journal = journal_path(folder, 0)
+    journal = get_journal_path(folder, 0)
     remove_path(folder / "delivered")  # Its sync offsets point into the journal that is replaced.
     write_bytes(journal, lines + encode(end))
     # The summary is computed from the journal, which is then written again with it.

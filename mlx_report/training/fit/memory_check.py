@@ -102,10 +102,10 @@ def _iter_candidate_changes(
     Smaller batches and gradient checkpointing cost only time. After those, dropping a few long
     rows does less harm than training fewer layers.
     """
-    if cost.is_a_lower_bound and config.fine_tune_type != "full":
+    if cost.is_lower_bound and config.fine_tune_type != "full":
         return  # The base model alone is too large.
     changes: dict[str, Any] = {}
-    if not cost.is_a_lower_bound:
+    if not cost.is_lower_bound:
         for factor in _list_split_factors(config.batch_size, cost, limit):
             changes = _split_batches(config, factor)
             yield changes

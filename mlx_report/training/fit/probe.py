@@ -57,7 +57,7 @@ def measure_cost(config: LoraTrainingConfig, limit: float) -> CostEstimate:
     with open_model(config.model, trusted=config.trust_remote_code, lazy=True) as model:
         model_bytes = count_bytes(model)
     if model_bytes > limit:
-        return CostEstimate(peak=model_bytes, resident=model_bytes, is_a_lower_bound=True)
+        return CostEstimate(peak=model_bytes, resident=model_bytes, is_lower_bound=True)
 
     costs: list[CostEstimate] = []
 
@@ -139,7 +139,7 @@ class _Probe:
         """Measure training, validation and few-shot batches, and estimate the whole run's cost."""
         resident = self._resident_bytes
         if resident > self._limit:
-            return CostEstimate(peak=resident, resident=resident, is_a_lower_bound=True)
+            return CostEstimate(peak=resident, resident=resident, is_lower_bound=True)
 
         max_width = max(self._batch_widths)
         with record_grad_norm(self._call):

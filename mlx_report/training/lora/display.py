@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
-from mlx_report.loop.progress import ProgressMeter
+from mlx_report.loop.progress.progress_meter import ProgressMeter
 from mlx_report.utils.formatting import format_number, format_percent, format_significant
 
 MAX_SILENCE_SECONDS = 55.0  # Between two lines, when the output is not a terminal.

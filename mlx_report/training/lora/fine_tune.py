@@ -80,7 +80,7 @@ def train(
         # Fail before the model loads. The check is repeated once the data and model are known.
         keys = list_monitorable_keys(config, has_validation=True, has_grad_norm=True)
         check_monitor(config, keys)
-    scoring = ScoringConfig.of(config, config.scorer)
+    scoring = ScoringConfig.from_training_config(config, config.scorer)
     config = _resolve_scorer_file(convert_epochs_to_iters(config))
     default_monitor = VAL_SCORE if config.scorer else VAL_ANSWER_LOSS
 
@@ -92,7 +92,7 @@ def train(
         weights=Path(config.adapter_path, WEIGHTS_FILE),
         load=load_and_train,
         objective=MonitoredMetric(default_monitor.key, default_monitor.mode),
-        callbacks=hooks.registered_callbacks(),
+        callbacks=hooks.get_registered_callbacks(),
         can_revalidate=True,
     )
     with _fine_tune_lock:
@@ -192,7 +192,7 @@ class _FineTune:
         """
         config = self._config
         fallback = self._launch.fall_back(
-            f"mlx-lm {hooks.installed_version()} differs from the supported "
+            f"mlx-lm {hooks.get_installed_version()} differs from the supported "
             f"{hooks.SUPPORTED_VERSION} ({mismatch})"
         )
         self._launch.discard_progress()

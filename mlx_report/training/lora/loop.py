@@ -61,7 +61,7 @@ class FineTuneLoop(PreparedTraining):
             save_every=call.args.steps_per_save,
             steps_per_update=call.args.grad_accumulation_steps,
             base=call.base,
-            scores_its_checkpoints=True,
+            validates_saved_weights=True,
         )
         self._call = call
         self._config = config

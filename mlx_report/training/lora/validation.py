@@ -16,7 +16,7 @@ from mlx_report.data.held_out import HeldOutSplit, TokenizedSample
 from mlx_report.data.leaks import RowHashes, find_leaked_indices, hash_source
 from mlx_report.data.splits import sample_training_rows
 from mlx_report.evaluation.datasets import Dataset
-from mlx_report.evaluation.models import sample_losses
+from mlx_report.evaluation.models import compute_sample_losses
 from mlx_report.integrations.mlx_lm.losses import BatchStats, EncodedRow, LossCalculator, RowStats
 from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
@@ -197,7 +197,7 @@ class Validator:
         starts = range(0, len(rows), self.batch_size)
         batches = [rows[start : start + self.batch_size] for start in starts]
         loss = self._call.validate(batches, run_batch)
-        return sample_losses(samples, lambda _: row_stats), loss
+        return compute_sample_losses(samples, lambda _: row_stats), loss
 
     @functools.cached_property
     def _metrics(self) -> list[Metric]:

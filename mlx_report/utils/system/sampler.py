@@ -9,7 +9,7 @@ import psutil
 
 from mlx_report.utils.system import mac
 from mlx_report.utils.system.mac import Readings
-from mlx_report.utils.system.subprocesses import TIME_LIMIT
+from mlx_report.utils.system.subprocesses import TIMEOUT_SECONDS
 
 Probe = Callable[[], Readings]
 
@@ -96,7 +96,7 @@ class SystemSampler:
     def stop(self) -> None:
         """Stop sampling, and wait briefly for the thread to end."""
         self._stopped.set()
-        self._thread.join(TIME_LIMIT + 1)
+        self._thread.join(TIMEOUT_SECONDS + 1)
 
     def _run(self) -> None:
         with contextlib.suppress(RuntimeError):  # No thread can start while Python shuts down.
@@ -123,7 +123,7 @@ class SystemSampler:
                 continue
             thread = threading.Thread(target=read, args=(probe,), daemon=True)
             thread.start()
-            thread.join(TIME_LIMIT)
+            thread.join(TIMEOUT_SECONDS)
             if thread.is_alive():
                 self._stuck_threads[probe] = thread
         return dict(readings)

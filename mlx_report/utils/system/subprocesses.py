@@ -8,7 +8,7 @@ import os
 import shutil
 import subprocess
 
-TIME_LIMIT = 2.0  # seconds
+TIMEOUT_SECONDS = 2.0  # seconds
 
 
 def start_process(
@@ -43,7 +43,7 @@ def read_output(*command: str) -> str:
     try:
         with start_process(*command, stdout=subprocess.PIPE) as process:
             try:
-                output = process.communicate(timeout=TIME_LIMIT)[0]
+                output = process.communicate(timeout=TIMEOUT_SECONDS)[0]
             finally:
                 process.kill()
     except (OSError, subprocess.SubprocessError):

@@ -28,13 +28,13 @@ from mlx_report.utils.config import flatten_config
 from mlx_report.utils.files import lock_folder, write_bytes
 from mlx_report.views import ranking
 from mlx_report.views.columns import build_columns
-from mlx_report.views.groups import select_quality_keys
+from mlx_report.views.metric_groups import select_quality_keys
 from mlx_report.views.page.answers import collect_answers
 from mlx_report.views.page.charts import collect_charts
 from mlx_report.views.page.galleries import collect_galleries
 from mlx_report.views.page.leaderboard import build_leaderboard
 from mlx_report.views.page.sharing import drop_placeholders, redact_runs
-from mlx_report.views.templating import html_templates
+from mlx_report.views.templating import get_html_environment
 from mlx_report.views.verdicts import describe_run
 from mlx_report.views.wording import Statement, suggest_generate
 
@@ -70,7 +70,7 @@ def write_page(
     html = _render_page(comparison, share=share, follow=follow)
     # Plotly goes in last, since the template would copy its megabytes several times over.
     encoded = html.encode("utf-8", "backslashreplace")
-    write_bytes(path, encoded.replace(_PLOTLY_PLACEHOLDER, plotly_element()), durable=False)
+    write_bytes(path, encoded.replace(_PLOTLY_PLACEHOLDER, get_plotly_script()), durable=False)
 
 
 def write_run_page(run_path: Path, follow: float | None = None) -> None:
@@ -90,7 +90,7 @@ def refresh_page(run_path: Path) -> None:
 
 
 @functools.cache
-def plotly_element() -> bytes:
+def get_plotly_script() -> bytes:
     """Return a `<script>` element that contains the whole Plotly library."""
     return f"<script>{get_plotlyjs()}</script>".encode()
 
@@ -111,9 +111,9 @@ def _render_page(comparison: Comparison, *, share: bool, follow: float | None) -
         "follow": follow if runs[0].status == "running" else None,
         "written": time.time(),
     }
-    free_bytes = _MAX_PAGE_BYTES - len(plotly_element()) - len(json.dumps(script_data))
+    free_bytes = _MAX_PAGE_BYTES - len(get_plotly_script()) - len(json.dumps(script_data))
     metric_keys = select_quality_keys(list_metric_keys(runs))[:_MAX_METRIC_COLUMNS]
-    template = html_templates().get_template("page/page.html")
+    template = get_html_environment().get_template("page/page.html")
     return template.render(
         share=share,
         comparison=comparison,

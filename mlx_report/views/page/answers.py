@@ -8,7 +8,7 @@ from mlx_report.analysis.answers import (
     compute_field_accuracies,
     find_wrong_answers,
 )
-from mlx_report.analysis.stored import read_best_validation, read_evaluation
+from mlx_report.analysis.stored_results import read_best_validation, read_evaluation
 from mlx_report.analysis.verdict import Verdict
 from mlx_report.runs.results import ScoredSample, TaskScores
 from mlx_report.runs.run import StoredRun

@@ -14,7 +14,7 @@ from mlx_report.utils.curves import Curve, downsample
 from mlx_report.utils.formatting import format_significant
 from mlx_report.utils.metrics import VAL_ANSWER_LOSS, find_loss_key, infer_mode, infer_split
 from mlx_report.views.columns import build_columns
-from mlx_report.views.groups import group_keys
+from mlx_report.views.metric_groups import group_keys
 from mlx_report.views.wording import format_setting
 
 _MAX_CHARTS = 120

@@ -119,7 +119,7 @@ def _prioritize_steps(row: GalleryRow) -> list[int]:
 
 def _find_prompt(run: StoredRun, key: str) -> str | None:
     """Return a generated sample's prompt, from the run's config or else from its logged texts."""
-    for number, prompt in enumerate(run.recipe.sample_prompt or [], start=1):
+    for number, prompt in enumerate(run.training_config.sample_prompt or [], start=1):
         if prompt and key == f"samples/{number}":
             return prompt
     return _read_sample_context(run, f"{key}/prompt")

@@ -110,7 +110,7 @@ class _RedactedRun(StoredRun):
             raise UsageError(f"{run.objective.key!r} may hold a path. --monitor names another")
         self.path = run.path
         self._header = run._header
-        self._judge = run._judge
+        self._objective_override = run._objective_override
         self.id = run.id
         self.started = run.started
         self.last_started = run.last_started
@@ -127,7 +127,7 @@ class _RedactedRun(StoredRun):
         self.name = run.name if has_safe_name else "run"
         self.tags = [tag for tag in run.tags if _SAFE_NAME.fullmatch(tag)]
         self.config = redactor.redact_settings(run.config)
-        if run.recipe.model:
+        if run.training_config.model:
             model = run.base.hub_name or redactor.redact("model", resolve_model_path(run))
             self.config["model"] = model
         self.environment = redactor.redact_settings(run.environment, ("environment",))

@@ -32,14 +32,14 @@ from tests.support import readback
 from tests.support.runs import best_of
 
 
-class Crash(Exception):
+class CrashError(Exception):
     pass
 
 
 def crash_at(crash_step):
     def after_step(step, protector):
         if step == crash_step:
-            raise Crash
+            raise CrashError
 
     return after_step
 
@@ -85,7 +85,7 @@ def several_optimizers():
 @pytest.mark.parametrize("optimizer", [adam, several_optimizers])
 def test_a_compiled_loop_resumes_exactly(optimizer):
     uninterrupted = train("whole", optimizer=optimizer)
-    with pytest.raises(Crash):
+    with pytest.raises(CrashError):
         train(after_step=crash_at(7), optimizer=optimizer)
     assert train(optimizer=optimizer) == uninterrupted
     (run,) = find_runs("out")

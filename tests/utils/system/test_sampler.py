@@ -43,12 +43,12 @@ def test_mac_probes_parse_the_output_of_system_programs(monkeypatch, probe, outp
 
 @pytest.mark.parametrize("command", [["no-such-program"], ["false"], ["sleep", "30"]])
 def test_a_missing_failing_or_slow_program_gives_empty_output(monkeypatch, command):
-    monkeypatch.setattr(subprocesses, "TIME_LIMIT", 0.1)
+    monkeypatch.setattr(subprocesses, "TIMEOUT_SECONDS", 0.1)
     assert subprocesses.read_output(*command) == ""
 
 
 def test_a_failing_probe_does_not_affect_others_and_a_stuck_one_is_not_called_again(monkeypatch):
-    monkeypatch.setattr(sampler, "TIME_LIMIT", 0.2)
+    monkeypatch.setattr(sampler, "TIMEOUT_SECONDS", 0.2)
     release = threading.Event()
     calls = []
     samples = []

@@ -34,7 +34,7 @@ from mlx_report.integrations.trackers.tensorboard import import_without_torch
 from mlx_report.runs.events import MEMORY_AHEAD, Entry, PreflightNotes, Report, Resume, Start
 from mlx_report.runs.follower import JournalFollower
 from mlx_report.runs.history import read_history
-from mlx_report.runs.layout import journal_path
+from mlx_report.runs.layout import get_journal_path
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.messages import describe_error, warn
 from mlx_report.utils.metrics import find_loss_key
@@ -130,7 +130,7 @@ class _CompanionServer:
         self._trainer = trainer
         self._info = task.info
         self._views = views
-        self._journal_path = journal_path(task.info.path, task.info.rank)
+        self._journal_path = get_journal_path(task.info.path, task.info.rank)
         _stand_in_for_trainer(task)
         if "tensorboard" in task.trackers:
             with contextlib.suppress(Exception):  # Its sync worker will report the error.

@@ -14,7 +14,7 @@ from mlx_report.loop.meters import (
     count_updates,
     get_latest_value,
 )
-from mlx_report.loop.screens import NotebookScreen, Screen, is_in_notebook
+from mlx_report.loop.progress.screens import NotebookScreen, Screen, is_in_notebook
 from mlx_report.utils.arrays import to_number, to_step
 from mlx_report.utils.config import flatten_config
 from mlx_report.utils.formatting import escape_unprintable, format_number, human_readable_time

@@ -181,7 +181,7 @@ class NotebookScreen(Screen):
         self._outputs = {}
 
     def _draw_chart(self) -> None:
-        from mlx_report.loop.loss_chart import render_loss_chart
+        from mlx_report.loop.progress.loss_chart import render_loss_chart
         from mlx_report.utils.curves import Curve
         from mlx_report.utils.formatting import to_data_url
 

@@ -13,13 +13,13 @@ def write_run_page(run: Path, follow: float | None = None) -> None:
     page.write_run_page(run, follow)
 
 
-def report_ending(run: StoredRun) -> None:
+def report_run_end(run: StoredRun) -> None:
     """Write the HTML report of a run that has ended, and print its summary."""
-    from mlx_report.views.ending import show_ending
+    from mlx_report.views.run_summary import show_run_summary
 
     try:
         write_run_page(run.path)
     except OSError as error:
         warn(f"cannot write the page: {error.strerror}. `mlx_report html` makes it later")
     finally:
-        show_ending(run)
+        show_run_summary(run)

@@ -30,7 +30,7 @@ def show_served(served: EndpointResult, adapter: ModelResult) -> None:
     headers = ["", f"score by {task.scorer}", f"{adapter.name} is"]
     console.print()
     console.print(make_table(headers, rows, numeric=range(1, 2)))
-    if not served.has_arrived:
+    if not served.serves_fine_tune:
         print_wrong_answers(console, task)
 
 
@@ -48,7 +48,7 @@ def _describe_endpoint(served: EndpointResult, sample_count: int) -> Statement:
         text = f"{served.name} does not stop where the adapter does."
         details.append("Give the server the model's own stop tokens and chat template.")
         return Statement("Not arrived:", text, tone="bad", details=tuple(details))
-    if served.has_arrived is None:
+    if served.serves_fine_tune is None:
         text = "the adapter answers these questions as its base does."
         return Statement("Cannot tell:", text, details=tuple(details))
     if served.kept is not None:
@@ -58,7 +58,7 @@ def _describe_endpoint(served: EndpointResult, sample_count: int) -> Statement:
         text = f"{served.name} answers more like the adapter than like its base."
     else:
         text = f"{served.name} answers more like the base, or like neither."
-    if served.has_arrived:
+    if served.serves_fine_tune:
         return Statement("Arrived:", text, tone="good", details=tuple(details))
     return Statement("Not arrived:", text, tone="bad", details=tuple(details))
 
@@ -67,7 +67,7 @@ def as_json(served: EndpointResult) -> dict[str, Any]:
     """Return the `served` key of `eval --endpoint --json`."""
     return {
         "url": served.name,
-        "arrived": served.has_arrived,
+        "arrived": served.serves_fine_tune,
         "score": served.evaluation.metric_means().get(SCORE),
         "gain_kept": served.kept.share if served.kept else None,
         "same_answers": served.same,

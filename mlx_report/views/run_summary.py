@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from mlx_report.analysis.findings.rules import diagnose_run
-from mlx_report.analysis.stored import read_verdict
+from mlx_report.analysis.stored_results import read_verdict
 from mlx_report.runs.layout import REPORT_FILE
 from mlx_report.runs.run import StoredRun
 from mlx_report.runs.search import list_runs_in_log_dir
@@ -23,7 +23,7 @@ from mlx_report.views.verdicts import describe_run
 from mlx_report.views.wording import format_best, format_test_losses, suggest_generate
 
 
-def show_ending(run: StoredRun) -> None:
+def show_run_summary(run: StoredRun) -> None:
     """Print a run's final status, verdict, findings, best weights and next command."""
     console = make_console()
     folder = _choose_run_argument(run)
