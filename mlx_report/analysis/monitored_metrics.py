@@ -82,7 +82,8 @@ def check_metric_keys(keys: Iterable[str], runs: Iterable[StoredRun]) -> None:
 def apply_monitor(runs: list[StoredRun], monitor: str | None, mode: Mode | None) -> list[StoredRun]:
     """Return views of the runs whose best step is chosen by `--monitor` and `--mode`.
 
-    The runs are returned unchanged if both are None.
+    The runs are returned unchanged if both are None. For a metric of `eval`, they prefer results
+    on data that all of them were evaluated on.
 
     Raises:
         UsageError: No run has the metric, or it is unclear whether lower or higher is better.

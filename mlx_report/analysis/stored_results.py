@@ -82,7 +82,7 @@ def read_best_validation(run: StoredRun) -> Evaluation | None:
     if start is None or tuned is None:
         return None
     losses = structs.replace(start, tuned=tuned.tuned, base=start.tuned, blind=tuned.blind)
-    return Evaluation(step, losses, tuned.task).as_best_of(_count_validations(run))
+    return Evaluation(step, losses, tuned.task).as_best_of(_count_best_candidates(run))
 
 
 def _pick_best_validated_step(run: StoredRun) -> int | None:
@@ -103,12 +103,13 @@ def _pick_best_validated_step(run: StoredRun) -> int | None:
     return min(sorted(steps), key=lambda step: monitor.cost(value_by_step.get(step)))
 
 
-def _count_validations(run: StoredRun) -> int:
+def _count_best_candidates(run: StoredRun) -> int:
+    """Count the validations among which a run picked its best weights."""
     return run.journals.history().count_candidates(VALIDATION_LOSS.key)
 
 
-def is_validation_set(run: StoredRun, evaluation: Evaluation) -> bool:
-    """Return whether an evaluation's rows are the ones by which a run chose its best weights."""
+def overlaps_validation_set(run: StoredRun, evaluation: Evaluation) -> bool:
+    """Return whether an evaluation shares half its rows with those that chose a run's best."""
     losses = evaluation.losses
     if losses is None:
         return False
@@ -126,13 +127,13 @@ def count_checkpoint_candidates(weights: Weights, evaluation: Evaluation) -> int
     The count is 1 unless they are a run's best weights and the rows are its validation set.
     """
     run = weights.run
-    if run and weights.kind == "best" and is_validation_set(run, evaluation):
-        return _count_validations(run)
+    if run and weights.kind == "best" and overlaps_validation_set(run, evaluation):
+        return _count_best_candidates(run)
     return 1
 
 
 def find_evaluated_checkpoints(adapter: Weights) -> list[Weights]:
-    """Return the other weights of an adapter's run that `eval` has results for."""
+    """Return the run's other weights that `eval` has losses for, named as `name @step`."""
     run = adapter.run
     if run is None:
         return []
@@ -189,8 +190,11 @@ def read_evaluations(run: StoredRun, step: int | None = None) -> Iterator[Evalua
                 yield _read_evaluation_kinds(view, chosen_step, [kind])
 
 
-def add_stored_drift(evaluation: Evaluation, run: StoredRun) -> Evaluation:
-    """Return an evaluation with the drift that the run has stored for the same weights and base."""
+def with_stored_drift(evaluation: Evaluation, run: StoredRun) -> Evaluation:
+    """Replace an evaluation's drift with that stored for the same weights and base, or with None.
+
+    Drift is the KL divergence from the base model, on prompts outside the task.
+    """
     fingerprint = evaluation.losses.basis if evaluation.losses else None
     for stored in read_evaluations(run, evaluation.step):
         if stored.drift is None or fingerprint is None:

@@ -19,7 +19,7 @@ def parse_eval_options(keywords: EvalKeywords) -> EvalOptions:
         TypeError: A keyword is unknown.
         UsageError: A value cannot be used.
     """
-    values = _normalize(keywords)
+    values = _check_and_normalize(keywords)
     scorer = values.get("scorer")
     examples = values.get("examples", Selection.examples)
     if scorer and values.get("generate") is False:
@@ -37,8 +37,11 @@ def parse_eval_options(keywords: EvalKeywords) -> EvalOptions:
 
 
 def format_eval_flags(keywords: EvalKeywords) -> list[str]:
-    """Return the command-line flags that make a follow-up command score in the same way."""
-    values = _normalize(keywords)
+    """Return the flags that make a suggested command score in the same way.
+
+    A scorer that is a function has no file, so it is shown as the placeholder `FILE.py:name`.
+    """
+    values = _check_and_normalize(keywords)
     scorer = values.get("scorer")
     if callable(scorer):
         values["scorer"] = f"FILE.py:{getattr(scorer, '__name__', 'FUNCTION')}"
@@ -50,8 +53,8 @@ def format_eval_flags(keywords: EvalKeywords) -> list[str]:
     return flags
 
 
-def _normalize(keywords: EvalKeywords) -> dict[str, Any]:
-    """Drop the keywords that are None, and write paths and dicts as a command line has them."""
+def _check_and_normalize(keywords: EvalKeywords) -> dict[str, Any]:
+    """Refuse unknown keywords, drop those that are None, and turn paths and dicts into text."""
     values: dict[str, Any] = {}
     for name, value in keywords.items():
         if name not in EVAL_FLAGS:

@@ -50,6 +50,7 @@ class Evaluated(CommandResult):
         return self.verdict.outcome if self.verdict else None
 
     def show(self) -> None:
+        """Print the comparison with the endpoint if there is one, and otherwise the evaluation."""
         if self.served:
             served_view.show_served(self.served, self._results[-1])
         else:
@@ -72,10 +73,20 @@ def evaluate(
 ) -> Evaluated:
     """Score weights as `mlx_report eval` does, and keep the results with their runs.
 
+    Args:
+        paths: Runs, adapter folders, folders above them, or whole models. The default is ".".
+        numbered: Also evaluate the intermediate checkpoints.
+        drift: Also measure the KL divergence from the base model: on built-in everyday prompts,
+            or on those in this file.
+        endpoint: The URL of an OpenAI-compatible server, to check that it serves the fine-tune.
+        served_model: The model's name on that server.
+        report_to: The trackers to send the results to. The default is each run's own.
+        eval_options: The other flags of `mlx_report eval`. `scorer` may be a function.
+
     Raises:
         UsageError: A setting, a model or the data cannot be used, or the scorer fails.
     """
-    resolve_trackers(report_to)
+    resolve_trackers(report_to)  # An unknown name fails before any model loads.
     options = parse_eval_options(eval_options)
     if drift:
         file = None if isinstance(drift, bool) else os.fspath(drift)
@@ -128,7 +139,10 @@ def _evaluate_and_store(
 
 
 def _connect(url: str | None, model: str | None, options: EvalOptions) -> EndpointModel | None:
-    """Connect to the server at `url`, so that a wrong address fails before any model loads."""
+    """Check the endpoint's flags and that it can be reached, before any model loads.
+
+    Its API key is read from the environment. Returns None if there is no `url`.
+    """
     if url is None:
         if model:
             raise UsageError("--served-model needs --endpoint URL")

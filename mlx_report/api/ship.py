@@ -66,6 +66,17 @@ def ship(
 ) -> Shipped:
     """Write and verify the best weights, as `mlx_report ship` does. Look at the `outcome`.
 
+    Args:
+        path: A run, an adapter folder, or a sweep's folder.
+        output: A new folder, or an earlier export to replace.
+        fuse: Write a whole model, and not the adapter. `bits` and `dequantize` imply it.
+        bits: The bits per weight of the adapted layers.
+        dequantize: Leave no layer quantized.
+        gguf: Write a GGUF file: of this type or, with True, of the smallest type that passes.
+        llama_cpp: A checkout or installation of llama.cpp.
+        keep: The share of the adapter's gain that the exported files must keep.
+        eval_options: The keywords that `evaluate` takes for scoring.
+
     Raises:
         UsageError: A setting, a model or the weights cannot be used, or the disk is too full.
     """

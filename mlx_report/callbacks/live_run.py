@@ -217,7 +217,11 @@ class LiveRun:
         return True
 
     def write(self, report: Mapping[Any, Any], step: int | None) -> None:
-        """Write any report to the journal. Without a step, it follows the highest so far."""
+        """Pass a report to the observers, and write it to the journal, even after `finish`.
+
+        Without a step, it follows the highest so far. Now and then, this also checks that the run's
+        folder is in place and that no tracker is stuck.
+        """
         values, media, examples = self._flattener.flatten(report)
         step = self.steps.record({**values, **dict.fromkeys(media)}, step)
         self.last_step = step
@@ -291,7 +295,10 @@ class LiveRun:
             self._thread_failure = (self.last_step, error)
 
     def flush(self) -> None:
-        """Wait until the disk and the trackers have every report so far."""
+        """Wait until the disk and the trackers have every report so far.
+
+        A finished run is finished again, which sends any reports that came after its end.
+        """
         if self.is_finished:
             self.finish(self._end.status, self._end.reason)
         else:
@@ -304,7 +311,7 @@ class LiveRun:
             return
         status, reason = self._resolve_outcome(status, reason)
         was_finished = self.is_finished
-        is_worse = STATUSES.index(status) < STATUSES.index(self._end.status)
+        is_worse = STATUSES.index(status) < STATUSES.index(self._end.status)  # worst first
         if is_worse or not was_finished:
             if reason:
                 reason = escape_surrogates(self.masker.mask_text(reason)[:_MAX_REASON_LENGTH])

@@ -15,7 +15,7 @@ _pid = os.getpid()
 
 
 def warn_nothing_logged() -> None:
-    """Warn that a reporter was never called, and name the usual cause."""
+    """Warn now, and not again at exit, that a reporter was never called."""
     disable_exit_warning()
     warn(
         "nothing was logged: the reporter was never called. If you passed it to "

@@ -83,6 +83,7 @@ class Dataset:
 
     @property
     def training_mode(self) -> TrainingMode:
+        """What the rows' format is for: supervised answers, preference pairs or rewards."""
         return RowFormat(self.source.rows).training_mode
 
     @property
@@ -92,6 +93,7 @@ class Dataset:
 
     @functools.cached_property
     def batching(self) -> Batching:
+        """The batch size and the length limit, with the length of the longest sample."""
         longest = max((len(sample.tokens) for sample in self.samples), default=1)
         return Batching(self.batch_size, _get_max_length(self.training_config), longest)
 
@@ -108,7 +110,7 @@ class Dataset:
 
     @functools.cached_property
     def questions(self) -> list[Any]:
-        """One sample for each turn of the assistant that was not trained on."""
+        """One sample for each assistant turn, without the leaked ones unless all are leaked."""
         samples = self._with_prompts or [
             sample for sample in self.samples if sample.has_prompt_and_answer
         ]
@@ -128,7 +130,7 @@ class Dataset:
         return sorted(samples + unseen, key=lambda turn: (turn.id, turn.line, len(turn.row.turns)))
 
     @functools.cached_property
-    def _labels(self) -> list[str]:
+    def _class_labels(self) -> list[str]:
         rows = self.training or [sample.row for sample in self._with_prompts]
         return find_labels(row.answer for row in rows)
 
@@ -140,7 +142,7 @@ class Dataset:
             template=self.template,
             samples=self._with_prompts,
             training=self.training,
-            labels=self._labels,
+            labels=self._class_labels,
             shots=self.training_config.shots,
             instruction=self.training_config.instruction,
         )
@@ -179,7 +181,7 @@ class Dataset:
         return BaselineSetup(
             shots=len(self._few_shot_prompt.shots) if self._few_shot_prompt else 0,
             has_instruction=bool(self.training_config.instruction),
-            has_labels=bool(self._labels),
+            has_labels=bool(self._class_labels),
             left_out=left_out,
             goal=self.training_mode,
             starts_from_adapter=bool(self.training_config.resume_adapter_file),
@@ -197,6 +199,9 @@ def load_dataset(
     training_config: TrainingConfig, tokenizer: Any, selection: Selection, trained: list[RowHashes]
 ) -> Dataset:
     """Choose held-out samples by their content, without the rows that were `trained` on.
+
+    Prompts in local data are masked unless the config says otherwise. Unreadable rows are skipped
+    with a warning.
 
     Raises:
         NoHeldOutDataError: There are no rows, or all were trained on.

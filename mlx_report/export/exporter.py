@@ -346,8 +346,10 @@ def _add_adapter_scores(result: ExportResult, evaluated: ModelResult) -> ExportR
     return replace(
         result,
         is_as_trained=evaluated.is_as_trained,
-        evaluated_on_validation_set=bool(run and stored_results.is_validation_set(run, evaluation)),
-        adapter=stored_results.add_stored_drift(evaluation, run) if run else evaluation,
+        evaluated_on_validation_set=bool(
+            run and stored_results.overlaps_validation_set(run, evaluation)
+        ),
+        adapter=stored_results.with_stored_drift(evaluation, run) if run else evaluation,
         usage=dataset.usage,
         example=build_generate_flags(dataset.samples, dataset.template, dataset.usage),
     )

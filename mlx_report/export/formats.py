@@ -120,7 +120,7 @@ class FusedFormat:
         return f"a fused {self.base_bits}-bit model with the adapted layers {precision}"
 
     def write(self, folder: Path) -> None:
-        """Fuse the adapter into the base model, and save the model."""
+        """Fuse and save the model, with its code if trusted. Raise UsageError if it won't fit."""
         source = self.source
         source.write_settings(folder / TRAINING_CONFIG_FILE)
         with open_model(source.base_model, trusted=source.trust_remote_code, lazy=True) as model:

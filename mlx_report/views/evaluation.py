@@ -12,7 +12,7 @@ from mlx_report.analysis.answers import (
     find_wrong_answers,
     sort_worst_first,
 )
-from mlx_report.analysis.stored_results import is_validation_set
+from mlx_report.analysis.stored_results import overlaps_validation_set
 from mlx_report.analysis.verdict import Verdict
 from mlx_report.evaluation.evaluator import ModelResult, rank_results
 from mlx_report.runs.results import TaskScores
@@ -121,7 +121,7 @@ def _format_table_title(ranked: list[ModelResult]) -> str:
 def _was_evaluated_on_validation_set(result: ModelResult) -> bool:
     if result.adapter is None or result.adapter.run is None:
         return False
-    return is_validation_set(result.adapter.run, result.evaluation)
+    return overlaps_validation_set(result.adapter.run, result.evaluation)
 
 
 def _print_scores(console: Console, ranked: list[ModelResult], verdict: Verdict | None) -> None:

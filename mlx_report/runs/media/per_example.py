@@ -68,7 +68,10 @@ class PerExample(float):
         return self
 
     def reduce(self, group: Group | None = None) -> "PerExample":
-        """Gather the examples of all ranks into one `PerExample`. Every rank must call it."""
+        """Gather the examples of all ranks into one `PerExample`. Every rank must call it.
+
+        An id that several ranks have counts once, with the last rank's value.
+        """
         if get_world_size(group) == 1:
             return self
         columns = [self.ids, self.values.tolist(), self.weights.tolist(), self.targets]

@@ -78,7 +78,7 @@ class CostEstimate(msgspec.Struct, kw_only=True):
         peak: MLX's peak memory.
         with_cache: The peak, including the freed buffers that MLX caches within a step.
         resident: The memory of the weights, their gradients and the optimizer state.
-        is_a_lower_bound: `resident` alone exceeds the limit, so no step was taken.
+        is_lower_bound: `resident` alone exceeds the limit, so no step was taken.
         widest: The width of the run's widest batch.
         measured_to: The widest batch that was tried. Beyond it, the figures are extrapolated.
         seconds: The duration of the whole run, including its validations.

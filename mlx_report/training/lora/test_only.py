@@ -50,15 +50,15 @@ def run_test_only(config: LoraTrainingConfig) -> None:
         and weights.step is not None
         and get_file_stamp(weights.file) == weights.file_stamp  # Not replaced during the test.
     ):
-        _log_to_existing_run(weights.run.path, weights.step, metrics, trackers)
+        _try_log_to_existing_run(weights.run.path, weights.step, metrics, trackers)
     elif trackers:  # Trackers are fed from a run's journal, so there has to be a run.
         _log_to_new_run(config, metrics)
 
 
-def _log_to_existing_run(
+def _try_log_to_existing_run(
     run_folder: Path, step: int, metrics: dict[str, float], trackers: dict[str, Tracker]
 ) -> None:
-    """Append metrics to a run that has ended, and send them to the trackers."""
+    """Append metrics to an ended run, and sync its trackers. Only warn if that fails."""
     try:
         add_to_ended_run(run_folder, [Report(step=step, time=time.time(), values=metrics)])
     except (OSError, UsageError) as error:

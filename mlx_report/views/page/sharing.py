@@ -48,7 +48,9 @@ class Placeholder(str):
 
 
 def redact_runs(runs: list[StoredRun]) -> list[StoredRun]:
-    """Return views of the runs that contain only what is safe to publish.
+    """Return views of the runs without paths, hosts, prompts or rows of data.
+
+    Run names, tags and metric keys stay if they are plain words.
 
     Raises:
         UsageError: The key of a run's monitored metric may contain a path.
