@@ -46,8 +46,8 @@ _BASELINES_BY_IMPORTANCE = ("base", "blind", "prompted")
 # more than this share of the base model's lead.
 _SHUFFLED_LABEL_RESIDUE = 0.2
 # Two almost equal models differ in the same direction on every example, which is significant
-# however small it is. A difference within this share of the means is a tie.
-_NEGLIGIBLE_SHARE = 0.001
+# however small it is. A difference from the base within this share of the means is a tie.
+NEGLIGIBLE_SHARE = 0.001
 _SMALL_GAIN = 0.02  # as a share of the base model's mean
 _INCONCLUSIVE_LEAD = 0.125  # as a share of the interval's width
 
@@ -131,7 +131,9 @@ class BaselineResult:
     def outcome(self) -> Outcome:
         """Whether the fine-tuned model is significantly better, significantly worse, or tied."""
         costs = [self.metric.cost(end) for end in self.interval]
-        negligible = _NEGLIGIBLE_SHARE * min(abs(self.value), abs(self.tuned))
+        negligible = 0.0
+        if self.name == "base":
+            negligible = NEGLIGIBLE_SHARE * min(abs(self.value), abs(self.tuned))
         if max(costs) < -max(self.required_margin, negligible):
             return "better"
         return "worse" if min(costs) > negligible else "tie"

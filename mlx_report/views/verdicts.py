@@ -13,7 +13,13 @@ from mlx_report.analysis.stored_results import (
     read_measurement,
     read_verdict,
 )
-from mlx_report.analysis.verdict import BaselineResult, Conclusion, Evaluation, Verdict
+from mlx_report.analysis.verdict import (
+    NEGLIGIBLE_SHARE,
+    BaselineResult,
+    Conclusion,
+    Evaluation,
+    Verdict,
+)
 from mlx_report.runs.events import NO_VERDICT
 from mlx_report.runs.results import BaselineSetup, Drift, TaskScores
 from mlx_report.runs.run import StoredRun
@@ -336,8 +342,12 @@ def _format_outcome(baseline: BaselineResult) -> str:
     """Format how the fine-tuned model did against a baseline, with the difference's interval."""
     format_spec = "+.0%" if baseline.metric.is_percentage else "+.3g"
     bounds = format_interval(baseline.interval, format_spec)
-    if baseline.outcome == "tie" and max(map(baseline.metric.cost, baseline.interval)) < 0:
-        bounds += f"; a placebo could lead by {baseline.required_margin:.3g}"
+    excludes_zero = baseline.interval.low > 0 or baseline.interval.high < 0
+    if baseline.outcome == "tie" and excludes_zero:
+        if baseline.name == "base":
+            bounds += f"; the change may be under {NEGLIGIBLE_SHARE:.1%}"
+        else:
+            bounds += f"; a placebo could lead by {baseline.required_margin:.3g}"
     return f"{baseline.outcome} ({bounds})"
 
 

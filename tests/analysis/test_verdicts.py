@@ -57,9 +57,10 @@ def test_verdict_compares_a_run_with_its_starting_weights(cli, change, outcome, 
 @pytest.mark.parametrize(
     ("factor", "outcome"), [(0.99, "better"), (0.999999, "tie"), (1.000001, "tie"), (1.01, "worse")]
 )
-def test_a_negligible_change_on_every_example_is_a_tie(factor, outcome):
+def test_a_negligible_change_on_every_example_is_a_tie(cli, factor, outcome):
     run = store_trained_run("a", (BASE_LOSSES + 1) * factor)
     assert run.verdict.base.outcome == outcome
+    assert ("0.1%" in cli("show")) == (outcome == "tie")
 
 
 def test_leaked_examples_are_excluded_and_counted(cli):
