@@ -124,8 +124,9 @@ def test_an_exact_copy_of_a_dpo_adapter_is_verified(ship):
     ]
     write_rows(train=rows[:80], valid=rows[80:])
     Path("c.yaml").write_text("fuse: false\nlora_parameters: {rank: 8, scale: 10.0, dropout: 0.0}")
-    flags = "--train-mode dpo --batch-size 4 --iters 80 --learning-rate 2e-3 --beta 0.5 -c c.yaml"
-    Job("mlx_report.cli", ["lm-lora", *FLAGS, *flags.split()], MLX_DISABLE_COMPILE="1").wait()
+    flags = "--train-mode dpo --batch-size 4 --iters 80 --learning-rate 1e-3 --beta 0.5 -c c.yaml"
+    seed = "import mlx.core as mx; mx.random.seed(0)"  # mlx-lm-lora seeds only after it adds LoRA.
+    Job("mlx_report.cli", ["lm-lora", *FLAGS, *flags.split()], seed, MLX_DISABLE_COMPILE="1").wait()
     shipped = ship("adapters", "-o", "out", *GGUF, "F16")
     assert shipped["outcome"] == "verified"
     assert shipped["preferred"] == shipped["verdict"]["best"]
