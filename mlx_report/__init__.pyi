@@ -15,6 +15,7 @@ from .api.ship import ship as ship
 from .callbacks.guards import BestCheckpoint as BestCheckpoint
 from .callbacks.guards import DivergenceGuard as DivergenceGuard
 from .callbacks.guards import EarlyStopping as EarlyStopping
+from .callbacks.mlx_lm_train import patch_mlx_lm as patch_mlx_lm
 from .callbacks.protection.protector import Protector as Protector
 from .callbacks.registry import SUPPORT_CALLBACK as SUPPORT_CALLBACK
 from .callbacks.registry import get_reporting_callbacks as get_reporting_callbacks
@@ -23,6 +24,7 @@ from .callbacks.reporter import Reporter as Reporter
 from .callbacks.swanlab import SwanLabCallback as SwanLabCallback
 from .callbacks.tensorboard import TensorBoardCallback as TensorBoardCallback
 from .callbacks.tensorboard import TensorBoardLogger as TensorBoardLogger
+from .callbacks.transformers import TransformersCallback as TransformersCallback
 from .callbacks.wandb import WandBCallback as WandBCallback
 from .integrations.trackers.protocol import Tracker as Tracker
 from .loop.meters import AverageMeter as AverageMeter

@@ -4,6 +4,9 @@ set -eu
 
 lacks() { ! command -v "$1" >/dev/null; }
 
+# These trainers require CUDA packages or old versions that their MLX code does not use.
+"$1" -m pip install --quiet --no-deps unsloth-zoo==2026.12.13 mlx-tune==0.6.0 mlx-embeddings==0.1.0
+
 # llama.cpp's converter is in no package of its own.
 tools=$("$1" -c 'import sys; print(sys.prefix)')/tools
 if [ ! -f "$tools/llama.cpp/convert_hf_to_gguf.py" ]; then

@@ -23,9 +23,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "python") or blocks(p, "sh")], ids=lambda p: p.name
-)
+def has_samples(page):
+    # tests/callbacks/test_trainers.py runs those of trainers.md.
+    return page.name != "trainers.md" and (blocks(page, "python") or blocks(page, "sh"))
+
+
+@pytest.mark.parametrize("page", list(filter(has_samples, PAGES)), ids=lambda page: page.name)
 def test_the_samples_run(page, learned, tiny):
     shutil.copytree(learned, ".", dirs_exist_ok=True)
     Path("train.log").write_text("Iter 10: Train loss 2.000\n")

@@ -54,7 +54,8 @@ class ChainLink:
         self.settings = settings
         self.is_pass_through = is_pass_through
         self.run: LiveRun | None = None
-        self._reporter = reporter
+        self.reporter = reporter
+        self._trainer_config: Mapping[str, Any] = {}
         self._start_listeners: list[weakref.WeakMethod[Callable[[RunInfo], None]]] = []
         self._exit_hooks: ExitHooks | None = None
         self._is_finished = False
@@ -70,6 +71,20 @@ class ChainLink:
         if self.run is not None and not self.run.is_finished:
             listener(self.run.info)
 
+    def add_trainer_config(self, config: Mapping[str, Any]) -> None:
+        """Add a trainer's settings to the open run and to later ones, below the user's config."""
+        self._trainer_config = config
+        run = self._find_open_run()
+        if run is not None:
+            add_settings(run, self._collect_settings())
+
+    def _collect_settings(self) -> list[ReporterSettings]:
+        """Return the settings of this reporter and of those that it wraps, outermost first."""
+        settings = [link.settings for link in find_chain_links(self.reporter)]
+        if self._trainer_config:
+            settings.append(dataclasses.replace(settings[-1], config=self._trainer_config))
+        return settings
+
     def start(self, resume: str | None, step: int | None) -> None:
         """Open a run or join the chain's open run, and move it to `step`.
 
@@ -84,7 +99,7 @@ class ChainLink:
                     f"cannot resume run {resume}: this reporter is already on run {run.info.id}. "
                     "Resume before any report, `with` block or other start"
                 )
-            settings = [link.settings for link in find_chain_links(self._reporter)]
+            settings = self._collect_settings()
             if run is None:
                 self._join_run(open_run(settings, resume, step))
                 return
@@ -101,7 +116,7 @@ class ChainLink:
         """Return the reporter's run, starting the reporter first if it has never had one."""
         with self._start_lock:
             if self.run is None:
-                self._reporter.start()
+                self.reporter.start()
             assert self.run is not None
             return self.run
 
@@ -126,7 +141,7 @@ class ChainLink:
             self._exit_hooks.remove()
         if run is not None:
             run.finish(status, reason)
-        elif status == "finished" and not find_chain_links(self._reporter.wrapped_callback):
+        elif status == "finished" and not find_chain_links(self.reporter.wrapped_callback):
             unused_warning.warn_never_started()
         wrapped = self._find_wrapped_with_method("finish")
         if wrapped is not None:
@@ -136,7 +151,7 @@ class ChainLink:
 
     def _find_wrapped_with_method(self, method: str) -> Any:
         """Return the nearest wrapped callback that has `method`. That one passes the call on."""
-        for callback in iter_callbacks(self._reporter.wrapped_callback):
+        for callback in iter_callbacks(self.reporter.wrapped_callback):
             if callable(getattr(callback, method, None)):
                 return callback
         return None
@@ -146,7 +161,7 @@ class ChainLink:
         outer_run = forwarding.run
         if outer_run is not None and outer_run.info.log_dir != self.settings.folder:
             outer_run = None
-        runs = [self.run, outer_run, *(link.run for link in find_chain_links(self._reporter))]
+        runs = [self.run, outer_run, *(link.run for link in find_chain_links(self.reporter))]
         return next((run for run in runs if run is not None and not run.is_finished), None)
 
     def _join_run(self, run: LiveRun) -> None:
@@ -155,7 +170,7 @@ class ChainLink:
         companion_feeds: list[TrackerFeed] = []
         notify: list[str] = []
         listeners = []
-        for callback in iter_callbacks(self._reporter):
+        for callback in iter_callbacks(self.reporter):
             link = _get_chain_link(callback)
             if link is None:
                 listeners.append(getattr(callback, "on_run_start", None))
@@ -180,7 +195,7 @@ class ChainLink:
             self._exit_hooks = ExitHooks(self._finish_at_exit, run.on_thread_failure)
 
     def _finish_at_exit(self, error: BaseException | None) -> None:
-        self._reporter.finish(*get_exit_status(error))
+        self.reporter.finish(*get_exit_status(error))
 
 
 def _build_feeds(settings: ReporterSettings, run: LiveRun) -> list[TrackerFeed]:

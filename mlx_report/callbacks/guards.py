@@ -305,7 +305,8 @@ class EarlyStopping(MetricGuard):
             self._record_stop(stop)
             # Only mlx-lm, or a trainer modelled on it, reports `val_time`.
             is_mlx_lm = "val_time" in val_info
-            saves_at_stop = self._run is not None and self._run.journal.header.launcher
+            run = self._run
+            saves_at_stop = run is not None and (run.saves_at_stop or run.journal.header.launcher)
             if is_mlx_lm and not saves_at_stop:
                 self._warn_final_save_skipped()
             raise

@@ -60,6 +60,7 @@ class LiveRun:
         finish_callbacks: Called when the run finishes.
         is_forked: This process is a forked child of the one that opened the run.
         is_shared: More than one reporter writes to the run.
+        saves_at_stop: The trainer's final weights are saved even if a guard stops it.
         last_step: The step of the latest report, or -1 before the first.
         guard_outcome: The status and reason that replace a plain `finished`, in case the trainer
             has caught a guard's `StopTraining`.
@@ -78,6 +79,7 @@ class LiveRun:
         self.is_shared = False
         self.is_resumed = False
         self.has_late_reports = False
+        self.saves_at_stop = False
         self.last_step = -1
         self.guard_outcome: tuple[Status, str | None] | None = None
         self.steps = StepCounter()

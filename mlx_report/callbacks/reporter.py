@@ -190,6 +190,10 @@ class Reporter(TrainingCallback):
         """Log a trainer's validation, then pass it to the wrapped callback."""
         self._log_and_forward(val_info, "on_val_loss_report")
 
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
+        """Refuse to be a callback of a Transformers-style trainer, which would never report."""
+        raise UsageError("this trainer needs callbacks=[mlx_report.TransformersCallback(reporter)]")
+
     def flush(self) -> None:
         """Wait until the trackers have every report so far. The reporter stays usable."""
         self.chain_link.flush()

@@ -18,9 +18,9 @@ def warn_nothing_logged() -> None:
     """Warn now, and not again at exit, that a reporter was never called."""
     disable_exit_warning()
     warn(
-        "nothing was logged: the reporter was never called. If you passed it to "
-        "mlx_lm.lora.run(), which ignores training_callback, use mlx_report.fine_tune() or pass "
-        "it to mlx-lm's train()"
+        "nothing was logged: the reporter was never called. Some trainers ignore their callbacks, "
+        "as mlx_lm.lora.run() and mlx-tune do. Train inside `with mlx_report.patch_mlx_lm("
+        "reporter):`"
     )
 
 

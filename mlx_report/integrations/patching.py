@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -30,6 +31,25 @@ def patched(owner: Any, **replacements: Any) -> Iterator[None]:
 def map_aliases(module: ModuleType, function: object, replacement: object) -> dict[str, object]:
     """Map every name that `module` has for `function` to `replacement`, as `patched` takes it."""
     return {name: replacement for name, value in vars(module).items() if value is function}
+
+
+@contextlib.contextmanager
+def patched_everywhere(function: object, replacement: object) -> Iterator[None]:
+    """Replace a function in every module that has it under any name, and restore it on exit.
+
+    A module that is imported inside the block gets the replacement, and is restored too.
+    """
+    _replace_in_modules(function, replacement)
+    try:
+        yield
+    finally:
+        _replace_in_modules(replacement, function)
+
+
+def _replace_in_modules(old: object, new: object) -> None:
+    for module in list(sys.modules.values()):
+        if isinstance(module, ModuleType):
+            vars(module).update(map_aliases(module, old, new))
 
 
 def import_trainer(module: str, requirement: str) -> Any:

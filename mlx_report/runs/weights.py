@@ -393,6 +393,8 @@ def _read_config(path: Path) -> TrainingConfig:
     """Read a training config from a JSON file, or raise UsageError."""
     try:
         values = msgspec.json.decode(decode_text(path.read_bytes()), type=dict[str, Any])
+        if "base_model_name_or_path" in values:  # as PEFT and Unsloth name it
+            values.setdefault("model", values["base_model_name_or_path"])
         return TrainingConfig.from_values(values)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error

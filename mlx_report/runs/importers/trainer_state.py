@@ -17,7 +17,7 @@ from mlx_report.utils.training_callback import Status
 
 FILE_NAME = "trainer_state.json"
 
-_RENAMED_KEYS = {"loss": "train_loss", "eval_runtime": "val_time"}
+_RENAMED_KEYS = {"loss": "train_loss", "eval_runtime": "val_time", "peak_memory_gb": "peak_memory"}
 # The last entry has figures of the whole run, among them a `train_loss` that is its mean.
 _SKIPPED_KEYS = re.compile(r"step$|total_flos$|train_(loss|runtime|\w+_per_second)$")
 _CHECKPOINT_PATH = re.compile(r".*checkpoint-(\d{1,15})/?")
@@ -32,6 +32,16 @@ _SETTING_NAMES = {
 def is_trainer_state(document: Any) -> bool:
     """Return whether parsed JSON is a Trainer's state."""
     return isinstance(document, dict) and isinstance(document.get("log_history"), list)
+
+
+def rename_metric(key: str) -> str:
+    """Return this package's name for a key of a Trainer's logs."""
+    return _RENAMED_KEYS.get(key, re.sub("^eval_", "val_", key))
+
+
+def is_step_metric(key: str) -> bool:
+    """Return whether a key of a Trainer's logs measures one step, and not the whole run."""
+    return not _SKIPPED_KEYS.match(key)
 
 
 def parse_trainer_state(state: dict[str, Any], folder: Path | None) -> Iterator[ImportedRun]:
@@ -181,7 +191,7 @@ def _find_saved_weights(folder: Path, named: dict[int, str], last_step: int) -> 
 def _extract_values(entry: dict[str, Any]) -> dict[str, float]:
     """Return a log entry's per-step numbers, under this package's keys."""
     return {
-        _RENAMED_KEYS.get(key, re.sub("^eval_", "val_", key)): value
+        rename_metric(key): value
         for key, value in entry.items()
-        if type(value) in (int, float) and not _SKIPPED_KEYS.match(key)
+        if type(value) in (int, float) and is_step_metric(key)
     }
