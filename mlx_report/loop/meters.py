@@ -6,12 +6,13 @@
 - `reduce` is a collective: every rank must call it. It does not change the meter.
 """
 
+import contextlib
 import copy
 import math
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, Self
 
 from mlx_report.utils.arrays import count_elements, is_mlx, is_torch, to_number
@@ -57,6 +58,17 @@ class _PendingValues:
     def clear(self) -> None:
         """Discard the queued pairs without reading them."""
         self._queue.clear()
+
+    @contextlib.contextmanager
+    def excluding_latest_array(self) -> Iterator[None]:
+        """Keep the latest pair from being read in the block, if it holds an array."""
+        latest = []
+        if self._queue and any(type(part) not in (int, float) for part in self._queue[-1]):
+            latest.append(self._queue.pop())
+        try:
+            yield
+        finally:
+            self._queue.extend(latest)
 
     def _read_oldest(self) -> None:
         value, weight = self._queue.popleft()
@@ -112,6 +124,15 @@ def count_updates(meter: Meter) -> int | None:
     if isinstance(meter, AverageMeter | RunningMeter):
         return meter._pending.total_added
     return None
+
+
+def excluding_latest_array(meter: Meter) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which reading a meter does not wait for the step in progress."""
+    if isinstance(meter, ThroughputMeter):
+        meter = meter._items
+    if isinstance(meter, AverageMeter | RunningMeter):
+        return meter._pending.excluding_latest_array()
+    return contextlib.nullcontext()
 
 
 def get_latest_value(meter: Meter) -> float:

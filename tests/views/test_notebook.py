@@ -61,3 +61,14 @@ def test_training_progress_runs_and_media_are_displayed_as_html(run_cell, tiny):
     tags = [re.match(r"<(\w+)", html)[1] for _, html in outputs]
     assert tags == ["pre", "div", "img", "img", "table", "audio"]
     assert not [html for _, html in outputs if "<i>" in html]
+
+
+def test_nested_tracked_loops_share_one_output(run_cell):
+    outputs = run_cell("""
+        for epoch in ProgressMeter.track(range(2), "<outer>"):
+            for batch in ProgressMeter.track(range(3), "inner", leave=False):
+                pass
+    """)
+    assert [kind for kind, _ in outputs].count("display_data") == 1
+    assert max(html.count("<progress") for _, html in outputs) == 2
+    assert outputs[-1][1].startswith('&lt;outer&gt; [2/2] <progress value="2" max="2">')

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, TextIO
+from typing import TYPE_CHECKING, Any, Protocol, Self, TextIO, TypeVar
 
 from mlx_report.loop.meters import (
     Clock,
@@ -14,14 +14,19 @@ from mlx_report.loop.meters import (
     count_updates,
     get_latest_value,
 )
-from mlx_report.loop.progress.screens import NotebookScreen, Screen, is_in_notebook
+from mlx_report.loop.progress.screens import Bar, NotebookScreen, Screen, is_in_notebook
 from mlx_report.utils.arrays import to_number, to_step
 from mlx_report.utils.config import flatten_config
 from mlx_report.utils.formatting import escape_unprintable, format_number, human_readable_time
 from mlx_report.utils.messages import warn
 from mlx_report.utils.ranks import get_rank
 
-_REDRAW_SECONDS = 0.2
+if TYPE_CHECKING:
+    from mlx_report.loop.progress.tracking import TrackedLoop
+
+Item = TypeVar("Item")
+
+REDRAW_SECONDS = 0.2
 
 
 class _MetricLogger(Protocol):
@@ -41,6 +46,14 @@ class _MeterEntry:
     is_finite: bool = True
     has_warned: bool = False
 
+    def update(self, value: Any) -> None:
+        """Update the meter. A tuple holds its arguments."""
+        if type(value) is tuple:
+            self.meter.update(*value)
+        else:
+            self.meter.update(value)
+        self.last_state = None
+
     def should_log(self, values: dict[str, Any]) -> bool:
         """Return whether the meter's values are new since the last display, and remember them.
 
@@ -52,8 +65,12 @@ class _MeterEntry:
             return True
         return previous_state != self.last_state and not self._repeats_old_nan(values)
 
-    def format_value(self, value: Any) -> str:
-        """Format one of the meter's values for display."""
+    def format_fields(self, values: dict[str, Any]) -> list[str]:
+        """Format each of the meter's values as `name: value`."""
+        fields = [f"{key}: {self._format_value(value)}" for key, value in values.items()]
+        return list(map(escape_unprintable, fields))
+
+    def _format_value(self, value: Any) -> str:
         if self.fmt is None and isinstance(self.meter, NamedMeter):
             return str(self.meter).removeprefix(f"{self.meter.name}: ")
         try:
@@ -137,6 +154,36 @@ class ProgressMeter:
         if unknown:
             raise KeyError(f"no meter is named {min(unknown)!r}; there are {list(self._entries)}")
 
+    @staticmethod
+    def track(
+        items: Iterable[Item],
+        prefix: str = "",
+        *,
+        total: int | None = None,
+        leave: bool = True,
+        **options: Any,
+    ) -> "TrackedLoop[Item]":
+        """Wrap a loop in a progress bar, as tqdm does.
+
+        The result is a `ProgressMeter` that yields the items. It shows the count, the rate and
+        whatever is passed to `update`, which creates a meter for each new name.
+
+        Example:
+            progress = ProgressMeter.track(loader, "Training")
+            for batch in progress:
+                progress.update(loss=train_step(batch))
+
+        Args:
+            items: Any iterable.
+            prefix: Text before the count.
+            total: The number of items. By default, their `len` if they have one.
+            leave: False removes the bar when the loop ends.
+            options: Any other arguments of `ProgressMeter`, such as `formats` or `file`.
+        """
+        from mlx_report.loop.progress.tracking import TrackedLoop
+
+        return TrackedLoop(items, prefix, total, leave=leave, **options)
+
     def register(
         self,
         name: str,
@@ -152,16 +199,17 @@ class ProgressMeter:
         self._entries[name] = _MeterEntry(meter, fmt, reset_after_display)
 
     def __getitem__(self, name: str) -> Any:
+        return self._get_entry(name).meter
+
+    def _get_entry(self, name: str) -> _MeterEntry:
         if name not in self._entries:
             raise KeyError(f"no meter is named {name!r}; there are {list(self._entries)}")
-        return self._entries[name].meter
+        return self._entries[name]
 
     def update(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Update meters by name. A tuple holds a meter's arguments, as in `loss=(loss, n)`."""
         for name, value in {**(values or {}), **named}.items():
-            arguments = value if type(value) is tuple else (value,)
-            self[name].update(*arguments)
-            self._entries[name].last_state = None
+            self._get_entry(name).update(value)
 
     def display(self, step: Any) -> str:
         """Read the meters; show, report and reset them; and return the line."""
@@ -171,11 +219,7 @@ class ProgressMeter:
             self._reporter.log(readings, step)
         self._move_to(step)
         self._screen.record(step, readings)
-        parts = list(self._fields)
-        eta = self._format_eta()
-        if eta:
-            parts.append(eta)
-        line = f"{self._format_head()} {' | '.join(parts)}".rstrip()
+        line = self._format_line()
         if self._is_printing_rank():
             if self._screen.is_live:
                 self._draw()
@@ -190,7 +234,7 @@ class ProgressMeter:
             # The first step includes compilation, so exclude it from the ETA.
             self._eta_origin = (step, self._clock())
         self._move_to(step)
-        is_due = self._clock() - self._last_draw_time >= _REDRAW_SECONDS
+        is_due = self._clock() - self._last_draw_time >= REDRAW_SECONDS
         if is_due and self._screen.is_live and self._is_printing_rank():
             self._draw()
 
@@ -223,8 +267,7 @@ class ProgressMeter:
                 values = flatten_config({name: entry.meter.compute()}, separator="/")
                 if entry.should_log(values):
                     readings.update(values)
-                for key, value in values.items():
-                    self._fields.append(escape_unprintable(f"{key}: {entry.format_value(value)}"))
+                self._fields += entry.format_fields(values)
             if entry.reset_after_display:
                 entry.meter.reset()
         return readings
@@ -234,6 +277,10 @@ class ProgressMeter:
             self._eta_origin = (step, self._clock())
         self._step = step
 
+    def _format_line(self) -> str:
+        parts = filter(None, [*self._fields, self._format_timing()])
+        return f"{self._format_head()} {' | '.join(parts)}".rstrip()
+
     def _format_head(self) -> str:
         """Return the prefix and the step counter, such as `Train[ 12/500]`."""
         prefix = escape_unprintable(self.prefix)
@@ -242,7 +289,7 @@ class ProgressMeter:
         width = len(str(self.total))
         return f"{prefix}[{self._step:>{width}}/{self.total}]"
 
-    def _format_eta(self) -> str:
+    def _format_timing(self) -> str:
         """Return the estimated time left, such as `eta 3m 05s`, or "" if the total is unknown."""
         if self.total is None:
             return ""
@@ -259,11 +306,14 @@ class ProgressMeter:
 
     def _draw(self) -> None:
         self._last_draw_time = self._clock()
-        self._screen.draw_bar(
+        self._screen.draw_bars([self._build_bar()])
+
+    def _build_bar(self) -> Bar:
+        return Bar(
             head=self._format_head(),
             step=self._step,
             total=self.total,
-            tail=self._format_eta(),
+            tail=self._format_timing(),
             fields=self._fields,
         )
 

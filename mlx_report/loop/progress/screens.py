@@ -8,6 +8,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TextIO
 
 import numpy as np
@@ -21,6 +22,17 @@ _MAX_CHART_POINTS = 20_000
 if TYPE_CHECKING:
     from rich.console import RenderableType
     from rich.live import Live
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bar:
+    """A bar between `head` and `tail`, with the fields below it."""
+
+    head: str
+    step: int
+    total: int | None
+    tail: str
+    fields: list[str]
 
 
 class Screen:
@@ -67,14 +79,14 @@ class Screen:
             else:
                 print(text, file=self._file, flush=True)
 
-    def draw_bar(
-        self, head: str, step: int, total: int | None, tail: str, fields: list[str]
-    ) -> None:
-        """Draw the bar between `head` and `tail`, with the fields below it."""
+    def draw_bars(self, bars: list[Bar]) -> None:
+        """Draw the bars one below another, in place of the last ones."""
+        from rich.console import Group
+
         with contextlib.suppress(OSError, ValueError):
             live = self._live or self._start_live_display()
-            bar = _render_bar(head, step, total, tail, fields, live.console.width)
-            live.update(bar, refresh=True)
+            rendered = [_render_bar(bar, live.console.width) for bar in bars]
+            live.update(Group(*rendered), refresh=True)
 
     def close(self) -> None:
         """Stop updating the bar, and release the terminal."""
@@ -107,9 +119,7 @@ class Screen:
         return self._live
 
 
-def _render_bar(
-    head: str, step: int, total: int | None, tail: str, fields: list[str], width: int
-) -> "RenderableType":
+def _render_bar(bar: Bar, width: int) -> "RenderableType":
     """Lay out the bar, and below it the fields, wrapped to `width` columns."""
     from rich.console import Group
     from rich.progress_bar import ProgressBar
@@ -117,15 +127,22 @@ def _render_bar(
     from rich.text import Text
 
     header = Table.grid(padding=(0, 1))
-    bar = ProgressBar(total, step, width=max(5, min(50, width - len(head) - 18)))
-    header.add_row(Text(head, "bold"), bar, Text(tail))
+    room = width - len(bar.head) - max(18, len(bar.tail) + 2)
+    line = ProgressBar(bar.total, bar.step, width=max(5, min(50, room)))
+    header.add_row(Text(bar.head, "bold"), line, Text(bar.tail))
     lines: list[str] = []
-    for field in fields:  # Break between fields, never inside one.
+    for field in bar.fields:  # Break between fields, never inside one.
         if lines and len(lines[-1]) + len(field) + 3 <= width:
             lines[-1] += f" | {field}"
         else:
             lines.append(field)
     return Group(header, *map(Text, lines))
+
+
+def _render_html_bar(bar: Bar) -> str:
+    attributes = f' value="{bar.step}" max="{bar.total}"' if bar.total else ""
+    header = f"{html.escape(bar.head)} <progress{attributes}></progress> {html.escape(bar.tail)}"
+    return f"{header}<br>{html.escape(' | '.join(bar.fields))}"
 
 
 def is_in_notebook() -> bool:
@@ -164,14 +181,9 @@ class NotebookScreen(Screen):
             if len(points) > _MAX_CHART_POINTS:
                 self._points[name] = dict(list(points.items())[::2])
 
-    def draw_bar(
-        self, head: str, step: int, total: int | None, tail: str, fields: list[str]
-    ) -> None:
-        """Draw the bar as HTML, and redraw the chart if that is due."""
-        attributes = f' value="{step}" max="{total}"' if total else ""
-        bar = f"{html.escape(head)} <progress{attributes}></progress> {html.escape(tail)}"
-        details = html.escape(" | ".join(fields))
-        self._show_html("bar", f"{bar}<br>{details}")
+    def draw_bars(self, bars: list[Bar]) -> None:
+        """Draw the bars as HTML, and redraw the chart if that is due."""
+        self._show_html("bar", "<br>".join(map(_render_html_bar, bars)))
         if time.monotonic() > self._last_chart_time + _CHART_INTERVAL_SECONDS:
             self._draw_chart()
 
