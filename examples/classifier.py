@@ -5,7 +5,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
 
-from mlx_report import PerExample, Protector, Reporter, Run, set_seeds
+from mlx_report import PerExample, Protector, Reporter, Run, load_weights, set_seeds
 
 
 def make_spirals(count):
@@ -54,7 +54,8 @@ with Protector(model, optimizer, reporter, resume=True, save_every=100) as prote
 
 run = Run(reporter.path)
 best = run.best
-reloaded = make_network().load_weights(str(best.path / "adapters.safetensors"))
+reloaded = make_network()
+load_weights(reloaded, best.path)
 accuracy = compute_accuracy(reloaded)
 print(f"Best accuracy {best.value:.3f}, at step {best.step}; reloaded {accuracy:.3f}")
 print(f"Against its first report and the majority class, it is {run.verdict.outcome}")

@@ -1,17 +1,10 @@
-"""A hand-written loop with meters, a progress display and images: a network learns to paint."""
+"""A hand-written loop with a progress bar, a running mean and images: a network learns to paint."""
 
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 
-from mlx_report import (
-    AverageMeter,
-    ProgressMeter,
-    Reporter,
-    ThroughputMeter,
-    model_summary,
-    set_seeds,
-)
+from mlx_report import ProgressMeter, Reporter, model_summary, set_seeds
 
 config = {"steps": 300, "batch_size": 256, "learning_rate": 1e-2}
 set_seeds(0)
@@ -30,21 +23,15 @@ def colours(points):
 loss_and_grad = nn.value_and_grad(model, lambda p: nn.losses.mse_loss(model(p), colours(p)))
 canvas = mx.stack(mx.meshgrid(mx.linspace(-1, 1, 32), mx.linspace(-1, 1, 32)), axis=-1)
 
-with (
-    Reporter("tensorboard", log_dir="demo/own_loop", config=config) as reporter,
-    ProgressMeter(
-        config["steps"],
-        [AverageMeter("loss", ":.4f"), ThroughputMeter("points/s", ":,.0f")],
-        reset_after_display=["loss", "points/s"],
-        reporter=reporter,
-    ) as progress,
-):
-    for step in range(1, config["steps"] + 1):
+with Reporter("tensorboard", log_dir="demo/own_loop", config=config) as reporter:
+    steps = range(1, config["steps"] + 1)
+    progress = ProgressMeter.track(steps, reporter=reporter, reset_after_display=["loss"])
+    for step in progress:
         points = mx.random.uniform(-1, 1, (config["batch_size"], 2))
         loss, gradients = loss_and_grad(points)
         optimizer.update(model, gradients)
         mx.async_eval(loss, model.state, optimizer.state)
-        progress.update({"loss": loss, "points/s": len(points)})  # Does not wait for the device.
+        progress.update(loss=loss)  # Does not wait for the device.
         if step % 50 == 0:
-            progress.display(step)
+            progress.display(step)  # Logs the mean of the last 50 losses.
             reporter.log_visuals("painting", model(canvas), step)

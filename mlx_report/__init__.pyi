@@ -16,6 +16,7 @@ from .callbacks.guards import BestCheckpoint as BestCheckpoint
 from .callbacks.guards import DivergenceGuard as DivergenceGuard
 from .callbacks.guards import EarlyStopping as EarlyStopping
 from .callbacks.mlx_lm_train import patch_mlx_lm as patch_mlx_lm
+from .callbacks.protection.loading import load_weights as load_weights
 from .callbacks.protection.protector import Protector as Protector
 from .callbacks.registry import SUPPORT_CALLBACK as SUPPORT_CALLBACK
 from .callbacks.registry import get_reporting_callbacks as get_reporting_callbacks

@@ -117,6 +117,7 @@ class Protection:
     ) -> None:
         self._model = model
         self._session = session
+        self._resume_point = point
         self._policy = policy
         self._get_loop_state = loop_state
         self._log_dir = reporter.chain_link.settings.log_dir
@@ -164,8 +165,7 @@ class Protection:
         mismatch = self._weights.find_mismatch(state.weights, base)
         if mismatch:
             raise UsageError(f"cannot resume from step {state.step:,}: {mismatch}")
-        self._model.load_weights(list(state.weights.items()), strict=False)
-        self._optimizer.load_state_dict(state.optimizer)
+        self._load_weights_and_optimizer(state)
         self._last_counted_step = saved["counted_step"]
         self._highest_logged_step = saved.get("highest_logged", 0)
         self.step = state.step
@@ -176,6 +176,17 @@ class Protection:
                 f"the checkpoint also holds part of step {self.step + 1:,}, which is trained "
                 "again, so the resume is not exact"
             )
+
+    def _load_weights_and_optimizer(self, state: TrainingState) -> None:
+        self._model.load_weights(list(state.weights.items()), strict=False)
+        self._optimizer.load_state_dict(state.optimizer)
+
+    def reload_checkpoint(self) -> None:
+        """Undo changes to the weights and the optimizer since the resume. Every rank must call."""
+        point = self._resume_point
+        if point is not None:
+            state = load_checkpoint(point.folder, point.step, self._session.group)
+            self._load_weights_and_optimizer(state)
 
     def _set_up_monitor(self, point: ResumePoint | None) -> None:
         """Create the best weights and the patience, and restore them if the run is resumed."""
@@ -298,7 +309,7 @@ class Protection:
         self._last_counted_step = counted_step
         self._write_checkpoint()
 
-    def stop_if_due(self, total: int) -> None:
+    def stop_if_due(self, total: float) -> None:
         """Raise `StopTraining` after `total` steps, or if any rank has a reason to stop.
 
         Every rank must call this between steps. The ranks also agree here on an early checkpoint.
@@ -326,7 +337,7 @@ class Protection:
         self._saved_at = time.monotonic()
         self._unsaved_reports = 0
 
-    def save_checkpoint_if_due(self, total: int) -> bool:
+    def save_checkpoint_if_due(self, total: float) -> bool:
         """Save a checkpoint if one is due or this is the last update. Return whether it saved."""
         last_update = total - total % self._policy.steps_per_update
         if self._is_checkpoint_due or self.step == last_update:
@@ -370,8 +381,11 @@ class Protection:
         if ending.status == "diverged":
             raise ending from None
 
-    def save_checkpoint(self) -> bool:
+    def save_checkpoint(self, *, is_forced: bool = False) -> bool:
         """Save a checkpoint, unless gradients are pending or this process has done no step.
+
+        Args:
+            is_forced: Save even without a new step, since the loop's own state has moved on.
 
         Returns:
             Whether it tried to save.
@@ -379,7 +393,7 @@ class Protection:
         if not self._is_at_optimizer_update():
             return False
         self._is_checkpoint_due = False
-        if self.step <= self.first_step:
+        if self.step <= self.first_step and not is_forced:
             return False
         self._write_checkpoint()
         return True

@@ -5,11 +5,13 @@ import functools
 import math
 import numbers
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from mlx_report.callbacks.chaining import find_chain_links
+from mlx_report.callbacks.protection.epochs import EpochPosition
+from mlx_report.callbacks.protection.frozen_randomness import FrozenRandomnessCheck
 from mlx_report.callbacks.protection.protection import Protection, ProtectionPolicy
 from mlx_report.callbacks.protection.resuming import (
     ResumePoint,
@@ -20,12 +22,15 @@ from mlx_report.callbacks.protection.session import RunSession
 from mlx_report.callbacks.protection.training_state import OptimizerState, UserState
 from mlx_report.callbacks.reporter import Reporter
 from mlx_report.callbacks.run_setup import collect_secret_sources, merge_configs
-from mlx_report.runs.checkpoints import Trial
+from mlx_report.loop.progress.tracking import ResumedIterator, get_length
+from mlx_report.runs.checkpoints import Trial, list_checkpoints
 from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.ranks import Group
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import StopTraining
 from mlx_report.utils.weights import as_module
+
+Batch = TypeVar("Batch")
 
 
 class Protector:
@@ -41,6 +46,8 @@ class Protector:
                 reporter.log({"train_loss": train_step()}, step)
                 if step % 50 == 0:
                     reporter.log({"val_acc": evaluate()}, step)
+
+    For a loop over epochs and batches, use `epochs` and `batches` in place of `steps`.
 
     Args:
         model: An `mlx.nn.Module`, or a dict or list of them.
@@ -89,6 +96,8 @@ class Protector:
         )
         self._resume = resume
         self._user_state = UserState()
+        self._position: EpochPosition | None = None  # Only a loop over `epochs` has one.
+        self._randomness_check = FrozenRandomnessCheck()
         self._protection: Protection | None = None
         self._is_entered = False
         self._has_loop_ended = False
@@ -130,7 +139,7 @@ class Protector:
                 session=session,
                 policy=self._policy,
                 point=self._find_resume_point(trial, session.group),
-                loop_state=lambda: {"user": self._user_state.state_dict()},
+                loop_state=self._get_loop_state,
             )
             self._protection = protection
             stack.callback(protection.close)
@@ -140,7 +149,14 @@ class Protector:
             self._exit_stack = stack.pop_all()
             self._is_entered = True
             self._last_yielded_step = None
+            self._position = None
         return self
+
+    def _get_loop_state(self) -> dict[str, Any]:
+        parts = {"user": self._user_state.state_dict()}
+        if self._position is not None:
+            parts["epochs"] = self._position.state_dict()
+        return parts
 
     def __exit__(
         self,
@@ -183,43 +199,162 @@ class Protector:
         if isinstance(error, Exception) and not isinstance(error, StopTraining):
             reason += f", after which the loop raised {describe_error(error)}"
             self._warn_on_rank_zero(f"interrupted {reason}")
-        protection.save_after_abandoned_step()
+        # The code around the batches runs again on resume, so half of it must not be saved.
+        is_outside_batches = self._position is not None and not self._position.is_in_batches
+        if not (is_outside_batches and list_checkpoints(protection.run.info.path)):
+            protection.save_after_abandoned_step()
         return StopTraining(reason, "interrupted")
 
-    def steps(self, total: int) -> Generator[int, None, None]:
+    def steps(self, total: int) -> ResumedIterator[int]:
         """Yield the step numbers up to `total`, from 1 or from after the checkpoint.
 
         Checkpoints are saved between the steps. The loop ends early if there is a reason to stop.
         """
+        length = _check_total(total, "steps")
+        return ResumedIterator(self._run_steps(total), length, lambda: self.step)
+
+    def epochs(self, total: int) -> ResumedIterator[int]:
+        """Yield the epoch numbers up to `total`, from 1 or from the checkpoint's epoch.
+
+        In each epoch, loop over `batches` once. A resume in the middle of an epoch runs the code
+        before that loop again, with the random states that it had, so that it shuffles alike.
+
+        Example:
+            for epoch in protector.epochs(10):
+                for step, batch in protector.batches(loader):
+                    reporter.log({"train_loss": train_step(batch)}, step)
+                reporter.log({"val_loss": evaluate()}, protector.step)
+        """
+        length = _check_total(total, "epochs")
+        return ResumedIterator(self._run_epochs(total), length, self._count_epochs_done)
+
+    def batches(self, loader: Iterable[Batch]) -> ResumedIterator[tuple[int, Batch]]:
+        """Yield `(step, batch)` for one epoch. The steps count on from one epoch to the next.
+
+        Checkpoints are saved between the batches. A resume reads and discards those that were done.
+
+        Raises:
+            UsageError: This is not the first call in an epoch of `epochs`.
+        """
+        position = self._position
+        if position is None or not position.awaits_batches:
+            raise UsageError(
+                "call protector.batches() once in each epoch of protector.epochs(), for the "
+                "training batches. Loop over validation batches directly"
+            )
+        position.awaits_batches = False
+        batches = self._run_batches(loader, position)
+        return ResumedIterator(batches, get_length(loader), lambda: position.batches_done)
+
+    def _run_steps(self, total: int) -> Generator[int, None, None]:
         protection = self._require_entered()
-        if not hasattr(total, "__float__"):
-            raise UsageError(f"steps() takes the number of steps, not a {type(total).__name__}")
-        if protection.trial is not None and math.isfinite(total):
-            protection.trial.total = int(total)
+        self._position = None
         with protection.training_loop() as is_resuming:
-            self._has_loop_ended = False
-            self._last_yielded_step = self.step
+            self._begin_loop(total)
             if is_resuming and self.step >= total:
                 self._warn_on_rank_zero(f"the run has done its {self.step:,} steps")
             try:
                 while True:
                     protection.stop_if_due(total)
                     protection.save_checkpoint_if_due(total)
-                    self._last_yielded_step = self.step + 1
-                    protection.begin_step()
-                    yield self._last_yielded_step
-                    protection.end_step()
+                    yield self._begin_step()
+                    self._end_step()
             except StopTraining as ending:
-                protection.end_training(ending)
-                protection.save_checkpoint()
-                if ending.status != "finished":
-                    self._warn_on_rank_zero(f"{ending.status} after step {self.step:,}: {ending}")
-                if ending.status == "interrupted":
-                    raise
-                self._has_loop_ended = True
+                self._end_loop(ending)
+
+    def _run_epochs(self, total: int) -> Generator[int, None, None]:
+        protection = self._require_entered()
+        position = self._find_position()
+        self._position = position
+        with protection.training_loop() as is_resuming:
+            self._begin_loop(total)
+            if is_resuming and position.epochs_done >= total:
+                self._warn_on_rank_zero(f"the run has done its {position.epochs_done:,} epochs")
+            try:
+                while position.epochs_done < total:
+                    protection.stop_if_due(math.inf)
+                    yield position.begin_epoch()
+                    if self._has_loop_ended:  # It was stopped between two batches.
+                        return
+                    self._end_epoch(position)
+                raise StopTraining("", "finished")
+            except StopTraining as ending:
+                self._end_loop(ending)
+
+    def _run_batches(
+        self, loader: Iterable[Batch], position: EpochPosition
+    ) -> Generator[tuple[int, Batch], None, None]:
+        protection = self._require_entered()
+        for batch in position.iterate_remaining(loader, protection.reload_checkpoint):
+            yield self._begin_step(), batch
+            position.batches_done += 1
+            try:
+                self._end_step()
+                protection.stop_if_due(math.inf)
+                protection.save_checkpoint_if_due(math.inf)
+            except StopTraining as ending:
+                self._end_loop(ending)
+                return
+
+    def _find_position(self) -> EpochPosition:
+        """Return the position in the epochs: that of an earlier loop, or of the checkpoint."""
+        if self._position is not None:
+            return self._position
+        restored = self._require_entered().restored_state
+        if restored and "epochs" not in restored:
+            raise UsageError(
+                "cannot resume: the checkpoint was saved by a loop over protector.steps(), and "
+                "holds no epoch. Continue with steps(), or start a new run with resume=False"
+            )
+        return EpochPosition(self._user_state, restored.get("epochs"))
+
+    def _count_epochs_done(self) -> int:
+        return self._find_position().epochs_done
+
+    def _begin_loop(self, total: int) -> None:
+        trial = self._require_entered().trial
+        if trial is not None and math.isfinite(total):
+            trial.total = int(total)
+        self._has_loop_ended = False
+        self._last_yielded_step = self.step
+
+    def _begin_step(self) -> int:
+        """Record that a step begins, and return its number."""
+        self._require_entered().begin_step()
+        self._randomness_check.begin_step()
+        self._last_yielded_step = self.step + 1
+        return self._last_yielded_step
+
+    def _end_step(self) -> None:
+        self._require_entered().end_step()
+        advice = self._randomness_check.end_step()
+        if advice:
+            self._warn_on_rank_zero(advice)
+
+    def _end_epoch(self, position: EpochPosition) -> None:
+        if self._last_yielded_step != self.step:  # A `break` has ended the epoch's batches.
+            self._end_step()
+        if position.awaits_batches and not self.step:
+            raise UsageError(
+                "the first epoch did not loop over protector.batches(). If each epoch is one "
+                "step, loop over protector.steps()"
+            )
+        position.end_epoch()
+
+    def _end_loop(self, ending: StopTraining) -> None:
+        """Save a last checkpoint, and raise `ending` if the program should not continue."""
+        protection = self._require_entered()
+        protection.end_training(ending)
+        has_ended_epoch = self._position is not None and self._position.has_ended_epoch
+        protection.save_checkpoint(is_forced=has_ended_epoch)
+        if ending.status != "finished":
+            self._warn_on_rank_zero(f"{ending.status} after step {self.step:,}: {ending}")
+        if ending.status == "interrupted":
+            raise ending
+        self._has_loop_ended = True
 
     def stop(self, reason: str = "by request") -> None:
-        """End `steps` once the current step is done, with a checkpoint. Any rank may call it."""
+        """End the loop once the current step is done, with a checkpoint. Any rank may call it."""
         if self._protection is not None:
             self._protection.stop_conditions.request(StopTraining(reason))
 
@@ -260,6 +395,12 @@ class Protector:
             self._warn_on_rank_zero(
                 "protector.steps() was never looped over, so nothing was checkpointed or stopped"
             )
+        elif self._position is not None:
+            if not self._has_loop_ended:
+                self._warn_on_rank_zero(
+                    f"the loop was left during epoch {self._position.epochs_done + 1:,}, so no "
+                    "checkpoint was saved at its end. protector.stop() saves one"
+                )
         elif self._last_yielded_step > self.step:
             self._warn_on_rank_zero(
                 f"the loop was left during step {self._last_yielded_step:,}, so no checkpoint was "
@@ -273,3 +414,10 @@ class Protector:
     def _warn_on_rank_zero(self, message: str) -> None:
         if self._require_entered().run.info.rank == 0:
             warn(message)
+
+
+def _check_total(total: Any, unit: str) -> int | None:
+    """Return a loop's length, or None if it is infinite. Raise `UsageError` if it is no number."""
+    if not hasattr(total, "__float__"):
+        raise UsageError(f"{unit}() takes the number of {unit}, not a {type(total).__name__}")
+    return int(total) if math.isfinite(total) else None

@@ -18,7 +18,9 @@ class OptimizerState:
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
         if isinstance(optimizer, Mapping):
-            self._optimizer = _OptimizerGroup(optimizer)
+            # A model that is not trained, such as a target network, may be paired with None.
+            members = {name: member for name, member in optimizer.items() if member is not None}
+            self._optimizer = _OptimizerGroup(members)
         elif isinstance(optimizer, list | tuple):
             self._optimizer = _OptimizerGroup(dict(enumerate(optimizer)))
         self._members = _flatten_optimizers(self._optimizer)
@@ -55,8 +57,8 @@ class OptimizerState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the optimizer's state.
 
-        The saved learning rate is restored too, with any changes that the loop made to it, unless
-        the optimizer was created with a different learning rate this time.
+        Each saved learning rate is restored too, with any changes that the loop made to it, unless
+        its optimizer was created with a different learning rate this time.
 
         Raises:
             UsageError: The state is of another type of optimizer.
@@ -69,11 +71,10 @@ class OptimizerState:
         ]
         # Assigning makes the optimizer fill in whatever the checkpoint lacks.
         self._optimizer.state = _copy_in_place(self._optimizer.state, state["state"])
-        if state["given_rates"] not in (None, self._initial_learning_rates):
-            for member, rate in zip(
-                self._get_states_with_learning_rate(), current_rates, strict=True
-            ):
-                member["learning_rate"] = rate
+        saved_rates = state["given_rates"] or self._initial_learning_rates
+        for index, member in enumerate(self._get_states_with_learning_rate()):
+            if saved_rates[index : index + 1] != [self._initial_learning_rates[index]]:
+                member["learning_rate"] = current_rates[index]
 
 
 class _OptimizerGroup:
