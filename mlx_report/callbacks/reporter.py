@@ -28,6 +28,8 @@ from mlx_report.runs.labels import parse_tags
 from mlx_report.runs.media import convert_visuals
 from mlx_report.utils.arrays import to_number, to_step
 from mlx_report.utils.config import as_mapping
+from mlx_report.utils.formatting import escape_surrogates
+from mlx_report.utils.limits import MAX_TEXT_LENGTH
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.metrics import Mode, MonitoredMetric
 from mlx_report.utils.ranks import Group
@@ -38,6 +40,10 @@ from mlx_report.utils.training_callback import (
     TrainingCallback,
     get_exit_status,
 )
+
+# W&B's limits.
+_MAX_LABEL_LENGTH = 128
+_MAX_JOB_TYPE_LENGTH = 64
 
 _REPORTING_METHODS = ("log", "on_train_loss_report", "on_val_loss_report")
 _CALLBACK_METHODS = (
@@ -61,7 +67,8 @@ class Reporter(TrainingCallback):
         wrapped_callback: A callback that gets each hook's dict after it is in the journal.
         finish_timeout: Seconds without progress after which a tracker is no longer waited for.
         system_interval: Seconds between samples of system metrics. None turns them off.
-        group: The `mx.distributed` group that shares the run. By default, the whole job.
+        group: A name under which trackers group related runs, such as "ablation". Or else the
+            `mx.distributed` group that shares the run, which by default is the whole job.
         distributed: False if only one rank of a distributed job creates this reporter.
         monitor: The metric that decides which weights are best, and ranks the run. By default, the
             validation loss or another held-out metric with a common name.
@@ -69,6 +76,9 @@ class Reporter(TrainingCallback):
         tags: Words to find the run by, here and in the trackers.
         companion: Run the named trackers in a separate process, which outlives a crash.
         notify: `desktop` or apprise URLs, to be notified when the run ends, dies or stalls.
+        entity: The W&B user or team, and the SwanLab workspace, that owns the project.
+        job_type: The kind of run within its group, such as "train" or "eval".
+        notes: A description of the run.
     """
 
     def __init__(
@@ -82,19 +92,29 @@ class Reporter(TrainingCallback):
         wrapped_callback: TrainingCallback | None = None,
         finish_timeout: float = 30.0,
         system_interval: float | None = 15.0,
-        group: Group | None = None,
+        group: str | Group | None = None,
         distributed: bool = True,
         monitor: str | None = None,
         mode: Mode | None = None,
         tags: str | Iterable[str] | None = None,
         companion: bool = False,
         notify: str | Iterable[str] | None = None,
+        entity: str | None = None,
+        job_type: str | None = None,
+        notes: str | None = None,
     ) -> None:
         if not finish_timeout > 0:
             raise ValueError(f"finish_timeout must be above 0, not {finish_timeout}")
         if system_interval is not None and not system_interval >= 1:
             raise ValueError(f"system_interval must be None or at least 1, not {system_interval}")
         _check_group(group)
+        group_name = group if isinstance(group, str) else None
+        labels = {
+            "group": _parse_label("group", group_name, _MAX_LABEL_LENGTH),
+            "job_type": _parse_label("job_type", job_type, _MAX_JOB_TYPE_LENGTH),
+            "entity": _parse_label("entity", entity, _MAX_LABEL_LENGTH),
+            "note": _parse_label("notes", notes, MAX_TEXT_LENGTH),
+        }
         _check_wrapped_callback(wrapped_callback)
         _check_mode(mode)
         as_mapping(config)  # Reject a wrong type now, not at the first report.
@@ -109,10 +129,11 @@ class Reporter(TrainingCallback):
             name=name,
             finish_timeout=finish_timeout,
             system_interval=system_interval,
-            group=group,
+            group=None if isinstance(group, str) else group,
             distributed=distributed,
             objective=MonitoredMetric.from_arguments(monitor, mode),
             tags=parse_tags(tags),
+            labels={name: text for name, text in labels.items() if text},
             companion_trackers=tracker_names if companion else [],
             notify=parse_targets(notify),
         )
@@ -233,11 +254,20 @@ class Reporter(TrainingCallback):
 
 
 def _check_group(group: Any) -> None:
-    if group is not None and not (hasattr(group, "rank") and hasattr(group, "size")):
-        raise UsageError(
-            f"group must be an mx.distributed group, not {group!r}. To group related runs, give "
-            "them the same tags="
-        )
+    is_distributed_group = hasattr(group, "rank") and hasattr(group, "size")
+    if not (group is None or isinstance(group, str) or is_distributed_group):
+        raise UsageError(f"group must be a name or an mx.distributed group, not {group!r}")
+
+
+def _parse_label(argument: str, text: Any, max_length: int) -> str | None:
+    """Return an argument's text in a form that can be stored, or raise UsageError."""
+    if text is None:
+        return None
+    if not isinstance(text, str):
+        raise UsageError(f"{argument} must be a string, not {text!r}")
+    if len(text) > max_length:
+        raise UsageError(f"{argument} may have at most {max_length:,} characters")
+    return escape_surrogates(text)
 
 
 def _check_wrapped_callback(callback: Any) -> None:

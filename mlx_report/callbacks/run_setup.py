@@ -1,7 +1,7 @@
 """A reporter's settings, and opening a run from them on every rank."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ class ReporterSettings:
 
     Attributes:
         trackers: The trackers, by name.
+        group: The `mx.distributed` group, if the user gave one.
+        labels: The run's `group`, `job_type`, `entity` and `note`, where the user gave them.
         objective: The monitored metric, if the user named one.
         companion_trackers: The names of the trackers to run in the companion process.
         notify: The notification targets.
@@ -51,6 +53,7 @@ class ReporterSettings:
     distributed: bool
     objective: MonitoredMetric | None
     tags: list[str]
+    labels: dict[str, str]
     companion_trackers: list[str]
     notify: list[str]
     config_is_final: bool = False
@@ -78,8 +81,8 @@ class ReporterSettings:
 def merge_configs(chain: Sequence[ReporterSettings]) -> dict[str, Any]:
     """Merge the configs of a chain of reporters, without masking secrets.
 
-    An outer reporter's values win over an inner one's. The values of a tracker's hyperparameter
-    sweep win over both.
+    An outer reporter's values win over an inner one's. The values that a tracker already has, from
+    a hyperparameter sweep or from a run that the user has opened, win over both.
     """
     merged: dict[str, Any] = {}
     for settings in reversed(chain):
@@ -149,7 +152,10 @@ def open_run(chain: Sequence[ReporterSettings], resume: str | None, step: int | 
         finish_timeout=settings.finish_timeout,
         collect_metadata=is_metadata_safe(masker),
         tags=tuple(labels.apply_to_tags(header.tags)),
-        note=labels.note,
+        note=labels.apply_to_note(header.note),
+        group=header.group,
+        job_type=header.job_type,
+        entity=header.entity,
     )
     run = LiveRun(info, header, masker, is_metric_final=_find_monitored_metric(chain) is not None)
     if resume is not None:
@@ -162,7 +168,7 @@ def open_run(chain: Sequence[ReporterSettings], resume: str | None, step: int | 
 
 
 def add_settings(run: LiveRun, chain: Sequence[ReporterSettings]) -> None:
-    """Add the config, tags and monitored metric of reporters that join an open run.
+    """Add the config, labels and monitored metric of reporters that join an open run.
 
     Where they conflict with what the run was given earlier, the earlier values stay.
     """
@@ -171,6 +177,12 @@ def add_settings(run: LiveRun, chain: Sequence[ReporterSettings]) -> None:
     run.masker.learn(collect_secret_sources(chain, config))
     tags = parse_tags(header.tags + _collect_masked_tags(chain, run.masker))
     run.journal.amend_header(config=run.masker.mask_settings(config) | header.config, tags=tags)
+    labels = _collect_masked_labels(chain, run.masker)
+    new_labels: dict[str, Any] = {
+        name: text for name, text in labels.items() if getattr(header, name) is None
+    }
+    run.journal.amend_header(**new_labels)
+    run.info = replace(run.info, **new_labels)
     metric = _find_monitored_metric(chain)
     if metric is not None:
         run.propose_metric(metric, final=True)
@@ -188,7 +200,7 @@ def _build_header(
     )
     header.objective = _find_monitored_metric(chain)
     header.tags = parse_tags(_collect_masked_tags(chain, masker))
-    return header
+    return msgspec.structs.replace(header, **_collect_masked_labels(chain, masker))
 
 
 def _find_monitored_metric(chain: Sequence[ReporterSettings]) -> MonitoredMetric | None:
@@ -198,6 +210,15 @@ def _find_monitored_metric(chain: Sequence[ReporterSettings]) -> MonitoredMetric
 
 def _collect_masked_tags(chain: Sequence[ReporterSettings], masker: Masker) -> list[str]:
     return [masker.mask_text(tag) for settings in chain for tag in settings.tags]
+
+
+def _collect_masked_labels(chain: Sequence[ReporterSettings], masker: Masker) -> dict[str, str]:
+    """Merge the reporters' labels. An outer reporter's win over an inner one's."""
+    return {
+        name: masker.mask_text(text)
+        for settings in reversed(chain)
+        for name, text in settings.labels.items()
+    }
 
 
 def _update_resumed_header(stored: Header, current: Header) -> Header:
@@ -210,4 +231,8 @@ def _update_resumed_header(stored: Header, current: Header) -> Header:
         objective=current.objective or stored.objective,
         resumed=current.started,
         tags=parse_tags(stored.tags + current.tags),
+        group=current.group or stored.group,
+        job_type=current.job_type or stored.job_type,
+        entity=current.entity or stored.entity,
+        note=current.note or stored.note,
     )

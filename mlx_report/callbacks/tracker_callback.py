@@ -23,7 +23,7 @@ def _start_run_before(hook: Callable[..., None]) -> Callable[..., None]:
 class TrackerCallback(Reporter):
     """A reporter for one tracker, with the constructor of mlx-lm's callbacks.
 
-    A subclass sets `_tracker` to the tracker's name.
+    A subclass sets `_tracker` to the tracker's name. The keyword arguments are those of `Reporter`.
     """
 
     _tracker: str
@@ -40,6 +40,11 @@ class TrackerCallback(Reporter):
         log_dir: str | os.PathLike[str] | None,
         config: Any,
         wrapped_callback: TrainingCallback | None = None,
+        *,
+        group: str | None = None,
+        entity: str | None = None,
+        job_type: str | None = None,
+        notes: str | None = None,
     ) -> None:
         super().__init__(
             self._tracker,
@@ -47,4 +52,8 @@ class TrackerCallback(Reporter):
             log_dir=log_dir,
             config=config,
             wrapped_callback=wrapped_callback,
+            group=group,
+            entity=entity,
+            job_type=job_type,
+            notes=notes,
         )

@@ -1,10 +1,11 @@
 """A run's best score, and the metadata that records it inside the best weights file."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from mlx_report.runs.layout import BEST_DIR, ROLLED_BACK_INFIX, WEIGHTS_FILE
+from mlx_report.runs.layout import BEST_DIR, ROLLED_BACK_INFIX, WEIGHTS_FILE, Header
 from mlx_report.utils.metrics import VALIDATION_LOSS, MonitoredMetric
 from mlx_report.utils.safetensors import read_metadata
 
@@ -58,6 +59,13 @@ def get_best_folder(parent: Path) -> Path:
     In an adapter folder, it holds a copy from the run that owns that folder.
     """
     return parent / BEST_DIR
+
+
+def locate_best_folder(run: Path, header: Header) -> Path:
+    """Return the folder for a run's best weights, which may be outside the run's own folder."""
+    if header.best_path is None:
+        return get_best_folder(run)
+    return Path(os.path.normpath(run.resolve() / header.best_path))
 
 
 def list_rolled_back_folders(run: Path) -> list[Path]:

@@ -21,6 +21,7 @@ class RunLabels(msgspec.Struct, omit_defaults=True):
     """The contents of a run's `labels.json`.
 
     Attributes:
+        note: Replaces the note that the run was started with. An empty one removes it.
         tags: Tags to add to those that the run was started with.
         untagged: Tags to remove from them.
     """
@@ -35,6 +36,12 @@ class RunLabels(msgspec.Struct, omit_defaults=True):
         tags = dict.fromkeys([*launch_tags, *self.tags])
         return [tag for tag in tags if tag not in self.untagged]
 
+    def apply_to_note(self, launch_note: str | None) -> str | None:
+        """Return a run's current note, given the one that it was started with."""
+        if self.note is None:
+            return launch_note
+        return self.note or None
+
     def with_changes(
         self, name: str | None, note: str | None, added: list[str], removed: list[str]
     ) -> "RunLabels":
@@ -45,8 +52,6 @@ class RunLabels(msgspec.Struct, omit_defaults=True):
             name = None
         if note is None:
             note = self.note
-        elif not note:
-            note = None
         tags = [tag for tag in self.tags if tag not in removed]
         untagged = [tag for tag in self.untagged if tag not in added]
         return RunLabels(

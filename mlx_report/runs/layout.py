@@ -51,6 +51,10 @@ class Header(msgspec.Struct, kw_only=True, omit_defaults=True):
     model_fingerprint: str | None = None
     base: BaseFingerprint | None = None
     tags: list[str] = []
+    group: str | None = None
+    job_type: str | None = None
+    entity: str | None = None
+    note: str | None = None
 
     @property
     def has_times(self) -> bool:

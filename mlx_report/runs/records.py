@@ -14,6 +14,9 @@ from mlx_report.runs.media.folder import MediaFolder
 from mlx_report.utils.limits import MAX_LINE_BYTES
 from mlx_report.utils.messages import warn
 
+# A run's results by key, such as its best value and its verdict, for a tracker's run table.
+SummaryValues = dict[str, float | str]
+
 
 @dataclass(frozen=True, slots=True)
 class Record:
@@ -49,6 +52,9 @@ class RunInfo:
     tags: tuple[str, ...] = ()
     note: str | None = None
     trainer: int | None = None  # the trainer's process id, if the tracker runs in another process
+    group: str | None = None
+    job_type: str | None = None
+    entity: str | None = None
 
 
 class RecordReader:

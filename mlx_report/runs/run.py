@@ -11,12 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_report.runs import migrations
-from mlx_report.runs.best import Best, MonitoredScore, read_best_score
+from mlx_report.runs.best import Best, MonitoredScore, locate_best_folder, read_best_score
 from mlx_report.runs.events import Scored
 from mlx_report.runs.history import History
 from mlx_report.runs.labels import read_labels
 from mlx_report.runs.layout import (
-    BEST_DIR,
     RUNS_DIR,
     Header,
     get_journal_path,
@@ -122,7 +121,10 @@ class StoredRun:
         self.name = labels.name or header.name
         self.project = header.project
         self.tags = labels.apply_to_tags(header.tags)
-        self.note = labels.note
+        self.note = labels.apply_to_note(header.note)
+        self.group = header.group
+        self.job_type = header.job_type
+        self.entity = header.entity
         self.started = header.started
         self.last_started = header.resumed or header.started
         self.world_size = header.world_size
@@ -208,9 +210,7 @@ class StoredRun:
             score is None or score.objective != self._objective_override
         ):
             score = self.journals.history().best(self._objective_override)
-        folder = self.path / BEST_DIR
-        if self._header.best_path is not None:
-            folder = Path(os.path.normpath(self.path.resolve() / self._header.best_path))
+        folder = locate_best_folder(self.path, self._header)
         saved = read_best_score(folder, self.id)
         if saved is not None:
             if saved == score or self._is_newer_than_journal(saved, score):

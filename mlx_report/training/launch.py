@@ -146,6 +146,10 @@ class Launch:
             monitor=config.monitor or default_monitor.key,
             mode=config.mode or default_mode,
             tags=config.tag,
+            group=config.group,
+            job_type=config.job_type,
+            entity=config.entity,
+            notes=config.notes,
             notify=[*(config.notify or ()), *targets_from_environment],
             **system_options,
         )

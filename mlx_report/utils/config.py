@@ -48,6 +48,8 @@ def as_mapping(config: Any) -> Mapping[Any, Any]:
         return config
     if dataclasses.is_dataclass(config):
         return {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    if hasattr(type(config), "keys") and hasattr(type(config), "__getitem__"):  # `wandb.config`
+        return dict(config)
     if hasattr(config, "__dict__"):
         return dict(vars(config))
     raise TypeError(

@@ -178,6 +178,16 @@ class TrainingConfig:
         None, Role.LABEL, metavar="NAME", help="By default, the name of the adapter's folder."
     )
     tag: list[str] | None = setting(None, Role.LABEL, help="A word to find the run by. Repeatable.")
+    group: str | None = setting(
+        None, Role.LABEL, metavar="NAME", help="The group of related runs in the trackers."
+    )
+    job_type: str | None = setting(
+        None, Role.LABEL, metavar="NAME", help="The kind of run within its group, such as train."
+    )
+    entity: str | None = setting(
+        None, Role.LABEL, metavar="NAME", help="The W&B user or team, or the SwanLab workspace."
+    )
+    notes: str | None = setting(None, Role.LABEL, metavar="TEXT", help="A description of the run.")
     notify: list[str] | None = setting(
         None,
         Role.LABEL,

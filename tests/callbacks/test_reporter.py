@@ -309,7 +309,8 @@ def test_the_wait_around_a_report_after_the_finish_is_not_training(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("group", "ablation-1"),
+        ("job_type", "x" * 65),
+        ("notes", ["a"]),
         ("group", 3),
         ("mode", "offline"),
         ("wrapped_callback", [Reporter, Reporter]),

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sqlite3
 import struct
 from collections import defaultdict
@@ -83,8 +84,41 @@ def tensorboard_events(folder):
 
 def tensorboard(folder):
     events = tensorboard_events(folder)
-    tags = [tag for tag in events.Tags()["scalars"] if not tag.startswith("system/")]
+    tags = [tag for tag in events.Tags()["scalars"] if not tag.startswith(("system/", "best/"))]
     return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in tags}
+
+
+def wandb_summary(folder):
+    updates = (item for record in wandb_records(folder, "summary") for item in record.update)
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in updates}
+
+
+def swanlab_config(folder):
+    import yaml
+
+    path = max(Path(folder).rglob("swanlog/run-*/files/config.yaml"), key=os.path.getmtime)
+    return {key: entry["value"] for key, entry in yaml.safe_load(path.read_text()).items()}
+
+
+def tensorboard_hparams(folder):
+    """Return the hparams and metrics of the only row of the HParams tab, as its server has them."""
+    from tensorboard import context
+    from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
+    from tensorboard.plugins import base_plugin
+    from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_groups
+
+    multiplexer = plugin_event_multiplexer.EventMultiplexer().AddRunsFromDirectory(str(folder))
+    provider = data_provider.MultiplexerDataProvider(multiplexer.Reload(), str(folder))
+    backend = backend_context.Context(base_plugin.TBContext(data_provider=provider))
+    request = api_pb2.ListSessionGroupsRequest(
+        allowed_statuses=api_pb2.Status.values(), slice_size=10
+    )
+    handler = list_session_groups.Handler(context.RequestContext(), backend, "", request)
+    (row,) = handler.run().session_groups
+    hparams = {
+        name: getattr(value, value.WhichOneof("kind")) for name, value in row.hparams.items()
+    }
+    return hparams | {metric.name.tag: metric.value for metric in row.metric_values}
 
 
 def journal(run):

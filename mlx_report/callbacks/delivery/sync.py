@@ -125,4 +125,7 @@ def _build_run_info(run: StoredRun, rank: int) -> RunInfo:
         collect_metadata=is_metadata_safe(Masker()),
         tags=tuple(run.tags),
         note=run.note,
+        group=run.group,
+        job_type=run.job_type,
+        entity=run.entity,
     )

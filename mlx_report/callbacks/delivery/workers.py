@@ -26,6 +26,7 @@ from mlx_report.callbacks.delivery.offsets import (
     read_sync_offset,
     write_sync_offset,
 )
+from mlx_report.callbacks.delivery.tracker_summary import Summarizer
 from mlx_report.integrations.trackers.protocol import RecordsLost, Tracker
 from mlx_report.integrations.trackers.registry import is_registered, make_unique_name
 from mlx_report.integrations.trackers.sdk_helpers import sync_worker_thread
@@ -61,18 +62,28 @@ class SyncWorker:
         tracker: The tracker. Its methods are called on the worker's thread.
         info: The run and the rank.
         again: Send everything, and not only what the tracker lacks.
+        summarizer: Computes the run's summary. The workers of one run may share it.
 
     Attributes:
         sent_count: The number of records that the tracker has accepted from this worker.
         is_complete: The worker has ended, and no call to the tracker failed.
     """
 
-    def __init__(self, name: str, tracker: Tracker, info: RunInfo, *, again: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        tracker: Tracker,
+        info: RunInfo,
+        *,
+        again: bool = False,
+        summarizer: Summarizer | None = None,
+    ) -> None:
         self.name = name
         self.tracker = tracker
         self.info = info
         self.sent_count = 0
         self.is_complete = False
+        self._summarizer = summarizer or Summarizer()
         self._sends_everything = again or getattr(tracker, "starts_afresh", False)
         self._offset_path: Path | None = None
         self._sync_offset = SyncOffset()
@@ -83,6 +94,7 @@ class SyncWorker:
         self._last_served = -1  # 0 once the tracker has started
         self._requested_at = time.monotonic()
         self._final_status: Status | None = None
+        self._is_sdk_closing = False
 
         self._call_started_at: float | None = None  # of the tracker call in progress
         self._stuck_call_started_at: float | None = None
@@ -124,9 +136,14 @@ class SyncWorker:
             self._thread.join()
 
     def _catch_up(self) -> None:
-        """Flush and wait, unless this is the worker's own thread or the worker has ended."""
+        """Wait until the tracker has every record and the summary, before the user closes its run.
+
+        This does nothing on the worker's own thread, or once the worker has ended.
+        """
         if threading.current_thread() is not self._thread and self._thread.is_alive():
-            self.request()
+            with self._state_changed:  # The worker must see the flag together with the request.
+                self._is_sdk_closing = True
+                self.request()
             self.wait()
 
     def check_stuck(self, since: float = 0.0) -> bool:
@@ -138,7 +155,7 @@ class SyncWorker:
         started_at = self._call_started_at
         if started_at is None:
             return False
-        limit = self.info.finish_timeout
+        limit = self.info.finish_timeout + getattr(self.tracker, "upload_seconds", 0)
         last_progress = max(started_at, since, self._poll_last_import_time())
         if started_at != self._stuck_call_started_at and time.monotonic() - last_progress > limit:
             self._stuck_call_started_at = started_at
@@ -236,6 +253,8 @@ class SyncWorker:
             with self._state_changed:
                 request = self._last_request
                 status = self._final_status
+                is_ending = status is not None or self._is_sdk_closing
+                self._is_sdk_closing = False
             sent_before = self.sent_count
             for record in reader.read():
                 if wants_system_metrics or record.axis == "iteration":
@@ -247,9 +266,15 @@ class SyncWorker:
                 self._try_call(self.tracker.flush)
                 if getattr(self.tracker, "flush_is_durable", False):
                     self._advance_offset(reader)
+            if is_ending and hasattr(self.tracker, "write_summary"):
+                self._try_call(self._write_summary, status or "running")
             if status is not None:
                 reader.follower.warn_about_damage()
                 return status
+
+    def _write_summary(self, status: Status) -> None:
+        tracker: Any = self.tracker
+        tracker.write_summary(self._summarizer.summarize(self.info.path, status))
 
     def _try_call(self, method: Callable[..., object], *arguments: Any) -> bool:
         """Call into the tracker, and return whether that succeeded. An error becomes a warning."""
@@ -282,6 +307,7 @@ class SyncWorkerPool:
     def __init__(self, finish_timeout: float) -> None:
         self._finish_timeout = finish_timeout
         self._workers: dict[str, SyncWorker] = {}
+        self._summarizer = Summarizer()
         self._companion: Companion | None = None
         self._companion_feeds: list[TrackerFeed] = []
 
@@ -295,7 +321,9 @@ class SyncWorkerPool:
                 continue
             unique_name = make_unique_name(name, self._workers)
             try:
-                self._workers[unique_name] = SyncWorker(unique_name, tracker, info)
+                self._workers[unique_name] = SyncWorker(
+                    unique_name, tracker, info, summarizer=self._summarizer
+                )
             except RuntimeError as error:  # No thread can start while Python shuts down.
                 cause = describe_error(error)
                 warn(f"{unique_name} cannot start ({cause}). The journal has every report")

@@ -68,7 +68,7 @@ class MlflowTracker:
         self._log_params_and_tags(info, run)
 
     def _log_params_and_tags(self, info: RunInfo, run: Any) -> None:
-        """Log the config as parameters, and the run's tags and note as tags."""
+        """Log the config as parameters, and the run's labels as tags."""
         settings = {
             add_hash_if_changed(_sanitize_key(name), name): str(value)[:6000]
             for name, value in flatten_config(info.config).items()
@@ -83,6 +83,10 @@ class MlflowTracker:
                 tags[f"changed/{name}"[:250]] = value
         if info.tags or "tags" in run.data.tags:
             tags["tags"] = ", ".join(info.tags)
+        if info.group:
+            tags["group"] = info.group
+        if info.job_type:
+            tags["job_type"] = info.job_type
         if info.note:
             tags["mlflow.note.content"] = info.note[:8000]
         run_tags = [self._entities.RunTag(name, value) for name, value in tags.items()]

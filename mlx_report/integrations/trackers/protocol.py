@@ -31,7 +31,9 @@ class Tracker(Protocol):
     - `last_record`: after `start`, the time and step of the last record that the service has.
     - `configure(info)`: read the SDK's settings, before `choose_store` and `start`.
     - `refill()`: after `start`, accept records that are older than the service's last one.
-    - `config_overrides()`: settings that the service has chosen for this run, as in a sweep.
+    - `config_overrides()`: settings that the service has for this run already, as in a sweep.
+    - `write_summary(summary)`: before `finish`, take the best value, verdict and status by key.
+    - `upload_seconds`: time that a call may take beyond `finish_timeout`, for large uploads.
     - `is_set_offline()`: the user has chosen offline logging, so `sync` expects no more.
     - `needs_this_process()`: whether it must stay here, and not move to the companion process.
     - `choose_store(earlier)`: before `start`, name the store that the records will go to, with no

@@ -2,8 +2,9 @@
 
 import tempfile
 import threading
+import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,28 @@ class SeriesNames:
         if self._on_new is not None:
             self._on_new(name)
         return name
+
+
+class UsersConfigs:
+    """Adds our settings to runs that the user has opened, and tells them from the user's own.
+
+    Otherwise a second reporter in the same SDK run would take on the settings of the first.
+    """
+
+    def __init__(self) -> None:
+        self._added_keys: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+
+    def read(self, run: Any) -> dict[str, Any]:
+        """Return the settings that the user, or a sweep, has put in a run's config."""
+        added_keys = self._added_keys.get(run, set())
+        return {key: value for key, value in dict(run.config).items() if key not in added_keys}
+
+    def select_additions(self, run: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the settings that would replace none of the user's, and remember them as ours."""
+        users_settings = self.read(run)
+        additions = {key: value for key, value in settings.items() if key not in users_settings}
+        self._added_keys.setdefault(run, set()).update(additions)
+        return additions
 
 
 class TemporaryFiles:

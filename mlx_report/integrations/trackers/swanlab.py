@@ -5,6 +5,7 @@ step changes. The latest goes to the key's own series, and any other to `key (re
 `MAX_REPEATS` they share one series, whose step is the milliseconds since the run began.
 """
 
+import dataclasses
 import io
 import os
 import re
@@ -27,11 +28,12 @@ from mlx_report.integrations.trackers.sdk_helpers import (
     DeliverBeforeClosing,
     SeriesNames,
     TemporaryFiles,
+    UsersConfigs,
     add_hash_if_changed,
 )
 from mlx_report.runs.layout import read_header
 from mlx_report.runs.media import Audio, Media
-from mlx_report.runs.records import Record, RunInfo
+from mlx_report.runs.records import Record, RunInfo, SummaryValues
 from mlx_report.utils.messages import describe_error, warn
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import Status
@@ -54,6 +56,7 @@ _CONVERTERS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 _our_runs: weakref.WeakSet[Any] = weakref.WeakSet()
+_users_configs = UsersConfigs()
 
 
 class DeliveryMonitor:
@@ -149,6 +152,15 @@ class SwanLabTracker:
 
         return bool(swanlab.has_run()) or get_global_settings() is not None
 
+    @staticmethod
+    def config_overrides() -> dict[str, Any]:
+        """Return the config of the user's open run, if there is one."""
+        swanlab: Any = sys.modules.get("swanlab")
+        if not hasattr(swanlab, "has_run") or not swanlab.has_run():
+            return {}
+        run = swanlab.get_run()
+        return {} if run in _our_runs else _users_configs.read(run)
+
     def configure(self, info: RunInfo) -> None:
         """Read SwanLab's settings, from the user's open run if there is one."""
         import swanlab
@@ -179,6 +191,8 @@ class SwanLabTracker:
         if self._is_users_run:
             self._destination = configured
             return configured.encode()
+        if configured.workspace is None:  # The entity may be meant for W&B, so it comes second.
+            configured = dataclasses.replace(configured, workspace=self._info.entity)
         project = _sanitize_project(self._info.project or Path.cwd().name)
         default = RunDestination(server=settings.api_host, project=project)
         self._destination = choose_destination(self._info, configured, default, earlier)
@@ -193,9 +207,7 @@ class SwanLabTracker:
         self._files = TemporaryFiles()
         if self._is_users_run:
             self._run = swanlab.get_run()
-            existing = dict(self._run.config)
-            additions = {key: value for key, value in info.config.items() if key not in existing}
-            self._run.config.update(additions)
+            self._run.config.update(_users_configs.select_additions(self._run, info.config))
         else:
             self._run = self._open_run(info)
             _our_runs.add(self._run)
@@ -257,6 +269,8 @@ class SwanLabTracker:
             config=info.config,
             tags=[*user_settings.experiment.tags, *info.tags] or None,
             description=None if info.note is None else info.note[:1024],
+            group=info.group,
+            job_type=info.job_type,
             reinit=True,  # There is one run in a process, so an earlier reporter's has to end.
             # A `Settings` object would put the variables back above the program's own settings.
             settings=settings,
@@ -287,6 +301,18 @@ class SwanLabTracker:
     def flush(self) -> None:
         self._log_buffered_rows()
         self._monitor.check(finished=False)
+
+    def write_summary(self, summary: SummaryValues) -> None:
+        """Add the results to the config, whose keys are columns of SwanLab's run table.
+
+        SwanLab has no summary to write to, and a logged value could not be corrected by a resume.
+        """
+        if self._close_hook.closed or not self._run.alive:
+            return
+        columns = {f"summary/{key}": value for key, value in summary.items()}
+        if self._is_users_run:
+            columns = _users_configs.select_additions(self._run, columns)
+        self._run.config.update(columns)
 
     def _log_buffered_rows(self) -> None:
         """Log the current step's rows, with each repeated key in a series of its own."""

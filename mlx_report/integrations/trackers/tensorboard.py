@@ -4,6 +4,7 @@ Events go straight to tensorboardX's record writer. Its `SummaryWriter` would me
 `a b` and `a:b`, does not drain its queue on a flush, and blocks for good on a full disk.
 """
 
+import contextlib
 import itertools
 import re
 import sys
@@ -17,11 +18,14 @@ import msgspec
 
 from mlx_report.integrations.trackers.sdk_helpers import SeriesNames
 from mlx_report.runs.media import Audio, EncodedImage, Histogram, Table, Text
-from mlx_report.runs.records import Record, RunInfo
+from mlx_report.runs.records import Record, RunInfo, SummaryValues
 from mlx_report.utils.config import flatten_config
 from mlx_report.utils.training_callback import Status
 
 _MARKDOWN_SYNTAX = re.compile(r"[\n\\`*_\[\]<>#|&]|^\W|^\d+\.")
+# TensorBoard keeps the first hparams that it reads, so they have a file of their own, which is
+# replaced when the verdict is known. Its name sorts first, since a viewer follows only the last.
+_HPARAMS_FILE = "events.out.tfevents.0.hparams.mlx-report"
 
 
 def import_without_torch() -> None:
@@ -54,6 +58,7 @@ class TensorBoardTracker:
 
         folder = info.path / "tensorboard"
         folder.mkdir(exist_ok=True)
+        self._info = info
         is_continuing = not self.starts_afresh
         self.starts_afresh = True
         if not is_continuing:
@@ -71,10 +76,17 @@ class TensorBoardTracker:
         self._write_event(
             Event(wall_time=now, step=0, session_log=SessionLog(status=SessionLog.START))
         )
-        labels = {"name": info.name, "tags": ", ".join(info.tags), "note": info.note}
+        labels = {
+            "name": info.name,
+            "tags": ", ".join(info.tags),
+            "note": info.note,
+            "group": info.group,
+            "job_type": info.job_type,
+        }
         self._write_texts({f"run/{name}": text for name, text in labels.items() if text}, now)
+        self._summary: SummaryValues = {}
         if info.config:
-            self._write_hyperparameters(info, now)
+            self._write_hyperparameters({})
             settings = msgspec.json.format(msgspec.json.encode(info.config)).decode()
             self._write_texts({"config": settings[:100_000]}, now)
 
@@ -86,15 +98,31 @@ class TensorBoardTracker:
             )
         )
 
-    def _write_hyperparameters(self, info: RunInfo, now: float) -> None:
-        """Write the config for the HParams tab, which shows the run's scalars as its metrics."""
-        from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
+    def write_summary(self, summary: SummaryValues) -> None:
+        """Write the results for the HParams tab: numbers as metrics, and words as hparams."""
+        if summary == self._summary:
+            return
+        self._summary = summary
+        numbers = {key: value for key, value in summary.items() if not isinstance(value, str)}
+        words = {key: value for key, value in summary.items() if isinstance(value, str)}
+        if numbers:
+            step = int(numbers.get("best/step", 0))
+            self.write(Record(step=step, time=time.time(), values=numbers))
+        self._write_hyperparameters(words)
 
+    def _write_hyperparameters(self, results: dict[str, str]) -> None:
+        """Replace the run's row in the HParams tab, which shows its last scalars as metrics."""
+        from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
+        from tensorboardX.record_writer import RecordWriter
+
+        info = self._info
+        now = time.time()
+        columns = {"run/group": info.group, "run/job_type": info.job_type, **results}
         data = HParamsPluginData(version=0)
         session = data.session_start_info
         session.group_name = f"{info.name} {info.id[-6:]}"
         session.start_time_secs = now
-        for name, value in flatten_config(info.config).items():
+        for name, value in (columns | flatten_config(info.config)).items():
             if isinstance(value, bool):
                 session.hparams[name].bool_value = value
             elif isinstance(value, int | float) and abs(value) < 1e300:
@@ -105,7 +133,10 @@ class TensorBoardTracker:
         plugin = event.summary.value.add(tag="_hparams_/session_start_info").metadata.plugin_data
         plugin.plugin_name = "hparams"
         plugin.content = data.SerializeToString()
-        self._write_event(event)
+        version = self._event_class(wall_time=now, file_version="brain.Event:2")
+        with contextlib.closing(RecordWriter(str(self._path.with_name(_HPARAMS_FILE)))) as writer:
+            writer.write(version.SerializeToString())
+            writer.write(event.SerializeToString())
 
     def write(self, record: Record) -> None:
         event = self._event_class(wall_time=record.time, step=record.step)

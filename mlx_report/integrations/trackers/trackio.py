@@ -67,7 +67,7 @@ class TrackioTracker:
         new_name = re.sub(r"[/\\]|^\.", "_", info.name[:100]) + self._name_suffix
         # Trackio reserves names that begin with `_`.
         settings = {re.sub("^_+(.*)", r"\1_", key): value for key, value in info.config.items()}
-        labels = {"tags": list(info.tags), "note": info.note}
+        labels = {"tags": list(info.tags), "note": info.note, "job_type": info.job_type}
         self._sdk = trackio
         self._last_step = 0
         self._files = TemporaryFiles()
@@ -75,6 +75,7 @@ class TrackioTracker:
             self._run = trackio.init(
                 self._project,
                 self._find_stored_name() or new_name,
+                group=info.group,
                 config=settings | {name: value for name, value in labels.items() if value},
                 resume="allow",
                 embed=False,

@@ -4,6 +4,7 @@ W&B drops a row whose `step=` is not the highest so far. So rows carry `iteratio
 each key is charted against it.
 """
 
+import dataclasses
 import html
 import io
 import os
@@ -26,9 +27,11 @@ from mlx_report.integrations.trackers.sdk_helpers import (
     DeliverBeforeClosing,
     SeriesNames,
     TemporaryFiles,
+    UsersConfigs,
 )
+from mlx_report.integrations.trackers.wandb_artifacts import ModelUploader
 from mlx_report.runs.media import Audio, Image, Media
-from mlx_report.runs.records import Record, RunInfo
+from mlx_report.runs.records import Record, RunInfo, SummaryValues
 from mlx_report.utils.messages import describe_error, warn
 from mlx_report.utils.system.sampler import SAMPLED_KEYS
 from mlx_report.utils.system.secrets import Masker
@@ -114,6 +117,20 @@ def _convert_table(sdk: Any, table: Any) -> Any:
 
 
 _our_runs: weakref.WeakSet[Any] = weakref.WeakSet()
+_users_configs = UsersConfigs()
+
+
+def read_sweep_trial() -> dict[str, Any]:
+    """Return the settings that a sweep agent has chosen for this run, or {} outside a sweep.
+
+    Both `wandb agent` and `wandb.agent(function=...)` write them to a file.
+    """
+    path = os.environ.get("WANDB_SWEEP_PARAM_PATH")
+    if not path:
+        return {}
+    from wandb.sdk.lib.config_util import dict_from_config_file
+
+    return dict_from_config_file(path) or {}
 
 
 class WandBTracker:
@@ -122,6 +139,7 @@ class WandBTracker:
     system_samples = True
 
     def __init__(self) -> None:
+        self._uploader: ModelUploader | None = None
         if not _is_set_up():  # Afterwards W&B ignores its variables, and warns of a change.
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
@@ -142,13 +160,16 @@ class WandBTracker:
 
     @staticmethod
     def config_overrides() -> dict[str, Any]:
-        """Return the settings of a sweep's trial, which W&B puts above the program's config."""
-        path = os.environ.get("WANDB_SWEEP_PARAM_PATH")
-        if not path:
-            return {}
-        from wandb.sdk.lib.config_util import dict_from_config_file
+        """Return the config of the user's open run, or else the settings of a sweep's trial."""
+        run = getattr(sys.modules.get("wandb"), "run", None)
+        if run is None or run in _our_runs:
+            return read_sweep_trial()
+        return _users_configs.read(run)
 
-        return dict_from_config_file(path) or {}
+    @property
+    def upload_seconds(self) -> float:
+        """The extra time that the upload of weights may take."""
+        return 0.0 if self._uploader is None else self._uploader.upload_seconds
 
     def configure(self, info: RunInfo) -> None:
         """Read W&B's settings, from the user's open run if there is one."""
@@ -175,13 +196,19 @@ class WandBTracker:
             return self._destination.encode()
         configured = RunDestination(
             server=settings.base_url if "base_url" in settings.model_fields_set else None,
-            workspace=settings.entity,
+            workspace=self._info.entity or settings.entity,
             project=settings.project,
             run_id=os.environ.get("WANDB_RUN_ID") or None,
         )
         project = re.sub(r"[/\\#?%:]", "-", self._info.project or "")[:128]
         default = RunDestination(server=settings.base_url, project=project or None)
         self._destination = choose_destination(self._info, configured, default, earlier)
+        if settings.sweep_id:  # W&B keeps a trial in its sweep's project, whatever it is given.
+            self._destination = dataclasses.replace(
+                self._destination,
+                workspace=settings.entity or self._destination.workspace,
+                project=settings.project or self._destination.project,
+            )
         if settings.mode in _ONLINE_MODES:
             check_server(self._destination, settings.base_url, "WANDB_BASE_URL")
         return self._destination.encode()
@@ -191,11 +218,10 @@ class WandBTracker:
         self._rows_logged = 0
         if self._is_users_run:
             self._run = self._wandb.run
-            existing_keys = self._run.config.keys()
-            additions = {
-                key: value for key, value in info.config.items() if key not in existing_keys
-            }
-            self._run.config.update(additions)
+            additions = _users_configs.select_additions(self._run, info.config)
+            self._run.config.update(additions, allow_val_change=True)
+            if info.note and not self._run.notes:
+                self._run.notes = info.note
         else:
             self._run = self._open_run(info)
             _our_runs.add(self._run)
@@ -210,6 +236,8 @@ class WandBTracker:
             self.last_record = (summary.get("_timestamp"), summary.get(_AXES["iteration"]))
         self._user_step_hook = _UserStepHook(self._wandb, self._run)
         self._names = {axis: self._make_series_names(key) for axis, key in _AXES.items()}
+        if not self.is_disabled:
+            self._uploader = ModelUploader(self._wandb, self._run, info)
 
     def refill(self) -> None:
         """Accept records that are older than the last one on the server."""
@@ -270,6 +298,8 @@ class WandBTracker:
             config=info.config,
             tags=[*(self._wandb.setup().settings.run_tags or ()), *info.tags] or None,
             notes=info.note,
+            group=info.group,
+            job_type=info.job_type,
             # Beside another reporter's run, ours must not take over `wandb.run`.
             reinit="create_new" if self._wandb.run is not None else "default",
             settings=self._wandb.Settings(finish_timeout_raises=True, **settings),
@@ -303,7 +333,17 @@ class WandBTracker:
         return _CONVERTERS[media.kind](self._wandb, media)
 
     def flush(self) -> None:
-        """Do nothing, since W&B's service process has each row as soon as `log` returns."""
+        """Log any new best weights. W&B's service process has each row once `log` returns."""
+        if self._uploader is not None and not self._close_hook.closed:
+            self._uploader.log_checkpoint()
+
+    def write_summary(self, summary: SummaryValues) -> None:
+        """Add the results to the run's summary, and upload its weights if the user wants that."""
+        if self._close_hook.closed:
+            return
+        self._run.summary.update(summary)
+        if self._uploader is not None:
+            self._uploader.log_at_end()
 
     def finish(self, status: Status) -> None:
         self._close_hook.remove()
