@@ -5,7 +5,8 @@ from typing import Any
 from mlx_report.api.run_end import report_run_end, write_run_page
 from mlx_report.api.runs import Run
 from mlx_report.callbacks.chaining import find_chain_links
-from mlx_report.integrations.mlx_lm.settings import config_from_keywords
+from mlx_report.integrations.mlx_lm.settings import build_parser, config_from_keywords
+from mlx_report.integrations.sweep_trial import SweepTrial
 from mlx_report.training.launch import Launch, LaunchContext
 from mlx_report.training.lora.fine_tune import train
 from mlx_report.utils.messages import UsageError
@@ -23,14 +24,17 @@ def fine_tune(*, callback: TrainingCallback | None = None, **settings: Any) -> R
 
     Args:
         callback: Gets each report after the journal does. It may raise `StopTraining`.
-        settings: The YAML keys, ours and mlx-lm's. `train` is true by default.
+        settings: The YAML keys, ours and mlx-lm's. `train` is true by default. Under a W&B
+            sweep agent, the trial's values win over these.
 
     Raises:
         UsageError: A setting, the model or the data cannot be used.
         StopTraining: Training diverged.
         KeyboardInterrupt: After Ctrl-C, once the run is saved.
     """
-    training_config = config_from_keywords(settings)
+    trial = SweepTrial(build_parser())
+    training_config = config_from_keywords(trial.rewrite_keywords(settings))
+    training_config = training_config.with_changes(**trial.get_changes(training_config.values))
     if not training_config.train:
         raise UsageError("fine_tune trains; for a test alone, use mlx_report.lora --test")
     context = LaunchContext(report_run_end, write_run_page, callback=callback)

@@ -224,7 +224,7 @@ class LiveRun:
         Without a step, it follows the highest so far. Now and then, this also checks that the run's
         folder is in place and that no tracker is stuck.
         """
-        values, media, examples = self._flattener.flatten(report)
+        values, media, examples, sdk_objects = self._flattener.flatten(report)
         step = self.steps.record({**values, **dict.fromkeys(media)}, step)
         self.last_step = step
         self._thread_state.is_training = True
@@ -241,6 +241,8 @@ class LiveRun:
             if math.isfinite(values[key]) and not is_training_key(key):
                 self.journal.append(*encode_examples(self.info.path, step, key, per_example))
         now = time.time()
+        for key, sdk_object in sdk_objects.items():
+            self.sync_workers.hand_over(sdk_object, key, step, now)
         if values or media:
             self._append_report(Report(step, now, values), media)
         if self.is_finished:

@@ -23,7 +23,8 @@ class Record:
     """One report, as plain values.
 
     `step` counts training iterations, except for system metrics: their `axis` is "seconds", and
-    their `step` is the time since the run began.
+    their `step` is the time since the run began. `sdk_objects` has the originals of those `media`
+    that were logged as objects of this tracker's SDK, such as a `wandb.Image`.
     """
 
     step: int
@@ -32,6 +33,7 @@ class Record:
     media: dict[str, Media] = field(default_factory=dict)
     rank: int = 0
     axis: Literal["iteration", "seconds"] = "iteration"
+    sdk_objects: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,7 @@ from mlx_report.callbacks.registry import build_reporter
 from mlx_report.callbacks.reporter import Reporter
 from mlx_report.data.trained_rows import compute_data_fingerprint
 from mlx_report.integrations.base_model import identify_base
+from mlx_report.integrations.trackers.wandb import read_sweep_trial
 from mlx_report.integrations.trainer_protocol import PreparedTraining, TrainingJob
 from mlx_report.runs.checkpoints import list_checkpoints
 from mlx_report.runs.layout import RUNS_DIR
@@ -324,7 +325,9 @@ class Launch:
             message = f"The files at the top of {self._adapter_path} are as they were."
             print_line(escape_unprintable(message))
         command = self._context.command
-        if command is None or not owns_folder or self._context.chosen_run is not None:
+        # Outside the agent, the same command would not get a trial's settings.
+        is_repeatable = owns_folder and self._context.chosen_run is None and not read_sweep_trial()
+        if command is None or not is_repeatable:
             path = self._adapter_path / run_folder.parent.name / run_folder.name
             command = ["mlx_report", "resume", str(path)]
         elif not self._config.resume:

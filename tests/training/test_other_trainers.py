@@ -127,3 +127,24 @@ def test_mlx_vlm_time_limit_and_resume_state_give_two_runs(vlm_args):
     assert stopped.series("train_loss")[0].tolist() == [2]
     assert resumed.status == "finished"
     assert resumed.series("train_loss")[0].tolist() == [4, 5]
+
+
+def test_mlx_lm_lora_trains_with_the_arguments_of_a_sweep_agent(tiny):
+    flags = ["--model", str(tiny / "model"), "--train", *write_data(ROWS["sft"]), *SCHEDULE_FLAGS]
+    trial = ["--learning_rate=0.02", "--batch_size=1", "--lora_parameters.rank=2", "--fuse=False"]
+    run_launcher("lm-lora", *flags, *trial)
+    (run,) = find_runs()
+    assert run.series("learning_rate")[1][0] == pytest.approx(0.02)
+    adapter_config = json.loads((run.best.path / "adapter_config.json").read_text())
+    assert adapter_config["lora_parameters"]["rank"] == 2
+
+
+def test_mlx_vlm_trains_with_the_settings_of_a_sweep_agent(vlm_args, monkeypatch):
+    trial = {"learning_rate": 0.02, "lora_rank": 2, "train_vision": False}
+    parameters = {name: {"value": value} for name, value in trial.items()}
+    Path("trial.yaml").write_text(json.dumps(parameters))
+    monkeypatch.setenv("WANDB_SWEEP_PARAM_PATH", "trial.yaml")
+    run_launcher(*vlm_args, "--learning_rate=0.02", "--train_vision=False")
+    (run,) = find_runs("out")
+    assert run.series("learning_rate")[1][0] == pytest.approx(0.02)
+    assert run.config["lora_rank"] == 2

@@ -31,7 +31,8 @@ from mlx_report.integrations.trackers.protocol import RecordsLost, Tracker
 from mlx_report.integrations.trackers.registry import is_registered, make_unique_name
 from mlx_report.integrations.trackers.sdk_helpers import sync_worker_thread
 from mlx_report.runs.layout import get_journal_path
-from mlx_report.runs.records import RecordReader, RunInfo, find_offset_after
+from mlx_report.runs.media.sdk_objects import SdkObject
+from mlx_report.runs.records import Record, RecordReader, RunInfo, find_offset_after
 from mlx_report.utils.messages import describe_error, warn
 from mlx_report.utils.system.exit import wait_for_idle_at_exit
 from mlx_report.utils.system.secrets import Masker
@@ -44,6 +45,11 @@ _PAUSE_SECONDS = 0.0005
 # The bounds on how long the start of a run waits for its trackers.
 _MIN_START_SECONDS = 5.0
 _MAX_START_SECONDS = 15.0
+# For each tracker. Past this, it gets the journal's copies, so a stuck one costs no more memory.
+_MAX_WAITING_OBJECTS = 1000
+
+# Objects of a tracker's SDK that wait for their record, by their key and its step and time.
+WaitingObjects = dict[tuple[str, int, float], Any]
 
 
 class TrackerFeed(NamedTuple):
@@ -63,6 +69,7 @@ class SyncWorker:
         info: The run and the rank.
         again: Send everything, and not only what the tracker lacks.
         summarizer: Computes the run's summary. The workers of one run may share it.
+        sdk_objects: Where the training thread leaves objects of this tracker's SDK.
 
     Attributes:
         sent_count: The number of records that the tracker has accepted from this worker.
@@ -77,6 +84,7 @@ class SyncWorker:
         *,
         again: bool = False,
         summarizer: Summarizer | None = None,
+        sdk_objects: WaitingObjects | None = None,
     ) -> None:
         self.name = name
         self.tracker = tracker
@@ -84,6 +92,7 @@ class SyncWorker:
         self.sent_count = 0
         self.is_complete = False
         self._summarizer = summarizer or Summarizer()
+        self._sdk_objects = {} if sdk_objects is None else sdk_objects
         self._sends_everything = again or getattr(tracker, "starts_afresh", False)
         self._offset_path: Path | None = None
         self._sync_offset = SyncOffset()
@@ -258,7 +267,7 @@ class SyncWorker:
             sent_before = self.sent_count
             for record in reader.read():
                 if wants_system_metrics or record.axis == "iteration":
-                    if self._try_call(self.tracker.write, record):
+                    if self._try_call(self.tracker.write, self._add_sdk_objects(record)):
                         self.sent_count += 1
                     if self._last_request == self._last_served:  # Nobody waits: training is on.
                         time.sleep(_PAUSE_SECONDS)
@@ -271,6 +280,14 @@ class SyncWorker:
             if status is not None:
                 reader.follower.warn_about_damage()
                 return status
+
+    def _add_sdk_objects(self, record: Record) -> Record:
+        """Give a record the objects of the tracker's SDK that were logged in it."""
+        for key in record.media:
+            original = self._sdk_objects.pop((key, record.step, record.time), None)
+            if original is not None:
+                record.sdk_objects[key] = original
+        return record
 
     def _write_summary(self, status: Status) -> None:
         tracker: Any = self.tracker
@@ -308,6 +325,8 @@ class SyncWorkerPool:
         self._finish_timeout = finish_timeout
         self._workers: dict[str, SyncWorker] = {}
         self._summarizer = Summarizer()
+        self._sdk_objects: dict[str, WaitingObjects] = {}  # by tracker
+        self._warned_keys: set[str] = set()
         self._companion: Companion | None = None
         self._companion_feeds: list[TrackerFeed] = []
 
@@ -322,7 +341,11 @@ class SyncWorkerPool:
             unique_name = make_unique_name(name, self._workers)
             try:
                 self._workers[unique_name] = SyncWorker(
-                    unique_name, tracker, info, summarizer=self._summarizer
+                    unique_name,
+                    tracker,
+                    info,
+                    summarizer=self._summarizer,
+                    sdk_objects=self._sdk_objects.setdefault(unique_name, {}),
                 )
             except RuntimeError as error:  # No thread can start while Python shuts down.
                 cause = describe_error(error)
@@ -357,6 +380,20 @@ class SyncWorkerPool:
             self._companion_feeds = []
             consequence = ", so there will be no notices" if notify else ""
             warn(f"the companion process cannot start ({describe_error(error)}){consequence}")
+
+    def hand_over(self, sdk_object: SdkObject, key: str, step: int, report_time: float) -> None:
+        """Keep an SDK's object for its tracker, until that reads the report from the journal.
+
+        If the tracker cannot get it, and the journal has no copy of its contents, warn once.
+        """
+        name = sdk_object.tracker
+        waiting = self._sdk_objects.get(name)
+        if waiting is not None and len(waiting) < _MAX_WAITING_OBJECTS:
+            waiting[key, step, report_time] = sdk_object.original
+        elif not sdk_object.has_contents and key not in self._warned_keys:
+            self._warned_keys.add(key)
+            cause = "is not reported to from this process" if waiting is None else "is far behind"
+            warn(f"cannot log {key[:80]!r}: only {name} can take this object, and it {cause}")
 
     def _is_already_fed(self, name: str, tracker: Tracker) -> bool:
         """Return whether a worker or the companion has this tracker, or one of the same name."""

@@ -13,6 +13,7 @@ import mlx.core as mx
 from mlx_report.integrations.flags import add_flags, get_launcher_flags
 from mlx_report.integrations.mlx_lm.models import TrainableNetwork
 from mlx_report.integrations.patching import import_trainer, patched
+from mlx_report.integrations.sweep_trial import SweepTrial
 from mlx_report.integrations.tqdm_hook import TqdmHook, TqdmTraining
 from mlx_report.integrations.trainer_protocol import (
     LanguageModel,
@@ -48,8 +49,10 @@ def _parse_and_start(argv: list[str], stored: dict[str, Any], start: StartJob) -
     original_run = train.run
     add_flags(parser, FLAGS, EXAMPLE)
     parser.set_defaults(**stored)
+    trial = SweepTrial(parser, is_resuming=bool(stored))
 
     def run(args: argparse.Namespace) -> None:
+        vars(args).update(trial.get_changes(vars(args)))
         with patched(train, run=original_run):
             if not args.train:  # A test alone gives us nothing to report.
                 original_run(args, None)
@@ -65,7 +68,7 @@ def _parse_and_start(argv: list[str], stored: dict[str, Any], start: StartJob) -
             start(job)
 
     with patched(train, run=run), _stub_missing_metal():
-        train.main(parser.parse_args(argv))
+        train.main(parser.parse_args(trial.rewrite_arguments(argv)))
 
 
 def _choose_monitored_metric(training_config: LmLoraTrainingConfig) -> MonitoredMetric:

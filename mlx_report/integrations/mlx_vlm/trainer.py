@@ -15,6 +15,7 @@ from mlx_report.integrations.flags import add_flags, get_launcher_flags
 from mlx_report.integrations.mlx_lm.data import SplitSource
 from mlx_report.integrations.mlx_vlm.model import VlmModel
 from mlx_report.integrations.patching import import_trainer, patched
+from mlx_report.integrations.sweep_trial import SweepTrial
 from mlx_report.integrations.tqdm_hook import TqdmHook, TqdmTraining
 from mlx_report.integrations.trainer_protocol import (
     StartJob,
@@ -58,6 +59,15 @@ def _parse_and_start(argv: list[str], stored: dict[str, Any], start: StartJob) -
         # mlx-lm's aliases do not apply: here `--adapter-path` loads weights, and YAML is flat.
         add_flags(parser, FLAGS, EXAMPLE, aliases={"lr": "learning_rate", "rank": "lora_rank"})
         parser.set_defaults(**stored)
+        trial = SweepTrial(parser, sections=(), is_resuming=bool(stored))
+        original_parse_args = parser.parse_args
+
+        def parse_args(arguments: list[str]) -> Any:
+            parsed = original_parse_args(trial.rewrite_arguments(arguments))
+            vars(parsed).update(trial.get_changes(vars(parsed)))
+            return parsed
+
+        parser.parse_args = parse_args
         return parser
 
     def run(args: argparse.Namespace, settings: Settings) -> None:

@@ -284,7 +284,11 @@ class SwanLabTracker:
             self._log_buffered_rows()
         row: dict[str, Any] = {self._names.get(key): value for key, value in record.values.items()}
         for key, media in record.media.items():
-            row[self._names.get(key, media.kind)] = self._convert_media(media)
+            name = self._names.get(key, media.kind)
+            if key in record.sdk_objects:
+                row[name] = record.sdk_objects[key]
+            else:
+                row[name] = self._convert_media(media)
         self._step = record.step
         self._buffer.append((record.time, row))
 

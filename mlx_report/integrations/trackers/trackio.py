@@ -101,7 +101,11 @@ class TrackioTracker:
         row: dict[str, Any] = {self._names.get(key): value for key, value in record.values.items()}
         self._last_step = max(self._last_step, record.step)
         for key, media in record.media.items():
-            row[self._names.get(key, media.kind)] = self._convert_media(media)
+            name = self._names.get(key, media.kind)
+            if key in record.sdk_objects:
+                row[name] = record.sdk_objects[key]
+            else:
+                row[name] = self._convert_media(media)
         identity = (self._run_id, record.step, record.time, record.values, list(record.media))
         with self._run._client_lock:  # It keeps Trackio's sender off the queue.
             queued = len(self._run._queued_logs)

@@ -320,7 +320,11 @@ class WandBTracker:
             name = _rename_system_key(key) if record.axis == "seconds" else key
             row[names.get(name)] = value
         for key, media in record.media.items():
-            row[names.get(key, media.kind)] = self._convert_media(media)
+            name = names.get(key, media.kind)
+            if key in record.sdk_objects:
+                row[name] = record.sdk_objects[key]
+            else:
+                row[name] = self._convert_media(media)
         row[_AXES[record.axis]] = record.step
         row["_timestamp"] = record.time
         self._run.log(row)

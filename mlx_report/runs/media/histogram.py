@@ -35,7 +35,7 @@ class Histogram(Media):
         return {"non_finite": self.non_finite, "counts": self.counts, "edges": self.edges}
 
     @classmethod
-    def from_journal(cls, fields: dict[str, Any], files: MediaFiles) -> Self:
+    def from_journal(cls, fields: dict[str, Any], files: MediaFiles | None) -> Self:
         histogram = cls.__new__(cls)
         histogram.non_finite = int(fields["non_finite"])
         histogram.counts = [int(count) for count in fields["counts"]]

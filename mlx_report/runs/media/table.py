@@ -10,6 +10,7 @@ import msgspec
 from mlx_report.runs.media.audio import Audio
 from mlx_report.runs.media.base import Media, MediaFiles, Text
 from mlx_report.runs.media.images import Image, Video, is_image_object, render_thumbnail
+from mlx_report.runs.media.sdk_objects import wrap_sdk_object
 from mlx_report.utils.config import to_json_number
 from mlx_report.utils.formatting import escape_surrogates, format_number
 from mlx_report.utils.limits import MAX_CELLS, MAX_DEPTH
@@ -209,6 +210,9 @@ def _to_flat_list(values: Any) -> list[Any]:
 
 def _to_cell(value: Any) -> Cell:
     """Convert a value to one that a cell can hold: media, a JSON scalar or text."""
+    sdk_object = None if isinstance(value, str | int | float) else wrap_sdk_object(value)
+    if sdk_object is not None:
+        value = sdk_object.copy
     if isinstance(value, MediaCell):
         return value
     if isinstance(value, Text):

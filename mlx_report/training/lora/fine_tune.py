@@ -8,7 +8,12 @@ from typing import Any, TypeVar
 
 from mlx_report.evaluation.tasks import ScoringConfig
 from mlx_report.integrations.mlx_lm import hooks
-from mlx_report.integrations.mlx_lm.settings import FLAGS, LoraTrainingConfig, config_from_flags
+from mlx_report.integrations.mlx_lm.settings import (
+    FLAGS,
+    LoraTrainingConfig,
+    build_parser,
+    config_from_flags,
+)
 from mlx_report.integrations.mlx_lm.settings_checks import (
     check_settings,
     check_split_size,
@@ -17,6 +22,7 @@ from mlx_report.integrations.mlx_lm.settings_checks import (
 )
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.integrations.patching import TrainerMismatchError
+from mlx_report.integrations.sweep_trial import SweepTrial
 from mlx_report.integrations.trainer_protocol import StartJob, TrainerIntegration, TrainingJob
 from mlx_report.integrations.trainer_reports import ReportCorrector
 from mlx_report.runs.layout import WEIGHTS_FILE
@@ -48,7 +54,9 @@ _fine_tune_lock = threading.RLock()
 
 def _run_command_line(argv: list[str], stored_settings: dict[str, Any], start: StartJob) -> None:
     """Parse the flags, on top of a resumed run's stored settings, and train or only test."""
-    config = config_from_flags(argv, stored_settings)
+    trial = SweepTrial(build_parser(), is_resuming=bool(stored_settings))
+    config = config_from_flags(trial.rewrite_arguments(argv), stored_settings)
+    config = config.with_changes(**trial.get_changes(config.values))
     os.environ["TOKENIZERS_PARALLELISM"] = "true"  # As in mlx_lm.lora.
     if config.train:
         train(config, start)

@@ -1,5 +1,6 @@
 """What the real SDKs get besides curves: a summary, labels, the user's config and weights."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -8,8 +9,10 @@ import mlx.nn as nn
 import pytest
 
 from mlx_report import BestCheckpoint, PerExample, Reporter, WandBCallback, find_runs
+from mlx_report.runs.liveness import wait_for_companion
 from tests.support import readback
 from tests.support.processes import forked, lora
+from tests.support.stand_in import StandIn
 
 TRACKERS = "tensorboard,wandb,swanlab"
 
@@ -183,3 +186,33 @@ def test_without_best_weights_the_last_weights_are_uploaded(tiny_args):
     files = {entry.path: Path(entry.local_path) for entry in artifact.manifest.contents}
     last = Path("adapters/adapters.safetensors")
     assert files["adapters.safetensors"].read_bytes() == last.read_bytes()
+
+
+def test_a_failed_upload_gives_a_warning_and_the_summary_still_arrives(tmp_path):
+    code = """
+        import mlx.nn as nn
+        from mlx_report import BestCheckpoint, Reporter
+        with Reporter("wandb", finish_timeout=10) as reporter:
+            callback = BestCheckpoint(nn.Linear(1, 1), "kept", wrapped_callback=reporter)
+            callback.on_val_loss_report({"iteration": 1, "val_loss": 2.0})
+    """
+    with contextlib.closing(StandIn("works")) as server:  # It has no store for artifacts.
+        output = forked(code, WANDB_LOG_MODEL="end", **server.variables(str(tmp_path)))
+    assert "mlx_report sync" in output
+    uploads = [body.get("files") or {} for path, body in server.bodies if "file_stream" in path]
+    summaries = [files["wandb-summary.json"] for files in uploads if "wandb-summary.json" in files]
+    assert json.loads(summaries[-1]["content"][-1])["best/val_loss"] == 2.0
+
+
+def test_the_companion_writes_the_summary_of_a_killed_run():
+    code = f"""
+        import os
+        from mlx_report import Reporter
+        reporter = Reporter({TRACKERS!r}, companion=True)
+        reporter.log({{"val_loss": 1.0}}, 1)
+        reporter.log({{"val_loss": 2.0}}, 2)
+        os.kill(os.getpid(), 9)
+    """
+    forked(code, exit_code=-9)
+    wait_for_companion(find_runs()[0].path)
+    assert_summaries_have({"best/val_loss": 1.0, "run_status": "crashed"})

@@ -5,6 +5,7 @@ import math
 import random
 from pathlib import Path
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -309,6 +310,111 @@ def test_the_settings_of_a_sweeps_trial_are_the_runs_config():
     assert find_runs()[0].config == {"lr": 0.5, "seed": 3, "depth": 2}
 
 
-def test_a_launcher_in_a_sweep_records_what_it_trains_with(tiny_args):
-    lora(*tiny_args, "--iters", "1", "--report-to", "wandb", **make_sweep_trial(learning_rate=0.5))
-    assert find_runs()[0].config["learning_rate"] == 1e-3
+def assert_trained_with(run, *, rate, rank):
+    assert run.series("learning_rate")[1].tolist() == pytest.approx([rate])
+    assert run.config["learning_rate"] == rate
+    weights = mx.load(str(run.adapter_folder / "adapters.safetensors"))
+    assert {array.shape[1] for name, array in weights.items() if "lora_a" in name} == {rank}
+
+
+@pytest.mark.parametrize("passed_as", ["arguments", "environment", "both"])
+def test_a_launcher_trains_with_the_settings_of_a_sweeps_trial(passed_as, tiny_args):
+    from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
+
+    trial = {"learning_rate": 0.02, "mask_prompt": False, "lora_parameters.rank": 2, "iters": 1}
+    command = {"args": {name: {"value": value} for name, value in trial.items()}}
+    arguments = [] if passed_as == "environment" else create_sweep_command_args(command)["args"]
+    variables = {} if passed_as == "arguments" else make_sweep_trial(**trial)
+    Path("base.yaml").write_text(
+        "mask_prompt: true\nlora_parameters: {rank: 4, scale: 3, dropout: 0}"
+    )
+    lora(*tiny_args, "--config", "base.yaml", "--report-to", "wandb", *arguments, **variables)
+    (run,) = find_runs()
+    assert_trained_with(run, rate=0.02, rank=2)
+    assert run.config["mask_prompt"] is False
+    assert run.config["lora_parameters"]["scale"] == 3
+
+
+def test_fine_tune_trains_each_trial_of_a_function_agent(tiny):
+    output = forked(f"""
+        import threading, types, wandb
+        from wandb.agents import pyagent
+        from mlx_report import fine_tune
+
+        def train():
+            fine_tune(model="{tiny}/model", data="{tiny}/data", iters=1, num_layers=1,
+                      learning_rate=0.5, report_to="wandb", project_name="other",
+                      adapter_path=wandb.env.get_run())
+
+        wandb.Api = lambda: None  # The agent would log in.
+        agent = pyagent.Agent("sweep", function=train)
+        agent._register = lambda: None
+        agent._setup()
+        for name, rate, rank in [("a", 0.01, 2), ("b", 0.02, 4)]:
+            trial = dict(learning_rate=rate, lora_parameters=dict(rank=rank), lr=1)
+            config = {{key: dict(value=value) for key, value in trial.items()}}
+            agent._run_done[name] = threading.Event()
+            agent._run_job(types.SimpleNamespace(run_id=name, config=config))
+    """)
+    first, second = find_runs()
+    assert_trained_with(first, rate=0.01, rank=2)
+    assert_trained_with(second, rate=0.02, rank=4)
+    assert "'lr' is not a setting" in output
+    runs = {(record.run_id, record.sweep_id) for record in readback.wandb_records(".", "run")}
+    assert runs == {("a", "sweep"), ("b", "sweep")}
+
+
+def test_a_trials_argument_that_is_no_setting_is_refused(tiny_args):
+    job = lora(*tiny_args, "--lr=0.5", code=2, **make_sweep_trial(lr=0.5))
+    assert "--learning-rate" in job.output
+
+
+def test_an_sdks_own_objects_reach_it_whole_and_the_others_as_copies():
+    python("""
+        import numpy as np, swanlab, wandb
+        from mlx_report import Reporter, Table
+        pixels = np.full((8, 6, 3), 200, "uint8")
+        masks = {"truth": {"mask_data": np.ones((8, 6), "uint8")}}
+        with Reporter("tensorboard,wandb,swanlab") as reporter:
+            table = wandb.Table(["image", "label"], [[wandb.Image(pixels), "cat"]])
+            points = wandb.Table(["x", "y"], [[1, 2]])
+            reporter.log({
+                "masked": wandb.Image(pixels, caption="a cat", masks=masks),
+                "several": [wandb.Image(pixels), wandb.Image(pixels)],
+                "table": table,
+                "bins": wandb.Histogram([1, 2, 2], num_bins=2),
+                "html": wandb.Html("<b>x</b>"),
+                "chart": wandb.plot.line(points, "x", "y"),
+                "swan": swanlab.Image(pixels, caption="a swan"),
+                "bars": swanlab.echarts.Bar().add_xaxis(["a"]).add_yaxis("n", [1]),
+                "grid": swanlab.echarts.Table().add(["a"], [[1]]),
+                "ours": Table([[wandb.Image(pixels)]]),
+                "loss": 1.0,
+            }, 3)
+    """)
+    points = readback.wandb(".")
+    assert points["masked.masks.truth._type"] == [(3, "mask")]
+    assert points["several.count"] == [(3, 2)]
+    assert points["table.nrows"] == points["chart_table.nrows"] == [(3, 1)]
+    assert "<b>x</b>" in Path(next(Path("wandb").rglob(points["html.path"][0][1]))).read_text()
+    assert points["swan.caption"] == [(3, "a swan")]
+    files = {
+        media.key: media.value.items[0].filename for media in readback.swanlab_records(".", "media")
+    }
+    suffixes = [Path(files[key]).suffix for key in ("swan", "masked", "bars", "grid")]
+    assert suffixes == [".png", ".png", ".json", ".json"]
+    assert readback.tensorboard_events(".").Images("masked")[0].width == 6
+    (run,) = find_runs()
+    stored = {key: next(run.media(key))[1] for key in run.media_keys()}
+    assert stored["masked"].open().getpixel((0, 0)) == (200, 200, 200)
+    assert stored["table"].rows[0][0].size == stored["ours"].rows[0][0].size == (6, 8)
+    assert stored["bins"].counts == [1, 2]
+
+
+def test_an_object_that_cannot_reach_its_tracker_is_named_in_a_warning(caplog):
+    import wandb
+
+    with Reporter() as reporter:
+        reporter.log({"page": wandb.Html("<b>x</b>"), "loss": 1.0}, 1)
+    assert "'page'" in caplog.text
+    assert find_runs()[0].series("loss")[1].tolist() == [1.0]

@@ -7,11 +7,13 @@ import warnings
 from collections import namedtuple
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from mlx.utils import tree_flatten
 
 from mlx_report import Histogram, Text
 from mlx_report.runs.media.values import Flattener
@@ -65,6 +67,29 @@ def test_a_large_array_is_a_histogram(array):
     assert sum(histogram.counts) == 100
     assert histogram.edges[0] == 0
     assert histogram.edges[-1] == 99
+
+
+@pytest.mark.parametrize("layout", ["nested", "flat", "unnamed"])
+def test_a_tree_of_gradients_has_a_norm_and_a_histogram_for_each_array(layout):
+    model = nn.Sequential(nn.Linear(16, 4), nn.ReLU(), nn.Linear(4, 2))
+    _, gradients = nn.value_and_grad(model, lambda: model(mx.ones(16)).sum())()
+    arrays = dict(tree_flatten(gradients))
+    report = {"nested": {"g": gradients}, "flat": arrays, "unnamed": {"grads": [*arrays.values()]}}
+    values, media = flatten(report[layout])
+    assert list(values) == [f"{key}/norm" for key in media]
+    norms = [mx.linalg.norm(array).item() for array in arrays.values()]
+    assert list(values.values()) == pytest.approx(norms)
+    assert [sum(bins.counts) for bins in media.values()] == [64, 4, 8, 2]
+
+
+def test_the_norm_of_a_half_precision_gradient_does_not_overflow():
+    values, _ = flatten({"grads": {"w": mx.full(4, 60000, mx.float16)}})
+    assert values == {"grads/w/norm": 120000}
+
+
+def test_a_short_vector_of_metrics_keeps_a_series_for_each_element():
+    values, _ = flatten({"val": {"recall": mx.array([0.5, 1.0])}, "weight": mx.array([1, 2])})
+    assert values == {"val/recall/0": 0.5, "val/recall/1": 1, "weight/0": 1, "weight/1": 2}
 
 
 def test_a_histogram_counts_what_it_cannot_bin():
