@@ -310,6 +310,22 @@ def test_the_settings_of_a_sweeps_trial_are_the_runs_config():
     assert find_runs()[0].config == {"lr": 0.5, "seed": 3, "depth": 2}
 
 
+def test_a_trial_is_continued_in_its_sweeps_project():
+    code = """
+        from mlx_report import Reporter
+        Reporter("wandb", project_name="ignored").log({"loss": 1.0}, 1)
+    """
+    python(code, WANDB_PROJECT="sweeps", **make_sweep_trial(lr=0.5))
+    forked("""
+        from mlx_report import find_runs
+        from mlx_report.cli import main
+        main(["label", str(find_runs()[0].path), "--tag", "kept"])
+    """)
+    runs = readback.wandb_records(".", "run")
+    assert {(run.project, run.run_id) for run in runs} == {("sweeps", "r")}
+    assert ["kept"] in [run.tags for run in runs]
+
+
 def assert_trained_with(run, *, rate, rank):
     assert run.series("learning_rate")[1].tolist() == pytest.approx([rate])
     assert run.config["learning_rate"] == rate

@@ -198,7 +198,7 @@ def test_past_a_limit_the_value_is_refused(report, limit):
 def test_the_number_of_keys_is_limited_but_known_keys_are_still_logged():
     flattener = Flattener()
     with pytest.warns(RuntimeWarning, match="at most 10,000 keys") as caught:
-        values, _, _ = flattener.flatten({f"k{i}": i for i in range(MAX_KEYS + 50)})
+        values = flattener.flatten({f"k{i}": i for i in range(MAX_KEYS + 50)}).values
     assert len(values) == MAX_KEYS
     assert len(caught) == 1
     assert flattener.flatten({"new10": 1, "k0": 2})[0] == {"k0": 2}
