@@ -163,10 +163,13 @@ def swap_in_best_weights(model: Any, folder: Path, group: Group | None) -> Itera
         model.load_weights(latest, strict=False)
 
 
-def roll_back_files(checkpoint: Path, best_weights: BestWeights) -> None:
+def roll_back_files(
+    checkpoint: Path, best_weights: BestWeights, *, kept_step: int | None = None
+) -> None:
     """Delete later checkpoints and partial files, and restore the checkpoint's best weights.
 
-    Best weights from after the checkpoint are moved aside, and damaged ones are deleted.
+    Best weights from after the checkpoint are moved aside, and damaged ones are deleted. Those of
+    `kept_step` stay, even if they were saved after the checkpoint.
     """
     run_folder = checkpoint.parent.parent
     checkpoints = list_checkpoints(run_folder)
@@ -176,6 +179,8 @@ def roll_back_files(checkpoint: Path, best_weights: BestWeights) -> None:
 
     current_best = read_best_score(best_weights.folder)
     checkpoint_best = read_best_score(checkpoint / BEST_DIR)
+    if current_best and current_best != checkpoint_best and current_best.step == kept_step:
+        return
     best_file = checkpoint / BEST_WEIGHTS_FILE
     if best_file.exists() and not is_file_intact(checkpoint, BEST_WEIGHTS_FILE):
         warn(f"the best weights in {checkpoint} are damaged; the next validation replaces them")

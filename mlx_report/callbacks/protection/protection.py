@@ -198,7 +198,9 @@ class Protection:
             is_writer=run.info.rank == 0,
         )
         if point is not None and point.folder is not None:
-            roll_back_files(point.folder, self._best_weights)
+            # A loop over epochs validates its last batch after the checkpoint of that batch.
+            kept_step = point.step if "epochs" in self.restored_state else None
+            roll_back_files(point.folder, self._best_weights, kept_step=kept_step)
         patience = Patience(self._policy.early_stop or math.inf)
         best_weights = self._best_weights if self._policy.keep_best else None
         self.monitor = MetricMonitor(best_weights, patience)

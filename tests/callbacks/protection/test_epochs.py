@@ -25,6 +25,7 @@ from mlx_report import (
     set_seeds,
 )
 from tests.support.processes import ROOT, forked
+from tests.support.runs import best_of
 from tests.support.tiny import same_weights
 
 
@@ -301,3 +302,16 @@ def test_the_manuals_loop_over_epochs_is_killed_and_resumes_bit_for_bit():
     assert "from step 21" in forked(code)
     assert read_curves("autoencoder") == read_curves("whole")
     assert same_weights(get_resume_checkpoint("autoencoder"), get_resume_checkpoint("whole"))
+
+
+def test_best_weights_from_the_validation_after_a_stop_survive_the_resume():
+    for _ in range(2):
+        reporter = Reporter()
+        with Protector(nn.Linear(1, 1), optim.SGD(0.1), reporter, resume=True) as protector:
+            for _ in protector.epochs(2):
+                for step, _ in protector.batches("abc"):
+                    if step == 4:
+                        protector.stop()
+                reporter.log({"val_loss": abs(protector.step - 4)}, protector.step)
+    (run,) = find_runs()
+    assert best_of(run) == (4, 0, run.path / "best")
