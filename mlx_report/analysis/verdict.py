@@ -213,10 +213,12 @@ class Verdict:
         )
 
     @property
-    def awaits_shuffled_baseline(self) -> bool:
-        """Whether the baseline that ignores the input is missing until training has ended."""
-        is_planned = self.setup is not None and "blind" not in self.setup.left_out
-        return is_planned and self.get_baseline("blind") is None
+    def awaits_baselines(self) -> bool:
+        """Whether a baseline is missing that is measured when training ends."""
+        if self.setup is None:
+            return False
+        measured = {baseline.name for baseline in self.controls}
+        return not measured | self.setup.left_out.keys() >= {"prompted", "blind"}
 
     @property
     def outcome(self) -> Outcome | None:
@@ -228,7 +230,7 @@ class Verdict:
         if self.conclusion is Conclusion.INPUT_USE_UNTESTED:
             if self.first_step is not None:
                 return "improved"
-            if self.awaits_shuffled_baseline:
+            if self.awaits_baselines:
                 return None
         return self.against.outcome
 
@@ -260,14 +262,14 @@ class Verdict:
             return Conclusion.NO_BETTER_THAN_FEW_SHOT
         if no_input and no_input.outcome != "better":
             return Conclusion.INPUT_USE_UNPROVEN
-        if self.awaits_shuffled_baseline or (no_input is None and self.setup is None):
+        if self.awaits_baselines or (no_input is None and self.setup is None):
             return Conclusion.INPUT_USE_UNTESTED
         return Conclusion.BETTER
 
     @property
     def is_worth_shipping(self) -> bool:
         """Whether the model beats every baseline except few-shot prompting, which it need not."""
-        if self.awaits_shuffled_baseline:
+        if self.awaits_baselines:
             return False
         required = [baseline for baseline in self.controls if baseline.name != "prompted"]
         return all(baseline.outcome == "better" for baseline in required)

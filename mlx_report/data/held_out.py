@@ -104,6 +104,11 @@ class TokenizedSample(Sample):
         )
 
     @property
+    def tokenization(self) -> int:
+        """A checksum of its tokens and its mask."""
+        return _checksum([self.num_masked, *self.tokens])
+
+    @property
     def has_full_answer(self) -> bool:
         """Whether all of its answer is within the limit."""
         return self.answer_range[1] <= self.limit
@@ -149,7 +154,7 @@ class TokenizedSample(Sample):
         )
         return ExampleLoss(
             id=self.id,
-            tokenization=_checksum([self.num_masked, *self.tokens]),
+            tokenization=self.tokenization,
             line=self.line,
             nll=learned.nll,
             tokens=learned.tokens,

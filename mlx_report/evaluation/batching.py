@@ -1,56 +1,25 @@
-"""How large a batch may be, and how batches are run."""
+"""Running work in batches: halving them when memory runs out, and showing progress."""
 
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from mlx_report.integrations.mlx_lm.prompt_cache import PREFILL_STEP_SIZE
 from mlx_report.loop.progress.progress_meter import ProgressMeter
 from mlx_report.utils.formatting import format_count
 from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.system.memory import is_out_of_memory
 
-_MAX_PROMPTS = 32
-_MIN_WIDTH = 32  # tokens, to which mlx-lm pads a batch
-_MIN_CACHE = 256  # tokens, which mlx-lm sets aside for even the shortest prompt
-_CACHED_PER_TRAINED_TOKEN = 8  # A token in a cache takes far less memory than one in a step.
+_MAX_BATCH_SIZE = 1024
 _SECONDS_BETWEEN_LINES = 30
 
-BatchSize = Callable[[Any], int]  # how many inputs as large as a given one a batch may have
+BatchSize = Callable[[Sequence[Any]], int]  # how many of these inputs go into the next batch
 Work = Callable[[list[Any]], list[Any]]  # a result for each input of a batch
 
 
-class Batching(NamedTuple):
-    """Batch sizes that follow the training's, so that whoever trained a model can evaluate it.
-
-    Attributes:
-        size: The rows in a training batch.
-        longest: The tokens of the longest held-out row.
-    """
-
-    size: int
-    max_length: int
-    longest: int
-
-    @property
-    def tokens(self) -> int:
-        """The tokens in a batch of the longest rows, which is known to fit in memory."""
-        return self.size * max(self.longest, _MIN_WIDTH)
-
-    @property
-    def prefill_step(self) -> int:
-        """How many tokens of a long prompt go through the model in one pass."""
-        return min(self.tokens, PREFILL_STEP_SIZE)
-
-    def rows_at_once(self, length: int) -> int:
-        """Return how many rows of a length can be scored together."""
-        return max(min(self.tokens // length, self.size), 1)
-
-    def prompts_at_once(self, length: int) -> int:
-        """Return how many prompts can be answered together. `length` includes the answer."""
-        by_cache = _CACHED_PER_TRAINED_TOKEN * self.tokens // max(length, _MIN_CACHE)
-        return max(min(self.size * self.max_length // length, by_cache, _MAX_PROMPTS), 1)
+def one_at_a_time(inputs: Sequence[Any]) -> int:
+    """Return a batch size of 1."""
+    return 1
 
 
 def run_batches(inputs: Sequence[Any], batch_size: BatchSize, work: Work) -> Iterator[list[Any]]:
@@ -60,37 +29,66 @@ def run_batches(inputs: Sequence[Any], batch_size: BatchSize, work: Work) -> Ite
         UsageError: There is not enough memory for even one input.
     """
     start = 0
-    max_size = len(inputs)
+    max_size = _MAX_BATCH_SIZE
     while start < len(inputs):
-        size = 1
-        while size < min(max_size, len(inputs) - start) and size < batch_size(inputs[start + size]):
-            size += 1
+        size = batch_size(inputs[start : start + max_size])
         try:
             results = work(list(inputs[start : start + size]))
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(describe_error(error)):
                 raise
             if size == 1:
-                advice = "Close other programs; the same command goes on from here"
-                raise UsageError(f"there is not the memory for even one row. {advice}") from error
+                raise UsageError(
+                    "there is not enough memory to evaluate even one row. Close other programs, "
+                    "and run the same command to continue"
+                ) from error
             max_size = size // 2
-            warn(f"memory ran out, so batches now have {format_count(max_size, 'row')} at most")
+            warn(f"out of memory; continuing with batches of {format_count(max_size, 'row')}")
             continue
         start += size
         yield results
 
 
-def with_progress(
-    batches: Iterator[list[Any]], label: str, total: int, done: int = 0
-) -> Iterator[list[Any]]:
-    """Yield the batches, with a progress bar on standard error."""
-    shown_at = time.monotonic()
-    with ProgressMeter(total, prefix=f"{label} ", first_step=done, file=sys.stderr) as bar:
-        bar.display(done)
-        for batch in batches:
-            yield batch
-            done += len(batch)
-            bar.advance(done)
-            if time.monotonic() > shown_at + _SECONDS_BETWEEN_LINES:
-                bar.display(done)
-                shown_at = time.monotonic()
+class Progress:
+    """The progress of one piece of work, as a bar on a terminal or an occasional line in a log.
+
+    Args:
+        label: The name of the work. With None, nothing is shown.
+        on_update: Called whenever the work advances.
+    """
+
+    def __init__(self, label: str | None, on_update: Callable[[], None] = lambda: None) -> None:
+        self._label = label
+        self._on_update = on_update
+        self._bar: ProgressMeter | None = None
+        self._done = 0
+        self._last_line_time = 0.0
+
+    def track(self, batches: Iterator[list[Any]], total: int, done: int = 0) -> Iterator[list[Any]]:
+        """Yield the batches, and count their items towards `total`."""
+        self._done = done
+        self._last_line_time = time.monotonic()
+        if self._label is not None:
+            prefix = f"{self._label} "
+            self._bar = ProgressMeter(total, prefix=prefix, first_step=done, file=sys.stderr)
+        try:
+            if self._bar is not None and sys.stderr.isatty():
+                self._bar.display(done)
+            for batch in batches:
+                yield batch
+                self._done += len(batch)
+                self.update()
+        finally:
+            if self._bar is not None:
+                self._bar.close()
+
+    def update(self, done_in_batch: float = 0) -> None:
+        """Show the finished batches, and this many items of the current one."""
+        self._on_update()
+        if self._bar is None:
+            return
+        done = self._done + int(done_in_batch)
+        self._bar.advance(done)
+        if time.monotonic() > self._last_line_time + _SECONDS_BETWEEN_LINES:
+            self._bar.display(done)
+            self._last_line_time = time.monotonic()

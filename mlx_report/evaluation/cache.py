@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from mlx_report.evaluation.batching import BatchSize, Work, run_batches, with_progress
+from mlx_report.evaluation.batching import BatchSize, Progress, Work, run_batches
 from mlx_report.utils.config import hash_json, to_json_config
 from mlx_report.utils.files import remove_path
 
@@ -48,7 +48,12 @@ class ResultCache:
         remove_path(self._path)
 
     def map(
-        self, keys: list[str], inputs: Sequence[Any], batch_size: BatchSize, work: Work, label: str
+        self,
+        keys: list[str],
+        inputs: Sequence[Any],
+        batch_size: BatchSize,
+        work: Work,
+        progress: Progress,
     ) -> list[Any]:
         """Return each key's result. Missing ones are computed from their inputs, and kept."""
         input_of = dict(zip(keys, inputs, strict=True))
@@ -56,6 +61,6 @@ class ResultCache:
         if missing:
             batches = run_batches([input_of[key] for key in missing], batch_size, work)
             unfilled = iter(missing)
-            for batch in with_progress(batches, label, len(input_of), len(input_of) - len(missing)):
+            for batch in progress.track(batches, len(input_of), len(input_of) - len(missing)):
                 self.add({next(unfilled): result for result in batch})
         return [self.results[key] for key in keys]

@@ -14,7 +14,6 @@ from mlx_report.data.leaks import RowHashes, find_leaked_indices, hash_rows, has
 from mlx_report.data.rows import Row
 from mlx_report.data.splits import NoHeldOutDataError, read_split, sample_training_rows
 from mlx_report.evaluation.baselines import FewShotPrompt, find_shuffle_partners, with_other_prompt
-from mlx_report.evaluation.batching import Batching
 from mlx_report.evaluation.usage import infer_usage
 from mlx_report.integrations.mlx_lm.data import RowFormat, SplitSource
 from mlx_report.runs.results import BaselineSetup, PromptUsage
@@ -25,7 +24,6 @@ from mlx_report.utils.metrics import TrainingMode
 from mlx_report.utils.training_config import TrainingConfig
 
 _DEFAULT_MAX_LENGTH = 2048  # as in mlx-lm
-_DEFAULT_BATCH_SIZE = 4
 
 Split = TypeVar("Split")
 
@@ -75,7 +73,6 @@ class Dataset:
     samples: list[Any]
     template: ChatTemplate
     training_config: TrainingConfig
-    batch_size: int
     training: list[Row]
     trained: list[RowHashes]
     left_out: int = 0
@@ -91,11 +88,10 @@ class Dataset:
         """Whether prompts are excluded from the loss."""
         return any(sample.num_masked for sample in self.samples)
 
-    @functools.cached_property
-    def batching(self) -> Batching:
-        """The batch size and the length limit, with the length of the longest sample."""
-        longest = max((len(sample.tokens) for sample in self.samples), default=1)
-        return Batching(self.batch_size, _get_max_length(self.training_config), longest)
+    @property
+    def max_length(self) -> int:
+        """The length limit of a row, in tokens."""
+        return _get_max_length(self.training_config)
 
     @functools.cached_property
     def usage(self) -> PromptUsage:
@@ -176,7 +172,7 @@ class Dataset:
             left_out = dict.fromkeys(("prompted", "blind"), "the rows have no prompts")
         elif self.training_mode != "pairs" and not find_shuffle_partners(self._with_prompts):
             left_out["blind"] = "all the rows have the same prompt"
-        if self._with_prompts and not self.few_shot:
+        if self._with_prompts and not any(map(self.with_few_shot, self._with_prompts)):
             left_out["prompted"] = self._explain_missing_few_shot()
         return BaselineSetup(
             shots=len(self._few_shot_prompt.shots) if self._few_shot_prompt else 0,
@@ -238,7 +234,6 @@ def load_dataset(
         samples=samples,
         template=template,
         training_config=training_config,
-        batch_size=max(training_config.batch_size or _DEFAULT_BATCH_SIZE, 1),
         training=_sample_training_rows(tokenizer, training_config, as_trained),
         trained=trained,
         left_out=len(rows.leaked),

@@ -15,6 +15,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_report.evaluation.batching import one_at_a_time
 from mlx_report.evaluation.models import LoadedMLXModel
 from mlx_report.evaluation.tasks import Task
 from mlx_report.runs.results import PromptDrift
@@ -88,11 +89,9 @@ def record_references(base: LoadedMLXModel, prompts: list[str], task: Task) -> l
 
     template = task.dataset.template
     encoded = [template.encode_prompt([{"role": "user", "content": text}]) for text in prompts]
-    answers = base.complete(
-        encoded, template.stop_tokens, _ANSWER_TOKENS, task.dataset.batching, "answers"
-    )
+    answers = base.complete(encoded, template.stop_tokens, _ANSWER_TOKENS, "answers")
     exchanges = list(zip(encoded, answers, strict=True))
-    top_k = base.map("likeliest tokens", exchanges, lambda _: 1, find_top_k, "likeliest tokens")
+    top_k = base.map("top-k", exchanges, one_at_a_time, find_top_k, base.track("top-k tokens"))
     return [
         DriftReference(
             prompt=prompt,
@@ -120,7 +119,7 @@ def measure_drift(tuned: LoadedMLXModel, references: list[DriftReference]) -> li
         divergence = float(np.sum(before * np.log(before / after)))
         return [[max(divergence, 0.0), changed]]
 
-    results = tuned.map("drift", references, lambda _: 1, compare, "drift")
+    results = tuned.map("drift", references, one_at_a_time, compare, tuned.track("drift"))
     return [
         PromptDrift(base.prompt, divergence, len(base.top_tokens), changed)
         for base, (divergence, changed) in zip(references, results, strict=True)

@@ -17,6 +17,7 @@ from mlx_report.analysis.verdict import Evaluation
 from mlx_report.data.chats import parse_if_json
 from mlx_report.data.held_out import TokenizedSample
 from mlx_report.data.rows import ToolCall, get_tool_calls
+from mlx_report.evaluation.batching import Progress, one_at_a_time
 from mlx_report.evaluation.built_in_scorers import make_chrf_scorer
 from mlx_report.evaluation.cache import ResultCache
 from mlx_report.evaluation.models import compute_sample_losses
@@ -60,7 +61,11 @@ class EndpointModel:
         return []
 
     def generate(
-        self, samples: Sequence[TokenizedSample], task: Task, label: str
+        self,
+        samples: Sequence[TokenizedSample],
+        task: Task,
+        label: str,
+        losses: Sequence[ExampleLoss] = (),
     ) -> list[ModelOutput]:
         responses = self._send_all([_build_request(sample, task) for sample in samples], label)
         answered = list(zip(samples, responses, strict=True))
@@ -81,7 +86,11 @@ class EndpointModel:
         if any(self._send(request) != cache.results[key] for key, request in cached[-2:]):
             cache.discard()
         responses = cache.map(
-            keys, requests, lambda _: 1, lambda batch: [self._send(*batch)], f"served: {label}"
+            keys,
+            requests,
+            one_at_a_time,
+            lambda batch: [self._send(*batch)],
+            Progress(f"served: {label}"),
         )
         cache.discard()
         return responses

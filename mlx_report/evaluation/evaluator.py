@@ -156,7 +156,7 @@ class Evaluator:
             path=training_config.model,
             task=task,
             evaluation=evaluation,
-            base=f"{description}, {masking}, up to {task.dataset.batching.max_length:,} tokens",
+            base=f"{description}, {masking}, up to {task.dataset.max_length:,} tokens",
             loss_scale=loss_scale,
             references=references,
         )

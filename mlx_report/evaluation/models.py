@@ -1,6 +1,8 @@
 """The `Model` protocol, and the models that run through mlx-lm: loaded, or in training."""
 
 import contextlib
+import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib import metadata
@@ -11,7 +13,7 @@ from msgspec import structs
 
 from mlx_report.data.held_out import TokenizedSample
 from mlx_report.data.leaks import RowHashes
-from mlx_report.evaluation.batching import Batching, BatchSize, Work, run_batches
+from mlx_report.evaluation.batching import BatchSize, Progress, Work, run_batches
 from mlx_report.evaluation.cache import ResultCache
 from mlx_report.evaluation.datasets import Dataset, Selection, load_dataset
 from mlx_report.evaluation.outputs import ModelOutput, parse_output
@@ -21,10 +23,12 @@ from mlx_report.integrations.mlx_lm import models as mlx_lm_models
 from mlx_report.integrations.mlx_lm.generation import GreedyGenerator
 from mlx_report.integrations.mlx_lm.losses import EncodedRow, LossCalculator, RowStats, TokenStats
 from mlx_report.integrations.mlx_lm.models import TrainableNetwork
+from mlx_report.integrations.mlx_lm.network_profile import NetworkProfile
 from mlx_report.runs.base_model import BaseFingerprint, find_base_differences
 from mlx_report.runs.results import ExampleLoss, ResultFingerprint
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.config import hash_json
+from mlx_report.utils.system.memory import get_batch_memory
 from mlx_report.utils.training_config import TrainingConfig
 
 _PROMPT_END = 12  # tokens, enough for a marker that opens a thinking block
@@ -36,8 +40,10 @@ class Model(Protocol):
     def loss(self, samples: Sequence[Any], task: Task, label: str) -> list[ExampleLoss]:
         """Compute the samples' losses, in the order of their file. A server may give none."""
 
-    def generate(self, samples: Sequence[Any], task: Task, label: str) -> list[ModelOutput]:
-        """Answer each sample's prompt, greedily."""
+    def generate(
+        self, samples: Sequence[Any], task: Task, label: str, losses: Sequence[ExampleLoss] = ()
+    ) -> list[ModelOutput]:
+        """Answer each sample's prompt, greedily. The samples' `losses` may save some work."""
 
 
 def compute_sample_losses(
@@ -55,29 +61,80 @@ def compute_sample_losses(
 
 
 class MLXModel:
-    """One of mlx-lm's networks. A subclass says how its batches are run."""
+    """One of mlx-lm's networks. A subclass says how much memory its batches may take.
+
+    Args:
+        name: What to call it in a progress bar. With None, no bar is shown.
+        cache: Where its results are kept, if its weights do not change.
+        on_progress: Called after each forward pass or batch.
+    """
+
+    def __init__(
+        self,
+        name: str | None,
+        cache: ResultCache | None,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.name = name
+        self._cache = cache
+        self._on_progress = on_progress
 
     @property
     def network(self) -> Any:
         """The `mlx.nn.Module` to run."""
         raise NotImplementedError
 
+    @property
+    def profile(self) -> NetworkProfile:
+        """What the network needs for a batch."""
+        raise NotImplementedError
+
+    def _get_batch_memory(self) -> float:
+        return get_batch_memory()
+
+    def _eval_mode(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def track(self, label: str) -> Progress:
+        """Return the progress of one piece of this model's work."""
+        return Progress(self.name and f"{self.name}: {label}", self._on_progress)
+
     def map(
-        self, kind: Any, inputs: Sequence[Any], batch_size: BatchSize, work: Work, label: str
+        self,
+        kind: Any,
+        inputs: Sequence[Any],
+        batch_size: BatchSize,
+        work: Work,
+        progress: Progress,
     ) -> list[Any]:
         """Run `work` on the inputs in batches, and return a result for each input.
 
         `kind` names the work in a cache key. It, the inputs and the results must fit in JSON.
         """
-        raise NotImplementedError
+
+        def work_and_free(batch: list[Any]) -> list[Any]:
+            results = work(batch)
+            mx.clear_cache()  # The next batch has other shapes, and could reuse few buffers.
+            return results
+
+        with self._eval_mode():
+            if self._cache is not None:
+                keys = [hash_json((kind, item)) for item in inputs]
+                return self._cache.map(keys, inputs, batch_size, work_and_free, progress)
+            batches = progress.track(run_batches(inputs, batch_size, work_and_free), len(inputs))
+            return [result for batch in batches for result in batch]
 
     def loss(self, samples: Sequence[TokenizedSample], task: Task, label: str) -> list[ExampleLoss]:
         return compute_sample_losses(
-            samples, lambda rows: self.tally(rows, task.dataset.batching, label)
+            samples, lambda rows: self.tally(rows, task.dataset.max_length, label)
         )
 
     def generate(
-        self, samples: Sequence[TokenizedSample], task: Task, label: str
+        self,
+        samples: Sequence[TokenizedSample],
+        task: Task,
+        label: str,
+        losses: Sequence[ExampleLoss] = (),
     ) -> list[ModelOutput]:
         template = task.dataset.template
         options = task.scoring.template_options
@@ -87,23 +144,56 @@ class MLXModel:
             else template.encode_prompt(sample.row.prompt_turns, sample.row.tools, **options)
             for sample in samples
         ]
-        batching = task.dataset.batching
-        answers = self.complete(prompts, template.stop_tokens, task.max_tokens, batching, label)
+        answers = self._find_exact_answers(samples, prompts, task, losses)
+        missing = [index for index in range(len(samples)) if index not in answers]
+        generated = self.complete(
+            [prompts[index] for index in missing], template.stop_tokens, task.max_tokens, label
+        )
+        answers.update(zip(missing, generated, strict=True))
         return [
             parse_output(
-                template.tokenizer.decode(answer),
+                template.tokenizer.decode(answers[index]),
                 template,
-                stopped=len(answer) < task.max_tokens,
-                prompt_end=template.tokenizer.decode(prompt[-_PROMPT_END:]),
+                stopped=len(answers[index]) < task.max_tokens,
+                prompt_end=template.tokenizer.decode(prompts[index][-_PROMPT_END:]),
                 tools=sample.row.tools,
             )
-            for sample, prompt, answer in zip(samples, prompts, answers, strict=True)
+            for index, sample in enumerate(samples)
         ]
 
-    def tally(self, rows: Sequence[EncodedRow], batching: Batching, label: str) -> list[RowStats]:
+    def _find_exact_answers(
+        self,
+        samples: Sequence[TokenizedSample],
+        prompts: list[list[int]],
+        task: Task,
+        losses: Sequence[ExampleLoss],
+    ) -> dict[int, list[int]]:
+        """Return, by index, the answers that the losses already prove.
+
+        If each token of the expected answer was the argmax, greedy decoding gives that answer.
+        """
+        exact = {
+            (loss.id, loss.tokenization)
+            for loss in losses
+            if loss.answer and loss.answer.is_whole and loss.answer.correct == loss.answer.tokens
+        }
+        if not exact or not self.profile.is_same_with_cache:
+            return {}
+        stops = task.dataset.template.stop_tokens
+        answers = {}
+        for index, sample in enumerate(samples):
+            if (sample.id, sample.tokenization) in exact and prompts[index] == sample.prompt_tokens:
+                expected = sample.answer_tokens
+                answer = list(itertools.takewhile(lambda token: token not in stops, expected))
+                if len(answer) < len(expected):  # Otherwise nothing shows that it would stop.
+                    answers[index] = answer[: task.max_tokens]
+        return answers
+
+    def tally(self, rows: Sequence[EncodedRow], max_length: int, label: str) -> list[RowStats]:
         """Sum each row's token losses, over its unmasked tokens and over its answer alone."""
-        calculator = LossCalculator(self.network, rows, batching.max_length, batching.prefill_step)
-        size = batching.rows_at_once(max((len(row.tokens) for row in rows), default=1))
+        calculator = LossCalculator(
+            self.network, self.profile, rows, max_length=max_length, memory=self._get_batch_memory()
+        )
 
         def work(batch: list[EncodedRow]) -> list[Any]:
             row_stats = calculator.run_batch(batch).row_stats
@@ -112,59 +202,81 @@ class MLXModel:
         def parse(nll: str, tokens: int, correct: int) -> TokenStats:  # JSON has no infinity.
             return TokenStats(math.inf if nll == "nan" else float(nll), tokens, correct)
 
-        results = self.map("tallies", rows, lambda _: size, work, label)
+        results = _map_shortest_first(
+            rows,
+            lambda row: len(row.tokens),
+            lambda rows: self.map("losses", rows, calculator.count_batch, work, self.track(label)),
+        )
         return [RowStats(parse(*learned), parse(*answer)) for learned, answer in results]
 
     def complete(
-        self,
-        prompts: list[list[int]],
-        stops: Collection[int],
-        max_tokens: int,
-        batching: Batching,
-        label: str,
+        self, prompts: list[list[int]], stops: Collection[int], max_tokens: int, label: str
     ) -> list[list[int]]:
         """Continue each prompt greedily. An answer that did not stop has `max_tokens` tokens."""
-        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # less padding
-        answers = self.map(
-            ("answers", max_tokens, sorted(stops)),
-            [prompts[index] for index in order],
-            lambda prompt: batching.prompts_at_once(len(prompt) + max_tokens),
-            GreedyGenerator(self.network, prompts, stops, max_tokens).run_batch,
-            label,
+        progress = self.track(label)
+        generator = GreedyGenerator(
+            self.network,
+            self.profile,
+            prompts,
+            stops=stops,
+            max_tokens=max_tokens,
+            memory=self._get_batch_memory(),
+            on_progress=progress.update,
         )
-        return [answer for _, answer in sorted(zip(order, answers, strict=True))]
+        kind = ("answers", max_tokens, sorted(stops))
+        return _map_shortest_first(
+            prompts,
+            len,
+            lambda rows: self.map(kind, rows, generator.count_batch, generator.run_batch, progress),
+        )
+
+
+def _map_shortest_first(
+    inputs: Sequence[Any], length: Callable[[Any], int], work: Work
+) -> list[Any]:
+    """Run `work` on the inputs sorted by length, and return its results in their own order."""
+    order = sorted(range(len(inputs)), key=lambda index: length(inputs[index]))
+    results = dict(zip(order, work([inputs[index] for index in order]), strict=True))
+    return [results[index] for index in range(len(inputs))]
 
 
 class TrainingModel(MLXModel):
     """The model in training. Evaluating it leaves the training as it was, and needs no other rank.
 
-    Args:
-        batch_size: The most inputs in a batch, which keeps memory to that of a training step.
+    Its batches stay within the peak memory that the process has already had.
     """
 
     def __init__(
         self,
         network: TrainableNetwork,
-        batch_size: int,
-        after_batch: Callable[[], None] = lambda: None,
+        name: str | None = None,
+        cache: ResultCache | None = None,
+        on_progress: Callable[[], None] = lambda: None,
     ) -> None:
+        super().__init__(name, cache, on_progress)
         self._network = network
-        self._batch_size = batch_size
-        self._after_batch = after_batch
 
     @property
     def network(self) -> Any:
         return self._network.model
 
-    def map(
-        self, kind: Any, inputs: Sequence[Any], batch_size: BatchSize, work: Work, label: str
-    ) -> list[Any]:
-        results = []
-        with self._network.eval_mode():
-            for batch in run_batches(inputs, lambda x: min(batch_size(x), self._batch_size), work):
-                results += batch
-                self._after_batch()
-        return results
+    @property
+    def profile(self) -> NetworkProfile:
+        return self._network.profile
+
+    def _get_batch_memory(self) -> float:
+        return float(mx.get_peak_memory() - mx.get_active_memory())
+
+    def _eval_mode(self) -> contextlib.AbstractContextManager[None]:
+        return self._network.eval_mode()
+
+
+def open_result_cache(base: BaseFingerprint, adapter_checksum: str = "") -> ResultCache | None:
+    """Return the cached results of a base model or of an adapter on it, if it can be identified."""
+    if base.weights is None or base.config is None:
+        return None
+    versions = [metadata.version(package) for package in ("mlx", "mlx-lm")]
+    return ResultCache([base.weights, base.config, adapter_checksum, versions])
 
 
 class LoadedModel(Model, Protocol):
@@ -211,7 +323,6 @@ class LoadedMLXModel(MLXModel):
         *,
         use_cache: bool,
     ) -> None:
-        self.name = name
         self.loaded = loaded
         self.mismatches: list[str] = []
         base = identify_base(loaded.source, loaded.network)
@@ -222,30 +333,20 @@ class LoadedMLXModel(MLXModel):
             if adapter.training_config.quantizes_base_model and "quantization" not in loaded.config:
                 self.mismatches.append("quantization")
         self.basis = compute_fingerprint(base, adapter, loaded.tokenizer.eos_token_ids)
-        versions = [metadata.version(package) for package in ("mlx", "mlx-lm")]
-        self._cache = ResultCache([base.weights, self.basis.weights, loaded.config, versions])
-        if not use_cache:
-            self._cache.results.clear()
+        super().__init__(name, open_result_cache(base, self.basis.weights) if use_cache else None)
 
     @property
     def network(self) -> Any:
         return self.loaded.network
 
+    @functools.cached_property
+    def profile(self) -> NetworkProfile:
+        return NetworkProfile.measure(self.network)
+
     def dataset(
         self, training_config: TrainingConfig, selection: Selection, trained: list[RowHashes]
     ) -> Dataset:
         return load_dataset(training_config, self.loaded.tokenizer, selection, trained)
-
-    def map(
-        self, kind: Any, inputs: Sequence[Any], batch_size: BatchSize, work: Work, label: str
-    ) -> list[Any]:
-        def work_and_free(batch: list[Any]) -> list[Any]:
-            results = work(batch)
-            mx.clear_cache()
-            return results
-
-        keys = [hash_json((kind, item)) for item in inputs]
-        return self._cache.map(keys, inputs, batch_size, work_and_free, f"{self.name}: {label}")
 
 
 @contextlib.contextmanager

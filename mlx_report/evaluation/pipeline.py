@@ -48,6 +48,7 @@ class Predictions:
     shuffled_losses: list[ExampleLoss] = field(default_factory=list)
     few_shot_losses: list[ExampleLoss] = field(default_factory=list)
     few_shot_outputs: dict[int, ModelOutput] = field(default_factory=dict)
+    has_few_shot_failed: bool = False
 
     @property
     def has_diverged(self) -> bool:
@@ -69,16 +70,19 @@ def predict(
     predictions = Predictions(losses=losses)
     if predictions.has_diverged:
         return predictions
-    predictions.outputs = model.generate(task.questions, task, "answers")
+    predictions.outputs = model.generate(task.questions, task, "answers", losses)
     if "shuffled" in baselines:
         predictions.shuffled_losses = shuffled_losses(task, model)
     if "few_shot" in baselines and dataset.few_shot:
         predictions.few_shot_losses = _keep_finite(
             model.loss(dataset.few_shot, task, "few-shot loss")
         )
+        predictions.has_few_shot_failed = not predictions.few_shot_losses
         prompted = enumerate(map(dataset.with_few_shot, task.questions))
         fitting = {index: sample for index, sample in prompted if sample}
-        outputs = model.generate(list(fitting.values()), task, "few-shot answers")
+        outputs = model.generate(
+            list(fitting.values()), task, "few-shot answers", predictions.few_shot_losses
+        )
         predictions.few_shot_outputs = dict(zip(fitting, outputs, strict=True))
     return predictions
 
@@ -139,7 +143,7 @@ def score(
 
 def _get_baseline_setup(task: Task, predictions: Predictions) -> BaselineSetup:
     setup = task.dataset.setup
-    if task.dataset.few_shot and not predictions.few_shot_losses:
+    if predictions.has_few_shot_failed and "prompted" not in setup.left_out:
         left_out = setup.left_out | {"prompted": "it could not be measured"}
         return structs.replace(setup, left_out=left_out)
     return setup

@@ -74,7 +74,7 @@ def _hash_setup(result: ModelResult, kind: ResultKind) -> str:
     if kind == "task" and scores:
         scorer = [scores.scorer, scores.scorer_version]
         return hash_json([dataset.checksum, *scorer, scoring.max_tokens, scoring.template_options])
-    return hash_json([dataset.checksum, dataset.is_masked, dataset.batching.max_length])
+    return hash_json([dataset.checksum, dataset.is_masked, dataset.max_length])
 
 
 def _read_first_base_fingerprint(run: StoredRun, kind: ResultKind) -> str | None:

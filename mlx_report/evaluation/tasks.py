@@ -82,7 +82,7 @@ class Task:
     def max_tokens(self) -> int:
         """The limit for a generated answer: the user's, or one that fits the expected answers."""
         fitted = self.longest_answer * 3 // 2 + _SPARE_TOKENS
-        return self.scoring.max_tokens or min(fitted, self.dataset.batching.max_length)
+        return self.scoring.max_tokens or min(fitted, self.dataset.max_length)
 
 
 def _parse_template_options(config: str | None) -> dict[str, Any] | None:

@@ -15,7 +15,7 @@ from mlx_report.data.held_out import Sample
 from mlx_report.data.leaks import RowHashes
 from mlx_report.data.rows import Row
 from mlx_report.evaluation.baselines import find_shuffle_partners
-from mlx_report.evaluation.batching import Batching, Work, run_batches, with_progress
+from mlx_report.evaluation.batching import Progress, Work, one_at_a_time, run_batches
 from mlx_report.evaluation.datasets import Dataset, Selection, make_all_leaked_error
 from mlx_report.evaluation.models import compute_fingerprint
 from mlx_report.evaluation.outputs import ModelOutput, parse_output
@@ -56,12 +56,12 @@ class ImageDataset(Dataset):
         return "pictures"
 
     @property
+    def max_length(self) -> int:
+        return self.training_config.max_seq_length
+
+    @property
     def is_masked(self) -> bool:
         return self.training_config.train_on_completions
-
-    @functools.cached_property
-    def batching(self) -> Batching:
-        return Batching(1, self.training_config.max_seq_length, self.training_config.max_seq_length)
 
     @functools.cached_property
     def usage(self) -> PromptUsage:
@@ -137,7 +137,6 @@ class VisionModel:
             samples=samples,
             template=ChatTemplate(vlm.tokenizer),
             training_config=training_config,
-            batch_size=1,
             training=[chat for chat in chats if chat.has_prompt_and_answer],
             trained=[],
             left_out=len(leaked),
@@ -176,7 +175,13 @@ class VisionModel:
 
         return sorted(self._map(samples, work, label), key=lambda loss: loss.line)
 
-    def generate(self, samples: Sequence[ImageSample], task: Task, label: str) -> list[ModelOutput]:
+    def generate(
+        self,
+        samples: Sequence[ImageSample],
+        task: Task,
+        label: str,
+        losses: Sequence[ExampleLoss] = (),
+    ) -> list[ModelOutput]:
         self._vlm.select_split(task.dataset.source.rows)
         template = task.dataset.template
 
@@ -188,9 +193,8 @@ class VisionModel:
         return self._map(samples, work, label)
 
     def _map(self, samples: Sequence[ImageSample], work: Work, label: str) -> list[Any]:
-        batches = run_batches(samples, lambda _: 1, work)
-        if self._name and samples:
-            batches = with_progress(batches, f"{self._name}: {label}", len(samples))
+        progress = Progress(f"{self._name}: {label}" if self._name else None)
+        batches = progress.track(run_batches(samples, one_at_a_time, work), len(samples))
         return [result for batch in batches for result in batch]
 
 

@@ -1,4 +1,4 @@
-"""Evaluate a model during training: the baselines at the start, and samples at each validation.
+"""Evaluate a model during training: its samples at each validation, and its baselines once.
 
 Only rank 0 evaluates. Once training has begun, a failed evaluation warns and never stops it.
 """
@@ -46,9 +46,18 @@ class EvalCallback:
 
     Args:
         make_task: Called when the task is first needed, which is after any resume.
+        restore_base: Returns a context that gives the base model. With it, the baselines are
+            measured after training and do not delay the first step.
     """
 
-    def __init__(self, make_task: Callable[[], Task], model: Model, run: LiveRun) -> None:
+    def __init__(
+        self,
+        make_task: Callable[[], Task],
+        model: Model,
+        run: LiveRun,
+        restore_base: Callable[[], contextlib.AbstractContextManager[Model]] | None = None,
+    ) -> None:
+        self._restore_base = restore_base
         self._make_task = make_task
         self._model = model
         self._run = run
@@ -87,12 +96,16 @@ class EvalCallback:
 
         If that fails, retry without the baselines, and finally fall back to `losses` alone.
         """
-        if step == 0:
+        # A scorer's results at each step are stored beside those of the baselines.
+        needs_baselines = step == 0 and bool(self._restore_base is None or self.task.scoring.scorer)
+        if needs_baselines:
             with _warn_on_error("measure the baselines"):
                 return predict(self.task, self._model, "few_shot", "shuffled", losses=losses)
         with _warn_on_error("measure the held-out rows"):
-            return predict(self.task, self._model, losses=losses)
-        return Predictions(losses=losses) if losses else None
+            predictions = predict(self.task, self._model, losses=losses)
+            predictions.has_few_shot_failed = needs_baselines
+            return predictions
+        return Predictions(losses=losses, has_few_shot_failed=needs_baselines) if losses else None
 
     def _score(self, step: int, predictions: Predictions) -> Evaluation:
         """Score predictions. After step 0, a failing scorer only warns, and the losses are kept."""
@@ -123,27 +136,35 @@ class EvalCallback:
             return {key: evaluation.measure(SCORE).mean}
         return compute_metric_means([VAL_PREFERRED, VAL_ANSWER_LOSS], evaluation.losses.tuned, key)
 
-    def needs_shuffled_losses(self) -> bool:
-        """Return whether the verdict needs the shuffled-prompt baseline of the trained weights.
-
-        This is False on every rank but 0, and for a run stored before baselines existed.
-        """
-        if self._run.info.rank != 0:
-            return False
-        initial = self._read_results(0)
-        return bool(initial and initial.controls and initial.controls.needs_shuffled_prompts)
-
     def on_train_end(self, step: int) -> None:
         """Compute the results that the verdict lacks. The model must hold `step`'s weights."""
-        if not step or self._run.info.rank != 0 or self._read_results(0) is None:
+        if not step or self._run.info.rank != 0:
+            return
+        initial = self._read_results(0)
+        if initial is None:
             return
         if self._read_results(step) is None:
             self.evaluate(step)
         losses = self._read_results(step)
-        if losses is not None and not losses.blind and self.needs_shuffled_losses():
+        setup = initial.controls  # A run that was stored before baselines existed has none.
+        if losses is None or setup is None:
+            return
+        self._measure_baselines(initial)
+        if setup.needs_shuffled_prompts and not losses.blind:
             with _warn_on_error("measure the shuffled-prompt baseline"):
                 shuffled = shuffled_losses(self.task, self._model)
                 self._store_results(step, structs.replace(losses, blind=shuffled))
+
+    def _measure_baselines(self, initial: Losses) -> None:
+        """Add the base model's few-shot and shuffled-prompt losses to step 0, if it lacks them."""
+        if self._restore_base is None or initial.prompted or initial.base_blind or initial.task:
+            return
+        predictions = Predictions(losses=initial.tuned, has_few_shot_failed=True)
+        with _warn_on_error("measure the baselines"), self._restore_base() as base:
+            predictions = predict(self.task, base, "few_shot", "shuffled", losses=initial.tuned)
+        losses = score(self.task, predictions, None).losses
+        assert losses is not None
+        self._store_results(0, losses)
 
     def _read_base_evaluation(self) -> Evaluation:
         """Read the base model's task scores from the run, without its losses.
@@ -211,7 +232,7 @@ def _build_task_and_model(
     dataset = load_dataset(config, trainer_model.tokenizer, selection, trained_hashes)
     scorer = REWARD_SCORER if config.training_mode == "reward" else None
     task = Task(dataset, ScoringConfig.from_training_config(config, scorer))
-    return task, TrainingModel(trainer_model.network, dataset.batch_size)
+    return task, TrainingModel(trainer_model.network)
 
 
 def record_trained_rows(

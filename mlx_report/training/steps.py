@@ -108,7 +108,7 @@ class ProtectedSteps:
         if best is None or best.step in (0, self.done) or best.step not in validated_steps:
             with self.session.without_peer_timeout():
                 eval_callback.on_train_end(self.done)
-        elif self.session.group or eval_callback.needs_shuffled_losses():
+        else:
             with self.protection.use_best_weights() as step, self.session.without_peer_timeout():
                 eval_callback.on_train_end(step or 0)
 

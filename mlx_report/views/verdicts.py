@@ -417,10 +417,8 @@ def list_remarks(
             "It made both answers less likely, the chosen ones too, so it may give neither. Read "
             "some of its answers; a lower learning rate, or fewer steps, loses less."
         )
-    if verdict.awaits_shuffled_baseline:
-        remarks.append(
-            "Whether it reads the question is tested when a training ends, and by `eval`."
-        )
+    if verdict.awaits_baselines:
+        remarks.append("The other baselines are measured when the training ends, and by `eval`.")
     if task:
         remarks += _list_output_remarks(task, with_private=with_private)
     advice = _suggest_improvement(verdict)

@@ -80,7 +80,7 @@ def loaded(project):
 @contextlib.contextmanager
 def in_training(project):
     network, _ = mlx_lm.load(str(project / "tuned"))
-    yield TrainingModel(TrainableNetwork(network.train()), batch_size=4)
+    yield TrainingModel(TrainableNetwork(network.train()))
 
 
 @contextlib.contextmanager

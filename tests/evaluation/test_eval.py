@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from mlx_lm.models import llama
 
-from mlx_report import find_runs
+from mlx_report import evaluate, find_runs
 from mlx_report.analysis.stored_results import read_evaluations
 from mlx_report.cli import main
 from mlx_report.evaluation import models
@@ -21,7 +21,12 @@ from mlx_report.integrations.mlx_lm import models as mlx_lm_models
 from mlx_report.runs.run import StoredRun
 from tests.support import readback
 from tests.support.processes import lora, stock_lora
-from tests.support.tiny import change_base, chat, edit_json, one_at_a_time, write_rows
+from tests.support.tiny import (
+    change_base,
+    chat,
+    one_at_a_time,
+    write_rows,
+)
 
 
 @pytest.fixture(scope="module")
@@ -376,21 +381,9 @@ def test_a_lack_of_memory_halves_the_batch(most, code, cli, monkeypatch, capsys)
         )
 
 
-def test_no_batch_of_prompts_has_more_tokens_than_one_of_training(cli, monkeypatch):
-    stock = models.GreedyGenerator.run_batch
-    sizes = []
-
-    def batch(self, prompts):
-        sizes.append(len(prompts) * (max(map(len, prompts)) + 20))
-        return stock(self, prompts)
-
-    monkeypatch.setattr(models.GreedyGenerator, "run_batch", batch)
-    edit_json("sweep/stock/adapter_config.json", batch_size=2, max_seq_length=64)
-    cli("eval", "sweep/stock", "--max-tokens", "20")
-    assert 64 < max(sizes) <= 128
-
-
-def test_short_rows_are_scored_in_as_little_memory_as_they_were_trained_in(cli, monkeypatch):
+@pytest.fixture
+def passes(monkeypatch):
+    """Record the shape of the tokens in each forward pass."""
     stock = llama.Model.__call__
     shapes = []
 
@@ -399,11 +392,26 @@ def test_short_rows_are_scored_in_as_little_memory_as_they_were_trained_in(cli, 
         return stock(self, tokens, *more, **options)
 
     monkeypatch.setattr(llama.Model, "__call__", counted)
-    edit_json("sweep/stock/adapter_config.json", batch_size=2)
-    cli("eval", "sweep/stock", "--no-generate")
-    assert max(rows * width for rows, width in shapes) == 2 * 32  # of a prompt of over 250
-    cli("eval", "sweep/stock", "--generate")
-    assert max(rows for rows, _ in shapes) == 2
+    return shapes
+
+
+def test_with_no_memory_to_spare_rows_go_one_at_a_time(cli, monkeypatch, passes):
+    usual = results(cli, "sweep/ours", "--max-tokens", "4")["ours"]
+    assert max(rows for rows, _ in passes) == 8
+    passes.clear()
+    monkeypatch.setenv("XDG_CACHE_HOME", "other")
+    monkeypatch.setattr(models, "get_batch_memory", lambda: 1)
+    result = results(cli, "sweep/ours", "--max-tokens", "4")["ours"]
+    assert max(rows for rows, _ in passes) == 1
+    assert result["answers"] == usual["answers"]
+    assert result["nll"] == pytest.approx(usual["nll"], 1e-4)
+
+
+def test_the_number_of_passes_does_not_grow_with_the_rows(cli, passes):
+    rows = [chat(f"what is {number}?", "odd" if number % 2 else "even") for number in range(400)]
+    write_rows("many", test=rows)
+    cli("eval", "sweep/ours", "--data", "many/test.jsonl", "--max-tokens", "10")
+    assert len(passes) < 3 * 10 + 40  # three sets of answers, and then the prompts and the losses
 
 
 def test_stored_scores_are_ours_but_not_those_of_release_0_3(cli):
@@ -412,3 +420,21 @@ def test_stored_scores_are_ours_but_not_those_of_release_0_3(cli):
     task = next(evaluation.task for evaluation in stored if evaluation.task)
     assert task.has_built_in_scorer
     assert task.scorer_version != 0
+
+
+def test_answers_that_the_losses_prove_are_not_generated(learned, monkeypatch):
+    shutil.copytree(learned, "learned")
+    monkeypatch.chdir("learned")
+    stock = models.MLXModel.complete
+    counts = []
+
+    def complete(self, prompts, *arguments):
+        counts.append(len(prompts))
+        return stock(self, prompts, *arguments)
+
+    monkeypatch.setattr(models.MLXModel, "complete", complete)
+    quick = evaluate("adapters", shots=0).as_json()["results"][1]["answers"]
+    assert counts[-1] < len(quick) / 2
+    monkeypatch.setattr(models.MLXModel, "_find_exact_answers", lambda *arguments: {})
+    assert evaluate("adapters", shots=0).as_json()["results"][1]["answers"] == quick
+    assert counts[-1] == len(quick)

@@ -86,10 +86,15 @@ def test_every_tracker_gets_correct_and_additional_metrics(tiny_args):
     assert (run.path / "report.html").exists()
 
 
-def test_the_gradient_norm_is_the_length_of_an_sgd_step(tiny_args):
-    every_step = ["--steps-per-report", "1", "--save-every", "1", "--iters", "2"]
-    output = lora(*tiny_args, *every_step, "--optimizer", "sgd", "--learning-rate", "0.01").output
-    first, second = (mx.load(f"adapters/{step:07}_adapters.safetensors") for step in (1, 2))
+@pytest.mark.parametrize(("accumulation", "report_every"), [(1, 1), (1, 3), (2, 5)])
+def test_the_gradient_norm_is_the_length_of_the_last_sgd_step(
+    accumulation, report_every, tiny_args
+):
+    steps = 2 * report_every
+    flags = ["--steps-per-report", report_every, "--grad-accumulation-steps", accumulation]
+    flags += ["--save-every", 1, "--iters", steps, "--optimizer", "sgd", "--learning-rate", 0.01]
+    output = lora(*tiny_args, *flags).output
+    first, second = (mx.load(f"adapters/{n:07}_adapters.safetensors") for n in (steps - 1, steps))
     step_length = math.sqrt(
         sum((first[name] - second[name]).square().sum().item() for name in first)
     )

@@ -208,3 +208,42 @@ def test_failing_scorer_is_refused_at_the_start_but_only_warns_later(tiny_args):
     assert "training goes on" in lora(*flags, setup=after_step(12, "open('bad', 'w')")).output
     assert "ZeroDivisionError" in lora(*flags, "--adapter-path", "other", code=2).output
     assert not list(Path("other").rglob("*.safetensors"))
+
+
+COUNT_PASSES = """
+    import json, sys
+    from mlx_lm.models import llama
+    stock = llama.Model.__call__
+    def counted(self, tokens, *more, **options):
+        with open("passes.jsonl", "a") as file:
+            print(json.dumps([self.training, *tokens.shape]), file=file)
+        return stock(self, tokens, *more, **options)
+    llama.Model.__call__ = counted
+"""
+
+
+def train_and_count_tokens(*arguments):
+    """Return how many tokens went through the model before the first step, and after it."""
+    Path("passes.jsonl").unlink(missing_ok=True)
+    lora(*arguments, setup=COUNT_PASSES)
+    passes = [json.loads(line) for line in Path("passes.jsonl").read_text().splitlines()]
+    first_step = [is_training for is_training, *_ in passes].index(True)
+    tokens = [0 if is_training else rows * width for is_training, rows, width in passes]
+    return sum(tokens[:first_step]), sum(tokens[first_step:])
+
+
+@pytest.mark.parametrize("kind", ["lora", "dora"])
+def test_baselines_are_measured_after_training_and_once_for_each_base(kind, tiny_args):
+    flags = [*tiny_args, "--iters", "2", "--fine-tune-type"]
+    before, after = train_and_count_tokens(*flags, kind, "--adapter-path", "first")
+    assert before < 8 * 32  # one validation
+    _, after_again = train_and_count_tokens(*flags, kind, "--adapter-path", "second")
+    assert after_again < after - 200  # The few-shot prompt alone is longer than that.
+
+    # A full fine-tune cannot restore its base, so it measures the same baselines first.
+    lora(*flags, "full", "--adapter-path", "full")
+    values = [
+        [baseline.value for baseline in find_runs(name)[0].verdict.controls[:2]]
+        for name in ("first", "second", "full")
+    ]
+    assert values[0] == values[1] == pytest.approx(values[2], rel=1e-4)

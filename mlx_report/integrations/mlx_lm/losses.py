@@ -1,6 +1,8 @@
 """Compute mlx-lm's loss for each row separately, with logits only for the tokens that count."""
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlx_report.integrations.mlx_lm.network_profile import NetworkProfile, limit_pass_memory
 from mlx_report.integrations.mlx_lm.prompt_cache import (
     MIN_PREFILL_TOKENS,
     PREFILL_STEP_SIZE,
@@ -83,35 +86,37 @@ class LossCalculator:
     Args:
         rows: All the rows that will be scored, from which the shared prefix is found.
         max_length: The length limit, past which mlx-lm adds no padding.
-        prefill_step: How many tokens before the answer go through the network in one pass.
+        memory: The bytes that a batch may take.
         single_pass: Run one pass over a batch padded by mlx-lm, which gives exactly its rounding.
     """
 
     def __init__(
         self,
         network: Any,
+        profile: NetworkProfile,
         rows: Sequence[EncodedRow],
-        max_length: int,
-        prefill_step: int = PREFILL_STEP_SIZE,
         *,
+        max_length: int,
+        memory: float = math.inf,
         single_pass: bool = False,
     ) -> None:
         self._network = network
         self._rows = rows
         self._max_length = max_length
-        self._prefill_step = prefill_step
+        self._profile = profile
+        self._memory = memory
         self._single_pass = single_pass
 
     @functools.cached_property
     def _shared_prefix(self) -> _SharedPrefix | None:
         """The prefix that all rows share, run once. None if no cache can be used."""
-        if self._single_pass:
+        if self._single_pass or not self._profile.is_same_with_cache:
             return None
         cache = make_copyable_cache(self._network)
         if cache is None:
             return None
         rows = self._rows
-        step = self._prefill_step
+        step = PREFILL_STEP_SIZE
         shared_length = common_prefix_length(*(row.tokens for row in rows))
         shared_length = min(shared_length, *(row.answer_start for row in rows))
         # One token less, so that the prefix's last target is shared too.
@@ -119,13 +124,42 @@ class LossCalculator:
         tokens = mx.array([rows[0].tokens[: length + 1]])
         scores = np.zeros((2, 1, length))
         if min(row.first_scored for row in rows) > length:  # No row needs the prefix's losses.
-            prefill(self._network, tokens[:, :-1], cache, step)
+            prefill(self._network, tokens[:, :-1], cache)
         else:
             for start in range(0, length, step):
                 chunk = tokens[:, start : start + step + 1]
                 scores[..., start : start + step] = _score_tokens(self._network, chunk, cache=cache)
                 materialize_cache(cache)
         return _SharedPrefix(cache=cache, length=length, scores=scores)
+
+    def count_batch(self, rows: Sequence[EncodedRow]) -> int:
+        """Return how many of the first rows can be scored together. They come shortest first."""
+        profile = self._profile
+        prefix = self._shared_prefix
+        shared = prefix.length if prefix else 0
+        earliest = list(itertools.accumulate((row.first_scored for row in rows), min))
+
+        def fits(count: int) -> bool:
+            length = len(rows[count - 1].tokens)
+            skipped = self._count_skipped_tokens(earliest[count - 1])
+            scored = length - skipped
+            widest_pass = max(scored, min(skipped - shared, PREFILL_STEP_SIZE))
+            pass_bytes = profile.estimate_pass(widest_pass, context=length, logits=scored)
+            # mlx-lm's cache sets aside room for another `PREFILL_STEP_SIZE` tokens.
+            cache_bytes = profile.estimate_cache(length + PREFILL_STEP_SIZE) if skipped else 0
+            if count * pass_bytes > limit_pass_memory(self._memory):
+                return False
+            return count * (pass_bytes + cache_bytes) <= self._memory
+
+        return profile.count_rows([len(row.tokens) - shared for row in rows], fits)
+
+    def _count_skipped_tokens(self, first_scored: int) -> int:
+        """Return how many tokens of each row only go into the cache, and need no logits."""
+        prefix = self._shared_prefix
+        if prefix is None:
+            return 0
+        skipped = max(prefix.length, first_scored - 1)
+        return skipped if skipped >= MIN_PREFILL_TOKENS else 0
 
     def run_batch(self, rows: Sequence[EncodedRow]) -> BatchStats:
         """Compute the loss and token accuracy of each row, and the batch's mean loss."""
@@ -150,13 +184,12 @@ class LossCalculator:
         tokens = self._pad_tokens(rows)
         scores = np.zeros((2, len(rows), tokens.shape[1]))
         prefix = self._shared_prefix
-        skipped = min(row.first_scored for row in rows) - 1
-        if prefix is None or max(prefix.length, skipped) < MIN_PREFILL_TOKENS:
+        skipped = self._count_skipped_tokens(min(row.first_scored for row in rows))
+        if prefix is None or not skipped:
             scores[..., 1:] = _score_tokens(self._network, tokens)
             return scores
         cache = repeat_cache(prefix.cache, len(rows))
-        skipped = max(skipped, prefix.length)
-        prefill(self._network, tokens[:, prefix.length : skipped], cache, self._prefill_step)
+        prefill(self._network, tokens[:, prefix.length : skipped], cache)
         scores[..., 1 : prefix.length + 1] = prefix.scores
         if skipped + 1 < tokens.shape[1]:
             remaining = tokens[:, skipped:]
@@ -179,9 +212,10 @@ def _score_tokens(network: Any, tokens: mx.array, **options: Any) -> Any:
     logits = network(tokens[:, :-1], **options)
     targets = tokens[:, 1:]
     is_correct = logits.argmax(axis=-1) == targets
-    mx.eval(is_correct)  # This comes first, so that the loss can reuse the logits' memory.
+    mx.async_eval(is_correct)  # This comes first, so that the loss can reuse the logits' memory.
     losses = nn.losses.cross_entropy(logits, targets).astype(mx.float32)
     del logits
+    mx.eval(losses)
     return np.array([np.array(losses), np.array(is_correct)])
 
 

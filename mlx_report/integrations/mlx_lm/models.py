@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_unflatten
 
+from mlx_report.integrations.mlx_lm.network_profile import NetworkProfile
 from mlx_report.integrations.patching import import_trainer, patched
 from mlx_report.runs.layout import WEIGHTS_FILE
 from mlx_report.runs.weights import Weights
@@ -124,6 +125,36 @@ class TrainableNetwork:
         self.model = model
         self._layer_class = type(model.layers[0])
         self._original_call = self._layer_class.__call__
+
+    @functools.cached_property
+    def profile(self) -> NetworkProfile:
+        """What the model needs for a batch."""
+        with self.eval_mode():
+            return NetworkProfile.measure(self.model)
+
+    @property
+    def trains_only_adapters(self) -> bool:
+        """Whether removing the LoRA or DoRA layers would undo all training."""
+        adapters = self._find_adapters()
+        trainable = tree_flatten(self.model.trainable_parameters())
+        return all(name.rpartition(".")[0] in adapters for name, _ in trainable)
+
+    @contextlib.contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        """Replace each LoRA or DoRA layer with the layer that it wraps, for a `with` block."""
+        adapters = self._find_adapters()
+        originals = [
+            (name, adapter["linear"] if "linear" in adapter else adapter["embedding"])
+            for name, adapter in adapters.items()
+        ]
+        self.model.update_modules(tree_unflatten(originals))
+        try:
+            yield
+        finally:
+            self.model.update_modules(tree_unflatten(list(adapters.items())))
+
+    def _find_adapters(self) -> dict[str, Any]:
+        return {name: module for name, module in self.model.named_modules() if "lora_a" in module}
 
     def without_checkpointing(self) -> contextlib.AbstractContextManager[None]:
         """Remove mlx-lm's gradient checkpointing from the layers, for a `with` block."""

@@ -13,6 +13,7 @@ caches = import_trainer("mlx_lm.models.cache", "mlx-lm")
 Cache = list[Any]  # one of mlx-lm's cache objects for each layer
 MIN_PREFILL_TOKENS = 8  # A shorter prefix is not worth a forward pass of its own.
 PREFILL_STEP_SIZE = 256  # the most tokens of a row in one forward pass
+BATCH_CACHE_STEP = 64  # tokens by which a batch's cache grows. mlx-lm's 256 is mostly left empty.
 
 
 def make_copyable_cache(network: Any) -> Cache | None:
@@ -39,6 +40,16 @@ def materialize_cache(cache: Cache) -> None:
 def repeat_cache(cache: Cache, batch_size: int) -> Cache:
     """Return a copy of a one-row cache, repeated for each row of a batch."""
     return [_repeat_layer_cache(layer, batch_size) for layer in cache]
+
+
+def make_batch_cache(cache: Cache, batch_size: int) -> Cache:
+    """Like `repeat_cache`, but the rows may then differ in length, and be added or dropped."""
+    batch_cache = [layer.merge([layer]) for layer in cache]
+    for layer in batch_cache:
+        layer.filter([0] * batch_size)
+        if type(layer) is caches.BatchKVCache:
+            layer.step = BATCH_CACHE_STEP
+    return batch_cache
 
 
 def _can_be_copied(layer: Any) -> bool:

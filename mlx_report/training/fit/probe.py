@@ -21,17 +21,17 @@ import msgspec
 from mlx_report.data.answer_separators import set_answer_separators
 from mlx_report.data.held_out import TokenizedSample
 from mlx_report.evaluation.datasets import Dataset
-from mlx_report.evaluation.models import TrainingModel
 from mlx_report.integrations.mlx_lm import hooks
 from mlx_report.integrations.mlx_lm.fusing import count_bytes
-from mlx_report.integrations.mlx_lm.losses import EncodedRow
+from mlx_report.integrations.mlx_lm.losses import EncodedRow, LossCalculator
 from mlx_report.integrations.mlx_lm.models import open_model
 from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.training.eval_callback import describe_failure
 from mlx_report.training.fit.estimates import CostCurve, CostEstimate, ProbeRequest
+from mlx_report.training.lora.grad_norm import GradientRecorder
 from mlx_report.training.lora.preflight import count_optimizer_arrays
-from mlx_report.training.lora.reports import count_trainable_bytes, record_grad_norm
+from mlx_report.training.lora.reports import count_trainable_bytes
 from mlx_report.training.lora.validation import Validator
 
 _MIN_WIDTH = 9
@@ -134,6 +134,7 @@ class _Probe:
         self._validation_costs = _BatchCosts(self._resident_bytes)
         self._few_shot_costs = _BatchCosts(self._resident_bytes)
         self._step_seconds: list[float] = []
+        self._gradients = GradientRecorder(call)
 
     def run(self) -> CostEstimate:
         """Measure training, validation and few-shot batches, and estimate the whole run's cost."""
@@ -142,15 +143,16 @@ class _Probe:
             return CostEstimate(peak=resident, resident=resident, is_lower_bound=True)
 
         max_width = max(self._batch_widths)
-        with record_grad_norm(self._call):
+        with self._gradients.recording():
             self._call.train_on_batches(self._iter_train_batches(max_width), self._record_step_time)
         widest_batches = [(self._train_costs, max_width)]
-        for costs, samples in (
-            (self._validation_costs, self._dataset.samples),
-            (self._few_shot_costs, self._dataset.few_shot),
+        # A batch of few-shot rows has more than one only if that fits under the peak.
+        for costs, samples, batch_size in (
+            (self._validation_costs, self._dataset.samples, self._call.args.batch_size),
+            (self._few_shot_costs, self._dataset.few_shot, 1),
         ):
             if samples:
-                full_width = self._measure_forward_passes(samples, costs)
+                full_width = self._measure_forward_passes(samples, batch_size, costs)
                 widest_batches.append((costs, full_width))
 
         step_seconds = statistics.fmean(map(self._train_costs.seconds.estimate, self._batch_widths))
@@ -169,7 +171,7 @@ class _Probe:
 
     def _estimate_validation_seconds(self) -> float:
         """Estimate the total time of the run's validations and baselines."""
-        batch_size = self._dataset.batch_size
+        batch_size = self._call.args.batch_size
         lengths = [len(sample.tokens) + 1 for sample in self._dataset.samples]
         starts = range(0, len(lengths), batch_size)
         widths = [max(lengths[start : start + batch_size]) for start in starts]
@@ -202,13 +204,18 @@ class _Probe:
                 # The first update at a width compiles, and the very first has no optimizer state.
                 for _ in range(2):
                     self._step_seconds.clear()
-                    yield from [batch] * steps_per_update
+                    for _ in range(steps_per_update):
+                        self._gradients.before_step()
+                        yield batch
+                        self._gradients.after_step(wants_norm=False)
             self._train_costs.record(width, sampler, statistics.fmean(self._step_seconds))
 
     def _record_step_time(self, train_info: dict[str, Any]) -> None:
         self._step_seconds.append(1 / train_info["iterations_per_second"])
 
-    def _measure_forward_passes(self, samples: list[TokenizedSample], costs: _BatchCosts) -> int:
+    def _measure_forward_passes(
+        self, samples: list[TokenizedSample], batch_size: int, costs: _BatchCosts
+    ) -> int:
         """Record the cost of the loss on longer and longer suffixes of the longest samples.
 
         Args:
@@ -217,19 +224,26 @@ class _Probe:
         Returns:
             The width of the longest sample as a whole.
         """
-        batching = self._dataset.batching
         full_width = len(samples[-1].tokens) + 1
-        batch_size = batching.rows_at_once(full_width - 1)
         longest_samples = samples[-max(batch_size, 2) :]
         for width in self._iter_trial_widths(full_width, costs.with_cache):
             rows = [_drop_prefix(sample.encoded, full_width - width) for sample in longest_samples]
             with _MemorySampler() as sampler:
                 start_time = time.perf_counter()
-                rows_with_targets = [row for row in rows if len(row.tokens) > 1]
-                TrainingModel(self._call, batch_size).tally(rows_with_targets, batching, "")
-                seconds = (time.perf_counter() - start_time) * min(batch_size / len(rows), 1)
+                self._compute_losses([row for row in rows if len(row.tokens) > 1], batch_size)
+                seconds = time.perf_counter() - start_time
             costs.record(width, sampler, seconds)
         return full_width
+
+    def _compute_losses(self, rows: list[EncodedRow], batch_size: int) -> None:
+        """Score the last `batch_size` rows, after the prefix that all the rows share."""
+        call = self._call
+        if rows:
+            calculator = LossCalculator(
+                call.model, call.profile, rows, max_length=self._dataset.max_length
+            )
+            with call.eval_mode():
+                calculator.run_batch(rows[-batch_size:])
 
 
 def _drop_prefix(row: EncodedRow, count: int) -> EncodedRow:

@@ -28,10 +28,10 @@ from mlx_report.integrations.trainer_reports import ReportCorrector
 from mlx_report.runs.layout import WEIGHTS_FILE
 from mlx_report.training.adapter_folder import warn_about_overwritten_saves
 from mlx_report.training.launch import Launch
+from mlx_report.training.lora.grad_norm import can_measure_grad_norm
 from mlx_report.training.lora.loop import FineTuneLoop
 from mlx_report.training.lora.reports import (
     build_test_report,
-    can_measure_grad_norm,
     list_monitorable_keys,
 )
 from mlx_report.training.lora.test_only import run_test_only

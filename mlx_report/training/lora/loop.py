@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from mlx_report.callbacks.reporter import Reporter
 from mlx_report.data.answer_separators import set_answer_separators
 from mlx_report.data.leaks import RowHashes, find_leaked_indices, hash_source
-from mlx_report.evaluation.models import TrainingModel
+from mlx_report.evaluation.models import TrainingModel, open_result_cache
 from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
@@ -25,6 +25,7 @@ from mlx_report.training.eval_callback import EvalCallback, record_trained_rows
 from mlx_report.training.lora import reports
 from mlx_report.training.lora.batches import BatchLoader
 from mlx_report.training.lora.display import TrainingDisplay
+from mlx_report.training.lora.grad_norm import GradientRecorder
 from mlx_report.training.lora.memory_watch import MemoryForecaster
 from mlx_report.training.lora.preflight import run_preflight
 from mlx_report.training.lora.samples import SampleGenerator
@@ -89,13 +90,13 @@ class FineTuneLoop(PreparedTraining):
         self._clock = self._run.clock
         self.step = steps.done
         self._display = TrainingDisplay(self.total, self.step, self._clock.now)
-        with self._display, reports.record_grad_norm(self._call):
+        self._gradients = GradientRecorder(self._call)
+        with self._display, self._gradients.recording():
             self._prepare()
             step_numbers = steps.iterate_with_hooks(self._before_step, self._on_train_end)
             with contextlib.closing(step_numbers):
                 # Advancing `step_numbers` calls `_before_step`, which draws the batch.
-                batches = (self._batch for _ in step_numbers)
-                self._call.train_on_batches(batches, self._after_step)
+                self._call.train_on_batches(map(self._begin_step, step_numbers), self._after_step)
 
     def use_best_weights(self) -> contextlib.AbstractContextManager[int | None]:
         """Return a context in which the model has its best weights. It gives their step, if any."""
@@ -117,10 +118,12 @@ class FineTuneLoop(PreparedTraining):
             dataset = self._validator.build_dataset(row_identities, trained_hashes)
             return Task(dataset, self._scoring)
 
-        model = TrainingModel(
-            self._call, self._validator.batch_size, self._steps.session.record_progress
+        self._eval_callback = EvalCallback(
+            make_task,
+            TrainingModel(self._call, on_progress=self._steps.session.record_progress),
+            self._run,
+            restore_base=self._restore_base if self._can_restore_base() else None,
         )
-        self._eval_callback = EvalCallback(make_task, model, self._run)
 
         self._notes = [
             replace(note, message=self._sanitize(note.message)) for note in preflight.notes
@@ -135,6 +138,16 @@ class FineTuneLoop(PreparedTraining):
         wants_samples = self._config.sample_prompt or self._config.sample_rows
         if wants_samples and not preflight.sizes["val_examples"]:
             warn("samples are made at validations, and there is no validation set")
+
+    def _can_restore_base(self) -> bool:
+        return self._call.trains_only_adapters and not self._config.resume_adapter_file
+
+    @contextlib.contextmanager
+    def _restore_base(self) -> Iterator[TrainingModel]:
+        """Yield the base model. It shares its cached results with other runs, and with `eval`."""
+        cache = open_result_cache(self.base) if self.base else None
+        with self._call.without_adapters():
+            yield TrainingModel(self._call, "base", cache, self._steps.session.record_progress)
 
     def _record_trained_rows(self, run_hashes: list[RowHashes]) -> list[RowHashes]:
         """Store and return the hashes of all rows trained on, and warn if test rows leaked."""
@@ -189,6 +202,11 @@ class FineTuneLoop(PreparedTraining):
         self._step_start_time = self._clock.now()
         return is_validation_due
 
+    def _begin_step(self, step: int) -> Any:
+        """Return the batch of a step that is about to be taken."""
+        self._gradients.before_step()
+        return self._batch
+
     def _after_step(self, train_info: dict[str, Any]) -> None:
         """Add mlx-lm's figures for one step to the window, and report them if that is due."""
         loss = train_info["train_loss"]
@@ -201,21 +219,21 @@ class FineTuneLoop(PreparedTraining):
         # mlx-lm's count of tokens restarts from 0 after a resume.
         tokens = self._tokens_before_resume + train_info["trained_tokens"] - self._trained_tokens
         self._trained_tokens += tokens
-        grad_norm = self._call.optimizer.state.get(reports.GRAD_NORM_KEY)
-        has_new_norm = grad_norm is not None and self.step % self.steps_per_update == 0
         # Use mlx-lm's own timing, unless the process was suspended during the step.
         elapsed = self._clock.now() - self._step_start_time
         seconds = min(1 / train_info["iterations_per_second"], elapsed)
+        steps_to_report = min(-self.step % self._call.args.steps_per_report, self.total - self.step)
+        is_update = self.step % self.steps_per_update == 0
+        is_last_update = steps_to_report < self.steps_per_update or not is_finite
         self._window.add_step(
             loss=loss,
             tokens=tokens,
             seconds=seconds,
-            grad_norm=grad_norm.item() if has_new_norm else None,
+            grad_norm=self._gradients.after_step(wants_norm=is_update and is_last_update),
             lines=self._loader.batch_lines,
         )
 
-        is_report_due = self.step % self._call.args.steps_per_report == 0 or self.step == self.total
-        if is_report_due or not is_finite:
+        if not steps_to_report or not is_finite:
             self._flush_window()
         self._display.advance(self.step)
         memory_warning = self._memory.after_step(self.step, width=self._batch[0].shape[1])
@@ -304,6 +322,7 @@ class FineTuneLoop(PreparedTraining):
             # mlx-lm has no such validation, and `--test` draws its batches next.
             with preserve_random_state():
                 self._validate(self.step)
+        self._display.close()  # The final evaluation has progress bars of its own.
         self._steps.run_final_evaluation(self._eval_callback)
 
     @contextlib.contextmanager

@@ -1,25 +1,15 @@
 """Compute the metrics that a fine-tune reports: loss, throughput, memory and gradient norm."""
 
-import contextlib
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_flatten
 
-from mlx_report.integrations.mlx_lm.training import TrainCall
-from mlx_report.integrations.patching import patched
 from mlx_report.loop.model_summary import iter_parameters
 from mlx_report.utils.metrics import ANSWER_VALIDATION_METRICS, VAL_SCORE
 from mlx_report.utils.training_config import TrainingConfig
-
-GRAD_NORM_KEY = "mlx_report_grad_norm"  # In the optimizer's state.
-
-# The gradient norm is measured if the trainable weights are within either of these limits.
-_GRAD_NORM_MAX_FRACTION = 0.02  # Of the model's bytes.
-_GRAD_NORM_MAX_BYTES = 2**20
 
 _TRAIN_KEYS = """
     train_loss learning_rate epoch trained_tokens iterations_per_second tokens_per_second
@@ -119,32 +109,3 @@ def build_test_report(loss: float) -> dict[str, float]:
 def count_trainable_bytes(model: Any) -> int:
     """Return the size of a model's trainable parameters."""
     return sum(parameter.nbytes for parameter in iter_parameters(model) if parameter.trainable)
-
-
-def can_measure_grad_norm(call: TrainCall) -> bool:
-    """Return whether the gradients are small enough to measure their norm.
-
-    Measuring it keeps the gradients in memory for longer.
-    """
-    model_bytes = sum(parameter.nbytes for parameter in iter_parameters(call.model))
-    max_bytes = max(_GRAD_NORM_MAX_FRACTION * model_bytes, _GRAD_NORM_MAX_BYTES)
-    return count_trainable_bytes(call.model) <= max_bytes
-
-
-def record_grad_norm(call: TrainCall) -> contextlib.AbstractContextManager[None]:
-    """Return a context in which each optimizer update stores its gradient norm, if affordable.
-
-    The norm goes into the optimizer's state, which is the only way out of mlx-lm's compiled step.
-    """
-    optimizer = call.optimizer
-    original_update = optimizer.update
-    if not can_measure_grad_norm(call):
-        optimizer.state.pop(GRAD_NORM_KEY, None)  # A checkpoint may have restored one.
-        return contextlib.nullcontext()
-
-    def update(model: Any, gradients: Any) -> None:
-        original_update(model, gradients)
-        squares = [grad.astype(mx.float32).square().sum() for _, grad in tree_flatten(gradients)]
-        optimizer.state[GRAD_NORM_KEY] = mx.stack(squares).sum().sqrt()
-
-    return patched(optimizer, update=update)

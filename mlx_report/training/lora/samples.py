@@ -2,7 +2,6 @@
 
 from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.held_out import HeldOutSplit, TokenizedSample
-from mlx_report.evaluation.batching import Batching
 from mlx_report.evaluation.models import TrainingModel
 from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.training import TrainCall
@@ -60,16 +59,15 @@ class SampleGenerator:
         """
         if not (self._prompts or self._rows):
             return {}
-        model = TrainingModel(self._call, batch_size=1)
+        model = TrainingModel(self._call)
         try:
             prompts = [
                 self._template.encode_prompt([{"role": "user", "content": prompt}])
                 for prompt in self._prompts
             ]
             prompts += [row.prompt_tokens for row in self._rows]
-            batching = Batching(size=1, max_length=self._call.args.max_seq_length, longest=1)
             outputs = model.complete(
-                prompts, self._template.stop_tokens, self._max_tokens, batching, "samples"
+                prompts, self._template.stop_tokens, self._max_tokens, "samples"
             )
         except Exception as error:
             warn(

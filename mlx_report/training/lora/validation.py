@@ -85,7 +85,6 @@ class Validator:
             samples=self._fixed_samples,
             template=ChatTemplate(self._call.tokenizer),
             training_config=self._config,
-            batch_size=self.batch_size,
             training=sample_training_rows(self._call.sources["train"], run_hashes),
             trained=trained_hashes,
         )
@@ -182,8 +181,9 @@ class Validator:
         rows = [sample.encoded for sample in samples]
         calculator = LossCalculator(
             self._call.model,
+            self._call.profile,
             rows,
-            self._call.args.max_seq_length,
+            max_length=self._call.args.max_seq_length,
             single_pass=bool(self.settings["stock_validation"]),
         )
         row_stats: list[RowStats] = []

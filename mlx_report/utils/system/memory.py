@@ -1,5 +1,6 @@
 """The memory that is available to a job, and recognizing out-of-memory errors."""
 
+import math
 import re
 from typing import NamedTuple
 
@@ -27,6 +28,22 @@ def get_memory_limit() -> MemoryLimit:
     return min(
         MemoryLimit(working_set, "Metal's working set"), MemoryLimit(free, "the free memory")
     )
+
+
+def get_batch_memory() -> float:
+    """Return the memory that an evaluation's batch may take: up to half of what is left.
+
+    It is a power of two. Small changes in free memory then do not change the batches, and with
+    them the rounding of the results.
+    """
+    import mlx.core as mx
+
+    free_on_gpu = mx.device_info().get("free_memory")  # CUDA's memory is not the machine's.
+    if free_on_gpu is None:
+        spare = get_memory_limit().size - mx.get_active_memory()
+    else:
+        spare = free_on_gpu + mx.get_cache_memory()
+    return float(2 ** math.floor(math.log2(max(spare / 2, 1))))
 
 
 def is_out_of_memory(error: str) -> bool:
