@@ -12,7 +12,24 @@ from mlx_report.runs.results import ScoredSample, TaskScores
 from mlx_report.utils.metrics import MIN_EXAMPLES
 
 LABEL_SCORER = "label"
+CHRF_SCORER = "chrf"
 NO_LABEL_REASON = "it is none of the labels"
+
+
+def list_scored_samples(task: TaskScores) -> list[ScoredSample]:
+    """Return the samples that count for a task's score, which are those that did not leak."""
+    return [sample for sample in task.questions if not sample.leaked]
+
+
+def is_right_or_wrong(task: TaskScores) -> bool:
+    """Return whether every answer of the model and of its baselines scored either 0 or 1."""
+    if task.scorer == CHRF_SCORER:
+        return False
+    return all(
+        output is None or output.score in (0, 1)
+        for sample in task.questions
+        for output in (sample.tuned, sample.base, sample.prompted, sample.blind)
+    )
 
 
 def sort_worst_first(task: TaskScores) -> list[ScoredSample]:

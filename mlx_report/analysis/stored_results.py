@@ -18,6 +18,7 @@ from mlx_report.runs.results import Drift, Losses, PromptUsage, ResultFingerprin
 from mlx_report.runs.run import StoredRun
 from mlx_report.runs.weights import Weights, find_weights_at_step, iter_weights
 from mlx_report.utils.metrics import (
+    MIN_EXAMPLES,
     VALIDATION_LOSS,
     Metric,
     MonitoredMetric,
@@ -53,23 +54,47 @@ def find_per_example_metric(monitor: MonitoredMetric, runs: Collection[StoredRun
     return replace(metric, mode=monitor.mode) if metric else None
 
 
-def read_verdict(run: StoredRun) -> Verdict | None:
+def read_training_verdict(run: StoredRun) -> Verdict | None:
     """Return the verdict from a run's validations, or else from its logged per-example values.
 
     If the validations lack baselines that `eval` has measured for the same weights, the verdict
     of `eval` is returned instead.
     """
-    if not run.journals.history().validations:
-        return per_example.read_verdict(run)
     validation = read_best_validation(run)
-    verdict = validation.verdict if validation else None
-    if verdict is None:
-        return None
-    if verdict.setup is not None and verdict.outcome is not None:
+    if validation is None:
+        return per_example.read_verdict(run)
+    verdict = validation.verdict
+    if verdict is None or (verdict.setup is not None and verdict.outcome is not None):
         return verdict
-    evaluation = read_evaluation(run, verdict.step)
-    eval_verdict = evaluation.verdict if evaluation else None
-    return eval_verdict if eval_verdict and eval_verdict.setup else verdict
+    best_verdict = read_verdict(run)
+    return best_verdict if best_verdict and best_verdict.setup else verdict
+
+
+def read_verdict(run: StoredRun) -> Verdict | None:
+    """Return the verdict that is shown: from `read_best_evidence`, or from per-example values."""
+    evidence = read_best_evidence(run)
+    return evidence.verdict if evidence else per_example.read_verdict(run)
+
+
+def read_best_evidence(run: StoredRun) -> Evaluation | None:
+    """Return the results that say the most about the run's best weights.
+
+    Results with every baseline come before those without, and scored answers before losses. Among
+    equals, `eval` comes before the validation that chose the weights.
+    """
+    validation = read_best_validation(run)
+    evaluation = read_evaluation(run, validation.step if validation else None)
+    ranked = [
+        (_rank_evidence(candidate, verdict), candidate)
+        for candidate in (evaluation, validation)
+        if candidate is not None and (verdict := candidate.verdict) is not None
+    ]
+    return max(ranked, key=lambda entry: entry[0])[1] if ranked else None
+
+
+def _rank_evidence(evaluation: Evaluation, verdict: Verdict) -> tuple[bool, bool, int]:
+    has_all_baselines = verdict.setup is not None and not verdict.awaits_baselines
+    return has_all_baselines, evaluation.task is not None, min(verdict.base.examples, MIN_EXAMPLES)
 
 
 def read_best_validation(run: StoredRun) -> Evaluation | None:
@@ -81,7 +106,13 @@ def read_best_validation(run: StoredRun) -> Evaluation | None:
     tuned = read_validation(run, step)
     if start is None or tuned is None:
         return None
-    losses = structs.replace(start, tuned=tuned.tuned, base=start.tuned, blind=tuned.blind)
+    losses = structs.replace(
+        start,
+        tuned=tuned.tuned,
+        base=start.tuned,
+        blind=tuned.blind,
+        training_fit=tuned.training_fit,
+    )
     return Evaluation(step, losses, tuned.task).as_best_of(_count_best_candidates(run))
 
 

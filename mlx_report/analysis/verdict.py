@@ -25,6 +25,7 @@ from mlx_report.utils.metrics import (
     ANSWER_BITS,
     ANSWER_LOSS,
     BITS_PER_BYTE,
+    DETAILS,
     EVAL_METRICS,
     MIN_EXAMPLES,
     NLL,
@@ -61,10 +62,12 @@ class Conclusion(StrEnum):
     BARELY_CHANGED = "barely_changed"
     LENGTH_ONLY = "length_only"  # It does no better than choosing answers by their length.
     FORMAT_ONLY = "format_only"  # It does no better than ignoring the input.
+    STYLE_ONLY = "style_only"  # Its free text lacks the details that are particular to each row.
     WORSE_THAN_FEW_SHOT = "worse_than_few_shot"
     NO_BETTER_THAN_FEW_SHOT = "no_better_than_few_shot"
     INPUT_USE_UNPROVEN = "input_use_unproven"  # The test against ignoring it was inconclusive.
     INPUT_USE_UNTESTED = "input_use_untested"
+    TASK_NOT_SCORED = "task_not_scored"  # Only the loss is known, which a style alone can lower.
     BETTER = "better"
 
 
@@ -171,6 +174,9 @@ class Verdict:
         has_lowered_both_answers: For preference pairs, both the chosen and the rejected answers
             have become less likely.
         unscored: The number of rows that are excluded because the scorer failed on them.
+        content: For free text, the details in each answer against those in its answers to other
+            rows. None where that test does not apply.
+        needs_task_score: The rows have prompts and open answers, but only their loss is known.
     """
 
     controls: tuple[BaselineResult, ...]
@@ -181,6 +187,8 @@ class Verdict:
     first_step: int | None = None
     has_lowered_both_answers: bool = False
     unscored: int = 0
+    content: BaselineResult | None = None
+    needs_task_score: bool = False
 
     @property
     def base(self) -> BaselineResult:
@@ -225,8 +233,13 @@ class Verdict:
         """The worst outcome against any baseline.
 
         `better` needs the baseline that ignores the input. While that is still to be measured, this
-        is None instead. For a custom loop that logs no targets, it is `improved`.
+        is None instead. It is `improved` for a custom loop that logs no targets, and for free text
+        of which only the loss is known.
         """
+        if self.conclusion is Conclusion.TASK_NOT_SCORED:
+            return "improved"
+        if self.conclusion is Conclusion.STYLE_ONLY:
+            return "tie"
         if self.conclusion is Conclusion.INPUT_USE_UNTESTED:
             if self.first_step is not None:
                 return "improved"
@@ -256,6 +269,8 @@ class Verdict:
                 return Conclusion.LENGTH_ONLY
             if not no_input.is_inconclusive:
                 return Conclusion.FORMAT_ONLY
+        elif self.content and self.content.outcome != "better":
+            return Conclusion.STYLE_ONLY
         if few_shot and few_shot.outcome == "worse":
             return Conclusion.WORSE_THAN_FEW_SHOT
         if few_shot and few_shot.outcome == "tie":
@@ -264,12 +279,12 @@ class Verdict:
             return Conclusion.INPUT_USE_UNPROVEN
         if self.awaits_baselines or (no_input is None and self.setup is None):
             return Conclusion.INPUT_USE_UNTESTED
-        return Conclusion.BETTER
+        return Conclusion.TASK_NOT_SCORED if self.needs_task_score else Conclusion.BETTER
 
     @property
     def is_worth_shipping(self) -> bool:
         """Whether the model beats every baseline except few-shot prompting, which it need not."""
-        if self.awaits_baselines:
+        if self.awaits_baselines or self.conclusion is Conclusion.STYLE_ONLY:
             return False
         required = [baseline for baseline in self.controls if baseline.name != "prompted"]
         return all(baseline.outcome == "better" for baseline in required)
@@ -326,7 +341,8 @@ class Evaluation:
         if self.task is None:
             return None
         no_input = _compare_with_baseline("blind", SCORE, self.task)
-        return self._make_verdict(SCORE, self.task, no_input)
+        verdict = self._make_verdict(SCORE, self.task, no_input)
+        return verdict and replace(verdict, content=_compare_details(self.task))
 
     @property
     def nll_interval(self) -> Interval | None:
@@ -358,10 +374,9 @@ class Evaluation:
             return self._make_preference_verdict(losses)
         metric = _pick_loss_metric(losses)
         if losses.controls and losses.controls.has_labels:
-            no_input = _compare_with_majority_class(losses)
-        else:
-            no_input = _compare_with_shuffled_prompts(metric, losses)
-        return self._make_verdict(metric, losses, no_input)
+            return self._make_verdict(metric, losses, _compare_with_majority_class(losses))
+        verdict = self._make_verdict(metric, losses, _compare_with_shuffled_prompts(metric, losses))
+        return verdict and replace(verdict, needs_task_score=not losses.is_plain_text)
 
     def _make_preference_verdict(self, losses: Losses) -> Verdict | None:
         """Judge by how often the chosen answer is preferred, and note if both got less likely."""
@@ -414,6 +429,22 @@ def _compare_with_baseline(
     baseline = Measurement.from_results(metric, results, name)
     tuned = Measurement.from_results(metric, results)
     return BaselineResult.from_measurements(name, baseline, tuned, results.picked_from)
+
+
+def _compare_details(task: TaskScores) -> BaselineResult | None:
+    """Compare the expected details in each answer with those in the model's other answers."""
+    samples = [
+        structs.replace(
+            sample,
+            tuned=structs.replace(sample.tuned, score=sample.details[0]),
+            blind=structs.replace(sample.tuned, score=sample.details[1]),
+        )
+        for sample in task.questions
+        if sample.details
+    ]
+    return _compare_with_baseline(
+        "blind", DETAILS, structs.replace(task, questions=samples, picked_from=1)
+    )
 
 
 def _compare_with_shuffled_prompts(metric: Metric, losses: Losses) -> BaselineResult | None:

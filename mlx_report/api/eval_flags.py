@@ -68,6 +68,14 @@ class EvalKeywords(TypedDict, total=False):
             metavar="NAME",
         ),
     ]
+    group_by: Annotated[
+        str,
+        Flag(
+            "also report the score for each value of this column (default: for each label)",
+            is_eval_only=True,
+            metavar="COLUMN",
+        ),
+    ]
     max_tokens: Annotated[
         int, Flag("in an answer (default: by the expected ones)", type=int, metavar="N")
     ]

@@ -9,7 +9,7 @@ from mlx_report.evaluation.datasets import Selection
 from mlx_report.evaluation.evaluator import EvalOptions
 from mlx_report.evaluation.scorers import Scorer
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.training_config import to_cli_args
+from mlx_report.utils.training_config import to_cli_args, to_flag
 
 
 def parse_eval_options(keywords: EvalKeywords) -> EvalOptions:
@@ -22,8 +22,9 @@ def parse_eval_options(keywords: EvalKeywords) -> EvalOptions:
     values = _check_and_normalize(keywords)
     scorer = values.get("scorer")
     examples = values.get("examples", Selection.examples)
-    if scorer and values.get("generate") is False:
-        raise UsageError("--scorer scores answers, and --no-generate asks for none")
+    for name in ("scorer", "group_by"):
+        if values.get(name) and values.get("generate") is False:
+            raise UsageError(f"{to_flag(name)} needs generated answers. Remove --no-generate")
     if examples < 1 and examples != -1:
         raise UsageError(f"--examples must be above 0, or -1 for all; not {examples}")
     return EvalOptions(
@@ -32,6 +33,7 @@ def parse_eval_options(keywords: EvalKeywords) -> EvalOptions:
         generates=values.get("generate"),
         scorer=Scorer.from_function(scorer) if callable(scorer) else scorer,
         max_tokens=values.get("max_tokens"),
+        group_by=values.get("group_by"),
         trust_remote_code=values.get("trust_remote_code", False),
     )
 

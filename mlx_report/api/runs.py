@@ -20,6 +20,13 @@ class Run(stored.StoredRun):
     @property
     def verdict(self) -> "Verdict | None":
         """The verdict from its validations, or None if it has no per-example results."""
+        from mlx_report.analysis.stored_results import read_training_verdict
+
+        return read_training_verdict(self)
+
+    @property
+    def final_verdict(self) -> "Verdict | None":
+        """The verdict that `show` prints: that of `eval` if it has scored the best weights."""
         from mlx_report.analysis.stored_results import read_verdict
 
         return read_verdict(self)

@@ -24,6 +24,7 @@ from mlx_report.utils.metrics import TrainingMode
 from mlx_report.utils.training_config import TrainingConfig
 
 _DEFAULT_MAX_LENGTH = 2048  # as in mlx-lm
+_TRAINING_SAMPLES = 100
 
 Split = TypeVar("Split")
 
@@ -154,6 +155,15 @@ class Dataset:
         return _shortest_first([self.with_few_shot(sample) for sample in self._with_prompts])
 
     @functools.cached_property
+    def training_samples(self) -> list[TokenizedSample]:
+        """Some of the training rows, as samples. Their ids and lines mean nothing."""
+        if not self._with_prompts:
+            return []
+        sample = self._with_prompts[0]
+        rows = self.training[:_TRAINING_SAMPLES]
+        return _shortest_first([sample.with_row(row, self.template) for row in rows])
+
+    @functools.cached_property
     def shuffled(self) -> list[Any]:
         """Each answer after another sample's prompt, where that baseline applies."""
         if not self.setup.needs_shuffled_prompts:
@@ -188,7 +198,7 @@ class Dataset:
             return "--shots is 0"
         if not self.training:
             return "no training rows were found"
-        return "no example fits the length limit; --instruction needs less room"
+        return f"no example fits in --max-seq-length {self.max_length:,}"
 
 
 def load_dataset(

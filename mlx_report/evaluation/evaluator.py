@@ -12,6 +12,7 @@ from mlx_report.analysis.run_ranking import rank_evaluations
 from mlx_report.analysis.verdict import Evaluation
 from mlx_report.data.trained_rows import load_trained_rows
 from mlx_report.evaluation import drift
+from mlx_report.evaluation.corrected_rows import use_corrected_rows
 from mlx_report.evaluation.datasets import Selection
 from mlx_report.evaluation.models import LoadedMLXModel, LoadedModel, load_mlx_model
 from mlx_report.evaluation.pipeline import ScorerError, make_storable, predict, score
@@ -40,6 +41,7 @@ class EvalOptions:
     generates: bool | None = None
     scorer: str | Scorer | None = None
     max_tokens: int | None = None
+    group_by: str | None = None
     drift_prompts: list[str] = field(default_factory=list)
     drift_source: str = ""
     trust_remote_code: bool = False
@@ -81,6 +83,8 @@ class Evaluator:
     def __init__(self, adapters: list[Weights], options: EvalOptions) -> None:
         self._options = options
         self.configs = {adapter: resolve_config(adapter, adapters, options) for adapter in adapters}
+        if options.rows.data is None:
+            self.configs = use_corrected_rows(self.configs, options.rows)
         self._scoring = _resolve_scoring(list(self.configs.values()), options)
         self.trained = load_trained_rows(adapters, options.rows.data)
         self._bases: dict[str, ModelResult] = {}  # by their settings and starting weights
@@ -168,7 +172,7 @@ class Evaluator:
             task = self.task_for(model, training_config) if adapter.is_whole_model else base.task
             predictions = predict(task, model, "shuffled")
             if predictions.has_diverged:
-                warn(f"the loss of {adapter.name} is not finite: its weights are spoiled")
+                warn(f"the loss of {adapter.name} is not finite, so its weights are unusable")
             elif base.references and isinstance(model, LoadedMLXModel):
                 losses = Losses("", predictions.losses, base.losses)
                 if losses.has_same_tokenization:
@@ -253,14 +257,15 @@ def _resolve_scoring(configs: list[TrainingConfig], options: EvalOptions) -> Sco
             f"it. Give --scorer {scorer}, or --scorer auto for ours"
         )
     default = REWARD_SCORER if training_config.training_mode == "reward" else AUTOMATIC
-    return ScoringConfig.from_training_config(
+    scoring = ScoringConfig.from_training_config(
         training_config, options.scorer or training_config.scorer or default, options.max_tokens
     )
+    return replace(scoring, group_by=options.group_by)
 
 
 def _check_questions(task: Task, options: EvalOptions) -> None:
     """Refuse to score rows that have no prompts, and warn if answers exceed the token limit."""
-    if not task.questions and (options.generates or options.scorer):
+    if not task.questions and (options.generates or options.scorer or options.group_by):
         if task.dataset.training_mode == "pairs":
             raise UsageError(
                 "to score answers against the chosen ones, name a --scorer, such as chrf"
@@ -268,6 +273,12 @@ def _check_questions(task: Task, options: EvalOptions) -> None:
         raise UsageError(
             f"scoring the task needs prompts and answers, and {task.dataset.source.name} has "
             "none. In text rows, --answer-after TEXT says where the answer begins"
+        )
+    columns = {name: None for sample in task.dataset.samples for name in sample.record}
+    if options.group_by is not None and options.group_by not in columns:
+        raise UsageError(
+            f"{task.dataset.source.name} has no column {options.group_by!r} to group by. It has: "
+            f"{', '.join(columns)}"
         )
     longest = task.longest_answer
     if longest > task.max_tokens:

@@ -9,10 +9,12 @@ from typing import Any, Literal
 import msgspec
 from msgspec import structs
 
+from mlx_report.analysis.answers import CHRF_SCORER
 from mlx_report.analysis.verdict import Evaluation
 from mlx_report.data.held_out import Sample
 from mlx_report.data.rows import get_tool_calls
 from mlx_report.evaluation.baselines import find_shuffle_partners
+from mlx_report.evaluation.details import measure_details
 from mlx_report.evaluation.models import Model
 from mlx_report.evaluation.outputs import ModelOutput
 from mlx_report.evaluation.tasks import Task
@@ -25,6 +27,7 @@ from mlx_report.runs.results import (
     ScoredOutput,
     ScoredSample,
     TaskScores,
+    TrainingFit,
     number_turns,
 )
 from mlx_report.utils.formatting import escape_surrogates, format_count
@@ -92,6 +95,15 @@ def shuffled_losses(task: Task, model: Model) -> list[ExampleLoss]:
     return _keep_finite(model.loss(task.dataset.shuffled, task, "shuffled-prompt loss"))
 
 
+def measure_training_fit(task: Task, model: Model) -> TrainingFit | None:
+    """Count how many answers of a sample of the training rows the model would reproduce."""
+    losses = model.loss(task.dataset.training_samples, task, "training rows")
+    answers = [loss.answer for loss in losses if loss.answer and loss.answer.is_whole]
+    if not answers:
+        return None
+    return TrainingFit(len(answers), sum(answer.correct == answer.tokens for answer in answers))
+
+
 def _keep_finite(losses: list[ExampleLoss]) -> list[ExampleLoss]:
     return [loss for loss in losses if math.isfinite(loss.nll)]
 
@@ -157,8 +169,11 @@ def _score_outputs(
     base_questions = base.by_turn() if base else {}
     blind: dict[int, ScoredOutput] = {}
     is_majority = False
+    details: dict[int, tuple[float, float]] = {}
     if base:
         blind, is_majority = _score_input_free_baseline(task, predictions.outputs)
+        if blind and scorer.name == CHRF_SCORER:
+            details = measure_details(task.questions, [out.text for out in predictions.outputs])
     questions = []
     errors: dict[str, str] = {}
     for index, key in enumerate(number_turns(sample.id for sample in task.questions)):
@@ -187,6 +202,8 @@ def _score_outputs(
                 prompted=few_shot,
                 blind=blind.get(index),
                 chat=sample.chat,
+                group=task.get_group(sample),
+                details=details.get(index),
             )
         )
     questions = [question for question in questions if question.id not in errors]
@@ -209,6 +226,7 @@ def _score_outputs(
         has_fitted_limit=task.scoring.max_tokens is None,
         is_blind_constant=is_majority,
         unscored=len(errors) + (base.unscored if base else 0),
+        group_by=task.scoring.group_by,
     )
 
 

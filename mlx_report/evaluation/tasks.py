@@ -5,12 +5,14 @@ import json
 from dataclasses import dataclass
 from typing import Any, Self
 
+from mlx_report.data.held_out import Sample
 from mlx_report.evaluation.datasets import Dataset
 from mlx_report.evaluation.scorers import AUTOMATIC, SCORER_NAMES, Scorer
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.training_config import REWARD_SCORER, TrainingConfig
 
 _SPARE_TOKENS = 32  # for a base that leads up to its answer
+_MISSING_GROUP = "(none)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,11 +23,15 @@ class ScoringConfig:
         scorer: A built-in scorer's name, or any other scorer. With None, nothing is generated.
         max_tokens: With None, the limit follows from the expected answers.
         template_options: For the chat template. With None, prompts are as in training.
+        max_questions: The most answers to generate. The rows are chosen by their content.
+        group_by: The column of the data whose value is stored with each answer.
     """
 
     scorer: str | Scorer | None = None
     max_tokens: int | None = None
     template_options: dict[str, Any] | None = None
+    max_questions: int | None = None
+    group_by: str | None = None
 
     @classmethod
     def from_training_config(
@@ -61,7 +67,18 @@ class Task:
         scorer = self.scoring.scorer
         if scorer is None or (scorer == AUTOMATIC and self.dataset.training_mode == "pairs"):
             return []
-        return self.dataset.questions
+        return self.dataset.questions[: self.scoring.max_questions]
+
+    def get_group(self, sample: Sample) -> str | None:
+        """Return a sample's value in the `group_by` column, as text."""
+        if self.scoring.group_by is None:
+            return None
+        value = sample.record.get(self.scoring.group_by)
+        if value is None or value == "":
+            return _MISSING_GROUP
+        return (
+            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        )
 
     @functools.cached_property
     def scorer(self) -> Scorer:

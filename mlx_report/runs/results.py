@@ -109,6 +109,9 @@ class ScoredSample(msgspec.Struct, frozen=True, omit_defaults=True):
         prompted: The output of the few-shot baseline.
         blind: The output of the majority-class or shuffled-prompt baseline.
         chat: The id of a longer row that begins with this one.
+        group: The row's value in the column that the task is grouped by.
+        details: For free text, the share of the expected answer's details that are in the
+            fine-tuned model's answer, and the mean share in its answers to other rows.
     """
 
     id: str
@@ -121,6 +124,8 @@ class ScoredSample(msgspec.Struct, frozen=True, omit_defaults=True):
     prompted: ScoredOutput | None = None
     blind: ScoredOutput | None = None
     chat: str | None = None
+    group: str | None = None
+    details: tuple[float, float] | None = None
 
 
 class BaselineSetup(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -190,6 +195,7 @@ class TaskScores(msgspec.Struct):
         is_blind_constant: The `blind` outputs are the majority class, not another row's output.
         picked_from: The number of checkpoints that were scored on these rows, to choose among.
         unscored: How many rows were excluded because the scorer failed on them.
+        group_by: The column that the samples' `group` is from.
     """
 
     file: str
@@ -205,6 +211,7 @@ class TaskScores(msgspec.Struct):
     is_blind_constant: bool = False
     picked_from: int = 1
     unscored: int = 0
+    group_by: str | None = None
 
     def by_turn(self) -> dict[tuple[str, int], ScoredSample]:
         """Return the samples by their row and turn, which match across evaluations."""
@@ -225,6 +232,13 @@ def number_turns(ids: Iterable[str]) -> Iterator[tuple[str, int]]:
         yield row_id, seen[row_id]
 
 
+class TrainingFit(msgspec.Struct, frozen=True):
+    """Of a sample of training rows, how many answers greedy decoding would reproduce exactly."""
+
+    rows: int
+    reproduced: int
+
+
 class Losses(msgspec.Struct, omit_defaults=True):
     """The losses of a validation, or of an evaluation with the base model's on the same examples.
 
@@ -236,7 +250,8 @@ class Losses(msgspec.Struct, omit_defaults=True):
         blind: The fine-tuned model's losses with shuffled prompts.
         base_blind: The base model's losses with shuffled prompts.
         picked_from: The number of checkpoints that were scored on these rows, to choose among.
-        task: The scored outputs of a validation with `--scorer`.
+        task: The scored outputs: of each validation with `--scorer`, or else of the final one.
+        training_fit: How well the weights fit their training rows. It is measured at the end.
     """
 
     file: str
@@ -252,6 +267,7 @@ class Losses(msgspec.Struct, omit_defaults=True):
     picked_from: int = 1
     task: TaskScores | None = None
     usage: PromptUsage | None = None
+    training_fit: TrainingFit | None = None
 
     @property
     def has_same_tokenization(self) -> bool:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from msgspec import structs
@@ -19,7 +20,14 @@ from mlx_report.data.splits import read_split
 from mlx_report.data.trained_rows import load_trained_rows
 from mlx_report.evaluation.datasets import Selection, load_dataset
 from mlx_report.evaluation.models import Model, TrainingModel
-from mlx_report.evaluation.pipeline import Predictions, predict, score, shuffled_losses
+from mlx_report.evaluation.pipeline import (
+    Predictions,
+    measure_training_fit,
+    predict,
+    score,
+    shuffled_losses,
+)
+from mlx_report.evaluation.scorers import AUTOMATIC
 from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.evaluation.vision import VisionModel
 from mlx_report.integrations.trainer_protocol import LanguageModel, PreparedTraining
@@ -39,6 +47,11 @@ from mlx_report.utils.metrics import (
     Metric,
 )
 from mlx_report.utils.training_config import REWARD_SCORER, TrainingConfig
+
+# A run ends by generating at most this many tokens from each model. Longer answers than the second
+# limit would take too many forward passes, and are left to `eval`.
+_FINAL_TOKEN_BUDGET = 12_288
+_MAX_FINAL_ANSWER_TOKENS = 256
 
 
 class EvalCallback:
@@ -67,6 +80,18 @@ class EvalCallback:
         """The held-out samples, and how to score them."""
         return self._make_task()
 
+    @functools.cached_property
+    def _final_task(self) -> Task:
+        """The task that the verdict is by: the user's, or as much of ours as the budget allows."""
+        task = self.task
+        if task.scoring.scorer or task.dataset.training_mode != "answers":
+            return task
+        scored = replace(task, scoring=replace(task.scoring, scorer=AUTOMATIC))
+        if not scored.questions or scored.max_tokens > _MAX_FINAL_ANSWER_TOKENS:
+            return task
+        count = _FINAL_TOKEN_BUDGET // scored.max_tokens
+        return replace(scored, scoring=replace(scored.scoring, max_questions=count))
+
     def evaluate(self, step: int, losses: list[ExampleLoss] | None = None) -> Evaluation:
         """Evaluate the current weights, and store the results under `step`.
 
@@ -79,42 +104,50 @@ class EvalCallback:
         Raises:
             UsageError: The task cannot be scored at all, which shows before the first step.
         """
-        predictions = self._predict(step, losses)
-        if predictions is None or not predictions.losses or predictions.has_diverged:
-            return Evaluation(step, None)
         task = self.task
         if task.scoring.scorer and not task.questions:
             name = task.dataset.source.name
             raise UsageError(f"--scorer needs prompts and answers, and {name} has none")
-        evaluation = self._score(step, predictions)
+        if step == 0 and not self._defers_baselines:
+            return self._evaluate_base(self._model, losses)
+        predictions = Predictions(losses=losses or [])
+        with _warn_on_error("evaluate the held-out rows"):
+            predictions = predict(task, self._model, losses=losses)
+        return self._score_and_store(step, task, predictions)
+
+    @property
+    def _defers_baselines(self) -> bool:
+        # With `--scorer`, each validation's answers are stored beside those of the baselines.
+        return self._restore_base is not None and not self.task.scoring.scorer
+
+    def _evaluate_base(self, base: Model, losses: list[ExampleLoss] | None) -> Evaluation:
+        """Evaluate the base model with all its baselines or, if that fails, without them."""
+        task = self._final_task
+        predictions = None
+        with _warn_on_error("measure the baselines"):
+            predictions = predict(task, base, "few_shot", "shuffled", losses=losses)
+        if predictions is None:
+            task = self.task
+            predictions = Predictions(losses=losses or [])
+            with _warn_on_error("evaluate the held-out rows"):
+                predictions = predict(task, base, losses=losses)
+            predictions.has_few_shot_failed = True
+        return self._score_and_store(0, task, predictions)
+
+    def _score_and_store(self, step: int, task: Task, predictions: Predictions) -> Evaluation:
+        """Score and store predictions. If the scorer fails, the losses are still stored."""
+        if not predictions.losses or predictions.has_diverged:
+            return Evaluation(step, None)
+        base = self._read_base_evaluation() if step else None
+        evaluation = None
+        is_fatal = step == 0 and self.task.scoring.scorer
+        with contextlib.nullcontext() if is_fatal else _warn_on_error("score the task"):
+            evaluation = score(task, predictions, base)
+        if evaluation is None:
+            evaluation = score(task, replace(predictions, outputs=[]), base)
         assert evaluation.losses is not None
         self._store_results(step, structs.replace(evaluation.losses, task=evaluation.task))
         return evaluation
-
-    def _predict(self, step: int, losses: list[ExampleLoss] | None) -> Predictions | None:
-        """Run the model on the task, and on the baselines too at step 0.
-
-        If that fails, retry without the baselines, and finally fall back to `losses` alone.
-        """
-        # A scorer's results at each step are stored beside those of the baselines.
-        needs_baselines = step == 0 and bool(self._restore_base is None or self.task.scoring.scorer)
-        if needs_baselines:
-            with _warn_on_error("measure the baselines"):
-                return predict(self.task, self._model, "few_shot", "shuffled", losses=losses)
-        with _warn_on_error("measure the held-out rows"):
-            predictions = predict(self.task, self._model, losses=losses)
-            predictions.has_few_shot_failed = needs_baselines
-            return predictions
-        return Predictions(losses=losses, has_few_shot_failed=needs_baselines) if losses else None
-
-    def _score(self, step: int, predictions: Predictions) -> Evaluation:
-        """Score predictions. After step 0, a failing scorer only warns, and the losses are kept."""
-        if step == 0:
-            return score(self.task, predictions, None)
-        base = self._read_base_evaluation()
-        with _warn_on_error("score the task"):
-            return score(self.task, predictions, base)
-        return score(self.task, Predictions(losses=predictions.losses), base)
 
     def on_train_begin(self) -> None:
         """Evaluate the initial weights, unless `on_validation` is going to."""
@@ -145,26 +178,41 @@ class EvalCallback:
             return
         if self._read_results(step) is None:
             self.evaluate(step)
-        losses = self._read_results(step)
-        setup = initial.controls  # A run that was stored before baselines existed has none.
-        if losses is None or setup is None:
+        # A run that was stored before baselines existed has no `controls`.
+        if self._read_results(step) is None or initial.controls is None:
             return
-        self._measure_baselines(initial)
-        if setup.needs_shuffled_prompts and not losses.blind:
-            with _warn_on_error("measure the shuffled-prompt baseline"):
-                shuffled = shuffled_losses(self.task, self._model)
-                self._store_results(step, structs.replace(losses, blind=shuffled))
+        if self._restore_base is not None and self._defers_baselines:
+            with _warn_on_error("measure the baselines"), self._restore_base() as base:
+                self._evaluate_base(base, initial.tuned)
+        if isinstance(self._model, TrainingModel):
+            self._model.name = (
+                "fine-tuned"  # Its progress can be shown, now that training has none.
+            )
+        with _warn_on_error("score the task"):
+            self._score_final_answers(step)
+        with _warn_on_error("measure the shuffled-prompt baseline"):
+            self._measure_shuffled_prompts(step)
+        with _warn_on_error("evaluate the training rows"):
+            self._measure_training_fit(step)
 
-    def _measure_baselines(self, initial: Losses) -> None:
-        """Add the base model's few-shot and shuffled-prompt losses to step 0, if it lacks them."""
-        if self._restore_base is None or initial.prompted or initial.base_blind or initial.task:
-            return
-        predictions = Predictions(losses=initial.tuned, has_few_shot_failed=True)
-        with _warn_on_error("measure the baselines"), self._restore_base() as base:
-            predictions = predict(self.task, base, "few_shot", "shuffled", losses=initial.tuned)
-        losses = score(self.task, predictions, None).losses
-        assert losses is not None
-        self._store_results(0, losses)
+    def _score_final_answers(self, step: int) -> None:
+        """Generate and score answers, unless the validation did, or the base model has none."""
+        losses = self._read_results(step)
+        if losses and losses.task is None and self._read_base_evaluation().task is not None:
+            predictions = predict(self._final_task, self._model, losses=losses.tuned)
+            self._score_and_store(step, self._final_task, predictions)
+
+    def _measure_shuffled_prompts(self, step: int) -> None:
+        losses = self._read_results(step)
+        if losses and not losses.blind and self.task.dataset.setup.needs_shuffled_prompts:
+            shuffled = shuffled_losses(self.task, self._model)
+            self._store_results(step, structs.replace(losses, blind=shuffled))
+
+    def _measure_training_fit(self, step: int) -> None:
+        losses = self._read_results(step)
+        if losses and losses.task is not None and losses.training_fit is None:
+            fit = measure_training_fit(self.task, self._model)
+            self._store_results(step, structs.replace(losses, training_fit=fit))
 
     def _read_base_evaluation(self) -> Evaluation:
         """Read the base model's task scores from the run, without its losses.
@@ -294,4 +342,4 @@ def _warn_on_error(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        warn(f"cannot {action} ({describe_failure(error)}); training goes on")
+        warn(f"cannot {action} ({describe_failure(error)}); the run continues without that")

@@ -90,6 +90,8 @@ SCORE = Metric(
     depends_on_tokenizer=False,
     part="reply",
 )
+# It is not logged. `ScoredSample.details` has its values.
+DETAILS = replace(SCORE, key="eval/details", heading="details", is_percentage=True)
 UNFINISHED = Metric(
     key="eval/unfinished",
     heading="never stop",

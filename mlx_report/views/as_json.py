@@ -11,7 +11,12 @@ from mlx_report.analysis.findings.machine_rules import compute_rank_stats
 from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.analysis.monitored_metrics import summarize_metrics
 from mlx_report.analysis.run_filters import get_setting
-from mlx_report.analysis.stored_results import read_evaluation, read_evaluations, read_verdict
+from mlx_report.analysis.stored_results import (
+    read_evaluation,
+    read_evaluations,
+    read_training_verdict,
+    read_verdict,
+)
 from mlx_report.analysis.verdict import BaselineResult, Evaluation, Verdict
 from mlx_report.runs.best import Best
 from mlx_report.runs.run import StoredRun
@@ -41,14 +46,15 @@ def run_to_json(run: StoredRun) -> dict[str, Any]:
     return {
         **_summary_to_json(run),
         "metrics": _metrics_to_json(run),
-        "verdict": verdict_to_json(read_verdict(run)),
+        "verdict": verdict_to_json(read_training_verdict(run)),
+        "final_verdict": verdict_to_json(read_verdict(run)),
         "evaluation": _evaluation_to_json(evaluation) if evaluation else None,
         "evaluations": [
             _evaluation_to_json(stored) | _evaluation_source_to_json(stored)
             for stored in read_evaluations(run)
         ],
         "nearest_save": nearest_save._asdict() if nearest_save else None,
-        "findings": [_finding_to_json(finding) for finding in diagnose_run(run)],
+        "findings": [finding_to_json(finding) for finding in diagnose_run(run)],
         "ranks": [stats._asdict() for stats in compute_rank_stats(run)],
         "keys": run.keys() + run.media_keys(),
         "config": run.config,
@@ -91,6 +97,7 @@ def verdict_to_json(verdict: Verdict | None) -> dict[str, Any] | None:
         "conclusion": verdict.conclusion.value,
         "against": verdict.against.name,
         "controls": [_baseline_to_json(baseline) for baseline in verdict.controls],
+        "content": _baseline_to_json(verdict.content) if verdict.content else None,
         "left_out": verdict.setup.left_out if verdict.setup else {},
         "examples": base.examples,
         "start": base.value,
@@ -171,7 +178,8 @@ def _evaluation_source_to_json(evaluation: Evaluation) -> dict[str, Any]:
     }
 
 
-def _finding_to_json(finding: Finding) -> dict[str, Any]:
+def finding_to_json(finding: Finding) -> dict[str, Any]:
+    """Return a finding with its advice."""
     return {
         "kind": finding.kind,
         "step": finding.step,

@@ -5,11 +5,12 @@ from typing import Any
 from mlx_report.analysis.exports import DEFAULT_KEEP
 from mlx_report.evaluation.endpoint import EndpointResult
 from mlx_report.evaluation.evaluator import ModelResult
-from mlx_report.utils.formatting import format_number, format_percent
+from mlx_report.utils.formatting import format_percent
 from mlx_report.utils.metrics import SCORE
-from mlx_report.views.evaluation import answers_to_json, print_wrong_answers
+from mlx_report.views.answer_tables import print_wrong_answers
+from mlx_report.views.evaluation import answers_to_json
 from mlx_report.views.terminal import make_console, make_table, print_statement
-from mlx_report.views.verdicts import format_baseline_rows
+from mlx_report.views.verdicts import build_baseline_table
 from mlx_report.views.wording import Statement
 
 
@@ -19,17 +20,12 @@ def show_served(served: EndpointResult, adapter: ModelResult) -> None:
     task = served.evaluation.task
     assert task is not None
     print_statement(console, _describe_endpoint(served, len(task.questions)))
-    evaluations = {"served": served.evaluation, adapter.name: adapter.evaluation}
-    rows = [
-        [name, format_number(evaluation.metric_means().get(SCORE)), ""]
-        for name, evaluation in evaluations.items()
-    ]
     verdict = adapter.evaluation.task_verdict
     if verdict:
-        rows += format_baseline_rows(adapter.evaluation, verdict, [SCORE])
-    headers = ["", f"score by {task.scorer}", f"{adapter.name} is"]
-    console.print()
-    console.print(make_table(headers, rows, numeric=range(1, 2)))
+        served_score = served.evaluation.metric_means().get(SCORE)
+        table = build_baseline_table(verdict, adapter.evaluation.task, [("Served", served_score)])
+        console.print()
+        console.print(make_table(*table, numeric=range(1, 3)))
     if not served.serves_fine_tune:
         print_wrong_answers(console, task)
 

@@ -1,4 +1,4 @@
-"""The output of `eval`: the verdict, a table of scores, and the worst answers."""
+"""The output of `eval`: the ranking, the best model's report, and its weakest answers."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,15 +9,19 @@ from rich.console import Console
 from mlx_report.analysis.answers import (
     ConfusionMatrix,
     compute_field_accuracies,
-    find_wrong_answers,
     sort_worst_first,
 )
-from mlx_report.analysis.stored_results import overlaps_validation_set
+from mlx_report.analysis.changes import Changes
+from mlx_report.analysis.findings.finding import Finding
+from mlx_report.analysis.findings.rules import diagnose_evaluation
+from mlx_report.analysis.groups import GroupScore, score_groups
+from mlx_report.analysis.ranking import Ranking
+from mlx_report.analysis.stored_results import find_evaluated_checkpoints, overlaps_validation_set
 from mlx_report.analysis.verdict import Verdict
 from mlx_report.evaluation.evaluator import ModelResult, rank_results
 from mlx_report.runs.results import TaskScores
 from mlx_report.utils.advice import Action
-from mlx_report.utils.formatting import format_count, format_number, shorten_to_line
+from mlx_report.utils.formatting import format_count
 from mlx_report.utils.metrics import (
     ANSWER_LOSS,
     BITS_PER_BYTE,
@@ -28,23 +32,24 @@ from mlx_report.utils.metrics import (
     TOKEN_ACCURACY,
 )
 from mlx_report.views import verdicts
-from mlx_report.views.as_json import verdict_to_json
+from mlx_report.views.answer_tables import print_changes, print_groups, print_wrong_answers
+from mlx_report.views.as_json import finding_to_json, verdict_to_json
+from mlx_report.views.run_verdict import get_run_argument
 from mlx_report.views.terminal import (
     escape_text,
     make_console,
     make_table,
     print_action,
+    print_finding,
     print_statement,
+    shorten_path,
 )
-from mlx_report.views.wording import Statement
 
-_MAX_WRONG_ANSWERS = 4
-_MAX_CELL_LENGTH = 70
-_VERDICT_KEYS = ("outcome", "conclusion", "against", "controls", "interval", "leaked")
+_VERDICT_KEYS = ("outcome", "conclusion", "against", "controls", "content", "interval", "leaked")
 
 
 def show_evaluation(results: Sequence[ModelResult], ship_flags: list[str]) -> None:
-    """Print the best model's verdict, all models' scores, and the best model's worst answers.
+    """Print the ranking of several models, the best one's report, and what changed between them.
 
     Args:
         ship_flags: Flags that make the suggested `ship` command use the same base model and rows.
@@ -52,43 +57,59 @@ def show_evaluation(results: Sequence[ModelResult], ship_flags: list[str]) -> No
     console = make_console()
     ranking = rank_results(results)
     leader = ranking.order[0]
-    task = leader.evaluation.task
-    is_comparable = ranking.outcome != "not_comparable"
-    verdict = leader.evaluation.verdict if is_comparable else None
-    if verdict:
-        label = "Verdict:"
-        if len(ranking.order) > 1:
-            leads = "leads" if ranking.outcome == "win" else "leads, though not clearly"
-            label = f"Verdict on {leader.name}, which {leads}:"
-        _print_verdict(console, label, verdict, task)
-    console.print(escape_text(_format_table_title(ranking.order)))
-    _print_scores(console, ranking.order, verdict)
-    _print_base_names(console, results)
-    if not is_comparable:
-        console.print(
-            "These losses compare only under one base. The task's score compares across them."
-        )
+    if len(ranking.order) > 1:
+        _print_ranking(console, ranking)
+        _print_base_names(console, results)
+        console.print()
+    verdict = leader.evaluation.verdict
+    if ranking.outcome == "not_comparable" or verdict is None:
         return
+    task = leader.evaluation.task
+    report = verdicts.build_report(verdict, task, rows=_name_rows(leader))
+    print_statement(console, report, leader.name)
     if leader.evaluation.drift:
         print_statement(console, verdicts.describe_drift("Drift:", leader.evaluation.drift))
+    for finding in _diagnose(leader):
+        print_finding(console, finding.message, finding.advice, alarm=finding.alarm)
     if task is not None:
+        print_groups(console, task)
+    if not _print_changes(console, results, leader) and task is not None:
         print_wrong_answers(console, task)
-    elif verdict and verdict.rests_on_loss:
-        console.print("That rests on loss alone.")
-    if verdict and _should_suggest_export(leader, verdict):
-        command = ["mlx_report", "ship", leader.path, "-o", "shipped", *ship_flags]
+    if _should_suggest_export(leader, verdict):
+        command = ["mlx_report", "ship", _get_path_argument(leader), "-o", "shipped", *ship_flags]
+        console.print()
         print_action(console, Action.from_arguments("Next", *command))
 
 
-def _print_verdict(console: Console, label: str, verdict: Verdict, task: TaskScores | None) -> None:
-    statement = Statement(
-        label=label,
-        text=verdicts.describe_verdict(verdict),
-        tone=verdicts.get_tone(verdict),
-        details=tuple(verdicts.list_remarks(verdict, task)),
-    )
-    print_statement(console, statement)
-    console.print()
+def _diagnose(result: ModelResult) -> list[Finding]:
+    return diagnose_evaluation(result.evaluation, result.adapter.run if result.adapter else None)
+
+
+def _get_path_argument(result: ModelResult) -> str:
+    """Return the shortest path that makes a command take these very weights."""
+    assert result.adapter is not None
+    run = result.adapter.run
+    if (
+        run is not None
+        and result.adapter.kind == "best"
+        and not find_evaluated_checkpoints(result.adapter)
+    ):
+        return get_run_argument(run)
+    return shorten_path(result.adapter.preferred_path)
+
+
+def _print_changes(console: Console, results: Sequence[ModelResult], leader: ModelResult) -> bool:
+    """Print what changed from the first model to the leader, or else to the last one."""
+    first, *others = (result for result in results if result.adapter)
+    if not others:
+        return False
+    later = others[-1] if leader is first else leader
+    task = later.evaluation.task
+    changes = Changes.between(first.evaluation.task, task)
+    if changes is None or task is None:
+        return False
+    print_changes(console, changes, task, before=first.name, after=later.name)
+    return True
 
 
 def _print_base_names(console: Console, results: Sequence[ModelResult]) -> None:
@@ -105,94 +126,71 @@ def _should_suggest_export(result: ModelResult, verdict: Verdict) -> bool:
     return verdict.is_worth_shipping and verdict.training_mode != "pictures"
 
 
-def _format_table_title(ranked: list[ModelResult]) -> str:
-    """Say which rows and which scorer the models were evaluated with."""
-    dataset = ranked[0].task.dataset
-    source = dataset.source
-    title = f"On {len(dataset.samples):,} of the {len(source.rows):,} rows of {source.name}"
-    if any(map(_was_evaluated_on_validation_set, ranked)):
-        title += ", which also chose the best weights"
-    task = ranked[0].evaluation.task
-    if task:
-        title += f", scored by {task.scorer}"
-    return f"{title}:"
+def _name_rows(result: ModelResult) -> str:
+    """Name the rows that a model was evaluated on."""
+    dataset = result.task.dataset
+    name = dataset.source.name
+    if len(dataset.samples) + dataset.left_out < len(dataset.source.rows):
+        name += f" ({len(dataset.samples):,} of its {len(dataset.source.rows):,} rows)"
+    run = result.adapter.run if result.adapter else None
+    if run is not None and overlaps_validation_set(run, result.evaluation):
+        name += ", which also chose the best weights"
+    return name
 
 
-def _was_evaluated_on_validation_set(result: ModelResult) -> bool:
-    if result.adapter is None or result.adapter.run is None:
-        return False
-    return overlaps_validation_set(result.adapter.run, result.evaluation)
-
-
-def _print_scores(console: Console, ranked: list[ModelResult], verdict: Verdict | None) -> None:
-    """Print a row for each model, then one for each baseline in the leader's verdict."""
-    leader = ranked[0]
-    metrics = verdicts.select_table_metrics(leader.evaluation)
-    if DRIFT in leader.evaluation.metric_means():
-        metrics.append(DRIFT)
+def _print_ranking(console: Console, ranking: Ranking[ModelResult]) -> None:
+    """Print a row for each model, the best first, and whether its lead is real."""
+    leader = ranking.order[0]
+    means = leader.evaluation.metric_means()
+    metrics = [SCORE, PREFERRED, ANSWER_LOSS if ANSWER_LOSS in means else NLL, DRIFT]
+    formats = {
+        metric: verdicts.ScoreFormat.for_metric(metric, leader.evaluation.task)
+        for metric in metrics
+        if metric in means
+    }
     rows = []
-    for result in ranked:
+    for result in ranking.order:
         means = result.evaluation.metric_means()
-        cells = [format_number(means.get(metric)) for metric in metrics]
-        rows.append([result.name, *cells, _format_verdict_cell(result, verdict)])
-    if verdict:
-        rows += verdicts.format_baseline_rows(leader.evaluation, verdict, metrics)
-    outcome_header = f"{leader.name} is" if verdict else ""
-    headers = ["", *(metric.heading for metric in metrics), outcome_header]
-    console.print(make_table(headers, rows, numeric=range(1, len(metrics) + 1)))
+        cells = [formats[metric].format_value(means.get(metric)) for metric in formats]
+        rows.append([result.name, *cells, _format_verdict_cell(result, ranking)])
+    headers = ["", *(score_format.heading for score_format in formats.values()), "verdict"]
+    console.print(make_table(headers, rows, numeric=range(1, len(formats) + 1)))
+    if ranking.outcome == "not_comparable":
+        console.print("Losses cannot be compared across base models. Task scores can.")
+    elif ranking.outcome == "win":
+        console.print(escape_text(f"{leader.name} is the best."))
+    else:
+        console.print(escape_text(f"{leader.name} is ahead, but its lead may be chance."))
 
 
-def _format_verdict_cell(result: ModelResult, leader_verdict: Verdict | None) -> str:
-    """Describe a model's verdict, unless it is the one that was printed above the table."""
+def _format_verdict_cell(result: ModelResult, ranking: Ranking[ModelResult]) -> str:
     verdict = result.evaluation.verdict
-    if verdict is None or verdict == leader_verdict:
+    if verdict is None:
         return ""
     description = verdicts.describe_verdict(verdict)
     if verdict.unscored:
         description += (
             f", without {format_count(verdict.unscored, 'row')} that the scorer failed on"
         )
-    if leader_verdict:
-        return f"(its own verdict: {description})"
-    return f"{description} ({result.base})"
-
-
-def print_wrong_answers(console: Console, task: TaskScores) -> None:
-    """Print a table of the few lowest-scoring answers, if any answer is wrong."""
-    wrong = find_wrong_answers(task)
-    if not wrong:
-        return
-    rows = []
-    for sample in wrong[:_MAX_WRONG_ANSWERS]:
-        output = sample.tuned
-        texts = (sample.prompt, sample.expected, output.text)
-        cells = [shorten_to_line(text, _MAX_CELL_LENGTH) for text in texts]
-        reason = shorten_to_line(output.why, _MAX_CELL_LENGTH) or format_number(output.score)
-        rows.append([sample.line, *cells, reason])
-    if all(sample.tuned.score in (0, 1) for sample in task.questions):
-        total = sum(not sample.leaked for sample in task.questions)
-        title = f"{len(wrong):,} of {format_count(total, 'answer')} are wrong"
-    else:
-        title = "The lowest scores"
-    console.print()
-    console.print(escape_text(f"{title}; --json has all:", "bold"))
-    headers = [task.unit, "prompt", "expected", "answer", ""]
-    console.print(make_table(headers, rows, numeric=range(1)))
+    if ranking.outcome == "not_comparable":
+        description += f" ({result.base})"
+    return description
 
 
 def as_json(results: Sequence[ModelResult]) -> dict[str, Any]:
     """Return the output of `eval --json`, apart from its `served` key."""
     dataset = results[0].task.dataset
     task = results[0].evaluation.task
+    first = next(result for result in results if result.adapter)
     return {
         "data": dataset.source.name,
         "examples": len(dataset.samples),
         "scorer": task.scorer if task else None,
-        "results": [_result_to_json(result) for result in results],
+        "results": [_result_to_json(result, first) for result in results],
     }
 
 
-def _result_to_json(result: ModelResult) -> dict[str, Any]:
+def _result_to_json(result: ModelResult, first: ModelResult) -> dict[str, Any]:
     evaluation = result.evaluation
     is_base = result.adapter is None
     means = evaluation.metric_means()
@@ -200,6 +198,7 @@ def _result_to_json(result: ModelResult) -> dict[str, Any]:
     confusion = ConfusionMatrix.from_task(task)
     verdict = verdict_to_json(None if is_base else evaluation.verdict) or {}
     answers = answers_to_json(task)
+    changes = None if is_base or result is first else Changes.between(first.evaluation.task, task)
     return {
         "name": result.name,
         "path": result.path,
@@ -219,7 +218,35 @@ def _result_to_json(result: ModelResult) -> dict[str, Any]:
         "nll_interval": None if is_base else evaluation.nll_interval,
         "labels": dataclasses.asdict(confusion) if confusion else None,
         "fields": [field._asdict() for field in compute_field_accuracies(task)] or None,
+        "groups": _groups_to_json(task),
+        "changes": _changes_to_json(changes) if changes else None,
+        "findings": [] if is_base else [finding_to_json(finding) for finding in _diagnose(result)],
         "answers": answers,
+    }
+
+
+def _groups_to_json(task: TaskScores | None) -> list[dict[str, Any]]:
+    """Return the scores by column or by label or, for JSON answers without a column, by field."""
+    groups = score_groups(task) or [
+        GroupScore(
+            field.name,
+            field.answers,
+            field.right,
+            round(field.right * field.answers),
+            field.is_guessed,
+        )
+        for field in compute_field_accuracies(task)
+    ]
+    return [group._asdict() for group in groups]
+
+
+def _changes_to_json(changes: Changes) -> dict[str, Any]:
+    return {
+        "fixed": sorted(pair.after.line for pair in changes.fixed),
+        "broken": sorted(pair.after.line for pair in changes.broken),
+        "interval": list(changes.difference.interval),
+        "outcome": changes.difference.outcome,
+        "groups": [group._asdict() for group in changes.groups],
     }
 
 

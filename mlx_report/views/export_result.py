@@ -12,19 +12,20 @@ from mlx_report.analysis.exports import (
     ExportResult,
     RetainedGain,
 )
-from mlx_report.analysis.verdict import Evaluation
+from mlx_report.analysis.findings.rules import diagnose_evaluation
+from mlx_report.analysis.verdict import Evaluation, Verdict
 from mlx_report.export.gguf import GGUF_TYPES, gguf_file_name
 from mlx_report.export.modelfile import MODELFILE
 from mlx_report.utils.advice import Action
-from mlx_report.utils.formatting import format_bytes, format_count, format_number, format_percent
-from mlx_report.utils.metrics import ANSWER_LOSS, NLL, PREFERRED, SCORE, Metric
+from mlx_report.utils.formatting import format_bytes, format_count, format_percent
+from mlx_report.utils.metrics import ANSWER_LOSS, NLL, PREFERRED, SCORE
 from mlx_report.views import verdicts
 from mlx_report.views.as_json import verdict_to_json
 from mlx_report.views.terminal import (
     make_console,
-    make_table,
     print_action,
     print_field,
+    print_finding,
     print_statement,
 )
 from mlx_report.views.wording import Statement
@@ -41,16 +42,15 @@ def show_export(export: ExportResult, folder: str, eval_flags: list[str]) -> Non
     attempt = export.final_attempt
     verdict = export.verdict
     if verdict:
-        task = export.adapter.task
-        scored_by = f", scored by {task.scorer}" if task else ""
-        console.print(f"On {format_count(verdict.base.examples, 'held-out row')}{scored_by}:")
-        headers, rows = build_score_table(export, export.attempts)
-        console.print(make_table(headers, rows, numeric=range(1, len(headers) - 1)), "")
+        print_statement(console, build_export_report(export, verdict))
+        for finding in diagnose_evaluation(export.adapter, export.run):
+            print_finding(console, finding.message, finding.advice, alarm=finding.alarm)
+        console.print()
     if export.is_written:
         print_field(console, "Wrote:", f"{folder}, {attempt.name}, {format_bytes(attempt.size)}")
     else:
         print_field(
-            console, "Not written:", f"{folder} keeps its earlier shipment, which came out better"
+            console, "Not written:", f"{folder} keeps its earlier export, which scored better"
         )
     print_statement(console, describe_export(export))
     if export.has_lost_vision:
@@ -61,42 +61,44 @@ def show_export(export: ExportResult, folder: str, eval_flags: list[str]) -> Non
         _print_next_steps(console, export, folder, eval_flags)
 
 
-def describe_export(export: ExportResult, *, with_private: bool = True) -> Statement:
-    """State whether the reloaded export keeps the adapter's gain. No local path is mentioned.
-
-    Args:
-        with_private: Whether the details may quote text from the data.
-    """
+def describe_export(export: ExportResult) -> Statement:
+    """State whether the reloaded export keeps the adapter's gain. No local path is mentioned."""
     verdict = export.verdict
     if verdict is None:
         return Statement("Unverified:", "it loads, but there were no held-out rows to score it on.")
     retained = export.retained_gain(export.final_attempt)
-    task = export.final_attempt.reloaded.task
-    details = verdicts.list_remarks(verdict, task, with_private=with_private)
-    details += _list_caveats(export, retained)
-    conclusion = verdicts.describe_verdict(verdict)
+    details = tuple(_list_caveats(export, retained))
     if retained is None or export.outcome == "no_gain":
-        return Statement("No gain:", f"{conclusion}.", tone="bad", details=tuple(details))
-    baseline = verdicts.name_baseline(retained.baseline, verdict, export.adapter.task)
-    gain = f"the adapter's gain in {retained.baseline.metric.heading} over {baseline}"
-    text = f"reloaded, it keeps {_format_share(retained)} of {gain}"
-    details.insert(0, f"The adapter is {conclusion}.")
+        text = "the adapter does not beat its baselines, so there is no gain to verify."
+        return Statement("No gain:", text, tone="bad", details=details)
+    task = export.adapter.task
+    metric = verdicts.ScoreFormat.for_metric(retained.baseline.metric, task).heading
+    baseline = verdicts.name_baseline(
+        retained.baseline, verdict, task if retained.baseline.metric is SCORE else None
+    )
+    text = (
+        f"the reloaded files keep {_format_share(retained)} of the adapter's gain in {metric} "
+        f"(measured from: {baseline})"
+    )
     if export.outcome == "falls_short":
-        text += f", not {export.keep:.0%}."
-        return Statement("Falls short:", text, tone="bad", details=tuple(details))
-    return Statement("Verified:", f"{text}.", tone="good", details=tuple(details))
+        text += f". --keep asks for {export.keep:.0%}."
+        return Statement("Falls short:", text, tone="bad", details=details)
+    return Statement("Verified:", f"{text}.", tone="good", details=details)
 
 
 def _list_caveats(export: ExportResult, retained: RetainedGain | None) -> list[str]:
     caveats = []
     if retained and retained.share > MAX_PLAUSIBLE_SHARE:
-        caveats.append("More than all of it means that rounding moved it, by luck for the better.")
-    if export.verdict and export.verdict.rests_on_loss:
-        caveats.append("That rests on loss alone.")
+        caveats.append("A share above 100% comes from rounding that happened to help.")
+    task = export.final_attempt.reloaded.task
+    if export.is_fused and task is not None:
+        unfinished = sum(not sample.tuned.stopped for sample in task.questions)
+        if unfinished:
+            caveats.append(f"{format_count(unfinished, 'answer')} of the export did not stop.")
     if not export.has_training_record:
-        caveats.append("No record shows that these rows were held out when it was trained.")
+        caveats.append("The training rows were not recorded, so leaks cannot be ruled out.")
     if not export.is_as_trained:
-        caveats.append("The base model is not quite the one that the adapter was trained on.")
+        caveats.append("The base model differs from the one that the adapter was trained on.")
     return caveats
 
 
@@ -104,36 +106,34 @@ def _format_share(retained: RetainedGain) -> str:
     return "none" if retained.share <= 0 else format_percent(retained.share, 1)
 
 
-def build_score_table(
-    export: ExportResult, attempts: list[ExportAttempt]
-) -> tuple[list[str], list[list[str]]]:
-    """Return the headers and rows that compare export formats, the adapter and its baselines."""
+def build_export_report(
+    export: ExportResult, verdict: Verdict, *, with_private: bool = True
+) -> Statement:
+    """Describe the adapter's verdict, with the fused exports above it in the table.
+
+    Args:
+        with_private: Whether to name the data file, quote from it, and list earlier attempts.
+    """
     adapter = export.adapter
-    metrics = verdicts.select_table_metrics(adapter) or [ANSWER_LOSS]
-
-    def format_row(name: str, evaluation: Evaluation) -> list[str]:
-        cells = [_format_comparable_mean(evaluation, adapter, metric) for metric in metrics]
-        return [name, *cells, ""]
-
-    if export.is_fused:
-        rows = [
-            format_row(_name_attempt(export, attempt), attempt.reloaded) for attempt in attempts
-        ]
-        rows.append(format_row("the adapter", adapter))
-    else:
-        rows = [format_row("the adapter", attempts[-1].reloaded)]
-    if export.verdict:
-        rows += verdicts.format_baseline_rows(adapter, export.verdict, metrics)
-    headers = ["", *(metric.heading for metric in metrics), "the adapter is"]
-    return headers, rows
+    rows = adapter.losses.file if with_private and adapter.losses else "the held-out set"
+    report = verdicts.build_report(verdict, adapter.task, rows=rows, with_private=with_private)
+    attempts = export.attempts if with_private else [export.final_attempt]
+    exports = [
+        (_name_attempt(export, attempt), _get_comparable_mean(attempt.reloaded, adapter, verdict))
+        for attempt in attempts
+        if export.is_fused
+    ]
+    return report._replace(table=verdicts.build_baseline_table(verdict, adapter.task, exports))
 
 
-def _format_comparable_mean(evaluation: Evaluation, adapter: Evaluation, metric: Metric) -> str:
-    """Format a metric's mean, or a blank if it covers fewer rows than the adapter's does."""
-    measurement = evaluation.measure(metric)
-    if not measurement or len(measurement) < len(adapter.measure(metric)):
-        return format_number(None)
-    return format_number(measurement.mean)
+def _get_comparable_mean(
+    evaluation: Evaluation, adapter: Evaluation, verdict: Verdict
+) -> float | None:
+    """Return the mean of the verdict's metric, unless it covers fewer rows than the adapter's."""
+    measurement = evaluation.measure(verdict.base.metric)
+    if not measurement or len(measurement) < len(adapter.measure(verdict.base.metric)):
+        return None
+    return measurement.mean
 
 
 def _name_attempt(export: ExportResult, attempt: ExportAttempt) -> str:

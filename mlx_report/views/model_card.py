@@ -16,7 +16,7 @@ from mlx_report.utils.config import flatten_config
 from mlx_report.utils.formatting import escape_unprintable, format_number
 from mlx_report.utils.metrics import DRIFT
 from mlx_report.utils.training_config import Role, TrainingConfig, filter_public_settings
-from mlx_report.views.export_result import build_score_table, describe_export
+from mlx_report.views.export_result import build_export_report, describe_export
 from mlx_report.views.wording import format_setting
 
 _CHART_FILE = "loss.png"
@@ -34,14 +34,13 @@ def write_model_card(export: ExportResult, title: str, folder: Path) -> str:
         keep_trailing_newline=True,
     )
     templates.filters.update(escape_markdown=_escape_markdown, number=format_number)
-    score_headers, score_rows = build_score_table(export, [export.final_attempt])
+    verdict = export.verdict
     return templates.get_template("model_card.md").render(
         export=export,
         title=title,
         chart=chart_file,
-        statement=describe_export(export, with_private=False),
-        score_headers=score_headers,
-        score_rows=score_rows,
+        statement=describe_export(export),
+        report=verdict and build_export_report(export, verdict, with_private=False),
         scorer=_get_public_scorer_name(export),
         commands=_build_usage_commands(export),
         drift=export.adapter.metric_means().get(DRIFT),

@@ -7,9 +7,9 @@ from mlx_report.loop.progress.loss_chart import render_loss_chart
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import to_data_url
 from mlx_report.views.ranking import describe_comparison
+from mlx_report.views.run_verdict import describe_run
 from mlx_report.views.show import select_default_metrics
 from mlx_report.views.templating import get_html_environment
-from mlx_report.views.verdicts import describe_run
 
 
 def render_run_html(run: StoredRun) -> str:

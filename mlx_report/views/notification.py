@@ -2,10 +2,11 @@
 
 from mlx_report.analysis.findings.advice import suggest_resume
 from mlx_report.analysis.findings.rules import diagnose_run
-from mlx_report.analysis.stored_results import read_verdict
+from mlx_report.analysis.stored_results import read_best_evidence, read_verdict
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import escape_unprintable, human_readable_time
-from mlx_report.views.verdicts import describe_verdict, format_weights_suffix
+from mlx_report.views.run_verdict import format_weights_suffix
+from mlx_report.views.verdicts import describe_verdict, format_result
 from mlx_report.views.wording import format_best, format_summary
 
 
@@ -15,8 +16,11 @@ def format_end_notification(run: StoredRun) -> tuple[str, str]:
     if run.reason:
         # An error's message could contain anything, so only its type is sent.
         lines.append(run.reason.partition(":")[0] if run.status == "failed" else run.reason)
+    evidence = read_best_evidence(run)
     verdict = read_verdict(run)
     if verdict is not None:
+        if evidence is not None and evidence.task and evidence.task.has_built_in_scorer:
+            lines.append(format_result(verdict, evidence.task, "the held-out rows"))
         label = "Verdict:" if verdict.outcome else "No verdict yet:"
         lines.append(f"{label} {describe_verdict(verdict)}{format_weights_suffix(run, verdict)}.")
     if run.best is not None:

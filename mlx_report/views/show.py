@@ -16,8 +16,10 @@ from mlx_report.runs.weights import find_best_weights
 from mlx_report.utils.advice import Action
 from mlx_report.utils.formatting import format_number
 from mlx_report.utils.metrics import VAL_ANSWER_LOSS, find_loss_key
+from mlx_report.views.answer_tables import print_groups
 from mlx_report.views.chart import draw_chart
 from mlx_report.views.metric_groups import select_quality_keys
+from mlx_report.views.run_verdict import describe_run
 from mlx_report.views.terminal import (
     escape_text,
     format_status,
@@ -29,7 +31,6 @@ from mlx_report.views.terminal import (
     print_statement,
     shorten_path,
 )
-from mlx_report.views.verdicts import describe_run
 from mlx_report.views.wording import (
     Statement,
     explain_missing_best,
@@ -63,10 +64,14 @@ def show_run(run: StoredRun, metrics: Sequence[str] = ()) -> None:
     _print_metrics(console, run, metrics or select_quality_keys(run.keys()))
     if run.world_size > 1:
         _print_ranks(console, run)
-    _print_findings(console, run)
     statements = describe_run(run)
+    if statements:
+        console.print()
     for statement in statements:
-        print_statement(console, statement)
+        print_statement(console, statement, run.name)
+    if statements and statements[0].task:
+        print_groups(console, statements[0].task)
+    _print_findings(console, run)
     test_losses = format_test_losses(run)
     if test_losses:
         print_field(console, "Test:", test_losses)
@@ -191,7 +196,7 @@ def _print_best(console: Console, run: StoredRun, best: Best) -> None:
     if nearest_save:
         print_field(console, "Nearest save:", nearest_save.describe(best.step))
     if weights:
-        folder = shorten_path(weights.path)
+        folder = shorten_path(weights.preferred_path)
         print_field(console, "Weights:", folder)
         action = suggest_generate(run, folder)
         if action:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TextIO
 
 from mlx_report.analysis.monitored_metrics import summarize_metrics
 from mlx_report.analysis.run_names import make_run_labels
-from mlx_report.analysis.stored_results import read_verdict
+from mlx_report.analysis.stored_results import read_training_verdict
 from mlx_report.runs.media import Text
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.config import flatten_config, to_json_number
@@ -71,7 +71,7 @@ def tabulate_runs(runs: list[StoredRun]) -> Sheet:
     rows = []
     for run in runs:
         best = run.best
-        verdict = read_verdict(run)
+        verdict = read_training_verdict(run)
         fixed_cells = {
             "run": labels[run],
             "run_id": run.id,

@@ -95,8 +95,19 @@ def _print_dim(console: Console, text: str) -> None:
         console.print(Text.assemble("  ", (line, "dim")), soft_wrap=True)
 
 
-def print_statement(console: Console, statement: Statement) -> None:
-    """Print a statement's label and colored text, then its details, indented."""
+def print_statement(console: Console, statement: Statement, name: str = "") -> None:
+    """Print a statement's headline and table, its label and colored text, and its details.
+
+    Args:
+        name: The model's name, to put before the headline.
+    """
+    if statement.headline:
+        headline = f"{name}: {statement.headline}" if name else statement.headline
+        console.print(escape_text(headline, "bold"), soft_wrap=True)
+    if statement.table:
+        console.print()
+        console.print(make_table(*statement.table, numeric=range(1, 3)))
+        console.print()
     text = escape_text(statement.text, _TONE_STYLES.get(statement.tone, ""))
     console.print(Text.assemble((statement.label, "bold"), " ", text), soft_wrap=True)
     for detail in statement.details:

@@ -30,6 +30,13 @@ from mlx_report.views.metric_groups import select_quality_keys
 _MAX_EXTRA_METRICS = 4
 
 
+class ResultTable(NamedTuple):
+    """Formatted results. Each row has a name, a value, a difference and an outcome."""
+
+    headers: tuple[str, ...]
+    rows: tuple[tuple[str, ...], ...]
+
+
 class Statement(NamedTuple):
     """A labeled conclusion, ready to be printed or rendered as HTML.
 
@@ -38,6 +45,7 @@ class Statement(NamedTuple):
         text: The conclusion itself.
         tone: "good", "bad" or "plain". It sets the color of the text.
         details: Supporting lines, shown below the text.
+        headline: How good the model is. It is shown first, then `table`, and then the conclusion.
         action: The command to run next, if there is one.
         verdict: The verdict that the statement describes, if any.
         task: The task scores behind that verdict, if any.
@@ -47,6 +55,8 @@ class Statement(NamedTuple):
     text: str
     tone: str = "plain"
     details: tuple[str, ...] = ()
+    headline: str = ""
+    table: ResultTable | None = None
     action: Action | None = None
     verdict: Verdict | None = None
     task: TaskScores | None = None

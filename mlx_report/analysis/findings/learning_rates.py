@@ -61,7 +61,7 @@ class LearningRateAdvisor:
         verb = "Raise" if factor > 1 else "Lower"
         if run.training_config.lr_schedule and advice.get_run_origin(run) == "launcher":
             return f"{verb} the rates in lr_schedule, about {max(factor, 1 / factor):g} times over."
-        rate = _get_learning_rate(run)
+        rate = get_learning_rate(run)
         if not rate:
             return f"{verb} the learning rate."
 
@@ -98,7 +98,7 @@ class LearningRateAdvisor:
         if key not in self._trials_by_config:
             trials = []
             for similar in self._runs_by_config[key]:
-                trial = _RateTrial(similar, _get_learning_rate(similar), self._get_factor(similar))
+                trial = _RateTrial(similar, get_learning_rate(similar), self._get_factor(similar))
                 if trial.rate and (trial.factor or _has_learned(similar)):
                     trials.append(trial)
             self._trials_by_config[key] = sorted(trials, key=_get_trial_cost)
@@ -133,7 +133,7 @@ def _estimate_better_rate(run: StoredRun, rate: float, factor: float, ceiling: f
     return max(estimate, _LOW_RATE) if factor > 1 else estimate
 
 
-def _get_learning_rate(run: StoredRun) -> float:
+def get_learning_rate(run: StoredRun) -> float:
     """Return the highest learning rate that a run reported, or else the configured one, or 0."""
     curves = [run.curve(key).finite() for key in _LEARNING_RATE_KEYS]
     rate = max(float(curve.values.max(initial=0)) for curve in curves)

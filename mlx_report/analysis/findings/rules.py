@@ -8,7 +8,18 @@ import numpy as np
 from mlx_report.analysis.findings import learning_rules, machine_rules, setup_rules, stability_rules
 from mlx_report.analysis.findings.curves import RunCurves
 from mlx_report.analysis.findings.finding import Finding, Rule
-from mlx_report.analysis.findings.learning_rates import LearningRateAdvisor, find_sibling_runs
+from mlx_report.analysis.findings.learning_rates import (
+    LearningRateAdvisor,
+    find_sibling_runs,
+    get_learning_rate,
+)
+from mlx_report.analysis.findings.task_rules import diagnose_answers
+from mlx_report.analysis.stored_results import (
+    read_best_evidence,
+    read_best_validation,
+    read_verdict,
+)
+from mlx_report.analysis.verdict import Evaluation
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.advice import Advice
 
@@ -34,6 +45,9 @@ RULES: tuple[Rule, ...] = (
     setup_rules.detect_validation_subsets,
     learning_rules.detect_still_improving,
 )
+# After one of these findings, the model's answers need no other explanation.
+_EXPLAIN_BAD_ANSWERS = ("divergence", "no_learning", "untrained_best")
+_NOT_SOLVED_BY_TRAINING = ("confused_label", "suspect_labels", "high_learning_rate")
 
 
 def diagnose_run(run: StoredRun) -> list[Finding]:
@@ -56,6 +70,32 @@ def diagnose_runs(runs: list[StoredRun]) -> dict[StoredRun, list[Finding]]:
     related_runs = runs if len(runs) > 1 else find_sibling_runs(runs[0])
     advisor = LearningRateAdvisor(related_runs, get_factor)
     return {run: _add_learning_rate_advice(run, apply_rules(run), advisor) for run in runs}
+
+
+def diagnose_evaluation(evaluation: Evaluation, run: StoredRun | None) -> list[Finding]:
+    """Return the findings about the answers of one evaluation, and of the run behind it."""
+    rate = _get_fine_tuning_rate(run) if run else 0
+    findings = list(diagnose_answers(evaluation, evaluation.verdict, learning_rate=rate))
+    if run is None:
+        return findings
+    return _add_learning_rate_advice(run, findings, LearningRateAdvisor([], lambda _: None))
+
+
+def _diagnose_stored_answers(run: StoredRun) -> list[Finding]:
+    evidence = read_best_evidence(run)
+    validation = read_best_validation(run)
+    findings = diagnose_answers(
+        evidence,
+        evidence.verdict if evidence else read_verdict(run),
+        learning_rate=_get_fine_tuning_rate(run),
+        training_fit=validation.losses.training_fit if validation and validation.losses else None,
+    )
+    return list(findings)
+
+
+def _get_fine_tuning_rate(run: StoredRun) -> float:
+    """Return a launcher's learning rate, or 0 for a loop, whose usual range is unknown."""
+    return get_learning_rate(run) if run.launcher else 0
 
 
 def _add_learning_rate_advice(
@@ -96,4 +136,9 @@ def _apply_rules(run: StoredRun) -> list[Finding]:
             if finding is not None:
                 findings.append(finding)
                 kinds.add(rule.kind)
+    if run.status != "running" and kinds.isdisjoint(_EXPLAIN_BAD_ANSWERS):
+        problems = _diagnose_stored_answers(run)
+        if any(problem.kind in _NOT_SOLVED_BY_TRAINING for problem in problems):
+            findings = [finding for finding in findings if finding.kind != "still_improving"]
+        findings = [*problems, *findings]
     return sorted([*findings, *notes], key=lambda finding: not finding.alarm)

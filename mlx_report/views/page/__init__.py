@@ -34,8 +34,8 @@ from mlx_report.views.page.charts import collect_charts
 from mlx_report.views.page.galleries import collect_galleries
 from mlx_report.views.page.leaderboard import build_leaderboard
 from mlx_report.views.page.sharing import drop_placeholders, redact_runs
+from mlx_report.views.run_verdict import describe_run
 from mlx_report.views.templating import get_html_environment
-from mlx_report.views.verdicts import describe_run
 from mlx_report.views.wording import Statement, suggest_generate
 
 _MAX_PAGE_BYTES = 7_500_000  # Mail servers commonly accept 10 MB.
@@ -102,7 +102,7 @@ def _render_page(comparison: Comparison, *, share: bool, follow: float | None) -
     labels = list(make_run_labels(runs).values())
     short_labels = _shorten_labels(labels)
     statements = _describe_winner(comparison, share=share)
-    headline = _choose_headline(statements)
+    headline = statements[0] if statements else None
     leaderboard = build_leaderboard(comparison, short_labels, headline)
     script_data = {
         "runs": short_labels,
@@ -187,22 +187,11 @@ def _locate_winner_weights(comparison: Comparison) -> dict[str, Any] | None:
 
 
 def _describe_winner(comparison: Comparison, *, share: bool) -> list[Statement]:
-    """Describe the winner's verdicts. There are none if the runs are not comparable."""
+    """Describe the winner's results. There are none if the runs are not comparable."""
     winner = comparison.winner
     if winner is None or comparison.ranking.mismatches:
         return []
     return describe_run(winner, folder=str(winner.path.resolve()), with_private=not share)
-
-
-def _choose_headline(statements: list[Statement]) -> Statement | None:
-    """Choose the first statement or, since it matters more, the task verdict of the same step."""
-    if not statements:
-        return None
-    steps = [statement.verdict.step for statement in statements if statement.verdict]
-    for statement in statements:
-        if statement.task and statement.verdict and statement.verdict.step == steps[0]:
-            return statement
-    return statements[0]
 
 
 def _list_alarm_kinds(findings: list[Finding]) -> list[str]:

@@ -8,7 +8,7 @@ from mlx_report.analysis.answers import (
     compute_field_accuracies,
     find_wrong_answers,
 )
-from mlx_report.analysis.stored_results import read_best_validation, read_evaluation
+from mlx_report.analysis.stored_results import read_best_evidence
 from mlx_report.analysis.verdict import Verdict
 from mlx_report.runs.results import ScoredSample, TaskScores
 from mlx_report.runs.run import StoredRun
@@ -42,9 +42,7 @@ def collect_answers(runs: list[StoredRun]) -> list[AnswerSummary]:
     """Summarize each run's scored answers, from `eval` or else from its best validation."""
     summaries: list[AnswerSummary] = []
     for index, run in enumerate(runs):
-        evaluation = read_evaluation(run)
-        if evaluation is None or evaluation.task is None:
-            evaluation = read_best_validation(run)
+        evaluation = read_best_evidence(run)
         if evaluation is None or evaluation.task is None:
             continue
         verdict = evaluation.task_verdict

@@ -9,6 +9,7 @@ from collections import defaultdict
 from pathlib import Path, PurePath
 from typing import Any
 
+from mlx_report.analysis.answers import NO_LABEL_REASON
 from mlx_report.analysis.comparability import resolve_model_path
 from mlx_report.analysis.findings.data_problems import PROBLEM_KINDS
 from mlx_report.runs.events import Note, Scored
@@ -31,13 +32,14 @@ _PUBLIC_ENVIRONMENT_KEYS = ("os", "chip", "versions")
 _BUILT_IN_LABELS = ("test.jsonl", "valid.jsonl", "everyday prompts", "line", "row")
 # Only the fields in these lists are copied, so a new field stays private until it is listed.
 _PUBLIC_LOSS_FIELDS = (
-    "tuned base prompted blind base_blind is_plain_text left_out basis controls picked_from"
+    "tuned base prompted blind base_blind is_plain_text left_out basis controls picked_from "
+    "training_fit"
 ).split()
 _PUBLIC_TASK_FIELDS = (
     "scorer_version max_tokens left_out controls has_fitted_limit is_blind_constant picked_from "
     "unscored"
 ).split()
-_PUBLIC_SAMPLE_FIELDS = "id line leaked chat".split()
+_PUBLIC_SAMPLE_FIELDS = "id line leaked chat details".split()
 _SAMPLE_OUTPUT_FIELDS = "base tuned prompted blind".split()
 _SAFE_NAME = re.compile(r"\w[\w .,=+()-]{0,99}")
 _SAFE_METRIC_KEY = re.compile(r"[\w .,@:%=+()-]+(/(?!Users/|home/|Volumes/)[\w .,@%=+()-]+)*")
@@ -226,12 +228,17 @@ def _get_fields(struct: Any, names: list[str]) -> dict[str, Any]:
 def _redact_sample(sample: ScoredSample) -> ScoredSample:
     """Copy a sample with its scores, and with empty text for its prompt, answer and outputs."""
     outputs: dict[str, Any] = {
-        name: ScoredOutput(text="", stopped=output.stopped, score=output.score) if output else None
+        name: _redact_output(output) if output else None
         for name, output in _get_fields(sample, _SAMPLE_OUTPUT_FIELDS).items()
     }
     return ScoredSample(
         prompt="", expected="", **outputs, **_get_fields(sample, _PUBLIC_SAMPLE_FIELDS)
     )
+
+
+def _redact_output(output: ScoredOutput) -> ScoredOutput:
+    why = output.why if output.why == NO_LABEL_REASON else ""
+    return ScoredOutput(text="", stopped=output.stopped, score=output.score, why=why)
 
 
 def _redact_note(note: Note) -> Note:

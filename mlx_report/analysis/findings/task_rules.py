@@ -1,0 +1,195 @@
+"""Rules about the answers that a fine-tuned model gives: what it gets wrong, and why."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from mlx_report.analysis.answers import LABEL_SCORER, NO_LABEL_REASON, list_scored_samples
+from mlx_report.analysis.findings.finding import Finding
+from mlx_report.analysis.findings.learning_rates import DIVERGENCE_FACTOR
+from mlx_report.analysis.groups import MissedLabel, find_missed_labels
+from mlx_report.analysis.verdict import Conclusion, Evaluation, Verdict
+from mlx_report.runs.results import TaskScores, TrainingFit
+from mlx_report.utils.advice import Advice
+from mlx_report.utils.formatting import format_count, shorten_to_line
+from mlx_report.utils.metrics import ANSWER_LOSS, MIN_EXAMPLES
+
+_MAX_NAMED_LABELS = 3
+_MAX_LABEL_LENGTH = 60
+_HIGH_LEARNING_RATE = 5e-4  # for a pretrained language model
+_LOW_LEARNING_RATE = 2e-5
+# A model has learned the format of its labels if it is within these margins of guessing among them.
+_MAX_INVALID_SHARE = 0.2
+_MAX_EXCESS_NATS = 1.0
+_MIN_DISAGREEMENT = 0.12  # of the training labels. Clean data of a hard task have up to this.
+
+_NOT_LEARNED = (
+    Conclusion.WORSE_THAN_BASE,
+    Conclusion.NO_BETTER_THAN_BASE,
+    Conclusion.BARELY_CHANGED,
+    Conclusion.FORMAT_ONLY,
+)
+
+
+def diagnose_answers(
+    evaluation: Evaluation | None,
+    verdict: Verdict | None,
+    *,
+    learning_rate: float,
+    training_fit: TrainingFit | None = None,
+) -> Iterator[Finding]:
+    """Yield what is wrong with a model, from its held-out results.
+
+    Args:
+        evaluation: The results behind the verdict. A custom loop has none.
+        learning_rate: The highest learning rate of the training, or 0 if it is unknown.
+        training_fit: How many of its own training answers the model reproduces.
+    """
+    if verdict is None:
+        return
+    task = evaluation.task if evaluation else None
+    cause = _explain_verdict(evaluation, verdict, learning_rate)
+    if cause is not None:
+        yield cause
+    if verdict.conclusion in _NOT_LEARNED:
+        return  # Such a model misses most labels, which is no separate problem.
+    missed = find_missed_labels(task)
+    if missed:
+        yield _report_missed_labels(missed, verdict.step)
+    if task is not None and training_fit is not None and _disagrees_with_labels(task, training_fit):
+        yield _report_suspect_labels(training_fit, verdict.step)
+
+
+def _explain_verdict(
+    evaluation: Evaluation | None, verdict: Verdict, learning_rate: float
+) -> Finding | None:
+    """Return the likeliest cause of a verdict against the model, if there is one."""
+    conclusion = verdict.conclusion
+    no_input = verdict.get_baseline("blind")
+    if conclusion is Conclusion.LENGTH_ONLY and no_input:
+        rule = no_input.length_rule
+        return _make_finding(
+            "length_only",
+            verdict,
+            f"Choosing the {rule} answer is enough to get these pairs right.",
+            f"Add pairs in which the {rule} answer is the rejected one, to both sets.",
+        )
+    if conclusion is Conclusion.STYLE_ONLY:
+        return _make_finding(
+            "style_only",
+            verdict,
+            "Its answers look like the expected ones, but lack their content.",
+            "Check that each training answer states what its prompt asks for. If so, train for "
+            "longer or on more rows.",
+        )
+    if conclusion not in _NOT_LEARNED or verdict.base.has_too_few_examples:
+        return None
+    if evaluation is not None and not _has_learned_format(evaluation, verdict):
+        finding = _blame_learning_rate(verdict, learning_rate)
+        if finding is not None:
+            return finding
+    if conclusion is not Conclusion.FORMAT_ONLY:
+        return None
+    pairing = "answer belongs to its prompt" if verdict.setup else "target belongs to its input"
+    return _make_finding(
+        "format_only",
+        verdict,
+        "It gains nothing from its input. The training labels may be shuffled or misaligned.",
+        f"Check that each {pairing}. If so, train for longer or on more rows.",
+    )
+
+
+def _blame_learning_rate(verdict: Verdict, learning_rate: float) -> Finding | None:
+    """Return a finding if the learning rate can explain why not even the format was learned."""
+    if learning_rate >= _HIGH_LEARNING_RATE:
+        kind = "high"
+        factor = DIVERGENCE_FACTOR
+    elif 0 < learning_rate <= _LOW_LEARNING_RATE:
+        kind = "low"
+        factor = 10
+    else:
+        return None
+    return Finding(
+        kind=f"{kind}_learning_rate",
+        step=verdict.step,
+        message=(
+            "The model has not learned even the format of the answers. The learning rate, "
+            f"{learning_rate:g}, is probably too {kind}."
+        ),
+        advice=Advice(),
+        learning_rate_factor=factor,
+    )
+
+
+def _has_learned_format(evaluation: Evaluation, verdict: Verdict) -> bool:
+    """Return whether the model is at least as good as one that imitates answers at random.
+
+    Wrong labels still teach the format. A learning rate that wrecks the model does not.
+    """
+    task = evaluation.task
+    losses = evaluation.losses
+    if task is not None and task.scorer == LABEL_SCORER:
+        outputs = [sample.tuned for sample in list_scored_samples(task)]
+        invalid = sum(output.why == NO_LABEL_REASON or not output.stopped for output in outputs)
+        if invalid > _MAX_INVALID_SHARE * len(outputs):
+            return False
+    if losses is None or losses.goal != "answers":
+        return True
+    answers = [loss.answer for loss in losses.tuned if loss.answer]
+    if answers and verdict.setup and verdict.setup.has_labels:
+        label_count = len(Counter(answer.tokenization for answer in answers))
+        mean_loss = sum(answer.nll for answer in answers) / len(answers)
+        return mean_loss < math.log(label_count) + _MAX_EXCESS_NATS
+    return not evaluation.measure(ANSWER_LOSS).mean >= evaluation.measure(ANSWER_LOSS, "base").mean
+
+
+def _report_missed_labels(missed: list[MissedLabel], step: int | None) -> Finding:
+    sentences = []
+    for label in missed[:_MAX_NAMED_LABELS]:
+        name = shorten_to_line(label.label, _MAX_LABEL_LENGTH)
+        answer = shorten_to_line(label.answer, _MAX_LABEL_LENGTH)
+        sentences.append(
+            f'It never gets "{name}" right (0 of {label.examples:,}), and answers "{answer}" for '
+            f"{label.answer_count:,} of them."
+        )
+    if len(missed) > _MAX_NAMED_LABELS:
+        sentences.append(
+            f"It misses {format_count(len(missed) - _MAX_NAMED_LABELS, 'more label')}."
+        )
+    message = " ".join(sentences)
+    if any(label.is_confused for label in missed):
+        advice = (
+            "Look at the training rows of both labels. Correct any that are mislabelled, and add "
+            "rows if the missed label has few."
+        )
+        return Finding(kind="confused_label", step=step, message=message, advice=Advice(advice))
+    advice = "It has not learned to write that label. Train for longer, or add rows that have it."
+    return Finding(kind="unlearned_label", step=step, message=message, advice=Advice(advice))
+
+
+def _disagrees_with_labels(task: TaskScores, fit: TrainingFit) -> bool:
+    """Return whether the model gets many training labels wrong, and no fewer than held-out ones.
+
+    A model normally does better on the rows that it was trained on.
+    """
+    if task.scorer != LABEL_SCORER or fit.rows < MIN_EXAMPLES:
+        return False
+    samples = list_scored_samples(task)
+    held_out_errors = sum(sample.tuned.score < 1 for sample in samples) / len(samples)
+    return 1 - fit.reproduced / fit.rows >= max(_MIN_DISAGREEMENT, held_out_errors)
+
+
+def _report_suspect_labels(fit: TrainingFit, step: int | None) -> Finding:
+    return Finding(
+        kind="suspect_labels",
+        step=step,
+        message=(
+            f"It disagrees with {fit.rows - fit.reproduced:,} of {fit.rows:,} labels sampled from "
+            "its own training rows. They may be mislabelled, or it needs more training."
+        ),
+        advice=Advice("Review those rows, correct the wrong ones, and train again."),
+    )
+
+
+def _make_finding(kind: str, verdict: Verdict, message: str, advice: str) -> Finding:
+    return Finding(kind=kind, step=verdict.step, message=message, advice=Advice(advice))
