@@ -182,7 +182,7 @@ def add_settings(run: LiveRun, chain: Sequence[ReporterSettings]) -> None:
         name: text for name, text in labels.items() if getattr(header, name) is None
     }
     run.journal.amend_header(**new_labels)
-    run.info = replace(run.info, **new_labels)
+    run.info = replace(run.info, config=run.journal.header.config, **new_labels)
     metric = _find_monitored_metric(chain)
     if metric is not None:
         run.propose_metric(metric, final=True)

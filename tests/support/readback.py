@@ -172,6 +172,21 @@ def trackio(folder):
     return dict(points)
 
 
+def configs(folder):
+    """Return the config that each of the five trackers has."""
+    updates = [record.config for record in wandb_records(folder, "run")]
+    updates += wandb_records(folder, "config")
+    items = [item for update in updates for item in update.update]
+    (trackio_path,) = Path(folder, "trackio-store").glob("*.db")
+    return {
+        "tensorboard": tensorboard_hparams(folder),
+        "wandb": {item.key: json.loads(item.value_json) for item in items},
+        "swanlab": swanlab_config(folder),
+        "mlflow": dict(_query(Path(folder, "mlflow.db"), "select key, value from params")),
+        "trackio": json.loads(_query(trackio_path, "select config from configs")[-1][0]),
+    }
+
+
 def last_outcomes(folder):
     """Return the run's final status in each SDK's own terms. TensorBoard has none."""
     ((state,),) = _query(Path(folder, "mlflow.db"), "select status from runs")

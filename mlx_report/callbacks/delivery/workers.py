@@ -30,10 +30,10 @@ from mlx_report.callbacks.delivery.tracker_summary import Summarizer
 from mlx_report.integrations.trackers.protocol import RecordsLost, Tracker
 from mlx_report.integrations.trackers.registry import is_registered, make_unique_name
 from mlx_report.integrations.trackers.sdk_helpers import sync_worker_thread
-from mlx_report.runs.layout import get_journal_path
+from mlx_report.runs.layout import get_journal_path, read_header
 from mlx_report.runs.media.sdk_objects import SdkObject
 from mlx_report.runs.records import Record, RecordReader, RunInfo, find_offset_after
-from mlx_report.utils.messages import describe_error, warn
+from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.system.exit import wait_for_idle_at_exit
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import Status
@@ -265,6 +265,7 @@ class SyncWorker:
                 is_ending = status is not None or self._is_sdk_closing
                 self._is_sdk_closing = False
             sent_before = self.sent_count
+            self._send_new_settings()
             for record in reader.read():
                 if wants_system_metrics or record.axis == "iteration":
                     if self._try_call(self.tracker.write, self._add_sdk_objects(record)):
@@ -280,6 +281,19 @@ class SyncWorker:
             if status is not None:
                 reader.follower.warn_about_damage()
                 return status
+
+    def _send_new_settings(self) -> None:
+        """Send the settings that the run has gained since the tracker started, as a trainer's."""
+        if not hasattr(self.tracker, "update_config"):
+            return
+        try:
+            config = read_header(self.info.path).config
+        except UsageError:  # The journal has warned about its folder already.
+            return
+        settings = {key: value for key, value in config.items() if key not in self.info.config}
+        if settings:
+            self.info = dataclasses.replace(self.info, config=self.info.config | settings)
+            self._try_call(self.tracker.update_config, settings)
 
     def _add_sdk_objects(self, record: Record) -> Record:
         """Give a record the objects of the tracker's SDK that were logged in it."""

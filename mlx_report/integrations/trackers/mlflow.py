@@ -1,5 +1,6 @@
 """Send runs to MLflow, at `MLFLOW_TRACKING_URI` or else in its default store."""
 
+import dataclasses
 import os
 import re
 from pathlib import Path
@@ -65,7 +66,13 @@ class MlflowTracker:
         run = self._find_or_create_run(info)
         self._run_id = run.info.run_id
         self._client.update_run(self._run_id, "RUNNING", info.name)
+        self._info = info
         self._log_params_and_tags(info, run)
+
+    def update_config(self, settings: dict[str, Any]) -> None:
+        """Log settings as further parameters."""
+        info = dataclasses.replace(self._info, config=settings)
+        self._log_params_and_tags(info, self._client.get_run(self._run_id))
 
     def _log_params_and_tags(self, info: RunInfo, run: Any) -> None:
         """Log the config as parameters, and the run's labels as tags."""

@@ -32,6 +32,7 @@ class Tracker(Protocol):
     - `configure(info)`: read the SDK's settings, before `choose_store` and `start`.
     - `refill()`: after `start`, accept records that are older than the service's last one.
     - `config_overrides()`: settings that the service has for this run already, as in a sweep.
+    - `update_config(settings)`: take settings that the run has gained since `start`.
     - `write_summary(summary)`: before `finish`, take the best value, verdict and status by key.
     - `upload_seconds`: time that a call may take beyond `finish_timeout`, for large uploads.
     - `is_set_offline()`: the user has chosen offline logging, so `sync` expects no more.

@@ -311,12 +311,15 @@ class SwanLabTracker:
 
         SwanLab has no summary to write to, and a logged value could not be corrected by a resume.
         """
+        self.update_config({f"summary/{key}": value for key, value in summary.items()})
+
+    def update_config(self, settings: dict[str, Any]) -> None:
+        """Add settings to the run's config, unless the user has closed the run."""
         if self._close_hook.closed or not self._run.alive:
             return
-        columns = {f"summary/{key}": value for key, value in summary.items()}
         if self._is_users_run:
-            columns = _users_configs.select_additions(self._run, columns)
-        self._run.config.update(columns)
+            settings = _users_configs.select_additions(self._run, settings)
+        self._run.config.update(settings)
 
     def _log_buffered_rows(self) -> None:
         """Log the current step's rows, with each repeated key in a series of its own."""

@@ -5,6 +5,7 @@ Events go straight to tensorboardX's record writer. Its `SummaryWriter` would me
 """
 
 import contextlib
+import dataclasses
 import itertools
 import re
 import sys
@@ -86,9 +87,17 @@ class TensorBoardTracker:
         self._write_texts({f"run/{name}": text for name, text in labels.items() if text}, now)
         self._summary: SummaryValues = {}
         if info.config:
-            self._write_hyperparameters({})
-            settings = msgspec.json.format(msgspec.json.encode(info.config)).decode()
-            self._write_texts({"config": settings[:100_000]}, now)
+            self._write_config()
+
+    def update_config(self, settings: dict[str, Any]) -> None:
+        """Add settings to the HParams tab, and to the config's text."""
+        self._info = dataclasses.replace(self._info, config=self._info.config | settings)
+        self._write_config()
+
+    def _write_config(self) -> None:
+        self._write_hyperparameters()
+        text = msgspec.json.format(msgspec.json.encode(self._info.config)).decode()
+        self._write_texts({"config": text[:100_000]}, time.time())
 
     def _write_texts(self, texts: dict[str, str], now: float) -> None:
         """Write texts by key, at step 0."""
@@ -104,19 +113,19 @@ class TensorBoardTracker:
             return
         self._summary = summary
         numbers = {key: value for key, value in summary.items() if not isinstance(value, str)}
-        words = {key: value for key, value in summary.items() if isinstance(value, str)}
         if numbers:
             step = int(numbers.get("best/step", 0))
             self.write(Record(step=step, time=time.time(), values=numbers))
-        self._write_hyperparameters(words)
+        self._write_hyperparameters()
 
-    def _write_hyperparameters(self, results: dict[str, str]) -> None:
+    def _write_hyperparameters(self) -> None:
         """Replace the run's row in the HParams tab, which shows its last scalars as metrics."""
         from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
         from tensorboardX.record_writer import RecordWriter
 
         info = self._info
         now = time.time()
+        results = {key: value for key, value in self._summary.items() if isinstance(value, str)}
         columns = {"run/group": info.group, "run/job_type": info.job_type, **results}
         data = HParamsPluginData(version=0)
         session = data.session_start_info

@@ -65,8 +65,7 @@ class TrackioTracker:
         import trackio
 
         new_name = re.sub(r"[/\\]|^\.", "_", info.name[:100]) + self._name_suffix
-        # Trackio reserves names that begin with `_`.
-        settings = {re.sub("^_+(.*)", r"\1_", key): value for key, value in info.config.items()}
+        settings = _rename_reserved_settings(info.config)
         labels = {"tags": list(info.tags), "note": info.note, "job_type": info.job_type}
         self._sdk = trackio
         self._last_step = 0
@@ -89,6 +88,11 @@ class TrackioTracker:
         self._original_warn = self._run._warn_once
         self._run._warn_once = self._intercept_warning
         self.flush_is_durable = self._run._is_local
+
+    def update_config(self, settings: dict[str, Any]) -> None:
+        """Add settings to the run's config. Trackio stores it with the next row."""
+        self._run.config.update(_rename_reserved_settings(settings))
+        self._run._config_logged = False
 
     def _intercept_warning(self, kind: str, message: str) -> None:
         """Remember a warning that means that records were lost, and pass any other on."""
@@ -155,6 +159,11 @@ def _without_hub_lookup(run_class: Any) -> Iterator[None]:
             yield
         finally:
             run_class._get_username = get_username
+
+
+def _rename_reserved_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Move a leading `_` to the end of a name, since Trackio reserves such names."""
+    return {re.sub("^_+(.*)", r"\1_", key): value for key, value in config.items()}
 
 
 def _sanitize_key(key: str) -> str:

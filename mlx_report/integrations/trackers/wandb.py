@@ -218,8 +218,7 @@ class WandBTracker:
         self._rows_logged = 0
         if self._is_users_run:
             self._run = self._wandb.run
-            additions = _users_configs.select_additions(self._run, info.config)
-            self._run.config.update(additions, allow_val_change=True)
+            self._add_to_config(info.config)
             if info.note and not self._run.notes:
                 self._run.notes = info.note
         else:
@@ -238,6 +237,16 @@ class WandBTracker:
         self._names = {axis: self._make_series_names(key) for axis, key in _AXES.items()}
         if not self.is_disabled:
             self._uploader = ModelUploader(self._wandb, self._run, info)
+
+    def update_config(self, settings: dict[str, Any]) -> None:
+        """Add settings to the run's config, unless the user has closed the run."""
+        if not self._close_hook.closed:
+            self._add_to_config(settings)
+
+    def _add_to_config(self, settings: dict[str, Any]) -> None:
+        if self._is_users_run:
+            settings = _users_configs.select_additions(self._run, settings)
+        self._run.config.update(settings, allow_val_change=True)
 
     def refill(self) -> None:
         """Accept records that are older than the last one on the server."""

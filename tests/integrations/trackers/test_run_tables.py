@@ -50,6 +50,16 @@ def test_run_tables_get_the_best_value_and_not_the_last(route, cli):
     assert_summaries_have(expected)
 
 
+@pytest.mark.parametrize("companion", [False, True], ids=["threads", "companion"])
+def test_trackers_get_the_settings_that_a_run_gains_after_its_start(companion):
+    with Reporter(f"{TRACKERS},mlflow,trackio", config={"lr": 0.5}, companion=companion) as inner:
+        inner.flush()
+        Reporter(config={"rank": 4}, wrapped_callback=inner).log({"loss": 1.0}, 1)
+    for name, config in readback.configs(".").items():
+        assert float(config["lr"]) == 0.5, name
+        assert float(config["rank"]) == 4, name
+
+
 def test_a_later_best_replaces_the_summary():
     reporter = Reporter(TRACKERS)
     for step, loss in [(1, 2.0), (2, 1.0)]:
