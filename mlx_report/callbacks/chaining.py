@@ -74,11 +74,11 @@ class ChainLink:
     def add_trainer_config(self, config: Mapping[str, Any]) -> None:
         """Add a trainer's settings to the open run and to later ones, below the user's config."""
         self._trainer_config = config
-        run = self._find_open_run()
+        run = self.find_open_run()
         if run is not None:
-            add_settings(run, self._collect_settings())
+            add_settings(run, self.collect_settings())
 
-    def _collect_settings(self) -> list[ReporterSettings]:
+    def collect_settings(self) -> list[ReporterSettings]:
         """Return the settings of this reporter and of those that it wraps, outermost first."""
         settings = [link.settings for link in find_chain_links(self.reporter)]
         if self._trainer_config:
@@ -93,13 +93,13 @@ class ChainLink:
         """
         unused_warning.disable_exit_warning()
         with self._start_lock:
-            run = self._find_open_run()
+            run = self.find_open_run()
             if run is not None and resume not in (None, run.info.id, run.info.path.name):
                 raise UsageError(
                     f"cannot resume run {resume}: this reporter is already on run {run.info.id}. "
                     "Resume before any report, `with` block or other start"
                 )
-            settings = self._collect_settings()
+            settings = self.collect_settings()
             if run is None:
                 self._join_run(open_run(settings, resume, step))
                 return
@@ -156,7 +156,7 @@ class ChainLink:
                 return callback
         return None
 
-    def _find_open_run(self) -> LiveRun | None:
+    def find_open_run(self) -> LiveRun | None:
         """Return the unfinished run of this reporter, of an outer one, or of an inner one."""
         outer_run = forwarding.run
         if outer_run is not None and outer_run.info.log_dir != self.settings.folder:

@@ -71,6 +71,10 @@ class Guard(TrainingCallback):
         self._has_seen_key = False
         self._has_warned = False
         self._steps_logged: set[int] = set()
+        # The metric that reports have lacked, the step of the first, and the keys that they had.
+        self._missing_key: str | None = None
+        self._step_without_key: Any = None
+        self._other_keys: dict[str, None] = {}
         # A stop that this guard raised, with its step, until training is seen to continue.
         self._pending_stop: tuple[int, StopTraining] | None = None
 
@@ -92,7 +96,7 @@ class Guard(TrainingCallback):
         self._run = run
         self._reset_state()
         run.observers.append(self._observe_report)
-        run.finish_callbacks.append(self._warn_if_never_called)
+        run.finish_callbacks += [self._warn_if_never_called, self._warn_if_key_is_missing]
         self._prepare_for_run(run)
 
     def _prepare_for_run(self, run: LiveRun) -> None:
@@ -118,10 +122,27 @@ class Guard(TrainingCallback):
         if key in values:
             self._has_seen_key = True
             return key, float(to_number(values[key]))
-        if not self._has_seen_key:
-            seen = ", ".join(name for name in values if name != "iteration")
-            self._warn_once(f"needs {key!r}, and a report has only: {seen}. monitor= names another")
+        if not (self._has_seen_key or self._has_warned):
+            self._record_missing_key(key, values)
         return None
+
+    def _record_missing_key(self, key: str, values: Mapping[str, Any]) -> None:
+        """Warn once a whole step has lacked the metric. Each validation set may have a report."""
+        self._other_keys |= dict.fromkeys(name for name in values if name != "iteration")
+        step = values.get("iteration")
+        if self._missing_key is None:
+            self._step_without_key = step
+        self._missing_key = key
+        is_same_step = step is not None and step == self._step_without_key
+        if self._run is None or not is_same_step:
+            self._warn_if_key_is_missing()
+
+    def _warn_if_key_is_missing(self) -> None:
+        if self._missing_key is not None and not self._has_seen_key:
+            self._warn_once(
+                f"needs {self._missing_key!r}, and a report has only: "
+                f"{', '.join(self._other_keys)}. monitor= names another"
+            )
 
     def _record_stop(self, stop: StopTraining) -> None:
         """Record a stop on the run, in case the trainer catches the exception."""
@@ -432,10 +453,8 @@ class BestCheckpoint(MetricGuard):
         return self._metric_monitor.best_score if self._metric_monitor else None
 
     def _create_monitor(self, run: LiveRun | None) -> MetricMonitor:
-        run_config: dict[str, Any] = {}
         run_id = None
         if run is not None:
-            run_config = run.info.config
             if self._explicit_metric is not None:
                 run.propose_metric(self._explicit_metric, final=True)
             if self._uses_run_folder or self.path is None:
@@ -449,20 +468,20 @@ class BestCheckpoint(MetricGuard):
             weights=self._weights,
             folder=self.path,
             # Built at the first save, since adapters may be added after the run has started.
-            get_config=functools.cache(lambda: self._build_adapter_config(run_config)),
+            get_config=functools.cache(lambda: self._build_adapter_config(run)),
             is_writer=get_rank() == 0,
             run_id=run_id,
         )
         return MetricMonitor(best_weights)
 
-    def _build_adapter_config(self, run_config: dict[str, Any]) -> dict[str, Any]:
+    def _build_adapter_config(self, run: LiveRun | None) -> dict[str, Any]:
         """Return the contents of `adapter_config.json`.
 
         The settings read from the model override the run's config, but not an explicit `config`.
         """
         derived = derive_adapter_config(self._weights)
         if self._config is None:
-            return run_config | derived
+            return derived if run is None else run.info.config | derived
         config = to_json_config(self._config)
         return {**derived, **Masker(config).mask_settings(config)}
 

@@ -64,6 +64,7 @@ class LiveRun:
         last_step: The step of the latest report, or -1 before the first.
         guard_outcome: The status and reason that replace a plain `finished`, in case the trainer
             has caught a guard's `StopTraining`.
+        is_trainer_active: A trainer has begun training, and has not reported its end.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class LiveRun:
         self.is_resumed = False
         self.has_late_reports = False
         self.saves_at_stop = False
+        self.is_trainer_active = False
         self.last_step = -1
         self.guard_outcome: tuple[Status, str | None] | None = None
         self.steps = StepCounter()
@@ -332,13 +334,15 @@ class LiveRun:
         self.sync_workers.wait(self._end.status)
 
     def _resolve_outcome(self, status: Status, reason: str | None) -> tuple[Status, str | None]:
-        """Replace `finished` if the training thread died, or if a guard's stop was caught."""
+        """Replace `finished` if the training thread died, or if an exception was caught."""
         if status == "finished" and self._thread_failure is not None:
             failed_step, error = self._thread_failure
             if self.last_step <= failed_step:  # Otherwise another thread continued the training.
                 status, reason = get_exit_status(error)
         if status == "finished" and reason is None and self.guard_outcome is not None:
             return self.guard_outcome
+        if status == "finished" and self.is_trainer_active:
+            return "interrupted", "the trainer's train() ended with an exception"
         return status, reason
 
     def _is_empty(self) -> bool:
@@ -356,6 +360,7 @@ class LiveRun:
         if self._late_exit_hooks is not None:
             self._late_exit_hooks.remove()
         self.is_finished = True
+        self.is_trainer_active = False
         self.has_late_reports = False
         self._next_health_check = 0.0  # This keeps a late report off the fast path.
         _open_runs.discard(self)

@@ -14,6 +14,8 @@ from mlx_report.utils.ranks import get_rank
 from mlx_report.utils.training_callback import StopTraining, TrainingCallback, get_exit_status
 from mlx_report.utils.weights import get_trainable_weights, save_arrays
 
+_MAX_SCHEDULE_STEPS = 1_000_000
+
 
 class _Abort(BaseException):
     """Carries a `StopTraining` past a library that would catch it and train again."""
@@ -75,7 +77,7 @@ def _train_and_report(
     """Call mlx-lm's `train()` with its arguments by name, and record it as a run."""
     model = arguments["model"]
     settings = arguments["args"]
-    run.start(model, _build_config(settings, arguments["optimizer"]))
+    run.start_training(model, _build_config(settings, arguments["optimizer"]))
     corrected = ReportCorrector(run, assumed_window=settings.steps_per_report)
     callback = _Broadcast(arguments["training_callback"], corrected)
     try:
@@ -95,11 +97,27 @@ def _train_and_report(
 
 
 def _build_config(settings: Any, optimizer: Any) -> dict[str, Any]:
-    """Return the settings of a call of `train()`. A scheduled learning rate is not among them."""
+    """Return the settings of a call of `train()`."""
     config = dict(as_mapping(settings))
     del config["adapter_file"]
     config["optimizer"] = type(optimizer).__name__.lower()
-    if "learning_rate" not in optimizer._schedulers and "learning_rate" in optimizer.state:
+    learning_rate = _find_peak_learning_rate(optimizer, settings.iters)
+    if learning_rate is not None:
         # The optimizer holds it in float32, which would turn 1e-4 into 9.9999997e-05.
-        config["learning_rate"] = float(f"{optimizer.learning_rate.item():.6g}")
+        config["learning_rate"] = float(f"{learning_rate:.6g}")
     return config
+
+
+def _find_peak_learning_rate(optimizer: Any, iters: int) -> float | None:
+    """Return the learning rate or, as Transformers means by that setting, its schedule's peak."""
+    import mlx.core as mx
+
+    if "learning_rate" not in optimizer.state:
+        return None
+    schedule = optimizer._schedulers.get("learning_rate")
+    if schedule is None:
+        return float(optimizer.learning_rate)
+    try:
+        return float(mx.vmap(schedule)(mx.arange(min(iters, _MAX_SCHEDULE_STEPS))).max())
+    except Exception:  # A schedule may be any function, and reporting must not end the training.
+        return None

@@ -3,9 +3,11 @@
 It imports neither Transformers nor torch.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+from mlx_report.callbacks.protection.resuming import TrainerCheckpoint
 from mlx_report.callbacks.trainer_run import TrainerRun, is_mlx_model
 from mlx_report.runs.importers.trainer_state import is_step_metric, rename_metric
 from mlx_report.utils.config import as_mapping
@@ -24,8 +26,9 @@ _SKIPPED_SETTINGS = ("max_steps", "output_dir", "logging_dir", "run_name", "repo
 class TransformersCallback:
     """Reports a training by `transformers.Trainer` or by Unsloth's `MLXTrainer`.
 
-    Each call of `train()` is a run, with the trainer's settings as its config. A guard in the
-    reporter's chain, such as `EarlyStopping`, stops the trainer through its `control`.
+    Each call of `train()` is a run, with the trainer's settings as its config, or continues the run
+    whose checkpoint it resumes from. A guard in the reporter's chain, such as `EarlyStopping`,
+    stops the trainer through its `control`.
 
     Args:
         reporter: A `Reporter`, or a chain of callbacks that has one.
@@ -38,6 +41,7 @@ class TransformersCallback:
         self._has_validated = False
         self._stop: StopTraining | None = None
         self._final_step: int | None = None  # the step of the model's weights after training
+        self._steps_trained = 0
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         # Transformers calls every hook that it has, and adds more from time to time.
@@ -46,11 +50,15 @@ class TransformersCallback:
         raise AttributeError(name)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """Start a run."""
-        self._has_validated = False
+        """Start a run, or continue one."""
         self._stop = None
         self._final_step = None
-        self._start(args, state, kwargs.get("model"))
+        model = kwargs.get("model")
+        if _should_report(state, model):
+            config = _build_config(args, state, model)
+            self._run.start_training(model, config, _find_monitor(args), _find_checkpoint(state))
+            self._is_started = True
+            self._has_validated = any(map(_is_validation, state.log_history))
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Record the trainer's logs under this package's names, and let the guards see them."""
@@ -62,11 +70,18 @@ class TransformersCallback:
         # Only the summary at the end has `train_loss`, which is then the mean of the whole run.
         if "train_loss" in logs or not values:
             return
+        if _has_hidden_nan_loss(args, logs):
+            values["train_loss"] = math.nan
+        if self._final_step is not None and state.global_step != self._steps_trained:
+            # Another trainer has this callback now, and evaluates before it trains.
+            self._final_step = None
+            self._is_started = False
         if self._final_step is not None:
             self._log_after_training(values, self._final_step)
             return
         if not self._is_started:  # `evaluate()` was called before `train()`.
-            self._start(args, state, model)
+            self._run.start(model, _build_config(args, state, model), _find_monitor(args))
+            self._is_started = True
         try:
             self._report(values, state.global_step)
         except StopTraining as stop:
@@ -82,6 +97,7 @@ class TransformersCallback:
         """Finish the run."""
         if not self._is_started:
             return
+        self._steps_trained = state.global_step
         self._final_step = state.global_step
         if args.load_best_model_at_end and state.best_global_step is not None:
             self._final_step = state.best_global_step
@@ -90,11 +106,6 @@ class TransformersCallback:
                 f"the trainer stopped at step {state.global_step:,} of {state.max_steps:,}"
             )
         self._run.finish(*get_exit_status(self._stop))
-
-    def _start(self, args: Any, state: Any, model: Any) -> None:
-        if _should_report(state, model):
-            self._run.start(model, _build_config(args, state, model), _find_monitor(args))
-            self._is_started = True
 
     def _report(self, values: dict[str, Any], step: int) -> None:
         if "train_loss" in values:
@@ -123,6 +134,28 @@ class TransformersCallback:
 def _should_report(state: Any, model: Any) -> bool:
     """Return whether this process reports. The ranks of an MLX job share one run."""
     return bool(state.is_world_process_zero) or is_mlx_model(model)
+
+
+def _is_validation(logs: dict[str, Any]) -> bool:
+    return any(key.startswith("eval_") for key in logs)
+
+
+def _has_hidden_nan_loss(args: Any, logs: dict[str, Any]) -> bool:
+    """Return whether no loss since the last log was finite. By default, Transformers logs 0."""
+    is_filtered = getattr(args, "logging_nan_inf_filter", False)
+    return is_filtered and logs.get("loss") == 0 and math.isnan(logs.get("grad_norm") or 0)
+
+
+def _find_checkpoint(state: Any) -> TrainerCheckpoint | None:
+    """Describe the checkpoint that a starting trainer has loaded, if it has."""
+    if not state.global_step:
+        return None
+    last_loss = None
+    for logs in state.log_history:
+        for key in logs:
+            if key.endswith("loss") and is_step_metric(key) and math.isfinite(logs[key]):
+                last_loss = (rename_metric(key), logs["step"], logs[key])
+    return TrainerCheckpoint(step=state.global_step, last_loss=last_loss)
 
 
 def _build_config(args: Any, state: Any, model: Any) -> dict[str, Any]:

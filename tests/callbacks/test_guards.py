@@ -155,6 +155,16 @@ def test_a_guard_that_lacks_its_key_names_those_that_it_saw(caplog):
     assert "needs 'train_loss', and a report has only: cost" in caplog.text
 
 
+@pytest.mark.parametrize("steps", [[1], [1, 2]])
+def test_a_guard_warns_of_its_key_after_a_whole_step_without_it(caplog, steps):
+    with Reporter(wrapped_callback=EarlyStopping(1, monitor="val_acc")) as reporter:
+        for step in steps:
+            reporter.on_val_loss_report({"iteration": step, "val_a": 1})
+            reporter.on_val_loss_report({"iteration": step, "val_b": 1})
+        assert ("needs 'val_acc'" in caplog.text) == (len(steps) > 1)
+    assert caplog.text.count("has only: val_a, val_b") == 1
+
+
 @pytest.mark.parametrize("arrangement", ["wrapped", "wrapping", "no reporter"])
 def test_reused_guards_are_reset_for_each_run(arrangement):
     model = nn.Linear(1, 1)

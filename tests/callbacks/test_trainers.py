@@ -75,6 +75,8 @@ def test_mlx_tune_is_reported_and_stops_without_training_again(example, tiny):
     assert "subprocess" not in output
     assert stored.status == "stopped"
     assert stored.config["iters"] == 20
+    assert stored.config["learning_rate"] == 1e-3  # the peak of its cosine schedule
+    assert stored.config["lora_parameters"]["rank"] == 8
     assert list(curve(stored, "val_loss")) == [0, 19]
     assert list(curve(stored, "train_loss")) == [5, 10, 15]
     for loss in curve(stored, "train_loss").values():
@@ -104,6 +106,16 @@ def test_unsloth_stops_early(example):
     (stored,) = find_runs()
     assert stored.status == "stopped"
     assert stored.summary.step == 10
+    assert_matches_history(stored)
+
+
+def test_unsloth_continues_the_run_of_its_checkpoint(example):
+    code = example("Unsloth").replace("max_steps=20,", "max_steps=15, save_steps=5,")
+    resumed = code.replace("train()", 'train(resume_from_checkpoint="outputs/checkpoint-10")')
+    run_with_torch(code + resumed + SAVE_HISTORY)
+    (stored,) = find_runs()
+    assert stored.config["lora_parameters"]["rank"] == 8
+    assert stored.best.path.is_dir()
     assert_matches_history(stored)
 
 

@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlx_report.callbacks.run_setup import ReporterSettings
+from mlx_report.callbacks.run_setup import ReporterSettings, collect_secret_sources, merge_configs
 from mlx_report.runs.checkpoints import (
     Trial,
     find_latest_intact_checkpoint,
@@ -21,10 +21,13 @@ from mlx_report.runs.search import list_runs_in_log_dir
 from mlx_report.utils.config import flatten_config
 from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.ranks import Group, broadcast, get_rank
+from mlx_report.utils.system.secrets import Masker
 
 # The settings that give a run's length.
 # Top-level ones only: `warmup.steps` and `sampler.steps` are hyperparameters.
 _LENGTH_SETTING = re.compile(r"((num|n|max|total)_)?(steps|iters|iterations|epochs)")
+# The other settings that may differ when a trainer continues a run.
+_TRAINER_RESUME_SETTING = re.compile(r"resume(_from_checkpoint)?|num_train_epochs")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,27 @@ class ResumePoint:
     run: str
     step: int
     folder: Path | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerCheckpoint:
+    """A checkpoint that another library's trainer has saved, and now resumes from.
+
+    Attributes:
+        step: The number of steps done.
+        last_loss: The key, step and value of the last loss that was logged before it, if any.
+    """
+
+    step: int
+    last_loss: tuple[str, int, float] | None
+
+    def was_saved_by(self, run: StoredRun) -> bool:
+        """Return whether a run has exactly the checkpoint's last loss."""
+        if self.last_loss is None:
+            return False
+        key, step, loss = self.last_loss
+        curve = run.curve(key)
+        return loss in curve.values[curve.steps == step].tolist()
 
 
 def decide_on_rank_zero(
@@ -147,6 +171,39 @@ def find_protector_resume_point(
         message += f", with changed {', '.join(changes.values())}"
     warn(message)
     return point
+
+
+def find_trainer_resume_point(
+    chain: Sequence[ReporterSettings], checkpoint: TrainerCheckpoint, world_size: int
+) -> ResumePoint | None:
+    """Find the run that saved a trainer's own checkpoint, or None to start a new run.
+
+    The checkpoint has no id of ours, so its run is known by the last loss that both have. A run
+    with other settings is not continued, since that would roll back another experiment.
+    """
+    settings = chain[0]
+    config = merge_configs(chain)
+    config = Masker(collect_secret_sources(chain, config)).mask_settings(config)
+    problem = f"no run in {settings.log_dir} has the checkpoint's losses"
+    for run in list_runs_in_log_dir(settings.folder):
+        if run.status == "running" or not checkpoint.was_saved_by(run):
+            continue
+        before = run.config | {"ranks": run.world_size}
+        now = config | {"ranks": world_size}
+        if settings.name is not None:
+            before["name"] = read_header(run.path).name
+            now["name"] = settings.run_name
+        changes = [
+            change
+            for name, change in describe_config_changes(before, now).items()
+            if not (_LENGTH_SETTING.fullmatch(name) or _TRAINER_RESUME_SETTING.fullmatch(name))
+        ]
+        if not changes:
+            warn(f"resuming run {run.path.name} from step {checkpoint.step:,}")
+            return ResumePoint(run=run.path.name, step=checkpoint.step, folder=None)
+        problem = f"run {run.path.name} differs in {', '.join(changes)}"
+    warn(f"starting a new run at step {checkpoint.step:,}, since {problem}")
+    return None
 
 
 def _find_matching_run(
