@@ -24,6 +24,7 @@ _BETWEEN_NUMBERS = re.compile(r"\s(?<=\d\s)\s*(?=\d)")  # "12 3" is not "1 23".
 _MIN_LAST_PROMPT_BYTES = 12
 _MIN_LAST_EXCHANGE_BYTES = 30
 TOO_SHORT = 0  # in place of the hash of such an exchange
+REPLAY_KEY = "replay"
 
 
 class RowIdentity(NamedTuple):
@@ -281,6 +282,11 @@ def find_prompt_end(text: str, separator: str) -> int:
         if earlier > 0:
             position = earlier
     return position + len(separator)
+
+
+def is_replayed(record: Any) -> bool:
+    """Return whether a record holds the base model's own answer, and so is no part of the task."""
+    return isinstance(record, Mapping) and record.get(REPLAY_KEY) is True
 
 
 def is_null(value: Any) -> bool:
