@@ -39,8 +39,8 @@ def run_batches(inputs: Sequence[Any], batch_size: BatchSize, work: Work) -> Ite
                 raise
             if size == 1:
                 raise UsageError(
-                    "there is not enough memory to evaluate even one row. Close other programs, "
-                    "and run the same command to continue"
+                    "out of memory, even with one row per batch. Close other programs, then run "
+                    "the same command to continue"
                 ) from error
             max_size = size // 2
             warn(f"out of memory; continuing with batches of {format_count(max_size, 'row')}")

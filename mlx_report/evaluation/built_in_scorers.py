@@ -42,7 +42,7 @@ class Score(NamedTuple):
 ScoreFunction = Callable[[str, str], Score]  # takes an answer and the expected answer
 
 
-def _right_or_wrong(extracted: str, *, is_right: bool, why: str = "it differs") -> Score:
+def _right_or_wrong(extracted: str, *, is_right: bool, why: str = "it does not match") -> Score:
     return Score(1, extracted) if is_right else Score(0, extracted, why)
 
 
@@ -410,7 +410,7 @@ def make_label_scorer(known: Sequence[str]) -> ScoreFunction:
         if label is None:
             return Score(0, _split_sentences(answer)[0], NO_LABEL_REASON)
         is_right = label == labels.match_exactly(expected)
-        return _right_or_wrong(label, is_right=is_right, why="it is another label")
+        return _right_or_wrong(label, is_right=is_right, why="it is a different label")
 
     return score
 
@@ -632,7 +632,7 @@ def make_json_scorer(known: Sequence[str]) -> ScoreFunction:
             )
         # {"a.b": 1} has the same fields as {"a": {"b": 1}}.
         is_same = json.dumps(parsed, sort_keys=True) == json.dumps(target, sort_keys=True)
-        return _right_or_wrong(extracted, is_right=is_same, why="it is nested differently")
+        return _right_or_wrong(extracted, is_right=is_same, why="its nesting differs")
 
     return score
 

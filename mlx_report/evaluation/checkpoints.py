@@ -81,7 +81,7 @@ def _snapshot_if_training(weights: Weights, copy: Path) -> Weights:
     if weights.run is None or weights.run.status != "running":
         return weights
     snapshot = weights.snapshot(copy)
-    warn(f"{weights.run.name} is still training. Its weights of step {weights.step:,} are taken")
+    warn(f"{weights.run.name} is still training; using its weights from step {weights.step:,}")
     return snapshot
 
 
@@ -132,15 +132,18 @@ def _find_run_weights(run: StoredRun, name: str) -> Weights | None:
     weights = find_result_weights(run)
     if weights is None:
         if run.summary.step and run.launcher:
-            warn(f"{run.path} has no trained weights, and is left out")
+            warn(f"skipping {run.path}: it has no trained weights")
         return None
     if not weights.is_loadable_by_mlx_lm and run.training_config.training_mode != "pictures":
         if run.launcher:
-            warn(f"{name} is left out: of mlx-vlm's weights, eval takes only those of SFT")
+            warn(f"skipping {name}: for mlx-vlm runs, eval supports only SFT")
         return None
     if run.best and weights.kind != "best" and weights.step != run.best.step:
-        reason = "are the untrained ones" if run.best.path else "were not kept"
-        warn(f"the best weights of {name} {reason}, so those of step {weights.step:,} stand in")
+        reason = "are those from before training" if run.best.path else "were not saved"
+        warn(
+            f"the best weights of {name} {reason}; using the weights from step {weights.step:,} "
+            "instead"
+        )
     return weights.with_name(name)
 
 

@@ -50,11 +50,11 @@ class Selection:
             if split is not None:
                 return split
         files = f"{self.split}.jsonl" if self.split else "test.jsonl or valid.jsonl"
-        problem = "no data are recorded"
+        problem = "the data path was not recorded"
         if training_config.data:
             problem = f"{training_config.data} has no {files}"
         raise NoHeldOutDataError(
-            f"{problem}. --data takes a folder with {files}, or a file of rows"
+            f"{problem}. Pass --data with a data file, or a folder that contains {files}"
         )
 
 
@@ -218,8 +218,8 @@ def load_dataset(
         training_config = training_config.with_changes(data=selection.data, hf_dataset=None)
     elif training_config.training_mode is None:
         raise NoHeldOutDataError(
-            f"the rows of a {training_config.train_mode} run have no one answer to score. "
-            "--data takes a folder or a file of chats or completions"
+            f"the rows of a {training_config.train_mode} run have no single expected answer to "
+            "score. Pass --data with a file or folder of chats or completions"
         )
     if training_config.mask_prompt is None and Path(training_config.data).exists():
         # The answers are learned however a model was trained, and the prompts may not be.
@@ -235,10 +235,10 @@ def load_dataset(
     if rows.leaked and not chosen:
         raise make_all_leaked_error(source.name, len(rows.leaked))
     if not samples:
-        cause = rows.unreadable[0] if rows.unreadable else f"{source.name} has no token to score"
+        cause = rows.unreadable[0] if rows.unreadable else f"{source.name} has no tokens to score"
         raise UsageError(str(cause))
     if rows.unreadable:
-        warn(f"{rows.unreadable[0]}. Left out: {len(rows.unreadable):,} in all")
+        warn(f"{rows.unreadable[0]}. Unreadable rows skipped: {len(rows.unreadable):,}")
     return Dataset(
         source=source,
         samples=samples,
@@ -254,8 +254,8 @@ def load_dataset(
 def make_all_leaked_error(name: str, count: int) -> NoHeldOutDataError:
     """Return the error for a split whose every row was trained on."""
     return NoHeldOutDataError(
-        f"all {format_count(count, 'row')} of {name} were trained on. "
-        "--split or --data names others"
+        f"all {format_count(count, 'row')} of {name} are also in the training data. Choose "
+        "held-out rows with --split or --data"
     )
 
 

@@ -54,10 +54,14 @@ def read_prompts(file: str | None) -> list[str]:
     prompts: list[str] = []
     for number, line in TextLines(Path(file).expanduser()):
         if len(prompts) == MAX_PROMPTS:
-            raise UsageError(f"{file} has more than the {MAX_PROMPTS:,} prompts that --drift takes")
+            raise UsageError(
+                f"{file} has too many prompts: --drift accepts at most {MAX_PROMPTS:,}"
+            )
         prompt = _parse_prompt(line)
         if not isinstance(prompt, str) or not prompt:
-            raise UsageError(f"{file}, line {number}: it has no 'prompt', 'text' or user's message")
+            raise UsageError(
+                f"{file}, line {number}: expected a 'prompt', a 'text' or a user message"
+            )
         prompts.append(prompt)
     if not prompts:
         raise UsageError(f"{file} has no prompts")

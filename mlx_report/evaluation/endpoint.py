@@ -117,7 +117,7 @@ class EndpointModel:
             }
         except (AttributeError, LookupError, TypeError, ValueError):
             raise UsageError(
-                f"{self.endpoint.name} does not answer as OpenAI's interface does"
+                f"{self.endpoint.name} did not return an OpenAI-compatible response"
             ) from None
 
     def _list_served_models(self) -> str:
@@ -126,7 +126,7 @@ class EndpointModel:
             models = self.endpoint.request_json(f"{self.endpoint.root}/models")["data"]
             names = [str(model["id"]) for model in models]
             if names and self._served_name not in names:
-                return f". --served-model takes {', '.join(names[:20])}"
+                return f". Set --served-model to one of: {', '.join(names[:20])}"
         return ""
 
 
@@ -188,7 +188,7 @@ def compare_served(model: EndpointModel, task: Task, adapter: Evaluation) -> End
         name = task.dataset.source.name
         raise UsageError(f"--endpoint needs prompts and answers, and {name} has none")
     if task.dataset.training_mode == "pictures":
-        raise UsageError("--endpoint sends no images, so it cannot test a vision adapter")
+        raise UsageError("--endpoint does not support vision adapters, because it sends no images")
     evaluation = score(task, predict(task, model), adapter, name=model.endpoint.name)
     assert evaluation.task is not None
     expected = adapter.task.by_turn()

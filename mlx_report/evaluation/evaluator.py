@@ -115,7 +115,7 @@ class Evaluator:
         trusted = self._options.trust_remote_code
         if training_config.training_mode == "pictures":
             if self._options.drift_prompts:
-                raise UsageError("--drift takes language models, and not mlx-vlm's")
+                raise UsageError("--drift supports only language models, not mlx-vlm models")
             return load_vision_model(name, training_config, weights, trusted=trusted)
         if weights is not None and weights.is_whole_model:
             return load_mlx_model(name, str(weights.file), None, trusted=trusted)
@@ -179,12 +179,15 @@ class Evaluator:
                     prompt_drifts = drift.measure_drift(model, base.references)
         if model.mismatches:
             parts = " and ".join(model.mismatches)
-            trained_on = f"the base that {adapter.name} was trained on"
+            trained_on = f"the base model that {adapter.name} was trained on"
             warn(f"{training_config.model} differs in its {parts} from {trained_on}")
         start = adapter.training_config.resume_adapter_file
         has_lost_start = bool(start) and not base.task.dataset.setup.starts_from_adapter
         if has_lost_start:
-            warn(f"{adapter.name} began from {start}, which has changed, so the bare model is used")
+            warn(
+                f"{adapter.name} started from {start}, which has since changed; comparing with "
+                "the base model alone instead"
+            )
         evaluation = score(task, predictions, base.evaluation, model.basis, name=adapter.name)
         candidates = len(self.configs) * stored_results.count_checkpoint_candidates(
             adapter, evaluation
@@ -227,13 +230,13 @@ def resolve_config(
     if adapter.is_whole_model and others:
         if len({(other.get("model"), other.get("mask_prompt")) for other in others}) > 1:
             raise UsageError(
-                f"the adapters beside {adapter.path} differ in base model or masking. Choose its "
-                "own with --model and --mask-prompt or --no-mask-prompt, or name fewer"
+                f"the adapters listed with {adapter.path} differ in base model or prompt masking. "
+                "Pass --model and either --mask-prompt or --no-mask-prompt, or list fewer adapters"
             )
         values = others[0]
     training_config = adapter.training_config.from_values(values)
     if not training_config.model:
-        raise UsageError(f"{adapter.path} does not name its base model. Give --model")
+        raise UsageError(f"{adapter.path} does not record its base model. Pass --model")
     return training_config
 
 
@@ -253,8 +256,8 @@ def _resolve_scoring(configs: list[TrainingConfig], options: EvalOptions) -> Sco
     if options.scorer is None and training_config.custom_scorer:
         scorer = shlex.quote(training_config.custom_scorer)
         raise UsageError(
-            "the training was judged by a scorer of its own, and a file is run only if you name "
-            f"it. Give --scorer {scorer}, or --scorer auto for ours"
+            "this run used a custom scorer, and a Python file is run only if you name it. Pass "
+            f"--scorer {scorer}, or --scorer auto for a built-in scorer"
         )
     default = REWARD_SCORER if training_config.training_mode == "reward" else AUTOMATIC
     scoring = ScoringConfig.from_training_config(
@@ -268,11 +271,12 @@ def _check_questions(task: Task, options: EvalOptions) -> None:
     if not task.questions and (options.generates or options.scorer or options.group_by):
         if task.dataset.training_mode == "pairs":
             raise UsageError(
-                "to score answers against the chosen ones, name a --scorer, such as chrf"
+                "to score generated answers against the chosen answers, pass a --scorer such as "
+                "chrf"
             )
         raise UsageError(
             f"scoring the task needs prompts and answers, and {task.dataset.source.name} has "
-            "none. In text rows, --answer-after TEXT says where the answer begins"
+            "none. For text rows, pass --answer-after TEXT to mark where the answer begins"
         )
     columns = {name: None for sample in task.dataset.samples for name in sample.record}
     if options.group_by is not None and options.group_by not in columns:
@@ -282,7 +286,10 @@ def _check_questions(task: Task, options: EvalOptions) -> None:
         )
     longest = task.longest_answer
     if longest > task.max_tokens:
-        warn(f"expected answers have up to {longest:,} tokens, and {task.max_tokens:,} are allowed")
+        warn(
+            f"expected answers have up to {longest:,} tokens, but generation stops after "
+            f"{task.max_tokens:,}. Raise --max-tokens"
+        )
 
 
 def _check_same_rows(task: Task, first: Task) -> None:

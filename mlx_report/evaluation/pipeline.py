@@ -211,8 +211,8 @@ def _score_outputs(
         first_error = next(iter(errors.values()))
         failures = f"{format_count(len(errors), 'row')} of {name}"
         if len(errors) > len({question.id for question in questions}):
-            raise ScorerError(f"{first_error}. It failed on {failures}, which is most of them")
-        warn(f"{first_error}. Left out: {failures}")
+            raise ScorerError(f"{first_error}. The scorer failed on most rows: {failures}")
+        warn(f"{first_error}. Skipped {failures}")
     return TaskScores(
         file=task.dataset.source.name,
         unit=task.dataset.source.unit,

@@ -97,14 +97,14 @@ class Scorer:
         path = Path(file).expanduser()
         if not file or not path.is_file():
             raise UsageError(
-                f"--scorer takes {', '.join(SCORER_NAMES)} or FILE.py:FUNCTION, and {file or name} "
-                "is none of them"
+                f"unknown scorer {file or name}. --scorer must be one of "
+                f"{', '.join(SCORER_NAMES)} or FILE.py:FUNCTION"
             )
         sys.path.insert(0, str(path.parent))  # for the files beside it, as in a script
         try:
             function = runpy.run_path(str(path)).get(name)
         except (Exception, SystemExit) as error:
-            raise UsageError(f"{file} cannot be run: {describe_error(error)}") from error
+            raise UsageError(f"cannot run {file}: {describe_error(error)}") from error
         if not callable(function):
             raise UsageError(f"{file} has no function named {name!r}")
         return cls._wrap_user_function(f"{path.name}:{name}", function, compute_checksum(path))
@@ -128,7 +128,7 @@ class Scorer:
             else:
                 result = function(output.text, sample.expected)
             if not hasattr(result, "__float__") or not math.isfinite(result):
-                raise UsageError(f"it gave {result!r:.60}, which is no number")
+                raise UsageError(f"it returned {result!r:.60}, which is not a number")
             return Score(float(result))
 
         def cache_key(output: ModelOutput, sample: Sample) -> Hashable:
@@ -201,7 +201,8 @@ def _find_scorer_keywords(name: str, function: Callable[..., Any]) -> list[str]:
             signature.bind("", "")
     except TypeError as error:
         raise UsageError(
-            f"{name} must take (answer, expected), or any of {', '.join(_ARGUMENTS)} by those names"
+            f"{name} must accept (answer, expected), or parameters with any of these names: "
+            f"{', '.join(_ARGUMENTS)}"
         ) from error
     return keywords
 
@@ -228,11 +229,11 @@ def _score_tool_calls(
     if not output.calls:  # A template may have a syntax that no parser knows.
         if output.raw.split() == decode(sample.answer_tokens[:-1]).split():
             return Score(1, output.text)
-        return Score(0, None, "it has no valid call")
+        return Score(0, None, "it has no valid tool call")
     actual = _normalize_calls(output.calls)
     expected = _normalize_calls(get_tool_calls(sample.row.turns[-1]))
     if [call.name for call in actual] != [call.name for call in expected]:
-        return Score(0, output.text, "it calls another tool")
+        return Score(0, output.text, "it calls a different tool")
     if any(actual.count(call) != expected.count(call) for call in expected):
         return Score(0, output.text, "its arguments differ")
     return Score(1, output.text)

@@ -28,7 +28,7 @@ def store_result(result: ModelResult) -> StoredRun | None:
     if run is None or evaluation.step is None or not math.isfinite(means[NLL]):
         return None
     if not result.is_as_trained:
-        warn(f"the result is not kept with {run.path}, since it is on another base model")
+        warn(f"the result was not saved to {run.path}, because it uses a different base model")
         return None
 
     entries: list[Entry] = []
@@ -58,7 +58,7 @@ def store_result(result: ModelResult) -> StoredRun | None:
     try:
         add_to_ended_run(run.path, entries, files)
     except (OSError, UsageError) as error:
-        warn(f"the result is not kept with {run.path} ({describe_error(error)})")
+        warn(f"cannot save the result to {run.path} ({describe_error(error)})")
         return None
     return run
 

@@ -44,7 +44,7 @@ class ScoringConfig:
         if (training_config.shots or 0) < 0:
             raise UsageError(f"--shots must be 0 or more, not {training_config.shots}")
         if max_tokens is not None and max_tokens < 1:
-            raise UsageError(f"--max-tokens must be above 0, not {max_tokens}")
+            raise UsageError(f"--max-tokens must be greater than 0, not {max_tokens}")
         if scorer == REWARD_SCORER:
             scorer = Scorer.from_rewards(training_config)
             max_tokens = max_tokens or scorer.max_tokens
@@ -111,6 +111,6 @@ def _parse_template_options(config: str | None) -> dict[str, Any] | None:
         options = None
     if not isinstance(options, dict):
         raise UsageError(
-            "--chat-template-config takes a JSON object, such as '{\"enable_thinking\": false}'"
+            "--chat-template-config must be a JSON object, such as '{\"enable_thinking\": false}'"
         )
     return options

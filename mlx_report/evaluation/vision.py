@@ -83,7 +83,7 @@ class ImageDataset(Dataset):
     @functools.cached_property
     def setup(self) -> BaselineSetup:
         return BaselineSetup(
-            left_out={"prompted": "pictures are not put into a prompt as examples"},
+            left_out={"prompted": "few-shot examples with images are not supported"},
             goal=self.training_mode,
             starts_from_adapter=bool(self.training_config.resume_adapter_file),
         )
@@ -129,7 +129,7 @@ class VisionModel:
             chosen = chosen[:count]
         samples = [self._make_sample(source, indices[name], name) for name in chosen]
         if not find_shuffle_partners(samples):
-            raise UsageError("that needs held-out rows with different pictures")
+            raise UsageError("it needs held-out rows with different images")
         spaced = range(0, len(training), max(len(training) // _SAMPLED_ROWS, 1))
         chats = (Row(vlm.get_messages(training[index])) for index in spaced)
         return ImageDataset(
@@ -219,7 +219,7 @@ def _find_leaked_ids(held_out: Any, training: Sequence[Any]) -> set[str]:
     for index in range(len(training)):
         leaked |= held_out & {_hash_row(training[index])}
         if time.monotonic() > deadline:
-            warn(f"only the first {index + 1:,} training rows were looked at for leaks")
+            warn(f"only the first {index + 1:,} training rows were checked for leaks")
             break
     return leaked
 

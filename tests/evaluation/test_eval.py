@@ -332,9 +332,12 @@ def test_the_rows_of_the_weights_that_a_run_began_from_are_left_out_too(cli, tin
     [
         ("nowhere", "nowhere does not exist"),
         ("data", "data has no trained weights"),
-        ("model", "does not name its base model"),
+        ("model", "does not record its base model"),
         ("sweep --data model", "model has no test.jsonl or valid.jsonl"),
-        ("model --model model", "no data are recorded. --data takes a folder with test.jsonl or"),
+        (
+            "model --model model",
+            "no data are recorded. Pass --data with a data file, or a folder that contains test.jsonl or",
+        ),
         ("sweep --data bad.jsonl", "bad.jsonl, line 2: it is not valid JSON"),
         ("sweep --data text.jsonl --generate", "needs prompts and answers"),
         ("sweep --scorer bad.jsonl", "FILE.py:FUNCTION"),

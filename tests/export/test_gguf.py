@@ -83,7 +83,7 @@ def test_a_verified_file_does_the_task_in_llama_cpp_and_in_ollama(trained_projec
         guessed = evaluate_served(test_ollama)[2]
         assert guessed["served"] < guessed["trained"]
         assert main(test_ollama[1:-2]) == 2
-        assert "--served-model takes out" in capsys.readouterr().err
+        assert "--served-model to one of: out" in capsys.readouterr().err
 
 
 def test_export_moves_past_a_type_that_fails_and_its_loss_matches_mlx(
