@@ -85,7 +85,7 @@ def check(
     if encoding is not None:
         _check_encoding(encoding, write)
     if memory_limit is not None and not (fit and 0 < memory_limit < math.inf):
-        raise UsageError("--memory-limit takes a number of GB above 0, and needs --fit")
+        raise UsageError("--memory-limit needs --fit, and must be a number of GB greater than 0")
     training_config = config_from_keywords(settings | {"train": True, "test": False})
     if train_mode:
         training_config = training_config.with_changes(train_mode=train_mode)
@@ -127,7 +127,7 @@ def _measure_fit(
     elif any(problem.kind == "needs_conversion" for problem in result.report.problems):
         return None
     if result.train_mode not in (None, "sft"):
-        raise UsageError(f"--fit measures mlx-lm's steps, and not those of {result.train_mode}")
+        raise UsageError(f"--fit supports only mlx-lm training, not {result.train_mode}")
     with keep_awake():
         return memory_check.estimate_fit(training_config, memory_limit)
 
@@ -137,10 +137,10 @@ def _check_encoding(name: str, write_to: PathLike | None) -> None:
         "".encode(name)
     except (LookupError, ValueError):
         raise UsageError(
-            f"--encoding {name} is unknown. Some names are cp1252, mac_roman, shift_jis and gbk"
+            f"unknown --encoding {name}. Examples: cp1252, mac_roman, shift_jis, gbk"
         ) from None
     if write_to is None:
-        raise UsageError("--encoding needs --write DIR, since training reads only Unicode files")
+        raise UsageError("--encoding needs --write DIR, because training reads only Unicode files")
 
 
 def _require_model_and_data(settings: dict[str, Any]) -> None:
@@ -148,4 +148,4 @@ def _require_model_and_data(settings: dict[str, Any]) -> None:
     from_file = read_yaml(os.fspath(settings["config"])) if settings.get("config") else {}
     named = {name for source in (settings, from_file) for name, value in source.items() if value}
     if "model" not in named or not named & {"data", "hf_dataset"}:
-        raise UsageError("check needs --model and --data, or a --config that names them")
+        raise UsageError("check needs --model and --data, or a --config file that sets them")

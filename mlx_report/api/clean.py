@@ -139,7 +139,7 @@ def delete_files(groups: list[DeletableFiles]) -> list[DeletableFiles]:
                     raise UsageError("it is running")
                 _delete_group(group)
         except UsageError:
-            warn(f"{run.adapter_folder} is in use, so nothing of {run.path} is deleted")
+            warn(f"{run.adapter_folder} is in use, so nothing was deleted from {run.path}")
         else:
             deleted.append(group)
     return deleted
@@ -155,4 +155,7 @@ def _delete_group(group: DeletableFiles) -> None:
             if folder.is_relative_to(group.run.path):
                 folder.rmdir()
     if group.kind == "whole run" and group.run.path.exists():
-        warn(f"{group.run.path} stays, with the files in it that are not ours")
+        warn(
+            f"{group.run.path} was not removed, because it contains files that mlx-report did not "
+            "write"
+        )

@@ -41,21 +41,35 @@ class EvalKeywords(TypedDict, total=False):
 
     model: Annotated[
         str | PathLike[str],
-        Flag("the base model (default: the one recorded)", overrides_training=True),
+        Flag("base model (default: the one used in training)", overrides_training=True),
     ]
     data: Annotated[
-        str | PathLike[str], Flag("a folder or a file (default: the one recorded)", metavar="DIR")
+        str | PathLike[str],
+        Flag(
+            "data folder or file to evaluate on (default: the data used in training)", metavar="DIR"
+        ),
     ]
     split: Annotated[
-        Literal["valid", "test"], Flag("default: test, if there is one", choices=("valid", "test"))
+        Literal["valid", "test"],
+        Flag(
+            "split to evaluate on (default: test if it exists, otherwise valid)",
+            choices=("valid", "test"),
+        ),
     ]
     examples: Annotated[
-        int, Flag("rows to score (500; -1 is all)", is_repeated=False, type=int, metavar="N")
+        int,
+        Flag(
+            "number of rows to score, or -1 for all (default: 500)",
+            is_repeated=False,
+            type=int,
+            metavar="N",
+        ),
     ]
     generate: Annotated[
         bool,
         Flag(
-            "answer each prompt, and score that (default: where rows have prompts)",
+            "generate an answer for each prompt and score it (default: on if the rows have "
+            "prompts)",
             is_repeated=False,
             action=BooleanOptionalAction,
         ),
@@ -63,38 +77,48 @@ class EvalKeywords(TypedDict, total=False):
     scorer: Annotated[
         str | Callable[..., float],
         Flag(
-            "label, number, json, tools, sql, text, chrf, exact, reward, or FILE.py:FUNCTION "
-            "(default: by the answers)",
+            "how to score answers: label, number, json, tools, sql, text, chrf, exact, reward, or "
+            "FILE.py:FUNCTION (default: detected from the expected answers)",
             metavar="NAME",
         ),
     ]
     group_by: Annotated[
         str,
         Flag(
-            "also report the score for each value of this column (default: for each label)",
+            "also report the score for each value of this column (default: group by label)",
             is_eval_only=True,
             metavar="COLUMN",
         ),
     ]
     max_tokens: Annotated[
-        int, Flag("in an answer (default: by the expected ones)", type=int, metavar="N")
+        int,
+        Flag(
+            "maximum tokens to generate per answer (default: based on the expected answers)",
+            type=int,
+            metavar="N",
+        ),
     ]
     shots: Annotated[
         int,
         Flag(
-            "training rows in the prompted base's prompt (8, or one for each label)",
+            "number of examples in the few-shot baseline's prompt (default: 8, or one per label)",
             overrides_training=True,
             type=int,
             metavar="N",
         ),
     ]
     instruction: Annotated[
-        str, Flag("what to tell the prompted base", overrides_training=True, metavar="TEXT")
+        str,
+        Flag(
+            "instruction to add to the few-shot baseline's prompt",
+            overrides_training=True,
+            metavar="TEXT",
+        ),
     ]
     chat_template_config: Annotated[
         str | dict[str, Any],
         Flag(
-            "options for the chat template (default: prompts as in training)",
+            "chat template options for generation (default: format prompts as in training)",
             overrides_training=True,
             metavar="JSON",
         ),
@@ -102,7 +126,8 @@ class EvalKeywords(TypedDict, total=False):
     answer_after: Annotated[
         str,
         Flag(
-            "what the answer follows in text rows (default: as trained, or found in the rows)",
+            "text that comes just before the answer in text rows (default: as in training, or "
+            "detected)",
             overrides_training=True,
             metavar="TEXT",
         ),
@@ -110,13 +135,19 @@ class EvalKeywords(TypedDict, total=False):
     mask_prompt: Annotated[
         bool,
         Flag(
-            "score the answers alone (default: as trained)",
+            "compute the loss on answer tokens only (default: as in training)",
             overrides_training=True,
             is_eval_only=True,
             action=BooleanOptionalAction,
         ),
     ]
-    trust_remote_code: Annotated[bool, Flag("as in mlx-lm", action="store_true")]
+    trust_remote_code: Annotated[
+        bool,
+        Flag(
+            "allow custom code from the model's repository to run, as in mlx-lm",
+            action="store_true",
+        ),
+    ]
 
 
 EVAL_FLAGS: dict[str, Flag] = {

@@ -26,7 +26,7 @@ def parse_eval_options(keywords: EvalKeywords) -> EvalOptions:
         if values.get(name) and values.get("generate") is False:
             raise UsageError(f"{to_flag(name)} needs generated answers. Remove --no-generate")
     if examples < 1 and examples != -1:
-        raise UsageError(f"--examples must be above 0, or -1 for all; not {examples}")
+        raise UsageError(f"--examples must be greater than 0, or -1 for all rows, not {examples}")
     return EvalOptions(
         settings={name: values[name] for name in values if EVAL_FLAGS[name].overrides_training},
         rows=Selection(data=values.get("data"), split=values.get("split"), examples=examples),

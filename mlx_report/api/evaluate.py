@@ -96,7 +96,9 @@ def evaluate(
     names = [to_path_string(path) for path in paths] or ["."]
     with snapshot_weights(lambda: find_weights_to_evaluate(names, numbered=numbered)) as adapters:
         if server and len(adapters) > 1:
-            raise UsageError(f"--endpoint is compared with one adapter, and not {len(adapters)}")
+            raise UsageError(
+                f"--endpoint needs exactly one adapter to compare with, but found {len(adapters)}"
+            )
         results = _evaluate_and_store(adapters, options, report_to)
 
     flags = format_eval_flags(eval_options)
@@ -123,7 +125,9 @@ def _evaluate_and_store(
     evaluator = Evaluator(adapters, options)
     is_vision = adapters[0].training_config.training_mode == "pictures"
     if not evaluator.trained.is_on_record and not is_vision:
-        warn("no record shows that these rows were held out when the weights were trained")
+        warn(
+            "cannot confirm that these rows were held out: there is no record of the training rows"
+        )
     results = []
     updated_runs = set()
     for result in evaluator.results():
@@ -148,7 +152,7 @@ def _connect(url: str | None, model: str | None, options: EvalOptions) -> Endpoi
             raise UsageError("--served-model needs --endpoint URL")
         return None
     if options.generates is False:
-        raise UsageError("--endpoint compares answers, and --no-generate asks for none")
+        raise UsageError("--endpoint needs generated answers. Remove --no-generate")
     endpoint = Endpoint(url, os.environ.get(API_KEY_VARIABLE, "").strip())
     with contextlib.suppress(ServerResponseError):  # Not every server lists its models.
         endpoint.request_json(f"{endpoint.root}/models")

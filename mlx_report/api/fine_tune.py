@@ -36,7 +36,9 @@ def fine_tune(*, callback: TrainingCallback | None = None, **settings: Any) -> R
     training_config = config_from_keywords(trial.rewrite_keywords(settings))
     training_config = training_config.with_changes(**trial.get_changes(training_config.values))
     if not training_config.train:
-        raise UsageError("fine_tune trains; for a test alone, use mlx_report.lora --test")
+        raise UsageError(
+            "fine_tune() always trains. To test without training, use mlx_report.lora --test"
+        )
     context = LaunchContext(report_run_end, write_run_page, callback=callback)
     # A callback that is a reporter joins the run, and so can log any key into it.
     run = train(

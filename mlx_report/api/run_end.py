@@ -20,6 +20,9 @@ def report_run_end(run: StoredRun) -> None:
     try:
         write_run_page(run.path)
     except OSError as error:
-        warn(f"cannot write the page: {error.strerror}. `mlx_report html` makes it later")
+        warn(
+            f"cannot write the HTML report: {error.strerror}. Create it later with `mlx_report "
+            "html`"
+        )
     finally:
         show_run_summary(run)

@@ -81,14 +81,19 @@ def ship(
         UsageError: A setting, a model or the weights cannot be used, or the disk is too full.
     """
     if not 0 < keep <= 1:
-        raise UsageError(f"--keep is a share, above 0 and at most 1, such as 0.95; not {keep}")
+        raise UsageError(
+            f"--keep must be a fraction greater than 0 and at most 1, such as 0.95, not {keep}"
+        )
     if bits not in (None, *_BITS):
-        raise UsageError(f"--bits takes {', '.join(map(str, _BITS))}; not {bits}")
+        raise UsageError(f"--bits must be one of {', '.join(map(str, _BITS))}, not {bits}")
     if dequantize and bits is not None:
-        raise UsageError("--dequantize leaves no layer quantized, so it takes no --bits")
+        raise UsageError(
+            "--dequantize cannot be combined with --bits, because it leaves no layer quantized"
+        )
     if gguf and (dequantize or bits is not None):
         raise UsageError(
-            "--gguf has types of its own, such as Q8_0, and takes no other form's flags"
+            "--gguf cannot be combined with --bits or --dequantize. Pass a GGUF type instead, "
+            "such as --gguf Q8_0"
         )
     if llama_cpp and not gguf:
         raise UsageError("--llama-cpp needs --gguf")
