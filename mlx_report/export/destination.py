@@ -39,16 +39,20 @@ class OutputFolder:
         self.name = name
         self.path = Path(name).expanduser().resolve()
         if Path.cwd().is_relative_to(self.path):
-            raise UsageError(f"-o {name} would replace the working directory. Name a new folder")
+            raise UsageError(f"-o {name} would replace the working directory. Choose a new folder")
         if os.path.ismount(self.path):  # It cannot be renamed, so it cannot be replaced atomically.
             raise UsageError(
-                f"-o {name} is a whole drive. Name a folder on it, such as {Path(name, 'model')}"
+                f"-o {name} is the root of a drive. Choose a folder on it, such as "
+                f"{Path(name, 'model')}"
             )
         parent = self._find_existing_parent()
         if not (parent.is_dir() and os.access(parent, os.W_OK)):
-            raise UsageError(f"cannot write {name}: {parent} is not a folder that you may write to")
+            raise UsageError(f"cannot write {name}: {parent} is not a writable folder")
         if self._read_previous_outcome():
-            warn(f"this replaces the earlier shipment in {name}, if it comes out no worse")
+            warn(
+                f"the previous export in {name} will be replaced, unless the new one does worse "
+                "in verification"
+            )
 
     def _find_existing_parent(self) -> Path:
         return next(parent for parent in self.path.parents if parent.exists())
@@ -72,7 +76,8 @@ class OutputFolder:
                 # Version 0.2 recorded no outcome, and its exports count as verified.
                 return outcome.decode() if outcome else "verified"
         raise UsageError(
-            f"{self.name} holds other files, or a shipment that has been edited. Name a new folder"
+            f"{self.name} contains other files, or an export that has been edited. Choose a new "
+            "folder"
         )
 
     def accepts(self, outcome: str) -> bool:
@@ -88,7 +93,9 @@ class OutputFolder:
         """Raise UsageError if replacing the folder would delete one of the export's input paths."""
         for path in inputs:
             if path and Path(str(path)).resolve().is_relative_to(self.path):
-                raise UsageError(f"-o {self.name} holds {path}, which is needed. Name a new folder")
+                raise UsageError(
+                    f"-o {self.name} contains {path}, which this export needs. Choose a new folder"
+                )
 
     def check_disk_space(self, weights_bytes: int) -> None:
         """Raise UsageError if weights of this size would not fit on the folder's disk."""
@@ -96,8 +103,9 @@ class OutputFolder:
         needed_bytes = weights_bytes + min(weights_bytes, _TOKENIZER_BYTES)
         if free_bytes < needed_bytes:
             raise UsageError(
-                f"{self.name} needs about {format_bytes(needed_bytes)}, and its disk has "
-                f"{format_bytes(free_bytes)} free. `mlx_report clean` lists what can go"
+                f"not enough disk space: {self.name} needs about {format_bytes(needed_bytes)}, "
+                f"but only {format_bytes(free_bytes)} is free. `mlx_report clean` lists files "
+                "that can be deleted"
             )
 
     @contextlib.contextmanager

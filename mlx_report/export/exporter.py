@@ -157,16 +157,18 @@ class _Exporter:
             non_finite = find_non_finite(load_arrays(str(file)))
             adapter_bytes = file.stat().st_size
         if non_finite:
-            raise UsageError(f"{adapter.file} is spoiled: its {non_finite} is not finite")
+            raise UsageError(
+                f"{adapter.file} is unusable: {non_finite} contains NaN or infinite values"
+            )
 
         copies = 2 if self._options.gguf else 1  # A GGUF is converted from a fused copy.
         self._destination.check_disk_space(fused_bytes * copies or adapter_bytes)
         limit = get_memory_limit()
         if fused_bytes > limit.size:
             raise UsageError(
-                f"the fused model would take {format_bytes(fused_bytes)}, and {limit.source} is "
-                f"{format_bytes(limit.size)}, so it cannot be made. Close other programs, "
-                "or ship with fewer --bits or the adapter alone"
+                f"not enough memory: the fused model needs {format_bytes(fused_bytes)}, but "
+                f"{limit.source} is {format_bytes(limit.size)}. Close other programs, lower "
+                "--bits, or export only the adapter"
             )
         return base
 
@@ -200,8 +202,8 @@ class _Exporter:
         """Select an adapter by its run's validation results, for an unverified export."""
         if not self._destination.accepts("unverified"):
             raise UsageError(
-                f"{self._destination.name} holds a verified shipment, and this one cannot be "
-                "verified. Name a new folder"
+                f"{self._destination.name} contains a verified export, and the new one cannot be "
+                "verified. Choose a new folder"
             )
         source = self._make_source(select_best_by_validation(self._adapters))
         return source, self._make_initial_result(source)
@@ -334,7 +336,8 @@ def _check_dense(model: ModelBundle) -> None:
     if architecture:
         model_type = model.config.get("model_type")
         raise UsageError(
-            f"--gguf takes dense models, and {model_type} is {architecture}. --fuse takes it"
+            f"--gguf supports only dense models, and {model_type} is {architecture}. Use --fuse "
+            "instead"
         )
 
 
@@ -358,7 +361,9 @@ def _add_adapter_scores(result: ExportResult, evaluated: ModelResult) -> ExportR
 def _write_modelfile(result: ExportResult, task: Task | None, file: Path) -> ExportResult:
     """Write an Ollama Modelfile, or return the result with the reason why there is none."""
     if task is None:
-        return replace(result, no_modelfile_reason="there are no rows to show how it is prompted")
+        return replace(
+            result, no_modelfile_reason="there are no data rows to take the prompt format from"
+        )
     gguf_file = gguf_file_name(result.final_attempt.gguf or "")
     samples = [sample for sample in task.dataset.samples if sample.has_prompt_and_answer]
     try:

@@ -145,5 +145,7 @@ def _load_and_check(
     """Load a model without the result cache, and raise UsageError if no output is finite."""
     with load_mlx_model("reloaded", model_path, adapter, trusted=trusted, use_cache=False) as model:
         if not mx.isfinite(model.loaded.log_probabilities([0], [])).any():
-            raise UsageError(f"{format_name} gives no finite output, so nothing was shipped")
+            raise UsageError(
+                f"{format_name} produces NaN or infinite output, so nothing was exported"
+            )
         yield model

@@ -94,8 +94,8 @@ class GgufFormat:
         sizes = model.other_template
         if sizes:
             warn(
-                f"llama.cpp's template or tokenizer differs: it makes {sizes.served:,} tokens of "
-                f"a prompt that has {sizes.trained:,} as in training"
+                "llama.cpp's chat template or tokenizer differs from training: the same prompt "
+                f"has {sizes.served:,} tokens in llama.cpp and {sizes.trained:,} in training"
             )
 
     def _compute_context_size(self) -> int:

@@ -91,7 +91,7 @@ def render_modelfile(
     """
     tokenizer = template.tokenizer
     if usage.has_tools:
-        raise ModelfileError("its prompts have tools")
+        raise ModelfileError("the prompts include tools")
     if usage.is_text or not tokenizer.has_chat_template:
         go_template = "{{ .Prompt }}"
     else:
@@ -113,7 +113,7 @@ def _convert_chat_template(
     try:
         parts = _split_chat_template(template, usage)
     except Exception as error:  # A chat template can raise anything.
-        raise ModelfileError("its chat template does not take a plain chat") from error
+        raise ModelfileError("the chat template does not accept a plain chat") from error
     for sample in samples:
         # Most templates trim each message, and Ollama's cannot.
         messages: list[Message] = [
@@ -122,7 +122,7 @@ def _convert_chat_template(
         ]
         training_tokens = template.encode_prompt(messages, **usage.template_options or {})
         if tokenizer.encode(parts.render(messages)) != training_tokens:
-            raise ModelfileError("its chat template does more than put text around each turn")
+            raise ModelfileError("the chat template does more than add fixed text around each turn")
     return parts.to_go_template()
 
 

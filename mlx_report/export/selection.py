@@ -22,9 +22,11 @@ def find_candidates(path: str) -> list[Weights]:
     """
     adapters = find_weights_to_evaluate([path])
     if adapters[0].is_whole_model:
-        raise UsageError(f"{path} is a whole model, and ship takes a run or an adapter folder")
+        raise UsageError(f"{path} is a full model, but ship needs a run or an adapter folder")
     if any(adapter.training_config.training_mode == "pictures" for adapter in adapters):
-        raise UsageError("ship does not take mlx-vlm's weights. `mlx_report eval` scores them")
+        raise UsageError(
+            "ship does not support mlx-vlm weights. You can still score them with `mlx_report eval`"
+        )
     if any(_names_specific_weights(path, adapter) for adapter in adapters):
         return adapters
     candidates = []
@@ -53,8 +55,8 @@ def select_best_result(results: list[ModelResult]) -> ModelResult:
         raise _make_ranking_error([result.adapter for result in results if result.adapter])
     best = ranking.order[0]
     if len(ranking.order) > 1:
-        criterion = "score at the task" if best.evaluation.task else "loss"
-        caveat = "" if ranking.outcome == "win" else ", though not clearly"
+        criterion = "task score" if best.evaluation.task else "loss"
+        caveat = "" if ranking.outcome == "win" else ", but its lead is within the margin of error"
         warn(f"of {len(ranking.order)} adapters, {best.name} has the best {criterion}{caveat}")
     return best
 
@@ -80,7 +82,7 @@ def select_best_by_validation(adapters: list[Weights]) -> Weights:
     if winner is None or comparison.ranking.mismatches:
         raise _make_ranking_error(adapters)
     best = next(adapter for run, adapter in adapters_by_run.items() if run.path == winner.path)
-    warn(f"of {len(adapters)} runs, {best.name} has the best validation")
+    warn(f"of {len(adapters)} runs, {best.name} has the best validation score")
     return best
 
 

@@ -199,7 +199,7 @@ def test_the_folder_is_never_left_partial_and_nothing_is_overwritten(ship, monke
     Path("out/README.md").write_text(Path("out/README.md").read_text().replace("BASE_", "MY_"))
     for folder in ("out", "data"):
         assert main(["ship", "adapters", "-o", folder]) == 2
-        assert "holds other files" in capsys.readouterr().err
+        assert "contains other files" in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
@@ -208,7 +208,7 @@ def test_export_never_replaces_its_own_inputs(ship, capsys):
     ship(".", "-o", "fused", "--bits", "8")  # The first export is not a candidate.
     for args in ("adapters -o fused --model fused", "adapter -o adapter --fuse --model model"):
         assert main(["ship", *args.split()]) == 2
-        assert "which is needed" in capsys.readouterr().err
+        assert "which this export needs" in capsys.readouterr().err
 
 
 def test_a_run_that_goes_on_training_is_shipped_as_it_was_at_one_step(ship, tiny_args, monkeypatch):
