@@ -96,8 +96,8 @@ class ChainLink:
             run = self.find_open_run()
             if run is not None and resume not in (None, run.info.id, run.info.path.name):
                 raise UsageError(
-                    f"cannot resume run {resume}: this reporter is already on run {run.info.id}. "
-                    "Resume before any report, `with` block or other start"
+                    f"cannot resume run {resume}: this reporter has already started run "
+                    f"{run.info.id}. Resume before logging anything or entering a `with` block"
                 )
             settings = self.collect_settings()
             if run is None:

@@ -179,8 +179,8 @@ class Guard(TrainingCallback):
     def _warn_if_never_called(self) -> None:
         if not self._was_called and self._run is not None and self._run.last_step >= 0:
             self._warn_once(
-                f"has had no report, and protects nothing. It is fed by {self._hook_name}(), not "
-                "by log(); a Protector sees both"
+                "has received no reports, so it protects nothing. It is called through "
+                f"{self._hook_name}(), not log(). Use a Protector, which handles both"
             )
 
     def _warn_once(self, problem: str) -> None:

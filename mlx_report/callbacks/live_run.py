@@ -160,8 +160,8 @@ class LiveRun:
         """
         if step < self.steps.highest:
             raise UsageError(
-                f"cannot start at step {step:,}: the run has reached step {self.steps.highest:,}. "
-                f"To roll it back, also pass resume={self.info.id!r}"
+                f"cannot start at step {step:,}: the run has already reached step "
+                f"{self.steps.highest:,}. To roll it back, also pass resume={self.info.id!r}"
             )
         self.steps.highest = step
 
@@ -283,8 +283,8 @@ class LiveRun:
             self._late_exit_hooks = ExitHooks(self._finish_at_exit, self.on_thread_failure)
         else:  # Python is shutting down.
             warn(
-                "a report came after finish(). It is in the journal, and `mlx_report sync` sends "
-                "it to trackers"
+                "metrics were logged after finish(). They are saved in the run's journal; send "
+                "them to trackers with `mlx_report sync`"
             )
 
     def _finish_at_exit(self, error: BaseException | None) -> None:

@@ -104,7 +104,7 @@ class Reporter(TrainingCallback):
         notes: str | None = None,
     ) -> None:
         if not finish_timeout > 0:
-            raise ValueError(f"finish_timeout must be above 0, not {finish_timeout}")
+            raise ValueError(f"finish_timeout must be greater than 0, not {finish_timeout}")
         if system_interval is not None and not system_interval >= 1:
             raise ValueError(f"system_interval must be None or at least 1, not {system_interval}")
         _check_group(group)
@@ -181,7 +181,9 @@ class Reporter(TrainingCallback):
                 Steps that restart in each epoch are continued, so that no epoch overwrites another.
         """
         if type(values) is not dict and not isinstance(values, Mapping):
-            raise TypeError(f"log takes a mapping of names to values, not {type(values).__name__}")
+            raise TypeError(
+                f"log() expects a mapping of names to values, not {type(values).__name__}"
+            )
         run = self.chain_link.run
         if run is not None:
             if run.is_shared and forwarding.is_repeating:
@@ -283,8 +285,8 @@ def _check_wrapped_callback(callback: Any) -> None:
 def _check_mode(mode: Any) -> None:
     if mode in ("online", "offline", "disabled"):
         raise UsageError(
-            f'mode is "min" or "max", for the monitored metric. To make a tracker {mode}, set '
-            f"WANDB_MODE={mode} or SWANLAB_MODE={mode}"
+            'mode must be "min" or "max": it applies to the monitored metric. To make a '
+            f"tracker {mode}, set WANDB_MODE={mode} or SWANLAB_MODE={mode}"
         )
 
 

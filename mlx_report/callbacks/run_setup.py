@@ -23,7 +23,7 @@ from mlx_report.utils.system.secrets import Masker
 
 _WAITING_FOR_RANKS = (
     "still waiting for the other ranks to start their reporters. If only this rank has one, "
-    "make it with Reporter(distributed=False)"
+    "create it with Reporter(distributed=False)"
 )
 
 

@@ -133,7 +133,7 @@ def test_a_guard_that_is_never_called_warns_once_and_early(guard, caplog):
     with Reporter(wrapped_callback=guard) as reporter:
         for step in range(3):
             reporter.log({"train_loss": 1, "val_loss": 1}, step)
-        assert f"{type(guard).__name__} has had no report" in caplog.text
+        assert f"{type(guard).__name__} has received no reports" in caplog.text
     assert caplog.text.count("mlx-report") == 1
 
 
@@ -144,7 +144,7 @@ def test_only_the_guard_that_got_no_reports_warns_at_the_end(caplog):
         for step in range(3):
             reporter.on_train_loss_report({"iteration": step, "loss": 1})
         assert caplog.text == ""
-    assert "EarlyStopping has had no report" in caplog.text
+    assert "EarlyStopping has received no reports" in caplog.text
     assert "Divergence" not in caplog.text
 
 

@@ -206,7 +206,7 @@ def test_a_reporter_on_one_run_cannot_resume_another():
         pass
     with Reporter() as reporter:
         assert reporter.start(resume=reporter.path.name) is reporter
-        with pytest.raises(ValueError, match="already on run"):
+        with pytest.raises(ValueError, match="already started run"):
             reporter.start(resume=earlier.path.name)
 
 

@@ -66,5 +66,5 @@ class LivePage:
         except OSError:  # The journal already warns of a full disk.
             pass
         except Exception as error:  # A broken page must not disturb the training.
-            warn(f"the page is no longer kept current ({describe_error(error)})")
+            warn(f"the HTML report is no longer being updated ({describe_error(error)})")
             self._closed.set()

@@ -38,14 +38,16 @@ def parse_targets(targets: str | Iterable[str] | None) -> list[str]:
     if MASK in distinct:  # It came from a stored config.
         distinct.remove(MASK)
         warn(
-            "a notice's URL is never stored or shown. Give it again, or keep it in "
+            "notification URLs are never stored or shown. Pass the URL again, or set "
             f"{TARGETS_VARIABLE}"
         )
     urls = [target for target in distinct if target != DESKTOP]
     if urls:
         if not all("://" in url for url in urls):
-            raise UsageError("a notice goes to desktop, or to an apprise URL such as ntfy://TOPIC")
-        require_package("apprise", "1.9", "a notice to a URL")
+            raise UsageError(
+                "a notification target must be 'desktop' or an apprise URL, such as ntfy://TOPIC"
+            )
+        require_package("apprise", "1.9", "sending a notification to a URL")
     return distinct
 
 
@@ -58,7 +60,8 @@ def filter_usable_targets(targets: list[str]) -> list[str]:
     for target in targets:
         if target not in usable:
             warn(
-                f"apprise does not understand the {_get_scheme(target)} URL, which gets no notices"
+                f"apprise cannot parse the {_get_scheme(target)} URL, so no notifications will be "
+                "sent to it"
             )
     return usable
 
@@ -73,7 +76,7 @@ def send_notification(target: str, title: str, body: str, severity: Severity) ->
     except Exception:  # Its text could hold the URL.
         is_sent = False
     if not is_sent:
-        warn(f"the notice to {_get_scheme(target)} could not be sent")
+        warn(f"could not send the notification to {_get_scheme(target)}")
 
 
 def _show_on_desktop(title: str, body: str) -> bool:

@@ -59,17 +59,17 @@ def _sync_rank(
     try:
         offset_path, _ = configure_destination(name, tracker, info)
     except UsageError as error:
-        return False, f"is not told: {error}"
+        return False, f"was skipped: {error}"
     if offset_path is None:
         return False, "is disabled in its own settings, so nothing was sent"
     sync_offset = read_sync_offset(offset_path)
     wants_online = not getattr(tracker, "is_set_offline", lambda: False)()
     if sync_offset.open and run.status == "running":
-        return True, "is being fed by the run itself"
+        return True, "is already receiving this run live"
     needs_upload = sync_offset.offline and wants_online
     if sync_offset.is_up_to_date(info) and not again and not needs_upload:
         where = " offline" if sync_offset.offline else ""
-        return True, f"already has this run{where} (--again sends it once more)"
+        return True, f"already has this run{where} (use --again to resend it)"
     worker = SyncWorker(name, tracker, info, again=again)
     worker.request(run.status)
     worker.wait()
@@ -79,12 +79,12 @@ def _sync_rank(
 def _describe_outcome(worker: SyncWorker, *, wants_online: bool) -> tuple[bool, str]:
     """Return whether a finished worker delivered the run, and the words that say so."""
     if not worker.is_complete:
-        return False, "is not complete"
+        return False, "did not receive the whole run"
     if worker.is_offline and wants_online:
-        return False, "has this run only in its offline files. Log in, and sync again"
+        return False, "has this run only in its offline files. Log in, then sync again"
     what = format_count(worker.sent_count, "record") if worker.sent_count else "the run's labels"
     where = ", offline" if worker.is_offline else ""
-    return True, f"got {what}{where}"
+    return True, f"received {what}{where}"
 
 
 def sync_new_records(run: StoredRun, report_to: str | None = None) -> Iterator[str]:
@@ -101,7 +101,7 @@ def sync_new_records(run: StoredRun, report_to: str | None = None) -> Iterator[s
     host = run.environment.get("host")
     if used_names and not is_this_machine(machine, host):
         command = format_sync_command(run.path, used_names)
-        yield f"This run is from another machine. To tell its trackers: {command}"
+        yield f"This run is from another machine. To update its trackers, run: {command}"
     else:
         for name in used_names:
             with contextlib.suppress(ImportError):  # Its SDK has been uninstalled since.

@@ -198,7 +198,7 @@ class SyncWorker:
                 self._advance_offset(reader)
             self.is_complete = not self._has_failed
         except OSError as error:
-            self._warn_once(f"cannot be fed ({describe_error(error)})")
+            self._warn_once(f"cannot receive this run ({describe_error(error)})")
         finally:
             self._update_offset(open=False)
             with self._state_changed:
@@ -329,7 +329,7 @@ class SyncWorker:
         self._has_warned = True
         command = format_sync_command(self.info.path, [self.name])
         advice = f"; to send them later: {command}" if is_registered(self.name) else ""
-        warn(f"{self.name} {problem}. The journal has every report{advice}")
+        warn(f"{self.name} {problem}. All metrics are saved in the run's journal{advice}")
 
 
 class SyncWorkerPool:
@@ -363,7 +363,10 @@ class SyncWorkerPool:
                 )
             except RuntimeError as error:  # No thread can start while Python shuts down.
                 cause = describe_error(error)
-                warn(f"{unique_name} cannot start ({cause}). The journal has every report")
+                warn(
+                    f"{unique_name} cannot start ({cause}). All metrics are saved in the run's "
+                    "journal"
+                )
             else:
                 started.append(self._workers[unique_name])
         return started
@@ -392,8 +395,8 @@ class SyncWorkerPool:
             self._companion = Companion(task)
         except (OSError, RuntimeError, TypeError) as error:
             self._companion_feeds = []
-            consequence = ", so there will be no notices" if notify else ""
-            warn(f"the companion process cannot start ({describe_error(error)}){consequence}")
+            consequence = ", so no notifications will be sent" if notify else ""
+            warn(f"the background process cannot start ({describe_error(error)}){consequence}")
 
     def hand_over(self, sdk_object: SdkObject, key: str, step: int, report_time: float) -> None:
         """Keep an SDK's object for its tracker, until that reads the report from the journal.
@@ -406,8 +409,8 @@ class SyncWorkerPool:
             waiting[key, step, report_time] = sdk_object.original
         elif not sdk_object.has_contents and key not in self._warned_keys:
             self._warned_keys.add(key)
-            cause = "is not reported to from this process" if waiting is None else "is far behind"
-            warn(f"cannot log {key[:80]!r}: only {name} can take this object, and it {cause}")
+            cause = "is not connected to this process" if waiting is None else "is far behind"
+            warn(f"cannot log {key[:80]!r}: only {name} supports this object, and it {cause}")
 
     def _is_already_fed(self, name: str, tracker: Tracker) -> bool:
         """Return whether a worker or the companion has this tracker, or one of the same name."""

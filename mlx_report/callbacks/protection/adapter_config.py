@@ -26,8 +26,8 @@ def derive_adapter_config(weights: TrainedWeights) -> dict[str, Any]:
     problem = _explain_if_unloadable(adapters, weights.get_arrays())
     if problem:
         warn(
-            f"mlx_lm.load cannot load the saved weights, because {problem}. Build the model as you "
-            "do now, and call model.load_weights(path, strict=False)"
+            f"mlx_lm.load cannot load the saved weights, because {problem}. To load them, build "
+            "the model as in training and call model.load_weights(path, strict=False)"
         )
         return {}
     # mlx-lm also takes full paths, which describe any choice of layers exactly.
@@ -72,7 +72,7 @@ def _is_mlx_lm_model(model: Any) -> bool:
 def _explain_if_unloadable(adapters: dict[str, Any], weight_names: Iterable[str]) -> str | None:
     """Return the reason why mlx-lm cannot rebuild these adapters, or None if it can."""
     if not all(type(module).__module__.startswith("mlx_lm.") for module in adapters.values()):
-        return "the adapters are not mlx-lm's"
+        return "the adapters are not mlx-lm's LoRA or DoRA layers"
     kinds = {
         (_is_dora(module), _get_lora_rank(module), float(module.scale))
         for module in adapters.values()

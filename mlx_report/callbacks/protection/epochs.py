@@ -97,7 +97,7 @@ class EpochPosition:
             if count < self.batches_done:
                 raise UsageError(
                     f"cannot resume after batch {self.batches_done:,} of epoch "
-                    f"{self.epochs_done + 1:,}: the loader now has only {count:,}"
+                    f"{self.epochs_done + 1:,}: the data loader now has only {count:,} batches"
                 )
             reload_checkpoint()
             self._user_state.values.update(self._values_at_checkpoint)
@@ -114,9 +114,10 @@ class EpochPosition:
                 checksum = _compute_batch_checksum(batch)
                 if self._first_batch not in (None, checksum):
                     warn(
-                        f"epoch {self.epochs_done + 1:,} begins with another batch than before, "
-                        "so the resume is not exact. Shuffle with a global random generator, or "
-                        "one in protector.state, and load the batches in a fixed order"
+                        f"epoch {self.epochs_done + 1:,} starts with a different batch than "
+                        "before, so the resume is not exact. Shuffle with a global random "
+                        "generator or one stored in protector.state, and load the batches in a "
+                        "fixed order"
                     )
                 self._first_batch = checksum
             yield batch

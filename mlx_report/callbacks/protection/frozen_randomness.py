@@ -10,8 +10,8 @@ _TRACED_STEPS = 2
 _WATCHED_STEPS = 5
 
 _ADVICE = (
-    "MLX's random state advanced in the first step and has now stopped. If the step is compiled "
-    "and draws random numbers, it reuses the same ones, and a resume is not exact. Add "
+    "MLX's random state changed in the first step but has not changed since. If the step is "
+    "compiled and draws random numbers, it reuses the same ones, and a resume is not exact. Add "
     "mx.random.state to the inputs and outputs of mx.compile"
 )
 

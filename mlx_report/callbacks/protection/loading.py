@@ -38,7 +38,7 @@ def load_weights(model: Any, folder: str | os.PathLike[str]) -> None:
     unknown = saved.keys() - current.keys()
     if unknown or not saved:
         raise UsageError(
-            f"{path} does not fit the model: {min(unknown or current, default='it')} is in only "
+            f"{path} does not match the model: {min(unknown or current, default='it')} is in only "
             f"one of them. The saved names begin with: {saved_names}"
         )
     for name, array in saved.items():

@@ -59,11 +59,11 @@ class ScoreReader:
             return
         self._may_warn = False
         metric = self._run.objective
-        name = repr(metric.key) if metric else "a usual validation metric"
+        name = repr(metric.key) if metric else "a standard validation metric"
         keys = ", ".join(self._run.keys()[:_MAX_KEYS_IN_WARNING])
         warn(
-            f"{name} has not been logged, so there is no best to keep or to stop by. "
-            f"monitor takes any of: {keys}"
+            f"{name} was not logged, so best weights and early stopping have nothing to monitor. "
+            f"Set monitor to one of: {keys}"
         )
 
 

@@ -78,9 +78,9 @@ class Protector:
         limits = {"save_every": save_every, "early_stop": early_stop, "max_minutes": max_minutes}
         for name, value in limits.items():
             if value is not None and not (isinstance(value, numbers.Real) and float(value) > 0):
-                raise UsageError(f"{name} must be None or above 0, not {value!r}")
+                raise UsageError(f"{name} must be None or greater than 0, not {value!r}")
         if isinstance(resume, os.PathLike):
-            raise UsageError(f"resume takes True or a run's id, not a path: {resume}")
+            raise UsageError(f"resume must be True or a run id, not a path: {resume}")
         if not isinstance(reporter, Reporter):
             raise TypeError(f"a Protector needs a Reporter, not {type(reporter).__name__}")
         self._model = as_module(model)
@@ -252,7 +252,7 @@ class Protector:
         with protection.training_loop() as is_resuming:
             self._begin_loop(total)
             if is_resuming and self.step >= total:
-                self._warn_on_rank_zero(f"the run has done its {self.step:,} steps")
+                self._warn_on_rank_zero(f"the run has already completed its {self.step:,} steps")
             try:
                 while True:
                     protection.stop_if_due(total)
@@ -269,7 +269,9 @@ class Protector:
         with protection.training_loop() as is_resuming:
             self._begin_loop(total)
             if is_resuming and position.epochs_done >= total:
-                self._warn_on_rank_zero(f"the run has done its {position.epochs_done:,} epochs")
+                self._warn_on_rank_zero(
+                    f"the run has already completed its {position.epochs_done:,} epochs"
+                )
             try:
                 while position.epochs_done < total:
                     protection.stop_if_due(math.inf)
@@ -303,8 +305,9 @@ class Protector:
         restored = self._require_entered().restored_state
         if restored and "epochs" not in restored:
             raise UsageError(
-                "cannot resume: the checkpoint was saved by a loop over protector.steps(), and "
-                "holds no epoch. Continue with steps(), or start a new run with resume=False"
+                "cannot resume: the checkpoint was saved by a loop over protector.steps(), so it "
+                "has no epoch position. Continue with steps(), or start a new run with "
+                "resume=False"
             )
         return EpochPosition(self._user_state, restored.get("epochs"))
 
@@ -393,19 +396,20 @@ class Protector:
         """Warn if `steps` was never used or was left early, or if no score was ever logged."""
         if self._last_yielded_step is None:
             self._warn_on_rank_zero(
-                "protector.steps() was never looped over, so nothing was checkpointed or stopped"
+                "the loop never iterated over protector.steps(), so no checkpoints were saved and "
+                "no stop conditions were checked"
             )
         elif self._position is not None:
             if not self._has_loop_ended:
                 self._warn_on_rank_zero(
-                    f"the loop was left during epoch {self._position.epochs_done + 1:,}, so no "
-                    "checkpoint was saved at its end. protector.stop() saves one"
+                    f"the loop exited during epoch {self._position.epochs_done + 1:,}, so no "
+                    "final checkpoint was saved. Call protector.stop() to stop with a checkpoint"
                 )
         elif self._last_yielded_step > self.step:
             self._warn_on_rank_zero(
-                f"the loop was left during step {self._last_yielded_step:,}, so no checkpoint was "
-                "saved at its end. protector.stop() saves one; in a zip, put protector.steps() "
-                "first"
+                f"the loop exited during step {self._last_yielded_step:,}, so no final checkpoint "
+                "was saved. Call protector.stop() to stop with a checkpoint. If you use zip(), "
+                "put protector.steps() first"
             )
         needs_scores = self._policy.keep_best or self._policy.early_stop
         if needs_scores and self.step > protection.first_step:

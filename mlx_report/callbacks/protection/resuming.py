@@ -110,14 +110,16 @@ def get_latest_resume_point(
     if run.status == "running":
         raise UsageError(f"cannot resume {run.path}: it is still running")
     if run.world_size != world_size:
-        raise UsageError(f"cannot resume with changed ranks ({run.world_size} -> {world_size})")
+        raise UsageError(
+            f"cannot resume with a different number of ranks ({run.world_size} -> {world_size})"
+        )
     checkpoints = list_checkpoints(run.path)
     folder = find_latest_intact_checkpoint(run.path)
     if folder is None:
         problem = "every checkpoint is damaged" if checkpoints else "it has no checkpoint"
         raise UsageError(f"cannot resume {run.path}: {problem}. {advice()}")
     if folder != checkpoints[-1]:
-        warn(f"{checkpoints[-1]} is damaged, so the checkpoint before it is used")
+        warn(f"{checkpoints[-1]} is damaged; using the previous checkpoint")
     return ResumePoint(run=run.path.name, step=read_manifest(folder)["step"], folder=folder)
 
 
@@ -164,7 +166,7 @@ def find_protector_resume_point(
         run = _find_matching_run(runs, settings, trial, has_schedule=has_schedule)
         if run is None:
             return None
-    point = get_latest_resume_point(run, world_size, lambda: "resume=False starts a new run")
+    point = get_latest_resume_point(run, world_size, lambda: "Pass resume=False to start a new run")
     message = f"resuming run {point.run} from step {point.step:,}"
     changes = _describe_trial_changes(_read_stored_trial(run), trial)
     if changes:
@@ -226,7 +228,9 @@ def _find_matching_run(
                 return run
     latest, stored = candidates[0]
     changes = ", ".join(_describe_trial_changes(stored, trial).values())
-    message = f"starting a new run, since no run has this config. The latest differs in {changes}"
+    message = (
+        f"starting a new run, because no run has this config. The latest run differs in {changes}"
+    )
     if latest.status != "running":
         message += f". To continue that one, pass resume={latest.id!r}"
     warn(message)

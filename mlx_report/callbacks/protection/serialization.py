@@ -83,7 +83,7 @@ def _pack_container(value: Any, arrays: Arrays) -> Any:
         pairs = [[_pack(key, arrays), _pack(item, arrays)] for key, item in value.items()]
         return {"pairs": pairs, "type": kind.__name__}
     if kind not in (list, tuple, set, deque):
-        raise TypeError(f"a checkpoint cannot hold this {kind.__name__}")
+        raise TypeError(f"cannot save a value of type {kind.__name__} in a checkpoint")
     items = [_pack(item, arrays) for item in value]
     if kind is list:
         return items

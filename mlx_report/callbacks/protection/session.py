@@ -10,7 +10,7 @@ from mlx_report.callbacks.reporter import Reporter
 from mlx_report.utils.ranks import all_gather
 from mlx_report.utils.training_callback import Status, StopTraining, get_exit_status
 
-_STOPPED_BY_ANOTHER_RANK = "as another rank found"
+_STOPPED_BY_ANOTHER_RANK = "as detected by another rank"
 
 
 class RunSession:

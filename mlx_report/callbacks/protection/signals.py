@@ -20,8 +20,10 @@ PEER_GRACE_SECONDS = 30.0
 # `timeout` signals the process and then its group. A repeat this soon is not a second request.
 ECHO_SECONDS = 0.5
 
-_STOP_OR_EXIT_MESSAGE = "stopping after this step. A Ctrl-C now stops at once, unsaved"
-_STOP_OR_ABANDON_MESSAGE = "stopping after this step. A Ctrl-C now abandons the step"
+_STOP_OR_EXIT_MESSAGE = (
+    "stopping after this step. Press Ctrl-C now to exit immediately without saving"
+)
+_STOP_OR_ABANDON_MESSAGE = "stopping after this step. Press Ctrl-C now to abandon the step"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _installed: list["StopSignals"] = []  # outermost first
@@ -205,7 +207,7 @@ class StopSignals:
             stalled_seconds = time.monotonic() - max(signalled_at, self._last_progress)
             limit = max(PEER_GRACE_SECONDS, 3 * self._longest_progress_gap)
             if self._waits_for_peers and stalled_seconds > limit:
-                warn("another rank no longer answers, so this one exits without saving")
+                warn("another rank stopped responding, so this rank is exiting without saving")
                 self._exit_process(first_signal)
 
     def _exit_process(self, number: int) -> None:

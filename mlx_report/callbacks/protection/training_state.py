@@ -145,8 +145,9 @@ class UserState:
             if repr(key) not in self._skipped_keys:
                 self._skipped_keys.add(repr(key))
                 warn(
-                    f"state[{key!r}] is left out of checkpoints: {error}. They take numbers, text, "
-                    "arrays, NumPy generators, and lists, tuples, sets and dicts of those"
+                    f"state[{key!r}] is not saved in checkpoints: {error}. Supported types are "
+                    "numbers, strings, arrays, NumPy generators, and lists, tuples, sets and "
+                    "dicts of those"
                 )
             return False
         return True

@@ -100,7 +100,7 @@ def test_a_companion_is_replaced_if_it_dies_and_has_low_priority_and_no_mlx_or_t
         reporter.log({"loss": 1.0}, 2)
     assert readback.tensorboard(".") == {"loss": [(1, 2), (2, 1)]}
     assert not find_companions()
-    assert "is started again" in caplog.text
+    assert "; restarting it" in caplog.text
     reporter.log({"test_loss": 3.0}, 2)
     reporter.finish()
     assert readback.tensorboard(".")["test_loss"] == [(2, 3)]
@@ -148,7 +148,9 @@ def test_a_stall_is_notified_and_a_failed_notification_only_warns(inbox, monkeyp
     assert "nosuch URL" in caplog.text
     assert "secret" not in caplog.text
     assert find_runs()[0].status == "finished"
-    with pytest.raises(UsageError, match="desktop, or to an apprise URL"):
+    with pytest.raises(
+        UsageError, match="notification target must be 'desktop' or an apprise URL, "
+    ):
         Reporter(notify="me@example.org")
 
 

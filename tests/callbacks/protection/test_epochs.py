@@ -208,7 +208,7 @@ def test_misuse_of_epochs_and_batches_is_refused():
         with pytest.raises(UsageError, match="did not loop"):
             list(protector.epochs(2))
         list(protector.steps(2))
-    with protect() as protector, pytest.raises(UsageError, match="holds no epoch"):
+    with protect() as protector, pytest.raises(UsageError, match="so it has no epoch"):
         list(protector.epochs(3))
 
 

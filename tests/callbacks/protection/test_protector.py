@@ -224,7 +224,7 @@ def test_a_monitored_key_that_is_never_logged_gives_a_warning(caplog):
     with Protector(nn.Linear(1, 1), adam(), reporter) as protector:
         for step in protector.steps(2):
             reporter.log({"accuracy": 1}, step)
-    assert "'val_acc' has not been logged" in caplog.text
+    assert "'val_acc' was not logged" in caplog.text
     assert "any of: accuracy" in caplog.text
 
 
@@ -282,8 +282,11 @@ def test_without_a_monitor_the_best_candidate_metric_takes_over():
     ("steps", "warning"),
     [
         (lambda protector: range(2), "never looped over"),
-        (lambda protector: zip(range(2), protector.steps(2), strict=False), "left during step 2"),
-        (lambda protector: protector.steps(2), "no best to keep"),
+        (lambda protector: zip(range(2), protector.steps(2), strict=False), "exited during step 2"),
+        (
+            lambda protector: protector.steps(2),
+            "best weights and early stopping have nothing to monitor. Set monitor",
+        ),
     ],
 )
 def test_an_unprotected_loop_gives_a_warning(steps, warning, caplog):

@@ -271,7 +271,7 @@ def test_sync_leaves_a_live_tracker_alone_and_catches_up_on_others(capsys):
         for step in (1, 2):
             reporter.log({"loss": step}, step)
             assert main(["sync", "--report-to", "tensorboard,wandb"]) == 0
-    assert capsys.readouterr().out.count("tensorboard is being fed by the run itself") == 2
+    assert capsys.readouterr().out.count("tensorboard is already receiving this run live") == 2
     assert sorted(readback.wandb(".")["loss"]) == [(1, 1), (2, 2)]
     assert readback.tensorboard(".")["loss"] == [(1, 1), (2, 2)]
 

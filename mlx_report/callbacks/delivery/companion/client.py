@@ -99,7 +99,7 @@ class Companion:
         with self._state_changed:
             while not self._state_changed.wait_for(self._is_idle, 0.1):
                 if time.monotonic() > self._last_heard_at + limit:
-                    self._give_up(f"has not answered for {limit:g} s")
+                    self._give_up(f"has not responded for {limit:g} s")
                     os.kill(self._pid, signal.SIGKILL)
         if self._has_finished:
             self._thread.join(_EXIT_SECONDS)
@@ -161,12 +161,12 @@ class Companion:
                     return
                 try:
                     if attempt < _MAX_STARTS:
-                        warn("the companion process died, and is started again")
+                        warn("the background process that feeds the trackers died; restarting it")
                         self._spawn()
                 except OSError:
                     break
         with self._state_changed:
-            self._give_up("keeps dying")
+            self._give_up("keeps crashing")
 
     def _receive_answers(self, connection: Connection) -> None:
         """Handle the companion's answers until the connection closes, which raises an error."""
@@ -204,6 +204,8 @@ class Companion:
         command = format_sync_command(task.info.path, task.trackers)
         advice = f"; to send them later: {command}" if task.trackers else ""
         if task.notify:
-            problem += ", so no more notices will come"
-        warn(f"the companion process {problem}. The journal has every report{advice}")
+            problem += ", so no more notifications will be sent"
+        warn(
+            f"the background process {problem}. All metrics are saved in the run's journal{advice}"
+        )
         self._state_changed.notify_all()

@@ -202,7 +202,7 @@ class _CompanionServer:
             else:
                 self._non_finite_count += 1
             if self._non_finite_count == _DIVERGING_LOSS_COUNT:
-                body = f"Still running, with a loss that is not finite at step {report.step:,}."
+                body = f"Still running, but the loss is NaN or infinite at step {report.step:,}."
                 self._notify(f"{self._info.name}: diverging", body, "warning")
 
     def _notify_if_memory_is_short(self, entries: list[Entry]) -> None:
@@ -315,7 +315,7 @@ def _read_stall_seconds() -> float:
     try:
         return 60 * float(os.environ.get(STALL_VARIABLE, _DEFAULT_STALL_MINUTES))
     except ValueError:
-        warn(f"{STALL_VARIABLE} is no number, so {_DEFAULT_STALL_MINUTES:g} is used")
+        warn(f"{STALL_VARIABLE} is not a number; using {_DEFAULT_STALL_MINUTES:g}")
         return 60 * _DEFAULT_STALL_MINUTES
 
 
