@@ -140,8 +140,8 @@ class Guard(TrainingCallback):
     def _warn_if_key_is_missing(self) -> None:
         if self._missing_key is not None and not self._has_seen_key:
             self._warn_once(
-                f"needs {self._missing_key!r}, and a report has only: "
-                f"{', '.join(self._other_keys)}. monitor= names another"
+                f"monitors {self._missing_key!r}, but the reports contain only: "
+                f"{', '.join(self._other_keys)}. Choose one of these with monitor="
             )
 
     def _record_stop(self, stop: StopTraining) -> None:

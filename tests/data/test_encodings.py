@@ -71,8 +71,8 @@ def test_training_refuses_a_legacy_encoding(tiny_args):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--encoding klingon --write clean", "klingon is unknown"),
-        ("--encoding base64 --write clean", "base64 is unknown"),
+        ("--encoding klingon --write clean", "unknown --encoding klingon"),
+        ("--encoding base64 --write clean", "unknown --encoding base64"),
         ("--encoding gbk", "needs --write"),
         ("--encoding ascii --write clean", "line 201: this is not ascii"),
     ],

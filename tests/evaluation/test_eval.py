@@ -336,7 +336,7 @@ def test_the_rows_of_the_weights_that_a_run_began_from_are_left_out_too(cli, tin
         ("sweep --data model", "model has no test.jsonl or valid.jsonl"),
         (
             "model --model model",
-            "no data are recorded. Pass --data with a data file, or a folder that contains test.jsonl or",
+            "the data path was not recorded. Pass --data",
         ),
         ("sweep --data bad.jsonl", "bad.jsonl, line 2: it is not valid JSON"),
         ("sweep --data text.jsonl --generate", "needs prompts and answers"),

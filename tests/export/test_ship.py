@@ -367,7 +367,7 @@ def test_continued_training_inherits_the_record_of_trained_rows(ship):
         lora(*FLAGS, *flags, "--adapter-path", f"next/{Path(start).name}")
     assert ship("next/best", "-o", "a")["outcome"] == "unverified"
     assert ship("next/first", "-o", "b", code=1)["outcome"] == "no_gain"
-    assert "No record shows" in Path("b/README.md").read_text()
+    assert "no record of the training rows" in Path("b/README.md").read_text()
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
@@ -391,5 +391,5 @@ def test_a_fused_model_that_would_not_fit_the_memory_is_refused_at_once(ship, mo
     )
     assert main(["ship", "adapters", "-o", "out", "--dequantize"]) == 2
     (refusal,) = capsys.readouterr().err.splitlines()
-    assert "would take" in refusal
+    assert "not enough memory" in refusal
     assert ship("adapters", "-o", "out", "--fuse")["outcome"] == "verified"

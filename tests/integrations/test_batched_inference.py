@@ -109,9 +109,7 @@ def test_losses_match_those_of_each_row_alone(network, prefix_length, mask_promp
     np.testing.assert_allclose(stats, expected, rtol=2e-4)
 
 
-@pytest.mark.parametrize(
-    "memory", [1, 3e5, 1e9], ids=["row by row", "in groups", "to exit immediately without saving"]
-)
+@pytest.mark.parametrize("memory", [1, 3e5, 1e9], ids=["row by row", "in groups", "at once"])
 @pytest.mark.parametrize("prefix_length", [0, 30])
 def test_answers_match_those_to_each_prompt_alone(network, prefix_length, memory):
     prompts = [row.tokens[: row.answer_start] for row in make_rows(prefix_length, mask_prompt=True)]

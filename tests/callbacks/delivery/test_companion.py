@@ -100,7 +100,7 @@ def test_a_companion_is_replaced_if_it_dies_and_has_low_priority_and_no_mlx_or_t
         reporter.log({"loss": 1.0}, 2)
     assert readback.tensorboard(".") == {"loss": [(1, 2), (2, 1)]}
     assert not find_companions()
-    assert "; restarting it" in caplog.text
+    assert "restarting it" in caplog.text
     reporter.log({"test_loss": 3.0}, 2)
     reporter.finish()
     assert readback.tensorboard(".")["test_loss"] == [(2, 3)]
@@ -144,13 +144,11 @@ def test_a_stall_is_notified_and_a_failed_notification_only_warns(inbox, monkeyp
         inbox.mode = "rejects"
     assert inbox.titles() == ["slow: stalled", "slow: finished"]
     assert inbox.severities() == ["warning", "info"]
-    assert "notice to json could not be sent" in caplog.text
+    assert "could not send the notification to json" in caplog.text
     assert "nosuch URL" in caplog.text
     assert "secret" not in caplog.text
     assert find_runs()[0].status == "finished"
-    with pytest.raises(
-        UsageError, match="notification target must be 'desktop' or an apprise URL, "
-    ):
+    with pytest.raises(UsageError, match="or an apprise URL"):
         Reporter(notify="me@example.org")
 
 

@@ -176,7 +176,7 @@ def test_user_state_is_restored_and_only_an_unsavable_entry_is_skipped(caplog):
     assert repr({key: restored[key] for key in kept}) == repr(kept)
     assert restored["mlx"].dtype == mx.bfloat16
     assert "odd" not in restored
-    assert "state['odd'] is left out" in caplog.text
+    assert "state['odd'] is not saved" in caplog.text
     assert "may not be exact" in caplog.text
 
 
@@ -281,11 +281,11 @@ def test_without_a_monitor_the_best_candidate_metric_takes_over():
 @pytest.mark.parametrize(
     ("steps", "warning"),
     [
-        (lambda protector: range(2), "never looped over"),
+        (lambda protector: range(2), "never iterated over"),
         (lambda protector: zip(range(2), protector.steps(2), strict=False), "exited during step 2"),
         (
             lambda protector: protector.steps(2),
-            "best weights and early stopping have nothing to monitor. Set monitor",
+            "nothing to monitor",
         ),
     ],
 )
