@@ -151,8 +151,8 @@ def test_only_the_guard_that_got_no_reports_warns_at_the_end(caplog):
 def test_a_guard_that_lacks_its_key_names_those_that_it_saw(caplog):
     report_validations(EarlyStopping(1, monitor="val_acc"), [1, 2, 3], "accuracy")
     DivergenceGuard().on_train_loss_report({"iteration": 1, "cost": math.nan})
-    assert caplog.text.count("needs 'val_acc', and a report has only: accuracy") == 1
-    assert "needs 'train_loss', and a report has only: cost" in caplog.text
+    assert caplog.text.count("monitors 'val_acc', but the reports contain only: accuracy") == 1
+    assert "monitors 'train_loss', but the reports contain only: cost" in caplog.text
 
 
 @pytest.mark.parametrize("steps", [[1], [1, 2]])
@@ -161,8 +161,8 @@ def test_a_guard_warns_of_its_key_after_a_whole_step_without_it(caplog, steps):
         for step in steps:
             reporter.on_val_loss_report({"iteration": step, "val_a": 1})
             reporter.on_val_loss_report({"iteration": step, "val_b": 1})
-        assert ("needs 'val_acc'" in caplog.text) == (len(steps) > 1)
-    assert caplog.text.count("has only: val_a, val_b") == 1
+        assert ("monitors 'val_acc'" in caplog.text) == (len(steps) > 1)
+    assert caplog.text.count("only: val_a, val_b") == 1
 
 
 @pytest.mark.parametrize("arrangement", ["wrapped", "wrapping", "no reporter"])

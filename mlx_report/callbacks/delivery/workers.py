@@ -396,7 +396,7 @@ class SyncWorkerPool:
         except (OSError, RuntimeError, TypeError) as error:
             self._companion_feeds = []
             consequence = ", so no notifications will be sent" if notify else ""
-            warn(f"the background process cannot start ({describe_error(error)}){consequence}")
+            warn(f"the companion process cannot start ({describe_error(error)}){consequence}")
 
     def hand_over(self, sdk_object: SdkObject, key: str, step: int, report_time: float) -> None:
         """Keep an SDK's object for its tracker, until that reads the report from the journal.

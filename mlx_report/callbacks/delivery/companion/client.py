@@ -161,7 +161,7 @@ class Companion:
                     return
                 try:
                     if attempt < _MAX_STARTS:
-                        warn("the background process that feeds the trackers died; restarting it")
+                        warn("the companion process that feeds the trackers died; restarting it")
                         self._spawn()
                 except OSError:
                     break
@@ -205,7 +205,5 @@ class Companion:
         advice = f"; to send them later: {command}" if task.trackers else ""
         if task.notify:
             problem += ", so no more notifications will be sent"
-        warn(
-            f"the background process {problem}. All metrics are saved in the run's journal{advice}"
-        )
+        warn(f"the companion process {problem}. All metrics are saved in the run's journal{advice}")
         self._state_changed.notify_all()
