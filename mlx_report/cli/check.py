@@ -11,32 +11,50 @@ EXAMPLE = "mlx_report check --model MODEL --data rows.csv --mask-prompt --write 
 FLAGS: Flags = {
     "--write": {
         "metavar": "DIR",
-        "help": "Write a folder that trains: converted, without bad rows, and with rows held out.",
+        "help": (
+            "Write a copy that is ready for training: converted, without bad rows, and with "
+            "held-out rows."
+        ),
     },
     "--prompt-column": {
         "metavar": "NAME",
         "action": "append",
-        "help": "Where the prompt is, if its name is not a usual one. Repeat it to join several.",
+        "help": (
+            "Column that holds the prompt. Repeat to join several (default: detected from the "
+            "column names)."
+        ),
     },
-    "--answer-column": {"metavar": "NAME", "help": "Where the answer is."},
+    "--answer-column": {
+        "metavar": "NAME",
+        "help": "Column that holds the answer (default: detected from the column names).",
+    },
     "--encoding": {
         "metavar": "NAME",
-        "help": "With --write: that of the files that are not Unicode, such as shift_jis.",
+        "help": "Encoding of files that are not Unicode, such as shift_jis. Needs --write.",
     },
     "--train-mode": {
         "metavar": "MODE",
-        "help": "For `lm-lora`: dpo, orpo or grpo. Pairs need none.",
+        "help": (
+            "Check the data for an `lm-lora` mode: dpo, orpo or grpo (default: sft; preference "
+            "pairs are detected)."
+        ),
     },
     "--fit": {
         "action": "store_true",
-        "help": "Also measure real steps: whether the run fits the memory, and how long it takes.",
+        "help": (
+            "Also run a few real steps, to measure whether training fits in memory and how long "
+            "it takes."
+        ),
     },
     "--memory-limit": {
         "metavar": "GB",
         "type": float,
-        "help": "With --fit (default: Metal's working set, or the free memory if that is less).",
+        "help": (
+            "Memory limit for --fit (default: Metal's working set, or the free memory if that is "
+            "less)."
+        ),
     },
-    "--json": {"action": "store_true", "help": "Print JSON."},
+    "--json": {"action": "store_true", "help": "Print the result as JSON."},
 }
 # The launcher's flags that `check --help` lists. The others are accepted too.
 _LISTED_FLAGS = {
@@ -59,7 +77,8 @@ def main(argv: list[str]) -> int:
             action.help = argparse.SUPPRESS
     add_flags(parser, FLAGS, EXAMPLE)
     parser.description = (
-        "Check training data, in a folder or one file. It takes all the flags of mlx_report.lora."
+        "Check training data, in a folder or a single file. Accepts all the flags of "
+        "mlx_report.lora."
     )
     args = parser.parse_args(argv)
     changed = {

@@ -12,7 +12,7 @@ def main(args: Namespace) -> int:
     try:
         result = evaluate(*args.paths, **to_keywords(args, "paths"))
     except KeyboardInterrupt:
-        warn("interrupted. The same command goes on from here")
+        warn("interrupted. Run the same command to continue")
         raise
     print_result(result, as_json=args.json)
     if result.served is not None and result.served.serves_fine_tune is False:

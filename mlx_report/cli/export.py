@@ -15,10 +15,15 @@ def main(args: Namespace) -> int:
     runs = load_runs([args.path])
     if len(runs) > 1 and not (args.all or args.runs):
         newest = load_newest_run(args.path)
-        warn(f"this is only the newest of {len(runs)} runs, {newest.path}. --all exports them all")
+        warn(
+            f"exporting only the newest of {len(runs)} runs, {newest.path}. Use --all to export "
+            "them all"
+        )
         runs = [newest]
     if args.runs and (args.system or args.rank is not None):
-        raise UsageError("--runs writes a row for each run, and takes no --system or --rank")
+        raise UsageError(
+            "--runs cannot be combined with --system or --rank, because it writes one row per run"
+        )
     if args.runs:
         table = tabulate_runs(runs)
     else:

@@ -32,13 +32,13 @@ def resume(run: StoredRun, argv: list[str]) -> int:
     launcher = run.launcher
     if launcher is None or launcher not in LAUNCHERS:
         raise UsageError(
-            f"{run.path} was not made by one of the launchers. A loop of your own resumes with "
-            "Protector(resume=True)"
+            f"{run.path} was not started by the lora, vlm or lm-lora command. To resume your own "
+            "training loop, use Protector(resume=True)"
         )
     path = run.path.resolve()
     if path.parent.name != RUNS_DIR:
         raise UsageError(
-            f"{run.path} has to be in a folder named {RUNS_DIR}, inside an adapter folder"
+            f"{run.path} must be in a folder named {RUNS_DIR}, inside an adapter folder"
         )
     trainer = load_trainer(launcher)
     adapter_folder = path.parent.parent
@@ -69,12 +69,12 @@ def _read_stored_settings(run: StoredRun, argv: list[str]) -> dict[str, Any]:
         settings["notify"] = [target for target in targets if target != MASK]
         if notifications.TARGETS_VARIABLE not in os.environ and "--notify" not in " ".join(argv):
             warn(
-                "a notice's URL is not stored. Give --notify again, or set "
+                "notification URLs are not stored. Pass --notify again, or set "
                 f"{notifications.TARGETS_VARIABLE}"
             )
     masked = [name for name, value in settings.items() if MASK in str(value)]
     if masked:
-        warn(f"secrets in {', '.join(masked)} were not stored; give them again if they are needed")
+        warn(f"secrets in {', '.join(masked)} were not stored; pass them again if they are needed")
     return settings
 
 

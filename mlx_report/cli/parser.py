@@ -21,19 +21,22 @@ class Launcher(NamedTuple):
 LAUNCHERS = {
     "lora": Launcher(
         "mlx_report.training.lora.fine_tune",
-        "mlx_lm.lora, protected and reported; also installed as mlx_report.lora",
+        "train with mlx-lm, with logging, best weights and resume (same as mlx_report.lora)",
     ),
     "vlm": Launcher(
-        "mlx_report.integrations.mlx_vlm.trainer", "mlx-vlm's trainer, protected and reported"
+        "mlx_report.integrations.mlx_vlm.trainer",
+        "train with mlx-vlm, with logging, best weights and resume",
     ),
     "lm-lora": Launcher(
         "mlx_report.integrations.mlx_lm_lora.trainer",
-        "mlx-lm-lora's trainer, protected and reported",
+        "train with mlx-lm-lora, with logging, best weights and resume",
     ),
 }
-_RUN_HELP = "a run's folder or id, or a folder above it to take the newest run (default: .)"
-_WEIGHTS_HELP = "runs or adapter folders, folders above them, or whole models"
-_RUNS_HELP = "runs' folders or ids, or folders above them (default: .)"
+_RUN_HELP = (
+    "run folder or run id, or a parent folder to use its newest run (default: current folder)"
+)
+_WEIGHTS_HELP = "runs, adapter folders, their parent folders, or full models"
+_RUNS_HELP = "run folders, run ids or parent folders (default: current folder)"
 
 
 class _OneLineErrorParser(argparse.ArgumentParser):
@@ -53,7 +56,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"mlx-report {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    commands.add_parser("check", help="name bad data by file and line, before training")
+    commands.add_parser("check", help="check training data and report problems by file and line")
     for name, launcher in LAUNCHERS.items():
         commands.add_parser(name, help=launcher.summary)
 
@@ -66,23 +69,26 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_resume(commands: Commands) -> None:
     parser = _add_command(
-        commands, "resume", "continue a run with its settings", "adapters/runs/ID --iters 2000"
+        commands, "resume", "resume a run with its saved settings", "adapters/runs/ID --iters 2000"
     )
-    parser.add_argument("path", metavar="RUN", help="a run's folder, or an adapter folder")
+    parser.add_argument("path", metavar="RUN", help="run folder or adapter folder")
     parser.add_argument(
-        "flags", nargs=argparse.REMAINDER, help="its launcher's flags, to change some"
+        "flags", nargs=argparse.REMAINDER, help="training flags to override, such as --iters 2000"
     ).required = False
 
 
 def _add_evaluation_commands(commands: Commands) -> None:
-    parser = _add_command(commands, "compare", "rank runs and show what differs", "sweep")
+    parser = _add_command(commands, "compare", "rank runs and show how they differ", "sweep")
     _add_paths(parser)
     _add_monitor_flags(parser)
     _add_json_flag(parser)
-    parser.add_argument("--metric", help="chart this, not the objective")
+    parser.add_argument("--metric", help="metric to chart (default: the monitored metric)")
 
     parser = _add_command(
-        commands, "eval", "score weights at their task, against three controls", "sweep --drift"
+        commands,
+        "eval",
+        "evaluate fine-tuned weights on their task, against three baselines",
+        "sweep --drift",
     )
     parser.add_argument("paths", nargs="+", metavar="PATH", help=_WEIGHTS_HELP)
     _add_eval_flags(parser, "eval")
@@ -91,61 +97,87 @@ def _add_evaluation_commands(commands: Commands) -> None:
         nargs="?",
         const=True,
         metavar="FILE",
-        help="measure what changed elsewhere: on everyday prompts, or on FILE's",
+        help=(
+            "also measure how much the model changed outside its task, on the prompts in FILE "
+            "(default: built-in everyday prompts)"
+        ),
     )
-    parser.add_argument("--numbered", action="store_true", help="also the saves along the way")
+    parser.add_argument(
+        "--numbered", action="store_true", help="also evaluate the intermediate checkpoints"
+    )
     parser.add_argument(
         "--endpoint",
         metavar="URL",
-        help="also ask this OpenAI-compatible server, and see that it gives the fine-tune",
-    )
-    parser.add_argument("--served-model", metavar="NAME", help="the model's name on that server")
-    parser.add_argument("--report-to", metavar="NAMES", help="default: the run's own trackers")
-
-    parser = _add_command(
-        commands, "ship", "write a folder to hand on, and verify it", "sweep -o my-model --fuse"
+        help=(
+            "also query this OpenAI-compatible server, to check that it serves the fine-tuned model"
+        ),
     )
     parser.add_argument(
-        "path", metavar="PATH", help="a run, an adapter folder, or a sweep's folder"
+        "--served-model", metavar="NAME", help="model name to request from the --endpoint server"
+    )
+    parser.add_argument(
+        "--report-to",
+        metavar="NAMES",
+        help="comma-separated trackers to send the results to (default: the run's own trackers)",
+    )
+
+    parser = _add_command(
+        commands,
+        "ship",
+        "export a model to a folder, and verify the exported files",
+        "sweep -o my-model --fuse",
+    )
+    parser.add_argument(
+        "path",
+        metavar="PATH",
+        help="run, adapter folder, or sweep folder (its best run is exported)",
     )
     parser.add_argument(
         "-o",
         "--output",
         required=True,
         metavar="DIR",
-        help="a new folder, or an earlier shipment to replace",
+        help="output folder: a new one, or a previous export to replace",
     )
     parser.add_argument(
-        "--fuse", action="store_true", help="a whole model, in place of the adapter"
+        "--fuse",
+        action="store_true",
+        help="merge the adapter into the base model (default: export only the adapter)",
     )
     parser.add_argument(
         "--bits",
         type=int,
         metavar="N",
-        help="fuse, with the adapted layers at 2 to 6 bits, or 8; 16 is unquantized",
+        help="fuse, and quantize the adapted layers to N bits: 2 to 6, 8, or 16 for unquantized",
     )
     parser.add_argument(
         "--dequantize",
         action="store_true",
-        help="fuse, with no layer quantized, as Transformers needs it",
+        help="fuse, and dequantize every layer, as Transformers requires",
     )
     parser.add_argument(
         "--gguf",
         nargs="?",
         const=True,
         metavar="TYPE",
-        help="a file for llama.cpp and Ollama (default type: the smallest from Q4_K_M that passes)",
+        help=(
+            "export a GGUF file for llama.cpp and Ollama (default type: the smallest that passes "
+            "verification, starting from Q4_K_M)"
+        ),
     )
     parser.add_argument(
         "--llama-cpp",
         metavar="DIR",
-        help="a checkout or installation of llama.cpp (default: found on the path)",
+        help="llama.cpp checkout or installation (default: found on PATH)",
     )
     parser.add_argument(
         "--keep",
         type=float,
         metavar="SHARE",
-        help="how much of the adapter's gain the files must keep (0.9)",
+        help=(
+            "fraction of the adapter's gain over the base model that the export must keep "
+            "(default: 0.9)"
+        ),
     )
     _add_eval_flags(parser, "ship")
 
@@ -159,74 +191,124 @@ def _add_reading_commands(commands: Commands) -> None:
         "--sort",
         metavar="KEY",
         default="age",
-        help="age (the default), best, steps, speed, memory, name, status, or any metric",
+        help="sort by age, best, steps, speed, memory, name, status, or any metric (default: age)",
     )
-    parser.add_argument("--reverse", action="store_true", help="reverse the order")
+    parser.add_argument("--reverse", action="store_true", help="reverse the sort order")
     parser.add_argument(
-        "--status", choices=STATUSES, action="append", help="keep these; repeatable"
+        "--status",
+        choices=STATUSES,
+        action="append",
+        help="list only runs with this status; repeatable",
     )
-    parser.add_argument("--name", help="keep names that hold this text or match this pattern")
-    parser.add_argument("--project", help="keep this project's runs")
-    parser.add_argument("--tag", action="append", help="keep runs with this tag; repeatable")
+    parser.add_argument(
+        "--name", help="list only runs whose name contains this text or matches this pattern"
+    )
+    parser.add_argument("--project", help="list only runs in this project")
+    parser.add_argument("--tag", action="append", help="list only runs with this tag; repeatable")
     parser.add_argument(
         "--setting",
         action="append",
         metavar="KEY[=VALUE]",
-        help="show a setting and, given a value, keep the runs that have it; repeatable",
+        help=(
+            "add a column for this setting; with a value, list only the runs that have it; "
+            "repeatable"
+        ),
     )
 
-    parser = _add_command(commands, "show", "summarise a run", "adapters --metric grad_norm")
+    parser = _add_command(
+        commands, "show", "show a summary of a run", "adapters --metric grad_norm"
+    )
     _add_path(parser)
     _add_monitor_flags(parser)
     _add_json_flag(parser)
-    parser.add_argument("--metric", action="append", help="chart this, not the losses; repeatable")
+    parser.add_argument(
+        "--metric", action="append", help="metric to chart; repeatable (default: the losses)"
+    )
 
-    parser = _add_command(commands, "watch", "follow a run until it ends", "adapters")
+    parser = _add_command(commands, "watch", "follow a run live until it ends", "adapters")
     _add_path(parser)
-    parser.add_argument("--interval", type=float, default=1.0, help="seconds between looks (1)")
+    parser.add_argument(
+        "--interval", type=float, default=1.0, help="seconds between updates (default: 1)"
+    )
 
-    parser = _add_command(commands, "html", "write one self-contained page", "sweep -o sweep.html")
+    parser = _add_command(
+        commands, "html", "write a self-contained HTML report", "sweep -o sweep.html"
+    )
     _add_paths(parser)
     _add_monitor_flags(parser)
     parser.add_argument(
-        "-o", "--output", default="report.html", metavar="FILE", help="(report.html)"
+        "-o",
+        "--output",
+        default="report.html",
+        metavar="FILE",
+        help="file to write (default: report.html)",
     )
     parser.add_argument(
-        "--share", action="store_true", help="without paths, host, prompts or rows of data"
+        "--share",
+        action="store_true",
+        help="omit paths, the host name, prompts and data rows, so that the report can be shared",
     )
 
-    parser = _add_command(commands, "export", "write a row for each step", "adapters --format csv")
+    parser = _add_command(
+        commands,
+        "export",
+        "export a run's metrics as CSV or JSON Lines, one row per step",
+        "adapters --format csv",
+    )
     _add_path(parser)
     parser.add_argument(
-        "--format", choices=("csv", "jsonl"), help="default: by FILE's name, or csv"
+        "--format",
+        choices=("csv", "jsonl"),
+        help="output format (default: from FILE's extension, otherwise csv)",
     )
-    parser.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
-    parser.add_argument("--all", action="store_true", help="every run there, not only the newest")
-    parser.add_argument("--runs", action="store_true", help="a row for each run, with its settings")
-    parser.add_argument("--rank", type=int, help="whose journal to export (0)")
-    parser.add_argument("--system", action="store_true", help="the machine's samples, by seconds")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="file to write (default: standard output)"
+    )
+    parser.add_argument(
+        "--all", action="store_true", help="export every run under PATH (default: only the newest)"
+    )
+    parser.add_argument(
+        "--runs",
+        action="store_true",
+        help="write one row per run, with its settings, instead of one per step",
+    )
+    parser.add_argument(
+        "--rank", type=int, help="rank to export from a distributed run (default: 0)"
+    )
+    parser.add_argument(
+        "--system",
+        action="store_true",
+        help="export system metrics, by time in seconds, instead of training metrics",
+    )
 
 
 def _add_housekeeping_commands(commands: Commands) -> None:
     parser = _add_command(
-        commands, "label", "give a run a name, tags and a note", "3f9a --tag keep --note 'for v2'"
+        commands, "label", "set a run's name, tags and note", "3f9a --tag keep --note 'for v2'"
     )
-    parser.add_argument("path", metavar="RUN", help="a run's folder or id")
-    parser.add_argument("--name", help="'' brings back the first one")
-    parser.add_argument("--tag", action="append", help="add this; repeatable")
-    parser.add_argument("--untag", action="append", metavar="TAG", help="remove this; repeatable")
-    parser.add_argument("--note", help="'' removes it")
+    parser.add_argument("path", metavar="RUN", help="run folder or run id")
+    parser.add_argument("--name", help="new name; '' restores the original name")
+    parser.add_argument("--tag", action="append", help="tag to add; repeatable")
+    parser.add_argument("--untag", action="append", metavar="TAG", help="tag to remove; repeatable")
+    parser.add_argument("--note", help="note to attach; '' removes the note")
 
     parser = _add_command(
-        commands, "clean", "list the files that can go, or delete them", "sweep --numbered --yes"
+        commands,
+        "clean",
+        "free disk space: list the files that can be deleted, or delete them",
+        "sweep --numbered --yes",
     )
     _add_json_flag(parser)
     parser.add_argument("paths", nargs="*", metavar="PATH", help=_RUNS_HELP)
-    parser.add_argument("--numbered", action="store_true", help="also the saves along the way")
     parser.add_argument(
-        "--run", action="append", help="this whole run, best weights too; repeatable"
+        "--numbered", action="store_true", help="also include the intermediate checkpoints"
     )
-    parser.add_argument("--yes", action="store_true", help="delete them")
+    parser.add_argument(
+        "--run", action="append", help="include this entire run, even its best weights; repeatable"
+    )
+    parser.add_argument(
+        "--yes", action="store_true", help="delete the files (default: only list them)"
+    )
 
     parser = _add_command(
         commands, "sync", "send stored runs to trackers", "adapters --report-to wandb"
@@ -235,24 +317,41 @@ def _add_housekeeping_commands(commands: Commands) -> None:
         "path",
         nargs="?",
         metavar="PATH",
-        help="a run, the end of its id, or a folder of runs (default: the latest run below here)",
+        help=(
+            "run folder, the end of a run id, or a folder of runs (default: the latest run under "
+            "the current folder)"
+        ),
     )
-    parser.add_argument("--report-to", required=True, metavar="NAMES", help="trackers, by commas")
-    parser.add_argument("--again", action="store_true", help="also send what they already have")
+    parser.add_argument(
+        "--report-to",
+        required=True,
+        metavar="NAMES",
+        help="comma-separated trackers, such as wandb,tensorboard",
+    )
+    parser.add_argument(
+        "--again", action="store_true", help="resend runs that the trackers already have"
+    )
 
     parser = _add_command(
         commands,
         "import",
-        "make runs from what other programs logged",
+        "import runs from the logs of other programs",
         "nohup.out --log-dir imported",
     )
     parser.add_argument(
         "log",
         metavar="LOG",
-        help="a console log or -, a notebook, TensorBoard events or a trainer_state.json",
+        help=(
+            "console log (- for standard input), notebook, TensorBoard events or trainer_state.json"
+        ),
     )
-    parser.add_argument("--log-dir", default=".", metavar="DIR", help="runs go in DIR/runs (.)")
-    parser.add_argument("--name", help="default: the log's name")
+    parser.add_argument(
+        "--log-dir",
+        default=".",
+        metavar="DIR",
+        help="store the runs in DIR/runs (default: current folder)",
+    )
+    parser.add_argument("--name", help="run name (default: the name of the log)")
 
 
 def _add_command(
@@ -276,12 +375,22 @@ def _add_paths(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_monitor_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--monitor", metavar="KEY", help="the metric that decides the best")
-    parser.add_argument("--mode", choices=("min", "max"), help="whether low or high is better")
+    parser.add_argument(
+        "--monitor",
+        metavar="KEY",
+        help="metric that selects the best step (default: each run's own monitored metric)",
+    )
+    parser.add_argument(
+        "--mode",
+        choices=("min", "max"),
+        help=(
+            "whether a lower or a higher value is better (default: inferred from the metric's name)"
+        ),
+    )
 
 
 def _add_json_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def _add_eval_flags(parser: argparse.ArgumentParser, command: str) -> None:

@@ -30,7 +30,7 @@ def main(args: Namespace) -> int:
     key = next((run.objective.key for run in runs if run.objective), "")
     columns = build_columns(runs, [key])
     if len(columns) > 1:
-        warn(f"these values do not compare: {' '.join(column.legend for column in columns)}")
+        warn(f"these values are not comparable: {' '.join(column.legend for column in columns)}")
     runs = listing.sort_runs(runs, "best" if by_metric else args.sort, reverse=args.reverse)
     settings = list(dict(setting_filters))
     if args.json:
@@ -38,7 +38,7 @@ def main(args: Namespace) -> int:
     elif runs:
         listing.show_runs(runs, settings)
     else:
-        print("No run matches.")
+        print("No runs match.")
     return 0
 
 

@@ -17,7 +17,7 @@ def main(args: Namespace) -> int:
     """Send stored runs to trackers. Return 1 if any upload is incomplete."""
     names = list(resolve_trackers(args.report_to))
     if not names:
-        raise UsageError("--report-to names no tracker")
+        raise UsageError("--report-to needs at least one tracker name")
     runs = _runs_to_send(args.path)
     if len(runs) > 1:
         _check_run_ids(names, len(runs))
@@ -39,7 +39,7 @@ def _runs_to_send(path: str | None) -> list[StoredRun]:
         return runs
     latest = max(reversed(runs), key=lambda run: run.last_started)
     print(escape_unprintable(f"Sending the latest of {len(runs)} runs, {latest.path}."))
-    print("To send all the runs in a folder, name the folder.")
+    print("To send all the runs in a folder, pass that folder.")
     return [latest]
 
 

@@ -10,6 +10,6 @@ from mlx_report.views import watch
 def main(args: Namespace) -> int:
     """Follow the newest run under a path until it ends."""
     if not 0 < args.interval <= 3600:
-        raise UsageError(f"--interval must be above 0 and at most 3600, not {args.interval}")
+        raise UsageError(f"--interval must be greater than 0 and at most 3600, not {args.interval}")
     watch.watch(load_newest_run(args.path), args.interval)
     return 0

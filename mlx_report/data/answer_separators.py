@@ -139,7 +139,9 @@ def _resolve_user_separator(separator: str, texts: Sequence[str]) -> str:
     for spelling in (unescaped, separator):
         if any(find_prompt_end(text, spelling) for text in texts):
             return spelling
-    raise UsageError(f"--answer-after {separator!r} follows a prompt in none of the first rows")
+    raise UsageError(
+        f"--answer-after {separator!r} was not found after a prompt in any of the first rows"
+    )
 
 
 def _splits_text(text: str, separator: str) -> bool:

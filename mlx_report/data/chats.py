@@ -45,7 +45,7 @@ def normalize_chat(value: Any) -> list[Turn]:
         TypeError: The value is not a list of messages, or a message cannot be converted.
     """
     if not (isinstance(value, list) and value and all(isinstance(item, dict) for item in value)):
-        raise TypeError("it does not hold a list of messages")
+        raise TypeError("it does not contain a list of messages")
     return [turn for message in value for turn in _normalize_message(message)]
 
 
@@ -142,7 +142,7 @@ def _join_parts(parts: list[Turn]) -> tuple[str, list[Any]]:
             called = parse_if_json(value) or part
             calls += called if isinstance(called, list) else [called]
         elif kind.startswith("image") or not isinstance(value, str):
-            raise TypeError(f"it has a part of the type {kind!r} that is no text")
+            raise TypeError(f"it has a content part of type {kind!r}, which is not text")
         elif kind in ("reasoning", "thinking"):
             texts.append(f"<think>\n{value.strip()}\n</think>\n")
         else:
@@ -160,7 +160,7 @@ def _normalize_tool_call(call: Any) -> Turn:
         raise TypeError("it has a tool call with no 'arguments'")
     arguments = (parse_if_json(function[key]) if key else None) or {}
     if not isinstance(arguments, dict):
-        raise TypeError("it has a tool call whose arguments are no JSON object")
+        raise TypeError("it has a tool call whose arguments are not a JSON object")
     normalized = {
         "type": "function",
         "function": {"name": function["name"], "arguments": arguments},

@@ -90,7 +90,7 @@ def check_data(settings: LoraTrainingConfig, options: CheckOptions) -> CheckResu
         validate(settings)
     if settings.training_mode is None:
         raise UsageError(
-            f"check knows the rows of sft, dpo, orpo and grpo, and not {settings.train_mode}"
+            f"check supports the training modes sft, dpo, orpo and grpo, not {settings.train_mode}"
         )
     if options.write is not None:
         check_destination(options.write)
@@ -162,8 +162,8 @@ class _DataChecker:
         def split_document(text: str, num_files: int) -> list[str]:
             if settings.mask_prompt:
                 raise UsageError(
-                    f"{settings.data} is plain text, with no prompt to mask. Leave out "
-                    "--mask-prompt. If it is a table, give --prompt-column and --answer-column"
+                    f"{settings.data} is plain text, with no prompt to mask. Remove "
+                    "--mask-prompt. If it is a table, pass --prompt-column and --answer-column"
                 )
             min_rows = _MIN_DOCUMENT_BATCHES * settings.batch_size
             return splitter.split_document(text, max(min_rows // num_files, 1))
@@ -319,7 +319,7 @@ class _DataChecker:
         metadata = self._converter.metadata
         if not metadata:
             return []
-        description = f"not trained on, and kept as metadata: {format_names(list(metadata))}"
+        description = f"not used in training, and kept as metadata: {format_names(list(metadata))}"
         for key, new_key in metadata.items():
             if new_key != key:
                 description += f". {key!r} is now {new_key!r}"
@@ -347,12 +347,17 @@ class _DataChecker:
             return make_file_problem("needs_conversion", name, self._ask_for_columns())
         description = "mlx-lm reads only a folder of JSON Lines, with chats, completions or text"
         if self._columns.text and self._settings.mask_prompt:
-            description = "mlx-lm cannot mask text rows, and these can be written as chats"
+            description = (
+                "mlx-lm cannot mask the prompt in text rows, but these rows can be converted to "
+                "chats"
+            )
         elif self._training.source.file and self._requires_conversion():
             keys = self._training.first_records[0].keys()
-            description = f"mlx-lm cannot read rows of {format_names(list(keys))}"
+            description = f"mlx-lm cannot read rows with the keys {format_names(list(keys))}"
             if keys >= {"prompt", "answer"}:
-                description += ". If they are for rewards, check them with --train-mode grpo"
+                description += (
+                    ". If they are for training with rewards, check them with --train-mode grpo"
+                )
         folder = _find_unused_folder_name()
         action = Action.from_arguments("To convert", *self._options.command, "--write", folder)
         return DataProblem(
@@ -366,10 +371,11 @@ class _DataChecker:
             return "it has no rows with named fields"
         flags = "--prompt-column and --answer-column"
         description = (
-            f"its columns are {format_names(keys)}. Choose among them with {flags}, and --write DIR"
+            f"its columns are {format_names(keys)}. Select columns with {flags}, and add --write "
+            "DIR"
         )
         if any(file.format == "table" for file in self._training.files):
-            description += ". If it has no header, give their numbers, from 1"
+            description += ". If it has no header, pass column numbers, starting from 1"
         return description
 
 

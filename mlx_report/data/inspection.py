@@ -136,7 +136,7 @@ class SplitInspector:
     def _add_faults(self, index: int, faults: Iterable[RowFault]) -> None:
         for fault in faults:
             if fault not in self.faults and self._has_many_descriptions(fault.kind):
-                fault = RowFault(fault.kind, "the like, for other causes")
+                fault = RowFault(fault.kind, "similar problems with other causes")
             self.faults[fault].append(index)
 
     def _has_many_descriptions(self, kind: str) -> bool:

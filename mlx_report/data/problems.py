@@ -118,7 +118,9 @@ def _find_training_faults(split: SplitInspector, table: RowHashes) -> FaultIndic
         earlier = split.earlier_turn_hashes()
         unlearned = earlier[~np.isin(earlier[:, WHOLE], table[:, WHOLE]), INDEX].tolist()
         turns = f"{len(unlearned):,} of {len(unlearned) + len(table):,} assistant turns"
-        description = f"--mask-prompt learns only a row's last turn, so {turns} are never learned"
+        description = (
+            f"--mask-prompt trains only on a row's last turn, so {turns} are never learned"
+        )
         faults[RowFault("unlearned_turns", description)] = unlearned
     if split.labels.counts():
         pairs = np.unique(table[:, [EXACT_PROMPT, ANSWER]], axis=0)
@@ -147,7 +149,9 @@ def _check_length_bias(training: SplitInspector) -> list[DataProblem]:
     if training.longer_chosen < max(_NEARLY_ALL * training.rows, 10):
         return []
     share = training.longer_chosen / training.rows
-    description = f"the chosen answer is the longer in {format_percent(share)} of the pairs"
+    description = (
+        f"the chosen answer is longer than the rejected one in {format_percent(share)} of the pairs"
+    )
     return [make_file_problem("longer_chosen", training.source.name, description)]
 
 

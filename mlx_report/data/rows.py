@@ -100,7 +100,7 @@ class Row(NamedTuple):
             return cls(make_exchange(fields["prompt"], fields["completion"]), fields.get("tools"))
         chat = fields["messages"]
         if not (isinstance(chat, list) and chat and all(type(turn) is dict for turn in chat)):
-            raise TypeError("it does not hold a list of messages")
+            raise TypeError("it does not contain a list of messages")
         if not all("role" in turn for turn in chat):
             raise TypeError("it has a message with no 'role'")
         return cls(chat, fields.get("tools"), rejected=fields.get("rejected"))
@@ -114,7 +114,7 @@ class Row(NamedTuple):
     @classmethod
     def _from_text(cls, text: Any, answer_after: str | None) -> Self:
         if not isinstance(text, str):
-            raise TypeError("it has a text that is no string")
+            raise TypeError("it has a text that is not a string")
         end = find_prompt_end(text, answer_after) if answer_after else 0
         if not end:
             turns: list[Message] = [{"role": "assistant", "content": text}]

@@ -65,7 +65,7 @@ def _load_split(training_config: TrainingConfig, split: str, tokenizer: Any) -> 
     try:
         source = mlx_lm_data.load_from_hub(settings, tokenizer)[split]
     except (ImportError, UsageError) as error:
-        raise NoHeldOutDataError(f"{data} is not on disk, and {error}. Give --data") from error
+        raise NoHeldOutDataError(f"{data} is not on disk, and {error}. Pass --data") from error
     return source if len(source.rows) else None
 
 

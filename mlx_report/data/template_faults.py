@@ -146,5 +146,5 @@ def _is_structured_tool_result(turn: Message) -> bool:
 
 def _describe_dropped_turn(turn: Message) -> str:
     if isinstance(turn["content"], str):
-        return f"the chat template leaves out the turns of the role {turn['role']!r:.30}"
-    return "the chat template leaves out content that is not a string"
+        return f"the chat template drops turns with the role {turn['role']!r:.30}"
+    return "the chat template drops content that is not a string"

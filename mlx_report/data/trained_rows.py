@@ -86,7 +86,7 @@ def _verify_training_file(weights: Weights, held_out: str | None) -> bool:
     is_in_data_folder = held_out_path.is_relative_to(Path(config.data).resolve())
     if current and current != recorded and is_in_data_folder:
         raise NoHeldOutDataError(
-            f"{config.data}/train.jsonl has changed since {weights.name} was trained, and that run "
-            "has no record of its rows. Restore the file, or name other rows with --data"
+            f"{config.data}/train.jsonl has changed since {weights.name} was trained, and that "
+            "run has no record of its rows. Restore the file, or choose other rows with --data"
         )
     return current is not None and current == recorded

@@ -57,9 +57,10 @@ class LlamaCpp:
                 missing.append(name)
         if missing:
             raise UsageError(
-                f"--gguf needs llama.cpp's {' and '.join(missing)}. `brew install llama.cpp` gives "
-                "its programs. Its converter is in a clone of github.com/ggml-org/llama.cpp, which "
-                "--llama-cpp DIR names, and needs `pip install torch sentencepiece`"
+                f"--gguf needs llama.cpp's {' and '.join(missing)}. Install the programs with "
+                "`brew install llama.cpp`. For the converter, clone "
+                "github.com/ggml-org/llama.cpp, pass it with --llama-cpp DIR, and run `pip "
+                "install torch sentencepiece`"
             )
         return cls(converter=paths[_CONVERTER], quantizer=paths[_QUANTIZER], server=paths[_SERVER])
 
@@ -71,7 +72,7 @@ class LlamaCpp:
             start_process(str(self.quantizer), "--help", stdout=output, stderr=output).wait()
             if quantization is not None and f" {quantization} " not in _read_log(log):
                 raise UsageError(
-                    f"llama-quantize has no type {quantization}. Some are Q4_K_M, Q8_0 and F16"
+                    f"llama-quantize has no type {quantization}. Examples: Q4_K_M, Q8_0, F16"
                 )
 
     def convert(self, model: Path, file: Path, name: str) -> None:
@@ -127,7 +128,9 @@ def compute_answer_stats(server: Endpoint, row: EncodedRow) -> TokenStats:
             log_probability = sampled["logprob"]
             correct += sampled["top_logprobs"][0]["id"] == token
         except (LookupError, TypeError, ValueError):
-            raise UsageError("this llama-server gives no probabilities. Update llama.cpp") from None
+            raise UsageError(
+                "this llama-server does not return token probabilities. Update llama.cpp"
+            ) from None
         nll += math.inf if log_probability is None else -log_probability
     return TokenStats(nll=nll, tokens=row.answer_end - row.answer_start, correct=correct)
 
@@ -180,6 +183,6 @@ def _read_last_error(log: IO[bytes]) -> str:
     """Return the log's last line that mentions an error, or else its last line."""
     lines = _read_log(log).strip().splitlines()
     if not lines:
-        return "it said nothing"
+        return "no error message"
     errors = [line for line in lines if "error" in line.lower()]
     return (errors or lines)[-1].strip()[:400]

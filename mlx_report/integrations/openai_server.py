@@ -44,11 +44,13 @@ class Endpoint:
             self._host = parts.hostname or ""
             self._port = parts.port
         except ValueError as error:
-            raise UsageError(f"--endpoint is no URL: {error}") from None
+            raise UsageError(f"--endpoint is not a valid URL: {error}") from None
         if parts.scheme not in ("http", "https") or not self._host:
-            raise UsageError("--endpoint takes a URL such as http://localhost:8080")
+            raise UsageError("--endpoint must be a URL, such as http://localhost:8080")
         if parts.username is not None:
-            raise UsageError(f"--endpoint takes no password. Put a key in {API_KEY_VARIABLE}")
+            raise UsageError(
+                f"--endpoint must not contain a password. Put the API key in {API_KEY_VARIABLE}"
+            )
         root = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
         self.root = root or "/v1"
         self.name = f"{parts.scheme}://{parts.netloc}{self.root}"
@@ -70,8 +72,8 @@ class Endpoint:
                 return json.loads(data)
         text = data.decode(errors="replace").replace(self._key or "\0", "***")
         excerpt = truncate_middle(text.strip(), 300)
-        hint = f". Put its key in {API_KEY_VARIABLE}" if status in (401, 403) else ""
-        error = ServerResponseError(f"{self.name} answered {status}: {excerpt}{hint}")
+        hint = f". Put its API key in {API_KEY_VARIABLE}" if status in (401, 403) else ""
+        error = ServerResponseError(f"{self.name} returned {status}: {excerpt}{hint}")
         error.status = status
         raise error
 
@@ -107,7 +109,7 @@ class Endpoint:
             data = b""
             while len(data) < _MAX_RESPONSE_BYTES and (chunk := response.read1(2**16)):
                 if time.monotonic() > deadline:
-                    raise TimeoutError(f"no whole answer in {REQUEST_TIMEOUT:g} seconds")
+                    raise TimeoutError(f"no complete response within {REQUEST_TIMEOUT:g} seconds")
                 data += chunk
             return response.status, data
 

@@ -85,12 +85,17 @@ class TqdmTraining(PreparedTraining):
 
     def _fall_back_if_hook_missed(self) -> None:
         if not self.hook.is_active:
-            self.host.fall_back(f"this {self.package} counts its steps in another way")
+            self.host.fall_back(
+                f"this version of {self.package} counts steps in an unsupported way"
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return self.corrector.state_dict()
 
     def resume(self, step: int, state: dict[str, Any]) -> None:
         if not self.resumes_exactly and get_rank() == 0:
-            warn("this mode resumes with its weights and optimizer, but not bit for bit")
+            warn(
+                "this training mode restores its weights and optimizer, but the resume is not "
+                "bit-exact"
+            )
         self.corrector.resume(step, state)

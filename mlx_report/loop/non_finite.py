@@ -17,7 +17,7 @@ def check_and_fix_inf_nan(
     if array is None:
         return None
     if hard_max is not None and not hard_max >= 0:
-        raise ValueError(f"hard_max must be None, or 0 or more; not {hard_max}")
+        raise ValueError(f"hard_max must be None or at least 0, not {hard_max}")
     import mlx.core as mx
 
     if not isinstance(array, mx.array):

@@ -170,7 +170,9 @@ def encode(entry: Entry) -> bytes:
         entry = msgspec.structs.replace(entry, values=json_values)
     line = encode_finite_lines((entry,))
     if len(line) > MAX_LINE_BYTES:
-        raise ValueError(f"{len(line):,} bytes are more than a line's limit of {MAX_LINE_BYTES:,}")
+        raise ValueError(
+            f"{len(line):,} bytes exceed the limit of {MAX_LINE_BYTES:,} for one journal line"
+        )
     return line
 
 

@@ -164,8 +164,8 @@ class Journal:
             if not self._has_warned:
                 self._has_warned = True
                 warn(
-                    f"cannot write to {self.folder}: {error.strerror}. Training goes on, and "
-                    "reports wait in memory until they can be written"
+                    f"cannot write to {self.folder}: {error.strerror}. Training continues, and "
+                    "metrics are kept in memory until they can be written"
                 )
 
     def _write(self, data: bytes) -> int:
@@ -213,7 +213,10 @@ class Journal:
                 fate = f"are in {rescue_file.name}; append that file to {self.path}"
             warn(f"the last {line_count:,} journal lines could not be written, and {fate}")
         if self._dropped:
-            warn(f"{self._dropped:,} reports found no room on disk or in memory, and are lost")
+            warn(
+                f"{self._dropped:,} reports were lost, because there was no room on disk or in "
+                "memory"
+            )
         self._backlog.clear()
         self._backlog_bytes = 0
         self._dropped = 0

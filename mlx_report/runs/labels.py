@@ -75,9 +75,7 @@ def parse_tags(tags: str | Iterable[object] | None) -> list[str]:
         for part in str(item).split(","):
             tag = escape_surrogates(part.strip())
             if len(tag) > MAX_TAG_LENGTH:
-                raise UsageError(
-                    f"a tag has at most {MAX_TAG_LENGTH} characters, unlike {tag!r:.90}"
-                )
+                raise UsageError(f"a tag may have at most {MAX_TAG_LENGTH} characters: {tag!r:.90}")
             if tag:
                 parsed.append(tag)
     return list(dict.fromkeys(parsed))
@@ -90,7 +88,7 @@ def read_labels(run: Path) -> RunLabels:
     except FileNotFoundError:
         pass
     except (OSError, msgspec.DecodeError, UnicodeError):
-        warn(f"{run / LABELS_FILE} is damaged, and is passed over")
+        warn(f"{run / LABELS_FILE} is damaged; ignoring it")
     return RunLabels()
 
 

@@ -121,7 +121,7 @@ def read_header(run: Path) -> Header:
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise UsageError(f"{path} is damaged: {error}") from error
     if not isinstance(header, dict) or not isinstance(header.get("format"), int):
-        raise UsageError(f"{path} is damaged: it names no format version")
+        raise UsageError(f"{path} is damaged: it has no format version")
     if header["format"] > FORMAT_VERSION:
         raise UsageError(
             f"{run} has run format {header['format']}, newer than the format {FORMAT_VERSION} "

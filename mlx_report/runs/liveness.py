@@ -89,7 +89,7 @@ def wait_for_companion(run: Path, seconds: float = 60) -> None:
     if not _is_locked(run / _COMPANION_LOCK):
         return
     deadline = time.monotonic() + seconds
-    with warn_if_slow("waiting for the trackers of this run's last start to be closed", 3):
+    with warn_if_slow("waiting for the trackers from this run's previous session to close", 3):
         while _is_locked(run / _COMPANION_LOCK) and time.monotonic() < deadline:
             time.sleep(0.05)
 

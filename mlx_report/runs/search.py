@@ -70,9 +70,7 @@ def resolve_run_path(name: str) -> Path:
     all_runs, _ = open_runs(Path(), StoredRun)
     runs = [run for run in all_runs if run.id.endswith(name)]
     if not runs:
-        raise UsageError(
-            f"{name} does not exist, and no run below this folder has an id that ends so"
-        )
+        raise UsageError(f"{name} does not exist, and no run id under this folder ends with it")
     if len(runs) > 1:
         examples = ", ".join(str(run.path) for run in runs[:5])
         raise UsageError(

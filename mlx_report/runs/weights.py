@@ -224,8 +224,8 @@ class Weights:
     def _check_unchanged(self) -> None:
         if self.copy is None and get_file_stamp(self.file) != self.file_stamp:
             raise UsageError(
-                f"{self.file} has changed since this command began. If it is still being "
-                "trained, name a numbered save, or wait for the end"
+                f"{self.file} has changed since this command started. If it is still being "
+                "trained, use an intermediate checkpoint or wait until training ends"
             )
 
 

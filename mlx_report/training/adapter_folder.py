@@ -81,7 +81,10 @@ class BestFolder:
         has_best = read_best_score(self._source) is not None
         if (self.path.exists() or self.path.is_symlink()) and not self.is_managed():
             if has_best and not self._has_warned:
-                warn(f"{self.path} is not ours and is left alone; the best is in {self._source}")
+                warn(
+                    f"{self.path} was not written by mlx-report, so it is left unchanged. The "
+                    f"best weights are in {self._source}"
+                )
                 self._has_warned = True
             return
         try:
@@ -106,7 +109,8 @@ class BestFolder:
                 backup = self.path.with_name(f"{BEST_DIR}-before-{run_folder.name}")
                 self.path.rename(backup)
                 warn(
-                    f"no run here has the weights that were in {self.path}, so they are in {backup}"
+                    f"the weights in {self.path} do not belong to any run here, so they were "
+                    f"backed up to {backup}"
                 )
         self._has_taken_over = True
 
@@ -205,7 +209,10 @@ class AdapterFolder:
                 path = next(deletable, None)
                 if path is None:
                     raise
-                warn(f"the disk is full, so {path} makes way for the weights of step {step:,}")
+                warn(
+                    f"the disk is full; deleting {path} to make room for the weights of step "
+                    f"{step:,}"
+                )
                 remove_path(path)
         if not self.is_owner:
             self.is_owner = True
@@ -234,7 +241,10 @@ class AdapterFolder:
         for name in (ADAPTER_CONFIG_FILE, self._weights_file.name):
             if (self.path / name).exists():
                 link_or_copy(self.path / name, backup / name)
-        warn(f"no run here has the weights in {self._weights_file}, so they are kept in {backup}")
+        warn(
+            f"the weights in {self._weights_file} do not belong to any run here, so they were "
+            f"backed up to {backup}"
+        )
         self._needs_backup = False
 
     def _write_and_move(self, write: SaveWriter, step: int, *, final: bool) -> int:
@@ -292,7 +302,7 @@ def make_room_to_start(folder: Path) -> None:
     if not _is_disk_full(folder):
         return
     for path in _list_deletable_files_of_ended_runs(folder):
-        warn(f"the disk is full, so {path} makes way for a new run")
+        warn(f"the disk is full; deleting {path} to make room for a new run")
         remove_path(path)
         if not _is_disk_full(folder):
             return
@@ -344,9 +354,9 @@ def lock_adapter_folder(folder: Path) -> Iterator[None]:
             stack.enter_context(lock_folder(folder, wait=False))
         except BlockingIOError:
             raise UsageError(
-                f"{folder} is in use: another launcher is still running there, and the two would "
-                f"overwrite each other's weights. Choose another folder, or see: mlx_report watch "
-                f"{shlex.quote(str(folder))}"
+                f"{folder} is in use by another training run, and the two would overwrite each "
+                "other's weights. Choose another folder, or follow that run with: mlx_report "
+                f"watch {shlex.quote(str(folder))}"
             ) from None
         yield
 
@@ -358,7 +368,7 @@ def warn_about_overwritten_saves(folder: Path, save_steps: range) -> None:
     if overwritten:
         first_file = folder / format_weights_filename(overwritten[0])
         warn(
-            f"this run counts from step 1 and will overwrite "
-            f"{format_count(len(overwritten), 'numbered file')}, from {first_file} "
-            "on. Another --adapter-path keeps them, and --resume continues a run"
+            "this run starts at step 1 and will overwrite "
+            f"{format_count(len(overwritten), 'intermediate checkpoint')}, starting with "
+            f"{first_file}. Use another --adapter-path to keep them, or --resume to continue a run"
         )

@@ -185,7 +185,10 @@ class Launch:
         folder = self._adapter_path
         chosen_run = self._context.chosen_run
         if chosen_run and chosen_run.path.resolve().parent.parent != folder.resolve():
-            raise UsageError("a run resumes in its own adapter folder; copy that to use another")
+            raise UsageError(
+                "a run can resume only in its own adapter folder. To resume elsewhere, copy the "
+                "whole folder"
+            )
         with _explain_write_errors(folder):
             stack.enter_context(lock_adapter_folder(folder))
         if not (self._config.resume or chosen_run):
@@ -294,8 +297,8 @@ class Launch:
             raise UsageError(f"{problem}, so {to_flag(requested[0])} is unavailable")
         if get_rank() == 0:
             warn(
-                f"{problem}. Reports still go out; best weights, atomic saves, clean stops, "
-                "--resume and samples are unavailable"
+                f"{problem}. Metrics are still logged, but best weights, atomic saves, clean "
+                "stops, --resume and samples are unavailable"
             )
         if not config.monitor:  # On its own, the trainer measures no other validation metric.
             run = self.reporter.chain_link.ensure_started()
@@ -322,7 +325,7 @@ class Launch:
 
     def _print_resume_command(self, run_folder: Path, *, owns_folder: bool) -> None:
         if not owns_folder:
-            message = f"The files at the top of {self._adapter_path} are as they were."
+            message = f"The files directly in {self._adapter_path} are unchanged."
             print_line(escape_unprintable(message))
         command = self._context.command
         # Outside the agent, the same command would not get a trial's settings.
@@ -339,7 +342,7 @@ class Launch:
 def _check_positive(flag: str, limit: float | None) -> None:
     """Raise UsageError if a limit is set and is not above 0, which includes NaN."""
     if limit is not None and not limit > 0:
-        raise UsageError(f"{flag} must be above 0, not {limit}")
+        raise UsageError(f"{flag} must be greater than 0, not {limit}")
 
 
 def _build_policy(training: PreparedTraining, config: TrainingConfig) -> ProtectionPolicy:

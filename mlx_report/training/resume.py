@@ -54,7 +54,7 @@ def find_resume_point(
     runs = list_runs_in_log_dir(folder)
     run = chosen_run or _find_run_to_resume(weights_file, runs, config)
     if run is None:
-        warn(f"nothing to resume in {folder}; starting afresh")
+        warn(f"nothing to resume in {folder}; starting a new run")
         return None
     point = get_latest_resume_point(
         run, get_world_size(), lambda: _suggest_new_run(weights_file, chosen_run)
@@ -73,11 +73,11 @@ def find_resume_point(
     if chosen_run is None:
         alternatives = _format_resume_commands(runs, exclude=run)
         if alternatives:
-            warn(f"resuming the run that made the weights in {folder}. {alternatives}")
+            warn(f"resuming the run that saved the weights in {folder}. {alternatives}")
     if changes:
         warn(f"resuming with changed {', '.join(changes.values())}")
     if iters == point.step:
-        warn(f"the run has done its {iters:,} steps; a higher --iters would train it further")
+        warn(f"the run has already completed its {iters:,} steps. Raise --iters to train further")
     return point
 
 
@@ -98,14 +98,14 @@ def warn_about_interrupted_run(folder: Path) -> None:
         return
     action = suggest_resume(runs[0])
     if action:
-        warn(f"this starts a new run. To continue the one that was cut short: {action.command}")
+        warn(f"starting a new run. To resume the interrupted run instead: {action.command}")
 
 
 def _make_change_error(changed: str, checkpoint: Path | None) -> UsageError:
     """Return the error for something that must not change when a run is resumed."""
     weights_file = shlex.quote(f"{checkpoint}/{WEIGHTS_FILE}")
     return UsageError(
-        f"cannot resume with changed {changed}. Restore that, or start a new run from these "
+        f"cannot resume with changed {changed}. Undo the change, or start a new run from these "
         f"weights with --resume-adapter-file {weights_file}"
     )
 
@@ -134,8 +134,8 @@ def _find_run_to_resume(
     owners = [run for run in runs if claim and run.id == claim.run]
     if claim is None or not owners:
         raise UsageError(
-            f"cannot resume: no run in this folder saved {weights_file} as it is now, and starting "
-            "afresh would overwrite it. It is another program's, or damaged. "
+            f"cannot resume: {weights_file} does not match any run in this folder, and a new run "
+            "would overwrite it. It is damaged, or was written by another program. "
             f"{_suggest_new_run(weights_file)}. {_format_resume_commands(runs)}".strip()
         )
     # Copies of a run share its id. Prefer the one whose folder is still named after it.
@@ -160,12 +160,14 @@ def _suggest_new_run(weights_file: Path, chosen_run: StoredRun | None = None) ->
     """Return advice on how to start a new run, for when resuming is impossible."""
     if chosen_run:
         # `mlx_report resume` cannot start a new run, so the advice is about the launcher.
-        return str(suggest_restart_from_save(chosen_run) or "Repeat the command that began it")
+        return str(
+            suggest_restart_from_save(chosen_run) or "Repeat the command that started the run"
+        )
     if not weights_file.exists():
-        return "Leave out --resume to start a new run"
+        return "Remove --resume to start a new run"
     return (
-        "To train on from those weights, put --resume-adapter-file "
-        f"{shlex.quote(str(weights_file))} in place of --resume"
+        "To continue training from those weights, replace --resume with --resume-adapter-file "
+        f"{shlex.quote(str(weights_file))}"
     )
 
 
@@ -175,7 +177,7 @@ def _format_resume_commands(runs: list[StoredRun], exclude: StoredRun | None = N
         runs = [run for run in runs if run.path != exclude.path]
         lead = "To continue another run here"
     else:
-        lead = "To go on from a run's own checkpoint"
+        lead = "To resume from a run's own checkpoint"
     resumable = [run for run in runs if list_checkpoints(run.path)]
     if not resumable:
         return ""

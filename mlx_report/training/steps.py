@@ -28,7 +28,7 @@ def check_monitor(config: TrainingConfig, reported_keys: Sequence[str]) -> None:
     has_validation = any(infer_split(key) == "validation" for key in reported_keys)
     detail = "" if has_validation else ", which has no validation"
     raise UsageError(
-        f"--monitor {config.monitor} is not reported by this training{detail}. Choose from "
+        f"--monitor {config.monitor} is not logged by this run{detail}. Choose from "
         f"{', '.join(reported_keys)}"
     )
 

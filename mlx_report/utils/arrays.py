@@ -64,7 +64,7 @@ def to_numpy(data: Any) -> NDArray[Any]:
     """
     count = count_elements(data)
     if count is not None and count > MAX_ELEMENTS:
-        raise ValueError(f"{count:,} elements are more than the limit of {MAX_ELEMENTS:,}")
+        raise ValueError(f"{count:,} elements exceed the limit of {MAX_ELEMENTS:,}")
     if is_mlx(data):
         mx = sys.modules["mlx.core"]
         if data.dtype == mx.bfloat16:
@@ -91,10 +91,10 @@ def explain_read_error(error: Exception) -> str:
     if "transformation" in message or "without a primitive" in message:
         return (
             "it has no value inside mx.compile or mx.vmap. Return it from the compiled function "
-            "and report it outside"
+            "and log it outside"
         )
     if "current thread" in message:
-        return "it is a lazy array of another thread. Call mx.eval on it there first"
+        return "it is a lazy array from another thread. Call mx.eval on it in that thread first"
     return message
 
 

@@ -94,7 +94,7 @@ SCORE = Metric(
 DETAILS = replace(SCORE, key="eval/details", heading="details", is_percentage=True)
 UNFINISHED = Metric(
     key="eval/unfinished",
-    heading="never stop",
+    heading="unfinished",
     mode="min",
     kind="task",
     total=lambda answer: not answer.stopped,
@@ -108,7 +108,7 @@ ANSWER_BITS = replace(BITS_PER_BYTE, key="eval/answer_bits_per_byte", part="answ
 # Greedy decoding reproduces an answer exactly when each token is the argmax after those before it.
 ANSWER_ACCURACY = Metric(
     key="eval/answer_accuracy",
-    heading="answers right",
+    heading="answer accuracy",
     mode="max",
     kind="loss",
     total=lambda answer: answer.correct == answer.tokens,
@@ -218,7 +218,10 @@ class MonitoredMetric:
         if mode is None:
             mode = infer_mode(monitor)
         if mode is None:
-            raise UsageError(f'is a low or a high {monitor!r} better? Give mode="min" or "max"')
+            raise UsageError(
+                f"cannot tell whether a lower or a higher {monitor!r} is better. Pass "
+                'mode="min" or "max"'
+            )
         if mode not in MODES:
             raise UsageError(f'mode must be "min" or "max", not {mode!r}')
         return cls(monitor, mode)

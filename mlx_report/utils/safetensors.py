@@ -62,7 +62,7 @@ def _read_header(file: BinaryIO) -> tuple[dict[str, str], dict[str, _ArrayEntry]
     entries = msgspec.convert(header, dict[str, _ArrayEntry])
     data_size = max((entry.data_offsets[1] for entry in entries.values()), default=0)
     if file_size < 8 + header_size + data_size:
-        raise ValueError("the file is cut short")
+        raise ValueError("the file is truncated")
     return metadata, entries
 
 

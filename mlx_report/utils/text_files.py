@@ -99,9 +99,9 @@ class TextLines:
 
     def _describe_remedy(self) -> str:
         if self._explicit_encoding:
-            return f"this is not {self._explicit_encoding} text. Name another --encoding"
+            return f"this is not {self._explicit_encoding} text. Try another --encoding"
         return (
-            "this is not Unicode text. Save the file as UTF-8. For data, "
-            "`mlx_report check --encoding NAME --write DIR` does that, given a name such as "
-            "cp1252, mac_roman, cp1251, shift_jis or gbk"
+            "this is not Unicode text. Save the file as UTF-8. To convert data, run `mlx_report "
+            "check --encoding NAME --write DIR` with a name such as cp1252, mac_roman, cp1251, "
+            "shift_jis or gbk"
         )

@@ -169,86 +169,122 @@ class TrainingConfig:
         None,
         Role.MONITORING,
         metavar="NAMES",
-        help="Any of tensorboard, wandb, swanlab, mlflow and trackio, by commas.",
+        help=(
+            "Comma-separated trackers: tensorboard, wandb, swanlab, mlflow, trackio (default: "
+            "none)."
+        ),
     )
     project_name: str | None = setting(
-        None, Role.MONITORING, metavar="NAME", help="The project in the trackers."
+        None, Role.MONITORING, metavar="NAME", help="Project name in the trackers."
     )
     run_name: str | None = setting(
-        None, Role.LABEL, metavar="NAME", help="By default, the name of the adapter's folder."
+        None,
+        Role.LABEL,
+        metavar="NAME",
+        help="Name of the run (default: the name of the adapter folder).",
     )
-    tag: list[str] | None = setting(None, Role.LABEL, help="A word to find the run by. Repeatable.")
+    tag: list[str] | None = setting(
+        None, Role.LABEL, help="Tag for finding the run later. Repeatable."
+    )
     group: str | None = setting(
-        None, Role.LABEL, metavar="NAME", help="The group of related runs in the trackers."
+        None, Role.LABEL, metavar="NAME", help="Group of related runs in the trackers."
     )
     job_type: str | None = setting(
-        None, Role.LABEL, metavar="NAME", help="The kind of run within its group, such as train."
+        None, Role.LABEL, metavar="NAME", help="Type of the run within its group, such as train."
     )
     entity: str | None = setting(
-        None, Role.LABEL, metavar="NAME", help="The W&B user or team, or the SwanLab workspace."
+        None, Role.LABEL, metavar="NAME", help="W&B user or team, or SwanLab workspace."
     )
-    notes: str | None = setting(None, Role.LABEL, metavar="TEXT", help="A description of the run.")
+    notes: str | None = setting(None, Role.LABEL, metavar="TEXT", help="Description of the run.")
     notify: list[str] | None = setting(
         None,
         Role.LABEL,
         metavar="TARGET",
-        help="Say when the run ends, dies or stalls: desktop, or an apprise URL. Repeatable.",
+        help=(
+            "Send a notification when the run ends, crashes or stalls: desktop, or an apprise "
+            "URL. Repeatable."
+        ),
     )
     no_system_metrics: bool = setting(
-        False, Role.MONITORING, help="Do not sample the machine's state."
+        False, Role.MONITORING, help="Do not log system metrics, such as memory and GPU use."
     )
     resume: bool = setting(
         False,
         Role.LABEL | Role.PROTECTION,
-        help="Continue the run whose weights are in the adapter's folder.",
+        help="Resume the run whose weights are in the adapter folder.",
     )
     monitor: str | None = setting(
         None,
         metavar="KEY",
-        help="The metric that decides the best (default: what the training is for).",
+        help=(
+            "Metric that selects the best weights (default: the validation metric of the training "
+            "mode)."
+        ),
     )
-    mode: Mode | None = setting(None, help="Whether a low or a high value of it is better.")
-    no_keep_best: bool = setting(False, Role.MONITORING, help="Do not keep the best weights.")
+    mode: Mode | None = setting(
+        None,
+        help=(
+            "Whether a lower or a higher --monitor value is better (default: inferred from its "
+            "name)."
+        ),
+    )
+    no_keep_best: bool = setting(False, Role.MONITORING, help="Do not save the best weights.")
     no_checkpoints: bool = setting(
         False,
         Role.MONITORING,
-        help="Save no optimizer state. It saves disk, and rules out --resume.",
+        help=(
+            "Do not save optimizer state. This uses less disk space, but the run cannot be resumed."
+        ),
     )
     early_stop: int | None = setting(
-        None, Role.PROTECTION, metavar="N", help="Stop after N validations without improvement."
+        None,
+        Role.PROTECTION,
+        metavar="N",
+        help="Stop after N validations without improvement (default: no early stopping).",
     )
     max_minutes: float | None = setting(
-        None, Role.PROTECTION, metavar="M", help="Stop after M minutes of training."
+        None,
+        Role.PROTECTION,
+        metavar="M",
+        help="Stop after M minutes of training (default: no time limit).",
     )
     allow_sleep: bool = setting(
-        False, Role.MONITORING, help="Do not keep a Mac awake while training."
+        False, Role.MONITORING, help="Let the Mac sleep during training (default: keep it awake)."
     )
     epochs: float | None = setting(
         None,
         launcher="lora",
         metavar="N",
-        help="Train for N passes over the data, in place of --iters.",
+        help="Train for N passes over the data, instead of --iters steps.",
     )
     stock_validation: bool = setting(
         False,
         Role.MONITORING,
         launcher="lora",
-        help="Validate on mlx-lm's random draws, not on the same examples each time.",
+        help=(
+            "Validate on random batches, as plain mlx-lm does (default: the same examples every "
+            "time)."
+        ),
     )
     answer_after: str | None = setting(
         None,
         Role.EXAMPLES | Role.FIXED,
         launcher="lora",
         metavar="TEXT",
-        help="What the answer follows in text rows; '' for no answer (default: found in the rows).",
+        help=(
+            "Text that comes just before the answer in text rows, or '' if they have no answer "
+            "(default: detected)."
+        ),
     )
     scorer: str | None = setting(
         None,
         Role.FIXED | Role.PROTECTION,
         launcher="lora",
         metavar="NAME",
-        help="Score the task at each validation, and choose the best by that: auto, label, number, "
-        "json, tools, sql, text, chrf, exact, or FILE.py:FUNCTION.",
+        help=(
+            "Score generated answers at each validation, and select the best weights by that "
+            "score: auto, label, number, json, tools, sql, text, chrf, exact, or FILE.py:FUNCTION."
+        ),
     )
     scorer_checksum: int | None = setting(None, Role.FIXED)  # of the scorer's file
     shots: int | None = setting(
@@ -256,42 +292,42 @@ class TrainingConfig:
         Role.MONITORING,
         launcher="lora",
         metavar="N",
-        help="The training rows in the prompted base's prompt (default: 8, or one for each label).",
+        help="Number of examples in the few-shot baseline's prompt (default: 8, or one per label).",
     )
     instruction: str | None = setting(
         None,
         Role.MONITORING,
         launcher="lora",
         metavar="TEXT",
-        help="What to tell the prompted base.",
+        help="Instruction to add to the few-shot baseline's prompt.",
     )
     chat_template_config: str | None = setting(
         None,
         Role.MONITORING,
         launcher="lora",
         metavar="JSON",
-        help="Options for the chat template when it asks (default: prompts as in training).",
+        help="Chat template options for generation (default: format prompts as in training).",
     )
     sample_prompt: list[str] | None = setting(
         None,
         _SAMPLE_ROLES,
         launcher="lora",
         metavar="TEXT",
-        help="Log a generation from this prompt at each validation. Repeatable.",
+        help="Generate from this prompt at each validation, and log the output. Repeatable.",
     )
     sample_rows: int | None = setting(
         None,
         _SAMPLE_ROLES,
         launcher="lora",
         metavar="N",
-        help="Log generations for N validation rows too, with their expected answers.",
+        help="Also log generations for N validation rows, with their expected answers.",
     )
     sample_max_tokens: int = setting(
         100,
         Role.MONITORING,
         launcher="lora",
         metavar="N",
-        help="The most tokens in a sample (default: 100).",
+        help="Maximum tokens to generate per sample (default: 100).",
     )
 
     # The model and the data

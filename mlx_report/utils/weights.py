@@ -80,7 +80,7 @@ class TrainedWeights:
                 return f"the checkpoint has no {name}"
         for name, checksum in saved_base.items():
             if name not in saved and self.base.get(name, checksum) != checksum:
-                return f"the base model has been replaced (its {name} holds other numbers)"
+                return f"the base model has changed (its {name} has different values)"
         return None
 
 

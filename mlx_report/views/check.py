@@ -48,12 +48,13 @@ def show_check(result: CheckResult, max_length: int) -> None:
     if result.columns is not None:
         _print_column_mapping(console, result.columns)
     if result.train_mode not in (None, "sft"):
-        console.print(f"As rows for `mlx_report lm-lora --train-mode {result.train_mode}`:")
+        console.print(f"Checked for `mlx_report lm-lora --train-mode {result.train_mode}`:")
     if report.splits:
         _print_split_statistics(console, report, max_length)
         if "valid" not in report.splits and not has_copy:
             console.print(
-                "There is no validation set, and so no best weights. --write DIR makes one."
+                "There is no validation set, so no best weights will be saved. Use --write DIR to "
+                "create one."
             )
         if report.example is not None:
             _print_example(console, report.example)
@@ -65,7 +66,9 @@ def show_check(result: CheckResult, max_length: int) -> None:
 def _print_column_mapping(console: Console, columns: ColumnMapping) -> None:
     if columns.answer:
         prompt = " and ".join(map(repr, columns.prompt))
-        console.print(escape_text(f"The prompt is {prompt}, and the answer is {columns.answer!r}."))
+        console.print(
+            escape_text(f"The prompt comes from {prompt}, and the answer from {columns.answer!r}.")
+        )
     elif columns.text:
         console.print(escape_text(f"The rows are text, under the key {columns.text!r}."))
 
@@ -79,11 +82,11 @@ def _print_split_statistics(console: Console, report: DataReport, max_length: in
         ]
         learned = "-" if stats.learned_share is None else format_percent(stats.learned_share)
         rows.append([split, f"{stats.rows:,}", *lengths, learned])
-    headers = ["split", "rows", "median tokens", "90%", "99%", "longest", "learned from"]
+    headers = ["split", "rows", "median tokens", "90%", "99%", "longest", "tokens trained on"]
     console.print(make_table(headers, rows, numeric=range(1, 7)))
     longest = report.max_row_tokens
     if longest is not None:
-        effect = "cuts nothing off" if longest <= max_length else "cuts some off"
+        effect = "truncates none" if longest <= max_length else "truncates some"
         console.print(f"--max-seq-length {longest} would fit every row; {max_length} {effect}.")
     if report.prompt_share_warning:
         console.print(f"{report.prompt_share_warning}.")
@@ -93,10 +96,10 @@ def _print_example(console: Console, example: RowPreview) -> None:
     """Print a row as the model sees it, marking the part that counts toward the loss."""
     console.print()
     location = f"{example.file}, {example.unit} {example.line}"
-    heading = f"{location}, as the model sees it. It learns ⟦what is in these⟧:"
+    heading = f"{location}, as the model sees it. It is trained on ⟦the text in these brackets⟧:"
     console.print(escape_text(heading, "dim"))
     learned = f"⟦{_format_preview(example.learned)}⟧"
-    cut_off = f"  (cut off: {_format_preview(example.cut_off, 80)})" if example.cut_off else ""
+    cut_off = f"  (truncated: {_format_preview(example.cut_off, 80)})" if example.cut_off else ""
     console.print(
         Text.assemble(_format_preview(example.given), (learned, "bold green"), (cut_off, "red"))
     )
@@ -113,11 +116,12 @@ def _print_answer_start(console: Console, report: DataReport) -> None:
     if report.answer_after is not None:
         message = f"Answers begin after {report.answer_after!r}."
         if report.example and report.example.answer:
-            message += f" This row's is: {truncate_middle(report.example.answer, 160)}"
+            message += f" This row's answer is: {truncate_middle(report.example.answer, 160)}"
         console.print(escape_text(message))
     elif report.is_plain_text:
         console.print(
-            "No prompts were found in the rows. --answer-after TEXT says where answers begin."
+            "No prompts were found in the rows. Pass --answer-after TEXT to mark where answers "
+            "begin."
         )
 
 
@@ -147,13 +151,13 @@ def show_copy(folder: str, result: CheckResult, *, is_masked: bool) -> None:
     assert copy is not None
     if copy.left_out:
         kinds = ", ".join(f"{rows:,} {kind}" for kind, rows in copy.left_out.items())
-        print_field(console, "Left out:", kinds)
+        print_field(console, "Excluded:", kinds)
     files = [f"{format_count(rows, 'row')} in {name}.jsonl" for name, rows in copy.written.items()]
     print_field(console, "Wrote", f"{folder}: {', '.join(files)}")
     if copy.displaced:
         console.print(
-            f"With so few different prompts, the split of {format_count(copy.displaced, 'row')} "
-            "may change when rows are added."
+            f"There are few distinct prompts, so {format_count(copy.displaced, 'row')} may move "
+            "to another split when you add rows."
         )
     harmful = [problem for problem in merge_problems(result.copy_problems) if problem.harms]
     for problem in harmful:
@@ -162,7 +166,7 @@ def show_copy(folder: str, result: CheckResult, *, is_masked: bool) -> None:
         count = format_count(len(harmful), "problem")
         console.print(f"Checked the copy: {count} would harm training.")
     else:
-        console.print("Checked the copy: nothing would harm training.")
+        console.print("Checked the copy: no problems that would harm training.")
     flags = ["--data", folder]
     if is_masked:
         flags.append("--mask-prompt")

@@ -15,7 +15,7 @@ def show_cleanup(items: list[DeletableFiles], *, deleted: bool) -> None:
     """
     console = make_console()
     if not items:
-        console.print("Nothing was deleted." if deleted else "Nothing can go.")
+        console.print("Nothing was deleted." if deleted else "Nothing to delete.")
         return
     sizes = count_bytes_freed(items)
     rows = [
@@ -26,11 +26,11 @@ def show_cleanup(items: list[DeletableFiles], *, deleted: bool) -> None:
     # A copy-on-write clone shares its bytes with a file that stays, and no size shows that.
     total = f"up to {format_bytes(sum(sizes))}"
     if deleted:
-        console.print(f"Deleted, which freed {total}.")
+        console.print(f"Deleted the files, freeing {total}.")
         return
-    console.print(f"Nothing was deleted. --yes frees {total}.")
+    console.print(f"Nothing was deleted. Add --yes to delete these files and free {total}.")
     if any(item.kind == "checkpoints" for item in items):
-        console.print("A run without checkpoints cannot be resumed to train it further.")
+        console.print("A run cannot be resumed once its checkpoints are deleted.")
 
 
 def as_json(items: list[DeletableFiles], *, deleted: bool) -> dict[str, Any]:

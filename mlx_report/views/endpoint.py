@@ -32,31 +32,34 @@ def show_served(served: EndpointResult, adapter: ModelResult) -> None:
 
 def _describe_endpoint(served: EndpointResult, sample_count: int) -> Statement:
     """State whether the served model matches the adapter, and the likely cause if it does not."""
-    details = [f"{served.same:,} of its {sample_count:,} answers are the adapter's."]
+    details = [f"{served.same:,} of its {sample_count:,} answers match the adapter's."]
     if served.other_template:
         sizes = served.other_template
         details.append(
-            f"The server's template differs: it counts {sizes.served:,} tokens in a prompt that "
-            f"has {sizes.trained:,} as in training. Give it the model's own chat template; for "
-            "Ollama, `mlx_report ship --gguf` writes a Modelfile."
+            "The server's chat template differs from training: the same prompt has "
+            f"{sizes.served:,} tokens on the server and {sizes.trained:,} in training. Configure "
+            "the server with the model's own chat template; for Ollama, `mlx_report ship --gguf` "
+            "writes a Modelfile."
         )
     if served.stops < DEFAULT_KEEP:
-        text = f"{served.name} does not stop where the adapter does."
-        details.append("Give the server the model's own stop tokens and chat template.")
-        return Statement("Not arrived:", text, tone="bad", details=tuple(details))
+        text = f"{served.name} does not stop generating where the adapter does."
+        details.append("Configure the server with the model's own stop tokens and chat template.")
+        return Statement(
+            "Not serving the fine-tuned model:", text, tone="bad", details=tuple(details)
+        )
     if served.serves_fine_tune is None:
-        text = "the adapter answers these questions as its base does."
+        text = "the adapter and its base model give the same answers to these prompts."
         return Statement("Cannot tell:", text, details=tuple(details))
     if served.kept is not None:
         share = format_percent(max(served.kept.share, 0))
         text = f"{served.name} keeps {share} of the adapter's gain."
     elif served.is_nearer:
-        text = f"{served.name} answers more like the adapter than like its base."
+        text = f"{served.name} answers more like the adapter than like the base model."
     else:
-        text = f"{served.name} answers more like the base, or like neither."
+        text = f"{served.name} answers more like the base model, or like neither."
     if served.serves_fine_tune:
-        return Statement("Arrived:", text, tone="good", details=tuple(details))
-    return Statement("Not arrived:", text, tone="bad", details=tuple(details))
+        return Statement("Serving the fine-tuned model:", text, tone="good", details=tuple(details))
+    return Statement("Not serving the fine-tuned model:", text, tone="bad", details=tuple(details))
 
 
 def as_json(served: EndpointResult) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def show_fit(report: FitReport) -> None:
     console = make_console()
     limit = f"{report.limit.source} is {format_bytes(report.limit.size)}."
     statement = Statement(
-        label="It fits:" if report.fits else "It does not fit:",
+        label="Fits in memory:" if report.fits else "Does not fit in memory:",
         text=f"{_describe_memory(report.measured)}, and {limit}",
         tone="good" if report.fits else "bad",
         details=_describe_measurement(report.measured),
@@ -29,14 +29,17 @@ def show_fit(report: FitReport) -> None:
     console.print()
     print_statement(console, statement)
     if report.generates_text:
-        console.print("  That leaves out generating for --scorer or samples, at each validation.")
+        console.print(
+            "  This does not include generation for --scorer or samples at each validation."
+        )
     if report.remedy is not None:
-        print_field(console, "These fit:", shlex.join(report.remedy.flags))
+        print_field(console, "Settings that fit:", shlex.join(report.remedy.flags))
         for line in _describe_suggestion(report.remedy):
             console.print(f"  {line}")
     elif not report.fits:
         console.print(
-            "No smaller batch, nor fewer layers, will do. Take a smaller or a quantized model."
+            "It does not fit even with a smaller batch or fewer layers. Use a smaller or a "
+            "quantized model."
         )
 
 
@@ -53,11 +56,11 @@ def _describe_measurement(estimate: CostEstimate) -> tuple[str, ...]:
         return ()
     if estimate.measured_to < estimate.widest:
         method = (
-            f"Measured up to {estimate.measured_to:,} tokens, and extrapolated to the run's widest "
-            f"batch, of {estimate.widest:,}."
+            f"Measured up to {estimate.measured_to:,} tokens, and extrapolated to the run's "
+            f"longest batch ({estimate.widest:,} tokens)."
         )
     else:
-        method = f"Measured on the run's widest batch, of {estimate.widest:,} tokens."
+        method = f"Measured on the run's longest batch ({estimate.widest:,} tokens)."
     step_time = format_number(estimate.seconds_per_step)
     total_time = human_readable_time(estimate.seconds)
     return method, f"A step takes {step_time} s, and the run about {total_time}."
@@ -65,12 +68,12 @@ def _describe_measurement(estimate: CostEstimate) -> tuple[str, ...]:
 
 def _describe_suggestion(suggestion: SuggestedSettings) -> list[str]:
     """Describe the cost of the suggested settings, and the rows that they would truncate."""
-    lines = [f"With them {_describe_memory(suggestion.measured)}."]
+    lines = [f"With these settings, {_describe_memory(suggestion.measured)}."]
     lines += _describe_measurement(suggestion.measured)
     if suggestion.dropped_lines:
         count = format_count(len(suggestion.dropped_lines), "training row")
         rows = f"{count} ({format_ranges('line', suggestion.dropped_lines)})"
-        lines.append(f"That length would cut {rows}. Add --write DIR for a copy without them.")
+        lines.append(f"That length would truncate {rows}. Add --write DIR for a copy without them.")
     return lines
 
 

@@ -62,7 +62,7 @@ def test_clean_deletes_only_when_told_and_only_what_it_listed(run, cli):
     foreign.write_text("mine")
     Path("adapters/0000020_adapters.safetensors").write_text("another program's")
     before = files()
-    assert "--yes frees" in cli("clean")
+    assert "Add --yes" in cli("clean")
     assert files() == before
     items = json.loads(cli("clean", "--numbered", "--json"))["items"]
     assert [i["kind"] for i in items] == ["checkpoints", "rolled-back bests", "numbered files"]
@@ -72,7 +72,7 @@ def test_clean_deletes_only_when_told_and_only_what_it_listed(run, cli):
     assert Path("adapters/0000020_adapters.safetensors").exists()
     assert not Path("adapters/0000010_adapters.safetensors").exists()
     assert find_runs()[0].best == run.best
-    assert "Nothing can go" in cli("clean", "--numbered")
+    assert "Nothing to delete" in cli("clean", "--numbered")
 
 
 def test_the_only_trained_weights_stay(run, cli):

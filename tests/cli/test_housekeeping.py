@@ -56,7 +56,7 @@ def test_labels_that_are_set_at_once_are_all_kept(sweep):
 def test_tags_reach_the_trackers_at_launch_and_later(tiny_args, cli):
     lora(*tiny_args, "--iters", "2", "--tag", "night", "--report-to", "wandb,swanlab")
     assert readback.tags("adapters") == {"wandb": ["night"], "swanlab": ["night"]}
-    assert "wandb got the run's labels" in cli("label", "adapters", "--tag", "keep")
+    assert "wandb received the run's labels" in cli("label", "adapters", "--tag", "keep")
     assert readback.tags("adapters") == {"wandb": ["night", "keep"], "swanlab": ["night", "keep"]}
     lora(*tiny_args, "--iters", "3", "--resume")
     assert find_runs()[0].tags == ["night", "keep"]
@@ -67,10 +67,10 @@ def test_trackers_are_told_from_the_same_machine_whatever_its_name(cli, monkeypa
         reporter.log({"loss": 1}, 1)
     with monkeypatch.context() as patch:
         patch.setattr("platform.node", lambda: "on-another-network")
-        assert "tensorboard got" in cli("label", ".", "--tag", "a")
+        assert "tensorboard received" in cli("label", ".", "--tag", "a")
     monkeypatch.setenv("XDG_STATE_HOME", "of another machine")
     shown = cli("label", ".", "--tag", "b")
-    assert "tensorboard got" not in shown
+    assert "tensorboard received" not in shown
     assert "mlx_report sync" in shown
 
 
@@ -100,7 +100,7 @@ def test_an_id_that_fits_two_runs_or_none_is_refused(sweep, capsys):
     assert main(["show", sweep[0].id]) == main(["show", "0123abcd"]) == 2
     errors = capsys.readouterr().err
     assert "the ids of 2 runs end with" in errors
-    assert "no run below this folder" in errors
+    assert "no run id under this folder" in errors
 
 
 def test_a_launch_that_failed_before_a_step_is_not_compared(sweep, cli):

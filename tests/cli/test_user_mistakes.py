@@ -63,7 +63,7 @@ def test_a_forgotten_resume_is_pointed_out_and_the_command_works(cli):
     lora(*FLAGS, "--save-every", "1", setup=after_step(3, "os.kill(os.getpid(), 9)"), code=-9)
     (crashed,) = find_runs()
     assert format_end_notification(crashed)[1].endswith(f"mlx_report resume {crashed.id[-6:]}")
-    again = command_after("cut short: ", lora(*FLAGS).output)
+    again = command_after("interrupted run instead: ", lora(*FLAGS).output)
     assert again == ["mlx_report", "resume", str(crashed.path)]
     Job("mlx_report.cli", command_after("may yet do better. To go on: ", cli("compare"))[1:]).wait()
     assert [run.status for run in find_runs()] == ["finished"] * 2
@@ -98,7 +98,7 @@ def test_a_resume_with_no_checkpoint_points_to_the_last_save():
     [
         ("check --write clean", "check needs --model and --data"),
         ("check --model model --data ./dta", "--data ./dta does not exist; did you mean data?"),
-        ("check --model modell --data data", "a name on the Hub; did you mean model?"),
+        ("check --model modell --data data", "a Hugging Face Hub name; did you mean model?"),
         ("lora --train --learning_rate 1", "did you mean --learning-rate?"),
         ("lora --train --lr 1", "did you mean --learning-rate?"),
         ("lora --train --iterations 5", "did you mean --iters?"),

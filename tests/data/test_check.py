@@ -81,7 +81,7 @@ def test_a_copy_that_would_be_empty_still_gives_the_reason(check, caplog):
     write_rows(train=[{"text": str(n)} for n in range(9)])
     code, result = check("--mask-prompt", "--write", "clean")
     assert code == 1
-    assert "Leave out --mask-prompt" in result["problems"][0]["message"]
+    assert "Remove --mask-prompt" in result["problems"][0]["message"]
     assert "no copy was written" in caplog.text
     assert not Path("clean").exists()
 

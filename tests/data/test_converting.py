@@ -179,7 +179,7 @@ def test_bad_rows_are_reported_with_their_lines_in_the_original_file(check):
     [
         ("a.csv", 'q,a\n1,2\n"open,3\n4,5\n', "line 3: a quote"),
         ("a.json", '[\n{"q": 1, "a": 2},\n{"q": }]', "line 3: it is not valid JSON"),
-        ("a.json", '[{"q": 1, "a": 2},', "cut short"),
+        ("a.json", '[{"q": 1, "a": 2},', "truncated"),
         ("a.xls", "PK", "Save it as CSV"),
         ("a.csv", "", "no rows"),
     ],

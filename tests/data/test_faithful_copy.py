@@ -342,7 +342,7 @@ def test_pairs_of_several_turns_are_refused_and_not_cut(check):
     code, result = check(*WRITE)
     assert code == 1
     assert result["written"] is None
-    assert any("several turns" in problem["message"] for problem in result["problems"])
+    assert any("multi-turn" in problem["message"] for problem in result["problems"])
     assert "--write" not in json.dumps(result)
 
 

@@ -119,7 +119,7 @@ def test_markdown_keeps_code_whole_and_headings_with_their_text(check):
 
 def test_a_document_has_no_prompt_to_mask(tiny):
     Path("notes.md").write_text("Some words.")
-    with pytest.raises(UsageError, match="Leave out --mask-prompt"):
+    with pytest.raises(UsageError, match="Remove --mask-prompt"):
         mlx_report.check(model=tiny / "model", data="notes.md", write="clean", mask_prompt=True)
 
 

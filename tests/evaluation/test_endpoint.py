@@ -82,7 +82,7 @@ def test_rows_go_by_no_redirect_and_no_proxy(ask, monkeypatch):
         monkeypatch.setenv("http_proxy", other)
         code, error = ask(url)
     assert (code, strays) == (2, [])
-    assert "answered 307" in error
+    assert "returned 307" in error
 
 
 def test_a_key_is_sent_and_never_stored_or_shown(ask, monkeypatch, tmp_path):
@@ -151,8 +151,8 @@ def test_a_server_that_hangs_is_given_up(ask, monkeypatch):
 @pytest.mark.parametrize(
     ("url", "cause"),
     [
-        ("localhost:8080", "takes a URL"),
-        ("http://me:secret@127.0.0.1", "takes no password"),
+        ("localhost:8080", "must be a URL"),
+        ("http://me:secret@127.0.0.1", "must not contain a password"),
         ("CLOSED", "cannot reach"),
     ],
 )

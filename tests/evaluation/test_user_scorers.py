@@ -58,7 +58,7 @@ def test_a_failed_score_is_counted_and_left_out_on_both_sides(fails_on_the_base)
 
 
 def test_a_scorer_that_always_fails_is_an_error():
-    with pytest.raises(UsageError, match="no number"):
+    with pytest.raises(UsageError, match="not a number"):
         evaluate("adapters", scorer=lambda answer: None)
 
 

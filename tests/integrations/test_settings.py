@@ -67,8 +67,8 @@ def test_flags_override_yaml_and_a_misspelled_key_gets_a_suggestion(parse):
     [
         ("--report-to wanbd", "", "choose from mlflow, swanlab, tensorboard"),
         ("--itters 3", "", "unrecognized arguments"),
-        ("--batch-size 0", "", "--batch-size must be above 0"),
-        ("--max-minutes nan", "", "--max-minutes must be above 0"),
+        ("--batch-size 0", "", "--batch-size must be greater than 0"),
+        ("--max-minutes nan", "", "--max-minutes must be greater than 0"),
         ("--data ./nowhere", "", "--data ./nowhere does not exist"),
         ("--test --batch-size 16", "", "the test set has 8 examples"),
         ("--data .", "", "train.jsonl"),

@@ -152,7 +152,7 @@ def test_an_unknown_kind_of_media_reads_as_newer_and_not_as_damaged(caplog):
     with get_journal(run).open("a") as file:
         print(json.dumps({"step": 1, "time": 1, "values": {}, "media": media}), file=file)
     assert list(list(run.records())[-1].media) == ["note"]
-    assert "'hologram', is newer" in caplog.text
+    assert "'hologram', needs a newer" in caplog.text
     assert "damaged" not in caplog.text
 
 

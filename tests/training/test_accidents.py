@@ -118,7 +118,7 @@ def test_resume_refuses_where_starting_afresh_would_overwrite(case, finished_run
     before = read_top_level_files()
     refusal = lora(*tiny_args, "--resume", code=2).output
     assert read_top_level_files() == before
-    advice = shlex.split(refusal.partition(", put ")[2].partition(" in place")[0])
+    advice = shlex.split(refusal.partition("replace --resume with ")[2].partition(". ")[0])
     lora(*tiny_args, *advice, "--adapter-path", "onwards", "--iters", "1")
     continued_initial_loss = find_runs("onwards")[0].series("val_loss")[1][0]
     untrained_loss = find_runs(finished_run)[0].series("val_loss")[1][0]
@@ -268,7 +268,7 @@ def test_training_succeeds_on_a_disk_that_only_just_fits_plain_mlx_lm(tiny_args)
     stock_lora(*flags, "--adapter-path", "stock")
     weights_bytes = Path("stock/adapters.safetensors").stat().st_size
     output = lora(*flags, setup=small_disk("adapters", 8 * weights_bytes)).output
-    assert "makes way for the weights" in output
+    assert "to make room for the weights" in output
     for name in ("adapters.safetensors", "0000020_adapters.safetensors"):
         assert same_weights("stock", "adapters", name)
 

@@ -99,7 +99,7 @@ def test_preflight_samples_large_splits_and_checks_small_ones_fully_when_out_of_
 def test_batches_without_targets_are_skipped_and_resume_stays_exact(tiny_args):
     write_rows(train=VALID_ROWS + TOO_LONG, valid=HELD_OUT)
     output = lora(*tiny_args, *MASKED_FLAGS, "--adapter-path", "whole").output
-    assert output.count("It is passed over") == 1
+    assert output.count("Skipping it") == 1
     assert "lines 25-32: no token is left" in output
     lora(*tiny_args, *MASKED_FLAGS, setup=after_step(13, "os.kill(os.getpid(), 9)"), code=-9)
     lora(*tiny_args, *MASKED_FLAGS, "--resume")
@@ -109,7 +109,7 @@ def test_batches_without_targets_are_skipped_and_resume_stays_exact(tiny_args):
 
 def test_data_without_any_targets_is_refused(tiny_args):
     write_rows(train=TOO_LONG)
-    assert "no batch has a token left" in lora(*tiny_args, *MASKED_FLAGS, code=2).output
+    assert "no batch has any tokens" in lora(*tiny_args, *MASKED_FLAGS, code=2).output
 
 
 def test_rows_without_targets_do_not_affect_validation_or_test_loss(tiny_args):
@@ -176,7 +176,7 @@ LORA_YAML = "lora_parameters: {rank: 8, scale: 20.0, dropout: 0.0, %s}"
         ),
         (
             LORA_YAML % "keys: [self_attn.q_proj, qkv]",
-            ["keys ['qkv']; some that would are mlp.down_proj"],
+            ["keys ['qkv']; valid keys include mlp.down_proj"],
         ),
         ("lr_schedule: {name: cosine_decay, arguments: [1e-3, 9], warmup: 6}", ["warm-up takes 6"]),
         ("lr_schedule: {name: cosine_decay, arguments: [1e-3, 2]}", ["near zero for 75% of the 8"]),

@@ -142,7 +142,7 @@ def test_monitor_chooses_the_best(tiny_args):
 
 
 def test_a_monitor_that_is_never_reported_is_refused_before_there_is_a_run(settings):
-    with pytest.raises(UsageError, match=r"val_acc is not reported.*val_token_accuracy"):
+    with pytest.raises(UsageError, match=r"val_acc is not logged.*val_token_accuracy"):
         fine_tune(**settings, monitor="val_acc")
     assert find_runs() == []
 

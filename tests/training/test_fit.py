@@ -98,7 +98,7 @@ def test_run_warns_of_the_step_that_will_not_fit_without_changing_the_weights(
     wait_for(lambda: inbox.titles() or not expects_warning)
     Path("go").touch()
     output = job.wait().output
-    assert (f"batch of step {steps[peaks.argmax()]} has 513 tokens" in output) == expects_warning
+    assert (f"batch for step {steps[peaks.argmax()]} has 513 tokens" in output) == expects_warning
     assert any("will run out" in title for title in inbox.titles()) == expects_warning
     assert same_weights("plain", "adapters")
     assert ("will need" in cli("show", "adapters")) == expects_warning

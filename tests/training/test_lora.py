@@ -122,7 +122,7 @@ def test_the_best_folder_reproduces_its_loss_and_outlives_the_next_run(tiny, tin
 def test_no_keep_best_keeps_none_and_a_users_best_folder_is_left_alone(tiny_args):
     Path("adapters/best").mkdir(parents=True)
     lora(*tiny_args, "--no-keep-best", "--iters", "2")
-    assert lora(*tiny_args, "--iters", "2").output.count("is not ours") == 1
+    assert lora(*tiny_args, "--iters", "2").output.count("is left unchanged") == 1
     assert [run.best.path is None for run in find_runs()] == [True, False]
     assert os.listdir("adapters/best") == []  # noqa: PTH208
 

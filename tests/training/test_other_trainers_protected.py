@@ -186,14 +186,14 @@ def test_full_disk_deletes_checkpoints_so_that_a_vlm_save_succeeds(vlm_trainer):
     run_module(module, [*flags, output_flag, "stock"])
     size = Path("stock/adapters.safetensors").stat().st_size
     output = run_launcher(command, *flags, output_flag, "out", setup=small_disk("out", 8 * size))
-    assert "makes way" in output
+    assert "to make room" in output
     assert same_weights("stock", "out")
 
 
 def test_grpo_resumes_the_same_run_and_warns_that_it_is_not_exact(tiny):
     command, _, _, flags = prepare_lm_lora("grpo", tiny)
     run_launcher(command, *flags, setup=signal_at(2, 15), code=143)
-    assert "not bit for bit" in run_launcher(command, *flags, "--resume")
+    assert "not bit-exact" in run_launcher(command, *flags, "--resume")
     (run,) = find_runs()
     assert run.status == "finished"
     assert run.series("train_loss")[0].tolist() == [2, 4, 6, 8]

@@ -123,7 +123,7 @@ def test_the_verdict_is_of_weights_that_were_kept(tiny, tiny_args, cli):
     ["--monitor eval/score", "--monitor test_loss --test", "--monitor val_nll --val-batches 0"],
 )
 def test_monitor_that_will_never_be_reported_is_refused(flags, tiny_args):
-    assert "is not reported" in lora(*tiny_args, *flags.split(), code=2).output
+    assert "is not logged" in lora(*tiny_args, *flags.split(), code=2).output
     assert not list(Path().rglob("*.safetensors"))
 
 

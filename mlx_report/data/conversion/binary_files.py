@@ -33,7 +33,8 @@ def read_parquet(path: Path, notes: ConversionNotes) -> Iterator[tuple[int, dict
                     except UnicodeDecodeError:
                         record[name] = None
                         description = (
-                            f"{name!r} holds binary data, which the copy replaces with null"
+                            f"{name!r} contains binary data, which is replaced with null in the "
+                            "copy"
                         )
                         notes.add("binary_cell", number, description=description)
                 yield number, record
@@ -84,7 +85,7 @@ def read_xlsx(
         chosen = max(titles, key=rank_sheet)
         titles.remove(chosen)
         if titles:
-            description = f"the copy has only the sheet {chosen!r}, and not {format_names(titles)}"
+            description = f"only the sheet {chosen!r} is copied, not {format_names(titles)}"
             notes.add("unread_part", description=description)
         return list(read_rows(chosen, notes))
 

@@ -87,7 +87,7 @@ def _publish(draft: Path, folder: Path) -> None:
 
 
 def _make_not_empty_error(folder: Path) -> UsageError:
-    return UsageError(f"--write {folder} is not an empty folder; give a new name")
+    return UsageError(f"--write {folder} is not an empty folder. Choose a new folder")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,7 +37,7 @@ from mlx_report.data.template_faults import RowFault
 from mlx_report.integrations.mlx_lm_lora.rows import extract_answer_text
 
 _MARKERS_REMOVED = RowFault(
-    "already_templated", "it has chat markers or an end token of its own, which the copy removes"
+    "already_templated", "it contains chat markers or an end token, which are removed in the copy"
 )
 # mlx-lm-lora reads these if they are present, and would take a null for a value.
 _MLX_LM_LORA_KEYS = ("prompt", "chosen", "rejected", "answer", "system", "type", "preference_score")
@@ -137,7 +137,7 @@ class RowConverter:
             TypeError: The record cannot be converted. The message says why.
         """
         if not isinstance(record, dict):
-            raise TypeError("it is no JSON object")
+            raise TypeError("it is not a JSON object")
         columns = self.find_columns(record)
         if columns is None:
             raise TypeError("it has no prompt and answer")
@@ -204,8 +204,8 @@ class RowConverter:
         separator = self.answer_after or ""
         if not self._has_prompt(text):
             raise TypeError(
-                "it is plain text, with no prompt to mask. Leave out --mask-prompt, "
-                "or name the answer with --answer-column"
+                "it is plain text, with no prompt to mask. Remove --mask-prompt, or select the "
+                "answer with --answer-column"
             )
         text = strip_start_token(text)
         if find_answer_markers(separator):
@@ -289,7 +289,7 @@ class PreferenceRewardConverter(RowConverter):
         """Convert a record to one row. Raises TypeError with the reason if that is impossible."""
         columns = self.find_columns(record)
         if columns is None:
-            raise TypeError("it is no JSON object")
+            raise TypeError("it is not a JSON object")
         used_keys = columns.used_keys
         prompts = [_read_prompt_turns(record, columns)] if columns.chat or columns.prompt else []
         answers = {}
@@ -349,12 +349,12 @@ def _merge_prompts(prompts: list[list[Turn]], key: str) -> dict[str, Any]:
     contents: dict[str, Any] = {}
     for turns in prompts:
         if [turn["role"] for turn in turns] not in ([], ["system"], ["user"], ["system", "user"]):
-            raise TypeError("it has a prompt of several turns, and mlx-lm-lora takes only one")
+            raise TypeError("it has a multi-turn prompt, and mlx-lm-lora supports only one turn")
         for turn in turns:
             if contents.setdefault(turn["role"], turn["content"]) != turn["content"]:
-                raise TypeError("it has answers whose prompts differ")
+                raise TypeError("its chosen and rejected answers have different prompts")
     if "user" not in contents:
-        raise TypeError("it has no prompt. Name its column with --prompt-column")
+        raise TypeError("it has no prompt. Select the prompt's column with --prompt-column")
     row = {key: contents["user"]}
     if "system" in contents:
         row["system"] = contents["system"]

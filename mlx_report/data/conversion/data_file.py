@@ -97,8 +97,8 @@ def _detect_format(lines: TextLines) -> str:
     suffix = lines.path.suffix.lower()
     if suffix in _UNSUPPORTED_SUFFIXES:
         raise UsageError(
-            f"{lines.path} is not a type of file that can be read. "
-            "Save it as CSV, xlsx, Parquet, JSON Lines or plain text"
+            f"{lines.path} has an unsupported file type. Save it as CSV, xlsx, Parquet, JSON "
+            "Lines or plain text"
         )
     if suffix == ".parquet":
         return "parquet"
@@ -146,7 +146,7 @@ class _JsonValueReader:
             else:
                 yield from _extract_records(self._read_value(), self._notes)
         if is_in_array:
-            raise UsageError(f"{self._name} is cut short: its array does not end")
+            raise UsageError(f"{self._name} is truncated: its JSON array is not closed")
 
     def _peek_character(self) -> str:
         """Skip whitespace and commas, and return the next character, or "" at the end."""
@@ -196,9 +196,7 @@ def _extract_records(value: Any, notes: ConversionNotes) -> list[Any]:
     if len(lists) == 1 and any(value.get(key) is lists[0] for key in _WRAPPER_KEYS):
         other_keys = [key for key in value if value[key] is not lists[0]]
         if other_keys:
-            description = (
-                f"the copy has the list of rows, and not {format_names(other_keys)} beside it"
-            )
+            description = f"only the list of rows is copied, not {format_names(other_keys)}"
             notes.add("unread_part", description=description)
         return lists[0]
     columns = list(value.values())

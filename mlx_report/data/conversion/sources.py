@@ -153,7 +153,7 @@ def read_local_splits(
     if "train" not in paths:
         raise UsageError(
             f"--data {data} has no train.jsonl, train.json, train.csv, train.parquet or "
-            "train.xlsx. It also takes one file, or a folder with only .txt and .md files"
+            "train.xlsx. You can also pass a single file, or a folder with only .txt and .md files"
         )
     texts = _open_with_encoding(encoding, [path for split in paths.values() for path in split])
     splits = {}
@@ -235,7 +235,7 @@ def find_unread_files(data: Path, splits: Iterable[SplitRecords]) -> list[DataPr
             elif path not in read_paths and (path.is_file() or any(path.glob("[!.]*"))):
                 yield path
 
-    description = "not read, so the copy has nothing from it"
+    description = "not read, so it is not included in the copy"
     return [make_file_problem("unread_file", str(path), description) for path in find_unread(data)]
 
 

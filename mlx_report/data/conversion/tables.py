@@ -127,8 +127,8 @@ class DelimitedRows:
                 yield line, cells
         except csv.Error as error:
             raise UsageError(
-                f"{self._lines.path}, line {self._line}: a quote does not close its cell, so the "
-                "rows cannot be told apart. Within a quoted cell, write a quote twice"
+                f"{self._lines.path}, line {self._line}: a quoted cell is not closed, so the rows "
+                "cannot be separated. Inside a quoted cell, write each quote twice"
             ) from error
 
     def _read(

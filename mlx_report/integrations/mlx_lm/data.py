@@ -32,7 +32,7 @@ SPLIT_ALIASES = {
     "test": ("testing",),
 }
 SPLITS = ("train", "valid", "test")
-CONVERSION_HINT = "`mlx_report check --write DIR`, with the same flags, converts it"
+CONVERSION_HINT = "convert it with `mlx_report check --write DIR` and the same flags"
 
 datasets = import_trainer("mlx_lm.tuner.datasets", "mlx-lm")
 utils = import_trainer("mlx_lm.utils", "mlx-lm")
@@ -149,16 +149,16 @@ def _create_dataset(rows: Any, tokenizer: Any, args: Any) -> Any:
 def _describe_unsupported_row(row: dict[str, Any], error: ValueError) -> str:
     """Explain why mlx-lm rejected a file's first row, and what to do about it."""
     if is_preference_pair(row):
-        return "it is a pair of answers, for `mlx_report lm-lora --train-mode dpo`"
+        return "it is a preference pair, which needs `mlx_report lm-lora --train-mode dpo`"
     if "masking" in str(error):
         return (
-            "it is plain text, which mlx-lm cannot mask. Leave out --mask-prompt. If it holds a "
+            "it is plain text, which mlx-lm cannot mask. Remove --mask-prompt. If it contains a "
             f"prompt and an answer, {CONVERSION_HINT}"
         )
     keys = ", ".join(map(repr, list(row)[:8])) or "none"
     return (
-        f"Unsupported data format: its keys are {keys}, "
-        f"and mlx-lm needs 'messages', 'text', or 'prompt' and 'completion'. {CONVERSION_HINT}"
+        f"Unsupported data format: its keys are {keys}, but mlx-lm needs 'messages', 'text', or "
+        f"'prompt' and 'completion'. To fix this, {CONVERSION_HINT}"
     )
 
 
@@ -167,7 +167,8 @@ def describe_row_error(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         if error.doc == "[":
             return (
-                f"it opens a JSON array, and mlx-lm needs an object on each line. {CONVERSION_HINT}"
+                "it starts a JSON array, but mlx-lm needs one object per line. To fix this, "
+                f"{CONVERSION_HINT}"
             )
         return f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
     if isinstance(error, KeyError):

@@ -53,7 +53,7 @@ def check_compatibility() -> None:
             raise TrainerMismatchError(f"it has no {name}")
         for parameter in parameters.split():
             if parameter not in get_signature(getattr(trainer, name)).parameters:
-                raise TrainerMismatchError(f"its {name} takes no {parameter}")
+                raise TrainerMismatchError(f"its {name} has no parameter {parameter}")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -90,7 +90,7 @@ class _MissedHookDetector(TrainingCallback):
     """A callback that raises on any report. It gets one only if mlx-lm bypassed our hook."""
 
     def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
-        raise TrainerMismatchError("its lora does not train through tuner.trainer.train")
+        raise TrainerMismatchError("its lora module does not call tuner.trainer.train")
 
     on_val_loss_report = on_train_loss_report  # type: ignore[assignment]
 
@@ -144,7 +144,7 @@ def run(settings: dict[str, Any], on_train: Callable[[TrainCall], None], on_test
     def train(*positional: Any, **kwargs: Any) -> None:
         nonlocal has_trained
         if has_trained:
-            raise TrainerMismatchError("its lora trains more than once")
+            raise TrainerMismatchError("its lora module calls train() more than once")
         has_trained = True
         names = get_signature(original_train).parameters
         arguments = dict(zip(names, positional, strict=False)) | kwargs
@@ -171,7 +171,7 @@ def run(settings: dict[str, Any], on_train: Callable[[TrainCall], None], on_test
     ):
         _run_lora(args, detector, on_test, sources)
     if args.train and not has_trained:
-        raise TrainerMismatchError("its lora does not train through tuner.trainer.train")
+        raise TrainerMismatchError("its lora module does not call tuner.trainer.train")
 
 
 def _check_train_arguments(
@@ -179,13 +179,13 @@ def _check_train_arguments(
 ) -> None:
     """Raise TrainerMismatchError if `train` got an argument that we cannot pass on or replace."""
     if not arguments.keys() >= {"model", "optimizer", "train_dataset", "args"}:
-        raise TrainerMismatchError("its lora calls train in another way")
+        raise TrainerMismatchError("its lora module calls train() in an unsupported way")
     if arguments.get("iterate_batches", trainer.iterate_batches) is not trainer.iterate_batches:
-        raise TrainerMismatchError("its lora has batches of its own")
+        raise TrainerMismatchError("its lora module passes its own batch iterator")
     if arguments.get("training_callback") not in (None, detector):
-        raise TrainerMismatchError("its lora has a callback of its own")
+        raise TrainerMismatchError("its lora module passes its own callback")
     if Path(arguments["args"].adapter_file) != adapter_path / WEIGHTS_FILE:
-        raise TrainerMismatchError(f"its lora does not save to {WEIGHTS_FILE}")
+        raise TrainerMismatchError(f"its lora module does not save to {WEIGHTS_FILE}")
 
 
 def run_plain(settings: dict[str, Any], callback: TrainingCallback | None, on_test: OnTest) -> None:

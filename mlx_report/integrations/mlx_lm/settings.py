@@ -121,7 +121,7 @@ def read_yaml(name: str) -> dict[str, Any]:
         problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise UsageError(f"{name} is not valid YAML: {problem[:300]}") from error
     if not isinstance(settings, dict) or not all(isinstance(key, str) for key in settings):
-        raise UsageError(f"{name} must hold lines of `key: value`")
+        raise UsageError(f"{name} must contain `key: value` lines")
     return settings
 
 
@@ -134,7 +134,7 @@ def _complete_config(
         UsageError: A value cannot be used.
     """
     if arguments["iters"] is not None and arguments["epochs"] is not None:
-        raise UsageError("give --iters or --epochs, not both")
+        raise UsageError("pass --iters or --epochs, not both")
     yaml_file = arguments["config"]
     yaml_values = read_yaml(yaml_file) if yaml_file else {}
     yaml_values = {key: value for key, value in yaml_values.items() if arguments.get(key) is None}
@@ -182,8 +182,8 @@ def _convert_yaml_setting(
     if action.nargs == 0 and name not in _ADDED_SETTINGS:
         if value and str(value).lower() in ("false", "no", "off", "0", "none"):
             warnings.append(
-                f'stock mlx-lm reads {name}: "{value}" as true, since it is in quotes, and so does '
-                "this run. Remove the quotes to turn it off"
+                f'{name}: "{value}" is read as true because it is in quotes, both by plain '
+                "mlx-lm and by this run. Remove the quotes to turn it off"
             )
         return bool(value)
     if name in _ADDED_SETTINGS and not value:

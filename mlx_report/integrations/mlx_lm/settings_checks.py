@@ -40,7 +40,7 @@ _SCHEDULE_SAMPLES = 200
 def check_settings(settings: LoraTrainingConfig) -> None:
     """Raise UsageError for any unusable setting that can be found before the model loads."""
     if not (settings.train or settings.test):
-        raise UsageError("give --train, --test or both")
+        raise UsageError("pass --train, --test or both")
     if settings.resume and not settings.train:
         raise UsageError("--resume needs --train")
     check_numbers(settings)
@@ -92,7 +92,8 @@ def check_paths(settings: LoraTrainingConfig) -> None:
         raise UsageError(f"--resume-adapter-file {adapter_file} is not a file")
     if not settings.train and settings.adapter_path and not Path(settings.adapter_path).is_dir():
         raise UsageError(
-            f"--adapter-path {settings.adapter_path} does not exist; '' tests the base model"
+            f"--adapter-path {settings.adapter_path} does not exist. To test the base model, pass "
+            "--adapter-path ''"
         )
 
 
@@ -105,7 +106,10 @@ def _check_path_or_hub_name(flag: str, value: str) -> None:
     if not is_valid_hub_name(value):
         raise UsageError(f"{flag} {value} does not exist{hint}")
     if similar_folder:
-        warn(f"{flag} {value} is no folder, so it is taken for a name on the Hub{hint}")
+        warn(
+            f"{flag} {value} is not a local folder, so it is treated as a Hugging Face Hub "
+            f"name{hint}"
+        )
 
 
 def _find_similar_folder(name: str) -> Path | None:
@@ -136,7 +140,7 @@ def _check_split_files_exist(settings: LoraTrainingConfig) -> None:
         if misnamed and misnamed.file.endswith(".jsonl"):
             raise UsageError(f"{message}. {misnamed.message}")
         if misnamed or folder.is_file():
-            raise UsageError(f"{message}. {mlx_lm_data.CONVERSION_HINT}")
+            raise UsageError(f"{message}. To fix this, {mlx_lm_data.CONVERSION_HINT}")
         raise UsageError(message)
 
 
@@ -229,7 +233,7 @@ def _get_lora_keys(settings: LoraTrainingConfig) -> list[str] | None:
 def _describe_unmatched_keys(keys: list[str], training: TrainCall) -> str:
     quoted_keys = ", ".join(map(repr, keys))
     layers = ", ".join(training.list_adaptable_layers()[:10])
-    return f"no layer matches the LoRA keys [{quoted_keys}]; some that would are {layers}"
+    return f"no layer matches the LoRA keys [{quoted_keys}]; valid keys include {layers}"
 
 
 def find_schedule_problems(settings: LoraTrainingConfig, step: int = 0) -> list[DataProblem]:
@@ -246,7 +250,10 @@ def find_schedule_problems(settings: LoraTrainingConfig, step: int = 0) -> list[
     updates_done = step // accumulation
     total_updates = settings.iters // accumulation
     if not total_updates and settings.iters > 0:
-        message = f"{settings.iters} steps make no update of {accumulation}, so nothing is learned"
+        message = (
+            f"{settings.iters} steps are fewer than the {accumulation} accumulation steps of one "
+            "optimizer update, so nothing is learned"
+        )
         return [make_setting_problem("grad_accumulation_steps", message)]
     if not config or total_updates <= updates_done:
         return []
@@ -268,7 +275,7 @@ def find_schedule_problems(settings: LoraTrainingConfig, step: int = 0) -> list[
         return []
     message = (
         f"the learning rate is near zero for {idle_fraction:.0%} of the "
-        f"{total_updates - updates_done:,} updates to come, and ends at "
+        f"{total_updates - updates_done:,} remaining updates, and ends at "
         f"{format_number(remaining_rates[-1])}. Lengthen the schedule in its arguments to "
         f"{total_updates - warmup:,} updates"
     )
@@ -301,7 +308,7 @@ def _find_adapter_mismatches(
     if missing:
         message = (
             f"it lacks {len(missing):,} of this run's {len(weights):,} trained arrays, such as "
-            f"{missing[0]}, so those layers start afresh"
+            f"{missing[0]}, so those layers start untrained"
         )
         yield make_setting_problem(file, message)
     lora = _get_lora_parameters(settings)
@@ -319,7 +326,7 @@ def _find_adapter_mismatches(
             message = f"it was trained with scale {scale}, and lora_parameters has {lora['scale']}"
             yield make_setting_problem(file, message)
     if (settings.lr_schedule or {}).get("warmup"):
-        yield make_setting_problem(file, "the warm-up starts again, which --resume would spare")
+        yield make_setting_problem(file, "the warm-up starts again; use --resume to avoid this")
 
 
 def convert_epochs_to_iters(settings: LoraTrainingConfig) -> LoraTrainingConfig:

@@ -182,7 +182,7 @@ class TrainCall(TrainableNetwork):
         # Gradient checkpointing changes the layers' class, which a later run would inherit.
         with self.without_checkpointing(), contextlib.suppress(LoopEnded):
             self._train(**(self._arguments | overrides))
-            raise TrainerMismatchError("its train ended before its batches did")
+            raise TrainerMismatchError("its train() ended before all batches were used")
 
 
 class _BatchFeeder(TrainingCallback):
@@ -201,16 +201,16 @@ class _BatchFeeder(TrainingCallback):
         sizes = {name: getattr(self._args, name) for name in ("batch_size", "max_seq_length")}
         has_expected_names = kwargs.keys() == set(EXPECTED_PARAMETERS["iterate_batches"].split())
         if args or not has_expected_names or not sizes.items() <= kwargs.items():
-            raise TrainerMismatchError("its train asks for batches in another way")
+            raise TrainerMismatchError("its train() requests batches in an unsupported way")
         for batch in self._batches:
             self._is_report_due = True
             yield batch
             if self._is_report_due:
-                raise TrainerMismatchError("its train does not report each step")
+                raise TrainerMismatchError("its train() does not report each step")
         raise LoopEnded
 
     def on_train_loss_report(self, train_info: dict[str, Any]) -> None:
         if not (self._is_report_due and train_info.keys() >= _REQUIRED_REPORT_KEYS):
-            raise TrainerMismatchError("its train reports steps in another way")
+            raise TrainerMismatchError("its train() reports steps in an unsupported way")
         self._is_report_due = False
         self._after_step(train_info)

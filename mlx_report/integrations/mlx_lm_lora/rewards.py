@@ -46,7 +46,7 @@ class RewardFunctions:
             self._weights = [float(weight) for weight in weights if weight] or None
         except (KeyError, ValueError) as error:
             raise UsageError(
-                f"the run's reward functions cannot be had: {describe_error(error)}"
+                f"cannot load the run's reward functions: {describe_error(error)}"
             ) from error
         file_checksum = compute_checksum(Path(file)) if file else file
         self.version = int(hash_json([names, self._weights, file_checksum])[:8], 16)
@@ -74,5 +74,5 @@ def _load_reward_file(file: str) -> None:
     with contextlib.redirect_stdout(io.StringIO()) as output:
         is_loaded = train.load_reward_functions_from_file(file)
     if not is_loaded:
-        cause = "".join(output.getvalue().splitlines()[1:]) or "it is not there"
+        cause = "".join(output.getvalue().splitlines()[1:]) or "the file does not exist"
         raise UsageError(f"cannot run the reward functions in {file}: {cause}")

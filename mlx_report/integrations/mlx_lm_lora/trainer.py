@@ -102,7 +102,9 @@ def _make_corrector(args: Any, callback: TrainingCallback) -> ReportCorrector:
 def _load_and_train(args: Any, host: TrainingHost) -> None:
     """Let mlx-lm-lora load, hand its training to the host, and then let it test and fuse."""
     corrector = _make_corrector(args, host.reporter)
-    corrector.before_first_report = lambda: host.fall_back("this mlx-lm-lora trains in another way")
+    corrector.before_first_report = lambda: host.fall_back(
+        "this version of mlx-lm-lora has an unsupported training loop"
+    )
     original_load = train.from_pretrained
     original_save_config = utils.save_config
     deferred_saves: list[tuple[Any, ...]] = []  # the arguments of each call to `save_config`

@@ -40,7 +40,9 @@ class VlmModel:
         """Prepare to read rows of this split, whose folder is where their images are found."""
         self._dataset = self._task.prepare_dataset(split)._data
         if not hasattr(self._dataset, "image_feature"):
-            raise UsageError("the model sees no pictures. `mlx_report.lora` judges language models")
+            raise UsageError(
+                "the model takes no images. Use `mlx_report.lora` to evaluate language models"
+            )
 
     @functools.cached_property
     def tokenizer(self) -> Any:

@@ -188,7 +188,7 @@ def _save_through_python_files() -> contextlib.AbstractContextManager[Any]:
 def _get_model_to_evaluate(trainer: Any, algorithm: str) -> VisionLanguageModel:
     """Return the trainer's model and data, or raise UsageError if the run can get no verdict."""
     if algorithm != "sft" or get_world_size() > 1:
-        raise UsageError("mlx-vlm's runs have one only for SFT on one machine")
+        raise UsageError("mlx-vlm runs are evaluated only for SFT on one machine")
     if not trainer.eval_dataset:
         raise UsageError("there is no validation set")
     valid = SplitSource("the validation set", unit="row", rows=trainer.eval_dataset._data.dataset)
@@ -207,11 +207,13 @@ def _get_adapter_config(model: Any) -> dict[str, Any]:
 def _load_and_train(args: Any, settings: Settings, host: TrainingHost) -> None:
     """Let mlx-vlm load the model and the data, and hand its training to the host."""
     if args.resume_state:
-        problem = "--resume-state is mlx-vlm's own resume, which counts its steps anew"
+        problem = "--resume-state uses mlx-vlm's own resume, which restarts the step count"
         _run_mlx_vlm(args, settings, _make_corrector(host.fall_back(problem)))
         return
     corrector = _make_corrector(host.reporter)
-    corrector.before_first_report = lambda: host.fall_back("this mlx-vlm trains in another way")
+    corrector.before_first_report = lambda: host.fall_back(
+        "this version of mlx-vlm has an unsupported training loop"
+    )
 
     def train_protected(trainer: Any) -> dict[str, Any]:
         training = _VlmTraining(trainer, corrector, host, algorithm=args.algorithm)

@@ -73,4 +73,6 @@ def check_server(destination: RunDestination, current: str, variable: str) -> No
         UsageError: The SDK would connect to another server than the destination's.
     """
     if destination.server != current:
-        raise UsageError(f"the run went to {destination.server}. Set {variable} to go on there")
+        raise UsageError(
+            f"this run was logged to {destination.server}. Set {variable} to continue logging there"
+        )

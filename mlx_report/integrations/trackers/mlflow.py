@@ -168,7 +168,9 @@ def _resolve_tracking_uri(uri: str, earlier: str | None, *, is_set_by_user: bool
     """
     earlier_match = _LOCAL_STORE_URI.fullmatch(earlier or "")
     if earlier and not earlier_match and not is_set_by_user:
-        raise UsageError(f"the run went to {earlier}. Set MLFLOW_TRACKING_URI to go on there")
+        raise UsageError(
+            f"this run was logged to {earlier}. Set MLFLOW_TRACKING_URI to continue logging there"
+        )
     match = _LOCAL_STORE_URI.fullmatch(uri)
     if match is None:
         return uri

@@ -26,7 +26,10 @@ def _read_log_model() -> LogModel:
     """Return the value of `WANDB_LOG_MODEL`. An unknown one gives a warning, and means false."""
     value = os.environ.get("WANDB_LOG_MODEL", "false")
     if value.lower() not in _LOG_MODEL_VALUES:
-        warn(f"WANDB_LOG_MODEL must be end, checkpoint or false, not {value!r}. No upload is made")
+        warn(
+            f"WANDB_LOG_MODEL must be end, checkpoint or false, not {value!r}. Nothing will be "
+            "uploaded"
+        )
         return "false"
     return _LOG_MODEL_VALUES[value.lower()]
 

@@ -94,8 +94,9 @@ class _MeterEntry:
         if not self.has_warned:
             self.has_warned = True
             warn(
-                f"the mean of {next(iter(values))!r} holds an earlier value that was not finite, "
-                "so it is not reported until that is gone. reset_after_display clears it"
+                f"the mean of {next(iter(values))!r} includes an earlier NaN or infinite value, "
+                "so it is not logged until that value is cleared. Use reset_after_display to "
+                "clear it"
             )
         return True
 
@@ -152,7 +153,9 @@ class ProgressMeter:
             self.register(name, meter, formats.get(name), name in reset_after_display)
         unknown = {*formats, *reset_after_display} - self._entries.keys()
         if unknown:
-            raise KeyError(f"no meter is named {min(unknown)!r}; there are {list(self._entries)}")
+            raise KeyError(
+                f"no meter is named {min(unknown)!r}; the meters are {list(self._entries)}"
+            )
 
     @staticmethod
     def track(
@@ -193,7 +196,7 @@ class ProgressMeter:
     ) -> None:
         """Add a meter, which is then available as `progress[name]`."""
         if name in self._entries:
-            raise ValueError(f"there already is a meter named {name!r}")
+            raise ValueError(f"a meter named {name!r} already exists")
         if fmt is not None:
             apply_format(0, fmt)  # A bad format fails here, and not at the first display.
         self._entries[name] = _MeterEntry(meter, fmt, reset_after_display)
@@ -203,7 +206,7 @@ class ProgressMeter:
 
     def _get_entry(self, name: str) -> _MeterEntry:
         if name not in self._entries:
-            raise KeyError(f"no meter is named {name!r}; there are {list(self._entries)}")
+            raise KeyError(f"no meter is named {name!r}; the meters are {list(self._entries)}")
         return self._entries[name]
 
     def update(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:

@@ -70,7 +70,8 @@ def with_mean_validation_loss(run: ImportedRun) -> ImportedRun:
         if run.objective is None:
             warn(
                 f"there is no total validation loss, only {', '.join(sorted(losses))}. They are "
-                "not averaged, so the best step is by one metric; choose it with compare --monitor"
+                "not averaged, so one metric selects the best step; choose it with compare "
+                "--monitor"
             )
         return run
     by_step: dict[int, dict[str, float]] = defaultdict(dict)

@@ -137,7 +137,7 @@ def _read_states_largest_first(state_files: list[Path]) -> Iterator[tuple[Path, 
         except UsageError as error:
             if path == by_size[-1] and not has_read_any:
                 raise
-            warn(f"{error}. Another state is taken")
+            warn(f"{error}. Using another trainer state instead")
 
 
 def _starts_with(run: ImportedRun, prefix: ImportedRun) -> bool:

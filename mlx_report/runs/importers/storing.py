@@ -144,7 +144,7 @@ def store_runs(
         UsageError: A step is out of range.
     """
     if not all(0 <= report.step <= MAX_STEP for run in runs for report in run.reports):
-        raise UsageError(f"{source} has a step that is not from 0 to {MAX_STEP:,}")
+        raise UsageError(f"{source} has a step outside the range 0 to {MAX_STEP:,}")
     stored_runs, _ = open_runs(log_dir / RUNS_DIR, StoredRun)
     unmatched = {
         run: _RunSignature.from_stored(run)

@@ -252,7 +252,7 @@ def _iter_records(name: str, data: bytes) -> Iterator[bytes]:
         yield payload
         offset = end + 4
     if offset < len(data):
-        warn(f"{name} is cut short or damaged; its last {len(data) - offset:,} bytes are left out")
+        warn(f"{name} is truncated or damaged; skipping its last {len(data) - offset:,} bytes")
 
 
 def _compute_masked_crc(data: bytes) -> bytes:

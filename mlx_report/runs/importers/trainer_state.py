@@ -134,7 +134,7 @@ def _drop_ambiguous_evaluations(
             kept.append(entry)
         elif is_new:
             names = ", ".join(sorted(keys))
-            warn(f"left out {names}, which may be of step {best_step:,} or {last_step:,}")
+            warn(f"skipped {names}, which could belong to step {best_step:,} or step {last_step:,}")
     return kept
 
 

@@ -39,7 +39,9 @@ class Audio(EncodedMedia):
                 self.channels = file.getnchannels()
                 self.seconds = file.getnframes() / file.getframerate()
         except (EOFError, ZeroDivisionError, wave.Error) as error:
-            raise ValueError("it is not a WAV file of whole numbers; pass its samples") from error
+            raise ValueError(
+                "it is not an integer PCM WAV file; pass the audio samples instead"
+            ) from error
         super()._set_contents(data, caption)
 
     def _repr_html_(self) -> str:
@@ -50,12 +52,12 @@ class Audio(EncodedMedia):
 def _encode_wav(data: Any, sample_rate: int | None) -> bytes:
     """Encode mono or stereo samples as a 16-bit WAV file."""
     if sample_rate is None or not 0 < sample_rate < 2**29:
-        raise ValueError(f"samples need their sample_rate, such as 24000, not {sample_rate}")
+        raise ValueError(f"audio samples need a sample_rate, such as 24000, not {sample_rate}")
     samples = np.atleast_1d(to_numpy(data).squeeze())
     if samples.ndim == 2 and len(samples) == 2:  # The channels come first.
         samples = samples.T
     if not samples.size or samples.shape[1:] not in ((), (2,)):
-        raise ValueError(f"expected the samples of one or two channels, not shape {samples.shape}")
+        raise ValueError(f"expected mono or stereo samples, not shape {samples.shape}")
     channels = 1 if samples.ndim == 1 else 2
     buffer = io.BytesIO()
     with wave.open(buffer, "wb") as file:

@@ -49,9 +49,7 @@ class Text(Media):
         if not isinstance(text, str):
             raise TypeError(f"Text takes a str, not {type(text).__name__}")
         if len(text) > MAX_TEXT_LENGTH:
-            raise ValueError(
-                f"{len(text):,} characters are more than the limit of {MAX_TEXT_LENGTH:,}"
-            )
+            raise ValueError(f"{len(text):,} characters exceed the limit of {MAX_TEXT_LENGTH:,}")
         self.text = escape_surrogates(text)
 
     def to_journal(self, files: MediaFiles) -> dict[str, Any]:

@@ -33,7 +33,9 @@ class MediaFolder:
         try:
             kind = description["kind"]
             if isinstance(kind, str) and kind not in MEDIA_CLASSES:
-                raise ValueError(f"its kind, {kind!r}, is newer than this mlx-report. Upgrade it")
+                raise ValueError(
+                    f"its type, {kind!r}, needs a newer version of mlx-report. Upgrade mlx-report"
+                )
             return MEDIA_CLASSES[kind].from_journal(description, self)
         except (KeyError, TypeError) as error:
             raise ValueError("its description is damaged") from error
@@ -50,5 +52,5 @@ class MediaFolder:
     def read(self, name: str) -> bytes:
         """Read a media file, or raise ValueError if the name points anywhere else."""
         if not _FILE_NAME.fullmatch(name):
-            raise ValueError("it names a file outside the run's media")
+            raise ValueError("it refers to a file outside the run's media folder")
         return (self._run / name).read_bytes()

@@ -45,7 +45,7 @@ class Histogram(Media):
         return histogram
 
     def _repr_html_(self) -> str:
-        return self.as_html(self.edges[0], self.edges[-1]) if self.counts else "No finite value."
+        return self.as_html(self.edges[0], self.edges[-1]) if self.counts else "No finite values."
 
     def as_html(self, low: float, high: float) -> str:
         """Draw it on an axis from `low` to `high`, which others may share. For internal use."""

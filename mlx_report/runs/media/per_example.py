@@ -50,7 +50,7 @@ class PerExample(float):
         values = _to_vector(values)
         weights = np.ones(len(values)) if weights is None else _to_vector(weights)
         if len(weights) != len(values) or not (np.isfinite(weights) & (weights >= 0)).all():
-            raise ValueError("each example needs one weight, which is finite and not below 0")
+            raise ValueError("each example needs one finite, non-negative weight")
         is_counted = weights > 0
         with np.errstate(all="ignore"):  # The mean of no examples is NaN.
             mean = values[is_counted] @ weights[is_counted] / weights.sum()
@@ -64,7 +64,9 @@ class PerExample(float):
             if len(self.targets) != len(values):
                 raise ValueError("each example needs one target")
             if not np.isin(values[is_counted], (0, 1)).all():
-                raise ValueError("targets are for values that are right or wrong, 1 or 0")
+                raise ValueError(
+                    "targets can be used only with values of 1 (correct) or 0 (incorrect)"
+                )
         return self
 
     def reduce(self, group: Group | None = None) -> "PerExample":
@@ -119,7 +121,7 @@ def _flatten_targets(targets: Any) -> list[Any]:
     if isinstance(targets, list | tuple):
         return [target for part in targets for target in _flatten_targets(part)]
     if not isinstance(targets, str | int | float):
-        raise TypeError(f"a target is a number or a name, not {type(targets).__name__}")
+        raise TypeError(f"a target must be a number or a string, not {type(targets).__name__}")
     return [targets]
 
 
@@ -131,5 +133,5 @@ def _to_vector(numbers: Any) -> Floats:
     if array.size != len(array):
         raise ValueError(f"expected one number for each example, not the shape {array.shape}")
     if len(array) > MAX_EXAMPLES:
-        raise ValueError(f"{len(array):,} examples are more than the limit of {MAX_EXAMPLES:,}")
+        raise ValueError(f"{len(array):,} examples exceed the limit of {MAX_EXAMPLES:,}")
     return array.astype(np.float64).reshape(-1)

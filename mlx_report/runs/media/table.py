@@ -153,7 +153,7 @@ def _extract_columns_and_rows(data: Any, columns: list[Any] | None) -> _ColumnsA
         names = _select_columns(columns, list(keys))
         return names, [[row.get(name) for name in names] for row in rows]
     if not all(isinstance(row, list | tuple) or hasattr(row, "tolist") for row in rows):
-        raise TypeError("each of a table's rows is a list or a dict")
+        raise TypeError("each table row must be a list or a dict")
     rows = [_to_list(row) for row in rows]
     return columns or list(range(len(rows[0]))), rows
 
@@ -177,7 +177,7 @@ def _extract_from_mapping(data: Mapping[Any, Any], columns: list[Any] | None) ->
     if any(isinstance(value, str) or not hasattr(value, "__len__") for value in values):
         return names, [values]
     if len(set(map(len, values))) > 1:
-        raise ValueError("a table's columns must all be of one length")
+        raise ValueError("all table columns must have the same length")
     return names, list(zip(*map(_to_list, values), strict=True))
 
 
@@ -185,7 +185,7 @@ def _select_columns(requested: list[Any] | None, available: list[Any]) -> list[A
     """Return the requested columns, or all if none are. Raise ValueError if one is missing."""
     for name in requested or ():
         if name not in available:
-            raise ValueError(f"the data have no column named {name!r}")
+            raise ValueError(f"the data has no column named {name!r}")
     return requested or available
 
 
@@ -227,7 +227,9 @@ def _to_cell(value: Any) -> Cell:
         return value
     if not _has_text_form(value):
         name = type(value).__name__
-        warn_caller(f"a table's cell cannot hold this {name}, so it has only the name of the type")
+        warn_caller(
+            f"a table cell cannot hold a value of type {name}, so only the type's name is stored"
+        )
         return f"<{name}>"
     return escape_surrogates(str(value))
 

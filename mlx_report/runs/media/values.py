@@ -109,7 +109,7 @@ class Flattener:
         while any(key in keys for keys in (*taken, self._reserved)):
             key += "'"
         if key != original:
-            self._warn_once(key, f"two values are named {original!r}; one is {key!r}")
+            self._warn_once(key, f"two values are named {original!r}; one was renamed to {key!r}")
         return key
 
     def _register_keys(self, new_keys: set[str]) -> None:

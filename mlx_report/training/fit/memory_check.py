@@ -184,7 +184,7 @@ def _run_probe(config: LoraTrainingConfig, limit: MemoryLimit) -> CostEstimate:
         if not result_file.exists():
             log_lines = log_file.read_text(errors="replace").strip().splitlines()
             reason = log_lines[-1] if log_lines else "it was killed"
-            raise UsageError(f"the trial of the training failed: {reason}")
+            raise UsageError(f"the trial training run failed: {reason}")
         cost = msgspec.json.decode(result_file.read_bytes(), type=CostEstimate)
     if cost.error is not None:
         raise UsageError(f"mlx-lm cannot train with these settings: {cost.error}")

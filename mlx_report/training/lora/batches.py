@@ -66,7 +66,7 @@ class BatchLoader:
                 self._has_warned = True
                 self._warn_about_skipped_batch(step + 1)
         raise UsageError(
-            f"{self.source.name}: no batch has a token left to learn. Raise --max-seq-length"
+            f"{self.source.name}: no batch has any tokens to train on. Raise --max-seq-length"
         )
 
     def _warn_about_skipped_batch(self, step: int) -> None:
@@ -74,8 +74,8 @@ class BatchLoader:
         location = f"{self.source.name}, {lines}"
         rank = f" of rank {get_rank()}" if self._is_distributed else ""
         warn(
-            f"{location}: the batch{rank} for step {step:,} has no token to learn, and "
-            "would make the weights NaN. It is passed over, as any other such will be"
+            f"{location}: the batch{rank} for step {step:,} has no tokens to train on, and would "
+            "make the weights NaN. Skipping it and any others like it"
         )
 
     def find_wider_batch(self, width: float, max_steps: int) -> tuple[int, int] | None:

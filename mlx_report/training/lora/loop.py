@@ -137,7 +137,10 @@ class FineTuneLoop(PreparedTraining):
         self._display.show_samples(references)
         wants_samples = self._config.sample_prompt or self._config.sample_rows
         if wants_samples and not preflight.sizes["val_examples"]:
-            warn("samples are made at validations, and there is no validation set")
+            warn(
+                "no samples will be generated: they are generated at validations, and there is no "
+                "validation set"
+            )
 
     def _can_restore_base(self) -> bool:
         return self._call.trains_only_adapters and not self._config.resume_adapter_file
@@ -156,7 +159,7 @@ class FineTuneLoop(PreparedTraining):
         if self._config.test and inherited:
             leaked = find_leaked_indices(hash_source(self._call.sources["test"]), inherited)
             if leaked:
-                warn(f"--test counts {len(leaked):,} rows that {initial_weights} was trained on")
+                warn(f"--test includes {len(leaked):,} rows that {initial_weights} was trained on")
         return trained
 
     def _sanitize(self, text: str) -> str:

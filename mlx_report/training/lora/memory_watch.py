@@ -78,11 +78,11 @@ class MemoryForecaster:
         steps_ahead, later_width = wider_batch
         needed_bytes = peak + bytes_per_token * (later_width - width)
         message = (
-            f"The batch of step {step + steps_ahead:,} has {later_width:,} tokens, and will need "
-            f"at least {format_bytes(needed_bytes)}, where {limit.source} is "
+            f"The batch for step {step + steps_ahead:,} has {later_width:,} tokens and will need "
+            f"at least {format_bytes(needed_bytes)}, but {limit.source} is "
             f"{format_bytes(limit.size)}."
         )
-        advice = "`mlx_report check --fit` finds settings that fit."
+        advice = "Run `mlx_report check --fit` to find settings that fit."
         return Note(kind=MEMORY_AHEAD, message=message, advice=advice, alarm=True)
 
     def _estimate_fixed_memory(self) -> float:

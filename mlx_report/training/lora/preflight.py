@@ -85,7 +85,7 @@ def run_preflight(call: TrainCall, config: LoraTrainingConfig, step: int) -> Pre
         marker = "!" if problem.harms else "i"
         lines.append(f"{marker} {problem.message}")
     if len(problems) > _MAX_PRINTED_PROBLEMS:
-        lines.append(f"`mlx_report show` has {len(problems) - _MAX_PRINTED_PROBLEMS} more")
+        lines.append(f"`mlx_report show` lists {len(problems) - _MAX_PRINTED_PROBLEMS} more")
     notes = [
         Note(
             kind=problem.kind,
@@ -134,7 +134,7 @@ def _describe_data(report: DataReport) -> list[str]:
     """Return lines on where answers begin, on long prompts, and on splits checked only in part."""
     lines = []
     if report.answer_after:
-        lines.append(f"Answers are taken to begin after {report.answer_after!r}")
+        lines.append(f"Assuming that answers begin after {report.answer_after!r}")
     if report.prompt_share_warning:
         lines.append(report.prompt_share_warning)
     partial_counts = [
@@ -143,7 +143,10 @@ def _describe_data(report: DataReport) -> list[str]:
         if split.checked < split.rows
     ]
     if partial_counts:
-        lines.append(f"Checked a sample: {', '.join(partial_counts)}. `mlx_report check` takes all")
+        lines.append(
+            f"Checked a sample: {', '.join(partial_counts)}. Run `mlx_report check` to check "
+            "every row"
+        )
     return lines
 
 
@@ -180,5 +183,7 @@ def _describe_plan(
         f"disk up to {format_bytes(disk_bytes)}, of {format_bytes(free_bytes)} free",
     ]
     if disk_bytes > free_bytes:
-        lines.append("! That may not fit. A higher --save-every or --no-checkpoints needs less")
+        lines.append(
+            "! The disk may fill up. To use less space, raise --save-every or pass --no-checkpoints"
+        )
     return lines

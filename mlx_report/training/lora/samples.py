@@ -71,7 +71,8 @@ class SampleGenerator:
             )
         except Exception as error:
             warn(
-                f"cannot generate samples ({describe_error(error)}); training goes on without them"
+                f"cannot generate samples ({describe_error(error)}); training continues without "
+                "them"
             )
             self._prompts = []
             self._rows = []

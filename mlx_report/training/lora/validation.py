@@ -131,7 +131,7 @@ class Validator:
         errors = self._split.unreadable
         if errors and get_rank() == 0:
             more = f", and {len(errors) - 1:,} more" if len(errors) > 1 else ""
-            warn(f"{errors[0]}. Validation leaves out this row{more}")
+            warn(f"{errors[0]}. Validation skips this row{more}")
         return samples
 
     def measure(self, after_batch: Callable[[], None]) -> ValidationResult | None:
@@ -159,7 +159,7 @@ class Validator:
             if get_world_size() > 1:
                 raise
             if not self._has_warned:
-                warn(f"{describe_failure(error)}. Training goes on without this validation")
+                warn(f"{describe_failure(error)}. Training continues without this validation")
             self._has_warned = True
             return None
 

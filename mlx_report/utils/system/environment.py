@@ -82,8 +82,8 @@ def require_package(package: str, min_version: str, purpose: str) -> None:
         return
     if _parse_major_minor(version) < _parse_major_minor(min_version):
         raise MissingPackageError(
-            f"{purpose} needs {package} {min_version} or newer, and this is {version}: "
-            f"pip install --upgrade {package}",
+            f"{purpose} needs {package} {min_version} or newer, but {version} is installed: pip "
+            f"install --upgrade {package}",
             name=package,
         )
 

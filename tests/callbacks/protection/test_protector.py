@@ -183,7 +183,7 @@ def test_user_state_is_restored_and_only_an_unsavable_entry_is_skipped(caplog):
 def test_another_frozen_base_is_refused_and_the_run_is_untouched():
     train(total=4)
     before = (find_runs()[0].path / "journal-0.jsonl").read_bytes()
-    with pytest.raises(UsageError, match=r"base model has been replaced \(its layers.0"):
+    with pytest.raises(UsageError, match=r"base model has changed \(its layers.0"):
         train(seed=1)
     assert (find_runs()[0].path / "journal-0.jsonl").read_bytes() == before
 

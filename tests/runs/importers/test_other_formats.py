@@ -201,7 +201,7 @@ def test_a_test_is_not_given_to_a_training_across_a_failure(between, expected, c
     [
         ('{"log_history": [{"loss": 1, "st', "not valid JSON"),
         ('{"log_history": [{"loss": 1}]}', "is damaged"),
-        ('{"log_history": [{"loss": 1, "step": -1}]}', "has a step that"),
+        ('{"log_history": [{"loss": 1, "step": -1}]}', "has a step outside the range"),
         ('{"log_history": [{"loss": 1, "step": "x"}]}', "is damaged"),
         ('{"cells": []}', "no training report"),
     ],

@@ -186,7 +186,7 @@ def make_list_cycle():
         ({"x": make_list_cycle()}, "recursion"),
         ({"x" * 2000: 1}, "1,000 characters"),
         ({"x": "y" * 2_000_000}, "limit of 1,000,000"),
-        ({"x": mx.zeros((2**15, 2**15))}, "elements are more than the limit"),
+        ({"x": mx.zeros((2**15, 2**15))}, "elements exceed the limit"),
     ],
     ids=["cycle", "list cycle", "key", "text", "array"],
 )

@@ -43,7 +43,7 @@ def _warn_about_problems(log: ParsedLog, source: str) -> None:
         for number, line in log.unreadable[:_MAX_LINES_SHOWN]:
             warn(f"  line {number}: {line[:160]}")
     for error in log.failures[:_MAX_LINES_SHOWN]:
-        warn(f"{source}: left out a command that ended before its first report, with {error}")
+        warn(f"{source}: skipped a command that ended before its first report, with {error}")
 
 
 def is_notebook(document: Any) -> bool:
