@@ -33,7 +33,9 @@ def use_corrected_rows(
         if is_version and rows != latest_rows:
             replaced.add(data)
             corrected = format_count(sum(rows[key] != latest_rows[key] for key in shared), "answer")
-            warn(f"using the held-out rows of {latest.data}, which change {corrected} of {data}")
+            warn(
+                f"using the held-out rows of {latest.data}, which differ from {data} in {corrected}"
+            )
     return {
         adapter: config.with_changes(data=latest.data) if config.data in replaced else config
         for adapter, config in configs.items()

@@ -99,9 +99,9 @@ def test_rows_that_wandb_got_before_a_crash_are_sent_again_only_on_request(servi
     journal = run.path / "journal-0.jsonl"  # One time for all, as in an imported run.
     journal.write_text(re.sub(r'"time":[\d.]+', '"time":5.5', journal.read_text()))
     service.earlier_summary = {"_timestamp": 5.5, "_step": 1, "iteration": 20, "loss": 2}
-    assert "got 1 record\n" in sync(service, tmp_path, "wandb")
+    assert "received 1 record\n" in sync(service, tmp_path, "wandb")
     assert [row["iteration"] for row in service.wandb_rows()] == [30]
-    assert "got 3 records" in sync(service, tmp_path, "wandb", "--again")
+    assert "received 3 records" in sync(service, tmp_path, "wandb", "--again")
     assert [row["iteration"] for row in service.wandb_rows()] == [30, 10, 20, 30]
 
 
@@ -110,6 +110,6 @@ def test_a_sync_while_logged_out_does_not_count(service, tmp_path):
     store(loss=[3, 2, 1])
     logged_out = sync(service, tmp_path, "wandb,swanlab", code=1, key=None)
     assert logged_out.count("only in its offline files") == 2
-    assert sync(service, tmp_path, "wandb,swanlab").count("got 3 records\n") == 2
+    assert sync(service, tmp_path, "wandb,swanlab").count("received 3 records\n") == 2
     assert [row["iteration"] for row in service.wandb_rows()] == [10, 20, 30]
     assert sync(service, tmp_path, "wandb,swanlab").count("already has") == 2
