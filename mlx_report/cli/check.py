@@ -75,7 +75,9 @@ def main(argv: list[str]) -> int:
     for action in parser._actions:
         if action.dest not in _LISTED_FLAGS:
             action.help = argparse.SUPPRESS
-    add_flags(parser, FLAGS, EXAMPLE)
+        elif action.dest == "data":
+            action.help = "Data folder, a single data file, or the name of a Hugging Face dataset."
+    add_flags(parser, FLAGS, EXAMPLE, title="check options")
     parser.description = (
         "Check training data, in a folder or a single file. Accepts all the flags of "
         "mlx_report.lora."

@@ -99,12 +99,15 @@ def add_flags(
     flags: Flags,
     example: str,
     aliases: Mapping[str, str] = _SETTING_BY_ALIAS,
+    *,
+    title: str = "mlx-report",
 ) -> None:
     """Add our flags to a trainer's parser, and make it raise one-line `UsageError`s.
 
     Args:
         example: A command line for the help text. Its first words become the program's name.
         aliases: Maps the names that other tools use to this trainer's settings, for suggestions.
+        title: The heading of these flags in the help text.
     """
 
     def raise_usage_error(message: str) -> NoReturn:
@@ -120,7 +123,7 @@ def add_flags(
     parser.prog = example.partition(" --")[0]
     parser.epilog = f"example:\n  {example}"
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    group = parser.add_argument_group("mlx-report")
+    group = parser.add_argument_group(title)
     group.conflict_handler = "resolve"  # mlx-lm has two of the flags already.
     for flag, keywords in flags.items():
         group.add_argument(flag, default=None, **keywords)

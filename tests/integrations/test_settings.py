@@ -93,3 +93,11 @@ def test_bad_arguments_fail_in_one_line_before_the_model_loads(
     assert err.count("\n") == 1
     assert cause in err
     assert not Path("adapters").exists()
+
+
+@pytest.mark.parametrize("name", ["batch_size", "iters", "learning_rate", "max_seq_length"])
+def test_help_gives_the_default_that_training_uses(name, parse):
+    from mlx_report.integrations.mlx_lm.settings import build_parser
+
+    help_by_name = {action.dest: action.help for action in build_parser()._actions}
+    assert f"(default: {getattr(parse(), name)})" in help_by_name[name]

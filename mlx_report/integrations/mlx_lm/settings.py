@@ -62,8 +62,21 @@ class LoraTrainingConfig(TrainingConfig):
 def build_parser() -> argparse.ArgumentParser:
     """Return the parser of `mlx_lm.lora`, with our flags added."""
     parser = hooks.build_parser()
+    _add_defaults_to_help(parser)
     add_flags(parser, FLAGS, EXAMPLE)
     return parser
+
+
+def _add_defaults_to_help(parser: argparse.ArgumentParser) -> None:
+    """Add each default to its help line. mlx-lm keeps them outside its parser."""
+    # `check` shares this parser, and has no default model or data.
+    defaults = hooks.get_defaults() | {"model": None, "data": None}
+    for action in parser._actions:
+        default = defaults.get(action.dest)
+        if default is None or isinstance(default, bool) or not action.help:
+            continue
+        if "default" not in action.help.lower():
+            action.help = f"{action.help.removesuffix('.')} (default: {default})."
 
 
 def config_from_flags(argv: list[str], stored: dict[str, Any] | None = None) -> LoraTrainingConfig:
