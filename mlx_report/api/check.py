@@ -1,8 +1,9 @@
 """`check()`: find problems in training data, and measure whether a run fits in memory."""
 
+import contextlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ from mlx_report.analysis.findings.data_problems import DataProblem
 from mlx_report.api.results import CommandResult, PathLike
 from mlx_report.data import check as checking
 from mlx_report.data.conversion.clean_copy import resolve_destination
+from mlx_report.data.prompt_files import read_prompts
+from mlx_report.data.replay import ReplayRequest, read_built_in_prompts
+from mlx_report.evaluation.replay import ReplayGenerator
 from mlx_report.integrations.mlx_lm.settings import (
     LoraTrainingConfig,
     config_from_keywords,
@@ -23,6 +27,10 @@ from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_config import to_cli_args
 from mlx_report.views import check as view
 from mlx_report.views import fit as fit_view
+
+# The built-in prompts ask for short answers, and a user's own may not.
+_MAX_REPLAY_TOKENS = 128
+_MAX_CUSTOM_REPLAY_TOKENS = 512
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,6 +65,7 @@ class Checked(CommandResult):
         if self._result.copy is not None:
             is_masked = bool(self._settings.mask_prompt)
             view.show_copy(str(self._destination), self._result, is_masked=is_masked)
+        view.show_single_facts(self._result)
         if self.fit:
             fit_view.show_fit(self.fit)
 
@@ -72,11 +81,19 @@ def check(
     answer_column: str | None = None,
     encoding: str | None = None,
     train_mode: str | None = None,
+    no_hold_out: bool = False,
+    replay: int | None = None,
+    replay_prompts: PathLike | None = None,
     fit: bool = False,
     memory_limit: float | None = None,
     **settings: Any,
 ) -> Checked:
     """Check data as `mlx_report check` does. `settings` are those of `fine_tune`.
+
+    Args:
+        no_hold_out: Put every row into the copy's training file.
+        replay: Add the base model's own answers to this many prompts to the copy's training rows.
+        replay_prompts: A file of prompts, to use in place of the built-in ones.
 
     Raises:
         UsageError: A setting, the tokenizer or the data cannot be used.
@@ -86,20 +103,33 @@ def check(
         _check_encoding(encoding, write)
     if memory_limit is not None and not (fit and 0 < memory_limit < math.inf):
         raise UsageError("--memory-limit needs --fit, and must be a number of GB greater than 0")
+    if write is None and (no_hold_out or replay is not None):
+        flag = "--no-hold-out" if no_hold_out else "--replay"
+        raise UsageError(f"{flag} needs --write DIR, since the original data are never changed")
+    if replay_prompts is not None and replay is None:
+        raise UsageError("--replay-prompts needs --replay N, the number of rows to add")
     training_config = config_from_keywords(settings | {"train": True, "test": False})
     if train_mode:
         training_config = training_config.with_changes(train_mode=train_mode)
     columns = [prompt_column] if isinstance(prompt_column, str) else list(prompt_column)
-    named = {"prompt_column": columns, "answer_column": answer_column, "train_mode": train_mode}
+    named: dict[str, Any] = {
+        "prompt_column": columns,
+        "answer_column": answer_column,
+        "train_mode": train_mode,
+    }
+    named |= {"encoding": encoding, "replay": replay, "replay_prompts": replay_prompts}
     command = ["mlx_report", "check", *to_cli_args(settings | named)]
-    options = checking.CheckOptions(
-        write=resolve_destination(Path(write)) if write else None,
-        encoding=encoding,
-        prompt_columns=columns,
-        answer_column=answer_column,
-        command=Masker(settings).mask_command(command),
-    )
-    result = checking.check_data(training_config, options)
+    with _prepare_replay(replay, replay_prompts, training_config) as replay_request:
+        options = checking.CheckOptions(
+            write=resolve_destination(Path(write)) if write else None,
+            encoding=encoding,
+            prompt_columns=columns,
+            answer_column=answer_column,
+            hold_out=not no_hold_out,
+            replay=replay_request,
+            command=Masker(settings).mask_command(command),
+        )
+        result = checking.check_data(training_config, options)
     fit_report = None
     if fit:
         fit_report = _measure_fit(result, training_config, options.write, memory_limit)
@@ -111,6 +141,32 @@ def check(
         _settings=training_config,
         _destination=options.write,
     )
+
+
+@contextlib.contextmanager
+def _prepare_replay(
+    count: int | None, file: PathLike | None, training_config: LoraTrainingConfig
+) -> Iterator[ReplayRequest | None]:
+    """Read the prompts of `--replay`, and free the model that answers them after the block."""
+    if count is None:
+        yield None
+        return
+    if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+        raise UsageError(f"--replay takes a number of rows above 0, such as 200; not {count}")
+    prompts = read_built_in_prompts() if file is None else read_prompts(Path(file))
+    if count > len(prompts):
+        source = "the built-in set" if file is None else file
+        raise UsageError(
+            f"--replay {count} needs more prompts than the {len(prompts):,} in {source}. "
+            "Lower it, or give more with --replay-prompts FILE"
+        )
+    generator = ReplayGenerator(
+        training_config.model,
+        max_tokens=_MAX_REPLAY_TOKENS if file is None else _MAX_CUSTOM_REPLAY_TOKENS,
+        trusted=training_config.trust_remote_code,
+    )
+    with keep_awake(), generator:
+        yield ReplayRequest(count=count, prompts=prompts, answer=generator.answer)
 
 
 def _measure_fit(

@@ -16,6 +16,19 @@ FLAGS: Flags = {
             "held-out rows."
         ),
     },
+    "--no-hold-out": {
+        "action": "store_true",
+        "help": "With --write: train on every row, for facts that each appear once.",
+    },
+    "--replay": {
+        "metavar": "N",
+        "type": int,
+        "help": "With --write: add the base model's own answers to N prompts, against forgetting.",
+    },
+    "--replay-prompts": {
+        "metavar": "FILE",
+        "help": "With --replay: your own prompts, one per line (default: a model-written set).",
+    },
     "--prompt-column": {
         "metavar": "NAME",
         "action": "append",

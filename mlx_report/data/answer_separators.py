@@ -8,7 +8,7 @@ from typing import Any
 
 from mlx_report.data.chat_markers import find_answer_markers, get_first_turn
 from mlx_report.data.chat_template import ChatTemplate
-from mlx_report.data.rows import find_prompt_end
+from mlx_report.data.rows import find_prompt_end, is_replayed
 from mlx_report.integrations.mlx_lm.data import RowFormat, SplitSource
 from mlx_report.utils.messages import UsageError
 
@@ -127,9 +127,11 @@ def has_text_rows(source: SplitSource) -> bool:
 def _read_first_texts(source: SplitSource) -> list[str]:
     texts = []
     row_format = RowFormat(source.rows)
-    for index in islice(range(len(source.rows)), NUM_SAMPLED_ROWS):
+    records = (source.rows[index] for index in range(len(source.rows)))
+    task_records = (record for record in records if not is_replayed(record))
+    for record in islice(task_records, NUM_SAMPLED_ROWS):
         with contextlib.suppress(KeyError, TypeError):
-            texts.append(row_format.standardize(source.rows[index])["text"])
+            texts.append(row_format.standardize(record)["text"])
     return [text for text in texts if isinstance(text, str)]
 
 

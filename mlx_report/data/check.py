@@ -1,10 +1,12 @@
 """`mlx_report check`: inspect every row as mlx-lm will see it, without loading weights."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from mlx_report.analysis.findings.data_problems import PROBLEM_KINDS, DataProblem, DataReport
 from mlx_report.data.chat_template import ChatTemplate
@@ -17,7 +19,9 @@ from mlx_report.data.conversion.sources import (
     find_unread_files,
     read_hub_splits,
     read_local_splits,
+    to_json_line,
 )
+from mlx_report.data.facts import has_single_facts
 from mlx_report.data.inspection import SplitInspector
 from mlx_report.data.problems import (
     build_report,
@@ -25,7 +29,8 @@ from mlx_report.data.problems import (
     make_file_problem,
     sort_by_severity,
 )
-from mlx_report.data.rows import Row
+from mlx_report.data.replay import ReplayCounts, ReplayRequest, make_replayed_rows
+from mlx_report.data.rows import Row, is_replayed
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
 from mlx_report.integrations.mlx_lm.data import RowFormat, find_misnamed_files
 from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
@@ -51,6 +56,8 @@ class CheckOptions:
     Attributes:
         write: The folder for a clean copy of the data.
         encoding: The encoding of the files that are not Unicode.
+        hold_out: Whether the copy gets validation and test sets.
+        replay: The base model's own answers to add to the copy's training rows.
         command: The arguments of this check, for advice that repeats it with more flags.
     """
 
@@ -58,6 +65,8 @@ class CheckOptions:
     encoding: str | None = None
     prompt_columns: Sequence[str] = ()
     answer_column: str | None = None
+    hold_out: bool = True
+    replay: ReplayRequest | None = None
     command: Sequence[str] = ()
 
 
@@ -71,6 +80,9 @@ class CheckResult:
         copy_problems: The problems that a check of the copy found.
         columns: The columns that were converted, if any were.
         train_mode: The mode that the rows were checked for, which may have been inferred.
+        replay: What became of the prompts of `--replay`.
+        train_on_all: The command that writes a copy with nothing held out. It is set only if
+            held-out rows seem to be facts that no other row teaches.
     """
 
     report: DataReport
@@ -78,6 +90,8 @@ class CheckResult:
     copy_problems: list[DataProblem] = field(default_factory=list)
     columns: ColumnMapping | None = None
     train_mode: str | None = None
+    replay: ReplayCounts | None = None
+    train_on_all: Action | None = None
 
 
 def check_data(settings: LoraTrainingConfig, options: CheckOptions) -> CheckResult:
@@ -132,6 +146,10 @@ class _DataChecker:
         self._mlx_lm_args = settings.to_mlx_lm_args()
 
         is_supervised = settings.training_mode == "answers"
+        if options.replay and not is_supervised:
+            raise UsageError(
+                f"--replay adds rows with one answer, which {settings.train_mode} cannot train on"
+            )
         converter_class = RowConverter if is_supervised else PreferenceRewardConverter
         self._converter = converter_class(
             self._column_options,
@@ -179,7 +197,11 @@ class _DataChecker:
         elif self._requires_conversion():
             result = CheckResult(DataReport({}, [self._describe_needed_conversion()]))
         else:
-            result = CheckResult(self._build_report(self._inspect(self._splits)))
+            inspectors = self._inspect(self._splits)
+            result = CheckResult(self._build_report(inspectors))
+            if any(split.rows for name, split in inspectors.items() if name != "train"):
+                action = self._suggest_training_on_all(self._training, inspectors)
+                result = replace(result, train_on_all=action)
         located = self._locate_rows(result.report)
         return replace(result, report=located, train_mode=self._settings.train_mode)
 
@@ -218,6 +240,8 @@ class _DataChecker:
                 return True
             row_format = split.row_format
             for _, record in split.records():
+                if is_replayed(record):
+                    continue
                 with contextlib.suppress(TypeError, RecursionError):
                     rows = self._converter.convert(record).rows
                     try:
@@ -261,7 +285,9 @@ class _DataChecker:
         requires_conversion = self._requires_conversion()
         if requires_conversion and self._columns is None:
             raise UsageError(self._describe_needed_conversion().message)
-        should_convert = requires_conversion or self._conversion_changes_rows()
+        should_convert = (
+            requires_conversion or self._conversion_changes_rows() or self._would_mix_formats()
+        )
         splits = self._splits
         if should_convert:
             splits = {name: split.convert(self._converter) for name, split in splits.items()}
@@ -283,10 +309,21 @@ class _DataChecker:
             notes += [problem for problem in problems if PROBLEM_KINDS[problem.kind].drops_rows]
 
         lines = {name: split.json_lines() for name, split in splits.items()}
-        batch_size = self._settings.batch_size
-        copy = write_clean_copy(folder, inspectors, lines, batch_size, shuffle=requires_conversion)
+        replayed_rows, replay_counts = self._replay(splits["train"], inspectors)
+        copy = write_clean_copy(
+            folder,
+            inspectors,
+            lines,
+            self._settings.batch_size,
+            shuffle=requires_conversion,
+            hold_out=self._options.hold_out,
+            replayed_lines=[to_json_line(row) for row in replayed_rows],
+        )
         copy_problems = []
+        train_on_all = None
         if copy:
+            if len(copy.written) > 1:
+                train_on_all = self._suggest_training_on_all(splits["train"], inspectors)
             notes += copy.notes
             copy_problems = self._check_copy(folder)
         problems = _merge_notes(report.problems, notes)
@@ -295,7 +332,53 @@ class _DataChecker:
             copy=copy,
             copy_problems=_remove_copy_advice(copy_problems),
             columns=self._columns if should_convert else None,
+            replay=replay_counts if copy else None,
+            train_on_all=train_on_all,
         )
+
+    def _iter_first_rows(self, split: SplitRecords) -> Iterator[tuple[dict[str, str], Row]]:
+        """Yield the keys that mlx-lm reads, and the row, of a split's first usable records."""
+        for record in split.first_records:
+            with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
+                row_format = split.row_format or self._detect_format(record)
+                row = Row.from_fields(row_format.standardize(record), self._answer_after)
+                yield row_format.keys(record), row
+
+    def _find_row_keys(self, split: SplitRecords) -> dict[str, str]:
+        """Map mlx-lm's default keys to those of a split's format, which its first row decides."""
+        return next((keys for keys, _ in self._iter_first_rows(split)), {})
+
+    def _would_mix_formats(self) -> bool:
+        """Return whether held-out rows of another format would join the training file."""
+        if self._options.hold_out:
+            return False
+        formats = {tuple(self._find_row_keys(split)) for split in self._splits.values()}
+        return len(formats - {()}) > 1
+
+    def _replay(
+        self, training: SplitRecords, inspectors: dict[str, SplitInspector]
+    ) -> tuple[list[dict[str, Any]], ReplayCounts | None]:
+        """Make the rows that `--replay` asks for, unless there are no rows to add them to."""
+        request = self._options.replay
+        if request is None or not len(inspectors["train"].identities()):
+            return [], None
+        keys = self._find_row_keys(training)
+        if not keys:
+            raise UsageError(f"--replay needs a usable row at the start of {training.source.name}")
+        return make_replayed_rows(request, inspectors, keys, ChatTemplate(self._tokenizer))
+
+    def _suggest_training_on_all(
+        self, training: SplitRecords, inspectors: dict[str, SplitInspector]
+    ) -> Action | None:
+        """Return the command that holds nothing out, if the rows seem to be one fact each."""
+        if self._settings.training_mode != "answers":
+            return None
+        sample = [row for _, row in self._iter_first_rows(training)]
+        table = np.concatenate([split.identities() for split in inspectors.values()])
+        if not has_single_facts(sample, table):
+            return None
+        flags = ["--no-hold-out", "--write", _find_unused_folder_name("all-rows")]
+        return Action.from_arguments("To train on all rows", *self._options.command, *flags)
 
     def _check_copy(self, folder: Path) -> list[DataProblem]:
         settings = self._settings.with_changes(data=str(folder), hf_dataset=None)
@@ -358,7 +441,7 @@ class _DataChecker:
                 description += (
                     ". If they are for training with rewards, check them with --train-mode grpo"
                 )
-        folder = _find_unused_folder_name()
+        folder = _find_unused_folder_name("clean")
         action = Action.from_arguments("To convert", *self._options.command, "--write", folder)
         return DataProblem(
             kind="needs_conversion", file=name, lines=[], description=description, action=action
@@ -379,12 +462,12 @@ class _DataChecker:
         return description
 
 
-def _find_unused_folder_name() -> str:
-    name = "clean"
+def _find_unused_folder_name(stem: str) -> str:
+    name = stem
     number = 1
     while Path(name).exists():
         number += 1
-        name = f"clean-{number}"
+        name = f"{stem}-{number}"
     return name
 
 

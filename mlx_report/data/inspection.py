@@ -14,7 +14,7 @@ from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.columns import find_unread_fields, get_desirability
 from mlx_report.data.labels import LabelCounter
 from mlx_report.data.leaks import INDEX, RowHashes, to_hash_table
-from mlx_report.data.rows import Row, get_message_text
+from mlx_report.data.rows import Row, get_message_text, is_replayed
 from mlx_report.data.template_faults import RowFault, TemplateChecker
 from mlx_report.integrations.mlx_lm.data import RowFormat, SplitSource, describe_row_error
 from mlx_report.utils.metrics import TrainingMode
@@ -49,6 +49,7 @@ class SplitInspector:
 
     Attributes:
         rows: How many rows have been added.
+        replayed: The indices of the usable replayed rows. They count only in lengths and leaks.
         checked: How many of them were tokenized, or were unreadable.
         faults: The row indices for each fault. Some count only if few rows have them, or most.
         valid_json: How many answers are valid JSON.
@@ -61,6 +62,7 @@ class SplitInspector:
         self.source = source
         self.limit = max_length
         self.rows = 0
+        self.replayed: list[int] = []
         self.checked = 0
         self.valid_json = 0
         self.longer_chosen = 0
@@ -80,6 +82,7 @@ class SplitInspector:
         self._bos_id = tokenizer.bos_token_id
         self._identities = array("q")
         self._earlier_hashes = array("q")
+        self._replayed_hashes = array("q")
         self._content_ids = array("Q")  # each row's index, and then a hash of its exact content
         self._lengths = array("i")
         self._num_input_tokens = 0
@@ -114,6 +117,13 @@ class SplitInspector:
         if tokenize:
             tokens, num_masked = row_format.tokenize(record)
             self._check_tokens(index, row, tokens, num_masked)
+            if self.example is None and not is_replayed(record):
+                self.example = self._make_preview(index, row, tokens, num_masked)
+        self._content_ids.extend((index, int(row.content_id(), 16)))
+        if is_replayed(record):
+            self.replayed.append(index)
+            self._replayed_hashes.extend((index, *row.identity()))
+            return
         if row.rejected_row is not None:
             self._check_pair(index, row, row.rejected_row)
         self._check_text(index, row, is_masked=row_format.masks_prompt(record))
@@ -123,7 +133,6 @@ class SplitInspector:
 
     def _add_hashes(self, index: int, row: Row) -> None:
         self._identities.extend((index, *row.identity()))
-        self._content_ids.extend((index, int(row.content_id(), 16)))
         for identity in row.earlier_identities():
             self._earlier_hashes.extend((index, *identity))
 
@@ -223,20 +232,37 @@ class SplitInspector:
             self._add_faults(index, [RowFault("double_bos")])
         if row.text is None:
             self._add_faults(index, self._template_checker.find_faults(row, tokens, num_masked))
-        if self.example is None and start < end and self.training_mode != "reward":
-            decode = self._tokenizer.decode
-            self.example = RowPreview(
-                file=self.source.name,
-                line=self.source.row_number(index),
-                unit=self.source.unit,
-                given=decode(tokens[:start]),
-                learned=decode(tokens[start:end]),
-                cut_off=decode(tokens[end:]),
-                answer=row.answer if row.text is not None and row.has_prompt_and_answer else None,
-            )
+
+    def _make_preview(
+        self, index: int, row: Row, tokens: list[int], num_masked: int
+    ) -> RowPreview | None:
+        """Return a row as the model sees it, or None if it has no token to learn."""
+        start = max(num_masked, 1)
+        end = min(len(tokens), self.limit)
+        if start >= end or self.training_mode == "reward":
+            return None
+        decode = self._tokenizer.decode
+        return RowPreview(
+            file=self.source.name,
+            line=self.source.row_number(index),
+            unit=self.source.unit,
+            given=decode(tokens[:start]),
+            learned=decode(tokens[start:end]),
+            cut_off=decode(tokens[end:]),
+            answer=row.answer if row.text is not None and row.has_prompt_and_answer else None,
+        )
+
+    @property
+    def task_rows(self) -> int:
+        """The number of rows that are not replayed."""
+        return self.rows - len(self.replayed)
+
+    def replayed_hashes(self) -> RowHashes:
+        """Return the hashes of the usable replayed rows."""
+        return to_hash_table(self._replayed_hashes)
 
     def identities(self) -> RowHashes:
-        """Return the hashes of the usable rows, ordered by index."""
+        """Return the hashes of the usable rows that are not replayed, ordered by index."""
         table = to_hash_table(self._identities)
         return table[table[:, INDEX].argsort()]
 
@@ -256,7 +282,9 @@ class SplitInspector:
 
     def training_hashes(self) -> RowHashes:
         """Return all that a held-out row may leak from: the rows and their earlier turns."""
-        return np.concatenate([self.identities(), self.earlier_turn_hashes()])
+        return np.concatenate(
+            [self.identities(), self.earlier_turn_hashes(), self.replayed_hashes()]
+        )
 
     def compute_stats(self) -> SplitStats:
         """Compute the row counts, the length percentiles and the shares that are learned."""

@@ -77,11 +77,11 @@ def collect_row_faults(split: SplitInspector) -> FaultIndices:
     faults: FaultIndices = dict(split.faults)
     faults[RowFault("duplicate")] = split.find_duplicates()
     # Escapes in no more than half of the rows are LaTeX or code.
-    if 2 * len(faults.get(RowFault("escaped_newlines"), ())) <= split.rows:
+    if 2 * len(faults.get(RowFault("escaped_newlines"), ())) <= split.task_rows:
         faults.pop(RowFault("escaped_newlines"), None)
     # Invalid JSON matters only if most answers look like JSON.
     broken = faults.pop(RowFault("broken_json"), ())
-    if 2 * (len(broken) + split.valid_json) > split.rows:
+    if 2 * (len(broken) + split.valid_json) > split.task_rows:
         kind = "broken_json" if split.valid_json > len(broken) else "not_json"
         faults[RowFault(kind)] = broken
     _resolve_undesirable(split, faults)
@@ -93,7 +93,10 @@ def _resolve_undesirable(split: SplitInspector, faults: FaultIndices) -> None:
     zeros = faults.pop(RowFault("maybe_undesirable"), [])
     if split.labels.counts():
         faults[RowFault("maybe_undesirable")] = faults.pop(RowFault("undesirable"), [])
-    elif split.marked_desirable and len(zeros) + split.marked_desirable > _NEARLY_ALL * split.rows:
+    elif (
+        split.marked_desirable
+        and len(zeros) + split.marked_desirable > _NEARLY_ALL * split.task_rows
+    ):
         faults[RowFault("maybe_undesirable")] = zeros
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlx_report.data.answer_separators import has_text_rows, set_answer_separators
 from mlx_report.data.leaks import INDEX, WHOLE, RowHashes, hash_source
-from mlx_report.data.rows import Row
+from mlx_report.data.rows import Row, is_replayed
 from mlx_report.integrations.base_model import is_valid_hub_name
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
 from mlx_report.integrations.mlx_lm.data import SplitSource
@@ -72,13 +72,14 @@ def _load_split(training_config: TrainingConfig, split: str, tokenizer: Any) -> 
 def sample_training_rows(training: SplitSource, table: RowHashes | None = None) -> list[Row]:
     """Return a bounded sample of distinct rows that have a prompt and an answer.
 
-    The choice and its order depend only on the rows' content.
+    The choice and its order depend only on the rows' content. Replayed rows are excluded.
 
     Args:
         table: The hashes of the rows, one for each, if they are already computed.
     """
     if table is None:
         table = hash_source(training)
+    table = table[[not is_replayed(training.rows[index]) for index in table[:, INDEX].tolist()]]
     first_indices = np.unique(table[:, WHOLE], return_index=True)[1][:_MAX_SAMPLED_ROWS]
     rows = (Row.from_source(training, index) for index in table[first_indices, INDEX].tolist())
     return [row for row in rows if row.has_prompt_and_answer and not row.has_null_prompt]

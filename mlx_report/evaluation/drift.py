@@ -5,22 +5,19 @@ distributions are compared, over the base's top-k tokens and all others taken as
 lower bound of their KL divergence, and needs only one model in memory at a time.
 """
 
-import contextlib
-import json
 from dataclasses import dataclass
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from mlx_report.data import prompt_files
 from mlx_report.evaluation.batching import one_at_a_time
 from mlx_report.evaluation.models import LoadedMLXModel
 from mlx_report.evaluation.tasks import Task
 from mlx_report.runs.results import PromptDrift
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.text_files import TextLines
 
 MAX_PROMPTS = 1000
 _ANSWER_TOKENS = 48
@@ -51,35 +48,10 @@ def read_prompts(file: str | None) -> list[str]:
     """
     if file is None:
         return resources.files(__package__).joinpath("everyday.txt").read_text("utf-8").splitlines()
-    prompts: list[str] = []
-    for number, line in TextLines(Path(file).expanduser()):
-        if len(prompts) == MAX_PROMPTS:
-            raise UsageError(
-                f"{file} has too many prompts: --drift accepts at most {MAX_PROMPTS:,}"
-            )
-        prompt = _parse_prompt(line)
-        if not isinstance(prompt, str) or not prompt:
-            raise UsageError(
-                f"{file}, line {number}: expected a 'prompt', a 'text' or a user message"
-            )
-        prompts.append(prompt)
-    if not prompts:
-        raise UsageError(f"{file} has no prompts")
+    prompts = prompt_files.read_prompts(file)
+    if len(prompts) > MAX_PROMPTS:
+        raise UsageError(f"{file} has more than the {MAX_PROMPTS:,} prompts that --drift takes")
     return prompts
-
-
-def _parse_prompt(line: str) -> Any:
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError):
-        return line
-    if isinstance(row, str):
-        return row
-    if not isinstance(row, dict):
-        return line
-    with contextlib.suppress(KeyError, StopIteration, TypeError):
-        return next(turn["content"] for turn in row["messages"] if turn["role"] == "user")
-    return row.get("prompt") or row.get("text")
 
 
 def record_references(base: LoadedMLXModel, prompts: list[str], task: Task) -> list[DriftReference]:

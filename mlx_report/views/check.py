@@ -17,6 +17,7 @@ from mlx_report.analysis.findings.data_problems import (
 )
 from mlx_report.data.check import CheckResult
 from mlx_report.data.columns import ColumnMapping
+from mlx_report.data.replay import ReplayCounts
 from mlx_report.utils.advice import Advice
 from mlx_report.utils.formatting import (
     escape_unprintable,
@@ -154,6 +155,13 @@ def show_copy(folder: str, result: CheckResult, *, is_masked: bool) -> None:
         print_field(console, "Excluded:", kinds)
     files = [f"{format_count(rows, 'row')} in {name}.jsonl" for name, rows in copy.written.items()]
     print_field(console, "Wrote", f"{folder}: {', '.join(files)}")
+    if result.replay:
+        _print_replay(console, result.replay)
+    if copy.repeated:
+        console.print(
+            f"The file repeats {format_count(copy.repeated, 'row')}, because mlx-lm never trains "
+            "on an incomplete last batch."
+        )
     if copy.displaced:
         console.print(
             f"There are few distinct prompts, so {format_count(copy.displaced, 'row')} may move "
@@ -175,6 +183,40 @@ def show_copy(folder: str, result: CheckResult, *, is_masked: bool) -> None:
     print_field(console, "Next:", f"train with {shlex.join(flags)}")
 
 
+def _print_replay(console: Console, counts: ReplayCounts) -> None:
+    """Print how many replayed rows were added, and why any prompts were skipped."""
+    text = f"added {format_count(counts.added, 'row')} with the base model's own answers"
+    if counts.present:
+        text += f", to {counts.present:,} that were already there"
+    reasons = {
+        "with an unfinished answer": counts.unfinished,
+        "too long for --max-seq-length": counts.too_long,
+        "already in the data": counts.repeated,
+    }
+    skipped = [f"{count:,} {reason}" for reason, count in reasons.items() if count]
+    if skipped:
+        text += f". Skipped prompts: {', '.join(skipped)}"
+    print_field(console, "Replay:", text)
+    if counts.missing:
+        usable = counts.requested - counts.missing
+        message = f"The prompts gave only {usable:,} of the {counts.requested:,} replayed rows."
+        remedy = "Give more prompts that have short answers with --replay-prompts FILE."
+        if counts.too_long > counts.unfinished:
+            remedy = "Raise --max-seq-length."
+        print_finding(console, message, Advice(remedy), alarm=True)
+
+
+def show_single_facts(result: CheckResult) -> None:
+    """Print that held-out facts cannot be learned, if the rows seem to be one fact each."""
+    if result.train_on_all is None:
+        return
+    message = (
+        "Almost every question has its own answer. If these are facts to memorize, the model "
+        "cannot learn the held-out ones, and validation will favour weights that know few facts."
+    )
+    print_finding(make_console(), message, Advice.combine(result.train_on_all), alarm=False)
+
+
 def as_json(result: CheckResult) -> dict[str, Any]:
     """Return the output of `check --json`, apart from its `fit` key."""
     report = result.report
@@ -187,6 +229,8 @@ def as_json(result: CheckResult) -> dict[str, Any]:
         "answer_after": report.answer_after,
         "written": copy.written if copy else None,
         "left_out": copy.left_out if copy else None,
+        "replay": dataclasses.asdict(result.replay) if result.replay else None,
+        "single_facts": result.train_on_all is not None,
         "copy_problems": _problems_to_json(result.copy_problems) if copy else None,
     }
 

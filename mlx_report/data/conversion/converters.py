@@ -8,6 +8,7 @@ from typing import Any
 from mlx_report.data.answer_separators import detect_separator
 from mlx_report.data.chat_markers import (
     find_answer_markers,
+    has_chat_markers,
     split_labelled_turns,
     split_turns,
     strip_start_token,
@@ -32,7 +33,14 @@ from mlx_report.data.columns import (
     is_task_field,
 )
 from mlx_report.data.conversion.documents import TextSplitter
-from mlx_report.data.rows import Row, find_prompt_end, is_null
+from mlx_report.data.rows import (
+    REPLAY_KEY,
+    Row,
+    find_prompt_end,
+    is_null,
+    is_replayed,
+    make_exchange,
+)
 from mlx_report.data.template_faults import RowFault
 from mlx_report.integrations.mlx_lm_lora.rows import extract_answer_text
 
@@ -141,7 +149,9 @@ class RowConverter:
         columns = self.find_columns(record)
         if columns is None:
             raise TypeError("it has no prompt and answer")
-        if columns.text and not self._mask_prompt:
+        if columns.text and is_replayed(record):
+            converted = ConvertedRecord(rows=[self._convert_replayed_text(record[columns.text])])
+        elif columns.text and not self._mask_prompt:
             converted = self._convert_to_text_rows(record[columns.text])
         else:
             converted = self._convert_to_chats(record, columns)
@@ -162,11 +172,26 @@ class RowConverter:
     ) -> None:
         """Remember the new key of each field that has a value, for the report."""
         for (key, value), new_key in zip(other_fields.items(), new_keys, strict=True):
-            if value not in (None, ""):
+            if value not in (None, "") and key != REPLAY_KEY:
                 self.metadata[key] = new_key
 
     def _has_prompt(self, text: Any) -> bool:
         return bool(Row.from_fields({"text": text}, self.answer_after).prompt_turns)
+
+    def _convert_replayed_text(self, text: Any) -> dict[str, Any]:
+        """Convert a replayed `text` row, which follows the chat template and not the data."""
+        if not self._mask_prompt or not isinstance(text, str):
+            return {self._column_options.get_key("text"): text}
+        key = self._column_options.get_key("messages")
+        if has_chat_markers(text):
+            return {key: split_turns(text, "user")}
+        frame = self._template.frame
+        if not frame.between or frame.between not in text:
+            raise TypeError("it is a replayed text that does not follow this model's chat template")
+        prompt, _, answer = text.partition(frame.between)
+        before = frame.before.removeprefix(self._template.tokenizer.bos_token or "")
+        answer = self._template.strip_end_tokens(answer)
+        return {key: make_exchange(prompt.split(before, 1)[-1] if before else prompt, answer)}
 
     def _convert_to_text_rows(self, text: Any) -> ConvertedRecord:
         """Keep a text as one row, or split it if it is too long and has no prompt."""

@@ -15,6 +15,7 @@ from mlx_report.data.conversion.converters import RowConverter
 from mlx_report.data.conversion.data_file import BINARY_SUFFIXES, DOCUMENT_SUFFIXES, DataFile
 from mlx_report.data.conversion.notes import ConversionNotes
 from mlx_report.data.problems import make_file_problem
+from mlx_report.data.rows import is_replayed
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
 from mlx_report.integrations.mlx_lm.data import (
     SPLIT_ALIASES,
@@ -43,6 +44,7 @@ class SplitRecords:
         row_format: Set if mlx-lm has already decided on it.
         notes: What converting the records has changed.
         first_records: The readable records at the start, from which formats are detected.
+            Replayed records are skipped.
     """
 
     source: SplitSource
@@ -53,7 +55,8 @@ class SplitRecords:
     first_records: list[Any] = field(init=False)
 
     def __post_init__(self) -> None:
-        first = (record for _, record in islice(self.records(), NUM_SAMPLED_ROWS))
+        task_records = (record for _, record in self.records() if not is_replayed(record))
+        first = islice(task_records, NUM_SAMPLED_ROWS)
         self.first_records = [record for record in first if isinstance(record, dict)]
 
     @property
@@ -65,7 +68,7 @@ class SplitRecords:
         """Return each record as a line of JSON. A file of JSON Lines keeps its own text."""
         if self.source.file is not None:
             return (line for _, line in self.source.file)
-        return (_to_json_line(record) for _, record in self.records())
+        return (to_json_line(record) for _, record in self.records())
 
     def convert(self, converter: RowConverter) -> "SplitRecords":
         """Return a split that converts these records as they are read."""
@@ -129,7 +132,7 @@ class SplitRecords:
         return replace(preview, file=self.files[index].name, line=line)
 
 
-def _to_json_line(row: Any) -> str:
+def to_json_line(row: Any) -> str:
     """Serialize a row as JSON, escaping any lone surrogate, which UTF-8 cannot hold."""
     line = json.dumps(row, ensure_ascii=False, default=str)
     return line.encode(errors="backslashreplace").decode()

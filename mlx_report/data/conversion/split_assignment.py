@@ -104,6 +104,15 @@ def assign_splits(
     return assignment
 
 
+def assign_all_to_training(table: RowHashes, original_splits: IntArray) -> SplitAssignment:
+    """Put every usable row into training, except held-out rows that an earlier split has too."""
+    assigned = np.where(original_splits == TRAIN, TRAIN, DROPPED)
+    for split_id in (VALID, TEST):
+        is_new = ~np.isin(table[:, WHOLE], table[assigned == TRAIN, WHOLE])
+        assigned[(original_splits == split_id) & is_new] = TRAIN
+    return SplitAssignment(by_row=assigned, displaced=0)
+
+
 def _hold_out(
     table: RowHashes,
     earlier: RowHashes,
