@@ -152,7 +152,7 @@ def _prepare_replay(
         yield None
         return
     if isinstance(count, bool) or not isinstance(count, int) or count < 1:
-        raise UsageError(f"--replay takes a number of rows above 0, such as 200; not {count}")
+        raise UsageError(f"--replay must be a positive number of rows, such as 200, not {count}")
     prompts = read_built_in_prompts() if file is None else read_prompts(Path(file))
     if count > len(prompts):
         source = "the built-in set" if file is None else file

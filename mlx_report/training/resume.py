@@ -166,8 +166,8 @@ def _suggest_new_run(weights_file: Path, chosen_run: StoredRun | None = None) ->
     if not weights_file.exists():
         return "Remove --resume to start a new run"
     return (
-        "To continue training from those weights, replace --resume with --resume-adapter-file "
-        f"{shlex.quote(str(weights_file))}"
+        "To continue training from those weights, pass --resume-adapter-file "
+        f"{shlex.quote(str(weights_file))} instead of --resume"
     )
 
 

@@ -118,7 +118,7 @@ def test_resume_refuses_where_starting_afresh_would_overwrite(case, finished_run
     before = read_top_level_files()
     refusal = lora(*tiny_args, "--resume", code=2).output
     assert read_top_level_files() == before
-    advice = shlex.split(refusal.partition("replace --resume with ")[2].partition(". ")[0])
+    advice = shlex.split(refusal.partition(", pass ")[2].partition(" instead")[0])
     lora(*tiny_args, *advice, "--adapter-path", "onwards", "--iters", "1")
     continued_initial_loss = find_runs("onwards")[0].series("val_loss")[1][0]
     untrained_loss = find_runs(finished_run)[0].series("val_loss")[1][0]
@@ -367,4 +367,4 @@ def test_odd_settings_that_mlx_lm_accepts_give_the_same_weights(yaml, tiny):
     stock_lora(*flags, "--adapter-path", "stock")
     output = lora(*flags).output
     assert same_weights("stock", "adapters")
-    assert ('reads mask_prompt: "false" as true' in output) == ("mask_prompt" in yaml)
+    assert ('mask_prompt: "false" is read as true' in output) == ("mask_prompt" in yaml)

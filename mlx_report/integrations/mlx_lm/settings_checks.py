@@ -67,10 +67,10 @@ def check_numbers(settings: LoraTrainingConfig) -> None:
     if settings.train:
         positive.append("grad_accumulation_steps")
     for name in positive:
-        require(name, values.get(name) is None or values[name] > 0, "above 0")
+        require(name, values.get(name) is None or values[name] > 0, "greater than 0")
     if settings.train:
         for name in ("steps_per_report", "save_every"):
-            require(name, values[name], "above 0")
+            require(name, values[name], "greater than 0")
     require("epochs", math.isfinite(settings.epochs or 0), "finite")
     require("learning_rate", math.isfinite(settings.learning_rate), "finite")
     require("seed", 0 <= (settings.seed or 0) < 2**32, f"from 0 to {2**32 - 1}")

@@ -225,7 +225,7 @@ def test_a_monitored_key_that_is_never_logged_gives_a_warning(caplog):
         for step in protector.steps(2):
             reporter.log({"accuracy": 1}, step)
     assert "'val_acc' was not logged" in caplog.text
-    assert "any of: accuracy" in caplog.text
+    assert "one of: accuracy" in caplog.text
 
 
 def test_a_protector_works_off_the_main_thread():
