@@ -125,9 +125,7 @@ def _evaluate_and_store(
     evaluator = Evaluator(adapters, options)
     is_vision = adapters[0].training_config.training_mode == "pictures"
     if not evaluator.trained.is_on_record and not is_vision:
-        warn(
-            "cannot confirm that these rows were held out: there is no record of the training rows"
-        )
+        warn("the training rows were not recorded, so leaks cannot be ruled out")
     results = []
     updated_runs = set()
     for result in evaluator.results():

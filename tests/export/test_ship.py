@@ -367,7 +367,7 @@ def test_continued_training_inherits_the_record_of_trained_rows(ship):
         lora(*FLAGS, *flags, "--adapter-path", f"next/{Path(start).name}")
     assert ship("next/best", "-o", "a")["outcome"] == "unverified"
     assert ship("next/first", "-o", "b", code=1)["outcome"] == "no_gain"
-    assert "no record of the training rows" in Path("b/README.md").read_text()
+    assert "training rows were not recorded" in Path("b/README.md").read_text()
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
