@@ -8,12 +8,16 @@ from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
+from mlx_report.analysis.data_changes import compare_rows, read_row_counts
 from mlx_report.runs.base_model import find_base_differences
 from mlx_report.runs.migrations import RETIRED_SETTINGS
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.config import flatten_config
+from mlx_report.utils.formatting import format_count
 from mlx_report.utils.training_config import Role, TrainingConfig
 
+_TRAIN_DATA = "train_data"
+_FINGERPRINT_NAMES = {"data_fingerprint.train": _TRAIN_DATA, "data_fingerprint.valid": "valid_data"}
 _SEED_SETTING = re.compile(r"(^|[._-])seed$|random_state$", re.IGNORECASE)
 _OUTPUT_SETTING = re.compile(
     r"(^|\.)(save|out|output|log|checkpoint|ckpt|run|results?)_?(dir|path|folder|name|id)$"
@@ -32,6 +36,40 @@ def find_config_differences(runs: list[StoredRun]) -> dict[str, list[Any]]:
     names = dict.fromkeys(name for config in configs for name in config if name not in ignored)
     settings = {name: [config.get(name) for config in configs] for name in names}
     return {name: values for name, values in settings.items() if _any_differ(values)}
+
+
+def find_readable_differences(runs: list[StoredRun]) -> dict[str, list[Any]]:
+    """Return the settings that differ, with data files numbered v1, v2 and so on, oldest first."""
+    differences = {}
+    for name, values in find_config_differences(runs).items():
+        if name not in _FINGERPRINT_NAMES:
+            differences[name] = values
+            continue
+        versions: dict[str, str] = {}
+        for _, value in sorted(zip(runs, values, strict=True), key=lambda pair: pair[0].started):
+            if value is not None:
+                versions.setdefault(str(value), f"v{len(versions) + 1}")
+        differences[_FINGERPRINT_NAMES[name]] = [versions.get(str(value)) for value in values]
+    return differences
+
+
+def describe_config_differences(runs: list[StoredRun]) -> dict[str, list[Any]]:
+    """Return the settings that differ, and how each training set's rows differ from the oldest."""
+    differences = find_readable_differences(runs)
+    versions = differences.get(_TRAIN_DATA)
+    if versions is None:
+        return differences
+    rows_by_version = {}
+    for run, version in zip(runs, versions, strict=True):
+        if version and version not in rows_by_version and (rows := read_row_counts(run)):
+            rows_by_version[version] = rows
+    descriptions = {}
+    for version, rows in rows_by_version.items():
+        descriptions[version] = f"{version}, {format_count(rows.total(), 'row')}"
+        if version != "v1" and "v1" in rows_by_version:
+            descriptions[version] += f": {compare_rows(rows_by_version['v1'], rows).describe()}"
+    differences[_TRAIN_DATA] = [descriptions.get(version, version) for version in versions]
+    return differences
 
 
 def have_different_models(runs: list[StoredRun]) -> bool:

@@ -43,7 +43,7 @@ def _append_differing_settings(runs: list[StoredRun]) -> list[str]:
     names = [run.name for run in runs]
     if len(runs) < 2:
         return names
-    differences = comparability.find_config_differences(runs)
+    differences = comparability.find_readable_differences(runs)
     for _ in range(_MAX_SETTINGS_IN_LABEL):
         options = [names]
         for key, values in differences.items():

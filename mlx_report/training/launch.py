@@ -11,6 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_report.analysis.findings.commands import get_run_argument
 from mlx_report.callbacks.delivery import notifications
 from mlx_report.callbacks.delivery.live_page import LivePage, PageWriter
 from mlx_report.callbacks.live_run import LiveRun
@@ -331,8 +332,7 @@ class Launch:
         # Outside the agent, the same command would not get a trial's settings.
         is_repeatable = owns_folder and self._context.chosen_run is None and not read_sweep_trial()
         if command is None or not is_repeatable:
-            path = self._adapter_path / run_folder.parent.name / run_folder.name
-            command = ["mlx_report", "resume", str(path)]
+            command = ["mlx_report", "resume", get_run_argument(StoredRun(run_folder))]
         elif not self._config.resume:
             command = [*command, "--resume"]
         masked_command = Masker({"notify": self._config.notify}).mask_command(command)

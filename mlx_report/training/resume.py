@@ -96,7 +96,7 @@ def warn_about_interrupted_run(folder: Path) -> None:
     runs = list_runs_in_log_dir(folder)
     if not runs:
         return
-    action = suggest_resume(runs[0])
+    action = suggest_resume(runs[0], str(runs[0].path))  # The folder is about to get another run.
     if action:
         warn(f"starting a new run. To resume the interrupted run instead: {action.command}")
 

@@ -30,6 +30,11 @@ class Action:
         """The command line, quoted for a shell."""
         return shlex.join(self.arguments)
 
+    @property
+    def is_whole_command(self) -> bool:
+        """False for a lone path, and for flags that the user has to add to another command."""
+        return len(self.arguments) > 1 and not self.arguments[0].startswith("-")
+
     def __str__(self) -> str:
         return f"{self.lead}: {self.command}"
 

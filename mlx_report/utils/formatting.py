@@ -78,6 +78,13 @@ def format_bytes(count: float) -> str:
     return f"{count / 1000**power:.3g} {' kMGT'[power]}B"
 
 
+def format_gigabytes(gigabytes: float | None) -> str:
+    """Format a memory metric, which is stored in GB, in a unit that suits its size."""
+    if gigabytes is None or not math.isfinite(gigabytes * 1e9):
+        return format_number(gigabytes)
+    return format_bytes(gigabytes * 1e9)
+
+
 def format_count(count: int, noun: str) -> str:
     """Format a count with a singular or plural noun: `1 row`, `1,200 rows`."""
     return f"{count:,} {_pluralize(noun, count)}"

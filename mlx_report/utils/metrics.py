@@ -21,6 +21,7 @@ ResultKind = Literal["validation", "loss", "task", "drift", "logged"]
 TrainingMode = Literal["answers", "pairs", "reward", "pictures"]
 Split = Literal["train", "validation", "test"]
 
+LEAKED_TEST_KEY = "leaked_test_examples"  # how many test rows were trained on
 MIN_EXAMPLES = 25  # With fewer, confidence intervals cover the true value less often than stated.
 
 

@@ -27,7 +27,7 @@ class MetricColumn(NamedTuple):
     @property
     def legend(self) -> str:
         """A sentence that says which data the column was measured on."""
-        return f"{self.heading} is on {self.source}."
+        return f"{self.heading} was measured on {self.source}."
 
     def summarize(self, run: StoredRun) -> MetricSummary | None:
         """Return the run's last and best values, or None if it has no cell in this column."""
@@ -67,7 +67,7 @@ def _identify_scale(run: StoredRun, key: str) -> tuple[Hashable, str]:
     evaluation = read_evaluation(run, int(run.curve(key).steps[-1]))
     results = evaluation.get_results(metric.kind) if evaluation else None
     if evaluation is None or results is None:
-        return None, "as logged"
+        return None, "the data that the run logged"
     measurement = evaluation.measure(metric)
     if isinstance(results, Drift):
         return measurement.scale, f"{len(measurement):,} {results.source}"

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from rich.console import Console
 
 from mlx_report.analysis.findings.advice import find_nearest_save
+from mlx_report.analysis.findings.commands import get_run_argument
 from mlx_report.analysis.findings.comparison import Comparison
 from mlx_report.analysis.run_names import make_run_labels
 from mlx_report.analysis.stored_results import has_prompts
@@ -16,7 +17,9 @@ from mlx_report.utils.formatting import format_number
 from mlx_report.utils.metrics import EVAL_METRICS, SCORE, infer_mode
 from mlx_report.views.chart import COLORS, draw_chart
 from mlx_report.views.columns import build_columns
+from mlx_report.views.next_step import choose_next_step
 from mlx_report.views.ranking import SEED_GROUP_HEADINGS, describe_comparison, format_seed_groups
+from mlx_report.views.run_verdict import describe_run
 from mlx_report.views.show import select_default_metrics
 from mlx_report.views.terminal import (
     escape_text,
@@ -82,7 +85,15 @@ def _print_leaderboard(
         ]
         for run in runs
     ]
-    headers = ["run", "status", format_best_heading(runs), "at step", "train", "tok/s", "alarms"]
+    headers = [
+        "run",
+        "status",
+        format_best_heading(runs),
+        "at step",
+        "train loss",
+        "tok/s",
+        "alarms",
+    ]
     console.print(make_table(headers, rows, numeric=range(2, 6)))
 
 
@@ -145,10 +156,10 @@ def _print_config_differences(
 ) -> None:
     differences = {
         name: [format_setting(value) for value in values]
-        for name, values in comparison.differences.items()
+        for name, values in comparison.described_differences.items()
     }
     if not differences:
-        console.print("No setting differs.")
+        console.print("The runs have the same settings.")
     elif len(differences) <= max(_MAX_SETTING_COLUMNS, len(labels)):
         run_rows = zip(labels.values(), *differences.values(), strict=True)
         console.print(make_table(["run", *differences], run_rows, numeric=range(0)))
@@ -158,18 +169,22 @@ def _print_config_differences(
 
 
 def _print_winner_weights(console: Console, comparison: Comparison, paths: list[str]) -> None:
-    """Print where the winner's weights are, and suggest `eval` if they have no task score yet."""
+    """Print where the winner's weights are, and the next step: `eval`, if they have no score."""
     winner = comparison.winner
     if winner is None or winner.best is None or comparison.ranking.mismatches:
         return
     weights = comparison.ranking.weights or find_best_weights(winner)
-    weights_path = weights.path if weights else winner.best.path
+    weights_path = weights.preferred_path if weights else winner.best.path
     if weights_path:
         print_field(console, "Weights:", shorten_path(weights_path))
     elif nearest_save := find_nearest_save(winner, winner.best.step):
         print_field(console, "Nearest save:", nearest_save.describe(winner.best.step))
     else:
-        print_field(console, "Run:", f"{shorten_path(winner.path)} (those weights were not kept)")
+        print_field(console, "Run:", f"{get_run_argument(winner)} (the best weights were not kept)")
     is_unscored = winner.best.key not in EVAL_METRICS and SCORE.key not in winner.keys()
     if weights and is_unscored and has_prompts(winner):
         print_action(console, Action.from_arguments("Next", "mlx_report", "eval", *paths))
+        return
+    next_step = choose_next_step(winner, describe_run(winner), comparison.findings[winner])
+    if next_step.text:
+        print_field(console, "Next:", next_step.text)

@@ -12,6 +12,7 @@ from mlx_report.analysis.answers import (
     sort_worst_first,
 )
 from mlx_report.analysis.changes import Changes
+from mlx_report.analysis.findings.commands import get_run_argument
 from mlx_report.analysis.findings.finding import Finding
 from mlx_report.analysis.findings.rules import diagnose_evaluation
 from mlx_report.analysis.groups import GroupScore, score_groups
@@ -34,7 +35,6 @@ from mlx_report.utils.metrics import (
 from mlx_report.views import verdicts
 from mlx_report.views.answer_tables import print_changes, print_groups, print_wrong_answers
 from mlx_report.views.as_json import finding_to_json, verdict_to_json
-from mlx_report.views.run_verdict import get_run_argument
 from mlx_report.views.terminal import (
     escape_text,
     make_console,

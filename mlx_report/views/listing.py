@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from rich.text import Text
 
+from mlx_report.analysis.findings.commands import get_run_argument
 from mlx_report.analysis.monitored_metrics import apply_common_monitor, get_best_cost
 from mlx_report.analysis.run_filters import get_setting
 from mlx_report.analysis.run_names import make_run_labels
@@ -14,10 +15,11 @@ from mlx_report.utils.files import get_disk_usage
 from mlx_report.utils.formatting import (
     escape_unprintable,
     format_bytes,
+    format_gigabytes,
     format_number,
     human_readable_time,
 )
-from mlx_report.views.terminal import format_status, make_console, make_table, shorten_path
+from mlx_report.views.terminal import format_status, make_console, make_table
 from mlx_report.views.wording import format_best_heading, format_setting
 
 _Column = tuple[str, list[str] | list[Text]]  # A header and its cells.
@@ -69,11 +71,11 @@ def show_runs(runs: list[StoredRun], settings: Sequence[str] = ()) -> None:
         columns.append((key, [format_setting(get_setting(run, key)) for run in runs]))
     if any(run.tags for run in runs):
         columns.append(("tags", [", ".join(run.tags) for run in runs]))
-    columns.append(("path", [shorten_path(run.path) for run in runs]))
+    columns.append(("path", [get_run_argument(run) for run in runs]))
     if _measure_width(columns) > console.width:
         # A wrapped path cannot be copied, and every command accepts the end of an id.
         columns[-1] = ("id", [run.id[-6:] for run in runs])
-    for optional_header in ("peak GB", "tok/s"):
+    for optional_header in ("memory", "tok/s"):
         if _measure_width(columns) > console.width:
             columns = [(header, cells) for header, cells in columns if header != optional_header]
             del numeric_columns[optional_header]
@@ -91,7 +93,7 @@ def _format_numeric_columns(runs: list[StoredRun]) -> dict[str, list[str]]:
         "steps": ["-" if run.summary.step is None else f"{run.summary.step:,}" for run in runs],
         best_heading: [_format_best_cell(run, best_heading) for run in runs],
         "tok/s": [format_number(run.summary.tokens_per_second) for run in runs],
-        "peak GB": [format_number(run.summary.peak_memory) for run in runs],
+        "memory": [format_gigabytes(run.summary.peak_memory) for run in runs],
         "size": [format_bytes(get_disk_usage(run.path)) for run in runs],
     }
 

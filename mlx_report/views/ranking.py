@@ -21,7 +21,7 @@ from mlx_report.views.wording import (
     suggest_generate,
 )
 
-SEED_GROUP_HEADINGS = ["setting", "seeds", "mean", "spread", "best run"]
+SEED_GROUP_HEADINGS = ["config", "seeds", "mean", "range", "best run"]
 _MAX_LABEL_LENGTH = 80
 
 
@@ -51,16 +51,16 @@ def describe_comparison(comparison: Comparison) -> Statement:
             result += f" ({diverged})"
         details.append(f"Its best run is {best_run}.")
         if any(group.failed_runs for group in ranking.seed_groups):
-            details.append("A setting with a run that gave no result is ranked after the others.")
+            details.append("A config with a failed run is ranked after the others.")
 
     summary = f"{labels[leader]}, {result}"
     margin = ranking.margin
     if margin is None:
         tied_run = _find_run_tied_with_leader(ranking)
         if tied_run:
-            return Statement("Tie:", f"{summary}, is level with {labels[tied_run]}.")
+            return Statement("Tie:", f"{summary}, is tied with {labels[tied_run]}.")
         if len(ranking.order) > 1:
-            summary += ", though that may be luck"
+            summary += ", though the lead may be noise"
             details += _explain_untested_lead(comparison, key)
         return Statement("Winner:", summary, details=tuple(details))
     statement = _describe_tested_lead(ranking, margin, labels, leader=leader, result=result)
@@ -73,7 +73,7 @@ def _describe_mismatches(ranking: RunRanking, key: str) -> Statement:
     if key in EVAL_METRICS or not all(run.launcher for run in ranking.order):
         return Statement("Not comparable:", text, tone="bad")
     advice = (
-        "Score their answers to the same rows, with `mlx_report eval PATH... --data DIR`, "
+        "Evaluate them on the same rows with `mlx_report eval PATH... --data DIR`, "
         "and then compare with --monitor eval/score."
     )
     return Statement("Not comparable:", text, tone="bad", details=(advice,))
@@ -85,7 +85,7 @@ def _describe_seed_only_tie(group: SeedGroup, key: str, best_run: str) -> Statem
     if len(group.values) > 1:
         details.append(f"They have {_format_mean(group, key)}, {_format_range(group)}.")
     details.append(f"The best is {best_run}.")
-    text = "no setting but the seed differs, so any lead is the luck of training."
+    text = "only the seed differs, so any lead is due to chance."
     return Statement("Tie:", text, details=tuple(details))
 
 
@@ -112,9 +112,9 @@ def _describe_tested_lead(
     elif margin.value:
         details.append("More seeds might settle it.")
     if margin.value:
-        text = f"{labels[leader]} leads, with {result}, but not clearly."
+        text = f"{labels[leader]} leads, with {result}, but not significantly."
     else:
-        text = f"{summary}, is level with {labels[margin.runner_up]}."
+        text = f"{summary}, is tied with {labels[margin.runner_up]}."
     return Statement("Tie:", text, details=tuple(details))
 
 
@@ -124,14 +124,14 @@ def _format_margin(
     """Describe the gap to the runner-up, with its interval and what that is corrected for."""
     corrections = []
     if len(ranking.seed_groups) > 2:
-        noun = "setting" if ranking.compares_seed_groups else "run"
+        noun = "config" if ranking.compares_seed_groups else "run"
         corrections.append(format_count(len(ranking.seed_groups), noun))
     if margin.includes_seed_variance:
-        corrections.append("their seeds")
-    allowing_for = f", allowing for {' and '.join(corrections)}" if corrections else ""
+        corrections.append("seed variance")
+    allowing_for = f", corrected for {' and '.join(corrections)}" if corrections else ""
     metric = margin.metric.heading if margin.metric.kind == "validation" else margin.metric.key
     return (
-        f"Against its closest rival, {labels[margin.runner_up]}, its {metric} differs by "
+        f"Against the runner-up, {labels[margin.runner_up]}, its {metric} differs by "
         f"{margin.value:+.3g} (95% interval {format_interval(margin.interval)}{allowing_for}), on "
         f"{format_count(margin.examples, 'shared example')}."
     )
@@ -153,20 +153,20 @@ def _explain_untested_lead(comparison: Comparison, key: str) -> list[str]:
     for other_key in keys_by_run[0]:
         if other_key != key and all(other_key in keys for keys in keys_by_run):
             flag = f"--monitor {shlex.quote(other_key)}"
-            return [f"The lead in {key} is untested. {flag} has a test."]
+            return [f"The lead in {key} was not tested for significance. To test one, use {flag}."]
     unscored = comparison.ranking.unscored
     if not unscored:
         cause = "the runs share no example"
     elif len(unscored) == 1:
         label = make_run_labels(comparison.ranked)[unscored[0]]
-        cause = f"there are no scores by example for {label}"
+        cause = f"there are no per-example scores for {label}"
     else:
-        cause = f"there are no scores by example for {len(unscored):,} runs"
-    sentences = [f"The lead is untested, since {cause}."]
+        cause = f"there are no per-example scores for {len(unscored):,} runs"
+    sentences = [f"The lead was not tested for significance, because {cause}."]
     if key == "val_loss" and all(map(_is_loadable_by_mlx_lm, runs)):
-        sentences.append("`mlx_report eval`, and then --monitor eval/nll, would test it.")
+        sentences.append("To test it, run `mlx_report eval`, then use --monitor eval/nll.")
     elif all(get_run_origin(run) == "loop" for run in unscored or runs):
-        sentences.append(f"Log {key} as PerExample(values) to have it tested.")
+        sentences.append(f"To test it, log {key} as PerExample(values).")
     return sentences
 
 
@@ -180,7 +180,7 @@ def make_seed_group_labels(comparison: Comparison) -> dict[StoredRun, str]:
     If that label would be long or ambiguous, the group is named after its best run.
     """
     groups = comparison.ranking.seed_groups
-    differences = comparability.find_config_differences([group.runs[0] for group in groups])
+    differences = comparability.find_readable_differences([group.runs[0] for group in groups])
     names = [name for name in differences if not comparability.is_incidental_setting(name)]
     candidates = []
     for index in range(len(groups)):
@@ -194,7 +194,7 @@ def make_seed_group_labels(comparison: Comparison) -> dict[StoredRun, str]:
     labels: dict[StoredRun, str] = {}
     for group, candidate in zip(groups, candidates, strict=True):
         is_usable = counts[candidate] == 1 and len(candidate) <= _MAX_LABEL_LENGTH
-        label = candidate if is_usable else f"the setting of {run_labels[group.runs[0]]}"
+        label = candidate if is_usable else f"the config of {run_labels[group.runs[0]]}"
         labels.update(dict.fromkeys(group.runs, label))
     return labels
 

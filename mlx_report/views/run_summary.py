@@ -2,6 +2,7 @@
 
 from rich.console import Console
 
+from mlx_report.analysis.findings.commands import get_run_argument
 from mlx_report.analysis.findings.finding import Finding
 from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.runs.layout import REPORT_FILE
@@ -9,8 +10,9 @@ from mlx_report.runs.run import StoredRun
 from mlx_report.runs.weights import find_best_weights
 from mlx_report.utils.advice import Action, Advice
 from mlx_report.utils.formatting import format_count
-from mlx_report.views.run_verdict import describe_run, get_run_argument
-from mlx_report.views.show import find_next_action, format_headline
+from mlx_report.views.next_step import choose_next_step
+from mlx_report.views.run_verdict import describe_run
+from mlx_report.views.show import format_headline
 from mlx_report.views.terminal import (
     make_console,
     print_action,
@@ -32,20 +34,20 @@ def show_run_summary(run: StoredRun) -> None:
     if statements:
         console.print()
         print_statement(console, statements[0], run.name)
-    findings = diagnose_run(run)
-    _print_findings(console, findings, folder)
+    next_step = choose_next_step(run, statements, diagnose_run(run))
+    _print_findings(console, next_step.findings, folder)
     test_losses = format_test_losses(run)
     if test_losses:
         print_field(console, "Test:", test_losses)
     weights_folder = _print_weights(console, run)
     if (run.path / REPORT_FILE).exists():
         print_field(console, "Page:", shorten_path(run.path / REPORT_FILE))
-    action = find_next_action(run, statements)
-    has_alarm = any(finding.alarm and not finding.is_from_preflight for finding in findings)
-    if action is None and weights_folder and run.status != "interrupted" and not has_alarm:
+    if next_step.text:
+        print_field(console, "Next:", next_step.text)
+    elif weights_folder and run.status != "interrupted":
         action = suggest_generate(run, weights_folder)
-    if action:
-        print_action(console, action)
+        if action:
+            print_action(console, action)
 
 
 def _print_findings(console: Console, findings: list[Finding], folder: str) -> None:
@@ -58,7 +60,7 @@ def _print_findings(console: Console, findings: list[Finding], folder: str) -> N
     if preflight_alarms:
         problems = format_count(preflight_alarms, "problem")
         message = f"The checks before training found {problems} with the data or the settings."
-        action = Action.from_arguments("To see", "mlx_report", "show", folder)
+        action = Action.from_arguments("To list them", "mlx_report", "show", folder)
         print_finding(console, message, Advice.combine(action), alarm=True)
 
 

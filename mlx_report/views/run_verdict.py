@@ -1,6 +1,7 @@
 """The one verdict that is shown for a run, and the command to run next."""
 
 from mlx_report.analysis import per_example
+from mlx_report.analysis.findings.commands import get_run_argument
 from mlx_report.analysis.stored_results import (
     has_prompts,
     read_best_evidence,
@@ -11,12 +12,10 @@ from mlx_report.analysis.stored_results import (
 from mlx_report.analysis.verdict import Evaluation, Verdict
 from mlx_report.runs.events import NO_VERDICT
 from mlx_report.runs.run import StoredRun
-from mlx_report.runs.search import list_runs_in_log_dir
 from mlx_report.runs.weights import find_best_weights, find_weights_at_step
 from mlx_report.utils.advice import Action
 from mlx_report.utils.formatting import format_count
 from mlx_report.utils.metrics import VAL_NLL
-from mlx_report.views.terminal import shorten_path
 from mlx_report.views.verdicts import build_report, describe_drift, format_result
 from mlx_report.views.wording import Statement
 
@@ -47,13 +46,6 @@ def describe_run(
     for evaluation in read_evaluations(run):
         statements += _describe_other_result(run, evaluation, evidence, with_private=with_private)
     return statements
-
-
-def get_run_argument(run: StoredRun) -> str:
-    """Return the path that names a run in a command: its adapter folder, if no other is in it."""
-    run_paths = [other.path.resolve() for other in list_runs_in_log_dir(run.adapter_folder)]
-    is_only_run = run_paths == [run.path.resolve()]
-    return shorten_path(run.adapter_folder if is_only_run else run.path)
 
 
 def format_weights_suffix(run: StoredRun, verdict: Verdict) -> str:

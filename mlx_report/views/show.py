@@ -5,20 +5,22 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from mlx_report.analysis.findings.advice import find_nearest_save
+from mlx_report.analysis.findings.advice import find_nearest_save, suggest_resume
+from mlx_report.analysis.findings.commands import get_run_argument
 from mlx_report.analysis.findings.curves import get_training_key
+from mlx_report.analysis.findings.finding import Finding
 from mlx_report.analysis.findings.machine_rules import compute_rank_stats
 from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.analysis.monitored_metrics import check_metric_keys, summarize_metric
 from mlx_report.runs.best import Best
 from mlx_report.runs.run import StoredRun
 from mlx_report.runs.weights import find_best_weights
-from mlx_report.utils.advice import Action
-from mlx_report.utils.formatting import format_number
+from mlx_report.utils.formatting import format_gigabytes, format_number
 from mlx_report.utils.metrics import VAL_ANSWER_LOSS, find_loss_key
 from mlx_report.views.answer_tables import print_groups
 from mlx_report.views.chart import draw_chart
 from mlx_report.views.metric_groups import select_quality_keys
+from mlx_report.views.next_step import choose_next_step
 from mlx_report.views.run_verdict import describe_run
 from mlx_report.views.terminal import (
     escape_text,
@@ -32,7 +34,6 @@ from mlx_report.views.terminal import (
     shorten_path,
 )
 from mlx_report.views.wording import (
-    Statement,
     explain_missing_best,
     format_best,
     format_live_progress,
@@ -71,7 +72,8 @@ def show_run(run: StoredRun, metrics: Sequence[str] = ()) -> None:
         print_statement(console, statement, run.name)
     if statements and statements[0].task:
         print_groups(console, statements[0].task)
-    _print_findings(console, run)
+    next_step = choose_next_step(run, statements, diagnose_run(run))
+    _print_findings(console, run, next_step.findings)
     test_losses = format_test_losses(run)
     if test_losses:
         print_field(console, "Test:", test_losses)
@@ -79,10 +81,11 @@ def show_run(run: StoredRun, metrics: Sequence[str] = ()) -> None:
         print_field(console, "No best:", explain_missing_best([run]))
     else:
         _print_best(console, run, run.best)
-    print_field(console, "Run:", shorten_path(run.path))
-    action = find_next_action(run, statements)
-    if action:
-        print_action(console, action)
+    print_field(console, "Run:", f"{get_run_argument(run)} (id {run.id})")
+    if next_step.text:
+        print_field(console, "Next:", next_step.text)
+    elif resume := suggest_resume(run):
+        print_field(console, "Next:", resume.command)
 
 
 def select_default_metrics(run: StoredRun) -> list[str]:
@@ -118,16 +121,6 @@ def format_headline(run: StoredRun) -> Text:
     )
 
 
-def find_next_action(run: StoredRun, statements: Sequence[Statement]) -> Action | None:
-    """Return the first command that the statements suggest, if the run has completed.
-
-    A run that was cut short gets none, because it should be resumed first.
-    """
-    if run.status not in ("finished", "stopped"):
-        return None
-    return next((statement.action for statement in statements if statement.action), None)
-
-
 def _print_tags_and_note(console: Console, run: StoredRun) -> None:
     tags = ", ".join(run.tags)
     if tags:
@@ -147,7 +140,7 @@ def _print_metrics(console: Console, run: StoredRun, keys: Sequence[str]) -> Non
         console.print()
         console.print(make_table(["metric", "last", "best", "at step"], rows, numeric=range(1, 4)))
     if len(keys) > _MAX_METRICS:
-        console.print(f"--json has {len(keys) - _MAX_METRICS:,} more.", style="dim")
+        console.print(f"Use --json to see {len(keys) - _MAX_METRICS:,} more.", style="dim")
 
 
 def _print_ranks(console: Console, run: StoredRun) -> None:
@@ -158,20 +151,19 @@ def _print_ranks(console: Console, run: StoredRun) -> None:
             stats.rank,
             format_status(stats.status),
             format_number(stats.speed),
-            format_number(stats.peak_memory),
+            format_gigabytes(stats.peak_memory),
         )
         for stats in ranks
     ]
-    headers = ["rank", "status", ranks[0].unit or "speed", "peak GB"]
+    headers = ["rank", "status", ranks[0].unit or "speed", "peak memory"]
     console.print()
     console.print(make_table(headers, rows, numeric=range(2, 4)))
     if len(ranks) < run.world_size:
-        message = f"The journals of {len(ranks)} of {run.world_size} ranks are here."
+        message = f"Only {len(ranks)} of {run.world_size} ranks have a journal in this folder."
         console.print(message, style="dim")
 
 
-def _print_findings(console: Console, run: StoredRun) -> None:
-    findings = diagnose_run(run)
+def _print_findings(console: Console, run: StoredRun, findings: list[Finding]) -> None:
     console.print()
     if findings:
         for finding in findings:
@@ -179,7 +171,7 @@ def _print_findings(console: Console, run: StoredRun) -> None:
     elif get_training_key(run) or find_loss_key(run.keys(), "validation") or not run.keys():
         console.print("No findings.")
     else:
-        console.print("No findings, but no metric is named like a loss of training or validation.")
+        console.print("No findings, but no metric is named like a training or validation loss.")
     console.print()
 
 

@@ -6,6 +6,7 @@ import time
 import jinja2
 
 from mlx_report.utils.formatting import (
+    format_gigabytes,
     format_number,
     format_percent,
     human_readable_time,
@@ -31,6 +32,7 @@ def get_html_environment() -> jinja2.Environment:
     templates.globals.update(wording=wording, verdicts=verdicts, shorten=shorten_to_line)
     templates.filters.update(
         number=format_number,
+        gigabytes=format_gigabytes,
         percent=format_percent,
         duration=human_readable_time,
         setting=wording.format_setting,

@@ -10,7 +10,7 @@ from rich.live import Live
 
 from mlx_report.runs.records import RecordReader
 from mlx_report.runs.run import StoredRun
-from mlx_report.utils.formatting import format_number
+from mlx_report.utils.formatting import format_gigabytes, format_number
 from mlx_report.utils.messages import UsageError
 from mlx_report.views.chart import draw_chart
 from mlx_report.views.run_summary import show_run_summary
@@ -69,6 +69,11 @@ def _show_live_chart(console: Console, run: StoredRun, interval: float) -> None:
             live.update(Group(*parts), refresh=True)
 
 
+def _format_field(key: str, value: float) -> str:
+    is_memory = key in ("peak_memory", "active_memory", "cache_memory")
+    return f"{key}: {format_gigabytes(value) if is_memory else format_number(value)}"
+
+
 def _print_records(console: Console, run: StoredRun, interval: float) -> None:
     """Print the last few records, then each new one, and the time left once a minute."""
     reader = RecordReader(run.path, run.ranks[0])
@@ -80,7 +85,7 @@ def _print_records(console: Console, run: StoredRun, interval: float) -> None:
         )
         for record in deque(records, maxlen=max_records):
             values = list(record.values.items())[:_MAX_FIELDS]
-            fields = " | ".join(f"{key}: {format_number(value)}" for key, value in values)
+            fields = " | ".join(_format_field(key, value) for key, value in values)
             console.print(escape_text(f"[{record.step}] {fields}"), soft_wrap=True)
         max_records = None
         if time.monotonic() >= last_progress_time + _PROGRESS_INTERVAL_SECONDS:

@@ -16,8 +16,14 @@ from mlx_report.runs.run import StoredRun
 from mlx_report.runs.summary import Summary
 from mlx_report.runs.weights import find_best_weights
 from mlx_report.utils.advice import Action
-from mlx_report.utils.formatting import format_number, human_readable_time
+from mlx_report.utils.formatting import (
+    format_count,
+    format_gigabytes,
+    format_number,
+    human_readable_time,
+)
 from mlx_report.utils.metrics import (
+    LEAKED_TEST_KEY,
     VAL_ANSWER_LOSS,
     MonitoredMetric,
     find_loss_key,
@@ -77,7 +83,7 @@ def format_summary(summary: Summary, total_steps: int = 0) -> list[str]:
     if summary.tokens_per_second is not None:
         parts.append(f"{format_number(summary.tokens_per_second)} tok/s")
     if summary.peak_memory is not None:
-        parts.append(f"{format_number(summary.peak_memory)} GB peak")
+        parts.append(f"{format_gigabytes(summary.peak_memory)} peak")
     return parts
 
 
@@ -137,7 +143,12 @@ def format_test_losses(run: StoredRun) -> str | None:
         if step in weight_names:
             weights = f"{weight_names[step]} ({weights})"
         parts.append(f"{format_number(losses[step])} for {weights}")
-    return f"loss {', '.join(parts)}"
+    text = f"loss {', '.join(parts)}"
+    leaked = run.curve(LEAKED_TEST_KEY).finite().values
+    if len(leaked) and leaked[-1]:
+        rows = format_count(int(leaked[-1]), "test row")
+        text += f". This is optimistic: {rows} leaked from the training set."
+    return text
 
 
 def format_best_heading(runs: list[StoredRun]) -> str:
@@ -159,7 +170,7 @@ def explain_missing_best(runs: list[StoredRun]) -> str:
     for key in select_quality_keys(held_out):
         if infer_mode(key) is None:
             return f"to rank by {key}, give --monitor {shlex.quote(key)} --mode min or max."
-    return "no validation loss was reported. --monitor KEY ranks by another metric."
+    return "no validation loss was reported. Use --monitor KEY to rank by another metric."
 
 
 def select_extra_metrics(runs: list[StoredRun], first: str | None = None) -> list[str]:

@@ -88,7 +88,7 @@ def test_a_run_without_scores_has_no_verdict_and_its_lead_is_untested(cli):
     store_trained_run("new", make_losses(0, 1))
     compared = json.loads(cli("compare", "--json"))
     assert (compared["outcome"], compared["interval"]) == ("unmeasured", None)
-    assert "no scores by example for old" in collapse_whitespace(cli("compare"))
+    assert "no per-example scores for old" in collapse_whitespace(cli("compare"))
 
 
 def test_copied_run_is_listed_but_does_not_change_the_ranking(cli):
@@ -114,7 +114,7 @@ def test_neither_of_two_equal_runs_leads(cli, series):
     store("a", **series)
     store("b", **series)
     shown = collapse_whitespace(cli("compare"))
-    assert "is level with b" in shown
+    assert "is tied with b" in shown
     assert "lead" not in shown
     assert "Winner" not in shown
 
@@ -138,7 +138,7 @@ def test_a_clear_lead_wins_and_a_narrow_one_ties(cli):
     assert "Tie: a leads" in shown
     assert "closest rival, c" in shown
     assert "Winner" not in shown
-    assert "allowing for 3 runs" in shown
+    assert "corrected for 3 runs" in shown
     assert "examples would settle it" in shown
 
 
@@ -187,7 +187,7 @@ def test_lead_within_the_variance_of_seeds_is_a_tie(cli):
         store_trained_run(
             f"a{seed}", make_losses(luck, seed), {"seed": seed, "rate": 1, "sample_rows": seed}
         )
-    assert "the luck of training" in collapse_whitespace(cli("compare"))
+    assert "due to chance" in collapse_whitespace(cli("compare"))
     for seed, luck in enumerate([0, 0.2]):
         store_trained_run(f"b{seed}", make_losses(luck, seed + 2), {"seed": seed, "rate": 2})
     compared = json.loads(cli("compare", "--json"))

@@ -190,4 +190,4 @@ def test_thinning_keeps_spikes_gaps_and_ends():
 @pytest.mark.parametrize(("key", "is_a_loss"), [("val_loss", True), ("reward", False)])
 def test_only_a_run_without_any_loss_is_said_to_lack_one(cli, key, is_a_loss):
     store(**{key: {0: 3}})
-    assert ("no metric is named like a loss" not in cli("show")) == is_a_loss
+    assert ("no metric is named like" not in cli("show")) == is_a_loss

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import shlex
 import shutil
 from pathlib import Path
@@ -65,9 +64,11 @@ def test_a_forgotten_resume_is_pointed_out_and_the_command_works(cli):
     assert format_end_notification(crashed)[1].endswith(f"mlx_report resume {crashed.id[-6:]}")
     again = command_after("interrupted run instead: ", lora(*FLAGS).output)
     assert again == ["mlx_report", "resume", str(crashed.path)]
-    Job("mlx_report.cli", command_after("may yet do better. To go on: ", cli("compare"))[1:]).wait()
+    Job(
+        "mlx_report.cli", command_after("may still improve. To continue: ", cli("compare"))[1:]
+    ).wait()
     assert [run.status for run in find_runs()] == ["finished"] * 2
-    assert "cut short" not in cli("compare")
+    assert "was interrupted" not in cli("compare")
 
 
 @pytest.mark.usefixtures("project")
@@ -85,10 +86,9 @@ def test_a_resume_with_no_checkpoint_points_to_the_last_save():
     flags = ["--no-checkpoints", "--save-every", "2", "--steps-per-report", "1"]
     lora(*FLAGS, *flags, setup=kill, code=-9)
     refusal = Job("mlx_report.cli", ["resume", "adapters", "--iters", "8"]).wait(2).output
-    flag = re.search(r"from step 2 .* add: (--resume-adapter-file \S+)", refusal)[1].split()
-    lora(*FLAGS, *flag, "--adapter-path", "more")
+    Job("mlx_report.cli", command_after("from the weights of step 2: ", refusal)[1:]).wait()
     crashed, going_on = (run.series("val_loss")[1][0] for run in find_runs())
-    assert "the command that began it a new --adapter-path" in refusal
+    assert [run.adapter_folder.name for run in find_runs()] == ["adapters", "adapters-2"]
     assert going_on < crashed
 
 
@@ -157,7 +157,7 @@ def test_a_shared_page_has_no_command_for_the_runs_that_were_cut_short(cli):
     cli("html", "--share")
     page = Path("report.html").read_text()
     assert "Train for longer." in page
-    assert "may yet do better." in page
-    assert "before a first step." in page
+    assert "may still improve." in page
+    assert "before the first step." in page
     assert "mlx_report resume" not in page
     assert "mlx_report clean" not in page

@@ -249,7 +249,7 @@ def test_the_share_of_learned_text_that_is_prompt_is_reported(tiny, check, cli):
 def test_a_problem_in_several_files_is_printed_on_one_line(tiny, cli):
     write_rows(train=[*VALID_ROWS, VALID_ROWS[0]], valid=[*HELD_OUT, HELD_OUT[0]])
     output = cli("check", "--model", tiny / "model", "--data", "data")
-    assert "data/train.jsonl, line 13; data/valid.jsonl, line 5: the same as" in output
+    assert "data/train.jsonl, line 13; data/valid.jsonl, line 5: a duplicate" in output
 
 
 def test_a_hub_validation_split_that_mlx_lm_skips_is_reported_and_copied(check, monkeypatch):

@@ -100,7 +100,7 @@ def test_batches_without_targets_are_skipped_and_resume_stays_exact(tiny_args):
     write_rows(train=VALID_ROWS + TOO_LONG, valid=HELD_OUT)
     output = lora(*tiny_args, *MASKED_FLAGS, "--adapter-path", "whole").output
     assert output.count("Skipping it") == 1
-    assert "lines 25-32: no token is left" in output
+    assert "lines 25-32: no target token is left" in output
     lora(*tiny_args, *MASKED_FLAGS, setup=after_step(13, "os.kill(os.getpid(), 9)"), code=-9)
     lora(*tiny_args, *MASKED_FLAGS, "--resume")
     assert same_weights("whole", "adapters")

@@ -80,7 +80,7 @@ def test_every_tracker_gets_correct_and_additional_metrics(tiny_args):
         tokens[-1] - tokens[-2]
     )
     assert re.search(
-        r"\[21/21\] loss: .* val: .* best: .* epoch: .* lr: .* tok/s: .* mem: .* eta", output
+        r"\[21/21\] loss: \S+ \| epoch: .* lr: .* tok/s: .* mem: \S+ MB \| eta", output
     )
     assert output.endswith("Next: mlx_report eval adapters\n")
     assert (run.path / "report.html").exists()
@@ -138,7 +138,7 @@ def test_a_diverged_run_fails_and_overwrites_nothing(tiny_args):
     assert {path: path.read_bytes() for path in paths} == files_before
     words = " ".join(output.split())
     assert f"at step {run.summary.step}" in words
-    assert "Train again with --learning-rate" in words
+    assert "Lower the learning rate to" in words
     assert run.best.step == 0
     assert "Weights:" not in words
     for path in Path("adapters").rglob("*.safetensors"):

@@ -90,7 +90,7 @@ def test_runs_that_monitored_different_metrics_are_ranked_by_one(cli):
     result = run_json(cli, "compare")
     assert [run["best"]["value"] for run in result["runs"][:2]] == [1, 2]
     assert [run["best"] for run in result["runs"][2:]] == [None]
-    assert "own objective is val_acc" in result["warnings"][0]
+    assert "monitored val_acc" in result["warnings"][0]
     assert "val_acc 0.5" in cli("runs")
 
 

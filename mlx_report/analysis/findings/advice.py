@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from mlx_report.analysis.findings.commands import get_run_argument, make_retrain_action
 from mlx_report.runs.checkpoints import MANIFEST_FILE, list_checkpoints
 from mlx_report.runs.run import StoredRun
 from mlx_report.runs.weights import (
@@ -80,10 +81,10 @@ def _find_save_at_any_distance(run: StoredRun, step: int) -> TrainerSave | None:
 def suggest_weights(run: StoredRun, step: int) -> Advice:
     """Advise which saved weights to use, given that those at `step` were the best."""
     if step == 0:
-        return Advice("No trained weights were better than the starting ones, so ship none.")
+        return Advice("Do not ship this run: training never improved on the starting weights.")
     best = find_best_weights(run)
     if best and best.kind == "best":
-        return Advice(f"Ship the best weights, of step {best.step:,}, and not the last.")
+        return Advice(f"Use the best weights (step {best.step:,}), not the last ones.")
     warning = "Do not ship the last weights."
     if save := find_nearest_save(run, step):
         distance = "" if save.step == step else f" is {save.describe_distance(step)}"
@@ -92,12 +93,12 @@ def suggest_weights(run: StoredRun, step: int) -> Advice:
     if is_imported_log(run):
         return Advice.combine(warning, f"The log names no save near step {step:,}.")
     if get_run_origin(run) == "loop":
-        remedy = "a Protector keeps them"
+        remedy = "a Protector saves them"
     elif run.training_config.no_keep_best:
-        remedy = "leave out --no-keep-best"
+        remedy = "train without --no-keep-best"
     else:
         remedy = "train again"
-    return Advice.combine(warning, f"Those of step {step:,} were not kept; {remedy}.")
+    return Advice.combine(warning, f"The weights of step {step:,} were not kept; {remedy}.")
 
 
 def suggest_early_stopping(run: StoredRun) -> str:
@@ -106,14 +107,14 @@ def suggest_early_stopping(run: StoredRun) -> str:
         "launcher": "use --early-stop 2",
         "loop": "use Protector(early_stop=2)",
         "mlx-lm log": "use fewer --iters, or mlx_report.lora with --early-stop 2",
-        "other log": "stop sooner",
+        "other log": "stop earlier",
     }
-    return f"Next time {remedies[get_run_origin(run)]}, or more data."
+    return f"Next time, {remedies[get_run_origin(run)]}, or add training data."
 
 
 def make_resume_action(run: object, *flags: str) -> Action:
     """Return the `mlx_report resume` command for a run, given its path or another name for it."""
-    return Action.from_arguments("To go on", "mlx_report", "resume", run, *flags)
+    return Action.from_arguments("To continue", "mlx_report", "resume", run, *flags)
 
 
 def suggest_resume(run: StoredRun, name: str | None = None) -> Action | None:
@@ -124,7 +125,7 @@ def suggest_resume(run: StoredRun, name: str | None = None) -> Action | None:
     """
     has_ended_early = run.status in ("crashed", "failed", "interrupted")
     if has_ended_early and get_run_origin(run) == "launcher" and _has_checkpoint(run):
-        return make_resume_action(name or run.path)
+        return make_resume_action(name or get_run_argument(run))
     return None
 
 
@@ -141,20 +142,29 @@ def suggest_continuing(run: StoredRun, *flags: str) -> Advice:
     if not _has_checkpoint(run):
         return Advice.combine(suggest_restart_from_save(run))
     if get_run_origin(run) == "launcher":
-        return Advice.combine(make_resume_action(run.path, *flags))
-    return Advice("Protector(resume=True) goes on.")
+        return Advice.combine(make_resume_action(get_run_argument(run), *flags))
+    return Advice("Continue with Protector(resume=True).")
+
+
+def suggest_training_longer(run: StoredRun) -> Advice:
+    """Advise how to train for as many steps again."""
+    schedule_note = "Extend its lr_schedule to match." if run.training_config.lr_schedule else ""
+    doubled_steps = str(2 * (run.summary.step or 0))
+    continuation = suggest_continuing(run, "--iters", doubled_steps)
+    return Advice.combine("Train for longer.", schedule_note, continuation)
 
 
 def suggest_restart_from_save(run: StoredRun) -> Action | None:
-    """Return the flags that start a new run from the trainer's last save, if it left one."""
+    """Return the command, or the flags, to start a new run from the trainer's last save, if any."""
     step = run.summary.step or 0
     save = _find_save_at_any_distance(run, step)
     if get_run_origin(run) == "launcher" and (last_weights := find_weights_at_step(run, step)):
-        save = TrainerSave(step, str(last_weights.file))
+        save = TrainerSave(step, str(last_weights.preferred_path / last_weights.file.name))
     if save is None or not uses_mlx_lm_flags(run):
         return None
-    lead = (
-        f"To train on from step {save.step:,} and count the steps anew, give the command that "
-        f"began it a new {run.training_config.output_flag}, and add"
-    )
+    lead = f"To start a new run from the weights of step {save.step:,}"
+    action = make_retrain_action(lead, run, {"--resume-adapter-file": save.path})
+    if action is not None:
+        return action
+    lead += f", repeat the training command with a new {run.training_config.output_flag} and"
     return Action.from_arguments(lead, "--resume-adapter-file", save.path)

@@ -6,6 +6,7 @@ from typing import Any
 
 from mlx_report.analysis import comparability, monitored_metrics, stored_results
 from mlx_report.analysis.findings.advice import suggest_resume
+from mlx_report.analysis.findings.commands import get_run_argument
 from mlx_report.analysis.findings.finding import Finding
 from mlx_report.analysis.findings.machine_rules import describe_power_state
 from mlx_report.analysis.findings.rules import diagnose_runs
@@ -38,6 +39,11 @@ class Comparison:
     def findings(self) -> dict[StoredRun, list[Finding]]:
         """The findings about each run."""
         return diagnose_runs(self.ranked)
+
+    @cached_property
+    def described_differences(self) -> dict[str, list[Any]]:
+        """`differences` for display, with the changes in the training rows instead of hashes."""
+        return comparability.describe_config_differences(self.ranked)
 
     def count_diverged(self, group: SeedGroup) -> int:
         """Count the runs of a seed group that diverged or gave no finite validation loss."""
@@ -153,8 +159,8 @@ def _warn_about_other_monitors(runs: list[StoredRun], winner: StoredRun | None) 
     if not other_keys:
         return []
     message = (
-        f"All are ranked by {key}, though some runs' own objective is "
-        f"{' or '.join(other_keys)}. --monitor chooses."
+        f"All runs are ranked by {key}, although some monitored "
+        f"{' or '.join(other_keys)}. Use --monitor to choose the metric."
     )
     return [Advice(message)]
 
@@ -166,7 +172,7 @@ def _warn_about_interrupted_runs(labels: dict[StoredRun, str]) -> list[Advice]:
     warnings = []
     for run, label in labels.items():
         if action := suggest_resume(run):
-            message = f"{label} was cut short, and may yet do better."
+            message = f"{label} was interrupted, and may still improve."
             warnings.append(Advice.combine(message, action))
     return warnings
 
@@ -174,6 +180,7 @@ def _warn_about_interrupted_runs(labels: dict[StoredRun, str]) -> list[Advice]:
 def _warn_about_unstarted_runs(runs: list[StoredRun]) -> list[Advice]:
     if not runs:
         return []
-    message = f"Left out: {format_count(len(runs), 'run')} that ended before a first step."
-    action = Action.from_arguments("To delete one", "mlx_report", "clean", "--run", runs[0].path)
+    message = f"Excluded {format_count(len(runs), 'run')} that ended before the first step."
+    path = get_run_argument(runs[0])
+    action = Action.from_arguments("To delete one", "mlx_report", "clean", "--run", path)
     return [Advice.combine(message, action)]

@@ -39,8 +39,8 @@ def _make_harmless_kind(description: str = "", advice: str = "") -> ProblemKind:
 
 _WRITE_COMMAND = "`mlx_report check --write DIR`"
 _COPY_DROPS_ROWS = f"{_WRITE_COMMAND} writes a copy without them."
-_COPY_CONVERTS_ROWS = f"{_WRITE_COMMAND} writes a copy in the form that templates expect."
-_COPY_HOLDS_OUT_ROWS = f"{_WRITE_COMMAND} does so in a copy."
+_COPY_CONVERTS_ROWS = f"{_WRITE_COMMAND} writes a copy in the format that templates expect."
+_COPY_HOLDS_OUT_ROWS = f"{_WRITE_COMMAND} writes a copy with new splits."
 # The most serious come first.
 PROBLEM_KINDS = {
     "needs_conversion": ProblemKind(),
@@ -52,70 +52,70 @@ PROBLEM_KINDS = {
     "unreadable": _make_bad_row_kind(""),
     "empty_answer": _make_bad_row_kind("no answer, or an empty or null one"),
     "null_prompt": _make_bad_row_kind("the prompt is null"),
-    "same_pair": _make_bad_row_kind("the chosen answer is the rejected one, so it teaches nothing"),
+    "same_pair": _make_bad_row_kind("the chosen and rejected answers are identical"),
     "cut_pair": ProblemKind(
-        "the two answers differ only after the cut to {limit:,} tokens, so it teaches nothing",
+        "the two answers are identical after truncation to {limit:,} tokens",
         "Raise --max-seq-length.",
         drops_rows=True,
     ),
     "unread_field": ProblemKind(
-        advice="Put it into the row, or rename it if it is only metadata.",
-        copy_advice=f"Unless the rows are chats, {_WRITE_COMMAND} puts it in.",
+        advice="Move it into the prompt or the answer, or rename it if it is only metadata.",
+        copy_advice=f"Unless the rows are chats, {_WRITE_COMMAND} includes it.",
     ),
     "undesirable": ProblemKind(
-        "its label is false, which marks an unwanted answer, and mlx-lm would learn that answer",
+        "its label is false, which marks an unwanted answer, but mlx-lm would train on it",
         "Remove those rows, or rename the label if it means something else.",
         drops_rows=True,
         copy_advice=_COPY_DROPS_ROWS,
     ),
     "maybe_undesirable": ProblemKind(
-        "its label may mark an unwanted answer, and mlx-lm would learn that answer",
+        "its label may mark an unwanted answer, but mlx-lm would train on it",
         "Remove those rows, or rename the label if it means something else.",
     ),
     "zero_weight": ProblemKind(
-        "an assistant turn has the weight 0, and mlx-lm would learn it all the same",
-        "With --mask-prompt, only the last turn of a row is learned.",
+        "an assistant turn has weight 0, but mlx-lm would still train on it",
+        "With --mask-prompt, only the last turn of a row is trained on.",
         drops_rows=True,
         copy_advice=_COPY_DROPS_ROWS,
     ),
     "dropped_message": ProblemKind(
-        advice="A role that the template lacks, such as 'tool', needs another model.",
+        advice="For a role such as 'tool', use a model whose chat template supports it.",
         copy_advice=_COPY_CONVERTS_ROWS,
     ),
     "python_text": ProblemKind(
-        "a list or an object stands in place of a string, and is learned as Python text",
+        "a list or object is used instead of a string, so its Python repr is trained on",
         copy_advice=_COPY_CONVERTS_ROWS,
     ),
     "dropped_tool_call": ProblemKind(
-        "the chat template leaves out a tool call", "Use a model whose chat template has tools."
+        "the chat template drops a tool call", "Use a model whose chat template supports tools."
     ),
     "quoted_twice": ProblemKind(
-        "a call's arguments are a string, which the chat template quotes again",
+        "a tool call's arguments are a string, which the chat template quotes again",
         copy_advice=_COPY_CONVERTS_ROWS,
     ),
     "already_templated": ProblemKind(
-        "it has chat markers or an end token already, and the template adds its own",
+        "the text already has chat markers or an end token, and the template adds its own",
         copy_advice=_COPY_CONVERTS_ROWS,
     ),
     "special_token": ProblemKind(
-        "the text has one of the model's special tokens in it, which starts or ends a turn there",
-        "Remove it, or spell it another way.",
+        "the text contains one of the model's special tokens, which starts or ends a turn",
+        "Remove or replace the token.",
     ),
     "dropped_reasoning": ProblemKind(
-        "the chat template leaves out the answer's reasoning, so that is not learned",
-        "Use a model whose template keeps it, or take it out of the rows.",
+        "the chat template drops the answer's reasoning, so it is not trained on",
+        "Use a model whose template keeps it, or remove it from the rows.",
     ),
     "hidden_answer": ProblemKind(
-        "the mask covers the start of the answer, since the template's prompt is longer than the "
-        "row's",
-        "Leave out --mask-prompt, or use a template whose rows begin with their prompt.",
+        "the start of the answer is masked, because the template's generation prompt is longer "
+        "than the row's prompt",
+        "Train without --mask-prompt, or use a template whose rows begin with their prompt.",
     ),
     "other_prompt": ProblemKind(
-        "the chat template will prompt the model with other text than these rows have",
+        "the chat template's prompt at inference differs from the prompt in these rows",
         "Use a template whose rows begin with their prompt.",
     ),
     "no_target": ProblemKind(
-        "no token is left to learn after masking and the cut to {limit:,} tokens",
+        "no target token is left after masking and truncation to {limit:,} tokens",
         "Raise --max-seq-length, or shorten those prompts.",
         drops_rows=True,
     ),
@@ -125,28 +125,28 @@ PROBLEM_KINDS = {
         drops_rows=True,
     ),
     "no_eos": ProblemKind(
-        "no end-of-sequence token among those learned, so the model is not taught to stop",
-        "Have the chat template end each answer with the tokenizer's eos_token.",
+        "no end-of-sequence token is trained on, so the model will not learn to stop",
+        "Make the chat template end each answer with the tokenizer's eos_token.",
     ),
     "double_bos": ProblemKind(
-        "the start token comes twice",
-        "Take the start token out of the text; the tokenizer adds one.",
+        "the start (BOS) token appears twice",
+        "Remove the start token from the text; the tokenizer adds one.",
     ),
-    "broken_json": _make_bad_row_kind("the answer is not valid JSON, as the others are"),
+    "broken_json": _make_bad_row_kind("the answer is not valid JSON, unlike the others"),
     "leak": ProblemKind(
-        "also in the training set, so the scores on it will flatter the model",
+        "also in the training set, so scores on these rows will be too optimistic",
         "Hold out other rows.",
         copy_advice=_COPY_HOLDS_OUT_ROWS,
     ),
     "test_is_validation": ProblemKind(
-        "these test rows are validation rows, which choose the weights that they would test",
+        "these test rows are also validation rows, which are used to select the best weights",
         "Hold out other rows.",
         copy_advice=_COPY_HOLDS_OUT_ROWS,
     ),
     "misnamed_file": ProblemKind(advice="Rename it."),
     "unread_split": ProblemKind(
         "mlx-lm reads only a split named 'valid', so this one goes unused",
-        "Give valid_split under hf_dataset in a --config file.",
+        "Set valid_split under hf_dataset in a --config file.",
         copy_advice=f"{_WRITE_COMMAND} writes a copy that uses it.",
     ),
     "unfit_weights": ProblemKind(),
@@ -155,31 +155,32 @@ PROBLEM_KINDS = {
         harms=False, copy_advice=f"With --mask-prompt, {_WRITE_COMMAND} gives each turn a row."
     ),
     "conflicting_labels": ProblemKind(
-        "one prompt has different labels", "If only one is right, mend the others.", harms=False
+        "one prompt has different labels", "If only one is right, correct the others.", harms=False
     ),
     "lopsided_label": ProblemKind(
-        advice="A model that always says it will look good; add rows of the others.", harms=False
+        advice="Always predicting it would score well. Add rows with the other labels.", harms=False
     ),
     "longer_chosen": ProblemKind(
-        advice="A model can learn length alone; add pairs whose chosen answer is the shorter.",
+        advice="The model may learn only length. Add pairs whose chosen answer is shorter.",
         harms=False,
     ),
     "not_json": ProblemKind(
-        "the answers look like JSON, and most do not parse",
+        "the answers look like JSON, but most do not parse",
         "If they are meant to be JSON, write them with json.dumps.",
         harms=False,
     ),
     "escaped_newlines": ProblemKind(
-        "a backslash and an n, and no newline, so the model learns those two characters",
-        "If newlines are meant, they were escaped twice.",
+        "the text has a literal backslash-n and no newline, so the model learns those characters",
+        "If you meant newlines, remove the double escaping.",
         harms=False,
     ),
     "no_separator": ProblemKind(
-        advice="They count as text with no prompt; --answer-after TEXT names another.", harms=False
+        advice="They are treated as having no prompt. Set the separator with --answer-after TEXT.",
+        harms=False,
     ),
     "duplicate": ProblemKind(
-        "the same as an earlier row",
-        copy_advice=f"If that is not meant, {_WRITE_COMMAND} keeps one of each.",
+        "a duplicate of an earlier row",
+        copy_advice=f"If that is unintended, {_WRITE_COMMAND} keeps one of each.",
         harms=False,
         drops_rows=True,
     ),
@@ -199,19 +200,19 @@ PROBLEM_KINDS = {
         "If they are, a quote was left open. Enclose that cell in quotes, and double its own.",
     ),
     "unused_columns": _make_harmless_kind(
-        advice="To put one into the prompt, give --prompt-column for each."
+        advice="To use a column in the prompt, add --prompt-column NAME."
     ),
     "held_out_overlap": _make_harmless_kind(
-        "left out of the copy, because another split has the same prompt"
+        "excluded from the copy, because another split has the same prompt"
     ),
     "moved_to_validation": _make_harmless_kind(
-        "moved to the validation set, as they are less than a batch"
+        "moved to the validation set, because they do not fill a batch"
     ),
     "split_text": _make_harmless_kind("split into several rows that fit --max-seq-length"),
     "title": _make_harmless_kind(),
-    "repeated_header": _make_harmless_kind("the header again, which the copy skips"),
+    "repeated_header": _make_harmless_kind("a repeated header, which the copy skips"),
     "short_row": _make_harmless_kind(
-        "fewer cells than the header has, so the last columns are taken as empty"
+        "fewer cells than the header has, so the last columns are treated as empty"
     ),
     "spaced_delimiter": _make_harmless_kind(),
     "outer_spaces": _make_harmless_kind(
@@ -221,7 +222,7 @@ PROBLEM_KINDS = {
         "a cell has carriage returns, which the copy writes as plain newlines"
     ),
     "formula_cell": _make_harmless_kind(
-        "a cell has an error, or a formula with no saved result, and is taken as empty",
+        "a cell has an error, or a formula with no saved result, and is treated as empty",
         "Recalculate the workbook in a spreadsheet program, and save it.",
     ),
     "formatted_cell": _make_harmless_kind(
@@ -230,11 +231,11 @@ PROBLEM_KINDS = {
     ),
     "binary_cell": _make_harmless_kind(),
     "blank_line": ProblemKind(
-        "blank, which stock mlx-lm cannot read", "mlx-report passes over them.", harms=False
+        "blank, which plain mlx-lm cannot read", "mlx-report skips them.", harms=False
     ),
     "encoding": ProblemKind(
-        "not plain UTF-8, which stock mlx-lm cannot read",
-        "Unicode is read all the same.",
+        "not plain UTF-8, which plain mlx-lm cannot read",
+        "mlx-report can read it.",
         copy_advice=f"{_WRITE_COMMAND} writes UTF-8.",
         harms=False,
     ),
@@ -373,5 +374,5 @@ class DataReport:
         if self.is_plain_text:
             remedy = "`check --mask-prompt --write DIR` writes chats, whose prompts can be masked"
         else:
-            remedy = "--mask-prompt learns the answers alone"
-        return f"The prompts are {format_percent(share)} of the text that is learned. {remedy}"
+            remedy = "Use --mask-prompt to train only on the answers"
+        return f"The prompts are {format_percent(share)} of the trained text. {remedy}"

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from mlx_report.analysis import comparability
 from mlx_report.analysis.findings import advice
+from mlx_report.analysis.findings.commands import make_retrain_action
 from mlx_report.analysis.monitored_metrics import get_best_cost
 from mlx_report.analysis.stored_results import read_verdict
 from mlx_report.runs.layout import HEADER_FILE, RUNS_DIR
 from mlx_report.runs.run import StoredRun
+from mlx_report.utils.advice import Advice
 from mlx_report.utils.messages import UsageError
 
 DIVERGENCE_FACTOR = 0.1  # What to multiply the learning rate by after a divergence.
@@ -51,8 +53,8 @@ class LearningRateAdvisor:
         self._get_factor = get_factor
         self._trials_by_config: dict[Hashable, list[_RateTrial]] = {}
 
-    def suggest(self, run: StoredRun, factor: float) -> str:
-        """Return a sentence on which learning rate to try next.
+    def suggest(self, run: StoredRun, factor: float) -> Advice:
+        """Advise which learning rate to try next, with the command to do so if there is one.
 
         Args:
             run: The run whose learning rate seems wrong.
@@ -60,10 +62,11 @@ class LearningRateAdvisor:
         """
         verb = "Raise" if factor > 1 else "Lower"
         if run.training_config.lr_schedule and advice.get_run_origin(run) == "launcher":
-            return f"{verb} the rates in lr_schedule, about {max(factor, 1 / factor):g} times over."
+            multiple = max(factor, 1 / factor)
+            return Advice(f"{verb} the values in lr_schedule by a factor of {multiple:.2g}.")
         rate = get_learning_rate(run)
         if not rate:
-            return f"{verb} the learning rate."
+            return Advice(f"{verb} the learning rate.")
 
         trials = self._find_similar_trials(run)
         diverged_rates = [trial.rate for trial in trials if trial.factor == DIVERGENCE_FACTOR]
@@ -71,19 +74,23 @@ class LearningRateAdvisor:
         successes = [trial for trial in trials if trial.factor is None]
         same_rate = [trial for trial in successes if trial.rate == rate]
         if factor > 1 and _find_trial_of_same_task(run, same_rate):
-            return "This rate worked in a run beside it, so look at the data."
+            return Advice("This learning rate worked in a similar run, so check the data.")
 
-        other_rates = [trial for trial in successes if trial.rate != rate and trial.rate < ceiling]
+        limit = ceiling if factor > 1 else min(ceiling, rate)
+        other_rates = [trial for trial in successes if trial.rate != rate and trial.rate < limit]
         if success := _find_trial_of_same_task(run, other_rates):
             suggested = f"{success.rate:g}"
-            reason = ", which worked in a run beside it"
+            reason = ", which worked in a similar run"
         else:
             suggested = f"{_estimate_better_rate(run, rate, factor, ceiling):.1g}"
             reason = ""
-        if advice.uses_mlx_lm_flags(run):
-            return f"Train again with --learning-rate {suggested}{reason}."
         verb = "Raise" if float(suggested) > rate else "Lower"
-        return f"{verb} the learning rate, to about {suggested}{reason}."
+        action = make_retrain_action("To train again", run, {"--learning-rate": suggested})
+        if action is not None:
+            return Advice.combine(f"{verb} the learning rate to {suggested}{reason}.", action)
+        if advice.uses_mlx_lm_flags(run):
+            return Advice(f"Train again with --learning-rate {suggested}{reason}.")
+        return Advice(f"{verb} the learning rate to about {suggested}{reason}.")
 
     @cached_property
     def _runs_by_config(self) -> dict[Hashable, list[StoredRun]]:

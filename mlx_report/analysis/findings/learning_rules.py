@@ -60,16 +60,16 @@ def detect_overfitting(run: StoredRun, curves: RunCurves) -> Finding | None:
         train_trend = f"stayed at {format_number(final_loss)}"
     direction = "rose" if curves.sign > 0 else "fell"
     change = format_change(best_value, held_out.values[-1])
+    # If no trained weights were the best, stopping earlier would not have helped.
+    remedy = advice.suggest_early_stopping(run) if best_step else "Add training data."
     return Finding(
         kind="overfitting",
         step=best_step,
         message=(
-            f"After step {best_step:,} the {curves.held_out_name} {direction} "
+            f"Overfitting: after step {best_step:,}, the {curves.held_out_name} {direction} "
             f"{change}, while the {curves.train_name} {train_trend}."
         ),
-        advice=Advice.combine(
-            advice.suggest_weights(run, best_step), advice.suggest_early_stopping(run)
-        ),
+        advice=Advice.combine(advice.suggest_weights(run, best_step), remedy),
     )
 
 
@@ -153,7 +153,7 @@ def detect_no_learning(run: StoredRun, curves: RunCurves) -> Finding | None:
             f"The {curves.train_name} did not clearly fall: {format_number(start)} in the first "
             f"quarter, and {format_number(end)} in the last."
         ),
-        advice=Advice("Check too that the schedule and the trained layers are as meant."),
+        advice=Advice("Also check the schedule, and which layers are trained."),
         learning_rate_factor=10,
     )
 
@@ -168,7 +168,7 @@ def _has_held_out_improved(run: StoredRun, curves: RunCurves) -> bool:
     return bool(gain > 0.03 * abs(costs[0]) and not is_chance)
 
 
-@rule("untrained_best", outranked_by=("divergence", "no_learning"))
+@rule("untrained_best", outranked_by=("divergence", "no_learning", "overfitting"))
 def detect_untrained_best(run: StoredRun, curves: RunCurves) -> Finding | None:
     """Report a run that has ended with its best held-out value at step 0, before any training."""
     held_out = curves.held_out
@@ -181,15 +181,15 @@ def detect_untrained_best(run: StoredRun, curves: RunCurves) -> Finding | None:
         return None
     has_worsened = curves.sign * (held_out.values[-1] - start) > 0.03 * abs(start)
     if has_worsened:
-        remedy = "Check too that the two sets are alike."
+        remedy = "Also check that the training and validation sets are similar."
     else:
-        remedy = "It got no worse either. If the base already does this well, hold out harder rows."
+        remedy = "If the base model already does this task well, validate on harder rows."
     return Finding(
         kind="untrained_best",
         step=0,
         message=(
-            f"The best weights are the untrained ones: the {curves.held_out_name} never beat its "
-            f"starting {format_number(start)}."
+            f"Training did not help: the {curves.held_out_name} never improved on its initial "
+            f"value, {format_number(start)}."
         ),
         advice=Advice(remedy),
         learning_rate_factor=0.3 if has_worsened else None,
@@ -209,8 +209,8 @@ def detect_endless_samples(run: StoredRun, curves: RunCurves) -> Finding | None:
         step=step,
         message=f"At step {step:,}, no sample had stopped after {limit} tokens.",
         advice=Advice(
-            "If answers are that long, raise --sample-max-tokens. If not, the model has not "
-            "learned to stop: see that `mlx_report check` finds no row without an end."
+            "If the answers are that long, raise --sample-max-tokens. Otherwise the model has not "
+            "learned to stop: `mlx_report check` lists the rows that lack an end token."
         ),
         alarm=limit >= _MIN_SAMPLE_TOKENS_FOR_ALARM,
     )
@@ -239,9 +239,6 @@ def detect_still_improving(run: StoredRun, curves: RunCurves) -> Finding | None:
     if gain <= max(0.05 * abs(costs[-1]), 4 * noise, curves.min_change):
         return None
     direction = "falling" if curves.sign > 0 else "rising"
-    schedule_note = "Its lr_schedule has to be as long." if run.training_config.lr_schedule else ""
-    doubled_steps = 2 * (run.summary.step or last_step)
-    continuation = advice.suggest_continuing(run, "--iters", str(doubled_steps))
     return Finding(
         kind="still_improving",
         step=last_step,
@@ -250,7 +247,7 @@ def detect_still_improving(run: StoredRun, curves: RunCurves) -> Finding | None:
             f"{format_number(held_out.values[reference])} at step {held_out.steps[reference]:,} to "
             f"{format_number(held_out.values[-1])}."
         ),
-        advice=Advice.combine("Train for longer.", schedule_note, continuation),
+        advice=advice.suggest_training_longer(run),
         alarm=False,
     )
 

@@ -13,7 +13,7 @@ from mlx_report.analysis.findings.curves import RunCurves, median, split_quarter
 from mlx_report.analysis.findings.finding import Finding, rule
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.advice import Advice
-from mlx_report.utils.formatting import format_number
+from mlx_report.utils.formatting import format_gigabytes, format_number
 from mlx_report.utils.system.memory import TOO_MANY_BUFFERS, is_out_of_memory
 
 _SPEED_UNITS = {"tokens_per_second": "tokens/s", "iterations_per_second": "steps/s"}
@@ -86,13 +86,13 @@ def _find_slowdown_causes(run: StoredRun, since: float) -> dict[str, str]:
     causes = {}
     swap = _get_peak(run, "system/swap_growth", since)
     if swap >= _MIN_SWAP_GB:
-        causes[f"swap grew by {format_number(swap)} GB"] = "Use smaller batches."
+        causes[f"swap grew by {format_gigabytes(swap)}"] = "Use smaller batches."
     if _get_peak(run, "system/memory_pressure", since) >= 2:
         causes["memory was under pressure"] = "Close other programs."
     if _get_peak(run, "system/thermal_pressure", since) >= 1:
-        causes["the machine was under thermal pressure"] = "Give it air."
+        causes["the machine was under thermal pressure"] = "Improve its cooling."
     if _get_peak(run, "system/on_battery", since) >= 1:
-        causes["it ran on battery"] = "Plug it in."
+        causes["it ran on battery"] = "Connect the power adapter."
     if _get_peak(run, "system/low_power_mode", since) >= 1:
         causes["low power mode was on"] = "Turn low power mode off."
     return causes
@@ -114,11 +114,11 @@ def detect_memory_growth(run: StoredRun, curves: RunCurves) -> Finding | None:
                 kind="memory_growth",
                 step=run.summary.step,
                 message=(
-                    f"Memory ({key}) grew steadily from {format_number(medians[0])} GB to "
-                    f"{format_number(medians[-1])} GB."
+                    f"Memory ({key}) grew steadily from {format_gigabytes(medians[0])} to "
+                    f"{format_gigabytes(medians[-1])}."
                 ),
                 advice=Advice(
-                    "Look for arrays kept from step to step. If it is the cache, call "
+                    "Check for arrays that are kept between steps. If the cache is growing, call "
                     "mx.clear_cache."
                 ),
             )
@@ -131,13 +131,13 @@ def detect_swapping(run: StoredRun, curves: RunCurves) -> Finding | None:
     swap = _get_peak(run, "system/swap_growth")
     if swap < _MIN_SWAP_GB:
         return None
-    message = f"The machine's swap grew by {format_number(swap)} GB during the run."
+    message = f"The machine's swap grew by {format_gigabytes(swap)} during the run."
     active = _get_peak(run, "system/active_memory")
     limit = _get_peak(run, "system/working_set_limit")
     if limit > 0 and active > 0:
         message += (
-            f" MLX held up to {format_number(active)} GB, of a working set of "
-            f"{format_number(limit)} GB."
+            f" MLX used up to {format_gigabytes(active)}, and Metal recommends at most "
+            f"{format_gigabytes(limit)}."
         )
     if advice.uses_mlx_lm_flags(run):
         remedy = "Lower --batch-size or --max-seq-length, or use --grad-checkpoint."
@@ -155,15 +155,15 @@ def detect_large_cache(run: StoredRun, curves: RunCurves) -> Finding | None:
         if active <= 0 or cache <= max(3 * active, _LARGE_CACHE_GB):
             continue
         if advice.uses_mlx_lm_flags(run):
-            remedy = "Batches of many lengths fill it. A lower --max-seq-length makes them fewer."
+            remedy = "Lower --max-seq-length, because each batch length adds to the cache."
         else:
             remedy = "Call mx.set_cache_limit, or mx.clear_cache after each step."
         return Finding(
             kind="large_cache",
             step=None,
             message=(
-                f"MLX's cache of freed memory reached {format_number(cache)} GB, beside "
-                f"{format_number(active)} GB in use. The peak memory does not show it, and it can "
+                f"MLX's buffer cache reached {format_gigabytes(cache)}, with only "
+                f"{format_gigabytes(active)} in use. Peak memory excludes the cache, which can "
                 "make the machine swap."
             ),
             advice=Advice(remedy),
@@ -192,17 +192,17 @@ def detect_crash(run: StoredRun, curves: RunCurves) -> Finding | None:
 def _format_last_readings(run: StoredRun) -> list[str]:
     """Format the last loss, speed, memory and battery level, where the run has them."""
     metrics = (
-        (run.journals.history().loss_key("train") or "loss", "loss", ""),
-        ("tokens_per_second", "speed", " tokens/s"),
-        ("peak_memory", "peak memory", " GB"),
-        ("system/free_memory", "free memory", " GB"),
-        ("system/battery_percent", "battery", "%"),
+        (run.journals.history().loss_key("train") or "loss", "loss {}", format_number),
+        ("tokens_per_second", "speed {} tokens/s", format_number),
+        ("peak_memory", "peak memory {}", format_gigabytes),
+        ("system/free_memory", "free memory {}", format_gigabytes),
+        ("system/battery_percent", "battery {}%", format_number),
     )
     readings = []
-    for key, label, unit in metrics:
+    for key, template, format_value in metrics:
         _, values = run.series(key)
         if len(values):
-            readings.append(f"{label} {format_number(values[-1])}{unit}")
+            readings.append(template.format(format_value(values[-1])))
     return readings
 
 
@@ -214,16 +214,16 @@ def _suggest_crash_recovery(run: StoredRun) -> Advice:
         return _suggest_memory_remedy(run, cause, continuation)
     if TOO_MANY_BUFFERS.search(run.reason):
         cause = (
-            "Metal ran out of buffers, and not of memory, so a smaller batch will not help. "
-            "Something keeps small arrays alive or unevaluated from step to step: update MLX and "
-            "the trainer, and evaluate all state at each step. A restart begins the count anew."
+            "Metal ran out of buffers, not memory, so a smaller batch will not help. Small arrays "
+            "are kept alive or unevaluated between steps: update MLX and the trainer, and "
+            "evaluate all state at each step. Restarting frees the buffers."
         )
         return Advice.combine(cause, continuation)
     if is_out_of_memory(run.reason) or _GPU_TIMEOUT.search(run.reason):
         return _suggest_memory_remedy(run, "Metal ran out of memory or time.", continuation)
     if advice.is_imported_log(run) and run.status == "crashed":
         return Advice.combine("It was killed, or the log is incomplete.", continuation)
-    return Advice.combine("Mend the cause.", continuation or "Then run it again.")
+    return Advice.combine("Fix the error.", continuation or "Then run it again.")
 
 
 def _suggest_memory_remedy(run: StoredRun, cause: str, continuation: Advice) -> Advice:
@@ -235,7 +235,7 @@ def _suggest_memory_remedy(run: StoredRun, cause: str, continuation: Advice) -> 
         return Advice.combine(cause, "If it was memory, use smaller batches.", continuation)
     if run.reason is None and continuation:
         return Advice.combine(cause, continuation)
-    new_run = "start a new run with the flags that `mlx_report check --fit` finds"
+    new_run = "start a new run with the flags that `mlx_report check --fit` suggests"
     if run.training_config.grad_checkpoint:
         return Advice.combine(cause, f"Close other programs, or {new_run}.")
     remedy = f"--grad-checkpoint needs less memory; if that is not enough, {new_run}."
@@ -300,5 +300,5 @@ def detect_straggler(run: StoredRun, curves: RunCurves) -> Finding | None:
             f"{rank_stats[0].unit} against {format_number(typical_speed)} on the others, which "
             "wait for it at every step."
         ),
-        advice=Advice("Check that machine's power, heat and other programs, or leave it out."),
+        advice=Advice("Check that machine's power, heat and other programs, or train without it."),
     )

@@ -47,7 +47,14 @@ RULES: tuple[Rule, ...] = (
 )
 # After one of these findings, the model's answers need no other explanation.
 _EXPLAIN_BAD_ANSWERS = ("divergence", "no_learning", "untrained_best")
-_NOT_SOLVED_BY_TRAINING = ("confused_label", "suspect_labels", "high_learning_rate")
+# The findings whose advice would mislead, by the problem in the answers that explains them.
+_SUPERSEDED_KINDS = {
+    "high_learning_rate": ("still_improving", "overfitting", "loss_spike", "endless_samples"),
+    "low_learning_rate": ("still_improving",),
+    "format_only": ("still_improving", "overfitting"),
+    "confused_label": ("still_improving",),
+    "suspect_labels": ("still_improving",),
+}
 
 
 def diagnose_run(run: StoredRun) -> list[Finding]:
@@ -81,7 +88,7 @@ def diagnose_evaluation(evaluation: Evaluation, run: StoredRun | None) -> list[F
     return _add_learning_rate_advice(run, findings, LearningRateAdvisor([], lambda _: None))
 
 
-def _diagnose_stored_answers(run: StoredRun) -> list[Finding]:
+def _diagnose_stored_answers(run: StoredRun, *, is_still_improving: bool) -> list[Finding]:
     evidence = read_best_evidence(run)
     validation = read_best_validation(run)
     findings = diagnose_answers(
@@ -89,6 +96,7 @@ def _diagnose_stored_answers(run: StoredRun) -> list[Finding]:
         evidence.verdict if evidence else read_verdict(run),
         learning_rate=_get_fine_tuning_rate(run),
         training_fit=validation.losses.training_fit if validation and validation.losses else None,
+        is_still_improving=is_still_improving,
     )
     return list(findings)
 
@@ -137,8 +145,9 @@ def _apply_rules(run: StoredRun) -> list[Finding]:
                 findings.append(finding)
                 kinds.add(rule.kind)
     if run.status != "running" and kinds.isdisjoint(_EXPLAIN_BAD_ANSWERS):
-        problems = _diagnose_stored_answers(run)
-        if any(problem.kind in _NOT_SOLVED_BY_TRAINING for problem in problems):
-            findings = [finding for finding in findings if finding.kind != "still_improving"]
-        findings = [*problems, *findings]
+        problems = _diagnose_stored_answers(run, is_still_improving="still_improving" in kinds)
+        superseded = {
+            kind for problem in problems for kind in _SUPERSEDED_KINDS.get(problem.kind, ())
+        }
+        findings = [*problems, *(finding for finding in findings if finding.kind not in superseded)]
     return sorted([*findings, *notes], key=lambda finding: not finding.alarm)

@@ -34,16 +34,16 @@ def detect_validation_subsets(run: StoredRun, curves: RunCurves) -> Finding | No
     if are_adjacent or margin > 0.05 * abs(validation.values[best]):
         return None
     if config.stock_validation:
-        remedy = "Leave out --stock-validation."
+        remedy = "Train without --stock-validation."
     else:
         remedy = "mlx_report.lora validates on the same examples each time."
     return Finding(
         kind="validation_subsets",
         step=int(validation.steps[best]),
         message=(
-            f"Each validation drew a different {sampled:,} of {available:,} examples, and the best "
-            f"leads step {validation.steps[runner_up]:,} by only {format_number(margin)}, which "
-            "may be luck."
+            f"Each validation sampled a different {sampled:,} of {available:,} examples. "
+            f"The best step leads step {validation.steps[runner_up]:,} by only "
+            f"{format_number(margin)}, which may be noise."
         ),
         advice=Advice(remedy),
         alarm=False,
@@ -56,9 +56,9 @@ def detect_truncation(run: StoredRun, curves: RunCurves) -> Finding | None:
     if examples := _get_last_count(run, "truncated_examples"):
         checked = max(_get_last_count(run, "checked_examples"), examples)
         share = format_percent(examples / checked)
-        evidence = f"{examples:,} of {checked:,} examples ({share}) were cut"
+        evidence = f"{examples:,} of {checked:,} examples ({share}) were truncated"
     elif batches := _get_last_count(run, "truncated_batches"):
-        evidence = f"Examples in {batches:,} of the batches were cut"
+        evidence = f"Examples in {batches:,} of the batches were truncated"
     else:
         return None
     limit = run.training_config.max_seq_length or "the maximum number of"
@@ -90,8 +90,8 @@ def detect_unfinished_warmup(run: StoredRun, curves: RunCurves) -> Finding | Non
     return Finding(
         kind="warmup",
         step=step,
-        message=f"{evidence}: it never left warm-up, and ended at a rate of {final_rate}.",
+        message=f"{evidence}: it ended during warm-up, at learning rate {final_rate}.",
         advice=Advice(
-            "Shorten the warm-up. It counts optimizer updates, so accumulation stretches it."
+            "Shorten the warm-up. It counts optimizer updates, not gradient accumulation steps."
         ),
     )

@@ -22,10 +22,10 @@ from mlx_report.utils.formatting import format_count, format_number
 _MAX_STEPS_LISTED = 5
 _SPIKE_SIGMAS = 4.5
 _EMPTY_BATCH_ADVICE = (
-    "A batch whose answers were all cut off or masked gives 0/0. Raise --max-seq-length; "
-    "`mlx_report check` names the rows, and mlx_report.lora passes over them."
+    "The loss of a batch is NaN if all its answers are truncated or masked. Raise "
+    "--max-seq-length. `mlx_report check` lists such rows, and mlx_report.lora skips them."
 )
-_TRUNCATION_ADVICE = f"Examples were cut off, and the loss was not rising. {_EMPTY_BATCH_ADVICE}"
+_TRUNCATION_ADVICE = f"Some examples were truncated. {_EMPTY_BATCH_ADVICE}"
 
 
 def _count_trailing_non_finite(run: StoredRun) -> int:
@@ -62,7 +62,7 @@ def detect_non_finite_loss(run: StoredRun, curves: RunCurves) -> Finding | None:
         step_list += " and later"
     message = (
         f"The training loss was not finite in {format_count(len(steps), 'report')}, at step "
-        f"{step_list}, and training went on."
+        f"{step_list}, and training continued."
     )
     for step in first_steps:
         message += describe_batch_rows(run, step, f"Step {step:,} had")
@@ -71,8 +71,8 @@ def detect_non_finite_loss(run: StoredRun, curves: RunCurves) -> Finding | None:
         step=first_steps[0],
         message=message,
         advice=Advice(
-            "An overflow at a masked position can do this and leave the weights sound. If it "
-            "recurs, use bfloat16 weights in place of float16."
+            "An overflow at a masked position can cause this without harming the weights. If it "
+            "happens again, use bfloat16 weights instead of float16."
         ),
         alarm=False,
     )
@@ -88,13 +88,11 @@ def detect_nan_validation(run: StoredRun, curves: RunCurves) -> Finding | None:
     if advice.get_run_origin(run) == "mlx-lm log":
         remedy = _EMPTY_BATCH_ADVICE
     else:
-        remedy = "Look for validation rows with nothing to score, and for float16 overflows."
+        remedy = "Check for validation rows without target tokens, and for float16 overflows."
     return Finding(
         kind="nan_validation",
         step=int(curve.steps[-1]),
-        message=(
-            f"{subject} gave a loss that is not finite, so nothing shows how good the weights are."
-        ),
+        message=(f"{subject} gave a non-finite loss, so the quality of the weights is unknown."),
         advice=Advice(remedy),
     )
 
@@ -108,7 +106,7 @@ def detect_divergence(run: StoredRun, curves: RunCurves) -> Finding | None:
         remedy = _explain_non_finite_ending(run, curves)
     elif (non_finite_step := _find_validation_divergence(run, curves)) is not None:
         step = non_finite_step
-        message = f"The validation loss stopped being finite at step {step:,}."
+        message = f"The validation loss became non-finite at step {step:,}."
     elif run.status == "diverged":
         step = run.summary.step or 0
         message = f"Training diverged: {run.reason}."
@@ -142,7 +140,7 @@ def _explain_non_finite_ending(run: StoredRun, curves: RunCurves) -> str:
     """Return the likeliest cause of a non-finite loss: instability, truncation or float16."""
     losses = curves.train.values
     if len(losses) > 2 and losses[-1] > 1.5 * median(losses[-6:-1]):
-        return "The loss was rising before."
+        return "The loss was already rising."
     truncation_keys = ("truncated_batches", "truncated_examples")
     was_truncated = any(run.curve(key).values.any() for key in truncation_keys)
     # Only `mlx_report.lora` skips a batch with nothing to learn.
@@ -180,7 +178,7 @@ def _find_loss_explosion(curves: RunCurves) -> tuple[int, str] | None:
     end = median(train.values[-max(len(train.values) // 4, 1) :])
     if end > 2 * start + curves.min_change and start + curves.min_change > 0:
         rise = format_change(start, peak)
-        reference = "where it began"
+        reference = "its initial value"
     elif _has_exploded_since_first_validation(curves, final_loss=end):
         start = float(curves.validation.values[0])
         rise = f"to {format_number(peak)}"
@@ -190,7 +188,7 @@ def _find_loss_explosion(curves: RunCurves) -> tuple[int, str] | None:
     threshold = 2 * start if peak > 2 * start else end
     step = int(train.steps[np.argmax(train.values >= threshold)])
     message = (
-        f"The {curves.train_name} shot {rise}, and ended at "
+        f"Training diverged: the {curves.train_name} rose {rise}, and ended at "
         f"{format_number(train.values[-1])}, above {reference}."
     )
     return step, message
@@ -247,7 +245,7 @@ def detect_relapse(run: StoredRun, curves: RunCurves) -> Finding | None:
     return Finding(
         kind="relapse",
         step=step,
-        message=f"After step {step:,} the {curves.train_name} rose {rise}{evidence}.",
+        message=f"After step {step:,}, the {curves.train_name} rose {rise}{evidence}.",
         advice=weights_advice,
         learning_rate_factor=0.3,
     )
@@ -289,10 +287,10 @@ def detect_loss_spike(run: StoredRun, curves: RunCurves) -> Finding | None:
     for block in spikes[spikes != largest][:_MAX_STEPS_LISTED].tolist():
         other_step = get_peak_step(block)
         message += describe_batch_rows(run, other_step, f"The one at step {other_step:,} had")
-    where = "among those" if rows else "near that step"
+    where = "those rows" if rows else "the rows near that step"
     return Finding(
         kind="loss_spike",
         step=step,
         message=message,
-        advice=Advice(f"Look for odd examples {where}."),
+        advice=Advice(f"Check {where} for bad examples."),
     )

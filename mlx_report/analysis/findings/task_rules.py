@@ -37,6 +37,7 @@ def diagnose_answers(
     *,
     learning_rate: float,
     training_fit: TrainingFit | None = None,
+    is_still_improving: bool = False,
 ) -> Iterator[Finding]:
     """Yield what is wrong with a model, from its held-out results.
 
@@ -44,6 +45,7 @@ def diagnose_answers(
         evaluation: The results behind the verdict. A custom loop has none.
         learning_rate: The highest learning rate of the training, or 0 if it is unknown.
         training_fit: How many of its own training answers the model reproduces.
+        is_still_improving: Whether the validation metric was still improving when training ended.
     """
     if verdict is None:
         return
@@ -56,7 +58,9 @@ def diagnose_answers(
     missed = find_missed_labels(task)
     if missed:
         yield _report_missed_labels(missed, verdict.step)
-    if task is not None and training_fit is not None and _disagrees_with_labels(task, training_fit):
+    if task is None or training_fit is None:
+        return
+    if _disagrees_with_labels(task, training_fit, is_still_improving=is_still_improving):
         yield _report_suspect_labels(training_fit, verdict.step)
 
 
@@ -66,6 +70,10 @@ def _explain_verdict(
     """Return the likeliest cause of a verdict against the model, if there is one."""
     conclusion = verdict.conclusion
     no_input = verdict.get_baseline("blind")
+    if learning_rate >= _HIGH_LEARNING_RATE:
+        if_data_is_right = "If it does, lower the learning rate."
+    else:
+        if_data_is_right = "If it does, train for longer or on more rows."
     if conclusion is Conclusion.LENGTH_ONLY and no_input:
         rule = no_input.length_rule
         return _make_finding(
@@ -79,23 +87,24 @@ def _explain_verdict(
             "style_only",
             verdict,
             "Its answers look like the expected ones, but lack their content.",
-            "Check that each training answer states what its prompt asks for. If so, train for "
-            "longer or on more rows.",
+            f"Check that each training answer states what its prompt asks for. {if_data_is_right}",
         )
     if conclusion not in _NOT_LEARNED or verdict.base.has_too_few_examples:
         return None
-    if evaluation is not None and not _has_learned_format(evaluation, verdict):
+    if evaluation is not None and (
+        _scores_nothing(evaluation.task) or not _has_learned_format(evaluation, verdict)
+    ):
         finding = _blame_learning_rate(verdict, learning_rate)
         if finding is not None:
             return finding
-    if conclusion is not Conclusion.FORMAT_ONLY:
+    if conclusion is not Conclusion.FORMAT_ONLY and not _guesses_labels(evaluation, verdict):
         return None
     pairing = "answer belongs to its prompt" if verdict.setup else "target belongs to its input"
     return _make_finding(
         "format_only",
         verdict,
-        "It gains nothing from its input. The training labels may be shuffled or misaligned.",
-        f"Check that each {pairing}. If so, train for longer or on more rows.",
+        "The model ignores its input. The training labels may be shuffled or misaligned.",
+        f"Check that each {pairing}. {if_data_is_right}",
     )
 
 
@@ -113,12 +122,30 @@ def _blame_learning_rate(verdict: Verdict, learning_rate: float) -> Finding | No
         kind=f"{kind}_learning_rate",
         step=verdict.step,
         message=(
-            "The model has not learned even the format of the answers. The learning rate, "
-            f"{learning_rate:g}, is probably too {kind}."
+            f"The model gives no usable answers. The learning rate, {learning_rate:g}, is probably "
+            f"too {kind}."
         ),
         advice=Advice(),
         learning_rate_factor=factor,
     )
+
+
+def _guesses_labels(evaluation: Evaluation | None, verdict: Verdict) -> bool:
+    """Return whether the model gives valid labels, but is right no more often than the majority.
+
+    Guessing among many labels scores so little that it can tie with a base model that scores 0.
+    """
+    majority = verdict.get_baseline("blind")
+    if evaluation is None or majority is None or not (verdict.setup and verdict.setup.has_labels):
+        return False
+    if verdict.conclusion is Conclusion.BARELY_CHANGED or majority.tuned > majority.value:
+        return False
+    return _has_learned_format(evaluation, verdict)
+
+
+def _scores_nothing(task: TaskScores | None) -> bool:
+    """Return whether every answer scores 0, however far the loss has fallen."""
+    return task is not None and not any(sample.tuned.score for sample in list_scored_samples(task))
 
 
 def _has_learned_format(evaluation: Evaluation, verdict: Verdict) -> bool:
@@ -149,8 +176,8 @@ def _report_missed_labels(missed: list[MissedLabel], step: int | None) -> Findin
         name = shorten_to_line(label.label, _MAX_LABEL_LENGTH)
         answer = shorten_to_line(label.answer, _MAX_LABEL_LENGTH)
         sentences.append(
-            f'It never gets "{name}" right (0 of {label.examples:,}), and answers "{answer}" for '
-            f"{label.answer_count:,} of them."
+            f'The model never gets "{name}" right (0 of {label.examples:,}). It answers "{answer}" '
+            f"for {label.answer_count:,} of those rows."
         )
     if len(missed) > _MAX_NAMED_LABELS:
         sentences.append(
@@ -159,23 +186,26 @@ def _report_missed_labels(missed: list[MissedLabel], step: int | None) -> Findin
     message = " ".join(sentences)
     if any(label.is_confused for label in missed):
         advice = (
-            "Look at the training rows of both labels. Correct any that are mislabelled, and add "
-            "rows if the missed label has few."
+            "Review the training rows of both labels. Correct any that are mislabelled, add rows "
+            "if the missed label has few, and train again."
         )
         return Finding(kind="confused_label", step=step, message=message, advice=Advice(advice))
-    advice = "It has not learned to write that label. Train for longer, or add rows that have it."
+    advice = "Train for longer, or add training rows with that label."
     return Finding(kind="unlearned_label", step=step, message=message, advice=Advice(advice))
 
 
-def _disagrees_with_labels(task: TaskScores, fit: TrainingFit) -> bool:
+def _disagrees_with_labels(task: TaskScores, fit: TrainingFit, *, is_still_improving: bool) -> bool:
     """Return whether the model gets many training labels wrong, and no fewer than held-out ones.
 
-    A model normally does better on the rows that it was trained on.
+    A model normally does better on the rows that it was trained on. One that is still improving
+    may only need more steps, so it has to do clearly worse on them.
     """
     if task.scorer != LABEL_SCORER or fit.rows < MIN_EXAMPLES:
         return False
     samples = list_scored_samples(task)
     held_out_errors = sum(sample.tuned.score < 1 for sample in samples) / len(samples)
+    if is_still_improving:
+        held_out_errors += 1 / math.sqrt(len(samples))  # At least two standard errors.
     return 1 - fit.reproduced / fit.rows >= max(_MIN_DISAGREEMENT, held_out_errors)
 
 
@@ -184,10 +214,10 @@ def _report_suspect_labels(fit: TrainingFit, step: int | None) -> Finding:
         kind="suspect_labels",
         step=step,
         message=(
-            f"It disagrees with {fit.rows - fit.reproduced:,} of {fit.rows:,} labels sampled from "
-            "its own training rows. They may be mislabelled, or it needs more training."
+            f"The model disagrees with {fit.rows - fit.reproduced:,} of {fit.rows:,} sampled "
+            "training labels. Those rows may be mislabelled, or it may need more training."
         ),
-        advice=Advice("Review those rows, correct the wrong ones, and train again."),
+        advice=Advice("Review the training labels, correct the wrong ones, and train again."),
     )
 
 

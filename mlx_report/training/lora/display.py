@@ -3,10 +3,15 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from mlx_report.loop.progress.progress_meter import ProgressMeter
-from mlx_report.utils.formatting import format_number, format_percent, format_significant
+from mlx_report.utils.formatting import (
+    format_gigabytes,
+    format_number,
+    format_percent,
+    format_significant,
+)
 
 MAX_SILENCE_SECONDS = 55.0  # Between two lines, when the output is not a terminal.
 _MAX_SAMPLE_CHARS = 66
@@ -20,15 +25,23 @@ _BAR_FIELDS = {
     "epoch": ("epoch", ".2f"),
     "learning_rate": ("lr", ".1e"),
     "tokens_per_second": ("tok/s", None),
-    "peak_memory": ("mem", "{:.3g} GB"),
+    "peak_memory": ("mem", None),
 }
+# A log has these on the line of each validation, so its progress lines omit them.
+_VALIDATION_KEYS = ("val_loss", "val_answer_loss", "best_val_loss")
 
 # The metrics that a validation's line shows if they were measured.
 _OPTIONAL_METRIC_FORMATTERS: dict[str, Callable[[float], str]] = {
     "val_answer_loss": lambda loss: f"answer loss {format_number(loss)}",
-    "val_answer_accuracy": lambda accuracy: f"{format_percent(accuracy)} right",
+    "val_answer_accuracy": lambda accuracy: f"{format_percent(accuracy)} correct",
     "val_score": lambda score: f"score {format_significant(score, 3)}",
 }
+
+
+class _Validation(NamedTuple):
+    step: int
+    report: dict[str, Any]
+    is_best: bool
 
 
 class _LastValueMeter:
@@ -37,11 +50,11 @@ class _LastValueMeter:
     def __init__(self) -> None:
         self.reset()
 
-    def update(self, value: float) -> None:
+    def update(self, value: float | str) -> None:
         self._value = value
         self.empty = False
 
-    def compute(self) -> float:
+    def compute(self) -> float | str:
         return self._value
 
     def reset(self) -> None:
@@ -56,6 +69,7 @@ class TrainingDisplay(ProgressMeter):
         for label, fmt in _BAR_FIELDS.values():
             self.register(label, _LastValueMeter(), fmt)
         self._heartbeat_step = first_step
+        self._postponed: _Validation | None = None
         self._last_line_time = time.monotonic()
         self._display_lock = threading.RLock()
         self._stop_heartbeat = threading.Event()
@@ -65,9 +79,11 @@ class TrainingDisplay(ProgressMeter):
 
     def update_from_report(self, report: dict[str, Any]) -> None:
         """Update the bar's fields from a report, ignoring the metrics that it does not show."""
-        self.update(
-            {_BAR_FIELDS[key][0]: value for key, value in report.items() if key in _BAR_FIELDS}
-        )
+        for key, (label, _) in _BAR_FIELDS.items():
+            if key not in report or (key in _VALIDATION_KEYS and not self._screen.is_live):
+                continue
+            value = report[key]
+            self.update({label: format_gigabytes(value) if key == "peak_memory" else value})
 
     def display(self, step: Any) -> str:
         """Show the latest metrics at a step, and return the line."""
@@ -91,6 +107,8 @@ class TrainingDisplay(ProgressMeter):
         self._stop_heartbeat.set()
         if self._heartbeat.is_alive():
             self._heartbeat.join()
+        if self._postponed is not None:  # The run ended before its last validation.
+            self._print_validation(self._postponed)
         super().close()
 
     def _run_heartbeat(self) -> None:
@@ -108,25 +126,39 @@ class TrainingDisplay(ProgressMeter):
     ) -> None:
         """Print a validation's metrics and samples, and update the bar.
 
+        mlx-lm validates before the last step, and we validate again after it. Only the second of
+        those is printed.
+
         Args:
             best: The best value of the monitored metric so far.
             is_best: Whether this validation achieved it.
         """
         self.update_from_report(report if best is None else report | {"best_val_loss": best})
+        validation = _Validation(step=step, report=report, is_best=is_best)
+        if step and step + 1 == self.total:
+            self._postponed = validation
+        else:
+            self._print_validation(validation)
+        if self._screen.is_live:
+            self.display(step)
+
+    def _print_validation(self, validation: _Validation) -> None:
+        report = validation.report
         parts = []
-        if not self["loss"].empty:
+        if self._screen.is_live and not self["loss"].empty:  # A log has it on its progress lines.
             parts.append(f"train loss {format_number(self['loss'].compute())}")
         parts.append(f"validation loss {format_number(report['val_loss'])}")
         parts.append(f"perplexity {format_number(report['val_perplexity'])}")
         for key, format_metric in _OPTIONAL_METRIC_FORMATTERS.items():
             if key in report:
                 parts.append(format_metric(report[key]))
-        if is_best:
+        if validation.is_best:
             parts.append("best")
-        self.print(f"Step {step}: {', '.join(parts)}")
+        elif self._postponed is not None and self._postponed.is_best:
+            parts.append(f"best at step {self._postponed.step}")
+        self._postponed = None
+        self.print(f"Step {validation.step}: {', '.join(parts)}")
         self.show_samples(report)
-        if self._screen.is_live:  # A log already has the line above, but a bar would be stale.
-            self.display(step)
 
     def show_samples(self, report: dict[str, Any]) -> None:
         """Print each text sample in a report, shortened to one line."""

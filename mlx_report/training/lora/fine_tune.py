@@ -26,6 +26,8 @@ from mlx_report.integrations.sweep_trial import SweepTrial
 from mlx_report.integrations.trainer_protocol import StartJob, TrainerIntegration, TrainingJob
 from mlx_report.integrations.trainer_reports import ReportCorrector
 from mlx_report.runs.layout import WEIGHTS_FILE
+from mlx_report.runs.run import StoredRun
+from mlx_report.runs.trained_rows import read_trained_rows
 from mlx_report.training.adapter_folder import warn_about_overwritten_saves
 from mlx_report.training.launch import Launch
 from mlx_report.training.lora.grad_norm import can_measure_grad_norm
@@ -34,7 +36,7 @@ from mlx_report.training.lora.reports import (
     build_test_report,
     list_monitorable_keys,
 )
-from mlx_report.training.lora.test_only import run_test_only
+from mlx_report.training.lora.test_only import build_leak_report, run_test_only
 from mlx_report.training.steps import check_monitor
 from mlx_report.utils.files import compute_checksum
 from mlx_report.utils.formatting import escape_unprintable
@@ -185,7 +187,11 @@ class _FineTune:
         The best weights are the ones that people go on to use.
         """
         reporter = self._launch.reporter
-        reporter.log(build_test_report(loss), self._step or 0)
+        report = build_test_report(loss)
+        if get_rank() == 0 and reporter.path is not None:
+            trained = read_trained_rows(reporter.path).tables
+            report |= build_leak_report(self._config, trained, StoredRun(reporter.path))
+        reporter.log(report, self._step or 0)
         if self._loop is None:
             return
         with self._loop.use_best_weights() as best_step:

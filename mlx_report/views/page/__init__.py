@@ -123,7 +123,7 @@ def _render_page(comparison: Comparison, *, share: bool, follow: float | None) -
         headline=headline,
         statements=statements,
         weights=None if share else _locate_winner_weights(comparison),
-        differences=comparison.differences,
+        differences=comparison.described_differences,
         find_nearest_save=find_nearest_save,
         ranking=ranking,
         metric_columns=build_columns(runs, metric_keys),

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mlx_report.analysis import comparability
 from mlx_report.analysis.findings.comparison import Comparison
 from mlx_report.analysis.findings.curves import get_training_curve
 from mlx_report.analysis.monitored_metrics import list_metric_keys
@@ -201,7 +202,7 @@ def _build_setting_charts(comparison: Comparison) -> list[dict[str, Any]]:
     if runs_with_best < 2 or bests[0] is None or comparison.ranking.mismatches:
         return []
     charts = []
-    for name, values in comparison.differences.items():
+    for name, values in comparability.find_readable_differences(comparison.ranked).items():
         if name == "sample_prompt":
             continue
         is_numeric = all(type(value) in (int, float) for value in values)

@@ -230,7 +230,7 @@ def test_advised_learning_rate_fixes_the_problem(tiny_args):
 def test_advice_to_train_longer_works_with_and_without_checkpoints(tiny_args, cli):
     flags = [*tiny_args, "--learning-rate", "1e-4", "--iters", "60", "--data", make_data("data")]
     lora(*flags)
-    command = shlex.split(get_advice("still_improving").partition("To go on: ")[2])
+    command = shlex.split(get_advice("still_improving").partition("To continue: ")[2])
     Job("mlx_report.cli", command[1:]).wait()
     best = find_runs()[0].best
     assert best.step > 100
@@ -261,7 +261,7 @@ def test_crash_finding_includes_the_last_readings():
     run = store(
         status="crashed", train_loss=[2.5], peak_memory=[30], samples={5: {"free_memory": 0.2}}
     )
-    assert "loss 2.5, peak memory 30 GB, free memory 0.2 GB" in diagnose_run(run)[0].message
+    assert "loss 2.5, peak memory 30 GB, free memory 200 MB" in diagnose_run(run)[0].message
 
 
 @pytest.mark.parametrize(
