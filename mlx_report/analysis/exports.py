@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from mlx_report.analysis.findings.memorization import Memorization
 from mlx_report.analysis.measurement import restrict_to_shared_examples
 from mlx_report.analysis.verdict import BaselineResult, Evaluation, Verdict
-from mlx_report.runs.results import PromptUsage
+from mlx_report.runs.results import PromptUsage, TrainingFit
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.metrics import SCORE, UNFINISHED
 from mlx_report.utils.training_config import TrainingConfig
 
-ExportOutcome = Literal["verified", "falls_short", "no_gain", "unverified"]
+ExportOutcome = Literal["verified", "falls_short", "no_gain", "memorized", "unverified"]
 DEFAULT_KEEP = 0.9
 # Quantization can lower a loss by luck. A share of the gain above this comes from that rounding,
 # and not from the adapter.
@@ -79,6 +80,7 @@ class ExportAttempt:
         size: The size on disk, in bytes.
         reloaded: The evaluation of the written files.
         gguf: The GGUF type, if the format is GGUF.
+        training_fit: How many training answers the files reproduce, if they were chosen for that.
     """
 
     name: str
@@ -86,6 +88,7 @@ class ExportAttempt:
     size: int
     reloaded: Evaluation
     gguf: str | None = None
+    training_fit: TrainingFit | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +107,8 @@ class ExportResult:
         usage: How the model has to be prompted.
         example: The flags of `mlx_lm.generate` that ask a held-out question. They are private.
         keep: The share of the adapter's gain that the export has to retain.
+        memorization: Set if the adapter was chosen for the training answers that it reproduces,
+            since it has no gain on held-out rows.
         is_written: False if an earlier export was left in place of this one.
         no_modelfile_reason: Why a GGUF has no Modelfile for Ollama.
     """
@@ -122,6 +127,7 @@ class ExportResult:
     example: list[str]
     attempts: list[ExportAttempt]
     keep: float
+    memorization: Memorization | None = None
     is_written: bool = True
     has_lost_vision: bool = False
     no_modelfile_reason: str | None = None
@@ -152,13 +158,25 @@ class ExportResult:
 
     def retained_gain(self, attempt: ExportAttempt) -> RetainedGain | None:
         """Return the lower of the retained task and loss gains, or None if there was no gain."""
+        if self.memorization is not None:
+            return None
         gains = [self.retained_task_gain(attempt), self.retained_loss_gain(attempt)]
         measured = [gain for gain in gains if gain is not None]
         return min(measured, key=lambda gain: round(gain.share, 3), default=None)
 
     @property
+    def retained_answers(self) -> float | None:
+        """The export's reproduced training answers as a share of the adapter's, if measured."""
+        fit = self.final_attempt.training_fit
+        if fit is None or self.memorization is None or fit.rows != self.memorization.fit.rows:
+            return None
+        return fit.reproduced / self.memorization.fit.reproduced
+
+    @property
     def is_good_enough(self) -> bool:
         """Whether there is no reason to try a larger export format."""
+        if self.memorization is not None:
+            return (self.retained_answers or 0) >= self.keep
         gain = self.retained_gain(self.final_attempt)
         return gain is None or self.keep <= gain.share <= MAX_PLAUSIBLE_SHARE
 
@@ -167,6 +185,9 @@ class ExportResult:
         """Whether the export was shown to retain enough of a real gain."""
         if self.verdict is None:
             return "unverified"
+        if self.memorization is not None:
+            share = self.retained_answers
+            return "memorized" if share is None or share >= self.keep else "falls_short"
         gain = self.retained_gain(self.final_attempt)
         if gain is None or not self.verdict.is_worth_shipping:
             return "no_gain"

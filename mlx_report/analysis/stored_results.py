@@ -14,6 +14,7 @@ from msgspec import structs
 from mlx_report.analysis import per_example
 from mlx_report.analysis.measurement import Measurement
 from mlx_report.analysis.verdict import Evaluation, Verdict
+from mlx_report.runs.history import History
 from mlx_report.runs.results import Drift, Losses, PromptUsage, ResultFingerprint, TaskScores
 from mlx_report.runs.run import StoredRun
 from mlx_report.runs.weights import Weights, find_weights_at_step, iter_weights
@@ -106,6 +107,11 @@ def read_best_validation(run: StoredRun) -> Evaluation | None:
     tuned = read_validation(run, step)
     if start is None or tuned is None:
         return None
+    return combine_validations(run.journals.history(), step, start, tuned)
+
+
+def combine_validations(history: History, step: int, start: Losses, tuned: Losses) -> Evaluation:
+    """Join the best step's validation with that of step 0, which is the base model's."""
     losses = structs.replace(
         start,
         tuned=tuned.tuned,
@@ -113,7 +119,8 @@ def read_best_validation(run: StoredRun) -> Evaluation | None:
         blind=tuned.blind,
         training_fit=tuned.training_fit,
     )
-    return Evaluation(step, losses, tuned.task).as_best_of(_count_best_candidates(run))
+    candidates = history.count_candidates(VALIDATION_LOSS.key)
+    return Evaluation(step, losses, tuned.task).as_best_of(candidates)
 
 
 def _pick_best_validated_step(run: StoredRun) -> int | None:

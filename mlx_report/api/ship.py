@@ -13,7 +13,7 @@ from mlx_report.api.results import CommandResult, PathLike, to_path_string
 from mlx_report.evaluation.checkpoints import snapshot_weights
 from mlx_report.export import exporter
 from mlx_report.export.destination import OutputFolder
-from mlx_report.export.selection import find_candidates
+from mlx_report.export.selection import find_candidates, find_memorized_weights
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.metrics import SCORE
@@ -108,8 +108,9 @@ def ship(
     )
     destination = OutputFolder(os.fspath(output))
     with snapshot_weights(lambda: find_candidates(to_path_string(path))) as adapters:
+        memorization = find_memorized_weights(to_path_string(path), adapters)
         result = exporter.export_best_adapter(
-            adapters, destination, options, model_card.write_model_card
+            adapters, destination, options, model_card.write_model_card, memorization
         )
     return Shipped(
         outcome=result.outcome,

@@ -51,7 +51,7 @@ def load_trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trai
             # An older record finds fewer leaks than the file that it was made from.
             should_read_file = has_only_exact_hashes(
                 recorded.tables[0]
-            ) and _is_training_file_unchanged(config)
+            ) and is_training_file_unchanged(config)
         else:
             is_on_record &= _verify_training_file(weights, held_out)
             should_read_file = True
@@ -68,7 +68,8 @@ def load_trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trai
     return TrainedRows(list(tables.values()), is_on_record)
 
 
-def _is_training_file_unchanged(config: TrainingConfig) -> bool:
+def is_training_file_unchanged(config: TrainingConfig) -> bool:
+    """Return whether the config's data folder has the training file that its run recorded."""
     recorded = (config.data_fingerprint or {}).get("train")
     return recorded is not None and recorded == compute_data_fingerprint(config.data).get("train")
 

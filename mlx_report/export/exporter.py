@@ -6,11 +6,13 @@ from pathlib import Path
 
 from mlx_report.analysis import stored_results
 from mlx_report.analysis.exports import DEFAULT_KEEP, ExportAttempt, ExportResult
+from mlx_report.analysis.findings.memorization import Memorization
 from mlx_report.analysis.verdict import Evaluation
 from mlx_report.data.splits import NoHeldOutDataError
+from mlx_report.data.trained_rows import is_training_file_unchanged
 from mlx_report.evaluation.evaluator import EvalOptions, Evaluator, ModelResult, resolve_config
 from mlx_report.evaluation.models import LoadedMLXModel
-from mlx_report.evaluation.pipeline import predict, score
+from mlx_report.evaluation.pipeline import measure_training_fit, predict, score
 from mlx_report.evaluation.tasks import Task
 from mlx_report.evaluation.usage import build_generate_flags
 from mlx_report.export.destination import OutputFolder
@@ -29,7 +31,7 @@ from mlx_report.integrations.base_model import find_hub_name
 from mlx_report.integrations.llama_cpp import LlamaCpp
 from mlx_report.integrations.mlx_lm import fusing
 from mlx_report.integrations.mlx_lm.models import ModelBundle, open_model
-from mlx_report.runs.results import PromptUsage
+from mlx_report.runs.results import PromptUsage, TrainingFit
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.files import get_disk_usage
 from mlx_report.utils.formatting import format_bytes
@@ -65,8 +67,12 @@ def export_best_adapter(
     destination: OutputFolder,
     options: ExportOptions,
     write_card: WriteCard,
+    memorization: Memorization | None = None,
 ) -> ExportResult:
     """Select the best of the adapters, export it to `destination`, and verify the written files.
+
+    Args:
+        memorization: The weights to export if the best adapter has no gain on held-out rows.
 
     Raises:
         UsageError: A model or the weights cannot be used, or disk space or memory is short.
@@ -74,7 +80,7 @@ def export_best_adapter(
     exporter = _Exporter(
         adapters=adapters, destination=destination, options=options, write_card=write_card
     )
-    return exporter.run()
+    return exporter.run(memorization)
 
 
 @dataclass(frozen=True)
@@ -110,7 +116,7 @@ class _Exporter:
         for adapter, config in self._configs.items():
             destination.check_contains_none_of(config.model, adapter.file, data_path)
 
-    def run(self) -> ExportResult:
+    def run(self, memorization: Memorization | None) -> ExportResult:
         """Select an adapter, and export it in the smallest requested format that is good enough."""
         gguf = self._options.gguf
         llama_cpp = None
@@ -120,6 +126,8 @@ class _Exporter:
         if len(self._adapters) == 1:  # Fail before the slow evaluation, if possible.
             self._check_exportable(self._adapters[0])
         source, result = self._select_by_evaluation() or self._select_without_evaluation()
+        if memorization and result.verdict and not result.verdict.is_worth_shipping:
+            source, result = self._select_memorized(memorization, source, result)
         self._selected_config = self._configs[source.adapter]
         base = self._check_exportable(source.adapter)
 
@@ -197,6 +205,21 @@ class _Exporter:
         source = self._make_source(best.adapter)
         result = _add_adapter_scores(self._make_initial_result(source), best)
         return source, replace(result, has_training_record=self._evaluator.trained.is_on_record)
+
+    def _select_memorized(
+        self, memorization: Memorization, source: ExportSource, result: ExportResult
+    ) -> tuple[ExportSource, ExportResult]:
+        """Switch to the weights that reproduce the most training answers, and evaluate those."""
+        weights = memorization.weights
+        if (weights.run, weights.step) != (source.adapter.run, source.adapter.step):
+            weights = weights.with_name(f"step {weights.step:,}")
+            self._adapters = [weights]
+            self._configs[weights] = resolve_config(weights, [weights], self._options.eval_options)
+            self._destination.check_contains_none_of(weights.file)
+            source, result = self._select_by_evaluation() or self._select_without_evaluation()
+        if result.verdict and result.verdict.is_worth_shipping:
+            return source, result
+        return source, replace(result, memorization=memorization)
 
     def _select_without_evaluation(self) -> tuple[ExportSource, ExportResult]:
         """Select an adapter by its run's validation results, for an unverified export."""
@@ -293,12 +316,14 @@ class _Exporter:
             raise UsageError(
                 f"cannot write {self._destination.name}: {describe_error(error)}"
             ) from error
+        reloaded, training_fit = self._reload_and_evaluate(result, export_format, staging)
         attempt = ExportAttempt(
             name=export_format.name,
             bits=export_format.bits,
             size=get_disk_usage(staging),
-            reloaded=self._reload_and_evaluate(result, export_format, staging),
+            reloaded=reloaded,
             gguf=export_format.gguf_type,
+            training_fit=training_fit,
         )
         result = replace(result, attempts=[*result.attempts, attempt])
         has_lost_vision = base.has_vision and result.is_fused and not fusing.has_vision(staging)
@@ -306,17 +331,20 @@ class _Exporter:
 
     def _reload_and_evaluate(
         self, result: ExportResult, export_format: ExportFormat, staging: Path
-    ) -> Evaluation:
+    ) -> tuple[Evaluation, TrainingFit | None]:
         """Load the written files, and evaluate them on the same task as the adapter."""
         with export_format.load(staging) as model:
             task = self._task
             if task is None or self._evaluator is None:
-                return Evaluation(None, None)
+                return Evaluation(None, None), None
             if isinstance(model, LoadedMLXModel) and export_format.bits is not None:
                 # Use the fused model's own tokenizer and chat template, to test those too.
                 task = self._evaluator.task_for(model, self._selected_config)
             predictions = predict(task, model)
-        return score(task, predictions, result.adapter)
+            training_fit = None
+            if result.memorization and is_training_file_unchanged(task.dataset.training_config):
+                training_fit = measure_training_fit(task, model)
+        return score(task, predictions, result.adapter), training_fit
 
     def _publish(self, result: ExportResult, staging: Path) -> ExportResult:
         """Add the model card and publish the files, unless they would replace a better export."""

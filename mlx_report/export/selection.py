@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from mlx_report.analysis.findings.comparison import compare_runs
+from mlx_report.analysis.findings.memorization import Memorization, find_memorization
 from mlx_report.analysis.stored_results import find_evaluated_checkpoints
 from mlx_report.evaluation.checkpoints import find_weights_to_evaluate
 from mlx_report.evaluation.evaluator import ModelResult, rank_results
@@ -34,6 +35,21 @@ def find_candidates(path: str) -> list[Weights]:
         candidates.append(adapter)
         candidates.extend(find_evaluated_checkpoints(adapter))
     return candidates
+
+
+def find_memorized_weights(path: str, candidates: list[Weights]) -> Memorization | None:
+    """Return the weights that recall the most training answers, among runs that do not generalize.
+
+    If the path names specific weights, no others are considered.
+    """
+    runs = dict.fromkeys(weights.run for weights in candidates if weights.run)
+    memorizations = [result for result in map(find_memorization, runs) if result]
+    if any(_names_specific_weights(path, weights) for weights in candidates):
+        steps = {weights.step for weights in candidates}
+        memorizations = [result for result in memorizations if result.weights.step in steps]
+    return max(
+        memorizations, key=lambda result: result.fit.reproduced / result.fit.rows, default=None
+    )
 
 
 def _names_specific_weights(path: str, weights: Weights) -> bool:

@@ -239,6 +239,13 @@ class TrainingFit(msgspec.Struct, frozen=True):
     reproduced: int
 
 
+class LastTrainingFit(msgspec.Struct, frozen=True):
+    """The `TrainingFit` of a run's last weights, and their step."""
+
+    step: int
+    fit: TrainingFit
+
+
 class Losses(msgspec.Struct, omit_defaults=True):
     """The losses of a validation, or of an evaluation with the base model's on the same examples.
 
@@ -252,6 +259,7 @@ class Losses(msgspec.Struct, omit_defaults=True):
         picked_from: The number of checkpoints that were scored on these rows, to choose among.
         task: The scored outputs: of each validation with `--scorer`, or else of the final one.
         training_fit: How well the weights fit their training rows. It is measured at the end.
+        last_training_fit: The same for the run's last weights, if these do not generalize.
     """
 
     file: str
@@ -268,6 +276,7 @@ class Losses(msgspec.Struct, omit_defaults=True):
     task: TaskScores | None = None
     usage: PromptUsage | None = None
     training_fit: TrainingFit | None = None
+    last_training_fit: LastTrainingFit | None = None
 
     @property
     def has_same_tokenization(self) -> bool:

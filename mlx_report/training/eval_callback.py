@@ -12,7 +12,9 @@ from pathlib import Path
 
 from msgspec import structs
 
+from mlx_report.analysis.findings.memorization import fails_to_generalize
 from mlx_report.analysis.measurement import Measurement
+from mlx_report.analysis.stored_results import combine_validations
 from mlx_report.analysis.verdict import Evaluation
 from mlx_report.callbacks.live_run import LiveRun
 from mlx_report.data.leaks import RowHashes, hash_source
@@ -32,7 +34,13 @@ from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.evaluation.vision import VisionModel
 from mlx_report.integrations.trainer_protocol import LanguageModel, PreparedTraining
 from mlx_report.runs.events import NO_VERDICT, Note, PreflightNotes
-from mlx_report.runs.results import ExampleLoss, Losses, encode_results, read_results
+from mlx_report.runs.results import (
+    ExampleLoss,
+    LastTrainingFit,
+    Losses,
+    encode_results,
+    read_results,
+)
 from mlx_report.runs.trained_rows import TrainedRows, read_trained_rows, write_trained_rows
 from mlx_report.runs.weights import identify_weights
 from mlx_report.utils.formatting import escape_surrogates
@@ -194,6 +202,26 @@ class EvalCallback:
             self._measure_shuffled_prompts(step)
         with _warn_on_error("evaluate the training rows"):
             self._measure_training_fit(step)
+
+    def measure_last_training_fit(self, step: int, best_step: int) -> None:
+        """Count the training answers that the last weights reproduce, if the best learned little.
+
+        The model must hold `step`'s weights. The count is stored with the results of `best_step`.
+        """
+        if self._run.info.rank != 0:
+            return
+        with _warn_on_error("evaluate the training rows"):
+            initial = self._read_results(0)
+            best = self._read_results(best_step)
+            if initial is None or best is None or best.training_fit is None:
+                return
+            validation = combine_validations(self._run.history(), best_step, initial, best)
+            if not fails_to_generalize(validation):
+                return
+            fit = measure_training_fit(self.task, self._model)
+            if fit is not None:
+                last = LastTrainingFit(step=step, fit=fit)
+                self._store_results(best_step, structs.replace(best, last_training_fit=last))
 
     def _score_final_answers(self, step: int) -> None:
         """Generate and score answers, unless the validation did, or the base model has none."""

@@ -111,6 +111,8 @@ class ProtectedSteps:
         else:
             with self.protection.use_best_weights() as step, self.session.without_peer_timeout():
                 eval_callback.on_train_end(step or 0)
+            with self.session.without_peer_timeout():
+                eval_callback.measure_last_training_fit(self.done, best.step)
 
     def iterate_with_hooks(
         self, before_step: Callable[[int], bool], on_end: Callable[[], None]

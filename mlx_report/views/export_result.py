@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
 from rich.console import Console
 
 from mlx_report.analysis.exports import (
@@ -12,6 +13,7 @@ from mlx_report.analysis.exports import (
     ExportResult,
     RetainedGain,
 )
+from mlx_report.analysis.findings.memorization import Memorization, suggest_training_on_all
 from mlx_report.analysis.findings.rules import diagnose_evaluation
 from mlx_report.analysis.verdict import Evaluation, Verdict
 from mlx_report.export.gguf import GGUF_TYPES, gguf_file_name
@@ -43,7 +45,8 @@ def show_export(export: ExportResult, folder: str, eval_flags: list[str]) -> Non
     verdict = export.verdict
     if verdict:
         print_statement(console, build_export_report(export, verdict))
-        for finding in diagnose_evaluation(export.adapter, export.run):
+        findings = [] if export.memorization else diagnose_evaluation(export.adapter, export.run)
+        for finding in findings:
             print_finding(console, finding.message, finding.advice, alarm=finding.alarm)
         console.print()
     if export.is_written:
@@ -66,6 +69,8 @@ def describe_export(export: ExportResult) -> Statement:
     verdict = export.verdict
     if verdict is None:
         return Statement("Unverified:", "it loads, but there were no held-out rows to score it on.")
+    if export.memorization is not None:
+        return _describe_memorized(export, export.memorization)
     retained = export.retained_gain(export.final_attempt)
     details = tuple(_list_caveats(export, retained))
     if retained is None or export.outcome == "no_gain":
@@ -84,6 +89,26 @@ def describe_export(export: ExportResult) -> Statement:
         text += f". --keep asks for {export.keep:.0%}."
         return Statement("Falls short:", text, tone="bad", details=details)
     return Statement("Verified:", f"{text}.", tone="good", details=details)
+
+
+def _describe_memorized(export: ExportResult, memorization: Memorization) -> Statement:
+    """State how many training answers an export reproduces, and that it has no held-out gain."""
+    details = (
+        f"{memorization.describe()} That is why step {memorization.weights.step:,} was exported.",
+        "No gain on held-out rows was shown. Expect it to know only what it was trained on.",
+        *_list_caveats(export, None),
+    )
+    fit = export.final_attempt.training_fit
+    if fit is None or export.retained_answers is None:
+        text = "the files load, but were not tested on the training answers."
+        return Statement("Memorized:", text, details=details)
+    text = (
+        f"the reloaded files reproduce {fit.reproduced:,} of {fit.rows:,} sampled training answers."
+    )
+    if export.outcome == "falls_short":
+        text += f" --keep asks for {export.keep:.0%} of the adapter's."
+        return Statement("Falls short:", text, tone="bad", details=details)
+    return Statement("Memorized:", text, details=details)
 
 
 def _list_caveats(export: ExportResult, retained: RetainedGain | None) -> list[str]:
@@ -168,7 +193,9 @@ def _print_next_steps(
             flags = ["--model", export.training_config.model, "--adapter-path", folder]
         generate = Action.from_arguments("Try", "mlx_lm.generate", *flags, *export.example)
         print_action(console, generate)
-    if export.outcome in ("verified", "unverified"):
+    if export.memorization:
+        print_action(console, suggest_training_on_all(export.memorization.weights))
+    if export.outcome in ("verified", "memorized", "unverified"):
         print_action(console, Action.from_arguments("Upload", "hf", "upload", "OWNER/NAME", folder))
 
 
@@ -236,5 +263,6 @@ def _attempt_to_json(export: ExportResult, attempt: ExportAttempt) -> dict[str, 
         "preferred": means.get(PREFERRED),
         "answer_loss": means.get(ANSWER_LOSS),
         "nll": means.get(NLL),
+        "training_fit": structs.asdict(attempt.training_fit) if attempt.training_fit else None,
         **{key: gain.share if gain else None for key, gain in gains.items()},
     }

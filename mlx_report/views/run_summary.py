@@ -4,6 +4,7 @@ from rich.console import Console
 
 from mlx_report.analysis.findings.commands import get_run_argument
 from mlx_report.analysis.findings.finding import Finding
+from mlx_report.analysis.findings.memorization import find_memorization
 from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.runs.layout import REPORT_FILE
 from mlx_report.runs.run import StoredRun
@@ -65,7 +66,12 @@ def _print_findings(console: Console, findings: list[Finding], folder: str) -> N
 
 
 def _print_weights(console: Console, run: StoredRun) -> str | None:
-    """Print where the best weights are, and return that folder if trained weights were kept."""
+    """Print where the weights to use are, and return that folder if trained weights were kept."""
+    memorization = find_memorization(run)
+    if memorization is not None:
+        folder = shorten_path(memorization.weights.preferred_path)
+        print_field(console, "Weights:", f"{folder} (step {memorization.weights.step:,})")
+        return folder
     best = run.best
     if best is None or not best.step:
         return None

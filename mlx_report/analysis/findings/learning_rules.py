@@ -25,7 +25,7 @@ _MIN_STEPS_TO_LEARN = 20  # No progress is expected to show sooner.
 _MIN_SAMPLE_TOKENS_FOR_ALARM = 50  # A shorter limit cuts off healthy answers too.
 
 
-@rule("overfitting", outranked_by=("divergence", "relapse"))
+@rule("overfitting", outranked_by=("divergence", "relapse", "memorized"))
 def detect_overfitting(run: StoredRun, curves: RunCurves) -> Finding | None:
     """Report a held-out metric that got worse while the training loss fell or stayed far lower."""
     held_out = curves.held_out
@@ -126,7 +126,7 @@ def _resamples_validation(run: StoredRun) -> bool:
     return advice.uses_mlx_lm_flags(run) and resamples_validation_batches(run.config)
 
 
-@rule("no_learning", outranked_by=("divergence", "relapse"))
+@rule("no_learning", outranked_by=("divergence", "relapse", "memorized"))
 def detect_no_learning(run: StoredRun, curves: RunCurves) -> Finding | None:
     """Report a run in which neither the training loss nor the held-out metric clearly improved."""
     train = curves.train
@@ -168,7 +168,7 @@ def _has_held_out_improved(run: StoredRun, curves: RunCurves) -> bool:
     return bool(gain > 0.03 * abs(costs[0]) and not is_chance)
 
 
-@rule("untrained_best", outranked_by=("divergence", "no_learning", "overfitting"))
+@rule("untrained_best", outranked_by=("divergence", "no_learning", "overfitting", "memorized"))
 def detect_untrained_best(run: StoredRun, curves: RunCurves) -> Finding | None:
     """Report a run that has ended with its best held-out value at step 0, before any training."""
     held_out = curves.held_out

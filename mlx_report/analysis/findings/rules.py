@@ -13,6 +13,11 @@ from mlx_report.analysis.findings.learning_rates import (
     find_sibling_runs,
     get_learning_rate,
 )
+from mlx_report.analysis.findings.memorization import (
+    detect_memorization,
+    fails_to_generalize,
+    report_memorization,
+)
 from mlx_report.analysis.findings.task_rules import diagnose_answers
 from mlx_report.analysis.stored_results import (
     read_best_evidence,
@@ -29,6 +34,7 @@ RULES: tuple[Rule, ...] = (
     machine_rules.detect_crash,
     stability_rules.detect_relapse,
     stability_rules.detect_nan_validation,
+    detect_memorization,
     learning_rules.detect_no_learning,
     learning_rules.detect_overfitting,
     learning_rules.detect_untrained_best,
@@ -46,7 +52,7 @@ RULES: tuple[Rule, ...] = (
     learning_rules.detect_still_improving,
 )
 # After one of these findings, the model's answers need no other explanation.
-_EXPLAIN_BAD_ANSWERS = ("divergence", "no_learning", "untrained_best")
+_EXPLAIN_BAD_ANSWERS = ("divergence", "memorized", "no_learning", "untrained_best")
 # The findings whose advice would mislead, by the problem in the answers that explains them.
 _SUPERSEDED_KINDS = {
     "high_learning_rate": ("still_improving", "overfitting", "loss_spike", "endless_samples"),
@@ -81,6 +87,10 @@ def diagnose_runs(runs: list[StoredRun]) -> dict[StoredRun, list[Finding]]:
 
 def diagnose_evaluation(evaluation: Evaluation, run: StoredRun | None) -> list[Finding]:
     """Return the findings about the answers of one evaluation, and of the run behind it."""
+    if run is not None and fails_to_generalize(evaluation):
+        memorized = report_memorization(run)
+        if memorized is not None:
+            return [memorized]
     rate = _get_fine_tuning_rate(run) if run else 0
     findings = list(diagnose_answers(evaluation, evaluation.verdict, learning_rate=rate))
     if run is None:

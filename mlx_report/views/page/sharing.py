@@ -33,7 +33,7 @@ _BUILT_IN_LABELS = ("test.jsonl", "valid.jsonl", "everyday prompts", "line", "ro
 # Only the fields in these lists are copied, so a new field stays private until it is listed.
 _PUBLIC_LOSS_FIELDS = (
     "tuned base prompted blind base_blind is_plain_text left_out basis controls picked_from "
-    "training_fit"
+    "training_fit last_training_fit"
 ).split()
 _PUBLIC_TASK_FIELDS = (
     "scorer_version max_tokens left_out controls has_fitted_limit is_blind_constant picked_from "
