@@ -32,6 +32,7 @@ from mlx_report.utils.system.memory import get_batch_memory
 from mlx_report.utils.training_config import TrainingConfig
 
 _PROMPT_END = 12  # tokens, enough for a marker that opens a thinking block
+_MIN_BATCH_MEMORY = 2**23  # bytes, which are negligible beside those of Python itself
 
 
 class Model(Protocol):
@@ -243,7 +244,7 @@ def _map_shortest_first(
 class TrainingModel(MLXModel):
     """The model in training. Evaluating it leaves the training as it was, and needs no other rank.
 
-    Its batches stay within the peak memory that the process has already had.
+    Its batches stay within the peak memory of the training.
     """
 
     def __init__(
@@ -265,7 +266,9 @@ class TrainingModel(MLXModel):
         return self._network.profile
 
     def _get_batch_memory(self) -> float:
-        return float(mx.get_peak_memory() - mx.get_active_memory())
+        spare = mx.get_peak_memory() - mx.get_active_memory()
+        # Before the first step, the peak does not yet include the gradients.
+        return float(max(spare, self._network.trainable_bytes, _MIN_BATCH_MEMORY))
 
     def _eval_mode(self) -> contextlib.AbstractContextManager[None]:
         return self._network.eval_mode()

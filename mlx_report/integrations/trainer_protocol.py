@@ -39,10 +39,15 @@ class StepIterator(Protocol):
 
 
 class LanguageModel(NamedTuple):
-    """A language model in training, to evaluate on the held-out data that the settings name."""
+    """A language model in training, to evaluate on the held-out data that the settings name.
+
+    Attributes:
+        alters_base: The trainer changes how the base model's own layers compute.
+    """
 
     network: TrainableNetwork
     tokenizer: Any
+    alters_base: bool = False
 
 
 class VisionLanguageModel(NamedTuple):

@@ -193,9 +193,7 @@ class EvalCallback:
             with _warn_on_error("measure the baselines"), self._restore_base() as base:
                 self._evaluate_base(base, initial.tuned)
         if isinstance(self._model, TrainingModel):
-            self._model.name = (
-                "fine-tuned"  # Its progress can be shown, now that training has none.
-            )
+            self._model.name = "fine-tuned"  # This shows its progress, now that training has none.
         with _warn_on_error("score the task"):
             self._score_final_answers(step)
         with _warn_on_error("measure the shuffled-prompt baseline"):
@@ -271,8 +269,7 @@ def create_eval_callback(
     if training.model_to_evaluate is None or run.info.rank != 0:
         return None
     try:
-        task, model = _build_task_and_model(training, config, run)
-        return EvalCallback(lambda: task, model, run)
+        return _build_eval_callback(training, config, run)
     except Exception as error:  # The trainer's internals may have changed.
         reason = describe_failure(error)
     warn(f"this run will have no verdict: {reason}")
@@ -284,9 +281,9 @@ def create_eval_callback(
     return None
 
 
-def _build_task_and_model(
+def _build_eval_callback(
     training: PreparedTraining, config: TrainingConfig, run: LiveRun
-) -> tuple[Task, Model]:
+) -> EvalCallback:
     """Build a task with as many held-out rows as the trainer validates on, and wrap its model."""
     assert training.model_to_evaluate is not None
     trainer_model = training.model_to_evaluate()
@@ -297,7 +294,7 @@ def _build_task_and_model(
     if not isinstance(trainer_model, LanguageModel):
         model = VisionModel(trainer_model.vlm)
         images = model.choose(config, trainer_model.valid, trainer_model.train, sample_count)
-        return Task(images), model
+        return EvalCallback(lambda: Task(images), model, run)
 
     if config.training_mode is None:
         raise UsageError(f"the rows of {config.train_mode} have no answer to go by")
@@ -308,7 +305,21 @@ def _build_task_and_model(
     dataset = load_dataset(config, trainer_model.tokenizer, selection, trained_hashes)
     scorer = REWARD_SCORER if config.training_mode == "reward" else None
     task = Task(dataset, ScoringConfig.from_training_config(config, scorer))
-    return task, TrainingModel(trainer_model.network)
+    network = trainer_model.network
+
+    @contextlib.contextmanager
+    def restore_base() -> Iterator[Model]:
+        with network.without_adapters():
+            yield TrainingModel(network, "base")
+
+    defers_baselines = (
+        network.trains_only_adapters
+        and not (trainer_model.alters_base or config.resume_adapter_file)
+        and run.info.world_size == 1  # A distributed run has no final evaluation.
+    )
+    return EvalCallback(
+        lambda: task, TrainingModel(network), run, restore_base if defers_baselines else None
+    )
 
 
 def record_trained_rows(

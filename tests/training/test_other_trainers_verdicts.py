@@ -60,7 +60,7 @@ def get_baseline_outcomes(verdict):
 
 
 @pytest.mark.parametrize("mode", ["dpo", "orpo"])
-def test_preference_training_works_from_check_to_ship(mode, tiny):
+def test_preference_training_works_from_check_to_ship(mode, tiny, cli):
     held_out = write_pairs(lambda right, wrong, _: (right, wrong))
     model = tiny / "model"
     assert check(model=model, data="data").problems == []
@@ -81,6 +81,7 @@ def test_preference_training_works_from_check_to_ship(mode, tiny):
         (per_token[0] < per_token[1]).mean(1)
     )
     assert verdict.get_baseline("blind").value == 0.5
+    assert "mlx_report ship" in cli("show")
     shipped = ship(run, "out", fuse=True)
     assert shipped.outcome == "verified"
     assert shipped.as_json()["preferred"] == verdict.base.tuned
@@ -174,7 +175,14 @@ def test_supervised_runs_get_a_verdict_and_a_tested_winner(tiny):
     comparison = compare("good", "weak")
     assert comparison.outcome == "win"
     assert comparison.winner.name == "good"
-    assert get_baseline_outcomes(comparison.winner.verdict)["base"] == "better"
+    by_loss = stored.read_best_validation(comparison.winner).loss_verdict
+    assert get_baseline_outcomes(by_loss)["base"] == "better"
+    assert not comparison.winner.verdict.rests_on_loss
+    # The baselines come after training, and are still those of the base model.
+    evaluated = evaluate("good", split="valid", generate=False).verdict
+    assert [baseline.value for baseline in by_loss.controls] == pytest.approx(
+        [baseline.value for baseline in evaluated.controls], rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("is_placebo", [False, True])
@@ -187,14 +195,14 @@ def test_vision_verdict_compares_with_shuffled_images(is_placebo, tiny):
     (run,) = find_runs()
     verdict = run.verdict
     assert get_baseline_outcomes(verdict)["base"] == "better"
-    assert (verdict.outcome == "better") == (not is_placebo)
+    assert (verdict.outcome == "improved") == (not is_placebo)  # Only its loss is known.
     assert verdict.base.tuned == pytest.approx(run.best.value, rel=1e-3)
     assert verdict.picked_from == 3
 
     evaluated = evaluate("out")
     assert evaluated.figures["eval/nll"] == pytest.approx(verdict.base.tuned, rel=1e-4)
     by_loss = evaluated.as_json()["results"][1]["by_loss"]
-    assert (by_loss["outcome"] == "better") == (not is_placebo)
+    assert (by_loss["outcome"] == "improved") == (not is_placebo)
     if is_placebo:
         assert evaluated.outcome != "better"
     assert main(["ship", "out", "-o", "shipped"]) == 2

@@ -133,6 +133,11 @@ class TrainableNetwork:
             return NetworkProfile.measure(self.model)
 
     @property
+    def trainable_bytes(self) -> int:
+        """The size of the trainable weights, and so of their gradients."""
+        return sum(weight.nbytes for _, weight in tree_flatten(self.model.trainable_parameters()))
+
+    @property
     def trains_only_adapters(self) -> bool:
         """Whether removing the LoRA or DoRA layers would undo all training."""
         adapters = self._find_adapters()

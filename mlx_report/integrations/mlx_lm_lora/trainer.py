@@ -136,7 +136,9 @@ def _load_and_train(args: Any, host: TrainingHost) -> None:
             corrector=corrector,
             host=host,
             resumes_exactly=args.train_mode in _MODES_THAT_RESUME_EXACTLY and not args.qat_enable,
-            model_to_evaluate=lambda: LanguageModel(TrainableNetwork(model), tokenizer=loaded[1]),
+            model_to_evaluate=lambda: LanguageModel(
+                TrainableNetwork(model), tokenizer=loaded[1], alters_base=args.qat_enable
+            ),
             start=lambda _: function(**kwargs),
         )
         host.protect(training)
