@@ -220,7 +220,7 @@ def _score_outputs(
         scorer_version=scorer.version,
         max_tokens=task.max_tokens,
         questions=questions,
-        left_out=losses.left_out,
+        left_out=losses.left_out + task.count_skipped_leaks(),
         basis=losses.basis,
         controls=base.controls if base else losses.controls,
         has_fitted_limit=task.scoring.max_tokens is None,

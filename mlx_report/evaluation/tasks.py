@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -61,13 +62,18 @@ class Task:
     dataset: Dataset
     scoring: ScoringConfig = ScoringConfig()
 
-    @property
+    @functools.cached_property
     def questions(self) -> list[Any]:
         """The samples to generate answers for. Pairs have them only if a scorer is named."""
         scorer = self.scoring.scorer
         if scorer is None or (scorer == AUTOMATIC and self.dataset.training_mode == "pairs"):
             return []
-        return self.dataset.questions[: self.scoring.max_questions]
+        return _limit_questions(self.dataset.questions, self.scoring.max_questions)
+
+    def count_skipped_leaks(self) -> int:
+        """Count the samples that have no question because they leaked from the training set."""
+        asked = {question.id for question in self.questions}
+        return sum(sample.leaked and sample.id not in asked for sample in self.dataset.samples)
 
     def get_group(self, sample: Sample) -> str | None:
         """Return a sample's value in the `group_by` column, as text."""
@@ -100,6 +106,25 @@ class Task:
         """The limit for a generated answer: the user's, or one that fits the expected answers."""
         fitted = self.longest_answer * 3 // 2 + _SPARE_TOKENS
         return self.scoring.max_tokens or min(fitted, self.dataset.max_length)
+
+
+def _limit_questions(questions: list[Sample], limit: int | None) -> list[Sample]:
+    """Choose at most `limit` questions, from as many conversations as possible.
+
+    The turns of a conversation count as one example, so a second turn adds less than a new row.
+    """
+    if limit is None or len(questions) <= limit:
+        return questions
+    chats = defaultdict(list)
+    for index, question in enumerate(questions):
+        chats[question.chat or question.id].append(index)
+    # Each conversation begins at another turn, so that greetings are not all that is scored.
+    ranked = sorted(
+        ((position - number) % len(turns), index)
+        for number, turns in enumerate(chats.values())
+        for position, index in enumerate(turns)
+    )
+    return [questions[index] for index in sorted(index for _, index in ranked[:limit])]
 
 
 def _parse_template_options(config: str | None) -> dict[str, Any] | None:

@@ -134,7 +134,7 @@ def _format_share(retained: RetainedGain) -> str:
 def build_export_report(
     export: ExportResult, verdict: Verdict, *, with_private: bool = True
 ) -> Statement:
-    """Describe the adapter's verdict, with the fused exports above it in the table.
+    """Describe the export's result, and the verdict of its adapter.
 
     Args:
         with_private: Whether to name the data file, quote from it, and list earlier attempts.
@@ -148,7 +148,16 @@ def build_export_report(
         for attempt in attempts
         if export.is_fused
     ]
-    return report._replace(table=verdicts.build_baseline_table(verdict, adapter.task, exports))
+    report = report._replace(table=verdicts.build_baseline_table(verdict, adapter.task, exports))
+    if not export.is_fused:
+        return report
+    # Fused files can be far worse than their adapter, and they are what the reader gets.
+    headline = f"{report.headline}, before fusing"
+    reloaded = export.final_attempt.reloaded
+    result = reloaded.task_verdict if verdict.base.metric is SCORE else reloaded.loss_verdict
+    if result is not None:
+        headline = verdicts.format_result(result, reloaded.task, rows)
+    return report._replace(headline=headline, label="Verdict before fusing:")
 
 
 def _get_comparable_mean(

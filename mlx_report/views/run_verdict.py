@@ -15,7 +15,7 @@ from mlx_report.runs.run import StoredRun
 from mlx_report.runs.weights import find_best_weights, find_weights_at_step
 from mlx_report.utils.advice import Action
 from mlx_report.utils.formatting import format_count
-from mlx_report.utils.metrics import VAL_NLL
+from mlx_report.utils.metrics import PREFERRED, VAL_NLL
 from mlx_report.views.verdicts import build_report, describe_drift, format_result
 from mlx_report.views.wording import Statement
 
@@ -102,7 +102,8 @@ def _suggest_next_command(run: StoredRun, evidence: Evaluation, folder: str) -> 
         return None
     scorer = run.training_config.custom_scorer
     flags = ["--scorer", scorer] if scorer else []
-    results = evidence.task
+    # `eval` judges preference pairs by their losses, and generates no answers for them.
+    results = evidence.losses if verdict.base.metric is PREFERRED else evidence.task
     is_from_eval = results is not None and results.basis is not None
     if is_from_eval:
         if verdict.is_worth_shipping and verdict.training_mode != "pictures":
@@ -110,7 +111,7 @@ def _suggest_next_command(run: StoredRun, evidence: Evaluation, folder: str) -> 
                 "Next", "mlx_report", "ship", folder, "-o", "shipped", *flags
             )
         return None
-    is_undecided = results is None or verdict.against.is_inconclusive
+    is_undecided = evidence.task is None or verdict.against.is_inconclusive
     if (
         has_prompts(run)
         and verdict.base.outcome != "worse"

@@ -47,7 +47,7 @@ def test_verdict_compares_a_run_with_its_starting_weights(cli, change, outcome, 
     assert verdict["interval"][0] < change - 1 < verdict["interval"][1]
     shown = collapse_whitespace(cli("show"))
     assert f"Verdict: {phrase} the base" in shown
-    assert "rests on loss alone" in shown
+    assert "loss without padding" in shown
     assert "too few" not in shown
     assert "leaked" not in shown
     cli("html")

@@ -74,7 +74,7 @@ def test_the_verdict_is_against_the_first_report(share, outcome, cli):
     assert verdict.base.value == reports[0].mean()
     assert verdict.base.tuned == max(map(np.mean, reports[1:]))
     assert json.loads(cli("show", "--json"))["verdict"]["outcome"] == outcome
-    assert "its first report" in cli("show")
+    assert "First validation" in cli("show")
     assert cli("html", "--share")
 
 

@@ -41,8 +41,8 @@ def test_a_resume_from_another_folder_leaves_the_advice_true(cli):
 @pytest.mark.usefixtures("project")
 def test_the_end_is_short_and_names_this_run_among_others():
     first, second = (lora(*FLAGS, "--seed", seed).output.split("\n\n")[-1] for seed in (1, 2))
-    starts = [line.split()[0] for line in first.splitlines() if line[0] != " "]
-    assert starts == ["adapters", "step", "Verdict:", "Weights:", "Page:", "Next:"]
+    starts = [line.split()[0] for line in first.splitlines() if line[0] not in " !"]
+    assert starts == ["Verdict:", "Weights:", "Page:", "Next:"]
     assert "Weights: adapters/best (step 4)" in first
     assert command_after("Next: ", first) == ["mlx_report", "eval", "adapters"]
     assert command_after("Next: ", second)[2] == str(find_runs()[1].path)

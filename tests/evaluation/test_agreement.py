@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from mlx_report import compare, evaluate, find_runs, ship
+from mlx_report.analysis.stored_results import read_best_validation
 from tests.support.processes import lora
 from tests.support.tiny import SOUNDS, chat, write_rows
 
@@ -28,11 +29,13 @@ def test_a_second_stage_that_learned_nothing_has_no_gain(overwrites_its_start):
     (run,) = find_runs("second")
 
     on_validation = evaluate("second", split="valid", generate=False).verdict
-    assert on_validation.base.value == pytest.approx(run.verdict.base.value, rel=1e-4)
+    by_loss = read_best_validation(run).loss_verdict
+    assert on_validation.base.value == pytest.approx(by_loss.base.value, rel=1e-4)
     assert on_validation.picked_from == run.verdict.picked_from or run.best.step == 0
     verdict = evaluate("second").verdict
     assert verdict.base.value == first["eval/score"] > 0.5
     assert verdict.conclusion == "no_better_than_base"
+    assert evaluate("second", split="valid").verdict.base.value == run.verdict.base.value
     assert ship("second", "out").outcome == "no_gain"
 
 
@@ -42,7 +45,8 @@ def test_a_second_stage_with_other_layers_is_compared_with_what_it_began_from(ch
     lora(*FLAGS, *start, *change.split(), "--iters", "2", "--adapter-path", "second")
     (run,) = find_runs("second")
     verdict = evaluate("second", split="valid", generate=False).verdict
-    assert verdict.base.value == pytest.approx(run.verdict.base.value, rel=1e-4)
+    by_loss = read_best_validation(run).loss_verdict
+    assert verdict.base.value == pytest.approx(by_loss.base.value, rel=1e-4)
 
 
 def test_without_a_copy_the_named_file_is_the_start_until_it_changes():

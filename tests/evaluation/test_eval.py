@@ -88,17 +88,17 @@ def test_answers_are_stock_mlx_lms_and_reach_every_view(cli):
 
     (run,) = find_runs()
     shown = " ".join(cli("show").split())
-    assert f"Score by label {right / 8:g}, on 8" in shown
-    assert "rests on loss alone" not in shown
+    assert f"{right:g} of 8 correct" in shown
+    assert "data/test.jsonl" in shown
     assert f"{8 - right:g} of 8 answers fell short" in (run.path / "report.html").read_text()
     assert readback.tensorboard(run.path)["eval/score"] == [(run.best.step, right / 8)]
 
 
-def test_the_verdict_comes_first_and_only_wrong_answers_are_shown(cli):
+def test_the_count_comes_first_and_only_wrong_answers_are_shown(cli):
     Path("my.py").write_text("def score(prompt): return 'cow' not in prompt")
     shown = cli("eval", "sweep/ours", "--scorer", "my.py:score", "--data", "data/valid.jsonl")
     prompts = re.findall(r"\w+ \w+\?", Path("data/valid.jsonl").read_text())
-    assert shown.startswith("Verdict:")
+    assert shown.startswith(f"ours: {sum('cow' not in p for p in prompts)} of 8 correct")
     assert len(shown.splitlines()) <= 24
     assert [p for p in prompts if p in shown] == [p for p in prompts if "cow" in p] != []
 
@@ -220,8 +220,9 @@ def test_adapters_with_different_masking_are_not_ranked_by_loss(cli, capsys):
     config = Path("sweep/stock/adapter_config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"mask_prompt": False}))
     shown = cli("eval", "sweep", "--no-generate")
-    assert "leads" not in shown
-    assert "compare only under one base" in shown
+    assert "is the best" not in shown
+    assert "is ahead" not in shown
+    assert "cannot be compared" in shown
     assert main(["eval", "sweep", "model"]) == 2
     assert "--mask-prompt" in capsys.readouterr().err
     assert list(results(cli, "sweep", "model", "--mask-prompt")) == [

@@ -62,7 +62,7 @@ def test_a_scorer_that_always_fails_is_an_error():
         evaluate("adapters", scorer=lambda answer: None)
 
 
-def test_an_adapter_whose_answers_mostly_fail_the_scorer_is_not_ranked(capsys):
+def test_an_adapter_whose_answers_mostly_fail_the_scorer_is_not_ranked(caplog):
     lora(*FLAGS, "--iters", "1", "--learning-rate", "1e-9", "--adapter-path", "untrained")
 
     def fails_on_trained_answers(prompt, answer, expected):
@@ -72,7 +72,7 @@ def test_an_adapter_whose_answers_mostly_fail_the_scorer_is_not_ranked(capsys):
 
     evaluated = evaluate("adapters", "untrained", scorer=fails_on_trained_answers)
     assert [result["name"] for result in evaluated.as_json()["results"]] == ["base", "untrained"]
-    assert "adapters" in capsys.readouterr().err
+    assert "adapters is not ranked" in caplog.text
     with pytest.raises(UsageError, match="KeyError"):
         evaluate("adapters", scorer=fails_on_trained_answers)
 

@@ -87,8 +87,11 @@ def test_reexporting_the_same_weights_updates_the_card_with_a_worse_outcome(ship
 
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_fusing_at_the_base_bits_equals_mlx_lm_fuse_and_falls_short(ship):
-    assert ship("adapters", "-o", "out", "--bits", "2", code=1)["outcome"] == "falls_short"
-    assert "Falls short" in Path("out/README.md").read_text()
+    result = ship("adapters", "-o", "out", "--bits", "2", code=1)
+    assert result["outcome"] == "falls_short"
+    card = Path("out/README.md").read_text()
+    assert "Falls short" in card
+    assert f"**Result:** {round(26 * result['score'])} of 26 correct" in card  # not the adapter's
     Job("mlx_lm.fuse", ["--model", "model", "--adapter-path", "adapters/best"]).wait()
     ours, theirs = (mx.load(f"{name}/model.safetensors") for name in ("out", "fused_model"))
     assert ours.keys() == theirs.keys()
@@ -145,7 +148,7 @@ def test_nothing_private_is_shipped(flags, cli):
     card = Path("out/README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["library_name"] == "mlx"
     assert "on 44 examples" in card
-    assert "| the commonest answer |" in card
+    assert "| Majority class |" in card
     assert Path("out/loss.png").exists()
 
 

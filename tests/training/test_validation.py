@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from mlx_report import find_runs
+from mlx_report.analysis.stored_results import read_best_validation
 from mlx_report.runs.results import Losses, read_results
 from tests.support.processes import lora
 from tests.support.tiny import chat, one_at_a_time, quantized_model, write_rows
@@ -78,7 +79,7 @@ def test_the_end_of_a_run_has_its_verdict_and_both_test_losses(tiny, tiny_args):
     (run,) = find_runs()
     assert 0 < run.best.step < 39
     assert "Verdict:" in words
-    assert "on 23 validation examples" in words
+    assert run.verdict.base.examples == 23
     assert "1 row that leaked" in words
     reference = one_at_a_time(tiny / "model", None, "data/valid.jsonl")[:-1].sum(axis=0)
     assert run.series("val_nll")[1][0] == pytest.approx(reference[0] / reference[1], rel=1e-5)
@@ -94,7 +95,7 @@ def test_the_end_of_a_run_has_its_verdict_and_both_test_losses(tiny, tiny_args):
 def test_plain_text_run_does_not_suggest_eval(tiny_args):
     write_rows(**{name: [{"text": f"{name} {n}"} for n in range(4)] for name in ("train", "valid")})
     output = lora(*tiny_args, "--data", "data", "--iters", "2").output
-    assert "rests on loss alone" in output
+    assert find_runs()[0].verdict.rests_on_loss
     assert "Next:" not in output
 
 
@@ -115,7 +116,9 @@ def test_the_verdict_is_of_weights_that_were_kept(tiny, tiny_args, cli):
     summary = json.loads(cli("show", "--json"))
     nll, tokens, _ = one_at_a_time(tiny / "model", "adapters", tiny / "data/valid.jsonl").sum(0)
     assert summary["best"]["step"] < summary["verdict"]["step"] == 40
-    assert summary["verdict"]["best"] == pytest.approx(nll / tokens, rel=1e-4)
+    assert summary["verdict"]["outcome"] is not None
+    by_loss = read_best_validation(find_runs()[0]).loss_verdict
+    assert by_loss.base.tuned == pytest.approx(nll / tokens, rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.placebos import TASKS, write_task
 from mlx_report import find_runs
+from mlx_report.analysis.stored_results import read_best_validation
 from mlx_report.cli import main
 from tests.support.processes import after_step, lora
 from tests.support.tiny import chat, one_at_a_time, write_rows
@@ -50,7 +51,9 @@ def test_shuffled_label_run_beats_the_base_but_is_not_better_and_fails_to_ship(
         assert verdict["outcome"] != "better"
         assert verdict["against"] == "blind"
         assert get_baseline_outcomes(verdict)["base"] == "better"
-    assert "what answers look like" in output or "cannot show that it reads" in output
+    assert "has not learned the task" in output or "not clearly better" in output
+    if task != "free text":
+        assert "--learning-rate" not in output  # It gives valid labels, so the data are to blame.
     assert main(["ship", "adapters", "-o", "out"]) == 1
 
 
@@ -131,7 +134,8 @@ def test_few_shot_baseline_matches_an_unbatched_calculation(tiny, tiny_args, cli
     shot = chat("Count.\n\nq0", "a0")["messages"]
     write_rows("plain", valid=[{"messages": shot + row["messages"]} for row in rows[4:]])
     nll, tokens, _ = one_at_a_time(tiny / "model", None, "plain/valid.jsonl", masked=True).sum(0)
-    assert read_verdict(cli)["controls"][1]["value"] == pytest.approx(nll / tokens, rel=1e-4)
+    few_shot = read_best_validation(find_runs()[0]).loss_verdict.get_baseline("prompted")
+    assert few_shot.value == pytest.approx(nll / tokens, rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +157,7 @@ def test_inapplicable_baseline_is_skipped_and_named(row, flags, left_out, tiny_a
         == left_out
         == {"base", "prompted", "blind"} - {*get_baseline_outcomes(verdict)}
     )
-    assert all(f"No {name} control" in output for name in left_out)
+    assert output.count("baseline skipped") == len(left_out)
 
 
 def test_killed_run_has_no_outcome_until_the_shuffled_baseline_is_measured(train, cli):
@@ -164,7 +168,7 @@ def test_killed_run_has_no_outcome_until_the_shuffled_baseline_is_measured(train
     assert set(get_baseline_outcomes(verdict).values()) == {"better"}
     shutil.copytree("adapters", "cut-short")
     cli("eval", "cut-short", "--no-generate")
-    assert read_verdict(cli, "cut-short")["outcome"] == "better"
+    assert read_verdict(cli, "cut-short")["conclusion"] == "task_not_scored"
     train("--resume")
     assert read_verdict(cli, "adapters")["outcome"] == "better"
 
@@ -205,7 +209,7 @@ def test_a_scorer_chooses_the_best_and_changes_no_weights(train, cli):
 def test_failing_scorer_is_refused_at_the_start_but_only_warns_later(tiny_args):
     Path("my.py").write_text("import os\ndef score(answer): return 1 / (not os.path.exists('bad'))")
     flags = [*tiny_args, "--scorer", "my.py:score"]
-    assert "training goes on" in lora(*flags, setup=after_step(12, "open('bad', 'w')")).output
+    assert "cannot score the task" in lora(*flags, setup=after_step(12, "open('bad', 'w')")).output
     assert "ZeroDivisionError" in lora(*flags, "--adapter-path", "other", code=2).output
     assert not list(Path("other").rglob("*.safetensors"))
 
@@ -242,8 +246,51 @@ def test_baselines_are_measured_after_training_and_once_for_each_base(kind, tiny
 
     # A full fine-tune cannot restore its base, so it measures the same baselines first.
     lora(*flags, "full", "--adapter-path", "full")
-    values = [
-        [baseline.value for baseline in find_runs(name)[0].verdict.controls[:2]]
-        for name in ("first", "second", "full")
-    ]
+    runs = [find_runs(name)[0] for name in ("first", "second", "full")]
+    verdicts = [read_best_validation(run).loss_verdict for run in runs]
+    values = [[baseline.value for baseline in verdict.controls[:2]] for verdict in verdicts]
     assert values[0] == values[1] == pytest.approx(values[2], rel=1e-4)
+
+
+def test_a_run_that_is_interrupted_in_its_final_evaluation_resumes_to_the_same_end(tiny_args):
+    interrupt = """
+        from mlx_report.integrations.mlx_lm.generation import GreedyGenerator
+        def interrupt(*_):
+            raise KeyboardInterrupt
+        GreedyGenerator.run_batch = interrupt
+    """
+    flags = [*tiny_args, "--iters", "4", "--grad-accumulation-steps", "2"]
+    lora(*flags, setup=interrupt, code=130)
+    assert find_runs("adapters")[0].verdict.awaits_baselines
+    lora(*flags, "--resume")
+    lora(*flags, "--adapter-path", "whole")
+    resumed, whole = (find_runs(name)[0] for name in ("adapters", "whole"))
+    assert not resumed.verdict.rests_on_loss
+    assert resumed.verdict == whole.verdict
+    assert (
+        Path("whole/adapters.safetensors").read_bytes()
+        == Path("adapters/adapters.safetensors").read_bytes()
+    )
+
+
+def test_the_final_answers_are_spread_over_the_conversations(tiny_args):
+    def conversation(n):
+        turns = [chat(f"{n}.{turn}?", f"{turn}") for turn in range(4)]
+        return {"messages": [message for turn in turns for message in turn["messages"]]}
+
+    write_rows(train=map(conversation, range(8)), valid=map(conversation, range(8, 16)))
+    budget = """
+        from mlx_report.training import eval_callback
+        eval_callback._FINAL_TOKEN_BUDGET = 300
+    """
+    lora(*tiny_args, "--data", "data", "--iters", "1", "--shots", "0", setup=budget)
+    validation = read_best_validation(find_runs()[0])
+    assert len(validation.task.questions) == validation.verdict.base.examples == 8
+    assert {sample.expected for sample in validation.task.questions} == {"0", "1", "2", "3"}
+
+
+def test_a_second_stage_that_learns_nothing_is_not_said_to_lack_the_format(tiny_args, cli):
+    lora(*tiny_args, "--iters", "1", "--adapter-path", "first")
+    start = ["--resume-adapter-file", "first/adapters.safetensors"]
+    lora(*tiny_args, *start, "--iters", "1", "--learning-rate", "1e-9")
+    assert run_eval(cli)["findings"] == []

@@ -189,5 +189,5 @@ def test_weights_path_is_absolute_and_a_shared_page_has_no_private_text(open_pag
     assert all(find_private_texts())
     shared = open_page("--share")
     assert not any(find_private_texts())
-    assert "Task on " in shared.inner_text("#verdict")
+    assert "of 2 correct" in shared.inner_text("#verdict")
     assert "val_loss" in drawn(shared).traces

@@ -7,6 +7,7 @@ import shlex
 import shutil
 
 import pytest
+from plotly.offline import get_plotlyjs
 
 from examples.tiny import SOUNDS
 from mlx_report import evaluate, find_runs
@@ -141,3 +142,12 @@ def test_a_corrected_test_row_is_matched_by_its_prompt(tmp_path):
     owls = [line for line, (_, animal) in enumerate(SPLITS["test"], 1) if animal == "owl"]
     assert result["data"] == "good-data/test.jsonl"
     assert set(owls) <= set(result["results"][2]["changes"]["fixed"])
+
+
+def test_a_shared_page_reports_a_missed_label_without_naming_it(cli, tmp_path):
+    cli("html", "dead", "--share")
+    page = (tmp_path / "report.html").read_text().replace(get_plotlyjs(), "")
+    owls = sum(animal == "owl" for _, animal in SPLITS["valid"])
+    assert f"(0 of {owls})" in page
+    assert "hoot" not in page
+    assert "It says" not in page

@@ -80,7 +80,7 @@ def test_shared_page_of_a_launcher_sweep_has_no_private_text(
     scorer = f"{PRIVATE_WORD}.py:{PRIVATE_WORD}"
     cli("eval", first, "--scorer", scorer, "--drift", f"{PRIVATE_WORD}.txt", "--max-tokens", "2")
     cli("label", first, "--note", PRIVATE_WORD, "--tag", f"~/{PRIVATE_WORD}", "--tag", "keep")
-    assert "Task on test.jsonl" in render_shared_page(first)
+    assert "4 of 4 correct (100%) on test.jsonl" in render_shared_page(first)
     shutil.copytree(f"of {PRIVATE_WORD}", f"copy of {PRIVATE_WORD}")
     shared = render_shared_page()
     assert "sample_prompt=#1" in shared

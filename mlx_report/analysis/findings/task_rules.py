@@ -21,6 +21,7 @@ _LOW_LEARNING_RATE = 2e-5
 # A model has learned the format of its labels if it is within these margins of guessing among them.
 _MAX_INVALID_SHARE = 0.2
 _MAX_EXCESS_NATS = 1.0
+_MAX_EXCESS_NATS_PER_TOKEN = 0.25  # Each token of a long label adds a little loss.
 _MIN_DISAGREEMENT = 0.12  # of the training labels. Clean data of a hard task have up to this.
 
 _NOT_LEARNED = (
@@ -113,7 +114,7 @@ def _blame_learning_rate(verdict: Verdict, learning_rate: float) -> Finding | No
     if learning_rate >= _HIGH_LEARNING_RATE:
         kind = "high"
         factor = DIVERGENCE_FACTOR
-    elif 0 < learning_rate <= _LOW_LEARNING_RATE:
+    elif 0 < learning_rate <= _LOW_LEARNING_RATE and _may_be_undertrained(verdict):
         kind = "low"
         factor = 10
     else:
@@ -148,6 +149,12 @@ def _scores_nothing(task: TaskScores | None) -> bool:
     return task is not None and not any(sample.tuned.score for sample in list_scored_samples(task))
 
 
+def _may_be_undertrained(verdict: Verdict) -> bool:
+    """Return False if training did harm, or began from weights that had learned already."""
+    is_second_stage = verdict.setup is not None and verdict.setup.starts_from_adapter
+    return verdict.base.outcome != "worse" and not is_second_stage
+
+
 def _has_learned_format(evaluation: Evaluation, verdict: Verdict) -> bool:
     """Return whether the model is at least as good as one that imitates answers at random.
 
@@ -166,7 +173,9 @@ def _has_learned_format(evaluation: Evaluation, verdict: Verdict) -> bool:
     if answers and verdict.setup and verdict.setup.has_labels:
         label_count = len(Counter(answer.tokenization for answer in answers))
         mean_loss = sum(answer.nll for answer in answers) / len(answers)
-        return mean_loss < math.log(label_count) + _MAX_EXCESS_NATS
+        mean_tokens = sum(answer.tokens for answer in answers) / len(answers)
+        margin = max(_MAX_EXCESS_NATS, _MAX_EXCESS_NATS_PER_TOKEN * mean_tokens)
+        return mean_loss < math.log(label_count) + margin
     return not evaluation.measure(ANSWER_LOSS).mean >= evaluation.measure(ANSWER_LOSS, "base").mean
 
 

@@ -6,10 +6,11 @@ So the runs compare as they really do, and no template can show private text by 
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any
 
-from mlx_report.analysis.answers import NO_LABEL_REASON
+from mlx_report.analysis.answers import LABEL_SCORER, NO_LABEL_REASON
 from mlx_report.analysis.comparability import resolve_model_path
 from mlx_report.analysis.findings.data_problems import PROBLEM_KINDS
 from mlx_report.runs.events import Note, Scored
@@ -172,11 +173,18 @@ class _RedactedJournals(Journals):
 
     def _redact_task(self, task: TaskScores) -> TaskScores:
         redact_label = self._redactor.redact_label
+
+        def redact_answer(text: str) -> str:
+            # Labels stay distinct, so that one which the model never gets right is still reported.
+            if task.scorer == LABEL_SCORER and text:
+                return self._redactor.redact("answer", text)
+            return ""
+
         return TaskScores(
             file=redact_label("file", task.file),
             unit=redact_label("unit", task.unit),
             scorer=task.scorer if task.has_built_in_scorer else redact_label("scorer", task.scorer),
-            questions=[_redact_sample(sample) for sample in task.questions],
+            questions=[_redact_sample(sample, redact_answer) for sample in task.questions],
             **_get_fields(task, _PUBLIC_TASK_FIELDS),
         )
 
@@ -225,20 +233,28 @@ def _get_fields(struct: Any, names: list[str]) -> dict[str, Any]:
     return {name: getattr(struct, name) for name in names}
 
 
-def _redact_sample(sample: ScoredSample) -> ScoredSample:
-    """Copy a sample with its scores, and with empty text for its prompt, answer and outputs."""
+def _redact_sample(sample: ScoredSample, redact_answer: Callable[[str], str]) -> ScoredSample:
+    """Copy a sample with its scores, without its prompt, and with its answers redacted."""
     outputs: dict[str, Any] = {
-        name: _redact_output(output) if output else None
+        name: _redact_output(output, redact_answer) if output else None
         for name, output in _get_fields(sample, _SAMPLE_OUTPUT_FIELDS).items()
     }
     return ScoredSample(
-        prompt="", expected="", **outputs, **_get_fields(sample, _PUBLIC_SAMPLE_FIELDS)
+        prompt="",
+        expected=redact_answer(sample.expected),
+        **outputs,
+        **_get_fields(sample, _PUBLIC_SAMPLE_FIELDS),
     )
 
 
-def _redact_output(output: ScoredOutput) -> ScoredOutput:
-    why = output.why if output.why == NO_LABEL_REASON else ""
-    return ScoredOutput(text="", stopped=output.stopped, score=output.score, why=why)
+def _redact_output(output: ScoredOutput, redact_answer: Callable[[str], str]) -> ScoredOutput:
+    return ScoredOutput(
+        text=redact_answer(output.text),
+        stopped=output.stopped,
+        score=output.score,
+        extracted=output.extracted and redact_answer(output.extracted),
+        why=output.why if output.why == NO_LABEL_REASON else "",
+    )
 
 
 def _redact_note(note: Note) -> Note:
