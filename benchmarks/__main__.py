@@ -11,7 +11,17 @@ from tests.support.processes import ROOT
 
 DEFAULT = ["report", "train", "startup", "meter", "flat", "reading", "memory", "check"]
 DEFAULT += ["validation", "ship", "first_step"]
-SLOW = ["findings", "launcher", "crashes", "placebos", "device", "scaling", "fit"]
+SLOW = [
+    "findings",
+    "launcher",
+    "crashes",
+    "placebos",
+    "device",
+    "scaling",
+    "style",
+    "suspects",
+    "fit",
+]
 
 if __name__ == "__main__":
     os.environ.update(WANDB_MODE="offline", SWANLAB_MODE="offline", WANDB_ERROR_REPORTING="false")

@@ -56,6 +56,20 @@ def _in_own_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
+@pytest.fixture(scope="session")
+def few_general_questions(tmp_path_factory):
+    file = tmp_path_factory.mktemp("general") / "questions.jsonl"
+    questions = (ROOT / "mlx_report/evaluation/general_questions.jsonl").read_text("utf-8")
+    file.write_text("".join(questions.splitlines(keepends=True)[:3]))
+    return file
+
+
+@pytest.fixture(autouse=True)
+def _with_few_general_questions(few_general_questions, monkeypatch):
+    """Asking all 200 would double the time of each `eval` and `ship`."""
+    monkeypatch.setattr("mlx_report.evaluation.retention.GENERAL_QUESTIONS", few_general_questions)
+
+
 @pytest.fixture(autouse=True)
 def _no_job_outlives_its_test():
     yield

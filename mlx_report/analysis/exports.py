@@ -1,12 +1,13 @@
 """The result of `ship`: what was exported, and how much of the fine-tuning gain it retains."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from mlx_report.analysis.findings.memorization import Memorization
 from mlx_report.analysis.measurement import restrict_to_shared_examples
+from mlx_report.analysis.retention import Retention, RetentionOutcome
 from mlx_report.analysis.verdict import BaselineResult, Evaluation, Verdict
 from mlx_report.runs.results import PromptUsage, TrainingFit
 from mlx_report.runs.run import StoredRun
@@ -146,6 +147,18 @@ class ExportResult:
     def verdict(self) -> Verdict | None:
         """The verdict on the adapter, before it was exported."""
         return self.adapter.verdict
+
+    @property
+    def regression_outcome(self) -> RetentionOutcome | None:
+        """How the exported files do on the user's regression rows, if any were given."""
+        retention = Retention.from_results(self.retention.regression)
+        return retention.outcome if retention else None
+
+    @property
+    def retention(self) -> Evaluation:
+        """The adapter's evaluation, with the exported files' own results on the regression rows."""
+        regression = self.final_attempt.reloaded.regression or self.adapter.regression
+        return replace(self.adapter, regression=regression)
 
     def retained_task_gain(self, attempt: ExportAttempt) -> RetainedGain | None:
         """Return how much an attempt retains of the gain in task score, or else in exact match."""

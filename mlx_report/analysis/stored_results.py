@@ -228,6 +228,16 @@ def read_evaluations(run: StoredRun, step: int | None = None) -> Iterator[Evalua
                 yield _read_evaluation_kinds(view, chosen_step, [kind])
 
 
+def read_retention(run: StoredRun, step: int | None) -> Evaluation:
+    """Read the latest results on the general questions and on regression rows, for a step."""
+    index = run.journals.history().evaluations
+    general, regression = (
+        run.journals.results(index.find_latest(kind, step), Losses)
+        for kind in ("task:general", "task:regression")
+    )
+    return Evaluation(step, None, general=general, regression=regression)
+
+
 def with_stored_drift(evaluation: Evaluation, run: StoredRun) -> Evaluation:
     """Replace an evaluation's drift with that stored for the same weights and base, or with None.
 

@@ -27,6 +27,7 @@ from mlx_report.utils.metrics import (
     BITS_PER_BYTE,
     DETAILS,
     EVAL_METRICS,
+    GROUNDING,
     MIN_EXAMPLES,
     NLL,
     PREFERRED,
@@ -46,6 +47,7 @@ _BASELINES_BY_IMPORTANCE = ("base", "blind", "prompted")
 # little of that lead survives training on shuffled labels. So the fine-tuned model has to keep
 # more than this share of the base model's lead.
 _SHUFFLED_LABEL_RESIDUE = 0.2
+_MIN_GROUNDING = 0.9  # as a share of the expected answers' own
 # Two almost equal models differ in the same direction on every example, which is significant
 # however small it is. A difference from the base within this share of the means is a tie.
 NEGLIGIBLE_SHARE = 0.001
@@ -174,8 +176,7 @@ class Verdict:
         has_lowered_both_answers: For preference pairs, both the chosen and the rejected answers
             have become less likely.
         unscored: The number of rows that are excluded because the scorer failed on them.
-        content: For free text, the details in each answer against those in its answers to other
-            rows. None where that test does not apply.
+        missing_content: For free text, the test of its content that it fails, if any.
         needs_task_score: The rows have prompts and open answers, but only their loss is known.
     """
 
@@ -187,7 +188,7 @@ class Verdict:
     first_step: int | None = None
     has_lowered_both_answers: bool = False
     unscored: int = 0
-    content: BaselineResult | None = None
+    missing_content: BaselineResult | None = None
     needs_task_score: bool = False
 
     @property
@@ -269,7 +270,7 @@ class Verdict:
                 return Conclusion.LENGTH_ONLY
             if not no_input.is_inconclusive:
                 return Conclusion.FORMAT_ONLY
-        elif self.content and self.content.outcome != "better":
+        elif self.missing_content is not None:
             return Conclusion.STYLE_ONLY
         if few_shot and few_shot.outcome == "worse":
             return Conclusion.WORSE_THAN_FEW_SHOT
@@ -299,12 +300,16 @@ class Evaluation:
         losses: The losses on the held-out rows.
         task: The generated answers and their scores.
         drift: How far the model has moved from the base model on other prompts.
+        general: Its answers to the built-in general questions, beside the base model's.
+        regression: Its results on the user's regression rows, beside the base model's.
     """
 
     step: int | None
     losses: Losses | None
     task: TaskScores | None = None
     drift: Drift | None = None
+    general: Losses | None = None
+    regression: Losses | None = None
 
     def as_best_of(self, count: int) -> Self:
         """Return a copy whose intervals allow for picking the best of `count` checkpoints."""
@@ -342,7 +347,7 @@ class Evaluation:
             return None
         no_input = _compare_with_baseline("blind", SCORE, self.task)
         verdict = self._make_verdict(SCORE, self.task, no_input)
-        return verdict and replace(verdict, content=_compare_details(self.task))
+        return verdict and replace(verdict, missing_content=_find_missing_content(self.task))
 
     @property
     def nll_interval(self) -> Interval | None:
@@ -375,7 +380,8 @@ class Evaluation:
         metric = _pick_loss_metric(losses)
         if losses.controls and losses.controls.has_labels:
             return self._make_verdict(metric, losses, _compare_with_majority_class(losses))
-        verdict = self._make_verdict(metric, losses, _compare_with_shuffled_prompts(metric, losses))
+        no_input = _compare_with_shuffled_prompts(metric, losses)
+        verdict = self._make_verdict(metric, losses, no_input)
         return verdict and replace(verdict, needs_task_score=not losses.is_plain_text)
 
     def _make_preference_verdict(self, losses: Losses) -> Verdict | None:
@@ -431,20 +437,27 @@ def _compare_with_baseline(
     return BaselineResult.from_measurements(name, baseline, tuned, results.picked_from)
 
 
-def _compare_details(task: TaskScores) -> BaselineResult | None:
-    """Compare the expected details in each answer with those in the model's other answers."""
-    samples = [
-        structs.replace(
-            sample,
-            tuned=structs.replace(sample.tuned, score=sample.details[0]),
-            blind=structs.replace(sample.tuned, score=sample.details[1]),
-        )
-        for sample in task.questions
-        if sample.details
-    ]
-    return _compare_with_baseline(
-        "blind", DETAILS, structs.replace(task, questions=samples, picked_from=1)
-    )
+def _find_missing_content(task: TaskScores) -> BaselineResult | None:
+    """Return the test of details or of grounding that free text fails, if there is one."""
+    details = _compare_content(task, DETAILS)
+    if details is not None and details.outcome != "better":
+        return details
+    grounding = _compare_content(task, GROUNDING)
+    if grounding is None or grounding.outcome != "worse":
+        return None
+    return grounding if grounding.tuned < _MIN_GROUNDING * grounding.value else None
+
+
+def _compare_content(task: TaskScores, metric: Metric) -> BaselineResult | None:
+    """Compare the model's value with the reference, in each sample's field of that name."""
+    samples = []
+    for sample in task.questions:
+        values = getattr(sample, metric.heading)
+        if values is not None:
+            tuned, reference = (structs.replace(sample.tuned, score=value) for value in values)
+            samples.append(structs.replace(sample, tuned=tuned, blind=reference))
+    results = structs.replace(task, questions=samples, picked_from=1)
+    return _compare_with_baseline("blind", metric, results)
 
 
 def _compare_with_shuffled_prompts(metric: Metric, losses: Losses) -> BaselineResult | None:

@@ -50,20 +50,32 @@ class EvalKeywords(TypedDict, total=False):
         ),
     ]
     split: Annotated[
-        Literal["valid", "test"],
+        Literal["train", "valid", "test"],
         Flag(
-            "split to evaluate on (default: test if it exists, otherwise valid)",
-            choices=("valid", "test"),
+            "the rows to score (default: test, or else valid). With eval, train lists the rows "
+            "that may be mislabelled",
+            choices=("train", "valid", "test"),
         ),
     ]
     examples: Annotated[
         int,
         Flag(
-            "number of rows to score, or -1 for all (default: 500)",
+            "how many rows to score, or -1 for all (default: 500, or all training rows)",
             is_repeated=False,
             type=int,
             metavar="N",
         ),
+    ]
+    general: Annotated[
+        bool,
+        Flag(
+            "ask 200 general questions, to measure forgetting (default: yes)",
+            action=BooleanOptionalAction,
+        ),
+    ]
+    regression: Annotated[
+        str | PathLike[str],
+        Flag("rows on which the model must be no worse than its base", metavar="FILE"),
     ]
     generate: Annotated[
         bool,

@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 from mlx_report.api.eval_flags import EVAL_FLAGS, EvalKeywords
@@ -21,12 +22,15 @@ def parse_eval_options(keywords: EvalKeywords) -> EvalOptions:
     """
     values = _check_and_normalize(keywords)
     scorer = values.get("scorer")
-    examples = values.get("examples", Selection.examples)
-    for name in ("scorer", "group_by"):
+    examples = values.get("examples", -1 if values.get("split") == "train" else Selection.examples)
+    for name in ("scorer", "group_by", "regression"):
         if values.get(name) and values.get("generate") is False:
             raise UsageError(f"{to_flag(name)} needs generated answers. Remove --no-generate")
     if examples < 1 and examples != -1:
         raise UsageError(f"--examples must be greater than 0, or -1 for all rows, not {examples}")
+    regression = values.get("regression")
+    if regression is not None and not Path(regression).is_file():
+        raise UsageError(f"--regression takes a JSONL file of rows, and {regression} is not a file")
     return EvalOptions(
         settings={name: values[name] for name in values if EVAL_FLAGS[name].overrides_training},
         rows=Selection(data=values.get("data"), split=values.get("split"), examples=examples),
@@ -34,6 +38,8 @@ def parse_eval_options(keywords: EvalKeywords) -> EvalOptions:
         scorer=Scorer.from_function(scorer) if callable(scorer) else scorer,
         max_tokens=values.get("max_tokens"),
         group_by=values.get("group_by"),
+        general=values.get("general", True),
+        regression=regression,
         trust_remote_code=values.get("trust_remote_code", False),
     )
 
@@ -50,9 +56,7 @@ def format_eval_flags(keywords: EvalKeywords) -> list[str]:
     flags = to_cli_args(
         {name: values.get(name) for name, flag in EVAL_FLAGS.items() if flag.is_repeated}
     )
-    if values.get("generate") is False:
-        flags.append("--no-generate")
-    return flags
+    return flags + [f"--no-{name}" for name in ("generate", "general") if values.get(name) is False]
 
 
 def _check_and_normalize(keywords: EvalKeywords) -> dict[str, Any]:

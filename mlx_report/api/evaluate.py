@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
 from mlx_report.analysis.verdict import Outcome, Verdict
@@ -15,14 +15,17 @@ from mlx_report.evaluation.drift import read_prompts
 from mlx_report.evaluation.endpoint import EndpointModel, EndpointResult, compare_served
 from mlx_report.evaluation.evaluator import EvalOptions, Evaluator, ModelResult, rank_results
 from mlx_report.evaluation.storing import store_result
+from mlx_report.evaluation.training_review import Suspect, TrainingReview, review_training_rows
 from mlx_report.integrations.openai_server import API_KEY_VARIABLE, Endpoint, ServerResponseError
 from mlx_report.integrations.trackers.registry import resolve_trackers
 from mlx_report.runs.run import StoredRun
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.system.mac import keep_awake
+from mlx_report.utils.training_config import to_flag
 from mlx_report.views import endpoint as served_view
 from mlx_report.views import evaluation as view
+from mlx_report.views import training_review as review_view
 from mlx_report.views.page import refresh_page
 
 
@@ -43,20 +46,30 @@ class Evaluated(CommandResult):
     served: EndpointResult | None
     _results: list[ModelResult]
     _flags: list[str]
+    _reviews: list[TrainingReview] = field(default_factory=list)
 
     @property
     def outcome(self) -> Outcome | None:
         """The verdict's outcome, if there is one."""
         return self.verdict.outcome if self.verdict else None
 
+    @property
+    def suspects(self) -> list[Suspect]:
+        """With `split="train"`, the first model's training rows that may be mislabelled."""
+        return self._reviews[0].suspects if self._reviews else []
+
     def show(self) -> None:
         """Print the comparison with the endpoint if there is one, and otherwise the evaluation."""
-        if self.served:
+        if self._reviews:
+            review_view.show_reviews(self._reviews)
+        elif self.served:
             served_view.show_served(self.served, self._results[-1])
         else:
             view.show_evaluation(self._results, self._flags)
 
     def as_json(self) -> dict[str, Any]:
+        if self._reviews:
+            return review_view.as_json(self._reviews)
         served = served_view.as_json(self.served) if self.served else None
         return view.as_json(self._results) | {"served": served}
 
@@ -92,8 +105,13 @@ def evaluate(
         file = None if isinstance(drift, bool) else os.fspath(drift)
         source = f"prompts from {file}" if file else "everyday prompts"
         options = replace(options, drift_prompts=read_prompts(file), drift_source=source)
-    server = _connect(endpoint, served_model, options)
     names = [to_path_string(path) for path in paths] or ["."]
+    if options.rows.split == "train":
+        others = {"numbered": numbered, "drift": drift, "endpoint": endpoint, **eval_options}
+        return _review_training_rows(names, options, others)
+    server = _connect(endpoint, served_model, options)
+    if server:
+        options = replace(options, general=False)  # Only the comparison with the server is shown.
     with snapshot_weights(lambda: find_weights_to_evaluate(names, numbered=numbered)) as adapters:
         if server and len(adapters) > 1:
             raise UsageError(
@@ -115,6 +133,28 @@ def evaluate(
         served=compare_served(server, leader.task, leader.evaluation) if server else None,
         _results=results,
         _flags=flags,
+    )
+
+
+def _review_training_rows(
+    paths: list[str], options: EvalOptions, keywords: dict[str, Any]
+) -> Evaluated:
+    """Score the training rows. Nothing is stored, so the result can never reach a verdict."""
+    for name in ("numbered", "drift", "endpoint", "scorer", "group_by", "regression"):
+        if keywords.get(name):
+            raise UsageError(
+                f"--split train only reviews the training rows. Remove {to_flag(name)}"
+            )
+    with snapshot_weights(lambda: find_weights_to_evaluate(paths)) as adapters:
+        reviews = [review_training_rows(adapter, adapters, options) for adapter in adapters]
+    return Evaluated(
+        path=reviews[0].path,
+        verdict=None,
+        figures={},
+        served=None,
+        _results=[],
+        _flags=[],
+        _reviews=reviews,
     )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from mlx_report.analysis.exports import DEFAULT_KEEP, ExportOutcome, ExportResult
+from mlx_report.analysis.retention import RetentionOutcome
 from mlx_report.analysis.verdict import Verdict
 from mlx_report.api.eval_flags import EvalKeywords
 from mlx_report.api.eval_options import format_eval_flags, parse_eval_options
@@ -33,6 +34,7 @@ class Shipped(CommandResult):
         verdict: How the adapter compares with its baselines.
         score: The task score of the exported files, after reloading them.
         adapter_score: The task score of the adapter that they were made from.
+        regression: The outcome on the `regression` rows, if any were given.
     """
 
     outcome: ExportOutcome
@@ -40,6 +42,7 @@ class Shipped(CommandResult):
     verdict: Verdict | None
     score: float | None
     adapter_score: float | None
+    regression: RetentionOutcome | None
     _export: ExportResult
     _output: str
     _flags: list[str]
@@ -95,6 +98,10 @@ def ship(
             "--gguf cannot be combined with --bits or --dequantize. Pass a GGUF type instead, "
             "such as --gguf Q8_0"
         )
+    if eval_options.get("split") == "train":
+        raise UsageError(
+            "ship verifies on held-out rows. For training rows, use eval --split train"
+        )
     if llama_cpp and not gguf:
         raise UsageError("--llama-cpp needs --gguf")
     options = exporter.ExportOptions(
@@ -118,6 +125,7 @@ def ship(
         verdict=result.verdict,
         score=result.final_attempt.reloaded.metric_means().get(SCORE),
         adapter_score=result.adapter.metric_means().get(SCORE),
+        regression=result.regression_outcome,
         _export=result,
         _output=destination.name,
         _flags=format_eval_flags(eval_options),

@@ -9,11 +9,11 @@ from mlx_report.cli.arguments import print_result, to_keywords
 
 
 def main(args: Namespace) -> int:
-    """Export the weights. Return 1 if the adapter has no gain, or the export loses too much."""
+    """Export the weights. Return 1 if there is no gain, too much of it is lost, or rows regress."""
     previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:  # An exit, unlike the signal, removes the draft.
         result = ship(**to_keywords(args))
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
     print_result(result, as_json=args.json)
-    return 1 if result.outcome in ("no_gain", "falls_short") else 0
+    return 1 if result.outcome in ("no_gain", "falls_short") or result.regression == "worse" else 0

@@ -601,7 +601,7 @@ def _tokenize_sql(sql: str) -> list[str]:
     return tokens[:-1] if tokens[-1:] == [";"] else tokens
 
 
-def _is_sql(answer: str) -> bool:
+def is_sql(answer: str) -> bool:
     """Return whether it begins as a statement. English can begin with "Select" too."""
     text = strip_code_fence(answer.strip())
     return bool(_SQL_STATEMENT.match(text)) and not _PROSE.match(text)
@@ -682,7 +682,7 @@ def choose_scorer(answers: Sequence[str]) -> str:
 
     if share(_is_json) >= _MIN_SHARE:
         return JSON_SCORER
-    sql = share(_is_sql)
+    sql = share(is_sql)
     if sql >= _MIN_SHARE:
         return "sql" if sql == 1 else "exact"
     if find_labels(answers):

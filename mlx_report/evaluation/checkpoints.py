@@ -49,7 +49,7 @@ def find_weights_to_evaluate(paths: Sequence[str], *, numbered: bool = False) ->
         for adapter in adapters:
             by_file.setdefault(adapter.file.resolve(), adapter)
             if numbered:
-                for checkpoint in _find_intermediate_checkpoints(adapter):
+                for checkpoint in find_intermediate_checkpoints(adapter):
                     by_file.setdefault(checkpoint.file.resolve(), checkpoint)
 
     name_counts = Counter(weights.name for weights in by_file.values())
@@ -103,7 +103,10 @@ def _find_under(path: Path) -> Iterator[Weights]:
         if weights is not None:
             yield weights
     if not (path / HEADER_FILE).exists():
-        yield from _find_adapters_without_runs(path)
+        for weights in _find_adapters_without_runs(path):
+            # A library such as mlx-tune saves its own copy beside our run, with no base model.
+            if not runs or weights.training_config.model:
+                yield weights
 
 
 def _find_adapters_without_runs(path: Path) -> Iterator[Weights]:
@@ -160,7 +163,7 @@ def _load_named_file(file: Path) -> Weights:
     return weights.with_name(name)
 
 
-def _find_intermediate_checkpoints(adapter: Weights) -> Iterator[Weights]:
+def find_intermediate_checkpoints(adapter: Weights) -> Iterator[Weights]:
     """Yield the checkpoints that the adapter's run recorded, or else all those in its folder."""
     run = adapter.run
     if adapter.is_whole_model:

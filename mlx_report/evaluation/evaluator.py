@@ -16,6 +16,12 @@ from mlx_report.evaluation.corrected_rows import use_corrected_rows
 from mlx_report.evaluation.datasets import Selection
 from mlx_report.evaluation.models import LoadedMLXModel, LoadedModel, load_mlx_model
 from mlx_report.evaluation.pipeline import ScorerError, make_storable, predict, score
+from mlx_report.evaluation.retention import (
+    make_general_task,
+    make_regression_task,
+    predict_retention,
+    score_retention,
+)
 from mlx_report.evaluation.scorers import AUTOMATIC, Scorer
 from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.evaluation.vision import load_vision_model
@@ -34,6 +40,8 @@ class EvalOptions:
     Attributes:
         settings: Training settings that override the recorded ones, unless they are None.
         generates: Whether to generate and score answers. With None, do so if rows have prompts.
+        general: Whether to ask the built-in general questions, if answers are generated.
+        regression: A file of rows on which a model must be no worse than its base.
     """
 
     settings: dict[str, Any] = field(default_factory=dict)
@@ -42,6 +50,8 @@ class EvalOptions:
     scorer: str | Scorer | None = None
     max_tokens: int | None = None
     group_by: str | None = None
+    general: bool = True
+    regression: str | None = None
     drift_prompts: list[str] = field(default_factory=list)
     drift_source: str = ""
     trust_remote_code: bool = False
@@ -56,6 +66,7 @@ class ModelResult:
         loss_scale: Losses compare only between results that have the same.
         is_as_trained: The adapter was evaluated on the very model that it was trained on.
         references: A base's answers to the drift prompts.
+        retention_tasks: The general and regression tasks, by their field in `Evaluation`.
     """
 
     name: str
@@ -67,6 +78,7 @@ class ModelResult:
     adapter: Weights | None = None
     is_as_trained: bool = True
     references: list[drift.DriftReference] = field(default_factory=list)
+    retention_tasks: dict[str, Task] = field(default_factory=dict)
 
     @property
     def losses(self) -> list[ExampleLoss]:
@@ -143,10 +155,12 @@ class Evaluator:
                 _check_same_rows(task, earlier[0].task)
             else:
                 _check_questions(task, self._options)
+            retention_tasks = self._make_retention_tasks(model, training_config)
             predictions = predict(task, model, "few_shot", "shuffled")
+            retention = _evaluate_retention(retention_tasks, model, None)
             if self._options.drift_prompts and isinstance(model, LoadedMLXModel):
                 references = drift.record_references(model, self._options.drift_prompts, task)
-        evaluation = score(task, predictions, None, model.basis, name=name)
+        evaluation = replace(score(task, predictions, None, model.basis, name=name), **retention)
         loss_scale = (model.basis.base, evaluation.measure(NLL).scale)
         for base in earlier:  # Other settings may come to the same.
             if base.loss_scale == loss_scale and base.losses == predictions.losses:
@@ -163,7 +177,29 @@ class Evaluator:
             base=f"{description}, {masking}, up to {task.dataset.max_length:,} tokens",
             loss_scale=loss_scale,
             references=references,
+            retention_tasks=retention_tasks,
         )
+
+    def _make_retention_tasks(
+        self, model: LoadedModel, training_config: TrainingConfig
+    ) -> dict[str, Task]:
+        """Read the general questions and the regression rows, in the form that a model takes."""
+        options = self._options
+        if not isinstance(model, LoadedMLXModel):
+            if options.regression:
+                raise UsageError("--regression needs a language model, and not one of mlx-vlm")
+            return {}
+        tasks = {}
+        if options.general and options.generates is not False:
+            general = make_general_task(model, self.trained.tables)
+            if general is not None:
+                tasks["general"] = general
+        if options.regression:
+            rows = Selection(data=options.regression, examples=options.rows.examples)
+            tasks["regression"] = make_regression_task(
+                model, training_config, rows, self.trained.tables
+            )
+        return tasks
 
     def _evaluate_adapter(self, adapter: Weights, base: ModelResult) -> ModelResult:
         training_config = self.configs[adapter]
@@ -171,6 +207,12 @@ class Evaluator:
         with self._load(adapter.name, training_config, adapter) as model:
             task = self.task_for(model, training_config) if adapter.is_whole_model else base.task
             predictions = predict(task, model, "shuffled")
+            retention = {}
+            if not predictions.has_diverged:
+                tasks = base.retention_tasks
+                if adapter.is_whole_model:
+                    tasks = self._make_retention_tasks(model, training_config)
+                retention = _evaluate_retention(tasks, model, base.evaluation)
             if predictions.has_diverged:
                 warn(f"the loss of {adapter.name} is not finite, so its weights are unusable")
             elif base.references and isinstance(model, LoadedMLXModel):
@@ -192,7 +234,7 @@ class Evaluator:
         candidates = len(self.configs) * stored_results.count_checkpoint_candidates(
             adapter, evaluation
         )
-        evaluation = replace(evaluation.as_best_of(candidates), step=adapter.step)
+        evaluation = replace(evaluation.as_best_of(candidates), step=adapter.step, **retention)
         if prompt_drifts:
             measured_drift = Drift(self._options.drift_source, prompt_drifts, model.basis)
             evaluation = replace(evaluation, drift=make_storable(measured_drift))
@@ -204,8 +246,20 @@ class Evaluator:
             base=base.name,
             loss_scale=base.loss_scale,
             adapter=adapter,
+            retention_tasks=base.retention_tasks,
             is_as_trained=not model.mismatches and not has_lost_start,
         )
+
+
+def _evaluate_retention(
+    tasks: dict[str, Task], model: LoadedModel, base: Evaluation | None
+) -> dict[str, Any]:
+    """Return a model's results on each task, by field of `Evaluation`. A base has no `base`."""
+    return {
+        name: score_retention(task, predict_retention(task, model), getattr(base, name, None))
+        for name, task in tasks.items()
+        if base is None or getattr(base, name) is not None
+    }
 
 
 def rank_results(results: Sequence[ModelResult]) -> Ranking[ModelResult]:

@@ -14,7 +14,7 @@ from mlx_report.analysis.verdict import Evaluation
 from mlx_report.data.held_out import Sample
 from mlx_report.data.rows import get_tool_calls
 from mlx_report.evaluation.baselines import find_shuffle_partners
-from mlx_report.evaluation.details import measure_details
+from mlx_report.evaluation.content import Shares, measure_details, measure_grounding
 from mlx_report.evaluation.models import Model
 from mlx_report.evaluation.outputs import ModelOutput
 from mlx_report.evaluation.tasks import Task
@@ -73,7 +73,7 @@ def predict(
     predictions = Predictions(losses=losses)
     if predictions.has_diverged:
         return predictions
-    predictions.outputs = model.generate(task.questions, task, "answers", losses)
+    predictions.outputs = model.generate(task.questions, task, task.label, losses)
     if "shuffled" in baselines:
         predictions.shuffled_losses = shuffled_losses(task, model)
     if "few_shot" in baselines and dataset.few_shot:
@@ -169,11 +169,14 @@ def _score_outputs(
     base_questions = base.by_turn() if base else {}
     blind: dict[int, ScoredOutput] = {}
     is_majority = False
-    details: dict[int, tuple[float, float]] = {}
+    details: Shares = {}
+    grounding: Shares = {}
     if base:
         blind, is_majority = _score_input_free_baseline(task, predictions.outputs)
-        if blind and scorer.name == CHRF_SCORER:
-            details = measure_details(task.questions, [out.text for out in predictions.outputs])
+    if blind and scorer.name == CHRF_SCORER:
+        texts = [output.text for output in predictions.outputs]
+        details = measure_details(task.questions, texts)
+        grounding = measure_grounding(task.questions, texts)
     questions = []
     errors: dict[str, str] = {}
     for index, key in enumerate(number_turns(sample.id for sample in task.questions)):
@@ -204,6 +207,7 @@ def _score_outputs(
                 chat=sample.chat,
                 group=task.get_group(sample),
                 details=details.get(index),
+                grounding=grounding.get(index),
             )
         )
     questions = [question for question in questions if question.id not in errors]

@@ -5,11 +5,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+from mlx_report.analysis.retention import Retention
 from mlx_report.analysis.stored_results import read_evaluations
 from mlx_report.evaluation.evaluator import ModelResult
 from mlx_report.runs.events import Entry, Report
 from mlx_report.runs.journal import add_to_ended_run
-from mlx_report.runs.results import encode_results
+from mlx_report.runs.results import Losses, encode_results
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.config import hash_json
 from mlx_report.utils.messages import UsageError, describe_error, warn
@@ -54,6 +55,18 @@ def store_result(result: ModelResult) -> StoredRun | None:
         files += entry_files
 
     values = {metric.key: value for metric, value in means.items()}
+    retention_results: dict[ResultKind, Losses | None] = {
+        "task:general": evaluation.general,
+        "task:regression": evaluation.regression,
+    }
+    for kind, results in retention_results.items():
+        retention = Retention.from_results(results)
+        if results is not None and retention is not None:
+            entry, entry_files = encode_results(run.path, evaluation.step, kind, results)
+            entries.append(entry)
+            files += entry_files
+            values[f"eval/{kind.removeprefix('task:')}"] = retention.result.tuned
+
     entries.append(Report(evaluation.step, time.time(), values))
     try:
         add_to_ended_run(run.path, entries, files)

@@ -57,10 +57,15 @@ class ScoringConfig:
 
 @dataclass(frozen=True)
 class Task:
-    """A dataset, and how the answers to its questions are scored."""
+    """A dataset, and how the answers to its questions are scored.
+
+    Attributes:
+        label: What a progress bar calls its answers.
+    """
 
     dataset: Dataset
     scoring: ScoringConfig = ScoringConfig()
+    label: str = "answers"
 
     @functools.cached_property
     def questions(self) -> list[Any]:

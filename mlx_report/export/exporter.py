@@ -13,6 +13,7 @@ from mlx_report.data.trained_rows import is_training_file_unchanged
 from mlx_report.evaluation.evaluator import EvalOptions, Evaluator, ModelResult, resolve_config
 from mlx_report.evaluation.models import LoadedMLXModel
 from mlx_report.evaluation.pipeline import measure_training_fit, predict, score
+from mlx_report.evaluation.retention import predict_retention, score_retention
 from mlx_report.evaluation.tasks import Task
 from mlx_report.evaluation.usage import build_generate_flags
 from mlx_report.export.destination import OutputFolder
@@ -112,6 +113,7 @@ class _Exporter:
         }
         self._evaluator: Evaluator | None = None
         self._task: Task | None = None  # It stays None if there are no held-out rows.
+        self._regression_task: Task | None = None
         data_path = options.eval_options.rows.data
         for adapter, config in self._configs.items():
             destination.check_contains_none_of(config.model, adapter.file, data_path)
@@ -196,12 +198,13 @@ class _Exporter:
             self._evaluator = Evaluator(self._adapters, options)
             best = select_best_result(list(self._evaluator.results()))
         except NoHeldOutDataError as error:
-            if options.rows.data or options.rows.split:
+            if options.rows.data or options.rows.split or options.regression:
                 raise
             warn(str(error))
             return None
         assert best.adapter is not None
         self._task = best.task
+        self._regression_task = best.retention_tasks.get("regression")
         source = self._make_source(best.adapter)
         result = _add_adapter_scores(self._make_initial_result(source), best)
         return source, replace(result, has_training_record=self._evaluator.trained.is_on_record)
@@ -344,7 +347,15 @@ class _Exporter:
             training_fit = None
             if result.memorization and is_training_file_unchanged(task.dataset.training_config):
                 training_fit = measure_training_fit(task, model)
-        return score(task, predictions, result.adapter), training_fit
+            regression = None
+            if self._regression_task is not None and result.adapter.regression is not None:
+                answers = predict_retention(self._regression_task, model)
+                regression = score_retention(
+                    self._regression_task, answers, result.adapter.regression
+                )
+        return replace(
+            score(task, predictions, result.adapter), regression=regression
+        ), training_fit
 
     def _publish(self, result: ExportResult, staging: Path) -> ExportResult:
         """Add the model card and publish the files, unless they would replace a better export."""

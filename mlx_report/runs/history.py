@@ -167,6 +167,13 @@ class Evaluations:
         """Return the results on the primary set of examples, by step."""
         return {scored.step: scored for _, scored in self._select_primary(kind)}
 
+    def find_latest(self, kind: str, step: int | None) -> Scored | None:
+        """Return the latest result of a kind for a step, whatever its data source."""
+        results = (scored for _, scored in reversed(self._entries))
+        return next(
+            (scored for scored in results if (scored.kind, scored.step) == (kind, step)), None
+        )
+
     def rows(self, kind: str) -> list[int]:
         """Return the rows of the reports on the primary set of examples."""
         return [row for row, _ in self._select_primary(kind)]

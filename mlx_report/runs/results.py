@@ -112,6 +112,8 @@ class ScoredSample(msgspec.Struct, frozen=True, omit_defaults=True):
         group: The row's value in the column that the task is grouped by.
         details: For free text, the share of the expected answer's details that are in the
             fine-tuned model's answer, and the mean share in its answers to other rows.
+        grounding: For free text, the share of that answer which is taken from the prompt, and the
+            same share of the expected answer.
     """
 
     id: str
@@ -126,6 +128,7 @@ class ScoredSample(msgspec.Struct, frozen=True, omit_defaults=True):
     chat: str | None = None
     group: str | None = None
     details: tuple[float, float] | None = None
+    grounding: tuple[float, float] | None = None
 
 
 class BaselineSetup(msgspec.Struct, frozen=True, omit_defaults=True):

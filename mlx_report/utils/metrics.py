@@ -15,7 +15,9 @@ Mode = Literal["min", "max"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 # The kind of stored result that a metric is computed from. The result of a validation includes
 # that of its task, if it had one.
-ResultKind = Literal["validation", "loss", "task", "drift", "logged"]
+ResultKind = Literal[
+    "validation", "loss", "task", "task:general", "task:regression", "drift", "logged"
+]
 # What a model is trained and evaluated on: reference answers, preference pairs, a reward function,
 # or answers about images.
 TrainingMode = Literal["answers", "pairs", "reward", "pictures"]
@@ -91,8 +93,9 @@ SCORE = Metric(
     depends_on_tokenizer=False,
     part="reply",
 )
-# It is not logged. `ScoredSample.details` has its values.
+# These two are not logged. Their values are in the fields of `ScoredSample` with their names.
 DETAILS = replace(SCORE, key="eval/details", heading="details", is_percentage=True)
+GROUNDING = replace(DETAILS, key="eval/grounding", heading="grounding")
 UNFINISHED = Metric(
     key="eval/unfinished",
     heading="unfinished",

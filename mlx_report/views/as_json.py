@@ -97,7 +97,7 @@ def verdict_to_json(verdict: Verdict | None) -> dict[str, Any] | None:
         "conclusion": verdict.conclusion.value,
         "against": verdict.against.name,
         "controls": [_baseline_to_json(baseline) for baseline in verdict.controls],
-        "content": _baseline_to_json(verdict.content) if verdict.content else None,
+        "missing_content": verdict.missing_content and _baseline_to_json(verdict.missing_content),
         "left_out": verdict.setup.left_out if verdict.setup else {},
         "examples": base.examples,
         "start": base.value,

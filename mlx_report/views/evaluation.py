@@ -17,8 +17,9 @@ from mlx_report.analysis.findings.finding import Finding
 from mlx_report.analysis.findings.rules import diagnose_evaluation
 from mlx_report.analysis.groups import GroupScore, score_groups
 from mlx_report.analysis.ranking import Ranking
+from mlx_report.analysis.retention import Retention
 from mlx_report.analysis.stored_results import find_evaluated_checkpoints, overlaps_validation_set
-from mlx_report.analysis.verdict import Verdict
+from mlx_report.analysis.verdict import Evaluation, Verdict
 from mlx_report.evaluation.evaluator import ModelResult, rank_results
 from mlx_report.runs.results import TaskScores
 from mlx_report.utils.advice import Action
@@ -35,17 +36,27 @@ from mlx_report.utils.metrics import (
 from mlx_report.views import verdicts
 from mlx_report.views.answer_tables import print_changes, print_groups, print_wrong_answers
 from mlx_report.views.as_json import finding_to_json, verdict_to_json
+from mlx_report.views.retention import describe_retention, retention_to_json
 from mlx_report.views.terminal import (
     escape_text,
     make_console,
     make_table,
     print_action,
     print_finding,
+    print_side_results,
     print_statement,
     shorten_path,
 )
 
-_VERDICT_KEYS = ("outcome", "conclusion", "against", "controls", "content", "interval", "leaked")
+_VERDICT_KEYS = (
+    "outcome",
+    "conclusion",
+    "against",
+    "controls",
+    "missing_content",
+    "interval",
+    "leaked",
+)
 
 
 def show_evaluation(results: Sequence[ModelResult], ship_flags: list[str]) -> None:
@@ -71,6 +82,9 @@ def show_evaluation(results: Sequence[ModelResult], ship_flags: list[str]) -> No
         print_statement(console, verdicts.describe_drift("Drift:", leader.evaluation.drift))
     for finding in _diagnose(leader):
         print_finding(console, finding.message, finding.advice, alarm=finding.alarm)
+    print_side_results(
+        console, describe_retention(leader.evaluation, leader.task.dataset.training_config)
+    )
     if task is not None:
         print_groups(console, task)
     if not _print_changes(console, results, leader) and task is not None:
@@ -122,6 +136,9 @@ def _print_base_names(console: Console, results: Sequence[ModelResult]) -> None:
 
 def _should_suggest_export(result: ModelResult, verdict: Verdict) -> bool:
     if result.adapter is None or result.adapter.is_whole_model:
+        return False
+    regression = Retention.from_results(result.evaluation.regression)
+    if regression is not None and regression.outcome == "worse":
         return False
     return verdict.is_worth_shipping and verdict.training_mode != "pictures"
 
@@ -220,6 +237,7 @@ def _result_to_json(result: ModelResult, first: ModelResult) -> dict[str, Any]:
         "fields": [field._asdict() for field in compute_field_accuracies(task)] or None,
         "groups": _groups_to_json(task),
         "changes": _changes_to_json(changes) if changes else None,
+        **retention_to_json(Evaluation(None, None) if is_base else evaluation),
         "findings": [] if is_base else [finding_to_json(finding) for finding in _diagnose(result)],
         "answers": answers,
     }

@@ -23,11 +23,13 @@ from mlx_report.utils.formatting import format_bytes, format_count, format_perce
 from mlx_report.utils.metrics import ANSWER_LOSS, NLL, PREFERRED, SCORE
 from mlx_report.views import verdicts
 from mlx_report.views.as_json import verdict_to_json
+from mlx_report.views.retention import describe_retention, retention_to_json
 from mlx_report.views.terminal import (
     make_console,
     print_action,
     print_field,
     print_finding,
+    print_side_results,
     print_statement,
 )
 from mlx_report.views.wording import Statement
@@ -48,6 +50,7 @@ def show_export(export: ExportResult, folder: str, eval_flags: list[str]) -> Non
         findings = [] if export.memorization else diagnose_evaluation(export.adapter, export.run)
         for finding in findings:
             print_finding(console, finding.message, finding.advice, alarm=finding.alarm)
+        print_side_results(console, describe_retention(export.retention, export.training_config))
         console.print()
     if export.is_written:
         print_field(console, "Wrote:", f"{folder}, {attempt.name}, {format_bytes(attempt.size)}")
@@ -204,7 +207,10 @@ def _print_next_steps(
         print_action(console, generate)
     if export.memorization:
         print_action(console, suggest_training_on_all(export.memorization.weights))
-    if export.outcome in ("verified", "memorized", "unverified"):
+    if (
+        export.outcome in ("verified", "memorized", "unverified")
+        and export.regression_outcome != "worse"
+    ):
         print_action(console, Action.from_arguments("Upload", "hf", "upload", "OWNER/NAME", folder))
 
 
@@ -253,6 +259,7 @@ def as_json(export: ExportResult, folder: str) -> dict[str, Any]:
         "interval": adapter.nll_interval,
         "examples": verdict["examples"] if verdict else 0,
         "leaked": verdict["leaked"] if verdict else None,
+        **retention_to_json(export.retention),
         "tried": attempts,
     }
 

@@ -17,6 +17,7 @@ from mlx_report.utils.formatting import escape_unprintable, format_number
 from mlx_report.utils.metrics import DRIFT
 from mlx_report.utils.training_config import Role, TrainingConfig, filter_public_settings
 from mlx_report.views.export_result import build_export_report, describe_export
+from mlx_report.views.retention import describe_retention, quote_general_example
 from mlx_report.views.wording import format_setting
 
 _CHART_FILE = "loss.png"
@@ -41,6 +42,8 @@ def write_model_card(export: ExportResult, title: str, folder: Path) -> str:
         chart=chart_file,
         statement=describe_export(export),
         report=verdict and build_export_report(export, verdict, with_private=False),
+        retention=describe_retention(export.retention, export.training_config, with_private=False),
+        general_example=quote_general_example(export.adapter),
         scorer=_get_public_scorer_name(export),
         commands=_build_usage_commands(export),
         drift=export.adapter.metric_means().get(DRIFT),

@@ -59,10 +59,10 @@ def choose_next_step(
 
 
 def find_next_action(run: StoredRun, statements: Sequence[Statement]) -> Action | None:
-    """Return the first command that the statements suggest, if the run has completed."""
+    """Return the command that the verdict suggests, if the run has completed."""
     if run.status not in ("finished", "stopped"):
         return None
-    return next((statement.action for statement in statements if statement.action), None)
+    return statements[0].action if statements else None
 
 
 def _take_advice(finding: Finding, findings: list[Finding]) -> NextStep:

@@ -7,6 +7,7 @@ from mlx_report.analysis.stored_results import (
     read_best_evidence,
     read_evaluations,
     read_measurement,
+    read_retention,
     read_verdict,
 )
 from mlx_report.analysis.verdict import Evaluation, Verdict
@@ -16,6 +17,7 @@ from mlx_report.runs.weights import find_best_weights, find_weights_at_step
 from mlx_report.utils.advice import Action
 from mlx_report.utils.formatting import format_count
 from mlx_report.utils.metrics import PREFERRED, VAL_NLL
+from mlx_report.views.retention import describe_retention
 from mlx_report.views.verdicts import build_report, describe_drift, format_result
 from mlx_report.views.wording import Statement
 
@@ -43,6 +45,8 @@ def describe_run(
             action = _suggest_next_command(run, evidence, folder or get_run_argument(run))
             report = report._replace(action=action)
         statements.append(report)
+        retention = read_retention(run, verdict.step)
+        statements += describe_retention(retention, run.training_config, with_private=with_private)
     for evaluation in read_evaluations(run):
         statements += _describe_other_result(run, evaluation, evidence, with_private=with_private)
     return statements

@@ -30,6 +30,7 @@ from mlx_report.views.terminal import (
     print_action,
     print_field,
     print_finding,
+    print_side_results,
     print_statement,
     shorten_path,
 )
@@ -68,8 +69,8 @@ def show_run(run: StoredRun, metrics: Sequence[str] = ()) -> None:
     statements = describe_run(run)
     if statements:
         console.print()
-    for statement in statements:
-        print_statement(console, statement, run.name)
+        print_statement(console, statements[0], run.name)
+    print_side_results(console, statements[1:])
     if statements and statements[0].task:
         print_groups(console, statements[0].task)
     next_step = choose_next_step(run, statements, diagnose_run(run))

@@ -115,6 +115,15 @@ def print_statement(console: Console, statement: Statement, name: str = "") -> N
             console.print(Text(f"  {line}"), soft_wrap=True)
 
 
+def print_side_results(console: Console, statements: Iterable[Statement]) -> None:
+    """Print statements that follow a verdict, each with its own command, if it has one."""
+    for statement in statements:
+        print_statement(console, statement)
+        if statement.action:
+            _print_dim(console, f"{statement.action.lead}:")
+            console.print(escape_text(f"  {statement.action.command}"), soft_wrap=True)
+
+
 def _wrap(console: Console, text: str) -> list[str]:
     """Escape text and wrap it at spaces, leaving room for an indent of two columns."""
     width = max(min(console.width, 100), 20) - 2

@@ -20,6 +20,7 @@ from mlx_report.runs.results import BaselineSetup, Drift, TaskScores
 from mlx_report.utils.formatting import format_count, format_number, format_percent, shorten_to_line
 from mlx_report.utils.metrics import (
     ANSWER_ACCURACY,
+    DETAILS,
     DRIFT,
     MIN_EXAMPLES,
     NLL,
@@ -38,7 +39,7 @@ _CONCLUSION_TEMPLATES = {
     Conclusion.BARELY_CHANGED: "barely better than {base}",
     Conclusion.LENGTH_ONLY: "better than {base}, but no better than choosing the {rule} answer",
     Conclusion.FORMAT_ONLY: "it has not learned the task, and is no better than {no_input}",
-    Conclusion.STYLE_ONLY: "it learned the style of the answers, with no sign of their content",
+    Conclusion.STYLE_ONLY: "it learned the style of the answers, but little of their content",
     Conclusion.WORSE_THAN_FEW_SHOT: "better than {base}, but worse than few-shot prompting",
     Conclusion.NO_BETTER_THAN_FEW_SHOT: "better than {base}, but no better than few-shot prompting",
     Conclusion.INPUT_USE_UNPROVEN: "better than {base}, but not clearly better than {no_input}",
@@ -275,12 +276,8 @@ def list_remarks(
         with_private: Whether the remarks may quote text from the data.
     """
     remarks = []
-    if verdict.content is not None and verdict.conclusion is Conclusion.STYLE_ONLY:
-        remarks.append(
-            f"Its answers have {format_percent(verdict.content.tuned)} of the details of the "
-            f"expected ones, and its answers to other rows have "
-            f"{format_percent(verdict.content.value)}."
-        )
+    if verdict.missing_content is not None and verdict.conclusion is Conclusion.STYLE_ONLY:
+        remarks.append(_describe_missing_content(verdict.missing_content))
     remarks += list_sample_caveats(
         has_too_few=verdict.base.has_too_few_examples, leaked=verdict.leaked
     )
@@ -304,6 +301,20 @@ def list_remarks(
     if is_open and not verdict.base.has_too_few_examples:
         remarks.append("More held-out rows may settle the tie.")
     return remarks
+
+
+def _describe_missing_content(result: BaselineResult) -> str:
+    own = format_percent(max(result.tuned, 0))
+    reference = format_percent(result.value)
+    if result.metric is DETAILS:
+        return (
+            f"Its answers have {own} of the details of the expected ones, and its answers to "
+            f"other rows have {reference}."
+        )
+    return (
+        f"It may be making up facts: {own} of the content of its answers comes from the prompt, "
+        f"against {reference} in the expected answers."
+    )
 
 
 def list_sample_caveats(*, has_too_few: bool, leaked: int) -> list[str]:

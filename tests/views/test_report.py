@@ -151,3 +151,27 @@ def test_a_shared_page_reports_a_missed_label_without_naming_it(cli, tmp_path):
     assert f"(0 of {owls})" in page
     assert "hoot" not in page
     assert "It says" not in page
+
+
+def test_the_planted_errors_are_the_suspects(cli, tmp_path):
+    rows = map(json.loads, (tmp_path / "noisy-data/train.jsonl").read_text().splitlines())
+    planted = {
+        line
+        for line, row in enumerate(rows, 1)
+        if SOUNDS[row["prompt"][-4:-1]] not in row["completion"]
+    }
+    verdict = find_runs("noisy")[0].final_verdict
+    next_step = shlex.split(cli("show", "noisy").splitlines()[-1])
+    result = json.loads(cli(*next_step[2:], "--json"))
+    top = result["suspects"][: len(planted)]
+    assert sum(suspect["line"] in planted for suspect in top) >= 0.9 * len(planted)
+    assert SOUNDS[top[0]["prompt"][-4:-1]] in top[0]["answer"]
+    assert result["examples"] == 200
+    assert find_runs("noisy")[0].final_verdict == verdict
+    assert main(["ship", "noisy", "-o", "out", "--split", "train"]) == 2
+
+
+def test_clean_training_rows_are_reproduced_and_none_is_a_suspect():
+    result = evaluate("good", split="train")
+    assert result.suspects == []
+    assert result.as_json()["reproduced"] >= 195

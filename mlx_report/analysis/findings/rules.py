@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlx_report.analysis.findings import learning_rules, machine_rules, setup_rules, stability_rules
+from mlx_report.analysis.findings.commands import get_run_argument
 from mlx_report.analysis.findings.curves import RunCurves
 from mlx_report.analysis.findings.finding import Finding, Rule
 from mlx_report.analysis.findings.learning_rates import (
@@ -26,7 +27,7 @@ from mlx_report.analysis.stored_results import (
 )
 from mlx_report.analysis.verdict import Evaluation
 from mlx_report.runs.run import StoredRun
-from mlx_report.utils.advice import Advice
+from mlx_report.utils.advice import Action, Advice
 
 # The most serious come first, so each rule comes after those that outrank it.
 RULES: tuple[Rule, ...] = (
@@ -108,7 +109,16 @@ def _diagnose_stored_answers(run: StoredRun, *, is_still_improving: bool) -> lis
         training_fit=validation.losses.training_fit if validation and validation.losses else None,
         is_still_improving=is_still_improving,
     )
-    return list(findings)
+    return [_add_review_command(finding, run) for finding in findings]
+
+
+def _add_review_command(finding: Finding, run: StoredRun) -> Finding:
+    """Add the command that lists the doubtful training rows, to a finding about them."""
+    if finding.kind != "suspect_labels":
+        return finding
+    command = ["mlx_report", "eval", get_run_argument(run), "--split", "train"]
+    action = Action.from_arguments("To list them", *command)
+    return replace(finding, advice=Advice.combine(finding.advice, action))
 
 
 def _get_fine_tuning_rate(run: StoredRun) -> float:

@@ -40,7 +40,7 @@ _PUBLIC_TASK_FIELDS = (
     "scorer_version max_tokens left_out controls has_fitted_limit is_blind_constant picked_from "
     "unscored"
 ).split()
-_PUBLIC_SAMPLE_FIELDS = "id line leaked chat details".split()
+_PUBLIC_SAMPLE_FIELDS = "id line leaked chat details grounding".split()
 _SAMPLE_OUTPUT_FIELDS = "base tuned prompted blind".split()
 _SAFE_NAME = re.compile(r"\w[\w .,=+()-]{0,99}")
 _SAFE_METRIC_KEY = re.compile(r"[\w .,@:%=+()-]+(/(?!Users/|home/|Volumes/)[\w .,@%=+()-]+)*")

@@ -1,8 +1,11 @@
 """Telling whether free text has the expected content, or only the expected style.
 
-A row's details are the words of its expected answer that are not in its prompt, weighted by their
-rarity. Copying from the prompt gives none of them, and a style gives as many in the answer to any
-other row. So a model that knows what to say has more of them in its own answer than in its others.
+There are two measures, in which words are weighted by their rarity.
+
+- Details are the words of an expected answer that are not in its prompt. A style gives as many of
+  them in the answer to any other row, so a model that knows what to say has more in its own.
+- Grounding is the share of an answer that is taken from its prompt. Where the expected answers
+  mostly restate their prompts, a model that makes up its facts has less of it than they have.
 """
 
 import math
@@ -20,6 +23,7 @@ _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[^\W{_UNSPACED}]+|\w")
 _MAX_NEIGHBOR_ROWS = 1000
 _MIN_PREDICTABILITY = 3.0  # in standard errors
+_MIN_EXPECTED_GROUNDING = 0.5
 
 Words = frozenset[str]
 Shares = dict[int, tuple[float, float]]
@@ -31,31 +35,54 @@ def measure_details(samples: Sequence[Sample], answers: Sequence[str]) -> Shares
     The result is empty if these rows cannot show a model's knowledge of details. That is so when
     the expected answers only copy from their prompts, or add words that no prompt predicts.
     """
-    prompts = [
-        _split_words(" ".join(map(get_message_text, sample.row.prompt_turns))) for sample in samples
-    ]
+    prompts = [_split_prompt(sample) for sample in samples]
     expected = [_split_words(sample.expected) for sample in samples]
     if not _are_details_predictable(prompts[:_MAX_NEIGHBOR_ROWS], expected[:_MAX_NEIGHBOR_ROWS]):
         return {}
     return _measure_shares(prompts, expected, [_split_words(answer) for answer in answers])
 
 
+def measure_grounding(samples: Sequence[Sample], answers: Sequence[str]) -> Shares:
+    """Return, by index, the grounding of each sample's answer and of its expected answer.
+
+    The result is empty unless the expected answers are mostly taken from their prompts.
+    """
+    prompts = [_split_prompt(sample) for sample in samples]
+    expected = _measure_copying(prompts, [sample.expected for sample in samples])
+    if np.mean(expected) < _MIN_EXPECTED_GROUNDING:
+        return {}
+    return dict(enumerate(zip(_measure_copying(prompts, answers), expected, strict=True)))
+
+
+def _measure_copying(prompts: list[Words], answers: Sequence[str]) -> list[float]:
+    """Return the share of each answer's words that is in its prompt, less that in other prompts."""
+    no_words: list[Words] = [frozenset()] * len(answers)
+    shares = _measure_shares(no_words, [_split_words(answer) for answer in answers], prompts)
+    pairs = (shares.get(index, (0.0, 0.0)) for index in range(len(answers)))
+    return [own - other for own, other in pairs]
+
+
+def _split_prompt(sample: Sample) -> Words:
+    return _split_words(" ".join(map(get_message_text, sample.row.prompt_turns)))
+
+
 def _split_words(text: str) -> Words:
     return frozenset(_WORD.findall(text.casefold()))
 
 
-def _measure_shares(prompts: list[Words], expected: list[Words], answers: list[Words]) -> Shares:
-    count = len(answers)
-    expected_counts = Counter(word for words in expected for word in words)
-    answer_counts = Counter(word for words in answers for word in words)
+def _measure_shares(excluded: list[Words], sought: list[Words], texts: list[Words]) -> Shares:
+    """Return the share of each row's sought words in its own text, and the mean in the others."""
+    count = len(texts)
+    sought_counts = Counter(word for words in sought for word in words)
+    text_counts = Counter(word for words in texts for word in words)
     shares = {}
-    for index, answer in enumerate(answers):
-        details = sorted(expected[index] - prompts[index])
-        weights = {word: math.log(count / expected_counts[word]) for word in details}
+    for index, text in enumerate(texts):
+        words = sorted(sought[index] - excluded[index])
+        weights = {word: math.log(count / sought_counts[word]) for word in words}
         total = sum(weights.values())
         if total:
-            own = sum(weight for word, weight in weights.items() if word in answer)
-            in_all = sum(weight * answer_counts[word] for word, weight in weights.items())
+            own = sum(weight for word, weight in weights.items() if word in text)
+            in_all = sum(weight * text_counts[word] for word, weight in weights.items())
             shares[index] = (own / total, (in_all - own) / (count - 1) / total)
     return shares
 
