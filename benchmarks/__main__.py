@@ -20,6 +20,7 @@ SLOW = [
     "scaling",
     "style",
     "suspects",
+    "sweep",
     "fit",
 ]
 

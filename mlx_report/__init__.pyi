@@ -12,6 +12,8 @@ from .api.runs import Run as Run
 from .api.runs import find_runs as find_runs
 from .api.ship import Shipped as Shipped
 from .api.ship import ship as ship
+from .api.sweep import Swept as Swept
+from .api.sweep import sweep as sweep
 from .callbacks.guards import BestCheckpoint as BestCheckpoint
 from .callbacks.guards import DivergenceGuard as DivergenceGuard
 from .callbacks.guards import EarlyStopping as EarlyStopping

@@ -50,6 +50,7 @@ class Margin(Generic[ModelT]):
         examples_to_settle: How many examples would break a tie, or None if no number would.
         includes_seed_variance: Some runs were repeated with other seeds, and `interval` allows
             for the variance between them.
+        step: The leader's step up to which the two are compared, if the runner-up was stopped.
     """
 
     metric: Metric
@@ -62,6 +63,7 @@ class Margin(Generic[ModelT]):
     leaked: int
     examples_to_settle: int | None
     includes_seed_variance: bool
+    step: int | None = None
 
     @property
     def has_too_few_examples(self) -> bool:
@@ -109,14 +111,18 @@ def rank_entries(
     ]
     if not keep_order or has_dropped_examples or _is_first_entry_beaten(entries):
         entries = sort_by_config_mean(entries, _get_mean_cost)
-    margins = _compute_margins(entries)
-    is_significant = max(_find_closest(margins).cost_bounds) < 0
+    margins = compute_margins(entries)
     has_several_configs = len({entry.config_key for entry in entries}) > 1
     return Ranking(
-        outcome="win" if is_significant and has_several_configs else "tie",
+        outcome="win" if is_win(margins) and has_several_configs else "tie",
         order=[entry.model for entry in entries],
         margins=margins,
     )
+
+
+def is_win(margins: list[Margin[ModelT]]) -> bool:
+    """Return whether every one of the leader's margins is significant."""
+    return max(_find_closest(margins).cost_bounds) < 0
 
 
 def sort_by_config_mean(
@@ -151,10 +157,10 @@ def _get_mean_cost(entry: RankingEntry[ModelT]) -> float:
 
 def _is_first_entry_beaten(entries: Sequence[RankingEntry[ModelT]]) -> bool:
     """Return whether another config is significantly better than that of the first entry."""
-    return min(_find_closest(_compute_margins(entries)).cost_bounds) > 0
+    return min(_find_closest(compute_margins(entries)).cost_bounds) > 0
 
 
-def _compute_margins(entries: Sequence[RankingEntry[ModelT]]) -> list[Margin[ModelT]]:
+def compute_margins(entries: Sequence[RankingEntry[ModelT]]) -> list[Margin[ModelT]]:
     """Compare the first entry's config with each other config, by their means over seeds.
 
     The intervals have a Bonferroni correction for the number of comparisons.

@@ -17,6 +17,7 @@ from mlx_report.analysis.ranking import (
     rank_entries,
     sort_by_config_mean,
 )
+from mlx_report.analysis.trials import is_paused, rank_trials
 from mlx_report.analysis.verdict import Evaluation
 from mlx_report.runs.run import StoredRun
 from mlx_report.runs.weights import Weights, find_result_weights
@@ -110,7 +111,8 @@ def rank_runs(runs: list[StoredRun], *, by_evaluation: bool) -> RunRanking:
     mismatches = _find_mismatches(measurements, monitor, metric)
 
     evaluated = None
-    if by_evaluation:
+    has_paused_runs = any(map(is_paused, best_values))
+    if by_evaluation and not has_paused_runs:
         evaluated = _rank_by_stored_evaluations(list(best_values), mismatches)
     weights = None
     if evaluated is not None:
@@ -118,10 +120,12 @@ def rank_runs(runs: list[StoredRun], *, by_evaluation: bool) -> RunRanking:
         mismatches = []
     elif mismatches:
         ranking = Ranking("not_comparable", [entry.model for entry in by_reported_value])
+    elif has_paused_runs:
+        ranking = rank_trials(list(best_values), monitor, metric)
     else:
         ranking = rank_entries(by_reported_value, keep_order=True)
 
-    reported_leader = by_reported_value[0].model
+    reported_leader = ranking.order[0] if has_paused_runs else by_reported_value[0].model
     ranked_entries = [entries[run] for run in ranking.order]
     return RunRanking(
         outcome=ranking.outcome,

@@ -70,10 +70,8 @@ def _dispatch(argv: list[str]) -> int:
         from mlx_report.cli.launchers import launch
 
         return launch(argv[0], argv[1:])
-    if argv[:1] == ["check"]:  # It takes the launcher's flags too.
-        from mlx_report.cli import check
-
-        return check.main(argv[1:])
+    if argv[:1] in (["check"], ["sweep"]):  # These take the launcher's flags too.
+        return int(import_module(f".{argv[0]}", __package__).main(argv[1:]))
     parser = build_parser()
     args, unknown = parser.parse_known_args(argv)
     if unknown:  # argparse would point to the help of the program, and not of the command.

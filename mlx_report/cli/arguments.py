@@ -1,7 +1,10 @@
 """Helpers that the commands share: resolving paths to runs, and printing results."""
 
+import contextlib
+import signal
+import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +52,16 @@ def to_keywords(args: Namespace, *excluded: str) -> dict[str, Any]:
         for name, value in vars(args).items()
         if name not in skipped and value is not None
     }
+
+
+@contextlib.contextmanager
+def exit_on_sigterm() -> Iterator[None]:
+    """Turn SIGTERM into an exit during the block, so that `finally` clauses clean up."""
+    previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous_handler)
 
 
 def print_result(result: CommandResult, *, as_json: bool) -> None:

@@ -59,6 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands.add_parser("check", help="check training data and report problems by file and line")
     for name, launcher in LAUNCHERS.items():
         commands.add_parser(name, help=launcher.summary)
+    commands.add_parser("sweep", help="train several settings, and stop the worse ones early")
 
     _add_resume(commands)
     _add_evaluation_commands(commands)

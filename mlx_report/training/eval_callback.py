@@ -69,6 +69,7 @@ class EvalCallback:
         make_task: Called when the task is first needed, which is after any resume.
         restore_base: Returns a context that gives the base model. With it, the baselines are
             measured after training and do not delay the first step.
+        initial_model: Stands in for `model` before the first step, if its results are cached.
     """
 
     def __init__(
@@ -77,8 +78,10 @@ class EvalCallback:
         model: Model,
         run: LiveRun,
         restore_base: Callable[[], contextlib.AbstractContextManager[Model]] | None = None,
+        initial_model: Model | None = None,
     ) -> None:
         self._restore_base = restore_base
+        self._initial_model = initial_model or model
         self._make_task = make_task
         self._model = model
         self._run = run
@@ -117,7 +120,7 @@ class EvalCallback:
             name = task.dataset.source.name
             raise UsageError(f"--scorer needs prompts and answers, and {name} has none")
         if step == 0 and not self._defers_baselines:
-            return self._evaluate_base(self._model, losses)
+            return self._evaluate_base(self._initial_model, losses)
         predictions = Predictions(losses=losses or [])
         with _warn_on_error("evaluate the held-out rows"):
             predictions = predict(task, self._model, losses=losses)

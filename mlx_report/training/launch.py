@@ -117,6 +117,7 @@ class Launch:
         self._config = _add_data_fingerprint(job.training_config)
         json_config = to_json_config(self._config.values)
         _check_positive("--early-stop", self._config.early_stop)
+        _check_positive("--stop-at", self._config.stop_at)
         _check_positive("--max-minutes", self._config.max_minutes)
         masked_values = Masker(json_config).mask_settings(json_config)
         self._masked_config = self._config.from_values(masked_values)
@@ -330,7 +331,9 @@ class Launch:
             print_line(escape_unprintable(message))
         command = self._context.command
         # Outside the agent, the same command would not get a trial's settings.
-        is_repeatable = owns_folder and self._context.chosen_run is None and not read_sweep_trial()
+        is_repeatable = owns_folder and not (
+            self._context.chosen_run or self._config.stop_at or read_sweep_trial()
+        )
         if command is None or not is_repeatable:
             command = ["mlx_report", "resume", get_run_argument(StoredRun(run_folder))]
         elif not self._config.resume:

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 
+from mlx_report.analysis.trials import PAUSE_REASON
 from mlx_report.callbacks.protection.protection import Protection
 from mlx_report.callbacks.protection.session import RunSession
 from mlx_report.integrations.trainer_protocol import PreparedTraining
@@ -72,6 +74,11 @@ class ProtectedSteps:
         """The number of completed steps."""
         return self.protection.step
 
+    @property
+    def is_paused(self) -> bool:
+        """Whether training has reached the step of `--stop-at`, and that is not its last."""
+        return (self._config.stop_at or math.inf) <= self.done < self._training.total
+
     def stop(self, reason: str) -> None:
         """Request a clean stop after the current step."""
         self.protection.stop_conditions.request(StopTraining(reason))
@@ -135,6 +142,8 @@ class ProtectedSteps:
                 self._training.resume(self.done, protection.restored_state["loop"])
             try:
                 while True:
+                    if self.is_paused:
+                        self.stop(PAUSE_REASON)
                     protection.stop_if_due(total)
                     if protection.save_checkpoint_if_due(total):
                         self._deduplicate_weights()

@@ -248,6 +248,13 @@ class TrainingConfig:
         metavar="M",
         help="Stop after M minutes of training (default: no time limit).",
     )
+    stop_at: int | None = setting(
+        None,
+        Role.LABEL | Role.FIRST_START | Role.PROTECTION,
+        launcher="lora",
+        metavar="STEP",
+        help="Pause after this step. Unlike a smaller --iters, --resume then continues exactly.",
+    )
     allow_sleep: bool = setting(
         False, Role.MONITORING, help="Let the Mac sleep during training (default: keep it awake)."
     )

@@ -72,6 +72,7 @@ def comparison_to_json(comparison: Comparison) -> dict[str, Any]:
         "interval": list(margin.interval) if margin else None,
         "examples": margin.examples if margin else None,
         "rival": margin.runner_up.id if margin else None,
+        "compared_at_step": margin.step if margin else None,
         "examples_to_settle": margin.examples_to_settle if margin and is_tie else None,
         "seed_groups": [[run.id for run in group] for group in ranking.repeated_runs],
         "settings": [

@@ -25,7 +25,15 @@ from mlx_report.utils.training_config import Role, TrainingConfig, to_setting_na
 
 EXAMPLE = "mlx_report.lora --model MODEL --train --data DIR --report-to tensorboard --early-stop 3"
 
-FLAGS = get_launcher_flags("lora")
+# `--rank` is no setting of its own, and only changes `lora_parameters`. In a YAML file it would
+# train otherwise than plain mlx-lm does with that file.
+FLAGS = get_launcher_flags("lora") | {
+    "--rank": {
+        "type": int,
+        "metavar": "N",
+        "help": "LoRA rank, as in lora_parameters (default: 8).",
+    }
+}
 
 # The settings that we add to mlx-lm's. It has the other two flags itself.
 _ADDED_SETTINGS = {to_setting_name(flag) for flag in FLAGS} - {"report_to", "project_name"}
@@ -67,6 +75,11 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def list_numeric_settings() -> list[str]:
+    """Return the names of the settings whose flag takes one number."""
+    return [action.dest for action in build_parser()._actions if action.type in (int, float)]
+
+
 def _add_defaults_to_help(parser: argparse.ArgumentParser) -> None:
     """Add each default to its help line. mlx-lm keeps them outside its parser."""
     # `check` shares this parser, and has no default model or data.
@@ -99,8 +112,8 @@ def config_from_keywords(keywords: dict[str, Any]) -> LoraTrainingConfig:
     """Build the config from the keyword arguments of `fine_tune`. `train` defaults to True."""
     parser = build_parser()
     arguments = vars(parser.parse_args([]))
-    actions = _get_actions(parser)
-    known_names = _list_known_settings(parser)
+    actions = _get_actions(parser) | {"rank": parser._option_string_actions["--rank"]}
+    known_names = [*_list_known_settings(parser), "rank"]
     for name, value in keywords.items():
         if name not in known_names:
             raise UsageError(describe_unknown_setting(name, known_names))
@@ -148,6 +161,7 @@ def _complete_config(
     """
     if arguments["iters"] is not None and arguments["epochs"] is not None:
         raise UsageError("pass --iters or --epochs, not both")
+    rank = arguments.pop("rank")
     yaml_file = arguments["config"]
     yaml_values = read_yaml(yaml_file) if yaml_file else {}
     yaml_values = {key: value for key, value in yaml_values.items() if arguments.get(key) is None}
@@ -164,6 +178,8 @@ def _complete_config(
         if value is not None:
             values[name] = _convert_yaml_setting(name, values, parser, warnings)
 
+    _set_rank(values, rank)
+
     problems = [make_setting_problem(yaml_file, warning) for warning in warnings]
     for section in SECTIONS:
         for warning in describe_unknown_section_keys(section, values[section]):
@@ -171,6 +187,16 @@ def _complete_config(
     if values["adapter_path"].startswith("~"):  # No shell has expanded it, if it came from YAML.
         values["adapter_path"] = str(Path(values["adapter_path"]).expanduser())
     return dataclasses.replace(LoraTrainingConfig.from_values(values), problems=problems)
+
+
+def _set_rank(values: dict[str, Any], rank: int | None) -> None:
+    """Put the value of `--rank`, if it was given, where mlx-lm reads it."""
+    if rank is None:
+        return
+    if values["fine_tune_type"] == "full":
+        raise UsageError("--rank has no effect on a full fine-tune")
+    if isinstance(values["lora_parameters"], dict):  # Anything else is refused later.
+        values["lora_parameters"] = values["lora_parameters"] | {"rank": rank}
 
 
 def make_setting_problem(origin: str, message: str, kind: str = "setting") -> DataProblem:
@@ -260,7 +286,9 @@ def _is_used_by_mlx_lm(name: str, values: dict[str, Any]) -> bool:
 
 def _get_actions(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
     """Return the parser's actions by setting name."""
-    return {action.dest: action for action in parser._actions if action.dest != "help"}
+    return {
+        action.dest: action for action in parser._actions if action.dest not in ("help", "rank")
+    }
 
 
 def _list_known_settings(parser: argparse.ArgumentParser) -> list[str]:

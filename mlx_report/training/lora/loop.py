@@ -38,6 +38,8 @@ from mlx_report.utils.random_state import preserve_random_state
 from mlx_report.utils.ranks import broadcast
 from mlx_report.utils.training_callback import StopTraining
 
+_PAUSE_VALIDATION_DIVISOR = 5
+
 
 class FineTuneLoop(PreparedTraining):
     """Feeds mlx-lm's trainer one batch at a time, and validates and reports in its place.
@@ -123,6 +125,7 @@ class FineTuneLoop(PreparedTraining):
             TrainingModel(self._call, on_progress=self._steps.session.record_progress),
             self._run,
             restore_base=self._restore_base if self._can_restore_base() else None,
+            initial_model=None if self._config.resume_adapter_file else self._make_base_model(None),
         )
 
         self._notes = [
@@ -147,10 +150,13 @@ class FineTuneLoop(PreparedTraining):
 
     @contextlib.contextmanager
     def _restore_base(self) -> Iterator[TrainingModel]:
-        """Yield the base model. It shares its cached results with other runs, and with `eval`."""
-        cache = open_result_cache(self.base) if self.base else None
         with self._call.without_adapters():
-            yield TrainingModel(self._call, "base", cache, self._steps.session.record_progress)
+            yield self._make_base_model("base")
+
+    def _make_base_model(self, name: str | None) -> TrainingModel:
+        """Wrap the model while it is the base. Other runs and `eval` share its cached results."""
+        cache = open_result_cache(self.base) if self.base else None
+        return TrainingModel(self._call, name, cache, self._steps.session.record_progress)
 
     def _record_trained_rows(self, run_hashes: list[RowHashes]) -> list[RowHashes]:
         """Store and return the hashes of all rows trained on, and warn if test rows leaked."""
@@ -201,9 +207,22 @@ class FineTuneLoop(PreparedTraining):
         is_validation_due = step in (1, self.total) or bool(interval and step % interval == 0)
         if is_validation_due:
             self._validate(self.step)
+        elif self._is_shortly_before_pause():
+            with preserve_random_state():
+                self._validate(self.step)
         self._memory.before_step()
         self._step_start_time = self._clock.now()
         return is_validation_due
+
+    def _is_shortly_before_pause(self) -> bool:
+        """Return whether to add a validation, so that a sweep does not go by one noisy value.
+
+        There is none with `--early-stop`, whose patience it would use up.
+        """
+        stop_at = self._config.stop_at
+        if stop_at is None or self._config.early_stop:
+            return False
+        return self.step == stop_at - stop_at // _PAUSE_VALIDATION_DIVISOR
 
     def _begin_step(self, step: int) -> Any:
         """Return the batch of a step that is about to be taken."""
@@ -326,7 +345,8 @@ class FineTuneLoop(PreparedTraining):
             with preserve_random_state():
                 self._validate(self.step)
         self._display.close()  # The final evaluation has progress bars of its own.
-        self._steps.run_final_evaluation(self._eval_callback)
+        if not self._steps.is_paused:
+            self._steps.run_final_evaluation(self._eval_callback)
 
     @contextlib.contextmanager
     def _defer_stop(self) -> Iterator[None]:

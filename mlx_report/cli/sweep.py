@@ -1,0 +1,55 @@
+"""`mlx_report sweep`, which takes the launcher's own flags."""
+
+import argparse
+import functools
+from collections.abc import Callable
+
+from mlx_report.api.sweep import sweep
+from mlx_report.cli.arguments import exit_on_sigterm, print_result, to_keywords
+from mlx_report.integrations.flags import Flags, add_flags
+from mlx_report.integrations.mlx_lm import settings as lora_settings
+from mlx_report.utils.messages import warn
+
+EXAMPLE = (
+    "mlx_report sweep --model MODEL --data DIR --mask-prompt --learning-rate 1e-5,1e-4,1e-3 "
+    "--adapter-path sweep"
+)
+FLAGS: Flags = {"--json": {"action": "store_true", "help": "Print JSON."}}
+
+
+def main(argv: list[str]) -> int:
+    """Run the sweep, and print its ranking."""
+    parser = lora_settings.build_parser()
+    numeric = lora_settings.list_numeric_settings()
+    for action in parser._actions:
+        if action.dest in numeric and action.type in (int, float):
+            action.type = functools.partial(_parse_list, action.type)
+    add_flags(parser, FLAGS, EXAMPLE, title="sweep")
+    parser.description = (
+        "Train several settings, and stop the worse ones early. It takes the flags of "
+        "mlx_report.lora, and a comma-separated list for any numeric one. With no list, it tries "
+        "five learning rates. Repeat the command to continue an interrupted sweep."
+    )
+    args = parser.parse_args(argv)
+    given = {
+        name: value
+        for name, value in to_keywords(args).items()
+        if value != parser.get_default(name)
+    }
+    try:
+        with exit_on_sigterm():
+            result = sweep(**given)
+    except KeyboardInterrupt:
+        warn("interrupted. Run the same command to continue")
+        raise
+    print_result(result, as_json=args.json)
+    return 0
+
+
+def _parse_list(parse: Callable[[str], float], text: str) -> list[float]:
+    try:
+        return [parse(item) for item in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a {parse.__name__}, or a list of them such as 1,2"
+        ) from None

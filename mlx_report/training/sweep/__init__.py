@@ -1,0 +1,1 @@
+"""`sweep`: training several settings, and stopping the worse ones early."""

@@ -1,0 +1,113 @@
+"""`sweep`, `--stop-at` and `--rank`."""
+
+import json
+import signal
+from fractions import Fraction
+from pathlib import Path
+
+import pytest
+
+from mlx_report import UsageError, compare, find_runs, sweep
+from mlx_report.training.sweep.plan import make_plan, plan_rounds
+from tests.support.processes import Job, lora, stock_lora, wait_for
+from tests.support.readback import wandb_records
+from tests.support.tiny import same_weights
+
+
+@pytest.fixture
+def settings(tiny):
+    return {
+        "model": tiny / "model",
+        "data": tiny / "data",
+        "num_layers": 1,
+        "adapter_path": "sweep",
+    }
+
+
+@pytest.fixture
+def flags(tiny):
+    return ["--model", tiny / "model", "--data", tiny / "data", "--num-layers", 1, "--iters", 40]
+
+
+@pytest.mark.parametrize("count", [2, 3, 5, 9, 30, 100])
+def test_rounds_begin_with_all_trials_and_end_with_one(count):
+    rounds = plan_rounds(count)
+    assert rounds[0].trials == count
+    assert rounds[0].share >= Fraction(1, 8)
+    assert rounds[-1] == (1, 1)
+
+
+def test_with_no_list_five_learning_rates_take_two_fifths_of_a_grid(settings):
+    plan = make_plan(settings)
+    assert plan.grid == {"learning_rate": [1e-5, 3e-5, 1e-4, 3e-4, 1e-3]}
+    assert plan.share_of_grid == Fraction(2, 5)
+    assert max(make_plan(settings | {"fine_tune_type": "full"}).grid["learning_rate"]) == 1e-4
+
+
+def test_a_schedule_gets_each_rate_and_no_trial_stops_in_its_warm_up(settings):
+    schedule = {"name": "cosine_decay", "arguments": [1e-5, 1000, 1e-7], "warmup": 200}
+    plan = make_plan(settings | {"lr_schedule": schedule})
+    assert plan.trials[-1].config.lr_schedule["arguments"] == [1e-3, 1000, 1e-7]
+    assert plan.trials[0].get_stop_step(plan.rounds[0].share) == 300
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"iters": [10, 20]}, {"val_batches": 0}, {"rank": []}, {"rank": ["x", 2]}, {"resume": True}],
+)
+def test_what_cannot_be_ranked_is_refused_before_training(change, settings):
+    with pytest.raises(UsageError):
+        sweep(**settings | change)
+    assert not Path("sweep").exists()
+
+
+def test_an_interrupted_sweep_ends_with_the_weights_of_plain_mlx_lm(flags, inbox):
+    command = ["sweep", *flags, "--learning-rate", "1e-5,1e-4,3e-3", "--rank", 4, "--json"]
+    command += ["--adapter-path", "sweep", "--report-to", "wandb", "--notify", inbox.target]
+    job = Job("mlx_report.cli", command)
+    wait_for(lambda: list(Path("sweep").glob("*=0.0001/runs/*")))
+    job.signal(signal.SIGINT)
+    job.wait(130)
+    output = Job("mlx_report.cli", command).wait().output
+    result = json.loads(output[output.index("{\n") :])
+
+    assert [run["step"] for run in result["runs"]] == [40, 20, 10]
+    assert [run["status"] for run in result["runs"]] == ["finished", "stopped", "stopped"]
+    assert result["steps_trained"] == 70
+    assert len(result["warnings"]) == 1  # The winner is at the edge.
+    assert len(inbox.bodies) == 1
+    assert {record.run_group for record in wandb_records("sweep", "run")} == {"sweep"}
+    Path("rank.yaml").write_text("lora_parameters: {rank: 4, scale: 20.0, dropout: 0.0}")
+    stock_lora(*flags, "--train", "--learning-rate", "3e-3", "-c", "rank.yaml")
+    assert same_weights("adapters", "sweep/learning_rate=0.003")
+    assert compare("sweep").as_json()["interval"] == result["interval"]
+
+    changed = Job("mlx_report.cli", [*command, "--iters", 80]).wait(2)
+    assert "iters" in changed.output
+
+
+def test_a_trial_that_diverges_or_is_killed_ends_only_itself(settings, monkeypatch):
+    Path("fault").mkdir()
+    Path("fault/sitecustomize.py").write_text(
+        "import os, sys\nsys.modules['torch'] = None\n"
+        "if '=0.002/' in ' '.join(sys.orig_argv): os.kill(os.getpid(), 9)"
+    )
+    monkeypatch.setenv("PYTHONPATH", f"{Path('fault').resolve()}:{Path(__file__).parents[2]}")
+    result = sweep(**settings, iters=8, learning_rate=[1e30, 2e-3, 1e-3])
+    assert result.winner.config["learning_rate"] == 1e-3
+    assert result.winner.status == "finished"
+    assert result.winner.verdict is not None
+    assert len(result.runs) == 2
+    result.show()
+
+
+def test_a_stopped_run_is_compared_only_up_to_its_last_step(tiny_args):
+    lora(*tiny_args, "--adapter-path", "whole", "--steps-per-eval", 6)
+    lora(*tiny_args, "--adapter-path", "paused", "--steps-per-eval", 6, "--stop-at", 5, "--seed", 1)
+    whole, paused = find_runs("whole")[0], find_runs("paused")[0]
+    assert paused.summary.step == 5
+    gap_at_5 = whole.series("val_answer_loss")[1][1] - paused.best.value
+    result = compare("whole", "paused").as_json()
+    assert result["compared_at_step"] == 5
+    assert result["interval"][0] < gap_at_5 < result["interval"][1]
+    assert whole.best.value - paused.best.value < result["interval"][0]
