@@ -111,6 +111,7 @@ class ExportResult:
         memorization: Set if the adapter was chosen for the training answers that it reproduces,
             since it has no gain on held-out rows.
         is_written: False if an earlier export was left in place of this one.
+        is_peft: The files are an adapter in PEFT's format.
         no_modelfile_reason: Why a GGUF has no Modelfile for Ollama.
     """
 
@@ -131,6 +132,7 @@ class ExportResult:
     memorization: Memorization | None = None
     is_written: bool = True
     has_lost_vision: bool = False
+    is_peft: bool = False
     no_modelfile_reason: str | None = None
 
     @property

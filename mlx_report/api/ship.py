@@ -62,6 +62,7 @@ def ship(
     fuse: bool = False,
     bits: int | None = None,
     dequantize: bool = False,
+    peft: bool = False,
     gguf: bool | str = False,
     llama_cpp: PathLike | None = None,
     keep: float = DEFAULT_KEEP,
@@ -74,7 +75,8 @@ def ship(
         output: A new folder, or an earlier export to replace.
         fuse: Write a whole model, and not the adapter. `bits` and `dequantize` imply it.
         bits: The bits per weight of the adapted layers.
-        dequantize: Leave no layer quantized.
+        dequantize: Write a whole model that Transformers loads, with no layer quantized.
+        peft: Write the adapter in PEFT's format.
         gguf: Write a GGUF file: of this type or, with True, of the smallest type that passes.
         llama_cpp: A checkout or installation of llama.cpp.
         keep: The share of the adapter's gain that the exported files must keep.
@@ -98,6 +100,11 @@ def ship(
             "--gguf cannot be combined with --bits or --dequantize. Pass a GGUF type instead, "
             "such as --gguf Q8_0"
         )
+    if peft and (fuse or dequantize or gguf or bits is not None):
+        raise UsageError(
+            "--peft writes an adapter, so it cannot be combined with --fuse, --bits, --dequantize "
+            "or --gguf"
+        )
     if eval_options.get("split") == "train":
         raise UsageError(
             "ship verifies on held-out rows. For training rows, use eval --split train"
@@ -108,6 +115,7 @@ def ship(
         fuse=fuse or dequantize or bits is not None,
         bits=bits,
         dequantize=dequantize,
+        peft=peft,
         gguf=gguf.upper() if isinstance(gguf, str) else gguf,
         llama_cpp=os.fspath(llama_cpp) if llama_cpp else None,
         keep=keep,

@@ -62,10 +62,7 @@ FLAGS: Flags = {
     "--memory-limit": {
         "metavar": "GB",
         "type": float,
-        "help": (
-            "Memory limit for --fit (default: Metal's working set, or the free memory if that is "
-            "less)."
-        ),
+        "help": "Memory limit for --fit (default: Metal's working set, or else the free memory).",
     },
     "--json": {"action": "store_true", "help": "Print the result as JSON."},
 }

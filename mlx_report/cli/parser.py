@@ -154,7 +154,12 @@ def _add_evaluation_commands(commands: Commands) -> None:
     parser.add_argument(
         "--dequantize",
         action="store_true",
-        help="fuse, and dequantize every layer, as Transformers requires",
+        help="export a whole model for Transformers: fused, unquantized, in its original layout",
+    )
+    parser.add_argument(
+        "--peft",
+        action="store_true",
+        help="export the adapter in PEFT's format, for Transformers, vLLM and llama.cpp",
     )
     parser.add_argument(
         "--gguf",

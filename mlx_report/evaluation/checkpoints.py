@@ -19,6 +19,7 @@ from mlx_report.runs.layout import (
     parse_weights_step,
 )
 from mlx_report.runs.migrations import was_saved_by_version_0_1
+from mlx_report.runs.peft_config import PEFT_WEIGHTS_FILE
 from mlx_report.runs.run import StoredRun
 from mlx_report.runs.search import (
     SKIPPED_FOLDERS,
@@ -44,6 +45,8 @@ def find_weights_to_evaluate(paths: Sequence[str], *, numbered: bool = False) ->
     by_file: dict[Path, Weights] = {}
     for path in map(resolve_run_path, paths):
         adapters = list(_find_under(path))
+        if not adapters and (path / PEFT_WEIGHTS_FILE).exists():
+            adapters = [_load_named_file(path / PEFT_WEIGHTS_FILE)]
         if not adapters:
             raise UsageError(f"{path} has no trained weights that mlx-lm can load")
         for adapter in adapters:
@@ -158,7 +161,7 @@ def _load_named_file(file: Path) -> Weights:
     name = weights.run.name if weights.run else file.resolve().parent.name
     if weights.step is not None and weights.kind != "best":
         name = f"{name} @{weights.step}"
-    elif file.name != WEIGHTS_FILE:
+    elif weights.path == file:
         name = f"{name} {file.stem}"
     return weights.with_name(name)
 

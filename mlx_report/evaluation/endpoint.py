@@ -25,7 +25,7 @@ from mlx_report.evaluation.outputs import ModelOutput, parse_output
 from mlx_report.evaluation.pipeline import predict, score
 from mlx_report.evaluation.tasks import Task
 from mlx_report.evaluation.usage import infer_template_options
-from mlx_report.integrations.llama_cpp import compute_answer_stats
+from mlx_report.integrations.llama_cpp import compute_answer_stats, is_unparsable_output
 from mlx_report.integrations.mlx_lm.losses import EncodedRow, RowStats, TokenStats
 from mlx_report.integrations.openai_server import Endpoint, ServerResponseError
 from mlx_report.runs.results import ExampleLoss, ScoredSample
@@ -56,6 +56,7 @@ class EndpointModel:
         self.endpoint = endpoint
         self.other_template: PromptSizes | None = None
         self._served_name = served_name
+        self._takes_reasoning_effort = True
 
     def loss(self, samples: Sequence[TokenizedSample], task: Task, label: str) -> list[ExampleLoss]:
         return []
@@ -97,13 +98,10 @@ class EndpointModel:
 
     def _send(self, request: dict[str, Any]) -> dict[str, Any]:
         """Send a request. Return the `text`, the `calls`, `stopped` and the prompt's `tokens`."""
-        route = "chat/completions" if "messages" in request else "completions"
-        named = {"model": self._served_name} if self._served_name else {}
         try:
-            response = self.endpoint.request_json(f"{self.endpoint.root}/{route}", request | named)
+            response = self._post(request)
         except ServerResponseError as error:
-            # llama-server answers 500 when it cannot parse what its model wrote.
-            if self.endpoint.is_managed and error.status == 500:
+            if is_unparsable_output(error):  # That is a wrong answer, and not a broken server.
                 return {"text": "", "calls": [], "stopped": False, "tokens": 0}
             raise UsageError(f"{error}{self._list_served_models()}") from None
         try:
@@ -119,6 +117,21 @@ class EndpointModel:
             raise UsageError(
                 f"{self.endpoint.name} did not return an OpenAI-compatible response"
             ) from None
+
+    def _post(self, request: dict[str, Any]) -> Any:
+        route = "chat/completions" if "messages" in request else "completions"
+        path = f"{self.endpoint.root}/{route}"
+        if self._served_name:
+            request = request | {"model": self._served_name}
+        is_thinking_off = request.get("chat_template_kwargs", {}).get("enable_thinking") is False
+        if is_thinking_off and self._takes_reasoning_effort:
+            try:  # Ollama ignores `chat_template_kwargs`, and some other servers refuse this.
+                return self.endpoint.request_json(path, request | {"reasoning_effort": "none"})
+            except ServerResponseError as error:
+                if error.status not in (400, 422):
+                    raise
+                self._takes_reasoning_effort = False
+        return self.endpoint.request_json(path, request)
 
     def _list_served_models(self) -> str:
         """Return a hint that names the server's models, or "" if the given name is one of them."""

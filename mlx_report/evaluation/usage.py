@@ -31,10 +31,11 @@ def infer_template_options(
 ) -> dict[str, bool] | None:
     """Return the option that turns thinking off if the sample was rendered that way, else None."""
     row = sample.row
-    by_default = template.encode_prompt(row.prompt_turns, row.tools)
+    # mlx-lm's default depends on the tokenizer, and that of other servers is to think.
+    with_thinking = template.encode_prompt(row.prompt_turns, row.tools, enable_thinking=True)
     without_thinking = template.encode_prompt(row.prompt_turns, row.tools, **_THINKING_OFF)
     starts_without = sample.all_tokens[: len(without_thinking)] == without_thinking
-    if without_thinking != by_default and starts_without:
+    if without_thinking != with_thinking and starts_without:
         return _THINKING_OFF
     return None
 

@@ -23,15 +23,24 @@ from mlx_report.export.formats import (
     ExportFormat,
     ExportSource,
     FusedFormat,
+    PeftFormat,
 )
-from mlx_report.export.gguf import GGUF_TYPES, GgufConversion, GgufFormat, gguf_file_name
+from mlx_report.export.gguf import (
+    GGUF_TYPES,
+    GgufConversion,
+    GgufFormat,
+    compute_context_size,
+    gguf_file_name,
+)
 from mlx_report.export.licence import copy_licence_files, read_licence
 from mlx_report.export.modelfile import MODELFILE, ModelfileError, render_modelfile
 from mlx_report.export.selection import select_best_by_validation, select_best_result
 from mlx_report.integrations.base_model import find_hub_name
 from mlx_report.integrations.llama_cpp import LlamaCpp
-from mlx_report.integrations.mlx_lm import fusing
-from mlx_report.integrations.mlx_lm.models import ModelBundle, open_model
+from mlx_report.integrations.mlx_lm import fusing, portable
+from mlx_report.integrations.mlx_lm.families import find_family
+from mlx_report.integrations.mlx_lm.models import ModelBundle
+from mlx_report.integrations.mlx_lm.peft import convert_to_peft
 from mlx_report.runs.results import PromptUsage, TrainingFit
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.files import get_disk_usage
@@ -57,6 +66,7 @@ class ExportOptions:
     fuse: bool = False
     bits: int | None = None
     dequantize: bool = False
+    peft: bool = False
     gguf: str | bool = False
     llama_cpp: str | None = None
     keep: float = DEFAULT_KEEP
@@ -86,10 +96,11 @@ def export_best_adapter(
 
 @dataclass(frozen=True)
 class _BaseInfo:
-    """The base model's bits per weight, and whether it is a vision-language model."""
+    """The base model's bits per weight, and the parts of it that mlx-lm drops."""
 
     bits: int
     has_vision: bool
+    has_draft_layers: bool
 
 
 class _Exporter:
@@ -134,7 +145,7 @@ class _Exporter:
         base = self._check_exportable(source.adapter)
 
         if llama_cpp is None:
-            formats = self._list_mlx_formats(source, base.bits)
+            formats = self._list_safetensors_formats(source, base.bits)
             return self._export_first_good_format(result, formats, base)
         with self._destination.staging_folder("conversion") as work_folder:
             conversion = GgufConversion(
@@ -143,6 +154,8 @@ class _Exporter:
                 work_folder=work_folder,
                 title=self._destination.path.name,
                 base_bits=base.bits,
+                usage=result.usage,
+                has_draft_layers=base.has_draft_layers,
             )
             return self._export_first_good_format(result, self._list_gguf_formats(conversion), base)
 
@@ -153,15 +166,23 @@ class _Exporter:
             UsageError: The model does not suit the format, the weights are not finite, or disk
                 space or memory is short.
         """
-        base_model = self._configs[adapter].model
-        with open_model(base_model, trusted=self._trust_remote_code, lazy=True) as model:
-            model.add_adapter(adapter)
+        options = self._options
+        if adapter.is_peft and not (options.fuse or options.gguf or options.peft):
+            raise UsageError(f"{adapter.path} is a PEFT adapter. Pass --fuse, --gguf or --peft")
+        with self._make_source(adapter).open_adapted_model() as model:
             base = _BaseInfo(
-                bits=fusing.get_base_bits(model), has_vision="vision_config" in model.config
+                bits=fusing.get_base_bits(model),
+                has_vision="vision_config" in model.config,
+                has_draft_layers=bool(options.gguf)
+                and find_family(model.network, model.config).has_draft_layers,
             )
             fused_bytes = self._estimate_fused_bytes(model)
-            if self._options.gguf:
-                _check_dense(model)
+            # These conversions are lazy, so they cost nothing but their checks.
+            if options.peft:
+                convert_to_peft(model.network, model.config)
+            elif options.gguf or options.dequantize:
+                fusing.fuse(model, fusing.UNQUANTIZED)
+                portable.restore_weights(model)
 
         with adapter.checked_file() as file:
             non_finite = find_non_finite(load_arrays(str(file)))
@@ -177,8 +198,8 @@ class _Exporter:
         if fused_bytes > limit.size:
             raise UsageError(
                 f"not enough memory: the fused model needs {format_bytes(fused_bytes)}, but "
-                f"{limit.source} is {format_bytes(limit.size)}. Close other programs, lower "
-                "--bits, or export only the adapter"
+                f"{limit.source} is {format_bytes(limit.size)}. Lower --bits, or export only the "
+                "adapter"
             )
         return base
 
@@ -262,15 +283,20 @@ class _Exporter:
             example=PromptUsage().flags(),
             attempts=[],
             keep=self._options.keep,
+            is_peft=self._options.peft,
         )
 
-    def _list_mlx_formats(self, source: ExportSource, base_bits: int) -> Sequence[ExportFormat]:
-        """List the MLX formats to try, smallest first."""
+    def _list_safetensors_formats(
+        self, source: ExportSource, base_bits: int
+    ) -> Sequence[ExportFormat]:
+        """List the formats to try without --gguf, smallest first."""
         options = self._options
         if options.dequantize:
             return [
                 FusedFormat(source, bits=fusing.UNQUANTIZED, base_bits=base_bits, dequantize=True)
             ]
+        if options.peft:
+            return [PeftFormat(source)]
         if not options.fuse:
             return [AdapterFormat(source)]
         if options.bits is not None:
@@ -369,17 +395,6 @@ class _Exporter:
         return result
 
 
-def _check_dense(model: ModelBundle) -> None:
-    """Raise UsageError unless the model has a dense architecture, which `--gguf` requires."""
-    architecture = fusing.describe_non_dense_architecture(model)
-    if architecture:
-        model_type = model.config.get("model_type")
-        raise UsageError(
-            f"--gguf supports only dense models, and {model_type} is {architecture}. Use --fuse "
-            "instead"
-        )
-
-
 def _add_adapter_scores(result: ExportResult, evaluated: ModelResult) -> ExportResult:
     """Return the result with the adapter's evaluation, and with how the model is prompted."""
     run = result.run
@@ -405,8 +420,11 @@ def _write_modelfile(result: ExportResult, task: Task | None, file: Path) -> Exp
         )
     gguf_file = gguf_file_name(result.final_attempt.gguf or "")
     samples = [sample for sample in task.dataset.samples if sample.has_prompt_and_answer]
+    context_size = max(compute_context_size(task), task.dataset.max_length + task.max_tokens)
     try:
-        text = render_modelfile(gguf_file, task.dataset.template, result.usage, samples)
+        text = render_modelfile(
+            gguf_file, task.dataset.template, result.usage, samples, context_size
+        )
     except ModelfileError as error:
         return replace(result, no_modelfile_reason=str(error))
     file.write_text(text, "utf-8")

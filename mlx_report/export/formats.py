@@ -1,4 +1,4 @@
-"""The export formats for MLX: the adapter alone, or the adapter fused into its base model."""
+"""The export formats in safetensors: the adapter alone, or fused into its base model."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Protocol
 
 import mlx.core as mx
+import msgspec
 
 from mlx_report.evaluation.models import Model, load_mlx_model
 from mlx_report.integrations.base_model import find_hub_name
-from mlx_report.integrations.mlx_lm import fusing
-from mlx_report.integrations.mlx_lm.models import open_model
+from mlx_report.integrations.mlx_lm import fusing, portable
+from mlx_report.integrations.mlx_lm.models import ModelBundle, open_model
+from mlx_report.integrations.mlx_lm.peft import convert_to_peft
 from mlx_report.runs.layout import ADAPTER_CONFIG_FILE, TRAINING_CONFIG_FILE, WEIGHTS_FILE
+from mlx_report.runs.peft_config import PEFT_WEIGHTS_FILE
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.files import write_json
 from mlx_report.utils.messages import UsageError
@@ -36,6 +39,13 @@ class ExportSource:
     base_model: str
     trust_remote_code: bool
     check_disk_space: Callable[[int], None]
+
+    @contextmanager
+    def open_adapted_model(self) -> Iterator[ModelBundle]:
+        """Load the base model lazily, with the adapter."""
+        with open_model(self.base_model, trusted=self.trust_remote_code, lazy=True) as model:
+            model.add_adapter(self.adapter)
+            yield model
 
     def write_settings(self, file: Path) -> None:
         """Write the public settings that loading the weights needs, as JSON."""
@@ -95,13 +105,41 @@ class AdapterFormat:
 
 
 @dataclass(frozen=True)
+class PeftFormat:
+    """Exports the adapter in PEFT's format, for Transformers, vLLM and llama.cpp's converter."""
+
+    source: ExportSource
+    name = "a PEFT adapter"
+    bits = None
+    gguf_type = None
+
+    def write(self, folder: Path) -> None:
+        """Write the adapter's weights and config."""
+        self.source.write_settings(folder / TRAINING_CONFIG_FILE)
+        with self.source.open_adapted_model() as model:
+            arrays, config = convert_to_peft(model.network, model.config)
+            save_arrays(folder / PEFT_WEIGHTS_FILE, arrays, {"format": "pt"})
+        config.base_model_name_or_path = find_hub_name(self.source.base_model)
+        write_json(folder / ADAPTER_CONFIG_FILE, msgspec.to_builtins(config))
+
+    def load(self, folder: Path) -> AbstractContextManager[Model]:
+        """Load the base model with the written adapter."""
+        return _load_and_check(
+            self.source.base_model,
+            Weights.from_foreign_file(folder / PEFT_WEIGHTS_FILE),
+            format_name=self.name,
+            trusted=self.source.trust_remote_code,
+        )
+
+
+@dataclass(frozen=True)
 class FusedFormat:
-    """Exports a complete MLX model, with the adapter merged into the base model's weights.
+    """Exports a complete model, with the adapter merged into the base model's weights.
 
     Attributes:
         bits: The bits per weight of the adapted layers.
         base_bits: The bits per weight of the base model.
-        dequantize: Whether to leave no layer quantized.
+        dequantize: Whether to leave no layer quantized, and to restore the original layout.
     """
 
     source: ExportSource
@@ -123,13 +161,14 @@ class FusedFormat:
         """Fuse and save the model, with its code if trusted. Raise UsageError if it won't fit."""
         source = self.source
         source.write_settings(folder / TRAINING_CONFIG_FILE)
-        with open_model(source.base_model, trusted=source.trust_remote_code, lazy=True) as model:
-            model.add_adapter(source.adapter)
+        with source.open_adapted_model() as model:
             fusing.fuse(model, self.bits)
             if self.dequantize:
-                fusing.dequantize(model)
-            source.check_disk_space(fusing.count_bytes(model))
-            fusing.save(model, folder, with_code=source.trust_remote_code)
+                source.check_disk_space(fusing.estimate_bytes(model, fusing.UNQUANTIZED))
+                portable.save(model, folder, with_code=source.trust_remote_code)
+            else:
+                source.check_disk_space(fusing.count_bytes(model))
+                fusing.save(model, folder, with_code=source.trust_remote_code)
 
     def load(self, folder: Path) -> AbstractContextManager[Model]:
         """Load the written model."""

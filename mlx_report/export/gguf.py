@@ -11,7 +11,8 @@ from mlx_report.evaluation.models import Model
 from mlx_report.evaluation.tasks import Task
 from mlx_report.export.formats import ExportSource, FusedFormat
 from mlx_report.integrations.llama_cpp import LlamaCpp
-from mlx_report.integrations.mlx_lm import fusing
+from mlx_report.integrations.mlx_lm import fusing, portable
+from mlx_report.runs.results import PromptUsage
 from mlx_report.utils.files import get_disk_usage, remove_path
 from mlx_report.utils.messages import warn
 
@@ -31,6 +32,7 @@ class GgufConversion:
     Attributes:
         work_folder: Holds the intermediate files, and is not part of the export.
         title: The model's name in the GGUF file.
+        has_draft_layers: The family has layers for multi-token prediction, which mlx-lm drops.
     """
 
     source: ExportSource
@@ -38,6 +40,8 @@ class GgufConversion:
     work_folder: Path
     title: str
     base_bits: int
+    usage: PromptUsage
+    has_draft_layers: bool
 
     @functools.cached_property
     def unquantized_file(self) -> Path:
@@ -50,11 +54,13 @@ class GgufConversion:
             source, bits=fusing.UNQUANTIZED, base_bits=self.base_bits, dequantize=True
         )
         fused.write(fused_folder)
-        fusing.add_legacy_tokenizer_files(
+        portable.add_legacy_tokenizer_files(
             source.base_model, fused_folder, trusted=source.trust_remote_code
         )
+        portable.pin_chat_template(fused_folder, self.usage)
         source.check_disk_space(get_disk_usage(fused_folder))
-        self.llama_cpp.convert(fused_folder, gguf_file, self.title)
+        flags = ["--no-mtp"] if self.has_draft_layers else []
+        self.llama_cpp.convert(fused_folder, gguf_file, self.title, *flags)
         remove_path(fused_folder)
         return gguf_file
 
@@ -88,7 +94,7 @@ class GgufFormat:
         Prompts are sent as chat messages, so the file's tokenizer and template are tested too.
         """
         file = folder / gguf_file_name(self.gguf_type)
-        with self.conversion.llama_cpp.serve(file, self._compute_context_size()) as server:
+        with self.conversion.llama_cpp.serve(file, compute_context_size(self.task)) as server:
             model = LlamaCppModel(server)
             yield model
         sizes = model.other_template
@@ -98,11 +104,12 @@ class GgufFormat:
                 f"has {sizes.served:,} tokens in llama.cpp and {sizes.trained:,} in training"
             )
 
-    def _compute_context_size(self) -> int:
-        """Return a context size that holds the task's longest sample and a generated answer."""
-        if self.task is None:
-            return _CONTEXT_MARGIN_TOKENS
-        samples = self.task.dataset.samples
-        rejected = [sample.rejected for sample in samples if sample.rejected]
-        longest = max(len(sample.all_tokens) for sample in [*samples, *rejected])
-        return longest + self.task.max_tokens + _CONTEXT_MARGIN_TOKENS
+
+def compute_context_size(task: Task | None) -> int:
+    """Return a context size that holds the task's longest sample and a generated answer."""
+    if task is None:
+        return _CONTEXT_MARGIN_TOKENS
+    samples = task.dataset.samples
+    rejected = [sample.rejected for sample in samples if sample.rejected]
+    longest = max(len(sample.all_tokens) for sample in [*samples, *rejected])
+    return longest + task.max_tokens + _CONTEXT_MARGIN_TOKENS

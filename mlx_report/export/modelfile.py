@@ -10,6 +10,7 @@ from mlx_report.data.rows import Message
 from mlx_report.runs.results import PromptUsage
 
 MODELFILE = "Modelfile"
+_DEFAULT_CONTEXT_SIZE = 4096  # Ollama's own, on a small machine
 
 # Placeholders for the messages of a chat. They occur in no chat template.
 _SYSTEM = "Sqx"
@@ -82,9 +83,16 @@ def _quote_for_go_template(text: str) -> str:
 
 
 def render_modelfile(
-    gguf_file: str, template: ChatTemplate, usage: PromptUsage, samples: list[TokenizedSample]
+    gguf_file: str,
+    template: ChatTemplate,
+    usage: PromptUsage,
+    samples: list[TokenizedSample],
+    context_size: int = 0,
 ) -> str:
     """Return the text of a Modelfile for a GGUF file, with the model's template and stop tokens.
+
+    Args:
+        context_size: The tokens that a request may need. Ollama silently truncates longer prompts.
 
     Raises:
         ModelfileError: Ollama would not give each of the samples the prompt that training did.
@@ -102,6 +110,7 @@ def render_modelfile(
         if stop.isprintable() and '"' not in stop:
             lines.append(f'PARAMETER stop "{stop}"')
     lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]  # As in the evaluation.
+    lines.append(f"PARAMETER num_ctx {max(context_size, _DEFAULT_CONTEXT_SIZE)}")
     return "\n".join(lines) + "\n"
 
 

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import math
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -13,18 +14,21 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 from mlx_report.integrations.mlx_lm.losses import EncodedRow, TokenStats
-from mlx_report.integrations.openai_server import Endpoint
+from mlx_report.integrations.openai_server import Endpoint, ServerResponseError
 from mlx_report.utils.messages import UsageError
-from mlx_report.utils.system.subprocesses import start_process
+from mlx_report.utils.system.subprocesses import end_with_this_process, start_process
 
 _CONVERTER = "convert_hf_to_gguf.py"
 _QUANTIZER = "llama-quantize"
 _SERVER = "llama-server"
 _LOAD_TIMEOUT = 600  # seconds
 _FORCING_BIAS = 1000  # a logit bias so large that its token is always sampled
+_TOP_TOKEN_COUNTS = (100, 50_000)  # The larger is as many as fit in a response.
+# What llama-server says if its model writes invalid UTF-8 or a malformed tool call.
+_UNPARSABLE_OUTPUT = re.compile(r"Failed to parse input|produced output that does not match")
 
 
 @dataclass(frozen=True)
@@ -75,10 +79,10 @@ class LlamaCpp:
                     f"llama-quantize has no type {quantization}. Examples: Q4_K_M, Q8_0, F16"
                 )
 
-    def convert(self, model: Path, file: Path, name: str) -> None:
+    def convert(self, model: Path, file: Path, name: str, *flags: str) -> None:
         """Convert a model's folder to a GGUF file, which stores `name` as the model's name."""
         command = [sys.executable, self.converter, model, "--outfile", file, f"--model-name={name}"]
-        _run_program(*command)
+        _run_program(*command, *flags)
 
     def quantize(self, source: Path, target: Path, quantization: str) -> None:
         """Write a quantized copy of a GGUF file, with a type such as Q4_K_M."""
@@ -101,7 +105,10 @@ class LlamaCpp:
             deadline = time.monotonic() + _LOAD_TIMEOUT
             while not _is_ready(endpoint):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    raise UsageError(f"llama-server cannot load the file: {_read_last_error(log)}")
+                    raise UsageError(
+                        f"llama-server cannot load the file: {_read_errors(log)[0]}. It may be "
+                        f"older than {_CONVERTER}; use both from the same version of llama.cpp"
+                    )
                 time.sleep(0.05)
             yield endpoint
 
@@ -114,33 +121,64 @@ def compute_answer_stats(server: Endpoint, row: EncodedRow) -> TokenStats:
     nll = 0.0
     correct = 0
     for position in range(row.answer_start, row.answer_end):
+        prompt = row.tokens[:position]
         token = row.tokens[position]
-        request = {
-            "prompt": row.tokens[:position],
-            "n_predict": 1,
-            "n_probs": 1,
-            "temperature": 0,
-            "logit_bias": [[token, _FORCING_BIAS]],
-        }
-        response = server.request_json("/completion", request)
-        try:
-            (sampled,) = response["completion_probabilities"]
-            log_probability = sampled["logprob"]
-            correct += sampled["top_logprobs"][0]["id"] == token
-        except (LookupError, TypeError, ValueError):
+        step = _force_token(server, prompt, token, top_count=1)
+        if step is None:
+            step = _find_among_top_tokens(server, prompt, token)
+        correct += step["top_logprobs"][0]["id"] == token
+        nll += math.inf if step["logprob"] is None else -step["logprob"]
+    return TokenStats(nll=nll, tokens=row.answer_end - row.answer_start, correct=correct)
+
+
+def _force_token(
+    server: Endpoint, prompt: list[int], token: int | str, *, top_count: int
+) -> dict[str, Any] | None:
+    """Return a token's `logprob` and the `top_logprobs`, or None if it is part of a character."""
+    request = {
+        "prompt": prompt,
+        "n_predict": 1,
+        "n_probs": top_count,
+        "temperature": 0,
+        "logit_bias": [[token, _FORCING_BIAS]],
+    }
+    try:
+        steps = server.request_json("/completion", request).get("completion_probabilities")
+    except ServerResponseError as error:
+        if is_unparsable_output(error):
+            return None
+        raise
+    return steps[0] if steps and "logprob" in steps[0] else None
+
+
+def _find_among_top_tokens(server: Endpoint, prompt: list[int], token: int) -> dict[str, Any]:
+    """Get the probability of part of a character, from the alternatives to a whole one.
+
+    A token that is not among the most that can be listed counts as the last of them.
+    """
+    for top_count in _TOP_TOKEN_COUNTS:
+        step = _force_token(server, prompt, "a", top_count=top_count)
+        if step is None:
             raise UsageError(
                 "this llama-server does not return token probabilities. Update llama.cpp"
-            ) from None
-        nll += math.inf if log_probability is None else -log_probability
-    return TokenStats(nll=nll, tokens=row.answer_end - row.answer_start, correct=correct)
+            )
+        top_tokens = step["top_logprobs"]
+        entry = next((entry for entry in top_tokens if entry["id"] == token), top_tokens[-1])
+        if entry["id"] == token:
+            break
+    return {"logprob": entry["logprob"], "top_logprobs": top_tokens}
+
+
+def is_unparsable_output(error: ServerResponseError) -> bool:
+    """Return whether llama-server failed only because of what its model wrote."""
+    return error.status == 500 and bool(_UNPARSABLE_OUTPUT.search(str(error)))
 
 
 def _is_ready(endpoint: Endpoint) -> bool:
     try:
-        status, _ = endpoint.request("/health")
+        return endpoint.request("/health").status == 200
     except (OSError, http.client.HTTPException):
         return False
-    return status == 200
 
 
 @contextlib.contextmanager
@@ -158,7 +196,8 @@ def _start_program(
         output = log.fileno()
         with start_process(program, *arguments, stdout=output, stderr=output, env=env) as process:
             try:
-                yield process, log
+                with end_with_this_process(process):
+                    yield process, log
             finally:
                 process.kill()
 
@@ -169,7 +208,7 @@ def _run_program(*command: object) -> None:
         if process.wait() == 0:
             return
         program = command[1] if command[0] == sys.executable else command[0]
-        message = _read_last_error(log)
+        message = _read_errors(log)[-1]  # A traceback ends with its cause.
         hint = ". It needs `pip install torch sentencepiece`" if "No module" in message else ""
         raise UsageError(f"llama.cpp's {Path(str(program)).name} failed: {message}{hint}")
 
@@ -179,10 +218,8 @@ def _read_log(log: IO[bytes]) -> str:
     return log.read().decode(errors="replace")
 
 
-def _read_last_error(log: IO[bytes]) -> str:
-    """Return the log's last line that mentions an error, or else its last line."""
-    lines = _read_log(log).strip().splitlines()
-    if not lines:
-        return "no error message"
-    errors = [line for line in lines if "error" in line.lower()]
-    return (errors or lines)[-1].strip()[:400]
+def _read_errors(log: IO[bytes]) -> list[str]:
+    """Return the log's lines that mention an error, or else its last line."""
+    lines = [line.strip()[:400] for line in _read_log(log).strip().splitlines()]
+    errors = [line for line in lines if re.search("error|assert", line, re.IGNORECASE)]
+    return errors or lines[-1:] or ["no error message"]

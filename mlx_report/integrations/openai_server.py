@@ -4,13 +4,14 @@ Requests go only to the given URL: the client uses no proxy and follows no redir
 """
 
 import contextlib
+import email.utils
 import http.client
 import json
 import time
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from mlx_report.utils.formatting import truncate_middle
+from mlx_report.utils.formatting import human_readable_time, truncate_middle
 from mlx_report.utils.messages import UsageError, describe_error
 
 API_KEY_VARIABLE = "MLX_REPORT_API_KEY"
@@ -24,6 +25,14 @@ class ServerResponseError(UsageError):
     """The server answered with an error, or with invalid JSON. `status` is the HTTP status."""
 
     status = 0
+
+
+class Response(NamedTuple):
+    """A server's response. `retry_after` is how many seconds it asks a client to wait."""
+
+    status: int
+    data: bytes
+    retry_after: float
 
 
 class Endpoint:
@@ -66,33 +75,37 @@ class Endpoint:
             UsageError: The server cannot be reached.
             ServerResponseError: The last response is an error, or is not JSON.
         """
-        status, data = self._request_with_retries(path, body)
+        status, data, retry_after = self._request_with_retries(path, body)
         if status == 200:
             with contextlib.suppress(ValueError, RecursionError):
                 return json.loads(data)
         text = data.decode(errors="replace").replace(self._key or "\0", "***")
         excerpt = truncate_middle(text.strip(), 300)
         hint = f". Put its API key in {API_KEY_VARIABLE}" if status in (401, 403) else ""
+        if retry_after > REQUEST_TIMEOUT:
+            hint = f". It asks to try again in {human_readable_time(retry_after)}"
         error = ServerResponseError(f"{self.name} returned {status}: {excerpt}{hint}")
         error.status = status
         raise error
 
-    def _request_with_retries(self, path: str, body: dict[str, Any] | None) -> tuple[int, bytes]:
+    def _request_with_retries(self, path: str, body: dict[str, Any] | None) -> Response:
         delays = [] if self.is_managed else list(RETRY_DELAYS)
         while True:
             try:
-                status, data = self.request(path, body)
+                response = self.request(path, body)
             except (OSError, http.client.HTTPException) as error:
                 if not delays or isinstance(error, ConnectionRefusedError):
                     cause = describe_error(error)
                     raise UsageError(f"cannot reach {self.name}: {cause}") from error
-            else:
-                if not delays or status not in _RETRYABLE_STATUSES:
-                    return status, data
-            time.sleep(delays.pop(0))
+                time.sleep(delays.pop(0))
+                continue
+            is_temporary = response.status in _RETRYABLE_STATUSES
+            if not delays or not is_temporary or response.retry_after > REQUEST_TIMEOUT:
+                return response
+            time.sleep(max(delays.pop(0), response.retry_after))
 
-    def request(self, path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
-        """Send one request, a POST if it has a body, and return the response's status and bytes.
+    def request(self, path: str, body: dict[str, Any] | None = None) -> Response:
+        """Send one request, which is a POST if it has a body.
 
         Raises:
             OSError, HTTPException: The request failed or timed out.
@@ -111,9 +124,20 @@ class Endpoint:
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"no complete response within {REQUEST_TIMEOUT:g} seconds")
                 data += chunk
-            return response.status, data
+            retry_after = _parse_retry_after(response.getheader("Retry-After", ""))
+            return Response(response.status, data, retry_after)
 
     def _create_connection(self) -> http.client.HTTPConnection:
         if self._uses_https:
             return http.client.HTTPSConnection(self._host, self._port, timeout=REQUEST_TIMEOUT)
         return http.client.HTTPConnection(self._host, self._port, timeout=REQUEST_TIMEOUT)
+
+
+def _parse_retry_after(header: str) -> float:
+    """Return the seconds that a `Retry-After` header gives, as a number or a date, or else 0."""
+    if header.strip().isdecimal():
+        return float(header.strip()[:12])
+    try:
+        return email.utils.parsedate_to_datetime(header).timestamp() - time.time()
+    except (OverflowError, ValueError):
+        return 0.0

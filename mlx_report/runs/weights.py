@@ -31,6 +31,7 @@ from mlx_report.runs.layout import (
     parse_weights_step,
 )
 from mlx_report.runs.ownership import read_claims
+from mlx_report.runs.peft_config import PEFT_WEIGHTS_FILE, to_training_settings
 from mlx_report.runs.run import StoredRun
 from mlx_report.runs.search import list_runs_in_log_dir
 from mlx_report.utils.files import (
@@ -115,9 +116,13 @@ class Weights:
         return self.file.is_dir()
 
     @property
+    def is_peft(self) -> bool:
+        return self.file.name == PEFT_WEIGHTS_FILE
+
+    @property
     def path(self) -> Path:
-        """The folder to give to mlx-lm, or the file itself if mlx-lm would not find it by name."""
-        return self.file.parent if self.file.name == WEIGHTS_FILE else self.file
+        """The folder to give to a loader, or the file itself if none would find it by name."""
+        return self.file.parent if self.file.name == WEIGHTS_FILE or self.is_peft else self.file
 
     @property
     def score(self) -> MonitoredScore | None:
@@ -168,8 +173,9 @@ class Weights:
         if self.trained_weights is not None:
             return self.trained_weights.training_config
         if self.is_whole_model:
-            path = self.file / TRAINING_CONFIG_FILE
-            return _read_config(path) if path.exists() else TrainingConfig.from_values({})
+            return _read_exported_config(self.file)
+        if self.is_peft:
+            return _read_peft_config(self.file.parent)
         if self.run is None:
             config = _read_config(self.file.with_name(ADAPTER_CONFIG_FILE))
             return relocate_paths(config, self.file.parent, None)
@@ -391,11 +397,31 @@ def _has_best_score_at(folder: Path, step: int) -> bool:
 
 def _read_config(path: Path) -> TrainingConfig:
     """Read a training config from a JSON file, or raise UsageError."""
+    values = _read_json(path)
+    if "base_model_name_or_path" in values:  # as Unsloth names it
+        values.setdefault("model", values["base_model_name_or_path"])
+    return TrainingConfig.from_values(values)
+
+
+def _read_exported_config(folder: Path) -> TrainingConfig:
+    """Read the settings that `ship` records in a format that has no place for them, if any."""
+    path = folder / TRAINING_CONFIG_FILE
+    return _read_config(path) if path.exists() else TrainingConfig.from_values({})
+
+
+def _read_peft_config(folder: Path) -> TrainingConfig:
+    path = folder / ADAPTER_CONFIG_FILE
+    values = _read_json(path)
     try:
-        values = msgspec.json.decode(decode_text(path.read_bytes()), type=dict[str, Any])
-        if "base_model_name_or_path" in values:  # as PEFT and Unsloth name it
-            values.setdefault("model", values["base_model_name_or_path"])
-        return TrainingConfig.from_values(values)
+        settings = to_training_settings(values)
+    except ValueError as error:
+        raise UsageError(f"cannot use {path}: {error}") from error
+    return _read_exported_config(folder).with_changes(**settings)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(decode_text(path.read_bytes()), type=dict[str, Any])
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except (msgspec.DecodeError, UnicodeError) as error:

@@ -33,6 +33,17 @@ def read_metadata(path: Path) -> dict[str, str]:
     return dict(metadata)
 
 
+def read_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each array in a safetensors file.
+
+    Raises:
+        ValueError: The file is damaged or truncated.
+    """
+    with path.open("rb") as file:
+        _, entries = _read_header(file)
+    return {name: tuple(entry.shape) for name, entry in entries.items()}
+
+
 def hash_arrays(paths: Iterable[Path]) -> str:
     """Hash the arrays in safetensors files, ignoring metadata, order and division into files.
 

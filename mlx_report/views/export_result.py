@@ -195,9 +195,13 @@ def _print_next_steps(
     """Print how to complete the model card, and how to run and upload the export."""
     if export.hub_base is None:
         blanks = f"base_model and BASE_MODEL in {folder}/README.md"
+        if export.is_peft:
+            blanks += f", and base_model_name_or_path in {folder}/adapter_config.json"
         print_field(console, "Fill in:", f"{blanks}, since the base is a local folder")
     if export.final_attempt.gguf:
         _print_gguf_commands(console, export, folder, eval_flags)
+    elif export.is_peft:
+        print_field(console, "Load:", format_peft_loading(export.training_config.model, folder))
     else:
         if export.is_fused:
             flags = ["--model", folder]
@@ -212,6 +216,11 @@ def _print_next_steps(
         and export.regression_outcome != "worse"
     ):
         print_action(console, Action.from_arguments("Upload", "hf", "upload", "OWNER/NAME", folder))
+
+
+def format_peft_loading(base: str, folder: str) -> str:
+    """Return the Python expression that loads a PEFT adapter onto its base model."""
+    return f"PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({base!r}), {folder!r})"
 
 
 def _print_gguf_commands(

@@ -16,7 +16,7 @@ from mlx_report.utils.config import flatten_config
 from mlx_report.utils.formatting import escape_unprintable, format_number
 from mlx_report.utils.metrics import DRIFT
 from mlx_report.utils.training_config import Role, TrainingConfig, filter_public_settings
-from mlx_report.views.export_result import build_export_report, describe_export
+from mlx_report.views.export_result import build_export_report, describe_export, format_peft_loading
 from mlx_report.views.retention import describe_retention, quote_general_example
 from mlx_report.views.wording import format_setting
 
@@ -73,10 +73,12 @@ def _get_public_scorer_name(export: ExportResult) -> str | None:
 
 
 def _build_usage_commands(export: ExportResult) -> dict[str, str]:
-    """Build the shell commands that load the model, serve it, and query the server.
+    """Build the commands that load the model, serve it, and query the server.
 
     Words in capitals are placeholders for the reader to fill in.
     """
+    if export.is_peft:
+        return {"load": format_peft_loading(export.hub_base or "BASE_MODEL", "FOLDER")}
     usage = export.usage
     prompt = "PROMPT"
     if usage.is_text and usage.answer_after:

@@ -5,12 +5,16 @@ import json
 import re
 import threading
 import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from mlx_report import UsageError
 from mlx_report.cli import main
+from mlx_report.evaluation.endpoint import EndpointModel
 from mlx_report.integrations import openai_server as endpoint
 from tests.support.processes import Job
 from tests.support.runtimes import free_port
@@ -44,7 +48,7 @@ def test_a_client_that_names_the_model_gets_the_untuned_base_from_mlx_lms_server
 
 
 @contextlib.contextmanager
-def stand_in(fault=lambda number: None, finish_reason="stop"):
+def stand_in(fault=lambda number: None, finish_reason="stop", on_request=lambda body: None):
     """Serve every right answer. `fault` may give a request's status, headers and body instead."""
     requests = []
 
@@ -52,6 +56,7 @@ def stand_in(fault=lambda number: None, finish_reason="stop"):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             requests.append(self.headers["Authorization"])
+            on_request(body)
             sound = SOUNDS[re.search(r"(\w+)\?", body["messages"][-1]["content"])[1]]
             message = {"content": f"It says {sound}."}
             right = {"choices": [{"message": message, "finish_reason": finish_reason}]}
@@ -161,3 +166,45 @@ def test_a_url_that_cannot_be_used(url, cause, ask):
     assert code == 2
     assert cause in error
     assert "secret" not in error
+
+
+@pytest.mark.parametrize("is_date", [False, True])
+def test_retry_after_is_honoured_up_to_the_timeout(is_date, monkeypatch):
+    def ask_to_wait(seconds):
+        value = formatdate(time.time() + seconds, usegmt=True) if is_date else str(seconds)
+        return lambda number: (429, {"Retry-After": value}, {}) if number == 1 else None
+
+    sleeps = []
+    monkeypatch.setattr(endpoint, "time", SimpleNamespace(**vars(time) | {"sleep": sleeps.append}))
+    request = {"messages": [{"content": "cat?"}]}
+    with stand_in(ask_to_wait(200)) as (url, _):
+        assert endpoint.Endpoint(url).request_json("/", request)["choices"]
+    with stand_in(ask_to_wait(4000)) as (url, _), pytest.raises(UsageError, match="try again in"):
+        endpoint.Endpoint(url).request_json("/", request)
+    assert sleeps == [pytest.approx(200, abs=60)]
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_thinking_is_turned_off_for_ollama_and_for_servers_that_refuse_that(is_refused, ask):
+    bodies = []
+
+    def refuse(_):
+        return (400, {}, {}) if is_refused and "reasoning_effort" in bodies[-1] else None
+
+    with stand_in(refuse, on_request=bodies.append) as (url, _):
+        code, _ = ask(url, "--chat-template-config", '{"enable_thinking": false}')
+    assert code == 0
+    efforts = [body.get("reasoning_effort") for body in bodies]
+    assert efforts == (["none", *[None] * 26] if is_refused else ["none"] * 26)
+
+
+def test_only_a_failure_to_parse_the_output_counts_as_an_empty_answer():
+    request = {"messages": [{"content": "cat?"}]}
+
+    def send(message):
+        with stand_in(lambda _: (500, {}, {"error": {"message": message}})) as (url, _):
+            return EndpointModel(endpoint.Endpoint(url, is_managed=True))._send(request)
+
+    assert send("Failed to parse input at pos 3")["text"] == ""
+    with pytest.raises(UsageError, match="Compute error"):
+        send("Compute error.")

@@ -7,8 +7,10 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from mlx_report.cli import main
@@ -18,11 +20,12 @@ from mlx_report.integrations.llama_cpp import LlamaCpp
 from mlx_report.integrations.mlx_lm.data import load_tokenizer
 from mlx_report.utils.training_config import TrainingConfig
 from tests.support import runtimes
-from tests.support.processes import Job, lora
+from tests.support.processes import Job, lora, wait_for
 from tests.support.runtimes import CHECKOUT, environment, free_port, serving
 from tests.support.templates import FAMILIES, model_of, with_template
 from tests.support.tiny import (
     chat,
+    edit_json,
     make_model,
     mixture_of_experts,
     write_plain_text,
@@ -31,6 +34,13 @@ from tests.support.tiny import (
 
 FLAGS = ["--model", "model", "--data", "data", "--train", "--num-layers", "2"]
 GGUF = ["--llama-cpp", CHECKOUT, "--gguf"]
+THINKING_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}: "
+    "{% if m.role == 'assistant' %}<think></think>{% endif %}{{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant: "
+    "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% endif %}"
+    "{% endif %}"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -111,6 +121,56 @@ def test_export_moves_past_a_type_that_fails_and_its_loss_matches_mlx(
     assert lost["loss_kept"] < 0.2
 
 
+def test_the_loss_of_split_characters_matches_mlx(ship, cli):
+    runtimes.convertible_model("model")
+    rows = [chat(f"{number} cat", "\U0001f431 \u732b") for number in range(12)]
+    write_rows(train=rows[:8], test=rows[8:])
+    lora(*FLAGS, "--iters", "2", "--mask-prompt")
+    loss = json.loads(cli("eval", "adapters", "--json"))["results"][1]["answer_loss"]
+    result = ship("adapters", "-o", "out", *GGUF, "F32", code=1)
+    assert result["answer_loss"] == pytest.approx(loss, rel=5e-3)
+
+
+def test_a_server_that_turns_thinking_on_still_prompts_as_in_training(ship):
+    """Ollama 0.30 and later send chats to llama-server, with this option."""
+    runtimes.convertible_model("model")
+    edit_json("model/tokenizer_config.json", chat_template=THINKING_TEMPLATE)
+    rows = [chat(f"{number} cat", "meow") for number in range(12)]
+    write_rows(train=rows[:8], test=rows[8:])
+    lora(*FLAGS, "--iters", "2", "--max-seq-length", "5000")
+    ship("adapters", "-o", "out", *GGUF, "F16", "--no-generate", code=1)
+    request = {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "chat_template_kwargs": {"enable_thinking": True},
+    }
+    with LlamaCpp.find(CHECKOUT).serve(Path("out/model-F16.gguf"), 512) as server:
+        prompt = server.request_json("/apply-template", request)["prompt"]
+    assert prompt.endswith("<think></think>")
+    assert int(re.search(r"num_ctx (\d+)", Path("out/Modelfile").read_text())[1]) > 5000
+
+
+def test_the_server_ends_when_ship_is_killed():
+    Path("llama-server").write_text("#!/bin/sh\necho $$ > pid; mv pid server.pid; exec sleep 600")
+    Path("llama-server").chmod(0o755)
+    script = (
+        "from mlx_report.integrations.llama_cpp import LlamaCpp\n"
+        "LlamaCpp(None, None, './llama-server').serve('model.gguf', 512).__enter__()"
+    )
+    with subprocess.Popen([sys.executable, "-c", script]) as process:
+        wait_for(
+            lambda: Path("server.pid").exists() and len(psutil.Process(process.pid).children()) == 2
+        )
+        server = psutil.Process(int(Path("server.pid").read_text()))
+        process.kill()
+
+    def has_ended():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return server.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    wait_for(has_ended)
+
+
 def test_an_exact_copy_of_a_dpo_adapter_is_verified(ship):
     runtimes.convertible_model("model")
     letters = [random.Random(number).sample("cd", 2) for number in range(120)]
@@ -137,7 +197,7 @@ def test_an_exact_copy_of_a_dpo_adapter_is_verified(ship):
     [
         (make_model, ["--gguf"], "needs llama.cpp's convert_hf_to_gguf.py"),
         (make_model, [*GGUF, "Q4_X"], "has no type Q4_X"),
-        (mixture_of_experts, GGUF, "mixtral is a mixture of experts"),
+        (mixture_of_experts, GGUF, "mixtral"),
         (make_model, GGUF, "convert_hf_to_gguf.py failed: "),
     ],
 )

@@ -19,7 +19,7 @@ from mlx_report.utils.system.memory import TOO_MANY_BUFFERS, is_out_of_memory
 _SPEED_UNITS = {"tokens_per_second": "tokens/s", "iterations_per_second": "steps/s"}
 _MIN_SWAP_GB = 1.0
 _LARGE_CACHE_GB = 2.0
-_GPU_TIMEOUT = re.compile(r"Impacting ?Interactivity|GPU Timeout")
+_DISPLAY_WATCHDOG = re.compile(r"Impacting ?Interactivity")
 # In a shorter run, any other program's burst of work looks like a slowdown.
 _MIN_SECONDS_FOR_SLOWDOWN = 30
 
@@ -219,7 +219,14 @@ def _suggest_crash_recovery(run: StoredRun) -> Advice:
             "evaluate all state at each step. Restarting frees the buffers."
         )
         return Advice.combine(cause, continuation)
-    if is_out_of_memory(run.reason) or _GPU_TIMEOUT.search(run.reason):
+    if _DISPLAY_WATCHDOG.search(run.reason):
+        cause = (
+            "macOS stopped a long GPU command to keep the display responsive. Memory was not the "
+            "cause. Turn the display off while training, or first run `export "
+            "AGX_RELAX_CDM_CTXSTORE_TIMEOUT=1`."
+        )
+        return Advice.combine(cause, continuation)
+    if is_out_of_memory(run.reason) or "GPU Timeout" in run.reason:
         return _suggest_memory_remedy(run, "Metal ran out of memory or time.", continuation)
     if advice.is_imported_log(run) and run.status == "crashed":
         return Advice.combine("It was killed, or the log is incomplete.", continuation)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 import sys
 from collections import Counter
 from pathlib import Path
@@ -11,13 +10,10 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
-from mlx_report.integrations.mlx_lm.data import load_tokenizer
 from mlx_report.integrations.mlx_lm.model_files import sanitize_exported_files
 from mlx_report.integrations.mlx_lm.models import ModelBundle, utils
-from mlx_report.integrations.mlx_lm.prompt_cache import caches
 from mlx_report.loop.model_summary import iter_parameters
 from mlx_report.runs.layout import MODEL_CONFIG_FILE
-from mlx_report.utils.files import write_json
 
 UNQUANTIZED = 16  # the number of bits that stands for no quantization
 
@@ -75,38 +71,6 @@ def fuse(model: ModelBundle, bits: int) -> None:
             )
 
 
-def dequantize(model: ModelBundle) -> None:
-    """Dequantize every layer in place, since Transformers cannot load MLX's quantized layers."""
-    model.network = utils.dequantize_model(model.network)
-    for section in ("quantization", "quantization_config"):
-        model.config.pop(section, None)
-
-
-def describe_non_dense_architecture(model: ModelBundle) -> str | None:
-    """Return "a mixture of experts" or "a hybrid", or None for a dense transformer."""
-    if any("Switch" in type(layer).__name__ for layer in model.network.modules()):
-        return "a mixture of experts"
-    cache_types = {type(layer) for layer in caches.make_prompt_cache(model.network)}
-    if cache_types <= {caches.KVCache, caches.RotatingKVCache}:
-        return None
-    return "a hybrid"
-
-
-def add_legacy_tokenizer_files(base: str, folder: Path, *, trusted: bool) -> None:
-    """Add the tokenizer files and `add_bos_token` setting that llama.cpp's converter reads.
-
-    Transformers no longer saves these, so a fused folder lacks them.
-    """
-    base_folder = utils._download(base)
-    for name in ("tokenizer.model", "added_tokens.json"):
-        if (base_folder / name).exists():
-            shutil.copyfile(base_folder / name, folder / name)
-    tokenizer = load_tokenizer(base, trust_remote_code=trusted)
-    adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
-    config_path = folder / "tokenizer_config.json"
-    write_json(config_path, json.loads(config_path.read_bytes()) | {"add_bos_token": adds_bos})
-
-
 def has_vision(folder: Path) -> bool:
     """Return whether the config in a model's folder has a vision section."""
     config = folder / MODEL_CONFIG_FILE
@@ -144,11 +108,16 @@ def save(model: ModelBundle, folder: Path, *, with_code: bool) -> None:
     for _, array in tree_flatten(model.network.parameters()):
         mx.eval(array)  # One at a time, so that only one layer is ever unquantized.
     mx.clear_cache()
+    utils.save_model(folder, model.network, donate_model=True)
+    save_settings(model, folder, with_code=with_code)
+
+
+def save_settings(model: ModelBundle, folder: Path, *, with_code: bool) -> None:
+    """Write a model's config and tokenizer, without any private text."""
     # Only an mlx-lm that keeps a vision tower has this keyword.
     options = {}
     if "vision_tower" in getattr(model.network, "model", {}):
         options["keep_vision_config"] = True
-    utils.save_model(folder, model.network, donate_model=True)
     utils.save_config(model.config, folder / MODEL_CONFIG_FILE, **options)
     model.tokenizer.save_pretrained(folder)
     sanitize_exported_files(model, utils._download(model.source), folder, with_code=with_code)

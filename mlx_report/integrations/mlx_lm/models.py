@@ -15,11 +15,13 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_report.integrations.mlx_lm.network_profile import NetworkProfile
+from mlx_report.integrations.mlx_lm.peft import add_peft_adapter
 from mlx_report.integrations.patching import import_trainer, patched
 from mlx_report.runs.layout import WEIGHTS_FILE
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.messages import UsageError, describe_error
 from mlx_report.utils.training_config import TrainingConfig
+from mlx_report.utils.weights import load_arrays
 
 utils = import_trainer("mlx_lm.utils", "mlx-lm")
 tuner = import_trainer("mlx_lm.tuner.utils", "mlx-lm")
@@ -39,6 +41,9 @@ class ModelBundle:
 
     def add_adapter(self, weights: Weights) -> None:
         """Load an adapter into the network, or raise UsageError if mlx-lm cannot."""
+        if weights.is_peft:
+            self._add_peft_adapter(weights)
+            return
         with weights.as_adapter_folder() as folder:
             try:
                 if weights.trained_weights is None:
@@ -52,6 +57,15 @@ class ModelBundle:
             # Loading is lazy. Starting weights may have layers that this adapter does not.
             adapted = dict(tree_flatten(self.network.parameters()))
             mx.eval([adapted.get(name) for name in mx.load(str(folder / WEIGHTS_FILE))])
+
+    def _add_peft_adapter(self, weights: Weights) -> None:
+        training_config = weights.training_config
+        with weights.checked_file() as file:
+            try:
+                add_peft_adapter(self.network, self.config, load_arrays(str(file)), training_config)
+            except (RuntimeError, ValueError) as error:
+                raise UsageError(f"cannot load {weights.file}: {error}") from error
+        self.network.eval()
 
     def _load_starting_weights(self, file: Path, config: TrainingConfig) -> None:
         """Load a `--resume-adapter-file` as training did, which skips layers that it lacks."""

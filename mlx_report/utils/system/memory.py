@@ -20,14 +20,24 @@ class MemoryLimit(NamedTuple):
 
 
 def get_memory_limit() -> MemoryLimit:
-    """Return the limit on MLX's memory: Metal's working set or the free memory, if that is less."""
+    """Return the limit on MLX's memory: Metal's working set or, without Metal, the free memory.
+
+    A Mac's free memory is no limit, since macOS compresses and swaps other programs to make room.
+    """
     import mlx.core as mx
 
-    free = psutil.virtual_memory().available + mx.get_active_memory() + mx.get_cache_memory()
-    working_set = float(mx.device_info().get("max_recommended_working_set_size") or "inf")
-    return min(
-        MemoryLimit(working_set, "Metal's working set"), MemoryLimit(free, "the free memory")
-    )
+    working_set = mx.device_info().get("max_recommended_working_set_size")
+    if working_set:
+        return MemoryLimit(float(working_set), "Metal's working set")
+    return MemoryLimit(_get_free_memory(), "the free memory")
+
+
+def _get_free_memory() -> float:
+    """Return the memory that is unused, or that MLX already holds."""
+    import mlx.core as mx
+
+    held = mx.get_active_memory() + mx.get_cache_memory()
+    return float(psutil.virtual_memory().available + held)
 
 
 def get_batch_memory() -> float:
@@ -40,7 +50,7 @@ def get_batch_memory() -> float:
 
     free_on_gpu = mx.device_info().get("free_memory")  # CUDA's memory is not the machine's.
     if free_on_gpu is None:
-        spare = get_memory_limit().size - mx.get_active_memory()
+        spare = min(get_memory_limit().size, _get_free_memory()) - mx.get_active_memory()
     else:
         spare = free_on_gpu + mx.get_cache_memory()
     return float(2 ** math.floor(math.log2(max(spare / 2, 1))))

@@ -3,10 +3,12 @@
 With Apple's frameworks loaded, a forked child can crash or hang before it reaches `exec`.
 """
 
+import contextlib
 import errno
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
 
 TIMEOUT_SECONDS = 2.0  # seconds
 
@@ -16,9 +18,10 @@ def start_process(
     *arguments: str,
     stdout: int,
     stderr: int = subprocess.DEVNULL,
+    stdin: int = subprocess.DEVNULL,
     env: dict[str, str] | None = None,
 ) -> "subprocess.Popen[bytes]":
-    """Start a program with `posix_spawn`, with no standard input.
+    """Start a program with `posix_spawn`.
 
     Raises:
         OSError: The program is missing or cannot be run.
@@ -30,12 +33,28 @@ def start_process(
     # A directory in the path and `close_fds=False` are what make `subprocess` use `posix_spawn`.
     return subprocess.Popen(
         [os.path.abspath(path), *arguments],  # noqa: PTH100 - A symlink must keep its name.
-        stdin=subprocess.DEVNULL,
+        stdin=stdin,
         stdout=stdout,
         stderr=stderr,
         env=env,
         close_fds=False,
     )
+
+
+@contextlib.contextmanager
+def end_with_this_process(process: "subprocess.Popen[bytes]") -> Iterator[None]:
+    """Have a process killed if this one dies within the block, even by `kill -9`.
+
+    A shell waits on a pipe from this process, which the system closes when this process ends.
+    """
+    script = f"trap '' HUP INT; read line; kill -9 {process.pid}"
+    with start_process(
+        "sh", "-c", script, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
+    ) as watcher:
+        try:
+            yield
+        finally:
+            watcher.kill()
 
 
 def read_output(*command: str) -> str:

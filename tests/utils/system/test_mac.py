@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ import pytest
 from mlx_report import Reporter, find_runs, get_resume_checkpoint
 from mlx_report.utils.system.environment import describe_environment
 from mlx_report.utils.system.mac import keep_awake
+from mlx_report.utils.system.memory import get_batch_memory, get_memory_limit
 from tests.support.processes import ROOT, Job, after_step, lora, run, wait_for
 from tests.support.tiny import same_weights
 
@@ -165,6 +167,20 @@ def test_the_advice_after_metal_runs_out_of_memory_can_be_followed(tiny_args):
     lora(*tiny_args, "--adapter-path", "whole", "--grad-checkpoint")
     assert find_runs("adapters")[0].status == "finished"
     assert same_weights("whole", "adapters")
+
+
+def test_the_display_watchdog_is_not_taken_for_a_lack_of_memory(tiny_args):
+    error = "[METAL] Command buffer execution failed: Impacting Interactivity (0000000e)"
+    output = lora(*tiny_args, setup=after_step(13, f"raise RuntimeError({error!r})"), code=1).output
+    assert "AGX_RELAX_CDM_CTXSTORE_TIMEOUT=1" in output
+    assert "--grad-checkpoint" not in output
+
+
+def test_the_memory_limit_is_the_working_set_however_little_is_free(monkeypatch):
+    monkeypatch.setattr("mlx.core.device_info", lambda: {"max_recommended_working_set_size": 11e9})
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2.6e9))
+    assert get_memory_limit().size == 11e9
+    assert get_batch_memory() < 2.6e9
 
 
 def make_venv(*pythons):
