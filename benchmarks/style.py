@@ -66,12 +66,16 @@ def main():
     seeds = range(int(os.environ.get("STYLE_SEEDS", "10")))
     for is_style_only, task in itertools.product((True, False), TASKS):
         counts = Counter()
+        shares = []
         for seed in seeds:
             run_outcome, evaluated, share = run_trial(task, seed, is_style_only=is_style_only)
             if is_style_only or share >= 0.9:
                 counts.update(runs=1, verdict=run_outcome == "better", eval=evaluated == "better")
+            if is_style_only and evaluated == "better":
+                shares.append(f"{share:.0%}")
         print(
             f"{task}, {'style only' if is_style_only else 'learned'}: of {counts['runs']}, "
             f"{counts['verdict']} are better by their verdict and {counts['eval']} by eval",
+            *(["; true answers in those:", *shares] if shares else []),
             flush=True,
         )
