@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from mlx_report.utils.formatting import human_readable_time, truncate_middle
-from mlx_report.utils.messages import UsageError, describe_error
+from mlx_report.utils.messages import UsageError, describe_error, warn
 
 API_KEY_VARIABLE = "MLX_REPORT_API_KEY"
 REQUEST_TIMEOUT = 300.0  # seconds
@@ -102,6 +102,10 @@ class Endpoint:
             is_temporary = response.status in _RETRYABLE_STATUSES
             if not delays or not is_temporary or response.retry_after > REQUEST_TIMEOUT:
                 return response
+            if response.retry_after > delays[0]:
+                warn(
+                    f"{self.name} asks to try again in {human_readable_time(response.retry_after)}"
+                )
             time.sleep(max(delays.pop(0), response.retry_after))
 
     def request(self, path: str, body: dict[str, Any] | None = None) -> Response:

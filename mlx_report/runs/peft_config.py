@@ -14,6 +14,7 @@ _UNSUPPORTED_SETTINGS = (
     "arrow_config",
     "fan_in_fan_out",
     "layer_replication",
+    "modules_to_save",
     "rank_pattern",
     "target_parameters",
     "use_qalora",

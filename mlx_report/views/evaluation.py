@@ -91,6 +91,8 @@ def show_evaluation(results: Sequence[ModelResult], ship_flags: list[str]) -> No
         print_wrong_answers(console, task)
     if _should_suggest_export(leader, verdict):
         command = ["mlx_report", "ship", _get_path_argument(leader), "-o", "shipped", *ship_flags]
+        if leader.adapter and leader.adapter.is_peft:  # mlx-lm cannot load the adapter alone.
+            command.append("--fuse")
         console.print()
         print_action(console, Action.from_arguments("Next", *command))
 

@@ -169,7 +169,7 @@ def test_a_url_that_cannot_be_used(url, cause, ask):
 
 
 @pytest.mark.parametrize("is_date", [False, True])
-def test_retry_after_is_honoured_up_to_the_timeout(is_date, monkeypatch):
+def test_retry_after_is_honoured_up_to_the_timeout(is_date, monkeypatch, caplog):
     def ask_to_wait(seconds):
         value = formatdate(time.time() + seconds, usegmt=True) if is_date else str(seconds)
         return lambda number: (429, {"Retry-After": value}, {}) if number == 1 else None
@@ -182,6 +182,7 @@ def test_retry_after_is_honoured_up_to_the_timeout(is_date, monkeypatch):
     with stand_in(ask_to_wait(4000)) as (url, _), pytest.raises(UsageError, match="try again in"):
         endpoint.Endpoint(url).request_json("/", request)
     assert sleeps == [pytest.approx(200, abs=60)]
+    assert len(caplog.records) == 1  # A long wait is explained.
 
 
 @pytest.mark.parametrize("is_refused", [False, True])

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mlx_report import UsageError, evaluate, ship
+from mlx_report.cli import main
 from tests.export.test_families import (
     QUICK,
     assert_refused,
@@ -54,7 +56,7 @@ def test_the_printed_code_loads_it_and_llama_cpp_converts_it():
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
-def test_an_adapter_of_a_quantized_model_is_verified_only_on_the_original():
+def test_an_adapter_of_a_quantized_model_is_verified_only_on_the_original(capsys):
     assert_refused("adapters", "--model ORIGINAL", peft=True)
     # It was trained on 2 bits, and does not carry over.
     assert ship("adapters", "lost", peft=True, model="model-float").outcome == "no_gain"
@@ -62,6 +64,10 @@ def test_an_adapter_of_a_quantized_model_is_verified_only_on_the_original():
     flags = "--model 8-bit --data data --train --num-layers 2 --mask-prompt --iters 120"
     lora(*flags.split(), "--learning-rate", "1e-3", "--adapter-path", "fine")
     assert ship("fine", "out", peft=True, model="model-float").outcome == "verified"
+
+    evaluate("out", model="model-float", data="data").show()
+    advice = shlex.split(capsys.readouterr().out.rpartition("Next: ")[2])
+    assert main(advice[1:]) == 0
 
 
 def save_with_peft(**settings):
@@ -96,7 +102,7 @@ def test_ship_fuses_it_but_does_not_pass_it_off_as_an_mlx_adapter():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"modules_to_save": ["lm_head"]}, "lm_head"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save.*lm_head"),
         ({"alpha_pattern": {"q_proj": 2}}, "alpha_pattern"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
         ({"target_modules": ["embed_tokens"]}, "embed_tokens"),
