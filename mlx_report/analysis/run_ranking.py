@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -104,14 +104,16 @@ def rank_runs(runs: list[StoredRun], *, by_evaluation: bool) -> RunRanking:
         return RunRanking("unmeasured", list(best_values))
     metric = stored_results.find_per_example_metric(monitor, best_values)
     measurements = {run: _measure_best_step(run, metric) for run in best_values}
-    entries, failed_runs = _make_run_entries(runs, measurements, best_values, monitor)
+    has_paused_runs = any(map(is_paused, best_values))
+    # A mean over seeds would mix the values of runs that have trained for different lengths.
+    groups = [[run] for run in runs] if has_paused_runs else comparability.group_by_config(runs)
+    entries, failed_runs = _make_run_entries(groups, measurements, best_values, monitor)
     by_reported_value = sort_by_config_mean(
         list(entries.values()), lambda entry: monitor.cost(best_values[entry.model])
     )
     mismatches = _find_mismatches(measurements, monitor, metric)
 
     evaluated = None
-    has_paused_runs = any(map(is_paused, best_values))
     if by_evaluation and not has_paused_runs:
         evaluated = _rank_by_stored_evaluations(list(best_values), mismatches)
     weights = None
@@ -148,7 +150,7 @@ def _measure_best_step(run: StoredRun, metric: Metric | None) -> Measurement:
 
 
 def _make_run_entries(
-    runs: list[StoredRun],
+    groups: Sequence[Sequence[StoredRun]],
     measurements: Mapping[StoredRun, Measurement],
     best_values: Mapping[StoredRun, float],
     monitor: MonitoredMetric,
@@ -156,7 +158,7 @@ def _make_run_entries(
     """Return an entry for each run that has a best value, and the other runs by config key."""
     entries = {}
     failed_runs: dict[Hashable, list[StoredRun]] = {}
-    for config_key, group in enumerate(comparability.group_by_config(runs)):
+    for config_key, group in enumerate(groups):
         failed_runs[config_key] = [run for run in group if run not in best_values]
         for run in group:
             if run not in best_values:

@@ -1,7 +1,7 @@
 """Ranking runs that were stopped at different steps, as the trials of a sweep are.
 
-Two runs are compared only up to the point that both have reached. That point is a share of each
-run's planned steps, so that runs with different batch sizes have seen the same data.
+Two runs are compared only up to the point that both have reached. With different batch sizes,
+that point is a share of each run's planned steps, so that they have seen the same data.
 """
 
 import math
@@ -77,16 +77,22 @@ def sort_by_best_so_far(last_steps: dict[StoredRun, int]) -> list[StoredRun]:
 def rank_trials(
     runs: list[StoredRun], monitor: MonitoredMetric, metric: Metric | None
 ) -> Ranking[StoredRun]:
-    """Rank runs by how far they came and then by their best value, and test the leader's lead.
+    """Rank the run with the best value first and the others by how far they came, and test it.
 
-    The leader is tested against each other run at the point where that one stopped.
+    The leader is tested against each other run at the last point that both have reached.
     """
 
     def sort_key(run: StoredRun) -> tuple[bool, Fraction, float]:
         cost = monitor.cost(run.best.value if run.best else None)
         return run.status in _FAILED_STATUSES, -get_progress(run), cost
 
-    leader, *others = order = sorted(runs, key=sort_key)
+    others = sorted(runs, key=sort_key)
+    last_steps = {
+        run: run.summary.step or 0 for run in others if run.status not in _FAILED_STATUSES
+    }
+    leader = sort_by_best_so_far(last_steps)[0]
+    others.remove(leader)
+    order = [leader, *others]
     margins = []
     for other in others:
         margin = _test_lead(leader, other, metric, len(others)) if metric else None
@@ -103,6 +109,9 @@ def _test_lead(
     """Compare two runs up to the point that both reached, if both have scores there."""
     share = min(get_progress(leader), get_progress(other))
     steps = [math.ceil(share * run.training_config.iters) for run in (leader, other)]
+    if share < 1 and leader.training_config.batch_size == other.training_config.batch_size:
+        step = min(int(get_progress(run) * run.training_config.iters) for run in (leader, other))
+        steps = [step, step]
     entries = [
         _make_entry(run, metric, step) for run, step in zip((leader, other), steps, strict=True)
     ]

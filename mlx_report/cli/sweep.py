@@ -50,6 +50,7 @@ def _parse_list(parse: Callable[[str], float], text: str) -> list[float]:
     try:
         return [parse(item) for item in text.split(",")]
     except ValueError:
+        noun = "an integer" if parse is int else "a number"
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not a {parse.__name__}, or a list of them such as 1,2"
+            f"{text!r} is not {noun}, or a list of them without spaces, such as 1,2"
         ) from None

@@ -130,7 +130,7 @@ def _format_margin(
         corrections.append("seed variance")
     allowing_for = f", corrected for {' and '.join(corrections)}" if corrections else ""
     metric = margin.metric.heading if margin.metric.kind == "validation" else margin.metric.key
-    point = "" if margin.step is None else f" up to step {margin.step:,}, where that stopped,"
+    point = "" if margin.step is None else f" up to step {margin.step:,}, which both reached,"
     return (
         f"Against the runner-up, {labels[margin.runner_up]},{point} its {metric} differs by "
         f"{margin.value:+.3g} (95% interval {format_interval(margin.interval)}{allowing_for}), on "

@@ -74,9 +74,10 @@ def show_sweep(plan: SweepPlan, comparison: Comparison, steps_trained: int) -> N
     trials = {trial.name: trial for trial in plan.trials}
     rows = []
     for run, label in make_run_labels(comparison.ranked).items():
-        trial = trials[run.adapter_folder.name]
+        trial = trials.pop(run.adapter_folder.name)
         cells = [_format_round(run, trial.get_stop_step(share)) for share in shares]
         rows.append([label, *cells, _format_ending(run)])
+    rows += [[name, *[""] * len(shares), "failed before its first step"] for name in trials]
     winner = comparison.winner
     if winner is not None and winner.objective is not None:
         title = f"The best {get_display_name(winner.objective.key)} up to each point:"
@@ -114,7 +115,8 @@ def list_edge_warnings(plan: SweepPlan, winner: StoredRun | None) -> list[str]:
     warnings = []
     for setting, value in trial.values.items() if trial else ():
         tried = plan.grid[setting]
-        if setting != "seed" and value in (min(tried), max(tried)):
+        is_least_possible = value == (1 if isinstance(value, int) else 0)
+        if setting != "seed" and not is_least_possible and value in (min(tried), max(tried)):
             edge, beyond = ("lowest", "lower") if value == min(tried) else ("highest", "higher")
             warnings.append(
                 f"The winner has the {edge} {to_flag(setting)} that was tried, {value}. A {beyond} "

@@ -2,12 +2,16 @@
 
 import itertools
 import math
+import statistics
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlx_report.analysis.trials import get_stop_step
+import numpy as np
+
+from mlx_report.analysis.trials import get_stop_step, is_paused
+from mlx_report.evaluation.tasks import ScoringConfig
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
 from mlx_report.integrations.mlx_lm.settings import (
     LoraTrainingConfig,
@@ -15,7 +19,11 @@ from mlx_report.integrations.mlx_lm.settings import (
     list_numeric_settings,
 )
 from mlx_report.integrations.mlx_lm.settings_checks import check_settings, convert_epochs_to_iters
-from mlx_report.utils.messages import UsageError
+from mlx_report.runs.run import StoredRun
+from mlx_report.runs.search import list_runs_in_log_dir
+from mlx_report.training.lora.reports import list_monitorable_keys
+from mlx_report.training.steps import check_monitor
+from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.training_config import to_flag
 
 _MAX_TRIALS = 100
@@ -50,6 +58,10 @@ class Trial:
         """Return the step at which it has done a share of its training."""
         return get_stop_step(self.config.iters, self.config.steps_per_update, share)
 
+    def find_run(self) -> StoredRun | None:
+        """Return its latest run, as that is now."""
+        return next(iter(list_runs_in_log_dir(self.folder)), None)
+
 
 class Round(NamedTuple):
     """The best `trials` so far train until they have done `share` of their steps."""
@@ -81,15 +93,15 @@ class SweepPlan:
     @property
     def share_of_grid(self) -> Fraction:
         """The planned steps, as a share of `grid_steps`."""
-        starts = [Fraction(0), *(previous.share for previous in self.rounds[:-1])]
-        total = sum(
-            (
-                current.trials * (current.share - start)
-                for current, start in zip(self.rounds, starts, strict=True)
-            ),
-            Fraction(0),
-        )
-        return total / len(self.trials)
+        total = Fraction(0)
+        steps_done = Fraction(0)
+        for current in self.rounds:
+            steps = statistics.mean(
+                Fraction(trial.get_stop_step(current.share)) for trial in self.trials
+            )
+            total += current.trials * (steps - steps_done)
+            steps_done = steps
+        return total / self.grid_steps
 
 
 def make_plan(settings: dict[str, Any]) -> SweepPlan:
@@ -100,9 +112,9 @@ def make_plan(settings: dict[str, Any]) -> SweepPlan:
     """
     numeric = list_numeric_settings()
     grid = {
-        name: list(dict.fromkeys(values))
+        name: list(dict.fromkeys(values.tolist() if isinstance(values, np.ndarray) else values))
         for name, values in settings.items()
-        if name in numeric and isinstance(values, list | tuple)
+        if name in numeric and isinstance(values, list | tuple | range | np.ndarray)
     }
     if not all(grid.values()):
         raise UsageError("a list of values to sweep cannot be empty")
@@ -110,6 +122,8 @@ def make_plan(settings: dict[str, Any]) -> SweepPlan:
     grid = {name: values for name, values in grid.items() if len(values) > 1}
     config = config_from_keywords(fixed)
     _check_sweepable(config, grid)
+    for problem in config.problems:  # The trials would say these only in their logs.
+        warn(problem.message)
     if not grid:
         center = fixed.get("learning_rate") and config.learning_rate
         center = center or _TYPICAL_LEARNING_RATES[config.fine_tune_type or "lora"]
@@ -126,7 +140,7 @@ def make_plan(settings: dict[str, Any]) -> SweepPlan:
         folder=folder,
         grid=grid,
         trials=trials,
-        rounds=plan_rounds(len(trials), max(map(_get_warmup_share, trials))),
+        rounds=_plan_rounds_for(trials),
         notify=config.notify or [],
     )
 
@@ -136,6 +150,11 @@ def _check_sweepable(config: LoraTrainingConfig, grid: dict[str, list[float]]) -
         if getattr(config, name):
             hint = ". Repeat the same command to continue a sweep" if name == "resume" else ""
             raise UsageError(f"sweep does not take {to_flag(name)}{hint}")
+    # Without these checks, each trial would be launched only to refuse the same setting.
+    ScoringConfig.from_training_config(config, config.scorer)
+    check_monitor(config, list_monitorable_keys(config, has_validation=True, has_grad_norm=True))
+    if config.epochs is None and config.iters < 1:
+        raise UsageError(f"--iters must be greater than 0, not {config.iters}")
     for name in grid.keys() & {"iters", "epochs"}:
         raise UsageError(
             f"{to_flag(name)} cannot be swept. Give the largest value: each trial keeps the "
@@ -171,20 +190,38 @@ def _make_trial(fixed: dict[str, Any], values: dict[str, float], folder: Path) -
     return Trial(values, convert_epochs_to_iters(config).with_changes(epochs=None))
 
 
-def _get_warmup_share(trial: Trial) -> Fraction:
-    """Return the share of a trial's steps that its learning rate takes to warm up."""
+def _plan_rounds_for(trials: list[Trial]) -> list[Round]:
+    """Plan the rounds, beginning with the first one at which all the trials can be compared."""
+    rounds = plan_rounds(len(trials), max(map(_get_earliest_share, trials)))
+    # A longer list has an earlier first round, which the folder's existing trials never had.
+    while len(rounds) > 1 and any(_has_missed(trial, rounds[0]) for trial in trials):
+        rounds = plan_rounds(len(trials), rounds[1].share)
+    return rounds
+
+
+def _get_earliest_share(trial: Trial) -> Fraction:
+    """Return the share of its steps that a trial must do: 1.5 times its warm-up, or one update."""
     config = trial.config
-    updates = int((config.lr_schedule or {}).get("warmup") or 0)
-    return Fraction(updates * config.steps_per_update, max(config.iters, 1))
+    warmup = int((config.lr_schedule or {}).get("warmup") or 0)
+    updates = max(warmup * Fraction(3, 2), Fraction(1))
+    return updates * config.steps_per_update / config.iters
 
 
-def plan_rounds(trial_count: int, warmup_share: Fraction = Fraction(0)) -> list[Round]:
+def _has_missed(trial: Trial, current: Round) -> bool:
+    """Return whether a paused trial has passed the end of a round without validating there."""
+    run = trial.find_run()
+    if run is None or run.objective is None or not is_paused(run):
+        return False
+    step = trial.get_stop_step(current.share)
+    return step < (run.summary.step or 0) and step not in run.series(run.objective.key)[0]
+
+
+def plan_rounds(trial_count: int, earliest: Fraction = Fraction(0)) -> list[Round]:
     """Plan rounds that double in length, and that cut the trials to one at a steady ratio.
 
-    No trial is stopped until it has trained for half as long again as the warm-up.
+    No trial is stopped before it has done the share `earliest` of its steps.
     """
     halvings = min(math.ceil(math.log2(trial_count)), _MAX_HALVINGS)
-    earliest = warmup_share * Fraction(3, 2)
     shares = {
         min(max(Fraction(1, 2**power), earliest), Fraction(1)) for power in range(halvings + 1)
     }

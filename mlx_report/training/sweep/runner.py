@@ -6,9 +6,9 @@ the command continues it.
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -16,21 +16,22 @@ import yaml
 
 from mlx_report.analysis.trials import get_progress, sort_by_best_so_far
 from mlx_report.callbacks.delivery.notifications import TARGETS_VARIABLE
+from mlx_report.data.trained_rows import compute_data_fingerprint
 from mlx_report.evaluation.batching import Progress
 from mlx_report.integrations.mlx_lm.settings import read_yaml
 from mlx_report.runs.checkpoints import list_checkpoints
 from mlx_report.runs.run import StoredRun
-from mlx_report.runs.search import list_runs_in_log_dir
 from mlx_report.training.sweep.plan import Round, SweepPlan, Trial
 from mlx_report.utils.config import to_json_config
-from mlx_report.utils.files import write_bytes
-from mlx_report.utils.messages import UsageError
-from mlx_report.utils.system.subprocesses import start_process
+from mlx_report.utils.files import lock_folder, write_bytes
+from mlx_report.utils.messages import UsageError, warn_if_slow
+from mlx_report.utils.system.subprocesses import end_with_this_process, start_process
 from mlx_report.utils.training_config import Role
 
 SETTINGS_FILE = "settings.yaml"
 LOG_FILE = "train.log"
 _POLL_SECONDS = 2.0
+_QUIET_SECONDS = 10.0  # A longer wait is explained.
 _HARMLESS_SETTINGS = ("report_to", "project_name", "grad_checkpoint", "allow_sleep")
 
 
@@ -55,14 +56,32 @@ def run_sweep(plan: SweepPlan, report: Callable[[TrialOutcome], None]) -> list[S
         report: Called when a trial has done a round, or has failed.
 
     Raises:
-        UsageError: The folder holds a sweep with other settings, or every trial failed.
+        UsageError: The folder is in use, or holds a sweep with other settings or data. Or every
+            trial failed.
     """
+    plan.folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(lock_folder(plan.folder, wait=False))
+        except BlockingIOError:
+            raise UsageError(f"{plan.folder} is in use by another sweep or training run") from None
+        write_settings(plan)
+        _run_rounds(plan, report)
+    runs = [trial.find_run() for trial in plan.trials]
+    return [run for run in runs if run is not None]
+
+
+def write_settings(plan: SweepPlan) -> None:
+    """Write each trial's settings, unless any was trained with others."""
+    data_fingerprint = compute_data_fingerprint(plan.trials[0].config.data)
     for trial in plan.trials:
-        _check_same_settings(trial)
+        _check_unchanged(trial, data_fingerprint)
     for trial in plan.trials:
         settings = yaml.safe_dump(_get_settings(trial), allow_unicode=True)
         write_bytes(trial.folder / SETTINGS_FILE, settings.encode())
 
+
+def _run_rounds(plan: SweepPlan, report: Callable[[TrialOutcome], None]) -> None:
     queue = plan.trials
     for current in plan.rounds:
         queue, failures = _run_round(queue, current, report)
@@ -72,8 +91,6 @@ def run_sweep(plan: SweepPlan, report: Callable[[TrialOutcome], None]) -> list[S
                 f"every trial failed. {last.trial.name}: {last.problem}. Its output is in "
                 f"{last.trial.folder / LOG_FILE}"
             )
-    runs = map(_find_run, plan.trials)
-    return [run for run in runs if run is not None]
 
 
 def _run_round(
@@ -101,18 +118,26 @@ def _run_round(
 
 def _train_until(trial: Trial, step: int) -> TrialOutcome:
     """Train a trial up to a step, unless an earlier command has done that."""
-    run = _find_run(trial)
-    while run is not None and run.status == "running":  # It has outlived a sweep that was killed.
-        time.sleep(_POLL_SECONDS)
-        run = _find_run(trial)
-    is_settled = run is not None and (_has_reached(run, step) or run.status == "diverged")
-    exit_code = 0 if is_settled else _launch(trial, step, run)
-    run = _find_run(trial)
+    # The trial of a sweep that was killed may still be saving its checkpoint.
+    waiting = f"waiting for another process to finish training {trial.name}"
+    with warn_if_slow(waiting, _QUIET_SECONDS), lock_folder(trial.folder):
+        before = trial.find_run()
+    if before is not None and _has_reached(before, step):
+        return TrialOutcome(trial, step, before, None)
+    if before is not None and before.status == "diverged":
+        return TrialOutcome(trial, step, before, _describe_ending(before))
+
+    exit_code = _launch(trial, step, before)
+    run = trial.find_run()
     if run is not None and _has_reached(run, step):
         return TrialOutcome(trial, step, run, None)
-    if run is not None and run.status == "interrupted":
-        raise KeyboardInterrupt
-    return TrialOutcome(trial, step, run, _describe_failure(trial, run, exit_code))
+    # A launch that cannot resume leaves the run with the status of its last session.
+    if run is not None and (before is None or run.last_started != before.last_started):
+        if run.status == "interrupted":
+            raise KeyboardInterrupt
+        if run.reason:
+            return TrialOutcome(trial, step, run, _describe_ending(run))
+    return TrialOutcome(trial, step, run, _describe_exit(trial, exit_code))
 
 
 def _has_reached(run: StoredRun, step: int) -> bool:
@@ -123,9 +148,12 @@ def _has_reached(run: StoredRun, step: int) -> bool:
     return steps_done > step
 
 
-def _describe_failure(trial: Trial, run: StoredRun | None, exit_code: int) -> str:
-    if run is not None and run.reason:
-        return f"{run.status} ({run.reason})"
+def _describe_ending(run: StoredRun) -> str:
+    return f"{run.status} ({run.reason})"
+
+
+def _describe_exit(trial: Trial, exit_code: int) -> str:
+    """Say why the launcher ended, by its exit code or its last line."""
     if exit_code < 0:
         return f"killed by signal {-exit_code}, perhaps for lack of memory"
     lines = (trial.folder / LOG_FILE).read_text(errors="replace").strip().splitlines()
@@ -133,7 +161,7 @@ def _describe_failure(trial: Trial, run: StoredRun | None, exit_code: int) -> st
 
 
 def _launch(trial: Trial, step: int, run: StoredRun | None) -> int:
-    """Run the launcher, and return its exit code. If the sweep is interrupted, so is the trial."""
+    """Run the launcher, and return its exit code. However the sweep ends, the trial does too."""
     arguments = ["-m", "mlx_report", "lora", "--config", str(trial.folder / SETTINGS_FILE)]
     if step < trial.config.iters:
         arguments += ["--stop-at", str(step)]
@@ -145,11 +173,14 @@ def _launch(trial: Trial, step: int, run: StoredRun | None) -> int:
         process = start_process(
             sys.executable, *arguments, stdout=log.fileno(), stderr=log.fileno(), env=environment
         )
+    first_step = min(run.summary.step or 0, step) if run and can_resume else 0
     try:
-        first_step = min(run.summary.step or 0, step) if run and can_resume else 0
-        steps = _watch_steps(process, trial, first_step)
-        for _ in Progress(trial.name).track(steps, step, first_step):
-            pass
+        with end_with_this_process(process, signal.SIGTERM):
+            steps = _watch_steps(process, trial, first_step, step)
+            for _ in Progress(trial.name).track(steps, step, first_step):
+                pass
+            with warn_if_slow(f"evaluating {trial.name} at step {step:,}", _QUIET_SECONDS):
+                process.wait()
     finally:
         process.terminate()  # The launcher saves a checkpoint before it exits.
         process.wait()
@@ -157,22 +188,17 @@ def _launch(trial: Trial, step: int, run: StoredRun | None) -> int:
 
 
 def _watch_steps(
-    process: "subprocess.Popen[bytes]", trial: Trial, steps_seen: int
+    process: "subprocess.Popen[bytes]", trial: Trial, steps_seen: int, last_step: int
 ) -> Iterator[list[int]]:
-    """Yield the steps that a trial has done since the last time, until its process ends."""
-    while True:
+    """Yield the steps that a trial has done since the last time, up to its last or its exit."""
+    while steps_seen < last_step:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_POLL_SECONDS)
             return
-        run = _find_run(trial)
+        run = trial.find_run()
         new_steps = list(range(steps_seen, (run.summary.step or 0) if run else 0))
         steps_seen += len(new_steps)
         yield new_steps
-
-
-def _find_run(trial: Trial) -> StoredRun | None:
-    """Return a trial's latest run."""
-    return next(iter(list_runs_in_log_dir(trial.folder)), None)
 
 
 def _get_settings(trial: Trial) -> dict[str, object]:
@@ -180,10 +206,11 @@ def _get_settings(trial: Trial) -> dict[str, object]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _check_same_settings(trial: Trial) -> None:
-    """Refuse to mix a trial that was trained with other settings into this sweep."""
+def _check_unchanged(trial: Trial, data_fingerprint: dict[str, str]) -> None:
+    """Refuse to mix a trial that was trained with other settings or data into this sweep."""
     file = trial.folder / SETTINGS_FILE
-    if not file.exists() or not list_runs_in_log_dir(trial.folder):
+    run = trial.find_run()
+    if not file.exists() or run is None or not run.summary.step:
         return
     before = read_yaml(str(file))
     now = _get_settings(trial)
@@ -193,9 +220,14 @@ def _check_same_settings(trial: Trial) -> None:
         for name in before.keys() | now.keys()
         if before.get(name) != now.get(name) and name not in harmless
     )
-    run = _find_run(trial)
-    if changed and run is not None and run.summary.step:
+    if changed:
         raise UsageError(
             f"{trial.folder} was trained with another {', '.join(changed)}. Repeat that sweep's "
             "command to continue it, or give a new --adapter-path"
+        )
+    trained_on = run.training_config.data_fingerprint
+    if trained_on and trained_on != data_fingerprint:
+        raise UsageError(
+            f"the data in {trial.config.data} has changed since {trial.folder} was trained. "
+            "Restore it, or give a new --adapter-path"
         )

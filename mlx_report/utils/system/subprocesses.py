@@ -7,6 +7,7 @@ import contextlib
 import errno
 import os
 import shutil
+import signal
 import subprocess
 from collections.abc import Iterator
 
@@ -42,12 +43,14 @@ def start_process(
 
 
 @contextlib.contextmanager
-def end_with_this_process(process: "subprocess.Popen[bytes]") -> Iterator[None]:
-    """Have a process killed if this one dies within the block, even by `kill -9`.
+def end_with_this_process(
+    process: "subprocess.Popen[bytes]", stop_signal: signal.Signals = signal.SIGKILL
+) -> Iterator[None]:
+    """Have a process sent a signal if this one dies within the block, even by `kill -9`.
 
     A shell waits on a pipe from this process, which the system closes when this process ends.
     """
-    script = f"trap '' HUP INT; read line; kill -9 {process.pid}"
+    script = f"trap '' HUP INT; read line; kill -{stop_signal.value} {process.pid}"
     with start_process(
         "sh", "-c", script, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
     ) as watcher:
