@@ -38,7 +38,7 @@ class Comparison:
     @cached_property
     def findings(self) -> dict[StoredRun, list[Finding]]:
         """The findings about each run."""
-        return diagnose_runs(self.ranked)
+        return diagnose_runs(self.ranked, None if self.ranking.mismatches else self.winner)
 
     @cached_property
     def described_differences(self) -> dict[str, list[Any]]:

@@ -17,6 +17,7 @@ from mlx_report.utils.metrics import find_loss_key, get_display_name, infer_mode
 
 _MAD_TO_SIGMA = 1.4826
 _MAX_INITIAL_POLICY_LOSS = 0.25  # A policy gradient loss starts nearer to 0 than this.
+_MAX_STRAY_NEGATIVE_SHARE = 0.1  # With more negative values, a loss has no natural zero.
 _TRAINING_SPLITS = (None, "train")
 
 
@@ -65,6 +66,7 @@ class RunCurves:
         sign: 1 if a lower `held_out` is better, and -1 if a higher one is.
         min_change: A change of the loss below this means nothing.
         ends_finite: Whether the last training and held-out reports were both finite.
+        is_often_negative: `train` is empty for that reason, since the rules compare ratios.
     """
 
     train: Curve
@@ -76,6 +78,7 @@ class RunCurves:
     sign: int
     min_change: float
     ends_finite: bool
+    is_often_negative: bool
 
     @classmethod
     def from_run(cls, run: StoredRun) -> Self:
@@ -84,9 +87,15 @@ class RunCurves:
         raw_train = get_training_curve(run)
         train = raw_train.finite()
         validation = history.loss("validation").finite()
-        if _is_policy_gradient(run, train) or np.any(train.values < 0):
+        is_policy_gradient = _is_policy_gradient(run, train)
+        is_negative = train.values < 0
+        max_negatives = max(1, _MAX_STRAY_NEGATIVE_SHARE * len(is_negative))
+        is_often_negative = not is_policy_gradient and bool(is_negative.sum() > max_negatives)
+        if is_policy_gradient or is_often_negative:
             train = train.where(slice(0))
             validation = validation.where(slice(0))
+        elif is_negative.any():
+            train = train.where(~is_negative)
 
         held_out_key = find_loss_key(run.keys(), "validation")
         held_out = validation
@@ -111,6 +120,7 @@ class RunCurves:
             # A language model's loss is in nats. Any other may be on any scale.
             min_change=0.02 if advice.uses_mlx_lm_flags(run) else 0.0,
             ends_finite=all(np.isfinite(curve.values[-1:]).all() for curve in raw_curves),
+            is_often_negative=is_often_negative,
         )
 
     @property

@@ -44,11 +44,16 @@ class LearningRateAdvisor:
         runs: The runs to learn from.
         get_factor: Returns what a run's learning rate should be multiplied by, or None if
             nothing was wrong with it.
+        leader: The best run of a comparison. Its learning rate comes before any other.
     """
 
     def __init__(
-        self, runs: Iterable[StoredRun], get_factor: Callable[[StoredRun], float | None]
+        self,
+        runs: Iterable[StoredRun],
+        get_factor: Callable[[StoredRun], float | None],
+        leader: StoredRun | None = None,
     ) -> None:
+        self._leader = leader
         self._runs = runs
         self._get_factor = get_factor
         self._trials_by_config: dict[Hashable, list[_RateTrial]] = {}
@@ -77,10 +82,12 @@ class LearningRateAdvisor:
             return Advice("This learning rate worked in a similar run, so check the data.")
 
         limit = ceiling if factor > 1 else min(ceiling, rate)
-        other_rates = [trial for trial in successes if trial.rate != rate and trial.rate < limit]
+        candidates = [*self._list_leading_trial(), *successes]
+        other_rates = [trial for trial in candidates if trial.rate != rate and trial.rate < limit]
         if success := _find_trial_of_same_task(run, other_rates):
             suggested = f"{success.rate:g}"
-            reason = ", which worked in a similar run"
+            is_similar = success in successes
+            reason = ", which worked in a similar run" if is_similar else ", as in the best run"
         else:
             suggested = f"{_estimate_better_rate(run, rate, factor, ceiling):.1g}"
             reason = ""
@@ -91,6 +98,14 @@ class LearningRateAdvisor:
         if advice.uses_mlx_lm_flags(run):
             return Advice(f"Train again with --learning-rate {suggested}{reason}.")
         return Advice(f"{verb} the learning rate to about {suggested}{reason}.")
+
+    def _list_leading_trial(self) -> list[_RateTrial]:
+        """Return the leader's trial, unless it did not improve or its own rate seems wrong."""
+        leader = self._leader
+        if leader is None or not (leader.best and leader.best.step) or self._get_factor(leader):
+            return []
+        rate = get_learning_rate(leader)
+        return [_RateTrial(leader, rate, None)] if rate else []
 
     @cached_property
     def _runs_by_config(self) -> dict[Hashable, list[StoredRun]]:

@@ -21,6 +21,7 @@ from mlx_report.utils.formatting import format_number
 from mlx_report.utils.metrics import find_metric
 
 _DEFAULT_VALIDATION_BATCHES = 25
+_MIN_REPORTS_TO_IGNORE_LAST = 12  # In a shorter curve, one high value at the end looks like a rise.
 _MIN_STEPS_TO_LEARN = 20  # No progress is expected to show sooner.
 _MIN_SAMPLE_TOKENS_FOR_ALARM = 50  # A shorter limit cuts off healthy answers too.
 
@@ -54,12 +55,24 @@ def detect_overfitting(run: StoredRun, curves: RunCurves) -> Finding | None:
     if final_loss >= 0.95 * loss_at_best and not has_wide_gap:
         return None
 
-    if final_loss < loss_at_best:
-        train_trend = f"fell {format_change(loss_at_best, final_loss)}"
-    else:
-        train_trend = f"stayed at {format_number(final_loss)}"
     direction = "rose" if curves.sign > 0 else "fell"
     change = format_change(best_value, held_out.values[-1])
+    start, end = _measure_later_trend(earlier_losses, later_losses)
+    if end < start:
+        train_trend = f"fell {format_change(start, end)}"
+    elif has_wide_gap or end <= 1.05 * start + 3 * estimate_noise(train.values):
+        train_trend = f"ended at {format_number(later_losses[-1])}"
+    else:  # Both got worse, which is not overfitting.
+        return Finding(
+            kind="relapse",
+            step=best_step,
+            message=(
+                f"After step {best_step:,}, the {curves.train_name} rose "
+                f"{format_change(start, end)}, and the {curves.held_out_name} {direction} {change}."
+            ),
+            advice=advice.suggest_weights(run, best_step),
+            learning_rate_factor=0.3,
+        )
     # If no trained weights were the best, stopping earlier would not have helped.
     remedy = advice.suggest_early_stopping(run) if best_step else "Add training data."
     return Finding(
@@ -71,6 +84,20 @@ def detect_overfitting(run: StoredRun, curves: RunCurves) -> Finding | None:
         ),
         advice=Advice.combine(advice.suggest_weights(run, best_step), remedy),
     )
+
+
+def _measure_later_trend(earlier: Floats, later: Floats) -> tuple[float, float]:
+    """Return the level of a loss where `later` begins and where it ends, as a chart shows them.
+
+    The first level is from both sides of that point. Earlier values alone would put it too high
+    on a falling curve, and so hide a rise.
+    """
+    radius = max(min(len(earlier), len(later)) // 8, 1)
+    start = median(np.concatenate([earlier[-radius - 1 :], later[:radius]]))
+    end = _median_of_last_quarter(later)
+    if len(later) < _MIN_REPORTS_TO_IGNORE_LAST:
+        end = max(end, float(later[-1]))
+    return start, end
 
 
 def _median_of_last_quarter(values: Floats) -> float:

@@ -42,6 +42,7 @@ RULES: tuple[Rule, ...] = (
     learning_rules.detect_endless_samples,
     stability_rules.detect_loss_spike,
     stability_rules.detect_non_finite_loss,
+    stability_rules.detect_negative_loss,
     setup_rules.detect_truncation,
     setup_rules.detect_unfinished_warmup,
     machine_rules.detect_swapping,
@@ -69,11 +70,16 @@ def diagnose_run(run: StoredRun) -> list[Finding]:
     return diagnose_runs([run])[run]
 
 
-def diagnose_runs(runs: list[StoredRun]) -> dict[StoredRun, list[Finding]]:
+def diagnose_runs(
+    runs: list[StoredRun], leader: StoredRun | None = None
+) -> dict[StoredRun, list[Finding]]:
     """Return the findings about each run, with the alarms first.
 
     Advice on the learning rate draws on the other runs or, for a single run, on the runs in the
     folders next to it.
+
+    Args:
+        leader: The best of the runs, whose learning rate is suggested before any other.
     """
     apply_rules = functools.cache(_apply_rules)
 
@@ -82,7 +88,7 @@ def diagnose_runs(runs: list[StoredRun]) -> dict[StoredRun, list[Finding]]:
         return next((factor for factor in factors if factor), None)
 
     related_runs = runs if len(runs) > 1 else find_sibling_runs(runs[0])
-    advisor = LearningRateAdvisor(related_runs, get_factor)
+    advisor = LearningRateAdvisor(related_runs, get_factor, leader)
     return {run: _add_learning_rate_advice(run, apply_rules(run), advisor) for run in runs}
 
 

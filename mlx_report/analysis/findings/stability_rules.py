@@ -78,6 +78,25 @@ def detect_non_finite_loss(run: StoredRun, curves: RunCurves) -> Finding | None:
     )
 
 
+@rule("negative_loss")
+def detect_negative_loss(run: StoredRun, curves: RunCurves) -> Finding | None:
+    """Say that the loss curves were not judged, if the training loss is often negative."""
+    if not curves.is_often_negative:
+        return None
+    curve = get_training_curve(run)
+    steps = curve.steps[curve.values < 0]
+    return Finding(
+        kind="negative_loss",
+        step=int(steps[0]),
+        message=(
+            f"The {curves.train_name} is negative in {format_count(len(steps), 'report')}, so the "
+            "loss curves were not checked for overfitting, spikes or a lack of progress."
+        ),
+        advice=Advice("If this loss should never be negative, check its sign."),
+        alarm=False,
+    )
+
+
 @rule("nan_validation", outranked_by=("divergence",))
 def detect_nan_validation(run: StoredRun, curves: RunCurves) -> Finding | None:
     """Report a run whose last validation loss is NaN or infinite."""

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from mlx_report import find_runs
+from mlx_report.analysis.findings.comparison import compare_runs
 from mlx_report.analysis.findings.rules import diagnose_run
 from tests.support.processes import Job, lora, stock_lora
 from tests.support.runs import store
@@ -124,6 +125,31 @@ def test_a_policy_gradient_loss_is_not_judged_by_its_shape():
         )
         == []
     )
+
+
+def test_one_negative_loss_leaves_the_other_findings_on():
+    losses = replace_point(replace_point(FALLING, 60, 4), 30, -0.01)
+    assert list_finding_kinds(store(train_loss=losses)) == ["loss_spike"]
+
+
+def test_a_loss_that_is_often_negative_gets_a_note_that_it_was_not_judged():
+    (finding,) = diagnose_run(store(train_loss=FALLING - 2))
+    assert (finding.kind, finding.alarm) == ("negative_loss", False)
+
+
+@pytest.mark.parametrize("later", [[1.2, 1.5, 2], [1.1, 1.2, 1.3], [0.8, 0.9, 1.4]])
+def test_a_training_loss_that_rose_after_the_best_step_is_not_said_to_fall(later):
+    run = store(train_loss=[5, 3, 1, *later], val_loss={0: 5, 30: 1.2, 60: 2})
+    (finding,) = diagnose_run(run)
+    assert "fell" not in finding.message
+
+
+def test_advice_in_a_comparison_is_the_learning_rate_of_its_leader():
+    leader = store("a", config={"lr": 1e-5, "width": 1}, val_loss=[3, 2, 1])
+    wild = store("b", config={"lr": 1e-3, "width": 2}, train_loss=[2, math.nan], val_loss=[3])
+    comparison = compare_runs([wild, leader])
+    (finding,) = comparison.findings[comparison.ranked[1]]
+    assert "1e-05" in finding.advice.words
 
 
 def test_loss_near_zero_is_not_reported_as_diverged():
