@@ -75,6 +75,13 @@ class Margin(Generic[ModelT]):
         """The ends of the interval, signed so that a negative value favours the leader."""
         return [self.metric.cost(end) for end in self.interval]
 
+    @property
+    def outcome(self) -> Literal["better", "tie", "worse"]:
+        """Whether the leader is significantly better, significantly worse, or tied."""
+        if max(self.cost_bounds) < 0:
+            return "better"
+        return "worse" if min(self.cost_bounds) > 0 else "tie"
+
 
 @dataclass(frozen=True)
 class Ranking(Generic[ModelT]):

@@ -18,7 +18,7 @@ _ADAPTER_FILE = r"(adapters\.safetensors|adapter_config\.json)"
 _RUN_FILE = re.compile(
     rf"""
       run\.json | labels\.json | trained-rows\.npz | start\.safetensors
-    | report\.html | companion\.\w+ | journal-\d+\.(jsonl|lock)
+    | report\.(html|js) | suspects\.json | companion\.\w+ | journal-\d+\.(jsonl|lock)
     | (media|scores)/[0-9a-f]+\.\w+ | delivered/[^/]+-\d+\.json
     | tensorboard/events\.out\.tfevents\.[\d.]+\.mlx-report
     | best(-rolled-back-\d+)?/{_ADAPTER_FILE}

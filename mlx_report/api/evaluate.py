@@ -14,7 +14,7 @@ from mlx_report.evaluation.checkpoints import find_weights_to_evaluate, snapshot
 from mlx_report.evaluation.drift import read_prompts
 from mlx_report.evaluation.endpoint import EndpointModel, EndpointResult, compare_served
 from mlx_report.evaluation.evaluator import EvalOptions, Evaluator, ModelResult, rank_results
-from mlx_report.evaluation.storing import store_result
+from mlx_report.evaluation.storing import store_result, store_review
 from mlx_report.evaluation.training_review import Suspect, TrainingReview, review_training_rows
 from mlx_report.integrations.openai_server import API_KEY_VARIABLE, Endpoint, ServerResponseError
 from mlx_report.integrations.trackers.registry import resolve_trackers
@@ -139,7 +139,7 @@ def evaluate(
 def _review_training_rows(
     paths: list[str], options: EvalOptions, keywords: dict[str, Any]
 ) -> Evaluated:
-    """Score the training rows. Nothing is stored, so the result can never reach a verdict."""
+    """Score the training rows. Only the suspect ones are stored, apart from any verdict."""
     for name in ("numbered", "drift", "endpoint", "scorer", "group_by", "regression"):
         if keywords.get(name):
             raise UsageError(
@@ -147,6 +147,10 @@ def _review_training_rows(
             )
     with snapshot_weights(lambda: find_weights_to_evaluate(paths)) as adapters:
         reviews = [review_training_rows(adapter, adapters, options) for adapter in adapters]
+    for adapter, review in zip(adapters, reviews, strict=True):
+        if adapter.run is not None:
+            store_review(review, adapter.run, adapter.step)
+            refresh_page(adapter.run.path)
     return Evaluated(
         path=reviews[0].path,
         verdict=None,

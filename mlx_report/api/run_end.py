@@ -7,7 +7,7 @@ from mlx_report.utils.messages import warn
 
 
 def write_run_page(run: Path, follow: float | None = None) -> None:
-    """Write a run's HTML report. With `follow`, a browser reloads it after that many seconds."""
+    """Write a run's HTML report. `follow` is the number of seconds until it is next written."""
     from mlx_report.views import page
 
     page.write_run_page(run, follow)

@@ -169,6 +169,7 @@ class ChainLink:
         feeds: list[TrackerFeed] = []
         companion_feeds: list[TrackerFeed] = []
         notify: list[str] = []
+        wants_page = False
         listeners = []
         for callback in iter_callbacks(self.reporter):
             link = _get_chain_link(callback)
@@ -184,12 +185,15 @@ class ChainLink:
                     if feed.name in link.settings.companion_trackers:
                         companion_feeds.append(feed)
                 notify += link.settings.notify
+                wants_page |= link.settings.wants_page
                 listeners += [reference() for reference in link._start_listeners]
         for listener in dict.fromkeys(listener for listener in listeners if listener):
             listener(run.info)
         try:
             companion_info = companion_feeds[0].info if companion_feeds else run.info
-            run.sync_workers.start_companion(companion_info, companion_feeds, notify)
+            run.sync_workers.start_companion(
+                companion_info, companion_feeds, notify, for_page=wants_page
+            )
             run.sync_workers.start_and_wait(feeds)
         finally:
             self._exit_hooks = ExitHooks(self._finish_at_exit, run.on_thread_failure)

@@ -55,7 +55,8 @@ def build_reporter(
     has_callbacks = bool(callback_factories) or options.get("wrapped_callback") is not None
     reporter = Reporter(trackers, **options, companion=not has_callbacks)
     link = reporter.chain_link
-    link.settings = dataclasses.replace(link.settings, config_is_final=True)
+    # A launcher keeps its own page, and needs no second process for that.
+    link.settings = dataclasses.replace(link.settings, config_is_final=True, wants_page=False)
     disable_exit_warning()  # A launcher that does not train explains why by itself.
     for factory in callback_factories:
         reporter.wrapped_callback = factory(

@@ -74,7 +74,8 @@ class Reporter(TrainingCallback):
             validation loss or another held-out metric with a common name.
         mode: "min" or "max". Needed only if it cannot be inferred from the metric's name.
         tags: Words to find the run by, here and in the trackers.
-        companion: Run the named trackers in a separate process, which outlives a crash.
+        companion: Run the named trackers in a separate process, which outlives a crash. It also
+            keeps `report.html` up to date in the run's folder.
         notify: `desktop` or apprise URLs, to be notified when the run ends, dies or stalls.
         entity: The W&B user or team, and the SwanLab workspace, that owns the project.
         job_type: The kind of run within its group, such as "train" or "eval".
@@ -136,6 +137,7 @@ class Reporter(TrainingCallback):
             labels={name: text for name, text in labels.items() if text},
             companion_trackers=tracker_names if companion else [],
             notify=parse_targets(notify),
+            wants_page=companion,
         )
         overrides_reporting = any(
             getattr(type(self), method) is not getattr(Reporter, method)

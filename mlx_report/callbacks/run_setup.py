@@ -38,6 +38,7 @@ class ReporterSettings:
         objective: The monitored metric, if the user named one.
         companion_trackers: The names of the trackers to run in the companion process.
         notify: The notification targets.
+        wants_page: Start the companion process for the HTML report, even if it has no other work.
         config_is_final: A launcher trains with exactly this config, so a tracker's hyperparameter
             sweep cannot override it.
     """
@@ -56,6 +57,7 @@ class ReporterSettings:
     labels: dict[str, str]
     companion_trackers: list[str]
     notify: list[str]
+    wants_page: bool = False
     config_is_final: bool = False
 
     @property

@@ -8,10 +8,12 @@ from typing import Any
 from mlx_report.analysis.retention import Retention
 from mlx_report.analysis.stored_results import read_evaluations
 from mlx_report.evaluation.evaluator import ModelResult
+from mlx_report.evaluation.training_review import TrainingReview
 from mlx_report.runs.events import Entry, Report
 from mlx_report.runs.journal import add_to_ended_run
 from mlx_report.runs.results import Losses, encode_results
 from mlx_report.runs.run import StoredRun
+from mlx_report.runs.suspects import SuspectRow, SuspectRows, write_suspects
 from mlx_report.utils.config import hash_json
 from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.metrics import DRIFT, NLL, SCORE, ResultKind
@@ -74,6 +76,21 @@ def store_result(result: ModelResult) -> StoredRun | None:
         warn(f"cannot save the result to {run.path} ({describe_error(error)})")
         return None
     return run
+
+
+def store_review(review: TrainingReview, run: StoredRun, step: int | None) -> None:
+    """Keep a review's suspect rows for the run's page. Warn if the run cannot be written."""
+    rows = [
+        SuspectRow(line=row.line, prompt=row.prompt, expected=row.expected, answer=row.answer)
+        for row in review.suspects
+    ]
+    suspects = SuspectRows(
+        step=step, file=review.file, unit=review.unit, examples=review.examples, rows=rows
+    )
+    try:
+        write_suspects(run.path, suspects)
+    except (OSError, UnicodeError) as error:
+        warn(f"cannot save the suspect rows to {run.path} ({describe_error(error)})")
 
 
 def _hash_setup(result: ModelResult, kind: ResultKind) -> str:

@@ -30,6 +30,8 @@ MODEL_CONFIG_FILE = "config.json"
 # A fused model's training config. With an `adapter_config.json`, it would be taken for an adapter.
 TRAINING_CONFIG_FILE = "fine_tune.json"
 REPORT_FILE = "report.html"
+REPORT_STAMP_FILE = "report.js"  # It tells an open tab when the report was last written.
+SUSPECTS_FILE = "suspects.json"
 MODEL_CARD_FILE = "README.md"
 
 

@@ -32,6 +32,7 @@ from mlx_report.runs.summary import (
     compute_rank_state,
     read_final_state,
 )
+from mlx_report.runs.suspects import SuspectRows, read_suspects
 from mlx_report.utils.arrays import Floats
 from mlx_report.utils.curves import Curve
 from mlx_report.utils.messages import UsageError
@@ -81,6 +82,10 @@ class Journals:
     def results(self, scored: Scored | None, shape: type[ResultsT]) -> ResultsT | None:
         """Read the file that an event names as a `shape`. If that fails, warn and return None."""
         return read_results(self._run, scored, shape)
+
+    def suspects(self) -> SuspectRows | None:
+        """Read the training rows that the latest `eval --split train` found doubtful."""
+        return read_suspects(self._run)
 
     def states(self) -> dict[int, RankState]:
         """Return each rank's status and summary. They are cached until `refresh`."""

@@ -281,6 +281,7 @@ class Launch:
         run.journal.amend_header(launcher=self._launcher)
         if run.info.rank == 0 and self._live_page is None:
             self._live_page = LivePage(run.info.path, self._context.write_page)
+            print_line(escape_unprintable(f"Live page: {self._live_page.path}"))
         return run
 
     def fall_back(self, problem: str) -> FallbackCallback:
@@ -310,9 +311,9 @@ class Launch:
     def _on_finish(self, status: Status) -> None:
         """Close the live report, and print the run's summary and how to resume it."""
         run_folder = self.reporter.path
-        if self._live_page is not None:
-            self._live_page.close()
         failed_before_training = status == "failed" and self._steps is None
+        if self._live_page is not None:
+            self._live_page.close(write_final=failed_before_training)  # Or the summary does.
         if get_rank() != 0 or run_folder is None or failed_before_training:
             return
         try:

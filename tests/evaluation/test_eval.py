@@ -90,7 +90,7 @@ def test_answers_are_stock_mlx_lms_and_reach_every_view(cli):
     shown = " ".join(cli("show").split())
     assert f"{right:g} of 8 correct" in shown
     assert "data/test.jsonl" in shown
-    assert f"{8 - right:g} of 8 answers fell short" in (run.path / "report.html").read_text()
+    assert f"{8 - right:g} of 8 answers are wrong" in (run.path / "report.html").read_text()
     assert readback.tensorboard(run.path)["eval/score"] == [(run.best.step, right / 8)]
 
 

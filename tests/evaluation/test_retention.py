@@ -85,7 +85,11 @@ def test_forgetting_is_reported_everywhere_and_fails_nothing(known_questions, cl
     assert figures in cli("show", "adapters")
     assert figures in cli("ship", "adapters", "-o", "out")
     assert figures in Path("out/README.md").read_text()
-    assert figures in (find_runs()[0].path / "report.html").read_text()
+    page = (find_runs()[0].path / "report.html").read_text()
+    assert figures in page
+    assert page.partition('id="forgotten"')[2].count('data-heading="After"') == len(
+        general["broken"]
+    )
     cli("html", "adapters", "--share", "-o", "shared.html")
     shared = Path("shared.html").read_text()
     assert figures in shared

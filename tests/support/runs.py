@@ -11,7 +11,13 @@ from mlx_report.runs.results import ExampleLoss, Losses, encode_results
 
 
 def store(
-    log_dir="adapters", status="finished", config=None, samples=None, examples=None, **series
+    log_dir="adapters",
+    status="finished",
+    config=None,
+    samples=None,
+    examples=None,
+    reason=None,
+    **series,
 ):
     """Write a run. A series maps steps to values; a list stands for steps 10, 20, and so on.
 
@@ -35,7 +41,7 @@ def store(
     for second, readings in (samples or {}).items():
         values = {f"system/{name}": value for name, value in readings.items()}
         journal.append(System(second, values, time=began + second))
-    journal.end(status, None)
+    journal.end(status, reason)
     return Run(journal.folder)
 
 

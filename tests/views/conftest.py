@@ -47,7 +47,8 @@ def open_page(browser_context):
         url = Path(path).resolve().as_uri()
 
         def record_other_request(request):
-            if request.url != url:
+            stamp = url.replace("report.html", "report.js?")  # A run's own page checks this.
+            if not request.url.startswith((url, stamp)):
                 problems.append(request.url)
 
         page = browser_context.new_page()

@@ -126,7 +126,7 @@ def test_sweep_fits_a_dark_phone_screen_and_escapes_hostile_text(open_page):
     make_run("loser", 2)
     make_run(HOSTILE, 1)
     page = open_page(width=375, color_scheme="dark")
-    assert f"Winner: {HOSTILE}" in page.inner_text(".lead")
+    assert HOSTILE in page.inner_text(".lead")
     assert HOSTILE in page.inner_text("#samples")
     assert len(drawn(page).colours) >= 4
     page.evaluate("Plotly.Fx.hover(all('.chart')[0], [{curveNumber: 1, pointNumber: 1}])")
@@ -172,9 +172,9 @@ def test_weights_path_is_absolute_and_a_shared_page_has_no_private_text(open_pag
     lora(*tiny_args, *flags, "--val-batches", "1", "--sample-max-tokens", "2")
     assert main(["eval", "adapters", "--generate", "--max-tokens", "20", "--examples", "2"]) == 0
     page = open_page()
-    headings = page.locator("h2:visible").all_inner_texts()
-    assert headings[:3] == ["Alarms", "The task", "The verdict and the weights"]
-    page.locator(".copy").first.focus()
+    sections = page.evaluate("all('section').map(section => section.id)")
+    assert sections[:3] == ["overview", "alarms", "task"]
+    page.locator("#weights .copy").first.focus()
     page.keyboard.press("Enter")
     page.wait_for_selector(".copy:text('Copied')")
     copied = Path(page.evaluate("navigator.clipboard.readText()"))

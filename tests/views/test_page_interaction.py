@@ -11,13 +11,17 @@ from mlx_report.callbacks.delivery import live_page
 from mlx_report.cli import main
 from mlx_report.views.page import write_run_page
 from tests.support.browsing import drawn, figure_of, make_run, zoom_in
-from tests.support.processes import python, start_lora, wait_for
+from tests.support.processes import after_step, lora, python, start_lora, wait_for
 from tests.support.runs import store
 from tests.support.webkit import webkit
 
 
 def x_span(chart):
     return chart.x[1] - chart.x[0]
+
+
+def toolbar_button(page, title):
+    return figure_of(page, "loss").locator(f".modebar-btn[data-title={title!r}]")
 
 
 def test_keyboard_zooms_and_selects_points(open_page):
@@ -55,10 +59,53 @@ def test_touch_zooms_and_selects_points_on_a_phone(open_page):
         screen.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": fingers})
     pinched = drawn(page)
     assert x_span(pinched) == pytest.approx(x_span(unzoomed) / 4, rel=0.02)
-    page.tap("[data-action=right]")
-    assert drawn(page).x[0] == pytest.approx(pinched.x[0] + x_span(pinched) / 2)
-    page.tap("[data-action='0']")
+    toolbar_button(page, "Pan").tap()
+    box = figure_of(page, "loss").locator(".nsewdrag").bounding_box()
+    y = box["y"] + box["height"] / 2
+    for kind, gaps in [("Start", [0]), ("Move", [-40]), ("Move", [-80]), ("End", [])]:
+        fingers = [{"x": x + gap, "y": y} for gap in gaps]
+        screen.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": fingers})
+    page.wait_for_function("start => state.zoom.loss.x[0] > start", arg=pinched.x[0] + 0.1)
+    assert x_span(drawn(page)) == pytest.approx(x_span(pinched))
+    toolbar_button(page, "Reset").tap()
     assert drawn(page).x == unzoomed.x
+
+
+def test_toolbar_stays_in_place_and_keeps_the_y_range_and_the_focus(open_page):
+    store(train_loss={step: 100 - step for step in range(1, 81)})
+    page = open_page(width=375)
+    unzoomed = drawn(page)
+    place = toolbar_button(page, "Zoom in").bounding_box()
+    for _ in range(2):
+        page.mouse.click(place["x"] + place["width"] / 2, place["y"] + place["height"] / 2)
+    assert x_span(drawn(page)) == pytest.approx(x_span(unzoomed) / 4)
+
+    zoom_in(page)
+    dragged = drawn(page)
+    toolbar_button(page, "Zoom in").click()
+    assert x_span(drawn(page)) == pytest.approx(x_span(dragged) / 2)
+    assert drawn(page).y == pytest.approx(dragged.y)
+
+    toolbar_button(page, "Reset").press("Enter")
+    assert (drawn(page).x, drawn(page).y) == (unzoomed.x, unzoomed.y)
+    assert toolbar_button(page, "Reset").evaluate("button => button === document.activeElement")
+
+
+def test_label_of_a_tapped_point_follows_it_through_a_zoom(open_page):
+    store(train_loss={step: 100 - step for step in range(1, 10)})
+    page = open_page()
+    box = figure_of(page, "loss").locator(".nsewdrag").bounding_box()
+    page.touchscreen.tap(box["x"] + 0.62 * box["width"], box["y"] + 0.62 * box["height"])
+    assert "step 6: 94" in drawn(page).reading
+    page.evaluate("showRange(all('[data-chart]')[0], 5, 9)")
+    page.wait_for_function("""() => {
+        const left = document.querySelector(".hovertext")?.transform.baseVal[0].matrix.e;
+        const {xaxis} = all(".chart")[0]._fullLayout;
+        return Math.abs(left - xaxis._offset - xaxis.d2p(6)) < 3;
+    }""")
+    page.evaluate("showRange(all('[data-chart]')[0], 1, 3)")
+    page.wait_for_selector(".hovertext", state="detached")
+    assert drawn(page).reading == ""
 
 
 def test_switching_to_minutes_keeps_the_zoom_and_the_step_in_hover_text(open_page):
@@ -109,6 +156,10 @@ def test_open_tab_reloads_a_live_run_and_keeps_its_state(open_page):
         zoom_in(page)
         page.check("#log")
         page.click("#settings summary")
+        figure_of(page, "loss").locator(".chart").press("ArrowRight")
+        page.evaluate("""() => {
+            getSelection().selectAllChildren(document.querySelector("#settings th"));
+        }""")
         before = drawn(page)
         top = page.evaluate("scrollY")
         reporter.log({"train_loss": 1, "val_acc": 0.1}, 50)
@@ -118,21 +169,42 @@ def test_open_tab_reloads_a_live_run_and_keeps_its_state(open_page):
         after = drawn(page)
         assert (after.x, after.scale, len(after.traces["train_loss"])) == (before.x, "log", 51)
         assert page.evaluate("[all('details')[0].open, scrollY]") == [True, top]
+        assert page.evaluate("getSelection().toString().trim()") == "iters"
+        assert after.reading == before.reading != ""
     write_run_page(reporter.path, follow=1)
     page.wait_for_selector(".status.finished")
     assert page.evaluate("data.follow") is None
 
 
-def test_stale_page_stops_showing_the_run_as_running(open_page):
+@pytest.mark.parametrize("follow", [60, None], ids=["live", "snapshot"])
+def test_page_stops_showing_the_run_as_running_within_two_minutes(open_page, follow):
     with Reporter(config={"iters": 200}) as reporter:
         for step in (1, 2):
             reporter.log({"train_loss": 1}, step)
-        write_run_page(reporter.path, follow=60)
-    page = open_page(path=reporter.path / "report.html")
+        write_run_page(reporter.path, follow=follow)
+        page = open_page(path=reporter.path / "report.html" if follow else None)
     assert "left" in page.inner_text("#overview")
-    page.evaluate("data.written -= 3600")
+    assert page.is_hidden("#stale")
+    page.evaluate("const now = Date.now; Date.now = () => now() + 121_000; 0")
     page.wait_for_selector(".status.running", state="detached")
     assert "left" not in page.inner_text("#overview")
+    assert page.is_visible("#stale")
+    assert "2 minutes" in page.inner_text("#age")
+
+
+def test_open_tab_follows_a_resume_and_keeps_its_place_in_a_table(open_page):
+    with Reporter() as reporter:
+        reporter.log({f"a_metric_with_a_name_that_is_wider_than_a_phone_screen_{'x' * 40}": 1}, 1)
+    write_run_page(reporter.path)
+    page = open_page(path=reporter.path / "report.html", width=375)
+    table = "document.querySelector('#metrics .scroll')"
+    assert page.evaluate(f"{table}.scrollLeft = 50; {table}.scrollLeft") == 50
+    with Reporter().start(resume=find_runs()[0].id) as resumed:
+        resumed.log({"train_loss": 1}, 2)
+        write_run_page(resumed.path, follow=10)
+        page.wait_for_selector(".status.running")
+        page.wait_for_load_state()
+    assert page.evaluate(f"{table}.scrollLeft") == 50
 
 
 def read_status(path):
@@ -152,8 +224,30 @@ def test_launcher_keeps_its_page_up_to_date(tiny_args):
     assert read_status(find_runs()[0].path / "report.html") == "interrupted"
 
 
-def test_companion_process_keeps_the_page_up_to_date(inbox):
-    with Reporter(notify=inbox.target) as reporter:
+def test_launcher_names_its_page_before_the_first_step(tiny_args):
+    check = after_step(1, "print('pages:', len(__import__('glob').glob('*/runs/*/report.html')))")
+    output = lora(*tiny_args, "--iters", "2", setup=check).output
+    assert str((find_runs()[0].path / "report.html").resolve()) in output.partition("pages: 1")[0]
+    assert "pages: 1" in output
+
+
+def test_page_is_rewritten_even_if_nothing_is_reported(monkeypatch):
+    monkeypatch.setattr(live_page, "MIN_REFRESH_SECONDS", 0.01)
+    intervals = []
+    page = live_page.LivePage(store(train_loss=[1]).path, lambda _, wait: intervals.append(wait))
+    wait_for(lambda: len(intervals) > 2)
+    page.close(write_final=True)
+    assert intervals[-1] is None
+
+
+def test_short_loop_with_a_companion_gets_a_page():
+    with Reporter(companion=True) as reporter:
+        reporter.log({"train_loss": 1}, 1)
+    assert read_status(reporter.path / "report.html") == "finished"
+
+
+def test_companion_process_keeps_the_page_up_to_date():
+    with Reporter(companion=True) as reporter:
         reporter.log({"train_loss": 1}, 1)
         wait_for(lambda: read_status(reporter.path / "report.html") == "running")
     assert read_status(reporter.path / "report.html") == "finished"
@@ -206,8 +300,8 @@ def test_controls_keyboard_and_touch_work_in_webkit():
             touch("start", -10, 10), touch("move", -20, 20), touch("end"), note();
             chart.dispatchEvent(new KeyboardEvent("keydown", {key: "0"})), note();
             touch("start", box.width - 50), touch("end");
-            const points = document.querySelectorAll(".axis .point").length;
-            return [widths, document.querySelector(".zoom output").textContent, points];
+            const points = document.querySelectorAll("#standings .point").length;
+            return [widths, document.querySelector(".remarks output").textContent, points];
         """)
         assert [width / widths[0] for width in widths] == pytest.approx([1, 0.5, 1])
         assert "step 30: 22" in reading
@@ -222,7 +316,7 @@ def test_open_tab_reloads_a_live_run_in_webkit():
         read_chart = "const chart = document.querySelector('.chart');"
         read_chart += "return [chart?.data?.[0].x.length, chart?.layout?.xaxis.range]"
         with webkit((reporter.path / "report.html").resolve().as_uri()) as evaluate:
-            evaluate("document.querySelector('[data-action=\"+\"]').click()")
+            evaluate("document.querySelector('[data-title=\"Zoom in\"]').click()")
             _, zoomed = evaluate(read_chart)
             reporter.log({"train_loss": 0}, 9)
             write_run_page(reporter.path)

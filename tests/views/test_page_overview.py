@@ -1,22 +1,31 @@
-"""The HTML page's leaderboard plot, alarms, task section and media."""
+"""The HTML page's report, leaderboard, alarms and media."""
 
 import math
+import re
 
 import numpy as np
 import pytest
 
-from mlx_report import Audio, Histogram, PerExample, Reporter, evaluate
+from mlx_report import Audio, Histogram, PerExample, Reporter, evaluate, find_runs
+from mlx_report.analysis.trials import PAUSE_REASON
+from mlx_report.views.run_verdict import describe_run
 from tests.support.browsing import drawn
 from tests.support.runs import example_losses, store
 
 
 def read_leaderboard(page):
-    """Return, for each axis, the drawn values of its points and the ends of its error bars."""
-    drawn(page, page.locator("[data-chart] b").first.inner_text())
-    return page.evaluate("""all(".axis").map(axis => ({
-        points: axis._fullData.filter(t => t.marker?.size === 11).map(t => t.x[0]),
-        bars: axis._fullData.filter(t => t.mode === "lines").map(t => t.x),
-    }))""")
+    """Return each row's value, and whether its bar crosses the leader's line, if it has one."""
+    return page.evaluate("""all("div.standing").map(row => {
+        const leader = document.querySelector(".point").getBoundingClientRect();
+        const line = leader.left + leader.width / 2;
+        const bar = row.querySelector(".interval")?.getBoundingClientRect();
+        const crosses = bar ? bar.left <= line && line <= bar.right : null;
+        return [Number(row.querySelector("b").textContent), crosses];
+    })""")
+
+
+def read_standings(page):
+    return page.locator("#runs td.standing").all_inner_texts()
 
 
 def is_on_the_first_screen(page, selector):
@@ -25,21 +34,71 @@ def is_on_the_first_screen(page, selector):
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
-def test_first_screen_plots_the_task_verdict(open_page):
+def test_first_screen_has_the_report_and_gives_the_verdict_once(open_page):
     verdict = evaluate("adapters").verdict
+    report = describe_run(find_runs()[0])[0]
     page = open_page()
-    (axis,) = read_leaderboard(page)
-    tuned = verdict.base.tuned
-    assert axis["points"] == pytest.approx(
-        [tuned, *(baseline.value for baseline in verdict.controls)]
-    )
-    for baseline, (low, high) in zip(verdict.controls, axis["bars"][1:], strict=True):
-        assert (low <= tuned <= high) == (baseline.outcome == "tie")
-    for selector in (".lead", "#standings", ".chart"):
+    rows = page.evaluate("all('.baselines tr').map(row => [...row.cells].map(c => c.textContent))")
+    assert rows[1:] == list(map(list, report.table.rows))
+    assert page.inner_text("body").count(report.text) == 1
+    assert page.inner_text("body").count(report.headline) == 1
+    for selector in (".conclusion", ".baselines", ".chart"):
         assert is_on_the_first_screen(page, selector)
     assert "val_answer_loss" in drawn(page).traces
-    wrong = round((1 - tuned) * verdict.base.examples)
+    wrong = round((1 - verdict.base.tuned) * verdict.base.examples)
     assert page.inner_text(".wrong-count").startswith(f"{wrong} of {verdict.base.examples} ")
+
+
+def test_sweep_recommends_its_leader_and_marks_ties_in_the_table_and_the_plot(open_page):
+    noise = np.tile([0.2, -0.2], 20)
+    results = {"first": [1] * 40, "close": 1.01 + noise, "far": 1.5 + noise, "wild": [1e6] * 40}
+    for width, (name, losses) in enumerate(results.items()):
+        store(name, config={"width": width}, examples={10: example_losses(losses)})
+    page = open_page()
+    assert read_standings(page) == ["leader", "tie", "behind", "behind"]
+    assert [crosses for _, crosses in read_leaderboard(page)] == [None, True, False, False]
+    named = [name in page.inner_text("#recommendation") for name in results]
+    assert named == [True, True, False, False]
+    assert "width=0" in page.inner_text("#recommendation")
+
+
+def test_stopped_trial_is_plotted_against_the_leader_at_the_same_step(open_page):
+    examples = {10: example_losses([2] * 40), 40: example_losses([1] * 40)}
+    store("long", config={"iters": 40, "width": 1}, examples=examples)
+    examples = {10: example_losses(2.01 + np.tile([0.2, -0.2], 20))}
+    store("short", "stopped", {"iters": 40, "width": 2}, examples=examples, reason=PAUSE_REASON)
+    page = open_page()
+    assert read_standings(page) == ["leader", "tie"]
+    assert read_leaderboard(page)[1] == [2.01, True]
+    (values,) = drawn(page, "best val_loss up to step 10 by width").traces.values()
+    assert sorted(values) == pytest.approx([2, 2.01])
+
+
+def test_absurd_learning_rate_flattens_no_chart_and_no_name_is_cut_on_a_phone(open_page):
+    rates = [1e-5, 2e-5, 3e-4, 1e30]
+    for rate in rates:
+        config = {"learning_rate": rate, "model_width": 1 / rate}
+        store(config=config, val_loss=[3, 1 + min(rate, 1)], learning_rate=[rate] * 2)
+    page = open_page(width=375)
+    assert drawn(page, "learning_rate").y[1] < 1e-3
+    labels = drawn(page, "best val_loss by learning_rate").x_labels
+    assert list(map(float, labels)) == rates
+    assert "0.0003" in page.inner_text("#standings")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+
+@pytest.mark.parametrize("color_scheme", ["light", "dark"])
+def test_runs_that_are_ticked_by_hand_get_colors_unlike_the_others(open_page, color_scheme):
+    for number in range(14):
+        store(f"run{number}", config={"width": number}, val_loss=[20, number])
+    page = open_page(color_scheme=color_scheme)
+    for box in page.locator("#runs tbody input").all()[8:]:
+        box.check()
+    colors = [list(map(int, re.findall(r"\d+", color))) for color in drawn(page).colours]
+    assert len(colors) == 14
+    by_rank = colors[::-1]  # The leader is drawn last.
+    for index in range(8, 14):
+        assert min(math.dist(by_rank[index], other) for other in by_rank[:index]) > 50
 
 
 def test_sweep_leaderboard_plots_the_mean_of_each_seed_group(open_page):
@@ -49,9 +108,7 @@ def test_sweep_leaderboard_plots_the_mean_of_each_seed_group(open_page):
             examples = {10: example_losses([value] * 40)}
             store(f"r{rate}s{seed}", config=config, examples=examples)
     page = open_page()
-    (axis,) = read_leaderboard(page)
-    assert axis["points"] == pytest.approx([0.017, 0.029])
-    assert axis["bars"][1][0] < 0.017
+    assert read_leaderboard(page) == [[0.017, None], [0.029, True]]
     assert "rate=2" in page.inner_text(".lead")
 
 
@@ -62,8 +119,7 @@ def test_monitored_metric_is_charted_first_and_is_not_rounded_up_to_one(open_pag
             reporter.log({"train_loss": 1, "val_acc": PerExample(is_right)}, step)
     page = open_page()
     assert page.locator("[data-chart] b").all_inner_texts()[:2] == ["acc", "loss"]
-    assert read_leaderboard(page)[0]["points"] == pytest.approx([0.99996, 0.64])
-    assert "0.99996" in page.text_content(".axis")
+    assert page.locator(".baselines td.n:nth-child(2)").all_inner_texts() == ["0.99996", "0.64"]
     assert "0.99996" in page.inner_text("#metrics")
 
 

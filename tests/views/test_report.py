@@ -1,8 +1,9 @@
-"""The end of a run, `eval` and `show`, for models with a known problem."""
+"""The end of a run, `eval`, `show` and the page, for models with a known problem."""
 
 import itertools
 import json
 import random
+import re
 import shlex
 import shutil
 
@@ -153,6 +154,54 @@ def test_a_shared_page_reports_a_missed_label_without_naming_it(cli, tmp_path):
     assert "It says" not in page
 
 
+def read_column(page, selector, heading):
+    return page.locator(f"{selector} td[data-heading={heading!r}]:visible").all_inner_texts()
+
+
+def test_the_page_of_shuffled_labels_has_nothing_green(open_page):
+    find_colors = "all('h1 *, #verdict, #verdict *').map(e => getComputedStyle(e).color)"
+    green = "rgb(24, 122, 60)"
+    assert green in open_page("good").evaluate(find_colors)
+    page = open_page("shuffled")
+    assert green not in page.evaluate(find_colors)
+    assert page.locator(".conclusion .bad, .conclusion .plain").count() == 1
+    assert page.locator("#alarms").bounding_box()["y"] < 600
+
+
+def test_the_page_filters_answers_and_lists_changes_and_suspects_unless_shared(open_page, tmp_path):
+    _, good, dead = evaluate("good", "dead", group_by="flies").as_json()["results"]
+    suspects = evaluate("noisy", split="train").suspects
+    page = open_page("dead", "good", "noisy")
+    assert read_column(page, "#suspects", "Line") == [str(row.line) for row in suspects[:100]]
+
+    page = open_page("dead", "good")
+    for name in ("fixed", "broken"):
+        assert sorted(map(int, read_column(page, f"#{name}", "Line"))) == dead["changes"][name]
+    page.click("#task-1 > summary")
+    assert page.locator("#task-1 .groups td:first-child").all_inner_texts() == ["true", "false"]
+    wrong = [answer["line"] for answer in dead["answers"] if not answer["score"]]
+    assert list(map(int, read_column(page, "#task-1", "Line"))) == wrong
+    page.select_option("#task-0 [name=result]", "right")
+    page.select_option("#task-0 [name=group]", label="true")
+    flying = [answer for answer in good["answers"] if answer["prompt"][-4:-1] in ("owl", "bee")]
+    right = sorted(answer["line"] for answer in flying if answer["score"])
+    assert sorted(map(int, read_column(page, "#task-0", "Line"))) == right
+
+    assert main(["html", "dead", "good", "noisy", "--share"]) == 0
+    shared = (tmp_path / "report.html").read_text().replace(get_plotlyjs(), "")
+    assert 'id="changes"' in shared
+    private = ["It says", "hoot", "flies", ">true<", *(row.prompt for row in suspects)]
+    private += [answer["prompt"] for answer in good["answers"]]
+    assert [text for text in private if text in shared] == []
+
+
+def test_answers_of_other_weights_than_the_best_say_so(open_page):
+    run = find_runs("good")[0]
+    page = open_page("good", "--monitor", "train_loss", "--mode", "max")
+    steps = re.findall(r"step (\d+)", page.inner_text("#task-0 > summary"))
+    assert list(map(int, steps)) == [run.best.step, run.judged_by("train_loss", "max").best.step]
+
+
 def test_the_planted_errors_are_the_suspects(cli, tmp_path):
     rows = map(json.loads, (tmp_path / "noisy-data/train.jsonl").read_text().splitlines())
     planted = {
@@ -168,6 +217,7 @@ def test_the_planted_errors_are_the_suspects(cli, tmp_path):
     assert SOUNDS[top[0]["prompt"][-4:-1]] in top[0]["answer"]
     assert result["examples"] == 200
     assert find_runs("noisy")[0].final_verdict == verdict
+    assert 'id="suspects"' in (find_runs("noisy")[0].path / "report.html").read_text()
     assert main(["ship", "noisy", "-o", "out", "--split", "train"]) == 2
 
 

@@ -378,8 +378,10 @@ class SyncWorkerPool:
         for worker in self.start(feeds):
             worker.wait_started(deadline)
 
-    def start_companion(self, info: RunInfo, feeds: list[TrackerFeed], notify: list[str]) -> None:
-        """Start the companion process on rank 0, if it has trackers to feed or targets to notify.
+    def start_companion(
+        self, info: RunInfo, feeds: list[TrackerFeed], notify: list[str], *, for_page: bool
+    ) -> None:
+        """Start the companion process on rank 0, if it has trackers, targets or a page to serve.
 
         Trackers that it cannot take are left for a later call of `start`.
         """
@@ -387,7 +389,7 @@ class SyncWorkerPool:
             return
         self._companion_feeds = [feed for feed in feeds if not _needs_this_process(feed.tracker)]
         names = [feed.name for feed in self._companion_feeds]
-        if not names and not notify:
+        if not (names or notify or for_page):
             return
         try:
             info = dataclasses.replace(info, trainer=os.getpid())

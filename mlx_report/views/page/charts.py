@@ -1,5 +1,6 @@
 """The charts of the HTML page, as JSON data for its script."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from mlx_report.analysis import comparability
 from mlx_report.analysis.findings.comparison import Comparison
 from mlx_report.analysis.findings.curves import get_training_curve
 from mlx_report.analysis.monitored_metrics import list_metric_keys
+from mlx_report.analysis.trials import find_best_so_far, get_progress, is_paused
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.arrays import Floats
 from mlx_report.utils.curves import Curve, downsample
@@ -197,12 +199,12 @@ def _round_values(values: Floats) -> list[float | None]:
 
 def _build_setting_charts(comparison: Comparison) -> list[dict[str, Any]]:
     """Build a scatter plot of the runs' best values against each setting that differs."""
-    bests = [run.best for run in comparison.ranked]
-    runs_with_best = sum(best is not None for best in bests)
-    if runs_with_best < 2 or bests[0] is None or comparison.ranking.mismatches:
+    runs = comparison.ranked
+    bests, extent = _find_comparable_bests(runs)
+    if sum(map(bool, bests)) < 2 or runs[0].best is None or comparison.ranking.mismatches:
         return []
     charts = []
-    for name, values in comparability.find_readable_differences(comparison.ranked).items():
+    for name, values in comparability.find_readable_differences(runs).items():
         if name == "sample_prompt":
             continue
         is_numeric = all(type(value) in (int, float) for value in values)
@@ -210,12 +212,25 @@ def _build_setting_charts(comparison: Comparison) -> list[dict[str, Any]]:
             {
                 "run": index,
                 "x": value if is_numeric else format_setting(value),
-                "y": best.value,
-                "step": best.step,
+                "y": best[1],
+                "step": best[0],
             }
             for index, (value, best) in enumerate(zip(values, bests, strict=True))
             if best
         ]
-        title = f"best {bests[0].key} by {name}"
+        title = f"best {runs[0].best.key}{extent} by {name}"
         charts.append({"section": "Result by setting", "title": title, "results": points})
     return charts
+
+
+def _find_comparable_bests(runs: list[StoredRun]) -> tuple[list[tuple[int, float] | None], str]:
+    """Return each run's best step and value, up to the point where the first trial was stopped.
+
+    The second item names that point for a title. It is empty if no trial was stopped.
+    """
+    share = min((get_progress(run) for run in runs if is_paused(run)), default=None)
+    if share is None:
+        return [(run.best.step, run.best.value) if run.best else None for run in runs], ""
+    steps = [math.ceil(share * run.training_config.iters) for run in runs]
+    point = f"step {steps[0]:,}" if len(set(steps)) == 1 else f"{float(share):.0%} of the steps"
+    return list(map(find_best_so_far, runs, steps)), f" up to {point}"

@@ -1,208 +1,235 @@
-"""The leaderboard plot of the HTML page: runs and baselines as points with error bars."""
+"""How the runs of a page stand against the leader: in words, and as a plot of the gaps."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from mlx_report.analysis.findings.comparison import Comparison
 from mlx_report.analysis.intervals import Interval
+from mlx_report.analysis.ranking import Margin
+from mlx_report.analysis.run_names import make_run_labels
 from mlx_report.analysis.run_ranking import RunRanking, SeedGroup
-from mlx_report.analysis.verdict import BaselineResult
+from mlx_report.analysis.trials import is_paused
+from mlx_report.runs.results import TaskScores
 from mlx_report.runs.run import StoredRun
-from mlx_report.utils.formatting import format_number, format_percent
-from mlx_report.utils.metrics import Metric, MonitoredMetric, get_display_name, make_logged_metric
+from mlx_report.utils.metrics import get_display_name, make_logged_metric
 from mlx_report.views.ranking import format_diverged_count, make_seed_group_labels
-from mlx_report.views.verdicts import name_baseline
+from mlx_report.views.verdicts import ScoreFormat
 from mlx_report.views.wording import Statement
 
 _MAX_RUNNERS_UP = 5
-# What follows a baseline's value, by the outcome of the fine-tuned model against it.
-_OUTCOME_SUFFIXES = {"better": ", beaten", "tie": ", a tie", "worse": ", ahead"}
+_MAX_NAMED_TIES = 3
+# A gap is drawn up to this many times the smallest. A huge one would make the rest look like ties.
+_MAX_GAP_RATIO = 8
+_TIE = "tie"
+# How a run stands, by the outcome of the leader against it.
+_STANDINGS = {"better": "behind", "tie": _TIE, "worse": "ahead"}
 
-_Estimates = dict[StoredRun, tuple[float, Interval | None]]  # Each run's value and error bar.
 
-
-@dataclass(kw_only=True)
-class LeaderboardPoint:
-    """A run, a seed group or a baseline in the plot. The page's script reads these fields.
+@dataclass(frozen=True, kw_only=True)
+class LeaderboardRow:
+    """A run or a seed group in the plot.
 
     Attributes:
-        interval: The ends of the error bar, if there is one.
-        words: The formatted value and any remark, shown beside the name.
-        run: The run's position among the ranked runs. None for a baseline.
-        seeds: For a seed group, the value of each seed.
+        run_index: The run's position among the ranked runs.
+        value: Its formatted value.
+        remark: How it stands, and what the value rests on.
+        gap: Its value minus the leader's.
+        interval: The confidence interval of the gap, if it was tested.
     """
 
     name: str
-    value: float
-    interval: Interval | None
-    words: str
-    run: int | None = None
-    seeds: list[float] = field(default_factory=list)
+    run_index: int
+    value: str
+    remark: str
+    gap: float = 0.0
+    interval: Interval | None = None
 
 
-@dataclass(kw_only=True)
-class LeaderboardAxis:
-    """The points of one metric. The page's script reads these fields.
+@dataclass(frozen=True, kw_only=True)
+class Leaderboard:
+    """The plot of the best runs' gaps to the leader, which is the first row.
 
     Attributes:
-        is_a_share: Whether the values are shown as percentages.
-        points: The leader comes first. Each other error bar is the interval of the gap to it.
-        left_out: The number of runs that are not plotted.
+        omitted_count: The number of runs or seed groups that are not plotted.
     """
 
     title: str
-    is_a_share: bool
-    points: list[LeaderboardPoint]
-    left_out: int = 0
+    rows: list[LeaderboardRow]
+    omitted_count: int
 
-    @classmethod
-    def from_metric(cls, metric: Metric, points: list[LeaderboardPoint]) -> "LeaderboardAxis":
-        """Create an axis with the title and the number format of a metric."""
-        return cls(title=_format_title(metric), is_a_share=metric.is_percentage, points=points)
+    @property
+    def span(self) -> Interval:
+        """The gaps at the two ends of the plot."""
+        ends = [[row.gap, *(row.interval or ())] for row in self.rows]
+        sizes = [max(map(abs, row_ends)) for row_ends in ends]
+        limit = _MAX_GAP_RATIO * min((size for size in sizes if size), default=0)
+        return Interval(max(min(map(min, ends)), -limit), min(max(map(max, ends)), limit))
+
+    def locate(self, gap: float) -> float:
+        """Return the position of a gap, in percent of the plot's width."""
+        low, high = self.span
+        if low == high:
+            return 50
+        return round(100 * min(max((gap - low) / (high - low), 0), 1), 2)
 
 
-def _format_title(metric: Metric) -> str:
-    direction = "lower" if metric.mode == "min" else "higher"
-    return f"{metric.heading} ({direction} is better)"
+def list_standings(ranking: RunRanking) -> dict[StoredRun, str]:
+    """Mark each run as "leader", "tie", "behind" or "ahead", unless its gap was not tested."""
+    if ranking.mismatches or not ranking.seed_groups:
+        return {}
+    leading_group, *other_groups = ranking.seed_groups
+    standings = dict.fromkeys(leading_group.runs, _TIE)  # Only their seeds differ.
+    standings[ranking.order[0]] = "leader"
+    margins = {margin.runner_up: margin for margin in ranking.margins}
+    for group in other_groups:
+        margin = next((margins[run] for run in group.runs if run in margins), None)
+        if margin is not None:
+            standings |= dict.fromkeys(group.runs, _STANDINGS[margin.outcome])
+        elif group.mean == leading_group.mean:
+            standings |= dict.fromkeys(group.runs, _TIE)
+    return standings
+
+
+def recommend_run(comparison: Comparison, report: Statement | None) -> Statement | None:
+    """State which run to use, or why none. Return None if the runs have no leader.
+
+    Args:
+        report: The statement of the leader's own verdict.
+    """
+    leader = comparison.winner
+    if leader is None or leader.best is None or comparison.ranking.mismatches:
+        return None
+    is_running = any(run.status == "running" for run in comparison.ranked)
+    label = "Recommended so far:" if is_running else "Recommended:"
+    names = make_run_labels(comparison.ranked)
+    if not leader.best.step:
+        text = f"none. The leader, {names[leader]}, never improved on its starting weights."
+        return Statement(label, text, tone="bad")
+    if report is not None and report.verdict is not None and report.tone == "bad":
+        text = f"none. The leader, {names[leader]}, does not beat its baselines."
+        return Statement(label, text, tone="bad")
+    text = names[leader]
+    config = make_seed_group_labels(comparison).get(leader, "")
+    if config not in text and not config.endswith(f" of {text}"):
+        text += f" ({config})"
+    text += f", at step {leader.best.step:,}."
+    standings = list_standings(comparison.ranking)
+    tied = [names[run] for run, standing in standings.items() if standing == _TIE]
+    if tied:
+        text += f" It is tied with {', '.join(tied[:_MAX_NAMED_TIES])}"
+        more = len(tied) - _MAX_NAMED_TIES
+        text += f" and {more:,} more." if more > 0 else "."
+    return Statement(label, text)
 
 
 def build_leaderboard(
-    comparison: Comparison, labels: list[str], headline: Statement | None
-) -> list[LeaderboardAxis]:
-    """Build the plot of the best runs and the leader's baselines, with an axis for each metric.
+    comparison: Comparison, labels: list[str], task: TaskScores | None
+) -> Leaderboard | None:
+    """Build the plot of the best runs, if several can be compared. A seed group is one row.
 
     Args:
         labels: The names of the ranked runs.
-        headline: The statement of the leader's verdict, whose baselines are plotted.
+        task: The leader's scored answers, which decide how a score is shown.
     """
-    if comparison.ranking.mismatches:
-        return []
-    run_axis = _build_run_axis(comparison, labels)
-    axes = [run_axis] if run_axis else []
-    if headline is None or headline.verdict is None:
-        return axes
-    task = headline.task
-    for baseline in headline.verdict.controls:
-        if not math.isfinite(baseline.tuned - baseline.value):
-            continue
-        metric = baseline.metric
-        axis = _find_axis(axes, baseline)
-        if axis is None:
-            leader = _make_point(
-                labels[0], metric, baseline.tuned, interval=baseline.tuned_interval, run_index=0
-            )
-            axis = LeaderboardAxis.from_metric(metric, [leader])
-            axes.append(axis)
-        name = name_baseline(baseline, headline.verdict, task)
-        point = _make_point(name, metric, baseline.value, interval=_compute_error_bar(baseline))
-        if point.interval and task and task.has_built_in_scorer:
-            point.interval = _clip_to_unit_range(point.interval)
-        point.words += _OUTCOME_SUFFIXES[baseline.outcome]
-        axis.points.append(point)
-    return axes
-
-
-def _find_axis(axes: list[LeaderboardAxis], baseline: BaselineResult) -> LeaderboardAxis | None:
-    """Return the axis that has the baseline's metric and the same value for the leader."""
-    title = _format_title(baseline.metric)
-    for axis in axes:
-        if axis.title == title and math.isclose(axis.points[0].value, baseline.tuned, rel_tol=1e-6):
-            return axis
-    return None
-
-
-def _compute_error_bar(baseline: BaselineResult) -> Interval:
-    """Return a baseline's error bar, which crosses the fine-tuned value exactly if it is a tie."""
-    low = baseline.tuned - baseline.interval.high
-    high = baseline.tuned - baseline.interval.low
-    if baseline.outcome == "worse":
-        return Interval(low, high)
-    if baseline.metric.mode == "min":
-        return Interval(low - baseline.required_margin, high)
-    return Interval(low, high + baseline.required_margin)
-
-
-def _build_run_axis(comparison: Comparison, labels: list[str]) -> LeaderboardAxis | None:
-    """Build the axis that compares the best runs. A seed group is one point, at its mean."""
     ranking = comparison.ranking
-    if len(ranking.order) < 2:
+    monitored = ranking.order[0].objective if ranking.order else None
+    if ranking.mismatches or len(ranking.order) < 2 or monitored is None:
         return None
-    monitored = ranking.order[0].objective
-    if monitored is None:
-        return None
-    run_indices = {run: index for index, run in enumerate(comparison.ranked)}
+    metric = make_logged_metric(get_display_name(monitored.key), monitored.mode)
+    if ranking.margin is not None and len(ranking.seed_groups) > 1:
+        metric = ranking.margin.metric
+        score_format = ScoreFormat.for_metric(metric, task)
+        rows = _list_tested_rows(comparison, labels, score_format)
+    else:
+        score_format = ScoreFormat.for_metric(metric)
+        rows = _list_untested_rows(comparison, labels, score_format)
     if ranking.compares_seed_groups:
-        names = make_seed_group_labels(comparison)
-    else:
-        names = dict(zip(comparison.ranked, labels, strict=True))
-    groups = {group.runs[0]: group for group in ranking.seed_groups}
-    metric, estimates = _collect_estimates(ranking, monitored)
-    points = []
-    for run, (value, interval) in list(estimates.items())[: 1 + _MAX_RUNNERS_UP]:
-        if not math.isfinite(value):
-            continue
-        point = _make_point(
-            names[run], metric, value, interval=interval, run_index=run_indices[run]
-        )
-        if ranking.compares_seed_groups:
-            _annotate_seed_group(point, comparison, groups[run])
-        points.append(point)
-    if not points:
-        return None
-    axis = LeaderboardAxis.from_metric(metric, points)
-    axis.left_out = len(estimates) - len(points)
-    return axis
+        rows = _describe_seed_groups(comparison, rows)
+    shown = [row for row in rows if math.isfinite(row.gap)][: 1 + _MAX_RUNNERS_UP]
+    direction = "lower" if metric.mode == "min" else "higher"
+    return Leaderboard(
+        title=f"{score_format.heading} ({direction} is better)",
+        rows=shown,
+        omitted_count=len(rows) - len(shown),
+    )
 
 
-def _collect_estimates(
-    ranking: RunRanking, monitored: MonitoredMetric
-) -> tuple[Metric, _Estimates]:
-    """Return the metric to plot and each run's value, with error bars if the lead was tested."""
-    estimates: _Estimates
-    if ranking.margin:
-        leading_value = ranking.margin.leader
-        estimates = {ranking.order[0]: (leading_value, ranking.margin.leader_interval)}
-        for margin in ranking.margins:
-            bar = Interval(
-                leading_value - margin.interval.high, leading_value - margin.interval.low
+def _list_tested_rows(
+    comparison: Comparison, labels: list[str], score_format: ScoreFormat
+) -> list[LeaderboardRow]:
+    """Return a row for the leader, and one for each of its margins."""
+    margins = comparison.ranking.margins
+    final_values = [margin.leader for margin in margins if margin.step is None]
+    value = score_format.format_value(final_values[0]) if final_values else ""
+    rows = [LeaderboardRow(name=labels[0], run_index=0, value=value, remark="leader")]
+    indices = {run: index for index, run in enumerate(comparison.ranked)}
+    for margin in margins:
+        interval = Interval(-margin.interval.high, -margin.interval.low)
+        index = indices[margin.runner_up]
+        rows.append(
+            LeaderboardRow(
+                name=labels[index],
+                run_index=index,
+                value=score_format.format_value(margin.leader - margin.value),
+                remark=_describe_margin(margin, score_format),
+                gap=-margin.value,
+                interval=interval if math.isfinite(interval.high - interval.low) else None,
             )
-            estimates[margin.runner_up] = (leading_value - margin.value, bar)
-        return ranking.margin.metric, estimates
+        )
+    return rows
+
+
+def _describe_margin(margin: Margin[StoredRun], score_format: ScoreFormat) -> str:
+    standing = _STANDINGS[margin.outcome]
+    if margin.step is None:
+        return standing
+    leader = score_format.format_value(margin.leader)
+    return f"{standing} at step {margin.step:,}, where the leader had {leader}"
+
+
+def _list_untested_rows(
+    comparison: Comparison, labels: list[str], score_format: ScoreFormat
+) -> list[LeaderboardRow]:
+    """Return a row for each seed group's mean or, if there is only one group, for each run."""
+    ranking = comparison.ranking
     if len(ranking.seed_groups) == 1:
-        estimates = {run: (run.best.value, None) for run in ranking.order if run.best}
+        values = {run: run.best.value for run in ranking.order if run.best}
     else:
-        estimates = {group.runs[0]: (group.mean, None) for group in ranking.seed_groups}
-    return make_logged_metric(get_display_name(monitored.key), monitored.mode), estimates
+        values = {group.runs[0]: group.mean for group in ranking.seed_groups}
+    leading_value = next(iter(values.values()))
+    standings = list_standings(ranking)
+    indices = {run: index for index, run in enumerate(comparison.ranked)}
+    rows = []
+    for run, value in values.items():
+        remark = standings.get(run, "not tested")
+        if is_paused(run):
+            remark += f", stopped at step {run.summary.step or 0:,}"
+        rows.append(
+            LeaderboardRow(
+                name=labels[indices[run]],
+                run_index=indices[run],
+                value=score_format.format_value(value),
+                remark=remark,
+                gap=value - leading_value,
+            )
+        )
+    return rows
 
 
-def _annotate_seed_group(point: LeaderboardPoint, comparison: Comparison, group: SeedGroup) -> None:
-    """Add the number of diverged runs to a point, or else the values of its seeds."""
-    diverged = format_diverged_count(comparison, group)
-    if diverged:
-        point.words += f", {diverged}"
-    elif len(group.values) > 1:
-        point.words += f", mean of {len(group.values)}"
-        # The logged values belong on this axis only if no other metric was tested in their place.
-        if math.isclose(sum(group.values) / len(group.values), point.value, rel_tol=1e-3):
-            point.seeds = group.values
+def _describe_seed_groups(
+    comparison: Comparison, rows: list[LeaderboardRow]
+) -> list[LeaderboardRow]:
+    """Name each row after its seed group, and add how many seeds it has or lost."""
+    names = make_seed_group_labels(comparison)
+    groups = {run: group for group in comparison.ranking.seed_groups for run in group.runs}
+    described = []
+    for row in rows:
+        run = comparison.ranked[row.run_index]
+        remarks = [row.remark, _count_seeds(comparison, groups[run])]
+        described.append(replace(row, name=names[run], remark=", ".join(filter(None, remarks))))
+    return described
 
 
-def _make_point(
-    name: str,
-    metric: Metric,
-    value: float,
-    *,
-    interval: Interval | None,
-    run_index: int | None = None,
-) -> LeaderboardPoint:
-    """Create a point with a formatted value. An error bar that is not finite is dropped."""
-    if interval is not None and not math.isfinite(interval.high - interval.low):
-        interval = None
-    if interval is not None and metric.is_percentage:
-        interval = _clip_to_unit_range(interval)
-    text = format_percent(value, 1) if metric.is_percentage else format_number(value)
-    return LeaderboardPoint(name=name, value=value, interval=interval, words=text, run=run_index)
-
-
-def _clip_to_unit_range(interval: Interval) -> Interval:
-    return Interval(max(interval.low, 0), min(interval.high, 1))
+def _count_seeds(comparison: Comparison, group: SeedGroup) -> str:
+    mean = f"mean of {len(group.values)}" if len(group.values) > 1 else ""
+    return format_diverged_count(comparison, group) or mean

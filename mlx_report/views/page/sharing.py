@@ -26,6 +26,7 @@ from mlx_report.runs.results import (
     TaskScores,
 )
 from mlx_report.runs.run import Journals, StoredRun
+from mlx_report.runs.suspects import SuspectRows
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.training_config import is_plain_word, is_public
 
@@ -169,6 +170,10 @@ class _RedactedJournals(Journals):
             return self._redact_task(results)
         if isinstance(results, Drift):
             return self._redact_drift(results)
+        return None
+
+    def suspects(self) -> SuspectRows | None:
+        """Withhold the suspect training rows, which are nothing but private text."""
         return None
 
     def _redact_task(self, task: TaskScores) -> TaskScores:

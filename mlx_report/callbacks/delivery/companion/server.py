@@ -34,9 +34,9 @@ from mlx_report.integrations.trackers.tensorboard import import_without_torch
 from mlx_report.runs.events import MEMORY_AHEAD, Entry, PreflightNotes, Report, Resume, Start
 from mlx_report.runs.follower import JournalFollower
 from mlx_report.runs.history import read_history
-from mlx_report.runs.layout import get_journal_path
+from mlx_report.runs.layout import get_journal_path, read_header
 from mlx_report.runs.run import StoredRun
-from mlx_report.utils.messages import describe_error, warn
+from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.metrics import find_loss_key
 from mlx_report.utils.training_callback import Status
 
@@ -146,14 +146,18 @@ class _CompanionServer:
     def run(self) -> None:
         """Follow the run to its end, then send the notifications and finish the trackers."""
         page = LivePage(self._info.path, self._views.write_page)
+        needs_final_page = True
         try:
             status = self._follow_until_finish()
         except (EOFError, OSError):  # The trainer has died.
             status = self._handle_trainer_death()
+        else:
+            with contextlib.suppress(UsageError):  # A launcher writes its own.
+                needs_final_page = read_header(self._info.path).launcher is None
         with self._serving_request():
             self._notify_of_end(status)
             _start_thread(self._confirm_notifications)
-            page.close()
+            page.close(write_final=needs_final_page)
             self._sync_workers.wait(status)
             deadline = time.monotonic() + self._info.finish_timeout
             for thread in self._sender_threads:
@@ -216,14 +220,13 @@ class _CompanionServer:
                     self._notify(title, note.message, "warning")
 
     def _handle_trainer_death(self) -> Status:
-        """Write the final page, which nobody else will, and return the run's status."""
+        """Wait until the run no longer reads as running, and return its status."""
         end = read_history(self._journal_path).end
         with _warn_on_view_error():
             # The trainer's lock can be released a moment after its connection closes.
             deadline = time.monotonic() + 2
             while StoredRun(self._info.path).status == "running" and time.monotonic() < deadline:
                 time.sleep(0.05)
-            self._views.write_page(self._info.path, None)
         return end.status if end else "crashed"
 
     def _notify_of_end(self, status: Status) -> None:

@@ -2,6 +2,7 @@
 
 const DASH_STYLES = ["solid", "dot", "dash", "dashdot"];
 const OUTLIER_FACTOR = 5; // A curve that should fall is clipped at this many times the highest first value.
+const MAX_SPREAD = 1e6; // Values that are further apart than this factor cannot share an axis.
 
 // Escapes text, since Plotly reads some HTML tags in names and expands templates that start with %.
 const escapeForPlotly = (text) => text.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
@@ -12,6 +13,9 @@ function formatValue(value, digits) {
   const rounded = Number(value.toPrecision(digits));
   return Math.abs(rounded) >= 1e9 ? rounded.toExponential() : String(rounded);
 }
+
+// Formats a setting's number, with an exponent where that is shorter.
+const formatSetting = (value) => (value.toExponential().length < String(value).length ? value.toExponential() : String(value));
 
 // Returns a line's style. In a sweep, color shows the run and dashes the key. Otherwise color shows the key.
 function getLineStyle(chart, key, run) {
@@ -93,15 +97,27 @@ function chooseScale(chart, values, remarks) {
   return positive ? "log" : "linear";
 }
 
+// Returns the highest value that belongs on a chart, or Infinity if none is an outlier.
+function findCeiling(chart, lines) {
+  if (chart.shouldFall) {
+    const starts = lines.map((line) => line.values.find((value) => value > 0)).filter(Boolean);
+    const start = maxOf(starts.filter((value) => value <= 100 * minOf(starts)));
+    return start > 0 ? OUTLIER_FACTOR * start : Infinity;
+  }
+  if (chart.keys.length > 1) return Infinity;
+  // One run's absurd setting, such as a learning rate of 1e30, must not flatten the other runs.
+  const peaks = lines.map((line) => maxOf(line.values)).filter((peak) => peak > 0).sort((a, b) => a - b);
+  return peaks.find((peak, index) => peaks[index + 1] > MAX_SPREAD * peak) ?? Infinity;
+}
+
 // Returns a y range for a flat curve or one with outliers, or null to let Plotly choose.
 function computeDefaultYRange(chart, lines, values, remarks) {
   const low = minOf(values);
   const high = maxOf(values);
   if (low === high && low) return [0.5 * low, 1.5 * low].sort((a, b) => a - b);
-  const starts = lines.map((line) => line.values.find((value) => value > 0)).filter(Boolean);
-  const start = maxOf(starts.filter((value) => value <= 100 * minOf(starts)));
-  if (!chart.shouldFall || !(high > OUTLIER_FACTOR * start && start > 0) || state.unclipped.includes(chart.title)) return null;
-  const top = 1.1 * maxOf(values.filter((value) => value <= OUTLIER_FACTOR * start));
+  const ceiling = findCeiling(chart, lines);
+  if (high <= ceiling || low > ceiling || state.unclipped.includes(chart.title)) return null;
+  const top = 1.1 * maxOf(values.filter((value) => value <= ceiling));
   remarks.push(`Values up to ${high.toPrecision(3)} are above the chart.`);
   remarks.isClipped = true;
   return [low > 0 ? 0.8 * low : low, top];
@@ -165,14 +181,20 @@ function buildLinePlot(chart, zoom, remarks) {
 // Builds the traces and axes of a chart of each run's best value against a setting.
 function buildScatterPlot(chart, zoom, remarks) {
   const results = [...chart.results].sort((a, b) => isShown(a.run) - isShown(b.run) || b.run - a.run);
-  const isNumeric = results.every((result) => typeof result.x === "number");
-  const x = results.map((result) => (isNumeric ? result.x : escapeForPlotly(result.x)));
+  const settings = results.map((result) => result.x);
+  const areNumbers = settings.every((value) => typeof value === "number");
+  const sizes = settings.map(Math.abs).filter(Boolean);
+  const isNumeric = areNumbers && !(maxOf(sizes) > MAX_SPREAD * minOf(sizes));
+  const toCategory = (value) => (areNumbers ? formatSetting(value) : escapeForPlotly(value));
+  const x = isNumeric ? settings : settings.map(toCategory);
+  const order = areNumbers && { categoryorder: "array", categoryarray: [...new Set(settings)].sort((a, b) => a - b).map(toCategory), nticks: 8 };
+  if (areNumbers && !isNumeric) remarks.push("The values are too far apart for one scale, so they are evenly spaced.");
   const y = results.map((result) => result.y);
   const isWide = isNumeric && minOf(x) > 0 && maxOf(x) >= 10 * minOf(x);
   const scale = chooseScale(chart, y, remarks);
   const wholeRange = isNumeric ? paddedRange(isWide ? x.map(Math.log10) : x, 0.08) : [0, 1];
   const range = zoom?.x ?? wholeRange.map((end) => (isWide ? 10 ** end : end));
-  const buildNumericAxis = () => ({ ...buildAxisLayout(isWide ? "log" : "linear", range, x), ...(isWide && { dtick: 1 }) });
+  const buildNumericAxis = () => ({ ...buildAxisLayout(isWide ? "log" : "linear", range, x), ...(isWide && { dtick: 1 }), ...(isWide && minOf(x) < 1e-3 && { tickformat: ".0e" }) });
   const trace = {
     x,
     y,
@@ -186,7 +208,7 @@ function buildScatterPlot(chart, zoom, remarks) {
     wholeRange,
     empty: results.some((result) => isWithin(zoom?.x, result.x) && isWithin(zoom?.y, result.y)) ? "" : "Nothing is in this stretch. Reset the zoom.",
     traces: [trace],
-    xaxis: isNumeric ? buildNumericAxis() : { type: "category", automargin: true, fixedrange: true },
+    xaxis: isNumeric ? buildNumericAxis() : { type: "category", automargin: true, fixedrange: true, showgrid: false, ...order },
     yaxis: buildAxisLayout(scale, zoom?.y, y.filter((value) => scale !== "log" || value > 0)),
   };
 }
@@ -195,7 +217,8 @@ const baseLayout = () => ({
   paper_bgcolor: "rgba(0,0,0,0)",
   plot_bgcolor: "rgba(0,0,0,0)",
   font: { color: themeColor("muted"), size: 11, family: "-apple-system, system-ui, sans-serif" },
-  margin: { l: 10, r: 16, t: 10, b: 10 },
+  margin: { l: 10, r: 16, t: 36, b: 10 },
+  modebar: { bgcolor: "rgba(0,0,0,0)", color: themeColor("muted"), activecolor: themeColor("c0") },
   showlegend: false,
 });
 
@@ -210,10 +233,13 @@ function drawChart(figure) {
   const isNew = !element.data;
   element.dataset.axis = axis;
   element.wholeRange = wholeRange;
-  const layout = { ...baseLayout(), xaxis, yaxis, hovermode: "closest", dragmode: "zoom" };
-  Plotly.react(element, traces, layout, { responsive: true, displayModeBar: false, doubleClick: false, showTips: false });
-  if (isNew) listenForDrags(figure, element);
-  figure.classList.toggle("zoomed", Boolean(zoom));
+  const layout = { ...baseLayout(), xaxis, yaxis, hovermode: "closest", dragmode: element.layout?.dragmode ?? "zoom" };
+  Plotly.react(element, traces, layout, PLOTLY_CONFIG);
+  if (isNew) {
+    listenForDrags(figure, element);
+    element.on("plotly_afterplot", () => labelSelectedPoint(figure));
+  }
+  labelSelectedPoint(figure);
   figure.querySelector(".empty").textContent = empty;
   figure.querySelector(".remarks span").textContent = remarks.join(" ");
   figure.querySelector(".whole").hidden = !remarks.isClipped;

@@ -49,6 +49,7 @@ function render() {
   for (const element of all("[data-runs]")) element.hidden = !element.dataset.runs.split(" ").some(isShown);
   for (const dot of all("[data-colour]")) dot.style.background = runColor(Number(dot.dataset.colour));
   all(".gallery").forEach(renderGallery);
+  all(".answer-filter").forEach(renderAnswers);
   pauseHiddenAudio();
   if (byId("controls")) {
     byId("smoothing").value = state.smoothing;
@@ -58,8 +59,6 @@ function render() {
   const { chosen, hiddenKeys, zoom, unclipped, smoothing, log, axis } = state;
   const toDraw = { shared: JSON.stringify([chosen, hiddenKeys, unclipped, smoothing, log, axis, isDark()]), zoom };
   const redrawAll = toDraw.shared !== drawnState?.shared;
-  if (redrawAll) drawLeaderboard();
-  if (redrawAll) for (const reading of all(".zoom output")) reading.textContent = "";
   drawCharts(all("[data-chart]").filter((figure) => redrawAll || getZoom(figure) !== drawnState.zoom[getChart(figure).title]));
   drawnState = toDraw;
 }

@@ -14,6 +14,8 @@ const state = {
   hiddenKeys: [],
   zoom: {}, // by chart title: { axis, x, y }, with ranges in the data's own units
   unclipped: [], // the titles of the charts that show their outliers too
+  selectedPoints: {}, // by chart title: { name, x, y }
+  answerFilters: {}, // by the id of a run's answers: { result, group }, with the group by its name
   smoothing: 0,
   log: false,
   axis: "steps",
@@ -55,16 +57,6 @@ const maxOf = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const darkSystem = matchMedia("(prefers-color-scheme: dark)");
 const isDark = () => state.dark ?? darkSystem.matches;
 const isShown = (run) => state.chosen.includes(data.runs[run]);
-
-const themeColor = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-
-// Returns the color of a series. Past the palette, the golden angle keeps hues apart and never repeats.
-function seriesColor(index) {
-  const lightness = (isDark() ? 58 : 36) + 7 * (index % 3);
-  return index < PALETTE_SIZE ? themeColor(`c${index}`) : `hsl(${((index * 137.508) % 360).toFixed(1)}, 65%, ${lightness}%)`;
-}
-
-const runColor = (run) => (isShown(run) ? seriesColor(state.chosen.indexOf(data.runs[run])) : themeColor("faint"));
 
 // Returns the state change that selects these runs. A run that stays selected keeps its palette
 // color, and the others take the first free ones.

@@ -36,10 +36,11 @@ function showRange(figure, low, high) {
   const { type } = element.layout.xaxis;
   const [first, last] = element.wholeRange;
   const width = Math.max(high - low, 1e-6 * (last - first));
-  if (type === "category" || !(width < last - first)) return setZoom(figure, undefined);
+  const y = getZoom(figure)?.y; // A dragged y range stays until the reset.
+  if (type === "category" || !(width < last - first)) return setZoom(figure, y && { y });
   const start = Math.min(Math.max(low, first), last - width);
   const x = [start, start + width].map((end) => (type === "log" ? 10 ** end : end));
-  setZoom(figure, { axis: element.dataset.axis, x });
+  setZoom(figure, { axis: element.dataset.axis, x, y });
 }
 
 // Zooms in by a factor. `around` is the position that stays fixed, from 0 (left) to 1 (right).
@@ -55,7 +56,7 @@ function panBy(figure, widths) {
   showRange(figure, low + widths * (high - low), high + widths * (high - low));
 }
 
-// Saves a mouse-drag zoom in the state, and resets it on a double click.
+// Saves the range of Plotly's own zoom and pan in the state, and resets it on a double click.
 function listenForDrags(figure, element) {
   element.on("plotly_relayout", (changes) => {
     const zoom = { ...getZoom(figure) };
