@@ -62,6 +62,18 @@ def test_sweep_recommends_its_leader_and_marks_ties_in_the_table_and_the_plot(op
     assert "width=0" in page.inner_text("#recommendation")
 
 
+@pytest.mark.parametrize("examples", [8, 40])
+def test_winner_that_only_ties_with_its_base_is_not_recommended(open_page, examples):
+    for width, loss in enumerate([0.99, 3]):
+        start = example_losses([loss + 0.01] * examples)
+        tuned = example_losses(loss + np.tile([0.2, -0.2], examples // 2))
+        store(f"run{width}", config={"width": width}, examples={0: start, 10: tuned})
+    page = open_page()
+    assert read_standings(page) == ["leader", "behind"]
+    assert page.locator("#recommendation .bad").count() == 1
+    assert page.locator("#verdict .good").count() == 0
+
+
 def test_stopped_trial_is_plotted_against_the_leader_at_the_same_step(open_page):
     examples = {10: example_losses([2] * 40), 40: example_losses([1] * 40)}
     store("long", config={"iters": 40, "width": 1}, examples=examples)
