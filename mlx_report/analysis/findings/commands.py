@@ -42,7 +42,7 @@ def make_retrain_action(lead: str, run: StoredRun, changes: Mapping[str, object]
     values = {**changes, config.output_flag: _format_path(folder) if is_in_place else folder}
     if "--iters" in command:  # `resume` may have extended the run since.
         values = {"--iters": max(config.iters, run.summary.step or 0), **values}
-    command = _remove_flags(command, {*values, "--resume", "--run-name"})
+    command = _remove_flags(command, {*values, "--resume", "--run-name", "--stop-at"})
     if config.notify and MASK in config.notify:
         command = _remove_flags(command, {"--notify"})
     if any(MASK in word for word in command):
