@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from examples.tiny import CHAT_TEMPLATE
 from mlx_report import UsageError, evaluate, ship
 from mlx_report.cli import main
 from tests.export.test_families import (
@@ -120,3 +122,13 @@ def test_eval_refuses_a_config_that_is_not_that_of_the_weights():
     config.write_text(json.dumps(json.loads(config.read_text()) | {"r": 8}))
     with pytest.raises(UsageError, match="do not fit"):
         evaluate("theirs", data="data", **QUICK)
+
+
+def test_an_adapter_with_its_own_chat_template_needs_a_base_that_has_it():
+    save_with_peft()
+    Path("theirs/chat_template.jinja").write_text(CHAT_TEMPLATE.replace("Q: ", "Question: "))
+    with pytest.raises(UsageError, match="--model"):
+        evaluate("theirs", data="data", **QUICK)
+    shutil.copytree("model", "copy")
+    shutil.copy("theirs/chat_template.jinja", "copy")
+    assert measure_loss("theirs", data="data", model="copy") > 0

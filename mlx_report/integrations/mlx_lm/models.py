@@ -20,6 +20,7 @@ from mlx_report.integrations.patching import import_trainer, patched
 from mlx_report.runs.layout import WEIGHTS_FILE
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.messages import UsageError, describe_error
+from mlx_report.utils.text_files import decode_text
 from mlx_report.utils.training_config import TrainingConfig
 from mlx_report.utils.weights import load_arrays
 
@@ -60,6 +61,12 @@ class ModelBundle:
 
     def _add_peft_adapter(self, weights: Weights) -> None:
         training_config = weights.training_config
+        template = weights.file.with_name("chat_template.jinja")
+        if template.exists() and decode_text(template.read_bytes()) != self.tokenizer.chat_template:
+            raise UsageError(
+                f"{template} is not the chat template of {self.source}. Put it into a copy of that "
+                "model, and pass the copy with --model"
+            )
         with weights.checked_file() as file:
             try:
                 add_peft_adapter(self.network, self.config, load_arrays(str(file)), training_config)
