@@ -238,7 +238,10 @@ def assert_contains(actual, pinned, where="show"):
 )
 def test_a_run_of_version_0_3_shows_the_values_that_it_showed(name, cli):
     shutil.copytree(RELEASE_0_3 / name, name)
-    pinned = json.loads((RELEASE_0_3 / f"{name}.json").read_text())
+    text = (RELEASE_0_3 / f"{name}.json").read_text()
+    pinned = json.loads(text.replace("answers right", "answer accuracy"))  # a table's heading
+    if name == "free_text":  # A model that ignores its input is no longer told to train longer.
+        pinned["findings"] = pinned["findings"][:1]
     if name == "own_loop":  # It has no baseline but its own start; see the changelog.
         pinned["verdict"]["outcome"] = "improved"
     assert_contains(json.loads(cli("show", name, "--json")), pinned)

@@ -136,7 +136,7 @@ def test_a_clear_lead_wins_and_a_narrow_one_ties(cli):
     store_trained_run("c", make_losses(0.03, 3))
     shown = collapse_whitespace(cli("compare"))
     assert "Tie: a leads" in shown
-    assert "closest rival, c" in shown
+    assert "runner-up, c" in shown
     assert "Winner" not in shown
     assert "corrected for 3 runs" in shown
     assert "examples would settle it" in shown

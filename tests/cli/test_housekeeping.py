@@ -108,7 +108,7 @@ def test_a_launch_that_failed_before_a_step_is_not_compared(sweep, cli):
     compared = json.loads(cli("compare", "--json"))
     assert len(compared["runs"]) == 3
     assert "typo" not in compared["differences"]
-    assert "Left out: 1 run" in compared["warnings"][-1]
+    assert "Excluded 1 run" in compared["warnings"][-1]
 
 
 def test_export_takes_all_runs_on_request_and_says_when_it_does_not(sweep, cli, caplog):

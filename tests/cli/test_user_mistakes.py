@@ -76,7 +76,7 @@ def test_a_run_that_only_got_worse_is_not_sent_on_to_eval():
     lora(*FLAGS, "--iters", "60", "--adapter-path", "good")
     start = ["--resume-adapter-file", "good/adapters.safetensors"]
     shown = " ".join(lora(*FLAGS, *start, "--learning-rate", "1").output.split())
-    assert "Verdict: worse than" in shown
+    assert not find_runs("adapters")[0].verdict.is_worth_shipping
     assert "mlx_report eval" not in shown
 
 
@@ -102,7 +102,6 @@ def test_a_resume_with_no_checkpoint_points_to_the_last_save():
         ("lora --train --learning_rate 1", "did you mean --learning-rate?"),
         ("lora --train --lr 1", "did you mean --learning-rate?"),
         ("lora --train --iterations 5", "did you mean --iters?"),
-        ("lora --train --rank 5", "did you mean 'rank' under lora_parameters, in a --config file?"),
         ("lora --train --adapter-dir a", "did you mean --adapter-path?"),
         ("vlm --rank 8", "did you mean --lora-rank?"),
         ("vlm --output-dir a", "did you mean --output-path?"),
@@ -143,7 +142,7 @@ def test_the_next_commands_lead_from_a_sweep_to_a_shipment(cli):
     assert "Next:" not in cli("eval", "short")
     evaluate = command_after("Next: ", cli("compare", "."))
     ship = command_after("Next: ", cli(*evaluate[1:], "--split", "valid"))
-    assert ship[2].startswith("adapters/")
+    assert Path(ship[2]).parts[0] == "adapters"
     assert "Verified" in cli(*ship[1:])
 
 

@@ -414,7 +414,7 @@ def test_with_no_memory_to_spare_rows_go_one_at_a_time(cli, monkeypatch, passes)
 def test_the_number_of_passes_does_not_grow_with_the_rows(cli, passes):
     rows = [chat(f"what is {number}?", "odd" if number % 2 else "even") for number in range(400)]
     write_rows("many", test=rows)
-    cli("eval", "sweep/ours", "--data", "many/test.jsonl", "--max-tokens", "10")
+    cli("eval", "sweep/ours", "--data", "many/test.jsonl", "--max-tokens", "10", "--no-general")
     assert len(passes) < 3 * 10 + 40  # three sets of answers, and then the prompts and the losses
 
 
@@ -437,8 +437,8 @@ def test_answers_that_the_losses_prove_are_not_generated(learned, monkeypatch):
         return stock(self, prompts, *arguments)
 
     monkeypatch.setattr(models.MLXModel, "complete", complete)
-    quick = evaluate("adapters", shots=0).as_json()["results"][1]["answers"]
+    quick = evaluate("adapters", shots=0, general=False).as_json()["results"][1]["answers"]
     assert counts[-1] < len(quick) / 2
     monkeypatch.setattr(models.MLXModel, "_find_exact_answers", lambda *arguments: {})
-    assert evaluate("adapters", shots=0).as_json()["results"][1]["answers"] == quick
+    assert evaluate("adapters", shots=0, general=False).as_json()["results"][1]["answers"] == quick
     assert counts[-1] == len(quick)

@@ -105,7 +105,7 @@ def test_thinking_is_as_in_training_unless_the_user_says(tokenizers):
     rows = [chat("2 squared?", "Four")]
     for options in (None, {"enable_thinking": True}):
         task = make_task(tokenizers["Qwen3.5"], rows, template_options=options)
-        predict(task, Listener(), losses=[])
+        predict(task, Listener(None, None), losses=[])
     assert ends == ["<think>\n\n</think>\n\n", "<think>\n"]
     assert task.dataset.usage.template_options == {"enable_thinking": False}
 

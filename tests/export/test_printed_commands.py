@@ -135,6 +135,6 @@ def test_the_card_has_the_bases_licence_and_says_that_vision_was_dropped(ship):
         yaml.safe_load(fields).items() >= {"license": "other", "license_name": "fair-1.0"}.items()
     )
     assert Path("out/LICENSE").read_text() == "Terms"
-    assert "sees images" in text
+    assert "accepts images" in text
     ship("adapters", "-o", "adapter")
-    assert "sees images" not in Path("adapter/README.md").read_text()
+    assert "accepts images" not in Path("adapter/README.md").read_text()

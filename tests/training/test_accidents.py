@@ -346,7 +346,7 @@ def test_testing_only_works_in_a_read_only_folder(finished_run, tiny):
         "--model", tiny / "model", "--data", tiny / "data", "--test", setup=read_only
     ).output
     assert "Test loss" in output
-    assert "the result was not saved" in output
+    assert "cannot save the result" in output
 
 
 @pytest.mark.parametrize(

@@ -243,4 +243,4 @@ def test_a_log_gets_a_line_with_the_time_left_during_a_long_step(tiny_args):
     job = start_lora(
         *tiny_args, "--iters", "4", setup=short_heartbeat + after_step(3, "time.sleep(999)")
     )
-    wait_for(lambda: re.search(r"\[3/4\] .* eta \d+s", job.output))
+    wait_for(lambda: re.search(r"\[3/4\] .*eta \d+s", job.output))

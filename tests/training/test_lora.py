@@ -107,7 +107,7 @@ def test_the_best_folder_reproduces_its_loss_and_outlives_the_next_run(tiny, tin
     lora(*tiny_args)
     again = lora(*tiny_args, "--resume-adapter-file", "adapters/adapters.safetensors").output
     first, second = find_runs()
-    assert "will overwrite 2 numbered files" in again
+    assert "will overwrite 2 intermediate checkpoints" in again
     assert second.series("val_loss")[1][0] == pytest.approx(first.series("val_loss")[1][-1])
     for run in (first, second):
         assert run.best.value == run.series("val_answer_loss")[1].min()

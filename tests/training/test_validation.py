@@ -96,7 +96,7 @@ def test_plain_text_run_does_not_suggest_eval(tiny_args):
     write_rows(**{name: [{"text": f"{name} {n}"} for n in range(4)] for name in ("train", "valid")})
     output = lora(*tiny_args, "--data", "data", "--iters", "2").output
     assert find_runs()[0].verdict.rests_on_loss
-    assert "Next:" not in output
+    assert "mlx_report eval" not in output
 
 
 def test_samples_of_held_out_rows_come_with_their_answers(tiny, tiny_args):

@@ -129,8 +129,8 @@ def test_the_printed_command_trains_for_longer(train):
 def test_early_stopping_and_more_data_help_against_overfitting(train, tmp_path):
     noisy = train().folder.parent / "noisy"
     splits = {name: Path(noisy, f"{name}.jsonl").read_text() for name in ("train", "valid")}
-    write_rows("few", train=splits["train"].splitlines()[:16], valid=splits["valid"].splitlines())
-    flags = f"--data {tmp_path / 'few'} --iters 160 --steps-per-eval 20"
+    write_rows("few", train=splits["train"].splitlines()[:48], valid=splits["valid"].splitlines())
+    flags = f"--data {tmp_path / 'few'} --iters 300 --steps-per-eval 20"
     first = train(flags)
     assert "--early-stop 2" in first.findings["overfitting"].advice.words
     stopped = train(f"{flags} --early-stop 2")

@@ -161,7 +161,8 @@ def test_the_advice_after_metal_runs_out_of_memory_can_be_followed(tiny_args):
     error = "[METAL] Command buffer execution failed: Insufficient Memory (00000008)"
     output = lora(*tiny_args, setup=after_step(13, f"raise RuntimeError({error!r})"), code=1).output
     assert "Metal ran out of memory" in output
-    advice = shlex.split(next(line for line in output.splitlines() if "mlx_report resume" in line))
+    line = next(line for line in output.splitlines() if "mlx_report resume" in line)
+    advice = shlex.split(line[line.index("mlx_report resume") :])
     assert advice[-1] == "--grad-checkpoint"
     Job("mlx_report.cli", advice[1:]).wait()
     lora(*tiny_args, "--adapter-path", "whole", "--grad-checkpoint")
