@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,12 @@ def to_keywords(args: Namespace, *excluded: str) -> dict[str, Any]:
         for name, value in vars(args).items()
         if name not in skipped and value is not None
     }
+
+
+def to_changed_keywords(args: Namespace, parser: ArgumentParser) -> dict[str, Any]:
+    """Return only the keywords that differ from the parser's defaults."""
+    keywords = to_keywords(args)
+    return {name: value for name, value in keywords.items() if value != parser.get_default(name)}
 
 
 @contextlib.contextmanager

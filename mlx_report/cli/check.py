@@ -3,7 +3,7 @@
 import argparse
 
 from mlx_report.api.check import check
-from mlx_report.cli.arguments import print_result, to_keywords
+from mlx_report.cli.arguments import print_result, to_changed_keywords
 from mlx_report.integrations.flags import Flags, add_flags
 from mlx_report.integrations.mlx_lm import settings as lora_settings
 
@@ -93,11 +93,6 @@ def main(argv: list[str]) -> int:
         "mlx_report.lora."
     )
     args = parser.parse_args(argv)
-    changed = {
-        name: value
-        for name, value in to_keywords(args).items()
-        if value != parser.get_default(name)
-    }
-    result = check(**changed)
+    result = check(**to_changed_keywords(args, parser))
     print_result(result, as_json=args.json)
     return 0 if result.ok else 1

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 
 from mlx_report.api.sweep import sweep
-from mlx_report.cli.arguments import exit_on_sigterm, print_result, to_keywords
+from mlx_report.cli.arguments import exit_on_sigterm, print_result, to_changed_keywords
 from mlx_report.integrations.flags import Flags, add_flags
 from mlx_report.integrations.mlx_lm import settings as lora_settings
 from mlx_report.utils.messages import warn
@@ -31,14 +31,9 @@ def main(argv: list[str]) -> int:
         "five learning rates. Repeat the command to continue an interrupted sweep."
     )
     args = parser.parse_args(argv)
-    given = {
-        name: value
-        for name, value in to_keywords(args).items()
-        if value != parser.get_default(name)
-    }
     try:
         with exit_on_sigterm():
-            result = sweep(**given)
+            result = sweep(**to_changed_keywords(args, parser))
     except KeyboardInterrupt:
         warn("interrupted. Run the same command to continue")
         raise
