@@ -2,10 +2,12 @@
 
 import json
 import os
+import shlex
 from pathlib import Path
 from typing import Any
 
 from mlx_report.api.eval_flags import EVAL_FLAGS, EvalKeywords
+from mlx_report.data.prompt_files import TABLE_SUFFIXES
 from mlx_report.evaluation.datasets import Selection
 from mlx_report.evaluation.evaluator import EvalOptions
 from mlx_report.evaluation.scorers import Scorer
@@ -29,8 +31,8 @@ def parse_eval_options(keywords: EvalKeywords) -> EvalOptions:
     if examples < 1 and examples != -1:
         raise UsageError(f"--examples must be greater than 0, or -1 for all rows, not {examples}")
     regression = values.get("regression")
-    if regression is not None and not Path(regression).is_file():
-        raise UsageError(f"--regression takes a JSONL file of rows, and {regression} is not a file")
+    if regression is not None:
+        _check_regression_file(regression)
     return EvalOptions(
         settings={name: values[name] for name in values if EVAL_FLAGS[name].overrides_training},
         rows=Selection(data=values.get("data"), split=values.get("split"), examples=examples),
@@ -42,6 +44,19 @@ def parse_eval_options(keywords: EvalKeywords) -> EvalOptions:
         regression=regression,
         trust_remote_code=values.get("trust_remote_code", False),
     )
+
+
+def _check_regression_file(file: str) -> None:
+    """Raise UsageError if the file of `--regression` does not exist, or is a table."""
+    path = Path(file)
+    if not path.is_file():
+        raise UsageError(f"--regression takes a JSONL file of rows, and {file} is not a file")
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        raise UsageError(
+            f"--regression takes a JSONL file of rows, and {file} is a table. Convert it with "
+            f"`mlx_report check --model MODEL --data {shlex.quote(file)} --no-hold-out "
+            "--batch-size 1 --write DIR`, and pass DIR/train.jsonl"
+        )
 
 
 def format_eval_flags(keywords: EvalKeywords) -> list[str]:

@@ -165,6 +165,8 @@ class SplitInspector:
                 fault = RowFault("no_separator", f"no prompt ends with {separator!r}")
                 self._add_faults(index, [fault])
             return
+        if not "".join(texts[:-1]).strip():
+            self._add_faults(index, [RowFault("empty_prompt")])
         learned_turns = row.turns[-1:] if is_masked else row.turns
         if any(turn["role"] == "assistant" and turn.get("weight") == 0 for turn in learned_turns):
             self._add_faults(index, [RowFault("zero_weight")])

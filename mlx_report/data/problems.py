@@ -1,5 +1,6 @@
 """Turn inspected splits into a report, adding the problems that only a whole split shows."""
 
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,7 +18,7 @@ from mlx_report.data.leaks import (
 )
 from mlx_report.data.template_faults import RowFault
 from mlx_report.integrations.mlx_lm.data import SplitSource
-from mlx_report.utils.formatting import format_count, format_percent, truncate_middle
+from mlx_report.utils.formatting import format_count, format_names, format_percent, truncate_middle
 
 FaultIndices = dict[RowFault, Sequence[int]]  # the indices of the rows that have each fault
 _IMBALANCED_SHARE = 0.75
@@ -59,6 +60,7 @@ def build_report(
     if training is None:
         return DataReport(stats, sort_by_severity(problems))
     problems += _check_label_balance(training)
+    problems += _check_label_spelling(training)
     problems += _check_length_bias(training)
     answer_after = None
     if training.has_text_rows:
@@ -79,6 +81,9 @@ def collect_row_faults(split: SplitInspector) -> FaultIndices:
     # Escapes in no more than half of the rows are LaTeX or code.
     if 2 * len(faults.get(RowFault("escaped_newlines"), ())) <= split.task_rows:
         faults.pop(RowFault("escaped_newlines"), None)
+    # If most prompts are empty, the model is meant to generate without one.
+    if 2 * len(faults.get(RowFault("empty_prompt"), ())) > split.task_rows:
+        del faults[RowFault("empty_prompt")]
     # Invalid JSON matters only if most answers look like JSON.
     broken = faults.pop(RowFault("broken_json"), ())
     if 2 * (len(broken) + split.valid_json) > split.task_rows:
@@ -145,6 +150,19 @@ def _check_label_balance(training: SplitInspector) -> list[DataProblem]:
         return []
     description = f"{format_percent(share)} of the answers are {truncate_middle(label, 40)!r}"
     return [make_file_problem("lopsided_label", training.source.name, description)]
+
+
+def _check_label_spelling(training: SplitInspector) -> list[DataProblem]:
+    """Report labels that differ only in case, in character width or in a final period."""
+    spellings: dict[str, list[str]] = {}
+    for label in training.labels.counts():
+        normalized = unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+        spellings.setdefault(normalized, []).append(label)
+    similar = [label for labels in spellings.values() if len(labels) > 1 for label in labels]
+    if not similar:
+        return []
+    description = f"some labels seem to have several spellings: {format_names(similar)}"
+    return [make_file_problem("label_spelling", training.source.name, description)]
 
 
 def _check_length_bias(training: SplitInspector) -> list[DataProblem]:

@@ -5,12 +5,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+from mlx_report.data.chats import normalize_chat
 from mlx_report.data.rows import get_content_text
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.text_files import TextLines
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _EXPECTED_FORMAT = "Give one prompt on each line, as plain text or as a training row"
 
 
@@ -21,7 +22,7 @@ def read_prompts(file: str | Path) -> list[str]:
         UsageError: The file is a table, has no prompts, or has a row without one.
     """
     path = Path(file).expanduser()
-    if path.suffix.lower() in _TABLE_SUFFIXES:
+    if path.suffix.lower() in TABLE_SUFFIXES:
         raise UsageError(f"{file} is a table. {_EXPECTED_FORMAT}")
     is_json = path.suffix.lower() in _JSON_SUFFIXES
     prompts = []
@@ -39,7 +40,7 @@ def read_prompts(file: str | Path) -> list[str]:
         else:
             prompt = line
         if not isinstance(prompt, str) or not prompt.strip():
-            raise UsageError(f"{file}, line {number}: it has no 'prompt', 'text' or user's message")
+            raise UsageError(f"{file}, line {number}: it has no 'prompt', 'text' or user message")
         prompts.append(prompt)
     if not prompts:
         raise UsageError(f"{file} has no prompts")
@@ -48,5 +49,6 @@ def read_prompts(file: str | Path) -> list[str]:
 
 def _get_prompt(row: dict[str, Any]) -> Any:
     with contextlib.suppress(KeyError, StopIteration, TypeError):
-        return next(get_content_text(turn) for turn in row["messages"] if turn["role"] == "user")
+        turns = normalize_chat(row["messages"])
+        return next(get_content_text(turn) for turn in turns if turn["role"] == "user")
     return row.get("prompt") or row.get("text")

@@ -49,6 +49,8 @@ class Selection:
             split = read_split_named(name)
             if split is not None:
                 return split
+        if training_config.data and Path(training_config.data).is_file():
+            raise NoHeldOutDataError(f"{training_config.data} has no rows")
         files = f"{self.split}.jsonl" if self.split else "test.jsonl or valid.jsonl"
         problem = "the data path was not recorded"
         if training_config.data:

@@ -72,6 +72,9 @@ def make_regression_task(
     changes = {"data": selection.data, "hf_dataset": None, "train_mode": None, "shots": 0}
     config = training_config.with_changes(**changes, instruction=None, mask_prompt=None)
     dataset = model.dataset(config, selection, trained)
+    for sample in dataset.samples:
+        if sample.row.has_null_prompt:
+            raise UsageError(f"{sample.place}: the prompt is null")
     return Task(dataset, ScoringConfig(scorer=AUTOMATIC), "regression rows")
 
 

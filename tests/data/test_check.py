@@ -212,7 +212,12 @@ def make_json_rows(count, start=0):
         ([chat(f"{n}\\nb", "a") for n in range(4)], ("escaped_newlines", [1, 2, 3, 4])),
         ([row | {"input": "more"} for row in VALID_ROWS[:4]], ("unread_field", [1, 2, 3, 4])),
         ([{"text": f"note {n}", "label": 7} for n in range(4)], ("unread_field", [1, 2, 3, 4])),
+        (make_labelled_rows(["ham", "spam"] * 9 + ["Spam"]), ("label_spelling", [])),
+        (make_labelled_rows(["ham", "spam"] * 9 + ["ham."]), ("label_spelling", [])),
+        ([*VALID_ROWS, chat(" ", "a")], ("empty_prompt", [13])),
         # These only resemble a problem.
+        (make_labelled_rows(["C", "C#", "C++"] * 5), None),
+        ([chat("", f"poem {n}") for n in range(4)], None),
         ([*make_labelled_rows("ab" * 6)], None),
         ([chat(f"{n}", json.dumps({"body": f"Hi\n{n}"})) for n in range(4)], None),
         ([chat(f"{n}", f"$x \\neq {n}$") for n in range(4)], None),

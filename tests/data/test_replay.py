@@ -170,6 +170,13 @@ def test_built_in_prompts_are_distinct_and_measure_nothing():
     assert hash_prompts(prompts).isdisjoint(hash_prompts(measured))
 
 
+@pytest.mark.parametrize("role", ["user", "User", " user ", "human"])
+def test_a_prompt_is_read_from_a_chat_with_any_name_for_the_user(role):
+    turns = [{"role": "system", "content": "Be brief."}, {"role": role, "content": "Hi"}]
+    Path("chats.jsonl").write_text(json.dumps({"messages": turns}))
+    assert read_prompts("chats.jsonl") == ["Hi"]
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [("a.csv", "id,prompt\n1,Hi"), ("a.json", '[\n"Hi",\n"Ho"\n]'), ("a.jsonl", '{"prompt": "Hi')],

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from examples.tiny import KINDS, SOUNDS
-from mlx_report import evaluate, find_runs
+from mlx_report import UsageError, check, evaluate, find_runs
 from mlx_report.analysis.retention import Retention
 from mlx_report.cli import main
 from mlx_report.evaluation import models, retention
@@ -112,6 +112,26 @@ def test_ship_fails_on_a_regression(project, capsys):
     assert result["regression"]["examples"] == UNTRAINED_PROMPTS
     assert result["regression"]["scorer"] == "text"  # by its own answers, not the training's labels
     assert main(["ship", "adapters", "-o", "out", "--regression", "missing.jsonl"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("", "mine.jsonl has no rows"), ('{"prompt": null, "completion": "a"}', "mine.jsonl, line 1")],
+)
+def test_unusable_regression_rows_are_refused(project, text, cause):
+    Path("mine.jsonl").write_text(text)
+    with pytest.raises(UsageError, match=cause):
+        evaluate("adapters", regression="mine.jsonl", general=False, examples=2)
+
+
+def test_a_table_of_regression_rows_can_be_converted_as_advised(project):
+    rows = [f"{prompt} now,No idea." for prompt in PROMPTS[:5]]
+    Path("mine.csv").write_text("\n".join(["question,answer", *rows]))
+    with pytest.raises(UsageError, match="--no-hold-out --batch-size 1 --write"):
+        evaluate("adapters", regression="mine.csv")
+    check(model="model", data="mine.csv", no_hold_out=True, batch_size=1, write="mine")
+    result = evaluate("adapters", regression="mine/train.jsonl", general=False, examples=-1)
+    assert result.as_json()["results"][1]["regression"]["examples"] == 5
 
 
 def test_regression_rows_without_prompts_go_by_loss(project):

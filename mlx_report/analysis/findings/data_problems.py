@@ -160,6 +160,8 @@ PROBLEM_KINDS = {
     "lopsided_label": ProblemKind(
         advice="Always predicting it would score well. Add rows with the other labels.", harms=False
     ),
+    "label_spelling": _make_harmless_kind(advice="Use one spelling for each label."),
+    "empty_prompt": _make_harmless_kind("the prompt is empty", "Fill it in, or remove the row."),
     "longer_chosen": ProblemKind(
         advice="The model may learn only length. Add pairs whose chosen answer is shorter.",
         harms=False,
