@@ -38,6 +38,7 @@ class Checked(CommandResult):
     """The result of `check()`.
 
     Attributes:
+        problems: The problems in the data and the settings, with the most serious first.
         written: The number of rows in each split of the clean copy, if one was written.
         fit: The memory and time of real steps, if they were measured.
     """
@@ -51,7 +52,7 @@ class Checked(CommandResult):
 
     @property
     def ok(self) -> bool:
-        """Whether nothing would harm training, any copy was written, and it fits."""
+        """Whether no problem would harm training, and `write` and `fit` succeeded if requested."""
         is_written = self._destination is None or self.written is not None
         problems = [*self.problems, *self._result.copy_problems]
         return (
@@ -88,12 +89,21 @@ def check(
     memory_limit: float | None = None,
     **settings: Any,
 ) -> Checked:
-    """Check data as `mlx_report check` does. `settings` are those of `fine_tune`.
+    """Check training data, as `mlx_report check` does.
 
     Args:
+        write: A new or empty folder for a clean copy of the data.
+        prompt_column: The prompt column, or several columns to join. By default it is detected.
+        answer_column: The answer column. By default it is detected.
+        encoding: The encoding of the files that are not Unicode.
+        train_mode: "sft", "dpo", "orpo" or "grpo". By default, preference pairs are detected.
         no_hold_out: Put every row into the copy's training file.
         replay: Add the base model's own answers to this many prompts to the copy's training rows.
         replay_prompts: A file of prompts, to use in place of the built-in ones.
+        fit: Also run a few training steps, to measure memory and time.
+        memory_limit: The memory limit for `fit`, in GB.
+        settings: The keywords of `fine_tune`. `model` and `data` are required, unless a `config`
+            file sets them.
 
     Raises:
         UsageError: A setting, the tokenizer or the data cannot be used.
@@ -105,20 +115,22 @@ def check(
         raise UsageError("--memory-limit needs --fit, and must be a number of GB greater than 0")
     if write is None and (no_hold_out or replay is not None):
         flag = "--no-hold-out" if no_hold_out else "--replay"
-        raise UsageError(f"{flag} needs --write DIR, since the original data are never changed")
+        raise UsageError(f"{flag} needs --write DIR, since the original data is never changed")
     if replay_prompts is not None and replay is None:
         raise UsageError("--replay-prompts needs --replay N, the number of rows to add")
     training_config = config_from_keywords(settings | {"train": True, "test": False})
     if train_mode:
         training_config = training_config.with_changes(train_mode=train_mode)
     columns = [prompt_column] if isinstance(prompt_column, str) else list(prompt_column)
-    named: dict[str, Any] = {
+    check_flags: dict[str, Any] = {
         "prompt_column": columns,
         "answer_column": answer_column,
         "train_mode": train_mode,
+        "encoding": encoding,
+        "replay": replay,
+        "replay_prompts": replay_prompts,
     }
-    named |= {"encoding": encoding, "replay": replay, "replay_prompts": replay_prompts}
-    command = ["mlx_report", "check", *to_cli_args(settings | named)]
+    command = ["mlx_report", "check", *to_cli_args(settings | check_flags)]
     with _prepare_replay(replay, replay_prompts, training_config) as replay_request:
         options = checking.CheckOptions(
             write=resolve_destination(Path(write)) if write else None,

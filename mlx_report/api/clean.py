@@ -33,7 +33,7 @@ _RUN_FILE = re.compile(
 def find_deletable_files(
     runs: list[StoredRun], runs_to_delete: list[StoredRun], *, numbered: bool
 ) -> list[DeletableFiles]:
-    """List all the files of `runs_to_delete`, and those that the other `runs` can do without.
+    """List all the files of `runs_to_delete`, and those that the other `runs` no longer need.
 
     Args:
         numbered: Also list intermediate checkpoints.
@@ -102,7 +102,7 @@ def _list_known_files(run: StoredRun, folder: Path) -> list[Path]:
 
 
 def _find_unneeded_files(run: StoredRun, *, numbered: bool) -> list[DeletableFiles]:
-    """List the files that a run can do without. An unfinished run keeps its resume checkpoints."""
+    """List the files that a run no longer needs. An unfinished run keeps its resume checkpoints."""
     checkpoints = []
     if run.status == "finished":
         checkpoints = _list_known_files(run, run.path / CHECKPOINTS_DIR)
@@ -146,7 +146,7 @@ def delete_files(groups: list[DeletableFiles]) -> list[DeletableFiles]:
 
 
 def _delete_group(group: DeletableFiles) -> None:
-    # `run.json` goes last, so that a run that was cut short is found again.
+    # `run.json` goes last, so that the run is found again if deleting is interrupted.
     for path in sorted(group.files, key=lambda path: path.name == HEADER_FILE):
         path.unlink(missing_ok=True)
     folders = {folder for path in group.files for folder in path.parents}

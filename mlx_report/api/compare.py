@@ -45,7 +45,17 @@ def compare(
     mode: Mode | None = None,
     metric: str | None = None,
 ) -> Compared:
-    """Rank the runs at or below some folders, as `mlx_report compare` does. Raises UsageError."""
+    """Rank runs, as `mlx_report compare` does.
+
+    Args:
+        paths: Runs, lists of runs, or folders that contain runs. The default is ".".
+        monitor: The metric to rank by. The default is each run's own monitored metric.
+        mode: "min" or "max". Needed only if it cannot be inferred from the metric's name.
+        metric: The metric to chart.
+
+    Raises:
+        UsageError: A path has no runs, or a metric is unknown.
+    """
     names: list[str] = []
     for path in paths:
         names += map(to_path_string, path if isinstance(path, list) else [path])

@@ -1,7 +1,7 @@
 """The flags that `eval` and `ship` share, each declared once.
 
 The command line's parser, the keywords of `evaluate()` and `ship()`, and the commands that are
-suggested to the user all come from `EvalKeywords`. The parser imports this, so keep it light.
+suggested to the user all come from `EvalKeywords`. The parser imports this, so it must load fast.
 """
 
 from argparse import BooleanOptionalAction
@@ -46,21 +46,22 @@ class EvalKeywords(TypedDict, total=False):
     data: Annotated[
         str | PathLike[str],
         Flag(
-            "data folder or file to evaluate on (default: the data used in training)", metavar="DIR"
+            "data folder or JSONL file to evaluate on (default: the data used in training)",
+            metavar="PATH",
         ),
     ]
     split: Annotated[
         Literal["train", "valid", "test"],
         Flag(
-            "the rows to score (default: test, or else valid). With eval, train lists the rows "
-            "that may be mislabelled",
+            "split to evaluate on (default: test, or valid if there is no test set). "
+            "`eval --split train` lists the training rows that may be mislabelled",
             choices=("train", "valid", "test"),
         ),
     ]
     examples: Annotated[
         int,
         Flag(
-            "how many rows to score, or -1 for all (default: 500, or all training rows)",
+            "number of rows to evaluate, or -1 for all (default: 500, or all with --split train)",
             is_repeated=False,
             type=int,
             metavar="N",
@@ -69,13 +70,17 @@ class EvalKeywords(TypedDict, total=False):
     general: Annotated[
         bool,
         Flag(
-            "ask 200 general questions, to measure forgetting (default: yes)",
+            "ask 200 general questions, to measure catastrophic forgetting (default: on)",
             action=BooleanOptionalAction,
         ),
     ]
     regression: Annotated[
         str | PathLike[str],
-        Flag("rows on which the model must be no worse than its base", metavar="FILE"),
+        Flag(
+            "JSONL file of examples on which the fine-tuned model must be no worse than the base "
+            "model",
+            metavar="FILE",
+        ),
     ]
     generate: Annotated[
         bool,
@@ -138,8 +143,8 @@ class EvalKeywords(TypedDict, total=False):
     answer_after: Annotated[
         str,
         Flag(
-            "text that comes just before the answer in text rows (default: as in training, or "
-            "detected)",
+            "separator before the answer in rows that have only a 'text' field (default: as in "
+            "training, or detected)",
             overrides_training=True,
             metavar="TEXT",
         ),

@@ -34,7 +34,7 @@ class Evaluated(CommandResult):
     """The result of `evaluate()`. Its fields are empty if the weights cannot be ranked.
 
     Attributes:
-        path: The path of the leading weights.
+        path: The path of the best weights among those evaluated.
         verdict: How they compare with their baselines.
         figures: Their metrics, by key.
         served: The results of the server at `endpoint`, if one was given.
@@ -87,7 +87,7 @@ def evaluate(
     """Score weights as `mlx_report eval` does, and keep the results with their runs.
 
     Args:
-        paths: Runs, adapter folders, folders above them, or whole models. The default is ".".
+        paths: Runs, adapter folders, their parent folders, or full models. The default is ".".
         numbered: Also evaluate the intermediate checkpoints.
         drift: Also measure the KL divergence from the base model: on built-in everyday prompts,
             or on those in this file.
@@ -125,12 +125,12 @@ def evaluate(
         return Evaluated(
             path=None, verdict=None, figures={}, served=None, _results=results, _flags=flags
         )
-    leader = ranking.order[0]
+    best = ranking.order[0]
     return Evaluated(
-        path=leader.path,
-        verdict=leader.evaluation.verdict,
-        figures={metric.key: mean for metric, mean in leader.evaluation.metric_means().items()},
-        served=compare_served(server, leader.task, leader.evaluation) if server else None,
+        path=best.path,
+        verdict=best.evaluation.verdict,
+        figures={metric.key: mean for metric, mean in best.evaluation.metric_means().items()},
+        served=compare_served(server, best.task, best.evaluation) if server else None,
         _results=results,
         _flags=flags,
     )
@@ -139,7 +139,7 @@ def evaluate(
 def _review_training_rows(
     paths: list[str], options: EvalOptions, keywords: dict[str, Any]
 ) -> Evaluated:
-    """Score the training rows. Only the suspect ones are stored, apart from any verdict."""
+    """Score the training rows. Store only the suspect ones, and leave the verdict unchanged."""
     for name in ("numbered", "drift", "endpoint", "scorer", "group_by", "regression"):
         if keywords.get(name):
             raise UsageError(

@@ -1,4 +1,4 @@
-"""What the results of `check`, `evaluate`, `compare` and `ship` have in common."""
+"""The base class of the results of `check`, `evaluate`, `compare`, `sweep` and `ship`."""
 
 import contextlib
 import html

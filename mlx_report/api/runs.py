@@ -1,4 +1,4 @@
-"""Stored runs, as programs and notebooks get them."""
+"""The public `Run` class, and `find_runs`."""
 
 import os
 from pathlib import Path
@@ -14,12 +14,15 @@ if TYPE_CHECKING:
 class Run(stored.StoredRun):
     """A run's folder, whether the run is live, finished or crashed.
 
-    Each part is read when first used and then kept. `refresh` brings in later reports.
+    Each part is read when first used and then kept. Call `refresh` to read later reports.
     """
 
     @property
     def verdict(self) -> "Verdict | None":
-        """The verdict from its validations, or None if it has no per-example results."""
+        """The verdict that training ended with, or None if there are no per-example results.
+
+        If the training lacks a baseline, this is the verdict of `eval`.
+        """
         from mlx_report.analysis.stored_results import read_training_verdict
 
         return read_training_verdict(self)

@@ -68,12 +68,14 @@ def ship(
     keep: float = DEFAULT_KEEP,
     **eval_options: Unpack[EvalKeywords],
 ) -> Shipped:
-    """Write and verify the best weights, as `mlx_report ship` does. Look at the `outcome`.
+    """Export the best weights and verify the exported files, as `mlx_report ship` does.
+
+    A failed verification raises no exception, so check the result's `outcome`.
 
     Args:
         path: A run, an adapter folder, or a sweep's folder.
         output: A new folder, or an earlier export to replace.
-        fuse: Write a whole model, and not the adapter. `bits` and `dequantize` imply it.
+        fuse: Merge the adapter into the base model. `bits` and `dequantize` imply it.
         bits: The bits per weight of the adapted layers.
         dequantize: Write a whole model that Transformers loads, with no layer quantized.
         peft: Write the adapter in PEFT's format.

@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error))
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # `| head` has seen enough.
+    except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
         code = 0
     except OSError as error:
         if error.filename is not None:

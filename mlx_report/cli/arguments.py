@@ -24,7 +24,12 @@ def load_runs(paths: Sequence[str]) -> list[StoredRun]:
 
 def load_newest_run(path: str) -> StoredRun:
     """Load the run under a path that was last started or resumed."""
-    return max(reversed(load_runs([path])), key=lambda run: run.last_started)
+    return select_newest_run(load_runs([path]))
+
+
+def select_newest_run(runs: Sequence[StoredRun]) -> StoredRun:
+    """Return the run that was last started or resumed. In a tie, the later one in the list wins."""
+    return max(reversed(runs), key=lambda run: run.last_started)
 
 
 def load_single_run(path: str) -> StoredRun:

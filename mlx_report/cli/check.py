@@ -12,44 +12,53 @@ FLAGS: Flags = {
     "--write": {
         "metavar": "DIR",
         "help": (
-            "Write a copy that is ready for training: converted, without bad rows, and with "
-            "held-out rows."
+            "Write a clean copy to this new folder. The copy is in mlx-lm's format, excludes bad "
+            "rows, and is split into train, valid and test sets."
         ),
     },
     "--no-hold-out": {
         "action": "store_true",
-        "help": "With --write: train on every row, for facts that each appear once.",
+        "help": (
+            "With --write: put every row into the training set. Use this to teach facts that "
+            "each appear in only one row."
+        ),
     },
     "--replay": {
         "metavar": "N",
         "type": int,
-        "help": "With --write: add the base model's own answers to N prompts, against forgetting.",
+        "help": (
+            "With --write: add N training rows that contain the base model's own answers to "
+            "general prompts. This reduces catastrophic forgetting."
+        ),
     },
     "--replay-prompts": {
         "metavar": "FILE",
-        "help": "With --replay: your own prompts, one per line (default: a model-written set).",
+        "help": (
+            "With --replay: a file with one prompt per line, as plain text or as a JSON row with "
+            "'prompt', 'text' or 'messages' (default: built-in prompts, written by a model)."
+        ),
     },
     "--prompt-column": {
         "metavar": "NAME",
         "action": "append",
         "help": (
-            "Column that holds the prompt. Repeat to join several (default: detected from the "
-            "column names)."
+            "Name of the prompt column, or its number in a table with no header. Repeat the flag "
+            "to join several columns (default: detected from the column names)."
         ),
     },
     "--answer-column": {
         "metavar": "NAME",
-        "help": "Column that holds the answer (default: detected from the column names).",
+        "help": "Name or number of the answer column (default: detected from the column names).",
     },
     "--encoding": {
         "metavar": "NAME",
-        "help": "Encoding of files that are not Unicode, such as shift_jis. Needs --write.",
+        "help": "With --write: the encoding of files that are not Unicode, such as cp1252 or gbk.",
     },
     "--train-mode": {
         "metavar": "MODE",
         "help": (
-            "Check the data for an `lm-lora` mode: dpo, orpo or grpo (default: sft; preference "
-            "pairs are detected)."
+            "Training mode that the data is for: sft, dpo, orpo or grpo (default: dpo for "
+            "preference pairs, and otherwise sft)."
         ),
     },
     "--fit": {
@@ -62,7 +71,10 @@ FLAGS: Flags = {
     "--memory-limit": {
         "metavar": "GB",
         "type": float,
-        "help": "Memory limit for --fit (default: Metal's working set, or else the free memory).",
+        "help": (
+            "With --fit: the memory available for training (default: Metal's recommended "
+            "working set, or the free memory on a machine without Metal)."
+        ),
     },
     "--json": {"action": "store_true", "help": "Print the result as JSON."},
 }
@@ -86,11 +98,15 @@ def main(argv: list[str]) -> int:
         if action.dest not in _LISTED_FLAGS:
             action.help = argparse.SUPPRESS
         elif action.dest == "data":
-            action.help = "Data folder, a single data file, or the name of a Hugging Face dataset."
+            action.help = (
+                "Data folder, Hugging Face dataset, or a single file: JSONL, JSON, CSV, TSV, "
+                "Parquet, xlsx, text or Markdown."
+            )
     add_flags(parser, FLAGS, EXAMPLE, title="check options")
     parser.description = (
-        "Check training data, in a folder or a single file. Accepts all the flags of "
-        "mlx_report.lora."
+        "Check training data, and report problems by file and line. Pass the flags that\n"
+        "you will train with: this command accepts every flag of mlx_report.lora.\n"
+        "The exit code is 1 if a problem would harm training."
     )
     args = parser.parse_args(argv)
     result = check(**to_changed_keywords(args, parser))

@@ -4,7 +4,7 @@ import io
 import sys
 from argparse import Namespace
 
-from mlx_report.cli.arguments import load_newest_run, load_runs, resolve_output_file
+from mlx_report.cli.arguments import load_runs, resolve_output_file, select_newest_run
 from mlx_report.utils.files import atomic_file
 from mlx_report.utils.messages import UsageError, warn
 from mlx_report.views.tables import tabulate_runs, tabulate_steps, write_table
@@ -14,7 +14,7 @@ def main(args: Namespace) -> int:
     """Write a table of steps, or of runs, as CSV or JSON Lines."""
     runs = load_runs([args.path])
     if len(runs) > 1 and not (args.all or args.runs):
-        newest = load_newest_run(args.path)
+        newest = select_newest_run(runs)
         warn(
             f"exporting only the newest of {len(runs)} runs, {newest.path}. Use --all to export "
             "them all"

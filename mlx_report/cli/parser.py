@@ -1,4 +1,4 @@
-"""The commands and their flags. It imports next to nothing, so that `--help` is instant."""
+"""The commands and their flags. This module has few imports, so that `--help` is fast."""
 
 import argparse
 from typing import NamedTuple, NoReturn, TypeAlias
@@ -12,31 +12,32 @@ Commands: TypeAlias = "argparse._SubParsersAction[_OneLineErrorParser]"
 
 
 class Launcher(NamedTuple):
-    """A command that trains. Its flags are its trainer's own, so it parses for itself."""
+    """A command that trains. It uses its trainer's argument parser."""
 
-    module: str  # the one with its `TRAINER`
+    module: str  # The module that defines its `TRAINER`.
     summary: str
 
 
 LAUNCHERS = {
     "lora": Launcher(
         "mlx_report.training.lora.fine_tune",
-        "train with mlx-lm, with logging, best weights and resume (same as mlx_report.lora)",
+        "fine-tune a language model with mlx-lm (same as mlx_report.lora)",
     ),
     "vlm": Launcher(
         "mlx_report.integrations.mlx_vlm.trainer",
-        "train with mlx-vlm, with logging, best weights and resume",
+        "fine-tune a vision-language model with mlx-vlm",
     ),
     "lm-lora": Launcher(
         "mlx_report.integrations.mlx_lm_lora.trainer",
-        "train with mlx-lm-lora, with logging, best weights and resume",
+        "fine-tune with mlx-lm-lora, for DPO, ORPO, GRPO and its other training modes",
     ),
 }
 _RUN_HELP = (
-    "run folder or run id, or a parent folder to use its newest run (default: current folder)"
+    "run folder, run id, or a folder that contains runs, of which the newest is used "
+    "(default: current folder)"
 )
-_WEIGHTS_HELP = "runs, adapter folders, their parent folders, or full models"
-_RUNS_HELP = "run folders, run ids or parent folders (default: current folder)"
+_WEIGHTS_HELP = "run folders, adapter folders, folders that contain them, or model folders"
+_RUNS_HELP = "run folders, run ids, or folders that contain runs (default: current folder)"
 
 
 class _OneLineErrorParser(argparse.ArgumentParser):
@@ -50,16 +51,24 @@ def build_parser() -> argparse.ArgumentParser:
     """Build the parser for `mlx_report` and its commands."""
     parser = _OneLineErrorParser(
         prog="mlx_report",
-        description="The reporter for fine-tuning with MLX.",
-        epilog="example:\n  mlx_report lora --model MODEL --train --data DIR\n  mlx_report show",
+        description=(
+            "Check data, then train, log, evaluate and export fine-tuned models with MLX.\n"
+            "Run `mlx_report COMMAND --help` for the options of a command."
+        ),
+        epilog=(
+            "example:\n"
+            "  mlx_report check --model MODEL --data rows.csv --mask-prompt --write data\n"
+            "  mlx_report lora --model MODEL --train --data data --mask-prompt\n"
+            "  mlx_report show"
+        ),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"mlx-report {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    commands.add_parser("check", help="check training data and report problems by file and line")
+    commands.add_parser("check", help="find problems in training data, or convert it for mlx-lm")
     for name, launcher in LAUNCHERS.items():
         commands.add_parser(name, help=launcher.summary)
-    commands.add_parser("sweep", help="train several settings, and stop the worse ones early")
+    commands.add_parser("sweep", help="search for hyperparameters, such as the learning rate")
 
     _add_resume(commands)
     _add_evaluation_commands(commands)
@@ -70,7 +79,10 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_resume(commands: Commands) -> None:
     parser = _add_command(
-        commands, "resume", "resume a run with its saved settings", "adapters/runs/ID --iters 2000"
+        commands,
+        "resume",
+        "resume a run from its last checkpoint, with its saved settings",
+        "adapters/runs/ID --iters 2000",
     )
     parser.add_argument("path", metavar="RUN", help="run folder or adapter folder")
     parser.add_argument(
@@ -79,7 +91,9 @@ def _add_resume(commands: Commands) -> None:
 
 
 def _add_evaluation_commands(commands: Commands) -> None:
-    parser = _add_command(commands, "compare", "rank runs and show how they differ", "sweep")
+    parser = _add_command(
+        commands, "compare", "rank runs and show how they differ", "adapters-a adapters-b"
+    )
     _add_paths(parser)
     _add_monitor_flags(parser)
     _add_json_flag(parser)
@@ -88,8 +102,8 @@ def _add_evaluation_commands(commands: Commands) -> None:
     parser = _add_command(
         commands,
         "eval",
-        "evaluate fine-tuned weights on their task, against three baselines",
-        "sweep --drift",
+        "evaluate fine-tuned weights, and compare them with baselines",
+        "adapters",
     )
     parser.add_argument("paths", nargs="+", metavar="PATH", help=_WEIGHTS_HELP)
     _add_eval_flags(parser, "eval")
@@ -99,12 +113,14 @@ def _add_evaluation_commands(commands: Commands) -> None:
         const=True,
         metavar="FILE",
         help=(
-            "also measure how much the model changed outside its task, on the prompts in FILE "
-            "(default: built-in everyday prompts)"
+            "also measure the KL divergence from the base model on prompts outside the task. "
+            "FILE has one prompt per line (default: built-in everyday prompts)"
         ),
     )
     parser.add_argument(
-        "--numbered", action="store_true", help="also evaluate the intermediate checkpoints"
+        "--numbered",
+        action="store_true",
+        help="also evaluate intermediate checkpoints, such as 0000100_adapters.safetensors",
     )
     parser.add_argument(
         "--endpoint",
@@ -126,7 +142,7 @@ def _add_evaluation_commands(commands: Commands) -> None:
         commands,
         "ship",
         "export a model to a folder, and verify the exported files",
-        "sweep -o my-model --fuse",
+        "adapters -o my-model --fuse",
     )
     parser.add_argument(
         "path",
@@ -179,7 +195,7 @@ def _add_evaluation_commands(commands: Commands) -> None:
     parser.add_argument(
         "--keep",
         type=float,
-        metavar="SHARE",
+        metavar="FRACTION",
         help=(
             "fraction of the adapter's gain over the base model that the export must keep "
             "(default: 0.9)"
@@ -189,7 +205,7 @@ def _add_evaluation_commands(commands: Commands) -> None:
 
 
 def _add_reading_commands(commands: Commands) -> None:
-    parser = _add_command(commands, "runs", "list runs", "sweep --status finished --sort best")
+    parser = _add_command(commands, "runs", "list runs", "--status finished --sort best")
     _add_paths(parser)
     _add_monitor_flags(parser)
     _add_json_flag(parser)
@@ -216,8 +232,8 @@ def _add_reading_commands(commands: Commands) -> None:
         action="append",
         metavar="KEY[=VALUE]",
         help=(
-            "add a column for this setting; with a value, list only the runs that have it; "
-            "repeatable"
+            "add a column for a setting, such as learning_rate. With =VALUE, list only the runs "
+            "that have that value; repeatable"
         ),
     )
 
@@ -234,11 +250,15 @@ def _add_reading_commands(commands: Commands) -> None:
     parser = _add_command(commands, "watch", "follow a run live until it ends", "adapters")
     _add_path(parser)
     parser.add_argument(
-        "--interval", type=float, default=1.0, help="seconds between updates (default: 1)"
+        "--interval",
+        type=float,
+        default=1.0,
+        metavar="SECONDS",
+        help="seconds between updates (default: 1)",
     )
 
     parser = _add_command(
-        commands, "html", "write a self-contained HTML report", "sweep -o sweep.html"
+        commands, "html", "write a self-contained HTML report", "adapters -o report.html"
     )
     _add_paths(parser)
     _add_monitor_flags(parser)
@@ -301,23 +321,28 @@ def _add_housekeeping_commands(commands: Commands) -> None:
     parser = _add_command(
         commands,
         "clean",
-        "free disk space: list the files that can be deleted, or delete them",
-        "sweep --numbered --yes",
+        "list the files that runs no longer need, and delete them with --yes",
+        "adapters --numbered --yes",
     )
     _add_json_flag(parser)
     parser.add_argument("paths", nargs="*", metavar="PATH", help=_RUNS_HELP)
     parser.add_argument(
-        "--numbered", action="store_true", help="also include the intermediate checkpoints"
+        "--numbered",
+        action="store_true",
+        help="also delete intermediate checkpoints, such as 0000100_adapters.safetensors",
     )
     parser.add_argument(
-        "--run", action="append", help="include this entire run, even its best weights; repeatable"
+        "--run", action="append", help="delete this entire run, even its best weights; repeatable"
     )
     parser.add_argument(
         "--yes", action="store_true", help="delete the files (default: only list them)"
     )
 
     parser = _add_command(
-        commands, "sync", "send stored runs to trackers", "adapters --report-to wandb"
+        commands,
+        "sync",
+        "send stored runs to trackers, such as W&B or TensorBoard",
+        "adapters --report-to wandb",
     )
     parser.add_argument(
         "path",

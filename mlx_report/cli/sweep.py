@@ -14,7 +14,7 @@ EXAMPLE = (
     "mlx_report sweep --model MODEL --data DIR --mask-prompt --learning-rate 1e-5,1e-4,1e-3 "
     "--adapter-path sweep"
 )
-FLAGS: Flags = {"--json": {"action": "store_true", "help": "Print JSON."}}
+FLAGS: Flags = {"--json": {"action": "store_true", "help": "Print the result as JSON."}}
 
 
 def main(argv: list[str]) -> int:
@@ -24,11 +24,12 @@ def main(argv: list[str]) -> int:
     for action in parser._actions:
         if action.dest in numeric and action.type in (int, float):
             action.type = functools.partial(_parse_list, action.type)
-    add_flags(parser, FLAGS, EXAMPLE, title="sweep")
+    add_flags(parser, FLAGS, EXAMPLE, title="sweep options")
     parser.description = (
-        "Train several settings, and stop the worse ones early. It takes the flags of "
-        "mlx_report.lora, and a comma-separated list for any numeric one. With no list, it tries "
-        "five learning rates. Repeat the command to continue an interrupted sweep."
+        "Search for hyperparameters: train several runs, and stop the worse ones early.\n"
+        "This command accepts the flags of mlx_report.lora. To try several values of a\n"
+        "numeric flag, pass a comma-separated list. With no list, it tries five learning\n"
+        "rates. To continue an interrupted sweep, run the same command again."
     )
     args = parser.parse_args(argv)
     try:

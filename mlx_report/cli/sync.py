@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 
 from mlx_report.callbacks.delivery.sync import sync_run
-from mlx_report.cli.arguments import load_runs
+from mlx_report.cli.arguments import load_runs, select_newest_run
 from mlx_report.integrations.trackers.registry import resolve_trackers
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.formatting import escape_unprintable
@@ -37,7 +37,7 @@ def _runs_to_send(path: str | None) -> list[StoredRun]:
     runs = load_runs([path or "."])
     if path is not None or len(runs) == 1:
         return runs
-    latest = max(reversed(runs), key=lambda run: run.last_started)
+    latest = select_newest_run(runs)
     print(escape_unprintable(f"Sending the latest of {len(runs)} runs, {latest.path}."))
     print("To send all the runs in a folder, pass that folder.")
     return [latest]

@@ -43,11 +43,10 @@ class ChatTemplate:
     def frame(self) -> TemplateFrame:
         """The text that the template adds around one exchange, or nothing if it fails."""
         try:
-            before, _, rest = self.render(make_exchange(_DUMMY_PROMPT, _DUMMY_ANSWER)).partition(
-                _DUMMY_PROMPT
-            )
-        except Exception:  # There is no template, or it wants other turns.
+            text = self.render(make_exchange(_DUMMY_PROMPT, _DUMMY_ANSWER))
+        except Exception:  # There is no template, or it requires other turns.
             return TemplateFrame()
+        before, _, rest = text.partition(_DUMMY_PROMPT)
         between, _, after = rest.partition(_DUMMY_ANSWER)
         return TemplateFrame(before, between, after)
 
@@ -189,9 +188,8 @@ class ChatTemplate:
             else _DUMMY_ANSWER
         )
         others = [tokenize_with({"content": dummy_text})]
-        if row.tools and not get_tool_calls(
-            row.turns[-1]
-        ):  # Whether to call one is part of the answer.
+        # Whether to call a tool is part of the answer.
+        if row.tools and not get_tool_calls(row.turns[-1]):
             call = {"type": "function", "function": {"name": dummy_text, "arguments": {}}}
             with contextlib.suppress(Exception):  # A chat template can raise anything.
                 others.append(tokenize_with({"content": "", "tool_calls": [call]}))

@@ -451,7 +451,7 @@ class _DataChecker:
         """Return a message that lists the columns and says how to choose among them."""
         keys = list(dict.fromkeys(key for record in self._training.first_records for key in record))
         if not keys:
-            return "it has no rows with named fields"
+            return "it has no rows, or only rows without named fields"
         flags = "--prompt-column and --answer-column"
         description = (
             f"its columns are {format_names(keys)}. Select columns with {flags}, and add --write "

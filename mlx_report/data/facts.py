@@ -33,15 +33,14 @@ def has_single_facts(sample: Sequence[Row], table: RowHashes) -> bool:
 
 
 def _find_new_words(row: Row) -> frozenset[str]:
-    """Return the words that an answer adds to its prompt, or none if it seems to be worked out."""
+    """Return the words that an answer adds to its prompt, or none if it seems to be computed."""
     if not row.has_prompt_and_answer:
         return frozenset()
     question = get_content_text(row.prompt_turns[-1])
     answer = row.answer
     is_short = len(question) <= _MAX_QUESTION_LENGTH and len(answer) <= _MAX_ANSWER_LENGTH
-    is_question = any(mark in question for mark in _QUESTION_MARKS) or _QUESTION_WORD.match(
-        question
-    )
+    has_question_mark = any(mark in question for mark in _QUESTION_MARKS)
+    is_question = has_question_mark or _QUESTION_WORD.match(question)
     is_rephrasing = answer.endswith(_QUESTION_MARKS)  # or a translation
     is_arithmetic = len(_NUMBER.findall(question)) > 1
     if not (is_short and is_question) or is_rephrasing or is_arithmetic or _CODE.search(answer):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 _MAX_LABELS = 1000
 _MAX_LABEL_LENGTH = 80
 _MIN_ROWS_PER_LABEL = 4
-_MAX_STRAY_SHARE = 0.1  # A stray is an answer that is no label, or comes once.
+_MAX_STRAY_SHARE = 0.1  # A stray is an answer that is too long for a label, or occurs once.
 
 
 class LabelCounter:

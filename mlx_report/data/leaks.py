@@ -16,7 +16,7 @@ Mask = NDArray[np.bool_]
 # The columns of such a table.
 INDEX, WHOLE, EXACT_PROMPT, _EXACT_TURNS, _EXACT_EXCHANGE, ANSWER = range(6)
 PROMPT, TURNS, EXCHANGE, _CONTENT, _CONTEXT, _LAST_PROMPT, LAST_EXCHANGE = range(6, 13)
-_TEMPLATE_ROW_BOUNDS = (3, 20)  # a fifth of the rows, within these bounds
+_GENERIC_ROW_BOUNDS = (3, 20)  # a fifth of the rows, within these bounds
 _MIN_GENERIC_COUNT = 3
 
 
@@ -87,28 +87,28 @@ def _match_prompts(
     """
     distinct = training[np.unique(training[:, whole], return_index=True)[1]]
     # A prompt that this many different rows share, such as "Write a poem", is generic.
-    template_rows = np.clip(len(distinct) / 5, *_TEMPLATE_ROW_BOUNDS)
+    min_generic_rows = np.clip(len(distinct) / 5, *_GENERIC_ROW_BOUNDS)
 
     def has_rare_match(column: int) -> Mask:
         hashes, counts = np.unique(distinct[:, column], return_counts=True)
-        return np.isin(held_out[:, column], hashes[counts < template_rows])
+        return np.isin(held_out[:, column], hashes[counts < min_generic_rows])
 
     same_exchange = has_rare_match(turns) & _is_in(held_out, training, exchange)
     return _is_in(held_out, training, whole) | has_rare_match(prompt) | same_exchange
 
 
 def _match_last_exchanges(held_out: RowHashes, training: RowHashes) -> Mask:
-    """Match the last prompt and its answer, unless that prompt is a stock phrase or a follow-up."""
-    # A greeting or a shared system prompt leads to many prompts, and tells no two chats apart.
+    """Match the last prompt and its answer, unless that prompt is a common phrase or follow-up."""
+    # A greeting or a shared system prompt leads to many prompts, so it does not identify a chat.
     is_opening = _count_distinct(training, _LAST_PROMPT, per=_CONTEXT) >= _MIN_GENERIC_COUNT
     chats = training[~is_opening]
-    stock_phrases = chats[_count_distinct(chats, _CONTEXT, per=_LAST_PROMPT) >= _MIN_GENERIC_COUNT]
+    common_phrases = chats[_count_distinct(chats, _CONTEXT, per=_LAST_PROMPT) >= _MIN_GENERIC_COUNT]
     # A question that is asked of several documents has answers that depend on them.
     is_repeated = _count_distinct(training, _CONTEXT, per=_LAST_PROMPT) >= _MIN_GENERIC_COUNT
     answer_varies = _count_distinct(training, LAST_EXCHANGE, per=_LAST_PROMPT) > 1
     follow_ups = training[is_repeated & answer_varies]
     is_long_enough: Mask = held_out[:, LAST_EXCHANGE] != TOO_SHORT
-    is_generic = _is_in(held_out, np.concatenate([stock_phrases, follow_ups]), _LAST_PROMPT)
+    is_generic = _is_in(held_out, np.concatenate([common_phrases, follow_ups]), _LAST_PROMPT)
     return _is_in(held_out, training, LAST_EXCHANGE) & is_long_enough & ~is_generic
 
 

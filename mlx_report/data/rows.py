@@ -285,7 +285,7 @@ def find_prompt_end(text: str, separator: str) -> int:
 
 
 def is_replayed(record: Any) -> bool:
-    """Return whether a record holds the base model's own answer, and so is no part of the task."""
+    """Return whether a record holds the base model's own answer, and so is not a task row."""
     return isinstance(record, Mapping) and record.get(REPLAY_KEY) is True
 
 

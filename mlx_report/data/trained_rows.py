@@ -49,9 +49,8 @@ def load_trained_rows(adapters: Sequence[Weights], held_out: str | None) -> Trai
             tables |= {hash(table.tobytes()): table for table in recorded.tables}
             is_on_record &= recorded.is_on_record
             # An older record finds fewer leaks than the file that it was made from.
-            should_read_file = has_only_exact_hashes(
-                recorded.tables[0]
-            ) and is_training_file_unchanged(config)
+            is_old_record = has_only_exact_hashes(recorded.tables[0])
+            should_read_file = is_old_record and is_training_file_unchanged(config)
         else:
             is_on_record &= _verify_training_file(weights, held_out)
             should_read_file = True

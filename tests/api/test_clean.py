@@ -139,6 +139,7 @@ def test_a_save_that_two_runs_wrote_stays_if_either_needs_it(named, tiny_args, c
     assert listed.count("0000010_adapters.safetensors") == 1
     final = mx.load("first/adapters.safetensors")
     saved = mx.load("adapters/0000020_adapters.safetensors")
+    assert len(saved) == len(final) > 0
     assert all(mx.array_equal(final[name], saved[name]) for name in final)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from mlx_report.cli import main
 from mlx_report.data.conversion import data_file
-from tests.support.checking import exchanges, list_problems, problem_kinds, read_splits
+from tests.support.checking import all_rows, exchanges, list_problems, problem_kinds, read_splits
 from tests.support.processes import lora
 from tests.support.tiny import chat, write_rows
 
@@ -281,7 +281,8 @@ def test_tool_call_arguments_under_another_key_are_kept(check):
         train=[{"conversations": [{"role": "user", "content": "a"}, turn]} for turn in turns]
     )
     check("--write", "clean")
-    assert all("item" in json.dumps(row) for row in read_splits()["train"])
+    written = [row["messages"][1]["tool_calls"][0]["function"] for row in all_rows()]
+    assert sorted(call["arguments"]["item"] for call in written) == list(range(10))
 
 
 def test_chats_that_all_open_with_one_greeting_are_held_out_too(check):

@@ -78,7 +78,7 @@ def _publish(draft: Path, folder: Path) -> None:
         raise _make_not_empty_error(folder) from None
     published = [training]
     try:
-        # The training file is last, so that a copy which is cut short does not train.
+        # The training file is last, so that an interrupted copy cannot be trained on.
         for name in ("test.jsonl", "valid.jsonl", "train.jsonl"):
             if (draft / name).exists():
                 published.append((draft / name).replace(folder / name))

@@ -301,14 +301,12 @@ class PreferenceRewardConverter(RowConverter):
 
     def find_columns(self, record: Any) -> ColumnMapping | None:
         """Return the columns of a record's prompt, or None if it is not an object."""
-        return (
-            detect_prompt_columns(record, self._column_options)
-            if isinstance(record, dict)
-            else None
-        )
+        if not isinstance(record, dict):
+            return None
+        return detect_prompt_columns(record, self._column_options)
 
     def detect_text_rows(self, records: list[Any], answer_after: str | None) -> None:
-        """Do nothing, since these are no text rows."""
+        """Do nothing, since preference and reward rows have no `text` format."""
 
     def convert(self, record: Any) -> ConvertedRecord:
         """Convert a record to one row. Raises TypeError with the reason if that is impossible."""

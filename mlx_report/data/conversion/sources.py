@@ -199,7 +199,7 @@ def _find_split_files(folder: Path) -> dict[str, list[Path]]:
         return paths
     files = _walk_visible_files(folder)
     documents = [path for path in files if path.suffix.lower() in DOCUMENT_SUFFIXES]
-    # A README beside tables is no training text.
+    # A README beside tables is not training text.
     data_suffixes = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *BINARY_SUFFIXES)
     if documents and not any(path.suffix.lower() in data_suffixes for path in files):
         return {"train": documents}

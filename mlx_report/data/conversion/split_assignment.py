@@ -30,7 +30,7 @@ TRAIN, VALID, TEST, DROPPED = range(4)
 _HELD_OUT_SHARE = 0.1
 _MAX_SHARE = 0.2  # of the rows in a held-out split, and of those that one prompt may link
 _LAST_RESORT_SHARE = 0.4  # of the rows in a held-out split, if no smaller one can be made
-_MAX_REPEATS = 20  # A last exchange that comes more often is a stock phrase.
+_MAX_REPEATS = 20  # A last exchange that comes more often is a common phrase.
 _MAX_ATTEMPTS = 8
 # The hashes that link rows. A later set is used only if the earlier leave nothing to hold out.
 _LINK_COLUMNS = ((PROMPT, TURNS, LAST_EXCHANGE), (PROMPT, TURNS), (PROMPT, EXCHANGE), (EXCHANGE,))
@@ -71,7 +71,7 @@ def assign_splits(
     is_held_out = (original_splits == VALID) | (original_splits == TEST)
     training_prompts = table[original_splits == TRAIN, PROMPT]
     has_trained_prompt = is_held_out & np.isin(table[:, PROMPT], training_prompts)
-    # These have generic prompts, so they are no leaks. Drop them too if they can be spared.
+    # These have generic prompts, so they are not leaks. Drop them too if they can be spared.
     if 2 * has_trained_prompt.sum() < is_held_out.sum():
         original_splits[has_trained_prompt] = DROPPED
     short_splits = [
@@ -222,7 +222,7 @@ def _group_rows(
         links.append((row_indices[is_rare], hashes[is_rare]))
         if column in (PROMPT, TURNS):
             rows, first = np.unique(row_indices[is_rare], return_index=True)
-            keys[rows] = hashes[is_rare][first]  # A chat goes by its opening, so that it may grow.
+            keys[rows] = hashes[is_rare][first]  # A longer chat keeps its first prompt's split.
     groups = _find_connected_components(len(table), links)
     min_keys = np.full(len(table), np.iinfo(np.int64).max)
     np.minimum.at(min_keys, groups, keys)
