@@ -80,7 +80,7 @@ class ReporterSettings:
         return group
 
 
-def merge_configs(chain: Sequence[ReporterSettings]) -> dict[str, Any]:
+def _merge_configs(chain: Sequence[ReporterSettings]) -> dict[str, Any]:
     """Merge the configs of a chain of reporters, without masking secrets.
 
     An outer reporter's values win over an inner one's. The values that a tracker already has, from
@@ -98,7 +98,13 @@ def merge_configs(chain: Sequence[ReporterSettings]) -> dict[str, Any]:
     return merged
 
 
-def collect_secret_sources(
+def build_masked_config(chain: Sequence[ReporterSettings]) -> dict[str, Any]:
+    """Return the config that a new run of these reporters would store."""
+    config = _merge_configs(chain)
+    return Masker(_collect_secret_sources(chain, config)).mask_settings(config)
+
+
+def _collect_secret_sources(
     chain: Sequence[ReporterSettings], config: dict[str, Any]
 ) -> dict[str, Any]:
     """Return the settings in which a `Masker` should look for secrets.
@@ -125,9 +131,9 @@ def open_run(chain: Sequence[ReporterSettings], resume: str | None, step: int | 
         UsageError: The run to resume is missing, damaged or still being written.
     """
     settings = chain[0]
-    config = merge_configs(chain)
+    config = _merge_configs(chain)
     group = settings.find_distributed_group()
-    masker = Masker(collect_secret_sources(chain, config))
+    masker = Masker(_collect_secret_sources(chain, config))
     rank = 0 if group is None else get_rank(group)
     world_size = 1 if group is None else get_world_size(group)
     runs_folder = settings.folder / RUNS_DIR
@@ -174,9 +180,9 @@ def add_settings(run: LiveRun, chain: Sequence[ReporterSettings]) -> None:
 
     Where they conflict with what the run was given earlier, the earlier values stay.
     """
-    config = merge_configs(chain)
+    config = _merge_configs(chain)
     header = run.journal.header
-    run.masker.learn(collect_secret_sources(chain, config))
+    run.masker.learn(_collect_secret_sources(chain, config))
     tags = parse_tags(header.tags + _collect_masked_tags(chain, run.masker))
     run.journal.amend_header(config=run.masker.mask_settings(config) | header.config, tags=tags)
     labels = _collect_masked_labels(chain, run.masker)

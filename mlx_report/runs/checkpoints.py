@@ -22,11 +22,13 @@ class Trial(msgspec.Struct, kw_only=True):
         config: The reporter's config, with secrets masked. The run's own also has the settings
             of earlier starts, and of reporters that joined later.
         total: The argument of `Protector.steps`.
+        learning_rates: The learning rate of each optimizer at the checkpoint.
     """
 
     name: str | None
     config: dict[str, Any]
     total: int | None = None
+    learning_rates: list[float] | None = None
 
 
 def read_trial(folder: Path) -> Trial | None:

@@ -66,7 +66,7 @@ class ProtectionPolicy:
         steps_per_update: The number of steps over which gradients accumulate. A trainer does not
             expose pending gradients, so checkpoints wait for an optimizer update.
         frozen_weights_can_change: Whether training may modify arrays that are not trainable.
-        scores_its_checkpoints: A step's score is of exactly the weights in that step's checkpoint.
+        validates_saved_weights: A step's score is of exactly the weights in its checkpoint.
         adapter_config: Saved beside the weights. By default, the reporter's config.
     """
 
@@ -454,6 +454,8 @@ class Protection:
                 "has_partial_step": has_partial_step,
             },
         }
+        if self.trial is not None:
+            self.trial.learning_rates = self._optimizer.get_learning_rates()
         best = self.monitor.best_score if self._policy.validates_saved_weights else None
         state = TrainingState(
             step=self.step,

@@ -21,12 +21,11 @@ from mlx_report.callbacks.protection.resuming import (
 from mlx_report.callbacks.protection.session import RunSession
 from mlx_report.callbacks.protection.training_state import OptimizerState, UserState
 from mlx_report.callbacks.reporter import Reporter
-from mlx_report.callbacks.run_setup import collect_secret_sources, merge_configs
+from mlx_report.callbacks.run_setup import build_masked_config
 from mlx_report.loop.progress.tracking import ResumedIterator, get_length
 from mlx_report.runs.checkpoints import Trial, list_checkpoints
 from mlx_report.utils.messages import UsageError, describe_error, warn
 from mlx_report.utils.ranks import Group
-from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import StopTraining
 from mlx_report.utils.weights import as_module
 
@@ -34,11 +33,19 @@ Batch = TypeVar("Batch")
 
 
 class Protector:
-    """Starts and finishes a reporter, sees what it logs, and protects the training meanwhile.
+    """Adds best weights, checkpoints, early stopping and exact resume to a training loop.
 
-    It keeps the best weights by the reporter's monitored metric, and checkpoints from which a later
-    process continues exactly. At Ctrl-C, SIGTERM or SIGHUP it finishes the step, saves, and raises
-    what the signal would have. Non-finite weights raise `StopTraining`, and are never saved.
+    It starts and finishes the reporter, and selects the best weights by the reporter's monitored
+    metric. It saves the trainable weights, BatchNorm's statistics, and any frozen array that has
+    changed. For a model of mlx-lm, it also saves the settings that `mlx_lm.load` needs.
+
+    At Ctrl-C, SIGTERM or SIGHUP it finishes the step, saves a checkpoint, and raises
+    `KeyboardInterrupt` or `SystemExit`. If the step cannot finish, because the signal also ended a
+    data loader's workers, the earlier steps are saved. If that step had already changed the
+    weights, the last checkpoint is kept instead.
+
+    It raises `StopTraining` and saves nothing if a weight is not finite, or if 10 training losses
+    in a row are not finite and the weights have stopped changing.
 
     Example:
         with Protector(model, optimizer, reporter, resume=True, early_stop=3) as protector:
@@ -50,11 +57,14 @@ class Protector:
     For a loop over epochs and batches, use `epochs` and `batches` in place of `steps`.
 
     Args:
-        model: An `mlx.nn.Module`, or a dict or list of them.
-        optimizer: An MLX optimizer, or a dict or list of them.
+        model: An `mlx.nn.Module`, or a dict or list of them. Several models are saved in one file,
+            with names such as `g.<name>` for a dict and `models.0.<name>` for a list.
+        optimizer: An MLX optimizer, or a dict or list of them. They need not match the models.
         reporter: The `Reporter` that the loop logs to.
         resume: True continues the latest run with the reporter's name and config, if there is
-            one. A run's id continues that run, whatever its config.
+            one. A function or object in the config is compared by its name and the values that it
+            holds. A larger top-level `steps`, `iters` or `epochs` also continues the run, if the
+            learning rate is constant. A run's id continues that run, whatever its config.
         save_every: Steps between checkpoints. Long steps, such as epochs, are saved sooner: after
             five minutes, or after that many reports. With None, there is a checkpoint only at a
             stop or the end.
@@ -110,7 +120,11 @@ class Protector:
 
     @property
     def state(self) -> dict[Any, Any]:
-        """Your own dict, saved with each checkpoint and restored on entering the block."""
+        """Your own dict, saved with each checkpoint and restored on entering the block.
+
+        It can hold numbers, strings, arrays, NumPy generators, and lists, tuples, sets and dicts of
+        those.
+        """
         return self._user_state.values
 
     @state.setter
@@ -209,6 +223,9 @@ class Protector:
         """Yield the step numbers up to `total`, from 1 or from after the checkpoint.
 
         Checkpoints are saved between the steps. The loop ends early if there is a reason to stop.
+
+        A step may be a whole epoch. Log its validation with the number that this yields, because a
+        lower step is treated as a score of earlier weights.
         """
         length = _check_total(total, "steps")
         return ResumedIterator(self._run_steps(total), length, lambda: self.step)
@@ -217,7 +234,11 @@ class Protector:
         """Yield the epoch numbers up to `total`, from 1 or from the checkpoint's epoch.
 
         In each epoch, loop over `batches` once. A resume in the middle of an epoch runs the code
-        before that loop again, with the random states that it had, so that it shuffles alike.
+        before that loop again, with the same random states, so that it shuffles in the same way.
+        What that code assigns to the weights, the optimizer or `state` is then undone, so that a
+        learning rate decay there is applied only once.
+
+        After `max_minutes` or `stop` ends the batches early, the code below them still runs.
 
         Example:
             for epoch in protector.epochs(10):
@@ -232,6 +253,8 @@ class Protector:
         """Yield `(step, batch)` for one epoch. The steps count on from one epoch to the next.
 
         Checkpoints are saved between the batches. A resume reads and discards those that were done.
+        The loader's order must therefore be repeatable. In mlx-data, `prefetch` with more than one
+        thread is not. To shorten an epoch, pass an `itertools.islice` of the loader.
 
         Raises:
             UsageError: This is not the first call in an epoch of `epochs`.
@@ -370,10 +393,11 @@ class Protector:
     def _build_trial(self) -> Trial:
         """Return the name and the masked config by which a later process finds this run."""
         chain = [link.settings for link in find_chain_links(self._reporter)]
-        config = merge_configs(chain)
-        masker = Masker(collect_secret_sources(chain, config))
-        name = chain[0].run_name if chain[0].name else None
-        return Trial(name=name, config=masker.mask_settings(config))
+        return Trial(
+            name=chain[0].run_name if chain[0].name else None,
+            config=build_masked_config(chain),
+            learning_rates=OptimizerState(self._optimizer).get_learning_rates(),
+        )
 
     def _find_resume_point(self, trial: Trial, group: Group | None) -> ResumePoint | None:
         """Return the checkpoint that all ranks resume from, or None for a new run."""
@@ -421,7 +445,7 @@ class Protector:
 
 
 def _check_total(total: Any, unit: str) -> int | None:
-    """Return a loop's length, or None if it is infinite. Raise `UsageError` if it is no number."""
+    """Return a loop's length, or None if it is infinite. Raise `UsageError` if not a number."""
     if not hasattr(total, "__float__"):
         raise UsageError(f"{unit}() takes the number of {unit}, not a {type(total).__name__}")
     return int(total) if math.isfinite(total) else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlx_report.callbacks.run_setup import ReporterSettings, collect_secret_sources, merge_configs
+from mlx_report.callbacks.run_setup import ReporterSettings, build_masked_config
 from mlx_report.runs.checkpoints import (
     Trial,
     find_latest_intact_checkpoint,
@@ -21,7 +21,6 @@ from mlx_report.runs.search import list_runs_in_log_dir
 from mlx_report.utils.config import flatten_config
 from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.ranks import Group, broadcast, get_rank
-from mlx_report.utils.system.secrets import Masker
 
 # The settings that give a run's length.
 # Top-level ones only: `warmup.steps` and `sampler.steps` are hyperparameters.
@@ -184,8 +183,7 @@ def find_trainer_resume_point(
     with other settings is not continued, since that would roll back another experiment.
     """
     settings = chain[0]
-    config = merge_configs(chain)
-    config = Masker(collect_secret_sources(chain, config)).mask_settings(config)
+    config = build_masked_config(chain)
     problem = f"no run in {settings.log_dir} has the checkpoint's losses"
     for run in list_runs_in_log_dir(settings.folder):
         if run.status == "running" or not checkpoint.was_saved_by(run):
@@ -213,7 +211,7 @@ def _find_matching_run(
 ) -> StoredRun | None:
     """Find the latest run with the trial's name and config.
 
-    Failing that, and without a schedule, find one whose config differs only in being shorter.
+    If there is none and the learning rate is constant, find one that differs only in being shorter.
     """
     candidates = _list_resumable_runs(runs, trial.name)
     if not candidates:
@@ -272,6 +270,9 @@ def _describe_trial_changes(stored: Trial, trial: Trial) -> dict[str, str]:
 
 def _only_trains_longer(stored: Trial, trial: Trial) -> bool:
     """Return whether the only change is a larger number of training steps or epochs."""
+    # A loop that sets its own learning rate may compute it from the length, as a schedule does.
+    if stored.learning_rates not in (None, trial.learning_rates):
+        return False
     for name in _describe_trial_changes(stored, trial):
         before = stored.config.get(name)
         now = trial.config.get(name)

@@ -24,14 +24,16 @@ class OptimizerState:
         elif isinstance(optimizer, list | tuple):
             self._optimizer = _OptimizerGroup(dict(enumerate(optimizer)))
         self._members = _flatten_optimizers(self._optimizer)
-        self._initial_learning_rates = [
-            float(state["learning_rate"]) for state in self._get_states_with_learning_rate()
-        ]
+        self._initial_learning_rates = self.get_learning_rates()
 
     @property
     def has_schedule(self) -> bool:
         """Whether a hyperparameter, such as the learning rate, is a function of the step."""
         return any(getattr(member, "_schedulers", None) for member in self._members)
+
+    def get_learning_rates(self) -> list[float]:
+        """Return the current learning rate of each optimizer that has one."""
+        return [float(state["learning_rate"]) for state in self._get_states_with_learning_rate()]
 
     def get_update_counts(self) -> list[Any]:
         """Return each optimizer's step counter, which is an array that may still be lazy."""

@@ -78,6 +78,29 @@ def test_a_raised_length_is_a_new_run_when_it_may_stretch_a_schedule():
     ]
 
 
+def train_with_own_schedule(total):
+    """Return the learning rate of each step that was trained."""
+    optimizer = optim.SGD(1.0)
+    learning_rates = []
+    reporter = Reporter(config={"steps": total}, system_interval=None)
+    with Protector(nn.Linear(1, 1), optimizer, reporter, resume=True) as protector:
+        for step in protector.steps(total):
+            optimizer.learning_rate = 1 - step / total
+            learning_rates.append(optimizer.learning_rate.item())
+    return learning_rates
+
+
+def test_a_raised_length_is_a_new_run_when_the_loop_sets_the_learning_rate():
+    train_with_own_schedule(2)
+    assert train_with_own_schedule(4) == [0.75, 0.5, 0.25, 0]
+    assert train_with_own_schedule(2) == []
+
+
+def test_a_raised_length_is_a_new_run_when_the_learning_rate_depends_on_it():
+    run_trial({"steps": 2}, total=2, learning_rate=1 / 2)
+    assert run_trial({"steps": 4}, total=4, learning_rate=1 / 4) == [1, 2, 3, 4]
+
+
 def test_a_trial_starts_while_another_is_running():
     trained = []
     run_trial({"lr": 1}, during=lambda: trained.extend(run_trial({"lr": 2})))
