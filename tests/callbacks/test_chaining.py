@@ -196,4 +196,6 @@ def test_a_reporter_that_wraps_a_started_one_adds_its_settings():
     assert run.tags == ["x"]
     assert run.best.step == 2
     assert run.status == "failed"
-    assert not any("sesame" in path.read_text() for path in run.path.glob("*.json*"))
+    stored = "".join(path.read_text() for path in run.path.glob("*.json*"))
+    assert "refused for" in stored
+    assert "sesame" not in stored

@@ -97,7 +97,9 @@ def test_targets_add_the_majority_class_as_a_baseline(key, convert, cli):
     assert verdicts["constant"]["conclusion"] == "format_only"
     assert verdicts["learned"]["outcome"] == "better"
     assert verdicts["learned"]["conclusion"] == "better"
-    assert not any(b"class" in file.read_bytes() for file in Path().glob("*/runs/*/scores/*"))
+    stored = b"".join(file.read_bytes() for file in Path().glob("*/runs/*/scores/*"))
+    assert b"majority" in stored
+    assert b"class" not in stored
 
 
 @pytest.mark.parametrize(("values", "targets"), [([1, 0], [1]), ([0.5, 1], [1, 2]), ([1], [{}])])

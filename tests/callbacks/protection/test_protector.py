@@ -152,7 +152,9 @@ def test_divergence_is_raised_and_no_non_finite_weights_are_saved(
     (run,) = find_runs()
     assert run.status == "diverged"
     assert int(get_resume_checkpoint(".").name) == last_saved
-    for path in run.path.rglob("adapters.safetensors"):
+    saved = list(run.path.rglob("adapters.safetensors"))
+    assert run.best.path / "adapters.safetensors" in saved
+    for path in saved:
         assert mx.isfinite(mx.load(str(path))["bias"])
 
 
