@@ -56,7 +56,7 @@ chain = EarlyStopping(patience=3, wrapped_callback=PrintValidation())
 chain = BestCheckpoint(model, wrapped_callback=chain)
 chain = TensorBoardCallback("demo", "demo/chained", {}, wrapped_callback=chain)
 
-# EarlyStopping raises to leave the loop. The block records the run as stopped, and goes on.
+# EarlyStopping raises to leave the loop. The block records the run as stopped, and exits normally.
 with Reporter(CountingTracker(), log_dir="demo/chained", wrapped_callback=chain) as reporter:
     for step in range(1, 2001):
         loss, gradients = nn.value_and_grad(model, loss_on)(*train)

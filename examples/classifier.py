@@ -1,4 +1,4 @@
-"""A BatchNorm classifier, ranked by accuracy. Kill it, run it again, and it goes on exactly."""
+"""A BatchNorm classifier, ranked by accuracy. If it is killed, the next run resumes exactly."""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -29,7 +29,7 @@ def loss_fn(model, points, labels):
 
 
 def compute_accuracy(model):
-    """Return accuracy by example, which gives the run a verdict. As a number, it is the mean."""
+    """Return whether each example is correct, which gives the run a verdict."""
     is_right = model.eval()(val_points).argmax(axis=1) == val_labels
     model.train()
     return PerExample(is_right, targets=val_labels)
@@ -58,4 +58,4 @@ reloaded = make_network()
 load_weights(reloaded, best.path)
 accuracy = compute_accuracy(reloaded)
 print(f"Best accuracy {best.value:.3f}, at step {best.step}; reloaded {accuracy:.3f}")
-print(f"Against its first report and the majority class, it is {run.verdict.outcome}")
+print(f"Compared with the first validation and the majority class: {run.verdict.outcome}")

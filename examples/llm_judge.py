@@ -6,7 +6,7 @@ Start any server with OpenAI's interface, such as `mlx_lm.server --model JUDGE`,
 
 The prompts and answers are sent to JUDGE_URL. Scoring begins once the fine-tuned model is unloaded,
 so the judge has the machine to itself. Each distinct answer is sent once. If a request fails or the
-reply is no grade, that row is counted and left out, for the base model too.
+reply is not a grade, that row is reported as unscored, and is excluded for the base model too.
 """
 
 import json
@@ -25,7 +25,7 @@ Reply with one word: correct or incorrect."""
 
 
 def judge(prompt, expected, answer):
-    """Ask the judge whether the answer is right. Raise if its reply is no grade."""
+    """Ask the judge whether the answer is right. Raise if its reply is not a grade."""
     message = INSTRUCTION.format(prompt=prompt, expected=expected, answer=answer)
     body = {
         "model": MODEL,

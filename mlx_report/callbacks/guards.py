@@ -286,7 +286,10 @@ class MetricGuard(Guard):
 
 
 class EarlyStopping(MetricGuard):
-    """Stops training when the monitored metric no longer improves.
+    """Raises `StopTraining` when the monitored metric no longer improves.
+
+    If the trainer catches the exception and continues, there is a warning, which also becomes the
+    run's `reason`. In a resumed run, the count continues from the step of the resume.
 
     Args:
         patience: Stop after this many validations in a row without improvement.
@@ -402,7 +405,10 @@ class DivergenceGuard(Guard):
 
 
 class BestCheckpoint(MetricGuard):
-    """Saves the weights of the best validation, on rank 0, leaving out a frozen base model.
+    """Saves the weights of the best validation, on rank 0, without a frozen base model.
+
+    If a run is resumed from a step before its best weights, they are moved to a folder whose name
+    ends in `-rolled-back-<step>`.
 
     Args:
         model: The model that is being trained.

@@ -46,12 +46,16 @@ def patch_mlx_lm(reporter: TrainingCallback, *, keep_best: bool = True) -> Itera
     Each call is a run. When a guard stops it early, the weights are saved and `train()` returns
     as it does after its last step.
 
+    The run's config has the arguments of `train()` and the LoRA settings. With a schedule, its
+    `learning_rate` is the schedule's peak.
+
     Args:
         reporter: A `Reporter`, or a chain of callbacks that has one.
         keep_best: Save the best weights in the run's folder.
 
     Raises:
-        StopTraining: A guard found that the training diverged.
+        StopTraining: A guard found that the training diverged. It is raised at the end of the
+            block, so that the library cannot catch it and train again.
     """
     run = TrainerRun(reporter, keep_best=keep_best)
     train = import_trainer("mlx_lm.tuner.trainer", "mlx-lm").train

@@ -58,13 +58,22 @@ _CALLBACK_METHODS = (
 class Reporter(TrainingCallback):
     """Records a run in a journal under `<log_dir>/runs/`, and sends it on to trackers.
 
+    Use it in a `with` block, so that the run records how it ended. Otherwise the first report
+    starts the run, and the program's exit finishes it. An uncaught exception or a nonzero exit code
+    then marks it as failed or interrupted. Python 3.11 exposes the code of `sys.exit(3)`, but not
+    that of `raise SystemExit(3)`. A notebook does not exit, so it needs `with` or `finish`.
+
+    Reporters that wrap one another share one run. It is in the folder of the outermost one, unless
+    another has already started it.
+
     Args:
         report_to: Tracker names, as a comma list or a sequence, and `Tracker` objects.
         project_name: The project name, for trackers that have projects.
         log_dir: The folder for the runs. By default, the working directory.
         config: A dict, dataclass or Namespace, read when the run starts.
         name: The run's name. By default, the last part of `log_dir`.
-        wrapped_callback: A callback that gets each hook's dict after it is in the journal.
+        wrapped_callback: A callback that gets each hook's dict after it is in the journal. It runs
+            on the calling thread, and its exceptions propagate. `flush` and `finish` reach it too.
         finish_timeout: Seconds without progress after which a tracker is no longer waited for.
         system_interval: Seconds between samples of system metrics. None turns them off.
         group: A name under which trackers group related runs, such as "ablation". Or else the
@@ -73,9 +82,10 @@ class Reporter(TrainingCallback):
         monitor: The metric that decides which weights are best, and ranks the run. By default, the
             validation loss or another held-out metric with a common name.
         mode: "min" or "max". Needed only if it cannot be inferred from the metric's name.
-        tags: Words to find the run by, here and in the trackers.
+        tags: Tags for the run, which are also sent to the trackers.
         companion: Run the named trackers in a separate process, which outlives a crash. It also
-            keeps `report.html` up to date in the run's folder.
+            keeps `report.html` up to date in the run's folder. Tracker objects stay in this
+            process. So do W&B and SwanLab, in a sweep or if the program has already set them up.
         notify: `desktop` or apprise URLs, to be notified when the run ends, dies or stalls.
         entity: The W&B user or team, and the SwanLab workspace, that owns the project.
         job_type: The kind of run within its group, such as "train" or "eval".
@@ -153,13 +163,17 @@ class Reporter(TrainingCallback):
         return None if run is None else run.info.path
 
     def start(self, *, resume: str | None = None, step: int | None = None) -> Self:
-        """Open the run or, after `finish`, a new one. Every rank of a job must call this.
+        """Open the run or, after `finish`, a new one.
+
+        Every rank of a job must call this, even if the trainer reports only on rank 0, as mlx-vlm's
+        does. It waits up to 15 seconds for the trackers that run in this process to start.
 
         Args:
             resume: The id of a run in `log_dir` to continue. It keeps its config, updated with
                 this reporter's.
             step: The number of steps already done. A report without a step follows it. With
-                `resume`, reports after it are rolled back; by default all are kept.
+                `resume`, reports after it are rolled back; by default all are kept. Continue
+                with global steps, because a count that resumes in mid-epoch looks like going back.
 
         Raises:
             OSError: The run's folder cannot be written.
@@ -175,6 +189,20 @@ class Reporter(TrainingCallback):
 
     def log(self, values: Mapping[Any, Any], step: Any = None) -> None:
         """Report numbers, arrays, text and media, nested to any depth.
+
+        This waits for lazy arrays, and cannot be called inside `mx.compile`. It may be called from
+        several threads, and from a forked child. A value that cannot be logged is skipped with a
+        warning.
+
+        An array with a nested key is logged as a histogram and an L2 norm if the key ends in
+        `weight`, `bias`, `lora_a`, `lora_b`, `scales`, `biases`, `Wx` or `Wh`, or is below `grad`,
+        `grads`, `gradient`, `gradients`, `params` or `parameters`. A histogram's NaN and infinite
+        values are counted in `key/non_finite`.
+
+        An object of a tracker's SDK, such as `wandb.Image`, reaches that tracker unchanged. The
+        journal, and so `sync`, the companion and other trackers, get a copy without masks or boxes.
+        Only W&B's images, tables and histograms and SwanLab's images, texts and histograms can be
+        copied. For any other type, the copy is the type's name.
 
         Args:
             values: The values by name.
@@ -197,7 +225,11 @@ class Reporter(TrainingCallback):
         run.write(values, step)
 
     def log_visuals(self, name: str, data: Any, step: Any, fps: float = 4) -> None:
-        """Report an image, a batch of them as a grid, or a 5-D array as videos."""
+        """Report an image, a batch of them as a grid, or a 5-D array as videos.
+
+        Float pixels may range from 0 to 1, from -1 to 1 or from 0 to 255. The first range that
+        holds all the values is used.
+        """
         self.log(convert_visuals(name, data, fps), step)
 
     def on_train_loss_report(self, train_info: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ from mlx_report.utils.training_callback import Status, TrainingCallback, iter_ca
 
 
 class TrainerRun(TrainingCallback):
-    """Gives a chain of callbacks a trainer's reports, its settings and its ending.
+    """Passes a trainer's settings, reports and final status to a chain of callbacks.
 
     Args:
         callback: A `Reporter`, or a chain of callbacks that has one.
@@ -99,7 +99,7 @@ class TrainerRun(TrainingCallback):
         self._head.on_val_loss_report(val_info)
 
     def log(self, values: Mapping[str, Any], step: int) -> None:
-        """Record values that are of no concern to the guards."""
+        """Log values without passing them to the guards."""
         self._link.reporter.log(values, step)
 
     def finish(self, status: Status = "finished", reason: str | None = None) -> None:

@@ -28,7 +28,19 @@ class TransformersCallback:
 
     Each call of `train()` is a run, with the trainer's settings as its config, or continues the run
     whose checkpoint it resumes from. A guard in the reporter's chain, such as `EarlyStopping`,
-    stops the trainer through its `control`.
+    stops the trainer through its `control`. A training that ends before its last step is `stopped`.
+
+    The config has `batch_size`, `iters`, `grad_accumulation_steps` and `optimizer` under mlx-lm's
+    names, and Unsloth's LoRA settings. The reporter's own `config` and `monitor` take precedence.
+    A `loss` of 0 with a NaN `grad_norm` is logged as NaN, because Transformers hides NaN losses.
+
+    The run that saved a checkpoint is the one in `log_dir` that has the checkpoint's last loss. A
+    new run begins at the checkpoint's step instead if a setting other than the length has changed,
+    or if `with reporter:` or `evaluate()` has already opened one.
+
+    A trainer does not tell its callbacks about an exception. The run therefore stays open until the
+    program exits, a `with reporter:` block ends, or the next `train()` begins. It is then `failed`,
+    or `interrupted` after Ctrl-C or if the program caught the exception.
 
     Args:
         reporter: A `Reporter`, or a chain of callbacks that has one.

@@ -123,6 +123,15 @@ def format_sync_command(run_folder: Path, trackers: list[str]) -> str:
     return shlex.join(["mlx_report", "sync", str(run_folder), "--report-to", ",".join(trackers)])
 
 
+def format_sync_advice(run_folder: Path, trackers: list[str]) -> str:
+    """Return the sentence that follows a failed delivery, with the command that repeats it."""
+    advice = "All metrics are saved in the run's journal"
+    names = [name for name in trackers if is_registered(name)]
+    if not names:
+        return advice
+    return f"{advice}; to send them later: {format_sync_command(run_folder, names)}"
+
+
 def read_sync_offset(path: Path) -> SyncOffset:
     """Read a sync offset. A missing or damaged file means that nothing has been sent."""
     try:

@@ -21,14 +21,14 @@ from mlx_report.callbacks.delivery.offsets import (
     SyncOffset,
     compute_labels_checksum,
     configure_destination,
-    format_sync_command,
+    format_sync_advice,
     get_offset_path,
     read_sync_offset,
     write_sync_offset,
 )
 from mlx_report.callbacks.delivery.tracker_summary import Summarizer
 from mlx_report.integrations.trackers.protocol import RecordsLost, Tracker
-from mlx_report.integrations.trackers.registry import is_registered, make_unique_name
+from mlx_report.integrations.trackers.registry import make_unique_name
 from mlx_report.integrations.trackers.sdk_helpers import sync_worker_thread
 from mlx_report.runs.layout import get_journal_path, read_header
 from mlx_report.runs.media.sdk_objects import SdkObject
@@ -327,9 +327,7 @@ class SyncWorker:
         if self._has_warned:
             return
         self._has_warned = True
-        command = format_sync_command(self.info.path, [self.name])
-        advice = f"; to send them later: {command}" if is_registered(self.name) else ""
-        warn(f"{self.name} {problem}. All metrics are saved in the run's journal{advice}")
+        warn(f"{self.name} {problem}. {format_sync_advice(self.info.path, [self.name])}")
 
 
 class SyncWorkerPool:
@@ -362,11 +360,8 @@ class SyncWorkerPool:
                     sdk_objects=self._sdk_objects.setdefault(unique_name, {}),
                 )
             except RuntimeError as error:  # No thread can start while Python shuts down.
-                cause = describe_error(error)
-                warn(
-                    f"{unique_name} cannot start ({cause}). All metrics are saved in the run's "
-                    "journal"
-                )
+                advice = format_sync_advice(info.path, [unique_name])
+                warn(f"{unique_name} cannot start ({describe_error(error)}). {advice}")
             else:
                 started.append(self._workers[unique_name])
         return started

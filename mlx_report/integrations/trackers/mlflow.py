@@ -1,4 +1,9 @@
-"""Send runs to MLflow, at `MLFLOW_TRACKING_URI` or else in its default store."""
+"""Send runs to MLflow, at `MLFLOW_TRACKING_URI` or else in its default store.
+
+The experiment is the run's project, or else `MLFLOW_EXPERIMENT_ID`, `MLFLOW_EXPERIMENT_NAME` or
+`Default`. Media become artifacts, with one file for each step. MLflow stores an infinity as the
+largest float.
+"""
 
 import dataclasses
 import os

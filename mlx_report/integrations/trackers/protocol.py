@@ -14,31 +14,34 @@ class RecordsLost(OSError):  # noqa: N818 (warnings print this name)
 class Tracker(Protocol):
     """Sends a run's records to one service.
 
-    All four methods are called on one background thread, in journal order, and may block or raise
-    without touching the training. Import the SDK in `start`, not in the constructor.
+    All methods are called on one background thread, in journal order. They may block or raise
+    without affecting the training. Import the SDK in `start`, not in the constructor.
 
-    Optional attributes, all false unless set:
+    Optional attributes, which are false or None unless they are set:
 
-    - `all_ranks`: run on every rank with that rank's records, not on rank 0 alone.
-    - `system_samples`: also get the machine's samples, whose `axis` is "seconds".
-    - `starts_afresh`: `start` discards what earlier starts of this run left, so after a resume or
-      in a `sync` the tracker gets the whole run again and not only the part that it lacks.
-    - `keep_records()`: the next `start` only adds what was logged after `finish`, so
-      `starts_afresh` may be false for it.
-    - `flush_is_durable`: what has been flushed survives a kill, and need not be sent again.
-    - `is_disabled`: after `configure`, the SDK discards everything, so nothing counts as sent.
-    - `is_offline`: after `start`, the records go to local files in place of the service.
-    - `last_record`: after `start`, the time and step of the last record that the service has.
-    - `configure(info)`: read the SDK's settings, before `choose_store` and `start`.
-    - `refill()`: after `start`, accept records that are older than the service's last one.
-    - `config_overrides()`: settings that the service has for this run already, as in a sweep.
-    - `update_config(settings)`: take settings that the run has gained since `start`.
-    - `write_summary(summary)`: before `finish`, take the best value, verdict and status by key.
-    - `upload_seconds`: time that a call may take beyond `finish_timeout`, for large uploads.
-    - `is_set_offline()`: the user has chosen offline logging, so `sync` expects no more.
-    - `needs_this_process()`: whether it must stay here, and not move to the companion process.
-    - `choose_store(earlier)`: before `start`, name the store that the records will go to, with no
-      secret. `earlier` is the one that the run first went to. Each store has its own sync offset.
+    - `all_ranks`: Run on every rank with that rank's records, and not only on rank 0.
+    - `system_samples`: Also receive system metrics, in records whose `axis` is "seconds".
+    - `starts_afresh`: `start` discards the run's earlier data. After a resume or in a `sync`, the
+      tracker therefore receives the whole run, and not only the part that it lacks.
+    - `flush_is_durable`: Flushed records survive a kill, and need not be sent again.
+    - `is_disabled`: The SDK discards everything, so nothing counts as sent. Set it in `configure`.
+    - `is_offline`: The records go to local files, and not to the service. Set it in `start`.
+    - `last_record`: The time and step of the last record that the service has. Set it in `start`.
+    - `upload_seconds`: The time that a call may take beyond `finish_timeout`, for large uploads.
+
+    Optional methods:
+
+    - `configure(info)`: Read the SDK's settings. It is called before `choose_store` and `start`.
+    - `choose_store(earlier)`: Return the name of the destination, without any secret. `earlier` is
+      the run's first destination, or None. Delivery is tracked separately for each destination.
+    - `config_overrides()`: Return settings that the service already has, as in a sweep.
+    - `update_config(settings)`: Add settings that the run has gained since `start`.
+    - `write_summary(summary)`: Store the best value, verdict and status, before `finish`.
+    - `refill()`: Accept records that are older than the service's last one, after `start`.
+    - `keep_records()`: Keep the earlier data at the next `start`, despite `starts_afresh`. It is
+      called before sending values that were logged after `finish`.
+    - `is_set_offline()`: Return whether the user chose offline logging, which `sync` then accepts.
+    - `needs_this_process()`: Return whether the tracker cannot move to the companion process.
     """
 
     def start(self, info: RunInfo) -> None:
@@ -46,7 +49,7 @@ class Tracker(Protocol):
         return
 
     def write(self, record: Record) -> None:
-        """Take one record. Its step may repeat an earlier one, or be lower."""
+        """Receive one record. Its step may repeat an earlier one, or be lower."""
         return
 
     def flush(self) -> None:
@@ -54,5 +57,5 @@ class Tracker(Protocol):
         return
 
     def finish(self, status: Status) -> None:
-        """Close the run with its true outcome."""
+        """Close the run with its final status."""
         return

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from mlx_report.runs.media import Audio, EncodedImage, Histogram, Media, Table, Text
+from mlx_report.runs.records import Record
 
 
 def add_hash_if_changed(name: str, original: str) -> str:
@@ -56,10 +57,24 @@ class SeriesNames:
         return name
 
 
-class UsersConfigs:
-    """Adds our settings to runs that the user has opened, and tells them from the user's own.
+def build_media_row(
+    record: Record, names: SeriesNames, convert: Callable[[Media], Any]
+) -> dict[str, Any]:
+    """Return a record's media as SDK objects by series name, using the user's own where given."""
+    row = {}
+    for key, media in record.media.items():
+        name = names.get(key, media.kind)
+        if key in record.sdk_objects:
+            row[name] = record.sdk_objects[key]
+        else:
+            row[name] = convert(media)
+    return row
 
-    Otherwise a second reporter in the same SDK run would take on the settings of the first.
+
+class UsersConfigs:
+    """Distinguishes the user's settings from those that we add, in runs that the user has opened.
+
+    Otherwise a second reporter in the same SDK run would inherit the settings of the first.
     """
 
     def __init__(self) -> None:

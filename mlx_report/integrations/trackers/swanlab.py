@@ -3,6 +3,8 @@
 SwanLab keeps only the first value of a key at a step. So a step's values are buffered until the
 step changes. The latest goes to the key's own series, and any other to `key (repeat N)`. Past
 `MAX_REPEATS` they share one series, whose step is the milliseconds since the run began.
+
+SwanLab uploads an infinity as NaN.
 """
 
 import dataclasses
@@ -30,6 +32,7 @@ from mlx_report.integrations.trackers.sdk_helpers import (
     TemporaryFiles,
     UsersConfigs,
     add_hash_if_changed,
+    build_media_row,
 )
 from mlx_report.runs.layout import read_header
 from mlx_report.runs.media import Audio, Media
@@ -283,12 +286,7 @@ class SwanLabTracker:
         if record.step != self._step or len(self._buffer) >= _MAX_BUFFERED_ROWS:
             self._log_buffered_rows()
         row: dict[str, Any] = {self._names.get(key): value for key, value in record.values.items()}
-        for key, media in record.media.items():
-            name = self._names.get(key, media.kind)
-            if key in record.sdk_objects:
-                row[name] = record.sdk_objects[key]
-            else:
-                row[name] = self._convert_media(media)
+        row |= build_media_row(record, self._names, self._convert_media)
         self._step = record.step
         self._buffer.append((record.time, row))
 

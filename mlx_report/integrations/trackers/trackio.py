@@ -13,7 +13,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlx_report.integrations.trackers.protocol import RecordsLost
-from mlx_report.integrations.trackers.sdk_helpers import SeriesNames, TemporaryFiles
+from mlx_report.integrations.trackers.sdk_helpers import (
+    SeriesNames,
+    TemporaryFiles,
+    build_media_row,
+)
 from mlx_report.runs.records import Record, RunInfo
 from mlx_report.utils.system.secrets import Masker
 from mlx_report.utils.training_callback import Status
@@ -104,12 +108,7 @@ class TrackioTracker:
     def write(self, record: Record) -> None:
         row: dict[str, Any] = {self._names.get(key): value for key, value in record.values.items()}
         self._last_step = max(self._last_step, record.step)
-        for key, media in record.media.items():
-            name = self._names.get(key, media.kind)
-            if key in record.sdk_objects:
-                row[name] = record.sdk_objects[key]
-            else:
-                row[name] = self._convert_media(media)
+        row |= build_media_row(record, self._names, self._convert_media)
         identity = (self._run_id, record.step, record.time, record.values, list(record.media))
         with self._run._client_lock:  # It keeps Trackio's sender off the queue.
             queued = len(self._run._queued_logs)

@@ -28,6 +28,7 @@ from mlx_report.integrations.trackers.sdk_helpers import (
     SeriesNames,
     TemporaryFiles,
     UsersConfigs,
+    build_media_row,
 )
 from mlx_report.integrations.trackers.wandb_artifacts import ModelUploader
 from mlx_report.runs.media import Audio, Image, Media
@@ -328,12 +329,7 @@ class WandBTracker:
         for key, value in record.values.items():
             name = _rename_system_key(key) if record.axis == "seconds" else key
             row[names.get(name)] = value
-        for key, media in record.media.items():
-            name = names.get(key, media.kind)
-            if key in record.sdk_objects:
-                row[name] = record.sdk_objects[key]
-            else:
-                row[name] = self._convert_media(media)
+        row |= build_media_row(record, names, self._convert_media)
         row[_AXES[record.axis]] = record.step
         row["_timestamp"] = record.time
         self._run.log(row)

@@ -37,6 +37,9 @@ def _read_log_model() -> LogModel:
 class ModelUploader:
     """Logs the weights of one run as versions of the artifact `model-<W&B run id>`.
 
+    Each version has the aliases `latest` and `step-<N>`, and best weights also have `best`. If
+    several best weights are saved within one batch of records, only the last is logged.
+
     Attributes:
         upload_seconds: The time that the weights logged so far may need on a slow connection.
     """

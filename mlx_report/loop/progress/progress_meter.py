@@ -169,7 +169,12 @@ class ProgressMeter:
         """Wrap a loop in a progress bar, as tqdm does.
 
         The result is a `ProgressMeter` that yields the items. It shows the count, the rate and
-        whatever is passed to `update`, which creates a meter for each new name.
+        whatever is passed to `update`, which creates a meter for each new name. `loss=(loss, n)`
+        weights the mean, and text is shown as it is. Nested loops get one bar each.
+
+        In a pipe or a file, or with `NO_COLOR`, it prints a line every 10 seconds and at the end.
+        A redraw shows arrays one step late, so that it does not wait for the device, unless the
+        step took two seconds or more. Only `display` logs to a `reporter`.
 
         Example:
             progress = ProgressMeter.track(loader, "Training")
@@ -215,7 +220,10 @@ class ProgressMeter:
             self._get_entry(name).update(value)
 
     def display(self, step: Any) -> str:
-        """Read the meters; show, report and reset them; and return the line."""
+        """Show the meters, log those that were updated, and return the line.
+
+        An empty meter is neither shown nor logged. Those in `reset_after_display` are then reset.
+        """
         step = to_step(step)
         readings = self._read_meters()
         if self._reporter is not None and readings:

@@ -19,7 +19,7 @@ import time
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, Pipe
 
-from mlx_report.callbacks.delivery.offsets import format_sync_command
+from mlx_report.callbacks.delivery.offsets import format_sync_advice
 from mlx_report.runs.liveness import lock_for_companion
 from mlx_report.runs.records import RunInfo
 from mlx_report.utils.messages import warn
@@ -28,7 +28,7 @@ from mlx_report.utils.training_callback import Status
 
 WORKING = "working"
 SERVED = "served"
-NOTIFIED = "told"
+NOTIFIED = "notified"
 # The descriptor at which the companion inherits the lock that shows that it is alive.
 LOCK_DESCRIPTOR = 3
 # The companion starts with these blocked, until it has installed its handlers.
@@ -61,7 +61,7 @@ class CompanionTask:
 
 
 class Companion:
-    """Starts a companion process, and starts another if that one dies.
+    """Starts a companion process at low priority, and restarts it up to three times if it dies.
 
     Raises:
         OSError: The first process cannot start.
@@ -201,9 +201,8 @@ class Companion:
         """Stop waiting for the companion, and warn. The caller must hold `_state_changed`."""
         self._has_given_up = True
         task = self._task
-        command = format_sync_command(task.info.path, task.trackers)
-        advice = f"; to send them later: {command}" if task.trackers else ""
+        advice = format_sync_advice(task.info.path, task.trackers)
         if task.notify:
             problem += ", so no more notifications will be sent"
-        warn(f"the companion process {problem}. All metrics are saved in the run's journal{advice}")
+        warn(f"the companion process {problem}. {advice}")
         self._state_changed.notify_all()

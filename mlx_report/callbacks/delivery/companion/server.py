@@ -281,7 +281,7 @@ def _warn_on_view_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        warn(f"cannot summarise the run ({describe_error(error)})")
+        warn(f"cannot summarize the run ({describe_error(error)})")
 
 
 def _drop_outdated_entries(entries: Iterable[Entry]) -> list[Entry]:
