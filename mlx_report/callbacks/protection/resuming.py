@@ -220,10 +220,22 @@ def _find_matching_run(
     for run, stored in candidates:
         if not _describe_trial_changes(stored, trial):
             return run
-    if not has_schedule:
-        for run, stored in candidates:
-            if run.status != "running" and _only_trains_longer(stored, trial):
-                return run
+    shorter = [
+        (run, stored)
+        for run, stored in candidates
+        if run.status != "running" and _only_trains_longer(stored, trial)
+    ]
+    for run, stored in shorter:
+        # A loop that sets its own learning rate may compute it from the length, as a schedule does.
+        if not has_schedule and stored.learning_rates in (None, trial.learning_rates):
+            return run
+    if shorter:
+        run, _ = shorter[0]
+        warn(
+            "starting a new run, because the learning rate may depend on the run's length. To "
+            f"continue the shorter run instead, pass resume={run.id!r}"
+        )
+        return None
     latest, stored = candidates[0]
     changes = ", ".join(_describe_trial_changes(stored, trial).values())
     message = (
@@ -270,9 +282,6 @@ def _describe_trial_changes(stored: Trial, trial: Trial) -> dict[str, str]:
 
 def _only_trains_longer(stored: Trial, trial: Trial) -> bool:
     """Return whether the only change is a larger number of training steps or epochs."""
-    # A loop that sets its own learning rate may compute it from the length, as a schedule does.
-    if stored.learning_rates not in (None, trial.learning_rates):
-        return False
     for name in _describe_trial_changes(stored, trial):
         before = stored.config.get(name)
         now = trial.config.get(name)

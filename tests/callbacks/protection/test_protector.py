@@ -153,7 +153,7 @@ def test_divergence_is_raised_and_no_non_finite_weights_are_saved(
     assert run.status == "diverged"
     assert int(get_resume_checkpoint(".").name) == last_saved
     saved = list(run.path.rglob("adapters.safetensors"))
-    assert run.best.path / "adapters.safetensors" in saved
+    assert run.path / "best/adapters.safetensors" in saved
     for path in saved:
         assert mx.isfinite(mx.load(str(path))["bias"])
 
@@ -198,9 +198,9 @@ def test_a_new_learning_rate_applies_after_a_resume():
 
 def test_runs_that_share_a_folder_each_resume_their_own(caplog):
     for lr in (1, 2):
-        train(total=4, config={"lr": lr, "steps": 4})
+        train(total=2, config={"lr": lr, "steps": 2})  # It ends before the learning rate changes.
     train(total=6, config={"lr": 1, "steps": 6})
-    assert [run.summary.step for run in find_runs()] == [6, 4]
+    assert [run.summary.step for run in find_runs()] == [6, 2]
     train(total=8, config={"lr": 3}, resume=find_runs()[1].id)
     assert [run.summary.step for run in find_runs()] == [6, 8]
     assert "with changed lr (2 -> 3)" in caplog.text

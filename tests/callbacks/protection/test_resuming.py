@@ -96,9 +96,14 @@ def test_a_raised_length_is_a_new_run_when_the_loop_sets_the_learning_rate():
     assert train_with_own_schedule(2) == []
 
 
-def test_a_raised_length_is_a_new_run_when_the_learning_rate_depends_on_it():
+def test_a_raised_length_is_a_new_run_when_the_learning_rate_depends_on_it(caplog):
     run_trial({"steps": 2}, total=2, learning_rate=1 / 2)
+    shorter_id = find_runs()[0].id
+    run_trial({"steps": 2, "seed": 1}, total=2)
+    caplog.clear()
     assert run_trial({"steps": 4}, total=4, learning_rate=1 / 4) == [1, 2, 3, 4]
+    assert f"resume={shorter_id!r}" in caplog.text
+    assert run_trial({"steps": 4}, total=4, learning_rate=1 / 4, resume=shorter_id) == [3, 4]
 
 
 def test_a_trial_starts_while_another_is_running():
