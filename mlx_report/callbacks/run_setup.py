@@ -101,7 +101,8 @@ def _merge_configs(chain: Sequence[ReporterSettings]) -> dict[str, Any]:
 def build_masked_config(chain: Sequence[ReporterSettings]) -> dict[str, Any]:
     """Return the config that a new run of these reporters would store."""
     config = _merge_configs(chain)
-    return Masker(_collect_secret_sources(chain, config)).mask_settings(config)
+    masked: dict[str, Any] = Masker(_collect_secret_sources(chain, config)).mask_settings(config)
+    return masked
 
 
 def _collect_secret_sources(
