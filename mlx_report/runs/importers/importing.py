@@ -37,7 +37,8 @@ def read_runs(source: Path | BinaryIO, label: str) -> list[ImportedRun]:
         raise UsageError(
             f"no training report in {label}; expected a notebook, TensorBoard events, a "
             f"{trainer_state.FILE_NAME}, or the console output of mlx-lm, mlx-vlm or mlx-lm-lora, "
-            "with lines such as 'Iter 10: Train loss 2.122, ...'"
+            "with lines such as 'Iter 10: Train loss 2.122, ...'. Tables of metrics in CSV or "
+            "JSON Lines cannot be imported"
         )
     return [with_mean_validation_loss(run) for run in runs]
 

@@ -99,7 +99,7 @@ def parse_event_files(files: Iterable[tuple[str, bytes]]) -> dict[Path, Imported
                 trainer="",
                 reports=reports,
                 status="finished",
-                reason="as far as its events say",
+                reason="assumed: event files record no outcome",
                 set_losses=_find_set_losses(reports),
             )
     return runs

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from mlx_report.runs.importers.imported_run import (
     ImportedReport,
     ImportedRun,
@@ -29,6 +31,20 @@ _SETTING_NAMES = {
 }
 
 
+class _LogEntrySchema(msgspec.Struct):
+    step: float
+    loss: float | None = None
+    eval_loss: float | None = None
+
+
+class _StateSchema(msgspec.Struct):
+    """The fields that must be numbers. A loss of another type would be skipped unnoticed."""
+
+    log_history: list[_LogEntrySchema]
+    global_step: float = 0
+    max_steps: float | None = None
+
+
 def is_trainer_state(document: Any) -> bool:
     """Return whether parsed JSON is a Trainer's state."""
     return isinstance(document, dict) and isinstance(document.get("log_history"), list)
@@ -49,7 +65,11 @@ def parse_trainer_state(state: dict[str, Any], folder: Path | None) -> Iterator[
 
     Args:
         folder: The folder that holds the file, to look for its checkpoints.
+
+    Raises:
+        ValueError: A step or a loss is not a number. The message names the field.
     """
+    msgspec.convert(state, _StateSchema)
     best_checkpoint = _CHECKPOINT_PATH.fullmatch(str(state.get("best_model_checkpoint")))
     best_step = int(best_checkpoint[1]) if best_checkpoint else None
     history = _drop_ambiguous_evaluations(state["log_history"], best_step)
@@ -68,7 +88,8 @@ def parse_trainer_state(state: dict[str, Any], folder: Path | None) -> Iterator[
         run.saved[int(best_checkpoint[1])] = best_checkpoint[0]
     run.objective = _infer_objective(reports, state.get("best_metric"), best_step)
     if folder is not None:
-        run.saved = _find_saved_weights(folder, run.saved, state.get("global_step", last_step))
+        saved_step = int(state.get("global_step", last_step))
+        run.saved = _find_saved_weights(folder, run.saved, saved_step)
     yield run
 
 

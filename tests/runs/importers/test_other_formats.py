@@ -202,7 +202,8 @@ def test_a_test_is_not_given_to_a_training_across_a_failure(between, expected, c
         ('{"log_history": [{"loss": 1, "st', "not valid JSON"),
         ('{"log_history": [{"loss": 1}]}', "is damaged"),
         ('{"log_history": [{"loss": 1, "step": -1}]}', "has a step outside the range"),
-        ('{"log_history": [{"loss": 1, "step": "x"}]}', "is damaged"),
+        ('{"log_history": [{"loss": 1, "step": "x"}]}', "log_history[0].step"),
+        ('{"log_history": [{"loss": "2.5", "epoch": 1, "step": 1}]}', "log_history[0].loss"),
         ('{"cells": []}', "no training report"),
     ],
 )
@@ -211,6 +212,14 @@ def test_a_bad_file_is_named_and_leaves_nothing(text, cause, capsys):
     assert main(["import", "a.json"]) == 2
     assert cause in capsys.readouterr().err
     assert not Path("runs").exists()
+
+
+def test_weights_beside_a_state_are_found_if_its_steps_have_a_decimal_point(cli):
+    state = {"global_step": 20.0, "log_history": [{"eval_loss": 1, "step": 20.0}]}
+    Path("trainer_state.json").write_text(json.dumps(state))
+    Path("model.safetensors").touch()
+    cli("import", "trainer_state.json")
+    assert json.loads(cli("show", "--json"))["nearest_save"] == {"step": 20, "path": "."}
 
 
 def test_a_digit_in_the_name_of_the_weights_is_no_step(cli):

@@ -43,9 +43,8 @@ _SUFFIXES_BY_LABEL = {
 }
 
 _NUM = f"({NUMBER})"
-_MEAN_AND_STD = (
-    rf":\s+\S{{1,3}}={_NUM}, \S{{1,3}}={_NUM}"  # μ and σ, in whatever encoding they arrived
-)
+# The symbols for the mean and the standard deviation may arrive in any encoding.
+_MEAN_AND_STD = rf":\s+\S{{1,3}}={_NUM}, \S{{1,3}}={_NUM}"
 # The lines of mlx-lm-lora's GRPO blocks, each with the keys of the numbers that it captures.
 _BLOCK_LINES = {
     rf"\bLoss: {_NUM}\s*$": ("train_loss",),

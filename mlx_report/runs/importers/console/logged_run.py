@@ -86,7 +86,7 @@ class LoggedRun:
         last_step = training[-1].step if training else 0
         total = self.config.get("iters")
         if total is None and not self.test:
-            return "finished", "as far as the log says"
+            return "finished", "assumed: the log gives no total number of steps"
         if total is not None and last_step < total:
             return "crashed", f"the log ends at step {last_step:,} of {total:,}"
         return "finished", None
