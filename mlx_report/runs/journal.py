@@ -54,9 +54,8 @@ class Journal:
             undo.callback(os.close, self._descriptor)
             _repair_last_line(self._descriptor)
             os.write(self._descriptor, encode(self._writer_lock.make_start_event()))
-            write_json(
-                folder / HEADER_FILE, header
-            )  # Last, since it is what makes the folder a run.
+            # The header comes last, since it is what makes the folder a run.
+            write_json(folder / HEADER_FILE, header)
             undo.pop_all()
 
     def append(self, entry: Entry, files: Sequence[tuple[Path, bytes]] = ()) -> None:

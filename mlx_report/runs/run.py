@@ -143,9 +143,7 @@ class StoredRun:
         self.journals = Journals(self.path, header)  # For the package's own use; it may change.
         self.ranks = self.journals.ranks
         self._header = header
-        self._objective_override: MonitoredMetric | None = (
-            None  # the metric that `judged_by` has set
-        )
+        self._objective_override: MonitoredMetric | None = None  # set by `judged_by`
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -181,7 +179,7 @@ class StoredRun:
 
     @property
     def summary(self) -> Summary:
-        """The run's main figures, such as its last step, losses and speed."""
+        """The run's main numbers, such as its last step, losses and speed."""
         return self._state.summary
 
     @property
@@ -209,7 +207,7 @@ class StoredRun:
 
     @property
     def best(self) -> Best | None:
-        """The objective's best finite value, its step, and where those weights are."""
+        """The monitored metric's best finite value, its step, and where those weights are."""
         score = self._state.best
         if self._objective_override is not None and (
             score is None or score.objective != self._objective_override

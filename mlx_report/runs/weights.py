@@ -89,8 +89,8 @@ class Weights:
         run: The run that made them, if it is known.
         name: What to call them in a table.
         copy: A file with the same bytes, which a live run cannot replace.
-        start_of: For starting weights, the weights that were trained from them. The config of
-            those loads these too.
+        trained_weights: For starting weights, the weights that were trained from them. Both are
+            loaded with the same config.
     """
 
     file: Path

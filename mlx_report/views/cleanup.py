@@ -3,8 +3,9 @@
 from typing import Any
 
 from mlx_report.analysis.deletable_files import DeletableFiles, count_bytes_freed
+from mlx_report.analysis.findings.commands import shorten_path
 from mlx_report.utils.formatting import format_bytes
-from mlx_report.views.terminal import make_console, make_table, shorten_path
+from mlx_report.views.terminal import make_console, make_table
 
 
 def show_cleanup(items: list[DeletableFiles], *, deleted: bool) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from rich.console import Console
 
 from mlx_report.analysis.findings.advice import find_nearest_save
-from mlx_report.analysis.findings.commands import get_run_argument
+from mlx_report.analysis.findings.commands import get_run_argument, shorten_path
 from mlx_report.analysis.findings.comparison import Comparison
 from mlx_report.analysis.run_names import make_run_labels
 from mlx_report.analysis.stored_results import has_prompts
@@ -29,7 +29,6 @@ from mlx_report.views.terminal import (
     print_action,
     print_field,
     print_statement,
-    shorten_path,
 )
 from mlx_report.views.wording import (
     format_best_heading,
@@ -53,7 +52,7 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
     runs = comparison.ranked
     labels = make_run_labels(runs)
     _print_leaderboard(console, comparison, labels)
-    _print_extra_metrics(console, labels, metric)
+    _print_extra_metrics(console, labels, metric or _get_ranking_eval_key(comparison))
     _print_chart(console, labels, metric)
     console.print()
     _print_config_differences(console, comparison, labels)
@@ -67,6 +66,12 @@ def show_comparison(comparison: Comparison, paths: list[str], metric: str | None
         console.print(escape_text(f"! {warning}", "yellow"), soft_wrap=True)
     print_statement(console, describe_comparison(comparison))
     _print_winner_weights(console, comparison, paths)
+
+
+def _get_ranking_eval_key(comparison: Comparison) -> str | None:
+    """Return the metric of `eval` that ranked the runs, which the leaderboard does not show."""
+    margin = comparison.ranking.margin
+    return margin.metric.key if margin and margin.metric.key in EVAL_METRICS else None
 
 
 def _print_leaderboard(

@@ -12,12 +12,11 @@ from mlx_report.analysis.answers import (
     sort_worst_first,
 )
 from mlx_report.analysis.changes import Changes
-from mlx_report.analysis.findings.commands import get_run_argument
+from mlx_report.analysis.findings.commands import get_run_argument, shorten_path
 from mlx_report.analysis.findings.finding import Finding
 from mlx_report.analysis.findings.rules import diagnose_evaluation
 from mlx_report.analysis.groups import GroupScore, score_groups
 from mlx_report.analysis.ranking import Ranking
-from mlx_report.analysis.retention import Retention
 from mlx_report.analysis.stored_results import find_evaluated_checkpoints, overlaps_validation_set
 from mlx_report.analysis.verdict import Evaluation, Verdict
 from mlx_report.evaluation.evaluator import ModelResult, rank_results
@@ -36,7 +35,7 @@ from mlx_report.utils.metrics import (
 from mlx_report.views import verdicts
 from mlx_report.views.answer_tables import print_changes, print_groups, print_wrong_answers
 from mlx_report.views.as_json import finding_to_json, verdict_to_json
-from mlx_report.views.retention import describe_retention, retention_to_json
+from mlx_report.views.retention import describe_retention, retention_to_json, should_suggest_ship
 from mlx_report.views.terminal import (
     escape_text,
     make_console,
@@ -45,7 +44,6 @@ from mlx_report.views.terminal import (
     print_finding,
     print_side_results,
     print_statement,
-    shorten_path,
 )
 
 _VERDICT_KEYS = (
@@ -139,10 +137,7 @@ def _print_base_names(console: Console, results: Sequence[ModelResult]) -> None:
 def _should_suggest_export(result: ModelResult, verdict: Verdict) -> bool:
     if result.adapter is None or result.adapter.is_whole_model:
         return False
-    regression = Retention.from_results(result.evaluation.regression)
-    if regression is not None and regression.outcome == "worse":
-        return False
-    return verdict.is_worth_shipping and verdict.training_mode != "pictures"
+    return should_suggest_ship(verdict, result.evaluation)
 
 
 def _name_rows(result: ModelResult) -> str:

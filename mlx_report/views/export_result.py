@@ -60,7 +60,7 @@ def show_export(export: ExportResult, folder: str, eval_flags: list[str]) -> Non
         )
     print_statement(console, describe_export(export))
     if export.has_lost_vision:
-        console.print("The base model also sees images. This one has only its language model.")
+        console.print("The base model also accepts images. The export has only its language model.")
     if export.outcome == "falls_short":
         print_field(console, "Next:", _suggest_better_format(attempt))
     elif export.is_written:
@@ -183,10 +183,10 @@ def _name_attempt(export: ExportResult, attempt: ExportAttempt) -> str:
 def _suggest_better_format(attempt: ExportAttempt) -> str:
     """Say what to change when an export keeps too little of the adapter's gain."""
     if attempt.gguf is None:
-        return "leave out --bits, or ship the adapter alone, without --fuse"
+        return "omit --bits, or ship the adapter alone, without --fuse"
     if attempt.gguf == GGUF_TYPES[-1]:
         return "llama.cpp does not run this model as MLX does. Update it, or ship with --fuse"
-    return "leave out the type after --gguf, and the smallest that passes is taken"
+    return "give --gguf without a type, to export the smallest type that passes"
 
 
 def _print_next_steps(
@@ -245,7 +245,7 @@ def _print_gguf_commands(
     print_action(console, create)
     print_test_command("http://localhost:11434", "--served-model", name)
     if export.usage.has_system_prompt:
-        console.print("The Modelfile leaves out your system prompt. Send it, or add a SYSTEM line.")
+        console.print("The Modelfile omits your system prompt. Send it, or add a SYSTEM line.")
 
 
 def as_json(export: ExportResult, folder: str) -> dict[str, Any]:

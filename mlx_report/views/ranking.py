@@ -103,7 +103,8 @@ def _describe_tested_lead(
         result: The leader's value, already formatted.
     """
     if leader.best and leader.best.key not in EVAL_METRICS and margin.metric.key in EVAL_METRICS:
-        result = f"the best {margin.metric.key}"  # Its validation did not decide the ranking.
+        # Its validation did not decide the ranking.
+        result = f"the best {margin.metric.key} ({format_number(margin.leader)})"
     summary = f"{labels[leader]}, {result}"
     details = [_format_margin(ranking, margin, labels)]
     details += list_sample_caveats(has_too_few=margin.has_too_few_examples, leaked=margin.leaked)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mlx_report.analysis.retention import TOLERANCE, Retention
-from mlx_report.analysis.verdict import Evaluation
+from mlx_report.analysis.verdict import Evaluation, Verdict
 from mlx_report.utils.advice import Action
 from mlx_report.utils.formatting import format_count, shorten_to_line
 from mlx_report.utils.training_config import Role, TrainingConfig, to_cli_args
@@ -13,6 +13,14 @@ from mlx_report.views.wording import Statement
 _REPLAYED_ROWS = 200
 _MAX_QUOTE_LENGTH = 80
 _TONES = {"worse": "bad", "no_worse": "good", "inconclusive": "plain"}
+
+
+def should_suggest_ship(verdict: Verdict, retention: Evaluation) -> bool:
+    """Return whether a model can be exported, beats its baselines, and has no regression."""
+    regression = Retention.from_results(retention.regression)
+    if regression is not None and regression.outcome == "worse":
+        return False
+    return verdict.is_worth_shipping and verdict.training_mode != "pictures"
 
 
 def describe_retention(
@@ -105,7 +113,9 @@ def _suggest_replay(config: TrainingConfig) -> Action | None:
     settings = config.values_with_role(Role.EXAMPLES)
     flags = {name: settings.get(name) for name in ("model", "data", "mask_prompt", "answer_after")}
     flags |= {"replay": _REPLAYED_ROWS, "write": f"{config.data.rstrip('/')}-replay"}
-    lead = "To keep them, train on a copy of the data with the base model's answers mixed in"
+    lead = (
+        "To prevent forgetting, train on a copy of the data with the base model's answers mixed in"
+    )
     return Action.from_arguments(lead, "mlx_report", "check", *to_cli_args(flags))
 
 

@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from mlx_report.analysis.findings.commands import get_run_argument
+from mlx_report.analysis.findings.commands import get_run_argument, shorten_path
 from mlx_report.analysis.findings.finding import Finding
 from mlx_report.analysis.findings.memorization import find_memorization
 from mlx_report.analysis.findings.rules import diagnose_run
@@ -20,7 +20,6 @@ from mlx_report.views.terminal import (
     print_field,
     print_finding,
     print_statement,
-    shorten_path,
 )
 from mlx_report.views.wording import format_best, format_test_losses, suggest_generate
 

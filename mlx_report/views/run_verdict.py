@@ -17,7 +17,7 @@ from mlx_report.runs.weights import find_best_weights, find_weights_at_step
 from mlx_report.utils.advice import Action
 from mlx_report.utils.formatting import format_count
 from mlx_report.utils.metrics import PREFERRED, VAL_NLL
-from mlx_report.views.retention import describe_retention
+from mlx_report.views.retention import describe_retention, should_suggest_ship
 from mlx_report.views.verdicts import build_report, describe_drift, format_result
 from mlx_report.views.wording import Statement
 
@@ -110,7 +110,7 @@ def _suggest_next_command(run: StoredRun, evidence: Evaluation, folder: str) -> 
     results = evidence.losses if verdict.base.metric is PREFERRED else evidence.task
     is_from_eval = results is not None and results.basis is not None
     if is_from_eval:
-        if verdict.is_worth_shipping and verdict.training_mode != "pictures":
+        if should_suggest_ship(verdict, read_retention(run, verdict.step)):
             return Action.from_arguments(
                 "Next", "mlx_report", "ship", folder, "-o", "shipped", *flags
             )

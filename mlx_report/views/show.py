@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from mlx_report.analysis.findings.advice import find_nearest_save, suggest_resume
-from mlx_report.analysis.findings.commands import get_run_argument
+from mlx_report.analysis.findings.commands import get_run_argument, shorten_path
 from mlx_report.analysis.findings.curves import get_training_key
 from mlx_report.analysis.findings.finding import Finding
 from mlx_report.analysis.findings.machine_rules import compute_rank_stats
@@ -32,7 +32,6 @@ from mlx_report.views.terminal import (
     print_finding,
     print_side_results,
     print_statement,
-    shorten_path,
 )
 from mlx_report.views.wording import (
     explain_missing_best,

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple, TextIO
 
 from mlx_report.analysis.monitored_metrics import summarize_metrics
 from mlx_report.analysis.run_names import make_run_labels
-from mlx_report.analysis.stored_results import read_training_verdict
+from mlx_report.analysis.stored_results import read_training_verdict, read_verdict
 from mlx_report.runs.media import Text
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.config import flatten_config, to_json_number
 from mlx_report.utils.formatting import escape_unprintable
 
-_RUN_COLUMNS = "run run_id status steps seconds objective best best_step verdict".split()
+_RUN_COLUMNS = (
+    "run run_id status steps seconds objective best best_step verdict final_verdict".split()
+)
 _FORMULA_PREFIXES = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001
 
 _Cells = dict[str, Any]
@@ -72,6 +74,7 @@ def tabulate_runs(runs: list[StoredRun]) -> Sheet:
     for run in runs:
         best = run.best
         verdict = read_training_verdict(run)
+        final_verdict = read_verdict(run)
         fixed_cells = {
             "run": labels[run],
             "run_id": run.id,
@@ -82,6 +85,7 @@ def tabulate_runs(runs: list[StoredRun]) -> Sheet:
             "best": best.value if best else None,
             "best_step": best.step if best else None,
             "verdict": verdict.outcome if verdict else None,
+            "final_verdict": final_verdict.outcome if final_verdict else None,
         }
         user_cells = {
             key: json.dumps(value) if isinstance(value, list) else value

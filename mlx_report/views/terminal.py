@@ -4,7 +4,6 @@ import os
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
@@ -57,13 +56,6 @@ def escape_text(value: object, style: str = "") -> Text:
 def format_status(status: str) -> Text:
     """Return a run's status as colored text."""
     return Text(status, _STATUS_STYLES.get(status, "red"))
-
-
-def shorten_path(path: Path) -> str:
-    """Return the path relative to the working directory if it is inside it, else unchanged."""
-    if path.is_relative_to(Path.cwd()):
-        return str(path.relative_to(Path.cwd()))
-    return str(path)
 
 
 def print_field(console: Console, label: str, value: object) -> None:

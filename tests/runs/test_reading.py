@@ -107,7 +107,7 @@ ENTRIES = st.builds(
 
 @given(st.lists(ENTRIES | st.binary(max_size=30), max_size=8))
 def test_no_journal_breaks_the_reader(tmp_path_factory, lines):
-    run = store(tmp_path_factory.mktemp("fuzz"), marker={1: 7})
+    run = store(tmp_path_factory.mktemp("fuzz"), marker={0: 7})  # No resume can roll this back.
     with get_journal(run).open("ab") as file:
         file.write(b"\n".join(lines))
     run = Run(run.path)
@@ -116,7 +116,7 @@ def test_no_journal_breaks_the_reader(tmp_path_factory, lines):
     diagnose_run(run)
     for key in run.media_keys():
         list(run.media(key))
-    assert run.series("marker")[1].tolist() in ([7], [])  # A resume can roll it back.
+    assert run.series("marker")[1].tolist() == [7]
 
 
 def test_reopening_removes_a_partly_written_line():

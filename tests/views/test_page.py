@@ -57,7 +57,7 @@ def test_smoothing_averages_the_stored_values_and_labels_both_lines(open_page):
     assert max(chart.traces["train_loss"]) == 11
     assert "of 50,000 reports" in chart.remarks
     assert "20,000" in chart.x_labels
-    for curve, label in enumerate(["as stored", "the mean of"]):
+    for curve, label in enumerate(["as logged", "the mean of"]):
         page.evaluate(
             f"Plotly.Fx.hover(all('.chart')[0], [{{curveNumber: {curve}, pointNumber: 9}}])"
         )
@@ -82,7 +82,7 @@ def test_outliers_zeros_and_missing_times_are_handled_with_a_remark(open_page):
     assert "0 or less" in chart.remarks
     page.select_option("#axis", "minutes")
     assert len(drawn(page).traces) == 2
-    assert "without times are left out" in drawn(page).remarks
+    assert "without timestamps" in drawn(page).remarks
     page.click("#choose-none")
     assert drawn(page).empty
     assert not drawn(page).traces

@@ -100,7 +100,7 @@ def test_absurd_learning_rate_flattens_no_chart_and_no_name_is_cut_on_a_phone(op
 
 
 @pytest.mark.parametrize("color_scheme", ["light", "dark"])
-def test_runs_that_are_ticked_by_hand_get_colors_unlike_the_others(open_page, color_scheme):
+def test_runs_that_are_selected_by_hand_get_colors_unlike_the_others(open_page, color_scheme):
     for number in range(14):
         store(f"run{number}", config={"width": number}, val_loss=[20, number])
     page = open_page(color_scheme=color_scheme)
@@ -131,6 +131,7 @@ def test_monitored_metric_is_charted_first_and_is_not_rounded_up_to_one(open_pag
             reporter.log({"train_loss": 1, "val_acc": PerExample(is_right)}, step)
     page = open_page()
     assert page.locator("[data-chart] b").all_inner_texts()[:2] == ["acc", "loss"]
+    assert page.locator(".only-key").all_inner_texts() == ["val_acc", "train_loss"]
     assert page.locator(".baselines td.n:nth-child(2)").all_inner_texts() == ["0.99996", "0.64"]
     assert "0.99996" in page.inner_text("#metrics")
 

@@ -99,6 +99,27 @@ def test_show_has_one_verdict_which_is_that_of_eval(cli):
     assert main(shlex.split(output.splitlines()[-1])[2:]) == 0  # The next step ships it.
 
 
+def test_show_does_not_suggest_shipping_after_a_regression(cli):
+    rows = [
+        {"prompt": f"{kind} {animal}?", "completion": "No idea."} for kind, animal in SPLITS["test"]
+    ]
+    write_rows("mine", test=rows)
+    result = evaluate("good", regression="mine/test.jsonl").as_json()["results"][1]
+    assert result["outcome"] == "better"
+    assert result["regression"]["outcome"] == "worse"
+    assert "mlx_report ship" not in cli("show", "good")
+
+
+def test_compare_and_export_show_the_results_of_eval(cli, tmp_path):
+    (tmp_path / "flat.py").write_text("def score(answer): return 0.4321")
+    evaluate("good", "dead", scorer="flat.py:score")
+    table_rows = [line for line in cli("compare", "good", "dead").splitlines() if "0.4321" in line]
+    assert {line.split()[0] for line in table_rows} >= {"good", "dead"}
+    exported = json.loads(cli("export", "good", "--runs", "--format", "jsonl"))
+    assert exported["verdict"] == "better"
+    assert exported["final_verdict"] == "tie"
+
+
 def test_groups_are_counted_by_label_or_by_a_column(cli):
     def count_groups(**options):
         result = evaluate("dead", **options).as_json()["results"][1]

@@ -20,7 +20,7 @@ def get_run_argument(run: StoredRun) -> str:
     pattern = f"{RUNS_DIR}/*/{HEADER_FILE}"
     headers = itertools.chain(folder.glob(pattern), folder.glob(f"*/{pattern}"))
     run_paths = [header.parent.resolve() for header in itertools.islice(headers, 2)]
-    return _format_path(folder if run_paths == [run.path.resolve()] else run.path)
+    return shorten_path(folder if run_paths == [run.path.resolve()] else run.path)
 
 
 def make_retrain_action(lead: str, run: StoredRun, changes: Mapping[str, object]) -> Action | None:
@@ -39,7 +39,7 @@ def make_retrain_action(lead: str, run: StoredRun, changes: Mapping[str, object]
     config = run.training_config
     is_in_place = _is_in_launch_directory(run)
     folder = _find_unused_folder(run.adapter_folder)
-    values = {**changes, config.output_flag: _format_path(folder) if is_in_place else folder}
+    values = {**changes, config.output_flag: shorten_path(folder) if is_in_place else folder}
     if "--iters" in command:  # `resume` may have extended the run since.
         values = {"--iters": max(config.iters, run.summary.step or 0), **values}
     command = _remove_flags(command, {*values, "--resume", "--run-name", "--stop-at"})
@@ -55,7 +55,7 @@ def make_retrain_action(lead: str, run: StoredRun, changes: Mapping[str, object]
     return Action.from_arguments(lead, "sh", "-c", script)
 
 
-def _format_path(path: Path) -> str:
+def shorten_path(path: Path) -> str:
     """Return a path for a command, relative to the working directory if it is inside it."""
     if path.is_relative_to(Path.cwd()):
         path = path.relative_to(Path.cwd())

@@ -42,7 +42,7 @@ def describe_power_state(run: StoredRun) -> str | None:
     on_battery = _get_median(run, "system/on_battery")
     if low_power_mode is None and on_battery is None:
         return None
-    source = "on battery" if on_battery else "on mains power"
+    source = "on battery" if on_battery else "on AC power"
     return f"{source} in low power mode" if low_power_mode else source
 
 

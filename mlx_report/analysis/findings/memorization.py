@@ -5,6 +5,7 @@ Validation then favours early weights, which know the fewest facts.
 
 from dataclasses import dataclass
 
+from mlx_report.analysis.findings.commands import get_run_argument
 from mlx_report.analysis.findings.curves import RunCurves
 from mlx_report.analysis.findings.finding import Finding, rule
 from mlx_report.analysis.stored_results import read_best_validation, read_validation, read_verdict
@@ -93,7 +94,12 @@ def report_memorization(run: StoredRun) -> Finding | None:
     if memorization is None:
         return None
     ship = Action.from_arguments(
-        "To export what it has learned", "mlx_report", "ship", run.path, "-o", "shipped"
+        "To export what it has learned",
+        "mlx_report",
+        "ship",
+        get_run_argument(run),
+        "-o",
+        "shipped",
     )
     return Finding(
         kind="memorized",

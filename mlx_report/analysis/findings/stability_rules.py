@@ -80,7 +80,7 @@ def detect_non_finite_loss(run: StoredRun, curves: RunCurves) -> Finding | None:
 
 @rule("negative_loss")
 def detect_negative_loss(run: StoredRun, curves: RunCurves) -> Finding | None:
-    """Say that the loss curves were not judged, if the training loss is often negative."""
+    """Say that the loss curves were not checked, if the training loss is often negative."""
     if not curves.is_often_negative:
         return None
     curve = get_training_curve(run)
@@ -111,7 +111,7 @@ def detect_nan_validation(run: StoredRun, curves: RunCurves) -> Finding | None:
     return Finding(
         kind="nan_validation",
         step=int(curve.steps[-1]),
-        message=(f"{subject} gave a non-finite loss, so the quality of the weights is unknown."),
+        message=f"{subject} gave a non-finite loss, so the quality of the weights is unknown.",
         advice=Advice(remedy),
     )
 
@@ -156,7 +156,7 @@ def _describe_non_finite_ending(run: StoredRun, curves: RunCurves) -> tuple[int,
 
 
 def _explain_non_finite_ending(run: StoredRun, curves: RunCurves) -> str:
-    """Return the likeliest cause of a non-finite loss: instability, truncation or float16."""
+    """Return the most likely cause of a non-finite loss: instability, truncation or float16."""
     losses = curves.train.values
     if len(losses) > 2 and losses[-1] > 1.5 * median(losses[-6:-1]):
         return "The loss was already rising."

@@ -68,7 +68,7 @@ def diagnose_answers(
 def _explain_verdict(
     evaluation: Evaluation | None, verdict: Verdict, learning_rate: float
 ) -> Finding | None:
-    """Return the likeliest cause of a verdict against the model, if there is one."""
+    """Return the most likely cause of a verdict against the model, if there is one."""
     conclusion = verdict.conclusion
     no_input = verdict.get_baseline("blind")
     if learning_rate >= _HIGH_LEARNING_RATE:

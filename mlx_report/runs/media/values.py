@@ -58,7 +58,7 @@ class Flattener:
         self._warned: set[str] = set()
 
     def flatten(self, report: Mapping[Any, Any]) -> FlatReport:
-        """Split a report into numbers and media, leaving out what cannot be logged."""
+        """Split a report into numbers and media, skipping what cannot be logged."""
         flat: dict[str, Any] = {}
         for name, value in report.items():
             leaves: dict[str, Any] = {}

@@ -106,7 +106,7 @@ def recommend_run(comparison: Comparison, report: Statement | None) -> Statement
         text = f"none. The leader, {names[leader]}, never improved on its starting weights."
         return Statement(label, text, tone="bad")
     if report is not None and report.verdict is not None and not report.verdict.is_worth_shipping:
-        text = f"none. The leader, {names[leader]}, is not shown to beat its baselines."
+        text = f"none. The leader, {names[leader]}, does not clearly beat its baselines."
         return Statement(label, text, tone="bad")
     text = names[leader]
     config = make_seed_group_labels(comparison).get(leader, "")

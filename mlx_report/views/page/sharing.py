@@ -113,7 +113,10 @@ class _RedactedRun(StoredRun):
 
     def __init__(self, run: StoredRun, redactor: _Redactor) -> None:
         if run.objective and not _SAFE_METRIC_KEY.fullmatch(run.objective.key):
-            raise UsageError(f"{run.objective.key!r} may hold a path. --monitor names another")
+            raise UsageError(
+                f"cannot share the monitored metric {run.objective.key!r}, because its name may "
+                "contain a path. Choose another with --monitor"
+            )
         self.path = run.path
         self._header = run._header
         self._objective_override = run._objective_override
@@ -266,7 +269,7 @@ def _redact_note(note: Note) -> Note:
     """Replace a preflight finding's message and advice with the generic ones for its kind."""
     return Note(
         kind=note.kind,
-        message=f"The launch found a problem of the kind {note.kind}.",
+        message=f"The checks before training found a problem: {note.kind}.",
         advice=PROBLEM_KINDS[note.kind].advice if note.kind in PROBLEM_KINDS else "",
         alarm=note.alarm,
     )

@@ -82,11 +82,14 @@ def test_a_log_is_read_in_any_encoding_and_with_any_decoration(variant, caplog):
 
 
 def test_a_log_cut_anywhere_yields_no_false_number():
+    keys_read = set()
     for cut in range(len(LOG)):
         for run in parse_log(LOG[:cut]).runs:
             for step, values in run.build_records():
+                keys_read.update(values)
                 for key, value in values.items():
                     assert (step, value) in EXPECTED[key], LOG[:cut]
+    assert keys_read == set(EXPECTED)
 
 
 @pytest.mark.parametrize(
@@ -225,7 +228,9 @@ PIECES = [
 
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=4), max_size=40))
 def test_no_log_breaks_the_parser(pieces):
-    for run in parse_log(LOG.partition("Iter 20")[0] + " ".join(pieces)).runs:
+    runs = parse_log(LOG.partition("Iter 20")[0] + " ".join(pieces)).runs
+    assert runs
+    for run in runs:
         assert run.infer_outcome()[0] in STATUSES
         assert all(step >= 0 for step, _ in run.build_records())
 

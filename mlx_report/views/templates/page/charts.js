@@ -40,7 +40,7 @@ function buildLineTraces(chart, line, axis) {
   const isSparse = line.values.length < (line.isValidation ? 60 : 3);
   const isSmoothed = state.smoothing > 0 && !isSparse;
   const traces = [{
-    ...buildTrace(name, line, axis, (position, value) => `${position}: ${formatValue(value, 6)}, as stored`),
+    ...buildTrace(name, line, axis, (position, value) => `${position}: ${formatValue(value, 6)}, as logged`),
     mode: isSparse ? "lines+markers" : "lines",
     line: isSmoothed ? { ...style, width: 1 } : style,
     marker: { color: style.color, size: 5 },
@@ -65,12 +65,12 @@ function buildLineTraces(chart, line, axis) {
 // Returns the reason why a chart has nothing to show, or "" if it has values.
 function explainEmptyChart(chart, lines, values) {
   if (values.length) return "";
-  if (!state.chosen.some(Boolean)) return "No run is ticked.";
+  if (!state.chosen.some(Boolean)) return "No run is selected.";
   if (lines.length) return "None of its values is finite.";
-  return chart.lines.some((line) => isShown(line.run)) ? "Its lines are switched off, above." : "None of the ticked runs has this.";
+  return chart.lines.some((line) => isShown(line.run)) ? "All lines are hidden. Click a name in the legend to show one." : "No selected run has this metric.";
 }
 
-// The next three functions add a sentence to `remarks` for whatever they leave out.
+// The next three functions add a sentence to `remarks` for whatever they omit.
 
 // Returns the lines to draw, in drawing order, and the x axis to use.
 function selectLines(chart, remarks) {
@@ -80,10 +80,10 @@ function selectLines(chart, remarks) {
   const axis = wantsMinutes && timed.length ? "minutes" : "steps";
   const lines = axis === "minutes" ? timed : selected;
   if (wantsMinutes && timed.length < selected.length) {
-    remarks.push(timed.length ? "Runs without times are left out." : "There are no times, so this is by step.");
+    remarks.push(timed.length ? "Runs without timestamps are not shown." : "There are no timestamps, so the axis shows steps.");
   }
   const thinned = lines.find((line) => line.stored);
-  if (thinned) remarks.push(`Thinned to the lows and highs of ${formatInteger(thinned.stored)} reports.`);
+  if (thinned) remarks.push(`Downsampled to the minima and maxima of ${formatInteger(thinned.stored)} reports.`);
   // Validation lines are drawn on top, and within each kind the leading run's.
   return { lines: lines.sort((a, b) => a.isValidation - b.isValidation || b.run - a.run), axis };
 }
@@ -171,7 +171,7 @@ function buildLinePlot(chart, zoom, remarks) {
   return {
     axis,
     wholeRange,
-    empty: empty || (isOutOfView ? "Nothing is in this stretch. Reset the zoom." : ""),
+    empty: empty || (isOutOfView ? "There is no data in this range. Reset the zoom." : ""),
     traces: lines.flatMap((line) => buildLineTraces(chart, line, axis)),
     xaxis: { ...buildAxisLayout("linear", xRange ?? wholeRange, xValues), ...(isShort && { dtick: 1 }), tickformat: ",.9~r", title: { text: axis, standoff: 4 } },
     yaxis: buildAxisLayout(scale, zoom?.y ?? computeDefaultYRange(chart, lines, values, remarks) ?? visibleRange, values),
@@ -206,7 +206,7 @@ function buildScatterPlot(chart, zoom, remarks) {
   return {
     axis: "setting",
     wholeRange,
-    empty: results.some((result) => isWithin(zoom?.x, result.x) && isWithin(zoom?.y, result.y)) ? "" : "Nothing is in this stretch. Reset the zoom.",
+    empty: results.some((result) => isWithin(zoom?.x, result.x) && isWithin(zoom?.y, result.y)) ? "" : "There is no data in this range. Reset the zoom.",
     traces: [trace],
     xaxis: isNumeric ? buildNumericAxis() : { type: "category", automargin: true, fixedrange: true, showgrid: false, ...order },
     yaxis: buildAxisLayout(scale, zoom?.y, y.filter((value) => scale !== "log" || value > 0)),

@@ -22,7 +22,7 @@ function* generateColors() {
     for (const other of candidates) other.distance = Math.min(other.distance, Math.hypot(...lab.map((value, axis) => value - other.lab[axis])));
     return hex;
   };
-  take(themeColor("faint")); // the color of the runs that are not ticked
+  take(themeColor("faint")); // the color of the runs that are not selected
   for (let index = 0; index < PALETTE_SIZE; index++) yield take(themeColor(`c${index}`));
   for (let index = 0; ; index++) {
     const furthest = candidates.reduce((a, b) => (b.distance > a.distance ? b : a));

@@ -57,7 +57,7 @@ function renderRuns() {
   });
   if (byId("filter").value !== state.filter) byId("filter").value = state.filter;
   const listed = runRows.filter((row) => !row.hidden).length;
-  byId("chosen-count").textContent = `${listed} of ${data.runs.length} listed, ${runIndices.filter(isShown).length} ticked`;
+  byId("chosen-count").textContent = `${listed} of ${data.runs.length} listed, ${runIndices.filter(isShown).length} selected`;
   byId("legend")?.replaceChildren(...buildLegend());
 }
 
@@ -66,7 +66,7 @@ function buildLegend() {
   const shown = runIndices.filter(isShown);
   const entries = shown.slice(0, 12).map((run) => runRows[run].querySelector(".run").cloneNode(true));
   const link = Object.assign(document.createElement("button"), { type: "button", className: "link" });
-  link.textContent = shown.length > entries.length ? `and ${shown.length - entries.length} more` : "Choose";
+  link.textContent = shown.length > entries.length ? `and ${shown.length - entries.length} more` : "Select runs";
   link.addEventListener("click", () => byId("filter").focus());
   return [...entries, link];
 }
