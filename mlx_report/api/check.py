@@ -15,6 +15,7 @@ from mlx_report.data.conversion.clean_copy import resolve_destination
 from mlx_report.data.prompt_files import read_prompts
 from mlx_report.data.replay import ReplayRequest, read_built_in_prompts
 from mlx_report.evaluation.replay import ReplayGenerator
+from mlx_report.integrations.mlx_lm import compatibility
 from mlx_report.integrations.mlx_lm.settings import (
     LoraTrainingConfig,
     config_from_keywords,
@@ -108,6 +109,9 @@ def check(
     Raises:
         UsageError: A setting, the tokenizer or the data cannot be used.
     """
+    compatibility.require(compatibility.DATA_CHECK)
+    if fit:
+        compatibility.require(compatibility.MEMORY_CHECK)
     _require_model_and_data(settings)
     if encoding is not None:
         _check_encoding(encoding, write)
@@ -165,6 +169,7 @@ def _prepare_replay(
         return
     if isinstance(count, bool) or not isinstance(count, int) or count < 1:
         raise UsageError(f"--replay must be a positive number of rows, such as 200, not {count}")
+    compatibility.require(compatibility.EVALUATION)
     prompts = read_built_in_prompts() if file is None else read_prompts(Path(file))
     if count > len(prompts):
         source = "the built-in set" if file is None else file

@@ -16,6 +16,7 @@ from mlx_report.evaluation.endpoint import EndpointModel, EndpointResult, compar
 from mlx_report.evaluation.evaluator import EvalOptions, Evaluator, ModelResult, rank_results
 from mlx_report.evaluation.storing import store_result, store_review
 from mlx_report.evaluation.training_review import Suspect, TrainingReview, review_training_rows
+from mlx_report.integrations.mlx_lm import compatibility
 from mlx_report.integrations.openai_server import API_KEY_VARIABLE, Endpoint, ServerResponseError
 from mlx_report.integrations.trackers.registry import resolve_trackers
 from mlx_report.runs.run import StoredRun
@@ -99,6 +100,7 @@ def evaluate(
     Raises:
         UsageError: A setting, a model or the data cannot be used, or the scorer fails.
     """
+    compatibility.require(compatibility.EVALUATION)
     resolve_trackers(report_to)  # An unknown name fails before any model loads.
     options = parse_eval_options(eval_options)
     if drift:

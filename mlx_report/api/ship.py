@@ -15,6 +15,7 @@ from mlx_report.evaluation.checkpoints import snapshot_weights
 from mlx_report.export import exporter
 from mlx_report.export.destination import OutputFolder
 from mlx_report.export.selection import find_candidates, find_memorized_weights
+from mlx_report.integrations.mlx_lm import compatibility
 from mlx_report.runs.run import StoredRun
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.metrics import SCORE
@@ -87,6 +88,7 @@ def ship(
     Raises:
         UsageError: A setting, a model or the weights cannot be used, or the disk is too full.
     """
+    compatibility.require(compatibility.EXPORT)
     if not 0 < keep <= 1:
         raise UsageError(
             f"--keep must be a fraction greater than 0 and at most 1, such as 0.95, not {keep}"

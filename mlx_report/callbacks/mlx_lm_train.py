@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_report.callbacks.trainer_run import TrainerRun
+from mlx_report.integrations.mlx_lm import compatibility
 from mlx_report.integrations.patching import import_trainer, patched_everywhere
 from mlx_report.integrations.trainer_reports import ReportCorrector
 from mlx_report.utils.config import as_mapping
@@ -58,7 +59,9 @@ def patch_mlx_lm(reporter: TrainingCallback, *, keep_best: bool = True) -> Itera
             block, so that the library cannot catch it and train again.
     """
     run = TrainerRun(reporter, keep_best=keep_best)
-    train = import_trainer("mlx_lm.tuner.trainer", "mlx-lm").train
+    trainer = import_trainer("mlx_lm.tuner.trainer", "mlx-lm")
+    compatibility.require(compatibility.TRAIN_FUNCTION)
+    train = trainer.train
     signature = inspect.signature(train)
 
     def reported_train(*args: Any, **kwargs: Any) -> None:

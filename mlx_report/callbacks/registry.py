@@ -10,6 +10,7 @@ from mlx_report.callbacks.swanlab import SwanLabCallback
 from mlx_report.callbacks.tensorboard import TensorBoardCallback
 from mlx_report.callbacks.unused_warning import disable_exit_warning
 from mlx_report.callbacks.wandb import WandBCallback
+from mlx_report.integrations.mlx_lm import compatibility
 from mlx_report.integrations.trackers.registry import (
     ReportTo,
     check_tracker_names,
@@ -103,6 +104,7 @@ def get_reporting_callbacks(
 
 def register() -> None:
     """Make mlx-lm's `--report-to` use these callbacks, `tensorboard` included, in this process."""
+    compatibility.require(compatibility.CALLBACK_TABLE)
     from mlx_lm.tuner import callbacks
 
     callbacks.SUPPORT_CALLBACK.update(SUPPORT_CALLBACK)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from mlx_report.integrations.mlx_lm.compatibility import raise_if_mlx_lm_changed
 from mlx_report.utils.messages import UsageError
 
 _ABSENT = object()
@@ -56,16 +57,13 @@ def import_trainer(module: str, requirement: str) -> Any:
     """Import a module of an optional package.
 
     Raises:
-        UsageError: The import failed. The message says to install `requirement`.
+        UsageError: The import failed. The message has the pip command that fixes it.
     """
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        raise_if_mlx_lm_changed(error)
         raise UsageError(f"cannot import {module} ({error}): pip install {requirement}") from error
-
-
-class TrainerMismatchError(Exception):
-    """The installed trainer does not behave as our integration assumes. The message says how."""
 
 
 class LoopEnded(Exception):  # noqa: N818 (control flow, not an error)

@@ -32,6 +32,7 @@ from mlx_report.evaluation.pipeline import (
 from mlx_report.evaluation.scorers import AUTOMATIC
 from mlx_report.evaluation.tasks import ScoringConfig, Task
 from mlx_report.evaluation.vision import VisionModel
+from mlx_report.integrations.mlx_lm import compatibility
 from mlx_report.integrations.trainer_protocol import LanguageModel, PreparedTraining
 from mlx_report.runs.events import NO_VERDICT, Note, PreflightNotes
 from mlx_report.runs.results import (
@@ -301,6 +302,7 @@ def _build_eval_callback(
 
     if config.training_mode is None:
         raise UsageError(f"the rows of {config.train_mode} have no answer to go by")
+    compatibility.require(compatibility.INFERENCE)
     source = read_split(config, "train", trainer_model.tokenizer)
     hashes = [hash_source(source, with_earlier_turns=True)] if source else []
     trained_hashes, _ = record_trained_rows(run, hashes, config.resume_adapter_file)

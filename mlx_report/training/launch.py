@@ -284,24 +284,28 @@ class Launch:
             print_line(escape_unprintable(f"Live page: {self._live_page.path}"))
         return run
 
-    def fall_back(self, problem: str) -> FallbackCallback:
+    def fall_back(self, problem: str, remedy: str = "") -> FallbackCallback:
         """Warn that the trainer has to run unprotected, and return a callback that only reports.
+
+        Args:
+            remedy: A sentence on how to solve the problem, which ends the message.
 
         Raises:
             UsageError: A setting asks for protection, such as `--resume` or `--early-stop`.
         """
         config = self._config
+        ending = f". {remedy}" if remedy else ""
         if self.resume_point:
             requested = ["resume"]
         else:
             names = config.names_with_role(Role.PROTECTION)
             requested = [name for name in names if getattr(config, name)]
         if requested:
-            raise UsageError(f"{problem}, so {to_flag(requested[0])} is unavailable")
+            raise UsageError(f"{problem}, so {to_flag(requested[0])} is unavailable{ending}")
         if get_rank() == 0:
             warn(
                 f"{problem}. Metrics are still logged, but best weights, atomic saves, clean "
-                "stops, --resume and samples are unavailable"
+                f"stops, --resume and samples are unavailable{ending}"
             )
         if not config.monitor:  # On its own, the trainer measures no other validation metric.
             run = self.reporter.chain_link.ensure_started()

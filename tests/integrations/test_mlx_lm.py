@@ -9,16 +9,12 @@ import pytest
 
 from mlx_report import find_runs
 from mlx_report.cli import main
+from mlx_report.integrations.mlx_lm.compatibility import SUPPORTED_VERSION
 from tests.support.processes import Job, lora
 from tests.support.tiny import same_weights
 
+PIP_REQUIREMENT = f"mlx-lm=={SUPPORTED_VERSION}"
 REMOVE_TRAINING_ARGS = "import mlx_lm.tuner.trainer as t; del t.TrainingArgs"
-
-
-def test_installed_mlx_lm_is_compatible():
-    from mlx_report.integrations.mlx_lm import hooks
-
-    assert hooks.check_compatibility() is None
 
 
 def test_every_mlx_lm_flag_is_accepted():
@@ -51,6 +47,8 @@ def test_incompatible_mlx_lm_still_reports(tiny_args):
     assert run.series("test_loss")[0].tolist() == [6]
     refused = lora(*tiny_args, "--early-stop", "2", setup=REMOVE_TRAINING_ARGS, code=2).output
     assert "--early-stop is unavailable" in refused
+    assert PIP_REQUIREMENT in refused
+    assert PIP_REQUIREMENT in output
 
 
 IMPORT = "from .tuner.trainer import TrainingArgs, TrainingCallback, evaluate, train\n"

@@ -36,7 +36,8 @@ CONVERSION_HINT = "convert it with `mlx_report check --write DIR` and the same f
 
 datasets = import_trainer("mlx_lm.tuner.datasets", "mlx-lm")
 utils = import_trainer("mlx_lm.utils", "mlx-lm")
-_original_create_dataset = datasets.create_dataset
+# If it is missing, `compatibility.require` reports that before it is called.
+_original_create_dataset: Any = getattr(datasets, "create_dataset", None)
 
 
 def find_misnamed_files(folder: Path) -> dict[str, DataProblem]:

@@ -4,33 +4,22 @@ import argparse
 import contextlib
 import types
 from collections.abc import Callable, Mapping
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mlx_report.integrations.base_model import identify_base
+from mlx_report.integrations.mlx_lm import compatibility
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
-from mlx_report.integrations.mlx_lm.training import (
-    EXPECTED_PARAMETERS,
-    LoadResult,
-    TrainCall,
-    with_empty_batch_guard,
-)
-from mlx_report.integrations.patching import (
-    TrainerMismatchError,
-    import_trainer,
-    map_aliases,
-    patched,
-)
+from mlx_report.integrations.mlx_lm.compatibility import TrainerMismatchError
+from mlx_report.integrations.mlx_lm.training import LoadResult, TrainCall, with_empty_batch_guard
+from mlx_report.integrations.patching import import_trainer, map_aliases, patched
 from mlx_report.runs.layout import WEIGHTS_FILE
 from mlx_report.utils.messages import print_line
 from mlx_report.utils.ranks import get_rank
 from mlx_report.utils.signatures import get_signature
 from mlx_report.utils.training_callback import TrainingCallback
-
-SUPPORTED_VERSION = "0.32"
 
 lora = import_trainer("mlx_lm.lora", "mlx-lm")
 trainer = import_trainer("mlx_lm.tuner.trainer", "mlx-lm")
@@ -41,23 +30,13 @@ OnTest = Callable[[float, Callable[[], float]], None]
 _PRINT_FUNCTIONS = ("print_lora_run_header", "print_trainable_parameters", "rprint")
 
 
-def get_installed_version() -> str:
-    """Return the version of the installed mlx-lm."""
-    return metadata.version("mlx-lm")
-
-
-def check_compatibility() -> None:
-    """Raise TrainerMismatchError if mlx-lm lacks a function or parameter that our hooks need."""
-    for name, parameters in EXPECTED_PARAMETERS.items():
-        if not hasattr(trainer, name):
-            raise TrainerMismatchError(f"it has no {name}")
-        for parameter in parameters.split():
-            if parameter not in get_signature(getattr(trainer, name)).parameters:
-                raise TrainerMismatchError(f"its {name} has no parameter {parameter}")
-
-
 def build_parser() -> argparse.ArgumentParser:
-    """Return the parser of `mlx_lm.lora`, without our flags."""
+    """Return the parser of `mlx_lm.lora`, without our flags.
+
+    Raises:
+        TrainerMismatchError: This mlx-lm cannot be launched at all.
+    """
+    compatibility.require(compatibility.LAUNCHER)
     parser: argparse.ArgumentParser = lora.build_parser()
     return parser
 
@@ -121,7 +100,7 @@ def run(settings: dict[str, Any], on_train: Callable[[TrainCall], None], on_test
         TrainerMismatchError: A hook was not called, or not as expected. `run_plain` then gives the
             same result as plain mlx-lm.
     """
-    check_compatibility()
+    compatibility.require(compatibility.TRAINING_LOOP)
     args = types.SimpleNamespace(**settings)
     detector = _MissedHookDetector()
     original_train = trainer.train

@@ -11,25 +11,24 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import mlx.core as mx
+from mlx import nn
+
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
+from mlx_report.integrations.mlx_lm.compatibility import TrainerMismatchError
 from mlx_report.integrations.mlx_lm.losses import BatchStats, EncodedRow, pad_batch
 from mlx_report.integrations.mlx_lm.models import TrainableNetwork
-from mlx_report.integrations.patching import LoopEnded, TrainerMismatchError, import_trainer
+from mlx_report.integrations.patching import LoopEnded, import_trainer
 from mlx_report.runs.base_model import BaseFingerprint
 from mlx_report.utils.signatures import get_signature
 from mlx_report.utils.training_callback import TrainingCallback
 
 trainer = import_trainer("mlx_lm.tuner.trainer", "mlx-lm")
 
-# The names that we use in `mlx_lm.tuner.trainer`, each with the parameters that we rely on.
-EXPECTED_PARAMETERS = {
-    "train": "model optimizer train_dataset val_dataset args iterate_batches training_callback",
-    "evaluate": "model dataset batch_size num_batches max_seq_length loss iterate_batches",
-    "iterate_batches": "dataset batch_size max_seq_length loop comm_group",
-    "TrainingArgs": "iters steps_per_report steps_per_save grad_accumulation_steps",
-    "TrainUI": "",
-    "rprint": "",
-}
+_KNOWN_TRAIN_PARAMETERS = set(
+    "model optimizer train_dataset val_dataset args iterate_batches training_callback".split()
+)
+_ITERATE_BATCHES_KEYWORDS = {"dataset", "batch_size", "max_seq_length", "loop", "comm_group"}
 _REQUIRED_REPORT_KEYS = {"train_loss", "trained_tokens", "iterations_per_second"}
 
 
@@ -41,8 +40,6 @@ def has_targets(batch: Any) -> bool:
 
 def with_empty_batch_guard(evaluate: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return the keywords for `evaluate`, with a loss that is 0 for a batch without targets."""
-    import mlx.core as mx
-
     parameter = get_signature(evaluate).parameters.get("loss")
     if parameter is None:
         return kwargs
@@ -100,8 +97,6 @@ class TrainCall(TrainableNetwork):
             loop: Repeat the split forever.
             drawn: A list to which the numbers of each batch's rows are appended.
         """
-        import mlx.core as mx
-
         if drawn is None:
             drawn = []
         dataset = self.train_set if split == "train" else self.val_set
@@ -116,8 +111,6 @@ class TrainCall(TrainableNetwork):
 
     def list_adaptable_layers(self) -> list[str]:
         """Return the layer names, within a block, that are valid as LoRA `keys`."""
-        import mlx.nn as nn
-
         names = {
             name.removesuffix(".linear")
             for name, module in self.model.layers[-1].named_modules()
@@ -134,10 +127,8 @@ class TrainCall(TrainableNetwork):
             score: Computes a batch's loss. If `train` was given a custom loss, `score` is still
                 called, but the custom loss is the one that is averaged.
         """
-        import mlx.core as mx
-
         evaluate_parameters = get_signature(trainer.evaluate).parameters.keys()
-        extra_names = evaluate_parameters - EXPECTED_PARAMETERS["train"].split()
+        extra_names = evaluate_parameters - _KNOWN_TRAIN_PARAMETERS
         extra = {name: value for name, value in self._arguments.items() if name in extra_names}
         custom_loss = None
         if "loss" in extra:
@@ -199,7 +190,7 @@ class _BatchFeeder(TrainingCallback):
     def iterate_batches(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
         """Yield our batches in place of mlx-lm's, and then raise LoopEnded."""
         sizes = {name: getattr(self._args, name) for name in ("batch_size", "max_seq_length")}
-        has_expected_names = kwargs.keys() == set(EXPECTED_PARAMETERS["iterate_batches"].split())
+        has_expected_names = kwargs.keys() == _ITERATE_BATCHES_KEYWORDS
         if args or not has_expected_names or not sizes.items() <= kwargs.items():
             raise TrainerMismatchError("its train() requests batches in an unsupported way")
         for batch in self._batches:

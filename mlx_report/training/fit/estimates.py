@@ -84,7 +84,7 @@ class CostEstimate(msgspec.Struct, kw_only=True):
         seconds: The duration of the whole run, including its validations.
         longest_rows: The line numbers and token counts of the longest rows, longest first.
         rows: How many training rows will be drawn. `longest_rows` are among those.
-        error: Why mlx-lm cannot train with these settings, if it cannot.
+        error: The message for the user, if mlx-lm cannot train.
     """
 
     peak: float = 0

@@ -187,5 +187,5 @@ def _run_probe(config: LoraTrainingConfig, limit: MemoryLimit) -> CostEstimate:
             raise UsageError(f"the trial training run failed: {reason}")
         cost = msgspec.json.decode(result_file.read_bytes(), type=CostEstimate)
     if cost.error is not None:
-        raise UsageError(f"mlx-lm cannot train with these settings: {cost.error}")
+        raise UsageError(cost.error)
     return cost

@@ -22,6 +22,7 @@ from mlx_report.data.answer_separators import set_answer_separators
 from mlx_report.data.held_out import TokenizedSample
 from mlx_report.evaluation.datasets import Dataset
 from mlx_report.integrations.mlx_lm import hooks
+from mlx_report.integrations.mlx_lm.compatibility import TrainerMismatchError
 from mlx_report.integrations.mlx_lm.fusing import count_bytes
 from mlx_report.integrations.mlx_lm.losses import EncodedRow, LossCalculator
 from mlx_report.integrations.mlx_lm.models import open_model
@@ -46,8 +47,11 @@ def main() -> None:
     request = msgspec.json.decode(request_file.read_bytes(), type=ProbeRequest)
     try:
         cost = measure_cost(LoraTrainingConfig.from_values(request.settings), request.limit)
+    except TrainerMismatchError as error:
+        cost = CostEstimate(error=str(error))
     except (OSError, ValueError) as error:
-        cost = CostEstimate(error=describe_failure(error))
+        cause = describe_failure(error)
+        cost = CostEstimate(error=f"mlx-lm cannot train with these settings: {cause}")
     result_file.write_bytes(msgspec.json.encode(cost))
     os._exit(0)  # Nothing is left to save, and freeing a model takes seconds.
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from mlx_report.evaluation.tasks import ScoringConfig
 from mlx_report.integrations.mlx_lm import hooks
+from mlx_report.integrations.mlx_lm.compatibility import TrainerMismatchError
 from mlx_report.integrations.mlx_lm.settings import (
     FLAGS,
     LoraTrainingConfig,
@@ -21,7 +22,6 @@ from mlx_report.integrations.mlx_lm.settings_checks import (
     convert_epochs_to_iters,
 )
 from mlx_report.integrations.mlx_lm.training import TrainCall
-from mlx_report.integrations.patching import TrainerMismatchError
 from mlx_report.integrations.sweep_trial import SweepTrial
 from mlx_report.integrations.trainer_protocol import StartJob, TrainerIntegration, TrainingJob
 from mlx_report.integrations.trainer_reports import ReportCorrector
@@ -32,10 +32,7 @@ from mlx_report.training.adapter_folder import warn_about_overwritten_saves
 from mlx_report.training.launch import Launch
 from mlx_report.training.lora.grad_norm import can_measure_grad_norm
 from mlx_report.training.lora.loop import FineTuneLoop
-from mlx_report.training.lora.reports import (
-    build_test_report,
-    list_monitorable_keys,
-)
+from mlx_report.training.lora.reports import build_test_report, list_monitorable_keys
 from mlx_report.training.lora.test_only import build_leak_report, run_test_only
 from mlx_report.training.steps import check_monitor
 from mlx_report.utils.files import compute_checksum
@@ -205,10 +202,7 @@ class _FineTune:
         It starts from step 0, so that nothing done before the mismatch affects the weights.
         """
         config = self._config
-        fallback = self._launch.fall_back(
-            f"mlx-lm {hooks.get_installed_version()} differs from the supported "
-            f"{hooks.SUPPORTED_VERSION} ({mismatch})"
-        )
+        fallback = self._launch.fall_back(mismatch.problem, mismatch.remedy)
         self._launch.discard_progress()
         self._step = max(config.iters, 0)
         callback = ReportCorrector(fallback, abs(config.steps_per_report))

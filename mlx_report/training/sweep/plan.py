@@ -12,6 +12,7 @@ import numpy as np
 
 from mlx_report.analysis.trials import get_stop_step, is_paused
 from mlx_report.evaluation.tasks import ScoringConfig
+from mlx_report.integrations.mlx_lm import compatibility
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
 from mlx_report.integrations.mlx_lm.settings import (
     LoraTrainingConfig,
@@ -110,6 +111,7 @@ def make_plan(settings: dict[str, Any]) -> SweepPlan:
     Raises:
         UsageError: A setting cannot be used, or there would be nothing to rank the trials by.
     """
+    compatibility.require(compatibility.TRAINING_LOOP)
     numeric = list_numeric_settings()
     grid = {
         name: list(dict.fromkeys(values.tolist() if isinstance(values, np.ndarray) else values))
