@@ -80,6 +80,14 @@ def get_launcher_flags(launcher: str) -> Flags:
     return {spec.flag: spec.argparse_kwargs() for spec in TrainingConfig.get_flag_specs(launcher)}
 
 
+def parse_switch(name: str, value: Any) -> bool:
+    """Convert the value of an on/off setting, or raise UsageError if it is not true or false."""
+    text = str(value).lower()
+    if text not in ("true", "false", "1", "0"):
+        raise UsageError(f"{name} must be true or false, not {value!r}")
+    return text in ("true", "1")
+
+
 def _suggest_flag(unknown_flag: str, flags: Collection[str], aliases: Mapping[str, str]) -> str:
     """Return a "did you mean" suffix for an error message, or "" if no flag is similar."""
     name = to_setting_name(unknown_flag)

@@ -11,15 +11,15 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from mlx_report.integrations.flags import SECTIONS, describe_unknown_section_keys
+from mlx_report.integrations.flags import SECTIONS, describe_unknown_section_keys, parse_switch
 from mlx_report.integrations.trackers.wandb import read_sweep_trial
 from mlx_report.utils.config import flatten_config
-from mlx_report.utils.messages import UsageError, warn
+from mlx_report.utils.messages import warn
 from mlx_report.utils.training_config import to_flag, to_setting_name
 
 
 class SweepTrial:
-    """The settings of a sweep's trial, which win over flags, keywords and YAML.
+    """The settings of a sweep's trial, which override flags, keywords and YAML.
 
     First pass the arguments through `rewrite_arguments` or `rewrite_keywords`. Once the trainer has
     added its YAML and defaults, apply the result of `get_changes`.
@@ -122,7 +122,7 @@ class SweepTrial:
     def _get_flag_values(self) -> dict[str, Any]:
         """Return the trial's settings that have a flag and a value."""
         return {
-            name: _parse_switch(name, value) if self._is_switch(name) else value
+            name: parse_switch(name, value) if self._is_switch(name) else value
             for name, value in self._values.items()
             if value is not None and not self._is_nested(name)
         }
@@ -135,13 +135,6 @@ class SweepTrial:
 
     def _is_switch(self, name: str) -> bool:
         return self._actions[to_flag(name)].nargs == 0
-
-
-def _parse_switch(name: str, value: Any) -> bool:
-    text = str(value).lower()
-    if text not in ("true", "false", "1", "0"):
-        raise UsageError(f"{name} must be true or false, not {value!r}")
-    return text in ("true", "1")
 
 
 def _parse_literal(text: str) -> Any:

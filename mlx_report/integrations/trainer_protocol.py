@@ -65,7 +65,7 @@ class PreparedTraining:
     Attributes:
         total: The number of steps in the whole run.
         base: The base model's fingerprint, if the trainer took it before adding the adapter.
-        scores_its_checkpoints: A step's validation score is of exactly the weights in that step's
+        validates_saved_weights: A step's validation measures exactly the weights in that step's
             checkpoint.
         model_to_evaluate: Returns the model, for a trainer that runs its own validation. It raises
             UsageError if the run cannot get a verdict.

@@ -220,7 +220,7 @@ class AdapterFolder:
         return checksum
 
     def deduplicate_weights(self) -> None:
-        """Make the top-level, numbered and checkpoint weights of one step share disk space."""
+        """Make the top-level, intermediate and checkpoint weights of one step share disk space."""
         if not self.is_owner:
             return
         checkpoints = list_checkpoints(self._run_folder)
@@ -362,7 +362,7 @@ def lock_adapter_folder(folder: Path) -> Iterator[None]:
 
 
 def warn_about_overwritten_saves(folder: Path, save_steps: range) -> None:
-    """Warn if saving at `save_steps` will overwrite numbered weights files in the folder."""
+    """Warn if saving at `save_steps` will overwrite intermediate checkpoints in the folder."""
     existing_steps = map(parse_weights_step, folder.glob(f"*_{WEIGHTS_FILE}"))
     overwritten = sorted(step for step in existing_steps if step is not None and step in save_steps)
     if overwritten:

@@ -70,7 +70,7 @@ class EvalCallback:
         make_task: Called when the task is first needed, which is after any resume.
         restore_base: Returns a context that gives the base model. With it, the baselines are
             measured after training and do not delay the first step.
-        initial_model: Stands in for `model` before the first step, if its results are cached.
+        initial_model: Replaces `model` before the first step, if its results are cached.
     """
 
     def __init__(
@@ -94,7 +94,7 @@ class EvalCallback:
 
     @functools.cached_property
     def _final_task(self) -> Task:
-        """The task that the verdict is by: the user's, or as much of ours as the budget allows."""
+        """The verdict's task: with the user's scorer, or an automatic one within a token budget."""
         task = self.task
         if task.scoring.scorer or task.dataset.training_mode != "answers":
             return task
@@ -175,7 +175,7 @@ class EvalCallback:
         try:
             evaluation = self.evaluate(step)
         except UsageError as error:
-            warn(f"cannot score the task ({error}); training goes on")
+            warn(f"cannot score the task ({error}); training continues")
             return {key: math.nan}
         if training_mode == "reward" or evaluation.losses is None:
             return {key: evaluation.measure(SCORE).mean}
@@ -301,7 +301,7 @@ def _build_eval_callback(
         return EvalCallback(lambda: Task(images), model, run)
 
     if config.training_mode is None:
-        raise UsageError(f"the rows of {config.train_mode} have no answer to go by")
+        raise UsageError(f"the rows of --train-mode {config.train_mode} have no reference answers")
     compatibility.require(compatibility.INFERENCE)
     source = read_split(config, "train", trainer_model.tokenizer)
     hashes = [hash_source(source, with_earlier_turns=True)] if source else []
@@ -386,4 +386,4 @@ def _warn_on_error(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        warn(f"cannot {action} ({describe_failure(error)}); the run continues without that")
+        warn(f"cannot {action} ({describe_failure(error)}); the run continues without it")

@@ -81,7 +81,7 @@ class LaunchContext:
     """What the command line or the Python API passes to a `Launch`, besides the job itself.
 
     Attributes:
-        show_ending: Prints the run's summary on rank 0, once it has ended.
+        show_run_summary: Prints the run's summary on rank 0, once it has ended.
         write_page: Writes the run's HTML report while it trains.
         command: The command line, or None if called from Python. A second Ctrl-C may end the
             process only for a command line.
@@ -97,7 +97,7 @@ class LaunchContext:
 
 
 class Launch:
-    """Runs one training job as a new or resumed run. It implements `Host` for the job's trainer.
+    """Runs one training job as a new or resumed run. It is the trainer's `TrainingHost`.
 
     Args:
         launcher: The name of the launcher command, such as "lora".
@@ -317,7 +317,7 @@ class Launch:
         run_folder = self.reporter.path
         failed_before_training = status == "failed" and self._steps is None
         if self._live_page is not None:
-            self._live_page.close(write_final=failed_before_training)  # Or the summary does.
+            self._live_page.close(write_final=failed_before_training)  # Or else the summary does.
         if get_rank() != 0 or run_folder is None or failed_before_training:
             return
         try:
@@ -325,7 +325,7 @@ class Launch:
         except BrokenPipeError:  # Nobody is reading.
             return
         except Exception as error:  # The weights are saved, so this must not fail the command.
-            warn(f"cannot summarise the run ({describe_error(error)})")
+            warn(f"cannot summarize the run ({describe_error(error)})")
         steps = self._steps
         if steps and steps.is_resumable and steps.folder and list_checkpoints(run_folder):
             self._print_resume_command(run_folder, owns_folder=steps.folder.is_owner)

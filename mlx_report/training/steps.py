@@ -38,8 +38,8 @@ def check_monitor(config: TrainingConfig, reported_keys: Sequence[str]) -> None:
 class ProtectedSteps:
     """Yields a trainer's step numbers, and saves, checkpoints or stops between them.
 
-    It implements the `Steps` protocol. A trainer that runs its own validation iterates over it,
-    and a loop that we validate for calls `iterate_with_hooks`.
+    It is a `StepIterator`. A trainer that runs its own validation iterates over it. Our own
+    loop, which validates between the steps, calls `iterate_with_hooks`.
 
     Attributes:
         folder: Writes saves to the adapter folder. It is None on every rank but 0.
@@ -106,7 +106,7 @@ class ProtectedSteps:
                 self.run_final_evaluation(self._eval_callback)
 
     def run_final_evaluation(self, eval_callback: EvalCallback) -> None:
-        """Evaluate the weights that the verdict is about: the best validated ones, or the last.
+        """Evaluate the weights that get the verdict: the best validated ones, or the last.
 
         Every rank must call this, although only rank 0 evaluates.
         """

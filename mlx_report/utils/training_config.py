@@ -246,7 +246,7 @@ class TrainingConfig:
         None,
         Role.PROTECTION,
         metavar="M",
-        help="Stop after M minutes of training (default: no time limit).",
+        help="Stop after M minutes of training, counted from each resume (default: no time limit).",
     )
     stop_at: int | None = setting(
         None,
@@ -269,8 +269,8 @@ class TrainingConfig:
         Role.MONITORING,
         launcher="lora",
         help=(
-            "Validate on random batches, as plain mlx-lm does (default: the same examples every "
-            "time)."
+            "Validate on random batches, as plain mlx-lm does; with --early-stop, they are drawn "
+            "once (default: the same examples every time)."
         ),
     )
     answer_after: str | None = setting(

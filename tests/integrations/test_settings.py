@@ -77,6 +77,7 @@ def test_flags_override_yaml_and_a_misspelled_key_gets_a_suggestion(parse):
         ("-c missing.yaml", "", "cannot read missing.yaml"),
         ("", "a: [", "not valid YAML"),
         ("", "- a", "key: value"),
+        ("--rank 0", "", "--rank must be greater than 0"),
         ("", "seed: many", "seed cannot be 'many'"),
         ("", "optimizer: lion", "choose from adam"),
         ("", "lora_parameters: {rank: 4, alpha: 8}", "lacks scale and dropout"),

@@ -104,7 +104,7 @@ def test_batches_without_targets_are_skipped_and_resume_stays_exact(tiny_args):
     lora(*tiny_args, *MASKED_FLAGS, setup=after_step(13, "os.kill(os.getpid(), 9)"), code=-9)
     lora(*tiny_args, *MASKED_FLAGS, "--resume")
     assert same_weights("whole", "adapters")
-    assert np.isfinite(find_runs("adapters")[0].series("train_loss")[1]).all()
+    assert set(np.isfinite(find_runs("adapters")[0].series("train_loss")[1])) == {True}
 
 
 def test_data_without_any_targets_is_refused(tiny_args):

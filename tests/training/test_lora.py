@@ -49,7 +49,8 @@ def test_weights_equal_plain_mlx_lm_bit_for_bit(kind, tiny_args, tmp_path):
     (run,) = find_runs()
     assert f"Test loss {run.series('test_loss')[1][0]:.3f}" in mlx_lm_output
     if kind == "full":
-        assert all(f"{loss:.3f}" in mlx_lm_output for loss in run.series("val_loss")[1][:-1])
+        losses = run.series("val_loss")[1][:-1]
+        assert {f"{loss:.3f}" in mlx_lm_output for loss in losses} == {True}
     printed = re.findall(r"(\d\.\d{3}) [▼▲]", mlx_lm_output)
     assert printed == [f"{loss:.3f}" for loss in run.series("train_loss")[1]]
     assert [step for step, _ in run.media("samples/1")] == run.series("val_loss")[0].tolist()

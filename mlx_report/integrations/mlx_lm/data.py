@@ -281,7 +281,7 @@ def _record_unread_split(
 
 @contextlib.contextmanager
 def patch_data_loading(settings: Mapping[str, Any]) -> Iterator[dict[str, SplitSource]]:
-    """Make mlx-lm read files as people really save them, and name the line in any error.
+    """Make mlx-lm accept any Unicode encoding and blank lines, and name the line in any error.
 
     Yields:
         Each split's source, which is filled in as mlx-lm reads.

@@ -149,7 +149,7 @@ class TrainableNetwork:
 
     @functools.cached_property
     def profile(self) -> NetworkProfile:
-        """What the model needs for a batch."""
+        """The estimates of the model's memory for a batch."""
         with self.eval_mode():
             return NetworkProfile.measure(self.model)
 

@@ -1,4 +1,4 @@
-"""What a network needs for a batch: how much memory, and whether a prompt cache may be used."""
+"""Estimate a network's memory for a batch, and test whether it may use a prompt cache."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

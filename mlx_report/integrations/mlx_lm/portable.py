@@ -1,4 +1,4 @@
-"""Save a fused model as its makers published it, for Transformers and llama.cpp's converter."""
+"""Save a fused model in its original layout, for Transformers and llama.cpp's converter."""
 
 import json
 import shutil

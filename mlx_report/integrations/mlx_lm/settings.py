@@ -1,6 +1,6 @@
 """Build an mlx-lm fine-tune's config from flags or keywords, then YAML, then mlx-lm's defaults.
 
-YAML files are accepted as people really save them: with a BOM, in UTF-16, or with quoted numbers.
+A YAML file may have a byte order mark, be in UTF-16, or have quoted numbers.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from mlx_report.integrations.flags import (
     describe_unknown_section_keys,
     describe_unknown_setting,
     get_launcher_flags,
+    parse_switch,
 )
 from mlx_report.integrations.mlx_lm import hooks
 from mlx_report.utils.messages import UsageError
@@ -25,8 +26,8 @@ from mlx_report.utils.training_config import Role, TrainingConfig, to_setting_na
 
 EXAMPLE = "mlx_report.lora --model MODEL --train --data DIR --report-to tensorboard --early-stop 3"
 
-# `--rank` is no setting of its own, and only changes `lora_parameters`. In a YAML file it would
-# train otherwise than plain mlx-lm does with that file.
+# `--rank` only changes `lora_parameters`, and is not a YAML key. Plain mlx-lm would ignore such a
+# key, so the same file would give it different weights.
 FLAGS = get_launcher_flags("lora") | {
     "--rank": {
         "type": int,
@@ -193,6 +194,8 @@ def _set_rank(values: dict[str, Any], rank: int | None) -> None:
     """Put the value of `--rank`, if it was given, where mlx-lm reads it."""
     if rank is None:
         return
+    if rank < 1:
+        raise UsageError(f"--rank must be greater than 0, not {rank}")
     if values["fine_tune_type"] == "full":
         raise UsageError("--rank has no effect on a full fine-tune")
     if isinstance(values["lora_parameters"], dict):  # Anything else is refused later.
@@ -252,11 +255,9 @@ def _convert_like_flag(action: argparse.Action, value: Any) -> Any:
     if isinstance(action, argparse._AppendAction) or action.dest == "report_to":
         items = value if isinstance(value, list | tuple) else [value]
         return [str(item) for item in items if item is not False]
-    problem = f"{action.dest} cannot be {value!r}"
     if action.nargs == 0:
-        if str(value).lower() not in ("true", "false", "1", "0"):
-            raise UsageError(problem)
-        return str(value).lower() in ("true", "1")
+        return parse_switch(action.dest, value)
+    problem = f"{action.dest} cannot be {value!r}"
     if isinstance(value, dict | list | bool):
         raise UsageError(problem)
     if action.type is int and isinstance(value, float) and value.is_integer():

@@ -22,7 +22,6 @@ from mlx_report.analysis.findings.data_problems import DataProblem
 from mlx_report.integrations.base_model import is_valid_hub_name
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
 from mlx_report.integrations.mlx_lm import hooks
-from mlx_report.integrations.mlx_lm.data import find_misnamed_files
 from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig, make_setting_problem
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.runs.layout import ADAPTER_CONFIG_FILE
@@ -135,7 +134,7 @@ def _check_split_files_exist(settings: LoraTrainingConfig) -> None:
     for split in _list_required_splits(settings):
         if (folder / f"{split}.jsonl").is_file():
             continue
-        misnamed = find_misnamed_files(folder).get(split)
+        misnamed = mlx_lm_data.find_misnamed_files(folder).get(split)
         message = f"--data {settings.data} is not a folder with a {split}.jsonl"
         if misnamed and misnamed.file.endswith(".jsonl"):
             raise UsageError(f"{message}. {misnamed.message}")

@@ -32,7 +32,6 @@ from mlx_report.training.eval_callback import describe_failure
 from mlx_report.training.fit.estimates import CostCurve, CostEstimate, ProbeRequest
 from mlx_report.training.lora.grad_norm import GradientRecorder
 from mlx_report.training.lora.preflight import count_optimizer_arrays
-from mlx_report.training.lora.reports import count_trainable_bytes
 from mlx_report.training.lora.validation import Validator
 
 _MIN_WIDTH = 9
@@ -129,11 +128,10 @@ class _Probe:
         self._batch_widths, self._row_lengths = _preview_first_epoch(call, config.iters)
         self._dataset = _build_validation_dataset(call, config)
 
-        trainable_bytes = count_trainable_bytes(call.model)
         copies = 1 + count_optimizer_arrays(config.optimizer)  # The 1 is the gradient.
         if config.steps_per_update > 1:
             copies += 1  # The accumulated gradient.
-        self._resident_bytes = mx.get_active_memory() + copies * trainable_bytes
+        self._resident_bytes = mx.get_active_memory() + copies * call.trainable_bytes
         self._train_costs = _BatchCosts(self._resident_bytes)
         self._validation_costs = _BatchCosts(self._resident_bytes)
         self._few_shot_costs = _BatchCosts(self._resident_bytes)

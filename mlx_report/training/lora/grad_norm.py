@@ -10,7 +10,6 @@ from mlx.utils import tree_flatten
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.integrations.patching import patched
 from mlx_report.loop.model_summary import iter_parameters
-from mlx_report.training.lora.reports import count_trainable_bytes
 
 # In the optimizer's state, during a step. Older checkpoints have the last norm under this key.
 _STATE_KEY = "mlx_report_grad_norm"
@@ -23,7 +22,7 @@ _MAX_BYTES = 2**20
 def can_measure_grad_norm(call: TrainCall) -> bool:
     """Return whether the gradients are small enough to keep in memory until a step has ended."""
     model_bytes = sum(parameter.nbytes for parameter in iter_parameters(call.model))
-    return count_trainable_bytes(call.model) <= max(_MAX_FRACTION * model_bytes, _MAX_BYTES)
+    return call.trainable_bytes <= max(_MAX_FRACTION * model_bytes, _MAX_BYTES)
 
 
 class GradientRecorder:

@@ -215,7 +215,7 @@ class FineTuneLoop(PreparedTraining):
         return is_validation_due
 
     def _is_shortly_before_pause(self) -> bool:
-        """Return whether to add a validation, so that a sweep does not go by one noisy value.
+        """Return whether to add a validation, so that a sweep does not rely on one noisy value.
 
         There is none with `--early-stop`, whose patience it would use up.
         """

@@ -5,7 +5,6 @@ import mlx.core as mx
 from mlx_report.integrations.mlx_lm.training import TrainCall
 from mlx_report.runs.events import MEMORY_AHEAD, Note
 from mlx_report.training.lora.batches import BatchLoader
-from mlx_report.training.lora.reports import count_trainable_bytes
 from mlx_report.utils.formatting import format_bytes
 from mlx_report.utils.system.memory import get_memory_limit
 
@@ -90,5 +89,4 @@ class MemoryForecaster:
 
         That is what stays allocated between steps, plus the gradients and their updates.
         """
-        trainable_bytes = count_trainable_bytes(self._call.model)
-        return float(mx.get_active_memory() + 4 * trainable_bytes)
+        return float(mx.get_active_memory() + 4 * self._call.trainable_bytes)

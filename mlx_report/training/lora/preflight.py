@@ -12,7 +12,6 @@ from mlx_report.analysis.findings.data_problems import DataReport, merge_problem
 from mlx_report.data.inspection import SplitInspector
 from mlx_report.data.problems import build_report, check_unread_split
 from mlx_report.integrations.mlx_lm import data as mlx_lm_data
-from mlx_report.integrations.mlx_lm.data import find_misnamed_files
 from mlx_report.integrations.mlx_lm.settings import LoraTrainingConfig
 from mlx_report.integrations.mlx_lm.settings_checks import find_ineffective_settings
 from mlx_report.integrations.mlx_lm.training import TrainCall
@@ -68,8 +67,7 @@ def run_preflight(call: TrainCall, config: LoraTrainingConfig, step: int) -> Pre
         "train_examples": len(call.train_set),
         "val_examples": len(call.val_set),
     }
-    trainable_bytes = sum(parameter.nbytes for parameter in trainable)
-    disk_bytes = _estimate_disk_usage(call, config, step, trainable_bytes)
+    disk_bytes = _estimate_disk_usage(call, config, step)
     lines = _describe_plan(call, config, sizes, disk_bytes)
     problems = find_ineffective_settings(call, config, step)
 
@@ -111,7 +109,7 @@ def _check_data(call: TrainCall, config: LoraTrainingConfig) -> tuple[DataReport
 
     file_problems = []
     if mlx_lm_data.is_local(config.values):
-        misnamed = find_misnamed_files(Path(config.data))
+        misnamed = mlx_lm_data.find_misnamed_files(Path(config.data))
         if "valid" in misnamed:
             file_problems.append(misnamed["valid"])
     file_problems.extend(check_unread_split(call.sources["valid"]))
@@ -150,19 +148,17 @@ def _describe_data(report: DataReport) -> list[str]:
     return lines
 
 
-def _estimate_disk_usage(
-    call: TrainCall, config: LoraTrainingConfig, step: int, trainable_bytes: int
-) -> int:
+def _estimate_disk_usage(call: TrainCall, config: LoraTrainingConfig, step: int) -> int:
     """Return the most bytes that the run will write from `step` on."""
     total_steps = max(call.args.iters, 0)
     interval = abs(call.args.steps_per_save)
-    numbered_saves: int = total_steps // interval - step // interval
-    copies = numbered_saves + 2  # The top-level weights, and a save in progress.
+    intermediate_saves: int = total_steps // interval - step // interval
+    copies = intermediate_saves + 2  # The top-level weights, and a save in progress.
     if len(call.val_set) and not config.no_keep_best:
         copies += 2  # The best weights, in the run and at the top level.
     if not config.no_checkpoints:
         copies += 2 * (2 + count_optimizer_arrays(config.optimizer))  # Two checkpoints.
-    return copies * trainable_bytes + _HTML_REPORT_BYTES
+    return copies * call.trainable_bytes + _HTML_REPORT_BYTES
 
 
 def _describe_plan(

@@ -2,12 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_report.loop.model_summary import iter_parameters
 from mlx_report.utils.metrics import ANSWER_VALIDATION_METRICS, VAL_SCORE
 from mlx_report.utils.training_config import TrainingConfig
 
@@ -104,8 +102,3 @@ def compute_perplexity(loss: float) -> float:
 def build_test_report(loss: float) -> dict[str, float]:
     """Return the metrics to log for a test loss."""
     return {"test_loss": loss, "test_perplexity": compute_perplexity(loss)}
-
-
-def count_trainable_bytes(model: Any) -> int:
-    """Return the size of a model's trainable parameters."""
-    return sum(parameter.nbytes for parameter in iter_parameters(model) if parameter.trainable)

@@ -28,10 +28,10 @@ from mlx_report.utils.messages import UsageError, warn
 from mlx_report.utils.training_config import to_flag
 
 _MAX_TRIALS = 100
-_MAX_HALVINGS = 3  # An eighth of the steps is the least that tells settings apart.
+_MAX_HALVINGS = 3  # An eighth of the steps is the minimum for ranking settings.
 _LEARNING_RATE_FACTORS = (0.1, 0.3, 1, 3, 10)
 _TYPICAL_LEARNING_RATES = {"lora": 1e-4, "dora": 1e-4, "full": 1e-5}
-# The sweep decides these, or needs what they would turn off.
+# The sweep sets these itself, or they would prevent it from resuming a trial.
 _REFUSED_SETTINGS = ("resume", "stop_at", "run_name", "no_checkpoints", "max_minutes")
 
 
@@ -60,7 +60,7 @@ class Trial:
         return get_stop_step(self.config.iters, self.config.steps_per_update, share)
 
     def find_run(self) -> StoredRun | None:
-        """Return its latest run, as that is now."""
+        """Read its latest run from disk."""
         return next(iter(list_runs_in_log_dir(self.folder)), None)
 
 
@@ -109,7 +109,7 @@ def make_plan(settings: dict[str, Any]) -> SweepPlan:
     """Check a sweep's settings, which are those of `fine_tune` with lists for numeric ones.
 
     Raises:
-        UsageError: A setting cannot be used, or there would be nothing to rank the trials by.
+        UsageError: A setting cannot be used, or there is no validation to rank the trials by.
     """
     compatibility.require(compatibility.TRAINING_LOOP)
     numeric = list_numeric_settings()
@@ -124,7 +124,7 @@ def make_plan(settings: dict[str, Any]) -> SweepPlan:
     grid = {name: values for name, values in grid.items() if len(values) > 1}
     config = config_from_keywords(fixed)
     _check_sweepable(config, grid)
-    for problem in config.problems:  # The trials would say these only in their logs.
+    for problem in config.problems:  # The trials would print these only to their logs.
         warn(problem.message)
     if not grid:
         center = fixed.get("learning_rate") and config.learning_rate
@@ -159,7 +159,7 @@ def _check_sweepable(config: LoraTrainingConfig, grid: dict[str, list[float]]) -
         raise UsageError(f"--iters must be greater than 0, not {config.iters}")
     for name in grid.keys() & {"iters", "epochs"}:
         raise UsageError(
-            f"{to_flag(name)} cannot be swept. Give the largest value: each trial keeps the "
+            f"{to_flag(name)} cannot be swept. Pass the largest value: each trial keeps the "
             "weights of its best step"
         )
     count = math.prod(map(len, grid.values()))

@@ -31,12 +31,12 @@ from mlx_report.utils.training_config import Role
 SETTINGS_FILE = "settings.yaml"
 LOG_FILE = "train.log"
 _POLL_SECONDS = 2.0
-_QUIET_SECONDS = 10.0  # A longer wait is explained.
+_QUIET_SECONDS = 10.0  # A longer wait gets a message.
 _HARMLESS_SETTINGS = ("report_to", "project_name", "grad_checkpoint", "allow_sleep")
 
 
 class TrialOutcome(NamedTuple):
-    """Where a trial stands after a round.
+    """The state of a trial after a round.
 
     Attributes:
         run: Its run, unless it failed before it had one.
@@ -72,7 +72,7 @@ def run_sweep(plan: SweepPlan, report: Callable[[TrialOutcome], None]) -> list[S
 
 
 def write_settings(plan: SweepPlan) -> None:
-    """Write each trial's settings, unless any was trained with others."""
+    """Write each trial's settings, or raise UsageError if it was trained with other ones."""
     data_fingerprint = compute_data_fingerprint(plan.trials[0].config.data)
     for trial in plan.trials:
         _check_unchanged(trial, data_fingerprint)
@@ -153,7 +153,7 @@ def _describe_ending(run: StoredRun) -> str:
 
 
 def _describe_exit(trial: Trial, exit_code: int) -> str:
-    """Say why the launcher ended, by its exit code or its last line."""
+    """Describe why the launcher ended, from its exit code or the last line of its log."""
     if exit_code < 0:
         return f"killed by signal {-exit_code}, perhaps for lack of memory"
     lines = (trial.folder / LOG_FILE).read_text(errors="replace").strip().splitlines()
@@ -222,12 +222,12 @@ def _check_unchanged(trial: Trial, data_fingerprint: dict[str, str]) -> None:
     )
     if changed:
         raise UsageError(
-            f"{trial.folder} was trained with another {', '.join(changed)}. Repeat that sweep's "
-            "command to continue it, or give a new --adapter-path"
+            f"{trial.folder} was trained with a different {', '.join(changed)}. Repeat that "
+            "sweep's command to continue it, or pass a new --adapter-path"
         )
     trained_on = run.training_config.data_fingerprint
     if trained_on and trained_on != data_fingerprint:
         raise UsageError(
             f"the data in {trial.config.data} has changed since {trial.folder} was trained. "
-            "Restore it, or give a new --adapter-path"
+            "Restore it, or pass a new --adapter-path"
         )

@@ -11,7 +11,7 @@ import signal
 import subprocess
 from collections.abc import Iterator
 
-TIMEOUT_SECONDS = 2.0  # seconds
+TIMEOUT_SECONDS = 2.0
 
 
 def start_process(
