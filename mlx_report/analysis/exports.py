@@ -21,6 +21,14 @@ DEFAULT_KEEP = 0.9
 MAX_PLAUSIBLE_SHARE = 1.5
 
 
+def is_successful(outcome: ExportOutcome, regression: RetentionOutcome | None) -> bool:
+    """Return whether an export failed none of the tests that could be run on it.
+
+    `memorized` is a failure, because a model that has overfitted gives the same result.
+    """
+    return outcome in ("verified", "unverified") and regression != "worse"
+
+
 class RetainedGain(NamedTuple):
     """The share of an adapter's gain over a baseline that an exported model retains. 1 is all."""
 

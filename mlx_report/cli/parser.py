@@ -197,7 +197,7 @@ def _add_evaluation_commands(commands: Commands) -> None:
         type=float,
         metavar="FRACTION",
         help=(
-            "fraction of the adapter's gain over the base model that the export must keep "
+            "fraction of the adapter's lead over its best baseline that the export must keep "
             "(default: 0.9)"
         ),
     )

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+from mlx_report.analysis.exports import is_successful
 from mlx_report.api.ship import ship
 from mlx_report.cli.arguments import exit_on_sigterm, print_result, to_keywords
 
@@ -11,4 +12,4 @@ def main(args: Namespace) -> int:
     with exit_on_sigterm():
         result = ship(**to_keywords(args))
     print_result(result, as_json=args.json)
-    return 1 if result.outcome in ("no_gain", "falls_short") or result.regression == "worse" else 0
+    return 0 if is_successful(result.outcome, result.regression) else 1

@@ -21,7 +21,8 @@ _WEIGHTS_SUFFIXES = (".safetensors", ".gguf")
 # A model card ends with a comment that has the folder's checksum and the export's outcome.
 _SIGNED_CARD = re.compile(rb"(.*)<!-- mlx-report ship ([0-9a-f]{8})(?: (\w+))? -->\n", re.DOTALL)
 
-_OUTCOME_RANKS = {"verified": 2, "memorized": 1, "unverified": 1}  # A failed export has rank 0.
+# An export replaces only one of the same or a lower rank. Any other outcome has rank 0.
+_OUTCOME_RANKS = {"verified": 3, "unverified": 2, "memorized": 1}
 
 
 class OutputFolder:

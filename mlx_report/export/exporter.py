@@ -60,7 +60,7 @@ class ExportOptions:
 
     Attributes:
         gguf: A GGUF quantization type, or True for the smallest type that passes verification.
-        keep: The fraction of the adapter's gain over the base model that the export must retain.
+        keep: The share of the adapter's gain that the export must retain.
     """
 
     fuse: bool = False
@@ -136,13 +136,14 @@ class _Exporter:
         if gguf:
             llama_cpp = LlamaCpp.find(self._options.llama_cpp)
             llama_cpp.check(gguf if isinstance(gguf, str) else None)
+        checked: dict[Weights, _BaseInfo] = {}
         if len(self._adapters) == 1:  # Fail before the slow evaluation, if possible.
-            self._check_exportable(self._adapters[0])
+            checked[self._adapters[0]] = self._check_exportable(self._adapters[0])
         source, result = self._select_by_evaluation() or self._select_without_evaluation()
         if memorization and result.verdict and not result.verdict.is_worth_shipping:
             source, result = self._select_memorized(memorization, source, result)
         self._selected_config = self._configs[source.adapter]
-        base = self._check_exportable(source.adapter)
+        base = checked.get(source.adapter) or self._check_exportable(source.adapter)
 
         if llama_cpp is None:
             formats = self._list_safetensors_formats(source, base.bits)
@@ -379,19 +380,19 @@ class _Exporter:
                 regression = score_retention(
                     self._regression_task, answers, result.adapter.regression
                 )
-        return replace(
-            score(task, predictions, result.adapter), regression=regression
-        ), training_fit
+        evaluation = score(task, predictions, result.adapter)
+        return replace(evaluation, regression=regression), training_fit
 
     def _publish(self, result: ExportResult, staging: Path) -> ExportResult:
         """Add the model card and publish the files, unless they would replace a better export."""
         destination = self._destination
-        if not (destination.accepts(result.outcome) or destination.has_same_weights(staging)):
+        outcome = "regressed" if result.regression_outcome == "worse" else result.outcome
+        if not (destination.accepts(outcome) or destination.has_same_weights(staging)):
             return replace(result, is_written=False)
         if result.final_attempt.gguf:
             result = _write_modelfile(result, self._task, staging / MODELFILE)
         card = self._write_card(result, destination.path.name, staging)
-        destination.publish(staging, card, result.outcome)
+        destination.publish(staging, card, outcome)
         return result
 
 

@@ -12,6 +12,7 @@ from mlx_report.analysis.exports import (
     ExportAttempt,
     ExportResult,
     RetainedGain,
+    is_successful,
 )
 from mlx_report.analysis.findings.memorization import Memorization, suggest_training_on_all
 from mlx_report.analysis.findings.rules import diagnose_evaluation
@@ -56,7 +57,7 @@ def show_export(export: ExportResult, folder: str, eval_flags: list[str]) -> Non
         print_field(console, "Wrote:", f"{folder}, {attempt.name}, {format_bytes(attempt.size)}")
     else:
         print_field(
-            console, "Not written:", f"{folder} keeps its earlier export, which scored better"
+            console, "Not written:", f"{folder} keeps its earlier export, because this one failed"
         )
     print_statement(console, describe_export(export))
     if export.has_lost_vision:
@@ -98,7 +99,8 @@ def _describe_memorized(export: ExportResult, memorization: Memorization) -> Sta
     """State how many training answers an export reproduces, and that it has no held-out gain."""
     details = (
         f"{memorization.describe()} That is why step {memorization.weights.step:,} was exported.",
-        "No gain on held-out rows was shown. Expect it to know only what it was trained on.",
+        "It shows no gain on held-out rows. That is expected if it was taught facts. If it should "
+        "answer new questions, it has overfitted and needs more training rows.",
         *_list_caveats(export, None),
     )
     fit = export.final_attempt.training_fit
@@ -211,10 +213,7 @@ def _print_next_steps(
         print_action(console, generate)
     if export.memorization:
         print_action(console, suggest_training_on_all(export.memorization.weights))
-    if (
-        export.outcome in ("verified", "memorized", "unverified")
-        and export.regression_outcome != "worse"
-    ):
+    if is_successful(export.outcome, export.regression_outcome):
         print_action(console, Action.from_arguments("Upload", "hf", "upload", "OWNER/NAME", folder))
 
 

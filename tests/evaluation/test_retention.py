@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from examples.tiny import KINDS, SOUNDS
-from mlx_report import UsageError, check, evaluate, find_runs
+from mlx_report import UsageError, check, evaluate, find_runs, ship
 from mlx_report.analysis.retention import Retention
 from mlx_report.cli import main
 from mlx_report.evaluation import models, retention
@@ -132,6 +132,16 @@ def test_a_table_of_regression_rows_can_be_converted_as_advised(project):
     check(model="model", data="mine.csv", no_hold_out=True, batch_size=1, write="mine")
     result = evaluate("adapters", regression="mine/train.jsonl", general=False, examples=-1)
     assert result.as_json()["results"][1]["regression"]["examples"] == 5
+
+
+def test_an_export_that_regresses_does_not_replace_a_verified_one(project):
+    write_rows("mine", test=[{"prompt": prompt, "completion": "No idea."} for prompt in PROMPTS])
+    assert ship("adapters", "out", general=False).outcome == "verified"
+    card = Path("out/README.md").read_text()
+    shipped = ship("adapters", "out", bits=16, general=False, regression="mine/test.jsonl")
+    assert (shipped.outcome, shipped.regression) == ("verified", "worse")
+    assert shipped.path is None
+    assert Path("out/README.md").read_text() == card
 
 
 def test_regression_rows_without_prompts_go_by_loss(project):

@@ -15,6 +15,7 @@ from examples.tiny import KINDS
 from mlx_report.analysis.findings.memorization import fails_to_generalize
 from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.analysis.stored_results import read_best_validation
+from mlx_report.cli import main
 from mlx_report.runs.run import StoredRun
 from tests.support.checking import read_splits, write_table
 from tests.support.processes import lora
@@ -50,9 +51,11 @@ def count_known_facts(folder):
     )
 
 
-def test_ship_takes_the_weights_that_know_the_facts(run, cli):
+def test_ship_takes_the_weights_that_know_the_facts(run, capsys):
     assert [finding.kind for finding in diagnose_run(run) if finding.alarm] == ["memorized"]
-    report = json.loads(cli("ship", "adapters", "-o", "out", "--fuse", "--json"))
+    # An overfitted model looks the same, so a script must not go on to upload it.
+    assert main(["ship", "adapters", "-o", "out", "--fuse", "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
     assert report["outcome"] == "memorized"
     assert report["step"] == 200
     assert report["gain_kept"] is None
@@ -79,6 +82,9 @@ def test_the_advice_teaches_every_fact(run, cli):
     cli(*check_command[1:])
     lora(*FLAGS.split(), "--iters", "300", "--data", check_command[-1], "--adapter-path", "all")
     cli("ship", "all", "-o", "out", "--fuse")
+    assert count_known_facts("out") == len(FACTS)
+
+    assert mlx_report.ship("adapters", "out", fuse=True).path is None
     assert count_known_facts("out") == len(FACTS)
 
 
