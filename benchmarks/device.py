@@ -180,7 +180,7 @@ def run_eval(purpose):
         outputs = generate(model, samples, task, *arguments)
         answer_set = {
             "seconds": time.perf_counter() - started,
-            "is_tuned": bool(model.basis.weights),
+            "is_tuned": bool(model.fingerprint.weights),
             "prompts": [sample.prompt_tokens for sample in samples],
             "stops": sorted(task.dataset.template.stop_tokens),
             "max_tokens": task.max_tokens,

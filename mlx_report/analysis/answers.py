@@ -43,16 +43,16 @@ def sort_worst_first(task: TaskScores) -> list[ScoredSample]:
 
 
 def find_wrong_answers(task: TaskScores) -> list[ScoredSample]:
-    """Return the samples that scored below full marks, worst first, without leaked ones.
+    """Return the samples that scored below the maximum, worst first, without leaked ones.
 
-    A user's scorer has no known maximum, so the best score of any answer counts as full marks.
+    A user's scorer has no known maximum, so the best score of any answer is used instead.
     """
     best_score = max((sample.tuned.score for sample in task.questions), default=1)
-    full_marks = 1 if task.has_built_in_scorer or best_score <= 0 else best_score
+    max_score = 1 if task.has_built_in_scorer or best_score <= 0 else best_score
     return [
         sample
         for sample in sort_worst_first(task)
-        if sample.tuned.score < full_marks and not sample.leaked
+        if sample.tuned.score < max_score and not sample.leaked
     ]
 
 

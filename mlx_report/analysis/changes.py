@@ -37,7 +37,7 @@ class Changes:
     Attributes:
         difference: The paired comparison, with the earlier model as the baseline.
         groups: The groups in which an answer changed, those that lost the most first.
-        is_graded: The scores have no full marks, so "fixed" means that a score rose notably.
+        is_graded: The scores have no value that means correct, so "fixed" means a clear rise.
     """
 
     fixed: list[ChangedAnswer]

@@ -100,7 +100,10 @@ def apply_monitor(runs: list[StoredRun], monitor: str | None, mode: Mode | None)
         check_metric_keys([monitor], runs)
     mode = mode or stored_mode or infer_mode(monitor)
     if mode is None:
-        raise UsageError(f"is a low or a high {monitor!r} better? Give --mode min or --mode max")
+        raise UsageError(
+            f"cannot tell whether a lower or a higher {monitor!r} is better. Pass --mode min or "
+            "--mode max"
+        )
     if monitor in EVAL_METRICS:
         runs = prefer_shared_sources(runs)
     return [_with_monitor(run, MonitoredMetric(monitor, mode)) for run in runs]

@@ -25,8 +25,8 @@ def resolve_setting_name(name: str, runs: Sequence[StoredRun]) -> str:
     if matches:
         return matches[0]
     suggestions = difflib.get_close_matches(normalized, known_keys, cutoff=0.4) or known_keys[:30]
-    choices = ", ".join(suggestions) or "none"
-    raise UsageError(f"no run has a setting named {name!r}. There is: {choices}")
+    hint = f"; choose from {', '.join(suggestions)}" if suggestions else ""
+    raise UsageError(f"no run has a setting named {name!r}{hint}")
 
 
 def get_setting(run: StoredRun, key: str) -> Any:

@@ -141,11 +141,6 @@ def _pick_best_validated_step(run: StoredRun) -> int | None:
     return min(sorted(steps), key=lambda step: monitor.cost(value_by_step.get(step)))
 
 
-def _count_best_candidates(run: StoredRun) -> int:
-    """Count the validations among which a run picked its best weights."""
-    return run.journals.history().count_candidates(VALIDATION_LOSS.key)
-
-
 def overlaps_validation_set(run: StoredRun, evaluation: Evaluation) -> bool:
     """Return whether an evaluation shares half its rows with those that chose a run's best."""
     losses = evaluation.losses
@@ -166,7 +161,7 @@ def count_checkpoint_candidates(weights: Weights, evaluation: Evaluation) -> int
     """
     run = weights.run
     if run and weights.kind == "best" and overlaps_validation_set(run, evaluation):
-        return _count_best_candidates(run)
+        return run.journals.history().count_candidates(VALIDATION_LOSS.key)
     return 1
 
 

@@ -385,7 +385,7 @@ class Evaluation:
         return verdict and replace(verdict, needs_task_score=not losses.is_plain_text)
 
     def _make_preference_verdict(self, losses: Losses) -> Verdict | None:
-        """Judge by how often the chosen answer is preferred, and note if both got less likely."""
+        """Compare how often the chosen answer is preferred, and note if both got less likely."""
         verdict = self._make_verdict(PREFERRED, losses, _compare_with_length_rule(losses))
         if verdict is None:
             return None
@@ -415,7 +415,7 @@ class Evaluation:
 
 
 def _pick_loss_metric(losses: Losses) -> Metric:
-    """Return the loss to judge by: per token, or per byte if the models' tokens differ.
+    """Return the loss to compare: per token, or per byte if the models' tokens differ.
 
     It is the loss on the answers, except for results that do not record which tokens those are.
     """

@@ -14,7 +14,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
-from mlx_report.analysis.answers import LABEL_SCORER, NO_LABEL_REASON
+from mlx_report.analysis.answers import CHRF_SCORER, LABEL_SCORER, NO_LABEL_REASON
 from mlx_report.analysis.json_answers import (
     JSON_SCORER,
     extract_json,
@@ -51,8 +51,8 @@ def _right_or_wrong(extracted: str, *, is_right: bool, why: str = "it does not m
 _HAN = "\u3400-\u9fff"
 _KANA = "\u3040-\u30ff"
 _SOUTHEAST_ASIAN = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Burmese and Khmer
-_UNSPACED = _HAN + _KANA + _SOUTHEAST_ASIAN
-_WORD_CHARACTER = rf"[^\W{_UNSPACED}]"
+UNSPACED_SCRIPTS = _HAN + _KANA + _SOUTHEAST_ASIAN
+_WORD_CHARACTER = rf"[^\W{UNSPACED_SCRIPTS}]"
 _FINAL_MARKS = ".!\u3002\uff01"
 _QUOTES = "*`\"'\u201c\u201d\u300c\u300d"
 
@@ -205,7 +205,7 @@ def make_text_scorer(known: Sequence[str]) -> ScoreFunction:
 
 
 def _list_readings(answer: str, *, allows_explanation: bool, allows_lead_in: bool) -> list[str]:
-    """Return the whole answer, and each part of it that could be the answer proper."""
+    """Return the whole answer, and each part of it that could be the actual answer."""
     first, *later = _split_sentences(answer)
     announced = [sentence for sentence in later if _ANSWER_IS.search(sentence)]
     if announced and allows_lead_in:
@@ -298,7 +298,7 @@ def make_number_scorer(known: Sequence[str]) -> ScoreFunction:
 
 
 def _find_expected_number(expected: str, affixes: _CommonAffixes) -> str | None:
-    """Return the final answer, if it is marked as such or is all that the text comes to."""
+    """Return the final answer, if it is marked as such or is the text's only result."""
     marked = _find_marked_answer(expected)
     if marked is not None:
         return marked
@@ -521,7 +521,7 @@ class _LabelMatcher:
 
 def _build_label_pattern(label: str) -> str:
     pattern = "[ _-]".join(map(re.escape, re.split(r"[ _]|(?<=\w)-(?=\w)", label)))
-    if len(label) == 1 and re.match(f"[{_UNSPACED}]", label):
+    if len(label) == 1 and re.match(f"[{UNSPACED_SCRIPTS}]", label):
         return rf"(?<!\w){pattern}(?=的?(?!\w))"
     if len(label) <= 2 and label.isalpha() and label.isascii():
         # In "a good one" and "no idea", a short label is an ordinary word.
@@ -646,7 +646,7 @@ def make_chrf_scorer(_: Sequence[str]) -> ScoreFunction:
 
 
 def make_exact_scorer(_: Sequence[str]) -> ScoreFunction:
-    """Make a scorer that requires the very same characters."""
+    """Make a scorer that requires exactly the same characters."""
     return lambda answer, expected: _right_or_wrong(answer, is_right=answer == expected)
 
 
@@ -658,7 +658,7 @@ BUILT_IN: dict[str, Callable[[Sequence[str]], ScoreFunction]] = {
     JSON_SCORER: make_json_scorer,
     "sql": make_sql_scorer,
     "text": make_text_scorer,
-    "chrf": make_chrf_scorer,
+    CHRF_SCORER: make_chrf_scorer,
     "exact": make_exact_scorer,
 }
 _MIN_SHARE = 0.8
@@ -671,10 +671,10 @@ def choose_scorer(answers: Sequence[str]) -> str:
     """Return the name of the scorer for a task with these training answers.
 
     `sql` and `number` ignore part of an answer, so they have to fit every one. A task that they
-    nearly fit gets a stricter scorer, because chrF gives a wrong result most of the marks.
+    nearly fit gets a stricter scorer, because chrF gives a high score to a wrong result.
     """
     if not answers:
-        return "chrf"
+        return CHRF_SCORER
     affixes = _CommonAffixes(answers)
 
     def share(fits: Callable[[str], object]) -> float:
@@ -692,7 +692,7 @@ def choose_scorer(answers: Sequence[str]) -> str:
         return "number" if numbers == 1 else "text"
     if share(lambda answer: _is_short(affixes.strip(answer))) >= _MIN_SHARE:
         return "text"
-    return "chrf"
+    return CHRF_SCORER
 
 
 def _is_json(answer: str) -> bool:
@@ -701,7 +701,7 @@ def _is_json(answer: str) -> bool:
 
 def _is_short(text: str) -> bool:
     """Return whether the text has few words. Numbers and symbols are not words."""
-    spaced = re.sub(f"[{_UNSPACED}]", " ", text).split()
+    spaced = re.sub(f"[{UNSPACED_SCRIPTS}]", " ", text).split()
     words: float = sum(bool(re.search(r"[^\W\d_]", word)) for word in spaced)
     for script, characters in _CHARACTERS_PER_WORD.items():
         words += len(re.findall(f"[{script}]", text)) / characters

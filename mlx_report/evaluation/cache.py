@@ -1,7 +1,7 @@
 """A cache of model outputs, so that an interrupted evaluation loses one batch at most.
 
-It is in the user's cache folder: the base model has no run to keep them with, and the weights'
-folder is not ours to write in.
+It is in the user's cache folder, because a base model has no run, and its own folder should not be
+changed.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ class ResultCache:
                 if path.stat().st_mtime < time.time() - _MAX_AGE_SECONDS:
                     remove_path(path)
             for line in self._path.read_bytes().splitlines():
-                with contextlib.suppress(msgspec.DecodeError):  # A kill may have torn it.
+                with contextlib.suppress(msgspec.DecodeError):  # A kill can leave half a line.
                     self.results |= msgspec.json.decode(line, type=dict[str, Any])
 
     def add(self, results: dict[str, Any]) -> None:

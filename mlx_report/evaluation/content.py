@@ -1,9 +1,9 @@
-"""Telling whether free text has the expected content, or only the expected style.
+"""Testing whether free text has the expected content, or only the expected style.
 
 There are two measures, in which words are weighted by their rarity.
 
-- Details are the words of an expected answer that are not in its prompt. A style gives as many of
-  them in the answer to any other row, so a model that knows what to say has more in its own.
+- Details are the words of an expected answer that are not in its prompt. A model that has learned
+  only a style uses them just as often in its answers to other rows.
 - Grounding is the share of an answer that is taken from its prompt. Where the expected answers
   mostly restate their prompts, a model that makes up its facts has less of it than they have.
 """
@@ -17,10 +17,10 @@ import numpy as np
 
 from mlx_report.data.held_out import Sample
 from mlx_report.data.rows import get_message_text
+from mlx_report.evaluation.built_in_scorers import UNSPACED_SCRIPTS
 
 # Scripts that are written without spaces are taken one character at a time.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[^\W{_UNSPACED}]+|\w")
+_WORD = re.compile(rf"[^\W{UNSPACED_SCRIPTS}]+|\w")
 _MAX_NEIGHBOR_ROWS = 1000
 _MIN_PREDICTABILITY = 3.0  # in standard errors
 _MIN_EXPECTED_GROUNDING = 0.5

@@ -178,7 +178,7 @@ class Dataset:
 
     @functools.cached_property
     def setup(self) -> BaselineSetup:
-        """Which baselines these samples allow, and why any other is left out."""
+        """Which baselines these samples allow, and why any other is skipped."""
         left_out = {}
         if not self._with_prompts:
             left_out = dict.fromkeys(("prompted", "blind"), "the rows have no prompts")
@@ -265,7 +265,7 @@ def _sample_training_rows(tokenizer: Any, *configs: TrainingConfig) -> list[Row]
     """Sample the first training set that can be read. A single file is the held-out one."""
     for training_config in configs:
         if training_config.hf_dataset or not Path(training_config.data).is_file():
-            with contextlib.suppress(UsageError):  # They may be of another kind, or gone.
+            with contextlib.suppress(UsageError):  # It may be missing, or in another format.
                 training = read_split(training_config, "train", tokenizer)
                 if training:
                     return sample_training_rows(training)

@@ -1,4 +1,4 @@
-"""How far a tuned model has moved from its base, on prompts that it was not trained for.
+"""How far a fine-tuned model has moved from its base, on prompts that it was not trained for.
 
 The base answers each prompt. At each token of that answer, the two models' next-token
 distributions are compared, over the base's top-k tokens and all others taken as one. That is a

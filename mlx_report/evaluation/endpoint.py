@@ -147,7 +147,7 @@ class LlamaCppModel(EndpointModel):
     """A GGUF file in our own `llama-server`, which can also give the losses of answers."""
 
     def loss(self, samples: Sequence[TokenizedSample], task: Task, label: str) -> list[ExampleLoss]:
-        def tally(rows: list[EncodedRow]) -> list[RowStats]:
+        def compute_stats(rows: list[EncodedRow]) -> list[RowStats]:
             return [
                 RowStats(TokenStats(0, 0, 0), compute_answer_stats(self.endpoint, row))
                 for row in rows
@@ -156,7 +156,7 @@ class LlamaCppModel(EndpointModel):
         by_content = sorted(samples, key=lambda sample: sample.id)
         totals = itertools.accumulate(len(sample.answer_tokens) for sample in by_content)
         count = max(sum(total <= _MAX_LOSS_TOKENS for total in totals), _MIN_LOSS_ROWS)
-        return compute_sample_losses(by_content[:count], tally)
+        return compute_sample_losses(by_content[:count], compute_stats)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,8 +164,8 @@ class EndpointResult:
     """A server's answers to the questions that an adapter was asked.
 
     Attributes:
-        kept: The share of the adapter's gain over the base that they retain.
-        same: How many of them are the adapter's.
+        kept: The share of the adapter's gain that the answers retain.
+        same: How many of the answers equal the adapter's.
         is_nearer: They are more like the adapter's than like the base's. None if those agree.
         stops: How many of them stopped, as a share of the adapter's that did.
     """
@@ -180,7 +180,7 @@ class EndpointResult:
 
     @property
     def serves_fine_tune(self) -> bool | None:
-        """Whether the server serves the fine-tune. None if that cannot be told.
+        """Whether the server serves the fine-tune. None if these rows cannot show it.
 
         It has to keep the adapter's gain in score or, without a gain, answer as the adapter does.
         """
@@ -220,8 +220,8 @@ def compare_served(model: EndpointModel, task: Task, adapter: Evaluation) -> End
 def _is_nearer_to_adapter(pairs: list[tuple[ScoredSample, ScoredSample]]) -> bool | None:
     """Return whether the served answers have moved from the base's toward the adapter's.
 
-    Any text has a little of each, so they have to move a good part of the way. Returns None if the
-    adapter answers as the base does.
+    Any text overlaps a little with both, so a small move does not count. Returns None if the
+    adapter and the base model give the same answers.
     """
     chrf = make_chrf_scorer([])
     gains = []

@@ -63,8 +63,8 @@ class ModelResult:
 
     Attributes:
         base: The name of an adapter's base; for a base, its model and how it is scored.
-        loss_scale: Losses compare only between results that have the same.
-        is_as_trained: The adapter was evaluated on the very model that it was trained on.
+        loss_scale: Losses are comparable only between results in which this is equal.
+        is_as_trained: The adapter was evaluated on the same base model that it was trained on.
         references: A base's answers to the drift prompts.
         retention_tasks: The general and regression tasks, by their field in `Evaluation`.
     """
@@ -86,7 +86,7 @@ class ModelResult:
 
 
 class Evaluator:
-    """Evaluates adapters in one way, on rows that none of them was trained on.
+    """Evaluates adapters with the same settings, on rows that none of them was trained on.
 
     Raises:
         UsageError: A setting, a model or the data cannot be used, or the scorer always fails.
@@ -134,7 +134,7 @@ class Evaluator:
         return load_mlx_model(name, training_config.model, weights, trusted=trusted)
 
     def _get_base_result(self, adapter: Weights) -> ModelResult:
-        """Evaluate the model that an adapter's training began from, unless that is done."""
+        """Evaluate the model that an adapter's training began from, once for all adapters."""
         training_config = self.configs[adapter]
         start = find_starting_weights(adapter)
         start_checksum = start.checksum if start else None
@@ -160,9 +160,11 @@ class Evaluator:
             retention = _evaluate_retention(retention_tasks, model, None)
             if self._options.drift_prompts and isinstance(model, LoadedMLXModel):
                 references = drift.record_references(model, self._options.drift_prompts, task)
-        evaluation = replace(score(task, predictions, None, model.basis, name=name), **retention)
-        loss_scale = (model.basis.base, evaluation.measure(NLL).scale)
-        for base in earlier:  # Other settings may come to the same.
+        evaluation = replace(
+            score(task, predictions, None, model.fingerprint, name=name), **retention
+        )
+        loss_scale = (model.fingerprint.base, evaluation.measure(NLL).scale)
+        for base in earlier:  # Different settings can give the same base model and losses.
             if base.loss_scale == loss_scale and base.losses == predictions.losses:
                 return base
         description = training_config.model
@@ -187,7 +189,7 @@ class Evaluator:
         options = self._options
         if not isinstance(model, LoadedMLXModel):
             if options.regression:
-                raise UsageError("--regression needs a language model, and not one of mlx-vlm")
+                raise UsageError("--regression supports only language models, not mlx-vlm models")
             return {}
         tasks = {}
         if options.general and options.generates is not False:
@@ -230,13 +232,13 @@ class Evaluator:
                 f"{adapter.name} started from {start}, which has since changed; comparing with "
                 "the base model alone instead"
             )
-        evaluation = score(task, predictions, base.evaluation, model.basis, name=adapter.name)
+        evaluation = score(task, predictions, base.evaluation, model.fingerprint, name=adapter.name)
         candidates = len(self.configs) * stored_results.count_checkpoint_candidates(
             adapter, evaluation
         )
         evaluation = replace(evaluation.as_best_of(candidates), step=adapter.step, **retention)
         if prompt_drifts:
-            measured_drift = Drift(self._options.drift_source, prompt_drifts, model.basis)
+            measured_drift = Drift(self._options.drift_source, prompt_drifts, model.fingerprint)
             evaluation = replace(evaluation, drift=make_storable(measured_drift))
         return ModelResult(
             name=adapter.name,
@@ -254,7 +256,7 @@ class Evaluator:
 def _evaluate_retention(
     tasks: dict[str, Task], model: LoadedModel, base: Evaluation | None
 ) -> dict[str, Any]:
-    """Return a model's results on each task, by field of `Evaluation`. A base has no `base`."""
+    """Return a model's results on each task, by field of `Evaluation`. `base` may be None."""
     return {
         name: score_retention(task, predict_retention(task, model), getattr(base, name, None))
         for name, task in tasks.items()
@@ -263,7 +265,7 @@ def _evaluate_retention(
 
 
 def rank_results(results: Sequence[ModelResult]) -> Ranking[ModelResult]:
-    """Rank the tuned models. Their losses compare only under one base, and scores under any."""
+    """Rank the fine-tuned models. Scores are comparable across base models, but losses are not."""
     tuned = {result.adapter: result for result in results if result.adapter}
     ranking = rank_evaluations({weights: result.evaluation for weights, result in tuned.items()})
     order = [tuned[weights] for weights in ranking.order]

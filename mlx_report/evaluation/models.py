@@ -39,7 +39,7 @@ class Model(Protocol):
     """Anything that can be evaluated. `label` names the work in a progress bar."""
 
     def loss(self, samples: Sequence[Any], task: Task, label: str) -> list[ExampleLoss]:
-        """Compute the samples' losses, in the order of their file. A server may give none."""
+        """Compute the samples' losses, in the order of their file. A server returns none."""
 
     def generate(
         self, samples: Sequence[Any], task: Task, label: str, losses: Sequence[ExampleLoss] = ()
@@ -48,14 +48,14 @@ class Model(Protocol):
 
 
 def compute_sample_losses(
-    samples: Sequence[TokenizedSample], tally: Callable[[list[EncodedRow]], list[RowStats]]
+    samples: Sequence[TokenizedSample], compute_stats: Callable[[list[EncodedRow]], list[RowStats]]
 ) -> list[ExampleLoss]:
-    """Compute each sample's loss with `tally`, and that of its rejected answer if it has one."""
-    row_stats = tally([sample.encoded for sample in samples])
+    """Compute each sample's loss, and that of its rejected answer if it has one."""
+    row_stats = compute_stats([sample.encoded for sample in samples])
     losses = [sample.to_loss(sums) for sample, sums in zip(samples, row_stats, strict=True)]
     rejected = {index: sample.rejected for index, sample in enumerate(samples) if sample.rejected}
     if rejected:
-        row_stats = tally([sample.encoded for sample in rejected.values()])
+        row_stats = compute_stats([sample.encoded for sample in rejected.values()])
         for (index, sample), sums in zip(rejected.items(), row_stats, strict=True):
             losses[index] = structs.replace(losses[index], rejected=sample.to_loss(sums).answer)
     return sorted(losses, key=lambda loss: loss.line)
@@ -127,7 +127,7 @@ class MLXModel:
 
     def loss(self, samples: Sequence[TokenizedSample], task: Task, label: str) -> list[ExampleLoss]:
         return compute_sample_losses(
-            samples, lambda rows: self.tally(rows, task.dataset.max_length, label)
+            samples, lambda rows: self._compute_row_stats(rows, task.dataset.max_length, label)
         )
 
     def generate(
@@ -190,7 +190,9 @@ class MLXModel:
                     answers[index] = answer[: task.max_tokens]
         return answers
 
-    def tally(self, rows: Sequence[EncodedRow], max_length: int, label: str) -> list[RowStats]:
+    def _compute_row_stats(
+        self, rows: Sequence[EncodedRow], max_length: int, label: str
+    ) -> list[RowStats]:
         """Sum each row's token losses, over its unmasked tokens and over its answer alone."""
         calculator = LossCalculator(
             self.network, self.profile, rows, max_length=max_length, memory=self._get_batch_memory()
@@ -289,7 +291,7 @@ class LoadedModel(Model, Protocol):
         mismatches: The parts of its base that differ from those that its adapter was trained on.
     """
 
-    basis: ResultFingerprint
+    fingerprint: ResultFingerprint
     mismatches: list[str]
 
     def dataset(
@@ -335,8 +337,9 @@ class LoadedMLXModel(MLXModel):
                 self.mismatches = find_base_differences(adapter.run.base, base)
             if adapter.training_config.quantizes_base_model and "quantization" not in loaded.config:
                 self.mismatches.append("quantization")
-        self.basis = compute_fingerprint(base, adapter, loaded.tokenizer.eos_token_ids)
-        super().__init__(name, open_result_cache(base, self.basis.weights) if use_cache else None)
+        self.fingerprint = compute_fingerprint(base, adapter, loaded.tokenizer.eos_token_ids)
+        cache = open_result_cache(base, self.fingerprint.weights) if use_cache else None
+        super().__init__(name, cache)
 
     @property
     def network(self) -> Any:

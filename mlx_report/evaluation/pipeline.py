@@ -39,7 +39,7 @@ Baseline = Literal["few_shot", "shuffled"]
 
 
 class ScorerError(UsageError):
-    """The scorer failed on most of a model's answers, so the others are no fair sample."""
+    """The scorer failed on most of a model's answers, so the rest are not a fair sample."""
 
 
 @dataclass(kw_only=True)
@@ -112,23 +112,23 @@ def score(
     task: Task,
     predictions: Predictions,
     base: Evaluation | None,
-    basis: ResultFingerprint | None = None,
+    fingerprint: ResultFingerprint | None = None,
     *,
     name: str = "the model",
 ) -> Evaluation:
-    """Score a model's outputs, and set its results beside those of its baselines.
+    """Score a model's outputs, and combine its results with those of its baselines.
 
     Args:
         base: An evaluation that has the base model's results. None if this is the base model.
-        basis: Identifies the model.
+        fingerprint: Identifies the model.
         name: What to call the model in a warning.
 
     Raises:
         ScorerError: The scorer failed on most rows.
     """
     dataset = task.dataset
-    if basis is not None:
-        basis = structs.replace(basis, rows=dataset.checksum)
+    if fingerprint is not None:
+        fingerprint = structs.replace(fingerprint, rows=dataset.checksum)
     if base is None or base.losses is None:
         losses = Losses(
             file=dataset.source.name,
@@ -145,7 +145,7 @@ def score(
         losses = structs.replace(
             base.losses, tuned=predictions.losses, blind=predictions.shuffled_losses
         )
-    losses = structs.replace(losses, basis=basis, task=None)
+    losses = structs.replace(losses, basis=fingerprint, task=None)
     scores = None
     if predictions.outputs and (base is None or base.task is not None):
         base_scores = base.task if base else None
@@ -167,13 +167,13 @@ def _score_outputs(
     """Score each output. Exclude a row if the scorer fails on the model's or the base's answer."""
     scorer = task.scorer
     base_questions = base.by_turn() if base else {}
-    blind: dict[int, ScoredOutput] = {}
+    no_input: dict[int, ScoredOutput] = {}
     is_majority = False
     details: Shares = {}
     grounding: Shares = {}
     if base:
-        blind, is_majority = _score_input_free_baseline(task, predictions.outputs)
-    if blind and scorer.name == CHRF_SCORER:
+        no_input, is_majority = _score_input_free_baseline(task, predictions.outputs)
+    if no_input and scorer.name == CHRF_SCORER:
         texts = [output.text for output in predictions.outputs]
         details = measure_details(task.questions, texts)
         grounding = measure_grounding(task.questions, texts)
@@ -203,7 +203,7 @@ def _score_outputs(
                 tuned=answer,
                 leaked=sample.leaked,
                 prompted=few_shot,
-                blind=blind.get(index),
+                blind=no_input.get(index),
                 chat=sample.chat,
                 group=task.get_group(sample),
                 details=details.get(index),
@@ -258,7 +258,7 @@ def _score_input_free_baseline(
         answers = {i: _score_or_none(task, out, questions[i]) for i, out in candidates.items()}
         return {index: answer.score for index, answer in answers.items() if answer}
 
-    blind: dict[int, ScoredOutput] = {}
+    no_input: dict[int, ScoredOutput] = {}
     is_majority = True
     for group in group_indices([question.row.kind() for question in questions]):
         scores = score_all({index: outputs[others[index]] for index in group})
@@ -269,10 +269,10 @@ def _score_input_free_baseline(
             scores = majority
         else:
             is_majority = False
-        blind |= {
+        no_input |= {
             index: ScoredOutput("", stopped=True, score=value) for index, value in scores.items()
         }
-    return blind, is_majority
+    return no_input, is_majority
 
 
 def _mean(scores: dict[int, float]) -> float:

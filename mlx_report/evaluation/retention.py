@@ -68,7 +68,7 @@ def make_regression_task(
     Raises:
         UsageError: The rows cannot be read, or all were trained on.
     """
-    # Nothing about the training's own rows applies, but for the names of their fields.
+    # Nothing about the training's own rows applies, except the names of their fields.
     changes = {"data": selection.data, "hf_dataset": None, "train_mode": None, "shots": 0}
     config = training_config.with_changes(**changes, instruction=None, mask_prompt=None)
     dataset = model.dataset(config, selection, trained)
@@ -84,7 +84,7 @@ def predict_retention(task: Task, model: Model) -> Predictions:
 
 
 def score_retention(task: Task, predictions: Predictions, base: Losses | None) -> Losses:
-    """Score a model's predictions, beside those of its `base` unless it is the base itself."""
+    """Score a model's predictions, together with those of its `base` unless it is the base."""
     base_evaluation = Evaluation(None, base, base.task) if base else None
     evaluation = score(task, predictions, base_evaluation)
     losses = evaluation.losses or Losses(task.dataset.source.name, [])

@@ -100,7 +100,7 @@ class Scorer:
                 f"unknown scorer {file or name}. --scorer must be one of "
                 f"{', '.join(SCORER_NAMES)} or FILE.py:FUNCTION"
             )
-        sys.path.insert(0, str(path.parent))  # for the files beside it, as in a script
+        sys.path.insert(0, str(path.parent))  # It can then import its neighbours, as a script can.
         try:
             function = runpy.run_path(str(path)).get(name)
         except (Exception, SystemExit) as error:

@@ -12,7 +12,7 @@ from mlx_report.evaluation.scorers import AUTOMATIC, SCORER_NAMES, Scorer
 from mlx_report.utils.messages import UsageError
 from mlx_report.utils.training_config import REWARD_SCORER, TrainingConfig
 
-_SPARE_TOKENS = 32  # for a base that leads up to its answer
+_SPARE_TOKENS = 32  # A base model may write an introduction before its answer.
 _MISSING_GROUP = "(none)"
 
 

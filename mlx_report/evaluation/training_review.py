@@ -88,7 +88,9 @@ def review_training_rows(
     for weights in (*checkpoints, adapter):
         loaded = None if weights.is_whole_model else weights
         with load_mlx_model(weights.name, source, loaded, trusted=trusted) as model:
-            task = task or _make_task(Task(model.dataset(config, options.rows, []), scoring))
+            task = task or _keep_scorable_samples(
+                Task(model.dataset(config, options.rows, []), scoring)
+            )
             samples = task.dataset.samples
             losses = model.loss(samples, task, "training rows")
             all_losses.append(_list_answer_losses(samples, losses))
@@ -129,7 +131,7 @@ def _choose_checkpoints(adapter: Weights) -> list[Weights]:
     return [checkpoints[round(index)] for index in np.linspace(0, len(checkpoints) - 1, count)]
 
 
-def _make_task(task: Task) -> Task:
+def _keep_scorable_samples(task: Task) -> Task:
     """Keep the samples whose whole answer can be scored. Raises UsageError if there are none."""
     samples = [
         sample
@@ -142,7 +144,7 @@ def _make_task(task: Task) -> Task:
     if not samples:
         raise UsageError(
             f"--split train needs prompts and answers, and {task.dataset.source.name} has none. "
-            "In text rows, --answer-after TEXT says where the answer begins"
+            "For text rows, pass --answer-after TEXT to mark where the answer begins"
         )
     return replace(task, dataset=replace(task.dataset, samples=samples))
 

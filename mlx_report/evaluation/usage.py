@@ -1,4 +1,4 @@
-"""How a tuned model has to be prompted, inferred from the samples that it was trained for."""
+"""How a fine-tuned model has to be prompted, inferred from the samples that it was trained for."""
 
 from mlx_report.data.chat_template import ChatTemplate
 from mlx_report.data.held_out import TokenizedSample

@@ -99,7 +99,7 @@ class VisionModel:
     def __init__(self, vlm: VlmModel, name: str | None = None) -> None:
         self._vlm = vlm
         self._name = name
-        self.basis = ResultFingerprint("", "")
+        self.fingerprint = ResultFingerprint("", "")
         self.mismatches: list[str] = []
 
     def dataset(
@@ -129,7 +129,7 @@ class VisionModel:
             chosen = chosen[:count]
         samples = [self._make_sample(source, indices[name], name) for name in chosen]
         if not find_shuffle_partners(samples):
-            raise UsageError("it needs held-out rows with different images")
+            raise UsageError(f"{source.name} needs at least two rows with different images")
         spaced = range(0, len(training), max(len(training) // _SAMPLED_ROWS, 1))
         chats = (Row(vlm.get_messages(training[index])) for index in spaced)
         return ImageDataset(
@@ -164,7 +164,7 @@ class VisionModel:
             nll, tokens, correct = self._vlm.compute_loss({**sample.record, **sample.images})
             loss = ExampleLoss(
                 id=sample.id,
-                tokenization=tokens,  # Its tokens are not at hand, so their number stands in.
+                tokenization=tokens,  # mlx-vlm gives only the number of tokens.
                 line=sample.line,
                 nll=math.inf if math.isnan(nll) else nll,
                 tokens=tokens,
@@ -206,7 +206,7 @@ def load_vision_model(
     with load_vlm(training_config, adapter, trusted=trusted) as vlm:
         model = VisionModel(vlm, name)
         base = identify_base(training_config.model)
-        model.basis = compute_fingerprint(base, adapter, vlm.tokenizer.eos_token_ids)
+        model.fingerprint = compute_fingerprint(base, adapter, vlm.tokenizer.eos_token_ids)
         if adapter is not None and adapter.run is not None:
             model.mismatches = find_base_differences(adapter.run.base, base)
         yield model
@@ -218,8 +218,11 @@ def _find_leaked_ids(held_out: Any, training: Sequence[Any]) -> set[str]:
     leaked: set[str] = set()
     for index in range(len(training)):
         leaked |= held_out & {_hash_row(training[index])}
-        if time.monotonic() > deadline:
-            warn(f"only the first {index + 1:,} training rows were checked for leaks")
+        if time.monotonic() > deadline and index + 1 < len(training):
+            warn(
+                f"only the first {index + 1:,} of {len(training):,} training rows were checked for "
+                "leaks, because decoding their images is slow. Scores may include leaked rows"
+            )
             break
     return leaked
 

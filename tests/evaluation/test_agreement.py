@@ -31,7 +31,8 @@ def test_a_second_stage_that_learned_nothing_has_no_gain(overwrites_its_start):
     on_validation = evaluate("second", split="valid", generate=False).verdict
     by_loss = read_best_validation(run).loss_verdict
     assert on_validation.base.value == pytest.approx(by_loss.base.value, rel=1e-4)
-    assert on_validation.picked_from == run.verdict.picked_from or run.best.step == 0
+    # If no step beat the start, the last weights are evaluated, and those were not picked.
+    assert on_validation.picked_from == (run.verdict.picked_from if run.best.step else 1)
     verdict = evaluate("second").verdict
     assert verdict.base.value == first["eval/score"] > 0.5
     assert verdict.conclusion == "no_better_than_base"

@@ -79,6 +79,7 @@ def test_answers_are_stock_mlx_lms_and_reach_every_view(cli):
     by_name = results(cli, "sweep/ours", "--generate", "--max-tokens", "20")
     model, tokenizer = mlx_lm.load("model", adapter_path="sweep/ours/best")
     answers = by_name["ours"]["answers"]
+    assert answers
     for answer in answers:
         plain = mlx_lm.generate(model, tokenizer, f"Q: {answer['prompt']}\nA: ", max_tokens=20)
         assert (answer["answer"], answer["score"]) == (plain, plain == answer["expected"])
@@ -108,6 +109,7 @@ def test_labels_come_with_a_confusion_table(cli):
     for name in ("ours", "stock"):
         answers = by_name[name]["answers"]
         labels = by_name[name]["labels"]
+        assert labels["recall"].keys() == {answer["expected"] for answer in answers}
         for label, recall in labels["recall"].items():
             correct = [
                 answer["answer"] == label for answer in answers if answer["expected"] == label
@@ -300,6 +302,7 @@ def test_one_model_is_in_memory_at_a_time(cli, monkeypatch):
 
     monkeypatch.setattr(mlx_lm_models.utils, "load", load)
     cli("eval", "sweep", "--generate", "--max-tokens", "2")
+    assert len(networks) > 1
     assert len(networks) == 3
 
 

@@ -36,7 +36,8 @@ def test_each_distinct_answer_is_scored_once_with_no_model_in_memory(monkeypatch
     monkeypatch.setattr(models.utils, "load", load_and_watch)
     assert evaluate("adapters", scorer=scorer).verdict.base.examples == 26
     assert len(calls) == len(set(calls))
-    assert not any(is_loaded for _, _, is_loaded in calls)
+    assert networks
+    assert {is_loaded for _, _, is_loaded in calls} == {False}
 
 
 @pytest.mark.parametrize("fails_on_the_base", [False, True])

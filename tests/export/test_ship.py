@@ -231,6 +231,7 @@ def test_a_run_that_goes_on_training_is_shipped_as_it_was_at_one_step(ship, tiny
     monkeypatch.setattr(mlx_lm_models.utils, "load", load_as_the_training_ends)
     ship("adapters", "-o", "out")
     shipped, snapshot = (mx.load(f"{name}/adapters.safetensors") for name in ("out", "then"))
+    assert shipped.keys() == snapshot.keys()
     assert all(mx.array_equal(shipped[name], snapshot[name]) for name in snapshot)
     assert "at step 9." in Path("out/README.md").read_text()
     assert find_runs()[0].best.step > 9

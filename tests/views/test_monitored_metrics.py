@@ -49,8 +49,8 @@ def test_runs_command_sorts_by_any_key(classifiers, cli):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("compare --monitor sharpness", "Give --mode min or --mode max"),
-        ("runs --sort sharpness", "Give --mode min or --mode max"),
+        ("compare --monitor sharpness", "Pass --mode min or --mode max"),
+        ("runs --sort sharpness", "Pass --mode min or --mode max"),
         ("show --monitor tset_acc", "choose from loss, test_acc"),
     ],
 )
