@@ -1,16 +1,22 @@
-# By default, the first Python that is fit for MLX.
+# By default, the first Python that MLX supports.
 PYTHON ?=
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test lint bench venv
+.PHONY: demo test test-all lint bench venv
 
 demo: $(VENV)/.has-all
 	$(BIN)/python examples/quickstart.py
 
+# Needs only Python and pip.
 test: $(VENV)/.has-test
+	$(PYTEST) -m "not slow and not external" $(ARGS)
+
+# Also installs browsers, llama.cpp, Ollama and Open MPI, with apt and micromamba or Homebrew.
+test-all: $(VENV)/.has-test-all
 	sh tests/install_tools.sh $(BIN)/python
-	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

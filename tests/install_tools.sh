@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs the programs that the tests need and pip cannot give. It does nothing if they are there.
+# Installs the programs that `make test-all` needs and pip cannot provide, unless they are present.
 set -eu
 
 lacks() { ! command -v "$1" >/dev/null; }

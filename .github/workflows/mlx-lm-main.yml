@@ -22,5 +22,4 @@ jobs:
           uv pip install --editable '.[test]'
           uv pip install --reinstall-package mlx-lm 'mlx-lm @ git+https://github.com/ml-explore/mlx-lm'
           touch .venv/.has-test
-      - uses: mamba-org/setup-micromamba@v2
-      - run: make test ARGS="tests/training tests/data tests/evaluation tests/export tests/integrations tests/test_ranks.py tests/test_promises.py"
+      - run: make test ARGS='-m "not external"'

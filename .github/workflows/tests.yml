@@ -31,14 +31,14 @@ jobs:
           UV_TORCH_BACKEND: cpu
         run: |
           uv venv --seed --python "$PYTHON"
-          uv pip install --resolution "$RESOLUTION" --editable '.[test]'
-          touch .venv/.has-test
+          uv pip install --resolution "$RESOLUTION" --editable '.[test-all]'
+          touch .venv/.has-test-all
       - name: Use the runner's Chrome
         if: runner.os == 'Linux'
         run: echo "CHROMIUM=$(command -v google-chrome)" >> "$GITHUB_ENV"
       - uses: mamba-org/setup-micromamba@v2
         if: runner.os == 'Linux'
-      - run: make test
+      - run: make test-all
 
   lint:
     runs-on: ubuntu-latest

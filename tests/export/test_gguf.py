@@ -88,10 +88,12 @@ def test_a_verified_file_does_the_task_in_llama_cpp_and_in_ollama(trained_projec
     with serving(["ollama", "serve"], port):
         subprocess.run(create, env=environment(port), check=True, capture_output=True)
         assert evaluate_served(test_ollama) == (True, 26, None)
-        Path("out/Modelfile").write_text(Path("out/Modelfile").read_text().splitlines()[0])
+        # The template is explicit, since each version of Ollama has another default.
+        from_line = Path("out/Modelfile").read_text().splitlines()[0]
+        Path("out/Modelfile").write_text(f"{from_line}\nTEMPLATE {{{{ .Prompt }}}}\n")
         subprocess.run(create, env=environment(port), check=True, capture_output=True)
-        guessed = evaluate_served(test_ollama)[2]
-        assert guessed["served"] < guessed["trained"]
+        prompt_lengths = evaluate_served(test_ollama)[2]
+        assert prompt_lengths["served"] < prompt_lengths["trained"]
         assert main(test_ollama[1:-2]) == 2
         assert "--served-model to one of: out" in capsys.readouterr().err
 

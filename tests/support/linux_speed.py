@@ -8,6 +8,7 @@ import ctypes
 import ctypes.util
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -22,7 +23,10 @@ _PREAMBLE = "mlx/backend/cpu/compiled_preamble.h"
 def speed_up_mlx():
     if sys.platform == "linux" and "MLX_CPU_CACHE_DIR" not in os.environ:
         _use_openblas()
-        _precompile_the_kernels_header()
+        if shutil.which("g++"):
+            _precompile_the_kernels_header()
+        else:
+            os.environ["MLX_DISABLE_COMPILE"] = "1"  # MLX builds compiled kernels with g++.
         _hand_over_work_in_batches()
         _use_jemalloc()
         _collect_garbage_less_often()
