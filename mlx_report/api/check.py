@@ -32,6 +32,7 @@ from mlx_report.views import fit as fit_view
 # The built-in prompts ask for short answers, and a user's own may not.
 _MAX_REPLAY_TOKENS = 128
 _MAX_CUSTOM_REPLAY_TOKENS = 512
+_SETTINGS_OF_A_COPY = ("mask_prompt", "max_seq_length", "batch_size", "answer_after")
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,8 +66,7 @@ class Checked(CommandResult):
     def show(self) -> None:
         view.show_check(self._result, self._settings.max_seq_length)
         if self._result.copy is not None:
-            is_masked = bool(self._settings.mask_prompt)
-            view.show_copy(str(self._destination), self._result, is_masked=is_masked)
+            view.show_copy(str(self._destination), self._result, _get_copy_flags(self._settings))
         view.show_single_facts(self._result)
         if self.fit:
             fit_view.show_fit(self.fit)
@@ -157,6 +157,17 @@ def check(
         _settings=training_config,
         _destination=options.write,
     )
+
+
+def _get_copy_flags(training_config: LoraTrainingConfig) -> list[str]:
+    """Return the flags that shaped a clean copy, where they differ from the defaults."""
+    defaults = config_from_keywords({"train": True})
+    changed = {}
+    for name in _SETTINGS_OF_A_COPY:
+        value = getattr(training_config, name)
+        if value != getattr(defaults, name):
+            changed[name] = value
+    return to_cli_args(changed)
 
 
 @contextlib.contextmanager

@@ -141,11 +141,11 @@ def _print_problems(console: Console, report: DataReport, *, has_copy: bool) -> 
         console.print("No problems.")
 
 
-def show_copy(folder: str, result: CheckResult, *, is_masked: bool) -> None:
+def show_copy(folder: str, result: CheckResult, training_flags: list[str]) -> None:
     """Print what `check --write` wrote, the copy's remaining problems, and how to train on it.
 
     Args:
-        is_masked: Whether the suggested training flags include `--mask-prompt`.
+        training_flags: The flags that the copy was made for, which training needs too.
     """
     console = make_console()
     copy = result.copy
@@ -175,9 +175,7 @@ def show_copy(folder: str, result: CheckResult, *, is_masked: bool) -> None:
         console.print(f"Checked the copy: {count} would harm training.")
     else:
         console.print("Checked the copy: no problems that would harm training.")
-    flags = ["--data", folder]
-    if is_masked:
-        flags.append("--mask-prompt")
+    flags = ["--data", folder, *training_flags]
     if result.train_mode:
         flags += ["--train-mode", result.train_mode]
     print_field(console, "Next:", f"train with {shlex.join(flags)}")

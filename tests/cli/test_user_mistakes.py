@@ -128,6 +128,13 @@ def test_a_clean_copy_is_not_advised_again(capsys):
 
 
 @pytest.mark.usefixtures("project")
+def test_the_advice_after_a_copy_keeps_the_settings_that_it_was_made_for(cli):
+    flags = ["--mask-prompt", "--max-seq-length", "4096", "--batch-size", "2"]
+    shown = cli("check", "--model", "model", "--data", "data", *flags, "--write", "clean")
+    assert command_after("Next: train with ", shown) == ["--data", "clean", *flags]
+
+
+@pytest.mark.usefixtures("project")
 def test_a_quick_look_at_other_rows_costs_no_result(cli):
     lora(*FLAGS)
     cli("eval", "adapters")
