@@ -5,8 +5,7 @@ import functools
 import hashlib
 import json
 import math
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,11 +26,10 @@ from mlx_report.runs.base_model import find_base_differences
 from mlx_report.runs.results import BaselineSetup, ExampleLoss, PromptUsage, ResultFingerprint
 from mlx_report.runs.weights import Weights
 from mlx_report.utils.config import hash_json
-from mlx_report.utils.messages import UsageError, warn
+from mlx_report.utils.messages import UsageError
 from mlx_report.utils.metrics import TrainingMode
 from mlx_report.utils.training_config import TrainingConfig
 
-_SECONDS_FOR_LEAKS = 30
 _SAMPLED_ROWS = 500
 
 
@@ -119,9 +117,14 @@ class VisionModel:
         """Choose `count` samples by their content, without those in `training`. -1 takes all."""
         vlm = self._vlm
         vlm.select_split(source.rows)
-        rows = (source.rows[index] for index in range(len(source.rows)))
-        indices = {_hash_row(row): i for i, row in enumerate(rows) if vlm.get_images(row)}
-        leaked = _find_leaked_ids(indices.keys(), training)
+        indices = {}
+        text_hashes = set()
+        for index in range(len(source.rows)):
+            row = source.rows[index]
+            if vlm.get_images(row):
+                indices[_hash_row(row)] = index
+                text_hashes.add(_hash_text(row, vlm.image_keys))
+        leaked = indices.keys() & _hash_rows_with_text(training, text_hashes, vlm.image_keys)
         if leaked and len(leaked) == len(indices):
             raise make_all_leaked_error(source.name, len(leaked))
         chosen = sorted(indices.keys() - leaked)
@@ -212,19 +215,20 @@ def load_vision_model(
         yield model
 
 
-def _find_leaked_ids(held_out: Any, training: Sequence[Any]) -> set[str]:
-    """Return the ids that are in the training set too. Decoding all its images can take hours."""
-    deadline = time.monotonic() + _SECONDS_FOR_LEAKS
-    leaked: set[str] = set()
-    for index in range(len(training)):
-        leaked |= held_out & {_hash_row(training[index])}
-        if time.monotonic() > deadline and index + 1 < len(training):
-            warn(
-                f"only the first {index + 1:,} of {len(training):,} training rows were checked for "
-                "leaks, because decoding their images is slow. Scores may include leaked rows"
-            )
-            break
-    return leaked
+def _hash_rows_with_text(rows: Any, text_hashes: set[str], image_keys: Collection[str]) -> set[str]:
+    """Hash the rows that have one of these texts. The others' images are never decoded."""
+    text_rows = rows
+    if hasattr(rows, "remove_columns"):  # A Hugging Face dataset decodes images as it is read.
+        text_rows = rows.remove_columns([key for key in rows.column_names if key in image_keys])
+    return {
+        _hash_row(rows[index])
+        for index, row in enumerate(text_rows)
+        if _hash_text(row, image_keys) in text_hashes
+    }
+
+
+def _hash_text(row: Any, image_keys: Collection[str]) -> str:
+    return _hash_row({key: value for key, value in row.items() if key not in image_keys})
 
 
 def _hash_row(row: Any) -> str:

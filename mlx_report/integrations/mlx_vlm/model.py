@@ -54,10 +54,14 @@ class VlmModel:
         processor = self._dataset.processor
         return wrapper(getattr(processor, "tokenizer", processor), eos_token_ids=eos_token_ids)
 
+    @property
+    def image_keys(self) -> tuple[str, ...]:
+        """The names of the fields that can hold images."""
+        return (self._dataset.image_feature, "images", "image")
+
     def get_images(self, row: Any) -> dict[str, Any]:
         """Return the row's fields that hold images."""
-        keys = (self._dataset.image_feature, "images", "image")
-        return {key: row[key] for key in keys if row.get(key) not in (None, [])}
+        return {key: row[key] for key in self.image_keys if row.get(key) not in (None, [])}
 
     def get_messages(self, row: Any) -> list[Any]:
         """Return the row's chat messages. Text that is already rendered counts as one answer."""
