@@ -2,7 +2,7 @@
 
 import lazy_loader
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # The names are in `__init__.pyi`. Each loads on first use, so that `--help` is quick and reading
 # runs needs no MLX.
