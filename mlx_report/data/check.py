@@ -10,7 +10,7 @@ import numpy as np
 
 from mlx_report.analysis.findings.data_problems import PROBLEM_KINDS, DataProblem, DataReport
 from mlx_report.data.chat_template import ChatTemplate
-from mlx_report.data.columns import ColumnMapping, ColumnOptions
+from mlx_report.data.columns import ColumnMapping, ColumnOptions, find_missing_columns
 from mlx_report.data.conversion.clean_copy import CleanCopy, check_destination, write_clean_copy
 from mlx_report.data.conversion.converters import PreferenceRewardConverter, RowConverter
 from mlx_report.data.conversion.documents import TextSplitter
@@ -452,12 +452,20 @@ class _DataChecker:
         keys = list(dict.fromkeys(key for record in self._training.first_records for key in record))
         if not keys:
             return "it has no rows, or only rows without named fields"
-        flags = "--prompt-column and --answer-column"
-        description = (
-            f"its columns are {format_names(keys)}. Select columns with {flags}, and add --write "
-            "DIR"
-        )
-        if any(file.format == "table" for file in self._training.files):
+        is_table = any(file.format == "table" for file in self._training.files)
+        if is_table and len(keys) == 1 and self._column_options.flag_columns:
+            return (
+                "it has only one column. Separate the prompt from the answer with a tab, a comma, "
+                "a semicolon or |"
+            )
+        description = f"its columns are {format_names(keys)}"
+        missing = find_missing_columns(keys, self._column_options)
+        if missing:
+            description = f"it has no column {' or '.join(map(repr, missing))}; {description}"
+        description += ". Select columns with --prompt-column and --answer-column"
+        if self._options.write is None:
+            description += ", and add --write DIR"
+        if is_table:
             description += ". If it has no header, pass column numbers, starting from 1"
         return description
 

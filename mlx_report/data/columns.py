@@ -168,6 +168,12 @@ def detect_columns(names: Iterable[str], column_options: ColumnOptions) -> Colum
     )
 
 
+def find_missing_columns(names: Iterable[str], column_options: ColumnOptions) -> list[str]:
+    """Return the columns that a flag names but that are not among `names`."""
+    keys = _KeyIndex(names)
+    return [column for column in column_options.flag_columns if not keys.find(column)]
+
+
 def _detect_chat_columns(keys: _KeyIndex, column_options: ColumnOptions) -> ColumnMapping | None:
     """Find a column of messages, or a pair of columns such as "user" and "assistant"."""
     system = keys.find(*_SYSTEM)

@@ -67,9 +67,9 @@ def show_check(result: CheckResult, max_length: int) -> None:
 def _print_column_mapping(console: Console, columns: ColumnMapping) -> None:
     if columns.answer:
         prompt = " and ".join(map(repr, columns.prompt))
-        console.print(
-            escape_text(f"The prompt comes from {prompt}, and the answer from {columns.answer!r}.")
-        )
+        noun = "columns" if len(columns.prompt) > 1 else "column"
+        mapping = f"The prompt comes from {noun} {prompt}, and the answer from {columns.answer!r}."
+        console.print(escape_text(mapping))
     elif columns.text:
         console.print(escape_text(f"The rows are text, under the key {columns.text!r}."))
 

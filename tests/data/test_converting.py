@@ -159,6 +159,21 @@ def test_unknown_columns_are_listed_and_an_unused_one_is_reported(tiny, check, c
     assert exchanges()[0] == ("land 0\n\neast", "L0")
 
 
+def test_the_error_names_the_selected_column_that_is_missing(check):
+    Path("rows.csv").write_text(to_csv(PAIRS, ",", ("v1", "v2")))
+    result = check("--prompt-column", "V1", "--answer-column", "v3", data="rows.csv")
+    (problem,) = result.report["problems"]
+    assert "no column 'v3';" in problem["message"]
+
+
+@pytest.mark.parametrize(("prompt", "answer"), [("IN", "OUT"), ("1", "2")])
+def test_a_file_with_no_delimiter_is_not_offered_a_choice_of_columns(prompt, answer, check):
+    Path("rows.txt").write_text("".join(f"IN: walk {n} OUT: WALK {n}\n" for n in range(20)))
+    result = check("--prompt-column", prompt, "--answer-column", answer, data="rows.txt")
+    (problem,) = result.report["problems"]
+    assert "only one column" in problem["message"]
+
+
 def test_a_table_with_no_header_and_stray_quotes_loses_no_row(check):
     texts = ['"Hi, she said', '"so" what', *(f"note {n}" for n in range(10))]
     Path("sms.tsv").write_text("".join(f"{n}\t{text}\n" for n, text in enumerate(texts)))
