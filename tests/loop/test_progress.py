@@ -63,6 +63,15 @@ def test_display_prints_logs_and_resets_the_meters(capsys):
     assert progress["loss"].count == 4
 
 
+def test_the_eta_does_not_grow_between_two_reports_of_the_step():
+    now = 0
+    progress = ProgressMeter(20, clock=lambda: now)
+    now = 30
+    assert progress.display(10) == "[10/20] eta 30s"
+    now = 55
+    assert progress.display(10) == "[10/20] eta 30s"
+
+
 def test_a_real_nan_is_shown_and_an_unknown_total_has_no_eta():
     progress = ProgressMeter(meters={"loss": AverageMeter()}, formats={"loss": ".1f"})
     progress.update({"loss": math.nan})

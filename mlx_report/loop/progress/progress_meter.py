@@ -145,7 +145,8 @@ class ProgressMeter:
         self._fields: list[str] = []
         self._first_step = first_step
         self._step = first_step
-        self._eta_origin = (first_step, clock())  # the step and the time to measure speed from
+        self._step_time = clock()  # when the step last changed
+        self._eta_origin = (first_step, self._step_time)  # where the speed is measured from
         self._last_draw_time = -math.inf
 
         formats = formats or {}
@@ -284,8 +285,10 @@ class ProgressMeter:
         return readings
 
     def _move_to(self, step: int) -> None:
+        if step != self._step:
+            self._step_time = self._clock()
         if step < self._step:  # A new epoch has restarted the count.
-            self._eta_origin = (step, self._clock())
+            self._eta_origin = (step, self._step_time)
         self._step = step
 
     def _format_line(self) -> str:
@@ -308,7 +311,8 @@ class ProgressMeter:
         steps_done = self._step - origin_step
         steps_left = max(self.total - self._step, 0)
         if steps_done:
-            seconds = (self._clock() - origin_time) / steps_done * steps_left
+            # The time since the last step was seen belongs to steps that are not counted yet.
+            seconds = (self._step_time - origin_time) / steps_done * steps_left
         elif steps_left:
             seconds = None
         else:
