@@ -66,8 +66,8 @@ class Conclusion(StrEnum):
     FORMAT_ONLY = "format_only"  # It does no better than ignoring the input.
     STYLE_ONLY = "style_only"  # Its free text lacks the details that are particular to each row.
     WORSE_THAN_FEW_SHOT = "worse_than_few_shot"
-    NO_BETTER_THAN_FEW_SHOT = "no_better_than_few_shot"
     INPUT_USE_UNPROVEN = "input_use_unproven"  # The test against ignoring it was inconclusive.
+    NO_BETTER_THAN_FEW_SHOT = "no_better_than_few_shot"
     INPUT_USE_UNTESTED = "input_use_untested"
     TASK_NOT_SCORED = "task_not_scored"  # Only the loss is known, which a style alone can lower.
     BETTER = "better"
@@ -274,10 +274,10 @@ class Verdict:
             return Conclusion.STYLE_ONLY
         if few_shot and few_shot.outcome == "worse":
             return Conclusion.WORSE_THAN_FEW_SHOT
-        if few_shot and few_shot.outcome == "tie":
-            return Conclusion.NO_BETTER_THAN_FEW_SHOT
         if no_input and no_input.outcome != "better":
             return Conclusion.INPUT_USE_UNPROVEN
+        if few_shot and few_shot.outcome == "tie":
+            return Conclusion.NO_BETTER_THAN_FEW_SHOT
         if self.awaits_baselines or (no_input is None and self.setup is None):
             return Conclusion.INPUT_USE_UNTESTED
         return Conclusion.TASK_NOT_SCORED if self.needs_task_score else Conclusion.BETTER

@@ -192,6 +192,8 @@ def describe_verdict(verdict: Verdict) -> str:
         base = "the base model"
     if verdict.conclusion is Conclusion.BETTER:
         return "better than every baseline" if len(verdict.controls) > 1 else f"better than {base}"
+    if _may_beat_few_shot(verdict):
+        return f"better than {base}, but not clearly better than few-shot prompting"
     has_classes = verdict.setup is None or verdict.setup.has_labels
     ignored = "image" if verdict.training_mode == "pictures" else "prompt"
     return _CONCLUSION_TEMPLATES[verdict.conclusion].format(
@@ -199,6 +201,12 @@ def describe_verdict(verdict: Verdict) -> str:
         rule=no_input.length_rule if no_input else None,
         no_input="the majority class" if has_classes else f"ignoring the {ignored}",
     )
+
+
+def _may_beat_few_shot(verdict: Verdict) -> bool:
+    """Return whether only a tie with few-shot prompting remains, and it may hide a gain."""
+    is_tied = verdict.conclusion is Conclusion.NO_BETTER_THAN_FEW_SHOT
+    return is_tied and verdict.against.is_inconclusive
 
 
 def get_tone(verdict: Verdict) -> str:
