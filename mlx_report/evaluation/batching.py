@@ -1,5 +1,6 @@
 """Running work in batches: halving them when memory runs out, and showing progress."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from mlx_report.utils.system.memory import is_out_of_memory
 
 _MAX_BATCH_SIZE = 1024
 _SECONDS_BETWEEN_LINES = 30
+_MAX_PAUSE_SECONDS = 2  # After a longer pause, a piece of work does not continue the last one.
 
 BatchSize = Callable[[Sequence[Any]], int]  # how many of these inputs go into the next batch
 Work = Callable[[list[Any]], list[Any]]  # a result for each input of a batch
@@ -55,19 +57,28 @@ class Progress:
     Args:
         label: The name of the work. With None, nothing is shown.
         on_update: Called whenever the work advances.
+        previous: The piece before this one. If this one follows at once, the time without a line
+            carries over, so that a series of short pieces is not silent.
     """
 
-    def __init__(self, label: str | None, on_update: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        label: str | None,
+        on_update: Callable[[], None] = lambda: None,
+        previous: "Progress | None" = None,
+    ) -> None:
         self._label = label
         self._on_update = on_update
         self._bar: ProgressMeter | None = None
         self._done = 0
-        self._last_line_time = 0.0
+        self._last_line_time: float = previous._last_line_time if previous else 0.0
+        self._end_time: float = previous._end_time if previous else -math.inf
 
     def track(self, batches: Iterator[list[Any]], total: int, done: int = 0) -> Iterator[list[Any]]:
         """Yield the batches, and count their items towards `total`."""
         self._done = done
-        self._last_line_time = time.monotonic()
+        if time.monotonic() > self._end_time + _MAX_PAUSE_SECONDS:
+            self._last_line_time = time.monotonic()
         if self._label is not None:
             prefix = f"{self._label} "
             self._bar = ProgressMeter(total, prefix=prefix, first_step=done, file=sys.stderr)
@@ -79,6 +90,7 @@ class Progress:
                 self._done += len(batch)
                 self.update()
         finally:
+            self._end_time = time.monotonic()
             if self._bar is not None:
                 self._bar.close()
 

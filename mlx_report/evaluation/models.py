@@ -79,6 +79,7 @@ class MLXModel:
         self.name = name
         self._cache = cache
         self._on_progress = on_progress
+        self._progress: Progress | None = None
 
     @property
     def network(self) -> Any:
@@ -98,7 +99,9 @@ class MLXModel:
 
     def track(self, label: str) -> Progress:
         """Return the progress of one piece of this model's work."""
-        return Progress(self.name and f"{self.name}: {label}", self._on_progress)
+        name = self.name and f"{self.name}: {label}"
+        self._progress = Progress(name, self._on_progress, previous=self._progress)
+        return self._progress
 
     def map(
         self,
