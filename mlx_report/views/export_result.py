@@ -178,7 +178,9 @@ def _get_comparable_mean(
 def _name_attempt(export: ExportResult, attempt: ExportAttempt) -> str:
     """Return an export format's name, with its size and the share of the gain that it keeps."""
     retained = export.retained_gain(attempt)
-    keeps = f", keeps {_format_share(retained)}" if retained else ""
+    keeps = ""
+    if retained and export.outcome != "no_gain":
+        keeps = f", keeps {_format_share(retained)}"
     return f"{attempt.name} ({format_bytes(attempt.size)}{keeps})"
 
 

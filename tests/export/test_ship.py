@@ -165,6 +165,13 @@ def test_a_base_from_the_hub_is_named_and_a_title_stays_text(ship):
 
 
 @pytest.mark.usefixtures("_in_a_learned_project")
+def test_no_share_is_shown_of_a_gain_that_the_verdict_rejects(ship):
+    lora(*FLAGS, "--learning-rate", "1e-3", "--adapter-path", "brief")
+    assert ship("brief", "-o", "out", "--fuse", code=1)["outcome"] == "no_gain"
+    assert ", keeps " not in Path("out/README.md").read_text()
+
+
+@pytest.mark.usefixtures("_in_a_learned_project")
 def test_no_gain_fails_and_no_data_is_unverified(ship):
     lora(*FLAGS, "--learning-rate", "0", "--adapter-path", "frozen")
     result = ship("frozen", "-o", "out", "--fuse", code=1)
