@@ -15,7 +15,7 @@ from mlx_report.utils.formatting import (
     format_number,
     format_percent,
 )
-from mlx_report.utils.metrics import get_display_name
+from mlx_report.utils.metrics import MIN_EXAMPLES, get_display_name
 from mlx_report.utils.training_config import to_flag
 from mlx_report.views.notification import format_end_notification
 from mlx_report.views.ranking import describe_comparison
@@ -46,6 +46,12 @@ def format_plan(plan: SweepPlan) -> list[str]:
     lines.append(
         f"That is {format_percent(float(plan.share_of_grid))} of the steps of a full grid."
     )
+    validated = min(trial.config.val_batches * trial.config.batch_size for trial in plan.trials)
+    if 0 < validated < MIN_EXAMPLES:
+        lines.append(
+            f"! --val-batches limits each validation to {format_count(validated, 'example')}. "
+            f"Raise it, since ranking the trials needs at least {MIN_EXAMPLES}."
+        )
     return lines
 
 

@@ -329,7 +329,7 @@ def list_sample_caveats(*, has_too_few: bool, leaked: int) -> list[str]:
     """List the caveats for a test that had too few examples or excluded leaked ones."""
     caveats = []
     if has_too_few:
-        caveats.append(f"These are too few examples to be sure. Hold out at least {MIN_EXAMPLES}.")
+        caveats.append(f"These are too few examples to be sure. Score at least {MIN_EXAMPLES}.")
     if leaked:
         caveats.append(f"Excluded {format_count(leaked, 'row')} that leaked from the training set.")
     return caveats

@@ -146,10 +146,12 @@ def test_a_finding_names_the_lines_of_its_batch(factor, kind, tiny_args):
 
 def test_plan_shows_epochs_and_disk_usage_and_resume_can_add_epochs(tiny):
     flags = ["--model", tiny / "model", "--data", tiny / "data", "--train", "--num-layers", "2"]
+    flags += ["--val-batches", "1"]
     output = lora(
         *flags, "--epochs", "1.5", "--grad-accumulation-steps", "3", "--save-every", "6"
     ).output
     assert "Plan: 24 steps, 1.5 epochs, 8 optimizer updates; disk up to " in output
+    assert "Validating on 4 of 8 examples" in output
     stats = [path.stat() for path in Path("adapters").rglob("*.*")]
     used = sum({stat.st_ino: stat.st_size for stat in stats}.values())
     assert used == pytest.approx(float(re.search(r"up to (\S+) MB", output)[1]) * 1e6, rel=0.15)

@@ -13,6 +13,7 @@ from mlx_report import UsageError, compare, find_runs, sweep
 from mlx_report.analysis.findings.comparison import compare_runs
 from mlx_report.training.sweep.plan import make_plan, plan_rounds
 from mlx_report.training.sweep.runner import SETTINGS_FILE, write_settings
+from mlx_report.views.sweep import format_plan
 from tests.support.processes import Job, after_step, lora, stock_lora, wait_for
 from tests.support.readback import wandb_records
 from tests.support.tiny import same_weights
@@ -52,6 +53,12 @@ def test_the_plan_counts_whole_steps(settings):
     plan = make_plan(settings | {"iters": 2})
     assert plan.rounds == [(5, Fraction(1, 2)), (1, 1)]
     assert plan.share_of_grid == Fraction(6, 10)
+
+
+@pytest.mark.parametrize(("batches", "warns"), [(6, True), (7, False), (-1, False)])
+def test_the_plan_warns_of_too_few_validation_batches(settings, batches, warns):
+    lines = format_plan(make_plan(settings | {"val_batches": batches}))
+    assert ("--val-batches" in lines[-1]) == warns
 
 
 def test_a_range_or_an_array_is_a_list(settings):

@@ -178,6 +178,12 @@ def _describe_plan(
         f"{format_count(steps // args.grad_accumulation_steps, 'optimizer update')}; "
         f"disk up to {format_bytes(disk_bytes)}, of {format_bytes(free_bytes)} free",
     ]
+    validated = args.val_batches * args.batch_size
+    if 0 < validated < len(call.val_set):
+        lines.append(
+            f"Validating on {validated:,} of {len(call.val_set):,} examples. To use more, raise "
+            "--val-batches"
+        )
     if disk_bytes > free_bytes:
         lines.append(
             "! The disk may fill up. To use less space, raise --save-every or pass --no-checkpoints"
