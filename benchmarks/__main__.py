@@ -15,7 +15,7 @@ SLOW = [
     "findings",
     "launcher",
     "crashes",
-    "placebos",
+    "shuffled_labels",
     "device",
     "scaling",
     "style",

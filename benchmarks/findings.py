@@ -23,7 +23,7 @@ from mlx_report.cli import main as command
 from tests.support.tiny import write_rows
 
 FINDING_KINDS = ["overfitting", "relapse", "divergence", "no_learning", "loss_spike"]
-SHAPES = [  # steps, validations, batch size, steps in a report, stock's draws of so many batches
+SHAPES = [  # steps, validations, batch size, steps in a report, random validation batches
     (40, 3, 4, 5, None),
     (80, 5, 1, 5, 25),
     (80, 4, 2, 10, 5),

@@ -1,4 +1,4 @@
-"""Seconds from the launch to the first training batch, with W&B and SwanLab, against stock."""
+"""Seconds from the launch to the first training batch, with W&B and SwanLab, against mlx-lm."""
 
 import time
 
@@ -34,5 +34,5 @@ def main():
             began = time.time()
             output = python(LAUNCH, name, *ARGUMENTS.split(), "--adapter-path", name).stdout
             times.append(float(output.partition("FIRST ")[2].split()[0]) - began)
-    print(f"stock {format_spread(seconds['stock'], 2)}, ours {format_spread(seconds['ours'], 2)}")
-    print(f"ours over stock: {format_spread(ratios(seconds['ours'], seconds['stock']), 2)}")
+    print(f"mlx-lm {format_spread(seconds['stock'], 2)}, ours {format_spread(seconds['ours'], 2)}")
+    print(f"ours over mlx-lm: {format_spread(ratios(seconds['ours'], seconds['stock']), 2)}")

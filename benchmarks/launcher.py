@@ -1,4 +1,4 @@
-"""The launcher on SmolLM2-135M, with default flags, against stock mlx_lm.lora.
+"""The launcher on SmolLM2-135M, with default flags, against plain mlx_lm.lora.
 
 It downloads the model. What is timed is the whole period from one training batch to the next, so
 all of the launcher's work between steps counts.
@@ -53,5 +53,5 @@ def main():
     results = run_in_rounds(measure, ["stock", "ours"], 3)
     stock = format_spread(results["stock"], 3)
     ours = format_spread(results["ours"], 3)
-    print(f"seconds a step: stock {stock}, ours {ours}")
-    print(f"ours over stock: {format_spread(ratios(results['ours'], results['stock']), 3)}")
+    print(f"seconds a step: mlx-lm {stock}, ours {ours}")
+    print(f"ours over mlx-lm: {format_spread(ratios(results['ours'], results['stock']), 3)}")

@@ -1,4 +1,4 @@
-"""MLX's peak memory in a fine-tune, against stock mlx_lm.lora, on a small bfloat16 model.
+"""MLX's peak memory in a fine-tune, against plain mlx_lm.lora, on a small bfloat16 model.
 
 Short batches make the weights and gradients count for the most, which is the hard case.
 """
@@ -45,4 +45,6 @@ def main():
     make_data("data")
     for case, flags in CASES.items():
         stock, ours = (run_in_process(measure, name, flags) for name in ("stock", "ours"))
-        print(f"{case}: stock {stock / 1e6:.1f} MB; ours over stock {ours / stock:.3f}", flush=True)
+        print(
+            f"{case}: mlx-lm {stock / 1e6:.1f} MB; ours over mlx-lm {ours / stock:.3f}", flush=True
+        )

@@ -12,7 +12,7 @@ import random
 import string
 from collections import Counter
 
-from examples.tiny import KINDS, SOUNDS, make_model, teach_to_shrug
+from examples.tiny import KINDS, SOUNDS, make_model, pretrain
 from mlx_report import evaluate, fine_tune
 from tests.support.tiny import write_rows
 
@@ -62,7 +62,7 @@ def run_trial(task, seed, *, is_style_only):
 
 
 def main():
-    teach_to_shrug(make_model("model"))
+    pretrain(make_model("model"))
     seeds = range(int(os.environ.get("STYLE_SEEDS", "10")))
     for is_style_only, task in itertools.product((True, False), TASKS):
         counts = Counter()

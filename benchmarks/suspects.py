@@ -14,8 +14,8 @@ import re
 import shutil
 from pathlib import Path
 
-from benchmarks.placebos import write_task
-from examples.tiny import make_model, teach_to_shrug
+from benchmarks.shuffled_labels import write_task
+from examples.tiny import make_model, pretrain
 from mlx_report import evaluate, fine_tune
 
 
@@ -69,10 +69,10 @@ def main():
         settings |= {"iters": int(os.environ.get("SUSPECTS_ITERS", "500")), "val_batches": 2}
         seeds = [0]
     else:
-        teach_to_shrug(make_model("model"))
+        pretrain(make_model("model"))
         folders = ["labels", "free text"]
         for task in folders:
-            write_task(task, task, seed=0, is_placebo=False)
+            write_task(task, task, seed=0, is_shuffled=False)
         settings = {"model": "model", "learning_rate": 1e-3, "num_layers": 2, "iters": 250}
         seeds = [0, 1, 2]
     for folder in folders:

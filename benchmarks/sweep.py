@@ -11,8 +11,8 @@ import os
 import sys
 import time
 
-from benchmarks.placebos import TASKS, write_task
-from examples.tiny import make_model, teach_to_shrug
+from benchmarks.shuffled_labels import TASKS, write_task
+from examples.tiny import make_model, pretrain
 from mlx_report import compare, sweep
 from mlx_report.utils.training_config import to_cli_args
 from tests.support.processes import run
@@ -25,7 +25,7 @@ SETTINGS |= {"iters": int(os.environ.get("SWEEP_ITERS", "160")), "steps_per_eval
 def run_trial(task, seed):
     """Return whether the sweep's winner holds up, its share of the steps, and of the time."""
     name = f"{task}-{seed}"
-    write_task(name, task, seed, is_placebo=False, sizes={"train": 200, "valid": 40})
+    write_task(name, task, seed, is_shuffled=False, sizes={"train": 200, "valid": 40})
     settings = SETTINGS | {"data": name, "seed": seed}
     started = time.perf_counter()
     with contextlib.redirect_stderr(io.StringIO()):
@@ -50,7 +50,7 @@ def run_trial(task, seed):
 
 
 def main():
-    teach_to_shrug(make_model("model"))
+    pretrain(make_model("model"))
     tasks = zip(itertools.cycle(TASKS), range(int(os.environ.get("SWEEP_TASKS", "10"))))
     same, held_up, steps, times = zip(*itertools.starmap(run_trial, tasks), strict=True)
     print(

@@ -50,6 +50,6 @@ def main():
                 peaks[name] = mx.get_peak_memory()
 
     stock.run(settings.to_mlx_lm_args(), measure, print)
-    print(f"stock: {format_spread(seconds['stock'], 2)} s, {peaks['stock'] / 1e6:.0f} MB")
-    print(f"time, ours over stock: {format_spread(ratios(seconds['ours'], seconds['stock']), 3)}")
-    print(f"peak memory, ours over stock: {peaks['ours'] / peaks['stock']:.3f}")
+    print(f"mlx-lm: {format_spread(seconds['stock'], 2)} s, {peaks['stock'] / 1e6:.0f} MB")
+    print(f"time, ours over mlx-lm: {format_spread(ratios(seconds['ours'], seconds['stock']), 3)}")
+    print(f"peak memory, ours over mlx-lm: {peaks['ours'] / peaks['stock']:.3f}")

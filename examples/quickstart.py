@@ -1,10 +1,10 @@
-"""A real fine-tune passes and ships, and its placebo fails. `make demo` runs this."""
+"""A real fine-tune passes and ships, and one on shuffled labels fails. `make demo` runs this."""
 
 import os
 import shlex
 import sys
 
-from tiny import make_data, make_model, shuffle_the_answers, teach_to_shrug
+from tiny import make_data, make_model, pretrain, shuffle_the_answers
 
 from mlx_report import find_runs
 from mlx_report.cli import main
@@ -32,14 +32,14 @@ def train(name):
     return find_runs(f"demo/{name}")[-1].path
 
 
-teach_to_shrug(make_model("demo/model"))
+pretrain(make_model("demo/model"))
 make_data("demo/real-data", train=44, valid=26, test=26)
 mlx_report("check --model demo/model --data demo/real-data --mask-prompt")
 real = train("real")
 mlx_report(f"eval {real}")
 mlx_report(f"ship {real} -o demo/shipped --fuse")
 
-print("\nNow a placebo: the same rows, with their answers shuffled. Its loss falls too.")
-shuffle_the_answers("demo/real-data", "demo/placebo-data")
-train("placebo")
+print("\nNow the same rows, with their answers shuffled. The loss falls too.")
+shuffle_the_answers("demo/real-data", "demo/shuffled-data")
+train("shuffled")
 print(f"\nOpen {(real / 'report.html').resolve()}")

@@ -58,7 +58,7 @@ def make_model(folder, width=32, special=(), ends=("<eos>",)):
     return folder
 
 
-def teach_to_shrug(folder):
+def pretrain(folder):
     """Make a base model that can talk, and answers every question with "No idea."."""
     import mlx.nn as nn
     import mlx.optimizers as optim
@@ -105,7 +105,7 @@ def make_data(folder, train=64, valid=16, test=8):
 
 
 def shuffle_the_answers(data, folder):
-    """Write a placebo: a copy in which each training row has another row's answer."""
+    """Write a copy in which each training row has another row's answer."""
     shutil.copytree(data, folder, dirs_exist_ok=True)
     train = Path(folder, "train.jsonl")
     chats = [json.loads(line)["messages"] for line in train.read_text().splitlines()]

@@ -124,12 +124,12 @@ def learned(tmp_path_factory):
     """Train `adapters` that do their task on a 2-bit `model`. Fusing at 2 bits undoes that."""
     from mlx_lm import convert
 
-    from examples.tiny import make_data, make_model, teach_to_shrug
+    from examples.tiny import make_data, make_model, pretrain
     from tests.support.processes import lora
 
     project = tmp_path_factory.mktemp("learned")
     with contextlib.chdir(project):
-        teach_to_shrug(make_model("model-float"))
+        pretrain(make_model("model-float"))
         convert("model-float", "model", quantize=True, q_bits=2, q_group_size=32)
         make_data("data", train=44, valid=26, test=26)
         flags = "--model model --data data --train --num-layers 2 --mask-prompt --iters 200"

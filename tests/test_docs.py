@@ -16,6 +16,8 @@ from mlx_report.cli.parser import build_parser
 from tests.support.processes import ROOT, Job, forked, lora, run
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The code blocks of the last release's manual, which must keep working.
+RELEASED_PAGES = sorted((ROOT / "tests/.release_0_3/manual").glob("*.md"))
 NOT_RUN = ("pip ", "git ", "cd ", "make ")  # They install, or run these very tests.
 
 
@@ -28,7 +30,14 @@ def has_samples(page):
     return page.name != "trainers.md" and (blocks(page, "python") or blocks(page, "sh"))
 
 
-@pytest.mark.parametrize("page", list(filter(has_samples, PAGES)), ids=lambda page: page.name)
+def to_case(page):
+    name = f"0.3/{page.name}" if page in RELEASED_PAGES else page.name
+    needs_jq = "jq " in "".join(blocks(page, "sh"))
+    return pytest.param(page, id=name, marks=[pytest.mark.external] if needs_jq else [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", list(map(to_case, [*filter(has_samples, PAGES), *RELEASED_PAGES])))
 def test_the_samples_run(page, learned, tiny):
     shutil.copytree(learned, ".", dirs_exist_ok=True)
     Path("train.log").write_text("Iter 10: Train loss 2.000\n")
@@ -80,7 +89,8 @@ def test_every_help_has_an_example(command):
 
 def test_the_installed_commands_start():
     scripts = Path(sys.executable).parent
-    assert mlx_report.__version__ in run(scripts / "mlx_report", "--version").stdout
+    for name in ("mlx_report", "mlx-report"):
+        assert mlx_report.__version__ in run(scripts / name, "--version").stdout
     assert os.access(scripts / "mlx_report.lora", os.X_OK)
 
 

@@ -14,17 +14,17 @@ def example(name):
     return stored, output
 
 
-def test_the_demos_real_run_passes_and_its_placebo_fails():
+def test_the_demos_real_run_passes_and_its_shuffled_label_run_fails():
     output = Job(ROOT / "examples/quickstart.py").wait().output
-    real, placebo = find_runs()
+    real, shuffled = find_runs()
     assert "samples/1: No idea." in output
     assert real.series("eval/score")[1][0] > 0.8
     assert (real.verdict.outcome, Path("demo/shipped/model.safetensors").exists()) == (
         "better",
         True,
     )
-    assert (placebo.verdict.base.outcome, placebo.verdict.against.name) == ("better", "blind")
-    assert placebo.verdict.outcome != "better"
+    assert (shuffled.verdict.base.outcome, shuffled.verdict.against.name) == ("better", "blind")
+    assert shuffled.verdict.outcome != "better"
     assert output.endswith(f"{(real.path / 'report.html').resolve()}\n")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import mlx_lm
 import pytest
 
-from examples.tiny import KINDS, SOUNDS, make_model, teach_to_shrug
+from examples.tiny import KINDS, SOUNDS, make_model, pretrain
 from mlx_report.cli import main
 from mlx_report.data.prompt_files import read_prompts
 from mlx_report.data.replay import read_built_in_prompts
@@ -31,7 +31,7 @@ FORMATS = {
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     folder = make_model(tmp_path_factory.mktemp("base"))
-    teach_to_shrug(folder)
+    pretrain(folder)
     return folder
 
 

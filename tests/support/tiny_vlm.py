@@ -52,7 +52,7 @@ def make_vlm(folder, text_model):
     return folder
 
 
-def make_pictures(folder, train=12, valid=4, is_placebo=False):
+def make_pictures(folder, train=12, valid=4, is_shuffled=False):
     folder.mkdir()
     noise = np.random.default_rng(0)
     for split, count in {"train": train, "valid": valid}.items():
@@ -62,7 +62,7 @@ def make_pictures(folder, train=12, valid=4, is_placebo=False):
                 path = folder / f"{split}-{number}.png"
                 pixels = noise.uniform(0.5, 1, (28, 28, 3)) * COLOURS[name]
                 PIL.Image.fromarray(pixels.astype(np.uint8)).save(path)
-                name = str(noise.choice(list(COLOURS))) if is_placebo else name
+                name = str(noise.choice(list(COLOURS))) if is_shuffled else name
                 chat = [
                     {"role": "user", "content": "Colour?"},
                     {"role": "assistant", "content": name},

@@ -185,25 +185,25 @@ def test_supervised_runs_get_a_verdict_and_a_tested_winner(tiny):
     )
 
 
-@pytest.mark.parametrize("is_placebo", [False, True])
-def test_vision_verdict_compares_with_shuffled_images(is_placebo, tiny):
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_vision_verdict_compares_with_shuffled_images(is_shuffled, tiny):
     model = make_vlm(Path("model"), tiny / "model")
-    data = make_pictures(Path("data").resolve(), train=48, valid=36, is_placebo=is_placebo)
+    data = make_pictures(Path("data").resolve(), train=48, valid=36, is_shuffled=is_shuffled)
     flags = "--iters 120 --steps-per-eval 40 --batch-size 4 --val-batches -1 --learning-rate 3e-3"
     flags += " --train-type full"
     run_launcher("vlm", "--model", model, "--data", data, "--output-path", "out", *flags.split())
     (run,) = find_runs()
     verdict = run.verdict
     assert get_baseline_outcomes(verdict)["base"] == "better"
-    assert (verdict.outcome == "improved") == (not is_placebo)  # Only its loss is known.
+    assert (verdict.outcome == "improved") == (not is_shuffled)  # Only its loss is known.
     assert verdict.base.tuned == pytest.approx(run.best.value, rel=1e-3)
     assert verdict.picked_from == 3
 
     evaluated = evaluate("out")
     assert evaluated.figures["eval/nll"] == pytest.approx(verdict.base.tuned, rel=1e-4)
     by_loss = evaluated.as_json()["results"][1]["by_loss"]
-    assert (by_loss["outcome"] == "improved") == (not is_placebo)
-    if is_placebo:
+    assert (by_loss["outcome"] == "improved") == (not is_shuffled)
+    if is_shuffled:
         assert evaluated.outcome != "better"
     assert main(["ship", "out", "-o", "shipped"]) == 2
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.placebos import TASKS, write_task
+from benchmarks.shuffled_labels import TASKS, write_task
 from mlx_report import find_runs
 from mlx_report.analysis.stored_results import read_best_validation
 from mlx_report.cli import main
@@ -45,7 +45,7 @@ def get_baseline_outcomes(verdict):
 def test_shuffled_label_run_beats_the_base_but_is_not_better_and_fails_to_ship(
     task, masking, train, cli
 ):
-    write_task("data", task, 0, is_placebo=True, sizes=SIZES)
+    write_task("data", task, 0, is_shuffled=True, sizes=SIZES)
     output = train(*masking, "--iters", "100").output
     for verdict in (read_verdict(cli), run_eval(cli)):
         assert verdict["outcome"] != "better"
@@ -59,7 +59,7 @@ def test_shuffled_label_run_beats_the_base_but_is_not_better_and_fails_to_ship(
 
 @pytest.mark.parametrize("task", TASKS)
 def test_run_that_learns_beats_all_three_baselines(task, train, cli):
-    write_task("data", task, 0, is_placebo=False, sizes=SIZES)
+    write_task("data", task, 0, is_shuffled=False, sizes=SIZES)
     train("--mask-prompt")
     all_three = dict.fromkeys(("base", "prompted", "blind"), "better")
     verdict = read_verdict(cli)
@@ -161,7 +161,7 @@ def test_inapplicable_baseline_is_skipped_and_named(row, flags, left_out, tiny_a
 
 
 def test_killed_run_has_no_outcome_until_the_shuffled_baseline_is_measured(train, cli):
-    write_task("data", "free text", 0, is_placebo=False, sizes=SIZES)
+    write_task("data", "free text", 0, is_shuffled=False, sizes=SIZES)
     train(setup=after_step(160, "os.kill(os.getpid(), 9)"), code=-9)
     verdict = read_verdict(cli)
     assert verdict["outcome"] is None
@@ -174,14 +174,14 @@ def test_killed_run_has_no_outcome_until_the_shuffled_baseline_is_measured(train
 
 
 def test_a_best_step_that_was_not_validated_still_leaves_a_whole_verdict(tiny_args, cli):
-    write_task("data", "free text", 0, is_placebo=False, sizes={"train": 16, "valid": 8})
+    write_task("data", "free text", 0, is_shuffled=False, sizes={"train": 16, "valid": 8})
     lora(*tiny_args, "--data", "data", "--monitor", "train_loss", "--mode", "max")
     assert find_runs()[0].best.step == 5
     assert "blind" in get_baseline_outcomes(read_verdict(cli))
 
 
 def test_a_scorer_chooses_the_best_and_changes_no_weights(train, cli):
-    write_task("data", "labels", 0, is_placebo=False, sizes=SIZES | {"valid": 32})
+    write_task("data", "labels", 0, is_shuffled=False, sizes=SIZES | {"valid": 32})
     Path("my.py").write_text("def score(answer, expected): return answer == expected")
     flags = ["--mask-prompt", "--grad-checkpoint"]
     train(*flags, "--adapter-path", "plain")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from examples.tiny import teach_to_shrug
+from examples.tiny import pretrain
 from mlx_report import find_runs
 from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.analysis.stored_results import read_verdict
@@ -61,7 +61,7 @@ class Trial:
 def train(tmp_path_factory):
     """Return a function that trains with some flags, once for all tests."""
     project = tmp_path_factory.mktemp("advice")
-    teach_to_shrug(make_model(project / "model"))
+    pretrain(make_model(project / "model"))
     make_model(project / "random-model")
     rng = random.Random(0)
     mislabellers = {

@@ -1,6 +1,6 @@
-"""How often a placebo is called better, and how often a run that learned its task is not.
+"""How often a shuffled-label run is called better, and a run that learned its task is not.
 
-The fine-tunes are real and tiny. A placebo's answers are drawn at random in every split. Whether a
+The fine-tunes are real and tiny. Shuffled answers are drawn at random in every split. Whether a
 run has learned is decided on 200 other rows, which its verdict never sees.
 """
 
@@ -14,7 +14,7 @@ import string
 from collections import Counter
 from pathlib import Path
 
-from examples.tiny import SOUNDS, make_model, teach_to_shrug
+from examples.tiny import SOUNDS, make_model, pretrain
 from mlx_report import fine_tune
 from mlx_report.cli import main as command
 
@@ -27,8 +27,8 @@ TASKS = {  # an answer, from the animal and a random draw
 SIZES = {"train": 200, "valid": 80, "test": 200}
 
 
-def write_task(folder, task, seed, *, is_placebo, sizes=SIZES):
-    """Write a task's splits. A placebo's answers have nothing to do with its prompts."""
+def write_task(folder, task, seed, *, is_shuffled, sizes=SIZES):
+    """Write a task's splits. Shuffled answers have nothing to do with the prompts."""
     draw = random.Random(seed)
     names = list(itertools.product(string.ascii_lowercase, repeat=3))
     names = iter(draw.sample(names, sum(sizes.values())))
@@ -37,7 +37,7 @@ def write_task(folder, task, seed, *, is_placebo, sizes=SIZES):
         with Path(folder, f"{split}.jsonl").open("w") as file:
             for name in itertools.islice(names, count):
                 animal = draw.choice(ANIMALS)
-                answer = TASKS[task](draw.choice(ANIMALS) if is_placebo else animal, draw)
+                answer = TASKS[task](draw.choice(ANIMALS) if is_shuffled else animal, draw)
                 row = {"prompt": f"{''.join(name)} {animal}?", "completion": answer}
                 print(json.dumps(row), file=file)
 
@@ -52,10 +52,10 @@ def run_json_command(*words):
     return json.loads(out.getvalue())
 
 
-def run_trial(task, seed, *, is_placebo, is_masked):
+def run_trial(task, seed, *, is_shuffled, is_masked):
     """Train once. Return the run's outcome, `eval`'s on 80 test rows, and whether it learned."""
-    name = f"{task}-{seed}-{is_placebo}-{is_masked}"
-    write_task(name, task, seed, is_placebo=is_placebo)
+    name = f"{task}-{seed}-{is_shuffled}-{is_masked}"
+    write_task(name, task, seed, is_shuffled=is_shuffled)
     settings = {"fine_tune_type": "full", "num_layers": 2, "learning_rate": 3e-3, "iters": 250}
     settings |= {"steps_per_eval": 25, "steps_per_report": 250, "save_every": 250, "seed": seed}
     with contextlib.redirect_stdout(io.StringIO()):
@@ -69,7 +69,7 @@ def run_trial(task, seed, *, is_placebo, is_masked):
     run_outcome = run_json_command("show", run.path)["verdict"]["outcome"]
     evaluated = run_json_command("eval", run.path, "--examples", 80)["results"][-1]
     has_learned = False
-    if not is_placebo:
+    if not is_shuffled:
         answers = run_json_command("eval", run.path, "--shots", 0)["results"][-1]["answers"]
         words = 3 if task == "labels" else 1  # those that the prompt decides
         right = [
@@ -81,18 +81,18 @@ def run_trial(task, seed, *, is_placebo, is_masked):
 
 
 def main():
-    teach_to_shrug(make_model("model"))
-    seeds = range(int(os.environ.get("PLACEBO_SEEDS", "10")))
-    for is_placebo, task in itertools.product((True, False), TASKS):
+    pretrain(make_model("model"))
+    seeds = range(int(os.environ.get("SHUFFLED_SEEDS", "10")))
+    for is_shuffled, task in itertools.product((True, False), TASKS):
         counts = Counter()
         for seed, is_masked in itertools.product(seeds, (True, False)):
             run_outcome, evaluated, has_learned = run_trial(
-                task, seed, is_placebo=is_placebo, is_masked=is_masked
+                task, seed, is_shuffled=is_shuffled, is_masked=is_masked
             )
-            if is_placebo or has_learned:
+            if is_shuffled or has_learned:
                 counts.update(runs=1, verdict=run_outcome == "better", eval=evaluated == "better")
         print(
-            f"{task}, {'placebos' if is_placebo else 'runs that learned'}: of {counts['runs']}, "
+            f"{task}, {'shuffled' if is_shuffled else 'runs that learned'}: of {counts['runs']}, "
             f"{counts['verdict']} are better by their verdict and {counts['eval']} by eval",
             flush=True,
         )
