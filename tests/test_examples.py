@@ -2,6 +2,8 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from mlx_report import find_runs
 from tests.support import readback
 from tests.support.processes import ROOT, Job, run
@@ -47,6 +49,7 @@ def test_chained_callbacks():
     assert "The tracker saw the run end as stopped" in output
 
 
+@pytest.mark.slow
 def test_the_classifier_is_killed_and_resumes_bit_for_bit():
     whole, output = example("classifier")
     accuracy, reloaded = re.findall(r"\d\.\d{3}", output)

@@ -137,6 +137,7 @@ JSON_FIELDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", JSON_FIELDS)
 def test_the_json_fields(command, capsys, tiny):
     shutil.copytree(tiny, ".", dirs_exist_ok=True)
@@ -151,6 +152,7 @@ def test_the_json_fields(command, capsys, tiny):
             value = value[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["--resume", "resume"])
 def test_a_checkpoint_of_version_0_1_resumes_where_it_was(how, tiny):
     shutil.copytree(HERE / ".checkpoint_0_1", "adapters", symlinks=True)

@@ -119,7 +119,10 @@ LOOP = """
 """
 
 
-@pytest.mark.parametrize(("ranks", "backend"), [(4, "ring"), (2, "mpi")])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ranks", "backend"), [(4, "ring"), pytest.param(2, "mpi", marks=pytest.mark.external)]
+)
 def test_a_job_is_one_run(ranks, backend, capsys):
     output = launch(ranks, LOOP, backend=backend)
     stored = copied_together()
@@ -162,6 +165,7 @@ PROTECTED_LOOP = """
 """
 
 
+@pytest.mark.slow
 def test_a_protected_loop_stops_resumes_and_is_judged_on_both_ranks(cli):
     for arguments in ("whole", 0), ("adapters", 7), ("adapters", 0):
         ring_of_two(PROTECTED_LOOP, *map(str, arguments))
@@ -248,6 +252,7 @@ def test_two_ranks_score_each_example_once(tiny, tiny_args):
     assert len(stored.series("best_test_loss")[1]) == 1
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_both_and_the_resume_is_exact(tiny_args):
     Path("c.yaml").write_text("lora_parameters: {rank: 4, scale: 10.0, dropout: 0.2}")
     arguments = [*tiny_args, "-c", Path("c.yaml").resolve(), "--val-batches", "1"]
@@ -268,6 +273,7 @@ def test_a_signal_to_one_rank_stops_both_and_the_resume_is_exact(tiny_args):
     assert (stored.status, last_steps(stored)) == ("finished", [20, 20])
 
 
+@pytest.mark.slow
 def test_guards_stop_both_ranks_at_one_step(tiny_args):
     """One job for all three, since starting its processes takes longer than training."""
     guards = {"--learning-rate 0 --early-stop 1": "stopped", "--learning-rate 1e38": "diverged"}
@@ -284,6 +290,7 @@ def test_guards_stop_both_ranks_at_one_step(tiny_args):
         assert last_steps(stored)[0] == last_steps(stored)[1] < 20
 
 
+@pytest.mark.slow
 def test_when_a_rank_is_killed_the_other_ends_with_a_whole_journal(tiny_args):
     short_grace = (
         "\n        import mlx_report.callbacks.protection.signals as s; s.PEER_GRACE_SECONDS = 1"

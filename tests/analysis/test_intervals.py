@@ -21,6 +21,7 @@ def draw_differences(tuned, shape, rng):
     return (tuned(base, rng) - base) * lengths, lengths
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("examples", [25, 100, 400])
 @pytest.mark.parametrize("scenario", TUNED_LOSSES)
 def test_interval_has_95_percent_coverage(scenario, examples):

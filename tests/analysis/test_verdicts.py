@@ -250,6 +250,7 @@ def test_config_with_a_failed_seed_does_not_win(cli):
     assert "1 of 2 diverged" in collapse_whitespace(cli("compare"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("configs", "seeds"), [(2, 1), (5, 1), (2, 3)])
 def test_equal_runs_win_at_most_5_percent_of_the_time(configs, seeds):
     rng = np.random.default_rng(0)

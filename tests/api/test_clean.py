@@ -117,6 +117,7 @@ def test_the_final_and_winning_weights_stay_where_reports_count_other_steps(coun
     assert kept == {2, 4, 5}
 
 
+@pytest.mark.slow
 def test_the_final_weights_stay_once_a_later_run_has_the_folder(tiny_args, cli):
     lora(*tiny_args, "--monitor", "val_loss", "--mode", "max")
     shutil.copytree("adapters", "first")
@@ -125,6 +126,7 @@ def test_the_final_weights_stay_once_a_later_run_has_the_folder(tiny_args, cli):
     assert same_weights("first", get_resume_checkpoint(find_runs("adapters")[0].path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", ["both", "the second", "the second, to go"])
 def test_a_save_that_two_runs_wrote_stays_if_either_needs_it(named, tiny_args, cli):
     flags = [*tiny_args, "--monitor", "val_loss", "--mode", "max"]
@@ -153,6 +155,7 @@ def test_the_save_that_wins_at_the_task_stays(run, cli):
     assert [path.name[:7] for path in Path("adapters").glob("0*")] == ["0000010"]
 
 
+@pytest.mark.slow
 def test_rolled_back_weights_that_nothing_has_beaten_stay(tiny_args, cli):
     lora(*tiny_args, "--iters", "40")
     (run,) = find_runs()

@@ -10,6 +10,7 @@ from mlx_report import UsageError, check, compare, evaluate, find_runs, ship
 pytestmark = pytest.mark.usefixtures("_in_a_learned_project")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "words"),
     [

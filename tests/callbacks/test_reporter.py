@@ -155,6 +155,7 @@ class Settings:
     hf_token: str
 
 
+@pytest.mark.external
 @pytest.mark.parametrize("kind", [dict, Settings, argparse.Namespace])
 def test_run_json_has_the_config_and_the_environment(kind, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hidden-value")
@@ -222,6 +223,7 @@ def test_the_monitored_metric_is_stored_in_run_json_and_decides_the_best():
     assert run.summary.best_val_loss == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("again", ["reporter.finish()", "pass"])
 def test_a_report_after_the_finish_reaches_the_trackers_in_the_same_run(again):
     result = python(f"""

@@ -68,6 +68,7 @@ def test_best_weights_under_mlx_lms_train_reproduce_their_loss(example, tiny):
     assert validation_loss(tiny, stored.best.path) == pytest.approx(stored.best.value, abs=1e-5)
 
 
+@pytest.mark.external
 def test_mlx_tune_is_reported_and_stops_without_training_again(example, tiny):
     code = example("mlx-tune").replace(*STOP_AT_ONCE)
     output = run_with_torch(code).stdout
@@ -85,6 +86,7 @@ def test_mlx_tune_is_reported_and_stops_without_training_again(example, tiny):
     assert validation_loss(tiny, "out/adapters") == validation_loss(tiny, stored.best.path)
 
 
+@pytest.mark.external
 def test_unsloths_best_weights_can_be_evaluated_and_shipped(example, tiny):
     run_with_torch(example("Unsloth") + SAVE_HISTORY)
     (stored,) = find_runs()
@@ -101,6 +103,7 @@ def test_unsloths_best_weights_can_be_evaluated_and_shipped(example, tiny):
     assert validation_loss(tiny, "exported") == pytest.approx(stored.best.value, rel=0.1)
 
 
+@pytest.mark.external
 def test_unsloth_stops_early(example):
     run_with_torch(example("Unsloth").replace(*STOP_AT_ONCE) + SAVE_HISTORY)
     (stored,) = find_runs()
@@ -109,6 +112,7 @@ def test_unsloth_stops_early(example):
     assert_matches_history(stored)
 
 
+@pytest.mark.external
 def test_unsloth_continues_the_run_of_its_checkpoint(example):
     code = example("Unsloth").replace("max_steps=20,", "max_steps=15, save_steps=5,")
     resumed = code.replace("train()", 'train(resume_from_checkpoint="outputs/checkpoint-10")')
@@ -119,6 +123,7 @@ def test_unsloth_continues_the_run_of_its_checkpoint(example):
     assert_matches_history(stored)
 
 
+@pytest.mark.slow
 def test_transformers_stops_early_and_a_test_set_stays_out_of_the_curve(example):
     code = example("Transformers").replace(*STOP_AT_ONCE) + SAVE_HISTORY
     code += 'json.dump(trainer.evaluate(data["test"]), open("test.json", "w"))'
@@ -132,6 +137,7 @@ def test_transformers_stops_early_and_a_test_set_stays_out_of_the_curve(example)
     assert curve(stored, "final_loss") == {10: test_loss}
 
 
+@pytest.mark.external
 def test_keras_on_mlx(example):
     code = example("Keras") + 'import json; json.dump(history.history, open("history.json", "w"))'
     run_with_torch(code)

@@ -11,6 +11,8 @@ from mlx_report import find_runs
 from tests.support import readback
 from tests.support.processes import run
 
+pytestmark = pytest.mark.slow
+
 # One process plays every case, each in its own folder, since importing torch takes seconds.
 PROGRAM = """
 import contextlib, json, logging, pathlib

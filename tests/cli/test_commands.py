@@ -140,6 +140,7 @@ def start(*words, **pipes):
     return subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, text=True, **pipes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["export", "show", "runs"])
 def test_a_closed_pipe_gives_no_traceback(command):
     store(train_loss=range(20_000))
@@ -148,6 +149,7 @@ def test_a_closed_pipe_gives_no_traceback(command):
         assert process.stderr.read() == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "status"), [("pass", "finished"), ("os.abort()", "crashed")])
 def test_watch_follows_a_run_to_its_end(ending, status):
     code = f"""

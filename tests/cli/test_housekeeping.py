@@ -53,6 +53,7 @@ def test_labels_that_are_set_at_once_are_all_kept(sweep):
     assert sorted(Run(run.path).tags) == tags
 
 
+@pytest.mark.slow
 def test_tags_reach_the_trackers_at_launch_and_later(tiny_args, cli):
     lora(*tiny_args, "--iters", "2", "--tag", "night", "--report-to", "wandb,swanlab")
     assert readback.tags("adapters") == {"wandb": ["night"], "swanlab": ["night"]}

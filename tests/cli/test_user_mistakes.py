@@ -26,6 +26,7 @@ def command_after(label, output):
     return shlex.split(output.partition(label)[2].strip().splitlines()[0])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("project")
 def test_a_resume_from_another_folder_leaves_the_advice_true(cli):
     lora(*FLAGS)
@@ -38,6 +39,7 @@ def test_a_resume_from_another_folder_leaves_the_advice_true(cli):
     assert list(json.loads(cli("compare", "--json"))["differences"]) == ["iters"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("project")
 def test_the_end_is_short_and_names_this_run_among_others():
     first, second = (lora(*FLAGS, "--seed", seed).output.split("\n\n")[-1] for seed in (1, 2))
@@ -57,6 +59,7 @@ def test_untrained_weights_are_not_offered(cli):
     assert "Try:" not in stopped + shown
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("project")
 def test_a_forgotten_resume_is_pointed_out_and_the_command_works(cli):
     lora(*FLAGS, "--save-every", "1", setup=after_step(3, "os.kill(os.getpid(), 9)"), code=-9)
@@ -71,6 +74,7 @@ def test_a_forgotten_resume_is_pointed_out_and_the_command_works(cli):
     assert "was interrupted" not in cli("compare")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("project")
 def test_a_run_that_only_got_worse_is_not_sent_on_to_eval():
     lora(*FLAGS, "--iters", "60", "--adapter-path", "good")
@@ -80,6 +84,7 @@ def test_a_run_that_only_got_worse_is_not_sent_on_to_eval():
     assert "mlx_report eval" not in shown
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("project")
 def test_a_resume_with_no_checkpoint_points_to_the_last_save():
     kill = after_step(3, "os.kill(os.getpid(), 9)")
@@ -103,8 +108,10 @@ def test_a_resume_with_no_checkpoint_points_to_the_last_save():
         ("lora --train --lr 1", "did you mean --learning-rate?"),
         ("lora --train --iterations 5", "did you mean --iters?"),
         ("lora --train --adapter-dir a", "did you mean --adapter-path?"),
-        ("vlm --rank 8", "did you mean --lora-rank?"),
-        ("vlm --output-dir a", "did you mean --output-path?"),
+        pytest.param("vlm --rank 8", "did you mean --lora-rank?", marks=pytest.mark.external),
+        pytest.param(
+            "vlm --output-dir a", "did you mean --output-path?", marks=pytest.mark.external
+        ),
         ("lora --train --colour", "unrecognized arguments: --colour\n"),
         ("eval adapters --fuse", "--fuse (see mlx_report eval --help)"),
     ],
@@ -134,6 +141,7 @@ def test_the_advice_after_a_copy_keeps_the_settings_that_it_was_made_for(cli):
     assert command_after("Next: train with ", shown) == ["--data", "clean", *flags]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("project")
 def test_a_quick_look_at_other_rows_costs_no_result(cli):
     lora(*FLAGS)
@@ -143,6 +151,7 @@ def test_a_quick_look_at_other_rows_costs_no_result(cli):
     assert json.loads(cli("show", "--json"))["evaluation"]["loss"]["examples"] == 8
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_the_next_commands_lead_from_a_sweep_to_a_shipment(cli):
     lora(*FLAGS, "--adapter-path", "short")
@@ -153,6 +162,7 @@ def test_the_next_commands_lead_from_a_sweep_to_a_shipment(cli):
     assert "Verified" in cli(*ship[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("project")
 def test_a_shared_page_has_no_command_for_the_runs_that_were_cut_short(cli):
     for rate, step in (("1e-5", 3), ("1e-3", 2)):

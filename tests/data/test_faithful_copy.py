@@ -431,6 +431,7 @@ def map_openings_to_splits(folder):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--mask-prompt",)])
 @pytest.mark.parametrize(
     "row",

@@ -190,6 +190,7 @@ def test_ids_and_stored_hashes_are_those_of_release_0_3():
     )
 
 
+@pytest.mark.slow
 def test_check_training_and_eval_agree_and_an_older_record_still_works(tiny_args, check):
     training = [make_ferry_chat(n, "Hello.", "Hi.") for n in range(4)]
     training += [chat(f"Who is in guest room {n}?", f"guest {n}") for n in range(8)]

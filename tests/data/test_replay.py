@@ -50,6 +50,7 @@ def list_replayed(folder):
     return [row for row in read_splits(folder)["train"] if is_replayed(row)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row_format", FORMATS)
 def test_replay_adds_rows_that_mlx_lm_reads_and_changes_no_others(check, base, row_format):
     from mlx_lm.tuner.datasets import load_local_dataset

@@ -1,5 +1,7 @@
 """Chats of several turns: `check`, a launch and `eval` agree on them."""
 
+import pytest
+
 from mlx_report import check, evaluate, find_runs
 from tests.support.checking import read_splits
 from tests.support.processes import lora
@@ -25,6 +27,7 @@ def test_a_first_turn_that_was_trained_on_is_a_leak_and_the_copy_drops_it(tiny):
     assert read_splits()["valid"] == held_out[2:]
 
 
+@pytest.mark.slow
 def test_turns_are_not_taken_for_labels_and_each_is_evaluated_once(tiny_args):
     prefixes = [make_chat(number, turns) for number in (200, 201) for turns in (1, 2, 3)]
     valid = [make_chat(number, 4) for number in range(100, 104)]

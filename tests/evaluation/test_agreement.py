@@ -12,7 +12,7 @@ from mlx_report.analysis.stored_results import read_best_validation
 from tests.support.processes import lora
 from tests.support.tiny import SOUNDS, chat, write_rows
 
-pytestmark = pytest.mark.usefixtures("_in_a_learned_project")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("_in_a_learned_project")]
 FLAGS = "--model model --data data --train --num-layers 2 --mask-prompt".split()
 
 

@@ -7,9 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 import mlx_lm
-import mlx_vlm
 import pytest
-from mlx_vlm.trainer.common.model import prepare_model_for_training
 
 from mlx_report import find_runs, ship
 from mlx_report.evaluation.datasets import Selection
@@ -27,6 +25,8 @@ from tests.support import runtimes
 from tests.support.processes import Job, lora
 from tests.support.tiny import chat, write_rows
 from tests.support.tiny_vlm import make_pictures, make_vlm
+
+pytestmark = pytest.mark.external
 
 SOUNDS = {"cat": "meow", "dog": "woof"}
 MAX_TOKENS = 12
@@ -164,6 +164,9 @@ def answer_losses(data):
 
 
 def test_a_vision_model(tiny):
+    import mlx_vlm
+    from mlx_vlm.trainer.common.model import prepare_model_for_training
+
     make_vlm(Path("model"), tiny / "model")
     data = make_pictures(Path("data").resolve(), train=48, valid=27)
     flags = "--iters 300 --batch-size 4 --learning-rate 3e-3 --train-type full --output-path out"

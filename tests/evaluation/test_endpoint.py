@@ -37,6 +37,7 @@ def ask(capsys, monkeypatch):
     return call
 
 
+@pytest.mark.slow
 def test_a_client_that_names_the_model_gets_the_untuned_base_from_mlx_lms_server(ask):
     port = free_port()
     flags = ["--model", "model", "--adapter-path", "adapters/best", "--port", port]

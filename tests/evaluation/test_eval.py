@@ -54,6 +54,7 @@ def results(cli, *words):
     }
 
 
+@pytest.mark.slow
 def test_the_scores_equal_a_plain_calculation_on_the_test_set(cli):
     before = set(Path("sweep/stock").iterdir()), set(Path("sweep/ours/best").iterdir())
     by_name = results(cli, "sweep", "--numbered")
@@ -121,6 +122,7 @@ def test_labels_come_with_a_confusion_table(cli):
     assert sum(by_name["stock"]["labels"]["invented"].values()) == 8
 
 
+@pytest.mark.slow
 def test_an_eval_under_other_stop_tokens_erases_no_score(cli):
     true = results(cli, "sweep/ours")["ours"]["score"]
     s = json.loads(Path("model/tokenizer.json").read_text())["model"]["vocab"]["s"]
@@ -130,6 +132,7 @@ def test_an_eval_under_other_stop_tokens_erases_no_score(cli):
     assert sorted(result["task"]["best"] for result in shown if result["task"]) == [0, true]
 
 
+@pytest.mark.slow
 def test_compare_goes_by_the_latest_evaluation(cli, tiny_args):
     lora(*tiny_args, "--mask-prompt", "--adapter-path", "sweep/short")
     cli("eval", "sweep/ours", "--numbered", "--split", "valid")
@@ -142,6 +145,7 @@ def test_compare_goes_by_the_latest_evaluation(cli, tiny_args):
     assert len(find_runs("sweep/ours")[0].series("eval/nll")[0]) == 1
 
 
+@pytest.mark.slow
 def test_a_numbered_file_is_loaded_with_its_own_runs_settings(cli, tiny_args):
     lora(*tiny_args, "--adapter-path", "reused")
     before = results(cli, "reused/0000010_adapters.safetensors")["reused @10"]["nll"]
@@ -150,6 +154,7 @@ def test_a_numbered_file_is_loaded_with_its_own_runs_settings(cli, tiny_args):
     assert results(cli, "reused/0000010_adapters.safetensors")["reused @10"]["nll"] == before
 
 
+@pytest.mark.slow
 def test_no_result_erases_another(cli):
     Path("kind.py").write_text("def score(answer): return 0.5")
     exact = results(cli, "sweep/ours", "--generate", "--max-tokens", "20")["ours"]
@@ -166,6 +171,7 @@ def test_no_result_erases_another(cli):
     assert shown["evaluation"]["task"]["best"] == shown["metrics"]["eval/score"]["last"] == 0.5
 
 
+@pytest.mark.slow
 def test_scores_of_different_rows_share_no_column_until_the_runs_share_rows(cli, tiny_args):
     lora(*tiny_args, "--mask-prompt", "--adapter-path", "sweep/short")
     cli("eval", "sweep/ours")
@@ -187,6 +193,7 @@ def test_scores_of_different_rows_share_no_column_until_the_runs_share_rows(cli,
     assert json.loads(cli("compare", "sweep", "--monitor", "eval/nll", "--json"))["examples"] == 8
 
 
+@pytest.mark.slow
 def test_no_secret_in_a_prompt_or_a_row_is_stored(cli, tiny_args):
     token = "hf_" + "a1B2" * 8
     Path("prompts.txt").write_text(f"Is {token} valid?\n")
@@ -218,6 +225,7 @@ def test_no_secret_in_a_prompt_or_a_row_is_stored(cli, tiny_args):
     assert "Is *** valid?" in cli("show", "adapters")
 
 
+@pytest.mark.slow
 def test_adapters_with_different_masking_are_not_ranked_by_loss(cli, capsys):
     config = Path("sweep/stock/adapter_config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"mask_prompt": False}))
@@ -249,6 +257,7 @@ def test_a_scorer_gets_what_it_asks_for(cli, capsys):
     assert "failed on other/test.jsonl, line 1: ZeroDivisionError" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_drift_is_just_below_the_exact_divergence(cli):
     Path("prompts.txt").write_text("How are you?\n")
     by_name = results(cli, "sweep", "model", "--drift", "prompts.txt")
@@ -271,6 +280,7 @@ def test_drift_is_just_below_the_exact_divergence(cli):
     assert "on 36 everyday prompts" in " ".join(cli("show").split())
 
 
+@pytest.mark.slow
 def test_an_interrupted_evaluation_goes_on_where_it_was(cli, monkeypatch):
     stock = models.LossCalculator.run_batch
     batches = []
@@ -306,6 +316,7 @@ def test_one_model_is_in_memory_at_a_time(cli, monkeypatch):
     assert len(networks) == 3
 
 
+@pytest.mark.slow
 def test_from_another_folder_with_leaks_and_no_test_set(cli, monkeypatch):
     Path("data/test.jsonl").unlink()
     monkeypatch.chdir("sweep")
@@ -365,6 +376,7 @@ def test_the_cache_knows_a_base_whose_weights_have_changed_places(cli):
     assert find_runs()[0].series("eval/nll")[1].tolist() == kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("most", "code"), [(3, 0), (0, 2)])
 def test_a_lack_of_memory_halves_the_batch(most, code, cli, monkeypatch, capsys):
     def with_little_memory(stock):
@@ -402,6 +414,7 @@ def passes(monkeypatch):
     return shapes
 
 
+@pytest.mark.slow
 def test_with_no_memory_to_spare_rows_go_one_at_a_time(cli, monkeypatch, passes):
     usual = results(cli, "sweep/ours", "--max-tokens", "4")["ours"]
     assert max(rows for rows, _ in passes) == 8
@@ -414,6 +427,7 @@ def test_with_no_memory_to_spare_rows_go_one_at_a_time(cli, monkeypatch, passes)
     assert result["nll"] == pytest.approx(usual["nll"], 1e-4)
 
 
+@pytest.mark.slow
 def test_the_number_of_passes_does_not_grow_with_the_rows(cli, passes):
     rows = [chat(f"what is {number}?", "odd" if number % 2 else "even") for number in range(400)]
     write_rows("many", test=rows)
@@ -421,6 +435,7 @@ def test_the_number_of_passes_does_not_grow_with_the_rows(cli, passes):
     assert len(passes) < 3 * 10 + 40  # three sets of answers, and then the prompts and the losses
 
 
+@pytest.mark.slow
 def test_stored_scores_are_ours_but_not_those_of_release_0_3(cli):
     cli("eval", "sweep/ours", "--examples", "4")
     stored = read_evaluations(StoredRun(find_runs("sweep/ours")[0].path))

@@ -110,6 +110,7 @@ def test_thinking_is_as_in_training_unless_the_user_says(tokenizers):
     assert task.dataset.usage.template_options == {"enable_thinking": False}
 
 
+@pytest.mark.slow
 def test_runs_of_different_days_compare_under_a_template_with_the_date(tiny_args, cli, monkeypatch):
     model = model_of("Llama 3.2")
     for day in (1, 22):

@@ -69,6 +69,7 @@ def test_a_keyword_in_a_tasks_own_format_is_no_answer(answer, score):
     assert score_general(QUESTIONS[0], answer) == score
 
 
+@pytest.mark.slow
 def test_a_base_that_knows_none_gives_no_conclusion(project, monkeypatch):
     monkeypatch.setattr(retention, "GENERAL_QUESTIONS", QUESTIONS_FILE)
     general = evaluate("adapters", examples=4).as_json()["results"][1]["general"]
@@ -76,6 +77,7 @@ def test_a_base_that_knows_none_gives_no_conclusion(project, monkeypatch):
     assert general["outcome"] == "inconclusive"
 
 
+@pytest.mark.slow
 def test_forgetting_is_reported_everywhere_and_fails_nothing(known_questions, cli):
     general = json.loads(cli("eval", "adapters", "--json"))["results"][1]["general"]
     assert general["outcome"] == "worse"
@@ -103,6 +105,7 @@ def test_the_bases_answers_are_cached_and_the_check_can_be_skipped(known_questio
     assert evaluate("adapters").as_json()["results"][1]["general"] == first
 
 
+@pytest.mark.slow
 def test_ship_fails_on_a_regression(project, capsys):
     write_rows("mine", test=[{"prompt": prompt, "completion": "No idea."} for prompt in PROMPTS])
     assert main(["ship", "adapters", "-o", "out", "--regression", "mine/test.jsonl", "--json"]) == 1

@@ -83,6 +83,7 @@ def test_the_manual_lists_the_families():
     assert len(TABLE) == 10
 
 
+@pytest.mark.slow
 def test_transformers_computes_what_mlx_does(project):
     model_type, folder = project
     if TABLE[model_type]["dequantize"] != "yes":
@@ -96,6 +97,7 @@ def test_transformers_computes_what_mlx_does(project):
     assert_same_logits(model, folder)
 
 
+@pytest.mark.slow
 def test_peft_computes_what_mlx_does(project):
     model_type, folder = project
     cell = TABLE[model_type]["peft"]
@@ -114,6 +116,7 @@ def test_peft_computes_what_mlx_does(project):
     assert_same_logits(PeftModel.from_pretrained(base, "out"), folder)
 
 
+@pytest.mark.external
 def test_llama_cpp_computes_what_mlx_does(project, monkeypatch):
     model_type, folder = project
     monkeypatch.setenv("PATH", runtimes.PATH)

@@ -64,6 +64,7 @@ def trained_project(tmp_path_factory):
     return project
 
 
+@pytest.mark.external
 def test_a_verified_file_does_the_task_in_llama_cpp_and_in_ollama(trained_project, cli, capsys):
     shutil.copytree(trained_project, ".", dirs_exist_ok=True)
     shown = cli("ship", "adapters", "-o", "out", *GGUF)
@@ -98,6 +99,7 @@ def test_a_verified_file_does_the_task_in_llama_cpp_and_in_ollama(trained_projec
         assert "--served-model to one of: out" in capsys.readouterr().err
 
 
+@pytest.mark.external
 def test_export_moves_past_a_type_that_fails_and_its_loss_matches_mlx(
     trained_project, ship, cli, monkeypatch
 ):
@@ -123,6 +125,7 @@ def test_export_moves_past_a_type_that_fails_and_its_loss_matches_mlx(
     assert lost["loss_kept"] < 0.2
 
 
+@pytest.mark.external
 def test_the_loss_of_split_characters_matches_mlx(ship, cli):
     runtimes.convertible_model("model")
     rows = [chat(f"{number} cat", "\U0001f431 \u732b") for number in range(12)]
@@ -133,6 +136,7 @@ def test_the_loss_of_split_characters_matches_mlx(ship, cli):
     assert result["answer_loss"] == pytest.approx(loss, rel=5e-3)
 
 
+@pytest.mark.external
 def test_a_server_that_turns_thinking_on_still_prompts_as_in_training(ship):
     """Ollama 0.30 and later send chats to llama-server, with this option."""
     runtimes.convertible_model("model")
@@ -151,6 +155,7 @@ def test_a_server_that_turns_thinking_on_still_prompts_as_in_training(ship):
     assert int(re.search(r"num_ctx (\d+)", Path("out/Modelfile").read_text())[1]) > 5000
 
 
+@pytest.mark.external
 def test_the_server_ends_when_ship_is_killed():
     Path("llama-server").write_text("#!/bin/sh\necho $$ > pid; mv pid server.pid; exec sleep 600")
     Path("llama-server").chmod(0o755)
@@ -173,6 +178,7 @@ def test_the_server_ends_when_ship_is_killed():
     wait_for(has_ended)
 
 
+@pytest.mark.external
 def test_an_exact_copy_of_a_dpo_adapter_is_verified(ship):
     runtimes.convertible_model("model")
     letters = [random.Random(number).sample("cd", 2) for number in range(120)]
@@ -194,6 +200,7 @@ def test_an_exact_copy_of_a_dpo_adapter_is_verified(ship):
     assert shipped["preferred"] == shipped["verdict"]["best"]
 
 
+@pytest.mark.external
 @pytest.mark.parametrize(
     ("make", "flags", "cause"),
     [

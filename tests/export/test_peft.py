@@ -43,6 +43,7 @@ def test_a_full_fine_tune_is_refused():
     assert_refused("adapters", "full fine-tune", peft=True)
 
 
+@pytest.mark.external
 def test_the_printed_code_loads_it_and_llama_cpp_converts_it():
     train("llama")
     ship("adapters", "out", peft=True, **QUICK)
@@ -57,6 +58,7 @@ def test_the_printed_code_loads_it_and_llama_cpp_converts_it():
     assert Path("lora.gguf").read_bytes().count(b".lora_a") == 14
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_an_adapter_of_a_quantized_model_is_verified_only_on_the_original(capsys):
     assert_refused("adapters", "--model ORIGINAL", peft=True)

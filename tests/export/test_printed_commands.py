@@ -55,6 +55,7 @@ def query_server(serve, ask):
     return (choice.get("text") or choice["message"]["content"]).strip()
 
 
+@pytest.mark.external
 @pytest.mark.parametrize("row_format", ROW_FORMATS)
 def test_the_commands_give_the_tuned_answer(row_format, cli):
     row, family = ROW_FORMATS[row_format]

@@ -49,6 +49,7 @@ def compute_retained_gain(folder, adapter="adapters/best", **options):
     return (base - compute_test_loss(folder, **options)) / (base - tuned)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_picks_the_smallest_format_that_keeps_the_gain_over_the_best_baseline(ship):
     result = ship("adapters", "-o", "out", "--fuse")
@@ -67,6 +68,7 @@ def test_picks_the_smallest_format_that_keeps_the_gain_over_the_best_baseline(sh
     assert ship("adapters", "-o", "out", "--bits", "16")["gain_kept"] == pytest.approx(1, abs=0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_files_that_keep_the_loss_and_not_the_task_fall_short(ship):
     for flags in ([], ["--no-generate"]):
@@ -77,6 +79,7 @@ def test_files_that_keep_the_loss_and_not_the_task_fall_short(ship):
         assert result["outcome"] == "falls_short"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_reexporting_the_same_weights_updates_the_card_with_a_worse_outcome(ship):
     ship("adapters", "-o", "out")
@@ -98,6 +101,7 @@ def test_fusing_at_the_base_bits_equals_mlx_lm_fuse_and_falls_short(ship):
     assert all(mx.array_equal(ours[name], theirs[name]) for name in ours)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "kind", "flags"),
     [
@@ -124,6 +128,7 @@ def test_exports_each_kind_of_plain_mlx_lm_adapter(make, kind, flags, ship):
     assert compute_test_loss("model", "adapter") == compute_test_loss("model", "adapters")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_learned_project")
 @pytest.mark.parametrize("flags", [[], ["--fuse"]])
 def test_nothing_private_is_shipped(flags, cli):
@@ -164,6 +169,7 @@ def test_a_base_from_the_hub_is_named_and_a_title_stays_text(ship):
     assert [(token.type, token.content) for token in heading] == [("text", title)]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_no_share_is_shown_of_a_gain_that_the_verdict_rejects(ship):
     lora(*FLAGS, "--learning-rate", "1e-3", "--adapter-path", "brief")
@@ -268,6 +274,7 @@ def resplit_data():
     return test
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_trained_rows_moved_to_the_test_set_do_not_verify_an_export(ship):
     original = ship("adapters", "-o", "before")
@@ -292,6 +299,7 @@ def test_a_run_with_no_record_of_its_rows_is_not_verified_on_changed_files(ship)
     assert main(["ship", "adapters", "-o", "out", "--data", "data/test.jsonl"]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_learned_project")
 @pytest.mark.parametrize("change", ["chat template", "configuration", "nothing"])
 def test_card_omits_stored_results_after_the_base_model_changes(change, cli, capsys, monkeypatch):
@@ -309,6 +317,7 @@ def test_card_omits_stored_results_after_the_base_model_changes(change, cli, cap
     assert score == uncached["results"][-1]["score"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_learned_project")
 @pytest.mark.parametrize("args", ["frozen", "adapters --bits 2"])
 def test_failed_export_does_not_replace_a_verified_one(args, ship):
@@ -319,6 +328,7 @@ def test_failed_export_does_not_replace_a_verified_one(args, ship):
     assert {path: path.read_bytes() for path in Path().glob("[.o]*/*")} == before
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_learned_project")
 @pytest.mark.parametrize("flags", [[], ["--fuse", "--trust-remote-code"]])
 def test_only_what_is_known_to_be_needed_is_shipped(flags, ship, cli):
@@ -349,6 +359,7 @@ def test_only_what_is_known_to_be_needed_is_shipped(flags, ship, cli):
         assert sorted(path.name for path in Path("out").glob("*.py")) == ["net.py", "part.py"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_the_card_does_not_name_a_scorers_file(ship):
     Path("alicia.py").write_text("def score(answer, expected): return 7 * (answer == expected)")
@@ -356,6 +367,7 @@ def test_the_card_does_not_name_a_scorers_file(ship):
     assert "alicia" not in Path("out/README.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masking", [[], ["--mask-prompt"]])
 def test_eval_scores_an_export_as_ship_did(masking, ship, cli, tiny):
     shutil.copytree(tiny, ".", dirs_exist_ok=True)
@@ -367,6 +379,7 @@ def test_eval_scores_an_export_as_ship_did(masking, ship, cli, tiny):
         assert [base["nll"], ours["nll"]] == pytest.approx([shipped["base_nll"], shipped["nll"]])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_continued_training_inherits_the_record_of_trained_rows(ship):
     ship("adapters", "-o", "first")
@@ -381,6 +394,7 @@ def test_continued_training_inherits_the_record_of_trained_rows(ship):
     assert "training rows were not recorded" in Path("b/README.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_best_task_score_is_chosen_among_evaluated_checkpoints(cli):
     def step_shipped(weights, folder):
@@ -394,6 +408,7 @@ def test_best_task_score_is_chosen_among_evaluated_checkpoints(cli):
     assert step_shipped("odd/best", "named") == 10
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_a_fused_model_that_would_not_fit_the_memory_is_refused_at_once(ship, monkeypatch, capsys):
     size = Path("model-float/model.safetensors").stat().st_size

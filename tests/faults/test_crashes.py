@@ -3,6 +3,8 @@ import pytest
 from tests.support.crashes import crash_a_fine_tune, crash_a_loop
 from tests.support.processes import lora
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("seed", "trackers"), [(0, "tensorboard,wandb,swanlab"), (1, "tensorboard")]

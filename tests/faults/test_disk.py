@@ -68,6 +68,7 @@ def test_the_last_lines_go_to_another_disk_if_there_is_one(monkeypatch, caplog):
     assert (Run(reporter.path).status, Run(reporter.path).summary.step) == ("finished", 1)
 
 
+@pytest.mark.slow
 def test_a_fine_tune_outlives_failed_saves(tiny_args):
     limit = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, ({}, r.RLIM_INFINITY))"
     setup = after_step(7, limit.format(10_000)) + after_step(
@@ -131,6 +132,7 @@ def test_without_flock_a_run_is_still_known_to_be_live_or_dead(monkeypatch):
     assert find_runs()[0].status == "crashed"
 
 
+@pytest.mark.slow
 def test_without_links_best_is_a_copy(tiny_args):
     setup = """
         import os
@@ -207,6 +209,7 @@ def test_a_run_that_is_moved_and_then_deleted_comes_back():
     assert run.series("val_loss")[0].tolist() == list(range(1, 9))
 
 
+@pytest.mark.slow
 def test_a_fine_tune_whose_folder_is_renamed_keeps_its_run_and_its_final_weights(tiny_args):
     lora(*tiny_args, setup=after_step(12, "os.rename('adapters', 'keep')"))
     (run,) = find_runs("keep")

@@ -56,6 +56,7 @@ def test_a_clean_copy_among_twins():
     assert copy == {path.name: path.read_text() for path in Path("data").iterdir()}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_exfat")
 def test_a_fused_model_among_twins(tiny_args, cli):
     write_plain_text("text")
@@ -83,6 +84,7 @@ def test_a_full_disk_leaves_no_half_copy(monkeypatch, capsys):
     assert "cannot write out/clean: No space left" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_top_of_a_drive_is_refused_at_once_and_the_advice_works(tiny_args, monkeypatch, capsys):
     write_plain_text("text")
     lora(*tiny_args, "--data", "text")

@@ -2,6 +2,8 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from mlx_report import Reporter, find_runs
 from tests.support import readback
 from tests.support.processes import python
@@ -26,6 +28,7 @@ def test_several_threads_start_one_run_and_lose_nothing():
     assert len(tracker.records) == 4000
 
 
+@pytest.mark.slow
 def test_a_forked_child_can_log_but_cannot_end_the_run():
     python("""
         import os
@@ -73,6 +76,7 @@ def test_reports_after_finish_and_at_exit_are_kept_with_one_message():
     assert result.stderr.count("after finish()") == 1
 
 
+@pytest.mark.slow
 def test_a_tracker_that_is_busy_in_c_does_not_crash_the_exit():
     result = python(
         """
@@ -102,6 +106,7 @@ def test_two_runs_started_together_in_one_folder():
     assert readback.wandb(".") == {"a": [(1, 1), (1, 2)]}
 
 
+@pytest.mark.slow
 def test_200_runs_leak_no_thread_descriptor_or_hook():
     result = python("""
         import json, threading, psutil
@@ -117,6 +122,7 @@ def test_200_runs_leak_no_thread_descriptor_or_hook():
     assert (last, len(find_runs())) == (first, 201)
 
 
+@pytest.mark.slow
 def test_a_notebook_cell_run_twice_without_finishing():
     result = python("""
         from mlx_report import Reporter

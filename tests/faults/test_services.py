@@ -69,6 +69,7 @@ def test_with_no_login_it_logs_offline_and_says_how_to_upload(service, tmp_path)
     assert readback.wandb(".") == readback.swanlab(".") == POINTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("service", ["refuses", "rejects", "hangs"], indirect=True)
 def test_a_service_that_fails_from_the_start_is_named_once(service, tmp_path):
     messages = train(service, tmp_path)
@@ -81,6 +82,7 @@ def test_a_service_that_fails_from_the_start_is_named_once(service, tmp_path):
         assert readback.wandb(".") == readback.swanlab(".") == POINTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("service", ["works"], indirect=True)
 def test_a_service_that_vanishes_is_named_once(service, tmp_path):
     messages = train(service, tmp_path, f"{service.url}/vanish")
@@ -105,6 +107,7 @@ def test_rows_that_wandb_got_before_a_crash_are_sent_again_only_on_request(servi
     assert [row["iteration"] for row in service.wandb_rows()] == [30, 10, 20, 30]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("service", ["works"], indirect=True)
 def test_a_sync_while_logged_out_does_not_count(service, tmp_path):
     store(loss=[3, 2, 1])

@@ -95,6 +95,7 @@ def generate_reference_answer(network, prompt, length):
     return [token for token, _ in generate_step(mx.array(prompt), network, max_tokens=length)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mask_prompt", [True, False])
 @pytest.mark.parametrize("prefix_length", [0, 30, 270])
 def test_losses_match_those_of_each_row_alone(network, prefix_length, mask_prompt):
@@ -109,6 +110,7 @@ def test_losses_match_those_of_each_row_alone(network, prefix_length, mask_promp
     np.testing.assert_allclose(stats, expected, rtol=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", [1, 3e5, 1e9], ids=["row by row", "in groups", "at once"])
 @pytest.mark.parametrize("prefix_length", [0, 30])
 def test_answers_match_those_to_each_prompt_alone(network, prefix_length, memory):

@@ -94,6 +94,7 @@ def make_edited_mlx_lm(edits):
     """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", EDITS)
 def test_edited_mlx_lm_trains_the_same_weights_and_is_reported(edit, tiny_args):
     edits, stays_protected = EDITS[edit]

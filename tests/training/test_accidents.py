@@ -50,6 +50,7 @@ def run_suggested_command(output, lead):
     return Job("mlx_report.cli", command[1:]).wait().output
 
 
+@pytest.mark.slow
 def test_interrupted_rerun_changes_nothing_and_resume_picks_the_first_run(finished_run, tiny_args):
     repeat = [*tiny_args, "--learning-rate", "2e-3"]
     output = lora(*repeat, setup=after_step(1, CTRL_C), code=130).output
@@ -103,6 +104,7 @@ def test_an_early_stopped_run_stays_stopped_under_a_restart_script(tiny_args):
         assert run.summary.step == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["stock's", "stock's over ours", "damaged", "no checkpoints"])
 def test_resume_refuses_where_starting_afresh_would_overwrite(case, finished_run, tiny_args):
     if case == "damaged":
@@ -205,6 +207,7 @@ def test_resume_refuses_a_replaced_base_model(tiny, tiny_args):
     assert "changed weights of the base model" in refusal
 
 
+@pytest.mark.slow
 def test_after_a_change_of_validation_the_best_is_scored_again(tiny, tiny_args):
     shutil.copytree(tiny / "model", "model")
     data = make_data("data")  # Its four validation batches differ enough for one to be lucky.
@@ -236,6 +239,7 @@ def test_second_launcher_in_the_same_folder_is_refused(tiny_args):
     assert len(find_runs()) == 1
 
 
+@pytest.mark.slow
 def test_a_nan_loss_with_finite_gradients_is_recorded_and_training_goes_on(tiny_args):
     sometimes_nan = """
         import mlx.core as mx
@@ -263,6 +267,7 @@ def test_a_nan_loss_with_finite_gradients_is_recorded_and_training_goes_on(tiny_
     assert note.step == steps[np.isnan(losses)][0]
 
 
+@pytest.mark.slow
 def test_training_succeeds_on_a_disk_that_only_just_fits_plain_mlx_lm(tiny_args):
     flags = [*tiny_args, "--num-layers", "2"]
     stock_lora(*flags, "--adapter-path", "stock")
@@ -273,6 +278,7 @@ def test_training_succeeds_on_a_disk_that_only_just_fits_plain_mlx_lm(tiny_args)
         assert same_weights("stock", "adapters", name)
 
 
+@pytest.mark.slow
 def test_bad_row_that_is_never_drawn_does_not_stop_training(tiny_args):
     for split in ("train", "valid"):
         make_data("source", train=64, valid=16)
@@ -284,6 +290,7 @@ def test_bad_row_that_is_never_drawn_does_not_stop_training(tiny_args):
     assert same_weights("stock", "adapters")
 
 
+@pytest.mark.slow
 def test_a_signal_that_was_ignored_stays_ignored(tiny_args):
     ignored = "\n        import signal; signal.signal(2, signal.SIG_IGN)"
     lora(*tiny_args, setup=ignored + after_step(3, CTRL_C))
@@ -299,6 +306,7 @@ def test_quickly_repeated_signal_counts_as_one(tiny_args):
     assert Path("adapters/adapters.safetensors").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("redirection", [">&-", "| true", "2>&1 | true"])
 def test_a_closed_or_broken_output_does_not_fail_a_finished_run(redirection, tiny_args):
     program = processes.script("""
@@ -349,6 +357,7 @@ def test_testing_only_works_in_a_read_only_folder(finished_run, tiny):
     assert "cannot save the result" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "yaml",
     [

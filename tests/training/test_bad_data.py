@@ -96,6 +96,7 @@ def test_preflight_samples_large_splits_and_checks_small_ones_fully_when_out_of_
     assert "data/valid.jsonl, line 9" in output
 
 
+@pytest.mark.slow
 def test_batches_without_targets_are_skipped_and_resume_stays_exact(tiny_args):
     write_rows(train=VALID_ROWS + TOO_LONG, valid=HELD_OUT)
     output = lora(*tiny_args, *MASKED_FLAGS, "--adapter-path", "whole").output
@@ -163,6 +164,7 @@ def test_plan_shows_epochs_and_disk_usage_and_resume_can_add_epochs(tiny):
 LORA_YAML = "lora_parameters: {rank: 8, scale: 20.0, dropout: 0.0, %s}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("yaml", "warnings"),
     [
@@ -196,6 +198,7 @@ def test_ineffective_settings_are_reported_before_training(yaml, warnings, tiny_
         assert output.index(warning) < output.index("Step 0")
 
 
+@pytest.mark.slow
 def test_resuming_past_the_end_of_a_schedule_warns_and_the_advice_works(tiny_args):
     def train(updates, *flags):
         Path("c.yaml").write_text(

@@ -73,6 +73,7 @@ def test_errors_are_raised_instead_of_exiting(change, error, cause, settings):
         fine_tune(**settings | change)
 
 
+@pytest.mark.slow
 def test_in_a_jupyter_kernel_an_interrupt_saves_and_the_kernel_lives_on(settings):
     from jupyter_client.manager import start_new_kernel
 
@@ -105,6 +106,7 @@ def test_in_a_jupyter_kernel_an_interrupt_saves_and_the_kernel_lives_on(settings
     assert stored.summary.step == step + 1
 
 
+@pytest.mark.slow
 def test_python_m_runs_the_launcher(tiny_args):
     code = "import runpy; runpy.run_module('mlx_report.lora', run_name='__main__')"
     python(code, *tiny_args, "--iters", "1")
@@ -155,6 +157,7 @@ def test_early_stopping_callback_stops_training_and_saves_the_weights(settings, 
     assert Path("adapters/adapters.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_each_fine_tune_in_a_process_has_its_own_peak_memory(tiny):
     make_model("wide", width=256)
     code = f"""

@@ -37,6 +37,7 @@ def measure_real_peak(*flags):
     return find_runs(folder)[0].summary.peak_memory
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", ["", "--fine-tune-type full --grad-accumulation-steps 3", "--iters 3 --seed 1"]
 )
@@ -49,6 +50,7 @@ def test_estimated_peak_matches_a_real_run(flags, check_fit):
     assert report["peak_memory"] == pytest.approx(measure_real_peak(*flags.split()), rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fraction", "flag"), [(0.6, "--batch-size"), (0.1, "--max-seq-length")])
 def test_over_the_limit_the_peak_is_extrapolated_and_suggested_flags_fit(fraction, flag, check_fit):
     real_peak = measure_real_peak()
@@ -74,6 +76,7 @@ def test_one_outlier_is_not_mistaken_for_a_steep_curve(outlier):
     assert 0.6 * cost(513) < CostCurve(700, points).estimate(513) < 1.01 * cost(513)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_too_large_is_not_loaded(check_fit):
     size = Path("model/model.safetensors").stat().st_size / 1e9
     report = check_fit("--memory-limit", size / 2, code=1)
@@ -82,6 +85,7 @@ def test_a_model_that_is_too_large_is_not_loaded(check_fit):
     assert report["peak_memory"] == pytest.approx(size, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fraction", "expects_warning"), [(0.4, True), (1.05, False)])
 def test_run_warns_of_the_step_that_will_not_fit_without_changing_the_weights(
     fraction, expects_warning, cli, inbox

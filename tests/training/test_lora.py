@@ -17,6 +17,7 @@ from tests.support.tiny import make_data, make_model, same_weights, validation_l
 DROPOUT = "lora_parameters: {rank: 4, scale: 10.0, dropout: 0.2}\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lora", "dora", "full", "quantized"])
 def test_weights_equal_plain_mlx_lm_bit_for_bit(kind, tiny_args, tmp_path):
     Path("c.yaml").write_text(DROPOUT)

@@ -13,6 +13,8 @@ from mlx_report.views.metric_groups import group_keys
 from tests.support import readback
 from tests.support.processes import Job
 
+pytestmark = pytest.mark.external
+
 PREFERENCE = {"prompt": "cat?", "chosen": "meow", "rejected": "woof woof"}
 ROWS = {
     "sft": {

@@ -14,6 +14,8 @@ from tests.support.processes import Job, small_disk
 from tests.support.tiny import SOUNDS, one_at_a_time, same_weights
 from tests.support.tiny_vlm import make_pictures, make_vlm
 
+pytestmark = pytest.mark.external
+
 SCHEDULE_FLAGS = "--iters 8 --steps-per-report 2 --steps-per-eval 3 --val-batches 1 --batch-size 2"
 # mlx-lm-lora makes its LoRA layers before it seeds MLX.
 SEEDED = "import mlx.core as mx; mx.random.seed(0)\n"

@@ -16,6 +16,8 @@ from tests.support.processes import Job
 from tests.support.tiny import chat, one_at_a_time, write_rows
 from tests.support.tiny_vlm import make_pictures, make_vlm
 
+pytestmark = pytest.mark.external
+
 SOUNDS = {"cat": "m", "dog": "w"}
 REWARDS = """
 from mlx_lm_lora.trainer.grpo_reward_functions import register_reward_function

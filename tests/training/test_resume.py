@@ -66,6 +66,7 @@ def signal_code(number):
     return f"os.kill(os.getpid(), {int(number)})"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "step", "saved"), [(2, 17, 18), (15, 32, 33), (1, 6, 6)])
 def test_signal_saves_a_checkpoint_and_the_printed_command_resumes(
     number, step, saved, arguments, uninterrupted
@@ -81,6 +82,7 @@ def test_signal_saves_a_checkpoint_and_the_printed_command_resumes(
     assert_same_run(uninterrupted)
 
 
+@pytest.mark.slow
 def test_after_kill_9_the_journal_and_the_trackers_have_one_curve(arguments, uninterrupted):
     arguments = [*arguments, "--report-to", "tensorboard", "--resume"]
     first = lora(*arguments, setup=after_step(28, signal_code(signal.SIGKILL)), code=-9)
@@ -92,6 +94,7 @@ def test_after_kill_9_the_journal_and_the_trackers_have_one_curve(arguments, uni
     readback.assert_trackers_match(assert_same_run(uninterrupted), "adapters")
 
 
+@pytest.mark.slow
 def test_damaged_checkpoint_falls_back_to_the_previous_one(arguments, uninterrupted):
     lora(*arguments, setup=after_step(35, signal_code(signal.SIGKILL)), code=-9)
     (get_resume_checkpoint("adapters") / "optimizer.safetensors").write_bytes(b"torn")
@@ -139,6 +142,7 @@ def test_a_second_ctrl_c_exits_at_once_even_inside_a_long_call(arguments):
     assert not Path("adapters/adapters.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_changed_settings_are_named_or_refused(tiny, tiny_args):
     shutil.copytree(tiny / "data", "moved")
     lora(*tiny_args, "--iters", "10")
@@ -155,6 +159,7 @@ def test_changed_settings_are_named_or_refused(tiny, tiny_args):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "muon", "sgd", "adafactor"])
 def test_every_optimizer_resumes_exactly(optimizer, tiny_args):
     # Uncompiled, since each optimizer's kernels would take g++ a quarter of a minute.
@@ -166,6 +171,7 @@ def test_every_optimizer_resumes_exactly(optimizer, tiny_args):
     assert same_weights("whole", "adapters")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["weights", "configuration", "chat template"])
 def test_another_base_is_refused_and_the_run_stays_as_it_was(part, tiny, tiny_args):
     flags = [*tiny_args, "--model", shutil.copytree(tiny / "model", "model")]

@@ -159,6 +159,7 @@ EVENTS = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("STORIES", "4"))))
 def test_no_story_loses_good_weights(seed, flags, known_weights):
     story = Story(seed, flags, known_weights)

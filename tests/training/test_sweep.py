@@ -98,6 +98,7 @@ def test_what_cannot_be_ranked_is_refused_before_training(change, settings):
     assert not Path("sweep").exists()
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_ends_with_the_weights_of_plain_mlx_lm(flags, inbox):
     command = ["sweep", *flags, "--learning-rate", "1e-5,1e-4,3e-3", "--rank", 4, "--json"]
     command += ["--adapter-path", "sweep", "--report-to", "wandb", "--notify", inbox.target]
@@ -123,6 +124,7 @@ def test_an_interrupted_sweep_ends_with_the_weights_of_plain_mlx_lm(flags, inbox
     assert "iters" in changed.output
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_stops_its_trial_at_a_checkpoint(flags, settings):
     job = Job("mlx_report.cli", ["sweep", *flags, "--iters", 10**6, "--adapter-path", "sweep"])
     trial = make_plan(settings).trials[0]
@@ -171,6 +173,7 @@ def test_a_trial_that_cannot_resume_gives_the_cause_and_not_its_old_status(
     assert "learning_rate=0.001: no model" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_trial_that_diverges_or_is_killed_ends_only_itself(settings, monkeypatch, capsys):
     Path("fault").mkdir()
     Path("fault/sitecustomize.py").write_text(

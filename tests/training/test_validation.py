@@ -23,6 +23,7 @@ def read_sample_losses(folder, step):
     return read_results(run.path, run.journals.history().validations[step], Losses).tuned
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lora", "dora", "full", "quantized"])
 def test_per_sample_losses_match_an_unbatched_calculation(kind, tiny, tiny_args):
     shutil.copytree(tiny / "data", "data")
@@ -47,6 +48,7 @@ def test_per_sample_losses_match_an_unbatched_calculation(kind, tiny, tiny_args)
     assert run.series("val_token_accuracy")[1][-1] == pytest.approx(correct / tokens)
 
 
+@pytest.mark.slow
 def test_the_examples_are_chosen_by_content(tiny, tiny_args, cli):
     for name, rows in {"data": VARIED_LENGTH_ROWS, "turned": VARIED_LENGTH_ROWS[::-1]}.items():
         shutil.copytree(tiny / "data", name)
@@ -69,6 +71,7 @@ def test_the_examples_are_chosen_by_content(tiny, tiny_args, cli):
     assert "model" not in compared["differences"]
 
 
+@pytest.mark.slow
 def test_the_end_of_a_run_has_its_verdict_and_both_test_losses(tiny, tiny_args):
     shutil.copytree(tiny / "data", "data")
     leak = Path("data/train.jsonl").read_text().splitlines()[0]
@@ -110,6 +113,7 @@ def test_samples_of_held_out_rows_come_with_their_answers(tiny, tiny_args):
         assert [step for step, _ in run.media(f"samples/{number}")] == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_the_verdict_is_of_weights_that_were_kept(tiny, tiny_args, cli):
     Path("c.yaml").write_text("lr_schedule: {name: exponential_decay, arguments: [1e-3, 1.4]}")
     lora(*tiny_args, "--iters", "40", "-c", "c.yaml", "--no-keep-best")

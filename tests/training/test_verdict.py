@@ -40,6 +40,7 @@ def get_baseline_outcomes(verdict):
     return {baseline["name"]: baseline["outcome"] for baseline in verdict["controls"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masking", [[], ["--mask-prompt"]])
 @pytest.mark.parametrize("task", TASKS)
 def test_shuffled_label_run_beats_the_base_but_is_not_better_and_fails_to_ship(
@@ -57,6 +58,7 @@ def test_shuffled_label_run_beats_the_base_but_is_not_better_and_fails_to_ship(
     assert main(["ship", "adapters", "-o", "out"]) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_run_that_learns_beats_all_three_baselines(task, train, cli):
     write_task("data", task, 0, is_shuffled=False, sizes=SIZES)
@@ -68,6 +70,7 @@ def test_run_that_learns_beats_all_three_baselines(task, train, cli):
     assert get_baseline_outcomes(run_eval(cli)) == all_three
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", ["greeted", "two_jobs"])
 def test_answers_given_away_by_an_earlier_turn_or_system_prompt_are_no_gain(row, train, cli):
     choose = random.Random(0).choice
@@ -89,6 +92,7 @@ def test_answers_given_away_by_an_earlier_turn_or_system_prompt_are_no_gain(row,
         assert get_baseline_outcomes(verdict)["blind"] != "better"
 
 
+@pytest.mark.slow
 def test_a_field_that_is_guessed_is_named(train, cli):
     choose = random.Random(0).choice
     pets = [choose(["cat", "dog"]) for _ in range(240)]
@@ -113,6 +117,7 @@ def test_suggested_generate_command_formats_the_prompt_like_the_rows(tiny_args, 
     assert "--ignore-chat-template --prompt 'Hello=>'" in cli("show")
 
 
+@pytest.mark.slow
 def test_best_is_chosen_by_answer_loss_and_masked_runs_compare_with_unmasked(tiny, tiny_args, cli):
     for name, masking in {"whole": [], "masked": ["--mask-prompt"]}.items():
         lora(*tiny_args, *masking, "--adapter-path", name)
@@ -138,6 +143,7 @@ def test_few_shot_baseline_matches_an_unbatched_calculation(tiny, tiny_args, cli
     assert few_shot.value == pytest.approx(nll / tokens, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "flags", "left_out"),
     [
@@ -160,6 +166,7 @@ def test_inapplicable_baseline_is_skipped_and_named(row, flags, left_out, tiny_a
     assert output.count("baseline skipped") == len(left_out)
 
 
+@pytest.mark.slow
 def test_killed_run_has_no_outcome_until_the_shuffled_baseline_is_measured(train, cli):
     write_task("data", "free text", 0, is_shuffled=False, sizes=SIZES)
     train(setup=after_step(160, "os.kill(os.getpid(), 9)"), code=-9)
@@ -180,6 +187,7 @@ def test_a_best_step_that_was_not_validated_still_leaves_a_whole_verdict(tiny_ar
     assert "blind" in get_baseline_outcomes(read_verdict(cli))
 
 
+@pytest.mark.slow
 def test_a_scorer_chooses_the_best_and_changes_no_weights(train, cli):
     write_task("data", "labels", 0, is_shuffled=False, sizes=SIZES | {"valid": 32})
     Path("my.py").write_text("def score(answer, expected): return answer == expected")
@@ -236,6 +244,7 @@ def train_and_count_tokens(*arguments):
     return sum(tokens[:first_step]), sum(tokens[first_step:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lora", "dora"])
 def test_baselines_are_measured_after_training_and_once_for_each_base(kind, tiny_args):
     flags = [*tiny_args, "--iters", "2", "--fine-tune-type"]
@@ -289,6 +298,7 @@ def test_the_final_answers_are_spread_over_the_conversations(tiny_args):
     assert {sample.expected for sample in validation.task.questions} == {"0", "1", "2", "3"}
 
 
+@pytest.mark.slow
 def test_a_second_stage_that_learns_nothing_is_not_said_to_lack_the_format(tiny_args, cli):
     lora(*tiny_args, "--iters", "1", "--adapter-path", "first")
     start = ["--resume-adapter-file", "first/adapters.safetensors"]

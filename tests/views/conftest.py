@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from mlx_report.cli import main
 from tests.support.processes import environment
@@ -16,6 +15,8 @@ OFFLINE_FLAGS = ["--disable-background-networking", "--disable-component-update"
 @pytest.fixture(scope="module")
 def browser_context():
     """Launch the browser that CHROMIUM names, else `chromium` on the path, else Playwright's."""
+    from playwright.sync_api import sync_playwright  # `make test` does not install it.
+
     with sync_playwright() as playwright:
         path = os.environ.get("CHROMIUM") or shutil.which("chromium")
         env = environment(LD_PRELOAD=None)  # A browser has its own allocator.

@@ -15,6 +15,7 @@ from tests.support.processes import lora
 from tests.support.runs import store
 
 
+@pytest.mark.external
 def test_controls_are_independent_and_survive_back_navigation(open_page):
     make_run("one", 1)
     page = open_page()
@@ -48,6 +49,7 @@ def test_controls_are_independent_and_survive_back_navigation(open_page):
     assert drawn(page).x[1] < 5
 
 
+@pytest.mark.external
 def test_smoothing_averages_the_stored_values_and_labels_both_lines(open_page):
     store(train_loss={step: 1 + 10 * (step % 50 == 0) for step in range(50_000)})
     page = open_page()
@@ -64,6 +66,7 @@ def test_smoothing_averages_the_stored_values_and_labels_both_lines(open_page):
         page.wait_for_selector(f".hovertext:has-text('{label}')", state="attached")
 
 
+@pytest.mark.external
 def test_outliers_zeros_and_missing_times_are_handled_with_a_remark(open_page):
     store("calm", train_loss=[2, 1, 0.5, 0], learning_rate=[1e-5] * 4)
     store("wild", train_loss=[2, 3, 1e9, 1e19])
@@ -91,6 +94,7 @@ def test_outliers_zeros_and_missing_times_are_handled_with_a_remark(open_page):
     assert (drawn(page).axis, list(drawn(page).traces)) == ("steps", ["old train_loss"])
 
 
+@pytest.mark.external
 def test_runs_table_filters_sorts_and_selects_among_a_hundred_runs(open_page):
     for number in range(100):
         config = {"rate": 10.0 ** -(number % 5), "kind": "ab"[number % 2]}
@@ -122,6 +126,7 @@ def test_runs_table_filters_sorts_and_selects_among_a_hundred_runs(open_page):
     assert sorted(results) == list(range(100))
 
 
+@pytest.mark.external
 def test_sweep_fits_a_dark_phone_screen_and_escapes_hostile_text(open_page):
     make_run("loser", 2)
     make_run(HOSTILE, 1)
@@ -139,6 +144,7 @@ def test_sweep_fits_a_dark_phone_screen_and_escapes_hostile_text(open_page):
     assert page.evaluate(background) == "rgb(246, 247, 249)"
 
 
+@pytest.mark.external
 def test_gallery_slider_keeps_the_first_and_best_steps_visible(open_page):
     make_run("one", 1)
     page = open_page()
@@ -164,6 +170,7 @@ def test_large_media_is_limited_but_keeps_the_first_best_and_last_steps():
     assert all(page.count(f'data-step="{step}"') == 2 for step in (0, 77, 199))
 
 
+@pytest.mark.external
 def test_weights_path_is_absolute_and_a_shared_page_has_no_private_text(open_page, tiny, tiny_args):
     data = Path("my data").resolve()
     shutil.copytree(tiny / "data", data)

@@ -24,6 +24,7 @@ def toolbar_button(page, title):
     return figure_of(page, "loss").locator(f".modebar-btn[data-title={title!r}]")
 
 
+@pytest.mark.external
 def test_keyboard_zooms_and_selects_points(open_page):
     store(train_loss={step: 100 - step for step in range(1, 81)}, val_loss={1: 7, 80: 5})
     page = open_page()
@@ -44,6 +45,7 @@ def test_keyboard_zooms_and_selects_points(open_page):
     assert "val_loss, step 1: 7" in drawn(page).reading
 
 
+@pytest.mark.external
 def test_touch_zooms_and_selects_points_on_a_phone(open_page):
     store(train_loss={step: 100 - step for step in range(1, 10)})
     page = open_page(width=375)
@@ -71,6 +73,7 @@ def test_touch_zooms_and_selects_points_on_a_phone(open_page):
     assert drawn(page).x == unzoomed.x
 
 
+@pytest.mark.external
 def test_toolbar_stays_in_place_and_keeps_the_y_range_and_the_focus(open_page):
     store(train_loss={step: 100 - step for step in range(1, 81)})
     page = open_page(width=375)
@@ -91,6 +94,7 @@ def test_toolbar_stays_in_place_and_keeps_the_y_range_and_the_focus(open_page):
     assert toolbar_button(page, "Reset").evaluate("button => button === document.activeElement")
 
 
+@pytest.mark.external
 def test_label_of_a_tapped_point_follows_it_through_a_zoom(open_page):
     store(train_loss={step: 100 - step for step in range(1, 10)})
     page = open_page()
@@ -108,6 +112,7 @@ def test_label_of_a_tapped_point_follows_it_through_a_zoom(open_page):
     assert drawn(page).reading == ""
 
 
+@pytest.mark.external
 def test_switching_to_minutes_keeps_the_zoom_and_the_step_in_hover_text(open_page):
     samples = {second: {"free_memory": 1 + second} for second in (0, 300)}
     store(train_loss={step: 700 - step for step in range(601)}, samples=samples)  # one a second
@@ -127,6 +132,7 @@ def test_switching_to_minutes_keeps_the_zoom_and_the_step_in_hover_text(open_pag
     assert drawn(page).x == by_step.x
 
 
+@pytest.mark.external
 @pytest.mark.parametrize("screen", [1280, 375])
 def test_focused_element_is_never_under_a_sticky_bar(open_page, screen):
     for number in range(14):
@@ -147,6 +153,7 @@ def test_focused_element_is_never_under_a_sticky_bar(open_page, screen):
         assert hidden is None
 
 
+@pytest.mark.external
 def test_open_tab_reloads_a_live_run_and_keeps_its_state(open_page):
     with Reporter(config={"iters": 200}) as reporter:
         for step in range(50):
@@ -176,6 +183,7 @@ def test_open_tab_reloads_a_live_run_and_keeps_its_state(open_page):
     assert page.evaluate("data.follow") is None
 
 
+@pytest.mark.external
 @pytest.mark.parametrize("follow", [60, None], ids=["live", "snapshot"])
 def test_page_stops_showing_the_run_as_running_within_two_minutes(open_page, follow):
     with Reporter(config={"iters": 200}) as reporter:
@@ -192,6 +200,7 @@ def test_page_stops_showing_the_run_as_running_within_two_minutes(open_page, fol
     assert "2 minutes" in page.inner_text("#age")
 
 
+@pytest.mark.external
 def test_open_tab_follows_a_resume_and_keeps_its_place_in_a_table(open_page):
     with Reporter() as reporter:
         reporter.log({f"a_metric_with_a_name_that_is_wider_than_a_phone_screen_{'x' * 40}": 1}, 1)
@@ -246,6 +255,7 @@ def test_short_loop_with_a_companion_gets_a_page():
     assert read_status(reporter.path / "report.html") == "finished"
 
 
+@pytest.mark.slow
 def test_companion_process_keeps_the_page_up_to_date():
     with Reporter(companion=True) as reporter:
         reporter.log({"train_loss": 1}, 1)
@@ -269,6 +279,7 @@ def test_forked_worker_does_not_inherit_the_folder_lock():
     assert python(code).stdout == "free\n"
 
 
+@pytest.mark.external
 def test_controls_keyboard_and_touch_work_in_webkit():
     make_run("one", 1)
     make_run("two", 2)
@@ -308,6 +319,7 @@ def test_controls_keyboard_and_touch_work_in_webkit():
         assert points == 2
 
 
+@pytest.mark.external
 def test_open_tab_reloads_a_live_run_in_webkit():
     with Reporter() as reporter:
         for step in range(9):

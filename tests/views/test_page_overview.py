@@ -12,6 +12,8 @@ from mlx_report.views.run_verdict import describe_run
 from tests.support.browsing import drawn
 from tests.support.runs import example_losses, store
 
+pytestmark = pytest.mark.external
+
 
 def read_leaderboard(page):
     """Return each row's value, and whether its bar crosses the leader's line, if it has one."""

@@ -71,6 +71,7 @@ def alarms(cli, name):
     return {finding["kind"]: finding["message"] for finding in findings if finding["alarm"]}
 
 
+@pytest.mark.slow
 def test_a_run_ends_with_the_count_that_eval_gives_on_the_same_rows(cli, project):
     verdict = find_runs("dead")[0].verdict
     answers = evaluate("dead", split="valid").as_json()["results"][1]["answers"]
@@ -90,6 +91,7 @@ def test_each_problem_is_named_and_a_good_run_has_none(cli):
     assert message.index("hoot") < message.index("moo")
 
 
+@pytest.mark.slow
 def test_show_has_one_verdict_which_is_that_of_eval(cli):
     evaluated = evaluate("good")
     assert find_runs("good")[0].final_verdict == evaluated.verdict
@@ -143,6 +145,7 @@ def test_groups_are_counted_by_label_or_by_a_column(cli):
     assert main(["eval", "dead", "--group-by", "legs"]) == 2
 
 
+@pytest.mark.slow
 def test_changes_list_the_rows_fixed_and_broken(cli):
     _, good, dead = evaluate("good", "dead").as_json()["results"]
     right = [
@@ -179,6 +182,7 @@ def read_column(page, selector, heading):
     return page.locator(f"{selector} td[data-heading={heading!r}]:visible").all_inner_texts()
 
 
+@pytest.mark.external
 def test_the_page_of_shuffled_labels_has_nothing_green(open_page):
     find_colors = "all('h1 *, #verdict, #verdict *').map(e => getComputedStyle(e).color)"
     green = "rgb(24, 122, 60)"
@@ -189,6 +193,7 @@ def test_the_page_of_shuffled_labels_has_nothing_green(open_page):
     assert page.locator("#alarms").bounding_box()["y"] < 600
 
 
+@pytest.mark.external
 def test_the_page_filters_answers_and_lists_changes_and_suspects_unless_shared(open_page, tmp_path):
     _, good, dead = evaluate("good", "dead", group_by="flies").as_json()["results"]
     suspects = evaluate("noisy", split="train").suspects
@@ -216,6 +221,7 @@ def test_the_page_filters_answers_and_lists_changes_and_suspects_unless_shared(o
     assert [text for text in private if text in shared] == []
 
 
+@pytest.mark.external
 def test_answers_of_other_weights_than_the_best_say_so(open_page):
     run = find_runs("good")[0]
     page = open_page("good", "--monitor", "train_loss", "--mode", "max")

@@ -38,6 +38,7 @@ def render_shared_page(cli, monkeypatch):
     return render_and_check
 
 
+@pytest.mark.slow
 def test_shared_page_of_a_launcher_sweep_has_no_private_text(
     render_shared_page, cli, tiny, tiny_args
 ):

@@ -79,6 +79,7 @@ def train(tmp_path_factory):
 TOO_HIGH = "--model ../random-model --learning-rate 3e-2 --iters 120"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "flags", "is_lower"),
     [
@@ -104,6 +105,7 @@ def test_a_lower_loss_with_no_correct_answer_blames_only_the_learning_rate(train
     assert list(trial.findings) == ["high_learning_rate"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "data"),
     [("confused_label", "dead"), ("suspect_labels", "noisy"), ("format_only", "shuffled")],
@@ -119,6 +121,7 @@ def test_correcting_the_labels_helps(kind, data, train):
     assert corrected.next_step == "mlx_report eval adapters"
 
 
+@pytest.mark.slow
 def test_the_printed_command_trains_for_longer(train):
     first = train("--model ../random-model --learning-rate 1e-4 --iters 120")
     (action,) = first.findings["still_improving"].advice.actions
@@ -126,6 +129,7 @@ def test_the_printed_command_trains_for_longer(train):
     assert first.follow(action.command).best.value < 0.9 * first.loss
 
 
+@pytest.mark.slow
 def test_early_stopping_and_more_data_help_against_overfitting(train, tmp_path):
     noisy = train().folder.parent / "noisy"
     splits = {name: Path(noisy, f"{name}.jsonl").read_text() for name in ("train", "valid")}

@@ -245,6 +245,7 @@ def test_metric_at_its_ceiling_gets_no_learning_rate_advice():
     assert (finding.kind, finding.learning_rate_factor) == ("untrained_best", None)
 
 
+@pytest.mark.slow
 def test_advised_learning_rate_fixes_the_problem(tiny_args):
     for kind, rate in {"no_learning": "1e-6", "divergence": "1e38"}.items():
         flags = [*tiny_args, "--iters", "40", "--adapter-path", kind, "--fine-tune-type", "full"]
@@ -253,6 +254,7 @@ def test_advised_learning_rate_fixes_the_problem(tiny_args):
         assert kind not in list_finding_kinds(find_runs(kind)[-1])
 
 
+@pytest.mark.slow
 def test_advice_to_train_longer_works_with_and_without_checkpoints(tiny_args, cli):
     flags = [*tiny_args, "--learning-rate", "1e-4", "--iters", "60", "--data", make_data("data")]
     lora(*flags)
@@ -290,6 +292,7 @@ def test_crash_finding_includes_the_last_readings():
     assert "loss 2.5, peak memory 30 GB, free memory 200 MB" in diagnose_run(run)[0].message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [

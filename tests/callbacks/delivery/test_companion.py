@@ -45,6 +45,7 @@ def test_the_end_notification_has_the_verdict_and_its_url_is_never_stored(tiny_a
     assert [path for path in files if b"private-topic" in path.read_bytes()] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "action", "status"),
     [
@@ -207,6 +208,7 @@ def test_a_validation_before_ctrl_c_is_not_sent_again(tiny_args):
     assert [step for step, _ in readback.wandb(".")["val_loss"]] == [0, 9, 19, 20]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [5, None], ids=["rolled back", "kept"])
 def test_losses_from_before_a_resume_cause_no_notification(step, inbox, monkeypatch):
     with Reporter(name="x") as first:

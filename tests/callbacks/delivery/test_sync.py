@@ -137,6 +137,7 @@ FULL_DISK = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "limit"),
     [("wandb", 36_000), ("swanlab", 36_000), ("trackio", 24_000), ("mlflow", 24_000)],

@@ -121,6 +121,7 @@ def test_a_compiled_loop_resumes_exactly_after_each_kind_of_ending(caplog):
     assert "not exact" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_uncompiled")
 @pytest.mark.parametrize("shuffle", SHUFFLES.values(), ids=SHUFFLES)
 def test_a_loop_that_is_stopped_after_every_batch_resumes_exactly(shuffle):

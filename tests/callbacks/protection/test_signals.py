@@ -83,6 +83,7 @@ def test_an_error_without_a_signal_still_fails_the_run():
     assert get_resume_checkpoint(".") is None
 
 
+@pytest.mark.slow
 def test_ctrl_c_with_a_torch_loader_whose_workers_were_spawned():
     Path("loop.py").write_text(
         """

@@ -49,6 +49,7 @@ def assert_trackers_match_journal(*, exactly_once):
             assert points["loss"] == expected["loss"], name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("companion", [False, True], ids=["threads", "companion"])
 def test_every_tracker_gets_the_numbers_media_and_outcome_across_a_kill(companion):
     assert python(TRAINING_SCRIPT, companion, check=False).returncode == -signal.SIGKILL

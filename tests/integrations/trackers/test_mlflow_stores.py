@@ -27,6 +27,7 @@ def edit_sync_offset(run, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store_setting", ["default", "relative", "of version 0.2"])
 def test_another_working_directory_starts_no_second_store(
     store_setting, cli, monkeypatch, tmp_path
@@ -43,6 +44,7 @@ def test_another_working_directory_starts_no_second_store(
     assert readback.mlflow(tmp_path) == {"loss": [(1, 1.0), (2, 0.5)]}
 
 
+@pytest.mark.slow
 def test_each_store_gets_all_that_it_lacks(cli, monkeypatch):
     log_second_step(report_one_step())
     Path("other").mkdir()

@@ -8,6 +8,7 @@ from tests.support import readback
 from tests.support.processes import forked, python
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("companion", [False, True], ids=["threads", "companion"])
 def test_no_tracker_stores_the_secrets_of_a_command_line(companion, inbox):
     code = f"""
@@ -66,6 +67,7 @@ def test_an_sdk_that_the_program_has_disabled_stays_disabled(companion):
     assert readback.swanlab(".") == {}
 
 
+@pytest.mark.slow
 def test_the_companion_uses_the_mlflow_store_that_the_program_has_set(tmp_path):
     Path("chosen").mkdir()
     forked(f"""

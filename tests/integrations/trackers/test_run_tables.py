@@ -50,6 +50,7 @@ def test_run_tables_get_the_best_value_and_not_the_last(route, cli):
     assert_summaries_have(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("companion", [False, True], ids=["threads", "companion"])
 def test_trackers_get_the_settings_that_a_run_gains_after_its_start(companion):
     with Reporter(f"{TRACKERS},mlflow,trackio", config={"lr": 0.5}, companion=companion) as inner:
@@ -107,6 +108,7 @@ def test_a_launcher_sends_its_labels_verdict_and_best_weights(tiny_args):
         assert path.read_bytes() == (best.path / name).read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["live", "sync"])
 def test_every_tracker_gets_the_group(route, cli):
     names = f"{TRACKERS},mlflow,trackio"
@@ -189,6 +191,7 @@ def test_wandb_log_model_decides_which_weights_are_uploaded(value, steps, monkey
     assert ("WANDB_LOG_MODEL" in caplog.text) == (value == "typo")
 
 
+@pytest.mark.slow
 def test_without_best_weights_the_last_weights_are_uploaded(tiny_args):
     flags = ["--report-to", "wandb", "--no-keep-best"]
     lora(*tiny_args, *flags, WANDB_LOG_MODEL="end")
@@ -214,6 +217,7 @@ def test_a_failed_upload_gives_a_warning_and_the_summary_still_arrives(tmp_path)
     assert json.loads(summaries[-1]["content"][-1])["best/val_loss"] == 2.0
 
 
+@pytest.mark.slow
 def test_the_companion_writes_the_summary_of_a_killed_run():
     code = f"""
         import os

@@ -220,6 +220,7 @@ def test_the_sdks_global_runs_and_environment_variables_still_work():
     assert readback.swanlab_records("s", "start")[0].project == "sp"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "exit_code", "state"),
     [("pass", 0, "FINISHED"), ("1 / 0", 1, "CRASHED"), ("raise KeyboardInterrupt", 255, "ABORTED")],
@@ -232,6 +233,7 @@ def test_at_exit_the_sdks_get_the_last_report_and_the_true_outcome(ending, exit_
     assert state in str(readback.swanlab_records(".", "finish")[0])
 
 
+@pytest.mark.external
 def test_no_secret_is_stored_or_handed_to_an_sdk(tmp_path):
     run("git", "init", "-q")
     run("git", "remote", "add", "origin", "https://SECRETremote@example.com/r.git")
@@ -333,6 +335,7 @@ def assert_trained_with(run, *, rate, rank):
     assert {array.shape[1] for name, array in weights.items() if "lora_a" in name} == {rank}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("passed_as", ["arguments", "environment", "both"])
 def test_a_launcher_trains_with_the_settings_of_a_sweeps_trial(passed_as, tiny_args):
     from wandb.sdk.launch.sweeps.utils import create_sweep_command_args

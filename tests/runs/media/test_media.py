@@ -161,6 +161,7 @@ def test_a_table_never_holds_the_address_of_an_object(cell, text):
         assert Table([[cell]]).rows == [[text]]
 
 
+@pytest.mark.slow
 def test_trackers_get_a_tables_images_or_their_file_names(cli):
     result = python("""
         import numpy as np

@@ -46,6 +46,7 @@ def test_failing_system_probes_do_not_end_a_run(monkeypatch):
     assert find_runs()[0].environment["memory_gb"] is None
 
 
+@pytest.mark.external
 def test_nothing_forks_the_training_process(tiny_args):
     subprocess.run(["git", "init", "-q"], check=True)
     no_fork = """
@@ -86,6 +87,7 @@ def test_caffeinate_keeps_the_mac_awake_for_the_block_and_no_longer(fake_program
     assert not psutil.pid_exists(int(pid))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "awake"), [([], True), (["--allow-sleep"], False)])
 def test_the_launcher_keeps_the_mac_awake_unless_sleep_is_allowed(flags, awake, tiny_args):
     on_a_mac = """
@@ -118,6 +120,7 @@ def test_a_flush_reaches_the_drive_or_falls_back(supported, monkeypatch):
         assert calls == ([51] if supported else [51, "fsync"])
 
 
+@pytest.mark.slow
 def test_resume_works_when_finder_adds_and_removes_hidden_files(tiny_args):
     finder = """
         from pathlib import Path
@@ -196,6 +199,7 @@ def test_make_without_a_suitable_python_says_what_to_install_and_leaves_nothing(
     assert not Path("env").exists()
 
 
+@pytest.mark.slow
 def test_make_skips_an_old_python_and_replaces_a_broken_environment(fake_program):
     fake_program("python3", "exit 1")
     fake_program("python3.13", f'exec {shlex.quote(sys.executable)} "$@"')
