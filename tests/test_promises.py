@@ -117,7 +117,7 @@ JSON_FIELDS = {
     "runs": "id name project tags note path status reason started step seconds train_loss bytes "
     "tokens_per_second iterations_per_second peak_memory objective best settings best.key "
     "best.value best.step best.path best.val_loss objective.key objective.mode",
-    "show": "metrics findings ranks keys config environment nearest_save evaluation.loss "
+    "show": "final_verdict evaluations metrics findings ranks keys config environment nearest_save evaluation.loss "
     "evaluation.task evaluation.drift evaluation.step verdict.outcome verdict.examples "
     "verdict.start verdict.best verdict.interval verdict.leaked verdict.step verdict.too_few "
     "verdict.against verdict.controls.name verdict.controls.value verdict.controls.outcome "
@@ -125,15 +125,19 @@ JSON_FIELDS = {
     "compare": "outcome interval examples rival examples_to_settle seed_groups winner runs "
     "differences warnings settings",
     "clean": "deleted bytes items",
-    "check --model model --data data": "problems splits fitting_length example written",
+    "check --model model --data data": "problems splits fitting_length example written "
+    "left_out replay copy_problems single_facts",
     "check --model model --data data --num-layers 1 --fit": "fit.peak_memory fit.fits "
     "fit.seconds_per_step",
     "eval .": "data examples results.name results.path results.step results.base results.nll "
     "results.accuracy results.bits_per_byte results.score results.unfinished results.drift "
     "results.outcome results.interval results.nll_interval results.leaked results.answers "
-    "results.against results.controls scorer",
+    "results.against results.controls scorer results.answer_loss results.conclusion "
+    "results.groups results.unscored results.by_loss results.findings results.general "
+    "results.regression",
+    "eval . --split train": "examples reproduced suspects results",
     "ship . -o out": "path outcome gain_kept bits bytes nll base_nll adapter_nll interval "
-    "examples tried score adapter_score",
+    "examples tried score adapter_score general regression score_kept loss_kept training_fit",
 }
 
 
@@ -153,6 +157,23 @@ def test_the_json_fields(command, capsys, tiny):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("_in_a_learned_project")
+def test_the_json_fields_that_say_what_broke(cli):
+    flags = "--model model --data data --train --num-layers 2 --iters 2 --adapter-path untrained"
+    lora(*flags.split())
+    command = "eval adapters untrained --regression data/valid.jsonl --json"
+    _, first, *_, second = json.loads(cli(*command.split()))["results"]
+    assert first["groups"][0].keys() >= {"name", "examples", "score", "correct", "is_weak"}
+    assert second["changes"].keys() >= {"fixed", "broken", "interval", "outcome", "groups"}
+    for name in ("general", "regression"):
+        assert first[name].keys() >= {"examples", "score", "base_score", "outcome", "interval"}
+
+    train = Path("data/train.jsonl")
+    train.write_text(train.read_text().replace("It says moo.", "It says hoot.", 1))
+    suspect = json.loads(cli("eval", "adapters", "--split", "train", "--json"))["suspects"][0]
+    assert suspect.keys() >= {"file", "line", "prompt", "expected", "answer", "loss"}
+
+
 @pytest.mark.parametrize("how", ["--resume", "resume"])
 def test_a_checkpoint_of_version_0_1_resumes_where_it_was(how, tiny):
     shutil.copytree(HERE / ".checkpoint_0_1", "adapters", symlinks=True)
