@@ -117,7 +117,8 @@ JSON_FIELDS = {
     "runs": "id name project tags note path status reason started step seconds train_loss bytes "
     "tokens_per_second iterations_per_second peak_memory objective best settings best.key "
     "best.value best.step best.path best.val_loss objective.key objective.mode",
-    "show": "final_verdict evaluations metrics findings ranks keys config environment nearest_save evaluation.loss "
+    "show": "metrics findings ranks keys config environment nearest_save evaluation.loss "
+    "final_verdict evaluations "
     "evaluation.task evaluation.drift evaluation.step verdict.outcome verdict.examples "
     "verdict.start verdict.best verdict.interval verdict.leaked verdict.step verdict.too_few "
     "verdict.against verdict.controls.name verdict.controls.value verdict.controls.outcome "

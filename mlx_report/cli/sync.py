@@ -21,15 +21,17 @@ def main(args: Namespace) -> int:
     runs = _runs_to_send(args.path)
     if len(runs) > 1:
         _check_run_ids(names, len(runs))
-    code = 0
+    incomplete_runs = set()
     for run in runs:
         prefix = f"{escape_unprintable(str(run.path))}: " if len(runs) > 1 else ""
         # Each run gets new trackers, since one that is stuck may still use its state.
         for complete, line in sync_run(run, resolve_trackers(names), again=args.again):
             print(prefix + line)
             if not complete:
-                code = 1
-    return code
+                incomplete_runs.add(run.path)
+    if len(runs) > 1:
+        print(f"Sent {len(runs) - len(incomplete_runs)} of {len(runs)} runs completely.")
+    return 1 if incomplete_runs else 0
 
 
 def _runs_to_send(path: str | None) -> list[StoredRun]:

@@ -169,12 +169,13 @@ def _describe_plan(
     trainable = sizes["trainable_parameters"]
     total = sizes["total_parameters"]
     steps = max(args.iters, 0)
-    epochs = steps / max(sizes["train_examples"] // args.batch_size, 1)
+    steps_per_epoch = max(sizes["train_examples"] // args.batch_size, 1)
+    epochs = f"{steps / steps_per_epoch:,.3g}"
     free_bytes = shutil.disk_usage(config.adapter_path).free
     lines = [
         f"Training {pretty_int(trainable)} of {pretty_int(total)} parameters "
         f"({trainable / total:.2%}) on {sizes['train_examples']:,} examples",
-        f"Plan: {format_count(steps, 'step')}, {epochs:,.3g} epochs, "
+        f"Plan: {format_count(steps, 'step')}, {epochs} {'epoch' if epochs == '1' else 'epochs'}, "
         f"{format_count(steps // args.grad_accumulation_steps, 'optimizer update')}; "
         f"disk up to {format_bytes(disk_bytes)}, of {format_bytes(free_bytes)} free",
     ]

@@ -239,6 +239,14 @@ def test_a_folder_sends_all_its_runs_and_no_path_only_the_latest(cli):
     assert list_runs_with_events() == ["a", "b", "c"]
 
 
+def test_the_total_does_not_count_a_run_that_failed_to_send(capsys):
+    for name in "abc":
+        store(f"sweep/{name}", loss=[1])
+    (next(Path("sweep/b/runs").iterdir()) / "tensorboard").touch()  # It cannot become a folder.
+    assert main(["sync", "sweep", "--report-to", "tensorboard"]) == 1
+    assert "2 of 3 runs" in capsys.readouterr().out
+
+
 def test_several_runs_are_not_merged_under_one_id(monkeypatch):
     for name in "ab":
         store(f"sweep/{name}", loss=[1])
