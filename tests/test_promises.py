@@ -161,9 +161,9 @@ def test_the_json_fields(command, capsys, tiny):
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_the_json_fields_that_say_what_broke(cli):
     flags = "--model model --data data --train --num-layers 2 --iters 2 --adapter-path untrained"
-    lora(*flags.split())
+    lora(*flags.split(), "--mask-prompt")
     command = "eval adapters untrained --regression data/valid.jsonl --json"
-    _, first, *_, second = json.loads(cli(*command.split()))["results"]
+    _, first, second = json.loads(cli(*command.split()))["results"]
     assert first["groups"][0].keys() >= {"name", "examples", "score", "correct", "is_weak"}
     assert second["changes"].keys() >= {"fixed", "broken", "interval", "outcome", "groups"}
     for name in ("general", "regression"):

@@ -87,7 +87,7 @@ def describe_export(export: ExportResult) -> Statement:
     )
     text = (
         f"the reloaded files keep {_format_share(retained)} of the adapter's gain in {metric} "
-        f"(measured from: {baseline})"
+        f'over the baseline "{baseline}"'
     )
     if export.outcome == "falls_short":
         text += f". --keep asks for {export.keep:.0%}."

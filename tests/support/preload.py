@@ -15,7 +15,8 @@ from mlx_report.views.templating import get_html_environment  # noqa: E402
 for name in ("mlx_lm.lora", "mlx_lm.models.llama", "numpy.ma"):
     importlib.import_module(name)
 for module in pkgutil.walk_packages(mlx_report.__path__, "mlx_report."):
-    if not module.name.endswith(("__main__", "vlm.trainer", "lora.trainer")):  # These are optional.
+    is_optional = ".mlx_vlm." in module.name or ".mlx_lm_lora." in module.name
+    if not is_optional and not module.name.endswith("__main__"):
         importlib.import_module(module.name)
 
 # These fill caches that the launched processes inherit.
