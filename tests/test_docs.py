@@ -81,7 +81,13 @@ def test_the_reference_has_every_export():
     assert [name for name in mlx_report.__all__ if not re.search(rf"\b{name}\b", reference)] == []
 
 
-@pytest.mark.parametrize("command", ["", *build_parser()._subparsers._group_actions[0].choices])
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param(name, marks=[pytest.mark.external] if name in ("vlm", "lm-lora") else [])
+        for name in ["", *build_parser()._subparsers._group_actions[0].choices]
+    ],
+)
 def test_every_help_has_an_example(command):
     output = Job("mlx_report.cli", [*command.split(), "--help"]).wait().output
     assert "example:\n  mlx_report" in output

@@ -16,6 +16,7 @@ def example(name):
     return stored, output
 
 
+@pytest.mark.slow
 def test_the_demos_real_run_passes_and_its_shuffled_label_run_fails():
     output = Job(ROOT / "examples/quickstart.py").wait().output
     real, shuffled = find_runs()

@@ -29,7 +29,7 @@ def signature(function):
     return re.sub(r"<built-in function (\w+)>", r"\1", str(inspect.Signature(bare)))
 
 
-def interface():
+def interface(excluded=()):
     """Yield a line for each exported name, each public member, and each command's flags."""
     from mlx_report.cli import check
     from mlx_report.cli.launchers import load_trainer
@@ -48,13 +48,25 @@ def interface():
                 attribute = getattr(value, member)
                 yield f"{name}.{member}{signature(attribute) if callable(attribute) else ''}"
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
-        flags = {"check": check.FLAGS} | {name: load_trainer(name).flags for name in LAUNCHERS}
-        for flag in flags.get(command, parser._option_string_actions.keys() - {"-h", "--help"}):
+        if command in excluded:
+            continue
+        if command in LAUNCHERS:
+            flags = load_trainer(command).flags
+        elif command == "check":
+            flags = check.FLAGS
+        else:
+            flags = parser._option_string_actions.keys() - {"-h", "--help"}
+        for flag in flags:
             yield f"mlx_report {command} {flag}"
 
 
-def test_the_exported_names_signatures_and_flags():
-    assert sorted(interface()) == (HERE / "interface.txt").read_text().splitlines()
+@pytest.mark.parametrize(
+    "excluded", [("vlm", "lm-lora"), pytest.param((), marks=pytest.mark.external)]
+)
+def test_the_exported_names_signatures_and_flags(excluded):
+    prefixes = tuple(f"mlx_report {command} " for command in excluded)
+    pinned = (HERE / "interface.txt").read_text().splitlines()
+    assert sorted(interface(excluded)) == [line for line in pinned if not line.startswith(prefixes)]
 
 
 def test_a_run_of_format_1_opens_whole():

@@ -77,6 +77,7 @@ def test_an_export_that_loses_the_facts_falls_short(run, monkeypatch):
     assert mlx_report.ship("adapters", "out", fuse=True).outcome == "falls_short"
 
 
+@pytest.mark.slow
 def test_the_advice_teaches_every_fact(run, cli):
     check_command = diagnose_run(run)[0].advice.actions[0].arguments
     cli(*check_command[1:])

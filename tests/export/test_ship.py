@@ -177,6 +177,7 @@ def test_no_share_is_shown_of_a_gain_that_the_verdict_rejects(ship):
     assert ", keeps " not in Path("out/README.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_learned_project")
 def test_no_gain_fails_and_no_data_is_unverified(ship):
     lora(*FLAGS, "--learning-rate", "0", "--adapter-path", "frozen")

@@ -115,6 +115,7 @@ def test_bad_updates_are_refused_and_an_empty_batch_is_ignored():
     assert meter.avg == 3
 
 
+@pytest.mark.external
 def test_update_works_under_grad_and_explains_the_error_under_compile():
     meter = AverageMeter("x")
 

@@ -16,6 +16,8 @@ from mlx_report.cli import main
 from tests.support.processes import lora
 from tests.support.tiny import write_rows
 
+pytestmark = pytest.mark.slow
+
 ANIMALS = list(SOUNDS)
 KINDS = [start + end for start in "bdfmprstvw" for end in ("ib", "ed", "ot", "ay", "un", "ag")]
 QUESTIONS = random.Random(0).sample(list(itertools.product(KINDS, ANIMALS)), 340)
@@ -71,7 +73,6 @@ def alarms(cli, name):
     return {finding["kind"]: finding["message"] for finding in findings if finding["alarm"]}
 
 
-@pytest.mark.slow
 def test_a_run_ends_with_the_count_that_eval_gives_on_the_same_rows(cli, project):
     verdict = find_runs("dead")[0].verdict
     answers = evaluate("dead", split="valid").as_json()["results"][1]["answers"]
@@ -91,7 +92,6 @@ def test_each_problem_is_named_and_a_good_run_has_none(cli):
     assert message.index("hoot") < message.index("moo")
 
 
-@pytest.mark.slow
 def test_show_has_one_verdict_which_is_that_of_eval(cli):
     evaluated = evaluate("good")
     assert find_runs("good")[0].final_verdict == evaluated.verdict
@@ -145,7 +145,6 @@ def test_groups_are_counted_by_label_or_by_a_column(cli):
     assert main(["eval", "dead", "--group-by", "legs"]) == 2
 
 
-@pytest.mark.slow
 def test_changes_list_the_rows_fixed_and_broken(cli):
     _, good, dead = evaluate("good", "dead").as_json()["results"]
     right = [

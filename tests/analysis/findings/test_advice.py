@@ -98,6 +98,7 @@ def test_the_printed_command_fixes_the_learning_rate(kind, flags, is_lower, trai
     assert kind not in [finding.kind for finding in diagnose_run(second)]
 
 
+@pytest.mark.slow
 def test_a_lower_loss_with_no_correct_answer_blames_only_the_learning_rate(train):
     trial = train(TOO_HIGH)
     assert trial.loss < trial.run.series("val_answer_loss")[1][0]

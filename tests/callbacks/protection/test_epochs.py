@@ -156,6 +156,7 @@ def test_a_loader_that_has_become_too_short_is_refused():
     assert train() == train("whole")
 
 
+@pytest.mark.external
 def test_a_compiled_step_without_the_random_state_gives_a_warning(caplog):
     train(epochs=1, frozen_key=True, shuffle=lambda _: np.arange(20) % 18)
     assert caplog.text.count("Add mx.random.state") == 1

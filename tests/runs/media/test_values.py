@@ -143,6 +143,7 @@ def test_a_warning_filter_of_error_does_not_raise(caplog):
     assert "'odd'" in caplog.text
 
 
+@pytest.mark.external
 @pytest.mark.parametrize("size", [1, 100])
 def test_a_call_inside_compile_says_what_to_do(size):
     @mx.compile
