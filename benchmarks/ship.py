@@ -31,5 +31,5 @@ def main():
     peers = [run_in_process(measure, words) for words in ("fuse --model q", f"lora {FLAGS} --test")]
     print(f"mlx_lm.fuse {peers[0] / 1e6:.1f} MB, a validation {peers[1] / 1e6:.1f} MB")
     for bits in (4, 6, 16):
-        peak = run_in_process(measure, f"ship adapters -o out --bits {bits}")
+        peak = run_in_process(measure, f"ship adapters -o out --bits {bits} --no-general")
         print(f"at {bits} bits, over the larger: {peak / max(peers):.2f}", flush=True)
