@@ -18,6 +18,8 @@ from tests.support.processes import ROOT, Job, forked, lora, run
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The code blocks of the last release's manual, which must keep working.
 RELEASED_PAGES = sorted((ROOT / "tests/.release_0_3/manual").glob("*.md"))
+# The only edit that one of them needs, as the changelog gives it.
+UPGRADE_STEP = ('outcome == "better"', 'outcome in ("better", "improved")')
 NOT_RUN = ("pip ", "git ", "cd ", "make ")  # They install, or run these very tests.
 
 
@@ -62,7 +64,8 @@ def test_the_samples_run(page, learned, tiny):
             Job(words[0], words[1:]).wait()
         elif not line.startswith(NOT_RUN):
             assert run("sh", "-c", line).stdout
-    for code in blocks(page, "python"):
+    for block in blocks(page, "python"):
+        code = block.replace(*UPGRADE_STEP) if page in RELEASED_PAGES else block
         forked(re.sub('"(MODEL|DATA)"', lambda match: repr(placeholders[match[1]]), code))
 
 
