@@ -5,7 +5,8 @@ counts here show a GPU's costs on any device, and the times show this device's.
 
 `DEVICE_MODEL` is `tiny`, `smol` (SmolLM2-135M, which is downloaded) or a model's folder.
 `DEVICE_DATA` is a folder of chats, in place of random ones. `DEVICE_ITERS` shortens the fine-tune,
-with its intervals and its validation, and `DEVICE_ROWS` the evaluation.
+with its intervals and its validation, and `DEVICE_ROWS` the evaluation. `DEVICE_ROUNDS` is the number
+of timed pairs of fine-tunes.
 """
 
 import collections
@@ -14,6 +15,7 @@ import io
 import itertools
 import json
 import os
+import shutil
 import statistics
 import sys
 import time
@@ -22,7 +24,7 @@ from types import SimpleNamespace
 
 import mlx.core as mx
 
-from benchmarks.measuring import run_in_process
+from benchmarks.measuring import format_spread, ratios, run_in_process, run_in_rounds
 from benchmarks.rows import write_random_chats
 from benchmarks.smol import download_smollm
 from mlx_report.integrations.patching import patched
@@ -30,6 +32,7 @@ from tests.support.tiny import make_model
 
 ITERS = int(os.environ.get("DEVICE_ITERS", "1000"))
 ROWS = int(os.environ.get("DEVICE_ROWS", "400"))
+ROUNDS = int(os.environ.get("DEVICE_ROUNDS", "3"))
 BATCH_SIZES = (32, 128, 512)
 COUNTED_ITERS = 200
 
@@ -112,6 +115,7 @@ def fine_tune(name, iters, after_step):
 
 def time_fine_tune(name):
     """Return the seconds of a whole fine-tune and of its parts, and its peak memory."""
+    shutil.rmtree(f"{name}-{ITERS}", ignore_errors=True)
     started = time.perf_counter()
     from mlx_lm.tuner import trainer
 
@@ -154,16 +158,19 @@ def count_step(name):
 
 
 def compare_training():
-    stock, ours = (run_in_process(time_fine_tune, name) for name in ("stock", "ours"))
-    for key in stock:
-        print(
-            f"{key}: {ours[key] / stock[key]:.2f} of mlx-lm's ({ours[key]:.3g}, {stock[key]:.3g})"
-        )
-    files = [Path(f"{name}-{ITERS}/adapters.safetensors") for name in ("stock", "ours")]
-    print(f"the same weights: {files[0].read_bytes() == files[1].read_bytes()}")
+    # Counting comes first, so that no timed run has to build kernels.
     stock, ours = (run_in_process(count_step, name) for name in ("stock", "ours"))
     for key in stock:
         print(f"{key} in a step: {ours[key]:,.1f}, and mlx-lm {stock[key]:,.1f}", flush=True)
+    results = run_in_rounds(time_fine_tune, ["stock", "ours"], ROUNDS)
+    for key in results["stock"][0]:
+        stock, ours = ([result[key] for result in results[name]] for name in ("stock", "ours"))
+        print(
+            f"{key}: {format_spread(ratios(ours, stock), 2)} of mlx-lm's "
+            f"({statistics.median(ours):.3g}, {statistics.median(stock):.3g})"
+        )
+    files = [Path(f"{name}-{ITERS}/adapters.safetensors") for name in ("stock", "ours")]
+    print(f"the same weights: {files[0].read_bytes() == files[1].read_bytes()}", flush=True)
 
 
 def run_eval(purpose):
@@ -171,7 +178,6 @@ def run_eval(purpose):
     from mlx_report import evaluate
     from mlx_report.evaluation.models import MLXModel
 
-    os.environ["XDG_CACHE_HOME"] = os.devnull
     sets = []
     generate = MLXModel.generate
 
@@ -244,6 +250,7 @@ def compare_evaluation():
 
 
 def main():
+    os.environ["XDG_CACHE_HOME"] = os.devnull  # so that no result is cached
     model = os.environ.get("DEVICE_MODEL", "tiny" if mx.default_device() == mx.cpu else "smol")
     if model == "tiny":
         (make_model("model") / "tiny").touch()

@@ -1,4 +1,8 @@
-"""MLX's peak memory in `ship --fuse`, against `mlx_lm.fuse` and a validation, on a 4-bit model."""
+"""MLX's peak memory in `ship --fuse`, against `mlx_lm.fuse` and a validation, on a 4-bit model.
+
+`ship` sizes its batches by the memory that is free. So it is measured both with none to spare,
+which gives the least that it needs, and with this machine's.
+"""
 
 import os
 import sys
@@ -12,12 +16,15 @@ from tests.support.processes import Job, stock_lora
 FLAGS = "--model q --data data --batch-size 1"
 
 
-def measure(words):
+def measure(words, spare="all"):
     """Run a command, and return MLX's peak memory in bytes."""
     from mlx_lm import fuse, lora
 
     from mlx_report.cli import main
+    from mlx_report.evaluation import models
 
+    if spare == "none":
+        models.get_batch_memory = lambda: 1.0
     sys.argv = words.split()
     {"fuse": fuse.main, "lora": lora.main, "ship": lambda: main(sys.argv)}[sys.argv[0]]()
     return mx.get_peak_memory()
@@ -31,5 +38,7 @@ def main():
     peers = [run_in_process(measure, words) for words in ("fuse --model q", f"lora {FLAGS} --test")]
     print(f"mlx_lm.fuse {peers[0] / 1e6:.1f} MB, a validation {peers[1] / 1e6:.1f} MB")
     for bits in (4, 6, 16):
-        peak = run_in_process(measure, f"ship adapters -o out --bits {bits} --no-general")
-        print(f"at {bits} bits, over the larger: {peak / max(peers):.2f}", flush=True)
+        words = f"ship adapters -o out --bits {bits} --no-general"
+        for spare in ("none", "all"):
+            ratio = run_in_process(measure, words, spare) / max(peers)
+            print(f"at {bits} bits, {spare} to spare, over the larger: {ratio:.2f}", flush=True)
