@@ -5,8 +5,8 @@ counts here show a GPU's costs on any device, and the times show this device's.
 
 `DEVICE_MODEL` is `tiny`, `smol` (SmolLM2-135M, which is downloaded) or a model's folder.
 `DEVICE_DATA` is a folder of chats, in place of random ones. `DEVICE_ITERS` shortens the fine-tune,
-with its intervals and its validation, and `DEVICE_ROWS` the evaluation. `DEVICE_ROUNDS` is the number
-of timed pairs of fine-tunes.
+with its intervals and its validation, and `DEVICE_ROWS` the evaluation. `DEVICE_ROUNDS` is the
+number of timed pairs of fine-tunes.
 """
 
 import collections
