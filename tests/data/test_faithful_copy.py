@@ -67,6 +67,13 @@ def test_a_cell_is_copied_as_it_is(pair, kind, check):
     assert list_problems(result) == ([(kind, "a", [22])] if kind else [])
 
 
+def test_whitespace_in_an_unused_column_is_kept_without_a_note(check):
+    write_table("a.csv", [*HEADER, "source"], *([*pair, " web "] for pair in PLAIN))
+    result = check("--mask-prompt", *WRITE, data="a.csv")
+    assert [problem[0] for problem in list_problems(result)] == ["unused_columns"]
+    assert {row["source"] for row in all_rows()} == {" web "}
+
+
 def test_rows_that_differ_in_case_or_indentation_are_all_kept(check):
     rows = [
         *PLAIN,

@@ -40,6 +40,8 @@ class TableReader:
         first_rows = list(islice(rows, _NUM_SAMPLED_ROWS))
         self._header_line, self._header = _find_header(first_rows, column_options)
         self._names = _make_unique_names(self._header)
+        columns = detect_columns(self._names, column_options)
+        self._used_names = columns.used_keys if columns else set(self._names)
         lines_above = [line for line, _ in first_rows if line < self._header_line]
         if lines_above:
             skipped = format_ranges("line", lines_above)
@@ -65,7 +67,7 @@ class TableReader:
             if "\r" in cell:
                 cell = cell.replace("\r\n", "\n").replace("\r", "\n")
                 self._notes.add("line_endings", line)
-            if cell != cell.strip() and "\n" not in cell:
+            if name in self._used_names and cell != cell.strip() and "\n" not in cell:
                 self._notes.add("outer_spaces", line)
             if cell or self._header[index]:
                 record[name] = cell or None
