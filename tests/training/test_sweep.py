@@ -3,6 +3,8 @@
 import json
 import shutil
 import signal
+import subprocess
+import sys
 from fractions import Fraction
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import pytest
 
 from mlx_report import UsageError, compare, find_runs, sweep
 from mlx_report.analysis.findings.comparison import compare_runs
+from mlx_report.training.sweep import runner
 from mlx_report.training.sweep.plan import make_plan, plan_rounds
 from mlx_report.training.sweep.runner import SETTINGS_FILE, write_settings
 from mlx_report.views.sweep import format_plan
@@ -213,3 +216,19 @@ def test_a_paused_run_that_is_already_better_leads_at_equal_steps(tiny_args):
     assert [run["step"] for run in result["runs"]] == [10, 20]
     assert result["outcome"] == "win"
     assert result["compared_at_step"] == 10
+
+
+def test_a_long_evaluation_is_announced_until_it_ends(monkeypatch):
+    process = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
+    messages = []
+
+    def end_after_three(message):
+        messages.append(message)
+        if len(messages) == 3:
+            process.communicate(b"\n")
+
+    monkeypatch.setattr(runner, "warn", end_after_three)
+    monkeypatch.setattr(runner, "_QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(runner, "_SECONDS_BETWEEN_MESSAGES", 0.01)
+    runner._wait_for_exit(process, "evaluating")
+    assert (len(messages), process.returncode) == (3, 0)

@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -24,7 +25,8 @@ from mlx_report.runs.run import StoredRun
 from mlx_report.training.sweep.plan import Round, SweepPlan, Trial
 from mlx_report.utils.config import to_json_config
 from mlx_report.utils.files import lock_folder, write_bytes
-from mlx_report.utils.messages import UsageError, warn_if_slow
+from mlx_report.utils.formatting import human_readable_time
+from mlx_report.utils.messages import UsageError, warn, warn_if_slow
 from mlx_report.utils.system.subprocesses import end_with_this_process, start_process
 from mlx_report.utils.training_config import Role
 
@@ -32,6 +34,7 @@ SETTINGS_FILE = "settings.yaml"
 LOG_FILE = "train.log"
 _POLL_SECONDS = 2.0
 _QUIET_SECONDS = 10.0  # A longer wait gets a message.
+_SECONDS_BETWEEN_MESSAGES = 30.0
 _HARMLESS_SETTINGS = ("report_to", "project_name", "grad_checkpoint", "allow_sleep")
 
 
@@ -179,12 +182,23 @@ def _launch(trial: Trial, step: int, run: StoredRun | None) -> int:
             steps = _watch_steps(process, trial, first_step, step)
             for _ in Progress(trial.name).track(steps, step, first_step):
                 pass
-            with warn_if_slow(f"evaluating {trial.name} at step {step:,}", _QUIET_SECONDS):
-                process.wait()
+            _wait_for_exit(process, f"evaluating {trial.name} at step {step:,}")
     finally:
         process.terminate()  # The launcher saves a checkpoint before it exits.
         process.wait()
     return process.returncode
+
+
+def _wait_for_exit(process: "subprocess.Popen[bytes]", activity: str) -> None:
+    """Wait for a process, and say what it is doing if that takes long."""
+    start_time = time.monotonic()
+    timeout = _QUIET_SECONDS
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(timeout)
+            return
+        warn(f"{activity}, for {human_readable_time(time.monotonic() - start_time)} so far")
+        timeout = _SECONDS_BETWEEN_MESSAGES
 
 
 def _watch_steps(
