@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlx_report.analysis.findings import learning_rules, machine_rules, setup_rules, stability_rules
+from mlx_report.analysis.findings.advice import suggest_training_longer
 from mlx_report.analysis.findings.commands import get_run_argument
 from mlx_report.analysis.findings.curves import RunCurves
 from mlx_report.analysis.findings.finding import Finding, Rule
@@ -60,6 +61,7 @@ _SUPERSEDED_KINDS = {
     "high_learning_rate": ("still_improving", "overfitting", "loss_spike", "endless_samples"),
     "low_learning_rate": ("still_improving",),
     "format_only": ("still_improving", "overfitting"),
+    "partly_learned": ("still_improving",),
     "confused_label": ("still_improving",),
     "suspect_labels": ("still_improving",),
 }
@@ -115,11 +117,15 @@ def _diagnose_stored_answers(run: StoredRun, *, is_still_improving: bool) -> lis
         training_fit=validation.losses.training_fit if validation and validation.losses else None,
         is_still_improving=is_still_improving,
     )
-    return [_add_review_command(finding, run) for finding in findings]
+    return [
+        _add_command(finding, run, is_still_improving=is_still_improving) for finding in findings
+    ]
 
 
-def _add_review_command(finding: Finding, run: StoredRun) -> Finding:
-    """Add the command that lists the doubtful training rows, to a finding about them."""
+def _add_command(finding: Finding, run: StoredRun, *, is_still_improving: bool) -> Finding:
+    """Add the command that follows a finding's advice for this run, if there is one."""
+    if finding.kind == "partly_learned" and is_still_improving:
+        return replace(finding, advice=suggest_training_longer(run))
     if finding.kind != "suspect_labels":
         return finding
     command = ["mlx_report", "eval", get_run_argument(run), "--split", "train"]

@@ -4,7 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from mlx_report.analysis.answers import LABEL_SCORER, NO_LABEL_REASON, list_scored_samples
+from mlx_report.analysis.answers import (
+    LABEL_SCORER,
+    NO_LABEL_REASON,
+    is_right_or_wrong,
+    list_scored_samples,
+)
 from mlx_report.analysis.findings.finding import Finding
 from mlx_report.analysis.findings.learning_rates import DIVERGENCE_FACTOR
 from mlx_report.analysis.groups import MissedLabel, find_missed_labels
@@ -92,12 +97,9 @@ def _explain_verdict(
         )
     if conclusion not in _NOT_LEARNED or verdict.base.has_too_few_examples:
         return None
-    if evaluation is not None and (
-        _scores_nothing(evaluation.task) or not _has_learned_format(evaluation, verdict)
-    ):
-        finding = _blame_learning_rate(verdict, learning_rate)
-        if finding is not None:
-            return finding
+    finding = _explain_wrong_answers(evaluation, verdict, learning_rate) if evaluation else None
+    if finding is not None:
+        return finding
     if conclusion is not Conclusion.FORMAT_ONLY and not _guesses_labels(evaluation, verdict):
         return None
     pairing = "answer belongs to its prompt" if verdict.setup else "target belongs to its input"
@@ -106,6 +108,28 @@ def _explain_verdict(
         verdict,
         "The model ignores its input. The training labels may be shuffled or misaligned.",
         f"Check that each {pairing}. {if_data_is_right}",
+    )
+
+
+def _explain_wrong_answers(
+    evaluation: Evaluation, verdict: Verdict, learning_rate: float
+) -> Finding | None:
+    """Return a finding if the learning rate, or too little training, explains the answers."""
+    has_learned_part = _has_learned_part(evaluation, verdict)
+    is_unusable = _scores_nothing(evaluation.task) or not _has_learned_format(evaluation, verdict)
+    # A high learning rate has not wrecked a model that is learning.
+    if is_unusable and not (has_learned_part and learning_rate >= _HIGH_LEARNING_RATE):
+        finding = _blame_learning_rate(verdict, learning_rate)
+        if finding is not None:
+            return finding
+    if not has_learned_part:
+        return None
+    return _make_finding(
+        "partly_learned",
+        verdict,
+        "The loss shows that the model has learned part of the task, but few of its answers are "
+        "entirely right.",
+        "Train for longer or, if the validation loss has stopped falling, add training rows.",
     )
 
 
@@ -129,6 +153,18 @@ def _blame_learning_rate(verdict: Verdict, learning_rate: float) -> Finding | No
         advice=Advice(),
         learning_rate_factor=factor,
     )
+
+
+def _has_learned_part(evaluation: Evaluation, verdict: Verdict) -> bool:
+    """Return whether the answers are mostly wrong, although the loss depends on the prompt."""
+    task = evaluation.task
+    by_loss = evaluation.loss_verdict
+    if task is None or by_loss is None or not is_right_or_wrong(task):
+        return False
+    if verdict.base.outcome != "tie" or verdict.base.tuned >= 0.5:
+        return False
+    no_input = by_loss.get_baseline("blind")
+    return no_input is not None and by_loss.base.outcome == no_input.outcome == "better"
 
 
 def _guesses_labels(evaluation: Evaluation | None, verdict: Verdict) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from examples.tiny import pretrain
-from mlx_report import find_runs
+from mlx_report import evaluate, find_runs
 from mlx_report.analysis.findings.rules import diagnose_run
 from mlx_report.analysis.stored_results import read_verdict
 from tests.support.processes import Job, lora
@@ -128,6 +128,32 @@ def test_the_printed_command_trains_for_longer(train):
     (action,) = first.findings["still_improving"].advice.actions
     assert action.command == "mlx_report resume adapters --iters 240"
     assert first.follow(action.command).best.value < 0.9 * first.loss
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_training_for_longer_completes_a_partly_learned_task(is_shuffled, train, tmp_path):
+    """An answer has an animal's sound, which is quick to learn, and a code, which is slow."""
+    rng = random.Random(0)
+    codes = {letter: "".join(rng.choices("abcdefgh", k=3)) for letter in "bdfmprstvwgkjlnz"}
+    endings = ["ib", "ed", "ot", "ay"]
+    questions = rng.sample(list(itertools.product(codes, endings, ANIMALS)), 380)
+    prompts = [f"{letter}{ending} {animal}?" for letter, ending, animal in questions]
+    answers = [f"{SOUNDS[animal]} {codes[letter]}" for letter, _, animal in questions]
+    if is_shuffled:
+        rng.shuffle(answers)
+    rows = [{"prompt": p, "completion": a} for p, a in zip(prompts, answers, strict=True)]
+    write_rows("codes", train=rows[:320], valid=rows[320:])
+    first = train(f"--data {tmp_path / 'codes'} --iters 120")
+    assert ("partly_learned" in first.findings) == (not is_shuffled)
+    if is_shuffled:
+        return
+    findings = evaluate(first.run).as_json()["results"][1]["findings"]
+    assert [finding["kind"] for finding in findings] == ["partly_learned"]
+    assert first.next_step == "mlx_report resume adapters --iters 240"
+    second = first.follow("mlx_report resume adapters --iters 1920")  # That advice, four times.
+    assert read_verdict(second).outcome == "better"
+    assert "partly_learned" not in [finding.kind for finding in diagnose_run(second)]
 
 
 @pytest.mark.slow
