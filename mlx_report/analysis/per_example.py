@@ -102,7 +102,7 @@ def read_verdict(run: StoredRun) -> Verdict | None:
     if base is None:
         return None
     majority_scores = read_measurement(run, metric, best_step, majority_class=True)
-    majority = BaselineResult.from_measurements("blind", majority_scores, tuned, picked_from)
+    majority = BaselineResult.from_majority_class(majority_scores, tuned, picked_from)
     return Verdict(
         controls=(base, majority) if majority else (base,),
         step=best_step,

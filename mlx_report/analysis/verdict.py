@@ -86,6 +86,8 @@ class BaselineResult:
         required_margin: The lead that the fine-tuned model needs in order to count as better.
         length_rule: For preference pairs, the answer that the baseline always chooses: "longer"
             or "shorter".
+        uses_input: For the majority class, the model's recalls show that its answers depend on
+            the input. With imbalanced labels, that can hold although its accuracy is no higher.
     """
 
     name: BaselineName
@@ -97,6 +99,7 @@ class BaselineResult:
     tuned_interval: Interval
     required_margin: float = 0.0
     length_rule: str = ""
+    uses_input: bool = False
 
     @classmethod
     def from_measurements(
@@ -127,6 +130,14 @@ class BaselineResult:
             tuned_interval=tuned.interval(),
         )
 
+    @classmethod
+    def from_majority_class(
+        cls, majority: Measurement, tuned: Measurement, picked_from: int
+    ) -> Self | None:
+        """Compare a model with always giving the most common answer."""
+        result = cls.from_measurements("blind", majority, tuned, picked_from)
+        return result and replace(result, uses_input=_has_recall_above_chance(majority, tuned))
+
     @property
     def gain(self) -> float:
         """The improvement on the baseline. It is positive if the fine-tuned model is ahead."""
@@ -150,13 +161,36 @@ class BaselineResult:
 
     @property
     def is_inconclusive(self) -> bool:
-        """Whether a tie may hide a gain: few examples, both perfect, or an insignificant lead."""
+        """Whether a tie may hide a gain, as with few examples or an insignificant lead."""
         if self.outcome != "tie":
             return False
         width = self.interval.high - self.interval.low
         is_at_ceiling = self.metric.mode == "max" and self.value == self.tuned == 1
         has_some_lead = self.gain - self.required_margin > _INCONCLUSIVE_LEAD * width
-        return self.has_too_few_examples or is_at_ceiling or has_some_lead
+        return self.has_too_few_examples or is_at_ceiling or has_some_lead or self.uses_input
+
+
+def _has_recall_above_chance(majority: Measurement, tuned: Measurement) -> bool:
+    """Return whether the recalls on the majority class and on the other rows sum to clearly over 1.
+
+    A model that ignores its input can raise one of them only by lowering the other.
+    """
+    majority, tuned = restrict_to_shared_examples([majority, tuned])
+    right = 1 if tuned.metric.mode == "max" else 0  # A loop may log errors.
+    on_majority: list[bool] = []
+    on_others: list[bool] = []
+    for example_id, score in tuned.parts.items():
+        group = on_majority if majority.parts[example_id].total == right else on_others
+        group.append(score.total == right)
+    if not on_majority or not on_others:
+        return False
+    total = 0.0
+    variance = 0.0
+    for group in (on_majority, on_others):
+        recall = (sum(group) + 1) / (len(group) + 2)  # Agresti and Caffo's, for small groups
+        total += recall
+        variance += recall * (1 - recall) / (len(group) + 2)
+    return total > 1 + 2 * math.sqrt(variance)
 
 
 @dataclass(frozen=True)
@@ -268,7 +302,7 @@ class Verdict:
         if no_input and no_input.outcome != "better":
             if no_input.length_rule:
                 return Conclusion.LENGTH_ONLY
-            if not no_input.is_inconclusive:
+            if not no_input.is_inconclusive and not no_input.uses_input:
                 return Conclusion.FORMAT_ONLY
         elif self.missing_content is not None:
             return Conclusion.STYLE_ONLY
@@ -434,6 +468,9 @@ def _compare_with_baseline(
         results = structs.replace(results, questions=shared)
     baseline = Measurement.from_results(metric, results, name)
     tuned = Measurement.from_results(metric, results)
+    is_constant = isinstance(results, TaskScores) and results.is_blind_constant
+    if name == "blind" and metric is SCORE and is_constant:
+        return BaselineResult.from_majority_class(baseline, tuned, results.picked_from)
     return BaselineResult.from_measurements(name, baseline, tuned, results.picked_from)
 
 
@@ -491,7 +528,7 @@ def _compare_with_majority_class(losses: Losses) -> BaselineResult | None:
         for example_id, score in scores.items():
             majority_scores[example_id] = score._replace(total=score.scored_as == majority_label)
     majority = replace(tuned, parts=majority_scores)
-    return BaselineResult.from_measurements("blind", majority, tuned, losses.picked_from)
+    return BaselineResult.from_majority_class(majority, tuned, losses.picked_from)
 
 
 def _compare_with_length_rule(losses: Losses) -> BaselineResult | None:

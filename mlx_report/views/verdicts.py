@@ -305,6 +305,12 @@ def list_remarks(
         remarks.append(
             "Few-shot prompting may be all that you need. More training rows may beat it."
         )
+    majority = verdict.get_baseline("blind")
+    if majority and majority.uses_input and majority.outcome != "better":
+        remarks.append(
+            "It does use its input, and finds rarer answers that the majority class misses. "
+            "Accuracy gives those little weight."
+        )
     is_open = verdict.base.outcome == "better" and verdict.against.is_inconclusive
     if is_open and not verdict.base.has_too_few_examples:
         remarks.append("More held-out rows may settle the tie.")

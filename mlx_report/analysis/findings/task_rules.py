@@ -175,7 +175,9 @@ def _guesses_labels(evaluation: Evaluation | None, verdict: Verdict) -> bool:
     majority = verdict.get_baseline("blind")
     if evaluation is None or majority is None or not (verdict.setup and verdict.setup.has_labels):
         return False
-    if verdict.conclusion is Conclusion.BARELY_CHANGED or majority.tuned > majority.value:
+    if majority.uses_input or majority.tuned > majority.value:
+        return False
+    if verdict.conclusion is Conclusion.BARELY_CHANGED:
         return False
     return _has_learned_format(evaluation, verdict)
 
