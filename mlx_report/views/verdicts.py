@@ -308,8 +308,7 @@ def list_remarks(
     majority = verdict.get_baseline("blind")
     if majority and majority.uses_input and majority.outcome != "better":
         remarks.append(
-            "It does use its input, and finds rarer answers that the majority class misses. "
-            "Accuracy gives those little weight."
+            "It does use its input: it gets rare answers right, but they add little to accuracy."
         )
     is_open = verdict.base.outcome == "better" and verdict.against.is_inconclusive
     if is_open and not verdict.base.has_too_few_examples:
