@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mlx_report.analysis.answers import (
     LABEL_SCORER,
@@ -156,7 +157,7 @@ def _blame_learning_rate(verdict: Verdict, learning_rate: float) -> Finding | No
 
 
 def _has_learned_part(evaluation: Evaluation, verdict: Verdict) -> bool:
-    """Return whether the answers are mostly wrong, although the loss depends on the prompt."""
+    """Return whether the answers are mostly wrong, although the prompt helps more than it did."""
     task = evaluation.task
     by_loss = evaluation.loss_verdict
     if task is None or by_loss is None or not is_right_or_wrong(task):
@@ -164,7 +165,12 @@ def _has_learned_part(evaluation: Evaluation, verdict: Verdict) -> bool:
     if verdict.base.outcome != "tie" or verdict.base.tuned >= 0.5:
         return False
     no_input = by_loss.get_baseline("blind")
-    return no_input is not None and by_loss.base.outcome == no_input.outcome == "better"
+    loss = by_loss.base.metric
+    if no_input is None or no_input.metric is not loss or by_loss.base.outcome != "better":
+        return False
+    # A pretrained model uses its prompt already, and still does if it learns only a format.
+    base_lead = evaluation.measure(loss, "base_blind").mean - evaluation.measure(loss, "base").mean
+    return replace(no_input, required_margin=max(base_lead, 0)).outcome == "better"
 
 
 def _guesses_labels(evaluation: Evaluation | None, verdict: Verdict) -> bool:

@@ -157,6 +157,28 @@ def test_training_for_longer_completes_a_partly_learned_task(is_shuffled, train,
 
 
 @pytest.mark.slow
+def test_a_new_format_for_what_the_base_knew_is_not_partly_learned(train, tmp_path):
+    """The first stage learns the sounds, and the second adds only a word. The codes are random."""
+    rng = random.Random(0)
+    questions = rng.sample(list(itertools.product(range(100), ANIMALS)), 380)
+    for folder, ending in {"first": "", "second": " ok"}.items():
+        rows = [
+            {
+                "prompt": f"{folder[0]}{number} {animal}?",
+                "completion": f"{SOUNDS[animal]} {''.join(rng.choices('abcdefgh', k=3))}{ending}",
+            }
+            for number, animal in questions
+        ]
+        write_rows(folder, train=rows[:320], valid=rows[320:])
+    first = train(f"--data {tmp_path / 'first'} --iters 320")
+    weights = first.run.best.path / "adapters.safetensors"
+    second = train(f"--data {tmp_path / 'second'} --iters 40 --resume-adapter-file {weights}")
+    assert second.loss < 0.8 * second.run.series("val_answer_loss")[1][0]
+    assert "partly_learned" in first.findings
+    assert "partly_learned" not in second.findings
+
+
+@pytest.mark.slow
 def test_early_stopping_and_more_data_help_against_overfitting(train, tmp_path):
     noisy = train().folder.parent / "noisy"
     splits = {name: Path(noisy, f"{name}.jsonl").read_text() for name in ("train", "valid")}
