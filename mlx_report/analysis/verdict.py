@@ -86,8 +86,9 @@ class BaselineResult:
         required_margin: The lead that the fine-tuned model needs in order to count as better.
         length_rule: For preference pairs, the answer that the baseline always chooses: "longer"
             or "shorter".
-        uses_input: For the majority class, the model's recalls show that its answers depend on
-            the input. With imbalanced labels, that can hold although its accuracy is no higher.
+        uses_input: For the majority class, whether the model's per-class recall shows that it uses
+            its input. With imbalanced labels, it can do so without a higher accuracy.
+        base_gain: For the loss on shuffled prompts, the base model's `gain` in the same test.
     """
 
     name: BaselineName
@@ -100,6 +101,7 @@ class BaselineResult:
     required_margin: float = 0.0
     length_rule: str = ""
     uses_input: bool = False
+    base_gain: float | None = None
 
     @classmethod
     def from_measurements(
@@ -168,29 +170,6 @@ class BaselineResult:
         is_at_ceiling = self.metric.mode == "max" and self.value == self.tuned == 1
         has_some_lead = self.gain - self.required_margin > _INCONCLUSIVE_LEAD * width
         return self.has_too_few_examples or is_at_ceiling or has_some_lead or self.uses_input
-
-
-def _has_recall_above_chance(majority: Measurement, tuned: Measurement) -> bool:
-    """Return whether the recalls on the majority class and on the other rows sum to clearly over 1.
-
-    A model that ignores its input can raise one of them only by lowering the other.
-    """
-    majority, tuned = restrict_to_shared_examples([majority, tuned])
-    right = 1 if tuned.metric.mode == "max" else 0  # A loop may log errors.
-    on_majority: list[bool] = []
-    on_others: list[bool] = []
-    for example_id, score in tuned.parts.items():
-        group = on_majority if majority.parts[example_id].total == right else on_others
-        group.append(score.total == right)
-    if not on_majority or not on_others:
-        return False
-    total = 0.0
-    variance = 0.0
-    for group in (on_majority, on_others):
-        recall = (sum(group) + 1) / (len(group) + 2)  # Agresti and Caffo's, for small groups
-        total += recall
-        variance += recall * (1 - recall) / (len(group) + 2)
-    return total > 1 + 2 * math.sqrt(variance)
 
 
 @dataclass(frozen=True)
@@ -507,7 +486,8 @@ def _compare_with_shuffled_prompts(metric: Metric, losses: Losses) -> BaselineRe
     )
     if result is None or base_result is None:
         return result
-    return replace(result, required_margin=_SHUFFLED_LABEL_RESIDUE * max(base_result.gain, 0))
+    margin = _SHUFFLED_LABEL_RESIDUE * max(base_result.gain, 0)
+    return replace(result, required_margin=margin, base_gain=base_result.gain)
 
 
 def _compare_with_majority_class(losses: Losses) -> BaselineResult | None:
@@ -529,6 +509,29 @@ def _compare_with_majority_class(losses: Losses) -> BaselineResult | None:
             majority_scores[example_id] = score._replace(total=score.scored_as == majority_label)
     majority = replace(tuned, parts=majority_scores)
     return BaselineResult.from_majority_class(majority, tuned, losses.picked_from)
+
+
+def _has_recall_above_chance(majority: Measurement, tuned: Measurement) -> bool:
+    """Return whether the recalls on the majority class and on the other rows sum to clearly over 1.
+
+    A model that ignores its input can raise one of them only by lowering the other.
+    """
+    majority, tuned = restrict_to_shared_examples([majority, tuned])
+    right = 1 if tuned.metric.mode == "max" else 0  # A loop may log errors.
+    on_majority: list[bool] = []
+    on_others: list[bool] = []
+    for example_id, score in tuned.parts.items():
+        group = on_majority if majority.parts[example_id].total == right else on_others
+        group.append(score.total == right)
+    if not on_majority or not on_others:
+        return False
+    total = 0.0
+    variance = 0.0
+    for group in (on_majority, on_others):
+        recall = (sum(group) + 1) / (len(group) + 2)  # Agresti and Caffo's, for small groups
+        total += recall
+        variance += recall * (1 - recall) / (len(group) + 2)
+    return total > 1 + 2 * math.sqrt(variance)
 
 
 def _compare_with_length_rule(losses: Losses) -> BaselineResult | None:

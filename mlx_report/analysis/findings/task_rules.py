@@ -118,8 +118,8 @@ def _explain_wrong_answers(
     """Return a finding if the learning rate, or too little training, explains the answers."""
     has_learned_part = _has_learned_part(evaluation, verdict)
     is_unusable = _scores_nothing(evaluation.task) or not _has_learned_format(evaluation, verdict)
-    # A high learning rate has not wrecked a model that is learning.
-    if is_unusable and not (has_learned_part and learning_rate >= _HIGH_LEARNING_RATE):
+    tolerates_high_rate = has_learned_part and learning_rate >= _HIGH_LEARNING_RATE
+    if is_unusable and not tolerates_high_rate:
         finding = _blame_learning_rate(verdict, learning_rate)
         if finding is not None:
             return finding
@@ -157,20 +157,18 @@ def _blame_learning_rate(verdict: Verdict, learning_rate: float) -> Finding | No
 
 
 def _has_learned_part(evaluation: Evaluation, verdict: Verdict) -> bool:
-    """Return whether the answers are mostly wrong, although the prompt helps more than it did."""
+    """Return whether a model is mostly wrong, but uses its prompt more than the base model does."""
     task = evaluation.task
     by_loss = evaluation.loss_verdict
     if task is None or by_loss is None or not is_right_or_wrong(task):
         return False
     if verdict.base.outcome != "tie" or verdict.base.tuned >= 0.5:
         return False
-    no_input = by_loss.get_baseline("blind")
-    loss = by_loss.base.metric
-    if no_input is None or no_input.metric is not loss or by_loss.base.outcome != "better":
+    shuffled = by_loss.get_baseline("blind")
+    if shuffled is None or shuffled.base_gain is None or by_loss.base.outcome != "better":
         return False
     # A pretrained model uses its prompt already, and still does if it learns only a format.
-    base_lead = evaluation.measure(loss, "base_blind").mean - evaluation.measure(loss, "base").mean
-    return replace(no_input, required_margin=max(base_lead, 0)).outcome == "better"
+    return replace(shuffled, required_margin=max(shuffled.base_gain, 0)).outcome == "better"
 
 
 def _guesses_labels(evaluation: Evaluation | None, verdict: Verdict) -> bool:
